@@ -1,0 +1,26 @@
+"""The lossless codec: byte planes, then zstd."""
+
+import sys
+
+import numpy as np
+
+from featstore.format import zstd
+from featstore.format.layout import Array
+
+
+def encode(values: Array) -> bytes:
+    flat = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1)
+    return zstd.compress(flat.view(np.uint8).reshape(-1, flat.itemsize).T.tobytes())
+
+
+def decode(chunk: bytes, frames: int, first: int, last: int, out: Array) -> None:
+    """Puts frames `first` to `last` of a chunk of `frames` in `out`, which is C-contiguous."""
+    size = frames * (out.nbytes // (last - first))
+    planes = np.frombuffer(zstd.decompress(chunk, size, size), np.uint8)
+    planes = planes.reshape(out.itemsize, frames, -1)[:, first:last]
+    target = out.reshape(-1).view(np.uint8).reshape(last - first, -1, out.itemsize)
+    # One strided copy for each plane is several times faster than a transpose.
+    for byte, plane in enumerate(planes):
+        target[:, :, byte] = plane
+    if sys.byteorder == "big":
+        out.byteswap(inplace=True)

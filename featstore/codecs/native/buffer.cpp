@@ -1,0 +1,95 @@
+#include "buffer.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <new>
+
+namespace featstore {
+namespace {
+
+constexpr size_t kSmallest = size_t{1} << 19;  // Below this, malloc reuses memory well.
+constexpr size_t kLargest = size_t{1} << 27;
+constexpr size_t kMaxIdleBytes = size_t{1} << 28;
+constexpr int kMaxIdleBlocks = 8;
+constexpr uint64_t kMaxIdleAge = 32;  // in requests; a burst's blocks are not kept for good
+
+struct Block {
+  void* data;
+  size_t capacity;
+  uint64_t idle_since;
+};
+
+std::mutex lock;
+Block idle[kMaxIdleBlocks];  // oldest first
+int idle_count = 0;
+size_t idle_bytes = 0;
+uint64_t requests = 0;
+
+// A fork must not copy the lock while another thread holds it.
+const int fork_guard =
+    pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
+
+// Powers of two let batches of different lengths share blocks. Untouched pages cost nothing.
+size_t Capacity(size_t size) {
+  return size > kLargest ? size : size_t{1} << (64 - __builtin_clzll(size - 1));
+}
+
+void* Remove(int index) {
+  void* data = idle[index].data;
+  idle_bytes -= idle[index].capacity;
+  for (--idle_count; index < idle_count; ++index) idle[index] = idle[index + 1];
+  return data;
+}
+
+void DropOldest() {
+  const size_t capacity = idle[0].capacity;
+  munmap(Remove(0), capacity);
+}
+
+void* TakeIdle(size_t capacity) {
+  const std::lock_guard<std::mutex> guard(lock);
+  ++requests;
+  while (idle_count > 0 && requests - idle[0].idle_since > kMaxIdleAge) DropOldest();
+  for (int i = idle_count - 1; i >= 0; --i) {
+    if (idle[i].capacity == capacity) return Remove(i);
+  }
+  return nullptr;
+}
+
+void* Allocate(size_t size) {
+  void* data = nullptr;
+  if (size < kSmallest) return posix_memalign(&data, 64, size + 1) == 0 ? data : nullptr;
+  const size_t capacity = Capacity(size);
+  if ((data = TakeIdle(capacity))) return data;
+  data = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) return nullptr;
+#ifdef MADV_HUGEPAGE
+  if (capacity >= size_t{1} << 22) madvise(data, capacity, MADV_HUGEPAGE);
+#endif
+  return data;
+}
+
+}  // namespace
+
+Buffer::Buffer(size_t size) : data_(static_cast<uint8_t*>(Allocate(size))), size_(size) {
+  if (!data_) throw std::bad_alloc();
+}
+
+Buffer::~Buffer() {
+  if (size_ < kSmallest) {
+    std::free(data_);
+  } else if (size_ > kLargest) {
+    munmap(data_, size_);
+  } else {
+    const size_t capacity = Capacity(size_);
+    const std::lock_guard<std::mutex> guard(lock);
+    while (idle_count == kMaxIdleBlocks || idle_bytes + capacity > kMaxIdleBytes) DropOldest();
+    idle[idle_count++] = {data_, capacity, requests};
+    idle_bytes += capacity;
+  }
+}
+
+}  // namespace featstore

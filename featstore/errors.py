@@ -1,0 +1,114 @@
+"""Errors and warnings. Each error derives from `FeatstoreError` and from the fitting builtin."""
+
+import errno
+
+
+class FeatstoreError(Exception):
+    """Any error that featstore raises on purpose."""
+
+
+class UsageError(FeatstoreError, ValueError):
+    """An argument, or the state of an object, does not allow the call."""
+
+
+class UnsupportedError(UsageError, TypeError):
+    """A value is of a type that cannot be stored."""
+
+
+class CorruptError(FeatstoreError, ValueError):
+    """A file's bytes are damaged, or are not what a key or an index says."""
+
+
+class WrongKindError(CorruptError):
+    """A file is not of the kind that the call needs."""
+
+
+class VersionError(FeatstoreError, ValueError):
+    """A file is intact, but needs a newer featstore or the native kernel."""
+
+
+class UnknownIdError(FeatstoreError, KeyError):
+    """No array has this id."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the message in quotes.
+
+
+class DuplicateIdError(UsageError):
+    """Two arrays have one id."""
+
+
+class TooLargeError(FeatstoreError, MemoryError):
+    """A result does not fit in memory."""
+
+
+class MissingExtraError(FeatstoreError, ImportError):
+    """An optional package is not installed."""
+
+
+class StorageError(FeatstoreError, OSError):
+    """The file system or a server failed."""
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """A file does not exist."""
+
+
+class ExistsError(StorageError, FileExistsError):
+    """A file that was to be created exists."""
+
+
+class AccessError(StorageError, PermissionError):
+    """The file system or a server refused access."""
+
+
+class BusyError(StorageError):
+    """Another writer or job holds the lock."""
+
+
+class FeatstoreWarning(UserWarning):
+    """Any warning that featstore gives."""
+
+
+class PrecisionWarning(FeatstoreWarning):
+    """The step is coarse beside the spread of an array's values."""
+
+
+class ArithmeticWarning(FeatstoreWarning):
+    """A legacy chunk's values depend on the processor that wrote it, which is unknown."""
+
+
+_BY_ERRNO: dict[int | None, tuple[type[StorageError], str]] = {
+    errno.ENOENT: (MissingFileError, "Check the path."),
+    errno.ENOTDIR: (MissingFileError, "Check the path."),
+    errno.EEXIST: (ExistsError, "Choose another path."),
+    errno.EACCES: (AccessError, "Check its permissions."),
+    errno.EPERM: (AccessError, "Check its permissions."),
+    errno.EROFS: (AccessError, "Choose a writable place."),
+    errno.ENOSPC: (StorageError, "Free some space, then try again."),
+    errno.EDQUOT: (StorageError, "Free some of your quota, then try again."),
+    errno.EFBIG: (StorageError, "Raise the file-size limit, or start another archive."),
+    errno.EMFILE: (StorageError, "Raise `ulimit -n`, or lower HandleCache's max_open."),
+}
+
+
+def storage_error(path: str, action: str, cause: OSError) -> StorageError:
+    """Our error for a failed system call, with its errno."""
+    if isinstance(cause, StorageError):
+        return cause
+    kind, advice = _BY_ERRNO.get(cause.errno, (StorageError, ""))
+    error = kind(f"{path}: cannot {action}: {cause.strerror or cause}. {advice}".rstrip())
+    error.errno = cause.errno
+    return error
+
+
+def placed(error: FeatstoreError, place: str, advice: str = "") -> FeatstoreError:
+    """The same error from a layer that knows more: where it happened, and what to do."""
+    return type(error)(f"{place}: {error} {advice}".rstrip())
+
+
+def quoted(text: object, limit: int = 200) -> str:
+    """An id or key for a message: in quotes, with control characters escaped, and not too long."""
+    if isinstance(text, str):
+        return repr(str(text) if len(text) <= limit else text[:limit] + "...")
+    return repr(text)[:limit]

@@ -1,0 +1,1 @@
+"""The archive format of spec/format.md: bytes in, values out, no I/O."""

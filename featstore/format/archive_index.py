@@ -1,0 +1,129 @@
+"""Index blocks: the ids and keys of the records that are new since the previous one."""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from featstore.errors import CorruptError
+from featstore.format import zstd
+from featstore.format.blocks import INDEX, LEAD_SIZE, Lead, pack_lead, parse_lead
+from featstore.format.checksum import crc32c_at
+from featstore.format.layout import Array
+from featstore.format.limits import MAX_INDEX_BYTES, MAX_VALUES
+from featstore.format.text import decode_id
+
+_HEAD = struct.Struct("<QII")  # the previous index's offset and checksum, and the entry count
+_TRAILER = struct.Struct("<QI")  # this block's offset and checksum
+TRAILER_SIZE = _TRAILER.size
+LINK_SIZE = LEAD_SIZE + _HEAD.size
+_COLUMNS = ("<u8", "<u4", "<u4", "<u2")
+_ROW_SIZE = 18
+_TARGET_BYTES = 2**22
+
+
+class Link(NamedTuple):
+    """Names an index block. Its checksum covers the previous link, and so every listed record."""
+
+    offset: int = 0
+    checksum: int = 0
+
+
+class Entry(NamedTuple):
+    id: str
+    key: str
+    frames: int
+    checksum: int  # the locator's
+
+
+class Entries(NamedTuple):
+    """Entries as columns, with no object for each."""
+
+    frames: Array
+    checksums: Array
+    key_sizes: Array
+    id_sizes: Array
+    text: bytes  # each id, then its key
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> "Entries":
+        ids = [entry.id.encode() for entry in entries]
+        return cls(
+            np.array([entry.frames for entry in entries], _COLUMNS[0]),
+            np.array([entry.checksum for entry in entries], _COLUMNS[1]),
+            np.array([len(entry.key) for entry in entries], _COLUMNS[2]),
+            np.array([len(id) for id in ids], _COLUMNS[3]),
+            b"".join(id + entry.key.encode() for id, entry in zip(ids, entries, strict=True)),
+        )
+
+    def starts(self) -> Array:
+        """Where each entry begins in `text`."""
+        sizes = self.key_sizes.astype(np.int64) + self.id_sizes
+        starts: Array = np.cumsum(sizes) - sizes
+        return starts
+
+    def each(self) -> Iterator[Entry]:
+        at = 0
+        columns = (column.tolist() for column in self[:4])
+        for frames, checksum, key_size, id_size in zip(*columns, strict=True):
+            id = self.text[at : at + id_size]
+            key = self.text[at + id_size : at + id_size + key_size]
+            yield Entry(decode_id(id), key.decode("latin-1"), frames, checksum)
+            at += id_size + key_size
+
+
+def in_blocks(entries: Iterable[Entry]) -> Iterator[Entries]:
+    """Groups entries so that each group stays well under the limit of an index block."""
+    group: list[Entry] = []
+    size = 0
+    for entry in entries:
+        group.append(entry)
+        size += _ROW_SIZE + len(entry.id) + len(entry.key)
+        if size >= _TARGET_BYTES:
+            yield Entries.of(group)
+            group, size = [], 0
+    if group:
+        yield Entries.of(group)
+
+
+def pack_index(offset: int, previous: Link, entries: Entries) -> bytes:
+    body = zstd.compress(b"".join(column.tobytes() for column in entries[:4]) + entries.text)
+    size = LINK_SIZE + len(body) + TRAILER_SIZE
+    head = pack_lead(offset, INDEX, size) + _HEAD.pack(*previous, len(entries.frames))
+    block = head + body + offset.to_bytes(8, "little")
+    return block + crc32c_at(offset, block[LEAD_SIZE:]).to_bytes(4, "little")
+
+
+def parse_trailer(data: bytes) -> Link:
+    """The link that the last bytes of `data` claim. Only `check_index` can tell if it is one."""
+    return Link(*_TRAILER.unpack(data[-TRAILER_SIZE:]))
+
+
+def parse_previous(start: bytes) -> Link:
+    """The previous link, from a block's first LINK_SIZE bytes."""
+    return Link(*_HEAD.unpack_from(start, LEAD_SIZE)[:2])
+
+
+def check_index(offset: int, block: bytes) -> None:
+    if (
+        len(block) < LINK_SIZE + TRAILER_SIZE
+        or parse_lead(offset, block) != Lead(INDEX, len(block))
+        or parse_trailer(block) != Link(offset, crc32c_at(offset, block[LEAD_SIZE:-4]))
+    ):
+        raise CorruptError(f"the archive index at byte {offset:,} is damaged.")
+
+
+def parse_index(block: bytes) -> Entries:
+    """The entries of a block that passed `check_index`."""
+    count = _HEAD.unpack_from(block, LEAD_SIZE)[2]
+    body = zstd.decompress(block[LINK_SIZE:-TRAILER_SIZE], count * _ROW_SIZE, MAX_INDEX_BYTES)
+    columns, at = [], 0
+    for dtype in _COLUMNS:
+        columns.append(np.frombuffer(body, dtype, count, at))
+        at += columns[-1].nbytes
+    frames, checksums, key_sizes, id_sizes = columns
+    text_size = int(key_sizes.sum(dtype=np.int64)) + int(id_sizes.sum(dtype=np.int64))
+    if text_size != len(body) - at or not id_sizes.all() or frames.max(initial=0) > MAX_VALUES:
+        raise CorruptError("an archive index contradicts itself.")
+    return Entries(frames, checksums, key_sizes, id_sizes, body[at:])

@@ -1,0 +1,94 @@
+"""How an array is cut into chunks and coded."""
+
+import math
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featstore.format import limits
+
+Array = NDArray[Any]
+
+# A dtype's code is its position here, counted from 1.
+DTYPES: tuple[np.dtype[Any], ...] = tuple(
+    np.dtype(name)
+    for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
+)
+FLOAT32: np.dtype[Any] = np.dtype(np.float32)
+
+
+class Codec(IntEnum):
+    LILCOM = 1
+    LOSSLESS = 2
+
+
+class Arithmetic(IntEnum):
+    """How a lilcom prediction is rounded. Our own chunks decode alike under both ways."""
+
+    EXACT = 0
+    SEPARATE = 1  # lilcom's x86 build
+    FUSED = 2  # lilcom's Arm build
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    time_axis: int
+    chunk_frames: int
+    codec: Codec
+    tick_power: int = 0
+    arithmetic: Arithmetic = Arithmetic.EXACT
+
+    @property
+    def frames(self) -> int:
+        """The length of the time axis. A 0-d array counts as one frame."""
+        return self.shape[self.time_axis] if self.shape else 1
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return self.shape[: self.time_axis] + self.shape[self.time_axis + 1 :]
+
+    @property
+    def chunk_count(self) -> int:
+        return 1 if 0 in self.shape else -(-self.frames // self.chunk_frames)
+
+    def frames_in(self, chunk: int) -> int:
+        if 0 in self.shape:
+            return self.frames
+        return min(self.chunk_frames, self.frames - chunk * self.chunk_frames)
+
+    def clip(self, start: int | None, stop: int | None) -> tuple[int, int]:
+        """A slice's ends by NumPy's rules, with `start <= stop`."""
+        start, stop, _ = slice(start, stop).indices(self.frames)
+        return start, max(start, stop)
+
+    def chunks_of(self, start: int, stop: int) -> range:
+        """The chunks that hold values of frames `start` to `stop`, which are clipped."""
+        if start == stop or 0 in self.shape:
+            return range(0)
+        return range(start // self.chunk_frames, (stop - 1) // self.chunk_frames + 1)
+
+    def broken_rule(self) -> str | None:
+        """Which rule or limit of the format this layout breaks, if any."""
+        rank = len(self.shape)
+        if rank > limits.MAX_RANK:
+            return f"its rank of {rank} is over the limit of {limits.MAX_RANK}"
+        if self.time_axis >= max(rank, 1) or not 1 <= self.chunk_frames < 2**32:
+            return "its time axis or its frames per chunk are out of range"
+        if math.prod(size or 1 for size in self.shape) > limits.MAX_VALUES:
+            return f"its shape {self.shape} is over the limit of 2**48 values"
+        if self.chunk_count > limits.MAX_CHUNKS:
+            return f"its {self.chunk_count:,} chunks are over the limit of {limits.MAX_CHUNKS:,}"
+        decoded = self.frames_in(0) * math.prod(self.frame_shape) * self.dtype.itemsize
+        if decoded > limits.MAX_DECODED_CHUNK_BYTES:
+            return f"one chunk takes {decoded:,} bytes decoded, over the limit of 1 GiB"
+        if self.codec == Codec.LILCOM and (
+            self.dtype != FLOAT32
+            or not 1 <= rank <= limits.MAX_LILCOM_RANK
+            or decoded == 0
+            or abs(self.tick_power) > limits.MAX_TICK_POWER
+        ):
+            return "lilcom cannot hold its dtype, shape or step"
+        return None

@@ -1,0 +1,35 @@
+"""zstd frames whose decoded size is checked before anything is allocated."""
+
+import threading
+
+import zstandard
+
+from featstore.errors import CorruptError
+
+_LEVEL = 3
+
+
+class _Contexts(threading.local):
+    """zstd's contexts are costly to make, and no two threads may share one."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=_LEVEL)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
+def compress(data: bytes) -> bytes:
+    return _contexts.compressor.compress(data)
+
+
+def decompress(frame: bytes, least: int, most: int) -> bytes:
+    """One frame, which must declare a size from `least` to `most` bytes."""
+    try:
+        size = zstandard.frame_content_size(frame)
+        if not least <= size <= most:
+            raise CorruptError(f"a zstd frame declares {size:,} bytes where {most:,} is the limit.")
+        return _contexts.decompressor.decompress(frame, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise CorruptError(f"a zstd frame is malformed ({error}).") from None
