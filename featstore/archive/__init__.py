@@ -1,0 +1,1 @@
+"""Archives as files: fetching a record, scanning, listing and appending."""

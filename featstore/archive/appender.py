@@ -1,0 +1,148 @@
+"""Appends records to an archive, and an index when it closes."""
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from itertools import chain
+
+from featstore.archive.listing import Listing, list_archive
+from featstore.codecs.encoding import Encoded
+from featstore.codecs.spool import Spool
+from featstore.errors import DuplicateIdError, FeatstoreError, UsageError, WrongKindError, quoted
+from featstore.format.archive_index import Entry, in_blocks, pack_index, parse_trailer
+from featstore.format.checksum import crc32c
+from featstore.format.descriptor import pack_descriptor
+from featstore.format.header import HEADER_SIZE, pack_header
+from featstore.format.keys import format_key
+from featstore.format.layout import Layout
+from featstore.storage.location import Location
+from featstore.storage.sink import open_sink
+from featstore.storage.source import open_source
+
+_JOINED_BYTES = 2**22  # A record up to this size takes one system call.
+
+
+class Appender:
+    """Threads may share one. A forked child cannot use its parent's."""
+
+    def __init__(self, location: Location, mode: str) -> None:
+        if mode not in ("x", "a", "w"):
+            raise UsageError(f"{location}: mode is 'x', 'a' or 'w', not {mode!r}.")
+        self.location = location
+        self.is_closed = False
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._sink = open_sink(location, mode)
+        self.spool_folder = self._sink.spool_folder
+        try:
+            listing = self._resume() if mode == "a" else Listing(str(location), 0)
+            self._link = listing.link
+            self._indexed = {entry.id for block in listing.indexed() for entry in block.each()}
+            self._new = {entry.id: entry for entry in listing.unindexed}
+            self._sink.write(listing.end, [] if listing.end else [pack_header()])
+            self.size = listing.end or HEADER_SIZE
+        except BaseException:
+            self._sink.close()
+            raise
+
+    def __contains__(self, id: object) -> bool:
+        return id in self._new or id in self._indexed
+
+    def __len__(self) -> int:
+        return len(self._new) + len(self._indexed)
+
+    def check_writable(self, id: str | None = None) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                f"{self.location}: this writer belongs to the process that this one was forked "
+                "from. Give each process an archive of its own."
+            )
+        if self.is_closed:
+            raise UsageError(f"{self.location}: the writer is closed. Reopen it with mode='a'.")
+        if id in self:
+            raise DuplicateIdError(
+                f"{self.location}: the id {quoted(id)} is already in this archive. "
+                "To resume a job, test `id in writer` first."
+            )
+
+    def append(self, id: str, attrs: bytes, record: Encoded | Spool) -> str:
+        """Gives the key. After any failure, the archive is as it was."""
+        if isinstance(record, Spool):
+            sizes, checksums, chunks = record.sizes, record.checksums, record.chunks()
+        else:
+            sizes, checksums = list(map(len, record.chunks)), list(map(crc32c, record.chunks))
+            chunks = iter(record.chunks)
+        self.check_writable()  # A forked child must not wait for a lock that its parent held.
+        with self._lock:
+            self.check_writable(id)
+            start = self.size
+            try:
+                return self._write(id, attrs, record.layout, sizes, checksums, chunks)
+            except BaseException:
+                self._new.pop(id, None)
+                self._roll_back(start)
+                raise
+
+    def sync(self) -> None:
+        self.check_writable()
+        with self._lock:
+            self.check_writable()
+            self._sink.sync()
+
+    def close(self, is_clean: bool = True) -> None:
+        """Ends the writer, also if it raises. An unclean end leaves a remote archive unwritten."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self.is_closed:
+                return
+            self.is_closed = True
+            with closing(self._sink):
+                if is_clean or not self.location.is_remote:
+                    self._write_index()
+                    self._sink.commit()
+
+    def _resume(self) -> Listing:
+        with closing(open_source(self.location)) as source:
+            try:
+                return list_archive(source, check_new=True)
+            except WrongKindError as error:
+                raise WrongKindError(f"{error} Nothing can be appended to it.") from None
+
+    def _write(
+        self,
+        id: str,
+        attrs: bytes,
+        layout: Layout,
+        sizes: Sequence[int],
+        checksums: Sequence[int],
+        chunks: Iterable[bytes],
+    ) -> str:
+        descriptor = pack_descriptor(self.size, id.encode(), attrs, layout, sizes, checksums)
+        parts, payload = chain([descriptor], chunks), sum(sizes)
+        self._sink.write(self.size, [b"".join(parts)] if payload <= _JOINED_BYTES else parts)
+        key = format_key(self.size + len(descriptor), sizes)
+        self._new[id] = Entry(id, key, layout.frames, int.from_bytes(descriptor[-4:], "little"))
+        self.size += len(descriptor) + payload
+        return key
+
+    def _write_index(self) -> None:
+        start = self.size
+        try:
+            self._sink.write(start, [])  # A failed write may have left bytes behind.
+            if self._new:
+                # An index vouches for its records, so they must reach the disk before it does.
+                self._sink.sync()
+            for entries in in_blocks(self._new.values()):
+                block = pack_index(self.size, self._link, entries)
+                self._sink.write(self.size, [block])
+                self._link, self.size = parse_trailer(block), self.size + len(block)
+        except BaseException:
+            self._roll_back(start)
+            raise
+
+    def _roll_back(self, size: int) -> None:
+        self.size = size
+        with suppress(FeatstoreError):  # The next write, or the next writer, drops the bytes.
+            self._sink.write(size, [])

@@ -1,0 +1,122 @@
+"""What an archive holds: from its chain of indexes, and by a scan where those do not reach."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from featstore.archive.scan import Gap, Scanner
+from featstore.errors import CorruptError, FeatstoreError, WrongKindError, placed
+from featstore.format import archive_index as index
+from featstore.format import blocks, header
+from featstore.format.archive_index import Entries, Entry, Link
+from featstore.format.descriptor import Descriptor
+from featstore.format.limits import MAX_INDEX_BYTES
+from featstore.storage.source import Source
+
+RECOVER = "Run `featstore recover` to save its records."
+
+
+@dataclass
+class Listing:
+    name: str
+    end: int  # where the next block goes: the file's end, less a torn tail
+    link: Link = field(default_factory=Link)  # the last index whose chain is intact
+    chain: list[bytes] = field(default_factory=list)  # its blocks, oldest first
+    unindexed: list[Entry] = field(default_factory=list)
+    damage: Gap | None = None  # the first that a scan met beyond the chain
+    is_closed: bool = False
+
+    def indexed(self) -> Iterator[Entries]:
+        try:
+            yield from map(index.parse_index, self.chain)
+        except CorruptError as error:
+            raise placed(error, self.name, RECOVER) from None
+
+    def blocks(self) -> Iterator[Entries]:
+        """All entries, in the order written."""
+        yield from self.indexed()
+        yield from index.in_blocks(self.unindexed)
+
+    def entries(self) -> Iterator[Entry]:
+        return (entry for block in self.blocks() for entry in block.each())
+
+
+def entry_of(descriptor: Descriptor) -> Entry:
+    locator = descriptor.locator
+    return Entry(descriptor.id, descriptor.key, locator.layout.frames, locator.checksum)
+
+
+def check_is_archive(source: Source) -> None:
+    name = str(source.location)
+    if header.is_bare(source.start):
+        raise WrongKindError(
+            f"{name}: this is a bare archive, as Lhotse writes them: it has no ids and no "
+            "checksums. Read it by key with featstore.Reader, or convert its manifest."
+        )
+    if len(source.start) >= len(header.MAGIC) and not header.resembles_header(source.start):
+        raise WrongKindError(
+            f"{name}: this is not a featstore archive: it starts with {source.start[:8]!r}. "
+            "If it was one, its header is damaged: run `featstore recover`."
+        )
+    try:
+        header.check_header(source.start)
+    except FeatstoreError as error:
+        raise placed(error, name, RECOVER if isinstance(error, CorruptError) else "") from None
+
+
+def list_archive(source: Source, end: int | None = None, check_new: bool = False) -> Listing:
+    """Lists the first `end` bytes. With `check_new`, an unindexed record's chunks must be intact."""
+    name = str(source.location)
+    end = source.size if end is None else min(end, source.size)
+    if header.is_unstarted(source.start):
+        return Listing(name, 0)
+    check_is_archive(source)
+    if chain := read_chain(source, end):
+        return Listing(name, end, index.parse_trailer(chain[-1]), chain, is_closed=True)
+    return _list_by_scan(source, Listing(name, end), check_new)
+
+
+def read_chain(source: Source, end: int) -> list[bytes]:
+    """The index that ends at `end` and all before it, oldest first. None at all if one is bad."""
+    if end < header.HEADER_SIZE + index.LINK_SIZE + index.TRAILER_SIZE:
+        return []
+    trailer = source.read(end - index.TRAILER_SIZE, index.TRAILER_SIZE)
+    link = index.parse_trailer(trailer.rjust(index.TRAILER_SIZE, b"\0"))
+    chain: list[bytes] = []
+    while link != Link():
+        lead = link.offset < end and blocks.parse_lead(
+            link.offset, source.read(link.offset, blocks.LEAD_SIZE)
+        )
+        if not lead or lead.size > min(MAX_INDEX_BYTES, end - link.offset):
+            return []
+        block = source.read(link.offset, lead.size)
+        try:
+            index.check_index(link.offset, block)
+        except CorruptError:
+            return []
+        if index.parse_trailer(block) != link or (not chain and link.offset + lead.size != end):
+            return []
+        chain.append(block)
+        end, link = link.offset, index.parse_previous(block)
+    return chain[::-1]
+
+
+def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
+    resume = Scanner(source, listing.end).end_of_last_index()
+    listing.chain = read_chain(source, resume)
+    if listing.chain:
+        listing.link = index.parse_trailer(listing.chain[-1])
+    else:
+        resume = header.HEADER_SIZE
+    entries: dict[str, Entry] = {}
+    for item in Scanner(source, listing.end, deep=check_new, start=resume):
+        if isinstance(item, Gap):
+            if item.is_torn:
+                listing.end = item.offset
+            else:
+                listing.damage = listing.damage or item
+        elif item.descriptor:
+            # An id is written again only when its first record was damaged.
+            entries.pop(item.descriptor.id, None)
+            entries[item.descriptor.id] = entry_of(item.descriptor)
+    listing.unindexed = list(entries.values())
+    return listing

@@ -1,0 +1,110 @@
+"""`Reader` and `read_batch`: arrays by storage key."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from featstore.errors import UsageError
+from featstore.format.layout import Array
+from featstore.reading.arrays import read_array, read_padded
+from featstore.reading.requests import Requests, as_end, as_ends, as_list
+from featstore.storage.handles import HandleCache, default_cache
+from featstore.storage.location import Location, Options, PathLike
+
+Ends = Sequence[int | None] | Array | int | None
+
+
+class Reader:
+    """Reads an archive, a bare archive or one of Lhotse's HDF5 files, local or at a URL.
+
+    Making one costs no I/O, and it needs no closing: its file is in the handle cache. Threads may
+    share one, and it can be pickled.
+    """
+
+    def __init__(
+        self, path: PathLike, *, handles: HandleCache | None = None, storage_options: Options = None
+    ) -> None:
+        self._location = Location(path, storage_options)
+        self._handles = handles or default_cache()
+
+    @property
+    def path(self) -> str:
+        """The file's path. A URL is given without its credentials."""
+        return str(self._location)
+
+    def read(self, key: str, start: int | None = None, stop: int | None = None) -> Array:
+        """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis."""
+        ends = [as_end("start", start)], [as_end("stop", stop)]
+        try:
+            return read_array(Requests([self._location], [key], *ends), self._handles)
+        finally:
+            self._handles._count_read()
+
+    def read_batch(
+        self,
+        keys: Iterable[str],
+        starts: Ends = None,
+        stops: Ends = None,
+        pad_value: Any = 0.0,
+        out: Array | None = None,
+        *,
+        threads: int = 1,
+    ) -> tuple[Array, Array]:
+        """A padded batch of shape `(len(keys), longest, ...)`, and each array's length.
+
+        `starts` and `stops` give one end for each array, or one for all. `out` receives the batch
+        and is returned; it may be longer on axis 1, and is then padded to its end.
+        """
+        keys = as_list("keys", keys)
+        locations = [self._location] * len(keys)
+        return _read_batch(locations, keys, starts, stops, pad_value, out, threads, self._handles)
+
+    def close(self) -> None:
+        """Closes the file now. A later read reopens it."""
+        self._handles._discard(self._location)
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Reader({self.path!r})"
+
+
+def read_batch(
+    items: Iterable[tuple[PathLike, str]],
+    starts: Ends = None,
+    stops: Ends = None,
+    pad_value: Any = 0.0,
+    out: Array | None = None,
+    *,
+    threads: int = 1,
+    handles: HandleCache | None = None,
+    storage_options: Options = None,
+) -> tuple[Array, Array]:
+    """As `Reader.read_batch`, for `(path, key)` pairs in any number of files."""
+    pairs = as_list("items", items)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise UsageError("each item of a batch is a (path, key) pair.")
+    files = {path: Location(path, storage_options) for path in {path for path, _ in pairs}}
+    locations, keys = [files[path] for path, _ in pairs], [key for _, key in pairs]
+    handles = handles or default_cache()
+    return _read_batch(locations, keys, starts, stops, pad_value, out, threads, handles)
+
+
+def _read_batch(
+    locations: list[Location],
+    keys: list[str],
+    starts: Ends,
+    stops: Ends,
+    pad_value: Any,
+    out: Array | None,
+    threads: int,
+    handles: HandleCache,
+) -> tuple[Array, Array]:
+    ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
+    try:
+        return read_padded(Requests(locations, keys, *ends), handles, pad_value, out, threads)
+    finally:
+        handles.end_batch()

@@ -1,0 +1,98 @@
+"""An open file of any kind that has keys. This is what the handle cache holds."""
+
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from featstore.archive.fetch import fetch_record
+from featstore.archive.listing import check_is_archive
+from featstore.codecs.decoding import Slice
+from featstore.errors import CorruptError, UsageError, WrongKindError, placed
+from featstore.format import header
+from featstore.format.keys import parse_key
+from featstore.legacy.bare import fetch_bare
+from featstore.legacy.signatures import is_hdf5
+from featstore.reading.requests import Requests
+from featstore.storage.location import Location
+from featstore.storage.source import Plan, Source, open_source
+
+if TYPE_CHECKING:
+    from featstore.legacy.hdf5 import Hdf5File
+
+
+class Kind(Enum):
+    ARCHIVE = "archive"
+    BARE = "bare archive"
+    HDF5 = "HDF5 file"
+
+
+def kind_of(source: Source) -> Kind:
+    """By content, whatever the name."""
+    if header.is_bare(source.start):
+        return Kind.BARE
+    if header.resembles_header(source.start) or header.is_unstarted(source.start):
+        return Kind.ARCHIVE
+    if is_hdf5(source):
+        return Kind.HDF5
+    raise WrongKindError(
+        f"{source.location}: this is neither an archive nor an HDF5 file: it starts with "
+        f"{source.start[:8]!r}. Use `featstore convert` for other formats, or `featstore recover` "
+        "if it was an archive."
+    )
+
+
+class OpenFile:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.is_current = source.is_current
+        self._hdf5: Hdf5File | None = None
+        try:
+            if source.size == 0:
+                raise CorruptError(
+                    f"{source.location}: the file is empty. Check that its writer has written, "
+                    "or that the copy finished."
+                )
+            self.kind = kind_of(source)
+            if self.kind == Kind.ARCHIVE:
+                check_is_archive(source)
+            elif self.kind == Kind.HDF5:
+                from featstore.legacy import hdf5
+
+                self._hdf5 = hdf5.Hdf5File(source)
+        except BaseException:
+            source.close()
+            raise
+
+    @classmethod
+    def open(cls, location: Location) -> "OpenFile":
+        return cls(open_source(location))
+
+    def fetch(self, requests: Requests, position: int) -> Plan[Slice]:
+        place, key = requests.place(position), requests.keys[position]
+        start, stop = requests.ends(position)
+        seal = requests.seals[position] if requests.seals else None
+        if seal and self.kind != Kind.ARCHIVE:
+            raise WrongKindError(f"{place}: the archive was replaced by a {self.kind.value}.")
+        if self._hdf5:
+            piece = self._hdf5.fetch(place, key, start, stop)
+        elif self.kind == Kind.BARE:
+            piece = yield from fetch_bare(place, self.source, self.bounds(key), start, stop)
+        else:
+            piece = yield from fetch_record(
+                place, self.source.size, self.bounds(key), start, stop, seal
+            )
+        if not piece.layout.shape and (start or stop is not None):
+            raise UsageError(f"{place}: a 0-d array has no time axis to slice.")
+        return piece
+
+    def bounds(self, key: str) -> list[int]:
+        try:
+            return parse_key(key)
+        except UsageError as error:
+            raise placed(error, str(self.source.location)) from None
+
+    def close(self) -> None:
+        try:
+            if self._hdf5:
+                self._hdf5.close()
+        finally:
+            self.source.close()

@@ -1,0 +1,33 @@
+"""Spreads the parts of one batch over threads."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
+
+T = TypeVar("T")
+
+
+@cache
+def _pool(pid: int) -> "ThreadPoolExecutor":
+    """By process, since a fork keeps a pool but not its threads."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(64, thread_name_prefix="featstore-batch")
+
+
+def run_all(calls: Sequence[Callable[[], T]]) -> list[T]:
+    """Runs the first call on this thread and the others beside it."""
+    if len(calls) == 1:
+        return [calls[0]()]
+    futures = [_pool(os.getpid()).submit(call) for call in calls[1:]]
+    try:
+        return [calls[0](), *(future.result() for future in futures)]
+    finally:
+        # No thread may write to the caller's buffer after this returns. A future that stayed in
+        # this frame would form a cycle with its exception's traceback.
+        while futures:
+            futures.pop().exception()

@@ -1,0 +1,1 @@
+"""Byte ranges from local files and URLs, and the handle cache."""

@@ -1,0 +1,105 @@
+"""Where a file is: a local path, or a URL with its options."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from featstore.errors import UnsupportedError, UsageError
+
+PathLike = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::.*)?://")
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"((?:https?://|s3://[^\s?]*\?[^\s=]*=)[^\s?#]*)[?#]\S*", re.IGNORECASE)
+_HTTP = re.compile(r"https?://", re.IGNORECASE)
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and bool(_URL.match(path)) and not path.startswith("file://")
+
+
+def redact(text: str) -> str:
+    """The text without the passwords and signatures of the URLs in it."""
+    return _QUERY.sub(r"\1", _USER.sub("", text)) if "://" in text else text
+
+
+class Location:
+    """Making one costs no I/O. `path` may hold secrets: messages use `str(location)`."""
+
+    __slots__ = ("is_http", "is_remote", "key", "name", "options", "path")
+
+    def __init__(self, path: PathLike, options: Options = None) -> None:
+        try:
+            text = os.fsdecode(path)
+        except TypeError:
+            raise UnsupportedError(
+                f"expected a path or a URL, not {type(path).__name__}."
+            ) from None
+        if not text or "\0" in text:
+            raise UsageError(f"{text!r} is not a path.")
+        self.is_remote = is_url(text)
+        self.is_http = self.is_remote and bool(_HTTP.match(text))
+        self.options = dict(options) if options and self.is_remote else {}
+        if self.is_remote:
+            self.path = text
+            self.name = redact(text.partition("?")[0] if self.is_http else text)
+        else:
+            self.name = text.removeprefix("file://")
+            # Absolute, so that a later change of directory does not change the file.
+            self.path = self.name if self.name[:1] == "/" else os.path.join(os.getcwd(), self.name)
+        # Two sets of credentials never share a handle.
+        self.key = f"{self.path}\0{sorted(self.options.items())}" if self.options else self.path
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"Location({self.name!r})"
+
+    @property
+    def basename(self) -> str:
+        name = (self.name if self.is_remote else os.path.abspath(self.path)).rstrip("/")
+        name = name.rpartition("/")[2]
+        if self.is_http:
+            from urllib.parse import unquote
+
+            return unquote(name)
+        return name
+
+    @property
+    def parent(self) -> "Location":
+        if self.is_remote:
+            return self._edited(self._stem().rstrip("/").rpartition("/")[0])
+        return self._local(os.path.dirname(self.name) or ".", os.path.dirname(self.path))
+
+    def join(self, relative: str) -> "Location":
+        if not self.is_remote:
+            return self._local(os.path.join(self.name, relative), os.path.join(self.path, relative))
+        if self.is_http:
+            from urllib.parse import quote
+
+            relative = quote(relative)
+        return self._edited(f"{self._stem().rstrip('/')}/{relative}")
+
+    def with_suffix(self, suffix: str) -> "Location":
+        """Adds the suffix where the name lacks it."""
+        if self.name.endswith(suffix):
+            return self
+        if self.is_remote:
+            return self._edited(self._stem().rstrip("/") + suffix)
+        return self._local(self.name.rstrip("/") + suffix, self.path.rstrip("/") + suffix)
+
+    def _stem(self) -> str:
+        return self.path.partition("?")[0] if self.is_http else self.path
+
+    def _edited(self, stem: str) -> "Location":
+        """Keeps the query, since a token for a folder holds for the files in it."""
+        return Location(stem + self.path[len(self._stem()) :], self.options)
+
+    @staticmethod
+    def _local(name: str, path: str) -> "Location":
+        location = Location(path)
+        location.name = name
+        return location

@@ -1,0 +1,138 @@
+"""One small interface that hides where bytes come from."""
+
+import io
+import os
+import stat
+from collections.abc import Generator, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from featstore.errors import WrongKindError, storage_error
+from featstore.storage.location import Location
+
+START_SIZE = 16
+T = TypeVar("T")
+
+
+class ByteRange(NamedTuple):
+    offset: int
+    size: int
+
+
+# A read written without I/O: it yields the ranges that it needs next, and is sent their bytes.
+# So one piece of code serves local files one by one, and remote files all at once.
+Plan = Generator[Sequence[ByteRange], Sequence[bytes], T]
+
+
+class Source(Protocol):
+    """An open file. Threads may share one."""
+
+    location: Location
+    size: int  # when it was opened
+    version: Hashable  # changes when the file does
+    start: bytes  # its first START_SIZE bytes
+
+    # No cursor: forked workers would share it and move each other's reads.
+    def read(self, offset: int, size: int) -> bytes:
+        """Fewer bytes only where the file ends."""
+
+    def is_current(self) -> bool:
+        """False if the path is known to lead to other bytes by now."""
+
+    def close(self) -> None: ...
+
+
+def file_version(status: os.stat_result) -> Hashable:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class LocalSource:
+    fd = -1
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        try:
+            # Without O_NONBLOCK, opening a named pipe would wait for ever.
+            self.fd = os.open(location.path, os.O_RDONLY | os.O_NONBLOCK)
+            status = os.fstat(self.fd)
+        except OSError as error:
+            raise storage_error(str(location), "open it", error) from None
+        if not stat.S_ISREG(status.st_mode):
+            self.close()
+            is_folder = stat.S_ISDIR(status.st_mode)
+            cause = (
+                "a folder. Open a store with featstore.open" if is_folder else "not a plain file"
+            )
+            raise WrongKindError(f"{location}: this is {cause}.")
+        self.size = status.st_size
+        self.version = file_version(status)
+        self.start = self.read(0, START_SIZE)
+
+    def read(self, offset: int, size: int) -> bytes:
+        size = max(0, min(size, self.size - offset))
+        try:
+            data = os.pread(self.fd, size, offset) if size else b""
+            while len(data) < size and (
+                more := os.pread(self.fd, size - len(data), offset + len(data))
+            ):
+                data += more
+        except OSError as error:
+            raise storage_error(str(self.location), f"read at byte {offset:,}", error) from None
+        return data
+
+    def is_current(self) -> bool:
+        try:
+            return file_version(os.stat(self.location.path)) == self.version
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    __del__ = close
+
+
+def open_source(location: Location) -> Source:
+    return LocalSource(location)
+
+
+def run_plan(plan: Plan[T], source: Source) -> T:
+    try:
+        ranges = next(plan)
+        while True:
+            ranges = plan.send([source.read(*part) for part in ranges])
+    except StopIteration as done:
+        result: T = done.value
+        return result
+
+
+class Cursor(io.RawIOBase):
+    """A source as a file object with a position of its own, for libraries that need one."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._source.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self._source.read(self._position, len(target))
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def __repr__(self) -> str:
+        return f"<{self._source.location}>"

@@ -1,0 +1,1 @@
+"""Stores: many archives, read by id through one index."""

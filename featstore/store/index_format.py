@@ -1,0 +1,114 @@
+"""The bytes of a store index (spec/format.md)."""
+
+import json
+import struct
+from typing import NamedTuple
+
+from featstore.errors import CorruptError
+from featstore.format.checksum import crc32c
+
+INDEX_NAME = "featstore.index"
+BLOCK_BITS = 16
+ROW = struct.Struct("<QQIIIH2x")  # text offset, id hash, key size, checksum, archive, id size
+ROW_DTYPE = [
+    ("text", "<u8"),
+    ("id_hash", "<u8"),
+    ("key_size", "<u4"),
+    ("checksum", "<u4"),
+    ("archive", "<u4"),
+    ("id_size", "<u2"),
+    ("unused", "<u2"),
+]
+MAX_ARRAYS = 2**32 - 1
+
+_MAGIC = b"\x89FSX\r\n\x1a\n"
+_VERSION = 1
+_HEADER = struct.Struct("<8sIIQQQI16xI")
+HEADER_SIZE = _HEADER.size
+
+
+class StaleIndexError(CorruptError):
+    """The index cannot be used. It is only a cache, so callers rebuild it."""
+
+
+class Member(NamedTuple):
+    """An archive of a store, as it was when it was listed."""
+
+    name: str  # relative to the store
+    size: int
+    mtime_ns: int = 0
+    checksum: int | None = None  # of its last index block, if it was closed
+    count: int = 0
+
+
+class Header(NamedTuple):
+    contents: int  # a checksum of all records' checksums, in order
+    arrays: int
+    text_size: int
+    members_size: int
+    table_checksum: int
+
+    @property
+    def bucket_bits(self) -> int:
+        return max(self.arrays.bit_length() - 1, 0)
+
+    def sections(self) -> "Sections":
+        rows = HEADER_SIZE + self.text_size + -self.text_size % 8
+        lengths = rows + ROW.size * self.arrays
+        order = lengths + 8 * self.arrays
+        buckets = order + 4 * self.arrays
+        members = buckets + 4 * (2**self.bucket_bits + 1)
+        table = members + self.members_size
+        blocks = ((table - 1) >> BLOCK_BITS) + 1
+        return Sections(rows, lengths, order, buckets, members, table, table + 4 * blocks)
+
+
+class Sections(NamedTuple):
+    """Where each part starts. The text comes first, at HEADER_SIZE."""
+
+    rows: int
+    lengths: int
+    order: int
+    buckets: int
+    members: int
+    table: int
+    end: int
+
+    def block(self, number: int) -> slice:
+        return slice(
+            max(number << BLOCK_BITS, HEADER_SIZE), min((number + 1) << BLOCK_BITS, self.table)
+        )
+
+
+def pack_header(header: Header) -> bytes:
+    start = _HEADER.pack(_MAGIC, _VERSION, *header, 0)[:-4]
+    return start + crc32c(start).to_bytes(4, "little")
+
+
+def parse_header(data: bytes, file_size: int) -> Header:
+    if len(data) == HEADER_SIZE:
+        magic, version, *fields, checksum = _HEADER.unpack(data)
+        header = Header(*fields)
+        if (magic, version, checksum) == (_MAGIC, _VERSION, crc32c(data[:-4])) and (
+            header.arrays <= MAX_ARRAYS and header.sections().end == file_size
+        ):
+            return header
+    raise StaleIndexError("its header is damaged, or of another version.")
+
+
+def pack_members(members: list[Member]) -> bytes:
+    return json.dumps(members, separators=(",", ":")).encode()
+
+
+def parse_members(data: bytes) -> list[Member]:
+    try:
+        members = [Member(*fields) for fields in json.loads(data)]
+        # A name is joined to the store's path, so it must not lead out of the store.
+        if all(
+            not {"", ".."} & set(member.name.split("/")) and min(member.size, member.count) >= 0
+            for member in members
+        ):
+            return members
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        pass
+    raise StaleIndexError("its list of archives is malformed.")

@@ -1,0 +1,155 @@
+"""`Writer`: arrays in, storage keys out."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, NoReturn
+
+from numpy.typing import ArrayLike
+
+from featstore.archive.appender import Appender
+from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as_time_axis
+from featstore.codecs.precision import precision_advice
+from featstore.codecs.spool import spool_pieces
+from featstore.errors import PrecisionWarning, UsageError, placed, quoted
+from featstore.format.layout import Array, Codec
+from featstore.format.text import encode_attrs, encode_id
+from featstore.storage.location import Location, Options, PathLike
+
+
+class Writer:
+    """Appends arrays to one archive. Threads may share a writer; processes may not.
+
+    `mode` is "x" to create the archive, "a" to add to it or resume it, or "w" to replace it.
+    lilcom keeps floats to the nearest multiple of `2**tick_power`. `codec` is "lilcom", "lossless",
+    or "auto" for lilcom where it can keep the array.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        mode: str = "x",
+        tick_power: int = DEFAULT_TICK_POWER,
+        chunk_frames: int | None = None,
+        codec: str = "auto",
+        *,
+        storage_options: Options = None,
+    ) -> None:
+        self._encoding = Encoding(codec, tick_power, chunk_frames)
+        self._archive = Appender(Location(path, storage_options).with_suffix(".lca"), mode)
+        self._has_warned = False
+
+    @property
+    def path(self) -> str:
+        """The archive's path, with its `.lca`. A URL is given without its credentials."""
+        return str(self._archive.location)
+
+    def write(
+        self,
+        id: str,
+        array: ArrayLike,
+        *,
+        time_axis: int = 0,
+        attrs: Mapping[str, Any] | None = None,
+        codec: str | None = None,
+        tick_power: int | None = None,
+        chunk_frames: int | None = None,
+    ) -> str:
+        """Stores the array and gives its key, which any process can read from then on.
+
+        `codec`, `tick_power` and `chunk_frames` override the writer's for this array.
+        """
+        encoding, packed_attrs = self._prepare(id, attrs, codec, tick_power, chunk_frames)
+        with self._naming(id):
+            values = as_array(array)
+            record = encoding.encode(values, as_time_axis(time_axis, values))
+        if record.layout.codec == Codec.LILCOM:
+            self._warn(id, self._advice(values, encoding))
+        return self._archive.append(id, packed_attrs, record)
+
+    def write_pieces(
+        self,
+        id: str,
+        pieces: Iterable[ArrayLike],
+        *,
+        time_axis: int = 0,
+        attrs: Mapping[str, Any] | None = None,
+        codec: str | None = None,
+        tick_power: int | None = None,
+        chunk_frames: int | None = None,
+    ) -> str:
+        """As `write`, for an array larger than memory: the pieces joined along the time axis.
+
+        The compressed chunks wait in a temporary file beside the archive until the last piece.
+        """
+        encoding, packed_attrs = self._prepare(id, attrs, codec, tick_power, chunk_frames)
+        with self._naming(id):
+            spool = spool_pieces(pieces, encoding, time_axis, self._archive.spool_folder)
+        with spool:
+            if spool.layout.codec == Codec.LILCOM:
+                self._warn(id, self._advice(spool.sample, encoding))
+            return self._archive.append(id, packed_attrs, spool)
+
+    def sync(self) -> None:
+        """Makes every array written so far survive a power cut."""
+        self._archive.sync()
+
+    def close(self) -> None:
+        """Appends the index, syncs and unlocks. Closing again does nothing."""
+        self._archive.close()
+
+    def __contains__(self, id: object) -> bool:
+        return id in self._archive
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._archive.close(is_clean=kind is None)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(f"{self.path}: a writer cannot be pickled. Open one in each process.")
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._archive.is_closed else ""
+        return f"<Writer {self.path!r}: {len(self._archive):,} arrays{state}>"
+
+    def _prepare(
+        self,
+        id: str,
+        attrs: Mapping[str, Any] | None,
+        codec: str | None,
+        tick_power: int | None,
+        chunk_frames: int | None,
+    ) -> tuple[Encoding, bytes]:
+        """Refuses what it can before any value is encoded."""
+        given = {"codec": codec, "tick_power": tick_power, "chunk_frames": chunk_frames}
+        changes: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
+        with self._naming(id):
+            encode_id(id)
+            encoding = replace(self._encoding, **changes) if changes else self._encoding
+            packed_attrs = encode_attrs(attrs)
+        self._archive.check_writable(id)
+        return encoding, packed_attrs
+
+    @contextmanager
+    def _naming(self, id: object) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise placed(error, f"{self.path}: cannot write array {quoted(id)}") from None
+
+    def _advice(self, values: Array, encoding: Encoding) -> str | None:
+        return None if self._has_warned else precision_advice(values, encoding.tick_power)
+
+    def _warn(self, id: str, advice: str | None) -> None:
+        if advice:
+            self._has_warned = True
+            warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", PrecisionWarning, 3)

@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import featstore
+from featstore.codecs import kernel
+from featstore.storage.handles import default_cache
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def _closed_handles():
+    yield
+    default_cache().close()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.lca"
+
+
+@pytest.fixture
+def writer(path):
+    with featstore.Writer(path) as writer:
+        yield writer
+
+
+@pytest.fixture
+def reader(path):
+    return featstore.Reader(path)
+
+
+@pytest.fixture
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the sample data in ../shared/data is absent")
+    return SHARED_DATA
+
+
+@pytest.fixture(params=["scalar", "avx2"])
+def native(request):
+    """The kernel, on each instruction set in turn."""
+    if not kernel.available:
+        pytest.skip("the kernel is off")
+    before = kernel.native.instruction_set()
+    kernel.native.use_scalar(request.param == "scalar")
+    try:
+        if kernel.native.instruction_set() != request.param:
+            pytest.skip("this processor has no AVX2")
+        yield kernel.native
+    finally:
+        kernel.native.use_scalar(before == "scalar")

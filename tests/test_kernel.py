@@ -1,0 +1,159 @@
+"""The kernel against the lilcom package, bit for bit, on each instruction set."""
+
+import lilcom
+import lilcom_extension
+import numpy as np
+import pytest
+from samples import assert_same, fbank, needs_kernel, on_grid, run_python
+
+from featstore.codecs import fallback
+from featstore.codecs.lilcom_header import read_header
+from featstore.format.layout import Arithmetic
+
+DECODED, MALFORMED, DIVERGED = range(3)
+FUSED_HERE = fallback.arithmetic() == Arithmetic.FUSED
+
+
+def random_ticks(rng, shape):
+    """Integers with narrow and wide codes, zero runs, and lone spikes."""
+    ticks = rng.normal(size=shape) * 2.0 ** rng.integers(-2, 19)
+    if rng.random() < 0.4:
+        ticks = np.cumsum(ticks, axis=rng.integers(len(shape))) / 16
+    flat = ticks.reshape(-1)
+    for _ in range(rng.integers(4)):
+        start = rng.integers(flat.size)
+        flat[start : start + rng.integers(1, flat.size + 1)] = rng.choice([0, 0, 7])
+    for _ in range(rng.integers(3)):
+        flat[rng.integers(flat.size)] = rng.choice([-1, 1]) * (2 ** rng.integers(24) - 1)
+    return np.clip(ticks, 1 - 2**23, 2**23 - 1)
+
+
+def random_frame_shape(rng):
+    rank = rng.choice([0, 1, 1, 1, 1, 2, 3, 14])
+    if rank == 1:
+        return (int(rng.choice([1, 2, 3, 7, 8, 13, 31, 32, 33, 80, 257])),)
+    return tuple(rng.integers(1, 3 if rank > 3 else 6, rank).tolist())
+
+
+def random_chunk(rng, frame_shape, stock):
+    tick_power = int(rng.integers(-20, 21))
+    shape = (int(rng.integers(1, 3 if len(frame_shape) > 3 else 70)), *frame_shape)
+    values = (random_ticks(rng, shape) * 2.0**tick_power).astype(np.float32)
+    if not stock:
+        return fallback.encode(values, tick_power)
+    if rng.random() < 0.2:
+        values *= 300  # codes of up to 32 bits
+    coefficients = rng.integers(-256, 257, len(shape)) * (rng.random(len(shape)) < 0.8)
+    if len(shape) > 2 and rng.random() < 0.5:
+        coefficients[1:] = 0
+    return lilcom_extension.compress_float(values, [tick_power, *coefficients.tolist()])
+
+
+@pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.parametrize("seed", range(40))
+def test_decoder_equals_the_lilcom_package(native, seed, stock):
+    rng = np.random.default_rng(seed)
+    shapes = [random_frame_shape(rng) for _ in range(2)]
+    tasks, expected = [], []
+    for _ in range(rng.choice([1, 5, 40, 90])):
+        chunk = random_chunk(rng, shapes[rng.random() < 0.2], stock)
+        values = lilcom.decompress(chunk)
+        first, last = sorted(rng.choice(len(values) + 1, 2, replace=False).tolist())
+        if rng.random() < 0.5:
+            first, last = 0, len(values)
+        expected.append(values[first:last])
+        tasks.append((chunk, first, last, FUSED_HERE, np.full_like(expected[-1], np.nan)))
+    assert MALFORMED not in native.decode(tasks)
+    for task, values in zip(tasks, expected, strict=True):
+        assert task[4].tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_encoder_gives_the_fallbacks_bytes_and_exact_values(native, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(30):
+        tick_power = int(rng.integers(-20, 21))
+        frame_shape = random_frame_shape(rng)
+        shape = (int(rng.integers(1, 3 if len(frame_shape) > 3 else 200)), *frame_shape)
+        values = (random_ticks(rng, shape) * 2.0**tick_power).astype(np.float32)
+        chunk = native.encode(values, tick_power)
+        assert chunk == fallback.encode(values, tick_power)
+        assert_same(lilcom.decompress(chunk), on_grid(values, tick_power))
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf, 2**23 - 0.5, -(2**23), 3e38])
+def test_encoders_refuse_what_they_cannot_keep(native, value):
+    values = np.ones(50, np.float32)
+    values[17] = value
+    assert native.encode(values, 0) is None
+    assert fallback.encode(values, 0) is None
+
+
+def test_encoder_rounds_halves_to_even(native):
+    values = np.array([0.5, 1.5, 2.5, -0.5, -1.5, -0.0, 2**23 - 1, 2**22 + 0.5], np.float32)
+    assert_same(lilcom.decompress(native.encode(values, 0)), np.rint(values))
+
+
+def test_damaged_chunks_get_the_packages_verdict_and_spare_their_neighbours(native, rng):
+    for _ in range(30):
+        tasks, expected = [], []
+        for _ in range(24):
+            chunk = bytearray(random_chunk(rng, (13,), stock=True))
+            shape = read_header(bytes(chunk)).shape
+            change = rng.integers(4) if len(chunk) > 30 else 0
+            if change == 1:
+                chunk[rng.integers(28, len(chunk))] ^= 1 << rng.integers(8)
+            elif change == 2:
+                del chunk[rng.integers(28, len(chunk)) :]
+            elif change == 3:
+                chunk.append(0)
+            expected.append(fallback.decode(bytes(chunk), shape))
+            tasks.append((bytes(chunk), 0, shape[0], FUSED_HERE, np.empty(shape, np.float32)))
+        for task, outcome, values in zip(tasks, native.decode(tasks), expected, strict=True):
+            assert (outcome == MALFORMED) == (values is None)
+            if values is not None:
+                assert_same(task[4], values)
+
+
+def test_both_arithmetics_agree_between_lanes_and_scalar(native):
+    chunks = [lilcom.compress(fbank(60, seed=seed), tick_power=-5) for seed in range(20)]
+    for fused in (False, True):
+        together, alone = np.empty((2, 20, 60, 80), np.float32)
+        outcomes = native.decode([(c, 0, 60, fused, together[i]) for i, c in enumerate(chunks)])
+        for chunk, out in zip(chunks, alone, strict=True):
+            native.decode([(chunk, 0, 60, fused, out)])
+        assert_same(together, alone)
+        assert (set(outcomes) == {DECODED}) == (fused == FUSED_HERE)
+
+
+def test_decoder_refuses_an_output_of_the_wrong_size(native):
+    chunk = native.encode(fbank(10), -5)
+    small = np.zeros((9, 80), np.float32)
+    assert native.decode([(chunk, 0, 10, False, small), (chunk, 2, 11, False, small)]) == [1, 1]
+    assert not small.any()
+    with pytest.raises(ValueError, match="C-contiguous float32"):
+        native.decode([(chunk, 0, 10, False, np.empty((80, 10), np.float32).T)])
+
+
+def test_header_reader_agrees_with_the_package(rng):
+    for _ in range(200):
+        chunk = random_chunk(rng, random_frame_shape(rng), stock=True)
+        assert read_header(chunk).shape == tuple(lilcom_extension.get_float_matrix_shape(chunk))
+
+
+@needs_kernel
+def test_decoding_releases_the_gil():
+    # With this switch interval, the main thread runs again only when the other gives up the GIL.
+    result = run_python("""
+import sys, threading, numpy as np
+from featstore.codecs.kernel import native
+values = np.random.default_rng(0).normal(size=(20000, 80)).astype("f4")
+tasks = [(native.encode(values, -5), 0, len(values), False, values)] * 100
+sys.setswitchinterval(1000)
+done = []
+thread = threading.Thread(target=lambda: done.append(native.decode(tasks)))
+thread.start()
+print(len(done))
+thread.join()
+""")
+    assert result.stdout == "0\n", result.stderr

@@ -1,0 +1,116 @@
+"""Lhotse's own files, written and read by real Lhotse."""
+
+import h5py
+import lilcom
+import numpy as np
+import pytest
+from lhotse.features.io import close_cached_file_handles, get_reader, get_writer
+from samples import (
+    assert_same,
+    fbank,
+    needs_kernel,
+    on_grid,
+    padded,
+    run_python,
+    stock_chunks,
+    write_archive,
+    write_bare,
+    write_hdf5,
+)
+
+import featstore
+from featstore import CorruptError, FeatstoreError, Reader
+from featstore.reading import general
+from featstore.storage.handles import default_cache
+
+KINDS = ["lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"]
+SLICES = [(0, None), (0, 7), (95, 505), (499, 1001), (1100, 9999)]
+
+
+@pytest.fixture(autouse=True)
+def _lhotse_closes_its_files():
+    yield
+    close_cached_file_handles()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_values_equal_lhotses_whatever_the_suffix(tmp_path, kind):
+    with get_writer(kind)(tmp_path / "a") as writer:
+        keys = [writer.write(f"spk/{n}", fbank(n)) for n in (1203, 1500, 1101)]
+    path = writer.storage_path_.rename(tmp_path / "no-suffix")
+    theirs, ours = get_reader(kind)(str(path)), Reader(path)
+    for start, stop in SLICES:
+        expected = [theirs.read(key, start, stop) for key in keys]
+        assert_same(ours.read(keys[0], start, stop), expected[0])
+        assert_same(ours.read_batch(keys, start, stop)[0], padded(expected))
+    assert_same(ours.read(keys[0], -300, -2), theirs.read(keys[0])[-300:-2])
+    assert_same(ours.read(keys[0], 5000), np.empty((0, 80), np.float32))
+
+
+def test_lhotses_reader_reads_our_archives(path):
+    values = fbank(1203)
+    key = write_archive(path, {"first": [1], "a": values})["a"]
+    for start, stop in SLICES:
+        got = get_reader("lilcom_chunky")(path).read(key, start, stop)
+        assert_same(got, on_grid(values)[start:stop])
+
+
+@needs_kernel
+def test_bare_batches_stay_in_the_kernel_once_the_arithmetic_is_known(path, monkeypatch):
+    keys = write_bare(path, [stock_chunks(fbank(n)) for n in (700, 1300)])
+    expected = Reader(path).read_batch(keys, 490, -1)[0]
+    default_cache().close()
+    monkeypatch.setattr(general, "run_plans", None)
+    assert_same(Reader(path).read_batch(keys, 490, -1)[0], expected)
+
+
+def test_slices_of_a_bare_archive_are_right_for_any_chunk_length(path):
+    chunks = stock_chunks(fbank(730), frames=100)
+    (key,) = write_bare(path, [chunks])
+    expected = np.concatenate([lilcom.decompress(chunk) for chunk in chunks])
+    for _ in range(2):  # before and after the arithmetic is known
+        assert_same(Reader(path).read(key, 250, 620), expected[250:620])
+
+
+def test_a_wrong_key_into_a_bare_archive_is_named(path):
+    (key,) = write_bare(path, [stock_chunks(fbank(700))])
+    _, first, second = map(int, key.split(","))
+    for wrong in (f"1,{first}", f"0,{first - 1}", f"0,{first + second}", f"0,{first},{second + 1}"):
+        with pytest.raises(CorruptError, match=r"a\.lca: key"):
+            Reader(path).read(wrong)
+
+
+def test_plain_hdf5_keeps_dtypes_in_native_byte_order(tmp_path):
+    datasets = {"codes": np.arange(12, dtype=">i2").reshape(6, 2), "one": np.float64(1.5)}
+    reader = Reader(write_hdf5(tmp_path / "a.h5", datasets))
+    assert_same(reader.read("codes", 1, 3), np.array([[2, 3], [4, 5]], np.int16))
+    assert_same(reader.read("one"), np.array(1.5))
+
+
+def test_hdf5_keys_that_name_no_array_are_named(tmp_path):
+    datasets = {"group/a": [1], "text": "words", "flac": np.void(b"fLaC....")}
+    reader = Reader(write_hdf5(tmp_path / "a.h5", datasets))
+    for key in ("nothing", "no/thing", "group", "group/a/b", "", 7):
+        with pytest.raises(KeyError, match=r"a\.h5: key .* no such dataset"):
+            reader.read(key)
+    for key in ("text", "flac"):
+        with pytest.raises(FeatstoreError, match="neither numbers nor lilcom"):
+            reader.read(key)
+
+
+def test_a_truncated_hdf5_file_is_named(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", {"a": fbank(100)})
+    path.write_bytes(path.read_bytes()[:9000])
+    with pytest.raises(CorruptError, match=r"a\.h5: .*truncated"):
+        Reader(path).read("a")
+
+
+def test_hdf5_is_read_without_a_lock_and_with_a_small_cache(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", {str(n): [n] for n in range(2000)})
+    assert featstore.read_batch([(path, str(n)) for n in range(2000)])[0][-1] == 1999
+    (entry,) = default_cache()._entries.values()
+    assert entry.handle._hdf5._file.id.get_mdc_size()[2] <= 64 * 1024
+    result = run_python("import h5py, sys; h5py.File(sys.argv[1], 'a')['new'] = [5]", path)
+    assert result.returncode == 0, result.stderr
+    with h5py.File(path):  # Lhotse may hold the same file open.
+        assert Reader(path).read("new").tolist() == [5]
