@@ -1,0 +1,19 @@
+import importlib
+import sys
+
+import click
+
+NAMES = ["speed"]
+
+
+class Benchmarks(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return NAMES
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return importlib.import_module(f"benchmarks.{name}").main if name in NAMES else None
+
+
+if __name__ == "__main__":
+    is_named = len(sys.argv) < 2 or sys.argv[1] in (*NAMES, "--help")
+    Benchmarks()(sys.argv[1:] if is_named else ["speed", *sys.argv[1:]], prog_name="tools/bench")
