@@ -1,5 +1,8 @@
 """Chunked, compressed storage for machine-learning features."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from featstore.errors import (
     AccessError,
     ArithmeticWarning,
@@ -27,14 +30,30 @@ from featstore.store.store import Store, open
 from featstore.version import VERSION as __version__
 from featstore.writer import Writer
 
+if TYPE_CHECKING:
+    from featstore.jobs.convert import ConversionReport, convert
+    from featstore.jobs.extract import extract
+    from featstore.jobs.report import Failure, Report
+
+# Jobs bring in multiprocessing and logging, which a dataloader's worker should not wait for.
+_LAZY = {
+    "ConversionReport": "convert",
+    "Failure": "report",
+    "Report": "report",
+    "convert": "convert",
+    "extract": "extract",
+}
+
 __all__ = [
     "AccessError",
     "ArithmeticWarning",
     "ArrayInfo",
     "BusyError",
+    "ConversionReport",
     "CorruptError",
     "DuplicateIdError",
     "ExistsError",
+    "Failure",
     "FeatstoreError",
     "FeatstoreWarning",
     "HandleCache",
@@ -42,6 +61,7 @@ __all__ = [
     "MissingFileError",
     "PrecisionWarning",
     "Reader",
+    "Report",
     "StorageError",
     "Store",
     "TooLargeError",
@@ -52,6 +72,18 @@ __all__ = [
     "Writer",
     "WrongKindError",
     "__version__",
+    "convert",
+    "extract",
     "open",
     "read_batch",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'featstore' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"featstore.jobs.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -121,3 +121,18 @@ def run_cli(*args):
     from featstore.cli import main
 
     return CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+
+
+def voice(samples, seed=0):
+    """Noise with a hum, whose loudness varies."""
+    time = np.arange(samples) / 16_000
+    noise = np.random.default_rng(seed).normal(size=samples) * 0.05
+    return ((noise + 0.2 * np.sin(900 * time)) * (1.1 + np.sin(9 * time))).astype(np.float32)
+
+
+def write_audio(path, samples, rate=16_000, seed=0, **options):
+    import soundfile
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, voice(samples, seed), rate, **options)
+    return path

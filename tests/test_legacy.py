@@ -109,7 +109,7 @@ def test_hdf5_is_read_without_a_lock_and_with_a_small_cache(tmp_path):
     path = write_hdf5(tmp_path / "a.h5", {str(n): [n] for n in range(2000)})
     assert featstore.read_batch([(path, str(n)) for n in range(2000)])[0][-1] == 1999
     (entry,) = default_cache()._entries.values()
-    assert entry.handle._hdf5._file.id.get_mdc_size()[2] <= 64 * 1024
+    assert entry.handle._hdf5.file.id.get_mdc_size()[2] <= 64 * 1024
     result = run_python("import h5py, sys; h5py.File(sys.argv[1], 'a')['new'] = [5]", path)
     assert result.returncode == 0, result.stderr
     with h5py.File(path):  # Lhotse may hold the same file open.

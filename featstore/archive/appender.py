@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 
@@ -52,6 +52,10 @@ class Appender:
     def __len__(self) -> int:
         return len(self._new) + len(self._indexed)
 
+    @property
+    def is_empty(self) -> bool:
+        return self.size == HEADER_SIZE
+
     def check_writable(self, id: str | None = None) -> None:
         if os.getpid() != self._pid:
             raise UsageError(
@@ -66,8 +70,14 @@ class Appender:
                 "To resume a job, test `id in writer` first."
             )
 
-    def append(self, id: str, attrs: bytes, record: Encoded | Spool) -> str:
-        """Gives the key. After any failure, the archive is as it was."""
+    def append(
+        self,
+        id: str,
+        attrs: bytes,
+        record: Encoded | Spool,
+        check: Callable[[Location, str], None] | None = None,
+    ) -> str:
+        """Gives the key. After any failure, also one of `check`, the archive is as it was."""
         if isinstance(record, Spool):
             sizes, checksums, chunks = record.sizes, record.checksums, record.chunks()
         else:
@@ -78,7 +88,10 @@ class Appender:
             self.check_writable(id)
             start = self.size
             try:
-                return self._write(id, attrs, record.layout, sizes, checksums, chunks)
+                key = self._write(id, attrs, record.layout, sizes, checksums, chunks)
+                if check:
+                    check(self.location, key)
+                return key
             except BaseException:
                 self._new.pop(id, None)
                 self._roll_back(start)
@@ -102,6 +115,11 @@ class Appender:
                 if is_clean or not self.location.is_remote:
                     self._write_index()
                     self._sink.commit()
+
+    def abandon(self) -> None:
+        """Ends the writer without touching the file again."""
+        self.is_closed = True
+        self._sink.close()
 
     def _resume(self) -> Listing:
         with closing(open_source(self.location)) as source:

@@ -64,7 +64,7 @@ def check_is_archive(source: Source) -> None:
 
 
 def list_archive(source: Source, end: int | None = None, check_new: bool = False) -> Listing:
-    """Lists the first `end` bytes. With `check_new`, an unindexed record's chunks must be intact."""
+    """Lists the first `end` bytes. With `check_new`, unindexed records' chunks are checked."""
     name = str(source.location)
     end = source.size if end is None else min(end, source.size)
     if header.is_unstarted(source.start):

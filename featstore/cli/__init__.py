@@ -1,0 +1,72 @@
+"""The `featstore` command. One file for each subcommand, which only parses and prints."""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from featstore.cli.printing import plain
+from featstore.codecs import kernel
+from featstore.errors import DuplicateIdError, FeatstoreError, FeatstoreWarning, UsageError
+from featstore.storage.location import redact
+from featstore.version import VERSION
+
+COMMANDS = ("demo", "extract", "convert")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"featstore.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Bad input ends in one line, never in a traceback."""
+        log, handler = logging.getLogger("featstore"), _LogHandler()
+        log.addHandler(handler)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("default", FeatstoreWarning)
+                warnings.showwarning = lambda message, *_, **__: _tell(f"Warning: {message}")
+                return super().invoke(ctx)
+        except BrokenPipeError:  # The reader has seen enough, as `head` does.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+        except KeyboardInterrupt:
+            _tell("Interrupted. What was written is kept: the same command resumes.")
+            ctx.exit(130)
+        except (FeatstoreError, OSError, MemoryError) as error:
+            _tell(f"Error: {str(error) or 'out of memory.'}")
+            is_usage = isinstance(error, UsageError) and not isinstance(error, DuplicateIdError)
+            ctx.exit(2 if is_usage else 1)
+        finally:
+            log.removeHandler(handler)
+
+
+class _LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell(record.getMessage())
+
+
+def _tell(message: str) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(plain(redact(message)), sys.stderr)  # above the progress bar, if there is one
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, message=f"featstore %(version)s ({kernel.describe()})")
+def main() -> None:
+    """Chunked, compressed storage for machine-learning features.
+
+    The exit status is 0 for success, 1 for damage, failed items or unreadable input, and 2 for
+    wrong usage.
+    """

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import os
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -53,4 +53,4 @@ def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         raise MemoryError
     if not available or size < _POOLED_BYTES:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, buffer=native.Buffer(size))
+    return np.ndarray(shape, dtype, buffer=cast(Any, native.Buffer(size)))

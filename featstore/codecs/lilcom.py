@@ -35,7 +35,7 @@ def encode(values: Array, tick_power: int) -> bytes | None:
         # Narrowing first would round twice.
         with np.errstate(over="ignore", invalid="ignore"):
             values = on_grid(values, tick_power)
-    values = np.require(values, np.float32, "CA")
+    values = np.require(values, np.float32, ("C", "A"))
     return (kernel.native.encode if kernel.available else fallback.encode)(values, tick_power)
 
 

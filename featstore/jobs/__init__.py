@@ -1,0 +1,1 @@
+"""Whole jobs: convert, extract, export, verify and recover."""

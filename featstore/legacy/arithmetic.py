@@ -38,7 +38,7 @@ class Verdict:
     def settle(
         self, name: str, chunks: Sequence[bytes], search: Callable[[], Iterable[bytes]]
     ) -> Arithmetic:
-        """The arithmetic for these chunks. `search` gives others of the file, if these don't tell."""
+        """The arithmetic for these chunks. If they do not tell, `search` gives others."""
         if self.arithmetic:
             return self.arithmetic
         unstable = list(_unstable(chunks))

@@ -1,6 +1,7 @@
 """Reads Lhotse's three kinds of HDF5 file by key, telling them apart by content."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from featstore.errors import (
     CorruptError,
     FeatstoreError,
     MissingExtraError,
+    MissingFileError,
     UnknownIdError,
     WrongKindError,
     placed,
@@ -21,9 +23,11 @@ from featstore.errors import (
 )
 from featstore.extras import require
 from featstore.format.header import BARE_MAGIC
-from featstore.format.layout import Array, Codec, Layout
+from featstore.format.layout import Array
 from featstore.legacy.arithmetic import verdict_on
 from featstore.legacy.bare import chunked_layout
+from featstore.legacy.items import plain_layout, slice_of_array
+from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
@@ -31,6 +35,7 @@ CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
 # HDF5 keeps about 5 KiB for each dataset touched, and by default lets that grow to 32 MiB a file.
 _METADATA_CACHE_BYTES = 32 * 1024
 _MAX_SEARCHED_DATASETS = 20_000
+_ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open external")
 
 # h5py runs one call at a time anyway. A fork waits for ours to end, or the child would hang.
 _lock = threading.RLock()
@@ -54,10 +59,10 @@ def hdf5_call(place: str) -> Iterator[None]:
         ) from None
 
 
-def cap_metadata_cache(file: Any, size: int) -> None:
+def _cap_metadata_cache(file: Any) -> None:
     config = file.id.get_mdc_config()
     config.set_initial_size = True
-    config.initial_size = config.min_size = config.max_size = size
+    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
     file.id.set_mdc_config(config)
 
 
@@ -76,16 +81,19 @@ def load_filters(place: str, dataset: Any) -> None:
             raise WrongKindError(f"{needs}, which hdf5plugin lacks. Set HDF5_PLUGIN_PATH.")
 
 
-def lilcom_chunks(dataset: Any, is_chunked: bool) -> list[bytes] | None:
-    """The chunks in a low-level dataset, or None if it holds something else, such as FLAC."""
+def is_lilcom(dataset: Any, is_chunked: bool) -> bool:
+    """Of a low-level dataset. Audio bytes come in the same HDF5 types, so the content decides."""
     kind, shape = dataset.get_type().get_class(), dataset.shape
     if kind == h5py.h5t.OPAQUE and shape == ():
-        chunks = [_read_all(dataset).tobytes()]
-    elif is_chunked and kind == h5py.h5t.VLEN and shape is not None and len(shape) == 1:
-        chunks = [item.tobytes() for item in _read_all(dataset)]
-    else:
+        return _read_all(dataset).tobytes().startswith(BARE_MAGIC)
+    return is_chunked and kind == h5py.h5t.VLEN and shape is not None and len(shape) == 1
+
+
+def _lilcom_chunks(dataset: Any, is_chunked: bool) -> list[bytes] | None:
+    if not is_lilcom(dataset, is_chunked):
         return None
-    return chunks if not chunks or chunks[0].startswith(BARE_MAGIC) else None
+    values = _read_all(dataset)
+    return [item.tobytes() for item in values] if values.ndim else [values.tobytes()]
 
 
 class Hdf5File:
@@ -95,89 +103,126 @@ class Hdf5File:
     shares no state with another handle on the file, such as Lhotse's or one from before a fork.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, chunk_cache_bytes: int = 0) -> None:
+        self.source = source
+        self.is_current = source.is_current
+        self._latest: tuple[str, Any] = "", None
         with hdf5_call(str(source.location)):
-            self._file = h5py.File(Cursor(source), "r", rdcc_nbytes=0)
-            cap_metadata_cache(self._file, _METADATA_CACHE_BYTES)
-            self._root = self._file.id
-            self.is_chunked = self._root.links.exists(CHUNK_SIZE_KEY.encode())
+            self.file = h5py.File(Cursor(source), "r", rdcc_nbytes=chunk_cache_bytes)
+            _cap_metadata_cache(self.file)
+            self._root = self.file.id
+            self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())
+            self._links = _link_access(source.location)
+
+    def open(self, name: bytes, parent: Any = None) -> Any:
+        """A low-level object, through any soft and external links. Call it in `hdf5_call`."""
+        return h5py.h5o.open(parent or self._root, name, lapl=self._links)
 
     def fetch(self, place: str, key: str, start: int | None, stop: int | None) -> Slice:
         with hdf5_call(place):
-            dataset = self._open(place, key)
-            chunks = lilcom_chunks(dataset, self.is_chunked)
+            dataset = self._open_dataset(place, key)
+            chunks = _lilcom_chunks(dataset, self.is_chunked)
             if chunks is None:
-                return _fetch_plain(place, dataset, start, stop)
-        return self.slice_of(place, chunks, start, stop)
-
-    def slice_of(
-        self, place: str, chunks: list[bytes], start: int | None, stop: int | None
-    ) -> Slice:
+                return self._fetch_plain(place, key, dataset, start, stop)
         if not chunks:  # Lhotse keeps no shape for an array without frames.
-            values = np.empty(0, np.float32)
-            return Slice(place, plain_layout(values.shape, values.dtype), 0, 0, values=values)
+            return slice_of_array(place, np.empty(0, np.float32), start, stop)
         layout = chunked_layout(place, chunks[0], chunks[-1], len(chunks))
         start, stop = layout.clip(start, stop)
         chunks = [chunks[number] for number in layout.chunks_of(start, stop)]
-        location = self._source.location
-        verdict = verdict_on(location.path, self._source.version)
+        location = self.source.location
+        verdict = verdict_on(location.path, self.source.version)
         arithmetic = verdict.settle(str(location), chunks, self._search)
         return Slice(place, layout._replace(arithmetic=arithmetic), start, stop, chunks)
 
+    def read(self, place: str, key: str, index: tuple[slice | int, ...]) -> Array:
+        """Part of a dataset. The latest stays open, and with it its cache of HDF5 chunks."""
+        with hdf5_call(place):
+            if self._latest[0] != key:
+                dataset = self._open_dataset(place, key)
+                load_filters(place, dataset)
+                self._latest = key, h5py.Dataset(dataset, readonly=True)
+            if self._latest[1].is_virtual:
+                return _read_virtual(place, self.source.location, key, index)
+            # An HDF5 array type adds axes that a selection cannot reach.
+            rank = self._latest[1].ndim
+            return np.asarray(np.asarray(self._latest[1][index[:rank]])[(..., *index[rank:])])
+
     def close(self) -> None:
         with _lock:
-            self._file.close()
+            self._latest = "", None
+            self.file.close()
+        self.source.close()
 
-    def _open(self, place: str, key: str) -> Any:
+    def _open_dataset(self, place: str, key: str) -> Any:
+        found = None
         if isinstance(key, str) and key and "\0" not in key:
-            with suppress(UnicodeEncodeError):
-                try:
-                    return h5py.h5d.open(self._root, key.encode())
-                except (KeyError, ValueError):
-                    if self._file.get(key, getclass=True) is h5py.Dataset:
-                        raise
-        raise UnknownIdError(f"{place}: the file has no such dataset. List it with `featstore ls`.")
+            try:
+                found = self.open(key.encode(errors="surrogateescape"))
+            except (KeyError, ValueError) as error:
+                if not _ABSENT.search(str(error)):
+                    raise
+        if not isinstance(found, h5py.h5d.DatasetID):
+            raise UnknownIdError(f"{place}: the file has no such dataset. See `featstore ls`.")
+        return found
+
+    def _fetch_plain(
+        self, place: str, key: str, dataset: Any, start: int | None, stop: int | None
+    ) -> Slice:
+        shape, dtype = dataset.shape, dataset.dtype
+        if shape is None or dtype.kind not in "biufc":
+            raise WrongKindError(
+                f"{place}: the dataset holds neither numbers nor lilcom chunks. Run "
+                "`featstore convert --dry-run` to see what can be taken from this file."
+            )
+        layout = plain_layout(shape, dtype)
+        start, stop = layout.clip(start, stop)
+        # With an offset, the values are one plain run of this file's bytes.
+        if stop - start == layout.frames and dataset.get_offset() is not None:
+            values = _read_all(dataset)
+        else:
+            values = self.read(place, key, (slice(start, stop),) if shape else ())
+        return Slice(place, layout, start, stop, values=np.atleast_1d(values)[: stop - start])
 
     def _search(self) -> Iterator[bytes]:
         """The first chunk of many arrays, in any group."""
-        names: list[str] = []
+        names: list[bytes] = []
 
-        def note(name: str) -> bool | None:
+        def note(name: bytes) -> bool | None:
             names.append(name)
             return len(names) >= _MAX_SEARCHED_DATASETS or None
 
-        with hdf5_call(str(self._source.location)):
-            self._file.visit(note)
+        with hdf5_call(str(self.source.location)):
+            h5py.h5o.visit(self._root, note)
         for name in names:
             chunks = None
-            with suppress(CorruptError), hdf5_call(name):  # It may be a group.
-                chunks = lilcom_chunks(h5py.h5d.open(self._root, name.encode()), self.is_chunked)
+            with suppress(CorruptError), hdf5_call(""):  # It may be a group.
+                chunks = _lilcom_chunks(h5py.h5d.open(self._root, name), self.is_chunked)
             yield from (chunks or [])[:1]
 
 
-def plain_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
-    return Layout(shape, dtype.newbyteorder("="), 0, max(shape[:1] + (1,)), Codec.LOSSLESS)
+def _link_access(location: Location) -> Any:
+    """Left alone, HDF5 would look for an external link's target in our source, the same file."""
+    by_name = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    by_name.set_fapl_sec2()
+    by_name.set_file_locking(False, ignore_when_disabled=True)
+    access = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
+    access.set_elink_fapl(by_name)
+    access.set_elink_acc_flags(h5py.h5f.ACC_RDONLY)
+    if not location.is_remote:
+        access.set_elink_prefix(os.fsencode(location.parent.path))
+    return access
 
 
-def _fetch_plain(place: str, dataset: Any, start: int | None, stop: int | None) -> Slice:
-    shape, dtype = dataset.shape, dataset.dtype
-    if shape is None or dtype.kind not in "biufc":
-        raise WrongKindError(
-            f"{place}: the dataset holds neither numbers nor lilcom chunks. Run "
-            "`featstore convert --dry-run` to see what can be taken from this file."
-        )
-    if dataset.get_offset() is None:  # Its values are not simply one run of this file's bytes.
-        if dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
-            raise WrongKindError(f"{place}: it is a virtual dataset. Run `featstore convert`.")
-        load_filters(place, dataset)
-    layout = plain_layout(shape, dtype)
-    start, stop = layout.clip(start, stop)
-    if stop - start == layout.frames:
-        values = np.atleast_1d(_read_all(dataset))
-    else:
-        values = np.atleast_1d(h5py.Dataset(dataset, readonly=True)[start:stop] if shape else [])
-    return Slice(place, layout, start, stop, values=values)
+def _read_virtual(place: str, location: Location, key: str, index: tuple[Any, ...]) -> Array:
+    """HDF5 finds a virtual dataset's parts only by name, and gives fill values for missing ones."""
+    if location.is_remote:
+        raise WrongKindError(f"{place}: it is a virtual dataset. Download it with its parts.")
+    with h5py.File(location.path, "r", locking=False) as file:
+        for part in file[key].virtual_sources():
+            path = os.path.join(location.parent.path, part.file_name)
+            if part.file_name != "." and not os.path.exists(path):
+                raise MissingFileError(f"{place}: its part {quoted(part.file_name)} is missing.")
+        return np.asarray(file[key][index])
 
 
 def _read_all(dataset: Any) -> Array:

@@ -29,6 +29,7 @@ class Source(Protocol):
     location: Location
     size: int  # when it was opened
     version: Hashable  # changes when the file does
+    stamp: str  # likewise, but the same on every machine
     start: bytes  # its first START_SIZE bytes
 
     # No cursor: forked workers would share it and move each other's reads.
@@ -65,6 +66,7 @@ class LocalSource:
             raise WrongKindError(f"{location}: this is {cause}.")
         self.size = status.st_size
         self.version = file_version(status)
+        self.stamp = str(status.st_mtime_ns)
         self.start = self.read(0, START_SIZE)
 
     def read(self, offset: int, size: int) -> bytes:

@@ -49,7 +49,7 @@ class StoreIndex:
         self.contents = self._header.contents
         self.count = self._header.arrays
         self.members = parse_members(self._bytes(self._at.members, self._header.members_size))
-        if sum(member.count for member in self.members) != self.count:
+        if sum(member.arrays for member in self.members) != self.count:
             raise StaleIndexError("its list of archives is malformed.")
 
     def check_file(self) -> None:

@@ -38,7 +38,7 @@ class Member(NamedTuple):
     size: int
     mtime_ns: int = 0
     checksum: int | None = None  # of its last index block, if it was closed
-    count: int = 0
+    arrays: int = 0
 
 
 class Header(NamedTuple):
@@ -105,7 +105,7 @@ def parse_members(data: bytes) -> list[Member]:
         members = [Member(*fields) for fields in json.loads(data)]
         # A name is joined to the store's path, so it must not lead out of the store.
         if all(
-            not {"", ".."} & set(member.name.split("/")) and min(member.size, member.count) >= 0
+            not {"", ".."} & set(member.name.split("/")) and min(member.size, member.arrays) >= 0
             for member in members
         ):
             return members

@@ -43,10 +43,10 @@ def write_index(file: IO[bytes], root: Location, archives: Sequence[Member]) -> 
             count += len(block.frames)
             file.write(block.text)
         checksum = listing.link.checksum if listing.is_closed else None
-        members.append(member._replace(checksum=checksum, count=count))
+        members.append(member._replace(checksum=checksum, arrays=count))
 
     packed_members = pack_members(members)
-    total = sum(member.count for member in members)
+    total = sum(member.arrays for member in members)
     if total > MAX_ARRAYS:
         raise UsageError(f"{root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it.")
     header = Header(contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0)
@@ -135,6 +135,7 @@ def _refuse_repeats(
             if earlier != position:
                 first, second = (root.join(members[n].name) for n in sorted((archive, row[4])))
                 raise DuplicateIdError(
-                    f"the id {quoted(id.decode(errors='replace'))} is in both {first} and {second}. "
+                    f"the id {quoted(id.decode(errors='replace'))} is in both {first} and "
+                    f"{second}. "
                     "Ids must be unique in a store: move one archive away, or open them separately."
                 )

@@ -1,6 +1,5 @@
 """Which archives make up a store."""
 
-import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -10,6 +9,7 @@ from featstore.archive.listing import check_is_archive
 from featstore.errors import FeatstoreError, MissingFileError, UsageError, storage_error
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.format.header import is_unstarted
+from featstore.storage.folders import matches, walk
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.source import open_source
 from featstore.store.index_format import Member
@@ -48,29 +48,6 @@ def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope
     return Scope(Location(root), [os.path.relpath(path, root) for path in paths])
 
 
-def walk(folder: Location, suffixes: str | tuple[str, ...] = "") -> Iterator[str]:
-    """The relative names of the files under a folder. Links are followed; hidden names are not."""
-    pending, seen = [""], set()
-    while pending:
-        prefix = pending.pop()
-        path = os.path.join(folder.path, prefix)
-        try:
-            status = os.stat(path)
-            if (status.st_dev, status.st_ino) in seen:
-                continue
-            seen.add((status.st_dev, status.st_ino))
-            with os.scandir(path) as scan:
-                entries = [entry for entry in scan if not entry.name.startswith(".")]
-        except OSError as error:
-            raise storage_error(str(folder.join(prefix)), "list it", error) from None
-        for entry in sorted(entries, key=lambda entry: entry.name, reverse=True):
-            if entry.is_dir():
-                if entry.name != "lost+found":
-                    pending.append(f"{prefix}{entry.name}/")
-            elif entry.name.lower().endswith(suffixes):
-                yield prefix + entry.name
-
-
 def is_unchanged(root: Location, listed: Member, now: Member) -> bool:
     """Only an archive whose time has changed, as in a copy, is opened to tell."""
     if (listed.name, listed.size) != (now.name, now.size):
@@ -92,8 +69,8 @@ def _expand(location: Location) -> Iterator[Location]:
         yield location
     elif os.path.exists(location.with_suffix(SUFFIX).path):  # as a writer names it
         yield location.with_suffix(SUFFIX)
-    elif matches := glob.glob(location.name, recursive=True):
-        for match in map(Location, matches):
+    elif (found := matches(location)) != [location]:
+        for match in found:
             if os.path.isdir(match.path) or match.name.endswith(SUFFIX):
                 yield from _expand(match)
     else:

@@ -1,0 +1,40 @@
+"""Options that several commands share."""
+
+import re
+from typing import Any
+
+import click
+
+from featstore.format.limits import MAX_TICK_POWER
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
+
+
+class _Size(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)(i?)B?", str(value), re.IGNORECASE)
+        if not match:
+            self.fail(f"{value!r} is not a size such as 500MB or 2GiB.", param, ctx)
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".find(match[2].upper()))
+
+
+TICK_POWER = click.IntRange(-MAX_TICK_POWER, MAX_TICK_POWER)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+jobs = click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(0),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="Worker processes.",
+)
+archive_bytes = click.option(
+    "--archive-size",
+    "archive_bytes",
+    type=_Size(),
+    default=DEFAULT_ARCHIVE_BYTES,
+    help="Start a new archive at this size, such as 500MB.  [default: 1GiB]",
+)

@@ -1,0 +1,96 @@
+"""How commands print: plain text on stdout, progress on a terminal's stderr."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from featstore.jobs.report import Report
+
+_SHOWN = 20
+
+
+def plain(text: object) -> str:
+    """Text from a file, with everything that a terminal would act on spelled out."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def size(count: float) -> str:
+    from tqdm import tqdm
+
+    return (
+        f"{count:.0f} B"
+        if count < 1000
+        else re.sub("(?=[kMGTP]?B)", " ", tqdm.format_sizeof(count, "B"), count=1)
+    )
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, default=str))
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    width = max(map(len, fields)) + 1
+    for name, value in fields.items():
+        click.echo(f"{plain(name) + ':':{width}} {plain(value)}")
+
+
+def print_some(title: str, lines: list[str]) -> None:
+    if lines:
+        click.echo(f"{title}:")
+    for line in lines[:_SHOWN]:
+        click.echo(f"  {plain(line)}")
+    if len(lines) > _SHOWN:
+        click.echo(f"  and {len(lines) - _SHOWN:,} more; --json lists them all")
+
+
+@contextmanager
+def progress_bar(unit: str, total: int | None = None) -> Iterator[Any]:
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # It would be a thread, and jobs fork.
+    with tqdm(
+        total=total, unit=unit, unit_scale=True, file=sys.stderr, disable=None, leave=False
+    ) as bar:
+        yield bar
+
+
+@contextmanager
+def job_progress() -> Iterator[Callable[["Report"], None]]:
+    with progress_bar(" arrays") as bar:
+
+        def update(report: "Report") -> None:
+            bar.total = report.total
+            bar.update(report.written + report.skipped + len(report.failed) - bar.n)
+
+        yield update
+
+
+def finish_job(report: "Report", as_json: bool, more: Mapping[str, object]) -> None:
+    """Prints the report, and sets the exit status if an item failed."""
+    if as_json:
+        print_json(asdict(report))
+    else:
+        bits = (
+            f", {8 * report.stored_bytes / report.values:.2f} bits a value" if report.values else ""
+        )
+        print_fields(
+            {
+                "written": f"{report.written:,} arrays, {size(report.stored_bytes)}{bits}",
+                "already there": f"{report.skipped:,}",
+                "failed": f"{len(report.failed):,}" + ", then stopped early" * report.stopped_early,
+                **more,
+            }
+        )
+        print_some("Failed", [f"{failure.id}: {failure.cause}" for failure in report.failed])
+    if report.failed:
+        click.get_current_context().exit(1)

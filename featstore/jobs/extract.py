@@ -1,0 +1,129 @@
+"""`featstore.extract`: runs a function over items and stores what it gives."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as_time_axis, whole
+from featstore.codecs.spool import spool_pieces
+from featstore.errors import UsageError
+from featstore.jobs.claim import Shard
+from featstore.jobs.job import Job
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Output
+from featstore.jobs.report import Report
+from featstore.jobs.worker import Item, Task, Work, costing_only
+from featstore.storage.location import Location, Options, PathLike
+
+GIVE_UP_AFTER = 50
+
+
+@dataclass
+class Extraction(Work):
+    fn: Callable[..., Any]
+    encoding: Encoding
+    time_axis: int = 0
+    batch_size: int | None = None
+    model: Callable[[], Any] | None = None
+    setup: Callable[[], Any] | None = None
+    _arguments: list[Any] = field(default_factory=list)
+
+    def load(self) -> None:
+        if self.model and not self._arguments:
+            self._arguments = [self.model()]
+
+    def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
+        return iter(lambda: list(islice(items, self.batch_size or 1)), [])
+
+    def start(self) -> None:
+        if self.setup:
+            self._arguments = [*self._arguments, self.setup()]
+
+    def run(self, task: Task, output: Output) -> None:
+        if len(task) == 1:
+            with costing_only(task[0][0], output):
+                self._store(task[0][0], self._call(task)[0], output)
+            return
+        try:
+            results = self._call(task)
+        except Exception:
+            for item in task:  # One at a time, to find the item at fault.
+                self.run([item], output)
+            return
+        for (id, _), result in zip(task, results, strict=True):
+            with costing_only(id, output):
+                self._store(id, result, output)
+
+    def _call(self, task: Task) -> Sequence[Any]:
+        if self.batch_size is None:
+            return [self.fn(task[0][1], *self._arguments)]
+        results = list(self.fn([source for _, source in task], *self._arguments))
+        if len(results) != len(task):
+            raise UsageError(f"fn gave {len(results)} arrays for {len(task)} sources.")
+        return results
+
+    def _store(self, id: str, result: Any, output: Output) -> None:
+        if isinstance(result, Iterator):
+            with spool_pieces(result, self.encoding, self.time_axis, output.spool_folder) as spool:
+                output.watch_precision(id, spool.sample, spool)
+                output.add(id, b"", spool)
+        else:
+            values = as_array(result)
+            record = self.encoding.encode(values, as_time_axis(self.time_axis, values))
+            output.watch_precision(id, values, record)
+            output.add(id, b"", record)
+
+    def settings(self) -> dict[str, Any]:
+        return {**vars(self.encoding), "time_axis": self.time_axis}
+
+
+def extract(
+    items: Iterable[tuple[str, Any]],
+    fn: Callable[..., Any],
+    dest: PathLike,
+    jobs: int = 1,
+    *,
+    attrs: Mapping[str, Any] | None = None,
+    codec: str = "auto",
+    tick_power: int = DEFAULT_TICK_POWER,
+    chunk_frames: int | None = None,
+    time_axis: int = 0,
+    batch_size: int | None = None,
+    model: Callable[[], Any] | None = None,
+    setup: Callable[[], Any] | None = None,
+    timeout: float | None = None,
+    give_up_after: int | None = GIVE_UP_AFTER,
+    shard: tuple[int, int] | str | None = None,
+    archive_bytes: int = DEFAULT_ARCHIVE_BYTES,
+    ray: str | None = None,
+    storage_options: Options = None,
+    progress: Callable[[Report], None] | None = None,
+) -> Report:
+    """Stores `fn(source)` under `id` for each `(id, source)` that `dest` does not hold yet.
+
+    `fn` runs in `jobs` forked workers, or in this process if `jobs` is 0. It gives an array, or
+    yields one in pieces. With `batch_size`, it takes a list of sources and gives as many arrays.
+    `model()` runs once on each machine and `setup()` once in each worker; their results, where
+    given, are `fn`'s further arguments, in that order. `attrs` are settings of your own, which the
+    store records and a rerun must repeat. A failed item is logged and listed in the report.
+    """
+    if not callable(fn):
+        raise UsageError("fn must be a function from a source to an array.")
+    size = None if batch_size is None else whole("batch_size", batch_size, 1)
+    work = Extraction(fn, Encoding(codec, tick_power, chunk_frames), time_axis, size, model, setup)
+    if clash := set(attrs or ()) & set(work.settings()):
+        raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")
+    job = Job(
+        Location(dest, storage_options),
+        {**(attrs or {}), **work.settings()},
+        jobs=jobs,
+        archive_bytes=archive_bytes,
+        timeout=timeout,
+        shard=Shard.of(shard),
+        give_up_after=give_up_after,
+        ray=ray,
+        progress=progress,
+    )
+    report = Report()
+    job.run(work, items.items() if isinstance(items, Mapping) else items, report)
+    return report

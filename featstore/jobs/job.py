@@ -1,0 +1,119 @@
+"""One design for every job that fills a store: resume, run, report, index."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from featstore import errors
+from featstore.codecs.encoding import whole
+from featstore.errors import FeatstoreError, UsageError, quoted
+from featstore.format.checksum import hash_id
+from featstore.format.text import encode_id
+from featstore.jobs.claim import Shard, claim, store_lock
+from featstore.jobs.idset import IdSet
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Destination
+from featstore.jobs.pool import run_locally
+from featstore.jobs.report import Failure, Report
+from featstore.jobs.worker import Item, Work
+from featstore.storage.handles import default_cache
+from featstore.storage.location import Location
+from featstore.store.catalog import Catalog, save_index
+from featstore.store.members import Scope
+from featstore.store.store import Store
+
+log = logging.getLogger("featstore")
+
+
+@dataclass
+class Job:
+    store: Location
+    attrs: Mapping[str, Any]
+    sources: Mapping[str, str] = field(default_factory=dict)
+    jobs: int = 1
+    archive_bytes: int = DEFAULT_ARCHIVE_BYTES
+    timeout: float | None = None
+    shard: Shard = field(default_factory=Shard)
+    give_up_after: int | None = None
+    ray: str | None = None
+    progress: Callable[[Report], None] | None = None
+
+    def __post_init__(self) -> None:
+        whole("jobs", self.jobs, 0)
+        whole("archive_bytes", self.archive_bytes, 1)
+        if self.timeout is not None and not (self.timeout > 0 and self.jobs):
+            raise UsageError(
+                "a timeout is a positive number of seconds, and needs jobs of 1 or more."
+            )
+
+    def run(self, work: Work, items: Iterable[Item], report: Report) -> None:
+        """Adds to `report` as it goes. If `items` raises, what was started is finished first."""
+        with ExitStack() as stack:
+            prefix = stack.enter_context(claim(self.store, self.shard, self.attrs, self.sources))
+            folder = self.store
+            if folder.is_remote:
+                folder = Location(stack.enter_context(tempfile.TemporaryDirectory()))
+            destination = Destination(folder, self.store, prefix, self.archive_bytes)
+            problems: list[Exception] = []
+            missing = _until_error(self._missing(items, report), problems)
+            with closing(self._execute(work, missing, destination)) as parts:
+                for part in parts:
+                    self._note(report, part)
+            with store_lock(self.store):
+                save_index(self.store)
+        for name, message in report.warnings.items():
+            warnings.warn(message, getattr(errors, name), stacklevel=3)
+        if problems:
+            raise problems.pop()
+
+    def _execute(self, work: Work, items: Iterator[Item], destination: Destination) -> Any:
+        return run_locally(work, items, destination, self.jobs, self.timeout)
+
+    def _missing(self, items: Iterable[Item], report: Report) -> Iterator[Item]:
+        done, seen = Store(Catalog(Scope(self.store, None)), default_cache()), IdSet()
+        is_resumed = len(done) > 0
+        for item in items:
+            if not isinstance(item, tuple | list) or len(item) != 2:
+                raise UsageError(f"an item is an (id, source) pair, not {quoted(item)}.")
+            if self._has_only_failed(report):
+                report.stopped_early = True
+                log.error("Stopping early: all %d items so far have failed.", len(report.failed))
+                return
+            id, source = item
+            try:
+                if hash_id(encode_id(id)) % self.shard.total != self.shard.number:
+                    continue
+                if not seen.add(id):
+                    raise UsageError("an earlier item has the same id.")
+            except FeatstoreError as error:
+                self._note(report, Report(failed=[Failure.of(id, error)]))
+                continue
+            if is_resumed and id in done:
+                report.skipped += 1
+                if self.progress:
+                    self.progress(report)
+            else:
+                yield id, source
+
+    def _has_only_failed(self, report: Report) -> bool:
+        if self.give_up_after is None or report.written:
+            return False
+        # A resumed job meets its earlier failures first, and they are no reason to stop.
+        return len(report.failed) >= max(self.give_up_after, report.skipped)
+
+    def _note(self, report: Report, part: Report) -> None:
+        report.add(part)
+        for failure in part.failed:
+            log.warning("%s failed: %s", quoted(failure.id), failure.cause)
+        if self.progress:
+            self.progress(report)
+
+
+def _until_error(items: Iterator[Item], problems: list[Exception]) -> Iterator[Item]:
+    try:
+        yield from items
+    except Exception as error:
+        problems.append(error)

@@ -1,0 +1,146 @@
+"""The archives that one worker writes."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from featstore.archive.appender import Appender
+from featstore.archive.listing import list_archive
+from featstore.codecs.encoding import Encoded
+from featstore.codecs.precision import precision_advice
+from featstore.codecs.spool import Spool
+from featstore.errors import PrecisionWarning, StorageError, quoted
+from featstore.format.layout import Array, Codec
+from featstore.jobs.report import Report
+from featstore.storage.folders import move_file
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+
+DEFAULT_ARCHIVE_BYTES = 2**30
+_ARCHIVE_ARRAYS = 100_000  # A writer keeps an index entry for each until it closes.
+
+
+class DestinationError(BaseException):
+    """Carries a failure to write past the handlers of single items, since it ends the job."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Location  # local; for a remote store, archives wait here until they are whole
+    store: Location
+    prefix: str  # of this run's archive names
+    archive_bytes: int
+
+    def archives(self, worker: int) -> list[Location]:
+        start = f"{self.prefix}-{worker:03d}-"
+        names = sorted(name for name in os.listdir(self.folder.path) if name.startswith(start))
+        return list(map(self.folder.join, names))
+
+    def publish(self, archive: Location) -> None:
+        if self.store.is_remote:
+            move_file(archive, self.store.join(archive.basename))
+
+    def salvage(self, worker: int, ids: Collection[str]) -> set[str]:
+        """Closes a dead worker's archives, and tells which of `ids` it had written."""
+        found = set()
+        for archive in self.archives(worker):
+            if seal(archive):
+                with closing(open_source(archive)) as source:
+                    found |= {e.id for e in list_archive(source).entries() if e.id in ids}
+                self.publish(archive)
+        return found
+
+
+def seal(archive: Location) -> bool:
+    """Drops a torn tail and appends the index. An archive with no record is deleted: False."""
+    with closing(Appender(archive, "a")) as appender:
+        if appender.is_empty:
+            os.unlink(archive.path)
+            appender.abandon()
+        return not appender.is_empty
+
+
+class Output:
+    """Starts a new archive whenever a record would take the current one past its size."""
+
+    def __init__(self, destination: Destination, worker: int) -> None:
+        self.spool_folder = destination.folder.path
+        self.report = Report()
+        self.finished: list[Location] = []  # closed, but not yet published
+        self._destination, self._worker = destination, worker
+        self._archive: Appender | None = None
+        self._opened = 0
+        self._has_warned = False
+
+    def add(
+        self,
+        id: str,
+        attrs: bytes,
+        record: Encoded | Spool,
+        check: Callable[[Location, str], None] | None = None,
+    ) -> None:
+        """A `StorageError` from `check` ends the job; any other error costs only this array."""
+        size = sum(record.sizes if isinstance(record, Spool) else map(len, record.chunks))
+        with _ending_the_job():
+            archive = self._archive_for(size + len(attrs) + 2 * len(id))
+        before = archive.size
+        with _ending_the_job():
+            archive.append(id, attrs, record, check)
+        self.report.written += 1
+        self.report.values += math.prod(record.layout.shape)
+        self.report.stored_bytes += archive.size - before
+
+    def watch_precision(self, id: str, values: Array, record: Encoded | Spool) -> None:
+        if self._has_warned or record.layout.codec != Codec.LILCOM:
+            return
+        if advice := precision_advice(values, record.layout.tick_power):
+            self._has_warned = True
+            warnings.warn(f"array {quoted(id)}: {advice}", PrecisionWarning, stacklevel=2)
+
+    def take_report(self) -> Report:
+        report, self.report = self.report, Report()
+        return report
+
+    def publish(self) -> None:
+        with _ending_the_job():
+            while self.finished:
+                self._destination.publish(self.finished.pop(0))
+
+    def close(self) -> None:
+        with _ending_the_job():
+            self._finish_archive()
+        self.publish()
+
+    def abandon(self) -> None:
+        if self._archive is not None:
+            self._archive.abandon()
+
+    def _archive_for(self, size: int) -> Appender:
+        archive = self._archive
+        if archive is not None and not archive.is_empty:
+            projected = archive.size + size + 64 * (len(archive) + 2)  # with the index
+            if projected > self._destination.archive_bytes or len(archive) >= _ARCHIVE_ARRAYS:
+                self._finish_archive()
+        if self._archive is None:
+            name = f"{self._destination.prefix}-{self._worker:03d}-{self._opened:05d}.lca"
+            self._archive = Appender(self._destination.folder.join(name), "x")
+            self._opened += 1
+        return self._archive
+
+    def _finish_archive(self) -> None:
+        if self._archive is not None:
+            self._archive.close()
+            if self._destination.store.is_remote:
+                self.finished.append(self._archive.location)
+            self._archive = None
+
+
+@contextmanager
+def _ending_the_job() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise DestinationError(error) from None

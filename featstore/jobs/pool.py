@@ -1,0 +1,182 @@
+"""Runs tasks in forked workers, and replaces those that die or take too long.
+
+The standard library's pools cannot tell which task a dead worker held: one hangs, and the other
+fails every task.
+"""
+
+import multiprocessing
+import signal
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import wait
+from multiprocessing.reduction import ForkingPickler
+
+from featstore.errors import FeatstoreError
+from featstore.jobs.output import Destination, DestinationError, Output
+from featstore.jobs.report import Failure, Report
+from featstore.jobs.worker import Item, Message, Task, Work, run_task, serve
+
+_POLL_SECONDS = 0.5
+
+
+def run_locally(
+    work: Work, items: Iterator[Item], destination: Destination, jobs: int, timeout: float | None
+) -> Iterator[Report]:
+    """Gives each task's report as it ends. With no `jobs`, the work runs in this process."""
+    tasks = work.tasks(items)
+    if jobs:
+        pool = _Pool(work, destination, jobs, timeout)
+        try:
+            yield from pool.run(tasks)
+        finally:
+            pool.kill()
+        return
+    output = Output(destination, 0)
+    try:
+        for number, task in enumerate(tasks):
+            if number == 0:
+                work.load()
+                work.start()
+            yield run_task(work, task, output)
+            output.publish()
+        output.close()
+    except DestinationError as error:
+        raise error.args[0] from None
+    finally:
+        output.abandon()
+
+
+class _Worker:
+    """It holds one task at a time, so the work in flight is bounded and a death has one suspect."""
+
+    def __init__(self, work: Work, destination: Destination, number: int) -> None:
+        context = multiprocessing.get_context("fork")
+        self.number = number
+        self.pipe, theirs = context.Pipe()
+        arguments = theirs, work, destination, number, multiprocessing.current_process().pid
+        self.process = context.Process(target=serve, args=arguments, name="featstore-worker")
+        self.process.start()
+        theirs.close()
+        self.task: Task = []
+        self.deadline = float("inf")
+        self.has_started = self.is_ready = self.is_stopping = False
+
+    def send(self, message: bytes | memoryview) -> None:
+        self.is_ready = False
+        with suppress(OSError):  # It has died, which the next wait shows.
+            self.pipe.send_bytes(message)
+
+    def receive(self) -> Iterator[Message]:
+        with suppress(EOFError, OSError):
+            while self.pipe.poll():
+                yield self.pipe.recv()
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+    def cause_of_death(self) -> str:
+        code = self.process.exitcode or 0
+        how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
+        return f"its worker {how}. Running out of memory is a likely cause: try fewer jobs."
+
+
+class _Pool:
+    def __init__(
+        self, work: Work, destination: Destination, jobs: int, timeout: float | None
+    ) -> None:
+        self._work, self._destination, self._jobs, self._timeout = work, destination, jobs, timeout
+        self._workers: list[_Worker] = []
+        self._started = 0
+        self._waiting: deque[Task] = deque()
+
+    def run(self, tasks: Iterator[Task]) -> Iterator[Report]:
+        is_exhausted = False
+        while True:
+            # Tasks are fetched ahead, while the workers are busy.
+            if not is_exhausted and len(self._waiting) < self._jobs:
+                task = next(tasks, None)
+                is_exhausted = task is None
+                self._waiting.extend([task] if task else [])
+            self._start_workers()
+            for worker in self._workers:
+                if worker.is_ready and self._waiting:
+                    yield from self._assign(worker, self._waiting.popleft())
+                elif worker.is_ready and is_exhausted:
+                    worker.is_stopping = True
+                    worker.send(ForkingPickler.dumps(None))
+            if is_exhausted and not self._workers and not self._waiting:
+                return
+            can_go_on = (not is_exhausted and len(self._waiting) < self._jobs) or any(
+                worker.is_ready for worker in self._workers
+            )
+            yield from self._listen(0 if can_go_on else _POLL_SECONDS)
+
+    def kill(self) -> None:
+        while self._workers:
+            self._workers.pop().end()
+
+    def _start_workers(self) -> None:
+        free = sum(not (worker.task or worker.is_stopping) for worker in self._workers)
+        for _ in range(min(self._jobs - len(self._workers), len(self._waiting) - free)):
+            if self._started == 0:
+                self._work.load()
+            self._workers.append(_Worker(self._work, self._destination, self._started))
+            self._started += 1
+
+    def _assign(self, worker: _Worker, task: Task) -> Iterator[Report]:
+        try:
+            message = ForkingPickler.dumps(task)
+        except Exception as error:
+            cause = f"it cannot be sent to a worker: {Failure.of('', error).cause}"
+            yield self._blame(task, cause, is_certain=len(task) == 1)
+            return
+        worker.task = task
+        worker.send(message)
+        if self._timeout is not None:
+            worker.deadline = time.monotonic() + self._timeout * len(task)
+
+    def _listen(self, seconds: float) -> Iterator[Report]:
+        soonest = min((worker.deadline for worker in self._workers), default=0.0)
+        signs = [w.pipe for w in self._workers], [w.process.sentinel for w in self._workers]
+        wait([*signs[0], *signs[1]], max(min(seconds, soonest - time.monotonic()), 0))
+        for worker in list(self._workers):
+            is_dead = not worker.process.is_alive()  # First, so that its last words are heard.
+            for message in worker.receive():
+                if message.error:
+                    raise message.error
+                worker.has_started, worker.is_ready = True, message.is_ready
+                if message.report:
+                    worker.task, worker.deadline = [], float("inf")
+                    yield message.report
+            if is_dead:
+                yield self._bury(worker, worker.cause_of_death())
+            elif time.monotonic() > worker.deadline:
+                yield self._bury(worker, f"it ran past the timeout of {self._timeout:g} s.")
+
+    def _bury(self, worker: _Worker, cause: str) -> Report:
+        self._workers.remove(worker)
+        worker.end()
+        if worker.is_stopping and worker.process.exitcode == 0:
+            return Report()
+        if not worker.has_started:
+            raise FeatstoreError(f"the job cannot start: during the set-up, {cause}")
+        written = self._destination.salvage(worker.number, {id for id, _ in worker.task})
+        rest = [item for item in worker.task if item[0] not in written]
+        report = self._blame(rest, cause, is_certain=len(worker.task) == 1)
+        report.written += len(written)
+        return report
+
+    def _blame(self, task: Task, cause: str, is_certain: bool) -> Report:
+        """Items that shared a task each get a try of their own."""
+        if task and is_certain:
+            return Report(failed=[Failure(task[0][0], cause)])
+        self._waiting.extendleft([item] for item in reversed(task))
+        return Report()
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"

@@ -1,0 +1,45 @@
+"""What a job did."""
+
+from dataclasses import dataclass, field
+
+from featstore.errors import FeatstoreError
+from featstore.storage.location import redact
+
+
+@dataclass(frozen=True)
+class Failure:
+    id: str  # or the file, where a source could not even be listed
+    cause: str
+
+    @classmethod
+    def of(cls, id: object, error: BaseException) -> "Failure":
+        is_ours = isinstance(error, FeatstoreError)
+        return cls(str(id), redact(str(error) if is_ours else f"{type(error).__name__}: {error}"))
+
+
+@dataclass
+class Report:
+    written: int = 0  # arrays
+    skipped: int = 0  # already in the store
+    failed: list[Failure] = field(default_factory=list)
+    total: int | None = None  # items in all, where that is known ahead
+    stopped_early: bool = False  # because nothing but failures came
+    values: int = 0  # in the arrays written
+    stored_bytes: int = 0  # of the records written
+    largest_error: float = 0.0  # between a source and what was read back, for conversions
+    warnings: dict[str, str] = field(default_factory=dict)  # the first message of each class
+
+    def add(self, other: "Report") -> None:
+        self.written += other.written
+        self.skipped += other.skipped
+        self.failed += other.failed
+        self.values += other.values
+        self.stored_bytes += other.stored_bytes
+        self.largest_error = max(self.largest_error, other.largest_error)
+        self.warnings = other.warnings | self.warnings
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__}: {self.written:,} written, {self.skipped:,} skipped, "
+            f"{len(self.failed):,} failed>"
+        )

@@ -1,0 +1,130 @@
+"""What runs in a worker process."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from featstore.errors import FeatstoreError, FeatstoreWarning
+from featstore.jobs.output import Destination, DestinationError, Output
+from featstore.jobs.report import Failure, Report
+
+Item = tuple[str, Any]
+Task = list[Item]
+
+_PR_SET_PDEATHSIG = 1
+_THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
+
+
+class Work:
+    """What a job does with its items. Workers inherit it through a fork."""
+
+    def load(self) -> None:
+        """Runs once on each machine, before its workers start."""
+
+    def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
+        """Groups items for the workers. Runs in their parent."""
+        return ([item] for item in items)
+
+    def start(self) -> None:
+        """Runs once in each worker."""
+
+    def run(self, task: Task, output: Output) -> None:
+        """Writes each item, or notes its failure in the output's report."""
+        raise NotImplementedError
+
+
+class Message(NamedTuple):
+    """From a worker to its parent."""
+
+    report: Report | None = None  # of the task that it held
+    is_ready: bool = True  # for another
+    error: FeatstoreError | None = None  # which ends the job
+
+
+@contextmanager
+def costing_only(id: str, output: Output) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        output.report.failed.append(Failure.of(id, error))
+
+
+def run_task(work: Work, task: Task, output: Output) -> Report:
+    """Our own warnings travel in the report, since a worker's would not reach the caller."""
+    show = warnings.showwarning
+
+    def note(message: Any, category: type[Warning], *place: Any, **rest: Any) -> None:
+        if issubclass(category, FeatstoreWarning):
+            output.report.warnings.setdefault(category.__name__, str(message))
+        else:
+            show(message, category, *place, **rest)
+
+    filters = warnings.filters
+    warnings.showwarning = note
+    warnings.filters = [("always", None, FeatstoreWarning, None, 0), *filters]
+    try:
+        work.run(task, output)
+    finally:
+        warnings.showwarning, warnings.filters = show, filters
+    return output.take_report()
+
+
+def serve(pipe: Connection, work: Work, destination: Destination, number: int, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _die_with(parent)
+    gc.freeze()  # A collection would write to, and so copy, every inherited object's page.
+    _use_one_thread()
+    try:
+        work.start()
+    except Exception as error:
+        cause = Failure.of("", error).cause
+        pipe.send(Message(error=FeatstoreError(f"a worker's set-up failed: {cause}")))
+        return
+    output = Output(destination, number)
+    pipe.send(Message())
+    try:
+        while (task := pipe.recv()) is not None:
+            report = run_task(work, task, output)
+            pipe.send(Message(report, is_ready=not output.finished))
+            if output.finished:  # An upload does not count toward the next item's timeout.
+                output.publish()
+                pipe.send(Message())
+        output.close()
+    except DestinationError as error:
+        pipe.send(Message(error=error.args[0]))
+
+
+def _die_with(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if sys.platform == "linux":  # This works even while native code holds the GIL.
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _use_one_thread() -> None:
+    """Workers fill the cores already, and an OpenMP pool that the parent has used hangs here."""
+    from threadpoolctl import threadpool_limits
+
+    os.environ.update({f"{name}_NUM_THREADS": "1" for name in _THREAD_VARIABLES})
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    threadpool_limits(1)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)

@@ -1,0 +1,56 @@
+"""The options that say how a source's contents become arrays and ids."""
+
+import fnmatch
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from featstore.errors import UsageError
+
+ID_RULES = ("path", "stem", "group", "stem/path")
+
+
+@dataclass(frozen=True)
+class Choices:
+    datasets: Sequence[str] = ()  # glob patterns; none takes all
+    id_from: str | None = None  # one of ID_RULES
+    names: str | None = None  # a dataset with an id for each part
+    rows: bool = False
+    lengths: str | None = None
+    length_column: int | None = None
+    bounds: str | None = None
+    ends: str | None = None
+    inclusive_ends: bool = False
+    time_axis: int | None = None
+    transpose: bool = False
+    id_column: str | None = None
+    attr_columns: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("datasets", "attr_columns"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+        if self.id_from not in (None, *ID_RULES):
+            raise UsageError(f"id_from is one of {ID_RULES}, not {self.id_from!r}.")
+        if sum(map(bool, (self.rows, self.lengths, self.bounds, self.ends))) > 1:
+            raise UsageError("choose one of --rows, --lengths, --bounds and --ends.")
+        if self.inclusive_ends and not (self.bounds or self.ends):
+            raise UsageError("--inclusive-ends goes with --ends or --bounds.")
+        if self.length_column is not None and not self.lengths:
+            raise UsageError("--length-column goes with --lengths.")
+
+    @property
+    def ranges(self) -> str | None:
+        """The dataset that says where to cut a matrix."""
+        return self.lengths or self.bounds or self.ends
+
+    def takes(self, path: str) -> bool:
+        """A pattern matches a dataset's whole path, or its last part."""
+        names = path, posixpath.basename(path)
+        patterns = [pattern.lstrip("/") for pattern in self.datasets] or ["*"]
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names)
+
+    def id_of(self, stem: str, path: str, default: str) -> str:
+        """The id of the dataset at `path` in the file `stem`."""
+        ids = {"path": path, "stem": stem, "stem/path": f"{stem}/{path}".rstrip("/")}
+        return (ids | {"group": posixpath.dirname(path)})[self.id_from or default] or stem

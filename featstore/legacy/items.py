@@ -1,0 +1,49 @@
+"""What a source offers for conversion."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.codecs.encoding import time_first
+from featstore.format.layout import Array, Codec, Layout
+
+# Gives frames `start` to `stop`, or all for two Nones. It is pickled for a worker.
+Fetch = Callable[[int | None, int | None], Slice]
+
+
+class Item(NamedTuple):
+    id: str
+    origin: str  # where it is, for messages
+    fetch: Fetch
+    shape: tuple[int, ...] | None = None  # None where only reading it would tell
+    dtype: np.dtype[Any] | None = None
+    attrs: Mapping[str, Any] | None = None
+    time_axis: int | None = None  # None for the one that `fetch` has
+
+    @property
+    def nbytes(self) -> int | None:
+        if self.shape is None or self.dtype is None:
+            return None
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class LeftOut(NamedTuple):
+    """Something in a source that does not become an array."""
+
+    origin: str
+    reason: str
+    is_failure: bool = False  # rather than of a kind that a store does not hold
+
+
+def plain_layout(shape: tuple[int, ...], dtype: np.dtype[Any], time_axis: int = 0) -> Layout:
+    """For values that come as they are, not in chunks."""
+    return Layout(shape, dtype.newbyteorder("="), time_axis, 1, Codec.LOSSLESS)
+
+
+def slice_of_array(place: str, array: Array, start: int | None, stop: int | None) -> Slice:
+    layout = plain_layout(array.shape, array.dtype)
+    start, stop = layout.clip(start, stop)
+    return Slice(place, layout, start, stop, values=time_first(array, 0)[start:stop])

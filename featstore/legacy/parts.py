@@ -1,0 +1,123 @@
+"""Arrays that are a dense dataset, one of its rows, or a range of its rows, read piece by piece."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.codecs.encoding import time_first
+from featstore.errors import UsageError
+from featstore.format.layout import Array
+from featstore.legacy.choices import Choices
+from featstore.legacy.items import Item, plain_layout
+
+Box = tuple[slice, ...]
+
+
+class Dense(NamedTuple):
+    """An n-dimensional array in some file."""
+
+    place: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Box], Array]  # with a start and a stop for each axis; it is pickled
+    is_transposed: bool = False  # `shape` is the reverse of the one that `read` has
+
+    def transposed(self) -> "Dense":
+        return self._replace(shape=self.shape[::-1], is_transposed=not self.is_transposed)
+
+    def box(self, box: Box) -> Array:
+        return self.read(box[::-1]).T if self.is_transposed else self.read(box)
+
+
+@dataclass(slots=True)
+class Part:
+    dense: Dense
+    rows: int | tuple[int, int] | None  # one row, a range of rows, or everything
+    time_axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if isinstance(self.rows, tuple):
+            return self.rows[1] - self.rows[0], *self.dense.shape[1:]
+        return self.dense.shape[self.rows is not None :]
+
+    def __call__(self, start: int | None, stop: int | None) -> Slice:
+        shape, rank = self.shape, max(len(self.shape), 1)
+        if not -rank <= self.time_axis < rank:
+            raise UsageError(f"{self.dense.place}: shape {shape} has no axis {self.time_axis}.")
+        layout = plain_layout(shape, self.dense.dtype, self.time_axis % rank)
+        start, stop = layout.clip(start, stop)
+        box = [slice(0, size) for size in shape]
+        if shape:
+            box[layout.time_axis] = slice(start, stop)
+        if isinstance(self.rows, tuple):
+            box[0] = slice(self.rows[0] + box[0].start, self.rows[0] + box[0].stop)
+        if isinstance(self.rows, int):
+            values = self.dense.box((slice(self.rows, self.rows + 1), *box))[0]
+        else:
+            values = self.dense.box(tuple(box))
+        frames = time_first(values, layout.time_axis)
+        return Slice(self.dense.place, layout, start, stop, values=frames)
+
+
+def part_item(
+    id: str,
+    dense: Dense,
+    choices: Choices,
+    rows: int | tuple[int, int] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+) -> Item:
+    part = Part(dense, rows, choices.time_axis or 0)
+    origin = dense.place if rows is None else f"{dense.place}, row {np.ravel(rows)[0]}"
+    return Item(id, origin, part, part.shape, dense.dtype, attrs)
+
+
+def whole_or_rows(
+    id: str, dense: Dense, choices: Choices, attrs: Mapping[str, Any] | None = None
+) -> Iterator[Item]:
+    if choices.rows and dense.shape:
+        return (part_item(f"{id}/{n}", dense, choices, n, attrs) for n in range(dense.shape[0]))
+    return iter([part_item(id, dense, choices, None, attrs)])
+
+
+def row_ranges(place: str, table: Array, total: int, choices: Choices) -> Array:
+    """Start and stop rows from a table of lengths, pairs or ends. They must cover the matrix."""
+    if table.dtype.kind not in "iuf" or (table != np.floor(table)).any():
+        raise UsageError(f"{place}: {choices.ranges} does not hold whole numbers.")
+    table = table.astype(np.int64)
+    if choices.lengths and table.ndim == 2 and choices.length_column is not None:
+        if not 0 <= choices.length_column < table.shape[1]:
+            raise UsageError(f"{place}: {choices.lengths} has only {table.shape[1]} columns.")
+        table = table[:, choices.length_column]
+    if not choices.bounds and table.ndim == 2 and 1 in table.shape:
+        table = table.reshape(-1)
+    if (table.ndim, table.shape[1:]) != ((2, (2,)) if choices.bounds else (1, ())):
+        advice = " Choose one with --length-column." if choices.lengths else ""
+        columns = "two columns" if choices.bounds else "one column"
+        raise UsageError(
+            f"{place}: {choices.ranges} has shape {table.shape}, not {columns}.{advice}"
+        )
+
+    if choices.bounds:
+        starts, stops = table[:, 0], table[:, 1] + choices.inclusive_ends
+    else:
+        stops = np.cumsum(table) if choices.lengths else table + choices.inclusive_ends
+        starts = np.concatenate([[0], stops])[:-1]
+    order = np.argsort(starts, kind="stable")
+    reach = np.maximum.accumulate(np.concatenate([[0], stops[order]]))
+    if (
+        reach[-1] != total
+        or (starts < 0).any()
+        or (stops < starts).any()
+        or ((starts[order] > reach[:-1]).any())
+    ):
+        is_inclusive = not choices.lengths and reach[-1] == total - 1
+        raise UsageError(
+            f"{place}: the ranges in {choices.ranges} do not cover its {total:,} rows: they reach "
+            f"row {reach[-1]:,}, or have gaps. "
+            + ("Its ends look inclusive: add --inclusive-ends." * bool(is_inclusive))
+        )
+    return np.stack([starts, stops], axis=1)
