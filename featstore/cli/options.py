@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 import re
 from typing import Any
 
@@ -37,4 +38,29 @@ archive_bytes = click.option(
     type=_Size(),
     default=DEFAULT_ARCHIVE_BYTES,
     help="Start a new archive at this size, such as 500MB.  [default: 1GiB]",
+)
+
+
+def _parse_storage_options(
+    ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, Any]:
+    parsed = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter("it takes NAME=VALUE.")
+        try:
+            parsed[name] = text if name in ("key", "secret", "token") else json.loads(text)
+        except ValueError:
+            parsed[name] = text
+    return parsed
+
+
+storage_options = click.option(
+    "--storage-option",
+    "storage_options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_parse_storage_options,
+    help="An fsspec option for URLs, such as endpoint_url=... The value may be JSON.",
 )

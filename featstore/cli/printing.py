@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
+    from featstore.jobs.findings import Findings
     from featstore.jobs.report import Report
 
 _SHOWN = 20
@@ -94,3 +95,13 @@ def finish_job(report: "Report", as_json: bool, more: Mapping[str, object]) -> N
         print_some("Failed", [f"{failure.id}: {failure.cause}" for failure in report.failed])
     if report.failed:
         click.get_current_context().exit(1)
+
+
+def print_findings(findings: "Findings", damaged: str) -> None:
+    for title, lines in (
+        (damaged, findings.damaged),
+        ("torn", findings.torn),
+        ("note", findings.notes),
+    ):
+        for line in lines:
+            click.echo(plain(f"{title}: {line}"))

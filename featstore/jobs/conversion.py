@@ -62,7 +62,7 @@ class Conversion(worker.Work):
         first = item.fetch(0, 0) if is_large else item.fetch(None, None)
         layout, record = first.layout, None
         if is_large:
-            pieces: Pieces = partial(_fetch_pieces, item, layout)
+            pieces: Pieces = partial(fetch_pieces, item, layout)
             time_axis = layout.time_axis
         else:
             values = decode_slice(first)
@@ -99,7 +99,7 @@ class Conversion(worker.Work):
         return spool
 
 
-def _fetch_pieces(item: Item, layout: Layout) -> Iterator[tuple[Slice, Array]]:
+def fetch_pieces(item: Item, layout: Layout) -> Iterator[tuple[Slice, Array]]:
     """Cuts between the source's chunks, so that each is fetched once."""
     chunk_bytes = layout.chunk_frames * math.prod(layout.frame_shape) * layout.dtype.itemsize
     step = layout.chunk_frames * max(1, PIECE_BYTES // chunk_bytes)

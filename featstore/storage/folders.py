@@ -31,6 +31,10 @@ def walk(folder: Location, suffixes: str | tuple[str, ...] = "") -> Iterator[str
                 yield prefix + entry.name
 
 
+def exists(location: Location) -> bool:
+    return os.path.lexists(location.path)
+
+
 def is_folder(location: Location) -> bool:
     return os.path.isdir(location.path)
 

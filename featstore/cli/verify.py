@@ -1,0 +1,30 @@
+from dataclasses import asdict
+
+import click
+
+from featstore.cli import options, printing
+from featstore.jobs.verify import verify
+from featstore.storage.location import Location, Options
+
+
+@click.command("verify")
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@options.storage_options
+@options.as_json
+def command(paths: tuple[str, ...], storage_options: Options, as_json: bool) -> None:
+    """Check files and name every damaged array.
+
+    PATH is an archive, a store, a bare archive, an HDF5 file or a Lhotse manifest. The exit status
+    is 1 if anything is damaged. A torn tail, as a killed writer leaves, is not damage.
+    """
+    with printing.progress_bar("B") as bar:
+        findings = verify([Location(path, storage_options) for path in paths], bar.update)
+    if as_json:
+        printing.print_json(asdict(findings))
+    else:
+        printing.print_findings(findings, "damaged")
+        verdict = f"{len(findings.damaged):,} damaged" if findings.damaged else "no damage found"
+        click.echo(
+            f"{findings.files:,} file(s) checked: {findings.intact:,} arrays intact, {verdict}."
+        )
+    click.get_current_context().exit(1 if findings.damaged else 0)

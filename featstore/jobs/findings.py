@@ -1,0 +1,29 @@
+"""What `verify` and `recover` find."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: str
+    offset: int | None  # in bytes
+    id: str | None  # None where no array is hit, or its id is lost too
+    cause: str
+
+    def __str__(self) -> str:
+        where = [self.path]
+        if self.id is not None:
+            where.append(f"array {self.id!r}")
+        if self.offset is not None:
+            where.append(f"at byte {self.offset:,}")
+        cause = self.cause.removeprefix(f"{self.path}: ")
+        return f"{', '.join(where)}: {cause}"
+
+
+@dataclass
+class Findings:
+    files: int = 0
+    intact: int = 0  # arrays
+    damaged: list[Finding] = field(default_factory=list)
+    torn: list[Finding] = field(default_factory=list)  # tails of writes that never returned
+    notes: list[str] = field(default_factory=list)

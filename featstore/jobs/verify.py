@@ -1,0 +1,109 @@
+"""The work behind `featstore verify`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+from featstore.archive.listing import read_chain
+from featstore.errors import FeatstoreError, MissingFileError
+from featstore.format.header import is_bare, resembles_header
+from featstore.jobs.findings import Finding, Findings
+from featstore.jobs.survey import Expected, survey
+from featstore.jobs.verify_legacy import verify_bare, verify_hdf5
+from featstore.legacy.signatures import is_hdf5
+from featstore.storage.folders import is_folder, matches
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+from featstore.store.catalog import Catalog, stored_index
+from featstore.store.index import StoreIndex
+from featstore.store.index_format import INDEX_NAME, StaleIndexError
+from featstore.store.members import Scope
+from featstore.store.settings import read_settings
+
+Progress = Callable[[int], object]  # takes the number of bytes just checked
+
+
+def verify(paths: Sequence[Location], progress: Progress = int) -> Findings:
+    """Checks archives, stores and legacy files. What cannot be read at all counts as damage."""
+    findings = Findings()
+    for location in (match for path in paths for match in matches(path)):
+        if is_folder(location):
+            _verify_store(location, findings, progress)
+        else:
+            _verify_file(location, findings, progress)
+    return findings
+
+
+def _verify_file(
+    location: Location, findings: Findings, progress: Progress, expected: Expected = tuple
+) -> None:
+    try:
+        with closing(open_source(location)) as source:
+            if is_bare(source.start):
+                verify_bare(source, findings, progress)
+            elif not resembles_header(source.start) and is_hdf5(source):
+                verify_hdf5(location, findings)
+            else:
+                for block in survey(source, findings, expected):
+                    progress(block.end - block.offset)
+    except FeatstoreError as error:
+        findings.damaged.append(Finding(str(location), None, None, str(error)))
+        if isinstance(error, MissingFileError):
+            cause = (
+                "the store index lists it. If the archive was meant to go, run `featstore index`."
+            )
+            findings.damaged += [Finding(str(location), None, id, cause) for id, _ in expected()]
+
+
+def _verify_store(root: Location, findings: Findings, progress: Progress) -> None:
+    index = _sound_index(root, findings)
+    before = len(findings.damaged)
+    now = [member.name for member in Scope(root, None).members()]
+    expectations: dict[str, Expected] = {}
+    start = 0
+    for member in index.members if index else ():
+        if index and _may_have_lost(root.join(member.name)):
+            expectations[member.name] = partial(_listed, index, start, start + member.arrays)
+        start += member.arrays
+    if not now and not expectations and not index:
+        findings.damaged.append(Finding(str(root), None, None, "there are no archives here."))
+    for name in sorted({*now, *expectations}):
+        _verify_file(root.join(name), findings, progress, expectations.get(name, tuple))
+    try:
+        read_settings(root)
+        if len(findings.damaged) == before:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                Catalog(Scope(root, None))  # which refuses an id that two archives hold
+    except FeatstoreError as error:
+        findings.damaged.append(Finding(str(root), None, None, str(error)))
+
+
+def _may_have_lost(archive: Location) -> bool:
+    """A closed archive says itself what it holds, and may have replaced the one in the index."""
+    with suppress(FeatstoreError), closing(open_source(archive)) as source:
+        return not read_chain(source, source.size)
+    return True
+
+
+def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
+    location, index = root.join(INDEX_NAME), stored_index(root)
+    try:
+        if index:
+            index.check_all()
+            return index
+        open_source(location).close()
+    except MissingFileError:
+        return None
+    except StaleIndexError:
+        pass
+    cause = "the store index is damaged. No array is lost: run `featstore index`."
+    findings.damaged.append(Finding(str(location), None, None, cause))
+    return None
+
+
+def _listed(index: StoreIndex, start: int, stop: int) -> Iterator[tuple[str, str]]:
+    for page in range(start, stop, 4096):
+        ids = index.ids(page, min(page + 4096, stop))
+        yield from ((id, found[2]) for id, found in zip(ids, index.find(ids), strict=True) if found)
