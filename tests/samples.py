@@ -107,10 +107,10 @@ def open_files(suffix):
     return [file.path for file in psutil.Process().open_files() if file.path.endswith(suffix)]
 
 
-def run_python(code, *args, **options):
-    tests = str(Path(__file__).parent)
-    env = os.environ | {"PYTHONPATH": tests} | options.pop("env", {})
-    command = [sys.executable, "-c", code, *map(str, args)]
+def run_python(code, *args, prefix=(), **options):
+    paths = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("tests", "tools"))
+    env = os.environ | {"PYTHONPATH": paths} | options.pop("env", {})
+    command = [*prefix, sys.executable, "-c", code, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, env=env, timeout=200, **options)
 
 

@@ -5,10 +5,10 @@ import lhotse
 import numpy as np
 import pytest
 import soundfile
-from samples import assert_same, run_cli, voice, write_audio
 
 import featstore
 from featstore.audio.features import Features
+from samples import assert_same, run_cli, voice, write_audio
 
 TOLERANCE = 0.01  # before rounding to the step
 HALF_STEP = 2**-6

@@ -3,10 +3,10 @@ import subprocess
 import sys
 
 import pytest
-from samples import run_cli, run_python
 
 from featstore.cli import COMMANDS
 from featstore.codecs import kernel
+from samples import run_cli, run_python
 
 WITHOUT_EXTRAS = """
 import sys

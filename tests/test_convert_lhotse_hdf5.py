@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 from lhotse.features.io import close_cached_file_handles, get_reader, get_writer
-from samples import assert_same, fbank, on_grid, run_cli
 
 import featstore
 from featstore.archive import appender
+from samples import assert_same, fbank, on_grid, run_cli
 
 KINDS = ["lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"]
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import lilcom
 import numpy as np
 import pytest
-from samples import offset_of, write_archive
 
 import featstore
 from featstore import CorruptError, Reader, VersionError
 from featstore.format.blocks import pack_lead
 from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.header import pack_header
+from samples import offset_of, write_archive
 
 SPEC = Path(__file__).parents[1] / "spec"
 

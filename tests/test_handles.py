@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from samples import assert_same, fbank, on_grid, open_files, padded, write_archive, write_hdf5
 
 import featstore
 from featstore import HandleCache, Reader
 from featstore.reading.files import OpenFile
 from featstore.storage.handles import default_cache
+from samples import assert_same, fbank, on_grid, open_files, padded, write_archive, write_hdf5
 
 
 @pytest.fixture

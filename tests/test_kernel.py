@@ -4,49 +4,16 @@ import lilcom
 import lilcom_extension
 import numpy as np
 import pytest
-from samples import assert_same, fbank, needs_kernel, on_grid, run_python
 
 from featstore.codecs import fallback
 from featstore.codecs.lilcom_header import read_header
 from featstore.format.layout import Arithmetic
+from samples import assert_same, fbank, needs_kernel, on_grid, run_python
+from trials.chunks import random_chunk, random_frame_shape, random_values
+from trials.fuzz_kernel import fuzz_kernel
 
 DECODED, MALFORMED, DIVERGED = range(3)
 FUSED_HERE = fallback.arithmetic() == Arithmetic.FUSED
-
-
-def random_ticks(rng, shape):
-    """Integers with narrow and wide codes, zero runs, and lone spikes."""
-    ticks = rng.normal(size=shape) * 2.0 ** rng.integers(-2, 19)
-    if rng.random() < 0.4:
-        ticks = np.cumsum(ticks, axis=rng.integers(len(shape))) / 16
-    flat = ticks.reshape(-1)
-    for _ in range(rng.integers(4)):
-        start = rng.integers(flat.size)
-        flat[start : start + rng.integers(1, flat.size + 1)] = rng.choice([0, 0, 7])
-    for _ in range(rng.integers(3)):
-        flat[rng.integers(flat.size)] = rng.choice([-1, 1]) * (2 ** rng.integers(24) - 1)
-    return np.clip(ticks, 1 - 2**23, 2**23 - 1)
-
-
-def random_frame_shape(rng):
-    rank = rng.choice([0, 1, 1, 1, 1, 2, 3, 14])
-    if rank == 1:
-        return (int(rng.choice([1, 2, 3, 7, 8, 13, 31, 32, 33, 80, 257])),)
-    return tuple(rng.integers(1, 3 if rank > 3 else 6, rank).tolist())
-
-
-def random_chunk(rng, frame_shape, stock):
-    tick_power = int(rng.integers(-20, 21))
-    shape = (int(rng.integers(1, 3 if len(frame_shape) > 3 else 70)), *frame_shape)
-    values = (random_ticks(rng, shape) * 2.0**tick_power).astype(np.float32)
-    if not stock:
-        return fallback.encode(values, tick_power)
-    if rng.random() < 0.2:
-        values *= 300  # codes of up to 32 bits
-    coefficients = rng.integers(-256, 257, len(shape)) * (rng.random(len(shape)) < 0.8)
-    if len(shape) > 2 and rng.random() < 0.5:
-        coefficients[1:] = 0
-    return lilcom_extension.compress_float(values, [tick_power, *coefficients.tolist()])
 
 
 @pytest.mark.parametrize("stock", [False, True])
@@ -73,9 +40,7 @@ def test_encoder_gives_the_fallbacks_bytes_and_exact_values(native, seed):
     rng = np.random.default_rng(seed)
     for _ in range(30):
         tick_power = int(rng.integers(-20, 21))
-        frame_shape = random_frame_shape(rng)
-        shape = (int(rng.integers(1, 3 if len(frame_shape) > 3 else 200)), *frame_shape)
-        values = (random_ticks(rng, shape) * 2.0**tick_power).astype(np.float32)
+        values = random_values(rng, random_frame_shape(rng), tick_power)
         chunk = native.encode(values, tick_power)
         assert chunk == fallback.encode(values, tick_power)
         assert_same(lilcom.decompress(chunk), on_grid(values, tick_power))
@@ -94,25 +59,8 @@ def test_encoder_rounds_halves_to_even(native):
     assert_same(lilcom.decompress(native.encode(values, 0)), np.rint(values))
 
 
-def test_damaged_chunks_get_the_packages_verdict_and_spare_their_neighbours(native, rng):
-    for _ in range(30):
-        tasks, expected = [], []
-        for _ in range(24):
-            chunk = bytearray(random_chunk(rng, (13,), stock=True))
-            shape = read_header(bytes(chunk)).shape
-            change = rng.integers(4) if len(chunk) > 30 else 0
-            if change == 1:
-                chunk[rng.integers(28, len(chunk))] ^= 1 << rng.integers(8)
-            elif change == 2:
-                del chunk[rng.integers(28, len(chunk)) :]
-            elif change == 3:
-                chunk.append(0)
-            expected.append(fallback.decode(bytes(chunk), shape))
-            tasks.append((bytes(chunk), 0, shape[0], FUSED_HERE, np.empty(shape, np.float32)))
-        for task, outcome, values in zip(tasks, native.decode(tasks), expected, strict=True):
-            assert (outcome == MALFORMED) == (values is None)
-            if values is not None:
-                assert_same(task[4], values)
+def test_a_short_run_of_the_fuzzer_finds_nothing(native):
+    assert sum(map(fuzz_kernel, range(150))) > 2000
 
 
 def test_both_arithmetics_agree_between_lanes_and_scalar(native):

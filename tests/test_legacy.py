@@ -5,6 +5,11 @@ import lilcom
 import numpy as np
 import pytest
 from lhotse.features.io import close_cached_file_handles, get_reader, get_writer
+
+import featstore
+from featstore import CorruptError, FeatstoreError, Reader
+from featstore.reading import general
+from featstore.storage.handles import default_cache
 from samples import (
     assert_same,
     fbank,
@@ -17,11 +22,6 @@ from samples import (
     write_bare,
     write_hdf5,
 )
-
-import featstore
-from featstore import CorruptError, FeatstoreError, Reader
-from featstore.reading import general
-from featstore.storage.handles import default_cache
 
 KINDS = ["lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"]
 SLICES = [(0, None), (0, 7), (95, 505), (499, 1001), (1100, 9999)]

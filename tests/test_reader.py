@@ -3,6 +3,11 @@ import pickle
 
 import numpy as np
 import pytest
+
+import featstore
+from featstore import CorruptError, FeatstoreError, Reader, UsageError
+from featstore.reading import general
+from featstore.storage.source import LocalSource
 from samples import (
     assert_same,
     end_of,
@@ -15,11 +20,6 @@ from samples import (
     run_python,
     write_archive,
 )
-
-import featstore
-from featstore import CorruptError, FeatstoreError, Reader, UsageError
-from featstore.reading import general
-from featstore.storage.source import LocalSource
 
 ENDS = [None, 0, 1, 9, 10, 11, 25, 33, 34, 10**30, -1, -10, -34, -99]
 

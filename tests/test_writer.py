@@ -5,11 +5,11 @@ import warnings
 
 import numpy as np
 import pytest
-from samples import assert_same, fbank, offset_of, on_grid, utterances, write_archive
 
 import featstore
 from featstore import FeatstoreError, PrecisionWarning, Reader, UsageError, Writer
 from featstore.format.layout import DTYPES
+from samples import assert_same, fbank, offset_of, on_grid, utterances, write_archive
 
 
 @pytest.mark.parametrize("tick_power", [-12, -5, -2])

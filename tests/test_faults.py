@@ -1,0 +1,48 @@
+"""The table of faults in tools/faults, at a size that suits CI."""
+
+import subprocess
+import sys
+
+import pytest
+
+from samples import run_python
+from trials import crashes, damage
+from trials.backends import Ours
+from trials.fuzz_archive import fuzz_archive
+
+
+def test_every_flip_and_truncation_reads_right_or_raises(tmp_path):
+    assert set(damage.flips_and_truncations(Ours(), tmp_path)) == {"right", "error"}
+
+
+def test_recover_saves_every_record_that_zeroes_did_not_touch(tmp_path):
+    assert set(damage.zeroed_blocks(Ours(), tmp_path, 40)) == {"right", "error"}
+
+
+def test_kill_9_loses_no_returned_key_and_repeats_no_id(tmp_path):
+    assert set(+crashes.kills(Ours(), tmp_path, 40)) == {"right"}
+
+
+def test_of_two_racing_writers_one_is_refused(tmp_path):
+    assert +crashes.races(Ours(), tmp_path, 15) == {"right": 75}
+
+
+@pytest.mark.parametrize("is_full_disk", [False, True])
+def test_every_key_returned_around_a_lack_of_room_reads_right(tmp_path, is_full_disk):
+    code = f"""
+import pathlib, sys
+from trials import backends, crashes
+print(*+crashes.no_room(backends.Ours(), pathlib.Path(sys.argv[1]), {is_full_disk}))
+"""
+    prefix = []
+    if is_full_disk:
+        mount = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"'
+        prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(tmp_path)]
+        if sys.platform != "linux" or subprocess.run([*prefix, "true"]).returncode:
+            pytest.skip("a small file system cannot be mounted here")
+    result = run_python(code, tmp_path, prefix=prefix)
+    assert result.stdout == "right\n", result.stderr
+
+
+def test_a_short_run_of_the_archive_fuzzer_finds_nothing(tmp_path):
+    assert sum(fuzz_archive(seed, tmp_path) for seed in range(60)) == 480

@@ -1,0 +1,1 @@
+"""Fault trials and fuzzers. The tests run each briefly; the tools run them at length."""

@@ -1,0 +1,123 @@
+"""Trials in which writers are killed, run out of room, or race."""
+
+import multiprocessing
+import os
+import resource
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Barrier
+from pathlib import Path
+
+import numpy as np
+
+from featstore.archive.scan import Block, Scanner
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+from trials.backends import Ours, Tally, array_for
+
+FORK = multiprocessing.get_context("fork")
+
+
+def kills(backend: Ours, folder: Path, count: int) -> Tally:
+    """`kill -9` at random moments, each followed by a resume."""
+    path, random, tally = folder / "killed.lca", np.random.default_rng(0), Tally()
+    keys: dict[int, str] = {}
+    for _ in range(count):
+        theirs, ours = FORK.Pipe()
+        start = max(keys, default=-1) + 1
+        child = FORK.Process(target=_write_for_ever, args=(backend, path, start, theirs))
+        child.start()
+        theirs.close()
+        if random.random() < 0.9:
+            ours.recv()  # Most kills come after the resume, and a few during it.
+        time.sleep(random.uniform(0, 0.01))
+        child.kill()
+        child.join()
+        with suppress(EOFError), ours:
+            while True:
+                keys.update(ours.recv())
+    with backend.writer(path, "a"):
+        pass
+    tally.update(backend.judge_key(path, key, array_for(n)) for n, key in keys.items())
+    tally["lost"] = tally.pop("error", 0)
+    if type(backend) is Ours:
+        found = list(Scanner(open_source(Location(path)), deep=True))
+        ids = [item.descriptor.id for item in found if isinstance(item, Block) and item.descriptor]
+        tally["twice"] = len(ids) - len(set(ids))
+        tally["damaged"] = sum(not isinstance(item, Block) for item in found)
+    return tally
+
+
+def _write_for_ever(backend: Ours, path: Path, start: int, pipe: Connection) -> None:
+    writer = backend.writer(path, "a")
+    pipe.send({})
+    for number in range(start, start + 10_000):
+        if type(backend) is not Ours or str(number) not in writer:
+            pipe.send({number: writer.write(str(number), array_for(number))})
+
+
+def no_room(backend: Ours, folder: Path, is_full_disk: bool) -> Tally:
+    """`folder` is a small file system to fill, or else a file-size limit stands in for one."""
+    path, ballast, keys = folder / "full.lca", folder / "ballast", {}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    failures = 0
+    with backend.writer(path, "x") as writer:
+        if is_full_disk:
+            disk = os.statvfs(folder)
+            ballast.write_bytes(bytes(disk.f_bavail * disk.f_frsize - 300_000))
+        else:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
+        try:
+            for number in range(30):
+                if number == 15:
+                    ballast.unlink(missing_ok=True)
+                    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+                try:
+                    keys[number] = writer.write(str(number), array_for(number))
+                except OSError:
+                    failures += 1
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert failures and 29 in keys
+    tally = Tally(backend.judge_key(path, key, array_for(n)) for n, key in keys.items())
+    tally["lost"] = tally.pop("error", 0)
+    path.unlink()
+    return tally
+
+
+def races(backend: Ours, folder: Path, count: int) -> Tally:
+    """Two processes open one path at the same moment, and each writes if it is let in."""
+    tally = Tally()
+    for number in range(count):
+        path, modes = folder / f"race-{number}.lca", ("xx", "aa", "ww", "xa", "aw")[number % 5]
+        barrier, pipes = FORK.Barrier(2), [FORK.Pipe() for _ in modes]
+        children = [
+            FORK.Process(target=_race, args=(backend, path, mode, 10 * n, barrier, pipes[n][1]))
+            for n, mode in enumerate(modes)
+        ]
+        for child in children:
+            child.start()
+        results = [ours.recv() for ours, _ in pipes]
+        for child in children:
+            child.join()
+        tally["both admitted"] += all(results)
+        tally["both refused"] += not any(results)
+        for keys in results:
+            tally.update(backend.judge_key(path, key, array_for(n)) for n, key in keys.items())
+    tally["lost"] = tally.pop("error", 0)
+    return tally
+
+
+def _race(
+    backend: Ours, path: Path, mode: str, start: int, barrier: Barrier, pipe: Connection
+) -> None:
+    keys, writer = {}, None
+    barrier.wait()
+    with suppress(backend.refusals):
+        writer = backend.writer(path, mode)
+    barrier.wait()
+    if writer is not None:
+        with writer:
+            keys = {n: writer.write(str(n), array_for(n)) for n in range(start, start + 5)}
+    pipe.send(keys)

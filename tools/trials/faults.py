@@ -1,0 +1,70 @@
+"""The table of faults, for featstore and for Lhotse's backend."""
+
+import resource
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import print_table
+from trials import crashes, damage
+from trials.backends import Lhotse, Ours, Tally, quiet_stderr
+
+HARMLESS = {"right", "error"}
+Trial = Callable[[Ours, Path], Tally]
+
+
+def full_disk(backend: Ours, folder: Path) -> Tally:
+    with _small_disk(folder) as is_mounted:
+        return crashes.no_room(backend, folder, True) if is_mounted else Tally()
+
+
+@contextmanager
+def _small_disk(folder: Path) -> Iterator[bool]:
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder]
+    is_mounted = subprocess.run(mount, capture_output=True).returncode == 0
+    try:
+        yield is_mounted
+    finally:
+        if is_mounted:
+            subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+TRIALS: dict[str, Trial] = {
+    "Every byte flipped in turn, and every truncation": damage.flips_and_truncations,
+    "Zeroed 4 KiB blocks, header, descriptors and index, 200 times; then `recover`": partial(
+        damage.zeroed_blocks, trials=200
+    ),
+    "200 `kill -9`s, each followed by a resume": partial(crashes.kills, count=200),
+    "A full disk, then freed": full_disk,
+    "A file-size limit, then lifted": partial(crashes.no_room, is_full_disk=False),
+    "Two writers racing, 50 times": partial(crashes.races, count=50),
+}
+
+
+def main() -> None:
+    backends, harm = (Ours(), Lhotse()), 0
+    # On a damaged header, the lilcom package allocates whatever that says.
+    resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
+    np.seterr(all="ignore")
+
+    def cell(trial: Trial, backend: Ours) -> str:
+        nonlocal harm
+        with tempfile.TemporaryDirectory() as folder, quiet_stderr():
+            tally = +trial(backend, Path(folder))
+        harm += type(backend) is Ours and bool(set(tally) - HARMLESS)
+        counts = (f"{count:,} {outcome}" for outcome, count in tally.most_common())
+        return ", ".join(counts) or "not run: mounting needs root"
+
+    rows = ((name, *(cell(trial, b) for b in backends)) for name, trial in TRIALS.items())
+    print_table(("Fault", *(backend.name for backend in backends)), rows)
+    sys.exit(1 if harm else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Runs a fuzzer for a while. Each round depends only on its seed, which a failure prints."""
+
+import itertools
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import click
+import lilcom_extension
+
+from featstore.codecs import kernel
+from trials.backends import quiet_stderr
+from trials.fuzz_archive import fuzz_archive
+from trials.fuzz_kernel import fuzz_kernel
+
+
+@click.command()
+@click.argument("target", type=click.Choice(["kernel", "archive"]))
+@click.option("--seconds", default=600.0, show_default=True)
+@click.option("--seed", default=1000, show_default=True, help="The first round's seed.")
+@click.option("--isa", type=click.Choice(["scalar", "avx2"]), help="[default: the best]")
+def main(target: str, seconds: float, seed: int, isa: str | None) -> None:
+    kernel.native.use_scalar(isa == "scalar")
+    if isa and isa != kernel.native.instruction_set():
+        raise click.UsageError(f"this processor has no {isa}.")
+    # Only the package is silenced: the sanitizers report on stderr too.
+    lilcom_extension.decompress_float = quiet_stderr()(lilcom_extension.decompress_float)
+    with tempfile.TemporaryDirectory() as folder:
+        run = fuzz_kernel if target == "kernel" else partial(fuzz_archive, folder=Path(folder))
+        deadline, cases = time.monotonic() + seconds, 0
+        for current in itertools.count(seed):
+            try:
+                cases += run(current)
+            except BaseException:
+                print(f"Failed at seed {current}.")
+                raise
+            if time.monotonic() > deadline:
+                break
+    print(f"{target}, {kernel.describe()} from {kernel.native.__file__}")
+    print(f"{cases:,} cases from seeds {seed} to {current} in {seconds:g} s: no finding")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""One round of the fuzzer for archives and keys.
+
+Plain damage must never give a wrong value. Forged damage, with its checksums repaired so that it
+reaches the parsers, may give any values, but no crash and no error other than ours. Either way, the
+kernel's batch path and the Python path must agree.
+"""
+
+import struct
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+import featstore
+from featstore.archive.scan import Block, Scanner
+from featstore.codecs import kernel
+from featstore.format import zstd
+from featstore.format.archive_index import LINK_SIZE, TRAILER_SIZE
+from featstore.format.blocks import INDEX, pack_lead
+from featstore.format.checksum import crc32c, crc32c_at
+from featstore.format.layout import Array
+from featstore.format.locator import locator_size
+from featstore.jobs.recover import recover
+from featstore.jobs.verify import verify
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+from trials.chunks import mutate, random_frame_shape, random_values
+
+_MOST_VALUES = 10**7
+
+
+def fuzz_archive(seed: int, folder: Path) -> int:
+    """Gives the number of files tried."""
+    rng, path = np.random.default_rng(seed), folder / "fuzzed.lca"
+    arrays, keys = _write(rng, path)
+    data = path.read_bytes()
+    blocks = [block for block in Scanner(open_source(Location(path))) if isinstance(block, Block)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(8):
+            is_forged = rng.random() < 0.6
+            changed = _forge(rng, data, blocks) if is_forged else mutate(rng, data)
+            if rng.random() < 0.1:
+                changed, is_forged = b"L\0" + changed[2:], True  # Keys then meet the bare reader.
+            path.unlink()
+            path.write_bytes(changed)
+            _exercise(rng, path, keys, None if is_forged else arrays)
+    return 8
+
+
+def _write(rng: Generator, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+    frame_shape, arrays, keys = random_frame_shape(rng)[:3], {}, {}
+    path.unlink(missing_ok=True)
+    for session in range(2):
+        with featstore.Writer(path, "a", tick_power=0) as writer:
+            for id in (f"{session}/{n}" for n in range(3)):
+                values = np.rint(random_values(rng, frame_shape, 0))
+                arrays[id] = values.astype(np.int32) if rng.random() < 0.25 else values
+                frames, attrs = rng.choice([9, 500]), {"a": [1, {"b": "c"}]}
+                keys[id] = writer.write(id, arrays[id], chunk_frames=frames, attrs=attrs)
+    return arrays, keys
+
+
+def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
+    block = blocks[-1] if rng.random() < 0.2 else blocks[rng.integers(len(blocks))]
+    if block.kind == INDEX:
+        old = data[block.offset : block.end]
+        body = mutate(
+            rng, zstd.decompress(old[LINK_SIZE:-TRAILER_SIZE], 0, 2**20), rng.random() < 0.8
+        )
+        rest = old[16:LINK_SIZE] + zstd.compress(body)
+        rest = (mutate(rng, rest) if rng.random() < 0.3 else rest) + struct.pack("<Q", block.offset)
+        lead = pack_lead(block.offset, INDEX, len(rest) + 20)
+        return data[: block.offset] + lead + rest + struct.pack("<I", crc32c_at(block.offset, rest))
+    forged, end, locator = bytearray(data), block.descriptor.offset, block.descriptor.locator
+    table = end - locator_size(locator.layout)
+    parts = (block.offset + 16, table - 4), (table, end - 4), (end, block.end)
+    start, stop = parts[rng.integers(3)]
+    forged[start:stop] = mutate(rng, data[start:stop], keep_size=True)
+    at = end
+    for number, size in enumerate(locator.sizes):
+        struct.pack_into(
+            "<I", forged, table + 8 * number + 4, crc32c(bytes(forged[at : at + size]))
+        )
+        at += size
+    for offset, (start, stop) in ((block.offset, parts[0]), (end, parts[1])):
+        struct.pack_into("<I", forged, stop, crc32c_at(offset, bytes(forged[start:stop])))
+    return bytes(forged)
+
+
+def _exercise(
+    rng: Generator, path: Path, keys: dict[str, str], arrays: dict[str, Array] | None
+) -> None:
+    reader, store = featstore.Reader(path), _attempt(lambda: featstore.open(path))
+    for id, key in keys.items():
+        start, stop = (int(n) if rng.random() < 0.4 else None for n in rng.integers(-80, 80, 2))
+        wrong_key = mutate(rng, key.encode()).decode("latin-1")
+        results = [_both_ways(lambda: reader.read(key, start, stop))]  # noqa: B023
+        other = _both_ways(lambda: reader.read(wrong_key, start, stop))  # noqa: B023
+        if store is not None:
+            results.append(_both_ways(lambda: store.read(id, start, stop)))  # noqa: B023
+            _attempt(lambda: store.info(id))  # noqa: B023
+        if arrays:
+            assert all(
+                got is None or np.array_equal(got, arrays[id][start:stop]) for got in results
+            )
+            assert other is None or [*map(int, wrong_key.split(","))] in (
+                [*map(int, known.split(","))] for known in keys.values()
+            )
+    _both_ways(lambda: reader.read_batch(list(keys.values()) * 4, stops=99)[0])
+    if store is not None:
+        _attempt(lambda: (list(store), store.lengths))
+    findings, new = verify([Location(path)]), path.with_name("recovered.lca")
+    new.unlink(missing_ok=True)
+    if _attempt(lambda: recover(Location(path), Location(new))):
+        again = verify([Location(new)])
+        assert (again.intact, again.damaged) == (findings.intact, [])
+    if writer := _attempt(lambda: featstore.Writer(path, "a")):
+        with writer:
+            key = writer.write("new", [7])
+        assert reader.read(key).tolist() == [7]
+        is_too_new = any("upgrade" in finding.cause for finding in findings.damaged)
+        assert is_too_new or verify([Location(path)]).intact == findings.intact + 1
+
+
+def _attempt(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except featstore.FeatstoreError:
+        return None
+
+
+def _both_ways(read: Callable[[], Array]) -> Array | None:
+    usual, before = _attempt(read), kernel.reads_batches
+    kernel.reads_batches = False
+    try:
+        general = _attempt(read)
+    finally:
+        kernel.reads_batches = before
+    assert (usual is None) == (general is None)
+    if usual is not None and usual.size < _MOST_VALUES:
+        assert (usual.shape, usual.tobytes()) == (general.shape, general.tobytes())
+    return usual

@@ -1,0 +1,53 @@
+"""One round of the kernel's fuzzer: its verdicts, values and bytes against the lilcom package's."""
+
+import math
+
+import numpy as np
+
+from featstore.codecs import fallback, kernel
+from featstore.codecs.lilcom import Outcome
+from featstore.codecs.lilcom_header import read_header
+from featstore.errors import CorruptError
+from featstore.format.layout import Arithmetic
+from trials.chunks import mutate, random_chunk, random_frame_shape, random_values
+
+
+def fuzz_kernel(seed: int) -> int:
+    """Gives the number of chunks tried."""
+    rng = np.random.default_rng(seed)
+    frame_shape, tick_power = random_frame_shape(rng), int(rng.integers(-20, 21))
+    values = random_values(rng, frame_shape, tick_power)
+    if rng.random() < 0.3:
+        values = np.frombuffer(mutate(rng, values.tobytes(), True), np.float32).reshape(
+            values.shape
+        )
+    assert kernel.native.encode(values, tick_power) == fallback.encode(values, tick_power)
+
+    originals = [random_chunk(rng, frame_shape, stock=rng.random() < 0.6) for _ in range(4)]
+    is_fused = fallback.arithmetic() == Arithmetic.FUSED
+    tasks, expected = [], []
+    for _ in range(rng.choice([1, 3, 20, 70])):
+        chunk = originals[rng.integers(4)]
+        chunk = mutate(rng, chunk) if rng.random() < 0.7 else chunk
+        try:
+            shape = read_header(chunk).shape
+        except CorruptError:
+            shape = None
+        if shape is None or math.prod(shape) > 10**6:
+            tasks.append((chunk, 0, 1, is_fused, np.empty(frame_shape or 1, np.float32)))
+            expected.append(None if shape is None else "unknown")
+            continue
+        whole = fallback.decode(chunk, shape)
+        first = int(rng.integers(shape[0])) * (rng.random() < 0.5)
+        last = shape[0] if rng.random() < 0.6 else int(rng.integers(first, shape[0])) + 1
+        tasks.append(
+            (chunk, first, last, is_fused, np.empty((last - first, *shape[1:]), np.float32))
+        )
+        # A slice may end before the damage.
+        verdict = None if last == shape[0] else "unknown"
+        expected.append(verdict if whole is None else whole[first:last])
+    for task, outcome, wanted in zip(tasks, kernel.native.decode(tasks), expected, strict=True):
+        if not isinstance(wanted, str):
+            assert (outcome == Outcome.MALFORMED) == (wanted is None), task[0].hex()
+            assert wanted is None or np.array_equal(task[4], wanted, equal_nan=True), task[0].hex()
+    return len(tasks)
