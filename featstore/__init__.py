@@ -23,6 +23,9 @@ from featstore.errors import (
     VersionError,
     WrongKindError,
 )
+from featstore.loading.batch import Batch
+from featstore.loading.prefetch import Batches
+from featstore.loading.sampler import BatchSampler
 from featstore.reader import Reader, read_batch
 from featstore.storage.handles import HandleCache
 from featstore.store.info import ArrayInfo
@@ -48,6 +51,9 @@ __all__ = [
     "AccessError",
     "ArithmeticWarning",
     "ArrayInfo",
+    "Batch",
+    "BatchSampler",
+    "Batches",
     "BusyError",
     "ConversionReport",
     "CorruptError",

@@ -5,7 +5,7 @@ from typing import Any
 
 from featstore.errors import UsageError
 from featstore.format.layout import Array
-from featstore.reading.arrays import read_array, read_padded
+from featstore.reading.arrays import read_arrays, read_padded
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location, Options, PathLike
@@ -35,7 +35,7 @@ class Reader:
         """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis."""
         ends = [as_end("start", start)], [as_end("stop", stop)]
         try:
-            return read_array(Requests([self._location], [key], *ends), self._handles)
+            return read_arrays(Requests([self._location], [key], *ends), self._handles)[0]
         finally:
             self._handles._count_read()
 

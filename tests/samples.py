@@ -136,3 +136,8 @@ def write_audio(path, samples, rate=16_000, seed=0, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, voice(samples, seed), rate, **options)
     return path
+
+
+def damage(store, id):
+    info = store.info(id)
+    flip(info.path, offset_of(info.key) + 3)

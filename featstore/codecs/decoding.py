@@ -57,12 +57,18 @@ def decode_slices(slices: Sequence[Slice], outs: Sequence[Array]) -> None:
         out[...] = decoded
 
 
+def decode_apart(slices: Sequence[Slice]) -> list[Array]:
+    """Each slice as a new array, with its axes as they were written."""
+    outs = [np.empty((s.stop - s.start, *s.layout.frame_shape), s.layout.dtype) for s in slices]
+    decode_slices(slices, outs)
+    return [
+        restore_axes(out, piece.layout.time_axis) if piece.layout.shape else out.reshape(())
+        for piece, out in zip(slices, outs, strict=True)
+    ]
+
+
 def decode_slice(piece: Slice) -> Array:
-    """The slice with its axes as they were written."""
-    layout = piece.layout
-    out = np.empty((piece.stop - piece.start, *layout.frame_shape), layout.dtype)
-    decode_slices([piece], [out])
-    return restore_axes(out, layout.time_axis) if layout.shape else out.reshape(())
+    return decode_apart([piece])[0]
 
 
 def restore_axes(frames: Array, time_axis: int) -> Array:

@@ -105,5 +105,5 @@ def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
 
 def _listed(index: StoreIndex, start: int, stop: int) -> Iterator[tuple[str, str]]:
     for page in range(start, stop, 4096):
-        ids = index.ids(page, min(page + 4096, stop))
+        ids = index.ids_at(range(page, min(page + 4096, stop)))
         yield from ((id, found[2]) for id, found in zip(ids, index.find(ids), strict=True) if found)

@@ -1,0 +1,1 @@
+"""Shuffled loading: the sampler, crops and prefetch, given a function that reads."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from featstore.codecs import kernel
-from featstore.codecs.decoding import decode_slice, restore_axes
+from featstore.codecs.decoding import decode_apart, restore_axes
 from featstore.codecs.encoding import whole
 from featstore.errors import TooLargeError, UsageError
 from featstore.format.layout import FLOAT32, Array
@@ -21,17 +21,23 @@ from featstore.storage.handles import HandleCache
 Part = NativePart | GeneralPart
 
 
-def read_array(request: Requests, handles: HandleCache) -> Array:
-    """The one array that `request` names, with its axes as they were written."""
+def read_arrays(requests: Requests, handles: HandleCache) -> list[Array]:
+    """Each array on its own, with its axes as they were written. They may differ in every way."""
     try:
-        part = _fetch(request, handles)
+        part = _fetch(requests, handles)
         if isinstance(part, GeneralPart):
-            return decode_slice(part.slices[0])
-        frames = np.empty((part.lengths[0], *part.frame_shape), FLOAT32)
-        part.decode(frames[None], 0.0)
-        return restore_axes(frames, part.time_axis)
+            return decode_apart(part.slices)
+        if len(part.lengths) == 1:
+            frames = np.empty((part.lengths[0], *part.frame_shape), FLOAT32)
+            part.decode(frames[None], 0.0)
+            return [restore_axes(frames, part.time_axis)]
+        if part.time_axis or max(part.lengths) * len(part.lengths) > 4 * sum(part.lengths):
+            return decode_apart(GeneralPart(requests, handles).slices)
+        rows = kernel.new_batch((len(part.lengths), max(part.lengths), *part.frame_shape), FLOAT32)
+        part.decode(rows, 0.0)
+        return [row[:length] for row, length in zip(rows, part.lengths, strict=True)]
     except MemoryError:
-        raise _too_large(request) from None
+        raise _too_large(requests) from None
 
 
 def read_padded(

@@ -25,7 +25,11 @@ def run_all(calls: Sequence[Callable[[], T]]) -> list[T]:
         return [calls[0]()]
     futures = [_pool(os.getpid()).submit(call) for call in calls[1:]]
     try:
-        return [calls[0](), *(future.result() for future in futures)]
+        results = [calls[0]()]
+        while futures:
+            results.append(futures[0].result())
+            del futures[0]
+        return results
     finally:
         # No thread may write to the caller's buffer after this returns. A future that stayed in
         # this frame would form a cycle with its exception's traceback.

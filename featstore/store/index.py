@@ -90,25 +90,24 @@ class StoreIndex:
             raise StaleIndexError("it points outside itself.") from None
         return results
 
-    def ids(self, start: int, stop: int) -> list[str]:
-        """The ids at positions `start` to `stop`."""
-        if start >= stop:
-            return []
-        rows = self._bytes(self._at.rows + ROW.size * start, ROW.size * (stop - start))
-        spans = [(row[0], row[5]) for row in ROW.iter_unpack(rows)]
-        origin = spans[0][0]
-        text = self._bytes(origin, sum(spans[-1]) - origin)
+    def ids_at(self, positions: Iterable[int]) -> list[str]:
+        ids, data, check = [], self._map, self._check
         try:
-            return [text[at - origin : at - origin + size].decode() for at, size in spans]
+            for position in positions:
+                row = self._at.rows + ROW.size * position
+                if self._unchecked:
+                    check(row, ROW.size)
+                text, _, _, _, _, size = ROW.unpack_from(data, row)
+                if self._unchecked:
+                    check(text, size)
+                ids.append(data[text : text + size].decode())
         except UnicodeDecodeError:
             raise StaleIndexError("an id is not UTF-8.") from None
+        return ids
 
     def lengths(self) -> Array:
         """A read-only copy, which no later change to the file can reach."""
         return np.frombuffer(self._bytes(self._at.lengths, 8 * self.count), "<i8")
-
-    def length(self, position: int) -> int:
-        return int.from_bytes(self._bytes(self._at.lengths + 8 * position, 8), "little")
 
     def check_all(self) -> None:
         self._check(HEADER_SIZE, self._at.table - HEADER_SIZE)

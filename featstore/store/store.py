@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from featstore.codecs.encoding import whole
 from featstore.errors import (
     CorruptError,
     FeatstoreError,
@@ -18,8 +19,10 @@ from featstore.errors import (
     quoted,
 )
 from featstore.format.layout import Array
+from featstore.loading.batch import Batch, Loading, Order, Sampler
+from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
 from featstore.reader import Ends
-from featstore.reading.arrays import read_array, read_padded
+from featstore.reading.arrays import read_arrays, read_padded
 from featstore.reading.general import run_plans
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
 from featstore.storage.handles import HandleCache, default_cache
@@ -33,6 +36,7 @@ from featstore.store.selection import Selection
 from featstore.store.settings import read_settings
 
 T = TypeVar("T")
+_REMOTE_THREADS = 4  # so that some fetch while others decode
 
 
 class Store(Mapping[str, Array]):
@@ -68,8 +72,9 @@ class Store(Mapping[str, Array]):
 
     def read(self, id: str, start: int | None = None, stop: int | None = None) -> Array:
         """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis."""
+        ends = [as_end("start", start)], [as_end("stop", stop)]
         try:
-            return self._read_one(id, start, stop)
+            return self._use([id], ends, partial(read_arrays, handles=self._handles))[0]
         finally:
             self._handles._count_read()
 
@@ -93,6 +98,34 @@ class Store(Mapping[str, Array]):
             return self._use(ids, ends, read)
         finally:
             self._handles.end_batch()
+
+    def batches(
+        self,
+        sampler: Sampler,
+        *,
+        crop: int | None = None,
+        seed: int | None = None,
+        pad_value: Any = 0.0,
+        on_error: str = "raise",
+        threads: int | None = None,
+        prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
+    ) -> Batches:
+        """Padded batches in the sampler's order, read ahead on background threads.
+
+        `crop` takes that many frames of each array from a random start, which depends on `seed`
+        (by default the sampler's) and the epoch. With `on_error="skip"`, an array that cannot be
+        read is left out of its batch and counted. `threads` is 1 by default, or 4 for a URL.
+        """
+        loading = Loading(crop, seed, pad_value, on_error)
+        if threads is None:
+            threads = _REMOTE_THREADS if self._catalog.scope.root.is_remote else 1
+        return Batches(
+            sampler,
+            partial(self._orders, sampler, loading),
+            partial(self._read_order, loading),
+            whole("threads", threads, 1),
+            whole("prefetch_bytes", prefetch_bytes, 0),
+        )
 
     def info(self, id: str) -> ArrayInfo:
         return self._infos([id])[0]
@@ -160,17 +193,35 @@ class Store(Mapping[str, Array]):
                 "mean the same arrays. Open it again."
             )
 
-    def _read_one(self, id: str, start: int | None = None, stop: int | None = None) -> Array:
-        ends = [as_end("start", start)], [as_end("stop", stop)]
-        return self._use([id], ends, partial(read_array, handles=self._handles))
+    def _read_many(self, ids: Sequence[str]) -> list[Array]:
+        try:
+            return self._use(ids, (None, None), partial(read_arrays, handles=self._handles))
+        finally:
+            self._handles.end_batch()
+
+    def _orders(self, sampler: Sampler, loading: Loading) -> Iterator[Order]:
+        contents = self._contents()
+
+        def ids_at(positions: Array) -> list[str]:
+            ids = self.ids[positions]
+            self._check_contents(contents)
+            return ids
+
+        return loading.orders(sampler, ids_at, self.lengths)
+
+    def _read_order(self, loading: Loading, order: Order) -> Batch[Array]:
+        def read(ids: list[str], starts: Any, stops: Any, pad_value: Any) -> tuple[Array, Array]:
+            use = partial(read_padded, handles=self._handles, pad_value=pad_value)
+            return self._use(ids, (starts, stops), use)
+
+        try:
+            return loading.read(read, order)
+        finally:
+            self._handles.end_batch()
 
     def _infos(self, ids: Sequence[str]) -> list[ArrayInfo]:
         read = partial(run_plans, handles=self._handles, planner=fetch_info)
         return self._use(ids, (None, None), read)
-
-    def _lengths_of(self, ids: Sequence[str]) -> list[int]:
-        positions = [found[0] for found in self._find(ids)]
-        return self._ask(lambda index: list(map(index.length, positions)))
 
     def _use(self, ids: Sequence[str], ends: tuple[Any, Any], read: Callable[[Requests], T]) -> T:
         try:
@@ -224,9 +275,7 @@ class Store(Mapping[str, Array]):
     def _ids_at(self, positions: Sequence[int]) -> list[str]:
         if self._selection:
             positions = self._selection.positions[list(positions)].tolist()
-        if isinstance(positions, range) and positions.step == 1:
-            return self._ask(partial(StoreIndex.ids, start=positions.start, stop=positions.stop))
-        return self._ask(lambda index: [index.ids(at, at + 1)[0] for at in positions])
+        return self._ask(lambda index: index.ids_at(positions))
 
     def _ask(self, question: Callable[[StoreIndex], T]) -> T:
         if self._selection:

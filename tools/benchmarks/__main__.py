@@ -3,7 +3,7 @@ import sys
 
 import click
 
-NAMES = ["speed"]
+NAMES = ["speed", "memory", "stores"]
 
 
 class Benchmarks(click.Group):

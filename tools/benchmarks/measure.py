@@ -1,11 +1,13 @@
 """Timing in alternation, and the tables that benchmarks print."""
 
+import multiprocessing
 import os
 import platform
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -96,3 +98,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
     print()
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that no earlier measurement's memory counts."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")

@@ -191,6 +191,12 @@ bool Batch::IsComplete() const {
          });
 }
 
+int Batch::LargestTimeAxis() const {
+  int largest = 0;
+  for (const Item& item : items_) largest = std::max(largest, item.time_axis);
+  return largest;
+}
+
 size_t Batch::FrameSize() const {
   size_t size = 1;
   for (int axis = 1; axis < layout().rank; ++axis) size *= layout().frame_shape[axis - 1];

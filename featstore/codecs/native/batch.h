@@ -34,7 +34,7 @@ class Batch {
   // Whether every request is fetched, and all frames have one shape. The rest needs that.
   bool IsComplete() const;
   const Layout& layout() const { return items_[0].layout; }
-  int time_axis() const { return items_[0].time_axis; }
+  int LargestTimeAxis() const;
   size_t size() const { return items_.size(); }
   int64_t Length(size_t position) const { return items_[position].stop - items_[position].start; }
   size_t FrameSize() const;

@@ -109,7 +109,7 @@ py::object MeasureBatch(const Batch& batch) {
   for (size_t i = 0; i < batch.size(); ++i) lengths[i] = batch.Length(i);
   py::tuple frame_shape(batch.layout().rank - 1);
   for (size_t i = 0; i < frame_shape.size(); ++i) frame_shape[i] = batch.layout().frame_shape[i];
-  return py::make_tuple(lengths, frame_shape, batch.time_axis());
+  return py::make_tuple(lengths, frame_shape, batch.LargestTimeAxis());
 }
 
 bool DecodeBatch(Batch& batch, const py::buffer& array, float pad_value) {

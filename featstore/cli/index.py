@@ -1,0 +1,23 @@
+import click
+
+from featstore.cli import options, printing
+from featstore.errors import MissingFileError
+from featstore.storage.folders import is_folder
+from featstore.storage.location import Location, Options
+from featstore.store.catalog import save_index
+
+
+@click.command("index")
+@click.argument("store")
+@options.storage_options
+@options.as_json
+def command(store: str, storage_options: Options, as_json: bool) -> None:
+    """Write the store index, so that the store opens at once."""
+    root = Location(store, storage_options)
+    if not is_folder(root):
+        raise MissingFileError(f"{root}: there is no such folder. A store is a folder of archives.")
+    arrays = save_index(root)
+    if as_json:
+        printing.print_json({"store": str(root), "arrays": arrays})
+    else:
+        click.echo(printing.plain(f"Indexed {arrays:,} arrays in {root}."))

@@ -1,0 +1,124 @@
+"""`Batches`: reads ahead on threads, within a bound in bytes, and delivers in order."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from featstore.format.layout import Array
+from featstore.loading.batch import Batch, Order, Sampler, note_delivery
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+DEFAULT_PREFETCH_BYTES = 2**27
+_SPARE_BATCHES = 2  # beyond one for each thread; more would only make memory vary
+
+Pass = Generator[Batch[Array], None, None]
+
+
+class Batches:
+    """Made by `store.batches`. Each `for` loop over it is one pass over the sampler.
+
+    Its threads stop when the loop ends or is left. One thread at a time may take batches from it.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        orders: Callable[[], Iterator[Order]],
+        read: Callable[[Order], Batch[Array]],
+        threads: int,
+        prefetch_bytes: int,
+    ) -> None:
+        # A pass refers to this and not to us, so dropping us ends a pass that `next` began.
+        self._reader = _Reader(sampler, orders, read, threads, prefetch_bytes)
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._current: Pass | None = None
+
+    @property
+    def skipped(self) -> int:
+        """How many arrays have been left out so far, with on_error="skip"."""
+        return self._reader.skipped
+
+    def __iter__(self) -> Iterator[Batch[Array]]:
+        batches, self._current = self._current or self._reader.run(), None
+        self._passes.add(batches)
+        return batches
+
+    def __next__(self) -> Batch[Array]:
+        if self._current is None:
+            self._current = self._reader.run()
+            self._passes.add(self._current)
+        return next(self._current)
+
+    def __len__(self) -> int:
+        sampler: Any = self._reader.sampler
+        return len(sampler)
+
+    def close(self) -> None:
+        for batches in list(self._passes):
+            batches.close()
+
+    def __enter__(self) -> "Batches":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Batches of {self._reader.sampler!r:.200}>"
+
+
+class _Reader:
+    """No local variable here holds a batch or its future, so the loop's reference is the last."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        orders: Callable[[], Iterator[Order]],
+        read: Callable[[Order], Batch[Array]],
+        threads: int,
+        prefetch_bytes: int,
+    ) -> None:
+        self.sampler, self._orders, self._read = sampler, orders, read
+        self._threads, self._bound = threads, prefetch_bytes
+        self._frame_bytes: int | None = None  # unknown until a batch has been read
+        self.skipped = 0
+
+    def run(self) -> Pass:
+        from concurrent.futures import ThreadPoolExecutor
+
+        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="featstore-prefetch")
+        ahead: deque[tuple[Future[Batch[Array]], int]] = deque()
+        ready: list[Batch[Array]] = []
+        try:
+            orders = self._orders()
+            order = next(orders, None)
+            while order or ahead or ready:
+                while order and self._has_room(ahead, order):
+                    ahead.append((pool.submit(self._read, order), order.padded_frames))
+                    order = next(orders, None)
+                if ready:
+                    self.skipped += note_delivery(self.sampler, ready[0])
+                    yield ready.pop()
+                else:
+                    ready.append(ahead.popleft()[0].result())
+                    self._learn(ready[0].features)
+        finally:
+            pool.shutdown(cancel_futures=True)
+            ahead.clear()
+
+    def _has_room(self, ahead: deque[tuple[Any, int]], order: Order) -> bool:
+        if not ahead:
+            return True  # A batch that is larger than the bound is still read, alone.
+        if self._frame_bytes is None or len(ahead) >= self._threads + _SPARE_BATCHES:
+            return False
+        frames = sum(frames for _, frames in ahead) + order.padded_frames
+        return frames * self._frame_bytes <= self._bound
+
+    def _learn(self, features: Array) -> None:
+        if len(features):
+            size = math.prod(features.shape[2:]) * features.itemsize
+            self._frame_bytes = max(self._frame_bytes or 0, size)
