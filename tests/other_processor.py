@@ -26,6 +26,10 @@ def compress(values, is_fused, coefficients=(253, 177)):
 
 def pack(integers):
     """Any integers as a chunk's bytes."""
+    return pack_fields(fields_of(integers))
+
+
+def fields_of(integers):
     unsigned = [2 * n if n >= 0 else -2 * n - 1 for n in integers]
     widths = [u.bit_length() for u in unsigned]
     for order in (range(1, len(widths)), range(len(widths) - 2, -1, -1)):
@@ -42,5 +46,9 @@ def pack(integers):
             previous, width, following = around[i : i + 3]
             fields.append({0: (0, 1), -1: (1, 2), 1: (3, 2)}[following - width])
             fields.append((unsigned[i], width - (max(previous, following) <= width)))
+    return fields
+
+
+def pack_fields(fields):
     bits = [value >> bit & 1 for value, size in fields for bit in range(size)]
     return np.packbits(bits, bitorder="little").tobytes()

@@ -68,6 +68,7 @@ bool ParseLocator(const uint8_t* end, size_t available, const uint64_t* bounds, 
   if (tail[16] != kLilcomCodec || tail[17] != kFloat32 || tail[19] > kFusedArithmetic) return false;
   locator->id_hash = Load<uint64_t>(tail);
   locator->tick_power = static_cast<int8_t>(tail[18]);
+  if (std::abs(locator->tick_power) > 20) return false;
   locator->fused = tail[19] == kFusedArithmetic;
   locator->time_axis = tail[20];
 

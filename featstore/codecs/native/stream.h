@@ -52,7 +52,11 @@ struct Stream {
   FEATSTORE_INLINE bool Next(uint32_t* value) {
     if (width == 0) {
       if (zeros == 0 && !OpenZeroRun()) return false;
-      if (--zeros == 0) width = 1, narrowed = 0;
+      if (zeros > 1u << 31) {
+        zeros = 0;  // lilcom's counter overflows: it gives one zero, and another run follows.
+      } else if (--zeros == 0) {
+        width = 1, narrowed = 0;
+      }
       *value = 0;
       return true;
     }
