@@ -64,9 +64,11 @@ def test_a_short_run_of_the_fuzzer_finds_nothing(native):
     assert sum(map(fuzz_kernel, range(150))) > 2000
 
 
-@pytest.mark.parametrize("run", [99, 2**31 - 1, 2**31, 2**31 + 1, 2**32 - 1])
+@pytest.mark.parametrize("run", [99, 2**31 - 1, 2**31, 2**31 + 1, 2**31 + 2, 2**32 - 1])
 @pytest.mark.parametrize("is_followed", [False, True])
-def test_overlong_zero_runs_get_the_packages_verdict(native, run, is_followed):
+def test_overlong_zero_runs_are_taken_until_the_packages_counter_overflows(
+    native, run, is_followed
+):
     # Nine zeros, with their run's own fields taken off.
     fields = other_processor.fields_of([1, 0, 9, 0, *[0] * 9])[:-2]
     log = run.bit_length() - 1
@@ -74,8 +76,9 @@ def test_overlong_zero_runs_get_the_packages_verdict(native, run, is_followed):
     chunk = other_processor.pack_fields(fields)
     shape = read_header(chunk).shape
     expected, out = fallback.decode(chunk, shape), np.empty(shape, np.float32)
-    assert native.decode([(chunk, 0, shape[0], False, out)]) == [MALFORMED * (expected is None)]
-    assert expected is None or np.array_equal(out, expected)
+    is_refused = expected is None or run > 2**31 + 1
+    assert native.decode([(chunk, 0, shape[0], False, out)]) == [MALFORMED * is_refused]
+    assert is_refused or np.array_equal(out, expected)
 
 
 def test_both_arithmetics_agree_between_lanes_and_scalar(native):

@@ -62,11 +62,8 @@ def _integers(stream: bytes) -> Iterator[int]:
                 return
             take(log + 1)
             run = (1 << log) + take(log)
-            if left < 0:
+            if left < 0 or run > 2**31 + 1:
                 return
-            if run > 2**31:  # lilcom's counter overflows: one zero, and another run follows.
-                yield 0
-                continue
             yield from (0 for _ in range(run))
             previous, width = 0, 1
         following = width + (2 * take(1) - 1 if take(1) else 0)

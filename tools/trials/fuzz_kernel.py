@@ -47,7 +47,14 @@ def fuzz_kernel(seed: int) -> int:
         verdict = None if last == shape[0] else "unknown"
         expected.append(verdict if whole is None else whole[first:last])
     for task, outcome, wanted in zip(tasks, kernel.native.decode(tasks), expected, strict=True):
-        if not isinstance(wanted, str):
+        if not isinstance(wanted, str) and not (
+            outcome == Outcome.MALFORMED and _may_overflow(task[0])
+        ):
             assert (outcome == Outcome.MALFORMED) == (wanted is None), task[0].hex()
             assert wanted is None or np.array_equal(task[4], wanted, equal_nan=True), task[0].hex()
     return len(tasks)
+
+
+def _may_overflow(chunk: bytes) -> bool:
+    """Whether it may hold a zero run of over 2**31, which the package miscounts and we refuse."""
+    return "1" + "0" * 31 in f"{int.from_bytes(chunk, 'little'):b}"

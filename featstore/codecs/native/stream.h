@@ -52,11 +52,7 @@ struct Stream {
   FEATSTORE_INLINE bool Next(uint32_t* value) {
     if (width == 0) {
       if (zeros == 0 && !OpenZeroRun()) return false;
-      if (zeros > 1u << 31) {
-        zeros = 0;  // lilcom's counter overflows: it gives one zero, and another run follows.
-      } else if (--zeros == 0) {
-        width = 1, narrowed = 0;
-      }
+      if (--zeros == 0) width = 1, narrowed = 0;
       *value = 0;
       return true;
     }
@@ -116,7 +112,8 @@ struct Stream {
     position += log + 1;
     zeros = (1u << log) | (static_cast<uint32_t>(Peek()) & ((1u << log) - 1));
     position += log;
-    return position <= end;
+    // A longer run overflows lilcom's own counter, so what it means there is an accident.
+    return position <= end && zeros <= (1u << 31) + 1;
   }
 };
 
