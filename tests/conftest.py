@@ -57,3 +57,17 @@ def native(request):
         yield kernel.native
     finally:
         kernel.native.use_scalar(before == "scalar")
+
+
+@pytest.fixture
+def lhotse_state():
+    """Lhotse keeps its readers and open files in module globals."""
+    from lhotse.features import io
+
+    from featstore.lhotse import readers
+
+    before = dict(io.READER_BACKENDS)
+    yield
+    io.READER_BACKENDS.update(before)
+    readers.reader_options.clear()
+    io.close_cached_file_handles()

@@ -1,0 +1,43 @@
+"""Lhotse's reader interface, through the handle cache."""
+
+from typing import Any
+
+from lhotse.features import io
+
+from featstore.format.layout import Array
+from featstore.reader import Reader
+from featstore.storage.handles import HandleCache
+from featstore.storage.location import Options, PathLike
+
+LILCOM_TYPES = ("lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5")
+reader_options: dict[str, Any] = {}  # what `use_featstore_readers` was given, once it was called
+
+
+@io.register_reader
+class FeatstoreReader(io.FeaturesReader):  # type: ignore[misc]
+    """Reads the storage type `featstore`, and after `use_featstore_readers` some of Lhotse's."""
+
+    name = "featstore"
+
+    def __init__(self, storage_path: PathLike, *args: Any, **options: Any) -> None:
+        given = {name: options[name] for name in options.keys() & {"handles", "storage_options"}}
+        self._reader = Reader(storage_path, **(reader_options | given))
+
+    def read(
+        self, key: str, left_offset_frames: int = 0, right_offset_frames: int | None = None
+    ) -> Array:
+        return self._reader.read(key, left_offset_frames, right_offset_frames)
+
+
+def use_featstore_readers(
+    worker_id: int | None = None,
+    *,
+    handles: HandleCache | None = None,
+    storage_options: Options = None,
+) -> None:
+    """Makes Lhotse read `lilcom_chunky` and its HDF5 types through featstore, in this process.
+
+    Forked workers inherit that. For spawned ones, pass this function as `worker_init_fn`.
+    """
+    reader_options.update(handles=handles, storage_options=storage_options)
+    io.READER_BACKENDS.update(dict.fromkeys((*LILCOM_TYPES, "numpy_hdf5"), FeatstoreReader))

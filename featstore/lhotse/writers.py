@@ -1,0 +1,127 @@
+"""Lhotse's writer interface, on our archives."""
+
+import copy
+from collections import Counter
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from lhotse.features import io
+
+from featstore.codecs.encoding import DEFAULT_TICK_POWER, LHOTSE_CHUNK_FRAMES
+from featstore.errors import DuplicateIdError, MissingFileError, UsageError
+from featstore.format.header import is_bare
+from featstore.storage.location import Location, Options, PathLike
+from featstore.storage.source import open_source
+from featstore.writer import Writer
+
+_MAX_NAME = 1000  # Lhotse may pass a long array's old storage key as its name.
+
+
+@io.register_writer
+class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
+    """Writes any array, under the storage type `featstore`. Reading it needs featstore.
+
+    Lhotse makes writers from their class alone, so to change a default, subclass this and set
+    `tick_power`, `codec` or `chunk_frames`. A repeated name gets a suffix: `utt`, `utt#2`, ...
+    """
+
+    name = "featstore"
+    tick_power: int = DEFAULT_TICK_POWER
+    codec: str = "auto"
+    chunk_frames: int | None = None
+    storage_options: Options = None
+    _time_axis = 0
+
+    def __init__(
+        self,
+        storage_path: PathLike,
+        tick_power: int | None = None,
+        mode: str = "wb",
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        """Like Lhotse's writers, it ignores arguments that it does not know."""
+        if mode not in ("w", "wb", "a", "ab"):
+            raise UsageError(f"mode is 'w', 'wb', 'a' or 'ab', not {mode!r}.")
+        self.tick_power = self.tick_power if tick_power is None else tick_power
+        for name in options.keys() & {"codec", "chunk_frames", "storage_options"}:
+            setattr(self, name, options[name])
+        location = Location(storage_path, self.storage_options).with_suffix(".lca")
+        self._check_settings(location)
+        while mode[0] == "a" and _is_bare_archive(location):
+            location = location.parent.join(location.basename[:-3] + "featstore.lca")
+        settings = self.tick_power, self.chunk_frames, self.codec
+        path = location.path if location.is_remote else str(Path(location.name))
+        self._writer = Writer(path, mode[0], *settings, storage_options=self.storage_options)
+        self._uses: Counter[str] = Counter()
+        self.storage_path_ = Path(self._writer.path)
+
+    @property
+    def storage_path(self) -> str:
+        return self._writer.path
+
+    def write(self, key: str, value: Any) -> str:
+        id = name = str(key)[:_MAX_NAME] or "array"
+        while True:
+            with suppress(DuplicateIdError):
+                return self._writer.write(id, value, time_axis=self._time_axis)
+            self._uses[name] += 1
+            id = f"{name}#{self._uses[name] + 1}"
+
+    def store_array(
+        self,
+        key: str,
+        value: Any,
+        frame_shift: float | None = None,
+        temporal_dim: int | None = None,
+        start: float = 0,
+    ) -> Any:
+        # Lhotse's method does not pass `temporal_dim` on to `write`, and threads may share us.
+        view = copy.copy(self)
+        view._time_axis = temporal_dim or 0
+        return io.FeaturesWriter.store_array(view, key, value, frame_shift, temporal_dim, start)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._writer.__exit__(*exception)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.storage_path!r}>"
+
+    def _check_settings(self, location: Location) -> None:
+        pass
+
+
+class FeatstoreWriter(FeatstoreArrayWriter):
+    """Takes the place of `LilcomChunkyWriter`. Its manifests load without featstore too."""
+
+    name = "lilcom_chunky"
+    codec = "lilcom"
+    chunk_frames = LHOTSE_CHUNK_FRAMES
+    CHUNK_SIZE: ClassVar[int] = LHOTSE_CHUNK_FRAMES
+    _OTHER = "Use featstore.lhotse.FeatstoreArrayWriter for this."
+
+    def write(self, key: str, value: Any) -> str:
+        if self._time_axis % max(np.ndim(value), 1):
+            raise UsageError(f"{key}: Lhotse's reader slices only axis 0. {self._OTHER}")
+        self._writer._archive.check_writable()
+        try:
+            return super().write(key, value)
+        except UsageError as error:
+            raise type(error)(f"{str(error).partition(' Use codec=')[0]} {self._OTHER}") from None
+
+    def _check_settings(self, location: Location) -> None:
+        if (self.codec, self.chunk_frames) != ("lilcom", LHOTSE_CHUNK_FRAMES):
+            raise UsageError(f"Lhotse's reader needs lilcom chunks of 500 frames. {self._OTHER}")
+        if location.is_remote:
+            raise UsageError(f"Lhotse's reader opens only local files. {self._OTHER}")
+
+
+def _is_bare_archive(location: Location) -> bool:
+    with suppress(MissingFileError), closing(open_source(location)) as source:
+        return is_bare(source.start)
+    return False

@@ -1,0 +1,125 @@
+import pickle
+
+import lhotse
+import numpy as np
+import pytest
+import torch
+from lhotse.dataset import K2SpeechRecognitionDataset, PrecomputedFeatures, SimpleCutSampler
+from lhotse.features import io
+
+import featstore
+from featstore.lhotse import (
+    BatchedFeatures,
+    FeatstoreArrayWriter,
+    FeatstoreReader,
+    FeatstoreWriter,
+    strategy,
+    use_featstore_readers,
+)
+from recipes import cut_for, cuts_with_features
+from samples import fbank, flip, offset_of
+
+pytestmark = pytest.mark.usefixtures("lhotse_state")
+
+
+@pytest.fixture
+def cuts(tmp_path):
+    kinds = ["lilcom_chunky", FeatstoreWriter, FeatstoreArrayWriter]
+    return [
+        c
+        for n, k in enumerate(kinds)
+        for c in cuts_with_features(tmp_path / str(n), k, prefix=str(n))
+    ]
+
+
+def assert_equal_to_lhotse(cuts, monkeypatch=None, **options):
+    """With `monkeypatch`, Lhotse's own loading is taken away and one read is allowed."""
+    cuts = lhotse.CutSet.from_cuts(lhotse.utils.fastcopy(c, id=str(n)) for n, c in enumerate(cuts))
+    expected, calls = PrecomputedFeatures()(cuts, **options), []
+    with pytest.MonkeyPatch.context() as patch:
+        if monkeypatch:
+            patch.setattr(lhotse.Features, "load", None)
+            patch.setattr(
+                strategy,
+                "read_batch",
+                lambda *a, **k: calls.append(1) or featstore.read_batch(*a, **k),
+            )
+        got = BatchedFeatures()(cuts, **options)
+    assert len(calls) == bool(monkeypatch)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+
+
+def test_whole_truncated_and_padded_cuts_take_one_read(cuts, rng, monkeypatch):
+    assert_equal_to_lhotse(cuts, monkeypatch)
+    for _ in range(10):
+        batch = []
+        for cut in cuts:
+            offset = rng.uniform(0, cut.duration - 0.3)
+            duration = rng.choice([None, rng.uniform(0.2, cut.duration - offset)])
+            cut = cut.truncate(offset=offset, duration=duration)
+            if rng.random() < 0.5:
+                value = rng.choice([lhotse.utils.LOG_EPSILON, -5.0])
+                cut = cut.pad(duration=cut.duration + rng.uniform(0, 3), pad_feat_value=value)
+            batch.append(cut)
+        assert_equal_to_lhotse(batch, monkeypatch)
+
+
+@pytest.mark.parametrize("error", [-1, 1])
+def test_one_frame_too_few_or_too_many(tmp_path, cuts, monkeypatch, error):
+    with FeatstoreWriter(tmp_path / "off") as writer:
+        odd = cut_for(writer, "odd", fbank(400 + error), claimed_frames=400)
+    assert_equal_to_lhotse([odd], monkeypatch)
+    assert_equal_to_lhotse([odd, *cuts], monkeypatch)
+
+
+def test_mixed_cuts_and_other_backends_go_by_lhotses_path(tmp_path, cuts):
+    others = [
+        cuts[0].mix(cuts[1], snr=10, offset_other_by=1),
+        cuts[1].append(cuts[4]),
+        cuts[2].pad(duration=15, direction="left"),
+        cuts[1].pad(duration=5, direction="both"),
+        lhotse.cut.PaddingCut("p", 2, 16_000, -3.0, 200, 80, 0.01),
+        *cuts_with_features(tmp_path / "npy", "numpy_files"),
+        *cuts_with_features(tmp_path / "h5", "chunked_lilcom_hdf5"),
+    ]
+    assert_equal_to_lhotse([*others, *cuts])
+    assert_equal_to_lhotse(others[:4])
+    assert_equal_to_lhotse(cuts, pad_direction="left")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int16])
+def test_lossless_features_become_float32_as_in_lhotse(tmp_path, dtype):
+    with FeatstoreArrayWriter(tmp_path / "a", codec="lossless") as writer:
+        assert_equal_to_lhotse([cut_for(writer, str(n), fbank(n).astype(dtype)) for n in (50, 90)])
+
+
+def test_damage_is_an_error(cuts):
+    flip(cuts[3].features.storage_path, offset_of(cuts[3].features.storage_key) + 999)
+    with pytest.raises(featstore.CorruptError):
+        BatchedFeatures()(lhotse.CutSet.from_cuts(cuts))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_in_a_k2_dataset_under_a_dataloader(cuts, context):
+    # Lhotse's own path must find the `featstore` type in the worker too.
+    cuts = lhotse.CutSet.from_cuts([*cuts, cuts[6].append(cuts[7])])
+
+    def load(features, **options):
+        dataset = K2SpeechRecognitionDataset(input_strategy=features)
+        sampler = SimpleCutSampler(cuts, max_duration=30)
+        return list(torch.utils.data.DataLoader(dataset, None, sampler=sampler, **options))
+
+    ours = load(BatchedFeatures(), num_workers=1, multiprocessing_context=context)
+    for got, expected in zip(ours, load(PrecomputedFeatures()), strict=True):
+        assert torch.equal(got["inputs"], expected["inputs"])
+        for name in ("sequence_idx", "start_frame", "num_frames"):
+            assert torch.equal(got["supervisions"][name], expected["supervisions"][name])
+
+
+def test_the_opt_in_travels_with_the_strategy():
+    use_featstore_readers()
+    pickled = pickle.dumps(BatchedFeatures())
+    io.READER_BACKENDS["lilcom_chunky"] = lhotse.LilcomChunkyReader  # as in a new process
+    pickle.loads(pickled)
+    assert io.get_reader("lilcom_chunky") is FeatstoreReader
