@@ -1,14 +1,18 @@
+from dataclasses import asdict
 from typing import Any
 
 import click
 
 from featstore.cli import options, printing
-from featstore.jobs.convert import convert
+from featstore.jobs.convert import ConversionReport, convert
+from featstore.legacy.choices import ID_RULES
+from featstore.legacy.text import read_lines
+from featstore.storage.location import Location
 
 
 @click.command("convert")
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
-@click.option("-o", "--output", required=True, metavar="STORE", help="The store to fill.")
+@click.option("-o", "--output", metavar="STORE", help="The store to fill.")
 @options.jobs
 @click.option(
     "--tick-power",
@@ -16,14 +20,74 @@ from featstore.jobs.convert import convert
     metavar="N",
     help="Round floats to multiples of 2**N. Without this, no value changes.",
 )
+@click.option("--dry-run", is_flag=True, help="Show the arrays that would result; suggest options.")
+@click.option("--datasets", multiple=True, metavar="PATTERN", help="Take only matching datasets.")
+@click.option("--id-from", type=click.Choice(ID_RULES), help="What an array's id is made of.")
+@click.option("--names", metavar="DATASET", help="Take the ids of a dataset's parts from this one.")
+@click.option("--rows", is_flag=True, help="Make an array of each row.")
+@click.option("--lengths", metavar="DATASET", help="Cut a matrix by these lengths.")
+@click.option("--length-column", type=int, metavar="N", help="The column of --lengths to use.")
+@click.option("--bounds", metavar="DATASET", help="Cut a matrix by these start and end pairs.")
+@click.option("--ends", metavar="DATASET", help="Cut a matrix at these end indexes.")
+@click.option("--inclusive-ends", is_flag=True, help="Each end is its item's last row.")
+@click.option("--time-axis", type=int, metavar="N", help="The axis that slices and batches use.")
+@click.option("--transpose", is_flag=True, help="Reverse the axes, as MATLAB files need.")
+@click.option("--id-column", metavar="NAME", help="The parquet column with each embedding's id.")
+@click.option(
+    "--attr-column",
+    "attr_columns",
+    multiple=True,
+    metavar="NAME",
+    help="A parquet column to keep as an attribute.",
+)
+@click.option("--ids", metavar="FILE", help="Take only the ids in this file, one to a line.")
+@click.option("--select", metavar="PATTERN", help="Take only the ids that match.")
+@options.map_prefix
 @options.archive_bytes
+@options.ray
+@options.storage_options
 @options.as_json
-def command(sources: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> None:
-    """Convert legacy archives to a store."""
+def command(
+    sources: tuple[str, ...], output: str | None, ids: str | None, as_json: bool, **settings: Any
+) -> None:
+    """Convert legacy archives, manifests or stores to a store.
+
+    SOURCE is HDF5, a Kaldi ark or scp, npy, npz, llc, a Lhotse manifest, a store, or a folder, glob
+    pattern or URL of those. Sources are never changed. Run the same command again to resume.
+    """
+    if ids is not None:
+        lines = read_lines(Location(ids, settings["storage_options"]))
+        settings["ids"] = [line for _, line in lines]
     with printing.job_progress() as progress:
         report = convert(sources, output, progress=progress, **settings)
-    more = {
-        "sources": printing.size(report.source_bytes),
-        "largest error": f"{report.largest_error:g}",
-    }
-    printing.finish_job(report, as_json, more)
+    if as_json:
+        printing.print_json(asdict(report))
+    elif settings["dry_run"]:
+        _print_plan(report)
+    else:
+        _print_result(report)
+    if not as_json:
+        printing.print_some("Left out", [f"{item.id}: {item.cause}" for item in report.left_out])
+    printing.end_job(report, as_json)
+
+
+def _print_plan(report: ConversionReport) -> None:
+    lines = [
+        f"{array['id']}  {array['shape']}  {array['dtype']}  {printing.size(array['bytes'])}"
+        for array in report.planned
+    ]
+    printing.print_some(f"{report.total:,} arrays, with {report.values:,} values in all", lines)
+    printing.print_some("Options that may suit this layout", report.suggestions)
+
+
+def _print_result(report: ConversionReport) -> None:
+    fields = printing.job_fields(report) | {"sources": printing.size(report.source_bytes)}
+    if not (report.skipped or report.failed) and report.source_bytes > report.stored_bytes > 0:
+        saved = report.source_bytes - report.stored_bytes
+        fields["saved"] = f"{printing.size(saved)}, {saved / report.source_bytes:.0%}"
+    fields["largest error"] = f"{report.largest_error:g}"
+    if report.manifests:
+        fields["manifests"] = ", ".join(report.manifests)
+        advice = " (add `import featstore.lhotse` to load them)" * bool(report.need_featstore)
+        fields["need featstore"] = f"{report.need_featstore:,} arrays{advice}"
+    printing.print_fields(fields)

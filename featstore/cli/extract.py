@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -26,4 +27,8 @@ def command(sources: tuple[str, ...], output: str, as_json: bool, **settings: An
     """Compute log-mel features of audio files."""
     with printing.job_progress() as progress:
         report = extract_audio(sources, output, Features(), progress=progress, **settings)
-    printing.finish_job(report, as_json, {})
+    if as_json:
+        printing.print_json(asdict(report))
+    else:
+        printing.print_fields(printing.job_fields(report))
+    printing.end_job(report, as_json)

@@ -64,3 +64,21 @@ storage_options = click.option(
     callback=_parse_storage_options,
     help="An fsspec option for URLs, such as endpoint_url=... The value may be JSON.",
 )
+
+
+def _parse_prefixes(
+    ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise click.BadParameter("it takes OLD=NEW.")
+    return dict(pair.partition("=")[::2] for pair in pairs)
+
+
+map_prefix = click.option(
+    "--map-prefix",
+    multiple=True,
+    metavar="OLD=NEW",
+    callback=_parse_prefixes,
+    help="Look under NEW for files that a manifest or scp names under OLD.",
+)
+ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")

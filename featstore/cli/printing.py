@@ -5,12 +5,12 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
 if TYPE_CHECKING:
+    from featstore.jobs.export import ExportReport
     from featstore.jobs.findings import Findings
     from featstore.jobs.report import Report
 
@@ -51,7 +51,7 @@ def print_some(title: str, lines: list[str]) -> None:
     for line in lines[:_SHOWN]:
         click.echo(f"  {plain(line)}")
     if len(lines) > _SHOWN:
-        click.echo(f"  and {len(lines) - _SHOWN:,} more; --json lists them all")
+        click.echo(f"  and {len(lines) - _SHOWN:,} more; see --json")
 
 
 @contextmanager
@@ -76,22 +76,18 @@ def job_progress() -> Iterator[Callable[["Report"], None]]:
         yield update
 
 
-def finish_job(report: "Report", as_json: bool, more: Mapping[str, object]) -> None:
-    """Prints the report, and sets the exit status if an item failed."""
-    if as_json:
-        print_json(asdict(report))
-    else:
-        bits = (
-            f", {8 * report.stored_bytes / report.values:.2f} bits a value" if report.values else ""
-        )
-        print_fields(
-            {
-                "written": f"{report.written:,} arrays, {size(report.stored_bytes)}{bits}",
-                "already there": f"{report.skipped:,}",
-                "failed": f"{len(report.failed):,}" + ", then stopped early" * report.stopped_early,
-                **more,
-            }
-        )
+def job_fields(report: "Report") -> dict[str, str]:
+    bits = f", {8 * report.stored_bytes / report.values:.2f} bits a value" if report.values else ""
+    return {
+        "written": f"{report.written:,} arrays, {size(report.stored_bytes)}{bits}",
+        "already there": f"{report.skipped:,}",
+        "failed": f"{len(report.failed):,}" + ", then stopped early" * report.stopped_early,
+    }
+
+
+def end_job(report: "Report | ExportReport", as_json: bool) -> None:
+    """Lists the failed items, and sets the exit status."""
+    if not as_json:
         print_some("Failed", [f"{failure.id}: {failure.cause}" for failure in report.failed])
     if report.failed:
         click.get_current_context().exit(1)

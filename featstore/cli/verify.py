@@ -4,21 +4,29 @@ import click
 
 from featstore.cli import options, printing
 from featstore.jobs.verify import verify
+from featstore.legacy.references import References
 from featstore.storage.location import Location, Options
 
 
 @click.command("verify")
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@options.map_prefix
 @options.storage_options
 @options.as_json
-def command(paths: tuple[str, ...], storage_options: Options, as_json: bool) -> None:
+def command(
+    paths: tuple[str, ...], map_prefix: dict[str, str], storage_options: Options, as_json: bool
+) -> None:
     """Check files and name every damaged array.
 
     PATH is an archive, a store, a bare archive, an HDF5 file or a Lhotse manifest. The exit status
     is 1 if anything is damaged. A torn tail, as a killed writer leaves, is not damage.
     """
     with printing.progress_bar("B") as bar:
-        findings = verify([Location(path, storage_options) for path in paths], bar.update)
+        findings = verify(
+            [Location(path, storage_options) for path in paths],
+            bar.update,
+            References(map_prefix, storage_options),
+        )
     if as_json:
         printing.print_json(asdict(findings))
     else:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -33,12 +33,12 @@ Pieces = Callable[[], Iterator[tuple[Slice, Array]]]
 @dataclass
 class Conversion(worker.Work):
     tick_power: int | None = None  # None changes no value
-    chunk_frames: int | None = None
 
     def __post_init__(self) -> None:
         codec = "lossless" if self.tick_power is None else "auto"
-        step = DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power
-        self._encoding = Encoding(codec, step, self.chunk_frames)
+        self._encoding = Encoding(
+            codec, DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power
+        )
 
     def tasks(self, items: Iterator[worker.Item]) -> Iterator[worker.Task]:
         task, size = [], 0
@@ -61,13 +61,16 @@ class Conversion(worker.Work):
         is_large = (item.nbytes or 0) > 2 * PIECE_BYTES and item.time_axis is None
         first = item.fetch(0, 0) if is_large else item.fetch(None, None)
         layout, record = first.layout, None
+        if is_large and 0 in layout.shape:  # A manifest's shape was wrong.
+            is_large = False
         if is_large:
             pieces: Pieces = partial(fetch_pieces, item, layout)
             time_axis = layout.time_axis
         else:
             values = decode_slice(first)
             pieces = partial(iter, [(first, values)])
-            time_axis = as_time_axis(item.time_axis or layout.time_axis, values)
+            given = layout.time_axis if item.time_axis is None else item.time_axis
+            time_axis = as_time_axis(given, values)
         keeps_chunks = self.tick_power is None or layout.dtype.kind != "f"
         is_copy = keeps_chunks and first.values is None and time_axis == layout.time_axis
         is_copy = is_copy and 0 not in layout.shape
@@ -75,7 +78,7 @@ class Conversion(worker.Work):
         if is_copy and not is_large:
             record = Encoded(layout, first.chunks)
         elif not is_large:
-            record = self._encoding.encode(values, time_axis)
+            record = self._encoding_of(item).encode(values, time_axis)
             output.watch_precision(item.id, values, record)
         stored = record or stack.enter_context(self._spool(item, layout, pieces, is_copy, output))
         is_rounded = not is_copy and stored.layout.codec == Codec.LILCOM
@@ -84,12 +87,19 @@ class Conversion(worker.Work):
         )
         output.add(item.id, attrs, stored, check)
 
+    def _encoding_of(self, item: Item) -> Encoding:
+        if item.chunk_frames is None or self.tick_power is None:
+            return self._encoding
+        return replace(self._encoding, chunk_frames=item.chunk_frames)
+
     def _spool(
         self, item: Item, layout: Layout, pieces: Pieces, is_copy: bool, output: Output
     ) -> Spool:
         if not is_copy:
             arrays = (values for _, values in pieces())
-            spool = spool_pieces(arrays, self._encoding, layout.time_axis, output.spool_folder)
+            spool = spool_pieces(
+                arrays, self._encoding_of(item), layout.time_axis, output.spool_folder
+            )
             output.watch_precision(item.id, spool.sample, spool)
             return spool
         spool = Spool(layout, output.spool_folder)

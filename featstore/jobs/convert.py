@@ -1,60 +1,106 @@
-"""`featstore.convert`: other formats to a store."""
+"""`featstore.convert`: other formats, Lhotse manifests and other stores to a store."""
 
+import fnmatch
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from featstore.errors import DuplicateIdError, FeatstoreError, UsageError
+from featstore.format.checksum import hash_id
 from featstore.jobs.backlog import Backlog
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.conversion import Conversion
 from featstore.jobs.job import Job, log
+from featstore.jobs.migration import Migration
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.report import Failure, Report
-from featstore.jobs.sources import find_files, fingerprint, list_items
+from featstore.jobs.sources import SourceFile, Sources, find_files, fingerprint
 from featstore.legacy.choices import Choices
+from featstore.legacy.embeddings import column_names
 from featstore.legacy.handles import close_all
 from featstore.legacy.items import Item, LeftOut
+from featstore.legacy.references import References
+from featstore.storage.folders import is_folder
 from featstore.storage.location import Location, Options, PathLike
+from featstore.store.settings import read_settings
+from featstore.store.store import open as open_store
 
 _CLASH_ADVICE = "Tell them apart with --id-from stem/path, or choose some with --datasets."
+_MAX_PLANNED = 10_000
 
 
 @dataclass(repr=False)
 class ConversionReport(Report):
-    source_bytes: int = 0
+    source_bytes: int = 0  # of the sources, and of the archives that they name
     left_out: list[Failure] = field(default_factory=list)  # what holds no array, and why
+    manifests: list[str] = field(default_factory=list)  # those written
+    need_featstore: int = 0  # their arrays that Lhotse's own reader cannot read
+    planned: list[dict[str, Any]] = field(default_factory=list)  # a dry run's first 10,000 arrays
+    suggestions: list[str] = field(default_factory=list)  # a dry run's
 
 
 def convert(
     sources: PathLike | Iterable[PathLike],
-    dest: PathLike,
+    dest: PathLike | None,
     jobs: int = 1,
     *,
     tick_power: int | None = None,
+    dry_run: bool = False,
+    ids: Iterable[str] | None = None,
+    select: str | None = None,
+    map_prefix: Mapping[str, str] | None = None,
     archive_bytes: int = DEFAULT_ARCHIVE_BYTES,
+    ray: str | None = None,
     storage_options: Options = None,
     progress: Callable[[Report], None] | None = None,
-    **choices: Any,
+    **layout: Any,
 ) -> ConversionReport:
-    """Converts every array that `dest` does not hold yet, and reads each back."""
-    store, report = Location(dest, storage_options), ConversionReport()
-    chosen, work = Choices(**choices), Conversion(tick_power)
+    """Converts every array that `dest` does not hold yet, and reads each back.
+
+    No value changes unless `tick_power` is given. `ids` or the pattern `select` takes a subset.
+    `layout` holds the command's options for ids and splitting, under their Python names:
+    `datasets`, `id_from`, `names`, `rows`, `lengths`, `length_column`, `bounds`, `ends`,
+    `inclusive_ends`, `time_axis`, `transpose`, `id_column` and `attr_columns`.
+    """
+    if dest is None and not dry_run:
+        raise UsageError("a conversion needs a destination: give -o STORE.")
+    store = Location(dest or "STORE", storage_options)
+    choices, work = Choices(**layout), Conversion(tick_power)
     paths = [sources] if isinstance(sources, str | os.PathLike) else sources
-    files = find_files([Location(path, storage_options) for path in paths], store)
-    report.source_bytes = sum(file.size for file in files)
-    attrs = {"tick_power": tick_power} | {k: v for k, v in asdict(chosen).items() if v}
-    job = Job(store, attrs, {"all": fingerprint(files)}, jobs, archive_bytes, progress=progress)
-    try:
-        with closing(Backlog(_arrays(list_items(files, chosen), report))) as items:
-            close_all()
-            report.total = refuse_clashes(lambda: ((i.id, i.origin) for i in items), _CLASH_ADVICE)
-            if not report.total and not report.failed:
-                log.warning("The sources hold no array to convert.")
-            job.run(work, ((item.id, item) for item in items), report)
-    finally:
+    locations = [Location(path, storage_options) for path in paths]
+    files = find_files(locations, None if dest is None else store)
+    manifests = [file.location for file in files if file.kind == "manifest" and file.is_named]
+    wanted = None if ids is None else dict.fromkeys(ids, False)
+    if manifests and (wanted is not None or select or choices != Choices()):
+        raise UsageError("a manifest is converted whole, so it takes no options for ids or layout.")
+    if not dry_run and (advice := _parquet_advice(files, choices)):
+        raise UsageError(f"the sources have parquet files, so say where ids come from: {advice}.")
+
+    report, references = ConversionReport(), References(map_prefix, storage_options)
+    with ExitStack() as stack:
+        stack.callback(close_all)
+        migration = stack.enter_context(closing(Migration(manifests, store, references)))
+        found = _arrays(Sources(files, choices, references, migration), report)
+        items = stack.enter_context(closing(Backlog(_subset(found, wanted, select, report))))
         close_all()
+        report.total = len(items)
+        report.source_bytes = references.size + sum(file.size for file in files)
+        if dry_run:
+            return _plan(items, files, choices, report)
+        refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
+        if not items and not report.failed and not manifests:
+            log.warning("The sources hold no array to convert.")
+
+        attrs = _inherited(locations, tick_power) | {
+            "conversion": _settings(choices, tick_power, wanted, select)
+        }
+        stamps = {"the files that were named": fingerprint(files), **references.stamps}
+        job = Job(store, attrs, stamps, jobs, archive_bytes, ray=ray, progress=progress)
+        job.run(work, ((item.id, item) for item in items), report)
+        _rewrite(manifests, migration, store, report)
     return report
 
 
@@ -63,7 +109,96 @@ def _arrays(found: Iterable[Item | LeftOut], report: ConversionReport) -> Iterat
         if isinstance(item, Item):
             yield item
         elif item.is_failure:
-            log.warning("%s", item.reason)
-            report.failed.append(Failure(item.origin, item.reason))
+            _fail(report, item.origin, item.reason)
         else:
             report.left_out.append(Failure(item.origin, item.reason))
+
+
+def _fail(report: Report, id: str, cause: str) -> None:
+    log.warning("%s", cause)
+    report.failed.append(Failure(id, cause))
+
+
+def _subset(
+    items: Iterable[Item], wanted: dict[str, bool] | None, pattern: str | None, report: Report
+) -> Iterator[Item]:
+    for item in items:
+        if wanted is not None:
+            if item.id not in wanted:
+                continue
+            wanted[item.id] = True
+        if not pattern or fnmatch.fnmatchcase(item.id, pattern):
+            yield item
+    for id in (id for id, was_found in (wanted or {}).items() if not was_found):
+        _fail(report, id, f"the sources have no array with the id {id!r}.")
+
+
+def _settings(
+    choices: Choices, tick_power: int | None, wanted: Iterable[str] | None, select: str | None
+) -> dict[str, Any]:
+    digest = wanted and f"{sum(hash_id(ascii(id).encode()) for id in wanted) % 2**64:016x}"
+    given = asdict(choices) | {"tick_power": tick_power, "ids": digest, "select": select}
+    return {k: v for k, v in given.items() if v is not None and v is not False and v != ()}
+
+
+def _inherited(sources: Sequence[Location], tick_power: int | None) -> dict[str, Any]:
+    """The attributes on which all sources agree, if they are stores."""
+    attrs: list[dict[str, Any]] = [
+        read_settings(at).get("attrs", {}) if is_folder(at) else {} for at in sources
+    ]
+    shared = {
+        k: v for one in attrs[:1] for k, v in one.items() if all(a.get(k) == v for a in attrs)
+    }
+    return shared if tick_power is None else shared | {"tick_power": tick_power}
+
+
+def _rewrite(
+    manifests: Sequence[Location], migration: Migration, dest: Location, report: ConversionReport
+) -> None:
+    unread = {failure.id for failure in report.failed}
+    with open_store(
+        dest.path if dest.is_remote else dest.name, storage_options=dest.options
+    ) as store:
+        for manifest in (manifest for manifest in manifests if str(manifest) not in unread):
+            if written := migration.rewrite(manifest, store):
+                report.manifests.append(str(written))
+            else:
+                _fail(
+                    report, str(manifest), f"{manifest} was not written: some of its arrays failed."
+                )
+    report.need_featstore = migration.count_needing_featstore()
+
+
+def _parquet_advice(files: Sequence[SourceFile], choices: Choices) -> str | None:
+    tables = [file.location for file in files if file.kind == "parquet"]
+    if not tables or choices.id_column or choices.rows or all(f.kind != "npy" for f in files):
+        return None
+    columns = ", ".join(column_names(tables[0]))
+    return f"--id-column NAME: a row for each embedding, with the columns {columns}"
+
+
+def _plan(
+    items: Backlog, files: Sequence[SourceFile], choices: Choices, report: ConversionReport
+) -> ConversionReport:
+    from featstore.legacy.suggestions import suggest_options
+
+    for item in items:
+        try:
+            if item.shape is None:
+                layout = item.fetch(0, None).layout
+                item = item._replace(shape=layout.shape, dtype=layout.dtype)
+        except FeatstoreError as error:
+            _fail(report, item.id, str(error))
+            continue
+        report.values += math.prod(item.shape or ())
+        if len(report.planned) < _MAX_PLANNED:
+            described = {"id": item.id, "shape": item.shape, "dtype": str(item.dtype)}
+            report.planned.append(described | {"bytes": item.nbytes})
+    try:
+        refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
+    except DuplicateIdError as error:
+        report.failed.append(Failure("ids", str(error)))
+    if choices == Choices():
+        report.suggestions = suggest_options([f.location for f in files if f.kind == "hdf5"])
+    report.suggestions += filter(None, [_parquet_advice(files, choices)])
+    return report

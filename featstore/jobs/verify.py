@@ -11,7 +11,11 @@ from featstore.format.header import is_bare, resembles_header
 from featstore.jobs.findings import Finding, Findings
 from featstore.jobs.survey import Expected, survey
 from featstore.jobs.verify_legacy import verify_bare, verify_hdf5
-from featstore.legacy.signatures import is_hdf5
+from featstore.jobs.verify_manifest import verify_manifest
+from featstore.legacy.handles import close_all
+from featstore.legacy.hdf5_signature import is_hdf5
+from featstore.legacy.references import References
+from featstore.legacy.signatures import kind_of
 from featstore.storage.folders import is_folder, matches
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
@@ -24,15 +28,29 @@ from featstore.store.settings import read_settings
 Progress = Callable[[int], object]  # takes the number of bytes just checked
 
 
-def verify(paths: Sequence[Location], progress: Progress = int) -> Findings:
+def verify(
+    paths: Sequence[Location], progress: Progress = int, files: References | None = None
+) -> Findings:
     """Checks archives, stores and legacy files. What cannot be read at all counts as damage."""
     findings = Findings()
     for location in (match for path in paths for match in matches(path)):
         if is_folder(location):
             _verify_store(location, findings, progress)
+        elif _is_manifest(location):
+            try:
+                verify_manifest(location, findings, progress, files or References())
+            except FeatstoreError as error:
+                findings.damaged.append(Finding(str(location), None, None, str(error)))
         else:
             _verify_file(location, findings, progress)
+    close_all()
     return findings
+
+
+def _is_manifest(location: Location) -> bool:
+    with suppress(FeatstoreError), closing(open_source(location)) as source:
+        return kind_of(source) == "manifest"
+    return False
 
 
 def _verify_file(

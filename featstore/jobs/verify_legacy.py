@@ -13,7 +13,6 @@ from featstore.jobs.findings import Finding, Findings
 from featstore.legacy.arithmetic import verdict_on
 from featstore.legacy.bare import find_chunks
 from featstore.legacy.choices import Choices
-from featstore.legacy.handles import close_all
 from featstore.legacy.items import Item
 from featstore.storage.location import Location
 from featstore.storage.source import Source
@@ -41,18 +40,15 @@ def verify_hdf5(location: Location, findings: Findings) -> None:
     from featstore.legacy.hdf5_items import hdf5_items
 
     findings.files += 1
-    try:
-        for item in hdf5_items(location, "", Choices()):
-            if isinstance(item, Item):
-                try:
-                    _read_through(item)
-                    findings.intact += 1
-                except FeatstoreError as error:
-                    findings.damaged.append(Finding(str(location), None, item.id, str(error)))
-            elif item.is_failure:
-                findings.damaged.append(Finding(str(location), None, None, item.reason))
-    finally:
-        close_all()
+    for item in hdf5_items(location, "", Choices()):
+        if isinstance(item, Item):
+            try:
+                _read_through(item)
+                findings.intact += 1
+            except FeatstoreError as error:
+                findings.damaged.append(Finding(str(location), None, item.id, str(error)))
+        elif item.is_failure:
+            findings.damaged.append(Finding(str(location), None, None, item.reason))
     findings.notes.append(
         f"{location}: every dataset was read, but HDF5 keeps no checksums unless its writer asked "
         "for them, so changed values may have passed."

@@ -1,11 +1,13 @@
 """The files that a conversion keeps open between its items."""
 
-from typing import TYPE_CHECKING
+import io
+import zipfile
+from typing import IO, TYPE_CHECKING
 
 from featstore.errors import CorruptError
 from featstore.storage.handles import HandleCache, Loan
 from featstore.storage.location import Location
-from featstore.storage.source import Source, open_source
+from featstore.storage.source import Cursor, Source, open_source
 
 if TYPE_CHECKING:
     from featstore.legacy.hdf5 import Hdf5File
@@ -14,6 +16,26 @@ _CHUNK_CACHE_BYTES = 2**25  # Rows are read one by one from HDF5 chunks that hol
 
 _plain = HandleCache(max_open=16, reopen_every=None)
 _hdf5 = HandleCache(max_open=2, reopen_every=None)
+_zips = HandleCache(max_open=2, reopen_every=None)
+
+
+class ZipArchive:
+    """A deflated member can only be read forward, so the latest one stays open."""
+
+    def __init__(self, location: Location) -> None:
+        source = open_source(location)
+        self.is_current, self.close = source.is_current, source.close
+        self.file = zipfile.ZipFile(io.BufferedReader(Cursor(source), 2**16))
+        self._member: IO[bytes] = io.BytesIO()
+        self._name: str | None = None
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        if name != self._name or offset < self._member.tell():
+            self._name, self._member = name, self.file.open(name)
+        # Reading on, rather than seeking, keeps zipfile's checksum in play.
+        while (gap := offset - self._member.tell()) and self._member.read(min(gap, 2**22)):
+            pass
+        return self._member.read(size)
 
 
 def read_exactly(place: str, location: Location, offset: int, size: int) -> bytes:
@@ -37,6 +59,10 @@ def borrow_hdf5(location: Location) -> "Loan[Hdf5File]":
     return _hdf5._borrow(location, lambda at: Hdf5File(open_source(at), _CHUNK_CACHE_BYTES))
 
 
+def borrow_zip(location: Location) -> Loan[ZipArchive]:
+    return _zips._borrow(location, ZipArchive)
+
+
 def close_all() -> None:
-    _plain.close()
-    _hdf5.close()
+    for cache in (_plain, _hdf5, _zips):
+        cache.close()

@@ -15,7 +15,14 @@ from featstore.format.layout import Array
 from featstore.legacy.choices import Choices
 from featstore.legacy.handles import borrow_hdf5
 from featstore.legacy.hdf5 import Hdf5File, hdf5_call
-from featstore.legacy.hdf5_walk import Node, find_dataset, read_attrs, walk_datasets
+from featstore.legacy.hdf5_walk import (
+    FILE_ATTRS,
+    GROUP_ATTRS,
+    Node,
+    find_dataset,
+    read_attrs,
+    walk_datasets,
+)
 from featstore.legacy.items import Item, LeftOut, slice_of_array
 from featstore.legacy.parts import Dense, part_item, row_ranges
 from featstore.storage.location import Location
@@ -29,12 +36,15 @@ def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[Item
         lister = _Lister(file, choices)
         for node in walk_datasets(file):
             if isinstance(node, LeftOut):
-                yield node
+                if node.reason != {"stem": FILE_ATTRS, "group": GROUP_ATTRS}.get(
+                    choices.id_from or ""
+                ):
+                    yield node
             elif choices.takes(node.path) and not lister.is_table(node):
                 yield from lister.items(node, choices.id_of(stem, node.path, "path"))
 
 
-def dataset_item(id: str, location: Location, path: str, choices: Choices) -> Item | LeftOut:
+def dataset_item(id: str, location: Location, path: str, choices: Choices) -> Item:
     """One dataset whole, as an `.scp` file names it."""
     with borrow_hdf5(location) as file:
         node = find_dataset(file, path)

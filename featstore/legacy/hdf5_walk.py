@@ -11,6 +11,9 @@ from featstore.errors import CorruptError, quoted
 from featstore.legacy.hdf5 import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, is_lilcom
 from featstore.legacy.items import LeftOut
 
+FILE_ATTRS = "the file's own attributes, which --id-from stem keeps"
+GROUP_ATTRS = "a group's attributes, which --id-from group keeps"
+
 
 class Node(NamedTuple):
     path: str  # with no leading slash
@@ -30,6 +33,9 @@ def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
     with hdf5_call(str(file.source.location)):
         root = file.open(b"/")
         pending = [("", root, iter(_names(root)))]
+        has_attrs = h5py.h5a.get_num_attrs(root)
+    if has_attrs:
+        yield LeftOut(str(file.source.location), FILE_ATTRS)
     while pending:
         prefix, group, names = pending[-1]
         if (name := next(names, None)) is None:
@@ -50,6 +56,10 @@ def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
                         found = LeftOut(place, "a link to a group that holds it")
                     else:
                         pending.append((path + "/", handle, iter(_names(handle))))
+                        if h5py.h5a.get_num_attrs(handle):
+                            found = LeftOut(
+                                f"{file.source.location}: group {quoted(path)}", GROUP_ATTRS
+                            )
         except CorruptError as error:
             found = LeftOut(place, str(error), is_failure=True)
         if found:

@@ -22,6 +22,7 @@ class Item(NamedTuple):
     dtype: np.dtype[Any] | None = None
     attrs: Mapping[str, Any] | None = None
     time_axis: int | None = None  # None for the one that `fetch` has
+    chunk_frames: int | None = None  # for lilcom, if it is encoded anew
 
     @property
     def nbytes(self) -> int | None:

@@ -1,5 +1,6 @@
 """Arrays that are a dense dataset, one of its rows, or a range of its rows, read piece by piece."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from featstore.legacy.choices import Choices
 from featstore.legacy.items import Item, plain_layout
 
 Box = tuple[slice, ...]
+_READ_BYTES = 2**20
 
 
 class Dense(NamedTuple):
@@ -63,6 +65,29 @@ class Part:
         return Slice(self.dense.place, layout, start, stop, values=frames)
 
 
+def read_raw(
+    read: Callable[[int, int], bytes],
+    offset: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    box: Box,
+) -> Array:
+    """A box of C-ordered values that start at `offset`, with little more than it in memory."""
+    if not shape:
+        return np.frombuffer(read(offset, dtype.itemsize), dtype).reshape(())
+    values = np.empty([part.stop - part.start for part in box], dtype)
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    step = max(_READ_BYTES // max(row_bytes, 1), 1)
+    for at in range(0, len(values) if values.size else 0, step):
+        start, count = offset + (box[0].start + at) * row_bytes, min(step, len(values) - at)
+        if row_bytes > _READ_BYTES:
+            values[at] = read_raw(read, start, shape[1:], dtype, box[1:])
+        else:
+            rows = np.frombuffer(read(start, count * row_bytes), dtype).reshape(-1, *shape[1:])
+            values[at : at + count] = rows[(slice(None), *box[1:])]
+    return values
+
+
 def part_item(
     id: str,
     dense: Dense,
@@ -78,6 +103,7 @@ def part_item(
 def whole_or_rows(
     id: str, dense: Dense, choices: Choices, attrs: Mapping[str, Any] | None = None
 ) -> Iterator[Item]:
+    dense = dense.transposed() if choices.transpose else dense
     if choices.rows and dense.shape:
         return (part_item(f"{id}/{n}", dense, choices, n, attrs) for n in range(dense.shape[0]))
     return iter([part_item(id, dense, choices, None, attrs)])

@@ -1,13 +1,48 @@
-"""Tells legacy formats by their content, without importing their libraries."""
+"""Tells what a source file is by its content, whatever its name."""
 
+import re
+from contextlib import suppress
+
+from featstore.errors import CorruptError
+from featstore.format import header
+from featstore.legacy.hdf5_signature import is_hdf5
+from featstore.legacy.text import encoding_of, open_bytes
 from featstore.storage.source import Source
 
-_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_MAGICS = {
+    header.BARE_MAGIC: "lilcom",
+    b"\x93NUMPY": "npy",
+    b"PK\3\4": "npz",
+    b"PK\5\6": "npz",
+    b"PAR1": "parquet",
+    b"\0B": "kaldi object",
+}
+_PATTERNS = {
+    "manifest": r'\{\s*"|\[\s*[{\]]|(?:(?:#.*|---)\n\s*)*-\s+[{\w"\'].*:',
+    # A binary object, a text matrix or vector, or a line of integers.
+    "ark": r"[^\s\0]+(?: \0B|[ \t]+\[|[ \t]+[-\d][-\d \t]*$)",
+    "scp": r"[^\s\0]+[ \t\xa0]+[^\s\0][^\0]*\Z",
+}
+_EMPTY_KINDS = {".scp": "scp", ".ark": "ark", ".jsonl": "manifest"}
+_SAMPLE = 4096
 
 
-def is_hdf5(source: Source) -> bool:
-    """The signature is at 0, or after a user block of 512 bytes times a power of two."""
-    if source.start.startswith(_HDF5_MAGIC):
-        return True
-    offsets = (512 << shift for shift in range(12))
-    return any(source.read(at, 8) == _HDF5_MAGIC for at in offsets if at < source.size)
+def kind_of(source: Source) -> str:
+    """One of the values of `_MAGICS`, the keys of `_PATTERNS`, "archive", "hdf5" or "other"."""
+    if header.resembles_header(source.start):
+        return "archive"
+    for magic, kind in _MAGICS.items():
+        if source.start.startswith(magic):
+            return kind
+    if is_hdf5(source):
+        return "hdf5"
+    sample = b"\0"
+    with suppress(CorruptError), open_bytes(source) as stream:
+        sample = stream.read1(_SAMPLE)
+    text = re.sub("\r\n?", "\n", sample.decode(encoding_of(sample), "replace")).lstrip()
+    # Where the content says nothing, or could be either, the name decides.
+    suffix = "." + source.location.basename.removesuffix(".gz").rpartition(".")[2].lower()
+    if "\0" not in text and (suffix == ".scp" or not text):
+        return _EMPTY_KINDS.get(suffix, "other")
+    kinds = (k for k, pattern in _PATTERNS.items() if re.match(pattern, text, re.MULTILINE))
+    return next(kinds, "ark" if suffix == ".ark" and "\0" not in text else "other")

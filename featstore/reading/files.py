@@ -10,7 +10,7 @@ from featstore.errors import CorruptError, UsageError, WrongKindError, placed
 from featstore.format import header
 from featstore.format.keys import parse_key
 from featstore.legacy.bare import fetch_bare
-from featstore.legacy.signatures import is_hdf5
+from featstore.legacy.hdf5_signature import is_hdf5
 from featstore.reading.requests import Requests
 from featstore.storage.location import Location
 from featstore.storage.source import Plan, Source, open_source

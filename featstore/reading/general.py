@@ -5,12 +5,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from featstore.archive.fetch import Seal
 from featstore.codecs.decoding import Slice, decode_slices
 from featstore.errors import CorruptError, StorageError
 from featstore.format.layout import Array
 from featstore.reading.files import OpenFile
 from featstore.reading.requests import Requests
-from featstore.storage.handles import HandleCache
+from featstore.storage.handles import HandleCache, default_cache
+from featstore.storage.location import Location
 from featstore.storage.source import Plan, run_plan
 
 T = TypeVar("T")
@@ -55,3 +57,11 @@ class GeneralPart:
         decode_slices(self.slices, [rows[i, :length] for i, length in enumerate(self.lengths)])
         for row, length in zip(rows, self.lengths, strict=True):
             row[length:] = pad_value
+
+
+def fetch_slice(
+    location: Location, key: str, seal: Seal | None, start: int | None, stop: int | None
+) -> Slice:
+    """One array's checked chunks, for copying."""
+    request = Requests([location], [key], [start], [stop], None, seal and [seal])
+    return run_plans(request, default_cache(), OpenFile.fetch)[0]

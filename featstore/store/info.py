@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from featstore.archive.fetch import fetch_descriptor
-from featstore.format.layout import Codec, Layout
+from featstore.format.descriptor import Descriptor
+from featstore.format.layout import Codec
 from featstore.reading.files import OpenFile
 from featstore.reading.requests import Requests
 from featstore.storage.source import Plan
@@ -26,23 +27,24 @@ class ArrayInfo:
     chunk_frames: int
 
     @classmethod
-    def of(cls, id: str, layout: Layout, path: str, key: str, attrs: dict[str, Any]) -> "ArrayInfo":
+    def of(cls, path: str, record: Descriptor) -> "ArrayInfo":
+        layout = record.locator.layout
         return cls(
-            id,
+            record.id,
             layout.shape,
             layout.dtype,
             layout.codec.name.lower(),
             path,
-            key,
-            attrs,
+            record.key,
+            record.attrs,
             layout.time_axis,
             layout.tick_power if layout.codec == Codec.LILCOM else None,
             layout.chunk_frames,
         )
 
 
-def fetch_info(file: OpenFile, requests: Requests, position: int) -> Plan[ArrayInfo]:
+def describe(file: OpenFile, requests: Requests, position: int) -> Plan[tuple[str, Descriptor]]:
     key, seal = requests.keys[position], requests.seals[position] if requests.seals else None
     place, source = requests.place(position), file.source
     found = yield from fetch_descriptor(place, source.size, file.bounds(key), seal)
-    return ArrayInfo.of(found.id, found.locator.layout, str(source.location), key, found.attrs)
+    return str(requests.locations[position]), found

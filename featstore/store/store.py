@@ -18,6 +18,7 @@ from featstore.errors import (
     UnknownIdError,
     quoted,
 )
+from featstore.format.descriptor import Descriptor
 from featstore.format.layout import Array
 from featstore.loading.batch import Batch, Loading, Order, Sampler
 from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
@@ -30,7 +31,7 @@ from featstore.storage.location import Options, PathLike
 from featstore.store.catalog import Catalog
 from featstore.store.ids import Ids
 from featstore.store.index import Found, StoreIndex
-from featstore.store.info import ArrayInfo, fetch_info
+from featstore.store.info import ArrayInfo, describe
 from featstore.store.members import find_scope
 from featstore.store.selection import Selection
 from featstore.store.settings import read_settings
@@ -128,7 +129,7 @@ class Store(Mapping[str, Array]):
         )
 
     def info(self, id: str) -> ArrayInfo:
-        return self._infos([id])[0]
+        return ArrayInfo.of(*self._records([id])[0])
 
     def select(self, ids: Iterable[str] | str) -> "Store":
         """A view of the given ids, in their order, or of those that match a glob pattern."""
@@ -219,8 +220,9 @@ class Store(Mapping[str, Array]):
         finally:
             self._handles.end_batch()
 
-    def _infos(self, ids: Sequence[str]) -> list[ArrayInfo]:
-        read = partial(run_plans, handles=self._handles, planner=fetch_info)
+    def _records(self, ids: Sequence[str]) -> list[tuple[str, Descriptor]]:
+        """Each array's archive and descriptor."""
+        read = partial(run_plans, handles=self._handles, planner=describe)
         return self._use(ids, (None, None), read)
 
     def _use(self, ids: Sequence[str], ends: tuple[Any, Any], read: Callable[[Requests], T]) -> T:

@@ -3,7 +3,7 @@ import sys
 
 import click
 
-NAMES = ["speed", "memory", "stores"]
+NAMES = ["speed", "memory", "stores", "recipes", "migration", "conversion"]
 
 
 class Benchmarks(click.Group):

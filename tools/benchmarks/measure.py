@@ -5,12 +5,16 @@ import os
 import platform
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from featstore.codecs import kernel
 
@@ -108,3 +112,23 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def reset_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
+
+
+def run_command(*arguments: object) -> tuple[float, float]:
+    """Runs featstore. Gives the seconds, and the peak of its processes' summed memory (PSS)."""
+    start, peak = time.perf_counter(), 0.0
+    command = [sys.executable, "-m", "featstore", *map(str, arguments)]
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        peak = max(peak, family_megabytes(process))
+        time.sleep(0.02)
+    assert process.returncode == 0
+    return time.perf_counter() - start, peak
+
+
+def family_megabytes(process: psutil.Process) -> float:
+    total = 0
+    with suppress(psutil.Error):
+        for member in (process, *process.children()):
+            total += member.memory_full_info().pss
+    return total / 1e6

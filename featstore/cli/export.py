@@ -1,0 +1,37 @@
+from dataclasses import asdict
+
+import click
+
+from featstore.cli import options, printing
+from featstore.jobs.export import TARGETS, export
+from featstore.storage.location import Location, Options
+from featstore.store.store import open as open_store
+
+
+@click.command("export")
+@click.argument("store")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="DEST",
+    help="A file for hdf5, a folder for npy, and either for ark.",
+)
+@click.option("--to", required=True, type=click.Choice(list(TARGETS)), help="The format.")
+@options.storage_options
+@options.as_json
+def command(store: str, output: str, to: str, storage_options: Options, as_json: bool) -> None:
+    """Write a store's arrays in another format.
+
+    An id that the format cannot hold is percent-encoded, and listed in a renamed.jsonl file.
+    """
+    source = open_store(store, storage_options=storage_options)
+    with printing.progress_bar(" arrays", len(source)) as bar:
+        report = export(source, Location(output), to, bar.update)
+    if as_json:
+        printing.print_json(asdict(report))
+    else:
+        click.echo(printing.plain(f"Wrote {report.written:,} arrays to {report.path}."))
+        renamed = [f"{id!r} as {name}" for id, name in report.renamed.items()]
+        printing.print_some(printing.plain(f"Renamed (listed in {report.renamed_list})"), renamed)
+    printing.end_job(report, as_json)

@@ -1,0 +1,92 @@
+"""Reads the arrays of each of Lhotse's storage types, without Lhotse."""
+
+import os
+import sqlite3
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.errors import UnknownIdError, WrongKindError, quoted
+from featstore.legacy.choices import Choices
+from featstore.legacy.items import Fetch, Item, LeftOut
+from featstore.legacy.manifests import Stored
+from featstore.legacy.npy import fetch_llc, read_npy
+from featstore.legacy.parts import Part
+from featstore.legacy.references import References, missing
+from featstore.legacy.scp import ScpLine, read_scp
+from featstore.legacy.scp_items import line_items
+from featstore.reading.general import fetch_slice
+from featstore.storage.folders import exists
+from featstore.storage.location import Location
+
+KEYED_TYPES = ("lilcom_chunky", "featstore", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5")
+FILE_TYPES = ("lilcom_files", "lilcom_url", "numpy_files")
+KNOWN_TYPES = (*KEYED_TYPES, *FILE_TYPES, "kaldiio")
+
+
+class LhotseArrays:
+    def __init__(self, files: References) -> None:
+        self.files = files
+        self.database = sqlite3.connect("")  # a temporary file, which keeps memory flat
+        self.database.execute("PRAGMA journal_mode = OFF")
+        self.database.execute("CREATE TABLE scp (file, id, place, text, PRIMARY KEY (file, id))")
+        self._loaded: set[str] = set()
+
+    def fetcher(self, stored: Stored) -> Fetch:
+        kind, path, key = (str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key"))
+        if kind in KEYED_TYPES:
+            return partial(fetch_slice, self.files.archive(path), key, None)
+        if kind == "kaldiio":
+            line = self._scp_line(path, key) if path.endswith(".scp") else ScpLine(path, key, path)
+            item = next(line_items(line, Choices(), self.files))
+            if isinstance(item, Item):
+                return partial(_as_float32, item.fetch)
+        elif kind in FILE_TYPES:
+            location = self.files.locate(f"{path.rstrip('/')}/{key.lstrip('/')}" if path else key)
+            try:
+                self.files.size += 0 if location.is_remote else os.stat(location.path).st_size
+            except OSError:
+                folder = self.files.locate(path or ".")
+                raise missing(location if exists(folder) else folder) from None
+            return partial(_fetch_npy if kind == "numpy_files" else fetch_llc, location)
+        raise WrongKindError(f"featstore cannot read {quoted(key)} of storage type {quoted(kind)}.")
+
+    def close(self) -> None:
+        self.database.close()
+
+    def _scp_line(self, path: str, id: str) -> ScpLine:
+        location = self.files.archive(path)
+        if path not in self._loaded:
+            rows = (
+                map(_blob, (path, line.id, line.place, line.text)) for line in read_scp(location)
+            )
+            self.database.executemany("REPLACE INTO scp VALUES (?, ?, ?, ?)", map(tuple, rows))
+            self._loaded.add(path)
+        query = "SELECT place, text FROM scp WHERE file = ? AND id = ?"
+        row = self.database.execute(query, (_blob(path), _blob(id))).fetchone()
+        if row is None:
+            raise UnknownIdError(f"{location}: it does not list {quoted(id)}.")
+        return ScpLine(
+            row[0].decode(errors="surrogatepass"), id, row[1].decode(errors="surrogatepass")
+        )
+
+
+def _blob(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _fetch_npy(location: Location, start: int | None, stop: int | None) -> Slice:
+    dense = read_npy(location)
+    if isinstance(dense, LeftOut):
+        raise WrongKindError(f"{location}: it holds {dense.reason}.")
+    return Part(dense, None, 0)(start, stop)
+
+
+def _as_float32(fetch: Fetch, start: int | None, stop: int | None) -> Slice:
+    """Lhotse reads every Kaldi matrix as floats."""
+    piece = fetch(start, stop)
+    values: Any = piece.values
+    layout = piece.layout._replace(dtype=np.dtype(np.float32))
+    return piece._replace(layout=layout, values=values.astype(np.float32))

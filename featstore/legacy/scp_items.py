@@ -1,0 +1,66 @@
+"""The arrays that an `.scp` file lists: in arks, in HDF5 files, or each in a file of its own."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, placed
+from featstore.legacy import kaldi
+from featstore.legacy.choices import Choices
+from featstore.legacy.handles import borrow_plain
+from featstore.legacy.hdf5_signature import is_hdf5
+from featstore.legacy.items import Item, LeftOut
+from featstore.legacy.npy import fetch_llc, read_npy
+from featstore.legacy.parts import Dense, whole_or_rows
+from featstore.legacy.references import References, missing
+from featstore.legacy.scp import ScpLine, read_scp
+from featstore.legacy.signatures import kind_of
+from featstore.storage.folders import exists
+from featstore.storage.location import Location
+
+
+def scp_items(location: Location, choices: Choices, files: References) -> Iterator[Item | LeftOut]:
+    for line in read_scp(location):
+        try:
+            yield from line_items(line, choices, files)
+        except FeatstoreError as error:
+            cause = error if str(error).startswith(line.place) else placed(error, line.place)
+            yield LeftOut(line.id, str(cause), is_failure=True)
+
+
+def line_items(line: ScpLine, choices: Choices, files: References) -> Iterator[Item | LeftOut]:
+    target, ranges = kaldi.split_ranges(line.target())
+    location, inner = _find(target, files)
+    with borrow_plain(location) as source:
+        kind = kind_of(source) if inner is None else "hdf5" if is_hdf5(source) else "ark"
+    found: Dense | LeftOut
+    if kind == "hdf5" and inner is not None and not ranges:
+        from featstore.legacy.hdf5_items import dataset_item
+
+        yield dataset_item(line.id, location, inner, choices)._replace(origin=line.place)
+        return
+    if kind == "lilcom" and inner is None and not ranges:
+        yield Item(line.id, line.place, partial(fetch_llc, location), time_axis=choices.time_axis)
+        return
+    if kind == "npy" and inner is None:
+        found = read_npy(location)
+    elif kind != "hdf5" and (inner is None or inner.isdigit()):
+        found = kaldi.read_object(f"{line.place}: {location}", location, int(inner or 0))
+    else:
+        raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
+    if isinstance(found, LeftOut):
+        yield found
+    else:
+        yield from whole_or_rows(line.id, kaldi.restrict(found, ranges), choices)
+
+
+def _find(target: str, files: References) -> tuple[Location, str | None]:
+    """A path may hold colons itself, so each is tried until a file is there."""
+    start = target.find("/", target.index("://") + 3) if "://" in target else 0
+    colons = [at for at in range(max(start, 1), len(target) - 1) if target[at] == ":"]
+    for at in colons:
+        with suppress(MissingFileError, WrongKindError):
+            return files.archive(target[:at]), target[at + 1 :]
+    if not exists(location := files.locate(target)):
+        raise missing(files.locate(target[: colons[-1]]) if colons else location)
+    return location, None

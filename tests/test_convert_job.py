@@ -1,0 +1,155 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import featstore
+from featstore.jobs import conversion
+from featstore.legacy import parts
+from samples import (
+    assert_same,
+    damage,
+    fbank,
+    on_grid,
+    run_cli,
+    run_python,
+    write_hdf5,
+    write_store,
+)
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def arrays():
+    arrays = {f"u{n:03d}": fbank(20, seed=n) for n in range(600)}
+    write_hdf5("a.h5", arrays)
+    return arrays
+
+
+def assert_holds(dest, arrays):
+    store = featstore.open(dest)
+    assert sorted(store) == sorted(arrays)
+    for id, array in arrays.items():
+        assert_same(store[id], array)
+
+
+def test_several_jobs_fill_archives_of_a_bounded_size(arrays, tmp_path):
+    seen = []
+    report = featstore.convert(
+        "a.h5", "store", 2, archive_bytes=200_000, progress=lambda r: seen.append(r.written)
+    )
+    assert (report.written, report.total, seen[-1]) == (600, 600, 600)
+    sizes = [path.stat().st_size for path in (tmp_path / "store").glob("*.lca")]
+    assert len(sizes) > 10 and max(sizes) <= 200_000
+    assert_holds("store", arrays)
+
+
+def test_a_rerun_after_kill_9_does_only_what_is_missing(arrays):
+    code = """
+import os, featstore
+featstore.convert("a.h5", "store", progress=lambda r: r.written and os.kill(os.getpid(), 9))
+"""
+    assert run_python(code).returncode == -signal.SIGKILL
+    report = featstore.convert("a.h5", "store", 2)
+    assert 0 < report.skipped < 600 == report.skipped + report.written
+    assert_holds("store", arrays)
+    assert run_cli("verify", "store").stdout.endswith("600 arrays intact, no damage found.\n")
+    assert featstore.convert("a.h5", "store").written == 0
+
+
+def test_an_item_that_crashes_its_worker_costs_only_itself(arrays, monkeypatch):
+    convert = conversion.Conversion._convert
+
+    def crashing(self, item, *rest):
+        return (
+            os.kill(os.getpid(), signal.SIGKILL)
+            if item.id == "u100"
+            else convert(self, item, *rest)
+        )
+
+    monkeypatch.setattr(conversion.Conversion, "_convert", crashing)
+    report = featstore.convert("a.h5", "store")
+    assert ([failure.id for failure in report.failed], report.written) == (["u100"], 599)
+    del arrays["u100"]
+    assert_holds("store", arrays)
+
+
+def test_a_rerun_with_other_settings_or_sources_is_refused(arrays):
+    featstore.convert("a.h5", "store", select="u00*")
+    for options in ({"select": "u00*", "tick_power": 0}, {}):
+        with pytest.raises(featstore.UsageError, match="other settings"):
+            featstore.convert("a.h5", "store", **options)
+    write_hdf5("a.h5", {"u000": [1]})
+    with pytest.raises(featstore.UsageError, match="sources have changed"):
+        featstore.convert("a.h5", "store", select="u00*")
+    write_store("theirs")
+    with pytest.raises(featstore.UsageError, match="no such job wrote"):
+        featstore.convert("a.h5", "theirs")
+    with pytest.raises(featstore.UsageError, match="inside the source"):
+        featstore.convert("theirs", "theirs/new")
+
+
+@pytest.mark.parametrize("tick_power", [None, -3])
+@pytest.mark.parametrize("time_axis", [0, 1])
+@pytest.mark.parametrize("kind", ["hdf5", "npy", "fortran", "npz", "store"])
+def test_large_arrays_stream_in_pieces(monkeypatch, kind, time_axis, tick_power):
+    values = np.moveaxis(on_grid(fbank(3000, 8)), 0, time_axis).copy()
+    if kind == "store":
+        with featstore.Writer("x") as writer:
+            writer.write("x", values, time_axis=time_axis)
+    elif kind == "hdf5":
+        write_hdf5("x.h5", {"x": values}, compression="gzip")
+    elif kind == "npz":
+        np.savez_compressed("x.npz", x=values)
+    else:
+        np.save("x.npy", values if kind == "npy" else np.asfortranarray(values))
+    monkeypatch.setattr(conversion, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(parts, "_READ_BYTES", 3000)
+    sizes, decode = [], conversion.decode_slice
+    monkeypatch.setattr(
+        conversion, "decode_slice", lambda s: sizes.append(s.stop - s.start) or decode(s)
+    )
+    options = {} if kind == "store" else {"time_axis": time_axis}
+    report = featstore.convert(os.listdir()[0], "store", 0, tick_power=tick_power, **options)
+    assert not report.failed and max(sizes) <= 625
+    assert_holds("store", {"x": on_grid(values, tick_power or -5)})
+    assert featstore.open("store").info("x").time_axis == time_axis
+
+
+def test_stores_merge_and_keep_their_attributes():
+    for name in "ab":
+        items = [(f"{name}{n}", n) for n in (5, 600)]
+        featstore.extract(items, fbank, name, attrs={"bins": 80, "name": name})
+    with featstore.Writer("c") as writer:
+        writer.write("codes", np.ones((2, 9), "u1"), time_axis=1, attrs={"k": 1})
+    featstore.convert(["a", "b"], "merged")
+    assert_holds("merged", {**featstore.open("a"), **featstore.open("b")})
+    attrs = featstore.open("merged").attrs
+    assert attrs["bins"] == 80 and "name" not in attrs
+    featstore.convert(["merged", "c.lca"], "coarse", tick_power=-2, ids=["a600", "codes"])
+    assert_holds(
+        "coarse", {"a600": on_grid(on_grid(fbank(600)), -2), "codes": np.ones((2, 9), "u1")}
+    )
+    info = featstore.open("coarse").info("codes")
+    assert (info.time_axis, info.attrs) == (1, {"k": 1})
+
+
+def test_a_damaged_array_or_an_unknown_id_is_a_failed_item():
+    arrays = write_store("old")
+    damage(featstore.open("old"), "p1-1")
+    report = featstore.convert("old", "new", ids=[*arrays, "nothing"])
+    assert [failure.id for failure in report.failed] == ["nothing", "p1-1"]
+    del arrays["p1-1"]
+    assert_holds("new", arrays)
+
+
+def test_a_coarse_step_warns_in_the_caller(rng):
+    np.save("e.npy", rng.normal(size=(9, 256)) / 16)
+    with pytest.warns(featstore.PrecisionWarning, match="tick_power=") as caught:
+        featstore.convert("e.npy", "store", rows=True, tick_power=-5)
+    assert len(caught) == 1

@@ -1,0 +1,120 @@
+import json
+import os
+from pathlib import Path
+
+import h5py
+import kaldi_native_io
+import numpy as np
+import pytest
+
+import featstore
+from featstore.jobs import pieces
+from samples import assert_same, damage, fbank, on_grid, run_cli, write_archive
+
+ODD_IDS = [
+    "plain",
+    "spk/utt",
+    "../x",
+    "/abs",
+    "a",
+    "a/b",
+    "a%2Fb",
+    "a b",
+    "a%20b",
+    ".",
+    "..",
+    "x/",
+    "x//y",
+    ".hidden",
+    "é",
+    "new\nline",
+    "nul\0",
+    "b",
+    "b.npy/c",
+    "L" * 300,
+    "L" * 301,
+    "renamed.jsonl/z",
+    "a|",
+]
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pieces, "_PIECE_BYTES", 50_000)
+
+
+def export(to, dest, status=0):
+    result = run_cli("export", "a.lca", "-o", dest, "--to", to, "--json")
+    assert result.exit_code == status, result.stderr
+    return json.loads(result.stdout)
+
+
+def read_back(to, dest, name):
+    if to == "npy":
+        return np.load(f"{dest}/{name}.npy")
+    if to == "hdf5":
+        with h5py.File(dest) as file:
+            return np.asarray(file[name][()])
+    with kaldi_native_io.SequentialFloatMatrixReader(f"scp:{dest}/feats.scp") as reader:
+        return {key: np.array(values) for key, values in reader}[name]
+
+
+@pytest.mark.parametrize("to", ["hdf5", "npy", "ark"])
+def test_no_id_escapes_collides_or_changes_silently(to):
+    arrays = {id: on_grid(fbank(3, 4, n)) for n, id in enumerate(ODD_IDS)}
+    write_archive("a", arrays)
+    report = export(to, "out/deep/x")
+    assert (sorted(os.listdir()), os.listdir("out")) == (["a.lca", "out"], ["deep"])
+    renamed = {
+        e["id"]: e["name"]
+        for e in map(json.loads, Path(report["renamed_list"]).read_text().splitlines())
+    }
+    assert renamed == report["renamed"] and not {"plain", "spk/utt", "é"} & set(renamed)
+    for id, array in arrays.items():
+        assert_same(read_back(to, "out/deep/x", renamed.get(id, id)), array)
+
+
+@pytest.mark.parametrize("to", ["hdf5", "npy"])
+def test_every_kind_of_array_comes_back(to):
+    arrays = {"long": on_grid(fbank(1700)), "0-d": np.array(True), "none": np.empty((0, 2), "c8")}
+    write_archive("a", arrays)
+    arrays["codes"] = np.arange(90_000).reshape(3, -1)
+    with featstore.Writer("a", "a") as writer:
+        writer.write(
+            "codes", arrays["codes"], time_axis=1, attrs={"n": 1, "s": "é", "d": {"a": [1]}}
+        )
+    export(to, "out")
+    for id, array in arrays.items():
+        assert_same(read_back(to, "out", id), array)
+    if to == "hdf5":
+        with h5py.File("out") as file:
+            assert dict(file["codes"].attrs) == {"n": 1, "s": "é", "d": '{"a": [1]}'}
+
+
+def test_kaldi_gets_each_type_that_it_has_and_the_rest_fail():
+    good = {
+        "FloatMatrix": on_grid(fbank(1700)),
+        "DoubleMatrix": np.full((2, 2), 0.1),
+        "FloatVector": np.ones(3, "f4"),
+        "Int32Vector": np.arange(5, dtype="i4"),
+    }
+    bad = {"rank": np.ones((2, 2, 2)), "codes": np.ones((2, 2), int), "large": np.array([2**40])}
+    write_archive("a", bad | good, codec="lossless")
+    assert [failure["id"] for failure in export("ark", "my feats.ark", 1)["failed"]] == list(bad)
+    for kind, array in good.items():
+        with getattr(kaldi_native_io, f"RandomAccess{kind}Reader")("scp:my feats.scp") as reader:
+            assert np.array_equal(reader[kind], array)
+    assert not featstore.convert("my feats.ark", "back").failed
+    assert list(featstore.open("back")) == list(good)
+
+
+@pytest.mark.parametrize("to", ["hdf5", "npy", "ark"])
+def test_damage_costs_only_itself_and_nothing_is_replaced(to):
+    write_archive("a", {"bad": fbank(9), "good": fbank(9)})
+    damage(featstore.open("a"), "bad")
+    assert export(to, "out", 1)["written"] == 1
+    with pytest.raises((KeyError, FileNotFoundError)):
+        read_back(to, "out", "bad")
+    assert "replaces nothing" in run_cli("export", "a.lca", "-o", "out", "--to", to).stderr
+    assert_same(read_back(to, "out", "good"), on_grid(fbank(9)))
