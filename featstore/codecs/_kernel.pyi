@@ -14,6 +14,9 @@ def use_checksum(address: int, /) -> None:
 def encode(values: Array, tick_power: int, /) -> bytes | None:
     """One chunk of C-contiguous float32 values, or None if lilcom cannot keep one of them."""
 
+def header(chunk: bytes, /) -> tuple[tuple[int, ...], int, tuple[int, ...]] | None:
+    """A chunk's shape, tick_power and coefficients, or None if it is malformed or too large."""
+
 def decode(tasks: Sequence[tuple[bytes, int, int, bool, Array]], /) -> list[int]:
     """Runs (chunk, first frame, last frame, fused, out) tasks, and gives each one's outcome."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from featstore.codecs import kernel
 from featstore.errors import CorruptError
 from featstore.format import limits
 from featstore.format.header import BARE_MAGIC
@@ -24,6 +25,12 @@ class ChunkHeader(NamedTuple):
 
 
 def read_header(chunk: bytes) -> ChunkHeader:
+    fields = kernel.native.header(chunk) if kernel.available else None
+    return ChunkHeader(*fields) if fields else parse_header(chunk)
+
+
+def parse_header(chunk: bytes) -> ChunkHeader:
+    """As the kernel does, but with errors that say what is wrong."""
     integers = _integers(chunk[2:MAX_HEADER_BYTES])
     rank, tick_power = next(integers, 0), next(integers, 0)
     if not chunk.startswith(BARE_MAGIC) or not 1 <= rank <= limits.MAX_LILCOM_RANK:

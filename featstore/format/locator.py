@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from featstore.errors import CorruptError, VersionError
@@ -59,43 +60,47 @@ def pack_locator(
 
 def parse_locator(offset: int, before: bytes) -> Locator:
     """The locator at the end of `before`, the bytes that lead up to `offset`."""
-    missing = CorruptError(f"no intact descriptor ends at byte {offset:,}.")
     tail_start = len(before) - _TAIL.size
     if tail_start < 0:
-        raise missing
-    fields = _TAIL.unpack_from(before, tail_start)
-    id_hash, descriptor_size, chunk_frames, codec, dtype = fields[:5]
-    tick_power, arithmetic, time_axis, shape_size, checksum = fields[5:]
-    if shape_size > min(MAX_SHAPE_BYTES, tail_start) or chunk_frames == 0:
-        raise missing
-    shape = _parse_shape(before[tail_start - shape_size : tail_start])
-    if shape is None or time_axis >= max(len(shape), 1):
-        raise missing
-    layout = Layout(shape, DTYPES[0], time_axis, chunk_frames, Codec.LOSSLESS)
-    count = layout.chunk_count
+        raise _missing(offset)
+    id_hash, descriptor_size, *coding, shape_size, checksum = _TAIL.unpack_from(before, tail_start)
+    if shape_size > min(MAX_SHAPE_BYTES, tail_start):
+        raise _missing(offset)
+    layout, count, problem = _parse_layout(before[tail_start - shape_size : tail_start], *coding)
     start = tail_start - shape_size - 8 * count
-    if count > MAX_CHUNKS or start < 0 or crc32c_at(offset, before[start:-4]) != checksum:
-        raise missing
-
-    try:
-        layout = layout._replace(
-            dtype=dict(enumerate(DTYPES, 1))[dtype],
-            codec=Codec(codec),
-            tick_power=tick_power,
-            arithmetic=Arithmetic(arithmetic),
-        )
-    except (KeyError, ValueError):
-        raise VersionError(
-            f"the record at byte {offset:,} has codec {codec}, dtype {dtype} and arithmetic "
-            f"{arithmetic}, which this version does not know: upgrade featstore."
-        ) from None
+    if not 0 < count <= MAX_CHUNKS or start < 0 or crc32c_at(offset, before[start:-4]) != checksum:
+        raise _missing(offset)
+    if layout is None:
+        raise VersionError(f"the record at byte {offset:,} has {problem}: upgrade featstore.")
     table = struct.unpack_from(f"<{2 * count}I", before, start)
     sizes = table[::2]
-    rule = layout.broken_rule()
-    if rule or min(sizes) < 1 or max(sizes) > MAX_CHUNK_BYTES:
-        reason = rule or "a chunk's size is out of range"
+    if problem or min(sizes) < 1 or max(sizes) > MAX_CHUNK_BYTES:
+        reason = problem or "a chunk's size is out of range"
         raise CorruptError(f"the record at byte {offset:,} is invalid: {reason}.")
     return Locator(layout, sizes, table[1::2], id_hash, descriptor_size, checksum)
+
+
+@lru_cache(1024)  # Arrays of one shape are common, and for small ones this is much of the work.
+def _parse_layout(
+    packed_shape: bytes,
+    chunk_frames: int,
+    codec: int,
+    dtype: int,
+    tick_power: int,
+    arithmetic: int,
+    time_axis: int,
+) -> tuple[Layout | None, int, str | None]:
+    """The layout if it is known, its number of chunks (0 for nonsense), and what is wrong."""
+    shape = _parse_shape(packed_shape)
+    if shape is None or chunk_frames == 0 or time_axis >= max(len(shape), 1):
+        return None, 0, None
+    layout = Layout(shape, DTYPES[0], time_axis, chunk_frames, Codec.LOSSLESS, tick_power)
+    if not (1 <= dtype <= len(DTYPES) and codec in list(Codec) and arithmetic in list(Arithmetic)):
+        return None, layout.chunk_count, f"codec {codec}, dtype {dtype} and arithmetic {arithmetic}"
+    layout = layout._replace(
+        dtype=DTYPES[dtype - 1], codec=Codec(codec), arithmetic=Arithmetic(arithmetic)
+    )
+    return layout, layout.chunk_count, layout.broken_rule()
 
 
 def _pack_shape(shape: tuple[int, ...]) -> bytes:
@@ -106,6 +111,10 @@ def _pack_shape(shape: tuple[int, ...]) -> bytes:
             size >>= 7
         packed.append(size)
     return bytes(packed)
+
+
+def _missing(offset: int) -> CorruptError:
+    return CorruptError(f"no intact descriptor ends at byte {offset:,}.")
 
 
 def _parse_shape(packed: bytes) -> tuple[int, ...] | None:

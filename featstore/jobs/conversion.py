@@ -136,7 +136,11 @@ def _read_back(
         for piece, values in pieces():
             start, stop = (piece.start, piece.stop) if is_large else (None, None)
             plan = fetch_record(str(archive), source.size, bounds, start, stop, None)
-            got = decode_slice(run_plan(plan, source))
+            stored = run_plan(plan, source)
+            # Chunks that were copied are known to decode, so equal bytes give equal values.
+            if piece.chunks and (stored.layout, stored.chunks) == (piece.layout, piece.chunks):
+                continue
+            got = decode_slice(stored)
             if is_rounded:
                 is_right = np.array_equal(got, on_grid(values, layout.tick_power))
                 largest = max(largest, float(np.abs(got - values).max()))

@@ -6,7 +6,7 @@ import numpy as np
 
 from featstore.codecs import fallback, kernel
 from featstore.codecs.lilcom import Outcome
-from featstore.codecs.lilcom_header import read_header
+from featstore.codecs.lilcom_header import parse_header
 from featstore.errors import CorruptError
 from featstore.format.layout import Arithmetic
 from trials.chunks import mutate, random_chunk, random_frame_shape, random_values
@@ -30,9 +30,11 @@ def fuzz_kernel(seed: int) -> int:
         chunk = originals[rng.integers(4)]
         chunk = mutate(rng, chunk) if rng.random() < 0.7 else chunk
         try:
-            shape = read_header(chunk).shape
+            header = parse_header(chunk)
         except CorruptError:
-            shape = None
+            header = None
+        assert kernel.native.header(chunk) == header, chunk.hex()
+        shape = header and header.shape
         if shape is None or math.prod(shape) > 10**6:
             tasks.append((chunk, 0, 1, is_fused, np.empty(frame_shape or 1, np.float32)))
             expected.append(None if shape is None else "unknown")

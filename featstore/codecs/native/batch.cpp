@@ -9,7 +9,6 @@
 namespace featstore {
 namespace {
 
-constexpr size_t kMaxChunkHeader = 160;             // 32 integers of 34 bits, and the magic
 constexpr size_t kMaxFirstArena = size_t{1} << 25;  // Keys are unchecked when this is allocated.
 
 bool ReadAll(int fd, uint8_t* to, size_t size, uint64_t offset) {

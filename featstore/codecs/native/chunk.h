@@ -9,6 +9,7 @@
 namespace featstore {
 
 constexpr int kMaxRank = 15;
+constexpr size_t kMaxChunkHeader = 160;  // 32 integers of 34 bits, and the magic
 constexpr uint64_t kMaxChunkValues = uint64_t{1} << 28;
 
 struct Chunk {

@@ -50,6 +50,18 @@ py::object EncodeChunk(const py::buffer& array, int tick_power) {
   return py::bytes(reinterpret_cast<const char*>(encoded.data), encoded.size);
 }
 
+py::object ReadHeader(std::string_view bytes) {
+  uint8_t start[kMaxChunkHeader + 16] = {};  // A header is read forward, value by value.
+  const size_t size = bytes.copy(reinterpret_cast<char*>(start), kMaxChunkHeader);
+  Chunk chunk;
+  if (!chunk.Open(start, size)) return py::none();
+  py::tuple shape(chunk.rank), coefficients(chunk.rank);
+  for (int axis = 0; axis < chunk.rank; ++axis) {
+    shape[axis] = chunk.shape[axis], coefficients[axis] = chunk.coefficients[axis];
+  }
+  return py::make_tuple(shape, chunk.tick_power, coefficients);
+}
+
 using Task = std::tuple<py::bytes, uint32_t, uint32_t, bool, py::buffer>;
 
 std::vector<int> DecodeChunks(const std::vector<Task>& tasks) {
@@ -131,6 +143,7 @@ PYBIND11_MODULE(_kernel, m) {
   m.def("use_scalar", [](bool scalar) { isa = scalar ? Isa::kScalar : BestIsa(); });
   m.def("use_checksum", [](uintptr_t address) { crc32c = reinterpret_cast<Crc32c>(address); });
   m.def("encode", EncodeChunk);
+  m.def("header", ReadHeader);
   m.def("decode", DecodeChunks);
   py::class_<Buffer>(m, "Buffer", py::buffer_protocol(), py::module_local())
       .def(py::init<size_t>())
