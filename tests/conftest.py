@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -6,8 +7,22 @@ import pytest
 import featstore
 from featstore.codecs import kernel
 from featstore.storage.handles import default_cache
+from trials import servers
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+# No test may look for credentials, or anything else, beyond this machine.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture(autouse=True)
@@ -71,3 +86,10 @@ def lhotse_state():
     io.READER_BACKENDS.update(before)
     readers.reader_options.clear()
     io.close_cached_file_handles()
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves `tmp_path`, with delays and faults on request."""
+    with servers.FaultyServer(tmp_path) as server:
+        yield server

@@ -122,7 +122,7 @@ class Appender:
         self._sink.close()
 
     def _resume(self) -> Listing:
-        with closing(open_source(self.location)) as source:
+        with closing(open_source(self._sink.location)) as source:
             try:
                 return list_archive(source, check_new=True)
             except WrongKindError as error:

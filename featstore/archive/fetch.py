@@ -32,6 +32,8 @@ def fetch_record(
     reach = min(locator_reach(len(bounds) - 1), bounds[0])
     payload = bounds[-1] - bounds[0] if whole else 0
     (data,) = yield [ByteRange(bounds[0] - reach, reach + payload)]
+    if len(data) < reach + payload:  # A remote file's size may be unknown until now.
+        check_bounds(place, bounds, bounds[0] - reach + len(data))
     locator = _check_locator(place, bounds, data[:reach], seal)
     start, stop = locator.layout.clip(start, stop)
     wanted = locator.layout.chunks_of(start, stop)

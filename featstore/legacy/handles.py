@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING
 from featstore.errors import CorruptError
 from featstore.storage.handles import HandleCache, Loan
 from featstore.storage.location import Location
-from featstore.storage.source import Cursor, Source, open_source
+from featstore.storage.source import Cursor, Source, open_source, with_block_cache
 
 if TYPE_CHECKING:
     from featstore.legacy.hdf5 import Hdf5File
@@ -50,7 +50,7 @@ def read_exactly(place: str, location: Location, offset: int, size: int) -> byte
 
 
 def borrow_plain(location: Location) -> Loan[Source]:
-    return _plain._borrow(location, open_source)
+    return _plain._borrow(location, lambda at: with_block_cache(open_source(at), 2**20))
 
 
 def borrow_hdf5(location: Location) -> "Loan[Hdf5File]":

@@ -28,7 +28,7 @@ from featstore.legacy.arithmetic import verdict_on
 from featstore.legacy.bare import chunked_layout
 from featstore.legacy.items import plain_layout, slice_of_array
 from featstore.storage.location import Location
-from featstore.storage.source import Cursor, Source
+from featstore.storage.source import Cursor, Source, with_block_cache
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
 
@@ -108,7 +108,9 @@ class Hdf5File:
         self.is_current = source.is_current
         self._latest: tuple[str, Any] = "", None
         with hdf5_call(str(source.location)):
-            self.file = h5py.File(Cursor(source), "r", rdcc_nbytes=chunk_cache_bytes)
+            self.file = h5py.File(
+                Cursor(with_block_cache(source)), "r", rdcc_nbytes=chunk_cache_bytes
+            )
             _cap_metadata_cache(self.file)
             self._root = self.file.id
             self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())

@@ -7,7 +7,7 @@ from featstore.errors import CorruptError
 from featstore.format import header
 from featstore.legacy.hdf5_signature import is_hdf5
 from featstore.legacy.text import encoding_of, open_bytes
-from featstore.storage.source import Source
+from featstore.storage.source import Source, with_block_cache
 
 _MAGICS = {
     header.BARE_MAGIC: "lilcom",
@@ -34,6 +34,7 @@ def kind_of(source: Source) -> str:
     for magic, kind in _MAGICS.items():
         if source.start.startswith(magic):
             return kind
+    source = with_block_cache(source)
     if is_hdf5(source):
         return "hdf5"
     sample = b"\0"

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from featstore.errors import CorruptError
 from featstore.storage.location import Location
-from featstore.storage.source import Cursor, Source, open_source
+from featstore.storage.source import BlockCache, Cursor, Source, open_source
 
 GZIP_MAGIC = b"\x1f\x8b"
 _BLANKS = " \t\r\n\f\v\ufeff\xa0\x1a"  # Joined files leave a byte-order mark at a line's start.
@@ -19,7 +19,8 @@ _BLANKS = " \t\r\n\f\v\ufeff\xa0\x1a"  # Joined files leave a byte-order mark at
 @contextmanager
 def open_bytes(source: Source) -> Iterator[Any]:
     """A buffered stream of the content, unpacked if it is gzip."""
-    buffered = io.BufferedReader(Cursor(source), 2**20 if source.location.is_remote else 2**13)
+    is_slow = source.location.is_remote and not isinstance(source, BlockCache)
+    buffered = io.BufferedReader(Cursor(source), 2**20 if is_slow else 2**13)
     try:
         yield gzip.GzipFile(fileobj=buffered) if is_gzip(source) else buffered
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:

@@ -1,6 +1,6 @@
 """The general path: any file and any codec, with the checks that name what is wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,21 +22,47 @@ Planner = Callable[[OpenFile, Requests, int], Plan[T]]
 def run_plans(requests: Requests, handles: HandleCache, planner: Planner[T]) -> list[T]:
     """Runs one plan for each request, and gives the results in the requests' order."""
     results: list[Any] = [None] * len(requests.keys)
-    for location, positions in requests.by_file():
+    files = requests.by_file()
+    remote = [file for file in files if file[0].is_remote]
+    for group in [[file] for file in files if not file[0].is_remote] + [remote] * bool(remote):
+        # A handle may be stale, as on NFS. All of a file's arrays are then read again, so that none
+        # comes from an older file than the others. Remote requests have had their retries.
+        stale = CorruptError if group is remote else (CorruptError, StorageError)
         for is_retry in (False, True):
             try:
-                with handles._borrow(location, OpenFile.open) as file:
-                    for position in positions:
-                        plan = planner(file, requests, position)
-                        results[position] = run_plan(plan, file.source)
+                _run_group(group, requests, handles, planner, results)
                 break
-            except (CorruptError, StorageError):
-                # The handle may be stale, as on NFS. All of the file's arrays are read again, so
-                # that none comes from an older file than the others.
-                handles._discard(location)
+            except stale:
+                for location, _ in group:
+                    handles._discard(location)
                 if is_retry:
                     raise
     return results
+
+
+def _run_group(
+    files: list[tuple[Location, Sequence[int]]],
+    requests: Requests,
+    handles: HandleCache,
+    planner: Planner[Any],
+    results: list[Any],
+) -> None:
+    opened = {}
+    if files[0][0].is_remote:
+        from featstore.reading.remote import open_remote, run_together
+
+        opened = open_remote([location for location, _ in files], handles, bool(requests.seals))
+        plans = {
+            position: (file.source, planner(file, requests, position))
+            for location, positions in files
+            if (file := opened.get(location.key))
+            for position in positions
+        }
+        run_together(plans, results)
+    for location, positions in (file for file in files if file[0].key not in opened):
+        with handles._borrow(location, OpenFile.open) as file:
+            for position in positions:
+                results[position] = run_plan(planner(file, requests, position), file.source)
 
 
 class GeneralPart:

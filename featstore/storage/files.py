@@ -1,4 +1,4 @@
-"""Local files that must last: locks, synced folders, and files that appear whole."""
+"""Files that must last: locks, synced folders, and files that appear whole."""
 
 import errno
 import fcntl
@@ -91,6 +91,16 @@ def sync_folder(path: str) -> None:
 @contextmanager
 def whole_file(location: Location) -> Iterator[IO[bytes]]:
     """A file that replaces `location` when the block ends cleanly, and otherwise never appears."""
+    if location.is_remote:
+        import tempfile
+
+        from featstore.storage.remote.objects import upload
+
+        with tempfile.NamedTemporaryFile() as spool:
+            yield spool
+            spool.flush()
+            upload(spool.name, location)
+        return
     folder = os.path.dirname(location.path)
     draft = os.path.join(folder, f".{os.urandom(8).hex()}.draft")
     try:

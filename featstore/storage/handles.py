@@ -11,6 +11,7 @@ from featstore.errors import UsageError
 from featstore.storage.location import Location
 
 READS_PER_BATCH = 32
+_MAX_REMOTE = 10_000
 
 
 class Handle(Protocol):
@@ -69,6 +70,7 @@ class HandleCache:
         self._waiting = 0
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
         self._open = 0  # also those being opened, and those retired but in use
+        self._remote: dict[str, Any] = {}  # what is known of remote archives, which hold no file
         self._batches = 0
         self._reads = 0
 
@@ -121,6 +123,19 @@ class HandleCache:
     def _discard(self, location: Location) -> None:
         with self._lock:
             self._retire(location.key)
+            self._remote.pop(location.key, None)
+
+    def _holds(self, location: Location) -> bool:
+        return location.key in self._entries
+
+    def _recall(self, location: Location) -> Any:
+        return self._remote.get(location.key)
+
+    def _remember(self, location: Location, handle: Handle) -> None:
+        with self._lock:
+            if len(self._remote) >= _MAX_REMOTE:
+                self._remote.clear()
+            self._remote[location.key] = handle
 
     def _open_entry(self, location: Location, opener: Callable[[Location], Handle]) -> _Entry:
         with self._lock:
@@ -160,6 +175,7 @@ class HandleCache:
             self._retire_all()
 
     def _retire_all(self) -> None:
+        self._remote.clear()
         for key in list(self._entries):
             self._retire(key)
 

@@ -1,10 +1,13 @@
 """Where an archive's bytes go."""
 
 import os
+import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 
 from featstore.errors import BusyError, ExistsError, storage_error
 from featstore.storage.files import LockedFile, make_folder, sync_file, sync_folder
+from featstore.storage.folders import check_writable, exists
 from featstore.storage.location import Location
 
 
@@ -17,7 +20,7 @@ class Sink:
     def __init__(self, location: Location, exclusive: bool) -> None:
         self.location = location
         self.spool_folder: str | None = os.path.dirname(location.path)
-        exists = ExistsError(
+        taken = ExistsError(
             f"{location}: the file exists. Use mode='a' to add to it, or mode='w' to replace it."
         )
         busy = "another writer has this archive open. Give each writer an archive of its own."
@@ -26,13 +29,13 @@ class Sink:
             self._file = LockedFile(location, os.O_CREAT | (os.O_EXCL if exclusive else 0), busy)
             self._size = os.fstat(self._file.fd).st_size
         except FileExistsError:
-            raise exists from None
+            raise taken from None
         except OSError as error:
             raise storage_error(str(location), "open it for writing", error) from None
         self._has_failed = False
         if exclusive and self._size:  # Another writer came and went between create and lock.
             self.close()
-            raise exists
+            raise taken
 
     def write(self, offset: int, parts: Iterable[bytes]) -> None:
         """Makes the file end with `parts` at `offset`, dropping whatever lay beyond."""
@@ -74,5 +77,42 @@ class Sink:
             )
 
 
+class UploadSink(Sink):
+    """A remote archive grows in a local temporary file, and is uploaded when it is committed."""
+
+    def __init__(self, target: Location, mode: str) -> None:
+        import tempfile
+
+        check_writable(target)
+        self._target, self._exclusive = target, mode != "w"
+        if self._exclusive and exists(target):
+            cause = (
+                "mode 'a' would have to rewrite it" if mode == "a" else "only mode 'w' replaces it"
+            )
+            raise ExistsError(f"{target}: the object exists, and {cause}. Add another archive.")
+        fd, path = tempfile.mkstemp(".lca", "featstore-")
+        os.close(fd)
+        self._remove = weakref.finalize(self, _remove_spool, path, os.getpid())
+        super().__init__(Location(path), exclusive=False)
+
+    def sync(self) -> None:
+        """Nothing is safe before the upload, and the spool need not outlast a power cut."""
+
+    def commit(self) -> None:
+        from featstore.storage.remote.objects import upload
+
+        upload(self.location.path, self._target, self._exclusive)
+
+    def close(self) -> None:
+        super().close()
+        self._remove()
+
+
+def _remove_spool(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child at its exit
+        with suppress(OSError):
+            os.unlink(path)
+
+
 def open_sink(location: Location, mode: str) -> Sink:
-    return Sink(location, exclusive=mode == "x")
+    return UploadSink(location, mode) if location.is_remote else Sink(location, mode == "x")

@@ -4,6 +4,7 @@ import io
 import os
 import stat
 from collections.abc import Generator, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from featstore.errors import WrongKindError, storage_error
@@ -96,7 +97,38 @@ class LocalSource:
 
 
 def open_source(location: Location) -> Source:
-    return LocalSource(location)
+    if not location.is_remote:
+        return LocalSource(location)
+    from featstore.storage.remote.ranges import open_sources
+
+    return open_sources([location])[0]
+
+
+class BlockCache:
+    """A source for other formats' readers, which make many small reads. Archives do without."""
+
+    def __init__(self, source: Source, block_size: int, blocks: int) -> None:
+        self.location, self.size, self.start = source.location, source.size, source.start
+        self.version, self.stamp = source.version, source.stamp
+        self._source, self._block_size = source, block_size
+        self._block = lru_cache(blocks)(lambda n: source.read(n * block_size, block_size))
+
+    def read(self, offset: int, size: int) -> bytes:
+        if size >= self._block_size:
+            return self._source.read(offset, size)
+        first, skipped = divmod(offset, self._block_size)
+        data = self._block(first)[skipped : skipped + size]
+        return data if len(data) == size else data + self._block(first + 1)[: size - len(data)]
+
+    def is_current(self) -> bool:
+        return self._source.is_current()
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def with_block_cache(source: Source, block_size: int = 2**16) -> Source:
+    return BlockCache(source, block_size, 8) if source.location.is_remote else source
 
 
 def run_plan(plan: Plan[T], source: Source) -> T:

@@ -4,16 +4,15 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from featstore.errors import CorruptError, FeatstoreWarning, placed, storage_error
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
-from featstore.store.index import StoreIndex
+from featstore.store.index import StoreIndex, try_index
 from featstore.store.index_format import INDEX_NAME, Member, StaleIndexError
 from featstore.store.indexing import write_index
-from featstore.store.members import Scope, is_unchanged
+from featstore.store.members import Scope, stored_index
 
 T = TypeVar("T")
 
@@ -21,10 +20,11 @@ T = TypeVar("T")
 class Catalog:
     """A snapshot of a store's ids. Threads may share one, and it pickles to a few paths."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, is_live: bool = False) -> None:
+        """A remote store's index is believed as it is, unless `is_live` asks for a listing."""
         self.scope = scope
         self._hints: tuple[str, ...] = ()  # where the index of a pickled catalog may be found
-        self._index: StoreIndex | None = _load(scope)
+        self._index: StoreIndex | None = _load(scope, is_live)
         self.contents = self._index.contents
         self._reset()
 
@@ -50,7 +50,7 @@ class Catalog:
 
     def location(self, member: Member) -> Location:
         if (location := self._locations.get(member.name)) is None:
-            location = self._locations[member.name] = self.scope.root.join(member.name)
+            location = self._locations[member.name] = self.scope.locate(member.name)
         return location
 
     def successor(self) -> "Catalog | None":
@@ -59,7 +59,7 @@ class Catalog:
             return None
         now = self.scope.members()
         for catalog in filter(None, (self, self._successor)):
-            if _is_fresh(self.scope.root, catalog.members(), now):
+            if _is_fresh(self.scope, catalog.members(), now):
                 return None if catalog is self else catalog
         self._successor = Catalog(self.scope)
         return self._successor
@@ -78,10 +78,15 @@ class Catalog:
     def _replace(self, bad: StoreIndex | None) -> StoreIndex:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._index is bad:
-                if bad:  # The same sizes give the same positions, also if archives have grown.
-                    self._index = _build(self.scope.root, bad.members)
+                if bad:
+                    is_copy = self.scope.root.is_remote and not self.scope.files
+                    index = stored_index(self.scope.root, is_suspect=True) if is_copy else None
+                    # The same sizes give the same positions, also if archives have grown.
+                    if index is None or index.contents != bad.contents:
+                        index = _build(self.scope, bad.members)
+                    self._index = index
                 else:
-                    shared = filter(None, map(_try_file, self._hints))
+                    shared = filter(None, map(try_index, self._hints))
                     same = (index for index in shared if index.contents == self.contents)
                     self._index = next(same, None) or _load(self.scope)
                 self.contents = self._index.contents
@@ -92,25 +97,24 @@ class Catalog:
 def save_index(root: Location) -> int:
     """Writes a folder's store index, atomically, and gives the number of arrays."""
     with whole_file(root.join(INDEX_NAME)) as file:
-        write_index(file, root, Scope(root, None).members())
+        write_index(file, Scope(root), Scope(root).members())
         return StoreIndex(os.dup(file.fileno())).count
 
 
-def stored_index(root: Location) -> StoreIndex | None:
-    return _try_file(root.join(INDEX_NAME).path)
-
-
-def _load(scope: Scope) -> StoreIndex:
-    now = scope.members()
-    index = stored_index(scope.root)
-    if index and _is_fresh(scope.root, index.members, now):
+def _load(scope: Scope, is_live: bool = False) -> StoreIndex:
+    is_remote = scope.root.is_remote
+    index = None if is_remote and scope.files else stored_index(scope.root)
+    if index and is_remote and not is_live:
         return index
-    built = _build(scope.root, now)
+    now = scope.members()
+    if index and _is_fresh(scope, index.members, now):
+        return index
+    built = _build(scope, now)
     sizes = {member.name: member.size for member in index.members} if index else {}
     for member in built.members:
         if member.checksum is None and member.size < sizes.get(member.name, 0):
             warnings.warn(
-                f"{scope.root.join(member.name)} is shorter than when the store was indexed, so "
+                f"{scope.locate(member.name)} is shorter than when the store was indexed, so "
                 "arrays may be missing. Run `featstore verify`.",
                 FeatstoreWarning,
                 stacklevel=2,
@@ -118,26 +122,21 @@ def _load(scope: Scope) -> StoreIndex:
     return built
 
 
-def _is_fresh(root: Location, listed: Sequence[Member], now: Sequence[Member]) -> bool:
+def _is_fresh(scope: Scope, listed: Sequence[Member], now: Sequence[Member]) -> bool:
     return len(listed) == len(now) and all(
-        is_unchanged(root, *pair) for pair in zip(listed, now, strict=True)
+        scope.is_unchanged(*pair) for pair in zip(listed, now, strict=True)
     )
 
 
-def _try_file(path: str) -> StoreIndex | None:
-    with suppress(OSError, StaleIndexError):
-        if os.path.isfile(path):
-            return StoreIndex(os.open(path, os.O_RDONLY))
-    return None
-
-
-def _build(root: Location, members: Sequence[Member]) -> StoreIndex:
+def _build(scope: Scope, members: Sequence[Member]) -> StoreIndex:
     """In a temporary file with no name, since the store's folder may be read-only."""
     import tempfile
 
     try:
         with tempfile.TemporaryFile() as file:
-            write_index(file, root, members)
+            write_index(file, scope, members)
             return StoreIndex(os.dup(file.fileno()))
     except OSError as error:
-        raise storage_error(str(root), "build its index in the temporary folder", error) from None
+        raise storage_error(
+            str(scope.root), "build its index in the temporary folder", error
+        ) from None

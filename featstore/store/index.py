@@ -4,6 +4,7 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import numpy as np
 
@@ -140,3 +141,10 @@ class StoreIndex:
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.fd >= 0:
             close(self.fd)
+
+
+def try_index(path: str) -> StoreIndex | None:
+    with suppress(OSError, StaleIndexError):
+        if os.path.isfile(path):
+            return StoreIndex(os.open(path, os.O_RDONLY))
+    return None

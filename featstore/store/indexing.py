@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import IO
 
 import numpy as np
@@ -14,6 +15,7 @@ from featstore.format import header as file_header
 from featstore.format.archive_index import Entries
 from featstore.format.checksum import crc32c, hash_id
 from featstore.format.layout import Array
+from featstore.reading.threads import run_all
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 from featstore.store.index_format import (
@@ -26,16 +28,20 @@ from featstore.store.index_format import (
     pack_header,
     pack_members,
 )
+from featstore.store.members import Scope
 
 _STEP = 2**20
+_REMOTE_LISTINGS = 16
 
 
-def write_index(file: IO[bytes], root: Location, archives: Sequence[Member]) -> None:
+def write_index(file: IO[bytes], scope: Scope, archives: Sequence[Member]) -> None:
     """Indexes the first `size` bytes of each archive. `file` is empty, and readable too."""
     file.write(bytes(HEADER_SIZE))
     rows, lengths, members, contents = [], [], [], 0
-    for number, member in enumerate(archives):
-        listing, count = _list(root.join(member.name), member.size), 0
+    for number, (member, listing) in enumerate(
+        zip(archives, _listings(scope, archives), strict=True)
+    ):
+        count = 0
         for block in listing.blocks():
             rows.append(_rows(block, file.tell(), number))
             lengths.append(block.frames.copy())
@@ -48,7 +54,7 @@ def write_index(file: IO[bytes], root: Location, archives: Sequence[Member]) -> 
     packed_members = pack_members(members)
     total = sum(member.arrays for member in members)
     if total > MAX_ARRAYS:
-        raise UsageError(f"{root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it.")
+        raise UsageError(f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it.")
     header = Header(contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0)
     at = header.sections()
     file.write(bytes(at.rows - file.tell()))
@@ -63,7 +69,7 @@ def write_index(file: IO[bytes], root: Location, archives: Sequence[Member]) -> 
     order = np.argsort(hashes).astype("<u4")
     hashes.sort()
     file.flush()
-    _refuse_repeats(file.fileno(), at.rows, hashes, order, root, members)
+    _refuse_repeats(file.fileno(), at.rows, hashes, order, scope, members)
     file.write(order.data)
     _write_buckets(file, hashes, header.bucket_bits)
     file.write(packed_members)
@@ -76,6 +82,14 @@ def write_index(file: IO[bytes], root: Location, archives: Sequence[Member]) -> 
     file.seek(0)
     file.write(pack_header(header._replace(table_checksum=crc32c(table))))
     file.flush()
+
+
+def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
+    """Remote archives are listed several at a time, since each takes a few round trips."""
+    calls = [partial(_list, scope.locate(member.name), member.size) for member in archives]
+    step = _REMOTE_LISTINGS if scope.root.is_remote else 1
+    for start in range(0, len(calls), step):
+        yield from run_all(calls[start : start + step])
 
 
 def _list(location: Location, size: int) -> Listing:
@@ -124,7 +138,7 @@ def _write_buckets(file: IO[bytes], hashes: Array, bits: int) -> None:
 
 
 def _refuse_repeats(
-    fd: int, rows: int, hashes: Array, order: Array, root: Location, members: list[Member]
+    fd: int, rows: int, hashes: Array, order: Array, scope: Scope, members: list[Member]
 ) -> None:
     seen: dict[bytes, tuple[int, int]] = {}
     for slot in np.flatnonzero(hashes[1:] == hashes[:-1]):
@@ -133,7 +147,7 @@ def _refuse_repeats(
             id = os.pread(fd, row[5], row[0])
             earlier, archive = seen.setdefault(id, (position, row[4]))
             if earlier != position:
-                first, second = (root.join(members[n].name) for n in sorted((archive, row[4])))
+                first, second = (scope.locate(members[n].name) for n in sorted((archive, row[4])))
                 raise DuplicateIdError(
                     f"the id {quoted(id.decode(errors='replace'))} is in both {first} and "
                     f"{second}. "

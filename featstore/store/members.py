@@ -1,38 +1,83 @@
 """Which archives make up a store."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from featstore.archive.listing import check_is_archive
-from featstore.errors import FeatstoreError, MissingFileError, UsageError, storage_error
+from featstore.errors import (
+    AccessError,
+    FeatstoreError,
+    MissingFileError,
+    UsageError,
+    storage_error,
+)
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
+from featstore.format.checksum import hash_id
 from featstore.format.header import is_unstarted
-from featstore.storage.folders import matches, walk
+from featstore.storage.folders import exists, is_folder, is_visible, matches, walk
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.source import open_source
-from featstore.store.index_format import Member
+from featstore.store.index import StoreIndex, try_index
+from featstore.store.index_format import INDEX_NAME, Member
 
 SUFFIX = ".lca"
 
 
 class Scope(NamedTuple):
     root: Location
-    names: Sequence[str] | None  # None for every archive under the root, now or later
+    files: Mapping[str, Location] | None = None  # None for every archive under the root
+
+    def locate(self, name: str) -> Location:
+        return self.files[name] if self.files else self.root.join(name)
 
     def members(self) -> list[Member]:
         """The archives as they are now, in the store's order."""
-        names = walk(self.root, SUFFIX) if self.names is None else self.names
+        if self.root.is_remote:
+            return sorted(self._remote_members())
+        names = walk(self.root, SUFFIX) if self.files is None else self.files
         return [_stat(self.root, name) for name in sorted(names)]
+
+    def is_unchanged(self, listed: Member, now: Member) -> bool:
+        """Only an archive whose time has changed, as in a copy, is opened to tell."""
+        if (listed.name, listed.size) != (now.name, now.size):
+            return False
+        if listed.mtime_ns == now.mtime_ns != 0:
+            return True
+        try:
+            with closing(open_source(self.locate(now.name))) as source:
+                trailer = source.read(max(now.size - TRAILER_SIZE, 0), TRAILER_SIZE)
+        except FeatstoreError:
+            return False
+        return len(trailer) == TRAILER_SIZE and parse_trailer(trailer).checksum == listed.checksum
+
+    def _remote_members(self) -> Iterator[Member]:
+        """An object's version stands in for its time."""
+        from featstore.storage.remote import objects, ranges
+
+        if self.files:
+            sources = ranges.open_sources(self.files.values())
+            found = {n: (s.size, s.stamp) for n, s in zip(self.files, sources, strict=True)}
+        elif self.root.is_http:
+            raise MissingFileError(
+                f"{self.root}: there is no sound featstore.index here (404 Not Found, or damaged), "
+                "and a web server cannot list archives. Check the URL, or run `featstore index` on "
+                "the folder that it serves."
+            )
+        else:
+            listed = objects.list_files(self.root).items()
+            found = {name: about for name, about in listed if is_visible(name, SUFFIX)}
+        for name, (size, version) in found.items():
+            yield Member(name, size, hash_id(version.encode()) >> 1 if version else 0)
 
 
 def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope:
-    """From a folder, an archive, a glob pattern, or a list of those."""
+    """From a folder, an archive, a glob pattern, a URL, or a list of those."""
     if isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable):
         location = Location(source, options)
-        if os.path.isdir(location.path):
-            return Scope(location, None)
+        if _names_a_folder(location):
+            return Scope(location)
         files = list(_expand(location))
     else:
         files = [file for path in source for file in _expand(Location(path, options))]
@@ -42,39 +87,60 @@ def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope
         with closing(open_source(files[0])) as file:
             if not is_unstarted(file.start):
                 check_is_archive(file)
-        return Scope(files[0].parent, [files[0].basename])
-    paths = {os.path.abspath(file.path) for file in files}
+        return Scope(files[0].parent, {files[0].basename: files[0]})
+    if len({file.is_remote for file in files}) > 1:
+        raise UsageError("a store's archives must be all local or all remote.")
+    if files[0].is_remote:  # Each URL may have a signature of its own.
+        return Scope(files[0].parent, {file.name.replace("://", "/"): file for file in files})
+    paths = {os.path.abspath(file.path): file for file in files}
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
-    return Scope(Location(root), [os.path.relpath(path, root) for path in paths])
+    return Scope(Location(root), {os.path.relpath(path, root): at for path, at in paths.items()})
 
 
-def is_unchanged(root: Location, listed: Member, now: Member) -> bool:
-    """Only an archive whose time has changed, as in a copy, is opened to tell."""
-    if (listed.name, listed.size) != (now.name, now.size):
-        return False
-    if listed.mtime_ns == now.mtime_ns:
-        return True
-    try:
-        with closing(open_source(root.join(now.name))) as source:
-            trailer = source.read(max(now.size - TRAILER_SIZE, 0), TRAILER_SIZE)
-    except FeatstoreError:
-        return False
-    return len(trailer) == TRAILER_SIZE and parse_trailer(trailer).checksum == listed.checksum
+def _names_a_folder(location: Location) -> bool:
+    if not location.is_remote:
+        return is_folder(location)
+    is_pattern = not location.is_http and set("*?[") & set(location.path)
+    return not is_pattern and not location.name.endswith(SUFFIX)
 
 
 def _expand(location: Location) -> Iterator[Location]:
-    if os.path.isdir(location.path):
-        yield from map(location.join, walk(location, SUFFIX))
-    elif os.path.exists(location.path):
-        yield location
-    elif os.path.exists(location.with_suffix(SUFFIX).path):  # as a writer names it
-        yield location.with_suffix(SUFFIX)
+    if _names_a_folder(location):
+        yield from map(location.join, archives_in(location))
     elif (found := matches(location)) != [location]:
         for match in found:
-            if os.path.isdir(match.path) or match.name.endswith(SUFFIX):
+            if match.name.endswith(SUFFIX) or is_folder(match):
                 yield from _expand(match)
+    elif location.is_remote or exists(location):
+        yield location
+    elif exists(location.with_suffix(SUFFIX)):  # as a writer names it
+        yield location.with_suffix(SUFFIX)
     else:
         raise MissingFileError(f"{location}: there is no such store or archive. Check the path.")
+
+
+def archives_in(folder: Location) -> list[str]:
+    """On a web server, those that its index lists."""
+    index = stored_index(folder) if folder.is_http else None
+    return [member.name for member in (index.members if index else Scope(folder).members())]
+
+
+def is_store(location: Location) -> bool:
+    """Whether it is a folder. On a web server, only an index shows that."""
+    if not location.is_http:
+        return is_folder(location)
+    with suppress(AccessError):
+        return not location.name.endswith(SUFFIX) and exists(location.join(INDEX_NAME))
+    return location.name.endswith("/")
+
+
+def stored_index(root: Location, is_suspect: bool = False) -> StoreIndex | None:
+    """`is_suspect` distrusts the local copy of a remote one."""
+    if not root.is_remote:
+        return try_index(root.join(INDEX_NAME).path)
+    from featstore.store.index_copy import copy_of
+
+    return copy_of(root.join(INDEX_NAME), is_suspect)
 
 
 def _stat(root: Location, name: str) -> Member:

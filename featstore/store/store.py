@@ -4,6 +4,7 @@ import fnmatch
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from featstore.codecs.encoding import whole
 from featstore.errors import (
+    AccessError,
     CorruptError,
     FeatstoreError,
     FeatstoreWarning,
@@ -69,7 +71,11 @@ class Store(Mapping[str, Array]):
     @property
     def attrs(self) -> dict[str, Any]:
         """The settings that the job which made the store recorded."""
-        return dict(read_settings(self._catalog.scope.root).get("attrs", {}))
+        scope = self._catalog.scope
+        # Access to some archives, as by signed URLs, need not extend to the folder that holds them.
+        with suppress(*[AccessError] * bool(scope.files)):
+            return dict(read_settings(scope.root).get("attrs", {}))
+        return {}
 
     def read(self, id: str, start: int | None = None, stop: int | None = None) -> Array:
         """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis."""

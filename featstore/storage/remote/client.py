@@ -1,0 +1,139 @@
+"""One event loop for each process, which bounds and retries all requests."""
+
+import asyncio
+import atexit
+import ctypes
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+
+from featstore.errors import StorageError
+from featstore.storage.location import Location
+from featstore.storage.remote.transport import MAX_REQUESTS, Reply, TransientError, Transport
+from featstore.storage.source import ByteRange
+
+T = TypeVar("T")
+MAX_BYTES_IN_FLIGHT = 2**26
+ATTEMPTS = 8
+FIRST_DELAY = 0.05  # seconds; it doubles, so all attempts together wait under 7 s
+MAX_RETRY_AFTER = 60
+
+
+class Client:
+    """Threads may share it. Everything but `run` and `close` is called on its loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._transports: dict[str, Transport] = {}
+        self._requests = asyncio.Semaphore(MAX_REQUESTS)
+        self._room = asyncio.Condition()
+        self._bytes = 0
+        self._jitter = random.Random()  # not the module's, which the user may have seeded
+        threading.Thread(target=self._loop.run_forever, name="featstore-io", daemon=True).start()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        futures = [asyncio.run_coroutine_threadsafe(work, self._loop)]
+        try:
+            return futures[0].result()
+        finally:
+            futures.pop().cancel()  # for Ctrl-C; a future left in this frame would form a cycle
+
+    def transport(self, location: Location) -> Transport:
+        scheme = location.path.partition("://")[0].lower()
+        is_shared = location.is_http or scheme in ("s3", "s3a")
+        host = "" if is_shared else location.path.partition("::")[2] or location.path.split("/")[2]
+        key = f"{scheme} {host} {location.key[len(location.path) :]}"
+        if key not in self._transports:
+            from featstore.storage.remote import http, other, s3
+
+            if is_shared:
+                kind = http.HttpTransport if location.is_http else s3.S3Transport
+                self._transports[key] = kind(location.options)
+            else:
+                self._transports[key] = other.OtherTransport(location)
+        return self._transports[key]
+
+    async def get(
+        self,
+        location: Location,
+        part: ByteRange | None,
+        start: Callable[[], Callable[[bytes], object]],
+    ) -> Reply:
+        """Calls `start` before each attempt, for a function that takes the bytes."""
+        for attempt in range(ATTEMPTS):
+            try:
+                return await self._attempt(location, part, start())
+            except TransientError as error:
+                cause, asked = str(error), _seconds(error.retry_after)
+            if attempt + 1 < ATTEMPTS:
+                await asyncio.sleep(
+                    max(asked, FIRST_DELAY * 2**attempt * self._jitter.uniform(0.5, 1))
+                )
+        raise StorageError(
+            f"{location}: {ATTEMPTS} attempts failed, the last with {cause}. Check the server and "
+            "the network."
+        )
+
+    def close(self) -> None:
+        for transport in self._transports.values():
+            with suppress(Exception):
+                asyncio.run_coroutine_threadsafe(transport.close(), self._loop).result(1)
+
+    async def _attempt(
+        self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
+    ) -> Reply:
+        size = min(part.size, MAX_BYTES_IN_FLIGHT) if part else 0
+        async with self._requests:
+            async with self._room:
+                await self._room.wait_for(lambda: self._bytes + size <= MAX_BYTES_IN_FLIGHT)
+                self._bytes += size
+            try:
+                return await self.transport(location).get(location, part, write)
+            finally:
+                self._bytes -= size
+                async with self._room:
+                    self._room.notify_all()
+
+
+def client() -> Client:
+    with _lock:
+        if not _clients:
+            _clients.append(Client())
+        return _clients[0]
+
+
+def _seconds(retry_after: str | None) -> float:
+    seconds = 0.0
+    with suppress(ValueError, TypeError):
+        text = retry_after or ""
+        seconds = (
+            float(text)
+            if text[:1].isdigit()
+            else parsedate_to_datetime(text).timestamp() - time.time()
+        )
+    return min(seconds, MAX_RETRY_AFTER)
+
+
+def _start_afresh() -> None:
+    global _lock
+    _lock = threading.Lock()
+    # Finalising the parent's client here would take its sockets out of the epoll set that we share
+    # with it. So it is never freed, not even at exit.
+    while _clients:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_clients.pop()))
+
+
+def _close() -> None:
+    while _clients:
+        _clients.pop().close()
+
+
+_lock = threading.Lock()
+_clients: list[Client] = []
+os.register_at_fork(after_in_child=_start_afresh)
+atexit.register(_close)

@@ -1,0 +1,97 @@
+"""Remote files as sources, and many of their ranges fetched at once."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from featstore.errors import CorruptError
+from featstore.storage.location import Location
+from featstore.storage.remote.client import client
+from featstore.storage.remote.transport import Reply
+from featstore.storage.source import START_SIZE, ByteRange
+
+T = TypeVar("T")
+MAX_REQUEST_BYTES = 2**23
+_MAX_GAP = 512  # Neighbouring records have a descriptor between them.
+_UNKNOWN_SIZE = 2**62
+
+
+class RemoteSource:
+    """It holds no connection. Every reply must come from the version that the first one did."""
+
+    def __init__(self, location: Location, start: bytes = b"") -> None:
+        """Makes no request: the first reply gives the size and the version."""
+        self.location, self.start = location, start
+        self.size, self.stamp = _UNKNOWN_SIZE, ""
+        self.version: Hashable = None
+
+    def read(self, offset: int, size: int) -> bytes:
+        return read_ranges([(self, ByteRange(offset, size))])[0]
+
+    def is_current(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+    async def _fetch(self, part: ByteRange) -> bytes:
+        pieces: list[bytes] = []
+
+        def start() -> Callable[[bytes], object]:
+            pieces.clear()
+            return pieces.append
+
+        self._note(await client().get(self.location, part, start))
+        return b"".join(pieces)
+
+    def _note(self, reply: Reply) -> None:
+        if self.version is None:
+            self.size, self.stamp, self.version = reply.size, reply.version, reply
+        elif reply.size != self.size or (reply.version and self.stamp not in ("", reply.version)):
+            raise CorruptError(f"{self.location}: it was replaced during the read. Try again.")
+
+
+def open_sources(locations: Iterable[Location]) -> list[RemoteSource]:
+    """One request for each, all at once."""
+    sources = list(map(RemoteSource, locations))
+    starts = read_ranges([(source, ByteRange(0, START_SIZE)) for source in sources])
+    for source, start in zip(sources, starts, strict=True):
+        source.start = start
+    return sources
+
+
+def read_ranges(wanted: Sequence[tuple[RemoteSource, ByteRange]]) -> list[bytes]:
+    """Neighbouring ranges share a request, and very long ones take several."""
+    spans: list[tuple[RemoteSource, int, int]] = []
+    places = [(0, 0, 0)] * len(wanted)  # each range's span, and its ends in the file
+    for number in sorted(range(len(wanted)), key=lambda n: (id(wanted[n][0]), wanted[n][1])):
+        source, (start, size) = wanted[number]
+        stop = max(min(start + size, source.size), start)
+        if spans and spans[-1][0] is source and start <= spans[-1][2] + _MAX_GAP:
+            spans[-1] = source, spans[-1][1], max(spans[-1][2], stop)
+        else:
+            spans.append((source, start, stop))
+        places[number] = len(spans) - 1, start, stop
+    fetched = client().run(_gather([_fetch_span(*span) for span in spans])) if spans else []
+    return [fetched[n][start - spans[n][1] : stop - spans[n][1]] for n, start, stop in places]
+
+
+async def _fetch_span(source: RemoteSource, start: int, stop: int) -> bytes:
+    if stop - start <= MAX_REQUEST_BYTES:
+        return await source._fetch(ByteRange(start, stop - start)) if stop > start else b""
+    # The first part tells the size, which a wrong key may exceed by far.
+    first = await source._fetch(ByteRange(start, MAX_REQUEST_BYTES))
+    stop = min(stop, source.size)
+    starts = range(start + MAX_REQUEST_BYTES, stop, MAX_REQUEST_BYTES)
+    parts = [source._fetch(ByteRange(at, min(MAX_REQUEST_BYTES, stop - at))) for at in starts]
+    return b"".join([first, *await _gather(parts)])
+
+
+async def _gather(calls: list[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure cancels the rest."""
+    tasks = list(map(asyncio.ensure_future, calls))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        while tasks:
+            tasks.pop().cancel()

@@ -1,0 +1,197 @@
+"""Every reader against nginx and a real S3 server, and every writer against the latter."""
+
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import s3fs
+
+import featstore
+import featstore.lhotse
+import featstore.torch
+from featstore import Reader, Writer
+from featstore.storage.remote import objects
+from recipes import cuts_with_features
+from samples import assert_same, fbank, on_grid, padded, run_cli, write_audio, write_store
+from trials import servers
+from trials.layouts import KEYED, LAYOUTS
+
+pytestmark = pytest.mark.usefixtures("lhotse_state")
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    if not (shutil.which("weed") or shutil.which("moto_server")):
+        pytest.skip("there is no S3 server on the PATH; tools/test installs one")
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as options:
+        yield options
+
+
+@pytest.fixture
+def bucket(s3, tmp_path):
+    return f"s3://bucket/{tmp_path.name}"
+
+
+@pytest.fixture
+def files(s3):
+    return s3fs.S3FileSystem(use_listings_cache=False, **s3)
+
+
+@pytest.fixture(params=["nginx", "s3"])
+def publish(request, tmp_path, tmp_path_factory):
+    """Makes what is in `tmp_path` remote, and gives its URL and the options for that."""
+    if request.param == "s3":
+        options, url, files = map(request.getfixturevalue, ("s3", "bucket", "files"))
+        yield lambda: (files.put(f"{tmp_path}/", url, recursive=True) and url, options)
+    elif shutil.which("nginx"):
+        with servers.nginx(tmp_path, tmp_path_factory.mktemp("nginx")) as url:
+            yield lambda: (url, {})
+    else:
+        pytest.skip("nginx is not on the PATH; tools/test installs it")
+
+
+def flags(options):
+    return [f"--storage-option={name}={value}" for name, value in options.items()]
+
+
+def test_stores_batches_and_the_torch_loader(tmp_path, publish):
+    arrays = write_store(tmp_path / "my é store", each=9)
+    run_cli("index", tmp_path / "my é store")
+    url, options = publish()
+    store = featstore.open(f"{url}/my é store", storage_options=options)
+    assert list(store) == list(arrays) and store.attrs == {}
+    sampler = featstore.BatchSampler(store.lengths, 300)
+    for batch in [*store.batches(sampler), *featstore.torch.loader(store, sampler, 2)]:
+        assert_same(np.asarray(batch.features), padded([arrays[id] for id in batch.ids]))
+    items = [(store.info(id).path, store.info(id).key) for id in ("p2-1", "p0-0")]
+    items.append((tmp_path / "my é store" / "part-0000.lca", items[1][1]))
+    expected = padded([arrays[id][2:] for id in ("p2-1", "p0-0", "p0-0")])
+    assert_same(featstore.read_batch(items, 2, storage_options=options)[0], expected)
+    assert run_cli("verify", f"{url}/my é store", *flags(options)).exit_code == 0
+    with pytest.raises(FileNotFoundError, match="404"):
+        Reader(f"{url}/no.lca", storage_options=options).read("16,1")
+
+
+@pytest.mark.parametrize("kind", ["lilcom_chunky", "chunked_lilcom_hdf5", "numpy_hdf5"])
+def test_lhotses_files_through_lhotse(tmp_path, publish, kind):
+    cuts = [c.truncate(offset=1, duration=1.5) for c in cuts_with_features(tmp_path / "f", kind)]
+    expected = np.stack([cut.load_features() for cut in cuts])
+    url, options = publish()
+    for cut in cuts:
+        cut.features.storage_path = f"{url}/{os.path.basename(cut.features.storage_path)}"
+    featstore.lhotse.use_featstore_readers(storage_options=options)
+    assert_same(cuts[0].load_features(), expected[0])
+    if kind != "numpy_hdf5":
+        assert_same(featstore.lhotse.BatchedFeatures()(cuts)[0].numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["npz_file", "kaldi_FloatMatrix_binary_ark", "h5features_ends"])
+def test_convert_takes_remote_sources(tmp_path, publish, name):
+    case = LAYOUTS[name](tmp_path)
+    url, options = publish()
+    source = f"{url}/{case.sources[0].name}"
+    result = run_cli(
+        "convert", source, "-o", tmp_path / "s", *case.options.split(), *flags(options)
+    )
+    assert result.exit_code == 0, result.output
+    store = featstore.open(tmp_path / "s")
+    assert_same(store.read_batch(case.expected)[0], padded(list(KEYED.values())))
+
+
+def test_a_bucket_is_listed_globbed_and_indexed(tmp_path, s3, bucket, files):
+    ids = list(write_store(tmp_path))
+    files.put(f"{tmp_path}/", bucket, recursive=True)
+    assert list(featstore.open(bucket, storage_options=s3)) == ids
+    assert list(featstore.open(f"{bucket}/*[12].lca", storage_options=s3)) == ids[5:]
+    assert run_cli("index", bucket, *flags(s3)).exit_code == 0
+    assert files.exists(f"{bucket}/featstore.index")
+
+
+def test_wrong_credentials_are_forbidden(s3, bucket):
+    if not shutil.which("weed"):
+        pytest.skip("moto takes any credentials")
+    with pytest.raises(PermissionError, match="403"):
+        Reader(f"{bucket}/a.lca", storage_options=s3 | {"secret": "wrong"}).read("16,1")
+
+
+@pytest.mark.parametrize("scheme", ["s3", "memory"])
+def test_an_archive_appears_whole_on_a_clean_close_or_not_at_all(request, scheme, tmp_path):
+    options = request.getfixturevalue("s3") if scheme == "s3" else {}
+    url = f"{scheme}://bucket/{tmp_path.name}/a"
+
+    def read(key):
+        return Reader(f"{url}.lca", storage_options=options).read(key)
+
+    with pytest.raises(KeyboardInterrupt), Writer(url, storage_options=options) as writer:
+        writer.write("a", fbank(9))
+        raise KeyboardInterrupt
+    with Writer(url, "a", storage_options=options) as writer:
+        key = writer.write("a", fbank(700))
+        with pytest.raises(FileNotFoundError):
+            read(key)
+    for mode in "xa":
+        with pytest.raises(FileExistsError):
+            Writer(url, mode, storage_options=options)
+    with pytest.raises(ZeroDivisionError), Writer(url, "w", storage_options=options) as writer:
+        writer.write("b", [1 // 1])
+        raise ZeroDivisionError
+    assert_same(read(key), on_grid(fbank(700)))
+    with Writer(url, "w", storage_options=options) as writer:
+        key = writer.write("b", [2])
+    assert read(key).tolist() == [2]
+    assert list(featstore.open(url.removesuffix("/a"), storage_options=options)) == ["b"]
+
+
+def test_of_two_writers_the_second_to_close_is_refused_by_the_server(s3, bucket, monkeypatch):
+    writers = [Writer(f"{bucket}/a", storage_options=s3) for _ in range(2)]
+    for number, writer in enumerate(writers):
+        writer.write(str(number), [number])
+    writers[0].close()
+    monkeypatch.setattr(objects, "exists", lambda location: False)  # as in a close race
+    with pytest.raises(FileExistsError):
+        writers[1].close()
+    assert list(featstore.open(f"{bucket}/a.lca", storage_options=s3)) == ["0"]
+
+
+def test_http_is_read_only(server):
+    with pytest.raises(featstore.UsageError, match="read-only"):
+        Writer(f"{server.url}/a")
+    with pytest.raises(featstore.UsageError, match="read-only"):
+        featstore.extract([], fbank, server.url)
+
+
+def test_extract_survives_a_dead_worker_and_resumes_by_adding_archives(s3, bucket, files):
+    def dying(frames):
+        return os.kill(os.getpid(), signal.SIGKILL) if frames == 14 else fbank(frames)
+
+    items = [(str(n), n) for n in range(10, 30)]
+    report = featstore.extract(items, dying, bucket, 2, storage_options=s3, archive_bytes=5000)
+    assert (report.written, [failure.id for failure in report.failed]) == (19, ["14"])
+    before = {name: files.cat(name) for name in files.glob(f"{bucket}/*.lca")}
+    files.rm(f"{bucket}/featstore.index")
+    assert featstore.extract(items, fbank, bucket, storage_options=s3).written == 1
+    assert all(files.cat(name) == data for name, data in before.items()) and len(before) > 3
+    store = featstore.open(bucket, storage_options=s3)
+    for id, frames in items:
+        assert_same(store[id], on_grid(fbank(frames)))
+    assert not any(servers.SECRET.encode() in files.cat(name) for name in files.find(bucket))
+
+
+def test_the_commands_write_to_a_bucket(tmp_path, s3, bucket, files):
+    import lhotse
+
+    cuts = cuts_with_features(tmp_path / "f", "lilcom_chunky")
+    lhotse.CutSet.from_cuts(cuts).to_file(tmp_path / "cuts.jsonl")
+    assert (
+        run_cli("convert", tmp_path / "cuts.jsonl", "-o", f"{bucket}/s", *flags(s3)).exit_code == 0
+    )
+    featstore.lhotse.use_featstore_readers(storage_options=s3)
+    new = lhotse.MonoCut.from_dict(json.loads(files.cat(f"{bucket}/s/cuts.jsonl").splitlines()[0]))
+    assert_same(new.load_features(), cuts[0].load_features())
+
+    files.put(str(write_audio(tmp_path / "a.wav", 8000)), f"{bucket}/audio/a.wav")
+    assert run_cli("extract", f"{bucket}/audio", "-o", f"{bucket}/e", *flags(s3)).exit_code == 0
+    assert featstore.open(f"{bucket}/e", storage_options=s3)["a"].shape == (50, 80)
