@@ -2,7 +2,7 @@ import click
 
 from featstore.cli import options, printing
 from featstore.errors import MissingFileError
-from featstore.storage.folders import is_folder
+from featstore.storage.folders import check_writable, is_folder
 from featstore.storage.location import Location, Options
 from featstore.store.catalog import save_index
 
@@ -14,6 +14,7 @@ from featstore.store.catalog import save_index
 def command(store: str, storage_options: Options, as_json: bool) -> None:
     """Write the store index, so that the store opens at once."""
     root = Location(store, storage_options)
+    check_writable(root)
     if not is_folder(root):
         raise MissingFileError(f"{root}: there is no such folder. A store is a folder of archives.")
     arrays = save_index(root)

@@ -13,7 +13,7 @@ from featstore.format.header import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.jobs.output import seal
 from featstore.storage.files import LockedFile, make_folder
-from featstore.storage.folders import walk
+from featstore.storage.folders import check_writable, walk
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 from featstore.store.members import SUFFIX
@@ -49,6 +49,7 @@ def claim(
 
     `sources` maps names to fingerprints. One that an earlier run saw must be the same now.
     """
+    check_writable(store)
     with nullcontext() if store.is_remote else closing(_lock_shard(store, shard)):
         with store_lock(store):
             names = list(walk(store, SUFFIX))

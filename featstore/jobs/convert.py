@@ -13,18 +13,18 @@ from featstore.format.checksum import hash_id
 from featstore.jobs.backlog import Backlog
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.conversion import Conversion
-from featstore.jobs.job import Job, log
+from featstore.jobs.job import Job
 from featstore.jobs.migration import Migration
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
-from featstore.jobs.report import Failure, Report
+from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.sources import SourceFile, Sources, find_files, fingerprint
 from featstore.legacy.choices import Choices
 from featstore.legacy.embeddings import column_names
 from featstore.legacy.handles import close_all
 from featstore.legacy.items import Item, LeftOut
 from featstore.legacy.references import References
-from featstore.storage.folders import is_folder
 from featstore.storage.location import Location, Options, PathLike
+from featstore.store.members import is_store
 from featstore.store.settings import read_settings
 from featstore.store.store import open as open_store
 
@@ -144,7 +144,7 @@ def _settings(
 def _inherited(sources: Sequence[Location], tick_power: int | None) -> dict[str, Any]:
     """The attributes on which all sources agree, if they are stores."""
     attrs: list[dict[str, Any]] = [
-        read_settings(at).get("attrs", {}) if is_folder(at) else {} for at in sources
+        read_settings(at).get("attrs", {}) if is_store(at) else {} for at in sources
     ]
     shared = {
         k: v for one in attrs[:1] for k, v in one.items() if all(a.get(k) == v for a in attrs)

@@ -1,7 +1,8 @@
 """The work behind `featstore extract`: audio files to features."""
 
 import io
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain, islice
@@ -9,11 +10,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from featstore.audio.downloads import fetch_ahead
 from featstore.audio.features import Features
 from featstore.audio.recordings import Recording, find_recordings
 from featstore.audio.samples import read_samples
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding
-from featstore.errors import CorruptError, UsageError
+from featstore.errors import CorruptError, FeatstoreError
 from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.jobs.claim import Shard
@@ -21,6 +23,8 @@ from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extract import GIVE_UP_AFTER, Extraction
 from featstore.jobs.job import Job
 from featstore.jobs.report import Report
+from featstore.jobs.worker import Item, Task
+from featstore.legacy.references import References
 from featstore.storage.location import Location, Options
 from featstore.storage.source import Cursor, open_source
 
@@ -36,6 +40,9 @@ class AudioExtraction(Extraction):
         for module in ("soundfile", "scipy.fft", "soxr"):
             require(module, "audio")
 
+    def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
+        return ([(found.id, found)] for found in fetch_ahead(source for _, source in items))
+
 
 def extract_audio(
     sources: Sequence[str],
@@ -44,6 +51,7 @@ def extract_audio(
     channel: int | None = 0,
     tick_power: int = DEFAULT_TICK_POWER,
     shard: str | None = None,
+    map_prefix: Mapping[str, str] | None = None,
     storage_options: Options = None,
     **execution: Any,
 ) -> Report:
@@ -58,7 +66,12 @@ def extract_audio(
         give_up_after=GIVE_UP_AFTER,
         **execution,
     )
-    found = partial(find_recordings, [Location(s, storage_options) for s in sources], channel)
+    found = partial(
+        find_recordings,
+        [Location(s, storage_options) for s in sources],
+        channel,
+        References(map_prefix, storage_options),
+    )
     total = refuse_clashes(lambda: ((r.id, r.origin) for r in found()), _CLASH_ADVICE)
     report = Report(total=total // job.shard.total)
     job.run(work, ((recording.id, recording) for recording in found()), report)
@@ -74,14 +87,26 @@ def compute(features: Features, recording: Recording) -> Array | Iterator[Array]
 
 
 def _pieces(features: Features, recording: Recording) -> Iterator[Array]:
-    if recording.location is None:
-        raise UsageError(f"{recording.origin}: {recording.refusal}")
-    name = str(recording.location)
+    location = recording.location
+    if location is None:
+        raise FeatstoreError(recording.refusal)
     with ExitStack() as stack:
-        source = stack.enter_context(closing(open_source(recording.location)))
-        if source.size == 0:
-            raise CorruptError(f"{name}: the file is empty.")
-        file: IO[bytes] = io.BufferedReader(Cursor(source), 2**18)
-        yield from features.compute(
-            read_samples(file, name, features.sample_rate, recording.channel)
-        )
+        file = _open(location, recording.data, stack)
+        if not file.read(1):
+            raise CorruptError(f"{location}: the file is empty.")
+        file.seek(0)
+        samples = read_samples(file, str(location), features.sample_rate, recording.channel)
+        yield from features.compute(samples)
+
+
+def _open(location: Location, data: bytes | None, stack: ExitStack) -> IO[bytes]:
+    if data is not None:
+        return io.BytesIO(data)
+    if not location.is_remote:
+        return io.BufferedReader(Cursor(stack.enter_context(closing(open_source(location)))), 2**18)
+    from featstore.storage.remote.objects import download
+
+    file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    download(location, file)
+    file.seek(0)
+    return file

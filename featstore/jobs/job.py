@@ -1,6 +1,5 @@
 """One design for every job that fills a store: resume, run, report, index."""
 
-import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,18 +13,17 @@ from featstore.errors import FeatstoreError, UsageError, quoted
 from featstore.format.checksum import hash_id
 from featstore.format.text import encode_id
 from featstore.jobs.claim import Shard, claim, store_lock
+from featstore.jobs.cluster import run_on_ray
 from featstore.jobs.idset import IdSet
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Destination
 from featstore.jobs.pool import run_locally
-from featstore.jobs.report import Failure, Report
+from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.worker import Item, Work
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog, save_index
 from featstore.store.members import Scope
 from featstore.store.store import Store
-
-log = logging.getLogger("featstore")
 
 
 @dataclass
@@ -70,10 +68,12 @@ class Job:
             raise problems.pop()
 
     def _execute(self, work: Work, items: Iterator[Item], destination: Destination) -> Any:
+        if self.ray:
+            return run_on_ray(self.ray, work, items, destination, self.jobs, self.timeout)
         return run_locally(work, items, destination, self.jobs, self.timeout)
 
     def _missing(self, items: Iterable[Item], report: Report) -> Iterator[Item]:
-        done, seen = Store(Catalog(Scope(self.store, None)), default_cache()), IdSet()
+        done, seen = Store(Catalog(Scope(self.store), is_live=True), default_cache()), IdSet()
         is_resumed = len(done) > 0
         for item in items:
             if not isinstance(item, tuple | list) or len(item) != 2:

@@ -1,9 +1,12 @@
 """What a job did."""
 
+import logging
 from dataclasses import dataclass, field
 
 from featstore.errors import FeatstoreError
 from featstore.storage.location import redact
+
+log = logging.getLogger("featstore")
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,11 @@ from featstore.legacy.references import References
 from featstore.legacy.scp_items import scp_items
 from featstore.legacy.signatures import kind_of
 from featstore.reading.general import fetch_slice
-from featstore.storage.folders import is_folder, matches, walk
+from featstore.storage.folders import matches, walk
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 from featstore.store.index_format import INDEX_NAME
+from featstore.store.members import archives_in, is_store
 from featstore.store.settings import SETTINGS_NAME
 from featstore.store.store import open as open_store
 
@@ -56,11 +57,12 @@ class SourceFile(NamedTuple):
 def find_files(sources: Iterable[Location], dest: Location | None) -> list[SourceFile]:
     files = []
     for location in (match for source in sources for match in matches(source)):
-        if not is_folder(location):
+        if not is_store(location):
             files.append(_examine(location, location.basename, is_named=True))
             continue
         _refuse_overlap(location, dest)
-        names = sorted(set(walk(location)) - {INDEX_NAME, SETTINGS_NAME})
+        found = archives_in(location) if location.is_http else walk(location)
+        names = sorted(set(found) - {INDEX_NAME, SETTINGS_NAME})
         files += [_examine(location.join(name), name, is_named=False) for name in names]
     return files
 

@@ -16,13 +16,13 @@ from featstore.legacy.handles import close_all
 from featstore.legacy.hdf5_signature import is_hdf5
 from featstore.legacy.references import References
 from featstore.legacy.signatures import kind_of
-from featstore.storage.folders import is_folder, matches
+from featstore.storage.folders import matches
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
-from featstore.store.catalog import Catalog, stored_index
+from featstore.store.catalog import Catalog
 from featstore.store.index import StoreIndex
 from featstore.store.index_format import INDEX_NAME, StaleIndexError
-from featstore.store.members import Scope
+from featstore.store.members import Scope, archives_in, is_store, stored_index
 from featstore.store.settings import read_settings
 
 Progress = Callable[[int], object]  # takes the number of bytes just checked
@@ -34,7 +34,7 @@ def verify(
     """Checks archives, stores and legacy files. What cannot be read at all counts as damage."""
     findings = Findings()
     for location in (match for path in paths for match in matches(path)):
-        if is_folder(location):
+        if is_store(location):
             _verify_store(location, findings, progress)
         elif _is_manifest(location):
             try:
@@ -77,7 +77,7 @@ def _verify_file(
 def _verify_store(root: Location, findings: Findings, progress: Progress) -> None:
     index = _sound_index(root, findings)
     before = len(findings.damaged)
-    now = [member.name for member in Scope(root, None).members()]
+    now = archives_in(root)
     expectations: dict[str, Expected] = {}
     start = 0
     for member in index.members if index else ():
@@ -93,7 +93,9 @@ def _verify_store(root: Location, findings: Findings, progress: Progress) -> Non
         if len(findings.damaged) == before:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                Catalog(Scope(root, None))  # which refuses an id that two archives hold
+                Catalog(
+                    Scope(root), is_live=not root.is_http
+                )  # which refuses an id that two archives hold
     except FeatstoreError as error:
         findings.damaged.append(Finding(str(root), None, None, str(error)))
 
@@ -106,7 +108,7 @@ def _may_have_lost(archive: Location) -> bool:
 
 
 def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
-    location, index = root.join(INDEX_NAME), stored_index(root)
+    location, index = root.join(INDEX_NAME), stored_index(root, is_suspect=True)
     try:
         if index:
             index.check_all()

@@ -3,7 +3,19 @@ import sys
 
 import click
 
-NAMES = ["speed", "memory", "stores", "recipes", "migration", "conversion"]
+NAMES = [
+    "speed",
+    "kinds",
+    "peers",
+    "extraction",
+    "sharing",
+    "memory",
+    "stores",
+    "recipes",
+    "migration",
+    "conversion",
+    "remote",
+]
 
 
 class Benchmarks(click.Group):

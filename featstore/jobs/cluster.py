@@ -1,0 +1,131 @@
+"""Runs a job on Ray. Ray places and retries the tasks; each runs a group of items as a local job.
+
+Every attempt writes into a hidden folder of its own. Only the archives of an attempt whose result
+arrived are moved into the store, so a task that is retried can never add an id twice.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+from featstore.errors import FeatstoreError, MissingFileError, StorageError
+from featstore.extras import require
+from featstore.jobs.output import Destination
+from featstore.jobs.pool import run_locally
+from featstore.jobs.report import Failure, Report, log
+from featstore.jobs.worker import Item, Work
+from featstore.storage.files import make_folder, whole_file
+from featstore.storage.folders import exists, move_file, remove_folder, walk
+from featstore.storage.location import Location
+
+_SMALLEST_GROUP, _LARGEST_GROUP = 8, 4096
+_RETRIES = 3
+_MARK = "run"
+_loaded: dict[str, Work] = {}  # in a Ray worker: its latest job's work, which holds the model
+
+
+def run_on_ray(
+    address: str,
+    work: Work,
+    items: Iterator[Item],
+    destination: Destination,
+    jobs: int,
+    timeout: float | None,
+) -> Iterator[Report]:
+    ray = require("ray", "ray")
+    drafts = destination.store.join(f".drafts-{destination.prefix}")
+    running: dict[Any, list[str]] = {}
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            _connect(ray, address)
+            stack.callback(ray.shutdown)
+        stack.callback(remove_folder, drafts)
+        stack.callback(lambda: [ray.cancel(task, force=True) for task in running])
+        with whole_file(drafts.join(_MARK)) as mark:
+            mark.write(b"Archives wait here until their task has reported. Safe to delete.\n")
+
+        cores = max(jobs, 1)
+        remote = ray.remote(num_cpus=cores, max_retries=_RETRIES)(_run_group)
+        shared, token, numbers, submitted = ray.put([work]), os.urandom(8).hex(), count(), 0
+        if not any(
+            node["Alive"] and node["Resources"].get("CPU", 0) >= cores for node in ray.nodes()
+        ):
+            log.warning(
+                "No node has %d cores for a task yet. Waiting for one; or lower jobs.", cores
+            )
+        while True:
+            slots = max(int(ray.cluster_resources().get("CPU", 0)) // cores, 1)
+            # Groups grow with the job: a small one is spread out, and a large one has few archives.
+            size = min(
+                max(submitted // (4 * slots), _SMALLEST_GROUP * cores), _LARGEST_GROUP * cores
+            )
+            if len(running) < 2 * slots and (group := list(islice(items, size))):
+                target = replace(
+                    destination, store=drafts, prefix=f"{destination.prefix}-{next(numbers):06d}"
+                )
+                task = remote.remote(token, shared, group, target, cores, timeout)
+                running[task], submitted = [id for id, _ in group], submitted + len(group)
+            elif not running:
+                return
+            else:
+                for task in ray.wait(list(running), timeout=5)[0]:
+                    yield _commit(ray, task, running.pop(task), destination.store)
+
+
+def _connect(ray: Any, address: str) -> None:
+    try:
+        ray.init(address, logging_level="warning")
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise StorageError(f"cannot reach Ray at {address}: {error}") from None
+
+
+def _commit(ray: Any, task: Any, ids: list[str], store: Location) -> Report:
+    try:
+        outcome = ray.get(task)
+    except ray.exceptions.RayTaskError as error:
+        raise FeatstoreError(f"a Ray task failed: {Failure.of('', error.cause).cause}") from None
+    except ray.exceptions.RayError as error:
+        cause = (
+            f"its Ray task was lost, {_RETRIES} retries too ({type(error).__name__}). Running out "
+            "of memory is a likely cause. Run the job again."
+        )
+        return Report(failed=[Failure(id, cause) for id in ids])
+    if isinstance(outcome, FeatstoreError):
+        raise outcome
+    report: Report = outcome[0]
+    for archive in outcome[1]:
+        move_file(archive, store.join(archive.basename))
+    return report
+
+
+def _run_group(
+    token: str,
+    work: list[Work],
+    items: list[Item],
+    destination: Destination,
+    jobs: int,
+    timeout: float | None,
+) -> tuple[Report, list[Location]] | FeatstoreError:
+    if token not in _loaded:
+        _loaded.clear()
+        _loaded[token] = work[0]
+    attempt, report = destination.store.join(os.urandom(8).hex()), Report()
+    try:
+        if not exists(destination.store.join(_MARK)):
+            raise MissingFileError(
+                f"{destination.store.parent}: a Ray node does not see this store. The destination "
+                "must be a bucket, or a folder that every node has under the same path."
+            )
+        with tempfile.TemporaryDirectory() as spool:
+            folder = Location(spool) if attempt.is_remote else attempt
+            make_folder(folder.path)
+            destination = replace(destination, folder=folder, store=attempt)
+            for part in run_locally(_loaded[token], iter(items), destination, jobs, timeout):
+                report.add(part)
+        return report, list(map(attempt.join, sorted(walk(attempt))))
+    except FeatstoreError as error:
+        return error

@@ -1,0 +1,67 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from samples import run_python
+
+ISOLATED = str(Path(__file__).parents[1] / "tools" / "isolated")
+
+
+def scenario(folder):
+    """Runs in namespaces with no route out."""
+    import os
+    import tempfile
+
+    import numpy as np
+    import ray
+
+    import featstore
+    from samples import assert_same, fbank, on_grid, run_cli, write_audio, write_hdf5
+    from trials.two_nodes import PORT, start_head
+
+    os.chdir(folder)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short_path:
+        start_head("127.0.0.1", 2, short_path)
+        address = f"127.0.0.1:{PORT}"
+        write_hdf5("a.h5", {f"u{n}": fbank(9, seed=n) for n in range(30)})
+        assert run_cli("convert", "a.h5", "-o", "converted", "--ray", address).exit_code == 0
+        assert_same(featstore.open("converted")["u29"], fbank(9, seed=29))
+        assert not ray.is_initialized()
+
+        ray.init(address)
+        write_audio(Path("a.wav"), 8000)
+        assert run_cli("extract", "a.wav", "-o", "audio", "--ray", address).exit_code == 0
+
+        def compute(number, offset):
+            if number == 5:
+                raise ValueError("five")
+            if number == 6:
+                os.kill(os.getpid(), 9)
+            if number == 20 and not os.path.exists(f"{folder}/killed"):
+                Path(f"{folder}/killed").touch()
+                os.kill(os.getppid(), 9)  # the Ray worker, whose task has written some arrays
+            return np.full(3, number + offset)
+
+        items = [(str(n), n) for n in range(40)]
+        report = featstore.extract(iter(items), compute, "store", model=lambda: 100, ray=address)
+        assert (report.written, sorted(failure.id for failure in report.failed)) == (38, ["5", "6"])
+        assert os.path.exists("killed") and not [n for n in os.listdir("store") if "drafts" in n]
+        report = featstore.extract(items, lambda n: np.full(3, n + 100), "store", ray=address)
+        assert (report.written, report.skipped) == (2, 38)
+        store = featstore.open("store")
+        assert store.read_batch(id for id, _ in items)[0][:, 0].tolist() == list(range(100, 140))
+        assert run_cli("verify", "store").exit_code == 0
+        assert on_grid(featstore.open("audio")["a"]).shape == (50, 80)
+        ray.shutdown()
+    print("done")
+
+
+def test_jobs_on_a_real_cluster_report_retry_and_resume(tmp_path):
+    probe = subprocess.run([ISOLATED, "true"], capture_output=True, text=True)
+    if probe.returncode:
+        pytest.skip(f"Ray runs only in a network namespace, and none can be made: {probe.stderr}")
+    result = run_python(
+        "import sys, test_ray; test_ray.scenario(sys.argv[1])", tmp_path, prefix=[ISOLATED]
+    )
+    assert result.stdout.endswith("done\n"), result.stderr[-3000:]
