@@ -15,7 +15,19 @@ from featstore.errors import DuplicateIdError, FeatstoreError, FeatstoreWarning,
 from featstore.storage.location import redact
 from featstore.version import VERSION
 
-COMMANDS = ("demo", "extract", "convert", "export", "verify", "recover", "index")
+COMMANDS = (
+    "demo",
+    "extract",
+    "convert",
+    "export",
+    "verify",
+    "recover",
+    "index",
+    "info",
+    "ls",
+    "stats",
+    "plot",
+)
 
 
 class _Commands(click.Group):

@@ -20,6 +20,18 @@ class _Size(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".find(match[2].upper()))
 
 
+class Suffixed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "file"
+
+    def __init__(self, *suffixes: str) -> None:
+        self._suffixes = suffixes
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not str(value).endswith(self._suffixes):
+            self.fail(f"the name must end in {' or '.join(self._suffixes)}.", param, ctx)
+        return str(value)
+
+
 TICK_POWER = click.IntRange(-MAX_TICK_POWER, MAX_TICK_POWER)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")

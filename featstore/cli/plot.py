@@ -1,0 +1,36 @@
+import click
+
+from featstore.cli import options, printing
+from featstore.jobs.contents import Contents
+from featstore.jobs.picture import MAX_FRAMES, draw
+from featstore.storage.files import whole_file
+from featstore.storage.location import Location, Options
+
+
+@click.command("plot")
+@click.argument("path")
+@click.argument("id")
+@click.option(
+    "-o",
+    "--output",
+    default="plot.png",
+    show_default=True,
+    metavar="FILE",
+    type=options.Suffixed(".png", ".svg", ".pdf"),
+    help="A .png, .svg or .pdf file.",
+)
+@click.option("--start", type=int, metavar="FRAME", help="The first frame to draw.")
+@click.option("--stop", type=int, metavar="FRAME", help=f"[default: {MAX_FRAMES:,} frames on]")
+@options.storage_options
+def command(
+    path: str, id: str, output: str, start: int | None, stop: int | None, storage_options: Options
+) -> None:
+    """Draw one array.
+
+    PATH is a store, an archive, or anything that convert takes. For a bare archive, ID is a key.
+    """
+    contents, picture = Contents(Location(path, storage_options)), Location(output, storage_options)
+    array, shift = contents.find(id), contents.attrs.get("frame_shift")
+    with whole_file(picture) as file:
+        draw(array, start, stop, shift if isinstance(shift, float) else None, file, output[-3:])
+    click.echo(printing.plain(f"Wrote {picture}."))
