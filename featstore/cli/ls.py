@@ -23,7 +23,11 @@ def command(path: str, pattern: str | None, storage_options: Options, as_json: b
     contents = Contents(Location(path, storage_options))
     for array in contents.arrays(pattern):
         layout = array.layout
-        fields: dict[str, object] = {"id": array.id, "shape": layout.shape, "dtype": layout.dtype.name}
+        fields: dict[str, object] = {
+            "id": array.id,
+            "shape": layout.shape,
+            "dtype": layout.dtype.name,
+        }
         fields |= {"key": array.key, "path": array.path}
         texts = ("-" if value is None else plain(value) for value in fields.values())
         sys.stdout.write((json.dumps(fields) if as_json else "\t".join(texts)) + "\n")

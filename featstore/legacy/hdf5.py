@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import h5py
@@ -123,9 +124,10 @@ class Hdf5File:
     def fetch(self, place: str, key: str, start: int | None, stop: int | None) -> Slice:
         with hdf5_call(place):
             dataset = self._open_dataset(place, key)
-            chunks = _lilcom_chunks(dataset, self.is_chunked)
+            dtype = dataset.dtype  # Each such property is a call into HDF5, and none is cheap.
+            chunks = None if dtype.kind in "biufc" else _lilcom_chunks(dataset, self.is_chunked)
             if chunks is None:
-                return self._fetch_plain(place, key, dataset, start, stop)
+                return self._fetch_plain(place, key, dataset, dtype, start, stop)
         if not chunks:  # Lhotse keeps no shape for an array without frames.
             return slice_of_array(place, np.empty(0, np.float32), start, stop)
         layout = chunked_layout(place, chunks[0], chunks[-1], len(chunks))
@@ -168,9 +170,9 @@ class Hdf5File:
         return found
 
     def _fetch_plain(
-        self, place: str, key: str, dataset: Any, start: int | None, stop: int | None
+        self, place: str, key: str, dataset: Any, dtype: Any, start: int | None, stop: int | None
     ) -> Slice:
-        shape, dtype = dataset.shape, dataset.dtype
+        shape = dataset.shape
         if shape is None or dtype.kind not in "biufc":
             raise WrongKindError(
                 f"{place}: the dataset holds neither numbers nor lilcom chunks. Run "
@@ -180,7 +182,8 @@ class Hdf5File:
         start, stop = layout.clip(start, stop)
         # With an offset, the values are one plain run of this file's bytes.
         if stop - start == layout.frames and dataset.get_offset() is not None:
-            values = _read_all(dataset)
+            values = np.empty(shape, dtype)
+            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, _memory_type(dtype))
         else:
             values = self.read(place, key, (slice(start, stop),) if shape else ())
         return Slice(place, layout, start, stop, values=np.atleast_1d(values)[: stop - start])
@@ -225,6 +228,11 @@ def _read_virtual(place: str, location: Location, key: str, index: tuple[Any, ..
             if part.file_name != "." and not os.path.exists(path):
                 raise MissingFileError(f"{place}: its part {quoted(part.file_name)} is missing.")
         return np.asarray(file[key][index])
+
+
+@cache
+def _memory_type(dtype: np.dtype[Any]) -> Any:
+    return h5py.h5t.py_create(dtype)
 
 
 def _read_all(dataset: Any) -> Array:

@@ -121,7 +121,8 @@ def loaders(audio: Path, folder: Path, curves: dict[str, Curve]) -> Iterator[tup
 
 
 def read_epochs(folder: Path, kind: str, reopen_every: int | None) -> tuple[Curve, float]:
-    """Five shuffled epochs in batches of 32. Gives the curve and the seconds for a read."""
+    """Shuffled epochs in batches of 32. Gives the curve and the seconds for a read."""
+    epochs = 5 if kind == "lhotse" or reopen_every == 100 else 1
     handles = featstore.HandleCache(reopen_every=reopen_every)
     if kind == "lhotse":
         from lhotse import NumpyHdf5Reader
@@ -137,7 +138,7 @@ def read_epochs(folder: Path, kind: str, reopen_every: int | None) -> tuple[Curv
 
     gc.disable()
     order = np.concatenate(
-        [np.random.default_rng(n).permutation(FILES * DATASETS) for n in range(5)]
+        [np.random.default_rng(n).permutation(FILES * DATASETS) for n in range(epochs)]
     )
     before, curve, seconds = private_megabytes(), [], 0.0
     for number, numbers in enumerate(order.reshape(-1, 32)):

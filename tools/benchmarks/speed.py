@@ -1,6 +1,7 @@
 """featstore against Lhotse's `lilcom_chunky`, on one core with a warm cache."""
 
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -160,4 +161,18 @@ def threads(corpus: Corpus, rounds: int) -> Iterator[Row]:
     check = checker(lambda batch: pad([corpus.arrays[n] for n in batch]))
     with pinned(2):
         seconds = alternate({"one": on_threads(1), "two": on_threads(2)}, batches, check, rounds)
-    yield "Two threads on one batch ÷ one", seconds["one"] / seconds["two"]
+    yield "`read_batch` with two threads ÷ one", seconds["one"] / seconds["two"]
+
+    store = featstore.open(corpus.ours)
+
+    def load(count: int) -> Callable[[None], Array]:
+        return lambda _: deque(store.batches(batches, threads=count), maxlen=1)[0].features
+
+    with pinned(2):
+        seconds = alternate(
+            {"one": load(1), "two": load(2)},
+            [None],
+            lambda n, _, got: check(n, batches[-1], got),
+            rounds,
+        )
+    yield "`store.batches` with two threads ÷ one", seconds["one"] / seconds["two"]

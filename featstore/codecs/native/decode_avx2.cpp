@@ -13,16 +13,10 @@ namespace {
 
 #define VECTOR_STEP FEATSTORE_AVX2 FEATSTORE_INLINE
 
-#ifndef KG
-#define KG 2
-#endif
-#ifndef KT
-#define KT 32
-#endif
-constexpr int kGroups = KG;  // vectors in flight, to hide each other's latency
+constexpr int kGroups = 2;  // vectors in flight, to hide each other's latency
 constexpr int kLanes = 8 * kGroups;
-constexpr int kTile = KT;       // values between two checks of the lanes
-constexpr int kFastWidth = 12;  // two such values fit in 32 bits, and four in one 64-bit load
+constexpr int kTile = 40;       // values between two checks of the lanes
+constexpr int kFastWidth = 12;  // four such values, and a byte's 7 spare bits, fit in a 64-bit load
 
 // Within a tile, a lane on damaged bytes moves by at most its width plus 2 bits for each value.
 static_assert(kTile * (32 + kTile + 2) / 8 + 8 <= kSlack);
@@ -55,30 +49,37 @@ struct Streams {
   __m256i width;
   __m256i change;  // the last change of width: -1, 0 or 1
   __m256i seen;    // bit w is set once a value had width w
-  __m256i low, high;
+  __m256i low;     // the next bits
+  __m256i origin;  // the position of the bits in `ahead`
+  __m256i ahead[2];
 
-  // Loads at least 57 bits of each lane. Plain loads beat the gather instruction on most cores.
-  VECTOR_STEP void Refill(const uint8_t* base) {
+  // Loads 64 bits of each lane. Plain loads beat the gather instruction on most cores.
+  VECTOR_STEP void LoadAhead(const uint8_t* base) {
     alignas(32) volatile int32_t at[8];
     *reinterpret_cast<volatile __m256i*>(at) = _mm256_srai_epi32(position, 3);
     const auto load = [&](int lane) FEATSTORE_AVX2 FEATSTORE_LAMBDA {
       return _mm256_set1_epi64x(Load<int64_t>(base + at[lane]));
     };
-    const auto load_four = [&](int first) FEATSTORE_AVX2 FEATSTORE_LAMBDA {
-      return _mm256_blend_epi32(_mm256_blend_epi32(load(first), load(first + 1), 0x0C),
-                                _mm256_blend_epi32(load(first + 4), load(first + 5), 0xC0), 0xF0);
-    };
-    const __m256i shift = _mm256_and_si256(position, All(7)), zero = _mm256_setzero_si256();
-    const __m256 a =
-        _mm256_castsi256_ps(_mm256_srlv_epi64(load_four(0), _mm256_unpacklo_epi32(shift, zero)));
-    const __m256 b =
-        _mm256_castsi256_ps(_mm256_srlv_epi64(load_four(2), _mm256_unpackhi_epi32(shift, zero)));
-    low = _mm256_castps_si256(_mm256_shuffle_ps(a, b, 0x88));
-    high = _mm256_castps_si256(_mm256_shuffle_ps(a, b, 0xDD));
+    for (int half = 0; half < 2; ++half) {
+      const __m256i first = _mm256_blend_epi32(load(2 * half), load(2 * half + 1), 0x0C);
+      const __m256i second = _mm256_blend_epi32(load(2 * half + 4), load(2 * half + 5), 0xC0);
+      ahead[half] = _mm256_blend_epi32(first, second, 0xF0);
+    }
+    origin = _mm256_andnot_si256(All(7), position);
   }
 
-  // Takes one value from `low`, as Stream::TakeValue does, and gives the bits that it used.
-  VECTOR_STEP __m256i Take(__m256i* value) {
+  // Fills `low` with two values' worth of bits. They were loaded two values ago, so that the long
+  // way from a position through memory to its bits runs beside the decoding and not within it.
+  VECTOR_STEP void Refill() {
+    const __m256i shift = _mm256_sub_epi32(position, origin), zero = _mm256_setzero_si256();
+    const __m256i a = _mm256_srlv_epi64(ahead[0], _mm256_unpacklo_epi32(shift, zero));
+    const __m256i b = _mm256_srlv_epi64(ahead[1], _mm256_unpackhi_epi32(shift, zero));
+    low = _mm256_castps_si256(
+        _mm256_shuffle_ps(_mm256_castsi256_ps(a), _mm256_castsi256_ps(b), 0x88));
+  }
+
+  // Takes one value from `low`, as Stream::TakeValue does.
+  VECTOR_STEP void Take(__m256i* value) {
     const __m256i next_change = Pick(low, 0, -1, 0, 1);
     const __m256i prefix = Pick(low, 1, 2, 1, 2);
     const __m256i top_is_known = _mm256_cmpgt_epi32(_mm256_or_si256(change, All(1)), next_change);
@@ -91,14 +92,6 @@ struct Streams {
     width = _mm256_add_epi32(width, next_change);
     change = next_change;
     low = _mm256_srlv_epi32(low, used);
-    return used;
-  }
-
-  // Takes two values, and tops `low` up from `high`.
-  VECTOR_STEP void TakePair(__m256i* first, __m256i* second) {
-    const __m256i first_used = Take(first);
-    const __m256i used = _mm256_add_epi32(first_used, Take(second));
-    low = _mm256_or_si256(low, _mm256_sllv_epi32(high, _mm256_sub_epi32(All(32), used)));
     position = _mm256_add_epi32(position, used);
   }
 };
@@ -226,21 +219,18 @@ class Lanes {
     const auto codes = [&](int i, int g) FEATSTORE_LAMBDA {
       return reinterpret_cast<__m256i*>(codes_[i].lane + 8 * g);
     };
+    for (int g = 0; g < kGroups; ++g) s[g].LoadAhead(base_);
     int i = 0;
-    for (; i + 4 <= count; i += 4) {
+    for (; i + 2 <= count; i += 2) {
 #pragma GCC unroll 4
-      for (int g = 0; g < kGroups; ++g) s[g].Refill(base_);
+      for (int g = 0; g < kGroups; ++g) s[g].Refill(), s[g].LoadAhead(base_);
 #pragma GCC unroll 4
-      for (int g = 0; g < kGroups; ++g) s[g].TakePair(codes(i, g), codes(i + 1, g));
+      for (int g = 0; g < kGroups; ++g) s[g].Take(codes(i, g));
 #pragma GCC unroll 4
-      for (int g = 0; g < kGroups; ++g) s[g].TakePair(codes(i + 2, g), codes(i + 3, g));
+      for (int g = 0; g < kGroups; ++g) s[g].Take(codes(i + 1, g));
     }
-    for (; i < count; ++i) {
-#pragma GCC unroll 4
-      for (int g = 0; g < kGroups; ++g) {
-        s[g].Refill(base_);
-        s[g].position = _mm256_add_epi32(s[g].position, s[g].Take(codes(i, g)));
-      }
+    if (i < count) {
+      for (int g = 0; g < kGroups; ++g) s[g].Refill(), s[g].Take(codes(i, g));
     }
     uint32_t redo = 0;
 #pragma GCC unroll 4
