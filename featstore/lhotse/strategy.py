@@ -47,8 +47,6 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
             # Arrays that no batch can hold, such as integers to be padded with a float.
             with suppress(UsageError):
                 return self._collate(members, plans)
-        if pad_direction == "right":  # Older releases of Lhotse have no such argument.
-            return super().__call__(cuts)  # type: ignore[no-any-return]
         return super().__call__(cuts, pad_direction)  # type: ignore[no-any-return]
 
     def _collate(self, cuts: list[Any], plans: list["_Plan | None"]) -> tuple[Any, Any]:

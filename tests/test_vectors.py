@@ -1,0 +1,92 @@
+"""What format version 1 stored must open, whole, in every release."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import featstore
+from featstore.codecs import fallback, kernel
+from featstore.store import catalog
+
+SPEC = Path(__file__).parents[1] / "spec"
+FOLDER = SPEC / "vectors"
+VECTORS = json.loads((FOLDER / "vectors.json").read_text())
+
+
+def assert_is(got, array):
+    assert (got.dtype.name, list(got.shape)) == (array["dtype"], array["shape"])
+    assert got.tobytes().hex() == array["values"]
+
+
+def is_beyond_the_fallback(arithmetic):
+    foreign = {"SEPARATE": "fused", "FUSED": "separate"}[fallback.arithmetic().name]
+    return not kernel.available and arithmetic.startswith(foreign)
+
+
+def test_the_vectors_have_not_changed():
+    files = sorted(p for p in FOLDER.rglob("*") if p.is_file() and p.name != "README.md")
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    assert digest == "a1934e5b04993f9f86083ae44055e3cc9606a9c54c57ff4c1933970cf2517421"
+
+
+@pytest.mark.filterwarnings("ignore:.*may be missing")
+@pytest.mark.parametrize("name", VECTORS["readable"])
+def test_each_vector_reads_by_id_and_by_key(name):
+    vector, store = VECTORS["readable"][name], featstore.open(FOLDER / name)
+    unreadable = [array["id"] for array in vector.get("unreadable", ())]
+    assert [id for id in store if id not in unreadable] == [a["id"] for a in vector["arrays"]]
+    assert store.attrs == vector.get("attrs", {})
+    for array in vector["arrays"]:
+        info = store.info(array["id"])
+        assert (info.key, info.attrs, info.time_axis) == (
+            array["key"],
+            array["attrs"],
+            array["time_axis"],
+        )
+        if not is_beyond_the_fallback(array["id"]):
+            assert_is(store[array["id"]], array)
+            assert_is(featstore.Reader(info.path).read(array["key"]), array)
+    for id in unreadable:
+        with pytest.raises(featstore.CorruptError):
+            store[id]
+
+
+@pytest.mark.parametrize("name", VECTORS["bare"])
+def test_each_bare_vector_reads_in_its_own_arithmetic(name):
+    (array,) = VECTORS["bare"][name]["arrays"]
+    if is_beyond_the_fallback(VECTORS["bare"][name]["arithmetic"]):
+        pytest.skip("only the kernel has the other processor's arithmetic")
+    assert_is(featstore.Reader(FOLDER / name).read(array["key"]), array)
+
+
+@pytest.mark.parametrize("name", VECTORS["refused"])
+def test_each_bad_vector_is_refused_for_its_reason(name):
+    vector = VECTORS["refused"][name]
+    kinds = {"newer": featstore.VersionError, "damaged": featstore.CorruptError}
+    with pytest.raises(kinds[vector["because"]]):
+        featstore.Reader(FOLDER / name).read(vector["key"])
+
+
+def test_the_frozen_store_index_is_used(monkeypatch):
+    monkeypatch.setattr(catalog, "_build", None)
+    assert all(id in featstore.open(FOLDER / "store") for id in ("a-0", "sub/b-4"))
+
+
+@pytest.mark.parametrize("name", ["appended.lca", "torn.lca", "recovered.lca", "optional.lca"])
+def test_a_frozen_archive_can_be_appended_to(tmp_path, name):
+    with featstore.Writer(shutil.copy(FOLDER / name, tmp_path), "a") as writer:
+        writer.write("new", [1])
+    ids = [array["id"] for array in VECTORS["readable"][name]["arrays"]]
+    assert list(featstore.open(writer.path)) == [*ids, "new"]
+
+
+def test_the_reader_that_was_written_from_the_spec_agrees():
+    code = "import runpy, sys; sys.modules.update(featstore=None, numpy=None, lilcom=None); "
+    code += f"runpy.run_path({str(SPEC / 'reader.py')!r}, run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.endswith(f"{sum(map(len, VECTORS.values()))} vectors agree\n"), result
