@@ -1,0 +1,464 @@
+"""A plain reader for the format in format.md and lilcom.md. Run it to check the test vectors."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import zstandard
+
+MAGIC, MARKER = b"\x89FST\r\n\x1a\n", b"\xf5FS"
+DTYPES = [("bool", 1)]  # (name, bytes per value), from code 1 on
+DTYPES += [(f"{kind}{8 * size}", size) for kind in ("int", "uint") for size in (1, 2, 4, 8)]
+DTYPES += [("float16", 2), ("float32", 4), ("float64", 8), ("complex64", 8), ("complex128", 16)]
+Array = dict[str, Any]  # as in vectors.json
+
+
+class Damaged(Exception):
+    """The bytes break a rule of the format."""
+
+
+class NeedsNewer(Exception):
+    """The bytes are intact, but use something that version 1 does not define."""
+
+
+class Entry(NamedTuple):
+    id: str
+    key: str
+    frames: int
+    checksum: int  # the locator's
+
+
+class Locator(NamedTuple):
+    start: int
+    chunks: list[tuple[int, int]]  # (size, crc)
+    shape: list[int]
+    frames: int
+    checksum: int
+    id_hash: int
+    descriptor_size: int
+    chunk_frames: int
+    codec: int
+    dtype: int
+    tick_power: int
+    arithmetic: int
+    time_axis: int
+
+
+def need(condition: object, what: str) -> None:
+    if not condition:
+        raise Damaged(f"bad {what}")
+
+
+def take(data: bytes, at: int, size: int) -> bytes:
+    need(0 <= at <= at + size <= len(data), "offset or size")
+    return data[at : at + size]
+
+
+def unpack(layout: str, data: bytes, at: int) -> tuple[Any, ...]:
+    return struct.unpack("<" + layout, take(data, at, struct.calcsize("<" + layout)))
+
+
+def parse(data: bytes, convert: Callable[[str], Any] = str) -> Any:
+    try:
+        return convert(data.decode())
+    except (ValueError, RecursionError) as error:
+        raise Damaged("bad UTF-8 or JSON") from error
+
+
+def depth(value: Any, level: int = 0) -> int:
+    if level > 64 or not isinstance(value, dict | list):
+        return level
+    items = value.values() if isinstance(value, dict) else value
+    return max((depth(item, level + 1) for item in items), default=level + 1)
+
+
+def crc(data: bytes) -> int:
+    register = 0xFFFFFFFF
+    for byte in data:
+        register ^= byte
+        for _ in range(8):
+            register = register >> 1 ^ 0x82F63B78 * (register & 1)
+    return register ^ 0xFFFFFFFF
+
+
+def crc_at(offset: int, data: bytes) -> int:
+    return crc(struct.pack("<Q", offset) + data)
+
+
+def hash_id(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")
+
+
+def unzstd(frame: bytes, least: int, most: int) -> bytes:
+    try:
+        size = zstandard.frame_content_size(frame)
+        need(least <= size <= most, "zstd content size")
+        decoder = zstandard.ZstdDecompressor().decompressobj()
+        content = decoder.decompress(frame)
+    except zstandard.ZstdError as error:
+        raise Damaged("bad zstd frame") from error
+    need(decoder.eof and not decoder.unused_data and len(content) == size, "end of zstd frame")
+    return content
+
+
+def f32(x: float) -> float:
+    try:
+        return struct.unpack("<f", struct.pack("<f", x))[0]
+    except OverflowError:
+        return math.copysign(math.inf, x)
+
+
+def fma32(a: float, b: float, c: float) -> float:
+    """Round a * b + c once. The float64 sum is rounded to odd, so rounding it again is safe."""
+    product = a * b  # exact: at most 48 bits
+    total = product + c
+    part = total - product
+    error = (product - (total - part)) + (c - part)
+    if math.isfinite(total) and error and not struct.pack("<d", total)[0] & 1:
+        total = math.nextafter(total, math.copysign(math.inf, error))
+    return f32(total)
+
+
+def decode_lilcom(chunk: bytes, fused: bool) -> tuple[list[int], int, bytes]:
+    """Return a chunk's shape, tick_power and values."""
+    need(chunk[:2] == b"L\0", "lilcom magic")
+    position = 16
+
+    def bits(count: int) -> int:
+        nonlocal position
+        start, position = position, position + count
+        need(position <= 8 * len(chunk), "end of lilcom chunk")
+        word = int.from_bytes(chunk[start // 8 : start // 8 + 5], "little")
+        return (word >> start % 8) % 2**count
+
+    def unsigned() -> Iterator[int]:
+        width = bits(5)
+        previous = width = width + (bits(1) if width == 31 else 0)
+        while True:
+            if width:
+                following = width + (2 * bits(1) - 1 if bits(1) else 0)
+                need(following <= 32, "width")
+                full = max(previous, following) > width
+                yield bits(width) if full else bits(width - 1) + 2 ** (width - 1)
+                previous, width = width, following
+            else:
+                k = next((k for k in range(32) if bits(1)), 32)
+                need(k <= 31 and (run := 2**k + bits(k)) <= 2**31 + 1, "run of zeros")
+                yield from itertools.repeat(0, run)
+                previous, width = 0, 1
+
+    codes = (-(u + 1) // 2 if u % 2 else u // 2 for u in unsigned())
+    rank, tick_power = next(codes), next(codes)
+    need(1 <= rank <= 15 and abs(tick_power) <= 20, "lilcom rank or tick_power")
+    axes = [(next(codes), next(codes)) for _ in range(rank)]
+    need(all(size >= 1 and abs(c) <= 256 for size, c in axes), "lilcom axis")
+    shape, weights = [size for size, _ in axes], [c / 256 for _, c in axes]
+    need(math.prod(shape) <= 2**28, "lilcom shape")
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(rank)]
+    values: list[float] = []
+    for index in itertools.product(*map(range, shape)):
+        total = f32(values[-1] * weights[-1]) if index[-1] else 0.0
+        for i, weight, stride in zip(index[:-1], weights, strides, strict=False):
+            if i and weight:
+                before = values[-stride]
+                total = fma32(before, weight, total) if fused else f32(total + f32(before * weight))
+        values.append(f32(total + f32(next(codes)) * 2.0**tick_power))
+    need((position + 7) // 8 == len(chunk), "end of lilcom chunk")
+    return shape, tick_power, struct.pack(f"<{len(values)}f", *values)
+
+
+def parse_key(key: str) -> list[int]:
+    need(re.fullmatch(r"[0-9]{1,15}(,[0-9]{1,15})+", key), "key")
+    return [int(number) for number in key.split(",")]
+
+
+def read_bare(data: bytes, key: str, arithmetic: str) -> Array:
+    at, *sizes = parse_key(key)
+    shapes, values = [], b""
+    for size in sizes:
+        shape, _, part = decode_lilcom(take(data, at, size), arithmetic == "fused")
+        shapes.append(shape)
+        values, at = values + part, at + size
+    need(all(shape[1:] == shapes[0][1:] for shape in shapes), "chunk shape")
+    shape = [sum(shape[0] for shape in shapes), *shapes[0][1:]]
+    array = {"id": None, "key": key, "dtype": "float32", "shape": shape, "time_axis": 0}
+    return array | {"attrs": {}, "values": values.hex()}
+
+
+def check_header(data: bytes) -> None:
+    first = MAGIC + struct.pack("<I", 1)
+    if (first + struct.pack("<I", crc(first))).startswith(data[:16]):
+        return
+    magic, version, checksum = unpack("8sII", data, 0)
+    need(checksum == crc(data[:12]) and magic == MAGIC and version, "file header")
+    raise NeedsNewer(f"format version {version}")
+
+
+def read_lead(data: bytes, at: int) -> tuple[str, int]:
+    """Return a block's kind and where it ends."""
+    marker, kind, size, checksum = unpack("3scQI", data, at)
+    need(marker == MARKER and checksum == crc_at(at, data[at : at + 12]), "lead")
+    need(kind.isalpha() and 16 <= size < 2**56, "block kind or size")
+    return kind.decode(), at + size
+
+
+def read_locator(data: bytes, end: int) -> Locator:
+    *fields, shape_size, checksum = unpack("QIIBBbBBBI", data, end - 26)
+    _, descriptor_size, chunk_frames, codec, dtype, tick_power, arithmetic, axis = fields
+    coded = take(data, end - 26 - shape_size, shape_size)
+    numbers = re.findall(rb"[\x00-\x7f]|[\x80-\xff]+[\x01-\x7f]", coded)  # shortest LEB128s
+    need(b"".join(numbers) == coded and shape_size <= 48 and len(numbers) <= 32, "shape")
+    shape = [sum(byte % 128 << 7 * i for i, byte in enumerate(number)) for number in numbers]
+    need(chunk_frames and axis < max(len(shape), 1), "frames per chunk or time axis")
+    frames = shape[axis] if shape else 1
+    count = 1 if 0 in shape else -(-frames // chunk_frames)
+    need(count <= 2**20 and math.prod(filter(None, shape)) <= 2**48, "array size")
+    start = end - 26 - shape_size - 8 * count
+    need(checksum == crc_at(end, take(data, start, end - 4 - start)), "locator checksum")
+    if codec not in (1, 2) or not 1 <= dtype <= len(DTYPES) or arithmetic > 2:
+        raise NeedsNewer(f"codec {codec}, dtype {dtype}, arithmetic {arithmetic}")
+    chunks = [unpack("II", data, start + 8 * i) for i in range(count)]
+    need(all(0 < size < 2**31 for size, _ in chunks) and descriptor_size <= 2**25, "size")
+    if codec == 1:
+        need(dtype == 11 and 1 <= len(shape) <= 15 and 0 not in shape, "lilcom locator")
+    else:
+        need(tick_power == arithmetic == 0, "lossless locator")
+    return Locator(start, chunks, shape, frames, checksum, *fields)
+
+
+def read_record(data: bytes, at: int) -> tuple[Entry, dict[str, Any]]:
+    """Check the whole descriptor of the record at `at`. Return its entry and attributes."""
+    kind, end = read_lead(data, at)
+    size, id_size = unpack("IH", data, at + 16)
+    locator = read_locator(data, at + size)
+    sizes = [size for size, _ in locator.chunks]
+    need(kind == "R" and size == locator.descriptor_size and at + size + sum(sizes) == end, "size")
+    label = take(data, at + 16, locator.start - 4 - at - 16)
+    need(unpack("I", data, locator.start - 4)[0] == crc_at(at, label), "label checksum")
+    name, attrs, position = parse(take(label, 6, id_size)), {}, 6 + id_size
+    need(name and hash_id(name) == locator.id_hash, "id")
+    while position < len(label):
+        tag, length = unpack("BI", label, position)
+        field, position = take(label, position + 5, length), position + 5 + length
+        if tag == 1:
+            need(length <= 2**24, "size of attributes")
+            attrs = parse(field, json.loads)
+            need(isinstance(attrs, dict) and depth(attrs) <= 64, "attributes")
+    key = ",".join(map(str, [at + size, *sizes]))
+    return Entry(name, key, locator.frames, locator.checksum), attrs
+
+
+def read_key(data: bytes, key: str) -> Array:
+    check_header(data)
+    at, *sizes = parse_key(key)
+    locator = read_locator(data, at)
+    need(sizes == [size for size, _ in locator.chunks], "key sizes")
+    (dtype, width), shape, axis = DTYPES[locator.dtype - 1], locator.shape, locator.time_axis
+    others, values = shape[:axis] + shape[axis + 1 :], bytearray()
+    for i, (size, checksum) in enumerate(locator.chunks):
+        chunk, at = take(data, at, size), at + size
+        need(crc(chunk) == checksum, "chunk checksum")
+        frames = min(locator.chunk_frames, locator.frames - i * locator.chunk_frames)
+        n = frames * math.prod(others)
+        need(n * width <= 2**30, "decoded chunk size")
+        if locator.codec == 1:
+            *found, part = decode_lilcom(chunk, locator.arithmetic == 2)
+            need(found == [[frames, *others], locator.tick_power], "chunk shape or tick_power")
+        else:
+            planes = unzstd(chunk, n * width, n * width)
+            part = b"".join(planes[j::n] for j in range(n))
+        values += part
+    if values:  # move the time axis back to its place
+        outer, run = math.prod(shape[:axis]), width * math.prod(shape[axis + 1 :])
+        starts = ((t * outer + o) * run for o in range(outer) for t in range(locator.frames))
+        values = bytearray().join(values[start : start + run] for start in starts)
+    return {"key": key, "dtype": dtype, "shape": shape, "time_axis": axis, "values": values.hex()}
+
+
+def read_attrs(data: bytes, entry: Entry) -> dict[str, Any]:
+    offset = parse_key(entry.key)[0]
+    found, attrs = read_record(data, offset - read_locator(data, offset).descriptor_size)
+    need(found == entry, "index entry")  # this covers the id's hash and the locator's checksum
+    return attrs
+
+
+def read_entry(data: bytes, entry: Entry) -> Array:
+    return {"id": entry.id, "attrs": read_attrs(data, entry)} | read_key(data, entry.key)
+
+
+def read_index(data: bytes, at: int) -> tuple[list[Entry], int, tuple[int, int]]:
+    """Return an index's entries, its checksum, and the previous index's offset and checksum."""
+    kind, end = read_lead(data, at)
+    need(kind == "I" and 44 < end - at <= 2**26, "index size")
+    previous, link, n = unpack("QII", data, at + 16)
+    offset, checksum = unpack("QI", data, end - 12)
+    need(offset == at > previous and checksum == crc_at(at, data[at + 16 : end - 4]), "index")
+    content = unzstd(data[at + 32 : end - 12], 18 * n, 2**26)
+    columns, entries, position = unpack(f"{n}Q{n}I{n}I{n}H", content, 0), [], 18 * n
+    for i in range(n):
+        frames, locator_checksum, key_size, id_size = columns[i::n]
+        name, key = unpack(f"{id_size}s{key_size}s", content, position)
+        entries.append(Entry(parse(name), parse(key), frames, locator_checksum))
+        position += id_size + key_size
+    need(position == len(content), "index columns")
+    return entries, checksum, (previous, link)
+
+
+def follow_chain(data: bytes) -> tuple[list[Entry], int]:
+    """Return the entries of the index chain, and the last index's checksum."""
+    (at,) = unpack("Q", data, len(data) - 12)
+    need(read_lead(data, at)[1] == len(data), "end of index")
+    entries, last, link = read_index(data, at)
+    while link != (0, 0):
+        earlier, checksum, next_link = read_index(data, link[0])
+        need(checksum == link[1], "index link")
+        entries, link = earlier + entries, next_link
+    return entries, last
+
+
+def find_lead(data: bytes, at: int) -> int:
+    """Return the first intact lead's offset from `at` on, or the size of the file."""
+    while (at := data.find(MARKER, at)) >= 0:
+        try:
+            read_lead(data, at)
+            return at
+        except Damaged:
+            at += 1
+    return len(data)
+
+
+def scan(data: bytes) -> list[Entry]:
+    """Return the intact records, and the lost ones that an intact index still names."""
+    found: dict[int, Entry] = {}
+    at = 16
+    while at < len(data):
+        try:
+            kind, end = read_lead(data, at)
+            need(end <= len(data), "end of block")
+            if kind == "R":
+                entry = read_record(data, at)[0]
+                found[parse_key(entry.key)[0]] = entry
+            elif kind == "I":
+                for entry in read_index(data, at)[0]:
+                    found.setdefault(parse_key(entry.key)[0], entry)
+            elif kind.isupper() and kind != "P":
+                raise NeedsNewer(f"block kind {kind}")
+            at = end
+        except Damaged:
+            at = find_lead(data, at + 16)
+    return [found[offset] for offset in sorted(found)]
+
+
+def list_archive(data: bytes) -> dict[str, Entry]:
+    check_header(data)
+    try:
+        entries = follow_chain(data)[0]
+    except Damaged:
+        entries = scan(data)
+    latest = {entry.id: entry for entry in entries}
+    return {entry.id: entry for entry in entries if latest[entry.id] is entry}
+
+
+def read_id(data: bytes, name: str) -> Array:
+    return read_entry(data, list_archive(data)[name])
+
+
+def archives(store: Path) -> list[str]:
+    paths = (path.relative_to(store) for path in store.rglob("*.[lL][cC][aA]") if path.is_file())
+    names = [path.as_posix() for path in paths if not any(p[0] == "." for p in path.parts)]
+    return sorted(name for name in names if (store / name).read_bytes()[:2] != b"L\0")
+
+
+def list_store(store: Path) -> list[tuple[str, Entry]]:
+    """Return each array's archive and entry, without the store index."""
+    listed = ((name, list_archive((store / name).read_bytes())) for name in archives(store))
+    return [(name, entry) for name, entries in listed for entry in entries.values()]
+
+
+def look_up(store: Path, name: str) -> tuple[str, Entry] | None:
+    """Find an id in featstore.index. Raise Damaged if that is unusable; list_store still works."""
+    data = (store / "featstore.index").read_bytes()
+    magic, version, _, n, text, members_size, table_crc, checksum = unpack("8sIIQQQI16xI", data, 0)
+    need(checksum == crc(data[:60]) and magic == b"\x89FSX\r\n\x1a\n", "store index header")
+    need(version == 1 and n < 2**32, "store index version or size")
+    b, rows = max(n.bit_length() - 1, 0), 64 + (text + 7) // 8 * 8
+    frames, order, buckets = rows + 32 * n, rows + 40 * n, rows + 44 * n
+    table = buckets + 4 * (2**b + 1) + members_size
+    blocks = -(-table // 65536)
+    need(len(data) == table + 4 * blocks and crc(data[table:]) == table_crc, "block table")
+    for i, checksum in enumerate(unpack(f"{blocks}I", data, table)):
+        need(crc(data[max(64, 65536 * i) : min(table, 65536 * (i + 1))]) == checksum, "block")
+    members = parse(data[table - members_size : table], json.loads)
+    need([member[0] for member in members] == archives(store), "members: the index is stale")
+    for path, size, time, last, _ in members:
+        stat = (store / path).stat()
+        same = stat.st_mtime_ns == time or follow_chain((store / path).read_bytes())[1] == last
+        need(stat.st_size == size and same, "member: the index is stale")
+    for place in range(*unpack("II", data, buckets + 4 * (hash_id(name) >> 64 - b))):
+        (row,) = unpack("I", data, order + 4 * place)
+        at, _, key_size, checksum, member, id_size = unpack("QQIIIH", data, rows + 32 * row)
+        need(row < n and member < len(members), "row")
+        if take(data, at, id_size) == name.encode():
+            key, (count,) = take(data, at + id_size, key_size), unpack("Q", data, frames + 8 * row)
+            return members[member][0], Entry(name, parse(key), count, checksum)
+    return None
+
+
+def agree(found: object, expected: object, where: str) -> None:
+    # Compared as JSON, so that NaN equals NaN and 1 differs from true.
+    if json.dumps(found, sort_keys=True) != json.dumps(expected, sort_keys=True):
+        sys.exit(f"{where}: found {found!r:.300}, expected {expected!r:.300}")
+
+
+def outcome(read: Callable[[bytes, str], Array], data: bytes, what: str) -> str:
+    try:
+        read(data, what)
+    except (Damaged, NeedsNewer) as error:
+        return "damaged" if isinstance(error, Damaged) else "newer"
+    return "read"
+
+
+def check_readable(path: Path, vector: dict[str, Any]) -> None:
+    if path.is_dir():
+        listing = list_store(path)
+        agree([look_up(path, entry.id) for _, entry in listing], listing, path.name)
+        agree(look_up(path, "no such id"), None, path.name)
+        agree(json.loads((path / "featstore.json").read_bytes())["attrs"], vector["attrs"], "attrs")
+        found = [read_entry((path / member).read_bytes(), entry) for member, entry in listing]
+    else:
+        data = path.read_bytes()
+        entries = list_archive(data)
+        agree(scan(data), list(entries.values()), f"{path.name}, scanned")
+        for lost in vector.get("unreadable", []):
+            agree(entries.pop(lost["id"]).key, lost["key"], path.name)
+            agree(outcome(read_id, data, lost["id"]), "damaged", path.name)
+        found = [read_id(data, name) for name in entries]
+    agree([array["id"] for array in found], [array["id"] for array in vector["arrays"]], path.name)
+    for array, expected in zip(found, vector["arrays"], strict=True):
+        agree(array, expected, f"{path.name}, {array['id']}")
+
+
+def main() -> None:
+    folder = Path(__file__).parent / "vectors"
+    vectors = json.loads((folder / "vectors.json").read_bytes())
+    for name, vector in vectors["readable"].items():
+        check_readable(folder / name, vector)
+    for name, vector in vectors["bare"].items():
+        data = (folder / name).read_bytes()
+        for array in vector["arrays"]:
+            agree(read_bare(data, array["key"], vector["arithmetic"]), array, name)
+    for name, vector in vectors["refused"].items():
+        data = (folder / name).read_bytes()
+        agree(outcome(read_key, data, vector["key"]), vector["because"], name)
+    print(sum(len(vectors[part]) for part in ("readable", "bare", "refused")), "vectors agree")
+
+
+if __name__ == "__main__":
+    main()
