@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -153,3 +154,41 @@ def test_a_coarse_step_warns_in_the_caller(rng):
     with pytest.warns(featstore.PrecisionWarning, match="tick_power=") as caught:
         featstore.convert("e.npy", "store", rows=True, tick_power=-5)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("loss", ["header", "gone", "cut"])
+def test_a_lost_archive_fails_a_conversion_and_an_export(loss):
+    write_store("old")
+    run_cli("index", "old")
+    if loss == "gone":
+        os.unlink("old/part-0001.lca")
+    else:
+        with open("old/part-0001.lca", "r+b") as file:
+            file.write(bytes(99)) if loss == "header" else file.truncate(500)
+    for command in (["convert"], ["export", "--to", "npy"]):
+        result = run_cli(*command, "old", "-o", command[0])
+        assert result.exit_code == 1 and "part-0001.lca" in result.output
+
+
+def test_a_rerun_after_a_listed_file_changed_is_refused(tmp_path):
+    np.save("a.npy", [1])
+    (tmp_path / "x.scp").write_text("a a.npy")
+    assert featstore.convert("x.scp", "store", tick_power=np.int64(-5)).written == 1
+    np.save("a.npy", [1, 2])
+    with pytest.raises(featstore.UsageError, match="sources have changed"):
+        featstore.convert("x.scp", "store", tick_power=-5)
+
+
+def test_options_that_a_source_cannot_follow_are_refused():
+    write_store("old")
+    with pytest.raises(featstore.UsageError, match="--transpose does not apply to a store"):
+        featstore.convert("old", "new", transpose=True)
+
+
+def test_stores_in_memory_and_in_zip_files(tmp_path):
+    arrays = write_store("old")
+    shutil.make_archive("old", "zip", base_dir="old")
+    assert_holds(f"zip://old::{tmp_path}/old.zip", arrays)
+    assert len(featstore.open(f"zip://old/part-0001.lca::{tmp_path}/old.zip")) == 5
+    featstore.convert("old", f"memory://{tmp_path.name}", 2)
+    assert_holds(f"memory://{tmp_path.name}", arrays)

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 import featstore
-from samples import assert_same, run_cli, run_python, write_hdf5
+from samples import assert_same, flip, run_cli, run_python, write_hdf5
 from trials.layouts import KEYED, LAYOUTS, MATRIX, hdf5
 from trials.oracles import read_with_its_own_library
 
@@ -252,3 +252,40 @@ def test_parquet_gives_attributes_by_whole_row_groups_of_the_chosen_columns(tmp_
     np.save("dump/img_emb/img_emb_0009.npy", MATRIX[:6])
     (failure,) = convert("dump", *case.options.split(), status=1, dest="other")["failed"]
     assert "(6, 5)" in failure["cause"] and "7 rows" in failure["cause"]
+
+
+def test_big_endian_vlen_elements_and_attributes():
+    with h5py.File("a.h5", "w") as file:
+        dataset = file.create_dataset("v", (1,), h5py.vlen_dtype(">i4"))
+        dataset[0] = np.array([1001, 1002], ">i4")
+        dataset.attrs.create(
+            "a", np.array([np.ones(1, ">i4"), np.ones(2, ">i4")], object), dtype=dataset.dtype
+        )
+    assert np.array([1001, 1002], ">i4").tobytes() in Path("a.h5").read_bytes()
+    convert("a.h5")
+    assert_holds({"v/0": np.array([1001, 1002], np.int32)})
+    assert featstore.open("store").info("v/0").attrs == {"a": [[1], [1, 1]]}
+
+
+def test_no_row_of_a_damaged_npz_member_is_kept():
+    np.savez("a.npz", a=np.ones((100, 800)), b=MATRIX[:1])
+    flip("a.npz", 99_000)
+    assert "CRC" in convert("a.npz", "--rows", status=1)["failed"][0]["cause"]
+    assert_holds({"b/0": MATRIX[0]})
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "m.jsonl",
+            '{"shape": null, "storage_type":"numpy_files","storage_path":"","storage_key":"x"}',
+        ),
+        ("m.yaml", "- d: 2020-13-45"),
+        ("k.scp", "a k.scp:" + "9" * 30),
+        ("k.scp", "a k.scp:²"),
+    ],
+)
+def test_malformed_text_is_a_failure_and_no_traceback(name, text):
+    Path(name).write_text(text)
+    assert convert(name, status=1)["failed"]

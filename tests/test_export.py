@@ -89,7 +89,14 @@ def test_every_kind_of_array_comes_back(to):
         assert_same(read_back(to, "out", id), array)
     if to == "hdf5":
         with h5py.File("out") as file:
-            assert dict(file["codes"].attrs) == {"n": 1, "s": "é", "d": '{"a": [1]}'}
+            assert dict(file["codes"].attrs) == {
+                "n": 1,
+                "s": "é",
+                "d": '{"a": [1]}',
+                "featstore_time_axis": 1,
+            }
+        featstore.convert("out", "back")
+        assert featstore.open("back").info("codes").time_axis == 1
 
 
 def test_kaldi_gets_each_type_that_it_has_and_the_rest_fail():
@@ -118,3 +125,12 @@ def test_damage_costs_only_itself_and_nothing_is_replaced(to):
         read_back(to, "out", "bad")
     assert "replaces nothing" in run_cli("export", "a.lca", "-o", "out", "--to", to).stderr
     assert_same(read_back(to, "out", "good"), on_grid(fbank(9)))
+
+
+def test_names_too_long_for_hdf5_do_not_crash_it():
+    with featstore.Writer("a") as writer:
+        writer.write("a", [1], attrs={"k" * 70_000: 1})
+        writer.write("%" * 60_000, [2])
+    report = export("hdf5", "out", 1)
+    assert [failure["id"] for failure in report["failed"]] == ["a"]
+    assert read_back("hdf5", "out", *report["renamed"].values()).tolist() == [2]

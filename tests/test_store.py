@@ -144,7 +144,9 @@ def test_a_stale_index_is_not_believed(folder, change):
         write_archive(folder / f"part-000{2 + (change == 'add')}", {"new": arrays["new"]}, "a")
     elif change == "remove":
         (folder / "part-0002.lca").unlink()
-        arrays = dict(list(arrays.items())[:10])
+        with pytest.warns(FeatstoreWarning, match="part-0002.lca is gone"):
+            assert_holds(featstore.open(folder), dict(list(arrays.items())[:10]))
+        return
     else:
         write_archive(folder / "z", {"a": [1]})
         run_cli("index", folder)
@@ -248,6 +250,7 @@ def test_a_pickled_view_of_a_store_that_has_changed_is_refused(folder):
     indexed(folder)
     pickled = pickle.dumps(featstore.open(folder).select("p1*"))
     shutil.move(folder / "part-0000.lca", folder / "z.lca")
+    run_cli("index", folder)
     with pytest.raises(featstore.CorruptError, match="has changed"):
         pickle.loads(pickled).ids[0]
 

@@ -5,7 +5,6 @@ import click
 from featstore.cli import options, printing
 from featstore.jobs.export import TARGETS, export
 from featstore.storage.location import Location, Options
-from featstore.store.store import open as open_store
 
 
 @click.command("export")
@@ -25,13 +24,16 @@ def command(store: str, output: str, to: str, storage_options: Options, as_json:
 
     An id that the format cannot hold is percent-encoded, and listed in a renamed.jsonl file.
     """
-    source = open_store(store, storage_options=storage_options)
-    with printing.progress_bar(" arrays", len(source)) as bar:
-        report = export(source, Location(output), to, bar.update)
+    with printing.progress_bar(" arrays") as bar:
+        report = export(Location(store, storage_options), Location(output), to, bar.update)
     if as_json:
         printing.print_json(asdict(report))
     else:
         click.echo(printing.plain(f"Wrote {report.written:,} arrays to {report.path}."))
+        if report.other_time_axis:
+            click.echo(
+                f"{report.other_time_axis:,} have a time axis other than 0, which {to} drops."
+            )
         renamed = [f"{id!r} as {name}" for id, name in report.renamed.items()]
         printing.print_some(printing.plain(f"Renamed (listed in {report.renamed_list})"), renamed)
     printing.end_job(report, as_json)

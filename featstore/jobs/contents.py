@@ -74,7 +74,7 @@ class Contents:
         else:
             members = self._store._catalog.members()
             self.kind = (
-                "archive" if location.name.endswith(SUFFIX) and len(members) == 1 else "store"
+                "archive" if location.basename.endswith(SUFFIX) and len(members) == 1 else "store"
             )
             self.files, self.size = len(members), sum(member.size for member in members)
             self.attrs = self._store.attrs
@@ -142,9 +142,9 @@ class Contents:
 
 def _as_store(location: Location) -> Store | None:
     """None for a legacy file, or a folder of them."""
-    path = location.path if location.is_remote else location.name
+    path = location.given
     found = matches(location)
-    if is_store(location) or (found != [location] and found[0].name.endswith(SUFFIX)):
+    if is_store(location) or (found != [location] and found[0].basename.endswith(SUFFIX)):
         with suppress(MissingFileError, WrongKindError), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*bare archive")
             store = open_store(path, storage_options=location.options)

@@ -39,6 +39,7 @@ class Conversion(worker.Work):
         self._encoding = Encoding(
             codec, DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power
         )
+        self.tick_power = None if self.tick_power is None else self._encoding.tick_power
 
     def tasks(self, items: Iterator[worker.Item]) -> Iterator[worker.Task]:
         task, size = [], 0

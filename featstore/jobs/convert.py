@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from featstore.errors import DuplicateIdError, FeatstoreError, UsageError
@@ -95,7 +95,7 @@ def convert(
             log.warning("The sources hold no array to convert.")
 
         attrs = _inherited(locations, tick_power) | {
-            "conversion": _settings(choices, tick_power, wanted, select)
+            "conversion": _settings(choices, work.tick_power, wanted, select)
         }
         stamps = {"the files that were named": fingerprint(files), **references.stamps}
         job = Job(store, attrs, stamps, jobs, archive_bytes, ray=ray, progress=progress)
@@ -137,8 +137,8 @@ def _settings(
     choices: Choices, tick_power: int | None, wanted: Iterable[str] | None, select: str | None
 ) -> dict[str, Any]:
     digest = wanted and f"{sum(hash_id(ascii(id).encode()) for id in wanted) % 2**64:016x}"
-    given = asdict(choices) | {"tick_power": tick_power, "ids": digest, "select": select}
-    return {k: v for k, v in given.items() if v is not None and v is not False and v != ()}
+    given = choices.given() | {"tick_power": tick_power, "ids": digest, "select": select}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _inherited(sources: Sequence[Location], tick_power: int | None) -> dict[str, Any]:
@@ -156,9 +156,7 @@ def _rewrite(
     manifests: Sequence[Location], migration: Migration, dest: Location, report: ConversionReport
 ) -> None:
     unread = {failure.id for failure in report.failed}
-    with open_store(
-        dest.path if dest.is_remote else dest.name, storage_options=dest.options
-    ) as store:
+    with open_store(dest.given, storage_options=dest.options) as store:
         for manifest in (manifest for manifest in manifests if str(manifest) not in unread):
             if written := migration.rewrite(manifest, store):
                 report.manifests.append(str(written))

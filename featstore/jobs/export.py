@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from featstore.errors import ExistsError, FeatstoreError, UsageError, storage_error
 from featstore.jobs import export_formats as formats
-from featstore.jobs.pieces import described, pieces_of
+from featstore.jobs.pieces import described, open_noting_losses, pieces_of
 from featstore.jobs.report import Failure
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
@@ -27,12 +27,13 @@ class ExportReport:
     path: str
     written: int = 0
     failed: list[Failure] = field(default_factory=list)
+    other_time_axis: int = 0  # arrays whose time axis the format cannot record
     renamed: dict[str, str] = field(default_factory=dict)  # ids that the format cannot hold
     renamed_list: str | None = None  # the file that lists them
 
 
 def export(
-    store: Store, dest: Location, to: str, progress: Callable[[int], object] = int
+    source: Location, dest: Location, to: str, progress: Callable[[int], object] = int
 ) -> ExportReport:
     """It replaces no file."""
     if dest.is_remote:
@@ -45,7 +46,8 @@ def export(
             to == "npy" and os.path.isdir(path.path) and not os.listdir(path.path)
         ):
             raise ExistsError(f"{path} exists, and export replaces nothing. Choose another name.")
-    report = ExportReport(str(dest))
+    store, losses = open_noting_losses(source)
+    report = ExportReport(str(dest), failed=[Failure(str(source), cause) for cause in losses])
     try:
         with ExitStack() as stack:
             target = TARGETS[to](dest, store, stack)
@@ -77,6 +79,7 @@ def _export_one(
         report.failed.append(Failure.of(id, error))
         return
     report.written += 1
+    report.other_time_axis += info.time_axis != 0 and not isinstance(target, formats.Hdf5Target)
     if name != id:
         report.renamed[id] = name
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
+import h5py
 import numpy as np
 
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format.layout import Array
 from featstore.jobs import export_names as names
 from featstore.legacy import kaldi
+from featstore.legacy.hdf5 import TIME_AXIS_ATTR
 from featstore.storage.files import make_folder, whole_file
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
@@ -27,8 +29,6 @@ class Target(Protocol):
 
 class Hdf5Target:
     def __init__(self, dest: Location, store: Store, stack: ExitStack) -> None:
-        import h5py
-
         self._store = store
         self._file = stack.enter_context(
             h5py.File(stack.enter_context(whole_file(dest)), "w", libver="v108")
@@ -37,11 +37,12 @@ class Hdf5Target:
 
     def add(self, info: ArrayInfo, pieces: Pieces) -> str:
         name = names.hdf5_name(info.id, self._store)
+        ours = {"featstore_id": name != info.id and info.id, TIME_AXIS_ATTR: info.time_axis}
         dataset = self._file.create_dataset(name, info.shape, info.dtype)
         try:
             for place, values in pieces:
                 dataset[place] = values
-            _set_attrs(dataset, info.attrs | ({"featstore_id": info.id} if name != info.id else {}))
+            _set_attrs(dataset, info.attrs | {k: v for k, v in ours.items() if v})
         except BaseException:
             del self._file[name]
             raise
@@ -127,6 +128,8 @@ def _set_attrs(target: Any, attrs: dict[str, Any]) -> None:
     """What HDF5 has no type for is kept as JSON text."""
     for name, value in attrs.items():
         name = names.kaldi_key(name) if "\0" in name else name or "%"
+        if len(name.encode(errors="replace")) > names.MAX_HDF5_NAME:
+            raise UnsupportedError("an attribute's name is too long for HDF5.")
         items = value if isinstance(value, list) else [value]
         with suppress(TypeError, ValueError, OverflowError):
             if len({type(item) for item in items}) == 1:

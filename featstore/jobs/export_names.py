@@ -6,6 +6,7 @@ from collections.abc import Container
 from itertools import accumulate
 from urllib.parse import quote
 
+MAX_HDF5_NAME = 60_000  # bytes; near 64 KiB, HDF5 crashes
 _MAX_PART = 200  # bytes; file systems allow 255
 _MAX_PATH = 1000
 _ODD = re.compile(r"[%\\\0-\x1f\x7f]")
@@ -16,7 +17,8 @@ def hdf5_name(id: str, ids: Container[str]) -> str:
     parts = id.split("/")
     groups = accumulate(parts[:-1], lambda above, part: f"{above}/{part}")
     is_plain = not _ODD.search(id) and not {"", ".", ".."} & set(parts)
-    return id if is_plain and not any(group in ids for group in groups) else _escaped(id)
+    name = id if is_plain and not any(group in ids for group in groups) else _escaped(id)
+    return name if len(name.encode()) <= MAX_HDF5_NAME else hashed(id)
 
 
 def file_name(id: str) -> str:

@@ -41,6 +41,8 @@ class Job:
 
     def __post_init__(self) -> None:
         whole("jobs", self.jobs, 0)
+        if self.store.name.startswith("memory://"):
+            self.jobs = 0  # A worker would write into its own memory.
         whole("archive_bytes", self.archive_bytes, 1)
         if self.timeout is not None and not (self.timeout > 0 and self.jobs):
             raise UsageError(

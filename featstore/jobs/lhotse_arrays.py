@@ -1,6 +1,5 @@
 """Reads the arrays of each of Lhotse's storage types, without Lhotse."""
 
-import os
 import sqlite3
 from functools import partial
 from typing import Any
@@ -46,7 +45,7 @@ class LhotseArrays:
         elif kind in FILE_TYPES:
             location = self.files.locate(f"{path.rstrip('/')}/{key.lstrip('/')}" if path else key)
             try:
-                self.files.size += 0 if location.is_remote else os.stat(location.path).st_size
+                self.files.note(location)
             except OSError:
                 folder = self.files.locate(path or ".")
                 raise missing(location if exists(folder) else folder) from None

@@ -1,18 +1,31 @@
 """Reads all of a store in bounded memory."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from featstore.errors import FeatstoreError
+from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.format.layout import Array
+from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
 from featstore.store.store import Store
+from featstore.store.store import open as open_store
 
 T = TypeVar("T")
 _PIECE_BYTES = 2**23
 _PAGE = 256
+
+
+def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
+    """What `open` only warns of, such as a missing archive, is a failure for a job."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FeatstoreWarning)
+        store = open_store(location.given, storage_options=location.options)
+    return store, [
+        str(warning.message) for warning in caught if warning.category is FeatstoreWarning
+    ]
 
 
 def described(store: Store) -> Iterator[tuple[str, ArrayInfo | FeatstoreError]]:

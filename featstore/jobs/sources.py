@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -12,14 +11,13 @@ from typing import NamedTuple
 
 from featstore.errors import (
     FeatstoreError,
-    FeatstoreWarning,
     MissingExtraError,
     UsageError,
     WrongKindError,
     quoted,
 )
 from featstore.jobs.migration import Migration
-from featstore.jobs.pieces import each_or_error
+from featstore.jobs.pieces import each_or_error, open_noting_losses
 from featstore.legacy import embeddings, kaldi, npy
 from featstore.legacy.choices import Choices
 from featstore.legacy.items import Item, LeftOut
@@ -32,9 +30,8 @@ from featstore.storage.folders import matches, walk
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 from featstore.store.index_format import INDEX_NAME
-from featstore.store.members import archives_in, is_store
+from featstore.store.members import Scope, archives_in, is_store, lost_archives, stored_index
 from featstore.store.settings import SETTINGS_NAME
-from featstore.store.store import open as open_store
 
 Found = Iterator[Item | LeftOut]
 _LISTS = ("scp", "manifest")
@@ -64,6 +61,9 @@ def find_files(sources: Iterable[Location], dest: Location | None) -> list[Sourc
         found = archives_in(location) if location.is_http else walk(location)
         names = sorted(set(found) - {INDEX_NAME, SETTINGS_NAME})
         files += [_examine(location.join(name), name, is_named=False) for name in names]
+        if not location.is_http:
+            for name, cause in lost_archives(Scope(location), stored_index(location)).items():
+                files.append(SourceFile(location.join(name), name, "unreadable", 0, cause, False))
     return files
 
 
@@ -165,18 +165,17 @@ class Sources:
 
 
 def _dense_items(id: str, found: Dense | LeftOut, choices: Choices) -> Found:
-    if choices.ranges or choices.names:
-        raise UsageError("--names, --lengths, --bounds and --ends apply only to HDF5 files.")
+    choices.allow_only(
+        "NumPy and Kaldi files", "datasets", "id_from", "rows", "time_axis", "transpose"
+    )
     return iter([found]) if isinstance(found, LeftOut) else whole_or_rows(id, found, choices)
 
 
 def _archive_items(location: Location, stem: str, choices: Choices) -> Found:
     """Reads each record's descriptor by its key, so one that is damaged costs only itself."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", FeatstoreWarning)
-        store = open_store(location.path, storage_options=location.options)
-    for warning in caught:  # Its index is gone, and a scan met damage.
-        yield LeftOut(str(location), str(warning.message), is_failure=True)
+    choices.allow_only("a store", "datasets", "id_from", "time_axis")
+    store, losses = open_noting_losses(location)
+    yield from (LeftOut(str(location), cause, is_failure=True) for cause in losses)
     ids = filter(choices.takes, store)
     while page := list(islice(ids, _PAGE)):
         for id, found in zip(page, each_or_error(store._records, page), strict=True):
@@ -211,7 +210,11 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
         )
         if is_named:
             raise WrongKindError(cause)
-        if name.lower().endswith((".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")):
+        if name.lower().endswith(".lca"):
+            cause = f"{location}: it is empty, or its header is damaged. Run `featstore recover`."
+        if name.lower().endswith(
+            (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
+        ):
             return SourceFile(location, name, "unreadable", 0, cause, is_named)
     return SourceFile(location, name, kind, source.size, source.stamp, is_named)
 

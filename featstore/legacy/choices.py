@@ -3,9 +3,12 @@
 import fnmatch
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
+from featstore.codecs.encoding import whole
 from featstore.errors import UsageError
+from featstore.format.limits import MAX_RANK
 
 ID_RULES = ("path", "stem", "group", "stem/path")
 
@@ -30,6 +33,9 @@ class Choices:
         for name in ("datasets", "attr_columns"):
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+        for name in ("length_column", "time_axis"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole(name, getattr(self, name), -MAX_RANK))
         if self.id_from not in (None, *ID_RULES):
             raise UsageError(f"id_from is one of {ID_RULES}, not {self.id_from!r}.")
         if sum(map(bool, (self.rows, self.lengths, self.bounds, self.ends))) > 1:
@@ -43,6 +49,16 @@ class Choices:
     def ranges(self) -> str | None:
         """The dataset that says where to cut a matrix."""
         return self.lengths or self.bounds or self.ends
+
+    def allow_only(self, source: str, *names: str) -> None:
+        """An option that a source cannot follow is refused, not ignored."""
+        for name in self.given().keys() - names:
+            raise UsageError(f"--{name.replace('_', '-')} does not apply to {source}.")
+
+    def given(self) -> dict[str, Any]:
+        return {
+            f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
+        }
 
     def takes(self, path: str) -> bool:
         """A pattern matches a dataset's whole path, or its last part."""

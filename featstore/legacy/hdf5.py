@@ -1,5 +1,6 @@
 """Reads Lhotse's three kinds of HDF5 file by key, telling them apart by content."""
 
+import io
 import os
 import re
 import threading
@@ -32,6 +33,7 @@ from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source, with_block_cache
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
+TIME_AXIS_ATTR = "featstore_time_axis"  # which export writes, and convert honours
 
 # HDF5 keeps about 5 KiB for each dataset touched, and by default lets that grow to 32 MiB a file.
 _METADATA_CACHE_BYTES = 32 * 1024
@@ -228,6 +230,20 @@ def _read_virtual(place: str, location: Location, key: str, index: tuple[Any, ..
             if part.file_name != "." and not os.path.exists(path):
                 raise MissingFileError(f"{place}: its part {quoted(part.file_name)} is missing.")
         return np.asarray(file[key][index])
+
+
+def mend_vlen(values: Array, element: np.dtype[Any]) -> Array:
+    """h5py hands over a vlen element of the other byte order unswapped, but labelled as native."""
+    return values.view(element) if not element.isnative and _mislabels_vlen() else values
+
+
+@cache
+def _mislabels_vlen() -> bool:
+    foreign = np.dtype(np.int32).newbyteorder()
+    with _lock, h5py.File(io.BytesIO(), "w") as file:
+        dataset = file.create_dataset("probe", (1,), h5py.vlen_dtype(foreign))
+        dataset[0] = np.ones(1, foreign)
+        return bool(dataset[0][0] != 1)
 
 
 @cache

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -14,7 +15,7 @@ from featstore.errors import UsageError, quoted
 from featstore.format.layout import Array
 from featstore.legacy.choices import Choices
 from featstore.legacy.handles import borrow_hdf5
-from featstore.legacy.hdf5 import Hdf5File, hdf5_call
+from featstore.legacy.hdf5 import TIME_AXIS_ATTR, Hdf5File, hdf5_call, mend_vlen
 from featstore.legacy.hdf5_walk import (
     FILE_ATTRS,
     GROUP_ATTRS,
@@ -79,7 +80,13 @@ class _Lister:
 
     def whole(self, node: Node, id: str, attrs: dict[str, Any]) -> Item:
         if node.kind == "dense":
-            return part_item(id, self._dense(node), self._choices, None, attrs)
+            choices = self._choices
+            if isinstance(attrs.get(TIME_AXIS_ATTR), int) and not choices.transpose:
+                recorded = attrs.pop(TIME_AXIS_ATTR)
+                choices = (
+                    replace(choices, time_axis=recorded) if choices.time_axis is None else choices
+                )
+            return part_item(id, self._dense(node), choices, None, attrs)
         fetch = partial(_fetch_lilcom, node.place, self._location, node.path)
         return Item(id, node.place, fetch, attrs=attrs, time_axis=self._choices.time_axis)
 
@@ -103,7 +110,7 @@ class _Lister:
         ids = self._ids(node, id, node.size) if node.shape else iter([id])
         for index, name in zip(np.ndindex(node.shape), ids, strict=False):
             place = f"{node.place}, element {','.join(map(str, index))}"
-            fetch = partial(_fetch_element, place, self._location, node.path, index)
+            fetch = partial(_fetch_element, place, self._location, node.path, index, node.dtype)
             yield Item(name, place, fetch, attrs=attrs)
 
     def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> Iterator[Item]:
@@ -190,8 +197,9 @@ def _fetch_element(
     location: Location,
     path: str,
     index: tuple[int, ...],
+    element: np.dtype[Any],
     start: int | None,
     stop: int | None,
 ) -> Slice:
     with borrow_hdf5(location) as file:
-        return slice_of_array(place, file.read(place, path, index), start, stop)
+        return slice_of_array(place, mend_vlen(file.read(place, path, index), element), start, stop)

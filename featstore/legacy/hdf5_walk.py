@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from featstore.errors import CorruptError, quoted
-from featstore.legacy.hdf5 import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, is_lilcom
+from featstore.legacy.hdf5 import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, is_lilcom, mend_vlen
 from featstore.legacy.items import LeftOut
 
 FILE_ATTRS = "the file's own attributes, which --id-from stem keeps"
@@ -90,7 +90,10 @@ def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
         stored = (h5py.Dataset if is_dataset else h5py.Group)(handle).attrs
         for name in stored:
             try:
-                attrs[_plain(name)] = _plain(stored[name])
+                value, element = stored[name], h5py.check_vlen_dtype(stored.get_id(name).dtype)
+                if isinstance(element, np.dtype) and getattr(value, "dtype", None) == "O":
+                    value = [mend_vlen(part, element) for part in value.flat]
+                attrs[_plain(name)] = _plain(value)
             except (TypeError, OSError):
                 reason = "an attribute of a type that JSON cannot keep"
                 left_out.append(LeftOut(f"{place}, attribute {quoted(name)}", reason))

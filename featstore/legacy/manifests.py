@@ -31,7 +31,8 @@ class Stored(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """What the manifest promises. Features of several channels have a further axis."""
         if "shape" in self.fields:
-            return tuple(self.fields["shape"])
+            shape = self.fields["shape"]
+            return tuple(shape) if isinstance(shape, list) else (-1,)
         return self.fields.get("num_frames", -1), self.fields.get("num_features", -1)
 
 
@@ -81,10 +82,11 @@ class Manifest:
 
     def _jsonl(self) -> Iterator[tuple[str, Any]]:
         for place, line in read_lines(self.location):
+            _checked(place, line)
             try:
-                entry = json.loads(_checked(place, line))
-            except (json.JSONDecodeError, RecursionError) as error:
-                cause = getattr(error, "msg", "it nests too deep")
+                entry = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "a number or the nesting is too large")
                 raise CorruptError(f"{place}: this is not whole JSON: {cause}.") from None
             yield place, entry
 
@@ -102,7 +104,7 @@ class Manifest:
                     return
                 try:
                     entry, end = decoder.raw_decode(buffer, start)
-                except (json.JSONDecodeError, RecursionError):
+                except (ValueError, RecursionError):
                     more = text.read(max(2**16, len(buffer) - at))
                     if not more or len(buffer) - at > _MAX_ENTRY:
                         raise CorruptError(f"{place}: this entry is not whole JSON.") from None
@@ -118,7 +120,7 @@ class Manifest:
             content = _checked(str(self.location), text.read())
         try:
             entries = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or []
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
             cause = " ".join(str(error).split())
             raise CorruptError(f"{self.location}: this is not sound YAML: {cause}") from None
         if not isinstance(entries, list):

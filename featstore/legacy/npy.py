@@ -1,6 +1,7 @@
 """NumPy's `.npy` and `.npz` files, and single lilcom chunks (`.llc`). Pickles are never loaded."""
 
 import io
+import lzma
 import math
 import zipfile
 import zlib
@@ -41,6 +42,7 @@ def read_npz(location: Location) -> Iterator[tuple[str, Dense | LeftOut]]:
         try:
             start = read(0, min(_MAX_HEADER, member.file_size))
             if start.startswith(NPY_MAGIC):
+                read(member.file_size - 1, 1)  # The checksum is tested only at a member's end.
                 found = _describe(place, io.BytesIO(start), member.file_size, read)
             else:
                 found = LeftOut(place, "not a NumPy array")
@@ -88,5 +90,5 @@ def _read_member(place: str, location: Location, name: str, offset: int, size: i
 def _zip_errors(place: str) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
         raise CorruptError(f"{place}: the zip file is truncated or damaged: {error}.") from None

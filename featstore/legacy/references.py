@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import lru_cache
 
 from featstore.errors import MissingFileError
+from featstore.format.checksum import hash_id
 from featstore.storage.location import Location, Options, is_url
 from featstore.storage.source import open_source
 
@@ -17,12 +18,28 @@ class References:
     """Relative paths resolve against the working directory, as in Kaldi and Lhotse."""
 
     def __init__(self, prefixes: Mapping[str, str] | None = None, options: Options = None) -> None:
-        self.stamps: dict[str, str] = {}  # a fingerprint of each file that holds many arrays
+        self._stamps: dict[str, str] = {}  # of each file that holds many arrays
+        self._singles = self._digest = 0  # the count, and one fingerprint, of those that hold one
         self.size = 0  # of those files
         self._prefixes = sorted((prefixes or {}).items(), key=lambda pair: -len(pair[0]))
         self._options = options
         self.locate = lru_cache(4096)(self._locate)
         self._found: dict[str, Location] = {}
+
+    @property
+    def stamps(self) -> dict[str, str]:
+        """Fingerprints by name. The count is in one name, so that a rerun may find more files."""
+        singles = {f"one of {self._singles} files that are listed": f"{self._digest % 2**64:016x}"}
+        return self._stamps | (singles if self._singles else {})
+
+    def note(self, location: Location) -> None:
+        """For a file that holds one array. Raises `OSError` if it is local and missing."""
+        if not location.is_remote:
+            status = os.stat(location.path)
+            self.size, self._singles = self.size + status.st_size, self._singles + 1
+            self._digest += hash_id(
+                ascii((location.basename, status.st_size, status.st_mtime_ns)).encode()
+            )
 
     def _locate(self, path: str) -> Location:
         for old, new in self._prefixes:
@@ -47,7 +64,7 @@ class References:
             self._found[path] = location
             self.size += source.size
             digest = hashlib.sha256(os.fsencode(str(Location(path)))).hexdigest()[:12]
-            self.stamps[f"{location.basename} {digest}"] = stamp
+            self._stamps[f"{location.basename} {digest}"] = stamp
         return location
 
 

@@ -1,5 +1,6 @@
 """The arrays that an `.scp` file lists: in arks, in HDF5 files, or each in a file of its own."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from featstore.storage.location import Location
 
 
 def scp_items(location: Location, choices: Choices, files: References) -> Iterator[Item | LeftOut]:
+    choices.allow_only("an scp file", "rows", "time_axis", "transpose")
     for line in read_scp(location):
         try:
             yield from line_items(line, choices, files)
@@ -44,7 +46,7 @@ def line_items(line: ScpLine, choices: Choices, files: References) -> Iterator[I
         return
     if kind == "npy" and inner is None:
         found = read_npy(location)
-    elif kind != "hdf5" and (inner is None or inner.isdigit()):
+    elif kind != "hdf5" and (inner is None or re.fullmatch("[0-9]{1,15}", inner)):
         found = kaldi.read_object(f"{line.place}: {location}", location, int(inner or 0))
     else:
         raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
@@ -63,4 +65,5 @@ def _find(target: str, files: References) -> tuple[Location, str | None]:
             return files.archive(target[:at]), target[at + 1 :]
     if not exists(location := files.locate(target)):
         raise missing(files.locate(target[: colons[-1]]) if colons else location)
+    files.note(location)
     return location, None

@@ -59,8 +59,18 @@ class Location:
         return f"Location({self.name!r})"
 
     @property
+    def given(self) -> str:
+        """What opens it again under the same name. It may hold secrets."""
+        return self.path if self.is_remote else self.name
+
+    @property
+    def inner(self) -> str:
+        """The part of a chained URL that its file system takes as the path."""
+        return self._stem().rpartition("::")[2]
+
+    @property
     def basename(self) -> str:
-        name = (self.name if self.is_remote else os.path.abspath(self.path)).rstrip("/")
+        name = (redact(self._stem()) if self.is_remote else os.path.abspath(self.path)).rstrip("/")
         name = name.rpartition("/")[2]
         if self.is_http:
             from urllib.parse import unquote
@@ -85,14 +95,16 @@ class Location:
 
     def with_suffix(self, suffix: str) -> "Location":
         """Adds the suffix where the name lacks it."""
-        if self.name.endswith(suffix):
+        if (self._stem() if self.is_remote else self.name).endswith(suffix):
             return self
         if self.is_remote:
             return self._edited(self._stem().rstrip("/") + suffix)
         return self._local(self.name.rstrip("/") + suffix, self.path.rstrip("/") + suffix)
 
     def _stem(self) -> str:
-        return self.path.partition("?")[0] if self.is_http else self.path
+        """A URL up to its query, or in a chain such as `zip://a::s3://b`, up to the outer file."""
+        head, scheme, rest = self.path.partition("://")
+        return head + scheme + rest.partition("?" if self.is_http else "::")[0]
 
     def _edited(self, stem: str) -> "Location":
         """Keeps the query, since a token for a folder holds for the files in it."""

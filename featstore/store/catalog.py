@@ -12,7 +12,7 @@ from featstore.storage.location import Location
 from featstore.store.index import StoreIndex, try_index
 from featstore.store.index_format import INDEX_NAME, Member, StaleIndexError
 from featstore.store.indexing import write_index
-from featstore.store.members import Scope, stored_index
+from featstore.store.members import Scope, lost_archives, stored_index
 
 T = TypeVar("T")
 
@@ -109,17 +109,9 @@ def _load(scope: Scope, is_live: bool = False) -> StoreIndex:
     now = scope.members()
     if index and _is_fresh(scope, index.members, now):
         return index
-    built = _build(scope, now)
-    sizes = {member.name: member.size for member in index.members} if index else {}
-    for member in built.members:
-        if member.checksum is None and member.size < sizes.get(member.name, 0):
-            warnings.warn(
-                f"{scope.locate(member.name)} is shorter than when the store was indexed, so "
-                "arrays may be missing. Run `featstore verify`.",
-                FeatstoreWarning,
-                stacklevel=2,
-            )
-    return built
+    for message in lost_archives(scope, index).values():
+        warnings.warn(message, FeatstoreWarning, stacklevel=2)
+    return _build(scope, now)
 
 
 def _is_fresh(scope: Scope, listed: Sequence[Member], now: Sequence[Member]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from featstore.archive.listing import check_is_archive
+from featstore.archive.listing import check_is_archive, read_chain
 from featstore.errors import (
     AccessError,
     FeatstoreError,
@@ -101,7 +101,7 @@ def _names_a_folder(location: Location) -> bool:
     if not location.is_remote:
         return is_folder(location)
     is_pattern = not location.is_http and set("*?[") & set(location.path)
-    return not is_pattern and not location.name.endswith(SUFFIX)
+    return not is_pattern and not location.basename.endswith(SUFFIX)
 
 
 def _expand(location: Location) -> Iterator[Location]:
@@ -109,7 +109,7 @@ def _expand(location: Location) -> Iterator[Location]:
         yield from map(location.join, archives_in(location))
     elif (found := matches(location)) != [location]:
         for match in found:
-            if match.name.endswith(SUFFIX) or is_folder(match):
+            if match.basename.endswith(SUFFIX) or is_folder(match):
                 yield from _expand(match)
     elif location.is_remote or exists(location):
         yield location
@@ -125,12 +125,34 @@ def archives_in(folder: Location) -> list[str]:
     return [member.name for member in (index.members if index else Scope(folder).members())]
 
 
+def lost_archives(scope: Scope, index: StoreIndex | None) -> dict[str, str]:
+    """The archives that a folder's index lists and that are gone or cut short, and what to say."""
+    if index is None or scope.files:
+        return {}
+    sizes, lost = {member.name: member.size for member in scope.members()}, {}
+    for listed in index.members:
+        if listed.arrays and sizes.get(listed.name, 0) < listed.size:
+            state = "is gone"
+            with (
+                suppress(MissingFileError),
+                closing(open_source(scope.locate(listed.name))) as file,
+            ):
+                is_replaced = read_chain(file, file.size)
+                state = "" if is_replaced else "is shorter than when the store was indexed"
+            if state:
+                lost[listed.name] = (
+                    f"{scope.locate(listed.name)} {state}, so arrays may be missing. Run "
+                    "`featstore verify`, or `featstore index` if that was meant."
+                )
+    return lost
+
+
 def is_store(location: Location) -> bool:
     """Whether it is a folder. On a web server, only an index shows that."""
     if not location.is_http:
         return is_folder(location)
     with suppress(AccessError):
-        return not location.name.endswith(SUFFIX) and exists(location.join(INDEX_NAME))
+        return not location.basename.endswith(SUFFIX) and exists(location.join(INDEX_NAME))
     return location.name.endswith("/")
 
 

@@ -46,7 +46,11 @@ class Client:
     def transport(self, location: Location) -> Transport:
         scheme = location.path.partition("://")[0].lower()
         is_shared = location.is_http or scheme in ("s3", "s3a")
-        host = "" if is_shared else location.path.partition("::")[2] or location.path.split("/")[2]
+        host = (
+            ""
+            if is_shared
+            else location.path.replace(location.inner, "") or location.path.split("/")[2]
+        )
         key = f"{scheme} {host} {location.key[len(location.path) :]}"
         if key not in self._transports:
             from featstore.storage.remote import http, other, s3

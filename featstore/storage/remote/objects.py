@@ -18,7 +18,7 @@ _ATOMIC_PUTS = ("s3", "s3a", "gs", "gcs", "abfs", "az", "memory")
 def list_files(folder: Location) -> dict[str, tuple[int, str]]:
     """The size and version of every file under a folder, by relative name."""
     with suppress(MissingFileError):
-        found = _call(folder, "list it", "find", folder.path.rstrip("/"), detail=True)
+        found = _call(folder, "list it", "find", folder.inner.rstrip("/"), detail=True)
         prefix = _inner(folder).strip("/") + "/"
         named = {path.lstrip("/"): details for path, details in found.items()}
         return {
@@ -30,13 +30,13 @@ def list_files(folder: Location) -> dict[str, tuple[int, str]]:
 
 
 def glob(pattern: Location) -> list[Location]:
-    head = pattern.path.removesuffix(_inner(pattern).lstrip("/"))
-    found = _call(pattern, "list it", "glob", pattern.path)
-    return [Location(head + path.lstrip("/"), pattern.options) for path in sorted(found)]
+    head, _, tail = pattern.path.partition(_inner(pattern).lstrip("/"))
+    found = _call(pattern, "list it", "glob", pattern.inner)
+    return [Location(head + path.lstrip("/") + tail, pattern.options) for path in sorted(found)]
 
 
 def is_folder(location: Location) -> bool:
-    return not location.is_http and bool(_call(location, "list it", "isdir", location.path))
+    return not location.is_http and bool(_call(location, "list it", "isdir", location.inner))
 
 
 def exists(location: Location) -> bool:
@@ -109,7 +109,7 @@ def _inner(location: Location) -> str:
     """The path as its file system spells it."""
     from fsspec.core import strip_protocol
 
-    return str(strip_protocol(location.path))
+    return str(strip_protocol(location.inner))
 
 
 def _call(location: Location, action: str, method: str, *arguments: Any, **options: Any) -> Any:

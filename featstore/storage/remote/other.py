@@ -22,6 +22,8 @@ class OtherTransport:
             self._files = fsspec.url_to_fs(location.path, **location.options)[0]
         except ImportError as error:
             raise MissingExtraError(f"{location}: {error}") from None
+        except OSError as error:
+            raise describe_error(location, "open it", error) from None
         except (ValueError, TypeError) as error:
             raise UsageError(
                 f"{location}: fsspec cannot use this URL: {redact(str(error))}"
@@ -31,7 +33,7 @@ class OtherTransport:
     async def get(
         self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
     ) -> Reply:
-        path = location.path.partition("::")[0]
+        path = location.inner
         try:
             details = await self.call("info", path)
             if details["type"] == "directory":
@@ -43,7 +45,7 @@ class OtherTransport:
                 if len(data) != min(_STEP, stop - at):
                     raise TransientError("a short read")
                 write(data)
-        except OSError as error:
+        except (OSError, KeyError) as error:
             raise describe_error(location, "read it", error) from None
         return Reply(details["size"], version_in(details))
 
