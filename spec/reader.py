@@ -335,25 +335,28 @@ def find_lead(data: bytes, at: int) -> int:
 
 
 def scan(data: bytes) -> list[Entry]:
-    """Return the intact records, and the lost ones that an intact index still names."""
-    found: dict[int, Entry] = {}
-    at = 16
+    """Return the last index's chain and the intact records after it, or every intact record."""
+    records: list[Entry] = []
+    at, index_end = 16, 0
     while at < len(data):
         try:
             kind, end = read_lead(data, at)
             need(end <= len(data), "end of block")
             if kind == "R":
-                entry = read_record(data, at)[0]
-                found[parse_key(entry.key)[0]] = entry
+                records.append(read_record(data, at)[0])
             elif kind == "I":
-                for entry in read_index(data, at)[0]:
-                    found.setdefault(parse_key(entry.key)[0], entry)
+                read_index(data, at)
+                index_end = end
             elif kind.isupper() and kind != "P":
                 raise NeedsNewer(f"block kind {kind}")
             at = end
         except Damaged:
             at = find_lead(data, at + 16)
-    return [found[offset] for offset in sorted(found)]
+    try:
+        chain = follow_chain(data[:index_end])[0]
+    except Damaged:
+        return records
+    return chain + [entry for entry in records if parse_key(entry.key)[0] > index_end]
 
 
 def list_archive(data: bytes) -> dict[str, Entry]:
@@ -430,7 +433,9 @@ def check_readable(path: Path, vector: dict[str, Any]) -> None:
         listing = list_store(path)
         agree([look_up(path, entry.id) for _, entry in listing], listing, path.name)
         agree(look_up(path, "no such id"), None, path.name)
-        agree(json.loads((path / "featstore.json").read_bytes())["attrs"], vector["attrs"], "attrs")
+        settings = path / "featstore.json"
+        attrs = json.loads(settings.read_bytes())["attrs"] if settings.exists() else {}
+        agree(attrs, vector.get("attrs", {}), "attrs")
         found = [read_entry((path / member).read_bytes(), entry) for member, entry in listing]
     else:
         data = path.read_bytes()

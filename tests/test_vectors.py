@@ -31,7 +31,7 @@ def is_beyond_the_fallback(arithmetic):
 def test_the_vectors_have_not_changed():
     files = sorted(p for p in FOLDER.rglob("*") if p.is_file() and p.name != "README.md")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    assert digest == "a1934e5b04993f9f86083ae44055e3cc9606a9c54c57ff4c1933970cf2517421"
+    assert digest == "c89cd1284135883b1e2f924369c5d8327fc30d9acff3126002b7e779f276b872"
 
 
 @pytest.mark.filterwarnings("ignore:.*may be missing")
