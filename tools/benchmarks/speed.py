@@ -3,6 +3,7 @@
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing import Process
 from pathlib import Path
 from typing import Any
 
@@ -176,3 +177,25 @@ def threads(corpus: Corpus, rounds: int) -> Iterator[Row]:
             rounds,
         )
     yield "`store.batches` with two threads ÷ one", seconds["one"] / seconds["two"]
+
+    def on_processes(count: int) -> Callable[[None], list[Any]]:
+        def read(part: Sequence[Sequence[int]]) -> None:
+            for batch in part:
+                on_threads(1)(batch)
+
+        def run(_: None) -> list[Any]:
+            workers = [Process(target=read, args=(batches[n::count] * 4,)) for n in range(count)]
+            for step in (Process.start, Process.join):
+                deque(map(step, workers))
+            return [worker.exitcode for worker in workers]
+
+        return run
+
+    def check_exits(name: str, _: None, codes: list[int]) -> None:
+        assert not any(codes)
+
+    with pinned(2):
+        seconds = alternate(
+            {"one": on_processes(1), "two": on_processes(2)}, [None], check_exits, 3
+        )
+    yield "Two separate processes ÷ one: what this machine allows", seconds["one"] / seconds["two"]
