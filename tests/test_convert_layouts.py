@@ -190,10 +190,11 @@ def test_text_inputs_as_people_save_them(tmp_path, encoding):
     Path("ids").write_bytes("\r\nutt0\t\r\n\r\nutt3".encode(encoding))
     convert("list", "--ids", "ids")
     assert_holds({key: expected[key] for key in ("utt0", "utt3")})
-    text = Path("my: a.ark").read_text().replace("\n", "\r\n").replace(" ", "\t").rstrip()
-    Path("b.ark").write_bytes(text.encode(encoding))
-    convert("b.ark", dest="other")
-    assert_holds(expected, "other")
+    for line_end in ("\r\n", "\r"):
+        text = Path("my: a.ark").read_text().replace("\n", line_end).replace(" ", "\t").rstrip()
+        Path("b.ark").write_bytes(text.encode(encoding))
+        convert("b.ark", dest=f"other{len(line_end)}")
+        assert_holds(expected, f"other{len(line_end)}")
 
 
 @pytest.mark.parametrize(("form", "kind"), [("binary", "Int32Vector"), ("text", "FloatMatrix")])
@@ -281,6 +282,7 @@ def test_no_row_of_a_damaged_npz_member_is_kept():
             "m.jsonl",
             '{"shape": null, "storage_type":"numpy_files","storage_path":"","storage_key":"x"}',
         ),
+        ("m.jsonl", '// a comment\n{"id": "a"}'),
         ("m.yaml", "- d: 2020-13-45"),
         ("k.scp", "a k.scp:" + "9" * 30),
         ("k.scp", "a k.scp:²"),

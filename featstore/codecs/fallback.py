@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import lilcom_extension
 import numpy as np
 
 from featstore.format.layout import Arithmetic, Array
@@ -13,6 +12,8 @@ _LAST_IF_FUSED = -0.7325806617736816
 
 
 def encode(values: Array, tick_power: int) -> bytes | None:
+    import lilcom_extension  # only here, since the kernel's users need not wait for it to load
+
     with np.errstate(over="ignore", invalid="ignore"):
         ticks = np.rint(values * np.float32(2.0**-tick_power))
     if not np.abs(ticks).max() < 2**23:
@@ -25,6 +26,8 @@ def encode(values: Array, tick_power: int) -> bytes | None:
 
 def decode(chunk: bytes, shape: tuple[int, ...]) -> Array | None:
     """The chunk's values, or None if it is malformed. `shape` is the one in its header."""
+    import lilcom_extension
+
     values = np.empty(shape, np.float32)
     try:
         status = lilcom_extension.decompress_float(chunk, values)

@@ -33,6 +33,7 @@ Pieces = Callable[[], Iterator[tuple[Slice, Array]]]
 @dataclass
 class Conversion(worker.Work):
     tick_power: int | None = None  # None changes no value
+    uses_thread_pools = False
 
     def __post_init__(self) -> None:
         codec = "lossless" if self.tick_power is None else "auto"

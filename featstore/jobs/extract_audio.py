@@ -22,7 +22,7 @@ from featstore.jobs.claim import Shard
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extract import GIVE_UP_AFTER, Extraction
 from featstore.jobs.job import Job
-from featstore.jobs.report import Report
+from featstore.jobs.report import Report, log
 from featstore.jobs.worker import Item, Task
 from featstore.legacy.references import References
 from featstore.storage.location import Location, Options
@@ -73,6 +73,8 @@ def extract_audio(
         References(map_prefix, storage_options),
     )
     total = refuse_clashes(lambda: ((r.id, r.origin) for r in found()), _CLASH_ADVICE)
+    if not total:
+        log.warning("The sources name no recording.")
     report = Report(total=total // job.shard.total)
     job.run(work, ((recording.id, recording) for recording in found()), report)
     return report

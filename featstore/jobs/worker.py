@@ -26,6 +26,8 @@ _THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 class Work:
     """What a job does with its items. Workers inherit it through a fork."""
 
+    uses_thread_pools = True  # of BLAS or OpenMP, which take a while to find and to limit
+
     def load(self) -> None:
         """Runs once on each machine, before its workers start."""
 
@@ -82,7 +84,8 @@ def serve(pipe: Connection, work: Work, destination: Destination, number: int, p
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _die_with(parent)
     gc.freeze()  # A collection would write to, and so copy, every inherited object's page.
-    _use_one_thread()
+    if work.uses_thread_pools:
+        _use_one_thread()
     try:
         work.start()
     except Exception as error:

@@ -18,7 +18,7 @@ from featstore.extras import require
 from featstore.format.layout import FLOAT32, Array
 from featstore.legacy.handles import borrow_plain, read_exactly
 from featstore.legacy.parts import Box, Dense, read_raw
-from featstore.legacy.text import encoding_of, open_bytes
+from featstore.legacy.text import encoding_of, open_bytes, open_text
 from featstore.storage.location import Location
 from featstore.storage.source import Source, open_source
 
@@ -51,9 +51,12 @@ class _Span(NamedTuple):
 
 def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
     with closing(open_source(location)) as source, open_bytes(source) as stream:
-        if encoding_of(stream.peek(2)) == "utf-16":
-            stream = io.BytesIO(stream.read().decode("utf-16", "replace").encode())
-        elif stream.peek(3).startswith(codecs.BOM_UTF8):
+        start = stream.peek(4096)
+        has_bare_returns = b"\r" in start and b"\n" not in start and b"\0" not in start
+        if encoding_of(start) == "utf-16" or has_bare_returns:  # only ever small files
+            with open_text(location) as text:
+                stream = io.BytesIO(text.read().encode(errors="surrogateescape"))
+        elif start.startswith(codecs.BOM_UTF8):
             stream.read(3)
         while key := _read_key(location, stream):
             yield key, _read_object(f"{location}: key {quoted(key)}", source, stream)

@@ -43,9 +43,11 @@ class Manifest:
             self._is_gzip = is_gzip(source)
         with open_text(location) as text:
             first = text.read(4096).lstrip()[:1]
-        is_yaml = location.basename.removesuffix(".gz").endswith((".yaml", ".yml"))
+        name = location.basename.removesuffix(".gz")
+        is_yaml = name.endswith((".yaml", ".yml"))
+        other = "jsonl" if name.endswith((".json", ".jsonl")) else "yaml"
         self._syntax = (
-            "yaml" if is_yaml else {"{": "jsonl", "": "jsonl", "[": "json"}.get(first, "yaml")
+            "yaml" if is_yaml else {"{": "jsonl", "": "jsonl", "[": "json"}.get(first, other)
         )
 
     def entries(self) -> Iterator[Entry]:

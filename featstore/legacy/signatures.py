@@ -23,7 +23,7 @@ _PATTERNS = {
     "ark": r"[^\s\0]+(?: \0B|[ \t]+\[|[ \t]+[-\d][-\d \t]*$)",
     "scp": r"[^\s\0]+[ \t\xa0]+[^\s\0][^\0]*\Z",
 }
-_EMPTY_KINDS = {".scp": "scp", ".ark": "ark", ".jsonl": "manifest"}
+_NAMED_KINDS = {".scp": "scp"} | dict.fromkeys((".json", ".jsonl", ".yaml", ".yml"), "manifest")
 _SAMPLE = 4096
 
 
@@ -41,9 +41,9 @@ def kind_of(source: Source) -> str:
     with suppress(CorruptError), open_bytes(source) as stream:
         sample = stream.read1(_SAMPLE)
     text = re.sub("\r\n?", "\n", sample.decode(encoding_of(sample), "replace")).lstrip()
-    # Where the content says nothing, or could be either, the name decides.
+    # Malformed text can pass for another kind, so a name that tells gets the better error.
     suffix = "." + source.location.basename.removesuffix(".gz").rpartition(".")[2].lower()
-    if "\0" not in text and (suffix == ".scp" or not text):
-        return _EMPTY_KINDS.get(suffix, "other")
+    if "\0" not in text and suffix in _NAMED_KINDS:
+        return _NAMED_KINDS[suffix]
     kinds = (k for k, pattern in _PATTERNS.items() if re.match(pattern, text, re.MULTILINE))
     return next(kinds, "ark" if suffix == ".ark" and "\0" not in text else "other")

@@ -15,6 +15,7 @@ NAMES = [
     "migration",
     "conversion",
     "remote",
+    "imports",
 ]
 
 
