@@ -1,0 +1,59 @@
+"""Runs the examples of the README and the manual, each page in a folder of its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import lhotse
+import pytest
+
+import featstore
+from featstore.cli import COMMANDS
+from recipes import cuts_with_features
+from samples import fbank, write_audio, write_hdf5
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+EXAMPLE = re.compile(r"(<!-- not run.*\n)?```(python|sh)\n((?s:.*?))```")
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.name
+)
+def test_examples_run(page, tmp_path, monkeypatch, server, lhotse_state):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    for number in range(4):
+        write_audio(Path(f"audio/{number}.wav"), 40_000 + 999 * number, seed=number)
+    write_hdf5("legacy.h5", {"a": fbank(90), "b": fbank(700)})
+    os.mkdir("data")
+    cuts = cuts_with_features("data/old", "chunked_lilcom_hdf5")
+    lhotse.CutSet.from_cuts(cuts).to_file("data/cuts.jsonl.gz")
+    names = {}
+    for is_left_out, language, code in EXAMPLE.findall(page.read_text()):
+        code = code.replace("https://example.org", f"{server.url}/www")
+        if language == "python" and not is_left_out:
+            exec(code, names)
+        elif not is_left_out:
+            result = subprocess.run(["bash", "-ec", code], capture_output=True, text=True)
+            assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("page", [*PAGES, *DOCS.parent.glob("spec/**/*.md")], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_names_everything_public():
+    text = (DOCS / "reference.md").read_text()
+    names = [*set(featstore.__all__) - {"__version__"}, *(f"featstore {name}" for name in COMMANDS)]
+    assert [name for name in names if f"`{name}" not in text] == []
