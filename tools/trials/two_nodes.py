@@ -35,9 +35,8 @@ def start_head(address: str, cores: int, folder: str) -> None:
 
 def start_second_node(folder: str) -> subprocess.Popen[bytes]:
     """Killing the process that this gives ends every process of the node, and its link."""
-    script = (
-        f'read && ip link set lo up && ip addr add {SECOND}/24 dev b && ip link set b up && "$@"'
-    )
+    link = f"ip link set lo up && ip addr add {SECOND}/24 dev veth1 && ip link set veth1 up"
+    script = f'read && {link} && "$@"'
     command = ray_start(SECOND, f"--address={HEAD}:{PORT}", "--num-cpus=1", "--block")
     namespaces = "unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"
     node = subprocess.Popen(
@@ -47,13 +46,12 @@ def start_second_node(folder: str) -> subprocess.Popen[bytes]:
     )
     while os.readlink(f"/proc/{node.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
         time.sleep(0.01)
-    # The head's address is on a bridge, which outlives the second node's link.
+    # The head's address is on its loopback interface, which outlives the second node's link.
     for step in (
-        "link add net type bridge",
-        f"addr add {HEAD}/24 dev net",
-        f"link add a type veth peer name b netns {node.pid}",
-        "link set a master net up",
-        "link set net up",
+        f"addr add {HEAD}/32 dev lo",
+        f"link add veth0 type veth peer name veth1 netns {node.pid}",
+        "link set veth0 up",
+        f"route add {SECOND} dev veth0 src {HEAD}",
     ):
         subprocess.run(["ip", *step.split()], check=True)
     start_head(HEAD, 1, folder)
@@ -71,7 +69,9 @@ def main() -> None:
 
         def compute(number: int) -> np.ndarray:
             with open(calls, "a") as log:
-                log.write("second\n" if "b" in dict(socket.if_nameindex()).values() else "head\n")
+                log.write(
+                    "second\n" if "veth1" in dict(socket.if_nameindex()).values() else "head\n"
+                )
             time.sleep(0.05)
             return array_for(number)
 
