@@ -1,5 +1,7 @@
 """The kernel against the lilcom package, bit for bit, on each instruction set."""
 
+import itertools
+
 import lilcom
 import lilcom_extension
 import numpy as np
@@ -90,6 +92,17 @@ def test_both_arithmetics_agree_between_lanes_and_scalar(native):
             native.decode([(chunk, 0, 60, fused, out)])
         assert_same(together, alone)
         assert (set(outcomes) == {DECODED}) == (fused == FUSED_HERE)
+
+
+@pytest.mark.parametrize("count", [17, 23, 31])
+def test_a_chunk_that_changes_lanes_keeps_its_values_or_its_verdict(native, count):
+    arrays = [on_grid(fbank(50, 13, seed=seed)) for seed in range(count)]
+    chunks = [native.encode(array, -5) for array in arrays]
+    for cut, share in itertools.product(range(count), (0.1, 0.9)):
+        tasks = [(c, n, 50, False, np.empty_like(arrays[n][n:])) for n, c in enumerate(chunks)]
+        tasks[cut] = (chunks[cut][: int(share * len(chunks[cut]))], *tasks[cut][1:])
+        assert native.decode(tasks) == [MALFORMED * (n == cut) for n in range(count)]
+        assert all(np.array_equal(t[4], arrays[n][n:]) for n, t in enumerate(tasks) if n != cut)
 
 
 def test_decoder_refuses_an_output_of_the_wrong_size(native):

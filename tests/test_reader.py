@@ -1,5 +1,6 @@
 import itertools
 import pickle
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -74,6 +75,40 @@ def test_batch_is_padded_in_the_order_asked(writer, reader, rng, codec, threads)
         assert_same(batch, padded(wanted, -23.0))
         assert_same(lengths, np.array([len(a) for a in wanted]))
         assert batch.flags.c_contiguous and batch.flags.writeable
+
+
+@pytest.mark.parametrize("threads", [2, 5, 200])
+def test_threads_share_a_batch_across_files_and_report_damage_in_any_part(tmp_path, rng, threads):
+    arrays = [on_grid(fbank(n, 20, seed=n)) for n in [4000, *rng.integers(1, 900, 19).tolist()]]
+    paths = [tmp_path / f"{n}.lca" for n in range(3)]
+    with ExitStack() as stack:
+        writers = [stack.enter_context(featstore.Writer(path)) for path in paths]
+        items = [(paths[n % 3], writers[n % 3].write(str(n), a)) for n, a in enumerate(arrays)]
+    assert_same(featstore.read_batch(items, pad_value=2, threads=threads)[0], padded(arrays, 2))
+    for path, key in (items[0], items[9], items[-1]):
+        flip(path, end_of(key) - 2)
+        with pytest.raises(CorruptError, match=key):
+            featstore.read_batch(items, threads=threads)
+        flip(path, end_of(key) - 2)
+
+
+def test_threads_read_in_a_forked_child_and_do_not_pile_up(writer, path):
+    key = writer.write("a", fbank(700))
+    result = run_python(f"""
+import os, time, numpy as np, psutil, featstore
+read = lambda threads: featstore.Reader({str(path)!r}).read_batch([{key!r}] * 6, threads=threads)[0]
+expected, before = read(1), psutil.Process().num_threads()
+assert all(np.array_equal(read(3), expected) for _ in range(30))
+deadline = time.monotonic() + 20
+while psutil.Process().num_threads() > before + 3 and time.monotonic() < deadline:
+    time.sleep(0.01)
+print(psutil.Process().num_threads() <= before + 3, flush=True)
+read(3)
+if os.fork() == 0:
+    os._exit(int(not np.array_equal(read(3), expected)))
+print(os.wait()[1])
+""")
+    assert result.stdout == "True\n0\n", result.stderr
 
 
 @needs_kernel

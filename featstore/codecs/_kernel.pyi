@@ -35,6 +35,7 @@ class Batch:
         starts: Sequence[int | None] | None,
         stops: Sequence[int | None] | None,
         seals: Sequence[tuple[int, int]] | None,
+        threads: int,
         /,
     ) -> None: ...
     def fetch(self, fd: int, size: int, kind: int, positions: Sequence[int], /) -> int: ...

@@ -24,14 +24,12 @@ Part = NativePart | GeneralPart
 def read_arrays(requests: Requests, handles: HandleCache) -> list[Array]:
     """Each array on its own, with its axes as they were written. They may differ in every way."""
     try:
-        part = _fetch(requests, handles)
-        if isinstance(part, GeneralPart):
-            return decode_apart(part.slices)
+        part = NativePart(requests, handles)
         if len(part.lengths) == 1:
             frames = np.empty((part.lengths[0], *part.frame_shape), FLOAT32)
             part.decode(frames[None], 0.0)
             return [restore_axes(frames, part.time_axis)]
-        if part.time_axis or max(part.lengths) * len(part.lengths) > 4 * sum(part.lengths):
+        if not part.lengths or part.time_axis or _is_mostly_padding(part.lengths):
             return decode_apart(GeneralPart(requests, handles).slices)
         rows = kernel.new_batch((len(part.lengths), max(part.lengths), *part.frame_shape), FLOAT32)
         part.decode(rows, 0.0)
@@ -52,9 +50,8 @@ def read_padded(
     threads = min(whole("threads", threads, 1), count)
     if count == 0:
         return np.empty((0, 0), FLOAT32) if out is None else out[:0], np.empty(0, np.int64)
-    spans = list(pairwise(count * i // threads for i in range(threads + 1)))
     try:
-        parts = run_all([partial(_fetch, requests.part(*span), handles) for span in spans])
+        parts, spans = _fetch(requests, handles, threads)
         lengths = [length for part in parts for length in part.lengths]
         shape = (count, max(lengths), *_frame_shape(requests, parts, spans))
         dtype = np.result_type(*(dtype for part in parts for dtype in part.dtypes()))
@@ -67,9 +64,19 @@ def read_padded(
     return batch, np.array(lengths, np.int64)
 
 
-def _fetch(requests: Requests, handles: HandleCache) -> Part:
-    part = NativePart(requests, handles)
-    return part if part.lengths else GeneralPart(requests, handles)
+def _is_mostly_padding(lengths: Sequence[int]) -> bool:
+    return max(lengths) * len(lengths) > 4 * sum(lengths)
+
+
+def _fetch(
+    requests: Requests, handles: HandleCache, threads: int
+) -> tuple[Sequence[Part], list[tuple[int, int]]]:
+    """The parts of a batch, and the positions that each one spans."""
+    count, part = len(requests.keys), NativePart(requests, handles, threads)
+    if part.lengths:
+        return [part], [(0, count)]
+    spans = list(pairwise(count * i // threads for i in range(threads + 1)))
+    return run_all([partial(GeneralPart, requests.part(*span), handles) for span in spans]), spans
 
 
 def _frame_shape(

@@ -20,12 +20,12 @@ _DONE, _WAITING, _DECLINED = range(3)
 
 
 class NativePart:
-    """Some arrays of a batch, fetched and checked by the kernel."""
+    """A batch that the kernel fetches and checks, on threads of its own."""
 
-    def __init__(self, requests: Requests, handles: HandleCache) -> None:
+    def __init__(self, requests: Requests, handles: HandleCache, threads: int = 1) -> None:
         self._requests, self._handles = requests, handles
         self.lengths: list[int] = []  # stays empty if the kernel declines
-        if kernel.reads_batches and self._fetch() and (measured := self._batch.measure()):
+        if kernel.reads_batches and self._fetch(threads) and (measured := self._batch.measure()):
             self.lengths, self.frame_shape, self.time_axis = measured
 
     def frame_shapes(self) -> dict[tuple[int, ...], int]:
@@ -42,14 +42,14 @@ class NativePart:
                 raise CorruptError(f"{self._requests.place(0)}: the file changed during the read.")
             part.decode(rows, np.asarray(pad_value))
 
-    def _fetch(self) -> bool:
+    def _fetch(self, threads: int) -> bool:
         requests = self._requests
         files = requests.by_file()
         if any(location.is_remote for location, _ in files):
             return False
         try:
             self._batch = kernel.native.Batch(
-                requests.keys, requests.starts, requests.stops, requests.seals
+                requests.keys, requests.starts, requests.stops, requests.seals, threads
             )
         except TypeError:  # A key is not text.
             return False

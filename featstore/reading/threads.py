@@ -1,4 +1,4 @@
-"""Spreads the parts of one batch over threads."""
+"""Runs calls side by side. The kernel has threads of its own for the batches that it reads."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -110,7 +110,8 @@ def _exercise(
             assert other is None or [*map(int, wrong_key.split(","))] in (
                 [*map(int, known.split(","))] for known in keys.values()
             )
-    _both_ways(lambda: reader.read_batch(list(keys.values()) * 4, stops=99)[0])
+    stops, threads = rng.choice([None, 99]), rng.integers(1, 4)
+    _both_ways(lambda: reader.read_batch([*keys.values()] * 4, stops=stops, threads=threads)[0])
     if store is not None:
         _attempt(lambda: (list(store), store.lengths))
     findings, new = verify([Location(path)]), path.with_name("recovered.lca")

@@ -13,8 +13,8 @@ namespace {
 constexpr size_t kSmallest = size_t{1} << 19;  // Below this, malloc reuses memory well.
 constexpr size_t kLargest = size_t{1} << 27;
 constexpr size_t kMaxIdleBytes = size_t{1} << 28;
-constexpr int kMaxIdleBlocks = 8;
-constexpr uint64_t kMaxIdleAge = 32;  // in requests; a burst's blocks are not kept for good
+constexpr int kMaxIdleBlocks = 12;
+constexpr uint64_t kMaxIdleAge = 256;  // in requests; a burst's blocks are not kept for good
 
 struct Block {
   void* data;

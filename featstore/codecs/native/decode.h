@@ -18,7 +18,7 @@ void DecodeScalar(Job& job, Isa isa);
 constexpr size_t kLaneSpan = size_t{1} << 27;
 
 // Many chunks at once, one to a lane. They share a frame size and an arithmetic, predict from the
-// previous frame and the previous value only, lie after `base`, and come longest first.
+// previous frame and the previous value only, and lie after `base`. This uses up their streams.
 void DecodeLanes(Job* const* jobs, size_t count, const uint8_t* base);
 #endif
 

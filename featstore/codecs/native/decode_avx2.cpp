@@ -1,12 +1,13 @@
 // The vector decoder. Each value's position depends on the one before, so a chunk is serial, but a
 // batch has dozens of chunks: each lane decodes one. Lanes move in step through a frame,
-// and a lane takes the next job when its own ends.
+// and a lane starts its next turn when one ends.
 #include "decode.h"
 
 #if FEATSTORE_HAS_AVX2
 #include <algorithm>
 
 #include "lane_streams.h"
+#include "turns.h"
 
 namespace featstore {
 namespace {
@@ -33,41 +34,59 @@ template <bool kFused>
 class Lanes {
  public:
   Lanes(Job* const* jobs, size_t count, const uint8_t* base)
-      : next_(jobs),
-        end_of_jobs_(jobs + count),
+      : turns_(PlanTurns(jobs, count, kLanes)),
         base_(base),
         frame_size_(jobs[0]->chunk.frame_size),
         above_(1 + frame_size_),
+        parked_(1 + frame_size_),
         column_(&above_[1]) {}
 
   FEATSTORE_AVX2 void Run() {
-    for (int lane = 0; lane < kLanes; ++lane) TakeJob(lane);
+    for (int lane = 0; lane < kLanes; ++lane) Idle(lane);
+    for (const Turn& turn : turns_) {
+      if (!turn_[turn.lane]) Begin(turn);
+    }
     while (const uint32_t frames = FramesToNextEvent()) {
       DecodeValues(uint64_t{frames} * frame_size_);
-      for (int lane = 0; lane < kLanes; ++lane) Advance(lane, frames);
+      // Backwards, since a lane may take over a job from the one after it at this very frame.
+      for (int lane = kLanes - 1; lane >= 0; --lane) Advance(lane, frames);
     }
   }
 
  private:
-  void TakeJob(int lane) {
-    Idle(lane);
-    if (next_ == end_of_jobs_) return;
-    Job& job = *(job_[lane] = *next_++);
-    const Chunk& chunk = job.chunk;
+  void Begin(const Turn& turn) {
+    const int lane = turn.lane;
+    const Chunk& chunk = turn.job->chunk;
+    turn_[lane] = &turn;
+    frame_[lane] = turn.from;
+    if (turn.from == 0) turn.job->outcome = Outcome::kDecoded;
+    if (turn.job->outcome == Outcome::kMalformed) return;
     busy_ |= 1u << lane;
-    frame_[lane] = 0;
     step_[lane] = chunk.Step();
     above_weight_[lane] = chunk.Weight(0);
     left_weight_[lane] = chunk.rank == 2 ? chunk.Weight(1) : 0;
-    for (PerLane<float>& column : above_) column[lane] = 0;
+    if (turn.from == 0) {
+      for (PerLane<float>& column : above_) column[lane] = 0;
+    } else {
+      for (size_t i = 1; i <= frame_size_; ++i) above_[i][lane] = parked_[i][lane + 1];
+    }
     SetStream(lane, chunk.codes);
     states_.end[lane] = static_cast<int32_t>(Origin(lane) + chunk.codes.end);
-    if (job.first == 0) StartKeeping(lane);
+    if (turn.from >= turn.job->first) StartKeeping(lane);
   }
+
+  void End(int lane) {
+    Job& job = JobOf(lane);
+    if (frame_[lane] == job.last) return job.Finish(GetStream(lane), above_.back()[lane]);
+    job.chunk.codes = GetStream(lane);
+    for (size_t i = 1; i <= frame_size_; ++i) parked_[i][lane] = above_[i][lane];
+  }
+
+  Job& JobOf(int lane) const { return *turn_[lane]->job; }
+  bool IsBusy(int lane) const { return busy_ >> lane & 1; }
 
   // An idle lane decodes the base's first bytes over and over, to zeros that nobody keeps.
   void Idle(int lane) {
-    job_[lane] = nullptr;
     busy_ &= ~(1u << lane);
     states_.position[lane] = states_.end[lane] = states_.width[lane] = states_.narrowed[lane] = 0;
     step_[lane] = above_weight_[lane] = left_weight_[lane] = 0;
@@ -76,14 +95,14 @@ class Lanes {
   }
 
   void StartKeeping(int lane) {
-    out_[lane] = job_[lane]->out;
+    out_[lane] = JobOf(lane).out + size_t{frame_[lane] - JobOf(lane).first} * frame_size_;
     keeps_[lane] = -1;
   }
 
-  uint64_t Origin(int lane) const { return (job_[lane]->chunk.codes.data - base_) * 8; }
+  uint64_t Origin(int lane) const { return (JobOf(lane).chunk.codes.data - base_) * 8; }
 
   Stream GetStream(int lane) {
-    Stream codes = job_[lane]->chunk.codes;
+    Stream codes = JobOf(lane).chunk.codes;
     codes.position = states_.position[lane] - Origin(lane);
     codes.width = states_.width[lane];
     codes.narrowed = states_.narrowed[lane];
@@ -98,26 +117,29 @@ class Lanes {
     zeros_[lane] = codes.zeros;
   }
 
-  // Frames until some lane reaches its slice or ends. Zero when all work is done.
+  // Frames until some lane reaches its slice or ends its turn. Zero when all work is done.
+  // A lane whose chunk proved malformed sits out the turn, so that all keep to the plan.
   uint32_t FramesToNextEvent() {
     uint32_t frames = UINT32_MAX;
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (!job_[lane]) TakeJob(lane);  // Its chunk was malformed.
-      if (const Job* job = job_[lane]) {
-        frames = std::min(frames, (keeps_[lane] ? job->last : job->first) - frame_[lane]);
+      if (const Turn* turn = turn_[lane]) {
+        const uint32_t first = turn->job->first, now = frame_[lane];
+        frames = std::min(frames, (now < first ? std::min(first, turn->to) : turn->to) - now);
       }
     }
     return frames == UINT32_MAX ? 0 : frames;
   }
 
   void Advance(int lane, uint32_t frames) {
-    Job* job = job_[lane];
-    if (!job) return;
+    const Turn* turn = turn_[lane];
+    if (!turn) return;
     frame_[lane] += frames;
-    if (frame_[lane] == job->first) StartKeeping(lane);
-    if (frame_[lane] < job->last) return;
-    job->Finish(GetStream(lane), above_.back()[lane]);
+    if (IsBusy(lane) && frame_[lane] == turn->job->first) StartKeeping(lane);
+    if (frame_[lane] < turn->to) return;
+    if (IsBusy(lane)) End(lane);
     Idle(lane);
+    turn_[lane] = nullptr;
+    if (turn != &turns_.back() && turn[1].lane == lane) Begin(turn[1]);
   }
 
   // Reading codes mostly waits for its own last step, so the previous tile is rebuilt meanwhile.
@@ -161,7 +183,7 @@ class Lanes {
     if (codes.Read(count, keep)) {
       SetStream(lane, codes);
     } else {
-      job_[lane]->outcome = Outcome::kMalformed;
+      JobOf(lane).outcome = Outcome::kMalformed;
       Idle(lane);
     }
   }
@@ -218,14 +240,14 @@ class Lanes {
     }
   }
 
-  Job* const* next_;
-  Job* const* const end_of_jobs_;
+  const std::vector<Turn> turns_;
   const uint8_t* const base_;
   const uint32_t frame_size_;
-  std::vector<PerLane<float>> above_;  // zeros, then the latest value in each column
-  PerLane<float>* column_;             // the next value's
+  std::vector<PerLane<float>> above_;   // zeros, then the latest value in each column
+  std::vector<PerLane<float>> parked_;  // the same, of the job that each lane hands over
+  PerLane<float>* column_;              // the next value's
 
-  Job* job_[kLanes];
+  const Turn* turn_[kLanes] = {};
   float* out_[kLanes];
   PerLane<uint32_t> frame_, zeros_;
   uint32_t busy_ = 0;       // a bit for each lane

@@ -96,7 +96,7 @@ using Ends = std::optional<std::vector<std::optional<int64_t>>>;
 using Seals = std::optional<std::vector<std::pair<uint64_t, uint32_t>>>;
 
 Batch MakeBatch(const std::vector<std::string_view>& keys, const Ends& starts, const Ends& stops,
-                const Seals& seals) {
+                const Seals& seals, size_t threads) {
   Require(crc32c != nullptr, "call use_checksum first");
   std::vector<Request> requests(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
@@ -106,7 +106,7 @@ Batch MakeBatch(const std::vector<std::string_view>& keys, const Ends& starts, c
     if (stops) request.stop = stops->at(i).value_or(INT64_MAX);
     if (seals) request.by_id = true, std::tie(request.id_hash, request.checksum) = seals->at(i);
   }
-  return Batch(requests, crc32c, isa);
+  return Batch(requests, threads, crc32c, isa);
 }
 
 int FetchBatch(Batch& batch, int fd, uint64_t size, int kind,
@@ -117,21 +117,18 @@ int FetchBatch(Batch& batch, int fd, uint64_t size, int kind,
 
 py::object MeasureBatch(const Batch& batch) {
   if (!batch.IsComplete()) return py::none();
-  std::vector<int64_t> lengths(batch.size());
-  for (size_t i = 0; i < batch.size(); ++i) lengths[i] = batch.Length(i);
   py::tuple frame_shape(batch.layout().rank - 1);
   for (size_t i = 0; i < frame_shape.size(); ++i) frame_shape[i] = batch.layout().frame_shape[i];
-  return py::make_tuple(lengths, frame_shape, batch.LargestTimeAxis());
+  return py::make_tuple(batch.Lengths(), frame_shape, batch.LargestTimeAxis());
 }
 
 bool DecodeBatch(Batch& batch, const py::buffer& array, float pad_value) {
   const Floats out(array, true);
   Require(batch.IsComplete() && out.info.ndim >= 2, "the batch is incomplete");
   const size_t frames = out.info.shape[1];
-  Require(out.size() == batch.size() * frames * batch.FrameSize(), "out has the wrong shape");
-  for (size_t i = 0; i < batch.size(); ++i) {
-    Require(static_cast<size_t>(batch.Length(i)) <= frames, "out is too short");
-  }
+  const std::vector<int64_t> lengths = batch.Lengths();
+  Require(out.size() == lengths.size() * frames * batch.FrameSize(), "out has the wrong shape");
+  for (const size_t length : lengths) Require(length <= frames, "out is too short");
   const py::gil_scoped_release unlocked;
   return batch.Decode(out.data(), frames, pad_value);
 }
