@@ -35,7 +35,9 @@ def encode(values: Array, tick_power: int) -> bytes | None:
         # Narrowing first would round twice.
         with np.errstate(over="ignore", invalid="ignore"):
             values = on_grid(values, tick_power)
-    values = np.require(values, np.float32, ("C", "A"))
+    values = np.ascontiguousarray(values, np.float32)
+    if not values.flags.aligned:
+        values = values.copy()
     return (kernel.native.encode if kernel.available else fallback.encode)(values, tick_power)
 
 

@@ -44,7 +44,8 @@ def main(audio: Path, rounds: int) -> None:
             corpus = Corpus(data, Path(disk))
             check_lhotse_reads_ours(corpus)
             with pinned():
-                rows = [*sizes(corpus), *reads(corpus, rounds), writing(Corpus(data, Path(ram)))]
+                rows = [*sizes(corpus), *reads(corpus, rounds)]
+                rows.append(writing(Corpus(data, Path(ram)), rounds))
             columns.append(dict([*rows, *threads(corpus, rounds)]))
         lengths = np.array([len(array) for array in data])
         print(
@@ -86,12 +87,11 @@ def sizes(corpus: Corpus) -> Iterator[Row]:
 def time_batches(corpus: Corpus, rounds: int, size: int = 32) -> tuple[dict[str, float], int]:
     """Seconds for each way to read the same shuffled batches, and the values in them."""
     ours, bare = featstore.Reader(corpus.ours), featstore.Reader(corpus.theirs)
-    store, batches = featstore.open(corpus.ours), shuffled_batches(len(corpus.ids), size)
+    batches = shuffled_batches(len(corpus.ids), size)
     contenders = {
         "lhotse": lambda batch: pad([corpus.lhotse_read(n) for n in batch]),
         "bare": lambda batch: bare.read_batch([corpus.their_keys[n] for n in batch])[0],
         "key": lambda batch: ours.read_batch([corpus.our_keys[n] for n in batch])[0],
-        "id": lambda batch: store.read_batch([corpus.ids[n] for n in batch])[0],
     }
     check = checker(lambda batch: pad([corpus.arrays[n] for n in batch]))
     values = sum(corpus.arrays[n].size for batch in batches for n in batch)
@@ -103,9 +103,18 @@ def reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
     yield "Shuffled padded batches of 32, ns a value", 1e9 * seconds["key"] / values
     yield "Shuffled padded batches of 32, speed ÷ Lhotse's", seconds["lhotse"] / seconds["key"]
     yield "The same, on Lhotse's bare archive", seconds["lhotse"] / seconds["bare"]
-    yield "The same, by id ÷ by key", seconds["key"] / seconds["id"]
 
     reader, keys, arrays = featstore.Reader(corpus.ours), corpus.our_keys, corpus.arrays
+    store = featstore.open(corpus.ours)
+    contenders = {
+        "key": lambda batch: reader.read_batch([keys[n] for n in batch])[0],
+        "id": lambda batch: store.read_batch([corpus.ids[n] for n in batch])[0],
+    }
+    check = checker(lambda batch: pad([arrays[n] for n in batch]))
+    # These two differ by less than one round's noise, so they get more rounds.
+    seconds = alternate(contenders, shuffled_batches(len(keys), 32), check, 10 * rounds)
+    yield "The same, by id ÷ by key", seconds["key"] / seconds["id"]
+
     random, long = np.random.default_rng(0), [n for n, a in enumerate(arrays) if len(a) >= CROP]
     crops = [
         [(n, int(random.integers(len(arrays[n]) - CROP + 1))) for n in random.choice(long, 256)]
@@ -130,7 +139,7 @@ def reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
     yield "Single whole reads", seconds["lhotse"] / seconds["key"]
 
 
-def writing(corpus: Corpus) -> Row:
+def writing(corpus: Corpus, rounds: int) -> Row:
     copies: list[Array] = []
 
     def prepare(name: str) -> None:
@@ -145,7 +154,7 @@ def writing(corpus: Corpus) -> Row:
         "lhotse": lambda _: corpus.write_theirs(copies),
         "key": lambda _: corpus.write_ours(),
     }
-    seconds = alternate(contenders, [None], check, 3, prepare)
+    seconds = alternate(contenders, [None], check, rounds, prepare)
     return "Writing, on a RAM disk", seconds["lhotse"] / seconds["key"]
 
 
@@ -161,7 +170,9 @@ def threads(corpus: Corpus, rounds: int) -> Iterator[Row]:
 
     check = checker(lambda batch: pad([corpus.arrays[n] for n in batch]))
     with pinned(2):
-        seconds = alternate({"one": on_threads(1), "two": on_threads(2)}, batches, check, rounds)
+        seconds = alternate(
+            {"one": on_threads(1), "two": on_threads(2)}, batches, check, 3 * rounds
+        )
     yield "`read_batch` with two threads ÷ one", seconds["one"] / seconds["two"]
 
     store = featstore.open(corpus.ours)
@@ -174,7 +185,7 @@ def threads(corpus: Corpus, rounds: int) -> Iterator[Row]:
             {"one": load(1), "two": load(2)},
             [None],
             lambda n, _, got: check(n, batches[-1], got),
-            rounds,
+            3 * rounds,
         )
     yield "`store.batches` with two threads ÷ one", seconds["one"] / seconds["two"]
 
@@ -196,6 +207,6 @@ def threads(corpus: Corpus, rounds: int) -> Iterator[Row]:
 
     with pinned(2):
         seconds = alternate(
-            {"one": on_processes(1), "two": on_processes(2)}, [None], check_exits, 3
+            {"one": on_processes(1), "two": on_processes(2)}, [None], check_exits, rounds
         )
     yield "Two separate processes ÷ one: what this machine allows", seconds["one"] / seconds["two"]

@@ -19,9 +19,10 @@ FEATSTORE_INLINE uint32_t ToUnsigned(int32_t value) {
 }
 
 // From the exponent of a float. Clearing the bit below the top one keeps it from rounding up.
-FEATSTORE_INLINE int32_t BitLength(uint32_t value) {
+FEATSTORE_INLINE uint8_t BitLength(uint32_t value) {
   const float rounded = static_cast<float>(static_cast<int32_t>(value & ~(value >> 1)));
-  return std::max(static_cast<int32_t>(BitsOf(rounded) >> 23) - 126, 0);
+  const uint8_t exponent = static_cast<uint8_t>(BitsOf(rounded) >> 23);
+  return std::max<uint8_t>(exponent, 126) - 126;
 }
 
 // ticks = rint(values / step). Adding 2^23 rounds half to even and leaves the integer in the bits.
@@ -44,14 +45,17 @@ struct Predictor {
   size_t block, stride;
 };
 
+// Short rows vectorise badly, so one loop runs across them all, and a second redoes their starts.
 template <typename Use>
 FEATSTORE_INLINE void ForEachResidual(const int32_t* __restrict ticks, size_t count, Predictor p,
                                       Use use) {
+  for (size_t i = p.stride; i < count; ++i) use(i, ToUnsigned(ticks[i] - ticks[i - p.stride]));
+  if (p.stride == 1) {
+    for (size_t i = 0; i < count; i += p.block) use(i, ToUnsigned(ticks[i]));
+    return;
+  }
   for (size_t start = 0; start < count; start += p.block) {
     for (size_t i = start; i < start + p.stride; ++i) use(i, ToUnsigned(ticks[i]));
-    for (size_t i = start + p.stride; i < start + p.block; ++i) {
-      use(i, ToUnsigned(ticks[i] - ticks[i - p.stride]));
-    }
   }
 }
 
@@ -67,9 +71,8 @@ FEATSTORE_INLINE void Spread(const uint8_t* __restrict from, size_t count, uint8
 // The sum of the codes' widths, with each code raising only its three nearest neighbours a side.
 FEATSTORE_INLINE uint64_t Cost(const int32_t* ticks, size_t count, Predictor predictor,
                                uint8_t* __restrict widths, uint8_t* __restrict spare) {
-  ForEachResidual(ticks, count, predictor, [&](size_t i, uint32_t code) FEATSTORE_LAMBDA {
-    widths[i] = static_cast<uint8_t>(BitLength(code));
-  });
+  ForEachResidual(ticks, count, predictor,
+                  [&](size_t i, uint32_t code) FEATSTORE_LAMBDA { widths[i] = BitLength(code); });
   Spread(widths, count, 1, spare);
   Spread(spare, count, 2, widths);
   uint64_t cost = 0;
@@ -101,7 +104,7 @@ FEATSTORE_INLINE Predictor ChoosePredictor(const int32_t* ticks, size_t count,
 // Both arrays have kReach zeros on each side. The result is in `widths`.
 FEATSTORE_INLINE void FindWidths(const uint32_t* __restrict codes, size_t count,
                                  uint8_t* __restrict widths, uint8_t* __restrict spare) {
-  for (size_t i = 0; i < count; ++i) spare[i] = static_cast<uint8_t>(BitLength(codes[i]));
+  for (size_t i = 0; i < count; ++i) spare[i] = BitLength(codes[i]);
   Spread(spare, count, 1, widths);
   Spread(widths, count, 2, spare);
   Spread(spare, count, 4, widths);
@@ -112,16 +115,20 @@ FEATSTORE_INLINE void FindWidths(const uint32_t* __restrict codes, size_t count,
 }
 
 // Replaces each code with the bits that stand for it: its width change, then its value.
+// What depends on widths alone has its own loop, which takes four times as many to a vector.
 FEATSTORE_INLINE void MakeFields(uint32_t* __restrict codes, size_t count,
-                                 const uint8_t* __restrict widths, uint8_t* __restrict sizes) {
+                                 const uint8_t* __restrict widths, uint8_t* __restrict sizes,
+                                 uint8_t* __restrict prefixes) {
   const uint8_t *before = widths - 1, *after = widths + 1;
   for (size_t i = 0; i < count; ++i) {
-    const int32_t width = widths[i], next = after[i], previous = before[i];
-    const uint32_t changes = next != width, widens = next > width;
-    const uint32_t stored = std::max(width - 1 + ((next > width) | (previous > width)), 0);
-    const uint32_t value = codes[i] & ((1u << stored) - 1);
-    codes[i] = value << (1 + changes) | widens << 1 | changes;
-    sizes[i] = static_cast<uint8_t>(stored + 1 + changes);
+    const uint8_t width = widths[i], next = after[i], previous = before[i];
+    const uint8_t changes = next != width, top_is_stored = std::max(next, previous) > width;
+    prefixes[i] = next > width ? 3 : changes;
+    sizes[i] = width + top_is_stored + changes;
+  }
+  for (size_t i = 0; i < count; ++i) {
+    const uint32_t prefix = prefixes[i];
+    codes[i] = (codes[i] << (1 + (prefix & 1)) | prefix) & ~(~0u << sizes[i]);
   }
 }
 
@@ -184,7 +191,7 @@ FEATSTORE_INLINE Encoded EncodeSteps(const float* values, const uint32_t* shape,
 
   // No field exceeds 32 bits, so the output can reuse the ticks' memory.
   const size_t words = total + 4, row = total + 2 * kReach;
-  Encoded result{Buffer(8 * words + 2 * row)};
+  Encoded result{Buffer(8 * words + 3 * row)};
   uint8_t* memory = result.memory.data();
   int32_t* ticks = reinterpret_cast<int32_t*>(memory);
   uint32_t* __restrict codes = reinterpret_cast<uint32_t*>(memory) + words;
@@ -206,7 +213,7 @@ FEATSTORE_INLINE Encoded EncodeSteps(const float* values, const uint32_t* shape,
   ForEachResidual(ticks, count, predictor,
                   [&](size_t i, uint32_t code) FEATSTORE_LAMBDA { codes[header + i] = code; });
   FindWidths(codes, total, widths, sizes);
-  MakeFields(codes, total, widths, sizes);
+  MakeFields(codes, total, widths, sizes, sizes + row);
   MarkZeroRuns(codes, total, widths, sizes);
   result.data = memory;
   result.size = Pack(codes, sizes, total, widths[0], memory);
