@@ -18,16 +18,22 @@ using Tile = PerLane<int32_t>[kTile];
 // Within a tile, a lane on damaged bytes is not stopped.
 static_assert((kTile / 4 + 3) * LaneStreams::kMaxMove + 8 <= kSlack);
 
+// GCC 9 lacks _mm256_storeu2_m128.
+VECTOR_STEP void StoreHalves(float* low, float* high, __m256 values) {
+  _mm_storeu_ps(low, _mm256_castps256_ps128(values));
+  _mm_storeu_ps(high, _mm256_extractf128_ps(values, 1));
+}
+
 // Writes four values of each of eight lanes to out[lane] + at.
 VECTOR_STEP void Transpose(const __m256* values, float* const* out, int at) {
   const __m256 a = _mm256_unpacklo_ps(values[0], values[1]);
   const __m256 b = _mm256_unpacklo_ps(values[2], values[3]);
   const __m256 c = _mm256_unpackhi_ps(values[0], values[1]);
   const __m256 d = _mm256_unpackhi_ps(values[2], values[3]);
-  _mm256_storeu2_m128(out[4] + at, out[0] + at, _mm256_shuffle_ps(a, b, 0x44));
-  _mm256_storeu2_m128(out[5] + at, out[1] + at, _mm256_shuffle_ps(a, b, 0xEE));
-  _mm256_storeu2_m128(out[6] + at, out[2] + at, _mm256_shuffle_ps(c, d, 0x44));
-  _mm256_storeu2_m128(out[7] + at, out[3] + at, _mm256_shuffle_ps(c, d, 0xEE));
+  StoreHalves(out[0] + at, out[4] + at, _mm256_shuffle_ps(a, b, 0x44));
+  StoreHalves(out[1] + at, out[5] + at, _mm256_shuffle_ps(a, b, 0xEE));
+  StoreHalves(out[2] + at, out[6] + at, _mm256_shuffle_ps(c, d, 0x44));
+  StoreHalves(out[3] + at, out[7] + at, _mm256_shuffle_ps(c, d, 0xEE));
 }
 
 template <bool kFused>

@@ -1,6 +1,7 @@
 // Python's view of the kernel: checks arguments and releases the GIL. See ../_kernel.pyi.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <optional>
 
@@ -19,6 +20,24 @@ Crc32c crc32c = nullptr;
 void Require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
 }
+
+// Releases the GIL for a scope. Once Python is exiting, it ends a daemon thread that asks for the
+// GIL by unwinding its stack, which aborts the process under pybind11's guard. Ours stops there.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  ~Unlocked() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
 
 // A C-contiguous float32 array.
 struct Floats {
@@ -43,7 +62,7 @@ py::object EncodeChunk(const py::buffer& array, int tick_power) {
   std::copy(values.info.shape.begin(), values.info.shape.end(), shape);
   Encoded encoded;
   {
-    const py::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     encoded = Encode(values.data(), shape, rank, tick_power, isa);
   }
   if (encoded.size == 0) return py::none();
@@ -84,7 +103,7 @@ std::vector<int> DecodeChunks(const std::vector<Task>& tasks) {
     }
   }
   {
-    const py::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     Decode(jobs, isa);
   }
   std::vector<int> outcomes(tasks.size(), static_cast<int>(Outcome::kMalformed));
@@ -111,7 +130,7 @@ Batch MakeBatch(const std::vector<std::string_view>& keys, const Ends& starts, c
 
 int FetchBatch(Batch& batch, int fd, uint64_t size, int kind,
                const std::vector<size_t>& positions) {
-  const py::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return static_cast<int>(batch.Fetch(fd, size, static_cast<FileKind>(kind), positions));
 }
 
@@ -129,7 +148,7 @@ bool DecodeBatch(Batch& batch, const py::buffer& array, float pad_value) {
   const std::vector<int64_t> lengths = batch.Lengths();
   Require(out.size() == lengths.size() * frames * batch.FrameSize(), "out has the wrong shape");
   for (const size_t length : lengths) Require(length <= frames, "out is too short");
-  const py::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return batch.Decode(out.data(), frames, pad_value);
 }
 

@@ -70,7 +70,8 @@ Progress Part::Fetch(int fd, uint64_t file_size, FileKind kind,
     if (item.fetched) continue;
     if (Bounds(item)[item.chunks] > file_size) return Progress::kDeclined;
     if (kind != FileKind::kArchive && item.by_id) return Progress::kDeclined;
-    item.kind = kind;
+    // Another thread may settle a bare archive's arithmetic while this item waits for the disk.
+    if (!item.described) item.kind = kind;
     const Progress progress = FetchItem(fd, item);
     if (progress == Progress::kDeclined) return progress;
     if (progress == Progress::kWaiting) overall = progress;
