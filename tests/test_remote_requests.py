@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import tempfile
 import traceback
 
 import numpy as np
@@ -245,3 +246,17 @@ def test_remote_reads_leave_no_reference_cycles(tmp_path, server):
         assert gc.collect() == 0
     finally:
         gc.enable()
+
+
+def test_an_upload_is_retried_and_its_archive_is_kept_if_it_still_fails(
+    server, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    options = {"storage_options": s3_options(server.url)}
+    server.fault = lambda number, path: 500 if number == 0 else None
+    write_archive("s3://bucket/a", {"a": [1]}, "w", **options)
+    assert len(server.requests) == 2 and not list(tmp_path.glob("*.lca"))
+    server.fault = lambda number, path: 403
+    with pytest.raises(PermissionError, match="is kept as") as caught:
+        write_archive("s3://bucket/a", {"a": [2]}, "w", **options)
+    assert featstore.open(str(caught.value).rpartition("kept as ")[2][:-1])["a"].tolist() == [2]

@@ -11,8 +11,13 @@ PathLike = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::.*)?://")
-_USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"((?:https?://|s3://[^\s?]*\?[^\s=]*=)[^\s?#]*)[?#]\S*", re.IGNORECASE)
+# A password may hold slashes. A colon may also start a port, or join a chain of URLs.
+_PASSWORD = re.compile(r"(?<=://)[^/\s:@\[]*:(?!:|\d+[/?#])[^\s@]*(?:@[^/\s@]*)*@")
+# On the web a bare user may be a token. Elsewhere it is part of the name, as Azure's container is.
+_WEB_USER = re.compile(r"(https?://)[^/\s]*@", re.IGNORECASE)
+_WEB_QUERY = re.compile(r"(https?://[^\s?#]*)[?#]\S*", re.IGNORECASE)
+# A question mark with no equals sign after it is a glob's.
+_QUERY = re.compile(r"(://[^\s?]*)\?(?!versionId=[^&\s]*(?:\s|$))[^\s=/]*=\S*")
 _HTTP = re.compile(r"https?://", re.IGNORECASE)
 
 
@@ -22,7 +27,11 @@ def is_url(path: str) -> bool:
 
 def redact(text: str) -> str:
     """The text without the passwords and signatures of the URLs in it."""
-    return _QUERY.sub(r"\1", _USER.sub("", text)) if "://" in text else text
+    if "://" in text:
+        text = _PASSWORD.sub("", text)
+        for pattern in (_WEB_USER, _WEB_QUERY, _QUERY):
+            text = pattern.sub(r"\1", text)
+    return text
 
 
 class Location:
@@ -44,7 +53,7 @@ class Location:
         self.options = dict(options) if options and self.is_remote else {}
         if self.is_remote:
             self.path = text
-            self.name = redact(text.partition("?")[0] if self.is_http else text)
+            self.name = redact(text).partition("?")[0] if self.is_http else redact(text)
         else:
             self.name = text.removeprefix("file://")
             # Absolute, so that a later change of directory does not change the file.

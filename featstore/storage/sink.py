@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 
-from featstore.errors import BusyError, ExistsError, storage_error
+from featstore.errors import BusyError, ExistsError, StorageError, storage_error
 from featstore.storage.files import LockedFile, make_folder, sync_file, sync_folder
 from featstore.storage.folders import check_writable, exists
 from featstore.storage.location import Location
@@ -101,7 +101,11 @@ class UploadSink(Sink):
     def commit(self) -> None:
         from featstore.storage.remote.objects import upload
 
-        upload(self.location.path, self._target, self._exclusive)
+        try:
+            upload(self.location.path, self._target, self._exclusive)
+        except StorageError as error:
+            self._remove.detach()
+            raise type(error)(f"{error} The archive is kept as {self.location}.") from None
 
     def close(self) -> None:
         super().close()

@@ -28,6 +28,8 @@ class Request(NamedTuple):
 class FaultyServer:
     """Serves a folder, and lists nothing. With a bucket's name as a folder, it passes for S3.
 
+    It accepts uploads, and throws them away.
+
     `fault(number, path)` gives None, a status, "reset", "short", "hang", "no ranges", "wrong range"
     or "gzip".
     """
@@ -66,7 +68,7 @@ class FaultyServer:
         self.connections += 1
         try:
             with suppress(asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
-                while await self._answer((await reader.readuntil(b"\r\n\r\n")).decode(), writer):
+                while await self._answer(reader, writer):
                     pass
         finally:
             # A child forked by the test holds a copy of the socket, so closing ours is not enough.
@@ -74,12 +76,16 @@ class FaultyServer:
                 writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
             writer.transport.abort()
 
-    async def _answer(self, request: str, writer: asyncio.StreamWriter) -> bool:
-        first, *lines = request.strip().split("\r\n")
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+        first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
         headers = {name.lower(): value for name, _, value in (x.partition(": ") for x in lines)}
         path, _, query = first.split()[1].partition("?")
         fault = self.fault(len(self.requests), path)
         status, extra, body = self._content(unquote(path), headers.get("range"), fault)
+        if first.startswith("PUT"):
+            writer.write(b"HTTP/1.1 100 Continue\r\n\r\n" * ("expect" in headers))
+            await reader.readexactly(int(headers["content-length"]))
+            status, body = fault or 200, b""
         self.requests.append(Request(path, query, headers, len(body), time.monotonic()))
         self.busy, self.busy_bytes = self.busy + 1, self.busy_bytes + len(body)
         self.most_busy = max(self.most_busy, self.busy)

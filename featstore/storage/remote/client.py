@@ -46,11 +46,7 @@ class Client:
     def transport(self, location: Location) -> Transport:
         scheme = location.path.partition("://")[0].lower()
         is_shared = location.is_http or scheme in ("s3", "s3a")
-        host = (
-            ""
-            if is_shared
-            else location.path.replace(location.inner, "") or location.path.split("/")[2]
-        )
+        host = "" if is_shared else _host_of(location)
         key = f"{scheme} {host} {location.key[len(location.path) :]}"
         if key not in self._transports:
             from featstore.storage.remote import http, other, s3
@@ -109,6 +105,12 @@ def client() -> Client:
         if not _clients:
             _clients.append(Client())
         return _clients[0]
+
+
+def _host_of(location: Location) -> str:
+    """All of a URL, or of a chain of them, but the path: what fsspec makes a file system from."""
+    caches, _, outer = location.path.partition(location.inner)
+    return caches + (outer or location.inner.split("/")[2])
 
 
 def _seconds(retry_after: str | None) -> float:

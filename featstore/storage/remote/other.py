@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,13 @@ import fsspec
 
 from featstore.errors import MissingExtraError, UsageError
 from featstore.storage.location import Location, redact
-from featstore.storage.remote.transport import MAX_REQUESTS, Reply, TransientError, describe_error
+from featstore.storage.remote.transport import (
+    MAX_REQUESTS,
+    Reply,
+    TooLongError,
+    TransientError,
+    describe_error,
+)
 from featstore.storage.source import ByteRange
 
 _STEP = 2**23
@@ -28,7 +35,9 @@ class OtherTransport:
             raise UsageError(
                 f"{location}: fsspec cannot use this URL: {redact(str(error))}"
             ) from None
-        self._threads = ThreadPoolExecutor(MAX_REQUESTS, "featstore-fetch")
+        # Only asynchronous ones are known to be safe under threads. Tar files have one cursor.
+        threads = MAX_REQUESTS if type(self._files).async_impl else 1
+        self._threads = ThreadPoolExecutor(threads, "featstore-fetch")
 
     async def get(
         self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
@@ -45,17 +54,33 @@ class OtherTransport:
                 if len(data) != min(_STEP, stop - at):
                     raise TransientError("a short read")
                 write(data)
-        except (OSError, KeyError) as error:
+        except (TransientError, TooLongError):
+            raise
+        except Exception as error:
             raise describe_error(location, "read it", error) from None
         return Reply(details["size"], version_in(details))
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         self._files.invalidate_cache()
-        call = partial(getattr(self._files, method), *arguments, **options)
+        function = self._find if method == "find" else getattr(self._files, method)
+        call = partial(function, *arguments, **options)
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False)
+
+    def _find(self, root: str, detail: bool) -> dict[str, dict[str, Any]]:
+        """fsspec's own `find` leaves out, without a word, a folder that it fails to list."""
+        found, pending, seen = {}, [self._files._strip_protocol(root)], set()
+        while pending:
+            with suppress(FileNotFoundError):
+                for entry in self._files.ls(pending.pop(), detail=detail):
+                    if entry["type"] != "directory":
+                        found[entry["name"]] = entry
+                    elif entry["name"] not in seen:  # Some list a folder within itself.
+                        seen.add(entry["name"])
+                        pending.append(entry["name"])
+        return found
 
 
 def version_in(details: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """S3, on the client that s3fs makes from the user's options.
 
-Reads go to the client directly, with its retries off, so that ours are the only ones.
+Reads go to a client directly, with its retries off, so that ours are the only ones. Uploads and
+listings go through s3fs on a second client, and have its retries alone.
 """
 
 import asyncio
@@ -15,19 +16,38 @@ from featstore.storage.remote.transport import Reply, TransientError
 from featstore.storage.source import ByteRange
 
 
-class S3Transport:
-    def __init__(self, options: dict[str, Any]) -> None:
-        s3fs = require("s3fs", "s3")
+class _Session:
+    """A file system that connects on first use, and again if that failed."""
+
+    def __init__(self, options: dict[str, Any], **overrides: Any) -> None:
         config = {
             "max_pool_connections": transport.MAX_REQUESTS,
             "connect_timeout": transport.CONNECT_SECONDS,
             "read_timeout": transport.READ_SECONDS,
             **options.get("config_kwargs", {}),
-            "retries": {"total_max_attempts": 1},
+            **overrides,
         }
         ours = {"asynchronous": True, "skip_instance_cache": True, "use_listings_cache": False}
-        self._files = s3fs.S3FileSystem(**options | ours | {"config_kwargs": config})
-        self._client: asyncio.Future[Any] = asyncio.ensure_future(self._files.set_session())
+        self.files = require("s3fs", "s3").S3FileSystem(
+            **options | ours | {"config_kwargs": config}
+        )
+        self._lock = asyncio.Lock()
+        self._client: Any = None
+
+    async def connect(self) -> Any:
+        async with self._lock:
+            self._client = self._client or await self.files.set_session()
+        return self.files
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.close()
+
+
+class S3Transport:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._reads = _Session(options, retries={"total_max_attempts": 1})
+        self._calls = _Session(options)
 
     async def get(
         self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
@@ -35,16 +55,17 @@ class S3Transport:
         import aiohttp
         from botocore import exceptions
 
-        bucket, key, version = self._files.split_path(location.path)
-        extra = self._files.s3_additional_kwargs.items()
+        files = self._reads.files
+        bucket, key, version = files.split_path(location.path)
+        extra = files.s3_additional_kwargs.items()
         request = {name: value for name, value in extra if name.startswith("SSECustomer")}
-        request |= {"Bucket": bucket, "Key": key, **self._files.req_kw}
+        request |= {"Bucket": bucket, "Key": key, **files.req_kw}
         request |= {"VersionId": version} if version else {}
         request |= {"Range": transport.range_header(part)} if part else {}
         try:
-            await asyncio.shield(self._client)
+            await self._reads.connect()
             try:
-                reply = await (await self._files.get_s3(bucket)).get_object(**request)
+                reply = await (await files.get_s3(bucket)).get_object(**request)
             except exceptions.ClientError as error:
                 reply = error.response
             if reply.get("Error", {}).get("Code") == "RequestTimeout":
@@ -78,11 +99,11 @@ class S3Transport:
             raise StorageError(f"{location}: cannot fetch it: {type(error).__name__}.") from None
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        await asyncio.shield(self._client)
-        return await getattr(self._files, f"_{method}")(*arguments, **options)
+        return await getattr(await self._calls.connect(), f"_{method}")(*arguments, **options)
 
     async def close(self) -> None:
-        await (await self._client).close()
+        await self._reads.close()
+        await self._calls.close()
 
 
 async def _body(reply: Any) -> AsyncIterator[bytes]:

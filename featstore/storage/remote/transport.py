@@ -121,7 +121,8 @@ def describe_error(location: Location, action: str, error: Exception) -> Featsto
         FileExistsError: (ExistsError, "it exists. Choose another name"),
         PermissionError: (AccessError, "access is forbidden. Check the credentials"),
     }
-    code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")  # S3's
+    response = getattr(error.__cause__, "response", None)
+    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None  # S3's
     builtin = FileExistsError if code == "PreconditionFailed" else type(error)
     kind, cause = kinds.get(builtin, (StorageError, code or type(error).__name__))
     return kind(f"{location}: cannot {action}: {cause}.")
