@@ -1,5 +1,7 @@
 """Lhotse's own files, written and read by real Lhotse."""
 
+import os
+
 import h5py
 import lilcom
 import numpy as np
@@ -114,3 +116,59 @@ def test_hdf5_is_read_without_a_lock_and_with_a_small_cache(tmp_path):
     assert result.returncode == 0, result.stderr
     with h5py.File(path):  # Lhotse may hold the same file open.
         assert Reader(path).read("new").tolist() == [5]
+
+
+def test_a_process_exits_cleanly_with_files_open_and_daemon_threads_reading(tmp_path, path):
+    code = """if True:
+        import featstore, sys, threading, time
+        def read(path, key, **options):
+            while True:
+                featstore.Reader(path, **options).read_batch([key] * 40)
+                started.release()
+        started = threading.Semaphore(0)
+        featstore.Reader(sys.argv[1], handles=featstore.HandleCache()).read("a")
+        featstore.Reader(sys.argv[1]).read("a")
+        for item in ((sys.argv[1], "a"), sys.argv[2:]):
+            threading.Thread(target=read, args=item, daemon=True).start()
+        started.acquire()
+        time.sleep(0.2)
+    """
+    hdf5 = write_hdf5(tmp_path / "a.h5", {"a": fbank(9)})
+    result = run_python(code, hdf5, path, write_archive(path, {"a": fbank(2000)})["a"])
+    assert result.returncode == 0, result.stderr
+
+
+def write_virtual(path, file_name, name):
+    layout = h5py.VirtualLayout((4,), np.int64)
+    layout[:] = h5py.VirtualSource(file_name, name, (4,))
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("v", layout)
+        file["link"] = h5py.ExternalLink(file_name, name)
+    return Reader(path)
+
+
+def test_values_that_are_missing_from_other_files_never_read_as_zeros(tmp_path):
+    write_hdf5(tmp_path / "part.h5", {"x": [1, 2, 3, 4], "short": [1, 2]})
+    write_virtual(tmp_path / "inner.h5", "gone.h5", "x")
+    parts = ("part.h5", "gone"), ("part.h5", "short"), ("inner.h5", "v"), ("3.h5", "v")
+    for number, part in enumerate(parts):
+        with pytest.raises(FeatstoreError, match=rf"{number}\.h5"):
+            write_virtual(tmp_path / f"{number}.h5", *part).read("v")
+    raw = tmp_path / "raw"
+    path = write_hdf5(tmp_path / "a.h5", {"x": [1, 2]}, external=[(raw, 0, h5py.h5f.UNLIMITED)])
+    assert Reader(path).read("x").tolist() == [1, 2]
+    default_cache().close()
+    os.truncate(raw, 8)
+    with pytest.raises(CorruptError, match="cut short"):
+        Reader(path).read("x")
+
+
+def test_a_links_target_may_be_open_in_h5py_and_is_a_failure_if_damaged(tmp_path):
+    part = write_hdf5(tmp_path / "part.h5", {"x": [1, 2, 3, 4]})
+    reader = write_virtual(tmp_path / "a.h5", "part.h5", "x")
+    with h5py.File(part):
+        assert reader.read_batch(["v", "link"])[0].tolist() == [[1, 2, 3, 4]] * 2
+        default_cache().close()
+    os.truncate(part, 1000)
+    report = featstore.convert(tmp_path / "a.h5", tmp_path / "store")
+    assert len(report.failed) == 2 and not report.left_out

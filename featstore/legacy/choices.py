@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from featstore.codecs.encoding import whole
+from featstore.arguments import as_integer
 from featstore.errors import UsageError
 from featstore.format.limits import MAX_RANK
 
@@ -35,7 +35,7 @@ class Choices:
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
         for name in ("length_column", "time_axis"):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, whole(name, getattr(self, name), -MAX_RANK))
+                object.__setattr__(self, name, as_integer(name, getattr(self, name), -MAX_RANK))
         if self.id_from not in (None, *ID_RULES):
             raise UsageError(f"id_from is one of {ID_RULES}, not {self.id_from!r}.")
         if sum(map(bool, (self.rows, self.lengths, self.bounds, self.ends))) > 1:

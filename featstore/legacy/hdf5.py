@@ -1,9 +1,12 @@
 """Reads Lhotse's three kinds of HDF5 file by key, telling them apart by content."""
 
+import atexit
+import concurrent.futures.thread  # noqa: F401
 import io
 import os
 import re
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -17,7 +20,6 @@ from featstore.errors import (
     CorruptError,
     FeatstoreError,
     MissingExtraError,
-    MissingFileError,
     UnknownIdError,
     WrongKindError,
     placed,
@@ -28,8 +30,13 @@ from featstore.format.header import BARE_MAGIC
 from featstore.format.layout import Array
 from featstore.legacy.arithmetic import verdict_on
 from featstore.legacy.bare import chunked_layout
+from featstore.legacy.hdf5_elsewhere import (
+    check_parts,
+    link_access,
+    read_virtual,
+    unlocked_if_possible,
+)
 from featstore.legacy.items import plain_layout, slice_of_array
-from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source, with_block_cache
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
@@ -38,13 +45,24 @@ TIME_AXIS_ATTR = "featstore_time_axis"  # which export writes, and convert honou
 # HDF5 keeps about 5 KiB for each dataset touched, and by default lets that grow to 32 MiB a file.
 _METADATA_CACHE_BYTES = 32 * 1024
 _MAX_SEARCHED_DATASETS = 20_000
-_ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open external")
+_ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open external|many links")
 
 # h5py runs one call at a time anyway. A fork waits for ours to end, or the child would hang.
+# A remote read needs the locks of concurrent.futures and logging, so a fork must take this one
+# first. It does, since their hooks are older: hence the import above.
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
+_open_files: "weakref.WeakSet[Hdf5File]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """HDF5 would close them after Python has ended, by calling into Python, and crash."""
+    _lock.acquire()  # For good, so that no daemon thread opens another.
+    for file in list(_open_files):
+        file.close()
 
 
 @contextmanager
@@ -114,14 +132,22 @@ class Hdf5File:
             self.file = h5py.File(
                 Cursor(with_block_cache(source)), "r", rdcc_nbytes=chunk_cache_bytes
             )
+            _open_files.add(self)
             _cap_metadata_cache(self.file)
             self._root = self.file.id
             self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())
-            self._links = _link_access(source.location)
+            self._links = [link_access(source.location, locking) for locking in (False, True)]
 
     def open(self, name: bytes, parent: Any = None) -> Any:
-        """A low-level object, through any soft and external links. Call it in `hdf5_call`."""
-        return h5py.h5o.open(parent or self._root, name, lapl=self._links)
+        """A low-level object, through any links, or None if absent. Call it in `hdf5_call`."""
+        try:
+            return unlocked_if_possible(
+                lambda locking: h5py.h5o.open(parent or self._root, name, self._links[locking])
+            )
+        except (KeyError, ValueError, RuntimeError) as error:
+            if isinstance(error, FeatstoreError) or not _ABSENT.search(str(error)):
+                raise
+            return None
 
     def fetch(self, place: str, key: str, start: int | None, stop: int | None) -> Slice:
         with hdf5_call(place):
@@ -144,11 +170,12 @@ class Hdf5File:
         """Part of a dataset. The latest stays open, and with it its cache of HDF5 chunks."""
         with hdf5_call(place):
             if self._latest[0] != key:
-                dataset = self._open_dataset(place, key)
-                load_filters(place, dataset)
-                self._latest = key, h5py.Dataset(dataset, readonly=True)
+                dataset = h5py.Dataset(self._open_dataset(place, key), readonly=True)
+                load_filters(place, dataset.id)
+                check_parts(place, self.source.location, key, dataset)
+                self._latest = key, dataset
             if self._latest[1].is_virtual:
-                return _read_virtual(place, self.source.location, key, index)
+                return read_virtual(self.source.location, key, index)
             # An HDF5 array type adds axes that a selection cannot reach.
             rank = self._latest[1].ndim
             return np.asarray(np.asarray(self._latest[1][index[:rank]])[(..., *index[rank:])])
@@ -162,11 +189,7 @@ class Hdf5File:
     def _open_dataset(self, place: str, key: str) -> Any:
         found = None
         if isinstance(key, str) and key and "\0" not in key:
-            try:
-                found = self.open(key.encode(errors="surrogateescape"))
-            except (KeyError, ValueError) as error:
-                if not _ABSENT.search(str(error)):
-                    raise
+            found = self.open(key.encode(errors="surrogateescape"))
         if not isinstance(found, h5py.h5d.DatasetID):
             raise UnknownIdError(f"{place}: the file has no such dataset. See `featstore ls`.")
         return found
@@ -205,31 +228,6 @@ class Hdf5File:
             with suppress(CorruptError), hdf5_call(""):  # It may be a group.
                 chunks = _lilcom_chunks(h5py.h5d.open(self._root, name), self.is_chunked)
             yield from (chunks or [])[:1]
-
-
-def _link_access(location: Location) -> Any:
-    """Left alone, HDF5 would look for an external link's target in our source, the same file."""
-    by_name = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-    by_name.set_fapl_sec2()
-    by_name.set_file_locking(False, ignore_when_disabled=True)
-    access = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
-    access.set_elink_fapl(by_name)
-    access.set_elink_acc_flags(h5py.h5f.ACC_RDONLY)
-    if not location.is_remote:
-        access.set_elink_prefix(os.fsencode(location.parent.path))
-    return access
-
-
-def _read_virtual(place: str, location: Location, key: str, index: tuple[Any, ...]) -> Array:
-    """HDF5 finds a virtual dataset's parts only by name, and gives fill values for missing ones."""
-    if location.is_remote:
-        raise WrongKindError(f"{place}: it is a virtual dataset. Download it with its parts.")
-    with h5py.File(location.path, "r", locking=False) as file:
-        for part in file[key].virtual_sources():
-            path = os.path.join(location.parent.path, part.file_name)
-            if part.file_name != "." and not os.path.exists(path):
-                raise MissingFileError(f"{place}: its part {quoted(part.file_name)} is missing.")
-        return np.asarray(file[key][index])
 
 
 def mend_vlen(values: Array, element: np.dtype[Any]) -> Array:

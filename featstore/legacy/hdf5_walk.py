@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from featstore.errors import CorruptError, quoted
+from featstore.errors import CorruptError, FeatstoreError, quoted
 from featstore.legacy.hdf5 import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, is_lilcom, mend_vlen
 from featstore.legacy.items import LeftOut
 
@@ -69,10 +69,7 @@ def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
 def find_dataset(file: Hdf5File, path: str) -> Node | None:
     place = place_of(file, path)
     with hdf5_call(place):
-        try:
-            handle = file.open(path.encode(errors="surrogateescape"))
-        except KeyError:
-            return None
+        handle = file.open(path.encode(errors="surrogateescape"))
         is_dataset = isinstance(handle, h5py.h5d.DatasetID)
         return _describe(file, path, place, handle) if is_dataset else None
 
@@ -94,6 +91,8 @@ def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
                 if isinstance(element, np.dtype) and getattr(value, "dtype", None) == "O":
                     value = [mend_vlen(part, element) for part in value.flat]
                 attrs[_plain(name)] = _plain(value)
+            except FeatstoreError:
+                raise
             except (TypeError, OSError):
                 reason = "an attribute of a type that JSON cannot keep"
                 left_out.append(LeftOut(f"{place}, attribute {quoted(name)}", reason))
@@ -126,12 +125,10 @@ def _names(group: Any) -> list[bytes]:
 
 
 def _follow(file: Hdf5File, group: Any, name: bytes) -> Any:
-    try:
-        return file.open(name, group)
-    except (KeyError, RuntimeError, OSError, ValueError):
-        if group.links.get_info(name).type == h5py.h5l.TYPE_HARD:
-            raise
-        return None
+    handle = file.open(name, group)
+    if handle is None and group.links.get_info(name).type == h5py.h5l.TYPE_HARD:
+        raise KeyError("its group lists it, but it is not there")
+    return handle
 
 
 def _describe(file: Hdf5File, path: str, place: str, handle: Any) -> Node:

@@ -1,0 +1,94 @@
+"""What an HDF5 file keeps in other files: links, virtual datasets and external raw values.
+
+HDF5 finds those by name, not through our source, and gives fill values for what it cannot find.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import h5py
+import numpy as np
+
+from featstore.errors import CorruptError, MissingFileError, WrongKindError, quoted
+from featstore.format.layout import Array
+from featstore.storage.location import Location
+
+T = TypeVar("T")
+_MAX_NESTING = 16
+
+
+def unlocked_if_possible(use: Callable[[bool], T]) -> T:
+    """HDF5 refuses to open without a lock a file that this process has open with one."""
+    try:
+        return use(False)
+    except (OSError, KeyError, RuntimeError) as error:
+        if "file locking" not in str(error):
+            raise
+    return use(True)
+
+
+def link_access(location: Location, locking: bool) -> Any:
+    """Left alone, HDF5 would look for an external link's target in our source, the same file."""
+    by_name = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    by_name.set_fapl_sec2()
+    if not locking:
+        by_name.set_file_locking(False, ignore_when_disabled=True)
+    access = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
+    access.set_elink_fapl(by_name)
+    access.set_elink_acc_flags(h5py.h5f.ACC_RDONLY)
+    if not location.is_remote:
+        access.set_elink_prefix(os.fsencode(location.parent.path))
+    return access
+
+
+def check_parts(place: str, location: Location, key: str, dataset: Any) -> None:
+    """Refuses a dataset whose values are in other files, unless they are all there."""
+    if not (dataset.is_virtual or dataset.external):
+        return
+    if location.is_remote:
+        raise WrongKindError(f"{place}: its values are in other files. Download it with those.")
+    _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))
+
+
+def read_virtual(location: Location, key: str, index: tuple[Any, ...]) -> Array:
+    return _by_name(location.path, lambda file: np.asarray(file[key][index]))
+
+
+def _by_name(path: str, use: Callable[[Any], T]) -> T:
+    def attempt(locking: bool) -> T:
+        with h5py.File(path, "r", locking=None if locking else False) as file:
+            return use(file)
+
+    return unlocked_if_possible(attempt)
+
+
+def _check(place: str, dataset: Any, levels: int) -> None:
+    if not levels:
+        raise CorruptError(f"{place}: it is a virtual dataset that is a part of itself.")
+    left = dataset.id.get_type().get_size() * math.prod(dataset.shape)
+    folder = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
+    for name, offset, size in dataset.external or ():
+        path, size = os.path.join(folder, name), min(size, left)
+        if size and (not os.path.isfile(path) or os.path.getsize(path) < offset + size):
+            raise CorruptError(f"{place}: its raw file {quoted(path)} is missing or cut short.")
+        left -= size
+    for part in dataset.virtual_sources() if dataset.is_virtual else ():
+        _check_part(place, dataset.file.filename, part, levels - 1)
+
+
+def _check_part(place: str, owner: str, part: Any, levels: int) -> None:
+    path = owner if part.file_name == "." else os.path.join(os.path.dirname(owner), part.file_name)
+    missing = MissingFileError(
+        f"{place}: its part {quoted(part.dset_name)} in {quoted(part.file_name)} is missing."
+    )
+
+    def check(file: Any) -> None:
+        if not isinstance(dataset := file.get(part.dset_name), h5py.Dataset):
+            raise missing
+        _check(place, dataset, levels)
+
+    if not os.path.exists(path):
+        raise missing
+    _by_name(path, check)
