@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from featstore.errors import UsageError
 from featstore.extras import require
 from featstore.loading.batch import Batch, Loading, Order, Sampler, note_delivery
 from featstore.store.store import Store
@@ -14,6 +15,8 @@ else:
     torch, data = require("torch", "torch"), require("torch.utils.data", "torch")
 
 __all__ = ["Dataset", "Loader", "loader"]
+
+_TAKEN = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
 
 
 class Dataset(data.Dataset[dict[str, Any]]):
@@ -100,6 +103,11 @@ def loader(
 
     `options`, such as `pin_memory` or `persistent_workers`, go to the DataLoader.
     """
+    if taken := _TAKEN & options.keys():
+        raise UsageError(
+            f"the loader takes no {min(taken)}: its sampler chooses the batches, and it pads them "
+            "itself. For a DataLoader of your own, use featstore.torch.Dataset."
+        )
     loading = Loading(crop, seed, pad_value, on_error)
     return Loader(
         _Batches(store, loading),

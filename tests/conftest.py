@@ -29,6 +29,7 @@ def _private_cache(tmp_path_factory, monkeypatch):
 def _closed_handles():
     yield
     default_cache().close()
+    default_cache()._reset()  # Its count of batches would carry over to the next test.
 
 
 @pytest.fixture

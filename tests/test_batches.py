@@ -174,3 +174,19 @@ def test_reads_and_their_errors_make_no_reference_cycles(store, no_gc):
     gc.collect()
     use()
     assert gc.collect() == 0
+
+
+def test_a_place_is_refused_in_a_store_of_another_order_and_kept_in_a_sorted_view(tmp_path):
+    arrays = {f"u{n}": np.full(4, n) for n in range(10)}
+    write_archive(tmp_path / "a", arrays)
+    write_archive(tmp_path / "b", dict(reversed(arrays.items())))
+    first, second = featstore.open(tmp_path / "a.lca"), featstore.open(tmp_path / "b.lca")
+    sampler = BatchSampler(first.lengths, batch_size=2)
+    seen = [id for batch in islice(first.batches(sampler), 2) for id in batch.ids]
+    resumed = BatchSampler(second.lengths, batch_size=2)
+    resumed.load_state_dict(sampler.state_dict())
+    resumed.set_epoch(0)
+    with pytest.raises(featstore.UsageError, match="another order"):
+        list(second.batches(resumed))
+    seen += [id for batch in second.select(sorted(second)).batches(resumed) for id in batch.ids]
+    assert sorted(seen) == list(arrays)

@@ -192,3 +192,10 @@ def test_stores_in_memory_and_in_zip_files(tmp_path):
     assert len(featstore.open(f"zip://old/part-0001.lca::{tmp_path}/old.zip")) == 5
     featstore.convert("old", f"memory://{tmp_path.name}", 2)
     assert_holds(f"memory://{tmp_path.name}", arrays)
+
+
+def test_a_subset_claims_no_saving_and_an_empty_one_fails(tmp_path):
+    write_store(tmp_path / "old")
+    result = run_cli("convert", "old", "-o", "some", "--select", "p1-*")
+    assert result.exit_code == 0 and "saved" not in result.stdout
+    assert run_cli("convert", "old", "-o", "none", "--select", "zz*").exit_code == 1

@@ -98,6 +98,13 @@ def test_damage_is_an_error(cuts):
     flip(cuts[3].features.storage_path, offset_of(cuts[3].features.storage_key) + 999)
     with pytest.raises(featstore.CorruptError):
         BatchedFeatures()(lhotse.CutSet.from_cuts(cuts))
+    mixed = cuts[0].mix(cuts[3], snr=10)
+    for batch in ([mixed], [cuts[1], cuts[0].append(cuts[3])]):
+        with pytest.raises(featstore.CorruptError):
+            BatchedFeatures()(lhotse.CutSet.from_cuts(batch))
+    with pytest.raises(featstore.CorruptError):
+        BatchedFeatures()(lhotse.CutSet.from_cuts(cuts), pad_direction="left")
+    assert cuts[3].features.storage_type == "lilcom_chunky"
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
@@ -123,3 +130,11 @@ def test_the_opt_in_travels_with_the_strategy():
     io.READER_BACKENDS["lilcom_chunky"] = lhotse.LilcomChunkyReader  # as in a new process
     pickle.loads(pickled)
     assert io.get_reader("lilcom_chunky") is FeatstoreReader
+
+
+def test_the_opt_in_as_a_workers_set_up_keeps_the_parents_options(cuts):
+    handles = featstore.HandleCache()
+    use_featstore_readers(handles=handles)
+    use_featstore_readers(0)
+    cuts[0].load_features()
+    assert handles.open_count == 1

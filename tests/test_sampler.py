@@ -94,11 +94,18 @@ def test_resuming_gives_the_rest_of_the_epoch():
     resumed = BatchSampler(LENGTHS, 9000, rank=1, world_size=2)
     resumed.load_state_dict(json.loads(json.dumps(sampler.state_dict())))
     resumed.set_epoch(resumed.epoch)
-    assert list(resumed) == epoch[17:] and len(resumed) == len(epoch) - 17
+    assert len(resumed) == len(epoch) - 17 and next(iter(resumed)) == epoch[17]
+    assert list(resumed) == epoch[17:]
+    assert list(resumed) == epoch  # A loop that never calls set_epoch skips them only once.
     resumed.set_epoch(4)
     assert list(resumed) == epoch
     resumed.set_epoch(4, start_batch=100)
     assert list(resumed) == epoch[100:]
+
+
+def test_an_epoch_with_too_few_batches_for_its_ranks_warns():
+    with pytest.warns(FeatstoreWarning, match="2 batches are too few for 3 ranks"):
+        assert list(BatchSampler([1] * 4, batch_size=2, world_size=3)) == []
 
 
 def test_a_state_from_another_sampler_is_refused():

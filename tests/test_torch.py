@@ -140,3 +140,8 @@ def test_the_distributed_example_resumes_with_the_same_batches():
     example = Path(__file__).parents[1] / "docs" / "examples" / "train_distributed.py"
     result = subprocess.run([sys.executable, example], capture_output=True, text=True)
     assert result.stdout.count("resumed with the same batches") == 2, result.stderr
+
+
+def test_options_that_belong_to_the_sampler_are_refused(store):
+    with pytest.raises(featstore.UsageError, match="takes no batch_size"):
+        featstore.torch.loader(store, [[0]], batch_size=4)

@@ -9,6 +9,7 @@ from featstore.storage.location import Location
 from featstore.store.catalog import save_index
 from samples import (
     assert_same,
+    damage,
     end_of,
     fbank,
     flip,
@@ -144,3 +145,12 @@ def test_recover_refuses_what_never_was_an_archive(path, tmp_path, content):
     path.write_bytes(content)
     assert run_cli("recover", path, "-o", tmp_path / "new").exit_code == 1
     assert os.listdir(tmp_path) == ["a.lca"]
+
+
+def test_a_recovered_copy_left_in_its_store_is_reported_beside_the_damage(tmp_path):
+    write_store(tmp_path)
+    damage(featstore.open(tmp_path), "p0-1")
+    assert "takes one archive" in run_cli("recover", tmp_path, "-o", tmp_path / "saved").output
+    run_cli("recover", tmp_path / "part-0000.lca", "-o", tmp_path / "saved")
+    found = json.loads(run_cli("verify", tmp_path, "--json").stdout)["damaged"]
+    assert found[0]["id"] == "p0-1" and "saved.lca" in found[1]["cause"]

@@ -211,6 +211,11 @@ def test_a_coarse_step_warns_once_and_suggests_a_good_one(writer, rng):
     assert len(caught) == 1 and caught[0].filename == __file__
 
 
+def test_a_constant_that_rounds_to_zero_warns(writer):
+    with pytest.warns(PrecisionWarning, match="0.01, rounds to zero"):
+        writer.write("a", np.full((9, 3), 0.01))
+
+
 def test_no_warning_where_nothing_is_lost(writer, rng):
     with warnings.catch_warnings():
         warnings.simplefilter("error")

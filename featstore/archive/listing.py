@@ -55,7 +55,8 @@ def check_is_archive(source: Source) -> None:
     if len(source.start) >= len(header.MAGIC) and not header.resembles_header(source.start):
         raise WrongKindError(
             f"{name}: this is not a featstore archive: it starts with {source.start[:8]!r}. "
-            "If it was one, its header is damaged: run `featstore recover`."
+            "Use `featstore convert` for other formats, or `featstore recover` if its header is "
+            "damaged."
         )
     try:
         header.check_header(source.start)

@@ -28,6 +28,10 @@ COMMANDS = (
     "stats",
     "plot",
 )
+_AFTER_INTERRUPT = {
+    **dict.fromkeys(("extract", "convert"), "What was written is kept: the same command resumes."),
+    "export": "The export is incomplete: delete what it wrote, if anything, and run it again.",
+}
 
 
 class _Commands(click.Group):
@@ -53,7 +57,7 @@ class _Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(0)
         except KeyboardInterrupt:
-            _tell("Interrupted. What was written is kept: the same command resumes.")
+            _tell(f"Interrupted. {_AFTER_INTERRUPT.get(ctx.invoked_subcommand or '', '')}".strip())
             ctx.exit(130)
         except (FeatstoreError, OSError, MemoryError) as error:
             _tell(f"Error: {str(error) or 'out of memory.'}")

@@ -65,7 +65,7 @@ def command(
     elif settings["dry_run"]:
         _print_plan(report)
     else:
-        _print_result(report)
+        _print_result(report, is_subset=bool(ids or settings["select"] or settings["datasets"]))
     if not as_json:
         printing.print_some("Left out", [f"{item.id}: {item.cause}" for item in report.left_out])
     printing.end_job(report, as_json)
@@ -80,9 +80,10 @@ def _print_plan(report: ConversionReport) -> None:
     printing.print_some("Options that may suit this layout", report.suggestions)
 
 
-def _print_result(report: ConversionReport) -> None:
+def _print_result(report: ConversionReport, is_subset: bool) -> None:
     fields = printing.job_fields(report) | {"sources": printing.size(report.source_bytes)}
-    if not (report.skipped or report.failed) and report.source_bytes > report.stored_bytes > 0:
+    is_whole = not (is_subset or report.skipped or report.failed)
+    if is_whole and report.source_bytes > report.stored_bytes > 0:
         saved = report.source_bytes - report.stored_bytes
         fields["saved"] = f"{printing.size(saved)}, {saved / report.source_bytes:.0%}"
     fields["largest error"] = f"{report.largest_error:g}"

@@ -88,7 +88,8 @@ def job_fields(report: "Report") -> dict[str, str]:
 def end_job(report: "Report | ExportReport", as_json: bool) -> None:
     """Lists the failed items, and sets the exit status."""
     if not as_json:
-        print_some("Failed", [f"{failure.id}: {failure.cause}" for failure in report.failed])
+        causes = ((f"{failure.id}: ", failure.cause) for failure in report.failed)
+        print_some("Failed", [name + cause.removeprefix(name) for name, cause in causes])
     if report.failed:
         click.get_current_context().exit(1)
 

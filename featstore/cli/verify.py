@@ -31,7 +31,7 @@ def command(
         printing.print_json(asdict(findings))
     else:
         printing.print_findings(findings, "damaged")
-        verdict = f"{len(findings.damaged):,} damaged" if findings.damaged else "no damage found"
+        verdict = f"{len(findings.damaged):,} problem(s)" if findings.damaged else "no damage found"
         click.echo(
             f"{findings.files:,} file(s) checked: {findings.intact:,} arrays intact, {verdict}."
         )

@@ -1,13 +1,13 @@
 """Turns what a caller hands to a writer into a layout and chunks."""
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from featstore.arguments import as_integer
 from featstore.codecs import lilcom, lossless
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format import limits
@@ -37,9 +37,11 @@ class Encoding:
         if self.codec not in CODEC_NAMES:
             raise UsageError(f"codec is one of {CODEC_NAMES}, not {self.codec!r}.")
         most = limits.MAX_TICK_POWER
-        object.__setattr__(self, "tick_power", whole("tick_power", self.tick_power, -most, most))
+        object.__setattr__(
+            self, "tick_power", as_integer("tick_power", self.tick_power, -most, most)
+        )
         if self.chunk_frames is not None:
-            frames = whole("chunk_frames", self.chunk_frames, 1, 2**32 - 1)
+            frames = as_integer("chunk_frames", self.chunk_frames, 1, 2**32 - 1)
             object.__setattr__(self, "chunk_frames", frames)
 
     def layouts(self, array: Array, time_axis: int) -> list[Layout]:
@@ -95,18 +97,6 @@ class Encoding:
         return Layout(array.shape, dtype, time_axis, frames, codec, tick_power)
 
 
-def whole(name: str, value: Any, least: int, most: int | None = None) -> int:
-    """An argument that must be an integer in a range."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise UnsupportedError(f"{name} is a whole number, not {value!r}.") from None
-    if number < least or (most is not None and number > most):
-        allowed = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise UsageError(f"{name} must be {allowed}, not {number}.")
-    return number
-
-
 def as_array(value: Any) -> Array:
     if type(value) is not np.ndarray and np.ma.is_masked(value):
         raise UnsupportedError("a masked array would lose its mask. Store array.filled(...).")
@@ -124,7 +114,7 @@ def as_array(value: Any) -> Array:
 
 def as_time_axis(time_axis: int, array: Array) -> int:
     rank = max(array.ndim, 1)
-    return whole("time_axis", time_axis, -rank, rank - 1) % rank
+    return as_integer("time_axis", time_axis, -rank, rank - 1) % rank
 
 
 def check_layout(layout: Layout) -> None:

@@ -20,6 +20,8 @@ def precision_advice(array: Array, tick_power: int) -> str | None:
     if array.size < 2 or _spread(array.flat[:: array.size // _SAMPLE | 1]) >= coarse:
         return None
     spread = _spread(array.reshape(-1))
+    if spread == 0 and array.flat[0] and not on_grid(array.flat[:1], tick_power)[0]:
+        return f"its one value, {array.flat[0]:.3g}, rounds to zero. Use codec='lossless'."
     if not 0 < spread < coarse or np.array_equal(array, on_grid(array, tick_power)):
         return None
     finer = math.floor(math.log2(spread / _GOOD_STEPS))

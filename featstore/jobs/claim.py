@@ -133,9 +133,10 @@ def _refuse_changes(
         and before.get(name) != attrs.get(name)
     ]
     if changed:
+        shown = "; ".join(changed[:3]) + f"; and {len(changed) - 3} more" * (len(changed) > 3)
         raise UsageError(
-            f"{store}: it was made with other settings: {'; '.join(changed)}. Repeat those "
-            "settings to resume, or choose another destination."
+            f"{store}: it was made with other settings: {shown}. Repeat those settings to "
+            "resume, or choose another destination."
         )
     if changed := [name for name, value in sources.items() if known.get(name, value) != value]:
         raise UsageError(

@@ -122,13 +122,17 @@ def _fail(report: Report, id: str, cause: str) -> None:
 def _subset(
     items: Iterable[Item], wanted: dict[str, bool] | None, pattern: str | None, report: Report
 ) -> Iterator[Item]:
+    has_match = False
     for item in items:
         if wanted is not None:
             if item.id not in wanted:
                 continue
             wanted[item.id] = True
         if not pattern or fnmatch.fnmatchcase(item.id, pattern):
+            has_match = True
             yield item
+    if pattern and not has_match:
+        _fail(report, pattern, f"the sources have no array whose id matches {pattern!r}.")
     for id in (id for id, was_found in (wanted or {}).items() if not was_found):
         _fail(report, id, f"the sources have no array with the id {id!r}.")
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as_time_axis, whole
+from featstore.arguments import as_integer
+from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as_time_axis
 from featstore.codecs.spool import spool_pieces
 from featstore.errors import UsageError
 from featstore.jobs.claim import Shard
@@ -109,7 +110,7 @@ def extract(
     """
     if not callable(fn):
         raise UsageError("fn must be a function from a source to an array.")
-    size = None if batch_size is None else whole("batch_size", batch_size, 1)
+    size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
     work = Extraction(fn, Encoding(codec, tick_power, chunk_frames), time_axis, size, model, setup)
     if clash := set(attrs or ()) & set(work.settings()):
         raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from featstore import errors
-from featstore.codecs.encoding import whole
+from featstore.arguments import as_integer
 from featstore.errors import FeatstoreError, UsageError, quoted
 from featstore.format.checksum import hash_id
 from featstore.format.text import encode_id
@@ -40,10 +40,10 @@ class Job:
     progress: Callable[[Report], None] | None = None
 
     def __post_init__(self) -> None:
-        whole("jobs", self.jobs, 0)
+        as_integer("jobs", self.jobs, 0)
         if self.store.name.startswith("memory://"):
             self.jobs = 0  # A worker would write into its own memory.
-        whole("archive_bytes", self.archive_bytes, 1)
+        as_integer("archive_bytes", self.archive_bytes, 1)
         if self.timeout is not None and not (self.timeout > 0 and self.jobs):
             raise UsageError(
                 "a timeout is a positive number of seconds, and needs jobs of 1 or more."

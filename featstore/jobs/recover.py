@@ -6,14 +6,14 @@ from typing import IO
 
 from featstore.archive.listing import entry_of
 from featstore.archive.scan import Block
-from featstore.errors import ExistsError
+from featstore.errors import ExistsError, UsageError
 from featstore.format import blocks
 from featstore.format.archive_index import Entry, Link, in_blocks, pack_index, parse_trailer
 from featstore.format.header import pack_header
 from featstore.jobs.findings import Findings
 from featstore.jobs.survey import survey
 from featstore.storage.files import whole_file
-from featstore.storage.folders import exists
+from featstore.storage.folders import exists, is_folder
 from featstore.storage.location import Location
 from featstore.storage.source import Source, open_source
 
@@ -22,6 +22,11 @@ _STEP = 2**22
 
 def recover(archive: Location, new: Location, progress: Callable[[int], object] = int) -> Findings:
     """Copies every intact record to the same offset of a new archive, so its key stays valid."""
+    if is_folder(archive):
+        raise UsageError(
+            f"{archive}: this is a folder, and recover takes one archive. `featstore verify` "
+            "names the damaged ones."
+        )
     if exists(new):
         raise ExistsError(
             f"{new}: the file exists, and recover replaces none. Choose another name."

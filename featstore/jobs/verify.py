@@ -6,7 +6,13 @@ from contextlib import closing, suppress
 from functools import partial
 
 from featstore.archive.listing import read_chain
-from featstore.errors import FeatstoreError, MissingFileError
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingFileError,
+    StorageError,
+    VersionError,
+)
 from featstore.format.header import is_bare, resembles_header
 from featstore.jobs.findings import Finding, Findings
 from featstore.jobs.survey import Expected, survey
@@ -90,12 +96,11 @@ def _verify_store(root: Location, findings: Findings, progress: Progress) -> Non
         _verify_file(root.join(name), findings, progress, expectations.get(name, tuple))
     try:
         read_settings(root)
-        if len(findings.damaged) == before:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                Catalog(
-                    Scope(root), is_live=not root.is_http
-                )  # which refuses an id that two archives hold
+        # After damage, a catalog's other errors would only repeat it.
+        repeats = (CorruptError, StorageError, VersionError) * (len(findings.damaged) > before)
+        with warnings.catch_warnings(), suppress(*repeats):
+            warnings.simplefilter("ignore")
+            Catalog(Scope(root), is_live=not root.is_http)  # refuses an id that two archives hold
     except FeatstoreError as error:
         findings.damaged.append(Finding(str(root), None, None, str(error)))
 

@@ -39,5 +39,7 @@ def use_featstore_readers(
 
     Forked workers inherit that. For spawned ones, pass this function as `worker_init_fn`.
     """
-    reader_options.update(handles=handles, storage_options=storage_options)
+    given = {"handles": handles, "storage_options": storage_options}
+    # As a worker's set-up, it keeps the options that came from the parent.
+    reader_options.update(given if worker_id is None else given | reader_options)
     io.READER_BACKENDS.update(dict.fromkeys((*LILCOM_TYPES, "numpy_hdf5"), FeatstoreReader))

@@ -8,7 +8,7 @@ import lhotse
 import numpy as np
 import torch
 from lhotse.dataset import PrecomputedFeatures
-from lhotse.utils import LOG_EPSILON, compute_num_frames
+from lhotse.utils import LOG_EPSILON, compute_num_frames, fastcopy
 
 from featstore.errors import UsageError
 from featstore.lhotse.readers import (
@@ -25,7 +25,8 @@ from featstore.storage.location import Options
 class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
     """Takes the place of `PrecomputedFeatures`: equal tensors, from one `read_batch`.
 
-    Mixed cuts, padding on the left and other storage types go by Lhotse's own path.
+    Mixed cuts, padding on the left and other storage types go by Lhotse's own path, in which
+    archives are still read by featstore, with their checksums.
     """
 
     def __init__(
@@ -47,7 +48,8 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
             # Arrays that no batch can hold, such as integers to be padded with a float.
             with suppress(UsageError):
                 return self._collate(members, plans)
-        return super().__call__(cuts, pad_direction)  # type: ignore[no-any-return]
+        checked = lhotse.CutSet.from_cuts(map(_checked, members))
+        return super().__call__(checked, pad_direction)  # type: ignore[no-any-return]
 
     def _collate(self, cuts: list[Any], plans: list["_Plan | None"]) -> tuple[Any, Any]:
         # A cut that Lhotse must load takes an empty slice, which keeps its row free.
@@ -66,7 +68,7 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
 
         for row, cut, plan, count in zip(batch, cuts, plans, found.tolist(), strict=True):
             if plan is None or count == 0 or count < plan.frames - 1:
-                row[...] = cut.pad(num_frames=shape[1]).load_features()
+                row[...] = _checked(cut).pad(num_frames=shape[1]).load_features()
                 continue
             if count < plan.frames:
                 row[count] = row[count - 1]  # Lhotse repeats the last frame if one is missing.
@@ -82,6 +84,16 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
         self.__dict__.update(state[0])
         if state[1]:
             use_featstore_readers(**state[1])
+
+
+def _checked(cut: Any) -> Any:
+    """A copy that Lhotse loads through our reader, since its own would not notice damage."""
+    if isinstance(cut, lhotse.cut.MixedCut):
+        return fastcopy(cut, tracks=[fastcopy(t, cut=_checked(t.cut)) for t in cut.tracks])
+    features = getattr(cut, "features", None)
+    if features is None or features.storage_type not in LILCOM_TYPES:
+        return cut
+    return fastcopy(cut, features=fastcopy(features, storage_type=FeatstoreReader.name))
 
 
 class _Plan(NamedTuple):

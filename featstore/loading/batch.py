@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from featstore.codecs.encoding import whole
+from featstore.arguments import as_integer
 from featstore.errors import FeatstoreError, UsageError
 from featstore.format.layout import Array
 from featstore.loading.chance import random_bits
@@ -59,14 +59,17 @@ class Loading:
 
     def __post_init__(self) -> None:
         if self.crop is not None:
-            whole("crop", self.crop, 1)
+            as_integer("crop", self.crop, 1)
         if self.on_error not in ("raise", "skip"):
             raise UsageError(f"on_error is 'raise' or 'skip', not {self.on_error!r}.")
 
     def orders(
-        self, sampler: Sampler, ids_at: Callable[[Any], list[str]], lengths: Array
+        self, sampler: Sampler, ids_at: Callable[[Any], list[str]], lengths: Array, checksum: int
     ) -> Iterator[Order]:
-        """A crop depends on the seed, the epoch and the position, and not on the batch."""
+        """A crop depends on the seed, the epoch and the position, and not on the batch.
+
+        `checksum` is of the store's ids, in their order.
+        """
         seed = getattr(sampler, "seed", 0) if self.seed is None else self.seed
         epoch = getattr(sampler, "epoch", 0)
         if isinstance(sampler, BatchSampler) and len(sampler._lengths) != len(lengths):
@@ -74,7 +77,7 @@ class Loading:
                 f"the sampler is for {len(sampler._lengths):,} arrays, and the store has "
                 f"{len(lengths):,}. Make it from this store's `lengths`."
             )
-        for batch in sampler._begin() if isinstance(sampler, BatchSampler) else sampler:
+        for batch in sampler._begin(checksum) if isinstance(sampler, BatchSampler) else sampler:
             positions = np.asarray(batch)
             if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
                 raise UsageError("a sampler yields lists of positions in the store.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from featstore.codecs.encoding import whole
+from featstore.arguments import as_integer
 from featstore.errors import FeatstoreWarning, UsageError
 from featstore.format.checksum import crc32c
 from featstore.format.layout import Array
@@ -40,17 +40,18 @@ class BatchSampler:
         self._lengths = _as_lengths(lengths)
         if max_frames is None and batch_size is None:
             raise UsageError("give max_frames, batch_size or both.")
-        self.max_frames = None if max_frames is None else whole("max_frames", max_frames, 1)
-        self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
-        self.seed = whole("seed", seed, -(2**64))
-        self.world_size = whole("world_size", world_size, 1)
-        self.rank = whole("rank", rank, 0, self.world_size - 1)
+        self.max_frames = None if max_frames is None else as_integer("max_frames", max_frames, 1)
+        self.batch_size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
+        self.seed = as_integer("seed", seed, -(2**64))
+        self.world_size = as_integer("world_size", world_size, 1)
+        self.rank = as_integer("rank", rank, 0, self.world_size - 1)
         self.shuffle = bool(shuffle)
         is_default = self.shuffle and max_frames is not None
         self.bucketing = is_default if bucketing is None else bool(bucketing)
         self.epoch = 0
         self._start = self._next = 0  # the batch that a pass starts at, and the one due next
         self._was_loaded = False
+        self._ids_checksum: int | None = None  # of the store that the place was counted in
         self._plan: tuple[tuple[int, int], Array, Array] | None = None
         if self.max_frames and (count := np.count_nonzero(self._lengths > self.max_frames)):
             warnings.warn(
@@ -63,12 +64,13 @@ class BatchSampler:
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """Chooses the epoch, and how many of this rank's batches to skip: by default none.
 
-        Straight after `load_state_dict`, naming the loaded epoch again keeps the loaded place.
+        They are skipped until a pass has reached the epoch's end. Straight after
+        `load_state_dict`, naming the loaded epoch again keeps the loaded place.
         """
-        epoch = whole("epoch", epoch, 0)
-        if start_batch is None:
-            start_batch = self._start if self._was_loaded and epoch == self.epoch else 0
-        self._start = self._next = whole("start_batch", start_batch, 0)
+        epoch = as_integer("epoch", epoch, 0)
+        if not (start_batch is None and self._was_loaded and epoch == self.epoch):
+            self._start = self._next = as_integer("start_batch", start_batch or 0, 0)
+            self._ids_checksum = None
         self.epoch, self._was_loaded = epoch, False
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,7 +79,8 @@ class BatchSampler:
         Under `store.batches` and `featstore.torch.loader` it counts the batches that the loop has
         received, not those read ahead.
         """
-        return {"seed": self.seed, "epoch": self.epoch, "batch": self._next, **self._settings()}
+        place = {"epoch": self.epoch, "batch": self._next, "ids_checksum": self._ids_checksum}
+        return {"seed": self.seed, **place, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, value in self._settings().items():
@@ -88,6 +91,7 @@ class BatchSampler:
                 )
         self.set_epoch(state["epoch"], state["batch"])
         self.seed, self._was_loaded = state["seed"], True
+        self._ids_checksum = state.get("ids_checksum")
 
     def __len__(self) -> int:
         """The number of batches that a pass gives."""
@@ -107,13 +111,23 @@ class BatchSampler:
 
     # A loader that reads ahead takes batches from `_begin`, and calls `_advance` on delivery.
 
-    def _begin(self) -> Iterator[Array]:
+    def _begin(self, ids_checksum: int | None = None) -> Iterator[Array]:
         order, spans = self._batches()
-        self._next, self._was_loaded = self._start, False
-        return (order[start:stop] for start, stop in spans[self._start :])
+        rest = spans[self._start :]
+        # Lengths alone cannot tell two orders of equally long arrays apart.
+        if self._start and len(rest) and len({ids_checksum, self._ids_checksum} - {None}) > 1:
+            raise UsageError(
+                "the sampler's place is from a store with other ids, or with the same in another "
+                "order, so it would repeat and skip arrays. Use set_epoch to start an epoch."
+            )
+        self._next, self._was_loaded, self._ids_checksum = self._start, False, ids_checksum
+        self._start = self._start if len(rest) else 0
+        return (order[start:stop] for start, stop in rest)
 
     def _advance(self) -> None:
         self._next += 1
+        if self._next == len(self._batches()[1]):
+            self._start = 0
 
     def _settings(self) -> dict[str, Any]:
         names = ("max_frames", "batch_size", "world_size", "shuffle", "bucketing")
@@ -130,6 +144,13 @@ class BatchSampler:
             if self.shuffle:
                 spans = spans[permutation("batches", self.seed, self.epoch, len(spans))]
             usable = len(spans) - len(spans) % self.world_size
+            if len(spans) and not usable:
+                warnings.warn(
+                    f"the epoch is empty: its {len(spans)} batches are too few for "
+                    f"{self.world_size} ranks. Use smaller batches.",
+                    FeatstoreWarning,
+                    stacklevel=2,
+                )
             self._plan = (self.seed, self.epoch), order, spans[self.rank : usable : self.world_size]
         return self._plan[1:]
 

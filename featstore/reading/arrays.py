@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from featstore.arguments import as_integer
 from featstore.codecs import kernel
 from featstore.codecs.decoding import decode_apart, restore_axes
-from featstore.codecs.encoding import whole
 from featstore.errors import TooLargeError, UsageError
 from featstore.format.layout import FLOAT32, Array
 from featstore.reading.general import GeneralPart
@@ -47,7 +47,7 @@ def read_padded(
 ) -> tuple[Array, Array]:
     """A batch with time on axis 1, and each array's length."""
     count = len(requests.keys)
-    threads = min(whole("threads", threads, 1), count)
+    threads = min(as_integer("threads", threads, 1), count)
     if count == 0:
         return np.empty((0, 0), FLOAT32) if out is None else out[:0], np.empty(0, np.int64)
     try:

@@ -15,6 +15,7 @@ from featstore.store.index_format import (
     BLOCK_BITS,
     HEADER_SIZE,
     ROW,
+    ROW_DTYPE,
     StaleIndexError,
     parse_header,
     parse_members,
@@ -109,6 +110,12 @@ class StoreIndex:
     def lengths(self) -> Array:
         """A read-only copy, which no later change to the file can reach."""
         return np.frombuffer(self._bytes(self._at.lengths, 8 * self.count), "<i8")
+
+    def ids_checksum(self, positions: Array | None) -> int:
+        """Equal for the same ids in the same order, whichever archives hold them."""
+        self._check(self._at.rows, ROW.size * self.count)
+        hashes = np.frombuffer(self._map, ROW_DTYPE, self.count, self._at.rows)["id_hash"]
+        return crc32c((hashes if positions is None else hashes[positions]).tobytes())
 
     def check_all(self) -> None:
         self._check(HEADER_SIZE, self._at.table - HEADER_SIZE)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from featstore.codecs.encoding import whole
+from featstore.arguments import as_integer
 from featstore.errors import (
     AccessError,
     CorruptError,
@@ -53,6 +53,7 @@ class Store(Mapping[str, Array]):
     ) -> None:
         self._catalog, self._handles, self._selection = catalog, handles, selection
         self._lengths: Array | None = None
+        self._ids_checksum: int | None = None
 
     @property
     def ids(self) -> Ids:
@@ -130,8 +131,8 @@ class Store(Mapping[str, Array]):
             sampler,
             partial(self._orders, sampler, loading),
             partial(self._read_order, loading),
-            whole("threads", threads, 1),
-            whole("prefetch_bytes", prefetch_bytes, 0),
+            as_integer("threads", threads, 1),
+            as_integer("prefetch_bytes", prefetch_bytes, 0),
         )
 
     def info(self, id: str) -> ArrayInfo:
@@ -214,7 +215,10 @@ class Store(Mapping[str, Array]):
             self._check_contents(contents)
             return ids
 
-        return loading.orders(sampler, ids_at, self.lengths)
+        if self._ids_checksum is None:
+            positions = self._selection.positions if self._selection else None
+            self._ids_checksum = self._ask(lambda index: index.ids_checksum(positions))
+        return loading.orders(sampler, ids_at, self.lengths, self._ids_checksum)
 
     def _read_order(self, loading: Loading, order: Order) -> Batch[Array]:
         def read(ids: list[str], starts: Any, stops: Any, pad_value: Any) -> tuple[Array, Array]:
