@@ -3,6 +3,7 @@
 # It reinstalls only when the dependencies or the kernel's sources have changed.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+unset PYTHONDONTWRITEBYTECODE  # Compiling what is imported is much quicker than compiling it all.
 
 use_environment() {
   local folder="$ROOT/$1" extras=$2 wanted stamp
@@ -12,7 +13,7 @@ use_environment() {
   if [[ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]]; then
     echo "Installing featstore in $folder" >&2
     [[ -x "$folder/bin/pip" ]] || "${PYTHON:-python3}" -m venv "$folder"
-    (cd "$ROOT" && "$folder/bin/pip" install -qq -e ".$extras" "${@/#/--requirement=}") >&2
+    (cd "$ROOT" && "$folder/bin/pip" install -qq --no-compile -e ".$extras" "${@/#/--requirement=}") >&2
     echo "$wanted" >"$stamp"
   fi
   export PATH="$folder/bin:$PATH"
