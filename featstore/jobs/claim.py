@@ -11,7 +11,7 @@ from featstore.archive.listing import read_chain
 from featstore.errors import BusyError, UsageError, storage_error
 from featstore.format.header import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
-from featstore.jobs.output import seal
+from featstore.jobs.output import close_abandoned
 from featstore.storage.files import LockedFile, make_folder
 from featstore.storage.folders import check_writable, walk
 from featstore.storage.location import Location
@@ -59,7 +59,7 @@ def claim(
             owner = Shard(int(match[1] or 0), int(match[2] or 1))
             runs.append(int(match[3]))
             if not store.is_remote and (owner == shard or owner.total != shard.total):
-                _seal_if_open(store.join(match[0]))
+                _close_if_abandoned(store.join(match[0]))
         tag = f"{shard.number}of{shard.total}-" if shard.total > 1 else ""
         yield f"part-{tag}{max(runs) + 1:03d}"
 
@@ -150,13 +150,13 @@ def _has_ids(archive: Location) -> bool:
         return not is_bare(source.start)
 
 
-def _seal_if_open(archive: Location) -> None:
+def _close_if_abandoned(archive: Location) -> None:
     with closing(open_source(archive)) as source:
         is_closed = bool(read_chain(source, source.size))
     # A killed parent's workers may take a moment to follow it.
     for tries_left in range(0 if is_closed else 100, 0, -1):
         try:
-            seal(archive)
+            close_abandoned(archive)
             return
         except BusyError:
             if tries_left == 1:

@@ -47,14 +47,14 @@ class Destination:
         """Closes a dead worker's archives, and tells which of `ids` it had written."""
         found = set()
         for archive in self.archives(worker):
-            if seal(archive):
+            if close_abandoned(archive):
                 with closing(open_source(archive)) as source:
                     found |= {e.id for e in list_archive(source).entries() if e.id in ids}
                 self.publish(archive)
         return found
 
 
-def seal(archive: Location) -> bool:
+def close_abandoned(archive: Location) -> bool:
     """Drops a torn tail and appends the index. An archive with no record is deleted: False."""
     with closing(Appender(archive, "a")) as appender:
         if appender.is_empty:
