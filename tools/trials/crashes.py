@@ -29,8 +29,9 @@ def kills(backend: Ours, folder: Path, count: int) -> Tally:
         child = FORK.Process(target=_write_for_ever, args=(backend, path, start, theirs))
         child.start()
         theirs.close()
-        if random.random() < 0.9:
-            ours.recv()  # Most kills come after the resume, and a few during it.
+        # Some kills come during the resume, and most after a few keys, however slow the machine.
+        for _ in range(random.integers(7)):
+            keys.update(ours.recv())
         time.sleep(random.uniform(0, 0.01))
         child.kill()
         child.join()
