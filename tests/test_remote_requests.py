@@ -12,7 +12,7 @@ import pytest
 
 import featstore
 from featstore import Reader, StorageError
-from featstore.storage.remote import client, ranges, transport
+from featstore.storage.remote import client, ranges, s3_replay, transport
 from samples import assert_same, fbank, flip, on_grid, padded, run_cli, write_archive, write_store
 from trials.servers import SECRET, s3_options
 
@@ -260,3 +260,21 @@ def test_an_upload_is_retried_and_its_archive_is_kept_if_it_still_fails(
     with pytest.raises(PermissionError, match="is kept as") as caught:
         write_archive("s3://bucket/a", {"a": [2]}, "w", **options)
     assert featstore.open(str(caught.value).rpartition("kept as ")[2][:-1])["a"].tolist() == [2]
+
+
+def test_an_s3_signature_is_reused_until_it_is_old_or_refused(tmp_path, server, monkeypatch):
+    key = write_archive(tmp_path / "bucket/a", {"a": fbank(4000)})["a"]
+    reader = Reader("s3://bucket/a.lca", storage_options=s3_options(server.url))
+
+    def built_by_botocore():
+        server.requests.clear()
+        assert_same(reader.read(key, 3000, 3100), on_grid(fbank(4000))[3000:3100])
+        return {request.headers["amz-sdk-invocation-id"] for request in server.requests}
+
+    first = built_by_botocore()
+    assert len(first) == 1 and built_by_botocore() == first
+    server.fault = lambda number, path: 400 if number == 0 else None  # as for an expired token
+    assert len(built_by_botocore() - first) == 1
+    server.fault = lambda number, path: None
+    monkeypatch.setattr(s3_replay, "_SECONDS", 0)
+    assert len(built_by_botocore()) == len(server.requests) > 1

@@ -15,8 +15,9 @@ from featstore.format.layout import Array
 
 # Where each label goes, in points, so that neighbours do not collide.
 _LABEL_SHIFTS = {
+    "float16 memory map": (8, 4),
+    "One `.npy` for each array": (-8, -7),
     "Plain HDF5": (-8, -8),
-    "One `.npy` for each array": (-8, 2),
     "Lance": (8, -3),
     "Zarr 3": (-8, -5),
 }

@@ -12,6 +12,7 @@ from featstore.errors import AccessError, StorageError, UsageError
 from featstore.extras import require
 from featstore.storage.location import Location
 from featstore.storage.remote import transport
+from featstore.storage.remote.s3_replay import Replays
 from featstore.storage.remote.transport import Reply, TransientError
 from featstore.storage.source import ByteRange
 
@@ -48,6 +49,7 @@ class S3Transport:
     def __init__(self, options: dict[str, Any]) -> None:
         self._reads = _Session(options, retries={"total_max_attempts": 1})
         self._calls = _Session(options)
+        self._replays = Replays()
 
     async def get(
         self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
@@ -55,28 +57,10 @@ class S3Transport:
         import aiohttp
         from botocore import exceptions
 
-        files = self._reads.files
-        bucket, key, version = files.split_path(location.path)
-        extra = files.s3_additional_kwargs.items()
-        request = {name: value for name, value in extra if name.startswith("SSECustomer")}
-        request |= {"Bucket": bucket, "Key": key, **files.req_kw}
-        request |= {"VersionId": version} if version else {}
-        request |= {"Range": transport.range_header(part)} if part else {}
         try:
-            await self._reads.connect()
-            try:
-                reply = await (await files.get_s3(bucket)).get_object(**request)
-            except exceptions.ClientError as error:
-                reply = error.response
-            if reply.get("Error", {}).get("Code") == "RequestTimeout":
-                raise TransientError("RequestTimeout")
-            details = reply["ResponseMetadata"]
-            status, headers = details["HTTPStatusCode"], details["HTTPHeaders"]
-            try:
-                return await transport.receive(location, part, status, headers, _body(reply), write)
-            finally:
-                if "Body" in reply:
-                    reply["Body"].close()
+            if reply := await self._replays.send(location.path, part):
+                return await self._receive_replay(location, part, reply, write)
+            return await self._get_object(location, part, write)
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             raise AccessError(
                 f"{location}: there are no credentials. Give key and secret in storage_options, "
@@ -104,6 +88,49 @@ class S3Transport:
     async def close(self) -> None:
         await self._reads.close()
         await self._calls.close()
+
+    async def _get_object(
+        self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
+    ) -> Reply:
+        from botocore.exceptions import ClientError
+
+        files = await self._reads.connect()
+        bucket, key, version = files.split_path(location.path)
+        extra = files.s3_additional_kwargs.items()
+        request = {name: value for name, value in extra if name.startswith("SSECustomer")}
+        request |= {"Bucket": bucket, "Key": key, **files.req_kw}
+        request |= {"VersionId": version} if version else {}
+        try:
+            client = await files.get_s3(bucket)
+            reply = await self._replays.get_object(client, location.path, part, request)
+        except ClientError as error:
+            reply = error.response
+        if reply.get("Error", {}).get("Code") == "RequestTimeout":
+            raise TransientError("RequestTimeout")
+        details = reply["ResponseMetadata"]
+        status, headers = details["HTTPStatusCode"], details["HTTPHeaders"]
+        try:
+            return await transport.receive(location, part, status, headers, _body(reply), write)
+        finally:
+            if "Body" in reply:
+                reply["Body"].close()
+
+    async def _receive_replay(
+        self,
+        location: Location,
+        part: ByteRange | None,
+        reply: Any,
+        write: Callable[[bytes], object],
+    ) -> Reply:
+        try:
+            if reply.status in (301, 307, 400, 403):
+                self._replays.forget(location.path)
+                if reply.status != 403:  # Only botocore can tell what these mean.
+                    raise TransientError(f"status {reply.status}")
+            body = reply.content.iter_any()
+            return await transport.receive(location, part, reply.status, reply.headers, body, write)
+        finally:
+            reply.release()
 
 
 async def _body(reply: Any) -> AsyncIterator[bytes]:
