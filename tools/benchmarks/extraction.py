@@ -62,13 +62,10 @@ def cores(folder: Path) -> Iterator[Row]:
         return cuts.compute_and_store_features(lhotse.Fbank(), out, 2, **options)
 
     def check(name: str, _: None, result: lhotse.CutSet | featstore.Report) -> None:
-        read = (
-            (lambda id: result[id].load_features())
-            if name == "lhotse"
-            else featstore.open(out).read
-        )
+        made = {cut.recording_id: cut for cut in result} if name == "lhotse" else {}
         for file in files[::97]:
-            assert_close(read(file.stem), file)
+            got = made[file.stem].load_features() if made else featstore.open(out)[file.stem]
+            assert_close(got, file)
         if name != "lhotse":
             assert result.written == len(files)
             sizes.append(sum(path.stat().st_size for path in out.iterdir()))
