@@ -128,6 +128,7 @@ class Hdf5File:
         self.source = source
         self.is_current = source.is_current
         self._latest: tuple[str, Any] = "", None
+        self._latest_type: tuple[bytes, Any] = b"", None
         with hdf5_call(str(source.location)):
             self.file = h5py.File(
                 Cursor(with_block_cache(source)), "r", rdcc_nbytes=chunk_cache_bytes
@@ -141,9 +142,8 @@ class Hdf5File:
     def open(self, name: bytes, parent: Any = None) -> Any:
         """A low-level object, through any links, or None if absent. Call it in `hdf5_call`."""
         try:
-            return unlocked_if_possible(
-                lambda locking: h5py.h5o.open(parent or self._root, name, self._links[locking])
-            )
+            parent = self._root if parent is None else parent  # Its truth is a call into HDF5.
+            return unlocked_if_possible(lambda lock: h5py.h5o.open(parent, name, self._links[lock]))
         except (KeyError, ValueError, RuntimeError) as error:
             if isinstance(error, FeatstoreError) or not _ABSENT.search(str(error)):
                 raise
@@ -152,7 +152,7 @@ class Hdf5File:
     def fetch(self, place: str, key: str, start: int | None, stop: int | None) -> Slice:
         with hdf5_call(place):
             dataset = self._open_dataset(place, key)
-            dtype = dataset.dtype  # Each such property is a call into HDF5, and none is cheap.
+            dtype = self._dtype_of(dataset)
             chunks = None if dtype.kind in "biufc" else _lilcom_chunks(dataset, self.is_chunked)
             if chunks is None:
                 return self._fetch_plain(place, key, dataset, dtype, start, stop)
@@ -193,6 +193,13 @@ class Hdf5File:
         if not isinstance(found, h5py.h5d.DatasetID):
             raise UnknownIdError(f"{place}: the file has no such dataset. See `featstore ls`.")
         return found
+
+    def _dtype_of(self, dataset: Any) -> Any:
+        """h5py is slow to work one out, and a file's datasets mostly share theirs."""
+        stored = dataset.get_type()
+        if (encoded := stored.encode()) != self._latest_type[0]:
+            self._latest_type = encoded, stored.dtype
+        return self._latest_type[1]
 
     def _fetch_plain(
         self, place: str, key: str, dataset: Any, dtype: Any, start: int | None, stop: int | None

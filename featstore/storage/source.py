@@ -146,6 +146,7 @@ class Cursor(io.RawIOBase):
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._local = source if isinstance(source, LocalSource) and hasattr(os, "preadv") else None
         self._position = 0
 
     def readable(self) -> bool:
@@ -163,6 +164,14 @@ class Cursor(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
+        # HDF5 makes seven reads for each dataset, so they go straight into its buffers.
+        if self._local and (end := self._position + len(target)) <= self._local.size:
+            try:
+                if os.preadv(self._local.fd, [target], self._position) == len(target):
+                    self._position = end
+                    return len(target)
+            except OSError:
+                pass  # The source names the cause.
         data = self._source.read(self._position, len(target))
         target[: len(data)] = data
         self._position += len(data)

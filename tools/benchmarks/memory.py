@@ -3,7 +3,7 @@
 import gc
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
@@ -12,8 +12,10 @@ import numpy as np
 
 import featstore
 from benchmarks.measure import (
+    alternate,
     in_fresh_process,
     peak_megabytes,
+    pinned,
     print_machine,
     print_table,
     private_megabytes,
@@ -44,6 +46,8 @@ def main(audio: Path, plot: str) -> None:
             "Archives: µs a read",
         )
         print_table(header, reopening(folder, curves))
+        ratio = in_fresh_process(hdf5_in_alternation, folder)
+        print(f"HDF5, in alternation on one core: {ratio:.2f}× Lhotse's speed")
     draw(curves, plot)
 
 
@@ -120,21 +124,45 @@ def loaders(audio: Path, folder: Path, curves: dict[str, Curve]) -> Iterator[tup
     )
 
 
+def hdf5_reader(
+    folder: Path, handles: featstore.HandleCache | None
+) -> Callable[[list[int]], np.ndarray]:
+    """Without `handles`, Lhotse's."""
+    if handles is None:
+        from lhotse import NumpyHdf5Reader
+
+    def read(numbers: list[int]) -> np.ndarray:
+        items = [(str(folder / f"{n // DATASETS}.h5"), f"utterance-{n:08d}") for n in numbers]
+        if handles is None:
+            return np.stack([NumpyHdf5Reader(path).read(key) for path, key in items])
+        return featstore.read_batch(items, handles=handles)[0]
+
+    return read
+
+
+def hdf5_in_alternation(folder: Path) -> float:
+    def check(name: str, numbers: list[int], batch: np.ndarray) -> None:
+        assert (batch[:, 0, 0] == numbers).all()
+
+    readers = {
+        "lhotse": hdf5_reader(folder, None),
+        "ours": hdf5_reader(folder, featstore.HandleCache()),
+    }
+    batches = np.random.default_rng(0).permutation(FILES * DATASETS).reshape(-1, 32)[:200].tolist()
+    with pinned():
+        seconds = alternate(readers, batches, check, 9)
+    return seconds["lhotse"] / seconds["ours"]
+
+
 def read_epochs(folder: Path, kind: str, reopen_every: int | None) -> tuple[Curve, float]:
     """Shuffled epochs in batches of 32. Gives the curve and the seconds for a read."""
     epochs = 5 if kind == "lhotse" or reopen_every == 100 else 1
     handles = featstore.HandleCache(reopen_every=reopen_every)
-    if kind == "lhotse":
-        from lhotse import NumpyHdf5Reader
+    read_hdf5 = hdf5_reader(folder, None if kind == "lhotse" else handles)
     store = featstore.open(folder / "small", handles=handles)
 
     def read(numbers: list[int]) -> np.ndarray:
-        if kind == "archives":
-            return store.read_batch(map(str, numbers))[0]
-        items = [(str(folder / f"{n // DATASETS}.h5"), f"utterance-{n:08d}") for n in numbers]
-        if kind == "lhotse":
-            return np.stack([NumpyHdf5Reader(path).read(key) for path, key in items])
-        return featstore.read_batch(items, handles=handles)[0]
+        return store.read_batch(map(str, numbers))[0] if kind == "archives" else read_hdf5(numbers)
 
     gc.disable()
     order = np.concatenate(
