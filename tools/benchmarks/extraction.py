@@ -108,7 +108,7 @@ def urls(folder: Path) -> Iterator[Row]:
             "serial": one_at_a_time,
             "ours": lambda _: extract_audio(addresses, out, Features()),
         }
-        seconds = alternate(contenders, [None], check, 1, lambda _: shutil.rmtree(out, True))
+        seconds = alternate(contenders, [None], check, 3, lambda _: shutil.rmtree(out, True))
     yield (
         f"{len(files)} URLs at 100 ms each, one job ÷ one at a time",
         f"{seconds['serial'] / seconds['ours']:.1f}×",
