@@ -76,6 +76,7 @@ def _tell(message: str) -> None:
     from tqdm import tqdm
 
     tqdm.write(plain(redact(message)), sys.stderr)  # above the progress bar, if there is one
+    sys.stderr.flush()
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

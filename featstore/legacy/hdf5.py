@@ -51,9 +51,11 @@ _ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open ext
 # A remote read needs the locks of concurrent.futures and logging, so a fork must take this one
 # first. It does, since their hooks are older: hence the import above.
 _lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+# h5py takes its own lock to free an object too, and older releases do not guard it against forks.
+for _held in (h5py._objects.phil, _lock):
+    os.register_at_fork(
+        before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release
+    )
 _open_files: "weakref.WeakSet[Hdf5File]" = weakref.WeakSet()
 
 
