@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,10 @@ def test_each_bare_vector_reads_in_its_own_arithmetic(name):
     (array,) = VECTORS["bare"][name]["arrays"]
     if is_beyond_the_fallback(VECTORS["bare"][name]["arithmetic"]):
         pytest.skip("only the kernel has the other processor's arithmetic")
-    assert_is(featstore.Reader(FOLDER / name).read(array["key"]), array)
+    with warnings.catch_warnings():
+        if not kernel.available:  # With one arithmetic to try, it cannot be sure of these.
+            warnings.simplefilter("ignore", featstore.ArithmeticWarning)
+        assert_is(featstore.Reader(FOLDER / name).read(array["key"]), array)
 
 
 @pytest.mark.parametrize("name", VECTORS["refused"])
