@@ -68,8 +68,10 @@ class BatchSampler:
         `load_state_dict`, naming the loaded epoch again keeps the loaded place.
         """
         epoch = as_integer("epoch", epoch, 0)
-        if not (start_batch is None and self._was_loaded and epoch == self.epoch):
-            self._start = self._next = as_integer("start_batch", start_batch or 0, 0)
+        keeps_place = start_batch is None and self._was_loaded and epoch == self.epoch
+        if not keeps_place:
+            start = 0 if start_batch is None else as_integer("start_batch", start_batch, 0)
+            self._start = self._next = start
             self._ids_checksum = None
         self.epoch, self._was_loaded = epoch, False
 
@@ -115,7 +117,8 @@ class BatchSampler:
         order, spans = self._batches()
         rest = spans[self._start :]
         # Lengths alone cannot tell two orders of equally long arrays apart.
-        if self._start and len(rest) and len({ids_checksum, self._ids_checksum} - {None}) > 1:
+        is_other_store = ids_checksum is not None and self._ids_checksum not in (None, ids_checksum)
+        if is_other_store and self._start and len(rest):
             raise UsageError(
                 "the sampler's place is from a store with other ids, or with the same in another "
                 "order, so it would repeat and skip arrays. Use set_epoch to start an epoch."
