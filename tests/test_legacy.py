@@ -12,6 +12,7 @@ import featstore
 from featstore import CorruptError, FeatstoreError, Reader
 from featstore.reading import general
 from featstore.storage.handles import default_cache
+from featstore.storage.source import Cursor
 from samples import (
     assert_same,
     fbank,
@@ -116,6 +117,28 @@ def test_hdf5_is_read_without_a_lock_and_with_a_small_cache(tmp_path):
     assert result.returncode == 0, result.stderr
     with h5py.File(path):  # Lhotse may hold the same file open.
         assert Reader(path).read("new").tolist() == [5]
+
+
+@pytest.mark.parametrize("kind", ["numpy_hdf5", "chunked_lilcom_hdf5"])
+def test_a_large_files_names_are_read_once_however_many_arrays_are(tmp_path, monkeypatch, kind):
+    keys = [f"{number:0200d}" for number in range(1500)]
+    with get_writer(kind)(tmp_path / "a.h5") as writer:
+        for key in keys:
+            writer.write(key, fbank(3))
+    sizes, read = [], Cursor.readinto
+    monkeypatch.setattr(Cursor, "readinto", lambda *given: sizes.append(n := read(*given)) or n)
+    batch, _ = Reader(writer.storage_path).read_batch(np.random.default_rng(0).permutation(keys))
+    assert batch.shape == (1500, 3, 80)
+    # The file's opening looks for one name before the cache is set.
+    assert 1 <= sum(size >= 200 * len(keys) for size in sizes) <= 2
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"chunks": (2, 1, 2)}])
+def test_slices_of_plain_hdf5_equal_numpys(tmp_path, options):
+    values = np.arange(42, dtype=">f2").reshape(7, 3, 2)
+    reader = Reader(write_hdf5(tmp_path / "a.h5", {"a": values}, **options))
+    for start, stop in (None, None), (0, 1), (3, 7), (-2, 99), (4, 4), (9, None):
+        assert_same(reader.read("a", start, stop), values[start:stop].astype(np.float16))
 
 
 def test_a_process_exits_cleanly_with_files_open_and_daemon_threads_reading(tmp_path, path):

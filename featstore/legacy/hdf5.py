@@ -42,8 +42,7 @@ from featstore.storage.source import Cursor, Source, with_block_cache
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
 TIME_AXIS_ATTR = "featstore_time_axis"  # which export writes, and convert honours
 
-# HDF5 keeps about 5 KiB for each dataset touched, and by default lets that grow to 32 MiB a file.
-_METADATA_CACHE_BYTES = 32 * 1024
+_SMALLEST_METADATA_CACHE = 2048
 _MAX_SEARCHED_DATASETS = 20_000
 _ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open external|many links")
 
@@ -82,16 +81,30 @@ def hdf5_call(place: str) -> Iterator[None]:
         ) from None
 
 
-def _cap_metadata_cache(file: Any) -> None:
+def _fit_metadata_cache(file: Any, is_chunked: bool) -> None:
+    """Keeps the cache just larger than its largest entry, which is mostly a group's names.
+
+    A lookup needs all those names, so with less it reads them again. Any more fills with datasets'
+    headers, each of which counts as 272 bytes and takes 5 KiB: that is why other readers grow.
+    """
     config = file.id.get_mdc_config()
     config.set_initial_size = True
-    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
+    config.initial_size = config.min_size = _SMALLEST_METADATA_CACHE
+    config.incr_mode = config.decr_mode = 0  # It never follows the hit rate,
+    config.flash_incr_mode, config.flash_threshold = 1, 1.0  # but grows for what would not fit.
+    config.flash_multiple = 1.5 if is_chunked else 1.02  # lilcom chunks pass through it too.
     file.id.set_mdc_config(config)
 
 
-def load_filters(place: str, dataset: Any) -> None:
-    """Without this, HDF5 reports a missing plugin as a folder that it cannot open."""
+def _is_self_contained(place: str, dataset: Any) -> bool:
+    """Whether a low-level dataset's values are in its own file. It can then be read."""
     settings = dataset.get_create_plist()
+    load_filters(place, settings)
+    return settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count()
+
+
+def load_filters(place: str, settings: Any) -> None:
+    """Without this, HDF5 reports a missing plugin as a folder that it cannot open."""
     for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
         if h5py.h5z.filter_avail(code):
             continue
@@ -136,9 +149,9 @@ class Hdf5File:
                 Cursor(with_block_cache(source)), "r", rdcc_nbytes=chunk_cache_bytes
             )
             _open_files.add(self)
-            _cap_metadata_cache(self.file)
             self._root = self.file.id
             self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())
+            _fit_metadata_cache(self.file, self.is_chunked)
             self._links = [link_access(source.location, locking) for locking in (False, True)]
 
     def open(self, name: bytes, parent: Any = None) -> Any:
@@ -173,7 +186,7 @@ class Hdf5File:
         with hdf5_call(place):
             if self._latest[0] != key:
                 dataset = h5py.Dataset(self._open_dataset(place, key), readonly=True)
-                load_filters(place, dataset.id)
+                load_filters(place, dataset.id.get_create_plist())
                 check_parts(place, self.source.location, key, dataset)
                 self._latest = key, dataset
             if self._latest[1].is_virtual:
@@ -215,11 +228,12 @@ class Hdf5File:
         layout = plain_layout(shape, dtype)
         start, stop = layout.clip(start, stop)
         # With an offset, the values are one plain run of this file's bytes.
-        if stop - start == layout.frames and dataset.get_offset() is not None:
-            values = np.empty(shape, dtype)
-            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, _memory_type(dtype))
-        else:
+        if dataset.get_offset() is None and not _is_self_contained(place, dataset):
             values = self.read(place, key, (slice(start, stop),) if shape else ())
+        elif stop - start == layout.frames:
+            values = _read_rows(dataset, dtype, None, shape)
+        else:
+            values = _read_rows(dataset, dtype, start, (stop - start, *shape[1:]))
         return Slice(place, layout, start, stop, values=np.atleast_1d(values)[: stop - start])
 
     def _search(self) -> Iterator[bytes]:
@@ -256,6 +270,18 @@ def _mislabels_vlen() -> bool:
 @cache
 def _memory_type(dtype: np.dtype[Any]) -> Any:
     return h5py.h5t.py_create(dtype)
+
+
+def _read_rows(dataset: Any, dtype: Any, start: int | None, shape: tuple[int, ...]) -> Array:
+    """From row `start` on, or all, in a third of the time that h5py's high level takes."""
+    values = np.empty(shape, dtype)
+    if values.size and start is None:
+        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, _memory_type(dtype))
+    elif values.size:
+        space = dataset.get_space()
+        space.select_hyperslab((start, *[0] * (len(shape) - 1)), shape)
+        dataset.read(h5py.h5s.create_simple(shape), space, values, _memory_type(dtype))
+    return values
 
 
 def _read_all(dataset: Any) -> Array:
