@@ -12,8 +12,6 @@ from featstore.storage.source import Cursor, Source, open_source, with_block_cac
 if TYPE_CHECKING:
     from featstore.legacy.hdf5 import Hdf5File
 
-_CHUNK_CACHE_BYTES = 2**25  # Rows are read one by one from HDF5 chunks that hold many.
-
 _plain = HandleCache(max_open=16, reopen_every=None)
 _hdf5 = HandleCache(max_open=2, reopen_every=None)
 _zips = HandleCache(max_open=2, reopen_every=None)
@@ -56,7 +54,7 @@ def borrow_plain(location: Location) -> Loan[Source]:
 def borrow_hdf5(location: Location) -> "Loan[Hdf5File]":
     from featstore.legacy.hdf5 import Hdf5File
 
-    return _hdf5._borrow(location, lambda at: Hdf5File(open_source(at), _CHUNK_CACHE_BYTES))
+    return _hdf5._borrow(location, lambda at: Hdf5File(open_source(at), roomy=True))
 
 
 def borrow_zip(location: Location) -> Loan[ZipArchive]:

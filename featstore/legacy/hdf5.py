@@ -19,13 +19,9 @@ from featstore.codecs.decoding import Slice
 from featstore.errors import (
     CorruptError,
     FeatstoreError,
-    MissingExtraError,
     UnknownIdError,
     WrongKindError,
-    placed,
-    quoted,
 )
-from featstore.extras import require
 from featstore.format.header import BARE_MAGIC
 from featstore.format.layout import Array
 from featstore.legacy.arithmetic import verdict_on
@@ -36,13 +32,15 @@ from featstore.legacy.hdf5_elsewhere import (
     read_virtual,
     unlocked_if_possible,
 )
+from featstore.legacy.hdf5_values import ValueType, is_self_contained, load_filters
 from featstore.legacy.items import plain_layout, slice_of_array
 from featstore.storage.source import Cursor, Source, with_block_cache
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
 TIME_AXIS_ATTR = "featstore_time_axis"  # which export writes, and convert honours
 
-_SMALLEST_METADATA_CACHE = 2048
+_METADATA_BYTES, _ROOMY_METADATA_BYTES = 2**11, 2**18
+_ROOMY_CHUNK_BYTES = 2**25  # A conversion reads rows from HDF5 chunks that hold many.
 _MAX_SEARCHED_DATASETS = 20_000
 _ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open external|many links")
 
@@ -81,7 +79,7 @@ def hdf5_call(place: str) -> Iterator[None]:
         ) from None
 
 
-def _fit_metadata_cache(file: Any, is_chunked: bool) -> None:
+def _fit_metadata_cache(file: Any, least: int, is_chunked: bool) -> None:
     """Keeps the cache just larger than its largest entry, which is mostly a group's names.
 
     A lookup needs all those names, so with less it reads them again. Any more fills with datasets'
@@ -89,47 +87,11 @@ def _fit_metadata_cache(file: Any, is_chunked: bool) -> None:
     """
     config = file.id.get_mdc_config()
     config.set_initial_size = True
-    config.initial_size = config.min_size = _SMALLEST_METADATA_CACHE
+    config.initial_size = config.min_size = least
     config.incr_mode = config.decr_mode = 0  # It never follows the hit rate,
     config.flash_incr_mode, config.flash_threshold = 1, 1.0  # but grows for what would not fit.
     config.flash_multiple = 1.5 if is_chunked else 1.02  # lilcom chunks pass through it too.
     file.id.set_mdc_config(config)
-
-
-def _is_self_contained(place: str, dataset: Any) -> bool:
-    """Whether a low-level dataset's values are in its own file. It can then be read."""
-    settings = dataset.get_create_plist()
-    load_filters(place, settings)
-    return settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count()
-
-
-def load_filters(place: str, settings: Any) -> None:
-    """Without this, HDF5 reports a missing plugin as a folder that it cannot open."""
-    for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
-        if h5py.h5z.filter_avail(code):
-            continue
-        needs = f"{place}: it is compressed with the HDF5 filter {code} ({quoted(name.decode())})"
-        try:
-            require("hdf5plugin", "hdf5-plugins")
-        except MissingExtraError as error:
-            raise placed(error, needs) from None
-        if not h5py.h5z.filter_avail(code):
-            raise WrongKindError(f"{needs}, which hdf5plugin lacks. Set HDF5_PLUGIN_PATH.")
-
-
-def is_lilcom(dataset: Any, is_chunked: bool) -> bool:
-    """Of a low-level dataset. Audio bytes come in the same HDF5 types, so the content decides."""
-    kind, shape = dataset.get_type().get_class(), dataset.shape
-    if kind == h5py.h5t.OPAQUE and shape == ():
-        return _read_all(dataset).tobytes().startswith(BARE_MAGIC)
-    return is_chunked and kind == h5py.h5t.VLEN and shape is not None and len(shape) == 1
-
-
-def _lilcom_chunks(dataset: Any, is_chunked: bool) -> list[bytes] | None:
-    if not is_lilcom(dataset, is_chunked):
-        return None
-    values = _read_all(dataset)
-    return [item.tobytes() for item in values] if values.ndim else [values.tobytes()]
 
 
 class Hdf5File:
@@ -137,21 +99,25 @@ class Hdf5File:
 
     HDF5 reads through our source rather than by name. So it takes no lock, reads positionally, and
     shares no state with another handle on the file, such as Lhotse's or one from before a fork.
+    A job that has few files open, and reads them in order, may ask for `roomy` caches.
     """
 
-    def __init__(self, source: Source, chunk_cache_bytes: int = 0) -> None:
+    def __init__(self, source: Source, roomy: bool = False) -> None:
         self.source = source
         self.is_current = source.is_current
         self._latest: tuple[str, Any] = "", None
         self._latest_type: tuple[bytes, Any] = b"", None
         with hdf5_call(str(source.location)):
             self.file = h5py.File(
-                Cursor(with_block_cache(source)), "r", rdcc_nbytes=chunk_cache_bytes
+                Cursor(with_block_cache(source)),
+                "r",
+                rdcc_nbytes=_ROOMY_CHUNK_BYTES if roomy else 0,
             )
             _open_files.add(self)
             self._root = self.file.id
             self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())
-            _fit_metadata_cache(self.file, self.is_chunked)
+            least = _ROOMY_METADATA_BYTES if roomy else _METADATA_BYTES
+            _fit_metadata_cache(self.file, least, self.is_chunked)
             self._links = [link_access(source.location, locking) for locking in (False, True)]
 
     def open(self, name: bytes, parent: Any = None) -> Any:
@@ -164,13 +130,25 @@ class Hdf5File:
                 raise
             return None
 
+    def type_of(self, dataset: Any) -> ValueType:
+        """A file's datasets mostly share theirs. Call it in `hdf5_call`."""
+        stored = dataset.get_type()
+        if (encoded := stored.encode()) != self._latest_type[0]:
+            self._latest_type = encoded, ValueType(stored)
+        kind: ValueType = self._latest_type[1]
+        return kind
+
+    def is_lilcom(self, dataset: Any, kind: ValueType) -> bool:
+        """Audio bytes come in the same HDF5 types, so the content decides."""
+        if kind.hdf5_class == h5py.h5t.OPAQUE and dataset.shape == ():
+            return kind.read(dataset, None, ()).tobytes().startswith(BARE_MAGIC)
+        return self.is_chunked and kind.hdf5_class == h5py.h5t.VLEN and dataset.rank == 1
+
     def fetch(self, place: str, key: str, start: int | None, stop: int | None) -> Slice:
         with hdf5_call(place):
             dataset = self._open_dataset(place, key)
-            dtype = self._dtype_of(dataset)
-            chunks = None if dtype.kind in "biufc" else _lilcom_chunks(dataset, self.is_chunked)
-            if chunks is None:
-                return self._fetch_plain(place, key, dataset, dtype, start, stop)
+            if (chunks := self._lilcom_chunks(dataset, kind := self.type_of(dataset))) is None:
+                return self._fetch_plain(place, key, dataset, kind, start, stop)
         if not chunks:  # Lhotse keeps no shape for an array without frames.
             return slice_of_array(place, np.empty(0, np.float32), start, stop)
         layout = chunked_layout(place, chunks[0], chunks[-1], len(chunks))
@@ -209,17 +187,22 @@ class Hdf5File:
             raise UnknownIdError(f"{place}: the file has no such dataset. See `featstore ls`.")
         return found
 
-    def _dtype_of(self, dataset: Any) -> Any:
-        """h5py is slow to work one out, and a file's datasets mostly share theirs."""
-        stored = dataset.get_type()
-        if (encoded := stored.encode()) != self._latest_type[0]:
-            self._latest_type = encoded, stored.dtype
-        return self._latest_type[1]
+    def _lilcom_chunks(self, dataset: Any, kind: ValueType) -> list[bytes] | None:
+        if not self.is_lilcom(dataset, kind):
+            return None
+        values = kind.read(dataset, None, dataset.shape)
+        return [item.tobytes() for item in values] if values.ndim else [values.tobytes()]
 
     def _fetch_plain(
-        self, place: str, key: str, dataset: Any, dtype: Any, start: int | None, stop: int | None
+        self,
+        place: str,
+        key: str,
+        dataset: Any,
+        kind: ValueType,
+        start: int | None,
+        stop: int | None,
     ) -> Slice:
-        shape = dataset.shape
+        shape, dtype = dataset.shape, kind.dtype
         if shape is None or dtype.kind not in "biufc":
             raise WrongKindError(
                 f"{place}: the dataset holds neither numbers nor lilcom chunks. Run "
@@ -228,12 +211,12 @@ class Hdf5File:
         layout = plain_layout(shape, dtype)
         start, stop = layout.clip(start, stop)
         # With an offset, the values are one plain run of this file's bytes.
-        if dataset.get_offset() is None and not _is_self_contained(place, dataset):
+        if dataset.get_offset() is None and not is_self_contained(place, dataset):
             values = self.read(place, key, (slice(start, stop),) if shape else ())
         elif stop - start == layout.frames:
-            values = _read_rows(dataset, dtype, None, shape)
+            values = kind.read(dataset, None, shape)
         else:
-            values = _read_rows(dataset, dtype, start, (stop - start, *shape[1:]))
+            values = kind.read(dataset, start, (stop - start, *shape[1:]))
         return Slice(place, layout, start, stop, values=np.atleast_1d(values)[: stop - start])
 
     def _search(self) -> Iterator[bytes]:
@@ -249,7 +232,8 @@ class Hdf5File:
         for name in names:
             chunks = None
             with suppress(CorruptError), hdf5_call(""):  # It may be a group.
-                chunks = _lilcom_chunks(h5py.h5d.open(self._root, name), self.is_chunked)
+                dataset = h5py.h5d.open(self._root, name)
+                chunks = self._lilcom_chunks(dataset, self.type_of(dataset))
             yield from (chunks or [])[:1]
 
 
@@ -265,27 +249,3 @@ def _mislabels_vlen() -> bool:
         dataset = file.create_dataset("probe", (1,), h5py.vlen_dtype(foreign))
         dataset[0] = np.ones(1, foreign)
         return bool(dataset[0][0] != 1)
-
-
-@cache
-def _memory_type(dtype: np.dtype[Any]) -> Any:
-    return h5py.h5t.py_create(dtype)
-
-
-def _read_rows(dataset: Any, dtype: Any, start: int | None, shape: tuple[int, ...]) -> Array:
-    """From row `start` on, or all, in a third of the time that h5py's high level takes."""
-    values = np.empty(shape, dtype)
-    if values.size and start is None:
-        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, _memory_type(dtype))
-    elif values.size:
-        space = dataset.get_space()
-        space.select_hyperslab((start, *[0] * (len(shape) - 1)), shape)
-        dataset.read(h5py.h5s.create_simple(shape), space, values, _memory_type(dtype))
-    return values
-
-
-def _read_all(dataset: Any) -> Array:
-    values = np.empty(dataset.shape, dataset.dtype)
-    if values.size:
-        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
-    return values

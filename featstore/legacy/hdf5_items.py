@@ -33,7 +33,7 @@ _NAMES_AT_ONCE = 4096
 
 
 def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[Item | LeftOut]:
-    with closing(Hdf5File(open_source(location))) as file:
+    with closing(Hdf5File(open_source(location), roomy=True)) as file:
         lister = _Lister(file, choices)
         for node in walk_datasets(file):
             if isinstance(node, LeftOut):

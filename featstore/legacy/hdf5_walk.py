@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from featstore.errors import CorruptError, FeatstoreError, quoted
-from featstore.legacy.hdf5 import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, is_lilcom, mend_vlen
+from featstore.legacy.hdf5 import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, mend_vlen
 from featstore.legacy.items import LeftOut
 
 FILE_ATTRS = "the file's own attributes, which --id-from stem keeps"
@@ -133,16 +133,17 @@ def _follow(file: Hdf5File, group: Any, name: bytes) -> Any:
 
 def _describe(file: Hdf5File, path: str, place: str, handle: Any) -> Node:
     try:
-        dtype = handle.dtype
+        stored = file.type_of(handle)
     except (TypeError, ValueError):
         return Node(path, place, "a type that NumPy lacks", (), np.dtype(object), handle)
-    shape = (*(handle.shape or ()), *dtype.shape)
+    dtype, extent = stored.dtype, handle.shape
+    shape = (*(extent or ()), *dtype.shape)
     element = h5py.check_vlen_dtype(dtype)
-    if handle.shape is None:
+    if extent is None:
         kind = "a dataset with no dataspace"
     elif dtype.base.kind in "biufc":
         kind = _matlab_kind(handle) or "dense"
-    elif is_lilcom(handle, file.is_chunked):
+    elif file.is_lilcom(handle, stored):
         kind = "lilcom"
     elif h5py.check_string_dtype(dtype):
         kind = "text"
