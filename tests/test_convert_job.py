@@ -1,11 +1,14 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
+import lilcom
 import numpy as np
 import pytest
 
 import featstore
+from featstore.codecs import lossless
 from featstore.jobs import conversion
 from featstore.legacy import parts
 from samples import (
@@ -64,20 +67,65 @@ featstore.convert("a.h5", "store", progress=lambda r: r.written and os.kill(os.g
 
 
 def test_an_item_that_crashes_its_worker_costs_only_itself(arrays, monkeypatch):
-    convert = conversion.Conversion._convert
+    write = conversion._write
 
-    def crashing(self, item, *rest):
-        return (
+    def crashing(ready, output):
+        if ready.item.id == "u100":
             os.kill(os.getpid(), signal.SIGKILL)
-            if item.id == "u100"
-            else convert(self, item, *rest)
-        )
+        write(ready, output)
 
-    monkeypatch.setattr(conversion.Conversion, "_convert", crashing)
+    monkeypatch.setattr(conversion, "_write", crashing)
     report = featstore.convert("a.h5", "store")
     assert ([failure.id for failure in report.failed], report.written) == (["u100"], 599)
     del arrays["u100"]
     assert_holds("store", arrays)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_neighbouring_rows_are_read_together_and_keep_their_order(monkeypatch, order):
+    values = np.arange(600 * 6, dtype=">i4").reshape(600, 2, 3)
+    np.save("x.npy", np.asarray(values, order=order))
+    boxes, box = [], parts.Dense.box
+    monkeypatch.setattr(parts.Dense, "box", lambda self, at: boxes.append(at) or box(self, at))
+    rows = {f"x/{n}": values[n].astype(np.int32) for n in range(600) if n not in (7, 9)}
+    featstore.convert("x.npy", "store", 0, rows=True, time_axis=1, ids=rows)
+    spans = [(at[0].start, at[0].stop) for at in boxes]
+    assert spans == [(0, 7), (8, 9), (10, 258), (258, 514), (514, 600)]
+    assert list(featstore.open("store")) == list(rows)
+    assert featstore.open("store").info("x/599").time_axis == 1
+    assert_holds("store", rows)
+
+
+def test_an_unreadable_row_costs_only_itself():
+    values = np.arange(40.0).reshape(10, 4)
+    path = write_hdf5("x.h5", {"x": values}, chunks=(1, 4), fletcher32=True)
+    with open(path, "r+b") as file:
+        file.seek(file.read().index(values[6].tobytes()))
+        file.write(b"?")
+    report = featstore.convert("x.h5", "store", rows=True)
+    assert [failure.id for failure in report.failed] == ["x/6"]
+    assert_holds("store", {f"x/{n}": values[n] for n in range(10) if n != 6})
+
+
+def test_an_array_that_is_encoded_wrong_is_reported_and_never_written(arrays, monkeypatch):
+    encode, wrong = lossless.encode, arrays.pop("u100")
+    monkeypatch.setattr(lossless, "encode", lambda v: encode(v + np.array_equal(v, wrong)))
+    report = featstore.convert("a.h5", "store")
+    assert [failure.id for failure in report.failed] == ["u100"]
+    assert "does not read back the same" in report.failed[0].cause
+    assert_holds("store", arrays)
+
+
+def test_arrays_of_unknown_size_are_not_held_many_at_once(monkeypatch):
+    for number in range(12):
+        Path(f"{number}.llc").write_bytes(lilcom.compress(fbank(100, seed=number), tick_power=-5))
+    monkeypatch.setattr(conversion, "PIECE_BYTES", 2.5 * fbank(100).nbytes)
+    counts, decode = [], conversion.decode_apart
+    monkeypatch.setattr(
+        conversion, "decode_apart", lambda s, **how: counts.append(len(s)) or decode(s, **how)
+    )
+    assert featstore.convert(os.listdir(), "store", 0).written == 12
+    assert max(counts) == 3
 
 
 def test_a_rerun_with_other_settings_or_sources_is_refused(arrays):

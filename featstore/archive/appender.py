@@ -75,7 +75,7 @@ class Appender:
         id: str,
         attrs: bytes,
         record: Encoded | Spool,
-        check: Callable[[Location, str], None] | None = None,
+        check: Callable[[str], None] | None = None,
     ) -> str:
         """Gives the key. After any failure, also one of `check`, the archive is as it was."""
         if isinstance(record, Spool):
@@ -90,7 +90,7 @@ class Appender:
             try:
                 key = self._write(id, attrs, record.layout, sizes, checksums, chunks)
                 if check:
-                    check(self.location, key)
+                    check(key)
                 return key
             except BaseException:
                 self._new.pop(id, None)

@@ -1,11 +1,13 @@
 """Decodes fetched slices into their places."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from featstore.codecs import lilcom, lossless
+from featstore.codecs import kernel, lilcom, lossless
 from featstore.codecs.lilcom_header import read_header
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.layout import Array, Codec, Layout
@@ -57,9 +59,13 @@ def decode_slices(slices: Sequence[Slice], outs: Sequence[Array]) -> None:
         out[...] = decoded
 
 
-def decode_apart(slices: Sequence[Slice]) -> list[Array]:
-    """Each slice as a new array, with its axes as they were written."""
-    outs = [np.empty((s.stop - s.start, *s.layout.frame_shape), s.layout.dtype) for s in slices]
+def decode_apart(slices: Sequence[Slice], pooled: bool = False) -> list[Array]:
+    """Each slice as a new array, with its axes as they were written.
+
+    Arrays that are dropped together can be `pooled`: they share memory that the next call reuses.
+    """
+    kinds = [((s.stop - s.start, *s.layout.frame_shape), s.layout.dtype) for s in slices]
+    outs = _side_by_side(kinds) if pooled else [np.empty(*kind) for kind in kinds]
     decode_slices(slices, outs)
     return [
         restore_axes(out, piece.layout.time_axis) if piece.layout.shape else out.reshape(())
@@ -73,6 +79,13 @@ def decode_slice(piece: Slice) -> Array:
 
 def restore_axes(frames: Array, time_axis: int) -> Array:
     return np.ascontiguousarray(np.moveaxis(frames, 0, time_axis)) if time_axis else frames
+
+
+def _side_by_side(kinds: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Array]:
+    sizes = (-(-math.prod(shape) * dtype.itemsize // 16) * 16 for shape, dtype in kinds)
+    *offsets, end = accumulate(sizes, initial=0)
+    memory = kernel.new_batch((end,), np.dtype(np.uint8))
+    return [np.ndarray(*kind, memory, at) for kind, at in zip(kinds, offsets, strict=True)]
 
 
 def _decode_or_queue(piece: Slice, out: Array) -> list[lilcom.Task]:

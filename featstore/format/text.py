@@ -11,6 +11,7 @@ from featstore.errors import CorruptError, UnsupportedError, UsageError, quoted
 from featstore.format.limits import MAX_ATTRS_BYTES, MAX_ATTRS_DEPTH, MAX_ID_BYTES
 
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
 def encode_id(id: str) -> bytes:
@@ -38,7 +39,7 @@ def encode_attrs(attrs: Mapping[str, Any] | None) -> bytes:
         return b""
     if not isinstance(attrs, Mapping):
         raise UnsupportedError(f"attrs is a dict, not {type(attrs).__name__}.")
-    encoded = json.dumps(_plain(attrs, 1), separators=(",", ":")).encode() if attrs else b""
+    encoded = _COMPACT.encode(_plain(attrs, 1)).encode() if attrs else b""
     if len(encoded) > MAX_ATTRS_BYTES:
         raise UsageError(
             f"attrs take {len(encoded):,} bytes, over the limit of {MAX_ATTRS_BYTES:,}. "

@@ -1,33 +1,45 @@
-"""Converts one item: copies or encodes it, then reads it back and compares."""
+"""Converts a task's items: copies or encodes them, reads them back and compares."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from featstore.archive.fetch import fetch_record
-from featstore.codecs.decoding import Slice, decode_slice
+from featstore.codecs.decoding import Slice, decode_apart, decode_slice
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoded, Encoding, as_time_axis
 from featstore.codecs.lilcom import on_grid
 from featstore.codecs.spool import Spool, spool_pieces
 from featstore.errors import CorruptError, FeatstoreError, StorageError
-from featstore.format.keys import parse_key
 from featstore.format.layout import Array, Codec, Layout
 from featstore.format.text import encode_attrs
 from featstore.jobs import worker
 from featstore.jobs.output import Output
 from featstore.legacy.items import Item
-from featstore.storage.location import Location
-from featstore.storage.source import open_source, run_plan
+from featstore.legacy.parts import fetch_neighbours, neighbourhood
 
 PIECE_BYTES = 2**23
 _TASK_ITEMS = 256
 
-# Pieces of an array, each with its first frame. Calling it again starts over.
-Pieces = Callable[[], Iterator[tuple[Slice, Array]]]
+
+class _Fetched(NamedTuple):
+    id: str
+    item: Item
+    whole: Slice
+
+
+class _Ready(NamedTuple):
+    item: Item
+    record: Encoded  # which is known to decode to the right values
+    error: float
+
+
+One = TypeVar("One", Item, _Fetched)
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -46,7 +58,7 @@ class Conversion(worker.Work):
         task, size = [], 0
         for id, item in items:
             task.append((id, item))
-            size += PIECE_BYTES // 16 if item.nbytes is None else item.nbytes
+            size += PIECE_BYTES // 16 if (nbytes := item.nbytes) is None else nbytes
             if len(task) == _TASK_ITEMS or size >= PIECE_BYTES:
                 yield task
                 task, size = [], 0
@@ -54,61 +66,64 @@ class Conversion(worker.Work):
             yield task
 
     def run(self, task: worker.Task, output: Output) -> None:
-        for id, item in task:
-            with worker.costing_only(id, output), ExitStack() as stack:
-                self._convert(item, output, stack)
+        """Each step takes many arrays at once: their chunks then decode side by side."""
+        for is_large, items in groupby((item for _, item in task), _is_large):
+            if is_large:
+                for item in items:
+                    with worker.costing_only(item.id, output):
+                        self._stream(item, output)
+                continue
+            for group in _fetch_groups(items, output):
+                for ready in _at_once(partial(self._prepare, output), group, output):
+                    with worker.costing_only(ready.item.id, output):
+                        _write(ready, output)
 
-    def _convert(self, item: Item, output: Output, stack: ExitStack) -> None:
-        attrs = encode_attrs(item.attrs)
-        is_large = (item.nbytes or 0) > 2 * PIECE_BYTES and item.time_axis is None
-        first = item.fetch(0, 0) if is_large else item.fetch(None, None)
-        layout, record = first.layout, None
-        if is_large and 0 in layout.shape:  # A manifest's shape was wrong.
-            is_large = False
-        if is_large:
-            pieces: Pieces = partial(fetch_pieces, item, layout)
-            time_axis = layout.time_axis
-        else:
-            values = decode_slice(first)
-            pieces = partial(iter, [(first, values)])
-            given = layout.time_axis if item.time_axis is None else item.time_axis
+    def _prepare(self, output: Output, group: Sequence[_Fetched]) -> list[_Ready]:
+        arrays = decode_apart([fetched.whole for fetched in group], pooled=True)
+        records, new = [], {}
+        for number, ((_, item, whole), values) in enumerate(zip(group, arrays, strict=True)):
+            given = whole.layout.time_axis if item.time_axis is None else item.time_axis
             time_axis = as_time_axis(given, values)
-        keeps_chunks = self.tick_power is None or layout.dtype.kind != "f"
-        is_copy = keeps_chunks and first.values is None and time_axis == layout.time_axis
-        is_copy = is_copy and 0 not in layout.shape
+            if self._copies(whole) and time_axis == whole.layout.time_axis:
+                record = Encoded(whole.layout, whole.chunks)
+            else:
+                record = self._encoding_of(item).encode(values, time_axis)
+                output.watch_precision(item.id, values, record)
+                new[number] = _as_slice(item.origin, record)
+            records.append(record)
+        decoded = decode_apart(list(new.values()), pooled=True)
+        errors = {
+            number: _compare(piece, got, arrays[number])
+            for (number, piece), got in zip(new.items(), decoded, strict=True)
+        }
+        return [_Ready(f.item, records[n], errors.get(n, 0.0)) for n, f in enumerate(group)]
 
-        if is_copy and not is_large:
-            record = Encoded(layout, first.chunks)
-        elif not is_large:
-            record = self._encoding_of(item).encode(values, time_axis)
-            output.watch_precision(item.id, values, record)
-        stored = record or stack.enter_context(self._spool(item, layout, pieces, is_copy, output))
-        is_rounded = not is_copy and stored.layout.codec == Codec.LILCOM
-        check = partial(
-            _read_back, item.origin, stored.layout, pieces, is_rounded, is_large, output
-        )
-        output.add(item.id, attrs, stored, check)
+    def _stream(self, item: Item, output: Output) -> None:
+        attrs, first = encode_attrs(item.attrs), item.fetch(0, 0)
+        layout = first.layout
+        if 0 in layout.shape:  # A manifest's shape was wrong.
+            return _write(self._prepare(output, _fetch([item]))[0], output)
+        if self._copies(first):
+            spool = Spool(layout, output.spool_folder)
+            for piece, _ in fetch_pieces(item, layout):
+                for chunk in piece.chunks:
+                    spool.append(chunk)
+        else:
+            arrays = (values for _, values in fetch_pieces(item, layout))
+            encoding = self._encoding_of(item)
+            spool = spool_pieces(arrays, encoding, layout.time_axis, output.spool_folder)
+            output.watch_precision(item.id, spool.sample, spool)
+        with spool:
+            output.add(item.id, attrs, spool, partial(_read_back_pieces, item, layout, output))
+
+    def _copies(self, piece: Slice) -> bool:
+        keeps_values = self.tick_power is None or piece.layout.dtype.kind != "f"
+        return keeps_values and piece.values is None and 0 not in piece.layout.shape
 
     def _encoding_of(self, item: Item) -> Encoding:
         if item.chunk_frames is None or self.tick_power is None:
             return self._encoding
         return replace(self._encoding, chunk_frames=item.chunk_frames)
-
-    def _spool(
-        self, item: Item, layout: Layout, pieces: Pieces, is_copy: bool, output: Output
-    ) -> Spool:
-        if not is_copy:
-            arrays = (values for _, values in pieces())
-            spool = spool_pieces(
-                arrays, self._encoding_of(item), layout.time_axis, output.spool_folder
-            )
-            output.watch_precision(item.id, spool.sample, spool)
-            return spool
-        spool = Spool(layout, output.spool_folder)
-        for piece, _ in pieces():
-            for chunk in piece.chunks:
-                spool.append(chunk)
-        return spool
 
 
 def fetch_pieces(item: Item, layout: Layout) -> Iterator[tuple[Slice, Array]]:
@@ -123,34 +138,84 @@ def fetch_pieces(item: Item, layout: Layout) -> Iterator[tuple[Slice, Array]]:
         yield piece, decode_slice(piece)
 
 
-def _read_back(
-    origin: str,
-    layout: Layout,
-    pieces: Pieces,
-    is_rounded: bool,
-    is_large: bool,
-    output: Output,
-    archive: Location,
-    key: str,
-) -> None:
-    bounds, largest = parse_key(key), 0.0
-    with closing(open_source(archive)) as source:
-        for piece, values in pieces():
-            start, stop = (piece.start, piece.stop) if is_large else (None, None)
-            plan = fetch_record(str(archive), source.size, bounds, start, stop, None)
-            stored = run_plan(plan, source)
-            # Chunks that were copied are known to decode, so equal bytes give equal values.
-            if piece.chunks and (stored.layout, stored.chunks) == (piece.layout, piece.chunks):
-                continue
-            got = decode_slice(stored)
-            if is_rounded:
-                is_right = np.array_equal(got, on_grid(values, layout.tick_power))
-                largest = max(largest, float(np.abs(got - values).max()))
-            else:
-                is_right = got.shape == values.shape and got.tobytes() == values.tobytes()
-            if not is_right:
-                raise CorruptError(
-                    f"{origin}: what was written does not read back the same. Check that the "
-                    "source is not changing, then the memory and the disk."
-                )
-    output.report.largest_error = max(output.report.largest_error, largest)
+def _is_large(item: Item) -> bool:
+    return (item.nbytes or 0) > 2 * PIECE_BYTES and item.time_axis is None
+
+
+def _at_once(
+    step: Callable[[Sequence[One]], list[Result]], group: Sequence[One], output: Output
+) -> list[Result]:
+    """If the step fails, it runs again for each alone, so that a bad item costs only itself."""
+    if len(group) > 1:
+        with suppress(Exception):
+            return step(group)
+    results = []
+    for one in group:
+        with worker.costing_only(one.id, output):
+            results += step([one])
+    return results
+
+
+def _fetch_groups(items: Iterator[Item], output: Output) -> Iterator[list[_Fetched]]:
+    """Groups of about one piece, since some items' sizes show only once they are fetched."""
+    group, size = [], 0
+    for _, pairs in groupby(enumerate(items), lambda pair: neighbourhood(pair[1].fetch, pair[0])):
+        for fetched in _at_once(_fetch, [item for _, item in pairs], output):
+            group.append(fetched)
+            size += math.prod(fetched.whole.layout.shape) * fetched.whole.layout.dtype.itemsize
+        if size >= PIECE_BYTES:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _fetch(neighbours: Sequence[Item]) -> list[_Fetched]:
+    slices = fetch_neighbours(neighbours[0].fetch, len(neighbours))
+    return [_Fetched(item.id, item, whole) for item, whole in zip(neighbours, slices, strict=True)]
+
+
+def _as_slice(place: str, record: Encoded) -> Slice:
+    layout = record.layout
+    return Slice(place, layout, 0, layout.frames, () if 0 in layout.shape else record.chunks)
+
+
+def _write(ready: _Ready, output: Output) -> None:
+    item, record, error = ready
+
+    def read_back(key: str) -> None:
+        if not _has_same_chunks(output.fetch(key), _as_slice("", record)):
+            raise _differs(item.origin)
+
+    output.add(item.id, encode_attrs(item.attrs), record, read_back)
+    output.report.largest_error = max(output.report.largest_error, error)
+
+
+def _read_back_pieces(item: Item, layout: Layout, output: Output, key: str) -> None:
+    largest = output.report.largest_error
+    for piece, values in fetch_pieces(item, layout):
+        stored = output.fetch(key, piece.start, piece.stop)._replace(place=item.origin)
+        if not (piece.chunks and _has_same_chunks(stored, piece)):
+            largest = max(largest, _compare(stored, decode_slice(stored), values))
+    output.report.largest_error = largest
+
+
+def _has_same_chunks(stored: Slice, known: Slice) -> bool:
+    """Chunks that are known to decode give the same values again."""
+    return stored.layout == known.layout and list(stored.chunks) == list(known.chunks)
+
+
+def _compare(stored: Slice, got: Array, values: Array) -> float:
+    """The largest error, if what is stored decodes to what it should."""
+    if stored.layout.codec == Codec.LILCOM:
+        if np.array_equal(got, on_grid(values, stored.layout.tick_power)):
+            return float(np.abs(got - values).max())
+    elif got.shape == values.shape and got.tobytes() == values.tobytes():
+        return 0.0
+    raise _differs(stored.place)
+
+
+def _differs(origin: str) -> CorruptError:
+    return CorruptError(
+        f"{origin}: what was written does not read back the same. Check that the source is not "
+        "changing, then the memory and the disk."
+    )

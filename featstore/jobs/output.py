@@ -8,16 +8,19 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from featstore.archive.appender import Appender
+from featstore.archive.fetch import fetch_record
 from featstore.archive.listing import list_archive
+from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded
 from featstore.codecs.precision import precision_advice
 from featstore.codecs.spool import Spool
 from featstore.errors import PrecisionWarning, StorageError, quoted
+from featstore.format.keys import parse_key
 from featstore.format.layout import Array, Codec
 from featstore.jobs.report import Report
 from featstore.storage.folders import move_file
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
+from featstore.storage.source import Source, open_source, run_plan
 
 DEFAULT_ARCHIVE_BYTES = 2**30
 _ARCHIVE_ARRAYS = 100_000  # A writer keeps an index entry for each until it closes.
@@ -72,6 +75,7 @@ class Output:
         self.finished: list[Location] = []  # closed, but not yet published
         self._destination, self._worker = destination, worker
         self._archive: Appender | None = None
+        self._source: Source | None = None  # the same file, for reading back
         self._opened = 0
         self._has_warned = False
 
@@ -80,18 +84,25 @@ class Output:
         id: str,
         attrs: bytes,
         record: Encoded | Spool,
-        check: Callable[[Location, str], None] | None = None,
+        check: Callable[[str], None] | None = None,
     ) -> None:
-        """A `StorageError` from `check` ends the job; any other error costs only this array."""
+        """`check` gets the key. Its `StorageError` ends the job; others cost only this array."""
         size = sum(record.sizes if isinstance(record, Spool) else map(len, record.chunks))
         with _ending_the_job():
             archive = self._archive_for(size + len(attrs) + 2 * len(id))
-        before = archive.size
-        with _ending_the_job():
+            before = archive.size
             archive.append(id, attrs, record, check)
         self.report.written += 1
         self.report.values += math.prod(record.layout.shape)
         self.report.stored_bytes += archive.size - before
+
+    def fetch(self, key: str, start: int | None = None, stop: int | None = None) -> Slice:
+        """Reads from the archive that is being written."""
+        assert self._archive is not None
+        source = self._source = self._source or open_source(self._archive.location)
+        source.size = self._archive.size
+        plan = fetch_record(str(source.location), source.size, parse_key(key), start, stop, None)
+        return run_plan(plan, source)
 
     def watch_precision(self, id: str, values: Array, record: Encoded | Spool) -> None:
         if self._has_warned or record.layout.codec != Codec.LILCOM:
@@ -115,6 +126,7 @@ class Output:
         self.publish()
 
     def abandon(self) -> None:
+        self._close_source()
         if self._archive is not None:
             self._archive.abandon()
 
@@ -130,7 +142,13 @@ class Output:
             self._opened += 1
         return self._archive
 
+    def _close_source(self) -> None:
+        source, self._source = self._source, None
+        if source:
+            source.close()
+
     def _finish_archive(self) -> None:
+        self._close_source()
         if self._archive is not None:
             self._archive.close()
             if self._destination.store.is_remote:

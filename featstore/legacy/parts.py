@@ -1,7 +1,7 @@
 """Arrays that are a dense dataset, one of its rows, or a range of its rows, read piece by piece."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import time_first
 from featstore.errors import UsageError
-from featstore.format.layout import Array
+from featstore.format.layout import Array, Layout
 from featstore.legacy.choices import Choices
-from featstore.legacy.items import Item, plain_layout
+from featstore.legacy.items import Fetch, Item, plain_layout
 
 Box = tuple[slice, ...]
 _READ_BYTES = 2**20
@@ -46,11 +46,16 @@ class Part:
             return self.rows[1] - self.rows[0], *self.dense.shape[1:]
         return self.dense.shape[self.rows is not None :]
 
-    def __call__(self, start: int | None, stop: int | None) -> Slice:
+    @property
+    def layout(self) -> Layout:
         shape, rank = self.shape, max(len(self.shape), 1)
         if not -rank <= self.time_axis < rank:
             raise UsageError(f"{self.dense.place}: shape {shape} has no axis {self.time_axis}.")
-        layout = plain_layout(shape, self.dense.dtype, self.time_axis % rank)
+        return plain_layout(shape, self.dense.dtype, self.time_axis % rank)
+
+    def __call__(self, start: int | None, stop: int | None) -> Slice:
+        layout = self.layout
+        shape = layout.shape
         start, stop = layout.clip(start, stop)
         box = [slice(0, size) for size in shape]
         if shape:
@@ -63,6 +68,26 @@ class Part:
             values = self.dense.box(tuple(box))
         frames = time_first(values, layout.time_axis)
         return Slice(self.dense.place, layout, start, stop, values=frames)
+
+
+def neighbourhood(fetch: Fetch, position: int) -> Hashable:
+    """Equal along a list of fetches for as long as each is the row after the one before."""
+    if isinstance(fetch, Part) and isinstance(fetch.rows, int):
+        return id(fetch.dense), fetch.rows - position, fetch.time_axis
+    return position
+
+
+def fetch_neighbours(first: Fetch, count: int) -> list[Slice]:
+    """The whole of `first`, and of the rows after it, in one read."""
+    if count == 1:
+        return [first(None, None)]
+    assert isinstance(first, Part) and isinstance(first.rows, int)
+    layout, place = first.layout, first.dense.place
+    box = slice(first.rows, first.rows + count), *(slice(0, size) for size in layout.shape)
+    return [
+        Slice(place, layout, 0, layout.frames, values=time_first(row, layout.time_axis))
+        for row in first.dense.box(box)
+    ]
 
 
 def read_raw(
@@ -96,7 +121,8 @@ def part_item(
     attrs: Mapping[str, Any] | None = None,
 ) -> Item:
     part = Part(dense, rows, choices.time_axis or 0)
-    origin = dense.place if rows is None else f"{dense.place}, row {np.ravel(rows)[0]}"
+    first = rows[0] if isinstance(rows, tuple) else rows
+    origin = dense.place if first is None else f"{dense.place}, row {first}"
     return Item(id, origin, part, part.shape, dense.dtype, attrs)
 
 

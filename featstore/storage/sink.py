@@ -41,9 +41,10 @@ class Sink:
         """Makes the file end with `parts` at `offset`, dropping whatever lay beyond."""
         fd = self._file.fd
         try:
-            self._check_sole_writer()
+            status = os.fstat(fd)
+            self._check_sole_writer(status)
             self._has_failed = True
-            if os.fstat(fd).st_size != offset:
+            if status.st_size != offset:
                 os.ftruncate(fd, offset)
             for part in parts:
                 left = memoryview(part)
@@ -67,9 +68,8 @@ class Sink:
     def close(self) -> None:
         self._file.close()
 
-    def _check_sole_writer(self) -> None:
+    def _check_sole_writer(self, status: os.stat_result) -> None:
         """Locks are advisory, and some file systems have none."""
-        status = os.fstat(self._file.fd)
         if status.st_nlink == 0 or (status.st_size != self._size and not self._has_failed):
             raise BusyError(
                 f"{self.location}: another program changed or deleted the file while it was being "

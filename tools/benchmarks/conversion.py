@@ -88,7 +88,7 @@ def against_copy_feats(folder: Path, audio: Path) -> Row:
     }
     with pinned():
         seconds = alternate(
-            contenders, [None], check, 5, lambda _: shutil.rmtree(folder / "store", True)
+            contenders, [None], check, 15, lambda _: shutil.rmtree(folder / "store", True)
         )
     ratio = seconds["lhotse"] / seconds["ours"]
     return (
