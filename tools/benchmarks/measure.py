@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -126,9 +127,15 @@ def run_command(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, peak
 
 
+@lru_cache(1)
+def _family(process: psutil.Process, pids: tuple[int, ...]) -> list[psutil.Process]:
+    """Finding children takes longer than measuring them, so it waits until the `pids` change."""
+    return [process, *process.children()]
+
+
 def family_megabytes(process: psutil.Process) -> float:
     total = 0
     with suppress(psutil.Error):
-        for member in (process, *process.children()):
+        for member in _family(process, tuple(psutil.pids())):
             total += member.memory_full_info().pss
     return total / 1e6
