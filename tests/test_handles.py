@@ -148,3 +148,7 @@ def test_a_read_that_fails_on_a_cached_handle_reopens_once(tmp_path, opens):
 def test_senseless_limits_are_refused(options):
     with pytest.raises(featstore.UsageError):
         HandleCache(**options)
+
+
+def test_limits_may_be_numpy_integers():
+    assert "max_open=3 reopen_every=5" in repr(HandleCache(np.int64(3), np.int64(5)))

@@ -156,3 +156,8 @@ def test_objects_have_a_useful_repr(writer):
         (featstore.Report(written=3), "3 written"),
     ):
         assert expected in repr(thing)
+
+
+def test_a_folder_is_a_store_whatever_its_name():
+    featstore.extract(ARRAYS, np.copy, "x.lca", 0)
+    assert json.loads(run_cli("info", "x.lca", "--json").stdout)["kind"] == "store"

@@ -73,9 +73,8 @@ class Contents:
             self.files, self.size = len(self._files), sum(file.size for file in self._files)
         else:
             members = self._store._catalog.members()
-            self.kind = (
-                "archive" if location.basename.endswith(SUFFIX) and len(members) == 1 else "store"
-            )
+            is_archive = location.basename.endswith(SUFFIX) and len(members) == 1
+            self.kind = "archive" if is_archive and not is_store(location) else "store"
             self.files, self.size = len(members), sum(member.size for member in members)
             self.attrs = self._store.attrs
 

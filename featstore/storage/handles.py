@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-from featstore.errors import UsageError
+from featstore.arguments import as_integer
 from featstore.storage.location import Location
 
 READS_PER_BATCH = 32
@@ -55,12 +55,10 @@ class HandleCache:
     """
 
     def __init__(self, max_open: int = 64, reopen_every: int | None = 100) -> None:
-        if not isinstance(max_open, int) or max_open < 1:
-            raise UsageError(f"max_open must be a whole number of at least 1, not {max_open!r}.")
-        if reopen_every is not None and (not isinstance(reopen_every, int) or reopen_every < 1):
-            raise UsageError(f"reopen_every must be None or at least 1, not {reopen_every!r}.")
-        self.max_open = max_open
-        self.reopen_every = reopen_every
+        self.max_open = as_integer("max_open", max_open, 1)
+        self.reopen_every = (
+            None if reopen_every is None else as_integer("reopen_every", reopen_every, 1)
+        )
         self._reset()
         _caches.add(self)
 
