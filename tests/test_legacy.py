@@ -120,7 +120,7 @@ def test_hdf5_is_read_without_a_lock_and_with_a_small_cache(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["numpy_hdf5", "chunked_lilcom_hdf5"])
-def test_a_large_files_names_are_read_once_however_many_arrays_are(tmp_path, monkeypatch, kind):
+def test_a_large_files_names_are_not_read_again_for_each_array(tmp_path, monkeypatch, kind):
     keys = [f"{number:0200d}" for number in range(1500)]
     with get_writer(kind)(tmp_path / "a.h5") as writer:
         for key in keys:
@@ -129,8 +129,32 @@ def test_a_large_files_names_are_read_once_however_many_arrays_are(tmp_path, mon
     monkeypatch.setattr(Cursor, "readinto", lambda *given: sizes.append(n := read(*given)) or n)
     batch, _ = Reader(writer.storage_path).read_batch(np.random.default_rng(0).permutation(keys))
     assert batch.shape == (1500, 3, 80)
-    # The file's opening looks for one name before the cache is set.
-    assert 1 <= sum(size >= 200 * len(keys) for size in sizes) <= 2
+    assert 1 <= sum(size >= 200 * len(keys) for size in sizes) <= 10
+
+
+def test_the_room_of_a_large_groups_names_does_not_fill_with_other_headers(tmp_path):
+    small = {f"{n // 50}/{n}": [n] for n in range(1500)}
+    large = {f"large/{n:02000d}": [n] for n in range(500)}
+    reader = Reader(write_hdf5(tmp_path / "a.h5", large | small))
+    assert reader.read_batch([next(iter(large)), *small])[0][-1] == 1499
+    (entry,) = default_cache()._entries.values()
+    assert entry.handle._hdf5.file.id.get_mdc_size()[3] < 100  # entries
+
+
+@pytest.mark.parametrize("chunks", [None, (2, 30)])
+def test_unwritten_hdf5_values_read_as_h5py_reads_them(tmp_path, chunks):
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
+        settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        if chunks:
+            settings.set_chunk(chunks)
+        h5py.h5d.create(
+            file.id, b"a", h5py.h5t.IEEE_F32LE, h5py.h5s.create_simple((6, 30)), settings
+        )
+    for start in (0, 2):
+        litter = [np.ones((6 - start, 30), np.float32) for _ in range(9)]
+        del litter  # NumPy hands such memory out again.
+        assert_same(Reader(tmp_path / "a.h5").read("a", start), np.zeros((6 - start, 30), "f4"))
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"chunks": (2, 1, 2)}])

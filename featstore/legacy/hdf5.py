@@ -41,6 +41,7 @@ TIME_AXIS_ATTR = "featstore_time_axis"  # which export writes, and convert honou
 
 _METADATA_BYTES, _ROOMY_METADATA_BYTES = 2**11, 2**18
 _ROOMY_CHUNK_BYTES = 2**25  # A conversion reads rows from HDF5 chunks that hold many.
+_OPENS_PER_FIT = 256  # A large entry may have left the cache, and its room would fill.
 _MAX_SEARCHED_DATASETS = 20_000
 _ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open external|many links")
 
@@ -88,6 +89,7 @@ def _fit_metadata_cache(file: Any, least: int, is_chunked: bool) -> None:
     config = file.id.get_mdc_config()
     config.set_initial_size = True
     config.initial_size = config.min_size = least
+    config.max_size = 2**27  # the most that HDF5 allows
     config.incr_mode = config.decr_mode = 0  # It never follows the hit rate,
     config.flash_incr_mode, config.flash_threshold = 1, 1.0  # but grows for what would not fit.
     config.flash_multiple = 1.5 if is_chunked else 1.02  # lilcom chunks pass through it too.
@@ -105,6 +107,8 @@ class Hdf5File:
     def __init__(self, source: Source, roomy: bool = False) -> None:
         self.source = source
         self.is_current = source.is_current
+        self._least_metadata = _ROOMY_METADATA_BYTES if roomy else _METADATA_BYTES
+        self._opens = 0
         self._latest: tuple[str, Any] = "", None
         self._latest_type: tuple[bytes, Any] = b"", None
         with hdf5_call(str(source.location)):
@@ -116,12 +120,13 @@ class Hdf5File:
             _open_files.add(self)
             self._root = self.file.id
             self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())
-            least = _ROOMY_METADATA_BYTES if roomy else _METADATA_BYTES
-            _fit_metadata_cache(self.file, least, self.is_chunked)
             self._links = [link_access(source.location, locking) for locking in (False, True)]
 
     def open(self, name: bytes, parent: Any = None) -> Any:
         """A low-level object, through any links, or None if absent. Call it in `hdf5_call`."""
+        if self._opens % _OPENS_PER_FIT == 0:
+            _fit_metadata_cache(self.file, self._least_metadata, self.is_chunked)
+        self._opens += 1
         try:
             parent = self._root if parent is None else parent  # Its truth is a call into HDF5.
             return unlocked_if_possible(lambda lock: h5py.h5o.open(parent, name, self._links[lock]))
@@ -210,7 +215,7 @@ class Hdf5File:
             )
         layout = plain_layout(shape, dtype)
         start, stop = layout.clip(start, stop)
-        # With an offset, the values are one plain run of this file's bytes.
+        # With an offset, the values need no filter and no other file.
         if dataset.get_offset() is None and not is_self_contained(place, dataset):
             values = self.read(place, key, (slice(start, stop),) if shape else ())
         elif stop - start == layout.frames:

@@ -24,7 +24,7 @@ class ValueType:
 
     def read(self, dataset: Any, start: int | None, shape: tuple[int, ...]) -> Array:
         """Whole rows from `start` on, or with None, the whole dataset."""
-        values = np.empty(shape, self.dtype)
+        values = np.zeros(shape, self.dtype)  # HDF5 may leave unwritten parts as they are.
         if values.size and start is None:
             dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, self._in_memory)
         elif values.size:
