@@ -10,7 +10,15 @@ import pytest
 import featstore
 from featstore import BatchSampler, CorruptError
 from featstore.store.store import Store
-from samples import assert_same, damage, padded, write_archive, write_store
+from samples import (
+    assert_same,
+    damage,
+    needs_kernel,
+    padded,
+    run_python,
+    write_archive,
+    write_store,
+)
 
 
 @pytest.fixture
@@ -98,6 +106,25 @@ def test_prefetch_is_bounded_in_bytes(path, monkeypatch, bound, ahead):
                 time.sleep(0.001)
             time.sleep(0.05)
             assert len(reads) == delivered + ahead
+
+
+@needs_kernel
+@pytest.mark.parametrize("delays", [(0.02, 0), (0, 0.02)], ids=["slow loop", "slow thread"])
+def test_batches_share_five_blocks_whoever_is_faster_and_if_one_is_short(path, delays):
+    write_archive(path, {"a": np.ones((5000, 80), np.float32)})
+    code = f"""if True:
+        import featstore, sys, time
+        read = featstore.Store._read_order
+        featstore.Store._read_order = lambda *given: time.sleep({delays[1]}) or read(*given)
+        addresses = []
+        for batch in featstore.open(sys.argv[1]).batches([[0, 0]] * 20 + [[0]] + [[0, 0]] * 9):
+            assert batch.features.min() == 1
+            addresses.append(batch.features.ctypes.data)
+            time.sleep({delays[0]})
+        print(len(set(addresses)))
+    """
+    result = run_python(code, path)
+    assert result.stdout == "5\n", result.stderr
 
 
 def test_a_failed_read_surfaces_in_its_turn_with_its_id(store):

@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from featstore.codecs import kernel
 from featstore.format.layout import Array
 from featstore.loading.batch import Batch, Order, Sampler, note_delivery
 
@@ -16,6 +19,7 @@ DEFAULT_PREFETCH_BYTES = 2**27
 _SPARE_BATCHES = 2  # beyond one for each thread; more would only make memory vary
 
 Pass = Generator[Batch[Array], None, None]
+Read = Callable[[Order, Array | None], Batch[Array]]  # into the given bytes, if they suffice
 
 
 class Batches:
@@ -28,7 +32,7 @@ class Batches:
         self,
         sampler: Sampler,
         orders: Callable[[], Iterator[Order]],
-        read: Callable[[Order], Batch[Array]],
+        read: Read,
         threads: int,
         prefetch_bytes: int,
     ) -> None:
@@ -78,7 +82,7 @@ class _Reader:
         self,
         sampler: Sampler,
         orders: Callable[[], Iterator[Order]],
-        read: Callable[[Order], Batch[Array]],
+        read: Read,
         threads: int,
         prefetch_bytes: int,
     ) -> None:
@@ -98,7 +102,8 @@ class _Reader:
             order = next(orders, None)
             while order or ahead or ready:
                 while order and self._has_room(ahead, order):
-                    ahead.append((pool.submit(self._read, order), order.padded_frames))
+                    frames = order.padded_frames
+                    ahead.append((pool.submit(self._read, order, self._memory_for(frames)), frames))
                     order = next(orders, None)
                 if ready:
                     self.skipped += note_delivery(self.sampler, ready[0])
@@ -117,6 +122,11 @@ class _Reader:
             return False
         frames = sum(frames for _, frames in ahead) + order.padded_frames
         return frames * self._frame_bytes <= self._bound
+
+    def _memory_for(self, frames: int) -> Array | None:
+        """Taken when a batch is queued, so the total does not depend on who is faster."""
+        size = frames * (self._frame_bytes or 0)
+        return kernel.new_batch((size,), np.dtype(np.uint8)) if 0 < size <= self._bound else None
 
     def _learn(self, features: Array) -> None:
         if len(features):

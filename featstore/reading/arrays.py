@@ -1,5 +1,6 @@
 """Single arrays and padded batches."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -44,8 +45,9 @@ def read_padded(
     pad_value: Any = 0.0,
     out: Array | None = None,
     threads: int = 1,
+    memory: Array | None = None,
 ) -> tuple[Array, Array]:
-    """A batch with time on axis 1, and each array's length."""
+    """A batch with time on axis 1, and each array's length. It lies in `memory` if it fits."""
     count = len(requests.keys)
     threads = min(as_integer("threads", threads, 1), count)
     if count == 0:
@@ -55,7 +57,7 @@ def read_padded(
         lengths = [length for part in parts for length in part.lengths]
         shape = (count, max(lengths), *_frame_shape(requests, parts, spans))
         dtype = np.result_type(*(dtype for part in parts for dtype in part.dtypes()))
-        batch = kernel.new_batch(shape, dtype) if out is None else _checked(out, shape, dtype)
+        batch = _new_batch(shape, dtype, memory) if out is None else _checked(out, shape, dtype)
         padding = _as_padding(pad_value, batch.dtype)
         rows = (batch[start:stop] for start, stop in spans)
         run_all([partial(p.decode, row, padding) for p, row in zip(parts, rows, strict=True)])
@@ -94,6 +96,12 @@ def _frame_shape(
             "only in length: read these separately."
         )
     return shape
+
+
+def _new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Array | None) -> Array:
+    if memory is None or math.prod(shape) * dtype.itemsize > memory.nbytes:
+        return kernel.new_batch(shape, dtype)
+    return np.ndarray(shape, dtype, memory)
 
 
 def _checked(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -220,9 +220,11 @@ class Store(Mapping[str, Array]):
             self._ids_checksum = self._ask(lambda index: index.ids_checksum(positions))
         return loading.orders(sampler, ids_at, self.lengths, self._ids_checksum)
 
-    def _read_order(self, loading: Loading, order: Order) -> Batch[Array]:
+    def _read_order(
+        self, loading: Loading, order: Order, memory: Array | None = None
+    ) -> Batch[Array]:
         def read(ids: list[str], starts: Any, stops: Any, pad_value: Any) -> tuple[Array, Array]:
-            use = partial(read_padded, handles=self._handles, pad_value=pad_value)
+            use = partial(read_padded, handles=self._handles, pad_value=pad_value, memory=memory)
             return self._use(ids, (starts, stops), use)
 
         try:

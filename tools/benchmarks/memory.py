@@ -80,12 +80,7 @@ def load_speech(path: Path, workers: int | None) -> Curve:
         if 0 <= number < 4990 and number % 10 == 0:
             pids = ["self", *(child.pid for child in psutil.Process().children())]
             curve.append((number, sum(map(private_megabytes, pids))))
-    return [(number, megabytes - _level(curve[:50])) for number, megabytes in curve]
-
-
-def _level(curve: Curve) -> float:
-    """The median, since a sample may fall while a batch more or fewer is alive."""
-    return float(np.median([megabytes for _, megabytes in curve]))
+    return [(number, megabytes - curve[0][1]) for number, megabytes in curve]
 
 
 def load_wide(path: Path) -> tuple[float, float]:
@@ -109,7 +104,7 @@ def loaders(audio: Path, folder: Path, curves: dict[str, Curve]) -> Iterator[tup
             writer.write(str(number), array)
     for name, workers in (("store.batches", None), ("torch loader, two workers", 2)):
         curves[name] = curve = in_fresh_process(load_speech, writer.path, workers)
-        yield f"{name}: 5,000 batches of speech", f"grows {_level(curve[-50:]):.1f} MB"
+        yield f"{name}: 5,000 batches of speech", f"grows {max(grown for _, grown in curve):.1f} MB"
 
     random = np.random.default_rng(0)
     with featstore.Writer(folder / "wide") as writer:

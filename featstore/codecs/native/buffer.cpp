@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <initializer_list>
 #include <mutex>
 #include <new>
 
@@ -49,20 +50,25 @@ void DropOldest() {
   munmap(Remove(0), capacity);
 }
 
-void* TakeIdle(size_t capacity) {
+// Settles for twice the capacity, or a rare short batch would add a block to the pool.
+void* TakeIdle(size_t& capacity) {
   const std::lock_guard<std::mutex> guard(lock);
   ++requests;
   while (idle_count > 0 && requests - idle[0].idle_since > kMaxIdleAge) DropOldest();
-  for (int i = idle_count - 1; i >= 0; --i) {
-    if (idle[i].capacity == capacity) return Remove(i);
+  for (const size_t wanted : {capacity, 2 * capacity}) {
+    for (int i = idle_count - 1; i >= 0; --i) {
+      if (idle[i].capacity != wanted) continue;
+      capacity = wanted;
+      return Remove(i);
+    }
   }
   return nullptr;
 }
 
-void* Allocate(size_t size) {
+void* Allocate(size_t size, size_t& capacity) {
   void* data = nullptr;
   if (size < kSmallest) return posix_memalign(&data, 64, size + 1) == 0 ? data : nullptr;
-  const size_t capacity = Capacity(size);
+  capacity = Capacity(size);
   if ((data = TakeIdle(capacity))) return data;
   data = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return nullptr;
@@ -74,7 +80,8 @@ void* Allocate(size_t size) {
 
 }  // namespace
 
-Buffer::Buffer(size_t size) : data_(static_cast<uint8_t*>(Allocate(size))), size_(size) {
+Buffer::Buffer(size_t size) : size_(size) {
+  data_ = static_cast<uint8_t*>(Allocate(size, capacity_));
   if (!data_) throw std::bad_alloc();
 }
 
@@ -84,11 +91,10 @@ Buffer::~Buffer() {
   } else if (size_ > kLargest) {
     munmap(data_, size_);
   } else {
-    const size_t capacity = Capacity(size_);
     const std::lock_guard<std::mutex> guard(lock);
-    while (idle_count == kMaxIdleBlocks || idle_bytes + capacity > kMaxIdleBytes) DropOldest();
-    idle[idle_count++] = {data_, capacity, requests};
-    idle_bytes += capacity;
+    while (idle_count == kMaxIdleBlocks || idle_bytes + capacity_ > kMaxIdleBytes) DropOldest();
+    idle[idle_count++] = {data_, capacity_, requests};
+    idle_bytes += capacity_;
   }
 }
 
