@@ -51,6 +51,11 @@ class Layout(NamedTuple):
         return self.shape[: self.time_axis] + self.shape[self.time_axis + 1 :]
 
     @property
+    def nbytes(self) -> int:
+        """Of the whole array, decoded."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def chunk_count(self) -> int:
         return 1 if 0 in self.shape else -(-self.frames // self.chunk_frames)
 

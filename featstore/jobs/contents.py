@@ -1,7 +1,6 @@
 """The arrays in anything that featstore reads, for the commands that look inside."""
 
 import fnmatch
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -51,7 +50,7 @@ class Listed(NamedTuple):
     def frames(self) -> Iterator[Array]:
         """The array in pieces, time first."""
         layout = self.layout
-        if math.prod(layout.shape) * layout.dtype.itemsize <= PIECE_BYTES:
+        if layout.nbytes <= PIECE_BYTES:
             yield time_first(decode_slice(self.fetch(None, None)), layout.time_axis)
         else:
             pieces = fetch_pieces(Item(self.id, self.path, self.fetch), layout)

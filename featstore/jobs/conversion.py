@@ -27,9 +27,12 @@ _TASK_ITEMS = 256
 
 
 class _Fetched(NamedTuple):
-    id: str
     item: Item
     whole: Slice
+
+    @property
+    def id(self) -> str:
+        return self.item.id
 
 
 class _Ready(NamedTuple):
@@ -81,7 +84,7 @@ class Conversion(worker.Work):
     def _prepare(self, output: Output, group: Sequence[_Fetched]) -> list[_Ready]:
         arrays = decode_apart([fetched.whole for fetched in group], pooled=True)
         records, new = [], {}
-        for number, ((_, item, whole), values) in enumerate(zip(group, arrays, strict=True)):
+        for number, ((item, whole), values) in enumerate(zip(group, arrays, strict=True)):
             given = whole.layout.time_axis if item.time_axis is None else item.time_axis
             time_axis = as_time_axis(given, values)
             if self._copies(whole) and time_axis == whole.layout.time_axis:
@@ -162,7 +165,7 @@ def _fetch_groups(items: Iterator[Item], output: Output) -> Iterator[list[_Fetch
     for _, pairs in groupby(enumerate(items), lambda pair: neighbourhood(pair[1].fetch, pair[0])):
         for fetched in _at_once(_fetch, [item for _, item in pairs], output):
             group.append(fetched)
-            size += math.prod(fetched.whole.layout.shape) * fetched.whole.layout.dtype.itemsize
+            size += fetched.whole.layout.nbytes
         if size >= PIECE_BYTES:
             yield group
             group, size = [], 0
@@ -171,7 +174,7 @@ def _fetch_groups(items: Iterator[Item], output: Output) -> Iterator[list[_Fetch
 
 def _fetch(neighbours: Sequence[Item]) -> list[_Fetched]:
     slices = fetch_neighbours(neighbours[0].fetch, len(neighbours))
-    return [_Fetched(item.id, item, whole) for item, whole in zip(neighbours, slices, strict=True)]
+    return [_Fetched(item, whole) for item, whole in zip(neighbours, slices, strict=True)]
 
 
 def _as_slice(place: str, record: Encoded) -> Slice:

@@ -1,4 +1,4 @@
-"""Reads a dataset's values through h5py's low level, in a third of its high level's time."""
+"""Reads a dataset's values through h5py's low level, which has less Python to each read."""
 
 from functools import cached_property
 from typing import Any

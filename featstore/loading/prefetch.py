@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 DEFAULT_PREFETCH_BYTES = 2**27
-_SPARE_BATCHES = 2  # beyond one for each thread; more would only make memory vary
+_SPARE_BATCHES = 2  # beyond one for each thread; more would only take memory
 
 Pass = Generator[Batch[Array], None, None]
 Read = Callable[[Order, Array | None], Batch[Array]]  # into the given bytes, if they suffice
