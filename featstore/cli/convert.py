@@ -66,8 +66,6 @@ def command(
         _print_plan(report)
     else:
         _print_result(report, is_subset=bool(ids or settings["select"] or settings["datasets"]))
-    if not as_json:
-        printing.print_some("Left out", [f"{item.id}: {item.cause}" for item in report.left_out])
     printing.end_job(report, as_json)
 
 

@@ -86,8 +86,12 @@ def job_fields(report: "Report") -> dict[str, str]:
 
 
 def end_job(report: "Report | ExportReport", as_json: bool) -> None:
-    """Lists the failed items, and sets the exit status."""
+    """Lists what was left out and what failed, and sets the exit status."""
+    from featstore.jobs.report import Report
+
     if not as_json:
+        if isinstance(report, Report):
+            print_some("Left out", [f"{item.id}: {item.cause}" for item in report.left_out])
         causes = ((f"{failure.id}: ", failure.cause) for failure in report.failed)
         print_some("Failed", [name + cause.removeprefix(name) for name, cause in causes])
     if report.failed:

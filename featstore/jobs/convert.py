@@ -16,7 +16,7 @@ from featstore.jobs.conversion import Conversion
 from featstore.jobs.job import Job
 from featstore.jobs.migration import Migration
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
-from featstore.jobs.report import Failure, Report, log
+from featstore.jobs.report import Failure, Report, Tally, log
 from featstore.jobs.sources import SourceFile, Sources, find_files, fingerprint
 from featstore.legacy.choices import Choices
 from featstore.legacy.embeddings import column_names
@@ -33,9 +33,14 @@ _MAX_PLANNED = 10_000
 
 
 @dataclass(repr=False)
-class ConversionReport(Report):
+class _SourceTally(Tally):
+    """A base of its own, because `source_bytes` comes before `left_out` among the arguments."""
+
     source_bytes: int = 0  # of the sources, and of the archives that they name
-    left_out: list[Failure] = field(default_factory=list)  # what holds no array, and why
+
+
+@dataclass(repr=False)
+class ConversionReport(Report, _SourceTally):
     manifests: list[str] = field(default_factory=list)  # those written
     need_featstore: int = 0  # their arrays that Lhotse's own reader cannot read
     planned: list[dict[str, Any]] = field(default_factory=list)  # a dry run's first 10,000 arrays

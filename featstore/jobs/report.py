@@ -21,7 +21,9 @@ class Failure:
 
 
 @dataclass
-class Report:
+class Tally:
+    """The fields that come first in every report."""
+
     written: int = 0  # arrays
     skipped: int = 0  # already in the store
     failed: list[Failure] = field(default_factory=list)
@@ -32,10 +34,17 @@ class Report:
     largest_error: float = 0.0  # between a source and what was read back, for conversions
     warnings: dict[str, str] = field(default_factory=dict)  # the first message of each class
 
+
+@dataclass
+class Report(Tally):
+    # Give a new field `kw_only`, or it would move those of `ConversionReport`.
+    left_out: list[Failure] = field(default_factory=list)  # input that holds no array, and why
+
     def add(self, other: "Report") -> None:
         self.written += other.written
         self.skipped += other.skipped
         self.failed += other.failed
+        self.left_out += other.left_out
         self.values += other.values
         self.stored_bytes += other.stored_bytes
         self.largest_error = max(self.largest_error, other.largest_error)
