@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 else:
     torch, data = require("torch", "torch"), require("torch.utils.data", "torch")
 
+from featstore.loading.shared_memory import fall_back_to_pipe  # It needs torch.
+
 __all__ = ["Dataset", "Loader", "loader"]
 
 _TAKEN = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
@@ -33,10 +35,12 @@ class Dataset(data.Dataset[dict[str, Any]]):
         return len(self.store)
 
     def __getitem__(self, position: int) -> dict[str, Any]:
+        fall_back_to_pipe()
         (id,) = self._ids([position])
         return {"id": id, "features": torch.from_numpy(self.store[id])}
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+        fall_back_to_pipe()
         ids = self._ids(positions)
         arrays = map(torch.from_numpy, self.store._read_many(ids))
         return [{"id": id, "features": array} for id, array in zip(ids, arrays, strict=True)]
@@ -72,6 +76,7 @@ class _Batches(data.Dataset[Batch[torch.Tensor]]):
         self._store, self._loading = store, loading
 
     def __getitem__(self, order: Order) -> Batch[torch.Tensor]:
+        fall_back_to_pipe()
         return self._store._read_order(self._loading, order)._map(torch.from_numpy)
 
 
