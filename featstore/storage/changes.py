@@ -1,15 +1,51 @@
 """Notices that a file has changed since a job first looked at it."""
 
-from contextlib import closing
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
-from featstore.errors import CorruptError, MissingFileError
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingFileError,
+    StorageError,
+    WrongKindError,
+)
 from featstore.storage.location import Location
-from featstore.storage.source import Source, open_source
+from featstore.storage.source import LocalSource, Source, open_source
+
+_MACHINE = os.uname().nodename
+_TICK_NS = 10**7  # File times advance in steps of up to this.
+_NEW_NS = 60 * 10**9
+_AT_ONCE = 64  # requests
 
 
 class ChangedError(CorruptError):
     """What was read may belong to two versions of a file, so none of it can be kept."""
+
+
+class _Inode(NamedTuple):
+    """What tells a local file from another of its size and time, as `cp -p` or `rsync` leaves."""
+
+    machine: str  # Another may have a copy of its own, or number the same file differently.
+    number: int
+    ctime_ns: int
+    access: tuple[int, ...]  # These change the ctime too, but no byte.
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "_Inode":
+        access = status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+        return cls(_MACHINE, status.st_ino, status.st_ctime_ns, access)
+
+    def is_other_than(self, now: "_Inode") -> bool:
+        if self.machine != now.machine:
+            return False
+        if self.ctime_ns != now.ctime_ns:
+            return self.number != now.number or self.access == now.access
+        # Two files may be made in one tick. But some mounts renumber a file that has lain unused.
+        return self.number != now.number and time.time_ns() - self.ctime_ns < _NEW_NS
 
 
 class FileVersion(NamedTuple):
@@ -18,24 +54,98 @@ class FileVersion(NamedTuple):
     location: Location
     size: int
     stamp: str
+    inode: _Inode | None = None
 
     @classmethod
     def of(cls, source: Source) -> "FileVersion":
-        return cls(source.location, source.size, source.stamp)
+        inode = None
+        if isinstance(source, LocalSource):
+            with suppress(OSError):
+                inode = _settled(os.stat(source.fd if source.fd >= 0 else source.location.path))
+        return cls(source.location, source.size, source.stamp, inode)
+
+    @classmethod
+    def of_status(cls, location: Location, status: os.stat_result) -> "FileVersion":
+        return cls(location, status.st_size, str(status.st_mtime_ns), _settled(status))
 
     @classmethod
     def now(cls, location: Location) -> "FileVersion":
+        if not location.is_remote:
+            with suppress(OSError):  # Opening it names the cause.
+                return cls.of_status(location, os.stat(location.path))
         with closing(open_source(location)) as source:
             return cls.of(source)
 
     def check(self) -> None:
         """Call it after reading, and before keeping what was read."""
-        try:
-            event = "changed" if FileVersion.now(self.location)[1:] != self[1:] else None
-        except MissingFileError:
+        for _, error in changes([self]):
+            raise error
+
+    def has_same_stamp(self, other: "FileVersion") -> bool:
+        """Whether the two look alike to a later job, which knows only sizes and times."""
+        return (self.size, self.stamp) == (other.size, other.stamp)
+
+    def _error(self, now: "FileVersion | FeatstoreError") -> FeatstoreError | None:
+        if isinstance(now, MissingFileError | WrongKindError):
             event = "was deleted"
-        if event:
-            raise ChangedError(
-                f"{self.location}: the file {event} while it was being read. Wait until nothing "
-                "writes to it, then try again."
-            )
+        elif isinstance(now, FeatstoreError):
+            return now
+        elif not self.has_same_stamp(now) or (
+            self.inode and now.inode and self.inode.is_other_than(now.inode)
+        ):
+            event = "changed"
+        else:
+            return None
+        return ChangedError(
+            f"{self.location}: the file {event} while it was being read. Wait until nothing "
+            "writes to it, then try again."
+        )
+
+
+def changes(versions: Iterable[FileVersion]) -> Iterator[tuple[FileVersion, FeatstoreError]]:
+    """Those that no longer hold, with a `ChangedError`, or the error that kept us from telling."""
+    listed = list(versions)
+    for version, now in zip(listed, versions_now([v.location for v in listed]), strict=True):
+        if error := version._error(now):
+            yield version, error
+
+
+def versions_now(locations: Sequence[Location]) -> Iterator[FileVersion | FeatstoreError]:
+    """In order. Remote files are asked many at a time."""
+    for start in range(0, len(locations), _AT_ONCE):
+        page = locations[start : start + _AT_ONCE]
+        known: dict[str, FileVersion | FeatstoreError] = {}
+        if remote := [location for location in page if location.is_remote]:
+            from featstore.storage.remote.ranges import open_sources
+
+            try:
+                known = {s.location.key: FileVersion.of(s) for s in open_sources(remote)}
+            except FeatstoreError as error:
+                # An outage has had its retries. Any other error belongs to one of the files.
+                if len(remote) == 1 or type(error) is StorageError:
+                    known = {location.key: error for location in remote}
+        for location in page:
+            try:
+                yield known.get(location.key) or FileVersion.now(location)
+            except FeatstoreError as error:
+                yield error
+
+
+@contextmanager
+def blaming_changes(versions: Iterable[FileVersion]) -> Iterator[None]:
+    """A file that changes looks damaged, so an error in the block gives way to the true cause."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, StorageError) or isinstance(error, MissingFileError):
+            for _, cause in changes(versions):
+                if isinstance(cause, ChangedError):
+                    raise cause from None
+        raise
+
+
+def _settled(status: os.stat_result) -> _Inode:
+    """A second write in the tick of the first would leave no trace, so that tick is waited out."""
+    if 0 <= (age := time.time_ns() - status.st_ctime_ns) < _TICK_NS:
+        time.sleep((_TICK_NS - age) / 1e9)
+    return _Inode.of(status)
