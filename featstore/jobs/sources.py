@@ -22,9 +22,10 @@ from featstore.legacy import embeddings, kaldi, npy
 from featstore.legacy.choices import Choices
 from featstore.legacy.items import Item, LeftOut
 from featstore.legacy.parts import Dense, whole_or_rows
+from featstore.legacy.pointers import POINTER, pointer_cause
 from featstore.legacy.references import References
 from featstore.legacy.scp_items import scp_items
-from featstore.legacy.signatures import kind_of
+from featstore.legacy.signatures import LISTS, UNCLEAR, guess_kind, kind_of, unclear_cause
 from featstore.reading.general import fetch_slice
 from featstore.storage.folders import matches, walk
 from featstore.storage.location import Location
@@ -34,7 +35,6 @@ from featstore.store.members import Scope, archives_in, is_store, lost_archives,
 from featstore.store.settings import SETTINGS_NAME
 
 Found = Iterator[Item | LeftOut]
-_LISTS = ("scp", "manifest")
 _PAGE = 1024
 
 
@@ -45,6 +45,7 @@ class SourceFile(NamedTuple):
     size: int
     stamp: str  # changes when the file does
     is_named: bool  # rather than found in a folder
+    refusal: str | None = None  # why it is a failed item
 
     @property
     def stem(self) -> str:
@@ -71,7 +72,7 @@ def fingerprint(files: Iterable[SourceFile]) -> str:
     """It holds no path, so sources and store may move."""
     digest = hashlib.sha256()
     for file in files:  # in order, which decides the suffixes of repeated names
-        if file.kind != "other" and (file.is_named or file.kind not in _LISTS):
+        if file.kind != "other" and (file.is_named or file.kind not in (*LISTS, POINTER)):
             digest.update(ascii((file.name, file.size, file.stamp)).encode())
     return digest.hexdigest()[:32]
 
@@ -104,7 +105,9 @@ class Sources:
     def _items(self, file: SourceFile) -> Found:
         location, choices, place = file.location, self._choices, str(file.location)
         stem = file.stem.rpartition("/")[2] if choices.id_from == "stem" else file.stem
-        if file.kind in _LISTS and not file.is_named:
+        if file.refusal:
+            yield LeftOut(place, file.refusal, is_failure=True)
+        elif file.kind in LISTS and not file.is_named:
             yield LeftOut(place, "text in a folder; name an scp or a manifest to convert it")
         elif file.kind == "manifest" and self._migration:
             yield from self._migration.items(location)
@@ -198,7 +201,8 @@ def _archive_items(location: Location, stem: str, choices: Choices) -> Found:
 def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
     try:
         with closing(open_source(location)) as source:
-            kind = kind_of(source)
+            kind = kind_of(source) if is_named else guess_kind(source)
+            refusal = unclear_cause(location) if kind == UNCLEAR else pointer_cause(source)
     except FeatstoreError as error:
         if is_named:
             raise
@@ -216,7 +220,7 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
             (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
         ):
             return SourceFile(location, name, "unreadable", 0, cause, is_named)
-    return SourceFile(location, name, kind, source.size, source.stamp, is_named)
+    return SourceFile(location, name, kind, source.size, source.stamp, is_named, refusal)
 
 
 def _refuse_overlap(folder: Location, dest: Location | None) -> None:

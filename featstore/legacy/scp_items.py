@@ -13,9 +13,10 @@ from featstore.legacy.hdf5_signature import is_hdf5
 from featstore.legacy.items import Item, LeftOut
 from featstore.legacy.npy import fetch_llc, read_npy
 from featstore.legacy.parts import Dense, whole_or_rows
+from featstore.legacy.pointers import refuse_pointer
 from featstore.legacy.references import References, missing
 from featstore.legacy.scp import ScpLine, read_scp
-from featstore.legacy.signatures import kind_of
+from featstore.legacy.signatures import guess_kind
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
 
@@ -34,7 +35,8 @@ def line_items(line: ScpLine, choices: Choices, files: References) -> Iterator[I
     target, ranges = kaldi.split_ranges(line.target())
     location, inner = _find(target, files)
     with borrow_plain(location) as source:
-        kind = kind_of(source) if inner is None else "hdf5" if is_hdf5(source) else "ark"
+        refuse_pointer(source)
+        kind = guess_kind(source) if inner is None else "hdf5" if is_hdf5(source) else "ark"
     found: Dense | LeftOut
     if kind == "hdf5" and inner is not None and not ranges:
         from featstore.legacy.hdf5_items import dataset_item

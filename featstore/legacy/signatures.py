@@ -6,8 +6,15 @@ from contextlib import suppress
 from featstore.errors import CorruptError
 from featstore.format import header
 from featstore.legacy.hdf5_signature import is_hdf5
-from featstore.legacy.text import encoding_of, open_bytes
+from featstore.legacy.manifests import Manifest
+from featstore.legacy.pointers import POINTER, pointer_cause
+from featstore.legacy.scp import read_scp
+from featstore.legacy.text import encoding_of, open_bytes, read_lines
+from featstore.storage.location import Location
 from featstore.storage.source import Source, with_block_cache
+
+LISTS = ("scp", "manifest")
+UNCLEAR = "text"  # It has URLs and starts as a list does, but is not clearly one.
 
 _MAGICS = {
     header.BARE_MAGIC: "lilcom",
@@ -25,16 +32,39 @@ _PATTERNS = {
 }
 _NAMED_KINDS = {".scp": "scp"} | dict.fromkeys((".json", ".jsonl", ".yaml", ".yml"), "manifest")
 _SAMPLE = 4096
+# What prose does not put after a line's first word: a URL alone, a pipe, or the path of a file.
+_TARGET = re.compile(
+    r"""[\w+.:-]+://\S*[^\s.,;)>"']
+    | .*\|
+    | (?!.*://) (?: [^\s/]*/\S+ | .*\.\w+ ) (?::\S+)? (?:\[[\d:,]*\])?""",
+    re.VERBOSE,
+)
+# Nor does an id look like a label, a bullet, a heading or a setting's name.
+_NO_ID = re.compile(r"\W+|[#;<\[].*|.*[:=]|\d+[.)]")
 
 
 def kind_of(source: Source) -> str:
-    """One of the values of `_MAGICS`, the keys of `_PATTERNS`, "archive", "hdf5" or "other"."""
+    """As `guess_kind`, but safe to act on: only what is clearly a list may name URLs."""
+    kind = guess_kind(source)
+    if kind not in LISTS or _suffix(source.location) in _NAMED_KINDS:
+        return kind
+    try:
+        has_urls = any("://" in line.replace("\\/", "/") for _, line in read_lines(source.location))
+        return UNCLEAR if has_urls and not _is_all_list(source.location, kind) else kind
+    except CorruptError:
+        return UNCLEAR
+
+
+def guess_kind(source: Source) -> str:
+    """From its start: a value of `_MAGICS`, a key of `_PATTERNS`, or one of those named below."""
     if header.resembles_header(source.start):
         return "archive"
     for magic, kind in _MAGICS.items():
         if source.start.startswith(magic):
             return kind
     source = with_block_cache(source)
+    if pointer_cause(source):
+        return POINTER
     if is_hdf5(source):
         return "hdf5"
     sample = b"\0"
@@ -42,8 +72,28 @@ def kind_of(source: Source) -> str:
         sample = stream.read1(_SAMPLE)
     text = re.sub("\r\n?", "\n", sample.decode(encoding_of(sample), "replace")).lstrip()
     # Malformed text can pass for another kind, so a name that tells gets the better error.
-    suffix = "." + source.location.basename.removesuffix(".gz").rpartition(".")[2].lower()
+    suffix = _suffix(source.location)
     if "\0" not in text and suffix in _NAMED_KINDS:
         return _NAMED_KINDS[suffix]
     kinds = (k for k, pattern in _PATTERNS.items() if re.match(pattern, text, re.MULTILINE))
     return next(kinds, "ark" if suffix == ".ark" and "\0" not in text else "other")
+
+
+def unclear_cause(location: Location) -> str:
+    return (
+        f"{location}: this text has URLs, but not all its lines are those of an scp file or a "
+        "manifest, so none was fetched. If it is one, end its name with .scp or .jsonl."
+    )
+
+
+def _is_all_list(location: Location, kind: str) -> bool:
+    if kind == "manifest":
+        return sum(1 for _ in Manifest(location).entries()) > 0
+    return all(
+        _TARGET.fullmatch(line.text) and not _NO_ID.fullmatch(line.id)
+        for line in read_scp(location)
+    )
+
+
+def _suffix(location: Location) -> str:
+    return "." + location.basename.removesuffix(".gz").rpartition(".")[2].lower()

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from typing import IO, Any
 
 from featstore.errors import CorruptError
+from featstore.legacy.pointers import refuse_pointer
 from featstore.storage.location import Location
 from featstore.storage.source import BlockCache, Cursor, Source, open_source
 
@@ -41,6 +42,7 @@ def encoding_of(start: bytes) -> str:
 def open_text(location: Location) -> Iterator[IO[str]]:
     """Bytes that are not UTF-8 pass through as surrogates, as they do in file names."""
     with closing(open_source(location)) as source, open_bytes(source) as stream:
+        refuse_pointer(source)
         try:
             yield io.TextIOWrapper(stream, encoding_of(stream.peek(2)), "surrogateescape")
         except UnicodeError as error:
