@@ -1,8 +1,12 @@
 import multiprocessing
 import os
 import pickle
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -10,7 +14,9 @@ import pytest
 import featstore
 from featstore import HandleCache, Reader
 from featstore.reading.files import OpenFile
+from featstore.storage import handles as handles_module
 from featstore.storage.handles import default_cache
+from featstore.storage.location import Location
 from samples import assert_same, fbank, on_grid, open_files, padded, write_archive, write_hdf5
 
 
@@ -112,7 +118,7 @@ def test_children_start_empty_and_read_right_values(tmp_path, method):
     items, arrays = make_files(tmp_path, 4, with_hdf5=True)
     job = [Reader(path) for path, _ in items], [key for _, key in items]
     read_in_child(*job)
-    with default_cache()._lock:  # as if another thread were inside the cache at the fork
+    with default_cache()._borrow(Location(items[0][0]), OpenFile.open):  # in use at the fork
         pool = multiprocessing.get_context(method).Pool(1)
     with pool:
         inherited, got = pool.apply(read_in_child, job)
@@ -152,3 +158,79 @@ def test_senseless_limits_are_refused(options):
 
 def test_limits_may_be_numpy_integers():
     assert "max_open=3 reopen_every=5" in repr(HandleCache(np.int64(3), np.int64(5)))
+
+
+class Plain:
+    def __init__(self, location):
+        self.is_closed, self.is_current = False, lambda: location.name != "stale"
+
+    def close(self):
+        assert not self.is_closed
+        self.is_closed = True
+
+
+def use(cache, names):
+    for name in names:
+        with cache._borrow(Location(name), Plain) as handle:
+            time.sleep(0)
+            assert not handle.is_closed
+        cache.end_batch()
+
+
+def interrupted_at(step, work):
+    """The interrupt, raised at that bytecode of the cache or its user. None if there are fewer."""
+    steps = count()
+
+    def trace(frame, event, _):
+        if frame.f_code.co_filename not in (handles_module.__file__, __file__):
+            return None
+        frame.f_trace_opcodes = True
+        if event in ("call", "opcode") and next(steps) == step:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    try:
+        sys.settrace(trace)
+        work()
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    finally:
+        sys.settrace(before)
+
+
+@pytest.mark.parametrize("then", ["same thread", "other thread", "other thread, traceback kept"])
+def test_an_interrupt_at_any_bytecode_costs_no_place(then, monkeypatch):
+    monkeypatch.setattr(handles_module, "_PATIENCE", 0.002 if "kept" in then else 1e9)
+    names = ["a", "a", "stale", "stale", "b"]
+    for step in count():
+        cache = HandleCache(max_open=1, reopen_every=5)
+        if not (interrupt := interrupted_at(step, partial(use, cache, names))):
+            break
+        if then == "other thread":
+            del interrupt
+        if then == "same thread":
+            use(cache, names)
+        else:
+            ended = []
+            thread = threading.Thread(target=lambda c=cache, e=ended: e.append(use(c, names)))
+            thread.daemon = True
+            thread.start()
+            thread.join(20)
+            assert ended, step
+        cache.close()
+        assert cache.open_count == 0, step
+    assert step > 500
+
+
+def test_no_handle_is_closed_in_use_or_twice_however_threads_interleave():
+    cache, before = HandleCache(max_open=2, reopen_every=7), sys.getswitchinterval()
+    orders = np.random.default_rng(0).choice(["a", "b", "c", "stale"], (6, 1500)).tolist()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(partial(use, cache), orders))
+    finally:
+        sys.setswitchinterval(before)
+    cache.close()
+    assert not cache._places

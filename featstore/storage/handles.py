@@ -1,10 +1,17 @@
-"""The handle cache: a bounded set of open files, closed and reopened every N batches."""
+"""The handle cache: a bounded set of open files, closed and reopened every N batches.
+
+Ctrl-C can strike between any two bytecodes, where it would leave a lock held or a count of users
+too high. So there are neither. Every change is one operation on a dict, a set or a list, which is
+atomic, and whatever an interrupt leaves half done is finished by the next thread that needs room.
+"""
 
 import os
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from featstore.arguments import as_integer
@@ -12,6 +19,8 @@ from featstore.storage.location import Location
 
 READS_PER_BATCH = 32
 _MAX_REMOTE = 10_000
+_PATIENCE = 5.0  # seconds, after which a loan no longer keeps others waiting
+_POLL = 0.0005  # seconds
 
 
 class Handle(Protocol):
@@ -23,28 +32,40 @@ H = TypeVar("H", bound=Handle)
 
 
 class _Entry:
-    __slots__ = ("handle", "retired", "users")
+    """It is retired once the cache does not list it. Then its last user closes it."""
 
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-        self.users = 1
-        self.retired = False  # Then its last user closes it.
+    __slots__ = ("handle", "key", "loans", "unclosed")
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self.handle: Any = None
+        self.unclosed: list[Handle] = []  # Whoever pops the handle closes it.
+        self.loans: set[weakref.ref[Loan[Any]]] = set()
 
 
 class Loan(Generic[H]):
-    """A handle in use, for the length of a `with` block."""
+    """A handle in use, for the length of a `with` block. One that is dropped ends by itself."""
 
-    __slots__ = ("_cache", "_entry")
+    __slots__ = ("__weakref__", "_cache", "_entry", "_since", "_thread")
 
     def __init__(self, cache: "HandleCache", entry: _Entry) -> None:
         self._cache, self._entry = cache, entry
+        self._thread, self._since = threading.get_ident(), time.monotonic()
+        entry.loans.add(weakref.ref(self, entry.loans.discard))
 
     def __enter__(self) -> H:
         handle: H = self._entry.handle
         return handle
 
     def __exit__(self, *exception: object) -> None:
-        self._cache._release(self._entry)
+        self._cache._release(self)
+
+    def _end(self) -> None:
+        self._entry.loans.discard(weakref.ref(self))
+
+    def _seems_abandoned(self) -> bool:
+        """A traceback that is kept, as notebooks do, can keep an interrupted loan alive."""
+        return self._thread == threading.get_ident() or time.monotonic() > self._since + _PATIENCE
 
 
 class HandleCache:
@@ -63,28 +84,30 @@ class HandleCache:
         _caches.add(self)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._freed = threading.Condition(self._lock)
-        self._waiting = 0
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
-        self._open = 0  # also those being opened, and those retired but in use
+        self._places: set[_Entry] = set()  # also those being opened, and those retired but in use
         self._remote: dict[str, Any] = {}  # what is known of remote archives, which hold no file
         self._batches = 0
         self._reads = 0
 
     @property
     def open_count(self) -> int:
-        return self._open
+        return sum(len(entry.unclosed) for entry in self._places.copy())
 
     def end_batch(self) -> None:
         """Counts one batch. For code that makes its batches of single reads."""
-        with self._lock:
-            self._end_batch()
+        self._reads = 0
+        self._batches += 1
+        if self.reopen_every is not None and self._batches >= self.reopen_every:
+            self._batches = 0
+            self.close()
 
     def close(self) -> None:
         """Closes every file, each as soon as it is not in use. Later reads reopen them."""
-        with self._lock:
-            self._retire_all()
+        self._remote.clear()
+        for entry in self._places.copy():
+            self._retire(entry.key)
+            self._settle(entry)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self is _default:
@@ -94,34 +117,39 @@ class HandleCache:
     def __repr__(self) -> str:
         return (
             f"<HandleCache max_open={self.max_open} reopen_every={self.reopen_every}, "
-            f"{self._open} open>"
+            f"{self.open_count} open>"
         )
 
     # What follows is for featstore's own readers.
 
     def _count_read(self) -> None:
-        with self._lock:
-            self._reads += 1
-            if self._reads >= READS_PER_BATCH:
-                self._end_batch()
+        self._reads += 1
+        if self._reads >= READS_PER_BATCH:
+            self.end_batch()
 
     def _borrow(self, location: Location, opener: Callable[[Location], H]) -> Loan[H]:
-        """A thread holds one loan at a time, so waiting for a free place cannot deadlock."""
-        with self._lock:
-            if entry := self._entries.get(location.key):
-                entry.users += 1
-                self._entries.move_to_end(location.key)
-        if entry:
-            if entry.handle.is_current():
-                return Loan(self, entry)
-            self._discard(location)
-            self._release(entry)
-        return Loan(self, self._open_entry(location, opener))
+        """It may wait for a free place, but never for one that this thread has taken."""
+        key = location.key
+        if entry := self._entries.get(key):
+            loan: Loan[H] = Loan(self, entry)
+            try:
+                # We lend and then look, and `_retire` unlists and then looks: one sees the other.
+                if self._entries.get(key) is entry:
+                    if entry.handle.is_current():
+                        self._entries.move_to_end(key)
+                        return loan
+                    self._discard(location)
+            except KeyError:  # It was retired meanwhile.
+                pass
+            except BaseException:
+                self._release(loan)
+                raise
+            self._release(loan)
+        return self._open_entry(location, opener)
 
     def _discard(self, location: Location) -> None:
-        with self._lock:
-            self._retire(location.key)
-            self._remote.pop(location.key, None)
+        self._retire(location.key)
+        self._remote.pop(location.key, None)
 
     def _holds(self, location: Location) -> bool:
         return location.key in self._entries
@@ -130,65 +158,72 @@ class HandleCache:
         return self._remote.get(location.key)
 
     def _remember(self, location: Location, handle: Handle) -> None:
-        with self._lock:
-            if len(self._remote) >= _MAX_REMOTE:
-                self._remote.clear()
-            self._remote[location.key] = handle
+        if len(self._remote) >= _MAX_REMOTE:
+            self._remote.clear()
+        self._remote[location.key] = handle
 
-    def _open_entry(self, location: Location, opener: Callable[[Location], Handle]) -> _Entry:
-        with self._lock:
-            while self._open >= self.max_open:
-                idle = next((key for key, e in self._entries.items() if e.users == 0), None)
-                if idle is not None:
-                    self._retire(idle)
-                    continue
-                self._waiting += 1
-                try:
-                    self._freed.wait()
-                finally:
-                    self._waiting -= 1
-            self._open += 1
+    def _open_entry(self, location: Location, opener: Callable[[Location], H]) -> Loan[H]:
+        entry = _Entry(location.key)
+        loan: Loan[H] = Loan(self, entry)
         try:
-            entry = _Entry(opener(location))
+            self._places.add(entry)
+            while len(self._places) > self.max_open:
+                self._places.discard(entry)
+                self._make_room()
+                self._places.add(entry)
+            entry.handle = opener(location)
+            entry.unclosed.append(entry.handle)
+            self._entries.setdefault(entry.key, entry)  # Another thread may have opened it too.
         except BaseException:
-            with self._lock:
-                self._open -= 1
-                self._freed.notify_all()
+            self._release(loan)
             raise
-        with self._lock:
-            self._retire(location.key)  # Another thread may have opened it meanwhile.
-            self._entries[location.key] = entry
-        return entry
+        return loan
 
-    def _release(self, entry: _Entry) -> None:
-        with self._lock:
-            entry.users -= 1
+    def _release(self, loan: Loan[Any]) -> None:
+        loan._end()
+        self._settle(loan._entry)
+
+    def _make_room(self) -> None:
+        if (idle := self._oldest_idle()) is not None:
+            self._retire(idle)
+            return
+        for entry in self._places.copy():
             self._settle(entry)
+            loans = [loan for reference in entry.loans.copy() if (loan := reference())]
+            if len(self._places) < self.max_open:
+                return
+            if loans and all(map(Loan._seems_abandoned, loans)):
+                self._retire(entry.key)
+                self._places.discard(entry)  # It stays open for as long as its loans last.
+                return
+        time.sleep(_POLL)
 
-    def _end_batch(self) -> None:
-        self._reads = 0
-        self._batches += 1
-        if self.reopen_every is not None and self._batches >= self.reopen_every:
-            self._batches = 0
-            self._retire_all()
-
-    def _retire_all(self) -> None:
-        self._remote.clear()
-        for key in list(self._entries):
-            self._retire(key)
+    def _oldest_idle(self) -> str | None:
+        # Not a generator: Python ignores an interrupt that comes while it disposes of one.
+        while True:
+            with suppress(RuntimeError, KeyError):  # Another thread changed the list.
+                for key, entry in self._entries.items():
+                    if not entry.loans:
+                        return key
+                return None
 
     def _retire(self, key: str) -> None:
         if entry := self._entries.pop(key, None):
-            entry.retired = True
             self._settle(entry)
 
     def _settle(self, entry: _Entry) -> None:
-        if entry.users == 0:
-            if self._waiting:
-                self._freed.notify_all()
-            if entry.retired:
-                self._open -= 1
-                entry.handle.close()
+        """Closes the entry and frees its place, if it is retired and not in use."""
+        # The first look is for the thread that opens it, and the second for those that found it.
+        if entry.loans or self._entries.get(entry.key) is entry or entry.loans:
+            return
+        closing: Loan[Any] = Loan(self, entry)  # so that no other thread frees the place too soon
+        try:
+            with suppress(IndexError):
+                entry.unclosed.pop().close()
+        finally:
+            closing._end()
+            if not entry.loans:
+                self._places.discard(entry)
 
 
 def default_cache() -> HandleCache:
@@ -197,7 +232,7 @@ def default_cache() -> HandleCache:
 
 
 def _start_afresh() -> None:
-    # The locks may be held by threads that do not exist here. Dropped handles close themselves.
+    # The loans may be held by threads that do not exist here. Dropped handles close themselves.
     for cache in list(_caches):
         cache._reset()
 
