@@ -27,6 +27,7 @@ from featstore.loading.batch import Batch
 from featstore.loading.prefetch import Batches
 from featstore.loading.sampler import BatchSampler
 from featstore.reader import Reader, read_batch
+from featstore.storage.forks import guard_forks as _guard_forks
 from featstore.storage.handles import HandleCache
 from featstore.store.info import ArrayInfo
 from featstore.store.store import Store, open
@@ -83,6 +84,8 @@ __all__ = [
     "open",
     "read_batch",
 ]
+
+_guard_forks()
 
 
 def __getattr__(name: str) -> Any:

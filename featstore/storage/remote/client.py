@@ -8,6 +8,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
@@ -29,6 +30,8 @@ class Client:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        # These look up host names. By their name, a fork knows to wait for their imports.
+        self._loop.set_default_executor(ThreadPoolExecutor(thread_name_prefix="featstore-names"))
         self._transports: dict[str, Transport] = {}
         self._requests = asyncio.Semaphore(MAX_REQUESTS)
         self._room = asyncio.Condition()
