@@ -1,15 +1,49 @@
 """Fetches remote recordings ahead of the workers, many at once."""
 
 import io
+import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO
 
-from featstore.audio.recordings import Recording
+from featstore.audio.recording import Recording
 from featstore.errors import FeatstoreError
+from featstore.storage.location import Location
+from featstore.storage.source import START_SIZE
 
 AT_ONCE = 32
 MAX_BYTES = 2**23  # for each, so 256 MiB in all. A worker fetches a larger file itself, to disk.
+
+
+class Downloaded:
+    """A source for the copy of a remote file. It came in one reply, so it is of one version."""
+
+    version: Hashable = None
+    stamp = ""
+
+    def __init__(self, location: Location, data: bytes | None) -> None:
+        """Without `data`, it fetches the file to disk."""
+        from featstore.storage.remote.objects import download
+
+        self._file: IO[bytes]
+        if data is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            download(location, self._file)
+        else:
+            self._file = io.BytesIO(data)
+        self.location, self.size = location, self._file.seek(0, io.SEEK_END)
+        self.start = self.read(0, START_SIZE)
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._file.seek(min(offset, self.size))
+        return self._file.read(size)
+
+    def is_current(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def fetch_ahead(recordings: Iterator[Recording]) -> Iterator[Recording]:

@@ -1,59 +1,56 @@
 """Decodes an audio file to blocks of mono float32 samples at one rate, in bounded memory."""
 
-import re
 from collections.abc import Iterator
-from typing import IO, Any
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 
+from featstore.audio import ffmpeg, sndfile
+from featstore.audio.containers import find_streams
+from featstore.audio.file import AudioFile
+from featstore.audio.formats import MAGIC_SIZE, is_playlist
 from featstore.errors import CorruptError, UsageError, WrongKindError
 from featstore.extras import require
 from featstore.format.layout import Array
 
-_BLOCK_SAMPLES = 2**18
 
-# libsndfile reads a file that was cut short without an error, and says so only in its log.
-_SHORT_DATA = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_SHORT_OGG = re.compile(r"lacks an end-of-stream|ended unexpectedly", re.IGNORECASE)
-_UNKNOWN_SIZE = 0x7FFF0000  # A program that writes to a pipe puts at least this in the header.
+def read_samples(file: AudioFile, rate: int, channel: int | None) -> Iterator[Array]:
+    """`channel` None takes the mean of all channels.
 
-
-def read_samples(file: IO[bytes], name: str, rate: int, channel: int | None) -> Iterator[Array]:
-    """`channel` None takes the mean of all channels."""
-    soundfile = require("soundfile", "audio")
-    try:
-        audio = soundfile.SoundFile(file)
-    except (RuntimeError, TypeError) as error:
-        cause = getattr(error, "error_string", error)
-        raise WrongKindError(f"{name}: this is not audio that libsndfile reads: {cause}") from None
-    with audio:
-        if channel is not None and channel >= audio.channels:
-            raise UsageError(f"{name}: it has no channel {channel}; the first of its is 0.")
-        blocks = _blocks(audio, name, channel)
-        if audio.samplerate == rate:
-            yield from blocks
-            return
-        resampler = require("soxr", "audio").ResampleStream(audio.samplerate, rate, 1)
-        yield from map(resampler.resample_chunk, blocks)
+    Damage may show only at the end, so keep nothing until the blocks have run out.
+    """
+    for own_rate, blocks in groupby(decode(file), itemgetter(0)):
+        mono = (_mono(file, block, channel) for _, block in blocks)
+        if own_rate == rate:
+            yield from mono
+            continue
+        resampler = require("soxr", "audio").ResampleStream(own_rate, rate, 1)
+        yield from map(resampler.resample_chunk, mono)
         yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
 
 
-def _blocks(audio: Any, name: str, channel: int | None) -> Iterator[Array]:
-    count = 0
-    try:
-        while len(block := audio.read(_BLOCK_SAMPLES, "float32", always_2d=True)):
-            count += len(block)
-            mono = (
-                block.mean(axis=1) if channel is None else np.ascontiguousarray(block[:, channel])
+def decode(file: AudioFile) -> Iterator[tuple[int, Array]]:
+    """Each block's rate, and its samples by channels. Both may change where files were joined."""
+    if not file.size:
+        raise CorruptError(f"{file.name}: the file is empty.")
+    if is_playlist(file.read(0, MAGIC_SIZE)):
+        raise WrongKindError(
+            f"{file.name}: this is a playlist, not audio. Put the files that it names in a wav.scp."
+        )
+    for stream in find_streams(file):
+        blocks = sndfile.decode(file, stream)
+        if blocks is None and stream.format is None:
+            raise WrongKindError(
+                f"{file.name}: this is not audio in a format that featstore reads."
             )
-            if not np.isfinite(mono).all():
-                raise CorruptError(f"{name}: the audio holds NaN or inf.")
-            yield mono
-    except RuntimeError as error:
-        raise CorruptError(f"{name}: the audio is truncated or damaged: {error}") from None
-    sizes = _SHORT_DATA.search(audio.extra_info)
-    is_short = sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE
-    # Without a length in its header, an MP3 file's is only an estimate.
-    expected = audio.frames * (0.9 if audio.format == "MP3" else 1)
-    if is_short or _SHORT_OGG.search(audio.extra_info) or count < expected < 2**60:
-        raise CorruptError(f"{name}: the audio is truncated, after {count:,} samples.")
+        yield from blocks or ffmpeg.decode(file, stream)
+
+
+def _mono(file: AudioFile, block: Array, channel: int | None) -> Array:
+    if channel is not None and channel >= block.shape[1]:
+        raise UsageError(f"{file.name}: it has no channel {channel}; the first of its is 0.")
+    mono: Array = block.mean(axis=1) if channel is None else np.ascontiguousarray(block[:, channel])
+    if not np.isfinite(mono).all():
+        raise CorruptError(f"{file.name}: the audio holds NaN or inf.")
+    return mono

@@ -1,35 +1,41 @@
 """The work behind `featstore extract`: audio files to features."""
 
-import io
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import chain, islice
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from featstore.audio.downloads import fetch_ahead
+from featstore.audio.downloads import Downloaded, fetch_ahead
 from featstore.audio.features import Features
-from featstore.audio.recordings import Recording, find_recordings
+from featstore.audio.ffmpeg import NoAudioError
+from featstore.audio.file import AudioFile
+from featstore.audio.recording import Recording
+from featstore.audio.recordings import Recordings
 from featstore.audio.samples import read_samples
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding
-from featstore.errors import CorruptError, FeatstoreError
+from featstore.errors import CorruptError, FeatstoreError, FeatstoreWarning
 from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.jobs.claim import Shard
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extract import GIVE_UP_AFTER, Extraction
 from featstore.jobs.job import Job
-from featstore.jobs.report import Report, log
-from featstore.jobs.worker import Item, Task
+from featstore.jobs.output import Output
+from featstore.jobs.report import Failure, Report, log
+from featstore.jobs.worker import Item, Task, costing_only
+from featstore.legacy.pointers import refuse_pointer
 from featstore.legacy.references import References
+from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location, Options
-from featstore.storage.source import Cursor, open_source
+from featstore.storage.source import open_source
 
 _CLASH_ADVICE = "Rename the files, or give them ids in a wav.scp."
 _JOINED_PIECES = 8  # About two minutes. A longer recording is stored in pieces.
+_BUFFER_BYTES = 2**16
 
 
 class AudioExtraction(Extraction):
@@ -42,6 +48,18 @@ class AudioExtraction(Extraction):
 
     def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
         return ([(found.id, found)] for found in fetch_ahead(source for _, source in items))
+
+    def run(self, task: Task, output: Output) -> None:
+        for id, recording in task:
+            parts: list[str] = []
+            with costing_only(id, output):
+                try:
+                    self._store(id, self.fn(recording, parts.extend), output)
+                except NoAudioError:
+                    if not recording.is_optional:
+                        raise
+                    parts = ["it has no audio track"]
+                output.report.left_out += [Failure(str(recording.location), f"{p}.") for p in parts]
 
 
 def extract_audio(
@@ -66,49 +84,56 @@ def extract_audio(
         give_up_after=GIVE_UP_AFTER,
         **execution,
     )
-    found = partial(
-        find_recordings,
-        [Location(s, storage_options) for s in sources],
-        channel,
-        References(map_prefix, storage_options),
-    )
-    total = refuse_clashes(lambda: ((r.id, r.origin) for r in found()), _CLASH_ADVICE)
-    if not total:
-        log.warning("The sources name no recording.")
+    locations = [Location(s, storage_options) for s in sources]
+    found = Recordings(locations, channel, References(map_prefix, storage_options))
+    total = refuse_clashes(lambda: ((r.id, r.origin) for r in found), _CLASH_ADVICE)
     report = Report(total=total // job.shard.total)
-    job.run(work, ((recording.id, recording) for recording in found()), report)
+    report.left_out += [Failure(*file) for file in found.left_out]
+    _warn_of_lists(found, report)
+    known = len(report.left_out)
+    job.run(work, ((recording.id, recording) for recording in found), report)
+    if not (report.written or report.skipped) and len(report.left_out) - known == total:
+        # Videos without sound were all that there was.
+        report.failed, report.left_out = report.left_out[known:], report.left_out[:known]
     return report
 
 
-def compute(features: Features, recording: Recording) -> Array | Iterator[Array]:
-    pieces = _pieces(features, recording)
+def _warn_of_lists(found: Recordings, report: Report) -> None:
+    for listed in found.lists:
+        location = listed.version.location
+        if next(listed.recordings(), None) is None:
+            log.warning("Warning: %s names no recording.", location)
+        elif segments := listed.segments():
+            cause = f"it is not applied, so each recording of {location} is stored whole."
+            report.left_out.append(Failure(str(segments), cause))
+            warnings.warn(f"{segments}: {cause}", FeatstoreWarning, stacklevel=3)
+
+
+def compute(
+    features: Features, recording: Recording, leave_out: Callable[[list[str]], None] | None = None
+) -> Array | Iterator[Array]:
+    """`leave_out` is told at the end which parts of the file were not used."""
+    pieces = _pieces(features, recording, leave_out)
     start = list(islice(pieces, _JOINED_PIECES))
     if not start:
         raise CorruptError(f"{recording.origin}: the audio is empty, or shorter than half a frame.")
     return np.concatenate(start) if len(start) < _JOINED_PIECES else chain(start, pieces)
 
 
-def _pieces(features: Features, recording: Recording) -> Iterator[Array]:
+def _pieces(
+    features: Features, recording: Recording, leave_out: Callable[[list[str]], None] | None
+) -> Iterator[Array]:
     location = recording.location
     if location is None:
         raise FeatstoreError(recording.refusal)
-    with ExitStack() as stack:
-        file = _open(location, recording.data, stack)
-        if not file.read(1):
-            raise CorruptError(f"{location}: the file is empty.")
-        file.seek(0)
-        samples = read_samples(file, str(location), features.sample_rate, recording.channel)
-        yield from features.compute(samples)
-
-
-def _open(location: Location, data: bytes | None, stack: ExitStack) -> IO[bytes]:
-    if data is not None:
-        return io.BytesIO(data)
-    if not location.is_remote:
-        return io.BufferedReader(Cursor(stack.enter_context(closing(open_source(location)))), 2**18)
-    from featstore.storage.remote.objects import download
-
-    file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    download(location, file)
-    file.seek(0)
-    return file
+    source = Downloaded(location, recording.data) if location.is_remote else open_source(location)
+    with closing(source):
+        versions = [] if location.is_remote else [FileVersion.of(source)]
+        with blaming_changes(versions):
+            refuse_pointer(source)
+            file = AudioFile(source, _BUFFER_BYTES)
+            yield from features.compute(read_samples(file, features.sample_rate, recording.channel))
+        for version in versions:
+            version.check()
+    if leave_out:
+        leave_out(file.left_out)

@@ -23,7 +23,7 @@ from benchmarks.measure import (
 )
 from benchmarks.remote import server_process
 from featstore.audio.features import Features
-from featstore.audio.recordings import Recording
+from featstore.audio.recording import Recording
 from featstore.jobs.extract_audio import compute, extract_audio
 from featstore.storage.location import Location
 
