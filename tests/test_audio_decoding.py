@@ -104,11 +104,11 @@ def test_other_programs_placeholders_are_no_length(size):
 def test_a_piped_flac_may_declare_a_length_or_a_placeholder():
     data = bytearray(make("flac", is_piped=True))
     expected = samples(data)
-    for count in (1000, 48_000, 0x7FFFF000 // 2):
+    for count in (1000, 47_999, 48_000, 0x7FFFF000 // 2):
         data[22:26] = struct.pack(">I", count)
         assert_same(samples(data + ID3V1), expected)
     data[22:26] = struct.pack(">I", 96_000)
-    with pytest.raises(CorruptError, match="truncated: it declares 2.00 s, and has 1.00"):
+    with pytest.raises(CorruptError, match="truncated: it ends after 48,000 samples"):
         samples(data)
 
 

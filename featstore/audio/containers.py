@@ -261,10 +261,10 @@ def _flac_stream(file: AudioFile, at: int, end: int) -> Stream:
     # The MD5 is written last. Without it, the count of samples is one that was given in advance.
     if count and file.number(at + 26, 16, "big") not in (0, _MD5_OF_NOTHING):
         return Stream("flac", [range(at, end)])
+    header = file.read(at, 18) + (fields - count).to_bytes(8, "big")
     if _is_placeholder(count * channels * bits // 8):  # It came from a WAV that was piped too.
-        fields -= count
-    header = file.read(at, 18) + fields.to_bytes(8, "big")
-    return Stream("flac", [range(at + 26, file.before_tags(end))], True, header)
+        count = 0
+    return Stream("flac", [range(at + 26, file.before_tags(end))], True, header, count)
 
 
 _ENDS: dict[str | None, Callable[[AudioFile, int], int | None]] = {

@@ -90,6 +90,8 @@ def _frames(file: AudioFile, stream: Stream, track: Any) -> Iterator[Any]:
         raise file.truncated("it ends inside a frame")
     if stream.format == "mov":  # Its timeline may have gaps, which hold no samples.
         seconds = float(((end or 0) - (track.start_time or 0)) * track.time_base)
+    if stream.least_samples > round(seconds * track.sample_rate):
+        raise file.truncated(f"it has fewer than the {stream.least_samples:,} samples declared")
     if track.duration and (slack := _SLACK_SECONDS.get(stream.format or "")):
         declared = float(track.duration * track.time_base)
         if seconds + slack < declared:

@@ -23,6 +23,7 @@ class Stream(NamedTuple):
     spans: Sequence[range]  # of the file's bytes
     is_open_ended: bool = False  # Its encoder could not seek back to write the true length.
     header: bytes = b""  # a mended one, which goes before the spans
+    least_samples: int = 0  # what the header declared before it was mended
 
 
 class AudioFile:

@@ -21,8 +21,10 @@ def decode(file: AudioFile, stream: Stream) -> Iterator[tuple[int, Array]] | Non
     """Each block's rate, and its samples by channels. None if this is work for FFmpeg."""
     if stream.format not in (*_FORMATS, None):
         return None
-    # libsndfile takes a placeholder for the length, which is harmless only if it is too large.
-    if stream.is_open_ended and (stream.format == "flac" or file.size > 0x7E000000):
+    # libsndfile stops at the length that a placeholder gives, and without a count of samples
+    # nothing would show that a FLAC file ends inside a frame.
+    is_unsure = stream.is_open_ended and not stream.least_samples
+    if is_unsure and (stream.format == "flac" or file.size > 0x7E000000):
         return None
     data = file.open(stream)
     try:
@@ -30,7 +32,7 @@ def decode(file: AudioFile, stream: Stream) -> Iterator[tuple[int, Array]] | Non
     except (RuntimeError, TypeError):
         return None
     is_mpeg = audio.subtype.startswith("MPEG")
-    if stream.format and (is_mpeg or not 0 < audio.frames < 2**60):
+    if stream.format and (is_mpeg or not 0 < (stream.least_samples or audio.frames) < 2**60):
         audio.close()
         return None
     return _blocks(file, stream, audio, data)
@@ -50,10 +52,12 @@ def _blocks(
                 yield audio.samplerate, block
         except RuntimeError as error:
             raise CorruptError(f"{file.name}: the audio is truncated or damaged: {error}") from None
-        if count < audio.frames or (not stream.format and _says_short(audio.extra_info, count)):
+        expected = stream.least_samples or audio.frames
+        if count < expected or (not stream.format and _says_short(audio.extra_info, count)):
             raise file.truncated(f"it ends after {count:,} samples")
         if audio.format in ("FLAC", "MP3"):  # Only the decoder knows where their frames end.
-            file.account_for_rest(stream.spans[0].start + data.tell(), stream.spans[0].stop)
+            span = stream.spans[0]
+            file.account_for_rest(span.start + data.tell() - len(stream.header), span.stop)
 
 
 def _says_short(log: str, count: int) -> bool:
