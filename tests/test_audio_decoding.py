@@ -251,6 +251,12 @@ def test_bytes_outside_the_audio_are_listed_or_fail():
             samples(make(kind) + wav)
 
 
+def test_a_sample_rate_that_no_audio_has_is_refused():
+    wav = by_libsndfile("WAV")
+    with pytest.raises(CorruptError, match="1 Hz, is too low"):
+        next(read_samples(opened(wav[:24] + struct.pack("<I", 1) + wav[28:]), 16_000, 0))
+
+
 def test_further_tracks_are_listed():
     data = make("mka", tracks=2)
     note = "all but number 1 of its 2 audio tracks"

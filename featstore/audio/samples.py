@@ -14,6 +14,8 @@ from featstore.errors import CorruptError, UsageError, WrongKindError
 from featstore.extras import require
 from featstore.format.layout import Array
 
+_LOWEST_RATE = 100  # Below it, one block would be resampled to gigabytes.
+
 
 def read_samples(file: AudioFile, rate: int, channel: int | None) -> Iterator[Array]:
     """`channel` None takes the mean of all channels.
@@ -21,6 +23,10 @@ def read_samples(file: AudioFile, rate: int, channel: int | None) -> Iterator[Ar
     Damage may show only at the end, so keep nothing until the blocks have run out.
     """
     for own_rate, blocks in groupby(decode(file), itemgetter(0)):
+        if own_rate < _LOWEST_RATE:
+            raise CorruptError(
+                f"{file.name}: its sample rate, {own_rate} Hz, is too low for audio."
+            )
         mono = (_mono(file, block, channel) for _, block in blocks)
         if own_rate == rate:
             yield from mono
