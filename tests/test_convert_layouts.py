@@ -51,8 +51,9 @@ def test_each_layout_converts_exactly_as_its_dry_run_says(tmp_path, name):
 
 def test_public_files_equal_what_their_own_libraries_read(shared_data):
     for path in (shared_data / "public").iterdir():
-        convert(path, dest=path.name)
-        assert_holds(read_with_its_own_library(path), path.name)
+        expected = read_with_its_own_library(path)
+        convert(path, dest=path.name, status=0 if expected else 1)
+        assert_holds(expected, path.name)
 
 
 def test_links_attributes_and_what_is_left_out():

@@ -1,8 +1,9 @@
 """Converts a task's items: copies or encodes them, reads them back and compares."""
 
 import math
+import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -19,20 +20,19 @@ from featstore.format.layout import Array, Codec, Layout
 from featstore.format.text import encode_attrs
 from featstore.jobs import worker
 from featstore.jobs.output import Output
+from featstore.jobs.report import Failure
 from featstore.legacy.items import Item
 from featstore.legacy.parts import fetch_neighbours, neighbourhood
+from featstore.storage.changes import ChangedError, blaming_changes, changes
 
 PIECE_BYTES = 2**23
 _TASK_ITEMS = 256
+_OBJECT_BYTES = 8  # that attributes take in memory, for each byte of their pickle
 
 
 class _Fetched(NamedTuple):
     item: Item
     whole: Slice
-
-    @property
-    def id(self) -> str:
-        return self.item.id
 
 
 class _Ready(NamedTuple):
@@ -62,6 +62,7 @@ class Conversion(worker.Work):
         for id, item in items:
             task.append((id, item))
             size += PIECE_BYTES // 16 if (nbytes := item.nbytes) is None else nbytes
+            size += _OBJECT_BYTES * len(pickle.dumps(item.attrs)) if item.attrs else 0
             if len(task) == _TASK_ITEMS or size >= PIECE_BYTES:
                 yield task
                 task, size = [], 0
@@ -73,11 +74,12 @@ class Conversion(worker.Work):
         for is_large, items in groupby((item for _, item in task), _is_large):
             if is_large:
                 for item in items:
-                    with worker.costing_only(item.id, output):
+                    with _costing_only(item, output):
                         self._stream(item, output)
                 continue
             for group in _fetch_groups(items, output):
-                for ready in _at_once(partial(self._prepare, output), group, output):
+                sound = _unchanged(group, output)
+                for ready in _at_once(partial(self._prepare, output), sound, output):
                     with worker.costing_only(ready.item.id, output):
                         _write(ready, output)
 
@@ -105,7 +107,9 @@ class Conversion(worker.Work):
         attrs, first = encode_attrs(item.attrs), item.fetch(0, 0)
         layout = first.layout
         if 0 in layout.shape:  # A manifest's shape was wrong.
-            return _write(self._prepare(output, _fetch([item]))[0], output)
+            whole = _fetch([item])
+            _check(item)
+            return _write(self._prepare(output, whole)[0], output)
         if self._copies(first):
             spool = Spool(layout, output.spool_folder)
             for piece, _ in fetch_pieces(item, layout):
@@ -154,9 +158,35 @@ def _at_once(
             return step(group)
     results = []
     for one in group:
-        with worker.costing_only(one.id, output):
+        with _costing_only(one if isinstance(one, Item) else one.item, output):
             results += step([one])
     return results
+
+
+@contextmanager
+def _costing_only(item: Item, output: Output) -> Iterator[None]:
+    with worker.costing_only(item.id, output), blaming_changes(item.versions):
+        yield
+
+
+def _unchanged(group: list[_Fetched], output: Output) -> list[_Fetched]:
+    """Those whose files are still as they were listed. Each file is looked at once."""
+    versions = {version for fetched in group for version in fetched.item.versions}
+    if not (errors := dict(changes(versions))):
+        return group
+    sound = []
+    for fetched in group:
+        if error := next(filter(None, map(errors.get, fetched.item.versions)), None):
+            output.report.failed.append(Failure.of(fetched.item.id, error))
+        else:
+            sound.append(fetched)
+    return sound
+
+
+def _check(item: Item) -> None:
+    for _, error in changes(item.versions):
+        # A `StorageError` would be taken for the destination's, and end the job.
+        raise error if isinstance(error, ChangedError) else FeatstoreError(str(error))
 
 
 def _fetch_groups(items: Iterator[Item], output: Output) -> Iterator[list[_Fetched]]:
@@ -199,6 +229,7 @@ def _read_back_pieces(item: Item, layout: Layout, output: Output, key: str) -> N
         stored = output.fetch(key, piece.start, piece.stop)._replace(place=item.origin)
         if not (piece.chunks and _has_same_chunks(stored, piece)):
             largest = max(largest, _compare(stored, decode_slice(stored), values))
+    _check(item)
     output.report.largest_error = largest
 
 

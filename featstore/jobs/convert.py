@@ -3,26 +3,37 @@
 import fnmatch
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from featstore.errors import DuplicateIdError, FeatstoreError, UsageError
+from featstore.errors import (
+    DuplicateIdError,
+    FeatstoreError,
+    FeatstoreWarning,
+    UnsupportedError,
+    UsageError,
+)
 from featstore.format.checksum import hash_id
 from featstore.jobs.backlog import Backlog
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.conversion import Conversion
 from featstore.jobs.job import Job
+from featstore.jobs.merging import Merge
 from featstore.jobs.migration import Migration
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.report import Failure, Report, Tally, log
-from featstore.jobs.sources import SourceFile, Sources, find_files, fingerprint
-from featstore.legacy.choices import Choices
+from featstore.jobs.source_changes import NAMED_FILES, look_again
+from featstore.jobs.source_files import SourceFile, find_files, fingerprint
+from featstore.jobs.sources import Sources
+from featstore.legacy.choices import Choices, as_texts, check_text
 from featstore.legacy.embeddings import column_names
 from featstore.legacy.handles import close_all
 from featstore.legacy.items import Item, LeftOut
 from featstore.legacy.references import References
+from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.members import is_store
 from featstore.store.settings import read_settings
@@ -73,12 +84,16 @@ def convert(
     if dest is None and not dry_run:
         raise UsageError("a conversion needs a destination: give -o STORE.")
     store = Location(dest or "STORE", storage_options)
-    choices, work = Choices(**layout), Conversion(tick_power)
-    paths = [sources] if isinstance(sources, str | os.PathLike) else sources
+    choices, work = Choices.of(layout), Conversion(tick_power)
+    check_text("select", select)
+    if progress is not None and not callable(progress):
+        raise UnsupportedError("progress is a function, which is called with the report.")
+    is_one = isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable)
+    paths: Any = [sources] if is_one else sources
     locations = [Location(path, storage_options) for path in paths]
     files = find_files(locations, None if dest is None else store)
-    manifests = [file.location for file in files if file.kind == "manifest" and file.is_named]
-    wanted = None if ids is None else dict.fromkeys(ids, False)
+    manifests = [f for f in files if f.kind == "manifest" and f.is_named and not f.refusal]
+    wanted = None if ids is None else dict.fromkeys(as_texts("ids", ids), False)
     if manifests and (wanted is not None or select or choices != Choices()):
         raise UsageError("a manifest is converted whole, so it takes no options for ids or layout.")
     if not dry_run and (advice := _parquet_advice(files, choices)):
@@ -87,26 +102,56 @@ def convert(
     report, references = ConversionReport(), References(map_prefix, storage_options)
     with ExitStack() as stack:
         stack.callback(close_all)
-        migration = stack.enter_context(closing(Migration(manifests, store, references)))
+        names = [manifest.location for manifest in manifests]
+        migration = stack.enter_context(closing(Migration(names, store, references)))
+        merge = Merge(locations, files)
         found = _arrays(Sources(files, choices, references, migration), report)
-        items = stack.enter_context(closing(Backlog(_subset(found, wanted, select, report))))
+        chosen = merge.watch(_subset(found, wanted, select, report))
+        items = stack.enter_context(closing(Backlog(chosen)))
         close_all()
         report.total = len(items)
         report.source_bytes = references.size + sum(file.size for file in files)
+        if not items and not report.failed:
+            _explain_nothing(locations, files, choices, wanted, report)
+        if not dry_run:
+            refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
+        if mixture := merge.warning():
+            warnings.warn(mixture, FeatstoreWarning, stacklevel=2)
         if dry_run:
-            return _plan(items, files, choices, report)
-        refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
-        if not items and not report.failed and not manifests:
-            log.warning("The sources hold no array to convert.")
-
-        attrs = _inherited(locations, tick_power) | {
-            "conversion": _settings(choices, work.tick_power, wanted, select)
-        }
-        stamps = {"the files that were named": fingerprint(files), **references.stamps}
-        job = Job(store, attrs, stamps, jobs, archive_bytes, ray=ray, progress=progress)
-        job.run(work, ((item.id, item) for item in items), report)
-        _rewrite(manifests, migration, store, report)
+            _plan(items, files, choices, report)
+        else:
+            attrs = merge.shared_attrs() | (
+                {} if tick_power is None else {"tick_power": tick_power}
+            )
+            attrs["conversion"] = _settings(choices, work.tick_power, wanted, select)
+            stamps = {NAMED_FILES: fingerprint(files), **references.stamps}
+            job = Job(store, attrs, stamps, jobs, archive_bytes, ray=ray, progress=progress)
+            job.run(work, ((item.id, item) for item in items), report)
+            _rewrite(manifests, migration, store, report)
+            look_again(files, references, items, store, report)
+        if mixture:
+            report.warnings.setdefault(FeatstoreWarning.__name__, mixture)
     return report
+
+
+def _explain_nothing(
+    sources: Sequence[Location],
+    files: Sequence[SourceFile],
+    choices: Choices,
+    wanted: Mapping[str, bool] | None,
+    report: Report,
+) -> None:
+    """An empty list, or an empty store, is only a warning. Input of no use is a failure."""
+    names = ", ".join(map(str, sources[:3])) + ", ..." * (len(sources) > 3)
+    if wanted == {}:
+        log.warning("The list of ids is empty, so there is no array to convert.")
+    elif choices.datasets:
+        _fail(report, names, f"{names}: no array matches --datasets. See `featstore ls`.")
+    elif (files and not report.left_out) or all(is_store(s) and read_settings(s) for s in sources):
+        log.warning("The sources hold no array to convert.")
+    else:
+        advice = "See what was left out." if files else "There are no files, but for hidden ones."
+        _fail(report, names, f"{names}: there is no array to convert. {advice}")
 
 
 def _arrays(found: Iterable[Item | LeftOut], report: ConversionReport) -> Iterator[Item]:
@@ -150,29 +195,23 @@ def _settings(
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _inherited(sources: Sequence[Location], tick_power: int | None) -> dict[str, Any]:
-    """The attributes on which all sources agree, if they are stores."""
-    attrs: list[dict[str, Any]] = [
-        read_settings(at).get("attrs", {}) if is_store(at) else {} for at in sources
-    ]
-    shared = {
-        k: v for one in attrs[:1] for k, v in one.items() if all(a.get(k) == v for a in attrs)
-    }
-    return shared if tick_power is None else shared | {"tick_power": tick_power}
-
-
 def _rewrite(
-    manifests: Sequence[Location], migration: Migration, dest: Location, report: ConversionReport
+    manifests: Sequence[SourceFile], migration: Migration, dest: Location, report: ConversionReport
 ) -> None:
     unread = {failure.id for failure in report.failed}
     with open_store(dest.given, storage_options=dest.options) as store:
-        for manifest in (manifest for manifest in manifests if str(manifest) not in unread):
-            if written := migration.rewrite(manifest, store):
+        for manifest in manifests:
+            if (name := str(manifest.location)) in unread or manifest.version is None:
+                continue
+            try:
+                written = migration.rewrite(manifest.version, store)
+            except ChangedError as error:
+                _fail(report, name, str(error))
+                continue
+            if written:
                 report.manifests.append(str(written))
             else:
-                _fail(
-                    report, str(manifest), f"{manifest} was not written: some of its arrays failed."
-                )
+                _fail(report, name, f"{name} was not written: some of its arrays failed.")
     report.need_featstore = migration.count_needing_featstore()
 
 
@@ -186,7 +225,7 @@ def _parquet_advice(files: Sequence[SourceFile], choices: Choices) -> str | None
 
 def _plan(
     items: Backlog, files: Sequence[SourceFile], choices: Choices, report: ConversionReport
-) -> ConversionReport:
+) -> None:
     from featstore.legacy.suggestions import suggest_options
 
     for item in items:
@@ -208,4 +247,3 @@ def _plan(
     if choices == Choices():
         report.suggestions = suggest_options([f.location for f in files if f.kind == "hdf5"])
     report.suggestions += filter(None, [_parquet_advice(files, choices)])
-    return report

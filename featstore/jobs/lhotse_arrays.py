@@ -1,13 +1,14 @@
 """Reads the arrays of each of Lhotse's storage types, without Lhotse."""
 
 import sqlite3
+import warnings
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from featstore.codecs.decoding import Slice
-from featstore.errors import UnknownIdError, WrongKindError, quoted
+from featstore.errors import FeatstoreWarning, UnknownIdError, WrongKindError, quoted
 from featstore.legacy.choices import Choices
 from featstore.legacy.items import Fetch, Item, LeftOut
 from featstore.legacy.manifests import Stored
@@ -17,12 +18,19 @@ from featstore.legacy.references import References, missing
 from featstore.legacy.scp import ScpLine, read_scp
 from featstore.legacy.scp_items import line_items
 from featstore.reading.general import fetch_slice
+from featstore.storage.changes import FileVersion
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
 
 KEYED_TYPES = ("lilcom_chunky", "featstore", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5")
 FILE_TYPES = ("lilcom_files", "lilcom_url", "numpy_files")
 KNOWN_TYPES = (*KEYED_TYPES, *FILE_TYPES, "kaldiio")
+
+
+class Origin(NamedTuple):
+    fetch: Fetch
+    versions: tuple[FileVersion, ...]
+    unseen: Location | None = None  # a URL whose version would take a request of its own
 
 
 class LhotseArrays:
@@ -34,29 +42,35 @@ class LhotseArrays:
         self._loaded: set[str] = set()
 
     def fetcher(self, stored: Stored) -> Fetch:
+        return self.origin(stored).fetch
+
+    def origin(self, stored: Stored) -> Origin:
         kind, path, key = (str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key"))
         if kind in KEYED_TYPES:
-            return partial(fetch_slice, self.files.archive(path), key, None)
+            archive = self.files.archive(path)
+            return Origin(partial(fetch_slice, archive.location, key, None), (archive,))
         if kind == "kaldiio":
-            line = self._scp_line(path, key) if path.endswith(".scp") else ScpLine(path, key, path)
+            scp = (self.files.archive(path),) if path.endswith(".scp") else ()
+            line = self._scp_line(path, key) if scp else ScpLine(path, key, path)
             item = next(line_items(line, Choices(), self.files))
             if isinstance(item, Item):
-                return partial(_as_float32, item.fetch)
+                return Origin(partial(_as_float32, item.fetch), item.versions + scp)
         elif kind in FILE_TYPES:
             location = self.files.locate(f"{path.rstrip('/')}/{key.lstrip('/')}" if path else key)
             try:
-                self.files.note(location)
+                version = self.files.note(location)
             except OSError:
                 folder = self.files.locate(path or ".")
                 raise missing(location if exists(folder) else folder) from None
-            return partial(_fetch_npy if kind == "numpy_files" else fetch_llc, location)
+            fetch = partial(_fetch_npy if kind == "numpy_files" else fetch_llc, location)
+            return Origin(fetch, (version,)) if version else Origin(fetch, (), location)
         raise WrongKindError(f"featstore cannot read {quoted(key)} of storage type {quoted(kind)}.")
 
     def close(self) -> None:
         self.database.close()
 
     def _scp_line(self, path: str, id: str) -> ScpLine:
-        location = self.files.archive(path)
+        location = self.files.archive(path).location
         if path not in self._loaded:
             rows = (
                 map(_blob, (path, line.id, line.place, line.text)) for line in read_scp(location)
@@ -80,6 +94,8 @@ def _fetch_npy(location: Location, start: int | None, stop: int | None) -> Slice
     dense = read_npy(location)
     if isinstance(dense, LeftOut):
         raise WrongKindError(f"{location}: it holds {dense.reason}.")
+    if dense.rest and dense.rest.is_failure:  # The manifest names the first array, as Lhotse reads.
+        warnings.warn(dense.rest.reason, FeatstoreWarning, stacklevel=2)
     return Part(dense, None, 0)(start, stop)
 
 

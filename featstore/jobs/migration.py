@@ -2,25 +2,28 @@
 
 import hashlib
 import os
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
 
 from featstore.codecs import fallback
 from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
 from featstore.format.layout import FLOAT32, Arithmetic, Codec, Layout
 from featstore.jobs.lhotse_arrays import KNOWN_TYPES, LhotseArrays
+from featstore.jobs.report import log
+from featstore.legacy.foreign import cannot_read
 from featstore.legacy.items import Item, LeftOut
-from featstore.legacy.manifests import Entry, Manifest, Stored, stored_arrays
+from featstore.legacy.manifests import Entry, Manifest, Stored, named_data, stored_arrays
 from featstore.legacy.references import References
+from featstore.storage.changes import FileVersion, blaming_changes, versions_now
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
 from featstore.store.settings import SETTINGS_NAME
 from featstore.store.store import Store
 
-_PAGE = 256
+_PAGE, _PAGE_BYTES = 256, 2**20
 _MAX_NAME = 1000
 
 
@@ -39,23 +42,28 @@ class Migration:
 
     def items(self, manifest: Location) -> Iterator[Item | LeftOut]:
         """The arrays that no earlier entry named. One missing file is reported once."""
-        for entry in Manifest(manifest).entries():
-            for stored in stored_arrays(entry):
-                if (kind := stored.fields["storage_type"]) not in KNOWN_TYPES:
-                    cause = f"arrays of the storage type {quoted(kind)}, which stay where they are"
-                    yield from self._once(LeftOut(str(manifest), cause))
-                elif id := self._name(stored):
-                    try:
-                        yield self._item(id, f"{manifest}: {quoted(stored.name)}", stored)
-                    except FeatstoreError as error:
-                        yield from self._once(LeftOut(id, str(error), is_failure=True))
+        waiting: list[tuple[Item, Location]] = []  # for the versions of their URLs
+        try:
+            for item, unseen in self._listed(manifest):
+                if isinstance(item, Item) and unseen:
+                    waiting.append((item, unseen))
+                if not unseen or len(waiting) == _PAGE:
+                    yield from self._with_versions(waiting)
+                if not unseen:
+                    yield item
+        except FeatstoreError:
+            yield from self._with_versions(waiting)
+            raise
+        yield from self._with_versions(waiting)
 
-    def rewrite(self, manifest: Location, store: Store) -> Location | None:
+    def rewrite(self, manifest: FileVersion, store: Store) -> Location | None:
         """Writes the new manifest, unless the store lacks one of its arrays."""
-        source, target = Manifest(manifest), self._dest.join(manifest.basename)
-        with suppress(UnknownIdError):
+        target = self._dest.join(manifest.location.basename)
+        with suppress(UnknownIdError), blaming_changes([manifest]):
+            source = Manifest(manifest.location)
             with whole_file(target) as file:
                 source.write(file, self._rewritten(source.entries(), store))
+                manifest.check()
             return target
         return None
 
@@ -70,11 +78,53 @@ class Migration:
             self._causes.add(note.reason)
             yield note
 
-    def _item(self, id: str, origin: str, stored: Stored) -> Item:
+    def _listed(self, manifest: Location) -> Iterator[tuple[Item | LeftOut, Location | None]]:
+        has_entries = has_arrays = has_shar = False
+        for entry in Manifest(manifest).entries():
+            has_entries = True
+            for stored in named_data(entry):
+                kind, note = stored.fields["storage_type"], None
+                has_shar |= kind == "shar"
+                if not stored.is_array_in_a_file:  # It goes into the new manifest as it is.
+                    continue
+                has_arrays = True
+                if kind not in KNOWN_TYPES:
+                    cause = f"arrays of the storage type {quoted(kind)}, which stay where they are"
+                    note = LeftOut(str(manifest), cause)
+                elif id := self._name(stored):
+                    try:
+                        yield self._item(id, f"{manifest}: {quoted(stored.name)}", stored)
+                    except FeatstoreError as error:
+                        note = LeftOut(id, str(error), is_failure=True)
+                if note:
+                    yield from ((new, None) for new in self._once(note))
+        if not has_entries:
+            log.warning("%s is empty: it lists no array.", manifest)
+        elif has_shar and not has_arrays:
+            cause = cannot_read(
+                manifest, "a manifest of Lhotse Shar, whose arrays are in tar files"
+            )
+            yield LeftOut(str(manifest), cause, is_failure=True), None
+        elif not has_arrays:
+            yield LeftOut(str(manifest), "a manifest that names no array in a file"), None
+
+    def _item(self, id: str, place: str, stored: Stored) -> tuple[Item, Location | None]:
         is_sound = all(isinstance(size, int) and size >= 0 for size in stored.shape)
-        shape = stored.shape if is_sound else None
-        fetch, time_axis = self._arrays.fetcher(stored), stored.time_axis or None
-        return Item(id, origin, fetch, shape, FLOAT32, None, time_axis, LHOTSE_CHUNK_FRAMES)
+        shape, time_axis = stored.shape if is_sound else None, stored.time_axis or None
+        fetch, versions, unseen = self._arrays.origin(stored)
+        item = Item(
+            id, place, fetch, shape, FLOAT32, None, time_axis, LHOTSE_CHUNK_FRAMES, versions
+        )
+        return item, unseen
+
+    def _with_versions(self, waiting: list[tuple[Item, Location]]) -> Iterator[Item | LeftOut]:
+        """Empties the list."""
+        for (item, _), now in zip(waiting, versions_now([at for _, at in waiting]), strict=True):
+            if isinstance(now, FeatstoreError):
+                yield LeftOut(item.id, str(now), is_failure=True)
+            else:
+                yield item._replace(versions=(now,))
+        waiting.clear()
 
     def _identity(self, stored: Stored) -> bytes:
         """Two spellings of one path name one array."""
@@ -96,7 +146,7 @@ class Migration:
 
     def _rewritten(self, entries: Iterator[Entry], store: Store) -> Iterator[Entry]:
         execute = self._database.execute
-        while page := list(islice(entries, _PAGE)):
+        while page := _next_page(entries):
             found = (stored for entry in page for stored in stored_arrays(entry))
             known = [s for s in found if s.fields["storage_type"] in KNOWN_TYPES]
             identities = list(map(self._identity, known))
@@ -124,6 +174,17 @@ def lhotse_reads(layout: Layout) -> bool:
         and layout.frames_in(0) == min(layout.frames, LHOTSE_CHUNK_FRAMES)
         and layout.arithmetic in (Arithmetic.EXACT, fallback.arithmetic())
     )
+
+
+def _next_page(entries: Iterator[Entry]) -> list[Entry]:
+    """An entry may carry audio or arrays inline."""
+    page, size = [], 0
+    for entry in entries:
+        page.append(entry)
+        size += len(pickle.dumps(entry))
+        if len(page) == _PAGE or size >= _PAGE_BYTES:
+            break
+    return page
 
 
 def _real_path(location: Location) -> str:

@@ -1,80 +1,33 @@
-"""Finds the files that a conversion's arguments name, and lists the arrays in each."""
+"""Lists the arrays in a conversion's files, and accounts for everything else in them."""
 
-import hashlib
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from functools import partial
-from itertools import islice
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
-from typing import NamedTuple
 
 from featstore.errors import (
     FeatstoreError,
+    FeatstoreWarning,
     MissingExtraError,
     UsageError,
     WrongKindError,
-    quoted,
 )
+from featstore.jobs.archive_items import archive_items
 from featstore.jobs.migration import Migration
-from featstore.jobs.pieces import each_or_error, open_noting_losses
+from featstore.jobs.report import log
+from featstore.jobs.source_files import SourceFile, find_files
 from featstore.legacy import embeddings, kaldi, npy
 from featstore.legacy.choices import Choices
-from featstore.legacy.items import Item, LeftOut
+from featstore.legacy.items import Item, LeftOut, depending_on
 from featstore.legacy.parts import Dense, whole_or_rows
-from featstore.legacy.pointers import POINTER, pointer_cause
 from featstore.legacy.references import References
 from featstore.legacy.scp_items import scp_items
-from featstore.legacy.signatures import LISTS, UNCLEAR, guess_kind, kind_of, unclear_cause
-from featstore.reading.general import fetch_slice
-from featstore.storage.folders import matches, walk
-from featstore.storage.location import Location
-from featstore.storage.source import open_source
-from featstore.store.index_format import INDEX_NAME
-from featstore.store.members import Scope, archives_in, is_store, lost_archives, stored_index
-from featstore.store.settings import SETTINGS_NAME
+from featstore.legacy.signatures import LISTS
+from featstore.storage.changes import blaming_changes
+
+__all__ = ["SourceFile", "Sources", "find_files"]
 
 Found = Iterator[Item | LeftOut]
-_PAGE = 1024
-
-
-class SourceFile(NamedTuple):
-    location: Location
-    name: str  # within the folder that was named, or its own name
-    kind: str
-    size: int
-    stamp: str  # changes when the file does
-    is_named: bool  # rather than found in a folder
-    refusal: str | None = None  # why it is a failed item
-
-    @property
-    def stem(self) -> str:
-        return os.path.splitext(self.name.removesuffix(".gz"))[0]
-
-
-def find_files(sources: Iterable[Location], dest: Location | None) -> list[SourceFile]:
-    files = []
-    for location in (match for source in sources for match in matches(source)):
-        if not is_store(location):
-            files.append(_examine(location, location.basename, is_named=True))
-            continue
-        _refuse_overlap(location, dest)
-        found = archives_in(location) if location.is_http else walk(location)
-        names = sorted(set(found) - {INDEX_NAME, SETTINGS_NAME})
-        files += [_examine(location.join(name), name, is_named=False) for name in names]
-        if not location.is_http:
-            for name, cause in lost_archives(Scope(location), stored_index(location)).items():
-                files.append(SourceFile(location.join(name), name, "unreadable", 0, cause, False))
-    return files
-
-
-def fingerprint(files: Iterable[SourceFile]) -> str:
-    """It holds no path, so sources and store may move."""
-    digest = hashlib.sha256()
-    for file in files:  # in order, which decides the suffixes of repeated names
-        if file.kind != "other" and (file.is_named or file.kind not in (*LISTS, POINTER)):
-            digest.update(ascii((file.name, file.size, file.stamp)).encode())
-    return digest.hexdigest()[:32]
+_TABLES = (".txt", ".tsv", ".csv", ".dat")
 
 
 class Sources:
@@ -88,26 +41,45 @@ class Sources:
         self._files, self._choices = files, choices
         self._references, self._migration = references, migration
         self._metadata: dict[int | None, list[SourceFile]] = {}
+        self._paired: set[str] = set()
         for file in files:
             if file.kind == "parquet":
                 self._metadata.setdefault(embeddings.number_in(file.stem), []).append(file)
 
     def __iter__(self) -> Found:
         """A file that cannot be listed to its end costs only what is left of it."""
-        for file in self._files:
+        # Parquet files come last, when it is known which of them gave ids.
+        for file in sorted(self._files, key=lambda file: file.kind == "parquet"):
             try:
-                yield from self._items(file)
+                with blaming_changes(filter(None, [file.version])):
+                    yield from self._accounted(file)
             except (UsageError, MissingExtraError):
                 raise
             except FeatstoreError as error:
                 yield LeftOut(str(file.location), str(error), is_failure=True)
 
+    def _accounted(self, file: SourceFile) -> Found:
+        if file.refusal:
+            yield file.refusal
+            return
+        assert file.version
+        found, has_any = self._items(file), False
+        for item in found if file.kind == "archive" else depending_on(found, file.version):
+            has_any = True
+            yield item
+        if has_any or file.kind not in ("scp", "ark", "hdf5", "npz"):
+            return
+        if self._choices.datasets:
+            yield LeftOut(str(file.location), "a file in which nothing matches --datasets")
+        elif file.kind in ("scp", "ark"):
+            log.warning("%s is empty: it lists no array.", file.location)
+        else:
+            yield LeftOut(str(file.location), "a file with no array in it")
+
     def _items(self, file: SourceFile) -> Found:
         location, choices, place = file.location, self._choices, str(file.location)
         stem = file.stem.rpartition("/")[2] if choices.id_from == "stem" else file.stem
-        if file.refusal:
-            yield LeftOut(place, file.refusal, is_failure=True)
-        elif file.kind in LISTS and not file.is_named:
+        if file.kind in LISTS and not file.is_named:
             yield LeftOut(place, "text in a folder; name an scp or a manifest to convert it")
         elif file.kind == "manifest" and self._migration:
             yield from self._migration.items(location)
@@ -116,21 +88,24 @@ class Sources:
         elif file.kind == "hdf5":
             from featstore.legacy.hdf5_items import hdf5_items
 
-            yield from hdf5_items(location, stem, choices)
-        elif file.kind == "archive":
-            yield from _archive_items(location, stem, choices)
+            for item in hdf5_items(location, stem, choices):
+                for linked in item.versions if isinstance(item, Item) else ():
+                    self._references.remember(linked.location.path, linked)
+                yield item
+        elif file.kind == "archive" and file.version:
+            yield from archive_items(file.version, stem, choices)
         elif file.kind in ("ark", "npz"):
             rule = "path" if file.is_named or file.kind == "ark" else "stem/path"
-            members = kaldi.read_ark(location) if file.kind == "ark" else npy.read_npz(location)
+            members = _keyed(file) if file.kind == "ark" else npy.read_npz(location)
             for name, found in members:
-                if choices.takes(name):
-                    yield from _dense_items(choices.id_of(stem, name, rule), found, choices)
+                if name is None or choices.takes(name):
+                    yield from _dense_items(choices.id_of(stem, name or "", rule), found, choices)
         elif file.kind in ("npy", "lilcom", "kaldi object"):
             if choices.takes(file.name) or choices.takes(file.stem):
                 yield from self._single(file, stem)
-        elif file.kind == "unreadable":
-            yield LeftOut(place, file.stamp, is_failure=True)
-        elif file.kind != "parquet" or not choices.id_column:
+        elif file.kind == "parquet":
+            yield from embeddings.unused(location, choices, location.key in self._paired)
+        else:
             yield LeftOut(place, "a file of no kind that holds arrays")
 
     def _single(self, file: SourceFile, id: str) -> Found:
@@ -141,25 +116,27 @@ class Sources:
             )
             yield LeftOut(str(location), cause, is_failure=True)
         elif file.kind == "lilcom":
-            fetch = partial(npy.fetch_llc, location)
-            yield Item(id, str(location), fetch, time_axis=choices.time_axis)
+            yield npy.llc_item(id, str(location), location, choices)
         elif file.kind == "kaldi object":
-            yield from _dense_items(id, kaldi.read_object(str(location), location, 0), choices)
+            yield from _dense_items(id, kaldi.read_object(str(location), location), choices)
         elif isinstance(found := npy.read_npy(location), Dense) and choices.id_column:
-            yield from embeddings.embedding_items(found, self._metadata_of(file), choices)
+            table = self._metadata_of(file)
+            assert table.version
+            self._paired.add(table.location.key)
+            with blaming_changes([table.version]):
+                items = embeddings.embedding_items(found, table.location, choices)
+                yield from depending_on(items, table.version)
         else:
             yield from _dense_items(id, found, choices)
 
-    def _metadata_of(self, file: SourceFile) -> Location:
+    def _metadata_of(self, file: SourceFile) -> SourceFile:
         """The parquet file with the same number; of several, the one whose path is most alike."""
-        ranked: dict[int, list[Location]] = {}
+        ranked: dict[int, list[SourceFile]] = {}
         for other in self._metadata.get(embeddings.number_in(file.stem), ()):
             shared = set(PurePath(file.location.path).parents) & set(
                 PurePath(other.location.path).parents
             )
-            ranked.setdefault(2 * len(shared) + (other.stem == file.stem), []).append(
-                other.location
-            )
+            ranked.setdefault(2 * len(shared) + (other.stem == file.stem), []).append(other)
         if len(best := ranked.get(max(ranked, default=0), [])) != 1:
             raise WrongKindError(
                 f"{file.location}: {len(best)} parquet files have its number, and it needs one."
@@ -167,65 +144,25 @@ class Sources:
         return best[0]
 
 
+def _keyed(file: SourceFile) -> Iterator[tuple[str, Dense]]:
+    """A plain table of integers passes for an ark, whose keys are its first column."""
+    may_be_table = file.name.lower().endswith(_TABLES)
+    for key, dense in kaldi.read_ark(file.location):
+        if may_be_table and key.lstrip("-").isdigit():
+            warnings.warn(
+                f"{file.location} is read as a Kaldi ark, so the first number of each line becomes "
+                "an id, not a value. If it is a plain table, save it as .npy.",
+                FeatstoreWarning,
+                stacklevel=2,
+            )
+        may_be_table = False
+        yield key, dense
+
+
 def _dense_items(id: str, found: Dense | LeftOut, choices: Choices) -> Found:
+    if isinstance(found, LeftOut):
+        return iter([found])
     choices.allow_only(
         "NumPy and Kaldi files", "datasets", "id_from", "rows", "time_axis", "transpose"
     )
-    return iter([found]) if isinstance(found, LeftOut) else whole_or_rows(id, found, choices)
-
-
-def _archive_items(location: Location, stem: str, choices: Choices) -> Found:
-    """Reads each record's descriptor by its key, so one that is damaged costs only itself."""
-    choices.allow_only("a store", "datasets", "id_from", "time_axis")
-    store, losses = open_noting_losses(location)
-    yield from (LeftOut(str(location), cause, is_failure=True) for cause in losses)
-    ids = filter(choices.takes, store)
-    while page := list(islice(ids, _PAGE)):
-        for id, found in zip(page, each_or_error(store._records, page), strict=True):
-            if isinstance(found, FeatstoreError):
-                yield LeftOut(id, str(found), is_failure=True)
-                continue
-            _, record = found
-            layout, seal = record.locator.layout, (record.locator.id_hash, record.locator.checksum)
-            yield Item(
-                choices.id_of(stem, id, "path"),
-                f"{location}: array {quoted(id)}",
-                partial(fetch_slice, location, record.key, seal),
-                layout.shape,
-                layout.dtype,
-                record.attrs,
-                choices.time_axis,
-            )
-
-
-def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
-    try:
-        with closing(open_source(location)) as source:
-            kind = kind_of(source) if is_named else guess_kind(source)
-            refusal = unclear_cause(location) if kind == UNCLEAR else pointer_cause(source)
-    except FeatstoreError as error:
-        if is_named:
-            raise
-        return SourceFile(location, name, "unreadable", 0, str(error), is_named)
-    if kind == "other":
-        cause = (
-            f"{location}: this is none of the formats that featstore converts (HDF5, Kaldi ark or "
-            "scp, npy, npz, llc, a Lhotse manifest or a store), or it is empty or damaged."
-        )
-        if is_named:
-            raise WrongKindError(cause)
-        if name.lower().endswith(".lca"):
-            cause = f"{location}: it is empty, or its header is damaged. Run `featstore recover`."
-        if name.lower().endswith(
-            (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
-        ):
-            return SourceFile(location, name, "unreadable", 0, cause, is_named)
-    return SourceFile(location, name, kind, source.size, source.stamp, is_named, refusal)
-
-
-def _refuse_overlap(folder: Location, dest: Location | None) -> None:
-    if dest is None:
-        return
-    inner, outer = (at.path if at.is_remote else os.path.realpath(at.path) for at in (dest, folder))
-    if f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/"):
-        raise UsageError(f"{dest} is inside the source {folder}. Choose a destination outside it.")
+    return whole_or_rows(id, found, choices)

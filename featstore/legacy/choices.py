@@ -2,12 +2,13 @@
 
 import fnmatch
 import posixpath
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from featstore.arguments import as_integer
-from featstore.errors import UsageError
+from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError
 from featstore.format.limits import MAX_RANK
 
 ID_RULES = ("path", "stem", "group", "stem/path")
@@ -29,10 +30,20 @@ class Choices:
     id_column: str | None = None
     attr_columns: Sequence[str] = ()
 
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Choices":
+        known = [field.name for field in fields(cls)]
+        for name in options.keys() - known:
+            raise UnsupportedError(
+                f"convert has no option {name!r}. Those for layouts are {', '.join(known)}."
+            )
+        return cls(**options)
+
     def __post_init__(self) -> None:
         for name in ("datasets", "attr_columns"):
-            value = getattr(self, name)
-            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+            object.__setattr__(self, name, tuple(as_texts(name, getattr(self, name))))
+        for name in ("names", "lengths", "bounds", "ends", "id_column"):
+            check_text(name, getattr(self, name))
         for name in ("length_column", "time_axis"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, as_integer(name, getattr(self, name), -MAX_RANK))
@@ -55,6 +66,16 @@ class Choices:
         for name in self.given().keys() - names:
             raise UsageError(f"--{name.replace('_', '-')} does not apply to {source}.")
 
+    def warn_of_lilcom(self) -> None:
+        """A lilcom array may lie among others, for which these options are meant."""
+        if self.rows or self.ranges or self.transpose:
+            warnings.warn(
+                "lilcom arrays are converted whole and as they are: --transpose, --rows and the "
+                "other options that cut arrays do not apply to them.",
+                FeatstoreWarning,
+                stacklevel=1,
+            )
+
     def given(self) -> dict[str, Any]:
         return {
             f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
@@ -70,3 +91,17 @@ class Choices:
         """The id of the dataset at `path` in the file `stem`."""
         ids = {"path": path, "stem": stem, "stem/path": f"{stem}/{path}".rstrip("/")}
         return (ids | {"group": posixpath.dirname(path)})[self.id_from or default] or stem
+
+
+def check_text(name: str, value: Any) -> None:
+    if not isinstance(value, str | None):
+        raise UnsupportedError(f"{name} is text, not {type(value).__name__}.")
+
+
+def as_texts(name: str, value: Any) -> list[str]:
+    """One text stands for a list of it, not for its letters."""
+    texts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    for text in texts:
+        if not isinstance(text, str):
+            raise UnsupportedError(f"{name} is a list of text, not of {type(text).__name__}.")
+    return texts

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from featstore.errors import CorruptError, UsageError, quoted
+from featstore.errors import CorruptError, FeatstoreError, MissingExtraError, UsageError, quoted
 from featstore.extras import require
 from featstore.legacy.choices import Choices
+from featstore.legacy.foreign import cannot_read
 from featstore.legacy.items import Item, LeftOut
+from featstore.legacy.parquet_values import column_values, holds_numbers_in_lists, plain
 from featstore.legacy.parts import Dense, part_item
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor, open_source
 
-_ROWS_AT_ONCE = 4096  # that become Python objects
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 4096, 2**20  # that become Python objects
 
 
 def number_in(stem: str) -> int | None:
@@ -30,6 +32,7 @@ def column_names(metadata: Location) -> list[str]:
 
 def embedding_items(dense: Dense, metadata: Location, choices: Choices) -> Iterator[Item | LeftOut]:
     columns = list(dict.fromkeys([choices.id_column, *choices.attr_columns]))
+    dense = dense.transposed() if choices.transpose else dense
     with _parquet(metadata) as file:
         if unknown := [name for name in columns if name not in file.schema_arrow.names]:
             raise UsageError(
@@ -43,32 +46,55 @@ def embedding_items(dense: Dense, metadata: Location, choices: Choices) -> Itera
             )
         for number, row in enumerate(_rows(file, columns)):
             id = row[choices.id_column]
-            if isinstance(id, str | int) and id != "":
-                attrs = {name: _plain(row[name]) for name in choices.attr_columns}
-                yield part_item(str(id), dense, choices, number, attrs)
+            if error := next((v for v in row.values() if isinstance(v, Exception)), None):
+                cause = f"a value cannot be read: {error}"
+            elif not isinstance(id, str | int) or id == "":
+                cause = f"{quoted(id)} is not an id"
             else:
-                place = f"{metadata}, row {number}"
-                yield LeftOut(place, f"{place}: {quoted(id)} is not an id.", is_failure=True)
+                attrs = {name: plain(row[name]) for name in choices.attr_columns}
+                yield part_item(str(id), dense, choices, number, attrs)
+                continue
+            place = f"{metadata}, row {number}"
+            yield LeftOut(place, f"{place}: {cause}.", is_failure=True)
+    if dense.rest:
+        yield dense.rest
+
+
+def unused(table: Location, choices: Choices, gave_ids: bool) -> Iterator[LeftOut]:
+    """Arrays in a parquet file's own columns are not read, and must not pass for metadata."""
+    try:
+        with _parquet(table) as file:
+            lists = [f.name for f in file.schema_arrow if holds_numbers_in_lists(f.type)]
+    except MissingExtraError as error:
+        yield LeftOut(str(table), f"a parquet file, which was not opened: {error}")
+        return
+    for name in lists:
+        place = f"{table}: column {quoted(name)}"
+        if not gave_ids:
+            yield LeftOut(place, cannot_read(place, "a parquet list column"), is_failure=True)
+        elif name not in choices.attr_columns:
+            yield LeftOut(place, "a parquet list column, which --attr-column keeps")
+    if not gave_ids and not lists:
+        yield LeftOut(str(table), "a parquet file that gives no .npy file its ids; see --id-column")
 
 
 def _rows(file: Any, columns: list[str | None]) -> Iterator[dict[Any, Any]]:
     """By whole row groups: a reader that is asked for other pieces keeps far more in memory."""
     for group in range(file.num_row_groups):
         table = file.read_row_group(group, columns, use_threads=False)
-        for start in range(0, len(table), _ROWS_AT_ONCE):
-            yield from table.slice(start, _ROWS_AT_ONCE).to_pylist()
-        del table
+        for page in _pages(table):
+            values = map(column_values, page.columns)
+            names = page.column_names
+            yield from (dict(zip(names, row, strict=True)) for row in zip(*values, strict=True))
+        table = page = None
 
 
-def _plain(value: Any) -> Any:
-    """Dates, decimals and bytes become text."""
-    if isinstance(value, dict):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, bytes):
-        return value.hex()
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+def _pages(table: Any) -> Iterator[Any]:
+    if len(table) > _ROWS_AT_ONCE or (len(table) > 1 and table.nbytes > _BYTES_AT_ONCE):
+        yield from _pages(table.slice(0, len(table) // 2))
+        yield from _pages(table.slice(len(table) // 2))
+    else:
+        yield table
 
 
 @contextmanager
@@ -77,7 +103,9 @@ def _parquet(location: Location) -> Iterator[Any]:
     with closing(open_source(location)) as source:
         try:
             yield parquet.ParquetFile(io.BufferedReader(Cursor(source)), pre_buffer=False)
-        except arrow.ArrowException as error:
+        except FeatstoreError:
+            raise
+        except (arrow.ArrowException, OSError) as error:
             raise CorruptError(f"{location}: the parquet file is damaged: {error}") from None
         finally:
             arrow.default_memory_pool().release_unused()

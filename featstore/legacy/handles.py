@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from featstore.errors import CorruptError
 from featstore.storage.handles import HandleCache, Loan
@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 _plain = HandleCache(max_open=16, reopen_every=None)
 _hdf5 = HandleCache(max_open=2, reopen_every=None)
 _zips = HandleCache(max_open=2, reopen_every=None)
+remembered: dict[Any, Any] = {}  # what took a pass over a whole file to learn
 
 
 class ZipArchive:
     """A deflated member can only be read forward, so the latest one stays open."""
 
     def __init__(self, location: Location) -> None:
-        source = open_source(location)
+        source = self.source = open_source(location)
         self.is_current, self.close = source.is_current, source.close
         self.file = zipfile.ZipFile(io.BufferedReader(Cursor(source), 2**16))
         self._member: IO[bytes] = io.BytesIO()
@@ -62,5 +63,6 @@ def borrow_zip(location: Location) -> Loan[ZipArchive]:
 
 
 def close_all() -> None:
+    remembered.clear()
     for cache in (_plain, _hdf5, _zips):
         cache.close()

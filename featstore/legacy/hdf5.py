@@ -119,6 +119,7 @@ class Hdf5File:
             )
             _open_files.add(self)
             self._root = self.file.id
+            self.number = self._root.fileno  # which objects in other files do not share
             self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())
             self._links = [link_access(source.location, locking) for locking in (False, True)]
 

@@ -52,6 +52,19 @@ def check_parts(place: str, location: Location, key: str, dataset: Any) -> None:
     _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))
 
 
+def other_files(place: str, location: Location, key: str, home: Any, handle: Any) -> list[str]:
+    """The paths of the other files that a low-level dataset's values come from.
+
+    `home` is the `fileno` of the file at `location`.
+    """
+    paths = [] if handle.fileno == home else [os.fsdecode(h5py.h5f.get_name(handle))]
+    if handle.get_offset() is None and not location.is_remote:
+        settings = handle.get_create_plist()
+        if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
+            paths += _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))
+    return [path for path in paths if path != location.path]
+
+
 def read_virtual(location: Location, key: str, index: tuple[Any, ...]) -> Array:
     return _by_name(location.path, lambda file: np.asarray(file[key][index]))
 
@@ -64,7 +77,9 @@ def _by_name(path: str, use: Callable[[Any], T]) -> T:
     return unlocked_if_possible(attempt)
 
 
-def _check(place: str, dataset: Any, levels: int) -> None:
+def _check(place: str, dataset: Any, levels: int) -> list[str]:
+    """Gives the paths of the files that it found."""
+    paths = [dataset.file.filename]
     if not levels:
         raise CorruptError(f"{place}: it is a virtual dataset that is a part of itself.")
     left = dataset.id.get_type().get_size() * math.prod(dataset.shape)
@@ -73,22 +88,24 @@ def _check(place: str, dataset: Any, levels: int) -> None:
         path, size = os.path.join(folder, name), min(size, left)
         if size and (not os.path.isfile(path) or os.path.getsize(path) < offset + size):
             raise CorruptError(f"{place}: its raw file {quoted(path)} is missing or cut short.")
+        paths += [path] * bool(size)
         left -= size
     for part in dataset.virtual_sources() if dataset.is_virtual else ():
-        _check_part(place, dataset.file.filename, part, levels - 1)
+        paths += _check_part(place, dataset.file.filename, part, levels - 1)
+    return paths
 
 
-def _check_part(place: str, owner: str, part: Any, levels: int) -> None:
+def _check_part(place: str, owner: str, part: Any, levels: int) -> list[str]:
     path = owner if part.file_name == "." else os.path.join(os.path.dirname(owner), part.file_name)
     missing = MissingFileError(
         f"{place}: its part {quoted(part.dset_name)} in {quoted(part.file_name)} is missing."
     )
 
-    def check(file: Any) -> None:
+    def check(file: Any) -> list[str]:
         if not isinstance(dataset := file.get(part.dset_name), h5py.Dataset):
             raise missing
-        _check(place, dataset, levels)
+        return _check(place, dataset, levels)
 
     if not os.path.exists(path):
         raise missing
-    _by_name(path, check)
+    return _by_name(path, check)

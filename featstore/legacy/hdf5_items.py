@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from featstore.codecs.decoding import Slice
-from featstore.errors import UsageError, quoted
+from featstore.errors import FeatstoreError, UsageError, quoted
 from featstore.format.layout import Array
 from featstore.legacy.choices import Choices
 from featstore.legacy.handles import borrow_hdf5
 from featstore.legacy.hdf5 import TIME_AXIS_ATTR, Hdf5File, hdf5_call, mend_vlen
+from featstore.legacy.hdf5_elsewhere import other_files
+from featstore.legacy.hdf5_signature import end_of_hdf5
 from featstore.legacy.hdf5_walk import (
     FILE_ATTRS,
     GROUP_ATTRS,
@@ -25,11 +27,14 @@ from featstore.legacy.hdf5_walk import (
     walk_datasets,
 )
 from featstore.legacy.items import Item, LeftOut, slice_of_array
+from featstore.legacy.leftovers import leftover
 from featstore.legacy.parts import Dense, part_item, row_ranges
+from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 
 _NAMES_AT_ONCE = 4096
+_HIDDEN_ATTR = "the value that its group or file has, since the dataset has one of its own"
 
 
 def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[Item | LeftOut]:
@@ -43,30 +48,58 @@ def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[Item
                     yield node
             elif choices.takes(node.path) and not lister.is_table(node):
                 yield from lister.items(node, choices.id_of(stem, node.path, "path"))
+        source = file.source
+        if rest := leftover(str(location), source.read, end_of_hdf5(source), source.size, "HDF5"):
+            yield rest
 
 
-def dataset_item(id: str, location: Location, path: str, choices: Choices) -> Item:
-    """One dataset whole, as an `.scp` file names it."""
+def dataset_items(
+    id: str, origin: str, location: Location, path: str, choices: Choices
+) -> Iterator[Item | LeftOut]:
+    """One dataset, as an `.scp` file names it."""
     with borrow_hdf5(location) as file:
         node = find_dataset(file, path)
         if node is None or node.kind not in ("dense", "lilcom"):
             raise UsageError(f"{location}: it has no numeric dataset {quoted(path)}.")
-        return _Lister(file, choices).whole(node, id, read_attrs(node.place, node.handle)[0])
+        found = list(_Lister(file, choices).items(node, id))
+    return (item._replace(origin=origin) if isinstance(item, Item) else item for item in found)
 
 
 class _Lister:
     def __init__(self, file: Hdf5File, choices: Choices) -> None:
         self._file, self._choices, self._location = file, choices, file.source.location
         self._tables = [name.lstrip("/") for name in (choices.names, choices.ranges) if name]
+        self._versions: dict[str, FileVersion] = {}
 
     def is_table(self, node: Node) -> bool:
         return any(f"/{node.path}".endswith(f"/{name}") for name in self._tables)
 
     def items(self, node: Node, id: str) -> Iterator[Item | LeftOut]:
-        choices = self._choices
         if node.kind not in ("dense", "vlen", "lilcom"):
             yield LeftOut(node.place, node.kind)
             return
+        tables = (self._table_if_any(node, name) for name in self._tables)
+        versions, has_any = self._elsewhere([node, *filter(None, tables)]), False
+        for item in self._items(node, id):
+            has_any = True
+            yield item._replace(versions=versions) if versions and isinstance(item, Item) else item
+        if not has_any:
+            yield LeftOut(node.place, "a dataset with no rows")
+
+    def _elsewhere(self, nodes: list[Node]) -> tuple[FileVersion, ...]:
+        """The other files that these datasets lie in. Reading reports one that is missing."""
+        found = {}
+        for node in nodes:
+            with suppress(FeatstoreError), hdf5_call(node.place):
+                home = self._file.number
+                for path in other_files(node.place, self._location, node.path, home, node.handle):
+                    if path not in self._versions:
+                        self._versions[path] = FileVersion.now(Location(path))
+                    found[path] = self._versions[path]
+        return tuple(found.values())
+
+    def _items(self, node: Node, id: str) -> Iterator[Item | LeftOut]:
+        choices = self._choices
         attrs, left_out = self._attrs(node)
         yield from left_out
         if node.kind == "vlen":
@@ -76,9 +109,9 @@ class _Lister:
         elif choices.names:
             raise UsageError("--names needs --rows, --lengths, --bounds or --ends.")
         else:
-            yield self.whole(node, id, attrs)
+            yield self._whole(node, id, attrs)
 
-    def whole(self, node: Node, id: str, attrs: dict[str, Any]) -> Item:
+    def _whole(self, node: Node, id: str, attrs: dict[str, Any]) -> Item:
         if node.kind == "dense":
             choices = self._choices
             if isinstance(attrs.get(TIME_AXIS_ATTR), int) and not choices.transpose:
@@ -87,6 +120,7 @@ class _Lister:
                     replace(choices, time_axis=recorded) if choices.time_axis is None else choices
                 )
             return part_item(id, self._dense(node), choices, None, attrs)
+        self._choices.warn_of_lilcom()
         fetch = partial(_fetch_lilcom, node.place, self._location, node.path)
         return Item(id, node.place, fetch, attrs=attrs, time_axis=self._choices.time_axis)
 
@@ -98,6 +132,11 @@ class _Lister:
             with hdf5_call(node.place):
                 group = self._file.open(f"/{owner}".encode(errors="surrogateescape"))
             inherited, more = read_attrs(node.place, group)
+            more += [
+                LeftOut(f"{node.place}, attribute {quoted(name)}", _HIDDEN_ATTR)
+                for name in inherited.keys() & attrs
+                if repr(inherited[name]) != repr(attrs[name])
+            ]
             return inherited | attrs, left_out + more
         return attrs, left_out
 
@@ -171,13 +210,18 @@ class _Lister:
         )
 
     def _table(self, node: Node, name: str) -> Node:
+        if table := self._table_if_any(node, name):
+            return table
+        raise UsageError(f"{node.place}: there is no dataset {quoted(name)} beside or above it.")
+
+    def _table_if_any(self, node: Node, name: str) -> Node | None:
         """Looks beside the dataset, then in each group above it."""
         folder = node.path
         while folder:
             folder = posixpath.dirname(folder)
             if table := find_dataset(self._file, posixpath.join(folder, name)):
                 return table
-        raise UsageError(f"{node.place}: there is no dataset {quoted(name)} beside or above it.")
+        return None
 
 
 def _read_box(place: str, location: Location, path: str, box: tuple[slice, ...]) -> Array:

@@ -91,6 +91,11 @@ def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
                 if isinstance(element, np.dtype) and getattr(value, "dtype", None) == "O":
                     value = [mend_vlen(part, element) for part in value.flat]
                 attrs[_plain(name)] = _plain(value)
+                if fields := getattr(getattr(value, "dtype", None), "names", None):
+                    reason = (
+                        f"the names {', '.join(fields)} of its values, which are kept as a list"
+                    )
+                    left_out.append(LeftOut(f"{place}, attribute {quoted(name)}", reason))
             except FeatstoreError:
                 raise
             except (TypeError, OSError):

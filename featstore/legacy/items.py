@@ -1,7 +1,7 @@
 """What a source offers for conversion."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import time_first
 from featstore.format.layout import Array, Codec, Layout
+from featstore.storage.changes import FileVersion
 
 # Gives frames `start` to `stop`, or all for two Nones. It is pickled for a worker.
 Fetch = Callable[[int | None, int | None], Slice]
@@ -23,6 +24,8 @@ class Item(NamedTuple):
     attrs: Mapping[str, Any] | None = None
     time_axis: int | None = None  # None for the one that `fetch` has
     chunk_frames: int | None = None  # for lilcom, if it is encoded anew
+    versions: tuple[FileVersion, ...] = ()  # It is right only while these files are as they were.
+    frame_shape: tuple[int, ...] | None = None  # for an array of a store
 
     @property
     def nbytes(self) -> int | None:
@@ -37,6 +40,12 @@ class LeftOut(NamedTuple):
     origin: str
     reason: str
     is_failure: bool = False  # rather than of a kind that a store does not hold
+
+
+def depending_on(found: Iterable[Item | LeftOut], version: FileVersion) -> Iterator[Item | LeftOut]:
+    alone = (version,)
+    for item in found:
+        yield item._replace(versions=item.versions + alone) if isinstance(item, Item) else item
 
 
 def plain_layout(shape: tuple[int, ...], dtype: np.dtype[Any], time_axis: int = 0) -> Layout:

@@ -16,19 +16,23 @@ import numpy as np
 from featstore.errors import CorruptError, quoted
 from featstore.extras import require
 from featstore.format.layout import FLOAT32, Array
+from featstore.legacy import kaldi_text
 from featstore.legacy.handles import borrow_plain, read_exactly
+from featstore.legacy.kaldi_text import not_flat
+from featstore.legacy.leftovers import leftover
 from featstore.legacy.parts import Box, Dense, read_raw
 from featstore.legacy.text import encoding_of, open_bytes, open_text
 from featstore.storage.location import Location
-from featstore.storage.source import Source, open_source
+from featstore.storage.source import Cursor, Source, open_source
 
 BINARY = b"\0B"
-INT32 = np.dtype("<i4")
+INT32 = kaldi_text.INT32
 SIZED_INT32 = np.dtype([("size", "u1"), ("value", INT32)])  # Kaldi puts its size before each.
 PLAIN_TYPES = {b"FM ": ("<f4", 2), b"DM ": ("<f8", 2), b"FV ": ("<f4", 1), b"DV ": ("<f8", 1)}
 _COMPRESSED_BYTES = {b"CM ": (8, 1), b"CM2 ": (0, 2), b"CM3 ": (0, 1)}  # for a column, a value
 _MAX_KEY = 65_536
-_INTEGERS = re.compile(rb"[-+\d\s]*")
+# What follows a vector's count of words if it had more: the size of a number, or a float vector.
+_MORE_WORDS = (b"\4", b"\x08", b"FV ")
 _RANGES = re.compile(r"(.*)\[(?:(\d+):(\d+)|:?)(?:,(?:(\d+):(\d+)|:?))?\]", re.DOTALL)
 _ROW_SLACK = 3  # Kaldi lets a row range end this far past the matrix, for rounded segment times.
 
@@ -55,17 +59,28 @@ def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
         has_bare_returns = b"\r" in start and b"\n" not in start and b"\0" not in start
         if encoding_of(start) == "utf-16" or has_bare_returns:  # only ever small files
             with open_text(location) as text:
-                stream = io.BytesIO(text.read().encode(errors="surrogateescape"))
+                data = text.read().encode(errors="surrogateescape")
+            stream = io.BufferedReader(io.BytesIO(data))
         elif start.startswith(codecs.BOM_UTF8):
             stream.read(3)
         while key := _read_key(location, stream):
             yield key, _read_object(f"{location}: key {quoted(key)}", source, stream)
 
 
-def read_object(place: str, location: Location, offset: int) -> Dense:
+def read_object(place: str, location: Location, offset: int | None = None) -> Dense:
+    """With no offset, the object should be all that the file holds."""
     with borrow_plain(location) as source, open_bytes(source) as stream:
-        stream.seek(offset)
-        return _read_object(place, source, stream)
+        stream.seek(offset or 0)
+        dense = _read_object(place, source, stream)
+        if offset is not None:
+            return dense
+
+        def read(start: int, size: int) -> bytes:
+            stream.seek(start)
+            return bytes(stream.read(size))
+
+        end, size = stream.tell(), stream.seek(0, io.SEEK_END)
+        return dense._replace(rest=leftover(place, read, end, size, "Kaldi object"))
 
 
 def split_ranges(target: str) -> tuple[str, list[int | None]]:
@@ -157,6 +172,9 @@ def _read_object(place: str, source: Source, stream: Any) -> Dense:
         stream.seek(size, 1)
     if (source.size - start if data is None else len(data)) < len(head) + size:
         raise CorruptError(f"{place}: the file ends inside its values of shape {shape}.")
+    # Posteriors, pairs and nested vectors start as an alignment does, and only go on for longer.
+    if dtype == INT32 and stream.peek(3).startswith(_MORE_WORDS):
+        raise not_flat(place)
     span = _Span(place, source.location, start, len(head) + size, data)
     return Dense(place, shape, dtype, partial(read, span))
 
@@ -171,39 +189,18 @@ def _read_text(place: str, source: Source, stream: Any, start: int, line: bytes)
             if not lines[-1] or b"[" in lines[-1]:
                 raise CorruptError(f"{place}: its '[' is never closed.")
     text = b"".join(lines)
-    rows = _rows(text)
-    is_matrix = len(lines) > 1
-    shape = (
-        (len(rows), len(rows[0].split()) if rows else 0)
-        if is_matrix
-        else (len(b"".join(rows).split()),)
-    )
-    dtype = INT32 if _INTEGERS.fullmatch(text) else FLOAT32
+    shape, dtype = kaldi_text.describe(place, source, text, is_matrix=len(lines) > 1)
     span = _Span(place, source.location, start, len(text), text if _is_unpacked(stream) else None)
     return Dense(place, shape, dtype, partial(_parse_text, shape, dtype, span))
 
 
 def _is_unpacked(stream: Any) -> bool:
     """Whether the stream's positions are not the file's."""
-    return not isinstance(stream, io.BufferedReader)
-
-
-def _rows(text: bytes) -> list[bytes]:
-    inner = text.strip().removeprefix(b"[").removesuffix(b"]")
-    return [row for row in inner.splitlines() if row.strip()]
+    return not isinstance(getattr(stream, "raw", None), Cursor)
 
 
 def _parse_text(shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box) -> Array:
-    rows = [row.split() for row in _rows(span.read())]
-    if any(len(row) != shape[-1] for row in rows):
-        raise CorruptError(f"{span.place}: its rows differ in length.")
-    try:
-        values = np.array(rows, "S").astype(np.int64 if dtype == INT32 else np.float64)
-    except (ValueError, OverflowError) as error:
-        raise CorruptError(f"{span.place}: a value is not a number: {error}.") from None
-    if dtype == INT32 and (values != values.astype(INT32)).any():
-        raise CorruptError(f"{span.place}: a value does not fit in 32 bits.")
-    return values.astype(dtype).reshape(shape)[box]
+    return kaldi_text.parse(span.place, span.read(), shape, dtype)[box]
 
 
 def _read_plain(

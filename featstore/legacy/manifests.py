@@ -6,6 +6,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
+from functools import partial
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from featstore.errors import CorruptError
@@ -26,6 +28,13 @@ class Stored(NamedTuple):
     fields: Entry  # holds the storage fields
     name: str  # its cut's id, and for a custom array the field's name
     time_axis: int
+
+    @property
+    def is_array_in_a_file(self) -> bool:
+        kind = str(self.fields["storage_type"])
+        return not (
+            "memory" in kind or kind.startswith(("shar", "pillow")) or "width" in self.fields
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,7 +110,8 @@ class Manifest:
                 start = _BETWEEN.match(buffer, at).end()  # type: ignore[union-attr]
                 place = f"{self.location}, line {line + buffer.count(chr(10), at, start)}"
                 if buffer.startswith("]", start):
-                    if (buffer[start + 1 :] + text.read(4096)).strip(" \t\n\x1a"):
+                    rest = chain([buffer[start + 1 :]], iter(partial(text.read, 2**16), ""))
+                    if any(piece.strip(" \t\n\x1a") for piece in rest):
                         raise CorruptError(f"{place}: more follows the end of the JSON list.")
                     return
                 try:
@@ -132,6 +142,11 @@ class Manifest:
 
 def stored_arrays(entry: Entry) -> Iterator[Stored]:
     """Every stored array of a cut or of features, wherever it sits. Not images or inline data."""
+    return (stored for stored in named_data(entry) if stored.is_array_in_a_file)
+
+
+def named_data(entry: Entry) -> Iterator[Stored]:
+    """Everything that has storage fields."""
     return _walk(entry, name_of(entry), 0)
 
 
@@ -141,12 +156,10 @@ def name_of(entry: Entry) -> str:
 
 def _walk(node: Entry, name: str, time_axis: Any) -> Iterator[Stored]:
     if node.keys() >= _STORAGE_FIELDS:
-        kind = str(node["storage_type"])
-        if not ("memory" in kind or kind.startswith(("shar", "pillow")) or "width" in node):
-            stored = Stored(node, name, 0)
-            if isinstance(time_axis, int) and time_axis:
-                stored = stored._replace(time_axis=time_axis % max(len(stored.shape), 1))
-            yield stored
+        stored = Stored(node, name, 0)
+        if isinstance(time_axis, int) and time_axis:
+            stored = stored._replace(time_axis=time_axis % max(len(stored.shape), 1))
+        yield stored
         return
     for field, value in node.items():
         if isinstance(value, dict):

@@ -12,7 +12,7 @@ from featstore.codecs.encoding import time_first
 from featstore.errors import UsageError
 from featstore.format.layout import Array, Layout
 from featstore.legacy.choices import Choices
-from featstore.legacy.items import Fetch, Item, plain_layout
+from featstore.legacy.items import Fetch, Item, LeftOut, plain_layout
 
 Box = tuple[slice, ...]
 _READ_BYTES = 2**20
@@ -26,6 +26,7 @@ class Dense(NamedTuple):
     dtype: np.dtype[Any]
     read: Callable[[Box], Array]  # with a start and a stop for each axis; it is pickled
     is_transposed: bool = False  # `shape` is the reverse of the one that `read` has
+    rest: LeftOut | None = None  # what else is in a file that should hold only this
 
     def transposed(self) -> "Dense":
         return self._replace(shape=self.shape[::-1], is_transposed=not self.is_transposed)
@@ -126,13 +127,16 @@ def part_item(
     return Item(id, origin, part, part.shape, dense.dtype, attrs)
 
 
-def whole_or_rows(
-    id: str, dense: Dense, choices: Choices, attrs: Mapping[str, Any] | None = None
-) -> Iterator[Item]:
+def whole_or_rows(id: str, dense: Dense, choices: Choices) -> Iterator[Item | LeftOut]:
     dense = dense.transposed() if choices.transpose else dense
-    if choices.rows and dense.shape:
-        return (part_item(f"{id}/{n}", dense, choices, n, attrs) for n in range(dense.shape[0]))
-    return iter([part_item(id, dense, choices, None, attrs)])
+    if not (choices.rows and dense.shape):
+        yield part_item(id, dense, choices)
+    elif dense.shape[0]:
+        yield from (part_item(f"{id}/{n}", dense, choices, n) for n in range(dense.shape[0]))
+    else:
+        yield LeftOut(dense.place, "an array with no rows")
+    if dense.rest:
+        yield dense.rest
 
 
 def row_ranges(place: str, table: Array, total: int, choices: Choices) -> Array:

@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 
 from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, placed
-from featstore.legacy import kaldi
+from featstore.legacy import foreign, kaldi
 from featstore.legacy.choices import Choices
 from featstore.legacy.handles import borrow_plain
 from featstore.legacy.hdf5_signature import is_hdf5
-from featstore.legacy.items import Item, LeftOut
-from featstore.legacy.npy import fetch_llc, read_npy
-from featstore.legacy.parts import Dense, whole_or_rows
+from featstore.legacy.items import Item, LeftOut, depending_on
+from featstore.legacy.npy import llc_item, read_npy
+from featstore.legacy.parts import whole_or_rows
 from featstore.legacy.pointers import refuse_pointer
 from featstore.legacy.references import References, missing
 from featstore.legacy.scp import ScpLine, read_scp
 from featstore.legacy.signatures import guess_kind
+from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
 
@@ -33,32 +33,43 @@ def scp_items(location: Location, choices: Choices, files: References) -> Iterat
 
 def line_items(line: ScpLine, choices: Choices, files: References) -> Iterator[Item | LeftOut]:
     target, ranges = kaldi.split_ranges(line.target())
-    location, inner = _find(target, files)
+    version, inner = _find(target, files)
+    with blaming_changes([version]):
+        yield from depending_on(_items(line, version.location, inner, ranges, choices), version)
+
+
+def _items(
+    line: ScpLine, location: Location, inner: str | None, ranges: list[int | None], choices: Choices
+) -> Iterator[Item | LeftOut]:
     with borrow_plain(location) as source:
         refuse_pointer(source)
         kind = guess_kind(source) if inner is None else "hdf5" if is_hdf5(source) else "ark"
-    found: Dense | LeftOut
+        if kind in ("other", "npz"):
+            named = foreign.kind_by_name(location.basename) if b"\0" in source.start else None
+            if kind == "npz" and named != foreign.TORCH:
+                named = "a zip file"
+            if other := foreign.kind_by_content(source) or named:
+                raise WrongKindError(foreign.cannot_read(location, other))
     if kind == "hdf5" and inner is not None and not ranges:
-        from featstore.legacy.hdf5_items import dataset_item
+        from featstore.legacy.hdf5_items import dataset_items
 
-        yield dataset_item(line.id, location, inner, choices)._replace(origin=line.place)
+        yield from dataset_items(line.id, line.place, location, inner, choices)
         return
     if kind == "lilcom" and inner is None and not ranges:
-        yield Item(line.id, line.place, partial(fetch_llc, location), time_axis=choices.time_axis)
+        yield llc_item(line.id, line.place, location, choices)
         return
     if kind == "npy" and inner is None:
-        found = read_npy(location)
+        if isinstance(found := read_npy(location), LeftOut):
+            raise WrongKindError(f"{location}: it holds {found.reason}.")
     elif kind != "hdf5" and (inner is None or re.fullmatch("[0-9]{1,15}", inner)):
-        found = kaldi.read_object(f"{line.place}: {location}", location, int(inner or 0))
+        offset = None if inner is None else int(inner)
+        found = kaldi.read_object(f"{line.place}: {location}", location, offset)
     else:
         raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
-    if isinstance(found, LeftOut):
-        yield found
-    else:
-        yield from whole_or_rows(line.id, kaldi.restrict(found, ranges), choices)
+    yield from whole_or_rows(line.id, kaldi.restrict(found, ranges), choices)
 
 
-def _find(target: str, files: References) -> tuple[Location, str | None]:
+def _find(target: str, files: References) -> tuple[FileVersion, str | None]:
     """A path may hold colons itself, so each is tried until a file is there."""
     start = target.find("/", target.index("://") + 3) if "://" in target else 0
     colons = [at for at in range(max(start, 1), len(target) - 1) if target[at] == ":"]
@@ -67,5 +78,11 @@ def _find(target: str, files: References) -> tuple[Location, str | None]:
             return files.archive(target[:at]), target[at + 1 :]
     if not exists(location := files.locate(target)):
         raise missing(files.locate(target[: colons[-1]]) if colons else location)
-    files.note(location)
-    return location, None
+    try:
+        version = files.note(location)
+    except OSError:  # a link that leads nowhere
+        raise missing(location) from None
+    if version is None:
+        with borrow_plain(location) as source:
+            version = FileVersion.of(source)
+    return version, None

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import islice
 
 from featstore.errors import CorruptError
 from featstore.format import header
@@ -32,6 +33,7 @@ _PATTERNS = {
 }
 _NAMED_KINDS = {".scp": "scp"} | dict.fromkeys((".json", ".jsonl", ".yaml", ".yml"), "manifest")
 _SAMPLE = 4096
+_NESTED_NUMBERS = re.compile(r"\S+\s[-+.e\d\s]*;[-+.e\d\s;]*")  # Kaldi's pairs, in text
 # What prose does not put after a line's first word: a URL alone, a pipe, or the path of a file.
 _TARGET = re.compile(
     r"""[\w+.:-]+://\S*[^\s.,;)>"']
@@ -49,6 +51,10 @@ def kind_of(source: Source) -> str:
     if kind not in LISTS or _suffix(source.location) in _NAMED_KINDS:
         return kind
     try:
+        if any(
+            _NESTED_NUMBERS.fullmatch(line) for _, line in islice(read_lines(source.location), 1)
+        ):
+            return "ark"
         has_urls = any("://" in line.replace("\\/", "/") for _, line in read_lines(source.location))
         return UNCLEAR if has_urls and not _is_all_list(source.location, kind) else kind
     except CorruptError:

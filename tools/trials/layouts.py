@@ -174,8 +174,8 @@ def numpy_folder(folder: Path) -> Case:
     (root := folder / "in" / "deep").mkdir(parents=True)
     np.save(root / "f.npy", np.asfortranarray(MATRIX))
     np.save(root / "one.npy", np.int8(3))
-    np.savez_compressed(root / "z.npz", x=LENGTHS, text=np.array(["no"]))
-    np.save(root / "pickle.npy", np.array([{}]))
+    np.savez_compressed(root / "z.npz", x=LENGTHS, text=np.array(["no"]), pickle=np.array([{}]))
+    np.save(root / "names.npy", np.array(["no"]))
     (root / "l.llc").write_bytes(chunk := lilcom.compress(MATRIX.copy()))
     (root / "README").write_text("Some words.\n")
     expected = {

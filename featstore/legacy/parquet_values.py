@@ -1,0 +1,65 @@
+"""Arrow's values as ids and attributes. Dates, times, decimals and bytes become text."""
+
+from typing import Any
+
+from featstore.extras import require
+
+
+def column_values(column: Any) -> list[Any]:
+    """A value that has no form in Python is given as its error."""
+    if "[ns" not in str(column.type):
+        try:
+            return list(column.to_pylist())
+        except (ValueError, OverflowError):
+            pass
+    values = []
+    for scalar in column:
+        try:
+            values.append(_value(scalar))
+        except (ValueError, OverflowError, NotImplementedError) as error:
+            values.append(error)
+    return values
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(name): plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def holds_numbers_in_lists(kind: Any) -> bool:
+    """Whether a column of this type is arrays, rather than facts about them."""
+    types = require("pyarrow", "parquet").types
+    kind = getattr(kind, "storage_type", kind)  # as of a tensor
+    if types.is_struct(kind):
+        return any(holds_numbers_in_lists(field.type) for field in kind)
+    if not hasattr(kind, "value_field"):
+        return False
+    inner = kind.value_type
+    return types.is_integer(inner) or types.is_floating(inner) or holds_numbers_in_lists(inner)
+
+
+def _value(scalar: Any) -> Any:
+    """Python's times end at microseconds and at the year 9999, so Arrow spells out the others."""
+    arrow, kind = require("pyarrow", "parquet"), scalar.type
+    if not scalar.is_valid:
+        return None
+    if arrow.types.is_struct(kind):
+        return {name: _value(scalar[name]) for name in scalar}
+    if arrow.types.is_map(kind):
+        return [(_value(pair[0]), _value(pair[1])) for pair in scalar.values]
+    if hasattr(kind, "value_field"):
+        return list(map(_value, scalar.values))
+    if not arrow.types.is_temporal(kind):
+        return scalar.as_py()
+    if not (getattr(kind, "unit", None) == "ns" and scalar.value % 1000):
+        try:
+            return scalar.as_py()
+        except (ValueError, OverflowError):
+            pass
+    text = scalar.cast(arrow.string()).as_py()
+    return f"{text} {kind.unit}" if arrow.types.is_duration(kind) else text
