@@ -15,7 +15,16 @@ import featstore.torch
 from featstore import Reader, Writer
 from featstore.storage.remote import objects
 from recipes import cuts_with_features
-from samples import assert_same, fbank, on_grid, padded, run_cli, write_audio, write_store
+from samples import (
+    assert_same,
+    fbank,
+    on_grid,
+    padded,
+    run_cli,
+    write_archive,
+    write_audio,
+    write_store,
+)
 from trials import servers
 from trials.layouts import KEYED, LAYOUTS
 
@@ -195,3 +204,65 @@ def test_the_commands_write_to_a_bucket(tmp_path, s3, bucket, files):
     files.put(str(write_audio(tmp_path / "a.wav", 8000)), f"{bucket}/audio/a.wav")
     assert run_cli("extract", f"{bucket}/audio", "-o", f"{bucket}/e", *flags(s3)).exit_code == 0
     assert featstore.open(f"{bucket}/e", storage_options=s3)["a"].shape == (50, 80)
+
+
+OLD, NEW = on_grid(fbank(700, 8, 1)), on_grid(fbank(700, 8, 2))
+
+
+@pytest.fixture(scope="module")
+def versioned(s3, tmp_path_factory):
+    """Options, the URL of an archive's older version, and the key of its array there."""
+    folder, keys, versions = tmp_path_factory.mktemp("versions"), [], []
+    files = s3fs.S3FileSystem(skip_instance_cache=True, **s3)
+    files.mkdir("versions")
+    files.make_bucket_versioned("versions")
+    for number, values in enumerate([OLD, NEW]):
+        keys.append(write_archive(folder / str(number), {"a": values})["a"])
+        body = (folder / f"{number}.lca").read_bytes()
+        reply = files.call_s3("put_object", Bucket="versions", Key="s/a.lca", Body=body)
+        versions.append(reply["VersionId"])
+    files.pipe("versions/s/featstore.json", b'{"attrs": {"bins": 8}}')
+    return s3, f"s3://versions/s/a.lca?versionId={versions[0]}", keys[0]
+
+
+def test_a_url_with_a_version_reads_that_version(versioned, tmp_path):
+    options, url, key = versioned
+    for _ in range(2):  # The second read replays a signed request.
+        assert_same(featstore.Reader(url, storage_options=options).read(key, 600), OLD[600:])
+    assert_same(featstore.open(url.partition("?")[0], storage_options=options)["a"], NEW)
+    for source in (url, [url]):
+        store = featstore.open(source, storage_options=options)
+        assert_same(store["a"], OLD)
+        assert (store.info("a").path, store.attrs) == (url, {"bins": 8})
+    assert not featstore.convert(url, tmp_path / "copy", storage_options=options).failed
+    assert_same(featstore.open(tmp_path / "copy")["a"], OLD)
+    assert key in run_cli("ls", url, *flags(options)).stdout
+    assert run_cli("verify", url, *flags(options)).exit_code == 0
+
+
+def test_so_does_a_chained_url(versioned, tmp_path):
+    options, url, _ = versioned
+    chained = {"s3": options, "simplecache": {"cache_storage": str(tmp_path)}}
+    reader = featstore.Reader(f"simplecache::{url}", storage_options=chained)
+    assert_same(reader.read(versioned[2]), OLD)
+
+
+@pytest.mark.parametrize("version", ["1", ""])
+def test_a_version_that_does_not_exist_is_an_error(versioned, version):
+    options, url, _ = versioned
+    with pytest.raises(featstore.FeatstoreError, match="versionId"):
+        featstore.open(f"{url.partition('=')[0]}={version}", storage_options=options)
+
+
+def test_a_version_cannot_be_written(versioned):
+    options, url, _ = versioned
+    with pytest.raises(featstore.UsageError, match="read-only"):
+        featstore.Writer(url, "w", storage_options=options)
+
+
+def test_a_server_that_ignores_the_version_is_not_believed(tmp_path, server):
+    write_archive(tmp_path / "bucket" / "a", {"a": NEW})
+    options = servers.s3_options(server.url)
+    assert_same(featstore.open("s3://bucket/a.lca", storage_options=options)["a"], NEW)
+    with pytest.raises(featstore.MissingFileError, match="another version"):
+        featstore.open("s3://bucket/a.lca?versionId=1", storage_options=options)

@@ -58,7 +58,7 @@ def check_writable(location: Location) -> None:
 
 def matches(pattern: Location) -> list[Location]:
     """What a glob pattern matches, in order. A path that exists, or matches nothing, is itself."""
-    if pattern.is_http or not set("*?[") & set(pattern.name):
+    if pattern.is_http or pattern.version_id is not None or not set("*?[") & set(pattern.name):
         return [pattern]
     if pattern.is_remote:
         return _remote().glob(pattern) or [pattern]

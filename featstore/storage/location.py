@@ -18,6 +18,7 @@ _WEB_USER = re.compile(r"(https?://)[^/\s]*@", re.IGNORECASE)
 _WEB_QUERY = re.compile(r"(https?://[^\s?#]*)[?#]\S*", re.IGNORECASE)
 # A question mark with no equals sign after it is a glob's.
 _QUERY = re.compile(r"(://[^\s?]*)\?(?!versionId=[^&\s]*(?:\s|$))[^\s=/]*=\S*")
+_VERSION_MARK = "?versionId="
 _HTTP = re.compile(r"https?://", re.IGNORECASE)
 
 
@@ -73,6 +74,12 @@ class Location:
         return self.path if self.is_remote else self.name
 
     @property
+    def version_id(self) -> str | None:
+        """Of the one version of an S3 object that the URL names."""
+        head, mark, version = self.path.partition(_VERSION_MARK)
+        return version if mark and head.startswith(("s3://", "s3a://")) else None
+
+    @property
     def inner(self) -> str:
         """The part of a chained URL that its file system takes as the path."""
         return self._stem().rpartition("::")[2]
@@ -90,7 +97,9 @@ class Location:
     @property
     def parent(self) -> "Location":
         if self.is_remote:
-            return self._edited(self._stem().rstrip("/").rpartition("/")[0])
+            folder = self._stem().rstrip("/").rpartition("/")[0]
+            is_versioned = self.version_id is not None  # A version holds for one object alone.
+            return Location(folder, self.options) if is_versioned else self._edited(folder)
         return self._local(os.path.dirname(self.name) or ".", os.path.dirname(self.path))
 
     def join(self, relative: str) -> "Location":
@@ -112,6 +121,8 @@ class Location:
 
     def _stem(self) -> str:
         """A URL up to its query, or in a chain such as `zip://a::s3://b`, up to the outer file."""
+        if self.version_id is not None:
+            return self.path.partition(_VERSION_MARK)[0]
         head, scheme, rest = self.path.partition("://")
         return head + scheme + rest.partition("?" if self.is_http else "::")[0]
 

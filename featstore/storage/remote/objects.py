@@ -36,7 +36,9 @@ def glob(pattern: Location) -> list[Location]:
 
 
 def is_folder(location: Location) -> bool:
-    return not location.is_http and bool(_call(location, "list it", "isdir", location.inner))
+    if location.is_http or location.version_id is not None:
+        return False
+    return bool(_call(location, "list it", "isdir", location.inner))
 
 
 def exists(location: Location) -> bool:
@@ -69,6 +71,8 @@ def download(location: Location, file: IO[bytes], limit: int | None = None) -> b
 def check_writable(location: Location) -> None:
     if location.is_http:
         raise UsageError(f"{location}: HTTP is read-only. Write to a folder or a bucket.")
+    if location.version_id is not None:
+        raise UsageError(f"{location}: a version is read-only. Write to a URL without versionId.")
 
 
 def upload(path: str, target: Location, exclusive: bool = False) -> None:

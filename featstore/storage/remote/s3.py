@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from featstore.errors import AccessError, StorageError, UsageError
+from featstore.errors import AccessError, MissingFileError, StorageError, UsageError, quoted
 from featstore.extras import require
 from featstore.storage.location import Location
 from featstore.storage.remote import transport
@@ -57,6 +57,8 @@ class S3Transport:
         import aiohttp
         from botocore import exceptions
 
+        if location.version_id == "":
+            raise UsageError(f"{location}: versionId is empty. Give one, or leave it out.")
         try:
             if reply := await self._replays.send(location.path, part):
                 return await self._receive_replay(location, part, reply, write)
@@ -95,7 +97,8 @@ class S3Transport:
         from botocore.exceptions import ClientError
 
         files = await self._reads.connect()
-        bucket, key, version = files.split_path(location.path)
+        # s3fs drops the version unless it is `version_aware`, which changes its listings too.
+        (bucket, key, _), version = files.split_path(location.path), location.version_id
         extra = files.s3_additional_kwargs.items()
         request = {name: value for name, value in extra if name.startswith("SSECustomer")}
         request |= {"Bucket": bucket, "Key": key, **files.req_kw}
@@ -110,6 +113,7 @@ class S3Transport:
         details = reply["ResponseMetadata"]
         status, headers = details["HTTPStatusCode"], details["HTTPHeaders"]
         try:
+            _check_version(location, status, headers)
             return await transport.receive(location, part, status, headers, _body(reply), write)
         finally:
             if "Body" in reply:
@@ -127,10 +131,21 @@ class S3Transport:
                 self._replays.forget(location.path)
                 if reply.status != 403:  # Only botocore can tell what these mean.
                     raise TransientError(f"status {reply.status}")
+            _check_version(location, reply.status, reply.headers)
             body = reply.content.iter_any()
             return await transport.receive(location, part, reply.status, reply.headers, body, write)
         finally:
             reply.release()
+
+
+def _check_version(location: Location, status: int, headers: Any) -> None:
+    """A server that keeps no versions may ignore the request for one, and send the latest."""
+    given = headers.get("x-amz-version-id") or "null"  # S3's name for an object without one
+    if status in (200, 206) and location.version_id not in (None, given):
+        raise MissingFileError(
+            f"{location}: the server sent another version ({quoted(given)}). Check the versionId, "
+            "and that the bucket keeps versions."
+        )
 
 
 async def _body(reply: Any) -> AsyncIterator[bytes]:
