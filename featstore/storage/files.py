@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from featstore.errors import BusyError, FeatstoreWarning, storage_error
+from featstore.storage.drafts import Draft, sweep
 from featstore.storage.location import Location
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
@@ -88,34 +89,37 @@ def sync_folder(path: str) -> None:
             raise
 
 
+def start_draft(folder: str) -> Draft:
+    """Makes the folder too, and clears it of drafts that killed writers left."""
+    make_folder(folder)
+    sweep(folder)
+    return Draft(folder)
+
+
 @contextmanager
-def whole_file(location: Location) -> Iterator[IO[bytes]]:
-    """A file that replaces `location` when the block ends cleanly, and otherwise never appears."""
+def whole_file(location: Location, replace: bool = True) -> Iterator[IO[bytes]]:
+    """A file that becomes `location` when the block ends cleanly, and otherwise never appears."""
     if location.is_remote:
         import tempfile
 
         from featstore.storage.remote.objects import upload
 
-        with tempfile.NamedTemporaryFile() as spool:
-            yield spool
-            spool.flush()
-            upload(spool.name, location)
+        sweep(tempfile.gettempdir())
+        with Draft(tempfile.gettempdir(), 0o600) as spool:
+            yield spool.file
+            spool.file.flush()
+            upload(spool.path, location, exclusive=not replace)
         return
     folder = os.path.dirname(location.path)
-    draft = os.path.join(folder, f".{os.urandom(8).hex()}.draft")
     try:
-        make_folder(folder)
-        with open(draft, "x+b") as file:
-            yield file
-            file.flush()
-            sync_file(file.fileno())
-        os.replace(draft, location.path)
+        with start_draft(folder) as draft:
+            yield draft.file
+            draft.file.flush()
+            sync_file(draft.file.fileno())
+            draft.publish(location.path, replace)
         sync_folder(folder)
     except OSError as error:
         raise storage_error(str(location), "write it", error) from None
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
 
 
 def _drop_inherited() -> None:

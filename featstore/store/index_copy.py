@@ -6,6 +6,7 @@ import tempfile
 from contextlib import suppress
 
 from featstore.errors import MissingFileError
+from featstore.storage.drafts import Draft, sweep
 from featstore.storage.location import Location
 from featstore.storage.remote.objects import download
 from featstore.storage.remote.ranges import RemoteSource
@@ -27,18 +28,16 @@ def copy_of(location: Location, is_suspect: bool = False) -> StoreIndex | None:
         return index
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
-        fd, draft = tempfile.mkstemp(".draft", dir=folder)
+        sweep(folder)
+        draft = Draft(folder, 0o600)
     except OSError:  # With no cache folder, workers still share it through their parent.
-        fd, draft = tempfile.mkstemp(".draft")
-    try:
-        with open(fd, "w+b") as file, suppress(StaleIndexError):
-            download(location, file)
-            index = StoreIndex(os.dup(fd))
-            index.check_all()
-            with suppress(OSError):
-                os.replace(draft, path)
-            return index
-        return None
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+        sweep(tempfile.gettempdir())
+        draft = Draft(tempfile.gettempdir(), 0o600)
+    with draft, suppress(StaleIndexError):
+        download(location, draft.file)
+        index = StoreIndex(os.dup(draft.file.fileno()))
+        index.check_all()
+        with suppress(OSError):
+            draft.publish(path)
+        return index
+    return None
