@@ -127,6 +127,82 @@ def test_damage_costs_only_itself_and_nothing_is_replaced(to):
     assert_same(read_back(to, "out", "good"), on_grid(fbank(9)))
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        [2**63 + 1, 5],
+        [[2**64 - 1], [0]],
+        2**63,
+        [-(2**63), 1],
+        [[0.1], [2.0]],
+        [True],
+        [["é"], [""]],
+    ],
+)
+def test_an_attribute_that_hdf5_has_a_type_for_is_kept_exactly(value):
+    with featstore.Writer("a") as writer:
+        writer.write("a", [1], attrs={"x": value})
+    assert export("hdf5", "out")["json_attrs"] == 0
+    with h5py.File("out") as file:
+        assert repr(file["a"].attrs["x"].tolist()) == repr(value)
+
+
+DEEP = json.loads("[" * 40 + "1" + "]" * 40)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *([2**63 + 1, -5], 2**64, [[2**53 + 1, 0.5]], [[True, 2]], [[1], [2, 3]], DEEP),
+        *(["a\0"], "\udc80", [["a"], "b"], [["a"], []], [[1, "a"]], None, [], [{"a": 1}]),
+    ],
+    ids=range(14),
+)
+def test_any_other_attribute_becomes_json_text_and_is_counted(value):
+    with featstore.Writer("a") as writer:
+        writer.write("a", [1], attrs={"x": value})
+    assert export("hdf5", "out")["json_attrs"] == 1
+    with h5py.File("out") as file:
+        assert repr(json.loads(file["a"].attrs["x"])) == repr(value)
+
+
+def test_no_attribute_takes_the_place_of_another():
+    names = ["", "%", "a\0", "a%00", "\udc80", "featstore_id", "featstore_time_axis"]
+    with featstore.Writer("a") as writer:
+        writer.write("../a", np.ones((2, 3)), attrs=dict.fromkeys(names, 1))
+    report = export("hdf5", "out")
+    with h5py.File("out") as file:
+        attrs = dict(file[report["renamed"]["../a"]].attrs)
+    assert attrs.pop("featstore_id") == "../a" and "featstore_time_axis" not in attrs
+    assert (len(attrs), report["renamed_attrs"]) == (len(names), 1)
+
+
+def test_what_a_format_drops_or_widens_is_reported():
+    with featstore.Writer("a", codec="lossless") as writer:
+        writer.write("half", np.ones((2, 3), "f2"), attrs={"speaker": 7})
+        writer.write("plain", np.ones((2, 3), "f4"))
+    report = export("npy", "npy")
+    assert (report["dropped_attrs"], report["other_dtype"]) == (1, 0)
+    text = run_cli("export", "a.lca", "-o", "ark", "--to", "ark").stdout
+    assert "1 have attributes, which ark drops" in text and "1 have a dtype" in text
+
+
+@pytest.mark.parametrize("to", ["hdf5", "npy", "ark"])
+def test_a_long_array_with_another_time_axis_goes_in_pieces(to, rng, monkeypatch):
+    values = rng.normal(size=(7, 9001) if to == "ark" else (2, 3, 9001, 2)).astype("f4")
+    with featstore.Writer("a", codec="lossless") as writer:
+        writer.write("a", values, time_axis=values.shape.index(9001))
+        writer.write("b", np.ones((2, 2), "f4"))
+    sizes, read = [], featstore.Store.read
+    monkeypatch.setattr(
+        featstore.Store, "read", lambda *a: sizes.append((x := read(*a)).nbytes) or x
+    )
+    export(to, "out")
+    assert_same(read_back(to, "out", "a"), values)
+    assert_same(read_back(to, "out", "b"), np.ones((2, 2), "f4"))
+    assert 40_000 < max(sizes) <= 50_000
+
+
 def test_names_too_long_for_hdf5_do_not_crash_it():
     with featstore.Writer("a") as writer:
         writer.write("a", [1], attrs={"k" * 70_000: 1})

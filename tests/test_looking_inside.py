@@ -9,6 +9,8 @@ from matplotlib.image import imread
 
 import featstore
 from featstore.jobs import contents, conversion
+from featstore.storage.location import Location
+from featstore.store.settings import write_settings
 from samples import (
     damage,
     fbank,
@@ -86,12 +88,71 @@ def test_stats_stay_accurate_far_from_zero_and_leave_out_what_is_not_finite(rng)
         "other": np.ones((2, 4)),
     }
     write_archive("x", arrays, codec="lossless")
-    assert "pattern" in run_cli("stats", "x.lca").stderr
+    assert "'other'" in run_cli("stats", "x.lca").stderr
     stats = json.loads(run_cli("stats", "x.lca", "[abn]*", "--json").stdout)
     assert np.allclose(stats["variance"], values.var(0), 1e-6) and stats["left_out"] == 2
     write_archive("v", dict(zip("abc", values, strict=False)), codec="lossless")
     run_cli("stats", "v.lca", "--vectors", "-o", "v.json")
     assert np.allclose(json.loads(Path("v.json").read_text())["std"], values[:3].std(0))
+
+
+MISFITS = {
+    "other bins": np.ones((5000, 40), "f4"),
+    "no bins": np.ones(7, "f4"),
+    "0-d": np.array(1.5),
+    "nothing": np.array([]),
+    "complex": np.ones((3, 80), "c8"),
+}
+
+
+@pytest.mark.parametrize("kind", MISFITS)
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("name", ["x.lca", "x.npz"])
+def test_an_array_with_other_frames_is_named_and_does_not_stop_stats(kind, is_first, name):
+    arrays = {"empty": np.empty((0, 80), "f4")} | ARRAYS
+    arrays = {kind: MISFITS[kind]} | arrays if is_first else arrays | {kind: MISFITS[kind]}
+    np.savez(name, **arrays) if name == "x.npz" else write_archive(name, arrays)
+    result = run_cli("stats", name, "--json")
+    stats, frames = json.loads(result.stdout), np.concatenate(list(ARRAYS.values()), dtype="f8")
+    assert (result.exit_code, stats["arrays"], stats["arrays_left_out"]) == (0, 4, 1)
+    assert [misfit["id"] for misfit in stats["misfits"]] == [kind] and repr(kind) in result.stderr
+    assert np.allclose([stats["mean"], stats["variance"]], [frames.mean(0), frames.var(0)], 1e-12)
+
+
+def test_stats_do_not_choose_between_two_kinds_that_are_equally_common():
+    write_archive("x", {f"{bins}/{n}": np.ones((3, bins)) for bins in (40, 80) for n in range(2)})
+    result = run_cli("stats", "x.lca")
+    assert result.exit_code == 2 and "(40,)" in result.stderr and "pattern" in result.stderr
+
+
+def test_stats_refuse_sums_that_overflow():
+    write_archive("x", {"a": np.array([[1, 1e308], [2, -1e308]])}, codec="lossless")
+    result = run_cli("stats", "x.lca", "--json")
+    assert (result.exit_code, result.stdout) == (1, "") and "bin 1 " in result.stderr
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1.7e308, -1.7e308, np.inf],
+        [[1.7e308, 0], [-1.7e308, np.nan]],
+        [1.7e308 + 1.7e308j, 0],
+        [5e-324, 0],
+    ],
+)
+def test_the_extremes_of_float64_can_be_drawn(values):
+    write_archive("x", {"a": np.array(values)}, codec="lossless")
+    assert run_cli("plot", "x.lca", "a", "-o", "p.svg").exit_code == 0
+    assert (" / 1e308" in Path("p.svg").read_text()) == (values[0] != 5e-324)
+
+
+@pytest.mark.parametrize("shift", [1e308, float("nan"), -1.0])
+def test_a_senseless_frame_shift_is_not_drawn(shift):
+    write_archive("x/a", {"a": fbank(9)})
+    write_settings(Location("x"), {"attrs": {"frame_shift": shift}})
+    assert featstore.open("x").attrs
+    assert [run_cli(*args).exit_code for args in (["plot", "x", "a"], ["info", "x"])] == [0, 0]
 
 
 def test_damage_gives_status_1_and_no_statistics():

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import os
 import sys
 import warnings
 from typing import Any
@@ -10,8 +9,10 @@ from typing import Any
 import click
 
 from featstore.cli.printing import plain
+from featstore.cli.stdout import safe_stdout
 from featstore.codecs import kernel
 from featstore.errors import DuplicateIdError, FeatstoreError, FeatstoreWarning, UsageError
+from featstore.jobs.interrupts import noting_interrupts
 from featstore.storage.location import redact
 from featstore.version import VERSION
 
@@ -30,7 +31,7 @@ COMMANDS = (
 )
 _AFTER_INTERRUPT = {
     **dict.fromkeys(("extract", "convert"), "What was written is kept: the same command resumes."),
-    "export": "The export is incomplete: delete what it wrote, if anything, and run it again.",
+    "export": "An export that is incomplete is not kept: run it again.",
 }
 
 
@@ -49,13 +50,10 @@ class _Commands(click.Group):
         log, handler = logging.getLogger("featstore"), _LogHandler()
         log.addHandler(handler)
         try:
-            with warnings.catch_warnings():
+            with noting_interrupts(), safe_stdout(), warnings.catch_warnings():
                 warnings.simplefilter("default", FeatstoreWarning)
                 warnings.showwarning = lambda message, *_, **__: _tell(f"Warning: {message}")
                 return super().invoke(ctx)
-        except BrokenPipeError:  # The reader has seen enough, as `head` does.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            ctx.exit(0)
         except KeyboardInterrupt:
             _tell(f"Interrupted. {_AFTER_INTERRUPT.get(ctx.invoked_subcommand or '', '')}".strip())
             ctx.exit(130)

@@ -30,10 +30,15 @@ def command(store: str, output: str, to: str, storage_options: Options, as_json:
         printing.print_json(asdict(report))
     else:
         click.echo(printing.plain(f"Wrote {report.written:,} arrays to {report.path}."))
-        if report.other_time_axis:
-            click.echo(
-                f"{report.other_time_axis:,} have a time axis other than 0, which {to} drops."
-            )
+        for count, remark in (
+            (report.other_time_axis, f"a time axis other than 0, which {to} drops"),
+            (report.other_dtype, f"a dtype that {to} lacks, so their values are in another"),
+            (report.dropped_attrs, f"attributes, which {to} drops"),
+            (report.json_attrs, f"attributes that {to} has no type for, kept as JSON text"),
+            (report.renamed_attrs, f"attributes whose names {to} cannot hold, percent-encoded"),
+        ):
+            if count:
+                click.echo(f"{count:,} have {remark}.")
         renamed = [f"{id!r} as {name}" for id, name in report.renamed.items()]
         printing.print_some(printing.plain(f"Renamed (listed in {report.renamed_list})"), renamed)
     printing.end_job(report, as_json)

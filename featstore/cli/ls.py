@@ -5,6 +5,7 @@ import click
 
 from featstore.cli import options
 from featstore.cli.printing import plain
+from featstore.cli.stdout import is_unheard
 from featstore.jobs.contents import Contents
 from featstore.storage.location import Location, Options
 
@@ -31,5 +32,7 @@ def command(path: str, pattern: str | None, storage_options: Options, as_json: b
         fields |= {"key": array.key, "path": array.path}
         texts = ("-" if value is None else plain(value) for value in fields.values())
         sys.stdout.write((json.dumps(fields) if as_json else "\t".join(texts)) + "\n")
+        if is_unheard():
+            break
     sys.stdout.flush()
     click.get_current_context().exit(1 if contents.failed else 0)

@@ -1,14 +1,18 @@
 import json
+from dataclasses import asdict
 
 import click
 import numpy as np
 
 from featstore.cli import options, printing
-from featstore.errors import FeatstoreError
+from featstore.errors import quoted
 from featstore.jobs.contents import Contents
-from featstore.jobs.summary import measure
+from featstore.jobs.moments import measure
+from featstore.jobs.report import log
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location, Options
+
+_NAMED = 20
 
 
 @click.command("stats")
@@ -35,16 +39,26 @@ def command(
     """Compute each bin's mean and variance, for normalisation.
 
     PATH is a store, an archive, or anything that convert takes. PATTERN chooses ids. Frames with
-    NaN or inf are left out, and counted.
+    NaN or inf are left out, and counted. Arrays whose frames have another shape than most are
+    left out, and named.
     """
-    contents = Contents(Location(path, storage_options))
+    contents = Contents(Location(path, storage_options), is_watched=True)
     with printing.progress_bar(" arrays") as bar:
-        moments = measure(contents, pattern, vectors, bar.update)
-    if contents.failed:
-        raise FeatstoreError(f"{len(contents.failed):,} arrays failed, so there are no statistics.")
+        moments, found = measure(contents, pattern, vectors, bar.update)
+    if found.arrays_left_out:
+        named = ", ".join(f"{quoted(m.id)} ({m.dtype}, {m.shape})" for m in found.misfits[:_NAMED])
+        log.warning(
+            "Warning: left out %s array(s) without real frames of shape %s: %s",
+            f"{found.arrays_left_out:,}",
+            moments.mean.shape,
+            named + " and more; see --json" * (found.arrays_left_out > _NAMED),
+        )
     values = {"mean": moments.mean, "variance": moments.variance, "std": np.sqrt(moments.variance)}
     counts = {"arrays": moments.arrays, "frames": moments.frames, "left_out": moments.left_out}
-    listed = counts | {name: array.tolist() for name, array in values.items()}
+    counts["arrays_left_out"] = found.arrays_left_out
+    listed: dict[str, object] = {**counts}
+    listed |= {name: array.tolist() for name, array in values.items()}
+    listed["misfits"] = list(map(asdict, found.misfits))
     if output:
         with whole_file(Location(output, storage_options)) as file:
             if output.endswith(".json"):
@@ -55,6 +69,7 @@ def command(
         printing.print_json(listed)
         return
     left_out = f"; {moments.left_out:,} with NaN or inf left out" * bool(moments.left_out)
+    left_out += f"; {found.arrays_left_out:,} other array(s) left out" * bool(found.arrays_left_out)
     click.echo(f"{moments.frames:,} frames of {moments.arrays:,} arrays{left_out}")
     if output:
         click.echo(printing.plain(f"Saved {moments.mean.size:,} bins in {Location(output)}."))

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 from featstore.codecs.decoding import decode_slice
@@ -21,23 +20,23 @@ from featstore.format.header import is_unstarted, resembles_header
 from featstore.format.layout import Array, Layout
 from featstore.jobs.conversion import PIECE_BYTES, fetch_pieces
 from featstore.jobs.migration import Migration
-from featstore.jobs.pieces import each_or_error
+from featstore.jobs.pieces import each_or_error, pages, watch_before_opening, watch_opened
 from featstore.jobs.report import Failure, log
 from featstore.jobs.sources import SourceFile, Sources, find_files
+from featstore.jobs.watch import Watch
 from featstore.legacy.bare import find_chunks
 from featstore.legacy.choices import Choices
 from featstore.legacy.handles import close_all
 from featstore.legacy.items import Fetch, Item, LeftOut
 from featstore.legacy.references import References
 from featstore.reading.general import fetch_slice
+from featstore.storage.changes import FileVersion
 from featstore.storage.folders import matches
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 from featstore.store.members import SUFFIX, is_store
 from featstore.store.store import Store
 from featstore.store.store import open as open_store
-
-_PAGE = 256
 
 
 class Listed(NamedTuple):
@@ -60,7 +59,11 @@ class Listed(NamedTuple):
 class Contents:
     """An array that cannot be described is logged and noted in `failed`, and costs only itself."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, is_watched: bool = False) -> None:
+        """With `is_watched`, `watch` has every file that the arrays come from."""
+        self.watch, self._is_watched = Watch(), is_watched
+        if is_watched:
+            watch_before_opening(location, self.watch)
         self.failed: list[Failure] = []
         self.attrs: dict[str, Any] = {}
         self._location, self._files = location, list[SourceFile]()
@@ -76,6 +79,8 @@ class Contents:
             self.kind = "archive" if is_archive and not is_store(location) else "store"
             self.files, self.size = len(members), sum(member.size for member in members)
             self.attrs = self._store.attrs
+            if is_watched:
+                watch_opened(self._store, self.watch)
 
     def arrays(self, pattern: str | None = None) -> Iterator[Listed]:
         return self._arrays(lambda id: pattern is None or fnmatch.fnmatchcase(id, pattern))
@@ -95,8 +100,7 @@ class Contents:
         if self._store is None:
             yield from self._legacy(takes)
             return
-        ids = filter(takes, self._store)
-        while page := list(islice(ids, _PAGE)):
+        for page in pages(self._store, takes):
             for id, found in zip(
                 page, each_or_error(partial(_stored, self._store), page), strict=True
             ):
@@ -119,6 +123,8 @@ class Contents:
                         if item.is_failure:
                             self.fail(item.origin, item.reason)
                     elif takes(item.id):
+                        if self._is_watched:
+                            self.watch.add_versions(item.versions)
                         key = item.id if file.kind == "hdf5" or _is_bare(file) else None
                         try:
                             yield Listed(
@@ -171,6 +177,8 @@ def _is_bare(file: SourceFile) -> bool:
 def _chunks(file: SourceFile) -> Iterator[Item]:
     """A bare archive does not say where arrays end, so each chunk stands as one, under its key."""
     with closing(open_source(file.location)) as source:
+        versions = (FileVersion.of(source),)
         for offset, chunk in find_chunks(source):
             key = f"{offset},{len(chunk)}"
-            yield Item(key, str(file.location), partial(fetch_slice, file.location, key, None))
+            fetch = partial(fetch_slice, file.location, key, None)
+            yield Item(key, str(file.location), fetch, versions=versions)

@@ -27,3 +27,10 @@ class Findings:
     damaged: list[Finding] = field(default_factory=list)
     torn: list[Finding] = field(default_factory=list)  # tails of writes that never returned
     notes: list[str] = field(default_factory=list)
+
+    def add(self, other: "Findings") -> None:
+        self.files += other.files
+        self.intact += other.intact
+        self.damaged += other.damaged
+        self.torn += other.torn
+        self.notes += other.notes

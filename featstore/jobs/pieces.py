@@ -3,19 +3,24 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice, pairwise
 from typing import TypeVar
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
+from featstore.format.keys import parse_key
 from featstore.format.layout import Array
+from featstore.jobs.watch import Watch
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
+from featstore.store.members import find_scope
 from featstore.store.store import Store
 from featstore.store.store import open as open_store
 
 T = TypeVar("T")
 _PIECE_BYTES = 2**23
 _PAGE = 256
+_PAGE_BYTES = 2**20  # of descriptors, whose attributes take many times that once they are parsed
 
 
 def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
@@ -28,11 +33,60 @@ def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
     ]
 
 
+def watch_before_opening(location: Location, watch: Watch) -> None:
+    """A local store reads on from an archive that replaced the one that it was opened on."""
+    if not location.is_remote:
+        with suppress(FeatstoreError):  # Opening it names the cause.
+            scope = find_scope(location.given, None)
+            watch.add(scope.locate(member.name) for member in scope.members())
+
+
+def watch_opened(store: Store, watch: Watch) -> None:
+    """For the archives, and the records, that came while the store was being opened."""
+    watch.check()
+    watch.add(map(store._catalog.location, store._catalog.members()))
+
+
 def described(store: Store) -> Iterator[tuple[str, ArrayInfo | FeatstoreError]]:
-    ids = iter(store)
-    while page := list(islice(ids, _PAGE)):
+    for page in pages(store):
         for id, found in zip(page, each_or_error(store._records, page), strict=True):
             yield id, found if isinstance(found, FeatstoreError) else ArrayInfo.of(*found)
+
+
+def pages(store: Store, takes: Callable[[str], bool] = bool) -> Iterator[list[str]]:
+    """The ids that it `takes`, in runs whose descriptors may be in memory together."""
+    neighbours = (pair for pair in pairwise(chain([""], store)) if takes(pair[1]))
+    while run := list(islice(neighbours, _PAGE)):
+        page: list[str] = []
+        total = 0
+        for (_, id), size in zip(run, _descriptor_sizes(store, run), strict=True):
+            if page and total + size > _PAGE_BYTES:
+                yield page
+                page, total = [], 0
+            page.append(id)
+            total += size
+        yield page
+
+
+def _descriptor_sizes(store: Store, neighbours: Sequence[tuple[str, str]]) -> Iterator[int]:
+    """At most: a descriptor lies between its array's chunks and those of the array before."""
+    ids = [id for id in dict.fromkeys(chain.from_iterable(neighbours)) if id]
+    requests = store._requests(ids)
+    places = {
+        id: (location.key, *_extent(key))
+        for id, location, key in zip(ids, requests.locations, requests.keys, strict=True)
+    }
+    for before, id in neighbours:
+        (other_file, _, end), (file, start, _) = places.get(before, ("", 0, 0)), places[id]
+        yield start - end if file == other_file and end <= start else start
+
+
+def _extent(key: str) -> tuple[int, int]:
+    try:
+        bounds = parse_key(key)
+    except FeatstoreError:  # Reading the array will report it.
+        return 0, 0
+    return bounds[0], bounds[-1]
 
 
 def each_or_error(

@@ -1,17 +1,20 @@
 """The work behind `featstore recover`."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from typing import IO
 
 from featstore.archive.listing import entry_of
 from featstore.archive.scan import Block
-from featstore.errors import ExistsError, UsageError
+from featstore.errors import ExistsError, FeatstoreWarning, UsageError
 from featstore.format import blocks
 from featstore.format.archive_index import Entry, Link, in_blocks, pack_index, parse_trailer
 from featstore.format.header import pack_header
 from featstore.jobs.findings import Findings
+from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
 from featstore.jobs.survey import survey
+from featstore.jobs.watch import Watch
 from featstore.storage.files import whole_file
 from featstore.storage.folders import exists, is_folder
 from featstore.storage.location import Location
@@ -33,7 +36,13 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
         )
     findings = Findings()
     entries: dict[str, Entry] = {}
-    with closing(open_source(archive)) as source, whole_file(new) as file:
+    with (
+        noting_interrupts(),
+        closing(open_source(archive)) as source,
+        whole_file(new, replace=False) as file,
+        Watch() as watch,
+    ):
+        watch.add_open(source)
         file.write(pack_header())
         for block in survey(source, findings):
             progress(block.end - block.offset)
@@ -51,6 +60,14 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
             index = pack_index(file.tell(), link, group)
             file.write(index)
             link = parse_trailer(index)
+        raise_if_interrupted()
+    if watch.has_grown:
+        warnings.warn(
+            f"{archive}: a writer has added to it meanwhile, and {new} lacks what was added. "
+            "Recover it again once the writer has ended.",
+            FeatstoreWarning,
+            stacklevel=2,
+        )
     return findings
 
 

@@ -12,6 +12,7 @@ from featstore.format import blocks, header
 from featstore.format.archive_index import parse_index
 from featstore.format.keys import parse_key
 from featstore.jobs.findings import Finding, Findings
+from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.storage.source import Source
 
 # Ids and keys that something outside the archive expects in it.
@@ -31,6 +32,7 @@ def survey(source: Source, findings: Findings, expected: Expected = tuple) -> It
         header_error = error
     gaps, indexes, last = [], [], None
     for found in Scanner(source, deep=True):
+        raise_if_interrupted()
         if isinstance(found, Gap):
             gaps.append(found)
             continue

@@ -15,13 +15,16 @@ from featstore.errors import (
 )
 from featstore.format.header import is_bare, resembles_header
 from featstore.jobs.findings import Finding, Findings
+from featstore.jobs.interrupts import noting_interrupts
 from featstore.jobs.survey import Expected, survey
 from featstore.jobs.verify_legacy import verify_bare, verify_hdf5
 from featstore.jobs.verify_manifest import verify_manifest
+from featstore.jobs.watch import Watch
 from featstore.legacy.handles import close_all
 from featstore.legacy.hdf5_signature import is_hdf5
 from featstore.legacy.references import References
 from featstore.legacy.signatures import kind_of
+from featstore.storage.changes import ChangedError
 from featstore.storage.folders import matches
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
@@ -37,20 +40,38 @@ Progress = Callable[[int], object]  # takes the number of bytes just checked
 def verify(
     paths: Sequence[Location], progress: Progress = int, files: References | None = None
 ) -> Findings:
-    """Checks archives, stores and legacy files. What cannot be read at all counts as damage."""
-    findings = Findings()
-    for location in (match for path in paths for match in matches(path)):
-        if is_store(location):
-            _verify_store(location, findings, progress)
-        elif _is_manifest(location):
-            try:
-                verify_manifest(location, findings, progress, files or References())
-            except FeatstoreError as error:
-                findings.damaged.append(Finding(str(location), None, None, str(error)))
-        else:
-            _verify_file(location, findings, progress)
-    close_all()
+    """Checks archives, stores and legacy files.
+
+    What cannot be read at all counts as damage, and so does a file that changes meanwhile.
+    """
+    findings, watch = Findings(), Watch()
+    with noting_interrupts():
+        for location in (match for path in paths for match in matches(path)):
+            if is_store(location):
+                _verify_store(location, findings, progress, watch)
+            elif _is_manifest(location):
+                findings.add(_manifest_findings(location, progress, files or References()))
+            else:
+                findings.add(_file_findings(location, progress, watch))
+        findings.damaged += _changed(watch)  # since they had their turn
+        close_all()
     return findings
+
+
+def _changed(watch: Watch, only: Location | None = None) -> list[Finding]:
+    return [Finding(str(file), None, None, str(error)) for file, error in watch.changes(only)]
+
+
+def _manifest_findings(location: Location, progress: Progress, files: References) -> Findings:
+    findings, watch = Findings(), Watch()
+    watch.add([location])
+    try:
+        verify_manifest(location, findings, progress, files, watch)
+    except ChangedError as error:
+        return Findings(files=1, damaged=[Finding(str(location), None, None, str(error))])
+    except FeatstoreError as error:
+        findings.damaged.append(Finding(str(location), None, None, str(error)))
+    return Findings(files=1, damaged=changed) if (changed := _changed(watch)) else findings
 
 
 def _is_manifest(location: Location) -> bool:
@@ -59,15 +80,20 @@ def _is_manifest(location: Location) -> bool:
     return False
 
 
-def _verify_file(
-    location: Location, findings: Findings, progress: Progress, expected: Expected = tuple
-) -> None:
+def _file_findings(
+    location: Location, progress: Progress, watch: Watch, expected: Expected = tuple
+) -> Findings:
+    """Nothing that was found in a file that changed says anything of it, so all that is dropped."""
+    findings, settled = Findings(), None
+    watch.has_grown = False
     try:
         with closing(open_source(location)) as source:
+            watch.add_open(source)
+            settled = watch.settled_size(location)
             if is_bare(source.start):
                 verify_bare(source, findings, progress)
             elif not resembles_header(source.start) and is_hdf5(source):
-                verify_hdf5(location, findings)
+                verify_hdf5(location, findings, watch)
             else:
                 for block in survey(source, findings, expected):
                     progress(block.end - block.offset)
@@ -78,9 +104,17 @@ def _verify_file(
                 "the store index lists it. If the archive was meant to go, run `featstore index`."
             )
             findings.damaged += [Finding(str(location), None, id, cause) for id, _ in expected()]
+    if changed := _changed(watch, location):
+        return Findings(files=1, damaged=changed)
+    if watch.has_grown and settled is not None:
+        # The writer may have written over a torn tail while we read it.
+        findings.damaged = [f for f in findings.damaged if (f.offset or 0) < max(settled, 1)]
+        findings.torn.clear()
+        findings.notes = [f"{location}: a writer is adding to it. What it added was not checked."]
+    return findings
 
 
-def _verify_store(root: Location, findings: Findings, progress: Progress) -> None:
+def _verify_store(root: Location, findings: Findings, progress: Progress, watch: Watch) -> None:
     index = _sound_index(root, findings)
     before = len(findings.damaged)
     now = archives_in(root)
@@ -93,7 +127,9 @@ def _verify_store(root: Location, findings: Findings, progress: Progress) -> Non
     if not now and not expectations and not index:
         findings.damaged.append(Finding(str(root), None, None, "there are no archives here."))
     for name in sorted({*now, *expectations}):
-        _verify_file(root.join(name), findings, progress, expectations.get(name, tuple))
+        findings.add(
+            _file_findings(root.join(name), progress, watch, expectations.get(name, tuple))
+        )
     try:
         read_settings(root)
         # After damage, a catalog's other errors would only repeat it.

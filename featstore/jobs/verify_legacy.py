@@ -10,6 +10,8 @@ from featstore.errors import CorruptError, FeatstoreError
 from featstore.format.layout import Arithmetic
 from featstore.jobs.conversion import PIECE_BYTES, fetch_pieces
 from featstore.jobs.findings import Finding, Findings
+from featstore.jobs.interrupts import raise_if_interrupted
+from featstore.jobs.watch import Watch
 from featstore.legacy.arithmetic import verdict_on
 from featstore.legacy.bare import find_chunks
 from featstore.legacy.choices import Choices
@@ -17,13 +19,16 @@ from featstore.legacy.items import Item
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 
+_SAMPLE_BYTES = 2**25
+
 
 def verify_bare(source: Source, findings: Findings, progress: Callable[[int], object]) -> None:
     name, intact = str(source.location), 0
     findings.files += 1
-    sample = [chunk for _, chunk in islice(find_chunks(source), 1000)]
+    sample = list(_sample(source))
     arithmetic = verdict_on(source.location.path, source.version).settle(name, sample, tuple)
     for offset, size, is_sound in _judged_chunks(source, arithmetic):
+        raise_if_interrupted()
         progress(size)
         intact += is_sound
         if not is_sound:
@@ -36,14 +41,16 @@ def verify_bare(source: Source, findings: Findings, progress: Callable[[int], ob
     )
 
 
-def verify_hdf5(location: Location, findings: Findings) -> None:
+def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
     from featstore.legacy.hdf5_items import hdf5_items
 
     findings.files += 1
     for item in hdf5_items(location, "", Choices()):
         if isinstance(item, Item):
+            raise_if_interrupted()
+            watch.add_versions(item.versions)  # Its values may lie in other files.
             try:
-                _read_through(item)
+                read_through(item)
                 findings.intact += 1
             except FeatstoreError as error:
                 findings.damaged.append(Finding(str(location), None, item.id, str(error)))
@@ -55,12 +62,23 @@ def verify_hdf5(location: Location, findings: Findings) -> None:
     )
 
 
-def _read_through(item: Item) -> None:
+def read_through(item: Item) -> tuple[tuple[int, ...], int]:
+    """Decodes it, in pieces if it is large. Gives its shape, and the size of its chunks."""
     if (item.nbytes or 0) <= PIECE_BYTES:
-        decode_slice(item.fetch(None, None))
-    else:
-        for _ in fetch_pieces(item, item.fetch(0, 0).layout):
-            pass
+        piece = item.fetch(None, None)
+        return decode_slice(piece).shape, sum(map(len, piece.chunks))
+    layout = item.fetch(0, 0).layout
+    if layout.nbytes <= PIECE_BYTES:
+        return read_through(item._replace(shape=None))
+    return layout.shape, sum(sum(map(len, p.chunks)) for p, _ in fetch_pieces(item, layout))
+
+
+def _sample(source: Source) -> Iterator[bytes]:
+    size = 0
+    for _, chunk in islice(find_chunks(source), 1000):
+        yield chunk
+        if (size := size + len(chunk)) > _SAMPLE_BYTES:
+            return
 
 
 def _judged_chunks(source: Source, arithmetic: Arithmetic) -> Iterator[tuple[int, int, bool]]:

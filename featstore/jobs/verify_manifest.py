@@ -1,44 +1,65 @@
 """Reads every array that a Lhotse manifest names."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import closing
-from functools import lru_cache
 
-from featstore.codecs.decoding import decode_slice
 from featstore.errors import FeatstoreError
+from featstore.format.layout import FLOAT32
 from featstore.jobs.findings import Finding, Findings
+from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.jobs.lhotse_arrays import KNOWN_TYPES, LhotseArrays
+from featstore.jobs.verify_legacy import read_through
+from featstore.jobs.watch import Watch
+from featstore.legacy.items import Item
 from featstore.legacy.manifests import Manifest, Stored, name_of, stored_arrays
 from featstore.legacy.references import References
+from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location
+
+_MAX_REMEMBERED = 65_536
 
 
 def verify_manifest(
-    location: Location, findings: Findings, progress: Callable[[int], object], files: References
+    location: Location,
+    findings: Findings,
+    progress: Callable[[int], object],
+    files: References,
+    watch: Watch,
 ) -> None:
     findings.files += 1
     kinds: set[str] = set()
     with closing(LhotseArrays(files)) as arrays:
 
-        @lru_cache(65_536)  # Many cuts may share one array.
-        def read(kind: str, path: str, key: str) -> tuple[int, ...] | str:
-            fields = {"storage_type": kind, "storage_path": path, "storage_key": key}
+        def read(stored: Stored) -> tuple[int, ...] | str:
             try:
-                piece = arrays.fetcher(Stored(fields, "", 0))(None, None)
-                progress(sum(map(len, piece.chunks)))
-                shape = decode_slice(piece).shape
+                origin = arrays.origin(stored)
+                watch.add_versions(origin.versions)
+                # The manifest's shape only says whether to read it in pieces.
+                shape = stored.shape if all(type(n) is int for n in stored.shape) else None
+                found, size = read_through(Item("", "", origin.fetch, shape, FLOAT32))
+            except ChangedError:
+                raise
             except (FeatstoreError, MemoryError) as error:
                 return str(error) or "it does not fit in memory."
+            progress(size)
             findings.intact += 1
-            return shape
+            return found
 
+        # Many cuts may share one array. It is known by a digest, since a key may be very long.
+        known: dict[bytes, tuple[int, ...] | str] = {}
         for entry in Manifest(location).entries():
+            raise_if_interrupted()
             for stored in stored_arrays(entry):
-                kind, path, key = (
-                    str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key")
-                )
-                kinds.add(kind)
-                if kind in KNOWN_TYPES and (cause := _fault(stored, read(kind, path, key))):
+                name = [str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key")]
+                kinds.add(name[0])
+                if name[0] not in KNOWN_TYPES:
+                    continue
+                if (digest := hashlib.sha256(ascii(name).encode()).digest()) not in known:
+                    if len(known) == _MAX_REMEMBERED:
+                        known.clear()
+                    known[digest] = read(stored)
+                if cause := _fault(stored, known[digest]):
                     findings.damaged.append(Finding(str(location), None, name_of(entry), cause))
     if unknown := kinds.difference(KNOWN_TYPES):
         findings.notes.append(f"{location}: arrays of {', '.join(sorted(unknown))} were not read.")

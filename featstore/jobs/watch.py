@@ -1,0 +1,152 @@
+"""Notices files that change under a command. An archive may grow, as under a live writer."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from featstore.archive.listing import Listing, list_archive
+from featstore.errors import FeatstoreError, StorageError
+from featstore.format.archive_index import Link
+from featstore.format.checksum import crc32c
+from featstore.format.header import is_unstarted, resembles_header
+from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
+from featstore.storage.location import Location
+from featstore.storage.source import Source, open_source
+
+_WRITE_SECONDS = 0.1
+_MAX_BRIEF = 4096
+
+
+class _Records(NamedTuple):
+    """Stands for the ids, keys and checksums of the records in the first `end` bytes."""
+
+    end: int
+    link: Link
+    unindexed: int  # a checksum
+
+    @classmethod
+    def of(cls, listing: Listing) -> "_Records":
+        checksum = 0
+        for entry in listing.unindexed:
+            checksum = crc32c(ascii(entry).encode(), checksum)
+        return cls(listing.end, listing.link, checksum)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.link == Link() and not self.unindexed
+
+
+class _Seen(NamedTuple):
+    version: FileVersion
+    records: _Records | None = None  # of a local archive; nothing else is appended to
+
+
+class Watch:
+    """Add each file before reading it, and check before keeping what was read.
+
+    As a context manager it checks at the end. It does so after an error too, since a file that
+    changes looks damaged.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[str, _Seen] = {}
+        self._brief: list[str] = []
+        self.has_grown = False  # whether a check found an archive appended to
+
+    def add(self, locations: Iterable[Location]) -> None:
+        """A file that cannot be opened is passed over: reading it will name the cause."""
+        new = [location for location in locations if location.key not in self._seen]
+        for version in versions_now([location for location in new if location.is_remote]):
+            if isinstance(version, FileVersion):
+                self._seen[version.location.key] = _Seen(version)
+        for location in (location for location in new if not location.is_remote):
+            with suppress(FeatstoreError), closing(open_source(location)) as source:
+                self.add_open(source)
+
+    def add_open(self, source: Source) -> None:
+        self._seen[source.location.key] = _look_at(source)
+
+    def add_versions(self, versions: Iterable[FileVersion]) -> None:
+        """For the files of the one array that is read next.
+
+        Each array may have a file of its own, so earlier ones are checked and let go in time.
+        """
+        if len(self._brief) >= _MAX_BRIEF:
+            for _, error in self._changes(self._brief):
+                raise error
+            for key in self._brief:
+                self._seen.pop(key, None)
+            self._brief.clear()
+        for version in versions:
+            location = version.location
+            if location.key in self._seen:
+                continue
+            if location.basename.endswith(".lca") and not location.is_remote:
+                self.add([location])
+            seen = self._seen.get(location.key)
+            if seen is None or seen.records is None:
+                self._seen[location.key] = _Seen(version)
+                self._brief.append(location.key)
+
+    def settled_size(self, location: Location) -> int | None:
+        """How much of an archive no writer will touch again: all but a torn tail."""
+        seen = self._seen.get(location.key)
+        return seen.records.end if seen and seen.records else None
+
+    def changes(self, only: Location | None = None) -> Iterator[tuple[Location, FeatstoreError]]:
+        """Each file that has changed, once. Of one that grew, the new part is watched too."""
+        return self._changes([only.key] if only else list(self._seen))
+
+    def _changes(self, keys: list[str]) -> Iterator[tuple[Location, FeatstoreError]]:
+        versions = [self._seen[key].version for key in keys if key in self._seen]
+        for version, error in changes(versions):
+            seen = self._seen.pop(version.location.key)
+            if isinstance(error, ChangedError) and self._was_appended_to(seen):
+                self.has_grown = True
+            else:
+                yield version.location, error
+
+    def check(self) -> None:
+        for _, error in self.changes():
+            raise error
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.check()
+        elif isinstance(error, Exception) and type(error) not in (StorageError, ChangedError):
+            for _, cause in self.changes():
+                if isinstance(cause, ChangedError):
+                    raise cause from None
+
+    def _was_appended_to(self, seen: _Seen) -> bool:
+        if seen.records is None:
+            return False
+        # A write sets the file's time first, and its size only when it ends.
+        for pause in (0, _WRITE_SECONDS):
+            time.sleep(pause)
+            try:
+                with closing(open_source(seen.version.location)) as source:
+                    if source.size != seen.version.size:
+                        kept = _Records.of(list_archive(source, seen.records.end))
+                        if is_longer := seen.records.is_empty or kept == seen.records:
+                            self.add_open(source)
+                        return is_longer
+            except FeatstoreError:
+                break
+        return seen.records.is_empty  # A job deletes an archive that it has put nothing in.
+
+
+def _look_at(source: Source) -> _Seen:
+    version = FileVersion.of(source)
+    is_archive = resembles_header(source.start) or is_unstarted(source.start)
+    if is_archive and not source.location.is_remote:
+        with suppress(FeatstoreError):
+            listing = list_archive(source)
+            records = _Records.of(listing)
+            if not (records.is_empty and listing.damage):
+                return _Seen(version, records)
+    return _Seen(version)
