@@ -3,7 +3,6 @@ import os
 import pickle
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
@@ -169,10 +168,10 @@ class Plain:
         self.is_closed = True
 
 
-def use(cache, names):
+def use(cache, names, work=int):
     for name in names:
         with cache._borrow(Location(name), Plain) as handle:
-            time.sleep(0)
+            work()
             assert not handle.is_closed
         cache.end_batch()
 
@@ -226,10 +225,10 @@ def test_an_interrupt_at_any_bytecode_costs_no_place(then, monkeypatch):
 def test_no_handle_is_closed_in_use_or_twice_however_threads_interleave():
     cache, before = HandleCache(max_open=2, reopen_every=7), sys.getswitchinterval()
     orders = np.random.default_rng(0).choice(["a", "b", "c", "stale"], (6, 1500)).tolist()
-    sys.setswitchinterval(1e-6)
+    sys.setswitchinterval(1e-6)  # The system call in the loan lets other threads in too.
     try:
         with ThreadPoolExecutor(6) as pool:
-            list(pool.map(partial(use, cache), orders))
+            list(pool.map(partial(use, cache, work=os.getcwd), orders))
     finally:
         sys.setswitchinterval(before)
     cache.close()
