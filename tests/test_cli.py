@@ -78,3 +78,12 @@ def test_damage_gives_status_1_even_if_nobody_reads_the_report(path):
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (1, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+def test_a_report_that_cannot_be_written_gives_status_1(path):
+    write_archive(path, {"a": np.ones(9)})
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-u", "-m", "featstore", "info", path]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1) and "space" in result.stderr

@@ -22,7 +22,8 @@ class _Stdout:
 
     def write(self, text: str) -> int:
         spelled = str.encode(text, self._encoding, "backslashreplace").decode(self._encoding)
-        self._attempt(self._stream.write, spelled)
+        if spelled:  # click tries a stream with empty text, and would hide the error.
+            self._attempt(self._stream.write, spelled)
         return len(text)
 
     def flush(self) -> None:
