@@ -4,14 +4,15 @@ import json
 from contextlib import closing
 from typing import Any
 
-from featstore.errors import CorruptError, MissingFileError
+from featstore.errors import CorruptError, MissingFileError, UsageError, placed
 from featstore.format.limits import MAX_ATTRS_BYTES
-from featstore.format.text import decode_attrs
+from featstore.format.text import decode_attrs, encode_attrs
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 
 SETTINGS_NAME = "featstore.json"
+_INDENTED_BYTES = 2**16  # Indenting can make a text 130 times as long.
 
 
 def read_settings(root: Location) -> dict[str, Any]:
@@ -29,6 +30,22 @@ def read_settings(root: Location) -> dict[str, Any]:
     return settings
 
 
+def pack_settings(root: Location, settings: dict[str, Any]) -> bytes:
+    """Refuses what `read_settings` would: the limits of attributes hold for the file as a whole."""
+    try:
+        text = encode_attrs(settings)
+    except UsageError as error:
+        raise placed(
+            error,
+            f"{root}: {SETTINGS_NAME} cannot hold these settings",
+            "The job's own settings count too, and add one level.",
+        ) from None
+    if len(text) > _INDENTED_BYTES:
+        return text
+    return json.dumps(decode_attrs(text), indent=2).encode() + b"\n"
+
+
 def write_settings(root: Location, settings: dict[str, Any]) -> None:
+    text = pack_settings(root, settings)
     with whole_file(root.join(SETTINGS_NAME)) as file:
-        file.write(json.dumps(settings, indent=2).encode() + b"\n")
+        file.write(text)
