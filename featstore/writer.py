@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike
 
 from featstore.archive.appender import Appender
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as_time_axis
-from featstore.codecs.precision import precision_advice
+from featstore.codecs.precision_watch import PrecisionWatch
 from featstore.codecs.spool import spool_pieces
-from featstore.errors import PrecisionWarning, UsageError, placed, quoted
-from featstore.format.layout import Array, Codec
+from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, placed, quoted
 from featstore.format.text import encode_attrs, encode_id
 from featstore.storage.location import Location, Options, PathLike
 
@@ -39,7 +38,7 @@ class Writer:
     ) -> None:
         self._encoding = Encoding(codec, tick_power, chunk_frames)
         self._archive = Appender(Location(path, storage_options).with_suffix(".lca"), mode)
-        self._has_warned = False
+        self._precision = PrecisionWatch()
 
     @property
     def path(self) -> str:
@@ -65,8 +64,8 @@ class Writer:
         with self._naming(id):
             values = as_array(array)
             record = encoding.encode(values, as_time_axis(time_axis, values))
-        if record.layout.codec == Codec.LILCOM:
-            self._warn(id, self._advice(values, encoding))
+        if advice := self._precision.advice(values, record):
+            self._warn(id, advice)
         return self._archive.append(id, packed_attrs, record)
 
     def write_pieces(
@@ -85,11 +84,12 @@ class Writer:
         The compressed chunks wait in a temporary file beside the archive until the last piece.
         """
         encoding, packed_attrs = self._prepare(id, attrs, codec, tick_power, chunk_frames)
+        self._archive.check_file()  # before the pieces are used up
         with self._naming(id):
             spool = spool_pieces(pieces, encoding, time_axis, self._archive.spool_folder)
         with spool:
-            if spool.layout.codec == Codec.LILCOM:
-                self._warn(id, self._advice(spool.sample, encoding))
+            if advice := self._precision.advice(spool.sample, spool):
+                self._warn(id, advice)
             return self._archive.append(id, packed_attrs, spool)
 
     def sync(self) -> None:
@@ -98,7 +98,7 @@ class Writer:
 
     def close(self) -> None:
         """Appends the index, syncs and unlocks. Closing again does nothing."""
-        self._archive.close()
+        self._close(is_clean=True)
 
     def __contains__(self, id: object) -> bool:
         return id in self._archive
@@ -112,7 +112,7 @@ class Writer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._archive.close(is_clean=kind is None)
+        self._close(is_clean=kind is None)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(f"{self.path}: a writer cannot be pickled. Open one in each process.")
@@ -146,10 +146,17 @@ class Writer:
         except UsageError as error:
             raise placed(error, f"{self.path}: cannot write array {quoted(id)}") from None
 
-    def _advice(self, values: Array, encoding: Encoding) -> str | None:
-        return None if self._has_warned else precision_advice(values, encoding.tick_power)
+    def _close(self, is_clean: bool) -> None:
+        was_noticed = self._archive.has_moved
+        self._archive.close(is_clean)
+        # Only a warning: a program may well give an archive its final name before it closes it.
+        if self._archive.has_moved and not was_noticed:
+            warnings.warn(
+                f"{self.path}: the file was moved or renamed before its writer closed. It is "
+                "complete, and its keys can be read only under its new name.",
+                FeatstoreWarning,
+                3,
+            )
 
-    def _warn(self, id: str, advice: str | None) -> None:
-        if advice:
-            self._has_warned = True
-            warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", PrecisionWarning, 3)
+    def _warn(self, id: str, advice: str) -> None:
+        warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", PrecisionWarning, 3)

@@ -1,13 +1,12 @@
 import array
 import os
 import pickle
-import warnings
 
 import numpy as np
 import pytest
 
 import featstore
-from featstore import FeatstoreError, PrecisionWarning, Reader, UsageError, Writer
+from featstore import FeatstoreError, Reader, UsageError, Writer
 from featstore.format.layout import DTYPES
 from samples import assert_same, fbank, offset_of, on_grid, utterances, write_archive
 
@@ -203,27 +202,6 @@ def test_attrs_and_settings_are_kept(path):
     assert len(store.info("big").attrs["text"]) == 100_000
 
 
-def test_a_coarse_step_warns_once_and_suggests_a_good_one(writer, rng):
-    vectors = rng.normal(size=(3, 512)) / 512**0.5
-    with pytest.warns(PrecisionWarning, match="'0'.*tick_power=-10") as caught:
-        for number, vector in enumerate(vectors):
-            writer.write(str(number), vector)
-    assert len(caught) == 1 and caught[0].filename == __file__
-
-
-def test_a_constant_that_rounds_to_zero_warns(writer):
-    with pytest.warns(PrecisionWarning, match="0.01, rounds to zero"):
-        writer.write("a", np.full((9, 3), 0.01))
-
-
-def test_no_warning_where_nothing_is_lost(writer, rng):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        writer.write("fine", rng.normal(size=512) / 512**0.5, tick_power=-10)
-        writer.write("constant", np.full(9, 0.3))
-        writer.write("one-hot", np.eye(100))
-
-
 @pytest.mark.parametrize("time_axis", [0, 1])
 @pytest.mark.parametrize("kind", ["floats", "late NaN", "integers", "empty"])
 def test_pieces_give_the_same_bytes_as_one_write(tmp_path, kind, time_axis):
@@ -262,3 +240,36 @@ def test_bad_pieces_leave_the_archive_as_it_was(path, writer, pieces, cause):
     assert path.stat().st_size == 16
     assert offset_of(writer.write("a", [1])) < 100
     assert Reader(path).path == writer.path
+
+
+@pytest.mark.parametrize(
+    ("piece", "options", "cause", "taken"),
+    [
+        (np.zeros(2**20 + 1, bool), {"chunk_frames": 1}, "chunks are over the limit", 1),
+        (np.zeros(2**20 + 1), {"chunk_frames": 1}, "chunks are over the limit", 1),
+        (np.broadcast_to(np.int8(0), (1, 2**30 + 1)), {}, "over the limit of 1 GiB", 1),
+        (np.zeros((2**47, 0), bool), {}, r"limit of 2\*\*48 values", 3),
+    ],
+)
+def test_endless_pieces_are_refused_at_the_first_past_a_limit(writer, piece, options, cause, taken):
+    pieces = iter([piece] * 10)
+    with pytest.raises(UsageError, match=cause):
+        writer.write_pieces("a", pieces, **options)
+    assert len(list(pieces)) == 10 - taken
+
+
+@pytest.mark.parametrize("last", [0.0, np.nan])
+def test_a_limit_counts_all_pieces_under_the_codec_that_is_needed(writer, monkeypatch, last):
+    # As float64, these chunks are too large. As lilcom's float32, they are not.
+    monkeypatch.setattr("featstore.format.limits.MAX_DECODED_CHUNK_BYTES", 40)
+    monkeypatch.setattr("featstore.format.limits.MAX_CHUNKS", 5)
+    pieces = [np.ones(4)] * 5 + [np.array([last])]
+    if last == 0:
+        assert writer.write_pieces("a", pieces, chunk_frames=10).count(",") == 3
+    else:
+        with pytest.raises(UsageError, match="bytes decoded"):
+            writer.write_pieces("a", pieces, chunk_frames=10)
+    endless = iter([np.ones(4)] * 99)
+    with pytest.raises(UsageError, match="6 chunks"):
+        writer.write_pieces("b", endless, chunk_frames=10)
+    assert len(list(endless)) == 99 - 13

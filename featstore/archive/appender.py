@@ -6,11 +6,19 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 
+from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
 from featstore.codecs.encoding import Encoded
 from featstore.codecs.spool import Spool
-from featstore.errors import DuplicateIdError, FeatstoreError, UsageError, WrongKindError, quoted
-from featstore.format.archive_index import Entry, in_blocks, pack_index, parse_trailer
+from featstore.errors import (
+    BusyError,
+    DuplicateIdError,
+    FeatstoreError,
+    UsageError,
+    WrongKindError,
+    quoted,
+)
+from featstore.format.archive_index import Entry
 from featstore.format.checksum import crc32c
 from featstore.format.descriptor import pack_descriptor
 from featstore.format.header import HEADER_SIZE, pack_header
@@ -37,8 +45,7 @@ class Appender:
         self.spool_folder = self._sink.spool_folder
         try:
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
-            self._link = listing.link
-            self._indexed = {entry.id for block in listing.indexed() for entry in block.each()}
+            self._indexed = IndexChain(listing)
             self._new = {entry.id: entry for entry in listing.unindexed}
             self._sink.write(listing.end, [] if listing.end else [pack_header()])
             self.size = listing.end or HEADER_SIZE
@@ -70,6 +77,26 @@ class Appender:
                 "To resume a job, test `id in writer` first."
             )
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether the path had stopped leading to this file when it was last written."""
+        return self._sink.has_moved
+
+    def check_in_place(self) -> None:
+        if self._sink.has_moved:
+            raise BusyError(
+                f"{self.location}: the file was moved, renamed or replaced while it was being "
+                "written, so its keys cannot be read at this path. The arrays written before that "
+                "are in the moved file. Move an archive only after its writer has closed."
+            )
+
+    def check_file(self) -> None:
+        """Raises what the next `append` would, if another program has moved or changed the file."""
+        with self._lock:
+            self.check_writable()
+            self._sink.write(self.size, [])
+            self.check_in_place()
+
     def append(
         self,
         id: str,
@@ -89,6 +116,7 @@ class Appender:
             start = self.size
             try:
                 key = self._write(id, attrs, record.layout, sizes, checksums, chunks)
+                self.check_in_place()
                 if check:
                     check(key)
                 return key
@@ -152,10 +180,9 @@ class Appender:
             if self._new:
                 # An index vouches for its records, so they must reach the disk before it does.
                 self._sink.sync()
-            for entries in in_blocks(self._new.values()):
-                block = pack_index(self.size, self._link, entries)
+            for block in self._indexed.blocks_to_add(start, self._new.values()):
                 self._sink.write(self.size, [block])
-                self._link, self.size = parse_trailer(block), self.size + len(block)
+                self.size += len(block)
         except BaseException:
             self._roll_back(start)
             raise

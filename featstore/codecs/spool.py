@@ -1,6 +1,7 @@
 """Encodes an array that arrives in pieces, keeping its chunks on disk."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,31 @@ from featstore.codecs.encoding import (
     encode_chunk,
     time_first,
 )
+from featstore.codecs.rounding import largest_error
 from featstore.errors import UsageError, storage_error
 from featstore.format.checksum import crc32c
-from featstore.format.layout import Array, Layout
+from featstore.format.layout import Array, Codec, Layout
+
+_SAMPLE_FRAMES = 768
+_SAMPLE_VALUES = 2**21
+_THINNING = 7  # Few signals repeat after a power of it, which would make them look constant.
 
 
 class Spool:
     """The chunks of one array under one layout, in a temporary file that has no name."""
 
-    def __init__(self, layout: Layout, folder: str | None) -> None:
+    def __init__(self, layout: Layout, folder: str | None, measures_error: bool = False) -> None:
         import tempfile
 
         self.layout = layout
         self.sizes: list[int] = []
         self.checksums: list[int] = []
-        self.sample: Array = np.empty(0)  # the first chunk's values, or those of one refused
+        self.refused: Array = np.empty(0)  # the values of a chunk that the codec could not keep
+        self.largest_error = 0.0  # that rounding made, if it is measured
+        self.sample_spacing = 1  # `sample` has one frame in so many
+        self._sampled: list[Array] = []
+        self._sampled_frames = 0
+        self._measures_error = measures_error
         self._place = folder or tempfile.gettempdir()
         try:
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
@@ -35,6 +46,12 @@ class Spool:
             raise storage_error(self._place, "make a temporary file", error) from None
         self._pending: list[Array] = []
         self._pending_frames = 0
+
+    @property
+    def sample(self) -> Array:
+        """Evenly spaced frames from all of an array that was rounded, with time first."""
+        self._sampled = [np.concatenate(self._sampled)] if self._sampled else []
+        return self._sampled[0] if self._sampled else np.empty(0)
 
     def add(self, frames: Array) -> bool:
         """False if the codec cannot keep these values."""
@@ -54,11 +71,28 @@ class Spool:
         values = self._pending[0] if len(self._pending) == 1 else np.concatenate(self._pending)
         self._pending, self._pending_frames = [], 0
         chunk = encode_chunk(values, self.layout)
-        if chunk is None or not self.sizes:
-            self.sample = values.copy()
-        if chunk is not None:
-            self.append(chunk)
-        return chunk is not None
+        if chunk is None:
+            self.refused = values.copy()
+            return False
+        if self.layout.codec == Codec.LILCOM:
+            self._add_to_sample(values)
+            if self._measures_error:
+                self.largest_error = largest_error(
+                    values, self.layout.tick_power, self.largest_error
+                )
+        self.append(chunk)
+        return True
+
+    def _add_to_sample(self, values: Array) -> None:
+        before = len(self.sizes) * self.layout.chunk_frames
+        if len(taken := values[-before % self.sample_spacing :: self.sample_spacing]):
+            self._sampled.append(taken.copy())
+            self._sampled_frames += len(taken)
+        most = min(_SAMPLE_FRAMES, max(_SAMPLE_VALUES // values[0].size, 1))
+        while self._sampled_frames > most:
+            self._sampled = [self.sample[::_THINNING].copy()]
+            self._sampled_frames = len(self._sampled[0])
+            self.sample_spacing *= _THINNING
 
     def append(self, chunk: bytes) -> None:
         left = memoryview(chunk)
@@ -82,10 +116,16 @@ class Spool:
 
 
 def spool_pieces(
-    pieces: Iterable[Any], encoding: Encoding, time_axis: int, folder: str | None
+    pieces: Iterable[Any],
+    encoding: Encoding,
+    time_axis: int,
+    folder: str | None,
+    measures_error: bool = False,
 ) -> Spool:
     """Joins pieces along the time axis. Use the result in a `with` block."""
-    joiner = _Joiner(encoding, time_axis, folder)
+    joiner = _Joiner(
+        encoding, time_axis, partial(Spool, folder=folder, measures_error=measures_error)
+    )
     kept = None
     try:
         for number, piece in enumerate(pieces):
@@ -101,12 +141,15 @@ def spool_pieces(
 class _Joiner:
     """With codec "auto", a late NaN would rule lilcom out, so both codecs run until the end."""
 
-    def __init__(self, encoding: Encoding, time_axis: int, folder: str | None) -> None:
+    def __init__(
+        self, encoding: Encoding, time_axis: int, new_spool: Callable[[Layout], Spool]
+    ) -> None:
         self.opened: list[Spool] = []
         self._able: list[Spool] = []
-        self._encoding, self._time_axis, self._folder = encoding, time_axis, folder
+        self._encoding, self._time_axis, self._new_spool = encoding, time_axis, new_spool
         self._empty: Array | None = None  # no frames, of the first piece's dtype and frame shape
         self._frames = 0
+        self._shape: tuple[int, ...] = ()  # of all the pieces so far
 
     def add(self, number: int, piece: Array) -> None:
         if piece.ndim == 0:
@@ -123,32 +166,45 @@ class _Joiner:
                 "only along the time axis."
             )
         self._frames += len(frames)
+        axis = self._time_axis
+        self._shape = (*piece.shape[:axis], self._frames, *piece.shape[axis + 1 :])
         if frames.size:
             self._able = self._able or self._open(piece)
-            self._keep([spool for spool in self._able if spool.add(frames)])
+            self._keep(lambda spool: spool.add(frames))
+        elif not self._able:
+            check_layout(Layout(self._shape, dtype, axis, 1, Codec.LOSSLESS))
 
     def finish(self) -> Spool:
         if self._empty is None:
             raise UsageError("there are no pieces, so its shape is unknown.")
-        shape = list(self._empty.shape[1:])
-        shape.insert(self._time_axis, self._frames)
         if self._able:
-            self._keep([spool for spool in self._able if spool.flush()])
+            self._keep(Spool.flush)
             spool = self._able[0]
         else:
-            (spool,) = self._open(np.empty(shape, self._empty.dtype))
+            (spool,) = self._open(np.empty(self._shape, self._empty.dtype))
             spool.append(encode_chunk(self._empty, spool.layout) or b"")
-        spool.layout = spool.layout._replace(shape=tuple(shape))
-        check_layout(spool.layout)
+        spool.layout = spool.layout._replace(shape=self._shape)
         return spool
 
     def _open(self, example: Array) -> list[Spool]:
         for layout in self._encoding.layouts(example, self._time_axis):
-            check_layout(layout)
-            self.opened.append(Spool(layout, self._folder))
+            self.opened.append(self._new_spool(layout))
         return list(self.opened)
 
-    def _keep(self, able: list[Spool]) -> None:
+    def _keep(self, step: Callable[[Spool], bool]) -> None:
+        """Keeps the spools that can take the step. A limit is tested before any work is spent."""
+        able: list[Spool] = []
+        for spool in self._able:
+            if not able:
+                check_layout(self._grown(spool))
+            elif self._grown(spool).broken_rule():
+                continue  # That matters only if the preferred codec fails.
+            if step(spool):
+                able.append(spool)
         if not able:
-            raise self._encoding.refusal(self._able[0].sample)
+            check_layout(self._grown(self.opened[-1]))
+            raise self._encoding.refusal(self._able[0].refused)
         self._able = able
+
+    def _grown(self, spool: Spool) -> Layout:
+        return spool.layout._replace(shape=self._shape)

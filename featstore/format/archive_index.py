@@ -1,4 +1,4 @@
-"""Index blocks: the ids and keys of the records that are new since the previous one."""
+"""Index blocks: the ids and keys of the records that come after those of the previous one."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,6 +56,11 @@ class Entries(NamedTuple):
             np.array([len(id) for id in ids], _COLUMNS[3]),
             b"".join(id + entry.key.encode() for id, entry in zip(ids, entries, strict=True)),
         )
+
+    @property
+    def fullness(self) -> float:
+        """How much of an index block they take. `in_blocks` starts another at 1."""
+        return (_ROW_SIZE * len(self.frames) + len(self.text)) / _TARGET_BYTES
 
     def starts(self) -> Array:
         """Where each entry begins in `text`."""

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from featstore.archive.appender import Appender
@@ -12,11 +12,11 @@ from featstore.archive.fetch import fetch_record
 from featstore.archive.listing import list_archive
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded
-from featstore.codecs.precision import precision_advice
+from featstore.codecs.precision_watch import PrecisionWatch
 from featstore.codecs.spool import Spool
-from featstore.errors import PrecisionWarning, StorageError, quoted
+from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, quoted
 from featstore.format.keys import parse_key
-from featstore.format.layout import Array, Codec
+from featstore.format.layout import Array
 from featstore.jobs.report import Report
 from featstore.storage.folders import move_file
 from featstore.storage.location import Location
@@ -36,11 +36,13 @@ class Destination:
     store: Location
     prefix: str  # of this run's archive names
     archive_bytes: int
+    continued: Location | None = None  # a small archive of an earlier run, for worker 0 to add to
 
     def archives(self, worker: int) -> list[Location]:
         start = f"{self.prefix}-{worker:03d}-"
         names = sorted(name for name in os.listdir(self.folder.path) if name.startswith(start))
-        return list(map(self.folder.join, names))
+        continued = [self.continued] if self.continued and worker == 0 else []
+        return [*continued, *map(self.folder.join, names)]
 
     def publish(self, archive: Location) -> None:
         if self.store.is_remote:
@@ -76,8 +78,9 @@ class Output:
         self._destination, self._worker = destination, worker
         self._archive: Appender | None = None
         self._source: Source | None = None  # the same file, for reading back
+        self._continued = destination.continued if worker == 0 else None
         self._opened = 0
-        self._has_warned = False
+        self._precision = PrecisionWatch()
 
     def add(
         self,
@@ -104,11 +107,10 @@ class Output:
         plan = fetch_record(str(source.location), source.size, parse_key(key), start, stop, None)
         return run_plan(plan, source)
 
-    def watch_precision(self, id: str, values: Array, record: Encoded | Spool) -> None:
-        if self._has_warned or record.layout.codec != Codec.LILCOM:
-            return
-        if advice := precision_advice(values, record.layout.tick_power):
-            self._has_warned = True
+    def watch_precision(
+        self, id: str, values: Array, record: Encoded | Spool, by_column: bool = True
+    ) -> None:
+        if advice := self._precision.advice(values, record, by_column):
             warnings.warn(f"array {quoted(id)}: {advice}", PrecisionWarning, stacklevel=2)
 
     def take_report(self) -> Report:
@@ -131,6 +133,10 @@ class Output:
             self._archive.abandon()
 
     def _archive_for(self, size: int) -> Appender:
+        if self._continued:
+            location, self._continued = self._continued, None
+            with suppress(FeatstoreError):  # A new archive serves as well.
+                self._archive = Appender(location, "a")
         archive = self._archive
         if archive is not None and not archive.is_empty:
             projected = archive.size + size + 64 * (len(archive) + 2)  # with the index
@@ -151,6 +157,7 @@ class Output:
         self._close_source()
         if self._archive is not None:
             self._archive.close()
+            self._archive.check_in_place()
             if self._destination.store.is_remote:
                 self.finished.append(self._archive.location)
             self._archive = None

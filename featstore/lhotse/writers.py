@@ -65,8 +65,9 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
     def write(self, key: str, value: Any) -> str:
         id = name = str(key)[:_MAX_NAME] or "array"
         while True:
-            with suppress(DuplicateIdError):
-                return self._writer.write(id, value, time_axis=self._time_axis)
+            if id not in self._writer:
+                with suppress(DuplicateIdError):  # Another thread may be first.
+                    return self._writer.write(id, value, time_axis=self._time_axis)
             self._uses[name] += 1
             id = f"{name}#{self._uses[name] + 1}"
 

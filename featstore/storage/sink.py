@@ -10,6 +10,8 @@ from featstore.storage.files import LockedFile, make_folder, sync_file, sync_fol
 from featstore.storage.folders import check_writable, exists
 from featstore.storage.location import Location
 
+_TAIL_BYTES = 64
+
 
 class Sink:
     """A local file under its writer's lock. Nothing is buffered, so a kill loses no written byte.
@@ -27,12 +29,17 @@ class Sink:
         try:
             make_folder(os.path.dirname(location.path))
             self._file = LockedFile(location, os.O_CREAT | (os.O_EXCL if exclusive else 0), busy)
-            self._size = os.fstat(self._file.fd).st_size
+            # By its path, since some network file systems number an open file differently.
+            self._opened = os.stat(location.path)
+            status = os.fstat(self._file.fd)
+            self._size, self._time = status.st_size, status.st_mtime_ns
+            self._tail = self._read_tail(min(self._size, _TAIL_BYTES))
         except FileExistsError:
             raise taken from None
         except OSError as error:
             raise storage_error(str(location), "open it for writing", error) from None
         self._has_failed = False
+        self.has_moved = False  # as of the latest write
         if exclusive and self._size:  # Another writer came and went between create and lock.
             self.close()
             raise taken
@@ -43,22 +50,27 @@ class Sink:
         try:
             status = os.fstat(fd)
             self._check_sole_writer(status)
-            self._has_failed = True
-            if status.st_size != offset:
+            is_unsure, self._has_failed = self._has_failed, True
+            if status.st_size != offset or is_unsure:
                 os.ftruncate(fd, offset)
+                self._size = offset
+                self._tail = self._read_tail(min(offset, _TAIL_BYTES))
             for part in parts:
-                left = memoryview(part)
+                left, self._tail = memoryview(part), part[-_TAIL_BYTES:]
                 while left:
                     written = os.pwrite(fd, left, offset)
                     left, offset = left[written:], offset + written
-            self._size, self._has_failed = offset, False
+            self._size = offset
+            self._look_at_path()
+            self._has_failed = False
         except OSError as error:
             raise storage_error(str(self.location), "write to it", error) from None
 
     def sync(self) -> None:
         try:
             sync_file(self._file.fd)
-            sync_folder(os.path.dirname(self.location.path))
+            if not self.has_moved:
+                sync_folder(os.path.dirname(self.location.path))
         except OSError as error:
             raise storage_error(str(self.location), "sync it", error) from None
 
@@ -68,9 +80,27 @@ class Sink:
     def close(self) -> None:
         self._file.close()
 
+    def _look_at_path(self) -> None:
+        try:
+            status = os.stat(self.location.path)
+        except (FileNotFoundError, NotADirectoryError):
+            self.has_moved = True
+        else:
+            self.has_moved = not os.path.samestat(status, self._opened)
+            self._time = status.st_mtime_ns
+
+    def _read_tail(self, size: int) -> bytes:
+        return os.pread(self._file.fd, size, self._size - size)
+
+    def _is_as_left(self, status: os.stat_result) -> bool:
+        """A new time alone proves nothing: `touch` sets one, and so does an NFS server."""
+        return status.st_size == self._size and (
+            status.st_mtime_ns == self._time or self._read_tail(len(self._tail)) == self._tail
+        )
+
     def _check_sole_writer(self, status: os.stat_result) -> None:
         """Locks are advisory, and some file systems have none."""
-        if status.st_nlink == 0 or (status.st_size != self._size and not self._has_failed):
+        if status.st_nlink == 0 or not (self._has_failed or self._is_as_left(status)):
             raise BusyError(
                 f"{self.location}: another program changed or deleted the file while it was being "
                 "written. Run `featstore verify` on it, and write to another archive."

@@ -1,0 +1,73 @@
+"""Decides which of a writer's arrays get a precision check, so that checks stay cheap.
+
+A check costs as much as writing a small array, so not every one can have it. Costs are estimated,
+not timed: the same calls then give the same warning. Their unit is the time to encode one value.
+"""
+
+from collections.abc import Hashable
+
+from featstore.codecs.encoding import Encoded, time_first
+from featstore.codecs.precision import (
+    SCREENED_FRAMES,
+    as_table,
+    doubtful_columns,
+    precision_advice,
+)
+from featstore.codecs.spool import Spool
+from featstore.format.layout import Array, Codec
+
+_WRITE_COST = 10_000  # beside that of the values
+_SCREEN_COST = 3_000
+_ADVICE_COST = 80_000
+_ROUTINE_SHARE = 50  # Routine checks may take one part in so many of the writing.
+_ROUTINE_START = 150_000
+_NOVEL_SHARE = 200
+_NOVEL_START = 1_500_000
+_MAX_KINDS = 4096
+
+
+class PrecisionWatch:
+    """Gives advice at most once. Threads may share one: a race only adds or drops a check."""
+
+    def __init__(self) -> None:
+        self._has_advised = False
+        self._kinds: set[Hashable] = set()
+        self._written = 0
+        # How much must have been written before the next check of each sort is paid for.
+        self._routine_due = -_ROUTINE_START * _ROUTINE_SHARE
+        self._novel_due = -_NOVEL_START * _NOVEL_SHARE
+
+    def advice(self, values: Array, record: Encoded | Spool, by_column: bool = True) -> str | None:
+        """`values` are those that were encoded. A spool brings a sample of its own."""
+        shape, _, axis, _, codec, tick_power = record.layout[:6]
+        if self._has_advised or codec != Codec.LILCOM:
+            return None
+        if isinstance(record, Spool):
+            size, stored = record.layout.nbytes // 4, sum(record.sizes)
+        else:
+            size, stored = values.size, sum(map(len, record.chunks))
+        self._written += _WRITE_COST + size
+        # An array that loses much to rounding compresses better, so it seldom passes for a kind
+        # that has been checked.
+        kind = size // shape[axis], tick_power, 8 * stored // size
+        is_novel = kind not in self._kinds and self._written >= self._novel_due
+        if not is_novel and self._written < self._routine_due:
+            return None
+
+        if isinstance(record, Spool):
+            table, spacing = as_table(record.sample), record.sample_spacing
+        else:
+            table, spacing = as_table(time_first(values, axis)), 1
+        screen = _SCREEN_COST + min(size, SCREENED_FRAMES * size // len(table)) // 2
+        if is_novel:
+            self._novel_due += _NOVEL_SHARE * (_ADVICE_COST + screen)
+            if len(self._kinds) < _MAX_KINDS:
+                self._kinds.add(kind)
+        else:
+            self._routine_due += _ROUTINE_SHARE * screen
+            if len(table) >= SCREENED_FRAMES and not len(doubtful_columns(table, tick_power)):
+                return None
+            self._routine_due += _ROUTINE_SHARE * (_ADVICE_COST + screen)
+        advice = precision_advice(table, tick_power, spacing, by_column)
+        self._has_advised |= advice is not None
+        return advice
