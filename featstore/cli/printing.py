@@ -78,11 +78,15 @@ def job_progress() -> Iterator[Callable[["Report"], None]]:
 
 def job_fields(report: "Report") -> dict[str, str]:
     bits = f", {8 * report.stored_bytes / report.values:.2f} bits a value" if report.values else ""
-    return {
+    fields = {
         "written": f"{report.written:,} arrays, {size(report.stored_bytes)}{bits}",
         "already there": f"{report.skipped:,}",
         "failed": f"{len(report.failed):,}" + ", then stopped early" * report.stopped_early,
     }
+    if report.other_shards:
+        advice = "Run every shard on these same sources to store them."
+        fields["left to other shards"] = f"{report.other_shards:,}. {advice}"
+    return fields
 
 
 def end_job(report: "Report | ExportReport", as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """`featstore.extract`: runs a function over items and stores what it gives."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -7,12 +8,14 @@ from typing import Any
 
 from featstore.arguments import as_integer
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as_time_axis
+from featstore.codecs.rounding import largest_error
 from featstore.codecs.spool import spool_pieces
-from featstore.errors import UsageError
-from featstore.jobs.claim import Shard
+from featstore.errors import FeatstoreWarning, UsageError
+from featstore.format.layout import Codec
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Output
 from featstore.jobs.report import Report
+from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Task, Work, costing_only
 from featstore.storage.location import Location, Options, PathLike
 
@@ -27,7 +30,10 @@ class Extraction(Work):
     batch_size: int | None = None
     model: Callable[[], Any] | None = None
     setup: Callable[[], Any] | None = None
+    # Not for our own audio features: they are logarithms, so a steady tone's bins lose nothing.
+    checks_columns: bool = False
     _arguments: list[Any] = field(default_factory=list)
+    _largest_error: float = 0.0  # Once it is half a step, no array needs measuring.
 
     def load(self) -> None:
         if self.model and not self._arguments:
@@ -37,6 +43,7 @@ class Extraction(Work):
         return iter(lambda: list(islice(items, self.batch_size or 1)), [])
 
     def start(self) -> None:
+        self._largest_error = 0.0
         if self.setup:
             self._arguments = [*self._arguments, self.setup()]
 
@@ -65,14 +72,22 @@ class Extraction(Work):
 
     def _store(self, id: str, result: Any, output: Output) -> None:
         if isinstance(result, Iterator):
-            with spool_pieces(result, self.encoding, self.time_axis, output.spool_folder) as spool:
-                output.watch_precision(id, spool.sample, spool)
+            folder = output.spool_folder
+            with spool_pieces(
+                result, self.encoding, self.time_axis, folder, measures_error=True
+            ) as spool:
+                output.watch_precision(id, spool.sample, spool, self.checks_columns)
                 output.add(id, b"", spool)
+            error = spool.largest_error
         else:
             values = as_array(result)
             record = self.encoding.encode(values, as_time_axis(self.time_axis, values))
-            output.watch_precision(id, values, record)
+            output.watch_precision(id, values, record, self.checks_columns)
             output.add(id, b"", record)
+            is_rounded = record.layout.codec == Codec.LILCOM
+            tick_power = record.layout.tick_power
+            error = largest_error(values, tick_power, self._largest_error) if is_rounded else 0.0
+        self._largest_error = output.report.largest_error = max(self._largest_error, error)
 
     def settings(self) -> dict[str, Any]:
         return {**vars(self.encoding), "time_axis": self.time_axis}
@@ -111,7 +126,8 @@ def extract(
     if not callable(fn):
         raise UsageError("fn must be a function from a source to an array.")
     size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
-    work = Extraction(fn, Encoding(codec, tick_power, chunk_frames), time_axis, size, model, setup)
+    encoding = Encoding(codec, tick_power, chunk_frames)
+    work = Extraction(fn, encoding, time_axis, size, model, setup, checks_columns=True)
     if clash := set(attrs or ()) & set(work.settings()):
         raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")
     job = Job(
@@ -127,4 +143,7 @@ def extract(
     )
     report = Report()
     job.run(work, items.items() if isinstance(items, Mapping) else items, report)
+    if not (report.written or report.skipped or report.failed or report.other_shards):
+        message = f"{job.store}: there were no items to extract. An iterator can be used only once."
+        warnings.warn(message, FeatstoreWarning, stacklevel=2)
     return report

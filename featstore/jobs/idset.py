@@ -1,8 +1,12 @@
-"""A set of ids in 8 bytes each."""
+"""The ids that a job has met, and those that its store has."""
+
+from collections.abc import Collection
 
 import numpy as np
 
 from featstore.format.checksum import hash_id
+
+_MAX_COPIED = 20_000
 
 
 class IdSet:
@@ -14,9 +18,10 @@ class IdSet:
 
     def add(self, id: str) -> bool:
         """False if the id was there."""
-        value = hash_id(id.encode(errors="surrogatepass"))
-        at = int(self._sorted.searchsorted(np.uint64(value)))
-        if value in self._recent or (at < len(self._sorted) and int(self._sorted[at]) == value):
+        return self.add_hash(hash_id(id.encode(errors="surrogatepass")))
+
+    def add_hash(self, value: int) -> bool:
+        if value in self._recent or (len(self._sorted) and self._is_sorted_in(value)):
             return False
         self._recent.add(value)
         if len(self._recent) > max(4096, len(self._sorted) // 32):
@@ -24,3 +29,22 @@ class IdSet:
             self._sorted = np.insert(self._sorted, self._sorted.searchsorted(recent), recent)
             self._recent = set()
         return True
+
+    def _is_sorted_in(self, value: int) -> bool:
+        at = int(self._sorted.searchsorted(np.uint64(value)))
+        return at < len(self._sorted) and int(self._sorted[at]) == value
+
+
+class StoredIds:
+    """A rerun asks for nearly every id, and listing a store costs a tenth of looking each up."""
+
+    def __init__(self, ids: Collection[str]) -> None:
+        self._ids = ids
+        count = len(ids)
+        self._until_copy = count // 16 if count <= _MAX_COPIED else -1
+
+    def __contains__(self, id: object) -> bool:
+        if self._until_copy == 0:
+            self._ids = frozenset(self._ids)
+        self._until_copy -= 1
+        return id in self._ids

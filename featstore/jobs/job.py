@@ -9,19 +9,21 @@ from typing import Any
 
 from featstore import errors
 from featstore.arguments import as_integer
-from featstore.errors import FeatstoreError, UsageError, quoted
+from featstore.errors import FeatstoreError, StorageError, UsageError, quoted
 from featstore.format.checksum import hash_id
 from featstore.format.text import encode_id
-from featstore.jobs.claim import Shard, claim, store_lock
+from featstore.jobs.claim import claim, store_lock
 from featstore.jobs.cluster import run_on_ray
-from featstore.jobs.idset import IdSet
+from featstore.jobs.idset import IdSet, StoredIds
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Destination
 from featstore.jobs.pool import run_locally
 from featstore.jobs.report import Failure, Report, log
+from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
-from featstore.store.catalog import Catalog, save_index
+from featstore.store.catalog import Catalog
+from featstore.store.indexing import update_index
 from featstore.store.members import Scope
 from featstore.store.store import Store
 
@@ -52,20 +54,32 @@ class Job:
     def run(self, work: Work, items: Iterable[Item], report: Report) -> None:
         """Adds to `report` as it goes. If `items` raises, what was started is finished first."""
         with ExitStack() as stack:
-            prefix = stack.enter_context(claim(self.store, self.shard, self.attrs, self.sources))
+            prefix, continued = stack.enter_context(
+                claim(self.store, self.shard, self.attrs, self.sources)
+            )
             folder = self.store
             if folder.is_remote:
                 folder = Location(stack.enter_context(tempfile.TemporaryDirectory()))
-            destination = Destination(folder, self.store, prefix, self.archive_bytes)
+            destination = Destination(
+                folder, self.store, prefix, self.archive_bytes, None if self.ray else continued
+            )
+            done = Store(Catalog(Scope(self.store), is_live=True), default_cache())
+            least = len(done) - report.written
             problems: list[Exception] = []
-            missing = _until_error(self._missing(items, report), problems)
+            missing = _until_error(self._missing(items, done, report), problems)
             with closing(self._execute(work, missing, destination)) as parts:
                 for part in parts:
                     self._note(report, part)
             with store_lock(self.store):
-                save_index(self.store)
+                stored = update_index(self.store)
+        # Another shard's last record may be seen before its writer takes it back.
+        if self.shard.total == 1 and (lost := least + report.written - stored) > 0:
+            raise StorageError(
+                f"{self.store}: {lost:,} arrays went missing during the job: another program moved "
+                "or deleted archives. Run the job again to write them anew."
+            )
         for name, message in report.warnings.items():
-            warnings.warn(message, getattr(errors, name), stacklevel=3)
+            warnings.warn(message, getattr(errors, name, errors.FeatstoreWarning), stacklevel=3)
         if problems:
             raise problems.pop()
 
@@ -74,9 +88,8 @@ class Job:
             return run_on_ray(self.ray, work, items, destination, self.jobs, self.timeout)
         return run_locally(work, items, destination, self.jobs, self.timeout)
 
-    def _missing(self, items: Iterable[Item], report: Report) -> Iterator[Item]:
-        done, seen = Store(Catalog(Scope(self.store), is_live=True), default_cache()), IdSet()
-        is_resumed = len(done) > 0
+    def _missing(self, items: Iterable[Item], done: Store, report: Report) -> Iterator[Item]:
+        stored, seen = StoredIds(done.ids), IdSet()
         for item in items:
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise UsageError(f"an item is an (id, source) pair, not {quoted(item)}.")
@@ -86,14 +99,16 @@ class Job:
                 return
             id, source = item
             try:
-                if hash_id(encode_id(id)) % self.shard.total != self.shard.number:
+                id_hash = hash_id(encode_id(id))
+                if id_hash % self.shard.total != self.shard.number:
+                    report.other_shards += 1
                     continue
-                if not seen.add(id):
+                if not seen.add_hash(id_hash):
                     raise UsageError("an earlier item has the same id.")
             except FeatstoreError as error:
                 self._note(report, Report(failed=[Failure.of(id, error)]))
                 continue
-            if is_resumed and id in done:
+            if id in stored:
                 report.skipped += 1
                 if self.progress:
                     self.progress(report)

@@ -31,7 +31,7 @@ class Tally:
     stopped_early: bool = False  # because nothing but failures came
     values: int = 0  # in the arrays written
     stored_bytes: int = 0  # of the records written
-    largest_error: float = 0.0  # between a source and what was read back, for conversions
+    largest_error: float = 0.0  # between a value that was given and what is stored
     warnings: dict[str, str] = field(default_factory=dict)  # the first message of each class
 
 
@@ -39,6 +39,7 @@ class Tally:
 class Report(Tally):
     # Give a new field `kw_only`, or it would move those of `ConversionReport`.
     left_out: list[Failure] = field(default_factory=list)  # input that holds no array, and why
+    other_shards: int = field(default=0, kw_only=True)  # items that were left to them
 
     def add(self, other: "Report") -> None:
         self.written += other.written
@@ -51,7 +52,8 @@ class Report(Tally):
         self.warnings = other.warnings | self.warnings
 
     def __repr__(self) -> str:
+        others = f", {self.other_shards:,} left to other shards" * bool(self.other_shards)
         return (
             f"<{type(self).__name__}: {self.written:,} written, {self.skipped:,} skipped, "
-            f"{len(self.failed):,} failed>"
+            f"{len(self.failed):,} failed{others}>"
         )

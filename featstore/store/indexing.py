@@ -3,8 +3,9 @@
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from itertools import accumulate, groupby
 from typing import IO
 
 import numpy as np
@@ -16,40 +17,45 @@ from featstore.format.archive_index import Entries
 from featstore.format.checksum import crc32c, hash_id
 from featstore.format.layout import Array
 from featstore.reading.threads import run_all
+from featstore.storage.files import whole_file
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
+from featstore.store.earlier_index import EarlierIndex, Part
 from featstore.store.index_format import (
     HEADER_SIZE,
+    INDEX_NAME,
     MAX_ARRAYS,
     ROW,
     ROW_DTYPE,
     Header,
     Member,
+    StaleIndexError,
     pack_header,
     pack_members,
 )
-from featstore.store.members import Scope
+from featstore.store.members import Scope, stored_index
 
 _STEP = 2**20
 _REMOTE_LISTINGS = 16
 
 
-def write_index(file: IO[bytes], scope: Scope, archives: Sequence[Member]) -> None:
-    """Indexes the first `size` bytes of each archive. `file` is empty, and readable too."""
+def write_index(
+    file: IO[bytes], scope: Scope, archives: Sequence[Member], earlier: EarlierIndex | None = None
+) -> int:
+    """Indexes the first `size` bytes of each archive. `file` is empty, and readable too.
+
+    Archives that have not changed since the `earlier` index are copied from it, and not opened.
+    Gives the number of arrays.
+    """
     file.write(bytes(HEADER_SIZE))
-    rows, lengths, members, contents = [], [], [], 0
-    for number, (member, listing) in enumerate(
-        zip(archives, _listings(scope, archives), strict=True)
-    ):
-        count = 0
-        for block in listing.blocks():
-            rows.append(_rows(block, file.tell(), number))
-            lengths.append(block.frames.copy())
-            contents = crc32c(block.checksums.tobytes(), contents)
-            count += len(block.frames)
-            file.write(block.text)
-        checksum = listing.link.checksum if listing.is_closed else None
-        members.append(member._replace(checksum=checksum, arrays=count))
+    members: list[Member] = []
+    rows, lengths, contents = [], [], 0
+    for text, new_rows, frames in _parts(scope, archives, earlier, members):
+        new_rows["text"] += np.uint64(file.tell())
+        rows.append(new_rows)
+        lengths.append(frames)
+        contents = crc32c(new_rows["checksum"].tobytes(), contents)
+        file.write(text)
 
     packed_members = pack_members(members)
     total = sum(member.arrays for member in members)
@@ -82,6 +88,51 @@ def write_index(file: IO[bytes], scope: Scope, archives: Sequence[Member]) -> No
     file.seek(0)
     file.write(pack_header(header._replace(table_checksum=crc32c(table))))
     file.flush()
+    return total
+
+
+def update_index(root: Location) -> int:
+    """As `save_index`, but opens only the archives that are new or changed since the stored one."""
+    scope = Scope(root)
+    archives = scope.members()
+    if index := stored_index(root):
+        earlier = EarlierIndex(scope, index)
+        with suppress(StaleIndexError):
+            if [member[:3] for member in index.members] == [a[:3] for a in archives] and all(
+                earlier.number_of(archive) is not None for archive in archives
+            ):
+                earlier.check()
+                return index.count
+            with whole_file(root.join(INDEX_NAME)) as file:
+                return write_index(file, scope, archives, earlier)
+    with whole_file(root.join(INDEX_NAME)) as file:
+        return write_index(file, scope, archives)
+
+
+def _parts(
+    scope: Scope, archives: Sequence[Member], earlier: EarlierIndex | None, members: list[Member]
+) -> Iterator[Part]:
+    """All arrays in the store's order. Adds each archive to `members`, with what was learnt."""
+    known = [earlier.number_of(archive) if earlier else None for archive in archives]
+    listings = _listings(scope, [a for a, old in zip(archives, known, strict=True) if old is None])
+    starts = [0, *accumulate(member.arrays for member in earlier.members)] if earlier else []
+    # Neighbours that were neighbours before have moved alike, and are copied together.
+    shifts = (None if old is None else new - old for new, old in enumerate(known))
+    for shift, run in groupby(shifts):
+        numbers = range(len(members), len(members) + len(list(run)))
+        if earlier and shift is not None:
+            for part in earlier.parts(starts[numbers.start - shift], starts[numbers.stop - shift]):
+                part.rows["archive"] = part.rows["archive"].astype(np.int64) + shift
+                yield part
+            members += (Member(*archives[n][:3], *earlier.members[n - shift][3:]) for n in numbers)
+            continue
+        for number, listing in zip(numbers, listings, strict=False):
+            count = 0
+            for block in listing.blocks():
+                yield Part(block.text, _rows(block, number), block.frames.copy())
+                count += len(block.frames)
+            checksum = listing.link.checksum if listing.is_closed else None
+            members.append(archives[number]._replace(checksum=checksum, arrays=count))
 
 
 def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
@@ -110,11 +161,11 @@ def _warn(message: str) -> None:
     warnings.warn(message, FeatstoreWarning, stacklevel=2)
 
 
-def _rows(block: Entries, text_offset: int, archive: int) -> Array:
+def _rows(block: Entries, archive: int) -> Array:
     starts, text = block.starts(), block.text
     spans = zip(starts.tolist(), (starts + block.id_sizes).tolist(), strict=True)
     rows = np.zeros(len(starts), ROW_DTYPE)
-    rows["text"] = starts + text_offset
+    rows["text"] = starts
     rows["id_hash"] = np.array([hash_id(text[start:stop]) for start, stop in spans], np.uint64)
     rows["key_size"], rows["id_size"] = block.key_sizes, block.id_sizes
     rows["checksum"], rows["archive"] = block.checksums, archive

@@ -16,6 +16,7 @@ NAMES = [
     "conversion",
     "remote",
     "imports",
+    "growth-writing",
 ]
 
 
@@ -24,7 +25,8 @@ class Benchmarks(click.Group):
         return NAMES
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return importlib.import_module(f"benchmarks.{name}").main if name in NAMES else None
+        module = name.replace("-", "_")
+        return importlib.import_module(f"benchmarks.{module}").main if name in NAMES else None
 
 
 if __name__ == "__main__":

@@ -1,0 +1,92 @@
+"""The files that earlier runs of a job left in a store."""
+
+import os
+import re
+import stat
+import time
+from contextlib import closing, suppress
+
+from featstore.archive.listing import read_chain
+from featstore.errors import BusyError
+from featstore.jobs.output import close_abandoned
+from featstore.jobs.shard import Shard
+from featstore.storage.folders import remove_folder
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+from featstore.store.members import stored_index
+
+_ARCHIVE = re.compile(r"part-(?:(\d+)of(\d+)-)?(\d+)-.*\.lca")
+_DRAFTS = re.compile(r"\.drafts-part-(?:(\d+)of(\d+)-)?\d+")  # of a job on Ray
+_SEPARATE_RUNS = 8  # Until a shard has had this many, no run touches an archive that is closed.
+_SMALL_BYTES = 2**26
+
+
+class EarlierRuns:
+    """For a job that holds its shard's lock."""
+
+    def __init__(self, store: Location, shard: Shard, archives: list[str]) -> None:
+        self._store, self._shard = store, shard
+        self._archives = list(filter(None, map(_ARCHIVE.fullmatch, archives)))
+
+    def next_prefix(self) -> str:
+        tag = f"{self._shard.number}of{self._shard.total}-" if self._shard.total > 1 else ""
+        run = max((int(name[3]) for name in self._archives), default=-1) + 1
+        return f"part-{tag}{run:03d}"
+
+    def tidy(self) -> None:
+        """Closes the archives, and removes the drafts, of runs that were killed."""
+        store = self._store
+        if store.is_remote:
+            return
+        for name in filter(None, map(_DRAFTS.fullmatch, os.listdir(store.path))):
+            if self._has_ended(name):
+                remove_folder(store.join(name[0]))
+        index = stored_index(store) if self._archives else None
+        closed = {m.name: m for m in (index.members if index else ()) if m.checksum is not None}
+        for name in filter(self._has_ended, self._archives):
+            with suppress(KeyError, OSError):
+                listed, status = closed[name[0]], os.stat(os.path.join(store.path, name[0]))
+                if (listed.size, listed.mtime_ns) == (status.st_size, status.st_mtime_ns):
+                    continue
+            _close_if_abandoned(store.join(name[0]))
+
+    def archive_to_continue(self) -> Location | None:
+        """Many small runs would each leave a small file, which all later runs and readers pay for.
+
+        It is the last archive, so the store's order is as it would be with a new one.
+        """
+        own = [name for name in self._archives if _owner(name) == self._shard]
+        if self._store.is_remote or len({name[3] for name in own}) < _SEPARATE_RUNS:
+            return None
+        archive = self._store.join(max(name[0] for name in own))
+        with suppress(OSError):
+            status = os.lstat(archive.path)
+            # A link's bytes are also a snapshot's or a cache's. A read-only file is meant to stay.
+            is_ours = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+            is_writable = status.st_mode & stat.S_IWUSR and os.access(archive.path, os.W_OK)
+            if is_ours and is_writable and status.st_size < _SMALL_BYTES:
+                return archive
+        return None
+
+    def _has_ended(self, name: re.Match[str]) -> bool:
+        """Whether this shard's lock keeps out the job that made the file."""
+        owner = _owner(name)
+        return owner == self._shard or owner.total != self._shard.total
+
+
+def _owner(name: re.Match[str]) -> Shard:
+    return Shard(int(name[1] or 0), int(name[2] or 1))
+
+
+def _close_if_abandoned(archive: Location) -> None:
+    with closing(open_source(archive)) as source:
+        is_closed = bool(read_chain(source, source.size))
+    # A killed parent's workers may take a moment to follow it.
+    for tries_left in range(0 if is_closed else 100, 0, -1):
+        try:
+            close_abandoned(archive)
+            return
+        except BusyError:
+            if tries_left == 1:
+                raise
+            time.sleep(0.05)

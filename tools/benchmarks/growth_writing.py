@@ -1,0 +1,96 @@
+"""How the cost of adding to an archive or a store grows, and what the precision check costs."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import click
+import numpy as np
+
+import featstore
+from benchmarks.measure import pinned, print_machine, print_table
+from featstore.codecs.encoding import Encoding
+from featstore.codecs.precision_watch import PrecisionWatch
+from featstore.format.layout import Array
+
+ROUNDS = 5
+VALUES = np.random.default_rng(0).integers(-200, 200, (50, 40)).astype(np.float32) / 32
+
+
+def reopen(count: int, folder: Path) -> None:
+    for number in range(count):
+        with featstore.Writer(folder / "a", "a") as writer:
+            writer.write(str(number), VALUES)
+
+
+def rerun(count: int, folder: Path, repeats_items: bool, jobs: int = 0) -> None:
+    for last in range(count):
+        numbers = range(0 if repeats_items else last, last + 1)
+        featstore.extract([(str(n), n) for n in numbers], lambda _: VALUES, folder, jobs)
+
+
+def seconds_of(work: Callable[[int, Path], None], count: int) -> float:
+    """Processor time, since waiting for the disk to sync would hide the growth."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()
+        work(count, Path(folder))
+        seconds = time.process_time() - start
+        store = featstore.open(folder)
+        assert list(store) == list(map(str, range(count)))
+        assert (store.read_batch(store.ids)[0] == VALUES).all()
+    return seconds
+
+
+def growth_rows() -> Iterator[Sequence[object]]:
+    for name, count, work in (
+        ("Reopening an archive to append one array", 100, reopen),
+        ("Reruns of `extract` on one new item", 30, partial(rerun, repeats_items=False)),
+        ("The same, with all earlier items listed too", 30, partial(rerun, repeats_items=True)),
+    ):
+        rounds = [(seconds_of(work, count), seconds_of(work, 10 * count)) for _ in range(ROUNDS)]
+        small, large = map(statistics.median, zip(*rounds, strict=True))
+        yield f"{name}, {count} times", f"{small:.2f} s", f"{large:.2f} s", f"{large / small:.1f}×"
+
+
+def checking_share(arrays: Sequence[Array]) -> float:
+    """The processor time of the checks alone, divided by that of the writes that include them."""
+    records = [Encoding().encode(array, 0) for array in arrays]
+    shares = []
+    for _ in range(ROUNDS):
+        watch, start = PrecisionWatch(), time.process_time()
+        assert not any(map(watch.advice, arrays, records))
+        checking = time.process_time() - start
+        with tempfile.TemporaryDirectory() as folder, featstore.Writer(f"{folder}/a") as writer:
+            start = time.process_time()
+            for number, array in enumerate(arrays):
+                writer.write(str(number), array)
+            shares.append(checking / (time.process_time() - start))
+    return statistics.median(shares)
+
+
+def checking_rows() -> Iterator[Sequence[object]]:
+    random = np.random.default_rng(0)
+    for count, shape in (
+        (5000, (64,)),
+        (5000, (768,)),
+        (5000, (20, 7)),
+        (2000, (100, 80)),
+        (300, (1200, 80)),
+        (100, (300, 768)),
+    ):
+        arrays = list(2 * random.standard_normal((count, *shape), np.float32))
+        yield f"{count:,} of {' × '.join(map(str, shape))}", f"{checking_share(arrays):.1%}"
+    sparse = np.maximum(2 * random.standard_normal((2000, 100, 80), np.float32) - 3, 0)
+    yield "2,000 of 100 × 80, nine tenths zero", f"{checking_share(list(sparse)):.1%}"
+
+
+@click.command()
+def main() -> None:
+    """Ten times as many small additions, and the precision check's share of writing."""
+    print_machine()
+    with pinned():
+        print_table(("Work", "Time", "Ten times as often", "Ratio"), growth_rows())
+        print_table(("Arrays", "Precision check ÷ writing"), checking_rows())
