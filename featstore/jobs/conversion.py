@@ -158,8 +158,11 @@ def _at_once(
             return step(group)
     results = []
     for one in group:
-        with _costing_only(one if isinstance(one, Item) else one.item, output):
+        try:
             results += step([one])
+        except Exception:
+            with _costing_only(one if isinstance(one, Item) else one.item, output):
+                raise
     return results
 
 

@@ -113,7 +113,7 @@ class Migration:
         shape, time_axis = stored.shape if is_sound else None, stored.time_axis or None
         fetch, versions, unseen = self._arrays.origin(stored)
         item = Item(
-            id, place, fetch, shape, FLOAT32, None, time_axis, LHOTSE_CHUNK_FRAMES, versions
+            id, place, fetch, shape, FLOAT32, None, time_axis, LHOTSE_CHUNK_FRAMES, None, versions
         )
         return item, unseen
 

@@ -5,6 +5,7 @@ import posixpath
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from featstore.arguments import as_integer
@@ -63,7 +64,7 @@ class Choices:
 
     def allow_only(self, source: str, *names: str) -> None:
         """An option that a source cannot follow is refused, not ignored."""
-        for name in self.given().keys() - names:
+        for name in self._given_names.difference(names):
             raise UsageError(f"--{name.replace('_', '-')} does not apply to {source}.")
 
     def warn_of_lilcom(self) -> None:
@@ -76,6 +77,10 @@ class Choices:
                 stacklevel=1,
             )
 
+    @cached_property
+    def _given_names(self) -> frozenset[str]:
+        return frozenset(self.given())
+
     def given(self) -> dict[str, Any]:
         return {
             f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
@@ -83,8 +88,10 @@ class Choices:
 
     def takes(self, path: str) -> bool:
         """A pattern matches a dataset's whole path, or its last part."""
+        if not self.datasets:
+            return True
         names = path, posixpath.basename(path)
-        patterns = [pattern.lstrip("/") for pattern in self.datasets] or ["*"]
+        patterns = [pattern.lstrip("/") for pattern in self.datasets]
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names)
 
     def id_of(self, stem: str, path: str, default: str) -> str:

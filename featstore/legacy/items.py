@@ -24,8 +24,8 @@ class Item(NamedTuple):
     attrs: Mapping[str, Any] | None = None
     time_axis: int | None = None  # None for the one that `fetch` has
     chunk_frames: int | None = None  # for lilcom, if it is encoded anew
-    versions: tuple[FileVersion, ...] = ()  # It is right only while these files are as they were.
     frame_shape: tuple[int, ...] | None = None  # for an array of a store
+    versions: tuple[FileVersion, ...] = ()  # It is right only while these files are as they were.
 
     @property
     def nbytes(self) -> int | None:
@@ -45,7 +45,8 @@ class LeftOut(NamedTuple):
 def depending_on(found: Iterable[Item | LeftOut], version: FileVersion) -> Iterator[Item | LeftOut]:
     alone = (version,)
     for item in found:
-        yield item._replace(versions=item.versions + alone) if isinstance(item, Item) else item
+        # `_replace` takes three times as long, and an item may be one short row.
+        yield Item(*item[:-1], item.versions + alone) if isinstance(item, Item) else item
 
 
 def plain_layout(shape: tuple[int, ...], dtype: np.dtype[Any], time_axis: int = 0) -> Layout:

@@ -15,7 +15,9 @@ from featstore.storage.source import Source
 
 INT32 = np.dtype("<i4")
 _INTEGERS = re.compile(rb"[-+\d\s]*")
-_MORE_THAN_FLOAT32 = re.compile(rb"[1-9](?:\.?\d){9}")  # Nine digits tell any float32.
+_MORE_THAN_FLOAT32 = re.compile(
+    rb"[1-9](?:\d{9}|(?=\d*\.)[\d.]{10})"
+)  # Nine digits tell any float32.
 # A line's key, the blanks before its bracket, what that holds, and what follows.
 _VECTOR = re.compile(r"([^\s\[]*)([ \t]*)\[([^\]]*)\](.*)", re.DOTALL)
 _WHOLE, _LONG = re.compile(r"[-+\d\s]*"), re.compile(r"[1-9]\d{7}")
@@ -81,14 +83,17 @@ def _rows(text: bytes) -> list[bytes]:
 
 def _first_rounded(words: Array, exact: Array, values: Array) -> bytes | None:
     """A number that cannot be a float32 in print: whole, tiny, or with too many digits."""
-    with np.errstate(invalid="ignore"):
-        error, size = np.abs(values - exact), np.abs(exact)
-    for word in words[(error > 0) & (size > 2**24)].tolist():
-        if _INTEGERS.fullmatch(word):
+    size = np.abs(exact)
+    for word in words[size > 2**24].tolist():
+        if _INTEGERS.fullmatch(word) and float(word) != float(np.float32(word)):
             return bytes(word)
     for word in words[(values == 0) & (exact != 0)].tolist():
         return bytes(word)
-    doubtful = words[(error > 1e-9 * size) & (np.char.str_len(words) > 10)].tolist()
+    is_long = np.char.str_len(words) > 10
+    if not _MORE_THAN_FLOAT32.search(b" ".join(words[is_long].tolist())):
+        return None
+    with np.errstate(invalid="ignore"):
+        doubtful = words[is_long & (np.abs(values - exact) > 1e-9 * size)].tolist()
     return next(filter(_MORE_THAN_FLOAT32.search, doubtful), None)
 
 

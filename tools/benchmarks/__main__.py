@@ -17,6 +17,7 @@ NAMES = [
     "remote",
     "imports",
     "growth-writing",
+    "growth-converting",
 ]
 
 
