@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from featstore.errors import CorruptError, quoted
+from featstore.errors import FeatstoreError, quoted
 from featstore.jobs.report import log
 from featstore.jobs.source_files import SourceFile
 from featstore.legacy.items import Item
@@ -36,7 +36,7 @@ class Merge:
         for name, root in roots.items():
             try:
                 self._attrs.setdefault(name, read_settings(root).get("attrs", {}))
-            except CorruptError as error:
+            except FeatstoreError as error:
                 log.warning("%s", error)
         self._stores = {
             file.location.key: str(file.location if file.is_named else file.location.parent)
@@ -53,10 +53,14 @@ class Merge:
     def watch(self, items: Iterable[Item]) -> Iterator[Item]:
         """Notes the shapes of each store's frames, which also tell where no attribute does."""
         for item in items:
-            if item.versions and (store := self._stores.get(item.versions[0].location.key)):
+            if (
+                item.frame_shape
+                and item.versions
+                and (store := self._stores.get(item.versions[0].location.key))
+            ):
                 frames = self._frames.setdefault(store, set())
                 is_float = item.dtype is not None and item.dtype.kind == "f"  # not labels or codes
-                if len(frames) < 2 and item.frame_shape and is_float:
+                if len(frames) < 2 and is_float:
                     frames.add(item.frame_shape)
             yield item
 

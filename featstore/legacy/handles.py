@@ -2,7 +2,8 @@
 
 import io
 import zipfile
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from featstore.errors import CorruptError
 from featstore.storage.handles import HandleCache, Loan
@@ -12,10 +13,12 @@ from featstore.storage.source import Cursor, Source, open_source, with_block_cac
 if TYPE_CHECKING:
     from featstore.legacy.hdf5 import Hdf5File
 
+T = TypeVar("T")
 _plain = HandleCache(max_open=16, reopen_every=None)
 _hdf5 = HandleCache(max_open=2, reopen_every=None)
 _zips = HandleCache(max_open=2, reopen_every=None)
-remembered: dict[Any, Any] = {}  # what took a pass over a whole file to learn
+_remembered: dict[Hashable, Any] = {}
+_MAX_REMEMBERED = 10_000
 
 
 class ZipArchive:
@@ -62,7 +65,18 @@ def borrow_zip(location: Location) -> Loan[ZipArchive]:
     return _zips._borrow(location, ZipArchive)
 
 
+def ask_once(question: Callable[[Source], T], source: Source) -> T:
+    """For what is true of a whole file, and would be worked out again for each of its arrays."""
+    key = question, source.location.key, source.version
+    if key not in _remembered:
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = question(source)
+    answer: T = _remembered[key]
+    return answer
+
+
 def close_all() -> None:
-    remembered.clear()
+    _remembered.clear()
     for cache in (_plain, _hdf5, _zips):
         cache.close()

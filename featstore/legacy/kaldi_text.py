@@ -2,15 +2,15 @@
 
 import re
 import warnings
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from featstore.errors import CorruptError, FeatstoreWarning, WrongKindError
 from featstore.format.layout import FLOAT32, Array
-from featstore.legacy.handles import remembered
+from featstore.legacy.handles import ask_once
 from featstore.legacy.text import open_text
-from featstore.storage.location import Location
 from featstore.storage.source import Source
 
 INT32 = np.dtype("<i4")
@@ -21,7 +21,6 @@ _MORE_THAN_FLOAT32 = re.compile(
 # A line's key, the blanks before its bracket, what that holds, and what follows.
 _VECTOR = re.compile(r"([^\s\[]*)([ \t]*)\[([^\]]*)\](.*)", re.DOTALL)
 _WHOLE, _LONG = re.compile(r"[-+\d\s]*"), re.compile(r"[1-9]\d{7}")
-_MAX_REMEMBERED = 10_000
 
 
 def not_flat(place: str) -> WrongKindError:
@@ -43,12 +42,7 @@ def describe(
     shape = (len(b"".join(rows).split()),)
     if b"[" not in text:
         return shape, INT32 if _INTEGERS.fullmatch(text) else FLOAT32
-    key = "vectors", source.location.key, source.version
-    if key not in remembered:
-        if len(remembered) > _MAX_REMEMBERED:
-            remembered.clear()
-        remembered[key] = _type_of_vectors(source.location)
-    if (dtype := remembered[key]) is None:
+    if (dtype := ask_once(_type_of_vectors, source)) is None:
         raise not_flat(place)
     return shape, dtype if _INTEGERS.fullmatch(b"".join(rows)) else FLOAT32
 
@@ -57,16 +51,17 @@ def parse(place: str, text: bytes, shape: tuple[int, ...], dtype: np.dtype[Any])
     rows = [row.split() for row in _rows(text)]
     if any(len(row) != shape[-1] for row in rows):
         raise CorruptError(f"{place}: its rows differ in length.")
-    words = np.array(rows, "S")
+    words = list(chain.from_iterable(rows))
+    number: Any = int if dtype == INT32 else float
     try:
-        exact = words.astype(np.int64 if dtype == INT32 else np.float64)
+        exact = np.fromiter(map(number, words), number, len(words))
     except (ValueError, OverflowError) as error:
         raise CorruptError(f"{place}: a value is not a number: {error}.") from None
     with np.errstate(over="ignore"):
         values = exact.astype(dtype)
     if (values != exact if dtype == INT32 else np.isinf(values) != np.isinf(exact)).any():
         raise CorruptError(f"{place}: a value does not fit in 32 bits.")
-    if dtype == FLOAT32 and (word := _first_rounded(words, exact, values)):
+    if dtype == FLOAT32 and (word := _first_rounded(np.array(words, "S"), exact, values)):
         warnings.warn(
             f"{place}: Kaldi's text is read as float32, which cannot hold {word.decode()} exactly. "
             "To keep such values, write the ark in binary.",
@@ -97,14 +92,14 @@ def _first_rounded(words: Array, exact: Array, values: Array) -> bytes | None:
     return next(filter(_MORE_THAN_FLOAT32.search, doubtful), None)
 
 
-def _type_of_vectors(location: Location) -> np.dtype[Any] | None:
+def _type_of_vectors(source: Source) -> np.dtype[Any] | None:
     """One type for all the `[ 1 2 ]` of a file. None for posteriors, whose frames look the same.
 
     Kaldi prints a whole float as it does an integer, but with at most seven digits, and it puts one
     more blank before a float vector's bracket.
     """
     has_fraction = has_long = has_float_blank = False
-    with open_text(location) as lines:
+    with open_text(source.location) as lines:
         for line in lines:
             if "\0" in line:
                 break
@@ -121,12 +116,11 @@ def _type_of_vectors(location: Location) -> np.dtype[Any] | None:
                     has_long = bool(_LONG.search(inner))
     if has_long or not (has_fraction or has_float_blank):
         return INT32
-    if not has_fraction and "whole floats" not in remembered:
-        remembered["whole floats"] = True
+    if not has_fraction:
+        # With no file's name, so that it shows once even for a corpus of such files.
         warnings.warn(
-            f"{location}: its vectors hold only whole numbers, but are spaced as Kaldi's float "
-            "vectors are, so they become float32. No value changes. For integers, drop the "
-            "brackets.",
+            "some text vectors hold only whole numbers, but are spaced as Kaldi's float vectors "
+            "are, so they become float32. No value changes. For integers, drop the brackets.",
             FeatstoreWarning,
             stacklevel=2,
         )

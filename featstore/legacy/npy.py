@@ -7,8 +7,8 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import IO, Any
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def read_npy(location: Location) -> Dense | LeftOut:
     with borrow_plain(location) as source:
         refuse_pointer(source)
         start, size = source.read(0, _MAX_HEADER), source.size
-    found = _describe(place, io.BytesIO(start), size, partial(read_exactly, place, location))
+    found = _describe(place, start, size, partial(read_exactly, place, location))
     if isinstance(found, LeftOut) and found.reason != _TEXT:
         raise WrongKindError(foreign.cannot_read(place, found.reason))
     return found
@@ -57,7 +57,7 @@ def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]
             start = read(0, min(_MAX_HEADER, member.file_size))
             if start.startswith(NPY_MAGIC):
                 read(member.file_size - 1, 1)  # The checksum is tested only at a member's end.
-                found = _describe(place, io.BytesIO(start), member.file_size, read)
+                found = _describe(place, start, member.file_size, read)
             elif kind := foreign.kind_by_magic(start) or foreign.kind_in_zip(member.filename):
                 raise WrongKindError(foreign.cannot_read(place, kind))
             else:
@@ -79,25 +79,35 @@ def fetch_llc(location: Location, start: int | None, stop: int | None) -> Slice:
         return run_plan(plan, source)
 
 
-def _describe(
-    place: str, start: IO[bytes], size: int, read: Callable[[int, int], bytes]
-) -> Dense | LeftOut:
+@lru_cache(256)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """NumPy compiles each header as Python, and a corpus has few that differ."""
     npy: Any = np.lib.format
+    stream = io.BytesIO(header)
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(stream)
+    return shape, is_fortran, dtype
+
+
+def _describe(
+    place: str, start: bytes, size: int, read: Callable[[int, int], bytes]
+) -> Dense | LeftOut:
+    text_at = 10 if start[6:8] == b"\1\0" else 12  # after the magic, the version and the length
+    offset = text_at + int.from_bytes(start[8:text_at], "little")
     try:
-        is_first_version = npy.read_magic(start) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(start)
+        shape, is_fortran, dtype = _parse_header(start[:offset])
     except Exception as error:  # NumPy lets its parser's errors through.
         raise WrongKindError(f"{place}: it has no sound .npy header: {error}.") from None
     if dtype.hasobject:
         return LeftOut(place, "a pickle, which is never loaded")
     if dtype.kind not in "biufc":
         return LeftOut(place, _TEXT if dtype.kind in "SU" else f"an array of {dtype}")
-    end = start.tell() + math.prod(shape) * dtype.itemsize
+    end = offset + math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or end > size:
         raise CorruptError(f"{place}: the file ends inside its values of shape {shape}.")
     stored = shape[::-1] if is_fortran else shape
-    read_box: Callable[[Box], Array] = partial(read_raw, read, start.tell(), stored, dtype)
+    read_box: Callable[[Box], Array] = partial(read_raw, read, offset, stored, dtype)
     return Dense(
         place, shape, dtype, read_box, is_fortran, leftover(place, read, end, size, "array")
     )

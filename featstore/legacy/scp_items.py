@@ -7,7 +7,7 @@ from contextlib import suppress
 from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, placed
 from featstore.legacy import foreign, kaldi
 from featstore.legacy.choices import Choices
-from featstore.legacy.handles import borrow_plain
+from featstore.legacy.handles import ask_once, borrow_plain
 from featstore.legacy.hdf5_signature import is_hdf5
 from featstore.legacy.items import Item, LeftOut, depending_on
 from featstore.legacy.npy import llc_item, read_npy
@@ -43,7 +43,10 @@ def _items(
 ) -> Iterator[Item | LeftOut]:
     with borrow_plain(location) as source:
         refuse_pointer(source)
-        kind = guess_kind(source) if inner is None else "hdf5" if is_hdf5(source) else "ark"
+        if inner is None:
+            kind = guess_kind(source)
+        else:
+            kind = "hdf5" if ask_once(is_hdf5, source) else "ark"
         if kind in ("other", "npz"):
             named = foreign.kind_by_name(location.basename) if b"\0" in source.start else None
             if kind == "npz" and named != foreign.TORCH:
