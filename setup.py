@@ -9,9 +9,10 @@ ParallelCompile().install()
 setup(
     ext_modules=[
         Pybind11Extension(
-            "featstore.codecs._kernel",
-            sorted(glob("featstore/codecs/native/*.cpp")),
-            depends=sorted(glob("featstore/codecs/native/*.h")),
+            "featstore.native._kernel",
+            sorted(glob("featstore/native/**/*.cpp", recursive=True)),
+            depends=sorted(glob("featstore/native/**/*.h", recursive=True)),
+            include_dirs=["featstore/native"],
             cxx_std=17,
             # A contracted multiply and add would change the values of stock lilcom chunks.
             extra_compile_args=["-O3", "-ffp-contract=off"],

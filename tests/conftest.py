@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.codecs import kernel
+from featstore.native import kernel
 from featstore.storage.handles import default_cache
 from trials import servers
 

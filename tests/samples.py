@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import featstore
-from featstore.codecs import kernel
+from featstore.native import kernel
 
 needs_kernel = pytest.mark.skipif(not kernel.available, reason="the kernel is off")
 

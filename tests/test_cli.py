@@ -8,7 +8,7 @@ import pytest
 
 import featstore
 from featstore.cli import COMMANDS
-from featstore.codecs import kernel
+from featstore.native import kernel
 from samples import damage, run_cli, run_python, write_archive
 
 WITHOUT_EXTRAS = """

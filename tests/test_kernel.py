@@ -125,7 +125,7 @@ def test_decoding_releases_the_gil():
     # With this switch interval, the main thread runs again only when the other gives up the GIL.
     result = run_python("""
 import sys, threading, numpy as np
-from featstore.codecs.kernel import native
+from featstore.native.kernel import native
 values = np.random.default_rng(0).normal(size=(20000, 80)).astype("f4")
 tasks = [(native.encode(values, -5), 0, len(values), False, values)] * 100
 sys.setswitchinterval(1000)

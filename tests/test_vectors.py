@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import featstore
-from featstore.codecs import fallback, kernel
+from featstore.codecs import fallback
+from featstore.native import kernel
 from featstore.store import catalog
 
 SPEC = Path(__file__).parents[1] / "spec"

@@ -8,7 +8,7 @@ unset PYTHONDONTWRITEBYTECODE  # Compiling what is imported is much quicker than
 use_environment() {
   local folder="$ROOT/$1" extras=$2 wanted stamp
   shift 2
-  wanted=$(cd "$ROOT" && cat pyproject.toml setup.py featstore/codecs/native/* "$@" | cksum)
+  wanted=$(cd "$ROOT" && cat pyproject.toml setup.py $(find featstore/native -name "*.cpp" -o -name "*.h" | sort) "$@" | cksum)
   stamp="$folder/installed-$(echo "$extras $*" | cksum | cut -d' ' -f1)"
   if [[ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]]; then
     echo "Installing featstore in $folder" >&2

@@ -10,9 +10,9 @@ import click
 
 from featstore.cli.printing import plain
 from featstore.cli.stdout import safe_stdout
-from featstore.codecs import kernel
 from featstore.errors import DuplicateIdError, FeatstoreError, FeatstoreWarning, UsageError
 from featstore.jobs.interrupts import noting_interrupts
+from featstore.native import kernel
 from featstore.storage.location import redact
 from featstore.version import VERSION
 

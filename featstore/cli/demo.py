@@ -5,7 +5,7 @@ import click
 
 from featstore.cli import options
 from featstore.cli.printing import print_json, size
-from featstore.codecs import kernel
+from featstore.native import kernel
 
 
 @click.command("demo")

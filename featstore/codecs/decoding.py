@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featstore.codecs import kernel, lilcom, lossless
+from featstore.codecs import lilcom, lossless
 from featstore.codecs.lilcom_header import read_header
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.layout import Array, Codec, Layout
+from featstore.native import kernel
 
 _ADVICE = "Restore the file from a copy, or run `featstore verify` on it."
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs import fallback, kernel
+from featstore.codecs import fallback
 from featstore.codecs.lilcom_header import ChunkHeader
 from featstore.errors import VersionError
 from featstore.format.layout import Arithmetic, Array
+from featstore.native import kernel
 
 
 class Outcome(IntEnum):

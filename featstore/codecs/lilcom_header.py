@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from featstore.codecs import kernel
 from featstore.errors import CorruptError
 from featstore.format import limits
 from featstore.format.header import BARE_MAGIC
+from featstore.native import kernel
 
 MAX_HEADER_BYTES = 160
 

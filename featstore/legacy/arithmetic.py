@@ -14,10 +14,11 @@ from itertools import islice
 
 import numpy as np
 
-from featstore.codecs import fallback, kernel, lilcom
+from featstore.codecs import fallback, lilcom
 from featstore.codecs.lilcom_header import ChunkHeader, read_header
 from featstore.errors import ArithmeticWarning, CorruptError
 from featstore.format.layout import Arithmetic, Array
+from featstore.native import kernel
 
 LONG_FRAMES = 40
 _MAX_PROBES = 64

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from featstore.codecs import kernel
 from featstore.format.layout import Array
 from featstore.loading.batch import Batch, Order, Sampler, note_delivery
+from featstore.native import kernel
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

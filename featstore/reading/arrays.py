@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from featstore.arguments import as_integer
-from featstore.codecs import kernel
 from featstore.codecs.decoding import decode_apart, restore_axes
 from featstore.errors import TooLargeError, UsageError
 from featstore.format.layout import FLOAT32, Array
+from featstore.native import kernel
 from featstore.reading.general import GeneralPart
 from featstore.reading.native import NativePart
 from featstore.reading.requests import Requests

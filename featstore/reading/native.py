@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from featstore.codecs import fallback, kernel
+from featstore.codecs import fallback
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.format.layout import FLOAT32, Arithmetic, Array
 from featstore.legacy.arithmetic import verdict_on
+from featstore.native import kernel
 from featstore.reading.files import Kind, OpenFile
 from featstore.reading.general import GeneralPart
 from featstore.reading.requests import Requests

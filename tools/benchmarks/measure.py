@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from featstore.codecs import kernel
+from featstore.native import kernel
 
 ALL_CORES = sorted(os.sched_getaffinity(0))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import lilcom_extension
 
-from featstore.codecs import kernel
+from featstore.native import kernel
 from trials.backends import quiet_stderr
 from trials.fuzz_archive import fuzz_archive
 from trials.fuzz_kernel import fuzz_kernel

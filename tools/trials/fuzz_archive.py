@@ -16,7 +16,6 @@ from numpy.random import Generator
 
 import featstore
 from featstore.archive.scan import Block, Scanner
-from featstore.codecs import kernel
 from featstore.format import zstd
 from featstore.format.archive_index import LINK_SIZE, TRAILER_SIZE
 from featstore.format.blocks import INDEX, pack_lead
@@ -25,6 +24,7 @@ from featstore.format.layout import Array
 from featstore.format.locator import locator_size
 from featstore.jobs.recover import recover
 from featstore.jobs.verify import verify
+from featstore.native import kernel
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 from trials.chunks import mutate, random_frame_shape, random_values

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from featstore.codecs import fallback, kernel
+from featstore.codecs import fallback
 from featstore.codecs.lilcom import Outcome
 from featstore.codecs.lilcom_header import parse_header
 from featstore.errors import CorruptError
 from featstore.format.layout import Arithmetic
+from featstore.native import kernel
 from trials.chunks import mutate, random_chunk, random_frame_shape, random_values
 
 

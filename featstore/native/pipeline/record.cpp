@@ -1,4 +1,4 @@
-#include "record.h"
+#include "pipeline/record.h"
 
 #include <algorithm>
 

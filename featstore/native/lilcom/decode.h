@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "chunk.h"
+#include "lilcom/chunk.h"
 
 namespace featstore {
 

@@ -16,7 +16,7 @@ available = _SETTING != "off"
 _why_not = "FEATSTORE_KERNEL=off"
 if available:
     try:
-        from featstore.codecs import _kernel as native
+        from featstore.native import _kernel as native
     except ImportError:
         available, _why_not = False, "the kernel is not built"
     else:

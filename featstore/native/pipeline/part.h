@@ -1,8 +1,8 @@
 // One thread's arrays of a batch: keys, reads, checksums, decoding and padding.
 #pragma once
 
-#include "arena.h"
-#include "record.h"
+#include "pipeline/arena.h"
+#include "pipeline/record.h"
 
 namespace featstore {
 

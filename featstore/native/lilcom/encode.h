@@ -2,7 +2,7 @@
 #pragma once
 
 #include "buffer.h"
-#include "chunk.h"
+#include "lilcom/chunk.h"
 
 namespace featstore {
 

@@ -4,8 +4,8 @@
 // then reads the batch again and names the cause.
 #pragma once
 
-#include "crew.h"
-#include "part.h"
+#include "pipeline/crew.h"
+#include "pipeline/part.h"
 
 namespace featstore {
 

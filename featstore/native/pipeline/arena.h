@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "buffer.h"
-#include "stream.h"
+#include "lilcom/stream.h"
 
 namespace featstore {
 

@@ -1,10 +1,10 @@
-#include "part.h"
+#include "pipeline/part.h"
 
 #include <fcntl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "decode.h"
+#include "lilcom/decode.h"
 
 namespace featstore {
 namespace {

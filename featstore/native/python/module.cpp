@@ -5,9 +5,9 @@
 
 #include <optional>
 
-#include "batch.h"
-#include "decode.h"
-#include "encode.h"
+#include "pipeline/batch.h"
+#include "lilcom/decode.h"
+#include "lilcom/encode.h"
 
 namespace py = pybind11;
 

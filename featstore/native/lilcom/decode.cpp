@@ -1,5 +1,5 @@
 // Sorts jobs into those that can share lanes and those that run alone.
-#include "decode.h"
+#include "lilcom/decode.h"
 
 #include <algorithm>
 #include <tuple>

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "chunk.h"
+#include "lilcom/chunk.h"
 
 namespace featstore {
 

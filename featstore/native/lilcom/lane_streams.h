@@ -6,7 +6,7 @@
 
 #include <immintrin.h>
 
-#include "stream.h"
+#include "lilcom/stream.h"
 
 #define VECTOR_STEP FEATSTORE_AVX2 FEATSTORE_INLINE
 

@@ -1,13 +1,13 @@
 // The vector decoder. Each value's position depends on the one before, so a chunk is serial, but a
 // batch has dozens of chunks: each lane decodes one. Lanes move in step through a frame,
 // and a lane starts its next turn when one ends.
-#include "decode.h"
+#include "lilcom/decode.h"
 
 #if FEATSTORE_HAS_AVX2
 #include <algorithm>
 
-#include "lane_streams.h"
-#include "turns.h"
+#include "lilcom/lane_streams.h"
+#include "lilcom/turns.h"
 
 namespace featstore {
 namespace {

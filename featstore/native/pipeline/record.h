@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "chunk.h"
+#include "lilcom/chunk.h"
 
 namespace featstore {
 

@@ -1,7 +1,7 @@
 // The plain decoder: one chunk of any rank, value by value.
 #include <memory>
 
-#include "decode.h"
+#include "lilcom/decode.h"
 
 namespace featstore {
 namespace {

@@ -1,4 +1,4 @@
-#include "crew.h"
+#include "pipeline/crew.h"
 
 #include <atomic>
 #include <chrono>

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "stream.h"
+#include "lilcom/stream.h"
 
 namespace featstore {
 

@@ -1,5 +1,5 @@
 // Each step is a plain loop over the whole chunk, written so that the compiler vectorises it.
-#include "encode.h"
+#include "lilcom/encode.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "batch.h"
+#include "pipeline/batch.h"
 
 #include <atomic>
 #include <numeric>
