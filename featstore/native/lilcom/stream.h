@@ -9,17 +9,6 @@
 
 namespace featstore {
 
-// Readable bytes that must lie before and after every chunk. Decoders load ahead and check their
-// position afterwards, so on a damaged chunk they stray by up to this much.
-constexpr size_t kSlack = 1024;
-
-template <typename T>
-FEATSTORE_INLINE T Load(const uint8_t* bytes) {
-  T value;
-  std::memcpy(&value, bytes, sizeof value);
-  return value;
-}
-
 FEATSTORE_INLINE int32_t ToSigned(uint32_t value) {
   return static_cast<int32_t>((value >> 1) ^ (0u - (value & 1)));
 }

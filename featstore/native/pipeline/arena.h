@@ -1,39 +1,44 @@
-// One growing allocation for the chunks of a batch, with the slack that decoders need.
+// Memory for the bytes that a batch fetches. All of it has the slack that decoders need.
 #pragma once
 
 #include <algorithm>
+#include <mutex>
+#include <vector>
 
 #include "buffer.h"
-#include "lilcom/stream.h"
+#include "cpu.h"
 
 namespace featstore {
 
+// Threads may share one.
 class Arena {
  public:
-  explicit Arena(size_t expected) : buffer_(expected + 2 * kSlack) {
-    std::memset(buffer_.data(), 0, 2 * kSlack);
-  }
+  // A guess at how much more will be taken, so that it comes in one block.
+  void Expect(size_t size) { expected_ += size; }
 
-  // Makes room for `size` more bytes, and gives their place. Earlier pointers become invalid.
-  size_t Extend(size_t size) {
-    if (used_ + size + kSlack > buffer_.size()) {
-      Buffer larger(std::max(used_ + size + kSlack, 2 * buffer_.size()));
-      std::memcpy(larger.data(), buffer_.data(), used_);
-      buffer_ = std::move(larger);
+  uint8_t* Take(size_t size) {
+    const std::lock_guard<std::mutex> guard(mutex_);
+    if (size > left_ || blocks_.empty()) {
+      left_ = std::max({size, std::min(expected_, kMaxGuess), std::min(taken_, kMaxGuess)});
+      next_ = blocks_.emplace_back(left_ + 2 * kSlack).data() + kSlack;
     }
-    used_ += size;
-    std::memset(buffer_.data() + used_, 0, kSlack);
-    return used_ - size;
+    expected_ -= std::min(expected_, size);
+    taken_ += size, left_ -= size, next_ += size;
+    return next_ - size;
   }
 
-  // Gives back everything from `place` on.
-  void Shrink(size_t place) { used_ = place; }
-
-  uint8_t* At(size_t place) const { return buffer_.data() + place; }
+  uint8_t* Copy(const void* bytes, size_t size) {
+    return static_cast<uint8_t*>(std::memcpy(Take(size), bytes, size));
+  }
 
  private:
-  Buffer buffer_;
-  size_t used_ = kSlack;
+  // Guesses come from keys, which nothing has checked yet. This fills a pooled block.
+  static constexpr size_t kMaxGuess = (size_t{1} << 25) - 2 * kSlack;
+
+  std::mutex mutex_;
+  std::vector<Buffer> blocks_;
+  uint8_t* next_ = nullptr;
+  size_t left_ = 0, taken_ = 0, expected_ = 0;
 };
 
 }  // namespace featstore

@@ -1,90 +1,111 @@
 #include "pipeline/record.h"
 
-#include <algorithm>
+#include "lilcom/chunk.h"
 
 namespace featstore {
 namespace {
 
-constexpr uint8_t kLilcomCodec = 1, kFloat32 = 11, kFusedArithmetic = 2;
-
-// Gives the rank, or 0 for a shape that lilcom cannot hold.
-int ParseShape(const uint8_t* bytes, size_t size, uint64_t* shape) {
-  int rank = 0;
-  for (size_t at = 0; at < size; ++rank) {
-    if (rank == kMaxRank) return 0;
-    shape[rank] = 0;
-    for (int shift = 0;; shift += 7) {
-      if (at == size || shift > 42) return 0;
-      shape[rank] |= uint64_t{bytes[at] & 127u} << shift;
-      if (bytes[at++] < 128) break;
-    }
-    if (shape[rank] == 0) return 0;
-  }
-  return rank;
+// NumPy's rule for one end of a slice.
+uint64_t Clip(int64_t index, uint64_t frames) {
+  const auto count = static_cast<int64_t>(frames);
+  return index < 0 ? std::max<int64_t>(index + count, 0) : std::min(index, count);
 }
 
 }  // namespace
 
-bool ParseKey(std::string_view key, std::vector<uint64_t>* bounds) {
-  uint64_t offset = 0;
-  size_t numbers = 0;
-  for (size_t at = 0; at <= key.size(); ++at, ++numbers) {
-    uint64_t value = 0;
-    const size_t start = at;
-    for (; at < key.size() && key[at] != ','; ++at) {
-      if (key[at] < '0' || key[at] > '9' || at - start == 15) return false;
-      value = value * 10 + (key[at] - '0');
-    }
-    if (at == start || numbers > kMaxChunks) return false;
-    if (numbers > 0 && (value == 0 || value > INT32_MAX)) return false;
-    bounds->push_back(offset += value);
+std::pair<size_t, size_t> ChunksOf(const Item& item, const Layout& layout) {
+  if (item.start == item.stop || !layout.HasValues()) return {0, 0};
+  return {item.start / layout.chunk_frames, (item.stop - 1) / layout.chunk_frames + 1};
+}
+
+void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
+  is_bare = is_in_bare_archive, is_described = false, is_whole_ = bounds.size() == 2;
+  heads[0] = heads[1] = {};
+  for (Item* item : items) {
+    Item fresh;
+    fresh.record = this, fresh.asked_start = item->asked_start, fresh.asked_stop = item->asked_stop;
+    *item = std::move(fresh);
+    is_whole_ = is_whole_ || !item->IsSliced();
   }
-  return numbers >= 2;
-}
-
-bool Layout::HasFramesOf(const Layout& other) const {
-  return rank == other.rank && std::equal(frame_shape, frame_shape + rank - 1, other.frame_shape);
-}
-
-bool Layout::HasFramesOf(const Chunk& chunk) const {
-  return rank == chunk.rank && std::equal(frame_shape, frame_shape + rank - 1, chunk.shape + 1);
-}
-
-bool ParseLocator(const uint8_t* end, size_t available, const uint64_t* bounds, size_t chunks,
-                  Crc32c crc, Locator* locator) {
-  if (available < kLocatorTail) return false;
-  const uint8_t* tail = end - kLocatorTail;
-  const size_t shape_size = tail[21];
-  locator->size = 8 * chunks + shape_size + kLocatorTail;
-  if (shape_size > kMaxShapeBytes || locator->size > available) return false;
-  const uint8_t* table = end - locator->size;
-  locator->checksum = Load<uint32_t>(end - 4);
-  const uint32_t seed = crc(0, reinterpret_cast<const uint8_t*>(bounds), 8);
-  if (crc(seed, table, locator->size - 4) != locator->checksum) return false;
-  for (size_t i = 0; i < chunks; ++i) {
-    if (Load<uint32_t>(table + 8 * i) != bounds[i + 1] - bounds[i]) return false;
+  if (bounds.empty() || bounds.back() > file_size || (is_bare && expected)) return Fail();
+  const size_t last = bounds.size() - 2;
+  const uint64_t payload = bounds.back() - bounds[0];
+  const uint64_t reach = is_bare ? 0 : std::min<uint64_t>(LocatorReach(last + 1), bounds[0]);
+  if (is_bare && !is_whole_) {
+    heads[0] = {bounds[0], std::min<uint64_t>(kMaxChunkHeader, bounds[1] - bounds[0])};
+    heads[1] = {bounds[last], std::min<uint64_t>(kMaxChunkHeader, bounds.back() - bounds[last])};
+  } else {
+    heads[0] = {bounds[0] - reach, reach + (is_whole_ ? payload : 0)};
   }
+}
 
-  if (tail[16] != kLilcomCodec || tail[17] != kFloat32 || tail[19] > kFusedArithmetic) return false;
-  locator->id_hash = Load<uint64_t>(tail);
-  locator->tick_power = static_cast<int8_t>(tail[18]);
-  if (std::abs(locator->tick_power) > 20) return false;
-  locator->fused = tail[19] == kFusedArithmetic;
-  locator->time_axis = tail[20];
+void Record::Advance(const KernelSet& kernels) {
+  if (!is_described) {
+    if (items[0]->has_failed) return;
+    if (!Describe(kernels)) return Fail();
+    is_described = true;
+    for (Item* item : items) PlanSlice(*item);
+    return;
+  }
+  for (Item* item : items) {
+    if (item->range.is_final && item->chunks.empty()) TakeChunks(*item, item->range);
+  }
+}
 
+void Record::Fail(int error_number) {
+  for (Range& head : heads) head.is_final = true;
+  for (Item* item : items) item->has_failed = true, item->error_number = error_number;
+}
+
+bool Record::Describe(const KernelSet& kernels) {
+  if (heads[0].received < heads[0].size || heads[1].received < heads[1].size) return false;
+  if (is_bare) return DescribeBare();
+  return ParseLocator({heads[0].data, bounds[0] - heads[0].offset}, bounds, kernels, &locator) &&
+         (!expected || *expected == locator.fingerprint);
+}
+
+// The first chunk's header gives the frames in a chunk, and the last one's the length.
+bool Record::DescribeBare() {
+  const auto open = [&](size_t number, const Range& range, Chunk* chunk) {
+    const uint64_t size = std::min<uint64_t>(kMaxChunkHeader, bounds[number + 1] - bounds[number]);
+    return chunk->Open(range.data + (bounds[number] - range.offset), size);
+  };
+  const size_t last_number = bounds.size() - 2;
+  Chunk first, last;
+  if (!open(0, heads[0], &first) || !open(last_number, heads[is_whole_ ? 0 : 1], &last)) return false;
   uint64_t shape[kMaxRank];
-  Layout& layout = locator->layout;
-  layout.rank = ParseShape(tail - shape_size, shape_size, shape);
-  layout.chunk_frames = Load<uint32_t>(tail + 12);
-  if (locator->time_axis >= layout.rank || layout.chunk_frames == 0) return false;
-  layout.frames = shape[locator->time_axis];
-  uint64_t values = std::min<uint64_t>(layout.frames, layout.chunk_frames);
-  for (int axis = 0, kept = 0; axis < layout.rank; ++axis) {
-    if (axis == locator->time_axis) continue;
-    if (shape[axis] > kMaxChunkValues || (values *= shape[axis]) > kMaxChunkValues) return false;
-    layout.frame_shape[kept++] = static_cast<uint32_t>(shape[axis]);
+  std::copy(first.shape, first.shape + first.rank, shape);
+  shape[0] = shape[0] * last_number + last.shape[0];
+  locator = {};
+  Layout& layout = locator.layout;
+  layout.codec = kLilcom.number, layout.chunk_frames = first.shape[0];
+  layout.tick_power = static_cast<int8_t>(first.tick_power);
+  return layout.SetShape(shape, first.rank, 0) && last.shape[0] <= first.shape[0] &&
+         layout.HasFrameShape(last.shape + 1, last.rank - 1);
+}
+
+void Record::PlanSlice(Item& item) const {
+  const Layout& layout = locator.layout;
+  item.has_failed = layout.rank == 0 && item.IsSliced();
+  item.start = Clip(item.asked_start, layout.frames);
+  item.stop = std::max(item.start, Clip(item.asked_stop, layout.frames));
+  const auto [first, end] = ChunksOf(item, layout);
+  if (is_whole_) return TakeChunks(item, heads[0]);
+  item.range = {bounds[first], bounds[end] - bounds[first]};
+}
+
+void Record::TakeChunks(Item& item, const Range& range) const {
+  if (range.received < range.size) {
+    item.has_failed = true;
+    return;
   }
-  return values <= kMaxChunkValues && (layout.frames - 1) / layout.chunk_frames + 1 == chunks;
+  const auto [first, end] = ChunksOf(item, locator.layout);
+  item.chunks.resize(end - first);
+  for (size_t i = first; i < end; ++i) {
+    StoredChunk& chunk = item.chunks[i - first];
+    chunk.bytes = {range.data + (bounds[i] - range.offset), bounds[i + 1] - bounds[i]};
+    if (!is_bare) chunk.checksum = Load<uint32_t>(locator.table + 8 * i + 4);
+  }
 }
 
 }  // namespace featstore

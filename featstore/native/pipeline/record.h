@@ -1,50 +1,84 @@
-// Storage keys and locators (spec/format.md), as far as a batch of lilcom records needs them.
-// Whatever these functions decline, featstore/format parses, and explains if it is wrong.
+// Plans the reads of one record, and takes their bytes. It does no I/O itself, so the same steps
+// serve a file descriptor and bytes that were fetched from a server.
 #pragma once
 
-#include <string_view>
-#include <vector>
+#include <optional>
 
-#include "lilcom/chunk.h"
+#include "pipeline/locator.h"
 
 namespace featstore {
 
-using Crc32c = uint32_t (*)(uint32_t crc, const uint8_t* data, size_t size);
+constexpr int64_t kToTheEnd = INT64_MAX;
 
-constexpr size_t kMaxChunks = size_t{1} << 20;
-constexpr size_t kLocatorTail = 26;
-constexpr size_t kMaxShapeBytes = 48;
+// Bytes of a file that a read needs.
+struct Range {
+  uint64_t offset = 0, size = 0;
+  uint8_t* data = nullptr;  // null until there is room for them
+  uint64_t received = 0;
+  bool is_final = false;  // All have come, or the file has ended.
 
-// How far before the first chunk the locator can start.
-inline size_t LocatorReach(size_t chunks) { return 8 * chunks + kMaxShapeBytes + kLocatorTail; }
-
-// Appends the offset of each chunk, then the end of the last.
-bool ParseKey(std::string_view key, std::vector<uint64_t>* bounds);
-
-// An array's geometry, with time as the first axis.
-struct Layout {
-  uint64_t frames = 0;
-  uint32_t chunk_frames = 0;
-  int rank = 0;
-  uint32_t frame_shape[kMaxRank] = {};  // rank - 1 sizes
-
-  bool HasFramesOf(const Layout& other) const;
-  bool HasFramesOf(const Chunk& chunk) const;
+  bool IsPending() const { return size > 0 && !is_final; }
 };
 
-struct Locator {
-  Layout layout;
-  uint64_t id_hash;
-  uint32_t checksum;
-  size_t size;  // from the chunk table's start to the first chunk
-  int time_axis;
-  int tick_power;
-  bool fused;
+struct StoredChunk {
+  Bytes bytes;
+  std::optional<uint32_t> checksum;  // until it has been tested
 };
 
-// Checks the locator that ends at `end` against its checksum and the key's `bounds`.
-// `available` bytes lie before `end`.
-bool ParseLocator(const uint8_t* end, size_t available, const uint64_t* bounds, size_t chunks,
-                  Crc32c crc, Locator* locator);
+struct Record;
+
+// One array of a batch, or a slice of it.
+struct Item {
+  Record* record = nullptr;
+  int64_t asked_start = 0, asked_stop = kToTheEnd;
+
+  uint64_t start = 0, stop = 0;  // in frames, once the layout is known
+  Range range;                   // of the chunks, unless they came with the locator
+  std::vector<StoredChunk> chunks;  // those that the slice touches
+  bool has_failed = false, is_reported = false;
+  int error_number = 0;  // of a failed system call
+
+  bool IsSliced() const { return asked_start != 0 || asked_stop != kToTheEnd; }
+};
+
+// The chunks [first, end) that hold an item's values.
+std::pair<size_t, size_t> ChunksOf(const Item& item, const Layout& layout);
+
+// An array in a file. Items that ask for the same long key share one.
+struct Record {
+  Bounds bounds;
+  std::optional<Fingerprint> expected;
+  std::vector<Item*> items;
+
+  bool is_bare = false;
+  bool is_described = false;
+  Locator locator;
+  Range heads[2];  // the locator, or a bare array's first and last chunk headers
+
+  // Starts, or starts again.
+  void Begin(uint64_t file_size, bool is_in_bare_archive);
+
+  // What is needed next. Once all of these are final, call Advance.
+  template <typename Use>
+  void ForEachPending(Use use) {
+    for (Range& head : heads) {
+      if (head.IsPending()) use(head);
+    }
+    for (Item* item : items) {
+      if (!item->has_failed && item->range.IsPending()) use(item->range);
+    }
+  }
+
+  void Advance(const KernelSet& kernels);
+  void Fail(int error_number = 0);
+
+ private:
+  bool Describe(const KernelSet& kernels);
+  bool DescribeBare();
+  void PlanSlice(Item& item) const;
+  void TakeChunks(Item& item, const Range& range) const;
+
+  bool is_whole_ = false;  // Then every chunk comes with heads[0].
+};
 
 }  // namespace featstore

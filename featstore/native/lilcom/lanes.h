@@ -1,16 +1,6 @@
 // The vector decoder. Each value's position depends on the one before, so a chunk is serial, but a
 // batch has dozens of chunks: each lane decodes one. Lanes move in step through a frame,
 // and a lane starts its next turn when one ends.
-#include "lilcom/decode.h"
-
-#if FEATSTORE_HAS_AVX2
-#include <algorithm>
-
-#include "lilcom/lane_streams.h"
-#include "lilcom/turns.h"
-
-namespace featstore {
-namespace {
 
 constexpr int kTile = 40;  // values between two checks of the lanes
 using Tile = PerLane<int32_t>[kTile];
@@ -18,22 +8,21 @@ using Tile = PerLane<int32_t>[kTile];
 // Within a tile, a lane on damaged bytes is not stopped.
 static_assert((kTile / 4 + 3) * LaneStreams::kMaxMove + 8 <= kSlack);
 
-// GCC 9 lacks _mm256_storeu2_m128.
-VECTOR_STEP void StoreHalves(float* low, float* high, __m256 values) {
-  _mm_storeu_ps(low, _mm256_castps256_ps128(values));
-  _mm_storeu_ps(high, _mm256_extractf128_ps(values, 1));
+// Block b goes to out[4 * b] + at.
+template <int kBlock = 0>
+FEATSTORE_INLINE void StoreBlocks(F32 values, float* const* out, int at) {
+  StoreBlock<kBlock>(out[4 * kBlock] + at, values);
+  if constexpr (kBlock + 1 < kBlocks) StoreBlocks<kBlock + 1>(values, out, at);
 }
 
-// Writes four values of each of eight lanes to out[lane] + at.
-VECTOR_STEP void Transpose(const __m256* values, float* const* out, int at) {
-  const __m256 a = _mm256_unpacklo_ps(values[0], values[1]);
-  const __m256 b = _mm256_unpacklo_ps(values[2], values[3]);
-  const __m256 c = _mm256_unpackhi_ps(values[0], values[1]);
-  const __m256 d = _mm256_unpackhi_ps(values[2], values[3]);
-  StoreHalves(out[0] + at, out[4] + at, _mm256_shuffle_ps(a, b, 0x44));
-  StoreHalves(out[1] + at, out[5] + at, _mm256_shuffle_ps(a, b, 0xEE));
-  StoreHalves(out[2] + at, out[6] + at, _mm256_shuffle_ps(c, d, 0x44));
-  StoreHalves(out[3] + at, out[7] + at, _mm256_shuffle_ps(c, d, 0xEE));
+// Writes four values of each lane of a group to out[lane] + at.
+FEATSTORE_INLINE void Transpose(const F32* values, float* const* out, int at) {
+  const F32 a = ZipLow<4>(values[0], values[1]), b = ZipLow<4>(values[2], values[3]);
+  const F32 c = ZipHigh<4>(values[0], values[1]), d = ZipHigh<4>(values[2], values[3]);
+  StoreBlocks(ZipLow<8>(a, b), out, at);
+  StoreBlocks(ZipHigh<8>(a, b), out + 1, at);
+  StoreBlocks(ZipLow<8>(c, d), out + 2, at);
+  StoreBlocks(ZipHigh<8>(c, d), out + 3, at);
 }
 
 template <bool kFused>
@@ -47,7 +36,7 @@ class Lanes {
         parked_(1 + frame_size_),
         column_(&above_[1]) {}
 
-  FEATSTORE_AVX2 void Run() {
+  void Run() {
     for (int lane = 0; lane < kLanes; ++lane) Idle(lane);
     for (const Turn& turn : turns_) {
       if (!turn_[turn.lane]) Begin(turn);
@@ -149,7 +138,7 @@ class Lanes {
   }
 
   // Reading codes mostly waits for its own last step, so the previous tile is rebuilt meanwhile.
-  VECTOR_STEP void DecodeValues(uint64_t left) {
+  FEATSTORE_INLINE void DecodeValues(uint64_t left) {
     PerLane<int32_t>*ready = tiles_[0], *next = tiles_[1];
     int count = static_cast<int>(std::min<uint64_t>(left, kTile));
     ReadCodes(ready, count);
@@ -168,7 +157,7 @@ class Lanes {
     RebuildAll(next, static_cast<int>(left));
   }
 
-  FEATSTORE_AVX2 void ReadCodes(Tile tile, int count) {
+  __attribute__((noinline)) void ReadCodes(Tile tile, int count) {
     LaneStreams streams(base_, &states_);
     int i = 0;
     for (; i + 4 <= count; i += 4) streams.Read<4>(tile + i);
@@ -176,13 +165,13 @@ class Lanes {
     RedoSlowLanes(streams, tile, count);
   }
 
-  VECTOR_STEP void RedoSlowLanes(const LaneStreams& streams, Tile tile, int count) {
+  FEATSTORE_INLINE void RedoSlowLanes(const LaneStreams& streams, Tile tile, int count) {
     for (uint32_t slow = streams.Finish() & busy_; slow; slow &= slow - 1) {
       ReadCodesScalar(__builtin_ctz(slow), tile, count);
     }
   }
 
-  FEATSTORE_AVX2 __attribute__((noinline)) void ReadCodesScalar(int lane, Tile tile, int count) {
+  __attribute__((noinline)) void ReadCodesScalar(int lane, Tile tile, int count) {
     Stream codes = GetStream(lane);
     const auto keep = [&](size_t i, uint32_t code)
                           FEATSTORE_LAMBDA { tile[i][lane] = ToSigned(code); };
@@ -194,7 +183,7 @@ class Lanes {
     }
   }
 
-  FEATSTORE_AVX2 void RebuildAll(Tile tile, int count) {
+  void RebuildAll(Tile tile, int count) {
     PerLane<float>* column = column_;
     int i = 0;
     for (; i + 4 <= count; i += 4) Rebuild<4>(tile, i, &column);
@@ -204,41 +193,42 @@ class Lanes {
 
   // Turns kCount codes of each lane into values, in lilcom's order of operations, and stores them.
   template <int kCount>
-  VECTOR_STEP void Rebuild(Tile tile, int at, PerLane<float>** next_column) {
-    __m256 values[kGroups][kCount], left[kGroups];
+  FEATSTORE_INLINE void Rebuild(Tile tile, int at, PerLane<float>** next_column) {
+    F32 values[kGroups][kCount], left[kGroups];
     PerLane<float>* column = *next_column;
     for (int g = 0; g < kGroups; ++g) left[g] = column[-1].Floats(g);
 #pragma GCC unroll 4
     for (int i = 0; i < kCount; ++i) {
 #pragma GCC unroll 2
       for (int g = 0; g < kGroups; ++g) {
-        const __m256 code = _mm256_cvtepi32_ps(tile[at + i].Ints(g));
-        const __m256 above = column->Floats(g), weight = above_weight_.Floats(g);
-        __m256 sum = _mm256_mul_ps(left[g], left_weight_.Floats(g));
-        sum = kFused ? _mm256_fmadd_ps(above, weight, sum)
-                     : _mm256_add_ps(sum, _mm256_mul_ps(above, weight));
-        values[g][i] = left[g] = _mm256_add_ps(sum, _mm256_mul_ps(code, step_.Floats(g)));
+        const F32 code = __builtin_convertvector(tile[at + i].Ints(g), F32);
+        const F32 above = column->Floats(g), weight = above_weight_.Floats(g);
+        F32 sum = left[g] * left_weight_.Floats(g);
+        sum = kFused ? MulAdd(above, weight, sum) : sum + above * weight;
+        values[g][i] = left[g] = sum + code * step_.Floats(g);
         column->Set(g, left[g]);
       }
       if (__builtin_expect(++column == above_.data() + above_.size(), 0)) {
         column = &above_[1];
-        for (int g = 0; g < kGroups; ++g) left[g] = _mm256_setzero_ps();
+        for (int g = 0; g < kGroups; ++g) left[g] = F32{};
       }
     }
     *next_column = column;
 #pragma GCC unroll 2
     for (int g = 0; g < kGroups; ++g) {
       if constexpr (kCount == 4) {
-        Transpose(values[g], out_ + 8 * g, at);
+        Transpose(values[g], &out_[kGroupLanes * g], at);
       } else {
-        for (int lane = 0; lane < 8; ++lane) out_[8 * g + lane][at] = values[g][0][lane];
+        for (int lane = 0; lane < kGroupLanes; ++lane) {
+out_[kGroupLanes * g + lane][at] = values[g][0][lane];
+}
       }
     }
   }
 
-  VECTOR_STEP void EndTile(int count, PerLane<float>* column) {
+  FEATSTORE_INLINE void EndTile(int count, PerLane<float>* column) {
     column_ = column;
-    // Sixteen inputs and sixteen outputs are more than the processor's own prefetcher follows.
+    // So many inputs and outputs are more than the processor's own prefetcher follows.
     for (int lane = 0; lane < kLanes; ++lane) {
       out_[lane] += count & keeps_[lane];
       __builtin_prefetch(base_ + (states_.position[lane] >> 3) + 128);
@@ -264,11 +254,8 @@ class Lanes {
   float discarded_[2 * kTile];
 };
 
-}  // namespace
-
-void DecodeLanes(Job* const* jobs, size_t count, const uint8_t* base) {
+// The jobs share a frame size and an arithmetic, predict from the previous frame and the previous
+// value only, and lie after `base`. This uses up their streams.
+inline void DecodeLanes(Job* const* jobs, size_t count, const uint8_t* base) {
   jobs[0]->fused ? Lanes<true>(jobs, count, base).Run() : Lanes<false>(jobs, count, base).Run();
 }
-
-}  // namespace featstore
-#endif

@@ -1,0 +1,20 @@
+#include "vector/prelude.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+FEATSTORE_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi,bmi2,f16c,popcnt")
+namespace featstore::avx512 {
+#include "avx512/vector.h"
+// The kernels need the vector type.
+#include "vector/kernel_set.h"
+}  // namespace featstore::avx512
+FEATSTORE_END_TARGET
+
+const featstore::KernelSet* featstore::Avx512Kernels() {
+  const bool is_usable = Avx2Kernels() != nullptr && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return is_usable ? &avx512::kKernelSet : nullptr;
+}
+#else
+const featstore::KernelSet* featstore::Avx512Kernels() { return nullptr; }
+#endif

@@ -1,0 +1,140 @@
+#include "pipeline/assemble.h"
+
+#include <stdexcept>
+
+#include "lossless/zstd_frame.h"
+#include "thread_pool.h"
+
+namespace featstore {
+namespace {
+
+// Frames are inflated in groups of about this size for each thread, so that their contents are
+// still in the cache when they are used, and their memory is reused.
+constexpr uint64_t kInflatedBytes = uint64_t{1} << 19;
+
+// A larger batch would not stay in a core's share of the cache anyway.
+constexpr size_t kStreamedBytes = size_t{1} << 22;
+
+struct Task : ChunkTask {
+  Item* item;
+  StoredChunk* stored;
+
+  uint64_t DecodedSize() const { return frames * layout->frame_values * SizeOf(layout->dtype); }
+};
+
+// Tasks that one thread takes at once.
+struct Group {
+  const Codec* codec;
+  Task* begin;
+  Task* end;
+};
+
+class Assembly {
+ public:
+  explicit Assembly(Pipeline& pipeline) : kernels_(pipeline.kernels()), threads_(pipeline.threads()) {}
+
+  void Place(const Placement& place) {
+    Item& item = *place.item;
+    if (item.has_failed || !item.record->is_described || item.range.IsPending()) {
+      throw std::invalid_argument("the item has not been fetched");
+    }
+    const Layout& layout = item.record->locator.layout;
+    const size_t value_size = SizeOf(layout.dtype), frame_size = layout.frame_values * value_size;
+    const size_t used = (item.stop - item.start) * frame_size;
+    if (used > place.size || reinterpret_cast<uintptr_t>(place.out) % std::min<size_t>(value_size, 8) != 0) {
+      throw std::invalid_argument("the output is too small, or not aligned");
+    }
+    uint64_t number = ChunksOf(item, layout).first;
+    uint8_t* out = place.out;
+    for (StoredChunk& stored : item.chunks) {
+      const uint64_t origin = number * layout.chunk_frames, frames = layout.FramesIn(number++);
+      const auto first = static_cast<uint32_t>(std::max(item.start, origin) - origin);
+      const auto last = static_cast<uint32_t>(std::min(item.stop - origin, frames));
+      tasks_.push_back({{stored.bytes, &layout, static_cast<uint32_t>(frames), first, last, out}, &item, &stored});
+      out += (last - first) * frame_size;
+    }
+    if (used < place.size) pads_.push_back({&item, place.out + used, place.size - used});
+    total_size_ += place.size;
+  }
+
+  void Run(const Padding& padding, const Inflate& inflate) {
+    const auto by_codec = [](const Task& a, const Task& b) { return a.layout->codec < b.layout->codec; };
+    if (!std::is_sorted(tasks_.begin(), tasks_.end(), by_codec)) std::stable_sort(tasks_.begin(), tasks_.end(), by_codec);
+    Task* const last = tasks_.data() + tasks_.size();
+    for (Task *begin = tasks_.data(), *end = begin; begin < last; begin = end) {
+      end = std::upper_bound(begin, last, *begin, by_codec);
+      const Group all = {FindCodec(begin->layout->codec), begin, end};
+      all.codec->is_zstd ? InflateAndDecode(all, inflate) : Split(all);
+    }
+    // Padding comes last, where it evens out what the threads have left to do.
+    RunInParallel(groups_.size() + pads_.size(), threads_, [&](size_t i) {
+      if (i < groups_.size()) return CheckAndDecode(groups_[i]);
+      const Placement& pad = pads_[i - groups_.size()];
+      kernels_.fill(padding.data(), pad.size, total_size_ >= kStreamedBytes, pad.out);
+    });
+    for (const Task& task : tasks_) task.item->has_failed |= !task.is_decoded;
+  }
+
+ private:
+  // Chunks that decode together get one group of about equal work for each thread.
+  void Split(const Group& all) {
+    uint64_t total = 0, done = 0, parts = 0;
+    for (const Task* task = all.begin; task < all.end; ++task) total += WorkOf(*task);
+    for (Task* task = all.begin; task < all.end; done += WorkOf(*task++)) {
+      if (parts == 0 || !all.codec->is_batched || (done + WorkOf(*task) / 2) * threads_ > total * parts) {
+        groups_.push_back({all.codec, task, task});
+        ++parts;
+      }
+      ++groups_.back().end;
+    }
+  }
+
+  static uint64_t WorkOf(const Task& task) { return task.last * task.layout->frame_values; }
+
+  void CheckAndDecode(const Group& group) const {
+    std::vector<ChunkTask*> intact;
+    intact.reserve(group.end - group.begin);
+    for (Task* task = group.begin; task < group.end; ++task) {
+      if (IsIntact(*task->stored, kernels_)) intact.push_back(task);
+    }
+    group.codec->decode(intact.data(), intact.size(), kernels_);
+  }
+
+  void InflateAndDecode(const Group& all, const Inflate& inflate) const {
+    for (Task* next = all.begin; next < all.end;) {
+      std::vector<Task*> intact;
+      std::vector<Bytes> frames;
+      uint64_t size = 0;
+      for (; next < all.end && (size < kInflatedBytes * threads_ || frames.size() < threads_); ++next) {
+        if (!IsIntact(*next->stored, kernels_) || !IsZstdFrameOf(next->chunk, next->DecodedSize())) continue;
+        intact.push_back(next), frames.push_back(next->chunk);
+        size += next->DecodedSize();
+      }
+      if (!frames.empty()) inflate(frames);
+      RunInParallel(intact.size(), size < kInflatedBytes ? 1 : threads_, [&](size_t i) {
+        if (frames[i].size != intact[i]->DecodedSize()) return;
+        ChunkTask* task = intact[i];
+        task->chunk = frames[i];
+        all.codec->decode(&task, 1, kernels_);
+      });
+    }
+  }
+
+  const KernelSet& kernels_;
+  const size_t threads_;
+  std::vector<Task> tasks_;
+  std::vector<Group> groups_;
+  std::vector<Placement> pads_;
+  size_t total_size_ = 0;
+};
+
+}  // namespace
+
+void Assemble(Pipeline& pipeline, const std::vector<Placement>& placements, const Padding& padding,
+              const Inflate& inflate) {
+  Assembly assembly(pipeline);
+  for (const Placement& place : placements) assembly.Place(place);
+  assembly.Run(padding, inflate);
+}
+
+}  // namespace featstore

@@ -1,0 +1,76 @@
+// Lookups for whole batches in a store index.
+#pragma once
+
+#include <unordered_map>
+
+#include "store_index.h"
+#include "python/interpreter.h"
+
+namespace featstore {
+
+inline std::vector<int64_t> FindIds(StoreIndex& index, const std::vector<std::string_view>& ids,
+                                    const std::vector<uint64_t>& hashes) {
+  Require(ids.size() == hashes.size(), "each id needs its hash");
+  StoreIndex::Cursor cursor(index);
+  std::vector<int64_t> positions;
+  positions.reserve(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const std::optional<uint64_t> found = cursor.Find(ids[i], hashes[i]);
+    positions.push_back(found ? static_cast<int64_t>(*found) : -1);
+  }
+  return positions;
+}
+
+inline py::list IdsAt(StoreIndex& index, const std::vector<uint64_t>& positions) {
+  StoreIndex::Cursor cursor(index);
+  py::list ids(positions.size());
+  for (size_t i = 0; i < positions.size(); ++i) {
+    const std::string_view id = cursor.Text(cursor.Row(positions[i]), false);
+    PyObject* text = PyUnicode_DecodeUTF8(id.data(), static_cast<py::ssize_t>(id.size()), nullptr);
+    if (text == nullptr) {
+      PyErr_Clear();
+      throw StaleIndex("an id is not UTF-8.");
+    }
+    ids[i] = py::reinterpret_steal<py::str>(text);
+  }
+  return ids;
+}
+
+inline py::tuple EntriesAt(StoreIndex& index, const std::vector<uint64_t>& positions) {
+  StoreIndex::Cursor cursor(index);
+  std::unordered_map<uint32_t, size_t> numbers;
+  py::list archives, file_of(positions.size()), keys(positions.size());
+  std::string fingerprints;
+  for (size_t i = 0; i < positions.size(); ++i) {
+    const IndexRow row = cursor.Row(positions[i]);
+    const auto [number, is_new] = numbers.emplace(row.archive, numbers.size());
+    if (is_new) archives.append(row.archive);
+    file_of[i] = number->second;
+    if (i > 0 && positions[i] == positions[i - 1]) {  // as for many slices of one long array
+      keys[i] = keys[i - 1];
+    } else {
+      const char* key = cursor.Text(row, true).data() + row.id_size;
+      PyObject* text = PyUnicode_DecodeLatin1(key, row.key_size, nullptr);
+      if (text == nullptr) throw py::error_already_set();
+      keys[i] = py::reinterpret_steal<py::str>(text);
+    }
+    fingerprints.append(reinterpret_cast<const char*>(&row.fingerprint.id_hash), 8);
+    fingerprints.append(reinterpret_cast<const char*>(&row.fingerprint.checksum), 4);
+  }
+  return py::make_tuple(archives, file_of, keys, py::bytes(fingerprints));
+}
+
+inline void BindStoreIndex(py::module_& module) {
+  py::register_local_exception<StaleIndex>(module, "StaleIndex");
+  py::class_<StoreIndex>(module, "IndexTables", py::module_local())
+      .def(py::init([](int fd, uint64_t arrays, uint64_t archives, int bucket_bits, int block_bits,
+                       const std::array<uint64_t, 4>& at, std::string_view table) {
+        return std::make_unique<StoreIndex>(
+            fd, IndexShape{arrays, archives, bucket_bits, block_bits, at[0], at[1], at[2], at[3]}, table);
+      }))
+      .def("find", FindIds)
+      .def("ids", IdsAt)
+      .def("entries", EntriesAt);
+}
+
+}  // namespace featstore

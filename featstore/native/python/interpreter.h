@@ -1,0 +1,70 @@
+// What all the bindings need of Python.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include "codecs.h"
+
+namespace featstore {
+
+namespace py = pybind11;
+
+inline void Require(bool condition, const char* message) {
+  if (!condition) throw py::value_error(message);
+}
+
+// Releases the GIL for a scope. Once Python is exiting, it ends a daemon thread that asks for the
+// GIL by unwinding its stack, which aborts the process under pybind11's guard. Ours stops there.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() { Lock(); }
+
+  // Holds the GIL for one call.
+  template <typename Call>
+  void Interrupt(Call call) {
+    Lock();
+    call();
+    state_ = PyEval_SaveThread();
+  }
+
+ private:
+  void Lock() {
+    if (state_ == nullptr) return;  // A call threw.
+    try {
+      PyEval_RestoreThread(std::exchange(state_, nullptr));
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+  PyThreadState* state_;
+};
+
+// The bytes of a C-contiguous object, whatever its dtype.
+class View {
+ public:
+  explicit View(py::handle object, bool is_writable = false) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, is_writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) != 0) {
+      throw py::error_already_set();
+    }
+  }
+  View(const View&) = delete;
+  View& operator=(const View&) = delete;
+  ~View() { PyBuffer_Release(&view_); }
+
+  uint8_t* data() const { return static_cast<uint8_t*>(view_.buf); }
+  size_t size() const { return view_.len; }
+  Bytes bytes() const { return {data(), size()}; }
+
+ private:
+  Py_buffer view_{};
+};
+
+inline py::bytes ToPython(Bytes bytes) { return {reinterpret_cast<const char*>(bytes.data), bytes.size}; }
+
+}  // namespace featstore

@@ -1,0 +1,107 @@
+#include "thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <csignal>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace featstore {
+namespace {
+
+constexpr size_t kMaxThreads = 64;
+
+struct Call {
+  const std::function<void(size_t)>& task;
+  const size_t count;
+  std::atomic<size_t> next{0};
+  std::atomic<bool> has_failed{false};
+  std::exception_ptr failure{};
+  size_t helpers = 0;  // at work on it; under the pool's lock
+  std::condition_variable deserted{};
+
+  void Work() {
+    for (size_t i = next++; i < count; i = next++) {
+      try {
+        task(i);
+      } catch (...) {
+        if (!has_failed.exchange(true)) failure = std::current_exception();
+      }
+    }
+  }
+};
+
+class ThreadPool {
+ public:
+  void Run(Call& call, size_t helpers) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    openings_.insert(openings_.end(), helpers, &call);
+    while (threads_ < std::min(busy_ + openings_.size(), kMaxThreads) && StartThread()) ++threads_;
+    lock.unlock();
+    for (size_t i = 0; i < helpers; ++i) has_opening_.notify_one();
+    call.Work();
+    lock.lock();
+    openings_.erase(std::remove(openings_.begin(), openings_.end(), &call), openings_.end());
+    call.deserted.wait(lock, [&] { return call.helpers == 0; });
+  }
+
+ private:
+  // Where no thread can start, the caller does the work. Signals stay with the program's threads.
+  bool StartThread() {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool has_started = true;
+    try {
+      std::thread([this] { Serve(); }).detach();
+    } catch (const std::exception&) {
+      has_started = false;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return has_started;
+  }
+
+  [[noreturn]] void Serve() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    for (;;) {
+      has_opening_.wait(lock, [&] { return !openings_.empty(); });
+      Call& call = *openings_.back();
+      openings_.pop_back();
+      ++call.helpers, ++busy_;
+      lock.unlock();
+      call.Work();
+      lock.lock();
+      --busy_;
+      if (--call.helpers == 0) call.deserted.notify_one();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable has_opening_;
+  std::vector<Call*> openings_;  // a call for each helper that it could still use
+  size_t threads_ = 0, busy_ = 0;
+};
+
+// Never freed: its threads outlive main. A child has none of them, and one may have held the lock.
+ThreadPool* pool = new ThreadPool;
+[[maybe_unused]] const int kForkHook = pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
+
+}  // namespace
+
+void RunInParallel(size_t count, size_t threads, const std::function<void(size_t)>& task) {
+  threads = std::min({threads, count, kMaxThreads});
+  if (threads <= 1) {
+    for (size_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+  Call call{task, count};
+  pool->Run(call, threads - 1);
+  if (call.has_failed) std::rethrow_exception(call.failure);
+}
+
+}  // namespace featstore

@@ -1,0 +1,13 @@
+// All that the vector code includes. An instruction set's kernels.cpp includes this before it
+// changes the target, so that no shared inline function is compiled for that target.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include "crc_tables.h"
+#include "kernels.h"
+#include "lilcom/chunk.h"
+#include "lilcom/turns.h"
