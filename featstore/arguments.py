@@ -3,6 +3,9 @@
 import operator
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from featstore.errors import UnsupportedError, UsageError
 
 
@@ -15,3 +18,23 @@ def as_integer(name: str, value: Any, least: int, most: int | None = None) -> in
         allowed = f"at least {least}" if most is None else f"from {least} to {most}"
         raise UsageError(f"{name} must be {allowed}, not {number}.")
     return number
+
+
+def as_positions(chosen: Any, count: int) -> NDArray[np.int64]:
+    """From positions, which may count from the end, or from a mask, as NumPy indexes."""
+    if hasattr(chosen, "tolist") and not isinstance(chosen, np.ndarray):
+        chosen = chosen.tolist()  # a tensor, on any device
+    array = np.asarray(chosen if isinstance(chosen, np.ndarray | list) else list(chosen))
+    if array.dtype.kind == "b" and array.ndim == 1:
+        if len(array) != count:
+            raise IndexError(f"a mask of {len(array):,} values does not fit {count:,} arrays")
+        return np.flatnonzero(array).astype(np.int64, copy=False)
+    if array.dtype.kind == "O":
+        array = np.array([max(-count - 1, min(operator.index(one), count)) for one in array])
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise UnsupportedError(
+            f"positions are a list of whole numbers, not {array.dtype} of shape {array.shape}."
+        )
+    if array.size and not -count <= int(array.min()) <= int(array.max()) < count:
+        raise IndexError(f"a position is outside the store's {count:,} arrays")
+    return array.astype(np.int64) % max(count, 1)

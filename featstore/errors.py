@@ -112,3 +112,9 @@ def quoted(text: object, limit: int = 200) -> str:
     if isinstance(text, str):
         return repr(str(text) if len(text) <= limit else text[:limit] + "...")
     return repr(text)[:limit]
+
+
+def detached(error: FeatstoreError) -> FeatstoreError:
+    """The error without its frames, which would form a cycle with whatever keeps it."""
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)

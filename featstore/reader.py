@@ -5,7 +5,8 @@ from typing import Any
 
 from featstore.errors import UsageError
 from featstore.format.layout import Array
-from featstore.reading.arrays import read_arrays, read_padded
+from featstore.reading.arrays import read_arrays
+from featstore.reading.padded import BatchOptions, read_padded
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location, Options, PathLike
@@ -35,7 +36,7 @@ class Reader:
         """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis."""
         ends = [as_end("start", start)], [as_end("stop", stop)]
         try:
-            return read_arrays(Requests([self._location], [key], *ends), self._handles)[0]
+            return read_arrays(Requests([self._location], [0], [key], *ends), self._handles)[0]
         finally:
             self._handles._count_read()
 
@@ -55,8 +56,9 @@ class Reader:
         and is returned; it may be longer on axis 1, and is then padded to its end.
         """
         keys = as_list("keys", keys)
-        locations = [self._location] * len(keys)
-        return _read_batch(locations, keys, starts, stops, pad_value, out, threads, self._handles)
+        ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
+        requests = Requests([self._location][: len(keys)], [0] * len(keys), keys, *ends)
+        return _read_batch(requests, self._handles, BatchOptions(pad_value, out, threads))
 
     def close(self) -> None:
         """Closes the file now. A later read reopens it."""
@@ -89,22 +91,15 @@ def read_batch(
         raise UsageError("each item of a batch is a (path, key) pair.")
     files = {path: Location(path, storage_options) for path in {path for path, _ in pairs}}
     locations, keys = [files[path] for path, _ in pairs], [key for _, key in pairs]
-    handles = handles or default_cache()
-    return _read_batch(locations, keys, starts, stops, pad_value, out, threads, handles)
+    ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
+    requests = Requests.in_files(locations, keys, *ends)
+    return _read_batch(requests, handles or default_cache(), BatchOptions(pad_value, out, threads))
 
 
 def _read_batch(
-    locations: list[Location],
-    keys: list[str],
-    starts: Ends,
-    stops: Ends,
-    pad_value: Any,
-    out: Array | None,
-    threads: int,
-    handles: HandleCache,
+    requests: Requests, handles: HandleCache, options: BatchOptions
 ) -> tuple[Array, Array]:
-    ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
     try:
-        return read_padded(Requests(locations, keys, *ends), handles, pad_value, out, threads)
+        return read_padded(requests, handles, options)[:2]
     finally:
         handles.end_batch()

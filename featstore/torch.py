@@ -1,12 +1,17 @@
 """PyTorch: a ready DataLoader of padded batches, and a dataset for a DataLoader of your own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from featstore.arguments import as_positions
 from featstore.errors import UsageError
 from featstore.extras import require
-from featstore.loading.batch import Batch, Loading, Order, Sampler, note_delivery
-from featstore.store.store import Store
+from featstore.format.layout import Array
+from featstore.loading.batch import Batch, BatchRequest, LoadOptions, map_arrays
+from featstore.loading.epochs import EpochPlan, Sampler
+from featstore.reading.requests import Requests
+from featstore.store.store import Store, view_of
 
 if TYPE_CHECKING:
     import torch
@@ -29,55 +34,63 @@ class Dataset(data.Dataset[dict[str, Any]]):
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._contents = store._contents()
+        self._contents = view_of(store).contents
 
     def __len__(self) -> int:
         return len(self.store)
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        fall_back_to_pipe()
-        (id,) = self._ids([position])
-        return {"id": id, "features": torch.from_numpy(self.store[id])}
+        return self._read([position], view_of(self.store).read_one)[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
-        fall_back_to_pipe()
-        ids = self._ids(positions)
-        arrays = map(torch.from_numpy, self.store._read_many(ids))
-        return [{"id": id, "features": array} for id, array in zip(ids, arrays, strict=True)]
+        return self._read(positions, view_of(self.store).read_each)
 
-    def _ids(self, positions: Sequence[int]) -> list[str]:
-        self.store._check_contents(self._contents)
-        return self.store.ids[positions]
+    def _read(
+        self, positions: Sequence[int], read: Callable[[Requests], list[Array]]
+    ) -> list[dict[str, Any]]:
+        fall_back_to_pipe()
+        view = view_of(self.store)
+        chosen = as_positions(positions, len(view)).tolist()
+        arrays = map(torch.from_numpy, read(view.by_position(chosen, self._contents)))
+        ids = view.ids_at(chosen)
+        return [{"id": id, "features": array} for id, array in zip(ids, arrays, strict=True)]
 
     def __repr__(self) -> str:
         return f"<Dataset of {self.store!r}>"
 
 
-class _Orders(data.Sampler[Order]):
+class _Requests(data.Sampler[BatchRequest]):
     """Runs in the training process, so workers that persist still follow `set_epoch`."""
 
-    def __init__(self, store: Store, sampler: Sampler, loading: Loading) -> None:
+    def __init__(self, store: Store, sampler: Sampler, options: LoadOptions) -> None:
         self.sampler: Any = sampler
-        self._store, self._loading = store, loading
+        self._store, self._loading = store, options
 
-    def __iter__(self) -> Iterator[Order]:
-        return self._store._orders(self.sampler, self._loading)
+    @cached_property
+    def plan(self) -> EpochPlan:
+        return EpochPlan(view_of(self._store), self.sampler, self._loading)
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return iter(self.plan)
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return len(self.plan)
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """For training frameworks, which call `loader.sampler.set_epoch`."""
-        self.sampler.set_epoch(epoch, start_batch)
+        self.plan.set_epoch(epoch, start_batch)
+
+
+_Orders = _Requests  # the name in release 1's pickles
 
 
 class _Batches(data.Dataset[Batch[torch.Tensor]]):
-    def __init__(self, store: Store, loading: Loading) -> None:
-        self._store, self._loading = store, loading
+    def __init__(self, store: Store, options: LoadOptions) -> None:
+        self._store, self._loading = store, options
 
-    def __getitem__(self, order: Order) -> Batch[torch.Tensor]:
+    def __getitem__(self, request: BatchRequest) -> Batch[torch.Tensor]:
         fall_back_to_pipe()
-        return self._store._read_order(self._loading, order)._map(torch.from_numpy)
+        return map_arrays(view_of(self._store).load(request, self._loading), torch.from_numpy)
 
 
 class Loader(data.DataLoader[Batch[torch.Tensor]]):
@@ -89,7 +102,8 @@ class Loader(data.DataLoader[Batch[torch.Tensor]]):
         return map(self._deliver, super().__iter__())
 
     def _deliver(self, batch: Batch[torch.Tensor]) -> Batch[torch.Tensor]:
-        self.skipped += note_delivery(getattr(self.sampler, "sampler", ()), batch)
+        plan = getattr(self.sampler, "plan", None)
+        self.skipped += plan.note_delivery(batch) if plan is not None else len(batch.skipped)
         return batch
 
 
@@ -113,11 +127,11 @@ def loader(
             f"the loader takes no {min(taken)}: its sampler chooses the batches, and it pads them "
             "itself. For a DataLoader of your own, use featstore.torch.Dataset."
         )
-    loading = Loading(crop, seed, pad_value, on_error)
+    loading = LoadOptions(crop, seed, pad_value, on_error)
     return Loader(
         _Batches(store, loading),
         batch_size=None,
-        sampler=_Orders(store, sampler, loading),
+        sampler=_Requests(store, sampler, loading),
         num_workers=num_workers,
         collate_fn=_unchanged,
         **options,

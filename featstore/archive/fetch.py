@@ -9,11 +9,8 @@ from featstore.format.checksum import crc32c
 from featstore.format.descriptor import Descriptor, parse_descriptor
 from featstore.format.keys import format_key
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
-from featstore.format.locator import Locator, locator_reach, parse_locator
+from featstore.format.locator import Locator, RecordFingerprint, locator_reach, parse_locator
 from featstore.storage.source import ByteRange, Plan
-
-# What a store's index expects of a record: its id's hash and its locator's checksum.
-Seal = tuple[int, int]
 
 _VERIFY = "Check that the key belongs to this file, or run `featstore verify`."
 
@@ -24,7 +21,7 @@ def fetch_record(
     bounds: Sequence[int],
     start: int | None,
     stop: int | None,
-    seal: Seal | None,
+    expected: RecordFingerprint | None,
 ) -> Plan[Slice]:
     """One read for a whole array, and at most two for a slice."""
     check_bounds(place, bounds, file_size)
@@ -34,7 +31,7 @@ def fetch_record(
     (data,) = yield [ByteRange(bounds[0] - reach, reach + payload)]
     if len(data) < reach + payload:  # A remote file's size may be unknown until now.
         check_bounds(place, bounds, bounds[0] - reach + len(data))
-    locator = _check_locator(place, bounds, data[:reach], seal)
+    locator = _check_locator(place, bounds, data[:reach], expected)
     start, stop = locator.layout.clip(start, stop)
     wanted = locator.layout.chunks_of(start, stop)
     origin = bounds[0] - reach
@@ -53,12 +50,12 @@ def fetch_record(
 
 
 def fetch_descriptor(
-    place: str, file_size: int, bounds: Sequence[int], seal: Seal | None
+    place: str, file_size: int, bounds: Sequence[int], expected: RecordFingerprint | None
 ) -> Plan[Descriptor]:
     check_bounds(place, bounds, file_size)
     reach = min(locator_reach(len(bounds) - 1) + 512, bounds[0])  # Most labels fit in 512 bytes.
     (data,) = yield [ByteRange(bounds[0] - reach, reach)]
-    size = _check_locator(place, bounds, data, seal).descriptor_size
+    size = _check_locator(place, bounds, data, expected).descriptor_size
     if reach < size <= min(MAX_DESCRIPTOR_BYTES, bounds[0]):
         (data,) = yield [ByteRange(bounds[0] - size, size)]
     data = data[-size:]
@@ -85,7 +82,9 @@ def check_bounds(place: str, bounds: Sequence[int], file_size: int) -> None:
     )
 
 
-def _check_locator(place: str, bounds: Sequence[int], before: bytes, seal: Seal | None) -> Locator:
+def _check_locator(
+    place: str, bounds: Sequence[int], before: bytes, expected: RecordFingerprint | None
+) -> Locator:
     try:
         locator = parse_locator(bounds[0], before)
     except CorruptError as error:
@@ -97,7 +96,7 @@ def _check_locator(place: str, bounds: Sequence[int], before: bytes, seal: Seal 
         raise CorruptError(
             f"{place}: the key matches no record: the one at its offset has key {key}. {_VERIFY}"
         )
-    if seal is not None and seal != (locator.id_hash, locator.checksum):
+    if expected is not None and expected != locator.fingerprint:
         raise CorruptError(
             f"{place}: another array lies at byte {bounds[0]:,}, so the file was rewritten. "
             "Open the store again."

@@ -13,6 +13,16 @@ from featstore.format.limits import MAX_CHUNK_BYTES, MAX_CHUNKS, MAX_SHAPE_BYTES
 _TAIL = struct.Struct("<QIIBBbBBBI")
 
 
+class RecordFingerprint(NamedTuple):
+    """What a store's index expects of a record."""
+
+    id_hash: int
+    checksum: int  # the locator's
+
+
+FINGERPRINT = struct.Struct("<QI")  # as many of them travel together
+
+
 class Locator(NamedTuple):
     layout: Layout
     sizes: Sequence[int]  # of each chunk
@@ -20,6 +30,10 @@ class Locator(NamedTuple):
     id_hash: int
     descriptor_size: int
     checksum: int  # covers the offset, the id's hash and every chunk's checksum
+
+    @property
+    def fingerprint(self) -> RecordFingerprint:
+        return RecordFingerprint(self.id_hash, self.checksum)
 
 
 def locator_reach(chunks: int) -> int:

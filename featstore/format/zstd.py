@@ -1,6 +1,8 @@
 """zstd frames whose decoded size is checked before anything is allocated."""
 
 import threading
+from contextlib import suppress
+from typing import Any
 
 import zstandard
 
@@ -33,3 +35,21 @@ def decompress(frame: bytes, least: int, most: int) -> bytes:
         return _contexts.decompressor.decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise CorruptError(f"a zstd frame is malformed ({error}).") from None
+
+
+def decompress_many(frames: list[Any], threads: int) -> list[Any]:
+    """Frames whose sizes were checked. A malformed one gives no bytes."""
+    decompressor = _contexts.decompressor
+    # This gives up the GIL once, and not for each frame. Builds on the system's zstd lack it.
+    if len(frames) > 1 and "multi_decompress_to_buffer" in zstandard.backend_features:
+        with suppress(zstandard.ZstdError):
+            contents: Any = decompressor.multi_decompress_to_buffer(frames, threads=threads)
+            return list(contents)
+    return [_decompress_or_nothing(frame) for frame in frames]
+
+
+def _decompress_or_nothing(frame: Any) -> bytes:
+    try:
+        return _contexts.decompressor.decompress(frame)
+    except zstandard.ZstdError:
+        return b""

@@ -1,13 +1,13 @@
 """Bare archives: lilcom chunks back to back, as Lhotse's `lilcom_chunky` writes them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from featstore.archive.fetch import check_bounds, is_whole
 from featstore.codecs.decoding import Slice
 from featstore.codecs.lilcom_header import MAX_HEADER_BYTES, read_header
 from featstore.errors import CorruptError
 from featstore.format.header import BARE_MAGIC
-from featstore.format.layout import FLOAT32, Codec, Layout
+from featstore.format.layout import FLOAT32, Arithmetic, Codec, Layout
 from featstore.legacy.arithmetic import verdict_on
 from featstore.storage.source import ByteRange, Plan, Source
 
@@ -54,11 +54,17 @@ def fetch_bare(
         origin = bounds[wanted.start]
         (data,) = yield [ByteRange(origin, bounds[wanted.stop] - origin)]
     chunks = [data[bounds[i] - origin : bounds[i + 1] - origin] for i in wanted]
-    limit = _REMOTE_SEARCH_BYTES if source.location.is_remote else _LOCAL_SEARCH_BYTES
-    arithmetic = verdict_on(source.location.path, source.version).settle(
-        str(source.location), chunks, lambda: (chunk for _, chunk in find_chunks(source, limit))
-    )
+    arithmetic = arithmetic_of(source, lambda: chunks)
     return Slice(place, layout._replace(arithmetic=arithmetic), start, stop, chunks)
+
+
+def arithmetic_of(source: Source, chunks: Callable[[], Sequence[bytes]]) -> Arithmetic:
+    """For the chunks that were just read, which are looked at only while it is unknown."""
+    verdict = verdict_on(source.location.path, source.version)
+    limit = _REMOTE_SEARCH_BYTES if source.location.is_remote else _LOCAL_SEARCH_BYTES
+    return verdict.arithmetic or verdict.settle(
+        str(source.location), chunks(), lambda: (chunk for _, chunk in find_chunks(source, limit))
+    )
 
 
 def find_chunks(source: Source, limit: int | None = None) -> Iterator[tuple[int, bytes]]:

@@ -3,13 +3,14 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from featstore.format.layout import Array
-from featstore.loading.batch import Batch, Order, Sampler, note_delivery
+from featstore.loading.batch import Batch, BatchRequest
+from featstore.loading.epochs import EpochPlan
 from featstore.native import kernel
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ DEFAULT_PREFETCH_BYTES = 2**27
 _SPARE_BATCHES = 2  # beyond one for each thread; more would only take memory
 
 Pass = Generator[Batch[Array], None, None]
-Read = Callable[[Order, Array | None], Batch[Array]]  # into the given bytes, if they suffice
 
 
 class Batches:
@@ -28,16 +28,9 @@ class Batches:
     Its threads stop when the loop ends or is left. One thread at a time may take batches from it.
     """
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        orders: Callable[[], Iterator[Order]],
-        read: Read,
-        threads: int,
-        prefetch_bytes: int,
-    ) -> None:
+    def __init__(self, plan: EpochPlan, threads: int, prefetch_bytes: int) -> None:
         # A pass refers to this and not to us, so dropping us ends a pass that `next` began.
-        self._reader = _Reader(sampler, orders, read, threads, prefetch_bytes)
+        self._reader = _Reader(plan, threads, prefetch_bytes)
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._current: Pass | None = None
 
@@ -58,8 +51,7 @@ class Batches:
         return next(self._current)
 
     def __len__(self) -> int:
-        sampler: Any = self._reader.sampler
-        return len(sampler)
+        return len(self._reader.plan)
 
     def close(self) -> None:
         for batches in list(self._passes):
@@ -72,21 +64,14 @@ class Batches:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Batches of {self._reader.sampler!r:.200}>"
+        return f"<Batches of {self._reader.plan.sampler!r:.200}>"
 
 
 class _Reader:
     """No local variable here holds a batch or its future, so the loop's reference is the last."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        orders: Callable[[], Iterator[Order]],
-        read: Read,
-        threads: int,
-        prefetch_bytes: int,
-    ) -> None:
-        self.sampler, self._orders, self._read = sampler, orders, read
+    def __init__(self, plan: EpochPlan, threads: int, prefetch_bytes: int) -> None:
+        self.plan = plan
         self._threads, self._bound = threads, prefetch_bytes
         self._frame_bytes: int | None = None  # unknown until a batch has been read
         self.skipped = 0
@@ -98,15 +83,16 @@ class _Reader:
         ahead: deque[tuple[Future[Batch[Array]], int]] = deque()
         ready: list[Batch[Array]] = []
         try:
-            orders = self._orders()
-            order = next(orders, None)
-            while order or ahead or ready:
-                while order and self._has_room(ahead, order):
-                    frames = order.padded_frames
-                    ahead.append((pool.submit(self._read, order, self._memory_for(frames)), frames))
-                    order = next(orders, None)
+            requests = iter(self.plan)
+            request = next(requests, None)
+            while request or ahead or ready:
+                while request and self._has_room(ahead, request):
+                    frames = len(request.positions) * request.longest
+                    work = self.plan.arrays.load, request, self.plan.options
+                    ahead.append((pool.submit(*work, self._memory_for(frames)), frames))
+                    request = next(requests, None)
                 if ready:
-                    self.skipped += note_delivery(self.sampler, ready[0])
+                    self.skipped += self.plan.note_delivery(ready[0])
                     yield ready.pop()
                 else:
                     ready.append(ahead.popleft()[0].result())
@@ -115,12 +101,12 @@ class _Reader:
             pool.shutdown(cancel_futures=True)
             ahead.clear()
 
-    def _has_room(self, ahead: deque[tuple[Any, int]], order: Order) -> bool:
+    def _has_room(self, ahead: deque[tuple[Any, int]], request: BatchRequest) -> bool:
         if not ahead:
             return True  # A batch that is larger than the bound is still read, alone.
         if self._frame_bytes is None or len(ahead) >= self._threads + _SPARE_BATCHES:
             return False
-        frames = sum(frames for _, frames in ahead) + order.padded_frames
+        frames = sum(frames for _, frames in ahead) + len(request.positions) * request.longest
         return frames * self._frame_bytes <= self._bound
 
     def _memory_for(self, frames: int) -> Array | None:

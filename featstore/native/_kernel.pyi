@@ -1,16 +1,20 @@
-"""The native kernel; its sources are in native/. Long calls release the GIL."""
+"""The native kernel; its sources are beside this file. Long calls release the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from featstore.format.layout import Array
 
+# The shape, the dtype's code, the time axis, the frames per chunk, the codec's number, tick_power
+# and the arithmetic.
+_Layout = tuple[Sequence[int], int, int, int, int, int, int]
+
 def instruction_set() -> str: ...
-def use_scalar(scalar: bool, /) -> None:
-    """Chooses between the baseline and the best instruction set that the processor has."""
+def instruction_sets() -> list[str]:
+    """Those that this processor has, the preferred one first."""
 
-def use_checksum(address: int, /) -> None:
-    """Gives the address of the CRC32C library's `crc32c_extend`, which `Batch` needs."""
-
+def use_instruction_set(name: str, /) -> bool: ...
+def crc32c(data: bytes, start: int, /) -> int: ...
 def encode(values: Array, tick_power: int, /) -> bytes | None:
     """One chunk of C-contiguous float32 values, or None if lilcom cannot keep one of them."""
 
@@ -26,20 +30,62 @@ class Buffer:
     def __init__(self, size: int, /) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
-class Batch:
-    """See native/batch.h. One thread at a time may use it."""
+class Pipeline:
+    """See pipeline/pipeline.h and python/pipeline.h. One thread at a time may use it."""
 
     def __init__(
         self,
-        keys: Sequence[str],
+        file_of: Sequence[int],
+        keys: list[str],
         starts: Sequence[int | None] | None,
         stops: Sequence[int | None] | None,
-        seals: Sequence[tuple[int, int]] | None,
+        fingerprints: bytes | None,
         threads: int,
         /,
     ) -> None: ...
-    def fetch(self, fd: int, size: int, kind: int, positions: Sequence[int], /) -> int: ...
-    def measure(self) -> tuple[list[int], tuple[int, ...], int] | None:
-        """The lengths, the shape of a frame and the largest time axis."""
+    def begin(self, file: int, size: int, is_bare: bool, /) -> None: ...
+    def read(self, file: int, fd: int, must_wait: bool, /) -> bool: ...
+    def wanted(self, file: int, /) -> list[tuple[int, int]]: ...
+    def feed(self, file: int, answers: Sequence[bytes], /) -> None: ...
+    def adopt(
+        self, item: int, layout: _Layout, start: int, stop: int, chunks: Sequence[bytes], /
+    ) -> None: ...
+    def unstable_chunks(self, file: int, /) -> list[bytes]: ...
+    def set_arithmetic(self, file: int, arithmetic: int, /) -> None: ...
+    def check(self) -> None: ...
+    def take_failures(self) -> list[tuple[int, int, list[tuple[int, bytes]]]]: ...
+    def measure(
+        self,
+    ) -> tuple[list[int], list[tuple[int, tuple[int, ...], int, bool, bool]], list[int]]: ...
+    def slice_of(self, item: int, /) -> tuple[_Layout, int, int, list[bytes]]: ...
+    def decode(
+        self,
+        batch: Array | None,
+        rows: Sequence[int],
+        pad_value: bytes,
+        apart: dict[int, Array],
+        inflate: Callable[[list[Any], int], Sequence[Any]],
+        /,
+    ) -> None: ...
 
-    def decode(self, out: Array, pad_value: float, /) -> bool: ...
+class StaleIndex(Exception): ...
+
+class IndexTables:
+    """See store_index.h. Threads may share one."""
+
+    def __init__(
+        self,
+        fd: int,
+        arrays: int,
+        archives: int,
+        bucket_bits: int,
+        block_bits: int,
+        rows_order_buckets_table: Sequence[int],
+        block_table: bytes,
+        /,
+    ) -> None: ...
+    def find(self, ids: Sequence[bytes], hashes: Sequence[int], /) -> list[int]: ...
+    def ids(self, positions: Sequence[int], /) -> list[str]: ...
+    def entries(
+        self, positions: Sequence[int], /
+    ) -> tuple[list[int], list[int], list[str], bytes]: ...

@@ -1,12 +1,13 @@
-"""Loads the native kernel. `FEATSTORE_KERNEL` may be `off` or `scalar`."""
+"""Loads the native kernel. `FEATSTORE_KERNEL` may be `off`, or name an instruction set."""
 
-import ctypes
 import math
 import os
+import warnings
 from typing import Any, cast
 
 import numpy as np
 
+from featstore.errors import FeatstoreWarning
 from featstore.format.layout import Array
 
 _SETTING = os.environ.get("FEATSTORE_KERNEL", "").lower()
@@ -20,37 +21,33 @@ if available:
     except ImportError:
         available, _why_not = False, "the kernel is not built"
     else:
-        native.use_scalar(_SETTING == "scalar")
+        if _SETTING and not native.use_instruction_set(_SETTING):
+            warnings.warn(
+                f"FEATSTORE_KERNEL={_SETTING} is ignored: here it can be off, or one of "
+                f"{', '.join(native.instruction_sets())}.",
+                FeatstoreWarning,
+                stacklevel=1,
+            )
 
-__all__ = ["available", "describe", "native", "new_batch", "reads_batches"]
-
-
-def _lend_checksum() -> bool:
-    """Lets the kernel call the checksum library without the GIL, where its build exports that."""
-    try:
-        from google_crc32c import _crc32c  # type: ignore[attr-defined,unused-ignore]
-
-        address = ctypes.cast(ctypes.CDLL(_crc32c.__file__).crc32c_extend, ctypes.c_void_p).value
-    except (ImportError, OSError, AttributeError):
-        return False
-    native.use_checksum(address or 0)
-    return bool(address)
-
-
-reads_batches = available and _lend_checksum()
+__all__ = ["available", "describe", "native", "new_batch"]
 
 
 def describe() -> str:
     if available:
         return f"native kernel, {native.instruction_set()}"
-    return f"lilcom package as fallback: {_why_not}"
+    return f"Python as fallback: {_why_not}"
 
 
-def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """As `np.empty`, but a large one reuses a dropped batch's memory, to spare its page faults."""
+def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Array | None = None) -> Array:
+    """As `np.empty`, but a large one reuses a dropped batch's memory, to spare its page faults.
+
+    It lies in the bytes of `memory`, if those suffice.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size >= 2**62:
         raise MemoryError
+    if memory is not None and size <= memory.nbytes:
+        return np.ndarray(shape, dtype, memory)
     if not available or size < _POOLED_BYTES:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, buffer=cast(Any, native.Buffer(size)))

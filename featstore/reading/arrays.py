@@ -1,142 +1,117 @@
-"""Single arrays and padded batches."""
+"""Arrays that come each on its own, and what a job needs of a record short of its values."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from featstore.arguments import as_integer
-from featstore.codecs.decoding import decode_apart, restore_axes
-from featstore.errors import TooLargeError, UsageError
-from featstore.format.layout import FLOAT32, Array
+from featstore.codecs.decoding import Slice
+from featstore.errors import FeatstoreError, TooLargeError
+from featstore.format.descriptor import Descriptor
+from featstore.format.layout import Array
+from featstore.format.locator import FINGERPRINT, RecordFingerprint
 from featstore.native import kernel
-from featstore.reading.general import GeneralPart
-from featstore.reading.native import NativePart
-from featstore.reading.requests import Requests
-from featstore.reading.threads import run_all
-from featstore.storage.handles import HandleCache
+from featstore.reading.fetching import Fetching
+from featstore.reading.files import OpenFile
+from featstore.reading.kernel_pipeline import KernelPipeline
+from featstore.reading.pipeline import Pipeline
+from featstore.reading.python_pipeline import Plans, PythonPipeline
+from featstore.reading.requests import Form, Requests
+from featstore.storage.handles import HandleCache, default_cache
+from featstore.storage.location import Location
 
-Part = NativePart | GeneralPart
+_NOWHERE = Location("/")
+
+
+def new_pipeline(requests: Requests, threads: int = 1) -> Pipeline:
+    return KernelPipeline(requests, threads) if kernel.available else PythonPipeline(requests)
 
 
 def read_arrays(requests: Requests, handles: HandleCache) -> list[Array]:
-    """Each array on its own, with its axes as they were written. They may differ in every way."""
+    """With their axes as they were written. They may differ in every way."""
     try:
-        part = NativePart(requests, handles)
-        if len(part.lengths) == 1:
-            frames = np.empty((part.lengths[0], *part.frame_shape), FLOAT32)
-            part.decode(frames[None], 0.0)
-            return [restore_axes(frames, part.time_axis)]
-        if not part.lengths or part.time_axis or _is_mostly_padding(part.lengths):
-            return decode_apart(GeneralPart(requests, handles).slices)
-        rows = kernel.new_batch((len(part.lengths), max(part.lengths), *part.frame_shape), FLOAT32)
-        part.decode(rows, 0.0)
-        return [row[:length] for row, length in zip(rows, part.lengths, strict=True)]
+        fetching = Fetching(requests, handles, new_pipeline)
+        while True:
+            fetching.raise_first()
+            frames, forms = _decode_each(fetching.pipeline, pooled=True)
+            if not fetching.settle():
+                return list(map(_restored, frames, forms))
     except MemoryError:
-        raise _too_large(requests) from None
+        raise too_large(requests) from None
 
 
-def read_padded(
-    requests: Requests,
-    handles: HandleCache,
-    pad_value: Any = 0.0,
-    out: Array | None = None,
-    threads: int = 1,
-    memory: Array | None = None,
-) -> tuple[Array, Array]:
-    """A batch with time on axis 1, and each array's length. It lies in `memory` if it fits."""
-    count = len(requests.keys)
-    threads = min(as_integer("threads", threads, 1), count)
-    if count == 0:
-        return np.empty((0, 0), FLOAT32) if out is None else out[:0], np.empty(0, np.int64)
-    try:
-        parts, spans = _fetch(requests, handles, threads)
-        lengths = [length for part in parts for length in part.lengths]
-        shape = (count, max(lengths), *_frame_shape(requests, parts, spans))
-        dtype = np.result_type(*(dtype for part in parts for dtype in part.dtypes()))
-        batch = _new_batch(shape, dtype, memory) if out is None else _checked(out, shape, dtype)
-        padding = _as_padding(pad_value, batch.dtype)
-        rows = (batch[start:stop] for start, stop in spans)
-        run_all([partial(p.decode, row, padding) for p, row in zip(parts, rows, strict=True)])
-    except MemoryError:
-        raise _too_large(requests) from None
-    return batch, np.array(lengths, np.int64)
+def fetch_slice(
+    location: Location,
+    key: str,
+    expected: RecordFingerprint | None,
+    start: int | None,
+    stop: int | None,
+) -> Slice:
+    """One array's checked chunks, for copying."""
+    fingerprints = expected and FINGERPRINT.pack(*expected)
+    requests = Requests([location], [0], [key], [start], [stop], fingerprints)
+    fetching = Fetching(requests, default_cache(), new_pipeline)
+    while True:
+        fetching.raise_first()
+        fetching.pipeline.check()
+        if not fetching.settle():
+            return fetching.pipeline.slice_of(0)
 
 
-def _is_mostly_padding(lengths: Sequence[int]) -> bool:
-    return max(lengths) * len(lengths) > 4 * sum(lengths)
+def decode_apart(slices: Sequence[Slice], pooled: bool = False) -> list[Array]:
+    """Each slice as a new array, with its axes as they were written.
+
+    Arrays that are dropped together can be `pooled`: they share memory that the next call reuses.
+    """
+    pipeline = new_pipeline(Requests([_NOWHERE], [0] * len(slices), [""] * len(slices)))
+    for item, piece in enumerate(slices):
+        pipeline.adopt(item, piece)
+    frames, forms = _decode_each(pipeline, pooled)
+    if errors := [error for _, error in sorted(pipeline.take_failures().items())]:
+        raise errors.pop(0)
+    return list(map(_restored, frames, forms))
 
 
-def _fetch(
-    requests: Requests, handles: HandleCache, threads: int
-) -> tuple[Sequence[Part], list[tuple[int, int]]]:
-    """The parts of a batch, and the positions that each one spans."""
-    count, part = len(requests.keys), NativePart(requests, handles, threads)
-    if part.lengths:
-        return [part], [(0, count)]
-    spans = list(pairwise(count * i // threads for i in range(threads + 1)))
-    return run_all([partial(GeneralPart, requests.part(*span), handles) for span in spans]), spans
+def decode_slice(piece: Slice) -> Array:
+    return decode_apart([piece])[0]
 
 
-def _frame_shape(
-    requests: Requests, parts: Sequence[Part], spans: Sequence[tuple[int, int]]
-) -> tuple[int, ...]:
-    found: dict[tuple[int, ...], int] = {}
-    for part, (start, _) in zip(parts, spans, strict=True):
-        for shape, position in part.frame_shapes().items():
-            found.setdefault(shape, start + position)
-    (shape, position), *others = sorted(found.items(), key=lambda item: item[1])
-    if others:
-        raise UsageError(
-            f"{requests.place(position)} has frames of shape {shape}, but "
-            f"{requests.place(others[0][1])} has {others[0][0]}. The arrays of a batch may differ "
-            "only in length: read these separately."
-        )
-    return shape
+def read_descriptors(
+    requests: Requests, handles: HandleCache
+) -> list[tuple[Location, Descriptor] | FeatstoreError]:
+    """Each item's archive and descriptor, or what keeps us from them."""
+    fetching = Fetching(requests, handles, partial(Plans, planner=OpenFile.describe))
+    found, locate = fetching.pipeline.results, fetching.requests.location
+    return [fetching.errors.get(n) or (locate(n), found[n]) for n in range(len(requests.keys))]
 
 
-def _new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Array | None) -> Array:
-    if memory is None or math.prod(shape) * dtype.itemsize > memory.nbytes:
-        return kernel.new_batch(shape, dtype)
-    return np.ndarray(shape, dtype, memory)
-
-
-def _checked(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):
-        raise UsageError("out must be a writable, C-contiguous NumPy array.")
-    if (
-        out.ndim < 2
-        or (len(out), *out.shape[2:]) != (shape[0], *shape[2:])
-        or out.shape[1] < shape[1]
-    ):
-        raise UsageError(
-            f"out has shape {out.shape}; the batch needs {shape}, or longer on axis 1."
-        )
-    if out.dtype != dtype:
-        raise UsageError(f"out has dtype {out.dtype}, and the batch needs {dtype}.")
-    return out
-
-
-def _as_padding(pad_value: Any, dtype: np.dtype[Any]) -> Array:
-    try:
-        with np.errstate(over="ignore", invalid="raise"):
-            padding = np.array(pad_value, dtype)
-        if (
-            padding.ndim == 0
-            and pad_value is not None
-            and (dtype.kind in "fc" or padding == pad_value)
-        ):
-            return padding
-    except (TypeError, ValueError, ArithmeticError):
-        pass
-    raise UsageError(f"pad_value {pad_value!r} is not a value of the batch's dtype, {dtype}.")
-
-
-def _too_large(requests: Requests) -> TooLargeError:
+def too_large(requests: Requests) -> TooLargeError:
     return TooLargeError(
         f"{requests.place(0)}: the result does not fit in memory. Read a slice or a smaller "
         "batch; if the array should be small, run `featstore verify`."
     )
+
+
+def _decode_each(pipeline: Pipeline, pooled: bool) -> tuple[list[Array], list[Form]]:
+    lengths, known, form_of = pipeline.measure()
+    forms = [known[number] for number in form_of]
+    kinds = [((n, *form.frame_shape), form.dtype) for n, form in zip(lengths, forms, strict=True)]
+    outs = _side_by_side(kinds) if pooled and len(kinds) > 1 else [np.empty(*k) for k in kinds]
+    pipeline.decode(None, (), None, dict(enumerate(outs)))
+    return outs, forms
+
+
+def _side_by_side(kinds: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Array]:
+    sizes = (-(-math.prod(shape) * dtype.itemsize // 64) * 64 for shape, dtype in kinds)
+    *offsets, end = accumulate(sizes, initial=0)
+    memory = kernel.new_batch((end,), np.dtype(np.uint8))
+    return [np.ndarray(*kind, memory, at) for kind, at in zip(kinds, offsets, strict=True)]
+
+
+def _restored(frames: Array, form: Form) -> Array:
+    if form.time_axis:
+        return np.ascontiguousarray(np.moveaxis(frames, 0, form.time_axis))
+    return frames.reshape(()) if form.is_scalar else frames

@@ -3,11 +3,12 @@
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from featstore.archive.fetch import fetch_record
+from featstore.archive.fetch import fetch_descriptor, fetch_record
 from featstore.archive.listing import check_is_archive
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, UsageError, WrongKindError, placed
 from featstore.format import header
+from featstore.format.descriptor import Descriptor
 from featstore.format.keys import parse_key
 from featstore.legacy.bare import fetch_bare
 from featstore.legacy.hdf5_signature import is_hdf5
@@ -66,11 +67,11 @@ class OpenFile:
     def open(cls, location: Location) -> "OpenFile":
         return cls(open_source(location))
 
-    def fetch(self, requests: Requests, position: int) -> Plan[Slice]:
-        place, key = requests.place(position), requests.keys[position]
-        start, stop = requests.ends(position)
-        seal = requests.seals[position] if requests.seals else None
-        if seal and self.kind != Kind.ARCHIVE:
+    def fetch(self, requests: Requests, item: int) -> Plan[Slice]:
+        place, key = requests.place(item), requests.keys[item]
+        start, stop = requests.ends(item)
+        expected = requests.fingerprint(item)
+        if expected and self.kind != Kind.ARCHIVE:
             raise WrongKindError(f"{place}: the archive was replaced by a {self.kind.value}.")
         if self._hdf5:
             piece = self._hdf5.fetch(place, key, start, stop)
@@ -78,11 +79,17 @@ class OpenFile:
             piece = yield from fetch_bare(place, self.source, self.bounds(key), start, stop)
         else:
             piece = yield from fetch_record(
-                place, self.source.size, self.bounds(key), start, stop, seal
+                place, self.source.size, self.bounds(key), start, stop, expected
             )
         if not piece.layout.shape and (start or stop is not None):
             raise UsageError(f"{place}: a 0-d array has no time axis to slice.")
         return piece
+
+    def describe(self, requests: Requests, item: int) -> Plan[Descriptor]:
+        place, bounds = requests.place(item), self.bounds(requests.keys[item])
+        return (
+            yield from fetch_descriptor(place, self.source.size, bounds, requests.fingerprint(item))
+        )
 
     def bounds(self, key: str) -> list[int]:
         try:

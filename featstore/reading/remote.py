@@ -1,54 +1,99 @@
-"""Runs the plans for remote archives side by side, so that a batch costs one round trip or two."""
+"""Fetches from remote archives side by side, so that a batch costs one round trip or two."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from featstore.format.header import pack_header
+from featstore.archive.listing import check_is_archive
+from featstore.errors import FeatstoreError, detached
+from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.reading.files import Kind, OpenFile, kind_of
+from featstore.reading.pipeline import Failures, Fetcher
+from featstore.reading.requests import Requests
 from featstore.storage.handles import HandleCache
-from featstore.storage.location import Location
-from featstore.storage.remote.ranges import RemoteSource, open_sources, read_ranges
-from featstore.storage.source import Plan, Source
+from featstore.storage.remote.ranges import RemoteSource, read_each
+from featstore.storage.source import START_SIZE, ByteRange
+
+_NEAR = 2**12  # A header comes in one request with a record that is this close to it.
 
 
-def open_remote(
-    locations: Sequence[Location], handles: HandleCache, is_by_id: bool
-) -> dict[str, OpenFile]:
-    """The archives among them, by key. HDF5 files go into the cache, to be read one by one."""
-    files: dict[str, OpenFile] = {}
-    unknown = []
-    for location in locations:
-        if is_by_id:
-            # The index vouches for the header, and its seals for each record: no need to look.
-            files[location.key] = OpenFile(RemoteSource(location, pack_header()))
-        elif file := handles._recall(location):
-            files[location.key] = file
-        elif not handles._holds(location):
-            unknown.append(location)
-    for source in open_sources(unknown):
-        if kind_of(source) == Kind.HDF5:
-            _keep_open(source, handles)
-        else:
-            files[source.location.key] = OpenFile(source)
-            handles._remember(source.location, files[source.location.key])
-    return files
+class RemoteFetch:
+    def __init__(self, requests: Requests, handles: HandleCache, pipeline: Fetcher) -> None:
+        self.sources: dict[int, RemoteSource] = {}  # by file, as are the errors
+        self.errors: Failures = {}
+        self._requests, self._handles, self._pipeline = requests, handles, pipeline
+        self._unchecked: set[int] = set()  # whose header comes with the first round
 
+    def run(self, numbers: Sequence[int]) -> list[int]:
+        """Gives those that are HDF5 files. They are in the cache, to be read one by one."""
+        self._open_by_id(numbers) if self._requests.origin else self._open_by_key(numbers)
+        while self._fetch_round():
+            pass
+        return [n for n in numbers if n not in self.sources and n not in self.errors]
 
-def run_together(plans: dict[int, tuple[Any, Plan[Any]]], results: list[Any]) -> None:
-    """Each round fetches what every unfinished plan needs next. Plans come with their sources."""
-    replies: dict[int, Any] = dict.fromkeys(plans)
-    while replies:
-        needs = {}
-        for position, reply in replies.items():
+    def _open_by_id(self, numbers: Sequence[int]) -> None:
+        """Fingerprints vouch for the records, so nothing waits for a header."""
+        files, origin = self._requests.files, self._requests.origin
+        assert origin
+        self._unchecked = {n for n in numbers if files[n].key not in origin.known_headers}
+        for number in numbers:
+            self._begin(number, OpenFile(RemoteSource(files[number], pack_header())))
+
+    def _open_by_key(self, numbers: Sequence[int]) -> None:
+        unknown = {}
+        for number in numbers:
+            location = self._requests.files[number]
+            if file := self._handles._recall(location):
+                self._begin(number, file)
+            elif not self._handles._holds(location):
+                unknown[number] = RemoteSource(location)
+        starts = read_each([(source, [ByteRange(0, START_SIZE)]) for source in unknown.values()])
+        for (number, source), start in zip(unknown.items(), starts, strict=True):
+            if isinstance(start, FeatstoreError):
+                self.errors[number] = start
+                continue
+            source.start = start[0]
             try:
-                needs[position] = plans[position][1].send(reply)
-            except StopIteration as done:
-                results[position] = done.value
-        wanted = [(plans[position][0], part) for position, parts in needs.items() for part in parts]
-        fetched = iter(read_ranges(wanted))
-        replies = {position: [next(fetched) for _ in parts] for position, parts in needs.items()}
+                self._keep(number, source)
+            except FeatstoreError as error:
+                self.errors[number] = detached(error)
 
+    def _keep(self, number: int, source: RemoteSource) -> None:
+        if kind_of(source) == Kind.HDF5:
+            with self._handles._borrow(source.location, lambda _: OpenFile(source)):
+                return
+        self._handles._remember(source.location, file := OpenFile(source))
+        self._begin(number, file)
 
-def _keep_open(source: Source, handles: HandleCache) -> None:
-    with handles._borrow(source.location, lambda _: OpenFile(source)):
-        pass
+    def _begin(self, number: int, file: OpenFile) -> None:
+        assert isinstance(file.source, RemoteSource)
+        self.sources[number] = file.source
+        self._pipeline.begin(number, file)
+
+    def _fetch_round(self) -> bool:
+        """Fetches what every unfinished item needs next."""
+        wanted = {}
+        for number in self.sources:
+            if number not in self.errors and (ranges := self._pipeline.wanted(number)):
+                wanted[number] = list(map(ByteRange._make, ranges))
+                if number in self._unchecked:
+                    first = min(ranges)[0]
+                    wanted[number].append(ByteRange(0, max(first * (first < _NEAR), HEADER_SIZE)))
+        replies = read_each([(self.sources[number], ranges) for number, ranges in wanted.items()])
+        for number, answers in zip(wanted, replies, strict=True):
+            if isinstance(answers, FeatstoreError):
+                self.errors[number] = answers
+                continue
+            try:
+                if number in self._unchecked:
+                    self._check_header(number, answers.pop())
+                self._pipeline.feed(number, answers)
+            except FeatstoreError as error:
+                self.errors[number] = detached(error)
+        return bool(wanted)
+
+    def _check_header(self, number: int, start: bytes) -> None:
+        source, origin = self.sources[number], self._requests.origin
+        assert origin
+        source.start = start[:START_SIZE]
+        check_is_archive(source)
+        self._unchecked.remove(number)
+        origin.known_headers.add(source.location.key)

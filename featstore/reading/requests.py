@@ -2,52 +2,90 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from featstore.archive.fetch import Seal
 from featstore.errors import UnsupportedError, UsageError, quoted
+from featstore.format.layout import Layout
+from featstore.format.locator import FINGERPRINT, RecordFingerprint
 from featstore.storage.location import Location
 
 Ends = Sequence[int | None] | None
 _FAR = 2**62  # Any end beyond this clips the same way, and this fits the kernel's integers.
 
 
-class Requests(NamedTuple):
-    """Columns, so that a batch needs no object for each array."""
+class Form(NamedTuple):
+    """What decides whether arrays can share a batch, and how each comes back alone."""
 
-    locations: Sequence[Location]
-    keys: Sequence[str]
+    dtype: np.dtype[Any]
+    frame_shape: tuple[int, ...]
+    time_axis: int = 0
+    is_scalar: bool = False
+    has_values: bool = True
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Form":
+        shape = layout.shape
+        return cls(layout.dtype, layout.frame_shape, layout.time_axis, not shape, 0 not in shape)
+
+
+class Origin(Protocol):
+    """The store that a read by id or by position comes from."""
+
+    known_headers: set[str]  # the keys of the remote archives whose header has passed
+
+    def id_of(self, item: int) -> str: ...
+
+    def renewed(self, requests: "Requests", failed: Iterable[int]) -> "Requests | None":
+        """Where the arrays lie now, if some of those that failed have moved."""
+
+    def was_replaced(self, item: int) -> bool:
+        """Whether a sound archive has taken the place of the one that held it."""
+
+    def usual_form(self) -> Form | None: ...
+
+
+class Requests(NamedTuple):
+    """Columns with an entry for each item, so that a batch needs no object for each array."""
+
+    files: Sequence[Location]  # each once
+    file_of: Sequence[int]  # a place in `files`
+    keys: list[str]
     starts: Ends = None
     stops: Ends = None
-    ids: Sequence[str] | None = None
-    seals: Sequence[Seal] | None = None
+    fingerprints: bytes | None = None
+    origin: Origin | None = None
 
-    def by_file(self) -> list[tuple[Location, Sequence[int]]]:
-        """The positions that each file serves."""
-        locations = self.locations
-        if locations and locations.count(locations[0]) == len(locations):
-            return [(locations[0], range(len(locations)))]
-        groups: dict[str, tuple[Location, list[int]]] = {}
-        for position, location in enumerate(locations):
-            groups.setdefault(location.key, (location, []))[1].append(position)
-        return list(groups.values())
+    @classmethod
+    def in_files(cls, locations: Sequence[Location], keys: list[str], *rest: Any) -> "Requests":
+        files = {location.key: location for location in locations}
+        numbers = {key: number for number, key in enumerate(files)}
+        return cls(list(files.values()), [numbers[at.key] for at in locations], keys, *rest)
 
-    def part(self, start: int, stop: int) -> "Requests":
-        columns: list[Any] = [None if column is None else column[start:stop] for column in self]
-        return Requests(*columns)
+    def location(self, item: int) -> Location:
+        return self.files[self.file_of[item]]
 
-    def ends(self, position: int) -> tuple[int | None, int | None]:
-        return (
-            self.starts[position] if self.starts else None,
-            self.stops[position] if self.stops else None,
+    def items_by_file(self) -> list[list[int]]:
+        groups: list[list[int]] = [[] for _ in self.files]
+        for item, file in enumerate(self.file_of):
+            groups[file].append(item)
+        return groups
+
+    def ends(self, item: int) -> tuple[int | None, int | None]:
+        return self.starts[item] if self.starts else None, self.stops[item] if self.stops else None
+
+    def fingerprint(self, item: int) -> RecordFingerprint | None:
+        if self.fingerprints is None:
+            return None
+        return RecordFingerprint(
+            *FINGERPRINT.unpack_from(self.fingerprints, FINGERPRINT.size * item)
         )
 
-    def place(self, position: int) -> str:
-        if self.ids:
-            return f"{self.locations[position]}: array {quoted(self.ids[position])}"
-        return f"{self.locations[position]}: key {quoted(self.keys[position], 80)}"
+    def place(self, item: int) -> str:
+        if self.origin:
+            return f"{self.location(item)}: array {quoted(self.origin.id_of(item))}"
+        return f"{self.location(item)}: key {quoted(self.keys[item], 80)}"
 
 
 def as_list(name: str, items: Iterable[Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 import io
 import os
 import stat
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -28,6 +28,7 @@ class Source(Protocol):
     """An open file. Threads may share one."""
 
     location: Location
+    fd: int  # for the kernel, or -1 for a file that is not local
     size: int  # when it was opened
     version: Hashable  # changes when the file does
     stamp: str  # likewise, but the same on every machine
@@ -107,6 +108,8 @@ def open_source(location: Location) -> Source:
 class BlockCache:
     """A source for other formats' readers, which make many small reads. Archives do without."""
 
+    fd = -1
+
     def __init__(self, source: Source, block_size: int, blocks: int) -> None:
         self.location, self.size, self.start = source.location, source.size, source.start
         self.version, self.stamp = source.version, source.stamp
@@ -131,11 +134,11 @@ def with_block_cache(source: Source, block_size: int = 2**16) -> Source:
     return BlockCache(source, block_size, 8) if source.location.is_remote else source
 
 
-def run_plan(plan: Plan[T], source: Source) -> T:
+def run_plan(plan: Plan[T], read: Callable[[int, int], bytes]) -> T:
     try:
         ranges = next(plan)
         while True:
-            ranges = plan.send([source.read(*part) for part in ranges])
+            ranges = plan.send([read(*part) for part in ranges])
     except StopIteration as done:
         result: T = done.value
         return result

@@ -1,20 +1,28 @@
 """Keeps a store supplied with a sound index: the stored one if it is fresh, or else its own."""
 
+import json
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-from featstore.errors import CorruptError, FeatstoreWarning, placed, storage_error
+from featstore.archive.listing import read_chain
+from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, storage_error
+from featstore.format import zstd
+from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
+from featstore.storage.changes import ChangedError
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
+from featstore.storage.source import open_source
 from featstore.store.index import StoreIndex, try_index
 from featstore.store.index_format import INDEX_NAME, Member, StaleIndexError
 from featstore.store.indexing import write_index
 from featstore.store.members import Scope, lost_archives, stored_index
 
 T = TypeVar("T")
+_MAX_PICKLED_BYTES = 480  # of the list of archives, since a store goes to every worker
 
 
 class Catalog:
@@ -23,75 +31,138 @@ class Catalog:
     def __init__(self, scope: Scope, is_live: bool = False) -> None:
         """A remote store's index is believed as it is, unless `is_live` asks for a listing."""
         self.scope = scope
-        self._hints: tuple[str, ...] = ()  # where the index of a pickled catalog may be found
         self._index: StoreIndex | None = _load(scope, is_live)
         self.contents = self._index.contents
         self._reset()
 
     def _reset(self) -> None:
+        self.known_headers: set[str] = set()
         self._locks: dict[int, threading.Lock] = {}  # by process, so that a fork gets its own
         self._locations: dict[str, Location] = {}
-        self._successor: Catalog | None = None
+        self._successor: tuple[Catalog, dict[str, Member]] | None = None
+        self._replaced: dict[str, tuple[Hashable, bool]] = {}
+        # A pickled catalog finds its index by these: paths where it may be, and its archives.
+        self._hints: tuple[str, ...] = ()
+        self._sizes = b""
 
-    def ask(self, question: Callable[[StoreIndex], T]) -> T:
+    def index(self) -> StoreIndex:
+        """For what was read when it was opened. For anything else, use `ask`."""
+        return self._index or self._replace(None)
+
+    def ask(self, question: Callable[[StoreIndex], T], contents: int | None = None) -> T:
+        """With `contents`, the positions in the question refer to an index that has those."""
         index = self._index or self._replace(None)
-        try:
-            index.check_file()
-            return question(index)
-        except StaleIndexError:
-            pass
-        try:
-            return question(self._replace(index))
-        except StaleIndexError as error:
-            raise CorruptError(*placed(error, f"{self.scope.root}: the index").args) from None
+        for is_last in (False, True):
+            if contents is not None and contents != index.contents:
+                raise changed_error(self.scope.root)
+            try:
+                answer = question(index)
+                index.check_file()
+                break
+            except StaleIndexError as error:
+                if is_last:
+                    raise CorruptError(f"{self.scope.root}: the index: {error}") from None
+            index = self._replace(index)
+        return answer
 
     def members(self) -> list[Member]:
-        return (self._index or self._replace(None)).members
+        return self.index().members
 
     def location(self, member: Member) -> Location:
         if (location := self._locations.get(member.name)) is None:
             location = self._locations[member.name] = self.scope.locate(member.name)
         return location
 
-    def successor(self) -> "Catalog | None":
-        """A catalog of the archives as they are now, if they have changed since this one."""
-        if self.scope.root.is_remote:
+    def successor(self, suspects: Collection[Member]) -> "Catalog | None":
+        """A catalog of the archives as they are now, if one of these has changed.
+
+        It looks at those alone, since listing the store for each damaged array would add up.
+        """
+        if self.scope.root.is_remote or all(map(self._is_current, suspects)):
             return None
-        now = self.scope.members()
-        for catalog in filter(None, (self, self._successor)):
-            if _is_fresh(self.scope, catalog.members(), now):
-                return None if catalog is self else catalog
-        self._successor = Catalog(self.scope)
-        return self._successor
+        if self._successor:
+            catalog, members = self._successor
+            if all(m.name in members and self._is_current(members[m.name]) for m in suspects):
+                return catalog
+        catalog = Catalog(self.scope)
+        self._successor = catalog, {member.name: member for member in catalog.members()}
+        return catalog
+
+    def was_replaced(self, member: Member) -> bool:
+        """Whether the file is a whole archive, but not the one that was listed, nor that grown."""
+        with closing(open_source(self.location(member))) as source:
+            known = self._replaced.get(member.name)
+            if known is None or known[0] != source.version:
+                end = source.read(max(member.size - TRAILER_SIZE, 0), TRAILER_SIZE)
+                is_other = member.checksum is not None and (
+                    len(end) < TRAILER_SIZE or parse_trailer(end).checksum != member.checksum
+                )
+                known = source.version, is_other and bool(read_chain(source, source.size))
+                self._replaced[member.name] = known
+        return known[1]
 
     def __getstate__(self) -> dict[str, Any]:
-        hints = self._hints
+        hints, sizes = self._hints, self._sizes
         if self._index:
             # Through /proc, a worker shares this very file, even if it has no name by now.
             hints = (f"/proc/{os.getpid()}/fd/{self._index.fd}",)
-        return {"scope": self.scope, "contents": self.contents, "_hints": hints, "_index": None}
+            sizes = zstd.compress(json.dumps([m[:2] for m in self._index.members]).encode())
+            sizes = sizes if len(sizes) <= _MAX_PICKLED_BYTES else b""
+        state = {"scope": self.scope, "contents": self.contents, "_index": None}
+        return state | {"_hints": hints, "_sizes": sizes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
         self._reset()
+        vars(self).update(state)
+
+    def _is_current(self, member: Member) -> bool:
+        try:
+            status = os.stat(self.location(member).path)
+        except OSError:
+            return False
+        return self.scope.is_unchanged(
+            member, Member(member.name, status.st_size, status.st_mtime_ns)
+        )
 
     def _replace(self, bad: StoreIndex | None) -> StoreIndex:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._index is bad:
-                if bad:
-                    is_copy = self.scope.root.is_remote and not self.scope.files
-                    index = stored_index(self.scope.root, is_suspect=True) if is_copy else None
-                    # The same sizes give the same positions, also if archives have grown.
-                    if index is None or index.contents != bad.contents:
-                        index = _build(self.scope, bad.members)
-                    self._index = index
-                else:
-                    shared = filter(None, map(try_index, self._hints))
-                    same = (index for index in shared if index.contents == self.contents)
-                    self._index = next(same, None) or _load(self.scope)
+                self._index = self._rebuilt(bad) if bad else self._found_again()
                 self.contents = self._index.contents
             assert self._index is not None
             return self._index
+
+    def _rebuilt(self, bad: StoreIndex) -> StoreIndex:
+        is_copy = self.scope.root.is_remote and not self.scope.files
+        index = stored_index(self.scope.root, is_suspect=True) if is_copy else None
+        # The same sizes give the same positions, also if archives have grown.
+        return (
+            index if index and index.contents == bad.contents else _build(self.scope, bad.members)
+        )
+
+    def _found_again(self) -> StoreIndex:
+        """The index of the catalog that was pickled, which may be gone by now."""
+
+        def candidates() -> Iterator[StoreIndex | None]:
+            yield from map(try_index, self._hints)
+            yield None if self.scope.files else stored_index(self.scope.root)
+            if self._sizes and not self.scope.root.is_http:
+                sizes = json.loads(zstd.decompress(self._sizes, 0, 2**32))
+                with suppress(MissingFileError, KeyError):
+                    yield _build(self.scope, [Member(*fields) for fields in sizes])
+            yield _load(self.scope)
+
+        for index in filter(None, candidates()):
+            if index.contents == self.contents:
+                return index
+        raise changed_error(self.scope.root)
+
+
+def changed_error(root: Location) -> ChangedError:
+    return ChangedError(
+        f"{root}: the store has changed since it was opened, so it no longer has the same arrays "
+        "in the same places. Open it again."
+    )
 
 
 def save_index(root: Location) -> int:

@@ -1,10 +1,12 @@
 """`store.ids`: a sequence that makes each id's string only when asked for it."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
-from featstore.errors import quoted
+from featstore.arguments import as_positions
+from featstore.errors import UnsupportedError, quoted
+from featstore.store.view import View
 
 _PAGE = 4096
 
@@ -12,13 +14,12 @@ _PAGE = 4096
 class Ids(Sequence[str]):
     """Compares equal to a list or tuple of the same ids."""
 
-    def __init__(
-        self,
-        count: int,
-        take: Callable[[Sequence[int]], list[str]],
-        find: Callable[[object], int | None],
-    ) -> None:
-        self._count, self._take, self._find = count, take, find
+    def __init__(self, view: View) -> None:
+        self._view, self._count = view, len(view)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 1 pickled two methods of the store, and `Store` still answers to their names.
+        self._count, self._view = state["_count"], state.get("_view", state.get("_take"))
 
     def __len__(self) -> int:
         return self._count
@@ -28,29 +29,29 @@ class Ids(Sequence[str]):
     @overload
     def __getitem__(self, position: slice | Iterable[int]) -> list[str]: ...
     def __getitem__(self, position: Any) -> str | list[str]:
-        """Also takes a list of positions, such as a sampler's batch."""
-        everything = range(self._count)
+        """Also takes a list of positions, such as a sampler's batch, or a mask."""
         if isinstance(position, slice):
-            return self._take(everything[position])
-        if hasattr(position, "tolist"):
+            return self._view.ids_at(range(self._count)[position])
+        if hasattr(position, "tolist") and not getattr(position, "ndim", 0):
             position = position.tolist()
-        try:
-            if isinstance(position, Iterable):
-                return self._take([everything[operator.index(one)] for one in position])
-            return self._take([everything[position]])[0]
-        except IndexError:
-            raise IndexError(f"a position is outside the store's {self._count:,} arrays") from None
+        if isinstance(position, Iterable):
+            return self._view.ids_at(as_positions(position, self._count).tolist())
+        if isinstance(position, bool):
+            raise UnsupportedError("a position is a whole number, not True or False.")
+        if not -self._count <= (number := operator.index(position)) < self._count:
+            raise IndexError(f"a position is outside the store's {self._count:,} arrays")
+        return self._view.ids_at([number % self._count])[0]
 
     def __iter__(self) -> Iterator[str]:
         for start in range(0, self._count, _PAGE):
             yield from self[start : start + _PAGE]
 
     def __contains__(self, id: object) -> bool:
-        return self._find(id) is not None
+        return self._view.find([id]) != [-1]
 
     def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
-        position = self._find(value)
-        if position is None or position not in range(self._count)[start:stop]:
+        (position,) = self._view.find([value])
+        if position not in range(self._count)[start:stop]:
             raise ValueError(f"{quoted(value)} is not among the ids")
         return position
 

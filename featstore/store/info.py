@@ -5,12 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from featstore.archive.fetch import fetch_descriptor
 from featstore.format.descriptor import Descriptor
 from featstore.format.layout import Codec
-from featstore.reading.files import OpenFile
-from featstore.reading.requests import Requests
-from featstore.storage.source import Plan
 
 
 @dataclass(frozen=True)
@@ -41,10 +37,3 @@ class ArrayInfo:
             layout.tick_power if layout.codec == Codec.LILCOM else None,
             layout.chunk_frames,
         )
-
-
-def describe(file: OpenFile, requests: Requests, position: int) -> Plan[tuple[str, Descriptor]]:
-    key, seal = requests.keys[position], requests.seals[position] if requests.seals else None
-    place, source = requests.place(position), file.source
-    found = yield from fetch_descriptor(place, source.size, file.bounds(key), seal)
-    return str(requests.locations[position]), found

@@ -1,12 +1,12 @@
 """Some of a store's positions, in an order of their own."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from featstore.format.layout import Array
-from featstore.store.index import Found
 
 
 class Selection:
@@ -21,14 +21,16 @@ class Selection:
         order = np.argsort(self.positions).astype(np.uint32)
         return self.positions[order], order
 
-    def rank(self, position: int) -> int | None:
-        """Where a position of the store comes in the selection."""
-        ascending, order = self._sorted
-        at = int(ascending.searchsorted(np.uint32(position)))
-        return int(order[at]) if at < len(order) and ascending[at] == position else None
-
-    def filter(self, found: list[Found | None]) -> list[Found | None]:
-        return [entry if entry and self.rank(entry[0]) is not None else None for entry in found]
+    def ranks(self, positions: Sequence[int]) -> list[int]:
+        """Where each position of the store comes in the selection, or -1."""
+        (ascending, order), wanted = self._sorted, np.array(positions, np.int64)
+        if not len(order):
+            return [-1] * len(wanted)
+        at = np.minimum(ascending.searchsorted(wanted.astype(np.uint32)), len(order) - 1)
+        ranks: list[int] = np.where(
+            ascending[at] == wanted, order[at].astype(np.int64), -1
+        ).tolist()
+        return ranks
 
     def __getstate__(self) -> dict[str, Any]:
         return {"positions": self.positions, "contents": self.contents}

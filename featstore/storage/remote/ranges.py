@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from featstore.errors import CorruptError
+from featstore.errors import CorruptError, FeatstoreError, detached
 from featstore.storage.location import Location
 from featstore.storage.remote.client import client
 from featstore.storage.remote.transport import Reply
@@ -18,6 +18,8 @@ _UNKNOWN_SIZE = 2**62
 
 class RemoteSource:
     """It holds no connection. Every reply must come from the version that the first one did."""
+
+    fd = -1
 
     def __init__(self, location: Location, start: bytes = b"") -> None:
         """Makes no request: the first reply gives the size and the version."""
@@ -61,19 +63,42 @@ def open_sources(locations: Iterable[Location]) -> list[RemoteSource]:
 
 
 def read_ranges(wanted: Sequence[tuple[RemoteSource, ByteRange]]) -> list[bytes]:
+    """The first failure ends them all."""
+    calls = [_fetch_ranges(source, [part]) for source, part in wanted]
+    return [answers[0] for answers in client().run(_gather(calls))] if calls else []
+
+
+def read_each(
+    wanted: Sequence[tuple[RemoteSource, Sequence[ByteRange]]],
+) -> list[list[bytes] | FeatstoreError]:
+    """Many ranges of many files at once. A failure costs only its own file."""
+
+    async def fetch(
+        source: RemoteSource, parts: Sequence[ByteRange]
+    ) -> list[bytes] | FeatstoreError:
+        try:
+            return await _fetch_ranges(source, parts)
+        except FeatstoreError as error:
+            return detached(error)
+
+    return client().run(_gather([fetch(*pair) for pair in wanted])) if wanted else []
+
+
+async def _fetch_ranges(source: RemoteSource, parts: Sequence[ByteRange]) -> list[bytes]:
     """Neighbouring ranges share a request, and very long ones take several."""
-    spans: list[tuple[RemoteSource, int, int]] = []
-    places = [(0, 0, 0)] * len(wanted)  # each range's span, and its ends in the file
-    for number in sorted(range(len(wanted)), key=lambda n: (id(wanted[n][0]), wanted[n][1])):
-        source, (start, size) = wanted[number]
+    spans: list[tuple[int, int]] = []
+    places = [(0, 0, 0)] * len(parts)  # each range's span, and its ends in the file
+    for number in sorted(range(len(parts)), key=parts.__getitem__):
+        start, size = parts[number]
         stop = max(min(start + size, source.size), start)
-        if spans and spans[-1][0] is source and start <= spans[-1][2] + _MAX_GAP:
-            spans[-1] = source, spans[-1][1], max(spans[-1][2], stop)
+        if spans and start <= spans[-1][1] + _MAX_GAP:
+            spans[-1] = spans[-1][0], max(spans[-1][1], stop)
         else:
-            spans.append((source, start, stop))
+            spans.append((start, stop))
         places[number] = len(spans) - 1, start, stop
-    fetched = client().run(_gather([_fetch_span(*span) for span in spans])) if spans else []
-    return [fetched[n][start - spans[n][1] : stop - spans[n][1]] for n, start, stop in places]
+    calls = [_fetch_span(source, *span) for span in spans]
+    fetched = [await calls[0]] if len(calls) == 1 else await _gather(calls)
+    return [fetched[n][start - spans[n][0] : stop - spans[n][0]] for n, start, stop in places]
 
 
 async def _fetch_span(source: RemoteSource, start: int, stop: int) -> bytes:

@@ -1,0 +1,139 @@
+"""The pipeline on the kernel, with nothing in Python for an item unless it fails."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice, decode_slices
+from featstore.errors import CorruptError, FeatstoreError, detached, storage_error
+from featstore.format import zstd
+from featstore.format.layout import DTYPES, Arithmetic, Array, Codec, Layout
+from featstore.legacy.bare import arithmetic_of
+from featstore.native import kernel
+from featstore.reading.files import Kind, OpenFile
+from featstore.reading.pipeline import Failures, Measures
+from featstore.reading.python_pipeline import add_measures, place_in_rows
+from featstore.reading.requests import Form, Requests
+from featstore.storage.source import Source, run_plan
+
+
+class KernelPipeline:
+    def __init__(self, requests: Requests, threads: int) -> None:
+        self._requests = requests
+        self._kernel = kernel.native.Pipeline(*requests[1:6], threads)
+        self._files: dict[int, OpenFile] = {}
+        self._adopted: dict[int, Slice] = {}
+        self._plain: dict[int, Slice] = {}  # those that came as values, and need no decoding
+        self._failures: Failures = {}
+
+    def begin(self, file: int, opened: OpenFile) -> None:
+        self._files[file] = opened
+        if opened.kind is not Kind.HDF5:
+            self._kernel.begin(file, opened.source.size, opened.kind is Kind.BARE)
+            return
+        for item in (item for item, at in enumerate(self._requests.file_of) if at == file):
+            try:
+                self.adopt(item, run_plan(opened.fetch(self._requests, item), opened.source.read))
+            except FeatstoreError as error:
+                self._failures[item] = detached(error)
+
+    def read(self, file: int, source: Source, must_wait: bool) -> bool:
+        if self._files[file].kind is Kind.HDF5:
+            return False
+        return self._kernel.read(file, source.fd, must_wait) or self._settle(file, source)
+
+    def wanted(self, file: int) -> list[tuple[int, int]]:
+        return self._kernel.wanted(file)
+
+    def feed(self, file: int, answers: Sequence[bytes]) -> None:
+        self._kernel.feed(file, answers)
+        if self._files[file].kind is Kind.BARE and not self.wanted(file):
+            self._settle(file, self._files[file].source)
+
+    def take_failures(self) -> Failures:
+        failures, self._failures = self._failures, {}
+        for item, error_number, pieces in self._kernel.take_failures():
+            failures[item] = self._explain(item, error_number, pieces)
+        return failures
+
+    def adopt(self, item: int, piece: Slice) -> None:
+        self._adopted[item] = piece
+        self._plain.pop(item, None)
+        if piece.values is None:
+            shape, dtype, *rest = piece.layout
+            fields: Any = shape, DTYPES.index(dtype) + 1, *rest
+            self._kernel.adopt(item, fields, piece.start, piece.stop, piece.chunks)
+        else:
+            self._plain[item] = piece
+
+    def check(self) -> None:
+        self._kernel.check()
+
+    def slice_of(self, item: int) -> Slice:
+        if item in self._adopted:
+            return self._adopted[item]
+        fields, start, stop, chunks = self._kernel.slice_of(item)
+        shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic = fields
+        coding = Codec(codec), tick_power, Arithmetic(arithmetic)
+        layout = Layout(tuple(shape), DTYPES[dtype - 1], time_axis, chunk_frames, *coding)
+        return Slice(self._requests.place(item), layout, start, stop, chunks)
+
+    def measure(self) -> Measures:
+        lengths, forms, form_of = self._kernel.measure()
+        measures = Measures(lengths, list(map(_as_form, forms)), form_of)
+        return add_measures(measures, self._plain) if self._plain else measures
+
+    def decode(
+        self,
+        batch: Array | None,
+        rows: Sequence[int],
+        padding: Array | None,
+        apart: dict[int, Array],
+    ) -> None:
+        if plain := self._plain:
+            for item, out in (apart | place_in_rows(plain, batch, rows, padding)).items():
+                if item in plain:
+                    out[...] = plain[item].values
+            rows = [-1 if item in plain else item for item in rows]
+            apart = {item: out for item, out in apart.items() if item not in plain}
+        pad_value = b"" if padding is None else padding.tobytes()
+        self._kernel.decode(batch, rows, pad_value, apart, zstd.decompress_many)
+
+    def _settle(self, file: int, source: Source) -> bool:
+        if self._files[file].kind is Kind.BARE:
+            chunks = partial(self._kernel.unstable_chunks, file)
+            self._kernel.set_arithmetic(file, arithmetic_of(source, chunks))
+        return False
+
+    def _explain(
+        self, item: int, error_number: int, pieces: list[tuple[int, bytes]]
+    ) -> FeatstoreError:
+        """The Python pipeline goes over the bytes that the kernel has read, and names the cause."""
+
+        def recall(offset: int, size: int) -> bytes:
+            covering = (data[offset - at :][:size] for at, data in pieces if at <= offset)
+            return max(covering, key=len, default=b"")
+
+        requests = self._requests
+        if error_number:
+            cause = OSError(error_number, os.strerror(error_number))
+            return storage_error(requests.place(item), "read it", cause)
+        try:
+            if (piece := self._adopted.get(item)) is None:
+                piece = run_plan(self._files[requests.file_of[item]].fetch(requests, item), recall)
+            out = np.empty(
+                (piece.stop - piece.start, *piece.layout.frame_shape), piece.layout.dtype
+            )
+            for error in decode_slices([piece], [out]).values():
+                return error
+        except FeatstoreError as error:
+            return detached(error)
+        return CorruptError(f"{piece.place}: its chunks are malformed. Run `featstore verify`.")
+
+
+@lru_cache(1024)
+def _as_form(fields: tuple[int, tuple[int, ...], int, bool, bool]) -> Form:
+    return Form(DTYPES[fields[0] - 1], *fields[1:])

@@ -1,0 +1,67 @@
+"""The steps of a batch: plan, fetch, check, decode and assemble.
+
+The kernel has one implementation, and Python another, which is the fallback and the oracle. A step
+never raises for one item. It notes the failure, and goes on with the others.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from featstore.codecs.decoding import Slice
+from featstore.errors import FeatstoreError
+from featstore.format.layout import Array
+from featstore.reading.files import OpenFile
+from featstore.reading.requests import Form
+from featstore.storage.source import Source
+
+Failures = dict[int, FeatstoreError]  # by item
+
+
+class Measures(NamedTuple):
+    """The entries of an item that has failed mean nothing."""
+
+    lengths: list[int]
+    forms: list[Form]  # each once
+    form_of: list[int]  # a place in `forms`
+
+
+class Fetcher(Protocol):
+    """Files and items are numbered as in the requests that it was made from."""
+
+    def begin(self, file: int, opened: OpenFile) -> None:
+        """Plans the reads of a file's items, and forgets any earlier ones."""
+
+    def read(self, file: int, source: Source, must_wait: bool) -> bool:
+        """Fetches from a local file. True if it has asked the disk, and must be called again."""
+
+    def wanted(self, file: int) -> Sequence[tuple[int, int]]:
+        """The offset and size of each range to fetch next, for one who fetches them itself."""
+
+    def feed(self, file: int, answers: Sequence[bytes]) -> None: ...
+
+    def take_failures(self) -> Failures:
+        """Those since the last call."""
+
+
+class Pipeline(Fetcher, Protocol):
+    def adopt(self, item: int, piece: Slice) -> None:
+        """Takes a slice that another reader has fetched."""
+
+    def check(self) -> None:
+        """Tests the checksums now. Otherwise decoding does."""
+
+    def slice_of(self, item: int) -> Slice: ...
+
+    def measure(self) -> Measures: ...
+
+    def decode(
+        self,
+        batch: Array | None,
+        rows: Sequence[int],
+        padding: Array | None,
+        apart: dict[int, Array],
+    ) -> None:
+        """Row n of `batch` gets item `rows[n]` and its padding, or for -1, nothing.
+
+        Each array of `apart` gets its item, and has just that shape. All have their items' dtype.
+        """

@@ -1,0 +1,91 @@
+"""What a read asks its store when something has gone wrong."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from featstore.errors import FeatstoreError, FeatstoreWarning
+from featstore.format.locator import FINGERPRINT
+from featstore.reading.requests import Form, Requests
+from featstore.storage.changes import ChangedError
+from featstore.store.catalog import Catalog
+from featstore.store.index import IndexEntries, StoreIndex
+from featstore.store.index_format import Member
+
+
+class StoreOrigin:
+    """The `Origin` of one batch's requests."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        index: StoreIndex,
+        positions: Sequence[int],
+        entries: IndexEntries,
+        is_cropped: bool,
+        usual_form: Callable[[], Form | None],
+    ) -> None:
+        self.known_headers, self._usual_form = catalog.known_headers, usual_form
+        self._catalog, self._index, self._positions = catalog, index, positions
+        self._entries, self._is_cropped = entries, is_cropped
+        self._ids: list[str] | None = None
+
+    def id_of(self, item: int) -> str:
+        if self._ids is None:
+            ask, contents = self._catalog.ask, self._index.contents
+            self._ids = ask(lambda index: index.ids_at(self._positions), contents)
+        return self._ids[item]
+
+    def usual_form(self) -> Form | None:
+        return self._usual_form()
+
+    def was_replaced(self, item: int) -> bool:
+        return self._catalog.was_replaced(self._member(item))
+
+    def renewed(self, requests: Requests, failed: Iterable[int]) -> Requests | None:
+        failed, successor = list(failed), None
+        with suppress(FeatstoreError):
+            successor = self._catalog.successor({self._member(item) for item in failed})
+        if successor is None:
+            return None
+        ids = list(map(self.id_of, range(len(requests.keys))))
+        renewed = successor.ask(lambda index: self._looked_up(requests, ids, successor, index))
+        if all(_entry(renewed, item) == _entry(requests, item) for item in failed):
+            return None
+        warnings.warn(
+            f"{self._catalog.scope.root}: archives were replaced after the store was opened, and "
+            "reads now give their new arrays. Open the store again.",
+            FeatstoreWarning,
+            stacklevel=2,
+        )
+        return renewed
+
+    def _looked_up(
+        self, requests: Requests, ids: list[str], successor: Catalog, index: StoreIndex
+    ) -> Requests:
+        """An id that is gone keeps its old entry, and so its error."""
+        locations, keys, fingerprints = [], [], []
+        for item, position in enumerate(index.find(ids)):
+            location, key = requests.location(item), requests.keys[item]
+            fingerprint = FINGERPRINT.pack(*requests.fingerprint(item) or ())
+            if position >= 0:
+                (archive,), _, (key,), fingerprint = index.entries_at([position])
+                location = successor.location(index.members[archive])
+                before = self._index.length_at(self._positions[item])
+                if self._is_cropped and index.length_at(position) != before:
+                    raise ChangedError(
+                        f"{requests.place(item)}: it was replaced by one of another length, so its "
+                        "crop no longer fits. Open the store again."
+                    )
+            locations.append(location)
+            keys.append(key)
+            fingerprints.append(fingerprint)
+        ends = requests.starts, requests.stops
+        return Requests.in_files(locations, keys, *ends, b"".join(fingerprints), self)
+
+    def _member(self, item: int) -> Member:
+        return self._index.members[self._entries.archives[self._entries.file_of[item]]]
+
+
+def _entry(requests: Requests, item: int) -> object:
+    return requests.location(item).key, requests.keys[item], requests.fingerprint(item)
