@@ -60,19 +60,15 @@ def shared_data():
     return SHARED_DATA
 
 
-@pytest.fixture(params=["scalar", "avx2"])
+@pytest.fixture(params=kernel.native.instruction_sets() if kernel.available else ["off"])
 def native(request):
-    """The kernel, on each instruction set in turn."""
+    """The kernel, on each of this processor's instruction sets in turn."""
     if not kernel.available:
         pytest.skip("the kernel is off")
     before = kernel.native.instruction_set()
-    kernel.native.use_scalar(request.param == "scalar")
-    try:
-        if kernel.native.instruction_set() != request.param:
-            pytest.skip("this processor has no AVX2")
-        yield kernel.native
-    finally:
-        kernel.native.use_scalar(before == "scalar")
+    assert kernel.native.use_instruction_set(request.param)
+    yield kernel.native
+    kernel.native.use_instruction_set(before)
 
 
 @pytest.fixture

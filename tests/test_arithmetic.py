@@ -15,7 +15,6 @@ from featstore.codecs import fallback
 from featstore.format.layout import Arithmetic
 from featstore.legacy import arithmetic
 from featstore.native import kernel
-from featstore.reading import native
 from featstore.storage.handles import default_cache
 from samples import assert_same, fbank, needs_kernel, run_cli, write_bare, write_hdf5
 
@@ -116,15 +115,12 @@ def test_the_published_wheels_archives_read_right(shared_data, processor):
 @needs_kernel
 def test_a_slice_that_waits_for_the_disk_while_the_file_is_settled_is_never_wrong(path):
     chunk, values = other_processor.compress(fbank(500), True)
-    (key,), out = write_bare(path, [[chunk] * 4]), np.empty((2, 30, 80), np.float32)
+    (key,) = write_bare(path, [[chunk] * 4])
     with open(path, "rb") as file:
         os.fsync(fd := file.fileno())
         for _ in range(20):
+            arithmetic.verdict_on.cache_clear()
             for advice in (os.POSIX_FADV_DONTNEED, os.POSIX_FADV_RANDOM):
                 os.posix_fadvise(fd, 0, 0, advice)
             os.pread(fd, 200, 0)  # The header is cached, and the slice is not.
-            batch = kernel.native.Batch([key] * 2, [500] * 2, [530] * 2, None, 1)
-            kind = native._BARE_UNDECIDED
-            while batch.fetch(fd, 4 * len(chunk), kind, [0, 1]) == native._WAITING:
-                kind = native._BARE_FUSED
-            assert not batch.decode(out, 0.0) or (out == values[:30]).all()
+            assert (Reader(path).read_batch([key] * 2, 500, 530)[0] == values[:30]).all()

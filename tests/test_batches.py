@@ -9,7 +9,7 @@ import pytest
 
 import featstore
 from featstore import BatchSampler, CorruptError
-from featstore.store.store import Store
+from featstore.store.view import View
 from samples import (
     assert_same,
     damage,
@@ -97,8 +97,8 @@ def test_the_samplers_state_counts_delivered_batches_only(store):
 @pytest.mark.parametrize(("bound", "ahead"), [(0, 1), (2 * 3200, 2), (3 * 3200 + 99, 3)])
 def test_prefetch_is_bounded_in_bytes(path, monkeypatch, bound, ahead):
     write_archive(path, {"a": np.zeros((100, 8), np.float32)})
-    reads, read = [], Store._read_order
-    monkeypatch.setattr(Store, "_read_order", lambda *args: reads.append(1) or read(*args))
+    reads, read = [], View.load
+    monkeypatch.setattr(View, "load", lambda *args: reads.append(1) or read(*args))
     with featstore.open(path).batches([[0]] * 50, threads=4, prefetch_bytes=bound) as batches:
         for delivered in (1, 2):
             next(batches)
@@ -114,8 +114,9 @@ def test_batches_share_five_blocks_whoever_is_faster_and_if_one_is_short(path, d
     write_archive(path, {"a": np.ones((5000, 80), np.float32)})
     code = f"""if True:
         import featstore, sys, time
-        read = featstore.Store._read_order
-        featstore.Store._read_order = lambda *given: time.sleep({delays[1]}) or read(*given)
+        from featstore.store.view import View
+        read = View.load
+        View.load = lambda *given: time.sleep({delays[1]}) or read(*given)
         addresses = []
         for batch in featstore.open(sys.argv[1]).batches([[0, 0]] * 20 + [[0]] + [[0, 0]] * 9):
             assert batch.features.min() == 1

@@ -6,8 +6,8 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "featstore"
 LAYERS = [
     "__main__", "__init__", "cli", "lhotse", "torch", "jobs", "store", "loading", "audio", "reader",
-    "writer", "reading", "legacy", "archive", "storage", "codecs", "format", "arguments", "extras",
-    "errors", "version",
+    "writer", "reading", "legacy", "archive", "storage", "codecs", "native", "format",
+    "arguments", "extras", "errors", "version",
 ]  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from lhotse.features.io import close_cached_file_handles, get_reader, get_writer
 
 import featstore
 from featstore import CorruptError, FeatstoreError, Reader
-from featstore.reading import general
+from featstore.reading.files import OpenFile
 from featstore.storage.handles import default_cache
 from featstore.storage.source import Cursor
 from samples import (
@@ -63,7 +63,7 @@ def test_bare_batches_stay_in_the_kernel_once_the_arithmetic_is_known(path, monk
     keys = write_bare(path, [stock_chunks(fbank(n)) for n in (700, 1300)])
     expected = Reader(path).read_batch(keys, 490, -1)[0]
     default_cache().close()
-    monkeypatch.setattr(general, "run_plans", None)
+    monkeypatch.setattr(OpenFile, "fetch", None)
     assert_same(Reader(path).read_batch(keys, 490, -1)[0], expected)
 
 

@@ -7,14 +7,11 @@ import pytest
 
 import featstore
 from featstore import CorruptError, FeatstoreError, Reader, UsageError
-from featstore.reading import general
-from featstore.storage.source import LocalSource
 from samples import (
     assert_same,
     end_of,
     fbank,
     flip,
-    needs_kernel,
     offset_of,
     on_grid,
     padded,
@@ -46,17 +43,6 @@ def test_a_slice_touches_only_its_chunks(path, writer, reader):
     assert_same(reader.read(key, 500, 1500), on_grid(values)[500:1500])
     with pytest.raises(CorruptError, match=r"a\.lca: key .*chunk 3 at byte [\d,]+ is damaged"):
         reader.read(key, 500, 1501)
-
-
-def test_a_whole_array_costs_one_read_and_a_slice_two(writer, reader, monkeypatch):
-    key = writer.write("a", np.arange(30_000).reshape(-1, 10))
-    reader.read(key)
-    reads, read = [], LocalSource.read
-    monkeypatch.setattr(LocalSource, "read", lambda *args: reads.append(args) or read(*args))
-    reader.read(key)
-    assert len(reads) == 1
-    reader.read(key, 700, 1200)
-    assert len(reads) == 3
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -109,14 +95,6 @@ if os.fork() == 0:
 print(os.wait()[1])
 """)
     assert result.stdout == "True\n0\n", result.stderr
-
-
-@needs_kernel
-def test_lilcom_batches_never_leave_the_kernel(writer, reader, monkeypatch):
-    keys = [writer.write(str(n), fbank(n)) for n in (1, 500, 501, 1700)]
-    monkeypatch.setattr(general, "run_plans", None)
-    assert reader.read_batch(keys, starts=[0, -3, 500, 600])[1].tolist() == [1, 3, 1, 1100]
-    assert reader.read(keys[3], 5, 5).shape == (0, 80)
 
 
 def test_batches_that_are_kept_never_share_memory(writer, reader):

@@ -12,6 +12,7 @@ import featstore
 from featstore import FeatstoreWarning
 from featstore.storage.source import LocalSource
 from featstore.store import catalog, index, indexing
+from featstore.store.store import view_of
 from samples import (
     assert_same,
     fbank,
@@ -172,6 +173,7 @@ def test_no_flip_or_truncation_of_the_index_gives_a_wrong_answer(folder):
 def small_blocks(monkeypatch):
     monkeypatch.setattr("featstore.store.index_format.BLOCK_BITS", 7)
     monkeypatch.setattr(index, "BLOCK_BITS", 7)
+    monkeypatch.setattr("featstore.store.index_tables.BLOCK_BITS", 7)
 
 
 def test_blocks_are_checked_on_first_use(folder, small_blocks, builds):
@@ -228,7 +230,7 @@ def test_an_archive_cut_short_since_indexing_gives_a_warning(folder):
 
 
 def look(store):
-    inode = store._catalog.ask(lambda index: os.fstat(index.fd).st_ino)
+    inode = view_of(store).catalog.ask(lambda index: os.fstat(index.fd).st_ino)
     return list(store), store["p1-1"], inode
 
 

@@ -145,3 +145,20 @@ def test_the_distributed_example_resumes_with_the_same_batches():
 def test_options_that_belong_to_the_sampler_are_refused(store):
     with pytest.raises(featstore.UsageError, match="takes no batch_size"):
         featstore.torch.loader(store, [[0]], batch_size=4)
+
+
+@pytest.mark.parametrize("kind", ["SequentialSampler", "DistributedSampler"])
+def test_crops_change_with_the_epoch_under_torchs_own_samplers(tmp_path, kind):
+    write_store(tmp_path / "s", longest=900)
+    store = featstore.open(tmp_path / "s")
+    extra = (1, 0, False) if kind == "DistributedSampler" else ()
+    sampler = torch.utils.data.BatchSampler(
+        getattr(torch.utils.data, kind)(store, *extra), 15, False
+    )
+    loader, starts = featstore.torch.loader(store, sampler, crop=5), []
+    if not extra:  # It knows no epoch, so each pass is the next, also with a new loader.
+        starts = [next(store.batches(sampler, crop=5)).starts.tolist() for _ in range(2)]
+    for epoch in (0, 1, 0):
+        loader.sampler.set_epoch(epoch)
+        starts.append(next(iter(loader)).starts.tolist())
+    assert starts[-3] == starts[-1] != starts[-2] and starts[:2] == starts[-3:-1]

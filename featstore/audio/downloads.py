@@ -19,6 +19,7 @@ MAX_BYTES = 2**23  # for each, so 256 MiB in all. A worker fetches a larger file
 class Downloaded:
     """A source for the copy of a remote file. It came in one reply, so it is of one version."""
 
+    fd = -1
     version: Hashable = None
     stamp = ""
 

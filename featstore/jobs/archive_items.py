@@ -6,20 +6,20 @@ It is listed by its own index: opening it as a store would read that of the whol
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
 
-from featstore.archive.fetch import fetch_descriptor
 from featstore.archive.listing import list_archive
 from featstore.errors import FeatstoreError, quoted
 from featstore.format.archive_index import Entry
 from featstore.format.checksum import hash_id
 from featstore.format.descriptor import Descriptor
-from featstore.format.keys import parse_key
+from featstore.format.locator import FINGERPRINT
 from featstore.legacy.choices import Choices
 from featstore.legacy.items import Item, LeftOut
-from featstore.reading.general import fetch_slice
+from featstore.reading.arrays import fetch_slice, read_descriptors
+from featstore.reading.requests import Requests
 from featstore.storage.changes import FileVersion
-from featstore.storage.source import Plan, Source, open_source, run_plan
+from featstore.storage.handles import default_cache
+from featstore.storage.source import Source, open_source
 
 _PAGE, _PAGE_BYTES = 1024, 2**20
 
@@ -36,7 +36,7 @@ def archive_items(version: FileVersion, stem: str, choices: Choices) -> Iterator
         if listing.end < source.size:
             torn = f"its last {source.size - listing.end:,} bytes, a write that has not ended"
             yield LeftOut(str(location), torn)
-        # An archive that its writer has open may grow. Each record's seal vouches for that record.
+        # An archive that its writer has open may grow. Fingerprints vouch for its records.
         versions = (version,) if listing.is_closed else ()
         for page in _pages(listing.entries(), choices):
             for entry, record in zip(page, _descriptors(source, page), strict=True):
@@ -47,7 +47,7 @@ def archive_items(version: FileVersion, stem: str, choices: Choices) -> Iterator
                 yield Item(
                     choices.id_of(stem, entry.id, "path"),
                     _place(source, entry),
-                    partial(fetch_slice, location, entry.key, (locator.id_hash, locator.checksum)),
+                    partial(fetch_slice, location, entry.key, locator.fingerprint),
                     locator.layout.shape,
                     locator.layout.dtype,
                     record.attrs,
@@ -75,21 +75,16 @@ def _pages(entries: Iterator[Entry], choices: Choices) -> Iterator[list[Entry]]:
 
 
 def _descriptors(source: Source, page: Sequence[Entry]) -> list[Descriptor | FeatstoreError]:
-    if not source.location.is_remote:
-        return [run_plan(_describe(source, entry), source) for entry in page]
-    from featstore.reading.remote import run_together
-
-    results: list[Any] = [None] * len(page)
-    run_together({n: (source, _describe(source, entry)) for n, entry in enumerate(page)}, results)
-    return results
-
-
-def _describe(source: Source, entry: Entry) -> Plan[Descriptor | FeatstoreError]:
-    place, seal = _place(source, entry), (hash_id(entry.id.encode()), entry.checksum)
-    try:
-        return (yield from fetch_descriptor(place, source.size, parse_key(entry.key), seal))
-    except FeatstoreError as error:
-        return error
+    fingerprints = b"".join(FINGERPRINT.pack(hash_id(e.id.encode()), e.checksum) for e in page)
+    requests = Requests(
+        [source.location],
+        [0] * len(page),
+        [entry.key for entry in page],
+        fingerprints=fingerprints,
+        ids=[entry.id for entry in page],
+    )
+    found = read_descriptors(requests, default_cache())
+    return [one if isinstance(one, FeatstoreError) else one[1] for one in found]
 
 
 def _place(source: Source, entry: Entry) -> str:

@@ -2,12 +2,11 @@
 
 import fnmatch
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from featstore.codecs.decoding import decode_slice
 from featstore.codecs.encoding import time_first
 from featstore.errors import (
     FeatstoreError,
@@ -16,11 +15,12 @@ from featstore.errors import (
     WrongKindError,
     quoted,
 )
+from featstore.format.descriptor import Descriptor
 from featstore.format.header import is_unstarted, resembles_header
 from featstore.format.layout import Array, Layout
 from featstore.jobs.conversion import PIECE_BYTES, fetch_pieces
 from featstore.jobs.migration import Migration
-from featstore.jobs.pieces import each_or_error, pages, watch_before_opening, watch_opened
+from featstore.jobs.pieces import pages, watch_before_opening, watch_opened
 from featstore.jobs.report import Failure, log
 from featstore.jobs.sources import SourceFile, Sources, find_files
 from featstore.jobs.watch import Watch
@@ -29,13 +29,13 @@ from featstore.legacy.choices import Choices
 from featstore.legacy.handles import close_all
 from featstore.legacy.items import Fetch, Item, LeftOut
 from featstore.legacy.references import References
-from featstore.reading.general import fetch_slice
+from featstore.reading.arrays import decode_slice, fetch_slice
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import matches
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 from featstore.store.members import SUFFIX, is_store
-from featstore.store.store import Store
+from featstore.store.store import Store, view_of
 from featstore.store.store import open as open_store
 
 
@@ -74,7 +74,7 @@ class Contents:
             self.kind = ", ".join(sorted(kinds - {"other"})) or "folder"
             self.files, self.size = len(self._files), sum(file.size for file in self._files)
         else:
-            members = self._store._catalog.members()
+            members = view_of(self._store).catalog.members()
             is_archive = location.basename.endswith(SUFFIX) and len(members) == 1
             self.kind = "archive" if is_archive and not is_store(location) else "store"
             self.files, self.size = len(members), sum(member.size for member in members)
@@ -88,7 +88,7 @@ class Contents:
     def find(self, id: str) -> Listed:
         """In a bare archive, by its key."""
         if self._store is not None:
-            return _stored(self._store, [id])[0]
+            return _stored(*view_of(self._store).describe_all([id])[0])
         if self.kind == "bare archive" and self.files == 1:
             fetch = partial(fetch_slice, self._location, id, None)
             return Listed(id, fetch(0, 0).layout, str(self._location), id, fetch)
@@ -101,13 +101,11 @@ class Contents:
             yield from self._legacy(takes)
             return
         for page in pages(self._store, takes):
-            for id, found in zip(
-                page, each_or_error(partial(_stored, self._store), page), strict=True
-            ):
+            for id, found in zip(page, view_of(self._store).describe(page), strict=True):
                 if isinstance(found, FeatstoreError):
                     self.fail(id, str(found))
                 else:
-                    yield found
+                    yield _stored(*found)
 
     def _legacy(self, takes: Callable[[str], bool]) -> Iterator[Listed]:
         references = References(None, self._location.options)
@@ -159,15 +157,9 @@ def _as_store(location: Location) -> Store | None:
     return open_store(path, storage_options=location.options) if is_archive else None
 
 
-def _stored(store: Store, ids: Sequence[str]) -> list[Listed]:
-    listed = []
-    for location, (path, record) in zip(
-        store._requests(ids).locations, store._records(ids), strict=True
-    ):
-        seal = record.locator.id_hash, record.locator.checksum
-        fetch = partial(fetch_slice, location, record.key, seal)
-        listed.append(Listed(record.id, record.locator.layout, path, record.key, fetch))
-    return listed
+def _stored(location: Location, record: Descriptor) -> Listed:
+    fetch = partial(fetch_slice, location, record.key, record.locator.fingerprint)
+    return Listed(record.id, record.locator.layout, str(location), record.key, fetch)
 
 
 def _is_bare(file: SourceFile) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from featstore.codecs.decoding import Slice, decode_apart, decode_slice
+from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoded, Encoding, as_time_axis
 from featstore.codecs.lilcom import on_grid
 from featstore.codecs.spool import Spool, spool_pieces
@@ -23,6 +23,7 @@ from featstore.jobs.output import Output
 from featstore.jobs.report import Failure
 from featstore.legacy.items import Item
 from featstore.legacy.parts import fetch_neighbours, neighbourhood
+from featstore.reading.arrays import decode_apart, decode_slice
 from featstore.storage.changes import ChangedError, blaming_changes, changes
 
 PIECE_BYTES = 2**23

@@ -17,7 +17,7 @@ from featstore.legacy.parts import Part
 from featstore.legacy.references import References, missing
 from featstore.legacy.scp import ScpLine, read_scp
 from featstore.legacy.scp_items import line_items
-from featstore.reading.general import fetch_slice
+from featstore.reading.arrays import fetch_slice
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import exists
 from featstore.storage.location import Location

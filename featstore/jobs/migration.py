@@ -21,7 +21,7 @@ from featstore.storage.changes import FileVersion, blaming_changes, versions_now
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
 from featstore.store.settings import SETTINGS_NAME
-from featstore.store.store import Store
+from featstore.store.store import Store, view_of
 
 _PAGE, _PAGE_BYTES = 256, 2**20
 _MAX_NAME = 1000
@@ -156,13 +156,13 @@ class Migration:
             todo = [
                 (s, i, row[0]) for s, i, row in zip(known, identities, rows, strict=True) if row
             ]
-            records = store._records([id for _, _, id in todo])
+            records = view_of(store).describe_all([id for _, _, id in todo])
             for (stored, identity, _), (path, record) in zip(todo, records, strict=True):
                 is_stock = not self._dest.is_remote and lhotse_reads(record.locator.layout)
                 if not is_stock:
                     execute("INSERT OR IGNORE INTO needy VALUES (?)", (identity,))
                 stored.fields["storage_type"] = "lilcom_chunky" if is_stock else "featstore"
-                stored.fields["storage_path"], stored.fields["storage_key"] = path, record.key
+                stored.fields["storage_path"], stored.fields["storage_key"] = str(path), record.key
             yield from page
 
 

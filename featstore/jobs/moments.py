@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from featstore.codecs.decoding import decode_slice
 from featstore.errors import FeatstoreError, UsageError, quoted
 from featstore.format.layout import Array
 from featstore.jobs.contents import Contents, Listed
 from featstore.jobs.interrupts import raise_if_interrupted
+from featstore.reading.arrays import decode_slice
 
 Shape = tuple[int, ...]
 MAX_NAMED = 1000

@@ -105,7 +105,7 @@ class Output:
         source = self._source = self._source or open_source(self._archive.location)
         source.size = self._archive.size
         plan = fetch_record(str(source.location), source.size, parse_key(key), start, stop, None)
-        return run_plan(plan, source)
+        return run_plan(plan, source.read)
 
     def watch_precision(
         self, id: str, values: Array, record: Encoded | Spool, by_column: bool = True

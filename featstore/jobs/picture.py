@@ -6,12 +6,12 @@ from typing import IO
 
 import numpy as np
 
-from featstore.codecs.decoding import decode_slice
 from featstore.codecs.encoding import time_first
 from featstore.errors import UsageError, quoted
 from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.jobs.contents import Listed
+from featstore.reading.arrays import decode_slice
 
 MAX_FRAMES = 5000
 _MAX_VALUES = 2**25  # with no `stop`; drawing makes several copies of them

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice, pairwise
-from typing import TypeVar
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.format.keys import parse_key
@@ -14,10 +13,9 @@ from featstore.jobs.watch import Watch
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
-from featstore.store.store import Store
+from featstore.store.store import Store, view_of
 from featstore.store.store import open as open_store
 
-T = TypeVar("T")
 _PIECE_BYTES = 2**23
 _PAGE = 256
 _PAGE_BYTES = 2**20  # of descriptors, whose attributes take many times that once they are parsed
@@ -44,12 +42,13 @@ def watch_before_opening(location: Location, watch: Watch) -> None:
 def watch_opened(store: Store, watch: Watch) -> None:
     """For the archives, and the records, that came while the store was being opened."""
     watch.check()
-    watch.add(map(store._catalog.location, store._catalog.members()))
+    catalog = view_of(store).catalog
+    watch.add(map(catalog.location, catalog.members()))
 
 
 def described(store: Store) -> Iterator[tuple[str, ArrayInfo | FeatstoreError]]:
     for page in pages(store):
-        for id, found in zip(page, each_or_error(store._records, page), strict=True):
+        for id, found in zip(page, view_of(store).describe(page), strict=True):
             yield id, found if isinstance(found, FeatstoreError) else ArrayInfo.of(*found)
 
 
@@ -71,13 +70,13 @@ def pages(store: Store, takes: Callable[[str], bool] = bool) -> Iterator[list[st
 def _descriptor_sizes(store: Store, neighbours: Sequence[tuple[str, str]]) -> Iterator[int]:
     """At most: a descriptor lies between its array's chunks and those of the array before."""
     ids = [id for id in dict.fromkeys(chain.from_iterable(neighbours)) if id]
-    requests = store._requests(ids)
+    requests = view_of(store).by_id(ids)
     places = {
-        id: (location.key, *_extent(key))
-        for id, location, key in zip(ids, requests.locations, requests.keys, strict=True)
+        id: (file, *_extent(key))
+        for id, file, key in zip(ids, requests.file_of, requests.keys, strict=True)
     }
     for before, id in neighbours:
-        (other_file, _, end), (file, start, _) = places.get(before, ("", 0, 0)), places[id]
+        (other_file, _, end), (file, start, _) = places.get(before, (-1, 0, 0)), places[id]
         yield start - end if file == other_file and end <= start else start
 
 
@@ -87,18 +86,6 @@ def _extent(key: str) -> tuple[int, int]:
     except FeatstoreError:  # Reading the array will report it.
         return 0, 0
     return bounds[0], bounds[-1]
-
-
-def each_or_error(
-    read: Callable[[Sequence[str]], list[T]], ids: Sequence[str]
-) -> Sequence[T | FeatstoreError]:
-    """Reads all at once, and only if that fails one by one, so that damage costs only itself."""
-    try:
-        return read(ids)
-    except FeatstoreError as error:
-        if len(ids) == 1:
-            return [error]
-    return [each_or_error(read, [id])[0] for id in ids]
 
 
 def pieces_of(store: Store, info: ArrayInfo) -> Iterator[tuple[slice, Array]]:

@@ -166,5 +166,5 @@ def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
 
 def _listed(index: StoreIndex, start: int, stop: int) -> Iterator[tuple[str, str]]:
     for page in range(start, stop, 4096):
-        ids = index.ids_at(range(page, min(page + 4096, stop)))
-        yield from ((id, found[2]) for id, found in zip(ids, index.find(ids), strict=True) if found)
+        positions = range(page, min(page + 4096, stop))
+        yield from zip(index.ids_at(positions), index.entries_at(positions).keys, strict=True)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from featstore.codecs import lilcom
-from featstore.codecs.decoding import decode_slice
 from featstore.codecs.lilcom_header import read_header
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.format.layout import Arithmetic
@@ -16,6 +15,7 @@ from featstore.legacy.arithmetic import verdict_on
 from featstore.legacy.bare import find_chunks
 from featstore.legacy.choices import Choices
 from featstore.legacy.items import Item
+from featstore.reading.arrays import decode_slice
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 

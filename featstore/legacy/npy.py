@@ -76,7 +76,7 @@ def fetch_llc(location: Location, start: int | None, stop: int | None) -> Slice:
     with borrow_plain(location) as source:
         refuse_pointer(source)
         plan = fetch_bare(str(location), source, [0, source.size], start, stop)
-        return run_plan(plan, source)
+        return run_plan(plan, source.read)
 
 
 @lru_cache(256)

@@ -14,7 +14,8 @@ namespace featstore {
 // Goes on from `*received` until all has come or the file ends. Gives an errno, or 0.
 inline int ReadFully(int fd, uint64_t offset, uint64_t size, uint8_t* to, uint64_t* received) {
   while (*received < size) {
-    const ssize_t got = pread(fd, to + *received, size - *received, static_cast<off_t>(offset + *received));
+    const ssize_t got =
+        pread(fd, to + *received, size - *received, static_cast<off_t>(offset + *received));
     if (got == 0) break;
     if (got < 0 && errno != EINTR) return errno;
     if (got > 0) *received += got;
@@ -24,8 +25,9 @@ inline int ReadFully(int fd, uint64_t offset, uint64_t size, uint8_t* to, uint64
 
 // Takes what is cached, and has the system load the rest without waiting for that. Gives whether
 // there is a rest.
-inline bool ReadCached([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset, [[maybe_unused]] uint64_t size,
-                       [[maybe_unused]] uint8_t* to, [[maybe_unused]] uint64_t* received) {
+inline bool ReadCached([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset,
+                       [[maybe_unused]] uint64_t size, [[maybe_unused]] uint8_t* to,
+                       [[maybe_unused]] uint64_t* received) {
 #ifdef RWF_NOWAIT
   const iovec target = {to, size};
   const ssize_t got = preadv2(fd, &target, 1, static_cast<off_t>(offset), RWF_NOWAIT);

@@ -41,14 +41,16 @@ void StoreIndex::Test(uint64_t offset, uint64_t size) {
     std::vector<uint8_t> read(copy_.empty() ? length : 0);
     ReadInto(start, read.size(), read.data());
     const auto* expected = reinterpret_cast<const uint8_t*>(&block_table_[4 * block]);
-    if (Kernels().crc32c(0, copy_.empty() ? read.data() : &copy_[start], length) != Load<uint32_t>(expected)) {
+    if (Kernels().crc32c(0, copy_.empty() ? read.data() : &copy_[start], length) !=
+        Load<uint32_t>(expected)) {
       throw StaleIndex("its block " + std::to_string(block) + " is damaged.");
     }
     is_tested_[block] = true;
   }
 }
 
-const uint8_t* StoreIndex::Cursor::At(Window& window, uint64_t offset, uint64_t size, uint64_t ahead) {
+const uint8_t* StoreIndex::Cursor::At(Window& window, uint64_t offset, uint64_t size,
+                                      uint64_t ahead) {
   index_.Test(offset, size);
   if (!index_.copy_.empty()) return index_.copy_.data() + offset;
   if (offset < window.offset || offset + size > window.offset + window.bytes.size()) {
@@ -63,9 +65,13 @@ IndexRow StoreIndex::Cursor::Row(uint64_t position) {
   if (position >= index_.shape_.arrays) throw StaleIndex("it points outside itself.");
   run_ = position == next_position_ ? std::min(run_ + 1, kMaxRowsAhead) : 0;
   next_position_ = position + 1;
-  const uint8_t* row = At(rows_, index_.shape_.rows + kRowSize * position, kRowSize, kRowSize * run_);
-  const IndexRow found = {Load<uint64_t>(row), {Load<uint64_t>(row + 8), Load<uint32_t>(row + 20)},
-                          Load<uint32_t>(row + 16), Load<uint32_t>(row + 24), Load<uint16_t>(row + 28)};
+  const uint8_t* row =
+      At(rows_, index_.shape_.rows + kRowSize * position, kRowSize, kRowSize * run_);
+  const IndexRow found = {Load<uint64_t>(row),
+                          {Load<uint64_t>(row + 8), Load<uint32_t>(row + 20)},
+                          Load<uint32_t>(row + 16),
+                          Load<uint32_t>(row + 24),
+                          Load<uint16_t>(row + 28)};
   if (found.archive >= index_.shape_.archives) throw StaleIndex("it points outside itself.");
   return found;
 }

@@ -89,7 +89,8 @@ class ThreadPool {
 
 // Never freed: its threads outlive main. A child has none of them, and one may have held the lock.
 ThreadPool* pool = new ThreadPool;
-[[maybe_unused]] const int kForkHook = pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
+[[maybe_unused]] const int kForkHook =
+    pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
 
 }  // namespace
 

@@ -29,6 +29,7 @@ class Fetching(Generic[F]):
     def __init__(
         self, requests: Requests, handles: HandleCache, make: Callable[[Requests], F]
     ) -> None:
+        self.errors: Failures = {}
         self._handles, self._make = handles, make
         self._may_renew = requests.origin is not None
         self._start(requests)
@@ -49,12 +50,13 @@ class Fetching(Generic[F]):
         """If any of these, or by default any at all, has failed."""
         if (first := min(self.errors if items is None else items, default=None)) is not None:
             # An error that its own frames can reach would keep them, and their batch, alive.
-            errors, self.errors = [self.errors[first]], {}
+            errors = [self.errors[first]]
+            self.errors.clear()
             raise errors.pop()
 
     def _start(self, requests: Requests) -> None:
         self.requests, self.pipeline = requests, self._make(requests)
-        self.errors: Failures = {}
+        self.errors = {}
         self._sources: dict[int, Source] = {}  # by file, as are these:
         self._broken: Failures = {}
         self._retried: set[int] = set()

@@ -56,6 +56,7 @@ class Requests(NamedTuple):
     stops: Ends = None
     fingerprints: bytes | None = None
     origin: Origin | None = None
+    ids: Sequence[str] | None = None  # for messages, where there is no origin to ask
 
     @classmethod
     def in_files(cls, locations: Sequence[Location], keys: list[str], *rest: Any) -> "Requests":
@@ -83,8 +84,8 @@ class Requests(NamedTuple):
         )
 
     def place(self, item: int) -> str:
-        if self.origin:
-            return f"{self.location(item)}: array {quoted(self.origin.id_of(item))}"
+        if id := self.origin.id_of(item) if self.origin else self.ids and self.ids[item]:
+            return f"{self.location(item)}: array {quoted(id)}"
         return f"{self.location(item)}: key {quoted(self.keys[item], 80)}"
 
 

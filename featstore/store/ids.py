@@ -19,7 +19,7 @@ class Ids(Sequence[str]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 1 pickled two methods of the store, and `Store` still answers to their names.
-        self._count, self._view = state["_count"], state.get("_view", state.get("_take"))
+        self._count, self._view = state["_count"], state["_view" if "_view" in state else "_take"]
 
     def __len__(self) -> int:
         return self._count

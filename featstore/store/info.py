@@ -7,6 +7,7 @@ import numpy as np
 
 from featstore.format.descriptor import Descriptor
 from featstore.format.layout import Codec
+from featstore.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,14 @@ class ArrayInfo:
     chunk_frames: int
 
     @classmethod
-    def of(cls, path: str, record: Descriptor) -> "ArrayInfo":
+    def of(cls, archive: Location, record: Descriptor) -> "ArrayInfo":
         layout = record.locator.layout
         return cls(
             record.id,
             layout.shape,
             layout.dtype,
             layout.codec.name.lower(),
-            path,
+            str(archive),
             record.key,
             record.attrs,
             layout.time_axis,

@@ -12,7 +12,6 @@ import numpy as np
 from featstore.arguments import as_integer
 from featstore.errors import (
     AccessError,
-    FeatstoreError,
     MissingFileError,
 )
 from featstore.format.layout import Array
@@ -111,10 +110,7 @@ class Store(Mapping[str, Array]):
         return Batches(plan, threads, as_integer("prefetch_bytes", prefetch_bytes, 0))
 
     def info(self, id: str) -> ArrayInfo:
-        found = self._view.describe([id])
-        if isinstance(found[0], FeatstoreError):
-            raise found.pop()  # type: ignore[misc]  # A frame that kept it would form a cycle.
-        return ArrayInfo.of(str(found[0][0]), found[0][1])
+        return ArrayInfo.of(*self._view.describe_all([id])[0])
 
     def select(self, ids: Iterable[str] | str) -> "Store":
         """A view of the given ids, in their order, or of those that match a glob pattern."""

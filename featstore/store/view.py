@@ -139,6 +139,15 @@ class View:
     def describe(self, ids: Sequence[str]) -> list[Described | FeatstoreError]:
         return read_descriptors(self.by_id(ids), self.handles)
 
+    def describe_all(self, ids: Sequence[str]) -> list[Described]:
+        """Raises the first failure."""
+        found: list[Any] = self.describe(ids)
+        for number in range(len(found)):
+            if isinstance(found[number], FeatstoreError):
+                found = [found[number]]  # An error that its own frames can reach forms a cycle.
+                raise found.pop()
+        return found
+
     def usual_form(self) -> Form | None:
         """The commonest among arrays from all over the view. None if none can be read."""
         if self._usual_form is None:

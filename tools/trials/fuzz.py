@@ -19,10 +19,11 @@ from trials.fuzz_kernel import fuzz_kernel
 @click.argument("target", type=click.Choice(["kernel", "archive"]))
 @click.option("--seconds", default=600.0, show_default=True)
 @click.option("--seed", default=1000, show_default=True, help="The first round's seed.")
-@click.option("--isa", type=click.Choice(["scalar", "avx2"]), help="[default: the best]")
+@click.option(
+    "--isa", type=click.Choice(["scalar", "avx2", "avx512", "neon"]), help="[default: the best]"
+)
 def main(target: str, seconds: float, seed: int, isa: str | None) -> None:
-    kernel.native.use_scalar(isa == "scalar")
-    if isa and isa != kernel.native.instruction_set():
+    if isa and not kernel.native.use_instruction_set(isa):
         raise click.UsageError(f"this processor has no {isa}.")
     # Only the package is silenced: the sanitizers report on stderr too.
     lilcom_extension.decompress_float = quiet_stderr()(lilcom_extension.decompress_float)

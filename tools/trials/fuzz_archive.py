@@ -135,12 +135,12 @@ def _attempt(call: Callable[[], Any]) -> Any:
 
 
 def _both_ways(read: Callable[[], Array]) -> Array | None:
-    usual, before = _attempt(read), kernel.reads_batches
-    kernel.reads_batches = False
+    usual, before = _attempt(read), kernel.available
+    kernel.available = False
     try:
         general = _attempt(read)
     finally:
-        kernel.reads_batches = before
+        kernel.available = before
     assert (usual is None) == (general is None)
     if usual is not None and usual.size < _MOST_VALUES:
         assert (usual.shape, usual.tobytes()) == (general.shape, general.tobytes())

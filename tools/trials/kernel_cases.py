@@ -11,7 +11,7 @@ import numpy as np
 
 from featstore.codecs import fallback
 from featstore.format.layout import Arithmetic, Array
-from featstore.reading.general import fetch_slice
+from featstore.reading.arrays import fetch_slice
 from featstore.storage.location import Location
 from trials.chunks import random_chunk, random_frame_shape
 

@@ -13,7 +13,8 @@ FEATSTORE_END_TARGET
 
 const featstore::KernelSet* featstore::Avx2Kernels() {
   // Every processor that has these has F16C too, which older compilers cannot ask about.
-  const bool is_usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+  const bool is_usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                         __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
   return is_usable ? &avx2::kKernelSet : nullptr;
 }
 #else

@@ -9,7 +9,9 @@ constexpr bool kHasLookup = true;
 
 using Raw = __m256i;
 
-FEATSTORE_INLINE U8 Lookup(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(Raw(table), Raw(index))); }
+FEATSTORE_INLINE U8 Lookup(U8 table, U8 index) {
+  return U8(_mm256_shuffle_epi8(Raw(table), Raw(index)));
+}
 
 template <int kItemBytes, typename V>
 FEATSTORE_INLINE V ZipLow(V a, V b) {
@@ -48,7 +50,8 @@ FEATSTORE_INLINE U64 LoadEach(AddressOf address_of) {
 
 template <int kBlock, typename V>
 FEATSTORE_INLINE void StoreBlock(void* out, V v) {
-  StoreVector(out, kBlock == 0 ? _mm256_castsi256_si128(Raw(v)) : _mm256_extracti128_si256(Raw(v), 1));
+  StoreVector(out,
+              kBlock == 0 ? _mm256_castsi256_si128(Raw(v)) : _mm256_extracti128_si256(Raw(v), 1));
 }
 
 template <typename V>

@@ -1,7 +1,14 @@
 #include "vector/prelude.h"
 
 #if defined(__x86_64__)
+// GCC 12 takes the undefined operands inside its own intrinsics for our mistakes.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 FEATSTORE_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi,bmi2,f16c,popcnt")
 namespace featstore::avx512 {
@@ -12,7 +19,8 @@ namespace featstore::avx512 {
 FEATSTORE_END_TARGET
 
 const featstore::KernelSet* featstore::Avx512Kernels() {
-  const bool is_usable = Avx2Kernels() != nullptr && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool is_usable = Avx2Kernels() != nullptr && __builtin_cpu_supports("avx512bw") &&
+                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   return is_usable ? &avx512::kKernelSet : nullptr;
 }
 #else

@@ -9,7 +9,9 @@ constexpr bool kHasLookup = true;
 
 using Raw = __m512i;
 
-FEATSTORE_INLINE U8 Lookup(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(Raw(table), Raw(index))); }
+FEATSTORE_INLINE U8 Lookup(U8 table, U8 index) {
+  return U8(_mm512_shuffle_epi8(Raw(table), Raw(index)));
+}
 
 template <int kItemBytes, typename V>
 FEATSTORE_INLINE V ZipLow(V a, V b) {

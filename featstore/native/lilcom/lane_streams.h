@@ -12,7 +12,9 @@ struct alignas(kVectorBytes) PerLane {
   T lane[kLanes];
   T& operator[](int i) { return lane[i]; }
   FEATSTORE_INLINE I32 Ints(int group) const { return LoadVector<I32>(&lane[kGroupLanes * group]); }
-  FEATSTORE_INLINE F32 Floats(int group) const { return LoadVector<F32>(&lane[kGroupLanes * group]); }
+  FEATSTORE_INLINE F32 Floats(int group) const {
+    return LoadVector<F32>(&lane[kGroupLanes * group]);
+  }
 
   // A store of T, unlike one of bytes, leaves the compiler free to keep pointers in registers.
   template <typename V>
@@ -40,7 +42,9 @@ struct Case {
   int changes, widens, narrows, top_is_stored;
 
   explicit constexpr Case(int n)
-      : changes(n & 1), widens(changes & n >> 1), narrows(changes - widens),
+      : changes(n & 1),
+        widens(changes & n >> 1),
+        narrows(changes - widens),
         top_is_stored(widens | n >> 2) {}
 };
 
@@ -60,11 +64,14 @@ constexpr ByteTable kLowByteTwice([](int i) { return i & ~1; });
 constexpr ByteTable kLowBytesOfGroup[kGroups] = {
     ByteTable([](int i) { return i % 4 == 0 ? i / 2 : 128; }),
     ByteTable([](int i) { return i % 4 == 0 ? i / 2 + 8 : 128; })};
-constexpr ByteTable kUnused = CaseTable([](Case c) { return Exponent(15 - c.changes - c.top_is_stored); });
+constexpr ByteTable kUnused =
+    CaseTable([](Case c) { return Exponent(15 - c.changes - c.top_is_stored); });
 constexpr ByteTable kStored = CaseTable([](Case c) { return Exponent(c.top_is_stored); });
 constexpr ByteTable kAddsTop = CaseTable([](Case c) { return c.top_is_stored != 0 ? 0 : 0xFFFF; });
-constexpr ByteTable kChange = CaseTable([](Case c) { return BytePair(c.widens - c.narrows, c.widens - c.narrows); });
-constexpr ByteTable kHistory = CaseTable([](Case c) { return BytePair(4 * c.narrows, 4 * c.narrows + 8); });
+constexpr ByteTable kChange =
+    CaseTable([](Case c) { return BytePair(c.widens - c.narrows, c.widens - c.narrows); });
+constexpr ByteTable kHistory =
+    CaseTable([](Case c) { return BytePair(4 * c.narrows, 4 * c.narrows + 8); });
 
 // Where the streams stand, as in Stream.
 struct LaneStates {
@@ -153,8 +160,12 @@ class LaneStreams {
 #pragma GCC unroll 2
     for (int g = 0; g < kGroups; ++g) {
       const U64 positions = U64(position_[g]);
-      const U64 even = LoadEach([&](int i) FEATSTORE_LAMBDA { return base_ + NextBytes(g)[2 * i]; }) >> (positions & 7);
-      const U64 odd = LoadEach([&](int i) FEATSTORE_LAMBDA { return base_ + NextBytes(g)[2 * i + 1]; }) >> (positions >> 32 & 7);
+      const U64 even =
+          LoadEach([&](int i) FEATSTORE_LAMBDA { return base_ + NextBytes(g)[2 * i]; }) >>
+          (positions & 7);
+      const U64 odd =
+          LoadEach([&](int i) FEATSTORE_LAMBDA { return base_ + NextBytes(g)[2 * i + 1]; }) >>
+          (positions >> 32 & 7);
       const U16 a = U16(ZipLow<2>(even, odd)), b = U16(ZipHigh<2>(even, odd));
       low[g] = ZipLow<4>(a, b), high[g] = ZipHigh<4>(a, b);
     }

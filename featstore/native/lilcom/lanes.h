@@ -173,9 +173,7 @@ class Lanes {
 
   __attribute__((noinline)) void ReadCodesScalar(int lane, Tile tile, int count) {
     Stream codes = GetStream(lane);
-    const auto keep = [&](size_t i, uint32_t code)
-                          FEATSTORE_LAMBDA { tile[i][lane] = ToSigned(code); };
-    if (codes.Read(count, keep)) {
+    if (ReadEvery(codes, count, &tile[0][lane], kLanes)) {
       SetStream(lane, codes);
     } else {
       JobOf(lane).outcome = Outcome::kMalformed;
@@ -220,8 +218,8 @@ class Lanes {
         Transpose(values[g], &out_[kGroupLanes * g], at);
       } else {
         for (int lane = 0; lane < kGroupLanes; ++lane) {
-out_[kGroupLanes * g + lane][at] = values[g][0][lane];
-}
+          out_[kGroupLanes * g + lane][at] = values[g][0][lane];
+        }
       }
     }
   }

@@ -7,7 +7,9 @@ constexpr bool kHasLookup = true;
 
 #include "vector/types.h"
 
-FEATSTORE_INLINE U8 Lookup(U8 table, U8 index) { return U8(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index))); }
+FEATSTORE_INLINE U8 Lookup(U8 table, U8 index) {
+  return U8(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
+}
 
 template <int kItemBytes, typename V>
 FEATSTORE_INLINE V ZipLow(V a, V b) {
@@ -25,7 +27,9 @@ FEATSTORE_INLINE V ZipHigh(V a, V b) {
   return V(vzip2q_u64(uint64x2_t(a), uint64x2_t(b)));
 }
 
-FEATSTORE_INLINE I16 Narrow(I32 a, I32 b) { return I16(vqmovn_high_s32(vqmovn_s32(int32x4_t(a)), int32x4_t(b))); }
+FEATSTORE_INLINE I16 Narrow(I32 a, I32 b) {
+  return I16(vqmovn_high_s32(vqmovn_s32(int32x4_t(a)), int32x4_t(b)));
+}
 
 FEATSTORE_INLINE U16 MulHigh(U16 a, U16 b) {
   const uint32x4_t low = vmull_u16(vget_low_u16(uint16x8_t(a)), vget_low_u16(uint16x8_t(b)));
@@ -33,9 +37,13 @@ FEATSTORE_INLINE U16 MulHigh(U16 a, U16 b) {
   return U16(vuzp2q_u16(uint16x8_t(low), uint16x8_t(high)));
 }
 
-FEATSTORE_INLINE F32 MulAdd(F32 a, F32 b, F32 c) { return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+FEATSTORE_INLINE F32 MulAdd(F32 a, F32 b, F32 c) {
+  return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
 
-FEATSTORE_INLINE uint32_t SignBits(I32 v) { return vaddvq_u32(uint32x4_t(U32(v >> 31) & U32{1, 2, 4, 8})); }
+FEATSTORE_INLINE uint32_t SignBits(I32 v) {
+  return vaddvq_u32(uint32x4_t(U32(v >> 31) & U32{1, 2, 4, 8}));
+}
 
 FEATSTORE_INLINE U8 InEachBlock(const uint8_t* bytes) { return LoadVector<U8>(bytes); }
 

@@ -31,7 +31,8 @@ struct Group {
 
 class Assembly {
  public:
-  explicit Assembly(Pipeline& pipeline) : kernels_(pipeline.kernels()), threads_(pipeline.threads()) {}
+  explicit Assembly(Pipeline& pipeline)
+      : kernels_(pipeline.kernels()), threads_(pipeline.threads()) {}
 
   void Place(const Placement& place) {
     Item& item = *place.item;
@@ -41,7 +42,8 @@ class Assembly {
     const Layout& layout = item.record->locator.layout;
     const size_t value_size = SizeOf(layout.dtype), frame_size = layout.frame_values * value_size;
     const size_t used = (item.stop - item.start) * frame_size;
-    if (used > place.size || reinterpret_cast<uintptr_t>(place.out) % std::min<size_t>(value_size, 8) != 0) {
+    if (used > place.size ||
+        reinterpret_cast<uintptr_t>(place.out) % std::min<size_t>(value_size, 8) != 0) {
       throw std::invalid_argument("the output is too small, or not aligned");
     }
     uint64_t number = ChunksOf(item, layout).first;
@@ -50,7 +52,9 @@ class Assembly {
       const uint64_t origin = number * layout.chunk_frames, frames = layout.FramesIn(number++);
       const auto first = static_cast<uint32_t>(std::max(item.start, origin) - origin);
       const auto last = static_cast<uint32_t>(std::min(item.stop - origin, frames));
-      tasks_.push_back({{stored.bytes, &layout, static_cast<uint32_t>(frames), first, last, out}, &item, &stored});
+      tasks_.push_back({{stored.bytes, &layout, static_cast<uint32_t>(frames), first, last, out},
+                        &item,
+                        &stored});
       out += (last - first) * frame_size;
     }
     if (used < place.size) pads_.push_back({&item, place.out + used, place.size - used});
@@ -58,8 +62,11 @@ class Assembly {
   }
 
   void Run(const Padding& padding, const Inflate& inflate) {
-    const auto by_codec = [](const Task& a, const Task& b) { return a.layout->codec < b.layout->codec; };
-    if (!std::is_sorted(tasks_.begin(), tasks_.end(), by_codec)) std::stable_sort(tasks_.begin(), tasks_.end(), by_codec);
+    const auto by_codec = [](const Task& a, const Task& b) {
+      return a.layout->codec < b.layout->codec;
+    };
+    if (!std::is_sorted(tasks_.begin(), tasks_.end(), by_codec))
+      std::stable_sort(tasks_.begin(), tasks_.end(), by_codec);
     Task* const last = tasks_.data() + tasks_.size();
     for (Task *begin = tasks_.data(), *end = begin; begin < last; begin = end) {
       end = std::upper_bound(begin, last, *begin, by_codec);
@@ -81,7 +88,8 @@ class Assembly {
     uint64_t total = 0, done = 0, parts = 0;
     for (const Task* task = all.begin; task < all.end; ++task) total += WorkOf(*task);
     for (Task* task = all.begin; task < all.end; done += WorkOf(*task++)) {
-      if (parts == 0 || !all.codec->is_batched || (done + WorkOf(*task) / 2) * threads_ > total * parts) {
+      if (parts == 0 || !all.codec->is_batched ||
+          (done + WorkOf(*task) / 2) * threads_ > total * parts) {
         groups_.push_back({all.codec, task, task});
         ++parts;
       }
@@ -105,8 +113,10 @@ class Assembly {
       std::vector<Task*> intact;
       std::vector<Bytes> frames;
       uint64_t size = 0;
-      for (; next < all.end && (size < kInflatedBytes * threads_ || frames.size() < threads_); ++next) {
-        if (!IsIntact(*next->stored, kernels_) || !IsZstdFrameOf(next->chunk, next->DecodedSize())) continue;
+      for (; next < all.end && (size < kInflatedBytes * threads_ || frames.size() < threads_);
+           ++next) {
+        if (!IsIntact(*next->stored, kernels_) || !IsZstdFrameOf(next->chunk, next->DecodedSize()))
+          continue;
         intact.push_back(next), frames.push_back(next->chunk);
         size += next->DecodedSize();
       }

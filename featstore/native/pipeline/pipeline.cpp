@@ -25,7 +25,8 @@ Pipeline::Pipeline(const std::vector<Request>& requests, size_t threads)
   for (size_t i = 0; i < requests.size(); ++i) {
     const Request& request = requests[i];
     Record* own = nullptr;
-    Record*& record = request.key.size() < kSharedKeySize ? own : shared[{request.file, request.key}];
+    Record*& record =
+        request.key.size() < kSharedKeySize ? own : shared[{request.file, request.key}];
     if (record == nullptr || !(record->expected == request.expected)) {
       record = &records_.emplace_back();
       record->bounds = ParseKey(request.key), record->expected = request.expected;
@@ -36,7 +37,8 @@ Pipeline::Pipeline(const std::vector<Request>& requests, size_t threads)
       if (!record->bounds.empty()) {
         const size_t chunks = record->bounds.size() - 1;
         const uint64_t payload = record->bounds.back() - record->bounds[0];
-        arena_.Expect(LocatorReach(chunks) + (is_whole || chunks < 2 ? payload : 2 * payload / chunks));
+        arena_.Expect(LocatorReach(chunks) +
+                      (is_whole || chunks < 2 ? payload : 2 * payload / chunks));
       }
     }
     record->items.push_back(&items_[i]);
@@ -55,9 +57,10 @@ bool Pipeline::Read(size_t file, int fd, bool must_wait) {
   for (Record* record : records) record->ForEachPending([&](Range& range) { bytes += range.size; });
   must_wait = must_wait || items_.size() == 1;
   std::atomic<bool> is_waiting{false};
-  RunInParallel(records.size(), std::min<uint64_t>(threads_, 1 + bytes / kBytesWorthAThread), [&](size_t i) {
-    if (ReadRecord(*records[i], fd, must_wait)) is_waiting = true;
-  });
+  RunInParallel(records.size(), std::min<uint64_t>(threads_, 1 + bytes / kBytesWorthAThread),
+                [&](size_t i) {
+                  if (ReadRecord(*records[i], fd, must_wait)) is_waiting = true;
+                });
   return is_waiting;
 }
 
@@ -68,7 +71,8 @@ bool Pipeline::ReadRecord(Record& record, int fd, bool must_wait) {
     record.ForEachPending([&](Range& range) {
       const bool is_new = range.data == nullptr;
       if (is_new) range.data = arena_.Take(range.size);
-      if (is_new && !must_wait && ReadCached(fd, range.offset, range.size, range.data, &range.received)) {
+      if (is_new && !must_wait &&
+          ReadCached(fd, range.offset, range.size, range.data, &range.received)) {
         is_waiting = true;
         return;
       }
@@ -106,7 +110,8 @@ void Pipeline::Adopt(size_t item, const Layout& layout, uint64_t start, uint64_t
                      const std::vector<Bytes>& chunks) {
   Item adopted;
   adopted.start = start, adopted.stop = stop;
-  const auto [first, end] = IsValid(layout) ? ChunksOf(adopted, layout) : std::pair<size_t, size_t>{1, 0};
+  const auto [first, end] =
+      IsValid(layout) ? ChunksOf(adopted, layout) : std::pair<size_t, size_t>{1, 0};
   if (start > stop || stop > layout.frames || end - first != chunks.size()) {
     throw std::invalid_argument("these are not the chunks of such a slice");
   }
@@ -124,7 +129,8 @@ std::vector<Bytes> Pipeline::UnstableChunks(size_t file) const {
     for (const Item* item : record->items) {
       for (const StoredChunk& stored : item->chunks) {
         Chunk chunk;
-        if (chunk.Open(stored.bytes.data, stored.bytes.size) && chunk.IsUnstable()) found.push_back(stored.bytes);
+        if (chunk.Open(stored.bytes.data, stored.bytes.size) && chunk.IsUnstable())
+          found.push_back(stored.bytes);
       }
     }
   }

@@ -72,7 +72,8 @@ bool Record::DescribeBare() {
   };
   const size_t last_number = bounds.size() - 2;
   Chunk first, last;
-  if (!open(0, heads[0], &first) || !open(last_number, heads[is_whole_ ? 0 : 1], &last)) return false;
+  if (!open(0, heads[0], &first) || !open(last_number, heads[is_whole_ ? 0 : 1], &last))
+    return false;
   uint64_t shape[kMaxRank];
   std::copy(first.shape, first.shape + first.rank, shape);
   shape[0] = shape[0] * last_number + last.shape[0];

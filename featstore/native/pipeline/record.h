@@ -32,8 +32,8 @@ struct Item {
   Record* record = nullptr;
   int64_t asked_start = 0, asked_stop = kToTheEnd;
 
-  uint64_t start = 0, stop = 0;  // in frames, once the layout is known
-  Range range;                   // of the chunks, unless they came with the locator
+  uint64_t start = 0, stop = 0;     // in frames, once the layout is known
+  Range range;                      // of the chunks, unless they came with the locator
   std::vector<StoredChunk> chunks;  // those that the slice touches
   bool has_failed = false, is_reported = false;
   int error_number = 0;  // of a failed system call

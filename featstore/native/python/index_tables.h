@@ -3,8 +3,8 @@
 
 #include <unordered_map>
 
-#include "store_index.h"
 #include "python/interpreter.h"
+#include "store_index.h"
 
 namespace featstore {
 
@@ -66,7 +66,8 @@ inline void BindStoreIndex(py::module_& module) {
       .def(py::init([](int fd, uint64_t arrays, uint64_t archives, int bucket_bits, int block_bits,
                        const std::array<uint64_t, 4>& at, std::string_view table) {
         return std::make_unique<StoreIndex>(
-            fd, IndexShape{arrays, archives, bucket_bits, block_bits, at[0], at[1], at[2], at[3]}, table);
+            fd, IndexShape{arrays, archives, bucket_bits, block_bits, at[0], at[1], at[2], at[3]},
+            table);
       }))
       .def("find", FindIds)
       .def("ids", IdsAt)

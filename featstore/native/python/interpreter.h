@@ -49,7 +49,8 @@ class Unlocked {
 class View {
  public:
   explicit View(py::handle object, bool is_writable = false) {
-    if (PyObject_GetBuffer(object.ptr(), &view_, is_writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) != 0) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, is_writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) !=
+        0) {
       throw py::error_already_set();
     }
   }
@@ -65,6 +66,8 @@ class View {
   Py_buffer view_{};
 };
 
-inline py::bytes ToPython(Bytes bytes) { return {reinterpret_cast<const char*>(bytes.data), bytes.size}; }
+inline py::bytes ToPython(Bytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data), bytes.size};
+}
 
 }  // namespace featstore

@@ -1,7 +1,7 @@
 // Python's view of the kernel: checks arguments and releases the GIL. See ../_kernel.pyi.
+#include "python/index_tables.h"
 #include "python/lilcom.h"
 #include "python/pipeline.h"
-#include "python/index_tables.h"
 
 namespace featstore {
 
@@ -19,7 +19,8 @@ PYBIND11_MODULE(_kernel, module) {
   });
   py::class_<Buffer>(module, "Buffer", py::buffer_protocol(), py::module_local())
       .def(py::init<size_t>())
-      .def_buffer([](Buffer& b) { return py::buffer_info(b.data(), static_cast<py::ssize_t>(b.size())); });
+      .def_buffer(
+          [](Buffer& b) { return py::buffer_info(b.data(), static_cast<py::ssize_t>(b.size())); });
   BindLilcom(module);
   BindPipeline(module);
   BindStoreIndex(module);

@@ -18,10 +18,13 @@ inline std::string_view KeyText(py::handle key) {
   return text == nullptr ? std::string_view() : std::string_view(text, size);
 }
 
-inline std::unique_ptr<Pipeline> MakePipeline(const std::vector<size_t>& file_of, const py::list& keys,
-                                              const Ends& starts, const Ends& stops,
-                                              std::optional<std::string_view> fingerprints, size_t threads) {
-  Require(!fingerprints || fingerprints->size() == 12 * keys.size(), "each key needs a fingerprint");
+inline std::unique_ptr<Pipeline> MakePipeline(const std::vector<size_t>& file_of,
+                                              const py::list& keys, const Ends& starts,
+                                              const Ends& stops,
+                                              std::optional<std::string_view> fingerprints,
+                                              size_t threads) {
+  Require(!fingerprints || fingerprints->size() == 12 * keys.size(),
+          "each key needs a fingerprint");
   std::vector<Request> requests(keys.size());
   for (size_t i = 0; i < requests.size(); ++i) {
     Request& request = requests[i];
@@ -36,8 +39,10 @@ inline std::unique_ptr<Pipeline> MakePipeline(const std::vector<size_t>& file_of
   return std::make_unique<Pipeline>(requests, threads);
 }
 
-// The shape, then the dtype's code, the time axis, the frames per chunk, the codec, tick_power and the arithmetic.
-using LayoutFields = std::tuple<std::vector<uint64_t>, uint8_t, size_t, uint32_t, uint8_t, int8_t, uint8_t>;
+// The shape, then the dtype's code, the time axis, the frames per chunk, the codec, tick_power and
+// the arithmetic.
+using LayoutFields =
+    std::tuple<std::vector<uint64_t>, uint8_t, size_t, uint32_t, uint8_t, int8_t, uint8_t>;
 
 inline Layout ToLayout(const LayoutFields& fields) {
   const auto& [shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic] = fields;
@@ -55,8 +60,13 @@ inline std::vector<uint64_t> FrameShapeOf(const Layout& layout) {
 inline LayoutFields FieldsOf(const Layout& layout) {
   std::vector<uint64_t> shape = FrameShapeOf(layout);
   if (layout.rank > 0) shape.insert(shape.begin() + layout.time_axis, layout.frames);
-  return {shape, static_cast<uint8_t>(layout.dtype), layout.time_axis, layout.chunk_frames,
-          layout.codec, layout.tick_power, static_cast<uint8_t>(layout.arithmetic)};
+  return {shape,
+          static_cast<uint8_t>(layout.dtype),
+          layout.time_axis,
+          layout.chunk_frames,
+          layout.codec,
+          layout.tick_power,
+          static_cast<uint8_t>(layout.arithmetic)};
 }
 
 // The objects' bytes, for as long as `views` lasts.
@@ -80,7 +90,8 @@ inline py::list TakeFailures(Pipeline& pipeline) {
     if (!item.has_failed || std::exchange(item.is_reported, true)) continue;
     py::list pieces;
     for (const Range* range : {&item.record->heads[0], &item.record->heads[1], &item.range}) {
-      if (range->data != nullptr) pieces.append(py::make_tuple(range->offset, ToPython({range->data, range->received})));
+      if (range->data != nullptr)
+        pieces.append(py::make_tuple(range->offset, ToPython({range->data, range->received})));
     }
     failures.append(py::make_tuple(i, item.error_number, pieces));
   }
@@ -100,10 +111,12 @@ inline py::tuple Measure(Pipeline& pipeline) {
   int number = -1;
   for (const Item& item : pipeline.items()) {
     const Layout& layout = item.record->locator.layout;
-    if (item.record->is_described && (latest == nullptr || form_of(layout) != form_of(*latest) ||
-                                      !layout.HasFrameShape(latest->frame_shape, latest->FrameRank()))) {
-      const py::tuple form = py::make_tuple(static_cast<int>(layout.dtype), py::tuple(py::cast(FrameShapeOf(layout))),
-                                            layout.time_axis, layout.rank == 0, layout.HasValues());
+    if (item.record->is_described &&
+        (latest == nullptr || form_of(layout) != form_of(*latest) ||
+         !layout.HasFrameShape(latest->frame_shape, latest->FrameRank()))) {
+      const py::tuple form =
+          py::make_tuple(static_cast<int>(layout.dtype), py::tuple(py::cast(FrameShapeOf(layout))),
+                         layout.time_axis, layout.rank == 0, layout.HasValues());
       if (!known.contains(form)) known[form] = forms.size(), forms.append(form);
       number = known[form].cast<int>(), latest = &layout;
     }
@@ -122,18 +135,21 @@ inline py::tuple SliceOf(Pipeline& pipeline, size_t number) {
 }
 
 // Row i of `batch` takes item rows[i], unless that is -1. Each array of `apart` takes its own item.
-inline void DecodeItems(Pipeline& pipeline, const py::object& batch, const std::vector<int64_t>& rows,
-                   std::string_view pad_value, const py::dict& apart, const py::object& inflate) {
+inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
+                        const std::vector<int64_t>& rows, std::string_view pad_value,
+                        const py::dict& apart, const py::object& inflate) {
   std::deque<View> outs, contents;
   std::vector<Placement> placements;
   Padding padding = {};
   if (!rows.empty()) {
     const View& out = outs.emplace_back(batch, true);
     const size_t row_size = out.size() / rows.size();
-    Require(!pad_value.empty() && padding.size() % pad_value.size() == 0, "the pad value is not one value");
+    Require(!pad_value.empty() && padding.size() % pad_value.size() == 0,
+            "the pad value is not one value");
     for (size_t i = 0; i < padding.size(); ++i) padding[i] = pad_value[i % pad_value.size()];
     for (size_t i = 0; i < rows.size(); ++i) {
-      if (rows[i] >= 0) placements.push_back({&pipeline.items().at(rows[i]), out.data() + i * row_size, row_size});
+      if (rows[i] >= 0)
+        placements.push_back({&pipeline.items().at(rows[i]), out.data() + i * row_size, row_size});
     }
   }
   for (const auto& [item, array] : apart) {
@@ -158,31 +174,40 @@ inline void BindPipeline(py::module_& module) {
   py::class_<Pipeline>(module, "Pipeline", py::module_local())
       .def(py::init(&MakePipeline))
       .def("begin", &Pipeline::Begin)
-      .def("read", [](Pipeline& pipeline, size_t file, int fd, bool must_wait) {
-        const Unlocked unlocked;
-        return pipeline.Read(file, fd, must_wait);
-      })
-      .def("wanted", [](Pipeline& pipeline, size_t file) {
-        py::list ranges;
-        for (const Range* range : pipeline.Wanted(file)) ranges.append(py::make_tuple(range->offset, range->size));
-        return ranges;
-      })
-      .def("feed", [](Pipeline& pipeline, size_t file, const py::object& answers) {
-        std::deque<View> views;
-        pipeline.Feed(file, BytesOf(answers, views));
-      })
-      .def("adopt", [](Pipeline& pipeline, size_t item, const LayoutFields& layout, uint64_t start, uint64_t stop, const py::object& chunks) {
-        std::deque<View> views;
-        pipeline.Adopt(item, ToLayout(layout), start, stop, BytesOf(chunks, views));
-      })
-      .def("unstable_chunks", [](Pipeline& pipeline, size_t file) { return ToPython(pipeline.UnstableChunks(file)); })
-      .def("set_arithmetic", [](Pipeline& pipeline, size_t file, uint8_t arithmetic) {
-        pipeline.SetArithmetic(file, Arithmetic{arithmetic});
-      })
-      .def("check", [](Pipeline& pipeline) {
-        const Unlocked unlocked;
-        pipeline.Check();
-      })
+      .def("read",
+           [](Pipeline& pipeline, size_t file, int fd, bool must_wait) {
+             const Unlocked unlocked;
+             return pipeline.Read(file, fd, must_wait);
+           })
+      .def("wanted",
+           [](Pipeline& pipeline, size_t file) {
+             py::list ranges;
+             for (const Range* range : pipeline.Wanted(file))
+               ranges.append(py::make_tuple(range->offset, range->size));
+             return ranges;
+           })
+      .def("feed",
+           [](Pipeline& pipeline, size_t file, const py::object& answers) {
+             std::deque<View> views;
+             pipeline.Feed(file, BytesOf(answers, views));
+           })
+      .def("adopt",
+           [](Pipeline& pipeline, size_t item, const LayoutFields& layout, uint64_t start,
+              uint64_t stop, const py::object& chunks) {
+             std::deque<View> views;
+             pipeline.Adopt(item, ToLayout(layout), start, stop, BytesOf(chunks, views));
+           })
+      .def("unstable_chunks",
+           [](Pipeline& pipeline, size_t file) { return ToPython(pipeline.UnstableChunks(file)); })
+      .def("set_arithmetic",
+           [](Pipeline& pipeline, size_t file, uint8_t arithmetic) {
+             pipeline.SetArithmetic(file, Arithmetic{arithmetic});
+           })
+      .def("check",
+           [](Pipeline& pipeline) {
+             const Unlocked unlocked;
+             pipeline.Check();
+           })
       .def("take_failures", TakeFailures)
       .def("measure", Measure)
       .def("slice_of", SliceOf)

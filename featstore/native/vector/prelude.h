@@ -10,4 +10,5 @@
 #include "crc_tables.h"
 #include "kernels.h"
 #include "lilcom/chunk.h"
+#include "lilcom/lane_codes.h"
 #include "lilcom/turns.h"
