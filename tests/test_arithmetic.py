@@ -94,7 +94,6 @@ def test_convert_keeps_the_answer_in_the_descriptor(path, tmp_path, monkeypatch)
     for key, array in zip(keys, arrays, strict=True):
         assert_same(store[key], array)
     monkeypatch.setattr(kernel, "available", False)
-    monkeypatch.setattr(kernel, "reads_batches", False)
     with pytest.raises(VersionError, match="native kernel"):
         store[keys[0]]
 

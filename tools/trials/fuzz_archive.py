@@ -2,7 +2,7 @@
 
 Plain damage must never give a wrong value. Forged damage, with its checksums repaired so that it
 reaches the parsers, may give any values, but no crash and no error other than ours. Either way, the
-kernel's batch path and the Python path must agree.
+kernel's pipeline and Python's must agree.
 """
 
 import struct
@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from numpy.random import Generator
@@ -24,7 +25,7 @@ from featstore.format.layout import Array
 from featstore.format.locator import locator_size
 from featstore.jobs.recover import recover
 from featstore.jobs.verify import verify
-from featstore.native import kernel
+from featstore.reading.python_pipeline import PythonPipeline
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 from trials.chunks import mutate, random_frame_shape, random_values
@@ -135,12 +136,9 @@ def _attempt(call: Callable[[], Any]) -> Any:
 
 
 def _both_ways(read: Callable[[], Array]) -> Array | None:
-    usual, before = _attempt(read), kernel.available
-    kernel.available = False
-    try:
+    usual = _attempt(read)
+    with patch("featstore.reading.arrays.KernelPipeline", lambda given, _: PythonPipeline(given)):
         general = _attempt(read)
-    finally:
-        kernel.available = before
     assert (usual is None) == (general is None)
     if usual is not None and usual.size < _MOST_VALUES:
         assert (usual.shape, usual.tobytes()) == (general.shape, general.tobytes())
