@@ -35,17 +35,17 @@ from featstore.version import VERSION as __version__
 from featstore.writer import Writer
 
 if TYPE_CHECKING:
-    from featstore.jobs.convert import ConversionReport, convert
-    from featstore.jobs.extract import extract
+    from featstore.conversion.planning import ConversionReport, convert
+    from featstore.extraction.from_function import extract
     from featstore.jobs.report import Failure, Report
 
 # Jobs bring in multiprocessing and logging, which a dataloader's worker should not wait for.
 _LAZY = {
-    "ConversionReport": "convert",
-    "Failure": "report",
-    "Report": "report",
-    "convert": "convert",
-    "extract": "extract",
+    "ConversionReport": "conversion.planning",
+    "Failure": "jobs.report",
+    "Report": "jobs.report",
+    "convert": "conversion.planning",
+    "extract": "extraction.from_function",
 }
 
 __all__ = [
@@ -91,7 +91,7 @@ _guard_forks()
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'featstore' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"featstore.jobs.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"featstore.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

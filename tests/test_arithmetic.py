@@ -11,9 +11,9 @@ import pytest
 import featstore
 import other_processor
 from featstore import ArithmeticWarning, Reader, VersionError
-from featstore.codecs import fallback
+from featstore.codecs.lilcom import fallback
+from featstore.external.lhotse import arithmetic
 from featstore.format.layout import Arithmetic
-from featstore.legacy import arithmetic
 from featstore.native import kernel
 from featstore.storage.handles import default_cache
 from samples import assert_same, fbank, needs_kernel, run_cli, write_bare, write_hdf5

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 import featstore
-from featstore.audio.features import Features
+from featstore.extraction.audio.features import Features
 from samples import assert_same, run_cli, voice, write_audio
 
 TOLERANCE = 0.01  # before rounding to the step

@@ -10,10 +10,10 @@ import soundfile
 import soxr
 
 from encoded import by_libsndfile, encode, ffmpeg_samples
-from featstore.audio.downloads import Downloaded
-from featstore.audio.file import AudioFile
-from featstore.audio.samples import decode, read_samples
 from featstore.errors import CorruptError, WrongKindError
+from featstore.extraction.audio.downloads import Downloaded
+from featstore.extraction.audio.file import AudioFile
+from featstore.extraction.audio.samples import decode, read_samples
 from featstore.storage.location import Location
 from samples import assert_same
 

@@ -14,7 +14,7 @@ import pytest
 
 import featstore
 from featstore.cli import printing
-from featstore.jobs import pieces, watch
+from featstore.commands import pieces, watch
 from samples import (
     assert_same,
     fbank,

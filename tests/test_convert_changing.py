@@ -12,7 +12,8 @@ import pyarrow.parquet
 import pytest
 
 import featstore
-from featstore.jobs import conversion, source_files
+from featstore.conversion import copying as conversion
+from featstore.conversion import source_files
 from featstore.storage.location import Location
 from samples import write_hdf5
 

@@ -9,8 +9,8 @@ import pytest
 
 import featstore
 from featstore.codecs import lossless
-from featstore.jobs import conversion
-from featstore.legacy import parts
+from featstore.conversion import copying as conversion
+from featstore.external import parts
 from samples import (
     assert_same,
     damage,

@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 
 from featstore import ExistsError
-from featstore.jobs import export, export_formats, recover
+from featstore.commands import recover
+from featstore.commands.export import destination as export
+from featstore.commands.export import formats as export_formats
 from featstore.storage import drafts
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
-from featstore.store import indexing
+from featstore.store.index import building as indexing
 from samples import assert_same, fbank, on_grid, run_cli, write_archive
 
 ARRAYS = {f"d/u{n}": on_grid(fbank(200, 80, n)) for n in range(3)}

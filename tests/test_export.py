@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.jobs import pieces
+from featstore.commands import pieces
 from samples import assert_same, damage, fbank, on_grid, run_cli, write_archive
 
 ODD_IDS = [

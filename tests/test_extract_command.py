@@ -10,7 +10,7 @@ import soundfile
 import soxr
 
 import featstore
-from featstore.audio import downloads
+from featstore.extraction.audio import downloads
 from samples import assert_same, run_cli, voice, write_audio
 
 TOLERANCE = 2**-6 + 0.01

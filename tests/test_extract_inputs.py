@@ -10,9 +10,9 @@ import soundfile
 
 import featstore
 from encoded import encode, ffmpeg_samples, silent_video
-from featstore.audio import lists
-from featstore.audio.features import Features
-from featstore.jobs import extract_audio
+from featstore.extraction import from_audio as extract_audio
+from featstore.extraction.audio import lists
+from featstore.extraction.audio.features import Features
 from featstore.storage.changes import ChangedError
 from samples import assert_same, run_cli, write_audio
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import other_processor
-from featstore.codecs import fallback
-from featstore.codecs.lilcom_header import read_header
+from featstore.codecs.lilcom import fallback
+from featstore.codecs.lilcom.header import read_header
 from featstore.format.layout import Arithmetic
 from samples import assert_same, fbank, needs_kernel, on_grid, run_python
 from trials.chunks import random_chunk, random_frame_shape, random_values

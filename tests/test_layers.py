@@ -5,9 +5,9 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "featstore"
 LAYERS = [
-    "__main__", "__init__", "cli", "lhotse", "torch", "jobs", "store", "loading", "audio", "reader",
-    "writer", "reading", "legacy", "archive", "storage", "codecs", "native", "format",
-    "arguments", "extras", "errors", "version",
+    "__main__", "__init__", "cli", "lhotse", "torch", "commands", "conversion", "extraction",
+    "jobs", "store", "loading", "reader", "writer", "reading", "external", "archive", "storage",
+    "codecs", "native", "format", "arguments", "extras", "errors", "version",
 ]  # fmt: skip
 
 

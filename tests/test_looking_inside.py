@@ -8,7 +8,8 @@ import pytest
 from matplotlib.image import imread
 
 import featstore
-from featstore.jobs import contents, conversion
+from featstore.commands.inspection import arrays as contents
+from featstore.conversion import copying as conversion
 from featstore.storage.location import Location
 from featstore.store.settings import write_settings
 from samples import (

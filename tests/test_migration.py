@@ -13,7 +13,7 @@ from lhotse.utils import fastcopy
 
 import featstore
 import featstore.lhotse
-from featstore.legacy.manifests import Manifest
+from featstore.external.lhotse.manifests import Manifest
 from featstore.storage.location import Location
 from recipes import cuts_with_features
 from samples import assert_same, fbank, flip, offset_of, on_grid, run_cli

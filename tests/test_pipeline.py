@@ -18,7 +18,8 @@ from featstore.format.header import pack_header
 from featstore.native import kernel
 from featstore.reading import kernel_pipeline
 from featstore.reading.files import OpenFile
-from featstore.store import index_tables, members
+from featstore.store import members
+from featstore.store.index import tables as index_tables
 from samples import (
     assert_same,
     damage,
@@ -102,7 +103,7 @@ def test_reads_by_id_and_by_position_never_leave_the_kernel(mixed, server, monke
     assert_same(store.read_batch(arrays, 7, -9)[0], padded([a[7:-9] for a in arrays.values()]))
     assert_same(store["u9"], arrays["u9"])
     assert store.read("u31", 5, 5).shape == (0, 40)
-    monkeypatch.setattr("featstore.store.index.hash_id", None)
+    monkeypatch.setattr("featstore.store.index.reader.hash_id", None)
     assert_same(next(store.batches([[9, 2]])).features, padded([arrays["u9"], arrays["u2"]]))
 
 

@@ -13,7 +13,7 @@ import featstore
 import featstore.lhotse
 import featstore.torch
 from featstore.cli import COMMANDS, main
-from featstore.legacy.choices import Choices
+from featstore.external.choices import Choices
 
 RECORD = Path(__file__).with_name("public_interface.txt")
 DUNDERS = (

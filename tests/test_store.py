@@ -11,7 +11,9 @@ import pytest
 import featstore
 from featstore import FeatstoreWarning
 from featstore.storage.source import LocalSource
-from featstore.store import catalog, index, indexing
+from featstore.store import catalog
+from featstore.store.index import building as indexing
+from featstore.store.index import reader as index
 from featstore.store.store import view_of
 from samples import (
     assert_same,
@@ -171,9 +173,9 @@ def test_no_flip_or_truncation_of_the_index_gives_a_wrong_answer(folder):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("featstore.store.index_format.BLOCK_BITS", 7)
+    monkeypatch.setattr("featstore.store.index.format.BLOCK_BITS", 7)
     monkeypatch.setattr(index, "BLOCK_BITS", 7)
-    monkeypatch.setattr("featstore.store.index_tables.BLOCK_BITS", 7)
+    monkeypatch.setattr("featstore.store.index.tables.BLOCK_BITS", 7)
 
 
 def test_blocks_are_checked_on_first_use(folder, small_blocks, builds):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import featstore
-from featstore.codecs import fallback
+from featstore.codecs.lilcom import fallback
 from featstore.native import kernel
 from featstore.store import catalog
 

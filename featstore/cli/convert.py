@@ -4,9 +4,9 @@ from typing import Any
 import click
 
 from featstore.cli import options, printing
-from featstore.jobs.convert import ConversionReport, convert
-from featstore.legacy.choices import ID_RULES
-from featstore.legacy.text import read_lines
+from featstore.conversion.planning import ConversionReport, convert
+from featstore.external.choices import ID_RULES
+from featstore.external.text import read_lines
 from featstore.storage.location import Location
 
 

@@ -12,7 +12,7 @@ from featstore.native import kernel
 @options.as_json
 def command(as_json: bool) -> None:
     """Write, read shuffled and convert HDF5, on generated data."""
-    from featstore.jobs.demo import BATCH_SIZE, EPOCHS, Demo
+    from featstore.commands.demo import BATCH_SIZE, EPOCHS, Demo
 
     with tempfile.TemporaryDirectory() as folder:
         demo = Demo(folder)

@@ -3,7 +3,7 @@ from dataclasses import asdict
 import click
 
 from featstore.cli import options, printing
-from featstore.jobs.export import TARGETS, export
+from featstore.commands.export.destination import TARGETS, export
 from featstore.storage.location import Location, Options
 
 

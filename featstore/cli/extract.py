@@ -3,10 +3,10 @@ from typing import Any
 
 import click
 
-from featstore.audio.features import Features
 from featstore.cli import options, printing
 from featstore.codecs.encoding import DEFAULT_TICK_POWER
-from featstore.jobs.extract_audio import extract_audio
+from featstore.extraction.audio.features import Features
+from featstore.extraction.from_audio import extract_audio
 
 
 def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int | None:

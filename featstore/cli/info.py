@@ -3,8 +3,8 @@ from dataclasses import asdict
 import click
 
 from featstore.cli import options, printing
-from featstore.jobs.contents import Contents
-from featstore.jobs.summary import summarise
+from featstore.commands.inspection.arrays import Contents
+from featstore.commands.inspection.totals import summarise
 from featstore.storage.location import Location, Options
 
 

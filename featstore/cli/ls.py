@@ -6,7 +6,7 @@ import click
 from featstore.cli import options
 from featstore.cli.printing import plain
 from featstore.cli.stdout import is_unheard
-from featstore.jobs.contents import Contents
+from featstore.commands.inspection.arrays import Contents
 from featstore.storage.location import Location, Options
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from featstore.jobs.export import ExportReport
-    from featstore.jobs.findings import Findings
+    from featstore.commands.export.destination import ExportReport
+    from featstore.commands.verification.findings import Findings
     from featstore.jobs.report import Report
 
 _SHOWN = 20

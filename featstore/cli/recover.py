@@ -3,7 +3,7 @@ from dataclasses import asdict
 import click
 
 from featstore.cli import options, printing
-from featstore.jobs.recover import recover
+from featstore.commands.recover import recover
 from featstore.storage.location import Location, Options
 
 

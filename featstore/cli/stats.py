@@ -5,9 +5,9 @@ import click
 import numpy as np
 
 from featstore.cli import options, printing
+from featstore.commands.inspection.arrays import Contents
+from featstore.commands.inspection.moments import measure
 from featstore.errors import quoted
-from featstore.jobs.contents import Contents
-from featstore.jobs.moments import measure
 from featstore.jobs.report import log
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location, Options

@@ -3,8 +3,8 @@ from dataclasses import asdict
 import click
 
 from featstore.cli import options, printing
-from featstore.jobs.verify import verify
-from featstore.legacy.references import References
+from featstore.commands.verification.files import verify
+from featstore.external.references import References
 from featstore.storage.location import Location, Options
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from featstore.codecs import lilcom, lossless
-from featstore.codecs.lilcom_header import read_header
+from featstore.codecs import lossless
+from featstore.codecs.lilcom import codec as lilcom
+from featstore.codecs.lilcom.header import read_header
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.layout import Array, Codec, Layout
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.arguments import as_integer
-from featstore.codecs import lilcom, lossless
+from featstore.codecs import lossless
+from featstore.codecs.lilcom import codec as lilcom
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format import limits
 from featstore.format.layout import DTYPES, FLOAT32, Array, Codec, Layout

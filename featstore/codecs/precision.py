@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs.lilcom import on_grid
+from featstore.codecs.lilcom.codec import on_grid
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_TICK_POWER
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from featstore.codecs.lilcom import on_grid
+from featstore.codecs.lilcom.codec import on_grid
 from featstore.format.layout import Array
 
 _BLOCK_VALUES = 2**16

@@ -1,1 +1,1 @@
-"""Whole jobs: convert, extract, export, verify and recover."""
+"""The engine of every job that fills a store: locks, resuming, workers, Ray and the report."""

@@ -23,7 +23,7 @@ from featstore.jobs.worker import Item, Work
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog
-from featstore.store.indexing import update_index
+from featstore.store.index.building import update_index
 from featstore.store.members import Scope
 from featstore.store.store import Store
 

@@ -11,7 +11,7 @@ from featstore.arguments import as_integer, as_positions
 from featstore.errors import UsageError
 from featstore.format.layout import Array
 from featstore.loading.batch import Batch, BatchRequest, LoadOptions
-from featstore.loading.chance import random_bits
+from featstore.loading.rng import random_bits
 from featstore.loading.sampler import BatchSampler
 
 Sampler = BatchSampler | Iterable[Sequence[int]]

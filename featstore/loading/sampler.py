@@ -11,7 +11,7 @@ from featstore.arguments import as_integer
 from featstore.errors import FeatstoreWarning, UsageError
 from featstore.format.checksum import crc32c
 from featstore.format.layout import Array
-from featstore.loading.chance import permutation, random_bits
+from featstore.loading.rng import permutation, random_bits
 
 _JITTER = 0.1  # Arrays whose lengths are within this share of each other can swap places.
 

@@ -7,17 +7,17 @@ from featstore.archive.fetch import fetch_descriptor, fetch_record
 from featstore.archive.listing import check_is_archive
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, UsageError, WrongKindError, placed
+from featstore.external.hdf5.signature import is_hdf5
+from featstore.external.lhotse.bare import fetch_bare
 from featstore.format import header
 from featstore.format.descriptor import Descriptor
 from featstore.format.keys import parse_key
-from featstore.legacy.bare import fetch_bare
-from featstore.legacy.hdf5_signature import is_hdf5
 from featstore.reading.requests import Requests
 from featstore.storage.location import Location
 from featstore.storage.source import Plan, Source, open_source
 
 if TYPE_CHECKING:
-    from featstore.legacy.hdf5 import Hdf5File
+    from featstore.external.hdf5.reader import Hdf5File
 
 
 class Kind(Enum):
@@ -56,7 +56,7 @@ class OpenFile:
             if self.kind == Kind.ARCHIVE:
                 check_is_archive(source)
             elif self.kind == Kind.HDF5:
-                from featstore.legacy import hdf5
+                from featstore.external.hdf5 import reader as hdf5
 
                 self._hdf5 = hdf5.Hdf5File(source)
         except BaseException:

@@ -9,9 +9,9 @@ import numpy as np
 
 from featstore.codecs.decoding import Slice, decode_slices
 from featstore.errors import CorruptError, FeatstoreError, detached, storage_error
+from featstore.external.lhotse.bare import arithmetic_of
 from featstore.format import zstd
 from featstore.format.layout import DTYPES, Arithmetic, Array, Codec, Layout
-from featstore.legacy.bare import arithmetic_of
 from featstore.native import kernel
 from featstore.reading.files import Kind, OpenFile
 from featstore.reading.pipeline import Failures, Measures

@@ -16,9 +16,9 @@ from featstore.storage.changes import ChangedError
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
-from featstore.store.index import StoreIndex, try_index
-from featstore.store.index_format import INDEX_NAME, Member, StaleIndexError
-from featstore.store.indexing import write_index
+from featstore.store.index.building import write_index
+from featstore.store.index.format import INDEX_NAME, Member, StaleIndexError
+from featstore.store.index.reader import StoreIndex, try_index
 from featstore.store.members import Scope, lost_archives, stored_index
 
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from featstore.format.header import is_unstarted
 from featstore.storage.folders import exists, is_folder, is_visible, matches, walk
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.source import open_source
-from featstore.store.index import StoreIndex, try_index
-from featstore.store.index_format import INDEX_NAME, Member
+from featstore.store.index.format import INDEX_NAME, Member
+from featstore.store.index.reader import StoreIndex, try_index
 
 SUFFIX = ".lca"
 
@@ -160,7 +160,7 @@ def stored_index(root: Location, is_suspect: bool = False) -> StoreIndex | None:
     """`is_suspect` distrusts the local copy of a remote one."""
     if not root.is_remote:
         return try_index(root.join(INDEX_NAME).path)
-    from featstore.store.index_copy import copy_of
+    from featstore.store.index.local_copy import copy_of
 
     return copy_of(root.join(INDEX_NAME), is_suspect)
 

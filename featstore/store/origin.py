@@ -9,8 +9,8 @@ from featstore.format.locator import FINGERPRINT
 from featstore.reading.requests import Form, Requests
 from featstore.storage.changes import ChangedError
 from featstore.store.catalog import Catalog
-from featstore.store.index import IndexEntries, StoreIndex
-from featstore.store.index_format import Member
+from featstore.store.index.format import Member
+from featstore.store.index.reader import IndexEntries, StoreIndex
 
 
 class StoreOrigin:

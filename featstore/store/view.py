@@ -17,7 +17,7 @@ from featstore.reading.requests import Ends, Form, Requests
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog, changed_error
-from featstore.store.index import StoreIndex
+from featstore.store.index.reader import StoreIndex
 from featstore.store.origin import StoreOrigin
 from featstore.store.selection import Selection
 

@@ -22,9 +22,9 @@ from benchmarks.measure import (
     print_table,
 )
 from benchmarks.remote import server_process
-from featstore.audio.features import Features
-from featstore.audio.recording import Recording
-from featstore.jobs.extract_audio import compute, extract_audio
+from featstore.extraction.audio.features import Features
+from featstore.extraction.audio.recording import Recording
+from featstore.extraction.from_audio import compute, extract_audio
 from featstore.storage.location import Location
 
 Row = tuple[str, str]

@@ -14,7 +14,7 @@ from transformers import AutoModel
 import featstore
 from benchmarks.corpus import audio_argument, audio_files, pad, shuffled_batches, speech
 from benchmarks.measure import alternate, pinned, print_machine, print_table
-from featstore.codecs.lilcom import on_grid
+from featstore.codecs.lilcom.codec import on_grid
 from featstore.format.layout import Array
 
 

@@ -4,7 +4,7 @@ import lilcom_extension
 import numpy as np
 from numpy.random import Generator
 
-from featstore.codecs import fallback
+from featstore.codecs.lilcom import fallback
 from featstore.format.layout import Array
 
 

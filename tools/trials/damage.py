@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import featstore
+from featstore.commands.recover import recover
 from featstore.format.keys import parse_key
-from featstore.jobs.recover import recover
 from featstore.storage.location import Location
 from trials.backends import Ours, Tally, array_for
 

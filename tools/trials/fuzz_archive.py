@@ -17,14 +17,14 @@ from numpy.random import Generator
 
 import featstore
 from featstore.archive.scan import Block, Scanner
+from featstore.commands.recover import recover
+from featstore.commands.verification.files import verify
 from featstore.format import zstd
 from featstore.format.archive_index import LINK_SIZE, TRAILER_SIZE
 from featstore.format.blocks import INDEX, pack_lead
 from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.layout import Array
 from featstore.format.locator import locator_size
-from featstore.jobs.recover import recover
-from featstore.jobs.verify import verify
 from featstore.reading.python_pipeline import PythonPipeline
 from featstore.storage.location import Location
 from featstore.storage.source import open_source

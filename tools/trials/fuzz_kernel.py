@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from featstore.codecs import fallback
-from featstore.codecs.lilcom import Outcome
-from featstore.codecs.lilcom_header import parse_header
+from featstore.codecs.lilcom import fallback
+from featstore.codecs.lilcom.codec import Outcome
+from featstore.codecs.lilcom.header import parse_header
 from featstore.errors import CorruptError
 from featstore.format.layout import Arithmetic
 from featstore.native import kernel

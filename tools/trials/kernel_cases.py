@@ -9,7 +9,7 @@ from pathlib import Path
 import lilcom
 import numpy as np
 
-from featstore.codecs import fallback
+from featstore.codecs.lilcom import fallback
 from featstore.format.layout import Arithmetic, Array
 from featstore.reading.arrays import fetch_slice
 from featstore.storage.location import Location

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import featstore
-from featstore.jobs.verify import verify
+from featstore.commands.verification.files import verify
 from featstore.storage.location import Location
 from trials.backends import array_for
 

@@ -1,0 +1,1 @@
+"""The lilcom codec: chunk headers, the kernel's calls and their fallback."""

@@ -1,0 +1,1 @@
+"""The work behind the commands that check, export or look inside data."""

@@ -1,0 +1,226 @@
+"""Writes arrays as HDF5, as `.npy` files, or as a Kaldi ark with its scp."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from typing import IO, Any, Protocol
+
+import h5py
+import numpy as np
+
+from featstore.commands.export import names
+from featstore.commands.export.hdf5_attrs import hdf5_attrs
+from featstore.errors import UnsupportedError, UsageError
+from featstore.external.hdf5.reader import TIME_AXIS_ATTR
+from featstore.external.kaldi import ark as kaldi
+from featstore.format.layout import Array
+from featstore.jobs.interrupts import holding_interrupts
+from featstore.storage.drafts import Draft
+from featstore.storage.files import make_folder, start_draft, sync_file, sync_folder
+from featstore.storage.location import Location
+from featstore.store.info import ArrayInfo
+from featstore.store.store import Store
+
+Pieces = Iterable[tuple[slice, Array]]  # each with its place on the time axis
+
+
+class Outputs(ExitStack):
+    """The files of an export. They get their names together, and only if `publish` is reached."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._drafts: list[tuple[Draft, str]] = []
+        self.is_published = False
+
+    def open(self, location: Location) -> IO[bytes]:
+        draft = self.enter_context(start_draft(os.path.dirname(location.path)))
+        self._drafts.append((draft, location.path))
+        return draft.file
+
+    def publish(self) -> None:
+        for draft, _ in self._drafts:
+            draft.file.flush()
+            sync_file(draft.file.fileno())
+        # The first was opened for the arrays. It comes last, so it never lacks its lists.
+        with holding_interrupts(), ExitStack() as undo:
+            for draft, path in reversed(self._drafts):
+                draft.publish(path, replace=False)
+                undo.callback(os.unlink, path)
+                sync_folder(os.path.dirname(path))
+            undo.pop_all()
+            self.is_published = True
+
+
+class Target(Protocol):
+    altered: set[str]  # the ways in which the store's own attributes were
+
+    def add(self, info: ArrayInfo, pieces: Pieces) -> tuple[str, set[str]]:
+        """Gives the array's name, and the ways it was altered. A failure leaves no part of it."""
+
+    def finish(self) -> None:
+        """Writes what it has held back."""
+
+
+class Hdf5Target:
+    def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
+        self._store = store
+        attrs, self.altered = hdf5_attrs(store.attrs)
+        with holding_interrupts():
+            self._file = h5py.File(outputs.open(dest), "w", libver="v108")
+            outputs.callback(self.finish)
+            self._file.attrs.update(attrs)
+
+    def add(self, info: ArrayInfo, pieces: Pieces) -> tuple[str, set[str]]:
+        name = names.hdf5_name(info.id, self._store)
+        ours = {"featstore_id": name != info.id and info.id, TIME_AXIS_ATTR: info.time_axis}
+        ours = {key: value for key, value in ours.items() if value}
+        attrs, altered = hdf5_attrs(info.attrs, {*ours, TIME_AXIS_ATTR})
+        with holding_interrupts():
+            dataset = self._file.create_dataset(name, info.shape, info.dtype)
+        try:
+            for frames, values in pieces:
+                place = (*[slice(None)] * info.time_axis, frames) if info.shape else ()
+                with holding_interrupts():
+                    dataset[place] = values
+        except Exception:
+            with holding_interrupts():
+                del self._file[name]
+            raise
+        with holding_interrupts():
+            dataset.attrs.update(attrs | hdf5_attrs(ours)[0])
+            del dataset
+        return name, altered
+
+    def finish(self) -> None:
+        with holding_interrupts():
+            self._file.close()
+
+
+class NpyTarget:
+    """Each file appears whole. If the export fails or is interrupted, all are taken back."""
+
+    def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
+        self.altered = _dropped(store.attrs)
+        self._folder, self._outputs = dest.path, outputs
+        self._is_new = not os.path.isdir(dest.path)
+        make_folder(dest.path)
+        # The names of what we wrote. There may be millions.
+        self._written = outputs.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        outputs.callback(self._take_back)
+
+    def add(self, info: ArrayInfo, pieces: Pieces) -> tuple[str, set[str]]:
+        name = names.file_name(info.id)
+        path = self._path(name.encode())
+        if os.path.lexists(path):  # The file system ignores case or accents.
+            name = names.hashed(info.id)
+            path = self._path(name.encode())
+        header = {"descr": info.dtype.str, "fortran_order": False, "shape": info.shape}
+        with Draft(self._folder) as draft:
+            np.lib.format.write_array_header_1_0(draft.file, header)  # type: ignore[no-untyped-call,unused-ignore]
+            _write_in_c_order(draft.file, info, pieces, np.ndarray.tobytes)
+            with holding_interrupts():
+                if "/" in name:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                draft.publish(path, replace=False)
+                self._written.write(name.encode() + b"\n")
+        return name, _dropped(info.attrs, info.time_axis)
+
+    def finish(self) -> None:
+        pass
+
+    def _path(self, name: bytes) -> str:
+        """The name is UTF-8 whatever the locale, which may have no letters for it."""
+        return os.path.join(self._folder, os.fsdecode(name) + ".npy")
+
+    def _take_back(self) -> None:
+        if self._outputs.is_published:
+            return
+        self._written.seek(0)
+        for line in self._written:
+            name = line.rstrip(b"\n")
+            with suppress(OSError):  # A folder that is not yet empty ends it.
+                os.unlink(self._path(name))
+                while name := os.path.dirname(name):
+                    os.rmdir(os.path.join(self._folder, os.fsdecode(name)))
+        if self._is_new:
+            with suppress(OSError):
+                os.rmdir(self._folder)
+
+
+class ArkTarget:
+    def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
+        if "\n" in dest.name or dest.name != dest.name.strip(" |\t"):
+            raise UsageError(f"{dest.name!r} cannot be named in an scp file.")
+        self.altered = _dropped(store.attrs)
+        self._path = os.fsencode(dest.name)
+        self._ark, self._scp = outputs.open(dest), outputs.open(scp_beside(dest))
+
+    def add(self, info: ArrayInfo, pieces: Pieces) -> tuple[str, set[str]]:
+        header, dtype = _kaldi_header(info)
+        encode = _sized if dtype == kaldi.INT32 else lambda values: values.astype(dtype).tobytes()
+        key, start = names.kaldi_key(info.id), self._ark.tell()
+        try:
+            offset = start + self._ark.write(key.encode() + b" ")
+            self._ark.write(header)
+            _write_in_c_order(self._ark, info, pieces, encode)
+        except Exception:
+            self._ark.truncate(self._ark.seek(start))
+            raise
+        self._scp.write(b"%s %s:%d\n" % (key.encode(), self._path, offset))
+        retyped = {"other_dtype"} if dtype != info.dtype else set()
+        return key, _dropped(info.attrs, info.time_axis) | retyped
+
+    def finish(self) -> None:
+        pass
+
+
+def _dropped(attrs: dict[str, Any], time_axis: int = 0) -> set[str]:
+    lost = {"dropped_attrs": attrs, "other_time_axis": time_axis}
+    return {way for way, value in lost.items() if value}
+
+
+def _write_in_c_order(
+    file: IO[bytes], info: ArrayInfo, pieces: Pieces, encode: Callable[[Array], bytes]
+) -> None:
+    """Where time is not the first axis, a piece has a run of values in each row of the array."""
+    origin, frames = file.tell(), info.shape[info.time_axis] if info.shape else 1
+    for place, values in pieces:
+        data = memoryview(encode(values))
+        if not info.time_axis or values.shape == info.shape:
+            file.write(data)
+            continue
+        rows = math.prod(info.shape[: info.time_axis])
+        run = len(data) // rows
+        frame = run // values.shape[info.time_axis]
+        for row in range(rows):
+            file.seek(origin + (row * frames + place.start) * frame)
+            file.write(data[row * run : (row + 1) * run])
+
+
+def scp_beside(ark: Location) -> Location:
+    return ark.parent.join(ark.basename.removesuffix(".ark") + ".scp")
+
+
+def _kaldi_header(info: ArrayInfo) -> tuple[bytes, np.dtype[Any]]:
+    rank, sizes = len(info.shape), _sized(np.array(info.shape, np.int64))
+    if info.dtype.kind in "biu" and rank == 1:
+        return kaldi.BINARY + sizes, kaldi.INT32
+    # Kaldi's only empty matrix is 0 by 0.
+    if info.dtype.kind == "f" and (0 not in info.shape or not any(info.shape)):
+        name = "<f8" if info.dtype.itemsize == 8 else "<f4"
+        for token, described in kaldi.PLAIN_TYPES.items():
+            if described == (name, rank):
+                return kaldi.BINARY + token + sizes, np.dtype(name)
+    raise UnsupportedError(
+        f"Kaldi has no type for {info.dtype} of shape {info.shape}. Export it to hdf5 or npy."
+    )
+
+
+def _sized(values: Array) -> bytes:
+    entries = np.empty(len(values), kaldi.SIZED_INT32)
+    entries["size"], entries["value"] = 4, values
+    if (entries["value"] != values).any():
+        raise UnsupportedError("a value does not fit Kaldi's 32-bit integers.")
+    return entries.tobytes()

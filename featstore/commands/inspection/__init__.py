@@ -1,0 +1,1 @@
+"""The work behind `featstore info`, `ls`, `stats` and `plot`."""

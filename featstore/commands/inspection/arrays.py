@@ -1,0 +1,176 @@
+"""The arrays in anything that featstore reads, for the commands that look inside."""
+
+import fnmatch
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from featstore.codecs.encoding import time_first
+from featstore.commands.pieces import pages, watch_before_opening, watch_opened
+from featstore.commands.watch import Watch
+from featstore.conversion.copying import PIECE_BYTES, fetch_pieces
+from featstore.conversion.manifests import Migration
+from featstore.conversion.source_items import SourceFile, Sources, find_files
+from featstore.errors import (
+    FeatstoreError,
+    MissingFileError,
+    UnknownIdError,
+    WrongKindError,
+    quoted,
+)
+from featstore.external.choices import Choices
+from featstore.external.handles import close_all
+from featstore.external.items import Fetch, Item, LeftOut
+from featstore.external.lhotse.bare import find_chunks
+from featstore.external.references import References
+from featstore.format.descriptor import Descriptor
+from featstore.format.header import is_unstarted, resembles_header
+from featstore.format.layout import Array, Layout
+from featstore.jobs.report import Failure, log
+from featstore.reading.arrays import decode_slice, fetch_slice
+from featstore.storage.changes import FileVersion
+from featstore.storage.folders import matches
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+from featstore.store.members import SUFFIX, is_store
+from featstore.store.store import Store, view_of
+from featstore.store.store import open as open_store
+
+
+class Listed(NamedTuple):
+    id: str
+    layout: Layout
+    path: str
+    key: str | None  # where `Reader` can read it
+    fetch: Fetch
+
+    def frames(self) -> Iterator[Array]:
+        """The array in pieces, time first."""
+        layout = self.layout
+        if layout.nbytes <= PIECE_BYTES:
+            yield time_first(decode_slice(self.fetch(None, None)), layout.time_axis)
+        else:
+            pieces = fetch_pieces(Item(self.id, self.path, self.fetch), layout)
+            yield from (time_first(values, layout.time_axis) for _, values in pieces)
+
+
+class Contents:
+    """An array that cannot be described is logged and noted in `failed`, and costs only itself."""
+
+    def __init__(self, location: Location, is_watched: bool = False) -> None:
+        """With `is_watched`, `watch` has every file that the arrays come from."""
+        self.watch, self._is_watched = Watch(), is_watched
+        if is_watched:
+            watch_before_opening(location, self.watch)
+        self.failed: list[Failure] = []
+        self.attrs: dict[str, Any] = {}
+        self._location, self._files = location, list[SourceFile]()
+        self._store = _as_store(location)
+        if self._store is None:
+            self._files = find_files([location], None)
+            kinds = {"bare archive" if _is_bare(file) else file.kind for file in self._files}
+            self.kind = ", ".join(sorted(kinds - {"other"})) or "folder"
+            self.files, self.size = len(self._files), sum(file.size for file in self._files)
+        else:
+            members = view_of(self._store).catalog.members()
+            is_archive = location.basename.endswith(SUFFIX) and len(members) == 1
+            self.kind = "archive" if is_archive and not is_store(location) else "store"
+            self.files, self.size = len(members), sum(member.size for member in members)
+            self.attrs = self._store.attrs
+            if is_watched:
+                watch_opened(self._store, self.watch)
+
+    def arrays(self, pattern: str | None = None) -> Iterator[Listed]:
+        return self._arrays(lambda id: pattern is None or fnmatch.fnmatchcase(id, pattern))
+
+    def find(self, id: str) -> Listed:
+        """In a bare archive, by its key."""
+        if self._store is not None:
+            return _stored(*view_of(self._store).describe_all([id])[0])
+        if self.kind == "bare archive" and self.files == 1:
+            fetch = partial(fetch_slice, self._location, id, None)
+            return Listed(id, fetch(0, 0).layout, str(self._location), id, fetch)
+        for found in self._arrays(id.__eq__):
+            return found
+        raise UnknownIdError(f"{self._location}: it has no array {quoted(id)}. See `featstore ls`.")
+
+    def _arrays(self, takes: Callable[[str], bool]) -> Iterator[Listed]:
+        if self._store is None:
+            yield from self._legacy(takes)
+            return
+        for page in pages(self._store, takes):
+            for id, found in zip(page, view_of(self._store).describe(page), strict=True):
+                if isinstance(found, FeatstoreError):
+                    self.fail(id, str(found))
+                else:
+                    yield _stored(*found)
+
+    def _legacy(self, takes: Callable[[str], bool]) -> Iterator[Listed]:
+        references = References(None, self._location.options)
+        with closing(Migration([], self._location, references)) as migration:
+            for file in self._files:
+                found = (
+                    _chunks(file)
+                    if _is_bare(file)
+                    else Sources([file], Choices(), references, migration)
+                )
+                for item in found:
+                    if isinstance(item, LeftOut):
+                        if item.is_failure:
+                            self.fail(item.origin, item.reason)
+                    elif takes(item.id):
+                        if self._is_watched:
+                            self.watch.add_versions(item.versions)
+                        key = item.id if file.kind == "hdf5" or _is_bare(file) else None
+                        try:
+                            yield Listed(
+                                item.id,
+                                item.fetch(0, 0).layout,
+                                str(file.location),
+                                key,
+                                item.fetch,
+                            )
+                        except FeatstoreError as error:
+                            self.fail(item.id, str(error))
+        self.size += references.size
+        close_all()
+
+    def fail(self, id: str, cause: str) -> None:
+        log.warning("%s: %s", quoted(id), cause)
+        self.failed.append(Failure(id, cause))
+
+
+def _as_store(location: Location) -> Store | None:
+    """None for a legacy file, or a folder of them."""
+    path = location.given
+    found = matches(location)
+    if is_store(location) or (found != [location] and found[0].basename.endswith(SUFFIX)):
+        with suppress(MissingFileError, WrongKindError), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*bare archive")
+            store = open_store(path, storage_options=location.options)
+            return store if len(store) or store.attrs else None
+        return None
+    with closing(open_source(location)) as source:
+        is_archive = resembles_header(source.start) or is_unstarted(source.start)
+    return open_store(path, storage_options=location.options) if is_archive else None
+
+
+def _stored(location: Location, record: Descriptor) -> Listed:
+    fetch = partial(fetch_slice, location, record.key, record.locator.fingerprint)
+    return Listed(record.id, record.locator.layout, str(location), record.key, fetch)
+
+
+def _is_bare(file: SourceFile) -> bool:
+    return file.kind == "lilcom" and not file.name.endswith(".llc")
+
+
+def _chunks(file: SourceFile) -> Iterator[Item]:
+    """A bare archive does not say where arrays end, so each chunk stands as one, under its key."""
+    with closing(open_source(file.location)) as source:
+        versions = (FileVersion.of(source),)
+        for offset, chunk in find_chunks(source):
+            key = f"{offset},{len(chunk)}"
+            fetch = partial(fetch_slice, file.location, key, None)
+            yield Item(key, str(file.location), fetch, versions=versions)

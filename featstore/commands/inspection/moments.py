@@ -1,0 +1,151 @@
+"""The work behind `featstore stats`, in bounded memory."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from featstore.commands.inspection.arrays import Contents, Listed
+from featstore.errors import FeatstoreError, UsageError, quoted
+from featstore.format.layout import Array
+from featstore.jobs.interrupts import raise_if_interrupted
+from featstore.reading.arrays import decode_slice
+
+Shape = tuple[int, ...]
+MAX_NAMED = 1000
+_STEP_VALUES = 2**21
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """An array that is left out, since it is complex or its frames have another shape."""
+
+    id: str
+    shape: Shape
+    dtype: str
+
+
+class Moments:
+    """Each bin's mean and variance. Pieces are centred before they are merged, to stay accurate."""
+
+    def __init__(self, frame_shape: Shape) -> None:
+        self.arrays = self.frames = 0
+        self.left_out = 0  # frames with NaN or inf
+        self.mean, self._squares = np.zeros(frame_shape), np.zeros(frame_shape)
+
+    @property
+    def variance(self) -> Array:
+        return np.asarray(self._squares / max(self.frames, 1))
+
+    def add(self, frames: Array) -> None:
+        # Narrow values take up to eight times their size as float64.
+        step = max(_STEP_VALUES // max(self.mean.size, 1), 1)
+        with np.errstate(over="ignore", invalid="ignore"):  # `measure` looks at the result.
+            for start in range(0, len(frames), step):
+                self._add(frames[start : start + step])
+
+    def _add(self, frames: Array) -> None:
+        values = frames.astype(np.float64)
+        is_finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
+        values = values if is_finite.all() else values[is_finite]
+        self.left_out += len(frames) - len(values)
+        if len(values):
+            mean, total = values.mean(axis=0), self.frames + len(values)
+            values -= mean
+            shift = mean - self.mean
+            between = shift * (shift * (self.frames * len(values) / total))
+            self._squares += np.square(values).sum(axis=0) + between
+            self.mean += shift * (len(values) / total)
+            self.frames = total
+
+
+class Measurement:
+    """One pass, over the arrays whose frames have `shape`, by default that of the first frame."""
+
+    def __init__(self, as_vectors: bool, shape: Shape | None = None) -> None:
+        self._as_vectors = as_vectors
+        self.moments = None if shape is None else Moments(shape)
+        self.arrays_left_out = 0
+        self.misfits: list[Misfit] = []  # the first MAX_NAMED of those
+        self.needs_another_pass = False
+        self._arrays: Counter[Shape] = Counter()  # of each shape of frame
+        self._values: Counter[Shape] = Counter()
+        self._examples: dict[Shape, str] = {}
+
+    def add(self, array: Listed) -> None:
+        layout = array.layout
+        shape = layout.shape if self._as_vectors else layout.frame_shape
+        is_real = layout.dtype.kind != "c"
+        if is_real and layout.nbytes:
+            self._arrays[shape] += 1
+            self._values[shape] += layout.nbytes // layout.dtype.itemsize
+            self._examples.setdefault(shape, array.id)
+            if self.moments is None:
+                # An empty array that came before may have fitted.
+                self.moments, self.needs_another_pass = Moments(shape), self.arrays_left_out > 0
+        if self.moments is None or not is_real or shape != self.moments.mean.shape:
+            self.arrays_left_out += 1
+            if len(self.misfits) < MAX_NAMED:
+                self.misfits.append(Misfit(array.id, layout.shape, layout.dtype.name))
+            return
+        whole = (
+            [decode_slice(array.fetch(None, None))[None]] if self._as_vectors else array.frames()
+        )
+        for frames in whole:
+            self.moments.add(frames)
+        self.moments.arrays += 1
+
+    def usual_shape(self) -> Shape | None:
+        """That of most arrays. Where no kind has most, only the user knows which one is meant."""
+        ranked = sorted(self._arrays, key=lambda s: (-self._arrays[s], -self._values[s]))
+        most = max(self._arrays.values(), default=0)
+        if self._arrays.total() - most >= max(most, 2):
+            first, second = (
+                f"{quoted(self._examples[s])} has bins of shape {s}" for s in ranked[:2]
+            )
+            raise UsageError(
+                f"{first}, but {second}, and no shape is that of most arrays. Choose arrays of "
+                "one kind with a pattern."
+            )
+        return ranked[0] if ranked else None
+
+
+def measure(
+    contents: Contents,
+    pattern: str | None,
+    as_vectors: bool,
+    progress: Callable[[int], object] = int,
+) -> tuple[Moments, Measurement]:
+    """With `as_vectors`, each whole array is one frame."""
+
+    def run(measurement: Measurement) -> Measurement:
+        for array in contents.arrays(pattern):
+            raise_if_interrupted()
+            try:
+                measurement.add(array)
+            except FeatstoreError as error:
+                contents.fail(array.id, str(error))
+            progress(1)
+        if contents.failed:
+            raise FeatstoreError(
+                f"{len(contents.failed):,} arrays failed, so there are no statistics."
+            )
+        return measurement
+
+    with contents.watch:
+        found = run(Measurement(as_vectors))
+        shape = found.usual_shape()
+        if found.moments and (found.needs_another_pass or found.moments.mean.shape != shape):
+            found = run(Measurement(as_vectors, shape))
+    moments = found.moments
+    if moments is None and (odd := [m for m in found.misfits if m.dtype.startswith("complex")]):
+        raise UsageError(f"{quoted(odd[0].id)} is complex. Choose real arrays with a pattern.")
+    if moments is None or not moments.frames:
+        raise FeatstoreError("there are no frames to measure. See `featstore ls`.")
+    if not (is_finite := np.isfinite(moments.mean) & np.isfinite(moments.variance)).all():
+        raise FeatstoreError(
+            f"the values of bin {np.argmin(is_finite):,} are so large that their sums do not fit "
+            "in float64. Scale them down, or leave their arrays out with a pattern."
+        )
+    return moments, found

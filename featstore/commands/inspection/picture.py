@@ -1,0 +1,78 @@
+"""The work behind `featstore plot`."""
+
+import math
+import warnings
+from typing import IO
+
+import numpy as np
+
+from featstore.codecs.encoding import time_first
+from featstore.commands.inspection.arrays import Listed
+from featstore.errors import UsageError, quoted
+from featstore.extras import require
+from featstore.format.layout import Array
+from featstore.reading.arrays import decode_slice
+
+MAX_FRAMES = 5000
+_MAX_VALUES = 2**25  # with no `stop`; drawing makes several copies of them
+_EXTREME = 100  # Beyond this power of ten, either way, matplotlib's arithmetic breaks down.
+
+
+def draw(
+    array: Listed,
+    start: int | None,
+    stop: int | None,
+    frame_shift: float | None,
+    file: IO[bytes],
+    format: str,
+) -> None:
+    """Time runs across, in seconds if `frame_shift` is known. With no `stop`, up to MAX_FRAMES."""
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 3.6), layout="constrained")
+    layout = array.layout
+    first, last = layout.clip(start, stop)
+    most = min(MAX_FRAMES, max(_MAX_VALUES // max(math.prod(layout.frame_shape), 1), 1))
+    last = min(last, first + most) if stop is None else last
+    if frame_shift is not None and not 10.0**-_EXTREME < frame_shift < 10.0**_EXTREME:
+        frame_shift = None
+    if first == last or 0 in layout.shape or not layout.shape:
+        raise UsageError(
+            f"{quoted(array.id)} has shape {layout.shape}, and no frames to draw here."
+        )
+    frames = time_first(decode_slice(array.fetch(first, last)), layout.time_axis)
+    is_complex = frames.dtype.kind == "c"
+    values, power = _drawable(frames.reshape(len(frames), -1))
+    label = ("magnitude" if is_complex else "value") + f" / 1e{power}" * bool(power)
+    scale = frame_shift or 1
+
+    axes = figure.subplots()
+    if values.shape[1] == 1:
+        axes.plot(
+            np.arange(first, last) * scale, values, linewidth=0.8, marker="." * (len(values) < 50)
+        )
+        axes.set_ylabel(label)
+    else:
+        extent = (first - 0.5) * scale, (last - 0.5) * scale, -0.5, values.shape[1] - 0.5
+        image = axes.imshow(values.T, "magma", aspect="auto", origin="lower", extent=extent)
+        figure.colorbar(image, label=label, pad=0.01)
+        axes.set_ylabel("bin" if frames.ndim == 2 else f"bins {layout.frame_shape}, flattened")
+    axes.set_xlabel("time (s)" if frame_shift else "frame")
+    part = "" if last - first == layout.frames else f", frames {first:,} to {last:,}"
+    # An id is never markup: dollar signs would otherwise start a formula.
+    title = f"{quoted(array.id, 80)}: {layout.dtype} of shape {layout.shape}{part}"
+    axes.set_title(title, parse_math=False, usetex=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(file, format=format, dpi=110)
+
+
+def _drawable(frames: Array) -> tuple[Array, int]:
+    """Real values, in units of the power of ten that comes with them."""
+    is_complex = frames.dtype.kind == "c"
+    parts = [part.astype(np.float64) for part in (frames.real, frames.imag)[: 1 + is_complex]]
+    largest = max(np.abs(part[np.isfinite(part)]).max(initial=0) for part in parts)
+    power = math.floor(math.log10(largest)) if largest else 0
+    if abs(power) < _EXTREME:
+        power = 0
+    else:  # in two steps, since 1e-320 has no inverse
+        parts = [part / 10.0 ** (power // 2) / 10.0 ** (power - power // 2) for part in parts]
+    return (np.hypot(*parts) if is_complex else parts[0]), power

@@ -1,0 +1,100 @@
+"""Reads all of a store in bounded memory."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, pairwise
+
+from featstore.commands.watch import Watch
+from featstore.errors import FeatstoreError, FeatstoreWarning
+from featstore.format.keys import parse_key
+from featstore.format.layout import Array
+from featstore.storage.location import Location
+from featstore.store.info import ArrayInfo
+from featstore.store.members import find_scope
+from featstore.store.store import Store, view_of
+from featstore.store.store import open as open_store
+
+_PIECE_BYTES = 2**23
+_PAGE = 256
+_PAGE_BYTES = 2**20  # of descriptors, whose attributes take many times that once they are parsed
+
+
+def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
+    """What `open` only warns of, such as a missing archive, is a failure for a job."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FeatstoreWarning)
+        store = open_store(location.given, storage_options=location.options)
+    return store, [
+        str(warning.message) for warning in caught if warning.category is FeatstoreWarning
+    ]
+
+
+def watch_before_opening(location: Location, watch: Watch) -> None:
+    """A local store reads on from an archive that replaced the one that it was opened on."""
+    if not location.is_remote:
+        with suppress(FeatstoreError):  # Opening it names the cause.
+            scope = find_scope(location.given, None)
+            watch.add(scope.locate(member.name) for member in scope.members())
+
+
+def watch_opened(store: Store, watch: Watch) -> None:
+    """For the archives, and the records, that came while the store was being opened."""
+    watch.check()
+    catalog = view_of(store).catalog
+    watch.add(map(catalog.location, catalog.members()))
+
+
+def described(store: Store) -> Iterator[tuple[str, ArrayInfo | FeatstoreError]]:
+    for page in pages(store):
+        for id, found in zip(page, view_of(store).describe(page), strict=True):
+            yield id, found if isinstance(found, FeatstoreError) else ArrayInfo.of(*found)
+
+
+def pages(store: Store, takes: Callable[[str], bool] = bool) -> Iterator[list[str]]:
+    """The ids that it `takes`, in runs whose descriptors may be in memory together."""
+    neighbours = (pair for pair in pairwise(chain([""], store)) if takes(pair[1]))
+    while run := list(islice(neighbours, _PAGE)):
+        page: list[str] = []
+        total = 0
+        for (_, id), size in zip(run, _descriptor_sizes(store, run), strict=True):
+            if page and total + size > _PAGE_BYTES:
+                yield page
+                page, total = [], 0
+            page.append(id)
+            total += size
+        yield page
+
+
+def _descriptor_sizes(store: Store, neighbours: Sequence[tuple[str, str]]) -> Iterator[int]:
+    """At most: a descriptor lies between its array's chunks and those of the array before."""
+    ids = [id for id in dict.fromkeys(chain.from_iterable(neighbours)) if id]
+    requests = view_of(store).by_id(ids)
+    places = {
+        id: (file, *_extent(key))
+        for id, file, key in zip(ids, requests.file_of, requests.keys, strict=True)
+    }
+    for before, id in neighbours:
+        (other_file, _, end), (file, start, _) = places.get(before, (-1, 0, 0)), places[id]
+        yield start - end if file == other_file and end <= start else start
+
+
+def _extent(key: str) -> tuple[int, int]:
+    try:
+        bounds = parse_key(key)
+    except FeatstoreError:  # Reading the array will report it.
+        return 0, 0
+    return bounds[0], bounds[-1]
+
+
+def pieces_of(store: Store, info: ArrayInfo) -> Iterator[tuple[slice, Array]]:
+    """An array cut along its time axis, between its chunks."""
+    size = math.prod(info.shape) * info.dtype.itemsize
+    if size <= _PIECE_BYTES:
+        yield slice(None), store[info.id]
+        return
+    frames = info.shape[info.time_axis]
+    step = info.chunk_frames * max(_PIECE_BYTES * frames // (size * info.chunk_frames), 1)
+    for start in range(0, frames, step):
+        yield slice(start, start + step), store.read(info.id, start, start + step)

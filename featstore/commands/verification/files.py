@@ -1,0 +1,170 @@
+"""The work behind `featstore verify`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+from featstore.archive.listing import read_chain
+from featstore.commands.verification.damage import Expected, survey
+from featstore.commands.verification.findings import Finding, Findings
+from featstore.commands.verification.legacy import verify_bare, verify_hdf5
+from featstore.commands.verification.manifest import verify_manifest
+from featstore.commands.watch import Watch
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingFileError,
+    StorageError,
+    VersionError,
+)
+from featstore.external.handles import close_all
+from featstore.external.hdf5.signature import is_hdf5
+from featstore.external.references import References
+from featstore.external.signatures import kind_of
+from featstore.format.header import is_bare, resembles_header
+from featstore.jobs.interrupts import noting_interrupts
+from featstore.storage.changes import ChangedError
+from featstore.storage.folders import matches
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+from featstore.store.catalog import Catalog
+from featstore.store.index.format import INDEX_NAME, StaleIndexError
+from featstore.store.index.reader import StoreIndex
+from featstore.store.members import Scope, archives_in, is_store, stored_index
+from featstore.store.settings import read_settings
+
+Progress = Callable[[int], object]  # takes the number of bytes just checked
+
+
+def verify(
+    paths: Sequence[Location], progress: Progress = int, files: References | None = None
+) -> Findings:
+    """Checks archives, stores and legacy files.
+
+    What cannot be read at all counts as damage, and so does a file that changes meanwhile.
+    """
+    findings, watch = Findings(), Watch()
+    with noting_interrupts():
+        for location in (match for path in paths for match in matches(path)):
+            if is_store(location):
+                _verify_store(location, findings, progress, watch)
+            elif _is_manifest(location):
+                findings.add(_manifest_findings(location, progress, files or References()))
+            else:
+                findings.add(_file_findings(location, progress, watch))
+        findings.damaged += _changed(watch)  # since they had their turn
+        close_all()
+    return findings
+
+
+def _changed(watch: Watch, only: Location | None = None) -> list[Finding]:
+    return [Finding(str(file), None, None, str(error)) for file, error in watch.changes(only)]
+
+
+def _manifest_findings(location: Location, progress: Progress, files: References) -> Findings:
+    findings, watch = Findings(), Watch()
+    watch.add([location])
+    try:
+        verify_manifest(location, findings, progress, files, watch)
+    except ChangedError as error:
+        return Findings(files=1, damaged=[Finding(str(location), None, None, str(error))])
+    except FeatstoreError as error:
+        findings.damaged.append(Finding(str(location), None, None, str(error)))
+    return Findings(files=1, damaged=changed) if (changed := _changed(watch)) else findings
+
+
+def _is_manifest(location: Location) -> bool:
+    with suppress(FeatstoreError), closing(open_source(location)) as source:
+        return kind_of(source) == "manifest"
+    return False
+
+
+def _file_findings(
+    location: Location, progress: Progress, watch: Watch, expected: Expected = tuple
+) -> Findings:
+    """Nothing that was found in a file that changed says anything of it, so all that is dropped."""
+    findings, settled = Findings(), None
+    watch.has_grown = False
+    try:
+        with closing(open_source(location)) as source:
+            watch.add_open(source)
+            settled = watch.settled_size(location)
+            if is_bare(source.start):
+                verify_bare(source, findings, progress)
+            elif not resembles_header(source.start) and is_hdf5(source):
+                verify_hdf5(location, findings, watch)
+            else:
+                for block in survey(source, findings, expected):
+                    progress(block.end - block.offset)
+    except FeatstoreError as error:
+        findings.damaged.append(Finding(str(location), None, None, str(error)))
+        if isinstance(error, MissingFileError):
+            cause = (
+                "the store index lists it. If the archive was meant to go, run `featstore index`."
+            )
+            findings.damaged += [Finding(str(location), None, id, cause) for id, _ in expected()]
+    if changed := _changed(watch, location):
+        return Findings(files=1, damaged=changed)
+    if watch.has_grown and settled is not None:
+        # The writer may have written over a torn tail while we read it.
+        findings.damaged = [f for f in findings.damaged if (f.offset or 0) < max(settled, 1)]
+        findings.torn.clear()
+        findings.notes = [f"{location}: a writer is adding to it. What it added was not checked."]
+    return findings
+
+
+def _verify_store(root: Location, findings: Findings, progress: Progress, watch: Watch) -> None:
+    index = _sound_index(root, findings)
+    before = len(findings.damaged)
+    now = archives_in(root)
+    expectations: dict[str, Expected] = {}
+    start = 0
+    for member in index.members if index else ():
+        if index and _may_have_lost(root.join(member.name)):
+            expectations[member.name] = partial(_listed, index, start, start + member.arrays)
+        start += member.arrays
+    if not now and not expectations and not index:
+        findings.damaged.append(Finding(str(root), None, None, "there are no archives here."))
+    for name in sorted({*now, *expectations}):
+        findings.add(
+            _file_findings(root.join(name), progress, watch, expectations.get(name, tuple))
+        )
+    try:
+        read_settings(root)
+        # After damage, a catalog's other errors would only repeat it.
+        repeats = (CorruptError, StorageError, VersionError) * (len(findings.damaged) > before)
+        with warnings.catch_warnings(), suppress(*repeats):
+            warnings.simplefilter("ignore")
+            Catalog(Scope(root), is_live=not root.is_http)  # refuses an id that two archives hold
+    except FeatstoreError as error:
+        findings.damaged.append(Finding(str(root), None, None, str(error)))
+
+
+def _may_have_lost(archive: Location) -> bool:
+    """A closed archive says itself what it holds, and may have replaced the one in the index."""
+    with suppress(FeatstoreError), closing(open_source(archive)) as source:
+        return not read_chain(source, source.size)
+    return True
+
+
+def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
+    location, index = root.join(INDEX_NAME), stored_index(root, is_suspect=True)
+    try:
+        if index:
+            index.check_all()
+            return index
+        open_source(location).close()
+    except MissingFileError:
+        return None
+    except StaleIndexError:
+        pass
+    cause = "the store index is damaged. No array is lost: run `featstore index`."
+    findings.damaged.append(Finding(str(location), None, None, cause))
+    return None
+
+
+def _listed(index: StoreIndex, start: int, stop: int) -> Iterator[tuple[str, str]]:
+    for page in range(start, stop, 4096):
+        positions = range(page, min(page + 4096, stop))
+        yield from zip(index.ids_at(positions), index.entries_at(positions).keys, strict=True)

@@ -1,0 +1,78 @@
+"""Reads every array that a Lhotse manifest names."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import closing
+
+from featstore.commands.verification.findings import Finding, Findings
+from featstore.commands.verification.legacy import read_through
+from featstore.commands.watch import Watch
+from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
+from featstore.errors import FeatstoreError
+from featstore.external.items import Item
+from featstore.external.lhotse.manifests import Manifest, Stored, name_of, stored_arrays
+from featstore.external.references import References
+from featstore.format.layout import FLOAT32
+from featstore.jobs.interrupts import raise_if_interrupted
+from featstore.storage.changes import ChangedError
+from featstore.storage.location import Location
+
+_MAX_REMEMBERED = 65_536
+
+
+def verify_manifest(
+    location: Location,
+    findings: Findings,
+    progress: Callable[[int], object],
+    files: References,
+    watch: Watch,
+) -> None:
+    findings.files += 1
+    kinds: set[str] = set()
+    with closing(LhotseArrays(files)) as arrays:
+
+        def read(stored: Stored) -> tuple[int, ...] | str:
+            try:
+                origin = arrays.origin(stored)
+                watch.add_versions(origin.versions)
+                # The manifest's shape only says whether to read it in pieces.
+                shape = stored.shape if all(type(n) is int for n in stored.shape) else None
+                found, size = read_through(Item("", "", origin.fetch, shape, FLOAT32))
+            except ChangedError:
+                raise
+            except (FeatstoreError, MemoryError) as error:
+                return str(error) or "it does not fit in memory."
+            progress(size)
+            findings.intact += 1
+            return found
+
+        # Many cuts may share one array. It is known by a digest, since a key may be very long.
+        known: dict[bytes, tuple[int, ...] | str] = {}
+        for entry in Manifest(location).entries():
+            raise_if_interrupted()
+            for stored in stored_arrays(entry):
+                name = [str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key")]
+                kinds.add(name[0])
+                if name[0] not in KNOWN_TYPES:
+                    continue
+                if (digest := hashlib.sha256(ascii(name).encode()).digest()) not in known:
+                    if len(known) == _MAX_REMEMBERED:
+                        known.clear()
+                    known[digest] = read(stored)
+                if cause := _fault(stored, known[digest]):
+                    findings.damaged.append(Finding(str(location), None, name_of(entry), cause))
+    if unknown := kinds.difference(KNOWN_TYPES):
+        findings.notes.append(f"{location}: arrays of {', '.join(sorted(unknown))} were not read.")
+    if kinds - {"featstore"}:
+        findings.notes.append(
+            f"{location}: only arrays in featstore's archives have checksums. Any others were "
+            "decoded and their shapes compared, which most changed bits would pass."
+        )
+
+
+def _fault(stored: Stored, found: tuple[int, ...] | str) -> str | None:
+    if isinstance(found, str):
+        return found
+    if (found if "shape" in stored.fields else found[:2]) != stored.shape:
+        return f"the manifest gives {stored.name!r} the shape {stored.shape}, but it has {found}."
+    return None

@@ -1,0 +1,1 @@
+"""Fills a store from other formats, Lhotse manifests and other stores."""

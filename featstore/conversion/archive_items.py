@@ -1,0 +1,91 @@
+"""The arrays of a featstore archive, as a source.
+
+It is listed by its own index: opening it as a store would read that of the whole store each time.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+from featstore.archive.listing import list_archive
+from featstore.errors import FeatstoreError, quoted
+from featstore.external.choices import Choices
+from featstore.external.items import Item, LeftOut
+from featstore.format.archive_index import Entry
+from featstore.format.checksum import hash_id
+from featstore.format.descriptor import Descriptor
+from featstore.format.locator import FINGERPRINT
+from featstore.reading.arrays import fetch_slice, read_descriptors
+from featstore.reading.requests import Requests
+from featstore.storage.changes import FileVersion
+from featstore.storage.handles import default_cache
+from featstore.storage.source import Source, open_source
+
+_PAGE, _PAGE_BYTES = 1024, 2**20
+
+
+def archive_items(version: FileVersion, stem: str, choices: Choices) -> Iterator[Item | LeftOut]:
+    """Reads each record's descriptor by its key, so one that is damaged costs only itself."""
+    choices.allow_only("a store", "datasets", "id_from", "time_axis")
+    location = version.location
+    with closing(open_source(location)) as source:
+        listing = list_archive(source)
+        if listing.damage:
+            cause = f"{location}: {listing.damage.cause} Arrays may be missing."
+            yield LeftOut(str(location), f"{cause} Run `featstore verify`.", is_failure=True)
+        if listing.end < source.size:
+            torn = f"its last {source.size - listing.end:,} bytes, a write that has not ended"
+            yield LeftOut(str(location), torn)
+        # An archive that its writer has open may grow. Fingerprints vouch for its records.
+        versions = (version,) if listing.is_closed else ()
+        for page in _pages(listing.entries(), choices):
+            for entry, record in zip(page, _descriptors(source, page), strict=True):
+                if isinstance(record, FeatstoreError):
+                    yield LeftOut(entry.id, str(record), is_failure=True)
+                    continue
+                locator = record.locator
+                yield Item(
+                    choices.id_of(stem, entry.id, "path"),
+                    _place(source, entry),
+                    partial(fetch_slice, location, entry.key, locator.fingerprint),
+                    locator.layout.shape,
+                    locator.layout.dtype,
+                    record.attrs,
+                    choices.time_axis,
+                    versions=versions,
+                    frame_shape=locator.layout.frame_shape,
+                )
+
+
+def _pages(entries: Iterator[Entry], choices: Choices) -> Iterator[list[Entry]]:
+    """A descriptor lies between two records' chunks, so keys tell how large it can be."""
+    page: list[Entry] = []
+    size = end = 0
+    for entry in entries:
+        start, *sizes = map(int, entry.key.split(","))
+        if choices.takes(entry.id):
+            page.append(entry)
+            size += start - end
+        end = start + sum(sizes)
+        if len(page) == _PAGE or size >= _PAGE_BYTES:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page
+
+
+def _descriptors(source: Source, page: Sequence[Entry]) -> list[Descriptor | FeatstoreError]:
+    fingerprints = b"".join(FINGERPRINT.pack(hash_id(e.id.encode()), e.checksum) for e in page)
+    requests = Requests(
+        [source.location],
+        [0] * len(page),
+        [entry.key for entry in page],
+        fingerprints=fingerprints,
+        ids=[entry.id for entry in page],
+    )
+    found = read_descriptors(requests, default_cache())
+    return [one if isinstance(one, FeatstoreError) else one[1] for one in found]
+
+
+def _place(source: Source, entry: Entry) -> str:
+    return f"{source.location}: array {quoted(entry.id)}"

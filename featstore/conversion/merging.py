@@ -1,0 +1,94 @@
+"""What the stores among a conversion's sources agree on, and where their features differ."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from featstore.conversion.source_files import SourceFile
+from featstore.errors import FeatstoreError, quoted
+from featstore.external.items import Item
+from featstore.jobs.report import log
+from featstore.storage.location import Location
+from featstore.store.members import is_store
+from featstore.store.settings import SETTINGS_NAME, read_settings
+
+# Each array records these for itself.
+_OF_STORAGE = {"conversion", "codec", "tick_power", "relative_error", "chunk_frames", "time_axis"}
+# Arrays that differ in one of these cannot be trained on together. Lhotse's names are here too.
+_OF_FEATURES = {
+    "features", "bins", "coefficients", "sample_rate", "frame_length", "frame_shift", "window",
+    "preemphasis", "lifter", "low_hz", "high_hz", "model", "layer", "sampling_rate",
+    "num_features", "num_mel_bins",
+}  # fmt: skip
+
+
+class Merge:
+    def __init__(self, sources: Sequence[Location], files: Sequence[SourceFile]) -> None:
+        named = [(at, read_settings(at).get("attrs", {}) if is_store(at) else {}) for at in sources]
+        self._named = [attrs for _, attrs in named]
+        self._attrs = {str(at): attrs for at, attrs in named if attrs}
+        # Stores also come as a glob, as one folder that holds them, or as their archives.
+        roots = {
+            str(file.location.parent): file.location.parent
+            for file in files
+            if file.name.endswith(f"/{SETTINGS_NAME}")
+            or (file.kind == "archive" and not file.location.is_remote)
+        }
+        for name, root in roots.items():
+            try:
+                self._attrs.setdefault(name, read_settings(root).get("attrs", {}))
+            except FeatstoreError as error:
+                log.warning("%s", error)
+        self._stores = {
+            file.location.key: str(file.location if file.is_named else file.location.parent)
+            for file in files
+            if file.kind == "archive"
+        }
+        self._frames: dict[str, set[tuple[int, ...]]] = {}
+
+    def shared_attrs(self) -> dict[str, Any]:
+        """Those on which all sources agree, if they are stores."""
+        first = self._named[0] if self._named else {}
+        return {k: v for k, v in first.items() if all(a.get(k) == v for a in self._named)}
+
+    def watch(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Notes the shapes of each store's frames, which also tell where no attribute does."""
+        for item in items:
+            if (
+                item.frame_shape
+                and item.versions
+                and (store := self._stores.get(item.versions[0].location.key))
+            ):
+                frames = self._frames.setdefault(store, set())
+                is_float = item.dtype is not None and item.dtype.kind == "f"  # not labels or codes
+                if len(frames) < 2 and is_float:
+                    frames.add(item.frame_shape)
+            yield item
+
+    def warning(self) -> str | None:
+        """Of features that differ. Other attributes that the new store loses are only logged."""
+        differences = {}
+        for name in dict.fromkeys(name for attrs in self._attrs.values() for name in attrs):
+            values = {at: attrs[name] for at, attrs in self._attrs.items() if name in attrs}
+            if name not in _OF_STORAGE and (difference := _difference(name, values)):
+                differences[name] = difference
+        causes = [text for name, text in differences.items() if name in _OF_FEATURES]
+        if not causes:
+            for text in differences.values():
+                log.warning("The sources disagree on an attribute, which is not kept: %s.", text)
+        frames = {at: min(shapes) for at, shapes in self._frames.items() if len(shapes) == 1}
+        causes += filter(None, [_difference("the shape of a frame", frames)])
+        if not causes:
+            return None
+        return (
+            f"the sources hold different features, and the new store mixes them: "
+            f"{'; '.join(causes[:3])}. If that is not meant, convert them to separate stores."
+        )
+
+
+def _difference(name: str, values: dict[str, Any]) -> str | None:
+    pairs = iter(values.items())
+    for first, value in pairs:
+        for second, other in pairs:
+            if other != value and quoted(other) != "nan":
+                return f"{name} is {quoted(value)} in {first} and {quoted(other)} in {second}"
+    return None

@@ -1,0 +1,249 @@
+"""`featstore.convert`: other formats, Lhotse manifests and other stores to a store."""
+
+import fnmatch
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from featstore.conversion.backlog import Backlog
+from featstore.conversion.copying import Conversion
+from featstore.conversion.manifests import Migration
+from featstore.conversion.merging import Merge
+from featstore.conversion.source_changes import NAMED_FILES, look_again
+from featstore.conversion.source_files import SourceFile, find_files, fingerprint
+from featstore.conversion.source_items import Sources
+from featstore.errors import (
+    DuplicateIdError,
+    FeatstoreError,
+    FeatstoreWarning,
+    UnsupportedError,
+    UsageError,
+)
+from featstore.external.choices import Choices, as_texts, check_text
+from featstore.external.handles import close_all
+from featstore.external.items import Item, LeftOut
+from featstore.external.parquet.embeddings import column_names
+from featstore.external.references import References
+from featstore.format.checksum import hash_id
+from featstore.jobs.clashes import refuse_clashes
+from featstore.jobs.job import Job
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
+from featstore.jobs.report import Failure, Report, Tally, log
+from featstore.storage.changes import ChangedError
+from featstore.storage.location import Location, Options, PathLike
+from featstore.store.members import is_store
+from featstore.store.settings import read_settings
+from featstore.store.store import open as open_store
+
+_CLASH_ADVICE = "Tell them apart with --id-from stem/path, or choose some with --datasets."
+_MAX_PLANNED = 10_000
+
+
+@dataclass(repr=False)
+class _SourceTally(Tally):
+    """A base of its own, because `source_bytes` comes before `left_out` among the arguments."""
+
+    source_bytes: int = 0  # of the sources, and of the archives that they name
+
+
+@dataclass(repr=False)
+class ConversionReport(Report, _SourceTally):
+    manifests: list[str] = field(default_factory=list)  # those written
+    need_featstore: int = 0  # their arrays that Lhotse's own reader cannot read
+    planned: list[dict[str, Any]] = field(default_factory=list)  # a dry run's first 10,000 arrays
+    suggestions: list[str] = field(default_factory=list)  # a dry run's
+
+
+def convert(
+    sources: PathLike | Iterable[PathLike],
+    dest: PathLike | None,
+    jobs: int = 1,
+    *,
+    tick_power: int | None = None,
+    dry_run: bool = False,
+    ids: Iterable[str] | None = None,
+    select: str | None = None,
+    map_prefix: Mapping[str, str] | None = None,
+    archive_bytes: int = DEFAULT_ARCHIVE_BYTES,
+    ray: str | None = None,
+    storage_options: Options = None,
+    progress: Callable[[Report], None] | None = None,
+    **layout: Any,
+) -> ConversionReport:
+    """Converts every array that `dest` does not hold yet, and reads each back.
+
+    No value changes unless `tick_power` is given. `ids` or the pattern `select` takes a subset.
+    `layout` holds the command's options for ids and splitting, under their Python names:
+    `datasets`, `id_from`, `names`, `rows`, `lengths`, `length_column`, `bounds`, `ends`,
+    `inclusive_ends`, `time_axis`, `transpose`, `id_column` and `attr_columns`.
+    """
+    if dest is None and not dry_run:
+        raise UsageError("a conversion needs a destination: give -o STORE.")
+    store = Location(dest or "STORE", storage_options)
+    choices, work = Choices.of(layout), Conversion(tick_power)
+    check_text("select", select)
+    if progress is not None and not callable(progress):
+        raise UnsupportedError("progress is a function, which is called with the report.")
+    is_one = isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable)
+    paths: Any = [sources] if is_one else sources
+    locations = [Location(path, storage_options) for path in paths]
+    files = find_files(locations, None if dest is None else store)
+    manifests = [f for f in files if f.kind == "manifest" and f.is_named and not f.refusal]
+    wanted = None if ids is None else dict.fromkeys(as_texts("ids", ids), False)
+    if manifests and (wanted is not None or select or choices != Choices()):
+        raise UsageError("a manifest is converted whole, so it takes no options for ids or layout.")
+    if not dry_run and (advice := _parquet_advice(files, choices)):
+        raise UsageError(f"the sources have parquet files, so say where ids come from: {advice}.")
+
+    report, references = ConversionReport(), References(map_prefix, storage_options)
+    with ExitStack() as stack:
+        stack.callback(close_all)
+        names = [manifest.location for manifest in manifests]
+        migration = stack.enter_context(closing(Migration(names, store, references)))
+        merge = Merge(locations, files)
+        found = _arrays(Sources(files, choices, references, migration), report)
+        chosen = merge.watch(_subset(found, wanted, select, report))
+        items = stack.enter_context(closing(Backlog(chosen)))
+        close_all()
+        report.total = len(items)
+        report.source_bytes = references.size + sum(file.size for file in files)
+        if not items and not report.failed:
+            _explain_nothing(locations, files, choices, wanted, report)
+        if not dry_run:
+            refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
+        if mixture := merge.warning():
+            warnings.warn(mixture, FeatstoreWarning, stacklevel=2)
+        if dry_run:
+            _plan(items, files, choices, report)
+        else:
+            attrs = merge.shared_attrs() | (
+                {} if tick_power is None else {"tick_power": tick_power}
+            )
+            attrs["conversion"] = _settings(choices, work.tick_power, wanted, select)
+            stamps = {NAMED_FILES: fingerprint(files), **references.stamps}
+            job = Job(store, attrs, stamps, jobs, archive_bytes, ray=ray, progress=progress)
+            job.run(work, ((item.id, item) for item in items), report)
+            _rewrite(manifests, migration, store, report)
+            look_again(files, references, items, store, report)
+        if mixture:
+            report.warnings.setdefault(FeatstoreWarning.__name__, mixture)
+    return report
+
+
+def _explain_nothing(
+    sources: Sequence[Location],
+    files: Sequence[SourceFile],
+    choices: Choices,
+    wanted: Mapping[str, bool] | None,
+    report: Report,
+) -> None:
+    """An empty list, or an empty store, is only a warning. Input of no use is a failure."""
+    names = ", ".join(map(str, sources[:3])) + ", ..." * (len(sources) > 3)
+    if wanted == {}:
+        log.warning("The list of ids is empty, so there is no array to convert.")
+    elif choices.datasets:
+        _fail(report, names, f"{names}: no array matches --datasets. See `featstore ls`.")
+    elif (files and not report.left_out) or all(is_store(s) and read_settings(s) for s in sources):
+        log.warning("The sources hold no array to convert.")
+    else:
+        advice = "See what was left out." if files else "There are no files, but for hidden ones."
+        _fail(report, names, f"{names}: there is no array to convert. {advice}")
+
+
+def _arrays(found: Iterable[Item | LeftOut], report: ConversionReport) -> Iterator[Item]:
+    for item in found:
+        if isinstance(item, Item):
+            yield item
+        elif item.is_failure:
+            _fail(report, item.origin, item.reason)
+        else:
+            report.left_out.append(Failure(item.origin, item.reason))
+
+
+def _fail(report: Report, id: str, cause: str) -> None:
+    log.warning("%s", cause)
+    report.failed.append(Failure(id, cause))
+
+
+def _subset(
+    items: Iterable[Item], wanted: dict[str, bool] | None, pattern: str | None, report: Report
+) -> Iterator[Item]:
+    has_match = False
+    for item in items:
+        if wanted is not None:
+            if item.id not in wanted:
+                continue
+            wanted[item.id] = True
+        if not pattern or fnmatch.fnmatchcase(item.id, pattern):
+            has_match = True
+            yield item
+    if pattern and not has_match:
+        _fail(report, pattern, f"the sources have no array whose id matches {pattern!r}.")
+    for id in (id for id, was_found in (wanted or {}).items() if not was_found):
+        _fail(report, id, f"the sources have no array with the id {id!r}.")
+
+
+def _settings(
+    choices: Choices, tick_power: int | None, wanted: Iterable[str] | None, select: str | None
+) -> dict[str, Any]:
+    digest = wanted and f"{sum(hash_id(ascii(id).encode()) for id in wanted) % 2**64:016x}"
+    given = choices.given() | {"tick_power": tick_power, "ids": digest, "select": select}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _rewrite(
+    manifests: Sequence[SourceFile], migration: Migration, dest: Location, report: ConversionReport
+) -> None:
+    unread = {failure.id for failure in report.failed}
+    with open_store(dest.given, storage_options=dest.options) as store:
+        for manifest in manifests:
+            if (name := str(manifest.location)) in unread or manifest.version is None:
+                continue
+            try:
+                written = migration.rewrite(manifest.version, store)
+            except ChangedError as error:
+                _fail(report, name, str(error))
+                continue
+            if written:
+                report.manifests.append(str(written))
+            else:
+                _fail(report, name, f"{name} was not written: some of its arrays failed.")
+    report.need_featstore = migration.count_needing_featstore()
+
+
+def _parquet_advice(files: Sequence[SourceFile], choices: Choices) -> str | None:
+    tables = [file.location for file in files if file.kind == "parquet"]
+    if not tables or choices.id_column or choices.rows or all(f.kind != "npy" for f in files):
+        return None
+    columns = ", ".join(column_names(tables[0]))
+    return f"--id-column NAME: a row for each embedding, with the columns {columns}"
+
+
+def _plan(
+    items: Backlog, files: Sequence[SourceFile], choices: Choices, report: ConversionReport
+) -> None:
+    from featstore.external.hdf5.suggestions import suggest_options
+
+    for item in items:
+        try:
+            if item.shape is None:
+                layout = item.fetch(0, None).layout
+                item = item._replace(shape=layout.shape, dtype=layout.dtype)
+        except FeatstoreError as error:
+            _fail(report, item.id, str(error))
+            continue
+        report.values += math.prod(item.shape or ())
+        if len(report.planned) < _MAX_PLANNED:
+            described = {"id": item.id, "shape": item.shape, "dtype": str(item.dtype)}
+            report.planned.append(described | {"bytes": item.nbytes})
+    try:
+        refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
+    except DuplicateIdError as error:
+        report.failed.append(Failure("ids", str(error)))
+    if choices == Choices():
+        report.suggestions = suggest_options([f.location for f in files if f.kind == "hdf5"])
+    report.suggestions += filter(None, [_parquet_advice(files, choices)])

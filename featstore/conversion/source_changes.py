@@ -1,0 +1,53 @@
+"""A conversion's last look at its sources. Each array's files were checked before it was kept."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+from featstore.conversion.source_files import SourceFile
+from featstore.errors import FeatstoreWarning
+from featstore.external.items import Item
+from featstore.external.references import References
+from featstore.jobs.claim import store_lock
+from featstore.jobs.report import Report
+from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
+from featstore.storage.location import Location
+from featstore.store.settings import read_settings, write_settings
+
+NAMED_FILES = "the files that were named"  # their fingerprint's name in the store's settings
+
+
+def look_again(
+    files: Sequence[SourceFile],
+    references: References,
+    items: Iterable[Item],
+    dest: Location,
+    report: Report,
+) -> None:
+    versions = [file.version for file in files if file.version and not file.is_clutter]
+    versions += references.versions
+    compared = {version.location.key for version in versions}  # by a rerun
+    if failed := {failure.id for failure in report.failed}:
+        versions += {version for item in items if item.id in failed for version in item.versions}
+    changed = [version for version, error in changes(versions) if isinstance(error, ChangedError)]
+    pairs = zip(changed, versions_now([version.location for version in changed]), strict=True)
+    if any(
+        isinstance(now, FileVersion)
+        and (old.has_same_stamp(now) or old.location.key not in compared)
+        for old, now in pairs
+    ):
+        _forbid_resuming(dest)
+    if changed and not failed:
+        message = (
+            f"{changed[0].location} was changed or deleted during the job, after its arrays were "
+            "read. The store holds them as they were."
+        )
+        report.warnings.setdefault(FeatstoreWarning.__name__, message)
+        warnings.warn(message, FeatstoreWarning, stacklevel=3)
+
+
+def _forbid_resuming(dest: Location) -> None:
+    """For a change that a rerun would not see, and so would add new arrays to the old."""
+    with store_lock(dest):
+        settings = read_settings(dest)
+        settings.setdefault("sources", {})[NAMED_FILES] = "replaced while they were read"
+        write_settings(dest, settings)

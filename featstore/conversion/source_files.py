@@ -1,0 +1,150 @@
+"""Finds the files that a conversion's arguments name, and tells what each is."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from featstore.errors import FeatstoreError, UsageError, WrongKindError
+from featstore.external import foreign
+from featstore.external.items import LeftOut
+from featstore.external.pointers import POINTER, pointer_cause
+from featstore.external.signatures import LISTS, UNCLEAR, guess_kind, kind_of, unclear_cause
+from featstore.storage.changes import FileVersion
+from featstore.storage.folders import matches, walk
+from featstore.storage.location import Location
+from featstore.storage.source import Source, open_source, with_block_cache
+from featstore.store.index.format import INDEX_NAME
+from featstore.store.members import Scope, archives_in, is_store, lost_archives, stored_index
+from featstore.store.settings import SETTINGS_NAME
+
+_OUR_SUFFIXES = (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
+_CERTAIN_KINDS = ("archive", "hdf5", "npy", "npz", "parquet")  # The others' signs are short.
+
+
+class SourceFile(NamedTuple):
+    location: Location
+    name: str  # within the folder that was named, or its own name
+    kind: str
+    size: int
+    stamp: str  # changes when the file does
+    is_named: bool  # rather than found in a folder
+    version: FileVersion | None = None  # None if it could not be opened
+    refusal: LeftOut | None = None  # why it is not read
+
+    @property
+    def stem(self) -> str:
+        return os.path.splitext(self.name.removesuffix(".gz"))[0]
+
+    @property
+    def is_clutter(self) -> bool:
+        """Whether no array comes from it, whatever the options."""
+        return self.kind == "other" or (self.kind in (*LISTS, POINTER) and not self.is_named)
+
+
+def find_files(sources: Iterable[Location], dest: Location | None) -> list[SourceFile]:
+    files: list[SourceFile] = []
+    for location in (match for source in sources for match in matches(source)):
+        if is_store(location):
+            _refuse_overlap(location, dest)
+            files += _in_folder(location)
+        else:
+            files.append(_examine(location, location.basename, is_named=True))
+    return files
+
+
+def fingerprint(files: Iterable[SourceFile]) -> str:
+    """It holds no path, so sources and store may move. Every release must compute the same."""
+    digest = hashlib.sha256()
+    for file in files:  # in order, which decides the suffixes of repeated names
+        if not file.is_clutter:
+            digest.update(ascii((file.name, file.size, file.stamp)).encode())
+    return digest.hexdigest()[:32]
+
+
+def _in_folder(folder: Location) -> Iterator[SourceFile]:
+    found = archives_in(folder) if folder.is_http else walk(folder)
+    names = sorted(set(found) - {INDEX_NAME, SETTINGS_NAME})
+    datasets, refused = foreign.foreign_folders(folder, names), set()
+    for name in names:
+        file = _examine(folder.join(name), name, is_named=False)
+        if name in datasets and file.kind not in _CERTAIN_KINDS:
+            # A foreign dataset is one failed item, however many pieces it has.
+            root, kind = datasets[name]
+            if file.is_clutter and root.key in refused:
+                continue
+            refused.add(root.key)
+            file = file._replace(refusal=_failure(root, foreign.cannot_read(root, kind)))
+        if name.endswith(f"/{INDEX_NAME}"):  # It starts almost as an archive does.
+            file = file._replace(refusal=LeftOut(str(file.location), "the index of a store"))
+            yield from (lost._replace(kind="other") for lost in _lost(file.location.parent))
+        yield file
+    if not folder.is_http:
+        yield from _lost(folder)
+
+
+def _lost(store: Location) -> Iterator[SourceFile]:
+    for name, cause in lost_archives(Scope(store), stored_index(store)).items():
+        yield _unreadable(store.join(name), name, cause)
+
+
+def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
+    try:
+        with closing(open_source(location)) as opened:
+            version, source = FileVersion.of(opened), with_block_cache(opened)
+            kind = kind_of(source) if is_named else guess_kind(source)
+            refusal = _refusal(source, kind, is_named)
+    except FeatstoreError as error:
+        if is_named:
+            raise
+        return _unreadable(location, name, str(error))
+    failure = _failure(location, refusal) if refusal else None
+    if kind == "other":
+        cause = (
+            f"{location}: this is none of the formats that featstore converts (HDF5, Kaldi ark or "
+            "scp, npy, npz, llc, a Lhotse manifest or a store), or it is empty or damaged."
+        )
+        if is_named and not failure:
+            raise WrongKindError(cause)
+        if name.lower().endswith(".lca"):
+            cause = f"{location}: it is empty, or its header is damaged. Run `featstore recover`."
+        if name.lower().endswith(_OUR_SUFFIXES):
+            file = _unreadable(location, name, cause)
+            return file._replace(refusal=failure or file.refusal)
+    return SourceFile(location, name, kind, source.size, source.stamp, is_named, version, failure)
+
+
+def _refusal(source: Source, kind: str, is_named: bool) -> str | None:
+    """Why a file that has, or stands for, data gives no arrays."""
+    location = source.location
+    if kind in _CERTAIN_KINDS:
+        return None
+    if kind == POINTER:
+        return pointer_cause(source)
+    if kind == UNCLEAR:
+        return unclear_cause(location)
+    found = foreign.kind_by_content(source)
+    if kind == "other" and location.basename.lower().endswith(_OUR_SUFFIXES):
+        return found and foreign.cannot_read(location, found)
+    if kind == "other" or (kind in LISTS and not is_named):
+        found = found or foreign.kind_by_name(location.basename)
+    return found and foreign.cannot_read(location, found)
+
+
+def _unreadable(location: Location, name: str, cause: str) -> SourceFile:
+    return SourceFile(
+        location, name, "unreadable", 0, cause, False, None, _failure(location, cause)
+    )
+
+
+def _failure(location: Location, cause: str) -> LeftOut:
+    return LeftOut(str(location), cause, is_failure=True)
+
+
+def _refuse_overlap(folder: Location, dest: Location | None) -> None:
+    if dest is None:
+        return
+    inner, outer = (at.path if at.is_remote else os.path.realpath(at.path) for at in (dest, folder))
+    if f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/"):
+        raise UsageError(f"{dest} is inside the source {folder}. Choose a destination outside it.")

@@ -1,0 +1,1 @@
+"""HDF5 files: Lhotse's by key, and anyone's as a source."""

@@ -1,0 +1,92 @@
+"""The arrays that an `.scp` file lists: in arks, in HDF5 files, or each in a file of its own."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, placed
+from featstore.external import foreign
+from featstore.external.choices import Choices
+from featstore.external.handles import ask_once, borrow_plain
+from featstore.external.hdf5.signature import is_hdf5
+from featstore.external.items import Item, LeftOut, depending_on
+from featstore.external.kaldi import ark as kaldi
+from featstore.external.kaldi.scp import ScpLine, read_scp
+from featstore.external.npy import llc_item, read_npy
+from featstore.external.parts import whole_or_rows
+from featstore.external.pointers import refuse_pointer
+from featstore.external.references import References, missing
+from featstore.external.signatures import guess_kind
+from featstore.storage.changes import FileVersion, blaming_changes
+from featstore.storage.folders import exists
+from featstore.storage.location import Location
+
+
+def scp_items(location: Location, choices: Choices, files: References) -> Iterator[Item | LeftOut]:
+    choices.allow_only("an scp file", "rows", "time_axis", "transpose")
+    for line in read_scp(location):
+        try:
+            yield from line_items(line, choices, files)
+        except FeatstoreError as error:
+            cause = error if str(error).startswith(line.place) else placed(error, line.place)
+            yield LeftOut(line.id, str(cause), is_failure=True)
+
+
+def line_items(line: ScpLine, choices: Choices, files: References) -> Iterator[Item | LeftOut]:
+    target, ranges = kaldi.split_ranges(line.target())
+    version, inner = _find(target, files)
+    with blaming_changes([version]):
+        yield from depending_on(_items(line, version.location, inner, ranges, choices), version)
+
+
+def _items(
+    line: ScpLine, location: Location, inner: str | None, ranges: list[int | None], choices: Choices
+) -> Iterator[Item | LeftOut]:
+    with borrow_plain(location) as source:
+        refuse_pointer(source)
+        if inner is None:
+            kind = guess_kind(source)
+        else:
+            kind = "hdf5" if ask_once(is_hdf5, source) else "ark"
+        if kind in ("other", "npz"):
+            named = foreign.kind_by_name(location.basename) if b"\0" in source.start else None
+            if kind == "npz" and named != foreign.TORCH:
+                named = "a zip file"
+            if other := foreign.kind_by_content(source) or named:
+                raise WrongKindError(foreign.cannot_read(location, other))
+    if kind == "hdf5" and inner is not None and not ranges:
+        from featstore.external.hdf5.items import dataset_items
+
+        yield from dataset_items(line.id, line.place, location, inner, choices)
+        return
+    if kind == "lilcom" and inner is None and not ranges:
+        yield llc_item(line.id, line.place, location, choices)
+        return
+    if kind == "npy" and inner is None:
+        if isinstance(found := read_npy(location), LeftOut):
+            raise WrongKindError(f"{location}: it holds {found.reason}.")
+    elif kind != "hdf5" and (inner is None or re.fullmatch("[0-9]{1,15}", inner)):
+        offset = None if inner is None else int(inner)
+        found = kaldi.read_object(f"{line.place}: {location}", location, offset)
+    else:
+        raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
+    yield from whole_or_rows(line.id, kaldi.restrict(found, ranges), choices)
+
+
+def _find(target: str, files: References) -> tuple[FileVersion, str | None]:
+    """A path may hold colons itself, so each is tried until a file is there."""
+    start = target.find("/", target.index("://") + 3) if "://" in target else 0
+    colons = [at for at in range(max(start, 1), len(target) - 1) if target[at] == ":"]
+    for at in colons:
+        with suppress(MissingFileError, WrongKindError):
+            return files.archive(target[:at]), target[at + 1 :]
+    if not exists(location := files.locate(target)):
+        raise missing(files.locate(target[: colons[-1]]) if colons else location)
+    try:
+        version = files.note(location)
+    except OSError:  # a link that leads nowhere
+        raise missing(location) from None
+    if version is None:
+        with borrow_plain(location) as source:
+            version = FileVersion.of(source)
+    return version, None

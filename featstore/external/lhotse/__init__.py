@@ -1,0 +1,1 @@
+"""Lhotse's bare archives and manifests, read without Lhotse."""

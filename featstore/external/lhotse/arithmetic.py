@@ -1,0 +1,127 @@
+"""Decides which processor's arithmetic a legacy file's lilcom chunks need (spec/lilcom.md).
+
+Stock chunks predict with weights that sum to more than one, so the wrong rounding grows from frame
+to frame. A long chunk then blows up, which is evidence. A short one may look fine, which is not.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+
+from featstore.codecs.lilcom import codec as lilcom
+from featstore.codecs.lilcom import fallback
+from featstore.codecs.lilcom.header import ChunkHeader, read_header
+from featstore.errors import ArithmeticWarning, CorruptError
+from featstore.format.layout import Arithmetic, Array
+from featstore.native import kernel
+
+LONG_FRAMES = 40
+_MAX_PROBES = 64
+_BLOWN_UP = 16  # times the other arithmetic's largest value
+_OTHER = {Arithmetic.SEPARATE: Arithmetic.FUSED, Arithmetic.FUSED: Arithmetic.SEPARATE}
+
+Chunk = tuple[bytes, ChunkHeader]
+
+
+@dataclass
+class Verdict:
+    """What is known of one file. It outlives the file's handles."""
+
+    arithmetic: Arithmetic | None = None
+    has_searched: bool = False
+    has_warned: bool = False
+
+    def settle(
+        self, name: str, chunks: Sequence[bytes], search: Callable[[], Iterable[bytes]]
+    ) -> Arithmetic:
+        """The arithmetic for these chunks. If they do not tell, `search` gives others."""
+        if self.arithmetic:
+            return self.arithmetic
+        unstable = list(_unstable(chunks))
+        found = _first_evidence(unstable)
+        if unstable and not found and not self.has_searched:
+            found = _first_evidence(_unstable(search()))
+            self.has_searched = True
+        self.arithmetic = self.arithmetic or found
+        if not self.arithmetic and not self.has_warned and any(map(_is_in_doubt, unstable)):
+            self.has_warned = True
+            warnings.warn(
+                f"{name}: its lilcom chunks decode differently on x86 and on Arm, and none shows "
+                "which wrote them. This machine's way is used: if the file comes from the other "
+                "kind of processor, convert it there.",
+                ArithmeticWarning,
+                stacklevel=2,
+            )
+        return self.arithmetic or fallback.arithmetic()
+
+
+@lru_cache(maxsize=65_536)
+def verdict_on(path: str, version: Hashable) -> Verdict:
+    return Verdict()
+
+
+def _unstable(chunks: Iterable[bytes]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        with suppress(CorruptError):  # Whoever decodes it will say so.
+            if (header := read_header(chunk)).is_unstable:
+                yield chunk, header
+
+
+def _first_evidence(chunks: Iterable[Chunk]) -> Arithmetic | None:
+    long = (chunk for chunk in chunks if chunk[1].shape[0] >= LONG_FRAMES)
+    return next(filter(None, map(_evidence, islice(long, _MAX_PROBES))), None)
+
+
+def _evidence(chunk: Chunk) -> Arithmetic | None:
+    step, own = 2.0 ** chunk[1].tick_power, fallback.arithmetic()
+    if (values := lilcom.decode_whole(*chunk, own)) is None:
+        return None
+    peak = _peak(values)
+    if not kernel.available:
+        # With nothing to compare, only values beyond lilcom's range count against this machine.
+        if peak > step * 2**36:
+            return _OTHER[own]
+        return own if peak < step * 2**24 and _growth(chunk[1]) > 2**60 else None
+    other_peak = _peak(lilcom.decode_whole(*chunk, _OTHER[own]))
+    if min(peak, other_peak) > step * 2**36:
+        return None  # Both blow up: the chunk is damaged.
+    if other_peak > _BLOWN_UP * max(peak, step):
+        return own
+    return _OTHER[own] if peak > _BLOWN_UP * max(other_peak, step) else None
+
+
+def _is_in_doubt(chunk: Chunk) -> bool:
+    """Whether the two arithmetics differ by over half a step."""
+    half_step = 2.0 ** chunk[1].tick_power / 2
+    if (own := lilcom.decode_whole(*chunk, fallback.arithmetic())) is None:
+        return False
+    if not kernel.available:
+        return _growth(chunk[1]) * _peak(own[0]) * 2**-24 > half_step
+    other = lilcom.decode_whole(*chunk, _OTHER[fallback.arithmetic()])
+    with np.errstate(invalid="ignore", over="ignore"):
+        return other is not None and _peak(own - other) > half_step
+
+
+def _peak(values: Array | None) -> float:
+    peak = math.nan if values is None else float(np.abs(values).max())
+    return math.inf if math.isnan(peak) else peak
+
+
+def _growth(header: ChunkHeader) -> float:
+    """About how much a difference in the first value has grown by the last frame."""
+    down, across = (max(abs(header.coefficients[axis]), 1) / 256 for axis in (0, -1))
+    rows = header.shape[0] - 1
+    paths = (
+        math.lgamma(rows + n + 1)
+        - math.lgamma(rows + 1)
+        - math.lgamma(n + 1)
+        + n * math.log(across)
+        for n in range(min(header.shape[-1], 4096))
+    )
+    return math.exp(min(max(paths) + rows * math.log(down), 700))

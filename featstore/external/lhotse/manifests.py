@@ -1,0 +1,180 @@
+"""Lhotse manifests as raw dicts, so that order and unknown fields survive. Lhotse is not needed."""
+
+import gzip
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
+from functools import partial
+from itertools import chain
+from typing import IO, Any, NamedTuple
+
+from featstore.errors import CorruptError
+from featstore.external.text import is_gzip, open_text, read_lines
+from featstore.extras import require
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+
+Entry = dict[str, Any]
+_STORAGE_FIELDS = frozenset(("storage_type", "storage_path", "storage_key"))
+_BETWEEN = re.compile(r"\s*(,?)\s*")
+_MAX_ENTRY = 2**28
+
+
+class Stored(NamedTuple):
+    """A place in an entry that names a stored array."""
+
+    fields: Entry  # holds the storage fields
+    name: str  # its cut's id, and for a custom array the field's name
+    time_axis: int
+
+    @property
+    def is_array_in_a_file(self) -> bool:
+        kind = str(self.fields["storage_type"])
+        return not (
+            "memory" in kind or kind.startswith(("shar", "pillow")) or "width" in self.fields
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """What the manifest promises. Features of several channels have a further axis."""
+        if "shape" in self.fields:
+            shape = self.fields["shape"]
+            return tuple(shape) if isinstance(shape, list) else (-1,)
+        return self.fields.get("num_frames", -1), self.fields.get("num_features", -1)
+
+
+class Manifest:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        with closing(open_source(location)) as source:
+            self._is_gzip = is_gzip(source)
+        with open_text(location) as text:
+            first = text.read(4096).lstrip()[:1]
+        name = location.basename.removesuffix(".gz")
+        is_yaml = name.endswith((".yaml", ".yml"))
+        other = "jsonl" if name.endswith((".json", ".jsonl")) else "yaml"
+        self._syntax = (
+            "yaml" if is_yaml else {"{": "jsonl", "": "jsonl", "[": "json"}.get(first, other)
+        )
+
+    def entries(self) -> Iterator[Entry]:
+        """JSON and JSON lines stream. YAML is loaded whole."""
+        read = {"jsonl": self._jsonl, "json": self._json, "yaml": self._yaml}[self._syntax]
+        for place, entry in read():
+            if not isinstance(entry, dict):
+                raise CorruptError(f"{place}: this is not an entry of a Lhotse manifest.")
+            yield entry
+
+    def write(self, file: IO[bytes], entries: Iterable[Entry]) -> None:
+        """In this manifest's syntax and compression."""
+        packed: Any = gzip.GzipFile("", "wb", 6, file, 0) if self._is_gzip else nullcontext(file)
+        with packed as stream:
+            text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", "\n")
+            text.writelines(self._serialise(entries))
+            text.detach()
+
+    def _serialise(self, entries: Iterable[Entry]) -> Iterator[str]:
+        count = 0
+        for count, entry in enumerate(entries, 1):
+            if self._syntax == "yaml":
+                yaml = require("yaml", "lhotse")
+                dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+                yield yaml.dump([entry], Dumper=dumper, sort_keys=False)
+            elif self._syntax == "json":
+                yield ("[\n" if count == 1 else ",\n") + json.dumps(entry, ensure_ascii=False)
+            else:
+                yield json.dumps(entry, ensure_ascii=False) + "\n"
+        if self._syntax != "jsonl" and not count:
+            yield "[]\n"
+        elif self._syntax == "json":
+            yield "\n]\n"
+
+    def _jsonl(self) -> Iterator[tuple[str, Any]]:
+        for place, line in read_lines(self.location):
+            _checked(place, line)
+            try:
+                entry = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "a number or the nesting is too large")
+                raise CorruptError(f"{place}: this is not whole JSON: {cause}.") from None
+            yield place, entry
+
+    def _json(self) -> Iterator[tuple[str, Any]]:
+        decoder, buffer, at, line = json.JSONDecoder(), "", 0, 1
+        with open_text(self.location) as text:
+            while (first := text.read(1)) not in ("[", ""):
+                line += first == "\n"
+            while True:
+                start = _BETWEEN.match(buffer, at).end()  # type: ignore[union-attr]
+                place = f"{self.location}, line {line + buffer.count(chr(10), at, start)}"
+                if buffer.startswith("]", start):
+                    rest = chain([buffer[start + 1 :]], iter(partial(text.read, 2**16), ""))
+                    if any(piece.strip(" \t\n\x1a") for piece in rest):
+                        raise CorruptError(f"{place}: more follows the end of the JSON list.")
+                    return
+                try:
+                    entry, end = decoder.raw_decode(buffer, start)
+                except (ValueError, RecursionError):
+                    more = text.read(max(2**16, len(buffer) - at))
+                    if not more or len(buffer) - at > _MAX_ENTRY:
+                        raise CorruptError(f"{place}: this entry is not whole JSON.") from None
+                    buffer, at = buffer[at:] + more, 0
+                    continue
+                _checked(place, buffer[start:end])
+                line, at = line + buffer.count("\n", at, end), end
+                yield place, entry
+
+    def _yaml(self) -> Iterator[tuple[str, Any]]:
+        yaml = require("yaml", "lhotse")
+        with open_text(self.location) as text:
+            content = _checked(str(self.location), text.read())
+        try:
+            entries = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or []
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            cause = " ".join(str(error).split())
+            raise CorruptError(f"{self.location}: this is not sound YAML: {cause}") from None
+        if not isinstance(entries, list):
+            raise CorruptError(f"{self.location}: a Lhotse manifest is a list of entries.")
+        return ((f"{self.location}, entry {n}", entry) for n, entry in enumerate(entries, 1))
+
+
+def stored_arrays(entry: Entry) -> Iterator[Stored]:
+    """Every stored array of a cut or of features, wherever it sits. Not images or inline data."""
+    return (stored for stored in named_data(entry) if stored.is_array_in_a_file)
+
+
+def named_data(entry: Entry) -> Iterator[Stored]:
+    """Everything that has storage fields."""
+    return _walk(entry, name_of(entry), 0)
+
+
+def name_of(entry: Entry) -> str:
+    return str(entry.get("id") or entry.get("recording_id") or "features")
+
+
+def _walk(node: Entry, name: str, time_axis: Any) -> Iterator[Stored]:
+    if node.keys() >= _STORAGE_FIELDS:
+        stored = Stored(node, name, 0)
+        if isinstance(time_axis, int) and time_axis:
+            stored = stored._replace(time_axis=time_axis % max(len(stored.shape), 1))
+        yield stored
+        return
+    for field, value in node.items():
+        if isinstance(value, dict):
+            is_part = field in ("features", "custom", "array", "cut")
+            inner = str(value.get("id", name)) if is_part else f"{name}/{field}"
+            yield from _walk(value, inner, node.get("temporal_dim"))
+        elif isinstance(value, list):
+            for item in value:
+                if isinstance(item, dict):
+                    yield from _walk(item, str(item.get("id", name)), 0)
+
+
+def _checked(place: str, text: str) -> str:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        raise CorruptError(f"{place}: the text is not UTF-8. Save the file as UTF-8.") from None
+    return text

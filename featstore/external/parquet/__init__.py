@@ -1,0 +1,1 @@
+"""Parquet files that describe the rows of embedding dumps."""

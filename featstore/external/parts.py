@@ -1,0 +1,179 @@
+"""Arrays that are a dense dataset, one of its rows, or a range of its rows, read piece by piece."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.codecs.encoding import time_first
+from featstore.errors import UsageError
+from featstore.external.choices import Choices
+from featstore.external.items import Fetch, Item, LeftOut, plain_layout
+from featstore.format.layout import Array, Layout
+
+Box = tuple[slice, ...]
+_READ_BYTES = 2**20
+
+
+class Dense(NamedTuple):
+    """An n-dimensional array in some file."""
+
+    place: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Box], Array]  # with a start and a stop for each axis; it is pickled
+    is_transposed: bool = False  # `shape` is the reverse of the one that `read` has
+    rest: LeftOut | None = None  # what else is in a file that should hold only this
+
+    def transposed(self) -> "Dense":
+        return self._replace(shape=self.shape[::-1], is_transposed=not self.is_transposed)
+
+    def box(self, box: Box) -> Array:
+        return self.read(box[::-1]).T if self.is_transposed else self.read(box)
+
+
+@dataclass(slots=True)
+class Part:
+    dense: Dense
+    rows: int | tuple[int, int] | None  # one row, a range of rows, or everything
+    time_axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if isinstance(self.rows, tuple):
+            return self.rows[1] - self.rows[0], *self.dense.shape[1:]
+        return self.dense.shape[self.rows is not None :]
+
+    @property
+    def layout(self) -> Layout:
+        shape, rank = self.shape, max(len(self.shape), 1)
+        if not -rank <= self.time_axis < rank:
+            raise UsageError(f"{self.dense.place}: shape {shape} has no axis {self.time_axis}.")
+        return plain_layout(shape, self.dense.dtype, self.time_axis % rank)
+
+    def __call__(self, start: int | None, stop: int | None) -> Slice:
+        layout = self.layout
+        shape = layout.shape
+        start, stop = layout.clip(start, stop)
+        box = [slice(0, size) for size in shape]
+        if shape:
+            box[layout.time_axis] = slice(start, stop)
+        if isinstance(self.rows, tuple):
+            box[0] = slice(self.rows[0] + box[0].start, self.rows[0] + box[0].stop)
+        if isinstance(self.rows, int):
+            values = self.dense.box((slice(self.rows, self.rows + 1), *box))[0]
+        else:
+            values = self.dense.box(tuple(box))
+        frames = time_first(values, layout.time_axis)
+        return Slice(self.dense.place, layout, start, stop, values=frames)
+
+
+def neighbourhood(fetch: Fetch, position: int) -> Hashable:
+    """Equal along a list of fetches for as long as each is the row after the one before."""
+    if isinstance(fetch, Part) and isinstance(fetch.rows, int):
+        return id(fetch.dense), fetch.rows - position, fetch.time_axis
+    return position
+
+
+def fetch_neighbours(first: Fetch, count: int) -> list[Slice]:
+    """The whole of `first`, and of the rows after it, in one read."""
+    if count == 1:
+        return [first(None, None)]
+    assert isinstance(first, Part) and isinstance(first.rows, int)
+    layout, place = first.layout, first.dense.place
+    box = slice(first.rows, first.rows + count), *(slice(0, size) for size in layout.shape)
+    return [
+        Slice(place, layout, 0, layout.frames, values=time_first(row, layout.time_axis))
+        for row in first.dense.box(box)
+    ]
+
+
+def read_raw(
+    read: Callable[[int, int], bytes],
+    offset: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    box: Box,
+) -> Array:
+    """A box of C-ordered values that start at `offset`, with little more than it in memory."""
+    if not shape:
+        return np.frombuffer(read(offset, dtype.itemsize), dtype).reshape(())
+    values = np.empty([part.stop - part.start for part in box], dtype)
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    step = max(_READ_BYTES // max(row_bytes, 1), 1)
+    for at in range(0, len(values) if values.size else 0, step):
+        start, count = offset + (box[0].start + at) * row_bytes, min(step, len(values) - at)
+        if row_bytes > _READ_BYTES:
+            values[at] = read_raw(read, start, shape[1:], dtype, box[1:])
+        else:
+            rows = np.frombuffer(read(start, count * row_bytes), dtype).reshape(-1, *shape[1:])
+            values[at : at + count] = rows[(slice(None), *box[1:])]
+    return values
+
+
+def part_item(
+    id: str,
+    dense: Dense,
+    choices: Choices,
+    rows: int | tuple[int, int] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+) -> Item:
+    part = Part(dense, rows, choices.time_axis or 0)
+    first = rows[0] if isinstance(rows, tuple) else rows
+    origin = dense.place if first is None else f"{dense.place}, row {first}"
+    return Item(id, origin, part, part.shape, dense.dtype, attrs)
+
+
+def whole_or_rows(id: str, dense: Dense, choices: Choices) -> Iterator[Item | LeftOut]:
+    dense = dense.transposed() if choices.transpose else dense
+    if not (choices.rows and dense.shape):
+        yield part_item(id, dense, choices)
+    elif dense.shape[0]:
+        yield from (part_item(f"{id}/{n}", dense, choices, n) for n in range(dense.shape[0]))
+    else:
+        yield LeftOut(dense.place, "an array with no rows")
+    if dense.rest:
+        yield dense.rest
+
+
+def row_ranges(place: str, table: Array, total: int, choices: Choices) -> Array:
+    """Start and stop rows from a table of lengths, pairs or ends. They must cover the matrix."""
+    if table.dtype.kind not in "iuf" or (table != np.floor(table)).any():
+        raise UsageError(f"{place}: {choices.ranges} does not hold whole numbers.")
+    table = table.astype(np.int64)
+    if choices.lengths and table.ndim == 2 and choices.length_column is not None:
+        if not 0 <= choices.length_column < table.shape[1]:
+            raise UsageError(f"{place}: {choices.lengths} has only {table.shape[1]} columns.")
+        table = table[:, choices.length_column]
+    if not choices.bounds and table.ndim == 2 and 1 in table.shape:
+        table = table.reshape(-1)
+    if (table.ndim, table.shape[1:]) != ((2, (2,)) if choices.bounds else (1, ())):
+        advice = " Choose one with --length-column." if choices.lengths else ""
+        columns = "two columns" if choices.bounds else "one column"
+        raise UsageError(
+            f"{place}: {choices.ranges} has shape {table.shape}, not {columns}.{advice}"
+        )
+
+    if choices.bounds:
+        starts, stops = table[:, 0], table[:, 1] + choices.inclusive_ends
+    else:
+        stops = np.cumsum(table) if choices.lengths else table + choices.inclusive_ends
+        starts = np.concatenate([[0], stops])[:-1]
+    order = np.argsort(starts, kind="stable")
+    reach = np.maximum.accumulate(np.concatenate([[0], stops[order]]))
+    if (
+        reach[-1] != total
+        or (starts < 0).any()
+        or (stops < starts).any()
+        or ((starts[order] > reach[:-1]).any())
+    ):
+        is_inclusive = not choices.lengths and reach[-1] == total - 1
+        raise UsageError(
+            f"{place}: the ranges in {choices.ranges} do not cover its {total:,} rows: they reach "
+            f"row {reach[-1]:,}, or have gaps. "
+            + ("Its ends look inclusive: add --inclusive-ends." * bool(is_inclusive))
+        )
+    return np.stack([starts, stops], axis=1)

@@ -1,0 +1,1 @@
+"""Fills a store with what a function gives, or with the features of audio files."""

@@ -1,1 +1,0 @@
-"""Other formats: bare archives, HDF5, Kaldi, NumPy files and Lhotse manifests."""

@@ -1,0 +1,1 @@
+"""The store index, which maps ids to keys: its bytes, reading it and building it."""

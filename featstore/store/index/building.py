@@ -1,0 +1,206 @@
+"""Builds a store index from the archives' own indexes, with no Python object kept for each id."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from itertools import accumulate, groupby
+from typing import IO
+
+import numpy as np
+
+from featstore.archive.listing import Listing, list_archive
+from featstore.errors import DuplicateIdError, FeatstoreWarning, UsageError, quoted
+from featstore.format import header as file_header
+from featstore.format.archive_index import Entries
+from featstore.format.checksum import crc32c, hash_id
+from featstore.format.layout import Array
+from featstore.reading.threads import run_all
+from featstore.storage.files import whole_file
+from featstore.storage.location import Location
+from featstore.storage.source import open_source
+from featstore.store.index.format import (
+    HEADER_SIZE,
+    INDEX_NAME,
+    MAX_ARRAYS,
+    ROW,
+    ROW_DTYPE,
+    Header,
+    Member,
+    StaleIndexError,
+    pack_header,
+    pack_members,
+)
+from featstore.store.index.reuse import EarlierIndex, Part
+from featstore.store.members import Scope, stored_index
+
+_STEP = 2**20
+_REMOTE_LISTINGS = 16
+
+
+def write_index(
+    file: IO[bytes], scope: Scope, archives: Sequence[Member], earlier: EarlierIndex | None = None
+) -> int:
+    """Indexes the first `size` bytes of each archive. `file` is empty, and readable too.
+
+    Archives that have not changed since the `earlier` index are copied from it, and not opened.
+    Gives the number of arrays.
+    """
+    file.write(bytes(HEADER_SIZE))
+    members: list[Member] = []
+    rows, lengths, contents = [], [], 0
+    for text, new_rows, frames in _parts(scope, archives, earlier, members):
+        new_rows["text"] += np.uint64(file.tell())
+        rows.append(new_rows)
+        lengths.append(frames)
+        contents = crc32c(new_rows["checksum"].tobytes(), contents)
+        file.write(text)
+
+    packed_members = pack_members(members)
+    total = sum(member.arrays for member in members)
+    if total > MAX_ARRAYS:
+        raise UsageError(f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it.")
+    header = Header(contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0)
+    at = header.sections()
+    file.write(bytes(at.rows - file.tell()))
+    hashes, filled = np.empty(total, np.uint64), 0
+    for part in _drain(rows):
+        hashes[filled : filled + len(part)] = part["id_hash"]
+        filled += len(part)
+        file.write(part.tobytes())
+    for part in _drain(lengths):
+        file.write(part.tobytes())
+
+    order = np.argsort(hashes).astype("<u4")
+    hashes.sort()
+    file.flush()
+    _refuse_repeats(file.fileno(), at.rows, hashes, order, scope, members)
+    file.write(order.data)
+    _write_buckets(file, hashes, header.bucket_bits)
+    file.write(packed_members)
+    file.flush()
+
+    blocks = map(at.block, range((at.end - at.table) // 4))
+    checksums = [crc32c(os.pread(file.fileno(), b.stop - b.start, b.start)) for b in blocks]
+    table = np.array(checksums, "<u4").tobytes()
+    file.write(table)
+    file.seek(0)
+    file.write(pack_header(header._replace(table_checksum=crc32c(table))))
+    file.flush()
+    return total
+
+
+def update_index(root: Location) -> int:
+    """As `save_index`, but opens only the archives that are new or changed since the stored one."""
+    scope = Scope(root)
+    archives = scope.members()
+    if index := stored_index(root):
+        earlier = EarlierIndex(scope, index)
+        with suppress(StaleIndexError):
+            if [member[:3] for member in index.members] == [a[:3] for a in archives] and all(
+                earlier.number_of(archive) is not None for archive in archives
+            ):
+                earlier.check()
+                return index.count
+            with whole_file(root.join(INDEX_NAME)) as file:
+                return write_index(file, scope, archives, earlier)
+    with whole_file(root.join(INDEX_NAME)) as file:
+        return write_index(file, scope, archives)
+
+
+def _parts(
+    scope: Scope, archives: Sequence[Member], earlier: EarlierIndex | None, members: list[Member]
+) -> Iterator[Part]:
+    """All arrays in the store's order. Adds each archive to `members`, with what was learnt."""
+    known = [earlier.number_of(archive) if earlier else None for archive in archives]
+    listings = _listings(scope, [a for a, old in zip(archives, known, strict=True) if old is None])
+    starts = [0, *accumulate(member.arrays for member in earlier.members)] if earlier else []
+    # Neighbours that were neighbours before have moved alike, and are copied together.
+    shifts = (None if old is None else new - old for new, old in enumerate(known))
+    for shift, run in groupby(shifts):
+        numbers = range(len(members), len(members) + len(list(run)))
+        if earlier and shift is not None:
+            for part in earlier.parts(starts[numbers.start - shift], starts[numbers.stop - shift]):
+                part.rows["archive"] = part.rows["archive"].astype(np.int64) + shift
+                yield part
+            members += (Member(*archives[n][:3], *earlier.members[n - shift][3:]) for n in numbers)
+            continue
+        for number, listing in zip(numbers, listings, strict=False):
+            count = 0
+            for block in listing.blocks():
+                yield Part(block.text, _rows(block, number), block.frames.copy())
+                count += len(block.frames)
+            checksum = listing.link.checksum if listing.is_closed else None
+            members.append(archives[number]._replace(checksum=checksum, arrays=count))
+
+
+def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
+    """Remote archives are listed several at a time, since each takes a few round trips."""
+    calls = [partial(_list, scope.locate(member.name), member.size) for member in archives]
+    step = _REMOTE_LISTINGS if scope.root.is_remote else 1
+    for start in range(0, len(calls), step):
+        yield from run_all(calls[start : start + step])
+
+
+def _list(location: Location, size: int) -> Listing:
+    with closing(open_source(location)) as source:
+        if file_header.is_bare(source.start):
+            _warn(f"{location} is a bare archive, which has no ids, so the store leaves it out.")
+            return Listing(str(location), size)
+        listing = list_archive(source, size)
+    if listing.damage:
+        _warn(
+            f"{location}: {listing.damage.cause} Arrays may be missing from the store. "
+            "Run `featstore verify`."
+        )
+    return listing
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FeatstoreWarning, stacklevel=2)
+
+
+def _rows(block: Entries, archive: int) -> Array:
+    starts, text = block.starts(), block.text
+    spans = zip(starts.tolist(), (starts + block.id_sizes).tolist(), strict=True)
+    rows = np.zeros(len(starts), ROW_DTYPE)
+    rows["text"] = starts
+    rows["id_hash"] = np.array([hash_id(text[start:stop]) for start, stop in spans], np.uint64)
+    rows["key_size"], rows["id_size"] = block.key_sizes, block.id_sizes
+    rows["checksum"], rows["archive"] = block.checksums, archive
+    return rows
+
+
+def _drain(parts: list[Array]) -> Iterator[Array]:
+    """Frees each part as the next is taken."""
+    parts.reverse()
+    while parts:
+        yield parts.pop()
+
+
+def _write_buckets(file: IO[bytes], hashes: Array, bits: int) -> None:
+    """For each value of a hash's top bits, where it starts among the sorted hashes."""
+    for start in range(0, 2**bits, _STEP):
+        tops = np.arange(start, min(start + _STEP, 2**bits), dtype=np.uint64)
+        firsts = tops << np.uint64(min(64 - bits, 63))
+        file.write(np.searchsorted(hashes, firsts).astype("<u4").data)
+    file.write(len(hashes).to_bytes(4, "little"))
+
+
+def _refuse_repeats(
+    fd: int, rows: int, hashes: Array, order: Array, scope: Scope, members: list[Member]
+) -> None:
+    seen: dict[bytes, tuple[int, int]] = {}
+    for slot in np.flatnonzero(hashes[1:] == hashes[:-1]):
+        for position in map(int, order[slot : slot + 2]):
+            row = ROW.unpack(os.pread(fd, ROW.size, rows + ROW.size * position))
+            id = os.pread(fd, row[5], row[0])
+            earlier, archive = seen.setdefault(id, (position, row[4]))
+            if earlier != position:
+                first, second = (scope.locate(members[n].name) for n in sorted((archive, row[4])))
+                raise DuplicateIdError(
+                    f"the id {quoted(id.decode(errors='replace'))} is in both {first} and "
+                    f"{second}. "
+                    "Ids must be unique in a store: move one archive away, or open them separately."
+                )

@@ -1,0 +1,43 @@
+"""The local copy of a remote store's index, which all processes of a user share."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+
+from featstore.errors import MissingFileError
+from featstore.storage.drafts import Draft, sweep
+from featstore.storage.location import Location
+from featstore.storage.remote.objects import download
+from featstore.storage.remote.ranges import RemoteSource
+from featstore.store.index.format import HEADER_SIZE, StaleIndexError
+from featstore.store.index.reader import StoreIndex, try_index
+
+
+def copy_of(location: Location, is_suspect: bool = False) -> StoreIndex | None:
+    """One request if the copy is current, and otherwise two. None if there is no sound index."""
+    try:
+        header = RemoteSource(location).read(0, HEADER_SIZE)
+    except MissingFileError:
+        return None
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.path.join(cache, "featstore")
+    path = os.path.join(folder, hashlib.sha256(location.name.encode()).hexdigest()[:32] + ".index")
+    index = None if is_suspect else try_index(path)
+    if index and os.pread(index.fd, HEADER_SIZE, 0) == header:
+        return index
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        sweep(folder)
+        draft = Draft(folder, 0o600)
+    except OSError:  # With no cache folder, workers still share it through their parent.
+        sweep(tempfile.gettempdir())
+        draft = Draft(tempfile.gettempdir(), 0o600)
+    with draft, suppress(StaleIndexError):
+        download(location, draft.file)
+        index = StoreIndex(os.dup(draft.file.fileno()))
+        index.check_all()
+        with suppress(OSError):
+            draft.publish(path)
+        return index
+    return None
