@@ -15,7 +15,7 @@ from featstore.codecs.lilcom import fallback
 from featstore.native import kernel
 from featstore.store import catalog
 
-SPEC = Path(__file__).parents[1] / "spec"
+SPEC = Path(__file__).parents[2] / "spec"
 FOLDER = SPEC / "vectors"
 VECTORS = json.loads((FOLDER / "vectors.json").read_text())
 

@@ -18,7 +18,7 @@ from featstore.store.catalog import save_index
 from featstore.store.index.building import update_index
 from samples import flip, run_cli, write_archive
 
-sys.path.append(str(Path(__file__).parents[1] / "spec"))
+sys.path.append(str(Path(__file__).parents[2] / "spec"))
 import reader as spec_reader
 
 

@@ -137,7 +137,7 @@ for batch in featstore.torch.loader(store, sampler, 2):
 
 
 def test_the_distributed_example_resumes_with_the_same_batches():
-    example = Path(__file__).parents[1] / "docs" / "examples" / "train_distributed.py"
+    example = Path(__file__).parents[2] / "docs" / "examples" / "train_distributed.py"
     result = subprocess.run([sys.executable, example], capture_output=True, text=True)
     assert result.stdout.count("resumed with the same batches") == 2, result.stderr
 

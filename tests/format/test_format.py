@@ -13,7 +13,7 @@ from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.header import pack_header
 from samples import offset_of, write_archive
 
-SPEC = Path(__file__).parents[1] / "spec"
+SPEC = Path(__file__).parents[2] / "spec"
 
 
 def test_the_specs_example_is_what_we_read_and_write(path, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 from samples import run_python
 
-ISOLATED = str(Path(__file__).parents[1] / "tools" / "isolated")
+ISOLATED = str(Path(__file__).parents[2] / "tools" / "isolated")
 
 
 def scenario(folder):
