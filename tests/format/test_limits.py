@@ -91,7 +91,8 @@ CASES = {
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_every_oversized_claim_gets_our_error(path):
     code = """
-import pathlib, resource, sys, warnings, featstore, test_limits
+import pathlib, resource, sys, warnings, featstore
+from format import test_limits
 warnings.simplefilter("ignore")
 resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9))
 for name, make in test_limits.CASES.items():

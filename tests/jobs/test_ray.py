@@ -61,7 +61,6 @@ def test_jobs_on_a_real_cluster_report_retry_and_resume(tmp_path):
     probe = subprocess.run([ISOLATED, "true"], capture_output=True, text=True)
     if probe.returncode:
         pytest.skip(f"Ray runs only in a network namespace, and none can be made: {probe.stderr}")
-    result = run_python(
-        "import sys, test_ray; test_ray.scenario(sys.argv[1])", tmp_path, prefix=[ISOLATED]
-    )
+    code = "import runpy, sys; runpy.run_path(sys.argv[1])['scenario'](sys.argv[2])"
+    result = run_python(code, __file__, tmp_path, prefix=[ISOLATED])
     assert result.stdout.endswith("done\n"), result.stderr[-3000:]
