@@ -11,7 +11,7 @@ from featstore.reading.requests import Requests, as_end, as_ends, as_list
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location, Options, PathLike
 
-Ends = Sequence[int | None] | Array | int | None
+EndsLike = Sequence[int | None] | Array | int | None
 
 
 class Reader:
@@ -43,8 +43,8 @@ class Reader:
     def read_batch(
         self,
         keys: Iterable[str],
-        starts: Ends = None,
-        stops: Ends = None,
+        starts: EndsLike = None,
+        stops: EndsLike = None,
         pad_value: Any = 0.0,
         out: Array | None = None,
         *,
@@ -76,8 +76,8 @@ class Reader:
 
 def read_batch(
     items: Iterable[tuple[PathLike, str]],
-    starts: Ends = None,
-    stops: Ends = None,
+    starts: EndsLike = None,
+    stops: EndsLike = None,
     pad_value: Any = 0.0,
     out: Array | None = None,
     *,

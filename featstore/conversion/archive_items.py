@@ -10,7 +10,7 @@ from functools import partial
 from featstore.archive.listing import list_archive
 from featstore.errors import FeatstoreError, quoted
 from featstore.external.choices import Choices
-from featstore.external.items import Item, LeftOut
+from featstore.external.items import LeftOut, SourceItem
 from featstore.format.archive_index import Entry
 from featstore.format.checksum import hash_id
 from featstore.format.descriptor import Descriptor
@@ -24,7 +24,9 @@ from featstore.storage.source import Source, open_source
 _PAGE, _PAGE_BYTES = 1024, 2**20
 
 
-def archive_items(version: FileVersion, stem: str, choices: Choices) -> Iterator[Item | LeftOut]:
+def archive_items(
+    version: FileVersion, stem: str, choices: Choices
+) -> Iterator[SourceItem | LeftOut]:
     """Reads each record's descriptor by its key, so one that is damaged costs only itself."""
     choices.allow_only("a store", "datasets", "id_from", "time_axis")
     location = version.location
@@ -44,7 +46,7 @@ def archive_items(version: FileVersion, stem: str, choices: Choices) -> Iterator
                     yield LeftOut(entry.id, str(record), is_failure=True)
                     continue
                 locator = record.locator
-                yield Item(
+                yield SourceItem(
                     choices.id_of(stem, entry.id, "path"),
                     _place(source, entry),
                     partial(fetch_slice, location, entry.key, locator.fingerprint),

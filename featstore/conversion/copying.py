@@ -16,7 +16,7 @@ from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoded, Encoding, as_
 from featstore.codecs.lilcom.codec import on_grid
 from featstore.codecs.spool import Spool, spool_pieces
 from featstore.errors import CorruptError, FeatstoreError, StorageError
-from featstore.external.items import Item
+from featstore.external.items import SourceItem
 from featstore.external.parts import fetch_neighbours, neighbourhood
 from featstore.format.layout import Array, Codec, Layout
 from featstore.format.text import encode_attrs
@@ -32,17 +32,17 @@ _OBJECT_BYTES = 8  # that attributes take in memory, for each byte of their pick
 
 
 class _Fetched(NamedTuple):
-    item: Item
+    item: SourceItem
     whole: Slice
 
 
 class _Ready(NamedTuple):
-    item: Item
+    item: SourceItem
     record: Encoded  # which is known to decode to the right values
     error: float
 
 
-One = TypeVar("One", Item, _Fetched)
+One = TypeVar("One", SourceItem, _Fetched)
 Result = TypeVar("Result")
 
 
@@ -104,7 +104,7 @@ class Conversion(worker.Work):
         }
         return [_Ready(f.item, records[n], errors.get(n, 0.0)) for n, f in enumerate(group)]
 
-    def _stream(self, item: Item, output: Output) -> None:
+    def _stream(self, item: SourceItem, output: Output) -> None:
         attrs, first = encode_attrs(item.attrs), item.fetch(0, 0)
         layout = first.layout
         if 0 in layout.shape:  # A manifest's shape was wrong.
@@ -128,13 +128,13 @@ class Conversion(worker.Work):
         keeps_values = self.tick_power is None or piece.layout.dtype.kind != "f"
         return keeps_values and piece.values is None and 0 not in piece.layout.shape
 
-    def _encoding_of(self, item: Item) -> Encoding:
+    def _encoding_of(self, item: SourceItem) -> Encoding:
         if item.chunk_frames is None or self.tick_power is None:
             return self._encoding
         return replace(self._encoding, chunk_frames=item.chunk_frames)
 
 
-def fetch_pieces(item: Item, layout: Layout) -> Iterator[tuple[Slice, Array]]:
+def fetch_pieces(item: SourceItem, layout: Layout) -> Iterator[tuple[Slice, Array]]:
     """Cuts between the source's chunks, so that each is fetched once."""
     chunk_bytes = layout.chunk_frames * math.prod(layout.frame_shape) * layout.dtype.itemsize
     step = layout.chunk_frames * max(1, PIECE_BYTES // chunk_bytes)
@@ -146,7 +146,7 @@ def fetch_pieces(item: Item, layout: Layout) -> Iterator[tuple[Slice, Array]]:
         yield piece, decode_slice(piece)
 
 
-def _is_large(item: Item) -> bool:
+def _is_large(item: SourceItem) -> bool:
     return (item.nbytes or 0) > 2 * PIECE_BYTES and item.time_axis is None
 
 
@@ -162,13 +162,13 @@ def _at_once(
         try:
             results += step([one])
         except Exception:
-            with _costing_only(one if isinstance(one, Item) else one.item, output):
+            with _costing_only(one if isinstance(one, SourceItem) else one.item, output):
                 raise
     return results
 
 
 @contextmanager
-def _costing_only(item: Item, output: Output) -> Iterator[None]:
+def _costing_only(item: SourceItem, output: Output) -> Iterator[None]:
     with worker.costing_only(item.id, output), blaming_changes(item.versions):
         yield
 
@@ -187,13 +187,13 @@ def _unchanged(group: list[_Fetched], output: Output) -> list[_Fetched]:
     return sound
 
 
-def _check(item: Item) -> None:
+def _check(item: SourceItem) -> None:
     for _, error in changes(item.versions):
         # A `StorageError` would be taken for the destination's, and end the job.
         raise error if isinstance(error, ChangedError) else FeatstoreError(str(error))
 
 
-def _fetch_groups(items: Iterator[Item], output: Output) -> Iterator[list[_Fetched]]:
+def _fetch_groups(items: Iterator[SourceItem], output: Output) -> Iterator[list[_Fetched]]:
     """Groups of about one piece, since some items' sizes show only once they are fetched."""
     group, size = [], 0
     for _, pairs in groupby(enumerate(items), lambda pair: neighbourhood(pair[1].fetch, pair[0])):
@@ -206,7 +206,7 @@ def _fetch_groups(items: Iterator[Item], output: Output) -> Iterator[list[_Fetch
     yield group
 
 
-def _fetch(neighbours: Sequence[Item]) -> list[_Fetched]:
+def _fetch(neighbours: Sequence[SourceItem]) -> list[_Fetched]:
     slices = fetch_neighbours(neighbours[0].fetch, len(neighbours))
     return [_Fetched(item, whole) for item, whole in zip(neighbours, slices, strict=True)]
 
@@ -227,7 +227,7 @@ def _write(ready: _Ready, output: Output) -> None:
     output.report.largest_error = max(output.report.largest_error, error)
 
 
-def _read_back_pieces(item: Item, layout: Layout, output: Output, key: str) -> None:
+def _read_back_pieces(item: SourceItem, layout: Layout, output: Output, key: str) -> None:
     largest = output.report.largest_error
     for piece, values in fetch_pieces(item, layout):
         stored = output.fetch(key, piece.start, piece.stop)._replace(place=item.origin)

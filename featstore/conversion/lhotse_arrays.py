@@ -10,12 +10,12 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.errors import FeatstoreWarning, UnknownIdError, WrongKindError, quoted
 from featstore.external.choices import Choices
-from featstore.external.items import Fetch, Item, LeftOut
+from featstore.external.items import Fetch, LeftOut, SourceItem
 from featstore.external.kaldi.scp import ScpLine, read_scp
 from featstore.external.kaldi.scp_items import line_items
 from featstore.external.lhotse.manifests import Stored
 from featstore.external.npy import fetch_llc, read_npy
-from featstore.external.parts import Part
+from featstore.external.parts import DensePart
 from featstore.external.references import References, missing
 from featstore.reading.arrays import fetch_slice
 from featstore.storage.changes import FileVersion
@@ -27,7 +27,7 @@ FILE_TYPES = ("lilcom_files", "lilcom_url", "numpy_files")
 KNOWN_TYPES = (*KEYED_TYPES, *FILE_TYPES, "kaldiio")
 
 
-class Origin(NamedTuple):
+class Fetcher(NamedTuple):
     fetch: Fetch
     versions: tuple[FileVersion, ...]
     unseen: Location | None = None  # a URL whose version would take a request of its own
@@ -44,17 +44,17 @@ class LhotseArrays:
     def fetcher(self, stored: Stored) -> Fetch:
         return self.origin(stored).fetch
 
-    def origin(self, stored: Stored) -> Origin:
+    def origin(self, stored: Stored) -> Fetcher:
         kind, path, key = (str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key"))
         if kind in KEYED_TYPES:
             archive = self.files.archive(path)
-            return Origin(partial(fetch_slice, archive.location, key, None), (archive,))
+            return Fetcher(partial(fetch_slice, archive.location, key, None), (archive,))
         if kind == "kaldiio":
             scp = (self.files.archive(path),) if path.endswith(".scp") else ()
             line = self._scp_line(path, key) if scp else ScpLine(path, key, path)
             item = next(line_items(line, Choices(), self.files))
-            if isinstance(item, Item):
-                return Origin(partial(_as_float32, item.fetch), item.versions + scp)
+            if isinstance(item, SourceItem):
+                return Fetcher(partial(_as_float32, item.fetch), item.versions + scp)
         elif kind in FILE_TYPES:
             location = self.files.locate(f"{path.rstrip('/')}/{key.lstrip('/')}" if path else key)
             try:
@@ -63,7 +63,7 @@ class LhotseArrays:
                 folder = self.files.locate(path or ".")
                 raise missing(location if exists(folder) else folder) from None
             fetch = partial(_fetch_npy if kind == "numpy_files" else fetch_llc, location)
-            return Origin(fetch, (version,)) if version else Origin(fetch, (), location)
+            return Fetcher(fetch, (version,)) if version else Fetcher(fetch, (), location)
         raise WrongKindError(f"featstore cannot read {quoted(key)} of storage type {quoted(kind)}.")
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ def _fetch_npy(location: Location, start: int | None, stop: int | None) -> Slice
         raise WrongKindError(f"{location}: it holds {dense.reason}.")
     if dense.rest and dense.rest.is_failure:  # The manifest names the first array, as Lhotse reads.
         warnings.warn(dense.rest.reason, FeatstoreWarning, stacklevel=2)
-    return Part(dense, None, 0)(start, stop)
+    return DensePart(dense, None, 0)(start, stop)
 
 
 def _as_float32(fetch: Fetch, start: int | None, stop: int | None) -> Slice:

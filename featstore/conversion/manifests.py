@@ -12,8 +12,14 @@ from featstore.codecs.lilcom import fallback
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
 from featstore.external.foreign import cannot_read
-from featstore.external.items import Item, LeftOut
-from featstore.external.lhotse.manifests import Entry, Manifest, Stored, named_data, stored_arrays
+from featstore.external.items import LeftOut, SourceItem
+from featstore.external.lhotse.manifests import (
+    Manifest,
+    ManifestEntry,
+    Stored,
+    named_data,
+    stored_arrays,
+)
 from featstore.external.references import References
 from featstore.format.layout import FLOAT32, Arithmetic, Codec, Layout
 from featstore.jobs.report import log
@@ -40,12 +46,12 @@ class Migration:
         self._causes: set[str] = set()
         self._real_path = lru_cache(4096)(lambda path: _real_path(files.locate(path or ".")))
 
-    def items(self, manifest: Location) -> Iterator[Item | LeftOut]:
+    def items(self, manifest: Location) -> Iterator[SourceItem | LeftOut]:
         """The arrays that no earlier entry named. One missing file is reported once."""
-        waiting: list[tuple[Item, Location]] = []  # for the versions of their URLs
+        waiting: list[tuple[SourceItem, Location]] = []  # for the versions of their URLs
         try:
             for item, unseen in self._listed(manifest):
-                if isinstance(item, Item) and unseen:
+                if isinstance(item, SourceItem) and unseen:
                     waiting.append((item, unseen))
                 if not unseen or len(waiting) == _PAGE:
                     yield from self._with_versions(waiting)
@@ -78,7 +84,7 @@ class Migration:
             self._causes.add(note.reason)
             yield note
 
-    def _listed(self, manifest: Location) -> Iterator[tuple[Item | LeftOut, Location | None]]:
+    def _listed(self, manifest: Location) -> Iterator[tuple[SourceItem | LeftOut, Location | None]]:
         has_entries = has_arrays = has_shar = False
         for entry in Manifest(manifest).entries():
             has_entries = True
@@ -108,16 +114,18 @@ class Migration:
         elif not has_arrays:
             yield LeftOut(str(manifest), "a manifest that names no array in a file"), None
 
-    def _item(self, id: str, place: str, stored: Stored) -> tuple[Item, Location | None]:
+    def _item(self, id: str, place: str, stored: Stored) -> tuple[SourceItem, Location | None]:
         is_sound = all(isinstance(size, int) and size >= 0 for size in stored.shape)
         shape, time_axis = stored.shape if is_sound else None, stored.time_axis or None
         fetch, versions, unseen = self._arrays.origin(stored)
-        item = Item(
+        item = SourceItem(
             id, place, fetch, shape, FLOAT32, None, time_axis, LHOTSE_CHUNK_FRAMES, None, versions
         )
         return item, unseen
 
-    def _with_versions(self, waiting: list[tuple[Item, Location]]) -> Iterator[Item | LeftOut]:
+    def _with_versions(
+        self, waiting: list[tuple[SourceItem, Location]]
+    ) -> Iterator[SourceItem | LeftOut]:
         """Empties the list."""
         for (item, _), now in zip(waiting, versions_now([at for _, at in waiting]), strict=True):
             if isinstance(now, FeatstoreError):
@@ -144,7 +152,7 @@ class Migration:
         execute("INSERT INTO arrays VALUES (?, ?)", (identity, id))
         return id
 
-    def _rewritten(self, entries: Iterator[Entry], store: Store) -> Iterator[Entry]:
+    def _rewritten(self, entries: Iterator[ManifestEntry], store: Store) -> Iterator[ManifestEntry]:
         execute = self._database.execute
         while page := _next_page(entries):
             found = (stored for entry in page for stored in stored_arrays(entry))
@@ -176,7 +184,7 @@ def lhotse_reads(layout: Layout) -> bool:
     )
 
 
-def _next_page(entries: Iterator[Entry]) -> list[Entry]:
+def _next_page(entries: Iterator[ManifestEntry]) -> list[ManifestEntry]:
     """An entry may carry audio or arrays inline."""
     page, size = [], 0
     for entry in entries:

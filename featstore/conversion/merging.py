@@ -5,7 +5,7 @@ from typing import Any
 
 from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreError, quoted
-from featstore.external.items import Item
+from featstore.external.items import SourceItem
 from featstore.jobs.report import log
 from featstore.storage.location import Location
 from featstore.store.members import is_store
@@ -50,7 +50,7 @@ class Merge:
         first = self._named[0] if self._named else {}
         return {k: v for k, v in first.items() if all(a.get(k) == v for a in self._named)}
 
-    def watch(self, items: Iterable[Item]) -> Iterator[Item]:
+    def watch(self, items: Iterable[SourceItem]) -> Iterator[SourceItem]:
         """Notes the shapes of each store's frames, which also tell where no attribute does."""
         for item in items:
             if (

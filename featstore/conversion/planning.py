@@ -25,7 +25,7 @@ from featstore.errors import (
 )
 from featstore.external.choices import Choices, as_texts, check_text
 from featstore.external.handles import close_all
-from featstore.external.items import Item, LeftOut
+from featstore.external.items import LeftOut, SourceItem
 from featstore.external.parquet.embeddings import column_names
 from featstore.external.references import References
 from featstore.format.checksum import hash_id
@@ -154,9 +154,11 @@ def _explain_nothing(
         _fail(report, names, f"{names}: there is no array to convert. {advice}")
 
 
-def _arrays(found: Iterable[Item | LeftOut], report: ConversionReport) -> Iterator[Item]:
+def _arrays(
+    found: Iterable[SourceItem | LeftOut], report: ConversionReport
+) -> Iterator[SourceItem]:
     for item in found:
-        if isinstance(item, Item):
+        if isinstance(item, SourceItem):
             yield item
         elif item.is_failure:
             _fail(report, item.origin, item.reason)
@@ -170,8 +172,8 @@ def _fail(report: Report, id: str, cause: str) -> None:
 
 
 def _subset(
-    items: Iterable[Item], wanted: dict[str, bool] | None, pattern: str | None, report: Report
-) -> Iterator[Item]:
+    items: Iterable[SourceItem], wanted: dict[str, bool] | None, pattern: str | None, report: Report
+) -> Iterator[SourceItem]:
     has_match = False
     for item in items:
         if wanted is not None:

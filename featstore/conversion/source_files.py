@@ -10,7 +10,7 @@ from featstore.errors import FeatstoreError, UsageError, WrongKindError
 from featstore.external import foreign
 from featstore.external.items import LeftOut
 from featstore.external.pointers import POINTER, pointer_cause
-from featstore.external.signatures import LISTS, UNCLEAR, guess_kind, kind_of, unclear_cause
+from featstore.external.signatures import LISTS, UNCLEAR, guess_kind, source_kind, unclear_cause
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import matches, walk
 from featstore.storage.location import Location
@@ -93,7 +93,7 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
     try:
         with closing(open_source(location)) as opened:
             version, source = FileVersion.of(opened), with_block_cache(opened)
-            kind = kind_of(source) if is_named else guess_kind(source)
+            kind = source_kind(source) if is_named else guess_kind(source)
             refusal = _refusal(source, kind, is_named)
     except FeatstoreError as error:
         if is_named:

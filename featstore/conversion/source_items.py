@@ -16,7 +16,7 @@ from featstore.errors import (
 )
 from featstore.external import npy
 from featstore.external.choices import Choices
-from featstore.external.items import Item, LeftOut, depending_on
+from featstore.external.items import LeftOut, SourceItem, depending_on
 from featstore.external.kaldi import ark as kaldi
 from featstore.external.kaldi.scp_items import scp_items
 from featstore.external.parquet import embeddings
@@ -28,7 +28,7 @@ from featstore.storage.changes import blaming_changes
 
 __all__ = ["SourceFile", "Sources", "find_files"]
 
-Found = Iterator[Item | LeftOut]
+Found = Iterator[SourceItem | LeftOut]
 _TABLES = (".txt", ".tsv", ".csv", ".dat")
 
 
@@ -91,7 +91,7 @@ class Sources:
             from featstore.external.hdf5.items import hdf5_items
 
             for item in hdf5_items(location, stem, choices):
-                for linked in item.versions if isinstance(item, Item) else ():
+                for linked in item.versions if isinstance(item, SourceItem) else ():
                     self._references.remember(linked.location.path, linked)
                 yield item
         elif file.kind == "archive" and file.version:

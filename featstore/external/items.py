@@ -15,7 +15,7 @@ from featstore.storage.changes import FileVersion
 Fetch = Callable[[int | None, int | None], Slice]
 
 
-class Item(NamedTuple):
+class SourceItem(NamedTuple):
     id: str
     origin: str  # where it is, for messages
     fetch: Fetch
@@ -42,11 +42,15 @@ class LeftOut(NamedTuple):
     is_failure: bool = False  # rather than of a kind that a store does not hold
 
 
-def depending_on(found: Iterable[Item | LeftOut], version: FileVersion) -> Iterator[Item | LeftOut]:
+def depending_on(
+    found: Iterable[SourceItem | LeftOut], version: FileVersion
+) -> Iterator[SourceItem | LeftOut]:
     alone = (version,)
     for item in found:
         # `_replace` takes three times as long, and an item may be one short row.
-        yield Item(*item[:-1], item.versions + alone) if isinstance(item, Item) else item
+        yield (
+            SourceItem(*item[:-1], item.versions + alone) if isinstance(item, SourceItem) else item
+        )
 
 
 def plain_layout(shape: tuple[int, ...], dtype: np.dtype[Any], time_axis: int = 0) -> Layout:

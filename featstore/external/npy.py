@@ -17,7 +17,7 @@ from featstore.errors import CorruptError, WrongKindError, quoted
 from featstore.external import foreign
 from featstore.external.choices import Choices
 from featstore.external.handles import ZipArchive, borrow_plain, borrow_zip, read_exactly
-from featstore.external.items import Item, LeftOut
+from featstore.external.items import LeftOut, SourceItem
 from featstore.external.leftovers import leftover
 from featstore.external.lhotse.bare import fetch_bare
 from featstore.external.parts import Box, Dense, read_raw
@@ -67,9 +67,9 @@ def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]
         yield member.filename.removesuffix(".npy"), found
 
 
-def llc_item(id: str, origin: str, location: Location, choices: Choices) -> Item:
+def llc_item(id: str, origin: str, location: Location, choices: Choices) -> SourceItem:
     choices.warn_of_lilcom()
-    return Item(id, origin, partial(fetch_llc, location), time_axis=choices.time_axis)
+    return SourceItem(id, origin, partial(fetch_llc, location), time_axis=choices.time_axis)
 
 
 def fetch_llc(location: Location, start: int | None, stop: int | None) -> Slice:

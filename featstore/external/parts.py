@@ -11,7 +11,7 @@ from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import time_first
 from featstore.errors import UsageError
 from featstore.external.choices import Choices
-from featstore.external.items import Fetch, Item, LeftOut, plain_layout
+from featstore.external.items import Fetch, LeftOut, SourceItem, plain_layout
 from featstore.format.layout import Array, Layout
 
 Box = tuple[slice, ...]
@@ -36,7 +36,7 @@ class Dense(NamedTuple):
 
 
 @dataclass(slots=True)
-class Part:
+class DensePart:
     dense: Dense
     rows: int | tuple[int, int] | None  # one row, a range of rows, or everything
     time_axis: int
@@ -73,7 +73,7 @@ class Part:
 
 def neighbourhood(fetch: Fetch, position: int) -> Hashable:
     """Equal along a list of fetches for as long as each is the row after the one before."""
-    if isinstance(fetch, Part) and isinstance(fetch.rows, int):
+    if isinstance(fetch, DensePart) and isinstance(fetch.rows, int):
         return id(fetch.dense), fetch.rows - position, fetch.time_axis
     return position
 
@@ -82,7 +82,7 @@ def fetch_neighbours(first: Fetch, count: int) -> list[Slice]:
     """The whole of `first`, and of the rows after it, in one read."""
     if count == 1:
         return [first(None, None)]
-    assert isinstance(first, Part) and isinstance(first.rows, int)
+    assert isinstance(first, DensePart) and isinstance(first.rows, int)
     layout, place = first.layout, first.dense.place
     box = slice(first.rows, first.rows + count), *(slice(0, size) for size in layout.shape)
     return [
@@ -120,14 +120,14 @@ def part_item(
     choices: Choices,
     rows: int | tuple[int, int] | None = None,
     attrs: Mapping[str, Any] | None = None,
-) -> Item:
-    part = Part(dense, rows, choices.time_axis or 0)
+) -> SourceItem:
+    part = DensePart(dense, rows, choices.time_axis or 0)
     first = rows[0] if isinstance(rows, tuple) else rows
     origin = dense.place if first is None else f"{dense.place}, row {first}"
-    return Item(id, origin, part, part.shape, dense.dtype, attrs)
+    return SourceItem(id, origin, part, part.shape, dense.dtype, attrs)
 
 
-def whole_or_rows(id: str, dense: Dense, choices: Choices) -> Iterator[Item | LeftOut]:
+def whole_or_rows(id: str, dense: Dense, choices: Choices) -> Iterator[SourceItem | LeftOut]:
     dense = dense.transposed() if choices.transpose else dense
     if not (choices.rows and dense.shape):
         yield part_item(id, dense, choices)

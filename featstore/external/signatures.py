@@ -45,7 +45,7 @@ _TARGET = re.compile(
 _NO_ID = re.compile(r"\W+|[#;<\[].*|.*[:=]|\d+[.)]")
 
 
-def kind_of(source: Source) -> str:
+def source_kind(source: Source) -> str:
     """As `guess_kind`, but safe to act on: only what is clearly a list may name URLs."""
     kind = guess_kind(source)
     if kind not in LISTS or _suffix(source.location) in _NAMED_KINDS:

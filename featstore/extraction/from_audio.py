@@ -23,11 +23,11 @@ from featstore.extraction.audio.samples import read_samples
 from featstore.extraction.from_function import GIVE_UP_AFTER, Extraction
 from featstore.extras import require
 from featstore.format.layout import Array
-from featstore.jobs.claim import Shard
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.job import Job
 from featstore.jobs.output import Output
 from featstore.jobs.report import Failure, Report, log
+from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Task, costing_only
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location, Options
@@ -54,7 +54,7 @@ class AudioExtraction(Extraction):
             parts: list[str] = []
             with costing_only(id, output):
                 try:
-                    self._store(id, self.fn(recording, parts.extend), output)
+                    self.store_result(id, self.fn(recording, parts.extend), output)
                 except NoAudioError:
                     if not recording.is_optional:
                         raise

@@ -50,7 +50,7 @@ class Extraction(Work):
     def run(self, task: Task, output: Output) -> None:
         if len(task) == 1:
             with costing_only(task[0][0], output):
-                self._store(task[0][0], self._call(task)[0], output)
+                self.store_result(task[0][0], self._call(task)[0], output)
             return
         try:
             results = self._call(task)
@@ -60,7 +60,7 @@ class Extraction(Work):
             return
         for (id, _), result in zip(task, results, strict=True):
             with costing_only(id, output):
-                self._store(id, result, output)
+                self.store_result(id, result, output)
 
     def _call(self, task: Task) -> Sequence[Any]:
         if self.batch_size is None:
@@ -70,7 +70,7 @@ class Extraction(Work):
             raise UsageError(f"fn gave {len(results)} arrays for {len(task)} sources.")
         return results
 
-    def _store(self, id: str, result: Any, output: Output) -> None:
+    def store_result(self, id: str, result: Any, output: Output) -> None:
         if isinstance(result, Iterator):
             folder = output.spool_folder
             with spool_pieces(

@@ -11,7 +11,7 @@ from featstore.errors import BusyError, UsageError, quoted, storage_error
 from featstore.format.header import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.jobs.earlier_runs import EarlierRuns
-from featstore.jobs.shard import Shard as Shard
+from featstore.jobs.shard import Shard
 from featstore.storage.files import LockedFile, make_folder
 from featstore.storage.folders import check_writable, walk
 from featstore.storage.location import Location

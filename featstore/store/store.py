@@ -18,7 +18,7 @@ from featstore.format.layout import Array
 from featstore.loading.batch import LoadOptions
 from featstore.loading.epochs import EpochPlan, Sampler
 from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
-from featstore.reader import Ends
+from featstore.reader import EndsLike
 from featstore.reading.padded import BatchOptions
 from featstore.reading.requests import as_end, as_ends, as_list
 from featstore.storage.handles import HandleCache, default_cache
@@ -73,8 +73,8 @@ class Store(Mapping[str, Array]):
     def read_batch(
         self,
         ids: Iterable[str],
-        starts: Ends = None,
-        stops: Ends = None,
+        starts: EndsLike = None,
+        stops: EndsLike = None,
         pad_value: Any = 0.0,
         out: Array | None = None,
         *,

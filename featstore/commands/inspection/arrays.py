@@ -22,7 +22,7 @@ from featstore.errors import (
 )
 from featstore.external.choices import Choices
 from featstore.external.handles import close_all
-from featstore.external.items import Fetch, Item, LeftOut
+from featstore.external.items import Fetch, LeftOut, SourceItem
 from featstore.external.lhotse.bare import find_chunks
 from featstore.external.references import References
 from featstore.format.descriptor import Descriptor
@@ -52,7 +52,7 @@ class Listed(NamedTuple):
         if layout.nbytes <= PIECE_BYTES:
             yield time_first(decode_slice(self.fetch(None, None)), layout.time_axis)
         else:
-            pieces = fetch_pieces(Item(self.id, self.path, self.fetch), layout)
+            pieces = fetch_pieces(SourceItem(self.id, self.path, self.fetch), layout)
             yield from (time_first(values, layout.time_axis) for _, values in pieces)
 
 
@@ -166,11 +166,11 @@ def _is_bare(file: SourceFile) -> bool:
     return file.kind == "lilcom" and not file.name.endswith(".llc")
 
 
-def _chunks(file: SourceFile) -> Iterator[Item]:
+def _chunks(file: SourceFile) -> Iterator[SourceItem]:
     """A bare archive does not say where arrays end, so each chunk stands as one, under its key."""
     with closing(open_source(file.location)) as source:
         versions = (FileVersion.of(source),)
         for offset, chunk in find_chunks(source):
             key = f"{offset},{len(chunk)}"
             fetch = partial(fetch_slice, file.location, key, None)
-            yield Item(key, str(file.location), fetch, versions=versions)
+            yield SourceItem(key, str(file.location), fetch, versions=versions)

@@ -21,7 +21,7 @@ from featstore.errors import (
 from featstore.external.handles import close_all
 from featstore.external.hdf5.signature import is_hdf5
 from featstore.external.references import References
-from featstore.external.signatures import kind_of
+from featstore.external.signatures import source_kind
 from featstore.format.header import is_bare, resembles_header
 from featstore.jobs.interrupts import noting_interrupts
 from featstore.storage.changes import ChangedError
@@ -76,7 +76,7 @@ def _manifest_findings(location: Location, progress: Progress, files: References
 
 def _is_manifest(location: Location) -> bool:
     with suppress(FeatstoreError), closing(open_source(location)) as source:
-        return kind_of(source) == "manifest"
+        return source_kind(source) == "manifest"
     return False
 
 

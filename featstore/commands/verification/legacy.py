@@ -10,7 +10,7 @@ from featstore.commands.watch import Watch
 from featstore.conversion.copying import PIECE_BYTES, fetch_pieces
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.external.choices import Choices
-from featstore.external.items import Item
+from featstore.external.items import SourceItem
 from featstore.external.lhotse.arithmetic import verdict_on
 from featstore.external.lhotse.bare import find_chunks
 from featstore.format.layout import Arithmetic
@@ -46,7 +46,7 @@ def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
 
     findings.files += 1
     for item in hdf5_items(location, "", Choices()):
-        if isinstance(item, Item):
+        if isinstance(item, SourceItem):
             raise_if_interrupted()
             watch.add_versions(item.versions)  # Its values may lie in other files.
             try:
@@ -62,7 +62,7 @@ def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
     )
 
 
-def read_through(item: Item) -> tuple[tuple[int, ...], int]:
+def read_through(item: SourceItem) -> tuple[tuple[int, ...], int]:
     """Decodes it, in pieces if it is large. Gives its shape, and the size of its chunks."""
     if (item.nbytes or 0) <= PIECE_BYTES:
         piece = item.fetch(None, None)

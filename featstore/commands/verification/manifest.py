@@ -9,7 +9,7 @@ from featstore.commands.verification.legacy import read_through
 from featstore.commands.watch import Watch
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError
-from featstore.external.items import Item
+from featstore.external.items import SourceItem
 from featstore.external.lhotse.manifests import Manifest, Stored, name_of, stored_arrays
 from featstore.external.references import References
 from featstore.format.layout import FLOAT32
@@ -37,7 +37,7 @@ def verify_manifest(
                 watch.add_versions(origin.versions)
                 # The manifest's shape only says whether to read it in pieces.
                 shape = stored.shape if all(type(n) is int for n in stored.shape) else None
-                found, size = read_through(Item("", "", origin.fetch, shape, FLOAT32))
+                found, size = read_through(SourceItem("", "", origin.fetch, shape, FLOAT32))
             except ChangedError:
                 raise
             except (FeatstoreError, MemoryError) as error:

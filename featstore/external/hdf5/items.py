@@ -25,7 +25,7 @@ from featstore.external.hdf5.walk import (
     read_attrs,
     walk_datasets,
 )
-from featstore.external.items import Item, LeftOut, slice_of_array
+from featstore.external.items import LeftOut, SourceItem, slice_of_array
 from featstore.external.leftovers import leftover
 from featstore.external.parts import Dense, part_item, row_ranges
 from featstore.format.layout import Array
@@ -37,7 +37,7 @@ _NAMES_AT_ONCE = 4096
 _HIDDEN_ATTR = "the value that its group or file has, since the dataset has one of its own"
 
 
-def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[Item | LeftOut]:
+def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[SourceItem | LeftOut]:
     with closing(Hdf5File(open_source(location), roomy=True)) as file:
         lister = _Lister(file, choices)
         for node in walk_datasets(file):
@@ -55,14 +55,16 @@ def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[Item
 
 def dataset_items(
     id: str, origin: str, location: Location, path: str, choices: Choices
-) -> Iterator[Item | LeftOut]:
+) -> Iterator[SourceItem | LeftOut]:
     """One dataset, as an `.scp` file names it."""
     with borrow_hdf5(location) as file:
         node = find_dataset(file, path)
         if node is None or node.kind not in ("dense", "lilcom"):
             raise UsageError(f"{location}: it has no numeric dataset {quoted(path)}.")
         found = list(_Lister(file, choices).items(node, id))
-    return (item._replace(origin=origin) if isinstance(item, Item) else item for item in found)
+    return (
+        item._replace(origin=origin) if isinstance(item, SourceItem) else item for item in found
+    )
 
 
 class _Lister:
@@ -74,7 +76,7 @@ class _Lister:
     def is_table(self, node: Node) -> bool:
         return any(f"/{node.path}".endswith(f"/{name}") for name in self._tables)
 
-    def items(self, node: Node, id: str) -> Iterator[Item | LeftOut]:
+    def items(self, node: Node, id: str) -> Iterator[SourceItem | LeftOut]:
         if node.kind not in ("dense", "vlen", "lilcom"):
             yield LeftOut(node.place, node.kind)
             return
@@ -82,7 +84,11 @@ class _Lister:
         versions, has_any = self._elsewhere([node, *filter(None, tables)]), False
         for item in self._items(node, id):
             has_any = True
-            yield item._replace(versions=versions) if versions and isinstance(item, Item) else item
+            yield (
+                item._replace(versions=versions)
+                if versions and isinstance(item, SourceItem)
+                else item
+            )
         if not has_any:
             yield LeftOut(node.place, "a dataset with no rows")
 
@@ -98,7 +104,7 @@ class _Lister:
                     found[path] = self._versions[path]
         return tuple(found.values())
 
-    def _items(self, node: Node, id: str) -> Iterator[Item | LeftOut]:
+    def _items(self, node: Node, id: str) -> Iterator[SourceItem | LeftOut]:
         choices = self._choices
         attrs, left_out = self._attrs(node)
         yield from left_out
@@ -111,7 +117,7 @@ class _Lister:
         else:
             yield self._whole(node, id, attrs)
 
-    def _whole(self, node: Node, id: str, attrs: dict[str, Any]) -> Item:
+    def _whole(self, node: Node, id: str, attrs: dict[str, Any]) -> SourceItem:
         if node.kind == "dense":
             choices = self._choices
             if isinstance(attrs.get(TIME_AXIS_ATTR), int) and not choices.transpose:
@@ -122,7 +128,7 @@ class _Lister:
             return part_item(id, self._dense(node), choices, None, attrs)
         self._choices.warn_of_lilcom()
         fetch = partial(_fetch_lilcom, node.place, self._location, node.path)
-        return Item(id, node.place, fetch, attrs=attrs, time_axis=self._choices.time_axis)
+        return SourceItem(id, node.place, fetch, attrs=attrs, time_axis=self._choices.time_axis)
 
     def _attrs(self, node: Node) -> tuple[dict[str, Any], list[LeftOut]]:
         """An array that stands for its group or its file gets their attributes too."""
@@ -145,14 +151,14 @@ class _Lister:
         dense = Dense(node.place, node.shape, node.dtype, read)
         return dense.transposed() if self._choices.transpose else dense
 
-    def _elements(self, node: Node, id: str, attrs: dict[str, Any]) -> Iterator[Item]:
+    def _elements(self, node: Node, id: str, attrs: dict[str, Any]) -> Iterator[SourceItem]:
         ids = self._ids(node, id, node.size) if node.shape else iter([id])
         for index, name in zip(np.ndindex(node.shape), ids, strict=False):
             place = f"{node.place}, element {','.join(map(str, index))}"
             fetch = partial(_fetch_element, place, self._location, node.path, index, node.dtype)
-            yield Item(name, place, fetch, attrs=attrs)
+            yield SourceItem(name, place, fetch, attrs=attrs)
 
-    def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> Iterator[Item]:
+    def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> Iterator[SourceItem]:
         dense, choices = self._dense(node), self._choices
         rows: Any = range(dense.shape[0])
         total = len(rows)

@@ -9,7 +9,7 @@ from featstore.external import foreign
 from featstore.external.choices import Choices
 from featstore.external.handles import ask_once, borrow_plain
 from featstore.external.hdf5.signature import is_hdf5
-from featstore.external.items import Item, LeftOut, depending_on
+from featstore.external.items import LeftOut, SourceItem, depending_on
 from featstore.external.kaldi import ark as kaldi
 from featstore.external.kaldi.scp import ScpLine, read_scp
 from featstore.external.npy import llc_item, read_npy
@@ -22,7 +22,9 @@ from featstore.storage.folders import exists
 from featstore.storage.location import Location
 
 
-def scp_items(location: Location, choices: Choices, files: References) -> Iterator[Item | LeftOut]:
+def scp_items(
+    location: Location, choices: Choices, files: References
+) -> Iterator[SourceItem | LeftOut]:
     choices.allow_only("an scp file", "rows", "time_axis", "transpose")
     for line in read_scp(location):
         try:
@@ -32,7 +34,9 @@ def scp_items(location: Location, choices: Choices, files: References) -> Iterat
             yield LeftOut(line.id, str(cause), is_failure=True)
 
 
-def line_items(line: ScpLine, choices: Choices, files: References) -> Iterator[Item | LeftOut]:
+def line_items(
+    line: ScpLine, choices: Choices, files: References
+) -> Iterator[SourceItem | LeftOut]:
     target, ranges = kaldi.split_ranges(line.target())
     version, inner = _find(target, files)
     with blaming_changes([version]):
@@ -41,7 +45,7 @@ def line_items(line: ScpLine, choices: Choices, files: References) -> Iterator[I
 
 def _items(
     line: ScpLine, location: Location, inner: str | None, ranges: list[int | None], choices: Choices
-) -> Iterator[Item | LeftOut]:
+) -> Iterator[SourceItem | LeftOut]:
     with borrow_plain(location) as source:
         refuse_pointer(source)
         if inner is None:

@@ -16,7 +16,7 @@ from featstore.extras import require
 from featstore.storage.location import Location
 from featstore.storage.source import open_source
 
-Entry = dict[str, Any]
+ManifestEntry = dict[str, Any]
 _STORAGE_FIELDS = frozenset(("storage_type", "storage_path", "storage_key"))
 _BETWEEN = re.compile(r"\s*(,?)\s*")
 _MAX_ENTRY = 2**28
@@ -25,7 +25,7 @@ _MAX_ENTRY = 2**28
 class Stored(NamedTuple):
     """A place in an entry that names a stored array."""
 
-    fields: Entry  # holds the storage fields
+    fields: ManifestEntry  # holds the storage fields
     name: str  # its cut's id, and for a custom array the field's name
     time_axis: int
 
@@ -59,7 +59,7 @@ class Manifest:
             "yaml" if is_yaml else {"{": "jsonl", "": "jsonl", "[": "json"}.get(first, other)
         )
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[ManifestEntry]:
         """JSON and JSON lines stream. YAML is loaded whole."""
         read = {"jsonl": self._jsonl, "json": self._json, "yaml": self._yaml}[self._syntax]
         for place, entry in read():
@@ -67,7 +67,7 @@ class Manifest:
                 raise CorruptError(f"{place}: this is not an entry of a Lhotse manifest.")
             yield entry
 
-    def write(self, file: IO[bytes], entries: Iterable[Entry]) -> None:
+    def write(self, file: IO[bytes], entries: Iterable[ManifestEntry]) -> None:
         """In this manifest's syntax and compression."""
         packed: Any = gzip.GzipFile("", "wb", 6, file, 0) if self._is_gzip else nullcontext(file)
         with packed as stream:
@@ -75,7 +75,7 @@ class Manifest:
             text.writelines(self._serialise(entries))
             text.detach()
 
-    def _serialise(self, entries: Iterable[Entry]) -> Iterator[str]:
+    def _serialise(self, entries: Iterable[ManifestEntry]) -> Iterator[str]:
         count = 0
         for count, entry in enumerate(entries, 1):
             if self._syntax == "yaml":
@@ -140,21 +140,21 @@ class Manifest:
         return ((f"{self.location}, entry {n}", entry) for n, entry in enumerate(entries, 1))
 
 
-def stored_arrays(entry: Entry) -> Iterator[Stored]:
+def stored_arrays(entry: ManifestEntry) -> Iterator[Stored]:
     """Every stored array of a cut or of features, wherever it sits. Not images or inline data."""
     return (stored for stored in named_data(entry) if stored.is_array_in_a_file)
 
 
-def named_data(entry: Entry) -> Iterator[Stored]:
+def named_data(entry: ManifestEntry) -> Iterator[Stored]:
     """Everything that has storage fields."""
     return _walk(entry, name_of(entry), 0)
 
 
-def name_of(entry: Entry) -> str:
+def name_of(entry: ManifestEntry) -> str:
     return str(entry.get("id") or entry.get("recording_id") or "features")
 
 
-def _walk(node: Entry, name: str, time_axis: Any) -> Iterator[Stored]:
+def _walk(node: ManifestEntry, name: str, time_axis: Any) -> Iterator[Stored]:
     if node.keys() >= _STORAGE_FIELDS:
         stored = Stored(node, name, 0)
         if isinstance(time_axis, int) and time_axis:

@@ -9,8 +9,8 @@ from typing import Any
 from featstore.errors import CorruptError, FeatstoreError, MissingExtraError, UsageError, quoted
 from featstore.external.choices import Choices
 from featstore.external.foreign import cannot_read
-from featstore.external.items import Item, LeftOut
-from featstore.external.parquet.values import column_values, holds_numbers_in_lists, plain
+from featstore.external.items import LeftOut, SourceItem
+from featstore.external.parquet.values import column_values, holds_numbers_in_lists, json_value
 from featstore.external.parts import Dense, part_item
 from featstore.extras import require
 from featstore.storage.location import Location
@@ -30,7 +30,9 @@ def column_names(metadata: Location) -> list[str]:
         return list(file.schema_arrow.names)
 
 
-def embedding_items(dense: Dense, metadata: Location, choices: Choices) -> Iterator[Item | LeftOut]:
+def embedding_items(
+    dense: Dense, metadata: Location, choices: Choices
+) -> Iterator[SourceItem | LeftOut]:
     columns = list(dict.fromkeys([choices.id_column, *choices.attr_columns]))
     dense = dense.transposed() if choices.transpose else dense
     with _parquet(metadata) as file:
@@ -51,7 +53,7 @@ def embedding_items(dense: Dense, metadata: Location, choices: Choices) -> Itera
             elif not isinstance(id, str | int) or id == "":
                 cause = f"{quoted(id)} is not an id"
             else:
-                attrs = {name: plain(row[name]) for name in choices.attr_columns}
+                attrs = {name: json_value(row[name]) for name in choices.attr_columns}
                 yield part_item(str(id), dense, choices, number, attrs)
                 continue
             place = f"{metadata}, row {number}"

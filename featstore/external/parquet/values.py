@@ -21,11 +21,11 @@ def column_values(column: Any) -> list[Any]:
     return values
 
 
-def plain(value: Any) -> Any:
+def json_value(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(name): plain(item) for name, item in value.items()}
+        return {str(name): json_value(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(plain, value))
+        return list(map(json_value, value))
     if isinstance(value, bytes):
         return value.hex()
     return value if value is None or isinstance(value, str | int | float) else str(value)

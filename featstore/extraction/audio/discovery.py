@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from featstore.errors import FeatstoreError, MissingFileError, quoted
 from featstore.external.references import References
-from featstore.external.signatures import LISTS, UNCLEAR, kind_of, unclear_cause
+from featstore.external.signatures import LISTS, UNCLEAR, source_kind, unclear_cause
 from featstore.extraction.audio.containers import resembles_audio
 from featstore.extraction.audio.file import AudioFile
 from featstore.extraction.audio.formats import UNNAMED, USUAL, VIDEO, is_playlist, rank_of
@@ -70,7 +70,7 @@ class Recordings:
             version = FileVersion.of(source)
             if is_playlist(source.start) or (not location.is_remote and _is_audio(source)):
                 return named
-            kind = kind_of(source)
+            kind = source_kind(source)
         if kind in LISTS:
             return RecordingList(version, kind, self._channel, self._files)
         if kind == UNCLEAR:

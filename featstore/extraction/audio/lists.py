@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from featstore.errors import FeatstoreError, WrongKindError
 from featstore.external.kaldi.scp import read_scp
-from featstore.external.lhotse.manifests import Entry, Manifest
+from featstore.external.lhotse.manifests import Manifest, ManifestEntry
 from featstore.external.references import References
 from featstore.extraction.audio.recording import Recording
 from featstore.storage.changes import FileVersion, blaming_changes
@@ -60,7 +60,9 @@ def _listed(scp: Location, channel: int | None, files: References) -> Iterator[R
             yield Recording(line.id, line.place, None, channel, str(error))
 
 
-def _entry(manifest: Location, entry: Entry, channel: int | None, files: References) -> Recording:
+def _entry(
+    manifest: Location, entry: ManifestEntry, channel: int | None, files: References
+) -> Recording:
     """In a manifest, `channel` counts among all of a recording's channels, in whichever file."""
     id, sources = str(entry.get("id")), entry.get("sources")
     if not isinstance(sources, list) or "id" not in entry:

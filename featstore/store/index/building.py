@@ -32,7 +32,7 @@ from featstore.store.index.format import (
     pack_header,
     pack_members,
 )
-from featstore.store.index.reuse import EarlierIndex, Part
+from featstore.store.index.reuse import EarlierIndex, RowRun
 from featstore.store.members import Scope, stored_index
 
 _STEP = 2**20
@@ -111,7 +111,7 @@ def update_index(root: Location) -> int:
 
 def _parts(
     scope: Scope, archives: Sequence[Member], earlier: EarlierIndex | None, members: list[Member]
-) -> Iterator[Part]:
+) -> Iterator[RowRun]:
     """All arrays in the store's order. Adds each archive to `members`, with what was learnt."""
     known = [earlier.number_of(archive) if earlier else None for archive in archives]
     listings = _listings(scope, [a for a, old in zip(archives, known, strict=True) if old is None])
@@ -129,7 +129,7 @@ def _parts(
         for number, listing in zip(numbers, listings, strict=False):
             count = 0
             for block in listing.blocks():
-                yield Part(block.text, _rows(block, number), block.frames.copy())
+                yield RowRun(block.text, _rows(block, number), block.frames.copy())
                 count += len(block.frames)
             checksum = listing.link.checksum if listing.is_closed else None
             members.append(archives[number]._replace(checksum=checksum, arrays=count))
