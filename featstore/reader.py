@@ -8,7 +8,7 @@ from featstore.format.layout import Array
 from featstore.reading.arrays import read_arrays
 from featstore.reading.padded import BatchOptions, read_padded
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
-from featstore.storage.handles import HandleCache, default_cache
+from featstore.storage.handles import HandleCache, count_read, default_cache, discard_handle
 from featstore.storage.location import Location, Options, PathLike
 
 EndsLike = Sequence[int | None] | Array | int | None
@@ -38,7 +38,7 @@ class Reader:
         try:
             return read_arrays(Requests([self._location], [0], [key], *ends), self._handles)[0]
         finally:
-            self._handles._count_read()
+            count_read(self._handles)
 
     def read_batch(
         self,
@@ -62,7 +62,7 @@ class Reader:
 
     def close(self) -> None:
         """Closes the file now. A later read reopens it."""
-        self._handles._discard(self._location)
+        discard_handle(self._handles, self._location)
 
     def __enter__(self) -> "Reader":
         return self

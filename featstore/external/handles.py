@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from featstore.errors import CorruptError
-from featstore.storage.handles import HandleCache, Loan
+from featstore.storage.handles import HandleCache, Loan, borrow_handle
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source, open_source, with_block_cache
 
@@ -52,17 +52,17 @@ def read_exactly(place: str, location: Location, offset: int, size: int) -> byte
 
 
 def borrow_plain(location: Location) -> Loan[Source]:
-    return _plain._borrow(location, lambda at: with_block_cache(open_source(at), 2**20))
+    return borrow_handle(_plain, location, lambda at: with_block_cache(open_source(at), 2**20))
 
 
 def borrow_hdf5(location: Location) -> "Loan[Hdf5File]":
     from featstore.external.hdf5.reader import Hdf5File
 
-    return _hdf5._borrow(location, lambda at: Hdf5File(open_source(at), roomy=True))
+    return borrow_handle(_hdf5, location, lambda at: Hdf5File(open_source(at), roomy=True))
 
 
 def borrow_zip(location: Location) -> Loan[ZipArchive]:
-    return _zips._borrow(location, ZipArchive)
+    return borrow_handle(_zips, location, ZipArchive)
 
 
 def ask_once(question: Callable[[Source], T], source: Source) -> T:

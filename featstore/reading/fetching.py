@@ -14,7 +14,7 @@ from featstore.errors import (
 from featstore.reading.files import OpenFile
 from featstore.reading.pipeline import Failures, Fetcher
 from featstore.reading.requests import Requests
-from featstore.storage.handles import HandleCache
+from featstore.storage.handles import HandleCache, borrow_handle, discard_handle
 from featstore.storage.source import Source, open_source
 
 F = TypeVar("F", bound=Fetcher)
@@ -77,7 +77,7 @@ class Fetching(Generic[F]):
 
     def _read(self, number: int, must_wait: bool) -> bool:
         try:
-            with self._handles._borrow(self.requests.files[number], OpenFile.open) as file:
+            with borrow_handle(self._handles, self.requests.files[number], OpenFile.open) as file:
                 source, before = file.source, self._sources.get(number)
                 self._sources[number] = source
                 if before is None or before.version != source.version:
@@ -104,7 +104,7 @@ class Fetching(Generic[F]):
             self.errors = {i: e for i, e in self.errors.items() if requests.file_of[i] not in stale}
             for file in stale:
                 del self._sources[file]
-                self._handles._discard(requests.files[file])
+                discard_handle(self._handles, requests.files[file])
             self._fetch(stale)
         if self._may_renew and requests.origin:
             kinds = CorruptError, MissingFileError

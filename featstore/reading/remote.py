@@ -8,7 +8,13 @@ from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.reading.files import Kind, OpenFile, kind_of
 from featstore.reading.pipeline import Failures, Fetcher
 from featstore.reading.requests import Requests
-from featstore.storage.handles import HandleCache
+from featstore.storage.handles import (
+    HandleCache,
+    borrow_handle,
+    holds_handle,
+    recall_handle,
+    remember_handle,
+)
 from featstore.storage.remote.ranges import RemoteSource, read_each
 from featstore.storage.source import START_SIZE, ByteRange
 
@@ -41,9 +47,9 @@ class RemoteFetch:
         unknown = {}
         for number in numbers:
             location = self._requests.files[number]
-            if file := self._handles._recall(location):
+            if file := recall_handle(self._handles, location):
                 self._begin(number, file)
-            elif not self._handles._holds(location):
+            elif not holds_handle(self._handles, location):
                 unknown[number] = RemoteSource(location)
         starts = read_each([(source, [ByteRange(0, START_SIZE)]) for source in unknown.values()])
         for (number, source), start in zip(unknown.items(), starts, strict=True):
@@ -58,9 +64,9 @@ class RemoteFetch:
 
     def _keep(self, number: int, source: RemoteSource) -> None:
         if kind_of(source) == Kind.HDF5:
-            with self._handles._borrow(source.location, lambda _: OpenFile(source)):
+            with borrow_handle(self._handles, source.location, lambda _: OpenFile(source)):
                 return
-        self._handles._remember(source.location, file := OpenFile(source))
+        remember_handle(self._handles, source.location, file := OpenFile(source))
         self._begin(number, file)
 
     def _begin(self, number: int, file: OpenFile) -> None:

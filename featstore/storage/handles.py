@@ -1,7 +1,7 @@
 """The handle cache: a bounded set of open files, closed and reopened every N batches.
 
 Ctrl-C can strike between any two bytecodes, where it would leave a lock held or a count of users
-too high. So there are neither. Every change is one operation on a dict, a set or a list, which is
+too high. So there are neither. Every change is one operation on a dict or a set, which is
 atomic, and whatever an interrupt leaves half done is finished by the next thread that needs room.
 """
 
@@ -18,7 +18,7 @@ from featstore.arguments import as_integer
 from featstore.storage.location import Location
 
 READS_PER_BATCH = 32
-_MAX_REMOTE = 10_000
+_MAX_REMEMBERED = 10_000
 _PATIENCE = 5.0  # seconds, after which a loan no longer keeps others waiting
 _POLL = 0.0005  # seconds
 
@@ -39,7 +39,9 @@ class _Entry:
     def __init__(self, key: str) -> None:
         self.key = key
         self.handle: Any = None
-        self.unclosed: list[Handle] = []  # Whoever pops the handle closes it.
+        # Whoever pops the handle closes it. A dict, since a list cannot be popped without raising
+        # when it is empty, and an interrupt amid that leaves the error as later ones' context.
+        self.unclosed: dict[str, Handle] = {}
         self.loans: set[weakref.ref[Loan[Any]]] = set()
 
 
@@ -86,7 +88,7 @@ class HandleCache:
     def _reset(self) -> None:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
         self._places: set[_Entry] = set()  # also those being opened, and those retired but in use
-        self._remote: dict[str, Any] = {}  # what is known of remote archives, which hold no file
+        self._remembered: dict[str, Handle] = {}
         self._batches = 0
         self._reads = 0
 
@@ -104,7 +106,7 @@ class HandleCache:
 
     def close(self) -> None:
         """Closes every file, each as soon as it is not in use. Later reads reopen them."""
-        self._remote.clear()
+        self._remembered.clear()
         for entry in self._places.copy():
             self._retire(entry.key)
             self._settle(entry)
@@ -120,48 +122,6 @@ class HandleCache:
             f"{self.open_count} open>"
         )
 
-    # What follows is for featstore's own readers.
-
-    def _count_read(self) -> None:
-        self._reads += 1
-        if self._reads >= READS_PER_BATCH:
-            self.end_batch()
-
-    def _borrow(self, location: Location, opener: Callable[[Location], H]) -> Loan[H]:
-        """It may wait for a free place, but never for one that this thread has taken."""
-        key = location.key
-        if entry := self._entries.get(key):
-            loan: Loan[H] = Loan(self, entry)
-            try:
-                # We lend and then look, and `_retire` unlists and then looks: one sees the other.
-                if self._entries.get(key) is entry:
-                    if entry.handle.is_current():
-                        self._entries.move_to_end(key)
-                        return loan
-                    self._discard(location)
-            except KeyError:  # It was retired meanwhile.
-                pass
-            except BaseException:
-                self._release(loan)
-                raise
-            self._release(loan)
-        return self._open_entry(location, opener)
-
-    def _discard(self, location: Location) -> None:
-        self._retire(location.key)
-        self._remote.pop(location.key, None)
-
-    def _holds(self, location: Location) -> bool:
-        return location.key in self._entries
-
-    def _recall(self, location: Location) -> Any:
-        return self._remote.get(location.key)
-
-    def _remember(self, location: Location, handle: Handle) -> None:
-        if len(self._remote) >= _MAX_REMOTE:
-            self._remote.clear()
-        self._remote[location.key] = handle
-
     def _open_entry(self, location: Location, opener: Callable[[Location], H]) -> Loan[H]:
         entry = _Entry(location.key)
         loan: Loan[H] = Loan(self, entry)
@@ -172,7 +132,7 @@ class HandleCache:
                 self._make_room()
                 self._places.add(entry)
             entry.handle = opener(location)
-            entry.unclosed.append(entry.handle)
+            entry.unclosed[entry.key] = entry.handle
             self._entries.setdefault(entry.key, entry)  # Another thread may have opened it too.
         except BaseException:
             self._release(loan)
@@ -218,12 +178,67 @@ class HandleCache:
             return
         closing: Loan[Any] = Loan(self, entry)  # so that no other thread frees the place too soon
         try:
-            with suppress(IndexError):
-                entry.unclosed.pop().close()
+            if (handle := entry.unclosed.pop(entry.key, None)) is not None:
+                handle.close()
         finally:
             closing._end()
             if not entry.loans:
                 self._places.discard(entry)
+
+
+# What featstore's own readers do with a cache. As methods, these would be part of what users see.
+
+
+def borrow_handle(
+    cache: HandleCache, location: Location, opener: Callable[[Location], H]
+) -> Loan[H]:
+    """It may wait for a free place, but never for one that this thread has taken."""
+    key = location.key
+    if entry := cache._entries.get(key):
+        loan: Loan[H] = Loan(cache, entry)
+        try:
+            # We lend and then look, and `_retire` unlists and then looks: one sees the other.
+            if cache._entries.get(key) is entry:
+                if entry.handle.is_current():
+                    cache._entries.move_to_end(key)
+                    return loan
+                discard_handle(cache, location)
+        except KeyError:  # It was retired meanwhile.
+            pass
+        except BaseException:
+            cache._release(loan)
+            raise
+        cache._release(loan)
+    return cache._open_entry(location, opener)
+
+
+def discard_handle(cache: HandleCache, location: Location) -> None:
+    """Closes it as soon as it is not in use, and forgets what was remembered of the file."""
+    cache._retire(location.key)
+    cache._remembered.pop(location.key, None)
+
+
+def holds_handle(cache: HandleCache, location: Location) -> bool:
+    """Whether `borrow_handle` would find one open."""
+    return location.key in cache._entries
+
+
+def remember_handle(cache: HandleCache, location: Location, handle: Handle) -> None:
+    """For a handle that keeps nothing open, and so needs no place, no loan and no closing."""
+    if len(cache._remembered) >= _MAX_REMEMBERED:
+        cache._remembered.clear()
+    cache._remembered[location.key] = handle
+
+
+def recall_handle(cache: HandleCache, location: Location) -> Any:
+    """What `remember_handle` was given, or None."""
+    return cache._remembered.get(location.key)
+
+
+def count_read(cache: HandleCache) -> None:
+    cache._reads += 1
+    if cache._reads >= READS_PER_BATCH:
+        cache.end_batch()
 
 
 def default_cache() -> HandleCache:

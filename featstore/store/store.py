@@ -21,7 +21,7 @@ from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
 from featstore.reader import EndsLike
 from featstore.reading.padded import BatchOptions
 from featstore.reading.requests import as_end, as_ends, as_list
-from featstore.storage.handles import HandleCache, default_cache
+from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import Options, PathLike
 from featstore.store.catalog import Catalog
 from featstore.store.ids import Ids
@@ -149,7 +149,7 @@ class Store(Mapping[str, Array]):
     def close(self) -> None:
         """Closes the store's archives now. A later read reopens them."""
         for member in self._view.catalog.members():
-            self._view.handles._discard(self._view.catalog.location(member))
+            discard_handle(self._view.handles, self._view.catalog.location(member))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._view.catalog, self._view.handles, self._view.selection)

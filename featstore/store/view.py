@@ -14,7 +14,7 @@ from featstore.loading.batch import Batch, BatchRequest, LoadOptions
 from featstore.reading.arrays import read_arrays, read_descriptors
 from featstore.reading.padded import BatchOptions, Padded, read_padded
 from featstore.reading.requests import Ends, Form, Requests
-from featstore.storage.handles import HandleCache
+from featstore.storage.handles import HandleCache, count_read
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog, changed_error
 from featstore.store.index.reader import StoreIndex
@@ -109,7 +109,7 @@ class View:
         try:
             return read_arrays(requests, self.handles)
         finally:
-            self.handles._count_read()
+            count_read(self.handles)
 
     def read_each(self, requests: Requests) -> list[Array]:
         try:

@@ -14,7 +14,7 @@ import featstore
 from featstore import HandleCache, Reader
 from featstore.reading.files import OpenFile
 from featstore.storage import handles as handles_module
-from featstore.storage.handles import default_cache
+from featstore.storage.handles import borrow_handle, default_cache
 from featstore.storage.location import Location
 from samples import assert_same, fbank, on_grid, open_files, padded, write_archive, write_hdf5
 
@@ -117,7 +117,7 @@ def test_children_start_empty_and_read_right_values(tmp_path, method):
     items, arrays = make_files(tmp_path, 4, with_hdf5=True)
     job = [Reader(path) for path, _ in items], [key for _, key in items]
     read_in_child(*job)
-    with default_cache()._borrow(Location(items[0][0]), OpenFile.open):  # in use at the fork
+    with borrow_handle(default_cache(), Location(items[0][0]), OpenFile.open):  # in use at the fork
         pool = multiprocessing.get_context(method).Pool(1)
     with pool:
         inherited, got = pool.apply(read_in_child, job)
@@ -170,7 +170,7 @@ class Plain:
 
 def use(cache, names, work=int):
     for name in names:
-        with cache._borrow(Location(name), Plain) as handle:
+        with borrow_handle(cache, Location(name), Plain) as handle:
             work()
             assert not handle.is_closed
         cache.end_batch()
@@ -219,6 +219,7 @@ def test_an_interrupt_at_any_bytecode_costs_no_place(then, monkeypatch):
             assert ended, step
         cache.close()
         assert cache.open_count == 0, step
+        assert sys.exc_info() == (None, None, None), step  # or later errors would show it
     assert step > 500
 
 
