@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "cpu.h"
@@ -13,9 +14,10 @@ namespace featstore {
 
 // Goes on from `*received` until all has come or the file ends. Gives an errno, or 0.
 inline int ReadFully(int fd, uint64_t offset, uint64_t size, uint8_t* to, uint64_t* received) {
+  constexpr uint64_t kMaxRead = uint64_t{1} << 30;  // macOS refuses a read of 2 GiB.
   while (*received < size) {
-    const ssize_t got =
-        pread(fd, to + *received, size - *received, static_cast<off_t>(offset + *received));
+    const ssize_t got = pread(fd, to + *received, std::min(size - *received, kMaxRead),
+                              static_cast<off_t>(offset + *received));
     if (got == 0) break;
     if (got < 0 && errno != EINTR) return errno;
     if (got > 0) *received += got;

@@ -38,8 +38,9 @@ struct Layout {
   // False if the shape is over a limit.
   template <typename Size>
   bool SetShape(const Size* shape, size_t shape_rank, size_t shape_time_axis) {
-    if (shape_rank > kMaxArrayRank || shape_time_axis >= std::max<size_t>(shape_rank, 1))
+    if (shape_rank > kMaxArrayRank || shape_time_axis >= std::max<size_t>(shape_rank, 1)) {
       return false;
+    }
     rank = static_cast<uint8_t>(shape_rank), time_axis = static_cast<uint8_t>(shape_time_axis);
     frames = frame_values = 1;
     uint64_t product = 1;

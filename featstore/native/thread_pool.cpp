@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <csignal>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -17,13 +18,15 @@ namespace {
 constexpr size_t kMaxThreads = 64;
 
 struct Call {
+  Call(const std::function<void(size_t)>& each, size_t tasks) : task(each), count(tasks) {}
+
   const std::function<void(size_t)>& task;
   const size_t count;
   std::atomic<size_t> next{0};
   std::atomic<bool> has_failed{false};
-  std::exception_ptr failure{};
+  std::exception_ptr failure;
   size_t helpers = 0;  // at work on it; under the pool's lock
-  std::condition_variable deserted{};
+  std::condition_variable deserted;
 
   void Work() {
     for (size_t i = next++; i < count; i = next++) {
@@ -88,9 +91,17 @@ class ThreadPool {
 };
 
 // Never freed: its threads outlive main. A child has none of them, and one may have held the lock.
-ThreadPool* pool = new ThreadPool;
-[[maybe_unused]] const int kForkHook =
-    pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
+std::atomic<ThreadPool*> pool{nullptr};
+
+void ForgetPool() noexcept { pool = nullptr; }
+[[maybe_unused]] const int kForkHook = pthread_atfork(nullptr, nullptr, ForgetPool);
+
+ThreadPool& Pool() {
+  ThreadPool* known = pool;
+  if (known != nullptr) return *known;
+  auto fresh = std::make_unique<ThreadPool>();
+  return pool.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
+}
 
 }  // namespace
 
@@ -100,8 +111,8 @@ void RunInParallel(size_t count, size_t threads, const std::function<void(size_t
     for (size_t i = 0; i < count; ++i) task(i);
     return;
   }
-  Call call{task, count};
-  pool->Run(call, threads - 1);
+  Call call(task, count);
+  Pool().Run(call, threads - 1);
   if (call.has_failed) std::rethrow_exception(call.failure);
 }
 

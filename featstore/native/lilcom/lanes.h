@@ -107,8 +107,8 @@ class Lanes {
 
   void SetStream(int lane, const Stream& codes) {
     states_.position[lane] = static_cast<int32_t>(Origin(lane) + codes.position);
-    states_.width[lane] = codes.width;
-    states_.narrowed[lane] = codes.narrowed;
+    states_.width[lane] = static_cast<int32_t>(codes.width);
+    states_.narrowed[lane] = static_cast<int32_t>(codes.narrowed);
     zeros_[lane] = codes.zeros;
   }
 
@@ -208,7 +208,7 @@ class Lanes {
       }
       if (__builtin_expect(++column == above_.data() + above_.size(), 0)) {
         column = &above_[1];
-        for (int g = 0; g < kGroups; ++g) left[g] = F32{};
+        for (F32& value : left) value = F32{};
       }
     }
     *next_column = column;

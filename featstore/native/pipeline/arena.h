@@ -19,8 +19,9 @@ class Arena {
   uint8_t* Take(size_t size) {
     const std::lock_guard<std::mutex> guard(mutex_);
     if (size > left_ || blocks_.empty()) {
-      left_ = std::max({size, std::min(expected_, kMaxGuess), std::min(taken_, kMaxGuess)});
-      next_ = blocks_.emplace_back(left_ + 2 * kSlack).data() + kSlack;
+      const size_t room = std::max(size, std::min(std::max(expected_, taken_), kMaxGuess));
+      next_ = blocks_.emplace_back(room + 2 * kSlack).data() + kSlack;
+      left_ = room;  // Not before: if memory has run out, other threads still use the old block.
     }
     expected_ -= std::min(expected_, size);
     taken_ += size, left_ -= size, next_ += size;

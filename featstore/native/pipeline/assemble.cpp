@@ -65,13 +65,15 @@ class Assembly {
     const auto by_codec = [](const Task& a, const Task& b) {
       return a.layout->codec < b.layout->codec;
     };
-    if (!std::is_sorted(tasks_.begin(), tasks_.end(), by_codec))
+    if (!std::is_sorted(tasks_.begin(), tasks_.end(), by_codec)) {
       std::stable_sort(tasks_.begin(), tasks_.end(), by_codec);
+    }
     Task* const last = tasks_.data() + tasks_.size();
-    for (Task *begin = tasks_.data(), *end = begin; begin < last; begin = end) {
-      end = std::upper_bound(begin, last, *begin, by_codec);
+    for (Task* begin = tasks_.data(); begin < last;) {
+      Task* const end = std::upper_bound(begin, last, *begin, by_codec);
       const Group all = {FindCodec(begin->layout->codec), begin, end};
       all.codec->is_zstd ? InflateAndDecode(all, inflate) : Split(all);
+      begin = end;
     }
     // Padding comes last, where it evens out what the threads have left to do.
     RunInParallel(groups_.size() + pads_.size(), threads_, [&](size_t i) {
@@ -115,8 +117,10 @@ class Assembly {
       uint64_t size = 0;
       for (; next < all.end && (size < kInflatedBytes * threads_ || frames.size() < threads_);
            ++next) {
-        if (!IsIntact(*next->stored, kernels_) || !IsZstdFrameOf(next->chunk, next->DecodedSize()))
+        if (!IsIntact(*next->stored, kernels_) ||
+            !IsZstdFrameOf(next->chunk, next->DecodedSize())) {
           continue;
+        }
         intact.push_back(next), frames.push_back(next->chunk);
         size += next->DecodedSize();
       }

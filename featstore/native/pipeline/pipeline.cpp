@@ -20,7 +20,7 @@ constexpr uint64_t kBytesWorthAThread = uint64_t{1} << 19;
 }  // namespace
 
 Pipeline::Pipeline(const std::vector<Request>& requests, size_t threads)
-    : kernels_(Kernels()), threads_(threads), items_(requests.size()) {
+    : kernels_(Kernels()), threads_(std::max<size_t>(threads, 1)), items_(requests.size()) {
   std::map<std::pair<size_t, std::string_view>, Record*> shared;
   for (size_t i = 0; i < requests.size(); ++i) {
     const Request& request = requests[i];
@@ -129,8 +129,9 @@ std::vector<Bytes> Pipeline::UnstableChunks(size_t file) const {
     for (const Item* item : record->items) {
       for (const StoredChunk& stored : item->chunks) {
         Chunk chunk;
-        if (chunk.Open(stored.bytes.data, stored.bytes.size) && chunk.IsUnstable())
+        if (chunk.Open(stored.bytes.data, stored.bytes.size) && chunk.IsUnstable()) {
           found.push_back(stored.bytes);
+        }
       }
     }
   }

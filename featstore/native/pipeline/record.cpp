@@ -28,6 +28,8 @@ void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
     is_whole_ = is_whole_ || !item->IsSliced();
   }
   if (bounds.empty() || bounds.back() > file_size || (is_bare && expected)) return Fail();
+  // No locator fits there. With nothing to read, the record would never advance.
+  if (!is_bare && bounds[0] == 0) return Fail();
   const size_t last = bounds.size() - 2;
   const uint64_t payload = bounds.back() - bounds[0];
   const uint64_t reach = is_bare ? 0 : std::min<uint64_t>(LocatorReach(last + 1), bounds[0]);
@@ -41,7 +43,7 @@ void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
 
 void Record::Advance(const KernelSet& kernels) {
   if (!is_described) {
-    if (items[0]->has_failed) return;
+    if (items[0]->has_failed || !heads[0].is_final) return;
     if (!Describe(kernels)) return Fail();
     is_described = true;
     for (Item* item : items) PlanSlice(*item);
@@ -72,8 +74,9 @@ bool Record::DescribeBare() {
   };
   const size_t last_number = bounds.size() - 2;
   Chunk first, last;
-  if (!open(0, heads[0], &first) || !open(last_number, heads[is_whole_ ? 0 : 1], &last))
+  if (!open(0, heads[0], &first) || !open(last_number, heads[is_whole_ ? 0 : 1], &last)) {
     return false;
+  }
   uint64_t shape[kMaxRank];
   std::copy(first.shape, first.shape + first.rank, shape);
   shape[0] = shape[0] * last_number + last.shape[0];

@@ -15,8 +15,26 @@ inline void Require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
 }
 
-// Releases the GIL for a scope. Once Python is exiting, it ends a daemon thread that asks for the
-// GIL by unwinding its stack, which aborts the process under pybind11's guard. Ours stops there.
+// Runs a function of Python's C interface that may ask for the GIL. Once Python is exiting, it ends
+// a daemon thread that does so by unwinding its stack, and our destructors would then touch
+// Python's objects without the GIL, or abort the process. The thread stops here instead.
+template <typename Call>
+auto StopIfExiting(Call call) {
+  try {
+    return call();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+inline py::object CallPython(const py::object& function, const py::tuple& arguments) {
+  PyObject* result =
+      StopIfExiting([&] { return PyObject_Call(function.ptr(), arguments.ptr(), nullptr); });
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// Releases the GIL for a scope.
 class Unlocked {
  public:
   Unlocked() : state_(PyEval_SaveThread()) {}
@@ -35,11 +53,7 @@ class Unlocked {
  private:
   void Lock() {
     if (state_ == nullptr) return;  // A call threw.
-    try {
-      PyEval_RestoreThread(std::exchange(state_, nullptr));
-    } catch (...) {
-      for (;;) pause();
-    }
+    StopIfExiting([&] { PyEval_RestoreThread(std::exchange(state_, nullptr)); });
   }
 
   PyThreadState* state_;

@@ -90,8 +90,9 @@ inline py::list TakeFailures(Pipeline& pipeline) {
     if (!item.has_failed || std::exchange(item.is_reported, true)) continue;
     py::list pieces;
     for (const Range* range : {&item.record->heads[0], &item.record->heads[1], &item.range}) {
-      if (range->data != nullptr)
+      if (range->data != nullptr) {
         pieces.append(py::make_tuple(range->offset, ToPython({range->data, range->received})));
+      }
     }
     failures.append(py::make_tuple(i, item.error_number, pieces));
   }
@@ -148,8 +149,9 @@ inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
             "the pad value is not one value");
     for (size_t i = 0; i < padding.size(); ++i) padding[i] = pad_value[i % pad_value.size()];
     for (size_t i = 0; i < rows.size(); ++i) {
-      if (rows[i] >= 0)
+      if (rows[i] >= 0) {
         placements.push_back({&pipeline.items().at(rows[i]), out.data() + i * row_size, row_size});
+      }
     }
   }
   for (const auto& [item, array] : apart) {
@@ -164,7 +166,7 @@ inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
       for (const Bytes& frame : frames) {
         views.append(py::memoryview::from_memory(frame.data, static_cast<py::ssize_t>(frame.size)));
       }
-      frames = BytesOf(inflate(views, pipeline.threads()), contents);
+      frames = BytesOf(CallPython(inflate, py::make_tuple(views, pipeline.threads())), contents);
       Require(frames.size() == views.size(), "each frame needs its content");
     });
   });
@@ -182,8 +184,9 @@ inline void BindPipeline(py::module_& module) {
       .def("wanted",
            [](Pipeline& pipeline, size_t file) {
              py::list ranges;
-             for (const Range* range : pipeline.Wanted(file))
+             for (const Range* range : pipeline.Wanted(file)) {
                ranges.append(py::make_tuple(range->offset, range->size));
+             }
              return ranges;
            })
       .def("feed",
