@@ -5,10 +5,14 @@
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 unset PYTHONDONTWRITEBYTECODE  # Compiling what is imported is much quicker than compiling it all.
 
+kernel_sources() {
+  (cd "$ROOT" && find featstore/native -name "*.cpp" -o -name "*.h" | sort)
+}
+
 use_environment() {
   local folder="$ROOT/$1" extras=$2 wanted stamp
   shift 2
-  wanted=$(cd "$ROOT" && cat pyproject.toml setup.py $(find featstore/native -name "*.cpp" -o -name "*.h" | sort) "$@" | cksum)
+  wanted=$(cd "$ROOT" && cat pyproject.toml setup.py $(kernel_sources) "$@" | cksum)
   stamp="$folder/installed-$(echo "$extras $*" | cksum | cut -d' ' -f1)"
   if [[ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]]; then
     echo "Installing featstore in $folder" >&2
