@@ -1,8 +1,6 @@
 """The work behind `featstore demo`: a write, shuffled epochs and a conversion, all measured."""
 
 import os
-import resource
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from featstore.conversion.planning import convert
 from featstore.errors import CorruptError
 from featstore.format.layout import Array
 from featstore.reader import Reader
+from featstore.storage.posix import peak_memory
 from featstore.store.store import open as open_store
 from featstore.writer import Writer
 
@@ -77,8 +76,7 @@ class Demo:
         order, seconds = self._random.permutation(list(self._keys)).tolist(), 0.0
         for start in range(0, len(order), BATCH_SIZE):
             seconds += self._read(order[start : start + BATCH_SIZE])
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return Epoch(self._values / seconds, peak * (1 if sys.platform == "darwin" else 1024))
+        return Epoch(self._values / seconds, peak_memory())
 
     def convert(self) -> Converted:
         """From a file such as Lhotse's `lilcom_hdf5` writes."""

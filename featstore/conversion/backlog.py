@@ -1,7 +1,6 @@
 """Holds a conversion's items on disk between listing its sources and running it."""
 
 import io
-import os
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -10,6 +9,7 @@ from itertools import chain, islice
 from featstore.errors import storage_error
 from featstore.external.items import SourceItem
 from featstore.format import zstd
+from featstore.storage.posix import read_at
 
 _GROUP, _GROUP_BYTES = 1024, 2**20
 
@@ -38,7 +38,7 @@ class Backlog:
     def __iter__(self) -> Iterator[SourceItem]:
         offset = 0
         for count, size in self._groups:
-            packed = os.pread(self._file.fileno(), size, offset)
+            packed = read_at(self._file.fileno(), offset, size)
             unpickler = pickle.Unpickler(io.BytesIO(zstd.decompress(packed, 0, 2**40)))
             for _ in range(count):
                 yield unpickler.load()

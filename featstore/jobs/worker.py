@@ -4,8 +4,6 @@ import gc
 import os
 import signal
 import sys
-import threading
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +13,11 @@ from typing import Any, NamedTuple
 from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.jobs.output import Destination, DestinationError, Output
 from featstore.jobs.report import Failure, Report
+from featstore.storage.posix import die_with
 
 Item = tuple[str, Any]
 Task = list[Item]
 
-_PR_SET_PDEATHSIG = 1
 _THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 
 
@@ -82,7 +80,7 @@ def run_task(work: Work, task: Task, output: Output) -> Report:
 def serve(pipe: Connection, work: Work, destination: Destination, number: int, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    _die_with(parent)
+    die_with(parent)
     gc.freeze()  # A collection would write to, and so copy, every inherited object's page.
     if work.uses_thread_pools:
         _use_one_thread()
@@ -104,22 +102,6 @@ def serve(pipe: Connection, work: Work, destination: Destination, number: int, p
         output.close()
     except DestinationError as error:
         pipe.send(Message(error=error.args[0]))
-
-
-def _die_with(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if sys.platform == "linux":  # This works even while native code holds the GIL.
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-        if os.getppid() != parent:
-            os._exit(1)
-    else:
-        threading.Thread(target=watch, daemon=True).start()
 
 
 def _use_one_thread() -> None:

@@ -6,8 +6,6 @@ thread drops the batch, and the training loop waits for it for ever.
 
 import io
 import logging
-import os
-import resource
 from contextlib import suppress
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
@@ -17,7 +15,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
-_FOLDER = "/dev/shm"
+from featstore.storage.posix import SHARED_MEMORY, fits_in_shared_memory
 
 
 def fall_back_to_pipe() -> None:
@@ -40,21 +38,10 @@ def _reduce(tensor: torch.Tensor) -> Any:
 
 def _share(tensor: Any) -> bool:
     # A failed attempt leaks a descriptor, and older releases of torch die of SIGBUS. So ask first.
-    if not tensor.is_shared() and _has_room(tensor.untyped_storage().nbytes()):
+    if not tensor.is_shared() and fits_in_shared_memory(tensor.untyped_storage().nbytes()):
         with suppress(RuntimeError):  # Another worker took the room.
             tensor.share_memory_()
     return bool(tensor.is_shared()) or not tensor.untyped_storage().nbytes()
-
-
-def _has_room(size: int) -> bool:
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    if limit != resource.RLIM_INFINITY and size > limit:
-        return False
-    try:
-        space = os.statvfs(_FOLDER)
-    except OSError:  # macOS has shared memory, but no folder for it.
-        return True
-    return not space.f_blocks or size <= space.f_bavail * space.f_frsize  # No blocks: no limit.
 
 
 def _load(saved: bytes) -> Any:
@@ -67,5 +54,5 @@ def _tell_once() -> None:
     logging.getLogger("featstore").warning(
         "A batch does not fit in shared memory, so it goes through a pipe, which is slower. "
         "Give %s more room, as with `docker run --shm-size`.",
-        _FOLDER,
+        SHARED_MEMORY,
     )

@@ -13,10 +13,10 @@ from featstore.errors import (
     StorageError,
     WrongKindError,
 )
+from featstore.storage import posix
 from featstore.storage.location import Location
 from featstore.storage.source import LocalSource, Source, open_source
 
-_MACHINE = os.uname().nodename
 _TICK_NS = 10**7  # File times advance in steps of up to this.
 _NEW_NS = 60 * 10**9
 _AT_ONCE = 64  # requests
@@ -37,7 +37,7 @@ class _Inode(NamedTuple):
     @classmethod
     def of(cls, status: os.stat_result) -> "_Inode":
         access = status.st_mode, status.st_uid, status.st_gid, status.st_nlink
-        return cls(_MACHINE, status.st_ino, status.st_ctime_ns, access)
+        return cls(posix.MACHINE, status.st_ino, status.st_ctime_ns, access)
 
     def is_other_than(self, now: "_Inode") -> bool:
         if self.machine != now.machine:

@@ -1,7 +1,6 @@
 """Files that get their name only once they are whole, and leave nothing if their writer dies."""
 
 import errno
-import fcntl
 import os
 import re
 import time
@@ -9,9 +8,10 @@ import zlib
 from contextlib import suppress
 from typing import IO
 
-_MACHINE = f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+from featstore.storage import posix
+
+_MACHINE = f"{zlib.crc32(os.fsencode(posix.MACHINE)):08x}"
 _DRAFT_NAME = re.compile(r"\.[0-9a-f]{16}\.draft")
-_UNNAMED = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
 _STALE_SECONDS = 24 * 3600
 _CROWD = 10_000  # entries, over which a process sweeps a folder only once
 _crowded: set[str] = set()
@@ -27,19 +27,19 @@ class Draft:
     def __init__(self, folder: str, mode: int = 0o666) -> None:
         self._folder, self._mode = folder, mode
         self._name: str | None = None
-        fd = _open_unnamed(folder, mode)
+        fd = posix.open_unnamed(folder, mode)  # If the folder is at fault, a named draft will tell.
         self.file: IO[bytes] = open(self._open_named() if fd is None else fd, "w+b")  # noqa: SIM115
 
     @property
     def path(self) -> str:
         """What this process can open it by."""
-        return self._name or f"/proc/self/fd/{self.file.fileno()}"
+        return self._name or posix.path_of(self.file.fileno())
 
     def publish(self, path: str, replace: bool = True) -> None:
         """Gives it its name, on the same file system. It syncs nothing."""
         self.file.flush()
         if self._name is None:
-            if not replace and self._link(path):
+            if not replace and posix.give_name(self.file.fileno(), path):
                 return
             self._give_hidden_name()  # A link cannot replace a file.
         if not replace and os.path.lexists(path):
@@ -65,14 +65,14 @@ class Draft:
         while True:
             self._name = self._new_name()
             fd = os.open(self._name, os.O_RDWR | os.O_CREAT | os.O_EXCL, self._mode)
-            _lock(fd, fcntl.LOCK_EX)
+            _lock(fd, wait=True)
             if os.path.lexists(self._name):  # A sweep may have come before the lock.
                 return fd
             os.close(fd)
 
     def _give_hidden_name(self) -> None:
-        _lock(self.file.fileno(), fcntl.LOCK_EX)
-        if self._link(name := self._new_name()):
+        _lock(self.file.fileno(), wait=True)
+        if posix.give_name(self.file.fileno(), name := self._new_name()):
             self._name = name
             return
         import shutil
@@ -82,18 +82,7 @@ class Draft:
             unnamed.seek(0)
             shutil.copyfileobj(unnamed, self.file)
         self.file.flush()
-        os.fsync(self.file.fileno())
-
-    def _link(self, path: str) -> bool:
-        """False where the file system, or a sandbox, has no such links."""
-        try:
-            # Only with a `src_dir_fd`, which an absolute path ignores, does Python follow /proc.
-            os.link(self.path, path, src_dir_fd=self.file.fileno())
-        except OSError as error:
-            if error.errno in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
-                return False
-            raise
-        return True
+        posix.sync_file(self.file.fileno())
 
     def _new_name(self) -> str:
         return os.path.join(self._folder, f".{_MACHINE}{os.urandom(4).hex()}.draft")
@@ -116,9 +105,9 @@ def sweep(folder: str) -> None:
 
 
 def _delete_if_dead(entry: "os.DirEntry[str]") -> None:
-    fd = os.open(entry.path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    fd = os.open(entry.path, os.O_RDWR | posix.NO_LINKS | posix.NO_WAIT)
     try:
-        is_unlocked = _lock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_unlocked = _lock(fd, wait=False)
         is_stale = time.time() - os.fstat(fd).st_mtime > _STALE_SECONDS
         if is_stale or (is_unlocked and entry.name[1:].startswith(_MACHINE)):
             os.unlink(entry.path)
@@ -126,19 +115,12 @@ def _delete_if_dead(entry: "os.DirEntry[str]") -> None:
         os.close(fd)
 
 
-def _lock(fd: int, how: int) -> bool:
+def _lock(fd: int, wait: bool) -> bool:
     """False where there are no locks. Raises `BlockingIOError` if another holds it."""
     try:
-        fcntl.flock(fd, how)
+        posix.lock(fd, wait)
     except BlockingIOError:
         raise
     except OSError:
         return False
     return True
-
-
-def _open_unnamed(folder: str, mode: int) -> int | None:
-    if _UNNAMED:
-        with suppress(OSError):  # If the cause is the folder, a named draft will tell.
-            return os.open(folder, _UNNAMED | os.O_RDWR, mode)
-    return None

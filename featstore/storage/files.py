@@ -1,7 +1,6 @@
 """Files that must last: locks, synced folders, and files that appear whole."""
 
 import errno
-import fcntl
 import os
 import warnings
 import weakref
@@ -10,8 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from featstore.errors import BusyError, FeatstoreWarning, storage_error
+from featstore.storage import posix
 from featstore.storage.drafts import Draft, sweep
 from featstore.storage.location import Location
+from featstore.storage.posix import sync_file, sync_folder
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
@@ -19,14 +20,13 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 class LockedFile:
     """A file opened for writing by one holder. The lock ends with the holder's process."""
 
-    fd = -1
-
     def __init__(self, location: Location, flags: int, busy: str) -> None:
         """`busy` is the message for when another holds the lock."""
-        self.fd = os.open(location.path, os.O_RDWR | flags, 0o666)
+        self._file = posix.open_owned(location.path, os.O_RDWR | flags)
+        self.fd = self._file.fileno()
         _held.add(self)
         try:
-            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            posix.lock(self.fd)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 self._drop()
@@ -44,15 +44,12 @@ class LockedFile:
         if self.fd >= 0:
             # Closing alone would not unlock while a child is between its fork and its exec.
             with suppress(OSError):
-                fcntl.flock(self.fd, fcntl.LOCK_UN)
+                posix.unlock(self.fd)
             self._drop()
 
     def _drop(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
-
-    __del__ = _drop
+        self.fd = -1
+        self._file.close()
 
 
 def make_folder(path: str) -> None:
@@ -66,27 +63,6 @@ def make_folder(path: str) -> None:
             if not os.path.isdir(path):
                 raise NotADirectoryError(errno.ENOTDIR, f"{path} is not a folder") from None
         sync_folder(parent)
-
-
-def sync_file(fd: int) -> None:
-    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # On macOS, fsync stops at the drive.
-        with suppress(OSError):
-            fcntl.fcntl(fd, full_sync)
-            return
-    os.fsync(fd)
-
-
-def sync_folder(path: str) -> None:
-    try:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
-    except OSError as error:
-        # Some file systems cannot sync a folder, and a drop box cannot be opened.
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES):
-            raise
 
 
 def start_draft(folder: str) -> Draft:
@@ -129,4 +105,4 @@ def _drop_inherited() -> None:
 
 
 _held: "weakref.WeakSet[LockedFile]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_drop_inherited)
+posix.at_fork(after_in_child=_drop_inherited)

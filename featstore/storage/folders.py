@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from featstore.errors import storage_error
-from featstore.storage.files import sync_folder
 from featstore.storage.location import Location
+from featstore.storage.posix import sync_folder
 
 
 def walk(folder: Location, suffixes: str | tuple[str, ...] = "") -> Iterator[str]:

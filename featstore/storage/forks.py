@@ -4,12 +4,13 @@ We import much on first use, and so do the libraries that we call. A child that 
 middle of that would inherit half a module, and its lock, held by a thread that the child lacks.
 """
 
-import os
 import sys
 import threading
 import time
-from functools import partial, wraps
+from functools import partial
 from types import FrameType
+
+from featstore.storage import posix
 
 _MAX_WAIT = 60.0  # seconds; the import may itself be waiting for the thread that forks
 _MAX_WAIT_IN_HANDLER = 1.0
@@ -24,16 +25,9 @@ def guard_forks() -> None:
     A fork handler cannot do the waiting: those of logging and h5py may run first, and take locks
     that the import needs in order to end. An audit hook could, but slows the whole process.
     """
-    fork = os.fork
-
-    @wraps(fork)
-    def fork_between_imports() -> int:
-        _wait_for_imports(_MAX_WAIT)
-        return fork()
-
-    os.fork = fork_between_imports
+    posix.precede_forks(partial(_wait_for_imports, _MAX_WAIT))
     # For forks that come another way, and an import that began while a handler was blocked.
-    os.register_at_fork(before=partial(_wait_for_imports, _MAX_WAIT_IN_HANDLER))
+    posix.at_fork(before=partial(_wait_for_imports, _MAX_WAIT_IN_HANDLER))
 
 
 def _wait_for_imports(seconds: float) -> None:

@@ -5,7 +5,6 @@ too high. So there are neither. Every change is one operation on a dict or a set
 atomic, and whatever an interrupt leaves half done is finished by the next thread that needs room.
 """
 
-import os
 import threading
 import time
 import weakref
@@ -15,6 +14,7 @@ from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from featstore.arguments import as_integer
+from featstore.storage import posix
 from featstore.storage.location import Location
 
 READS_PER_BATCH = 32
@@ -254,4 +254,4 @@ def _start_afresh() -> None:
 
 _caches: "weakref.WeakSet[HandleCache]" = weakref.WeakSet()
 _default = HandleCache()
-os.register_at_fork(after_in_child=_start_afresh)
+posix.at_fork(after_in_child=_start_afresh)

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from featstore.errors import BusyError, ExistsError, StorageError, storage_error
-from featstore.storage.files import LockedFile, make_folder, sync_file, sync_folder
+from featstore.storage import posix
+from featstore.storage.files import LockedFile, make_folder
 from featstore.storage.folders import check_writable, exists
 from featstore.storage.location import Location
+from featstore.storage.posix import sync_file, sync_folder
 
 _TAIL_BYTES = 64
 
@@ -56,10 +58,8 @@ class Sink:
                 self._size = offset
                 self._tail = self._read_tail(min(offset, _TAIL_BYTES))
             for part in parts:
-                left, self._tail = memoryview(part), part[-_TAIL_BYTES:]
-                while left:
-                    written = os.pwrite(fd, left, offset)
-                    left, offset = left[written:], offset + written
+                self._tail = part[-_TAIL_BYTES:]
+                offset = posix.write_at(fd, offset, part)
             self._size = offset
             self._look_at_path()
             self._has_failed = False
@@ -90,7 +90,7 @@ class Sink:
             self._time = status.st_mtime_ns
 
     def _read_tail(self, size: int) -> bytes:
-        return os.pread(self._file.fd, size, self._size - size)
+        return posix.read_at(self._file.fd, self._size - size, size)
 
     def _is_as_left(self, status: os.stat_result) -> bool:
         """A new time alone proves nothing: `touch` sets one, and so does an NFS server."""

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from featstore.errors import WrongKindError, storage_error
+from featstore.storage import posix
 from featstore.storage.location import Location
 
 START_SIZE = 16
@@ -49,39 +50,33 @@ def file_version(status: os.stat_result) -> Hashable:
 
 
 class LocalSource:
-    fd = -1
+    """One that is dropped closes its file."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
         try:
-            # Without O_NONBLOCK, opening a named pipe would wait for ever.
-            self.fd = os.open(location.path, os.O_RDONLY | os.O_NONBLOCK)
+            self._file = posix.open_owned(location.path, os.O_RDONLY | posix.NO_WAIT)
+            self.fd = self._file.fileno()
             status = os.fstat(self.fd)
+        except IsADirectoryError:
+            raise WrongKindError(
+                f"{location}: this is a folder. Open a store with featstore.open."
+            ) from None
         except OSError as error:
             raise storage_error(str(location), "open it", error) from None
         if not stat.S_ISREG(status.st_mode):
             self.close()
-            is_folder = stat.S_ISDIR(status.st_mode)
-            cause = (
-                "a folder. Open a store with featstore.open" if is_folder else "not a plain file"
-            )
-            raise WrongKindError(f"{location}: this is {cause}.")
+            raise WrongKindError(f"{location}: this is not a plain file.")
         self.size = status.st_size
         self.version = file_version(status)
         self.stamp = str(status.st_mtime_ns)
         self.start = self.read(0, START_SIZE)
 
     def read(self, offset: int, size: int) -> bytes:
-        size = max(0, min(size, self.size - offset))
         try:
-            data = os.pread(self.fd, size, offset) if size else b""
-            while len(data) < size and (
-                more := os.pread(self.fd, size - len(data), offset + len(data))
-            ):
-                data += more
+            return posix.read_at(self.fd, offset, max(0, min(size, self.size - offset)))
         except OSError as error:
             raise storage_error(str(self.location), f"read at byte {offset:,}", error) from None
-        return data
 
     def is_current(self) -> bool:
         try:
@@ -90,11 +85,8 @@ class LocalSource:
             return False
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
-
-    __del__ = close
+        self.fd = -1
+        self._file.close()
 
 
 def open_source(location: Location) -> Source:
@@ -149,7 +141,7 @@ class Cursor(io.RawIOBase):
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._local = source if isinstance(source, LocalSource) and hasattr(os, "preadv") else None
+        self._local = source if isinstance(source, LocalSource) else None
         self._position = 0
 
     def readable(self) -> bool:
@@ -170,7 +162,7 @@ class Cursor(io.RawIOBase):
         # HDF5 makes seven reads for each dataset, so they go straight into its buffers.
         if self._local and (end := self._position + len(target)) <= self._local.size:
             try:
-                if os.preadv(self._local.fd, [target], self._position) == len(target):
+                if posix.read_into(self._local.fd, self._position, target):
                     self._position = end
                     return len(target)
             except OSError:

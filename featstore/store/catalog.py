@@ -15,6 +15,7 @@ from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.storage.changes import ChangedError
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
+from featstore.storage.posix import path_of
 from featstore.storage.source import open_source
 from featstore.store.index.building import write_index
 from featstore.store.index.format import INDEX_NAME, Member, StaleIndexError
@@ -104,8 +105,8 @@ class Catalog:
     def __getstate__(self) -> dict[str, Any]:
         hints, sizes = self._hints, self._sizes
         if self._index:
-            # Through /proc, a worker shares this very file, even if it has no name by now.
-            hints = (f"/proc/{os.getpid()}/fd/{self._index.fd}",)
+            # By this path, a worker shares this very file, even if it has no name by now.
+            hints = (path_of(self._index.fd, os.getpid()),)
             sizes = zstd.compress(json.dumps([m[:2] for m in self._index.members]).encode())
             sizes = sizes if len(sizes) <= _MAX_PICKLED_BYTES else b""
         state = {"scope": self.scope, "contents": self.contents, "_index": None}

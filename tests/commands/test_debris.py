@@ -17,7 +17,7 @@ from featstore import ExistsError
 from featstore.commands import recover
 from featstore.commands.export import destination as export
 from featstore.commands.export import formats as export_formats
-from featstore.storage import drafts
+from featstore.storage import drafts, posix
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
 from featstore.store.index import building as indexing
@@ -40,12 +40,12 @@ def kind(request, monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.EXDEV, "no links")
 
-    if (fd := drafts._open_unnamed(".", 0o600)) is None and request.param != "named":
+    if (fd := posix.open_unnamed(".", 0o600)) is None and request.param != "named":
         pytest.skip("this file system has no files without a name")
     if fd is not None:
         os.close(fd)
     if request.param == "named":
-        monkeypatch.setattr(drafts, "_open_unnamed", lambda *_: None)
+        monkeypatch.setattr(posix, "open_unnamed", lambda *_: None)
     elif request.param == "no links":
         monkeypatch.setattr(os, "link", refuse)
     return request.param

@@ -18,8 +18,9 @@ from featstore.external.kaldi import ark as kaldi
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import holding_interrupts
 from featstore.storage.drafts import Draft
-from featstore.storage.files import make_folder, start_draft, sync_file, sync_folder
+from featstore.storage.files import make_folder, start_draft
 from featstore.storage.location import Location
+from featstore.storage.posix import sync_file, sync_folder
 from featstore.store.info import ArrayInfo
 from featstore.store.store import Store
 

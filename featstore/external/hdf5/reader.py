@@ -3,7 +3,6 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401
 import io
-import os
 import re
 import threading
 import weakref
@@ -34,6 +33,7 @@ from featstore.external.lhotse.arithmetic import verdict_on
 from featstore.external.lhotse.bare import chunked_layout
 from featstore.format.header import BARE_MAGIC
 from featstore.format.layout import Array
+from featstore.storage import posix
 from featstore.storage.source import Cursor, Source, with_block_cache
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
@@ -51,9 +51,7 @@ _ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open ext
 _lock = threading.RLock()
 # h5py takes its own lock to free an object too, and older releases do not guard it against forks.
 for _held in (h5py._objects.phil, _lock):
-    os.register_at_fork(
-        before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release
-    )
+    posix.at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
 _open_files: "weakref.WeakSet[Hdf5File]" = weakref.WeakSet()
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import ctypes
-import os
 import random
 import threading
 import time
@@ -14,6 +13,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 from featstore.errors import StorageError
+from featstore.storage import posix
 from featstore.storage.location import Location
 from featstore.storage.remote.transport import MAX_REQUESTS, Reply, TransientError, Transport
 from featstore.storage.source import ByteRange
@@ -144,5 +144,5 @@ def _close() -> None:
 
 _lock = threading.Lock()
 _clients: list[Client] = []
-os.register_at_fork(after_in_child=_start_afresh)
+posix.at_fork(after_in_child=_start_afresh)
 atexit.register(_close)

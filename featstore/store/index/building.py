@@ -1,6 +1,5 @@
 """Builds a store index from the archives' own indexes, with no Python object kept for each id."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -19,6 +18,7 @@ from featstore.format.layout import Array
 from featstore.reading.threads import run_all
 from featstore.storage.files import whole_file
 from featstore.storage.location import Location
+from featstore.storage.posix import read_at
 from featstore.storage.source import open_source
 from featstore.store.index.format import (
     HEADER_SIZE,
@@ -82,7 +82,7 @@ def write_index(
     file.flush()
 
     blocks = map(at.block, range((at.end - at.table) // 4))
-    checksums = [crc32c(os.pread(file.fileno(), b.stop - b.start, b.start)) for b in blocks]
+    checksums = [crc32c(read_at(file.fileno(), b.start, b.stop - b.start)) for b in blocks]
     table = np.array(checksums, "<u4").tobytes()
     file.write(table)
     file.seek(0)
@@ -194,8 +194,8 @@ def _refuse_repeats(
     seen: dict[bytes, tuple[int, int]] = {}
     for slot in np.flatnonzero(hashes[1:] == hashes[:-1]):
         for position in map(int, order[slot : slot + 2]):
-            row = ROW.unpack(os.pread(fd, ROW.size, rows + ROW.size * position))
-            id = os.pread(fd, row[5], row[0])
+            row = ROW.unpack(read_at(fd, rows + ROW.size * position, ROW.size))
+            id = read_at(fd, row[0], row[5])
             earlier, archive = seen.setdefault(id, (position, row[4]))
             if earlier != position:
                 first, second = (scope.locate(members[n].name) for n in sorted((archive, row[4])))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from featstore.errors import MissingFileError
 from featstore.storage.drafts import Draft, sweep
 from featstore.storage.location import Location
+from featstore.storage.posix import read_at
 from featstore.storage.remote.objects import download
 from featstore.storage.remote.ranges import RemoteSource
 from featstore.store.index.format import HEADER_SIZE, StaleIndexError
@@ -24,7 +25,7 @@ def copy_of(location: Location, is_suspect: bool = False) -> StoreIndex | None:
     folder = os.path.join(cache, "featstore")
     path = os.path.join(folder, hashlib.sha256(location.name.encode()).hexdigest()[:32] + ".index")
     index = None if is_suspect else try_index(path)
-    if index and os.pread(index.fd, HEADER_SIZE, 0) == header:
+    if index and read_at(index.fd, 0, HEADER_SIZE) == header:
         return index
     try:
         os.makedirs(folder, 0o700, exist_ok=True)

@@ -13,6 +13,7 @@ import numpy as np
 from featstore.format.checksum import crc32c, hash_id
 from featstore.format.layout import Array
 from featstore.native import kernel
+from featstore.storage.posix import read_at
 from featstore.store.index.format import (
     BLOCK_BITS,
     HEADER_SIZE,
@@ -50,7 +51,7 @@ class StoreIndex:
         """Takes over the descriptor."""
         self.fd = fd
         self._version = self._file_version()
-        header = parse_header(os.pread(fd, HEADER_SIZE, 0), self._version[0])
+        header = parse_header(read_at(fd, 0, HEADER_SIZE), self._version[0])
         self._data, at = IndexBytes(fd, header), header.sections()
         self.contents, self.count = header.contents, header.arrays
         self.members = parse_members(self._data.read(at.members, header.members_size))

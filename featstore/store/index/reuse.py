@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.format.layout import Array
+from featstore.storage.posix import read_at
 from featstore.store.index.format import (
     HEADER_SIZE,
     ROW,
@@ -71,7 +72,7 @@ class EarlierIndex:
         self.check()
 
     def _read(self, offset: int, size: int) -> bytes:
-        data = os.pread(self._index.fd, size, offset)
+        data = read_at(self._index.fd, offset, size)
         if len(data) < size:
             raise StaleIndexError("it was cut short.")
         return data

@@ -1,11 +1,11 @@
 """Lookups in a store index, in Python. native/store_index.h does the same."""
 
-import os
 import struct
 from collections.abc import Sequence
 
 from featstore.format.checksum import crc32c
 from featstore.format.locator import FINGERPRINT
+from featstore.storage.posix import read_at
 from featstore.store.index.format import BLOCK_BITS, HEADER_SIZE, ROW, Header, StaleIndexError
 
 _U32 = struct.Struct("<I")
@@ -38,12 +38,10 @@ class IndexBytes:
                 self._is_tested[number] = 1
 
     def _read(self, start: int, stop: int) -> bytes:
-        data = b""
         try:
-            while len(data) < stop - start:
-                if not (more := os.pread(self._fd, stop - start - len(data), start + len(data))):
-                    raise StaleIndexError("it was cut short.")
-                data += more
+            data = read_at(self._fd, start, stop - start)
+            if len(data) < stop - start:
+                raise StaleIndexError("it was cut short.")
         except OSError:  # On NFS, a replaced file's descriptors go stale.
             raise StaleIndexError("it was replaced.") from None
         return data

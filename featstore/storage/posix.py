@@ -1,0 +1,180 @@
+"""Everything that only POSIX systems have, or only Linux. A port would start here.
+
+Nothing here knows of locations or of featstore's errors: failures are plain `OSError`s.
+"""
+
+import errno
+import fcntl
+import io
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from itertools import tee
+
+MACHINE = os.uname().nodename
+NO_WAIT = os.O_NONBLOCK  # Without this flag, opening a named pipe would wait for ever.
+NO_LINKS = os.O_NOFOLLOW
+SHARED_MEMORY = "/dev/shm"
+
+_UNNAMED = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
+_HAS_PREADV = hasattr(os, "preadv")
+_PR_SET_PDEATHSIG = 1
+
+
+# Descriptors
+
+
+class OwnedFile(io.FileIO):
+    """Owns a descriptor, and closes it without a warning when it is dropped."""
+
+    # Not a Python function: an interrupt that came while one ran as a finaliser would be ignored.
+    __del__ = io.FileIO.close
+
+
+def open_owned(path: str, flags: int) -> OwnedFile:
+    """Ctrl-C cannot leak the descriptor: no bytecode runs between its opening and its adoption."""
+    opened, refused = tee(map(os.open, [path], [flags], [0o666]))
+    try:
+        return next(map(OwnedFile, opened))
+    except OSError:
+        for fd in refused:  # A folder opens, but is not adopted.
+            os.close(fd)
+        raise
+
+
+def read_at(fd: int, offset: int, size: int) -> bytes:
+    """Moves no cursor. Fewer bytes only where the file ends."""
+    data = os.pread(fd, size, offset) if size else b""
+    while len(data) < size and (more := os.pread(fd, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
+def read_into(fd: int, offset: int, target: memoryview) -> bool:
+    """Whether one call, with no copy, filled all of it."""
+    return _HAS_PREADV and os.preadv(fd, [target], offset) == len(target)
+
+
+def write_at(fd: int, offset: int, data: bytes) -> int:
+    """Writes all of it, and gives the offset of its end."""
+    left = memoryview(data)
+    while left:
+        written = os.pwrite(fd, left, offset)
+        left, offset = left[written:], offset + written
+    return offset
+
+
+def lock(fd: int, wait: bool = False) -> None:
+    """An exclusive, advisory lock, which ends with the last copy of the descriptor."""
+    fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def unlock(fd: int) -> None:
+    fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def sync_file(fd: int) -> None:
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # On macOS, fsync stops at the drive.
+        with suppress(OSError):
+            fcntl.fcntl(fd, full_sync)
+            return
+    os.fsync(fd)
+
+
+def sync_folder(path: str) -> None:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        # Some file systems cannot sync a folder, and a drop box cannot be opened.
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES):
+            raise
+
+
+# Files with no name
+
+
+def open_unnamed(folder: str, mode: int) -> int | None:
+    """A new file that ends with its descriptor. None where the folder cannot have one."""
+    if _UNNAMED:
+        with suppress(OSError):
+            return os.open(folder, _UNNAMED | os.O_RDWR, mode)
+    return None
+
+
+def path_of(fd: int, process: int | None = None) -> str:
+    """What opens the same file again, even if it has no name. It leads nowhere but on Linux."""
+    return f"/proc/{process or 'self'}/fd/{fd}"
+
+
+def give_name(fd: int, path: str) -> bool:
+    """To a file of `open_unnamed`. False where the file system, or a sandbox, forbids that."""
+    try:
+        # Only with a `src_dir_fd`, which an absolute path ignores, does Python follow /proc.
+        os.link(path_of(fd), path, src_dir_fd=fd)
+    except OSError as error:
+        if error.errno in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+            return False
+        raise
+    return True
+
+
+# Processes
+
+at_fork = os.register_at_fork
+
+
+def precede_forks(prepare: Callable[[], object]) -> None:
+    """Wraps `os.fork`, so that `prepare` runs before any handler that `at_fork` was given."""
+    fork = os.fork
+
+    @wraps(fork)
+    def prepared_fork() -> int:
+        prepare()
+        return fork()
+
+    os.fork = prepared_fork
+
+
+def die_with(parent: int) -> None:
+    """Makes this process end when its parent does."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if sys.platform == "linux":  # This works even while native code holds the GIL.
+        import ctypes
+        import signal
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def peak_memory() -> int:
+    """Of this process, in bytes."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
+
+
+def fits_in_shared_memory(size: int) -> bool:
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit != resource.RLIM_INFINITY and size > limit:
+        return False
+    try:
+        space = os.statvfs(SHARED_MEMORY)
+    except OSError:  # macOS has shared memory, but no folder for it.
+        return True
+    return not space.f_blocks or size <= space.f_bavail * space.f_frsize  # No blocks: no limit.
