@@ -24,9 +24,8 @@ from featstore.format.descriptor import pack_descriptor
 from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.format.keys import format_key
 from featstore.format.layout import Layout
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
-from featstore.storage.sink import open_sink
-from featstore.storage.source import open_source
 
 _JOINED_BYTES = 2**22  # A record up to this size takes one system call.
 
@@ -41,7 +40,7 @@ class Appender:
         self.is_closed = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._sink = open_sink(location, mode)
+        self._sink = backend_of(location).open_sink(location, mode)
         self.spool_folder = self._sink.spool_folder
         try:
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
@@ -140,7 +139,7 @@ class Appender:
                 return
             self.is_closed = True
             with closing(self._sink):
-                if is_clean or not self.location.is_remote:
+                if is_clean or backend_of(self.location).can_append:
                     self._write_index()
                     self._sink.commit()
 

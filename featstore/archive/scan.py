@@ -17,6 +17,7 @@ from featstore.format.descriptor import (
 )
 from featstore.format.header import HEADER_SIZE
 from featstore.format.limits import MAX_INDEX_BYTES
+from featstore.storage.access import backend_of
 from featstore.storage.source import Source
 
 _STEP = 2**20
@@ -49,7 +50,7 @@ class Scanner:
         self._source = source
         self._end = source.size if end is None else min(end, source.size)
         self._deep = deep
-        self._read_ahead = 4 * _STEP if source.location.is_remote else 4096
+        self._read_ahead = backend_of(source.location).read_ahead
         self._window, self._window_offset = b"", 0
 
     def __iter__(self) -> Iterator[Block | Gap]:

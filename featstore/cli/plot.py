@@ -3,7 +3,7 @@ import click
 from featstore.cli import options, printing
 from featstore.commands.inspection.arrays import Contents
 from featstore.commands.inspection.picture import MAX_FRAMES, draw
-from featstore.storage.files import whole_file
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location, Options
 
 

@@ -9,7 +9,7 @@ from featstore.commands.inspection.arrays import Contents
 from featstore.commands.inspection.moments import measure
 from featstore.errors import quoted
 from featstore.jobs.report import log
-from featstore.storage.files import whole_file
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location, Options
 
 _NAMED = 20

@@ -10,6 +10,7 @@ from featstore.commands.watch import Watch
 from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.format.keys import parse_key
 from featstore.format.layout import Array
+from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
@@ -33,7 +34,7 @@ def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
 
 def watch_before_opening(location: Location, watch: Watch) -> None:
     """A local store reads on from an archive that replaced the one that it was opened on."""
-    if not location.is_remote:
+    if backend_of(location).has_cheap_requests:
         with suppress(FeatstoreError):  # Opening it names the cause.
             scope = find_scope(location.given, None)
             watch.add(scope.locate(member.name) for member in scope.members())

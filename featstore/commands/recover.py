@@ -15,10 +15,10 @@ from featstore.format import blocks
 from featstore.format.archive_index import Entry, Link, in_blocks, pack_index, parse_trailer
 from featstore.format.header import pack_header
 from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
-from featstore.storage.files import whole_file
-from featstore.storage.folders import exists, is_folder
+from featstore.storage.access import open_source
+from featstore.storage.folders import exists, is_folder, whole_file
 from featstore.storage.location import Location
-from featstore.storage.source import Source, open_source
+from featstore.storage.source import Source
 
 _STEP = 2**22
 

@@ -10,9 +10,10 @@ from featstore.errors import FeatstoreError, StorageError
 from featstore.format.archive_index import Link
 from featstore.format.checksum import crc32c
 from featstore.format.header import is_unstarted, resembles_header
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
 from featstore.storage.location import Location
-from featstore.storage.source import Source, open_source
+from featstore.storage.source import Source
 
 _WRITE_SECONDS = 0.1
 _MAX_BRIEF = 4096
@@ -57,10 +58,10 @@ class Watch:
     def add(self, locations: Iterable[Location]) -> None:
         """A file that cannot be opened is passed over: reading it will name the cause."""
         new = [location for location in locations if location.key not in self._seen]
-        for version in versions_now([location for location in new if location.is_remote]):
+        for version in versions_now([at for at in new if not backend_of(at).can_append]):
             if isinstance(version, FileVersion):
                 self._seen[version.location.key] = _Seen(version)
-        for location in (location for location in new if not location.is_remote):
+        for location in (at for at in new if backend_of(at).can_append):
             with suppress(FeatstoreError), closing(open_source(location)) as source:
                 self.add_open(source)
 
@@ -82,7 +83,7 @@ class Watch:
             location = version.location
             if location.key in self._seen:
                 continue
-            if location.basename.endswith(".lca") and not location.is_remote:
+            if location.basename.endswith(".lca") and backend_of(location).can_append:
                 self.add([location])
             seen = self._seen.get(location.key)
             if seen is None or seen.records is None:
@@ -143,7 +144,7 @@ class Watch:
 def _look_at(source: Source) -> _Seen:
     version = FileVersion.of(source)
     is_archive = resembles_header(source.start) or is_unstarted(source.start)
-    if is_archive and not source.location.is_remote:
+    if is_archive and backend_of(source.location).can_append:
         with suppress(FeatstoreError):
             listing = list_archive(source)
             records = _Records.of(listing)

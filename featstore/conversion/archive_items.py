@@ -17,9 +17,10 @@ from featstore.format.descriptor import Descriptor
 from featstore.format.locator import FINGERPRINT
 from featstore.reading.arrays import fetch_slice, read_descriptors
 from featstore.reading.requests import Requests
+from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.handles import default_cache
-from featstore.storage.source import Source, open_source
+from featstore.storage.source import Source
 
 _PAGE, _PAGE_BYTES = 1024, 2**20
 

@@ -23,8 +23,9 @@ from featstore.external.lhotse.manifests import (
 from featstore.external.references import References
 from featstore.format.layout import FLOAT32, Arithmetic, Codec, Layout
 from featstore.jobs.report import log
+from featstore.storage.access import backend_of
 from featstore.storage.changes import FileVersion, blaming_changes, versions_now
-from featstore.storage.files import whole_file
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 from featstore.store.settings import SETTINGS_NAME
 from featstore.store.store import Store, view_of
@@ -166,7 +167,7 @@ class Migration:
             ]
             records = view_of(store).describe_all([id for _, _, id in todo])
             for (stored, identity, _), (path, record) in zip(todo, records, strict=True):
-                is_stock = not self._dest.is_remote and lhotse_reads(record.locator.layout)
+                is_stock = backend_of(self._dest).has_paths and lhotse_reads(record.locator.layout)
                 if not is_stock:
                     execute("INSERT OR IGNORE INTO needy VALUES (?)", (identity,))
                 stored.fields["storage_type"] = "lilcom_chunky" if is_stock else "featstore"
@@ -196,7 +197,7 @@ def _next_page(entries: Iterator[ManifestEntry]) -> list[ManifestEntry]:
 
 
 def _real_path(location: Location) -> str:
-    return location.name if location.is_remote else os.path.realpath(location.path)
+    return os.path.realpath(location.path) if backend_of(location).has_paths else location.name
 
 
 def _check_names(manifests: Sequence[Location], dest: Location) -> None:

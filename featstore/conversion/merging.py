@@ -7,6 +7,7 @@ from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreError, quoted
 from featstore.external.items import SourceItem
 from featstore.jobs.report import log
+from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.store.members import is_store
 from featstore.store.settings import SETTINGS_NAME, read_settings
@@ -31,7 +32,7 @@ class Merge:
             str(file.location.parent): file.location.parent
             for file in files
             if file.name.endswith(f"/{SETTINGS_NAME}")
-            or (file.kind == "archive" and not file.location.is_remote)
+            or (file.kind == "archive" and backend_of(file.location).has_cheap_requests)
         }
         for name, root in roots.items():
             try:

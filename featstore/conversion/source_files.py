@@ -11,10 +11,11 @@ from featstore.external import foreign
 from featstore.external.items import LeftOut
 from featstore.external.pointers import POINTER, pointer_cause
 from featstore.external.signatures import LISTS, UNCLEAR, guess_kind, source_kind, unclear_cause
+from featstore.storage.access import backend_of, open_source, with_block_cache
 from featstore.storage.changes import FileVersion
-from featstore.storage.folders import matches, walk
+from featstore.storage.folders import matches, real_path, walk
 from featstore.storage.location import Location
-from featstore.storage.source import Source, open_source, with_block_cache
+from featstore.storage.source import Source
 from featstore.store.index.format import INDEX_NAME
 from featstore.store.members import Scope, archives_in, is_store, lost_archives, stored_index
 from featstore.store.settings import SETTINGS_NAME
@@ -64,7 +65,7 @@ def fingerprint(files: Iterable[SourceFile]) -> str:
 
 
 def _in_folder(folder: Location) -> Iterator[SourceFile]:
-    found = archives_in(folder) if folder.is_http else walk(folder)
+    found = walk(folder) if backend_of(folder).can_list else archives_in(folder)
     names = sorted(set(found) - {INDEX_NAME, SETTINGS_NAME})
     datasets, refused = foreign.foreign_folders(folder, names), set()
     for name in names:
@@ -80,7 +81,7 @@ def _in_folder(folder: Location) -> Iterator[SourceFile]:
             file = file._replace(refusal=LeftOut(str(file.location), "the index of a store"))
             yield from (lost._replace(kind="other") for lost in _lost(file.location.parent))
         yield file
-    if not folder.is_http:
+    if backend_of(folder).can_list:
         yield from _lost(folder)
 
 
@@ -145,6 +146,6 @@ def _failure(location: Location, cause: str) -> LeftOut:
 def _refuse_overlap(folder: Location, dest: Location | None) -> None:
     if dest is None:
         return
-    inner, outer = (at.path if at.is_remote else os.path.realpath(at.path) for at in (dest, folder))
+    inner, outer = real_path(dest), real_path(folder)
     if f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/"):
         raise UsageError(f"{dest} is inside the source {folder}. Choose a destination outside it.")

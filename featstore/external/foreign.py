@@ -8,6 +8,8 @@ from functools import cache
 
 from featstore.errors import CorruptError
 from featstore.external.text import is_gzip, open_bytes
+from featstore.storage.access import backend_of
+from featstore.storage.folders import exists
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 
@@ -111,7 +113,7 @@ def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Loc
 
     def has(folder: str, mark: str) -> bool:
         name = os.path.join(folder, mark)
-        return name in listed if root.is_remote else os.path.lexists(os.path.join(root.path, name))
+        return exists(root.join(name)) if backend_of(root).has_cheap_requests else name in listed
 
     return {name: found for name in listed if (found := dataset_of(name.rpartition("/")[0]))}
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from featstore.errors import CorruptError
+from featstore.storage.access import open_source, with_block_cache
 from featstore.storage.handles import HandleCache, Loan, borrow_handle
 from featstore.storage.location import Location
-from featstore.storage.source import Cursor, Source, open_source, with_block_cache
+from featstore.storage.source import Cursor, Source
 
 if TYPE_CHECKING:
     from featstore.external.hdf5.reader import Hdf5File

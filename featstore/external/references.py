@@ -9,9 +9,9 @@ from functools import lru_cache
 from featstore.errors import CorruptError, MissingFileError, UnsupportedError
 from featstore.external.pointers import pointer_cause
 from featstore.format.checksum import hash_id
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location, Options, is_url
-from featstore.storage.source import open_source
 
 _MAX_STAMPS = 20_000  # They are kept in the store's settings.
 
@@ -42,7 +42,7 @@ class References:
 
     def note(self, location: Location) -> FileVersion | None:
         """For a file that holds one array. Raises `OSError` if it is local and missing."""
-        if location.is_remote:
+        if not backend_of(location).has_paths:
             return None
         status = os.stat(location.path)
         self.size, self._singles = self.size + status.st_size, self._singles + 1

@@ -11,8 +11,9 @@ from featstore.external.lhotse.manifests import Manifest
 from featstore.external.pointers import POINTER, pointer_cause
 from featstore.external.text import encoding_of, open_bytes, read_lines
 from featstore.format import header
+from featstore.storage.access import with_block_cache
 from featstore.storage.location import Location
-from featstore.storage.source import Source, with_block_cache
+from featstore.storage.source import Source
 
 LISTS = ("scp", "manifest")
 UNCLEAR = "text"  # It has URLs and starts as a list does, but is not clearly one.

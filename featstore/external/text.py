@@ -10,8 +10,9 @@ from typing import IO, Any
 
 from featstore.errors import CorruptError
 from featstore.external.pointers import refuse_pointer
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
-from featstore.storage.source import BlockCache, Cursor, Source, open_source
+from featstore.storage.source import BlockCache, Cursor, Source
 
 GZIP_MAGIC = b"\x1f\x8b"
 _BLANKS = " \t\r\n\f\v\ufeff\xa0\x1a"  # Joined files leave a byte-order mark at a line's start.
@@ -20,8 +21,8 @@ _BLANKS = " \t\r\n\f\v\ufeff\xa0\x1a"  # Joined files leave a byte-order mark at
 @contextmanager
 def open_bytes(source: Source) -> Iterator[Any]:
     """A buffered stream of the content, unpacked if it is gzip."""
-    is_slow = source.location.is_remote and not isinstance(source, BlockCache)
-    buffered = io.BufferedReader(Cursor(source), 2**20 if is_slow else 2**13)
+    ahead = 0 if isinstance(source, BlockCache) else backend_of(source.location).read_ahead
+    buffered = io.BufferedReader(Cursor(source), min(max(ahead, 2**13), 2**20))
     try:
         yield gzip.GzipFile(fileobj=buffered) if is_gzip(source) else buffered
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:

@@ -29,9 +29,9 @@ from featstore.jobs.output import Output
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Task, costing_only
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location, Options
-from featstore.storage.source import open_source
 
 _CLASH_ADVICE = "Rename the files, or give them ids in a wav.scp."
 _JOINED_PIECES = 8  # About two minutes. A longer recording is stored in pieces.
@@ -126,9 +126,10 @@ def _pieces(
     location = recording.location
     if location is None:
         raise FeatstoreError(recording.refusal)
-    source = Downloaded(location, recording.data) if location.is_remote else open_source(location)
+    is_copy = not backend_of(location).has_cheap_requests
+    source = Downloaded(location, recording.data) if is_copy else open_source(location)
     with closing(source):
-        versions = [] if location.is_remote else [FileVersion.of(source)]
+        versions = [] if is_copy else [FileVersion.of(source)]
         with blaming_changes(versions):
             refuse_pointer(source)
             file = AudioFile(source, _BUFFER_BYTES)

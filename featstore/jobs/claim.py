@@ -12,10 +12,10 @@ from featstore.format.header import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.jobs.earlier_runs import EarlierRuns
 from featstore.jobs.shard import Shard
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.files import LockedFile, make_folder
 from featstore.storage.folders import check_writable, walk
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 from featstore.store.members import SUFFIX
 from featstore.store.settings import pack_settings, read_settings, write_settings
 
@@ -38,7 +38,7 @@ def claim(
     check_writable(store)
     attrs = decode_attrs(encode_attrs(attrs))
     pack_settings(store, {"attrs": attrs, "sources": sources})  # before anything is made
-    with nullcontext() if store.is_remote else closing(_lock_shard(store, shard)):
+    with closing(_lock_shard(store, shard)) if backend_of(store).can_lock else nullcontext():
         with store_lock(store):
             names = list(walk(store, SUFFIX))
             _record(store, names, shard, attrs, sources)
@@ -51,7 +51,7 @@ def claim(
 def store_lock(store: Location) -> Iterator[None]:
     """Makes the shards of one store take turns at its settings and its index."""
     lock = None
-    while not store.is_remote and lock is None:
+    while backend_of(store).can_lock and lock is None:
         try:
             lock = _lock(store, ".store.lock", "")
         except BusyError:

@@ -18,8 +18,9 @@ from featstore.jobs.output import Destination
 from featstore.jobs.pool import run_locally
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.worker import Item, Work
-from featstore.storage.files import make_folder, whole_file
-from featstore.storage.folders import exists, move_file, remove_folder, walk
+from featstore.storage.access import backend_of
+from featstore.storage.files import make_folder
+from featstore.storage.folders import exists, move_file, remove_folder, walk, whole_file
 from featstore.storage.location import Location
 
 _SMALLEST_GROUP, _LARGEST_GROUP = 8, 4096
@@ -121,7 +122,7 @@ def _run_group(
                 "must be a bucket, or a folder that every node has under the same path."
             )
         with tempfile.TemporaryDirectory() as spool:
-            folder = Location(spool) if attempt.is_remote else attempt
+            folder = attempt if backend_of(attempt).can_append else Location(spool)
             make_folder(folder.path)
             destination = replace(destination, folder=folder, store=attempt)
             for part in run_locally(_loaded[token], iter(items), destination, jobs, timeout):

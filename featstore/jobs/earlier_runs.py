@@ -10,9 +10,9 @@ from featstore.archive.listing import read_chain
 from featstore.errors import BusyError
 from featstore.jobs.output import close_abandoned
 from featstore.jobs.shard import Shard
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import remove_folder
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 from featstore.store.members import stored_index
 
 _ARCHIVE = re.compile(r"part-(?:(\d+)of(\d+)-)?(\d+)-.*\.lca")
@@ -36,7 +36,7 @@ class EarlierRuns:
     def tidy(self) -> None:
         """Closes the archives, and removes the drafts, of runs that were killed."""
         store = self._store
-        if store.is_remote:
+        if not backend_of(store).can_lock:  # Only a lock shows that a run has ended.
             return
         for name in filter(None, map(_DRAFTS.fullmatch, os.listdir(store.path))):
             if self._has_ended(name):
@@ -56,7 +56,10 @@ class EarlierRuns:
         It is the last archive, so the store's order is as it would be with a new one.
         """
         own = [name for name in self._archives if _owner(name) == self._shard]
-        if self._store.is_remote or len({name[3] for name in own}) < _SEPARATE_RUNS:
+        if (
+            not backend_of(self._store).can_append
+            or len({name[3] for name in own}) < _SEPARATE_RUNS
+        ):
             return None
         archive = self._store.join(max(name[0] for name in own))
         with suppress(OSError):

@@ -20,6 +20,7 @@ from featstore.jobs.pool import run_locally
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
+from featstore.storage.access import backend_of
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog
@@ -58,7 +59,7 @@ class Job:
                 claim(self.store, self.shard, self.attrs, self.sources)
             )
             folder = self.store
-            if folder.is_remote:
+            if not backend_of(folder).can_append:
                 folder = Location(stack.enter_context(tempfile.TemporaryDirectory()))
             destination = Destination(
                 folder, self.store, prefix, self.archive_bytes, None if self.ray else continued

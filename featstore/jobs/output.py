@@ -18,9 +18,10 @@ from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, quo
 from featstore.format.keys import parse_key
 from featstore.format.layout import Array
 from featstore.jobs.report import Report
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import move_file
 from featstore.storage.location import Location
-from featstore.storage.source import Source, open_source, run_plan
+from featstore.storage.source import Source, run_plan
 
 DEFAULT_ARCHIVE_BYTES = 2**30
 _ARCHIVE_ARRAYS = 100_000  # A writer keeps an index entry for each until it closes.
@@ -45,7 +46,7 @@ class Destination:
         return [*continued, *map(self.folder.join, names)]
 
     def publish(self, archive: Location) -> None:
-        if self.store.is_remote:
+        if not backend_of(self.store).can_append:
             move_file(archive, self.store.join(archive.basename))
 
     def salvage(self, worker: int, ids: Collection[str]) -> set[str]:
@@ -158,7 +159,7 @@ class Output:
         if self._archive is not None:
             self._archive.close()
             self._archive.check_in_place()
-            if self._destination.store.is_remote:
+            if not backend_of(self._destination.store).can_append:
                 self.finished.append(self._archive.location)
             self._archive = None
 

@@ -12,8 +12,8 @@ from lhotse.features import io
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, LHOTSE_CHUNK_FRAMES
 from featstore.errors import DuplicateIdError, MissingFileError, UsageError
 from featstore.format.header import is_bare
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location, Options, PathLike
-from featstore.storage.source import open_source
 from featstore.writer import Writer
 
 _MAX_NAME = 1000  # Lhotse may pass a long array's old storage key as its name.
@@ -53,7 +53,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
         while mode[0] == "a" and _is_bare_archive(location):
             location = location.parent.join(location.basename[:-3] + "featstore.lca")
         settings = self.tick_power, self.chunk_frames, self.codec
-        path = location.path if location.is_remote else str(Path(location.name))
+        path = str(Path(location.name)) if backend_of(location).has_paths else location.path
         self._writer = Writer(path, mode[0], *settings, storage_options=self.storage_options)
         self._uses: Counter[str] = Counter()
         self.storage_path_ = Path(self._writer.path)
@@ -118,7 +118,7 @@ class FeatstoreWriter(FeatstoreArrayWriter):
     def _check_settings(self, location: Location) -> None:
         if (self.codec, self.chunk_frames) != ("lilcom", LHOTSE_CHUNK_FRAMES):
             raise UsageError(f"Lhotse's reader needs lilcom chunks of 500 frames. {self._OTHER}")
-        if location.is_remote:
+        if not backend_of(location).has_paths:
             raise UsageError(f"Lhotse's reader opens only local files. {self._OTHER}")
 
 

@@ -14,8 +14,9 @@ from featstore.errors import (
 from featstore.reading.files import OpenFile
 from featstore.reading.pipeline import Failures, Fetcher
 from featstore.reading.requests import Requests
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.handles import HandleCache, borrow_handle, discard_handle
-from featstore.storage.source import Source, open_source
+from featstore.storage.source import Source
 
 F = TypeVar("F", bound=Fetcher)
 _TURNS = 3  # The first asks the disk for locators, the second for chunks, and the last waits.
@@ -64,12 +65,15 @@ class Fetching(Generic[F]):
 
     def _fetch(self, numbers: Iterable[int]) -> None:
         files = self.requests.files
-        waiting = [number for number in numbers if not files[number].is_remote]
-        if remote := [number for number in numbers if files[number].is_remote]:
+        waiting: list[int] = []
+        in_rounds: list[int] = []
+        for number in numbers:
+            (waiting if backend_of(files[number]).has_descriptors else in_rounds).append(number)
+        if in_rounds:
             from featstore.reading.remote import RemoteFetch
 
             fetch = RemoteFetch(self.requests, self._handles, self.pipeline)
-            waiting += fetch.run(remote)
+            waiting += fetch.run(in_rounds)
             self._sources |= fetch.sources
             self._broken |= fetch.errors
         for turn in range(1, _TURNS + 1):
@@ -117,8 +121,8 @@ class Fetching(Generic[F]):
         source = self._sources.get(file)
         if source is None or file in self._retried:
             return False
-        if isinstance(error, StorageError):  # as on NFS. Remote requests have had their retries.
-            return not source.location.is_remote
+        if isinstance(error, StorageError):  # as on NFS
+            return not backend_of(source.location).retries
         if not isinstance(error, CorruptError) or source.version is None:
             return False
         with suppress(FeatstoreError), closing(open_source(source.location)) as now:

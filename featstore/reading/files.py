@@ -13,8 +13,9 @@ from featstore.format import header
 from featstore.format.descriptor import Descriptor
 from featstore.format.keys import parse_key
 from featstore.reading.requests import Requests
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import Plan, Source, open_source
+from featstore.storage.source import Plan, Source
 
 if TYPE_CHECKING:
     from featstore.external.hdf5.reader import Hdf5File

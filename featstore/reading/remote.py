@@ -1,4 +1,4 @@
-"""Fetches from remote archives side by side, so that a batch costs one round trip or two."""
+"""Fetches from files with no descriptor side by side, so a batch costs one round trip or two."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.reading.files import Kind, OpenFile, kind_of
 from featstore.reading.pipeline import Failures, Fetcher
 from featstore.reading.requests import Requests
+from featstore.storage.access import backend_of, read_each
 from featstore.storage.handles import (
     HandleCache,
     borrow_handle,
@@ -15,15 +16,14 @@ from featstore.storage.handles import (
     recall_handle,
     remember_handle,
 )
-from featstore.storage.remote.ranges import RemoteSource, read_each
-from featstore.storage.source import START_SIZE, ByteRange
+from featstore.storage.source import START_SIZE, ByteRange, Source
 
 _NEAR = 2**12  # A header comes in one request with a record that is this close to it.
 
 
 class RemoteFetch:
     def __init__(self, requests: Requests, handles: HandleCache, pipeline: Fetcher) -> None:
-        self.sources: dict[int, RemoteSource] = {}  # by file, as are the errors
+        self.sources: dict[int, Source] = {}  # by file, as are the errors
         self.errors: Failures = {}
         self._requests, self._handles, self._pipeline = requests, handles, pipeline
         self._unchecked: set[int] = set()  # whose header comes with the first round
@@ -41,7 +41,8 @@ class RemoteFetch:
         assert origin
         self._unchecked = {n for n in numbers if files[n].key not in origin.known_headers}
         for number in numbers:
-            self._begin(number, OpenFile(RemoteSource(files[number], pack_header())))
+            location = files[number]
+            self._begin(number, OpenFile(backend_of(location).refer(location, pack_header())))
 
     def _open_by_key(self, numbers: Sequence[int]) -> None:
         unknown = {}
@@ -50,7 +51,7 @@ class RemoteFetch:
             if file := recall_handle(self._handles, location):
                 self._begin(number, file)
             elif not holds_handle(self._handles, location):
-                unknown[number] = RemoteSource(location)
+                unknown[number] = backend_of(location).refer(location)
         starts = read_each([(source, [ByteRange(0, START_SIZE)]) for source in unknown.values()])
         for (number, source), start in zip(unknown.items(), starts, strict=True):
             if isinstance(start, FeatstoreError):
@@ -62,7 +63,7 @@ class RemoteFetch:
             except FeatstoreError as error:
                 self.errors[number] = detached(error)
 
-    def _keep(self, number: int, source: RemoteSource) -> None:
+    def _keep(self, number: int, source: Source) -> None:
         if kind_of(source) == Kind.HDF5:
             with borrow_handle(self._handles, source.location, lambda _: OpenFile(source)):
                 return
@@ -70,7 +71,6 @@ class RemoteFetch:
         self._begin(number, file)
 
     def _begin(self, number: int, file: OpenFile) -> None:
-        assert isinstance(file.source, RemoteSource)
         self.sources[number] = file.source
         self._pipeline.begin(number, file)
 

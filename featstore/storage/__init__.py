@@ -1,1 +1,1 @@
-"""Byte ranges from local files and URLs, and the handle cache."""
+"""Files of every kind of storage behind one interface, `Backend`, and the handle cache."""

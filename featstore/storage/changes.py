@@ -14,8 +14,9 @@ from featstore.errors import (
     WrongKindError,
 )
 from featstore.storage import posix
+from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.location import Location
-from featstore.storage.source import LocalSource, Source, open_source
+from featstore.storage.source import LocalSource, Source
 
 _TICK_NS = 10**7  # File times advance in steps of up to this.
 _NEW_NS = 60 * 10**9
@@ -70,7 +71,7 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def now(cls, location: Location) -> "FileVersion":
-        if not location.is_remote:
+        if backend_of(location).has_paths:
             with suppress(OSError):  # Opening it names the cause.
                 return cls.of_status(location, os.stat(location.path))
         with closing(open_source(location)) as source:
@@ -111,19 +112,18 @@ def changes(versions: Iterable[FileVersion]) -> Iterator[tuple[FileVersion, Feat
 
 
 def versions_now(locations: Sequence[Location]) -> Iterator[FileVersion | FeatstoreError]:
-    """In order. Remote files are asked many at a time."""
+    """In order. Where requests are slow, many are made at a time."""
     for start in range(0, len(locations), _AT_ONCE):
         page = locations[start : start + _AT_ONCE]
         known: dict[str, FileVersion | FeatstoreError] = {}
-        if remote := [location for location in page if location.is_remote]:
-            from featstore.storage.remote.ranges import open_sources
-
+        if slow := [at for at in page if not backend_of(at).has_cheap_requests]:
             try:
-                known = {s.location.key: FileVersion.of(s) for s in open_sources(remote)}
+                for at, status in zip(slow, statuses(slow), strict=True):
+                    known[at.key] = FileVersion(at, status.size, status.stamp)
             except FeatstoreError as error:
                 # An outage has had its retries. Any other error belongs to one of the files.
-                if len(remote) == 1 or type(error) is StorageError:
-                    known = {location.key: error for location in remote}
+                if len(slow) == 1 or type(error) is StorageError:
+                    known = {location.key: error for location in slow}
         for location in page:
             try:
                 yield known.get(location.key) or FileVersion.now(location)

@@ -88,6 +88,14 @@ class Draft:
         return os.path.join(self._folder, f".{_MACHINE}{os.urandom(4).hex()}.draft")
 
 
+def temporary_draft() -> Draft:
+    """In the temporary folder, and private to the user."""
+    import tempfile
+
+    sweep(tempfile.gettempdir())
+    return Draft(tempfile.gettempdir(), 0o600)
+
+
 def sweep(folder: str) -> None:
     """Deletes the drafts of dead writers.
 

@@ -1,18 +1,16 @@
-"""Files that must last: locks, synced folders, and files that appear whole."""
+"""Local files that must last: locks, synced folders, and drafts in them."""
 
 import errno
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import IO
+from contextlib import suppress
 
-from featstore.errors import BusyError, FeatstoreWarning, storage_error
+from featstore.errors import BusyError, FeatstoreWarning
 from featstore.storage import posix
 from featstore.storage.drafts import Draft, sweep
 from featstore.storage.location import Location
-from featstore.storage.posix import sync_file, sync_folder
+from featstore.storage.posix import sync_folder
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
@@ -70,32 +68,6 @@ def start_draft(folder: str) -> Draft:
     make_folder(folder)
     sweep(folder)
     return Draft(folder)
-
-
-@contextmanager
-def whole_file(location: Location, replace: bool = True) -> Iterator[IO[bytes]]:
-    """A file that becomes `location` when the block ends cleanly, and otherwise never appears."""
-    if location.is_remote:
-        import tempfile
-
-        from featstore.storage.remote.objects import upload
-
-        sweep(tempfile.gettempdir())
-        with Draft(tempfile.gettempdir(), 0o600) as spool:
-            yield spool.file
-            spool.file.flush()
-            upload(spool.path, location, exclusive=not replace)
-        return
-    folder = os.path.dirname(location.path)
-    try:
-        with start_draft(folder) as draft:
-            yield draft.file
-            draft.file.flush()
-            sync_file(draft.file.fileno())
-            draft.publish(location.path, replace)
-        sync_folder(folder)
-    except OSError as error:
-        raise storage_error(str(location), "write it", error) from None
 
 
 def _drop_inherited() -> None:

@@ -36,8 +36,12 @@ def redact(text: str) -> str:
 
 
 class Location:
-    """Making one costs no I/O. `path` may hold secrets: messages use `str(location)`."""
+    """Making one costs no I/O. `path` may hold secrets: messages use `str(location)`.
 
+    `is_remote` and `is_http` say how it is spelt, and are for this package. Others ask its backend.
+    """
+
+    # Pickles of readers and stores name these, also those of earlier releases.
     __slots__ = ("is_http", "is_remote", "key", "name", "options", "path")
 
     def __init__(self, path: PathLike, options: Options = None) -> None:
@@ -72,6 +76,11 @@ class Location:
     def given(self) -> str:
         """What opens it again under the same name. It may hold secrets."""
         return self.path if self.is_remote else self.name
+
+    @property
+    def scheme(self) -> str:
+        """Of a URL, in lower case. That of a chain has all up to its first `://`."""
+        return self.path.partition("://")[0].lower()
 
     @property
     def version_id(self) -> str | None:

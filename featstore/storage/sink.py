@@ -1,21 +1,18 @@
-"""Where an archive's bytes go."""
+"""An archive that grows in place."""
 
 import os
-import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 
-from featstore.errors import BusyError, ExistsError, StorageError, storage_error
+from featstore.errors import BusyError, ExistsError, storage_error
 from featstore.storage import posix
 from featstore.storage.files import LockedFile, make_folder
-from featstore.storage.folders import check_writable, exists
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_file, sync_folder
 
 _TAIL_BYTES = 64
 
 
-class Sink:
+class LocalSink:
     """A local file under its writer's lock. Nothing is buffered, so a kill loses no written byte.
 
     Opening never truncates. For one thread at a time.
@@ -41,13 +38,12 @@ class Sink:
         except OSError as error:
             raise storage_error(str(location), "open it for writing", error) from None
         self._has_failed = False
-        self.has_moved = False  # as of the latest write
+        self.has_moved = False
         if exclusive and self._size:  # Another writer came and went between create and lock.
             self.close()
             raise taken
 
     def write(self, offset: int, parts: Iterable[bytes]) -> None:
-        """Makes the file end with `parts` at `offset`, dropping whatever lay beyond."""
         fd = self._file.fd
         try:
             status = os.fstat(fd)
@@ -105,48 +101,3 @@ class Sink:
                 f"{self.location}: another program changed or deleted the file while it was being "
                 "written. Run `featstore verify` on it, and write to another archive."
             )
-
-
-class UploadSink(Sink):
-    """A remote archive grows in a local temporary file, and is uploaded when it is committed."""
-
-    def __init__(self, target: Location, mode: str) -> None:
-        import tempfile
-
-        check_writable(target)
-        self._target, self._exclusive = target, mode != "w"
-        if self._exclusive and exists(target):
-            cause = (
-                "mode 'a' would have to rewrite it" if mode == "a" else "only mode 'w' replaces it"
-            )
-            raise ExistsError(f"{target}: the object exists, and {cause}. Add another archive.")
-        fd, path = tempfile.mkstemp(".lca", "featstore-")
-        os.close(fd)
-        self._remove = weakref.finalize(self, _remove_spool, path, os.getpid())
-        super().__init__(Location(path), exclusive=False)
-
-    def sync(self) -> None:
-        """Nothing is safe before the upload, and the spool need not outlast a power cut."""
-
-    def commit(self) -> None:
-        from featstore.storage.remote.objects import upload
-
-        try:
-            upload(self.location.path, self._target, self._exclusive)
-        except StorageError as error:
-            self._remove.detach()
-            raise type(error)(f"{error} The archive is kept as {self.location}.") from None
-
-    def close(self) -> None:
-        super().close()
-        self._remove()
-
-
-def _remove_spool(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked child at its exit
-        with suppress(OSError):
-            os.unlink(path)
-
-
-def open_sink(location: Location, mode: str) -> Sink:
-    return UploadSink(location, mode) if location.is_remote else Sink(location, mode == "x")

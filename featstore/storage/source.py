@@ -89,14 +89,6 @@ class LocalSource:
         self._file.close()
 
 
-def open_source(location: Location) -> Source:
-    if not location.is_remote:
-        return LocalSource(location)
-    from featstore.storage.remote.ranges import open_sources
-
-    return open_sources([location])[0]
-
-
 class BlockCache:
     """A source for other formats' readers, which make many small reads. Archives do without."""
 
@@ -120,10 +112,6 @@ class BlockCache:
 
     def close(self) -> None:
         self._source.close()
-
-
-def with_block_cache(source: Source, block_size: int = 2**16) -> Source:
-    return BlockCache(source, block_size, 8) if source.location.is_remote else source
 
 
 def run_plan(plan: Plan[T], read: Callable[[int, int], bytes]) -> T:

@@ -12,11 +12,11 @@ from featstore.archive.listing import read_chain
 from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, storage_error
 from featstore.format import zstd
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
+from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.changes import ChangedError
-from featstore.storage.files import whole_file
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import path_of
-from featstore.storage.source import open_source
 from featstore.store.index.building import write_index
 from featstore.store.index.format import INDEX_NAME, Member, StaleIndexError
 from featstore.store.index.reader import StoreIndex, try_index
@@ -79,7 +79,8 @@ class Catalog:
 
         It looks at those alone, since listing the store for each damaged array would add up.
         """
-        if self.scope.root.is_remote or all(map(self._is_current, suspects)):
+        may_look = backend_of(self.scope.root).has_cheap_requests
+        if not may_look or all(map(self._is_current, suspects)):
             return None
         if self._successor:
             catalog, members = self._successor
@@ -118,12 +119,10 @@ class Catalog:
 
     def _is_current(self, member: Member) -> bool:
         try:
-            status = os.stat(self.location(member).path)
+            (status,) = statuses([self.location(member)])
         except OSError:
             return False
-        return self.scope.is_unchanged(
-            member, Member(member.name, status.st_size, status.st_mtime_ns)
-        )
+        return self.scope.is_unchanged(member, Member(member.name, status.size, status.mtime_ns))
 
     def _replace(self, bad: StoreIndex | None) -> StoreIndex:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
@@ -134,7 +133,7 @@ class Catalog:
             return self._index
 
     def _rebuilt(self, bad: StoreIndex) -> StoreIndex:
-        is_copy = self.scope.root.is_remote and not self.scope.files
+        is_copy = not backend_of(self.scope.root).has_paths and not self.scope.files
         index = stored_index(self.scope.root, is_suspect=True) if is_copy else None
         # The same sizes give the same positions, also if archives have grown.
         return (
@@ -147,7 +146,7 @@ class Catalog:
         def candidates() -> Iterator[StoreIndex | None]:
             yield from map(try_index, self._hints)
             yield None if self.scope.files else stored_index(self.scope.root)
-            if self._sizes and not self.scope.root.is_http:
+            if self._sizes and backend_of(self.scope.root).can_list:
                 sizes = json.loads(zstd.decompress(self._sizes, 0, 2**32))
                 with suppress(MissingFileError, KeyError):
                     yield _build(self.scope, [Member(*fields) for fields in sizes])
@@ -174,9 +173,9 @@ def save_index(root: Location) -> int:
 
 
 def _load(scope: Scope, is_live: bool = False) -> StoreIndex:
-    is_remote = scope.root.is_remote
-    index = None if is_remote and scope.files else stored_index(scope.root)
-    if index and is_remote and not is_live:
+    is_slow = not backend_of(scope.root).has_cheap_requests
+    index = None if is_slow and scope.files else stored_index(scope.root)
+    if index and is_slow and not is_live:
         return index
     now = scope.members()
     if index and _is_fresh(scope, index.members, now):

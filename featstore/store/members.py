@@ -11,14 +11,12 @@ from featstore.errors import (
     FeatstoreError,
     MissingFileError,
     UsageError,
-    storage_error,
 )
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
-from featstore.format.checksum import hash_id
 from featstore.format.header import is_unstarted
-from featstore.storage.folders import exists, is_folder, is_visible, matches, walk
+from featstore.storage.access import backend_of, open_source, statuses
+from featstore.storage.folders import exists, is_folder, matches
 from featstore.storage.location import Location, Options, PathLike
-from featstore.storage.source import open_source
 from featstore.store.index.format import INDEX_NAME, Member
 from featstore.store.index.reader import StoreIndex, try_index
 
@@ -34,10 +32,18 @@ class Scope(NamedTuple):
 
     def members(self) -> list[Member]:
         """The archives as they are now, in the store's order."""
-        if self.root.is_remote:
-            return sorted(self._remote_members())
-        names = walk(self.root, SUFFIX) if self.files is None else self.files
-        return [_stat(self.root, name) for name in sorted(names)]
+        backend = backend_of(self.root)
+        if self.files is not None:
+            found = dict(zip(self.files, statuses(list(self.files.values())), strict=True))
+        elif backend.can_list:
+            found = backend.list_files(self.root, SUFFIX)
+        else:
+            raise MissingFileError(
+                f"{self.root}: there is no sound featstore.index here (404 Not Found, or damaged), "
+                "and a web server cannot list archives. Check the URL, or run `featstore index` on "
+                "the folder that it serves."
+            )
+        return [Member(name, found[name].size, found[name].mtime_ns) for name in sorted(found)]
 
     def is_unchanged(self, listed: Member, now: Member) -> bool:
         """Only an archive whose time has changed, as in a copy, is opened to tell."""
@@ -51,25 +57,6 @@ class Scope(NamedTuple):
         except FeatstoreError:
             return False
         return len(trailer) == TRAILER_SIZE and parse_trailer(trailer).checksum == listed.checksum
-
-    def _remote_members(self) -> Iterator[Member]:
-        """An object's version stands in for its time."""
-        from featstore.storage.remote import objects, ranges
-
-        if self.files:
-            sources = ranges.open_sources(self.files.values())
-            found = {n: (s.size, s.stamp) for n, s in zip(self.files, sources, strict=True)}
-        elif self.root.is_http:
-            raise MissingFileError(
-                f"{self.root}: there is no sound featstore.index here (404 Not Found, or damaged), "
-                "and a web server cannot list archives. Check the URL, or run `featstore index` on "
-                "the folder that it serves."
-            )
-        else:
-            listed = objects.list_files(self.root).items()
-            found = {name: about for name, about in listed if is_visible(name, SUFFIX)}
-        for name, (size, version) in found.items():
-            yield Member(name, size, hash_id(version.encode()) >> 1 if version else 0)
 
 
 def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope:
@@ -88,9 +75,9 @@ def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope
             if not is_unstarted(file.start):
                 check_is_archive(file)
         return Scope(files[0].parent, {files[0].basename: files[0]})
-    if len({file.is_remote for file in files}) > 1:
+    if len({backend_of(file).has_paths for file in files}) > 1:
         raise UsageError("a store's archives must be all local or all remote.")
-    if files[0].is_remote:  # Each URL may have a signature of its own.
+    if not backend_of(files[0]).has_paths:  # Each URL may have a signature of its own.
         return Scope(files[0].parent, {file.name.replace("://", "/"): file for file in files})
     paths = {os.path.abspath(file.path): file for file in files}
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
@@ -98,9 +85,10 @@ def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope
 
 
 def _names_a_folder(location: Location) -> bool:
-    if not location.is_remote:
+    backend = backend_of(location)
+    if backend.has_cheap_requests:
         return is_folder(location)
-    is_pattern = not location.is_http and set("*?[") & set(location.path)
+    is_pattern = backend.can_list and set("*?[") & set(location.path)
     return not is_pattern and not location.basename.endswith(SUFFIX)
 
 
@@ -111,7 +99,7 @@ def _expand(location: Location) -> Iterator[Location]:
         for match in found:
             if match.basename.endswith(SUFFIX) or is_folder(match):
                 yield from _expand(match)
-    elif location.is_remote or exists(location):
+    elif not backend_of(location).has_cheap_requests or exists(location):
         yield location
     elif exists(location.with_suffix(SUFFIX)):  # as a writer names it
         yield location.with_suffix(SUFFIX)
@@ -121,7 +109,7 @@ def _expand(location: Location) -> Iterator[Location]:
 
 def archives_in(folder: Location) -> list[str]:
     """On a web server, those that its index lists."""
-    index = stored_index(folder) if folder.is_http else None
+    index = None if backend_of(folder).can_list else stored_index(folder)
     return [member.name for member in (index.members if index else Scope(folder).members())]
 
 
@@ -149,7 +137,7 @@ def lost_archives(scope: Scope, index: StoreIndex | None) -> dict[str, str]:
 
 def is_store(location: Location) -> bool:
     """Whether it is a folder. On a web server, only an index shows that."""
-    if not location.is_http:
+    if backend_of(location).can_list:
         return is_folder(location)
     with suppress(AccessError):
         return not location.basename.endswith(SUFFIX) and exists(location.join(INDEX_NAME))
@@ -158,16 +146,8 @@ def is_store(location: Location) -> bool:
 
 def stored_index(root: Location, is_suspect: bool = False) -> StoreIndex | None:
     """`is_suspect` distrusts the local copy of a remote one."""
-    if not root.is_remote:
+    if backend_of(root).has_paths:
         return try_index(root.join(INDEX_NAME).path)
     from featstore.store.index.local_copy import copy_of
 
     return copy_of(root.join(INDEX_NAME), is_suspect)
-
-
-def _stat(root: Location, name: str) -> Member:
-    try:
-        status = os.stat(os.path.join(root.path, name))
-    except OSError as error:
-        raise storage_error(str(root.join(name)), "open it", error) from None
-    return Member(name, status.st_size, status.st_mtime_ns)

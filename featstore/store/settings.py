@@ -7,9 +7,9 @@ from typing import Any
 from featstore.errors import CorruptError, MissingFileError, UsageError, placed
 from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.text import decode_attrs, encode_attrs
-from featstore.storage.files import whole_file
+from featstore.storage.access import open_source
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 
 SETTINGS_NAME = "featstore.json"
 _INDENTED_BYTES = 2**16  # Indenting can make a text 130 times as long.

@@ -21,6 +21,7 @@ from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
 from featstore.reader import EndsLike
 from featstore.reading.padded import BatchOptions
 from featstore.reading.requests import as_end, as_ends, as_list
+from featstore.storage.access import backend_of
 from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import Options, PathLike
 from featstore.store.catalog import Catalog
@@ -32,7 +33,7 @@ from featstore.store.settings import read_settings
 from featstore.store.view import View
 
 _PAGE = 4096
-_REMOTE_THREADS = 4  # so that some fetch while others decode
+_MAX_THREADS = 4  # by default, so that some fetch while others decode
 
 
 class Store(Mapping[str, Array]):
@@ -105,7 +106,7 @@ class Store(Mapping[str, Array]):
         """
         plan = EpochPlan(self._view, sampler, LoadOptions(crop, seed, pad_value, on_error))
         if threads is None:
-            threads = _REMOTE_THREADS if self._view.catalog.scope.root.is_remote else 1
+            threads = min(backend_of(self._view.catalog.scope.root).requests_at_once, _MAX_THREADS)
         threads = as_integer("threads", threads, 1)
         return Batches(plan, threads, as_integer("prefetch_bytes", prefetch_bytes, 0))
 

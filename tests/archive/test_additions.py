@@ -12,8 +12,9 @@ import pytest
 import featstore
 from featstore import DuplicateIdError, Writer, extract
 from featstore.archive.listing import read_chain
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import LocalSource, open_source
+from featstore.storage.source import LocalSource
 from featstore.store.catalog import save_index
 from featstore.store.index.building import update_index
 from samples import flip, run_cli, write_archive

@@ -18,7 +18,7 @@ from featstore.commands import recover
 from featstore.commands.export import destination as export
 from featstore.commands.export import formats as export_formats
 from featstore.storage import drafts, posix
-from featstore.storage.files import whole_file
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 from featstore.store.index import building as indexing
 from samples import assert_same, fbank, on_grid, run_cli, write_archive

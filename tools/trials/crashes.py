@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from featstore.archive.scan import Block, Scanner
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 from trials.backends import Ours, Tally, array_for
 
 FORK = multiprocessing.get_context("fork")

@@ -26,8 +26,8 @@ from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.layout import Array
 from featstore.format.locator import locator_size
 from featstore.reading.python_pipeline import PythonPipeline
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 from trials.chunks import mutate, random_frame_shape, random_values
 
 _MOST_VALUES = 10**7

@@ -19,6 +19,7 @@ from featstore.errors import ExistsError, FeatstoreError, UsageError, storage_er
 from featstore.format.checksum import crc32c
 from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
 from featstore.jobs.report import Failure
+from featstore.storage.access import backend_of
 from featstore.storage.changes import ChangedError
 from featstore.storage.drafts import sweep
 from featstore.storage.location import Location
@@ -51,7 +52,7 @@ def export(
     source: Location, dest: Location, to: str, progress: Callable[[int], object] = int
 ) -> ExportReport:
     """It replaces no file, and keeps nothing if it raises."""
-    if dest.is_remote:
+    if not backend_of(dest).has_paths:
         raise UsageError(f"{dest}: export writes local files only.")
     if to == "ark" and not dest.name.endswith(".ark"):
         dest = dest.join("feats.ark")

@@ -30,10 +30,10 @@ from featstore.format.header import is_unstarted, resembles_header
 from featstore.format.layout import Array, Layout
 from featstore.jobs.report import Failure, log
 from featstore.reading.arrays import decode_slice, fetch_slice
+from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import matches
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 from featstore.store.members import SUFFIX, is_store
 from featstore.store.store import Store, view_of
 from featstore.store.store import open as open_store

@@ -24,10 +24,10 @@ from featstore.external.references import References
 from featstore.external.signatures import source_kind
 from featstore.format.header import is_bare, resembles_header
 from featstore.jobs.interrupts import noting_interrupts
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import ChangedError
 from featstore.storage.folders import matches
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 from featstore.store.catalog import Catalog
 from featstore.store.index.format import INDEX_NAME, StaleIndexError
 from featstore.store.index.reader import StoreIndex
@@ -136,7 +136,7 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
         repeats = (CorruptError, StorageError, VersionError) * (len(findings.damaged) > before)
         with warnings.catch_warnings(), suppress(*repeats):
             warnings.simplefilter("ignore")
-            Catalog(Scope(root), is_live=not root.is_http)  # refuses an id that two archives hold
+            Catalog(Scope(root), is_live=backend_of(root).can_list)  # refuses an id held twice
     except FeatstoreError as error:
         findings.damaged.append(Finding(str(root), None, None, str(error)))
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from featstore.errors import CorruptError, MissingFileError, WrongKindError, quoted
 from featstore.format.layout import Array
+from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ def link_access(location: Location, locking: bool) -> Any:
     access = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
     access.set_elink_fapl(by_name)
     access.set_elink_acc_flags(h5py.h5f.ACC_RDONLY)
-    if not location.is_remote:
+    if backend_of(location).has_paths:
         access.set_elink_prefix(os.fsencode(location.parent.path))
     return access
 
@@ -47,7 +48,7 @@ def check_parts(place: str, location: Location, key: str, dataset: Any) -> None:
     """Refuses a dataset whose values are in other files, unless they are all there."""
     if not (dataset.is_virtual or dataset.external):
         return
-    if location.is_remote:
+    if not backend_of(location).has_paths:
         raise WrongKindError(f"{place}: its values are in other files. Download it with those.")
     _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))
 
@@ -58,7 +59,7 @@ def other_files(place: str, location: Location, key: str, home: Any, handle: Any
     `home` is the `fileno` of the file at `location`.
     """
     paths = [] if handle.fileno == home else [os.fsdecode(h5py.h5f.get_name(handle))]
-    if handle.get_offset() is None and not location.is_remote:
+    if handle.get_offset() is None and backend_of(location).has_paths:
         settings = handle.get_create_plist()
         if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
             paths += _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))

@@ -29,9 +29,9 @@ from featstore.external.items import LeftOut, SourceItem, slice_of_array
 from featstore.external.leftovers import leftover
 from featstore.external.parts import Dense, part_item, row_ranges
 from featstore.format.layout import Array
+from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 
 _NAMES_AT_ONCE = 4096
 _HIDDEN_ATTR = "the value that its group or file has, since the dataset has one of its own"

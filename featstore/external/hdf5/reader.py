@@ -34,7 +34,8 @@ from featstore.external.lhotse.bare import chunked_layout
 from featstore.format.header import BARE_MAGIC
 from featstore.format.layout import Array
 from featstore.storage import posix
-from featstore.storage.source import Cursor, Source, with_block_cache
+from featstore.storage.access import with_block_cache
+from featstore.storage.source import Cursor, Source
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
 TIME_AXIS_ATTR = "featstore_time_axis"  # which export writes, and convert honours

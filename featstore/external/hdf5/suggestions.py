@@ -13,8 +13,8 @@ from featstore.external.choices import Choices
 from featstore.external.hdf5.reader import Hdf5File
 from featstore.external.hdf5.walk import Node, walk_datasets
 from featstore.external.parts import row_ranges
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 
 _SAMPLE = 200  # datasets
 _FEW = 12

@@ -22,8 +22,9 @@ from featstore.external.parts import Box, Dense, read_raw
 from featstore.external.text import encoding_of, open_bytes, open_text
 from featstore.extras import require
 from featstore.format.layout import FLOAT32, Array
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import Cursor, Source, open_source
+from featstore.storage.source import Cursor, Source
 
 BINARY = b"\0B"
 INT32 = kaldi_text.INT32

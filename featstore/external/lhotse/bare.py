@@ -9,11 +9,10 @@ from featstore.errors import CorruptError
 from featstore.external.lhotse.arithmetic import verdict_on
 from featstore.format.header import BARE_MAGIC
 from featstore.format.layout import FLOAT32, Arithmetic, Codec, Layout
+from featstore.storage.access import backend_of
 from featstore.storage.source import ByteRange, Plan, Source
 
 _STEP = 2**20
-_LOCAL_SEARCH_BYTES = 2**26
-_REMOTE_SEARCH_BYTES = 2**22
 
 
 def chunked_layout(place: str, first: bytes, last: bytes, count: int) -> Layout:
@@ -61,7 +60,7 @@ def fetch_bare(
 def arithmetic_of(source: Source, chunks: Callable[[], Sequence[bytes]]) -> Arithmetic:
     """For the chunks that were just read, which are looked at only while it is unknown."""
     verdict = verdict_on(source.location.path, source.version)
-    limit = _REMOTE_SEARCH_BYTES if source.location.is_remote else _LOCAL_SEARCH_BYTES
+    limit = backend_of(source.location).search_bytes
     return verdict.arithmetic or verdict.settle(
         str(source.location), chunks(), lambda: (chunk for _, chunk in find_chunks(source, limit))
     )

@@ -13,8 +13,8 @@ from typing import IO, Any, NamedTuple
 from featstore.errors import CorruptError
 from featstore.external.text import is_gzip, open_text, read_lines
 from featstore.extras import require
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import open_source
 
 ManifestEntry = dict[str, Any]
 _STORAGE_FIELDS = frozenset(("storage_type", "storage_path", "storage_key"))

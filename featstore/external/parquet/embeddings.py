@@ -13,8 +13,9 @@ from featstore.external.items import LeftOut, SourceItem
 from featstore.external.parquet.values import column_values, holds_numbers_in_lists, json_value
 from featstore.external.parts import Dense, part_item
 from featstore.extras import require
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import Cursor, open_source
+from featstore.storage.source import Cursor
 
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 4096, 2**20  # that become Python objects
 

@@ -13,10 +13,11 @@ from featstore.extraction.audio.file import AudioFile
 from featstore.extraction.audio.formats import UNNAMED, USUAL, VIDEO, is_playlist, rank_of
 from featstore.extraction.audio.lists import RecordingList
 from featstore.extraction.audio.recording import Recording
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import is_folder, matches, walk
 from featstore.storage.location import Location
-from featstore.storage.source import Source, open_source
+from featstore.storage.source import Source
 
 _LIST_SUFFIXES = (".scp", ".json", ".jsonl", ".yaml", ".yml", ".gz")
 
@@ -58,17 +59,17 @@ class Recordings:
 
     def _part(self, location: Location) -> Recording | RecordingList | _Folder:
         """It spares a request for each of many URLs, by trusting their names."""
-        rank = rank_of(location.name)
-        if rank != UNNAMED and (location.is_remote or not is_folder(location)):
+        rank, may_look = rank_of(location.name), backend_of(location).has_cheap_requests
+        if rank != UNNAMED and (not may_look or not is_folder(location)):
             return _file(location, self._channel, rank)
         if is_folder(location):
             return self._folder(location)
         named = _file(location, self._channel, USUAL)
-        if location.is_remote and not location.name.lower().endswith(_LIST_SUFFIXES):
+        if not may_look and not location.name.lower().endswith(_LIST_SUFFIXES):
             return named
         with closing(open_source(location)) as source:
             version = FileVersion.of(source)
-            if is_playlist(source.start) or (not location.is_remote and _is_audio(source)):
+            if is_playlist(source.start) or (may_look and _is_audio(source)):
                 return named
             kind = source_kind(source)
         if kind in LISTS:
@@ -135,7 +136,7 @@ def _plain_id(found: Recording) -> str:
 def _why_not_audio(location: Location) -> str | None:
     if location.name.lower().endswith(".scp"):
         return "a list is read only where the command names it."
-    if location.is_remote:
+    if not backend_of(location).has_cheap_requests:
         return "its name is not that of an audio file."
     try:
         with closing(open_source(location)) as source:

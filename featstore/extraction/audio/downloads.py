@@ -9,6 +9,7 @@ from typing import IO
 
 from featstore.errors import FeatstoreError
 from featstore.extraction.audio.recording import Recording
+from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.storage.source import START_SIZE
 
@@ -25,12 +26,10 @@ class Downloaded:
 
     def __init__(self, location: Location, data: bytes | None) -> None:
         """Without `data`, it fetches the file to disk."""
-        from featstore.storage.remote.objects import download
-
         self._file: IO[bytes]
         if data is None:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            download(location, self._file)
+            backend_of(location).download(location, self._file)
         else:
             self._file = io.BytesIO(data)
         self.location, self.size = location, self._file.seek(0, io.SEEK_END)
@@ -53,8 +52,8 @@ def fetch_ahead(recordings: Iterator[Recording]) -> Iterator[Recording]:
     pool = ThreadPoolExecutor(AT_ONCE, "featstore-download")
     try:
         for recording in recordings:
-            is_remote = recording.location and recording.location.is_remote
-            ahead.append(pool.submit(_fetch, recording) if is_remote else recording)
+            is_slow = recording.location and not backend_of(recording.location).has_cheap_requests
+            ahead.append(pool.submit(_fetch, recording) if is_slow else recording)
             while ahead and (len(ahead) >= AT_ONCE or isinstance(ahead[0], Recording)):
                 yield _take(ahead)
         while ahead:
@@ -69,12 +68,10 @@ def _take(ahead: deque[Recording | Future[Recording]]) -> Recording:
 
 
 def _fetch(recording: Recording) -> Recording:
-    from featstore.storage.remote.objects import download
-
     assert recording.location
     file = io.BytesIO()
     try:
-        fits = download(recording.location, file, MAX_BYTES)
+        fits = backend_of(recording.location).download(recording.location, file, MAX_BYTES)
     except FeatstoreError as error:
         return recording._replace(location=None, refusal=str(error))
     return recording._replace(data=file.getvalue()) if fits else recording

@@ -47,7 +47,7 @@ class Client:
             futures.pop().cancel()  # for Ctrl-C; a future left in this frame would form a cycle
 
     def transport(self, location: Location) -> Transport:
-        scheme = location.path.partition("://")[0].lower()
+        scheme = location.scheme
         is_shared = location.is_http or scheme in ("s3", "s3a")
         host = "" if is_shared else _host_of(location)
         key = f"{scheme} {host} {location.key[len(location.path) :]}"

@@ -17,6 +17,7 @@ from featstore.storage.remote.transport import (
     TooLongError,
     TransientError,
     describe_error,
+    version_in,
 )
 from featstore.storage.source import ByteRange
 
@@ -81,8 +82,3 @@ class OtherTransport:
                         seen.add(entry["name"])
                         pending.append(entry["name"])
         return found
-
-
-def version_in(details: dict[str, Any]) -> str:
-    names = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
-    return str(next((details[name] for name in names if details.get(name)), ""))

@@ -126,3 +126,8 @@ def describe_error(location: Location, action: str, error: Exception) -> Featsto
     builtin = FileExistsError if code == "PreconditionFailed" else type(error)
     kind, cause = kinds.get(builtin, (StorageError, code or type(error).__name__))
     return kind(f"{location}: cannot {action}: {cause}.")
+
+
+def version_in(details: dict[str, Any]) -> str:
+    names = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
+    return str(next((details[name] for name in names if details.get(name)), ""))

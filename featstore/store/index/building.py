@@ -16,10 +16,10 @@ from featstore.format.archive_index import Entries
 from featstore.format.checksum import crc32c, hash_id
 from featstore.format.layout import Array
 from featstore.reading.threads import run_all
-from featstore.storage.files import whole_file
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import read_at
-from featstore.storage.source import open_source
 from featstore.store.index.format import (
     HEADER_SIZE,
     INDEX_NAME,
@@ -36,7 +36,7 @@ from featstore.store.index.reuse import EarlierIndex, RowRun
 from featstore.store.members import Scope, stored_index
 
 _STEP = 2**20
-_REMOTE_LISTINGS = 16
+_MAX_LISTINGS = 16
 
 
 def write_index(
@@ -138,7 +138,7 @@ def _parts(
 def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
     """Remote archives are listed several at a time, since each takes a few round trips."""
     calls = [partial(_list, scope.locate(member.name), member.size) for member in archives]
-    step = _REMOTE_LISTINGS if scope.root.is_remote else 1
+    step = min(backend_of(scope.root).requests_at_once, _MAX_LISTINGS)
     for start in range(0, len(calls), step):
         yield from run_all(calls[start : start + step])
 

@@ -2,15 +2,13 @@
 
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 
 from featstore.errors import MissingFileError
-from featstore.storage.drafts import Draft, sweep
+from featstore.storage.access import backend_of
+from featstore.storage.drafts import Draft, sweep, temporary_draft
 from featstore.storage.location import Location
 from featstore.storage.posix import read_at
-from featstore.storage.remote.objects import download
-from featstore.storage.remote.ranges import RemoteSource
 from featstore.store.index.format import HEADER_SIZE, StaleIndexError
 from featstore.store.index.reader import StoreIndex, try_index
 
@@ -18,7 +16,7 @@ from featstore.store.index.reader import StoreIndex, try_index
 def copy_of(location: Location, is_suspect: bool = False) -> StoreIndex | None:
     """One request if the copy is current, and otherwise two. None if there is no sound index."""
     try:
-        header = RemoteSource(location).read(0, HEADER_SIZE)
+        header = backend_of(location).refer(location).read(0, HEADER_SIZE)
     except MissingFileError:
         return None
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -32,10 +30,9 @@ def copy_of(location: Location, is_suspect: bool = False) -> StoreIndex | None:
         sweep(folder)
         draft = Draft(folder, 0o600)
     except OSError:  # With no cache folder, workers still share it through their parent.
-        sweep(tempfile.gettempdir())
-        draft = Draft(tempfile.gettempdir(), 0o600)
+        draft = temporary_draft()
     with draft, suppress(StaleIndexError):
-        download(location, draft.file)
+        backend_of(location).download(location, draft.file)
         index = StoreIndex(os.dup(draft.file.fileno()))
         index.check_all()
         with suppress(OSError):
