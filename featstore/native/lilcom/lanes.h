@@ -208,7 +208,7 @@ class Lanes {
       }
       if (__builtin_expect(++column == above_.data() + above_.size(), 0)) {
         column = &above_[1];
-        for (F32& value : left) value = F32{};
+        for (int g = 0; g < kGroups; ++g) left[g] = F32{};
       }
     }
     *next_column = column;
