@@ -1,13 +1,16 @@
-"""A program that was written against a release keeps working: public_interface.txt only grows.
+"""A program that was written against a release keeps working.
 
-After adding to the interface, run this file as a script to record it.
+Release 1's list is frozen: nothing regenerates it, and every line must still hold. After adding to
+the interface, run this file as a script, which appends to the list of additions.
 """
 
 import dataclasses
+import hashlib
 import inspect
 from pathlib import Path
 
 import click
+import pytest
 
 import featstore
 import featstore.lhotse
@@ -15,7 +18,9 @@ import featstore.torch
 from featstore.cli import COMMANDS, main
 from featstore.external.choices import Choices
 
-RECORD = Path(__file__).with_name("public_interface.txt")
+RELEASE_1 = Path(__file__).with_name("public_interface_release_1.txt")
+RELEASE_1_SHA256 = "92d9fbfb1f1da0d01bd8c49a7cf13abcdb813d2ae9eafa95d0969e54c5d34c71"
+ADDITIONS = Path(__file__).with_name("public_interface_additions.txt")
 DUNDERS = (
     "__init__",
     "__call__",
@@ -70,9 +75,42 @@ def interface():
             yield from (f"$ featstore {name} {flag} {need}" for flag in parameter.opts)
 
 
-def test_the_interface_is_the_recorded_one():
-    assert list(interface()) == RECORD.read_text().splitlines()
+def lines(path):
+    return path.read_text().splitlines()
+
+
+def unrecorded():
+    recorded = {*lines(RELEASE_1), *lines(ADDITIONS)}
+    return [line for line in interface() if line not in recorded]
+
+
+def test_the_list_of_release_1_is_as_it_was_released():
+    assert hashlib.sha256(RELEASE_1.read_bytes()).hexdigest() == RELEASE_1_SHA256
+
+
+@pytest.mark.parametrize("record", [RELEASE_1, ADDITIONS], ids=["release 1", "additions"])
+def test_every_recorded_line_still_holds(record):
+    present = set(interface())
+    assert [line for line in lines(record) if line not in present] == []
+
+
+def test_every_addition_is_recorded():
+    assert unrecorded() == []
+
+
+def test_no_call_of_release_1_needs_a_new_argument():
+    released = set(lines(RELEASE_1))
+    commands = {line.split()[2] for line in released if line.startswith("$")}
+
+    def breaks_a_call(line):
+        if line.startswith("$"):
+            return line.endswith(" required") and line.split()[2] in commands
+        function, _, parameter = line.partition("(")
+        return function in released and not {"=", "*"} & set(parameter)
+
+    assert [line for line in interface() if line not in released and breaks_a_call(line)] == []
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in interface()))
+    with ADDITIONS.open("a") as file:
+        file.writelines(f"{line}\n" for line in unrecorded())
