@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from featstore.codecs.decoding import Slice
+from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.checksum import crc32c
 from featstore.format.descriptor import Descriptor, parse_descriptor
@@ -60,7 +61,7 @@ def fetch_descriptor(
         (data,) = yield [ByteRange(bounds[0] - size, size)]
     data = data[-size:]
     try:
-        return parse_descriptor(bounds[0] - len(data), data)
+        return parse_descriptor(bounds[0] - len(data), data, find_codec)
     except FeatstoreError as error:
         raise placed(error, place, "Run `featstore verify`.") from None
 
@@ -86,7 +87,7 @@ def _check_locator(
     place: str, bounds: Sequence[int], before: bytes, expected: RecordFingerprint | None
 ) -> Locator:
     try:
-        locator = parse_locator(bounds[0], before)
+        locator = parse_locator(bounds[0], before, find_codec)
     except CorruptError as error:
         raise CorruptError(f"{place}: the key matches no record: {error} {_VERIFY}") from None
     except FeatstoreError as error:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, VersionError, placed
 from featstore.format import blocks
 from featstore.format.archive_index import check_index
@@ -107,7 +108,7 @@ class Scanner:
         try:
             if lead.kind == blocks.RECORD:
                 size = descriptor_size(at, self._read(at, PREFIX_SIZE), lead.size)
-                descriptor = parse_descriptor(at, self._read(at, size))
+                descriptor = parse_descriptor(at, self._read(at, size), find_codec)
                 if self._deep:
                     self._check_chunks(descriptor)
             elif lead.kind == blocks.INDEX:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.arguments import as_integer
-from featstore.codecs import lossless
-from featstore.codecs.lilcom import codec as lilcom
+from featstore.codecs.lilcom.codec import LILCOM
+from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format import limits
 from featstore.format.layout import DTYPES, FLOAT32, Array, Codec, Layout
@@ -55,10 +55,10 @@ class Encoding:
                 f"of shape {array.shape}. Use codec='lossless' or 'auto'."
             )
         if self.codec != "lossless" and fits_lilcom:
-            layouts.append(self._layout(array, time_axis, FLOAT32, Codec.LILCOM))
+            layouts.append(self._layout(array, time_axis, FLOAT32, LILCOM))
         dtype = array.dtype.newbyteorder("=")
         if self.codec != "lilcom" and dtype in DTYPES:
-            layouts.append(self._layout(array, time_axis, dtype, Codec.LOSSLESS))
+            layouts.append(self._layout(array, time_axis, dtype, ZSTD_PLANES))
         if not layouts:
             raise UnsupportedError(f"{dtype} differs between machines. Convert it to 64 bits.")
         return layouts
@@ -69,7 +69,7 @@ class Encoding:
             check_layout(layout)
             chunks = []
             for values in cut(frames, layout):
-                if (chunk := encode_chunk(values, layout)) is None:
+                if (chunk := layout.codec.encode(values, layout)) is None:
                     break
                 chunks.append(chunk)
             else:
@@ -94,7 +94,7 @@ class Encoding:
         usual = _VECTOR_CHUNK_FRAMES if array.ndim == 1 else LHOTSE_CHUNK_FRAMES
         fitting = max(1, _TARGET_CHUNK_BYTES // max(1, frame_size * dtype.itemsize))
         frames = self.chunk_frames or min(usual, fitting)
-        tick_power = self.tick_power if codec == Codec.LILCOM else 0
+        tick_power = self.tick_power if codec.has_step else 0
         return Layout(array.shape, dtype, time_axis, frames, codec, tick_power)
 
 
@@ -133,10 +133,3 @@ def cut(frames: Array, layout: Layout) -> Iterator[Array]:
         return
     for start in range(0, len(frames), layout.chunk_frames):
         yield frames[start : start + layout.chunk_frames]
-
-
-def encode_chunk(values: Array, layout: Layout) -> bytes | None:
-    """None if the layout's codec cannot keep the values."""
-    if layout.codec == Codec.LILCOM:
-        return lilcom.encode(values, layout.tick_power)
-    return lossless.encode(values)

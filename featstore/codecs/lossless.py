@@ -5,16 +5,20 @@ import sys
 import numpy as np
 
 from featstore.format import zstd
-from featstore.format.layout import Array
+from featstore.format.layout import Array, ChunkTask, Codec, Layout
 
 
-def encode(values: Array) -> bytes:
+def _holds(layout: Layout) -> bool:
+    return True
+
+
+def _encode(values: Array, layout: Layout) -> bytes:
     flat = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1)
     return zstd.compress(flat.view(np.uint8).reshape(-1, flat.itemsize).T.tobytes())
 
 
-def decode(chunk: bytes, frames: int, first: int, last: int, out: Array) -> None:
-    """Puts frames `first` to `last` of a chunk of `frames` in `out`, which is C-contiguous."""
+def _decode(task: ChunkTask) -> None:
+    chunk, _, frames, first, last, out = task
     size = frames * (out.nbytes // (last - first))
     planes = np.frombuffer(zstd.decompress(chunk, size, size), np.uint8)
     planes = planes.reshape(out.itemsize, frames, -1)[:, first:last]
@@ -24,3 +28,6 @@ def decode(chunk: bytes, frames: int, first: int, last: int, out: Array) -> None
         target[:, :, byte] = plane
     if sys.byteorder == "big":
         out.byteswap(inplace=True)
+
+
+ZSTD_PLANES = Codec(2, "lossless", False, _holds, _encode, _decode)

@@ -14,7 +14,7 @@ from featstore.codecs.precision import (
     precision_advice,
 )
 from featstore.codecs.spool import Spool
-from featstore.format.layout import Array, Codec
+from featstore.format.layout import Array
 
 _WRITE_COST = 10_000  # beside that of the values
 _SCREEN_COST = 3_000
@@ -40,7 +40,7 @@ class PrecisionWatch:
     def advice(self, values: Array, record: Encoded | Spool, by_column: bool = True) -> str | None:
         """`values` are those that were encoded. A spool brings a sample of its own."""
         shape, _, axis, _, codec, tick_power = record.layout[:6]
-        if self._has_advised or codec != Codec.LILCOM:
+        if self._has_advised or not codec.has_step:
             return None
         if isinstance(record, Spool):
             size, stored = record.layout.nbytes // 4, sum(record.sizes)

@@ -11,13 +11,13 @@ from featstore.codecs.encoding import (
     as_array,
     as_time_axis,
     check_layout,
-    encode_chunk,
     time_first,
 )
+from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.rounding import largest_error
 from featstore.errors import UsageError, storage_error
 from featstore.format.checksum import crc32c
-from featstore.format.layout import Array, Codec, Layout
+from featstore.format.layout import Array, Layout
 
 _SAMPLE_FRAMES = 768
 _SAMPLE_VALUES = 2**21
@@ -70,11 +70,11 @@ class Spool:
             return True
         values = self._pending[0] if len(self._pending) == 1 else np.concatenate(self._pending)
         self._pending, self._pending_frames = [], 0
-        chunk = encode_chunk(values, self.layout)
+        chunk = self.layout.codec.encode(values, self.layout)
         if chunk is None:
             self.refused = values.copy()
             return False
-        if self.layout.codec == Codec.LILCOM:
+        if self.layout.codec.has_step:
             self._add_to_sample(values)
             if self._measures_error:
                 self.largest_error = largest_error(
@@ -172,7 +172,7 @@ class _Joiner:
             self._able = self._able or self._open(piece)
             self._keep(lambda spool: spool.add(frames))
         elif not self._able:
-            check_layout(Layout(self._shape, dtype, axis, 1, Codec.LOSSLESS))
+            check_layout(Layout(self._shape, dtype, axis, 1, ZSTD_PLANES))
 
     def finish(self) -> Spool:
         if self._empty is None:
@@ -182,7 +182,7 @@ class _Joiner:
             spool = self._able[0]
         else:
             (spool,) = self._open(np.empty(self._shape, self._empty.dtype))
-            spool.append(encode_chunk(self._empty, spool.layout) or b"")
+            spool.append(spool.layout.codec.encode(self._empty, spool.layout) or b"")
         spool.layout = spool.layout._replace(shape=self._shape)
         return spool
 

@@ -18,7 +18,7 @@ from featstore.codecs.spool import Spool, spool_pieces
 from featstore.errors import CorruptError, FeatstoreError, StorageError
 from featstore.external.items import SourceItem
 from featstore.external.parts import fetch_neighbours, neighbourhood
-from featstore.format.layout import Array, Codec, Layout
+from featstore.format.layout import Array, Layout
 from featstore.format.text import encode_attrs
 from featstore.jobs import worker
 from featstore.jobs.output import Output
@@ -244,7 +244,7 @@ def _has_same_chunks(stored: Slice, known: Slice) -> bool:
 
 def _compare(stored: Slice, got: Array, values: Array) -> float:
     """The largest error, if what is stored decodes to what it should."""
-    if stored.layout.codec == Codec.LILCOM:
+    if stored.layout.codec.has_step:
         if np.array_equal(got, on_grid(values, stored.layout.tick_power)):
             return float(np.abs(got - values).max())
     elif got.shape == values.shape and got.tobytes() == values.tobytes():

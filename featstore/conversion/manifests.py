@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
 from featstore.codecs.lilcom import fallback
+from featstore.codecs.lilcom.codec import LILCOM
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
 from featstore.external.foreign import cannot_read
@@ -21,7 +22,7 @@ from featstore.external.lhotse.manifests import (
     stored_arrays,
 )
 from featstore.external.references import References
-from featstore.format.layout import FLOAT32, Arithmetic, Codec, Layout
+from featstore.format.layout import FLOAT32, Arithmetic, Layout
 from featstore.jobs.report import log
 from featstore.storage.access import backend_of
 from featstore.storage.changes import FileVersion, blaming_changes, versions_now
@@ -178,7 +179,7 @@ class Migration:
 def lhotse_reads(layout: Layout) -> bool:
     """Whether Lhotse's own reader, on this kind of processor, is right for every slice."""
     return (
-        layout.codec == Codec.LILCOM
+        layout.codec == LILCOM
         and layout.time_axis == 0
         and layout.frames_in(0) == min(layout.frames, LHOTSE_CHUNK_FRAMES)
         and layout.arithmetic in (Arithmetic.EXACT, fallback.arithmetic())

@@ -8,7 +8,8 @@ import numpy as np
 
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import time_first
-from featstore.format.layout import Array, Codec, Layout
+from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.format.layout import Array, Layout
 from featstore.storage.changes import FileVersion
 
 # Gives frames `start` to `stop`, or all for two Nones. It is pickled for a worker.
@@ -55,7 +56,7 @@ def depending_on(
 
 def plain_layout(shape: tuple[int, ...], dtype: np.dtype[Any], time_axis: int = 0) -> Layout:
     """For values that come as they are, not in chunks."""
-    return Layout(shape, dtype.newbyteorder("="), time_axis, 1, Codec.LOSSLESS)
+    return Layout(shape, dtype.newbyteorder("="), time_axis, 1, ZSTD_PLANES)
 
 
 def slice_of_array(place: str, array: Array, start: int | None, stop: int | None) -> Slice:

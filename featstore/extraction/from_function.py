@@ -11,7 +11,6 @@ from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as
 from featstore.codecs.rounding import largest_error
 from featstore.codecs.spool import spool_pieces
 from featstore.errors import FeatstoreWarning, UsageError
-from featstore.format.layout import Codec
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Output
 from featstore.jobs.report import Report
@@ -84,7 +83,7 @@ class Extraction(Work):
             record = self.encoding.encode(values, as_time_axis(self.time_axis, values))
             output.watch_precision(id, values, record, self.checks_columns)
             output.add(id, b"", record)
-            is_rounded = record.layout.codec == Codec.LILCOM
+            is_rounded = record.layout.codec.has_step
             tick_power = record.layout.tick_power
             error = largest_error(values, tick_power, self._largest_error) if is_rounded else 0.0
         self._largest_error = output.report.largest_error = max(self._largest_error, error)

@@ -8,7 +8,7 @@ from featstore.errors import CorruptError
 from featstore.format.blocks import LEAD_SIZE, RECORD, Lead, pack_lead, parse_lead
 from featstore.format.checksum import crc32c_at, hash_id
 from featstore.format.keys import format_key
-from featstore.format.layout import Layout
+from featstore.format.layout import FindCodec, Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
 from featstore.format.locator import Locator, locator_size, pack_locator, parse_locator
 from featstore.format.text import decode_attrs, decode_id
@@ -60,9 +60,9 @@ def descriptor_size(offset: int, prefix: bytes, record_size: int) -> int:
     return int(size)
 
 
-def parse_descriptor(offset: int, data: bytes) -> Descriptor:
+def parse_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Descriptor:
     """The descriptor that is exactly `data`, at `offset`."""
-    locator = parse_locator(offset + len(data), data)
+    locator = parse_locator(offset + len(data), data, find_codec)
     label_end = len(data) - locator_size(locator.layout) - 4
     if (
         label_end <= PREFIX_SIZE

@@ -1,6 +1,7 @@
 """How an array is cut into chunks and coded."""
 
 import math
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -19,9 +20,29 @@ DTYPES: tuple[np.dtype[Any], ...] = tuple(
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 
 
-class Codec(IntEnum):
-    LILCOM = 1
-    LOSSLESS = 2
+class ChunkTask(NamedTuple):
+    """Frames `first` to `last` of a chunk go to `out`: C-contiguous, and of the layout's dtype."""
+
+    chunk: bytes
+    layout: "Layout"
+    frames: int  # in the chunk
+    first: int
+    last: int
+    out: Array
+
+
+class Codec(NamedTuple):
+    """A row of featstore/codecs/table.py."""
+
+    number: int
+    name: str  # as users know it
+    has_step: bool  # It rounds to multiples of 2**tick_power.
+    holds: Callable[["Layout"], bool]
+    encode: Callable[[Array, "Layout"], bytes | None]  # None if it cannot keep a value
+    decode: Callable[[ChunkTask], None]  # raises CorruptError
+
+
+FindCodec = Callable[[int], Codec | None]  # by number
 
 
 class Arithmetic(IntEnum):
@@ -34,7 +55,7 @@ class Arithmetic(IntEnum):
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # of the values as they read back, whatever the codec stores
     time_axis: int
     chunk_frames: int
     codec: Codec
@@ -89,11 +110,6 @@ class Layout(NamedTuple):
         decoded = self.frames_in(0) * math.prod(self.frame_shape) * self.dtype.itemsize
         if decoded > limits.MAX_DECODED_CHUNK_BYTES:
             return f"one chunk takes {decoded:,} bytes decoded, over the limit of 1 GiB"
-        if self.codec == Codec.LILCOM and (
-            self.dtype != FLOAT32
-            or not 1 <= rank <= limits.MAX_LILCOM_RANK
-            or decoded == 0
-            or abs(self.tick_power) > limits.MAX_TICK_POWER
-        ):
-            return "lilcom cannot hold its dtype, shape or step"
+        if not self.codec.holds(self):
+            return f"{self.codec.name} cannot hold its dtype, shape or step"
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from featstore.errors import CorruptError, VersionError
 from featstore.format.checksum import crc32c_at
-from featstore.format.layout import DTYPES, Arithmetic, Codec, Layout
+from featstore.format.layout import DTYPES, Arithmetic, FindCodec, Layout
 from featstore.format.limits import MAX_CHUNK_BYTES, MAX_CHUNKS, MAX_SHAPE_BYTES
 
 _TAIL = struct.Struct("<QIIBBbBBBI")
@@ -60,7 +60,7 @@ def pack_locator(
         id_hash,
         descriptor_size,
         layout.chunk_frames,
-        layout.codec,
+        layout.codec.number,
         DTYPES.index(layout.dtype) + 1,
         layout.tick_power,
         layout.arithmetic,
@@ -72,7 +72,7 @@ def pack_locator(
     return body + crc32c_at(offset, body).to_bytes(4, "little")
 
 
-def parse_locator(offset: int, before: bytes) -> Locator:
+def parse_locator(offset: int, before: bytes, find_codec: FindCodec) -> Locator:
     """The locator at the end of `before`, the bytes that lead up to `offset`."""
     tail_start = len(before) - _TAIL.size
     if tail_start < 0:
@@ -80,7 +80,9 @@ def parse_locator(offset: int, before: bytes) -> Locator:
     id_hash, descriptor_size, *coding, shape_size, checksum = _TAIL.unpack_from(before, tail_start)
     if shape_size > min(MAX_SHAPE_BYTES, tail_start):
         raise _missing(offset)
-    layout, count, problem = _parse_layout(before[tail_start - shape_size : tail_start], *coding)
+    layout, count, problem = _parse_layout(
+        find_codec, before[tail_start - shape_size : tail_start], *coding
+    )
     start = tail_start - shape_size - 8 * count
     if not 0 < count <= MAX_CHUNKS or start < 0 or crc32c_at(offset, before[start:-4]) != checksum:
         raise _missing(offset)
@@ -96,6 +98,7 @@ def parse_locator(offset: int, before: bytes) -> Locator:
 
 @lru_cache(1024)  # Arrays of one shape are common, and for small ones this is much of the work.
 def _parse_layout(
+    find_codec: FindCodec,
     packed_shape: bytes,
     chunk_frames: int,
     codec: int,
@@ -108,11 +111,12 @@ def _parse_layout(
     shape = _parse_shape(packed_shape)
     if shape is None or chunk_frames == 0 or time_axis >= max(len(shape), 1):
         return None, 0, None
-    layout = Layout(shape, DTYPES[0], time_axis, chunk_frames, Codec.LOSSLESS, tick_power)
-    if not (1 <= dtype <= len(DTYPES) and codec in list(Codec) and arithmetic in list(Arithmetic)):
-        return None, layout.chunk_count, f"codec {codec}, dtype {dtype} and arithmetic {arithmetic}"
-    layout = layout._replace(
-        dtype=DTYPES[dtype - 1], codec=Codec(codec), arithmetic=Arithmetic(arithmetic)
+    known = find_codec(codec)
+    if not (known and 1 <= dtype <= len(DTYPES) and arithmetic in list(Arithmetic)):
+        count = 1 if 0 in shape or not shape else -(-shape[time_axis] // chunk_frames)
+        return None, count, f"codec {codec}, dtype {dtype} and arithmetic {arithmetic}"
+    layout = Layout(
+        shape, DTYPES[dtype - 1], time_axis, chunk_frames, known, tick_power, Arithmetic(arithmetic)
     )
     return layout, layout.chunk_count, layout.broken_rule()
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from featstore.codecs.decoding import Slice, decode_slices
+from featstore.codecs.decoding import Slice, decode_slice_into
+from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, detached, storage_error
 from featstore.external.lhotse.bare import arithmetic_of
 from featstore.format import zstd
-from featstore.format.layout import DTYPES, Arithmetic, Array, Codec, Layout
+from featstore.format.layout import DTYPES, Arithmetic, Array, Layout
 from featstore.native import kernel
 from featstore.reading.files import Kind, OpenFile
 from featstore.reading.pipeline import Failures, Measures
@@ -63,8 +64,9 @@ class KernelPipeline:
         self._adopted[item] = piece
         self._plain.pop(item, None)
         if piece.values is None:
-            shape, dtype, *rest = piece.layout
-            fields: Any = shape, DTYPES.index(dtype) + 1, *rest
+            shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic = piece.layout
+            coding = codec.number, tick_power, arithmetic
+            fields = shape, DTYPES.index(dtype) + 1, time_axis, chunk_frames, *coding
             self._kernel.adopt(item, fields, piece.start, piece.stop, piece.chunks)
         else:
             self._plain[item] = piece
@@ -77,7 +79,7 @@ class KernelPipeline:
             return self._adopted[item]
         fields, start, stop, chunks = self._kernel.slice_of(item)
         shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic = fields
-        coding = Codec(codec), tick_power, Arithmetic(arithmetic)
+        coding: Any = find_codec(codec), tick_power, Arithmetic(arithmetic)
         layout = Layout(tuple(shape), DTYPES[dtype - 1], time_axis, chunk_frames, *coding)
         return Slice(self._requests.place(item), layout, start, stop, chunks)
 
@@ -127,8 +129,7 @@ class KernelPipeline:
             out = np.empty(
                 (piece.stop - piece.start, *piece.layout.frame_shape), piece.layout.dtype
             )
-            for error in decode_slices([piece], [out]).values():
-                return error
+            decode_slice_into(piece, out)
         except FeatstoreError as error:
             return detached(error)
         return CorruptError(f"{piece.place}: its chunks are malformed. Run `featstore verify`.")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Generic, TypeVar
 
-from featstore.codecs.decoding import Slice, decode_slices
+from featstore.codecs.decoding import Slice, decode_slice_into
 from featstore.errors import FeatstoreError, detached
 from featstore.format.layout import Array
 from featstore.reading.files import OpenFile
@@ -90,10 +90,11 @@ class PythonPipeline(Plans[Slice]):
         padding: Array | None,
         apart: dict[int, Array],
     ) -> None:
-        outs = apart | place_in_rows(self.results, batch, rows, padding)
-        errors = decode_slices([self.results[item] for item in outs], list(outs.values()))
-        items = list(outs)
-        self._failures |= {items[number]: error for number, error in errors.items()}
+        for item, out in (apart | place_in_rows(self.results, batch, rows, padding)).items():
+            try:
+                decode_slice_into(self.results[item], out)
+            except FeatstoreError as error:
+                self._failures[item] = detached(error)
 
 
 def add_measures(measures: Measures, slices: dict[int, Slice]) -> Measures:

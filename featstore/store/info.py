@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from featstore.format.descriptor import Descriptor
-from featstore.format.layout import Codec
 from featstore.storage.location import Location
 
 
@@ -30,11 +29,11 @@ class ArrayInfo:
             record.id,
             layout.shape,
             layout.dtype,
-            layout.codec.name.lower(),
+            layout.codec.name,
             str(archive),
             record.key,
             record.attrs,
             layout.time_axis,
-            layout.tick_power if layout.codec == Codec.LILCOM else None,
+            layout.tick_power if layout.codec.has_step else None,
             layout.chunk_frames,
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.codecs import lossless
+from featstore.codecs.encoding import Encoding
 from featstore.conversion import copying as conversion
 from featstore.external import parts
 from samples import (
@@ -108,8 +108,10 @@ def test_an_unreadable_row_costs_only_itself():
 
 
 def test_an_array_that_is_encoded_wrong_is_reported_and_never_written(arrays, monkeypatch):
-    encode, wrong = lossless.encode, arrays.pop("u100")
-    monkeypatch.setattr(lossless, "encode", lambda v: encode(v + np.array_equal(v, wrong)))
+    encode, wrong = Encoding.encode, arrays.pop("u100")
+    monkeypatch.setattr(
+        Encoding, "encode", lambda self, v, axis: encode(self, v + np.array_equal(v, wrong), axis)
+    )
     report = featstore.convert("a.h5", "store")
     assert [failure.id for failure in report.failed] == ["u100"]
     assert "does not read back the same" in report.failed[0].cause

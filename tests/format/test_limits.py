@@ -10,16 +10,18 @@ import zstandard
 import featstore
 import other_processor
 from featstore.archive.scan import Scanner
+from featstore.codecs.lilcom.codec import LILCOM
+from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.format import blocks, descriptor
 from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.header import pack_header
-from featstore.format.layout import FLOAT32, Codec, Layout
+from featstore.format.layout import FLOAT32, Layout
 from featstore.storage.location import Location
 from featstore.storage.source import LocalSource
 from samples import run_python
 
 
-def record(path, shape, chunk, codec=Codec.LOSSLESS, frames=2**31, attrs=b""):
+def record(path, shape, chunk, codec=ZSTD_PLANES, frames=2**31, attrs=b""):
     layout = Layout(shape, FLOAT32, 0, frames, codec)
     count = layout.chunk_count
     head = descriptor.pack_descriptor(
@@ -66,7 +68,7 @@ CASES = {
     "zstd size": lambda p: record(p, (4,), zstd_claiming(2**40)),
     "zstd without a size": lambda p: record(p, (4,), bomb()),
     "lilcom in a record": lambda p: record(
-        p, (4,), other_processor.pack([1, 0, 2**28, 0, 0]), Codec.LILCOM
+        p, (4,), other_processor.pack([1, 0, 2**28, 0, 0]), LILCOM
     ),
     "lilcom size": lambda p: bare(p, [2, 0, 2**30, 0, 2**30, 0, 0]),
     "lilcom rank": lambda p: bare(p, [16, 0, *[1, 0] * 16, 0]),

@@ -97,7 +97,7 @@ def test_reads_by_id_and_by_position_never_leave_the_kernel(mixed, server, monke
     store, arrays = mixed
     store = featstore.open(f"{server.url}/a.lca") if is_remote else store
     monkeypatch.setattr(OpenFile, "fetch", None)
-    monkeypatch.setattr(kernel_pipeline, "decode_slices", None)
+    monkeypatch.setattr(kernel_pipeline, "decode_slice_into", None)
     monkeypatch.setattr(index_tables.PythonTables, "_row", None)
     monkeypatch.setattr(zstd, "decompress", None)
     assert_same(store.read_batch(arrays, 7, -9)[0], padded([a[7:-9] for a in arrays.values()]))

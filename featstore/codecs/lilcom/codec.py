@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.codecs.lilcom import fallback
-from featstore.codecs.lilcom.header import ChunkHeader
-from featstore.errors import VersionError
-from featstore.format.layout import Arithmetic, Array
+from featstore.codecs.lilcom.header import ChunkHeader, read_header
+from featstore.errors import CorruptError, VersionError
+from featstore.format import limits
+from featstore.format.layout import FLOAT32, Arithmetic, Array, ChunkTask, Codec, Layout
 from featstore.native import kernel
 
 
@@ -84,3 +85,39 @@ def other_processor_error() -> VersionError:
         "only featstore's native kernel has. Install featstore with a C++ compiler, and unset "
         "FEATSTORE_KERNEL."
     )
+
+
+def _holds(layout: Layout) -> bool:
+    return (
+        layout.dtype == FLOAT32
+        and 1 <= len(layout.shape) <= limits.MAX_LILCOM_RANK
+        and 0 not in layout.shape
+        and abs(layout.tick_power) <= limits.MAX_TICK_POWER
+    )
+
+
+def _encode_chunk(values: Array, layout: Layout) -> bytes | None:
+    return encode(values, layout.tick_power)
+
+
+def _decode_chunk(task: ChunkTask) -> None:
+    layout, header = task.layout, read_header(task.chunk)
+    expected = (task.frames, *layout.frame_shape), layout.tick_power
+    if (header.shape, header.tick_power) != expected:
+        raise CorruptError(
+            f"a chunk has shape {header.shape} and tick_power {header.tick_power}, not "
+            f"{expected[0]} and {expected[1]}."
+        )
+    (outcome,) = decode(
+        [Task(task.chunk, header, task.first, task.last, layout.arithmetic, task.out)]
+    )
+    if outcome == Outcome.MALFORMED:
+        raise CorruptError("a lilcom chunk is malformed.")
+    if outcome == Outcome.DIVERGED:
+        raise CorruptError(
+            "a lilcom chunk's values grow without bound: it is damaged, or was written on "
+            "another kind of processor than the rest of its file."
+        )
+
+
+LILCOM = Codec(1, "lilcom", True, _holds, _encode_chunk, _decode_chunk)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from featstore.commands.inspection.arrays import Contents
-from featstore.format.layout import Codec
 
 _MAX_KINDS = 20
 
@@ -36,9 +35,9 @@ def summarise(contents: Contents, progress: Callable[[int], object] = int) -> Su
         summary.arrays += 1
         summary.frames += layout.frames
         summary.values += math.prod(layout.shape)
-        codec = "lossless" if is_ours else "as in the file"
-        if layout.codec == Codec.LILCOM:
-            codec = f"lilcom at tick_power {layout.tick_power}"
+        codec = layout.codec.name if is_ours else "as in the file"
+        if layout.codec.has_step:
+            codec = f"{layout.codec.name} at tick_power {layout.tick_power}"
         for counts, name in (
             (summary.codecs, codec),
             (summary.dtypes, layout.dtype.name),

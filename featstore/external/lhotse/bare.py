@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from featstore.archive.fetch import check_bounds, is_whole
 from featstore.codecs.decoding import Slice
+from featstore.codecs.lilcom.codec import LILCOM
 from featstore.codecs.lilcom.header import MAX_HEADER_BYTES, read_header
 from featstore.errors import CorruptError
 from featstore.external.lhotse.arithmetic import verdict_on
 from featstore.format.header import BARE_MAGIC
-from featstore.format.layout import FLOAT32, Arithmetic, Codec, Layout
+from featstore.format.layout import FLOAT32, Arithmetic, Layout
 from featstore.storage.access import backend_of
 from featstore.storage.source import ByteRange, Plan, Source
 
@@ -25,7 +26,7 @@ def chunked_layout(place: str, first: bytes, last: bytes, count: int) -> Layout:
         if tail.shape[1:] != head.shape[1:] or tail.shape[0] > head.shape[0]:
             raise CorruptError(f"chunks of shapes {head.shape} and {tail.shape} make no array.")
         shape = (head.shape[0] * (count - 1) + tail.shape[0], *head.shape[1:])
-        layout = Layout(shape, FLOAT32, 0, head.shape[0], Codec.LILCOM, head.tick_power)
+        layout = Layout(shape, FLOAT32, 0, head.shape[0], LILCOM, head.tick_power)
         if rule := layout.broken_rule():
             raise CorruptError(f"{rule}.")
     except CorruptError as error:

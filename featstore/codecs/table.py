@@ -1,0 +1,11 @@
+"""The table of codecs. native/codecs.h has the same rows."""
+
+from featstore.codecs.lilcom.codec import LILCOM
+from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.format.layout import Codec
+
+_BY_NUMBER = {codec.number: codec for codec in (LILCOM, ZSTD_PLANES)}
+
+
+def find_codec(number: int) -> Codec | None:
+    return _BY_NUMBER.get(number)
