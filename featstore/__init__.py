@@ -35,13 +35,13 @@ from featstore.version import VERSION as __version__
 from featstore.writer import Writer
 
 if TYPE_CHECKING:
-    from featstore.conversion.planning import ConversionReport, convert
+    from featstore.conversion.planning import convert
     from featstore.extraction.from_function import extract
-    from featstore.jobs.report import Failure, Report
+    from featstore.jobs.report import ConversionReport, Failure, Report
 
 # Jobs bring in multiprocessing and logging, which a dataloader's worker should not wait for.
 _LAZY = {
-    "ConversionReport": "conversion.planning",
+    "ConversionReport": "jobs.report",
     "Failure": "jobs.report",
     "Report": "jobs.report",
     "convert": "conversion.planning",

@@ -4,9 +4,10 @@ from typing import Any
 import click
 
 from featstore.cli import options, printing
-from featstore.conversion.planning import ConversionReport, convert
+from featstore.conversion.planning import convert
 from featstore.external.choices import ID_RULES
 from featstore.external.text import read_lines
+from featstore.jobs.report import ConversionReport
 from featstore.storage.location import Location
 
 

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 from typing import Any
 
 from featstore.conversion.backlog import Backlog
@@ -32,7 +31,7 @@ from featstore.format.checksum import hash_id
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
-from featstore.jobs.report import Failure, Report, Tally, log
+from featstore.jobs.report import ConversionReport, Failure, Report, log
 from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.members import is_store
@@ -41,21 +40,6 @@ from featstore.store.store import open as open_store
 
 _CLASH_ADVICE = "Tell them apart with --id-from stem/path, or choose some with --datasets."
 _MAX_PLANNED = 10_000
-
-
-@dataclass(repr=False)
-class _SourceTally(Tally):
-    """A base of its own, because `source_bytes` comes before `left_out` among the arguments."""
-
-    source_bytes: int = 0  # of the sources, and of the archives that they name
-
-
-@dataclass(repr=False)
-class ConversionReport(Report, _SourceTally):
-    manifests: list[str] = field(default_factory=list)  # those written
-    need_featstore: int = 0  # their arrays that Lhotse's own reader cannot read
-    planned: list[dict[str, Any]] = field(default_factory=list)  # a dry run's first 10,000 arrays
-    suggestions: list[str] = field(default_factory=list)  # a dry run's
 
 
 def convert(

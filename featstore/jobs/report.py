@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import Any
 
 from featstore.errors import FeatstoreError
 from featstore.storage.location import redact
@@ -21,7 +22,7 @@ class Failure:
 
 
 @dataclass
-class Tally:
+class _Tally:
     """The fields that come first in every report."""
 
     written: int = 0  # arrays
@@ -36,7 +37,7 @@ class Tally:
 
 
 @dataclass
-class Report(Tally):
+class Report(_Tally):
     # Give a new field `kw_only`, or it would move those of `ConversionReport`.
     left_out: list[Failure] = field(default_factory=list)  # input that holds no array, and why
     other_shards: int = field(default=0, kw_only=True)  # items that were left to them
@@ -51,9 +52,27 @@ class Report(Tally):
         self.largest_error = max(self.largest_error, other.largest_error)
         self.warnings = other.warnings | self.warnings
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"left_out": []} | state)  # Release 1's pickles lack it.
+
     def __repr__(self) -> str:
         others = f", {self.other_shards:,} left to other shards" * bool(self.other_shards)
         return (
             f"<{type(self).__name__}: {self.written:,} written, {self.skipped:,} skipped, "
             f"{len(self.failed):,} failed{others}>"
         )
+
+
+@dataclass(repr=False)
+class _SourceTally(_Tally):
+    """A base of its own, because `source_bytes` comes before `left_out` among the arguments."""
+
+    source_bytes: int = 0  # of the sources, and of the archives that they name
+
+
+@dataclass(repr=False)
+class ConversionReport(Report, _SourceTally):
+    manifests: list[str] = field(default_factory=list)  # those written
+    need_featstore: int = 0  # their arrays that Lhotse's own reader cannot read
+    planned: list[dict[str, Any]] = field(default_factory=list)  # a dry run's first 10,000 arrays
+    suggestions: list[str] = field(default_factory=list)  # a dry run's
