@@ -107,6 +107,11 @@ def placed(error: FeatstoreError, place: str, advice: str = "") -> FeatstoreErro
     return type(error)(f"{place}: {error} {advice}".rstrip())
 
 
+def without_place(message: str, place: object) -> str:
+    """For a line that names the place by itself, so that it does not stand there twice."""
+    return message.removeprefix(f"{place}: ")
+
+
 def quoted(text: object, limit: int = 200) -> str:
     """An id or key for a message: in quotes, with control characters escaped, and not too long."""
     if isinstance(text, str):

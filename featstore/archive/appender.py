@@ -30,6 +30,10 @@ from featstore.storage.location import Location
 _JOINED_BYTES = 2**22  # A record up to this size takes one system call.
 
 
+class UnusableWriterError(UsageError):
+    """The writer takes no array at all: it is closed, or is another process's."""
+
+
 class Appender:
     """Threads may share one. A forked child cannot use its parent's."""
 
@@ -64,12 +68,14 @@ class Appender:
 
     def check_writable(self, id: str | None = None) -> None:
         if os.getpid() != self._pid:
-            raise UsageError(
+            raise UnusableWriterError(
                 f"{self.location}: this writer belongs to the process that this one was forked "
                 "from. Give each process an archive of its own."
             )
         if self.is_closed:
-            raise UsageError(f"{self.location}: the writer is closed. Reopen it with mode='a'.")
+            raise UnusableWriterError(
+                f"{self.location}: the writer is closed. Reopen it with mode='a'."
+            )
         if id in self:
             raise DuplicateIdError(
                 f"{self.location}: the id {quoted(id)} is already in this archive. "

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from featstore.errors import without_place
+
 if TYPE_CHECKING:
     from featstore.commands.export.destination import ExportReport
     from featstore.commands.verification.findings import Findings
@@ -96,8 +98,7 @@ def end_job(report: "Report | ExportReport", as_json: bool) -> None:
     if not as_json:
         if isinstance(report, Report):
             print_some("Left out", [f"{item.id}: {item.cause}" for item in report.left_out])
-        causes = ((f"{failure.id}: ", failure.cause) for failure in report.failed)
-        print_some("Failed", [name + cause.removeprefix(name) for name, cause in causes])
+        print_some("Failed", [f"{f.id}: {without_place(f.cause, f.id)}" for f in report.failed])
     if report.failed:
         click.get_current_context().exit(1)
 

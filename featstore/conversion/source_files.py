@@ -33,6 +33,7 @@ class SourceFile(NamedTuple):
     is_named: bool  # rather than found in a folder
     version: FileVersion | None = None  # None if it could not be opened
     refusal: LeftOut | None = None  # why it is not read
+    read_error: str | None = None  # what kept us from looking at it
 
     @property
     def stem(self) -> str:
@@ -60,7 +61,7 @@ def fingerprint(files: Iterable[SourceFile]) -> str:
     digest = hashlib.sha256()
     for file in files:  # in order, which decides the suffixes of repeated names
         if not file.is_clutter:
-            digest.update(ascii((file.name, file.size, file.stamp)).encode())
+            digest.update(ascii((file.name, file.size, file.read_error or file.stamp)).encode())
     return digest.hexdigest()[:32]
 
 
@@ -134,9 +135,8 @@ def _refusal(source: Source, kind: str, is_named: bool) -> str | None:
 
 
 def _unreadable(location: Location, name: str, cause: str) -> SourceFile:
-    return SourceFile(
-        location, name, "unreadable", 0, cause, False, None, _failure(location, cause)
-    )
+    refusal = _failure(location, cause)
+    return SourceFile(location, name, "unreadable", 0, "", False, None, refusal, read_error=cause)
 
 
 def _failure(location: Location, cause: str) -> LeftOut:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from lhotse.features import io
 
+from featstore.archive.appender import UnusableWriterError
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, LHOTSE_CHUNK_FRAMES
 from featstore.errors import DuplicateIdError, MissingFileError, UsageError
 from featstore.format.header import is_bare
@@ -105,15 +106,19 @@ class FeatstoreWriter(FeatstoreArrayWriter):
     chunk_frames = LHOTSE_CHUNK_FRAMES
     CHUNK_SIZE: ClassVar[int] = LHOTSE_CHUNK_FRAMES
     _OTHER = "Use featstore.lhotse.FeatstoreArrayWriter for this."
+    _OTHER_CODECS = (
+        "For a codec other than lilcom, write with featstore.lhotse.FeatstoreArrayWriter."
+    )
 
     def write(self, key: str, value: Any) -> str:
         if self._time_axis % max(np.ndim(value), 1):
             raise UsageError(f"{key}: Lhotse's reader slices only axis 0. {self._OTHER}")
-        self._writer._archive.check_writable()
         try:
             return super().write(key, value)
+        except UnusableWriterError:
+            raise
         except UsageError as error:
-            raise type(error)(f"{str(error).partition(' Use codec=')[0]} {self._OTHER}") from None
+            raise type(error)(f"{error} {self._OTHER_CODECS}") from None
 
     def _check_settings(self, location: Location) -> None:
         if (self.codec, self.chunk_frames) != ("lilcom", LHOTSE_CHUNK_FRAMES):

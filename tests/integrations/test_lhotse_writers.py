@@ -92,6 +92,8 @@ def test_what_lhotses_reader_would_get_wrong_is_refused(tmp_path):
                 writer.write("a", values)
         with pytest.raises(featstore.UsageError, match="axis 0.*FeatstoreArrayWriter"):
             writer.store_array("a", fbank(9), frame_shift=0.01, temporal_dim=1)
+    with pytest.raises(featstore.UsageError, match=r"closed. Reopen it with mode='a'\.$"):
+        writer.write("a", fbank(9))
     with pytest.raises(featstore.UsageError, match="500 frames"):
         FeatstoreWriter(tmp_path / "a", chunk_frames=100)
 

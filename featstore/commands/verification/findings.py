@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from featstore.errors import without_place
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -16,8 +18,7 @@ class Finding:
             where.append(f"array {self.id!r}")
         if self.offset is not None:
             where.append(f"at byte {self.offset:,}")
-        cause = self.cause.removeprefix(f"{self.path}: ")
-        return f"{', '.join(where)}: {cause}"
+        return f"{', '.join(where)}: {without_place(self.cause, self.path)}"
 
 
 @dataclass

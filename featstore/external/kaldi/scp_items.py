@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, placed
+from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, without_place
 from featstore.external import foreign
 from featstore.external.choices import Choices
 from featstore.external.handles import ask_once, borrow_plain
@@ -30,8 +30,8 @@ def scp_items(
         try:
             yield from line_items(line, choices, files)
         except FeatstoreError as error:
-            cause = error if str(error).startswith(line.place) else placed(error, line.place)
-            yield LeftOut(line.id, str(cause), is_failure=True)
+            cause = f"{line.place}: {without_place(str(error), line.place)}"
+            yield LeftOut(line.id, cause, is_failure=True)
 
 
 def line_items(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from featstore.errors import FeatstoreError, MissingFileError, quoted
+from featstore.errors import FeatstoreError, MissingFileError, quoted, without_place
 from featstore.external.references import References
 from featstore.external.signatures import LISTS, UNCLEAR, source_kind, unclear_cause
 from featstore.extraction.audio.containers import resembles_audio
@@ -142,7 +142,7 @@ def _why_not_audio(location: Location) -> str | None:
         with closing(open_source(location)) as source:
             return None if _is_audio(source) else "it is not an audio file."
     except FeatstoreError as error:
-        return str(error).removeprefix(f"{location}: ")
+        return without_place(str(error), location)
 
 
 def _is_audio(source: Source) -> bool:
