@@ -7,7 +7,7 @@ PACKAGE = Path(__file__).parents[1] / "featstore"
 LAYERS = [
     "__main__", "__init__", "cli", "lhotse", "torch", "commands", "conversion", "extraction",
     "jobs", "store", "loading", "reader", "writer", "reading", "external", "archive", "storage",
-    "codecs", "native", "format", "arguments", "extras", "errors", "version",
+    "codecs", "native", "format", "runs", "arguments", "extras", "errors", "version",
 ]  # fmt: skip
 
 

@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, islice, pairwise
 
+from featstore.archive.descriptor_pages import PAGE_RECORDS, descriptor_pages
 from featstore.commands.watch import Watch
 from featstore.errors import FeatstoreError, FeatstoreWarning
-from featstore.format.keys import parse_key
 from featstore.format.layout import Array
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
@@ -18,8 +18,6 @@ from featstore.store.store import Store, view_of
 from featstore.store.store import open as open_store
 
 _PIECE_BYTES = 2**23
-_PAGE = 256
-_PAGE_BYTES = 2**20  # of descriptors, whose attributes take many times that once they are parsed
 
 
 def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
@@ -55,38 +53,18 @@ def described(store: Store) -> Iterator[tuple[str, ArrayInfo | FeatstoreError]]:
 
 def pages(store: Store, takes: Callable[[str], bool] = bool) -> Iterator[list[str]]:
     """The ids that it `takes`, in runs whose descriptors may be in memory together."""
+    return descriptor_pages(_with_keys(store, takes))
+
+
+def _with_keys(store: Store, takes: Callable[[str], bool]) -> Iterator[tuple[str, str | None, str]]:
     neighbours = (pair for pair in pairwise(chain([""], store)) if takes(pair[1]))
-    while run := list(islice(neighbours, _PAGE)):
-        page: list[str] = []
-        total = 0
-        for (_, id), size in zip(run, _descriptor_sizes(store, run), strict=True):
-            if page and total + size > _PAGE_BYTES:
-                yield page
-                page, total = [], 0
-            page.append(id)
-            total += size
-        yield page
-
-
-def _descriptor_sizes(store: Store, neighbours: Sequence[tuple[str, str]]) -> Iterator[int]:
-    """At most: a descriptor lies between its array's chunks and those of the array before."""
-    ids = [id for id in dict.fromkeys(chain.from_iterable(neighbours)) if id]
-    requests = view_of(store).by_id(ids)
-    places = {
-        id: (file, *_extent(key))
-        for id, file, key in zip(ids, requests.file_of, requests.keys, strict=True)
-    }
-    for before, id in neighbours:
-        (other_file, _, end), (file, start, _) = places.get(before, (-1, 0, 0)), places[id]
-        yield start - end if file == other_file and end <= start else start
-
-
-def _extent(key: str) -> tuple[int, int]:
-    try:
-        bounds = parse_key(key)
-    except FeatstoreError:  # Reading the array will report it.
-        return 0, 0
-    return bounds[0], bounds[-1]
+    while run := list(islice(neighbours, PAGE_RECORDS)):
+        ids = [id for id in dict.fromkeys(chain.from_iterable(run)) if id]
+        requests = view_of(store).by_id(ids)
+        files = dict(zip(ids, requests.file_of, strict=True))
+        keys = dict(zip(ids, requests.keys, strict=True))
+        for before, id in run:
+            yield id, keys[before] if files.get(before) == files[id] else None, keys[id]
 
 
 def pieces_of(store: Store, info: ArrayInfo) -> Iterator[tuple[slice, Array]]:

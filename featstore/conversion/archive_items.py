@@ -6,7 +6,9 @@ It is listed by its own index: opening it as a store would read that of the whol
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import chain, pairwise
 
+from featstore.archive.descriptor_pages import descriptor_pages
 from featstore.archive.listing import list_archive
 from featstore.errors import FeatstoreError, quoted
 from featstore.external.choices import Choices
@@ -21,8 +23,6 @@ from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.handles import default_cache
 from featstore.storage.source import Source
-
-_PAGE, _PAGE_BYTES = 1024, 2**20
 
 
 def archive_items(
@@ -61,20 +61,11 @@ def archive_items(
 
 
 def _pages(entries: Iterator[Entry], choices: Choices) -> Iterator[list[Entry]]:
-    """A descriptor lies between two records' chunks, so keys tell how large it can be."""
-    page: list[Entry] = []
-    size = end = 0
-    for entry in entries:
-        start, *sizes = map(int, entry.key.split(","))
-        if choices.takes(entry.id):
-            page.append(entry)
-            size += start - end
-        end = start + sum(sizes)
-        if len(page) == _PAGE or size >= _PAGE_BYTES:
-            yield page
-            page, size = [], 0
-    if page:
-        yield page
+    return descriptor_pages(
+        (entry, before.key if before else None, entry.key)
+        for before, entry in pairwise(chain([None], entries))
+        if entry and choices.takes(entry.id)
+    )
 
 
 def _descriptors(source: Source, page: Sequence[Entry]) -> list[Descriptor | FeatstoreError]:

@@ -2,12 +2,12 @@
 
 import math
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from featstore.jobs import worker
 from featstore.jobs.output import Output
 from featstore.jobs.report import Failure
 from featstore.reading.arrays import decode_apart, decode_slice
+from featstore.runs import bounded_runs
 from featstore.storage.changes import ChangedError, blaming_changes, changes
 
 PIECE_BYTES = 2**23
@@ -42,10 +43,6 @@ class _Ready(NamedTuple):
     error: float
 
 
-One = TypeVar("One", SourceItem, _Fetched)
-Result = TypeVar("Result")
-
-
 @dataclass
 class Conversion(worker.Work):
     tick_power: int | None = None  # None changes no value
@@ -59,16 +56,7 @@ class Conversion(worker.Work):
         self.tick_power = None if self.tick_power is None else self._encoding.tick_power
 
     def tasks(self, items: Iterator[worker.Item]) -> Iterator[worker.Task]:
-        task, size = [], 0
-        for id, item in items:
-            task.append((id, item))
-            size += PIECE_BYTES // 16 if (nbytes := item.nbytes) is None else nbytes
-            size += _OBJECT_BYTES * len(pickle.dumps(item.attrs)) if item.attrs else 0
-            if len(task) == _TASK_ITEMS or size >= PIECE_BYTES:
-                yield task
-                task, size = [], 0
-        if task:
-            yield task
+        return bounded_runs(items, _bytes_in_memory, _TASK_ITEMS, PIECE_BYTES)
 
     def run(self, task: worker.Task, output: Output) -> None:
         """Each step takes many arrays at once: their chunks then decode side by side."""
@@ -79,8 +67,11 @@ class Conversion(worker.Work):
                         self._stream(item, output)
                 continue
             for group in _fetch_groups(items, output):
-                sound = _unchanged(group, output)
-                for ready in _at_once(partial(self._prepare, output), sound, output):
+                for ready in worker.together_or_alone(
+                    partial(self._prepare, output),
+                    _unchanged(group, output),
+                    lambda fetched: _costing_only(fetched.item, output),
+                ):
                     with worker.costing_only(ready.item.id, output):
                         _write(ready, output)
 
@@ -146,25 +137,14 @@ def fetch_pieces(item: SourceItem, layout: Layout) -> Iterator[tuple[Slice, Arra
         yield piece, decode_slice(piece)
 
 
+def _bytes_in_memory(pair: worker.Item) -> int:
+    item: SourceItem = pair[1]
+    values = PIECE_BYTES // 16 if (nbytes := item.nbytes) is None else nbytes
+    return values + (_OBJECT_BYTES * len(pickle.dumps(item.attrs)) if item.attrs else 0)
+
+
 def _is_large(item: SourceItem) -> bool:
     return (item.nbytes or 0) > 2 * PIECE_BYTES and item.time_axis is None
-
-
-def _at_once(
-    step: Callable[[Sequence[One]], list[Result]], group: Sequence[One], output: Output
-) -> list[Result]:
-    """If the step fails, it runs again for each alone, so that a bad item costs only itself."""
-    if len(group) > 1:
-        with suppress(Exception):
-            return step(group)
-    results = []
-    for one in group:
-        try:
-            results += step([one])
-        except Exception:
-            with _costing_only(one if isinstance(one, SourceItem) else one.item, output):
-                raise
-    return results
 
 
 @contextmanager
@@ -195,9 +175,10 @@ def _check(item: SourceItem) -> None:
 
 def _fetch_groups(items: Iterator[SourceItem], output: Output) -> Iterator[list[_Fetched]]:
     """Groups of about one piece, since some items' sizes show only once they are fetched."""
-    group, size = [], 0
+    group, size, costing = [], 0, partial(_costing_only, output=output)
     for _, pairs in groupby(enumerate(items), lambda pair: neighbourhood(pair[1].fetch, pair[0])):
-        for fetched in _at_once(_fetch, [item for _, item in pairs], output):
+        neighbours = [item for _, item in pairs]
+        for fetched in worker.together_or_alone(_fetch, neighbours, costing):
             group.append(fetched)
             size += fetched.whole.layout.nbytes
         if size >= PIECE_BYTES:

@@ -24,6 +24,7 @@ from featstore.external.lhotse.manifests import (
 from featstore.external.references import References
 from featstore.format.layout import FLOAT32, Arithmetic, Layout
 from featstore.jobs.report import log
+from featstore.runs import bounded_runs
 from featstore.storage.access import backend_of
 from featstore.storage.changes import FileVersion, blaming_changes, versions_now
 from featstore.storage.folders import whole_file
@@ -156,7 +157,8 @@ class Migration:
 
     def _rewritten(self, entries: Iterator[ManifestEntry], store: Store) -> Iterator[ManifestEntry]:
         execute = self._database.execute
-        while page := _next_page(entries):
+        # An entry may carry audio or arrays inline.
+        for page in bounded_runs(entries, lambda e: len(pickle.dumps(e)), _PAGE, _PAGE_BYTES):
             found = (stored for entry in page for stored in stored_arrays(entry))
             known = [s for s in found if s.fields["storage_type"] in KNOWN_TYPES]
             identities = list(map(self._identity, known))
@@ -184,17 +186,6 @@ def lhotse_reads(layout: Layout) -> bool:
         and layout.frames_in(0) == min(layout.frames, LHOTSE_CHUNK_FRAMES)
         and layout.arithmetic in (Arithmetic.EXACT, fallback.arithmetic())
     )
-
-
-def _next_page(entries: Iterator[ManifestEntry]) -> list[ManifestEntry]:
-    """An entry may carry audio or arrays inline."""
-    page, size = [], 0
-    for entry in entries:
-        page.append(entry)
-        size += len(pickle.dumps(entry))
-        if len(page) == _PAGE or size >= _PAGE_BYTES:
-            break
-    return page
 
 
 def _real_path(location: Location) -> str:

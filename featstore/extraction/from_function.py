@@ -15,7 +15,7 @@ from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Output
 from featstore.jobs.report import Report
 from featstore.jobs.shard import Shard
-from featstore.jobs.worker import Item, Task, Work, costing_only
+from featstore.jobs.worker import Item, Task, Work, costing_only, together_or_alone
 from featstore.storage.location import Location, Options, PathLike
 
 GIVE_UP_AFTER = 50
@@ -47,27 +47,18 @@ class Extraction(Work):
             self._arguments = [*self._arguments, self.setup()]
 
     def run(self, task: Task, output: Output) -> None:
-        if len(task) == 1:
-            with costing_only(task[0][0], output):
-                self.store_result(task[0][0], self._call(task)[0], output)
-            return
-        try:
-            results = self._call(task)
-        except Exception:
-            for item in task:  # One at a time, to find the item at fault.
-                self.run([item], output)
-            return
-        for (id, _), result in zip(task, results, strict=True):
+        results = together_or_alone(self._call, task, lambda item: costing_only(item[0], output))
+        for id, result in results:
             with costing_only(id, output):
                 self.store_result(id, result, output)
 
-    def _call(self, task: Task) -> Sequence[Any]:
+    def _call(self, task: Sequence[Item]) -> list[tuple[str, Any]]:
         if self.batch_size is None:
-            return [self.fn(task[0][1], *self._arguments)]
+            return [(id, self.fn(source, *self._arguments)) for id, source in task]
         results = list(self.fn([source for _, source in task], *self._arguments))
         if len(results) != len(task):
             raise UsageError(f"fn gave {len(results)} arrays for {len(task)} sources.")
-        return results
+        return [(id, result) for (id, _), result in zip(task, results, strict=True)]
 
     def store_result(self, id: str, result: Any, output: Output) -> None:
         if isinstance(result, Iterator):

@@ -5,9 +5,10 @@ arrived are moved into the store, so a task that is retried can never add an id 
 """
 
 import os
+import pickle
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
@@ -24,6 +25,7 @@ from featstore.storage.folders import exists, move_file, remove_folder, walk, wh
 from featstore.storage.location import Location
 
 _SMALLEST_GROUP, _LARGEST_GROUP = 8, 4096
+_GROUP_BYTES = 2**25  # of pickled items, for each worker of a task
 _RETRIES = 3
 _MARK = "run"
 _loaded: dict[str, Work] = {}  # in a Ray worker: its latest job's work, which holds the model
@@ -64,7 +66,7 @@ def run_on_ray(
             size = min(
                 max(submitted // (4 * slots), _SMALLEST_GROUP * cores), _LARGEST_GROUP * cores
             )
-            if len(running) < 2 * slots and (group := list(islice(items, size))):
+            if len(running) < 2 * slots and (group := next_group(ray, items, size, cores)):
                 target = replace(
                     destination, store=drafts, prefix=f"{destination.prefix}-{next(numbers):06d}"
                 )
@@ -75,6 +77,31 @@ def run_on_ray(
             else:
                 for task in ray.wait(list(running), timeout=5)[0]:
                     yield _commit(ray, task, running.pop(task), destination.store)
+
+
+def next_group(ray: Any, items: Iterator[Item], count: int, cores: int) -> list[Item]:
+    """Up to `count` items: fewer if they are large, as waveforms are, but one for each core."""
+    group, meter, allowed = [], _Meter(), _GROUP_BYTES * cores
+    # One pickler takes them all, as Ray's will, so that what they share counts once.
+    pickler = ray.cloudpickle.CloudPickler(meter, pickle.HIGHEST_PROTOCOL)
+    for item in islice(items, count):
+        group.append(item)
+        with suppress(Exception):  # Ray names the cause when it is given the group.
+            pickler.dump(item)
+        if len(group) == 1:  # It may carry something large that all the others refer to.
+            meter.size = 0
+        if meter.size >= allowed and len(group) >= cores:
+            break
+    return group
+
+
+class _Meter:
+    """A file that only counts."""
+
+    size = 0
+
+    def write(self, data: bytes) -> None:
+        self.size += memoryview(data).nbytes
 
 
 def _connect(ray: Any, address: str) -> None:

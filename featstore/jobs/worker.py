@@ -5,10 +5,10 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.jobs.output import Destination, DestinationError, Output
@@ -17,7 +17,10 @@ from featstore.storage.posix import die_with
 
 Item = tuple[str, Any]
 Task = list[Item]
+One = TypeVar("One")
+Result = TypeVar("Result")
 
+_ITEM_ERRORS = Exception, SystemExit
 _THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 
 
@@ -53,8 +56,34 @@ class Message(NamedTuple):
 def costing_only(id: str, output: Output) -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except _ITEM_ERRORS as error:
         output.report.failed.append(Failure.of(id, error))
+
+
+def together_or_alone(
+    step: Callable[[Sequence[One]], list[Result]],
+    group: Sequence[One],
+    costing: Callable[[One], AbstractContextManager[None]],
+) -> Iterator[Result]:
+    """If the step fails, it runs again for each alone, so that a bad item costs only itself.
+
+    Each result of those is given before the next call, which may reuse its memory.
+    """
+    results = None
+    if len(group) > 1:
+        with suppress(*_ITEM_ERRORS):
+            results = step(group)
+    if results is not None:
+        yield from results
+        return
+    for one in group:
+        try:
+            results = step([one])
+        except _ITEM_ERRORS:
+            with costing(one):  # Entered only now, since an item may be one short row.
+                raise
+        else:
+            yield from results
 
 
 def run_task(work: Work, task: Task, output: Output) -> Report:
