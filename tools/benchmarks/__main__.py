@@ -5,6 +5,7 @@ import click
 
 NAMES = [
     "speed",
+    "pipeline",
     "kinds",
     "peers",
     "extraction",
@@ -16,6 +17,7 @@ NAMES = [
     "conversion",
     "remote",
     "imports",
+    "growth-reading",
     "growth-writing",
     "growth-converting",
 ]

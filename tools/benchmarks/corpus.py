@@ -1,5 +1,6 @@
 """Arrays for benchmarks, stored by featstore and by Lhotse."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -58,6 +59,15 @@ def shuffled_batches(count: int, size: int, least: int = 12) -> list[list[int]]:
         order = random.permutation(max(count, size)) % count
         batches += order[: len(order) // size * size].reshape(-1, size).tolist()
     return batches
+
+
+def damage(path: Path, key: str) -> None:
+    """Flips a byte of the array's first chunk."""
+    with path.open("r+b") as file:
+        file.seek(int(key.partition(",")[0]) + 3)
+        byte = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ 0xFF]))
 
 
 class Corpus:
