@@ -12,10 +12,14 @@ setup(
             "featstore.native._kernel",
             sorted(glob("featstore/native/**/*.cpp", recursive=True)),
             depends=sorted(glob("featstore/native/**/*.h", recursive=True)),
-            include_dirs=["featstore/native"],
             cxx_std=17,
-            # A contracted multiply and add would change the values of stock lilcom chunks.
-            extra_compile_args=["-O3", "-ffp-contract=off"],
+            extra_compile_args=[
+                "-O3",
+                # A contracted multiply and add would change the values of stock lilcom chunks.
+                "-ffp-contract=off",
+                # This comes before every -I, and Python has a codecs.h too.
+                "-iquotefeatstore/native",
+            ],
             # Without a compiler, the lilcom package does the kernel's work.
             optional=True,
         )

@@ -13,5 +13,5 @@ compile() {
   # Sources in different folders share names, so the objects are numbered.
   for source; do printf '%s\0' "$source" -o "$WORK/$((++objects)).o"; done |
     xargs -0 -n3 -P"$(getconf _NPROCESSORS_ONLN)" \
-      "${command[@]}" -std=c++17 -ffp-contract=off -I"$NATIVE" -c
+      "${command[@]}" -std=c++17 -ffp-contract=off -iquote "$NATIVE" -c
 }
