@@ -11,7 +11,7 @@ from featstore.external.pointers import pointer_cause
 from featstore.format.checksum import hash_id
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion
-from featstore.storage.location import Location, Options, is_url
+from featstore.storage.location import Location, Options, is_relative
 
 _MAX_STAMPS = 20_000  # They are kept in the store's settings.
 
@@ -54,7 +54,7 @@ class References:
     def _locate(self, path: str) -> Location:
         for old, new in self._prefixes:
             stem = old.rstrip("/")
-            if old in ("", ".") and not os.path.isabs(path) and not is_url(path):
+            if old in ("", ".") and is_relative(path):
                 return Location(os.path.join(new, path), self._options)
             if old and f"{path}/".startswith(f"{stem}/"):
                 return Location(new.rstrip("/") + path[len(stem) :], self._options)

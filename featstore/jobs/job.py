@@ -44,7 +44,7 @@ class Job:
 
     def __post_init__(self) -> None:
         as_integer("jobs", self.jobs, 0)
-        if self.store.name.startswith("memory://"):
+        if not backend_of(self.store).is_shared:
             self.jobs = 0  # A worker would write into its own memory.
         as_integer("archive_bytes", self.archive_bytes, 1)
         if self.timeout is not None and not (self.timeout > 0 and self.jobs):

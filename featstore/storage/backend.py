@@ -44,6 +44,7 @@ class Backend(Protocol):
     # Whether a file grows in place, so that it may be open, unfinished or longer than it was.
     # Otherwise it is written elsewhere, and appears whole.
     can_append: bool
+    is_shared: bool  # Whether other processes see what this one writes.
     has_paths: bool  # Whether `os`, and other libraries, can use a location's `path`.
     # Whether a source has an `fd`, and so takes a place in the handle cache. Otherwise a batch's
     # ranges are fetched together, by `read_each`.

@@ -26,6 +26,11 @@ def is_url(path: str) -> bool:
     return "://" in path and bool(_URL.match(path)) and not path.startswith("file://")
 
 
+def is_relative(path: str) -> bool:
+    """Whether it means something only together with a folder."""
+    return not os.path.isabs(path) and not is_url(path)
+
+
 def redact(text: str) -> str:
     """The text without the passwords and signatures of the URLs in it."""
     if "://" in text:

@@ -14,6 +14,10 @@ class Bucket(ObjectStore):
         self._call(target, "upload it", "put_file", path, target.path)
 
 
+class Memory(Bucket):
+    is_shared = False
+
+
 class S3Bucket(ObjectStore):
     """A URL may name one version of an object. That is no folder or pattern, and is read-only."""
 
@@ -42,7 +46,8 @@ class S3Bucket(ObjectStore):
 _BACKENDS: dict[str, Backend] = {
     **dict.fromkeys(("http", "https"), WebServer()),
     **dict.fromkeys(("s3", "s3a"), S3Bucket()),
-    **dict.fromkeys(("gs", "gcs", "abfs", "az", "memory"), Bucket()),
+    **dict.fromkeys(("gs", "gcs", "abfs", "az"), Bucket()),
+    "memory": Memory(),
 }
 
 

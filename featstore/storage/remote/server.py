@@ -1,4 +1,4 @@
-"""What the backends for URLs share: reading, by requests."""
+"""What the backends for URLs share: reading by requests."""
 
 from collections.abc import Callable, Sequence
 from typing import IO, cast
@@ -19,7 +19,7 @@ class Server:
 
     can_lock = can_append = False
     has_paths = has_descriptors = has_cheap_requests = False
-    retries = True
+    is_shared = retries = True
     requests_at_once = MAX_REQUESTS
     read_ahead = search_bytes = 2**22
 
