@@ -1,34 +1,182 @@
-"""Imports point down the layers of docs/architecture.md, never up."""
+"""The package keeps the shape that docs/architecture.md draws.
+
+Each check is also shown a small package that breaks its rule.
+"""
 
 import ast
+import graphlib
+import re
+from collections import defaultdict
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parents[1] / "featstore"
-LAYERS = [
-    "__main__", "__init__", "cli", "lhotse", "torch", "commands", "conversion", "extraction",
-    "jobs", "store", "loading", "reader", "writer", "reading", "external", "archive", "storage",
-    "codecs", "native", "format", "runs", "arguments", "extras", "errors", "version",
-]  # fmt: skip
+DIAGRAM = (PACKAGE.parent / "docs" / "architecture.md").read_text().split("```")[1]
+# From the top down, and within a line of the diagram from left to right.
+LAYERS = ["__main__", "__init__"] + [
+    name
+    for line in DIAGRAM.splitlines()[1:]
+    for name in re.findall(r"(\w+)(?:/|\.py)", re.split(r"   +", line)[0])
+]
+# Importing a module with one of these names would put it in the function's place.
+FUNCTIONS = {
+    "compact", "convert", "export", "extract", "index", "join", "open", "read_batch", "recover",
+    "relocate", "remove", "verify",
+}  # fmt: skip
+# Of named tuples, `os` and `sys`: Python documents these, despite their names.
+DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_frames"}
+# What a library offers in no other way.
+BORROWED = {
+    ("featstore.external.hdf5.reader", "_objects"),  # h5py's lock, which a fork must wait for
+    ("featstore.storage.remote.other", "_strip_protocol"),  # in fsspec's documented interface
+    ("featstore.storage.remote.s3_replay", "_endpoint"),  # aiobotocore's open connections
+}
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def parse(sources):
+    """Each module's tree by its name, in which a package is `package.__init__`."""
+    return {f"featstore.{name}": ast.parse(text) for name, text in sources.items()}
+
+
+@pytest.fixture(scope="module")
+def modules():
+    paths = {path.relative_to(PACKAGE).with_suffix(""): path for path in PACKAGE.rglob("*.py")}
+    return parse({".".join(name.parts): path.read_text() for name, path in paths.items()})
+
+
+def layer(module):
+    return LAYERS.index(module.split(".")[1])
+
+
+def imports(module, modules):
+    """Wherever they stand: in a function, under TYPE_CHECKING, or as text for `import_module`."""
+    for node in ast.walk(modules[module]):
         names = []
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0
+            assert node.level == 0, f"{module} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
-        for parts in (name.split(".") for name in names):
-            if parts[0] == "featstore":
-                yield parts[1] if parts[1:] and parts[1] in LAYERS else "__init__"
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            text = node.args[0]
+            if isinstance(text, ast.Constant):
+                names = [text.value]
+            elif isinstance(text, ast.JoinedStr):  # It may be any module that it could be.
+                start = text.values[0].value
+                names = [n for n in modules if n.startswith(start) and layer(n) >= layer(module)]
+                names = [name for name in names if name != module]
+        for name in names:
+            while name and not (found := {name, f"{name}.__init__"} & modules.keys()):
+                name = name.rpartition(".")[0]
+            yield from found
 
 
-def test_imports_point_down():
-    edges = {
-        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), layer, path.name)
-        for path in PACKAGE.rglob("*.py")
-        for layer in imported_layers(path)
+def upward_imports(modules):
+    return [(a, b) for a in modules for b in imports(a, modules) if layer(a) > layer(b)]
+
+
+def a_cycle(modules):
+    try:
+        graphlib.TopologicalSorter({a: set(imports(a, modules)) for a in modules}).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return None
+
+
+def folder(module):
+    """A module at the top stands alone."""
+    return module.rpartition(".")[0] if module.count(".") > 1 else module
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield from [node.attr] * (ast.unparse(node.value) in ("self", "cls"))
+
+
+def used_members(module, tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Import):
+            yield from (part for alias in node.names for part in alias.name.split("."))
+        elif isinstance(node, ast.ImportFrom) and node.module != folder(module):
+            yield from [*node.module.split("."), *(alias.name for alias in node.names)]
+        elif isinstance(node, ast.Call) and re.fullmatch(
+            "(get|set|has)attr", ast.unparse(node.func)
+        ):
+            yield from (name.value for name in node.args[1:2] if isinstance(name, ast.Constant))
+
+
+def foreign_privates(modules):
+    """The private names that a module uses and its own folder does not define."""
+    own = defaultdict(set)
+    for module, tree in modules.items():
+        own[folder(module)].update(defined_names(tree))
+    return {
+        (module, name)
+        for module, tree in modules.items()
+        for name in set(used_members(module, tree)) - own[folder(module)] - DOCUMENTED
+        if name.startswith("_") and not name.endswith("__")
     }
-    assert len(edges) > 100
-    assert [edge for edge in edges if LAYERS.index(edge[0]) > LAYERS.index(edge[1])] == []
+
+
+def test_the_diagram_names_everything_at_the_top_once(modules):
+    assert sorted(LAYERS) == sorted({module.split(".")[1] for module in modules})
+
+
+def test_nothing_at_the_top_has_the_name_of_a_public_function():
+    assert not FUNCTIONS & set(LAYERS)
+
+
+def test_imports_point_down(modules):
+    assert sum(len(list(imports(module, modules))) for module in modules) > 500
+    assert upward_imports(modules) == []
+
+
+def test_no_modules_import_each_other_in_a_circle(modules):
+    assert a_cycle(modules) is None
+
+
+def test_no_private_member_is_used_outside_its_folder(modules):
+    assert foreign_privates(modules) == BORROWED
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import featstore.store.b",
+        "from featstore.store.b import name",
+        "def lazy():\n    from featstore.store import b",
+        "if TYPE_CHECKING:\n    from featstore.store.b import Name",
+        "importlib.import_module('featstore.store.b')",
+    ],
+)
+def test_an_import_is_noticed_in_any_form(code):
+    assert upward_imports(parse({"format.a": code, "store.b": ""})) == [
+        ("featstore.format.a", "featstore.store.b")
+    ]
+    circle = {"store.a": code, "store.b": "import featstore.store.c"}
+    assert a_cycle(parse(circle | {"store.c": ""})) is None
+    assert len(a_cycle(parse(circle | {"store.c": "import featstore.store.a"}))) == 4
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "thing._secret()",
+        "thing._secret = 1",
+        "getattr(thing, '_secret')",
+        "from featstore.store.a import _secret",
+        "class Child(Parent):\n    def use(self):\n        self._secret()",
+    ],
+)
+def test_a_private_member_is_noticed_in_any_form(code):
+    users = ("store.b", "store.index.b", "jobs.b", "reader")
+    modules = parse({"store.a": "def _secret(): ..."} | dict.fromkeys(users, code))
+    assert foreign_privates(modules) == {(f"featstore.{name}", "_secret") for name in users[1:]}
