@@ -10,9 +10,9 @@ from samples import run_python, write_archive
 @pytest.mark.parametrize("key", ["0,5,5", "1,5,5", "0,5"])
 def test_a_slice_by_a_key_with_no_room_for_a_locator_is_refused(path, reader, key):
     good = write_archive(path, {"a": np.ones((9, 3), np.float32)})["a"]
-    with pytest.raises(featstore.FeatstoreError, match=key):
+    with pytest.raises(featstore.CorruptError, match="matches no record"):
         reader.read(key, 1, 2)
-    with pytest.raises(featstore.FeatstoreError, match=key):
+    with pytest.raises(featstore.CorruptError, match="matches no record"):
         reader.read_batch([good, key], stops=2)
 
 

@@ -28,8 +28,6 @@ void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
     is_whole_ = is_whole_ || !item->IsSliced();
   }
   if (bounds.empty() || bounds.back() > file_size || (is_bare && expected)) return Fail();
-  // No locator fits there. With nothing to read, the record would never advance.
-  if (!is_bare && bounds[0] == 0) return Fail();
   const size_t last = bounds.size() - 2;
   const uint64_t payload = bounds.back() - bounds[0];
   const uint64_t reach = is_bare ? 0 : std::min<uint64_t>(LocatorReach(last + 1), bounds[0]);
@@ -39,6 +37,8 @@ void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
   } else {
     heads[0] = {bounds[0] - reach, reach + (is_whole_ ? payload : 0)};
   }
+  // No locator fits before byte 0. With nothing to read, the record would never advance.
+  if (heads[0].size == 0) Fail();
 }
 
 void Record::Advance(const KernelSet& kernels) {
