@@ -65,7 +65,10 @@ class Machine:
             items = [entry[:2] for entry in chosen]
             batch, _ = featstore.read_batch(items, starts, stops, handles=self.handles)
             slices = map(slice, starts, stops)
-            assert_same(batch, padded([e[2][at] for e, at in zip(chosen, slices, strict=True)]))
+            expected = padded([e[2][at] for e, at in zip(chosen, slices, strict=True)])
+            # An array with no values has no say in the dtype.
+            dtypes = [entry[2].dtype for entry in chosen if entry[2].size] or [expected.dtype]
+            assert_same(batch, expected.astype(np.result_type(*dtypes)))
 
     def open_by_id(self):
         if self.model:

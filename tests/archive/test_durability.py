@@ -10,6 +10,8 @@ import pytest
 
 import featstore
 from featstore import BusyError, CorruptError, FeatstoreError, FeatstoreWarning, Reader, Writer
+from featstore.native import kernel
+from featstore.storage.source import LocalSource
 from samples import (
     assert_same,
     end_of,
@@ -273,19 +275,32 @@ def test_a_replaced_file_is_never_mixed_with_the_old_one(path, tmp_path, how, sa
             store["b"]
 
 
-def test_a_slice_never_joins_an_old_descriptor_to_new_chunks(path, tmp_path, monkeypatch):
-    from featstore.storage.source import LocalSource
-
-    old, new = (np.full((1500, 2), value, np.int8) for value in (1, 2))
+def test_a_slice_never_joins_an_old_descriptor_to_new_chunks(path, tmp_path, server):
+    old, new = (np.full((1500, 2), value, np.float32) for value in (2, 3))
     key = write_archive(path, {"a": old})["a"]
     assert write_archive(tmp_path / "new", {"a": new})["a"] == key
-    read = LocalSource.read
+
+    def rewrite(number, _):
+        if number == 2:  # after the header and the locator
+            path.write_bytes((tmp_path / "new.lca").read_bytes())
+
+    server.fault = rewrite
+    batch, _ = Reader(f"{server.url}/a.lca").read_batch([key, key], [0, 600], [9, 609])
+    assert_same(batch, np.stack([new[:9]] * 2))
+
+
+def test_a_file_that_is_rewritten_after_its_locator_was_read_is_read_again(path, monkeypatch):
+    old, new = (np.full((1500, 2), value, np.float32) for value in (2, 3))
+    key, read = write_archive(path, {"a": old})["a"], LocalSource.read
+    os.utime(path, (1, 1))
 
     def rewriting(self, offset, size):
         if offset > offset_of(key):
             monkeypatch.undo()
-            path.write_bytes((tmp_path / "new.lca").read_bytes())
+            assert write_archive(path, {"a": new}, "w")["a"] == key
         return read(self, offset, size)
 
+    # The kernel's reads cannot be interrupted from here, and both pipelines share one retry.
+    monkeypatch.setattr(kernel, "available", False)
     monkeypatch.setattr(LocalSource, "read", rewriting)
     assert_same(Reader(path).read_batch([key, key], [0, 600], [9, 609])[0], np.stack([new[:9]] * 2))

@@ -13,7 +13,7 @@ import numpy as np
 from featstore.format.checksum import crc32c, hash_id
 from featstore.format.layout import Array
 from featstore.native import kernel
-from featstore.storage.posix import read_at
+from featstore.storage.posix import OwnedFile, read_at
 from featstore.store.index.format import (
     BLOCK_BITS,
     HEADER_SIZE,
@@ -45,11 +45,9 @@ class StoreIndex:
     Call `check_file` after each use, since a block is tested only the first time.
     """
 
-    fd = -1
-
     def __init__(self, fd: int) -> None:
         """Takes over the descriptor."""
-        self.fd = fd
+        self.fd, self._owner = fd, OwnedFile(fd)
         self._version = self._file_version()
         header = parse_header(read_at(fd, 0, HEADER_SIZE), self._version[0])
         self._data, at = IndexBytes(fd, header), header.sections()
@@ -105,10 +103,6 @@ class StoreIndex:
         except OSError:  # On NFS, a replaced file's descriptors go stale.
             raise StaleIndexError("it was replaced.") from None
         return status.st_size, status.st_mtime_ns
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
 
 
 def try_index(path: str) -> StoreIndex | None:
