@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -22,8 +21,9 @@ class Writer:
     """Appends arrays to one archive. Threads may share a writer; processes may not.
 
     `mode` is "x" to create the archive, "a" to add to it or resume it, or "w" to replace it.
-    lilcom keeps floats to the nearest multiple of `2**tick_power`. `codec` is "lilcom", "lossless",
-    or "auto" for lilcom where it can keep the array.
+    The codecs "lilcom" and "grid" keep floats to the nearest multiple of `2**tick_power`, and
+    "lossless" keeps every bit. "auto" is lilcom where that can keep the array. With
+    `relative_error`, each frame gets a step of its own, and errs by at most that share of its norm.
     """
 
     def __init__(
@@ -34,9 +34,10 @@ class Writer:
         chunk_frames: int | None = None,
         codec: str = "auto",
         *,
+        relative_error: float | None = None,
         storage_options: Options = None,
     ) -> None:
-        self._encoding = Encoding(codec, tick_power, chunk_frames)
+        self._encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
         self._archive = Appender(Location(path, storage_options).with_suffix(".lca"), mode)
         self._precision = PrecisionWatch()
 
@@ -55,12 +56,20 @@ class Writer:
         codec: str | None = None,
         tick_power: int | None = None,
         chunk_frames: int | None = None,
+        relative_error: float | None = None,
     ) -> str:
         """Stores the array and gives its key, which any process can read from then on.
 
-        `codec`, `tick_power` and `chunk_frames` override the writer's for this array.
+        `codec`, `tick_power`, `chunk_frames` and `relative_error` override the writer's.
         """
-        encoding, packed_attrs = self._prepare(id, attrs, codec, tick_power, chunk_frames)
+        encoding, packed_attrs = self._prepare(
+            id,
+            attrs,
+            codec=codec,
+            tick_power=tick_power,
+            chunk_frames=chunk_frames,
+            relative_error=relative_error,
+        )
         with self._naming(id):
             values = as_array(array)
             record = encoding.encode(values, as_time_axis(time_axis, values))
@@ -78,12 +87,20 @@ class Writer:
         codec: str | None = None,
         tick_power: int | None = None,
         chunk_frames: int | None = None,
+        relative_error: float | None = None,
     ) -> str:
         """As `write`, for an array larger than memory: the pieces joined along the time axis.
 
         The compressed chunks wait in a temporary file beside the archive until the last piece.
         """
-        encoding, packed_attrs = self._prepare(id, attrs, codec, tick_power, chunk_frames)
+        encoding, packed_attrs = self._prepare(
+            id,
+            attrs,
+            codec=codec,
+            tick_power=tick_power,
+            chunk_frames=chunk_frames,
+            relative_error=relative_error,
+        )
         self._archive.check_file()  # before the pieces are used up
         with self._naming(id):
             spool = spool_pieces(pieces, encoding, time_axis, self._archive.spool_folder)
@@ -122,20 +139,12 @@ class Writer:
         return f"<Writer {self.path!r}: {len(self._archive):,} arrays{state}>"
 
     def _prepare(
-        self,
-        id: str,
-        attrs: Mapping[str, Any] | None,
-        codec: str | None,
-        tick_power: int | None,
-        chunk_frames: int | None,
+        self, id: str, attrs: Mapping[str, Any] | None, **changes: Any
     ) -> tuple[Encoding, bytes]:
         """Refuses what it can before any value is encoded."""
-        given = {"codec": codec, "tick_power": tick_power, "chunk_frames": chunk_frames}
-        changes: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
         with self._naming(id):
             encode_id(id)
-            encoding = replace(self._encoding, **changes) if changes else self._encoding
-            packed_attrs = encode_attrs(attrs)
+            encoding, packed_attrs = self._encoding.changed(**changes), encode_attrs(attrs)
         self._archive.check_writable(id)
         return encoding, packed_attrs
 

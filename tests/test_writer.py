@@ -7,7 +7,7 @@ import pytest
 
 import featstore
 from featstore import FeatstoreError, Reader, UsageError, Writer
-from featstore.format.layout import DTYPES
+from featstore.format.dtypes import NUMPY_DTYPES
 from samples import assert_same, fbank, offset_of, on_grid, utterances, write_archive
 
 
@@ -26,7 +26,7 @@ def test_float64_is_rounded_once(writer, reader):
 
 
 @pytest.mark.parametrize("order", "<>")
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", NUMPY_DTYPES)
 def test_lossless_keeps_every_bit(writer, reader, rng, dtype, order):
     top = 2 if dtype.kind == "b" else 256
     values = rng.integers(top, size=(700, 3 * dtype.itemsize), dtype=np.uint8).view(dtype)

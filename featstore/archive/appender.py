@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from itertools import chain
 
@@ -20,6 +20,7 @@ from featstore.errors import (
 )
 from featstore.format.archive_index import Entry
 from featstore.format.checksum import crc32c
+from featstore.format.chunk_table import Payload, describe_payload
 from featstore.format.descriptor import pack_descriptor
 from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.format.keys import format_key
@@ -110,17 +111,19 @@ class Appender:
         check: Callable[[str], None] | None = None,
     ) -> str:
         """Gives the key. After any failure, also one of `check`, the archive is as it was."""
+        chunks: Callable[[], Iterable[bytes]]
         if isinstance(record, Spool):
-            sizes, checksums, chunks = record.sizes, record.checksums, record.chunks()
+            sizes, checksums, chunks = record.sizes, record.checksums, record.chunks
         else:
             sizes, checksums = list(map(len, record.chunks)), list(map(crc32c, record.chunks))
-            chunks = iter(record.chunks)
+            chunks = record.chunks.__iter__
+        payload = describe_payload(record.layout, sizes, checksums, chunks)
         self.check_writable()  # A forked child must not wait for a lock that its parent held.
         with self._lock:
             self.check_writable(id)
             start = self.size
             try:
-                key = self._write(id, attrs, record.layout, sizes, checksums, chunks)
+                key = self._write(id, attrs, record.layout, payload, chunks())
                 self.check_in_place()
                 if check:
                     check(key)
@@ -166,16 +169,15 @@ class Appender:
         id: str,
         attrs: bytes,
         layout: Layout,
-        sizes: Sequence[int],
-        checksums: Sequence[int],
+        payload: Payload,
         chunks: Iterable[bytes],
     ) -> str:
-        descriptor = pack_descriptor(self.size, id.encode(), attrs, layout, sizes, checksums)
-        parts, payload = chain([descriptor], chunks), sum(sizes)
-        self._sink.write(self.size, [b"".join(parts)] if payload <= _JOINED_BYTES else parts)
-        key = format_key(self.size + len(descriptor), sizes)
+        descriptor = pack_descriptor(self.size, id.encode(), attrs, layout, payload)
+        parts, size = chain([descriptor, payload.table], chunks), sum(payload.sizes)
+        self._sink.write(self.size, [b"".join(parts)] if size <= _JOINED_BYTES else parts)
+        key = format_key(self.size + len(descriptor), payload.sizes)
         self._new[id] = Entry(id, key, layout.frames, int.from_bytes(descriptor[-4:], "little"))
-        self.size += len(descriptor) + payload
+        self.size += len(descriptor) + size
         return key
 
     def _write_index(self) -> None:

@@ -7,12 +7,18 @@ from featstore.codecs.decoding import Slice
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.checksum import crc32c
+from featstore.format.chunk_table import ENTRY, entries_for, parse_entries
 from featstore.format.descriptor import Descriptor, parse_descriptor
 from featstore.format.keys import format_key
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
 from featstore.format.locator import Locator, RecordFingerprint, locator_reach, parse_locator
 from featstore.storage.source import ByteRange, Plan
 
+# A slice of a record with one part takes all of it at once if it is this small. Otherwise it takes
+# this much with the locator, which is most often the whole table of chunks.
+_WHOLE_BYTES, _TABLE_BYTES = 2**14, 2**10
+
+_RECOVER = "Restore the file from a copy, or run `featstore recover`."
 _VERIFY = "Check that the key belongs to this file, or run `featstore verify`."
 
 
@@ -24,30 +30,50 @@ def fetch_record(
     stop: int | None,
     expected: RecordFingerprint | None,
 ) -> Plan[Slice]:
-    """One read for a whole array, and at most two for a slice."""
+    """One read for a whole array, and for a slice two, or three with a long table of chunks."""
     check_bounds(place, bounds, file_size)
-    whole = is_whole(bounds, start, stop)
-    reach = min(locator_reach(len(bounds) - 1), bounds[0])
-    payload = bounds[-1] - bounds[0] if whole else 0
-    (data,) = yield [ByteRange(bounds[0] - reach, reach + payload)]
-    if len(data) < reach + payload:  # A remote file's size may be unknown until now.
-        check_bounds(place, bounds, bounds[0] - reach + len(data))
-    locator = _check_locator(place, bounds, data[:reach], expected)
-    start, stop = locator.layout.clip(start, stop)
-    wanted = locator.layout.chunks_of(start, stop)
-    origin = bounds[0] - reach
-    if wanted and not whole:
-        origin = bounds[wanted.start]
-        (data,) = yield [ByteRange(origin, bounds[wanted.stop] - origin)]
-    chunks = [data[bounds[i] - origin : bounds[i + 1] - origin] for i in wanted]
-    for number, chunk in zip(wanted, chunks, strict=True):
-        if (found := crc32c(chunk)) != locator.checksums[number]:
+    first, total = bounds[0], bounds[-1] - bounds[0]
+    reach, ahead = min(locator_reach(len(bounds) - 1), first), 0
+    if (not start and stop is None) or (len(bounds) == 2 and total <= _WHOLE_BYTES):
+        ahead = total
+    elif len(bounds) == 2:
+        ahead = _TABLE_BYTES
+    (head,) = yield [ByteRange(first - reach, reach + ahead)]
+    if len(head) < reach + ahead:  # A remote file's size may be unknown until now.
+        check_bounds(place, bounds, first - reach + len(head))
+    locator = _check_locator(place, bounds, head[:reach], expected)
+    layout = locator.layout
+    start, stop = layout.clip(start, stop)
+    if not (wanted := layout.chunks_of(start, stop)):
+        return Slice(place, layout, start, stop)
+
+    def fetch(offset: int, size: int) -> Plan[bytes]:
+        if offset + size <= ahead:
+            return head[reach + offset : reach + offset + size]
+        (data,) = yield [ByteRange(first + offset, size)]
+        if len(data) < size:
+            check_bounds(place, bounds, first + offset + len(data))
+        return data
+
+    checksums = locator.checksums[wanted.start : wanted.stop]
+    edges = [bound - first for bound in bounds[wanted.start : wanted.stop + 1]]
+    if layout.has_table:
+        if layout.chunk_count * ENTRY.itemsize >= total:
+            raise CorruptError(f"{place}: the record is smaller than its table of chunks.")
+        entries = yield from fetch(*entries_for(wanted))
+        try:
+            edges, checksums = parse_entries(entries, wanted, layout, locator.digest, total)
+        except CorruptError as error:
+            raise placed(error, place, _RECOVER) from None
+    data = yield from fetch(edges[0], edges[-1] - edges[0])
+    chunks = [data[begin - edges[0] : end - edges[0]] for begin, end in pairwise(edges)]
+    for number, chunk, at, checksum in zip(wanted, chunks, edges, checksums, strict=False):
+        if (found := crc32c(chunk)) != checksum:
             raise CorruptError(
-                f"{place}: chunk {number} at byte {bounds[number]:,} is damaged: its checksum is "
-                f"{found:08x}, not {locator.checksums[number]:08x}. Restore the file from a copy, "
-                "or run `featstore recover`."
+                f"{place}: chunk {number} at byte {first + at:,} is damaged: its checksum is "
+                f"{found:08x}, not {checksum:08x}. {_RECOVER}"
             )
-    return Slice(place, locator.layout, start, stop, chunks)
+    return Slice(place, layout, start, stop, chunks)
 
 
 def fetch_descriptor(
@@ -64,11 +90,6 @@ def fetch_descriptor(
         return parse_descriptor(bounds[0] - len(data), data, find_codec)
     except FeatstoreError as error:
         raise placed(error, place, "Run `featstore verify`.") from None
-
-
-def is_whole(bounds: Sequence[int], start: int | None, stop: int | None) -> bool:
-    """Whether it is known from the key alone that the slice needs every chunk, or the only one."""
-    return len(bounds) == 2 or (not start and stop is None)
 
 
 def check_bounds(place: str, bounds: Sequence[int], file_size: int) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +11,19 @@ import numpy as np
 from featstore.arguments import as_integer
 from featstore.codecs.lilcom.codec import LILCOM
 from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE, ZSTD_BYTE
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format import limits
-from featstore.format.layout import DTYPES, FLOAT32, Array, Codec, Layout
+from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, is_ml_dtype, native_order
+from featstore.format.layout import Array, ChunkTask, Codec, Layout
+from featstore.format.locator import error_bits, error_of, has_room_for_shape
 
-CODEC_NAMES = ("auto", "lilcom", "lossless")
+CODEC_NAMES = ("auto", "lilcom", "grid", "lossless")
 DEFAULT_TICK_POWER = -5
 LHOTSE_CHUNK_FRAMES = 500
 _VECTOR_CHUNK_FRAMES = 65_536
 _TARGET_CHUNK_BYTES = 8 * 2**20 - 1
+_ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 20_480, 40_960  # at least; zstd gains from more
 
 
 class Encoded(NamedTuple):
@@ -33,6 +38,8 @@ class Encoding:
     codec: str = "auto"
     tick_power: int = DEFAULT_TICK_POWER
     chunk_frames: int | None = None
+    relative_error: float | None = None
+    is_lenient: bool = False  # "grid" then keeps lossless what it would otherwise refuse.
 
     def __post_init__(self) -> None:
         if self.codec not in CODEC_NAMES:
@@ -44,26 +51,48 @@ class Encoding:
         if self.chunk_frames is not None:
             frames = as_integer("chunk_frames", self.chunk_frames, 1, 2**32 - 1)
             object.__setattr__(self, "chunk_frames", frames)
+        if self.relative_error is not None:
+            object.__setattr__(self, "relative_error", _as_error(self.relative_error, self.codec))
+
+    def changed(self, **given: Any) -> "Encoding":
+        """For one array. None changes nothing; a codec or a step sets a relative error aside."""
+        changes = {name: value for name, value in given.items() if value is not None}
+        if changes.get("codec") in ("lilcom", "lossless") or "tick_power" in changes:
+            changes.setdefault("relative_error", None)
+        return replace(self, **changes) if changes else self
+
+    def settings(self) -> dict[str, Any]:
+        """As a store records them."""
+        names = [
+            "codec",
+            "tick_power",
+            "chunk_frames",
+            *["relative_error"] * bool(self.relative_error),
+        ]
+        return {name: getattr(self, name) for name in names}
 
     def layouts(self, array: Array, time_axis: int) -> list[Layout]:
         """The layouts to try for this array, the preferred one first."""
-        layouts = []
-        fits_lilcom = array.dtype.kind == "f" and array.size and 1 <= array.ndim <= 15
-        if self.codec == "lilcom" and not fits_lilcom:
+        dtype, layouts = native_order(array.dtype), []
+        if codec := self._rounding_codec(array):
+            layouts.append(self._layout(array, time_axis, FLOAT32, codec))
+        if self._is_strict and not layouts:
+            ranks = " of rank 1 to 15 with at least one value" * (self.codec == "lilcom")
             raise UsageError(
-                f"lilcom keeps floats of rank 1 to 15 with at least one value, not {array.dtype} "
-                f"of shape {array.shape}. Use codec='lossless' or 'auto'."
+                f"{self.codec} keeps floats{ranks}, not {array.dtype} of shape {array.shape}. "
+                "Use codec='lossless' or 'auto'."
             )
-        if self.codec != "lossless" and fits_lilcom:
-            layouts.append(self._layout(array, time_axis, FLOAT32, LILCOM))
-        dtype = array.dtype.newbyteorder("=")
-        if self.codec != "lilcom" and dtype in DTYPES:
-            layouts.append(self._layout(array, time_axis, dtype, ZSTD_PLANES))
+        if not self._is_strict and code_of(dtype):
+            layouts.append(self._layout(array, time_axis, dtype, LOSSLESS))
+            if not (LOSSLESS.holds(layouts[-1]) and has_room_for_shape(layouts[-1])):
+                layouts[-1] = layouts[-1]._replace(codec=ZSTD_PLANES)
         if not layouts:
             raise UnsupportedError(f"{dtype} differs between machines. Convert it to 64 bits.")
         return layouts
 
     def encode(self, array: Array, time_axis: int) -> Encoded:
+        if not (array.ndim and array.size) and self._uses_grid and is_float(array.dtype):
+            return Encoding("lossless").encode(self._as_on_grid(array), time_axis)
         frames = time_first(array, time_axis)
         for layout in self.layouts(array, time_axis):
             check_layout(layout)
@@ -73,29 +102,91 @@ class Encoding:
                     break
                 chunks.append(chunk)
             else:
-                return Encoded(layout, chunks)
+                return Encoded(plainest(layout, chunks[0]), chunks)
         raise self.refusal(array)
 
     def refusal(self, values: Array) -> UsageError:
-        """Why lilcom cannot keep these values."""
+        """Why a codec that rounds cannot keep these values."""
+        name = self.codec if self._is_strict else "rounding"
         if np.isfinite(values).all():
             cause = (
-                f"it holds {np.abs(values).max():g}, and at tick_power={self.tick_power} lilcom "
-                f"keeps only values below {2.0 ** (23 + self.tick_power):g}"
+                f"it holds {float(np.abs(values).max()):g}, and at tick_power={self.tick_power} "
+                f"{name} keeps only values below {2.0 ** (23 + self.tick_power):g}"
             )
         else:
             cause = (
-                f"it holds {'NaN' if np.isnan(values).any() else 'inf'}, which lilcom cannot keep"
+                f"it holds {'NaN' if np.isnan(values).any() else 'inf'}, which {name} cannot keep"
             )
         return UsageError(f"{cause}. Use codec='lossless' or 'auto'.")
 
-    def _layout(self, array: Array, time_axis: int, dtype: np.dtype[Any], codec: Codec) -> Layout:
-        frame_size = math.prod(array.shape[:time_axis] + array.shape[time_axis + 1 :])
-        usual = _VECTOR_CHUNK_FRAMES if array.ndim == 1 else LHOTSE_CHUNK_FRAMES
-        fitting = max(1, _TARGET_CHUNK_BYTES // max(1, frame_size * dtype.itemsize))
-        frames = self.chunk_frames or min(usual, fitting)
+    @property
+    def _uses_grid(self) -> bool:
+        return self.codec == "grid" or self.relative_error is not None
+
+    @property
+    def _is_strict(self) -> bool:
+        is_plain_grid = self.codec == "grid" and self.relative_error is None
+        return self.codec == "lilcom" or (is_plain_grid and not self.is_lenient)
+
+    def _rounding_codec(self, array: Array) -> Codec | None:
+        if self.codec == "lossless" or not (array.ndim and array.size and is_float(array.dtype)):
+            return None
+        if self._uses_grid:
+            return GRID if self.relative_error is None else RELATIVE
+        is_rounded = self.codec == "lilcom" or not is_ml_dtype(array.dtype)
+        return LILCOM if is_rounded and array.ndim <= limits.MAX_LILCOM_RANK else None
+
+    def _as_on_grid(self, array: Array) -> Array:
+        """What the grid codec would give for an array that has no frames to cut."""
+        if not array.size:
+            return array.astype(FLOAT32)
+        piece = array.reshape(1)
+        record, out = self.encode(piece, 0), np.empty(1, FLOAT32)
+        if not record.layout.is_rounded:
+            return array
+        record.layout.codec.decode(ChunkTask(record.chunks[0], record.layout, 1, 0, 1, out))
+        return out.reshape(())
+
+    def _layout(self, array: Array, time_axis: int, dtype: DType, codec: Codec) -> Layout:
+        width = max(math.prod(array.shape[:time_axis] + array.shape[time_axis + 1 :]), 1)
+        if self.chunk_frames or array.ndim <= 1:
+            frames = self.chunk_frames or _VECTOR_CHUNK_FRAMES
+        elif codec == LILCOM:
+            frames = min(LHOTSE_CHUNK_FRAMES, max(_TARGET_CHUNK_BYTES // (4 * width), 1))
+        else:
+            frames = _frames_by_size(width, dtype.itemsize, codec == LOSSLESS)
         tick_power = self.tick_power if codec.has_step else 0
-        return Layout(array.shape, dtype, time_axis, frames, codec, tick_power)
+        error = error_of(error_bits(self.relative_error or 0)) if codec == RELATIVE else 0.0
+        return Layout(
+            array.shape, dtype, time_axis, frames, codec, tick_power, relative_error=error
+        )
+
+
+def _frames_by_size(width: int, value_size: int, is_exact: bool) -> int:
+    """A slice pays for whole chunks, and a chunk pays for the parameters of its columns."""
+    frames = max(
+        (_EXACT_CHUNK_VALUES if is_exact else _ROUNDED_CHUNK_VALUES) // width,
+        min(256, 2**17 // width),
+        min(64, _TARGET_CHUNK_BYTES // (width * value_size)),
+        1,
+    )
+    return frames - frames % 16 or frames  # The runs of a block are then equally long.
+
+
+def _as_error(error: Any, codec: str) -> float:
+    if isinstance(error, bool) or not isinstance(error, Real):
+        raise UnsupportedError(f"relative_error is a number such as 0.025, not {error!r}.")
+    if not 2.0**-100 < float(error) < 1 - 2**-24:
+        raise UsageError(f"relative_error must be above 0 and below 1, not {error}.")
+    if codec in ("lilcom", "lossless"):
+        raise UsageError(f"relative_error needs the grid codec, so leave out codec={codec!r}.")
+    return float(error)
+
+
+def plainest(layout: Layout, first_chunk: bytes) -> Layout:
+    """A record of one zstd chunk needs no parameters, and then every release reads it."""
+    is_plain = layout.codec == LOSSLESS and not layout.has_table and first_chunk[0] == ZSTD_BYTE
+    return layout._replace(codec=ZSTD_PLANES) if is_plain else layout
 
 
 def as_array(value: Any) -> Array:
@@ -105,7 +196,7 @@ def as_array(value: Any) -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UnsupportedError(f"NumPy cannot take it as an array: {error}") from None
-    if array.dtype.kind not in "biufc":
+    if array.dtype.kind not in "biufc" and not is_ml_dtype(array.dtype):
         raise UnsupportedError(
             f"its dtype is {array.dtype}, and only bool, integer, float and complex arrays can be "
             "stored. Put text and objects in attrs."
@@ -119,7 +210,8 @@ def as_time_axis(time_axis: int, array: Array) -> int:
 
 
 def check_layout(layout: Layout) -> None:
-    if rule := layout.broken_rule():
+    is_too_long = layout.codec.parameters and not has_room_for_shape(layout)
+    if rule := layout.broken_rule() or (is_too_long and "its shape is too long for this codec"):
         raise UsageError(f"{rule}. Change its shape, time_axis or chunk_frames.")
 
 

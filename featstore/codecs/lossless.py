@@ -13,7 +13,8 @@ def _holds(layout: Layout) -> bool:
 
 
 def _encode(values: Array, layout: Layout) -> bytes:
-    flat = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1)
+    flat = np.ascontiguousarray(values, layout.dtype).reshape(-1)
+    flat = flat.byteswap() if sys.byteorder == "big" else flat
     return zstd.compress(flat.view(np.uint8).reshape(-1, flat.itemsize).T.tobytes())
 
 

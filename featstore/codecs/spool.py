@@ -11,12 +11,14 @@ from featstore.codecs.encoding import (
     as_array,
     as_time_axis,
     check_layout,
+    plainest,
     time_first,
 )
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.rounding import largest_error
 from featstore.errors import UsageError, storage_error
 from featstore.format.checksum import crc32c
+from featstore.format.dtypes import native_order
 from featstore.format.layout import Array, Layout
 
 _SAMPLE_FRAMES = 768
@@ -154,7 +156,7 @@ class _Joiner:
     def add(self, number: int, piece: Array) -> None:
         if piece.ndim == 0:
             raise UsageError(f"piece {number} is 0-d, so it has no time axis.")
-        dtype = piece.dtype.newbyteorder("=")
+        dtype = native_order(piece.dtype)
         if self._empty is None:
             self._time_axis = as_time_axis(self._time_axis, piece)
             self._empty = time_first(piece, self._time_axis)[:0].astype(dtype)
@@ -180,10 +182,13 @@ class _Joiner:
         if self._able:
             self._keep(Spool.flush)
             spool = self._able[0]
+            spool.layout = plainest(self._grown(spool), next(spool.chunks()))
         else:
-            (spool,) = self._open(np.empty(self._shape, self._empty.dtype))
-            spool.append(spool.layout.codec.encode(self._empty, spool.layout) or b"")
-        spool.layout = spool.layout._replace(shape=self._shape)
+            record = self._encoding.encode(
+                np.empty(self._shape, self._empty.dtype), self._time_axis
+            )
+            self.opened.append(spool := self._new_spool(record.layout))
+            spool.append(record.chunks[0])
         return spool
 
     def _open(self, example: Array) -> list[Spool]:

@@ -22,7 +22,8 @@ from featstore.external.lhotse.manifests import (
     stored_arrays,
 )
 from featstore.external.references import References
-from featstore.format.layout import FLOAT32, Arithmetic, Layout
+from featstore.format.dtypes import FLOAT32
+from featstore.format.layout import Arithmetic, Layout
 from featstore.jobs.report import log
 from featstore.runs import bounded_runs
 from featstore.storage.access import backend_of

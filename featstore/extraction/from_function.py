@@ -80,7 +80,7 @@ class Extraction(Work):
         self._largest_error = output.report.largest_error = max(self._largest_error, error)
 
     def settings(self) -> dict[str, Any]:
-        return {**vars(self.encoding), "time_axis": self.time_axis}
+        return {**self.encoding.settings(), "time_axis": self.time_axis}
 
 
 def extract(

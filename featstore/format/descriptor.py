@@ -1,12 +1,12 @@
 """A record's descriptor: the lead, the label (id and attributes), and the locator."""
 
 import struct
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from featstore.errors import CorruptError
 from featstore.format.blocks import LEAD_SIZE, RECORD, Lead, pack_lead, parse_lead
 from featstore.format.checksum import crc32c_at, hash_id
+from featstore.format.chunk_table import Payload
 from featstore.format.keys import format_key
 from featstore.format.layout import FindCodec, Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
@@ -35,19 +35,19 @@ def pack_descriptor(
     id: bytes,
     attrs: bytes,
     layout: Layout,
-    sizes: Sequence[int],
-    checksums: Sequence[int],
+    payload: Payload,
 ) -> bytes:
     """The descriptor of a record that starts at `offset`."""
     fields = _FIELD.pack(_ATTRS_FIELD, len(attrs)) + attrs if attrs else b""
-    size = PREFIX_SIZE + len(id) + len(fields) + 4 + locator_size(layout)
+    size = PREFIX_SIZE + len(id) + len(fields) + 4
+    size += locator_size(layout, len(payload.sizes), payload.digest)
     label = _LABEL.pack(size, len(id)) + id + fields
     return b"".join(
         (
-            pack_lead(offset, RECORD, size + sum(sizes)),
+            pack_lead(offset, RECORD, size + sum(payload.sizes)),
             label,
             crc32c_at(offset, label).to_bytes(4, "little"),
-            pack_locator(offset + size, layout, sizes, checksums, hash_id(id), size),
+            pack_locator(offset + size, layout, payload, hash_id(id), size),
         )
     )
 
@@ -63,7 +63,7 @@ def descriptor_size(offset: int, prefix: bytes, record_size: int) -> int:
 def parse_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Descriptor:
     """The descriptor that is exactly `data`, at `offset`."""
     locator = parse_locator(offset + len(data), data, find_codec)
-    label_end = len(data) - locator_size(locator.layout) - 4
+    label_end = len(data) - locator.size - 4
     if (
         label_end <= PREFIX_SIZE
         or parse_lead(offset, data) != Lead(RECORD, len(data) + sum(locator.sizes))

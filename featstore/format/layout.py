@@ -12,13 +12,6 @@ from featstore.format import limits
 
 Array = NDArray[Any]
 
-# A dtype's code is its position here, counted from 1.
-DTYPES: tuple[np.dtype[Any], ...] = tuple(
-    np.dtype(name)
-    for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
-)
-FLOAT32: np.dtype[Any] = np.dtype(np.float32)
-
 
 class ChunkTask(NamedTuple):
     """Frames `first` to `last` of a chunk go to `out`: C-contiguous, and of the layout's dtype."""
@@ -40,6 +33,7 @@ class Codec(NamedTuple):
     holds: Callable[["Layout"], bool]
     encode: Callable[[Array, "Layout"], bytes | None]  # None if it cannot keep a value
     decode: Callable[[ChunkTask], None]  # raises CorruptError
+    parameters: int = 0  # numbers after the shape; with any, a record keeps a table of its chunks
 
 
 FindCodec = Callable[[int], Codec | None]  # by number
@@ -61,6 +55,15 @@ class Layout(NamedTuple):
     codec: Codec
     tick_power: int = 0
     arithmetic: Arithmetic = Arithmetic.EXACT
+    relative_error: float = 0.0  # a float32, as its shortest decimal
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.codec.has_step or self.relative_error > 0
+
+    @property
+    def has_table(self) -> bool:
+        return self.codec.parameters > 0 and self.chunk_count > 1
 
     @property
     def frames(self) -> int:

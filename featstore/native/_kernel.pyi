@@ -5,9 +5,9 @@ from typing import Any
 
 from featstore.format.layout import Array
 
-# The shape, the dtype's code, the time axis, the frames per chunk, the codec's number, tick_power
-# and the arithmetic.
-_Layout = tuple[Sequence[int], int, int, int, int, int, int]
+# The shape, the dtype's code, the time axis, the frames per chunk, the codec's number, tick_power,
+# the arithmetic and the bits of the relative error.
+_Layout = tuple[Sequence[int], int, int, int, int, int, int, int]
 
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]:
@@ -23,6 +23,15 @@ def header(chunk: bytes, /) -> tuple[tuple[int, ...], int, tuple[int, ...]] | No
 
 def decode(tasks: Sequence[tuple[bytes, int, int, bool, Array]], /) -> list[int]:
     """Runs (chunk, first frame, last frame, fused, out) tasks, and gives each one's outcome."""
+
+def can_cast(dtype: int, to: int, /) -> bool: ...
+
+# See rice/encode.h. These take the bytes of C-contiguous, aligned values.
+def encode_grid(values: Array, shape: Sequence[int], tick_power: int, /) -> bytes | None: ...
+def encode_relative(values: Array, shape: Sequence[int], error: float, /) -> bytes | None: ...
+def encode_exact(
+    values: Array, shape: Sequence[int], size: int, is_signed: bool, fraction_bits: int, /
+) -> bytes: ...
 
 class Buffer:
     """Uninitialised memory that goes back to a small pool when its last user drops it."""
@@ -64,6 +73,7 @@ class Pipeline:
         rows: Sequence[int],
         pad_value: bytes,
         apart: dict[int, Array],
+        dtype: int,
         inflate: Callable[[list[Any], int], Sequence[Any]],
         /,
     ) -> None: ...

@@ -5,11 +5,19 @@
 #include <string_view>
 #include <vector>
 
-#include "cpu.h"
+#include "layout.h"
 
 namespace featstore {
 
+struct Block;
+struct BlockCodes;
+struct HeadSink;
 struct Job;
+struct Split;
+
+struct TickCounts {
+  size_t off_centre, far;  // A far tick has no head of its own.
+};
 
 struct KernelSet {
   const char* name;
@@ -27,6 +35,24 @@ struct KernelSet {
 
   // Repeats 16 bytes. `is_streamed` keeps them out of the cache.
   void (*fill)(const uint8_t* pattern, size_t size, bool is_streamed, uint8_t* out);
+
+  // For the pairs that CanCast allows.
+  void (*cast)(DType dtype, DType to, const uint8_t* from, size_t count, uint8_t* out);
+
+  // Decoding Rice chunks (rice/runs.h and values.h). False for a malformed block.
+  bool (*decode_block)(const Block& block, const HeadSink& sink);
+  void (*scale_heads)(const uint16_t* heads, size_t count, int32_t offset, float step, float* out);
+  void (*join_heads)(const uint16_t* heads, size_t from, size_t count, const Split& split,
+                     uint8_t* out);
+
+  // Encoding them (rice/passes.h). A tick out of range gives false, or a negative squared error.
+  bool (*round_to_ticks)(const float* values, size_t count, float scale, int32_t* ticks);
+  double (*frame_energy)(const float* values, size_t count, size_t* nonzero);
+  double (*round_frame)(const float* values, size_t count, float step, int32_t* ticks);
+  TickCounts (*ticks_to_heads)(const int32_t* ticks, size_t count, int32_t centre, uint16_t* heads);
+  std::vector<uint64_t> (*sum_columns)(const uint16_t* heads, size_t rows, size_t width);
+  void (*find_codes)(const Block& block, const uint16_t* heads, BlockCodes* found);
+  uint8_t* (*write_codes)(const Block& block, const uint16_t* codes, uint8_t* low, uint8_t* high);
 };
 
 // Each gives null where this build or this processor lacks the instruction set.

@@ -13,14 +13,34 @@ constexpr uint64_t kMaxChunks = uint64_t{1} << 20;
 constexpr uint64_t kMaxDecodedChunk = uint64_t{1} << 30;
 
 // The codes of spec/format.md.
-enum class DType : uint8_t { kFloat32 = 11 };
+enum class DType : uint8_t {
+  kInt16 = 3,
+  kInt32,
+  kInt64,
+  kUint8,
+  kUint16,
+  kFloat16 = 10,
+  kFloat32,
+  kBfloat16 = 15
+};
 enum class Arithmetic : uint8_t { kExact, kSeparate, kFused };
 
 // Zero for an unknown dtype.
 inline size_t SizeOf(DType dtype) {
-  constexpr uint8_t kSizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 8, 16};
+  constexpr uint8_t kSizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 8, 16, 2, 1, 1, 1, 1, 1};
   const auto code = static_cast<size_t>(dtype);
   return code < sizeof kSizes ? kSizes[code] : 0;
+}
+
+// Whether the kernel casts between two different dtypes. NumPy does any other cast.
+inline bool CanCast(DType from, DType to) {
+  const auto is_float = [](DType d) {
+    return d == DType::kFloat32 || d == DType::kFloat16 || d == DType::kBfloat16;
+  };
+  const bool is_short = from == DType::kUint8 || from == DType::kInt16 || from == DType::kUint16 ||
+                        from == DType::kInt32;
+  return is_short ? to == DType::kInt64 || to == DType::kFloat32
+                  : is_float(from) && is_float(to) && from != to;
 }
 
 struct Layout {
@@ -31,6 +51,7 @@ struct Layout {
   DType dtype = DType::kFloat32;  // of the values as they read back
   int8_t tick_power = 0;
   Arithmetic arithmetic = Arithmetic::kExact;
+  uint32_t relative_error = 0;  // as the bits of a float32
   uint8_t rank = 0;
   uint8_t time_axis = 0;
   uint64_t frame_shape[kMaxArrayRank - 1];  // FrameRank() sizes

@@ -12,7 +12,9 @@ from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, detached, storage_error
 from featstore.external.lhotse.bare import arithmetic_of
 from featstore.format import zstd
-from featstore.format.layout import DTYPES, Arithmetic, Array, Layout
+from featstore.format.dtypes import DType, code_of, dtype_of
+from featstore.format.layout import Arithmetic, Array, Layout
+from featstore.format.locator import error_bits, error_of
 from featstore.native import kernel
 from featstore.reading.files import Kind, OpenFile
 from featstore.reading.pipeline import Failures, Measures
@@ -64,12 +66,17 @@ class KernelPipeline:
         self._adopted[item] = piece
         self._plain.pop(item, None)
         if piece.values is None:
-            shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic = piece.layout
-            coding = codec.number, tick_power, arithmetic
-            fields = shape, DTYPES.index(dtype) + 1, time_axis, chunk_frames, *coding
+            shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic, error = (
+                piece.layout
+            )
+            coding = codec.number, tick_power, arithmetic, error_bits(error)
+            fields = shape, code_of(dtype), time_axis, chunk_frames, *coding
             self._kernel.adopt(item, fields, piece.start, piece.stop, piece.chunks)
         else:
             self._plain[item] = piece
+
+    def can_cast(self, dtype: DType, to: DType) -> bool:
+        return not self._plain and kernel.native.can_cast(code_of(dtype), code_of(to))
 
     def check(self) -> None:
         self._kernel.check()
@@ -78,9 +85,9 @@ class KernelPipeline:
         if item in self._adopted:
             return self._adopted[item]
         fields, start, stop, chunks = self._kernel.slice_of(item)
-        shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic = fields
-        coding: Any = find_codec(codec), tick_power, Arithmetic(arithmetic)
-        layout = Layout(tuple(shape), DTYPES[dtype - 1], time_axis, chunk_frames, *coding)
+        shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic, error = fields
+        coding: Any = find_codec(codec), tick_power, Arithmetic(arithmetic), error_of(error)
+        layout = Layout(tuple(shape), _known(dtype), time_axis, chunk_frames, *coding)
         return Slice(self._requests.place(item), layout, start, stop, chunks)
 
     def measure(self) -> Measures:
@@ -102,7 +109,8 @@ class KernelPipeline:
             rows = [-1 if item in plain else item for item in rows]
             apart = {item: out for item, out in apart.items() if item not in plain}
         pad_value = b"" if padding is None else padding.tobytes()
-        self._kernel.decode(batch, rows, pad_value, apart, zstd.decompress_many)
+        dtype = 0 if batch is None else code_of(batch.dtype)
+        self._kernel.decode(batch, rows, pad_value, apart, dtype, zstd.decompress_many)
 
     def _settle(self, file: int, source: Source) -> bool:
         if self._files[file].kind is Kind.BARE:
@@ -135,6 +143,12 @@ class KernelPipeline:
         return CorruptError(f"{piece.place}: its chunks are malformed. Run `featstore verify`.")
 
 
+def _known(code: int) -> DType:
+    dtype = dtype_of(code)
+    assert dtype is not None  # The kernel has the same table.
+    return dtype
+
+
 @lru_cache(1024)
 def _as_form(fields: tuple[int, tuple[int, ...], int, bool, bool]) -> Form:
-    return Form(DTYPES[fields[0] - 1], *fields[1:])
+    return Form(_known(fields[0]), *fields[1:])

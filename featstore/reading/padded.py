@@ -9,7 +9,8 @@ import numpy as np
 
 from featstore.arguments import as_integer
 from featstore.errors import CorruptError, FeatstoreError, UsageError
-from featstore.format.layout import FLOAT32, Array
+from featstore.format.dtypes import FLOAT32
+from featstore.format.layout import Array
 from featstore.native import kernel
 from featstore.reading.arrays import new_pipeline, read_descriptors, too_large
 from featstore.reading.fetching import Fetching

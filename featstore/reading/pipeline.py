@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from featstore.codecs.decoding import Slice
 from featstore.errors import FeatstoreError
+from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.reading.files import OpenFile
 from featstore.reading.requests import Form
@@ -47,6 +48,9 @@ class Pipeline(Fetcher, Protocol):
     def adopt(self, item: int, piece: Slice) -> None:
         """Takes a slice that another reader has fetched."""
 
+    def can_cast(self, dtype: DType, to: DType) -> bool:
+        """Whether `decode` takes a batch of the second dtype for items of the first."""
+
     def check(self) -> None:
         """Tests the checksums now. Otherwise decoding does."""
 
@@ -63,5 +67,5 @@ class Pipeline(Fetcher, Protocol):
     ) -> None:
         """Row n of `batch` gets item `rows[n]` and its padding, or for -1, nothing.
 
-        Each array of `apart` gets its item, and has just that shape. All have their items' dtype.
+        Each array of `apart` gets its item, and has just its shape and dtype.
         """

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from featstore.codecs.decoding import Slice, decode_slice_into
 from featstore.errors import FeatstoreError, detached
+from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.reading.files import OpenFile
 from featstore.reading.pipeline import Failures, Measures
@@ -72,6 +73,9 @@ class PythonPipeline(Plans[Slice]):
 
     def adopt(self, item: int, piece: Slice) -> None:
         self.results[item] = piece
+
+    def can_cast(self, dtype: DType, to: DType) -> bool:
+        return False
 
     def check(self) -> None:
         """Each plan has tested its chunks as they came."""

@@ -14,13 +14,14 @@ class ArrayInfo:
     id: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # as it reads back
-    codec: str  # "lilcom" or "lossless"
+    codec: str  # "lilcom", "grid" or "lossless"
     path: str  # a URL is given without its credentials
     key: str
     attrs: dict[str, Any]
     time_axis: int
-    tick_power: int | None  # None for a lossless array
+    tick_power: int | None  # None for a lossless array, or one with a relative error
     chunk_frames: int
+    relative_error: float | None = None
 
     @classmethod
     def of(cls, archive: Location, record: Descriptor) -> "ArrayInfo":
@@ -36,4 +37,5 @@ class ArrayInfo:
             layout.time_axis,
             layout.tick_power if layout.codec.has_step else None,
             layout.chunk_frames,
+            layout.relative_error or None,
         )

@@ -24,7 +24,6 @@ from featstore.format.archive_index import LINK_SIZE, TRAILER_SIZE
 from featstore.format.blocks import INDEX, pack_lead
 from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.layout import Array
-from featstore.format.locator import locator_size
 from featstore.reading.python_pipeline import PythonPipeline
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
@@ -77,7 +76,7 @@ def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
         lead = pack_lead(block.offset, INDEX, len(rest) + 20)
         return data[: block.offset] + lead + rest + struct.pack("<I", crc32c_at(block.offset, rest))
     forged, end, locator = bytearray(data), block.descriptor.offset, block.descriptor.locator
-    table = end - locator_size(locator.layout)
+    table = end - locator.size
     parts = (block.offset + 16, table - 4), (table, end - 4), (end, block.end)
     start, stop = parts[rng.integers(3)]
     forged[start:stop] = mutate(rng, data[start:stop], keep_size=True)

@@ -10,7 +10,8 @@ from featstore.codecs.lilcom import fallback
 from featstore.codecs.lilcom.header import ChunkHeader, read_header
 from featstore.errors import CorruptError, VersionError
 from featstore.format import limits
-from featstore.format.layout import FLOAT32, Arithmetic, Array, ChunkTask, Codec, Layout
+from featstore.format.dtypes import FLOAT32
+from featstore.format.layout import Arithmetic, Array, ChunkTask, Codec, Layout
 from featstore.native import kernel
 
 
@@ -33,19 +34,23 @@ class Task(NamedTuple):
 
 def encode(values: Array, tick_power: int) -> bytes | None:
     """One chunk of floats, or None if one is NaN, infinite, or 2**23 steps or more from zero."""
+    values = as_float32(values, tick_power)
+    return (kernel.native.encode if kernel.available else fallback.encode)(values, tick_power)
+
+
+def as_float32(values: Array, tick_power: int) -> Array:
+    """Contiguous and aligned, and rounding to the same ticks."""
     if values.dtype.itemsize > 4:
         # Narrowing first would round twice.
         with np.errstate(over="ignore", invalid="ignore"):
             values = on_grid(values, tick_power)
     values = np.ascontiguousarray(values, np.float32)
-    if not values.flags.aligned:
-        values = values.copy()
-    return (kernel.native.encode if kernel.available else fallback.encode)(values, tick_power)
+    return values if values.flags.aligned else values.copy()
 
 
 def on_grid(values: Array, tick_power: int) -> Array:
     """What lilcom gives back for these values."""
-    wide = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+    wide = values.astype(values.dtype if values.itemsize > 4 else np.float32, copy=False)
     step = wide.dtype.type(2.0**tick_power)
     return np.asarray(np.rint(wide / step) * step, np.float32)
 

@@ -12,7 +12,7 @@ from featstore.errors import FeatstoreError
 from featstore.external.items import SourceItem
 from featstore.external.lhotse.manifests import Manifest, Stored, name_of, stored_arrays
 from featstore.external.references import References
-from featstore.format.layout import FLOAT32
+from featstore.format.dtypes import FLOAT32
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location

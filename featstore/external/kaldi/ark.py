@@ -21,7 +21,8 @@ from featstore.external.leftovers import leftover
 from featstore.external.parts import Box, Dense, read_raw
 from featstore.external.text import encoding_of, open_bytes, open_text
 from featstore.extras import require
-from featstore.format.layout import FLOAT32, Array
+from featstore.format.dtypes import FLOAT32
+from featstore.format.layout import Array
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source

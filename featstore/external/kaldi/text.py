@@ -10,7 +10,8 @@ import numpy as np
 from featstore.errors import CorruptError, FeatstoreWarning, WrongKindError
 from featstore.external.handles import ask_once
 from featstore.external.text import open_text
-from featstore.format.layout import FLOAT32, Array
+from featstore.format.dtypes import FLOAT32
+from featstore.format.layout import Array
 from featstore.storage.source import Source
 
 INT32 = np.dtype("<i4")

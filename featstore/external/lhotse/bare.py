@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from featstore.archive.fetch import check_bounds, is_whole
+from featstore.archive.fetch import check_bounds
 from featstore.codecs.decoding import Slice
 from featstore.codecs.lilcom.codec import LILCOM
 from featstore.codecs.lilcom.header import MAX_HEADER_BYTES, read_header
 from featstore.errors import CorruptError
 from featstore.external.lhotse.arithmetic import verdict_on
+from featstore.format.dtypes import FLOAT32
 from featstore.format.header import BARE_MAGIC
-from featstore.format.layout import FLOAT32, Arithmetic, Layout
+from featstore.format.layout import Arithmetic, Layout
 from featstore.storage.access import backend_of
 from featstore.storage.source import ByteRange, Plan, Source
 
@@ -40,7 +41,7 @@ def fetch_bare(
     place: str, source: Source, bounds: Sequence[int], start: int | None, stop: int | None
 ) -> Plan[Slice]:
     check_bounds(place, bounds, source.size)
-    origin, whole = bounds[0], is_whole(bounds, start, stop)
+    origin, whole = bounds[0], len(bounds) == 2 or (not start and stop is None)
     heads = [ByteRange(a, min(b - a, MAX_HEADER_BYTES)) for a, b in (bounds[:2], bounds[-2:])]
     if whole:
         (data,) = yield [ByteRange(origin, bounds[-1] - origin)]

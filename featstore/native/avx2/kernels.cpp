@@ -7,6 +7,7 @@ FEATSTORE_BEGIN_TARGET("avx2,fma,bmi,bmi2,f16c,popcnt")
 namespace featstore::avx2 {
 #include "avx2/vector.h"
 // The kernels need the vector type.
+#include "rice/ones.h"
 #include "vector/kernel_set.h"
 }  // namespace featstore::avx2
 FEATSTORE_END_TARGET

@@ -62,3 +62,30 @@ FEATSTORE_INLINE void StreamVector(void* out, V v) {
 FEATSTORE_INLINE void Fence() { _mm_sfence(); }
 FEATSTORE_INLINE uint64_t Crc8(uint64_t crc, uint64_t word) { return _mm_crc32_u64(crc, word); }
 FEATSTORE_INLINE uint32_t Crc1(uint32_t crc, uint8_t byte) { return _mm_crc32_u8(crc, byte); }
+
+FEATSTORE_INLINE I16 MulRound(I16 a, I16 b) { return I16(_mm256_mulhrs_epi16(Raw(a), Raw(b))); }
+FEATSTORE_INLINE U16 WidenBytes(HalfU8 v) { return U16(_mm256_cvtepu8_epi16(__m128i(v))); }
+FEATSTORE_INLINE U32 WidenWords(HalfU16 v) { return U32(_mm256_cvtepu16_epi32(__m128i(v))); }
+
+FEATSTORE_INLINE void WidenFloats(F32 v, F64* low, F64* high) {
+  *low = _mm256_cvtps_pd(_mm256_castps256_ps128(v));
+  *high = _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
+}
+
+FEATSTORE_INLINE U16 LowWords(U32 a, U32 b) {
+  return U16(_mm256_permute4x64_epi64(_mm256_packus_epi32(Raw(a), Raw(b)), 0xD8));
+}
+FEATSTORE_INLINE F32 FromFloat16(HalfU16 v) { return _mm256_cvtph_ps(__m128i(v)); }
+FEATSTORE_INLINE HalfU16 ToFloat16(F32 v) {
+  return HalfU16(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FEATSTORE_INLINE U8 LoadBlocks(const uint8_t* from, const uint32_t* offsets) {
+  const Raw first = _mm256_castsi128_si256(LoadVector<__m128i>(from + offsets[0]));
+  return U8(_mm256_inserti128_si256(first, LoadVector<__m128i>(from + offsets[1]), 1));
+}
+
+FEATSTORE_INLINE U16 Unordered(U16 v) {
+  asm("" : "+x"(v));
+  return v;
+}

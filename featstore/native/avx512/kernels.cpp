@@ -10,7 +10,8 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-FEATSTORE_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi,bmi2,f16c,popcnt")
+FEATSTORE_BEGIN_TARGET(
+    "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi2,avx2,fma,bmi,bmi2,f16c,popcnt")
 namespace featstore::avx512 {
 #include "avx512/vector.h"
 // The kernels need the vector type.
@@ -20,7 +21,8 @@ FEATSTORE_END_TARGET
 
 const featstore::KernelSet* featstore::Avx512Kernels() {
   const bool is_usable = Avx2Kernels() != nullptr && __builtin_cpu_supports("avx512bw") &&
-                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                         __builtin_cpu_supports("avx512vbmi2");
   return is_usable ? &avx512::kKernelSet : nullptr;
 }
 #else

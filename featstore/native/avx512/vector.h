@@ -61,3 +61,18 @@ FEATSTORE_INLINE void StreamVector(void* out, V v) {
 FEATSTORE_INLINE void Fence() { _mm_sfence(); }
 FEATSTORE_INLINE uint64_t Crc8(uint64_t crc, uint64_t word) { return _mm_crc32_u64(crc, word); }
 FEATSTORE_INLINE uint32_t Crc1(uint32_t crc, uint8_t byte) { return _mm_crc32_u8(crc, byte); }
+
+// As in rice/ones.h, with one instruction for 64 bits.
+FEATSTORE_INLINE uint8_t* ListOnes(const uint8_t* bytes, uint8_t* out) {
+  U8 places = U8(U64{0, 1, 2, 3, 4, 5, 6, 7} * 0x0808080808080808 + 0x0706050403020100);
+  for (size_t at = 0; at < 32; at += 8, places += 64) {
+    const auto bits = Load<uint64_t>(bytes + at);
+    StoreVector(out, _mm512_maskz_compress_epi8(bits, Raw(places)));
+    out += __builtin_popcountll(bits);
+  }
+  return out;
+}
+
+namespace narrow {
+#include "avx2/vector.h"
+}  // namespace narrow

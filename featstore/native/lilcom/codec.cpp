@@ -33,8 +33,10 @@ void DecodeTasks(ChunkTask* const* tasks, size_t count, const KernelSet& kernels
   }
 }
 
+constexpr Method kLanes = {DecodeTasks, Method::kIsBatched};
+
 }  // namespace
 
-const Codec kLilcom = {1, Holds, false, true, DecodeTasks};
+const Codec kLilcom = {1, 0, Holds, [](uint8_t) { return &kLanes; }};
 
 }  // namespace featstore

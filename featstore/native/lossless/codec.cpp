@@ -14,8 +14,11 @@ void DecodeTasks(ChunkTask* const* tasks, size_t count, const KernelSet& kernels
   }
 }
 
+constexpr Method kPlanes = {DecodeTasks, Method::kIsZstd};
+
 }  // namespace
 
-const Codec kZstdPlanes = {2, [](const Layout&) { return true; }, true, false, DecodeTasks};
+const Codec kZstdPlanes = {2, 0, [](const Layout&) { return true; },
+                           [](uint8_t) { return &kPlanes; }};
 
 }  // namespace featstore

@@ -17,6 +17,7 @@ FEATSTORE_BEGIN_TARGET(FEATSTORE_CRC_FEATURE)
 namespace featstore::neon {
 #include "neon/vector.h"
 // The kernels need the vector type.
+#include "rice/ones.h"
 #include "vector/kernel_set.h"
 }  // namespace featstore::neon
 FEATSTORE_END_TARGET

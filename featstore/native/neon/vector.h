@@ -66,3 +66,28 @@ FEATSTORE_INLINE void StreamVector(void* out, V v) {
 FEATSTORE_INLINE void Fence() {}
 FEATSTORE_INLINE uint64_t Crc8(uint64_t crc, uint64_t word) { return __crc32cd(crc, word); }
 FEATSTORE_INLINE uint32_t Crc1(uint32_t crc, uint8_t byte) { return __crc32cb(crc, byte); }
+
+FEATSTORE_INLINE I16 MulRound(I16 a, I16 b) {
+  return I16(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
+}
+FEATSTORE_INLINE U16 WidenBytes(HalfU8 v) { return U16(vmovl_u8(uint8x8_t(v))); }
+FEATSTORE_INLINE U32 WidenWords(HalfU16 v) { return U32(vmovl_u16(uint16x4_t(v))); }
+
+FEATSTORE_INLINE void WidenFloats(F32 v, F64* low, F64* high) {
+  *low = F64(vcvt_f64_f32(vget_low_f32(float32x4_t(v))));
+  *high = F64(vcvt_high_f64_f32(float32x4_t(v)));
+}
+
+FEATSTORE_INLINE U16 LowWords(U32 a, U32 b) {
+  return U16(vuzp1q_u16(uint16x8_t(a), uint16x8_t(b)));
+}
+FEATSTORE_INLINE F32 FromFloat16(HalfU16 v) { return F32(vcvt_f32_f16(float16x4_t(v))); }
+FEATSTORE_INLINE HalfU16 ToFloat16(F32 v) { return HalfU16(vcvt_f16_f32(float32x4_t(v))); }
+FEATSTORE_INLINE U8 LoadBlocks(const uint8_t* from, const uint32_t* offsets) {
+  return LoadVector<U8>(from + offsets[0]);
+}
+
+FEATSTORE_INLINE U16 Unordered(U16 v) {
+  asm("" : "+w"(v));
+  return v;
+}

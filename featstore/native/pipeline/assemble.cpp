@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "lossless/zstd_frame.h"
+#include "scratch.h"
 #include "thread_pool.h"
 
 namespace featstore {
@@ -15,16 +16,19 @@ constexpr uint64_t kInflatedBytes = uint64_t{1} << 19;
 // A larger batch would not stay in a core's share of the cache anyway.
 constexpr size_t kStreamedBytes = size_t{1} << 22;
 
+// Enough to fill any vector's lanes, and few enough to be cast while they are in the cache.
+constexpr ptrdiff_t kCastChunks = 32;
+
 struct Task : ChunkTask {
   Item* item;
   StoredChunk* stored;
+  const Method* method;  // null for an unknown one
 
   uint64_t DecodedSize() const { return frames * layout->frame_values * SizeOf(layout->dtype); }
 };
 
 // Tasks that one thread takes at once.
 struct Group {
-  const Codec* codec;
   Task* begin;
   Task* end;
 };
@@ -36,11 +40,14 @@ class Assembly {
 
   void Place(const Placement& place) {
     Item& item = *place.item;
-    if (item.has_failed || !item.record->is_described || item.range.IsPending()) {
+    if (item.has_failed || !item.is_fetched) {
       throw std::invalid_argument("the item has not been fetched");
     }
     const Layout& layout = item.record->locator.layout;
-    const size_t value_size = SizeOf(layout.dtype), frame_size = layout.frame_values * value_size;
+    if (place.dtype != layout.dtype && !CanCast(layout.dtype, place.dtype))
+      throw std::invalid_argument("the kernel has no such cast");
+    const Codec& codec = *FindCodec(layout.codec);
+    const size_t value_size = SizeOf(place.dtype), frame_size = layout.frame_values * value_size;
     const size_t used = (item.stop - item.start) * frame_size;
     if (used > place.size ||
         reinterpret_cast<uintptr_t>(place.out) % std::min<size_t>(value_size, 8) != 0) {
@@ -52,27 +59,32 @@ class Assembly {
       const uint64_t origin = number * layout.chunk_frames, frames = layout.FramesIn(number++);
       const auto first = static_cast<uint32_t>(std::max(item.start, origin) - origin);
       const auto last = static_cast<uint32_t>(std::min(item.stop - origin, frames));
-      tasks_.push_back({{stored.bytes, &layout, static_cast<uint32_t>(frames), first, last, out},
-                        &item,
-                        &stored});
+      tasks_.push_back(
+          {{stored.bytes, &layout, static_cast<uint32_t>(frames), first, last, out, place.dtype},
+           &item,
+           &stored,
+           codec.method_of(stored.bytes.data[0])});
       out += (last - first) * frame_size;
     }
-    if (used < place.size) pads_.push_back({&item, place.out + used, place.size - used});
+    if (used < place.size)
+      pads_.push_back({&item, place.out + used, place.size - used, place.dtype});
     total_size_ += place.size;
   }
 
   void Run(const Padding& padding, const Inflate& inflate) {
-    const auto by_codec = [](const Task& a, const Task& b) {
-      return a.layout->codec < b.layout->codec;
+    const auto by_method = [](const Task& a, const Task& b) {
+      return std::less<>()(a.method, b.method);
     };
-    if (!std::is_sorted(tasks_.begin(), tasks_.end(), by_codec)) {
-      std::stable_sort(tasks_.begin(), tasks_.end(), by_codec);
+    if (!std::is_sorted(tasks_.begin(), tasks_.end(), by_method)) {
+      std::stable_sort(tasks_.begin(), tasks_.end(), by_method);
     }
     Task* const last = tasks_.data() + tasks_.size();
     for (Task* begin = tasks_.data(); begin < last;) {
-      Task* const end = std::upper_bound(begin, last, *begin, by_codec);
-      const Group all = {FindCodec(begin->layout->codec), begin, end};
-      all.codec->is_zstd ? InflateAndDecode(all, inflate) : Split(all);
+      Task* const end = std::upper_bound(begin, last, *begin, by_method);
+      if (const Method* method = begin->method) {
+        method->Has(Method::kIsZstd) ? InflateAndDecode({begin, end}, inflate)
+                                     : Share({begin, end});
+      }
       begin = end;
     }
     // Padding comes last, where it evens out what the threads have left to do.
@@ -86,14 +98,15 @@ class Assembly {
 
  private:
   // Chunks that decode together get one group of about equal work for each thread.
-  void Split(const Group& all) {
+  void Share(const Group& all) {
     uint64_t total = 0, done = 0, parts = 0;
     for (const Task* task = all.begin; task < all.end; ++task) total += WorkOf(*task);
     for (Task* task = all.begin; task < all.end; done += WorkOf(*task++)) {
-      if (parts == 0 || !all.codec->is_batched ||
-          (done + WorkOf(*task) / 2) * threads_ > total * parts) {
-        groups_.push_back({all.codec, task, task});
-        ++parts;
+      const bool is_next_part = parts == 0 || (done + WorkOf(*task) / 2) * threads_ > total * parts;
+      parts += is_next_part ? 1 : 0;
+      if (is_next_part || !task->method->Has(Method::kIsBatched) ||
+          (task->IsCast() && task - groups_.back().begin == kCastChunks)) {
+        groups_.push_back({task, task});
       }
       ++groups_.back().end;
     }
@@ -107,7 +120,32 @@ class Assembly {
     for (Task* task = group.begin; task < group.end; ++task) {
       if (IsIntact(*task->stored, kernels_)) intact.push_back(task);
     }
-    group.codec->decode(intact.data(), intact.size(), kernels_);
+    Decode(*group.begin->method, intact.data(), intact.size());
+  }
+
+  // A method that cannot cast decodes to a place of ours.
+  void Decode(const Method& method, ChunkTask* const* tasks, size_t count) const {
+    const auto room = [](const ChunkTask* task) {
+      return task->IsCast() ? (task->Values() * SizeOf(task->layout->dtype) + 63) / 64 * 64 : 0;
+    };
+    size_t size = 0;
+    for (size_t i = 0; i < count && !method.Has(Method::kCasts); ++i) size += room(tasks[i]);
+    if (size == 0) return method.decode(tasks, count, kernels_);
+    const Scratch memory(size);
+    std::vector<ChunkTask> uncast(count);
+    std::vector<ChunkTask*> pointers(count);
+    for (size_t i = 0, at = 0; i < count; at += room(tasks[i++])) {
+      uncast[i] = *tasks[i], pointers[i] = &uncast[i];
+      if (tasks[i]->IsCast())
+        uncast[i].out = memory.As<uint8_t>() + at, uncast[i].out_dtype = tasks[i]->layout->dtype;
+    }
+    method.decode(pointers.data(), count, kernels_);
+    for (size_t i = 0; i < count; ++i) {
+      ChunkTask& task = *tasks[i];
+      task.is_decoded = uncast[i].is_decoded;
+      if (task.IsCast() && task.is_decoded)
+        kernels_.cast(task.layout->dtype, task.out_dtype, uncast[i].out, task.Values(), task.out);
+    }
   }
 
   void InflateAndDecode(const Group& all, const Inflate& inflate) const {
@@ -129,7 +167,7 @@ class Assembly {
         if (frames[i].size != intact[i]->DecodedSize()) return;
         ChunkTask* task = intact[i];
         task->chunk = frames[i];
-        all.codec->decode(&task, 1, kernels_);
+        Decode(*all.begin->method, &task, 1);
       });
     }
   }

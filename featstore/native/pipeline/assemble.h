@@ -13,6 +13,7 @@ struct Placement {
   Item* item;
   uint8_t* out;
   size_t size;
+  DType dtype;  // the item's own, or one that the kernel can cast that to
 };
 
 // A pad value, repeated.

@@ -7,7 +7,8 @@ constexpr size_t kTailSize = 26;
 constexpr size_t kMaxShapeBytes = 48;
 constexpr size_t kMaxDigits = 15;
 
-bool ParseShape(Bytes packed, size_t time_axis, Layout* layout) {
+// Also takes the codec's parameters, which follow the shape.
+bool ParseShape(Bytes packed, size_t time_axis, Locator* locator) {
   uint64_t shape[kMaxShapeBytes];
   size_t rank = 0;
   for (size_t at = 0; at < packed.size; ++rank) {
@@ -18,7 +19,21 @@ bool ParseShape(Bytes packed, size_t time_axis, Layout* layout) {
       if (packed.data[at++] < 128) break;
     }
   }
-  return layout->SetShape(shape, rank, time_axis);
+  Layout& layout = locator->layout;
+  const Codec* codec = FindCodec(layout.codec);
+  if (codec == nullptr || rank < codec->parameters) return false;
+  rank -= codec->parameters;
+  const uint64_t* parameters = shape + rank;
+  if (codec->parameters >= 2) {
+    if (parameters[0] - 1 >= UINT32_MAX || parameters[1] - 1 > UINT32_MAX) return false;
+    layout.chunk_frames = static_cast<uint32_t>(parameters[0]);
+    locator->digest = static_cast<uint32_t>(parameters[1] - 1);
+  }
+  if (codec->parameters >= 3) {
+    if (parameters[2] == 0 || parameters[2] >= 0x3F800000) return false;  // the bits of 1.0
+    layout.relative_error = static_cast<uint32_t>(parameters[2]);
+  }
+  return layout.SetShape(shape, rank, time_axis);
 }
 
 }  // namespace
@@ -49,7 +64,7 @@ bool ParseLocator(Bytes before, const Bounds& bounds, const KernelSet& kernels, 
   const size_t chunks = bounds.size() - 1, shape_size = tail[21];
   const size_t size = 8 * chunks + shape_size + kTailSize;
   if (shape_size > kMaxShapeBytes || size > before.size) return false;
-  const uint8_t* table = locator->table = tail + kTailSize - size;
+  const uint8_t* table = locator->parts = tail + kTailSize - size;
   locator->fingerprint = {Load<uint64_t>(tail), Load<uint32_t>(tail + 22)};
   const uint32_t seed = kernels.crc32c(0, reinterpret_cast<const uint8_t*>(bounds.data()), 8);
   if (kernels.crc32c(seed, table, size - 4) != locator->fingerprint.checksum) return false;
@@ -58,13 +73,17 @@ bool ParseLocator(Bytes before, const Bounds& bounds, const KernelSet& kernels, 
   }
 
   Layout& layout = locator->layout;
-  layout.chunk_frames = Load<uint32_t>(tail + 12);
+  layout = {};
+  const uint32_t part_frames = layout.chunk_frames = Load<uint32_t>(tail + 12);
   layout.codec = tail[16];
   layout.dtype = DType{tail[17]};
   layout.tick_power = static_cast<int8_t>(tail[18]);
   layout.arithmetic = Arithmetic{tail[19]};
-  return ParseShape({tail - shape_size, shape_size}, tail[20], &layout) && IsValid(layout) &&
-         layout.ChunkCount() == chunks;
+  if (part_frames == 0 || !ParseShape({tail - shape_size, shape_size}, tail[20], locator) ||
+      !IsValid(layout))
+    return false;
+  const uint64_t parts = layout.HasValues() ? (layout.frames - 1) / part_frames + 1 : 1;
+  return parts == chunks && (parts == 1 || layout.ChunkCount() > 1);
 }
 
 }  // namespace featstore

@@ -8,7 +8,8 @@
 
 namespace featstore {
 
-// The offset of each chunk, then the end of the last.
+// The offset of each part that a key names, then the end of the last. In a record without a table
+// of chunks, the parts are the chunks.
 using Bounds = std::vector<uint64_t>;
 
 // Empty for a malformed key.
@@ -27,7 +28,12 @@ struct Fingerprint {
 struct Locator {
   Layout layout;
   Fingerprint fingerprint;
-  const uint8_t* table = nullptr;  // each chunk's size and checksum
+  const uint8_t* parts = nullptr;  // the size and checksum of each that the key names
+  uint32_t digest = 0;             // of the table of chunks, if there is one
+
+  bool HasTable() const {
+    return FindCodec(layout.codec)->parameters > 0 && layout.ChunkCount() > 1;
+  }
 };
 
 // How far before the first chunk the locator can start.

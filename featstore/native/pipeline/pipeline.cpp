@@ -109,7 +109,7 @@ void Pipeline::Feed(size_t file, const std::vector<Bytes>& answers) {
 void Pipeline::Adopt(size_t item, const Layout& layout, uint64_t start, uint64_t stop,
                      const std::vector<Bytes>& chunks) {
   Item adopted;
-  adopted.start = start, adopted.stop = stop;
+  adopted.is_fetched = true, adopted.start = start, adopted.stop = stop;
   const auto [first, end] =
       IsValid(layout) ? ChunksOf(adopted, layout) : std::pair<size_t, size_t>{1, 0};
   if (start > stop || stop > layout.frames || end - first != chunks.size()) {

@@ -5,6 +5,12 @@
 namespace featstore {
 namespace {
 
+constexpr uint64_t kEntrySize = 10;  // in a table of chunks
+
+// A slice of a record with one part takes all of it at once if it is this small. Otherwise it takes
+// this much with the locator, which is most often the whole table of chunks.
+constexpr uint64_t kWholeBytes = 1 << 14, kTableBytes = 1 << 10;
+
 // NumPy's rule for one end of a slice.
 uint64_t Clip(int64_t index, uint64_t frames) {
   const auto count = static_cast<int64_t>(frames);
@@ -19,7 +25,8 @@ std::pair<size_t, size_t> ChunksOf(const Item& item, const Layout& layout) {
 }
 
 void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
-  is_bare = is_in_bare_archive, is_described = false, is_whole_ = bounds.size() == 2;
+  is_bare = is_in_bare_archive, is_described = false,
+  is_whole_ = bounds.size() == 2 && (is_bare || bounds[1] - bounds[0] <= kWholeBytes);
   heads[0] = heads[1] = {};
   for (Item* item : items) {
     Item fresh;
@@ -35,7 +42,7 @@ void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
     heads[0] = {bounds[0], std::min<uint64_t>(kMaxChunkHeader, bounds[1] - bounds[0])};
     heads[1] = {bounds[last], std::min<uint64_t>(kMaxChunkHeader, bounds.back() - bounds[last])};
   } else {
-    heads[0] = {bounds[0] - reach, reach + (is_whole_ ? payload : 0)};
+    heads[0] = {bounds[0] - reach, reach + (is_whole_ ? payload : (last == 0 ? kTableBytes : 0))};
   }
   // No locator fits before byte 0. With nothing to read, the record would never advance.
   if (heads[0].size == 0) Fail();
@@ -49,9 +56,7 @@ void Record::Advance(const KernelSet& kernels) {
     for (Item* item : items) PlanSlice(*item);
     return;
   }
-  for (Item* item : items) {
-    if (item->range.is_final && item->chunks.empty()) TakeChunks(*item, item->range);
-  }
+  for (Item* item : items) Continue(*item);
 }
 
 void Record::Fail(int error_number) {
@@ -93,23 +98,60 @@ void Record::PlanSlice(Item& item) const {
   item.has_failed = layout.rank == 0 && item.IsSliced();
   item.start = Clip(item.asked_start, layout.frames);
   item.stop = std::max(item.start, Clip(item.asked_stop, layout.frames));
-  const auto [first, end] = ChunksOf(item, layout);
-  if (is_whole_) return TakeChunks(item, heads[0]);
-  item.range = {bounds[first], bounds[end] - bounds[first]};
+  Continue(item);
 }
 
-void Record::TakeChunks(Item& item, const Range& range) const {
-  if (range.received < range.size) {
-    item.has_failed = true;
-    return;
+// The bytes, if they have come with the locator or in `range`. Otherwise `range` asks for them.
+const uint8_t* Record::Need(Range& range, uint64_t offset, uint64_t size, Item& item) const {
+  const Range& head = heads[0];
+  if (offset + size <= head.offset + head.received) return head.data + (offset - head.offset);
+  if (range.size == 0) range = {offset, size};
+  item.has_failed = range.is_final && range.received < size;
+  return range.is_final && !item.has_failed ? range.data : nullptr;
+}
+
+void Record::Continue(Item& item) const {
+  if (item.has_failed || item.is_fetched) return;
+  const std::pair<size_t, size_t> wanted = ChunksOf(item, locator.layout);
+  const size_t first = wanted.first, end = wanted.second;
+  item.is_fetched = first == end;
+  if (item.is_fetched) return;
+
+  // An entry gives a chunk's end, so the one before the first is needed too.
+  const uint8_t* entries = nullptr;
+  const uint64_t table_size = kEntrySize * locator.layout.ChunkCount(),
+                 known = first - (first > 0 ? 1 : 0);
+  if (locator.HasTable()) {
+    item.has_failed = table_size >= bounds.back() - bounds[0];
+    if (item.has_failed) return;
+    entries = Need(item.entries, bounds[0] + kEntrySize * known, kEntrySize * (end - known), item);
+    if (entries == nullptr) return;
   }
-  const auto [first, end] = ChunksOf(item, locator.layout);
+  const auto start_of = [&](size_t number) {
+    if (entries == nullptr) return bounds[number];
+    if (number == 0) return bounds[0] + table_size;
+    return bounds[0] +
+           (Load<uint64_t>(entries + kEntrySize * (number - 1 - known)) & 0xFFFFFFFFFFFF);
+  };
+  for (size_t i = first; entries != nullptr && i < end; ++i) {
+    item.has_failed = start_of(i + 1) - start_of(i) - 1 >= INT32_MAX ||
+                      start_of(i + 1) > bounds.back() || start_of(i) < start_of(0);
+    if (item.has_failed) return;
+  }
+  const uint8_t* bytes = Need(item.range, start_of(first), start_of(end) - start_of(first), item);
+  if (bytes == nullptr) return;
   item.chunks.resize(end - first);
   for (size_t i = first; i < end; ++i) {
     StoredChunk& chunk = item.chunks[i - first];
-    chunk.bytes = {range.data + (bounds[i] - range.offset), bounds[i + 1] - bounds[i]};
-    if (!is_bare) chunk.checksum = Load<uint32_t>(locator.table + 8 * i + 4);
+    chunk.bytes = {bytes + (start_of(i) - start_of(first)), start_of(i + 1) - start_of(i)};
+    if (entries != nullptr) {
+      chunk.checksum = Load<uint32_t>(entries + kEntrySize * (i - known) + 6) ^ locator.digest ^
+                       static_cast<uint32_t>(i);
+    } else if (!is_bare) {
+      chunk.checksum = Load<uint32_t>(locator.parts + 8 * i + 4);
+    }
   }
+  item.is_fetched = true;
 }
 
 }  // namespace featstore

@@ -33,10 +33,13 @@ struct Item {
   int64_t asked_start = 0, asked_stop = kToTheEnd;
 
   uint64_t start = 0, stop = 0;     // in frames, once the layout is known
+  Range entries;                    // of the table of chunks, unless they came with the locator
   Range range;                      // of the chunks, unless they came with the locator
   std::vector<StoredChunk> chunks;  // those that the slice touches
   bool has_failed = false, is_reported = false;
   int error_number = 0;  // of a failed system call
+
+  bool is_fetched = false;
 
   bool IsSliced() const { return asked_start != 0 || asked_stop != kToTheEnd; }
 };
@@ -65,6 +68,7 @@ struct Record {
       if (head.IsPending()) use(head);
     }
     for (Item* item : items) {
+      if (!item->has_failed && item->entries.IsPending()) use(item->entries);
       if (!item->has_failed && item->range.IsPending()) use(item->range);
     }
   }
@@ -76,7 +80,8 @@ struct Record {
   bool Describe(const KernelSet& kernels);
   bool DescribeBare();
   void PlanSlice(Item& item) const;
-  void TakeChunks(Item& item, const Range& range) const;
+  void Continue(Item& item) const;
+  const uint8_t* Need(Range& range, uint64_t offset, uint64_t size, Item& item) const;
 
   bool is_whole_ = false;  // Then every chunk comes with heads[0].
 };

@@ -2,6 +2,7 @@
 #include "python/index_tables.h"
 #include "python/lilcom.h"
 #include "python/pipeline.h"
+#include "python/rice.h"
 
 namespace featstore {
 
@@ -22,6 +23,8 @@ PYBIND11_MODULE(_kernel, module) {
       .def_buffer(
           [](Buffer& b) { return py::buffer_info(b.data(), static_cast<py::ssize_t>(b.size())); });
   BindLilcom(module);
+  module.def("can_cast", [](uint8_t from, uint8_t to) { return CanCast(DType{from}, DType{to}); });
+  BindRice(module);
   BindPipeline(module);
   BindStoreIndex(module);
 }

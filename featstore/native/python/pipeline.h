@@ -39,17 +39,19 @@ inline std::unique_ptr<Pipeline> MakePipeline(const std::vector<size_t>& file_of
   return std::make_unique<Pipeline>(requests, threads);
 }
 
-// The shape, then the dtype's code, the time axis, the frames per chunk, the codec, tick_power and
-// the arithmetic.
-using LayoutFields =
-    std::tuple<std::vector<uint64_t>, uint8_t, size_t, uint32_t, uint8_t, int8_t, uint8_t>;
+// The shape, then the dtype's code, the time axis, the frames per chunk, the codec, tick_power, the
+// arithmetic and the bits of the relative error.
+using LayoutFields = std::tuple<std::vector<uint64_t>, uint8_t, size_t, uint32_t, uint8_t, int8_t,
+                                uint8_t, uint32_t>;
 
 inline Layout ToLayout(const LayoutFields& fields) {
-  const auto& [shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic] = fields;
+  const auto& [shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic,
+               relative_error] = fields;
   Layout layout;
   Require(layout.SetShape(shape.data(), shape.size(), time_axis), "the shape is over a limit");
   layout.dtype = DType{dtype}, layout.chunk_frames = chunk_frames, layout.codec = codec;
   layout.tick_power = tick_power, layout.arithmetic = Arithmetic{arithmetic};
+  layout.relative_error = relative_error;
   return layout;
 }
 
@@ -66,7 +68,8 @@ inline LayoutFields FieldsOf(const Layout& layout) {
           layout.chunk_frames,
           layout.codec,
           layout.tick_power,
-          static_cast<uint8_t>(layout.arithmetic)};
+          static_cast<uint8_t>(layout.arithmetic),
+          layout.relative_error};
 }
 
 // The objects' bytes, for as long as `views` lasts.
@@ -89,7 +92,8 @@ inline py::list TakeFailures(Pipeline& pipeline) {
     Item& item = pipeline.items()[i];
     if (!item.has_failed || std::exchange(item.is_reported, true)) continue;
     py::list pieces;
-    for (const Range* range : {&item.record->heads[0], &item.record->heads[1], &item.range}) {
+    for (const Range* range :
+         {&item.record->heads[0], &item.record->heads[1], &item.entries, &item.range}) {
       if (range->data != nullptr) {
         pieces.append(py::make_tuple(range->offset, ToPython({range->data, range->received})));
       }
@@ -129,16 +133,17 @@ inline py::tuple Measure(Pipeline& pipeline) {
 
 inline py::tuple SliceOf(Pipeline& pipeline, size_t number) {
   const Item& item = pipeline.items().at(number);
-  Require(item.record->is_described && !item.has_failed, "the item has not been fetched");
+  Require(item.is_fetched && !item.has_failed, "the item has not been fetched");
   py::list chunks;
   for (const StoredChunk& chunk : item.chunks) chunks.append(ToPython(chunk.bytes));
   return py::make_tuple(FieldsOf(item.record->locator.layout), item.start, item.stop, chunks);
 }
 
 // Row i of `batch` takes item rows[i], unless that is -1. Each array of `apart` takes its own item.
+// The batch has the dtype with this code, and the other arrays have their items' own.
 inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
                         const std::vector<int64_t>& rows, std::string_view pad_value,
-                        const py::dict& apart, const py::object& inflate) {
+                        const py::dict& apart, uint8_t dtype, const py::object& inflate) {
   std::deque<View> outs, contents;
   std::vector<Placement> placements;
   Padding padding = {};
@@ -150,13 +155,15 @@ inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
     for (size_t i = 0; i < padding.size(); ++i) padding[i] = pad_value[i % pad_value.size()];
     for (size_t i = 0; i < rows.size(); ++i) {
       if (rows[i] >= 0) {
-        placements.push_back({&pipeline.items().at(rows[i]), out.data() + i * row_size, row_size});
+        placements.push_back(
+            {&pipeline.items().at(rows[i]), out.data() + i * row_size, row_size, DType{dtype}});
       }
     }
   }
   for (const auto& [item, array] : apart) {
     const View& out = outs.emplace_back(array, true);
-    placements.push_back({&pipeline.items().at(item.cast<size_t>()), out.data(), out.size()});
+    Item& own = pipeline.items().at(item.cast<size_t>());
+    placements.push_back({&own, out.data(), out.size(), own.record->locator.layout.dtype});
   }
   Unlocked unlocked;
   Assemble(pipeline, placements, padding, [&](std::vector<Bytes>& frames) {

@@ -3,6 +3,7 @@
 namespace featstore::scalar {
 #include "scalar/vector.h"
 // The kernels need the vector type.
+#include "rice/ones.h"
 #include "vector/kernel_set.h"
 }  // namespace featstore::scalar
 

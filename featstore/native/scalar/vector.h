@@ -81,3 +81,38 @@ FEATSTORE_INLINE uint64_t Crc8(uint64_t crc, uint64_t word) {
 }
 
 FEATSTORE_INLINE uint32_t Crc1(uint32_t crc, uint8_t byte) { return kCrcShift<1>(crc ^ byte); }
+
+FEATSTORE_INLINE I16 MulRound(I16 a, I16 b) {
+  for (int i = 0; i < 8; ++i) a[i] = static_cast<int16_t>((a[i] * b[i] + 16384) >> 15);
+  return a;
+}
+
+FEATSTORE_INLINE U16 WidenBytes(HalfU8 v) { return __builtin_convertvector(v, U16); }
+FEATSTORE_INLINE U32 WidenWords(HalfU16 v) { return __builtin_convertvector(v, U32); }
+FEATSTORE_INLINE void WidenFloats(F32 v, F64* low, F64* high) {
+  *low = F64{v[0], v[1]}, *high = F64{v[2], v[3]};
+}
+FEATSTORE_INLINE U16 LowWords(U32 a, U32 b) {
+  return U16(Narrow(I32(a << 16) >> 16, I32(b << 16) >> 16));
+}
+
+FEATSTORE_INLINE F32 FromFloat16(HalfU16 v) {
+  const U32 bits = WidenWords(v), size = (bits & 0x7FFF) << 13;
+  const U32 tiny = U32(__builtin_convertvector(I32(bits & 0x3FF), F32) * 0x1p-24F);
+  const U32 usual = size >= 0x0F800000 ? size | 0x7F800000 : size + 0x38000000;
+  return F32((size < 0x00800000 ? tiny : usual) | (bits & 0x8000) << 16);
+}
+
+FEATSTORE_INLINE HalfU16 ToFloat16(F32 v) {
+  const U32 size = U32(v) & 0x7FFFFFFF;
+  const U32 tiny = U32(F32(size) + 0.5F) - 0x3F000000;  // The addition does the rounding.
+  const U32 usual = (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13;
+  const U32 huge = size > 0x7F800000 ? (size >> 13 & 0x3FF) | 0x7E00 : U32{} + 0x7C00;
+  const U32 half = size < 0x38800000 ? tiny : (size < 0x47800000 ? usual : huge);
+  return __builtin_convertvector(half | (U32(v) >> 16 & 0x8000), HalfU16);
+}
+
+FEATSTORE_INLINE U8 LoadBlocks(const uint8_t* from, const uint32_t* offsets) {
+  return LoadVector<U8>(from + offsets[0]);
+}
+FEATSTORE_INLINE U16 Unordered(U16 v) { return v; }

@@ -6,6 +6,32 @@
 #include "vector/checksum.h"
 #include "vector/fill.h"
 
+// A block has 16 runs, which fill 32 bytes. Wider vectors bring narrower ones in this namespace.
+namespace narrow {
+#include "rice/codes.h"
+#include "rice/passes.h"
+#include "rice/rows.h"
+#include "rice/runs.h"
+#include "rice/values.h"
+#include "vector/casts.h"
+}  // namespace narrow
+
 constexpr KernelSet kKernelSet = {
-    kName, kLilcomLoops, Crc32c, kHasLookup ? DecodeLanes : nullptr, JoinPlanes, Fill,
+    kName,
+    kLilcomLoops,
+    Crc32c,
+    kHasLookup ? DecodeLanes : nullptr,
+    JoinPlanes,
+    Fill,
+    narrow::Cast,
+    narrow::DecodeBlock,
+    narrow::ScaleHeads,
+    narrow::JoinHeads,
+    narrow::RoundToTicks,
+    narrow::FrameEnergy,
+    narrow::RoundFrame,
+    narrow::TicksToHeads,
+    narrow::SumColumns,
+    narrow::FindCodes,
+    narrow::WriteCodes,
 };

@@ -12,3 +12,7 @@
 #include "lilcom/chunk.h"
 #include "lilcom/lane_codes.h"
 #include "lilcom/turns.h"
+#include "rice/block.h"
+#include "rice/chunk.h"
+#include "rice/ones_table.h"
+#include "scratch.h"

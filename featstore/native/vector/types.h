@@ -15,6 +15,16 @@
 //   StoreBlock<N>(out, v)     block N alone
 //   StreamVector(out, v)      an aligned store that passes the cache by; Fence() waits for those
 //   Crc8(crc, word), Crc1     the CRC32C register after 8 more bytes, or one
+//
+// Rice chunks need these too, in vectors of up to 32 bytes. They keep the order of the lanes.
+//
+//   MulRound(a, b)            (a * b + 2^14) >> 15, where b is never -2^15
+//   WidenBytes, WidenWords    half a vector of unsigned numbers, to twice their size
+//   WidenFloats(v, &a, &b)    the low and the high half as doubles
+//   LowWords(a, b)            32-bit numbers below 2^16, to 16 bits
+//   FromFloat16, ToFloat16    rounding half to even
+//   LoadBlocks(from, offsets) each block from its own offset
+//   Unordered(v)              v, which the compiler may not regroup with what is added later
 
 using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
 using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
@@ -23,6 +33,9 @@ using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
 using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
 using U64 = uint64_t __attribute__((vector_size(kVectorBytes)));
 using F32 = float __attribute__((vector_size(kVectorBytes)));
+using F64 = double __attribute__((vector_size(kVectorBytes)));
+using HalfU8 = uint8_t __attribute__((vector_size(kVectorBytes / 2)));
+using HalfU16 = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 
 constexpr int kBlocks = kVectorBytes / 16;
 

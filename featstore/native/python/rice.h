@@ -1,0 +1,52 @@
+// Encodes single Rice chunks.
+#pragma once
+
+#include "python/interpreter.h"
+#include "rice/encode.h"
+
+namespace featstore {
+
+template <typename Encoder>
+py::object EncodeWith(const py::object& array, const Shape& shape, size_t value_size,
+                      Encoder encoder) {
+  const View values(array);
+  size_t size = value_size;
+  for (const size_t extent : shape)
+    Require(!__builtin_mul_overflow(size, extent, &size), "the shape is too large");
+  Require(!shape.empty() && size == values.size() && size > 0 && size <= kMaxDecodedChunk &&
+              reinterpret_cast<uintptr_t>(values.data()) % value_size == 0,
+          "expected aligned values of this shape, and at most 1 GiB of them");
+  Encoded encoded;
+  {
+    const Unlocked unlocked;
+    encoded = encoder(values.data());
+  }
+  if (encoded.size == 0) return py::none();
+  return ToPython({encoded.data, encoded.size});
+}
+
+inline void BindRice(py::module_& module) {
+  module.def("encode_grid", [](const py::object& values, const Shape& shape, int tick_power) {
+    Require(std::abs(tick_power) <= 20, "tick_power is out of range");
+    return EncodeWith(values, shape, 4, [&](const uint8_t* data) {
+      return EncodeGrid(reinterpret_cast<const float*>(data), shape, tick_power, Kernels());
+    });
+  });
+  module.def("encode_relative", [](const py::object& values, const Shape& shape, double error) {
+    Require(error > 0 && error < 1, "the error is out of range");
+    return EncodeWith(values, shape, 4, [&](const uint8_t* data) {
+      return EncodeRelative(reinterpret_cast<const float*>(data), shape, error, Kernels());
+    });
+  });
+  module.def("encode_exact", [](const py::object& values, const Shape& shape, size_t size,
+                                bool is_signed, int fraction_bits) {
+    Require((size == 1 || size == 2 || size == 4 || size == 8) &&
+                (fraction_bits == 0 || (fraction_bits >= 2 && fraction_bits <= 12)),
+            "there is no such type");
+    return EncodeWith(values, shape, size, [&](const uint8_t* data) {
+      return EncodeExact(data, shape, {size, is_signed, fraction_bits}, Kernels());
+    });
+  });
+}
+
+}  // namespace featstore

@@ -1,0 +1,196 @@
+#include "rice/encode.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "lilcom/estimate.h"
+#include "rice/chunk.h"
+#include "scratch.h"
+
+namespace featstore {
+namespace {
+
+size_t CountOf(const Shape& shape) {
+  return std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies<>());
+}
+
+Encoded Finished(Buffer memory, const uint8_t* end) {
+  const uint8_t* start = memory.data();
+  return {std::move(memory), start, static_cast<size_t>(end - start)};
+}
+
+// The ticks whose distance from the centre is not from `least` to `most`.
+struct Exceptions {
+  List gaps, ticks;
+
+  Exceptions(const int32_t* all, size_t count, int32_t centre, int32_t least, int32_t most) {
+    for (size_t i = 0, next = 0; i < count; ++i) {
+      if (all[i] - centre >= least && all[i] - centre <= most) continue;
+      gaps.push_back(static_cast<int32_t>(i - next)), ticks.push_back(all[i] - centre);
+      next = i + 1;
+    }
+  }
+
+  uint64_t Bits() const { return ListBits(gaps) + ListBits(ticks); }
+};
+
+// With a block and the few ticks that it cannot hold, or with nothing but exceptions.
+Encoded EncodeTicks(const int32_t* ticks, const Shape& shape, const List& steps,
+                    const KernelSet& kernels) {
+  const size_t count = CountOf(shape);
+  const int32_t centre = SampleMedian(count, [&](size_t i) { return ticks[i]; });
+  const Scratch heads(2 * (count + kSpareHeads));
+  const TickCounts counts = kernels.ticks_to_heads(ticks, count, centre, heads.As<uint16_t>());
+  Exceptions exceptions(ticks, counts.far > 0 ? count : 0, centre, -kMiddleHead, kMiddleHead - 1);
+  FittedBlock fitted = FitBlock({heads.As<uint16_t>(), count, shape, Content::kTicks}, kernels);
+  if (counts.off_centre <= count - count / 4 || counts.far > count / 16) {
+    Exceptions all(ticks, count, centre, 0, 0);
+    if (all.Bits() < exceptions.Bits() + fitted.bits + 32) exceptions = std::move(all), fitted = {};
+  }
+
+  Buffer memory(32 + (steps.size() + 2 * exceptions.gaps.size() + 3) * kMaxListBytes +
+                fitted.MaxBytes());
+  BitWriter writer(memory.data());
+  writer.Put(steps.empty() ? kOneStep : kFrameSteps, 8);
+  WriteList(steps, writer);
+  writer.Signed(centre);
+  writer.Number(exceptions.gaps.size());
+  WriteList(exceptions.gaps, writer);
+  WriteList(exceptions.ticks, writer);
+  fitted.block.WriteHeader(writer);
+  const uint8_t* end = fitted.WriteStreams(writer.Align(), kernels);
+  return Finished(std::move(memory), end);
+}
+
+int32_t CodeOfStep(double step) {
+  const auto narrow = static_cast<float>(std::min(step, 0x1p127));
+  return static_cast<int32_t>(Load<uint32_t>(reinterpret_cast<const uint8_t*>(&narrow)) >>
+                              kStepShift);
+}
+
+// About the largest step that keeps the bound, or 0 if none does. `ticks` get its result.
+int32_t FitStep(const float* values, size_t count, double limit, size_t nonzero, int32_t* ticks,
+                const KernelSet& kernels) {
+  // Rounding errors are uniform within half a step, but values far below it lose less than that.
+  const int32_t guess =
+      std::max(CodeOfStep(std::sqrt(12 * limit / static_cast<double>(nonzero))), kLeastStep);
+  const double first = kernels.round_frame(values, count, StepOf(guess), ticks);
+  if (first < 0) return 0;
+  const double growth = std::sqrt(limit / std::max(first, limit / 4));
+  const int32_t start = std::max(CodeOfStep(StepOf(guess) * growth), guess - 16);
+  if (start == guess && first <= limit) return guess;
+  for (int32_t code = start; code >= kLeastStep; --code) {
+    const double error = kernels.round_frame(values, count, StepOf(code), ticks);
+    if (error <= limit) return error < 0 ? 0 : code;
+  }
+  return 0;
+}
+
+template <typename Word>
+Encoded EncodeWords(const Word* values, const Shape& shape, ValueType type,
+                    const KernelSet& kernels) {
+  const size_t count = CountOf(shape);
+  const bool is_float = type.fraction_bits > 0;
+  Word base = 0;
+  int tail_bytes = std::max<int>(sizeof(Word), 2) - 2;
+  if (!is_float) {
+    const auto flip = static_cast<Word>(Word{type.is_signed} << (8 * sizeof(Word) - 1));
+    Word least = ~Word{0}, most = 0;
+    for (size_t i = 0; i < count; ++i) {
+      least = std::min<Word>(least, values[i] ^ flip),
+      most = std::max<Word>(most, values[i] ^ flip);
+    }
+    base = least ^ flip;
+    tail_bytes = std::max(BitLength(static_cast<Word>(most - least)) - 9, 0) / 8;
+  }
+
+  const Scratch memory_of_heads(2 * (count + kSpareHeads));
+  uint16_t* __restrict heads = memory_of_heads.As<uint16_t>();
+  Word any = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const Word above = values[i] - base;
+    any |= above;
+    heads[i] = static_cast<uint16_t>(above >> 8 * tail_bytes);
+  }
+  constexpr int kTop = sizeof(Word) == 1 ? 7 : 15;
+  for (size_t i = 0; i < (is_float ? count : 0); ++i)
+    heads[i] = (heads[i] << 1 | heads[i] >> kTop) & ((2 << kTop) - 1);
+  const FittedBlock fitted = FitBlock(
+      {heads, count, shape, is_float ? Content::kFloats : Content::kIntegers, type.fraction_bits},
+      kernels);
+
+  Buffer memory(32 + tail_bytes * count + fitted.MaxBytes());
+  BitWriter writer(memory.data());
+  writer.Put(kExact, 8);
+  writer.Put(tail_bytes, 3), writer.Put(is_float ? 1 : 0, 1), writer.Put(base != 0 ? 1 : 0, 1);
+  for (size_t j = 0; base != 0 && j < sizeof(Word); ++j)
+    writer.Put(uint64_t{base} >> 8 * j & 255, 8);
+  const auto is_stored = [&](int j) { return (uint64_t{any} >> 8 * j & 255) != 0; };
+  for (int j = 0; j < tail_bytes; ++j) writer.Put(is_stored(j) ? 1 : 0, 1);
+  fitted.block.WriteHeader(writer);
+  uint8_t* __restrict out = writer.Align();
+  for (int j = 0; j < tail_bytes; ++j) {
+    if (!is_stored(j)) continue;
+    for (size_t i = 0; i < count; ++i)
+      out[i] = static_cast<uint8_t>(static_cast<Word>(values[i] - base) >> 8 * j);
+    out += count;
+  }
+  const uint8_t* end = fitted.WriteStreams(out, kernels);
+  return Finished(std::move(memory), end);
+}
+
+}  // namespace
+
+Encoded EncodeGrid(const float* values, const Shape& shape, int tick_power,
+                   const KernelSet& kernels) {
+  const size_t count = CountOf(shape);
+  const Scratch ticks(4 * (count + kSpareHeads));
+  if (!kernels.round_to_ticks(values, count, std::ldexp(1.0F, -tick_power), ticks.As<int32_t>()))
+    return {};
+  Encoded ours = EncodeTicks(ticks.As<int32_t>(), shape, {}, kernels);
+  // Running lilcom would double the time, so that waits for a close call.
+  if (shape.size() > kMaxRank ||
+      8 * (ours.size + ours.size / 32) < EstimateLilcomBits(ticks.As<int32_t>(), shape))
+    return ours;
+  const std::vector<uint32_t> sizes(shape.begin(), shape.end());
+  Encoded lilcom = Encode(values, sizes.data(), static_cast<int>(sizes.size()), tick_power,
+                          kernels.lilcom_loops);
+  return std::move(lilcom.size + lilcom.size / 128 < ours.size ? lilcom : ours);
+}
+
+Encoded EncodeRelative(const float* values, const Shape& shape, double error,
+                       const KernelSet& kernels) {
+  const size_t count = CountOf(shape), span = shape.size() > 1 ? count / shape[0] : count;
+  const Scratch ticks(4 * (count + kSpareHeads));
+  List steps;
+  for (size_t at = 0; at < count; at += span) {
+    size_t nonzero = 0;
+    const double energy = kernels.frame_energy(values + at, span, &nonzero);
+    if (!std::isfinite(energy)) return {};
+    if (nonzero == 0) {
+      std::fill_n(ticks.As<int32_t>() + at, span, 0);
+      steps.push_back(steps.empty() ? 127 * kLeastStep : steps.back());
+    } else {
+      steps.push_back(FitStep(values + at, span, error * error * energy, nonzero,
+                              ticks.As<int32_t>() + at, kernels));
+    }
+    if (steps.back() == 0) return {};
+  }
+  return EncodeTicks(ticks.As<int32_t>(), shape, steps, kernels);
+}
+
+Encoded EncodeExact(const uint8_t* values, const Shape& shape, ValueType type,
+                    const KernelSet& kernels) {
+  switch (type.size) {
+    case 1:
+      return EncodeWords(values, shape, type, kernels);
+    case 2:
+      return EncodeWords(reinterpret_cast<const uint16_t*>(values), shape, type, kernels);
+    case 4:
+      return EncodeWords(reinterpret_cast<const uint32_t*>(values), shape, type, kernels);
+    default:
+      return EncodeWords(reinterpret_cast<const uint64_t*>(values), shape, type, kernels);
+  }
+}
+
+}  // namespace featstore

@@ -1,0 +1,275 @@
+#include "rice/fit.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace featstore {
+namespace {
+
+constexpr size_t kPlainWidth = 128;  // of rows that mean nothing
+constexpr size_t kMaxSerialWidth = 4096;
+constexpr size_t kWeightSamples = 1024, kRankSamples = 8192;
+
+uint64_t Total(const std::vector<uint64_t>& sums) {
+  return std::accumulate(sums.begin(), sums.end(), uint64_t{0});
+}
+
+// Calls use(index, column) for samples of the heads from `first` on.
+template <typename Use>
+void ForEachSample(size_t first, size_t count, size_t width, size_t samples, Use use) {
+  const size_t stride = SampleStride(count - first, samples), step = stride % width;
+  for (size_t i = first, c = 0; i < count; i += stride, c += c + step < width ? step : step - width)
+    use(i, c);
+}
+
+int8_t AsWeight(double weight) {
+  return static_cast<int8_t>(std::floor(std::clamp(weight, -1.0, 1.0) * 127 + 0.5));
+}
+
+// Least squares by elimination. Row i has its products with each neighbour, and then with the
+// value.
+template <size_t kCount>
+std::array<int8_t, kCount> Solve(const int64_t (&products)[kCount][kCount + 1]) {
+  double rows[kCount][kCount + 1], weights[kCount];
+  for (size_t i = 0; i < kCount; ++i) {
+    for (size_t j = 0; j <= kCount; ++j)
+      rows[i][j] = static_cast<double>(j < i ? products[j][i] : products[i][j]);
+    rows[i][i] += rows[i][i] / 4096 + 1;  // Equal neighbours would leave no solution.
+  }
+  for (size_t i = 0; i < kCount; ++i) {
+    for (size_t below = i + 1; below < kCount; ++below) {
+      const double factor = rows[below][i] / rows[i][i];
+      for (size_t j = i; j <= kCount; ++j) rows[below][j] -= factor * rows[i][j];
+    }
+  }
+  std::array<int8_t, kCount> rounded{};
+  for (size_t i = kCount; i-- > 0;) {
+    double rest = rows[i][kCount];
+    for (size_t j = i + 1; j < kCount; ++j) rest -= rows[i][j] * weights[j];
+    weights[i] = std::clamp(rest / rows[i][i], -1.0, 1.0);
+    rounded[i] = AsWeight(weights[i]);
+  }
+  return rounded;
+}
+
+class Fitter {
+ public:
+  Fitter(const Heads& heads, const KernelSet& kernels) : heads_(heads), kernels_(kernels) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < heads.count; ++i) total += heads.values[i];
+    mean_ = static_cast<int32_t>((total + heads.count / 2) / heads.count);
+  }
+
+  FittedBlock Best() {
+    const size_t count = heads_.count, frames = heads_.shape[0], frame = count / frames;
+    const bool has_columns = frame >= 16 && frame <= kMaxWidth && frames >= 4;
+    if (heads_.content == Content::kFloats) {
+      if (has_columns) TryRanked(WithColumnMeans(Order::kRows, frame));
+      TryRanked(WithOneMean(Order::kRows, std::min(count, kPlainWidth), mean_));
+    } else {
+      if (has_columns) Try(Weighted(WithColumnMeans(Order::kRows, frame)));
+      if (!has_columns || frames < 64)
+        Try(WithOneMean(Order::kRows, std::min(count, kPlainWidth), mean_));
+    }
+    if (heads_.content == Content::kIntegers) {
+      Block plain = WithOneMean(Order::kRows, std::min(count, kPlainWidth), 0);
+      plain.fold = Fold::kPlain;
+      Try(std::move(plain));
+    }
+    // Rows of a spectrum or an image, or else a signal that is cut anywhere.
+    size_t line = 1;
+    for (size_t axis = 1; axis < heads_.shape.size(); ++axis)
+      line = heads_.shape[axis] > 1 ? heads_.shape[axis] : line;
+    if (line > 1 && line <= kMaxWidth && count / line >= kRuns) {
+      Try(Weighted(WithColumnMeans(Order::kRuns, line)));
+    } else if (count >= 8 * kRuns) {
+      Try(Weighted(WithOneMean(Order::kRuns, std::min((count + kRuns - 1) / kRuns, kMaxSerialWidth),
+                               mean_)));
+    }
+    return std::move(best_);
+  }
+
+ private:
+  Block WithOneMean(Order order, size_t width, int32_t mean) const {
+    Block block;
+    block.count = heads_.count, block.order = order, block.width = width;
+    block.means.assign(width, mean);
+    return block;
+  }
+
+  // A mean is kept about as finely as the rows can tell it.
+  Block WithColumnMeans(Order order, size_t width) {
+    Block block = WithOneMean(order, width, 0);
+    const size_t rows = block.Rows();
+    if (column_sums_.size() != width)
+      column_sums_ = kernels_.sum_columns(heads_.values, rows, width);
+    const uint64_t spread = SampleMedian(heads_.count, [&](size_t i) {
+      return std::abs(heads_.values[i] - static_cast<int32_t>(column_sums_[i % width] / rows));
+    });
+    int& shift = block.mean_shift;
+    while (shift < 12 && rows << 2 * (shift + 1) <= 16 * spread * spread) ++shift;
+    if (heads_.content == Content::kFloats && order == Order::kRows)
+      shift = heads_.fraction_bits - 2;
+    for (size_t c = 0; c < width; ++c) {
+      const uint64_t mean = (column_sums_[c] + (rows << shift) / 2) / (rows << shift);
+      block.means[c] = static_cast<int32_t>(std::min<uint64_t>(mean, UINT16_MAX >> shift));
+    }
+    return block;
+  }
+
+  Block Weighted(Block block) const {
+    const size_t width = block.width;
+    const std::vector<uint16_t> means = block.FullMeans();
+    const auto at = [&](size_t i, size_t c) -> int64_t {
+      return static_cast<int16_t>(heads_.values[i] - means[c]);
+    };
+    // A few huge values, or a few wide columns, must not decide for all the others.
+    const int64_t limit = 1 + 8 * int64_t{SampleMedian(heads_.count, [&](size_t i) {
+                                return static_cast<int32_t>(std::abs(at(i, i % width)));
+                              })};
+    const bool has_runs = block.order == Order::kRuns;
+    int64_t all[4][5] = {}, first[1][2] = {}, above[1][2] = {};
+    ForEachSample(width, heads_.count, width, kWeightSamples, [&](size_t i, size_t c) {
+      if (!has_runs) {
+        const int64_t x = std::clamp(at(i - width, c), -limit, limit);
+        above[0][0] += x * x, above[0][1] += x * std::clamp(at(i, c), -limit, limit);
+        return;
+      }
+      const int64_t x[5] = {at(i - width, c), c > 0 ? at(i - 1, c - 1) : 0,
+                            c > 0 ? at(i - width - 1, c - 1) : 0,
+                            c + 1 < width ? at(i - width + 1, c + 1) : 0, at(i, c)};
+      for (size_t a = 0; a < 4; ++a) {
+        for (size_t b = a; b < 5; ++b) all[a][b] += x[a] * x[b];
+      }
+    });
+    if (!has_runs) return block.weights[kAbove] = Solve<1>(above)[0], block;
+    first[0][0] = all[kLeft][kLeft], first[0][1] = all[kLeft][4];
+    const std::array<int8_t, 4> weights = Solve<4>(all);
+    std::copy(weights.begin(), weights.end(), block.weights.begin());
+    block.weights[kFirstLeft] = Solve<1>(first)[0];
+    return block;
+  }
+
+  BlockCodes CodesOf(FittedBlock& fitted) const {
+    const Block& block = fitted.block;
+    fitted.codes = Buffer(2 * (block.Rows() * block.width + kSpareHeads));
+    BlockCodes found;
+    found.codes = reinterpret_cast<uint16_t*>(fitted.codes.data());
+    kernels_.find_codes(block, heads_.values, &found);
+    return found;
+  }
+
+  // No high part may be over kMaxHigh.
+  static int KFor(uint64_t sum, uint64_t count, unsigned all) {
+    return std::min(std::max(RiceParameter(sum, count), BitLength(all) - 8), 15);
+  }
+
+  static unsigned UnionOf(const BlockCodes& found) {
+    return std::accumulate(found.unions.begin(), found.unions.end(), 0U, std::bit_or<>());
+  }
+
+  // With a k for each column, with one for all, and with no high parts.
+  void Try(Block block) {
+    FittedBlock fitted;
+    fitted.block = std::move(block);
+    const BlockCodes found = CodesOf(fitted);
+    const size_t width = fitted.block.width, rows = fitted.block.Rows(),
+                 codes = fitted.block.Codes();
+    const uint64_t total = Total(found.sums);
+    const unsigned all = UnionOf(found);
+    const int k = KFor(total, codes, all);
+    fitted.block.ks.assign(width, k), fitted.bits = RiceBits(total, codes, k);
+    if (BitLength(all) < 16 && codes * BitLength(all) <= fitted.bits) {
+      fitted.block.ks.assign(width, BitLength(all)), fitted.bits = codes * BitLength(all);
+      fitted.has_high_stream = false;
+    }
+    List ks(width);
+    uint64_t bits = 0;
+    for (size_t c = 0; c < width; ++c) {
+      ks[c] = KFor(found.sums[c], rows, found.unions[c]);
+      bits += RiceBits(found.sums[c], rows, ks[c]);
+    }
+    if (bits += ListBits(ks); bits < fitted.bits)
+      fitted.block.ks = std::move(ks), fitted.bits = bits, fitted.has_high_stream = true;
+    fitted.bits += ListBits(fitted.block.means) + (fitted.block.order == Order::kRuns ? 32 : 0);
+    // Rows decode a little faster, and can stop at the end of a slice.
+    if (fitted.bits + (fitted.block.order == Order::kRuns ? fitted.bits / 256 : 0) < best_.bits)
+      best_ = std::move(fitted);
+  }
+
+  // Exponents have one long tail and one short, so they are ranked. That works best if the peak
+  // lies at a certain place between two powers of two, so the means are tried in four phases.
+  void TryRanked(Block block) {
+    const int kept = block.kept_bits = heads_.fraction_bits;
+    for (int32_t& mean : block.means) mean = (mean << block.mean_shift) >> (kept - 2);
+    block.fold = Fold::kRanked, block.mean_shift = kept - 2;
+    const std::vector<uint16_t> means = block.FullMeans();
+    std::array<uint64_t, 1024> quarters{};
+    uint64_t samples = 0, least = UINT64_MAX;
+    ForEachSample(0, heads_.count, block.width, kRankSamples, [&](size_t i, size_t c) {
+      ++quarters[512 + std::clamp(static_cast<int16_t>(heads_.values[i] - means[c]) >> (kept - 2),
+                                  -512, 511)],
+          ++samples;
+    });
+    int phase = 0, k = 0;
+    for (int tried = 0; tried < 4; ++tried) {
+      std::array<uint64_t, 260> counts{};
+      for (int i = 0; i < 1024; ++i) counts[Zigzag((i - 512 - tried) >> 2)] += quarters[i];
+      std::array<uint8_t, 16> ranks{};
+      std::iota(ranks.begin(), ranks.end(), 0);
+      std::stable_sort(ranks.begin(), ranks.end(),
+                       [&](uint8_t a, uint8_t b) { return counts[a] > counts[b]; });
+      for (int extra = 0; extra < 4 && kept + extra < 16; ++extra) {
+        uint64_t bits = 0;
+        for (size_t rank = 0; rank < counts.size(); ++rank)
+          bits += counts[rank < 16 ? ranks[rank] : rank] * (1 + extra + (rank >> extra));
+        if (bits < least) least = bits, phase = tried, k = kept + extra, block.ranks = ranks;
+      }
+    }
+    for (int32_t& mean : block.means) mean = (mean + phase) & UINT16_MAX >> block.mean_shift;
+    FittedBlock fitted;
+    fitted.bits = heads_.count * kept + least * heads_.count / samples + ListBits(block.means) + 68;
+    if (fitted.bits >= best_.bits) return;
+    fitted.block = std::move(block);
+    const int needed = std::max(k, BitLength(UnionOf(CodesOf(fitted))) - 8);
+    fitted.block.ks.assign(fitted.block.width, needed);
+    fitted.bits += heads_.count * (needed - k);
+    if (fitted.bits < best_.bits) best_ = std::move(fitted);
+  }
+
+  const Heads& heads_;
+  const KernelSet& kernels_;
+  int32_t mean_;
+  std::vector<uint64_t> column_sums_;
+  FittedBlock best_;
+};
+
+}  // namespace
+
+size_t FittedBlock::MaxBytes() const {
+  if (block.order == Order::kNone) return 16;
+  const auto* all = reinterpret_cast<const uint16_t*>(codes.data());
+  const int least = *std::min_element(block.ks.begin(), block.ks.end());
+  uint64_t total = 0;
+  for (size_t i = 0, count = block.Codes(); i < count; ++i) total += all[i];
+  const uint64_t high_bits = block.Codes() + std::min(total >> least, block.Codes() * kMaxHigh);
+  return 64 + 2 * (block.width + 1) * kMaxListBytes + block.LowBytes() + high_bits / 8;
+}
+
+uint8_t* FittedBlock::WriteStreams(uint8_t* out, const KernelSet& kernels) const {
+  if (block.order == Order::kNone) return out;
+  // The high stream starts out of the low one's reach, and then moves up to it.
+  uint8_t* const low_end = out + block.LowBytes();
+  uint8_t* const high = low_end + 16;
+  const size_t size =
+      kernels.write_codes(block, reinterpret_cast<const uint16_t*>(codes.data()), out, high) - high;
+  if (!has_high_stream) return low_end;
+  std::memmove(low_end, high, size);
+  return low_end + size;
+}
+
+FittedBlock FitBlock(const Heads& heads, const KernelSet& kernels) {
+  return Fitter(heads, kernels).Best();
+}
+
+}  // namespace featstore

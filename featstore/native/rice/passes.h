@@ -1,0 +1,245 @@
+// The encoder's passes over all of a chunk's values. rice/fit.cpp and rice/encode.cpp decide.
+
+// Adding 2^23 rounds half to even and leaves the integer in the bits. `sizes` gathers those.
+FEATSTORE_INLINE I32 RoundEach(F32 values, U32* sizes) {
+  const I32 sign = I32(values) >> 31;
+  const U32 size = U32(F32(U32(values) & 0x7FFFFFFF) + 0x1p23F) - 0x4B000000;
+  *sizes |= size;
+  return I32((size ^ U32(sign)) - U32(sign));
+}
+
+constexpr size_t kFloats = kVectorBytes / 4;
+
+// With zeros for those past `count`.
+FEATSTORE_INLINE F32 LoadUpTo(const float* values, size_t at, size_t count) {
+  if (at + kFloats <= count) return LoadVector<F32>(values + at);
+  F32 rest = {};
+  if (at < count) std::memcpy(&rest, values + at, 4 * (count - at));
+  return rest;
+}
+
+FEATSTORE_INLINE bool AreInRange(U32 sizes) { return SignBits(I32(sizes >> 23 != 0)) == 0; }
+
+inline bool RoundToTicks(const float* values, size_t count, float scale, int32_t* ticks) {
+  U32 sizes = {};
+  for (size_t i = 0; i < count; i += kFloats)
+    StoreVector(ticks + i, RoundEach(LoadUpTo(values, i, count) * scale, &sizes));
+  return AreInRange(sizes);
+}
+
+// Every instruction set adds in one order: eight sums by the index modulo 8, and then those.
+template <typename ValuesAt>
+FEATSTORE_INLINE double SumOfSquares(size_t count, ValuesAt values_at) {
+  F64 sums[16 / kFloats] = {};
+  for (size_t i = 0; i < count; i += 8) {
+    for (size_t part = 0; part < 8 / kFloats; ++part) {
+      F64 low, high;
+      WidenFloats(values_at(i + part * kFloats), &low, &high);
+      sums[2 * part] += low * low, sums[2 * part + 1] += high * high;
+    }
+  }
+  double total = 0;
+  for (const F64& sum : sums) {
+    for (size_t lane = 0; lane < kFloats / 2; ++lane) total += sum[lane];
+  }
+  return total;
+}
+
+inline double FrameEnergy(const float* values, size_t count, size_t* nonzero) {
+  I32 counts = {};
+  const double energy = SumOfSquares(count, [&](size_t at) FEATSTORE_LAMBDA {
+    const F32 some = LoadUpTo(values, at, count);
+    counts -= I32(U32(some) << 1 != 0);
+    return some;
+  });
+  *nonzero = 0;
+  for (size_t lane = 0; lane < kFloats; ++lane) *nonzero += counts[lane];
+  return energy;
+}
+
+inline double RoundFrame(const float* values, size_t count, float step, int32_t* ticks) {
+  const float scale = 1 / step;
+  U32 sizes = {};
+  const double error = SumOfSquares(count, [&](size_t at) FEATSTORE_LAMBDA {
+    const F32 some = LoadUpTo(values, at, count);
+    const I32 rounded = RoundEach(some * scale, &sizes);
+    StoreVector(ticks + at, rounded);
+    return some - __builtin_convertvector(rounded, F32) * step;
+  });
+  return AreInRange(sizes) ? error : -1;
+}
+
+inline TickCounts TicksToHeads(const int32_t* __restrict ticks, size_t count, int32_t centre,
+                               uint16_t* __restrict heads) {
+  uint32_t others = 0, far = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const int32_t head = ticks[i] - centre + kMiddleHead;
+    const bool is_far = static_cast<uint32_t>(head) > UINT16_MAX;
+    others += head != kMiddleHead ? 1 : 0, far += is_far ? 1 : 0;
+    heads[i] = static_cast<uint16_t>(is_far ? kMiddleHead : head);
+  }
+  return {others, far};
+}
+
+// Sums of 16-bit numbers by column, a vector at a time. They may run past the last column.
+class ColumnSums {
+ public:
+  explicit ColumnSums(size_t width) : totals_(width), recent_(width + kSpareHeads) {}
+
+  FEATSTORE_INLINE void Add(uint32_t* recent, size_t c, U16 values) const {
+    StoreVector(recent + c, LoadVector<U32>(recent + c) + (U32(values) & 0xFFFF));
+    StoreVector(recent + c + kFloats, LoadVector<U32>(recent + c + kFloats) + (U32(values) >> 16));
+  }
+
+  // Gives what Add needs. 32 bits hold the sum of 65,536 rows.
+  uint32_t* BeginRow(size_t row) {
+    if (row % 65536 == 65535) Flush();
+    return recent_.data();
+  }
+
+  std::vector<uint64_t> Finish() { return Flush(), std::move(totals_); }
+
+ private:
+  void Flush() {
+    for (size_t c = 0; c < totals_.size(); ++c)
+      totals_[c] += recent_[c / kWords * kWords + c % 2 * kFloats + c % kWords / 2];
+    std::fill(recent_.begin(), recent_.end(), 0);
+  }
+
+  std::vector<uint64_t> totals_;
+  std::vector<uint32_t> recent_;  // for each vector, its even columns and then its odd ones
+};
+
+inline std::vector<uint64_t> SumColumns(const uint16_t* heads, size_t rows, size_t width) {
+  ColumnSums sums(width);
+  for (size_t row = 0; row < rows; ++row, heads += width) {
+    uint32_t* recent = sums.BeginRow(row);
+    for (size_t c = 0; c < width; c += kWords) sums.Add(recent, c, LoadVector<U16>(heads + c));
+  }
+  return sums.Finish();
+}
+
+// Takes the means off. A zero follows each row, a row of zeros comes first, and zeros fill the
+// last.
+inline void Centre(const Block& block, const uint16_t* heads, uint16_t* centred) {
+  const size_t width = block.width, stride = width + 1;
+  const std::vector<uint16_t> means = block.FullMeans();
+  std::memset(centred, 0, 2 * (stride + 1));
+  uint16_t* row = centred + stride + 1;
+  for (size_t at = 0; at < block.count; at += width, row += stride) {
+    const size_t count = std::min(width, block.count - at);
+    for (size_t c = 0; c < count; c += kWords)
+      StoreVector(row + c, LoadVector<U16>(heads + at + c) - LoadVector<U16>(&means[c]));
+    row[width] = 0;
+    if (count < width) std::memset(row + count, 0, 2 * (width - count));
+  }
+}
+
+FEATSTORE_INLINE U16 ZigzagEach(U16 values) { return values << 1 ^ U16(I16(values) >> 15); }
+
+inline void FindCodes(const Block& block, const uint16_t* heads, BlockCodes* found) {
+  const size_t width = block.width, stride = width + 1, rows = block.Rows();
+  const Scratch centred(2 * ((rows + 1) * stride + kSpareHeads));
+  Centre(block, heads, centred.As<uint16_t>());
+  uint8_t inverse[16];
+  for (uint8_t rank = 0; rank < 16; ++rank) inverse[block.ranks[rank]] = rank;
+  const U8 rank_of = block.fold == Fold::kRanked ? InEachBlock(inverse) : U8{};
+  const int kept = block.kept_bits;
+  const bool has_runs = block.order == Order::kRuns;
+  const Fold fold = block.fold;
+
+  ColumnSums sums(width);
+  found->unions.assign(width + kSpareHeads, 0);
+  uint16_t* const unions = found->unions.data();
+  for (size_t row = 0, run = 0, run_start = 0; row < rows; ++row) {
+    const bool is_first = has_runs && row == run_start;
+    if (is_first) run_start = block.RunStart(++run);
+    const I16 left_weight = I16{} + block.Weight(is_first ? kFirstLeft : kLeft);
+    const I16 above_weight = is_first ? I16{} : I16{} + block.Weight(kAbove);
+    const I16 above_left_weight = is_first ? I16{} : I16{} + block.Weight(kAboveLeft);
+    const I16 above_right_weight = is_first ? I16{} : I16{} + block.Weight(kAboveRight);
+    const uint16_t *above = centred.As<uint16_t>() + 1 + row * stride, *here = above + stride;
+    uint16_t* const codes = found->codes + row * width;
+    uint32_t* recent = sums.BeginRow(row);
+    for (size_t c = 0; c < width; c += kWords) {
+      U16 x = LoadVector<U16>(here + c) - U16(MulRound(LoadVector<I16>(above + c), above_weight));
+      if (has_runs) {
+        x -= U16(MulRound(LoadVector<I16>(here + c - 1), left_weight)) +
+             U16(MulRound(LoadVector<I16>(above + c - 1), above_left_weight)) +
+             U16(MulRound(LoadVector<I16>(above + c + 1), above_right_weight));
+      }
+      if (fold == Fold::kZigzag) x = ZigzagEach(x);
+      if (fold == Fold::kRanked) {
+        const U16 top = U16(I16(x) >> kept), code = ZigzagEach(top);
+        x += ((I16(code) > 15 ? code : U16(Lookup(rank_of, U8(code | 0x8000)))) - top) << kept;
+      }
+      StoreVector(codes + c, x);
+      StoreVector(unions + c, LoadVector<U16>(unions + c) | x);
+      sums.Add(recent, c, x);
+    }
+  }
+  found->sums = sums.Finish();
+  found->unions.resize(width);
+}
+
+// Four codes take one store in each stream, unless they are long.
+struct Streams {
+  BitWriter low, high;
+
+  FEATSTORE_INLINE void Put(unsigned code, unsigned k) {
+    low.Put(LowBits(code, static_cast<int>(k)), k);
+    high.Unary(code >> k);
+  }
+
+  template <typename CodeAt, typename KAt>
+  FEATSTORE_INLINE void PutFour(CodeAt code_at, KAt k_at) {
+    uint64_t lows = 0, ones = 0;
+    unsigned low_size = 0, high_size = 0;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 4; ++i) {
+      const unsigned code = code_at(i), k = k_at(i);
+      lows |= LowBits(code, static_cast<int>(k)) << low_size;
+      high_size += code >> k;
+      ones |= uint64_t{1} << high_size++ % 64;
+      low_size += k;
+    }
+    if (__builtin_expect(std::max(low_size, high_size) <= 56, 1)) {
+      low.Put(lows, low_size), high.Put(ones, high_size);
+    } else {
+      for (size_t i = 0; i < 4; ++i) Put(code_at(i), k_at(i));
+    }
+  }
+};
+
+// Gives the high stream's end. The low stream's writer strays into what follows it.
+inline uint8_t* WriteCodes(const Block& block, const uint16_t* codes, uint8_t* low, uint8_t* high) {
+  Streams streams = {BitWriter(low), BitWriter(high)};
+  const size_t width = block.width, rows = block.Rows();
+  const int32_t* const ks = block.ks.data();
+  for (size_t at = 0; block.order == Order::kRows && at < block.count; at += width) {
+    const size_t count = std::min(width, block.count - at);
+    size_t c = 0;
+    for (; c + 4 <= count; c += 4) {
+      streams.PutFour([&](size_t i) FEATSTORE_LAMBDA { return codes[at + c + i]; },
+                      [&](size_t i) FEATSTORE_LAMBDA { return ks[c + i]; });
+    }
+    for (; c < count; ++c) streams.Put(codes[at + c], ks[c]);
+    streams.low.Align();
+  }
+  size_t starts[kRuns];
+  for (size_t run = 0; run < kRuns; ++run) starts[run] = block.RunStart(run) * width;
+  for (size_t done = 0; block.order == Order::kRuns && done < rows; done += kRuns, codes += width) {
+    const size_t runs = std::min(kRuns, rows - done);
+    for (size_t c = 0; c < width; ++c) {
+      const unsigned k = ks[c];
+      size_t run = 0;
+      for (; run + 4 <= runs; run += 4) {
+        streams.PutFour([&](size_t i) FEATSTORE_LAMBDA { return codes[starts[run + i] + c]; },
+                        [=](size_t) FEATSTORE_LAMBDA { return k; });
+      }
+      for (; run < runs; ++run) streams.Put(codes[starts[run] + c], k);
+    }
+  }
+  streams.low.Align();
+  return streams.high.Align();
+}

@@ -1,0 +1,161 @@
+// Decodes a block whose rows are cut into 16 runs, one to a lane. A round decodes one row of every
+// run, column by column, so each neighbour of a value is in the same lane of an earlier vector.
+
+static_assert(kRuns % kWords == 0);
+constexpr size_t kParts = kRuns / kWords;  // vectors for one column
+
+// Row b * 8 + i of the result is block b of rows[i].
+FEATSTORE_INLINE void Transpose8(U16* rows) {
+  U16 pairs[8], quads[8];
+  for (size_t i = 0; i < 4; ++i) {
+    pairs[i] = ZipLow<2>(rows[2 * i], rows[2 * i + 1]);
+    pairs[i + 4] = ZipHigh<2>(rows[2 * i], rows[2 * i + 1]);
+  }
+  for (size_t i = 0; i < 4; ++i) {
+    quads[i / 2 * 4 + i % 2] = ZipLow<4>(pairs[2 * i], pairs[2 * i + 1]);
+    quads[i / 2 * 4 + i % 2 + 2] = ZipHigh<4>(pairs[2 * i], pairs[2 * i + 1]);
+  }
+  for (size_t i = 0; i < 4; ++i) {
+    rows[2 * i] = ZipLow<8>(quads[2 * i], quads[2 * i + 1]);
+    rows[2 * i + 1] = ZipHigh<8>(quads[2 * i], quads[2 * i + 1]);
+  }
+}
+
+template <bool kIsWide>
+class RunDecoder {
+ public:
+  explicit RunDecoder(const Block& block)
+      : block_(block),
+        width_(block.width),
+        means_(block.FullMeans()),
+        low_(block.low.data),
+        columns_(2 * kRuns * (width_ + 1)),
+        heads_(2 * (block.Codes() + kSpareHeads)) {
+    std::memset(columns_.As<uint8_t>(), 0, 2 * kRuns * (width_ + 1));
+    for (size_t run = 0; run < kRuns; ++run) starts_[run] = block.RunStart(run) * width_;
+  }
+
+  bool Run(const HeadSink& sink) {
+    const HighParts high(block_, 0, block_.Codes());
+    if (!high.is_whole()) return false;
+    places_ = high.places();
+    const size_t rounds = block_.Rows() / kRuns, rest = block_.Rows() % kRuns;
+    ahead_ = sink.out;
+    ahead_step_ = (sink.end - sink.begin) * sink.value_size / std::max<size_t>(rounds * width_, 1);
+    for (size_t round = 0; round < rounds; ++round) {
+      DecodeRound(round);
+      KeepRound(round, kRuns);
+    }
+    if (rest > 0) {
+      DecodeLastRound(rounds, rest);
+      KeepRound(rounds, rest);
+    }
+    sink.take(heads_.As<uint16_t>() + sink.begin, sink.begin, sink.end - sink.begin);
+    return true;
+  }
+
+ private:
+  // Replaces the row above with the next one. `codes_of` is called for each column in turn.
+  template <typename CodesOf>
+  FEATSTORE_INLINE void Predict(size_t round, CodesOf codes_of) {
+    const I16 left_weight = I16{} + block_.Weight(round == 0 ? kFirstLeft : kLeft);
+    const I16 above_weight = I16{} + block_.Weight(kAbove);
+    const I16 above_left_weight = I16{} + block_.Weight(kAboveLeft);
+    const I16 above_right_weight = I16{} + block_.Weight(kAboveRight);
+    U16* column = columns_.As<U16>();
+    I16 left[kParts] = {}, above_left[kParts] = {};
+    for (size_t c = 0, width = width_; c < width; ++c, column += kParts) {
+      U16 codes[kParts];
+      codes_of(c, codes);
+      for (size_t part = 0; part < kParts; ++part) {
+        const I16 above = I16(column[part]);
+        const U16 rest = U16(UnzigzagEach(codes[part])) + U16(MulRound(above, above_weight)) +
+                         U16(MulRound(above_left[part], above_left_weight)) +
+                         U16(MulRound(I16(column[part + kParts]), above_right_weight));
+        column[part] = Unordered(rest) + U16(MulRound(left[part], left_weight));
+        left[part] = I16(column[part]), above_left[part] = above;
+      }
+    }
+  }
+
+  void DecodeRound(size_t round) {
+    const uint8_t *low = low_, *places = places_, *ahead = ahead_;
+    const int32_t* ks = block_.ks.data();
+    const size_t ahead_step = ahead_step_;
+    Predict(round, [&](size_t c, U16* codes) FEATSTORE_LAMBDA {
+      const size_t k = ks[c];
+      for (size_t part = 0; part < kParts; ++part, low += k * kWords / 8, places += kWords) {
+        codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(low, places);
+      }
+      __builtin_prefetch(ahead += ahead_step, 1);
+    });
+    low_ = low, places_ = places, ahead_ = ahead;
+  }
+
+  // Only the first runs have a row left, and their low bits no longer start with a byte.
+  void DecodeLastRound(size_t round, size_t runs) {
+    size_t bit = 0;
+    Predict(round, [&](size_t c, U16* codes) FEATSTORE_LAMBDA {
+      const size_t k = block_.ks[c];
+      uint8_t aligned[2 * kRuns + 16];
+      for (size_t at = 0; at < 2 * kRuns; at += 8) {
+        const uint8_t* from = low_ + bit / 8 + at;
+        Store(aligned + at,
+              Load<uint64_t>(from) >> bit % 8 | uint64_t{from[8]} << 1 << (63 - bit % 8));
+      }
+      std::memset(aligned + 2 * kRuns, 0, 16);
+      for (size_t part = 0; part < kParts; ++part) {
+        codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(aligned + part * k * kWords / 8,
+                                                            places_ + part * kWords);
+      }
+      bit += runs * k, places_ += runs;
+    });
+  }
+
+  // Turns the columns into rows, and gives those their means back.
+  void KeepRound(size_t round, size_t runs) {
+    const U16* columns = columns_.As<U16>();
+    uint16_t* const heads = heads_.As<uint16_t>() + round * width_;
+    if (width_ < 8) {
+      for (size_t run = 0; run < runs; ++run) {
+        for (size_t c = 0; c < width_; ++c)
+          heads[starts_[run] + c] = columns_.As<uint16_t>()[c * kRuns + run] + means_[c];
+      }
+      return;
+    }
+    uint16_t* rows[kRuns];
+    const Scratch spare(runs < kRuns ? 2 * width_ : 0);
+    for (size_t run = 0; run < kRuns; ++run)
+      rows[run] = run < runs ? heads + starts_[run] : spare.As<uint16_t>();
+    const uint16_t* const all_means = means_.data();
+    for (size_t next = 0, width = width_; next < width; next += 8) {
+      const size_t c = std::min(next, width - 8);  // The last tile overlaps the one before.
+      const U16 means = U16(InEachBlock(reinterpret_cast<const uint8_t*>(all_means + c)));
+      for (size_t part = 0; part < kParts; ++part) {
+        U16 tile[8];
+        for (size_t i = 0; i < 8; ++i) tile[i] = columns[(c + i) * kParts + part];
+        Transpose8(tile);
+        for (size_t i = 0; i < 8; ++i) {
+          StoreBlock<0>(rows[8 * part + i] + c, tile[i] + means);
+          if constexpr (kBlocks == 2) StoreBlock<kBlocks - 1>(rows[8 + i] + c, tile[i] + means);
+        }
+      }
+    }
+  }
+
+  const Block& block_;
+  const size_t width_;
+  const std::vector<uint16_t> means_;
+  const uint8_t *low_, *places_ = nullptr, *ahead_ = nullptr;
+  size_t ahead_step_ = 0;
+  const Scratch columns_;  // the latest row of every run, and a column of zeros
+  const Scratch heads_;
+  size_t starts_[kRuns];
+};
+
+inline bool DecodeBlock(const Block& block, const HeadSink& sink) {
+  const bool is_wide = *std::max_element(block.ks.begin(), block.ks.end()) > kMaxNarrowK;
+  if (block.order == Order::kRows)
+    return (is_wide ? DecodeRows<true> : DecodeRows<false>)(block, sink);
+  return is_wide ? RunDecoder<true>(block).Run(sink) : RunDecoder<false>(block).Run(sink);
+}
