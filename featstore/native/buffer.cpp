@@ -11,7 +11,11 @@
 namespace featstore {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kSmallest = size_t{1} << 23;  // The sanitizer guards only what malloc gives.
+#else
 constexpr size_t kSmallest = size_t{1} << 19;  // Below this, malloc reuses memory well.
+#endif
 constexpr size_t kLargest = size_t{1} << 27;
 constexpr size_t kMaxIdleBytes = size_t{1} << 28;
 constexpr int kMaxIdleBlocks = 12;

@@ -27,7 +27,11 @@ class Scratch {
   }
 
  private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kStackBytes = 0;  // The sanitizer sees only the ends of an allocation.
+#else
   static constexpr size_t kStackBytes = size_t{1} << 21;  // Untouched pages cost nothing.
+#endif
 
   struct Stack {
     Buffer memory;
