@@ -57,7 +57,7 @@ void ReadCodes(BitReader& reader, int k, int64_t base, int32_t least, int32_t mo
     const uint64_t code = (one - next) << k | LowBits(reader.PeekAt(low), k);
     const int64_t found =
         base + (kKind == kAboveBase ? static_cast<int64_t>(code) : Unzigzag(code));
-    wrong |= (one - next) >> 32 | static_cast<uint64_t>(found < least || found > most);
+    wrong |= code >> 32 | static_cast<uint64_t>(found < least || found > most);
     value = static_cast<int32_t>(found);
     if (kKind == kFromPrevious) base = value;
     bits &= bits - 1, next = one + 1, low += k;
