@@ -6,6 +6,7 @@ from typing import Any
 from featstore.errors import UsageError
 from featstore.format.layout import Array
 from featstore.reading.arrays import read_arrays
+from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.padded import BatchOptions, read_padded
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
 from featstore.storage.handles import HandleCache, count_read, default_cache, discard_handle
@@ -46,19 +47,22 @@ class Reader:
         starts: EndsLike = None,
         stops: EndsLike = None,
         pad_value: Any = 0.0,
-        out: Array | None = None,
+        out: Any = None,
         *,
+        dtype: DTypeLike = None,
         threads: int = 1,
     ) -> tuple[Array, Array]:
         """A padded batch of shape `(len(keys), longest, ...)`, and each array's length.
 
-        `starts` and `stops` give one end for each array, or one for all. `out` receives the batch
-        and is returned; it may be longer on axis 1, and is then padded to its end.
+        `starts` and `stops` give one end for each array, or one for all. `out`, an array or a CPU
+        tensor, receives the batch and is returned; it may be longer on axis 1, and is then padded
+        to its end. `dtype` casts as `astype` does, but to integers only where that is exact.
         """
         keys = as_list("keys", keys)
         ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
         requests = Requests([self._location][: len(keys)], [0] * len(keys), keys, *ends)
-        return _read_batch(requests, self._handles, BatchOptions(pad_value, out, threads))
+        options = BatchOptions(pad_value, out, threads, dtype=as_dtype(dtype))
+        return _read_batch(requests, self._handles, options)
 
     def close(self) -> None:
         """Closes the file now. A later read reopens it."""
@@ -79,8 +83,9 @@ def read_batch(
     starts: EndsLike = None,
     stops: EndsLike = None,
     pad_value: Any = 0.0,
-    out: Array | None = None,
+    out: Any = None,
     *,
+    dtype: DTypeLike = None,
     threads: int = 1,
     handles: HandleCache | None = None,
     storage_options: Options = None,
@@ -93,7 +98,8 @@ def read_batch(
     locations, keys = [files[path] for path, _ in pairs], [key for _, key in pairs]
     ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
     requests = Requests.in_files(locations, keys, *ends)
-    return _read_batch(requests, handles or default_cache(), BatchOptions(pad_value, out, threads))
+    options = BatchOptions(pad_value, out, threads, dtype=as_dtype(dtype))
+    return _read_batch(requests, handles or default_cache(), options)
 
 
 def _read_batch(

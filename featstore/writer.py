@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 from numpy.typing import ArrayLike
 
 from featstore.archive.appender import Appender
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as_time_axis
+from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
+from featstore.codecs.inputs import as_array
 from featstore.codecs.precision_watch import PrecisionWatch
 from featstore.codecs.spool import spool_pieces
 from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, placed, quoted

@@ -189,21 +189,6 @@ def plainest(layout: Layout, first_chunk: bytes) -> Layout:
     return layout._replace(codec=ZSTD_PLANES) if is_plain else layout
 
 
-def as_array(value: Any) -> Array:
-    if type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise UnsupportedError("a masked array would lose its mask. Store array.filled(...).")
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UnsupportedError(f"NumPy cannot take it as an array: {error}") from None
-    if array.dtype.kind not in "biufc" and not is_ml_dtype(array.dtype):
-        raise UnsupportedError(
-            f"its dtype is {array.dtype}, and only bool, integer, float and complex arrays can be "
-            "stored. Put text and objects in attrs."
-        )
-    return array
-
-
 def as_time_axis(time_axis: int, array: Array) -> int:
     rank = max(array.ndim, 1)
     return as_integer("time_axis", time_axis, -rank, rank - 1) % rank

@@ -8,12 +8,12 @@ import numpy as np
 
 from featstore.codecs.encoding import (
     Encoding,
-    as_array,
     as_time_axis,
     check_layout,
     plainest,
     time_first,
 )
+from featstore.codecs.inputs import as_array
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.rounding import largest_error
 from featstore.errors import UsageError, storage_error

@@ -7,7 +7,8 @@ from itertools import islice
 from typing import Any
 
 from featstore.arguments import as_integer
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_array, as_time_axis
+from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
+from featstore.codecs.inputs import as_array
 from featstore.codecs.rounding import largest_error
 from featstore.codecs.spool import spool_pieces
 from featstore.errors import FeatstoreWarning, UsageError

@@ -1,5 +1,6 @@
 """The dtypes of spec/format.md. `ml_dtypes` is slow to load, so it waits until one is needed."""
 
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,7 @@ ML_DTYPE_NAMES = (
 FLOAT32: DType = np.dtype(np.float32)
 
 _NUMPY_CODES = {dtype: code for code, dtype in enumerate(NUMPY_DTYPES, 1)}
+_NAMES = (*(dtype.name for dtype in NUMPY_DTYPES), *ML_DTYPE_NAMES)
 
 
 @cache
@@ -36,6 +38,11 @@ def dtype_of(code: int) -> DType | None:
 
     dtype: DType = np.dtype(getattr(ml_dtypes, ML_DTYPE_NAMES[code - len(NUMPY_DTYPES) - 1]))
     return dtype
+
+
+def dtype_named(name: str) -> DType | None:
+    """By its full name. NumPy itself knows "bfloat16" only once `ml_dtypes` is loaded."""
+    return dtype_of(_NAMES.index(name) + 1) if name in _NAMES else None
 
 
 def code_of(dtype: DType) -> int:
@@ -52,6 +59,16 @@ def is_ml_dtype(dtype: DType) -> bool:
 def is_float(dtype: DType) -> bool:
     """A real one. Most of those from `ml_dtypes` have the kind of raw bytes."""
     return dtype.kind == "f" or is_ml_dtype(dtype)
+
+
+def common_dtype(dtypes: Collection[DType]) -> DType:
+    """As `np.result_type`, but beside another dtype, bfloat16 and float8 count as float32.
+
+    NumPy's own answer for them is an error or loses values, as float8 does for float8 and int8.
+    """
+    if len(set(dtypes)) > 1:
+        dtypes = [FLOAT32 if is_ml_dtype(dtype) else dtype for dtype in dtypes]
+    return np.result_type(*dtypes)
 
 
 def native_order(dtype: DType) -> DType:

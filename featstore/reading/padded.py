@@ -9,10 +9,12 @@ import numpy as np
 
 from featstore.arguments import as_integer
 from featstore.errors import CorruptError, FeatstoreError, UsageError
-from featstore.format.dtypes import FLOAT32
+from featstore.format.dtypes import FLOAT32, DType, common_dtype
 from featstore.format.layout import Array
 from featstore.native import kernel
 from featstore.reading.arrays import new_pipeline, read_descriptors, too_large
+from featstore.reading.casts import cast, promote, refusal
+from featstore.reading.destination import as_out, as_padding, check_out, check_out_dtype
 from featstore.reading.fetching import Fetching
 from featstore.reading.pipeline import Measures, Pipeline
 from featstore.reading.requests import Form, Requests
@@ -32,11 +34,12 @@ class Padded(NamedTuple):
 
 class BatchOptions(NamedTuple):
     pad_value: Any = 0.0
-    out: Array | None = None
+    out: Any = None  # an array or a tensor
     threads: int = 1
     memory: Array | None = None  # bytes in which the batch lies, if it fits
     skips: bool = False  # damaged and misfit items
     frames_if_empty: int = 0  # on axis 1, so that a model's step still runs
+    dtype: DType | None = None
 
 
 def read_padded(requests: Requests, handles: HandleCache, options: BatchOptions) -> Padded:
@@ -69,15 +72,23 @@ def _assemble(
         return None
 
     if items:
-        dtype = forms[0].dtype if len(forms) == 1 else _common_dtype(forms)
+        common = forms[0].dtype if len(forms) == 1 else _common_dtype(forms)
+        dtype = common if options.dtype is None else options.dtype
         batch = _batch_for((len(items), max(lengths), *forms[0].frame_shape), dtype, options)
-        if not _decode(fetching, measures, items, batch, _as_padding(options.pad_value, dtype)):
+        apart = _decode(fetching, measures, items, batch, as_padding(options.pad_value, dtype))
+        if fetching.settle():
             return None
+        if apart and not _cast_rows(fetching, apart, items, batch, common, options):
+            return None
+        batch = batch if options.out is None else options.out
     elif options.out is not None:
+        if options.dtype is not None:
+            check_out_dtype(as_out(options.out), options.dtype)
         batch = options.out[:0]
     else:
         form = _form_if_empty(requests, handles)
-        batch = np.empty((0, options.frames_if_empty, *form.frame_shape), form.dtype)
+        dtype = form.dtype if options.dtype is None else options.dtype
+        batch = np.empty((0, options.frames_if_empty, *form.frame_shape), dtype)
     skipped = {item: str(errors[item]) for item in sorted(errors)}
     return Padded(batch, np.array(lengths, np.int64), skipped)
 
@@ -96,46 +107,56 @@ def _decode(
     items: Sequence[int],
     batch: Array,
     padding: Array,
-) -> bool:
+) -> dict[int, Array]:
+    """Gives the items that the pipeline cannot put in the batch. Their rows are only padded."""
     lengths, forms, form_of = measures
+    pipeline, dtype = fetching.pipeline, batch.dtype
+    fits = [
+        batch.flags.aligned and (form.dtype == dtype or pipeline.can_cast(form.dtype, dtype))
+        for form in forms
+    ]
     rows, apart = items, {}
-    if not batch.flags.aligned or any(form.dtype != batch.dtype for form in forms):
-        for item in items:
-            form = forms[form_of[item]]
-            if form.dtype != batch.dtype or not batch.flags.aligned:
+    if not all(fits):
+        for row, item in enumerate(items):
+            if not fits[form_of[item]]:
+                form = forms[form_of[item]]
                 apart[item] = np.empty((lengths[item], *form.frame_shape), form.dtype)
+                batch[row, lengths[item] :] = padding
         rows = [-1 if item in apart else item for item in items]
-    fetching.pipeline.decode(batch, rows, padding, apart)
-    if fetching.settle():
-        return False
-    for row, item in enumerate(items if apart else ()):
-        if item in apart:
-            batch[row, lengths[item] :] = padding
-            if not _cast(apart.pop(item), batch[row, : lengths[item]]):
-                fetching.errors[item] = MisfitError(
-                    f"{fetching.requests.place(item)} has {forms[form_of[item]].dtype} values that "
-                    f"would change as {batch.dtype}, the batch's common dtype. Read it separately."
-                )
-                return False
-    return True
+    pipeline.decode(batch, rows, padding, apart)
+    return apart
 
 
-def _cast(values: Array, out: Array) -> bool:
-    """False if a value has changed, as a 64-bit integer can in the widest float."""
-    if not values.size:
-        return True
-    out[...] = values
-    if values.dtype.kind not in "iu" or values.itemsize < 8 or out.dtype.kind in "iu":
-        return True
-    if out.real.max() >= 2.0 ** (64 - (values.dtype.kind == "i")):
-        return False
-    return np.array_equal(out.real.astype(values.dtype), values)
+def _cast_rows(
+    fetching: Fetching[Pipeline],
+    apart: dict[int, Array],
+    items: Sequence[int],
+    batch: Array,
+    common: DType,
+    options: BatchOptions,
+) -> bool:
+    """False if some do not fit. A refused `dtype` is no fault of an item, so none is skipped."""
+    place, misfits = fetching.requests.place, {}
+    for row, item in enumerate(items):
+        if (values := apart.pop(item, None)) is None:
+            continue
+        out = batch[row, : len(values)]
+        if options.dtype is not None:
+            if cause := cast(values, out, common):
+                raise refusal(place(item), cause)
+        elif not promote(values, out):
+            misfits[item] = MisfitError(
+                f"{place(item)} has {values.dtype} values that would change as {batch.dtype}, the "
+                "batch's common dtype. Read it separately."
+            )
+    fetching.errors.update(misfits)
+    return not misfits
 
 
-def _common_dtype(forms: Sequence[Form]) -> np.dtype[Any]:
+def _common_dtype(forms: Sequence[Form]) -> DType:
     """An array with no values has no say, since `[]` is float64 by accident."""
     dtypes = [form.dtype for form in forms if form.has_values] or [form.dtype for form in forms]
-    return np.result_type(*dtypes)
+    return common_dtype(dtypes)
 
 
 def _misfits(
@@ -172,34 +193,9 @@ def _form_if_empty(requests: Requests, handles: HandleCache) -> Form:
     return requests.origin.usual_form() or Form(FLOAT32, ())
 
 
-def _batch_for(shape: tuple[int, ...], dtype: np.dtype[Any], options: BatchOptions) -> Array:
-    if (out := options.out) is None:
+def _batch_for(shape: tuple[int, ...], dtype: DType, options: BatchOptions) -> Array:
+    if options.out is None:
         return kernel.new_batch(shape, dtype, options.memory)
-    if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):
-        raise UsageError("out must be a writable, C-contiguous NumPy array.")
-    if (
-        out.ndim < 2
-        or (len(out), *out.shape[2:]) != (shape[0], *shape[2:])
-        or out.shape[1] < shape[1]
-    ):
-        raise UsageError(
-            f"out has shape {out.shape}; the batch needs {shape}, or longer on axis 1."
-        )
-    if out.dtype != dtype:
-        raise UsageError(f"out has dtype {out.dtype}, and the batch needs {dtype}.")
+    out = as_out(options.out)
+    check_out(out, shape, dtype)
     return out
-
-
-def _as_padding(pad_value: Any, dtype: np.dtype[Any]) -> Array:
-    try:
-        with np.errstate(over="ignore", invalid="raise"):
-            padding = np.array(pad_value, dtype)
-        if (
-            padding.ndim == 0
-            and pad_value is not None
-            and (dtype.kind in "fc" or padding == pad_value)
-        ):
-            return padding
-    except (TypeError, ValueError, ArithmeticError):
-        pass
-    raise UsageError(f"pad_value {pad_value!r} is not a value of the batch's dtype, {dtype}.")

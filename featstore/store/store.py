@@ -19,6 +19,7 @@ from featstore.loading.batch import LoadOptions
 from featstore.loading.epochs import EpochPlan, Sampler
 from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
 from featstore.reader import EndsLike
+from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.padded import BatchOptions
 from featstore.reading.requests import as_end, as_ends, as_list
 from featstore.storage.access import backend_of
@@ -77,14 +78,15 @@ class Store(Mapping[str, Array]):
         starts: EndsLike = None,
         stops: EndsLike = None,
         pad_value: Any = 0.0,
-        out: Array | None = None,
+        out: Any = None,
         *,
+        dtype: DTypeLike = None,
         threads: int = 1,
     ) -> tuple[Array, Array]:
         """As `Reader.read_batch`, by id."""
         ids = as_list("ids", ids)
         ends = as_ends("starts", starts, len(ids)), as_ends("stops", stops, len(ids))
-        options = BatchOptions(pad_value, out, threads)
+        options = BatchOptions(pad_value, out, threads, dtype=as_dtype(dtype))
         return self._view.read_padded(self._view.by_id(ids, *ends), options)[:2]
 
     def batches(
