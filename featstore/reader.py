@@ -33,11 +33,22 @@ class Reader:
         """The file's path. A URL is given without its credentials."""
         return str(self._location)
 
-    def read(self, key: str, start: int | None = None, stop: int | None = None) -> Array:
-        """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis."""
+    def read(
+        self,
+        key: str,
+        start: int | None = None,
+        stop: int | None = None,
+        *,
+        dtype: DTypeLike = None,
+    ) -> Array:
+        """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis.
+
+        `dtype` casts them, as in `read_batch`.
+        """
         ends = [as_end("start", start)], [as_end("stop", stop)]
+        requests, wanted = Requests([self._location], [0], [key], *ends), as_dtype(dtype)
         try:
-            return read_arrays(Requests([self._location], [0], [key], *ends), self._handles)[0]
+            return read_arrays(requests, self._handles, wanted)[0]
         finally:
             count_read(self._handles)
 

@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any
 from featstore.arguments import as_positions
 from featstore.errors import UsageError
 from featstore.extras import require
+from featstore.format.dtypes import DType
 from featstore.format.layout import Array
+from featstore.format.tensors import to_tensor
 from featstore.loading.batch import Batch, BatchRequest, LoadOptions, map_arrays
 from featstore.loading.epochs import EpochPlan, Sampler
+from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.requests import Requests
 from featstore.store.store import Store, view_of
 
@@ -30,10 +33,13 @@ class Dataset(data.Dataset[dict[str, Any]]):
     """A map-style dataset whose items are `{"id": str, "features": Tensor}`, unpadded.
 
     A DataLoader reads each of its batches with one call, which counts once toward `reopen_every`.
+    `dtype` casts each array, as in `store.read`.
     """
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    _dtype: DType | None = None  # for release 1's pickles
+
+    def __init__(self, store: Store, *, dtype: DTypeLike = None) -> None:
+        self.store, self._dtype = store, as_dtype(dtype)
         self._contents = view_of(store).contents
 
     def __len__(self) -> int:
@@ -46,12 +52,12 @@ class Dataset(data.Dataset[dict[str, Any]]):
         return self._read(positions, view_of(self.store).read_each)
 
     def _read(
-        self, positions: Sequence[int], read: Callable[[Requests], list[Array]]
+        self, positions: Sequence[int], read: Callable[[Requests, DType | None], list[Array]]
     ) -> list[dict[str, Any]]:
         fall_back_to_pipe()
         view = view_of(self.store)
         chosen = as_positions(positions, len(view)).tolist()
-        arrays = map(torch.from_numpy, read(view.by_position(chosen, self._contents)))
+        arrays = map(to_tensor, read(view.by_position(chosen, self._contents), self._dtype))
         ids = view.ids_at(chosen)
         return [{"id": id, "features": array} for id, array in zip(ids, arrays, strict=True)]
 
@@ -90,7 +96,7 @@ class _Batches(data.Dataset[Batch[torch.Tensor]]):
 
     def __getitem__(self, request: BatchRequest) -> Batch[torch.Tensor]:
         fall_back_to_pipe()
-        return map_arrays(view_of(self._store).load(request, self._loading), torch.from_numpy)
+        return map_arrays(view_of(self._store).load(request, self._loading), to_tensor)
 
 
 class Loader(data.DataLoader[Batch[torch.Tensor]]):
@@ -115,6 +121,7 @@ def loader(
     crop: int | None = None,
     seed: int | None = None,
     pad_value: Any = 0.0,
+    dtype: DTypeLike = None,
     on_error: str = "raise",
     **options: Any,
 ) -> Loader:
@@ -127,7 +134,7 @@ def loader(
             f"the loader takes no {min(taken)}: its sampler chooses the batches, and it pads them "
             "itself. For a DataLoader of your own, use featstore.torch.Dataset."
         )
-    loading = LoadOptions(crop, seed, pad_value, on_error)
+    loading = LoadOptions(crop, seed, pad_value, on_error, as_dtype(dtype))
     return Loader(
         _Batches(store, loading),
         batch_size=None,

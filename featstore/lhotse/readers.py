@@ -4,6 +4,7 @@ from typing import Any
 
 from lhotse.features import io
 
+from featstore.format.dtypes import FLOAT32, is_ml_dtype
 from featstore.format.layout import Array
 from featstore.reader import Reader
 from featstore.storage.handles import HandleCache
@@ -26,7 +27,9 @@ class FeatstoreReader(io.FeaturesReader):  # type: ignore[misc]
     def read(
         self, key: str, left_offset_frames: int = 0, right_offset_frames: int | None = None
     ) -> Array:
-        return self._reader.read(key, left_offset_frames, right_offset_frames)
+        """bfloat16 and float8 come as float32, which is exact: Lhotse cannot collate them."""
+        array = self._reader.read(key, left_offset_frames, right_offset_frames)
+        return array.astype(FLOAT32) if is_ml_dtype(array.dtype) else array
 
 
 def use_featstore_readers(

@@ -45,7 +45,7 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
         members = list(cuts)
         plans = [_plan(cut) if pad_direction == "right" else None for cut in members]
         if any(plans) and all(cut.has_features for cut in members):
-            # Arrays that no batch can hold, such as integers to be padded with a float.
+            # Arrays that no batch can hold, such as complex ones or those of several widths.
             with suppress(UsageError):
                 return self._collate(members, plans)
         checked = lhotse.CutSet.from_cuts(map(_checked, members))
@@ -56,12 +56,12 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
         empty = next(filter(None, plans))._replace(start=0, stop=0)
         items, starts, stops, _, _ = zip(*(plan or empty for plan in plans), strict=True)
         options: dict[str, Any] = reader_options | self._options
-        batch, found = read_batch(items, starts, stops, LOG_EPSILON, **options)
+        batch, found = read_batch(items, starts, stops, LOG_EPSILON, dtype=np.float32, **options)
         lengths = [cut.num_frames for cut in cuts]
         shape = len(cuts), max(lengths), cuts[0].num_features
         if batch.shape[2:] != shape[2:]:
             raise UsageError("the arrays' frames are not those of the manifest.")
-        if batch.shape != shape or batch.dtype != np.float32:
+        if batch.shape != shape:
             short, batch = batch, np.full(shape, LOG_EPSILON, np.float32)
             for row, values, count in zip(batch, short, found, strict=True):
                 row[:count] = values[:count]

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from featstore.arguments import as_integer
 from featstore.errors import UsageError
+from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 
 A = TypeVar("A")
@@ -52,6 +53,7 @@ class LoadOptions:
     seed: int | None = None
     pad_value: Any = 0.0
     on_error: str = "raise"
+    dtype: DType | None = None
 
     def __post_init__(self) -> None:
         if self.crop is not None:

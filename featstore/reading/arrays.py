@@ -11,9 +11,11 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.errors import FeatstoreError, TooLargeError
 from featstore.format.descriptor import Descriptor
+from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.format.locator import FINGERPRINT, RecordFingerprint
 from featstore.native import kernel
+from featstore.reading.casts import cast, refusal
 from featstore.reading.fetching import Fetching
 from featstore.reading.files import OpenFile
 from featstore.reading.kernel_pipeline import KernelPipeline
@@ -30,14 +32,18 @@ def new_pipeline(requests: Requests, threads: int = 1) -> Pipeline:
     return KernelPipeline(requests, threads) if kernel.available else PythonPipeline(requests)
 
 
-def read_arrays(requests: Requests, handles: HandleCache) -> list[Array]:
+def read_arrays(
+    requests: Requests, handles: HandleCache, dtype: DType | None = None
+) -> list[Array]:
     """With their axes as they were written. They may differ in every way."""
     try:
         fetching = Fetching(requests, handles, new_pipeline)
         while True:
             fetching.raise_first()
-            frames, forms = _decode_each(fetching.pipeline, pooled=True)
+            frames, forms = _decode_each(fetching.pipeline, True, dtype)
             if not fetching.settle():
+                if dtype is not None:
+                    _cast_the_rest(frames, dtype, fetching.requests)
                 return list(map(_restored, frames, forms))
     except MemoryError:
         raise too_large(requests) from None
@@ -95,13 +101,34 @@ def too_large(requests: Requests) -> TooLargeError:
     )
 
 
-def _decode_each(pipeline: Pipeline, pooled: bool) -> tuple[list[Array], list[Form]]:
+def _decode_each(
+    pipeline: Pipeline, pooled: bool, dtype: DType | None = None
+) -> tuple[list[Array], list[Form]]:
+    """As `dtype` where the pipeline can cast to it, and otherwise each in its own."""
     lengths, known, form_of = pipeline.measure()
     forms = [known[number] for number in form_of]
     kinds = [((n, *form.frame_shape), form.dtype) for n, form in zip(lengths, forms, strict=True)]
+    cast_items = []
+    if dtype is not None:
+        casts = [pipeline.can_cast(form.dtype, dtype) for form in known]
+        cast_items = [item for item, number in enumerate(form_of) if casts[number]]
+        for item in cast_items:
+            kinds[item] = kinds[item][0], dtype
     outs = _side_by_side(kinds) if pooled and len(kinds) > 1 else [np.empty(*k) for k in kinds]
-    pipeline.decode(None, (), None, dict(enumerate(outs)))
+    own = dict(enumerate(outs))
+    if cast_items:
+        pipeline.decode(None, (), None, {item: own.pop(item) for item in cast_items}, dtype)
+    if own:
+        pipeline.decode(None, (), None, own)
     return outs, forms
+
+
+def _cast_the_rest(arrays: list[Array], dtype: DType, requests: Requests) -> None:
+    for item, values in enumerate(arrays):
+        if values.dtype != dtype:
+            arrays[item] = np.empty(values.shape, dtype)
+            if cause := cast(values, arrays[item]):
+                raise refusal(requests.place(item), cause)
 
 
 def _side_by_side(kinds: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Array]:

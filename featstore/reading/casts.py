@@ -40,8 +40,13 @@ def cast(values: Array, out: Array, via: DType | None = None) -> str | None:
     if values.dtype.kind == "c" and out.dtype.kind != "c":
         return f"has {values.dtype} values, and {out.dtype} has no imaginary part"
     is_exact = out.dtype.kind in "biu"
+    if via is not None and via != values.dtype and not is_exact:
+        # Real values stay real, so that only a complex array is refused.
+        is_real = via.kind == "c" and values.dtype.kind != "c"
+        wider = np.empty(values.shape, np.finfo(via).dtype if is_real else via)
+        values = wider if promote(values, wider) else values
     with np.errstate(all="ignore"):  # as quiet as the kernel
-        out[...] = values if is_exact or via is None else values.astype(via, copy=False)
+        out[...] = values
         if is_exact and (changed := _first_changed(values, out)) is not None:
             return f"has the {values.dtype} value {changed}, which {out.dtype} cannot hold"
     return None

@@ -101,6 +101,7 @@ class KernelPipeline:
         rows: Sequence[int],
         padding: Array | None,
         apart: dict[int, Array],
+        cast_to: DType | None = None,
     ) -> None:
         if plain := self._plain:
             for item, out in (apart | place_in_rows(plain, batch, rows, padding)).items():
@@ -109,8 +110,9 @@ class KernelPipeline:
             rows = [-1 if item in plain else item for item in rows]
             apart = {item: out for item, out in apart.items() if item not in plain}
         pad_value = b"" if padding is None else padding.tobytes()
-        dtype = 0 if batch is None else code_of(batch.dtype)
-        self._kernel.decode(batch, rows, pad_value, apart, dtype, zstd.decompress_many)
+        dtype = cast_to if batch is None else batch.dtype
+        code = 0 if dtype is None else code_of(dtype)
+        self._kernel.decode(batch, rows, pad_value, apart, code, zstd.decompress_many)
 
     def _settle(self, file: int, source: Source) -> bool:
         if self._files[file].kind is Kind.BARE:

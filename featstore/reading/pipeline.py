@@ -49,7 +49,7 @@ class Pipeline(Fetcher, Protocol):
         """Takes a slice that another reader has fetched."""
 
     def can_cast(self, dtype: DType, to: DType) -> bool:
-        """Whether `decode` takes a batch of the second dtype for items of the first."""
+        """Whether `decode` can give the second dtype for items of the first."""
 
     def check(self) -> None:
         """Tests the checksums now. Otherwise decoding does."""
@@ -64,8 +64,10 @@ class Pipeline(Fetcher, Protocol):
         rows: Sequence[int],
         padding: Array | None,
         apart: dict[int, Array],
+        cast_to: DType | None = None,
     ) -> None:
         """Row n of `batch` gets item `rows[n]` and its padding, or for -1, nothing.
 
-        Each array of `apart` gets its item, and has just its shape and dtype.
+        Each array of `apart` gets its item, and has just its shape and dtype. With no batch, all
+        may have the dtype `cast_to` instead, where `can_cast` allows it.
         """

@@ -93,6 +93,7 @@ class PythonPipeline(Plans[Slice]):
         rows: Sequence[int],
         padding: Array | None,
         apart: dict[int, Array],
+        cast_to: DType | None = None,
     ) -> None:
         for item, out in (apart | place_in_rows(self.results, batch, rows, padding)).items():
             try:

@@ -67,10 +67,15 @@ class Store(Mapping[str, Array]):
             return dict(read_settings(scope.root).get("attrs", {}))
         return {}
 
-    def read(self, id: str, start: int | None = None, stop: int | None = None) -> Array:
-        """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis."""
+    def read(
+        self, id: str, start: int | None = None, stop: int | None = None, *, dtype: DTypeLike = None
+    ) -> Array:
+        """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis.
+
+        `dtype` casts them, as in `read_batch`.
+        """
         ends = [as_end("start", start)], [as_end("stop", stop)]
-        return self._view.read_one(self._view.by_id([id], *ends))[0]
+        return self._view.read_one(self._view.by_id([id], *ends), as_dtype(dtype))[0]
 
     def read_batch(
         self,
@@ -96,6 +101,7 @@ class Store(Mapping[str, Array]):
         crop: int | None = None,
         seed: int | None = None,
         pad_value: Any = 0.0,
+        dtype: DTypeLike = None,
         on_error: str = "raise",
         threads: int | None = None,
         prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
@@ -105,8 +111,10 @@ class Store(Mapping[str, Array]):
         `crop` takes that many frames of each array from a random start, which depends on `seed`
         (by default the sampler's) and the epoch. With `on_error="skip"`, an array that is damaged
         or of another shape is left out and counted. `threads` is 1 by default, or 4 for a URL.
+        `dtype` casts each batch, as in `read_batch`.
         """
-        plan = EpochPlan(self._view, sampler, LoadOptions(crop, seed, pad_value, on_error))
+        options = LoadOptions(crop, seed, pad_value, on_error, as_dtype(dtype))
+        plan = EpochPlan(self._view, sampler, options)
         if threads is None:
             threads = min(backend_of(self._view.catalog.scope.root).requests_at_once, _MAX_THREADS)
         threads = as_integer("threads", threads, 1)

@@ -9,6 +9,7 @@ import numpy as np
 
 from featstore.errors import FeatstoreError, UnknownIdError, quoted
 from featstore.format.descriptor import Descriptor
+from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.loading.batch import Batch, BatchRequest, LoadOptions
 from featstore.reading.arrays import read_arrays, read_descriptors
@@ -104,16 +105,16 @@ class View:
         finally:
             self.handles.end_batch()
 
-    def read_one(self, requests: Requests) -> list[Array]:
+    def read_one(self, requests: Requests, dtype: DType | None = None) -> list[Array]:
         """It counts as a single read toward `reopen_every`, and the others as a batch."""
         try:
-            return read_arrays(requests, self.handles)
+            return read_arrays(requests, self.handles, dtype)
         finally:
             count_read(self.handles)
 
-    def read_each(self, requests: Requests) -> list[Array]:
+    def read_each(self, requests: Requests, dtype: DType | None = None) -> list[Array]:
         try:
-            return read_arrays(requests, self.handles)
+            return read_arrays(requests, self.handles, dtype)
         finally:
             self.handles.end_batch()
 
@@ -126,7 +127,7 @@ class View:
         skips = options.on_error == "skip"
         values, lengths, lost = self.read_padded(
             self.by_position(positions, request.contents, starts, stops),
-            BatchOptions(options.pad_value, None, 1, memory, skips, request.longest),
+            BatchOptions(options.pad_value, None, 1, memory, skips, request.longest, options.dtype),
         )
         ids = self.ids_at(positions)
         firsts = np.zeros(len(ids), np.int64) if request.starts is None else request.starts

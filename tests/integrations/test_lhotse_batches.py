@@ -65,6 +65,35 @@ def test_whole_truncated_and_padded_cuts_take_one_read(cuts, rng, monkeypatch):
         assert_equal_to_lhotse(batch, monkeypatch)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float32", {"codec": "grid"}),
+        ("float32", {"relative_error": 0.02}),
+        ("float16", {"codec": "lossless"}),
+        ("int16", {}),
+        ("bfloat16", {}),
+        ("float8_e4m3fn", {}),
+    ],
+    ids=str,
+)
+def test_every_codec_and_dtype_collates_as_float32(tmp_path, cuts, monkeypatch, dtype, options):
+    values = torch.from_numpy(fbank(700)).to(getattr(torch, dtype))
+    with featstore.Writer(tmp_path / "new", **options) as writer:
+        key = writer.write("new", values)
+    cut = cuts[2].truncate(duration=7)
+    cut.features = lhotse.utils.fastcopy(
+        cut.features, storage_type="featstore", storage_path=writer.path, storage_key=key
+    )
+    stored = featstore.Reader(writer.path).read(key)
+    assert torch.equal(torch.from_numpy(cut.load_features()).float(), torch.tensor(stored.tolist()))
+    batch = [cut, cut.truncate(offset=3, duration=2), cut.pad(duration=9)]
+    assert_equal_to_lhotse(batch, monkeypatch)
+    assert_equal_to_lhotse([*batch, *cuts], monkeypatch)
+    assert_equal_to_lhotse([*batch, cut.mix(cuts[1], snr=10)])
+    assert_equal_to_lhotse(batch, pad_direction="left")
+
+
 @pytest.mark.parametrize("error", [-1, 1])
 def test_one_frame_too_few_or_too_many(tmp_path, cuts, monkeypatch, error):
     with FeatstoreWriter(tmp_path / "off") as writer:

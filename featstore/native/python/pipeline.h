@@ -140,7 +140,8 @@ inline py::tuple SliceOf(Pipeline& pipeline, size_t number) {
 }
 
 // Row i of `batch` takes item rows[i], unless that is -1. Each array of `apart` takes its own item.
-// The batch has the dtype with this code, and the other arrays have their items' own.
+// `dtype` is the code of the batch's, and the other arrays then have their items' own. With no rows
+// it is the code of all those arrays, or 0 for their items' own.
 inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
                         const std::vector<int64_t>& rows, std::string_view pad_value,
                         const py::dict& apart, uint8_t dtype, const py::object& inflate) {
@@ -163,7 +164,8 @@ inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
   for (const auto& [item, array] : apart) {
     const View& out = outs.emplace_back(array, true);
     Item& own = pipeline.items().at(item.cast<size_t>());
-    placements.push_back({&own, out.data(), out.size(), own.record->locator.layout.dtype});
+    const DType to = rows.empty() && dtype != 0 ? DType{dtype} : own.record->locator.layout.dtype;
+    placements.push_back({&own, out.data(), out.size(), to});
   }
   Unlocked unlocked;
   Assemble(pipeline, placements, padding, [&](std::vector<Bytes>& frames) {
