@@ -5,6 +5,7 @@ import click
 
 NAMES = [
     "speed",
+    "grid",
     "pipeline",
     "kinds",
     "peers",

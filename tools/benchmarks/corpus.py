@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 import numpy as np
 import soundfile
+import zstandard
 from lhotse import Fbank, LilcomChunkyReader, LilcomChunkyWriter
 from lhotse.features import FeatureExtractor
 
@@ -43,9 +44,10 @@ def on_grid(array: Array) -> Array:
     return np.rint(array / np.float32(STEP)) * np.float32(STEP)
 
 
-def pad(arrays: Sequence[Array], dtype: type = np.float32) -> Array:
-    """As cheaply as NumPy can: each byte is written once."""
-    batch = np.empty((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), dtype)
+def pad(arrays: Sequence[Array], dtype: type = np.float32, memory: Array | None = None) -> Array:
+    """As cheaply as NumPy can: each byte is written once, to `memory` if that is given."""
+    shape = len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]
+    batch = np.ndarray(shape, dtype, memory)
     for row, array in zip(batch, arrays, strict=True):
         row[: len(array)] = array
         row[len(array) :] = 0
@@ -61,6 +63,17 @@ def shuffled_batches(count: int, size: int, least: int = 12) -> list[list[int]]:
     return batches
 
 
+def zstd_planes_size(arrays: Sequence[Array]) -> int:
+    """Chunks of byte planes at zstd's level 3, as release 1 cut them, with no overhead counted."""
+    compressor, size = zstandard.ZstdCompressor(level=3), 0
+    for array in arrays:
+        frames = 500 if array.ndim > 1 else 65_536
+        for start in range(0, len(array), frames):
+            values = np.frombuffer(array[start : start + frames].tobytes(), np.uint8)
+            size += len(compressor.compress(values.reshape(-1, array.itemsize).T.tobytes()))
+    return size
+
+
 def damage(path: Path, key: str) -> None:
     """Flips a byte of the array's first chunk."""
     with path.open("r+b") as file:
@@ -71,14 +84,15 @@ def damage(path: Path, key: str) -> None:
 
 
 class Corpus:
-    def __init__(self, arrays: Sequence[Array], folder: Path) -> None:
+    def __init__(self, arrays: Sequence[Array], folder: Path, codec: str = "auto") -> None:
+        self.codec = codec
         self.arrays, self.ids = arrays, [f"{n:04d}-000000-0000" for n in range(len(arrays))]
         self.values = sum(array.size for array in arrays)
         self.ours, self.theirs = folder / "ours.lca", folder / "theirs.lca"
         self.our_keys, self.their_keys = self.write_ours(), self.write_theirs(self.copies())
 
     def write_ours(self) -> list[str]:
-        with featstore.Writer(self.ours, "w") as writer:
+        with featstore.Writer(self.ours, "w", codec=self.codec) as writer:
             return list(map(writer.write, self.ids, self.arrays))
 
     def write_theirs(self, copies: Sequence[Array]) -> list[str]:

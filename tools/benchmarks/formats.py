@@ -5,6 +5,7 @@ Each class writes the arrays under a folder. `open()` gives a function that read
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, ClassVar
 
 import h5py
 import kaldi_native_io
@@ -12,11 +13,17 @@ import lance
 import lhotse
 import numpy as np
 import pyarrow
+import tensorstore
 import zarr
+import zipnn
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+from pysz import sz, szConfig, szErrorBoundMode
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 import featstore
 from benchmarks.corpus import STEP, pad
+from benchmarks.models import as_numpy, as_torch
 from featstore.format.layout import Array
 
 Read = Callable[[Sequence[int]], Array]
@@ -31,25 +38,44 @@ class Format:
         self.folder, self.path, self.bins = folder, folder / "data", arrays[0].shape[1]
         ends = np.cumsum([len(array) for array in arrays]).tolist()
         self.spans = list(map(slice, [0, *ends], ends))
+        self.longest, self.values = max(map(len, arrays)), ends[-1] * self.bins
         self.write(arrays)
 
     def files(self) -> list[Path]:
         return [path for path in self.folder.rglob("*") if path.is_file()]
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files())
+
+    def batch_memory(self) -> Array:
+        """Room for any batch of 32 in float32."""
+        return np.empty(32 * self.longest * self.bins, np.float32)
 
     def unpack(self, data: bytes | pyarrow.Buffer) -> Array:
         return np.frombuffer(data, np.float32).reshape(-1, self.bins)
 
 
 class Featstore(Format):
-    name, tolerance = "featstore", STEP / 2
+    name, tolerance = "featstore, lilcom", STEP / 2
+    options: ClassVar[dict[str, Any]] = {}
 
     def write(self, arrays: Sequence[Array]) -> None:
-        with featstore.Writer(self.path) as writer:
+        with featstore.Writer(self.path, **self.options) as writer:
             self.keys = [writer.write(f"{n:016d}", array) for n, array in enumerate(arrays)]
 
-    def open(self) -> Read:
+    def open(self, **options: Any) -> Read:
         reader = featstore.Reader(f"{self.path}.lca")
-        return lambda batch: reader.read_batch([self.keys[n] for n in batch])[0]
+        return lambda batch: reader.read_batch([self.keys[n] for n in batch], **options)[0]
+
+
+class FeatstoreGrid(Featstore):
+    name = "featstore, grid"
+    options: ClassVar = {"codec": "grid"}
+
+
+class FeatstoreLossless(Featstore):
+    name, tolerance = "featstore, lossless", 0.0
+    options: ClassVar = {"codec": "lossless"}
 
 
 class LilcomChunky(Format):
@@ -102,6 +128,78 @@ class Zarr(Format):
         return lambda batch: pad([frames[self.spans[n]] for n in batch])
 
 
+class ZarrTensorStore(Zarr):
+    name = "Zarr 3 through TensorStore"
+
+    def open(self) -> Read:
+        # The pool keeps the shards' indexes, and is too small to hold the decoded chunks.
+        spec = {
+            "driver": "zarr3",
+            "kvstore": {"driver": "file", "path": str(self.path)},
+            "context": {"cache_pool": {"total_bytes_limit": 2**20}},
+            "recheck_cached_data": False,
+        }
+        frames = tensorstore.open(spec, read=True).result()
+
+        def read(batch: Sequence[int]) -> Array:
+            with tensorstore.Batch() as together:
+                futures = [frames[self.spans[n]].read(batch=together) for n in batch]
+            return pad([future.result() for future in futures])
+
+        return read
+
+
+class Blobs(Format):
+    """For a codec with no container: one file, mapped, whose offsets are not counted in its size."""
+
+    def write(self, arrays: Sequence[Array]) -> None:
+        blobs = [bytes(self.compress(array)) for array in arrays]
+        self.path.write_bytes(b"".join(blobs))
+        ends = np.cumsum(list(map(len, blobs))).tolist()
+        self.places = list(map(slice, [0, *ends], ends))
+
+    def open(self) -> Read:
+        data = np.asarray(np.memmap(self.path, mode="c"))
+        return lambda batch: pad([self.decompress(data[self.places[n]], n) for n in batch])
+
+
+class Sz3(Blobs):
+    name, tolerance = "SZ3", STEP / 2
+
+    def compress(self, array: Array) -> Array:
+        config = szConfig()
+        config.errorBoundMode, config.absErrorBound = szErrorBoundMode.ABS, self.tolerance
+        return sz.compress(array.copy(), config)[0]
+
+    def decompress(self, blob: Array, number: int) -> Array:
+        span = self.spans[number]
+        return sz.decompress(blob, np.float32, (span.stop - span.start, self.bins))[0]
+
+
+class ZipNn(Blobs):
+    name, codec = "ZipNN", zipnn.ZipNN(bytearray_dtype="float32", threads=1)
+
+    def compress(self, array: Array) -> bytes:
+        return self.codec.compress(bytearray(array.tobytes()))  # It overwrites its input.
+
+    def decompress(self, blob: Array, number: int) -> Array:
+        return self.unpack(self.codec.decompress(blob.data))
+
+
+class Safetensors(Format):
+    name = "safetensors"
+
+    def write(self, arrays: Sequence[Array]) -> None:
+        self.dtype = arrays[0].dtype
+        save_file({str(n): as_torch(array.copy()) for n, array in enumerate(arrays)}, self.path)
+
+    def open(self, memory: Array | None = None) -> Read:
+        file = safe_open(self.path, "pt")  # Its torch tensors are views of a memory map.
+        return lambda batch: pad(
+            [as_numpy(file.get_tensor(str(n))) for n in batch], self.dtype, memory
+        )
+
+
 class KaldiCompressed(Format):
     name, tolerance = "Kaldi compressed", 0.3
 
@@ -146,9 +244,16 @@ class Float32Map(Format):
     def write(self, arrays: Sequence[Array]) -> None:
         np.save(self.path, np.concatenate(arrays, dtype=self.dtype))
 
-    def open(self) -> Read:
+    def open(self, memory: Array | None = None) -> Read:
         frames = np.asarray(np.load(f"{self.path}.npy", mmap_mode="r"))
-        return lambda batch: pad([frames[self.spans[n]] for n in batch])
+        return lambda batch: pad([frames[self.spans[n]] for n in batch], memory=memory)
+
+
+class ReusingMap(Float32Map):
+    name = "float32 memory map, reused batch"
+
+    def open(self) -> Read:
+        return super().open(self.batch_memory())
 
 
 class Float16Map(Float32Map):
@@ -156,14 +261,21 @@ class Float16Map(Float32Map):
 
 
 FORMATS = (
+    FeatstoreGrid,
     Featstore,
+    FeatstoreLossless,
     LilcomChunky,
+    Sz3,
+    ZipNn,
     Lance,
     ArrayRecord,
     Zarr,
+    ZarrTensorStore,
     KaldiCompressed,
     Hdf5,
     NpyFiles,
+    Safetensors,
     Float16Map,
     Float32Map,
+    ReusingMap,
 )

@@ -114,7 +114,12 @@ def reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
     # These two differ by less than one round's noise, so they get more rounds.
     seconds = alternate(contenders, shuffled_batches(len(keys), 32), check, 10 * rounds)
     yield "The same, by id ÷ by key", seconds["key"] / seconds["id"]
+    yield cropping(corpus, rounds)
+    yield single_reads(corpus, rounds)
 
+
+def cropping(corpus: Corpus, rounds: int) -> Row:
+    reader, keys, arrays = featstore.Reader(corpus.ours), corpus.our_keys, corpus.arrays
     random, long = np.random.default_rng(0), [n for n, a in enumerate(arrays) if len(a) >= CROP]
     crops = [
         [(n, int(random.integers(len(arrays[n]) - CROP + 1))) for n in random.choice(long, 256)]
@@ -131,12 +136,15 @@ def reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
     }
     check = checker(lambda batch: pad([arrays[n][at : at + CROP] for n, at in batch]))
     seconds = alternate(contenders, crops, check, rounds)
-    yield f"Batches of 256 random {CROP}-frame crops", seconds["lhotse"] / seconds["key"]
+    return f"Batches of 256 random {CROP}-frame crops", seconds["lhotse"] / seconds["key"]
 
+
+def single_reads(corpus: Corpus, rounds: int) -> Row:
+    reader, keys, arrays = featstore.Reader(corpus.ours), corpus.our_keys, corpus.arrays
     contenders = {"lhotse": corpus.lhotse_read, "key": lambda n: reader.read(keys[n])}
-    order = random.permutation(len(keys)).tolist()
+    order = np.random.default_rng(0).permutation(len(keys)).tolist()
     seconds = alternate(contenders, order, checker(arrays.__getitem__), rounds)
-    yield "Single whole reads", seconds["lhotse"] / seconds["key"]
+    return "Single whole reads", seconds["lhotse"] / seconds["key"]
 
 
 def writing(corpus: Corpus, rounds: int) -> Row:
