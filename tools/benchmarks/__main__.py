@@ -8,6 +8,7 @@ NAMES = [
     "grid",
     "pipeline",
     "kinds",
+    "fidelity",
     "peers",
     "extraction",
     "sharing",

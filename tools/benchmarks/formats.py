@@ -150,7 +150,7 @@ class ZarrTensorStore(Zarr):
 
 
 class Blobs(Format):
-    """For a codec with no container: one file, mapped, whose offsets are not counted in its size."""
+    """For a codec with no container: one file, mapped, with no index counted in its size."""
 
     def write(self, arrays: Sequence[Array]) -> None:
         blobs = [bytes(self.compress(array)) for array in arrays]

@@ -24,7 +24,7 @@ from benchmarks.corpus import (
     zstd_planes_size,
 )
 from benchmarks.measure import alternate, pinned, print_machine, print_table
-from benchmarks.models import features_argument, hidden_states
+from benchmarks.models import features_argument, frame_errors, hidden_states
 from featstore.format.layout import Array
 
 ERROR = 0.025
@@ -220,11 +220,6 @@ def exact_bfloat16(originals: Sequence[Array], folder: Path, rounds: int) -> Ite
 def repeated(arrays: Sequence[Array]) -> list[Array]:
     """At least 40 million values, which is 80 MB as bfloat16."""
     return list(arrays) * -(-40_000_000 // sum(array.size for array in arrays))
-
-
-def frame_errors(got: Array, wanted: Array) -> Array:
-    wanted = wanted.astype(np.float64)
-    return np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
 
 
 def assert_same(got: Array, wanted: Array) -> None:

@@ -34,6 +34,11 @@ def as_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def frame_errors(got: Array, wanted: Array) -> Array:
+    wanted = wanted.astype(np.float64)
+    return np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+
+
 def samples(path: Path, suffix: str = "") -> list[Array]:
     """The tensors of a safetensors file whose names end in `suffix`."""
     with safe_open(path, "pt") as file:
@@ -58,7 +63,7 @@ def texts(count: int) -> list[str]:
 
 
 def gpt2_states() -> list[Array]:
-    """Layer 6 of 12: tokens × 768."""
+    """Layer 6 of 12: tokens by 768."""
     passages = texts(32)
 
     def compute() -> Iterator[torch.Tensor]:
@@ -72,8 +77,17 @@ def gpt2_states() -> list[Array]:
     return cached("gpt2-layer-6", [passage.encode() for passage in passages], compute)
 
 
+def gpt2_tokens() -> list[Array]:
+    """The ids of each page of that reference."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    pages = [" ".join(page.split()) for _, page in sorted(topics.items())]
+    return [np.array(ids, np.int64) for ids in tokenizer(pages, verbose=False).input_ids]
+
+
 def whisper_states(audio: Path) -> list[Array]:
-    """The output of whisper-tiny's encoder, without the frames of its padding: frames × 384."""
+    """The output of whisper-tiny's encoder, without the frames of its padding: frames by 384."""
     files = audio_files(audio)[:12]
 
     def compute() -> Iterator[torch.Tensor]:
@@ -90,7 +104,7 @@ def whisper_states(audio: Path) -> list[Array]:
 
 
 def wav2vec2_outputs(audio: Path) -> list[Array]:
-    """The last layer: frames × 768."""
+    """The last layer: frames by 768."""
     files = audio_files(audio)[:12]
 
     def compute() -> Iterator[torch.Tensor]:
