@@ -57,8 +57,8 @@ class RowDecoder {
     const I16 weight = I16{} + block_.Weight(kAbove);
     const bool is_predicted = block_.weights[kAbove] != 0;
     const U8 ranks = InEachBlock(block_.ranks.data());
-    const U16 unit = U16{} + static_cast<uint16_t>(1U << block_.kept_bits);
-    const U16 inverse = U16{} + static_cast<uint16_t>(1U << (16 - block_.kept_bits));
+    const U16 unit = (U16{} + 1) << block_.kept_bits;
+    const U16 inverse = (U16{} + 1) << (16 - block_.kept_bits) % 16;
     const uint16_t* means = means_.data();
     uint16_t* above = above_.data();
     for (size_t c = 0; c < count; c += kWords, low += low_step, unpacker += plan_step) {
