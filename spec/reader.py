@@ -1,4 +1,4 @@
-"""A plain reader for the format in format.md and lilcom.md. Run it to check the test vectors."""
+"""A plain reader for format.md, lilcom.md and rice.md. Run it to check the test vectors."""
 
 import hashlib
 import itertools
@@ -17,6 +17,11 @@ MAGIC, MARKER = b"\x89FST\r\n\x1a\n", b"\xf5FS"
 DTYPES = [("bool", 1)]  # (name, bytes per value), from code 1 on
 DTYPES += [(f"{kind}{8 * size}", size) for kind in ("int", "uint") for size in (1, 2, 4, 8)]
 DTYPES += [("float16", 2), ("float32", 4), ("float64", 8), ("complex64", 8), ("complex128", 16)]
+DTYPES += [("bfloat16", 2)]
+DTYPES += [(f"float8_{kind}", 1) for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]
+PARAMETERS = {1: 0, 2: 0, 3: 2, 4: 3, 5: 2}  # how many each codec has
+METHODS = {1: [0x4C], 2: [0x28], 3: [1, 0x4C], 4: [2, 3, 0x28], 5: [3, 0x28]}  # by codec
+MAX_TICKS = 2**23 - 1
 Array = dict[str, Any]  # as in vectors.json
 
 
@@ -37,13 +42,15 @@ class Entry(NamedTuple):
 
 class Locator(NamedTuple):
     start: int
-    chunks: list[tuple[int, int]]  # (size, crc)
+    parts: list[tuple[int, int]]  # (size, crc)
     shape: list[int]
     frames: int
+    chunk_frames: int
+    digest: int | None  # None without a table of chunks
     checksum: int
     id_hash: int
     descriptor_size: int
-    chunk_frames: int
+    part_frames: int
     codec: int
     dtype: int
     tick_power: int
@@ -154,7 +161,7 @@ def decode_lilcom(chunk: bytes, fused: bool) -> tuple[list[int], int, bytes]:
                 yield from itertools.repeat(0, run)
                 previous, width = 0, 1
 
-    codes = (-(u + 1) // 2 if u % 2 else u // 2 for u in unsigned())
+    codes = map(unzigzag, unsigned())
     rank, tick_power = next(codes), next(codes)
     need(1 <= rank <= 15 and abs(tick_power) <= 20, "lilcom rank or tick_power")
     axes = [(next(codes), next(codes)) for _ in range(rank)]
@@ -172,6 +179,193 @@ def decode_lilcom(chunk: bytes, fused: bool) -> tuple[list[int], int, bytes]:
         values.append(f32(total + f32(next(codes)) * 2.0**tick_power))
     need((position + 7) // 8 == len(chunk), "end of lilcom chunk")
     return shape, tick_power, struct.pack(f"<{len(values)}f", *values)
+
+
+class Bits:
+    """The bit stream of rice.md."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self.position = data, 0
+
+    def take(self, size: int) -> int:
+        start, self.position = self.position, self.position + size
+        need(self.position <= 8 * len(self.data), "end of Rice chunk")
+        word = int.from_bytes(self.data[start // 8 : self.position // 8 + 1], "little")
+        return (word >> start % 8) % 2**size
+
+    def align(self) -> None:
+        self.take(-self.position % 8)
+
+    def take_bytes(self, size: int) -> bytes:
+        self.align()
+        self.position += 8 * size
+        return take(self.data, self.position // 8 - size, size)
+
+    def rest(self) -> bytes:
+        self.align()
+        return self.take_bytes(len(self.data) - self.position // 8)
+
+    def unary(self) -> int:
+        return next(zeros for zeros in itertools.count() if self.take(1))
+
+    def number(self, most: int = 2**32 - 2) -> int:
+        zeros = self.unary()
+        value = 2**zeros + self.take(zeros) - 1
+        need(value <= most, "number")
+        return value
+
+    def numbers(self, count: int, least: int, most: int) -> list[int]:
+        """A list."""
+        if count == 0:
+            return []
+        base, mode = unzigzag(self.number()), self.number(93)
+        values = [base] * count
+        if mode:
+            k, kind = divmod(mode - 1, 3)
+            lows = [self.take(k) for _ in range(count)]
+            codes = [self.unary() * 2**k + low for low in lows]
+            need(max(codes) < 2**32, "code in a list")
+            offsets = codes if kind == 0 else map(unzigzag, codes)
+            values = [base + x for x in (itertools.accumulate(offsets) if kind == 2 else offsets)]
+        need(least <= min(values) and max(values) <= most, "value in a list")
+        return values
+
+
+def unzigzag(code: int) -> int:
+    return -(code + 1) // 2 if code % 2 else code // 2
+
+
+def signed16(x: int) -> int:
+    return (x + 32768) % 65536 - 32768
+
+
+class Block:
+    """Reads a block's header, after its order. `heads` reads its streams."""
+
+    def __init__(self, bits: Bits, order: int, count: int) -> None:
+        need(order in (1, 2), "order")
+        self.has_runs, self.count = order == 2, count
+        self.width = width = 1 + bits.number(min(count, 2**18) - 1)
+        self.fold = 0 if self.has_runs else bits.take(2)
+        need(self.fold <= 2, "fold")
+        if self.fold == 2:
+            self.kept = bits.take(4)
+            need(1 <= self.kept <= 12, "kept bits")
+            self.ranks = [bits.take(4) for _ in range(16)]
+        weights = [bits.take(8) for _ in range(5 if self.has_runs else 1)]
+        self.weights = [signed16(258 * (w - 256 * (w > 127))) for w in weights]
+        shift = bits.take(4)
+        self.means = [mean * 2**shift for mean in bits.numbers(width, 0, 65535 >> shift)]
+        self.ks = bits.numbers(width, 0, 15)
+        self.rows = rows = -(-count // width)
+        self.runs = [run * (rows // 16) + min(run, rows % 16) for run in range(17)]
+
+    def places(self) -> list[tuple[int, int]]:
+        """Each code's row and column, in the order of the streams."""
+        if not self.has_runs:
+            return [divmod(i, self.width) for i in range(self.count)]
+        return [
+            (first + turn, column)
+            for turn in range(self.runs[1])
+            for column in range(self.width)
+            for first, end in itertools.pairwise(self.runs)
+            if first + turn < end
+        ]
+
+    def codes(self, bits: Bits) -> dict[tuple[int, int], int]:
+        lows = {}
+        bits.align()
+        for row, column in self.places():
+            if column == 0 and not self.has_runs:
+                bits.align()
+            lows[row, column] = bits.take(self.ks[column])
+        if not (stream := bits.rest()):
+            return lows
+        need(stream[-1] and sum(map(int.bit_count, stream)) == len(lows), "high stream")
+        high = Bits(stream)
+        return {
+            (row, column): (high.unary() % 256 * 2 ** self.ks[column] + low) % 65536
+            for (row, column), low in lows.items()
+        }
+
+    def residual(self, code: int) -> int:
+        if self.fold < 2:
+            return code if self.fold else unzigzag(code)
+        rank, kept = divmod(code, 2**self.kept)
+        return unzigzag(self.ranks[rank] if rank < 16 else rank) * 2**self.kept + kept
+
+    def heads(self, bits: Bits) -> list[int]:
+        codes, x = self.codes(bits), {}
+        for r, c in (divmod(i, self.width) for i in range(self.count)):
+            if not self.has_runs:
+                neighbours = {(r - 1, c): self.weights[0]}
+            elif r in self.runs:
+                neighbours = {(r, c - 1): self.weights[4]}
+            else:
+                around = (r - 1, c), (r, c - 1), (r - 1, c - 1), (r - 1, c + 1)
+                neighbours = dict(zip(around, self.weights[:4], strict=True))
+            guess = sum((x.get(at, 0) * w + 16384) // 32768 for at, w in neighbours.items())
+            x[r, c] = signed16(self.residual(codes[r, c]) + guess)
+        return [(value + self.means[c]) % 65536 for (_, c), value in x.items()]
+
+
+def decode_rounded(bits: Bits, count: int, steps: list[float]) -> bytes:
+    centre = unzigzag(bits.number())
+    need(abs(centre) <= MAX_TICKS, "centre")
+    gaps = bits.numbers(bits.number(count), 0, count - 1)
+    exceptions = bits.numbers(len(gaps), -MAX_TICKS - centre, MAX_TICKS - centre)
+    need(sum(gaps) + len(gaps) <= count, "place of an exception")
+    if order := bits.take(2):
+        offsets = [head - 32768 for head in Block(bits, order, count).heads(bits)]
+    else:
+        need(not bits.rest(), "end of Rice chunk")
+        offsets = [0] * count
+    place = -1
+    for gap, offset in zip(gaps, exceptions, strict=True):
+        place += gap + 1
+        offsets[place] = offset
+    span = count // len(steps)
+    values = (f32((centre + offset) * steps[i // span]) for i, offset in enumerate(offsets))
+    return struct.pack(f"<{count}f", *values)
+
+
+def decode_exact(bits: Bits, count: int, size: int) -> bytes:
+    tail, is_rotated, has_base = bits.take(3), bits.take(1), bits.take(1)
+    need(size <= 8 and tail <= max(size - 2, 0), "tail size")
+    base, stored = bits.take(8 * size * has_base), bits.take(tail)
+    block = Block(bits, bits.take(2), count)
+    planes = {j: bits.take_bytes(count) for j in range(tail) if stored >> j & 1}
+    values, head_bits = bytearray(), 8 * min(size, 2)
+    for i, head in enumerate(block.heads(bits)):
+        head %= 2**head_bits
+        if is_rotated:
+            head = head // 2 + head % 2 * 2 ** (head_bits - 1)
+        word = base + head * 256**tail + sum(plane[i] * 256**j for j, plane in planes.items())
+        values += (word % 256**size).to_bytes(size, "little")
+    return bytes(values)
+
+
+def decode_chunk(
+    chunk: bytes, shape: list[int], codec: int, size: int, tick_power: int, arithmetic: int
+) -> bytes:
+    """Return the values, of `size` bytes each. `shape` is the chunk's own, with time first."""
+    bits, n = Bits(chunk), math.prod(shape)
+    need(n * size <= 2**30, "decoded chunk size")
+    method = bits.take(8)
+    need(method in METHODS[codec], "method")
+    if method == 1:
+        return decode_rounded(bits, n, [2.0**tick_power])
+    if method == 2:
+        codes = bits.numbers(shape[0] if len(shape) > 1 else 1, 32, 8159)
+        return decode_rounded(bits, n, [(1 + c % 32 / 32) * 2.0 ** (c // 32 - 127) for c in codes])
+    if method == 3:
+        return decode_exact(bits, n, size)
+    if method == 0x4C:
+        *found, values = decode_lilcom(chunk, arithmetic == 2)
+        need(found == [shape, tick_power], "chunk shape or tick_power")
+        return values
+    planes = unzstd(chunk, n * size, n * size)
+    return b"".join(planes[j::n] for j in range(n))
 
 
 def parse_key(key: str) -> list[int]:
@@ -211,26 +405,34 @@ def read_lead(data: bytes, at: int) -> tuple[str, int]:
 
 def read_locator(data: bytes, end: int) -> Locator:
     *fields, shape_size, checksum = unpack("QIIBBbBBBI", data, end - 26)
-    _, descriptor_size, chunk_frames, codec, dtype, tick_power, arithmetic, axis = fields
+    _, descriptor_size, part_frames, codec, dtype, tick_power, arithmetic, axis = fields
     coded = take(data, end - 26 - shape_size, shape_size)
-    numbers = re.findall(rb"[\x00-\x7f]|[\x80-\xff]+[\x01-\x7f]", coded)  # shortest LEB128s
-    need(b"".join(numbers) == coded and shape_size <= 48 and len(numbers) <= 32, "shape")
-    shape = [sum(byte % 128 << 7 * i for i, byte in enumerate(number)) for number in numbers]
-    need(chunk_frames and axis < max(len(shape), 1), "frames per chunk or time axis")
-    frames = shape[axis] if shape else 1
-    count = 1 if 0 in shape else -(-frames // chunk_frames)
-    need(count <= 2**20 and math.prod(filter(None, shape)) <= 2**48, "array size")
+    pieces = re.findall(rb"[\x00-\x7f]|[\x80-\xff]+[\x01-\x7f]", coded)  # shortest LEB128s
+    need(b"".join(pieces) == coded and shape_size <= 48, "shape")
+    numbers = [sum(byte % 128 << 7 * i for i, byte in enumerate(piece)) for piece in pieces]
+    need(part_frames and axis < max(len(numbers), 1), "frames per part or time axis")
+    frames = numbers[axis] if numbers else 1
+    count = 1 if 0 in numbers else -(-frames // part_frames)
+    need(count <= 2**20, "number of parts")
     start = end - 26 - shape_size - 8 * count
     need(checksum == crc_at(end, take(data, start, end - 4 - start)), "locator checksum")
-    if codec not in (1, 2) or not 1 <= dtype <= len(DTYPES) or arithmetic > 2:
+    if codec not in PARAMETERS or not 1 <= dtype <= len(DTYPES) or arithmetic > 2:
         raise NeedsNewer(f"codec {codec}, dtype {dtype}, arithmetic {arithmetic}")
-    chunks = [unpack("II", data, start + 8 * i) for i in range(count)]
-    need(all(0 < size < 2**31 for size, _ in chunks) and descriptor_size <= 2**25, "size")
-    if codec == 1:
-        need(dtype == 11 and 1 <= len(shape) <= 15 and 0 not in shape, "lilcom locator")
-    else:
-        need(tick_power == arithmetic == 0, "lossless locator")
-    return Locator(start, chunks, shape, frames, checksum, *fields)
+    parts = [unpack("II", data, start + 8 * i) for i in range(count)]
+    need(all(0 < size < 2**31 for size, _ in parts) and descriptor_size <= 2**25, "size")
+    rank, chunk_frames, digest = len(numbers) - PARAMETERS[codec], part_frames, None
+    shape = numbers[:rank]
+    if PARAMETERS[codec]:
+        need(axis < rank and 0 not in numbers, "shape or parameters")
+        chunk_frames, digest_and_one, *error = numbers[rank:]
+        need(chunk_frames < 2**32 and digest_and_one <= 2**32 and error < [0x3F800000], "parameter")
+        digest = digest_and_one - 1 if frames > chunk_frames else None
+        need(frames <= 2**20 * chunk_frames and (digest is not None or count == 1), "chunks")
+    need(rank <= 32 and math.prod(filter(None, shape)) <= 2**48, "array size")
+    need(codec != 1 or (1 <= rank <= 15 and 0 not in shape), "shape for lilcom")
+    need(codec in (2, 5) or dtype == 11, "dtype for a codec that rounds")
+    need(abs(tick_power) <= 20 if codec in (1, 3) else tick_power == arithmetic == 0, "step")
+    return Locator(start, parts, shape, frames, chunk_frames, digest, checksum, *fields)
 
 
 def read_record(data: bytes, at: int) -> tuple[Entry, dict[str, Any]]:
@@ -238,7 +440,7 @@ def read_record(data: bytes, at: int) -> tuple[Entry, dict[str, Any]]:
     kind, end = read_lead(data, at)
     size, id_size = unpack("IH", data, at + 16)
     locator = read_locator(data, at + size)
-    sizes = [size for size, _ in locator.chunks]
+    sizes = [size for size, _ in locator.parts]
     need(kind == "R" and size == locator.descriptor_size and at + size + sum(sizes) == end, "size")
     label = take(data, at + 16, locator.start - 4 - at - 16)
     need(unpack("I", data, locator.start - 4)[0] == crc_at(at, label), "label checksum")
@@ -255,26 +457,39 @@ def read_record(data: bytes, at: int) -> tuple[Entry, dict[str, Any]]:
     return Entry(name, key, locator.frames, locator.checksum), attrs
 
 
+def read_chunks(data: bytes, at: int, locator: Locator) -> list[bytes]:
+    """Check the whole payload, which starts at `at`, and cut it into chunks."""
+    parts = []
+    for size, checksum in locator.parts:
+        parts.append(take(data, at, size))
+        need(crc(parts[-1]) == checksum, "checksum of a part")
+        at += size
+    if locator.digest is None:
+        return parts
+    payload, count = b"".join(parts), -(-locator.frames // locator.chunk_frames)
+    chunks, unmasked, start = [], b"", 10 * count
+    for i in range(count):
+        coded_end, masked = unpack("6sI", payload, 10 * i)
+        end, checksum = int.from_bytes(coded_end, "little"), masked ^ locator.digest ^ i
+        need(0 < end - start < 2**31, "size of a chunk")
+        chunks.append(take(payload, start, end - start))
+        need(crc(chunks[-1]) == checksum, "checksum of a chunk")
+        unmasked, start = unmasked + coded_end + struct.pack("<I", checksum), end
+    need(start == len(payload) and crc(unmasked) == locator.digest, "table of chunks")
+    return chunks
+
+
 def read_key(data: bytes, key: str) -> Array:
     check_header(data)
     at, *sizes = parse_key(key)
     locator = read_locator(data, at)
-    need(sizes == [size for size, _ in locator.chunks], "key sizes")
+    need(sizes == [size for size, _ in locator.parts], "key sizes")
     (dtype, width), shape, axis = DTYPES[locator.dtype - 1], locator.shape, locator.time_axis
     others, values = shape[:axis] + shape[axis + 1 :], bytearray()
-    for i, (size, checksum) in enumerate(locator.chunks):
-        chunk, at = take(data, at, size), at + size
-        need(crc(chunk) == checksum, "chunk checksum")
+    coding = locator.codec, width, locator.tick_power, locator.arithmetic
+    for i, chunk in enumerate(read_chunks(data, at, locator)):
         frames = min(locator.chunk_frames, locator.frames - i * locator.chunk_frames)
-        n = frames * math.prod(others)
-        need(n * width <= 2**30, "decoded chunk size")
-        if locator.codec == 1:
-            *found, part = decode_lilcom(chunk, locator.arithmetic == 2)
-            need(found == [[frames, *others], locator.tick_power], "chunk shape or tick_power")
-        else:
-            planes = unzstd(chunk, n * width, n * width)
-            part = b"".join(planes[j::n] for j in range(n))
-        values += part
+        values += decode_chunk(chunk, [frames, *others], *coding)
     if values:  # move the time axis back to its place
         outer, run = math.prod(shape[:axis]), width * math.prod(shape[axis + 1 :])
         starts = ((t * outer + o) * run for o in range(outer) for t in range(locator.frames))
@@ -450,8 +665,7 @@ def check_readable(path: Path, vector: dict[str, Any]) -> None:
         agree(array, expected, f"{path.name}, {array['id']}")
 
 
-def main() -> None:
-    folder = Path(__file__).parent / "vectors"
+def check_vectors(folder: Path) -> int:
     vectors = json.loads((folder / "vectors.json").read_bytes())
     for name, vector in vectors["readable"].items():
         check_readable(folder / name, vector)
@@ -462,7 +676,11 @@ def main() -> None:
     for name, vector in vectors["refused"].items():
         data = (folder / name).read_bytes()
         agree(outcome(read_key, data, vector["key"]), vector["because"], name)
-    print(sum(len(vectors[part]) for part in ("readable", "bare", "refused")), "vectors agree")
+    return sum(len(vectors[part]) for part in ("readable", "bare", "refused"))
+
+
+def main() -> None:
+    print(sum(map(check_vectors, Path(__file__).parent.glob("vectors*/"))), "vectors agree")
 
 
 if __name__ == "__main__":

@@ -13,10 +13,11 @@ from featstore.native import kernel
 from trials.backends import quiet_stderr
 from trials.fuzz_archive import fuzz_archive
 from trials.fuzz_kernel import fuzz_kernel
+from trials.fuzz_rice import fuzz_rice
 
 
 @click.command()
-@click.argument("target", type=click.Choice(["kernel", "archive"]))
+@click.argument("target", type=click.Choice(["kernel", "rice", "archive"]))
 @click.option("--seconds", default=600.0, show_default=True)
 @click.option("--seed", default=1000, show_default=True, help="The first round's seed.")
 @click.option(
@@ -28,7 +29,8 @@ def main(target: str, seconds: float, seed: int, isa: str | None) -> None:
     # Only the package is silenced: the sanitizers report on stderr too.
     lilcom_extension.decompress_float = quiet_stderr()(lilcom_extension.decompress_float)
     with tempfile.TemporaryDirectory() as folder:
-        run = fuzz_kernel if target == "kernel" else partial(fuzz_archive, folder=Path(folder))
+        in_folder = partial(fuzz_archive, folder=Path(folder))
+        run = {"kernel": fuzz_kernel, "rice": fuzz_rice, "archive": in_folder}[target]
         deadline, cases = time.monotonic() + seconds, 0
         for current in itertools.count(seed):
             try:
