@@ -1,0 +1,93 @@
+"""Every instruction set, NumPy and spec/reader.py give the same bytes and values."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from featstore.codecs.decoding import Slice
+from featstore.codecs.encoding import Encoding
+from featstore.codecs.rice.bits import BitWriter
+from featstore.codecs.rice.codec import GRID
+from featstore.format.dtypes import FLOAT32, code_of
+from featstore.format.layout import Layout
+from featstore.reading.kernel_pipeline import KernelPipeline
+from featstore.reading.requests import Requests
+from featstore.storage.location import Location
+from trials.arrays import DTYPES, KINDS, edges_of, random_floats
+from trials.fuzz_rice import decoded_by_all, encoded_by_all, fuzz_rice
+from trials.rice_chunks import Case, invented_case, random_input
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_all_encoders_give_the_same_bytes_and_all_decoders_the_same_values(seed):
+    rng = np.random.default_rng(seed)
+    for most in (20, 200, 2000, 8000) * 4:
+        layout, values = random_input(rng, most)
+        assert decoded_by_all(rng, Case(layout, encoded_by_all(layout, values))) is not None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_they_agree_on_chunks_of_the_usual_size(rng, kind):
+    for shape, encoding, dtype in (
+        ((256, 80), Encoding("grid"), "float32"),
+        ((64, 384), Encoding(relative_error=0.025), "float32"),
+        ((64, 384), Encoding("lossless"), "bfloat16"),
+    ):
+        values = random_floats(rng, shape, kind).astype(dtype)
+        layout = encoding.layouts(values, 0)[0]
+        assert decoded_by_all(rng, Case(layout, encoded_by_all(layout, values))) is not None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_all_decoders_agree_on_valid_chunks_that_our_encoder_would_not_write(seed):
+    rng = np.random.default_rng(seed)
+    for most in (20, 200, 1500) * 15:
+        assert decoded_by_all(rng, invented_case(rng, most)) is not None
+
+
+def test_a_short_run_of_the_fuzzer_finds_nothing():
+    assert sum(map(fuzz_rice, range(25))) >= 25 * 13
+
+
+@pytest.mark.parametrize(("code", "value"), [(2**32 - 2, 0), (2**32, None)])
+def test_a_code_in_a_list_has_32_bits_at_most(rng, code, value):
+    bits = BitWriter()
+    bits.put(1, 8), bits.signed(0), bits.number(1), bits.list(np.array([0]))
+    bits.signed(1 - 2**31), bits.number(1 + 1 + 3 * 30)
+    bits.put(code % 2**30, 30), bits.unary(np.array([code >> 30])), bits.put(0, 2)
+    got = decoded_by_all(rng, Case(Layout((1,), FLOAT32, 0, 1, GRID), bits.padded()))
+    assert (got if got is None else got.item()) == value
+
+
+def cast_by_the_kernel(values, to, encoding=Encoding("lossless"), start=0):  # noqa: B008
+    layout, chunks = encoding.encode(values, 0)
+    pipeline = KernelPipeline(Requests([Location("/")], [0], [""]), 1)
+    pipeline.adopt(0, Slice("values", layout, start, len(values), chunks))
+    batch = np.empty((1, len(values) - start, *values.shape[1:]), to)
+    pipeline.decode(batch, [0], np.zeros((), to), {})
+    assert not pipeline.take_failures()
+    return batch[0]
+
+
+def test_every_cast_equals_astype(native, rng):
+    pairs = [p for p in itertools.product(DTYPES, DTYPES) if native.can_cast(*map(code_of, p))]
+    assert len(pairs) >= 14
+    for dtype, to in pairs:
+        values = edges_of(rng, dtype)
+        with np.errstate(all="ignore"):
+            expected, got = values.astype(to), cast_by_the_kernel(values, to)
+            # As among NumPy's own builds, a NaN may or may not become a quiet one.
+            is_nan = np.isnan(expected)
+            assert np.array_equal(np.isnan(got), is_nan), (dtype, to)
+        assert got[~is_nan].tobytes() == expected[~is_nan].tobytes(), (dtype, to)
+
+
+@pytest.mark.parametrize("to", ["float16", "bfloat16"])
+@pytest.mark.parametrize("codec", ["lilcom", "grid", "lossless"])
+def test_a_cast_of_any_length_follows_each_codec(native, rng, codec, to):
+    for shape in [*((length,) for length in range(2, 40)), (200, 33), (3, 5000)]:
+        values = random_floats(rng, shape, "spectra").astype(np.float32)
+        plain = cast_by_the_kernel(values, "float32", Encoding(codec), 1)
+        got = cast_by_the_kernel(values, to, Encoding(codec), 1)
+        assert got.tobytes() == plain.astype(to).tobytes()
