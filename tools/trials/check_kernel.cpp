@@ -8,10 +8,12 @@
 #include <string>
 #include <vector>
 
+#include "check_rice.h"
 #include "layout.h"
 #include "lilcom/decode.h"
 #include "lilcom/encode.h"
 #include "pipeline/arena.h"
+#include "tally.h"
 
 namespace featstore {
 namespace {
@@ -22,12 +24,6 @@ struct Example {
   Arithmetic arithmetic;
   std::vector<uint8_t> chunk;
   std::vector<float> values;
-};
-
-struct Tally {
-  size_t tried = 0, wrong = 0;
-
-  void Add(bool is_right) { ++tried, wrong += is_right ? 0 : 1; }
 };
 
 // Empty if the input is cut short.
@@ -211,11 +207,14 @@ Tally CheckFill(const KernelSet& kernels, Random& random) {
   return tally;
 }
 
-bool CheckSet(const KernelSet& kernels, const std::vector<Example>& examples) {
+bool CheckSet(const KernelSet& kernels, const std::vector<Example>& examples,
+              const RiceCases& rice) {
   Random random(examples.size());
   const std::pair<const char*, Tally> results[] = {
       {"chunks", CheckChunks(kernels, examples)},
       {"slices in batches", CheckBatches(kernels, examples)},
+      {"encodings of Rice chunks", CheckEncodings(kernels, rice)},
+      {"slices of Rice chunks", CheckDecodings(kernels, rice)},
       {"checksums", CheckChecksums(kernels, random)},
       {"joins of planes", CheckPlanes(kernels, random)},
       {"fills", CheckFill(kernels, random)},
@@ -238,9 +237,10 @@ int main(int count, char** arguments) {
     std::printf("%s cannot run here\n", arguments[i]);
     is_right = false;
   }
+  const featstore::RiceCases rice = featstore::ReadRiceCases();
   const std::vector<featstore::Example> examples = featstore::ReadExamples();
   for (const featstore::KernelSet* kernels : featstore::AvailableKernels()) {
-    is_right = featstore::CheckSet(*kernels, examples) && is_right;
+    is_right = featstore::CheckSet(*kernels, examples, rice) && is_right;
   }
   return is_right ? 0 : 1;
 }

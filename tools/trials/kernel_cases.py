@@ -14,6 +14,7 @@ from featstore.format.layout import Arithmetic, Array
 from featstore.reading.arrays import fetch_slice
 from featstore.storage.location import Location
 from trials.chunks import random_chunk, random_frame_shape
+from trials.rice_cases import packed_cases
 
 VECTORS = Path(__file__).parents[2] / "spec" / "vectors"
 
@@ -38,6 +39,7 @@ def cases() -> Iterator[tuple[Arithmetic, bytes, Array]]:
 
 
 if __name__ == "__main__":
+    sys.stdout.buffer.write(packed_cases())
     for arithmetic, chunk, values in cases():
         sizes = struct.pack("<III", arithmetic, len(chunk), values.nbytes)
         sys.stdout.buffer.write(sizes + chunk + values.tobytes())
