@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from featstore.errors import UnsupportedError
-from featstore.format.dtypes import common_dtype, is_ml_dtype
+from featstore.format.dtypes import ML_DTYPE_NAMES, common_dtype, is_ml_dtype
 from featstore.format.layout import Array
 from featstore.format.tensors import is_tensor, to_array
 
@@ -23,6 +23,11 @@ def as_array(value: Any) -> Array:
         array = np.asarray(value, dtype)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UnsupportedError(f"NumPy cannot take it as an array: {error}") from None
+    if array.dtype.type.__module__ == "ml_dtypes" and not is_ml_dtype(array.dtype):
+        raise UnsupportedError(
+            f"its dtype is {array.dtype}, and of ml_dtypes only {', '.join(ML_DTYPE_NAMES)} can be "
+            "stored. Convert it with `astype`, or take its bytes with `view('uint8')`."
+        )
     if array.dtype.kind not in "biufc" and not is_ml_dtype(array.dtype):
         raise UnsupportedError(
             f"its dtype is {array.dtype}, and only bool, integer, float and complex arrays can be "
@@ -46,5 +51,7 @@ def _from_tensor(tensor: Any) -> Array:
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
         # NumPy has no complex32.
         return to_array(tensor.cfloat() if str(tensor.dtype) == "torch.complex32" else tensor)
-    except RuntimeError as error:
+    except UnsupportedError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
         raise UnsupportedError(f"torch cannot give the tensor's values: {error}") from None

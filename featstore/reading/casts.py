@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from featstore.errors import UnsupportedError, UsageError
-from featstore.format.dtypes import ML_DTYPE_NAMES, DType, code_of, dtype_named
+from featstore.format.dtypes import ML_DTYPE_NAMES, DType, code_of, dtype_named, dtype_of
 from featstore.format.layout import Array
 from featstore.format.tensors import is_torch_dtype, numpy_dtype
 
@@ -27,7 +27,7 @@ def as_dtype(given: DTypeLike) -> DType | None:
             f"dtype is a bool, integer, float or complex type in this machine's byte order, such "
             f"as 'float32' or 'int64', or one of {', '.join(ML_DTYPE_NAMES)}; not {given!r:.80}."
         )
-    return dtype
+    return dtype_of(code_of(dtype))  # not an alias, such as ulonglong, which torch may not know
 
 
 def cast(values: Array, out: Array, via: DType | None = None) -> str | None:

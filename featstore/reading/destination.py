@@ -43,7 +43,7 @@ def check_out_dtype(out: Array, dtype: DType) -> None:
 def as_padding(pad_value: Any, dtype: DType) -> Array:
     """A float is rounded, and anything else must be exact."""
     try:
-        value = pad_value.item() if is_tensor(pad_value) and not pad_value.ndim else pad_value
+        value = pad_value.tolist() if is_tensor(pad_value) else pad_value
         with np.errstate(over="ignore", invalid="raise"):
             padding = np.array(value, np.float64 if is_ml_dtype(dtype) else dtype)
         if padding.ndim == 0 and value is not None:

@@ -76,6 +76,8 @@ def test_however_torch_keeps_the_values_they_are_what_is_stored(writer):
 def test_a_tensor_that_is_no_array_is_refused_with_the_cause(writer):
     cases = {
         "meta device": torch.empty(3, device="meta"),
+        "uninitialized parameter": torch.nn.UninitializedParameter(),
+        "cannot give": torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False])),
         "unbind": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
         "torch.bits8 is not a dtype": torch.zeros(3, dtype=torch.uint8).view(torch.bits8),
     }

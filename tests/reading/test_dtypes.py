@@ -278,6 +278,11 @@ def test_what_is_no_dtype_is_refused_at_once(store_of, dtype):
             read()
 
 
+def test_another_of_ml_dtypes_is_refused_with_the_list(writer):
+    with pytest.raises(featstore.UnsupportedError, match="float8_e3m4, and of ml_dtypes only bfl"):
+        writer.write("a", np.ones(2, ml_dtypes.float8_e3m4))
+
+
 def test_a_name_is_enough_and_loads_only_what_it_needs(store_of, path):
     store_of(np.ones(2, "f4"))
     code = """import sys, featstore
