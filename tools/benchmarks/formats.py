@@ -19,7 +19,7 @@ import zipnn
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 from pysz import sz, szConfig, szErrorBoundMode
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import featstore
 from benchmarks.corpus import STEP, pad
@@ -194,10 +194,14 @@ class Safetensors(Format):
         save_file({str(n): as_torch(array.copy()) for n, array in enumerate(arrays)}, self.path)
 
     def open(self, memory: Array | None = None) -> Read:
-        file = safe_open(self.path, "pt")  # Its torch tensors are views of a memory map.
-        return lambda batch: pad(
-            [as_numpy(file.get_tensor(str(n))) for n in batch], self.dtype, memory
-        )
+        """Its fastest use: every tensor is looked up once, and kept as a view of a memory map."""
+        views = {int(name): as_numpy(tensor) for name, tensor in load_file(self.path).items()}
+        return lambda batch: pad([views[n] for n in batch], self.dtype, memory)
+
+    def open_lazily(self) -> Read:
+        """As for a store with too many tensors to keep a view of each."""
+        file = safe_open(self.path, "pt")
+        return lambda batch: pad([as_numpy(file.get_tensor(str(n))) for n in batch], self.dtype)
 
 
 class KaldiCompressed(Format):

@@ -168,6 +168,7 @@ def relative(originals: Sequence[Array], folder: Path, rounds: int) -> Iterator[
         assert_same(got, pad([wanted[n % count] for n in batch], bfloat16))
 
     contenders = {
+        "lazy": theirs.open_lazily(),
         "new": theirs.open(),
         "reused": theirs.open(theirs.batch_memory()),
         "ours": ours.open(dtype="bfloat16"),
@@ -176,8 +177,12 @@ def relative(originals: Sequence[Array], folder: Path, rounds: int) -> Iterator[
     seconds = alternate(contenders, batches, check, rounds)
     yield "Bits a value", bits(ours)
     yield "A frame's error: mean, largest", f"{errors.mean():.2%}, {errors.max():.2%}"
-    yield "bfloat16 batches of 32, speed ÷ safetensors'", f"{seconds['new'] / seconds['ours']:.2f}×"
-    yield "The same, if that reuses its batch", f"{seconds['reused'] / seconds['ours']:.2f}×"
+    for name, title in (
+        ("new", "bfloat16 batches of 32, speed ÷ safetensors', with its tensors kept mapped"),
+        ("lazy", "The same, if it calls `get_tensor` for each read"),
+        ("reused", "The same, if it keeps them mapped and reuses its batch"),
+    ):
+        yield title, f"{seconds[name] / seconds['ours']:.2f}×"
     yield "The same, in ns a value", nanoseconds(seconds["ours"], arrays, batches)
 
 

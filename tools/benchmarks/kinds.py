@@ -1,6 +1,7 @@
 """Other kinds of data than log-mel features, so that the kernel is not tuned to one."""
 
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ PARTS = ("lhotse", "sizes", "slices")
 def main(audio: Path, only: Sequence[str]) -> None:
     """Model outputs, MFCCs, sparse rows and ids: against Lhotse, and codec against codec."""
     print_machine()
+    # One column of wav2vec 2.0 is nearly constant, which says nothing about size or speed.
+    warnings.simplefilter("ignore", featstore.PrecisionWarning)
     if "slices" in only:
         header = "Slices by id", "100 chunks, µs", "100,000 chunks, µs", "Ratio"
         print_table(header, ((codec, *slices(codec)) for codec in ("grid", "lossless", "lilcom")))

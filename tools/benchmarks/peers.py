@@ -1,45 +1,39 @@
 """Shuffled padded batches of 32 from every format: warm, at ten times the data, and cold."""
 
+import math
 import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import click
 import numpy as np
 
 from benchmarks.corpus import audio_argument, pad, shuffled_batches, speech
-from benchmarks.formats import FORMATS, Featstore, Format, LilcomChunky, Read
+from benchmarks.formats import FORMATS, Format, LilcomChunky, Read
 from benchmarks.measure import alternate, pinned, print_machine, print_table
 from featstore.format.layout import Array
 
-# Where each label goes, in points, so that neighbours do not collide.
-_LABEL_SHIFTS = {
-    "float16 memory map": (8, 4),
-    "One `.npy` for each array": (-8, -7),
-    "Plain HDF5": (-8, -8),
-    "Lance": (8, -3),
-    "Zarr 3": (-8, -5),
-}
+# Points below each number of bits have their labels in one column, in the space beside them.
+_LABEL_PLACES = {7.8: 5.8, 12: 10.3, 20: 15, 27.5: 23.2, math.inf: 33.3}
 
 
 @click.command()
 @audio_argument
 @click.option("--plot", type=click.Path(), default="peers.png", show_default=True)
-def main(audio: Path, plot: str) -> None:
+@click.option("--quick", is_flag=True, help="Only the first column of speeds.")
+def main(audio: Path, plot: str, quick: bool) -> None:
     """Size and speed against other formats."""
     print_machine()
     arrays, columns, errors = speech(audio), [], {}
-    for copies in (1, 10):
+    for copies in (1,) if quick else (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             data = arrays * copies
             formats = {kind.name: kind(data, Path(folder) / kind.__name__) for kind in FORMATS}
-            values = sum(array.size for array in data)
             if copies == 1:
-                bits = {
-                    n: 8 * sum(p.stat().st_size for p in f.files()) / values
-                    for n, f in formats.items()
-                }
+                bits = {name: 8 * f.size() / f.values for name, f in formats.items()}
             os.sync()
             with pinned():
                 for is_cold in (False, True)[: 1 + (copies > 1)]:
@@ -49,7 +43,7 @@ def main(audio: Path, plot: str) -> None:
         (name, f"{bits[name]:.1f}", f"{errors[name]:.2g}", *(f"{c[name]:.1f}×" for c in columns))
         for name in bits
     )
-    print_table(header, rows)
+    print_table(header[: 3 + len(columns)], rows)
     draw(bits, columns[0], plot)
 
 
@@ -81,24 +75,51 @@ def speeds(
 
 def draw(bits: dict[str, float], speed: dict[str, float], path: str) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, StrMethodFormatter
 
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(9, 5.4), layout="constrained")
     axes = figure.subplots()
-    for name in bits:
-        is_ours = name == Featstore.name
-        point, shift = (
-            (bits[name], speed[name]),
-            _LABEL_SHIFTS.get(name, (8 if bits[name] < 25 else -8, -3)),
-        )
-        axes.scatter(*point, 70 if is_ours else 30, "C3" if is_ours else "0.4")
-        style = {"weight": "bold" if is_ours else None, "ha": "left" if shift[0] > 0 else "right"}
-        axes.annotate(
-            name.replace("`", ""), point, shift, textcoords="offset points", size=9, **style
-        )
+    for column, names in label_columns(bits, speed).items():
+        heights = spread([speed[name] for name in names], max(speed.values()) / min(speed.values()))
+        for name, height in zip(names, heights, strict=True):
+            is_ours, point = name.startswith("featstore"), (bits[name], speed[name])
+            axes.scatter(*point, 70 if is_ours else 30, "C3" if is_ours else "0.4", zorder=3)
+            is_right = column > bits[name]
+            axes.annotate(
+                name.replace("`", ""),
+                point,
+                (column, height),
+                size=9,
+                weight="bold" if is_ours else None,
+                ha="left" if is_right else "right",
+                va="center",
+                arrowprops={"arrowstyle": "-", "color": "0.75", "relpos": (1 - is_right, 0.5)},
+            )
     axes.set(xlabel="Bits a value (smaller is better)", ylabel="Speed ÷ Lhotse's lilcom_chunky")
+    axes.set(title="Shuffled padded batches of speech, one core, warm cache", yscale="log")
     axes.set(
-        title="Shuffled padded batches of speech, one core, warm cache", xlim=(0, 37), yscale="log"
+        xlim=(-2.5, 48),
+        xticks=range(0, 33, 4),
+        ylim=(min(speed.values()) / 1.5, max(speed.values()) * 1.5),
     )
-    axes.set_yticks([1, 2, 5, 10, 20], ["1×", "2×", "5×", "10×", "20×"])
+    axes.yaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=StrMethodFormatter("{x:g}×")
+    )
+    axes.tick_params(which="minor", labelleft=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
+
+
+def label_columns(bits: dict[str, float], speed: dict[str, float]) -> dict[float, list[str]]:
+    """The names to print at each place on the axis of bits, from the slowest up."""
+    columns = defaultdict(list)
+    for name in sorted(speed, key=speed.__getitem__):
+        column = next(place for most, place in _LABEL_PLACES.items() if bits[name] < most)
+        columns[column].append(name)
+    return columns
+
+
+def spread(speeds: list[float], span: float) -> list[float]:
+    """Heights for labels near these rising speeds, a line apart on an axis that covers `span`."""
+    line = span ** (1 / 22)
+    return list(accumulate(speeds, lambda below, speed: max(speed, below * line)))
