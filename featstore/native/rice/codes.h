@@ -77,9 +77,10 @@ struct alignas(kVectorBytes) Unpacker {
     return bit;
   }
 
+  FEATSTORE_INLINE U8 Source(const uint8_t* low) const { return LoadBlocks(low + offsets[0], low + offsets[kBlocks - 1]); }
+
   // There is no shift of 16-bit lanes by different amounts in AVX2, so these multiply.
-  FEATSTORE_INLINE U16 Codes(const uint8_t* low, const uint8_t* places) const {
-    const U8 source = LoadBlocks(low, offsets);
+  FEATSTORE_INLINE U16 Codes(U8 source, const uint8_t* places) const {
     const U16 scales = LoadVector<U16>(scale), powers = LoadVector<U16>(power);
     U16 bits = U16(Lookup(source, LoadVector<U8>(bytes))) * scales;
     if constexpr (kIsWide) {
@@ -107,4 +108,24 @@ struct EvenUnpackers {
 template <bool kIsWide>
 constexpr EvenUnpackers<kIsWide> kEvenUnpackers;
 
-FEATSTORE_INLINE I16 UnzigzagEach(U16 codes) { return I16(codes >> 1) ^ I16(-(codes & 1)); }
+FEATSTORE_INLINE I16 UnzigzagEach(U16 codes) { return I16(codes >> 1) ^ I16(codes << 15) >> 15; }
+
+static_assert(kRuns % kWords == 0);
+constexpr size_t kParts = kRuns / kWords;  // vectors for one column
+
+// Row b * 8 + i of the result is block b of rows[i].
+FEATSTORE_INLINE void Transpose8(U16* rows) {
+  U16 pairs[8], quads[8];
+  for (size_t i = 0; i < 4; ++i) {
+    pairs[i] = ZipLow<2>(rows[2 * i], rows[2 * i + 1]);
+    pairs[i + 4] = ZipHigh<2>(rows[2 * i], rows[2 * i + 1]);
+  }
+  for (size_t i = 0; i < 4; ++i) {
+    quads[i / 2 * 4 + i % 2] = ZipLow<4>(pairs[2 * i], pairs[2 * i + 1]);
+    quads[i / 2 * 4 + i % 2 + 2] = ZipHigh<4>(pairs[2 * i], pairs[2 * i + 1]);
+  }
+  for (size_t i = 0; i < 4; ++i) {
+    rows[2 * i] = ZipLow<8>(quads[2 * i], quads[2 * i + 1]);
+    rows[2 * i + 1] = ZipHigh<8>(quads[2 * i], quads[2 * i + 1]);
+  }
+}

@@ -69,16 +69,25 @@ inline double RoundFrame(const float* values, size_t count, float step, int32_t*
   return AreInRange(sizes) ? error : -1;
 }
 
-inline TickCounts TicksToHeads(const int32_t* __restrict ticks, size_t count, int32_t centre,
-                               uint16_t* __restrict heads) {
-  uint32_t others = 0, far = 0;
-  for (size_t i = 0; i < count; ++i) {
-    const int32_t head = ticks[i] - centre + kMiddleHead;
-    const bool is_far = static_cast<uint32_t>(head) > UINT16_MAX;
-    others += head != kMiddleHead ? 1 : 0, far += is_far ? 1 : 0;
-    heads[i] = static_cast<uint16_t>(is_far ? kMiddleHead : head);
+inline TickCounts TicksToHeads(const int32_t* ticks, size_t count, int32_t centre, uint16_t* heads) {
+  I32 at_centre = {}, far = {};
+  const auto convert = [&](I32 some) FEATSTORE_LAMBDA {
+    const I32 head = some + (kMiddleHead - centre), is_near = head >> 16 == 0;
+    at_centre -= some == centre, far += is_near + 1;
+    return U32(is_near < 0 ? head : I32{} + kMiddleHead);
+  };
+  size_t i = 0;
+  for (; i + kWords <= count; i += kWords) {
+    const U32 low = convert(LoadVector<I32>(ticks + i));
+    StoreVector(heads + i, LowWords(low, convert(LoadVector<I32>(ticks + i + kFloats))));
   }
-  return {others, far};
+  int32_t rest[kWords];
+  for (size_t j = 0; j < kWords; ++j) rest[j] = i + j < count ? ticks[i + j] : centre;
+  const U32 low = convert(LoadVector<I32>(rest));
+  StoreVector(heads + i, LowWords(low, convert(LoadVector<I32>(rest + kFloats))));
+  TickCounts counts = {i + kWords, 0};
+  for (size_t lane = 0; lane < kFloats; ++lane) counts.off_centre -= at_centre[lane], counts.far += far[lane];
+  return counts;
 }
 
 // Sums of 16-bit numbers by column, a vector at a time. They may run past the last column.
@@ -180,66 +189,4 @@ inline void FindCodes(const Block& block, const uint16_t* heads, BlockCodes* fou
   }
   found->sums = sums.Finish();
   found->unions.resize(width);
-}
-
-// Four codes take one store in each stream, unless they are long.
-struct Streams {
-  BitWriter low, high;
-
-  FEATSTORE_INLINE void Put(unsigned code, unsigned k) {
-    low.Put(LowBits(code, static_cast<int>(k)), k);
-    high.Unary(code >> k);
-  }
-
-  template <typename CodeAt, typename KAt>
-  FEATSTORE_INLINE void PutFour(CodeAt code_at, KAt k_at) {
-    uint64_t lows = 0, ones = 0;
-    unsigned low_size = 0, high_size = 0;
-#pragma GCC unroll 4
-    for (size_t i = 0; i < 4; ++i) {
-      const unsigned code = code_at(i), k = k_at(i);
-      lows |= LowBits(code, static_cast<int>(k)) << low_size;
-      high_size += code >> k;
-      ones |= uint64_t{1} << high_size++ % 64;
-      low_size += k;
-    }
-    if (__builtin_expect(std::max(low_size, high_size) <= 56, 1)) {
-      low.Put(lows, low_size), high.Put(ones, high_size);
-    } else {
-      for (size_t i = 0; i < 4; ++i) Put(code_at(i), k_at(i));
-    }
-  }
-};
-
-// Gives the high stream's end. The low stream's writer strays into what follows it.
-inline uint8_t* WriteCodes(const Block& block, const uint16_t* codes, uint8_t* low, uint8_t* high) {
-  Streams streams = {BitWriter(low), BitWriter(high)};
-  const size_t width = block.width, rows = block.Rows();
-  const int32_t* const ks = block.ks.data();
-  for (size_t at = 0; block.order == Order::kRows && at < block.count; at += width) {
-    const size_t count = std::min(width, block.count - at);
-    size_t c = 0;
-    for (; c + 4 <= count; c += 4) {
-      streams.PutFour([&](size_t i) FEATSTORE_LAMBDA { return codes[at + c + i]; },
-                      [&](size_t i) FEATSTORE_LAMBDA { return ks[c + i]; });
-    }
-    for (; c < count; ++c) streams.Put(codes[at + c], ks[c]);
-    streams.low.Align();
-  }
-  size_t starts[kRuns];
-  for (size_t run = 0; run < kRuns; ++run) starts[run] = block.RunStart(run) * width;
-  for (size_t done = 0; block.order == Order::kRuns && done < rows; done += kRuns, codes += width) {
-    const size_t runs = std::min(kRuns, rows - done);
-    for (size_t c = 0; c < width; ++c) {
-      const unsigned k = ks[c];
-      size_t run = 0;
-      for (; run + 4 <= runs; run += 4) {
-        streams.PutFour([&](size_t i) FEATSTORE_LAMBDA { return codes[starts[run + i] + c]; },
-                        [=](size_t) FEATSTORE_LAMBDA { return k; });
-      }
-      for (; run < runs; ++run) streams.Put(codes[starts[run] + c], k);
-    }
-  }
-  streams.low.Align();
-  return streams.high.Align();
 }

@@ -62,7 +62,7 @@ class RowDecoder {
     const uint16_t* means = means_.data();
     uint16_t* above = above_.data();
     for (size_t c = 0; c < count; c += kWords, low += low_step, unpacker += plan_step) {
-      U16 x = unpacker->Codes(low, places + c);
+      U16 x = unpacker->Codes(unpacker->Source(low), places + c);
       if constexpr (kFold == Fold::kZigzag) x = U16(UnzigzagEach(x));
       if constexpr (kFold == Fold::kRanked) {
         const U16 rank = MulHigh(x, inverse);

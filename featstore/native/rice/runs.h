@@ -1,26 +1,6 @@
 // Decodes a block whose rows are cut into 16 runs, one to a lane. A round decodes one row of every
 // run, column by column, so each neighbour of a value is in the same lane of an earlier vector.
 
-static_assert(kRuns % kWords == 0);
-constexpr size_t kParts = kRuns / kWords;  // vectors for one column
-
-// Row b * 8 + i of the result is block b of rows[i].
-FEATSTORE_INLINE void Transpose8(U16* rows) {
-  U16 pairs[8], quads[8];
-  for (size_t i = 0; i < 4; ++i) {
-    pairs[i] = ZipLow<2>(rows[2 * i], rows[2 * i + 1]);
-    pairs[i + 4] = ZipHigh<2>(rows[2 * i], rows[2 * i + 1]);
-  }
-  for (size_t i = 0; i < 4; ++i) {
-    quads[i / 2 * 4 + i % 2] = ZipLow<4>(pairs[2 * i], pairs[2 * i + 1]);
-    quads[i / 2 * 4 + i % 2 + 2] = ZipHigh<4>(pairs[2 * i], pairs[2 * i + 1]);
-  }
-  for (size_t i = 0; i < 4; ++i) {
-    rows[2 * i] = ZipLow<8>(quads[2 * i], quads[2 * i + 1]);
-    rows[2 * i + 1] = ZipHigh<8>(quads[2 * i], quads[2 * i + 1]);
-  }
-}
-
 template <bool kIsWide>
 class RunDecoder {
  public:
@@ -30,9 +10,8 @@ class RunDecoder {
         means_(block.FullMeans()),
         low_(block.low.data),
         columns_(2 * kRuns * (width_ + 1)),
-        heads_(2 * (block.Codes() + kSpareHeads)) {
+        run_size_((block.Rows() + kRuns - 1) / kRuns * width_), heads_(2 * (kRuns * run_size_ + kSpareHeads)) {
     std::memset(columns_.As<uint8_t>(), 0, 2 * kRuns * (width_ + 1));
-    for (size_t run = 0; run < kRuns; ++run) starts_[run] = block.RunStart(run) * width_;
   }
 
   bool Run(const HeadSink& sink) {
@@ -44,13 +23,17 @@ class RunDecoder {
     ahead_step_ = (sink.end - sink.begin) * sink.value_size / std::max<size_t>(rounds * width_, 1);
     for (size_t round = 0; round < rounds; ++round) {
       DecodeRound(round);
-      KeepRound(round, kRuns);
+      KeepRound(round);
     }
     if (rest > 0) {
       DecodeLastRound(rounds, rest);
-      KeepRound(rounds, rest);
+      KeepRound(rounds);
     }
-    sink.take(heads_.As<uint16_t>() + sink.begin, sink.begin, sink.end - sink.begin);
+    for (size_t run = 0, step = rest == 0 ? kRuns : 1; run < kRuns; run += step) {
+      const size_t start = block_.RunStart(run) * width_, from = std::max(start, sink.begin);
+      const size_t to = std::min(block_.RunStart(run + step) * width_, sink.end);
+      if (from < to) sink.take(heads_.As<uint16_t>() + run * run_size_ + (from - start), from, to - from);
+    }
     return true;
   }
 
@@ -84,8 +67,8 @@ class RunDecoder {
     const size_t ahead_step = ahead_step_;
     Predict(round, [&](size_t c, U16* codes) FEATSTORE_LAMBDA {
       const size_t k = ks[c];
-      for (size_t part = 0; part < kParts; ++part, low += k * kWords / 8, places += kWords) {
-        codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(low, places);
+      for (size_t part = 0; part < kParts; ++part, low += k * kBlocks, places += kWords) {
+        codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(LoadBlocks(low, low + k), places);
       }
       __builtin_prefetch(ahead += ahead_step, 1);
     });
@@ -105,39 +88,34 @@ class RunDecoder {
       }
       std::memset(aligned + 2 * kRuns, 0, 16);
       for (size_t part = 0; part < kParts; ++part) {
-        codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(aligned + part * k * kWords / 8,
-                                                            places_ + part * kWords);
+        const uint8_t* low = aligned + part * k * kBlocks;
+codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(LoadBlocks(low, low + k), places_ + part * kWords);
       }
       bit += runs * k, places_ += runs;
     });
   }
 
   // Turns the columns into rows, and gives those their means back.
-  void KeepRound(size_t round, size_t runs) {
+  void KeepRound(size_t round) {
     const U16* columns = columns_.As<U16>();
     uint16_t* const heads = heads_.As<uint16_t>() + round * width_;
-    if (width_ < 8) {
-      for (size_t run = 0; run < runs; ++run) {
-        for (size_t c = 0; c < width_; ++c)
-          heads[starts_[run] + c] = columns_.As<uint16_t>()[c * kRuns + run] + means_[c];
-      }
-      return;
-    }
-    uint16_t* rows[kRuns];
-    const Scratch spare(runs < kRuns ? 2 * width_ : 0);
-    for (size_t run = 0; run < kRuns; ++run)
-      rows[run] = run < runs ? heads + starts_[run] : spare.As<uint16_t>();
     const uint16_t* const all_means = means_.data();
-    for (size_t next = 0, width = width_; next < width; next += 8) {
+    const size_t width = width_, run_size = run_size_;
+    for (size_t run = 0; run < kRuns && width < 8; ++run) {
+      for (size_t c = 0; c < width; ++c) heads[run * run_size + c] = columns_.As<uint16_t>()[c * kRuns + run] + all_means[c];
+    }
+    for (size_t next = 0; next < width && width >= 8; next += 8) {
       const size_t c = std::min(next, width - 8);  // The last tile overlaps the one before.
       const U16 means = U16(InEachBlock(reinterpret_cast<const uint8_t*>(all_means + c)));
+      uint16_t* row = heads + c;
       for (size_t part = 0; part < kParts; ++part) {
         U16 tile[8];
         for (size_t i = 0; i < 8; ++i) tile[i] = columns[(c + i) * kParts + part];
         Transpose8(tile);
-        for (size_t i = 0; i < 8; ++i) {
-          StoreBlock<0>(rows[8 * part + i] + c, tile[i] + means);
-          if constexpr (kBlocks == 2) StoreBlock<kBlocks - 1>(rows[8 + i] + c, tile[i] + means);
+        for (size_t i = 0; i < 8; ++i, row += run_size) {
+          asm("" : "+r"(row));  // Sixteen addresses would not fit the registers.
+          StoreBlock<0>(row, tile[i] + means);
+          if constexpr (kBlocks == 2) StoreBlock<kBlocks - 1>(row + 8 * run_size, tile[i] + means);
         }
       }
     }
@@ -149,8 +127,8 @@ class RunDecoder {
   const uint8_t *low_, *places_ = nullptr, *ahead_ = nullptr;
   size_t ahead_step_ = 0;
   const Scratch columns_;  // the latest row of every run, and a column of zeros
+  const size_t run_size_;  // of the longest
   const Scratch heads_;
-  size_t starts_[kRuns];
 };
 
 inline bool DecodeBlock(const Block& block, const HeadSink& sink) {

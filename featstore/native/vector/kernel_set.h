@@ -12,6 +12,7 @@ namespace narrow {
 #include "rice/passes.h"
 #include "rice/rows.h"
 #include "rice/runs.h"
+#include "rice/streams.h"
 #include "rice/values.h"
 #include "vector/casts.h"
 }  // namespace narrow

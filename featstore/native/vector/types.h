@@ -23,7 +23,7 @@
 //   WidenFloats(v, &a, &b)    the low and the high half as doubles
 //   LowWords(a, b)            32-bit numbers below 2^16, to 16 bits
 //   FromFloat16, ToFloat16    rounding half to even
-//   LoadBlocks(from, offsets) each block from its own offset
+//   LoadBlocks(first, second) each block from a place of its own
 //   Unordered(v)              v, which the compiler may not regroup with what is added later
 
 using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
