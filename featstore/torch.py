@@ -1,7 +1,6 @@
 """PyTorch: a ready DataLoader of padded batches, and a dataset for a DataLoader of your own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from featstore.arguments import as_positions
@@ -12,6 +11,7 @@ from featstore.format.layout import Array
 from featstore.format.tensors import to_tensor
 from featstore.loading.batch import Batch, BatchRequest, LoadOptions, map_arrays
 from featstore.loading.epochs import EpochPlan, Sampler
+from featstore.once import cached_property
 from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.requests import Requests
 from featstore.store.store import Store, view_of

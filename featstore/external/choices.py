@@ -5,12 +5,12 @@ import posixpath
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any
 
 from featstore.arguments import as_integer
 from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError
 from featstore.format.limits import MAX_RANK
+from featstore.once import cached_property
 
 ID_RULES = ("path", "stem", "group", "stem/path")
 

@@ -1,12 +1,12 @@
 """Some of a store's positions, in an order of their own."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from featstore.format.layout import Array
+from featstore.once import cached_property
 
 
 class Selection:

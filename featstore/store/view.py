@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +11,7 @@ from featstore.format.descriptor import Descriptor
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.loading.batch import Batch, BatchRequest, LoadOptions
+from featstore.once import cached_property
 from featstore.reading.arrays import read_arrays, read_descriptors
 from featstore.reading.padded import BatchOptions, Padded, read_padded
 from featstore.reading.requests import Ends, Form, Requests

@@ -84,3 +84,31 @@ def test_a_fork_does_not_wait_for_a_program_that_runs_inside_an_import(tmp_path,
     thread.join()
     del sys.modules["program"]
     assert (was_importing, os.waitpid(pid, 0)[1]) == (True, 0)
+
+
+FORK_DURING_A_CACHED_PROPERTY = """
+import os, signal, sys, threading, warnings
+import featstore
+from featstore.store.view import View
+warnings.simplefilter("ignore", DeprecationWarning)
+store, inside = featstore.open(sys.argv[1]), threading.Event()
+
+
+def stay_inside(frame, event, _):
+    if event == "call" and frame.f_code is View.lengths.func.__code__:
+        inside.set()
+        threading.Event().wait()
+
+
+threading.Thread(target=lambda: (sys.setprofile(stay_inside), store.lengths), daemon=True).start()
+assert inside.wait(20)
+if not (pid := os.fork()):
+    signal.alarm(20)
+    os._exit(int(store.lengths[0]))
+print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"""
+
+
+def test_a_child_forked_while_a_thread_finds_the_lengths_finds_them_too(tmp_path):
+    write_archive(tmp_path / "a", {"a": fbank(7)})
+    assert run_python(FORK_DURING_A_CACHED_PROPERTY, tmp_path / "a.lca").stdout == "7\n"

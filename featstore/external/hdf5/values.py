@@ -1,6 +1,5 @@
 """Reads a dataset's values through h5py's low level, which has less Python to each read."""
 
-from functools import cached_property
 from typing import Any
 
 import h5py
@@ -9,6 +8,7 @@ import numpy as np
 from featstore.errors import MissingExtraError, WrongKindError, placed, quoted
 from featstore.extras import require
 from featstore.format.layout import Array
+from featstore.once import cached_property
 
 
 class ValueType:

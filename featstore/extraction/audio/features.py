@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from featstore.errors import UsageError
 from featstore.extras import require
 from featstore.format.layout import Array
+from featstore.once import cached_property
 
 FRAME_LENGTH = 0.025
 FRAME_SHIFT = 0.01
