@@ -84,7 +84,9 @@ FEATSTORE_INLINE U16 LowWords(U32 a, U32 b) {
 }
 FEATSTORE_INLINE F32 FromFloat16(HalfU16 v) { return F32(vcvt_f32_f16(float16x4_t(v))); }
 FEATSTORE_INLINE HalfU16 ToFloat16(F32 v) { return HalfU16(vcvt_f16_f32(float32x4_t(v))); }
-FEATSTORE_INLINE U8 LoadBlocks(const uint8_t* first, const uint8_t*) { return LoadVector<U8>(first); }
+FEATSTORE_INLINE U8 LoadBlocks(const uint8_t* first, const uint8_t*) {
+  return LoadVector<U8>(first);
+}
 
 FEATSTORE_INLINE U16 Unordered(U16 v) {
   asm("" : "+w"(v));

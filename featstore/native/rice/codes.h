@@ -77,7 +77,9 @@ struct alignas(kVectorBytes) Unpacker {
     return bit;
   }
 
-  FEATSTORE_INLINE U8 Source(const uint8_t* low) const { return LoadBlocks(low + offsets[0], low + offsets[kBlocks - 1]); }
+  FEATSTORE_INLINE U8 Source(const uint8_t* low) const {
+    return LoadBlocks(low + offsets[0], low + offsets[kBlocks - 1]);
+  }
 
   // There is no shift of 16-bit lanes by different amounts in AVX2, so these multiply.
   FEATSTORE_INLINE U16 Codes(U8 source, const uint8_t* places) const {

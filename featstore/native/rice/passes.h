@@ -69,7 +69,8 @@ inline double RoundFrame(const float* values, size_t count, float step, int32_t*
   return AreInRange(sizes) ? error : -1;
 }
 
-inline TickCounts TicksToHeads(const int32_t* ticks, size_t count, int32_t centre, uint16_t* heads) {
+inline TickCounts TicksToHeads(const int32_t* ticks, size_t count, int32_t centre,
+                               uint16_t* heads) {
   I32 at_centre = {}, far = {};
   const auto convert = [&](I32 some) FEATSTORE_LAMBDA {
     const I32 head = some + (kMiddleHead - centre), is_near = head >> 16 == 0;
@@ -86,7 +87,8 @@ inline TickCounts TicksToHeads(const int32_t* ticks, size_t count, int32_t centr
   const U32 low = convert(LoadVector<I32>(rest));
   StoreVector(heads + i, LowWords(low, convert(LoadVector<I32>(rest + kFloats))));
   TickCounts counts = {i + kWords, 0};
-  for (size_t lane = 0; lane < kFloats; ++lane) counts.off_centre -= at_centre[lane], counts.far += far[lane];
+  for (size_t lane = 0; lane < kFloats; ++lane)
+    counts.off_centre -= at_centre[lane], counts.far += far[lane];
   return counts;
 }
 

@@ -10,7 +10,8 @@ class RunDecoder {
         means_(block.FullMeans()),
         low_(block.low.data),
         columns_(2 * kRuns * (width_ + 1)),
-        run_size_((block.Rows() + kRuns - 1) / kRuns * width_), heads_(2 * (kRuns * run_size_ + kSpareHeads)) {
+        run_size_((block.Rows() + kRuns - 1) / kRuns * width_),
+        heads_(2 * (kRuns * run_size_ + kSpareHeads)) {
     std::memset(columns_.As<uint8_t>(), 0, 2 * kRuns * (width_ + 1));
   }
 
@@ -32,7 +33,8 @@ class RunDecoder {
     for (size_t run = 0, step = rest == 0 ? kRuns : 1; run < kRuns; run += step) {
       const size_t start = block_.RunStart(run) * width_, from = std::max(start, sink.begin);
       const size_t to = std::min(block_.RunStart(run + step) * width_, sink.end);
-      if (from < to) sink.take(heads_.As<uint16_t>() + run * run_size_ + (from - start), from, to - from);
+      if (from < to)
+        sink.take(heads_.As<uint16_t>() + run * run_size_ + (from - start), from, to - from);
     }
     return true;
   }
@@ -89,7 +91,8 @@ class RunDecoder {
       std::memset(aligned + 2 * kRuns, 0, 16);
       for (size_t part = 0; part < kParts; ++part) {
         const uint8_t* low = aligned + part * k * kBlocks;
-codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(LoadBlocks(low, low + k), places_ + part * kWords);
+        codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(LoadBlocks(low, low + k),
+                                                            places_ + part * kWords);
       }
       bit += runs * k, places_ += runs;
     });
@@ -102,7 +105,8 @@ codes[part] = kEvenUnpackers<kIsWide>.by_k[k].Codes(LoadBlocks(low, low + k), pl
     const uint16_t* const all_means = means_.data();
     const size_t width = width_, run_size = run_size_;
     for (size_t run = 0; run < kRuns && width < 8; ++run) {
-      for (size_t c = 0; c < width; ++c) heads[run * run_size + c] = columns_.As<uint16_t>()[c * kRuns + run] + all_means[c];
+      for (size_t c = 0; c < width; ++c)
+        heads[run * run_size + c] = columns_.As<uint16_t>()[c * kRuns + run] + all_means[c];
     }
     for (size_t next = 0; next < width && width >= 8; next += 8) {
       const size_t c = std::min(next, width - 8);  // The last tile overlaps the one before.

@@ -7,7 +7,8 @@ class Streams {
   FEATSTORE_INLINE void Put(const uint16_t* codes, const uint16_t* ks, size_t count) {
     size_t i = 0;
     for (; i + kWords <= count; i += kWords) {
-      if (!PutVector(LoadVector<U16>(codes + i), LoadVector<U16>(ks + i))) PutEach(codes + i, ks + i, kWords);
+      if (!PutVector(LoadVector<U16>(codes + i), LoadVector<U16>(ks + i)))
+        PutEach(codes + i, ks + i, kWords);
     }
     PutEach(codes + i, ks + i, count - i);
   }
@@ -19,12 +20,14 @@ class Streams {
   // Makes one field of each two. Its size rides in its top byte, so that one load brings both.
   static FEATSTORE_INLINE U64 Join(U32 pairs, U32 sizes) {
     const U64 first = U64(sizes) & 0xFFFFFFFF;
-    return (U64(pairs) & 0xFFFFFFFF) | U64(pairs) >> 32 << first | (first + (U64(sizes) >> 32)) << 56;
+    return (U64(pairs) & 0xFFFFFFFF) | U64(pairs) >> 32 << first |
+           (first + (U64(sizes) >> 32)) << 56;
   }
 
   // Each four codes become one field in each stream. False if one of those would be too long.
   FEATSTORE_INLINE bool PutVector(U16 codes, U16 ks) {
-    const U32 even = U32(codes) & 0xFFFF, odd = U32(codes) >> 16, even_k = U32(ks) & 0xFFFF, odd_k = U32(ks) >> 16;
+    const U32 even = U32(codes) & 0xFFFF, odd = U32(codes) >> 16, even_k = U32(ks) & 0xFFFF,
+              odd_k = U32(ks) >> 16;
     const U32 even_high = even >> even_k, odd_high = odd >> odd_k, one = U32{} + 1;
     const U32 low_sizes = even_k + odd_k, high_sizes = even_high + odd_high + 2;
     if (SignBits((I32(low_sizes) > 28) | (I32(high_sizes) > 28)) != 0) return false;
@@ -52,14 +55,17 @@ class Streams {
 };
 
 // One row of every run, as a column of kRuns after another.
-FEATSTORE_INLINE void GatherRound(const Block& block, const uint16_t* codes, size_t runs, U16* columns) {
+FEATSTORE_INLINE void GatherRound(const Block& block, const uint16_t* codes, size_t runs,
+                                  U16* columns) {
   const uint16_t* rows[kRuns];
-  for (size_t run = 0; run < kRuns; ++run) rows[run] = codes + block.RunStart(run < runs ? run : 0) * block.width;
+  for (size_t run = 0; run < kRuns; ++run)
+    rows[run] = codes + block.RunStart(run < runs ? run : 0) * block.width;
   for (size_t c = 0; c < block.width; c += 8) {
     for (size_t part = 0; part < kParts; ++part) {
       U16 tile[8];
       for (size_t i = 0; i < 8; ++i) {
-        tile[i] = U16(LoadBlocks(reinterpret_cast<const uint8_t*>(rows[8 * part + i] + c), reinterpret_cast<const uint8_t*>(rows[8 + i] + c)));
+        tile[i] = U16(LoadBlocks(reinterpret_cast<const uint8_t*>(rows[8 * part + i] + c),
+                                 reinterpret_cast<const uint8_t*>(rows[8 + i] + c)));
       }
       Transpose8(tile);
       for (size_t i = 0; i < 8; ++i) columns[(c + i) * kParts + part] = tile[i];
@@ -85,7 +91,8 @@ inline uint8_t* WriteCodes(const Block& block, const uint16_t* codes, uint8_t* l
   for (size_t done = 0; done < rows; done += kRuns, codes += width) {
     const size_t runs = std::min(kRuns, rows - done), step = runs == kRuns ? width : 1;
     GatherRound(block, codes, runs, columns.As<U16>());
-    for (size_t c = 0; c < width; c += step) streams.Put(columns.As<uint16_t>() + c * kRuns, ks + c * kRuns, runs * step);
+    for (size_t c = 0; c < width; c += step)
+      streams.Put(columns.As<uint16_t>() + c * kRuns, ks + c * kRuns, runs * step);
   }
   return streams.Finish();
 }
