@@ -1,3 +1,4 @@
+import json
 import re
 import struct
 from pathlib import Path
@@ -8,10 +9,15 @@ import pytest
 
 import featstore
 from featstore import CorruptError, Reader, VersionError
+from featstore.codecs.rice.codec import GRID
 from featstore.format.blocks import pack_lead
 from featstore.format.checksum import crc32c, crc32c_at
+from featstore.format.dtypes import FLOAT32
 from featstore.format.header import pack_header
+from featstore.format.layout import Layout
 from samples import offset_of, write_archive
+from trials.fuzz_rice import decoded_by_all
+from trials.rice_chunks import Case
 
 SPEC = Path(__file__).parents[2] / "spec"
 
@@ -33,6 +39,19 @@ def test_the_specs_lilcom_example_decodes(path):
     assert Reader(path).read("0,14").tolist() == [[1, 2], [1.5, 2]]
     assert lilcom.decompress(bytes.fromhex(text)).tolist() == [[1, 2], [1.5, 2]]
     assert crc32c(b"123456789") == 0xE3069283
+
+
+def test_the_specs_rice_example_decodes_and_its_bits_are_its_bytes(rng):
+    page = (SPEC / "rice.md").read_text()
+    bits, text = (
+        re.sub(r"#.*|\s", "", re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1])
+        for kind in ("bits", "hex")
+    )
+    chunk = bytes.fromhex(text)
+    assert bits == "".join(f"{byte:08b}"[::-1] for byte in chunk)
+    values = json.loads(re.search(r"This chunk holds `(.*?)` at `tick_power` -1", page)[1])
+    layout = Layout((3, 2), FLOAT32, 0, 3, GRID, tick_power=-1)
+    assert decoded_by_all(rng, Case(layout, chunk)).tolist() == values
 
 
 def test_a_newer_version_asks_for_an_upgrade_and_a_damaged_one_does_not(path):
