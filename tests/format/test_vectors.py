@@ -8,16 +8,25 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import featstore
 from featstore.codecs.lilcom import fallback
 from featstore.native import kernel
 from featstore.store import catalog
+from trials.rice_chunks import implementations, using
 
 SPEC = Path(__file__).parents[2] / "spec"
 FOLDER = SPEC / "vectors"
-VECTORS = json.loads((FOLDER / "vectors.json").read_text())
+DIGESTS = {
+    "vectors": "c89cd1284135883b1e2f924369c5d8327fc30d9acff3126002b7e779f276b872",
+    "vectors-rice": "1336361c776eb64516cde8f40882d9a71e2a0506fa813c612dfa7b307213f2dd",
+}
+VECTORS = {"readable": {}, "bare": {}, "refused": {}}  # by their paths from spec/
+for folder in DIGESTS:
+    for part, files in json.loads((SPEC / folder / "vectors.json").read_text()).items():
+        VECTORS[part] |= {f"{folder}/{name}": vector for name, vector in files.items()}
 
 
 def assert_is(got, array):
@@ -30,16 +39,17 @@ def is_beyond_the_fallback(arithmetic):
     return not kernel.available and arithmetic.startswith(foreign)
 
 
-def test_the_vectors_have_not_changed():
-    files = sorted(p for p in FOLDER.rglob("*") if p.is_file() and p.name != "README.md")
+@pytest.mark.parametrize("folder", DIGESTS)
+def test_the_vectors_have_not_changed(folder):
+    files = sorted(p for p in (SPEC / folder).rglob("*") if p.is_file() and p.name != "README.md")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    assert digest == "c89cd1284135883b1e2f924369c5d8327fc30d9acff3126002b7e779f276b872"
+    assert digest == DIGESTS[folder]
 
 
 @pytest.mark.filterwarnings("ignore:.*may be missing")
 @pytest.mark.parametrize("name", VECTORS["readable"])
 def test_each_vector_reads_by_id_and_by_key(name):
-    vector, store = VECTORS["readable"][name], featstore.open(FOLDER / name)
+    vector, store = VECTORS["readable"][name], featstore.open(SPEC / name)
     unreadable = [array["id"] for array in vector.get("unreadable", ())]
     assert [id for id in store if id not in unreadable] == [a["id"] for a in vector["arrays"]]
     assert store.attrs == vector.get("attrs", {})
@@ -58,6 +68,20 @@ def test_each_vector_reads_by_id_and_by_key(name):
             store[id]
 
 
+@pytest.mark.parametrize("implementation", implementations())
+def test_the_rice_vectors_read_alike_on_each_instruction_set_and_in_numpy(implementation):
+    names = [name for name in VECTORS["readable"] if name.startswith("vectors-rice/")]
+    with using(implementation):
+        for name in names:
+            reader = featstore.Reader(SPEC / name)
+            for array in VECTORS["readable"][name]["arrays"]:
+                assert_is(whole := reader.read(array["key"]), array)
+                inner = np.moveaxis(whole, array["time_axis"], 0)[1:-1]
+                inner = np.moveaxis(inner, 0, array["time_axis"])
+                assert reader.read(array["key"], 1, -1).tobytes() == inner.tobytes()
+    assert len(names) == 4
+
+
 @pytest.mark.parametrize("name", VECTORS["bare"])
 def test_each_bare_vector_reads_in_its_own_arithmetic(name):
     (array,) = VECTORS["bare"][name]["arrays"]
@@ -66,7 +90,7 @@ def test_each_bare_vector_reads_in_its_own_arithmetic(name):
     with warnings.catch_warnings():
         if not kernel.available:  # With one arithmetic to try, it cannot be sure of these.
             warnings.simplefilter("ignore", featstore.ArithmeticWarning)
-        assert_is(featstore.Reader(FOLDER / name).read(array["key"]), array)
+        assert_is(featstore.Reader(SPEC / name).read(array["key"]), array)
 
 
 @pytest.mark.parametrize("name", VECTORS["refused"])
@@ -74,7 +98,7 @@ def test_each_bad_vector_is_refused_for_its_reason(name):
     vector = VECTORS["refused"][name]
     kinds = {"newer": featstore.VersionError, "damaged": featstore.CorruptError}
     with pytest.raises(kinds[vector["because"]]):
-        featstore.Reader(FOLDER / name).read(vector["key"])
+        featstore.Reader(SPEC / name).read(vector["key"])
 
 
 def test_the_frozen_store_index_is_used(monkeypatch):
@@ -86,7 +110,7 @@ def test_the_frozen_store_index_is_used(monkeypatch):
 def test_a_frozen_archive_can_be_appended_to(tmp_path, name):
     with featstore.Writer(shutil.copy(FOLDER / name, tmp_path), "a") as writer:
         writer.write("new", [1])
-    ids = [array["id"] for array in VECTORS["readable"][name]["arrays"]]
+    ids = [array["id"] for array in VECTORS["readable"][f"vectors/{name}"]["arrays"]]
     assert list(featstore.open(writer.path)) == [*ids, "new"]
 
 
