@@ -8,10 +8,12 @@ kernel's pipeline and Python's must agree.
 import struct
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import ml_dtypes
 import numpy as np
 from numpy.random import Generator
 
@@ -19,23 +21,36 @@ import featstore
 from featstore.archive.scan import Block, Scanner
 from featstore.commands.recover import recover
 from featstore.commands.verification.files import verify
-from featstore.format import zstd
+from featstore.format import chunk_table, zstd
 from featstore.format.archive_index import LINK_SIZE, TRAILER_SIZE
 from featstore.format.blocks import INDEX, pack_lead
 from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.layout import Array
+from featstore.format.locator import Locator
 from featstore.reading.python_pipeline import PythonPipeline
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from trials.chunks import mutate, random_frame_shape, random_values
 
 _MOST_VALUES = 10**7
+_KINDS = [
+    (np.float32, {}),
+    (np.float32, {}),
+    (np.float32, {"codec": "grid"}),
+    (np.float32, {"codec": "grid"}),
+    (np.float32, {"relative_error": 0.02}),
+    (np.float32, {"codec": "lossless"}),
+    (np.int32, {}),
+    (ml_dtypes.bfloat16, {}),
+]
 
 
 def fuzz_archive(seed: int, folder: Path) -> int:
     """Gives the number of files tried."""
     rng, path = np.random.default_rng(seed), folder / "fuzzed.lca"
-    arrays, keys = _write(rng, path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", featstore.PrecisionWarning)
+        arrays, keys = _write(rng, path)
     data = path.read_bytes()
     blocks = [block for block in Scanner(open_source(Location(path))) if isinstance(block, Block)]
     with warnings.catch_warnings():
@@ -58,9 +73,13 @@ def _write(rng: Generator, path: Path) -> tuple[dict[str, Array], dict[str, str]
         with featstore.Writer(path, "a", tick_power=0) as writer:
             for id in (f"{session}/{n}" for n in range(3)):
                 values = np.rint(random_values(rng, frame_shape, 0))
-                arrays[id] = values.astype(np.int32) if rng.random() < 0.25 else values
-                frames, attrs = rng.choice([9, 500]), {"a": [1, {"b": "c"}]}
-                keys[id] = writer.write(id, arrays[id], chunk_frames=frames, attrs=attrs)
+                dtype, options = _KINDS[rng.integers(len(_KINDS))]
+                arrays[id], attrs = values.astype(dtype), {"a": [1, {"b": "c"}]}
+                options = options | {"chunk_frames": rng.choice([2, 9, 500]), "attrs": attrs}
+                with patch.object(chunk_table, "_PART_BYTES", int(rng.choice([500, 2**30, 2**30]))):
+                    keys[id] = writer.write(id, arrays[id], **options)
+                if "relative_error" in options:
+                    arrays[id] = featstore.Reader(path).read(keys[id])
     return arrays, keys
 
 
@@ -78,8 +97,11 @@ def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
     forged, end, locator = bytearray(data), block.descriptor.offset, block.descriptor.locator
     table = end - locator.size
     parts = (block.offset + 16, table - 4), (table, end - 4), (end, block.end)
-    start, stop = parts[rng.integers(3)]
+    entries = end, end + chunk_table.ENTRY.itemsize * locator.layout.chunk_count
+    start, stop = (*parts, entries)[rng.integers(3 + locator.layout.has_table)]
     forged[start:stop] = mutate(rng, data[start:stop], keep_size=True)
+    if locator.layout.has_table:
+        _repair_table(memoryview(forged)[end : block.end], locator)
     at = end
     for number, size in enumerate(locator.sizes):
         struct.pack_into(
@@ -89,6 +111,14 @@ def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
     for offset, (start, stop) in ((block.offset, parts[0]), (end, parts[1])):
         struct.pack_into("<I", forged, stop, crc32c_at(offset, bytes(forged[start:stop])))
     return bytes(forged)
+
+
+def _repair_table(payload: memoryview, locator: Locator) -> None:
+    """Gives each entry the checksum of whatever it now points at."""
+    entries = np.frombuffer(payload, chunk_table.ENTRY, locator.layout.chunk_count)
+    ends = (entries["end_high"].astype(np.int64) << 32 | entries["end_low"]).tolist()
+    for number, (start, stop) in enumerate(pairwise([entries.nbytes, *ends])):
+        entries["checksum"][number] = crc32c(bytes(payload[start:stop])) ^ locator.digest ^ number
 
 
 def _exercise(
