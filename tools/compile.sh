@@ -2,7 +2,7 @@
 # `compile COMPILER FLAGS... -- SOURCES...` uses every core, and leaves the objects in $WORK.
 
 NATIVE="$ROOT/featstore/native"
-CHECK_KERNEL="$ROOT/tools/trials/check_kernel.cpp"
+CHECKS=("$ROOT"/tools/trials/check_*.cpp)
 WORK=$(mktemp -d)
 trap 'rm -rf "$WORK"' EXIT
 

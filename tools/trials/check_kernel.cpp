@@ -8,14 +8,15 @@
 #include <string>
 #include <vector>
 
-#include "check_rice.h"
 #include "layout.h"
 #include "lilcom/decode.h"
 #include "lilcom/encode.h"
 #include "pipeline/arena.h"
-#include "tally.h"
 
 namespace featstore {
+
+bool CheckRice();  // in check_rice.cpp
+
 namespace {
 
 using Random = std::mt19937_64;
@@ -24,6 +25,12 @@ struct Example {
   Arithmetic arithmetic;
   std::vector<uint8_t> chunk;
   std::vector<float> values;
+};
+
+struct Tally {
+  size_t tried = 0, wrong = 0;
+
+  void Add(bool is_right) { ++tried, wrong += is_right ? 0 : 1; }
 };
 
 // Empty if the input is cut short.
@@ -207,14 +214,11 @@ Tally CheckFill(const KernelSet& kernels, Random& random) {
   return tally;
 }
 
-bool CheckSet(const KernelSet& kernels, const std::vector<Example>& examples,
-              const RiceCases& rice) {
+bool CheckSet(const KernelSet& kernels, const std::vector<Example>& examples) {
   Random random(examples.size());
   const std::pair<const char*, Tally> results[] = {
       {"chunks", CheckChunks(kernels, examples)},
       {"slices in batches", CheckBatches(kernels, examples)},
-      {"encodings of Rice chunks", CheckEncodings(kernels, rice)},
-      {"slices of Rice chunks", CheckDecodings(kernels, rice)},
       {"checksums", CheckChecksums(kernels, random)},
       {"joins of planes", CheckPlanes(kernels, random)},
       {"fills", CheckFill(kernels, random)},
@@ -231,16 +235,15 @@ bool CheckSet(const KernelSet& kernels, const std::vector<Example>& examples,
 }  // namespace featstore
 
 int main(int count, char** arguments) {
-  bool is_right = true;
+  bool is_right = featstore::CheckRice();
   for (int i = 1; i < count; ++i) {
     if (featstore::UseKernels(arguments[i])) continue;
     std::printf("%s cannot run here\n", arguments[i]);
     is_right = false;
   }
-  const featstore::RiceCases rice = featstore::ReadRiceCases();
   const std::vector<featstore::Example> examples = featstore::ReadExamples();
   for (const featstore::KernelSet* kernels : featstore::AvailableKernels()) {
-    is_right = featstore::CheckSet(*kernels, examples, rice) && is_right;
+    is_right = featstore::CheckSet(*kernels, examples) && is_right;
   }
   return is_right ? 0 : 1;
 }

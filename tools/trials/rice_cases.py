@@ -1,4 +1,4 @@
-"""Rice chunks with the bytes and values that NumPy gives here, for check_rice.h."""
+"""Rice chunks with the bytes and values that NumPy gives here, for check_rice.cpp."""
 
 import itertools
 import struct

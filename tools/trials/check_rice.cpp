@@ -1,6 +1,4 @@
-// The part of check_kernel.cpp for Rice chunks. rice_cases.py writes its cases.
-#pragma once
-
+// The part of check_kernel.cpp for Rice chunks. Its cases, from rice_cases.py, come first.
 #include <cstdio>
 #include <random>
 #include <vector>
@@ -9,9 +7,9 @@
 #include "pipeline/arena.h"
 #include "rice/chunk.h"
 #include "rice/encode.h"
-#include "tally.h"
 
 namespace featstore {
+namespace {
 
 struct RiceCase {
   struct {
@@ -34,7 +32,7 @@ bool ReadInto(std::vector<T>& items, size_t count) {
 }
 
 // Empty if the input is cut short.
-inline RiceCases ReadRiceCases() {
+RiceCases ReadRiceCases() {
   RiceCases cases;
   for (std::vector<RiceCase>* list : {&cases.encodings, &cases.decodings}) {
     uint32_t count = 0;
@@ -51,7 +49,7 @@ inline RiceCases ReadRiceCases() {
   return cases;
 }
 
-inline Encoded EncodeCase(const RiceCase& one, const KernelSet& kernels) {
+Encoded EncodeCase(const RiceCase& one, const KernelSet& kernels) {
   const auto& fields = one.fields;
   const auto* floats = reinterpret_cast<const float*>(one.values.data());
   if (fields.method == kOneStep) return EncodeGrid(floats, one.shape, fields.tick_power, kernels);
@@ -61,18 +59,13 @@ inline Encoded EncodeCase(const RiceCase& one, const KernelSet& kernels) {
                      {size, fields.is_signed != 0, fields.fraction_bits}, kernels);
 }
 
-inline Tally CheckEncodings(const KernelSet& kernels, const RiceCases& cases) {
-  Tally tally;
-  for (const RiceCase& one : cases.encodings) {
-    const Encoded got = EncodeCase(one, kernels);
-    tally.Add(std::equal(one.chunk.begin(), one.chunk.end(), got.data, got.data + got.size));
-  }
-  return tally;
+bool EncodesRight(const RiceCase& one, const KernelSet& kernels) {
+  const Encoded got = EncodeCase(one, kernels);
+  return std::equal(one.chunk.begin(), one.chunk.end(), got.data, got.data + got.size);
 }
 
 // The bytes after the output must stay as they were.
-inline bool DecodesRight(const RiceCase& one, uint32_t first, uint32_t last,
-                         const KernelSet& kernels) {
+bool DecodesRight(const RiceCase& one, uint32_t first, uint32_t last, const KernelSet& kernels) {
   constexpr size_t kGuard = 128;
   Layout layout;
   layout.codec = static_cast<uint8_t>(one.fields.codec);
@@ -94,16 +87,31 @@ inline bool DecodesRight(const RiceCase& one, uint32_t first, uint32_t last,
   return task.is_decoded && got == wanted;
 }
 
-inline Tally CheckDecodings(const KernelSet& kernels, const RiceCases& cases) {
-  std::mt19937_64 random(cases.decodings.size());
-  Tally tally;
-  for (const RiceCase& one : cases.decodings) {
-    const auto frames = static_cast<uint32_t>(one.shape[0]);
-    const uint32_t first = random() % frames, last = first + 1 + random() % (frames - first);
-    tally.Add(DecodesRight(one, 0, frames, kernels));
-    tally.Add(DecodesRight(one, first, last, kernels));
+bool DecodesWholeAndSliced(const RiceCase& one, const KernelSet& kernels) {
+  std::mt19937_64 random(one.chunk.size());
+  const auto frames = static_cast<uint32_t>(one.shape[0]);
+  const uint32_t first = random() % frames, last = first + 1 + random() % (frames - first);
+  return DecodesRight(one, 0, frames, kernels) && DecodesRight(one, first, last, kernels);
+}
+
+template <typename IsRight>
+bool CheckAll(const char* subject, const std::vector<RiceCase>& cases, IsRight is_right) {
+  size_t all_wrong = 0;
+  for (const KernelSet* kernels : AvailableKernels()) {
+    size_t wrong = 0;
+    for (const RiceCase& one : cases) wrong += is_right(one, *kernels) ? 0 : 1;
+    std::printf("%s: %zu %s, %zu wrong\n", kernels->name, cases.size(), subject, wrong);
+    all_wrong += wrong;
   }
-  return tally;
+  return !cases.empty() && all_wrong == 0;
+}
+
+}  // namespace
+
+bool CheckRice() {
+  const RiceCases cases = ReadRiceCases();
+  const bool encodes = CheckAll("Rice chunks encoded", cases.encodings, EncodesRight);
+  return CheckAll("Rice chunks decoded", cases.decodings, DecodesWholeAndSliced) && encodes;
 }
 
 }  // namespace featstore
