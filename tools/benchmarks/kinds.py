@@ -79,7 +79,7 @@ def print_sizes(floats: dict[str, tuple[list[Array], int]], codes: list[Array]) 
     header = "Data", "lilcom, bits a value", "grid, bits a value", "grid ÷ lilcom"
     print_table(header, ((name, *rounded_sizes(*kind)) for name, kind in floats.items()))
     exact = {
-        "Token ids, int64, one array for each passage": tokens,
+        "Token ids, int64, one array for each page": tokens,
         "The same as int32": [ids.astype(np.int32) for ids in tokens],
         "The same as one uint16 array": [np.concatenate(tokens).astype(np.uint16)],
         "8 int16 codes a frame": codes,
