@@ -1,14 +1,16 @@
 import array
 import os
 import pickle
+import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import featstore
 from featstore import FeatstoreError, Reader, UsageError, Writer
 from featstore.format.dtypes import NUMPY_DTYPES
-from samples import assert_same, fbank, offset_of, on_grid, utterances, write_archive
+from samples import assert_same, fbank, needs_kernel, offset_of, on_grid, utterances, write_archive
 
 
 @pytest.mark.parametrize("tick_power", [-12, -5, -2])
@@ -81,8 +83,7 @@ def test_torch_tensors_are_taken(writer, reader):
 
     values = fbank(30)
     assert_same(reader.read(writer.write("a", torch.from_numpy(values))), on_grid(values))
-    with pytest.raises(featstore.UnsupportedError, match="detach"):
-        writer.write("b", torch.ones(3, requires_grad=True))
+    assert reader.read(writer.write("b", torch.ones(3, requires_grad=True))).tolist() == [1, 1, 1]
 
 
 def test_the_callers_array_is_not_modified(writer):
@@ -273,3 +274,78 @@ def test_a_limit_counts_all_pieces_under_the_codec_that_is_needed(writer, monkey
     with pytest.raises(UsageError, match="6 chunks"):
         writer.write_pieces("b", endless, chunk_frames=10)
     assert len(list(endless)) == 99 - 13
+
+
+CODINGS = [{"codec": "grid"}, {"relative_error": 0.02}, {"codec": "lossless"}, {}]
+
+
+@pytest.mark.parametrize("options", CODINGS, ids=str)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "f2", ">f4", ">f8"])
+@pytest.mark.parametrize(("shape", "axis"), [((700, 80), 0), ((3, 900, 30), 1), ((70_000,), 0)])
+def test_pieces_give_the_same_bytes_with_every_codec(tmp_path, rng, options, dtype, shape, axis):
+    values = (3 * rng.normal(size=shape)).astype(getattr(ml_dtypes, dtype, dtype))
+    with Writer(tmp_path / "a", **options) as whole, Writer(tmp_path / "b", **options) as joined:
+        whole.write("x", values, time_axis=axis)
+        joined.write_pieces("x", np.split(values, [0, 3, 255, 256, 600], axis), time_axis=axis)
+    assert (tmp_path / "a.lca").read_bytes() == (tmp_path / "b.lca").read_bytes()
+
+
+@needs_kernel  # Without it, so many values take minutes.
+@pytest.mark.parametrize("options", CODINGS, ids=str)
+def test_pieces_take_bounded_memory_with_every_codec(writer, rng, options):
+    piece = (3 * rng.normal(size=(1024, 256))).astype("f4")
+    tracemalloc.start()
+    try:
+        writer.write_pieces("small", [piece] * 30, **options)
+        small = tracemalloc.get_traced_memory()[1]
+        writer.write_pieces("large", [piece] * 90, **options)
+        assert tracemalloc.get_traced_memory()[1] - small < 3 * piece.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_late_nan_makes_pieces_lossless_at_a_relative_error(writer, reader):
+    values = fbank(900)
+    values[-1, -1] = np.nan
+    key = writer.write_pieces("a", np.split(values, 9), relative_error=0.02)
+    assert_same(reader.read(key), values)
+
+
+@pytest.mark.parametrize("dtype", ["f2", ">f4", "f8", ">f8", np.longdouble, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("shape", [(), (0,), (0, 80), (9, 0), (1,), (2, *[1] * 29, 3, 40)])
+def test_the_grid_codec_takes_floats_of_any_shape(writer, reader, rng, shape, dtype):
+    values = np.asarray(3 * rng.normal(size=shape)).astype(dtype)
+    assert_same(reader.read(writer.write("a", values, codec="grid")), on_grid(values))
+    got, wide = reader.read(writer.write("b", values, relative_error=0.02)), values.astype("f8")
+    assert (got.shape, got.dtype) == (shape, "f4")
+    assert np.sum((got - wide) ** 2) <= 0.02**2 * np.sum(wide**2)
+
+
+def test_a_relative_error_does_not_round_a_single_number(writer, reader):
+    assert_same(reader.read(writer.write("a", 0.123, relative_error=0.1)), np.float32(0.123))
+    assert_same(reader.read(writer.write("b", 1e300, relative_error=0.1)), np.float64(1e300))
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "expected"),
+    [
+        ({"codec": "lossless"}, {"relative_error": 0.01}, ("grid", None, 0.01)),
+        ({"codec": "lilcom"}, {"relative_error": 0.01}, ("grid", None, 0.01)),
+        ({"relative_error": 0.02}, {"relative_error": 0.01}, ("grid", None, 0.01)),
+        ({"relative_error": 0.02}, {"chunk_frames": 7}, ("grid", None, 0.02)),
+        ({"relative_error": 0.02}, {"codec": "lossless"}, ("lossless", None, None)),
+        ({"relative_error": 0.02}, {"tick_power": -7}, ("lilcom", -7, None)),
+        ({"relative_error": 0.02, "codec": "grid"}, {"tick_power": -7}, ("grid", -7, None)),
+    ],
+)
+def test_one_arrays_choice_sets_aside_the_writers(path, own, given, expected):
+    with Writer(path, **own) as writer:
+        writer.write("a", fbank(50), **given)
+    info = featstore.open(path).info("a")
+    assert (info.codec, info.tick_power, info.relative_error) == expected
+
+
+@pytest.mark.parametrize("other", [{"codec": "lossless"}, {"codec": "lilcom"}, {"tick_power": -3}])
+def test_choices_that_rule_each_other_out_are_refused(writer, other):
+    with pytest.raises(UsageError, match=r"relative_error.*leave out"):
+        writer.write("a", fbank(5), relative_error=0.01, **other)

@@ -16,11 +16,20 @@ from featstore.storage.location import Location
 @click.option("-o", "--output", metavar="STORE", help="The store to fill.")
 @options.jobs
 @click.option(
+    "--codec",
+    type=options.CODEC,
+    default="auto",
+    help="lilcom and grid round floats to the step that they have, or else to 2**-5. "
+    "[default: auto, which changes no value]",
+)
+@click.option(
     "--tick-power",
     type=options.TICK_POWER,
     metavar="N",
-    help="Round floats to multiples of 2**N. Without this, no value changes.",
+    help="Round floats to multiples of 2**N.",
 )
+@options.relative_error
+@options.chunk_frames
 @click.option("--dry-run", is_flag=True, help="Show the arrays that would result; suggest options.")
 @click.option("--datasets", multiple=True, metavar="PATTERN", help="Take only matching datasets.")
 @click.option("--id-from", type=click.Choice(ID_RULES), help="What an array's id is made of.")
@@ -54,7 +63,8 @@ def command(
     """Convert legacy archives, manifests or stores to a store.
 
     SOURCE is HDF5, a Kaldi ark or scp, npy, npz, llc, a Lhotse manifest, a store, or a folder, glob
-    pattern or URL of those. Sources are never changed. Run the same command again to resume.
+    pattern or URL of those. Sources are never changed. No value changes unless you ask for
+    rounding. Run the same command again to resume.
     """
     if ids is not None:
         lines = read_lines(Location(ids, settings["storage_options"]))

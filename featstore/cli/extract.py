@@ -2,9 +2,10 @@ from dataclasses import asdict
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from featstore.cli import options, printing
-from featstore.codecs.encoding import DEFAULT_TICK_POWER
+from featstore.codecs.encoding import DEFAULT_TICK_POWER, check_one_precision
 from featstore.extraction.audio.features import Features
 from featstore.extraction.from_audio import extract_audio
 
@@ -38,6 +39,12 @@ def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int
     help="The channel to use, or mean.",
 )
 @click.option(
+    "--codec",
+    type=options.CODEC,
+    default="auto",
+    help="grid gives lilcom's values, smaller and faster.  [default: auto, which is lilcom]",
+)
+@click.option(
     "--tick-power",
     type=options.TICK_POWER,
     default=DEFAULT_TICK_POWER,
@@ -45,6 +52,8 @@ def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int
     metavar="N",
     help="Round to multiples of 2**N.",
 )
+@options.relative_error
+@options.chunk_frames
 @click.option(
     "--timeout", type=float, metavar="SECONDS", help="Fail a recording that takes longer."
 )
@@ -69,6 +78,8 @@ def command(
     AUDIO is a file, folder, glob pattern or URL, a wav.scp, or a Lhotse recording manifest. A
     file's id is its stem. Run the same command again to resume.
     """
+    if click.get_current_context().get_parameter_source("tick_power") != ParameterSource.DEFAULT:
+        check_one_precision(settings["tick_power"], settings["relative_error"])
     bins = {"fbank": 80, "mfcc": 23}[features] if bins is None else bins
     chosen = Features(features, bins, coefficients, sample_rate)
     with printing.job_progress() as progress:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from featstore.codecs.encoding import CODEC_NAMES
 from featstore.format.limits import MAX_TICK_POWER
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 
@@ -32,9 +33,22 @@ class Suffixed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return str(value)
 
 
+CODEC = click.Choice(CODEC_NAMES)
 TICK_POWER = click.IntRange(-MAX_TICK_POWER, MAX_TICK_POWER)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+relative_error = click.option(
+    "--relative-error",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    metavar="R",
+    help="Give each frame a step of its own, so that it errs by at most R of its norm.",
+)
+chunk_frames = click.option(
+    "--chunk-frames",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Frames in a chunk. Fewer make short crops faster, and the store larger.",
+)
 jobs = click.option(
     "-j",
     "--jobs",

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.arguments import as_integer
-from featstore.codecs.lilcom.codec import LILCOM
+from featstore.codecs.lilcom.codec import LILCOM, on_grid
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE, ZSTD_BYTE
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format import limits
 from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, is_ml_dtype, native_order
-from featstore.format.layout import Array, ChunkTask, Codec, Layout
+from featstore.format.layout import Array, Codec, Layout
 from featstore.format.locator import error_bits, error_of, has_room_for_shape
 
 CODEC_NAMES = ("auto", "lilcom", "grid", "lossless")
@@ -39,7 +39,7 @@ class Encoding:
     tick_power: int = DEFAULT_TICK_POWER
     chunk_frames: int | None = None
     relative_error: float | None = None
-    is_lenient: bool = False  # "grid" then keeps lossless what it would otherwise refuse.
+    is_lenient: bool = False  # What a codec would refuse is then lossless, as a 0-d array is.
 
     def __post_init__(self) -> None:
         if self.codec not in CODEC_NAMES:
@@ -55,21 +55,21 @@ class Encoding:
             object.__setattr__(self, "relative_error", _as_error(self.relative_error, self.codec))
 
     def changed(self, **given: Any) -> "Encoding":
-        """For one array. None changes nothing; a codec or a step sets a relative error aside."""
+        """For one array. None changes nothing, and a choice sets aside those that it rules out."""
         changes = {name: value for name, value in given.items() if value is not None}
+        if "relative_error" in changes:
+            check_one_precision(changes.get("tick_power"), changes["relative_error"])
+            changes.setdefault("codec", "grid")
         if changes.get("codec") in ("lilcom", "lossless") or "tick_power" in changes:
             changes.setdefault("relative_error", None)
         return replace(self, **changes) if changes else self
 
     def settings(self) -> dict[str, Any]:
         """As a store records them."""
-        names = [
-            "codec",
-            "tick_power",
-            "chunk_frames",
-            *["relative_error"] * bool(self.relative_error),
-        ]
-        return {name: getattr(self, name) for name in names}
+        settings = {name: getattr(self, name) for name in ("codec", "tick_power", "chunk_frames")}
+        if self.relative_error:
+            settings |= {"codec": "grid", "tick_power": None, "relative_error": self.relative_error}
+        return settings
 
     def layouts(self, array: Array, time_axis: int) -> list[Layout]:
         """The layouts to try for this array, the preferred one first."""
@@ -91,7 +91,8 @@ class Encoding:
         return layouts
 
     def encode(self, array: Array, time_axis: int) -> Encoded:
-        if not (array.ndim and array.size) and self._uses_grid and is_float(array.dtype):
+        is_frameless = not (array.ndim and array.size) and is_float(array.dtype)
+        if is_frameless and self._uses_grid and not self.is_lenient:
             return Encoding("lossless").encode(self._as_on_grid(array), time_axis)
         frames = time_first(array, time_axis)
         for layout in self.layouts(array, time_axis):
@@ -125,8 +126,7 @@ class Encoding:
 
     @property
     def _is_strict(self) -> bool:
-        is_plain_grid = self.codec == "grid" and self.relative_error is None
-        return self.codec == "lilcom" or (is_plain_grid and not self.is_lenient)
+        return self.codec in ("lilcom", "grid") and not (self.relative_error or self.is_lenient)
 
     def _rounding_codec(self, array: Array) -> Codec | None:
         if self.codec == "lossless" or not (array.ndim and array.size and is_float(array.dtype)):
@@ -140,12 +140,12 @@ class Encoding:
         """What the grid codec would give for an array that has no frames to cut."""
         if not array.size:
             return array.astype(FLOAT32)
-        piece = array.reshape(1)
-        record, out = self.encode(piece, 0), np.empty(1, FLOAT32)
-        if not record.layout.is_rounded:
+        if not self.encode(array.reshape(1), 0).layout.is_rounded:
             return array
-        record.layout.codec.decode(ChunkTask(record.chunks[0], record.layout, 1, 0, 1, out))
-        return out.reshape(())
+        # A step of its own would cost one value its precision, and save nothing.
+        if self.relative_error:
+            return array.astype(FLOAT32)
+        return np.asarray(on_grid(array, self.tick_power) + np.float32(0))  # Zero has no sign.
 
     def _layout(self, array: Array, time_axis: int, dtype: DType, codec: Codec) -> Layout:
         width = max(math.prod(array.shape[:time_axis] + array.shape[time_axis + 1 :]), 1)
@@ -171,6 +171,12 @@ def _frames_by_size(width: int, value_size: int, is_exact: bool) -> int:
         1,
     )
     return frames - frames % 16 or frames  # The runs of a block are then equally long.
+
+
+def check_one_precision(tick_power: int | None, relative_error: float | None) -> None:
+    """For callers that can tell a step that was given from the default one."""
+    if tick_power is not None and relative_error is not None:
+        raise UsageError("relative_error chooses each frame's step, so leave out tick_power.")
 
 
 def _as_error(error: Any, codec: str) -> float:

@@ -20,6 +20,7 @@ _SPREAD_STEPS = 5
 _COLUMN_STEPS = 2
 _RISE_STEPS = 16
 _GOOD_STEPS = 32
+_LEAST_ERROR = 1e-6  # A smaller one saves next to nothing.
 
 _QUARTILES_TO_SPREAD = 1.349  # for a normal distribution, whose spread is then its deviation
 _EVEN_RISES = 0.01  # how much those of a clock may differ
@@ -47,11 +48,15 @@ def as_table(frames: Array) -> Array:
     return frames if frames.ndim > 1 else frames[:, None]
 
 
-def doubtful_columns(table: Array, tick_power: int) -> Array:
+def screening_fall(tick_power: int) -> float:
+    return _DEVIATION_STEPS * 2.0**tick_power
+
+
+def doubtful_columns(table: Array, fall: float) -> Array:
     """A quick look at a few rows, which gives the flat positions of the columns to examine.
 
-    One test clears a column: it must fall by many steps several times. A narrow column does not,
-    an outlier makes it fall only once, and a clock never falls.
+    One test clears a column: it must drop by more than `fall` several times. A narrow column does
+    not, an outlier makes it fall only once, and a clock never falls.
     """
     if len(table) < _FEWEST_FRAMES:
         return np.arange(0)
@@ -59,30 +64,56 @@ def doubtful_columns(table: Array, tick_power: int) -> Array:
     rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
     stride = rows.shape[1] // _SCREENED_COLUMNS | 1
     rows = _widened(rows[:, ::stride] if stride > 1 else rows)
-    falls = rows[:-1] - rows[1:] > _DEVIATION_STEPS * 2.0**tick_power
+    falls = rows[:-1] - rows[1:] > fall
     found: Array = (np.add.reduce(falls.view(np.uint8), 0, np.uint8) < 3).nonzero()[0]
     return found * stride if stride > 1 else found
 
 
 def precision_advice(
-    table: Array, tick_power: int, frames_per_row: int = 1, by_column: bool = True
+    frames: Array, tick_power: int, frames_per_row: int = 1, by_column: bool = True
 ) -> str | None:
     """What to tell the user, if the step is too coarse for these values.
 
-    `frames_per_row` is above 1 if the table holds only some frames, evenly spaced.
+    `frames_per_row` is above 1 if these are only some of the frames, evenly spaced.
     """
+    table = as_table(frames)
     losses = list(_array_losses(table, tick_power))
     if by_column:
         losses += _column_losses(table, tick_power, frames_per_row)
         losses += _restarting_clocks(table, tick_power, frames_per_row)
     if not losses:
         return None
-    finest = max(min(loss.scale for loss in losses) / _GOOD_STEPS, 2.0 ** (-MAX_TICK_POWER - 1))
-    finer = math.floor(math.log2(finest))
+    scale = min(loss.scale for loss in losses)
+    finer = math.floor(math.log2(max(scale / _GOOD_STEPS, 2.0 ** (-MAX_TICK_POWER - 1))))
     largest = max(float(table.max()), -float(table.min()))
     is_in_range = finer >= -MAX_TICK_POWER and largest < 2.0 ** (23 + finer)
-    remedy = f"tick_power={finer} or " if is_in_range else ""
-    return f"{losses[0].description}. Use {remedy}codec='lossless'."
+    remedies = [f"tick_power={finer}"] * is_in_range + _error_for(scale, usual_step(frames, 1))
+    return _advice(losses[0], remedies)
+
+
+def usual_step(frames: Array, relative_error: float) -> float:
+    """About the median of the steps that the frames get. 0 if they hold only zeros."""
+    if frames.ndim == 1:
+        rows = _scattered(frames, _EXAMINED_VALUES)[None]
+    else:
+        rows = _some(frames, SCREENED_FRAMES).astype(np.float64)
+        rows = rows.reshape(len(rows), -1)
+    squares, counts = np.einsum("ij,ij->i", rows, rows), (rows != 0).sum(1)
+    means = np.sort(squares[counts > 0] / counts[counts > 0])
+    # Rounding errors are uniform, with a variance of a twelfth of the step's square.
+    return relative_error * math.sqrt(12 * means[len(means) // 2]) if len(means) else 0.0
+
+
+def _error_for(scale: float, unit_step: float) -> list[str]:
+    """The power of ten that resolves `scale`, if any. `unit_step` is that of an error of 1."""
+    if not unit_step or (error := scale / _DEVIATION_STEPS / unit_step) < _LEAST_ERROR:
+        return []
+    return [f"relative_error={10.0 ** min(round(math.log10(error)), -2):g}"]
+
+
+def _advice(loss: _Loss, remedies: list[str]) -> str:
+    others = f"{', '.join(remedies)} or " if remedies else ""
+    return f"{loss.description}. Use {others}codec='lossless'."
 
 
 def _array_losses(table: Array, tick_power: int) -> Iterator[_Loss]:
@@ -121,7 +152,7 @@ def _changing_rows(table: Array) -> Array:
 
 def _column_losses(table: Array, tick_power: int, frames_per_row: int) -> Iterator[_Loss]:
     step, width = 2.0**tick_power, table[0].size
-    places = doubtful_columns(table, tick_power)
+    places = doubtful_columns(table, screening_fall(tick_power))
     if not len(places):
         return
     rows = _some(table, _EXAMINED_FRAMES)
@@ -136,6 +167,7 @@ def _column_losses(table: Array, tick_power: int, frames_per_row: int) -> Iterat
     is_narrow = widths < _lowered(2 * _COLUMN_STEPS * step, len(table))
     is_suspect = is_clock | (is_lost & is_narrow & (on_grid(sample, tick_power) != sample).any(0))
     ranks = np.where(is_clock, 0, np.where(widths > 0, widths, step))[is_suspect]
+    noise = _FLOAT32_NOISE * float(np.abs(rows[0]).max())
     for place in places[is_suspect][np.argsort(ranks, kind="stable")[:_EXAMINED_COLUMNS]]:
         name, column = _column(table, place)
         stride = _stride(len(column), _CONFIRMING_VALUES)
@@ -147,14 +179,18 @@ def _column_losses(table: Array, tick_power: int, frames_per_row: int) -> Iterat
             yield _blurred(name, rise, step)
         elif _is_narrow(spread := _spread(values), len(values), _COLUMN_STEPS * step):
             yield _narrow(f"{name} has", spread, step)
-        elif (
-            width > 1
-            and (lost := _flattened(values, tick_power)) > _FLOAT32_NOISE * np.abs(rows[0]).max()
-        ):
+        elif width > 1 and (lost := _flattened(values, tick_power)) > noise:
             yield _Loss(lost, f"all of {name} rounds to {on_grid(values[:1], tick_power)[0] + 0:g}")
 
 
 def _restarting_clocks(table: Array, tick_power: int, frames_per_row: int) -> Iterator[_Loss]:
+    step = 2.0**tick_power
+    for name, values, rise in _even_risers(table):
+        if rise / frames_per_row < _RISE_STEPS * step and _is_changed(values, tick_power):
+            yield _blurred(name, rise / frames_per_row, step)
+
+
+def _even_risers(table: Array) -> Iterator[tuple[str, Array, float]]:
     """Times that start again with each episode look like noise in a few rows from all over."""
     if len(table) < _EXAMINED_FRAMES:
         return
@@ -164,10 +200,8 @@ def _restarting_clocks(table: Array, tick_power: int, frames_per_row: int) -> It
     for place in is_even.nonzero()[0][:_EXAMINED_COLUMNS]:
         name, column = _column(table, place)
         values, rise = column[:_CONFIRMING_VALUES].astype(np.float64), float(first[place])
-        is_clock = (np.abs(np.diff(values) - rise) < _EVEN_RISES * rise).mean() > 0.75
-        rise, step = rise / frames_per_row, 2.0**tick_power
-        if is_clock and rise < _RISE_STEPS * step and _is_changed(values, tick_power):
-            yield _blurred(name, rise, step)
+        if (np.abs(np.diff(values) - rise) < _EVEN_RISES * rise).mean() > 0.75:
+            yield name, values, rise
 
 
 def _column(table: Array, place: int) -> tuple[str, Array]:
@@ -262,5 +296,5 @@ def _scattered(table: Array, count: int) -> Array:
 
 
 def _widened(values: Array) -> Array:
-    """Differences of float16 can overflow, and are slow."""
+    """Differences of narrow floats can overflow, and are slow."""
     return values.astype(np.float32) if values.itemsize < 4 else values

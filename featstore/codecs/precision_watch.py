@@ -12,12 +12,16 @@ from featstore.codecs.precision import (
     as_table,
     doubtful_columns,
     precision_advice,
+    screening_fall,
+    usual_step,
 )
+from featstore.codecs.precision_relative import relative_advice
 from featstore.codecs.spool import Spool
 from featstore.format.layout import Array
 
 _WRITE_COST = 10_000  # beside that of the values
 _SCREEN_COST = 3_000
+_STEPS_COST = 3_000
 _ADVICE_COST = 80_000
 _ROUTINE_SHARE = 50  # Routine checks may take one part in so many of the writing.
 _ROUTINE_START = 150_000
@@ -39,8 +43,8 @@ class PrecisionWatch:
 
     def advice(self, values: Array, record: Encoded | Spool, by_column: bool = True) -> str | None:
         """`values` are those that were encoded. A spool brings a sample of its own."""
-        shape, _, axis, _, codec, tick_power = record.layout[:6]
-        if self._has_advised or not codec.has_step:
+        shape, _, axis, _, codec, tick_power, _, error = record.layout
+        if self._has_advised or not (codec.has_step or (error and by_column)):
             return None
         if isinstance(record, Spool):
             size, stored = record.layout.nbytes // 4, sum(record.sizes)
@@ -49,25 +53,32 @@ class PrecisionWatch:
         self._written += _WRITE_COST + size
         # An array that loses much to rounding compresses better, so it seldom passes for a kind
         # that has been checked.
-        kind = size // shape[axis], tick_power, 8 * stored // size
+        kind = size // shape[axis], tick_power, error, 8 * stored // size
         is_novel = kind not in self._kinds and self._written >= self._novel_due
         if not is_novel and self._written < self._routine_due:
             return None
 
         if isinstance(record, Spool):
-            table, spacing = as_table(record.sample), record.sample_spacing
+            frames, spacing = record.sample, record.sample_spacing
         else:
-            table, spacing = as_table(time_first(values, axis)), 1
+            frames, spacing = time_first(values, axis), 1
+        table = as_table(frames)
         screen = _SCREEN_COST + min(size, SCREENED_FRAMES * size // len(table)) // 2
+        if error:  # The frames' steps must be worked out first.
+            screen += _STEPS_COST + min(size, SCREENED_FRAMES * size // len(frames))
         if is_novel:
             self._novel_due += _NOVEL_SHARE * (_ADVICE_COST + screen)
             if len(self._kinds) < _MAX_KINDS:
                 self._kinds.add(kind)
         else:
             self._routine_due += _ROUTINE_SHARE * screen
-            if len(table) >= SCREENED_FRAMES and not len(doubtful_columns(table, tick_power)):
+            fall = usual_step(frames, error) if error else screening_fall(tick_power)
+            if len(table) >= SCREENED_FRAMES and not len(doubtful_columns(table, fall)):
                 return None
             self._routine_due += _ROUTINE_SHARE * (_ADVICE_COST + screen)
-        advice = precision_advice(table, tick_power, spacing, by_column)
+        if error:
+            advice = relative_advice(frames, error, spacing)
+        else:
+            advice = precision_advice(frames, tick_power, spacing, by_column)
         self._has_advised |= advice is not None
         return advice

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from featstore.codecs.encoding import (
+    Encoded,
     Encoding,
     as_time_axis,
     check_layout,
@@ -15,7 +16,6 @@ from featstore.codecs.encoding import (
 )
 from featstore.codecs.inputs import as_array
 from featstore.codecs.lossless import ZSTD_PLANES
-from featstore.codecs.rounding import largest_error
 from featstore.errors import UsageError, storage_error
 from featstore.format.checksum import crc32c
 from featstore.format.dtypes import native_order
@@ -25,11 +25,14 @@ _SAMPLE_FRAMES = 768
 _SAMPLE_VALUES = 2**21
 _THINNING = 7  # Few signals repeat after a power of it, which would make them look constant.
 
+# From a chunk's values, its record, and the largest error so far, to the largest error now.
+Measure = Callable[[Array, Encoded, float], float]
+
 
 class Spool:
     """The chunks of one array under one layout, in a temporary file that has no name."""
 
-    def __init__(self, layout: Layout, folder: str | None, measures_error: bool = False) -> None:
+    def __init__(self, layout: Layout, folder: str | None, measure: Measure | None = None) -> None:
         import tempfile
 
         self.layout = layout
@@ -40,7 +43,7 @@ class Spool:
         self.sample_spacing = 1  # `sample` has one frame in so many
         self._sampled: list[Array] = []
         self._sampled_frames = 0
-        self._measures_error = measures_error
+        self._measure = measure
         self._place = folder or tempfile.gettempdir()
         try:
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
@@ -76,12 +79,11 @@ class Spool:
         if chunk is None:
             self.refused = values.copy()
             return False
-        if self.layout.codec.has_step:
+        if self.layout.is_rounded:
             self._add_to_sample(values)
-            if self._measures_error:
-                self.largest_error = largest_error(
-                    values, self.layout.tick_power, self.largest_error
-                )
+            if self._measure:
+                alone = Encoded(self.layout._replace(shape=values.shape, time_axis=0), [chunk])
+                self.largest_error = self._measure(values, alone, self.largest_error)
         self.append(chunk)
         return True
 
@@ -122,12 +124,10 @@ def spool_pieces(
     encoding: Encoding,
     time_axis: int,
     folder: str | None,
-    measures_error: bool = False,
+    measure: Measure | None = None,
 ) -> Spool:
     """Joins pieces along the time axis. Use the result in a `with` block."""
-    joiner = _Joiner(
-        encoding, time_axis, partial(Spool, folder=folder, measures_error=measures_error)
-    )
+    joiner = _Joiner(encoding, time_axis, partial(Spool, folder=folder, measure=measure))
     kept = None
     try:
         for number, piece in enumerate(pieces):

@@ -4,17 +4,16 @@ import math
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
-
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoded, Encoding, as_time_axis
-from featstore.codecs.lilcom.codec import on_grid
+from featstore.codecs.encoding import Encoded, as_time_axis
+from featstore.codecs.rounding import Comparison
 from featstore.codecs.spool import Spool, spool_pieces
+from featstore.conversion.recoding import Recoding
 from featstore.errors import CorruptError, FeatstoreError, StorageError
 from featstore.external.items import SourceItem
 from featstore.external.parts import fetch_neighbours, neighbourhood
@@ -45,15 +44,8 @@ class _Ready(NamedTuple):
 
 @dataclass
 class Conversion(worker.Work):
-    tick_power: int | None = None  # None changes no value
+    recoding: Recoding
     uses_thread_pools = False
-
-    def __post_init__(self) -> None:
-        codec = "lossless" if self.tick_power is None else "auto"
-        self._encoding = Encoding(
-            codec, DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power
-        )
-        self.tick_power = None if self.tick_power is None else self._encoding.tick_power
 
     def tasks(self, items: Iterator[worker.Item]) -> Iterator[worker.Task]:
         return bounded_runs(items, _bytes_in_memory, _TASK_ITEMS, PIECE_BYTES)
@@ -81,10 +73,11 @@ class Conversion(worker.Work):
         for number, ((item, whole), values) in enumerate(zip(group, arrays, strict=True)):
             given = whole.layout.time_axis if item.time_axis is None else item.time_axis
             time_axis = as_time_axis(given, values)
-            if self._copies(whole) and time_axis == whole.layout.time_axis:
+            if self.recoding.copies(whole) and time_axis == whole.layout.time_axis:
                 record = Encoded(whole.layout, whole.chunks)
             else:
-                record = self._encoding_of(item).encode(values, time_axis)
+                encoding = self.recoding.encoding(item, whole.layout, [values])
+                record = encoding.encode(values, time_axis)
                 output.watch_precision(item.id, values, record)
                 new[number] = _as_slice(item.origin, record)
             records.append(record)
@@ -102,27 +95,20 @@ class Conversion(worker.Work):
             whole = _fetch([item])
             _check(item)
             return _write(self._prepare(output, whole)[0], output)
-        if self._copies(first):
+        if self.recoding.copies(first):
             spool = Spool(layout, output.spool_folder)
             for piece, _ in fetch_pieces(item, layout):
                 for chunk in piece.chunks:
                     spool.append(chunk)
         else:
-            arrays = (values for _, values in fetch_pieces(item, layout))
-            encoding = self._encoding_of(item)
-            spool = spool_pieces(arrays, encoding, layout.time_axis, output.spool_folder)
+            encoding = self.recoding.encoding(item, layout, _arrays(item, layout))
+            spool = spool_pieces(
+                _arrays(item, layout), encoding, layout.time_axis, output.spool_folder
+            )
             output.watch_precision(item.id, spool.sample, spool)
         with spool:
-            output.add(item.id, attrs, spool, partial(_read_back_pieces, item, layout, output))
-
-    def _copies(self, piece: Slice) -> bool:
-        keeps_values = self.tick_power is None or piece.layout.dtype.kind != "f"
-        return keeps_values and piece.values is None and 0 not in piece.layout.shape
-
-    def _encoding_of(self, item: SourceItem) -> Encoding:
-        if item.chunk_frames is None or self.tick_power is None:
-            return self._encoding
-        return replace(self._encoding, chunk_frames=item.chunk_frames)
+            read_back = partial(_read_back_pieces, item, layout, Comparison(spool.layout), output)
+            output.add(item.id, attrs, spool, read_back)
 
 
 def fetch_pieces(item: SourceItem, layout: Layout) -> Iterator[tuple[Slice, Array]]:
@@ -135,6 +121,10 @@ def fetch_pieces(item: SourceItem, layout: Layout) -> Iterator[tuple[Slice, Arra
         except StorageError as error:  # It is the source that failed, not the destination.
             raise FeatstoreError(str(error)) from None
         yield piece, decode_slice(piece)
+
+
+def _arrays(item: SourceItem, layout: Layout) -> Iterator[Array]:
+    return (values for _, values in fetch_pieces(item, layout))
 
 
 def _bytes_in_memory(pair: worker.Item) -> int:
@@ -208,14 +198,17 @@ def _write(ready: _Ready, output: Output) -> None:
     output.report.largest_error = max(output.report.largest_error, error)
 
 
-def _read_back_pieces(item: SourceItem, layout: Layout, output: Output, key: str) -> None:
-    largest = output.report.largest_error
+def _read_back_pieces(
+    item: SourceItem, layout: Layout, comparison: Comparison, output: Output, key: str
+) -> None:
     for piece, values in fetch_pieces(item, layout):
         stored = output.fetch(key, piece.start, piece.stop)._replace(place=item.origin)
         if not (piece.chunks and _has_same_chunks(stored, piece)):
-            largest = max(largest, _compare(stored, decode_slice(stored), values))
+            comparison.add(decode_slice(stored), values, piece.start)
+    if not comparison.holds:
+        raise _differs(item.origin)
     _check(item)
-    output.report.largest_error = largest
+    output.report.largest_error = max(output.report.largest_error, comparison.largest_error)
 
 
 def _has_same_chunks(stored: Slice, known: Slice) -> bool:
@@ -225,12 +218,11 @@ def _has_same_chunks(stored: Slice, known: Slice) -> bool:
 
 def _compare(stored: Slice, got: Array, values: Array) -> float:
     """The largest error, if what is stored decodes to what it should."""
-    if stored.layout.codec.has_step:
-        if np.array_equal(got, on_grid(values, stored.layout.tick_power)):
-            return float(np.abs(got - values).max())
-    elif got.shape == values.shape and got.tobytes() == values.tobytes():
-        return 0.0
-    raise _differs(stored.place)
+    comparison = Comparison(stored.layout)
+    comparison.add(got, values)
+    if not comparison.holds:
+        raise _differs(stored.place)
+    return comparison.largest_error
 
 
 def _differs(origin: str) -> CorruptError:

@@ -6,6 +6,7 @@ from typing import Any
 from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreError, quoted
 from featstore.external.items import SourceItem
+from featstore.format.dtypes import is_float
 from featstore.jobs.report import log
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
@@ -60,8 +61,8 @@ class Merge:
                 and (store := self._stores.get(item.versions[0].location.key))
             ):
                 frames = self._frames.setdefault(store, set())
-                is_float = item.dtype is not None and item.dtype.kind == "f"  # not labels or codes
-                if len(frames) < 2 and is_float:
+                is_feature = item.dtype is not None and is_float(item.dtype)  # not labels or codes
+                if len(frames) < 2 and is_feature:
                     frames.add(item.frame_shape)
             yield item
 

@@ -12,6 +12,7 @@ from featstore.conversion.backlog import Backlog
 from featstore.conversion.copying import Conversion
 from featstore.conversion.manifests import Migration
 from featstore.conversion.merging import Merge
+from featstore.conversion.recoding import Recoding
 from featstore.conversion.source_changes import NAMED_FILES, look_again
 from featstore.conversion.source_files import SourceFile, find_files, fingerprint
 from featstore.conversion.source_items import Sources
@@ -47,7 +48,10 @@ def convert(
     dest: PathLike | None,
     jobs: int = 1,
     *,
+    codec: str = "auto",
     tick_power: int | None = None,
+    relative_error: float | None = None,
+    chunk_frames: int | None = None,
     dry_run: bool = False,
     ids: Iterable[str] | None = None,
     select: str | None = None,
@@ -60,7 +64,9 @@ def convert(
 ) -> ConversionReport:
     """Converts every array that `dest` does not hold yet, and reads each back.
 
-    No value changes unless `tick_power` is given. `ids` or the pattern `select` takes a subset.
+    No value changes unless `tick_power`, `relative_error`, or the `codec` "lilcom" or "grid" is
+    given. With only a codec, an array keeps the step that it has, or gets the default one.
+    `ids` or the pattern `select` takes a subset.
     `layout` holds the command's options for ids and splitting, under their Python names:
     `datasets`, `id_from`, `names`, `rows`, `lengths`, `length_column`, `bounds`, `ends`,
     `inclusive_ends`, `time_axis`, `transpose`, `id_column` and `attr_columns`.
@@ -68,7 +74,8 @@ def convert(
     if dest is None and not dry_run:
         raise UsageError("a conversion needs a destination: give -o STORE.")
     store = Location(dest or "STORE", storage_options)
-    choices, work = Choices.of(layout), Conversion(tick_power)
+    choices = Choices.of(layout)
+    recoding = Recoding(codec, tick_power, relative_error, chunk_frames)
     check_text("select", select)
     if progress is not None and not callable(progress):
         raise UnsupportedError("progress is a function, which is called with the report.")
@@ -104,13 +111,11 @@ def convert(
         if dry_run:
             _plan(items, files, choices, report)
         else:
-            attrs = merge.shared_attrs() | (
-                {} if tick_power is None else {"tick_power": tick_power}
-            )
-            attrs["conversion"] = _settings(choices, work.tick_power, wanted, select)
+            attrs = recoding.store_attrs(merge.shared_attrs())
+            attrs["conversion"] = _settings(choices, recoding, wanted, select)
             stamps = {NAMED_FILES: fingerprint(files), **references.stamps}
             job = Job(store, attrs, stamps, jobs, archive_bytes, ray=ray, progress=progress)
-            job.run(work, ((item.id, item) for item in items), report)
+            job.run(Conversion(recoding), ((item.id, item) for item in items), report)
             _rewrite(manifests, migration, store, report)
             look_again(files, references, items, store, report)
         if mixture:
@@ -174,10 +179,10 @@ def _subset(
 
 
 def _settings(
-    choices: Choices, tick_power: int | None, wanted: Iterable[str] | None, select: str | None
+    choices: Choices, recoding: Recoding, wanted: Iterable[str] | None, select: str | None
 ) -> dict[str, Any]:
     digest = wanted and f"{sum(hash_id(ascii(id).encode()) for id in wanted) % 2**64:016x}"
-    given = choices.given() | {"tick_power": tick_power, "ids": digest, "select": select}
+    given = choices.given() | recoding.settings() | {"ids": digest, "select": select}
     return {name: value for name, value in given.items() if value is not None}
 
 

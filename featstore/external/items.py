@@ -54,6 +54,14 @@ def depending_on(
         )
 
 
+RAW_FLOATS = "raw bytes that do not name their type, as bfloat16 and float8 are saved"
+
+
+def may_be_raw_floats(dtype: np.dtype[Any]) -> bool:
+    """NumPy and h5py keep only the size of such a value, so its meaning would be a guess."""
+    return dtype.kind == "V" and not dtype.names and dtype.itemsize in (1, 2)
+
+
 def plain_layout(shape: tuple[int, ...], dtype: np.dtype[Any], time_axis: int = 0) -> Layout:
     """For values that come as they are, not in chunks."""
     return Layout(shape, dtype.newbyteorder("="), time_axis, 1, ZSTD_PLANES)

@@ -17,7 +17,7 @@ from featstore.errors import CorruptError, WrongKindError, quoted
 from featstore.external import foreign
 from featstore.external.choices import Choices
 from featstore.external.handles import ZipArchive, borrow_plain, borrow_zip, read_exactly
-from featstore.external.items import LeftOut, SourceItem
+from featstore.external.items import RAW_FLOATS, LeftOut, SourceItem, may_be_raw_floats
 from featstore.external.leftovers import leftover
 from featstore.external.lhotse.bare import fetch_bare
 from featstore.external.parts import Box, Dense, read_raw
@@ -98,9 +98,13 @@ def _describe(
     try:
         shape, is_fortran, dtype = _parse_header(start[:offset])
     except Exception as error:  # NumPy lets its parser's errors through.
+        if b"'descr': '<f1'" in start[:offset]:  # It saves float8_e5m2 so, and cannot load that.
+            return LeftOut(place, RAW_FLOATS)
         raise WrongKindError(f"{place}: it has no sound .npy header: {error}.") from None
     if dtype.hasobject:
         return LeftOut(place, "a pickle, which is never loaded")
+    if may_be_raw_floats(dtype):
+        return LeftOut(place, RAW_FLOATS)
     if dtype.kind not in "biufc":
         return LeftOut(place, _TEXT if dtype.kind in "SU" else f"an array of {dtype}")
     end = offset + math.prod(shape) * dtype.itemsize

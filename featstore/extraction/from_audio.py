@@ -39,8 +39,8 @@ _BUFFER_BYTES = 2**16
 
 
 class AudioExtraction(Extraction):
-    def __init__(self, features: Features, tick_power: int) -> None:
-        super().__init__(partial(compute, features), Encoding("lilcom", tick_power))
+    def __init__(self, features: Features, encoding: Encoding) -> None:
+        super().__init__(partial(compute, features), encoding)
 
     def load(self) -> None:
         for module in ("soundfile", "scipy.fft", "soxr"):
@@ -71,10 +71,15 @@ def extract_audio(
     shard: str | None = None,
     map_prefix: Mapping[str, str] | None = None,
     storage_options: Options = None,
+    codec: str = "auto",
+    relative_error: float | None = None,
+    chunk_frames: int | None = None,
     **execution: Any,
 ) -> Report:
     """`channel` None takes the mean of all channels. `execution` holds fields of `Job`."""
-    work = AudioExtraction(features, tick_power)
+    if codec == "auto" and relative_error is None:
+        codec = "lilcom"  # It keeps all sound features, and stores record it under this name.
+    work = AudioExtraction(features, Encoding(codec, tick_power, chunk_frames, relative_error))
     work.load()
     attrs = features.settings() | {"channel": "mean" if channel is None else channel}
     job = Job(
@@ -133,7 +138,11 @@ def _pieces(
         with blaming_changes(versions):
             refuse_pointer(source)
             file = AudioFile(source, _BUFFER_BYTES)
-            yield from features.compute(read_samples(file, features.sample_rate, recording.channel))
+            samples = read_samples(file, features.sample_rate, recording.channel)
+            for piece in features.compute(samples):
+                if not np.isfinite(piece).all():  # A lossless record would keep it without a word.
+                    raise CorruptError(f"{recording.origin}: its samples give NaN or inf.")
+                yield piece
         for version in versions:
             version.check()
     if leave_out:

@@ -6,17 +6,29 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from featstore.arguments import as_integer
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
+from featstore.codecs.decoding import Slice
+from featstore.codecs.encoding import (
+    DEFAULT_TICK_POWER,
+    Encoded,
+    Encoding,
+    as_time_axis,
+    check_one_precision,
+)
 from featstore.codecs.inputs import as_array
 from featstore.codecs.rounding import largest_error
 from featstore.codecs.spool import spool_pieces
 from featstore.errors import FeatstoreWarning, UsageError
+from featstore.format.dtypes import is_float
+from featstore.format.layout import Array
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Output
 from featstore.jobs.report import Report
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Task, Work, costing_only, together_or_alone
+from featstore.reading.arrays import decode_slice
 from featstore.storage.location import Location, Options, PathLike
 
 GIVE_UP_AFTER = 50
@@ -65,7 +77,7 @@ class Extraction(Work):
         if isinstance(result, Iterator):
             folder = output.spool_folder
             with spool_pieces(
-                result, self.encoding, self.time_axis, folder, measures_error=True
+                result, self.encoding, self.time_axis, folder, _largest_error
             ) as spool:
                 output.watch_precision(id, spool.sample, spool, self.checks_columns)
                 output.add(id, b"", spool)
@@ -75,13 +87,24 @@ class Extraction(Work):
             record = self.encoding.encode(values, as_time_axis(self.time_axis, values))
             output.watch_precision(id, values, record, self.checks_columns)
             output.add(id, b"", record)
-            is_rounded = record.layout.codec.has_step
-            tick_power = record.layout.tick_power
-            error = largest_error(values, tick_power, self._largest_error) if is_rounded else 0.0
+            error = _largest_error(values, record, self._largest_error)
         self._largest_error = output.report.largest_error = max(self._largest_error, error)
 
     def settings(self) -> dict[str, Any]:
         return {**self.encoding.settings(), "time_axis": self.time_axis}
+
+
+def _largest_error(values: Array, record: Encoded, known: float) -> float:
+    """The most that the record changes one of these values by, or `known` if that is more."""
+    layout = record.layout
+    if layout.codec.has_step:
+        return largest_error(values, layout.tick_power, known)
+    # The grid codec rounds a 0-d array, and then keeps the result lossless.
+    is_scalar = not values.ndim and is_float(values.dtype) and np.isfinite(values)
+    if not (layout.is_rounded or is_scalar):
+        return known
+    got = decode_slice(Slice("", layout, 0, layout.frames, record.chunks))
+    return max(known, float(np.abs(got - values).max()))
 
 
 def extract(
@@ -93,6 +116,7 @@ def extract(
     attrs: Mapping[str, Any] | None = None,
     codec: str = "auto",
     tick_power: int = DEFAULT_TICK_POWER,
+    relative_error: float | None = None,
     chunk_frames: int | None = None,
     time_axis: int = 0,
     batch_size: int | None = None,
@@ -113,11 +137,13 @@ def extract(
     `model()` runs once on each machine and `setup()` once in each worker; their results, where
     given, are `fn`'s further arguments, in that order. `attrs` are settings of your own, which the
     store records and a rerun must repeat. A failed item is logged and listed in the report.
+    `codec`, `tick_power`, `relative_error` and `chunk_frames` are those of `Writer`.
     """
     if not callable(fn):
         raise UsageError("fn must be a function from a source to an array.")
     size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
-    encoding = Encoding(codec, tick_power, chunk_frames)
+    encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
+    check_one_precision(None if tick_power == DEFAULT_TICK_POWER else tick_power, relative_error)
     work = Extraction(fn, encoding, time_axis, size, model, setup, checks_columns=True)
     if clash := set(attrs or ()) & set(work.settings()):
         raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")

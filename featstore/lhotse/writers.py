@@ -25,12 +25,14 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
     """Writes any array, under the storage type `featstore`. Reading it needs featstore.
 
     Lhotse makes writers from their class alone, so to change a default, subclass this and set
-    `tick_power`, `codec` or `chunk_frames`. A repeated name gets a suffix: `utt`, `utt#2`, ...
+    `codec`, `tick_power`, `relative_error` or `chunk_frames`, which are also arguments. A repeated
+    name gets a suffix: `utt`, `utt#2`, ...
     """
 
     name = "featstore"
     tick_power: int = DEFAULT_TICK_POWER
     codec: str = "auto"
+    relative_error: float | None = None
     chunk_frames: int | None = None
     storage_options: Options = None
     _time_axis = 0
@@ -47,7 +49,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
         if mode not in ("w", "wb", "a", "ab"):
             raise UsageError(f"mode is 'w', 'wb', 'a' or 'ab', not {mode!r}.")
         self.tick_power = self.tick_power if tick_power is None else tick_power
-        for name in options.keys() & {"codec", "chunk_frames", "storage_options"}:
+        for name in options.keys() & {"codec", "relative_error", "chunk_frames", "storage_options"}:
             setattr(self, name, options[name])
         location = Location(storage_path, self.storage_options).with_suffix(".lca")
         self._check_settings(location)
@@ -55,7 +57,13 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
             location = location.parent.join(location.basename[:-3] + "featstore.lca")
         settings = self.tick_power, self.chunk_frames, self.codec
         path = str(Path(location.name)) if backend_of(location).has_paths else location.path
-        self._writer = Writer(path, mode[0], *settings, storage_options=self.storage_options)
+        self._writer = Writer(
+            path,
+            mode[0],
+            *settings,
+            relative_error=self.relative_error,
+            storage_options=self.storage_options,
+        )
         self._uses: Counter[str] = Counter()
         self.storage_path_ = Path(self._writer.path)
 
@@ -121,6 +129,8 @@ class FeatstoreWriter(FeatstoreArrayWriter):
             raise type(error)(f"{error} {self._OTHER_CODECS}") from None
 
     def _check_settings(self, location: Location) -> None:
+        if self.relative_error is not None:
+            raise UsageError(f"Lhotse's reader cannot read a relative_error. {self._OTHER}")
         if (self.codec, self.chunk_frames) != ("lilcom", LHOTSE_CHUNK_FRAMES):
             raise UsageError(f"Lhotse's reader needs lilcom chunks of 500 frames. {self._OTHER}")
         if not backend_of(location).has_paths:

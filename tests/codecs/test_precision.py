@@ -2,6 +2,7 @@ import json
 import re
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from featstore import PrecisionWarning, Writer
 from featstore.codecs import precision_watch
 from featstore.codecs.encoding import Encoding
 from featstore.codecs.precision import as_table, precision_advice
+from featstore.codecs.precision_relative import relative_advice
 from featstore.codecs.spool import spool_pieces
 from samples import fbank, on_grid, run_cli
 
@@ -51,28 +53,30 @@ LOSSES = {
 }
 
 
-def write(path, values):
-    with Writer(path, "w") as writer:
+def write(path, values, **options):
+    with Writer(path, "w", **options) as writer:
         writer.write("x", values)
 
 
-def write_transposed(path, values):
-    with Writer(path, "w") as writer:
+def write_transposed(path, values, **options):
+    with Writer(path, "w", **options) as writer:
         writer.write("x", np.moveaxis(values, 0, -1), time_axis=-1)
 
 
-def write_pieces(path, values):
-    with Writer(path, "w") as writer:
+def write_pieces(path, values, **options):
+    with Writer(path, "w", **options) as writer:
         writer.write_pieces("x", np.array_split(values, 7), chunk_frames=max(len(values) // 9, 1))
 
 
-def extract(path, values):
-    featstore.extract([("x", values)], np.asarray, path.parent / "store", 0)
+def extract(path, values, **options):
+    featstore.extract([("x", values)], np.asarray, path.parent / "store", 0, **options)
 
 
-def convert(path, values):
+def convert(path, values, **options):
     np.save(path.with_name("x.npy"), values)
-    featstore.convert(path.with_name("x.npy"), path.parent / "store", 0, tick_power=-5)
+    featstore.convert(
+        path.with_name("x.npy"), path.parent / "store", 0, **options or {"tick_power": -5}
+    )
 
 
 @pytest.mark.parametrize("store", [write, write_transposed, write_pieces, extract, convert])
@@ -186,14 +190,22 @@ def test_real_speech_gives_no_warning(shared_data, tmp_path, features):
     arrays = list(featstore.open(tmp_path).values())
     arrays += [(array - array.mean(0)) / array.std(0) for array in arrays]
     assert len(arrays) == 20 and not any(precision_advice(array, -5) for array in arrays)
+    assert not any(relative_advice(array, error) for array in arrays for error in (0.025, 0.01))
+
+
+def tensors(file):
+    data = file.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    dtypes = {"BF16": ml_dtypes.bfloat16, "F32": "<f4"}
+    return {
+        name: np.frombuffer(data[start:][slice(*t["data_offsets"])], dtype).reshape(t["shape"])
+        for name, t in json.loads(data[8:start]).items()
+        if (dtype := dtypes.get(t.get("dtype")))
+    }
 
 
 def test_real_hidden_states_warn_at_a_step_from_their_deviation(shared_data):
-    data = (shared_data / "features" / "llm.safetensors").read_bytes()
-    start = 8 + int.from_bytes(data[:8], "little")
-    about = json.loads(data[8:start])["text00/hidden"]
-    halves = np.frombuffer(data[start:][slice(*about["data_offsets"])], "<u2")
-    states = (halves.astype("<u4") << 16).view("<f4").reshape(about["shape"])
+    states = tensors(shared_data / "features" / "llm.safetensors")["text00/hidden"].astype("f4")
     assert "tick_power=-" in precision_advice(states, round(np.log2(states.std() / 32)))
     assert precision_advice(states, -5) is None
 
@@ -217,3 +229,88 @@ def test_no_warning_where_nothing_is_lost(writer, rng):
         writer.write("fine", rng.normal(size=512) / 512**0.5, tick_power=-10)
         writer.write("constant", np.full(9, 0.3))
         writer.write("one-hot", np.eye(100))
+
+
+RELATIVE_LOSSES = {
+    name: LOSSES[name][0]
+    for name in LOSSES
+    if name not in ("one huge token", "few small values", "uneven times", "with an offset")
+} | {
+    "beside a large one": np.c_[noise(300, 5), 1000 * noise(300)],
+    "beside a huge constant": np.c_[np.full(300, 1.7e9), noise(300, 6)],
+    "with an offset": np.c_[noise(300, 9), 20 + noise(300) / 100],
+    "frames of all sizes": np.c_[noise(300, 9), noise(300) / 500] * np.exp(2 * noise(300, 1)),
+    "one frame with a huge token": with_huge_token(noise(100, 576))[None],
+    "beside dead columns": np.c_[noise(300, 30), noise(300, 12) * 1e-30, noise(300) / 100],
+}
+
+
+@pytest.mark.parametrize("store", [write, write_transposed, write_pieces, extract, convert])
+@pytest.mark.parametrize("name", RELATIVE_LOSSES)
+def test_a_relative_error_warns_where_it_wipes_out_a_column(path, store, name):
+    with pytest.warns(PrecisionWarning, match="'x': (column|it rises)") as caught:
+        store(path, RELATIVE_LOSSES[name], relative_error=0.025)
+    assert len(caught) == 1 and "tick_power" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize("name", ["small columns", "one small column", "rank 3", "episodes"])
+def test_the_suggested_relative_error_keeps_the_column(name):
+    values = LOSSES[name][0]
+    for advice in (precision_advice(values, -5), relative_advice(values, 0.025)):
+        assert relative_advice(values, float(re.search(r"error=(\S+) ", advice)[1])) is None
+
+
+def test_small_values_get_the_usual_relative_error_suggested(writer):
+    with pytest.warns(PrecisionWarning, match="relative_error=0.01 or"):
+        writer.write("x", noise(50, 384, scale=1e-4))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        noise(200, 300, scale=1e-20),
+        noise(200, 30) * np.exp(5 * noise(200, 1)),
+        np.maximum(noise(200, 300) - 1, 0),
+        np.c_[noise(200, 30), np.full(200, 0.3), np.zeros(200), noise(200) * 1e-30],
+        np.r_[fbank(100), np.zeros((900, 80))],
+        np.tile(np.r_[-76.46, noise(12) * 1e-5], (90, 1)),
+        np.zeros((50, 4)),
+        np.sin(np.arange(9000) / 500) * 3,
+        with_huge_token(noise(100, 576)),
+    ],
+    ids=range(9),
+)
+def test_what_a_relative_error_keeps_well_gives_no_warning(path, values):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        write(path, values, relative_error=0.025)
+        write_pieces(path, values, relative_error=0.025)
+
+
+@pytest.mark.parametrize("error", [0.025, 0.01])
+def test_real_model_outputs_give_no_warning_at_a_relative_error(shared_data, error):
+    folder = shared_data / "features"
+    arrays = [array for file in folder.glob("*.safetensors") for array in tensors(file).values()]
+    embeddings = np.load(folder / "embeddings.npy")
+    arrays += [embeddings, *embeddings.reshape(30, 100, -1), *embeddings[:30]]
+    assert len(arrays) == 97 and not any(relative_advice(array, error) for array in arrays)
+
+
+def test_a_late_array_is_checked_at_a_relative_error(path, rng):
+    values = LOSSES["one small column"][0]
+    with Writer(path, relative_error=0.025) as writer:
+        for number in range(20):
+            writer.write(str(number), rng.normal(size=values.shape))
+        with pytest.warns(PrecisionWarning, match="'late'.*column 40"):
+            writer.write("late", values)
+
+
+@pytest.mark.parametrize("options", [{"codec": "grid"}, {"relative_error": 0.025}])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
+@pytest.mark.parametrize("store", [write, write_pieces, extract])
+def test_narrow_floats_are_checked_too(path, store, dtype, options):
+    with pytest.warns(PrecisionWarning, match="column 40"):
+        store(path, LOSSES["one small column"][0].astype(dtype), **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        store(path.parent / "b" / "b.lca", noise(300, 20).astype(dtype), **options)

@@ -224,3 +224,28 @@ def test_verify_lists_cuts_that_fail_or_have_another_shape():
     damaged = json.loads(result.stdout)["damaged"]
     assert (result.exit_code, [f["id"] for f in damaged]) == (1, ["cut1", "cut2", "ours0", "twin"])
     assert "(300, 40)" in damaged[0]["cause"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        (["--codec", "grid"], "featstore"),
+        (["--relative-error", 0.001], "featstore"),
+        (["--codec", "lossless"], "featstore"),
+        (["--codec", "lilcom", "--chunk-frames", 100], "featstore"),
+        (["--codec", "lilcom"], "lilcom_chunky"),
+    ],
+)
+def test_the_storage_type_follows_the_codec(flags, kind):
+    old = cuts_with_features("old", "numpy_hdf5")
+    report = convert(save(old), *flags, "-j", 0)
+    assert report["need_featstore"] == 3 * (kind == "featstore")
+    errors = []
+    for before, cut in zip(old, lhotse.load_manifest("new/cuts.jsonl.gz"), strict=True):
+        assert cut.features.storage_type == kind
+        errors.append(np.abs(cut.load_features() - before.load_features()).max())
+        assert_same(
+            cut.truncate(offset=1, duration=1).load_features(), cut.load_features()[100:200]
+        )
+    assert max(errors) == report["largest_error"] < 0.03
+    assert run_cli("verify", "new/cuts.jsonl.gz").exit_code == 0

@@ -149,3 +149,26 @@ def test_the_opt_in_call_reads_through_our_cache(tmp_path, kind):
     assert_same(cut.load_features(), expected)
     assert handles.open_count == 1
     handles.close()
+
+
+@pytest.mark.parametrize("options", [{"codec": "grid"}, {"relative_error": 0.01}])
+def test_the_array_writer_takes_the_grid_codec(tmp_path, options):
+    values = fbank(700)
+    subclass = type("Subclass", (FeatstoreArrayWriter,), options)
+    for writer in (FeatstoreArrayWriter(tmp_path / "a", **options), subclass(tmp_path / "b")):
+        with writer:
+            array = writer.store_array("x", values, frame_shift=0.01, temporal_dim=0)
+        store = featstore.open(writer.storage_path)
+        info = store.info("x")
+        assert (info.codec, info.relative_error) == ("grid", options.get("relative_error"))
+        assert_same(array.load(start=2, duration=1), store["x"][200:300])
+        assert np.linalg.norm(array.load() - values) <= 0.01 * np.linalg.norm(values)
+
+
+@pytest.mark.parametrize("options", [{"codec": "grid"}, {"relative_error": 0.01}])
+def test_the_stock_writer_refuses_what_lhotse_cannot_read(tmp_path, options):
+    with pytest.raises(featstore.UsageError, match="FeatstoreArrayWriter"):
+        FeatstoreWriter(tmp_path / "a", **options)
+    with pytest.raises(featstore.UsageError, match="FeatstoreArrayWriter"):
+        type("Subclass", (FeatstoreWriter,), options)(tmp_path / "a")
+    assert not list(tmp_path.iterdir())

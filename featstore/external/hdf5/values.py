@@ -10,12 +10,16 @@ from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.once import cached_property
 
+_FLOAT8_E4M3_FIELDS = 7, 3, 4, 0, 3  # the sign's place; the exponent's and the mantissa's, and size
+
 
 class ValueType:
     """A type of dataset, with all that h5py would work out again for each read."""
 
     def __init__(self, stored: Any) -> None:
         self.hdf5_class: int = stored.get_class()
+        if self.hdf5_class == h5py.h5t.FLOAT and stored.get_fields() == _FLOAT8_E4M3_FIELDS:
+            raise TypeError("it would take the largest values of float8_e4m3fn for inf and NaN")
         self.dtype: np.dtype[Any] = stored.dtype
 
     @cached_property

@@ -9,7 +9,7 @@ import numpy as np
 
 from featstore.errors import CorruptError, FeatstoreError, quoted
 from featstore.external.hdf5.reader import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, mend_vlen
-from featstore.external.items import LeftOut
+from featstore.external.items import RAW_FLOATS, LeftOut, may_be_raw_floats
 
 FILE_ATTRS = "the file's own attributes, which --id-from stem keeps"
 GROUP_ATTRS = "a group's attributes, which --id-from group keeps"
@@ -156,6 +156,8 @@ def _describe(file: Hdf5File, path: str, place: str, handle: Any) -> Node:
         kind, dtype = "vlen", element
     elif h5py.check_ref_dtype(dtype):
         kind = "references, such as a MATLAB cell array"
+    elif may_be_raw_floats(dtype):
+        kind = RAW_FLOATS
     else:
         kind = "a compound type" if dtype.names else "opaque bytes that are not lilcom"
     return Node(path, place, kind, shape, dtype.base, handle)
