@@ -11,8 +11,8 @@ from featstore.native import kernel
 @click.command("demo")
 @options.as_json
 def command(as_json: bool) -> None:
-    """Write, read shuffled and convert HDF5, on generated data."""
-    from featstore.commands.demo import BATCH_SIZE, EPOCHS, Demo
+    """Write, read shuffled, convert HDF5 and compare codecs, on generated data."""
+    from featstore.commands.demo import BATCH_SIZE, EPOCHS, RELATIVE_ERROR, Demo
 
     with tempfile.TemporaryDirectory() as folder:
         demo = Demo(folder)
@@ -21,9 +21,11 @@ def command(as_json: bool) -> None:
             [demo.epoch() for _ in range(EPOCHS)],
             demo.convert(),
         )
+        grid, states = demo.grid(), demo.states()
     if as_json:
         parts = {"write": asdict(written), "epochs": list(map(asdict, epochs))}
-        print_json({"kernel": kernel.describe(), **parts, "convert": asdict(converted)})
+        parts |= {"convert": asdict(converted), "grid": asdict(grid), "states": asdict(states)}
+        print_json({"kernel": kernel.describe(), **parts})
         return
     ratio = written.stored_bytes / written.float32_bytes
     lines = [
@@ -45,6 +47,16 @@ def command(as_json: bool) -> None:
         f"   {size(converted.hdf5_bytes)} before, {size(converted.stored_bytes)} after, "
         f"largest error {converted.largest_error:g}",
         f"   h5py and lilcom read that file at {_speed(converted.stock_values_per_second)}",
+        "",
+        '4. Write the same utterances with codec="grid", which gives the same values',
+        f"   {grid.bits_per_value:.1f} bits a value; the fastest of {EPOCHS} shuffled epochs: "
+        f"{_speed(grid.values_per_second)}",
+        "",
+        f"5. Write {states.arrays} arrays like a model's hidden states: bfloat16, "
+        f"{states.width} wide",
+        f"   bit for bit: {states.exact_bits_per_value:.1f} bits a value",
+        f"   with relative_error={RELATIVE_ERROR}: {states.bits_per_value:.1f} bits a value, and "
+        f"no frame errs by more than {states.largest_relative_error:.2%}",
         "",
         "Every value read was compared with what was written.",
     ]

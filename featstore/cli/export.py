@@ -32,7 +32,11 @@ def command(store: str, output: str, to: str, storage_options: Options, as_json:
         click.echo(printing.plain(f"Wrote {report.written:,} arrays to {report.path}."))
         for count, remark in (
             (report.other_time_axis, f"a time axis other than 0, which {to} drops"),
-            (report.other_dtype, f"a dtype that {to} lacks, so their values are in another"),
+            (
+                report.other_dtype,
+                f"a dtype that {to} lacks, so their values are in another. Floats are widened "
+                "exactly to float32",
+            ),
             (report.dropped_attrs, f"attributes, which {to} drops"),
             (report.json_attrs, f"attributes that {to} has no type for, kept as JSON text"),
             (report.renamed_attrs, f"attributes whose names {to} cannot hold, percent-encoded"),

@@ -1,13 +1,15 @@
-"""The work behind `featstore demo`: a write, shuffled epochs and a conversion, all measured."""
+"""The work behind `featstore demo`: writes, shuffled epochs and a conversion, all measured."""
 
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import h5py
 import lilcom
+import ml_dtypes
 import numpy as np
 
 from featstore.codecs.lilcom.codec import on_grid
@@ -24,7 +26,9 @@ UTTERANCES = 192
 BINS = 80
 BATCH_SIZE = 32
 EPOCHS = 5
+RELATIVE_ERROR = 0.025
 _CONVERTED = 48
+_TEXTS, _WIDTH = 32, 576
 
 
 @dataclass
@@ -52,6 +56,21 @@ class Converted:
     stock_values_per_second: float  # of the lilcom package, reading the HDF5 file
 
 
+@dataclass
+class OnGrid:
+    bits_per_value: float
+    values_per_second: float  # of shuffled batches, in the fastest epoch
+
+
+@dataclass
+class States:
+    arrays: int
+    width: int
+    exact_bits_per_value: float
+    bits_per_value: float
+    largest_relative_error: float  # of a frame
+
+
 class Demo:
     """Every value that it reads is compared with what it wrote."""
 
@@ -73,10 +92,34 @@ class Demo:
         return Written(UTTERANCES, minutes, 4 * self._values, size, self._values / seconds, example)
 
     def epoch(self) -> Epoch:
-        order, seconds = self._random.permutation(list(self._keys)).tolist(), 0.0
-        for start in range(0, len(order), BATCH_SIZE):
-            seconds += self._read(order[start : start + BATCH_SIZE])
-        return Epoch(self._values / seconds, peak_memory())
+        return Epoch(self._speed(self._reader, self._keys), peak_memory())
+
+    def grid(self) -> OnGrid:
+        """The same utterances, which must read back as the same values."""
+        with Writer(os.path.join(self._folder, "grid"), codec="grid") as writer:
+            keys = {id: writer.write(id, array) for id, array in self._arrays.items()}
+        speed = max(self._speed(Reader(writer.path), keys) for _ in range(EPOCHS))
+        return OnGrid(8 * os.path.getsize(writer.path) / self._values, speed)
+
+    def states(self) -> States:
+        arrays = self._generate_states()
+        with (
+            Writer(os.path.join(self._folder, "exact")) as exact,
+            Writer(os.path.join(self._folder, "states"), relative_error=RELATIVE_ERROR) as rounded,
+        ):
+            for id, array in arrays.items():
+                exact.write(id, array)
+                rounded.write(id, array)
+        kept, changed, largest = open_store(exact.path), open_store(rounded.path), 0.0
+        for id, array in arrays.items():
+            _check(id, kept[id].view(np.uint16), array.view(np.uint16))
+            wide = array.astype(np.float64)
+            errors = np.linalg.norm(changed[id] - wide, axis=1) / np.linalg.norm(wide, axis=1)
+            _check(id, errors <= RELATIVE_ERROR, np.ones(len(array), bool))
+            largest = max(largest, float(errors.max()))
+        values = sum(array.size for array in arrays.values())
+        exact_bits, bits = (8 * os.path.getsize(w.path) / values for w in (exact, rounded))
+        return States(len(arrays), _WIDTH, exact_bits, bits, largest)
 
     def convert(self) -> Converted:
         """From a file such as Lhotse's `lilcom_hdf5` writes."""
@@ -97,12 +140,25 @@ class Demo:
             report.written, report.source_bytes, report.stored_bytes, report.largest_error, speed
         )
 
-    def _read(self, ids: list[str]) -> float:
-        keys = [self._keys[id] for id in ids]
-        (batch, lengths), seconds = _timed(lambda: self._reader.read_batch(keys))
-        for id, row, length in zip(ids, batch, lengths, strict=True):
-            _check(id, row[:length], on_grid(self._arrays[id], -5))
-        return seconds
+    def _speed(self, reader: Reader, keys: dict[str, str]) -> float:
+        order, seconds = self._random.permutation(list(keys)).tolist(), 0.0
+        for start in range(0, len(order), BATCH_SIZE):
+            ids = order[start : start + BATCH_SIZE]
+            (batch, lengths), taken = _timed(partial(reader.read_batch, [keys[id] for id in ids]))
+            seconds += taken
+            for id, row, length in zip(ids, batch, lengths, strict=True):
+                _check(id, row[:length], on_grid(self._arrays[id], -5))
+        return self._values / seconds
+
+    def _generate_states(self) -> dict[str, Array]:
+        """As in a language model: a mean and a scale for each column, and a huge first token."""
+        means, scales = self._random.normal(0, 1, _WIDTH), self._random.lognormal(1, 0.3, _WIDTH)
+        arrays = {}
+        for number in range(_TEXTS):
+            states = self._random.normal(means, scales, (self._random.integers(100, 300), _WIDTH))
+            states[0, ::100] = 20_000
+            arrays[f"text-{number:02d}"] = states.astype(ml_dtypes.bfloat16)
+        return arrays
 
     def _generate(self) -> Array:
         """Noise that is smooth in time and across bins, as log-mel features are."""

@@ -21,11 +21,16 @@ main()
 """
 
 
-def test_the_demo_runs_all_three_uses_without_any_extra():
+def test_the_demo_runs_all_its_parts_without_any_extra():
     result = run_python(WITHOUT_EXTRAS, "demo", "--json")
     report = json.loads(result.stdout)
     assert report["write"]["stored_bytes"] < report["write"]["float32_bytes"] / 4
     assert len(report["epochs"]) == 5 and report["convert"]["arrays"] == 48
+    lilcom_bits = 32 * report["write"]["stored_bytes"] / report["write"]["float32_bytes"]
+    assert report["grid"]["bits_per_value"] < lilcom_bits
+    states = report["states"]
+    assert states["bits_per_value"] < 6 < states["exact_bits_per_value"] < 12
+    assert 0.02 < states["largest_relative_error"] <= 0.025
 
 
 def test_a_missing_extra_gets_one_line(tmp_path):

@@ -190,7 +190,7 @@ def test_what_a_format_drops_or_widens_is_reported():
 @pytest.mark.parametrize("to", ["hdf5", "npy", "ark"])
 def test_a_long_array_with_another_time_axis_goes_in_pieces(to, rng, monkeypatch):
     values = rng.normal(size=(7, 9001) if to == "ark" else (2, 3, 9001, 2)).astype("f4")
-    with featstore.Writer("a", codec="lossless") as writer:
+    with featstore.Writer("a", codec="lossless", chunk_frames=500) as writer:
         writer.write("a", values, time_axis=values.shape.index(9001))
         writer.write("b", np.ones((2, 2), "f4"))
     sizes, read = [], featstore.Store.read

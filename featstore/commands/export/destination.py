@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from featstore.commands.export import formats
@@ -17,6 +17,7 @@ from featstore.commands.pieces import (
 from featstore.commands.watch import Watch
 from featstore.errors import ExistsError, FeatstoreError, UsageError, storage_error
 from featstore.format.checksum import crc32c
+from featstore.format.dtypes import FLOAT32, is_ml_dtype
 from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
 from featstore.jobs.report import Failure
 from featstore.storage.access import backend_of
@@ -100,7 +101,7 @@ def _export_all(
         try:
             if isinstance(info, FeatstoreError):
                 raise info
-            name, altered = target.add(info, pieces_of(store, info))
+            name, altered = _add(store, info, target)
         except FeatstoreError as error:
             report.failed.append(Failure.of(id, error))
         else:
@@ -110,6 +111,16 @@ def _export_all(
                 report.renamed[id] = name
         progress(1)
     return checksum
+
+
+def _add(store: Store, info: ArrayInfo, target: formats.Target) -> tuple[str, set[str]]:
+    pieces = pieces_of(store, info)
+    if not is_ml_dtype(info.dtype):
+        return target.add(info, pieces)
+    # The formats would hold it as nameless bytes, and float32 has every one of its values.
+    widened = ((place, values.astype(FLOAT32)) for place, values in pieces)
+    name, altered = target.add(replace(info, dtype=FLOAT32), widened)
+    return name, altered | {"other_dtype"}
 
 
 def _check_attrs(store: Store, checksum: int, source: Location) -> None:

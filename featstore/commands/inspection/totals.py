@@ -20,7 +20,7 @@ class Summary:
     frames: int = 0
     values: int = 0
     bits_per_value: float | None = None
-    # How many arrays have each codec and step, each dtype, and each shape of frame.
+    # How many arrays have each codec and precision, each dtype, and each shape of frame.
     codecs: dict[str, int] = field(default_factory=Counter)
     dtypes: dict[str, int] = field(default_factory=Counter)
     frame_shapes: dict[str, int] = field(default_factory=Counter)
@@ -38,6 +38,8 @@ def summarise(contents: Contents, progress: Callable[[int], object] = int) -> Su
         codec = layout.codec.name if is_ours else "as in the file"
         if layout.codec.has_step:
             codec = f"{layout.codec.name} at tick_power {layout.tick_power}"
+        elif layout.relative_error:
+            codec = f"{layout.codec.name} at relative_error {layout.relative_error}"
         for counts, name in (
             (summary.codecs, codec),
             (summary.dtypes, layout.dtype.name),
