@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from numpy.typing import ArrayLike
 
@@ -16,6 +16,15 @@ from featstore.codecs.spool import spool_pieces
 from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, placed, quoted
 from featstore.format.text import encode_attrs, encode_id
 from featstore.storage.location import Location, Options, PathLike
+
+
+class _Changes(NamedTuple):
+    """One array's own settings."""
+
+    codec: str | None
+    tick_power: int | None
+    chunk_frames: int | None
+    relative_error: float | None
 
 
 class Writer:
@@ -63,14 +72,8 @@ class Writer:
 
         `codec`, `tick_power`, `chunk_frames` and `relative_error` override the writer's.
         """
-        encoding, packed_attrs = self._prepare(
-            id,
-            attrs,
-            codec=codec,
-            tick_power=tick_power,
-            chunk_frames=chunk_frames,
-            relative_error=relative_error,
-        )
+        changes = _Changes(codec, tick_power, chunk_frames, relative_error)
+        encoding, packed_attrs = self._prepare(id, attrs, changes)
         with self._naming(id):
             values = as_array(array)
             record = encoding.encode(values, as_time_axis(time_axis, values))
@@ -94,14 +97,8 @@ class Writer:
 
         The compressed chunks wait in a temporary file beside the archive until the last piece.
         """
-        encoding, packed_attrs = self._prepare(
-            id,
-            attrs,
-            codec=codec,
-            tick_power=tick_power,
-            chunk_frames=chunk_frames,
-            relative_error=relative_error,
-        )
+        changes = _Changes(codec, tick_power, chunk_frames, relative_error)
+        encoding, packed_attrs = self._prepare(id, attrs, changes)
         self._archive.check_file()  # before the pieces are used up
         with self._naming(id):
             spool = spool_pieces(pieces, encoding, time_axis, self._archive.spool_folder)
@@ -140,12 +137,15 @@ class Writer:
         return f"<Writer {self.path!r}: {len(self._archive):,} arrays{state}>"
 
     def _prepare(
-        self, id: str, attrs: Mapping[str, Any] | None, **changes: Any
+        self, id: str, attrs: Mapping[str, Any] | None, changes: _Changes
     ) -> tuple[Encoding, bytes]:
         """Refuses what it can before any value is encoded."""
         with self._naming(id):
             encode_id(id)
-            encoding, packed_attrs = self._encoding.changed(**changes), encode_attrs(attrs)
+            encoding, packed_attrs = (
+                self._encoding.changed(**changes._asdict()),
+                encode_attrs(attrs),
+            )
         self._archive.check_writable(id)
         return encoding, packed_attrs
 
