@@ -88,8 +88,8 @@ def test_grid_is_never_over_two_percent_larger_than_lilcom(rng, kind):
     for shape in [*USUAL_SHAPES, *TINY_SHAPES, *(random_shape(rng, 20_000) for _ in range(12))]:
         if len(shape) <= 15:
             values = random_floats(rng, shape, kind).astype(np.float32)
-            # Such an array costs only its chunks' first frames, and grid's chunks are shorter.
-            frames = 500 if kind == "repeated frame" else None
+            # What these cost depends on where the chunks are cut, and grid's are shorter.
+            frames = 500 if kind in ("ramp", "repeated frame") else None
             ours, theirs = (
                 Encoding(codec, chunk_frames=frames).encode(values, 0)
                 for codec in ("grid", "lilcom")

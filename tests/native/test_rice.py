@@ -14,9 +14,10 @@ from featstore.format.layout import Layout
 from featstore.reading.kernel_pipeline import KernelPipeline
 from featstore.reading.requests import Requests
 from featstore.storage.location import Location
+from samples import on_grid
 from trials.arrays import DTYPES, KINDS, edges_of, random_floats
 from trials.fuzz_rice import decoded_by_all, encoded_by_all, fuzz_rice
-from trials.rice_chunks import Case, invented_case, random_input
+from trials.rice_chunks import Case, decoded, invented_case, random_input
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -44,6 +45,14 @@ def test_all_decoders_agree_on_valid_chunks_that_our_encoder_would_not_write(see
     rng = np.random.default_rng(seed)
     for most in (20, 200, 1500) * 15:
         assert decoded_by_all(rng, invented_case(rng, most)) is not None
+
+
+@pytest.mark.parametrize("shape", [(4, 2**18), (2, 2**18 + 1), (70_000, 16), (300_001,)], ids=str)
+def test_chunks_past_the_widest_block_and_the_longest_sum_keep_their_values(native, rng, shape):
+    values = on_grid(np.cumsum(rng.normal(size=shape), -1) % 900)
+    for codec, array in (("grid", values), ("lossless", values), ("lossless", values.astype("i2"))):
+        layout, (chunk,) = Encoding(codec, chunk_frames=len(array)).encode(array, 0)
+        assert np.array_equal(decoded(Case(layout, chunk), 1), array[1:])
 
 
 def test_a_short_run_of_the_fuzzer_finds_nothing():
