@@ -64,7 +64,8 @@ def doubtful_columns(table: Array, fall: float) -> Array:
     rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
     stride = rows.shape[1] // _SCREENED_COLUMNS | 1
     rows = _widened(rows[:, ::stride] if stride > 1 else rows)
-    falls = rows[:-1] - rows[1:] > fall
+    with np.errstate(over="ignore"):  # A difference past float32's range still has its sign.
+        falls = rows[:-1] - rows[1:] > fall
     found: Array = (np.add.reduce(falls.view(np.uint8), 0, np.uint8) < 3).nonzero()[0]
     return found * stride if stride > 1 else found
 
@@ -194,7 +195,7 @@ def _even_risers(table: Array) -> Iterator[tuple[str, Array, float]]:
     """Times that start again with each episode look like noise in a few rows from all over."""
     if len(table) < _EXAMINED_FRAMES:
         return
-    head = _widened(table[:4]).reshape(4, -1)
+    head = table[:4].astype(np.float64).reshape(4, -1)  # where no difference overflows
     first, *later = head[1:] - head[:-1]
     is_even = np.abs(later - first).max(0) < _EVEN_RISES * first
     for place in is_even.nonzero()[0][:_EXAMINED_COLUMNS]:

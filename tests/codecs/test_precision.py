@@ -314,3 +314,15 @@ def test_narrow_floats_are_checked_too(path, store, dtype, options):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         store(path.parent / "b" / "b.lca", noise(300, 20).astype(dtype), **options)
+
+
+@pytest.mark.filterwarnings("ignore::featstore.PrecisionWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize("error", [0.025, 0.9])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_the_largest_floats_overflow_nothing_in_the_check(path, dtype, error):
+    values = (np.sign(noise(100, 20)) * 3.38e38).astype(dtype)
+    with Writer(path, relative_error=error) as writer:
+        writer.write("a", values)
+    wide = values.astype(np.float64)
+    errors = np.linalg.norm(featstore.open(path)["a"] - wide, axis=1)
+    assert (errors <= error * np.linalg.norm(wide, axis=1)).all()
