@@ -349,3 +349,22 @@ def test_one_arrays_choice_sets_aside_the_writers(path, own, given, expected):
 def test_choices_that_rule_each_other_out_are_refused(writer, other):
     with pytest.raises(UsageError, match=r"relative_error.*leave out"):
         writer.write("a", fbank(5), relative_error=0.01, **other)
+
+
+@pytest.mark.skipif(np.dtype(np.longdouble).itemsize == 8, reason="It is float64 here.")
+@pytest.mark.parametrize("options", [{}, {"relative_error": 0.025}])
+def test_long_doubles_that_cannot_be_rounded_are_not_sent_to_the_lossless_codec(path, options):
+    values = np.array([[1, np.inf]], np.longdouble)
+    with Writer(path, **options) as writer:
+        for write, given in ((writer.write, values), (writer.write_pieces, [values])):
+            with pytest.raises(UsageError, match="Convert it to 64 bits"):
+                write("a", given)
+
+
+@pytest.mark.parametrize("scale", [1e-50, 1e50])
+def test_frames_that_float32_cannot_hold_stay_lossless_at_a_relative_error(path, rng, scale):
+    values = rng.normal(size=(20, 8))
+    values[7] *= scale
+    with Writer(path, relative_error=0.025) as writer:
+        key = writer.write("a", values)
+    assert_same(featstore.Reader(path).read(key), values)

@@ -87,7 +87,7 @@ class Encoding:
             if not (LOSSLESS.holds(layouts[-1]) and has_room_for_shape(layouts[-1])):
                 layouts[-1] = layouts[-1]._replace(codec=ZSTD_PLANES)
         if not layouts:
-            raise UnsupportedError(f"{dtype} differs between machines. Convert it to 64 bits.")
+            raise _unportable(dtype)
         return layouts
 
     def encode(self, array: Array, time_axis: int) -> Encoded:
@@ -108,7 +108,9 @@ class Encoding:
 
     def refusal(self, values: Array) -> UsageError:
         """Why a codec that rounds cannot keep these values."""
-        name = self.codec if self._is_strict else "rounding"
+        if not self._is_strict:  # Only a dtype that cannot be lossless runs out of layouts.
+            return _unportable(values.dtype)
+        name = self.codec
         if np.isfinite(values).all():
             cause = (
                 f"it holds {float(np.abs(values).max()):g}, and at tick_power={self.tick_power} "
@@ -160,6 +162,10 @@ class Encoding:
         return Layout(
             array.shape, dtype, time_axis, frames, codec, tick_power, relative_error=error
         )
+
+
+def _unportable(dtype: DType) -> UnsupportedError:
+    return UnsupportedError(f"{dtype} differs between machines. Convert it to 64 bits.")
 
 
 def _frames_by_size(width: int, value_size: int, is_exact: bool) -> int:
