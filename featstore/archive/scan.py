@@ -84,6 +84,9 @@ class Scanner:
             for part in range(at, at + size, _STEP):
                 checksum = crc32c(self._read(part, min(_STEP, at + size - part)), checksum)
             if checksum != locator.checksums[number]:
+                if locator.layout.has_table:  # One checksum then covers many chunks.
+                    span = f"bytes {at:,} to {at + size - 1:,}"
+                    raise CorruptError(f"the part of its payload in {span} fails its checksum.")
                 raise CorruptError(f"chunk {number} at byte {at:,} fails its checksum.")
             at += size
 

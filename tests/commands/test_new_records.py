@@ -83,6 +83,7 @@ def test_verify_names_the_damaged_array_and_recover_saves_the_rest(id, place):
     result = run_cli("verify", "a.lca", "--json")
     assert result.exit_code == 1
     assert [finding["id"] for finding in json.loads(result.stdout)["damaged"]] == [id]
+    assert f"bytes {offset_of(keys[id]):,} to {end_of(keys[id]) - 1:,} fails" in result.stdout
     assert run_cli("recover", "a.lca", "-o", "b.lca").exit_code == 0
     assert set(featstore.open("b.lca")) == set(keys) - {id}
     for other in set(keys) - {id}:
