@@ -152,7 +152,8 @@ def _arrays(
         elif item.is_failure:
             _fail(report, item.origin, item.reason)
         else:
-            report.left_out.append(Failure(item.origin, item.reason))
+            cause = f"{item.reason}. {item.advice}." if item.advice else item.reason
+            report.left_out.append(Failure(item.origin, cause))
 
 
 def _fail(report: Report, id: str, cause: str) -> None:

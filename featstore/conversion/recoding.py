@@ -70,7 +70,8 @@ class Recoding:
         step = step if self._tick_power is None else self._tick_power
         is_asked = self._rounds(layout) or self._error or self._has_step_for(layout)
         if not is_asked and not (codec != "lossless" and _is_on_grid(layout, pieces)):
-            if layout.is_rounded and codec != "lossless" and self._chunk_frames:
+            is_cut_anew = self._chunk_frames or layout.relative_error  # as by another time axis
+            if layout.is_rounded and codec != "lossless" and is_cut_anew:
                 warnings.warn(
                     f"array {quoted(item.id)}: cutting it into other chunks would round it again, "
                     "so it is stored lossless, which is larger. Give a tick_power or a "

@@ -118,8 +118,8 @@ def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Loc
     return {name: found for name in listed if (found := dataset_of(name.rpartition("/")[0]))}
 
 
-def cannot_read(place: object, kind: str) -> str:
-    advice = {
+def cannot_read(place: object, kind: str, advice: str = "") -> str:
+    advice = advice or {
         _MISNAMED: "Check that the copy finished",
         **dict.fromkeys((_PACKED, _TAR, _ZIPPED), "Unpack it first"),
     }.get(kind, "Load its arrays yourself, and store them with featstore.Writer")

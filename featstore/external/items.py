@@ -41,6 +41,7 @@ class LeftOut(NamedTuple):
     origin: str
     reason: str
     is_failure: bool = False  # rather than of a kind that a store does not hold
+    advice: str = ""  # how to store it after all
 
 
 def depending_on(
@@ -55,6 +56,14 @@ def depending_on(
 
 
 RAW_FLOATS = "raw bytes that do not name their type, as bfloat16 and float8 are saved"
+_VIEW_THEM = (
+    "View the bytes as their dtype, as in array.view(ml_dtypes.bfloat16), and store that with "
+    "featstore.Writer"
+)
+
+
+def raw_floats(place: str, advice: str = _VIEW_THEM) -> LeftOut:
+    return LeftOut(place, RAW_FLOATS, advice=advice)
 
 
 def may_be_raw_floats(dtype: np.dtype[Any]) -> bool:

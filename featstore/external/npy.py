@@ -17,7 +17,7 @@ from featstore.errors import CorruptError, WrongKindError, quoted
 from featstore.external import foreign
 from featstore.external.choices import Choices
 from featstore.external.handles import ZipArchive, borrow_plain, borrow_zip, read_exactly
-from featstore.external.items import RAW_FLOATS, LeftOut, SourceItem, may_be_raw_floats
+from featstore.external.items import LeftOut, SourceItem, may_be_raw_floats, raw_floats
 from featstore.external.leftovers import leftover
 from featstore.external.lhotse.bare import fetch_bare
 from featstore.external.parts import Box, Dense, read_raw
@@ -29,6 +29,10 @@ from featstore.storage.source import run_plan
 NPY_MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_100
 _TEXT = "text"
+_SKIP_THE_HEADER = (
+    "NumPy cannot load this header either, so give the bytes after it to np.frombuffer as "
+    "ml_dtypes.float8_e5m2, and store that with featstore.Writer"
+)
 _ZIP_END, _ZIP_END_SIZE, _MAX_ZIP_COMMENT = b"PK\5\6", 22, 2**16
 
 
@@ -39,7 +43,7 @@ def read_npy(location: Location) -> Dense | LeftOut:
         start, size = source.read(0, _MAX_HEADER), source.size
     found = _describe(place, start, size, partial(read_exactly, place, location))
     if isinstance(found, LeftOut) and found.reason != _TEXT:
-        raise WrongKindError(foreign.cannot_read(place, found.reason))
+        raise WrongKindError(foreign.cannot_read(place, found.reason, found.advice))
     return found
 
 
@@ -99,12 +103,12 @@ def _describe(
         shape, is_fortran, dtype = _parse_header(start[:offset])
     except Exception as error:  # NumPy lets its parser's errors through.
         if b"'descr': '<f1'" in start[:offset]:  # It saves float8_e5m2 so, and cannot load that.
-            return LeftOut(place, RAW_FLOATS)
+            return raw_floats(place, _SKIP_THE_HEADER)
         raise WrongKindError(f"{place}: it has no sound .npy header: {error}.") from None
     if dtype.hasobject:
         return LeftOut(place, "a pickle, which is never loaded")
     if may_be_raw_floats(dtype):
-        return LeftOut(place, RAW_FLOATS)
+        return raw_floats(place)
     if dtype.kind not in "biufc":
         return LeftOut(place, _TEXT if dtype.kind in "SU" else f"an array of {dtype}")
     end = offset + math.prod(shape) * dtype.itemsize

@@ -58,7 +58,6 @@ RELATIVE, EXACT = {"relative_error": 0.01}, {"codec": "lossless"}
         (GRID, {"chunk_frames": 64}, ("grid", -7, None)),
         (EXACT, {"chunk_frames": 64}, ("lossless", None, None)),
         (GRID, {"time_axis": 1}, ("grid", -7, None)),
-        (RELATIVE, {"time_axis": 1}, ("lossless", None, None)),
     ],
     ids=str,
 )
@@ -177,6 +176,31 @@ def test_raw_bytes_are_not_taken_for_numbers(name):
         report = featstore.convert(source, f"new-{source}", 0)
         causes = [item.cause for item in report.failed + report.left_out]
         assert report.failed and not report.written and any("bfloat16" in c for c in causes)
+        way = "np.frombuffer" if name == "float8_e5m2" and source != "c.h5" else "array.view("
+        assert any(way in cause and "featstore.Writer" in cause for cause in causes)
+
+
+@pytest.mark.parametrize("source", ["a.npz", "a.h5"])
+def test_raw_bytes_beside_numbers_are_left_out_as_a_compound_is(source):
+    values = VALUES.astype(ml_dtypes.bfloat16)
+    arrays = {"plain": VALUES, "raw": values, "compound": np.zeros(3, "f4,f4")}
+    np.savez("a.npz", **arrays)
+    write_hdf5("a.h5", arrays)
+    report = featstore.convert(source, "new", 0)
+    assert (report.written, report.failed, len(report.left_out)) == (1, [], 2)
+    (cause,) = [item.cause for item in report.left_out if "'raw" in item.id]
+    assert "array.view(ml_dtypes.bfloat16)" in cause
+    with np.load(source) if source == "a.npz" else h5py.File(source) as file:
+        assert np.array_equal(file["raw"][:].view(ml_dtypes.bfloat16), values)
+
+
+@pytest.mark.usefixtures("_any_size")
+def test_another_time_axis_warns_that_a_relative_error_becomes_lossless():
+    write_archive("old", {"a": VALUES}, chunk_frames=100, **RELATIVE)
+    with pytest.warns(FeatstoreWarning, match="'a'.*round it again"):
+        report, store = convert("old.lca", time_axis=1)
+    assert (coding(store), report.largest_error) == (("lossless", None, None), 0)
+    assert_same(store["a"], featstore.open("old.lca")["a"])
 
 
 def write_hdf5_floats(values, exponent_bits):

@@ -25,7 +25,7 @@ from featstore.external.hdf5.walk import (
     read_attrs,
     walk_datasets,
 )
-from featstore.external.items import LeftOut, SourceItem, slice_of_array
+from featstore.external.items import RAW_FLOATS, LeftOut, SourceItem, raw_floats, slice_of_array
 from featstore.external.leftovers import leftover
 from featstore.external.parts import Dense, part_item, row_ranges
 from featstore.format.layout import Array
@@ -78,7 +78,11 @@ class _Lister:
 
     def items(self, node: Node, id: str) -> Iterator[SourceItem | LeftOut]:
         if node.kind not in ("dense", "vlen", "lilcom"):
-            yield LeftOut(node.place, node.kind)
+            yield (
+                raw_floats(node.place)
+                if node.kind == RAW_FLOATS
+                else LeftOut(node.place, node.kind)
+            )
             return
         tables = (self._table_if_any(node, name) for name in self._tables)
         versions, has_any = self._elsewhere([node, *filter(None, tables)]), False
