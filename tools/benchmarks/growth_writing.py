@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -18,6 +19,11 @@ from featstore.format.layout import Array
 
 ROUNDS = 5
 VALUES = np.random.default_rng(0).integers(-200, 200, (50, 40)).astype(np.float32) / 32
+SETTINGS: dict[str, dict[str, Any]] = {
+    "lilcom": {},
+    "grid": {"codec": "grid"},
+    "relative_error=0.025": {"relative_error": 0.025},
+}
 
 
 def reopen(count: int, folder: Path) -> None:
@@ -55,15 +61,18 @@ def growth_rows() -> Iterator[Sequence[object]]:
         yield f"{name}, {count} times", f"{small:.2f} s", f"{large:.2f} s", f"{large / small:.1f}×"
 
 
-def checking_share(arrays: Sequence[Array]) -> float:
+def checking_share(arrays: Sequence[Array], options: dict[str, Any]) -> float:
     """The processor time of the checks alone, divided by that of the writes that include them."""
-    records = [Encoding().encode(array, 0) for array in arrays]
+    records = [Encoding(**options).encode(array, 0) for array in arrays]
     shares = []
     for _ in range(ROUNDS):
         watch, start = PrecisionWatch(), time.process_time()
         assert not any(map(watch.advice, arrays, records))
         checking = time.process_time() - start
-        with tempfile.TemporaryDirectory() as folder, featstore.Writer(f"{folder}/a") as writer:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            featstore.Writer(f"{folder}/a", **options) as writer,
+        ):
             start = time.process_time()
             for number, array in enumerate(arrays):
                 writer.write(str(number), array)
@@ -71,7 +80,7 @@ def checking_share(arrays: Sequence[Array]) -> float:
     return statistics.median(shares)
 
 
-def checking_rows() -> Iterator[Sequence[object]]:
+def checked_arrays() -> Iterator[tuple[str, list[Array]]]:
     random = np.random.default_rng(0)
     for count, shape in (
         (5000, (64,)),
@@ -82,9 +91,15 @@ def checking_rows() -> Iterator[Sequence[object]]:
         (100, (300, 768)),
     ):
         arrays = list(2 * random.standard_normal((count, *shape), np.float32))
-        yield f"{count:,} of {' × '.join(map(str, shape))}", f"{checking_share(arrays):.1%}"
+        yield f"{count:,} of {' × '.join(map(str, shape))}", arrays
     sparse = np.maximum(2 * random.standard_normal((2000, 100, 80), np.float32) - 3, 0)
-    yield "2,000 of 100 × 80, nine tenths zero", f"{checking_share(list(sparse)):.1%}"
+    yield "2,000 of 100 × 80, nine tenths zero", list(sparse)
+
+
+def checking_rows() -> Iterator[Sequence[object]]:
+    for name, arrays in checked_arrays():
+        for setting, options in SETTINGS.items():
+            yield name, setting, f"{checking_share(arrays, options):.1%}"
 
 
 @click.command()
@@ -93,4 +108,4 @@ def main() -> None:
     print_machine()
     with pinned():
         print_table(("Work", "Time", "Ten times as often", "Ratio"), growth_rows())
-        print_table(("Arrays", "Precision check ÷ writing"), checking_rows())
+        print_table(("Arrays", "Setting", "Precision check ÷ writing"), checking_rows())
