@@ -42,6 +42,8 @@ struct KernelSet {
   // Decoding Rice chunks (rice/runs.h and values.h). False for a malformed block.
   bool (*decode_block)(const Block& block, const HeadSink& sink);
   void (*scale_heads)(const uint16_t* heads, size_t count, int32_t offset, float step, float* out);
+  void (*scale_heads_to_bfloat16)(const uint16_t* heads, size_t count, int32_t offset, float step,
+                                  uint16_t* out);
   void (*join_heads)(const uint16_t* heads, size_t from, size_t count, const Split& split,
                      uint8_t* out);
 

@@ -58,12 +58,17 @@ def encode_relative(values: Array, error: float) -> bytes | None:
         return None
     steps: list[int] = []
     ticks = np.zeros(frames.shape, np.int64)
-    for frame, row in zip(frames, ticks, strict=True):
+    energies = [_sum_of_squares(frame) for frame in frames]
+    ascending = sorted(filter(None, energies)) or [0.0]
+    usual = ascending[(len(ascending) - 1) * 7 // 8]
+    for frame, energy, row in zip(frames, energies, ticks, strict=True):
+        code = 0
         if not frame.any():
-            steps.append(steps[-1] if steps else 127 * _LEAST_STEP)
-        elif code := _fit_step(frame, error * error * _sum_of_squares(frame), row):
-            steps.append(code)
-        else:
+            code = steps[-1] if steps else 127 * _LEAST_STEP
+        elif energy > 16 * usual:  # as a language model's first token, whose small values matter
+            code = _fit_step(frame, error * error * max(usual, energy * 2.0**-20), row)
+        steps.append(code or _fit_step(frame, error * error * energy, row))
+        if not steps[-1]:
             return None
     return _encode_ticks(ticks.reshape(-1), values.shape, steps)
 

@@ -9,21 +9,21 @@ namespace {
 
 constexpr size_t kPiece = 2048;  // values, which are cast while they are in the nearest cache
 
-// Calls make(heads, from, count, out) for pieces of the task's slice, and casts them if need be.
-// Without a block, every head is the middle one.
+// Calls make(heads, from, count, out) for pieces of the task's slice, and casts them if the dtype
+// that it makes is not the task's. Without a block, every head is the middle one.
 template <typename Make>
-bool Emit(const ChunkTask& task, const Block& block, const KernelSet& kernels, Make make) {
-  const Layout& layout = *task.layout;
-  const size_t begin = task.first * layout.frame_values, out_size = SizeOf(task.out_dtype);
+bool Emit(const ChunkTask& task, const Block& block, const KernelSet& kernels, DType made,
+          Make make) {
+  const size_t begin = task.first * task.layout->frame_values, out_size = SizeOf(task.out_dtype);
+  const bool is_cast = made != task.out_dtype;
   const Scratch uncast(8 * kPiece);
   const auto take = [&](const uint16_t* heads, size_t from, size_t count) {
     for (size_t at = 0; at < count; at += kPiece) {
       const size_t size = std::min(kPiece, count - at);
       uint8_t* out = task.out + (from + at - begin) * out_size;
       make(heads == nullptr ? nullptr : heads + at, from + at, size,
-           task.IsCast() ? uncast.As<uint8_t>() : out);
-      if (task.IsCast())
-        kernels.cast(layout.dtype, task.out_dtype, uncast.As<uint8_t>(), size, out);
+           is_cast ? uncast.As<uint8_t>() : out);
+      if (is_cast) kernels.cast(made, task.out_dtype, uncast.As<uint8_t>(), size, out);
     }
   };
   if (block.order == Order::kNone) return take(nullptr, begin, task.Values()), true;
@@ -69,24 +69,34 @@ bool DecodeRounded(const ChunkTask& task, const KernelSet& kernels) {
   const auto begin = static_cast<int32_t>(task.first * layout.frame_values);
   size_t next = std::lower_bound(places.begin(), places.end(), begin) - places.begin();
   size_t frame = begin / span;
-  return Emit(
-      task, block, kernels, [&](const uint16_t* heads, size_t from, size_t count, uint8_t* bytes) {
-        auto* out = reinterpret_cast<float*>(bytes);
-        for (size_t at = from, end = from; end < from + count; at = end) {
-          if (at == (frame + 1) * span) ++frame;
-          end = std::min((frame + 1) * span, from + count);
-          const float step = StepOf(steps[frame]);
-          if (heads == nullptr) {
-            std::fill(out + (at - from), out + (end - from), static_cast<float>(centre) * step);
-          } else {
-            kernels.scale_heads(heads + (at - from), end - at, centre - kMiddleHead, step,
-                                out + (at - from));
-          }
-          for (; next < places.size() && static_cast<size_t>(places[next]) < end; ++next) {
-            out[places[next] - from] = static_cast<float>(centre + exceptions.ticks[next]) * step;
-          }
+  const bool is_halved = task.out_dtype == DType::kBfloat16 && block.order != Order::kNone;
+  const DType made = is_halved ? DType::kBfloat16 : DType::kFloat32;
+  const auto make = [&](const uint16_t* heads, size_t from, size_t count, uint8_t* bytes) {
+    auto* const floats = reinterpret_cast<float*>(bytes);
+    auto* const halves = reinterpret_cast<uint16_t*>(bytes);
+    for (size_t at = 0, end = 0; end < count; at = end) {
+      if (from + at == (frame + 1) * span) ++frame;
+      end = std::min((frame + 1) * span - from, count);
+      const float step = StepOf(steps[frame]);
+      if (heads == nullptr) {
+        std::fill(floats + at, floats + end, static_cast<float>(centre) * step);
+      } else if (is_halved) {
+        kernels.scale_heads_to_bfloat16(heads + at, end - at, centre - kMiddleHead, step, halves + at);
+      } else {
+        kernels.scale_heads(heads + at, end - at, centre - kMiddleHead, step, floats + at);
+      }
+      for (; next < places.size() && static_cast<size_t>(places[next]) < from + end; ++next) {
+        const size_t place = places[next] - from;
+        const float value = static_cast<float>(centre + exceptions.ticks[next]) * step;
+        if (is_halved) {
+          kernels.cast(DType::kFloat32, made, reinterpret_cast<const uint8_t*>(&value), 1, bytes + 2 * place);
+        } else {
+          floats[place] = value;
         }
-      });
+      }
+    }
+  };
+  return Emit(task, block, kernels, made, make);
 }
 
 bool DecodeExact(const ChunkTask& task, const KernelSet& kernels) {
@@ -110,7 +120,7 @@ bool DecodeExact(const ChunkTask& task, const KernelSet& kernels) {
   }
   block.ReadStreams(reader);
   return !reader.has_failed() && block.order != Order::kNone &&
-         Emit(task, block, kernels,
+         Emit(task, block, kernels, task.layout->dtype,
               [&](const uint16_t* heads, size_t from, size_t count, uint8_t* out) {
                 kernels.join_heads(heads, from, count, split, out);
               });

@@ -86,6 +86,15 @@ int32_t FitStep(const float* values, size_t count, double limit, size_t nonzero,
   return 0;
 }
 
+// The energy that seven eighths of the frames stay within, those of zeros aside.
+double UsualEnergy(std::vector<double> energies) {
+  energies.erase(std::remove(energies.begin(), energies.end(), 0.0), energies.end());
+  if (energies.empty()) return 0;
+  const auto usual = energies.begin() + static_cast<ptrdiff_t>((energies.size() - 1) * 7 / 8);
+  std::nth_element(energies.begin(), usual, energies.end());
+  return *usual;
+}
+
 template <typename Word>
 Encoded EncodeWords(const Word* values, const Shape& shape, ValueType type,
                     const KernelSet& kernels) {
@@ -162,18 +171,29 @@ Encoded EncodeRelative(const float* values, const Shape& shape, double error,
                        const KernelSet& kernels) {
   const size_t count = CountOf(shape), span = shape.size() > 1 ? count / shape[0] : count;
   const Scratch ticks(4 * (count + kSpareHeads));
+  std::vector<double> energies(count / span);
+  std::vector<size_t> nonzero(count / span);
+  for (size_t frame = 0; frame < energies.size(); ++frame) {
+    energies[frame] = kernels.frame_energy(values + frame * span, span, &nonzero[frame]);
+    if (!std::isfinite(energies[frame])) return {};
+  }
+  const double usual = UsualEnergy(energies);
   List steps;
-  for (size_t at = 0; at < count; at += span) {
-    size_t nonzero = 0;
-    const double energy = kernels.frame_energy(values + at, span, &nonzero);
-    if (!std::isfinite(energy)) return {};
-    if (nonzero == 0) {
-      std::fill_n(ticks.As<int32_t>() + at, span, 0);
-      steps.push_back(steps.empty() ? 127 * kLeastStep : steps.back());
-    } else {
-      steps.push_back(FitStep(values + at, span, error * error * energy, nonzero,
-                              ticks.As<int32_t>() + at, kernels));
+  for (size_t frame = 0; frame < energies.size(); ++frame) {
+    int32_t* const out = ticks.As<int32_t>() + frame * span;
+    const auto fit = [&](double energy) {
+      return FitStep(values + frame * span, span, error * error * energy, nonzero[frame], out, kernels);
+    };
+    const double energy = energies[frame];
+    int32_t step = 0;
+    if (nonzero[frame] == 0) {
+      std::fill_n(out, span, 0);
+      step = steps.empty() ? 127 * kLeastStep : steps.back();
+    } else if (energy > 16 * usual) {
+      // A language model's first token has a few huge values, and the model needs the rest too.
+      step = fit(std::max(usual, energy * 0x1p-20));
     }
+    steps.push_back(step != 0 ? step : fit(energy));
     if (steps.back() == 0) return {};
   }
   return EncodeTicks(ticks.As<int32_t>(), shape, steps, kernels);

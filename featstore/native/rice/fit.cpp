@@ -14,6 +14,14 @@ uint64_t Total(const std::vector<uint64_t>& sums) {
   return std::accumulate(sums.begin(), sums.end(), uint64_t{0});
 }
 
+// 32 bits hold the sum of 65,536, and take half the lanes.
+uint64_t Total(const uint16_t* values, size_t count) {
+  uint64_t total = 0;
+  for (size_t at = 0; at < count; at += 65536)
+    total += std::accumulate(values + at, values + std::min(at + 65536, count), uint32_t{0});
+  return total;
+}
+
 // Calls use(index, column) for samples of the heads from `first` on.
 template <typename Use>
 void ForEachSample(size_t first, size_t count, size_t width, size_t samples, Use use) {
@@ -55,8 +63,7 @@ std::array<int8_t, kCount> Solve(const int64_t (&products)[kCount][kCount + 1]) 
 class Fitter {
  public:
   Fitter(const Heads& heads, const KernelSet& kernels) : heads_(heads), kernels_(kernels) {
-    uint64_t total = 0;
-    for (size_t i = 0; i < heads.count; ++i) total += heads.values[i];
+    const uint64_t total = Total(heads.values, heads.count);
     mean_ = static_cast<int32_t>((total + heads.count / 2) / heads.count);
   }
 
@@ -250,8 +257,7 @@ size_t FittedBlock::MaxBytes() const {
   if (block.order == Order::kNone) return 16;
   const auto* all = reinterpret_cast<const uint16_t*>(codes.data());
   const int least = *std::min_element(block.ks.begin(), block.ks.end());
-  uint64_t total = 0;
-  for (size_t i = 0, count = block.Codes(); i < count; ++i) total += all[i];
+  const uint64_t total = Total(all, block.Codes());
   const uint64_t high_bits = block.Codes() + std::min(total >> least, block.Codes() * kMaxHigh);
   return 64 + 2 * (block.width + 1) * kMaxListBytes + block.LowBytes() + high_bits / 8;
 }

@@ -80,7 +80,8 @@ List ReadList(BitReader& reader, size_t count, int32_t least, int32_t most) {
     kReaders[(mode - 1) % kKinds](reader, static_cast<int>((mode - 1) / kKinds), base, least, most,
                                   values);
   }
-  return reader.has_failed() ? List() : values;
+  if (reader.has_failed()) values.clear();
+  return values;
 }
 
 uint64_t ListBits(const List& values) { return values.empty() ? 0 : Choose(values).bits; }

@@ -27,6 +27,7 @@ constexpr KernelSet kKernelSet = {
     narrow::Cast,
     narrow::DecodeBlock,
     narrow::ScaleHeads,
+    narrow::ScaleHeadsToBfloat16,
     narrow::JoinHeads,
     narrow::RoundToTicks,
     narrow::FrameEnergy,
