@@ -3,8 +3,9 @@
 A record that has one names only a few large *parts* in its key and its locator.
 """
 
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from featstore.format.layout import Layout
 from featstore.format.limits import MAX_CHUNK_BYTES
 
 ENTRY = np.dtype([("end_low", "<u4"), ("end_high", "<u2"), ("checksum", "<u4")])
+_ENTRY = struct.Struct("<IHI")  # the same; NumPy takes longer to pack the usual few
 _PART_BYTES = 2**30
 
 
@@ -37,13 +39,11 @@ def describe_payload(
     """From each chunk's size and checksum."""
     if not layout.has_table:
         return Payload(sizes, checksums, layout.chunk_frames)
-    entries = np.empty(len(sizes), ENTRY)
-    ends = np.cumsum(sizes, dtype=np.int64) + entries.nbytes
-    entries["end_low"], entries["end_high"] = ends & 0xFFFFFFFF, ends >> 32
-    entries["checksum"] = checksums
-    digest = crc32c(entries.tobytes())
-    entries["checksum"] ^= np.arange(len(sizes), dtype=np.uint32) ^ np.uint32(digest)
-    table, total = entries.tobytes(), int(ends[-1])
+    _, *ends = accumulate(sizes, initial=len(sizes) * ENTRY.itemsize)
+    lows, highs = [end & 0xFFFFFFFF for end in ends], [end >> 32 for end in ends]
+    digest = crc32c(b"".join(map(_ENTRY.pack, lows, highs, checksums)))
+    masked = [checksum ^ digest ^ n for n, checksum in enumerate(checksums)]
+    table, total = b"".join(map(_ENTRY.pack, lows, highs, masked)), ends[-1]
     part_frames = min(max(layout.frames // -(-total // _PART_BYTES), 1), 2**32 - 1)
     count = -(-layout.frames // part_frames)
     parts = [stop - start for start, stop in pairwise(total * n // count for n in range(count + 1))]

@@ -33,8 +33,9 @@ inline std::array<int16_t, kEstimateWindows> WindowBits(const int32_t* ticks, si
   for (size_t j = 1; j + 1 < kEstimateWindow; ++j) {
     for (size_t w = 0; w < kEstimateWindows; ++w) {
       const int16_t before = widths[j - 1][w], own = widths[j][w], after = widths[j + 1][w];
-      const int changes = after != own ? 1 : 0, top_is_stored = std::max(before, after) > own ? 1 : 0;
-      bits[w] = static_cast<int16_t>(bits[w] + (own > 0 ? own + changes + top_is_stored : 0));
+      const int changes = static_cast<int>(after != own);
+      const int top_is_stored = static_cast<int>(std::max(before, after) > own);
+      bits[w] = static_cast<int16_t>(bits[w] + ((own + changes + top_is_stored) & -static_cast<int>(own > 0)));
     }
   }
   return bits;
