@@ -23,7 +23,7 @@ DEFAULT_TICK_POWER = -5
 LHOTSE_CHUNK_FRAMES = 500
 _VECTOR_CHUNK_FRAMES = 65_536
 _TARGET_CHUNK_BYTES = 8 * 2**20 - 1
-_ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 20_480, 40_960  # at least; zstd gains from more
+_ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 15_360, 40_960  # at least; zstd gains from more
 
 
 class Encoded(NamedTuple):
@@ -172,7 +172,7 @@ def _frames_by_size(width: int, value_size: int, is_exact: bool) -> int:
     """A slice pays for whole chunks, and a chunk pays for the parameters of its columns."""
     frames = max(
         (_EXACT_CHUNK_VALUES if is_exact else _ROUNDED_CHUNK_VALUES) // width,
-        min(256, 2**17 // width),
+        min(256 if is_exact else 192, 2**17 // width),
         min(64, _TARGET_CHUNK_BYTES // (width * value_size)),
         1,
     )

@@ -3,6 +3,7 @@
 import lilcom
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import featstore
 from featstore.codecs.encoding import Encoding, cut, time_first
@@ -174,3 +175,30 @@ def test_lossless_is_at_most_a_few_bytes_a_chunk_larger_than_zstd(rng, dtype):
         zstd = [ZSTD_PLANES.encode(part, plain) for part in cut(time_first(values, 0), plain)]
         table = 16 + 2 * len(chunks) if layout.has_table else 0
         assert stored_size(layout, chunks) <= stored_size(plain, zstd) + table, shape
+
+
+@pytest.mark.parametrize("huge", [3e2, 3e4])
+def test_the_small_values_beside_a_first_tokens_huge_ones_are_kept(round_trip, rng, huge):
+    states = rng.standard_normal((100, 256)).astype(np.float32)
+    states[0, :3] = huge
+    errors = np.linalg.norm(round_trip(states, None, relative_error=0.025) - states, axis=1)
+    assert errors[0] < 4 * np.median(errors)
+
+
+def test_a_loud_frame_that_cannot_have_a_finer_step_keeps_its_bound(writer, reader, rng):
+    states = rng.standard_normal((20, 256)).astype(np.float32)
+    states[0, 0] = 1e9
+    key = writer.write("a", states, relative_error=1e-6)
+    errors = np.linalg.norm(reader.read(key) - states, axis=1)
+    assert 0 < errors[1:].min() and (errors <= 1e-6 * np.linalg.norm(states, axis=1)).all()
+
+
+def test_the_size_does_not_depend_on_which_columns_are_sampled(rng):
+    """Samples nine apart would meet a third of the 384 columns, and none of the empty ones."""
+    values = rng.standard_normal((192, 384)).astype(bfloat16)
+    sizes = []
+    for first in range(3):
+        holed = values.copy()
+        holed[:, first:24:3] = 0
+        sizes.append(len(Encoding("lossless", chunk_frames=192).encode(holed, 0).chunks[0]))
+    assert max(sizes) < 1.005 * min(sizes) and max(sizes) * 8 < 10.8 * values.size

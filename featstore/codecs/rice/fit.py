@@ -11,7 +11,7 @@ from featstore.codecs.rice.block import ABOVE, MAX_WIDTH, RUNS, Block, Fold, Ord
 from featstore.format.layout import Array
 
 _PLAIN_WIDTH, _MAX_SERIAL_WIDTH = 128, 4096
-_WEIGHT_SAMPLES, _RANK_SAMPLES = 1024, 8192
+_WEIGHT_SAMPLES, _RANK_SAMPLES = 512, 8192
 
 
 class Content(Enum):
@@ -28,7 +28,10 @@ class Fitted(NamedTuple):
 
 
 def samples_of(values: Array, count: int) -> Array:
-    return values[:: -(-len(values) // count) | 1]
+    stride = -(-len(values) // count) | 1
+    while math.gcd(stride, len(values)) > 1:  # or they would stay in some of the columns
+        stride += 2
+    return values[::stride]
 
 
 def sample_median(values: Array) -> int:

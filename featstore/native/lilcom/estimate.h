@@ -13,7 +13,8 @@ constexpr size_t kEstimateWindows = 32, kEstimateWindow = 18;
 
 // The fields of the values inside each window, as in spec/lilcom.md. A `stride` of 0 predicts
 // nothing. The windows are the inner loops, which then become vector code.
-inline std::array<int16_t, kEstimateWindows> WindowBits(const int32_t* ticks, size_t spacing, size_t stride) {
+inline std::array<int16_t, kEstimateWindows> WindowBits(const int32_t* ticks, size_t spacing,
+                                                        size_t stride) {
   using Row = std::array<int16_t, kEstimateWindows>;
   Row widths[kEstimateWindow], bits = {};
   for (size_t w = 0; w < kEstimateWindows; ++w) {
@@ -21,7 +22,8 @@ inline std::array<int16_t, kEstimateWindows> WindowBits(const int32_t* ticks, si
       const uint64_t code = Zigzag(ticks[i] - (stride > 0 && i >= stride ? ticks[i - stride] : 0));
       // The exponent is the bit length. Baseline x86 counts zeros slowly on AMD processors.
       const auto odd = static_cast<double>(static_cast<int64_t>(2 * code + 1));
-      widths[j][w] = static_cast<int16_t>((Load<uint64_t>(reinterpret_cast<const uint8_t*>(&odd)) >> 52) - 1023);
+      widths[j][w] = static_cast<int16_t>(
+          (Load<uint64_t>(reinterpret_cast<const uint8_t*>(&odd)) >> 52) - 1023);
     }
   }
   const auto limit = [](Row& own, const Row& neighbour) {
@@ -35,7 +37,8 @@ inline std::array<int16_t, kEstimateWindows> WindowBits(const int32_t* ticks, si
       const int16_t before = widths[j - 1][w], own = widths[j][w], after = widths[j + 1][w];
       const int changes = static_cast<int>(after != own);
       const int top_is_stored = static_cast<int>(std::max(before, after) > own);
-      bits[w] = static_cast<int16_t>(bits[w] + ((own + changes + top_is_stored) & -static_cast<int>(own > 0)));
+      bits[w] = static_cast<int16_t>(
+          bits[w] + ((own + changes + top_is_stored) & -static_cast<int>(own > 0)));
     }
   }
   return bits;

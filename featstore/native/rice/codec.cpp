@@ -81,7 +81,8 @@ bool DecodeRounded(const ChunkTask& task, const KernelSet& kernels) {
       if (heads == nullptr) {
         std::fill(floats + at, floats + end, static_cast<float>(centre) * step);
       } else if (is_halved) {
-        kernels.scale_heads_to_bfloat16(heads + at, end - at, centre - kMiddleHead, step, halves + at);
+        kernels.scale_heads_to_bfloat16(heads + at, end - at, centre - kMiddleHead, step,
+                                        halves + at);
       } else {
         kernels.scale_heads(heads + at, end - at, centre - kMiddleHead, step, floats + at);
       }
@@ -89,7 +90,8 @@ bool DecodeRounded(const ChunkTask& task, const KernelSet& kernels) {
         const size_t place = places[next] - from;
         const float value = static_cast<float>(centre + exceptions.ticks[next]) * step;
         if (is_halved) {
-          kernels.cast(DType::kFloat32, made, reinterpret_cast<const uint8_t*>(&value), 1, bytes + 2 * place);
+          kernels.cast(DType::kFloat32, made, reinterpret_cast<const uint8_t*>(&value), 1,
+                       bytes + 2 * place);
         } else {
           floats[place] = value;
         }

@@ -182,7 +182,8 @@ Encoded EncodeRelative(const float* values, const Shape& shape, double error,
   for (size_t frame = 0; frame < energies.size(); ++frame) {
     int32_t* const out = ticks.As<int32_t>() + frame * span;
     const auto fit = [&](double energy) {
-      return FitStep(values + frame * span, span, error * error * energy, nonzero[frame], out, kernels);
+      return FitStep(values + frame * span, span, error * error * energy, nonzero[frame], out,
+                     kernels);
     };
     const double energy = energies[frame];
     int32_t step = 0;

@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kPlainWidth = 128;  // of rows that mean nothing
 constexpr size_t kMaxSerialWidth = 4096;
-constexpr size_t kWeightSamples = 1024, kRankSamples = 8192;
+constexpr size_t kWeightSamples = 512, kRankSamples = 8192;
 
 uint64_t Total(const std::vector<uint64_t>& sums) {
   return std::accumulate(sums.begin(), sums.end(), uint64_t{0});

@@ -2,6 +2,8 @@
 // so every step is in integers, or in float64 in a fixed order.
 #pragma once
 
+#include <numeric>
+
 #include "buffer.h"
 #include "rice/block.h"
 
@@ -38,9 +40,12 @@ struct FittedBlock {
 
 FittedBlock FitBlock(const Heads& heads, const KernelSet& kernels);
 
-// Samples are `stride` apart, which is odd so that they do not stay in a few columns.
+// Samples are `stride` apart. It shares no factor with the count, and so none with the width, or
+// they would stay in some of the columns.
 inline size_t SampleStride(size_t count, size_t samples) {
-  return (count + samples - 1) / samples | 1;
+  size_t stride = (count + samples - 1) / samples | 1;
+  while (std::gcd(stride, count) > 1) stride += 2;
+  return stride;
 }
 
 // The middle one of up to 63 samples.
@@ -48,7 +53,7 @@ template <typename ValueAt>
 int32_t SampleMedian(size_t count, ValueAt value_at) {
   int32_t samples[63];
   size_t taken = 0;
-  for (size_t i = 0; i < count && taken < 63; i += SampleStride(count, 63))
+  for (size_t i = 0, stride = SampleStride(count, 63); i < count && taken < 63; i += stride)
     samples[taken++] = value_at(i);
   std::nth_element(samples, samples + taken / 2, samples + taken);
   return samples[taken / 2];
