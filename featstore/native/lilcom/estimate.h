@@ -27,8 +27,9 @@ inline std::array<int16_t, kEstimateWindows> WindowBits(const int32_t* ticks, si
     }
   }
   const auto limit = [](Row& own, const Row& neighbour) {
-    for (size_t w = 0; w < kEstimateWindows; ++w)
+    for (size_t w = 0; w < kEstimateWindows; ++w) {
       own[w] = std::max(own[w], static_cast<int16_t>(neighbour[w] - 1));
+    }
   };
   for (size_t j = 1; j < kEstimateWindow; ++j) limit(widths[j], widths[j - 1]);
   for (size_t j = kEstimateWindow - 1; j > 0; --j) limit(widths[j - 1], widths[j]);

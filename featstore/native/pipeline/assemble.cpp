@@ -44,8 +44,9 @@ class Assembly {
       throw std::invalid_argument("the item has not been fetched");
     }
     const Layout& layout = item.record->locator.layout;
-    if (place.dtype != layout.dtype && !CanCast(layout.dtype, place.dtype))
+    if (place.dtype != layout.dtype && !CanCast(layout.dtype, place.dtype)) {
       throw std::invalid_argument("the kernel has no such cast");
+    }
     const Codec& codec = *FindCodec(layout.codec);
     const size_t value_size = SizeOf(place.dtype), frame_size = layout.frame_values * value_size;
     const size_t used = (item.stop - item.start) * frame_size;
@@ -66,8 +67,9 @@ class Assembly {
            codec.method_of(stored.bytes.data[0])});
       out += (last - first) * frame_size;
     }
-    if (used < place.size)
+    if (used < place.size) {
       pads_.push_back({&item, place.out + used, place.size - used, place.dtype});
+    }
     total_size_ += place.size;
   }
 
@@ -136,15 +138,17 @@ class Assembly {
     std::vector<ChunkTask*> pointers(count);
     for (size_t i = 0, at = 0; i < count; at += room(tasks[i++])) {
       uncast[i] = *tasks[i], pointers[i] = &uncast[i];
-      if (tasks[i]->IsCast())
+      if (tasks[i]->IsCast()) {
         uncast[i].out = memory.As<uint8_t>() + at, uncast[i].out_dtype = tasks[i]->layout->dtype;
+      }
     }
     method.decode(pointers.data(), count, kernels_);
     for (size_t i = 0; i < count; ++i) {
       ChunkTask& task = *tasks[i];
       task.is_decoded = uncast[i].is_decoded;
-      if (task.IsCast() && task.is_decoded)
+      if (task.IsCast() && task.is_decoded) {
         kernels_.cast(task.layout->dtype, task.out_dtype, uncast[i].out, task.Values(), task.out);
+      }
     }
   }
 

@@ -80,8 +80,9 @@ bool ParseLocator(Bytes before, const Bounds& bounds, const KernelSet& kernels, 
   layout.tick_power = static_cast<int8_t>(tail[18]);
   layout.arithmetic = Arithmetic{tail[19]};
   if (part_frames == 0 || !ParseShape({tail - shape_size, shape_size}, tail[20], locator) ||
-      !IsValid(layout))
+      !IsValid(layout)) {
     return false;
+  }
   const uint64_t parts = layout.HasValues() ? (layout.frames - 1) / part_frames + 1 : 1;
   return parts == chunks && (parts == 1 || layout.ChunkCount() > 1);
 }

@@ -11,8 +11,9 @@ py::object EncodeWith(const py::object& array, const Shape& shape, size_t value_
                       Encoder encoder) {
   const View values(array);
   size_t size = value_size;
-  for (const size_t extent : shape)
+  for (const size_t extent : shape) {
     Require(!__builtin_mul_overflow(size, extent, &size), "the shape is too large");
+  }
   Require(!shape.empty() && size == values.size() && size > 0 && size <= kMaxDecodedChunk &&
               reinterpret_cast<uintptr_t>(values.data()) % value_size == 0,
           "expected aligned values of this shape, and at most 1 GiB of them");

@@ -51,7 +51,7 @@ class BitReader {
   }
 
   uint32_t Number(uint64_t most) {
-    const int zeros = __builtin_ctzll(PeekAt(position_) | uint64_t{1} << 32);
+    const int zeros = std::clamp(__builtin_ctzll(PeekAt(position_) | uint64_t{1} << 32), 0, 32);
     Require(zeros < 32);
     Skip(zeros + 1);
     const uint64_t value = (uint64_t{1} << zeros | Take(zeros)) - 1;
@@ -96,7 +96,7 @@ class BitWriter {
   }
 
   void Number(uint64_t value) {
-    const int zeros = BitLength(value + 1) - 1;
+    const int zeros = std::clamp(BitLength(value + 1) - 1, 0, 56);
     Unary(zeros);
     Put(LowBits(value + 1, zeros), zeros);
   }

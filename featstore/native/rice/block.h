@@ -17,9 +17,9 @@ constexpr int kMaxHigh = 255;  // of a code
 constexpr size_t kSpareHeads = 64;
 
 enum class Order : uint8_t {
-  kNone,  // There is no block.
-  kRows,  // row after row, predicted from the row above
-  kRuns,  // 16 runs of rows side by side, predicted from four neighbours
+  kNone,    // There is no block.
+  kByRows,  // row after row, predicted from the row above
+  kByRuns,  // 16 runs of rows side by side, predicted from four neighbours
 };
 
 // How a residual becomes a code.
@@ -42,7 +42,7 @@ struct Block {
   Bytes low, high;  // the two streams; with no high stream, every high part is 0
 
   size_t Rows() const { return (count + width - 1) / width; }
-  size_t Codes() const { return order == Order::kRuns ? Rows() * width : count; }
+  size_t Codes() const { return order == Order::kByRuns ? Rows() * width : count; }
   int16_t Weight(Neighbour neighbour) const {
     return static_cast<int16_t>(weights[neighbour] * 258);
   }

@@ -45,6 +45,11 @@ struct Exceptions {
   }
 };
 
+void PutValue(float value, DType dtype, const KernelSet& kernels, uint8_t* out) {
+  if (dtype == DType::kFloat32) return Store(out, value);
+  kernels.cast(DType::kFloat32, dtype, reinterpret_cast<const uint8_t*>(&value), 1, out);
+}
+
 bool DecodeRounded(const ChunkTask& task, const KernelSet& kernels) {
   const Layout& layout = *task.layout;
   const size_t values = task.frames * layout.frame_values;
@@ -87,14 +92,8 @@ bool DecodeRounded(const ChunkTask& task, const KernelSet& kernels) {
         kernels.scale_heads(heads + at, end - at, centre - kMiddleHead, step, floats + at);
       }
       for (; next < places.size() && static_cast<size_t>(places[next]) < from + end; ++next) {
-        const size_t place = places[next] - from;
         const float value = static_cast<float>(centre + exceptions.ticks[next]) * step;
-        if (is_halved) {
-          kernels.cast(DType::kFloat32, made, reinterpret_cast<const uint8_t*>(&value), 1,
-                       bytes + 2 * place);
-        } else {
-          floats[place] = value;
-        }
+        PutValue(value, made, kernels, bytes + (places[next] - from) * SizeOf(made));
       }
     }
   };
@@ -109,11 +108,13 @@ bool DecodeExact(const ChunkTask& task, const KernelSet& kernels) {
   split.tail_bytes = static_cast<int>(reader.Take(3));
   split.is_rotated = reader.Take(1) != 0;
   if (split.value_size > 8 ||
-      static_cast<size_t>(split.tail_bytes) + 2 > std::max<size_t>(split.value_size, 2))
+      static_cast<size_t>(split.tail_bytes) + 2 > std::max<size_t>(split.value_size, 2)) {
     return false;
+  }
   const bool has_base = reader.Take(1) != 0;
-  for (size_t j = 0; has_base && j < split.value_size; ++j)
+  for (size_t j = 0; has_base && j < split.value_size; ++j) {
     split.base |= uint64_t{reader.Take(8)} << 8 * j;
+  }
   const uint32_t stored = reader.Take(split.tail_bytes);
   Block block;
   block.ReadHeader(reader, values);

@@ -40,8 +40,9 @@ class HighParts {
 
   static size_t CountOnes(const uint8_t* bytes) {
     size_t count = 0;
-    for (size_t at = 0; at < kSpanBytes; at += 8)
+    for (size_t at = 0; at < kSpanBytes; at += 8) {
       count += __builtin_popcountll(Load<uint64_t>(bytes + at));
+    }
     return count;
   }
 
@@ -102,8 +103,9 @@ struct EvenUnpackers {
   Unpacker<kIsWide> by_k[16] = {};
 
   constexpr EvenUnpackers() {
-    for (int k = 0; k <= (kIsWide ? 15 : kMaxNarrowK); ++k)
+    for (int k = 0; k <= (kIsWide ? 15 : kMaxNarrowK); ++k) {
       by_k[k].Plan([k](size_t) { return k; }, 0);
+    }
   }
 };
 

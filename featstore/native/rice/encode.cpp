@@ -122,8 +122,9 @@ Encoded EncodeWords(const Word* values, const Shape& shape, ValueType type,
     heads[i] = static_cast<uint16_t>(above >> 8 * tail_bytes);
   }
   constexpr int kTop = sizeof(Word) == 1 ? 7 : 15;
-  for (size_t i = 0; i < (is_float ? count : 0); ++i)
+  for (size_t i = 0; i < (is_float ? count : 0); ++i) {
     heads[i] = (heads[i] << 1 | heads[i] >> kTop) & ((2 << kTop) - 1);
+  }
   const FittedBlock fitted = FitBlock(
       {heads, count, shape, is_float ? Content::kFloats : Content::kIntegers, type.fraction_bits},
       kernels);
@@ -132,16 +133,18 @@ Encoded EncodeWords(const Word* values, const Shape& shape, ValueType type,
   BitWriter writer(memory.data());
   writer.Put(kExact, 8);
   writer.Put(tail_bytes, 3), writer.Put(is_float ? 1 : 0, 1), writer.Put(base != 0 ? 1 : 0, 1);
-  for (size_t j = 0; base != 0 && j < sizeof(Word); ++j)
+  for (size_t j = 0; base != 0 && j < sizeof(Word); ++j) {
     writer.Put(uint64_t{base} >> 8 * j & 255, 8);
+  }
   const auto is_stored = [&](int j) { return (uint64_t{any} >> 8 * j & 255) != 0; };
   for (int j = 0; j < tail_bytes; ++j) writer.Put(is_stored(j) ? 1 : 0, 1);
   fitted.block.WriteHeader(writer);
   uint8_t* __restrict out = writer.Align();
   for (int j = 0; j < tail_bytes; ++j) {
     if (!is_stored(j)) continue;
-    for (size_t i = 0; i < count; ++i)
+    for (size_t i = 0; i < count; ++i) {
       out[i] = static_cast<uint8_t>(static_cast<Word>(values[i] - base) >> 8 * j);
+    }
     out += count;
   }
   const uint8_t* end = fitted.WriteStreams(out, kernels);
@@ -154,13 +157,15 @@ Encoded EncodeGrid(const float* values, const Shape& shape, int tick_power,
                    const KernelSet& kernels) {
   const size_t count = CountOf(shape);
   const Scratch ticks(4 * (count + kSpareHeads));
-  if (!kernels.round_to_ticks(values, count, std::ldexp(1.0F, -tick_power), ticks.As<int32_t>()))
+  if (!kernels.round_to_ticks(values, count, std::ldexp(1.0F, -tick_power), ticks.As<int32_t>())) {
     return {};
+  }
   Encoded ours = EncodeTicks(ticks.As<int32_t>(), shape, {}, kernels);
   // Running lilcom would double the time, so that waits for a close call.
   if (shape.size() > kMaxRank ||
-      8 * (ours.size + ours.size / 32) < EstimateLilcomBits(ticks.As<int32_t>(), shape))
+      8 * (ours.size + ours.size / 32) < EstimateLilcomBits(ticks.As<int32_t>(), shape)) {
     return ours;
+  }
   const std::vector<uint32_t> sizes(shape.begin(), shape.end());
   Encoded lilcom = Encode(values, sizes.data(), static_cast<int>(sizes.size()), tick_power,
                           kernels.lilcom_loops);

@@ -17,8 +17,9 @@ uint64_t Total(const std::vector<uint64_t>& sums) {
 // 32 bits hold the sum of 65,536, and take half the lanes.
 uint64_t Total(const uint16_t* values, size_t count) {
   uint64_t total = 0;
-  for (size_t at = 0; at < count; at += 65536)
+  for (size_t at = 0; at < count; at += 65536) {
     total += std::accumulate(values + at, values + std::min(at + 65536, count), uint32_t{0});
+  }
   return total;
 }
 
@@ -26,8 +27,10 @@ uint64_t Total(const uint16_t* values, size_t count) {
 template <typename Use>
 void ForEachSample(size_t first, size_t count, size_t width, size_t samples, Use use) {
   const size_t stride = SampleStride(count - first, samples), step = stride % width;
-  for (size_t i = first, c = 0; i < count; i += stride, c += c + step < width ? step : step - width)
+  for (size_t i = first, c = 0; i < count;
+       i += stride, c += c + step < width ? step : step - width) {
     use(i, c);
+  }
 }
 
 int8_t AsWeight(double weight) {
@@ -40,8 +43,9 @@ template <size_t kCount>
 std::array<int8_t, kCount> Solve(const int64_t (&products)[kCount][kCount + 1]) {
   double rows[kCount][kCount + 1], weights[kCount];
   for (size_t i = 0; i < kCount; ++i) {
-    for (size_t j = 0; j <= kCount; ++j)
+    for (size_t j = 0; j <= kCount; ++j) {
       rows[i][j] = static_cast<double>(j < i ? products[j][i] : products[i][j]);
+    }
     rows[i][i] += rows[i][i] / 4096 + 1;  // Equal neighbours would leave no solution.
   }
   for (size_t i = 0; i < kCount; ++i) {
@@ -71,27 +75,29 @@ class Fitter {
     const size_t count = heads_.count, frames = heads_.shape[0], frame = count / frames;
     const bool has_columns = frame >= 16 && frame <= kMaxWidth && frames >= 4;
     if (heads_.content == Content::kFloats) {
-      if (has_columns) TryRanked(WithColumnMeans(Order::kRows, frame));
-      TryRanked(WithOneMean(Order::kRows, std::min(count, kPlainWidth), mean_));
+      if (has_columns) TryRanked(WithColumnMeans(Order::kByRows, frame));
+      TryRanked(WithOneMean(Order::kByRows, std::min(count, kPlainWidth), mean_));
     } else {
-      if (has_columns) Try(Weighted(WithColumnMeans(Order::kRows, frame)));
-      if (!has_columns || frames < 64)
-        Try(WithOneMean(Order::kRows, std::min(count, kPlainWidth), mean_));
+      if (has_columns) Try(Weighted(WithColumnMeans(Order::kByRows, frame)));
+      if (!has_columns || frames < 64) {
+        Try(WithOneMean(Order::kByRows, std::min(count, kPlainWidth), mean_));
+      }
     }
     if (heads_.content == Content::kIntegers) {
-      Block plain = WithOneMean(Order::kRows, std::min(count, kPlainWidth), 0);
+      Block plain = WithOneMean(Order::kByRows, std::min(count, kPlainWidth), 0);
       plain.fold = Fold::kPlain;
       Try(std::move(plain));
     }
     // Rows of a spectrum or an image, or else a signal that is cut anywhere.
     size_t line = 1;
-    for (size_t axis = 1; axis < heads_.shape.size(); ++axis)
+    for (size_t axis = 1; axis < heads_.shape.size(); ++axis) {
       line = heads_.shape[axis] > 1 ? heads_.shape[axis] : line;
+    }
     if (line > 1 && line <= kMaxWidth && count / line >= kRuns) {
-      Try(Weighted(WithColumnMeans(Order::kRuns, line)));
+      Try(Weighted(WithColumnMeans(Order::kByRuns, line)));
     } else if (count >= 8 * kRuns) {
-      Try(Weighted(WithOneMean(Order::kRuns, std::min((count + kRuns - 1) / kRuns, kMaxSerialWidth),
-                               mean_)));
+      Try(Weighted(WithOneMean(Order::kByRuns,
+                               std::min((count + kRuns - 1) / kRuns, kMaxSerialWidth), mean_)));
     }
     return std::move(best_);
   }
@@ -108,15 +114,17 @@ class Fitter {
   Block WithColumnMeans(Order order, size_t width) {
     Block block = WithOneMean(order, width, 0);
     const size_t rows = block.Rows();
-    if (column_sums_.size() != width)
+    if (column_sums_.size() != width) {
       column_sums_ = kernels_.sum_columns(heads_.values, rows, width);
+    }
     const uint64_t spread = SampleMedian(heads_.count, [&](size_t i) {
       return std::abs(heads_.values[i] - static_cast<int32_t>(column_sums_[i % width] / rows));
     });
     int& shift = block.mean_shift;
     while (shift < 12 && rows << 2 * (shift + 1) <= 16 * spread * spread) ++shift;
-    if (heads_.content == Content::kFloats && order == Order::kRows)
+    if (heads_.content == Content::kFloats && order == Order::kByRows) {
       shift = heads_.fraction_bits - 2;
+    }
     for (size_t c = 0; c < width; ++c) {
       const uint64_t mean = (column_sums_[c] + (rows << shift) / 2) / (rows << shift);
       block.means[c] = static_cast<int32_t>(std::min<uint64_t>(mean, UINT16_MAX >> shift));
@@ -134,7 +142,7 @@ class Fitter {
     const int64_t limit = 1 + 8 * int64_t{SampleMedian(heads_.count, [&](size_t i) {
                                 return static_cast<int32_t>(std::abs(at(i, i % width)));
                               })};
-    const bool has_runs = block.order == Order::kRuns;
+    const bool has_runs = block.order == Order::kByRuns;
     int64_t all[4][5] = {}, first[1][2] = {}, above[1][2] = {};
     ForEachSample(width, heads_.count, width, kWeightSamples, [&](size_t i, size_t c) {
       if (!has_runs) {
@@ -196,12 +204,14 @@ class Fitter {
       ks[c] = KFor(found.sums[c], rows, found.unions[c]);
       bits += RiceBits(found.sums[c], rows, ks[c]);
     }
-    if (bits += ListBits(ks); bits < fitted.bits)
+    if (bits += ListBits(ks); bits < fitted.bits) {
       fitted.block.ks = std::move(ks), fitted.bits = bits, fitted.has_high_stream = true;
-    fitted.bits += ListBits(fitted.block.means) + (fitted.block.order == Order::kRuns ? 32 : 0);
+    }
+    fitted.bits += ListBits(fitted.block.means) + (fitted.block.order == Order::kByRuns ? 32 : 0);
     // Rows decode a little faster, and can stop at the end of a slice.
-    if (fitted.bits + (fitted.block.order == Order::kRuns ? fitted.bits / 256 : 0) < best_.bits)
+    if (fitted.bits + (fitted.block.order == Order::kByRuns ? fitted.bits / 256 : 0) < best_.bits) {
       best_ = std::move(fitted);
+    }
   }
 
   // Exponents have one long tail and one short, so they are ranked. That works best if the peak
@@ -228,8 +238,9 @@ class Fitter {
                        [&](uint8_t a, uint8_t b) { return counts[a] > counts[b]; });
       for (int extra = 0; extra < 4 && kept + extra < 16; ++extra) {
         uint64_t bits = 0;
-        for (size_t rank = 0; rank < counts.size(); ++rank)
+        for (size_t rank = 0; rank < counts.size(); ++rank) {
           bits += counts[rank < 16 ? ranks[rank] : rank] * (1 + extra + (rank >> extra));
+        }
         if (bits < least) least = bits, phase = tried, k = kept + extra, block.ranks = ranks;
       }
     }

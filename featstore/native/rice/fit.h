@@ -53,8 +53,9 @@ template <typename ValueAt>
 int32_t SampleMedian(size_t count, ValueAt value_at) {
   int32_t samples[63];
   size_t taken = 0;
-  for (size_t i = 0, stride = SampleStride(count, 63); i < count && taken < 63; i += stride)
+  for (size_t i = 0, stride = SampleStride(count, 63); i < count && taken < 63; i += stride) {
     samples[taken++] = value_at(i);
+  }
   std::nth_element(samples, samples + taken / 2, samples + taken);
   return samples[taken / 2];
 }

@@ -94,10 +94,12 @@ void WriteList(const List& values, BitWriter& writer) {
   if (coding.mode == 0) return;
   const int kind = static_cast<int>((coding.mode - 1) % kKinds),
             k = static_cast<int>((coding.mode - 1) / kKinds);
-  for (size_t i = 0; i < values.size(); ++i)
+  for (size_t i = 0; i < values.size(); ++i) {
     writer.Put(LowBits(CodeOf(values, i, kind, coding.base), k), k);
-  for (size_t i = 0; i < values.size(); ++i)
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
     writer.Unary(CodeOf(values, i, kind, coding.base) >> k);
+  }
 }
 
 }  // namespace featstore

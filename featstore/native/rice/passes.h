@@ -22,8 +22,9 @@ FEATSTORE_INLINE bool AreInRange(U32 sizes) { return SignBits(I32(sizes >> 23 !=
 
 inline bool RoundToTicks(const float* values, size_t count, float scale, int32_t* ticks) {
   U32 sizes = {};
-  for (size_t i = 0; i < count; i += kFloats)
+  for (size_t i = 0; i < count; i += kFloats) {
     StoreVector(ticks + i, RoundEach(LoadUpTo(values, i, count) * scale, &sizes));
+  }
   return AreInRange(sizes);
 }
 
@@ -87,8 +88,9 @@ inline TickCounts TicksToHeads(const int32_t* ticks, size_t count, int32_t centr
   const U32 low = convert(LoadVector<I32>(rest));
   StoreVector(heads + i, LowWords(low, convert(LoadVector<I32>(rest + kFloats))));
   TickCounts counts = {i + kWords, 0};
-  for (size_t lane = 0; lane < kFloats; ++lane)
+  for (size_t lane = 0; lane < kFloats; ++lane) {
     counts.off_centre -= at_centre[lane], counts.far += far[lane];
+  }
   return counts;
 }
 
@@ -112,8 +114,9 @@ class ColumnSums {
 
  private:
   void Flush() {
-    for (size_t c = 0; c < totals_.size(); ++c)
+    for (size_t c = 0; c < totals_.size(); ++c) {
       totals_[c] += recent_[c / kWords * kWords + c % 2 * kFloats + c % kWords / 2];
+    }
     std::fill(recent_.begin(), recent_.end(), 0);
   }
 
@@ -139,14 +142,23 @@ inline void Centre(const Block& block, const uint16_t* heads, uint16_t* centred)
   uint16_t* row = centred + stride + 1;
   for (size_t at = 0; at < block.count; at += width, row += stride) {
     const size_t count = std::min(width, block.count - at);
-    for (size_t c = 0; c < count; c += kWords)
+    for (size_t c = 0; c < count; c += kWords) {
       StoreVector(row + c, LoadVector<U16>(heads + at + c) - LoadVector<U16>(&means[c]));
+    }
     row[width] = 0;
     if (count < width) std::memset(row + count, 0, 2 * (width - count));
   }
 }
 
 FEATSTORE_INLINE U16 ZigzagEach(U16 values) { return values << 1 ^ U16(I16(values) >> 15); }
+
+FEATSTORE_INLINE U16 Folded(U16 residuals, Fold fold, int kept, U8 rank_of) {
+  if (fold == Fold::kZigzag) return ZigzagEach(residuals);
+  if (fold == Fold::kPlain) return residuals;
+  const U16 top = U16(I16(residuals) >> kept), code = ZigzagEach(top);
+  const U16 rank = I16(code) > 15 ? code : U16(Lookup(rank_of, U8(code | 0x8000)));
+  return residuals + ((rank - top) << kept);
+}
 
 inline void FindCodes(const Block& block, const uint16_t* heads, BlockCodes* found) {
   const size_t width = block.width, stride = width + 1, rows = block.Rows();
@@ -156,7 +168,7 @@ inline void FindCodes(const Block& block, const uint16_t* heads, BlockCodes* fou
   for (uint8_t rank = 0; rank < 16; ++rank) inverse[block.ranks[rank]] = rank;
   const U8 rank_of = block.fold == Fold::kRanked ? InEachBlock(inverse) : U8{};
   const int kept = block.kept_bits;
-  const bool has_runs = block.order == Order::kRuns;
+  const bool has_runs = block.order == Order::kByRuns;
   const Fold fold = block.fold;
 
   ColumnSums sums(width);
@@ -179,11 +191,7 @@ inline void FindCodes(const Block& block, const uint16_t* heads, BlockCodes* fou
              U16(MulRound(LoadVector<I16>(above + c - 1), above_left_weight)) +
              U16(MulRound(LoadVector<I16>(above + c + 1), above_right_weight));
       }
-      if (fold == Fold::kZigzag) x = ZigzagEach(x);
-      if (fold == Fold::kRanked) {
-        const U16 top = U16(I16(x) >> kept), code = ZigzagEach(top);
-        x += ((I16(code) > 15 ? code : U16(Lookup(rank_of, U8(code | 0x8000)))) - top) << kept;
-      }
+      x = Folded(x, fold, kept, rank_of);
       StoreVector(codes + c, x);
       StoreVector(unions + c, LoadVector<U16>(unions + c) | x);
       sums.Add(recent, c, x);

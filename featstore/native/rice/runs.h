@@ -33,8 +33,9 @@ class RunDecoder {
     for (size_t run = 0, step = rest == 0 ? kRuns : 1; run < kRuns; run += step) {
       const size_t start = block_.RunStart(run) * width_, from = std::max(start, sink.begin);
       const size_t to = std::min(block_.RunStart(run + step) * width_, sink.end);
-      if (from < to)
+      if (from < to) {
         sink.take(heads_.As<uint16_t>() + run * run_size_ + (from - start), from, to - from);
+      }
     }
     return true;
   }
@@ -105,8 +106,9 @@ class RunDecoder {
     const uint16_t* const all_means = means_.data();
     const size_t width = width_, run_size = run_size_;
     for (size_t run = 0; run < kRuns && width < 8; ++run) {
-      for (size_t c = 0; c < width; ++c)
+      for (size_t c = 0; c < width; ++c) {
         heads[run * run_size + c] = columns_.As<uint16_t>()[c * kRuns + run] + all_means[c];
+      }
     }
     for (size_t next = 0; next < width && width >= 8; next += 8) {
       const size_t c = std::min(next, width - 8);  // The last tile overlaps the one before.
@@ -137,7 +139,8 @@ class RunDecoder {
 
 inline bool DecodeBlock(const Block& block, const HeadSink& sink) {
   const bool is_wide = *std::max_element(block.ks.begin(), block.ks.end()) > kMaxNarrowK;
-  if (block.order == Order::kRows)
+  if (block.order == Order::kByRows) {
     return (is_wide ? DecodeRows<true> : DecodeRows<false>)(block, sink);
+  }
   return is_wide ? RunDecoder<true>(block).Run(sink) : RunDecoder<false>(block).Run(sink);
 }

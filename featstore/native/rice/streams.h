@@ -7,8 +7,9 @@ class Streams {
   FEATSTORE_INLINE void Put(const uint16_t* codes, const uint16_t* ks, size_t count) {
     size_t i = 0;
     for (; i + kWords <= count; i += kWords) {
-      if (!PutVector(LoadVector<U16>(codes + i), LoadVector<U16>(ks + i)))
+      if (!PutVector(LoadVector<U16>(codes + i), LoadVector<U16>(ks + i))) {
         PutEach(codes + i, ks + i, kWords);
+      }
     }
     PutEach(codes + i, ks + i, count - i);
   }
@@ -58,8 +59,9 @@ class Streams {
 FEATSTORE_INLINE void GatherRound(const Block& block, const uint16_t* codes, size_t runs,
                                   U16* columns) {
   const uint16_t* rows[kRuns];
-  for (size_t run = 0; run < kRuns; ++run)
+  for (size_t run = 0; run < kRuns; ++run) {
     rows[run] = codes + block.RunStart(run < runs ? run : 0) * block.width;
+  }
   for (size_t c = 0; c < block.width; c += 8) {
     for (size_t part = 0; part < kParts; ++part) {
       U16 tile[8];
@@ -77,7 +79,7 @@ FEATSTORE_INLINE void GatherRound(const Block& block, const uint16_t* codes, siz
 inline uint8_t* WriteCodes(const Block& block, const uint16_t* codes, uint8_t* low, uint8_t* high) {
   Streams streams(low, high);
   const size_t width = block.width, rows = block.Rows();
-  if (block.order == Order::kRows) {
+  if (block.order == Order::kByRows) {
     const std::vector<uint16_t> ks(block.ks.begin(), block.ks.end());
     for (size_t at = 0; at < block.count; at += width) {
       streams.Put(codes + at, ks.data(), std::min(width, block.count - at));
@@ -91,8 +93,9 @@ inline uint8_t* WriteCodes(const Block& block, const uint16_t* codes, uint8_t* l
   for (size_t done = 0; done < rows; done += kRuns, codes += width) {
     const size_t runs = std::min(kRuns, rows - done), step = runs == kRuns ? width : 1;
     GatherRound(block, codes, runs, columns.As<U16>());
-    for (size_t c = 0; c < width; c += step)
+    for (size_t c = 0; c < width; c += step) {
       streams.Put(columns.As<uint16_t>() + c * kRuns, ks + c * kRuns, runs * step);
+    }
   }
   return streams.Finish();
 }

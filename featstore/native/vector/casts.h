@@ -29,8 +29,9 @@ template <DType kFrom, DType kTo>
 void CastFloats(const uint8_t* from, size_t count, uint8_t* out) {
   constexpr size_t kIn = kFrom == DType::kFloat32 ? 4 : 2, kOut = kTo == DType::kFloat32 ? 4 : 2;
   size_t i = 0;
-  for (; i + kVectorBytes / 2 <= count; i += kVectorBytes / 2)
+  for (; i + kVectorBytes / 2 <= count; i += kVectorBytes / 2) {
     CastTwoVectors<kFrom, kTo>(from + i * kIn, out + i * kOut);
+  }
   if (i == count) return;
   uint8_t rest[2 * kVectorBytes] = {};
   std::memcpy(rest, from + i * kIn, (count - i) * kIn);
@@ -51,8 +52,9 @@ void CastIntegersTo(DType to, const uint8_t* from, size_t count, uint8_t* out) {
   if (to == DType::kInt64) {
     for (size_t i = 0; i < count; ++i) reinterpret_cast<int64_t*>(out)[i] = int64_t{values[i]};
   } else {
-    for (size_t i = 0; i < count; ++i)
+    for (size_t i = 0; i < count; ++i) {
       reinterpret_cast<float*>(out)[i] = static_cast<float>(values[i]);
+    }
   }
 }
 
