@@ -47,6 +47,10 @@ class Format:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.files())
 
+    def open_cold(self) -> Read:
+        """Without reading any values."""
+        return self.open()
+
     def batch_memory(self) -> Array:
         """Room for any batch of 32 in float32."""
         return np.empty(32 * self.longest * self.bins, np.float32)
@@ -202,6 +206,8 @@ class Safetensors(Format):
         """As for a store with too many tensors to keep a view of each."""
         file = safe_open(self.path, "pt")
         return lambda batch: pad([as_numpy(file.get_tensor(str(n))) for n in batch], self.dtype)
+
+    open_cold = open_lazily  # Looking every tensor up would bring the whole file into the cache.
 
 
 class KaldiCompressed(Format):

@@ -17,7 +17,7 @@ from benchmarks.measure import alternate, pinned, print_machine, print_table
 from featstore.format.layout import Array
 
 # Points below each number of bits have their labels in one column, in the space beside them.
-_LABEL_PLACES = {7.8: 5.8, 12: 10.3, 20: 15, 27.5: 23.2, math.inf: 33.3}
+_LABEL_PLACES = {7.8: 5.8, 12: 10.3, 27.5: 15, math.inf: 33.3}
 
 
 @click.command()
@@ -60,7 +60,7 @@ def speeds(
                 with open(path, "rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         if name not in readers:
-            readers[name] = formats[name].open()
+            readers[name] = formats[name].open_cold() if is_cold else formats[name].open()
 
     def check(name: str, batch: Sequence[int], got: Array) -> None:
         error = float(np.abs(got - pad([arrays[n] for n in batch])).max())
