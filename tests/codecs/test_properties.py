@@ -190,7 +190,7 @@ def test_a_loud_frame_that_cannot_have_a_finer_step_keeps_its_bound(writer, read
     states[0, 0] = 1e9
     key = writer.write("a", states, relative_error=1e-6)
     errors = np.linalg.norm(reader.read(key) - states, axis=1)
-    assert 0 < errors[1:].min() and (errors <= 1e-6 * np.linalg.norm(states, axis=1)).all()
+    assert errors[1:].min() > 0 and (errors <= 1e-6 * np.linalg.norm(states, axis=1)).all()
 
 
 def test_the_size_does_not_depend_on_which_columns_are_sampled(rng):
