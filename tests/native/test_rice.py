@@ -31,7 +31,7 @@ def test_all_encoders_give_the_same_bytes_and_all_decoders_the_same_values(seed)
 @pytest.mark.parametrize("kind", KINDS)
 def test_they_agree_on_chunks_of_the_usual_size(rng, kind):
     for shape, encoding, dtype in (
-        ((256, 80), Encoding("grid"), "float32"),
+        ((192, 80), Encoding("grid"), "float32"),
         ((64, 384), Encoding(relative_error=0.025), "float32"),
         ((64, 384), Encoding("lossless"), "bfloat16"),
     ):
