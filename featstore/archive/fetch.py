@@ -58,7 +58,7 @@ def fetch_record(
     checksums = locator.checksums[wanted.start : wanted.stop]
     edges = [bound - first for bound in bounds[wanted.start : wanted.stop + 1]]
     if layout.has_table:
-        if layout.chunk_count * ENTRY.itemsize >= total:
+        if layout.chunk_count * ENTRY.size >= total:
             raise CorruptError(f"{place}: the record is smaller than its table of chunks.")
         entries = yield from fetch(*entries_for(wanted))
         try:

@@ -8,15 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
-import numpy as np
-
 from featstore.errors import CorruptError
 from featstore.format.checksum import crc32c
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_CHUNK_BYTES
 
-ENTRY = np.dtype([("end_low", "<u4"), ("end_high", "<u2"), ("checksum", "<u4")])
-_ENTRY = struct.Struct("<IHI")  # the same; NumPy takes longer to pack the usual few
+ENTRY = struct.Struct("<IHI")  # the low and high bits of a chunk's end, and its masked checksum
 _PART_BYTES = 2**30
 
 
@@ -39,11 +36,11 @@ def describe_payload(
     """From each chunk's size and checksum."""
     if not layout.has_table:
         return Payload(sizes, checksums, layout.chunk_frames)
-    _, *ends = accumulate(sizes, initial=len(sizes) * ENTRY.itemsize)
+    _, *ends = accumulate(sizes, initial=len(sizes) * ENTRY.size)
     lows, highs = [end & 0xFFFFFFFF for end in ends], [end >> 32 for end in ends]
-    digest = crc32c(b"".join(map(_ENTRY.pack, lows, highs, checksums)))
+    digest = crc32c(b"".join(map(ENTRY.pack, lows, highs, checksums)))
     masked = [checksum ^ digest ^ n for n, checksum in enumerate(checksums)]
-    table, total = b"".join(map(_ENTRY.pack, lows, highs, masked)), ends[-1]
+    table, total = b"".join(map(ENTRY.pack, lows, highs, masked)), ends[-1]
     part_frames = min(max(layout.frames // -(-total // _PART_BYTES), 1), 2**32 - 1)
     count = -(-layout.frames // part_frames)
     parts = [stop - start for start, stop in pairwise(total * n // count for n in range(count + 1))]
@@ -54,21 +51,21 @@ def describe_payload(
 def entries_for(wanted: range) -> tuple[int, int]:
     """Their offset in the payload, and their size. The one before says where the first starts."""
     first = max(wanted.start - 1, 0)
-    return first * ENTRY.itemsize, (wanted.stop - first) * ENTRY.itemsize
+    return first * ENTRY.size, (wanted.stop - first) * ENTRY.size
 
 
 def parse_entries(
     data: bytes, wanted: range, layout: Layout, digest: int, payload_size: int
 ) -> tuple[list[int], list[int]]:
     """Each chunk's offset in the payload and then the last one's end, and their checksums."""
-    entries, table_size = np.frombuffer(data, ENTRY), layout.chunk_count * ENTRY.itemsize
-    ends = (entries["end_high"].astype(np.int64) << 32 | entries["end_low"]).tolist()
+    entries, table_size = list(ENTRY.iter_unpack(data)), layout.chunk_count * ENTRY.size
+    ends = [high << 32 | low for low, high, _ in entries]
     bounds = ends if wanted.start else [table_size, *ends]
     if not table_size <= bounds[0] < bounds[-1] <= payload_size or not all(
         0 < stop - start <= MAX_CHUNK_BYTES for start, stop in pairwise(bounds)
     ):
         raise CorruptError(f"its table of chunks is damaged near chunk {wanted.start}.")
-    masked = entries["checksum"][-len(wanted) :].tolist()
+    masked = [checksum for _, _, checksum in entries[-len(wanted) :]]
     return bounds, [value ^ digest ^ n for n, value in zip(wanted, masked, strict=True)]
 
 

@@ -8,7 +8,6 @@ kernel's pipeline and Python's must agree.
 import struct
 import warnings
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -97,7 +96,7 @@ def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
     forged, end, locator = bytearray(data), block.descriptor.offset, block.descriptor.locator
     table = end - locator.size
     parts = (block.offset + 16, table - 4), (table, end - 4), (end, block.end)
-    entries = end, end + chunk_table.ENTRY.itemsize * locator.layout.chunk_count
+    entries = end, end + chunk_table.ENTRY.size * locator.layout.chunk_count
     start, stop = (*parts, entries)[rng.integers(3 + locator.layout.has_table)]
     forged[start:stop] = mutate(rng, data[start:stop], keep_size=True)
     if locator.layout.has_table:
@@ -115,10 +114,13 @@ def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
 
 def _repair_table(payload: memoryview, locator: Locator) -> None:
     """Gives each entry the checksum of whatever it now points at."""
-    entries = np.frombuffer(payload, chunk_table.ENTRY, locator.layout.chunk_count)
-    ends = (entries["end_high"].astype(np.int64) << 32 | entries["end_low"]).tolist()
-    for number, (start, stop) in enumerate(pairwise([entries.nbytes, *ends])):
-        entries["checksum"][number] = crc32c(bytes(payload[start:stop])) ^ locator.digest ^ number
+    entry = chunk_table.ENTRY
+    start = locator.layout.chunk_count * entry.size
+    for number, (low, high, _) in enumerate(entry.iter_unpack(bytes(payload[:start]))):
+        stop = high << 32 | low
+        checksum = crc32c(bytes(payload[start:stop])) ^ locator.digest ^ number
+        entry.pack_into(payload, number * entry.size, low, high, checksum)
+        start = stop
 
 
 def _exercise(

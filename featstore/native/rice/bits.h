@@ -109,8 +109,6 @@ class BitWriter {
     return out_;
   }
 
-  void SkipBytes(size_t size) { out_ += size; }
-
  private:
   uint8_t* out_;
   uint64_t pending_ = 0;
