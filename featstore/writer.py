@@ -1,17 +1,19 @@
 """`Writer`: arrays in, storage keys out."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, overload
 
 from numpy.typing import ArrayLike
 
 from featstore.archive.appender import Appender
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
-from featstore.codecs.inputs import as_array
+from featstore.codecs.inputs import as_array, stacking_advice
 from featstore.codecs.precision_watch import PrecisionWatch
+from featstore.codecs.samples import FieldSettings, SampleEncoding, is_sample
 from featstore.codecs.spool import spool_pieces
 from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, placed, quoted
 from featstore.format.text import encode_attrs, encode_id
@@ -34,6 +36,9 @@ class Writer:
     The codecs "lilcom" and "grid" keep floats to the nearest multiple of `2**tick_power`, and
     "lossless" keeps every bit. "auto" is lilcom where that can keep the array. With
     `relative_error`, each frame gets a step of its own, and errs by at most that share of its norm.
+
+    A dict is written as a sample. Its fields are lossless, but for those that `fields` gives
+    settings of their own, as in `{"hidden": {"relative_error": 0.025}}`.
     """
 
     def __init__(
@@ -45,21 +50,49 @@ class Writer:
         codec: str = "auto",
         *,
         relative_error: float | None = None,
+        fields: FieldSettings | None = None,
         storage_options: Options = None,
     ) -> None:
         self._encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
+        self._samples = SampleEncoding(fields)
         self._archive = Appender(Location(path, storage_options).with_suffix(".lca"), mode)
-        self._precision = PrecisionWatch()
+        self._precision: defaultdict[str | None, PrecisionWatch] = defaultdict(PrecisionWatch)
 
     @property
     def path(self) -> str:
         """The archive's path, with its `.lca`. A URL is given without its credentials."""
         return str(self._archive.location)
 
+    @overload
+    def write(
+        self,
+        id: str,
+        array: Mapping[str, Any],
+        *,
+        time_axis: int = ...,
+        attrs: Mapping[str, Any] | None = ...,
+        codec: str | None = ...,
+        tick_power: int | None = ...,
+        chunk_frames: int | None = ...,
+        relative_error: float | None = ...,
+    ) -> dict[str, str]: ...
+    @overload
     def write(
         self,
         id: str,
         array: ArrayLike,
+        *,
+        time_axis: int = ...,
+        attrs: Mapping[str, Any] | None = ...,
+        codec: str | None = ...,
+        tick_power: int | None = ...,
+        chunk_frames: int | None = ...,
+        relative_error: float | None = ...,
+    ) -> str: ...
+    def write(
+        self,
+        id: str,
+        array: Any,
         *,
         time_axis: int = 0,
         attrs: Mapping[str, Any] | None = None,
@@ -67,17 +100,28 @@ class Writer:
         tick_power: int | None = None,
         chunk_frames: int | None = None,
         relative_error: float | None = None,
-    ) -> str:
+    ) -> str | dict[str, str]:
         """Stores the array and gives its key, which any process can read from then on.
 
+        For a sample, it gives the key of each array field.
         `codec`, `tick_power`, `chunk_frames` and `relative_error` override the writer's.
         """
         changes = _Changes(codec, tick_power, chunk_frames, relative_error)
         encoding, packed_attrs = self._prepare(id, attrs, changes)
+        if is_sample(array):
+            with self._naming(id, "sample"):
+                sample = self._samples.encode(array, encoding, time_axis)
+            for name, field in sample.records():
+                if advice := self._precision[name].advice(sample.arrays[name], field):
+                    self._warn(id, f"field {quoted(name)}: {advice}")
+            return self._archive.append_sample(id, packed_attrs, sample)
         with self._naming(id):
+            self._samples.check_plain()
             values = as_array(array)
             record = encoding.encode(values, as_time_axis(time_axis, values))
-        if advice := self._precision.advice(values, record):
+        if advice := stacking_advice(array):
+            self._warn(id, advice, FeatstoreWarning)
+        if advice := self._precision[None].advice(values, record):
             self._warn(id, advice)
         return self._archive.append(id, packed_attrs, record)
 
@@ -101,9 +145,10 @@ class Writer:
         encoding, packed_attrs = self._prepare(id, attrs, changes)
         self._archive.check_file()  # before the pieces are used up
         with self._naming(id):
+            self._samples.check_plain()
             spool = spool_pieces(pieces, encoding, time_axis, self._archive.spool_folder)
         with spool:
-            if advice := self._precision.advice(spool.sample, spool):
+            if advice := self._precision[None].advice(spool.sample, spool):
                 self._warn(id, advice)
             return self._archive.append(id, packed_attrs, spool)
 
@@ -150,11 +195,11 @@ class Writer:
         return encoding, packed_attrs
 
     @contextmanager
-    def _naming(self, id: object) -> Iterator[None]:
+    def _naming(self, id: object, noun: str = "array") -> Iterator[None]:
         try:
             yield
         except UsageError as error:
-            raise placed(error, f"{self.path}: cannot write array {quoted(id)}") from None
+            raise placed(error, f"{self.path}: cannot write {noun} {quoted(id)}") from None
 
     def _close(self, is_clean: bool) -> None:
         was_noticed = self._archive.has_moved
@@ -168,5 +213,5 @@ class Writer:
                 3,
             )
 
-    def _warn(self, id: str, advice: str) -> None:
-        warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", PrecisionWarning, 3)
+    def _warn(self, id: str, advice: str, kind: type[Warning] = PrecisionWarning) -> None:
+        warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", kind, 3)

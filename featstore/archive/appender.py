@@ -2,13 +2,14 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from itertools import chain
 
 from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
 from featstore.codecs.encoding import Encoded
+from featstore.codecs.samples import EncodedSample
 from featstore.codecs.spool import Spool
 from featstore.errors import (
     BusyError,
@@ -18,13 +19,16 @@ from featstore.errors import (
     WrongKindError,
     quoted,
 )
-from featstore.format.archive_index import Entry
+from featstore.format.archive_index import Entries, Entry, Link, pack_index
 from featstore.format.checksum import crc32c
 from featstore.format.chunk_table import Payload, describe_payload
 from featstore.format.descriptor import pack_descriptor
+from featstore.format.fields import Fields, difference
 from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.format.keys import format_key
 from featstore.format.layout import Layout
+from featstore.format.limits import MAX_DESCRIPTOR_BYTES
+from featstore.format.sample import pack_sample, parse_sample_key
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 
@@ -51,6 +55,9 @@ class Appender:
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
             self._indexed = IndexChain(listing)
             self._new = {entry.id: entry for entry in listing.unindexed}
+            self.fields = listing.fields
+            if self.fields and not (len(self) or listing.damage):  # It died in its first sample.
+                self.fields, listing.end = (), HEADER_SIZE
             self._sink.write(listing.end, [] if listing.end else [pack_header()])
             self.size = listing.end or HEADER_SIZE
         except BaseException:
@@ -111,27 +118,48 @@ class Appender:
         check: Callable[[str], None] | None = None,
     ) -> str:
         """Gives the key. After any failure, also one of `check`, the archive is as it was."""
-        chunks: Callable[[], Iterable[bytes]]
-        if isinstance(record, Spool):
-            sizes, checksums, chunks = record.sizes, record.checksums, record.chunks
-        else:
-            sizes, checksums = list(map(len, record.chunks)), list(map(crc32c, record.chunks))
-            chunks = record.chunks.__iter__
-        payload = describe_payload(record.layout, sizes, checksums, chunks)
-        self.check_writable()  # A forked child must not wait for a lock that its parent held.
-        with self._lock:
-            self.check_writable(id)
-            start = self.size
-            try:
-                key = self._write(id, attrs, record.layout, payload, chunks())
-                self.check_in_place()
-                if check:
-                    check(key)
-                return key
-            except BaseException:
-                self._new.pop(id, None)
-                self._roll_back(start)
-                raise
+        payload, chunks = _described(record)
+        with self._adding(id, ()):
+            key = self._write(id, attrs, record.layout, payload, chunks())
+            self.check_in_place()
+            if check:
+                check(key)
+            return key
+
+    def append_sample(
+        self,
+        id: str,
+        attrs: bytes,
+        sample: EncodedSample,
+        check: Callable[[dict[str, str]], None] | None = None,
+    ) -> dict[str, str]:
+        """As `append`. Gives the key of each array field."""
+        contents: list[bytes | tuple[Layout, Payload]] = []
+        bodies: list[Iterable[bytes]] = []
+        for slot in sample.slots:
+            if isinstance(slot, bytes):
+                contents.append(slot)
+                bodies.append(())
+            else:
+                payload, chunks = _described(slot)
+                contents.append((slot.layout, payload))
+                bodies.append(chain([payload.table], chunks()))
+        with self._adding(id, sample.fields):
+            packed = pack_sample(self.size, id.encode(), attrs, self.fields, contents)
+            if len(packed.descriptor) > MAX_DESCRIPTOR_BYTES:
+                raise UsageError(
+                    f"{self.location}: sample {quoted(id)} has too many chunks. Raise chunk_frames."
+                )
+            slots = parse_sample_key(packed.key).slots
+            parts = chain.from_iterable(map(chain, zip(packed.heads), bodies))
+            self._put(chain([packed.descriptor], parts), slots[-1].end - self.size)
+            frames = next((slots[f.slot].frames for f in self.fields if f.is_array), 1)
+            self._new[id] = Entry(id, packed.key, frames, packed.seal)
+            self.check_in_place()
+            keys = {field.name: slots[field.slot].key for field in sample.fields if field.is_array}
+            if check:
+                check(keys)
+            return keys
 
     def sync(self) -> None:
         self.check_writable()
@@ -157,6 +185,41 @@ class Appender:
         self.is_closed = True
         self._sink.close()
 
+    @contextmanager
+    def _adding(self, id: str, fields: Fields) -> Iterator[None]:
+        self.check_writable()  # A forked child must not wait for a lock that its parent held.
+        with self._lock:
+            self.check_writable(id)
+            start, known = self.size, self.fields
+            try:
+                if fields != known:
+                    self._take_fields(id, fields)
+                yield
+            except BaseException:
+                self._new.pop(id, None)
+                self.fields = known
+                self._roll_back(start)
+                raise
+
+    def _take_fields(self, id: str, fields: Fields) -> None:
+        """The first sample's become the archive's."""
+        if self.fields or len(self):
+            if problem := difference(fields, self.fields, "the archive"):
+                raise UsageError(
+                    f"{self.location}: {quoted(id)} {problem}. Everything in a store has the same "
+                    "fields: write it to another, and use featstore.join to read them together."
+                )
+            return
+        # Twice, since no sample holds a name, and a killed writer adds no index to repeat them.
+        for _ in range(2):
+            block = pack_index(self.size, Link(), Entries.of([]), fields)
+            self._put([block], len(block))
+        self.fields = fields
+
+    def _put(self, parts: Iterable[bytes], size: int) -> None:
+        self._sink.write(self.size, [b"".join(parts)] if size <= _JOINED_BYTES else parts)
+        self.size += size
+
     def _resume(self) -> Listing:
         with closing(open_source(self._sink.location)) as source:
             try:
@@ -173,11 +236,9 @@ class Appender:
         chunks: Iterable[bytes],
     ) -> str:
         descriptor = pack_descriptor(self.size, id.encode(), attrs, layout, payload)
-        parts, size = chain([descriptor, payload.table], chunks), sum(payload.sizes)
-        self._sink.write(self.size, [b"".join(parts)] if size <= _JOINED_BYTES else parts)
         key = format_key(self.size + len(descriptor), payload.sizes)
+        self._put(chain([descriptor, payload.table], chunks), len(descriptor) + sum(payload.sizes))
         self._new[id] = Entry(id, key, layout.frames, int.from_bytes(descriptor[-4:], "little"))
-        self.size += len(descriptor) + size
         return key
 
     def _write_index(self) -> None:
@@ -187,9 +248,8 @@ class Appender:
             if self._new:
                 # An index vouches for its records, so they must reach the disk before it does.
                 self._sink.sync()
-            for block in self._indexed.blocks_to_add(start, self._new.values()):
-                self._sink.write(self.size, [block])
-                self.size += len(block)
+            for block in self._indexed.blocks_to_add(start, self._new.values(), self.fields):
+                self._put([block], len(block))
         except BaseException:
             self._roll_back(start)
             raise
@@ -198,3 +258,13 @@ class Appender:
         self.size = size
         with suppress(FeatstoreError):  # The next write, or the next writer, drops the bytes.
             self._sink.write(size, [])
+
+
+def _described(record: Encoded | Spool) -> tuple[Payload, Callable[[], Iterable[bytes]]]:
+    chunks: Callable[[], Iterable[bytes]]
+    if isinstance(record, Spool):
+        sizes, checksums, chunks = record.sizes, record.checksums, record.chunks
+    else:
+        sizes, checksums = list(map(len, record.chunks)), list(map(crc32c, record.chunks))
+        chunks = record.chunks.__iter__
+    return describe_payload(record.layout, sizes, checksums, chunks), chunks

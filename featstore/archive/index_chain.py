@@ -7,6 +7,7 @@ import numpy as np
 
 from featstore.archive.listing import Listing
 from featstore.format.archive_index import Entry, Link, in_blocks, pack_index, parse_trailer
+from featstore.format.fields import Fields
 
 _MERGED = 4  # This many blocks of like size become one, so a chain grows with the logarithm.
 _SEARCHES = 16  # After this many, a set of all ids is worth making.
@@ -17,6 +18,8 @@ class IndexChain:
         self._blocks = list(listing.indexed())
         self._links = [Link(), *map(parse_trailer, listing.chain)]
         self._count = sum(len(block.frames) for block in self._blocks)
+        if not self._count:  # A block that only names the fields need not be part of any chain.
+            self._blocks = []
         self._ids: set[str] | None = None if self._blocks else set()
         self._answers: dict[str, bool] = {}
 
@@ -32,13 +35,15 @@ class IndexChain:
             self._answers[id] = self._search(id.encode(errors="surrogatepass"))
         return isinstance(id, str) and self._answers[id]
 
-    def blocks_to_add(self, offset: int, entries: Collection[Entry]) -> Iterator[bytes]:
+    def blocks_to_add(
+        self, offset: int, entries: Collection[Entry], fields: Fields
+    ) -> Iterator[bytes]:
         """The index blocks that list `entries` too, when written back to back from `offset`."""
         kept = self._blocks_to_keep(len(entries))
         link = self._links[kept]
         earlier = (entry for block in self._blocks[kept:] for entry in block.each())
         for group in in_blocks(chain(earlier, entries)):
-            block = pack_index(offset, link, group)
+            block = pack_index(offset, link, group, fields)
             yield block
             link, offset = parse_trailer(block), offset + len(block)
 

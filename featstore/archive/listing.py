@@ -9,7 +9,9 @@ from featstore.format import archive_index as index
 from featstore.format import blocks, header
 from featstore.format.archive_index import Entries, Entry, Link
 from featstore.format.descriptor import Descriptor
+from featstore.format.fields import Fields
 from featstore.format.limits import MAX_INDEX_BYTES
+from featstore.format.sample import SampleDescriptor
 from featstore.storage.source import Source
 
 RECOVER = "Run `featstore recover` to save its records."
@@ -24,6 +26,7 @@ class Listing:
     unindexed: list[Entry] = field(default_factory=list)
     damage: Gap | None = None  # the first that a scan met beyond the chain
     is_closed: bool = False
+    fields: Fields = ()
 
     def indexed(self) -> Iterator[Entries]:
         try:
@@ -40,7 +43,9 @@ class Listing:
         return (entry for block in self.blocks() for entry in block.each())
 
 
-def entry_of(descriptor: Descriptor) -> Entry:
+def entry_of(descriptor: Descriptor | SampleDescriptor, fields: Fields = ()) -> Entry:
+    if isinstance(descriptor, SampleDescriptor):
+        return Entry(descriptor.id, descriptor.key, descriptor.frames(fields), descriptor.seal)
     locator = descriptor.locator
     return Entry(descriptor.id, descriptor.key, locator.layout.frames, locator.checksum)
 
@@ -72,7 +77,8 @@ def list_archive(source: Source, end: int | None = None, check_new: bool = False
         return Listing(name, 0)
     check_is_archive(source)
     if chain := read_chain(source, end):
-        return Listing(name, end, index.parse_trailer(chain[-1]), chain, is_closed=True)
+        link, fields = index.parse_trailer(chain[-1]), _fields_of(name, chain[-1])
+        return Listing(name, end, link, chain, is_closed=True, fields=fields)
     return _list_by_scan(source, Listing(name, end), check_new)
 
 
@@ -106,18 +112,29 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
     listing.chain = read_chain(source, resume)
     if listing.chain:
         listing.link = index.parse_trailer(listing.chain[-1])
+        listing.fields = _fields_of(listing.name, listing.chain[-1])
     else:
         resume = header.HEADER_SIZE
     entries: dict[str, Entry] = {}
-    for item in Scanner(source, listing.end, deep=check_new, start=resume):
+    scanner = Scanner(source, listing.end, deep=check_new, start=resume, fields=listing.fields)
+    for item in scanner:
         if isinstance(item, Gap):
             if item.is_torn:
                 listing.end = item.offset
             else:
                 listing.damage = listing.damage or item
-        elif item.descriptor:
+        elif found := item.descriptor or item.sample:
             # An id is written again only when its first record was damaged.
-            entries.pop(item.descriptor.id, None)
-            entries[item.descriptor.id] = entry_of(item.descriptor)
-    listing.unindexed = list(entries.values())
+            entries.pop(found.id, None)
+            entries[found.id] = entry_of(found, scanner.fields)
+            if item.sample and not scanner.fields:
+                raise CorruptError(f"{listing.name}: the names of its fields are lost. {RECOVER}")
+    listing.unindexed, listing.fields = list(entries.values()), scanner.fields
     return listing
+
+
+def _fields_of(name: str, block: bytes) -> Fields:
+    try:
+        return index.fields_of_index(block)
+    except FeatstoreError as error:
+        raise placed(error, name, RECOVER if isinstance(error, CorruptError) else "") from None

@@ -1,14 +1,16 @@
 """The forward scan, which finds every intact block in time proportional to the file."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from featstore.codecs.table import find_codec
-from featstore.errors import CorruptError, VersionError, placed
+from featstore.errors import CorruptError, VersionError, placed, quoted
 from featstore.format import blocks
-from featstore.format.archive_index import check_index
+from featstore.format.archive_index import check_index, fields_of_index
 from featstore.format.blocks import LEAD_PATTERN, LEAD_SIZE, Lead, parse_lead
-from featstore.format.checksum import crc32c
+from featstore.format.cells import parse_cell
+from featstore.format.checksum import crc32c, hash_id
 from featstore.format.descriptor import (
     PREFIX_SIZE,
     Descriptor,
@@ -16,8 +18,17 @@ from featstore.format.descriptor import (
     guess_id,
     parse_descriptor,
 )
+from featstore.format.fields import Fields
 from featstore.format.header import HEADER_SIZE
 from featstore.format.limits import MAX_INDEX_BYTES
+from featstore.format.locator import Locator
+from featstore.format.sample import (
+    SampleDescriptor,
+    Slot,
+    mark,
+    parse_sample_descriptor,
+    parse_slot_locator,
+)
 from featstore.storage.access import backend_of
 from featstore.storage.source import Source
 
@@ -29,6 +40,7 @@ class Block(NamedTuple):
     end: int
     kind: bytes
     descriptor: Descriptor | None  # of a record
+    sample: SampleDescriptor | None = None
 
 
 class Gap(NamedTuple):
@@ -39,14 +51,22 @@ class Gap(NamedTuple):
     cause: str
     id: str | None = None  # of the record that it starts with, where that can be told
     is_torn: bool = False  # the start of a block whose write was cut off
+    field: str | None = None  # of a sample, if the damage is in one
 
 
 class Scanner:
     """Scans a file up to `end`. With `deep`, a record is intact only if its chunks are too."""
 
     def __init__(
-        self, source: Source, end: int | None = None, deep: bool = False, start: int = HEADER_SIZE
+        self,
+        source: Source,
+        end: int | None = None,
+        deep: bool = False,
+        start: int = HEADER_SIZE,
+        fields: Fields = (),
     ) -> None:
+        """`fields` are the archive's, for a scan that starts after the blocks that name them."""
+        self.fields, self._has_sought_fields = fields, False
         self._start = start
         self._source = source
         self._end = source.size if end is None else min(end, source.size)
@@ -68,17 +88,13 @@ class Scanner:
             at = found.end
 
     def end_of_last_index(self) -> int:
-        """Hops from lead to lead, checking nothing else. Zero if there is no index."""
-        at, found = self._start, 0
-        while at < self._end:
-            lead = parse_lead(at, self._read(at, LEAD_SIZE))
-            at = at + lead.size if lead else self._next_lead(at + LEAD_SIZE, self._end)
-            if lead and lead.kind == blocks.INDEX and at <= self._end:
-                found = at
-        return found
+        """By the leads alone. Zero if there is no index."""
+        ends = (
+            at + lead.size for at, lead in self._leads(self._start) if lead.kind in blocks.INDEXES
+        )
+        return max((end for end in ends if end <= self._end), default=0)
 
-    def _check_chunks(self, descriptor: Descriptor) -> None:
-        at, locator = descriptor.offset, descriptor.locator
+    def _check_chunks(self, at: int, locator: Locator) -> None:
         for number, size in enumerate(locator.sizes):
             checksum = 0
             for part in range(at, at + size, _STEP):
@@ -109,13 +125,17 @@ class Scanner:
                 return Gap(at, end, "the file ends inside a block.", self._guess_id(at, end), True)
         descriptor = None
         try:
+            if lead.kind == blocks.SAMPLE:
+                return self._examine_sample(at, lead)
             if lead.kind == blocks.RECORD:
+                if self.fields:
+                    raise CorruptError(f"the record at byte {at:,} is a plain array among samples.")
                 size = descriptor_size(at, self._read(at, PREFIX_SIZE), lead.size)
                 descriptor = parse_descriptor(at, self._read(at, size), find_codec)
                 if self._deep:
-                    self._check_chunks(descriptor)
-            elif lead.kind == blocks.INDEX:
-                check_index(at, self._read(at, lead.size) if lead.size <= MAX_INDEX_BYTES else b"")
+                    self._check_chunks(descriptor.offset, descriptor.locator)
+            elif lead.kind in blocks.INDEXES:
+                self.fields = self._fields_at(at, lead) or self.fields
             elif lead.kind != blocks.PADDING and not lead.is_optional:
                 raise VersionError(f"the block at byte {at:,} is too new: upgrade featstore.")
         except VersionError as error:
@@ -126,6 +146,55 @@ class Scanner:
                 at, end, str(error), descriptor.id if descriptor else self._guess_id(at, end)
             )
         return Block(at, end, lead.kind, descriptor)
+
+    def _examine_sample(self, at: int, lead: Lead) -> Block | Gap:
+        size = descriptor_size(at, self._read(at, PREFIX_SIZE), lead.size)
+        sample, end = parse_sample_descriptor(at, self._read(at, size)), at + lead.size
+        if not self._has_sought_fields and not self.fields:
+            self._has_sought_fields, self.fields = True, self._later_fields(end)
+        names = {field.slot: field.name for field in self.fields}
+        if names and len(names) != len(sample.slots):
+            return Gap(at, end, f"the sample at byte {at:,} has other fields.", sample.id)
+        locators, expected = [], mark(hash_id(sample.id.encode()), sample.seal)
+        for slot in sample.slots:
+            try:
+                locators.append(self._check_slot(slot, sample.seal, expected))
+            except CorruptError as error:
+                name = names.get(slot.number)
+                cause = f"field {quoted(name) if name else slot.number}: {error}"
+                return Gap(at, self._next_lead(at + size, end), cause, sample.id, field=name)
+        return Block(at, end, lead.kind, None, sample._replace(locators=locators))
+
+    def _check_slot(self, slot: Slot, seal: int, expected: int) -> Locator | None:
+        if slot.is_cell:
+            if self._deep:
+                parse_cell(slot.offset, self._read(slot.offset, slot.end - slot.offset), seal)
+            return None
+        data = self._read(slot.offset, slot.bounds[0] - slot.offset)
+        locator = parse_slot_locator(slot, data, expected, find_codec)
+        if self._deep:
+            self._check_chunks(slot.bounds[0], locator)
+        return locator
+
+    def _fields_at(self, at: int, lead: Lead) -> Fields:
+        block = self._read(at, lead.size) if lead.size <= MAX_INDEX_BYTES else b""
+        check_index(at, block)
+        return fields_of_index(block)
+
+    def _later_fields(self, start: int) -> Fields:
+        """For an archive that has lost its start: every index names the fields again."""
+        for at, lead in self._leads(start):
+            with suppress(CorruptError):
+                if lead.kind == blocks.FIELDS_INDEX:
+                    return self._fields_at(at, lead)
+        return ()
+
+    def _leads(self, at: int) -> Iterator[tuple[int, Lead]]:
+        """Hops from lead to lead, checking nothing else."""
+        while at < self._end:
+            if lead := parse_lead(at, self._read(at, LEAD_SIZE)):
+                yield at, lead
+            at = at + lead.size if lead else self._next_lead(at + LEAD_SIZE, self._end)
 
     def _next_lead(self, at: int, end: int) -> int:
         """The offset of the first intact lead from `at` on, or `end`."""

@@ -9,6 +9,18 @@ from featstore.format.dtypes import ML_DTYPE_NAMES, common_dtype, is_ml_dtype
 from featstore.format.layout import Array
 from featstore.format.tensors import is_tensor, to_array
 
+_USE_A_DICT = "To keep several arrays under one id, give a dict, such as {'x': x, 'y': y}."
+
+
+def stacking_advice(value: object) -> str | None:
+    """A function that returns `features, labels` seldom means them to become one array."""
+    if isinstance(value, tuple) and len(value) > 1 and all(map(_is_array, value)):
+        return (
+            f"a tuple of {len(value)} arrays was stacked into one. {_USE_A_DICT} To stack them "
+            "without this warning, use a list."
+        )
+    return None
+
 
 def as_array(value: Any) -> Array:
     if type(value) is not np.ndarray and np.ma.is_masked(value):
@@ -22,7 +34,8 @@ def as_array(value: Any) -> Array:
     try:
         array = np.asarray(value, dtype)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise UnsupportedError(f"NumPy cannot take it as an array: {error}") from None
+        advice = f" {_USE_A_DICT}" if dtype is not None else ""
+        raise UnsupportedError(f"NumPy cannot take it as an array: {error}{advice}") from None
     if array.dtype.type.__module__ == "ml_dtypes" and not is_ml_dtype(array.dtype):
         raise UnsupportedError(
             f"its dtype is {array.dtype}, and of ml_dtypes only {', '.join(ML_DTYPE_NAMES)} can be "

@@ -8,8 +8,17 @@ import numpy as np
 
 from featstore.errors import CorruptError
 from featstore.format import zstd
-from featstore.format.blocks import INDEX, LEAD_SIZE, Lead, pack_lead, parse_lead
+from featstore.format.blocks import (
+    FIELDS_INDEX,
+    INDEX,
+    INDEXES,
+    LEAD_SIZE,
+    Lead,
+    pack_lead,
+    parse_lead,
+)
 from featstore.format.checksum import crc32c_at
+from featstore.format.fields import Fields, pack_fields, parse_fields
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_INDEX_BYTES, MAX_VALUES
 from featstore.format.text import decode_id
@@ -34,7 +43,7 @@ class Entry(NamedTuple):
     id: str
     key: str
     frames: int
-    checksum: int  # the locator's
+    checksum: int  # the locator's, or a sample's seal
 
 
 class Entries(NamedTuple):
@@ -92,10 +101,15 @@ def in_blocks(entries: Iterable[Entry]) -> Iterator[Entries]:
         yield Entries.of(group)
 
 
-def pack_index(offset: int, previous: Link, entries: Entries) -> bytes:
+def pack_index(offset: int, previous: Link, entries: Entries, fields: Fields = ()) -> bytes:
     body = zstd.compress(b"".join(column.tobytes() for column in entries[:4]) + entries.text)
-    size = LINK_SIZE + len(body) + TRAILER_SIZE
-    head = pack_lead(offset, INDEX, size) + _HEAD.pack(*previous, len(entries.frames))
+    if fields:
+        names = pack_fields(fields)
+        body = len(names).to_bytes(4, "little") + names + body
+    lead = pack_lead(
+        offset, FIELDS_INDEX if fields else INDEX, LINK_SIZE + len(body) + TRAILER_SIZE
+    )
+    head = lead + _HEAD.pack(*previous, len(entries.frames))
     block = head + body + offset.to_bytes(8, "little")
     return block + crc32c_at(offset, block[LEAD_SIZE:]).to_bytes(4, "little")
 
@@ -113,16 +127,24 @@ def parse_previous(start: bytes) -> Link:
 def check_index(offset: int, block: bytes) -> None:
     if (
         len(block) < LINK_SIZE + TRAILER_SIZE
-        or parse_lead(offset, block) != Lead(INDEX, len(block))
+        or parse_lead(offset, block) not in [Lead(kind, len(block)) for kind in INDEXES]
         or parse_trailer(block) != Link(offset, crc32c_at(offset, block[LEAD_SIZE:-4]))
     ):
         raise CorruptError(f"the archive index at byte {offset:,} is damaged.")
 
 
+def fields_of_index(block: bytes) -> Fields:
+    """Those of the archive's samples, from a block that passed `check_index`."""
+    start = _entries_start(block)
+    return parse_fields(block[LINK_SIZE + 4 : start]) if start > LINK_SIZE else ()
+
+
 def parse_index(block: bytes) -> Entries:
     """The entries of a block that passed `check_index`."""
     count = _HEAD.unpack_from(block, LEAD_SIZE)[2]
-    body = zstd.decompress(block[LINK_SIZE:-TRAILER_SIZE], count * _ROW_SIZE, MAX_INDEX_BYTES)
+    body = zstd.decompress(
+        block[_entries_start(block) : -TRAILER_SIZE], count * _ROW_SIZE, MAX_INDEX_BYTES
+    )
     columns, at = [], 0
     for dtype in _COLUMNS:
         columns.append(np.frombuffer(body, dtype, count, at))
@@ -132,3 +154,9 @@ def parse_index(block: bytes) -> Entries:
     if text_size != len(body) - at or not id_sizes.all() or frames.max(initial=0) > MAX_VALUES:
         raise CorruptError("an archive index contradicts itself.")
     return Entries(frames, checksums, key_sizes, id_sizes, body[at:])
+
+
+def _entries_start(block: bytes) -> int:
+    if block[3:4] == INDEX:
+        return LINK_SIZE
+    return LINK_SIZE + 4 + int.from_bytes(block[LINK_SIZE : LINK_SIZE + 4], "little")

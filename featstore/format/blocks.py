@@ -7,7 +7,10 @@ from typing import NamedTuple
 from featstore.format.checksum import crc32c_at
 
 RECORD = b"R"
+SAMPLE = b"S"
 INDEX = b"I"
+FIELDS_INDEX = b"J"  # an index that also names the fields of its archive
+INDEXES = INDEX, FIELDS_INDEX
 PADDING = b"P"
 
 _MARKER = b"\xf5FS"

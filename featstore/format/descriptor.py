@@ -1,6 +1,7 @@
 """A record's descriptor: the lead, the label (id and attributes), and the locator."""
 
 import struct
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from featstore.errors import CorruptError
@@ -14,8 +15,8 @@ from featstore.format.locator import Locator, locator_size, pack_locator, parse_
 from featstore.format.text import decode_attrs, decode_id
 
 _LABEL = struct.Struct("<IH")  # the sizes of the descriptor and of the id
-_FIELD = struct.Struct("<BI")
-_ATTRS_FIELD = 1
+_TAGGED = struct.Struct("<BI")
+ATTRS_TAG = 1
 PREFIX_SIZE = LEAD_SIZE + _LABEL.size
 
 
@@ -30,6 +31,12 @@ class Descriptor(NamedTuple):
         return format_key(self.offset, self.locator.sizes)
 
 
+class Label(NamedTuple):
+    lead: Lead | None
+    id: bytes
+    tagged: dict[int, bytes]
+
+
 def pack_descriptor(
     offset: int,
     id: bytes,
@@ -38,50 +45,58 @@ def pack_descriptor(
     payload: Payload,
 ) -> bytes:
     """The descriptor of a record that starts at `offset`."""
-    fields = _FIELD.pack(_ATTRS_FIELD, len(attrs)) + attrs if attrs else b""
-    size = PREFIX_SIZE + len(id) + len(fields) + 4
-    size += locator_size(layout, len(payload.sizes), payload.digest)
-    label = _LABEL.pack(size, len(id)) + id + fields
-    return b"".join(
-        (
-            pack_lead(offset, RECORD, size + sum(payload.sizes)),
-            label,
-            crc32c_at(offset, label).to_bytes(4, "little"),
-            pack_locator(offset + size, layout, payload, hash_id(id), size),
-        )
-    )
+    rest = locator_size(layout, len(payload.sizes), payload.digest)
+    label = pack_label(offset, RECORD, id, {ATTRS_TAG: attrs}, rest, sum(payload.sizes))
+    size = len(label) + rest
+    return label + pack_locator(offset + size, layout, payload, hash_id(id), size)
+
+
+def pack_label(
+    offset: int, kind: bytes, id: bytes, tagged: Mapping[int, bytes], rest: int, body: int
+) -> bytes:
+    """With the lead. The descriptor has `rest` more bytes, and then the block has `body`."""
+    extras = b"".join(_TAGGED.pack(tag, len(data)) + data for tag, data in tagged.items() if data)
+    size = PREFIX_SIZE + len(id) + len(extras) + 4 + rest
+    label = _LABEL.pack(size, len(id)) + id + extras
+    checksum = crc32c_at(offset, label).to_bytes(4, "little")
+    return pack_lead(offset, kind, size + body) + label + checksum
 
 
 def descriptor_size(offset: int, prefix: bytes, record_size: int) -> int:
     """The size that a record's first PREFIX_SIZE bytes claim for its descriptor."""
     size = _LABEL.unpack_from(prefix, LEAD_SIZE)[0] if len(prefix) >= PREFIX_SIZE else 0
     if not PREFIX_SIZE < size <= min(record_size, MAX_DESCRIPTOR_BYTES):
-        raise _damaged(offset)
+        raise damaged(offset)
     return int(size)
 
 
 def parse_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Descriptor:
     """The descriptor that is exactly `data`, at `offset`."""
     locator = parse_locator(offset + len(data), data, find_codec)
-    label_end = len(data) - locator.size - 4
+    label = parse_label(offset, data, len(data) - locator.size)
     if (
-        label_end <= PREFIX_SIZE
-        or parse_lead(offset, data) != Lead(RECORD, len(data) + sum(locator.sizes))
-        or crc32c_at(offset, data[LEAD_SIZE:label_end])
-        != int.from_bytes(data[label_end : label_end + 4], "little")
+        label.lead != Lead(RECORD, len(data) + sum(locator.sizes))
+        or len(data) != locator.descriptor_size
+        or hash_id(label.id) != locator.id_hash
     ):
-        raise _damaged(offset)
-    size, id_size = _LABEL.unpack_from(data, LEAD_SIZE)
+        raise damaged(offset)
+    attrs = decode_attrs(label.tagged.get(ATTRS_TAG, b""))
+    return Descriptor(decode_id(label.id), attrs, locator, offset + len(data))
+
+
+def parse_label(offset: int, descriptor: bytes, end: int) -> Label:
+    """The lead and the label, which are the descriptor's first `end` bytes."""
+    end -= 4
+    if end <= PREFIX_SIZE or crc32c_at(offset, descriptor[LEAD_SIZE:end]) != int.from_bytes(
+        descriptor[end : end + 4], "little"
+    ):
+        raise damaged(offset)
+    size, id_size = _LABEL.unpack_from(descriptor, LEAD_SIZE)
     id_end = PREFIX_SIZE + id_size
-    id = data[PREFIX_SIZE:id_end]
-    if (
-        not size == len(data) == locator.descriptor_size
-        or not PREFIX_SIZE < id_end <= label_end
-        or hash_id(id) != locator.id_hash
-    ):
-        raise _damaged(offset)
-    attrs = decode_attrs(_find_attrs(offset, data[id_end:label_end]))
-    return Descriptor(decode_id(id), attrs, locator, offset + len(data))
+    if size != len(descriptor) or not PREFIX_SIZE < id_end <= end:
+        raise damaged(offset)
+    tagged = _parse_tagged(offset, descriptor[id_end:end])
+    return Label(parse_lead(offset, descriptor), descriptor[PREFIX_SIZE:id_end], tagged)
 
 
 def guess_id(prefix: bytes) -> str | None:
@@ -95,19 +110,18 @@ def guess_id(prefix: bytes) -> str | None:
     return id.decode(errors="replace") if confirmed else None
 
 
-def _find_attrs(offset: int, fields: bytes) -> bytes:
-    attrs, at = b"", 0
-    while at < len(fields):
-        if at + _FIELD.size > len(fields):
-            raise _damaged(offset)
-        tag, size = _FIELD.unpack_from(fields, at)
-        at += _FIELD.size + size
-        if at > len(fields):
-            raise _damaged(offset)
-        if tag == _ATTRS_FIELD:
-            attrs = fields[at - size : at]
-    return attrs
+def _parse_tagged(offset: int, data: bytes) -> dict[int, bytes]:
+    tagged, at = {}, 0
+    while at < len(data):
+        if at + _TAGGED.size > len(data):
+            raise damaged(offset)
+        tag, size = _TAGGED.unpack_from(data, at)
+        at += _TAGGED.size + size
+        if at > len(data):
+            raise damaged(offset)
+        tagged[tag] = data[at - size : at]
+    return tagged
 
 
-def _damaged(offset: int) -> CorruptError:
+def damaged(offset: int) -> CorruptError:
     return CorruptError(f"the descriptor at byte {offset:,} is damaged.")

@@ -11,6 +11,7 @@ from lhotse.features import io
 
 from featstore.archive.appender import UnusableWriterError
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, LHOTSE_CHUNK_FRAMES
+from featstore.codecs.inputs import as_array
 from featstore.errors import DuplicateIdError, MissingFileError, UsageError
 from featstore.format.header import is_bare
 from featstore.storage.access import backend_of, open_source
@@ -76,7 +77,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
         while True:
             if id not in self._writer:
                 with suppress(DuplicateIdError):  # Another thread may be first.
-                    return self._writer.write(id, value, time_axis=self._time_axis)
+                    return self._writer.write(id, as_array(value), time_axis=self._time_axis)
             self._uses[name] += 1
             id = f"{name}#{self._uses[name] + 1}"
 
@@ -122,7 +123,7 @@ class FeatstoreWriter(FeatstoreArrayWriter):
         if self._time_axis % max(np.ndim(value), 1):
             raise UsageError(f"{key}: Lhotse's reader slices only axis 0. {self._OTHER}")
         try:
-            return super().write(key, value)
+            return super().write(key, as_array(value))
         except UnusableWriterError:
             raise
         except UsageError as error:

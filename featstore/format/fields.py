@@ -1,0 +1,127 @@
+"""The names and kinds of the fields that every sample of an archive has."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from enum import Enum
+from functools import lru_cache
+from typing import NamedTuple
+
+from featstore.errors import CorruptError, UnsupportedError, UsageError, VersionError, quoted
+from featstore.format.limits import MAX_FIELD_NAME_BYTES, MAX_FIELDS
+
+IDS = "ids"  # in a batch, as are the lengths
+LENGTHS_SUFFIX = "_lengths"
+
+
+class FieldKind(Enum):
+    ARRAY = "array"
+    NUMBER = "number"
+    TEXT = "text"
+    BYTES = "bytes"
+
+    @property
+    def phrase(self) -> str:
+        return {"array": "an array", "number": "a number"}.get(self.value, self.value)
+
+
+class Field(NamedTuple):
+    name: str
+    kind: FieldKind
+    slot: int  # its place in a sample's block
+
+    @property
+    def is_array(self) -> bool:
+        return self.kind is FieldKind.ARRAY
+
+    @property
+    def is_string(self) -> bool:
+        """Text or bytes, which are stored as a run of bytes."""
+        return self.kind in (FieldKind.TEXT, FieldKind.BYTES)
+
+
+Fields = tuple[Field, ...]  # in the order that the first sample gave them; empty for plain arrays
+
+
+def make_fields(kinds: Mapping[str, FieldKind]) -> Fields:
+    """Slots do not depend on the order given, so they are the same in every archive of a store."""
+    if not 1 <= len(kinds) <= MAX_FIELDS:
+        raise UsageError(f"a sample has 1 to {MAX_FIELDS:,} fields, not {len(kinds):,}.")
+    check_names(kinds)
+    in_slots = sorted(kinds, key=lambda name: (kinds[name] is FieldKind.ARRAY, name))
+    slots = {name: slot for slot, name in enumerate(in_slots)}
+    return tuple(Field(str(name), kind, slots[name]) for name, kind in kinds.items())
+
+
+def check_names(kinds: Mapping[str, FieldKind]) -> None:
+    """Refuses names that a batch could not hold side by side."""
+    for name in kinds:
+        if not isinstance(name, str):
+            raise UnsupportedError(f"a field's name is text, not {quoted(name)}.")
+        size = len(name.encode(errors="ignore"))
+        if not 1 <= size <= MAX_FIELD_NAME_BYTES or size != len(name.encode(errors="replace")):
+            raise UsageError(
+                f"a field's name is 1 to {MAX_FIELD_NAME_BYTES} bytes of valid Unicode, and "
+                f"{quoted(name)} is not."
+            )
+        owner = name.removesuffix(LENGTHS_SUFFIX)
+        if name == IDS or (owner != name and owner in kinds):
+            held = "the ids" if name == IDS else f"the lengths of the field {quoted(owner)}"
+            raise UsageError(
+                f"a field cannot be named {quoted(name)}, since a batch has {held} there. "
+                "Choose another name."
+            )
+
+
+def check_known(option: str, names: Iterable[object], known: Collection[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise UsageError(
+                f"{option} names the field {quoted(name)}, which is not among {listed(known)}."
+            )
+
+
+def listed(names: Collection[str]) -> str:
+    shown = [quoted(name, 40) for name in list(names)[:20]]
+    return ", ".join(shown + ["..."] * (len(names) > len(shown)))
+
+
+def difference(fields: Fields, others: Fields, owner: str) -> str | None:
+    """What the first has that does not fit `owner`, as the rest of a sentence. Order is free."""
+    if bool(fields) != bool(others):
+        held = (
+            f"samples of {listed([field.name for field in others])}" if others else "plain arrays"
+        )
+        own = f"the fields {listed([field.name for field in fields])}" if fields else "no fields"
+        return f"has {own}, and {owner} holds {held}"
+    kinds, other_kinds = ({field.name: field.kind for field in one} for one in (fields, others))
+    for name, kind in kinds.items():
+        if (other := other_kinds.get(name)) is None:
+            return f"has the field {quoted(name)}, which {owner} lacks"
+        if other is not kind:
+            return (
+                f"has {kind.phrase} in the field {quoted(name)}, where {owner} has {other.phrase}"
+            )
+    if missing := [name for name in other_kinds if name not in kinds]:
+        return f"lacks the field {quoted(missing[0])}, which {owner} has"
+    return None
+
+
+@lru_cache(16)
+def pack_fields(fields: Fields) -> bytes:
+    kinds = {field.name: field.kind.value for field in fields}
+    return json.dumps(kinds, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+@lru_cache(16)
+def parse_fields(data: bytes) -> Fields:
+    try:
+        kinds = json.loads(data.decode()) if data.startswith(b"{") else None
+        if kinds is None or not all(isinstance(kind, str) for kind in kinds.values()):
+            raise ValueError
+        if unknown := set(kinds.values()) - {kind.value for kind in FieldKind}:
+            raise VersionError(f"a field is of the kind {quoted(min(unknown))}: upgrade featstore.")
+        return make_fields({name: FieldKind(kind) for name, kind in kinds.items()}) if kinds else ()
+    except VersionError:
+        raise
+    except (ValueError, RecursionError):
+        raise CorruptError("the list of fields is malformed.") from None

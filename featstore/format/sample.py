@@ -1,0 +1,174 @@
+"""A sample's block: a descriptor, then a slot for each field.
+
+A slot is a cell, or a locator and its payload. The seal sums up the whole sample, and every slot
+repeats it, so a read of one field can tell that it has the sample that its index listed.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from featstore.errors import CorruptError, quoted
+from featstore.format.blocks import SAMPLE
+from featstore.format.cells import CHECKSUM_SIZE, pack_cell
+from featstore.format.checksum import crc32c, hash_id
+from featstore.format.chunk_table import Payload
+from featstore.format.descriptor import ATTRS_TAG, Descriptor, damaged, pack_label, parse_label
+from featstore.format.fields import Fields, pack_fields
+from featstore.format.keys import format_key
+from featstore.format.layout import FindCodec, Layout
+from featstore.format.limits import MAX_CELL_BYTES, MAX_CHUNK_BYTES, MAX_FIELDS, MAX_VALUES
+from featstore.format.locator import Locator, locator_reach, pack_locator, parse_locator
+from featstore.format.text import decode_attrs, decode_id
+
+_SLOTS_TAG = 2
+_NUMBERS = re.compile(r"[0-9]{1,15}(?:,[0-9]{1,15})*")
+
+
+class Slot(NamedTuple):
+    """Where one field of a sample lies."""
+
+    number: int
+    offset: int
+    bounds: list[int]  # as from a storage key. Those of a cell are its start and its end.
+    frames: int  # 1 for a cell
+
+    @property
+    def is_cell(self) -> bool:
+        return self.offset == self.bounds[0]
+
+    @property
+    def end(self) -> int:
+        return self.bounds[-1]
+
+    @property
+    def key(self) -> str:
+        """The storage key, of one that is no cell."""
+        return format_key(self.bounds[0], map(int.__sub__, self.bounds[1:], self.bounds))
+
+
+class SampleKey(NamedTuple):
+    """What an index holds for a sample in place of a storage key."""
+
+    offset: int  # of the block
+    slots: list[Slot]
+
+
+class SampleDescriptor(NamedTuple):
+    id: str
+    attrs: dict[str, Any]
+    seal: int
+    key: str  # the text of a `SampleKey`
+    slots: list[Slot]
+    locators: Sequence[Locator | None] = ()  # by slot, once they are read. A cell has none.
+
+    def frames(self, fields: Fields) -> int:
+        """Those of the first array field."""
+        return next((self.slots[field.slot].frames for field in fields if field.is_array), 1)
+
+    def record(self, slot: int) -> Descriptor | None:
+        """A field that is no cell, described as a plain array would be."""
+        locator = self.locators[slot]
+        return locator and Descriptor(self.id, self.attrs, locator, self.slots[slot].bounds[0])
+
+
+class PackedSample(NamedTuple):
+    descriptor: bytes
+    heads: list[bytes]  # by slot: a whole cell, or a locator
+    key: str
+    seal: int
+
+
+def pack_sample(
+    offset: int,
+    id: bytes,
+    attrs: bytes,
+    fields: Fields,
+    contents: Sequence[bytes | tuple[Layout, Payload]],
+) -> PackedSample:
+    """`contents` has, by slot, a cell's content or what describes a payload."""
+    seal, sizes = crc32c(id, crc32c(pack_fields(fields))), []
+    for content in contents:
+        if isinstance(content, bytes):
+            sizes.append([len(content) + CHECKSUM_SIZE])
+        else:
+            layout, payload = content
+            # Less its own checksum, after which any bytes would have the same.
+            content = pack_locator(0, layout, payload, 0, 0)[:-CHECKSUM_SIZE]
+            sizes.append([layout.frames, len(content) + CHECKSUM_SIZE, *payload.sizes])
+        seal = crc32c(len(content).to_bytes(4, "little") + content, seal)
+    text = ";".join(",".join(map(str, numbers)) for numbers in sizes)
+    tagged = {ATTRS_TAG: attrs, _SLOTS_TAG: seal.to_bytes(4, "little") + text.encode()}
+    extents = [sum(numbers[1:] or numbers) for numbers in sizes]
+    descriptor = pack_label(offset, SAMPLE, id, tagged, 0, sum(extents))
+
+    heads, at, id_hash = [], offset + len(descriptor), hash_id(id)
+    for slot, content in enumerate(contents):
+        if isinstance(content, bytes):
+            heads.append(pack_cell(at, content, seal))
+        else:
+            heads.append(pack_locator(at + sizes[slot][1], *content, mark(id_hash, seal), 0))
+        at += extents[slot]
+    return PackedSample(descriptor, heads, f"{offset},{len(descriptor)};{text}", seal)
+
+
+def mark(id_hash: int, seal: int) -> int:
+    """What a field's locator has in place of the id's hash."""
+    return id_hash ^ seal
+
+
+def is_sample_key(key: str) -> bool:
+    return ";" in key
+
+
+def parse_sample_key(key: str) -> SampleKey:
+    sections = key.split(";", MAX_FIELDS + 1)
+    if not 2 <= len(sections) <= MAX_FIELDS + 1 or not all(map(_NUMBERS.fullmatch, sections)):
+        raise _malformed(key)
+    head, *rest = ([int(number) for number in section.split(",")] for section in sections)
+    if len(head) != 2:
+        raise _malformed(key)
+    slots, at = [], sum(head)
+    for number, (first, *sizes) in enumerate(rest):
+        if not sizes and CHECKSUM_SIZE < first <= MAX_CELL_BYTES:
+            slots.append(Slot(number, at, [at, at + first], 1))
+        elif (
+            len(sizes) > 1
+            and first <= MAX_VALUES
+            and 1 <= min(sizes) <= max(sizes) <= MAX_CHUNK_BYTES
+            and sizes[0] <= locator_reach(len(sizes) - 1)
+        ):
+            slots.append(Slot(number, at, list(accumulate(sizes, initial=at))[1:], first))
+        else:
+            raise _malformed(key)
+        at = slots[-1].end
+    return SampleKey(head[0], slots)
+
+
+def parse_sample_descriptor(offset: int, data: bytes) -> SampleDescriptor:
+    """The descriptor that is exactly `data`, at `offset`. It has no locators yet."""
+    label = parse_label(offset, data, len(data))
+    listed = label.tagged.get(_SLOTS_TAG, b"")
+    key = f"{offset},{len(data)};{listed[4:].decode('latin-1')}"
+    try:
+        slots = parse_sample_key(key).slots
+    except CorruptError:
+        raise damaged(offset) from None
+    if label.lead != (SAMPLE, slots[-1].end - offset):
+        raise damaged(offset)
+    attrs, seal = decode_attrs(label.tagged.get(ATTRS_TAG, b"")), listed[:4]
+    return SampleDescriptor(decode_id(label.id), attrs, int.from_bytes(seal, "little"), key, slots)
+
+
+def parse_slot_locator(slot: Slot, data: bytes, expected: int, find_codec: FindCodec) -> Locator:
+    """From the slot's bytes before its payload. `expected` is the sample's mark."""
+    locator = parse_locator(slot.bounds[0], data, find_codec)
+    bounds = list(accumulate(locator.sizes, initial=slot.bounds[0]))
+    if (bounds, locator.layout.frames, locator.id_hash) != (slot.bounds, slot.frames, expected):
+        raise CorruptError(f"the locator at byte {slot.offset:,} is that of another array.")
+    return locator
+
+
+def _malformed(key: str) -> CorruptError:
+    return CorruptError(f"{quoted(key, 80)} does not give the places of a sample's fields.")
