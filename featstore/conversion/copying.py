@@ -20,7 +20,7 @@ from featstore.external.parts import fetch_neighbours, neighbourhood
 from featstore.format.layout import Array, Layout
 from featstore.format.text import encode_attrs
 from featstore.jobs import worker
-from featstore.jobs.output import Output
+from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure
 from featstore.reading.arrays import decode_apart, decode_slice
 from featstore.runs import bounded_runs
@@ -50,7 +50,7 @@ class Conversion(worker.Work):
     def tasks(self, items: Iterator[worker.Item]) -> Iterator[worker.Task]:
         return bounded_runs(items, _bytes_in_memory, _TASK_ITEMS, PIECE_BYTES)
 
-    def run(self, task: worker.Task, output: Output) -> None:
+    def run(self, task: worker.Task, output: JobWriter) -> None:
         """Each step takes many arrays at once: their chunks then decode side by side."""
         for is_large, items in groupby((item for _, item in task), _is_large):
             if is_large:
@@ -67,7 +67,7 @@ class Conversion(worker.Work):
                     with worker.costing_only(ready.item.id, output):
                         _write(ready, output)
 
-    def _prepare(self, output: Output, group: Sequence[_Fetched]) -> list[_Ready]:
+    def _prepare(self, output: JobWriter, group: Sequence[_Fetched]) -> list[_Ready]:
         arrays = decode_apart([fetched.whole for fetched in group], pooled=True)
         records, new = [], {}
         for number, ((item, whole), values) in enumerate(zip(group, arrays, strict=True)):
@@ -88,7 +88,7 @@ class Conversion(worker.Work):
         }
         return [_Ready(f.item, records[n], errors.get(n, 0.0)) for n, f in enumerate(group)]
 
-    def _stream(self, item: SourceItem, output: Output) -> None:
+    def _stream(self, item: SourceItem, output: JobWriter) -> None:
         attrs, first = encode_attrs(item.attrs), item.fetch(0, 0)
         layout = first.layout
         if 0 in layout.shape:  # A manifest's shape was wrong.
@@ -138,12 +138,12 @@ def _is_large(item: SourceItem) -> bool:
 
 
 @contextmanager
-def _costing_only(item: SourceItem, output: Output) -> Iterator[None]:
+def _costing_only(item: SourceItem, output: JobWriter) -> Iterator[None]:
     with worker.costing_only(item.id, output), blaming_changes(item.versions):
         yield
 
 
-def _unchanged(group: list[_Fetched], output: Output) -> list[_Fetched]:
+def _unchanged(group: list[_Fetched], output: JobWriter) -> list[_Fetched]:
     """Those whose files are still as they were listed. Each file is looked at once."""
     versions = {version for fetched in group for version in fetched.item.versions}
     if not (errors := dict(changes(versions))):
@@ -163,7 +163,7 @@ def _check(item: SourceItem) -> None:
         raise error if isinstance(error, ChangedError) else FeatstoreError(str(error))
 
 
-def _fetch_groups(items: Iterator[SourceItem], output: Output) -> Iterator[list[_Fetched]]:
+def _fetch_groups(items: Iterator[SourceItem], output: JobWriter) -> Iterator[list[_Fetched]]:
     """Groups of about one piece, since some items' sizes show only once they are fetched."""
     group, size, costing = [], 0, partial(_costing_only, output=output)
     for _, pairs in groupby(enumerate(items), lambda pair: neighbourhood(pair[1].fetch, pair[0])):
@@ -187,7 +187,7 @@ def _as_slice(place: str, record: Encoded) -> Slice:
     return Slice(place, layout, 0, layout.frames, () if 0 in layout.shape else record.chunks)
 
 
-def _write(ready: _Ready, output: Output) -> None:
+def _write(ready: _Ready, output: JobWriter) -> None:
     item, record, error = ready
 
     def read_back(key: str) -> None:
@@ -199,7 +199,7 @@ def _write(ready: _Ready, output: Output) -> None:
 
 
 def _read_back_pieces(
-    item: SourceItem, layout: Layout, comparison: Comparison, output: Output, key: str
+    item: SourceItem, layout: Layout, comparison: Comparison, output: JobWriter, key: str
 ) -> None:
     for piece, values in fetch_pieces(item, layout):
         stored = output.fetch(key, piece.start, piece.stop)._replace(place=item.origin)

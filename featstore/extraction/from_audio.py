@@ -25,7 +25,7 @@ from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.job import Job
-from featstore.jobs.output import Output
+from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Task, costing_only
@@ -49,7 +49,7 @@ class AudioExtraction(Extraction):
     def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
         return ([(found.id, found)] for found in fetch_ahead(source for _, source in items))
 
-    def run(self, task: Task, output: Output) -> None:
+    def run(self, task: Task, output: JobWriter) -> None:
         for id, recording in task:
             parts: list[str] = []
             with costing_only(id, output):

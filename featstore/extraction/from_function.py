@@ -24,7 +24,7 @@ from featstore.errors import FeatstoreWarning, UsageError
 from featstore.format.dtypes import is_float
 from featstore.format.layout import Array
 from featstore.jobs.job import Job
-from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Output
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
 from featstore.jobs.report import Report
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Task, Work, costing_only, together_or_alone
@@ -59,7 +59,7 @@ class Extraction(Work):
         if self.setup:
             self._arguments = [*self._arguments, self.setup()]
 
-    def run(self, task: Task, output: Output) -> None:
+    def run(self, task: Task, output: JobWriter) -> None:
         results = together_or_alone(self._call, task, lambda item: costing_only(item[0], output))
         for id, result in results:
             with costing_only(id, output):
@@ -73,7 +73,7 @@ class Extraction(Work):
             raise UsageError(f"fn gave {len(results)} arrays for {len(task)} sources.")
         return [(id, result) for (id, _), result in zip(task, results, strict=True)]
 
-    def store_result(self, id: str, result: Any, output: Output) -> None:
+    def store_result(self, id: str, result: Any, output: JobWriter) -> None:
         if isinstance(result, Iterator):
             folder = output.spool_folder
             with spool_pieces(

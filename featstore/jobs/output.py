@@ -13,6 +13,7 @@ from featstore.archive.listing import list_archive
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded
 from featstore.codecs.precision_watch import PrecisionWatch
+from featstore.codecs.samples import EncodedSample
 from featstore.codecs.spool import Spool
 from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, quoted
 from featstore.format.keys import parse_key
@@ -69,7 +70,7 @@ def close_abandoned(archive: Location) -> bool:
         return not appender.is_empty
 
 
-class Output:
+class JobWriter:
     """Starts a new archive whenever a record would take the current one past its size."""
 
     def __init__(self, destination: Destination, worker: int) -> None:
@@ -91,14 +92,21 @@ class Output:
         check: Callable[[str], None] | None = None,
     ) -> None:
         """`check` gets the key. Its `StorageError` ends the job; others cost only this array."""
-        size = sum(record.sizes if isinstance(record, Spool) else map(len, record.chunks))
-        with _ending_the_job():
-            archive = self._archive_for(size + len(attrs) + 2 * len(id))
-            before = archive.size
+        with self._adding(len(attrs) + 2 * len(id), [record]) as archive:
             archive.append(id, attrs, record, check)
-        self.report.written += 1
-        self.report.values += math.prod(record.layout.shape)
-        self.report.stored_bytes += archive.size - before
+
+    def add_sample(
+        self,
+        id: str,
+        attrs: bytes,
+        sample: EncodedSample,
+        check: Callable[[dict[str, str]], None] | None = None,
+    ) -> None:
+        """As `add`. `check` gets the key of each array field."""
+        cells = sum(len(slot) for slot in sample.slots if isinstance(slot, bytes))
+        records = [slot for slot in sample.slots if not isinstance(slot, bytes)]
+        with self._adding(cells + len(attrs) + 2 * len(id), records) as archive:
+            archive.append_sample(id, attrs, sample, check)
 
     def fetch(self, key: str, start: int | None = None, stop: int | None = None) -> Slice:
         """Reads from the archive that is being written."""
@@ -132,6 +140,19 @@ class Output:
         self._close_source()
         if self._archive is not None:
             self._archive.abandon()
+
+    @contextmanager
+    def _adding(self, size: int, records: list[Encoded | Spool]) -> Iterator[Appender]:
+        """`size` is roughly what the item takes besides its records."""
+        for record in records:
+            size += sum(record.sizes if isinstance(record, Spool) else map(len, record.chunks))
+        with _ending_the_job():
+            archive = self._archive_for(size)
+            before = archive.size
+            yield archive
+        self.report.written += 1
+        self.report.values += sum(math.prod(record.layout.shape) for record in records)
+        self.report.stored_bytes += archive.size - before
 
     def _archive_for(self, size: int) -> Appender:
         if self._continued:

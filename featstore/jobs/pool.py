@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 
 from featstore.errors import FeatstoreError
-from featstore.jobs.output import Destination, DestinationError, Output
+from featstore.jobs.output import Destination, DestinationError, JobWriter
 from featstore.jobs.report import Failure, Report
 from featstore.jobs.worker import Item, Message, Task, Work, run_task, serve
 
@@ -33,7 +33,7 @@ def run_locally(
         finally:
             pool.kill()
         return
-    output = Output(destination, 0)
+    output = JobWriter(destination, 0)
     try:
         for number, task in enumerate(tasks):
             if number == 0:

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
-from featstore.jobs.output import Destination, DestinationError, Output
+from featstore.jobs.output import Destination, DestinationError, JobWriter
 from featstore.jobs.report import Failure, Report
 from featstore.storage.posix import die_with
 
@@ -39,7 +39,7 @@ class Work:
     def start(self) -> None:
         """Runs once in each worker."""
 
-    def run(self, task: Task, output: Output) -> None:
+    def run(self, task: Task, output: JobWriter) -> None:
         """Writes each item, or notes its failure in the output's report."""
         raise NotImplementedError
 
@@ -53,7 +53,7 @@ class Message(NamedTuple):
 
 
 @contextmanager
-def costing_only(id: str, output: Output) -> Iterator[None]:
+def costing_only(id: str, output: JobWriter) -> Iterator[None]:
     try:
         yield
     except _ITEM_ERRORS as error:
@@ -86,7 +86,7 @@ def together_or_alone(
             yield from results
 
 
-def run_task(work: Work, task: Task, output: Output) -> Report:
+def run_task(work: Work, task: Task, output: JobWriter) -> Report:
     """Our own warnings travel in the report, since a worker's would not reach the caller."""
     show = warnings.showwarning
 
@@ -119,7 +119,7 @@ def serve(pipe: Connection, work: Work, destination: Destination, number: int, p
         cause = Failure.of("", error).cause
         pipe.send(Message(error=FeatstoreError(f"a worker's set-up failed: {cause}")))
         return
-    output = Output(destination, number)
+    output = JobWriter(destination, number)
     pipe.send(Message())
     try:
         while (task := pipe.recv()) is not None:
