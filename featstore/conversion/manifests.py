@@ -30,7 +30,7 @@ from featstore.storage.access import backend_of
 from featstore.storage.changes import FileVersion, blaming_changes, versions_now
 from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
-from featstore.store.settings import SETTINGS_NAME
+from featstore.storage.settings import SETTINGS_NAME
 from featstore.store.store import Store, view_of
 
 _PAGE, _PAGE_BYTES = 256, 2**20

@@ -10,8 +10,8 @@ from featstore.format.dtypes import is_float
 from featstore.jobs.report import log
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
+from featstore.storage.settings import SETTINGS_NAME, read_settings
 from featstore.store.members import is_store
-from featstore.store.settings import SETTINGS_NAME, read_settings
 
 # Each array records these for itself.
 _OF_STORAGE = {"conversion", "codec", "tick_power", "relative_error", "chunk_frames", "time_axis"}

@@ -35,8 +35,8 @@ from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.report import ConversionReport, Failure, Report, log
 from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location, Options, PathLike
+from featstore.storage.settings import read_settings
 from featstore.store.members import is_store
-from featstore.store.settings import read_settings
 from featstore.store.store import open as open_store
 
 _CLASH_ADVICE = "Tell them apart with --id-from stem/path, or choose some with --datasets."

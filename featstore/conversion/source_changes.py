@@ -11,7 +11,7 @@ from featstore.jobs.claim import store_lock
 from featstore.jobs.report import Report
 from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
 from featstore.storage.location import Location
-from featstore.store.settings import read_settings, write_settings
+from featstore.storage.settings import read_settings, write_settings
 
 NAMED_FILES = "the files that were named"  # their fingerprint's name in the store's settings
 

@@ -15,10 +15,10 @@ from featstore.storage.access import backend_of, open_source, with_block_cache
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import matches, real_path, walk
 from featstore.storage.location import Location
+from featstore.storage.settings import SETTINGS_NAME
 from featstore.storage.source import Source
 from featstore.store.index.format import INDEX_NAME
 from featstore.store.members import Scope, archives_in, is_store, lost_archives, stored_index
-from featstore.store.settings import SETTINGS_NAME
 
 _OUR_SUFFIXES = (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
 _CERTAIN_KINDS = ("archive", "hdf5", "npy", "npz", "parquet")  # The others' signs are short.

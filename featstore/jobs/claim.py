@@ -16,8 +16,8 @@ from featstore.storage.access import backend_of, open_source
 from featstore.storage.files import LockedFile, make_folder
 from featstore.storage.folders import check_writable, walk
 from featstore.storage.location import Location
+from featstore.storage.settings import pack_settings, read_settings, write_settings
 from featstore.store.members import SUFFIX
-from featstore.store.settings import pack_settings, read_settings, write_settings
 
 _LOCK = re.compile(r"\.job-(\d+)of(\d+)\.lock")
 

@@ -25,12 +25,12 @@ from featstore.reading.requests import as_end, as_ends, as_list
 from featstore.storage.access import backend_of
 from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import Options, PathLike
+from featstore.storage.settings import read_settings
 from featstore.store.catalog import Catalog
 from featstore.store.ids import Ids
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
 from featstore.store.selection import Selection
-from featstore.store.settings import read_settings
 from featstore.store.view import View
 
 _PAGE = 4096

@@ -11,7 +11,7 @@ import featstore
 from featstore.commands.inspection import arrays as contents
 from featstore.conversion import copying as conversion
 from featstore.storage.location import Location
-from featstore.store.settings import write_settings
+from featstore.storage.settings import write_settings
 from samples import (
     damage,
     fbank,

@@ -28,11 +28,11 @@ from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import ChangedError
 from featstore.storage.folders import matches
 from featstore.storage.location import Location
+from featstore.storage.settings import read_settings
 from featstore.store.catalog import Catalog
 from featstore.store.index.format import INDEX_NAME, StaleIndexError
 from featstore.store.index.reader import StoreIndex
 from featstore.store.members import Scope, archives_in, is_store, stored_index
-from featstore.store.settings import read_settings
 
 Progress = Callable[[int], object]  # takes the number of bytes just checked
 
