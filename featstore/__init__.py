@@ -29,7 +29,8 @@ from featstore.loading.sampler import BatchSampler
 from featstore.reader import Reader, read_batch
 from featstore.storage.forks import guard_forks as _guard_forks
 from featstore.storage.handles import HandleCache
-from featstore.store.info import ArrayInfo
+from featstore.store.info import ArrayInfo, SampleInfo
+from featstore.store.joining import join
 from featstore.store.store import Store, open
 from featstore.version import VERSION as __version__
 from featstore.writer import Writer
@@ -69,6 +70,7 @@ __all__ = [
     "PrecisionWarning",
     "Reader",
     "Report",
+    "SampleInfo",
     "StorageError",
     "Store",
     "TooLargeError",
@@ -81,6 +83,7 @@ __all__ = [
     "__version__",
     "convert",
     "extract",
+    "join",
     "open",
     "read_batch",
 ]

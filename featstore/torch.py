@@ -1,20 +1,20 @@
 """PyTorch: a ready DataLoader of padded batches, and a dataset for a DataLoader of your own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from featstore.arguments import as_positions
 from featstore.errors import UsageError
 from featstore.extras import require
-from featstore.format.dtypes import DType
-from featstore.format.layout import Array
+from featstore.format.dtypes import code_of
 from featstore.format.tensors import to_tensor
-from featstore.loading.batch import Batch, BatchRequest, LoadOptions, map_arrays
-from featstore.loading.epochs import EpochPlan, Sampler
+from featstore.loading.batch import Batch, BatchRequest, Loaded, LoadOptions, Transform, map_arrays
+from featstore.loading.epochs import EpochPlan, Sampler, load_batch
 from featstore.once import cached_property
-from featstore.reading.casts import DTypeLike, as_dtype
-from featstore.reading.requests import Requests
-from featstore.store.store import Store, view_of
+from featstore.reading.casts import DTypeLike
+from featstore.store.store import Store, arrays_of, samples_of, view_of
 
 if TYPE_CHECKING:
     import torch
@@ -32,34 +32,48 @@ _TAKEN = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
 class Dataset(data.Dataset[dict[str, Any]]):
     """A map-style dataset whose items are `{"id": str, "features": Tensor}`, unpadded.
 
+    For samples, they have the `fields`, by default all, in place of "features".
     A DataLoader reads each of its batches with one call, which counts once toward `reopen_every`.
     `dtype` casts each array, as in `store.read`.
     """
 
-    _dtype: DType | None = None  # for release 1's pickles
+    _options = LoadOptions()  # for release 1's pickles
 
-    def __init__(self, store: Store, *, dtype: DTypeLike = None) -> None:
-        self.store, self._dtype = store, as_dtype(dtype)
-        self._contents = view_of(store).contents
+    def __init__(
+        self, store: Store, *, dtype: DTypeLike = None, fields: Iterable[str] | None = None
+    ) -> None:
+        self.store, self._options = store, LoadOptions(dtype=dtype, fields=fields)
+        arrays_of(store).check(self._options)
+        if "id" in (self._options.fields or store.fields):
+            raise UsageError(
+                "an item has its id under 'id', so it cannot have the field 'id' too. Leave that "
+                "out with fields=, or give it another name with featstore.join."
+            )
+        self._contents = arrays_of(store).contents
 
     def __len__(self) -> int:
         return len(self.store)
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        return self._read([position], view_of(self.store).read_one)[0]
+        return self._read([position], is_single=True)[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
-        return self._read(positions, view_of(self.store).read_each)
+        return self._read(positions, is_single=False)
 
-    def _read(
-        self, positions: Sequence[int], read: Callable[[Requests, DType | None], list[Array]]
-    ) -> list[dict[str, Any]]:
+    def _read(self, positions: Sequence[int], is_single: bool) -> list[dict[str, Any]]:
         fall_back_to_pipe()
-        view = view_of(self.store)
+        view, options = view_of(self.store), self._options
         chosen = as_positions(positions, len(view)).tolist()
-        arrays = map(to_tensor, read(view.by_position(chosen, self._contents), self._dtype))
+        if samples := samples_of(self.store):
+            items = samples.read_each(
+                samples.by_position(chosen, self._contents), options, is_single
+            )
+        else:
+            read = view.read_one if is_single else view.read_each
+            arrays = read(view.by_position(chosen, self._contents), options.dtype)
+            items = [{"features": array} for array in arrays]
         ids = view.ids_at(chosen)
-        return [{"id": id, "features": array} for id, array in zip(ids, arrays, strict=True)]
+        return [{"id": id, **_as_tensors(item)} for id, item in zip(ids, items, strict=True)]
 
     def __repr__(self) -> str:
         return f"<Dataset of {self.store!r}>"
@@ -74,7 +88,7 @@ class _Requests(data.Sampler[BatchRequest]):
 
     @cached_property
     def plan(self) -> EpochPlan:
-        return EpochPlan(view_of(self._store), self.sampler, self._loading)
+        return EpochPlan(arrays_of(self._store), self.sampler, self._loading)
 
     def __iter__(self) -> Iterator[BatchRequest]:
         return iter(self.plan)
@@ -90,27 +104,28 @@ class _Requests(data.Sampler[BatchRequest]):
 _Orders = _Requests  # the name in release 1's pickles
 
 
-class _Batches(data.Dataset[Batch[torch.Tensor]]):
+class _Batches(data.Dataset[Loaded]):
     def __init__(self, store: Store, options: LoadOptions) -> None:
         self._store, self._loading = store, options
 
-    def __getitem__(self, request: BatchRequest) -> Batch[torch.Tensor]:
+    def __getitem__(self, request: BatchRequest) -> Loaded:
         fall_back_to_pipe()
-        return map_arrays(view_of(self._store).load(request, self._loading), to_tensor)
+        loaded = load_batch(arrays_of(self._store), request, self._loading)
+        return loaded._replace(batch=_as_tensors(loaded.batch))
 
 
-class Loader(data.DataLoader[Batch[torch.Tensor]]):
+class Loader(data.DataLoader[Any]):
     """Made by `loader`. `skipped` counts the arrays left out so far, with on_error="skip"."""
 
     skipped = 0
 
-    def __iter__(self) -> Iterator[Batch[torch.Tensor]]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return map(self._deliver, super().__iter__())
 
-    def _deliver(self, batch: Batch[torch.Tensor]) -> Batch[torch.Tensor]:
+    def _deliver(self, loaded: Loaded) -> Any:
         plan = getattr(self.sampler, "plan", None)
-        self.skipped += plan.note_delivery(batch) if plan is not None else len(batch.skipped)
-        return batch
+        self.skipped += plan.note_delivery(loaded) if plan is not None else len(loaded.skipped)
+        return loaded.batch
 
 
 def loader(
@@ -118,15 +133,19 @@ def loader(
     sampler: Sampler,
     num_workers: int = 0,
     *,
-    crop: int | None = None,
+    crop: int | Mapping[str, int] | None = None,
     seed: int | None = None,
     pad_value: Any = 0.0,
     dtype: DTypeLike = None,
     on_error: str = "raise",
+    fields: Iterable[str] | None = None,
+    ids: bool = True,
+    transform: Transform | None = None,
     **options: Any,
 ) -> Loader:
     """A DataLoader of the batches that `store.batches` gives, as tensors.
 
+    `transform` gets NumPy arrays, as it does there, and those that it returns become tensors.
     `options`, such as `pin_memory` or `persistent_workers`, go to the DataLoader.
     """
     if taken := _TAKEN & options.keys():
@@ -134,7 +153,8 @@ def loader(
             f"the loader takes no {min(taken)}: its sampler chooses the batches, and it pads them "
             "itself. For a DataLoader of your own, use featstore.torch.Dataset."
         )
-    loading = LoadOptions(crop, seed, pad_value, on_error, as_dtype(dtype))
+    loading = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
+    arrays_of(store).check(loading)
     return Loader(
         _Batches(store, loading),
         batch_size=None,
@@ -143,6 +163,21 @@ def loader(
         collate_fn=_unchanged,
         **options,
     )
+
+
+def _as_tensors(value: Any) -> Any:
+    """Also within the containers that a transform is likely to return."""
+    if isinstance(value, np.ndarray | np.generic) and code_of(value.dtype):
+        return to_tensor(np.require(value, requirements=["C", "W"]))
+    if isinstance(value, Batch):
+        return map_arrays(value, _as_tensors)
+    if type(value) is dict:
+        return {name: _as_tensors(one) for name, one in value.items()}
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_as_tensors, value))
+    if type(value) is list and value and not isinstance(value[-1], str | bytes):
+        return list(map(_as_tensors, value))
+    return value
 
 
 def _unchanged(batch: Any) -> Any:

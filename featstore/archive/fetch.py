@@ -5,20 +5,21 @@ from itertools import pairwise
 
 from featstore.codecs.decoding import Slice
 from featstore.codecs.table import find_codec
-from featstore.errors import CorruptError, FeatstoreError, placed
+from featstore.errors import CorruptError, FeatstoreError, UsageError, placed
 from featstore.format.checksum import crc32c
 from featstore.format.chunk_table import ENTRY, entries_for, parse_entries
 from featstore.format.descriptor import Descriptor, parse_descriptor
 from featstore.format.keys import format_key
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
 from featstore.format.locator import Locator, RecordFingerprint, locator_reach, parse_locator
+from featstore.format.sample import Slot, mark, parse_slot_locator
 from featstore.storage.source import ByteRange, Plan
 
 # A slice of a record with one part takes all of it at once if it is this small. Otherwise it takes
 # this much with the locator, which is most often the whole table of chunks.
 _WHOLE_BYTES, _TABLE_BYTES = 2**14, 2**10
 
-_RECOVER = "Restore the file from a copy, or run `featstore recover`."
+RECOVER = "Restore the file from a copy, or run `featstore recover`."
 _VERIFY = "Check that the key belongs to this file, or run `featstore verify`."
 
 
@@ -29,11 +30,16 @@ def fetch_record(
     start: int | None,
     stop: int | None,
     expected: RecordFingerprint | None,
+    slot: Slot | None = None,
 ) -> Plan[Slice]:
-    """One read for a whole array, and for a slice two, or three with a long table of chunks."""
+    """One read for a whole array, and for a slice two, or three with a long table of chunks.
+
+    With `slot`, the array is that field of the expected sample.
+    """
     check_bounds(place, bounds, file_size)
     first, total = bounds[0], bounds[-1] - bounds[0]
-    reach, ahead = min(locator_reach(len(bounds) - 1), first), 0
+    reach = first - slot.offset if slot else min(locator_reach(len(bounds) - 1), first)
+    ahead = 0
     if (not start and stop is None) or (len(bounds) == 2 and total <= _WHOLE_BYTES):
         ahead = total
     elif len(bounds) == 2:
@@ -41,7 +47,10 @@ def fetch_record(
     (head,) = yield [ByteRange(first - reach, reach + ahead)]
     if len(head) < reach + ahead:  # A remote file's size may be unknown until now.
         check_bounds(place, bounds, first - reach + len(head))
-    locator = _check_locator(place, bounds, head[:reach], expected)
+    if slot and expected:
+        locator = check_slot_locator(place, slot, head[:reach], expected)
+    else:
+        locator = _check_locator(place, bounds, head[:reach], expected)
     layout = locator.layout
     start, stop = layout.clip(start, stop)
     if not (wanted := layout.chunks_of(start, stop)):
@@ -64,14 +73,14 @@ def fetch_record(
         try:
             edges, checksums = parse_entries(entries, wanted, layout, locator.digest, total)
         except CorruptError as error:
-            raise placed(error, place, _RECOVER) from None
+            raise placed(error, place, RECOVER) from None
     data = yield from fetch(edges[0], edges[-1] - edges[0])
     chunks = [data[begin - edges[0] : end - edges[0]] for begin, end in pairwise(edges)]
     for number, chunk, at, checksum in zip(wanted, chunks, edges, checksums, strict=False):
         if (found := crc32c(chunk)) != checksum:
             raise CorruptError(
                 f"{place}: chunk {number} at byte {first + at:,} is damaged: its checksum is "
-                f"{found:08x}, not {checksum:08x}. {_RECOVER}"
+                f"{found:08x}, not {checksum:08x}. {RECOVER}"
             )
     return Slice(place, layout, start, stop, chunks)
 
@@ -83,6 +92,8 @@ def fetch_descriptor(
     reach = min(locator_reach(len(bounds) - 1) + 512, bounds[0])  # Most labels fit in 512 bytes.
     (data,) = yield [ByteRange(bounds[0] - reach, reach)]
     size = _check_locator(place, bounds, data, expected).descriptor_size
+    if not size:
+        raise UsageError(f"{place}: this is a field of a sample. Open its store to describe it.")
     if reach < size <= min(MAX_DESCRIPTOR_BYTES, bounds[0]):
         (data,) = yield [ByteRange(bounds[0] - size, size)]
     data = data[-size:]
@@ -102,6 +113,13 @@ def check_bounds(place: str, bounds: Sequence[int], file_size: int) -> None:
         f"{file_size:,}. Check that the key belongs to this file and that the copy finished, or "
         "run `featstore recover`."
     )
+
+
+def check_slot_locator(place: str, slot: Slot, data: bytes, expected: RecordFingerprint) -> Locator:
+    try:
+        return parse_slot_locator(slot, data, mark(*expected), find_codec)
+    except FeatstoreError as error:
+        raise placed(error, place, RECOVER if isinstance(error, CorruptError) else "") from None
 
 
 def _check_locator(

@@ -28,7 +28,8 @@ class Descriptor(NamedTuple):
 
     @property
     def key(self) -> str:
-        return format_key(self.offset, self.locator.sizes)
+        """Empty for a sample's number or short text, which has none."""
+        return format_key(self.offset, self.locator.sizes) if self.locator.sizes else ""
 
 
 class Label(NamedTuple):

@@ -1,13 +1,16 @@
 """One batch of a training loop: what is asked for, and what comes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from featstore.arguments import as_integer
-from featstore.errors import UsageError
-from featstore.format.dtypes import DType
+from featstore.codecs.samples import naming_field
+from featstore.errors import UnsupportedError, UsageError
 from featstore.format.layout import Array
+from featstore.reading.casts import as_dtype
 
 A = TypeVar("A")
 
@@ -36,30 +39,71 @@ def map_arrays(batch: Batch[Any], change: Callable[[Any], Any]) -> Batch[Any]:
     return replace(batch, **{name: change(getattr(batch, name)) for name in names})
 
 
+Transform = Callable[[Any, "np.random.Generator"], Any]
+
+
 class BatchRequest(NamedTuple):
     """What to read. A worker needs neither the sampler nor the epoch."""
 
     positions: Array
-    starts: Array | None  # of the crops
+    starts: Array | None  # of the crops, or -1 for a sample whose crops cannot align
     longest: int  # in frames, after cropping
     contents: int  # of the store in which the positions count
+    entropy: int = 0  # for the transform's generator
+
+
+class Loaded(NamedTuple):
+    """A batch on its way to the training loop."""
+
+    batch: Any
+    skipped: dict[str, str]  # the ids left out, and why
+    frame_bytes: int | None  # for each frame of the request, if the batch tells
+    takes_memory: bool  # The batch would lie in the memory that `load` is given.
 
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """The options that `store.batches` and the torch loader share."""
+    """The options that reads share. For samples, `crop`, `pad_value` and `dtype` may be dicts."""
 
-    crop: int | None = None
+    crop: Any = None
     seed: int | None = None
     pad_value: Any = 0.0
     on_error: str = "raise"
-    dtype: DType | None = None
+    dtype: Any = None
+    fields: Iterable[str] | None = None
+    ids: bool = True
+    transform: Transform | None = None
 
     def __post_init__(self) -> None:
-        if self.crop is not None:
-            as_integer("crop", self.crop, 1)
+        """Takes each option as a user gives it."""
+        checked = {
+            "crop": _each(self.crop, lambda size: as_integer("crop", size, 1)),
+            "dtype": _each(self.dtype, as_dtype),
+            "fields": _as_names(self.fields),
+        }
+        vars(self).update(checked)
         if self.on_error not in ("raise", "skip"):
             raise UsageError(f"on_error is 'raise' or 'skip', not {self.on_error!r}.")
+        if self.transform is not None and not callable(self.transform):
+            raise UnsupportedError("transform is a function that takes a batch and a generator.")
+
+
+def _each(given: Any, check: Callable[[Any], Any]) -> Any:
+    if not isinstance(given, Mapping):
+        return None if given is None else check(given)
+    checked = {}
+    for name, value in given.items():
+        with naming_field(name):
+            checked[name] = None if value is None else check(value)
+    return checked
+
+
+def _as_names(fields: Iterable[str] | None) -> tuple[str, ...] | None:
+    if isinstance(fields, str):
+        return (fields,)
+    if not isinstance(fields, Iterable | None):
+        raise UnsupportedError(f"fields is a list of names, not {type(fields).__name__}.")
+    return None if fields is None else tuple(fields)
 
 
 Loading = LoadOptions  # the name in release 1's pickles

@@ -10,8 +10,8 @@ import numpy as np
 from featstore.arguments import as_integer, as_positions
 from featstore.errors import UsageError
 from featstore.format.layout import Array
-from featstore.loading.batch import Batch, BatchRequest, LoadOptions
-from featstore.loading.rng import random_bits
+from featstore.loading.batch import BatchRequest, Loaded, LoadOptions
+from featstore.loading.rng import entropy_of, random_bits
 from featstore.loading.sampler import BatchSampler
 
 Sampler = BatchSampler | Iterable[Sequence[int]]
@@ -33,16 +33,32 @@ class Arrays(Protocol):
     @property
     def contents(self) -> int: ...
 
-    def load(
-        self, request: BatchRequest, options: LoadOptions, memory: Array | None = None
-    ) -> Batch[Array]:
+    def check(self, options: LoadOptions) -> None:
+        """Refuses options that do not suit the store."""
+
+    def measure(self, positions: Array, options: LoadOptions) -> tuple[int, Array | None]:
+        """The batch's frames, and with a crop, at how many places each item's can start."""
+
+    def load(self, request: BatchRequest, options: LoadOptions, memory: Array | None) -> Loaded:
         """Into the bytes of `memory`, if they suffice."""
+
+
+def load_batch(
+    arrays: Arrays, request: BatchRequest, options: LoadOptions, memory: Array | None = None
+) -> Loaded:
+    loaded = arrays.load(request, options, memory)
+    if options.transform is None:
+        return loaded
+    if (batch := options.transform(loaded.batch, np.random.default_rng(request.entropy))) is None:
+        raise UsageError("transform returned None. It must return the batch.")
+    return loaded._replace(batch=batch)
 
 
 class EpochPlan:
     """Each `for` loop is one pass. A crop depends on the seed, the epoch and the position alone."""
 
     def __init__(self, arrays: Arrays, sampler: Sampler, options: LoadOptions) -> None:
+        arrays.check(options)
         self.arrays, self.options = arrays, options
         self.sampler: Any = sampler
         self._epoch: int | None = None  # once it has been set
@@ -51,7 +67,7 @@ class EpochPlan:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        sampler, crop = self.sampler, self.options.crop
+        sampler = self.sampler
         contents, lengths = self.arrays.contents, self.arrays.lengths
         seed = getattr(sampler, "seed", 0) if self.options.seed is None else self.options.seed
         epoch = self._begin_epoch()
@@ -67,12 +83,14 @@ class EpochPlan:
             if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
                 raise UsageError("a sampler yields lists of positions in the store.")
             wrapped = as_positions(positions, len(lengths))
-            frames = lengths[wrapped]
-            longest, starts = int(frames.max(initial=0)), None
-            if crop is not None:
-                choices = np.maximum(frames - crop, 0).astype(np.uint64) + np.uint64(1)
-                starts = (random_bits("crops", seed, epoch, positions) % choices).astype(np.int64)
-            yield BatchRequest(wrapped, starts, min(longest, crop or longest), contents)
+            longest, choices = self.arrays.measure(wrapped, self.options)
+            starts = None
+            if choices is not None:
+                bits = random_bits("crops", seed, epoch, positions)
+                starts = (bits % np.maximum(choices, 1).astype(np.uint64)).astype(np.int64)
+                starts[choices == 0] = -1
+            entropy = entropy_of(seed, epoch, wrapped) if self.options.transform else 0
+            yield BatchRequest(wrapped, starts, longest, contents, entropy)
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """Tells the sampler, or the one that torch's batch sampler wraps, if it cares."""
@@ -84,16 +102,16 @@ class EpochPlan:
         elif start_batch:
             raise UsageError("this sampler cannot skip batches. Use featstore.BatchSampler.")
 
-    def note_delivery(self, batch: Batch[Any]) -> int:
+    def note_delivery(self, loaded: Loaded) -> int:
         """Moves the sampler's state past the batch, and logs and counts what it lacks."""
         if isinstance(self.sampler, BatchSampler):
             self.sampler._advance()
-        if batch.skipped:
+        if loaded.skipped:
             import logging
 
-            for cause in batch.skipped.values():
+            for cause in loaded.skipped.values():
                 logging.getLogger("featstore").warning("Skipped: %s", cause)
-        return len(batch.skipped)
+        return len(loaded.skipped)
 
     def _samplers(self) -> list[Any]:
         return [self.sampler, getattr(self.sampler, "sampler", None)]

@@ -1,6 +1,5 @@
 """`Batches`: reads ahead on threads, within a bound in bytes, and delivers in order."""
 
-import math
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from featstore.format.layout import Array
-from featstore.loading.batch import Batch, BatchRequest
-from featstore.loading.epochs import EpochPlan
+from featstore.loading.batch import BatchRequest, Loaded
+from featstore.loading.epochs import EpochPlan, load_batch
 from featstore.native import kernel
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 DEFAULT_PREFETCH_BYTES = 2**27
 _SPARE_BATCHES = 2  # beyond one for each thread; more would only take memory
 
-Pass = Generator[Batch[Array], None, None]
+Pass = Generator[Any, None, None]
 
 
 class Batches:
@@ -39,12 +38,12 @@ class Batches:
         """How many arrays have been left out so far, with on_error="skip"."""
         return self._reader.skipped
 
-    def __iter__(self) -> Iterator[Batch[Array]]:
+    def __iter__(self) -> Iterator[Any]:
         batches, self._current = self._current or self._reader.run(), None
         self._passes.add(batches)
         return batches
 
-    def __next__(self) -> Batch[Array]:
+    def __next__(self) -> Any:
         if self._current is None:
             self._current = self._reader.run()
             self._passes.add(self._current)
@@ -74,29 +73,30 @@ class _Reader:
         self.plan = plan
         self._threads, self._bound = threads, prefetch_bytes
         self._frame_bytes: int | None = None  # unknown until a batch has been read
+        self._gives_memory = False
         self.skipped = 0
 
     def run(self) -> Pass:
         from concurrent.futures import ThreadPoolExecutor
 
         pool = ThreadPoolExecutor(self._threads, thread_name_prefix="featstore-prefetch")
-        ahead: deque[tuple[Future[Batch[Array]], int]] = deque()
-        ready: list[Batch[Array]] = []
+        ahead: deque[tuple[Future[Loaded], int]] = deque()
+        ready: list[Loaded] = []
         try:
             requests = iter(self.plan)
             request = next(requests, None)
             while request or ahead or ready:
                 while request and self._has_room(ahead, request):
                     frames = len(request.positions) * request.longest
-                    work = self.plan.arrays.load, request, self.plan.options
+                    work = load_batch, self.plan.arrays, request, self.plan.options
                     ahead.append((pool.submit(*work, self._memory_for(frames)), frames))
                     request = next(requests, None)
                 if ready:
                     self.skipped += self.plan.note_delivery(ready[0])
-                    yield ready.pop()
+                    yield ready.pop().batch
                 else:
                     ready.append(ahead.popleft()[0].result())
-                    self._learn(ready[0].features)
+                    self._learn(ready[0])
         finally:
             pool.shutdown(cancel_futures=True)
             ahead.clear()
@@ -111,10 +111,10 @@ class _Reader:
 
     def _memory_for(self, frames: int) -> Array | None:
         """Taken when a batch is queued, so the total does not depend on who is faster."""
-        size = frames * (self._frame_bytes or 0)
+        size = frames * (self._frame_bytes or 0) * self._gives_memory
         return kernel.new_batch((size,), np.dtype(np.uint8)) if 0 < size <= self._bound else None
 
-    def _learn(self, features: Array) -> None:
-        if len(features):
-            size = math.prod(features.shape[2:]) * features.itemsize
-            self._frame_bytes = max(self._frame_bytes or 0, size)
+    def _learn(self, loaded: Loaded) -> None:
+        self._gives_memory = loaded.takes_memory
+        if loaded.frame_bytes is not None:
+            self._frame_bytes = max(self._frame_bytes or 0, loaded.frame_bytes)

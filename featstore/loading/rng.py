@@ -17,5 +17,10 @@ def random_bits(purpose: str, seed: int, epoch: int, positions: Array) -> Array:
     return bits
 
 
+def entropy_of(seed: int, epoch: int, positions: Array) -> int:
+    """Names a batch by what it holds, which is the same however a run came to it."""
+    return hash_id(f"transform {seed} {epoch} ".encode() + positions.astype("<i8").tobytes())
+
+
 def permutation(purpose: str, seed: int, epoch: int, count: int) -> Array:
     return np.argsort(random_bits(purpose, seed, epoch, np.arange(count)))

@@ -49,6 +49,7 @@ class Pipeline:
         starts: Sequence[int | None] | None,
         stops: Sequence[int | None] | None,
         fingerprints: bytes | None,
+        slot: int | None,
         threads: int,
         /,
     ) -> None: ...
@@ -67,6 +68,14 @@ class Pipeline:
         self,
     ) -> tuple[list[int], list[tuple[int, tuple[int, ...], int, bool, bool]], list[int]]: ...
     def slice_of(self, item: int, /) -> tuple[_Layout, int, int, list[bytes]]: ...
+    def decode_joined(
+        self,
+        joined: Array,
+        items: Sequence[int],
+        dtype: int,
+        inflate: Callable[[list[Any], int], Sequence[Any]],
+        /,
+    ) -> None: ...
     def decode(
         self,
         batch: Array | None,
@@ -96,6 +105,7 @@ class IndexTables:
     ) -> None: ...
     def find(self, ids: Sequence[bytes], hashes: Sequence[int], /) -> list[int]: ...
     def ids(self, positions: Sequence[int], /) -> list[str]: ...
+    def frames_in_slot(self, slot: int, frames: Array, /) -> None: ...
     def entries(
         self, positions: Sequence[int], /
     ) -> tuple[list[int], list[int], list[str], bytes]: ...

@@ -1,10 +1,10 @@
 """Arrays that come each on its own, and what a job needs of a record short of its values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,12 +19,14 @@ from featstore.reading.casts import cast, refusal
 from featstore.reading.fetching import Fetching
 from featstore.reading.files import OpenFile
 from featstore.reading.kernel_pipeline import KernelPipeline
-from featstore.reading.pipeline import Pipeline
+from featstore.reading.pipeline import Fetched, Pipeline
 from featstore.reading.python_pipeline import Plans, PythonPipeline
 from featstore.reading.requests import Form, Requests
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location
+from featstore.storage.source import Plan
 
+T = TypeVar("T")
 _NOWHERE = Location("/")
 
 
@@ -38,15 +40,22 @@ def read_arrays(
     """With their axes as they were written. They may differ in every way."""
     try:
         fetching = Fetching(requests, handles, new_pipeline)
-        while True:
-            fetching.raise_first()
-            frames, forms = _decode_each(fetching.pipeline, True, dtype)
-            if not fetching.settle():
-                if dtype is not None:
-                    _cast_the_rest(frames, dtype, fetching.requests)
-                return list(map(_restored, frames, forms))
+        while (arrays := decode_arrays(fetching, dtype)) is None:
+            pass
     except MemoryError:
         raise too_large(requests) from None
+    return arrays
+
+
+def decode_arrays(fetching: Fetched, dtype: DType | None) -> list[Array] | None:
+    """None if items failed on the way. The next try raises, unless they were fetched again."""
+    fetching.raise_first()
+    frames, forms = _decode_each(fetching.pipeline, True, dtype)
+    if fetching.settle():
+        return None
+    if dtype is not None:
+        _cast_the_rest(frames, dtype, fetching.requests)
+    return list(map(_restored, frames, forms))
 
 
 def fetch_slice(
@@ -89,7 +98,13 @@ def read_descriptors(
     requests: Requests, handles: HandleCache
 ) -> list[tuple[Location, Descriptor] | FeatstoreError]:
     """Each item's archive and descriptor, or what keeps us from them."""
-    fetching = Fetching(requests, handles, partial(Plans, planner=OpenFile.describe))
+    return run_plans(requests, handles, OpenFile.describe)
+
+
+def run_plans(
+    requests: Requests, handles: HandleCache, planner: Callable[[OpenFile, Requests, int], Plan[T]]
+) -> list[tuple[Location, T] | FeatstoreError]:
+    fetching = Fetching(requests, handles, partial(Plans[T], planner=planner))
     found, locate = fetching.pipeline.results, fetching.requests.location
     return [fetching.errors.get(n) or (locate(n), found[n]) for n in range(len(requests.keys))]
 

@@ -11,6 +11,10 @@ from featstore.format.layout import Array
 from featstore.format.tensors import is_tensor, to_array
 
 
+class PaddingError(UsageError):
+    """The pad value does not suit the batch."""
+
+
 def as_out(out: Any) -> Array:
     """The memory of an array or a tensor, which is about to be overwritten."""
     if is_tensor(out):
@@ -53,7 +57,7 @@ def as_padding(pad_value: Any, dtype: DType) -> Array:
                 return padding
     except (TypeError, ValueError, ArithmeticError):
         pass
-    raise UsageError(f"pad_value {pad_value!r} is not a value of the batch's dtype, {dtype}.")
+    raise PaddingError(f"pad_value {pad_value!r} is not a value of the batch's dtype, {dtype}.")
 
 
 def _as_small_float(value: float, dtype: DType) -> Array:

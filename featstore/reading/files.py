@@ -4,6 +4,11 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 from featstore.archive.fetch import fetch_descriptor, fetch_record
+from featstore.archive.fetch_sample import (
+    fetch_field,
+    fetch_field_descriptor,
+    fetch_sample_descriptor,
+)
 from featstore.archive.listing import check_is_archive
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, UsageError, WrongKindError, placed
@@ -12,6 +17,7 @@ from featstore.external.lhotse.bare import fetch_bare
 from featstore.format import header
 from featstore.format.descriptor import Descriptor
 from featstore.format.keys import parse_key
+from featstore.format.sample import SampleDescriptor
 from featstore.reading.requests import Requests
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
@@ -78,6 +84,10 @@ class OpenFile:
             piece = self._hdf5.fetch(place, key, start, stop)
         elif self.kind == Kind.BARE:
             piece = yield from fetch_bare(place, self.source, self.bounds(key), start, stop)
+        elif expected and (field := requests.field):
+            piece = yield from fetch_field(
+                place, self.source.size, key, field, (start, stop), expected
+            )
         else:
             piece = yield from fetch_record(
                 place, self.source.size, self.bounds(key), start, stop, expected
@@ -87,9 +97,20 @@ class OpenFile:
         return piece
 
     def describe(self, requests: Requests, item: int) -> Plan[Descriptor]:
-        place, bounds = requests.place(item), self.bounds(requests.keys[item])
-        return (
-            yield from fetch_descriptor(place, self.source.size, bounds, requests.fingerprint(item))
+        place, key, expected = requests.place(item), requests.keys[item], requests.fingerprint(item)
+        if expected and requests.field:
+            return (
+                yield from fetch_field_descriptor(
+                    place, self.source.size, key, requests.field, expected
+                )
+            )
+        return (yield from fetch_descriptor(place, self.source.size, self.bounds(key), expected))
+
+    def describe_sample(self, requests: Requests, item: int) -> Plan[SampleDescriptor]:
+        place, key, expected = requests.place(item), requests.keys[item], requests.fingerprint(item)
+        assert expected and requests.origin
+        return fetch_sample_descriptor(
+            place, self.source.size, key, requests.origin.fields, expected
         )
 
     def bounds(self, key: str) -> list[int]:

@@ -26,7 +26,8 @@ from featstore.storage.source import Source, run_plan
 class KernelPipeline:
     def __init__(self, requests: Requests, threads: int) -> None:
         self._requests = requests
-        self._kernel = kernel.native.Pipeline(*requests[1:6], threads)
+        slot = requests.field.slot if requests.field else None
+        self._kernel = kernel.native.Pipeline(*requests[1:6], slot, threads)
         self._files: dict[int, OpenFile] = {}
         self._adopted: dict[int, Slice] = {}
         self._plain: dict[int, Slice] = {}  # those that came as values, and need no decoding
@@ -94,6 +95,9 @@ class KernelPipeline:
         lengths, forms, form_of = self._kernel.measure()
         measures = Measures(lengths, list(map(_as_form, forms)), form_of)
         return add_measures(measures, self._plain) if self._plain else measures
+
+    def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
+        self._kernel.decode_joined(joined, items, code_of(joined.dtype), zstd.decompress_many)
 
     def decode(
         self,

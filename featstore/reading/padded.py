@@ -16,7 +16,7 @@ from featstore.reading.arrays import new_pipeline, read_descriptors, too_large
 from featstore.reading.casts import cast, promote, refusal
 from featstore.reading.destination import as_out, as_padding, check_out, check_out_dtype
 from featstore.reading.fetching import Fetching
-from featstore.reading.pipeline import Measures, Pipeline
+from featstore.reading.pipeline import Fetched, Measures
 from featstore.reading.requests import Form, Requests
 from featstore.storage.changes import ChangedError
 from featstore.storage.handles import HandleCache
@@ -46,24 +46,20 @@ def read_padded(requests: Requests, handles: HandleCache, options: BatchOptions)
     make = partial(new_pipeline, threads=as_integer("threads", options.threads, 1))
     try:
         fetching = Fetching(requests, handles, make)
-        while (padded := _assemble(fetching, handles, options)) is None:
+        while (padded := assemble(fetching, handles, options)) is None:
             pass
     except MemoryError:
         raise too_large(requests) from None
     return padded
 
 
-def _assemble(
-    fetching: Fetching[Pipeline], handles: HandleCache, options: BatchOptions
-) -> Padded | None:
+def assemble(fetching: Fetched, handles: HandleCache, options: BatchOptions) -> Padded | None:
     """None if items failed on the way. The next try leaves them out, and fetches nothing."""
     requests, errors = fetching.requests, fetching.errors
     measures = fetching.pipeline.measure()
     lengths, forms, form_of = measures
-    items: Sequence[int] = range(len(lengths))
+    items = intact_items(fetching, len(lengths), options.skips)
     if errors:
-        fetching.raise_first([n for n in errors if not (options.skips and _is_own(fetching, n))])
-        items = [item for item in items if item not in errors]
         lengths = [lengths[item] for item in items]
     if len(forms) > 1 or errors:
         forms = [forms[number] for number in {form_of[item] for item in items}]
@@ -93,7 +89,15 @@ def _assemble(
     return Padded(batch, np.array(lengths, np.int64), skipped)
 
 
-def _is_own(fetching: Fetching[Pipeline], item: int) -> bool:
+def intact_items(fetching: Fetched, count: int, skips: bool) -> Sequence[int]:
+    """Raises the first failure that may not be skipped."""
+    if not (errors := fetching.errors):
+        return range(count)
+    fetching.raise_first([item for item in errors if not (skips and _is_own(fetching, item))])
+    return [item for item in range(count) if item not in errors]
+
+
+def _is_own(fetching: Fetched, item: int) -> bool:
     """Whether a failure is the item's own. An outage, or a newer or other file, is not."""
     error, origin = fetching.errors[item], fetching.requests.origin
     if isinstance(error, CorruptError) and not isinstance(error, ChangedError):
@@ -102,7 +106,7 @@ def _is_own(fetching: Fetching[Pipeline], item: int) -> bool:
 
 
 def _decode(
-    fetching: Fetching[Pipeline],
+    fetching: Fetched,
     measures: Measures,
     items: Sequence[int],
     batch: Array,
@@ -128,7 +132,7 @@ def _decode(
 
 
 def _cast_rows(
-    fetching: Fetching[Pipeline],
+    fetching: Fetched,
     apart: dict[int, Array],
     items: Sequence[int],
     batch: Array,
@@ -165,7 +169,7 @@ def _misfits(
     shapes = {item: measures.forms[measures.form_of[item]].frame_shape for item in items}
     kept = shapes[items[0]]
     if skips:
-        usual = requests.origin and requests.origin.usual_form()
+        usual = requests.origin and requests.origin.usual_form(requests.field)
         counts = Counter(shapes.values())
         kept = (
             usual.frame_shape
@@ -190,7 +194,7 @@ def _form_if_empty(requests: Requests, handles: HandleCache) -> Form:
     for found in read_descriptors(requests, handles):
         if not isinstance(found, FeatstoreError):
             return Form.of(found[1].locator.layout)
-    return requests.origin.usual_form() or Form(FLOAT32, ())
+    return requests.origin.usual_form(requests.field) or Form(FLOAT32, ())
 
 
 def _batch_for(shape: tuple[int, ...], dtype: DType, options: BatchOptions) -> Array:

@@ -4,7 +4,7 @@ The kernel has one implementation, and Python another, which is the fallback and
 never raises for one item. It notes the failure, and goes on with the others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from featstore.codecs.decoding import Slice
@@ -12,7 +12,7 @@ from featstore.errors import FeatstoreError
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.reading.files import OpenFile
-from featstore.reading.requests import Form
+from featstore.reading.requests import Form, Requests
 from featstore.storage.source import Source
 
 Failures = dict[int, FeatstoreError]  # by item
@@ -58,6 +58,9 @@ class Pipeline(Fetcher, Protocol):
 
     def measure(self) -> Measures: ...
 
+    def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
+        """The items' frames follow each other in `joined`, of their dtype or as `can_cast` lets."""
+
     def decode(
         self,
         batch: Array | None,
@@ -71,3 +74,20 @@ class Pipeline(Fetcher, Protocol):
         Each array of `apart` gets its item, and has just its shape and dtype. With no batch, all
         may have the dtype `cast_to` instead, where `can_cast` allows it.
         """
+
+
+class Fetched(Protocol):
+    """What decoding needs of a `Fetching`."""
+
+    @property
+    def requests(self) -> Requests: ...
+
+    @property
+    def pipeline(self) -> Pipeline: ...
+
+    @property
+    def errors(self) -> Failures: ...
+
+    def settle(self) -> bool: ...
+
+    def raise_first(self, items: Iterable[int] | None = None) -> None: ...

@@ -1,7 +1,7 @@
 """The pipeline in Python: a generator for each item, which yields the ranges that it needs."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import Generic, TypeVar
 
 from featstore.codecs.decoding import Slice, decode_slice_into
@@ -86,6 +86,11 @@ class PythonPipeline(Plans[Slice]):
     def measure(self) -> Measures:
         count = len(self._requests.keys)
         return add_measures(Measures([0] * count, [], [-1] * count), self.results)
+
+    def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
+        ends = accumulate((self.results[n].stop - self.results[n].start for n in items), initial=0)
+        outs = (joined[start:stop] for start, stop in pairwise(ends))
+        self.decode(None, (), None, dict(zip(items, outs, strict=True)))
 
     def decode(
         self,

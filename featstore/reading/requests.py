@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from featstore.errors import UnsupportedError, UsageError, quoted
+from featstore.format.fields import Field, Fields
 from featstore.format.layout import Layout
 from featstore.format.locator import FINGERPRINT, RecordFingerprint
 from featstore.storage.location import Location
@@ -33,6 +34,7 @@ class Form(NamedTuple):
 class Origin(Protocol):
     """The store that a read by id or by position comes from."""
 
+    fields: Fields
     known_headers: set[str]  # the keys of the remote archives whose header has passed
 
     def id_of(self, item: int) -> str: ...
@@ -43,7 +45,7 @@ class Origin(Protocol):
     def was_replaced(self, item: int) -> bool:
         """Whether a sound archive has taken the place of the one that held it."""
 
-    def usual_form(self) -> Form | None: ...
+    def usual_form(self, field: Field | None) -> Form | None: ...
 
 
 class Requests(NamedTuple):
@@ -57,6 +59,7 @@ class Requests(NamedTuple):
     fingerprints: bytes | None = None
     origin: Origin | None = None
     ids: Sequence[str] | None = None  # for messages, where there is no origin to ask
+    field: Field | None = None  # to read of each item, where the keys are those of samples
 
     @classmethod
     def in_files(cls, locations: Sequence[Location], keys: list[str], *rest: Any) -> "Requests":
@@ -85,7 +88,9 @@ class Requests(NamedTuple):
 
     def place(self, item: int) -> str:
         if id := self.origin.id_of(item) if self.origin else self.ids and self.ids[item]:
-            return f"{self.location(item)}: array {quoted(id)}"
+            noun = "sample" if self.origin and self.origin.fields else "array"
+            field = f", field {quoted(self.field.name)}" if self.field else ""
+            return f"{self.location(item)}: {noun} {quoted(id)}{field}"
         return f"{self.location(item)}: key {quoted(self.keys[item], 80)}"
 
 

@@ -1,4 +1,4 @@
-"""`ArrayInfo`: what a record's descriptor says."""
+"""`ArrayInfo` and `SampleInfo`: what a descriptor says."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,3 +39,11 @@ class ArrayInfo:
             layout.chunk_frames,
             layout.relative_error or None,
         )
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    id: str
+    path: str
+    attrs: dict[str, Any]
+    fields: dict[str, ArrayInfo]  # the array fields

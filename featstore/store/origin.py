@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
+from featstore.format.fields import Field
 from featstore.format.locator import FINGERPRINT
+from featstore.format.sample import parse_sample_key
 from featstore.reading.requests import Form, Requests
 from featstore.storage.changes import ChangedError
 from featstore.store.catalog import Catalog
@@ -23,11 +25,12 @@ class StoreOrigin:
         positions: Sequence[int],
         entries: IndexEntries,
         is_cropped: bool,
-        usual_form: Callable[[], Form | None],
+        usual_form: Callable[[Field | None], Form | None],
     ) -> None:
         self.known_headers, self._usual_form = catalog.known_headers, usual_form
         self._catalog, self._index, self._positions = catalog, index, positions
         self._entries, self._is_cropped = entries, is_cropped
+        self.fields = index.fields
         self._ids: list[str] | None = None
 
     def id_of(self, item: int) -> str:
@@ -36,8 +39,8 @@ class StoreOrigin:
             self._ids = ask(lambda index: index.ids_at(self._positions), contents)
         return self._ids[item]
 
-    def usual_form(self) -> Form | None:
-        return self._usual_form()
+    def usual_form(self, field: Field | None) -> Form | None:
+        return self._usual_form(field)
 
     def was_replaced(self, item: int) -> bool:
         return self._catalog.was_replaced(self._member(item))
@@ -46,7 +49,7 @@ class StoreOrigin:
         failed, successor = list(failed), None
         with suppress(FeatstoreError):
             successor = self._catalog.successor({self._member(item) for item in failed})
-        if successor is None:
+        if successor is None or set(successor.index().fields) != set(self.fields):
             return None
         ids = list(map(self.id_of, range(len(requests.keys))))
         renewed = successor.ask(lambda index: self._looked_up(requests, ids, successor, index))
@@ -71,8 +74,8 @@ class StoreOrigin:
             if position >= 0:
                 (archive,), _, (key,), fingerprint = index.entries_at([position])
                 location = successor.location(index.members[archive])
-                before = self._index.length_at(self._positions[item])
-                if self._is_cropped and index.length_at(position) != before:
+                before = _lengths(self._index, self._positions[item])
+                if self._is_cropped and _lengths(index, position) != before:
                     raise ChangedError(
                         f"{requests.place(item)}: it was replaced by one of another length, so its "
                         "crop no longer fits. Open the store again."
@@ -81,10 +84,19 @@ class StoreOrigin:
             keys.append(key)
             fingerprints.append(fingerprint)
         ends = requests.starts, requests.stops
-        return Requests.in_files(locations, keys, *ends, b"".join(fingerprints), self)
+        return Requests.in_files(
+            locations, keys, *ends, b"".join(fingerprints), self, None, requests.field
+        )
 
     def _member(self, item: int) -> Member:
         return self._index.members[self._entries.archives[self._entries.file_of[item]]]
+
+
+def _lengths(index: StoreIndex, position: int) -> list[int]:
+    if not index.fields:
+        return [index.length_at(position)]
+    slots = parse_sample_key(index.entries_at([position]).keys[0]).slots
+    return [slots[field.slot].frames for field in sorted(index.fields) if field.is_array]
 
 
 def _entry(requests: Requests, item: int) -> object:

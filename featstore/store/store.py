@@ -1,4 +1,4 @@
-"""`Store`: a read-only mapping from ids to arrays."""
+"""`Store`: a read-only mapping from ids to arrays, or to samples."""
 
 import fnmatch
 import re
@@ -13,11 +13,15 @@ from featstore.arguments import as_integer
 from featstore.errors import (
     AccessError,
     MissingFileError,
+    UsageError,
+    quoted,
 )
+from featstore.format.fields import check_known, listed
 from featstore.format.layout import Array
-from featstore.loading.batch import LoadOptions
-from featstore.loading.epochs import EpochPlan, Sampler
+from featstore.loading.batch import LoadOptions, Transform
+from featstore.loading.epochs import Arrays, EpochPlan, Sampler
 from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
+from featstore.once import cached_property
 from featstore.reader import EndsLike
 from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.padded import BatchOptions
@@ -30,6 +34,7 @@ from featstore.store.catalog import Catalog
 from featstore.store.ids import Ids
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
+from featstore.store.samples import Samples
 from featstore.store.selection import Selection
 from featstore.store.view import View
 
@@ -37,7 +42,7 @@ _PAGE = 4096
 _MAX_THREADS = 4  # by default, so that some fetch while others decode
 
 
-class Store(Mapping[str, Array]):
+class Store(Mapping[str, Any]):
     """Made by `featstore.open`. Its ids are a snapshot: open it again to see later additions.
 
     Threads may share one. It pickles small, and its copies in workers share one index.
@@ -47,6 +52,30 @@ class Store(Mapping[str, Array]):
         self, catalog: Catalog, handles: HandleCache, selection: Selection | None = None
     ) -> None:
         self._view = View(catalog, handles, selection)
+        self._joined: Samples | None = None
+
+    @classmethod
+    def _of(cls, view: View, joined: Samples | None = None) -> "Store":
+        store = cls.__new__(cls)
+        store._view, store._joined = view, joined
+        return store
+
+    @cached_property
+    def _samples(self) -> Samples | None:
+        view = self._view
+        return self._joined or (Samples.of(view) if view.fields and not view.field else None)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The names of the samples' fields. Empty for plain arrays."""
+        return tuple(self._samples.kinds) if self._samples else ()
+
+    def field(self, name: str) -> "Store":
+        """A view of one field of the samples, as a store of plain arrays."""
+        if self._samples is None:
+            raise UsageError(f"{self!r} holds plain arrays, so it has no field {quoted(name)}.")
+        check_known("store.field", [name], self.fields)
+        return Store._of(self._samples.field(name))
 
     @property
     def ids(self) -> Ids:
@@ -55,8 +84,11 @@ class Store(Mapping[str, Array]):
 
     @property
     def lengths(self) -> Array:
-        """Each array's number of frames, in the order of `ids`. Read-only."""
-        return self._view.lengths
+        """Each array's number of frames, in the order of `ids`. Read-only.
+
+        For samples, those of the first array field.
+        """
+        return arrays_of(self).lengths
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -68,12 +100,27 @@ class Store(Mapping[str, Array]):
         return {}
 
     def read(
-        self, id: str, start: int | None = None, stop: int | None = None, *, dtype: DTypeLike = None
-    ) -> Array:
+        self,
+        id: str,
+        start: int | None = None,
+        stop: int | None = None,
+        *,
+        dtype: DTypeLike = None,
+        fields: Iterable[str] | None = None,
+    ) -> Any:
         """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis.
 
         `dtype` casts them, as in `read_batch`.
+        A sample comes as a dict of its `fields`, by default all.
         """
+        if samples := self._samples:
+            _refuse_for_samples(start=start, stop=stop)
+            options = LoadOptions(dtype=dtype, fields=fields)
+            return samples.read_each(samples.by_id([id]), options, is_single=True)[0]
+        if (field := self._view.field) and field.is_string and (start, stop, dtype) == (None,) * 3:
+            return Store._of(self._view.of_field(None)).read(id, fields=[field.name])[field.name]
+        if self._view.field or fields is not None or isinstance(dtype, dict):
+            self._view.check(LoadOptions(dtype=dtype, fields=fields))
         ends = [as_end("start", start)], [as_end("stop", stop)]
         return self._view.read_one(self._view.by_id([id], *ends), as_dtype(dtype))[0]
 
@@ -87,40 +134,57 @@ class Store(Mapping[str, Array]):
         *,
         dtype: DTypeLike = None,
         threads: int = 1,
-    ) -> tuple[Array, Array]:
-        """As `Reader.read_batch`, by id."""
+        fields: Iterable[str] | None = None,
+    ) -> Any:
+        """As `Reader.read_batch`, by id. Samples come as the dict that `batches` would give."""
         ids = as_list("ids", ids)
+        chosen = LoadOptions(pad_value=pad_value, dtype=dtype, fields=fields)
+        if samples := self._samples:
+            _refuse_for_samples(starts=starts, stops=stops, out=out)
+            return samples.read_batch(ids, chosen, as_integer("threads", threads, 1))
+        self._view.check(chosen)
         ends = as_ends("starts", starts, len(ids)), as_ends("stops", stops, len(ids))
-        options = BatchOptions(pad_value, out, threads, dtype=as_dtype(dtype))
+        options = BatchOptions(pad_value, out, threads, dtype=chosen.dtype)
         return self._view.read_padded(self._view.by_id(ids, *ends), options)[:2]
 
     def batches(
         self,
         sampler: Sampler,
         *,
-        crop: int | None = None,
+        crop: int | Mapping[str, int] | None = None,
         seed: int | None = None,
         pad_value: Any = 0.0,
         dtype: DTypeLike = None,
         on_error: str = "raise",
         threads: int | None = None,
         prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
+        fields: Iterable[str] | None = None,
+        ids: bool = True,
+        transform: Transform | None = None,
     ) -> Batches:
         """Padded batches in the sampler's order, read ahead on background threads.
 
         `crop` takes that many frames of each array from a random start, which depends on `seed`
         (by default the sampler's) and the epoch. With `on_error="skip"`, an array that is damaged
         or of another shape is left out and counted. `threads` is 1 by default, or 4 for a URL.
-        `dtype` casts each batch, as in `read_batch`.
+        `dtype` casts each batch, as in `read_batch`. `transform(batch, rng)` runs on the thread
+        that read the batch, and the loop gets its result.
+
+        A batch of samples is a dict of "ids", the `fields`, and "NAME_lengths" for each array
+        field. `crop`, `pad_value` and `dtype` then take a dict, and the crops share one place.
         """
-        options = LoadOptions(crop, seed, pad_value, on_error, as_dtype(dtype))
-        plan = EpochPlan(self._view, sampler, options)
+        options = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
+        plan = EpochPlan(arrays_of(self), sampler, options)
         if threads is None:
-            threads = min(backend_of(self._view.catalog.scope.root).requests_at_once, _MAX_THREADS)
+            backends = [backend_of(view.catalog.scope.root) for view in self._views()]
+            threads = min(max(backend.requests_at_once for backend in backends), _MAX_THREADS)
         threads = as_integer("threads", threads, 1)
         return Batches(plan, threads, as_integer("prefetch_bytes", prefetch_bytes, 0))
 
-    def info(self, id: str) -> ArrayInfo:
+    def info(self, id: str) -> Any:
+        """An `ArrayInfo`, or for a sample a `SampleInfo`."""
+        if self._samples:
+            return self._samples.info(id)
         return ArrayInfo.of(*self._view.describe_all([id])[0])
 
     def select(self, ids: Iterable[str] | str) -> "Store":
@@ -132,10 +196,11 @@ class Store(Mapping[str, Array]):
             each = iter(ids)
             pages = iter(lambda: self._view.positions_of(list(islice(each, _PAGE))), [])
             positions = np.fromiter(chain.from_iterable(pages), np.int64)
-        view = self._view.select(positions)
-        return Store(view.catalog, view.handles, view.selection)
+        if joined := self._joined and self._joined.select(positions):
+            return Store._of(joined.groups[0].view, joined)
+        return Store._of(self._view.select(positions))
 
-    def __getitem__(self, id: str) -> Array:
+    def __getitem__(self, id: str) -> Any:
         return self.read(id)
 
     def __len__(self) -> int:
@@ -159,11 +224,15 @@ class Store(Mapping[str, Array]):
 
     def close(self) -> None:
         """Closes the store's archives now. A later read reopens them."""
-        for member in self._view.catalog.members():
-            discard_handle(self._view.handles, self._view.catalog.location(member))
+        for view in self._views():
+            for member in view.catalog.members():
+                discard_handle(view.handles, view.catalog.location(member))
+
+    def _views(self) -> list[View]:
+        return [group.view for group in self._joined.groups] if self._joined else [self._view]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._view.catalog, self._view.handles, self._view.selection)
+        return Store._of, (self._view, self._joined)
 
     @property
     def _ids_at(self) -> View:
@@ -173,10 +242,13 @@ class Store(Mapping[str, Array]):
     _position = _ids_at
 
     def __repr__(self) -> str:
-        archives = len(self._view.catalog.members())
-        kind = "view of " if self._view.selection else ""
+        archives = sum(len(view.catalog.members()) for view in self._views())
+        kind = "joined " if self._joined else "view of " if self._view.selection else ""
+        if field := self._view.field:
+            kind = f"field {quoted(field.name)} of {kind}"
+        held = f"samples of {listed(self.fields)}" if self.fields else "arrays"
         return (
-            f"<{kind}Store {str(self._view.catalog.scope.root)!r}: {len(self):,} arrays, "
+            f"<{kind}Store {str(self._view.catalog.scope.root)!r}: {len(self):,} {held}, "
             f"{archives:,} archive{'s' * (archives != 1)}>"
         )
 
@@ -184,6 +256,23 @@ class Store(Mapping[str, Array]):
 def view_of(store: Store) -> View:
     """For featstore's own loaders and jobs."""
     return store._view
+
+
+def samples_of(store: Store) -> Samples | None:
+    return store._samples
+
+
+def arrays_of(store: Store) -> Arrays:
+    return store._samples or store._view
+
+
+def _refuse_for_samples(**given: Any) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise UsageError(
+                f"{name} is for one array, and a sample has several fields. Choose one with "
+                "`store.field(name)`."
+            )
 
 
 def open(

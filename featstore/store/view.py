@@ -1,18 +1,23 @@
 """The arrays of a store, or of a selection from it, by position. `Store` is the public face."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from featstore.errors import FeatstoreError, UnknownIdError, quoted
+from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
 from featstore.format.descriptor import Descriptor
 from featstore.format.dtypes import DType
+from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array
-from featstore.loading.batch import Batch, BatchRequest, LoadOptions
+from featstore.format.sample import SampleDescriptor
+from featstore.loading.batch import Batch, BatchRequest, Loaded, LoadOptions
+from featstore.loading.fields import check_plain
 from featstore.once import cached_property
-from featstore.reading.arrays import read_arrays, read_descriptors
+from featstore.reading.arrays import read_arrays, read_descriptors, run_plans
+from featstore.reading.files import OpenFile
 from featstore.reading.padded import BatchOptions, Padded, read_padded
 from featstore.reading.requests import Ends, Form, Requests
 from featstore.storage.handles import HandleCache, count_read
@@ -31,20 +36,37 @@ class View:
     """Positions count within the view. Threads may share one."""
 
     def __init__(
-        self, catalog: Catalog, handles: HandleCache, selection: Selection | None = None
+        self,
+        catalog: Catalog,
+        handles: HandleCache,
+        selection: Selection | None = None,
+        field: Field | None = None,
     ) -> None:
-        self.catalog, self.handles, self.selection = catalog, handles, selection
-        self._usual_form: Form | None = None
+        """With `field`, its arrays are that field of the store's samples."""
+        self.catalog, self.handles, self.selection, self.field = catalog, handles, selection, field
+        self._usual_forms: dict[Field | None, Form | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return View, (self.catalog, self.handles, self.selection)
+        return View, (self.catalog, self.handles, self.selection, self.field)
 
     def __len__(self) -> int:
         return len(self.selection.positions) if self.selection else self.catalog.index().count
 
     @cached_property
+    def fields(self) -> Fields:
+        """Those of the store's samples, whichever of them this view shows."""
+        return self.catalog.index().fields
+
+    @cached_property
     def lengths(self) -> Array:
-        lengths = self._ask(StoreIndex.lengths)
+        """For whole samples, those of the first array field. Any other kind is one frame."""
+        field = self.field or next((field for field in self.fields if field.is_array), None)
+        if not self.fields:
+            lengths = self._ask(StoreIndex.lengths)
+        elif field and field.is_array:
+            lengths = self._ask(lambda index: index.frames_in_slot(field.slot))
+        else:
+            lengths = np.ones(self.catalog.index().count, np.int64)
         lengths = lengths[self.selection.positions] if self.selection else lengths
         lengths.flags.writeable = False
         return lengths
@@ -61,7 +83,10 @@ class View:
 
     def select(self, positions: Array) -> "View":
         chosen = self.selection.positions[positions] if self.selection else positions
-        return View(self.catalog, self.handles, Selection(chosen, self.contents))
+        return View(self.catalog, self.handles, Selection(chosen, self.contents), self.field)
+
+    def of_field(self, field: Field | None) -> "View":
+        return View(self.catalog, self.handles, self.selection, field)
 
     def find(self, ids: Sequence[object]) -> list[int]:
         """Each id's position, or -1."""
@@ -87,7 +112,12 @@ class View:
         return self._ask(look_up)
 
     def by_position(
-        self, positions: Sequence[int], contents: int, starts: Ends = None, stops: Ends = None
+        self,
+        positions: Sequence[int],
+        contents: int | None,
+        starts: Ends = None,
+        stops: Ends = None,
+        is_cropped: bool = False,
     ) -> Requests:
         """`contents` is what the store had when the positions were chosen, and any crops."""
 
@@ -95,7 +125,7 @@ class View:
             if index.contents != contents:
                 raise changed_error(self.catalog.scope.root)
             found = self._in_index(positions)
-            return self._requests(index, found, starts, stops, starts is not None)
+            return self._requests(index, found, starts, stops, is_cropped or starts is not None)
 
         return self._ask(look_up)
 
@@ -118,9 +148,22 @@ class View:
         finally:
             self.handles.end_batch()
 
-    def load(
-        self, request: BatchRequest, options: LoadOptions, memory: Array | None = None
-    ) -> Batch[Array]:
+    def check(self, options: LoadOptions) -> None:
+        check_plain(options)
+        if (field := self.field) and field.is_string:
+            raise UsageError(
+                f"the field {quoted(field.name)} is {field.kind.phrase}, which cannot be padded. "
+                f"Read it from the store of samples, with fields=[{quoted(field.name)}]."
+            )
+
+    def measure(self, positions: Array, options: LoadOptions) -> tuple[int, Array | None]:
+        frames = self.lengths[positions]
+        longest, crop = int(frames.max(initial=0)), options.crop
+        if crop is None:
+            return longest, None
+        return min(longest, crop), np.maximum(frames - crop, 0) + 1
+
+    def load(self, request: BatchRequest, options: LoadOptions, memory: Array | None) -> Loaded:
         positions, starts, stops = request.positions.tolist(), None, None
         if request.starts is not None and options.crop:
             starts, stops = request.starts.tolist(), (request.starts + options.crop).tolist()
@@ -135,41 +178,50 @@ class View:
         if lost:
             ids = [id for item, id in enumerate(ids) if item not in lost]
             firsts = np.delete(firsts, list(lost))
-        return Batch(ids, values, lengths, firsts, skipped)
+        frame_bytes = math.prod(values.shape[2:]) * values.itemsize if len(values) else None
+        return Loaded(Batch(ids, values, lengths, firsts, skipped), skipped, frame_bytes, True)
 
     def describe(self, ids: Sequence[str]) -> list[Described | FeatstoreError]:
         return read_descriptors(self.by_id(ids), self.handles)
 
+    def describe_samples(
+        self, ids: Sequence[str]
+    ) -> list[tuple[Location, SampleDescriptor] | FeatstoreError]:
+        return run_plans(
+            self.by_id(ids)._replace(field=None), self.handles, OpenFile.describe_sample
+        )
+
     def describe_all(self, ids: Sequence[str]) -> list[Described]:
         """Raises the first failure."""
-        found: list[Any] = self.describe(ids)
-        for number in range(len(found)):
-            if isinstance(found[number], FeatstoreError):
-                found = [found[number]]  # An error that its own frames can reach forms a cycle.
-                raise found.pop()
-        return found
+        return without_errors(self.describe(ids))
 
-    def usual_form(self) -> Form | None:
+    def usual_form(self, field: Field | None) -> Form | None:
         """The commonest among arrays from all over the view. None if none can be read."""
-        if self._usual_form is None:
+        if self._usual_forms.get(field) is None:
             positions = range(0, len(self), max(len(self) // _SAMPLE, 1))
             # One at a time, since each may have megabytes of attributes.
-            found = (self.describe([id])[0] for id in self.ids_at(positions))
+            found = (self.of_field(field).describe([id])[0] for id in self.ids_at(positions))
             forms = Counter(
                 Form.of(one[1].locator.layout)
                 for one in found
                 if not isinstance(one, FeatstoreError)
             )
-            self._usual_form = max(forms, key=lambda f: (f.has_values, forms[f]), default=None)
-        return self._usual_form
+            self._usual_forms[field] = max(
+                forms, key=lambda f: (f.has_values, forms[f]), default=None
+            )
+        return self._usual_forms[field]
 
     def _requests(
         self, index: StoreIndex, found: Sequence[int], starts: Ends, stops: Ends, is_cropped: bool
     ) -> Requests:
+        if index.fields is not self.fields and set(index.fields) != set(self.fields):
+            raise changed_error(self.catalog.scope.root)
+        if self.field and self.field not in self.fields:
+            raise changed_error(self.catalog.scope.root)
         archives, file_of, keys, fingerprints = entries = index.entries_at(found)
         files = [self.catalog.location(index.members[number]) for number in archives]
         origin = StoreOrigin(self.catalog, index, found, entries, is_cropped, self.usual_form)
-        return Requests(files, file_of, keys, starts, stops, fingerprints, origin)
+        return Requests(files, file_of, keys, starts, stops, fingerprints, origin, None, self.field)
 
     def _in_index(self, positions: Sequence[int]) -> Sequence[int]:
         if self.selection:
@@ -182,5 +234,16 @@ class View:
     def _unknown(self, id: str) -> UnknownIdError:
         return UnknownIdError(
             f"{self.catalog.scope.root}: the {'selection' if self.selection else 'store'} has no "
-            f"array with the id {quoted(id)}. See `store.ids`, or run `featstore ls`."
+            f"{'sample' if self.fields else 'array'} with the id {quoted(id)}. See `store.ids`, "
+            "or run `featstore ls`."
         )
+
+
+def without_errors(found: list[T | FeatstoreError]) -> list[T]:
+    """Raises the first one, and then empties the list."""
+    sound: list[Any] = found
+    for number in range(len(found)):
+        if isinstance(found[number], FeatstoreError):
+            sound[:] = [found[number]]  # An error that its own frames can reach forms a cycle.
+            raise sound.pop()
+    return sound

@@ -47,7 +47,7 @@ class Assembly {
     if (place.dtype != layout.dtype && !CanCast(layout.dtype, place.dtype)) {
       throw std::invalid_argument("the kernel has no such cast");
     }
-    const Codec& codec = *FindCodec(layout.codec);
+    const Codec& codec = item.record->codec();
     const size_t value_size = SizeOf(place.dtype), frame_size = layout.frame_values * value_size;
     const size_t used = (item.stop - item.start) * frame_size;
     if (used > place.size ||

@@ -5,7 +5,6 @@ namespace {
 
 constexpr size_t kTailSize = 26;
 constexpr size_t kMaxShapeBytes = 48;
-constexpr size_t kMaxDigits = 15;
 
 // Also takes the codec's parameters, which follow the shape.
 bool ParseShape(Bytes packed, size_t time_axis, Locator* locator) {
@@ -43,15 +42,10 @@ Bounds ParseKey(std::string_view key) {
   if (chunks == 0 || chunks > kMaxChunks) return {};
   Bounds bounds;
   bounds.reserve(chunks + 1);
-  for (size_t at = 0; at <= key.size(); ++at) {
-    uint64_t value = 0;
-    const size_t start = at;
-    for (; at < key.size() && key[at] != ','; ++at) {
-      if (key[at] < '0' || key[at] > '9' || at - start == kMaxDigits) return {};
-      value = value * 10 + (key[at] - '0');
-    }
-    if (at == start || (!bounds.empty() && (value == 0 || value > INT32_MAX))) return {};
-    bounds.push_back(bounds.empty() ? value : bounds.back() + value);
+  for (KeyNumbers numbers(key); numbers.HasMore();) {
+    const std::optional<uint64_t> value = numbers.Next();
+    if (!value || (!bounds.empty() && (*value == 0 || *value > INT32_MAX))) return {};
+    bounds.push_back(bounds.empty() ? *value : bounds.back() + *value);
   }
   return bounds;
 }

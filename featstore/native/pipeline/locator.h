@@ -1,6 +1,7 @@
 // Storage keys and locators (spec/format.md). featstore/format explains what these refuse.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -11,6 +12,30 @@ namespace featstore {
 // The offset of each part that a key names, then the end of the last. In a record without a table
 // of chunks, the parts are the chunks.
 using Bounds = std::vector<uint64_t>;
+
+// Reads decimal numbers that have commas between them.
+class KeyNumbers {
+ public:
+  explicit KeyNumbers(std::string_view text) : text_(text) {}
+
+  bool HasMore() const { return at_ <= text_.size(); }
+
+  // Nothing for a malformed one, or past the end.
+  std::optional<uint64_t> Next() {
+    constexpr size_t kMaxDigits = 15;
+    const size_t start = at_;
+    uint64_t value = 0;
+    for (; at_ < text_.size() && text_[at_] != ','; ++at_) {
+      if (text_[at_] < '0' || text_[at_] > '9' || at_ - start == kMaxDigits) return std::nullopt;
+      value = value * 10 + (text_[at_] - '0');
+    }
+    return at_++ == start ? std::nullopt : std::optional(value);
+  }
+
+ private:
+  std::string_view text_;
+  size_t at_ = 0;
+};
 
 // Empty for a malformed key.
 Bounds ParseKey(std::string_view key);

@@ -17,9 +17,15 @@ constexpr size_t kSharedKeySize = 128;
 // Waking a thread takes about as long as reading this much from the page cache.
 constexpr uint64_t kBytesWorthAThread = uint64_t{1} << 19;
 
+void Locate(const Request& request, std::optional<size_t> slot, Record* record) {
+  record->expected = request.expected;
+  if (slot) record->slot = FindSlot(request.key, *slot, &record->bounds);
+  if (!record->slot) record->bounds = slot ? Bounds() : ParseKey(request.key);
+}
+
 }  // namespace
 
-Pipeline::Pipeline(const std::vector<Request>& requests, size_t threads)
+Pipeline::Pipeline(const std::vector<Request>& requests, std::optional<size_t> slot, size_t threads)
     : kernels_(Kernels()), threads_(std::max<size_t>(threads, 1)), items_(requests.size()) {
   std::map<std::pair<size_t, std::string_view>, Record*> shared;
   for (size_t i = 0; i < requests.size(); ++i) {
@@ -29,7 +35,7 @@ Pipeline::Pipeline(const std::vector<Request>& requests, size_t threads)
         request.key.size() < kSharedKeySize ? own : shared[{request.file, request.key}];
     if (record == nullptr || !(record->expected == request.expected)) {
       record = &records_.emplace_back();
-      record->bounds = ParseKey(request.key), record->expected = request.expected;
+      Locate(request, slot, record);
       files_.resize(std::max(files_.size(), request.file + 1));
       files_[request.file].push_back(record);
       // One block for all files keeps lilcom's chunks close enough to share lanes.

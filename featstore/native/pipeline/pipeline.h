@@ -19,7 +19,8 @@ struct Request {
 // For one thread at a time.
 class Pipeline {
  public:
-  Pipeline(const std::vector<Request>& requests, size_t threads);
+  // With `slot`, the keys are those of samples, and the items are that field of each.
+  Pipeline(const std::vector<Request>& requests, std::optional<size_t> slot, size_t threads);
 
   void Begin(size_t file, uint64_t size, bool is_bare);
 

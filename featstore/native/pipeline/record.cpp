@@ -35,9 +35,11 @@ void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
     is_whole_ = is_whole_ || !item->IsSliced();
   }
   if (bounds.empty() || bounds.back() > file_size || (is_bare && expected)) return Fail();
+  is_whole_ = is_whole_ || IsCell();
   const size_t last = bounds.size() - 2;
   const uint64_t payload = bounds.back() - bounds[0];
-  const uint64_t reach = is_bare ? 0 : std::min<uint64_t>(LocatorReach(last + 1), bounds[0]);
+  uint64_t reach = is_bare ? 0 : std::min<uint64_t>(LocatorReach(last + 1), bounds[0]);
+  if (slot) reach = bounds[0] - slot->offset;
   if (is_bare && !is_whole_) {
     heads[0] = {bounds[0], std::min<uint64_t>(kMaxChunkHeader, bounds[1] - bounds[0])};
     heads[1] = {bounds[last], std::min<uint64_t>(kMaxChunkHeader, bounds.back() - bounds[last])};
@@ -67,8 +69,23 @@ void Record::Fail(int error_number) {
 bool Record::Describe(const KernelSet& kernels) {
   if (heads[0].received < heads[0].size || heads[1].received < heads[1].size) return false;
   if (is_bare) return DescribeBare();
+  if (slot) return DescribeField(kernels);
   return ParseLocator({heads[0].data, bounds[0] - heads[0].offset}, bounds, kernels, &locator) &&
          (!expected || *expected == locator.fingerprint);
+}
+
+bool Record::DescribeField(const KernelSet& kernels) {
+  if (!slot || !expected) return false;
+  if (slot->is_cell) {
+    const Bytes cell = {heads[0].data, heads[0].size};
+    const auto content =
+        ParseCell(cell, slot->offset, expected->checksum, kernels, &locator.layout);
+    cell_ = content.value_or(Bytes{});
+    return content.has_value();
+  }
+  return ParseLocator({heads[0].data, bounds[0] - slot->offset}, bounds, kernels, &locator) &&
+         locator.fingerprint.id_hash == (expected->id_hash ^ expected->checksum) &&
+         locator.layout.frames == slot->frames;
 }
 
 // The first chunk's header gives the frames in a chunk, and the last one's the length.
@@ -98,7 +115,9 @@ void Record::PlanSlice(Item& item) const {
   item.has_failed = layout.rank == 0 && item.IsSliced();
   item.start = Clip(item.asked_start, layout.frames);
   item.stop = std::max(item.start, Clip(item.asked_stop, layout.frames));
-  Continue(item);
+  if (!IsCell()) return Continue(item);
+  if (item.start < item.stop) item.chunks = {{cell_, std::nullopt}};
+  item.is_fetched = true;
 }
 
 // The bytes, if they have come with the locator or in `range`. Otherwise `range` asks for them.

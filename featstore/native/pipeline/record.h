@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "pipeline/locator.h"
+#include "pipeline/sample.h"
 
 namespace featstore {
 
@@ -51,12 +51,16 @@ std::pair<size_t, size_t> ChunksOf(const Item& item, const Layout& layout);
 struct Record {
   Bounds bounds;
   std::optional<Fingerprint> expected;
+  std::optional<Slot> slot;  // of a sample's field. The expected checksum is then the seal.
   std::vector<Item*> items;
 
   bool is_bare = false;
   bool is_described = false;
   Locator locator;
   Range heads[2];  // the locator, or a bare array's first and last chunk headers
+
+  bool IsCell() const { return slot && slot->is_cell; }
+  const Codec& codec() const { return IsCell() ? kCell : *FindCodec(locator.layout.codec); }
 
   // Starts, or starts again.
   void Begin(uint64_t file_size, bool is_in_bare_archive);
@@ -79,11 +83,13 @@ struct Record {
  private:
   bool Describe(const KernelSet& kernels);
   bool DescribeBare();
+  bool DescribeField(const KernelSet& kernels);
   void PlanSlice(Item& item) const;
   void Continue(Item& item) const;
   const uint8_t* Need(Range& range, uint64_t offset, uint64_t size, Item& item) const;
 
   bool is_whole_ = false;  // Then every chunk comes with heads[0].
+  Bytes cell_;
 };
 
 }  // namespace featstore

@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "pipeline/sample.h"
 #include "python/interpreter.h"
 #include "store_index.h"
 
@@ -60,6 +61,19 @@ inline py::tuple EntriesAt(StoreIndex& index, const std::vector<uint64_t>& posit
   return py::make_tuple(archives, file_of, keys, py::bytes(fingerprints));
 }
 
+// Fills an int64 for each sample of the store.
+inline void FramesInSlot(StoreIndex& index, size_t slot, const py::object& frames) {
+  const View out(frames, true);
+  StoreIndex::Cursor cursor(index);
+  for (size_t position = 0; position < out.size() / sizeof(uint64_t); ++position) {
+    const IndexRow row = cursor.Row(position);
+    const auto found = FindSlot(cursor.Text(row, true).substr(row.id_size), slot, nullptr);
+    // Reading a sample with a malformed key reports it.
+    const uint64_t count = found ? found->frames : 0;
+    std::memcpy(out.data() + sizeof count * position, &count, sizeof count);
+  }
+}
+
 inline void BindStoreIndex(py::module_& module) {
   py::register_local_exception<StaleIndex>(module, "StaleIndex");
   py::class_<StoreIndex>(module, "IndexTables", py::module_local())
@@ -71,6 +85,7 @@ inline void BindStoreIndex(py::module_& module) {
       }))
       .def("find", FindIds)
       .def("ids", IdsAt)
+      .def("frames_in_slot", FramesInSlot)
       .def("entries", EntriesAt);
 }
 

@@ -22,7 +22,7 @@ inline std::unique_ptr<Pipeline> MakePipeline(const std::vector<size_t>& file_of
                                               const py::list& keys, const Ends& starts,
                                               const Ends& stops,
                                               std::optional<std::string_view> fingerprints,
-                                              size_t threads) {
+                                              std::optional<size_t> slot, size_t threads) {
   Require(!fingerprints || fingerprints->size() == 12 * keys.size(),
           "each key needs a fingerprint");
   std::vector<Request> requests(keys.size());
@@ -36,7 +36,7 @@ inline std::unique_ptr<Pipeline> MakePipeline(const std::vector<size_t>& file_of
       request.expected = {Load<uint64_t>(packed), Load<uint32_t>(packed + 8)};
     }
   }
-  return std::make_unique<Pipeline>(requests, threads);
+  return std::make_unique<Pipeline>(requests, slot, threads);
 }
 
 // The shape, then the dtype's code, the time axis, the frames per chunk, the codec, tick_power, the
@@ -139,13 +139,49 @@ inline py::tuple SliceOf(Pipeline& pipeline, size_t number) {
   return py::make_tuple(FieldsOf(item.record->locator.layout), item.start, item.stop, chunks);
 }
 
+inline void AssembleUnlocked(Pipeline& pipeline, const std::vector<Placement>& placements,
+                             const Padding& padding, const py::object& inflate) {
+  std::deque<View> contents;
+  Unlocked unlocked;
+  Assemble(pipeline, placements, padding, [&](std::vector<Bytes>& frames) {
+    unlocked.Interrupt([&] {
+      contents.clear();
+      py::list views;
+      for (const Bytes& frame : frames) {
+        views.append(py::memoryview::from_memory(frame.data, static_cast<py::ssize_t>(frame.size)));
+      }
+      frames = BytesOf(CallPython(inflate, py::make_tuple(views, pipeline.threads())), contents);
+      Require(frames.size() == views.size(), "each frame needs its content");
+    });
+  });
+}
+
+// The items' frames follow each other in `joined`, whose dtype has the code `dtype`.
+inline void DecodeJoined(Pipeline& pipeline, const py::object& joined,
+                         const std::vector<size_t>& items, uint8_t dtype,
+                         const py::object& inflate) {
+  const View out(joined, true);
+  std::vector<Placement> placements;
+  placements.reserve(items.size());
+  size_t at = 0;
+  for (const size_t number : items) {
+    Item& item = pipeline.items().at(number);
+    const size_t size =
+        (item.stop - item.start) * item.record->locator.layout.frame_values * SizeOf(DType{dtype});
+    Require(size <= out.size() - at, "the output is too small");
+    placements.push_back({&item, out.data() + at, size, DType{dtype}});
+    at += size;
+  }
+  AssembleUnlocked(pipeline, placements, {}, inflate);
+}
+
 // Row i of `batch` takes item rows[i], unless that is -1. Each array of `apart` takes its own item.
 // `dtype` is the code of the batch's, and the other arrays then have their items' own. With no rows
 // it is the code of all those arrays, or 0 for their items' own.
 inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
                         const std::vector<int64_t>& rows, std::string_view pad_value,
                         const py::dict& apart, uint8_t dtype, const py::object& inflate) {
-  std::deque<View> outs, contents;
+  std::deque<View> outs;
   std::vector<Placement> placements;
   Padding padding = {};
   if (!rows.empty()) {
@@ -167,18 +203,7 @@ inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
     const DType to = rows.empty() && dtype != 0 ? DType{dtype} : own.record->locator.layout.dtype;
     placements.push_back({&own, out.data(), out.size(), to});
   }
-  Unlocked unlocked;
-  Assemble(pipeline, placements, padding, [&](std::vector<Bytes>& frames) {
-    unlocked.Interrupt([&] {
-      contents.clear();
-      py::list views;
-      for (const Bytes& frame : frames) {
-        views.append(py::memoryview::from_memory(frame.data, static_cast<py::ssize_t>(frame.size)));
-      }
-      frames = BytesOf(CallPython(inflate, py::make_tuple(views, pipeline.threads())), contents);
-      Require(frames.size() == views.size(), "each frame needs its content");
-    });
-  });
+  AssembleUnlocked(pipeline, placements, padding, inflate);
 }
 
 inline void BindPipeline(py::module_& module) {
@@ -223,6 +248,7 @@ inline void BindPipeline(py::module_& module) {
       .def("take_failures", TakeFailures)
       .def("measure", Measure)
       .def("slice_of", SliceOf)
+      .def("decode_joined", DecodeJoined)
       .def("decode", DecodeItems);
 }
 

@@ -14,6 +14,7 @@ from featstore.errors import DuplicateIdError, FeatstoreWarning, UsageError, quo
 from featstore.format import header as file_header
 from featstore.format.archive_index import Entries
 from featstore.format.checksum import crc32c, hash_id
+from featstore.format.fields import difference
 from featstore.format.layout import Array
 from featstore.reading.threads import run_all
 from featstore.storage.access import backend_of, open_source
@@ -61,7 +62,9 @@ def write_index(
     total = sum(member.arrays for member in members)
     if total > MAX_ARRAYS:
         raise UsageError(f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it.")
-    header = Header(contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0)
+    is_plain = not any(member.fields for member in members)
+    _refuse_other_fields(scope, members)
+    header = Header(contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0, is_plain)
     at = header.sections()
     file.write(bytes(at.rows - file.tell()))
     hashes, filled = np.empty(total, np.uint64), 0
@@ -132,7 +135,10 @@ def _parts(
                 yield RowRun(block.text, _rows(block, number), block.frames.copy())
                 count += len(block.frames)
             checksum = listing.link.checksum if listing.is_closed else None
-            members.append(archives[number]._replace(checksum=checksum, arrays=count))
+            fields = listing.fields if count else ()
+            members.append(
+                archives[number]._replace(checksum=checksum, arrays=count, fields=fields)
+            )
 
 
 def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
@@ -186,6 +192,20 @@ def _write_buckets(file: IO[bytes], hashes: Array, bits: int) -> None:
         firsts = tops << np.uint64(min(64 - bits, 63))
         file.write(np.searchsorted(hashes, firsts).astype("<u4").data)
     file.write(len(hashes).to_bytes(4, "little"))
+
+
+def _refuse_other_fields(scope: Scope, members: Sequence[Member]) -> None:
+    filled = [member for member in members if member.arrays]
+    for member in filled:
+        if member.fields != filled[0].fields and (
+            problem := difference(
+                member.fields, filled[0].fields, str(scope.locate(filled[0].name))
+            )
+        ):
+            raise UsageError(
+                f"{scope.locate(member.name)} {problem}. Everything in a store has the same "
+                "fields: give each kind a folder of its own, and use featstore.join."
+            )
 
 
 def _refuse_repeats(

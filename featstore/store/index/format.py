@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from featstore.errors import CorruptError
 from featstore.format.checksum import crc32c
+from featstore.format.fields import Fields, pack_fields, parse_fields
 
 INDEX_NAME = "featstore.index"
 BLOCK_BITS = 16
@@ -22,7 +23,7 @@ ROW_DTYPE = [
 MAX_ARRAYS = 2**32 - 1
 
 _MAGIC = b"\x89FSX\r\n\x1a\n"
-_VERSION = 1
+_PLAIN_VERSION, _VERSION = 1, 2  # Release 1 must not take the keys of samples for its own.
 _HEADER = struct.Struct("<8sIIQQQI16xI")
 HEADER_SIZE = _HEADER.size
 
@@ -39,6 +40,7 @@ class Member(NamedTuple):
     mtime_ns: int = 0
     checksum: int | None = None  # of its last index block, if it was closed
     arrays: int = 0
+    fields: Fields = ()
 
 
 class Header(NamedTuple):
@@ -47,6 +49,7 @@ class Header(NamedTuple):
     text_size: int
     members_size: int
     table_checksum: int
+    is_plain: bool = True  # No member has fields.
 
     @property
     def bucket_bits(self) -> int:
@@ -81,34 +84,47 @@ class Sections(NamedTuple):
 
 
 def pack_header(header: Header) -> bytes:
-    start = _HEADER.pack(_MAGIC, _VERSION, *header, 0)[:-4]
+    start = _HEADER.pack(_MAGIC, _PLAIN_VERSION if header.is_plain else _VERSION, *header[:-1], 0)[
+        :-4
+    ]
     return start + crc32c(start).to_bytes(4, "little")
 
 
 def parse_header(data: bytes, file_size: int) -> Header:
     if len(data) == HEADER_SIZE:
         magic, version, *fields, checksum = _HEADER.unpack(data)
-        header = Header(*fields)
-        if (magic, version, checksum) == (_MAGIC, _VERSION, crc32c(data[:-4])) and (
-            header.arrays <= MAX_ARRAYS and header.sections().end == file_size
+        header = Header(*fields)._replace(is_plain=version == _PLAIN_VERSION)
+        if (magic, checksum) == (_MAGIC, crc32c(data[:-4])) and (
+            version in (_PLAIN_VERSION, _VERSION)
+            and header.arrays <= MAX_ARRAYS
+            and header.sections().end == file_size
         ):
             return header
     raise StaleIndexError("its header is damaged, or of another version.")
 
 
 def pack_members(members: list[Member]) -> bytes:
-    return json.dumps(members, separators=(",", ":")).encode()
+    """Each list of fields stands once. A member that has one ends with its number."""
+    lists = {
+        fields: n for n, fields in enumerate(dict.fromkeys(m.fields for m in members if m.fields))
+    }
+    rows = [[*m[:-1], lists[m.fields]] if m.fields else m[:-1] for m in members]
+    packed = {"fields": [pack_fields(fields).decode() for fields in lists], "members": rows}
+    return json.dumps(packed if lists else rows, separators=(",", ":")).encode()
 
 
 def parse_members(data: bytes) -> list[Member]:
     try:
-        members = [Member(*fields) for fields in json.loads(data)]
+        rows, lists = json.loads(data), []
+        if isinstance(rows, dict):
+            rows, lists = rows["members"], [parse_fields(text.encode()) for text in rows["fields"]]
+        members = [Member(*row[:5], *(lists[number] for number in row[5:])) for row in rows]
         # A name is joined to the store's path, so it must not lead out of the store.
         if all(
             not {"", ".."} & set(member.name.split("/")) and min(member.size, member.arrays) >= 0
             for member in members
         ):
             return members
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
         pass
     raise StaleIndexError("its list of archives is malformed.")

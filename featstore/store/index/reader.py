@@ -55,6 +55,7 @@ class StoreIndex:
         self.members = parse_members(self._data.read(at.members, header.members_size))
         if sum(member.arrays for member in self.members) != self.count:
             raise StaleIndexError("its list of archives is malformed.")
+        self.fields = next((member.fields for member in self.members if member.arrays), ())
         self._tables: PythonTables | kernel.native.IndexTables
         if kernel.available:
             sizes = self.count, len(self.members), header.bucket_bits, BLOCK_BITS
@@ -81,6 +82,12 @@ class StoreIndex:
     def lengths(self) -> Array:
         """A read-only copy."""
         return np.frombuffer(self._data.read(self._data.at.lengths, 8 * self.count), "<i8")
+
+    def frames_in_slot(self, slot: int) -> Array:
+        """The lengths of one field of all samples."""
+        frames = np.empty(self.count, np.int64)
+        _call(self._tables.frames_in_slot, slot, frames)
+        return frames
 
     def length_at(self, position: int) -> int:
         return int.from_bytes(self._data.read(self._data.at.lengths + 8 * position, 8), "little")

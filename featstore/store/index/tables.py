@@ -3,8 +3,11 @@
 import struct
 from collections.abc import Sequence
 
+from featstore.errors import CorruptError
 from featstore.format.checksum import crc32c
+from featstore.format.layout import Array
 from featstore.format.locator import FINGERPRINT
+from featstore.format.sample import parse_sample_key
 from featstore.storage.posix import read_at
 from featstore.store.index.format import BLOCK_BITS, HEADER_SIZE, ROW, Header, StaleIndexError
 
@@ -69,6 +72,14 @@ class PythonTables:
             keys.append(self._read(text + id_size, key_size).decode("latin-1"))
             fingerprints.append(FINGERPRINT.pack(id_hash, checksum))
         return list(numbers), file_of, keys, b"".join(fingerprints)
+
+    def frames_in_slot(self, slot: int, frames: Array, /) -> None:
+        for position in range(len(frames)):
+            (key,) = self.entries([position])[2]
+            try:
+                frames[position] = parse_sample_key(key).slots[slot].frames
+            except (CorruptError, IndexError):  # Reading the sample reports it.
+                frames[position] = 0
 
     def _find(self, id: bytes, id_hash: int) -> int:
         bucket = self._at.buckets + 4 * (id_hash >> (64 - self._header.bucket_bits))
