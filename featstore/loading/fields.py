@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featstore.errors import UsageError, quoted
+from featstore.errors import UnsupportedError, UsageError, quoted
 from featstore.format.dtypes import DType
 from featstore.format.fields import FieldKind, check_known, listed
 from featstore.format.layout import Array
@@ -84,8 +84,12 @@ def check_plain(options: LoadOptions) -> None:
     for option in ("fields", "crop", "pad_value", "dtype"):
         given = getattr(options, option)
         if given is not None and (option == "fields" or isinstance(given, Mapping)):
-            raise UsageError(
-                f"{option} names fields ({listed(given)}), but the store holds plain arrays."
+            advice = (
+                "Leave it out" if option == "fields" else f"For those, {option} is a single value"
+            )
+            raise UnsupportedError(
+                f"{option} names fields ({listed(given)}), but the store holds plain arrays. "
+                f"{advice}."
             )
 
 
