@@ -13,6 +13,12 @@ from featstore.format.layout import Array
 from featstore.loading.batch import LoadOptions
 
 _SLACK = 3  # frames of the coarsest field. Windows and convolutions lose a few at the ends.
+_FOR_PLAIN_ARRAYS = {
+    "fields": "left out",
+    "crop": "a number of frames",
+    "pad_value": "a number",
+    "dtype": "a bool, integer, float or complex type",
+}
 
 
 class FieldOptions(NamedTuple):
@@ -81,15 +87,12 @@ def choose_fields(
 
 def check_plain(options: LoadOptions) -> None:
     """For a store that has no fields."""
-    for option in ("fields", "crop", "pad_value", "dtype"):
+    for option, advice in _FOR_PLAIN_ARRAYS.items():
         given = getattr(options, option)
         if given is not None and (option == "fields" or isinstance(given, Mapping)):
-            advice = (
-                "Leave it out" if option == "fields" else f"For those, {option} is a single value"
-            )
             raise UnsupportedError(
                 f"{option} names fields ({listed(given)}), but the store holds plain arrays. "
-                f"{advice}."
+                f"For those, {option} is {advice}."
             )
 
 

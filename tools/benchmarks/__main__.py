@@ -7,6 +7,7 @@ NAMES = [
     "speed",
     "grid",
     "pipeline",
+    "samples",
     "kinds",
     "fidelity",
     "peers",
