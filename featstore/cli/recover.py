@@ -1,5 +1,3 @@
-from dataclasses import asdict
-
 import click
 
 from featstore.cli import options, printing
@@ -13,7 +11,7 @@ from featstore.storage.location import Location, Options
 @options.storage_options
 @options.as_json
 def command(archive: str, output: str, storage_options: Options, as_json: bool) -> None:
-    """Save every intact record under its old key.
+    """Save every intact array or sample under its old key.
 
     ARCHIVE is left as it is. The exit status is 0 once NEW is written, whatever was lost.
     """
@@ -21,13 +19,13 @@ def command(archive: str, output: str, storage_options: Options, as_json: bool) 
     with printing.progress_bar("B") as bar:
         findings = recover(Location(archive, storage_options), new, bar.update)
     if as_json:
-        lost = [asdict(finding) for finding in findings.damaged]
-        torn = [asdict(finding) for finding in findings.torn]
+        lost = [finding.report() for finding in findings.damaged]
+        torn = [finding.report() for finding in findings.torn]
         printing.print_json(
             {"path": str(new), "saved": findings.intact, "lost": lost, "torn": torn}
         )
         return
     findings.notes.clear()
     printing.print_findings(findings, "lost")
-    click.echo(printing.plain(f"Saved {findings.intact:,} arrays in {new}, under their old keys."))
+    click.echo(printing.plain(f"Saved {findings.intact_phrase} in {new}, under their old keys."))
     click.echo("Move it over the damaged archive: a store must not hold both.")

@@ -1,5 +1,3 @@
-from dataclasses import asdict
-
 import click
 
 from featstore.cli import options, printing
@@ -16,7 +14,7 @@ from featstore.storage.location import Location, Options
 def command(
     paths: tuple[str, ...], map_prefix: dict[str, str], storage_options: Options, as_json: bool
 ) -> None:
-    """Check files and name every damaged array.
+    """Check files and name every damaged array, sample and field.
 
     PATH is an archive, a store, a bare archive, an HDF5 file or a Lhotse manifest. The exit status
     is 1 if anything is damaged. A torn tail, as a killed writer leaves, is not damage.
@@ -28,11 +26,11 @@ def command(
             References(map_prefix, storage_options),
         )
     if as_json:
-        printing.print_json(asdict(findings))
+        printing.print_json(findings.report())
     else:
         printing.print_findings(findings, "damaged")
         verdict = f"{len(findings.damaged):,} problem(s)" if findings.damaged else "no damage found"
         click.echo(
-            f"{findings.files:,} file(s) checked: {findings.intact:,} arrays intact, {verdict}."
+            f"{findings.files:,} file(s) checked: {findings.intact_phrase} intact, {verdict}."
         )
     click.get_current_context().exit(1 if findings.damaged else 0)

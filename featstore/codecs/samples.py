@@ -30,7 +30,7 @@ FieldSettings = Mapping[str, Mapping[str, Any]]
 _ROUNDING = ("codec", "tick_power", "relative_error")
 _SETTINGS = (*_ROUNDING, "time_axis", "chunk_frames")
 _CELL_BYTES = 512  # Longer text and bytes may save more in zstd than a locator costs.
-_STRING_CHUNK_BYTES = 2**22
+STRING_CHUNK_BYTES = 2**22
 
 
 class EncodedSample(NamedTuple):
@@ -158,7 +158,7 @@ def small_slot(value: Array | bytes) -> bytes | Encoded:
     if len(value) <= _CELL_BYTES:
         return string_content(value)
     values = np.frombuffer(value, np.uint8)
-    layout = Layout(values.shape, values.dtype, 0, _STRING_CHUNK_BYTES, ZSTD_PLANES)
+    layout = Layout(values.shape, values.dtype, 0, STRING_CHUNK_BYTES, ZSTD_PLANES)
     return Encoded(
         layout, [ZSTD_PLANES.encode(part, layout) or b"" for part in cut(values, layout)]
     )

@@ -7,13 +7,22 @@ from typing import IO
 
 from featstore.archive.listing import entry_of
 from featstore.archive.scan import Block
-from featstore.commands.verification.damage import survey
-from featstore.commands.verification.findings import Findings
+from featstore.commands.verification.damage import Survey
+from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.watch import Watch
 from featstore.errors import ExistsError, FeatstoreWarning, UsageError
 from featstore.format import blocks
-from featstore.format.archive_index import Entry, Link, in_blocks, pack_index, parse_trailer
-from featstore.format.header import pack_header
+from featstore.format.archive_index import (
+    Entries,
+    Entry,
+    Link,
+    in_blocks,
+    pack_index,
+    parse_trailer,
+)
+from featstore.format.fields import Fields
+from featstore.format.header import HEADER_SIZE, pack_header
+from featstore.format.sample import parse_sample_key
 from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
 from featstore.storage.access import open_source
 from featstore.storage.folders import exists, is_folder, whole_file
@@ -24,7 +33,7 @@ _STEP = 2**22
 
 
 def recover(archive: Location, new: Location, progress: Callable[[int], object] = int) -> Findings:
-    """Copies every intact record to the same offset of a new archive, so its key stays valid."""
+    """Copies each intact record or sample to the same offset of a new archive, so keys hold."""
     if is_folder(archive):
         raise UsageError(
             f"{archive}: this is a folder, and recover takes one archive. `featstore verify` "
@@ -44,23 +53,36 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
     ):
         watch.add_open(source)
         file.write(pack_header())
-        for block in survey(source, findings):
+        survey, first = Survey(source, findings, checks_entries=False), 0
+        for block in survey:
             progress(block.end - block.offset)
-            if block.descriptor or block.kind.islower():
+            if (own := block.descriptor or block.sample) or block.kind.islower():
+                first = first or block.offset
                 _pad_to(block.offset, file)
                 _copy(source, block, file)
-            if block.descriptor:
-                entries.pop(block.descriptor.id, None)
-                entries[block.descriptor.id] = entry_of(block.descriptor)
+            if own:
+                entries.pop(own.id, None)
+                entries[own.id] = entry_of(own)
         # A lost record's place stays taken, so that its key can never name a later one.
         if findings.damaged and source.size - file.tell() >= blocks.LEAD_SIZE:
             _pad_to(source.size, file)
-        link = Link()
-        for group in in_blocks(entries.values()):
-            index = pack_index(file.tell(), link, group)
+        link, fields, saved = Link(), survey.fields, iter(entries.values())
+        if fields and entries:
+            _write_names(fields, first, file)
+            # If the names were lost, only now is it known which field gives a sample's length.
+            saved = (_with_frames(entry, fields) for entry in saved)
+        for group in in_blocks(saved):
+            index = pack_index(file.tell(), link, group, fields)
             file.write(index)
             link = parse_trailer(index)
         raise_if_interrupted()
+    if survey.has_lost_names:
+        kinds = ", ".join(f"{field.name} ({field.kind.value})" for field in fields)
+        cause = (
+            f"every copy of the fields' names is lost, so {new} has made-up ones: {kinds}. "
+            "Arrays come last, and each of the two groups is in the order of the real names."
+        )
+        findings.damaged.append(Finding(str(archive), None, None, cause))
     if watch.has_grown:
         warnings.warn(
             f"{archive}: a writer has added to it meanwhile, and {new} lacks what was added. "
@@ -69,6 +91,25 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
             stacklevel=2,
         )
     return findings
+
+
+def _write_names(fields: Fields, first: int, file: IO[bytes]) -> None:
+    """Twice before the first block, as a writer does. Where they do not fit, they come last."""
+    end = file.tell()
+    size = len(pack_index(0, Link(), Entries.of([]), fields))
+    spare = first - HEADER_SIZE - 2 * size
+    fits = spare == 0 or spare >= blocks.LEAD_SIZE
+    file.seek(HEADER_SIZE if fits else end)
+    for _ in range(2):
+        file.write(pack_index(file.tell(), Link(), Entries.of([]), fields))
+    if fits:
+        file.write(blocks.pack_lead(file.tell(), blocks.PADDING, spare) if spare else b"")
+        file.seek(end)
+
+
+def _with_frames(entry: Entry, fields: Fields) -> Entry:
+    slots = parse_sample_key(entry.key).slots
+    return entry._replace(frames=next((slots[f.slot].frames for f in fields if f.is_array), 1))
 
 
 def _pad_to(offset: int, file: IO[bytes]) -> None:

@@ -107,7 +107,9 @@ def guess_id(prefix: bytes) -> str | None:
     id_size = _LABEL.unpack_from(prefix, LEAD_SIZE)[1]
     id = prefix[PREFIX_SIZE : PREFIX_SIZE + id_size]
     # The locator holds the id's hash, so finding that nearby confirms the guess.
-    confirmed = id and hash_id(id).to_bytes(8, "little") in prefix
+    # A sample's have its upper half, and then a descriptor size of 0.
+    hashed = hash_id(id).to_bytes(8, "little")
+    confirmed = id and (hashed in prefix or hashed[4:] + bytes(4) in prefix)
     return id.decode(errors="replace") if confirmed else None
 
 

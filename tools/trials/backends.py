@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,9 +28,13 @@ class Ours:
     name = "featstore"
     refusals: type[Exception] = featstore.FeatstoreError  # Anything else is a crash.
     tolerance = 0.0
+    is_ours = True
 
     def writer(self, path: Path, mode: str) -> Any:
         return featstore.Writer(path, mode)
+
+    def write(self, writer: Any, number: int) -> Any:
+        return writer.write(str(number), array_for(number))
 
     def read(self, path: Path, key: str) -> Array:
         return featstore.Reader(path).read(key)
@@ -46,10 +50,15 @@ class Ours:
     def judge_key(self, path: Path, key: str, expected: Array) -> str:
         return self.judge(partial(self.read, path, key), expected)
 
+    def judge_written(self, path: Path, keys: Mapping[int, Any]) -> Tally:
+        """`keys` has what `write` gave for each number."""
+        return Tally(self.judge_key(path, key, array_for(n)) for n, key in keys.items())
+
 
 class Lhotse(Ours):
     name = "Lhotse"
     refusals = Exception
+    is_ours = False
     tolerance = 2.0**-6 + 1e-4
 
     def __init__(self) -> None:

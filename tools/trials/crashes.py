@@ -8,13 +8,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from featstore.archive.scan import Block, Scanner
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from trials.backends import Ours, Tally, array_for
+from trials.backends import Ours, Tally
 
 FORK = multiprocessing.get_context("fork")
 
@@ -22,7 +23,7 @@ FORK = multiprocessing.get_context("fork")
 def kills(backend: Ours, folder: Path, count: int) -> Tally:
     """`kill -9` at random moments, each followed by a resume."""
     path, random, tally = folder / "killed.lca", np.random.default_rng(0), Tally()
-    keys: dict[int, str] = {}
+    keys: dict[int, Any] = {}
     for _ in range(count):
         theirs, ours = FORK.Pipe()
         start = max(keys, default=-1) + 1
@@ -40,11 +41,12 @@ def kills(backend: Ours, folder: Path, count: int) -> Tally:
                 keys.update(ours.recv())
     with backend.writer(path, "a"):
         pass
-    tally.update(backend.judge_key(path, key, array_for(n)) for n, key in keys.items())
+    tally.update(backend.judge_written(path, keys))
     tally["lost"] = tally.pop("error", 0)
-    if type(backend) is Ours:
+    if backend.is_ours:
         found = list(Scanner(open_source(Location(path)), deep=True))
-        ids = [item.descriptor.id for item in found if isinstance(item, Block) and item.descriptor]
+        owns = (item.descriptor or item.sample for item in found if isinstance(item, Block))
+        ids = [own.id for own in owns if own]
         tally["twice"] = len(ids) - len(set(ids))
         tally["damaged"] = sum(not isinstance(item, Block) for item in found)
     return tally
@@ -54,8 +56,8 @@ def _write_for_ever(backend: Ours, path: Path, start: int, pipe: Connection) -> 
     writer = backend.writer(path, "a")
     pipe.send({})
     for number in range(start, start + 10_000):
-        if type(backend) is not Ours or str(number) not in writer:
-            pipe.send({number: writer.write(str(number), array_for(number))})
+        if not backend.is_ours or str(number) not in writer:
+            pipe.send({number: backend.write(writer, number)})
 
 
 def no_room(backend: Ours, folder: Path, is_full_disk: bool) -> Tally:
@@ -75,13 +77,13 @@ def no_room(backend: Ours, folder: Path, is_full_disk: bool) -> Tally:
                     ballast.unlink(missing_ok=True)
                     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
                 try:
-                    keys[number] = writer.write(str(number), array_for(number))
+                    keys[number] = backend.write(writer, number)
                 except OSError:
                     failures += 1
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert failures and 29 in keys
-    tally = Tally(backend.judge_key(path, key, array_for(n)) for n, key in keys.items())
+    tally = backend.judge_written(path, keys)
     tally["lost"] = tally.pop("error", 0)
     path.unlink()
     return tally
@@ -105,7 +107,7 @@ def races(backend: Ours, folder: Path, count: int) -> Tally:
         tally["both admitted"] += all(results)
         tally["both refused"] += not any(results)
         for keys in results:
-            tally.update(backend.judge_key(path, key, array_for(n)) for n, key in keys.items())
+            tally.update(backend.judge_written(path, keys))
     tally["lost"] = tally.pop("error", 0)
     return tally
 
@@ -120,5 +122,5 @@ def _race(
     barrier.wait()
     if writer is not None:
         with writer:
-            keys = {n: writer.write(str(n), array_for(n)) for n in range(start, start + 5)}
+            keys = {n: backend.write(writer, n) for n in range(start, start + 5)}
     pipe.send(keys)

@@ -28,7 +28,7 @@ def flips_and_truncations(backend: Ours, folder: Path) -> Tally:
         path.unlink()
         path.write_bytes(data)
         tally.update(backend.judge_key(path, k, a) for k, a in zip(keys, arrays, strict=True))
-        if type(backend) is Ours:
+        if backend.is_ours:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", featstore.FeatstoreWarning)
                 for number, array in enumerate(arrays):
@@ -50,7 +50,7 @@ def zeroed_blocks(backend: Ours, folder: Path, trials: int) -> Tally:
     with backend.writer(path, "x") as writer:
         keys = [writer.write(str(n), array.copy()) for n, array in enumerate(arrays)]
     data, bounds = path.read_bytes(), [parse_key(key) for key in keys]
-    starts = [16 if type(backend) is Ours else 0, *(b[-1] for b in bounds)]
+    starts = [16 if backend.is_ours else 0, *(b[-1] for b in bounds)]
     random, tally = np.random.default_rng(0), Tally()
     for trial in range(trials):
         holes = [(4096 * at, 4096) for at in random.integers(len(data) // 4096 + 1, size=trial % 4)]
@@ -69,7 +69,7 @@ def zeroed_blocks(backend: Ours, folder: Path, trials: int) -> Tally:
         path.unlink()
         path.write_bytes(damaged.tobytes())
         new.unlink(missing_ok=True)
-        if type(backend) is Ours:
+        if backend.is_ours:
             recover(Location(path), Location(new))
         for number, array in enumerate(arrays):
             outcome = backend.judge_key(new if new.exists() else path, keys[number], array)

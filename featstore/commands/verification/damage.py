@@ -1,88 +1,168 @@
 """Reads all of an archive, and names what its damage has hit."""
 
-from bisect import bisect_right
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 
-from featstore.archive.listing import check_is_archive
-from featstore.archive.scan import Block, Gap, Scanner
+from featstore.archive.listing import check_is_archive, entry_of
+from featstore.archive.scan import Block, Gap
+from featstore.archive.strict_scan import StrictScanner
 from featstore.commands.verification.findings import Finding, Findings
-from featstore.errors import CorruptError, UsageError
+from featstore.errors import CorruptError
 from featstore.format import blocks, header
-from featstore.format.archive_index import parse_index
-from featstore.format.keys import parse_key
+from featstore.format.archive_index import Entry
+from featstore.format.fields import Fields
+from featstore.format.sample import is_sample_key, parse_sample_key
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.storage.source import Source
 
-# Ids and keys that something outside the archive expects in it.
-Expected = Callable[[], Iterable[tuple[str, str]]]
+# What something outside the archive expects in it. The entries' frames do not count.
+Expected = Callable[[], Iterable[Entry]]
+_Hits = dict[tuple[int, str], Entry]  # by offset and id
 
 
-def survey(source: Source, findings: Findings, expected: Expected = tuple) -> Iterator[Block]:
+class Survey:
     """Gives each intact block, and adds the rest to `findings` when the last has been taken."""
-    name, header_error = str(source.location), None
-    findings.files += 1
-    try:
-        if not header.is_unstarted(source.start):
-            check_is_archive(source)
-    except CorruptError as error:
-        if header.is_bare(source.start):
-            raise
-        header_error = error
-    gaps, indexes, last = [], [], None
-    for found in Scanner(source, deep=True):
-        raise_if_interrupted()
-        if isinstance(found, Gap):
-            gaps.append(found)
-            continue
-        last = found
-        findings.intact += found.kind == blocks.RECORD
-        if found.kind == blocks.INDEX:
-            indexes.append(found)
-        yield found
-    if header_error:
-        if last is None and not header.resembles_header(source.start):
-            raise header_error
-        findings.damaged.append(Finding(name, 0, None, "the file header is damaged."))
 
-    hits = _hits(gaps, source.size, chain(_indexed(source, indexes) if gaps else (), expected()))
-    for gap in gaps:
-        own = [Finding(name, at, id, _cause(gap)) for id, at in hits.get(gap.offset, ())]
-        if gap.is_torn and not own:
-            cause = f"a torn tail of {gap.end - gap.offset:,} bytes, which mode 'a' drops."
-            findings.torn.append(Finding(name, gap.offset, gap.id, cause))
-        else:
-            findings.damaged += own or [Finding(name, gap.offset, gap.id, gap.cause)]
-    cut = f"the file ends at byte {source.size:,}, but the store index lists this array."
-    findings.damaged += [Finding(name, at, id, cut) for id, at in hits.get(None, ())]
-    if not gaps and last is not None and last.kind != blocks.INDEX:
-        findings.notes.append(f"{name}: it was not closed, or is still being written.")
+    def __init__(
+        self,
+        source: Source,
+        findings: Findings,
+        expected: Expected = tuple,
+        checks_entries: bool = True,
+    ) -> None:
+        self._source, self._name = source, str(source.location)
+        self._findings, self._expected, self._checks_entries = findings, expected, checks_entries
+        self._scanner = StrictScanner(source)
+        self._gaps: list[Gap] = []
+        self._offsets, self._digests = array("q"), array("q")  # of the intact blocks' entries
+
+    @property
+    def fields(self) -> Fields:
+        """Made up if `has_lost_names`."""
+        return self._scanner.fields or self._scanner.made_up
+
+    @property
+    def has_lost_names(self) -> bool:
+        return bool(self._scanner.made_up)
+
+    def __iter__(self) -> Iterator[Block]:
+        findings, header_error = self._findings, self._header_error()
+        mislisted: list[Finding] = []
+        indexes, last = [], None
+        for found in self._scanner:
+            raise_if_interrupted()
+            if isinstance(found, Gap):
+                self._gaps.append(found)
+                continue
+            last = found
+            if own := found.descriptor or found.sample:
+                findings.intact += 1
+                findings.samples += bool(found.sample)
+                entry = entry_of(own, self._scanner.fields)
+                self._offsets.append(_offset_of(entry))
+                self._digests.append(hash(entry))
+            elif found.kind in blocks.INDEXES:
+                indexes.append(found)
+                mislisted += self._mislisted(found) if self._checks_entries else ()
+            yield found
+        if header_error:
+            if last is None and not header.resembles_header(self._source.start):
+                raise header_error
+            findings.damaged.append(Finding(self._name, 0, None, "the file header is damaged."))
+        self._report_gaps(indexes)
+        findings.damaged += mislisted
+        # The blocks that come before an archive's first sample are indexes too.
+        is_closed = last is None or (last.kind in blocks.INDEXES and not self._names_only(last))
+        if not self._gaps and not is_closed:
+            findings.notes.append(f"{self._name}: it was not closed, or is still being written.")
+
+    def _header_error(self) -> CorruptError | None:
+        self._findings.files += 1
+        try:
+            if not header.is_unstarted(self._source.start):
+                check_is_archive(self._source)
+        except CorruptError as error:
+            if header.is_bare(self._source.start):
+                raise
+            return error
+        return None
+
+    def _names_only(self, index: Block) -> bool:
+        return index.kind == blocks.FIELDS_INDEX and not self._offsets
+
+    def _mislisted(self, index: Block) -> Iterator[Finding]:
+        """The entries that name neither their own block nor a damaged one."""
+        advice = "`featstore recover` writes a new one."
+        try:
+            for entry in self._scanner.entries_of(index):
+                place = bisect_left(self._offsets, at := _offset_of(entry))
+                if hash(entry) not in self._digests[place : place + 1] and not self._gap_at(at):
+                    cause = f"its entry in the archive index does not match the file. {advice}"
+                    yield self._finding(index.offset, entry.id, cause)
+        except CorruptError as error:
+            yield self._finding(index.offset, None, f"{error} {advice}")
+
+    def _report_gaps(self, indexes: list[Block]) -> None:
+        size, findings = self._source.size, self._findings
+        listed = self._indexed(indexes) if self._gaps else ()
+        hits: dict[Gap | None, _Hits] = {}  # None is beyond the end
+        for entry in chain(listed, self._expected(), self._scanner.spoiled):
+            if (gap := self._gap_at(at := _offset_of(entry))) or at >= size:
+                hits.setdefault(gap, {})[at, entry.id] = entry
+        for gap in self._gaps:
+            if gap in hits:
+                findings.damaged += self._hit(gap, hits[gap])
+            elif gap.is_torn:
+                cause = f"a torn tail of {gap.end - gap.offset:,} bytes, which mode 'a' drops."
+                findings.torn.append(self._finding(gap.offset, gap.id, cause))
+            else:
+                findings.damaged.append(self._finding(gap.offset, gap.id, gap.cause))
+        findings.damaged += [self._cut(*place) for place in hits.get(None, ())]
+
+    def _hit(self, gap: Gap, hits: _Hits) -> Iterator[Finding]:
+        hole = f"bytes {gap.offset:,} to {gap.end:,} are damaged."
+        checked = 0  # Entries that overlap must not have the same bytes read again and again.
+        for (at, id), entry in sorted(hits.items()):
+            own: list[Finding] = []
+            if gap.is_torn:
+                own.append(self._cut(at, id))
+            elif is_sample_key(entry.key) and at >= checked:
+                with suppress(CorruptError):
+                    checked, own = self._damaged_fields(entry)
+            yield from own or [self._finding(at, id, gap.cause if gap.id == id else hole)]
+
+    def _damaged_fields(self, entry: Entry) -> tuple[int, list[Finding]]:
+        """Where a sample ends, and a finding for each damaged part, unless all of them are."""
+        key, found = parse_sample_key(entry.key), []
+        if key.slots[-1].end <= self._source.size:
+            for slot, cause in self._scanner.faults(entry, key):
+                field = slot and self._scanner.field_at(slot)
+                at = slot.offset if slot else key.offset
+                found.append(self._finding(at, entry.id, cause, field.name if field else None))
+        return key.slots[-1].end, found if len(found) <= len(key.slots) else []
+
+    def _indexed(self, indexes: list[Block]) -> Iterator[Entry]:
+        for block in indexes:
+            with suppress(CorruptError):
+                yield from self._scanner.entries_of(block)
+
+    def _gap_at(self, offset: int) -> Gap | None:
+        number = bisect_right(self._gaps, offset, key=lambda gap: gap.offset) - 1
+        return self._gaps[number] if number >= 0 and offset < self._gaps[number].end else None
+
+    def _cut(self, at: int, id: str) -> Finding:
+        size, noun = self._source.size, "sample" if self._scanner.has_samples else "array"
+        cause = f"the file ends at byte {size:,}, but the store index lists this {noun}."
+        return self._finding(at, id, cause)
+
+    def _finding(self, at: int, id: str | None, cause: str, field: str | None = None) -> Finding:
+        return Finding(self._name, at, id, cause, field, self._scanner.has_samples)
 
 
-def _indexed(source: Source, indexes: list[Block]) -> Iterator[tuple[str, str]]:
-    for block in indexes:
-        with suppress(CorruptError):
-            entries = parse_index(source.read(block.offset, block.end - block.offset))
-            yield from ((entry.id, entry.key) for entry in entries.each())
-
-
-def _hits(
-    gaps: list[Gap], size: int, arrays: Iterable[tuple[str, str]]
-) -> dict[int | None, dict[tuple[str, int], None]]:
-    """The ids and offsets of the arrays in each gap, by its offset, or by None if past the end."""
-    starts = [gap.offset for gap in gaps]
-    hits: dict[int | None, dict[tuple[str, int], None]] = {}
-    for id, key in arrays:
-        with suppress(UsageError):
-            offset = parse_key(key)[0]
-            number = bisect_right(starts, offset) - 1
-            if offset >= size or (number >= 0 and offset < gaps[number].end):
-                hits.setdefault(None if offset >= size else starts[number], {})[id, offset] = None
-    return hits
-
-
-def _cause(gap: Gap) -> str:
-    if gap.is_torn:
-        return f"the file ends at byte {gap.end:,}, but the store index lists this array."
-    return gap.cause if gap.id else f"bytes {gap.offset:,} to {gap.end:,} are damaged."
+def _offset_of(entry: Entry) -> int:
+    """Of a record's payload, or of a sample's block. Negative for a malformed key."""
+    number = entry.key.partition(",")[0]
+    return int(number) if len(number) <= 15 and number.isascii() and number.isdigit() else -1

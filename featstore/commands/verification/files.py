@@ -1,12 +1,13 @@
 """The work behind `featstore verify`."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
 from featstore.archive.listing import read_chain
-from featstore.commands.verification.damage import Expected, survey
+from featstore.commands.verification.damage import Expected, Survey
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.legacy import verify_bare, verify_hdf5
 from featstore.commands.verification.manifest import verify_manifest
@@ -22,7 +23,11 @@ from featstore.external.handles import close_all
 from featstore.external.hdf5.signature import is_hdf5
 from featstore.external.references import References
 from featstore.external.signatures import source_kind
+from featstore.format.archive_index import Entry
+from featstore.format.fields import Fields, difference
 from featstore.format.header import is_bare, resembles_header
+from featstore.format.locator import FINGERPRINT
+from featstore.format.sample import is_sample_key
 from featstore.jobs.interrupts import noting_interrupts
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import ChangedError
@@ -81,7 +86,11 @@ def _is_manifest(location: Location) -> bool:
 
 
 def _file_findings(
-    location: Location, progress: Progress, watch: Watch, expected: Expected = tuple
+    location: Location,
+    progress: Progress,
+    watch: Watch,
+    expected: Expected = tuple,
+    note_fields: Callable[[Fields], object] = len,
 ) -> Findings:
     """Nothing that was found in a file that changed says anything of it, so all that is dropped."""
     findings, settled = Findings(), None
@@ -95,15 +104,23 @@ def _file_findings(
             elif not resembles_header(source.start) and is_hdf5(source):
                 verify_hdf5(location, findings, watch)
             else:
-                for block in survey(source, findings, expected):
+                for block in (survey := Survey(source, findings, expected)):
                     progress(block.end - block.offset)
+                if survey.has_lost_names:
+                    cause = "its fields' names are lost. `featstore recover` makes up new ones."
+                    findings.damaged.append(Finding(str(location), None, None, cause))
+                elif findings.intact:
+                    note_fields(survey.fields)
     except FeatstoreError as error:
         findings.damaged.append(Finding(str(location), None, None, str(error)))
         if isinstance(error, MissingFileError):
             cause = (
                 "the store index lists it. If the archive was meant to go, run `featstore index`."
             )
-            findings.damaged += [Finding(str(location), None, id, cause) for id, _ in expected()]
+            findings.damaged += [
+                Finding(str(location), None, entry.id, cause, is_sample=is_sample_key(entry.key))
+                for entry in expected()
+            ]
     if changed := _changed(watch, location):
         return Findings(files=1, damaged=changed)
     if watch.has_grown and settled is not None:
@@ -126,12 +143,15 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
         start += member.arrays
     if not now and not expectations and not index:
         findings.damaged.append(Finding(str(root), None, None, "there are no archives here."))
+    fields: dict[str, Fields] = {}
     for name in sorted({*now, *expectations}):
-        findings.add(
-            _file_findings(root.join(name), progress, watch, expectations.get(name, tuple))
-        )
+        expected, note = expectations.get(name, tuple), partial(fields.setdefault, name)
+        findings.add(_file_findings(root.join(name), progress, watch, expected, note))
+    findings.damaged += (misfits := list(_misfits(root, fields)))
     try:
         read_settings(root)
+        if misfits:  # A catalog would only name the first again.
+            return
         # After damage, a catalog's other errors would only repeat it.
         repeats = (CorruptError, StorageError, VersionError) * (len(findings.damaged) > before)
         with warnings.catch_warnings(), suppress(*repeats):
@@ -139,6 +159,16 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
             Catalog(Scope(root), is_live=backend_of(root).can_list)  # refuses an id held twice
     except FeatstoreError as error:
         findings.damaged.append(Finding(str(root), None, None, str(error)))
+
+
+def _misfits(root: Location, fields: dict[str, Fields]) -> Iterator[Finding]:
+    """The archives whose fields are not those that most have."""
+    counts = Counter(map(frozenset, fields.values()))
+    usual = max(fields, key=lambda name: counts[frozenset(fields[name])], default="")
+    for name, own in fields.items():
+        if problem := difference(own, fields[usual], usual):
+            cause = f"it {problem}. All archives of a store have the same fields: move it out."
+            yield Finding(str(root.join(name)), None, None, cause)
 
 
 def _may_have_lost(archive: Location) -> bool:
@@ -164,7 +194,10 @@ def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
     return None
 
 
-def _listed(index: StoreIndex, start: int, stop: int) -> Iterator[tuple[str, str]]:
+def _listed(index: StoreIndex, start: int, stop: int) -> Iterator[Entry]:
     for page in range(start, stop, 4096):
         positions = range(page, min(page + 4096, stop))
-        yield from zip(index.ids_at(positions), index.entries_at(positions).keys, strict=True)
+        ids, entries = index.ids_at(positions), index.entries_at(positions)
+        fingerprints = FINGERPRINT.iter_unpack(entries.fingerprints)
+        for id, key, (_, checksum) in zip(ids, entries.keys, fingerprints, strict=True):
+            yield Entry(id, key, 0, checksum)
