@@ -1,4 +1,4 @@
-"""A plain reader for format.md, lilcom.md and rice.md. Run it to check the test vectors."""
+"""A plain reader for the pages in this folder. Run it to check the test vectors."""
 
 import hashlib
 import itertools
@@ -8,6 +8,7 @@ import re
 import struct
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ DTYPES += [(f"float8_{kind}", 1) for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m
 PARAMETERS = {1: 0, 2: 0, 3: 2, 4: 3, 5: 2}  # how many each codec has
 METHODS = {1: [0x4C], 2: [0x28], 3: [1, 0x4C], 4: [2, 3, 0x28], 5: [3, 0x28]}  # by codec
 MAX_TICKS = 2**23 - 1
+KINDS = ("array", "number", "text", "bytes")
+Fields = dict[str, str]  # each name's kind
 Array = dict[str, Any]  # as in vectors.json
 
 
@@ -37,7 +40,14 @@ class Entry(NamedTuple):
     id: str
     key: str
     frames: int
-    checksum: int  # the locator's
+    checksum: int  # the locator's, or a sample's seal
+
+
+class Slot(NamedTuple):
+    start: int
+    end: int
+    frames: int
+    key: str | None  # None for a cell
 
 
 class Locator(NamedTuple):
@@ -435,24 +445,30 @@ def read_locator(data: bytes, end: int) -> Locator:
     return Locator(start, parts, shape, frames, chunk_frames, digest, checksum, *fields)
 
 
+def read_label(data: bytes, at: int, end: int) -> tuple[str, dict[str, Any], dict[int, bytes]]:
+    """Return the id, the attributes and the tags' bytes. The block is at `at`."""
+    label = take(data, at + 16, end - 4 - at - 16)
+    need(unpack("I", data, end - 4)[0] == crc_at(at, label), "label checksum")
+    (id_size,) = unpack("H", label, 4)
+    name, tagged, position = parse(take(label, 6, id_size)), {}, 6 + id_size
+    while position < len(label):
+        tag, length = unpack("BI", label, position)
+        tagged[tag], position = take(label, position + 5, length), position + 5 + length
+    need(name and len(tagged.get(1, b"")) <= 2**24, "id, or size of attributes")
+    attrs = parse(tagged.get(1, b"{}"), json.loads)
+    need(isinstance(attrs, dict) and depth(attrs) <= 64, "attributes")
+    return name, attrs, tagged
+
+
 def read_record(data: bytes, at: int) -> tuple[Entry, dict[str, Any]]:
     """Check the whole descriptor of the record at `at`. Return its entry and attributes."""
     kind, end = read_lead(data, at)
-    size, id_size = unpack("IH", data, at + 16)
+    (size,) = unpack("I", data, at + 16)
     locator = read_locator(data, at + size)
     sizes = [size for size, _ in locator.parts]
     need(kind == "R" and size == locator.descriptor_size and at + size + sum(sizes) == end, "size")
-    label = take(data, at + 16, locator.start - 4 - at - 16)
-    need(unpack("I", data, locator.start - 4)[0] == crc_at(at, label), "label checksum")
-    name, attrs, position = parse(take(label, 6, id_size)), {}, 6 + id_size
-    need(name and hash_id(name) == locator.id_hash, "id")
-    while position < len(label):
-        tag, length = unpack("BI", label, position)
-        field, position = take(label, position + 5, length), position + 5 + length
-        if tag == 1:
-            need(length <= 2**24, "size of attributes")
-            attrs = parse(field, json.loads)
-            need(isinstance(attrs, dict) and depth(attrs) <= 64, "attributes")
+    name, attrs, _ = read_label(data, at, locator.start)
+    need(hash_id(name) == locator.id_hash, "id")
     key = ",".join(map(str, [at + size, *sizes]))
     return Entry(name, key, locator.frames, locator.checksum), attrs
 
@@ -508,14 +524,110 @@ def read_entry(data: bytes, entry: Entry) -> Array:
     return {"id": entry.id, "attrs": read_attrs(data, entry)} | read_key(data, entry.key)
 
 
-def read_index(data: bytes, at: int) -> tuple[list[Entry], int, tuple[int, int]]:
-    """Return an index's entries, its checksum, and the previous index's offset and checksum."""
+def parse_fields(text: bytes) -> Fields:
+    fields: Fields = parse(text, json.loads)
+    need(text[:1] == b"{" and all(isinstance(kind, str) for kind in fields.values()), "fields")
+    if set(fields.values()) - set(KINDS):
+        raise NeedsNewer("kind of field")
+    taken = {"ids", *(f"{name}_lengths" for name in fields)}
+    need(len(fields) <= 1024 and not taken & set(fields), "names of fields")
+    need(all(re.fullmatch("[^\ud800-\udfff]+", name) for name in fields), "name of a field")
+    need(all(len(name.encode()) <= 255 for name in fields), "size of a field's name")
+    return fields
+
+
+def parse_slots(key: str) -> list[Slot]:
+    need(re.fullmatch(r"[0-9]{1,15},[0-9]{1,15}(;[0-9]{1,15}(,[0-9]{1,15})*)+", key), "sample key")
+    head, *sections = ([int(number) for number in text.split(",")] for text in key.split(";"))
+    slots, at = [], sum(head)
+    for first, *sizes in sections:
+        if sizes:
+            need(len(sizes) > 1 and all(0 < size < 2**31 for size in sizes), "size in a slot")
+            payload = ",".join(map(str, [at + sizes[0], *sizes[1:]]))
+            slots.append(Slot(at, at + sum(sizes), first, payload))
+        else:
+            need(5 <= first <= 2**16, "size of a cell")
+            slots.append(Slot(at, at + first, 1, None))
+        at = slots[-1].end
+    need(len(slots) <= 1024, "number of slots")
+    return slots
+
+
+def slots_by_name(key: str, fields: Fields) -> dict[str, Slot]:
+    names, slots = sorted(fields, key=lambda name: (fields[name] == "array", name)), parse_slots(key)
+    need(len(names) == len(slots), "number of slots")
+    return dict(zip(names, slots, strict=True))
+
+
+def check_slot_locator(data: bytes, slot: Slot, entry: Entry) -> None:
+    if slot.key:
+        at, *sizes = parse_key(slot.key)
+        locator = read_locator(data, at)
+        need(sizes == [size for size, _ in locator.parts] and locator.frames == slot.frames, "slot")
+        need(locator.id_hash == hash_id(entry.id) ^ entry.checksum, "mark")
+
+
+def read_sample_descriptor(data: bytes, at: int, fields: Fields) -> tuple[Entry, dict[str, Any]]:
+    """Return the entry and attributes of the sample at `at`."""
+    (kind, end), (size,) = read_lead(data, at), unpack("I", data, at + 16)
+    name, attrs, tagged = read_label(data, at, at + size)
+    (seal,) = unpack("I", tagged.get(2, b""), 0)
+    key = f"{at},{size};{parse(tagged[2][4:])}"
+    need(kind == "S" and size <= 2**25 and parse_slots(key)[-1].end == end, "size")
+    slots = slots_by_name(key, fields)
+    frames = next((slots[field].frames for field in fields if fields[field] == "array"), 1)
+    return Entry(name, key, frames, seal), attrs
+
+
+def read_cell(data: bytes, slot: Slot, seal: int) -> Array | bytes:
+    content = take(data, slot.start, slot.end - slot.start - 4)
+    need(unpack("I", data, slot.end - 4)[0] == crc_at(slot.start, content) ^ seal, "cell checksum")
+    code, value = content[0], content[1:]
+    if code == 0:
+        return value
+    if code > len(DTYPES):
+        raise NeedsNewer(f"dtype {code}")
+    dtype, size = DTYPES[code - 1]
+    if dtype == "int64" and value:
+        value = value.ljust(8, b"\xff" if value[-1] > 127 else b"\0")
+    need(len(value) == size, "size of a number")
+    return {"dtype": dtype, "values": value.hex()}
+
+
+def read_field(data: bytes, entry: Entry, fields: Fields, name: str) -> Array:
+    """Read one field of a sample, from the bytes of its slot alone."""
+    slot, kind = slots_by_name(entry.key, fields)[name], fields[name]
+    check_slot_locator(data, slot, entry)
+    value = read_key(data, slot.key) if slot.key else read_cell(data, slot, entry.checksum)
+    if isinstance(value, dict):
+        if kind == ("array" if slot.key else "number"):
+            need(value.get("shape") != [], "rank of an array field")
+            return value
+        need(slot.key and value["dtype"] == "uint8" and len(value["shape"]) == 1, "kind")
+        value = bytes.fromhex(value["values"])
+    need(kind in ("text", "bytes"), "kind")
+    return {"text": parse(value)} if kind == "text" else {"bytes": value.hex()}
+
+
+def read_sample(data: bytes, entry: Entry, fields: Fields) -> dict[str, Any]:
+    values = {name: read_field(data, entry, fields, name) for name in fields}
+    found, attrs = read_sample_descriptor(data, int(entry.key.split(",")[0]), fields)
+    need(found == entry, "index entry")
+    return {"id": entry.id, "attrs": attrs, "fields": values}
+
+
+def read_index(data: bytes, at: int) -> tuple[list[Entry], int, tuple[int, int], Fields]:
+    """Return an index's entries and checksum, the previous one's offset and checksum, and fields."""
     kind, end = read_lead(data, at)
-    need(kind == "I" and 44 < end - at <= 2**26, "index size")
+    need(kind in "IJ" and 44 < end - at <= 2**26, "index size")
     previous, link, n = unpack("QII", data, at + 16)
     offset, checksum = unpack("QI", data, end - 12)
     need(offset == at > previous and checksum == crc_at(at, data[at + 16 : end - 4]), "index")
-    content = unzstd(data[at + 32 : end - 12], 18 * n, 2**26)
+    start, fields = at + 32, {}
+    if kind == "J":
+        (size,) = unpack("I", data, start)
+        start, fields = start + 4 + size, parse_fields(take(data, start + 4, size))
+    content = unzstd(data[start : end - 12], 18 * n, 2**26)
     columns, entries, position = unpack(f"{n}Q{n}I{n}I{n}H", content, 0), [], 18 * n
     for i in range(n):
         frames, locator_checksum, key_size, id_size = columns[i::n]
@@ -523,16 +635,16 @@ def read_index(data: bytes, at: int) -> tuple[list[Entry], int, tuple[int, int]]
         entries.append(Entry(parse(name), parse(key), frames, locator_checksum))
         position += id_size + key_size
     need(position == len(content), "index columns")
-    return entries, checksum, (previous, link)
+    return entries, checksum, (previous, link), fields
 
 
 def follow_chain(data: bytes) -> tuple[list[Entry], int]:
     """Return the entries of the index chain, and the last index's checksum."""
     (at,) = unpack("Q", data, len(data) - 12)
     need(read_lead(data, at)[1] == len(data), "end of index")
-    entries, last, link = read_index(data, at)
+    entries, last, link, _ = read_index(data, at)
     while link != (0, 0):
-        earlier, checksum, next_link = read_index(data, link[0])
+        earlier, checksum, next_link, _ = read_index(data, link[0])
         need(checksum == link[1], "index link")
         entries, link = earlier + entries, next_link
     return entries, last
@@ -549,17 +661,32 @@ def find_lead(data: bytes, at: int) -> int:
     return len(data)
 
 
+def fields_of(data: bytes) -> Fields:
+    """Return those of the first intact index, which are none in an archive of plain arrays."""
+    at = 0
+    while (at := find_lead(data, at + 16)) < len(data):
+        with suppress(Damaged):
+            return read_index(data, at)[3]
+    return {}
+
+
 def scan(data: bytes) -> list[Entry]:
     """Return the last index's chain and the intact records after it, or every intact record."""
     records: list[Entry] = []
-    at, index_end = 16, 0
+    at, index_end, fields = 16, 0, fields_of(data)
     while at < len(data):
         try:
             kind, end = read_lead(data, at)
             need(end <= len(data), "end of block")
             if kind == "R":
+                need(not fields, "record among samples")
                 records.append(read_record(data, at)[0])
-            elif kind == "I":
+            elif kind == "S":
+                entry = read_sample_descriptor(data, at, fields)[0]
+                for slot in parse_slots(entry.key):
+                    check_slot_locator(data, slot, entry)
+                records.append(entry)
+            elif kind in "IJ":
                 read_index(data, at)
                 index_end = end
             elif kind.isupper() and kind != "P":
@@ -571,7 +698,7 @@ def scan(data: bytes) -> list[Entry]:
         chain = follow_chain(data[:index_end])[0]
     except Damaged:
         return records
-    return chain + [entry for entry in records if parse_key(entry.key)[0] > index_end]
+    return chain + [entry for entry in records if int(entry.key.split(",")[0]) > index_end]
 
 
 def list_archive(data: bytes) -> dict[str, Entry]:
@@ -635,9 +762,9 @@ def agree(found: object, expected: object, where: str) -> None:
         sys.exit(f"{where}: found {found!r:.300}, expected {expected!r:.300}")
 
 
-def outcome(read: Callable[[bytes, str], Array], data: bytes, what: str) -> str:
+def outcome(read: Callable[..., Array], *arguments: object) -> str:
     try:
-        read(data, what)
+        read(*arguments)
     except (Damaged, NeedsNewer) as error:
         return "damaged" if isinstance(error, Damaged) else "newer"
     return "read"
@@ -665,6 +792,27 @@ def check_readable(path: Path, vector: dict[str, Any]) -> None:
         agree(array, expected, f"{path.name}, {array['id']}")
 
 
+def check_samples(path: Path, vector: dict[str, Any]) -> None:
+    if path.is_dir():
+        listing = list_store(path)
+        agree([look_up(path, entry.id) for _, entry in listing], listing, path.name)
+        entries = [((path / member).read_bytes(), entry) for member, entry in listing]
+    else:
+        data = path.read_bytes()
+        entries = [(data, entry) for entry in list_archive(data).values()]
+    agree([*fields_of(entries[0][0]).items()], [*vector["fields"].items()], path.name)
+    agree([entry.id for _, entry in entries], [one["id"] for one in vector["samples"]], path.name)
+    for (data, entry), sample in zip(entries, vector["samples"], strict=True):
+        fields, where = fields_of(data), f"{path.name}, {entry.id}"
+        for name, because in sample.get("refused", {}).items():
+            agree(outcome(read_field, data, entry, fields, name), because, f"{where}, {name}")
+        for name, value in sample["fields"].items():
+            agree(read_field(data, entry, fields, name), value, f"{where}, {name}")
+        if "refused" not in sample:
+            agree(read_sample(data, entry, fields), sample, where)
+            agree(entry in scan(data), True, f"{where}, scanned")
+
+
 def check_vectors(folder: Path) -> int:
     vectors = json.loads((folder / "vectors.json").read_bytes())
     for name, vector in vectors["readable"].items():
@@ -676,7 +824,9 @@ def check_vectors(folder: Path) -> int:
     for name, vector in vectors["refused"].items():
         data = (folder / name).read_bytes()
         agree(outcome(read_key, data, vector["key"]), vector["because"], name)
-    return sum(len(vectors[part]) for part in ("readable", "bare", "refused"))
+    for name, vector in vectors.get("samples", {}).items():
+        check_samples(folder / name, vector)
+    return sum(len(vectors.get(part, ())) for part in ("readable", "bare", "refused", "samples"))
 
 
 def main() -> None:
