@@ -554,7 +554,10 @@ def parse_slots(key: str) -> list[Slot]:
 
 
 def slots_by_name(key: str, fields: Fields) -> dict[str, Slot]:
-    names, slots = sorted(fields, key=lambda name: (fields[name] == "array", name)), parse_slots(key)
+    names, slots = (
+        sorted(fields, key=lambda name: (fields[name] == "array", name)),
+        parse_slots(key),
+    )
     need(len(names) == len(slots), "number of slots")
     return dict(zip(names, slots, strict=True))
 
@@ -617,7 +620,7 @@ def read_sample(data: bytes, entry: Entry, fields: Fields) -> dict[str, Any]:
 
 
 def read_index(data: bytes, at: int) -> tuple[list[Entry], int, tuple[int, int], Fields]:
-    """Return an index's entries and checksum, the previous one's offset and checksum, and fields."""
+    """Return an index's entries, its checksum, its link to the previous one, and its fields."""
     kind, end = read_lead(data, at)
     need(kind in "IJ" and 44 < end - at <= 2**26, "index size")
     previous, link, n = unpack("QII", data, at + 16)
@@ -732,7 +735,7 @@ def look_up(store: Path, name: str) -> tuple[str, Entry] | None:
     data = (store / "featstore.index").read_bytes()
     magic, version, _, n, text, members_size, table_crc, checksum = unpack("8sIIQQQI16xI", data, 0)
     need(checksum == crc(data[:60]) and magic == b"\x89FSX\r\n\x1a\n", "store index header")
-    need(version == 1 and n < 2**32, "store index version or size")
+    need(version in (1, 2) and n < 2**32, "store index version or size")
     b, rows = max(n.bit_length() - 1, 0), 64 + (text + 7) // 8 * 8
     frames, order, buckets = rows + 32 * n, rows + 40 * n, rows + 44 * n
     table = buckets + 4 * (2**b + 1) + members_size
@@ -741,8 +744,9 @@ def look_up(store: Path, name: str) -> tuple[str, Entry] | None:
     for i, checksum in enumerate(unpack(f"{blocks}I", data, table)):
         need(crc(data[max(64, 65536 * i) : min(table, 65536 * (i + 1))]) == checksum, "block")
     members = parse(data[table - members_size : table], json.loads)
+    members = members["members"] if version == 2 else members
     need([member[0] for member in members] == archives(store), "members: the index is stale")
-    for path, size, time, last, _ in members:
+    for path, size, time, last, *_ in members:
         stat = (store / path).stat()
         same = stat.st_mtime_ns == time or follow_chain((store / path).read_bytes())[1] == last
         need(stat.st_size == size and same, "member: the index is stale")

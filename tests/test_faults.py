@@ -6,13 +6,18 @@ import sys
 import pytest
 
 from samples import run_python
-from trials import crashes, damage
+from trials import crashes, damage, sample_faults
 from trials.backends import Ours
 from trials.fuzz_archive import fuzz_archive
+from trials.fuzz_samples import fuzz_samples
 
 
 def test_every_flip_and_truncation_reads_right_or_raises(tmp_path):
     assert set(damage.flips_and_truncations(Ours(), tmp_path)) == {"right", "error"}
+
+
+def test_every_flip_in_samples_reads_right_or_names_the_id_and_field(tmp_path):
+    assert set(+sample_faults.flips(tmp_path, 2, is_thorough=False)) == {"right", "error"}
 
 
 def test_recover_saves_every_record_that_zeroes_did_not_touch(tmp_path):
@@ -23,6 +28,10 @@ def test_kill_9_loses_no_returned_key_and_repeats_no_id(tmp_path):
     assert set(+crashes.kills(Ours(), tmp_path, 40)) == {"right"}
 
 
+def test_kill_9_leaves_no_partial_sample_and_loses_no_returned_key(tmp_path):
+    assert set(+crashes.kills(sample_faults.OurSamples(), tmp_path, 25)) == {"right"}
+
+
 def test_of_two_racing_writers_one_is_refused(tmp_path):
     assert +crashes.races(Ours(), tmp_path, 15) == {"right": 75}
 
@@ -31,8 +40,9 @@ def test_of_two_racing_writers_one_is_refused(tmp_path):
 def test_every_key_returned_around_a_lack_of_room_reads_right(tmp_path, is_full_disk):
     code = f"""
 import pathlib, sys
-from trials import backends, crashes
-print(*+crashes.no_room(backends.Ours(), pathlib.Path(sys.argv[1]), {is_full_disk}))
+from trials import backends, crashes, sample_faults
+for backend in (backends.Ours(), sample_faults.OurSamples()):
+    print(*+crashes.no_room(backend, pathlib.Path(sys.argv[1]), {is_full_disk}))
 """
     prefix = []
     if is_full_disk:
@@ -41,8 +51,9 @@ print(*+crashes.no_room(backends.Ours(), pathlib.Path(sys.argv[1]), {is_full_dis
         if sys.platform != "linux" or subprocess.run([*prefix, "true"]).returncode:
             pytest.skip("a small file system cannot be mounted here")
     result = run_python(code, tmp_path, prefix=prefix)
-    assert result.stdout == "right\n", result.stderr
+    assert result.stdout == "right\n" * 2, result.stderr
 
 
 def test_a_short_run_of_the_archive_fuzzer_finds_nothing(tmp_path):
     assert sum(fuzz_archive(seed, tmp_path) for seed in range(60)) == 480
+    assert sum(fuzz_samples(seed, tmp_path) for seed in range(10)) == 80

@@ -72,21 +72,18 @@ def assert_sample(got, expected):
         assert_same(got[name], value)
 
 
-@pytest.mark.parametrize("is_closed", [True, False])
-def test_verify_names_the_sample_and_field_of_any_flipped_byte(path, is_closed):
-    write(path, 2)
-    owners, last = owners_of_bytes(path), places(path)["s1"].slots[-1].end
-    if not is_closed:
-        os.truncate(path, last)
-    for at in range(path.stat().st_size):
+def test_verify_names_the_sample_and_field_of_any_flipped_byte_without_an_index(path):
+    write(path, 1)
+    owners, last = owners_of_bytes(path), places(path)["s0"].slots[-1].end
+    os.truncate(path, last)
+    for at, (id, field) in enumerate(owners[: path.stat().st_size]):
         flip(path, at, 0x10)
         found = named(verify(path)["damaged"])
-        id, field = owners[at]
         # With no index, an id is lost with its own bytes, or those of its size.
-        is_in_id = id and not is_closed and at - owners.index((id, None)) in range(20, 24)
+        is_in_id = id and at - owners.index((id, None)) in range(20, 24)
         assert found == [(None if is_in_id else id, field)], at
         flip(path, at, 0x10)
-    assert verify(path)["intact"] == 2
+    assert verify(path)["intact"] == 1
 
 
 def test_verify_names_every_field_in_a_hole_also_by_url(path, server):

@@ -33,6 +33,27 @@ def test_the_specs_example_is_what_we_read_and_write(path, tmp_path):
     assert Path(writer.path).read_bytes()[:106] == path.read_bytes()[:106]  # up to zstd's bytes
 
 
+def test_the_specs_example_of_a_sample_is_what_we_read_and_write(path, tmp_path):
+    (text,) = re.findall(r"```hex\n(.*?)```", (SPEC / "samples.md").read_text(), re.DOTALL)
+    path.write_bytes(data := bytes.fromhex(re.sub("#.*", "", text)))
+    sample = featstore.open(path)["a"]
+    assert sample | {"x": sample["x"].tolist()} == {
+        "x": [[10, 20], [10.5, 20]],
+        "t": "hi",
+        "n": 300,
+    }
+    with featstore.Writer(tmp_path / "b", fields={"x": {"tick_power": -1}}) as writer:
+        assert writer.write("a", sample) == {"x": "301,15"}
+    assert Path(writer.path).read_bytes()[:316] == data[:316]  # up to the last index
+
+    # The seal, by the page's own recipe.
+    locator = data[265:275] + bytes(8) + data[283:297]
+    slots = (
+        struct.pack("<I", len(slot)) + slot for slot in (data[251:254], data[258:261], locator)
+    )
+    assert struct.pack("<I", crc32c(data[52:89] + b"a" + b"".join(slots))) == data[232:236]
+
+
 def test_the_specs_lilcom_example_decodes(path):
     (text,) = re.findall(r"`(4c00[0-9a-f]+)`", (SPEC / "lilcom.md").read_text())
     path.write_bytes(bytes.fromhex(text))

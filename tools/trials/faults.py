@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import click
 import numpy as np
 
 from benchmarks.measure import print_table
-from trials import crashes, damage
+from trials import crashes, damage, sample_faults
 from trials.backends import Lhotse, Ours, Tally, quiet_stderr
 
 HARMLESS = {"right", "error"}
@@ -47,8 +48,20 @@ TRIALS: dict[str, Trial] = {
 }
 
 
-def main() -> None:
-    backends, harm = (Ours(), Lhotse()), 0
+SAMPLE_TRIALS: dict[str, Trial] = {
+    "Every byte flipped in turn, and every truncation": lambda _, at: sample_faults.flips(at),
+    "The same without the kernel": lambda _, at: sample_faults.flips_without_kernel(at),
+    "200 `kill -9`s, each followed by a resume": partial(crashes.kills, count=200),
+    "A full disk, then freed": full_disk,
+    "A file-size limit, then lifted": partial(crashes.no_room, is_full_disk=False),
+    "Two writers racing, 50 times": partial(crashes.races, count=50),
+}
+
+
+@click.command()
+@click.option("--only", type=click.Choice(["arrays", "samples"]), help="Run one table of the two.")
+def main(only: str | None) -> None:
+    harm = 0
     # On a damaged header, the lilcom package allocates whatever that says.
     resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
     np.seterr(all="ignore")
@@ -57,12 +70,18 @@ def main() -> None:
         nonlocal harm
         with tempfile.TemporaryDirectory() as folder, quiet_stderr():
             tally = +trial(backend, Path(folder))
-        harm += type(backend) is Ours and bool(set(tally) - HARMLESS)
+        harm += backend.is_ours and bool(set(tally) - HARMLESS)
         counts = (f"{count:,} {outcome}" for outcome, count in tally.most_common())
         return ", ".join(counts) or "not run: mounting needs root"
 
-    rows = ((name, *(cell(trial, b) for b in backends)) for name, trial in TRIALS.items())
-    print_table(("Fault", *(backend.name for backend in backends)), rows)
+    def table(title: str, trials: dict[str, Trial], *backends: Ours) -> None:
+        rows = ((name, *(cell(trial, b) for b in backends)) for name, trial in trials.items())
+        print_table((title, *(backend.name for backend in backends)), rows)
+
+    if only != "samples":
+        table("Fault", TRIALS, Ours(), Lhotse())
+    if only != "arrays":
+        table("Fault, with samples", SAMPLE_TRIALS, sample_faults.OurSamples())
     sys.exit(1 if harm else 0)
 
 

@@ -14,10 +14,11 @@ from trials.backends import quiet_stderr
 from trials.fuzz_archive import fuzz_archive
 from trials.fuzz_kernel import fuzz_kernel
 from trials.fuzz_rice import fuzz_rice
+from trials.fuzz_samples import fuzz_samples
 
 
 @click.command()
-@click.argument("target", type=click.Choice(["kernel", "rice", "archive"]))
+@click.argument("target", type=click.Choice(["kernel", "rice", "archive", "samples"]))
 @click.option("--seconds", default=600.0, show_default=True)
 @click.option("--seed", default=1000, show_default=True, help="The first round's seed.")
 @click.option(
@@ -29,8 +30,12 @@ def main(target: str, seconds: float, seed: int, isa: str | None) -> None:
     # Only the package is silenced: the sanitizers report on stderr too.
     lilcom_extension.decompress_float = quiet_stderr()(lilcom_extension.decompress_float)
     with tempfile.TemporaryDirectory() as folder:
-        in_folder = partial(fuzz_archive, folder=Path(folder))
-        run = {"kernel": fuzz_kernel, "rice": fuzz_rice, "archive": in_folder}[target]
+        run = {
+            "kernel": fuzz_kernel,
+            "rice": fuzz_rice,
+            "archive": partial(fuzz_archive, folder=Path(folder)),
+            "samples": partial(fuzz_samples, folder=Path(folder)),
+        }[target]
         deadline, cases = time.monotonic() + seconds, 0
         for current in itertools.count(seed):
             try:

@@ -20,6 +20,7 @@ import featstore
 from featstore.archive.scan import Block, Scanner
 from featstore.commands.recover import recover
 from featstore.commands.verification.files import verify
+from featstore.commands.verification.findings import Findings
 from featstore.format import chunk_table, zstd
 from featstore.format.archive_index import LINK_SIZE, TRAILER_SIZE
 from featstore.format.blocks import INDEX, pack_lead
@@ -32,7 +33,7 @@ from featstore.storage.location import Location
 from trials.chunks import mutate, random_frame_shape, random_values
 
 _MOST_VALUES = 10**7
-_KINDS = [
+KINDS = [
     (np.float32, {}),
     (np.float32, {}),
     (np.float32, {"codec": "grid"}),
@@ -72,7 +73,7 @@ def _write(rng: Generator, path: Path) -> tuple[dict[str, Array], dict[str, str]
         with featstore.Writer(path, "a", tick_power=0) as writer:
             for id in (f"{session}/{n}" for n in range(3)):
                 values = np.rint(random_values(rng, frame_shape, 0))
-                dtype, options = _KINDS[rng.integers(len(_KINDS))]
+                dtype, options = KINDS[rng.integers(len(KINDS))]
                 arrays[id], attrs = values.astype(dtype), {"a": [1, {"b": "c"}]}
                 options = options | {"chunk_frames": rng.choice([2, 9, 500]), "attrs": attrs}
                 with patch.object(chunk_table, "_PART_BYTES", int(rng.choice([500, 2**30, 2**30]))):
@@ -85,30 +86,49 @@ def _write(rng: Generator, path: Path) -> tuple[dict[str, Array], dict[str, str]
 def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
     block = blocks[-1] if rng.random() < 0.2 else blocks[rng.integers(len(blocks))]
     if block.kind == INDEX:
-        old = data[block.offset : block.end]
-        body = mutate(
-            rng, zstd.decompress(old[LINK_SIZE:-TRAILER_SIZE], 0, 2**20), rng.random() < 0.8
-        )
-        rest = old[16:LINK_SIZE] + zstd.compress(body)
-        rest = (mutate(rng, rest) if rng.random() < 0.3 else rest) + struct.pack("<Q", block.offset)
-        lead = pack_lead(block.offset, INDEX, len(rest) + 20)
-        return data[: block.offset] + lead + rest + struct.pack("<I", crc32c_at(block.offset, rest))
-    forged, end, locator = bytearray(data), block.descriptor.offset, block.descriptor.locator
-    table = end - locator.size
-    parts = (block.offset + 16, table - 4), (table, end - 4), (end, block.end)
+        return forge_index(rng, data, block)
+    end, locator = block.descriptor.offset, block.descriptor.locator
+    if rng.random() < 0.3:
+        return forge_checked(rng, data, block.offset, block.offset + 16, end - locator.size - 4)
+    return forge_record(rng, data, end, locator)
+
+
+def forge_index(rng: Generator, data: bytes, block: Block) -> bytes:
+    """It becomes the end of the file."""
+    old, start = data[block.offset : block.end], LINK_SIZE
+    if block.kind != INDEX:
+        start += 4 + int.from_bytes(old[LINK_SIZE : LINK_SIZE + 4], "little")
+    body = zstd.decompress(old[start:-TRAILER_SIZE], 0, 2**20)
+    rest = old[16:start] + zstd.compress(body and mutate(rng, body, rng.random() < 0.8))
+    rest = (mutate(rng, rest) if rng.random() < 0.3 else rest) + struct.pack("<Q", block.offset)
+    lead = pack_lead(block.offset, block.kind, len(rest) + 20)
+    return data[: block.offset] + lead + rest + struct.pack("<I", crc32c_at(block.offset, rest))
+
+
+def forge_checked(
+    rng: Generator, data: bytes, offset: int, start: int, stop: int, mask: int = 0
+) -> bytes:
+    """Changes the bytes from `start` to `stop`, and repairs the checksum that follows them."""
+    new = mutate(rng, data[start:stop], keep_size=True)
+    return data[:start] + new + struct.pack("<I", crc32c_at(offset, new) ^ mask) + data[stop + 4 :]
+
+
+def forge_record(rng: Generator, data: bytes, end: int, locator: Locator) -> bytes:
+    """Changes the locator that ends at `end`, or its payload."""
+    forged, table, last = bytearray(data), end - locator.size, end + sum(locator.sizes)
+    parts = (table, end - 4), (end, last)
     entries = end, end + chunk_table.ENTRY.size * locator.layout.chunk_count
-    start, stop = (*parts, entries)[rng.integers(3 + locator.layout.has_table)]
+    start, stop = (*parts, entries)[rng.integers(2 + locator.layout.has_table)]
     forged[start:stop] = mutate(rng, data[start:stop], keep_size=True)
     if locator.layout.has_table:
-        _repair_table(memoryview(forged)[end : block.end], locator)
+        _repair_table(memoryview(forged)[end:last], locator)
     at = end
     for number, size in enumerate(locator.sizes):
         struct.pack_into(
             "<I", forged, table + 8 * number + 4, crc32c(bytes(forged[at : at + size]))
         )
         at += size
-    for offset, (start, stop) in ((block.offset, parts[0]), (end, parts[1])):
-        struct.pack_into("<I", forged, stop, crc32c_at(offset, bytes(forged[start:stop])))
+    struct.pack_into("<I", forged, end - 4, crc32c_at(end, bytes(forged[table : end - 4])))
     return bytes(forged)
 
 
@@ -126,7 +146,7 @@ def _repair_table(payload: memoryview, locator: Locator) -> None:
 def _exercise(
     rng: Generator, path: Path, keys: dict[str, str], arrays: dict[str, Array] | None
 ) -> None:
-    reader, store = featstore.Reader(path), _attempt(lambda: featstore.open(path))
+    reader, store = featstore.Reader(path), attempt(lambda: featstore.open(path))
     for id, key in keys.items():
         start, stop = (int(n) if rng.random() < 0.4 else None for n in rng.integers(-80, 80, 2))
         wrong_key = mutate(rng, key.encode()).decode("latin-1")
@@ -134,7 +154,7 @@ def _exercise(
         other = _both_ways(lambda: reader.read(wrong_key, start, stop))  # noqa: B023
         if store is not None:
             results.append(_both_ways(lambda: store.read(id, start, stop)))  # noqa: B023
-            _attempt(lambda: store.info(id))  # noqa: B023
+            attempt(lambda: store.info(id))  # noqa: B023
         if arrays:
             assert all(
                 got is None or np.array_equal(got, arrays[id][start:stop]) for got in results
@@ -145,13 +165,9 @@ def _exercise(
     stops, threads = rng.choice([None, 99]), rng.integers(1, 4)
     _both_ways(lambda: reader.read_batch([*keys.values()] * 4, stops=stops, threads=threads)[0])
     if store is not None:
-        _attempt(lambda: (list(store), store.lengths))
-    findings, new = verify([Location(path)]), path.with_name("recovered.lca")
-    new.unlink(missing_ok=True)
-    if _attempt(lambda: recover(Location(path), Location(new))):
-        again = verify([Location(new)])
-        assert (again.intact, again.damaged) == (findings.intact, [])
-    if writer := _attempt(lambda: featstore.Writer(path, "a")):
+        attempt(lambda: (list(store), store.lengths))
+    findings = verify_and_recover(path)
+    if writer := attempt(lambda: featstore.Writer(path, "a")):
         with writer:
             key = writer.write("new", [7])
         assert reader.read(key).tolist() == [7]
@@ -159,7 +175,16 @@ def _exercise(
         assert is_too_new or verify([Location(path)]).intact == findings.intact + 1
 
 
-def _attempt(call: Callable[[], Any]) -> Any:
+def verify_and_recover(path: Path) -> Findings:
+    findings, new = verify([Location(path)]), path.with_name("recovered.lca")
+    new.unlink(missing_ok=True)
+    if attempt(lambda: recover(Location(path), Location(new))):
+        again = verify([Location(new)])
+        assert (again.intact, again.damaged) == (findings.intact, [])
+    return findings
+
+
+def attempt(call: Callable[[], Any]) -> Any:
     try:
         return call()
     except featstore.FeatstoreError:
@@ -167,9 +192,9 @@ def _attempt(call: Callable[[], Any]) -> Any:
 
 
 def _both_ways(read: Callable[[], Array]) -> Array | None:
-    usual = _attempt(read)
+    usual = attempt(read)
     with patch("featstore.reading.arrays.KernelPipeline", lambda given, _: PythonPipeline(given)):
-        general = _attempt(read)
+        general = attempt(read)
     assert (usual is None) == (general is None)
     if usual is not None and usual.size < _MOST_VALUES:
         assert (usual.shape, usual.tobytes()) == (general.shape, general.tobytes())

@@ -1,5 +1,9 @@
 """Trials of archives of samples: flipped bytes, killed writers, and a lack of room."""
 
+import json
+import os
+import subprocess
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -108,6 +112,14 @@ def flips(folder: Path, count: int = 3, is_thorough: bool = True) -> Tally:
     return tally
 
 
+def flips_without_kernel(folder: Path) -> Tally:
+    """In a process of its own, since the kernel is chosen on import."""
+    code = "import json, pathlib, sys; from trials.sample_faults import flips; "
+    code += "print(json.dumps(flips(pathlib.Path(sys.argv[1]))))"
+    env = os.environ | {"FEATSTORE_KERNEL": "off"}
+    return Tally(json.loads(subprocess.check_output([sys.executable, "-c", code, folder], env=env)))
+
+
 def _read_every_way(
     path: Path, samples: dict[str, Sample], keys: dict[str, dict[str, str]], owner: Owner
 ) -> Iterator[str]:
@@ -148,6 +160,6 @@ def unbatched(batch: Mapping[str, Any]) -> dict[str, Sample]:
         if (lengths := batch.get(f"{name}_lengths")) is not None:
             return batch[name][row, : lengths[row]]
         found = batch[name][row]
-        return found.item() if isinstance(found, np.int64 | np.float64) else found
+        return found.item() if isinstance(found, np.int64 | np.float64 | np.bool_) else found
 
     return {id: {name: value(name, row) for name in names} for row, id in enumerate(batch["ids"])}
