@@ -13,6 +13,7 @@ from featstore.codecs.samples import EncodedSample
 from featstore.codecs.spool import Spool
 from featstore.errors import (
     BusyError,
+    CorruptError,
     DuplicateIdError,
     FeatstoreError,
     UsageError,
@@ -28,7 +29,7 @@ from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.format.keys import format_key
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
-from featstore.format.sample import pack_sample, parse_sample_key
+from featstore.format.sample import Slot, pack_sample, parse_sample_key
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 
@@ -133,7 +134,10 @@ class Appender:
         sample: EncodedSample,
         check: Callable[[dict[str, str]], None] | None = None,
     ) -> dict[str, str]:
-        """As `append`. Gives the key of each array field."""
+        """As `append`. Gives the key of each array field.
+
+        `check` also gets those of long text and bytes. Cells have none, and are read back here.
+        """
         contents: list[bytes | tuple[Layout, Payload]] = []
         bodies: list[Iterable[bytes]] = []
         for slot in sample.slots:
@@ -158,7 +162,9 @@ class Appender:
             self.check_in_place()
             keys = {field.name: slots[field.slot].key for field in sample.fields if field.is_array}
             if check:
-                check(keys)
+                self._check_cells(id, slots, packed.heads)
+                named = ((field.name, slots[field.slot]) for field in sample.fields)
+                check({name: slot.key for name, slot in named if not slot.is_cell})
             return keys
 
     def sync(self) -> None:
@@ -215,6 +221,17 @@ class Appender:
             block = pack_index(self.size, Link(), Entries.of([]), fields)
             self._put([block], len(block))
         self.fields = fields
+
+    def _check_cells(self, id: str, slots: list[Slot], heads: list[bytes]) -> None:
+        cells = [(slot.offset, heads[slot.number]) for slot in slots if slot.is_cell]
+        if not cells:
+            return
+        with closing(open_source(self._sink.location)) as source:
+            if any(source.read(offset, len(cell)) != cell for offset, cell in cells):
+                raise CorruptError(
+                    f"{self.location}: sample {quoted(id)} does not read back the same. Check the "
+                    "memory and the disk."
+                )
 
     def _put(self, parts: Iterable[bytes], size: int) -> None:
         self._sink.write(self.size, [b"".join(parts)] if size <= _JOINED_BYTES else parts)

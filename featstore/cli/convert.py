@@ -10,6 +10,34 @@ from featstore.external.text import read_lines
 from featstore.jobs.report import ConversionReport
 from featstore.storage.location import Location
 
+_FIELD_SETTINGS: dict[str, Any] = {
+    "codec": options.CODEC,
+    "tick_power": options.TICK_POWER,
+    "relative_error": click.FLOAT,
+    "chunk_frames": click.INT,
+    "time_axis": click.INT,
+}
+
+
+def _parse_fields(
+    ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, dict[str, Any]]:
+    fields: dict[str, dict[str, Any]] = {}
+    for text in texts:
+        name, _, pairs = text.rpartition(":")  # A name may have colons, and a setting has none.
+        for pair in pairs.split(","):
+            setting, equals, value = (part.strip() for part in pair.partition("="))
+            setting = setting.replace("-", "_")
+            if not (name and equals and setting in _FIELD_SETTINGS):
+                raise click.BadParameter(
+                    f"{text!r} is not NAME:SETTING=VALUE, with one of the settings "
+                    f"{', '.join(_FIELD_SETTINGS)}."
+                )
+            if setting in fields.setdefault(name, {}):
+                raise click.BadParameter(f"the field {name!r} is given {setting} twice.")
+            fields[name][setting] = _FIELD_SETTINGS[setting].convert(value, param, ctx)
+    return fields
+
 
 @click.command("convert")
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
@@ -30,6 +58,15 @@ from featstore.storage.location import Location
 )
 @options.relative_error
 @options.chunk_frames
+@click.option(
+    "--field",
+    "fields",
+    multiple=True,
+    metavar="NAME:SETTING=VALUE",
+    callback=_parse_fields,
+    help="Recode one field of samples, as in hidden:relative_error=0.025 or "
+    "mel:codec=grid,tick_power=-4. The other settings are chunk_frames and time_axis.",
+)
 @click.option("--dry-run", is_flag=True, help="Show the arrays that would result; suggest options.")
 @click.option("--datasets", multiple=True, metavar="PATTERN", help="Take only matching datasets.")
 @click.option("--id-from", type=click.Choice(ID_RULES), help="What an array's id is made of.")
@@ -82,11 +119,18 @@ def command(
 
 def _print_plan(report: ConversionReport) -> None:
     lines = [
-        f"{array['id']}  {array['shape']}  {array['dtype']}  {printing.size(array['bytes'])}"
-        for array in report.planned
+        f"{item['id']}  {_described(item)}  {printing.size(item['bytes'])}"
+        for item in report.planned
     ]
-    printing.print_some(f"{report.total:,} arrays, with {report.values:,} values in all", lines)
+    noun = "samples" if any("fields" in item for item in report.planned) else "arrays"
+    printing.print_some(f"{report.total:,} {noun}, with {report.values:,} values in all", lines)
     printing.print_some("Options that may suit this layout", report.suggestions)
+
+
+def _described(planned: dict[str, Any]) -> str:
+    if "fields" in planned:
+        return ", ".join(f"{name}: {_described(one)}" for name, one in planned["fields"].items())
+    return f"{planned['shape']}  {planned['dtype']}" if "shape" in planned else str(planned["kind"])
 
 
 def _print_result(report: ConversionReport, is_subset: bool) -> None:

@@ -1,4 +1,4 @@
-"""The arrays of a featstore archive, as a source.
+"""The arrays or samples of a featstore archive, as a source.
 
 It is listed by its own index: opening it as a store would read that of the whole store each time.
 """
@@ -10,9 +10,10 @@ from itertools import chain, pairwise
 
 from featstore.archive.descriptor_pages import descriptor_pages
 from featstore.archive.listing import list_archive
+from featstore.conversion.archive_samples import archive_samples
 from featstore.errors import FeatstoreError, quoted
 from featstore.external.choices import Choices
-from featstore.external.items import LeftOut, SourceItem
+from featstore.external.items import Convertible, LeftOut, SourceItem
 from featstore.format.archive_index import Entry
 from featstore.format.checksum import hash_id
 from featstore.format.descriptor import Descriptor
@@ -27,7 +28,7 @@ from featstore.storage.source import Source
 
 def archive_items(
     version: FileVersion, stem: str, choices: Choices
-) -> Iterator[SourceItem | LeftOut]:
+) -> Iterator[Convertible | LeftOut]:
     """Reads each record's descriptor by its key, so one that is damaged costs only itself."""
     choices.allow_only("a store", "datasets", "id_from", "time_axis")
     location = version.location
@@ -41,6 +42,14 @@ def archive_items(
             yield LeftOut(str(location), torn)
         # An archive that its writer has open may grow. Fingerprints vouch for its records.
         versions = (version,) if listing.is_closed else ()
+        if listing.fields:
+            taken = (entry for entry in listing.entries() if choices.takes(entry.id))
+            for found in archive_samples(location, listing.fields, taken):
+                if not isinstance(found, LeftOut):
+                    id = choices.id_of(stem, found.id, "path")
+                    found = found._replace(id=id, versions=versions)
+                yield found
+            return
         for page in _pages(listing.entries(), choices):
             for entry, record in zip(page, _descriptors(source, page), strict=True):
                 if isinstance(record, FeatstoreError):

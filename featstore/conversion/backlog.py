@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from featstore.errors import storage_error
-from featstore.external.items import SourceItem
+from featstore.external.items import Convertible
 from featstore.format import zstd
 from featstore.storage.posix import read_at
 
@@ -20,7 +20,7 @@ class Backlog:
     The pickles are our own, in a file that has no name.
     """
 
-    def __init__(self, items: Iterable[SourceItem]) -> None:
+    def __init__(self, items: Iterable[Convertible]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._groups: list[tuple[int, int]] = []  # each one's items and bytes
         stream = iter(items)
@@ -35,7 +35,7 @@ class Backlog:
     def __len__(self) -> int:
         return sum(count for count, _ in self._groups)
 
-    def __iter__(self) -> Iterator[SourceItem]:
+    def __iter__(self) -> Iterator[Convertible]:
         offset = 0
         for count, size in self._groups:
             packed = read_at(self._file.fileno(), offset, size)
@@ -48,7 +48,7 @@ class Backlog:
         self._file.close()
 
 
-def _pickle_some(items: Iterator[SourceItem]) -> tuple[int, bytes]:
+def _pickle_some(items: Iterator[Convertible]) -> tuple[int, bytes]:
     """One pickler takes them all, so that what they share is stored once and stays shared."""
     buffer, count, first_end = io.BytesIO(), 0, 0
     pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)

@@ -2,12 +2,13 @@
 
 import math
 import pickle
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded, as_time_axis
@@ -15,7 +16,7 @@ from featstore.codecs.rounding import Comparison
 from featstore.codecs.spool import Spool, spool_pieces
 from featstore.conversion.recoding import Recoding
 from featstore.errors import CorruptError, FeatstoreError, StorageError
-from featstore.external.items import SourceItem
+from featstore.external.items import Convertible, SourceItem, SourceSample
 from featstore.external.parts import fetch_neighbours, neighbourhood
 from featstore.format.layout import Array, Layout
 from featstore.format.text import encode_attrs
@@ -26,20 +27,46 @@ from featstore.reading.arrays import decode_apart, decode_slice
 from featstore.runs import bounded_runs
 from featstore.storage.changes import ChangedError, blaming_changes, changes
 
+T = TypeVar("T")
 PIECE_BYTES = 2**23
-_TASK_ITEMS = 256
+TASK_ITEMS = 256
 _OBJECT_BYTES = 8  # that attributes take in memory, for each byte of their pickle
 
 
-class _Fetched(NamedTuple):
+class Fetched(NamedTuple):
     item: SourceItem
     whole: Slice
+    recoding: Recoding
+    field: str | None = None
 
 
-class _Ready(NamedTuple):
+class Ready(NamedTuple):
     item: SourceItem
     record: Encoded  # which is known to decode to the right values
     error: float
+
+    def read_back(self, output: JobWriter, key: str) -> float:
+        """The largest error, if the archive holds the record."""
+        if not _has_same_chunks(output.fetch(key), _as_slice("", self.record)):
+            raise _differs(self.item.origin)
+        return self.error
+
+
+class Spooled(NamedTuple):
+    item: SourceItem
+    record: Spool
+    source_layout: Layout
+
+    def read_back(self, output: JobWriter, key: str) -> float:
+        """The largest error, if the archive holds what the source gives a second time."""
+        item, comparison = self.item, Comparison(self.record.layout)
+        for piece, values in fetch_pieces(item, self.source_layout):
+            stored = output.fetch(key, piece.start, piece.stop)._replace(place=item.origin)
+            if not (piece.chunks and _has_same_chunks(stored, piece)):
+                comparison.add(decode_slice(stored), values, piece.start)
+        if not comparison.holds:
+            raise _differs(item.origin)
+        return comparison.largest_error
 
 
 @dataclass
@@ -48,67 +75,98 @@ class Conversion(worker.Work):
     uses_thread_pools = False
 
     def tasks(self, items: Iterator[worker.Item]) -> Iterator[worker.Task]:
-        return bounded_runs(items, _bytes_in_memory, _TASK_ITEMS, PIECE_BYTES)
+        return bounded_runs(items, lambda pair: bytes_in_memory(pair[1]), TASK_ITEMS, PIECE_BYTES)
 
     def run(self, task: worker.Task, output: JobWriter) -> None:
         """Each step takes many arrays at once: their chunks then decode side by side."""
         for is_large, items in groupby((item for _, item in task), _is_large):
             if is_large:
                 for item in items:
-                    with _costing_only(item, output):
+                    with costing_only(item, output):
                         self._stream(item, output)
                 continue
-            for group in _fetch_groups(items, output):
+            for group in self._fetch_groups(items, output):
                 for ready in worker.together_or_alone(
-                    partial(self._prepare, output),
-                    _unchanged(group, output),
-                    lambda fetched: _costing_only(fetched.item, output),
+                    partial(prepare, output),
+                    unchanged(group, lambda fetched: fetched.item, output),
+                    lambda fetched: costing_only(fetched.item, output),
                 ):
                     with worker.costing_only(ready.item.id, output):
                         _write(ready, output)
 
-    def _prepare(self, output: JobWriter, group: Sequence[_Fetched]) -> list[_Ready]:
-        arrays = decode_apart([fetched.whole for fetched in group], pooled=True)
-        records, new = [], {}
-        for number, ((item, whole), values) in enumerate(zip(group, arrays, strict=True)):
-            given = whole.layout.time_axis if item.time_axis is None else item.time_axis
-            time_axis = as_time_axis(given, values)
-            if self.recoding.copies(whole) and time_axis == whole.layout.time_axis:
-                record = Encoded(whole.layout, whole.chunks)
-            else:
-                encoding = self.recoding.encoding(item, whole.layout, [values])
-                record = encoding.encode(values, time_axis)
-                output.watch_precision(item.id, values, record)
-                new[number] = _as_slice(item.origin, record)
-            records.append(record)
-        decoded = decode_apart(list(new.values()), pooled=True)
-        errors = {
-            number: _compare(piece, got, arrays[number])
-            for (number, piece), got in zip(new.items(), decoded, strict=True)
-        }
-        return [_Ready(f.item, records[n], errors.get(n, 0.0)) for n, f in enumerate(group)]
-
     def _stream(self, item: SourceItem, output: JobWriter) -> None:
-        attrs, first = encode_attrs(item.attrs), item.fetch(0, 0)
-        layout = first.layout
-        if 0 in layout.shape:  # A manifest's shape was wrong.
-            whole = _fetch([item])
-            _check(item)
-            return _write(self._prepare(output, whole)[0], output)
-        if self.recoding.copies(first):
-            spool = Spool(layout, output.spool_folder)
+        first = item.fetch(0, 0)
+        if 0 in first.layout.shape:  # A manifest's shape was wrong.
+            whole = self._fetch([item])
+            check_unchanged(item)
+            return _write(prepare(output, whole)[0], output)
+        spooled = spool(item, first, self.recoding, output)
+        with spooled.record:
+            _write(spooled, output)
+
+    def _fetch_groups(
+        self, items: Iterator[SourceItem], output: JobWriter
+    ) -> Iterator[list[Fetched]]:
+        """Groups of about one piece, since some items' sizes show only once they are fetched."""
+        group, size, costing = [], 0, partial(costing_only, output=output)
+        for _, pairs in groupby(enumerate(items), lambda p: neighbourhood(p[1].fetch, p[0])):
+            neighbours = [item for _, item in pairs]
+            for fetched in worker.together_or_alone(self._fetch, neighbours, costing):
+                group.append(fetched)
+                size += fetched.whole.layout.nbytes
+            if size >= PIECE_BYTES:
+                yield group
+                group, size = [], 0
+        yield group
+
+    def _fetch(self, neighbours: Sequence[SourceItem]) -> list[Fetched]:
+        slices = fetch_neighbours(neighbours[0].fetch, len(neighbours))
+        pairs = zip(neighbours, slices, strict=True)
+        return [Fetched(item, whole, self.recoding) for item, whole in pairs]
+
+
+def prepare(output: JobWriter, group: Sequence[Fetched]) -> list[Ready]:
+    arrays = decode_apart([fetched.whole for fetched in group], pooled=True)
+    records, new = [], {}
+    for number, ((item, whole, recoding, field), values) in enumerate(
+        zip(group, arrays, strict=True)
+    ):
+        given = whole.layout.time_axis if item.time_axis is None else item.time_axis
+        time_axis = as_time_axis(given, values)
+        if recoding.copies(whole) and time_axis == whole.layout.time_axis:
+            record = Encoded(whole.layout, whole.chunks)
+        else:
+            record = recoding.encoding(item, whole.layout, [values]).encode(values, time_axis)
+            output.watch_precision(_name(item, field), values, record)
+            new[number] = _as_slice(item.origin, record)
+        records.append(record)
+    decoded = decode_apart(list(new.values()), pooled=True)
+    errors = {
+        number: _compare(piece, got, arrays[number])
+        for (number, piece), got in zip(new.items(), decoded, strict=True)
+    }
+    return [Ready(f.item, records[n], errors.get(n, 0.0)) for n, f in enumerate(group)]
+
+
+def spool(
+    item: SourceItem, first: Slice, recoding: Recoding, output: JobWriter, field: str | None = None
+) -> Spooled:
+    """As `prepare`, piece by piece. `first` is any slice of it. The caller closes the record."""
+    layout = first.layout
+    with ExitStack() as unless_done:
+        if recoding.copies(first):
+            record = unless_done.enter_context(Spool(layout, output.spool_folder))
             for piece, _ in fetch_pieces(item, layout):
                 for chunk in piece.chunks:
-                    spool.append(chunk)
+                    record.append(chunk)
         else:
-            encoding = self.recoding.encoding(item, layout, _arrays(item, layout))
-            spool = spool_pieces(
-                _arrays(item, layout), encoding, layout.time_axis, output.spool_folder
+            encoding = recoding.encoding(item, layout, _arrays(item, layout))
+            record = unless_done.enter_context(
+                spool_pieces(_arrays(item, layout), encoding, layout.time_axis, output.spool_folder)
             )
-            output.watch_precision(item.id, spool.sample, spool)
-        with spool:
-            read_back = partial(_read_back_pieces, item, layout, Comparison(spool.layout), output)
-            output.add(item.id, attrs, spool, read_back)
+            output.watch_precision(_name(item, field), record.sample, record)
+        unless_done.pop_all()
+    return Spooled(item, record, layout)
 
 
 def fetch_pieces(item: SourceItem, layout: Layout) -> Iterator[tuple[Slice, Array]]:
@@ -127,10 +185,19 @@ def _arrays(item: SourceItem, layout: Layout) -> Iterator[Array]:
     return (values for _, values in fetch_pieces(item, layout))
 
 
-def _bytes_in_memory(pair: worker.Item) -> int:
-    item: SourceItem = pair[1]
-    values = PIECE_BYTES // 16 if (nbytes := item.nbytes) is None else nbytes
+def bytes_in_memory(item: Convertible) -> int:
+    if isinstance(item, SourceSample):
+        values = sum(
+            bytes_in_memory(one) if isinstance(one, SourceItem) else sys.getsizeof(one)
+            for one in item.values.values()
+        )
+    else:
+        values = PIECE_BYTES // 16 if (nbytes := item.nbytes) is None else nbytes
     return values + (_OBJECT_BYTES * len(pickle.dumps(item.attrs)) if item.attrs else 0)
+
+
+def _name(item: SourceItem, field: str | None) -> str:
+    return item.id if field is None else f"{item.id}/{field}"
 
 
 def _is_large(item: SourceItem) -> bool:
@@ -138,48 +205,29 @@ def _is_large(item: SourceItem) -> bool:
 
 
 @contextmanager
-def _costing_only(item: SourceItem, output: JobWriter) -> Iterator[None]:
+def costing_only(item: Convertible, output: JobWriter) -> Iterator[None]:
     with worker.costing_only(item.id, output), blaming_changes(item.versions):
         yield
 
 
-def _unchanged(group: list[_Fetched], output: JobWriter) -> list[_Fetched]:
+def unchanged(group: list[T], item_of: Callable[[T], Convertible], output: JobWriter) -> list[T]:
     """Those whose files are still as they were listed. Each file is looked at once."""
-    versions = {version for fetched in group for version in fetched.item.versions}
-    if not (errors := dict(changes(versions))):
+    items = list(map(item_of, group))
+    if not (errors := dict(changes({version for item in items for version in item.versions}))):
         return group
     sound = []
-    for fetched in group:
-        if error := next(filter(None, map(errors.get, fetched.item.versions)), None):
-            output.report.failed.append(Failure.of(fetched.item.id, error))
+    for one, item in zip(group, items, strict=True):
+        if error := next(filter(None, map(errors.get, item.versions)), None):
+            output.report.failed.append(Failure.of(item.id, error))
         else:
-            sound.append(fetched)
+            sound.append(one)
     return sound
 
 
-def _check(item: SourceItem) -> None:
+def check_unchanged(item: Convertible) -> None:
     for _, error in changes(item.versions):
         # A `StorageError` would be taken for the destination's, and end the job.
         raise error if isinstance(error, ChangedError) else FeatstoreError(str(error))
-
-
-def _fetch_groups(items: Iterator[SourceItem], output: JobWriter) -> Iterator[list[_Fetched]]:
-    """Groups of about one piece, since some items' sizes show only once they are fetched."""
-    group, size, costing = [], 0, partial(_costing_only, output=output)
-    for _, pairs in groupby(enumerate(items), lambda pair: neighbourhood(pair[1].fetch, pair[0])):
-        neighbours = [item for _, item in pairs]
-        for fetched in worker.together_or_alone(_fetch, neighbours, costing):
-            group.append(fetched)
-            size += fetched.whole.layout.nbytes
-        if size >= PIECE_BYTES:
-            yield group
-            group, size = [], 0
-    yield group
-
-
-def _fetch(neighbours: Sequence[SourceItem]) -> list[_Fetched]:
-    slices = fetch_neighbours(neighbours[0].fetch, len(neighbours))
-    return [_Fetched(item, whole) for item, whole in zip(neighbours, slices, strict=True)]
 
 
 def _as_slice(place: str, record: Encoded) -> Slice:
@@ -187,28 +235,14 @@ def _as_slice(place: str, record: Encoded) -> Slice:
     return Slice(place, layout, 0, layout.frames, () if 0 in layout.shape else record.chunks)
 
 
-def _write(ready: _Ready, output: JobWriter) -> None:
-    item, record, error = ready
-
+def _write(made: Ready | Spooled, output: JobWriter) -> None:
     def read_back(key: str) -> None:
-        if not _has_same_chunks(output.fetch(key), _as_slice("", record)):
-            raise _differs(item.origin)
+        error = made.read_back(output, key)
+        if isinstance(made, Spooled):
+            check_unchanged(made.item)
+        output.report.largest_error = max(output.report.largest_error, error)
 
-    output.add(item.id, encode_attrs(item.attrs), record, read_back)
-    output.report.largest_error = max(output.report.largest_error, error)
-
-
-def _read_back_pieces(
-    item: SourceItem, layout: Layout, comparison: Comparison, output: JobWriter, key: str
-) -> None:
-    for piece, values in fetch_pieces(item, layout):
-        stored = output.fetch(key, piece.start, piece.stop)._replace(place=item.origin)
-        if not (piece.chunks and _has_same_chunks(stored, piece)):
-            comparison.add(decode_slice(stored), values, piece.start)
-    if not comparison.holds:
-        raise _differs(item.origin)
-    _check(item)
-    output.report.largest_error = max(output.report.largest_error, comparison.largest_error)
+    output.add(made.item.id, encode_attrs(made.item.attrs), made.record, read_back)
 
 
 def _has_same_chunks(stored: Slice, known: Slice) -> bool:

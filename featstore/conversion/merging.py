@@ -5,7 +5,7 @@ from typing import Any
 
 from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreError, quoted
-from featstore.external.items import SourceItem
+from featstore.external.items import Convertible, SourceSample
 from featstore.format.dtypes import is_float
 from featstore.jobs.report import log
 from featstore.storage.access import backend_of
@@ -14,7 +14,9 @@ from featstore.storage.settings import SETTINGS_NAME, read_settings
 from featstore.store.members import is_store
 
 # Each array records these for itself.
-_OF_STORAGE = {"conversion", "codec", "tick_power", "relative_error", "chunk_frames", "time_axis"}
+_OF_STORAGE = {
+    "conversion", "codec", "tick_power", "relative_error", "chunk_frames", "time_axis", "fields",
+}  # fmt: skip
 # Arrays that differ in one of these cannot be trained on together. Lhotse's names are here too.
 _OF_FEATURES = {
     "features", "bins", "coefficients", "sample_rate", "frame_length", "frame_shift", "window",
@@ -45,25 +47,25 @@ class Merge:
             for file in files
             if file.kind == "archive"
         }
-        self._frames: dict[str, set[tuple[int, ...]]] = {}
+        # By field, or None for plain arrays, and then by store.
+        self._frames: dict[str | None, dict[str, set[tuple[int, ...]]]] = {}
 
     def shared_attrs(self) -> dict[str, Any]:
         """Those on which all sources agree, if they are stores."""
         first = self._named[0] if self._named else {}
         return {k: v for k, v in first.items() if all(a.get(k) == v for a in self._named)}
 
-    def watch(self, items: Iterable[SourceItem]) -> Iterator[SourceItem]:
+    def watch(self, items: Iterable[Convertible]) -> Iterator[Convertible]:
         """Notes the shapes of each store's frames, which also tell where no attribute does."""
         for item in items:
-            if (
-                item.frame_shape
-                and item.versions
-                and (store := self._stores.get(item.versions[0].location.key))
-            ):
-                frames = self._frames.setdefault(store, set())
-                is_feature = item.dtype is not None and is_float(item.dtype)  # not labels or codes
-                if len(frames) < 2 and is_feature:
-                    frames.add(item.frame_shape)
+            if item.versions and (store := self._stores.get(item.versions[0].location.key)):
+                arrays = item.arrays().items() if isinstance(item, SourceSample) else [(None, item)]
+                for field, array in arrays:
+                    # Not labels or codes.
+                    if array.frame_shape and array.dtype is not None and is_float(array.dtype):
+                        frames = self._frames.setdefault(field, {}).setdefault(store, set())
+                        if len(frames) < 2:
+                            frames.add(array.frame_shape)
             yield item
 
     def warning(self) -> str | None:
@@ -77,8 +79,10 @@ class Merge:
         if not causes:
             for text in differences.values():
                 log.warning("The sources disagree on an attribute, which is not kept: %s.", text)
-        frames = {at: min(shapes) for at, shapes in self._frames.items() if len(shapes) == 1}
-        causes += filter(None, [_difference("the shape of a frame", frames)])
+        for field, stores in self._frames.items():
+            frames = {at: min(shapes) for at, shapes in stores.items() if len(shapes) == 1}
+            name = "the shape of a frame" + (f" of the field {quoted(field)}" if field else "")
+            causes += filter(None, [_difference(name, frames)])
         if not causes:
             return None
         return (

@@ -8,11 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+from featstore.codecs.samples import FieldSettings
 from featstore.conversion.backlog import Backlog
 from featstore.conversion.copying import Conversion
+from featstore.conversion.field_recoding import FieldRecoding
 from featstore.conversion.manifests import Migration
 from featstore.conversion.merging import Merge
 from featstore.conversion.recoding import Recoding
+from featstore.conversion.sample_copying import SampleConversion
+from featstore.conversion.shared_fields import SharedFields
 from featstore.conversion.source_changes import NAMED_FILES, look_again
 from featstore.conversion.source_files import SourceFile, find_files, fingerprint
 from featstore.conversion.source_items import Sources
@@ -25,7 +29,7 @@ from featstore.errors import (
 )
 from featstore.external.choices import Choices, as_texts, check_text
 from featstore.external.handles import close_all
-from featstore.external.items import LeftOut, SourceItem
+from featstore.external.items import Convertible, LeftOut, SourceItem, SourceSample
 from featstore.external.parquet.embeddings import column_names
 from featstore.external.references import References
 from featstore.format.checksum import hash_id
@@ -52,6 +56,7 @@ def convert(
     tick_power: int | None = None,
     relative_error: float | None = None,
     chunk_frames: int | None = None,
+    fields: FieldSettings | None = None,
     dry_run: bool = False,
     ids: Iterable[str] | None = None,
     select: str | None = None,
@@ -66,6 +71,8 @@ def convert(
 
     No value changes unless `tick_power`, `relative_error`, or the `codec` "lilcom" or "grid" is
     given. With only a codec, an array keeps the step that it has, or gets the default one.
+    Samples stay samples, and `fields` gives single ones of their fields such settings, as in
+    `{"hidden": {"relative_error": 0.025}}`.
     `ids` or the pattern `select` takes a subset.
     `layout` holds the command's options for ids and splitting, under their Python names:
     `datasets`, `id_from`, `names`, `rows`, `lengths`, `length_column`, `bounds`, `ends`,
@@ -76,6 +83,7 @@ def convert(
     store = Location(dest or "STORE", storage_options)
     choices = Choices.of(layout)
     recoding = Recoding(codec, tick_power, relative_error, chunk_frames)
+    by_field = FieldRecoding(recoding, fields)
     check_text("select", select)
     if progress is not None and not callable(progress):
         raise UnsupportedError("progress is a function, which is called with the report.")
@@ -95,16 +103,19 @@ def convert(
         stack.callback(close_all)
         names = [manifest.location for manifest in manifests]
         migration = stack.enter_context(closing(Migration(names, store, references)))
-        merge = Merge(locations, files)
-        found = _arrays(Sources(files, choices, references, migration), report)
-        chosen = merge.watch(_subset(found, wanted, select, report))
+        merge, shared = Merge(locations, files), SharedFields()
+        found = _arrays(Sources(files, choices, references, migration).with_samples(), report)
+        chosen = merge.watch(shared.watch(_subset(found, wanted, select, report)))
         items = stack.enter_context(closing(Backlog(chosen)))
         close_all()
         report.total = len(items)
         report.source_bytes = references.size + sum(file.size for file in files)
         if not items and not report.failed:
             _explain_nothing(locations, files, choices, wanted, report)
+        if items:
+            by_field.check(shared.fields, choices.time_axis)
         if not dry_run:
+            shared.check_destination(store)
             refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
         if mixture := merge.warning():
             warnings.warn(mixture, FeatstoreWarning, stacklevel=2)
@@ -112,10 +123,12 @@ def convert(
             _plan(items, files, choices, report)
         else:
             attrs = recoding.store_attrs(merge.shared_attrs())
-            attrs["conversion"] = _settings(choices, recoding, wanted, select)
+            attrs = by_field.store_attrs(attrs) if shared.fields else attrs
+            attrs["conversion"] = _settings(choices, recoding, wanted, select) | by_field.settings()
             stamps = {NAMED_FILES: fingerprint(files), **references.stamps}
             job = Job(store, attrs, stamps, jobs, archive_bytes, ray=ray, progress=progress)
-            job.run(Conversion(recoding), ((item.id, item) for item in items), report)
+            work = SampleConversion(by_field) if shared.fields else Conversion(recoding)
+            job.run(work, ((item.id, item) for item in items), report)
             _rewrite(manifests, migration, store, report)
             look_again(files, references, items, store, report)
         if mixture:
@@ -144,10 +157,10 @@ def _explain_nothing(
 
 
 def _arrays(
-    found: Iterable[SourceItem | LeftOut], report: ConversionReport
-) -> Iterator[SourceItem]:
+    found: Iterable[Convertible | LeftOut], report: ConversionReport
+) -> Iterator[Convertible]:
     for item in found:
-        if isinstance(item, SourceItem):
+        if not isinstance(item, LeftOut):
             yield item
         elif item.is_failure:
             _fail(report, item.origin, item.reason)
@@ -162,8 +175,11 @@ def _fail(report: Report, id: str, cause: str) -> None:
 
 
 def _subset(
-    items: Iterable[SourceItem], wanted: dict[str, bool] | None, pattern: str | None, report: Report
-) -> Iterator[SourceItem]:
+    items: Iterable[Convertible],
+    wanted: dict[str, bool] | None,
+    pattern: str | None,
+    report: Report,
+) -> Iterator[Convertible]:
     has_match = False
     for item in items:
         if wanted is not None:
@@ -222,16 +238,17 @@ def _plan(
 
     for item in items:
         try:
-            if item.shape is None:
-                layout = item.fetch(0, None).layout
-                item = item._replace(shape=layout.shape, dtype=layout.dtype)
+            if isinstance(item, SourceSample):
+                planned, values = _planned_sample(item)
+            else:
+                planned = _planned_array(item)
+                values = math.prod(planned["shape"])
         except FeatstoreError as error:
             _fail(report, item.id, str(error))
             continue
-        report.values += math.prod(item.shape or ())
+        report.values += values
         if len(report.planned) < _MAX_PLANNED:
-            described = {"id": item.id, "shape": item.shape, "dtype": str(item.dtype)}
-            report.planned.append(described | {"bytes": item.nbytes})
+            report.planned.append({"id": item.id, **planned})
     try:
         refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
     except DuplicateIdError as error:
@@ -239,3 +256,18 @@ def _plan(
     if choices == Choices():
         report.suggestions = suggest_options([f.location for f in files if f.kind == "hdf5"])
     report.suggestions += filter(None, [_parquet_advice(files, choices)])
+
+
+def _planned_array(item: SourceItem) -> dict[str, Any]:
+    if item.shape is None:
+        layout = item.fetch(0, None).layout
+        item = item._replace(shape=layout.shape, dtype=layout.dtype)
+    return {"shape": item.shape, "dtype": str(item.dtype), "bytes": item.nbytes}
+
+
+def _planned_sample(sample: SourceSample) -> tuple[dict[str, Any], int]:
+    """With the number of values in its arrays."""
+    arrays = {name: _planned_array(item) for name, item in sample.arrays().items()}
+    fields = {f.name: {"kind": f.kind.value, **arrays.get(f.name, {})} for f in sample.fields}
+    planned = {"fields": fields, "bytes": sum(array["bytes"] or 0 for array in arrays.values())}
+    return planned, sum(math.prod(array["shape"]) for array in arrays.values())

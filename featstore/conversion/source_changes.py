@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreWarning
-from featstore.external.items import SourceItem
+from featstore.external.items import Convertible
 from featstore.external.references import References
 from featstore.jobs.claim import store_lock
 from featstore.jobs.report import Report
@@ -19,7 +19,7 @@ NAMED_FILES = "the files that were named"  # their fingerprint's name in the sto
 def look_again(
     files: Sequence[SourceFile],
     references: References,
-    items: Iterable[SourceItem],
+    items: Iterable[Convertible],
     dest: Location,
     report: Report,
 ) -> None:

@@ -16,7 +16,7 @@ from featstore.errors import (
 )
 from featstore.external import npy
 from featstore.external.choices import Choices
-from featstore.external.items import LeftOut, SourceItem, depending_on
+from featstore.external.items import Convertible, LeftOut, SourceItem, SourceSample, depending_on
 from featstore.external.kaldi import ark as kaldi
 from featstore.external.kaldi.scp_items import scp_items
 from featstore.external.parquet import embeddings
@@ -49,6 +49,15 @@ class Sources:
                 self._metadata.setdefault(embeddings.number_in(file.stem), []).append(file)
 
     def __iter__(self) -> Found:
+        """Arrays alone: each of a sample's stands under its id and the field's name."""
+        for found in self.with_samples():
+            if isinstance(found, SourceSample):
+                for name, item in found.arrays().items():
+                    yield item._replace(id=f"{found.id}/{name}", versions=found.versions)
+            else:
+                yield found
+
+    def with_samples(self) -> Iterator[Convertible | LeftOut]:
         """A file that cannot be listed to its end costs only what is left of it."""
         # Parquet files come last, when it is known which of them gave ids.
         for file in sorted(self._files, key=lambda file: file.kind == "parquet"):
@@ -60,13 +69,16 @@ class Sources:
             except FeatstoreError as error:
                 yield LeftOut(str(file.location), str(error), is_failure=True)
 
-    def _accounted(self, file: SourceFile) -> Found:
+    def _accounted(self, file: SourceFile) -> Iterator[Convertible | LeftOut]:
         if file.refusal:
             yield file.refusal
             return
         assert file.version
-        found, has_any = self._items(file), False
-        for item in found if file.kind == "archive" else depending_on(found, file.version):
+        if file.kind == "archive":
+            yield from archive_items(file.version, self._stem(file), self._choices)
+            return
+        has_any = False
+        for item in depending_on(self._items(file), file.version):
             has_any = True
             yield item
         if has_any or file.kind not in ("scp", "ark", "hdf5", "npz"):
@@ -78,9 +90,12 @@ class Sources:
         else:
             yield LeftOut(str(file.location), "a file with no array in it")
 
+    def _stem(self, file: SourceFile) -> str:
+        return file.stem.rpartition("/")[2] if self._choices.id_from == "stem" else file.stem
+
     def _items(self, file: SourceFile) -> Found:
         location, choices, place = file.location, self._choices, str(file.location)
-        stem = file.stem.rpartition("/")[2] if choices.id_from == "stem" else file.stem
+        stem = self._stem(file)
         if file.kind in LISTS and not file.is_named:
             yield LeftOut(place, "text in a folder; name an scp or a manifest to convert it")
         elif file.kind == "manifest" and self._migration:
@@ -94,8 +109,6 @@ class Sources:
                 for linked in item.versions if isinstance(item, SourceItem) else ():
                     self._references.remember(linked.location.path, linked)
                 yield item
-        elif file.kind == "archive" and file.version:
-            yield from archive_items(file.version, stem, choices)
         elif file.kind in ("ark", "npz"):
             rule = "path" if file.is_named or file.kind == "ark" else "stem/path"
             members = _keyed(file) if file.kind == "ark" else npy.read_npz(location)

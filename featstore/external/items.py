@@ -9,6 +9,7 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import time_first
 from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout
 from featstore.storage.changes import FileVersion
 
@@ -33,6 +34,32 @@ class SourceItem(NamedTuple):
         if self.shape is None or self.dtype is None:
             return None
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class SourceSample(NamedTuple):
+    """A field is an item of its own, or its value: a 0-d array, or the bytes of text or bytes.
+
+    Long text or bytes may be an item too, a run of uint8. Only the sample's id, attributes and
+    versions count, not those of its items.
+    """
+
+    id: str
+    origin: str
+    fields: Fields
+    values: Mapping[str, SourceItem | Array | bytes]
+    attrs: Mapping[str, Any] | None = None
+    versions: tuple[FileVersion, ...] = ()
+
+    def items(self) -> dict[str, SourceItem]:
+        """The fields that have yet to be fetched."""
+        return {name: one for name, one in self.values.items() if isinstance(one, SourceItem)}
+
+    def arrays(self) -> dict[str, SourceItem]:
+        items = self.items()
+        return {field.name: items[field.name] for field in self.fields if field.is_array}
+
+
+Convertible = SourceItem | SourceSample
 
 
 class LeftOut(NamedTuple):

@@ -24,7 +24,7 @@ OLD = np.arange(6 * 4 * 3, dtype=np.float32).reshape(6, 4, 3)
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(conversion, "_TASK_ITEMS", 2)
+    monkeypatch.setattr(conversion, "TASK_ITEMS", 2)
 
 
 def ark(folder, values, url=""):
@@ -194,7 +194,7 @@ def test_a_list_that_changes_is_noticed(make):
 
 
 def test_a_manifest_that_changes_after_its_arrays_are_read_is_not_rewritten(monkeypatch):
-    monkeypatch.setattr(conversion, "_TASK_ITEMS", 6)
+    monkeypatch.setattr(conversion, "TASK_ITEMS", 6)
     source, _ = two_versions(manifest_of_hdf5)
     report = convert_while(lambda: Path(source).write_text('{"id": "other"}'), source)
     assert report.written == 6 and "changed while" in report.failed[0].cause
@@ -202,7 +202,7 @@ def test_a_manifest_that_changes_after_its_arrays_are_read_is_not_rewritten(monk
 
 
 def test_a_change_after_the_last_read_only_warns(monkeypatch):
-    monkeypatch.setattr(conversion, "_TASK_ITEMS", 6)
+    monkeypatch.setattr(conversion, "TASK_ITEMS", 6)
     source, _ = two_versions(ark)
     with pytest.warns(featstore.FeatstoreWarning, match="holds them as they were"):
         report = convert_while(lambda: os.unlink(source), source, jobs=1)
