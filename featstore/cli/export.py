@@ -3,7 +3,8 @@ from dataclasses import asdict
 import click
 
 from featstore.cli import options, printing
-from featstore.commands.export.destination import TARGETS, export
+from featstore.commands.export.destination import TARGETS, SampleExportReport, export
+from featstore.format.fields import listed
 from featstore.storage.location import Location, Options
 
 
@@ -17,19 +18,39 @@ from featstore.storage.location import Location, Options
     help="A file for hdf5, a folder for npy, and either for ark.",
 )
 @click.option("--to", required=True, type=click.Choice(list(TARGETS)), help="The format.")
+@click.option(
+    "--field",
+    "fields",
+    multiple=True,
+    metavar="NAME",
+    help="Take only this field of samples. Repeat it for several; ark holds one.",
+)
 @options.storage_options
 @options.as_json
-def command(store: str, output: str, to: str, storage_options: Options, as_json: bool) -> None:
-    """Write a store's arrays in another format.
+def command(
+    store: str,
+    output: str,
+    to: str,
+    fields: tuple[str, ...],
+    storage_options: Options,
+    as_json: bool,
+) -> None:
+    """Write a store's arrays or samples in another format.
 
-    An id that the format cannot hold is percent-encoded, and listed in a renamed.jsonl file.
+    A sample becomes an HDF5 group, or a folder of .npy files. An id or a field's name that the
+    format cannot hold is percent-encoded, and listed in a renamed.jsonl file.
     """
     with printing.progress_bar(" arrays") as bar:
-        report = export(Location(store, storage_options), Location(output), to, bar.update)
+        report = export(Location(store, storage_options), Location(output), to, bar.update, fields)
     if as_json:
         printing.print_json(asdict(report))
     else:
-        click.echo(printing.plain(f"Wrote {report.written:,} arrays to {report.path}."))
+        renamed = [f"{id!r} as {name}" for id, name in report.renamed.items()]
+        if isinstance(report, SampleExportReport):
+            _print_samples(report)
+            renamed[:0] = (f"field {own!r} as {new}" for own, new in report.renamed_fields.items())
+        else:
+            click.echo(printing.plain(f"Wrote {report.written:,} arrays to {report.path}."))
         for count, remark in (
             (report.other_time_axis, f"a time axis other than 0, which {to} drops"),
             (
@@ -43,6 +64,17 @@ def command(store: str, output: str, to: str, storage_options: Options, as_json:
         ):
             if count:
                 click.echo(f"{count:,} have {remark}.")
-        renamed = [f"{id!r} as {name}" for id, name in report.renamed.items()]
         printing.print_some(printing.plain(f"Renamed (listed in {report.renamed_list})"), renamed)
     printing.end_job(report, as_json)
+
+
+def _print_samples(report: SampleExportReport) -> None:
+    click.echo(printing.plain(f"Wrote {report.written:,} samples to {report.path}."))
+    click.echo(f"Fields: {listed(report.fields)}.")
+    if report.left_out_fields:
+        click.echo(f"Fields left out: {listed(report.left_out_fields)}.")
+    if report.text_as_bytes:
+        click.echo(
+            f"{report.text_as_bytes:,} have text that holds a NUL or is too long for one string, "
+            "kept as its UTF-8 bytes."
+        )

@@ -5,6 +5,7 @@ from featstore.errors import MissingFileError
 from featstore.storage.folders import check_writable, is_folder
 from featstore.storage.location import Location, Options
 from featstore.store.catalog import save_index
+from featstore.store.store import open as open_store
 
 
 @click.command("index")
@@ -17,8 +18,10 @@ def command(store: str, storage_options: Options, as_json: bool) -> None:
     check_writable(root)
     if not is_folder(root):
         raise MissingFileError(f"{root}: there is no such folder. A store is a folder of archives.")
-    arrays = save_index(root)
+    count = save_index(root)
+    has_fields = count and open_store(root.given, storage_options=root.options).fields
+    unit = "samples" if has_fields else "arrays"
     if as_json:
-        printing.print_json({"store": str(root), "arrays": arrays})
+        printing.print_json({"store": str(root), unit: count})
     else:
-        click.echo(printing.plain(f"Indexed {arrays:,} arrays in {root}."))
+        click.echo(printing.plain(f"Indexed {count:,} {unit} in {root}."))

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice, pairwise
 
 from featstore.archive.descriptor_pages import PAGE_RECORDS, descriptor_pages
@@ -68,12 +69,18 @@ def _with_keys(store: Store, takes: Callable[[str], bool]) -> Iterator[tuple[str
 
 
 def pieces_of(store: Store, info: ArrayInfo) -> Iterator[tuple[slice, Array]]:
+    return read_in_pieces(info, partial(store.read, info.id))
+
+
+def read_in_pieces(
+    info: ArrayInfo, read: Callable[[int | None, int | None], Array]
+) -> Iterator[tuple[slice, Array]]:
     """An array cut along its time axis, between its chunks."""
     size = math.prod(info.shape) * info.dtype.itemsize
     if size <= _PIECE_BYTES:
-        yield slice(None), store[info.id]
+        yield slice(None), read(None, None)
         return
     frames = info.shape[info.time_axis]
     step = info.chunk_frames * max(_PIECE_BYTES * frames // (size * info.chunk_frames), 1)
     for start in range(0, frames, step):
-        yield slice(start, start + step), store.read(info.id, start, start + step)
+        yield slice(start, start + step), read(start, start + step)

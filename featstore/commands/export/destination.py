@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import TypeVar
 
-from featstore.commands.export import formats
+from featstore.commands.export import formats, sample_formats
 from featstore.commands.pieces import (
     described,
     open_noting_losses,
@@ -14,10 +15,11 @@ from featstore.commands.pieces import (
     watch_before_opening,
     watch_opened,
 )
+from featstore.commands.stored_samples import StoredSample, choose_fields, stored_samples
 from featstore.commands.watch import Watch
 from featstore.errors import ExistsError, FeatstoreError, UsageError, storage_error
 from featstore.format.checksum import crc32c
-from featstore.format.dtypes import FLOAT32, is_ml_dtype
+from featstore.format.fields import Fields
 from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
 from featstore.jobs.report import Failure
 from featstore.storage.access import backend_of
@@ -25,13 +27,21 @@ from featstore.storage.changes import ChangedError
 from featstore.storage.drafts import sweep
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
-from featstore.store.store import Store
+from featstore.store.store import Store, view_of
 
 TARGETS: dict[str, Callable[[Location, Store, formats.Outputs], formats.Target]] = {
     "hdf5": formats.Hdf5Target,
     "npy": formats.NpyTarget,
     "ark": formats.ArkTarget,
 }
+_SAMPLE_TARGETS: dict[
+    str, Callable[[Location, Store, formats.Outputs], sample_formats.SampleTarget]
+] = {
+    "hdf5": sample_formats.Hdf5Samples,
+    "npy": sample_formats.NpySamples,
+    "ark": sample_formats.ArkSamples,
+}
+_Item = TypeVar("_Item", ArrayInfo, StoredSample)
 
 
 @dataclass
@@ -49,10 +59,24 @@ class ExportReport:
     renamed_list: str | None = None  # the file that lists them
 
 
+@dataclass
+class SampleExportReport(ExportReport):
+    """Its counts are of samples."""
+
+    fields: list[str] = field(default_factory=list)
+    left_out_fields: list[str] = field(default_factory=list)
+    renamed_fields: dict[str, str] = field(default_factory=dict)
+    text_as_bytes: int = 0  # samples with text that has a NUL or is very long, kept as its UTF-8
+
+
 def export(
-    source: Location, dest: Location, to: str, progress: Callable[[int], object] = int
+    source: Location,
+    dest: Location,
+    to: str,
+    progress: Callable[[int], object] = int,
+    fields: Sequence[str] = (),
 ) -> ExportReport:
-    """It replaces no file, and keeps nothing if it raises."""
+    """It replaces no file, and keeps nothing if it raises. With no `fields`, it takes them all."""
     if not backend_of(dest).has_paths:
         raise UsageError(f"{dest}: export writes local files only.")
     if to == "ark" and not dest.name.endswith(".ark"):
@@ -69,19 +93,26 @@ def export(
         watch_before_opening(source, watch)
         store, losses = open_noting_losses(source)
         watch_opened(store, watch)
-        report = ExportReport(str(dest), failed=[Failure(str(source), cause) for cause in losses])
+        held = view_of(store).fields
+        chosen = choose_fields(held, fields, source)
+        report = _sample_report(dest, to, chosen, held) if held else ExportReport(str(dest))
+        report.failed += [Failure(str(source), cause) for cause in losses]
         try:
             with formats.Outputs() as outputs:
                 with watch:
-                    target = TARGETS[to](dest, store, outputs)
+                    target: formats.Target
+                    if held:
+                        target = _SAMPLE_TARGETS[to](dest, store, outputs)
+                        samples = stored_samples(store, chosen)
+                        attrs = _export_all(samples, target.add_sample, report, progress)
+                    else:
+                        target = TARGETS[to](dest, store, outputs)
+                        add = partial(_add, store, target)
+                        attrs = _export_all(described(store), add, report, progress)
                     _count(target.altered, report)
-                    attrs = _export_all(store, target, report, progress)
                 if watch.has_grown:
-                    _check_attrs(store, attrs, source)
-                if report.renamed:
-                    report.renamed_list, file = str(listing), outputs.open(listing)
-                    for id, name in report.renamed.items():
-                        file.write(json.dumps({"id": id, "name": name}).encode() + b"\n")
+                    _check_attrs(store, chosen, attrs, source)
+                _list_renamed(report, listing, outputs)
                 raise_if_interrupted()
                 target.finish()
                 outputs.publish()
@@ -90,18 +121,40 @@ def export(
     return report
 
 
+def _sample_report(dest: Location, to: str, chosen: Fields, held: Fields) -> SampleExportReport:
+    report = SampleExportReport(str(dest), fields=[one.name for one in chosen])
+    report.left_out_fields = [one.name for one in held if one not in chosen]
+    if to == "ark":
+        sample_formats.check_fits_ark(chosen, held)
+    else:
+        report.renamed_fields = sample_formats.renamed_fields(report.fields)
+    return report
+
+
+def _list_renamed(report: ExportReport, listing: Location, outputs: formats.Outputs) -> None:
+    fields = report.renamed_fields if isinstance(report, SampleExportReport) else {}
+    if report.renamed or fields:
+        report.renamed_list, file = str(listing), outputs.open(listing)
+        for kind, renamed in (("field", fields), ("id", report.renamed)):
+            for own, name in renamed.items():
+                file.write(json.dumps({kind: own, "name": name}).encode() + b"\n")
+
+
 def _export_all(
-    store: Store, target: formats.Target, report: ExportReport, progress: Callable[[int], object]
+    items: Iterator[tuple[str, _Item | FeatstoreError]],
+    add: Callable[[_Item], tuple[str, set[str]]],
+    report: ExportReport,
+    progress: Callable[[int], object],
 ) -> int:
-    """Gives a checksum of the arrays' attributes."""
+    """Gives a checksum of their attributes."""
     checksum = 0
-    for id, info in described(store):
+    for id, info in items:
         raise_if_interrupted()
         checksum = _with_attrs(checksum, info)
         try:
             if isinstance(info, FeatstoreError):
                 raise info
-            name, altered = _add(store, info, target)
+            name, altered = add(info)
         except FeatstoreError as error:
             report.failed.append(Failure.of(id, error))
         else:
@@ -113,26 +166,23 @@ def _export_all(
     return checksum
 
 
-def _add(store: Store, info: ArrayInfo, target: formats.Target) -> tuple[str, set[str]]:
-    pieces = pieces_of(store, info)
-    if not is_ml_dtype(info.dtype):
-        return target.add(info, pieces)
-    # The formats would hold it as nameless bytes, and float32 has every one of its values.
-    widened = ((place, values.astype(FLOAT32)) for place, values in pieces)
-    name, altered = target.add(replace(info, dtype=FLOAT32), widened)
-    return name, altered | {"other_dtype"}
+def _add(store: Store, target: formats.Target, info: ArrayInfo) -> tuple[str, set[str]]:
+    info, pieces, retyped = formats.widened(info, pieces_of(store, info))
+    name, altered = target.add(info, pieces)
+    return name, altered | retyped
 
 
-def _check_attrs(store: Store, checksum: int, source: Location) -> None:
+def _check_attrs(store: Store, fields: Fields, checksum: int, source: Location) -> None:
     """An archive that was written anew, with the same values and more, looks as if appended to."""
-    if reduce(_with_attrs, (info for _, info in described(store)), 0) != checksum:
+    items = stored_samples(store, fields) if fields else described(store)
+    if reduce(_with_attrs, (info for _, info in items), 0) != checksum:
         raise ChangedError(
             f"{source}: attributes changed while it was being read. Wait until nothing writes to "
             "it, then try again."
         )
 
 
-def _with_attrs(checksum: int, info: ArrayInfo | FeatstoreError) -> int:
+def _with_attrs(checksum: int, info: ArrayInfo | StoredSample | FeatstoreError) -> int:
     if isinstance(info, FeatstoreError) or not info.attrs:
         return checksum
     return crc32c(json.dumps([info.id, info.attrs]).encode(), checksum)

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import IO, Any, Protocol
 
 import h5py
@@ -15,6 +16,7 @@ from featstore.commands.export.hdf5_attrs import hdf5_attrs
 from featstore.errors import UnsupportedError, UsageError
 from featstore.external.hdf5.reader import TIME_AXIS_ATTR
 from featstore.external.kaldi import ark as kaldi
+from featstore.format.dtypes import FLOAT32, is_ml_dtype
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import holding_interrupts
 from featstore.storage.drafts import Draft
@@ -25,6 +27,7 @@ from featstore.store.info import ArrayInfo
 from featstore.store.store import Store
 
 Pieces = Iterable[tuple[slice, Array]]  # each with its place on the time axis
+ID_ATTR = "featstore_id"
 
 
 class Outputs(ExitStack):
@@ -75,9 +78,10 @@ class Hdf5Target:
 
     def add(self, info: ArrayInfo, pieces: Pieces) -> tuple[str, set[str]]:
         name = names.hdf5_name(info.id, self._store)
-        ours = {"featstore_id": name != info.id and info.id, TIME_AXIS_ATTR: info.time_axis}
-        ours = {key: value for key, value in ours.items() if value}
-        attrs, altered = hdf5_attrs(info.attrs, {*ours, TIME_AXIS_ATTR})
+        return name, self._write(name, info, pieces, {ID_ATTR: name != info.id and info.id})
+
+    def _write(self, name: str, info: ArrayInfo, pieces: Pieces, ours: dict[str, Any]) -> set[str]:
+        attrs, altered = with_ours(info.attrs, ours | {TIME_AXIS_ATTR: info.time_axis})
         with holding_interrupts():
             dataset = self._file.create_dataset(name, info.shape, info.dtype)
         try:
@@ -90,9 +94,9 @@ class Hdf5Target:
                 del self._file[name]
             raise
         with holding_interrupts():
-            dataset.attrs.update(attrs | hdf5_attrs(ours)[0])
+            dataset.attrs.update(attrs)
             del dataset
-        return name, altered
+        return altered
 
     def finish(self) -> None:
         with holding_interrupts():
@@ -103,7 +107,7 @@ class NpyTarget:
     """Each file appears whole. If the export fails or is interrupted, all are taken back."""
 
     def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
-        self.altered = _dropped(store.attrs)
+        self.altered = dropped(store.attrs)
         self._folder, self._outputs = dest.path, outputs
         self._is_new = not os.path.isdir(dest.path)
         make_folder(dest.path)
@@ -113,10 +117,13 @@ class NpyTarget:
 
     def add(self, info: ArrayInfo, pieces: Pieces) -> tuple[str, set[str]]:
         name = names.file_name(info.id)
-        path = self._path(name.encode())
-        if os.path.lexists(path):  # The file system ignores case or accents.
+        if os.path.lexists(self._path(name.encode())):  # The file system ignores case or accents.
             name = names.hashed(info.id)
-            path = self._path(name.encode())
+        self._write(name, info, pieces)
+        return name, dropped(info.attrs, info.time_axis)
+
+    def _write(self, name: str, info: ArrayInfo, pieces: Pieces) -> None:
+        path = self._path(name.encode())
         header = {"descr": info.dtype.str, "fortran_order": False, "shape": info.shape}
         with Draft(self._folder) as draft:
             np.lib.format.write_array_header_1_0(draft.file, header)  # type: ignore[no-untyped-call,unused-ignore]
@@ -126,7 +133,6 @@ class NpyTarget:
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                 draft.publish(path, replace=False)
                 self._written.write(name.encode() + b"\n")
-        return name, _dropped(info.attrs, info.time_axis)
 
     def finish(self) -> None:
         pass
@@ -140,21 +146,23 @@ class NpyTarget:
             return
         self._written.seek(0)
         for line in self._written:
-            name = line.rstrip(b"\n")
-            with suppress(OSError):  # A folder that is not yet empty ends it.
-                os.unlink(self._path(name))
-                while name := os.path.dirname(name):
-                    os.rmdir(os.path.join(self._folder, os.fsdecode(name)))
+            self._remove(line.rstrip(b"\n"))
         if self._is_new:
             with suppress(OSError):
                 os.rmdir(self._folder)
+
+    def _remove(self, name: bytes) -> None:
+        with suppress(OSError):  # A folder that is not yet empty ends it.
+            os.unlink(self._path(name))
+            while name := os.path.dirname(name):
+                os.rmdir(os.path.join(self._folder, os.fsdecode(name)))
 
 
 class ArkTarget:
     def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
         if "\n" in dest.name or dest.name != dest.name.strip(" |\t"):
             raise UsageError(f"{dest.name!r} cannot be named in an scp file.")
-        self.altered = _dropped(store.attrs)
+        self.altered = dropped(store.attrs)
         self._path = os.fsencode(dest.name)
         self._ark, self._scp = outputs.open(dest), outputs.open(scp_beside(dest))
 
@@ -171,13 +179,28 @@ class ArkTarget:
             raise
         self._scp.write(b"%s %s:%d\n" % (key.encode(), self._path, offset))
         retyped = {"other_dtype"} if dtype != info.dtype else set()
-        return key, _dropped(info.attrs, info.time_axis) | retyped
+        return key, dropped(info.attrs, info.time_axis) | retyped
 
     def finish(self) -> None:
         pass
 
 
-def _dropped(attrs: dict[str, Any], time_axis: int = 0) -> set[str]:
+def widened(info: ArrayInfo, pieces: Pieces) -> tuple[ArrayInfo, Pieces, set[str]]:
+    """The formats would hold bfloat16 or float8 as nameless bytes. float32 has all their values."""
+    if not is_ml_dtype(info.dtype):
+        return info, pieces, set()
+    pieces = ((place, values.astype(FLOAT32)) for place, values in pieces)
+    return replace(info, dtype=FLOAT32), pieces, {"other_dtype"}
+
+
+def with_ours(attrs: dict[str, Any], ours: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """As HDF5 holds them. Of `ours`, only those with a value are written."""
+    ours = {key: value for key, value in ours.items() if value}
+    kept, altered = hdf5_attrs(attrs, {*ours, TIME_AXIS_ATTR})
+    return kept | hdf5_attrs(ours)[0], altered
+
+
+def dropped(attrs: dict[str, Any], time_axis: int = 0) -> set[str]:
     lost = {"dropped_attrs": attrs, "other_time_axis": time_axis}
     return {way for way, value in lost.items() if value}
 

@@ -21,18 +21,24 @@ def hdf5_name(id: str, ids: Container[str]) -> str:
     return name if len(name.encode()) <= MAX_HDF5_NAME else hashed(id)
 
 
-def file_name(id: str) -> str:
+def file_name(id: str, is_folder: bool = False) -> str:
     """Without its suffix. A slash makes a folder."""
     parts = id.split("/")
+    folders = parts if is_folder else parts[:-1]
     is_plain = (
         not _ODD.search(id)
         and len(id.encode()) <= _MAX_PATH
         and all(0 < len(part.encode()) <= _MAX_PART and part[0] != "." for part in parts)
-        and not any(part.lower().endswith((".npy", ".jsonl")) for part in parts[:-1])
+        and not any(part.lower().endswith((".npy", ".jsonl")) for part in folders)
     )
     if is_plain:
         return id
-    return name if len(name := _escaped(id)) <= _MAX_PART else hashed(id)
+    return _one_part(id)
+
+
+def field_name(name: str) -> str:
+    """For a dataset in a sample's group, or a file in its folder. A slash makes no level."""
+    return _one_part(name) if "/" in name else file_name(name)
 
 
 def kaldi_key(id: str) -> str:
@@ -43,6 +49,10 @@ def kaldi_key(id: str) -> str:
 def hashed(id: str) -> str:
     """Escaping never gives `%%`, so this meets no other name."""
     return f"{_escaped(id)[:100]}%%{hashlib.sha256(id.encode()).hexdigest()[:32]}"
+
+
+def _one_part(id: str) -> str:
+    return name if len(name := _escaped(id)) <= _MAX_PART else hashed(id)
 
 
 def _escaped(id: str) -> str:

@@ -9,6 +9,13 @@ from typing import Any, NamedTuple
 
 from featstore.codecs.encoding import time_first
 from featstore.commands.pieces import pages, watch_before_opening, watch_opened
+from featstore.commands.stored_samples import (
+    StoredField,
+    StoredSample,
+    choose_fields,
+    look_up,
+    stored_samples,
+)
 from featstore.commands.watch import Watch
 from featstore.conversion.copying import PIECE_BYTES, fetch_pieces
 from featstore.conversion.manifests import Migration
@@ -17,6 +24,7 @@ from featstore.errors import (
     FeatstoreError,
     MissingFileError,
     UnknownIdError,
+    UsageError,
     WrongKindError,
     quoted,
 )
@@ -26,6 +34,7 @@ from featstore.external.items import Fetch, LeftOut, SourceItem
 from featstore.external.lhotse.bare import find_chunks
 from featstore.external.references import References
 from featstore.format.descriptor import Descriptor
+from featstore.format.fields import Field, Fields, listed
 from featstore.format.header import is_unstarted, resembles_header
 from featstore.format.layout import Array, Layout
 from featstore.jobs.report import Failure, log
@@ -45,6 +54,11 @@ class Listed(NamedTuple):
     path: str
     key: str | None  # where `Reader` can read it
     fetch: Fetch
+    field: str | None = None  # of a sample
+
+    @classmethod
+    def of(cls, sample: StoredSample, one: StoredField) -> "Listed":
+        return cls(sample.id, one.layout, sample.path, one.key, one.fetch, one.field.name)
 
     def frames(self) -> Iterator[Array]:
         """The array in pieces, time first."""
@@ -66,6 +80,7 @@ class Contents:
             watch_before_opening(location, self.watch)
         self.failed: list[Failure] = []
         self.attrs: dict[str, Any] = {}
+        self.fields: Fields = ()  # none for plain arrays
         self._location, self._files = location, list[SourceFile]()
         self._store = _as_store(location)
         if self._store is None:
@@ -78,15 +93,52 @@ class Contents:
             is_archive = location.basename.endswith(SUFFIX) and len(members) == 1
             self.kind = "archive" if is_archive and not is_store(location) else "store"
             self.files, self.size = len(members), sum(member.size for member in members)
-            self.attrs = self._store.attrs
+            self.attrs, self.fields = self._store.attrs, view_of(self._store).fields
             if is_watched:
                 watch_opened(self._store, self.watch)
 
-    def arrays(self, pattern: str | None = None) -> Iterator[Listed]:
-        return self._arrays(lambda id: pattern is None or fnmatch.fnmatchcase(id, pattern))
+    @property
+    def timed_field(self) -> Field | None:
+        """The first array field. A store's `lengths` and `frame_shift` are about its frames."""
+        return next((field for field in self.fields if field.is_array), None)
 
-    def find(self, id: str) -> Listed:
+    def numeric_fields(self, name: str | None) -> Fields:
+        """The one that `--field` names, or all arrays and numbers. Plain arrays have none."""
+        chosen = choose_fields(self.fields, [] if name is None else [name], self._location)
+        if (numeric := tuple(field for field in chosen if not field.is_string)) or not chosen:
+            return numeric
+        if others := [field.name for field in self.fields if not field.is_string]:
+            raise UsageError(
+                f"the field {quoted(name)} is {chosen[0].kind.phrase}. Choose an array or a "
+                f"number: {listed(others)}."
+            )
+        raise UsageError(
+            f"{self._location}: its fields are text or bytes only: "
+            f"{listed([field.name for field in self.fields])}. See `featstore ls`."
+        )
+
+    def one_field(self, name: str | None) -> Field | None:
+        """The one that `--field` names, or else the first array field, or else the first number."""
+        return min(self.numeric_fields(name), key=lambda field: not field.is_array, default=None)
+
+    def samples(self, fields: Fields, pattern: str | None = None) -> Iterator[StoredSample]:
+        assert self._store is not None
+        for id, found in stored_samples(self._store, fields, _matcher(pattern)):
+            if isinstance(found, FeatstoreError):
+                self.fail(id, str(found))
+            else:
+                yield found
+
+    def arrays(self, pattern: str | None = None) -> Iterator[Listed]:
+        return self._arrays(_matcher(pattern))
+
+    def find(self, id: str, field: Field | None = None) -> Listed:
         """In a bare archive, by its key."""
+        if self._store is not None and field:
+            (sample,) = look_up(view_of(self._store), [id], (field,))
+            if isinstance(sample, FeatstoreError):
+                raise sample
+            return Listed.of(sample, sample.fields[0])
         if self._store is not None:
             return _stored(*view_of(self._store).describe_all([id])[0])
         if self.kind == "bare archive" and self.files == 1:
@@ -140,6 +192,10 @@ class Contents:
     def fail(self, id: str, cause: str) -> None:
         log.warning("%s: %s", quoted(id), cause)
         self.failed.append(Failure(id, cause))
+
+
+def _matcher(pattern: str | None) -> Callable[[str], bool]:
+    return lambda id: pattern is None or fnmatch.fnmatchcase(id, pattern)
 
 
 def _as_store(location: Location) -> Store | None:

@@ -1,13 +1,14 @@
 """The work behind `featstore stats`, in bounded memory."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from featstore.commands.inspection.arrays import Contents, Listed
-from featstore.errors import FeatstoreError, UsageError, quoted
+from featstore.errors import FeatstoreError, UsageError, placed, quoted
+from featstore.format.fields import Fields
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.reading.arrays import decode_slice
@@ -41,7 +42,7 @@ class Moments:
     def add(self, frames: Array) -> None:
         # Narrow values take up to eight times their size as float64.
         step = max(_STEP_VALUES // max(self.mean.size, 1), 1)
-        with np.errstate(over="ignore", invalid="ignore"):  # `measure` looks at the result.
+        with np.errstate(over="ignore", invalid="ignore"):  # `result` looks for it.
             for start in range(0, len(frames), step):
                 self._add(frames[start : start + step])
 
@@ -110,42 +111,78 @@ class Measurement:
             )
         return ranked[0] if ranked else None
 
+    def another_pass(self) -> "Measurement | None":
+        """None if this one has measured the arrays of the usual shape."""
+        shape = self.usual_shape()
+        if self.moments and (self.needs_another_pass or self.moments.mean.shape != shape):
+            return Measurement(self._as_vectors, shape)
+        return None
+
+    def result(self) -> Moments:
+        moments = self.moments
+        if moments is None and (odd := [m for m in self.misfits if m.dtype.startswith("complex")]):
+            raise UsageError(f"{quoted(odd[0].id)} is complex. Choose real arrays with a pattern.")
+        if moments is None or not moments.frames:
+            raise FeatstoreError("there are no frames to measure. See `featstore ls`.")
+        if not (is_finite := np.isfinite(moments.mean) & np.isfinite(moments.variance)).all():
+            raise FeatstoreError(
+                f"the values of bin {np.argmin(is_finite):,} are so large that their sums do not "
+                "fit in float64. Scale them down, or leave their arrays out with a pattern."
+            )
+        return moments
+
 
 def measure(
     contents: Contents,
+    fields: Fields,
     pattern: str | None,
     as_vectors: bool,
     progress: Callable[[int], object] = int,
-) -> tuple[Moments, Measurement]:
-    """With `as_vectors`, each whole array is one frame."""
+) -> dict[str | None, Measurement | FeatstoreError]:
+    """By field, or under None for plain arrays. With `as_vectors`, each whole array is one frame.
 
-    def run(measurement: Measurement) -> Measurement:
-        for array in contents.arrays(pattern):
+    A field that has no figures, as a complex one, gets its cause. It raises if all are so.
+    """
+
+    def run(measurements: dict[str | None, Measurement]) -> None:
+        for arrays in _by_id(contents, tuple(f for f in fields if f.name in measurements), pattern):
             raise_if_interrupted()
             try:
-                measurement.add(array)
+                for array in arrays:
+                    measurements[array.field].add(array)
             except FeatstoreError as error:
-                contents.fail(array.id, str(error))
+                contents.fail(arrays[0].id, str(error))
             progress(1)
         if contents.failed:
             raise FeatstoreError(
-                f"{len(contents.failed):,} arrays failed, so there are no statistics."
+                f"{len(contents.failed):,} {'samples' if fields else 'arrays'} failed, so there "
+                "are no statistics."
             )
-        return measurement
 
+    names: list[str | None] = [field.name for field in fields] or [None]
+    pending = {name: Measurement(as_vectors) for name in names}
+    found: dict[str | None, Measurement | FeatstoreError] = {**pending}
     with contents.watch:
-        found = run(Measurement(as_vectors))
-        shape = found.usual_shape()
-        if found.moments and (found.needs_another_pass or found.moments.mean.shape != shape):
-            found = run(Measurement(as_vectors, shape))
-    moments = found.moments
-    if moments is None and (odd := [m for m in found.misfits if m.dtype.startswith("complex")]):
-        raise UsageError(f"{quoted(odd[0].id)} is complex. Choose real arrays with a pattern.")
-    if moments is None or not moments.frames:
-        raise FeatstoreError("there are no frames to measure. See `featstore ls`.")
-    if not (is_finite := np.isfinite(moments.mean) & np.isfinite(moments.variance)).all():
-        raise FeatstoreError(
-            f"the values of bin {np.argmin(is_finite):,} are so large that their sums do not fit "
-            "in float64. Scale them down, or leave their arrays out with a pattern."
-        )
-    return moments, found
+        for is_last in (False, True):
+            if pending:
+                run(pending)
+            measured, pending = pending, {}
+            for name, measurement in measured.items():
+                try:
+                    if not is_last and (again := measurement.another_pass()):
+                        found[name] = pending[name] = again
+                    else:
+                        measurement.result()
+                except FeatstoreError as error:
+                    found[name] = placed(error, f"field {quoted(name)}") if name else error
+        errors = [one for one in found.values() if isinstance(one, FeatstoreError)]
+        if len(errors) == len(found):
+            raise errors[0]
+    return found
+
+
+def _by_id(contents: Contents, fields: Fields, pattern: str | None) -> Iterable[list[Listed]]:
+    if not fields:
+        return ([array] for array in contents.arrays(pattern))
+    samples = contents.samples(fields, pattern)
+    return ([Listed.of(sample, stored) for stored in sample.fields] for sample in samples)

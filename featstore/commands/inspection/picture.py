@@ -35,8 +35,9 @@ def draw(
     if frame_shift is not None and not 10.0**-_EXTREME < frame_shift < 10.0**_EXTREME:
         frame_shift = None
     if first == last or 0 in layout.shape or not layout.shape:
+        owner = f"the field {quoted(array.field)} of " if array.field else ""
         raise UsageError(
-            f"{quoted(array.id)} has shape {layout.shape}, and no frames to draw here."
+            f"{owner}{quoted(array.id)} has shape {layout.shape}, and no frames to draw here."
         )
     frames = time_first(decode_slice(array.fetch(first, last)), layout.time_axis)
     is_complex = frames.dtype.kind == "c"
@@ -58,7 +59,8 @@ def draw(
     axes.set_xlabel("time (s)" if frame_shift else "frame")
     part = "" if last - first == layout.frames else f", frames {first:,} to {last:,}"
     # An id is never markup: dollar signs would otherwise start a formula.
-    title = f"{quoted(array.id, 80)}: {layout.dtype} of shape {layout.shape}{part}"
+    name = quoted(array.id, 80) + (f", field {quoted(array.field, 40)}" if array.field else "")
+    title = f"{name}: {layout.dtype} of shape {layout.shape}{part}"
     axes.set_title(title, parse_math=False, usetex=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")

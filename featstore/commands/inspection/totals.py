@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from featstore.commands.inspection.arrays import Contents
+from featstore.commands.stored_samples import StoredField
+from featstore.format.layout import Layout
 
 _MAX_KINDS = 20
 
@@ -27,6 +29,50 @@ class Summary:
     attrs: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass
+class FieldSummary:
+    kind: str
+    bytes: int = 0  # on disk, with its checks
+    frames: int = 0  # Text and bytes count a frame and a value for each byte.
+    values: int = 0
+    bits_per_value: float | None = None
+    shortest: int | None = None  # in frames
+    longest: int | None = None
+    # How many samples have each. Only arrays have shapes, in which T stands for the time axis.
+    codecs: dict[str, int] = field(default_factory=Counter)
+    dtypes: dict[str, int] = field(default_factory=Counter)
+    shapes: dict[str, int] = field(default_factory=Counter)
+    frame_shapes: dict[str, int] = field(default_factory=Counter)
+
+    def add(self, stored: StoredField) -> None:
+        layout = stored.layout
+        frames = layout.frames
+        self.bytes += stored.size
+        self.frames += frames
+        self.values += math.prod(layout.shape)
+        self.bits_per_value = 8 * self.bytes / self.values if self.values else None
+        self.shortest = frames if self.shortest is None else min(self.shortest, frames)
+        self.longest = max(self.longest or 0, frames)
+        _count(self.codecs, _codec_of(layout))
+        if not stored.field.is_string:
+            _count(self.dtypes, layout.dtype.name)
+        if stored.field.is_array:
+            sizes = ("T" if axis == layout.time_axis else n for axis, n in enumerate(layout.shape))
+            _count(self.shapes, str(tuple(sizes)).replace("'", ""))
+            _count(self.frame_shapes, str(layout.frame_shape))
+
+
+@dataclass
+class SampleSummary:
+    kind: str
+    files: int
+    bytes: int
+    samples: int = 0
+    frames: int = 0  # of the first array field
+    fields: dict[str, FieldSummary] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
 def summarise(contents: Contents, progress: Callable[[int], object] = int) -> Summary:
     summary = Summary(contents.kind, contents.files, attrs=contents.attrs)
     is_ours = contents.kind in ("store", "archive")
@@ -35,18 +81,35 @@ def summarise(contents: Contents, progress: Callable[[int], object] = int) -> Su
         summary.arrays += 1
         summary.frames += layout.frames
         summary.values += math.prod(layout.shape)
-        codec = layout.codec.name if is_ours else "as in the file"
-        if layout.codec.has_step:
-            codec = f"{layout.codec.name} at tick_power {layout.tick_power}"
-        elif layout.relative_error:
-            codec = f"{layout.codec.name} at relative_error {layout.relative_error}"
-        for counts, name in (
-            (summary.codecs, codec),
-            (summary.dtypes, layout.dtype.name),
-            (summary.frame_shapes, str(layout.frame_shape)),
-        ):
-            counts[name if name in counts or len(counts) < _MAX_KINDS else "others"] += 1
+        _count(summary.codecs, _codec_of(layout, is_ours))
+        _count(summary.dtypes, layout.dtype.name)
+        _count(summary.frame_shapes, str(layout.frame_shape))
         progress(1)
     summary.bytes = contents.size
     summary.bits_per_value = 8 * summary.bytes / summary.values if summary.values else None
     return summary
+
+
+def summarise_samples(contents: Contents, progress: Callable[[int], object] = int) -> SampleSummary:
+    summary = SampleSummary(contents.kind, contents.files, contents.size, attrs=contents.attrs)
+    summary.fields = {one.name: FieldSummary(one.kind.value) for one in contents.fields}
+    for sample in contents.samples(contents.fields):
+        summary.samples += 1
+        for stored in sample.fields:
+            summary.fields[stored.field.name].add(stored)
+        progress(1)
+    if timed := contents.timed_field:
+        summary.frames = summary.fields[timed.name].frames
+    return summary
+
+
+def _codec_of(layout: Layout, is_ours: bool = True) -> str:
+    if layout.codec.has_step:
+        return f"{layout.codec.name} at tick_power {layout.tick_power}"
+    if layout.relative_error:
+        return f"{layout.codec.name} at relative_error {layout.relative_error}"
+    return layout.codec.name if is_ours else "as in the file"
+
+
+def _count(counts: dict[str, int], name: str) -> None:
+    counts[name if name in counts or len(counts) < _MAX_KINDS else "others"] += 1
