@@ -44,7 +44,7 @@ def as_array(value: Any) -> Array:
     if array.dtype.kind not in "biufc" and not is_ml_dtype(array.dtype):
         raise UnsupportedError(
             f"its dtype is {array.dtype}, and only bool, integer, float and complex arrays can be "
-            "stored. Put text and objects in attrs."
+            "stored. Put text and objects in attrs, or one text in each field of a sample."
         )
     return array
 

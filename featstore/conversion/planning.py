@@ -41,6 +41,7 @@ from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.settings import read_settings
 from featstore.store.members import is_store
+from featstore.store.store import Store
 from featstore.store.store import open as open_store
 
 _CLASH_ADVICE = "Tell them apart with --id-from stem/path, or choose some with --datasets."
@@ -87,6 +88,10 @@ def convert(
     check_text("select", select)
     if progress is not None and not callable(progress):
         raise UnsupportedError("progress is a function, which is called with the report.")
+    if isinstance(sources, Store):  # Its ids would be taken for paths.
+        raise UnsupportedError(
+            "convert takes a store's path, not the open store. For a subset, give ids= or select=."
+        )
     is_one = isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable)
     paths: Any = [sources] if is_one else sources
     locations = [Location(path, storage_options) for path in paths]

@@ -29,12 +29,9 @@ class SharedFields:
             if not self._first:
                 self.fields, self._first = fields, item.origin
             elif fields != self.fields and (
-                problem := difference(fields, self.fields, "the first")
+                problem := difference(fields, self.fields, self._first)
             ):
-                raise UsageError(
-                    f"the sources differ in their fields. The first is {self._first}. "
-                    f"{item.origin} {problem}. {_ADVICE}"
-                )
+                raise UsageError(f"{item.origin} {problem}. {_ADVICE}")
             yield item
 
     def check_destination(self, dest: Location) -> None:
