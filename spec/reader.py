@@ -701,7 +701,7 @@ def scan(data: bytes) -> list[Entry]:
         chain = follow_chain(data[:index_end])[0]
     except Damaged:
         return records
-    return chain + [entry for entry in records if int(entry.key.split(",")[0]) > index_end]
+    return chain + [entry for entry in records if int(entry.key.split(",")[0]) >= index_end]
 
 
 def list_archive(data: bytes) -> dict[str, Entry]:

@@ -1,6 +1,7 @@
-"""Release 1 asks for an upgrade on each new kind of record, and never misreads one."""
+"""Release 1 asks for an upgrade on samples and new kinds of record, and never misreads them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,10 +13,12 @@ import pytest
 
 import featstore
 from featstore.format import chunk_table
-from samples import end_of, fbank
+from featstore.storage.location import Location
+from featstore.store.catalog import save_index
+from samples import assert_same, end_of, fbank, on_grid
 
 RELEASE_1 = "3a4e4b2"
-READ_EACH = """
+PRELUDE = """
 import json, sys
 import featstore
 
@@ -26,7 +29,8 @@ def outcome(read):
         return f"read {read().shape}"
     except featstore.FeatstoreError as error:
         return f"{type(error).__name__}, upgrade: {'upgrade featstore' in str(error)}"
-
+"""
+READ_EACH = """
 print(json.dumps({
     name: [
         outcome(lambda: featstore.Reader(name + ".lca").read(key)),
@@ -36,6 +40,15 @@ print(json.dumps({
         outcome(lambda: featstore.open(name + "-unclosed.lca")["a"]),
     ]
     for name, key in json.load(sys.stdin).items()
+}))
+"""
+READ_SAMPLES = """
+given = json.load(sys.stdin)
+print(json.dumps({
+    "open": [outcome(lambda: featstore.open(source)["a"]) for source in given["sources"]],
+    "append": [outcome(lambda: featstore.Writer(path, "a")) for path in given["archives"]],
+    "values": [featstore.Reader(path).read(given["key"]).tolist() for path in given["archives"]],
+    "slice": featstore.Reader(given["archives"][0]).read(given["key"], 490, 510).tolist(),
 }))
 """
 
@@ -48,6 +61,19 @@ def release_1(tmp_path):
         pytest.skip("the history does not have release 1")
     subprocess.run(["tar", "-x", "-C", tmp_path], input=made.stdout, check=True)
     return tmp_path
+
+
+def run(release_1, code, given):
+    result = subprocess.run(
+        [sys.executable, "-c", PRELUDE + code, release_1],
+        input=json.dumps(given),
+        cwd=release_1,
+        env={"FEATSTORE_KERNEL": "off", "XDG_CACHE_HOME": str(release_1)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
 
 def test_release_1_refuses_by_key_by_id_and_in_a_scan(release_1, monkeypatch, rng):
@@ -76,15 +102,39 @@ def test_release_1_refuses_by_key_by_id_and_in_a_scan(release_1, monkeypatch, rn
         records = Path(writer.path).read_bytes()[: end_of(keys[name])]
         (release_1 / f"{name}-unclosed.lca").write_bytes(records)
 
-    result = subprocess.run(
-        [sys.executable, "-c", READ_EACH, release_1],
-        input=json.dumps(keys),
-        cwd=release_1,
-        env={"FEATSTORE_KERNEL": "off", "XDG_CACHE_HOME": str(release_1)},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
     expected = dict.fromkeys(kinds, ["VersionError, upgrade: True"] * 5)
     expected["lilcom"] = expected["zstd"] = [f"read ({n}, 16)" for n in (600, 1, 600, 600, 600)]
-    assert json.loads(result.stdout) == expected
+    assert run(release_1, READ_EACH, keys) == expected
+
+
+def test_release_1_refuses_samples_but_reads_a_lilcom_field_by_key(release_1, server, lhotse_state):
+    from lhotse import LilcomChunkyReader
+
+    mel, folders = on_grid(fbank(600, 4)), ["closed", "unclosed", "closed-i", "unclosed-i"]
+    for folder in folders:
+        with featstore.Writer(
+            release_1 / folder / "0", fields={"mel": {"codec": "lilcom"}}
+        ) as writer:
+            key = writer.write("a", {"mel": mel, "codes": [1, 2], "text": "a cat", "label": 3})[
+                "mel"
+            ]
+        if folder.startswith("unclosed"):
+            os.truncate(writer.path, end_of(key))
+        if folder.endswith("-i"):
+            save_index(Location(release_1 / folder))
+    archives = [f"{folder}/0.lca" for folder in folders]
+    before = [(release_1 / path).read_bytes() for path in archives]
+    sources = [
+        *folders,
+        *archives,
+        *(f"{server.url}/{path}" for path in archives),
+        server.url + "/closed-i/",
+    ]
+
+    found = run(release_1, READ_SAMPLES, {"sources": sources, "archives": archives, "key": key})
+    # A web server cannot list a store, so there release 1 sees only an index that it cannot use.
+    assert found["open"].pop() == "MissingFileError, upgrade: False"
+    assert found["open"] + found["append"] == ["VersionError, upgrade: True"] * 16
+    assert [(release_1 / path).read_bytes() for path in archives] == before
+    assert (found["values"], found["slice"]) == ([mel.tolist()] * 4, mel[490:510].tolist())
+    assert_same(LilcomChunkyReader(release_1 / archives[0]).read(key), mel)

@@ -22,11 +22,13 @@ FOLDER = SPEC / "vectors"
 DIGESTS = {
     "vectors": "c89cd1284135883b1e2f924369c5d8327fc30d9acff3126002b7e779f276b872",
     "vectors-rice": "1336361c776eb64516cde8f40882d9a71e2a0506fa813c612dfa7b307213f2dd",
+    "vectors-samples": "f8011fbcbc3f38176aa4aa2c4a76fc9005e0dcae4bb5494596d7e399fd7548f7",
 }
-VECTORS = {"readable": {}, "bare": {}, "refused": {}}  # by their paths from spec/
+VECTORS = {"readable": {}, "bare": {}, "refused": {}, "samples": {}}  # by their paths from spec/
 for folder in DIGESTS:
     for part, files in json.loads((SPEC / folder / "vectors.json").read_text()).items():
         VECTORS[part] |= {f"{folder}/{name}": vector for name, vector in files.items()}
+REFUSALS = {"newer": featstore.VersionError, "damaged": featstore.CorruptError}
 
 
 def assert_is(got, array):
@@ -82,6 +84,33 @@ def test_the_rice_vectors_read_alike_on_each_instruction_set_and_in_numpy(implem
     assert len(names) == 4
 
 
+@pytest.mark.parametrize("name", VECTORS["samples"])
+def test_each_vector_of_samples_reads_by_field_and_by_key(name):
+    vector, store = VECTORS["samples"][name], featstore.open(SPEC / name)
+    assert (store.fields, list(store)) == (
+        tuple(vector["fields"]),
+        [s["id"] for s in vector["samples"]],
+    )
+    for sample in vector["samples"]:
+        id, refused = sample["id"], sample.get("refused", {})
+        for field, because in refused.items():
+            with pytest.raises(REFUSALS[because], match=f"'{id}'.*'{field}'"):
+                store.read(id, fields=[field])
+        found = store.read(id, fields=list(sample["fields"]) if refused else None)
+        for field, value in sample["fields"].items():
+            if "values" in value:
+                assert_is(np.asarray(found[field]), {"shape": []} | value)
+            else:
+                assert found[field] == (
+                    value["text"] if "text" in value else bytes.fromhex(value["bytes"])
+                )
+            if "key" in value:
+                info = store.field(field).info(id)
+                assert (info.key, info.time_axis) == (value["key"], value["time_axis"])
+                assert_is(featstore.Reader(info.path).read(info.key), value)
+        assert refused or store.info(id).attrs == sample["attrs"]
+
+
 @pytest.mark.parametrize("name", VECTORS["bare"])
 def test_each_bare_vector_reads_in_its_own_arithmetic(name):
     (array,) = VECTORS["bare"][name]["arrays"]
@@ -96,14 +125,14 @@ def test_each_bare_vector_reads_in_its_own_arithmetic(name):
 @pytest.mark.parametrize("name", VECTORS["refused"])
 def test_each_bad_vector_is_refused_for_its_reason(name):
     vector = VECTORS["refused"][name]
-    kinds = {"newer": featstore.VersionError, "damaged": featstore.CorruptError}
-    with pytest.raises(kinds[vector["because"]]):
+    with pytest.raises(REFUSALS[vector["because"]]):
         featstore.Reader(SPEC / name).read(vector["key"])
 
 
 def test_the_frozen_store_index_is_used(monkeypatch):
     monkeypatch.setattr(catalog, "_build", None)
     assert all(id in featstore.open(FOLDER / "store") for id in ("a-0", "sub/b-4"))
+    assert featstore.open(SPEC / "vectors-samples" / "store")["b1"]["label"] == 0
 
 
 @pytest.mark.parametrize("name", ["appended.lca", "torn.lca", "recovered.lca", "optional.lca"])
