@@ -38,12 +38,14 @@ from featstore.writer import Writer
 if TYPE_CHECKING:
     from featstore.conversion.planning import convert
     from featstore.extraction.from_function import extract
+    from featstore.extraction.results import Output
     from featstore.jobs.report import ConversionReport, Failure, Report
 
 # Jobs bring in multiprocessing and logging, which a dataloader's worker should not wait for.
 _LAZY = {
     "ConversionReport": "jobs.report",
     "Failure": "jobs.report",
+    "Output": "extraction.results",
     "Report": "jobs.report",
     "convert": "conversion.planning",
     "extract": "extraction.from_function",
@@ -67,6 +69,7 @@ __all__ = [
     "HandleCache",
     "MissingExtraError",
     "MissingFileError",
+    "Output",
     "PrecisionWarning",
     "Reader",
     "Report",

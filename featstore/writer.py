@@ -3,18 +3,20 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, overload
 
 from numpy.typing import ArrayLike
 
 from featstore.archive.appender import Appender
+from featstore.archive.store_attrs import StoreAttrs
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
 from featstore.codecs.inputs import as_array, stacking_advice
 from featstore.codecs.precision_watch import PrecisionWatch
 from featstore.codecs.samples import FieldSettings, SampleEncoding, is_sample
-from featstore.codecs.spool import spool_pieces
+from featstore.codecs.spool import Spool, spool_pieces
 from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, placed, quoted
 from featstore.format.text import encode_attrs, encode_id
 from featstore.storage.location import Location, Options, PathLike
@@ -39,6 +41,9 @@ class Writer:
 
     A dict is written as a sample. Its fields are lossless, but for those that `fields` gives
     settings of their own, as in `{"hidden": {"relative_error": 0.025}}`.
+
+    `store_attrs` are added to the attributes of the store in the archive's folder. A value that
+    contradicts those of the arrays already there is refused.
     """
 
     def __init__(
@@ -51,11 +56,16 @@ class Writer:
         *,
         relative_error: float | None = None,
         fields: FieldSettings | None = None,
+        store_attrs: Mapping[str, Any] | None = None,
         storage_options: Options = None,
     ) -> None:
         self._encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
         self._samples = SampleEncoding(fields)
-        self._archive = Appender(Location(path, storage_options).with_suffix(".lca"), mode)
+        location = Location(path, storage_options).with_suffix(".lca")
+        self._store_attrs = attrs = (
+            None if store_attrs is None else StoreAttrs(location, store_attrs)
+        )
+        self._archive = attrs.open_archive(mode) if attrs else Appender(location, mode)
         self._precision: defaultdict[str | None, PrecisionWatch] = defaultdict(PrecisionWatch)
 
     @property
@@ -103,18 +113,20 @@ class Writer:
     ) -> str | dict[str, str]:
         """Stores the array and gives its key, which any process can read from then on.
 
-        For a sample, it gives the key of each array field.
+        For a sample, it gives the key of each array field, which may be an iterator of pieces.
         `codec`, `tick_power`, `chunk_frames` and `relative_error` override the writer's.
         """
         changes = _Changes(codec, tick_power, chunk_frames, relative_error)
         encoding, packed_attrs = self._prepare(id, attrs, changes)
         if is_sample(array):
-            with self._naming(id, "sample"):
-                sample = self._samples.encode(array, encoding, time_axis)
-            for name, field in sample.records():
-                if advice := self._precision[name].advice(sample.arrays[name], field):
-                    self._warn(id, f"field {quoted(name)}: {advice}")
-            return self._archive.append_sample(id, packed_attrs, sample)
+            with ExitStack() as spools:
+                with self._naming(id, "sample"):
+                    spool = partial(self._spool, spools)
+                    sample = self._samples.encode(array, encoding, time_axis, spool)
+                for name, field in sample.records():
+                    if advice := self._precision[name].advice(sample.arrays[name], field):
+                        self._warn(id, f"field {quoted(name)}: {advice}")
+                return self._archive.append_sample(id, packed_attrs, sample)
         with self._naming(id):
             self._samples.check_plain()
             values = as_array(array)
@@ -194,6 +206,13 @@ class Writer:
         self._archive.check_writable(id)
         return encoding, packed_attrs
 
+    def _spool(
+        self, spools: ExitStack, pieces: Iterator[Any], encoding: Encoding, time_axis: int
+    ) -> Spool:
+        self._archive.check_file()  # before the pieces are used up
+        folder = self._archive.spool_folder
+        return spools.enter_context(spool_pieces(pieces, encoding, time_axis, folder))
+
     @contextmanager
     def _naming(self, id: object, noun: str = "array") -> Iterator[None]:
         try:
@@ -202,8 +221,10 @@ class Writer:
             raise placed(error, f"{self.path}: cannot write {noun} {quoted(id)}") from None
 
     def _close(self, is_clean: bool) -> None:
-        was_noticed = self._archive.has_moved
+        was_noticed, was_open = self._archive.has_moved, not self._archive.is_closed
         self._archive.close(is_clean)
+        if self._store_attrs and is_clean and was_open and self._archive.is_closed:
+            self._store_attrs.note_closed()
         # Only a warning: a program may well give an archive its final name before it closes it.
         if self._archive.has_moved and not was_noticed:
             warnings.warn(

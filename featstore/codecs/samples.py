@@ -1,6 +1,6 @@
 """Turns a dict that a caller hands to a writer into the slots of a sample."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ STRING_CHUNK_BYTES = 2**22
 class EncodedSample(NamedTuple):
     fields: Fields
     slots: list[bytes | Encoded | Spool]  # A cell's content is bytes.
-    arrays: dict[str, Array]  # what each array field was encoded from
+    arrays: dict[str, Array]  # what each array field was encoded from, or a spool's sample
 
     def records(self) -> Iterator[tuple[str, Encoded | Spool]]:
         """The array fields."""
@@ -48,6 +48,9 @@ class EncodedSample(NamedTuple):
 class FieldEncoding(NamedTuple):
     encoding: Encoding
     time_axis: int = 0
+
+
+Spooler = Callable[[Iterator[Any], Encoding, int], Spool]  # from pieces and their time axis
 
 
 class SampleEncoding:
@@ -82,21 +85,32 @@ class SampleEncoding:
         return FieldEncoding(encoding, time_axis)
 
     def encode(
-        self, sample: Mapping[str, Any], whole: Encoding, time_axis: int = 0
+        self,
+        sample: Mapping[str, Any],
+        whole: Encoding,
+        time_axis: int = 0,
+        spool: Spooler | None = None,
     ) -> EncodedSample:
-        """`whole` and `time_axis` are what the caller chose for plain arrays."""
+        """`whole` and `time_axis` are what the caller chose for plain arrays.
+
+        With `spool`, a field may be an iterator of pieces. Its spool is the caller's to close.
+        """
         check_is_for_samples(whole, time_axis)
         values: dict[str, tuple[FieldKind, Any]] = {}
         for name, value in sample.items():
             with naming_field(name):
-                values[name] = _taken(value)
+                is_in_pieces = spool is not None and isinstance(value, Iterator)
+                values[name] = (FieldKind.ARRAY, value) if is_in_pieces else _taken(value)
         fields = self._fields([(name, kind) for name, (kind, _) in values.items()])
         slots: list[bytes | Encoded | Spool] = [b""] * len(fields)
         arrays = {}
         for field in fields:
             value = values[field.name][1]
             with naming_field(field.name):
-                if field.is_array:
+                if spool and isinstance(value, Iterator):
+                    slots[field.slot] = spooled = spool(value, *self.for_field(field.name, whole))
+                    arrays[field.name] = spooled.sample
+                elif field.is_array:
                     encoding, axis = self.for_field(field.name, whole)
                     slots[field.slot] = encoding.encode(value, as_time_axis(axis, value))
                     arrays[field.name] = value

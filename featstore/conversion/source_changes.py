@@ -7,11 +7,10 @@ from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreWarning
 from featstore.external.items import Convertible
 from featstore.external.references import References
-from featstore.jobs.claim import store_lock
 from featstore.jobs.report import Report
 from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
 from featstore.storage.location import Location
-from featstore.storage.settings import read_settings, write_settings
+from featstore.storage.settings import read_settings, store_lock, write_settings
 
 NAMED_FILES = "the files that were named"  # their fingerprint's name in the store's settings
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -20,7 +19,8 @@ from featstore.extraction.audio.ffmpeg import NoAudioError
 from featstore.extraction.audio.file import AudioFile
 from featstore.extraction.audio.recording import Recording
 from featstore.extraction.audio.samples import read_samples
-from featstore.extraction.from_function import GIVE_UP_AFTER, Extraction
+from featstore.extraction.from_function import GIVE_UP_AFTER
+from featstore.extraction.storing import Storing
 from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.jobs.clashes import refuse_clashes
@@ -28,7 +28,7 @@ from featstore.jobs.job import Job
 from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.shard import Shard
-from featstore.jobs.worker import Item, Task, costing_only
+from featstore.jobs.worker import Item, Task, Work, costing_only
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location, Options
@@ -38,9 +38,9 @@ _JOINED_PIECES = 8  # About two minutes. A longer recording is stored in pieces.
 _BUFFER_BYTES = 2**16
 
 
-class AudioExtraction(Extraction):
+class AudioExtraction(Work):
     def __init__(self, features: Features, encoding: Encoding) -> None:
-        super().__init__(partial(compute, features), encoding)
+        self.features, self.storing = features, Storing(encoding)
 
     def load(self) -> None:
         for module in ("soundfile", "scipy.fft", "soxr"):
@@ -54,7 +54,7 @@ class AudioExtraction(Extraction):
             parts: list[str] = []
             with costing_only(id, output):
                 try:
-                    self.store_result(id, self.fn(recording, parts.extend), output)
+                    self.storing.store(id, compute(self.features, recording, parts.extend), output)
                 except NoAudioError:
                     if not recording.is_optional:
                         raise
@@ -84,7 +84,7 @@ def extract_audio(
     attrs = features.settings() | {"channel": "mean" if channel is None else channel}
     job = Job(
         Location(dest, storage_options),
-        attrs | work.settings(),
+        attrs | work.storing.settings(),
         shard=Shard.of(shard),
         give_up_after=GIVE_UP_AFTER,
         **execution,

@@ -1,51 +1,44 @@
 """`featstore.extract`: runs a function over items and stores what it gives."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from featstore.arguments import as_integer
-from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import (
     DEFAULT_TICK_POWER,
-    Encoded,
     Encoding,
-    as_time_axis,
     check_one_precision,
 )
-from featstore.codecs.inputs import as_array
-from featstore.codecs.rounding import largest_error
-from featstore.codecs.spool import spool_pieces
-from featstore.errors import FeatstoreWarning, UsageError
-from featstore.format.dtypes import is_float
-from featstore.format.layout import Array
+from featstore.codecs.samples import FieldSettings, SampleEncoding, check_is_for_samples, is_sample
+from featstore.errors import FeatstoreWarning, UsageError, quoted
+from featstore.extraction.results import Nothing, Output, Several, classify, rows_of
+from featstore.extraction.storing import Storing
+from featstore.format.text import encode_attrs, encode_id
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
-from featstore.jobs.report import Report
+from featstore.jobs.report import Failure, Report
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Task, Work, costing_only, together_or_alone
-from featstore.reading.arrays import decode_slice
 from featstore.storage.location import Location, Options, PathLike
 
 GIVE_UP_AFTER = 50
+_MAX_POSTPONED = 256  # The parent keeps their sources meanwhile.
 
 
 @dataclass
 class Extraction(Work):
     fn: Callable[..., Any]
-    encoding: Encoding
-    time_axis: int = 0
+    storing: Storing
     batch_size: int | None = None
     model: Callable[[], Any] | None = None
     setup: Callable[[], Any] | None = None
-    # Not for our own audio features: they are logarithms, so a steady tone's bins lose nothing.
-    checks_columns: bool = False
+    is_unforeseen = True
     _arguments: list[Any] = field(default_factory=list)
-    _largest_error: float = 0.0  # Once it is half a step, no array needs measuring.
+    _postponed: list[tuple[str, Nothing]] = field(default_factory=list)
 
     def load(self) -> None:
         if self.model and not self._arguments:
@@ -55,56 +48,85 @@ class Extraction(Work):
         return iter(lambda: list(islice(items, self.batch_size or 1)), [])
 
     def start(self) -> None:
-        self._largest_error = 0.0
         if self.setup:
             self._arguments = [*self._arguments, self.setup()]
+
+    @property
+    def postponed(self) -> list[str]:
+        return [id for id, _ in self._postponed]
 
     def run(self, task: Task, output: JobWriter) -> None:
         results = together_or_alone(self._call, task, lambda item: costing_only(item[0], output))
         for id, result in results:
             with costing_only(id, output):
-                self.store_result(id, result, output)
+                self._take(id, classify(result), output)
+        if self._postponed:
+            is_plain = output.registry.has_only_plain_results()
+            if is_plain is not None or not task or len(self._postponed) >= _MAX_POSTPONED:
+                self._settle(is_plain, output)
 
     def _call(self, task: Sequence[Item]) -> list[tuple[str, Any]]:
         if self.batch_size is None:
             return [(id, self.fn(source, *self._arguments)) for id, source in task]
-        results = list(self.fn([source for _, source in task], *self._arguments))
-        if len(results) != len(task):
-            raise UsageError(f"fn gave {len(results)} arrays for {len(task)} sources.")
+        results = rows_of(self.fn([source for _, source in task], *self._arguments), len(task))
         return [(id, result) for (id, _), result in zip(task, results, strict=True)]
 
-    def store_result(self, id: str, result: Any, output: JobWriter) -> None:
-        if isinstance(result, Iterator):
-            folder = output.spool_folder
-            with spool_pieces(
-                result, self.encoding, self.time_axis, folder, _largest_error
-            ) as spool:
-                output.watch_precision(id, spool.sample, spool, self.checks_columns)
-                output.add(id, b"", spool)
-            error = spool.largest_error
+    def _take(self, id: str, result: Any, output: JobWriter) -> None:
+        if isinstance(result, Nothing):
+            self._postponed.append((id, result))
+            return
+        if self._postponed:
+            is_plain = not (isinstance(result, Several) or is_sample(result))
+            self._settle(is_plain and output.registry.has_only_plain_results() is not False, output)
+        if isinstance(result, Several):
+            self._store_several(id, result.outputs, output)
         else:
-            values = as_array(result)
-            record = self.encoding.encode(values, as_time_axis(self.time_axis, values))
-            output.watch_precision(id, values, record, self.checks_columns)
-            output.add(id, b"", record)
-            error = _largest_error(values, record, self._largest_error)
-        self._largest_error = output.report.largest_error = max(self._largest_error, error)
+            self._store_one(id, result, output)
 
-    def settings(self) -> dict[str, Any]:
-        return {**self.encoding.settings(), "time_axis": self.time_axis}
+    def _settle(self, is_plain: bool | None, output: JobWriter) -> None:
+        """An empty list is an array if other results are, and otherwise a list of no `Output`s."""
+        postponed, self._postponed = self._postponed, []
+        for id, nothing in postponed:
+            with costing_only(id, output):
+                if is_plain:
+                    self._store_one(id, nothing.value, output)
+                elif is_plain is None and not output.registry.is_alone:
+                    output.report.no_output += 1  # A rerun will see what the other jobs gave.
+                else:
+                    self._store_several(id, iter(()), output)
+
+    def _store_one(self, id: str, value: Any, output: JobWriter) -> None:
+        output.begin(id, is_plain=True)
+        if output.admit(id, is_output=False):
+            self.storing.store(id, value, output)
+        output.end()
+
+    def _store_several(self, id: str, outputs: Iterator[Output], output: JobWriter) -> None:
+        """A bad output costs only itself, but leaves its source unfinished."""
+        output.begin(id, is_plain=False)
+        cause, failures = "", 0
+        for given in outputs:
+            try:
+                encode_id(given.id)
+                if output.admit(given.id, is_output=True):
+                    self.storing.store(given.id, given.value, output, encode_attrs(given.attrs))
+                else:
+                    _use_up(given.value)
+            except Exception as error:
+                cause = cause or f"output {quoted(given.id)}: {Failure.of(id, error).cause}"
+                failures += 1
+        if failures:
+            raise UsageError(
+                cause + f" {failures - 1:,} more of its outputs failed." * (failures > 1)
+            )
+        output.end()
 
 
-def _largest_error(values: Array, record: Encoded, known: float) -> float:
-    """The most that the record changes one of these values by, or `known` if that is more."""
-    layout = record.layout
-    if layout.codec.has_step:
-        return largest_error(values, layout.tick_power, known)
-    # The grid codec rounds a 0-d array, and then keeps the result lossless.
-    is_scalar = not values.ndim and is_float(values.dtype) and np.isfinite(values)
-    if not (layout.is_rounded or is_scalar):
-        return known
-    got = decode_slice(Slice("", layout, 0, layout.frames, record.chunks))
-    return max(known, float(np.abs(got - values).max()))
+def _use_up(value: Any) -> None:
+    """The next output may go on from where this one's pieces leave a stream."""
+    for part in value.values() if is_sample(value) else [value]:
+        if isinstance(part, Iterator):
+            deque(part, 0)
 
 
 def extract(
@@ -119,6 +141,7 @@ def extract(
     relative_error: float | None = None,
     chunk_frames: int | None = None,
     time_axis: int = 0,
+    fields: FieldSettings | None = None,
     batch_size: int | None = None,
     model: Callable[[], Any] | None = None,
     setup: Callable[[], Any] | None = None,
@@ -132,24 +155,29 @@ def extract(
 ) -> Report:
     """Stores `fn(source)` under `id` for each `(id, source)` that `dest` does not hold yet.
 
-    `fn` runs in `jobs` forked workers, or in this process if `jobs` is 0. It gives an array, or
-    yields one in pieces. With `batch_size`, it takes a list of sources and gives as many arrays.
+    `fn` runs in `jobs` forked workers, or in this process if `jobs` is 0. It gives an array or a
+    dict of fields, or yields an array in pieces. For other ids than the source's, it returns or
+    yields `Output`s. With `batch_size`, it takes a list of sources and gives as many results, or a
+    dict of columns.
     `model()` runs once on each machine and `setup()` once in each worker; their results, where
     given, are `fn`'s further arguments, in that order. `attrs` are settings of your own, which the
     store records and a rerun must repeat. A failed item is logged and listed in the report.
-    `codec`, `tick_power`, `relative_error` and `chunk_frames` are those of `Writer`.
+    `codec`, `tick_power`, `relative_error`, `chunk_frames` and `fields` are those of `Writer`.
     """
     if not callable(fn):
         raise UsageError("fn must be a function from a source to an array.")
     size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
     encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
     check_one_precision(None if tick_power == DEFAULT_TICK_POWER else tick_power, relative_error)
-    work = Extraction(fn, encoding, time_axis, size, model, setup, checks_columns=True)
-    if clash := set(attrs or ()) & set(work.settings()):
+    storing = Storing(encoding, time_axis, SampleEncoding(fields), checks_columns=True)
+    if storing.samples:
+        check_is_for_samples(encoding, time_axis)
+    work = Extraction(fn, storing, size, model, setup)
+    if clash := set(attrs or ()) & set(storing.settings()):
         raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")
     job = Job(
         Location(dest, storage_options),
-        {**(attrs or {}), **work.settings()},
+        {**(attrs or {}), **storing.settings()},
         jobs=jobs,
         archive_bytes=archive_bytes,
         timeout=timeout,
@@ -160,7 +188,8 @@ def extract(
     )
     report = Report()
     job.run(work, items.items() if isinstance(items, Mapping) else items, report)
-    if not (report.written or report.skipped or report.failed or report.other_shards):
+    met = report.written + report.skipped + report.no_output + report.other_shards
+    if not (met or report.failed):
         message = f"{job.store}: there were no items to extract. An iterator can be used only once."
         warnings.warn(message, FeatstoreWarning, stacklevel=2)
     return report

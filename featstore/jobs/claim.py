@@ -2,24 +2,31 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from featstore.errors import BusyError, UsageError, quoted, storage_error
+from featstore.errors import UsageError
 from featstore.format.header import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.jobs.earlier_runs import EarlierRuns
 from featstore.jobs.shard import Shard
 from featstore.storage.access import backend_of, open_source
-from featstore.storage.files import LockedFile, make_folder
-from featstore.storage.folders import check_writable, walk
+from featstore.storage.files import LockedFile
+from featstore.storage.folders import check_writable, remove_folder, walk
 from featstore.storage.location import Location
-from featstore.storage.settings import pack_settings, read_settings, write_settings
+from featstore.storage.settings import (
+    changes_in,
+    lock_in,
+    pack_settings,
+    read_settings,
+    store_lock,
+    write_settings,
+)
 from featstore.store.members import SUFFIX
 
 _LOCK = re.compile(r"\.job-(\d+)of(\d+)\.lock")
+_SHARDS_FOLDER = ".shards"
 
 
 class Claim(NamedTuple):
@@ -47,25 +54,9 @@ def claim(
         yield Claim(earlier.next_prefix(), earlier.archive_to_continue())
 
 
-@contextmanager
-def store_lock(store: Location) -> Iterator[None]:
-    """Makes the shards of one store take turns at its settings and its index."""
-    lock = None
-    while backend_of(store).can_lock and lock is None:
-        try:
-            lock = _lock(store, ".store.lock", "")
-        except BusyError:
-            time.sleep(0.05)
-    with closing(lock) if lock else nullcontext():
-        yield
-
-
-def _lock(store: Location, name: str, busy: str) -> LockedFile:
-    try:
-        make_folder(store.path)
-        return LockedFile(store.join(name), os.O_CREAT, busy)
-    except OSError as error:
-        raise storage_error(str(store), "write a store there", error) from None
+def fields_file(store: Location) -> Location:
+    """Where shards agree on the fields, before any of them has an archive to show."""
+    return store.join(_SHARDS_FOLDER).join("fields.json")
 
 
 def _lock_shard(store: Location, shard: Shard) -> LockedFile:
@@ -76,12 +67,12 @@ def _lock_shard(store: Location, shard: Shard) -> LockedFile:
         "part of what it is given. For different sources, use different stores; `featstore.open` "
         "takes a list of them."
     )
-    own = _lock(store, f".job-{shard.number}of{shard.total}.lock", busy)
+    own = lock_in(store, f".job-{shard.number}of{shard.total}.lock", busy)
     try:
         # Shards of different totals overlap.
         for match in filter(None, map(_LOCK.fullmatch, os.listdir(store.path))):
             if int(match[2]) != shard.total:
-                _lock(store, match[0], busy).close()
+                lock_in(store, match[0], busy).close()
     except BaseException:
         own.close()
         raise
@@ -106,6 +97,8 @@ def _record(
         )
     else:
         wanted["sources"] = dict(sources)
+        if backend_of(store).can_lock:  # Otherwise another shard may just have started.
+            remove_folder(store.join(_SHARDS_FOLDER))
     if wanted != earlier:
         write_settings(store, wanted)
 
@@ -114,14 +107,7 @@ def _refuse_changes(
     store: Location, earlier: dict[str, Any], attrs: dict[str, Any], sources: Mapping[str, str]
 ) -> None:
     before, known = earlier.get("attrs", {}), earlier.get("sources", {})
-    changed = [
-        f"{name} was {quoted(before.get(name))} and is now {quoted(attrs.get(name))}"
-        for name in {**before, **attrs}
-        if before.get(name) != attrs.get(name)
-        and encode_attrs({"": before.get(name)}) != encode_attrs({"": attrs.get(name)})
-    ]
-    if changed:
-        shown = "; ".join(changed[:3]) + f"; and {len(changed) - 3} more" * (len(changed) > 3)
+    if shown := changes_in(before, attrs):
         raise UsageError(
             f"{store}: it was made with other settings: {shown}. Repeat those settings to "
             "resume, or choose another destination."

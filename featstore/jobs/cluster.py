@@ -1,27 +1,30 @@
 """Runs a job on Ray. Ray places and retries the tasks; each runs a group of items as a local job.
 
 Every attempt writes into a hidden folder of its own. Only the archives of an attempt whose result
-arrived are moved into the store, so a task that is retried can never add an id twice.
+arrived are moved into the store, so a task that is retried can never add an id twice. A task
+knows none of the store's ids, so those that a function chose are checked before that move.
 """
 
 import os
 import pickle
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
 from featstore.errors import FeatstoreError, MissingFileError, StorageError
 from featstore.extras import require
-from featstore.jobs.output import Destination
+from featstore.jobs.destination import Destination, move_archive
 from featstore.jobs.pool import run_locally
+from featstore.jobs.registry import Registry
+from featstore.jobs.repeats import check_drafts
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.worker import Item, Work
 from featstore.storage.access import backend_of
 from featstore.storage.files import make_folder
-from featstore.storage.folders import exists, move_file, remove_folder, walk, whole_file
+from featstore.storage.folders import exists, remove_folder, walk, whole_file
 from featstore.storage.location import Location
 
 _SMALLEST_GROUP, _LARGEST_GROUP = 8, 4096
@@ -50,6 +53,15 @@ def run_on_ray(
         stack.callback(lambda: [ray.cancel(task, force=True) for task in running])
         with whole_file(drafts.join(_MARK)) as mark:
             mark.write(b"Archives wait here until their task has reported. Safe to delete.\n")
+        registry = None
+        if work.is_unforeseen:
+            registry = stack.enter_context(closing(Registry(destination.history)))
+        in_task = replace(
+            destination,
+            store=drafts,
+            history=destination.history.without_ids(),
+            fields_file=destination.fields_file or drafts.join("fields.json"),
+        )
 
         cores = max(jobs, 1)
         remote = ray.remote(num_cpus=cores, max_retries=_RETRIES)(_run_group)
@@ -67,16 +79,14 @@ def run_on_ray(
                 max(submitted // (4 * slots), _SMALLEST_GROUP * cores), _LARGEST_GROUP * cores
             )
             if len(running) < 2 * slots and (group := next_group(ray, items, size, cores)):
-                target = replace(
-                    destination, store=drafts, prefix=f"{destination.prefix}-{next(numbers):06d}"
-                )
+                target = replace(in_task, prefix=f"{destination.prefix}-{next(numbers):06d}")
                 task = remote.remote(token, shared, group, target, cores, timeout)
                 running[task], submitted = [id for id, _ in group], submitted + len(group)
             elif not running:
                 return
             else:
                 for task in ray.wait(list(running), timeout=5)[0]:
-                    yield _commit(ray, task, running.pop(task), destination.store)
+                    yield _commit(ray, task, running.pop(task), destination.store, registry)
 
 
 def next_group(ray: Any, items: Iterator[Item], count: int, cores: int) -> list[Item]:
@@ -111,7 +121,9 @@ def _connect(ray: Any, address: str) -> None:
         raise StorageError(f"cannot reach Ray at {address}: {error}") from None
 
 
-def _commit(ray: Any, task: Any, ids: list[str], store: Location) -> Report:
+def _commit(
+    ray: Any, task: Any, ids: list[str], store: Location, registry: Registry | None
+) -> Report:
     try:
         outcome = ray.get(task)
     except ray.exceptions.RayTaskError as error:
@@ -125,8 +137,10 @@ def _commit(ray: Any, task: Any, ids: list[str], store: Location) -> Report:
     if isinstance(outcome, FeatstoreError):
         raise outcome
     report: Report = outcome[0]
+    if registry:
+        check_drafts(outcome[1], ids, registry, report)
     for archive in outcome[1]:
-        move_file(archive, store.join(archive.basename))
+        move_archive(archive, store)
     return report
 
 

@@ -8,7 +8,10 @@ from contextlib import closing, suppress
 
 from featstore.archive.listing import read_chain
 from featstore.errors import BusyError
-from featstore.jobs.output import close_abandoned
+from featstore.jobs.destination import close_abandoned
+from featstore.jobs.journal import has_journal
+from featstore.jobs.repeats import give_way
+from featstore.jobs.report import Failure
 from featstore.jobs.shard import Shard
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import remove_folder
@@ -67,9 +70,19 @@ class EarlierRuns:
             # A link's bytes are also a snapshot's or a cache's. A read-only file is meant to stay.
             is_ours = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
             is_writable = status.st_mode & stat.S_IWUSR and os.access(archive.path, os.W_OK)
-            if is_ours and is_writable and status.st_size < _SMALL_BYTES:
+            is_small = status.st_size < _SMALL_BYTES
+            if is_ours and is_writable and is_small and not has_journal(archive.basename):
                 return archive
         return None
+
+    def drop_repeats(self) -> list[Failure] | None:
+        """Leaves to other shards the ids that both gave. None if that cannot have happened."""
+        sharded = [name for name in self._archives if _owner(name).total > 1]
+        if not any(has_journal(name[0]) for name in sharded):
+            return None
+        own = {name[0] for name in sharded if self._has_ended(name)}
+        others = (name[0] for name in self._archives if name[0] not in own)
+        return give_way(map(self._store.join, sorted(own)), map(self._store.join, others))
 
     def _has_ended(self, name: re.Match[str]) -> bool:
         """Whether this shard's lock keeps out the job that made the file."""

@@ -3,30 +3,33 @@
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from featstore import errors
 from featstore.arguments import as_integer
-from featstore.errors import FeatstoreError, StorageError, UsageError, quoted
+from featstore.errors import DuplicateIdError, FeatstoreError, StorageError, UsageError, quoted
 from featstore.format.checksum import hash_id
 from featstore.format.text import encode_id
-from featstore.jobs.claim import claim, store_lock
+from featstore.jobs.claim import claim, fields_file
 from featstore.jobs.cluster import run_on_ray
-from featstore.jobs.idset import IdSet, StoredIds
-from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, Destination
+from featstore.jobs.destination import Destination
+from featstore.jobs.earlier_runs import EarlierRuns
+from featstore.jobs.history import History
+from featstore.jobs.idset import IdSet
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
 from featstore.storage.access import backend_of
-from featstore.storage.handles import default_cache
+from featstore.storage.folders import walk
 from featstore.storage.location import Location
+from featstore.storage.settings import store_lock
 from featstore.store.catalog import Catalog
 from featstore.store.index.building import update_index
-from featstore.store.members import Scope
-from featstore.store.store import Store
+from featstore.store.members import SUFFIX, Scope
 
 
 @dataclass
@@ -61,18 +64,23 @@ class Job:
             folder = self.store
             if not backend_of(folder).can_append:
                 folder = Location(stack.enter_context(tempfile.TemporaryDirectory()))
+            history = self._history()
             destination = Destination(
-                folder, self.store, prefix, self.archive_bytes, None if self.ray else continued
+                folder,
+                self.store,
+                prefix,
+                self.archive_bytes,
+                history,
+                None if self.ray else continued,
+                fields_file(self.store) if self.shard.total > 1 and work.is_unforeseen else None,
             )
-            done = Store(Catalog(Scope(self.store), is_live=True), default_cache())
-            least = len(done) - report.written
+            least = history.count - report.written
             problems: list[Exception] = []
-            missing = _until_error(self._missing(items, done, report), problems)
+            missing = _until_error(self._missing(items, history, report), problems)
             with closing(self._execute(work, missing, destination)) as parts:
                 for part in parts:
                     self._note(report, part)
-            with store_lock(self.store):
-                stored = update_index(self.store)
+            stored = self._index(report)
         # Another shard's last record may be seen before its writer takes it back.
         if self.shard.total == 1 and (lost := least + report.written - stored) > 0:
             raise StorageError(
@@ -84,13 +92,40 @@ class Job:
         if problems:
             raise problems.pop()
 
+    def _history(self) -> History:
+        try:
+            catalog = Catalog(Scope(self.store), is_live=True)
+        except DuplicateIdError:  # A shard may have been killed before it could drop them.
+            with store_lock(self.store):
+                if self._drop_repeats() is None:
+                    raise
+            catalog = Catalog(Scope(self.store), is_live=True)
+        return History.of(catalog)
+
+    def _index(self, report: Report) -> int:
+        """Gives the number of arrays, which only a job without shards can rely on."""
+        with store_lock(self.store):
+            try:
+                return update_index(self.store)
+            except DuplicateIdError:
+                if self.shard.total == 1 or (failed := self._drop_repeats()) is None:
+                    raise
+            # Repeats between other shards are theirs to drop, and the last to do so indexes.
+            with suppress(DuplicateIdError):
+                update_index(self.store)
+        self._note(report, Report(written=-min(len(failed), report.written), failed=failed))
+        return 0
+
+    def _drop_repeats(self) -> list[Failure] | None:
+        return EarlierRuns(self.store, self.shard, list(walk(self.store, SUFFIX))).drop_repeats()
+
     def _execute(self, work: Work, items: Iterator[Item], destination: Destination) -> Any:
         if self.ray:
             return run_on_ray(self.ray, work, items, destination, self.jobs, self.timeout)
         return run_locally(work, items, destination, self.jobs, self.timeout)
 
-    def _missing(self, items: Iterable[Item], done: Store, report: Report) -> Iterator[Item]:
-        stored, seen = StoredIds(done.ids), IdSet()
+    def _missing(self, items: Iterable[Item], history: History, report: Report) -> Iterator[Item]:
+        seen = IdSet()
         for item in items:
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise UsageError(f"an item is an (id, source) pair, not {quoted(item)}.")
@@ -109,7 +144,7 @@ class Job:
             except FeatstoreError as error:
                 self._note(report, Report(failed=[Failure.of(id, error)]))
                 continue
-            if id in stored:
+            if history.is_finished(id, id_hash):
                 report.skipped += 1
                 if self.progress:
                     self.progress(report)
@@ -117,7 +152,7 @@ class Job:
                 yield id, source
 
     def _has_only_failed(self, report: Report) -> bool:
-        if self.give_up_after is None or report.written:
+        if self.give_up_after is None or report.written or report.no_output:
             return False
         # A resumed job meets its earlier failures first, and they are no reason to stop.
         return len(report.failed) >= max(self.give_up_after, report.skipped)

@@ -1,26 +1,27 @@
 """The archives that one worker writes."""
 
 import math
-import os
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 
 from featstore.archive.appender import Appender
 from featstore.archive.fetch import fetch_record
-from featstore.archive.listing import list_archive
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded
 from featstore.codecs.precision_watch import PrecisionWatch
 from featstore.codecs.samples import EncodedSample
 from featstore.codecs.spool import Spool
 from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, quoted
+from featstore.format.fields import Fields
 from featstore.format.keys import parse_key
 from featstore.format.layout import Array
+from featstore.jobs.destination import Destination
+from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal
+from featstore.jobs.registry import Registry
 from featstore.jobs.report import Report
 from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import move_file
 from featstore.storage.location import Location
 from featstore.storage.source import Source, run_plan
 
@@ -32,48 +33,15 @@ class DestinationError(BaseException):
     """Carries a failure to write past the handlers of single items, since it ends the job."""
 
 
-@dataclass(frozen=True)
-class Destination:
-    folder: Location  # local; for a remote store, archives wait here until they are whole
-    store: Location
-    prefix: str  # of this run's archive names
-    archive_bytes: int
-    continued: Location | None = None  # a small archive of an earlier run, for worker 0 to add to
-
-    def archives(self, worker: int) -> list[Location]:
-        start = f"{self.prefix}-{worker:03d}-"
-        names = sorted(name for name in os.listdir(self.folder.path) if name.startswith(start))
-        continued = [self.continued] if self.continued and worker == 0 else []
-        return [*continued, *map(self.folder.join, names)]
-
-    def publish(self, archive: Location) -> None:
-        if not backend_of(self.store).can_append:
-            move_file(archive, self.store.join(archive.basename))
-
-    def salvage(self, worker: int, ids: Collection[str]) -> set[str]:
-        """Closes a dead worker's archives, and tells which of `ids` it had written."""
-        found = set()
-        for archive in self.archives(worker):
-            if close_abandoned(archive):
-                with closing(open_source(archive)) as source:
-                    found |= {e.id for e in list_archive(source).entries() if e.id in ids}
-                self.publish(archive)
-        return found
-
-
-def close_abandoned(archive: Location) -> bool:
-    """Drops a torn tail and appends the index. An archive with no record is deleted: False."""
-    with closing(Appender(archive, "a")) as appender:
-        if appender.is_empty:
-            os.unlink(archive.path)
-            appender.abandon()
-        return not appender.is_empty
-
-
 class JobWriter:
-    """Starts a new archive whenever a record would take the current one past its size."""
+    """Starts a new archive whenever a record would take the current one past its size.
 
-    def __init__(self, destination: Destination, worker: int) -> None:
+    Work whose ids are not known ahead brackets each source with `begin` and `end`, and calls
+    `admit` before it adds an id. From the first source that needs it, archives have journals.
+    """
+
+    def __init__(self, destination: Destination, registry: Registry, worker: int) -> None:
+        self.registry = registry
         self.spool_folder = destination.folder.path
         self.report = Report()
         self.finished: list[Location] = []  # closed, but not yet published
@@ -82,7 +50,35 @@ class JobWriter:
         self._source: Source | None = None  # the same file, for reading back
         self._continued = destination.continued if worker == 0 else None
         self._opened = 0
-        self._precision = PrecisionWatch()
+        self._precision: defaultdict[str | None, PrecisionWatch] = defaultdict(PrecisionWatch)
+        self._needs_journal = False
+        self._journal: Journal | None = None  # of the current archive
+        self._attempt, self._admitted = Attempt(0, 0), 0
+
+    def begin(self, source_id: str, is_plain: bool) -> None:
+        """A plain source gives one value, under its own id."""
+        self._attempt, self._admitted = Attempt.at(source_id), 0
+        self._needs_journal |= not is_plain
+
+    def admit(self, id: str, is_output: bool) -> bool:
+        """False if an earlier attempt at this source has stored the id."""
+        with _ending_the_job():
+            if is_output:
+                self.registry.note_outputs()
+            is_new = self.registry.take(id, self._attempt)
+            self._admitted += 1
+            if not is_new:
+                self._needs_journal = True
+                self._current_journal().note_id(self._attempt, id)
+                self.report.skipped += 1
+        return is_new
+
+    def end(self) -> None:
+        """Notes that the source is finished."""
+        if self._needs_journal:
+            with _ending_the_job():
+                self._current_journal().note_end(self._attempt, self._admitted)
+        self.report.no_output += not self._admitted
 
     def add(
         self,
@@ -92,7 +88,7 @@ class JobWriter:
         check: Callable[[str], None] | None = None,
     ) -> None:
         """`check` gets the key. Its `StorageError` ends the job; others cost only this array."""
-        with self._adding(len(attrs) + 2 * len(id), [record]) as archive:
+        with self._adding(id, (), len(attrs), [record]) as archive:
             archive.append(id, attrs, record, check)
 
     def add_sample(
@@ -105,7 +101,7 @@ class JobWriter:
         """As `add`. `check` gets the key of each array field."""
         cells = sum(len(slot) for slot in sample.slots if isinstance(slot, bytes))
         records = [slot for slot in sample.slots if not isinstance(slot, bytes)]
-        with self._adding(cells + len(attrs) + 2 * len(id), records) as archive:
+        with self._adding(id, sample.fields, cells + len(attrs), records) as archive:
             archive.append_sample(id, attrs, sample, check)
 
     def fetch(self, key: str, start: int | None = None, stop: int | None = None) -> Slice:
@@ -117,10 +113,16 @@ class JobWriter:
         return run_plan(plan, source.read)
 
     def watch_precision(
-        self, id: str, values: Array, record: Encoded | Spool, by_column: bool = True
+        self,
+        id: str,
+        values: Array,
+        record: Encoded | Spool,
+        by_column: bool = True,
+        field: str | None = None,
     ) -> None:
-        if advice := self._precision.advice(values, record, by_column):
-            warnings.warn(f"array {quoted(id)}: {advice}", PrecisionWarning, stacklevel=2)
+        if advice := self._precision[field].advice(values, record, by_column):
+            place = f"array {quoted(id)}" + f": field {quoted(field)}" * (field is not None)
+            warnings.warn(f"{place}: {advice}", PrecisionWarning, stacklevel=2)
 
     def take_report(self) -> Report:
         report, self.report = self.report, Report()
@@ -140,21 +142,37 @@ class JobWriter:
         self._close_source()
         if self._archive is not None:
             self._archive.abandon()
+        if self._journal:
+            self._journal.close()
 
     @contextmanager
-    def _adding(self, size: int, records: list[Encoded | Spool]) -> Iterator[Appender]:
-        """`size` is roughly what the item takes besides its records."""
+    def _adding(
+        self, id: str, fields: Fields, size: int, records: list[Encoded | Spool]
+    ) -> Iterator[Appender]:
+        """`size` is roughly what the item takes besides its id and its records."""
         for record in records:
             size += sum(record.sizes if isinstance(record, Spool) else map(len, record.chunks))
         with _ending_the_job():
-            archive = self._archive_for(size)
+            self.registry.check_fields(id, fields)
+            archive = self._archive_for(size + 2 * len(id))
+            if self._journal:
+                self._journal.note_id(self._attempt, id)
             before = archive.size
             yield archive
         self.report.written += 1
         self.report.values += sum(math.prod(record.layout.shape) for record in records)
         self.report.stored_bytes += archive.size - before
 
+    def _current_journal(self) -> Journal:
+        if self._journal is None:
+            self._archive_for(0)
+        assert self._journal is not None
+        return self._journal
+
     def _archive_for(self, size: int) -> Appender:
+        if self._needs_journal and self._journal is None:
+            self._continued = None
+            self._finish_archive()
         if self._continued:
             location, self._continued = self._continued, None
             with suppress(FeatstoreError):  # A new archive serves as well.
@@ -165,8 +183,11 @@ class JobWriter:
             if projected > self._destination.archive_bytes or len(archive) >= _ARCHIVE_ARRAYS:
                 self._finish_archive()
         if self._archive is None:
-            name = f"{self._destination.prefix}-{self._worker:03d}-{self._opened:05d}.lca"
-            self._archive = Appender(self._destination.folder.join(name), "x")
+            name = f"{self._destination.prefix}-{self._worker:03d}-{self._opened:05d}"
+            suffix = JOURNALED_SUFFIX if self._needs_journal else ".lca"
+            location = self._destination.folder.join(name + suffix)
+            self._journal = Journal(location) if self._needs_journal else None
+            self._archive = Appender(location, "x")
             self._opened += 1
         return self._archive
 
@@ -177,6 +198,10 @@ class JobWriter:
 
     def _finish_archive(self) -> None:
         self._close_source()
+        if self._journal:
+            with closing(self._journal):
+                self._journal.sync()
+            self._journal = None
         if self._archive is not None:
             self._archive.close()
             self._archive.check_in_place()

@@ -9,12 +9,14 @@ import signal
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 
 from featstore.errors import FeatstoreError
-from featstore.jobs.output import Destination, DestinationError, JobWriter
+from featstore.jobs.destination import Destination
+from featstore.jobs.output import DestinationError, JobWriter
+from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report
 from featstore.jobs.worker import Item, Message, Task, Work, run_task, serve
 
@@ -26,14 +28,18 @@ def run_locally(
 ) -> Iterator[Report]:
     """Gives each task's report as it ends. With no `jobs`, the work runs in this process."""
     tasks = work.tasks(items)
-    if jobs:
-        pool = _Pool(work, destination, jobs, timeout)
+    with closing(Registry(destination.history, destination.fields_file)) as registry:
+        if not jobs:
+            yield from _run_here(work, tasks, JobWriter(destination, registry, 0))
+            return
+        pool = _Pool(work, destination, registry, jobs, timeout)
         try:
             yield from pool.run(tasks)
         finally:
             pool.kill()
-        return
-    output = JobWriter(destination, 0)
+
+
+def _run_here(work: Work, tasks: Iterator[Task], output: JobWriter) -> Iterator[Report]:
     try:
         for number, task in enumerate(tasks):
             if number == 0:
@@ -41,6 +47,8 @@ def run_locally(
                 work.start()
             yield run_task(work, task, output)
             output.publish()
+        if work.postponed:
+            yield run_task(work, [], output)
         output.close()
     except DestinationError as error:
         raise error.args[0] from None
@@ -51,15 +59,19 @@ def run_locally(
 class _Worker:
     """It holds one task at a time, so the work in flight is bounded and a death has one suspect."""
 
-    def __init__(self, work: Work, destination: Destination, number: int) -> None:
+    def __init__(
+        self, work: Work, destination: Destination, registry: Registry, number: int
+    ) -> None:
         context = multiprocessing.get_context("fork")
         self.number = number
         self.pipe, theirs = context.Pipe()
-        arguments = theirs, work, destination, number, multiprocessing.current_process().pid
+        parent = multiprocessing.current_process().pid
+        arguments = theirs, work, destination, registry, number, parent
         self.process = context.Process(target=serve, args=arguments, name="featstore-worker")
         self.process.start()
         theirs.close()
         self.task: Task = []
+        self.postponed: Task = []
         self.deadline = float("inf")
         self.has_started = self.is_ready = self.is_stopping = False
 
@@ -86,9 +98,15 @@ class _Worker:
 
 class _Pool:
     def __init__(
-        self, work: Work, destination: Destination, jobs: int, timeout: float | None
+        self,
+        work: Work,
+        destination: Destination,
+        registry: Registry,
+        jobs: int,
+        timeout: float | None,
     ) -> None:
         self._work, self._destination, self._jobs, self._timeout = work, destination, jobs, timeout
+        self._registry = registry
         self._workers: list[_Worker] = []
         self._started = 0
         self._waiting: deque[Task] = deque()
@@ -105,13 +123,13 @@ class _Pool:
             for worker in self._workers:
                 if worker.is_ready and self._waiting:
                     yield from self._assign(worker, self._waiting.popleft())
-                elif worker.is_ready and is_exhausted:
+                elif is_exhausted and self._is_free(worker):
                     worker.is_stopping = True
                     worker.send(ForkingPickler.dumps(None))
             if is_exhausted and not self._workers and not self._waiting:
                 return
             can_go_on = (not is_exhausted and len(self._waiting) < self._jobs) or any(
-                worker.is_ready for worker in self._workers
+                map(self._is_free, self._workers)
             )
             yield from self._listen(0 if can_go_on else _POLL_SECONDS)
 
@@ -119,12 +137,19 @@ class _Pool:
         while self._workers:
             self._workers.pop().end()
 
+    def _is_free(self, worker: _Worker) -> bool:
+        """For a task, or else to stop."""
+        must_wait = worker.postponed and not self._waiting
+        return worker.is_ready and not (must_wait and any(other.task for other in self._workers))
+
     def _start_workers(self) -> None:
         free = sum(not (worker.task or worker.is_stopping) for worker in self._workers)
         for _ in range(min(self._jobs - len(self._workers), len(self._waiting) - free)):
             if self._started == 0:
                 self._work.load()
-            self._workers.append(_Worker(self._work, self._destination, self._started))
+            self._workers.append(
+                _Worker(self._work, self._destination, self._registry, self._started)
+            )
             self._started += 1
 
     def _assign(self, worker: _Worker, task: Task) -> Iterator[Report]:
@@ -149,6 +174,8 @@ class _Pool:
                 if message.error:
                     raise message.error
                 worker.has_started, worker.is_ready = True, message.is_ready
+                held = worker.postponed + worker.task if message.postponed else []
+                worker.postponed = [item for item in held if item[0] in message.postponed]
                 if message.report:
                     worker.task, worker.deadline = [], float("inf")
                     yield message.report
@@ -164,10 +191,11 @@ class _Pool:
             return Report()
         if not worker.has_started:
             raise FeatstoreError(f"the job cannot start: during the set-up, {cause}")
-        written = self._destination.salvage(worker.number, {id for id, _ in worker.task})
-        rest = [item for item in worker.task if item[0] not in written]
-        report = self._blame(rest, cause, is_certain=len(worker.task) == 1)
-        report.written += len(written)
+        ids = {id for id, _ in worker.postponed + worker.task}
+        finished, report = self._destination.salvage(worker.number, ids, self._registry)
+        rest = [item for item in worker.task if item[0] not in finished]
+        self._waiting.extend([item] for item in worker.postponed if item[0] not in finished)
+        report.add(self._blame(rest, cause, is_certain=len(worker.task) == 1))
         return report
 
     def _blame(self, task: Task, cause: str, is_certain: bool) -> Report:

@@ -41,10 +41,12 @@ class Report(_Tally):
     # Give a new field `kw_only`, or it would move those of `ConversionReport`.
     left_out: list[Failure] = field(default_factory=list)  # input that holds no array, and why
     other_shards: int = field(default=0, kw_only=True)  # items that were left to them
+    no_output: int = field(default=0, kw_only=True)  # sources for which `fn` gave no `Output`
 
     def add(self, other: "Report") -> None:
         self.written += other.written
         self.skipped += other.skipped
+        self.no_output += other.no_output
         self.failed += other.failed
         self.left_out += other.left_out
         self.values += other.values
@@ -57,6 +59,7 @@ class Report(_Tally):
 
     def __repr__(self) -> str:
         others = f", {self.other_shards:,} left to other shards" * bool(self.other_shards)
+        others += f", {self.no_output:,} with no output" * bool(self.no_output)
         return (
             f"<{type(self).__name__}: {self.written:,} written, {self.skipped:,} skipped, "
             f"{len(self.failed):,} failed{others}>"

@@ -11,7 +11,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
-from featstore.jobs.output import Destination, DestinationError, JobWriter
+from featstore.jobs.destination import Destination
+from featstore.jobs.output import DestinationError, JobWriter
+from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report
 from featstore.storage.posix import die_with
 
@@ -28,6 +30,7 @@ class Work:
     """What a job does with its items. Workers inherit it through a fork."""
 
     uses_thread_pools = True  # of BLAS or OpenMP, which take a while to find and to limit
+    is_unforeseen = False  # Whether ids and fields are known only once an item has run.
 
     def load(self) -> None:
         """Runs once on each machine, before its workers start."""
@@ -43,6 +46,14 @@ class Work:
         """Writes each item, or notes its failure in the output's report."""
         raise NotImplementedError
 
+    @property
+    def postponed(self) -> list[str]:
+        """The ids of items that this worker keeps, since their fate depends on what others give.
+
+        If there are any, its last task is an empty one, after all the other workers' tasks.
+        """
+        return []
+
 
 class Message(NamedTuple):
     """From a worker to its parent."""
@@ -50,6 +61,7 @@ class Message(NamedTuple):
     report: Report | None = None  # of the task that it held
     is_ready: bool = True  # for another
     error: FeatstoreError | None = None  # which ends the job
+    postponed: Sequence[str] = ()
 
 
 @contextmanager
@@ -106,7 +118,14 @@ def run_task(work: Work, task: Task, output: JobWriter) -> Report:
     return output.take_report()
 
 
-def serve(pipe: Connection, work: Work, destination: Destination, number: int, parent: int) -> None:
+def serve(
+    pipe: Connection,
+    work: Work,
+    destination: Destination,
+    registry: Registry,
+    number: int,
+    parent: int,
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with(parent)
@@ -119,15 +138,17 @@ def serve(pipe: Connection, work: Work, destination: Destination, number: int, p
         cause = Failure.of("", error).cause
         pipe.send(Message(error=FeatstoreError(f"a worker's set-up failed: {cause}")))
         return
-    output = JobWriter(destination, number)
+    output = JobWriter(destination, registry, number)
     pipe.send(Message())
     try:
         while (task := pipe.recv()) is not None:
             report = run_task(work, task, output)
-            pipe.send(Message(report, is_ready=not output.finished))
+            pipe.send(Message(report, not output.finished, postponed=work.postponed))
             if output.finished:  # An upload does not count toward the next item's timeout.
                 output.publish()
-                pipe.send(Message())
+                pipe.send(Message(postponed=work.postponed))
+        if work.postponed:
+            pipe.send(Message(run_task(work, [], output), is_ready=False))
         output.close()
     except DestinationError as error:
         pipe.send(Message(error=error.args[0]))

@@ -78,6 +78,15 @@ def unlock(fd: int) -> None:
     fcntl.flock(fd, fcntl.LOCK_UN)
 
 
+def lock_process(fd: int) -> None:
+    """Waits for a lock that also keeps out the processes that inherited the descriptor."""
+    fcntl.lockf(fd, fcntl.LOCK_EX)
+
+
+def unlock_process(fd: int) -> None:
+    fcntl.lockf(fd, fcntl.LOCK_UN)
+
+
 def sync_file(fd: int) -> None:
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # On macOS, fsync stops at the drive.
         with suppress(OSError):

@@ -1,13 +1,25 @@
 """`featstore.json`: a store's attributes, and what the job that fills it must not change."""
 
 import json
-from contextlib import closing
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
-from featstore.errors import CorruptError, MissingFileError, UsageError, placed
+from featstore.errors import (
+    BusyError,
+    CorruptError,
+    MissingFileError,
+    UsageError,
+    placed,
+    quoted,
+    storage_error,
+)
 from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.text import decode_attrs, encode_attrs
-from featstore.storage.access import open_source
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.files import LockedFile, make_folder
 from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 
@@ -49,3 +61,35 @@ def write_settings(root: Location, settings: dict[str, Any]) -> None:
     text = pack_settings(root, settings)
     with whole_file(root.join(SETTINGS_NAME)) as file:
         file.write(text)
+
+
+def changes_in(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """For a message, and empty if there are none. A missing attribute counts as None."""
+    changed = [
+        f"{name} was {quoted(before.get(name))} and is now {quoted(now.get(name))}"
+        for name in {**before, **now}
+        if before.get(name) != now.get(name)
+        and encode_attrs({"": before.get(name)}) != encode_attrs({"": now.get(name)})
+    ]
+    return "; ".join(changed[:3]) + f"; and {len(changed) - 3} more" * (len(changed) > 3)
+
+
+@contextmanager
+def store_lock(store: Location) -> Iterator[None]:
+    """Makes the shards and writers of a local store take turns at its settings and its index."""
+    lock = None
+    while backend_of(store).can_lock and lock is None:
+        try:
+            lock = lock_in(store, ".store.lock", "")
+        except BusyError:
+            time.sleep(0.05)
+    with closing(lock) if lock else nullcontext():
+        yield
+
+
+def lock_in(store: Location, name: str, busy: str) -> LockedFile:
+    try:
+        make_folder(store.path)
+        return LockedFile(store.join(name), os.O_CREAT, busy)
+    except OSError as error:
+        raise storage_error(str(store), "write a store there", error) from None

@@ -1,22 +1,23 @@
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
+import featstore
 from samples import run_python
 
-ISOLATED = str(Path(__file__).parents[2] / "tools" / "isolated")
+ROOT = Path(__file__).parents[2]
+ISOLATED = str(ROOT / "tools" / "isolated")
 
 
 def scenario(folder):
     """Runs in namespaces with no route out."""
-    import os
     import tempfile
 
     import numpy as np
     import ray
 
-    import featstore
     from samples import assert_same, fbank, on_grid, run_cli, write_audio, write_hdf5
     from trials.two_nodes import PORT, start_head
 
@@ -25,7 +26,8 @@ def scenario(folder):
         start_head("127.0.0.1", 2, short_path)
         address = f"127.0.0.1:{PORT}"
         write_hdf5("a.h5", {f"u{n}": fbank(9, seed=n) for n in range(30)})
-        assert run_cli("convert", "a.h5", "-o", "converted", "--ray", address).exit_code == 0
+        result = run_cli("convert", "a.h5", "-o", "converted", "--ray", address)
+        assert result.exit_code == 0, result.output
         assert_same(featstore.open("converted")["u29"], fbank(9, seed=29))
         assert not ray.is_initialized()
 
@@ -53,6 +55,22 @@ def scenario(folder):
         assert store.read_batch(id for id, _ in items)[0][:, 0].tolist() == list(range(100, 140))
         assert run_cli("verify", "store").exit_code == 0
         assert on_grid(featstore.open("audio")["a"]).shape == (50, 80)
+
+        def several(number, ids=("a", "b")):
+            for id in ["same"] * (number in (1, 30)) + [f"{number}{id}" for id in ids]:
+                yield featstore.Output(id, {"x": [number]})
+            if number == 2 and ids == ("a", "b"):
+                raise ValueError("cut short")
+
+        report = featstore.extract(items[:32], several, "several", ray=address)
+        assert report.written == len(featstore.open("several")) == 65
+        assert sorted(failure.id for failure in report.failed) in (["1", "2"], ["2", "30"])
+        report = featstore.extract(items[2:30], lambda n: several(n, "abc"), "several", ray=address)
+        assert (report.written, report.skipped, report.failed) == (1, 29, [])
+        assert featstore.extract(items[2:30], several, "several", ray=address).skipped == 28
+        assert run_cli("verify", "several").exit_code == 0
+        report = featstore.extract(items[:16], lambda n: {f"f{n // 8}": n}, "mixed", ray=address)
+        assert len(report.failed) == len(featstore.open("mixed")) == 8
         ray.shutdown()
     print("done")
 
@@ -62,5 +80,8 @@ def test_jobs_on_a_real_cluster_report_retry_and_resume(tmp_path):
     if probe.returncode:
         pytest.skip(f"Ray runs only in a network namespace, and none can be made: {probe.stderr}")
     code = "import runpy, sys; runpy.run_path(sys.argv[1])['scenario'](sys.argv[2])"
-    result = run_python(code, __file__, tmp_path, prefix=[ISOLATED])
+    # Ray's workers must import the package under test, which need not be the installed one.
+    paths = Path(featstore.__file__).parents[1], ROOT / "tests", ROOT / "tools"
+    env = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    result = run_python(code, __file__, tmp_path, prefix=[ISOLATED], env=env)
     assert result.stdout.endswith("done\n"), result.stderr[-3000:]

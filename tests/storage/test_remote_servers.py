@@ -1,6 +1,7 @@
 """Every reader against nginx and a real S3 server, and every writer against the latter."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -266,3 +267,34 @@ def test_a_server_that_ignores_the_version_is_not_believed(tmp_path, server):
     assert_same(featstore.open("s3://bucket/a.lca", storage_options=options)["a"], NEW)
     with pytest.raises(featstore.MissingFileError, match="another version"):
         featstore.open("s3://bucket/a.lca?versionId=1", storage_options=options)
+
+
+def test_a_job_of_outputs_resumes_in_a_bucket_after_losing_an_archive(s3, bucket, files):
+    def run():
+        called = []
+
+        def fn(n):
+            called.append(n)
+            return [featstore.Output(f"{n}-{part}", {"x": [n]}) for part in range(n)]
+
+        items = {str(n): n for n in range(5)}
+        featstore.extract(items, fn, bucket, 0, archive_bytes=1000, storage_options=s3)
+        assert len(featstore.open(bucket, storage_options=s3)) == 10
+        return called
+
+    assert (run(), run()) == ([0, 1, 2, 3, 4], [])
+    files.rm([max(files.glob(f"{bucket}/*.lca")), f"{bucket}/featstore.index"])
+    assert (run()[-1:], run()) == ([4], [])
+
+
+def test_processes_set_a_buckets_attributes_at_once(s3, bucket):
+    def write(n):
+        featstore.Writer(f"{bucket}/{n}", store_attrs={f"w{n}": n}, storage_options=s3).close()
+
+    writers = [
+        multiprocessing.get_context("fork").Process(target=write, args=[n]) for n in range(5)
+    ]
+    for step in ("start", "join"):
+        for writer in writers:
+            getattr(writer, step)()
+    assert featstore.open(bucket, storage_options=s3).attrs == {f"w{n}": n for n in range(5)}

@@ -1,0 +1,142 @@
+"""What the workers of a run must agree on: the store's fields, and which source has each id.
+
+They share it through temporary files with no name, under a lock that ends with its holder. So
+none waits for the parent, and none keeps anything in memory for each id.
+"""
+
+import os
+import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import count
+
+from featstore.errors import DuplicateIdError, ExistsError, UsageError, quoted, storage_error
+from featstore.format.fields import Fields, difference, pack_fields, parse_fields
+from featstore.jobs.history import UNKNOWN_SOURCE, History
+from featstore.jobs.journal import Attempt, hash_of
+from featstore.storage.access import open_source
+from featstore.storage.folders import exists, whole_file
+from featstore.storage.location import Location
+from featstore.storage.posix import lock_process, read_at, unlock_process, write_at
+
+_ENTRY = struct.Struct("<QII")  # an id's hash, and the low bits of its source and of the attempt
+_WRITTEN = 2  # in place of an attempt's bits, which are odd
+_LOW_BITS = 2**32 - 1
+_BUCKET_BYTES = 2**10
+
+
+class Registry:
+    def __init__(self, history: History, fields_file: Location | None = None) -> None:
+        """`fields_file` is where jobs that run side by side agree on the fields."""
+        self.history = history
+        self.is_alone = fields_file is None
+        self._fields_file = fields_file
+        self._fields, self._has_outputs = history.fields, history.has_outputs
+        self._fields_owner = "the store"
+        try:
+            self._ids = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            # A byte that tells whether any result was an `Output`, and then the fields.
+            self._facts = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise storage_error(tempfile.gettempdir(), "make a temporary file", error) from None
+
+    def close(self) -> None:
+        self._ids.close()
+        self._facts.close()
+
+    def check_fields(self, id: str, fields: Fields) -> None:
+        """The first to be offered become the store's."""
+        if self._fields is None:
+            self._fields = self._agree_on(fields)
+        if fields != self._fields and (
+            problem := difference(fields, self._fields, self._fields_owner)
+        ):
+            raise UsageError(
+                f"{quoted(id)} {problem}. Everything in a store has the same fields: write it to "
+                "another, and use featstore.join to read them together."
+            )
+
+    def note_outputs(self) -> None:
+        if not self._has_outputs:
+            with self._locked():
+                write_at(self._facts.fileno(), 0, b"\1")
+            self._has_outputs = True
+
+    def has_only_plain_results(self) -> bool | None:
+        """Whether each source so far gave one plain array. None until one has given anything."""
+        if self._has_outputs or self._fields:
+            return False
+        with self._locked():
+            facts = read_at(self._facts.fileno(), 0, 4)
+        if facts[:1] == b"\1":
+            self._has_outputs = True
+            return False
+        if self._fields is None and not facts[1:]:
+            return None
+        return self._fields == () or facts[1:] == pack_fields(())
+
+    def take(self, id: str, attempt: Attempt) -> bool:
+        """Gives the id to the attempt's source. False if the store has it from there already."""
+        id_hash = hash_of(id)
+        stored_by = self.history.source_of(id, id_hash, id_hash == attempt.source)
+        if stored_by not in (None, UNKNOWN_SOURCE, attempt.source):
+            raise taken_error(id)
+        source, tag = attempt.source & _LOW_BITS, attempt.tag & _LOW_BITS | 1
+        with self._locked():
+            offset, entry = self._find(id_hash)
+            if entry and entry[1] != source:
+                raise taken_error(id)
+            if entry and entry[2] == tag:
+                raise DuplicateIdError(f"it gives the id {quoted(id)} twice.")
+            write_at(self._ids.fileno(), offset, _ENTRY.pack(id_hash, source, tag))
+        return stored_by is None and not (entry and entry[2] == _WRITTEN)
+
+    def note_written(self, id_hash: int, source: int) -> None:
+        """For what a dead worker left, which its source's next attempt must not write again."""
+        with self._locked():
+            entry = _ENTRY.pack(id_hash, source & _LOW_BITS, _WRITTEN)
+            write_at(self._ids.fileno(), self._find(id_hash)[0], entry)
+
+    def _find(self, id_hash: int) -> tuple[int, tuple[int, ...] | None]:
+        """Its entry's place. A full bucket overflows into the next level, four times as big."""
+        wanted = id_hash.to_bytes(8, "little")
+        for bits in count(2, 2):
+            start = ((2**bits - 4) // 3 + (id_hash >> (64 - bits))) * _BUCKET_BYTES
+            bucket = read_at(self._ids.fileno(), start, _BUCKET_BYTES)
+            if (at := bucket.find(wanted)) % _ENTRY.size == 0:
+                return start + at, _ENTRY.unpack_from(bucket, at)
+            used = -(-len(bucket.rstrip(b"\0")) // _ENTRY.size) * _ENTRY.size
+            if used < _BUCKET_BYTES:
+                break
+        return start + used, None
+
+    def _agree_on(self, fields: Fields) -> Fields:
+        packed = pack_fields(fields)
+        if file := self._fields_file:
+            if not exists(file):
+                with suppress(ExistsError), whole_file(file, replace=False) as new:
+                    new.write(packed)
+            with closing(open_source(file)) as source:
+                packed = source.read(0, source.size)
+            self._fields_owner = f"the store (by {file})"
+        with self._locked():
+            fd = self._facts.fileno()
+            if not (agreed := read_at(fd, 1, os.fstat(fd).st_size)):
+                write_at(fd, 1, agreed := packed)
+        return parse_fields(agreed)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            lock_process(self._ids.fileno())
+            try:
+                yield
+            finally:
+                unlock_process(self._ids.fileno())
+        except OSError as error:
+            raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
+
+
+def taken_error(id: str) -> DuplicateIdError:
+    return DuplicateIdError(f"another source gives the id {quoted(id)} too.")
