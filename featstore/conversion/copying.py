@@ -137,7 +137,7 @@ def prepare(output: JobWriter, group: Sequence[Fetched]) -> list[Ready]:
             record = Encoded(whole.layout, whole.chunks)
         else:
             record = recoding.encoding(item, whole.layout, [values]).encode(values, time_axis)
-            output.watch_precision(_name(item, field), values, record)
+            output.watch_precision(item.id, values, record, field=field)
             new[number] = _as_slice(item.origin, record)
         records.append(record)
     decoded = decode_apart(list(new.values()), pooled=True)
@@ -164,7 +164,7 @@ def spool(
             record = unless_done.enter_context(
                 spool_pieces(_arrays(item, layout), encoding, layout.time_axis, output.spool_folder)
             )
-            output.watch_precision(_name(item, field), record.sample, record)
+            output.watch_precision(item.id, record.sample, record, field=field)
         unless_done.pop_all()
     return Spooled(item, record, layout)
 
@@ -194,10 +194,6 @@ def bytes_in_memory(item: Convertible) -> int:
     else:
         values = PIECE_BYTES // 16 if (nbytes := item.nbytes) is None else nbytes
     return values + (_OBJECT_BYTES * len(pickle.dumps(item.attrs)) if item.attrs else 0)
-
-
-def _name(item: SourceItem, field: str | None) -> str:
-    return item.id if field is None else f"{item.id}/{field}"
 
 
 def _is_large(item: SourceItem) -> bool:

@@ -10,6 +10,7 @@ import pytest
 
 import featstore
 from featstore import FeatstoreWarning, PrecisionWarning, UsageError
+from featstore.archive import appender
 from featstore.conversion import copying, sample_copying
 from featstore.conversion.field_recoding import FieldRecoding
 from featstore.conversion.recoding import Recoding
@@ -222,6 +223,16 @@ def test_sources_with_other_fields_are_refused_by_name(value, cause):
     assert list(featstore.open("new")) == list(before)
 
 
+def test_the_stores_attributes_are_kept_and_those_of_a_recoded_field_brought_up_to_date():
+    items = [(f"s{n}", n) for n in range(2)]
+    featstore.extract(items, sample, "old", 0, fields=SETTINGS, attrs={"model": "tiny"})
+    old = featstore.open("old").attrs
+    assert convert(dest="copy")[1].attrs == old | {"conversion": {}}
+    attrs = convert(fields={"mel": {"relative_error": 0.01}})[1].attrs
+    assert attrs["model"] == "tiny" and attrs["fields"]["codes"] == old["fields"]["codes"]
+    assert attrs["fields"]["mel"] == {"codec": "grid", "relative_error": 0.01, "time_axis": 0}
+
+
 def test_a_subset_may_leave_out_what_has_other_fields():
     write()
     write_archive("other/0", {"odd": fbank(9)})
@@ -281,22 +292,25 @@ def test_a_field_that_reaches_the_disk_changed_is_not_kept(field, monkeypatch):
 @pytest.mark.parametrize("fields", [None, {"a": {"codec": "grid"}}], ids=["copied", "recoded"])
 def test_a_large_sample_streams(fields, monkeypatch):
     monkeypatch.setattr(copying, "PIECE_BYTES", 2**17)
-    noise = np.random.default_rng(0).normal(size=(20_000, 80)).astype(np.float32)
-    write(numbers=[0], fields=None, make=lambda n: {"a": noise, "b": -noise, "c": noise[:9]})
-    convert(dest="warm", fields=fields)
-    tracemalloc.start()
-    try:
-        _, new = convert(fields=fields)
-        assert tracemalloc.get_traced_memory()[1] < noise.nbytes / 2
-    finally:
-        tracemalloc.stop()
+    monkeypatch.setattr(appender, "_JOINED_BYTES", 2**17)
+    noise = np.random.default_rng(0).normal(size=(12_000, 80)).astype(np.float32)
+    peaks = []
+    for a in (noise[:2000], noise):
+        write_archive(f"{len(a)}/0", {"s0": {"a": a, "b": -a, "c": a[:9]}})
+        tracemalloc.start()
+        try:
+            _, new = convert(str(len(a)), f"new{len(a)}", fields=fields)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert peaks[1] - peaks[0] < noise.nbytes / 4
     assert_same(new["s0"]["a"], on_grid(noise) if fields else noise)
     assert_same(new["s0"]["b"], -noise)
 
 
 def test_a_coarse_step_is_warned_of_by_field():
     write(fields=None, make=lambda n: {"small": fbank(400, seed=n) / 1000})
-    with pytest.warns(PrecisionWarning, match="s0.*small'"):
+    with pytest.warns(PrecisionWarning, match="'s0': field 'small'"):
         convert(fields={"small": {"codec": "grid"}})
 
 
