@@ -8,6 +8,7 @@ from featstore.format.checksum import crc32c_at
 
 RECORD = b"R"
 SAMPLE = b"S"
+PACK = b"T"
 INDEX = b"I"
 FIELDS_INDEX = b"J"  # an index that also names the fields of its archive
 INDEXES = INDEX, FIELDS_INDEX

@@ -1,0 +1,247 @@
+"""A pack: many small arrays or samples, its *rows*, under one descriptor.
+
+After the lead and the label come a head, which says how the rows are coded and how large each
+is, and a locator, which finds the head. Then each row has a slot for each column.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.errors import CorruptError, VersionError
+from featstore.format import limits, zstd
+from featstore.format.blocks import PACK
+from featstore.format.cells import CHECKSUM_SIZE
+from featstore.format.checksum import crc32c, crc32c_at
+from featstore.format.descriptor import ATTRS_TAG, damaged, pack_label, parse_label
+from featstore.format.dtypes import code_of, dtype_of
+from featstore.format.layout import Array, FindCodec, Layout
+from featstore.format.locator import error_bits, error_of
+from featstore.format.row_ids import (
+    RowIds,
+    Strings,
+    count_of,
+    from_planes,
+    id_at,
+    pack_row_ids,
+    pack_strings,
+    parse_row_ids,
+    parse_strings,
+    to_planes,
+)
+from featstore.format.text import decode_attrs
+
+STRING_CODEC = 2  # A column of text or bytes has this codec's number, and no shape of its own.
+_ROW_CODECS = (STRING_CODEC, 3, 4, 5)
+_IDS_TAG, _ROW_ATTRS_TAG = 3, 4
+_HEAD = struct.Struct("<III")  # the rows, and the sizes of the layouts and of the parameters
+_LAYOUT = struct.Struct("<BBbBI")  # codec, dtype, tick_power, rank, error
+
+# To older readers it is a record's locator with an unknown codec, so they ask for an upgrade.
+_LOCATOR = struct.Struct("<IIBQI10sI")
+_LOCATOR_END = bytes([1, 0, 0, 0, 6, 6, 0, 0, 0, 1])
+LOCATOR_SIZE = _LOCATOR.size
+
+_ROW_KEY = re.compile(r"([0-9]{1,15}),0([1-9][0-9]{0,8}),([1-9][0-9]{0,3})")
+_RUN_KEY = re.compile(r"#([0-9]{1,15}),([0-9]{1,15}),([0-9]{1,9})")
+
+
+class PackHead(NamedTuple):
+    layouts: bytes  # for `parse_layouts`
+    parameters: bytes  # for `parse_parameters`
+    sizes: Array  # of each slot's content: (rows, columns)
+
+    def bounds(self) -> Array:
+        """Where each slot starts, counted from the first, and then the end of the last."""
+        return Strings.sized(b"", self.sizes.reshape(-1) + CHECKSUM_SIZE).bounds
+
+
+class PackLocator(NamedTuple):
+    head_size: int
+    head_checksum: int
+    seal: int
+    descriptor_size: int
+
+
+class PackDescriptor(NamedTuple):
+    ids: RowIds
+    attrs: bytes  # of every row, unless they have their own:
+    row_attrs: Strings | None
+    head: PackHead
+    seal: int
+    offset: int  # of the block
+    payload: int  # the offset of the first slot
+
+    @property
+    def rows(self) -> int:
+        return len(self.head.sizes)
+
+    def attrs_of(self, row: int) -> dict[str, Any]:
+        return decode_attrs(
+            self.row_attrs.part(row, row + 1).data if self.row_attrs else self.attrs
+        )
+
+
+class RowRun(NamedTuple):
+    """What an archive's index holds in place of a key, for consecutive rows of a pack."""
+
+    offset: int  # of the block
+    payload: int
+    first: int = 0
+
+    @property
+    def key(self) -> str:
+        return f"#{self.offset},{self.payload},{self.first}"
+
+
+def is_run_key(key: str) -> bool:
+    return key.startswith("#")
+
+
+def parse_run_key(key: str) -> RowRun:
+    if match := _RUN_KEY.fullmatch(key):
+        run = RowRun(*map(int, match.groups()))
+        if LOCATOR_SIZE < run.payload - run.offset <= limits.MAX_DESCRIPTOR_BYTES:
+            return run
+    raise CorruptError("an index entry does not give the place of a pack.")
+
+
+def format_row_key(payload: int, row: int, column: int) -> str:
+    """The zero tells it from a record's key, which it resembles for the sake of older readers."""
+    return f"{payload},0{row + 1},{column + 1}"
+
+
+def parse_row_key(key: str) -> tuple[int, int, int] | None:
+    """The payload's offset, the row and the column. None for any other key."""
+    if not (match := isinstance(key, str) and _ROW_KEY.fullmatch(key)):
+        return None
+    return int(match[1]), int(match[2]) - 1, int(match[3]) - 1
+
+
+def pack_head(layouts: Sequence[Layout], parameters: Sequence[bytes], sizes: Array) -> bytes:
+    described = b"".join(map(_pack_layout, layouts))
+    shared = b"".join(len(own).to_bytes(4, "little") + own for own in parameters)
+    start = _HEAD.pack(len(sizes), len(described), len(shared))
+    return start + described + shared + zstd.compress(to_planes(sizes.T))
+
+
+def pack_descriptor(
+    offset: int, ids: RowIds, attrs: bytes | Strings, head: bytes, checksum: int, payload_size: int
+) -> tuple[bytes, int]:
+    """Also gives the seal. `checksum` sums up the names of the fields and the slots' contents."""
+    tagged = {_IDS_TAG: pack_row_ids(ids)}
+    tagged |= (
+        {ATTRS_TAG: attrs} if isinstance(attrs, bytes) else {_ROW_ATTRS_TAG: pack_strings(attrs)}
+    )
+    seal, rest = crc32c(tagged[_IDS_TAG], crc32c(head, checksum)), len(head) + LOCATOR_SIZE
+    label = pack_label(offset, PACK, id_at(ids, 0).encode(), tagged, rest, payload_size)
+    size = len(label) + rest
+    locator = _LOCATOR.pack(len(head), crc32c(head), 1, seal, size, _LOCATOR_END, 0)[:-4]
+    return label + head + locator + crc32c_at(offset + size, locator).to_bytes(4, "little"), seal
+
+
+def parse_pack_locator(payload: int, data: bytes) -> PackLocator:
+    """From the LOCATOR_SIZE bytes before the payload."""
+    if len(data) == LOCATOR_SIZE:
+        head_size, head_checksum, one, seal, size, end, checksum = _LOCATOR.unpack(data)
+        if (one, end, checksum) == (1, _LOCATOR_END, crc32c_at(payload, data[:-4])) and (
+            seal < 2**32
+            and head_size + LOCATOR_SIZE < size <= min(payload, limits.MAX_DESCRIPTOR_BYTES)
+        ):
+            return PackLocator(head_size, head_checksum, seal, size)
+    raise CorruptError(f"no intact descriptor of a pack ends at byte {payload:,}.")
+
+
+def parse_head(payload: int, data: bytes, locator: PackLocator, find_codec: FindCodec) -> PackHead:
+    problem = CorruptError(f"the descriptor that ends at byte {payload:,} is damaged.")
+    if len(data) < _HEAD.size or crc32c(data) != locator.head_checksum:
+        raise problem
+    rows, layouts_size, parameters_size = _HEAD.unpack_from(data)
+    middle, end = _HEAD.size + layouts_size, _HEAD.size + layouts_size + parameters_size
+    layouts, parameters = data[_HEAD.size : middle], data[middle:end]
+    columns = len(parse_layouts(layouts, find_codec))
+    if (
+        not 1 <= rows * columns <= limits.MAX_PACK_SLOTS
+        or len(parse_parameters(parameters)) != columns
+    ):
+        raise problem
+    sizes = from_planes(zstd.decompress(data[end:], 4 * rows * columns, 4 * rows * columns))
+    if sizes.sum() + CHECKSUM_SIZE * len(sizes) > limits.MAX_CHUNK_BYTES:
+        raise problem
+    return PackHead(layouts, parameters, sizes.reshape(columns, rows).T)
+
+
+def parse_pack_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> PackDescriptor:
+    """The descriptor that is exactly `data`, at `offset`."""
+    payload = offset + len(data)
+    locator = parse_pack_locator(payload, data[-LOCATOR_SIZE:])
+    label_end = len(data) - LOCATOR_SIZE - locator.head_size
+    if locator.descriptor_size != len(data):
+        raise damaged(offset)
+    label = parse_label(offset, data, label_end)
+    head = parse_head(payload, data[label_end:-LOCATOR_SIZE], locator, find_codec)
+    ids = parse_row_ids(label.tagged.get(_IDS_TAG, b""), len(head.sizes))
+    size = len(data) + int(head.sizes.sum()) + CHECKSUM_SIZE * head.sizes.size
+    if label.lead != (PACK, size) or label.id != id_at(ids, 0).encode():
+        raise damaged(offset)
+    own = label.tagged.get(_ROW_ATTRS_TAG)
+    row_attrs = parse_strings(own, count_of(ids)) if own else None
+    attrs = label.tagged.get(ATTRS_TAG, b"")
+    return PackDescriptor(ids, attrs, row_attrs, head, locator.seal, offset, payload)
+
+
+def parse_layouts(data: bytes, find_codec: FindCodec) -> tuple[Layout, ...]:
+    """Each column's. A row is one chunk, with time on axis 0."""
+    layouts, at = [], 0
+    try:
+        while at < len(data) and len(layouts) < limits.MAX_FIELDS:
+            number, code, tick_power, rank, error = _LAYOUT.unpack_from(data, at)
+            shape = struct.unpack_from(f"<{rank}I", data, at + _LAYOUT.size)
+            at += _LAYOUT.size + 4 * rank
+            codec, dtype = find_codec(number), dtype_of(code)
+            if number not in _ROW_CODECS or codec is None or dtype is None:
+                raise VersionError(
+                    f"a pack has codec {number} and dtype {code}: upgrade featstore."
+                )
+            layout = Layout(shape, dtype, 0, max(shape[:1] or (1,)) or 1, codec, tick_power)
+            layouts.append(layout._replace(relative_error=error_of(error) if error else 0.0))
+            if not _is_valid(layouts[-1]):
+                at = -1
+                break
+    except struct.error:
+        at = -1
+    if at != len(data) or not layouts:
+        raise CorruptError("the columns of a pack are malformed.")
+    return tuple(layouts)
+
+
+def parse_parameters(data: bytes) -> list[bytes]:
+    parameters, at = [], 0
+    while at < len(data) and len(parameters) < limits.MAX_FIELDS:
+        size = int.from_bytes(data[at : at + 4], "little")
+        parameters.append(data[at + 4 : (at := at + 4 + size)])
+    if at != len(data):
+        raise CorruptError("the columns of a pack are malformed.")
+    return parameters
+
+
+def _pack_layout(layout: Layout) -> bytes:
+    coding = layout.codec.number, code_of(layout.dtype), layout.tick_power
+    rank, error = len(layout.shape), error_bits(layout.relative_error)
+    return _LAYOUT.pack(*coding, rank, error) + struct.pack(f"<{rank}I", *layout.shape)
+
+
+def _is_valid(layout: Layout) -> bool:
+    number, error = layout.codec.number, layout.relative_error
+    return (
+        len(layout.shape) <= limits.MAX_RANK
+        and math.prod(size or 1 for size in layout.shape) <= limits.MAX_ROW_VALUES
+        and abs(layout.tick_power) <= limits.MAX_TICK_POWER * layout.codec.has_step
+        and (0 < error < 1 if number == 4 else error == 0)
+        and (not layout.is_rounded or layout.dtype == np.float32)
+        and (number != STRING_CODEC or (layout.shape, layout.dtype) == ((0,), np.dtype(np.uint8)))
+    )
