@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
+from typing import NamedTuple
 
 from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
@@ -38,6 +39,12 @@ _JOINED_BYTES = 2**22  # A record up to this size takes one system call.
 
 class UnusableWriterError(UsageError):
     """The writer takes no array at all: it is closed, or is another process's."""
+
+
+class NewRecord(NamedTuple):
+    id: str
+    attrs: bytes
+    record: Encoded
 
 
 class Appender:
@@ -86,10 +93,7 @@ class Appender:
                 f"{self.location}: the writer is closed. Reopen it with mode='a'."
             )
         if id in self:
-            raise DuplicateIdError(
-                f"{self.location}: the id {quoted(id)} is already in this archive. "
-                "To resume a job, test `id in writer` first."
-            )
+            raise self._taken(id)
 
     @property
     def has_moved(self) -> bool:
@@ -126,6 +130,24 @@ class Appender:
             if check:
                 check(key)
             return key
+
+    def append_many(self, records: Sequence[NewRecord], check: Callable[[list[str]], None]) -> None:
+        """As `append`, in one write. The archive keeps all of them or none."""
+        with self._adding(records[0].id, ()):
+            entries: dict[str, Entry] = {}
+            parts: list[bytes] = []
+            end = self.size
+            for id, attrs, record in records:
+                if id in entries or id in self:
+                    raise self._taken(id)
+                payload, _ = _described(record)
+                descriptor, entries[id] = _head(end, id, attrs, record.layout, payload)
+                parts += descriptor, payload.table, *record.chunks
+                end += len(descriptor) + sum(payload.sizes)
+            self._put(filter(None, parts), end - self.size)
+            self.check_in_place()
+            check([entry.key for entry in entries.values()])
+            self._new |= entries
 
     def append_sample(
         self,
@@ -207,6 +229,12 @@ class Appender:
                 self._roll_back(start)
                 raise
 
+    def _taken(self, id: str | None) -> DuplicateIdError:
+        return DuplicateIdError(
+            f"{self.location}: the id {quoted(id)} is already in this archive. "
+            "To resume a job, test `id in writer` first."
+        )
+
     def _take_fields(self, id: str, fields: Fields) -> None:
         """The first sample's become the archive's."""
         if self.fields or len(self):
@@ -252,11 +280,10 @@ class Appender:
         payload: Payload,
         chunks: Iterable[bytes],
     ) -> str:
-        descriptor = pack_descriptor(self.size, id.encode(), attrs, layout, payload)
-        key = format_key(self.size + len(descriptor), payload.sizes)
+        descriptor, entry = _head(self.size, id, attrs, layout, payload)
         self._put(chain([descriptor, payload.table], chunks), len(descriptor) + sum(payload.sizes))
-        self._new[id] = Entry(id, key, layout.frames, int.from_bytes(descriptor[-4:], "little"))
-        return key
+        self._new[id] = entry
+        return entry.key
 
     def _write_index(self) -> None:
         start = self.size
@@ -275,6 +302,15 @@ class Appender:
         self.size = size
         with suppress(FeatstoreError):  # The next write, or the next writer, drops the bytes.
             self._sink.write(size, [])
+
+
+def _head(
+    offset: int, id: str, attrs: bytes, layout: Layout, payload: Payload
+) -> tuple[bytes, Entry]:
+    """A record's descriptor, and its entry in the index."""
+    descriptor = pack_descriptor(offset, id.encode(), attrs, layout, payload)
+    key = format_key(offset + len(descriptor), payload.sizes)
+    return descriptor, Entry(id, key, layout.frames, int.from_bytes(descriptor[-4:], "little"))
 
 
 def _described(record: Encoded | Spool) -> tuple[Payload, Callable[[], Iterable[bytes]]]:

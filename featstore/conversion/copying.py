@@ -3,13 +3,14 @@
 import math
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
+from featstore.archive.appender import NewRecord
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded, as_time_axis
 from featstore.codecs.rounding import Comparison
@@ -24,6 +25,7 @@ from featstore.jobs import worker
 from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure
 from featstore.reading.arrays import decode_apart, decode_slice
+from featstore.reading.slices import KeyedFetch, fetch_together
 from featstore.runs import bounded_runs
 from featstore.storage.changes import ChangedError, blaming_changes, changes
 
@@ -86,13 +88,12 @@ class Conversion(worker.Work):
                         self._stream(item, output)
                 continue
             for group in self._fetch_groups(items, output):
-                for ready in worker.together_or_alone(
+                prepared = worker.together_or_alone(
                     partial(prepare, output),
                     unchanged(group, lambda fetched: fetched.item, output),
                     lambda fetched: costing_only(fetched.item, output),
-                ):
-                    with worker.costing_only(ready.item.id, output):
-                        _write(ready, output)
+                )
+                _write_all(list(prepared), output)
 
     def _stream(self, item: SourceItem, output: JobWriter) -> None:
         first = item.fetch(0, 0)
@@ -109,20 +110,39 @@ class Conversion(worker.Work):
     ) -> Iterator[list[Fetched]]:
         """Groups of about one piece, since some items' sizes show only once they are fetched."""
         group, size, costing = [], 0, partial(costing_only, output=output)
-        for _, pairs in groupby(enumerate(items), lambda p: neighbourhood(p[1].fetch, p[0])):
-            neighbours = [item for _, item in pairs]
+        for neighbours in _read_together(items):
             for fetched in worker.together_or_alone(self._fetch, neighbours, costing):
                 group.append(fetched)
                 size += fetched.whole.layout.nbytes
-            if size >= PIECE_BYTES:
-                yield group
-                group, size = [], 0
+                if size >= PIECE_BYTES:
+                    yield group
+                    group, size = [], 0
         yield group
 
     def _fetch(self, neighbours: Sequence[SourceItem]) -> list[Fetched]:
-        slices = fetch_neighbours(neighbours[0].fetch, len(neighbours))
+        if keyed := [item.fetch for item in neighbours if isinstance(item.fetch, KeyedFetch)]:
+            slices = fetch_together(keyed)
+        else:
+            slices = fetch_neighbours(neighbours[0].fetch, len(neighbours))
         pairs = zip(neighbours, slices, strict=True)
         return [Fetched(item, whole, self.recoding) for item, whole in pairs]
+
+
+def _read_together(items: Iterator[SourceItem]) -> Iterator[list[SourceItem]]:
+    """Keys bound a read, since a manifest's shapes may be wrong."""
+
+    def kind(pair: tuple[int, SourceItem]) -> Hashable:
+        position, item = pair
+        return None if isinstance(item.fetch, KeyedFetch) else neighbourhood(item.fetch, position)
+
+    def stored_bytes(item: SourceItem) -> int:
+        return cast(KeyedFetch, item.fetch).stored_bytes or PIECE_BYTES
+
+    for found, pairs in groupby(enumerate(items), kind):
+        run = [item for _, item in pairs]
+        yield from (
+            bounded_runs(run, stored_bytes, len(run), PIECE_BYTES) if found is None else [run]
+        )
 
 
 def prepare(output: JobWriter, group: Sequence[Fetched]) -> list[Ready]:
@@ -229,6 +249,30 @@ def check_unchanged(item: Convertible) -> None:
 def _as_slice(place: str, record: Encoded) -> Slice:
     layout = record.layout
     return Slice(place, layout, 0, layout.frames, () if 0 in layout.shape else record.chunks)
+
+
+def _write_all(group: list[Ready], output: JobWriter) -> None:
+    """In one write. If that fails, each is written alone, so that a bad one costs only itself."""
+
+    def read_back(stored: list[Slice]) -> None:
+        for piece, (item, (layout, chunks), _) in zip(stored, group, strict=True):
+            if piece.layout != layout or (
+                list(piece.chunks) != list(chunks) and 0 not in layout.shape
+            ):
+                raise _differs(item.origin)
+
+    if len(group) > 1:
+        with suppress(Exception):
+            new = [
+                NewRecord(item.id, encode_attrs(item.attrs), record) for item, record, _ in group
+            ]
+            if output.add_many(new, read_back):
+                errors = (ready.error for ready in group)
+                output.report.largest_error = max(output.report.largest_error, *errors)
+                return
+    for ready in group:
+        with worker.costing_only(ready.item.id, output):
+            _write(ready, output)
 
 
 def _write(made: Ready | Spooled, output: JobWriter) -> None:

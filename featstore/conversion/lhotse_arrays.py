@@ -17,7 +17,7 @@ from featstore.external.lhotse.manifests import Stored
 from featstore.external.npy import fetch_llc, read_npy
 from featstore.external.parts import DensePart
 from featstore.external.references import References, missing
-from featstore.reading.arrays import fetch_slice
+from featstore.reading.slices import KeyedFetch
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
@@ -48,7 +48,7 @@ class LhotseArrays:
         kind, path, key = (str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key"))
         if kind in KEYED_TYPES:
             archive = self.files.archive(path)
-            return Fetcher(partial(fetch_slice, archive.location, key, None), (archive,))
+            return Fetcher(KeyedFetch(archive.location, key), (archive,))
         if kind == "kaldiio":
             scp = (self.files.archive(path),) if path.endswith(".scp") else ()
             line = self._scp_line(path, key) if scp else ScpLine(path, key, path)

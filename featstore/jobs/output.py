@@ -3,10 +3,10 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
-from featstore.archive.appender import Appender
+from featstore.archive.appender import Appender, NewRecord
 from featstore.archive.fetch import fetch_record
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded
@@ -21,12 +21,14 @@ from featstore.jobs.destination import Destination
 from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal
 from featstore.jobs.registry import Registry
 from featstore.jobs.report import Report
+from featstore.reading.slices import fetch_just_written
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Source, run_plan
 
 DEFAULT_ARCHIVE_BYTES = 2**30
 _ARCHIVE_ARRAYS = 100_000  # A writer keeps an index entry for each until it closes.
+_OVERHEAD, _CHUNK_OVERHEAD = 256, 32  # more than describing a record, and each chunk, takes
 
 
 class DestinationError(BaseException):
@@ -62,10 +64,12 @@ class JobWriter:
 
     def admit(self, id: str, is_output: bool) -> bool:
         """False if an earlier attempt at this source has stored the id."""
-        with _ending_the_job():
+        with _EndingTheJob():
             if is_output:
                 self.registry.note_outputs()
-            is_new = self.registry.take(id, self._attempt)
+                is_new = self.registry.take(id, self._attempt)
+            else:
+                is_new = self.registry.take_own(id, self._attempt)
             self._admitted += 1
             if not is_new:
                 self._needs_journal = True
@@ -76,7 +80,7 @@ class JobWriter:
     def end(self) -> None:
         """Notes that the source is finished."""
         if self._needs_journal:
-            with _ending_the_job():
+            with _EndingTheJob():
                 self._current_journal().note_end(self._attempt, self._admitted)
         self.report.no_output += not self._admitted
 
@@ -90,6 +94,29 @@ class JobWriter:
         """`check` gets the key. Its `StorageError` ends the job; others cost only this array."""
         with self._adding(id, (), len(attrs), [record]) as archive:
             archive.append(id, attrs, record, check)
+
+    def add_many(self, records: Sequence[NewRecord], check: Callable[[list[Slice]], None]) -> bool:
+        """In one write and one read, whose result goes to `check`. For work with no journal.
+
+        False if they may not all fit in the current archive. Then, as after an error, none is kept.
+        """
+        sizes = [
+            2 * len(id) + len(attrs) + sum(map(len, chunks)) + _CHUNK_OVERHEAD * len(chunks)
+            for id, attrs, (_, chunks) in records
+        ]
+        with _EndingTheJob():
+            self.registry.check_fields(records[0].id, ())
+            archive = self._archive_for(sum(map(len, records[0].record.chunks)))
+            if not self._has_room(archive, sum(sizes) + _OVERHEAD * len(sizes), len(sizes)):
+                return False
+            before = archive.size
+            archive.append_many(
+                records, lambda keys: check(fetch_just_written(archive.location, keys))
+            )
+        self.report.written += len(records)
+        self.report.values += sum(math.prod(new.record.layout.shape) for new in records)
+        self.report.stored_bytes += archive.size - before
+        return True
 
     def add_sample(
         self,
@@ -129,12 +156,12 @@ class JobWriter:
         return report
 
     def publish(self) -> None:
-        with _ending_the_job():
+        with _EndingTheJob():
             while self.finished:
                 self._destination.publish(self.finished.pop(0))
 
     def close(self) -> None:
-        with _ending_the_job():
+        with _EndingTheJob():
             self._finish_archive()
         self.publish()
 
@@ -152,7 +179,7 @@ class JobWriter:
         """`size` is roughly what the item takes besides its id and its records."""
         for record in records:
             size += sum(record.sizes if isinstance(record, Spool) else map(len, record.chunks))
-        with _ending_the_job():
+        with _EndingTheJob():
             self.registry.check_fields(id, fields)
             archive = self._archive_for(size + 2 * len(id))
             if self._journal:
@@ -178,10 +205,8 @@ class JobWriter:
             with suppress(FeatstoreError):  # A new archive serves as well.
                 self._archive = Appender(location, "a")
         archive = self._archive
-        if archive is not None and not archive.is_empty:
-            projected = archive.size + size + 64 * (len(archive) + 2)  # with the index
-            if projected > self._destination.archive_bytes or len(archive) >= _ARCHIVE_ARRAYS:
-                self._finish_archive()
+        if archive is not None and not archive.is_empty and not self._has_room(archive, size, 1):
+            self._finish_archive()
         if self._archive is None:
             name = f"{self._destination.prefix}-{self._worker:03d}-{self._opened:05d}"
             suffix = JOURNALED_SUFFIX if self._needs_journal else ".lca"
@@ -190,6 +215,11 @@ class JobWriter:
             self._archive = Appender(location, "x")
             self._opened += 1
         return self._archive
+
+    def _has_room(self, archive: Appender, size: int, records: int) -> bool:
+        count = len(archive) + records
+        projected = archive.size + size + 64 * (count + 1)  # with the index
+        return projected <= self._destination.archive_bytes and count <= _ARCHIVE_ARRAYS
 
     def _close_source(self) -> None:
         source, self._source = self._source, None
@@ -210,9 +240,12 @@ class JobWriter:
             self._archive = None
 
 
-@contextmanager
-def _ending_the_job() -> Iterator[None]:
-    try:
-        yield
-    except StorageError as error:
-        raise DestinationError(error) from None
+class _EndingTheJob:
+    """A class, since a generator's set-up would be a good part of a tiny item's time."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, StorageError):
+            raise DestinationError(error) from None

@@ -2,8 +2,12 @@
 
 They share it through temporary files with no name, under a lock that ends with its holder. So
 none waits for the parent, and none keeps anything in memory for each id.
+
+Sources that give only their own ids cannot clash, so those ids just go to a log. The first other
+use of the table of ids moves the log into it.
 """
 
+import errno
 import os
 import struct
 import tempfile
@@ -24,6 +28,9 @@ _ENTRY = struct.Struct("<QII")  # an id's hash, and the low bits of its source a
 _WRITTEN = 2  # in place of an attempt's bits, which are odd
 _LOW_BITS = 2**32 - 1
 _BUCKET_BYTES = 2**10
+_HASH = struct.Struct("<Q")
+_MOVING, _MOVED = b"\1", b"\2"  # the log's first byte, once the table is in use
+_LOG_STEP = 2**16
 
 
 class Registry:
@@ -34,16 +41,20 @@ class Registry:
         self._fields_file = fields_file
         self._fields, self._has_outputs = history.fields, history.has_outputs
         self._fields_owner = "the store"
+        self._uses_table = False
         try:
             self._ids = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             # A byte that tells whether any result was an `Output`, and then the fields.
             self._facts = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            self._log.write(bytes(_HASH.size))
         except OSError as error:
             raise storage_error(tempfile.gettempdir(), "make a temporary file", error) from None
 
     def close(self) -> None:
         self._ids.close()
         self._facts.close()
+        self._log.close()
 
     def check_fields(self, id: str, fields: Fields) -> None:
         """The first to be offered become the store's."""
@@ -76,6 +87,20 @@ class Registry:
             return None
         return self._fields == () or facts[1:] == pack_fields(())
 
+    def take_own(self, id: str, attempt: Attempt) -> bool:
+        """As `take`, for a source that gives one value under its own id."""
+        if not (self._uses_table or self.history.has_outputs):
+            try:
+                # Workers share the file's cursor. The state is read last, so either the one who
+                # moves the log finds this id there, or this worker learns of the move.
+                if self._log.write(_HASH.pack(attempt.source)) != _HASH.size:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                if read_at(self._log.fileno(), 0, 1) not in (_MOVING, _MOVED):
+                    return True
+            except OSError as error:
+                raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
+        return self.take(id, attempt)
+
     def take(self, id: str, attempt: Attempt) -> bool:
         """Gives the id to the attempt's source. False if the store has it from there already."""
         id_hash = hash_of(id)
@@ -84,6 +109,7 @@ class Registry:
             raise taken_error(id)
         source, tag = attempt.source & _LOW_BITS, attempt.tag & _LOW_BITS | 1
         with self._locked():
+            self._use_table()
             offset, entry = self._find(id_hash)
             if entry and entry[1] != source:
                 raise taken_error(id)
@@ -95,8 +121,23 @@ class Registry:
     def note_written(self, id_hash: int, source: int) -> None:
         """For what a dead worker left, which its source's next attempt must not write again."""
         with self._locked():
+            self._use_table()
             entry = _ENTRY.pack(id_hash, source & _LOW_BITS, _WRITTEN)
             write_at(self._ids.fileno(), self._find(id_hash)[0], entry)
+
+    def _use_table(self) -> None:
+        """Under the lock. If a worker dies halfway, the next starts again."""
+        log = self._log.fileno()
+        if not self._uses_table and read_at(log, 0, 1) != _MOVED:
+            write_at(log, 0, _MOVING)
+            for start in range(_HASH.size, os.fstat(log).st_size, _LOG_STEP):
+                for (id_hash,) in _HASH.iter_unpack(read_at(log, start, _LOG_STEP)):
+                    offset, entry = self._find(id_hash)
+                    if not entry:
+                        packed = _ENTRY.pack(id_hash, id_hash & _LOW_BITS, 0)
+                        write_at(self._ids.fileno(), offset, packed)
+            write_at(log, 0, _MOVED)
+        self._uses_table = True
 
     def _find(self, id_hash: int) -> tuple[int, tuple[int, ...] | None]:
         """Its entry's place. A full bucket overflows into the next level, four times as big."""

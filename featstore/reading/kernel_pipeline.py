@@ -86,10 +86,9 @@ class KernelPipeline:
         if item in self._adopted:
             return self._adopted[item]
         fields, start, stop, chunks = self._kernel.slice_of(item)
-        shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic, error = fields
-        coding: Any = find_codec(codec), tick_power, Arithmetic(arithmetic), error_of(error)
-        layout = Layout(tuple(shape), _known(dtype), time_axis, chunk_frames, *coding)
-        return Slice(self._requests.place(item), layout, start, stop, chunks)
+        return Slice(
+            self._requests.place(item), _as_layout(*fields[1:], *fields[0]), start, stop, chunks
+        )
 
     def measure(self) -> Measures:
         lengths, forms, form_of = self._kernel.measure()
@@ -153,6 +152,21 @@ def _known(code: int) -> DType:
     dtype = dtype_of(code)
     assert dtype is not None  # The kernel has the same table.
     return dtype
+
+
+@lru_cache(1024)
+def _as_layout(
+    dtype: int,
+    time_axis: int,
+    chunk_frames: int,
+    codec: int,
+    tick_power: int,
+    arithmetic: int,
+    error: int,
+    *shape: int,
+) -> Layout:
+    coding: Any = find_codec(codec), tick_power, Arithmetic(arithmetic), error_of(error)
+    return Layout(shape, _known(dtype), time_axis, chunk_frames, *coding)
 
 
 @lru_cache(1024)

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from itertools import takewhile
 from pathlib import Path
 
 import lilcom
@@ -67,14 +68,15 @@ featstore.convert("a.h5", "store", progress=lambda r: r.written and os.kill(os.g
 
 
 def test_an_item_that_crashes_its_worker_costs_only_itself(arrays, monkeypatch):
-    write = conversion._write
+    write = conversion._write_all
 
-    def crashing(ready, output):
-        if ready.item.id == "u100":
+    def crashing(group, output):
+        before = list(takewhile(lambda ready: ready.item.id != "u100", group))
+        write(before, output)
+        if len(before) < len(group):
             os.kill(os.getpid(), signal.SIGKILL)
-        write(ready, output)
 
-    monkeypatch.setattr(conversion, "_write", crashing)
+    monkeypatch.setattr(conversion, "_write_all", crashing)
     report = featstore.convert("a.h5", "store")
     assert ([failure.id for failure in report.failed], report.written) == (["u100"], 599)
     del arrays["u100"]

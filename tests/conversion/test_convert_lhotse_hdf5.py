@@ -1,11 +1,12 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from lhotse.features.io import close_cached_file_handles, get_reader, get_writer
 
 import featstore
-from featstore.archive import appender
+from featstore.storage import posix
 from samples import assert_same, fbank, on_grid, run_cli
 
 KINDS = ["lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"]
@@ -52,13 +53,13 @@ def test_tick_power_re_encodes_floats_only(tmp_path, kind):
 
 def test_an_array_that_reads_back_wrong_is_reported_and_not_kept(tmp_path, monkeypatch):
     source, expected = lhotse_file(tmp_path, "lilcom_hdf5")
-    write = appender.Appender._write
-
-    def faulty(self, id, *arguments):
-        *rest, chunks = arguments
-        return write(self, id, *rest, [c[:-1] + b"?" for c in chunks] if id == "b" else chunks)
-
-    monkeypatch.setattr(appender.Appender, "_write", faulty)
+    featstore.convert(source, tmp_path / "sound", 0)
+    record = featstore.open(tmp_path / "sound").info("b")
+    offset, size = map(int, record.key.split(",")[:2])
+    write_at, mark = posix.write_at, Path(record.path).read_bytes()[offset : offset + size]
+    monkeypatch.setattr(
+        posix, "write_at", lambda fd, at, data: write_at(fd, at, data.replace(mark, mark[::-1]))
+    )
     result = run_cli("convert", source, "-o", tmp_path / "store")
     assert result.exit_code == 1 and "b: " in result.stdout
     assert set(featstore.open(tmp_path / "store")) == set(expected) - {"b"}
