@@ -109,6 +109,7 @@ def open_files(suffix):
 
 def run_python(code, *args, prefix=(), **options):
     paths = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("tests", "tools"))
+    paths = os.pathsep.join(filter(None, [paths, os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": paths} | options.pop("env", {})
     command = [*prefix, sys.executable, "-c", code, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, env=env, timeout=200, **options)

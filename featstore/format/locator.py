@@ -58,11 +58,8 @@ def pack_locator(
     offset: int, layout: Layout, payload: Payload, id_hash: int, descriptor_size: int
 ) -> bytes:
     """The locator of a record whose payload is at `offset`."""
-    pairs = zip(payload.sizes, payload.checksums, strict=True)
-    parts, shape = (
-        [number for pair in pairs for number in pair],
-        _pack_shape(layout, payload.digest),
-    )
+    parts, shape = [0] * (2 * len(payload.sizes)), _pack_shape(layout, payload.digest)
+    parts[::2], parts[1::2] = payload.sizes, payload.checksums
     tail = _TAIL.pack(
         id_hash,
         descriptor_size,
@@ -166,10 +163,16 @@ def _parse_layout(
 
 def _pack_shape(layout: Layout, digest: int) -> bytes:
     """With the codec's parameters. None of those is 0, so older readers count the parts right."""
+    if not layout.codec.parameters:
+        return _pack_numbers(layout.shape)
     parameters = layout.chunk_frames, digest + 1, error_bits(layout.relative_error)
-    shape = layout.shape + parameters[: layout.codec.parameters]
+    return _pack_numbers(layout.shape + parameters[: layout.codec.parameters])
+
+
+@lru_cache(1024)
+def _pack_numbers(numbers: tuple[int, ...]) -> bytes:
     packed = bytearray()
-    for size in shape:
+    for size in numbers:
         while size >= 128:
             packed.append(size & 127 | 128)
             size >>= 7
