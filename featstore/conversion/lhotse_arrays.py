@@ -45,7 +45,8 @@ class LhotseArrays:
         return self.origin(stored).fetch
 
     def origin(self, stored: Stored) -> Fetcher:
-        kind, path, key = (str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key"))
+        kind, path = str(stored.fields["storage_type"]), str(stored.fields["storage_path"])
+        key = str(stored.fields["storage_key"])
         if kind in KEYED_TYPES:
             archive = self.files.archive(path)
             return Fetcher(KeyedFetch(archive.location, key), (archive,))

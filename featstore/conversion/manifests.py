@@ -1,15 +1,14 @@
 """Lhotse manifests as sources: each array once, and then the manifests with new storage fields."""
 
-import hashlib
-import os
-import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 
 from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
 from featstore.codecs.lilcom import fallback
 from featstore.codecs.lilcom.codec import LILCOM
+from featstore.conversion.array_names import ArrayNames, real_path
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
 from featstore.external.foreign import cannot_read
@@ -25,7 +24,7 @@ from featstore.external.references import References
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Arithmetic, Layout
 from featstore.jobs.report import log
-from featstore.runs import bounded_runs
+from featstore.reading.slices import fetch_slices
 from featstore.storage.access import backend_of
 from featstore.storage.changes import FileVersion, blaming_changes, versions_now
 from featstore.storage.folders import whole_file
@@ -33,8 +32,7 @@ from featstore.storage.location import Location
 from featstore.storage.settings import SETTINGS_NAME
 from featstore.store.store import Store, view_of
 
-_PAGE, _PAGE_BYTES = 256, 2**20
-_MAX_NAME = 1000
+_PAGE = 256
 
 
 class Migration:
@@ -42,13 +40,9 @@ class Migration:
         _check_names(manifests, dest)
         self._dest, self._arrays = dest, LhotseArrays(files)
         self._database = self._arrays.database
-        self._database.executescript("""
-            CREATE TABLE arrays (identity PRIMARY KEY, id) WITHOUT ROWID;
-            CREATE TABLE names (id PRIMARY KEY, uses) WITHOUT ROWID;
-            CREATE TABLE needy (identity PRIMARY KEY) WITHOUT ROWID;
-        """)
+        self._database.execute("CREATE TABLE needy (identity PRIMARY KEY) WITHOUT ROWID")
+        self._names = ArrayNames(self._database, files)
         self._causes: set[str] = set()
-        self._real_path = lru_cache(4096)(lambda path: _real_path(files.locate(path or ".")))
 
     def items(self, manifest: Location) -> Iterator[SourceItem | LeftOut]:
         """The arrays that no earlier entry named. One missing file is reported once."""
@@ -72,7 +66,7 @@ class Migration:
         with suppress(UnknownIdError), blaming_changes([manifest]):
             source = Manifest(manifest.location)
             with whole_file(target) as file:
-                source.write(file, self._rewritten(source.entries(), store))
+                source.write(file, self._rewritten(source.pages(), store))
                 manifest.check()
             return target
         return None
@@ -90,23 +84,24 @@ class Migration:
 
     def _listed(self, manifest: Location) -> Iterator[tuple[SourceItem | LeftOut, Location | None]]:
         has_entries = has_arrays = has_shar = False
-        for entry in Manifest(manifest).entries():
-            has_entries = True
-            for stored in named_data(entry):
-                kind, note = stored.fields["storage_type"], None
+        for entries in Manifest(manifest).pages():
+            has_entries, known = True, []
+            for stored in chain.from_iterable(map(named_data, entries)):
+                kind = stored.fields["storage_type"]
                 has_shar |= kind == "shar"
                 if not stored.is_array_in_a_file:  # It goes into the new manifest as it is.
                     continue
                 has_arrays = True
-                if kind not in KNOWN_TYPES:
+                if kind in KNOWN_TYPES:
+                    known.append(stored)
+                else:
                     cause = f"arrays of the storage type {quoted(kind)}, which stay where they are"
-                    note = LeftOut(str(manifest), cause)
-                elif id := self._name(stored):
-                    try:
-                        yield self._item(id, f"{manifest}: {quoted(stored.name)}", stored)
-                    except FeatstoreError as error:
-                        note = LeftOut(id, str(error), is_failure=True)
-                if note:
+                    yield from ((new, None) for new in self._once(LeftOut(str(manifest), cause)))
+            for id, stored in self._names.name_new(known):
+                try:
+                    yield self._item(id, f"{manifest.name}: {quoted(stored.name)}", stored)
+                except FeatstoreError as error:
+                    note = LeftOut(id, str(error), is_failure=True)
                     yield from ((new, None) for new in self._once(note))
         if not has_entries:
             log.warning("%s is empty: it lists no array.", manifest)
@@ -119,8 +114,8 @@ class Migration:
             yield LeftOut(str(manifest), "a manifest that names no array in a file"), None
 
     def _item(self, id: str, place: str, stored: Stored) -> tuple[SourceItem, Location | None]:
-        is_sound = all(isinstance(size, int) and size >= 0 for size in stored.shape)
-        shape, time_axis = stored.shape if is_sound else None, stored.time_axis or None
+        promised, time_axis = stored.shape, stored.time_axis or None
+        shape = promised if all(isinstance(size, int) and size >= 0 for size in promised) else None
         fetch, versions, unseen = self._arrays.origin(stored)
         item = SourceItem(
             id, place, fetch, shape, FLOAT32, None, time_axis, LHOTSE_CHUNK_FRAMES, None, versions
@@ -138,45 +133,38 @@ class Migration:
                 yield item._replace(versions=(now,))
         waiting.clear()
 
-    def _identity(self, stored: Stored) -> bytes:
-        """Two spellings of one path name one array."""
-        kind, path, key = (str(stored.fields[f"storage_{n}"]) for n in ("type", "path", "key"))
-        text = ascii((kind, self._real_path(path), key, stored.time_axis))
-        return hashlib.blake2b(text.encode(), digest_size=16).digest()
-
-    def _name(self, stored: Stored) -> str | None:
-        """A new array's id: its name, with a suffix if that is taken. None for one seen before."""
-        identity, execute = self._identity(stored), self._database.execute
-        if execute("SELECT 1 FROM arrays WHERE identity = ?", (identity,)).fetchone():
-            return None
-        id = name = stored.name[:_MAX_NAME].encode(errors="backslashreplace").decode()
-        while not execute("INSERT OR IGNORE INTO names VALUES (?, 1)", (id,)).rowcount:
-            execute("UPDATE names SET uses = uses + 1 WHERE id = ?", (name,))
-            id = f"{name}#{execute('SELECT uses FROM names WHERE id = ?', (name,)).fetchone()[0]}"
-        execute("INSERT INTO arrays VALUES (?, ?)", (identity, id))
-        return id
-
-    def _rewritten(self, entries: Iterator[ManifestEntry], store: Store) -> Iterator[ManifestEntry]:
-        execute = self._database.execute
-        # An entry may carry audio or arrays inline.
-        for page in bounded_runs(entries, lambda e: len(pickle.dumps(e)), _PAGE, _PAGE_BYTES):
-            found = (stored for entry in page for stored in stored_arrays(entry))
+    def _rewritten(
+        self, pages: Iterator[list[ManifestEntry]], store: Store
+    ) -> Iterator[ManifestEntry]:
+        has_paths, is_stock = backend_of(self._dest).has_paths, lru_cache(1024)(lhotse_reads)
+        for page in pages:
+            found = chain.from_iterable(map(stored_arrays, page))
             known = [s for s in found if s.fields["storage_type"] in KNOWN_TYPES]
-            identities = list(map(self._identity, known))
-            query = "SELECT id FROM arrays WHERE identity = ?"
+            identities = list(map(self._names.identity, known))
+            ids = self._names.ids_of(identities)
             # YAML can share one mapping between entries, which an earlier page then rewrote.
-            rows = [execute(query, (identity,)).fetchone() for identity in identities]
-            todo = [
-                (s, i, row[0]) for s, i, row in zip(known, identities, rows, strict=True) if row
-            ]
-            records = view_of(store).describe_all([id for _, _, id in todo])
-            for (stored, identity, _), (path, record) in zip(todo, records, strict=True):
-                is_stock = backend_of(self._dest).has_paths and lhotse_reads(record.locator.layout)
-                if not is_stock:
-                    execute("INSERT OR IGNORE INTO needy VALUES (?)", (identity,))
-                stored.fields["storage_type"] = "lilcom_chunky" if is_stock else "featstore"
-                stored.fields["storage_path"], stored.fields["storage_key"] = str(path), record.key
+            todo = [(s.fields, i) for s, i in zip(known, identities, strict=True) if i in ids]
+            records, needy = _records(store, [ids[identity] for _, identity in todo]), []
+            for (fields, identity), (path, key, layout) in zip(todo, records, strict=True):
+                if has_paths and is_stock(layout):
+                    fields["storage_type"] = "lilcom_chunky"
+                else:
+                    fields["storage_type"] = "featstore"
+                    needy.append(identity)
+                fields["storage_path"], fields["storage_key"] = path.name, key
+            self._database.executemany("INSERT OR IGNORE INTO needy VALUES (?)", zip(needy))
             yield from page
+
+
+def _records(store: Store, ids: list[str]) -> list[tuple[Location, str, Layout]]:
+    """An empty slice checks a record's locator against the index, and reads no chunk."""
+    view = view_of(store)
+    requests = view.by_id(ids, [0] * len(ids), [0] * len(ids))._replace(origin=None)
+    # A 0-d array has no slice. Descriptors also follow arrays that moved, and name what failed.
+    with suppress(FeatstoreError):
+        found = zip(requests.file_of, requests.keys, fetch_slices(requests), strict=True)
+        return [(requests.files[file], key, piece.layout) for file, key, piece in found]
+    return [(path, record.key, record.locator.layout) for path, record in view.describe_all(ids)]
 
 
 def lhotse_reads(layout: Layout) -> bool:
@@ -189,10 +177,6 @@ def lhotse_reads(layout: Layout) -> bool:
     )
 
 
-def _real_path(location: Location) -> str:
-    return os.path.realpath(location.path) if backend_of(location).has_paths else location.name
-
-
 def _check_names(manifests: Sequence[Location], dest: Location) -> None:
     taken = {SETTINGS_NAME: "the store's settings"}
     for manifest in manifests:
@@ -202,5 +186,5 @@ def _check_names(manifests: Sequence[Location], dest: Location) -> None:
                 "Rename one, or convert them to separate stores."
             )
         taken[manifest.basename] = str(manifest)
-        if _real_path(dest.join(manifest.basename)) == _real_path(manifest):
+        if real_path(dest.join(manifest.basename)) == real_path(manifest):
             raise UsageError(f"{manifest} would be overwritten. Choose another destination.")

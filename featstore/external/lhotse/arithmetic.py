@@ -7,10 +7,9 @@ to frame. A long chunk then blows up, which is evidence. A short one may look fi
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 
@@ -20,9 +19,11 @@ from featstore.codecs.lilcom.header import ChunkHeader, read_header
 from featstore.errors import ArithmeticWarning, CorruptError
 from featstore.format.layout import Arithmetic, Array
 from featstore.native import kernel
+from featstore.runs import bounded_runs
 
 LONG_FRAMES = 40
 _MAX_PROBES = 64
+_RUN_CHUNKS, _RUN_VALUES = 256, 2**18
 _BLOWN_UP = 16  # times the other arithmetic's largest value
 _OTHER = {Arithmetic.SEPARATE: Arithmetic.FUSED, Arithmetic.FUSED: Arithmetic.SEPARATE}
 
@@ -49,7 +50,7 @@ class Verdict:
             found = _first_evidence(_unstable(search()))
             self.has_searched = True
         self.arithmetic = self.arithmetic or found
-        if not self.arithmetic and not self.has_warned and any(map(_is_in_doubt, unstable)):
+        if not self.arithmetic and not self.has_warned and _has_doubt(unstable):
             self.has_warned = True
             warnings.warn(
                 f"{name}: its lilcom chunks decode differently on x86 and on Arm, and none shows "
@@ -68,9 +69,12 @@ def verdict_on(path: str, version: Hashable) -> Verdict:
 
 def _unstable(chunks: Iterable[bytes]) -> Iterator[Chunk]:
     for chunk in chunks:
-        with suppress(CorruptError):  # Whoever decodes it will say so.
-            if (header := read_header(chunk)).is_unstable:
-                yield chunk, header
+        try:
+            header = read_header(chunk)
+        except CorruptError:  # Whoever decodes it will say so.
+            continue
+        if header.is_unstable:
+            yield chunk, header
 
 
 def _first_evidence(chunks: Iterable[Chunk]) -> Arithmetic | None:
@@ -94,6 +98,31 @@ def _evidence(chunk: Chunk) -> Arithmetic | None:
     if other_peak > _BLOWN_UP * max(peak, step):
         return own
     return _OTHER[own] if peak > _BLOWN_UP * max(other_peak, step) else None
+
+
+def _has_doubt(chunks: Sequence[Chunk]) -> bool:
+    if not kernel.available:
+        return any(map(_is_in_doubt, chunks))
+    runs = bounded_runs(chunks, lambda chunk: math.prod(chunk[1].shape), _RUN_CHUNKS, _RUN_VALUES)
+    return any(_is_in_doubt(chunk) for run in runs for chunk in _that_differ(run))
+
+
+def _that_differ(chunks: Sequence[Chunk]) -> list[Chunk]:
+    """All that may be in doubt. Decoding them side by side is quick, and most are not."""
+    *starts, end = accumulate((math.prod(header.shape) for _, header in chunks), initial=0)
+    both = np.zeros((2, end), np.float32)
+    spans = list(zip(chunks, starts, [*starts[1:], end], strict=True))
+    for is_fused, values in enumerate(both):
+        kernel.native.decode(
+            [
+                (chunk, 0, head.shape[0], bool(is_fused), values[a:b])
+                for (chunk, head), a, b in spans
+            ]
+        )
+    with np.errstate(invalid="ignore", over="ignore"):
+        peaks = np.maximum.reduceat(np.abs(both[0] - both[1]), starts).tolist()
+    pairs = zip(chunks, peaks, strict=True)
+    return [chunk for chunk, peak in pairs if not peak <= 2.0 ** chunk[1].tick_power / 2]
 
 
 def _is_in_doubt(chunk: Chunk) -> bool:

@@ -10,16 +10,18 @@ from functools import partial
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
-from featstore.errors import CorruptError
+from featstore.errors import CorruptError, FeatstoreError
 from featstore.external.text import is_gzip, open_text, read_lines
 from featstore.extras import require
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 
 ManifestEntry = dict[str, Any]
-_STORAGE_FIELDS = frozenset(("storage_type", "storage_path", "storage_key"))
 _BETWEEN = re.compile(r"\s*(,?)\s*")
 _MAX_ENTRY = 2**28
+_PAGE, _PAGE_CHARACTERS = 256, 2**20
+_PARTS = ("features", "custom", "array", "cut")  # of a cut, which keep its name
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
 class Stored(NamedTuple):
@@ -61,11 +63,24 @@ class Manifest:
 
     def entries(self) -> Iterator[ManifestEntry]:
         """JSON and JSON lines stream. YAML is loaded whole."""
-        read = {"jsonl": self._jsonl, "json": self._json, "yaml": self._yaml}[self._syntax]
-        for place, entry in read():
-            if not isinstance(entry, dict):
-                raise CorruptError(f"{place}: this is not an entry of a Lhotse manifest.")
-            yield entry
+        return (entry for entry, _ in self._sized_entries())
+
+    def pages(self) -> Iterator[list[ManifestEntry]]:
+        """Few enough to hold, even with audio inline. An error follows the entries before it."""
+        page, total = [], 0
+        try:
+            for entry, size in self._sized_entries():
+                page.append(entry)
+                total += size
+                if len(page) == _PAGE or total >= _PAGE_CHARACTERS:
+                    yield page
+                    page, total = [], 0
+        except FeatstoreError:
+            if page:
+                yield page
+            raise
+        if page:
+            yield page
 
     def write(self, file: IO[bytes], entries: Iterable[ManifestEntry]) -> None:
         """In this manifest's syntax and compression."""
@@ -75,6 +90,13 @@ class Manifest:
             text.writelines(self._serialise(entries))
             text.detach()
 
+    def _sized_entries(self) -> Iterator[tuple[ManifestEntry, int]]:
+        read = {"jsonl": self._jsonl, "json": self._json, "yaml": self._yaml}[self._syntax]
+        for place, entry, size in read():
+            if not isinstance(entry, dict):
+                raise CorruptError(f"{place}: this is not an entry of a Lhotse manifest.")
+            yield entry, size
+
     def _serialise(self, entries: Iterable[ManifestEntry]) -> Iterator[str]:
         count = 0
         for count, entry in enumerate(entries, 1):
@@ -83,15 +105,15 @@ class Manifest:
                 dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
                 yield yaml.dump([entry], Dumper=dumper, sort_keys=False)
             elif self._syntax == "json":
-                yield ("[\n" if count == 1 else ",\n") + json.dumps(entry, ensure_ascii=False)
+                yield ("[\n" if count == 1 else ",\n") + _ENCODER.encode(entry)
             else:
-                yield json.dumps(entry, ensure_ascii=False) + "\n"
+                yield _ENCODER.encode(entry) + "\n"
         if self._syntax != "jsonl" and not count:
             yield "[]\n"
         elif self._syntax == "json":
             yield "\n]\n"
 
-    def _jsonl(self) -> Iterator[tuple[str, Any]]:
+    def _jsonl(self) -> Iterator[tuple[str, Any, int]]:
         for place, line in read_lines(self.location):
             _checked(place, line)
             try:
@@ -99,9 +121,9 @@ class Manifest:
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "a number or the nesting is too large")
                 raise CorruptError(f"{place}: this is not whole JSON: {cause}.") from None
-            yield place, entry
+            yield place, entry, len(line)
 
-    def _json(self) -> Iterator[tuple[str, Any]]:
+    def _json(self) -> Iterator[tuple[str, Any, int]]:
         decoder, buffer, at, line = json.JSONDecoder(), "", 0, 1
         with open_text(self.location) as text:
             while (first := text.read(1)) not in ("[", ""):
@@ -124,9 +146,9 @@ class Manifest:
                     continue
                 _checked(place, buffer[start:end])
                 line, at = line + buffer.count("\n", at, end), end
-                yield place, entry
+                yield place, entry, end - start
 
-    def _yaml(self) -> Iterator[tuple[str, Any]]:
+    def _yaml(self) -> Iterator[tuple[str, Any, int]]:
         yaml = require("yaml", "lhotse")
         with open_text(self.location) as text:
             content = _checked(str(self.location), text.read())
@@ -137,39 +159,40 @@ class Manifest:
             raise CorruptError(f"{self.location}: this is not sound YAML: {cause}") from None
         if not isinstance(entries, list):
             raise CorruptError(f"{self.location}: a Lhotse manifest is a list of entries.")
-        return ((f"{self.location}, entry {n}", entry) for n, entry in enumerate(entries, 1))
+        return ((f"{self.location}, entry {n}", entry, 0) for n, entry in enumerate(entries, 1))
 
 
-def stored_arrays(entry: ManifestEntry) -> Iterator[Stored]:
+def stored_arrays(entry: ManifestEntry) -> list[Stored]:
     """Every stored array of a cut or of features, wherever it sits. Not images or inline data."""
-    return (stored for stored in named_data(entry) if stored.is_array_in_a_file)
+    return [stored for stored in named_data(entry) if stored.is_array_in_a_file]
 
 
-def named_data(entry: ManifestEntry) -> Iterator[Stored]:
+def named_data(entry: ManifestEntry) -> list[Stored]:
     """Everything that has storage fields."""
-    return _walk(entry, name_of(entry), 0)
+    found: list[Stored] = []
+    _walk(entry, name_of(entry), 0, found)
+    return found
 
 
 def name_of(entry: ManifestEntry) -> str:
     return str(entry.get("id") or entry.get("recording_id") or "features")
 
 
-def _walk(node: ManifestEntry, name: str, time_axis: Any) -> Iterator[Stored]:
-    if node.keys() >= _STORAGE_FIELDS:
+def _walk(node: ManifestEntry, name: str, time_axis: Any, found: list[Stored]) -> None:
+    if "storage_type" in node and "storage_path" in node and "storage_key" in node:
         stored = Stored(node, name, 0)
-        if isinstance(time_axis, int) and time_axis:
+        if time_axis and isinstance(time_axis, int):
             stored = stored._replace(time_axis=time_axis % max(len(stored.shape), 1))
-        yield stored
+        found.append(stored)
         return
     for field, value in node.items():
-        if isinstance(value, dict):
-            is_part = field in ("features", "custom", "array", "cut")
-            inner = str(value.get("id", name)) if is_part else f"{name}/{field}"
-            yield from _walk(value, inner, node.get("temporal_dim"))
-        elif isinstance(value, list):
+        if (kind := type(value)) is dict:
+            inner = str(value.get("id", name)) if field in _PARTS else f"{name}/{field}"
+            _walk(value, inner, node.get("temporal_dim"), found)
+        elif kind is list:
             for item in value:
-                if isinstance(item, dict):
-                    yield from _walk(item, str(item.get("id", name)), 0)
+                if type(item) is dict:
+                    _walk(item, str(item.get("id", name)), 0, found)
 
 
 def _checked(place: str, text: str) -> str:
