@@ -51,7 +51,7 @@ class Migration:
             for item, unseen in self._listed(manifest):
                 if isinstance(item, SourceItem) and unseen:
                     waiting.append((item, unseen))
-                if not unseen or len(waiting) == _PAGE:
+                if waiting and (not unseen or len(waiting) == _PAGE):
                     yield from self._with_versions(waiting)
                 if not unseen:
                     yield item

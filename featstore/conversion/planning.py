@@ -121,7 +121,8 @@ def convert(
             by_field.check(shared.fields, choices.time_axis)
         if not dry_run:
             shared.check_destination(store)
-            refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
+            if len(manifests) < len(files):  # A migration gives no id twice.
+                refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
         if mixture := merge.warning():
             warnings.warn(mixture, FeatstoreWarning, stacklevel=2)
         if dry_run:

@@ -115,11 +115,14 @@ def reset_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def run_command(*arguments: object) -> tuple[float, float]:
-    """Runs featstore. Gives the seconds, and the peak of its processes' summed memory (PSS)."""
+def run_command(*arguments: object, package: Path | None = None) -> tuple[float, float]:
+    """Runs featstore. Gives the seconds, and the peak of its processes' summed memory (PSS).
+
+    `package` is a folder with another release, and becomes the working directory.
+    """
     start, peak = time.perf_counter(), 0.0
     command = [sys.executable, "-m", "featstore", *map(str, arguments)]
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, cwd=package)
     while process.poll() is None:
         peak = max(peak, family_megabytes(process))
         time.sleep(0.02)

@@ -111,14 +111,10 @@ def _that_differ(chunks: Sequence[Chunk]) -> list[Chunk]:
     """All that may be in doubt. Decoding them side by side is quick, and most are not."""
     *starts, end = accumulate((math.prod(header.shape) for _, header in chunks), initial=0)
     both = np.zeros((2, end), np.float32)
-    spans = list(zip(chunks, starts, [*starts[1:], end], strict=True))
-    for is_fused, values in enumerate(both):
-        kernel.native.decode(
-            [
-                (chunk, 0, head.shape[0], bool(is_fused), values[a:b])
-                for (chunk, head), a, b in spans
-            ]
-        )
+    spans = list(zip(chunks, map(slice, starts, [*starts[1:], end]), strict=True))
+    for is_fused, out in zip((False, True), both, strict=True):
+        tasks = [(chunk, 0, header.shape[0], is_fused, out[at]) for (chunk, header), at in spans]
+        kernel.native.decode(tasks)
     with np.errstate(invalid="ignore", over="ignore"):
         peaks = np.maximum.reduceat(np.abs(both[0] - both[1]), starts).tolist()
     pairs = zip(chunks, peaks, strict=True)
