@@ -37,4 +37,5 @@ def as_positions(chosen: Any, count: int) -> NDArray[np.int64]:
         )
     if array.size and not -count <= int(array.min()) <= int(array.max()) < count:
         raise IndexError(f"a position is outside the store's {count:,} arrays")
-    return array.astype(np.int64) % max(count, 1)
+    positions = array.astype(np.int64)
+    return positions % count if array.size and array.min() < 0 else positions

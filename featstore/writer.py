@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import TracebackType
@@ -15,9 +15,20 @@ from featstore.archive.store_attrs import StoreAttrs
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
 from featstore.codecs.inputs import as_array, stacking_advice
 from featstore.codecs.precision_watch import PrecisionWatch
+from featstore.codecs.rows.coding import EncodedRows
 from featstore.codecs.samples import FieldSettings, SampleEncoding, is_sample
 from featstore.codecs.spool import Spool, spool_pieces
+from featstore.codecs.tables import (
+    Attrs,
+    EncodedPack,
+    Table,
+    TableEncoding,
+    UnpackableError,
+    each_row,
+)
 from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, placed, quoted
+from featstore.format.layout import Array
+from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.format.text import encode_attrs, encode_id
 from featstore.storage.location import Location, Options, PathLike
 
@@ -61,6 +72,7 @@ class Writer:
     ) -> None:
         self._encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
         self._samples = SampleEncoding(fields)
+        self._tables = TableEncoding(self._samples)
         location = Location(path, storage_options).with_suffix(".lca")
         self._store_attrs = attrs = (
             None if store_attrs is None else StoreAttrs(location, store_attrs)
@@ -164,6 +176,41 @@ class Writer:
                 self._warn(id, advice)
             return self._archive.append(id, packed_attrs, spool)
 
+    def write_many(
+        self,
+        ids: Iterable[str] | range,
+        rows: Any,
+        *,
+        attrs: Attrs = None,
+        codec: str | None = None,
+        tick_power: int | None = None,
+        relative_error: float | None = None,
+    ) -> Sequence[Any]:
+        """Packs an array for each row of a matrix, or a sample for each row of a dict of columns.
+
+        A range gives the ids `str(n)` without storing them. `attrs` is one dict for all rows, or
+        one for each. Gives what `write` would for each row. If one is refused, none is written.
+        """
+        with self._naming_rows():
+            row_ids = as_row_ids(ids)
+            encoding = self._encoding.changed(
+                codec=codec, tick_power=tick_power, relative_error=relative_error
+            )
+        with self._archive.all_or_none():
+            try:
+                with self._naming_rows():
+                    table = self._tables.table(row_ids, rows, attrs, encoding)
+            except UnpackableError:
+                self._archive.check_new(row_ids)
+                changes: Any = {
+                    "codec": codec,
+                    "tick_power": tick_power,
+                    "relative_error": relative_error,
+                }
+                each = zip(texts_of(row_ids), each_row(rows, attrs), strict=False)
+                return [self.write(id, row, attrs=own, **changes) for id, (row, own) in each]
+            return self._archive.append_packs(row_ids, table.fields, self._packs(table, encoding))
+
     def sync(self) -> None:
         """Makes every array written so far survive a power cut."""
         self._archive.sync()
@@ -212,6 +259,21 @@ class Writer:
         self._archive.check_file()  # before the pieces are used up
         folder = self._archive.spool_folder
         return spools.enter_context(spool_pieces(pieces, encoding, time_axis, folder))
+
+    def _packs(self, table: Table, encoding: Encoding) -> Iterator[EncodedPack]:
+        def watch(name: str | None, id: str, rows: Array, coded: EncodedRows) -> None:
+            if advice := self._precision[name].rows_advice(rows, coded):
+                self._warn(id, f"field {quoted(name)}: {advice}" if name else advice)
+
+        with self._naming_rows():
+            yield from self._tables.packs(table, encoding, watch)
+
+    @contextmanager
+    def _naming_rows(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise placed(error, f"{self.path}: cannot write the rows") from None
 
     @contextmanager
     def _naming(self, id: object, noun: str = "array") -> Iterator[None]:

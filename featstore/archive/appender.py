@@ -9,9 +9,14 @@ from typing import NamedTuple
 
 from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
+from featstore.archive.packed_ids import PackedIds
+from featstore.archive.packs import describe_pack, entry_of_rows, fetch_listed
+from featstore.archive.row_keys import RowKeys
 from featstore.codecs.encoding import Encoded
+from featstore.codecs.rows.slots import join_slots
 from featstore.codecs.samples import EncodedSample
 from featstore.codecs.spool import Spool
+from featstore.codecs.tables import EncodedPack
 from featstore.errors import (
     BusyError,
     CorruptError,
@@ -30,9 +35,12 @@ from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.format.keys import format_key
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
+from featstore.format.pack import PackDescriptor
+from featstore.format.row_ids import RowIds, count_of, id_at
 from featstore.format.sample import Slot, pack_sample, parse_sample_key
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
+from featstore.storage.source import run_plan
 
 _JOINED_BYTES = 2**22  # A record up to this size takes one system call.
 
@@ -59,6 +67,7 @@ class Appender:
         self._lock = threading.RLock()
         self._sink = backend_of(location).open_sink(location, mode)
         self.spool_folder = self._sink.spool_folder
+        self._packed = PackedIds()
         try:
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
             self._indexed = IndexChain(listing)
@@ -73,10 +82,10 @@ class Appender:
             raise
 
     def __contains__(self, id: object) -> bool:
-        return id in self._new or id in self._indexed
+        return id in self._new or id in self._indexed or id in self._packed
 
     def __len__(self) -> int:
-        return len(self._new) + len(self._indexed)
+        return len(self._new) + len(self._indexed) + self._packed.further_rows
 
     @property
     def is_empty(self) -> bool:
@@ -94,6 +103,19 @@ class Appender:
             )
         if id in self:
             raise self._taken(id)
+
+    def check_new(self, ids: RowIds) -> None:
+        """Refuses the first row whose id is in the archive, or is that of an earlier row."""
+        self.check_writable()
+        with self._lock:
+            self._packed.learn_records(self._indexed, self._new)
+            row = self._packed.ids.repeat_in(ids)
+        if row is not None:
+            id = id_at(ids, row)
+            cause = "is already in this archive" if id in self else "is that of an earlier row too"
+            raise DuplicateIdError(
+                f"{self.location}: row {row:,}: the id {quoted(id)} {cause}. No row was written."
+            )
 
     @property
     def has_moved(self) -> bool:
@@ -189,6 +211,44 @@ class Appender:
                 check({name: slot.key for name, slot in named if not slot.is_cell})
             return keys
 
+    def append_packs(
+        self,
+        ids: RowIds,
+        fields: Fields,
+        packs: Iterable[EncodedPack],
+        check: Callable[[PackDescriptor, EncodedPack], None] | None = None,
+    ) -> RowKeys:
+        """`ids` are those of all the packs. After any failure, the archive is as it was."""
+        with self.all_or_none():
+            self.check_new(ids)
+            if fields != self.fields and count_of(ids):
+                self._take_fields(id_at(ids, 0), fields)
+            keys, before = RowKeys(fields), len(self._new)
+            for pack in packs:
+                written = self._write_pack(pack)
+                keys.add_pack(written.payload, written.rows)
+                if check:
+                    check(written, pack)
+            self.check_in_place()
+            self._packed.add(ids, len(self._new) - before)
+            return keys
+
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Other threads wait meanwhile."""
+        self.check_writable()  # A forked child must not wait for a lock that its parent held.
+        with self._lock:
+            self.check_writable()
+            start, fields, count = self.size, self.fields, len(self._new)
+            try:
+                yield
+            except BaseException:
+                while len(self._new) > count:
+                    self._new.popitem()
+                self.fields = fields
+                self._roll_back(start)
+                raise
+
     def sync(self) -> None:
         self.check_writable()
         with self._lock:
@@ -215,19 +275,11 @@ class Appender:
 
     @contextmanager
     def _adding(self, id: str, fields: Fields) -> Iterator[None]:
-        self.check_writable()  # A forked child must not wait for a lock that its parent held.
-        with self._lock:
+        with self.all_or_none():
             self.check_writable(id)
-            start, known = self.size, self.fields
-            try:
-                if fields != known:
-                    self._take_fields(id, fields)
-                yield
-            except BaseException:
-                self._new.pop(id, None)
-                self.fields = known
-                self._roll_back(start)
-                raise
+            if fields != self.fields:
+                self._take_fields(id, fields)
+            yield
 
     def _taken(self, id: str | None) -> DuplicateIdError:
         return DuplicateIdError(
@@ -268,9 +320,22 @@ class Appender:
     def _resume(self) -> Listing:
         with closing(open_source(self._sink.location)) as source:
             try:
-                return list_archive(source, check_new=True)
+                listing = list_archive(source, check_new=True)
             except WrongKindError as error:
                 raise WrongKindError(f"{error} Nothing can be appended to it.") from None
+            for entry in listing.runs():
+                with suppress(CorruptError):  # The store lacks these rows too.
+                    self._packed.add(run_plan(fetch_listed(entry), source.read).ids, 1)
+            return listing
+
+    def _write_pack(self, pack: EncodedPack) -> PackDescriptor:
+        described, descriptor = describe_pack(self.size, pack, self.fields)
+        payload = join_slots(pack.columns, described.payload, described.seal)
+        self._sink.write(self.size, [descriptor, payload])
+        self.size += len(descriptor) + len(payload)
+        entry = entry_of_rows(described, range(described.rows))
+        self._new[entry.id] = entry
+        return described
 
     def _write(
         self,

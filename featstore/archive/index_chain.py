@@ -35,6 +35,9 @@ class IndexChain:
             self._answers[id] = self._search(id.encode(errors="surrogatepass"))
         return isinstance(id, str) and self._answers[id]
 
+    def entries(self) -> Iterator[Entry]:
+        return (entry for block in self._blocks for entry in block.each())
+
     def blocks_to_add(
         self, offset: int, entries: Collection[Entry], fields: Fields
     ) -> Iterator[bytes]:

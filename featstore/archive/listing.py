@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from featstore.archive.packs import entry_of_rows
 from featstore.archive.scan import Gap, Scanner
 from featstore.errors import CorruptError, FeatstoreError, WrongKindError, placed
 from featstore.format import archive_index as index
@@ -11,6 +12,7 @@ from featstore.format.archive_index import Entries, Entry, Link
 from featstore.format.descriptor import Descriptor
 from featstore.format.fields import Fields
 from featstore.format.limits import MAX_INDEX_BYTES
+from featstore.format.pack import is_run_key
 from featstore.format.sample import SampleDescriptor
 from featstore.storage.source import Source
 
@@ -39,7 +41,13 @@ class Listing:
         yield from self.indexed()
         yield from index.in_blocks(self.unindexed)
 
+    def runs(self) -> Iterator[Entry]:
+        """The entries for packed rows."""
+        blocks = (block for block in self.blocks() if block.has_packs)
+        return (entry for block in blocks for entry in block.each() if is_run_key(entry.key))
+
     def entries(self) -> Iterator[Entry]:
+        """One stands for a whole run of packed rows, and has the id of the first."""
         return (entry for block in self.blocks() for entry in block.each())
 
 
@@ -123,6 +131,10 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
                 listing.end = item.offset
             else:
                 listing.damage = listing.damage or item
+        elif item.pack:
+            entry = entry_of_rows(item.pack, range(item.pack.rows))
+            entries.pop(entry.id, None)
+            entries[entry.id] = entry
         elif found := item.descriptor or item.sample:
             # An id is written again only when its first record was damaged.
             entries.pop(found.id, None)

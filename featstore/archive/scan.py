@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from featstore.archive.packs import damaged_rows
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, VersionError, placed, quoted
 from featstore.format import blocks
@@ -22,6 +23,8 @@ from featstore.format.fields import Fields
 from featstore.format.header import HEADER_SIZE
 from featstore.format.limits import MAX_INDEX_BYTES
 from featstore.format.locator import Locator
+from featstore.format.pack import PackDescriptor, check_columns, parse_pack_descriptor
+from featstore.format.row_ids import id_at
 from featstore.format.sample import (
     SampleDescriptor,
     Slot,
@@ -41,6 +44,7 @@ class Block(NamedTuple):
     kind: bytes
     descriptor: Descriptor | None  # of a record
     sample: SampleDescriptor | None = None
+    pack: PackDescriptor | None = None
 
 
 class Gap(NamedTuple):
@@ -127,6 +131,8 @@ class Scanner:
         try:
             if lead.kind == blocks.SAMPLE:
                 return self._examine_sample(at, lead)
+            if lead.kind == blocks.PACK:
+                return self._examine_pack(at, lead)
             if lead.kind == blocks.RECORD:
                 if self.fields:
                     raise CorruptError(f"the record at byte {at:,} is a plain array among samples.")
@@ -164,6 +170,19 @@ class Scanner:
                 cause = f"field {quoted(name) if name else slot.number}: {error}"
                 return Gap(at, self._next_lead(at + size, end), cause, sample.id, field=name)
         return Block(at, end, lead.kind, None, sample._replace(locators=locators))
+
+    def _examine_pack(self, at: int, lead: Lead) -> Block | Gap:
+        size = descriptor_size(at, self._read(at, PREFIX_SIZE), lead.size)
+        pack, end = parse_pack_descriptor(at, self._read(at, size), find_codec), at + lead.size
+        if not self._has_sought_fields and not self.fields:
+            self._has_sought_fields, self.fields = True, self._later_fields(end)
+        check_columns(pack, self.fields, find_codec)
+        if self._deep and (
+            damaged := damaged_rows(pack, self._read(pack.payload, end - pack.payload))
+        ):
+            cause = f"rows of the pack at byte {at:,} fail their checksums."
+            return Gap(at, end, cause, id_at(pack.ids, damaged[0][0]))
+        return Block(at, end, lead.kind, None, None, pack)
 
     def _check_slot(self, slot: Slot, seal: int, expected: int) -> Locator | None:
         if slot.is_cell:

@@ -5,6 +5,7 @@ not timed: the same calls then give the same warning. Their unit is the time to 
 """
 
 from collections.abc import Hashable
+from typing import Any
 
 from featstore.codecs.encoding import Encoded, time_first
 from featstore.codecs.precision import (
@@ -16,6 +17,7 @@ from featstore.codecs.precision import (
     usual_step,
 )
 from featstore.codecs.precision_relative import relative_advice
+from featstore.codecs.rows.coding import EncodedRows
 from featstore.codecs.spool import Spool
 from featstore.format.layout import Array
 
@@ -40,6 +42,12 @@ class PrecisionWatch:
         # How much must have been written before the next check of each sort is paid for.
         self._routine_due = -_ROUTINE_START * _ROUTINE_SHARE
         self._novel_due = -_NOVEL_START * _NOVEL_SHARE
+
+    def rows_advice(self, rows: Array, coded: EncodedRows) -> str | None:
+        """The rows of a pack are judged together, as the frames of one array."""
+        frames = rows.reshape(-1, *rows.shape[2:]) if rows.ndim > 2 else rows
+        chunks: Any = [coded.data]
+        return self.advice(frames, Encoded(coded.layout._replace(shape=frames.shape), chunks))
 
     def advice(self, values: Array, record: Encoded | Spool, by_column: bool = True) -> str | None:
         """`values` are those that were encoded. A spool brings a sample of its own."""

@@ -101,7 +101,7 @@ class SampleEncoding:
             with naming_field(name):
                 is_in_pieces = spool is not None and isinstance(value, Iterator)
                 values[name] = (FieldKind.ARRAY, value) if is_in_pieces else _taken(value)
-        fields = self._fields([(name, kind) for name, (kind, _) in values.items()])
+        fields = self.fields_of([(name, kind) for name, (kind, _) in values.items()])
         slots: list[bytes | Encoded | Spool] = [b""] * len(fields)
         arrays = {}
         for field in fields:
@@ -126,7 +126,7 @@ class SampleEncoding:
                 "array. Give a dict of fields, or leave out fields=."
             )
 
-    def _fields(self, kinds: list[tuple[str, FieldKind]]) -> Fields:
+    def fields_of(self, kinds: list[tuple[str, FieldKind]]) -> Fields:
         known = self._known
         if kinds != known[0] or not kinds:
             by_name = dict(kinds)

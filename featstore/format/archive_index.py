@@ -71,6 +71,14 @@ class Entries(NamedTuple):
         """How much of an index block they take. `in_blocks` starts another at 1."""
         return (_ROW_SIZE * len(self.frames) + len(self.text)) / _TARGET_BYTES
 
+    @property
+    def has_packs(self) -> bool:
+        """Whether any entry is for a run of rows. Its frames are then the number of those."""
+        if b"#" not in self.text:
+            return False
+        keys = (self.starts() + self.id_sizes)[self.key_sizes > 0]
+        return bool((np.frombuffer(self.text, np.uint8)[keys] == ord("#")).any())
+
     def starts(self) -> Array:
         """Where each entry begins in `text`."""
         sizes = self.key_sizes.astype(np.int64) + self.id_sizes
@@ -103,11 +111,12 @@ def in_blocks(entries: Iterable[Entry]) -> Iterator[Entries]:
 
 def pack_index(offset: int, previous: Link, entries: Entries, fields: Fields = ()) -> bytes:
     body = zstd.compress(b"".join(column.tobytes() for column in entries[:4]) + entries.text)
-    if fields:
+    is_plain = not (fields or entries.has_packs)
+    if not is_plain:
         names = pack_fields(fields)
         body = len(names).to_bytes(4, "little") + names + body
     lead = pack_lead(
-        offset, FIELDS_INDEX if fields else INDEX, LINK_SIZE + len(body) + TRAILER_SIZE
+        offset, INDEX if is_plain else FIELDS_INDEX, LINK_SIZE + len(body) + TRAILER_SIZE
     )
     head = lead + _HEAD.pack(*previous, len(entries.frames))
     block = head + body + offset.to_bytes(8, "little")

@@ -10,7 +10,7 @@ RECORD = b"R"
 SAMPLE = b"S"
 PACK = b"T"
 INDEX = b"I"
-FIELDS_INDEX = b"J"  # an index that also names the fields of its archive
+FIELDS_INDEX = b"J"  # an index that also names the fields of its archive, or lists packs
 INDEXES = INDEX, FIELDS_INDEX
 PADDING = b"P"
 

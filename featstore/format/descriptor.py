@@ -25,11 +25,13 @@ class Descriptor(NamedTuple):
     attrs: dict[str, Any]
     locator: Locator
     offset: int  # of the first chunk
+    row_key: str = ""  # of a packed row, whose locator is made up from its pack's descriptor
 
     @property
     def key(self) -> str:
         """Empty for a sample's number or short text, which has none."""
-        return format_key(self.offset, self.locator.sizes) if self.locator.sizes else ""
+        sizes = self.locator.sizes
+        return self.row_key or (format_key(self.offset, sizes) if sizes else "")
 
 
 class Label(NamedTuple):

@@ -8,6 +8,7 @@ import math
 import re
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from featstore.format.cells import CHECKSUM_SIZE
 from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.descriptor import ATTRS_TAG, damaged, pack_label, parse_label
 from featstore.format.dtypes import code_of, dtype_of
+from featstore.format.fields import FieldKind, Fields
 from featstore.format.layout import Array, FindCodec, Layout
 from featstore.format.locator import error_bits, error_of
 from featstore.format.row_ids import (
@@ -54,6 +56,10 @@ class PackHead(NamedTuple):
     layouts: bytes  # for `parse_layouts`
     parameters: bytes  # for `parse_parameters`
     sizes: Array  # of each slot's content: (rows, columns)
+
+    @property
+    def payload_size(self) -> int:
+        return int(self.sizes.sum()) + CHECKSUM_SIZE * self.sizes.size
 
     def bounds(self) -> Array:
         """Where each slot starts, counted from the first, and then the end of the last."""
@@ -122,23 +128,24 @@ def parse_row_key(key: str) -> tuple[int, int, int] | None:
     return int(match[1]), int(match[2]) - 1, int(match[3]) - 1
 
 
-def pack_head(layouts: Sequence[Layout], parameters: Sequence[bytes], sizes: Array) -> bytes:
-    described = b"".join(map(_pack_layout, layouts))
+def make_head(layouts: Sequence[Layout], parameters: Sequence[bytes], sizes: Array) -> PackHead:
     shared = b"".join(len(own).to_bytes(4, "little") + own for own in parameters)
-    start = _HEAD.pack(len(sizes), len(described), len(shared))
-    return start + described + shared + zstd.compress(to_planes(sizes.T))
+    return PackHead(b"".join(map(pack_layout, layouts)), shared, sizes)
 
 
 def pack_descriptor(
-    offset: int, ids: RowIds, attrs: bytes | Strings, head: bytes, checksum: int, payload_size: int
+    offset: int, ids: RowIds, attrs: bytes | Strings, described: PackHead, checksum: int
 ) -> tuple[bytes, int]:
     """Also gives the seal. `checksum` sums up the names of the fields and the slots' contents."""
+    layouts, parameters, sizes = described
+    head = _HEAD.pack(len(sizes), len(layouts), len(parameters)) + layouts + parameters
+    head += zstd.compress(to_planes(sizes.T))
     tagged = {_IDS_TAG: pack_row_ids(ids)}
     tagged |= (
         {ATTRS_TAG: attrs} if isinstance(attrs, bytes) else {_ROW_ATTRS_TAG: pack_strings(attrs)}
     )
     seal, rest = crc32c(tagged[_IDS_TAG], crc32c(head, checksum)), len(head) + LOCATOR_SIZE
-    label = pack_label(offset, PACK, id_at(ids, 0).encode(), tagged, rest, payload_size)
+    label = pack_label(offset, PACK, id_at(ids, 0).encode(), tagged, rest, described.payload_size)
     size = len(label) + rest
     locator = _LOCATOR.pack(len(head), crc32c(head), 1, seal, size, _LOCATOR_END, 0)[:-4]
     return label + head + locator + crc32c_at(offset + size, locator).to_bytes(4, "little"), seal
@@ -185,7 +192,7 @@ def parse_pack_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Pa
     label = parse_label(offset, data, label_end)
     head = parse_head(payload, data[label_end:-LOCATOR_SIZE], locator, find_codec)
     ids = parse_row_ids(label.tagged.get(_IDS_TAG, b""), len(head.sizes))
-    size = len(data) + int(head.sizes.sum()) + CHECKSUM_SIZE * head.sizes.size
+    size = len(data) + head.payload_size
     if label.lead != (PACK, size) or label.id != id_at(ids, 0).encode():
         raise damaged(offset)
     own = label.tagged.get(_ROW_ATTRS_TAG)
@@ -194,9 +201,21 @@ def parse_pack_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Pa
     return PackDescriptor(ids, attrs, row_attrs, head, locator.seal, offset, payload)
 
 
+def check_columns(pack: PackDescriptor, fields: Fields, find_codec: FindCodec) -> None:
+    """Refuses a pack whose columns are not its archive's fields, or one plain array."""
+    layouts = parse_layouts(pack.head.layouts, find_codec)
+    found = [(layout.codec.number == STRING_CODEC, not layout.shape) for layout in layouts]
+    in_slots = sorted(fields, key=lambda field: field.slot)
+    named = [(field.is_string, field.kind is FieldKind.NUMBER) for field in in_slots]
+    if found != named if fields else len(found) > 1 or found[0][0]:
+        raise CorruptError(f"the pack at byte {pack.offset:,} has other fields than its archive.")
+
+
+@lru_cache(64)
 def parse_layouts(data: bytes, find_codec: FindCodec) -> tuple[Layout, ...]:
     """Each column's. A row is one chunk, with time on axis 0."""
-    layouts, at = [], 0
+    layouts: list[Layout] = []
+    at = 0
     try:
         while at < len(data) and len(layouts) < limits.MAX_FIELDS:
             number, code, tick_power, rank, error = _LAYOUT.unpack_from(data, at)
@@ -220,7 +239,8 @@ def parse_layouts(data: bytes, find_codec: FindCodec) -> tuple[Layout, ...]:
 
 
 def parse_parameters(data: bytes) -> list[bytes]:
-    parameters, at = [], 0
+    parameters: list[bytes] = []
+    at = 0
     while at < len(data) and len(parameters) < limits.MAX_FIELDS:
         size = int.from_bytes(data[at : at + 4], "little")
         parameters.append(data[at + 4 : (at := at + 4 + size)])
@@ -229,7 +249,7 @@ def parse_parameters(data: bytes) -> list[bytes]:
     return parameters
 
 
-def _pack_layout(layout: Layout) -> bytes:
+def pack_layout(layout: Layout) -> bytes:
     coding = layout.codec.number, code_of(layout.dtype), layout.tick_power
     rank, error = len(layout.shape), error_bits(layout.relative_error)
     return _LAYOUT.pack(*coding, rank, error) + struct.pack(f"<{rank}I", *layout.shape)

@@ -62,6 +62,9 @@ class SampleDescriptor(NamedTuple):
     key: str  # the text of a `SampleKey`
     slots: list[Slot]
     locators: Sequence[Locator | None] = ()  # by slot, once they are read. A cell has none.
+    row_keys: Sequence[
+        str
+    ] = ()  # by slot, for a packed row. It has no `key`, and all slots are cells.
 
     def frames(self, fields: Fields) -> int:
         """Those of the first array field."""
@@ -70,7 +73,8 @@ class SampleDescriptor(NamedTuple):
     def record(self, slot: int) -> Descriptor | None:
         """A field that is no cell, described as a plain array would be."""
         locator = self.locators[slot]
-        return locator and Descriptor(self.id, self.attrs, locator, self.slots[slot].bounds[0])
+        offset, row_key = self.slots[slot].bounds[0], self.row_keys[slot] if self.row_keys else ""
+        return locator and Descriptor(self.id, self.attrs, locator, offset, row_key)
 
 
 class PackedSample(NamedTuple):

@@ -1,8 +1,8 @@
 """One batch of a training loop: what is asked for, and what comes."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from featstore.format.layout import Array
 from featstore.reading.casts import as_dtype
 
 A = TypeVar("A")
+_FEW_IDS = 256
 
 
 @dataclass(eq=False, repr=False)
@@ -29,14 +30,37 @@ class Batch(Generic[A]):
         """Called by torch's DataLoader."""
         return map_arrays(self, lambda tensor: tensor.pin_memory())
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "ids" or (make := vars(self).get("_make_ids")) is None:
+                return object.__getattribute__(self, name)
+            return vars(self).setdefault("ids", make())
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {"ids": self.ids, **vars(self)}
+        state.pop("_make_ids", None)
+        return state
+
     def __repr__(self) -> str:
         features: Any = self.features
         return f"<Batch of shape {tuple(features.shape)}, {features.dtype}>"
 
 
+def give_ids(batch: Batch[Any], make: Callable[[], list[str]]) -> None:
+    """Many ids cost more than their rows do, so those wait until they are used."""
+    if len(batch.lengths) <= _FEW_IDS:
+        batch.ids = make()
+    else:
+        del batch.ids
+        vars(batch)["_make_ids"] = make
+
+
 def map_arrays(batch: Batch[Any], change: Callable[[Any], Any]) -> Batch[Any]:
+    changed = object.__new__(type(batch))
     names = ("features", "lengths", "starts")
-    return replace(batch, **{name: change(getattr(batch, name)) for name in names})
+    vars(changed).update(vars(batch), **{name: change(getattr(batch, name)) for name in names})
+    return changed
 
 
 Transform = Callable[[Any, "np.random.Generator"], Any]

@@ -14,7 +14,7 @@ from featstore.loading.batch import BatchRequest, Loaded, LoadOptions
 from featstore.loading.rng import entropy_of, random_bits
 from featstore.loading.sampler import BatchSampler
 
-Sampler = BatchSampler | Iterable[Sequence[int]]
+Sampler = BatchSampler | Iterable[Sequence[int] | Array]
 
 # The next epoch of each sampler that knows none, since a new loader may be made for every pass.
 _next_epochs: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()

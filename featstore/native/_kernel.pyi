@@ -33,6 +33,22 @@ def encode_exact(
     values: Array, shape: Sequence[int], size: int, is_signed: bool, fraction_bits: int, /
 ) -> bytes: ...
 
+# See python/slots.h. Offsets, sizes and the like are contiguous int64 arrays.
+def join_slots(contents: list[Array], sizes: list[Array], offset: int, seal: int, /) -> bytes: ...
+def damaged_slots(
+    buffer: Array, starts: Array, sizes: Array, offsets: Array, seals: Array, /
+) -> list[int]: ...
+def read_ranges(
+    fd: int,
+    offsets: Array,
+    sizes: Array,
+    starts: Array,
+    buffer: Array,
+    received: Array,
+    must_wait: bool,
+    /,
+) -> tuple[bool, int]: ...
+
 class Buffer:
     """Uninitialised memory that goes back to a small pool when its last user drops it."""
 
@@ -105,6 +121,7 @@ class IndexTables:
     ) -> None: ...
     def find(self, ids: Sequence[bytes], hashes: Sequence[int], /) -> list[int]: ...
     def ids(self, positions: Sequence[int], /) -> list[str]: ...
+    def gather(self, offsets: Array, sizes: Array, joined: Array, /) -> None: ...
     def frames_in_slot(self, slot: int, frames: Array, /) -> None: ...
     def entries(
         self, positions: Sequence[int], /

@@ -9,6 +9,9 @@ constexpr uint64_t kHeaderSize = 64, kRowSize = 32;
 constexpr uint64_t kMaxCopiedBytes = uint64_t{1} << 21;
 constexpr uint64_t kMaxRowsAhead = 1024;
 
+// Copying this many bytes more costs less than another system call.
+constexpr uint64_t kMaxGap = 4096, kMaxWindow = uint64_t{1} << 17;
+
 }  // namespace
 
 StoreIndex::StoreIndex(int fd, const IndexShape& shape, std::string_view block_table)
@@ -46,6 +49,30 @@ void StoreIndex::Test(uint64_t offset, uint64_t size) {
       throw StaleIndex("its block " + std::to_string(block) + " is damaged.");
     }
     is_tested_[block] = true;
+  }
+}
+
+void StoreIndex::Gather(const std::vector<std::pair<uint64_t, uint64_t>>& offsets_and_sizes,
+                        uint8_t* to) {
+  std::vector<uint8_t> window;
+  for (size_t i = 0, next = 0; i < offsets_and_sizes.size(); i = next) {
+    const uint64_t start = offsets_and_sizes[i].first;
+    uint64_t end = start;
+    for (; next < offsets_and_sizes.size(); ++next) {
+      const auto [offset, size] = offsets_and_sizes[next];
+      if (next > i && (offset < start || offset > end + kMaxGap || end > start + kMaxWindow)) break;
+      Test(offset, size);
+      end = std::max(end, offset + size);
+    }
+    if (copy_.empty()) {
+      window.resize(std::max<size_t>(window.size(), end - start));
+      ReadInto(start, end - start, window.data());
+    }
+    const uint8_t* from = copy_.empty() ? window.data() : copy_.data() + start;
+    for (; i < next; ++i) {
+      to =
+          std::copy_n(from + (offsets_and_sizes[i].first - start), offsets_and_sizes[i].second, to);
+    }
   }
 }
 

@@ -59,6 +59,9 @@ class StoreIndex {
     uint64_t next_position_ = 0, run_ = 0;  // how many positions have followed each other
   };
 
+  // Copies ranges of the file to `to`, end to end. Near ones that ascend are one read.
+  void Gather(const std::vector<std::pair<uint64_t, uint64_t>>& offsets_and_sizes, uint8_t* to);
+
  private:
   void Test(uint64_t offset, uint64_t size);
   void ReadInto(uint64_t offset, uint64_t size, uint8_t* to) const;

@@ -18,20 +18,16 @@ from featstore.native import kernel
 from featstore.reading.casts import cast, refusal
 from featstore.reading.fetching import Fetching
 from featstore.reading.files import OpenFile
-from featstore.reading.kernel_pipeline import KernelPipeline
 from featstore.reading.pipeline import Fetched, Pipeline
-from featstore.reading.python_pipeline import Plans, PythonPipeline
+from featstore.reading.python_pipeline import Plans
 from featstore.reading.requests import Form, Requests
+from featstore.reading.routing import new_pipeline, record_pipeline
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location
 from featstore.storage.source import Plan
 
 T = TypeVar("T")
 _NOWHERE = Location("/")
-
-
-def new_pipeline(requests: Requests, threads: int = 1) -> Pipeline:
-    return KernelPipeline(requests, threads) if kernel.available else PythonPipeline(requests)
 
 
 def read_arrays(
@@ -68,7 +64,7 @@ def fetch_slice(
     """One array's checked chunks, for copying."""
     fingerprints = expected and FINGERPRINT.pack(*expected)
     requests = Requests([location], [0], [key], [start], [stop], fingerprints)
-    fetching = Fetching(requests, default_cache(), new_pipeline)
+    fetching = Fetching(requests, default_cache(), record_pipeline)
     while True:
         fetching.raise_first()
         fetching.pipeline.check()
@@ -81,7 +77,7 @@ def decode_apart(slices: Sequence[Slice], pooled: bool = False) -> list[Array]:
 
     Arrays that are dropped together can be `pooled`: they share memory that the next call reuses.
     """
-    pipeline = new_pipeline(Requests([_NOWHERE], [0] * len(slices), [""] * len(slices)))
+    pipeline = record_pipeline(Requests([_NOWHERE], [0] * len(slices), [""] * len(slices)))
     for item, piece in enumerate(slices):
         pipeline.adopt(item, piece)
     frames, forms = _decode_each(pipeline, pooled)
@@ -121,7 +117,7 @@ def _decode_each(
 ) -> tuple[list[Array], list[Form]]:
     """As `dtype` where the pipeline can cast to it, and otherwise each in its own."""
     lengths, known, form_of = pipeline.measure()
-    forms = [known[number] for number in form_of]
+    lengths, forms = list(map(int, lengths)), [known[number] for number in form_of]
     kinds = [((n, *form.frame_shape), form.dtype) for n, form in zip(lengths, forms, strict=True)]
     cast_items = []
     if dtype is not None:

@@ -10,6 +10,7 @@ from featstore.archive.fetch_sample import (
     fetch_sample_descriptor,
 )
 from featstore.archive.listing import check_is_archive
+from featstore.archive.packs import fetch_row
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, UsageError, WrongKindError, placed
 from featstore.external.hdf5.signature import is_hdf5
@@ -17,6 +18,7 @@ from featstore.external.lhotse.bare import fetch_bare
 from featstore.format import header
 from featstore.format.descriptor import Descriptor
 from featstore.format.keys import parse_key
+from featstore.format.pack import parse_row_key
 from featstore.format.sample import SampleDescriptor
 from featstore.reading.requests import Requests
 from featstore.storage.access import open_source
@@ -84,6 +86,8 @@ class OpenFile:
             piece = self._hdf5.fetch(place, key, start, stop)
         elif self.kind == Kind.BARE:
             piece = yield from fetch_bare(place, self.source, self.bounds(key), start, stop)
+        elif row := parse_row_key(key):
+            piece = yield from fetch_row(place, self.source.size, row, (start, stop))
         elif expected and (field := requests.field):
             piece = yield from fetch_field(
                 place, self.source.size, key, field, (start, stop), expected

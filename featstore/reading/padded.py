@@ -12,12 +12,13 @@ from featstore.errors import CorruptError, FeatstoreError, UsageError
 from featstore.format.dtypes import FLOAT32, DType, common_dtype
 from featstore.format.layout import Array
 from featstore.native import kernel
-from featstore.reading.arrays import new_pipeline, read_descriptors, too_large
+from featstore.reading.arrays import read_descriptors, too_large
 from featstore.reading.casts import cast, promote, refusal
 from featstore.reading.destination import as_out, as_padding, check_out, check_out_dtype
 from featstore.reading.fetching import Fetching
 from featstore.reading.pipeline import Fetched, Measures
 from featstore.reading.requests import Form, Requests
+from featstore.reading.routing import new_pipeline
 from featstore.storage.changes import ChangedError
 from featstore.storage.handles import HandleCache
 
@@ -59,10 +60,11 @@ def assemble(fetching: Fetched, handles: HandleCache, options: BatchOptions) -> 
     measures = fetching.pipeline.measure()
     lengths, forms, form_of = measures
     items = intact_items(fetching, len(lengths), options.skips)
+    lengths = np.array(lengths, np.int64)
     if errors:
-        lengths = [lengths[item] for item in items]
+        lengths = lengths[list(items)]
     if len(forms) > 1 or errors:
-        forms = [forms[number] for number in {form_of[item] for item in items}]
+        forms = [forms[number] for number in np.unique(np.asarray(form_of)[list(items)]).tolist()]
     if len(forms) > 1 and len({form.frame_shape for form in forms}) > 1:
         errors |= _misfits(requests, measures, items, options.skips)
         return None
@@ -70,7 +72,7 @@ def assemble(fetching: Fetched, handles: HandleCache, options: BatchOptions) -> 
     if items:
         common = forms[0].dtype if len(forms) == 1 else _common_dtype(forms)
         dtype = common if options.dtype is None else options.dtype
-        batch = _batch_for((len(items), max(lengths), *forms[0].frame_shape), dtype, options)
+        batch = _batch_for((len(items), int(lengths.max()), *forms[0].frame_shape), dtype, options)
         apart = _decode(fetching, measures, items, batch, as_padding(options.pad_value, dtype))
         if fetching.settle():
             return None
@@ -86,7 +88,7 @@ def assemble(fetching: Fetched, handles: HandleCache, options: BatchOptions) -> 
         dtype = form.dtype if options.dtype is None else options.dtype
         batch = np.empty((0, options.frames_if_empty, *form.frame_shape), dtype)
     skipped = {item: str(errors[item]) for item in sorted(errors)}
-    return Padded(batch, np.array(lengths, np.int64), skipped)
+    return Padded(batch, lengths, skipped)
 
 
 def intact_items(fetching: Fetched, count: int, skips: bool) -> Sequence[int]:
@@ -191,6 +193,9 @@ def _form_if_empty(requests: Requests, handles: HandleCache) -> Form:
     """That of the arrays that were skipped, if their descriptors are intact."""
     if not requests.origin:
         return Form(FLOAT32, ())
+    if requests.rows:
+        columns, column_of = requests.rows.columns[requests.field.slot if requests.field else 0]
+        return Form.of(columns[column_of[0]].layout)
     for found in read_descriptors(requests, handles):
         if not isinstance(found, FeatstoreError):
             return Form.of(found[1].locator.layout)

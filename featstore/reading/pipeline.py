@@ -5,7 +5,7 @@ never raises for one item. It notes the failure, and goes on with the others.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from featstore.codecs.decoding import Slice
 from featstore.errors import FeatstoreError
@@ -21,9 +21,9 @@ Failures = dict[int, FeatstoreError]  # by item
 class Measures(NamedTuple):
     """The entries of an item that has failed mean nothing."""
 
-    lengths: list[int]
+    lengths: Any  # a list or an array of integers, as is `form_of`
     forms: list[Form]  # each once
-    form_of: list[int]  # a place in `forms`
+    form_of: Any  # a place in `forms`
 
 
 class Fetcher(Protocol):
@@ -45,16 +45,8 @@ class Fetcher(Protocol):
 
 
 class Pipeline(Fetcher, Protocol):
-    def adopt(self, item: int, piece: Slice) -> None:
-        """Takes a slice that another reader has fetched."""
-
     def can_cast(self, dtype: DType, to: DType) -> bool:
         """Whether `decode` can give the second dtype for items of the first."""
-
-    def check(self) -> None:
-        """Tests the checksums now. Otherwise decoding does."""
-
-    def slice_of(self, item: int) -> Slice: ...
 
     def measure(self) -> Measures: ...
 
@@ -74,6 +66,18 @@ class Pipeline(Fetcher, Protocol):
         Each array of `apart` gets its item, and has just its shape and dtype. With no batch, all
         may have the dtype `cast_to` instead, where `can_cast` allows it.
         """
+
+
+class RecordPipeline(Pipeline, Protocol):
+    """For arrays that have chunks."""
+
+    def adopt(self, item: int, piece: Slice) -> None:
+        """Takes a slice that another reader has fetched."""
+
+    def check(self) -> None:
+        """Tests the checksums now. Otherwise decoding does."""
+
+    def slice_of(self, item: int) -> Slice: ...
 
 
 class Fetched(Protocol):

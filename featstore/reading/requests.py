@@ -10,6 +10,7 @@ from featstore.errors import UnsupportedError, UsageError, quoted
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Layout
 from featstore.format.locator import FINGERPRINT, RecordFingerprint
+from featstore.reading.rows import Rows
 from featstore.storage.location import Location
 
 Ends = Sequence[int | None] | None
@@ -60,6 +61,7 @@ class Requests(NamedTuple):
     origin: Origin | None = None
     ids: Sequence[str] | None = None  # for messages, where there is no origin to ask
     field: Field | None = None  # to read of each item, where the keys are those of samples
+    rows: Rows | None = None  # for items of a store that are packed. Their keys are empty.
 
     @classmethod
     def in_files(cls, locations: Sequence[Location], keys: list[str], *rest: Any) -> "Requests":

@@ -11,13 +11,14 @@ from featstore.errors import CorruptError, placed, quoted
 from featstore.format.dtypes import DType
 from featstore.format.fields import Field, FieldKind
 from featstore.format.layout import Array
-from featstore.reading.arrays import decode_arrays, new_pipeline, too_large
+from featstore.reading.arrays import decode_arrays, too_large
 from featstore.reading.destination import PaddingError
 from featstore.reading.fetching import Fetching
 from featstore.reading.files import OpenFile
 from featstore.reading.padded import BatchOptions, Padded, assemble, intact_items
 from featstore.reading.pipeline import Failures, Pipeline
 from featstore.reading.requests import Ends, Requests
+from featstore.reading.routing import new_pipelines
 from featstore.storage.handles import HandleCache
 from featstore.storage.source import Source
 
@@ -61,8 +62,7 @@ class _Pipelines:
             requests._replace(field=read.field, starts=read.starts, stops=read.stops)
             for read in reads
         ]
-        threads = (read.options.threads for read in reads)
-        self.each = list(map(new_pipeline, self.requests, threads))
+        self.each = new_pipelines(self.requests, reads[0].options.threads)
         self._wanted: dict[int, list[Sequence[tuple[int, int]]]] = {}
 
     def begin(self, file: int, opened: OpenFile) -> None:
@@ -182,7 +182,7 @@ def _number(array: Array, asked: DType | None) -> Any:
 
 
 def _strings(fetched: _OneField, field: Field, skips: bool) -> list[Any] | None:
-    lengths = fetched.pipeline.measure().lengths
+    lengths = list(map(int, fetched.pipeline.measure().lengths))
     items = intact_items(fetched, len(lengths), skips)
     ends = list(accumulate(map(lengths.__getitem__, items), initial=0))
     joined = np.empty(ends[-1], np.uint8)

@@ -19,7 +19,8 @@ from featstore.storage.location import Location
 from featstore.storage.posix import path_of
 from featstore.store.index.building import write_index
 from featstore.store.index.format import INDEX_NAME, Member, StaleIndexError
-from featstore.store.index.reader import StoreIndex, try_index
+from featstore.store.index.opening import open_index, try_index
+from featstore.store.index.reader import StoreIndex
 from featstore.store.members import Scope, lost_archives, stored_index
 
 T = TypeVar("T")
@@ -169,7 +170,7 @@ def save_index(root: Location) -> int:
     """Writes a folder's store index, atomically, and gives the number of arrays."""
     with whole_file(root.join(INDEX_NAME)) as file:
         write_index(file, Scope(root), Scope(root).members())
-        return StoreIndex(os.dup(file.fileno())).count
+        return open_index(os.dup(file.fileno())).count
 
 
 def _load(scope: Scope, is_live: bool = False) -> StoreIndex:
@@ -198,7 +199,7 @@ def _build(scope: Scope, members: Sequence[Member]) -> StoreIndex:
     try:
         with tempfile.TemporaryFile() as file:
             write_index(file, scope, members)
-            return StoreIndex(os.dup(file.fileno()))
+            return open_index(os.dup(file.fileno()))
     except OSError as error:
         raise storage_error(
             str(scope.root), "build its index in the temporary folder", error

@@ -18,7 +18,8 @@ from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.folders import exists, is_folder, matches
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.index.format import INDEX_NAME, Member
-from featstore.store.index.reader import StoreIndex, try_index
+from featstore.store.index.opening import try_index
+from featstore.store.index.reader import StoreIndex
 
 SUFFIX = ".lca"
 

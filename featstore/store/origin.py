@@ -1,18 +1,17 @@
 """What a read asks its store when something has gone wrong."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.format.fields import Field
 from featstore.format.locator import FINGERPRINT
-from featstore.format.sample import parse_sample_key
 from featstore.reading.requests import Form, Requests
 from featstore.storage.changes import ChangedError
 from featstore.store.catalog import Catalog
 from featstore.store.index.format import Member
-from featstore.store.index.reader import IndexEntries, StoreIndex
+from featstore.store.index.reader import IndexEntries, Positions, StoreIndex
 
 
 class StoreOrigin:
@@ -22,7 +21,7 @@ class StoreOrigin:
         self,
         catalog: Catalog,
         index: StoreIndex,
-        positions: Sequence[int],
+        positions: Positions,
         entries: IndexEntries,
         is_cropped: bool,
         usual_form: Callable[[Field | None], Form | None],
@@ -67,22 +66,28 @@ class StoreOrigin:
         self, requests: Requests, ids: list[str], successor: Catalog, index: StoreIndex
     ) -> Requests:
         """An id that is gone keeps its old entry, and so its error."""
+        positions = index.find(ids)
+        for item, position in enumerate(positions if self._is_cropped else ()):
+            before = self._index.lengths_at(int(self._positions[item]))
+            if position >= 0 and index.lengths_at(position) != before:
+                raise ChangedError(
+                    f"{requests.place(item)}: it was replaced by one of another length, so its "
+                    "crop no longer fits. Open the store again."
+                )
+        found = located(
+            successor, index, index.entries_at([at for at in positions if at >= 0]), requests
+        )
+        if -1 not in positions:
+            return found
+        if found.rows or requests.rows:
+            return requests
+        places = iter(range(len(found.keys)))
         locations, keys, fingerprints = [], [], []
-        for item, position in enumerate(index.find(ids)):
-            location, key = requests.location(item), requests.keys[item]
-            fingerprint = FINGERPRINT.pack(*requests.fingerprint(item) or ())
-            if position >= 0:
-                (archive,), _, (key,), fingerprint = index.entries_at([position])
-                location = successor.location(index.members[archive])
-                before = _lengths(self._index, self._positions[item])
-                if self._is_cropped and _lengths(index, position) != before:
-                    raise ChangedError(
-                        f"{requests.place(item)}: it was replaced by one of another length, so its "
-                        "crop no longer fits. Open the store again."
-                    )
-            locations.append(location)
-            keys.append(key)
-            fingerprints.append(fingerprint)
+        for item, position in enumerate(positions):
+            source, place = (found, next(places)) if position >= 0 else (requests, item)
+            locations.append(source.location(place))
+            keys.append(source.keys[place])
+            fingerprints.append(FINGERPRINT.pack(*source.fingerprint(place) or ()))
         ends = requests.starts, requests.stops
         return Requests.in_files(
             locations, keys, *ends, b"".join(fingerprints), self, None, requests.field
@@ -92,12 +97,18 @@ class StoreOrigin:
         return self._index.members[self._entries.archives[self._entries.file_of[item]]]
 
 
-def _lengths(index: StoreIndex, position: int) -> list[int]:
-    if not index.fields:
-        return [index.length_at(position)]
-    slots = parse_sample_key(index.entries_at([position]).keys[0]).slots
-    return [slots[field.slot].frames for field in sorted(index.fields) if field.is_array]
+def located(
+    catalog: Catalog, index: StoreIndex, entries: IndexEntries, asked: Requests
+) -> Requests:
+    """What `asked` asks, of the arrays that the entries give."""
+    archives, file_of, keys, fingerprints, rows = entries
+    files = [catalog.location(index.members[number]) for number in archives]
+    return asked._replace(
+        files=files, file_of=file_of, keys=keys, fingerprints=fingerprints, rows=rows
+    )
 
 
 def _entry(requests: Requests, item: int) -> object:
+    if requests.rows and not requests.keys[item]:
+        return requests.location(item).key, requests.rows.bounds[item, 0], requests.rows.seals[item]
     return requests.location(item).key, requests.keys[item], requests.fingerprint(item)

@@ -16,6 +16,7 @@ from featstore.reading.requests import Requests
 from featstore.reading.samples import FieldBatch, FieldRead, read_fields, read_fields_padded
 from featstore.storage.handles import count_read
 from featstore.store.catalog import changed_error
+from featstore.store.index.reader import Positions
 from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.view import View, without_errors
 
@@ -76,7 +77,7 @@ class Samples:
     def by_id(self, ids: Sequence[str]) -> LookUp:
         return lambda group: group.view.by_id(ids)
 
-    def by_position(self, positions: Sequence[int], contents: int, crops: bool = False) -> LookUp:
+    def by_position(self, positions: Positions, contents: int, crops: bool = False) -> LookUp:
         if self.contents != contents:
             raise changed_error(self._first.catalog.scope.root)
         return lambda group: group.view.by_position(
@@ -145,16 +146,20 @@ class Samples:
             for position in positions[is_misaligned].tolist():
                 skipped.update(self._misaligned(position, crops, options.on_error == "skip"))
             positions, places = positions[~is_misaligned], places[~is_misaligned]
-        chosen = positions.tolist()
-        look_up = self.by_position(chosen, request.contents, places is not None)
-        batch, lost = self._read_padded(look_up, len(chosen), options, 1, places, request.longest)
+        look_up = self.by_position(positions, request.contents, places is not None)
+        batch, lost = self._read_padded(
+            look_up, len(positions), options, 1, places, request.longest
+        )
+        size = sum(getattr(v, "nbytes", None) or sum(map(len, v)) for v in batch.values() if len(v))
         if options.ids or lost:
-            ids = self._first.ids_at(chosen)
+            ids = self._first.ids_at(positions)
             skipped.update({ids[item]: cause for item, cause in lost.items()})
             if options.ids:
-                batch = {IDS: [id for n, id in enumerate(ids) if n not in lost], **batch}
-        size = sum(getattr(v, "nbytes", None) or sum(map(len, v)) for v in batch.values() if len(v))
-        return Loaded(batch, skipped, -(-size // max(len(chosen) * request.longest, 1)), False)
+                batch = {
+                    IDS: [id for n, id in enumerate(ids) if n not in lost] if lost else ids,
+                    **batch,
+                }
+        return Loaded(batch, skipped, -(-size // max(len(positions) * request.longest, 1)), False)
 
     def _read_padded(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from featstore.arguments import as_integer
+from featstore.arguments import as_integer, as_positions
 from featstore.errors import (
     AccessError,
     MissingFileError,
@@ -180,6 +180,26 @@ class Store(Mapping[str, Any]):
             threads = min(max(backend.requests_at_once for backend in backends), _MAX_THREADS)
         threads = as_integer("threads", threads, 1)
         return Batches(plan, threads, as_integer("prefetch_bytes", prefetch_bytes, 0))
+
+    def take(
+        self,
+        positions: Any,
+        *,
+        crop: int | Mapping[str, int] | None = None,
+        seed: int | None = None,
+        pad_value: Any = 0.0,
+        dtype: DTypeLike = None,
+        on_error: str = "raise",
+        fields: Iterable[str] | None = None,
+        ids: bool = True,
+    ) -> Any:
+        """The batch that `batches` would give for these positions, or for a mask, read at once."""
+        options = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids)
+        plan = EpochPlan(arrays_of(self), (as_positions(positions, len(self)),), options)
+        (request,) = plan
+        loaded = plan.arrays.load(request, options, None)
+        plan.note_delivery(loaded)
+        return loaded.batch
 
     def info(self, id: str) -> Any:
         """An `ArrayInfo`, or for a sample a `SampleInfo`."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,18 +14,21 @@ from featstore.format.dtypes import DType
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array
 from featstore.format.sample import SampleDescriptor
-from featstore.loading.batch import Batch, BatchRequest, Loaded, LoadOptions
+from featstore.loading.batch import Batch, BatchRequest, Loaded, LoadOptions, give_ids
 from featstore.loading.fields import check_plain
 from featstore.once import cached_property
-from featstore.reading.arrays import read_arrays, read_descriptors, run_plans
+from featstore.reading.arrays import read_arrays, run_plans
 from featstore.reading.files import OpenFile
 from featstore.reading.padded import BatchOptions, Padded, read_padded
 from featstore.reading.requests import Ends, Form, Requests
 from featstore.storage.handles import HandleCache, count_read
 from featstore.storage.location import Location
+from featstore.storage.source import Plan
 from featstore.store.catalog import Catalog, changed_error
-from featstore.store.index.reader import StoreIndex
-from featstore.store.origin import StoreOrigin
+from featstore.store.index.packed_reader import PackedIndex
+from featstore.store.index.reader import Positions, StoreIndex
+from featstore.store.origin import StoreOrigin, located
+from featstore.store.row_descriptors import DescribedRow, describe_rows
 from featstore.store.selection import Selection
 
 T = TypeVar("T")
@@ -62,11 +66,11 @@ class View:
         """For whole samples, those of the first array field. Any other kind is one frame."""
         field = self.field or next((field for field in self.fields if field.is_array), None)
         if not self.fields:
-            lengths = self._ask(StoreIndex.lengths)
+            lengths = self._ask(lambda index: index.lengths())
         elif field and field.is_array:
             lengths = self._ask(lambda index: index.frames_in_slot(field.slot))
         else:
-            lengths = np.ones(self.catalog.index().count, np.int64)
+            lengths = np.broadcast_to(np.int64(1), (self.catalog.index().count,))
         lengths = lengths[self.selection.positions] if self.selection else lengths
         lengths.flags.writeable = False
         return lengths
@@ -98,7 +102,9 @@ class View:
             raise self._unknown(ids[positions.index(-1)])
         return positions
 
-    def ids_at(self, positions: Sequence[int]) -> list[str]:
+    def ids_at(self, positions: Positions, contents: int | None = None) -> list[str]:
+        if contents is not None and contents != self.contents:
+            raise changed_error(self.catalog.scope.root)
         return self._ask(lambda index: index.ids_at(self._in_index(positions)))
 
     def by_id(self, ids: Sequence[str], starts: Ends = None, stops: Ends = None) -> Requests:
@@ -113,7 +119,7 @@ class View:
 
     def by_position(
         self,
-        positions: Sequence[int],
+        positions: Positions,
         contents: int | None,
         starts: Ends = None,
         stops: Ends = None,
@@ -122,7 +128,7 @@ class View:
         """`contents` is what the store had when the positions were chosen, and any crops."""
 
         def look_up(index: StoreIndex) -> Requests:
-            if index.contents != contents:
+            if contents not in (None, index.contents):
                 raise changed_error(self.catalog.scope.root)
             found = self._in_index(positions)
             return self._requests(index, found, starts, stops, is_cropped or starts is not None)
@@ -164,7 +170,7 @@ class View:
         return min(longest, crop), np.maximum(frames - crop, 0) + 1
 
     def load(self, request: BatchRequest, options: LoadOptions, memory: Array | None) -> Loaded:
-        positions, starts, stops = request.positions.tolist(), None, None
+        positions, starts, stops = request.positions, None, None
         if request.starts is not None and options.crop:
             starts, stops = request.starts.tolist(), (request.starts + options.crop).tolist()
         skips = options.on_error == "skip"
@@ -172,23 +178,27 @@ class View:
             self.by_position(positions, request.contents, starts, stops),
             BatchOptions(options.pad_value, None, 1, memory, skips, request.longest, options.dtype),
         )
-        ids = self.ids_at(positions)
-        firsts = np.zeros(len(ids), np.int64) if request.starts is None else request.starts
-        skipped = {ids[item]: cause for item, cause in lost.items()}
+        firsts = np.zeros(len(positions), np.int64) if request.starts is None else request.starts
+        skipped = {}
         if lost:
-            ids = [id for item, id in enumerate(ids) if item not in lost]
-            firsts = np.delete(firsts, list(lost))
+            skipped = dict(zip(self.ids_at(positions[list(lost)]), lost.values(), strict=True))
+            positions, firsts = np.delete(positions, list(lost)), np.delete(firsts, list(lost))
+        batch = Batch([], values, lengths, firsts, skipped)
+        if options.ids:
+            give_ids(batch, partial(self.ids_at, positions, request.contents))
         frame_bytes = math.prod(values.shape[2:]) * values.itemsize if len(values) else None
-        return Loaded(Batch(ids, values, lengths, firsts, skipped), skipped, frame_bytes, True)
+        return Loaded(batch, skipped, frame_bytes, True)
 
     def describe(self, ids: Sequence[str]) -> list[Described | FeatstoreError]:
-        return read_descriptors(self.by_id(ids), self.handles)
+        slot = self.field.slot if self.field else 0
+        return self._describe(ids, OpenFile.describe, lambda row: row.as_record(slot))
 
     def describe_samples(
         self, ids: Sequence[str]
     ) -> list[tuple[Location, SampleDescriptor] | FeatstoreError]:
-        return run_plans(
-            self.by_id(ids)._replace(field=None), self.handles, OpenFile.describe_sample
+        whole = self.of_field(None)
+        return whole._describe(
+            ids, OpenFile.describe_sample, lambda row: row.as_sample(self.fields)
         )
 
     def describe_all(self, ids: Sequence[str]) -> list[Described]:
@@ -212,20 +222,43 @@ class View:
         return self._usual_forms[field]
 
     def _requests(
-        self, index: StoreIndex, found: Sequence[int], starts: Ends, stops: Ends, is_cropped: bool
+        self, index: StoreIndex, found: Positions, starts: Ends, stops: Ends, is_cropped: bool
     ) -> Requests:
         if index.fields is not self.fields and set(index.fields) != set(self.fields):
             raise changed_error(self.catalog.scope.root)
         if self.field and self.field not in self.fields:
             raise changed_error(self.catalog.scope.root)
-        archives, file_of, keys, fingerprints = entries = index.entries_at(found)
-        files = [self.catalog.location(index.members[number]) for number in archives]
+        entries = index.entries_at(found)
         origin = StoreOrigin(self.catalog, index, found, entries, is_cropped, self.usual_form)
-        return Requests(files, file_of, keys, starts, stops, fingerprints, origin, None, self.field)
+        asked = Requests([], [], [], starts, stops, None, origin, None, self.field)
+        return located(self.catalog, index, entries, asked)
 
-    def _in_index(self, positions: Sequence[int]) -> Sequence[int]:
+    def _describe(
+        self,
+        ids: Sequence[str],
+        planner: Callable[[OpenFile, Requests, int], Plan[T]],
+        of_row: Callable[[DescribedRow], tuple[Location, T]],
+    ) -> list[tuple[Location, T] | FeatstoreError]:
+        requests = self.by_id(ids)
+        if not requests.rows:
+            return run_plans(requests, self.handles, planner)
+
+        def look_up(index: StoreIndex) -> dict[int, DescribedRow | FeatstoreError]:
+            positions = np.array(index.find(ids))
+            if not isinstance(index, PackedIndex) or (positions < 0).any():
+                raise changed_error(self.catalog.scope.root)
+            own = self._requests(index, positions, None, None, False)
+            return dict(describe_rows(index, own, positions, list(ids), self.handles))
+
+        rows = self._ask(look_up)
+        others = [id for item, id in enumerate(ids) if item not in rows]
+        records = iter(run_plans(self.by_id(others), self.handles, planner))
+        found = (rows.get(item) or next(records) for item in range(len(ids)))
+        return [of_row(one) if isinstance(one, DescribedRow) else one for one in found]
+
+    def _in_index(self, positions: Positions) -> Positions:
         if self.selection:
-            positions = self.selection.positions[np.asarray(positions, np.int64)].tolist()
+            return self.selection.positions[np.asarray(positions, np.int64)]
         return positions
 
     def _ask(self, question: Callable[[StoreIndex], T]) -> T:

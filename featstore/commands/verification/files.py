@@ -198,6 +198,6 @@ def _listed(index: StoreIndex, start: int, stop: int) -> Iterator[Entry]:
     for page in range(start, stop, 4096):
         positions = range(page, min(page + 4096, stop))
         ids, entries = index.ids_at(positions), index.entries_at(positions)
-        fingerprints = FINGERPRINT.iter_unpack(entries.fingerprints)
+        fingerprints = FINGERPRINT.iter_unpack(entries.fingerprints or b"")
         for id, key, (_, checksum) in zip(ids, entries.keys, fingerprints, strict=True):
             yield Entry(id, key, 0, checksum)

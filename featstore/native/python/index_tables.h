@@ -63,15 +63,29 @@ inline py::tuple EntriesAt(StoreIndex& index, const std::vector<uint64_t>& posit
 
 // Fills an int64 for each sample of the store.
 inline void FramesInSlot(StoreIndex& index, size_t slot, const py::object& frames) {
-  const View out(frames, true);
+  const Numbers out(frames, true);
   StoreIndex::Cursor cursor(index);
-  for (size_t position = 0; position < out.size() / sizeof(uint64_t); ++position) {
+  for (size_t position = 0; position < out.size(); ++position) {
     const IndexRow row = cursor.Row(position);
     const auto found = FindSlot(cursor.Text(row, true).substr(row.id_size), slot, nullptr);
     // Reading a sample with a malformed key reports it.
-    const uint64_t count = found ? found->frames : 0;
-    std::memcpy(out.data() + sizeof count * position, &count, sizeof count);
+    out.Set(position, found ? found->frames : 0);
   }
+}
+
+inline void Gather(StoreIndex& index, const py::object& range_offsets,
+                   const py::object& range_sizes, const py::object& joined) {
+  const Numbers offsets(range_offsets), sizes(range_sizes);
+  const View out(joined, true);
+  Require(offsets.size() == sizes.size(), "each range needs its size");
+  std::vector<std::pair<uint64_t, uint64_t>> ranges(offsets.size());
+  uint64_t total = 0;
+  for (size_t i = 0; i < ranges.size(); total += sizes[i++]) {
+    Require(out.Holds(total, sizes[i]), "the output is too small");
+    ranges[i] = {offsets[i], sizes[i]};
+  }
+  const Unlocked unlocked;
+  index.Gather(ranges, out.data());
 }
 
 inline void BindStoreIndex(py::module_& module) {
@@ -86,6 +100,7 @@ inline void BindStoreIndex(py::module_& module) {
       .def("find", FindIds)
       .def("ids", IdsAt)
       .def("frames_in_slot", FramesInSlot)
+      .def("gather", Gather)
       .def("entries", EntriesAt);
 }
 

@@ -75,9 +75,29 @@ class View {
   uint8_t* data() const { return static_cast<uint8_t*>(view_.buf); }
   size_t size() const { return view_.len; }
   Bytes bytes() const { return {data(), size()}; }
+  bool Holds(uint64_t start, uint64_t length) const {
+    return start <= size() && length <= size() - start;
+  }
 
  private:
   Py_buffer view_{};
+};
+
+// A C-contiguous array of int64. A negative one comes as a number too large for any use.
+class Numbers {
+ public:
+  explicit Numbers(py::handle array, bool is_writable = false) : view_(array, is_writable) {}
+
+  size_t size() const { return view_.size() / sizeof(uint64_t); }
+  uint64_t operator[](size_t i) const {
+    return Load<uint64_t>(view_.data() + sizeof(uint64_t) * i);
+  }
+  void Set(size_t i, uint64_t value) const {
+    std::memcpy(view_.data() + sizeof value * i, &value, sizeof value);
+  }
+
+ private:
+  View view_;
 };
 
 inline py::bytes ToPython(Bytes bytes) {

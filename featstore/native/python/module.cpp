@@ -3,6 +3,7 @@
 #include "python/lilcom.h"
 #include "python/pipeline.h"
 #include "python/rice.h"
+#include "python/slots.h"
 
 namespace featstore {
 
@@ -26,6 +27,7 @@ PYBIND11_MODULE(_kernel, module) {
   module.def("can_cast", [](uint8_t from, uint8_t to) { return CanCast(DType{from}, DType{to}); });
   BindRice(module);
   BindPipeline(module);
+  BindSlots(module);
   BindStoreIndex(module);
 }
 

@@ -1,5 +1,6 @@
 """Builds a store index from the archives' own indexes, with no Python object kept for each id."""
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -10,12 +11,14 @@ from typing import IO
 import numpy as np
 
 from featstore.archive.listing import Listing, list_archive
+from featstore.archive.packs import ListedRows
 from featstore.errors import DuplicateIdError, FeatstoreWarning, UsageError, quoted
 from featstore.format import header as file_header
 from featstore.format.archive_index import Entries
 from featstore.format.checksum import crc32c, hash_id
 from featstore.format.fields import difference
 from featstore.format.layout import Array
+from featstore.format.pack import is_run_key
 from featstore.reading.threads import run_all
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import whole_file
@@ -33,7 +36,9 @@ from featstore.store.index.format import (
     pack_header,
     pack_members,
 )
-from featstore.store.index.reuse import EarlierIndex, RowRun
+from featstore.store.index.pack_building import PackSection, listed_rows
+from featstore.store.index.packed_reader import PackedIndex
+from featstore.store.index.reuse import EarlierIndex, RecordRun
 from featstore.store.members import Scope, stored_index
 
 _STEP = 2**20
@@ -48,23 +53,56 @@ def write_index(
     Archives that have not changed since the `earlier` index are copied from it, and not opened.
     Gives the number of arrays.
     """
+    with closing(PackSection()) as packs:
+        total = _write(file, scope, archives, earlier, packs)
+    if packs.rows:
+        index = PackedIndex(os.dup(file.fileno()))
+        for pair in index.repeats(packs.suspects):
+            entries = index.entries_at(pair)
+            names = [index.members[entries.archives[number]].name for number in entries.file_of]
+            raise _repeated(index.ids_at(pair)[0], *map(scope.locate, sorted(names)))
+    return total
+
+
+def _write(
+    file: IO[bytes],
+    scope: Scope,
+    archives: Sequence[Member],
+    earlier: EarlierIndex | None,
+    packs: PackSection,
+) -> int:
     file.write(bytes(HEADER_SIZE))
     members: list[Member] = []
-    rows, lengths, contents = [], [], 0
-    for text, new_rows, frames in _parts(scope, archives, earlier, members):
-        new_rows["text"] += np.uint64(file.tell())
-        rows.append(new_rows)
-        lengths.append(frames)
-        contents = crc32c(new_rows["checksum"].tobytes(), contents)
-        file.write(text)
+    rows, lengths, contents, ids_checksum, total = [], [], 0, 0, 0
+    for found in _parts(scope, archives, earlier, members):
+        if total + packs.rows + len(found.rows) > MAX_ARRAYS:
+            raise UsageError(
+                f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it."
+            )
+        if isinstance(found, ListedRows):
+            hashes = packs.add(total + packs.rows, len(members), found)
+            checksums = np.array([found.pack.seal, found.rows.start, found.rows.stop], "<u4")
+        else:
+            found.rows["text"] += np.uint64(file.tell())
+            file.write(found.text)
+            rows.append(found.rows)
+            lengths.append(found.frames)
+            hashes, checksums, total = (
+                found.rows["id_hash"],
+                found.rows["checksum"],
+                total + len(found.rows),
+            )
+        contents, ids_checksum = (
+            crc32c(checksums.tobytes(), contents),
+            crc32c(hashes.tobytes(), ids_checksum),
+        )
 
     packed_members = pack_members(members)
-    total = sum(member.arrays for member in members)
-    if total > MAX_ARRAYS:
-        raise UsageError(f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it.")
-    is_plain = not any(member.fields for member in members)
+    is_plain = not packs.rows and not any(member.fields for member in members)
     _refuse_other_fields(scope, members)
-    header = Header(contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0, is_plain)
+    header = Header(
+        contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0, packs.size(), is_plain
+    )
     at = header.sections()
     file.write(bytes(at.rows - file.tell()))
     hashes, filled = np.empty(total, np.uint64), 0
@@ -82,16 +120,17 @@ def write_index(
     file.write(order.data)
     _write_buckets(file, hashes, header.bucket_bits)
     file.write(packed_members)
+    packs.write(file, ids_checksum)
     file.flush()
 
     blocks = map(at.block, range((at.end - at.table) // 4))
-    checksums = [crc32c(read_at(file.fileno(), b.start, b.stop - b.start)) for b in blocks]
-    table = np.array(checksums, "<u4").tobytes()
+    sums = [crc32c(read_at(file.fileno(), b.start, b.stop - b.start)) for b in blocks]
+    table = np.array(sums, "<u4").tobytes()
     file.write(table)
     file.seek(0)
     file.write(pack_header(header._replace(table_checksum=crc32c(table))))
     file.flush()
-    return total
+    return total + packs.rows
 
 
 def update_index(root: Location) -> int:
@@ -106,15 +145,16 @@ def update_index(root: Location) -> int:
             ):
                 earlier.check()
                 return index.count
-            with whole_file(root.join(INDEX_NAME)) as file:
-                return write_index(file, scope, archives, earlier)
+            if not isinstance(index, PackedIndex):  # Its rows are quick to list again.
+                with whole_file(root.join(INDEX_NAME)) as file:
+                    return write_index(file, scope, archives, earlier)
     with whole_file(root.join(INDEX_NAME)) as file:
         return write_index(file, scope, archives)
 
 
 def _parts(
     scope: Scope, archives: Sequence[Member], earlier: EarlierIndex | None, members: list[Member]
-) -> Iterator[RowRun]:
+) -> Iterator[RecordRun | ListedRows]:
     """All arrays in the store's order. Adds each archive to `members`, with what was learnt."""
     known = [earlier.number_of(archive) if earlier else None for archive in archives]
     listings = _listings(scope, [a for a, old in zip(archives, known, strict=True) if old is None])
@@ -131,14 +171,39 @@ def _parts(
             continue
         for number, listing in zip(numbers, listings, strict=False):
             count = 0
-            for block in listing.blocks():
-                yield RowRun(block.text, _rows(block, number), block.frames.copy())
-                count += len(block.frames)
+            for found in _listed(scope.locate(archives[number].name), listing, number):
+                yield found
+                count += len(found.rows)
             checksum = listing.link.checksum if listing.is_closed else None
             fields = listing.fields if count else ()
             members.append(
                 archives[number]._replace(checksum=checksum, arrays=count, fields=fields)
             )
+
+
+def _listed(location: Location, listing: Listing, archive: int) -> Iterator[RecordRun | ListedRows]:
+    for block in listing.blocks():
+        if not block.has_packs:
+            yield RecordRun(block.text, _rows(block, archive), block.frames.copy())
+            continue
+        with closing(open_source(location)) as source:
+            entries = list(block.each())
+            packs = listed_rows(
+                source, [one for one in entries if is_run_key(one.key)], listing.fields
+            )
+            for are_runs, group in groupby(entries, lambda entry: is_run_key(entry.key)):
+                if not are_runs:
+                    records = Entries.of(list(group))
+                    yield RecordRun(records.text, _rows(records, archive), records.frames)
+                    continue
+                for entry, listed in zip(group, packs, strict=False):
+                    if isinstance(listed, ListedRows):
+                        yield listed
+                    else:
+                        _warn(
+                            f"{location}: {listed} The store lacks its {entry.frames:,} rows, from "
+                            f"{quoted(entry.id)} on. Run `featstore verify`."
+                        )
 
 
 def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
@@ -219,8 +284,11 @@ def _refuse_repeats(
             earlier, archive = seen.setdefault(id, (position, row[4]))
             if earlier != position:
                 first, second = (scope.locate(members[n].name) for n in sorted((archive, row[4])))
-                raise DuplicateIdError(
-                    f"the id {quoted(id.decode(errors='replace'))} is in both {first} and "
-                    f"{second}. "
-                    "Ids must be unique in a store: move one archive away, or open them separately."
-                )
+                raise _repeated(id.decode(errors="replace"), first, second)
+
+
+def _repeated(id: str, first: Location, second: Location) -> DuplicateIdError:
+    return DuplicateIdError(
+        f"the id {quoted(id)} is in both {first} and {second}. "
+        "Ids must be unique in a store: move one archive away, or open them separately."
+    )

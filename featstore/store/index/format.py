@@ -24,7 +24,7 @@ MAX_ARRAYS = 2**32 - 1
 
 _MAGIC = b"\x89FSX\r\n\x1a\n"
 _PLAIN_VERSION, _VERSION = 1, 2  # Release 1 must not take the keys of samples for its own.
-_HEADER = struct.Struct("<8sIIQQQI16xI")
+_HEADER = struct.Struct("<8sIIQQQIQ8xI")
 HEADER_SIZE = _HEADER.size
 
 
@@ -45,11 +45,12 @@ class Member(NamedTuple):
 
 class Header(NamedTuple):
     contents: int  # a checksum of all records' checksums, in order
-    arrays: int
+    arrays: int  # those that are not packed
     text_size: int
     members_size: int
     table_checksum: int
-    is_plain: bool = True  # No member has fields.
+    packs_size: int = 0
+    is_plain: bool = True  # No member has fields or packs.
 
     @property
     def bucket_bits(self) -> int:
@@ -61,9 +62,10 @@ class Header(NamedTuple):
         order = lengths + 8 * self.arrays
         buckets = order + 4 * self.arrays
         members = buckets + 4 * (2**self.bucket_bits + 1)
-        table = members + self.members_size
+        packs = members + self.members_size
+        table = packs + self.packs_size
         blocks = ((table - 1) >> BLOCK_BITS) + 1
-        return Sections(rows, lengths, order, buckets, members, table, table + 4 * blocks)
+        return Sections(rows, lengths, order, buckets, members, packs, table, table + 4 * blocks)
 
 
 class Sections(NamedTuple):
@@ -74,6 +76,7 @@ class Sections(NamedTuple):
     order: int
     buckets: int
     members: int
+    packs: int
     table: int
     end: int
 
@@ -88,6 +91,10 @@ def pack_header(header: Header) -> bytes:
         :-4
     ]
     return start + crc32c(start).to_bytes(4, "little")
+
+
+def lists_packs(header: bytes) -> bool:
+    return len(header) == HEADER_SIZE and _HEADER.unpack(header)[-2] > 0
 
 
 def parse_header(data: bytes, file_size: int) -> Header:

@@ -10,7 +10,8 @@ from featstore.storage.drafts import Draft, sweep, temporary_draft
 from featstore.storage.location import Location
 from featstore.storage.posix import read_at
 from featstore.store.index.format import HEADER_SIZE, StaleIndexError
-from featstore.store.index.reader import StoreIndex, try_index
+from featstore.store.index.opening import open_index, try_index
+from featstore.store.index.reader import StoreIndex
 
 
 def copy_of(location: Location, is_suspect: bool = False) -> StoreIndex | None:
@@ -33,7 +34,7 @@ def copy_of(location: Location, is_suspect: bool = False) -> StoreIndex | None:
         draft = temporary_draft()
     with draft, suppress(StaleIndexError):
         backend_of(location).download(location, draft.file)
-        index = StoreIndex(os.dup(draft.file.fileno()))
+        index = open_index(os.dup(draft.file.fileno()))
         index.check_all()
         with suppress(OSError):
             draft.publish(path)

@@ -5,20 +5,22 @@ It is not mapped: a mapped file that someone copies over kills its readers.
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from featstore.format.checksum import crc32c, hash_id
 from featstore.format.layout import Array
+from featstore.format.sample import parse_sample_key
 from featstore.native import kernel
+from featstore.reading.rows import Rows
 from featstore.storage.posix import OwnedFile, read_at
 from featstore.store.index.format import (
     BLOCK_BITS,
     HEADER_SIZE,
     ROW,
     ROW_DTYPE,
+    Header,
     StaleIndexError,
     parse_header,
     parse_members,
@@ -26,6 +28,7 @@ from featstore.store.index.format import (
 from featstore.store.index.tables import IndexBytes, PythonTables
 
 T = TypeVar("T")
+Positions = Sequence[int] | Array
 _ROWS_AT_ONCE = 2**15
 _KERNEL_ERRORS = (kernel.native.StaleIndex,) if kernel.available else ()
 
@@ -36,7 +39,8 @@ class IndexEntries(NamedTuple):
     archives: list[int]  # each once, as a place among the store's members
     file_of: list[int]  # for each array, a place in `archives`
     keys: list[str]
-    fingerprints: bytes
+    fingerprints: bytes | None  # if any is a record
+    rows: Rows | None = None
 
 
 class StoreIndex:
@@ -51,18 +55,22 @@ class StoreIndex:
         self._version = self._file_version()
         header = parse_header(read_at(fd, 0, HEADER_SIZE), self._version[0])
         self._data, at = IndexBytes(fd, header), header.sections()
-        self.contents, self.count = header.contents, header.arrays
+        self.contents, self.records = header.contents, header.arrays
         self.members = parse_members(self._data.read(at.members, header.members_size))
-        if sum(member.arrays for member in self.members) != self.count:
-            raise StaleIndexError("its list of archives is malformed.")
         self.fields = next((member.fields for member in self.members if member.arrays), ())
         self._tables: PythonTables | kernel.native.IndexTables
         if kernel.available:
-            sizes = self.count, len(self.members), header.bucket_bits, BLOCK_BITS
+            sizes = self.records, len(self.members), header.bucket_bits, BLOCK_BITS
             sections = at.rows, at.order, at.buckets, at.table
             self._tables = _call(kernel.native.IndexTables, fd, *sizes, sections, self._data.table)
         else:
             self._tables = PythonTables(self._data, header, len(self.members))
+        self.count = self.records + self._count_rows(header)
+        if sum(member.arrays for member in self.members) != self.count:
+            raise StaleIndexError("its list of archives is malformed.")
+
+    def _count_rows(self, header: Header) -> int:
+        return 0
 
     def check_file(self) -> None:
         if self._file_version() != self._version:
@@ -73,24 +81,39 @@ class StoreIndex:
         encoded = [id.encode(errors="surrogatepass") if isinstance(id, str) else b"" for id in ids]
         return _call(self._tables.find, encoded, list(map(hash_id, encoded)))
 
-    def ids_at(self, positions: Sequence[int]) -> list[str]:
-        return _call(self._tables.ids, positions)
+    def ids_at(self, positions: Positions) -> list[str]:
+        return _call(self._tables.ids, _listed(positions))
 
-    def entries_at(self, positions: Sequence[int]) -> IndexEntries:
-        return IndexEntries(*_call(self._tables.entries, positions))
+    def entries_at(self, positions: Positions) -> IndexEntries:
+        return IndexEntries(*_call(self._tables.entries, _listed(positions)))
 
     def lengths(self) -> Array:
         """A read-only copy."""
-        return np.frombuffer(self._data.read(self._data.at.lengths, 8 * self.count), "<i8")
+        return np.frombuffer(self._data.read(self._data.at.lengths, 8 * self.records), "<i8")
 
     def frames_in_slot(self, slot: int) -> Array:
         """The lengths of one field of all samples."""
-        frames = np.empty(self.count, np.int64)
+        frames = np.empty(self.records, np.int64)
         _call(self._tables.frames_in_slot, slot, frames)
         return frames
 
-    def length_at(self, position: int) -> int:
-        return int.from_bytes(self._data.read(self._data.at.lengths + 8 * position, 8), "little")
+    def lengths_at(self, position: int) -> list[int]:
+        """That of the array, or of each array field by slot."""
+        if not self.fields:
+            return [
+                int.from_bytes(self._data.read(self._data.at.lengths + 8 * position, 8), "little")
+            ]
+        (key,) = _call(self._tables.entries, [position])[2]
+        slots = parse_sample_key(key).slots
+        return [slots[n].frames for n in sorted(f.slot for f in self.fields if f.is_array)]
+
+    def gather(self, offsets: Array, sizes: Array) -> Array:
+        """The bytes of these ranges of the file, end to end."""
+        if len(sizes) and not 0 <= sizes.min() <= sizes.max() <= self._data.at.table:
+            raise StaleIndexError("it points outside itself.")
+        joined = np.empty(int(sizes.sum()), np.uint8)
+        _call(self._tables.gather, offsets, sizes, joined)
+        return joined
 
     def ids_checksum(self, positions: Array | None) -> int:
         """Equal for the same ids in the same order, whichever archives hold them."""
@@ -112,11 +135,9 @@ class StoreIndex:
         return status.st_size, status.st_mtime_ns
 
 
-def try_index(path: str) -> StoreIndex | None:
-    with suppress(OSError, StaleIndexError):
-        if os.path.isfile(path):
-            return StoreIndex(os.open(path, os.O_RDONLY))
-    return None
+def _listed(positions: Positions) -> Sequence[int]:
+    listed: Sequence[int] = positions.tolist() if isinstance(positions, np.ndarray) else positions
+    return listed
 
 
 def _call(function: Callable[..., T], *arguments: Any) -> T:

@@ -23,7 +23,7 @@ _STEP_ROWS = 2**16
 _STEP_BYTES = 2**22
 
 
-class RowRun(NamedTuple):
+class RecordRun(NamedTuple):
     """Consecutive arrays of a store index. The rows' offsets count from the start of `text`."""
 
     text: bytes
@@ -48,7 +48,7 @@ class EarlierIndex:
         self._index.check_file()
         self._index.check_all()
 
-    def parts(self, start: int, stop: int) -> Iterator[RowRun]:
+    def parts(self, start: int, stop: int) -> Iterator[RecordRun]:
         """The arrays at these positions. Raises `StaleIndexError` rather than give a bad byte."""
         self.check()
         size = os.fstat(self._index.fd).st_size
@@ -67,7 +67,7 @@ class EarlierIndex:
             ):
                 raise StaleIndexError("its text is not in the order of its rows.")
             frames = np.frombuffer(self._read(at.lengths + 8 * start, 8 * count), "<u8")
-            yield RowRun(self._read(first, int(ends[count - 1])), rows, frames)
+            yield RecordRun(self._read(first, int(ends[count - 1])), rows, frames)
             start += count
         self.check()
 

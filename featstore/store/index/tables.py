@@ -81,6 +81,9 @@ class PythonTables:
             except (CorruptError, IndexError):  # Reading the sample reports it.
                 frames[position] = 0
 
+    def gather(self, offsets: Array, sizes: Array, joined: Array, /) -> None:
+        joined.data[:] = b"".join(map(self._read, offsets.tolist(), sizes.tolist()))
+
     def _find(self, id: bytes, id_hash: int) -> int:
         bucket = self._at.buckets + 4 * (id_hash >> (64 - self._header.bucket_bits))
         for slot in range(*_RANGE.unpack(self._read(bucket, 8))):

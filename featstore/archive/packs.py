@@ -1,0 +1,185 @@
+"""Reads what describes a pack, and single rows by their keys."""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from featstore.archive.fetch import RECOVER, check_bounds
+from featstore.codecs.decoding import Slice
+from featstore.codecs.rows.coding import RowDecoder, decode_rows
+from featstore.codecs.rows.slots import SLACK, damaged_slots
+from featstore.codecs.rows.strings import decode_string
+from featstore.codecs.table import find_codec
+from featstore.codecs.tables import EncodedPack
+from featstore.errors import CorruptError, FeatstoreError, placed
+from featstore.format.archive_index import Entry
+from featstore.format.cells import CHECKSUM_SIZE
+from featstore.format.checksum import crc32c
+from featstore.format.fields import Fields, pack_fields
+from featstore.format.layout import Array, Layout
+from featstore.format.pack import (
+    LOCATOR_SIZE,
+    STRING_CODEC,
+    PackDescriptor,
+    PackHead,
+    RowRun,
+    is_run_key,
+    make_head,
+    pack_descriptor,
+    parse_head,
+    parse_layouts,
+    parse_pack_descriptor,
+    parse_pack_locator,
+    parse_parameters,
+    parse_run_key,
+)
+from featstore.format.row_ids import RowIds, id_at, part_of, texts_of
+from featstore.native import kernel
+from featstore.storage.source import ByteRange, Plan, Source, run_plan
+
+_CACHED_HEADS = 64
+_heads: dict[tuple[int, bytes], tuple[bytes, bytes, Array]] = {}  # by a locator and its place
+
+
+class ListedRows(NamedTuple):
+    """The rows of one index entry."""
+
+    pack: PackDescriptor
+    rows: range
+
+    @property
+    def ids(self) -> RowIds:
+        return part_of(self.pack.ids, self.rows.start, self.rows.stop)
+
+
+def describe_pack(offset: int, pack: EncodedPack, fields: Fields) -> tuple[PackDescriptor, bytes]:
+    """The descriptor of a pack that starts at `offset`, and its bytes."""
+    layouts, parameters, contents, sizes = zip(*pack.columns, strict=True)
+    head = make_head(layouts, parameters, np.stack(sizes, axis=1))
+    checksum = crc32c(pack_fields(fields))
+    for content in contents:
+        checksum = (
+            kernel.native.crc32c(content, checksum)
+            if kernel.available
+            else crc32c(content.tobytes(), checksum)
+        )
+    data, seal = pack_descriptor(offset, pack.ids, pack.attrs, head, checksum)
+    attrs, row_attrs = (pack.attrs, None) if isinstance(pack.attrs, bytes) else (b"", pack.attrs)
+    return PackDescriptor(pack.ids, attrs, row_attrs, head, seal, offset, offset + len(data)), data
+
+
+def entry_of_rows(pack: PackDescriptor, rows: range) -> Entry:
+    key = RowRun(pack.offset, pack.payload, rows.start).key
+    return Entry(id_at(pack.ids, rows.start), key, len(rows), pack.seal)
+
+
+def fetch_pack(run: RowRun, seal: int) -> Plan[PackDescriptor]:
+    """Its errors name no file."""
+    (data,) = yield [ByteRange(run.offset, run.payload - run.offset)]
+    pack = parse_pack_descriptor(run.offset, data, find_codec)
+    if (pack.payload, pack.seal) != (run.payload, seal):
+        raise CorruptError(f"another pack lies at byte {run.offset:,}, so the file was rewritten.")
+    return pack
+
+
+def fetch_listed(entry: Entry) -> Plan[ListedRows]:
+    """For an entry that has the key of a run."""
+    run = parse_run_key(entry.key)
+    pack = yield from fetch_pack(run, entry.checksum)
+    if not 0 < entry.frames <= pack.rows - run.first:
+        raise CorruptError(f"the pack at byte {run.offset:,} lacks rows that an index lists.")
+    return ListedRows(pack, range(run.first, run.first + entry.frames))
+
+
+def ids_of(source: Source, entries: Iterable[Entry]) -> Iterator[str]:
+    """Every id of these entries, with those of all their rows."""
+    for entry in entries:
+        if is_run_key(entry.key):
+            try:
+                yield from texts_of(run_plan(fetch_listed(entry), source.read).ids)
+            except CorruptError as error:
+                raise placed(error, str(source.location), RECOVER) from None
+        else:
+            yield entry.id
+
+
+def damaged_rows(pack: PackDescriptor, payload: bytes) -> list[tuple[int, int]]:
+    """The row and the column of each slot that fails its checksum."""
+    starts = pack.head.bounds()[:-1]
+    sizes, seals = (
+        np.ascontiguousarray(pack.head.sizes).reshape(-1),
+        np.full(len(starts), pack.seal),
+    )
+    slots = damaged_slots(
+        np.frombuffer(payload, np.uint8), starts, sizes, starts + pack.payload, seals
+    )
+    return [divmod(slot, pack.head.sizes.shape[1]) for slot in slots]
+
+
+def fetch_row(
+    place: str, file_size: int, key: tuple[int, int, int], ends: tuple[int | None, int | None]
+) -> Plan[Slice]:
+    """By a row's key: two reads, and one more for the first of its pack."""
+    payload, row, column = key
+    try:
+        if not LOCATOR_SIZE < payload <= file_size:
+            raise CorruptError(f"no pack has its rows at byte {payload:,}.")
+        (data,) = yield [ByteRange(payload - LOCATOR_SIZE, LOCATOR_SIZE)]
+        locator = parse_pack_locator(payload, data)
+        if (known := _heads.get((payload, data))) is None:
+            (packed,) = yield [
+                ByteRange(payload - LOCATOR_SIZE - locator.head_size, locator.head_size)
+            ]
+            known = _remembered((payload, data), parse_head(payload, packed, locator, find_codec))
+        layouts, parameters, bounds = known
+        columns = len(parse_layouts(layouts, find_codec))
+        if column >= columns or (slot := row * columns + column) >= len(bounds) - 1:
+            raise CorruptError(f"the pack at byte {payload:,} has no such row.")
+    except CorruptError as error:
+        advice = "Check that the key belongs to this file, or run `featstore verify`."
+        raise CorruptError(f"{place}: the key matches no row: {error} {advice}") from None
+    except FeatstoreError as error:
+        raise placed(error, place) from None
+    start, stop = (payload + int(bound) for bound in bounds[slot : slot + 2])
+    check_bounds(place, [start, stop], file_size)
+    (data,) = yield [ByteRange(start, stop - start)]
+    try:
+        layout, values = _decoded(data, start, locator.seal, layouts, parameters, column)
+    except CorruptError as error:
+        raise placed(error, place, RECOVER) from None
+    first, last = layout.clip(*ends)
+    return Slice(place, layout, first, last, values=np.atleast_1d(values)[first:last])
+
+
+def _remembered(key: tuple[int, bytes], head: PackHead) -> tuple[bytes, bytes, Array]:
+    if len(_heads) >= _CACHED_HEADS:
+        _heads.clear()
+    known = _heads[key] = head.layouts, head.parameters, head.bounds().astype(np.uint32)
+    return known
+
+
+@lru_cache(16)
+def _decoder(layout: Layout, parameters: bytes) -> RowDecoder:
+    return RowDecoder(layout, parameters)
+
+
+def _decoded(
+    slot: bytes, offset: int, seal: int, layouts: bytes, parameters: bytes, column: int
+) -> tuple[Layout, Array]:
+    layout, own = parse_layouts(layouts, find_codec)[column], parse_parameters(parameters)[column]
+    buffer = np.frombuffer(bytes(SLACK) + slot + bytes(SLACK), np.uint8)
+    zero, start, size, at, sealed = np.array(
+        [[0], [SLACK], [len(slot) - CHECKSUM_SIZE], [offset], [seal]]
+    )
+    if len(slot) < CHECKSUM_SIZE or damaged_slots(buffer, start, size, at, sealed):
+        raise CorruptError(f"its row at byte {offset:,} is damaged.")
+    if layout.codec.number == STRING_CODEC:
+        values = np.frombuffer(decode_string(own, slot[:-CHECKSUM_SIZE]), np.uint8)
+        return layout._replace(shape=values.shape, chunk_frames=max(len(values), 1)), values
+    values = np.empty(math.prod(layout.shape), layout.dtype)
+    if decode_rows([_decoder(layout, own)], zero, buffer, start, size, values, zero):
+        raise CorruptError(f"its row at byte {offset:,} is malformed.")
+    return layout, values.reshape(layout.shape)

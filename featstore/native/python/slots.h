@@ -1,0 +1,110 @@
+// The slots of packs (spec/packs.md): reading, joining and checking many in one call.
+#pragma once
+
+#include <deque>
+
+#include "file_reads.h"
+#include "python/interpreter.h"
+
+namespace featstore {
+
+constexpr uint64_t kSlotChecksumSize = 4;
+
+inline uint32_t SlotChecksum(const KernelSet& kernels, uint64_t offset, Bytes content) {
+  const uint32_t seed = kernels.crc32c(0, reinterpret_cast<const uint8_t*>(&offset), sizeof offset);
+  return kernels.crc32c(seed, content.data, content.size);
+}
+
+inline py::bytes JoinSlots(const py::list& contents, const py::list& sizes, uint64_t offset,
+                           uint32_t seal) {
+  Require(!sizes.empty() && contents.size() == sizes.size(), "each column needs its sizes");
+  std::deque<View> views;
+  std::deque<Numbers> columns;
+  std::vector<const uint8_t*> next;
+  uint64_t total = 0;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const View& view = views.emplace_back(contents[i]);
+    const Numbers& column = columns.emplace_back(sizes[i]);
+    Require(column.size() == columns[0].size(), "the columns differ in length");
+    uint64_t used = 0;
+    for (size_t row = 0; row < column.size(); used += column[row++]) {
+      Require(view.Holds(used, column[row]), "a column is smaller than its sizes");
+    }
+    next.push_back(view.data());
+    total += used + kSlotChecksumSize * column.size();
+  }
+  py::bytes joined(nullptr, total);
+  auto* out = reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(joined.ptr()));
+  const KernelSet& kernels = Kernels();
+  for (size_t row = 0; row < columns[0].size(); ++row) {
+    for (size_t i = 0; i < next.size(); ++i) {
+      const uint64_t size = columns[i][row];
+      const uint32_t checksum = SlotChecksum(kernels, offset, {next[i], size}) ^ seal;
+      std::memcpy(std::copy_n(next[i], size, out), &checksum, kSlotChecksumSize);
+      next[i] += size, out += size + kSlotChecksumSize, offset += size + kSlotChecksumSize;
+    }
+  }
+  return joined;
+}
+
+inline std::vector<size_t> DamagedSlots(const py::object& buffer, const py::object& slot_starts,
+                                        const py::object& slot_sizes,
+                                        const py::object& slot_offsets,
+                                        const py::object& slot_seals) {
+  const View bytes(buffer);
+  const Numbers starts(slot_starts), sizes(slot_sizes), offsets(slot_offsets), seals(slot_seals);
+  const size_t count = starts.size();
+  Require(sizes.size() == count && offsets.size() == count && seals.size() == count,
+          "the columns differ in length");
+  const KernelSet& kernels = Kernels();
+  std::vector<size_t> damaged;
+  const Unlocked unlocked;
+  for (size_t i = 0; i < count; ++i) {
+    const uint64_t start = starts[i], size = sizes[i];
+    if (!bytes.Holds(start, size) || !bytes.Holds(start + size, kSlotChecksumSize) ||
+        (SlotChecksum(kernels, offsets[i], {bytes.data() + start, size}) ^ seals[i]) !=
+            Load<uint32_t>(bytes.data() + start + size)) {
+      damaged.push_back(i);
+    }
+  }
+  return damaged;
+}
+
+// Range i of the file goes to `buffer` at starts[i], and `received` counts its bytes so far. Unless
+// `must_wait`, what is not cached is asked for but not awaited. Gives whether any is outstanding,
+// and an errno or 0.
+inline std::pair<bool, int> ReadRanges(int fd, const py::object& range_offsets,
+                                       const py::object& range_sizes,
+                                       const py::object& range_starts, const py::object& buffer,
+                                       const py::object& range_received, bool must_wait) {
+  const View bytes(buffer, true);
+  const Numbers offsets(range_offsets), sizes(range_sizes), starts(range_starts);
+  const Numbers received(range_received, true);
+  const size_t count = offsets.size();
+  Require(sizes.size() == count && starts.size() == count && received.size() == count,
+          "the columns differ in length");
+  for (size_t i = 0; i < count; ++i) {
+    Require(bytes.Holds(starts[i], sizes[i]), "a range lies outside the buffer");
+  }
+  bool is_waiting = false;
+  const Unlocked unlocked;
+  for (size_t i = 0; i < count; ++i) {
+    uint8_t* to = bytes.data() + starts[i];
+    uint64_t got = received[i];
+    if (!must_wait && ReadCached(fd, offsets[i], sizes[i], to, &got)) {
+      is_waiting = true;
+    } else if (const int error = ReadFully(fd, offsets[i], sizes[i], to, &got)) {
+      return {false, error};
+    }
+    received.Set(i, got);
+  }
+  return {is_waiting, 0};
+}
+
+inline void BindSlots(py::module_& module) {
+  module.def("join_slots", JoinSlots);
+  module.def("damaged_slots", DamagedSlots);
+  module.def("read_ranges", ReadRanges);
+}
+
+}  // namespace featstore

@@ -1,0 +1,253 @@
+"""Looks packed rows up in a store index, with nothing in Python for each."""
+
+import operator
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from featstore.codecs.table import find_codec
+from featstore.errors import CorruptError
+from featstore.format.cells import CHECKSUM_SIZE
+from featstore.format.layout import Array
+from featstore.format.pack import RowRun, parse_layouts
+from featstore.format.row_ids import Strings
+from featstore.once import cached_property
+from featstore.reading.rows import Column, Rows
+from featstore.store.index.format import StaleIndexError
+from featstore.store.index.pack_format import (
+    COLUMN_DTYPE,
+    NAME_DTYPE,
+    NUMBERED,
+    RUN_DTYPE,
+    TRAILER_SIZE,
+    VARIED,
+    buckets_of,
+    parse_trailer,
+    tags_of,
+)
+
+Gather = Callable[[Array, Array], Array]  # from offsets and sizes to their bytes, end to end
+_CACHED_BYTES = 2**23  # of coding parameters. Their decoders take a few times as much.
+
+
+class Found(NamedTuple):
+    """What some positions hold."""
+
+    is_row: Array
+    runs: Array  # each one's, or for a record, the run before it
+    rows: Array  # within the run
+    records: Array  # the numbers of those that are records, among all records
+
+
+class PackTables:
+    """Threads may share one."""
+
+    def __init__(self, gather: Gather, start: int, size: int, records: int, archives: int) -> None:
+        self._gather, self._start = gather, start
+        self._trailer = trailer = parse_trailer(self._read(size - TRAILER_SIZE, TRAILER_SIZE))
+        if sum(sizes := trailer.sizes()) + TRAILER_SIZE != size or not trailer.runs * trailer.slots:
+            raise _malformed()
+        _, *at, self._buckets, self._names, _ = accumulate(sizes, initial=0)
+        runs, numbers, columns = map(self._read, at, sizes[1:])
+        table = np.frombuffer(runs, RUN_DTYPE)
+        self._runs = {name: table[name].astype(np.int64) for name in RUN_DTYPE.names or ()}
+        self._column_of = np.frombuffer(numbers, "<u4").reshape(trailer.runs, -1).T.astype(np.int64)
+        self._columns = np.frombuffer(columns, COLUMN_DTYPE)
+        self._firsts, self._counts = self._runs["position"], self._runs["rows"]
+        self._rows_before = np.concatenate([[0], np.cumsum(self._counts)])
+        self._records_before = self._firsts - self._rows_before[:-1]
+        self.rows, self.ids_checksum = int(self._rows_before[-1]), trailer.ids_checksum
+        if (
+            (np.diff(self._records_before, prepend=0, append=records) < 0).any()
+            or self._runs["archive"].max() >= archives
+            or self._column_of.max() >= trailer.columns
+        ):
+            raise _malformed()
+        self._is_uniform = (self._column_of == self._column_of[:, :1]).all(axis=1).tolist()
+        self._cache: dict[int, Column] = {}
+        self._cached_bytes = 0
+
+    def at(self, positions: Array) -> Found:
+        runs = self._firsts.searchsorted(positions, "right") - 1
+        rows = positions - self._firsts[runs]
+        is_row = (runs >= 0) & (rows < self._counts[runs])
+        others = np.flatnonzero(~is_row)
+        return Found(is_row, runs, rows, positions[others] - self._rows_before[runs[others] + 1])
+
+    def positions_of_records(self, numbers: Array) -> Array:
+        """-1 stays."""
+        before = self._rows_before[self._records_before.searchsorted(numbers, "right")]
+        positions: Array = numbers + before
+        return positions
+
+    def archives(self, found: Found) -> Array:
+        return self._runs["archive"][found.runs]
+
+    def run(self, number: int) -> tuple[RowRun, bool]:
+        """Also whether its pack has attributes."""
+        names = "payload", "descriptor_size", "first", "has_attrs"
+        payload, size, first, has_attrs = (int(self._runs[name][number]) for name in names)
+        return RowRun(payload - size, payload, first), bool(has_attrs)
+
+    def rows_at(self, positions: Array, found: Found, file_of: Array) -> Rows:
+        order = (
+            np.argsort(positions)
+            if (positions[1:] < positions[:-1]).any()
+            else np.arange(len(positions))
+        )
+        runs = found.runs
+        if len(found.records):
+            order = order[found.is_row[order]]
+            runs = np.where(found.is_row, runs, runs[order[0]])
+        slots, own = self._trailer.slots, runs[order]
+        offsets = self._runs["bounds"][own] + 4 * slots * found.rows[order]
+        stored = self._numbers(offsets, slots + 1)
+        if (np.diff(stored, axis=1) < CHECKSUM_SIZE).any():
+            raise _malformed()
+        bounds = np.zeros((len(positions), slots + 1), np.int64)
+        bounds[order] = stored + self._runs["payload"][own, None]
+        columns = [self._columns_in(slot, runs) for slot in range(slots)]
+        return Rows(order, file_of, bounds, self._runs["seal"][runs], columns)
+
+    def ids(self, runs: Array, rows: Array) -> list[str]:
+        is_numbered = self._runs["id_size"][runs] == NUMBERED
+        numbers = list(map(str, (self._runs["ids"][runs] + rows)[is_numbered].tolist()))
+        if len(numbers) == len(runs):
+            return numbers
+        try:
+            texts = self._texts(runs[~is_numbered], rows[~is_numbered]).texts()
+        except CorruptError:
+            raise _malformed() from None
+        return merged(is_numbered, numbers, texts)
+
+    def find_numbered(self, ids: Strings) -> Array:
+        """Each id's position among the numbered rows, or -1."""
+        starts, runs = self._numbered
+        if not len(runs):
+            return np.full(len(ids.sizes), -1)
+        numbers = ids.numbers()
+        before = starts.searchsorted(numbers, "right") - 1
+        rows, runs = numbers - starts[before], runs[before]
+        return np.where((before >= 0) & (rows < self._counts[runs]), self._firsts[runs] + rows, -1)
+
+    def find(self, ids: Strings) -> Array:
+        """Each id's position among all rows, or -1. None is empty."""
+        positions = self.find_numbered(ids)
+        if not self._trailer.names:
+            return positions
+        hashes = ids.hashes()
+        spans = self._numbers(self._buckets + 4 * buckets_of(hashes, self._trailer.bucket_bits), 2)
+        counts, size = spans[:, 1] - spans[:, 0], NAME_DTYPE.itemsize
+        if (counts < 0).any() or (spans > self._trailer.names).any():
+            raise _malformed()
+        names = self._gather(self._start + self._names + size * spans[:, 0], size * counts).view(
+            NAME_DTYPE
+        )
+        asked = np.arange(len(counts)).repeat(counts)
+        is_likely = names["tag"] == tags_of(hashes)[asked]
+        asked, likely = asked[is_likely], names["position"][is_likely].astype(np.int64)
+        found = self.at(likely)
+        if len(found.records) or (self._runs["id_size"][found.runs] == NUMBERED).any():
+            raise _malformed()
+        wanted = map(ids.each().__getitem__, asked.tolist())
+        same = map(operator.eq, self._texts(found.runs, found.rows).each(), wanted)
+        is_same = np.fromiter(same, bool, len(asked))
+        positions[asked[is_same]] = likely[is_same]
+        return positions
+
+    def overlap(self) -> tuple[int, int] | None:
+        """The positions of two numbered rows with one number, if there are any."""
+        starts, runs = self._numbered
+        for at in np.flatnonzero(np.diff(starts) < self._counts[runs[:-1]])[:1]:
+            first = self._firsts[runs[at]] + starts[at + 1] - starts[at]
+            return int(first), int(self._firsts[runs[at + 1]])
+        return None
+
+    def named_beside_numbered(self) -> list[range]:
+        """The positions of the rows whose ids are text, if other rows are numbered."""
+        is_named = (self._runs["id_size"] != NUMBERED) & bool(len(self._numbered[1]))
+        firsts = self._firsts[is_named]
+        return list(map(range, firsts.tolist(), (firsts + self._counts[is_named]).tolist()))
+
+    def lengths(self, slot: int, of_records: Array) -> Array:
+        """If all are equal, they take no memory."""
+        frames = self._columns["frames"][self._column_of[slot]].astype(np.int64)
+        count = self.rows + len(of_records)
+        if (frames == frames[0]).all() and (of_records == frames[0]).all():
+            return np.broadcast_to(frames[0], (count,))
+        values = np.insert(of_records, self._records_before, frames)
+        return values.repeat(
+            np.insert(np.ones(len(of_records), np.int64), self._records_before, self._counts)
+        )
+
+    @cached_property
+    def _numbered(self) -> tuple[Array, Array]:
+        """The first number of each numbered run, ascending, and those runs."""
+        runs = np.flatnonzero(self._runs["id_size"] == NUMBERED)
+        runs = runs[np.argsort(self._runs["ids"][runs], kind="stable")]
+        return self._runs["ids"][runs], runs
+
+    def _texts(self, runs: Array, rows: Array) -> Strings:
+        sizes, starts = self._runs["id_size"][runs], self._runs["ids"][runs]
+        varied = np.flatnonzero(sizes == VARIED)
+        spans = self._numbers(starts[varied] + 4 * rows[varied], 2)
+        offsets = starts + sizes * rows
+        offsets[varied] = starts[varied] + 4 * (self._counts[runs[varied]] + 1) + spans[:, 0]
+        sizes[varied] = spans[:, 1] - spans[:, 0]
+        if ((sizes < 1) | (sizes >= VARIED)).any():
+            raise _malformed()
+        return Strings.sized(self._gather(self._start + offsets, sizes).tobytes(), sizes)
+
+    def _columns_in(self, slot: int, runs: Array) -> tuple[list[Column], Array]:
+        if self._is_uniform[slot]:
+            return [self._column(int(self._column_of[slot, 0]))], np.zeros(len(runs), np.int64)
+        used, places = distinct(self._column_of[slot][runs], len(self._columns))
+        return list(map(self._column, used)), places
+
+    def _column(self, number: int) -> Column:
+        if (column := self._cache.get(number)) is None:
+            offset, layout_size, size, _ = self._columns[number].item()
+            data = self._read(offset, layout_size + size)
+            try:
+                (layout,) = parse_layouts(data[:layout_size], find_codec)
+            except ValueError:
+                raise _malformed() from None
+            if self._cached_bytes > _CACHED_BYTES:
+                self._cache, self._cached_bytes = {}, 0
+            column = self._cache[number] = Column(layout, data[layout_size:])
+            self._cached_bytes += size + 256
+        return column
+
+    def _numbers(self, offsets: Array, each: int) -> Array:
+        data = self._gather(self._start + offsets, np.full(len(offsets), 4 * each))
+        return data.view("<u4").reshape(len(offsets), each).astype(np.int64)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset < 2**62:
+            raise _malformed()
+        return self._gather(np.array([self._start + offset]), np.array([size])).tobytes()
+
+
+def distinct(numbers: Array, limit: int) -> tuple[list[int], Array]:
+    """Those that occur, ascending, and each one's place among them. All are below `limit`."""
+    if limit > 8 * len(numbers):
+        used, places = np.unique(numbers, return_inverse=True)
+        return used.tolist(), places
+    occurs = np.zeros(limit, bool)
+    occurs[numbers] = True
+    return np.flatnonzero(occurs).tolist(), (np.cumsum(occurs) - 1)[numbers]
+
+
+def merged(is_first: Array, firsts: Sequence[str], seconds: list[str]) -> list[str]:
+    if not firsts:
+        return seconds
+    both = np.empty(len(is_first), object)
+    both[is_first], both[~is_first] = firsts, seconds
+    texts: list[str] = both.tolist()
+    return texts
+
+
+def _malformed() -> StaleIndexError:
+    return StaleIndexError("its list of packs is malformed.")
