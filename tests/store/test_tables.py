@@ -284,7 +284,7 @@ def test_by_url_neighbours_are_one_request_and_a_row_is_only_its_own_bytes(tmp_p
         assert_same(store.take(positions)["x"], matrix()[positions])
         assert len(server.requests) == requests
     server.requests.clear()
-    assert store.take([5, 6], fields=["label"])["label"].tolist() == [5, 6]
+    assert store.take([5, 900], fields=["label"])["label"].tolist() == [5, 900]
     assert sum(request.size for request in server.requests) <= 2 * 12
 
 
