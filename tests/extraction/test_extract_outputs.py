@@ -1,3 +1,4 @@
+import copy
 import gc
 import multiprocessing
 import os
@@ -293,3 +294,22 @@ def test_the_registry_remembers_ids_whose_buckets_overflow():
         for n in range(2000):
             with pytest.raises(featstore.DuplicateIdError):
                 ids.take(str(n), Attempt.at("b"))
+
+
+def test_plain_ids_that_another_worker_logged_are_refused_to_outputs(monkeypatch):
+    monkeypatch.setattr(registry, "_LOG_STEP", 64)
+    ids = [str(n) for n in range(100)]
+    with closing(registry.Registry(History())) as shared:
+        worker = multiprocessing.get_context("fork").Process(
+            target=lambda: [shared.take_own(id, Attempt.at(id)) for id in ids[::2]]
+        )
+        earlier = copy.copy(shared)  # A worker that has not yet seen an output.
+        worker.start()
+        assert all(shared.take_own(id, Attempt.at(id)) for id in ids[1::2])
+        worker.join()
+        assert shared.take("late", Attempt.at("other"))
+        for id in ids:
+            with pytest.raises(featstore.DuplicateIdError, match="another source"):
+                shared.take(id, Attempt.at("other"))
+        with pytest.raises(featstore.DuplicateIdError, match="another source"):
+            earlier.take_own("late", Attempt.at("late"))

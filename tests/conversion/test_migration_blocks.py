@@ -1,0 +1,133 @@
+"""A manifest of many small arrays moves in blocks, with the results of moving them one by one."""
+
+import json
+import os
+from pathlib import Path
+
+import lilcom
+import numpy as np
+import pytest
+
+import featstore
+from featstore.reading.fetching import Fetching
+from featstore.storage import posix
+from samples import assert_same
+
+COUNT = 700
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def values(n):
+    return np.full((3 + n % 5, 4), n, np.float32)
+
+
+@pytest.fixture
+def cuts():
+    found = []
+    with open("a.lca", "wb") as even, open("b.lca", "wb") as odd:
+        for n in range(COUNT):
+            file, chunk = (even, odd)[n % 2], lilcom.compress(values(n), do_regression=False)
+            features = {
+                "num_frames": len(values(n)),
+                "num_features": 4,
+                "storage_type": "lilcom_chunky",
+                "storage_path": file.name,
+                "storage_key": f"{file.tell()},{file.write(chunk)}",
+            }
+            found.append({"id": f"c{n}", "features": features})
+    return found
+
+
+def migrate(cuts, tail="", **options):
+    Path("cuts.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts) + tail)
+    return featstore.convert("cuts.jsonl", "new", 0, **options)
+
+
+def assert_migrated(numbers):
+    lines = Path("new/cuts.jsonl").read_text().splitlines()
+    for n, line in zip(numbers, lines, strict=True):
+        features = json.loads(line)["features"]
+        assert features["storage_type"] == "lilcom_chunky"
+        assert features["storage_path"].startswith("new/")
+        got = featstore.Reader(features["storage_path"]).read(features["storage_key"])
+        assert_same(got, values(n))
+
+
+def test_a_block_takes_one_write_and_one_batch_from_each_side(cuts, monkeypatch):
+    writes, batches = [], []
+    write_at, start = posix.write_at, Fetching._start
+    monkeypatch.setattr(posix, "write_at", lambda *given: writes.append(1) or write_at(*given))
+    monkeypatch.setattr(Fetching, "_start", lambda f, r: batches.append(len(r.keys)) or start(f, r))
+    report = migrate(cuts)
+    assert batches == [256, 256, 188] * 2 and len(writes) < 10
+    assert report.written == COUNT and report.values == sum(values(n).size for n in range(COUNT))
+    assert list(featstore.open("new")) == [cut["id"] for cut in cuts]
+    assert_migrated(range(COUNT))
+
+
+def test_names_and_shared_arrays_hold_across_pages(cuts):
+    for n in (1, 300, 699):
+        cuts[n]["id"] = "c0"
+    cuts[5]["id"], cuts[600]["id"] = "c0#3", "c0#2"
+    assert migrate([*cuts, cuts[2] | {"id": "again"}, cuts[699]]).written == COUNT
+    ids = list(featstore.open("new"))
+    assert [ids[n] for n in (0, 1, 5, 300, 600, 699)] == [
+        "c0", "c0#2", "c0#3", "c0#4", "c0#2#2", "c0#5",
+    ]  # fmt: skip
+    assert_migrated([*range(COUNT), 2, 699])
+
+
+def test_a_cut_with_more_arrays_than_a_query_takes(cuts):
+    tracks = [{"cut": cut} for cut in cuts]
+    tracks += [{"cut": cut | {"features": dict(cut["features"])}} for cut in cuts]
+    assert migrate([{"id": "mix", "tracks": tracks}]).written == COUNT
+    for n, track in enumerate(json.loads(Path("new/cuts.jsonl").read_text())["tracks"]):
+        path, key = (track["cut"]["features"][f"storage_{name}"] for name in ("path", "key"))
+        assert_same(featstore.Reader(path).read(key), values(n % COUNT))
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [("3,9", "matches no array"), ("x", "malformed"), ("0,999999", "past the end")],
+)
+def test_a_bad_key_costs_only_its_array(cuts, key, cause):
+    cuts[300]["features"]["storage_key"] = key
+    report = migrate(cuts)
+    assert [failure.id for failure in report.failed] == ["c300", "cuts.jsonl"]
+    assert cause in report.failed[0].cause
+    assert report.written == COUNT - 1 and not os.path.exists("new/cuts.jsonl")
+
+
+def test_an_array_that_reaches_the_disk_changed_costs_only_itself(cuts, monkeypatch):
+    write_at, mark = posix.write_at, lilcom.compress(values(300), do_regression=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            posix, "write_at", lambda fd, at, data: write_at(fd, at, data.replace(mark, mark[::-1]))
+        )
+        report = migrate(cuts)
+    assert [failure.id for failure in report.failed] == ["c300", "cuts.jsonl"]
+    assert report.written == len(featstore.open("new")) == COUNT - 1
+    assert featstore.convert("cuts.jsonl", "new", 0).written == 1
+    assert_migrated(range(COUNT))
+
+
+def test_the_entries_before_a_broken_line_are_kept(cuts):
+    report = migrate(cuts[:300], '{"id": ')
+    assert report.written == 300 and "line 301" in report.failed[0].cause
+
+
+@pytest.mark.parametrize("limit", [20_000, 100_000])
+def test_blocks_keep_archives_within_their_size(cuts, limit):
+    migrate(cuts, archive_bytes=limit)
+    assert max(path.stat().st_size for path in Path("new").glob("*.lca")) <= limit
+    assert_migrated(range(COUNT))
+
+
+def test_a_page_with_no_array_is_rewritten_as_it_is(cuts):
+    bare = [{"id": str(n)} for n in range(300)]
+    assert not migrate([*bare, cuts[0]]).failed
+    assert list(map(json.loads, Path("new/cuts.jsonl").read_text().splitlines()))[:-1] == bare
