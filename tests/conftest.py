@@ -1,4 +1,6 @@
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -90,3 +92,13 @@ def server(tmp_path):
     """Serves `tmp_path`, with delays and faults on request."""
     with servers.FaultyServer(tmp_path) as server:
         yield server
+
+
+@pytest.fixture
+def release_1(tmp_path):
+    """Its folder. It has no kernel, which leaves whatever it does not know to Python."""
+    command = ["git", "-C", Path(__file__).parents[1], "archive", "3a4e4b2", "featstore"]
+    if not shutil.which("git") or (made := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip("the history does not have release 1")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=made.stdout, check=True)
+    return tmp_path

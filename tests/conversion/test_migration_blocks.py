@@ -11,7 +11,7 @@ import pytest
 import featstore
 from featstore.reading.fetching import Fetching
 from featstore.storage import posix
-from samples import assert_same
+from samples import assert_same, run_python
 
 COUNT = 700
 
@@ -131,3 +131,17 @@ def test_a_page_with_no_array_is_rewritten_as_it_is(cuts):
     bare = [{"id": str(n)} for n in range(300)]
     assert not migrate([*bare, cuts[0]]).failed
     assert list(map(json.loads, Path("new/cuts.jsonl").read_text().splitlines()))[:-1] == bare
+
+
+def test_a_run_of_release_1_that_was_killed_resumes(cuts, release_1):
+    cuts[1]["id"] = cuts[600]["id"] = "c0"
+    Path("cuts.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts))
+    code = """
+import os, featstore
+assert featstore.__file__.startswith(os.getcwd())
+featstore.convert("cuts.jsonl", "new", 0, progress=lambda r: r.written and os.kill(os.getpid(), 9))
+"""
+    assert run_python(code, env={"FEATSTORE_KERNEL": "off"}).returncode == -9
+    report = featstore.convert("cuts.jsonl", "new", 2)
+    assert (report.skipped, report.written) == (256, COUNT - 256)
+    assert_migrated(range(COUNT))

@@ -78,6 +78,14 @@ def test_with_only_short_chunks_this_machines_arithmetic_is_used_with_a_warning(
         assert_same(Reader(path).read(keys[1]), made(20, False)[1])
 
 
+@pytest.mark.parametrize("place", [0, 150, 300])
+def test_one_doubtful_chunk_among_many_is_warned_of(path, place):
+    frames = [2] * place + [20] + [2] * (300 - place)
+    keys = write_bare(path, [[made(count, False)[0]] for count in frames])
+    with pytest.warns(ArithmeticWarning, match="x86 and on Arm"):
+        Reader(path).read_batch(keys)
+
+
 def test_a_chunk_that_blows_up_under_its_files_arithmetic_is_an_error(path):
     keys = write_bare(path, [[made(100, is_foreign)[0]] for is_foreign in (False, True)])
     Reader(path).read(keys[0])

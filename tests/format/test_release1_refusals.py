@@ -2,14 +2,12 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 import featstore
 from featstore.format import chunk_table
@@ -17,7 +15,6 @@ from featstore.storage.location import Location
 from featstore.store.catalog import save_index
 from samples import assert_same, end_of, fbank, on_grid
 
-RELEASE_1 = "3a4e4b2"
 PRELUDE = """
 import json, sys
 import featstore
@@ -51,16 +48,6 @@ print(json.dumps({
     "slice": featstore.Reader(given["archives"][0]).read(given["key"], 490, 510).tolist(),
 }))
 """
-
-
-@pytest.fixture
-def release_1(tmp_path):
-    """Without its kernel, which leaves whatever it does not know to Python."""
-    command = ["git", "-C", Path(__file__).parents[2], "archive", RELEASE_1, "featstore"]
-    if not shutil.which("git") or (made := subprocess.run(command, capture_output=True)).returncode:
-        pytest.skip("the history does not have release 1")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=made.stdout, check=True)
-    return tmp_path
 
 
 def run(release_1, code, given):
