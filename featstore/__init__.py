@@ -24,6 +24,7 @@ from featstore.errors import (
     WrongKindError,
 )
 from featstore.loading.batch import Batch
+from featstore.loading.frames import FrameBatches
 from featstore.loading.prefetch import Batches
 from featstore.loading.sampler import BatchSampler
 from featstore.reader import Reader, read_batch
@@ -66,6 +67,7 @@ __all__ = [
     "Failure",
     "FeatstoreError",
     "FeatstoreWarning",
+    "FrameBatches",
     "HandleCache",
     "MissingExtraError",
     "MissingFileError",

@@ -1,6 +1,6 @@
 """PyTorch: a ready DataLoader of padded batches, and a dataset for a DataLoader of your own."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,11 +9,21 @@ from featstore.arguments import as_positions
 from featstore.errors import UsageError
 from featstore.extras import require
 from featstore.format.dtypes import code_of
-from featstore.format.tensors import to_tensor
+from featstore.format.tensors import to_array, to_tensor
 from featstore.loading.batch import Batch, BatchRequest, Loaded, LoadOptions, Transform, map_arrays
 from featstore.loading.epochs import EpochPlan, Sampler, load_batch
+from featstore.loading.frame_order import Runs
+from featstore.loading.frame_plan import (
+    DEFAULT_BUFFER_BYTES,
+    Columns,
+    FrameOptions,
+    FramePlan,
+    Frames,
+)
+from featstore.loading.frames import for_epoch, mixed_ahead, reads_of
 from featstore.once import cached_property
 from featstore.reading.casts import DTypeLike
+from featstore.store.frames import StoreFrames
 from featstore.store.store import Store, arrays_of, samples_of, view_of
 
 if TYPE_CHECKING:
@@ -24,7 +34,7 @@ else:
 
 from featstore.loading.shared_memory import fall_back_to_pipe  # It needs torch.
 
-__all__ = ["Dataset", "Loader", "loader"]
+__all__ = ["Dataset", "FrameLoader", "Loader", "frame_loader", "loader"]
 
 _TAKEN = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
 
@@ -163,6 +173,95 @@ def loader(
         collate_fn=_unchanged,
         **options,
     )
+
+
+class _FrameReads(data.Sampler[Runs]):
+    """Runs in the training process, so workers that persist still follow `set_epoch`."""
+
+    def __init__(self, plan: FramePlan) -> None:
+        self.plan = plan
+
+    def __iter__(self) -> Iterator[Runs]:
+        return reads_of(self.plan)
+
+    def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
+        """For training frameworks, which call `loader.sampler.set_epoch`."""
+        self.plan = for_epoch(self.plan, epoch, start_batch)
+
+
+class _FrameRuns(data.Dataset[dict[str, Any]]):
+    def __init__(self, frames: Frames) -> None:
+        self._frames = frames
+
+    def __getitem__(self, runs: Runs) -> dict[str, Any]:
+        fall_back_to_pipe()
+        return {name: to_tensor(values) for name, values in self._frames.read(runs).items()}
+
+
+class FrameLoader(data.DataLoader[Any]):
+    """Made by `frame_loader`. Workers read and decode, and this process shuffles in one buffer."""
+
+    sampler: _FrameReads
+    pins = False
+
+    def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
+        """Chooses the epoch of the next pass, and how many of its batches to skip."""
+        self.sampler.set_epoch(epoch, start_batch)
+
+    def __len__(self) -> int:
+        return len(self.sampler.plan)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # Workers start here, before there is a thread of ours for a fork to copy.
+        batches = mixed_ahead(self.sampler.plan, _as_columns(super().__iter__()))
+        return map(self._deliver, batches)
+
+    def _deliver(self, batch: Any) -> Any:
+        if isinstance(batch, dict):
+            return {name: self._deliver(values) for name, values in batch.items()}
+        return to_tensor(batch).pin_memory() if self.pins else to_tensor(batch)
+
+
+def frame_loader(
+    store: Store,
+    batch_size: int,
+    num_workers: int = 0,
+    *,
+    seed: int = 0,
+    epoch: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    start_batch: int = 0,
+    buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    fields: Iterable[str] | None = None,
+    dtype: DTypeLike = None,
+    pin_memory: bool = False,
+    **options: Any,
+) -> FrameLoader:
+    """A DataLoader of the batches that `store.frame_batches` gives, as tensors.
+
+    They are the same with any number of workers. `options`, such as `persistent_workers`, go to
+    the DataLoader.
+    """
+    if taken := (_TAKEN | {"sampler", "in_order"}) & options.keys():
+        raise UsageError(f"the frame loader takes no {min(taken)}: it makes the batches itself.")
+    chosen = FrameOptions(batch_size, seed, epoch, rank, world_size, start_batch, buffer_bytes)
+    frames = StoreFrames(samples_of(store) or view_of(store), fields, dtype)
+    made = FrameLoader(
+        _FrameRuns(frames),
+        batch_size=None,
+        sampler=_FrameReads(FramePlan(frames, chosen)),
+        num_workers=num_workers,
+        collate_fn=_unchanged,
+        **options,
+    )
+    made.pins = pin_memory and torch.cuda.is_available()
+    return made
+
+
+def _as_columns(reads: Iterator[dict[str, Any]]) -> Generator[Columns, None, None]:
+    for read in reads:
+        yield {name: to_array(values) for name, values in read.items()}
 
 
 def _as_tensors(value: Any) -> Any:

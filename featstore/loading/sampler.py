@@ -11,9 +11,9 @@ from featstore.arguments import as_integer
 from featstore.errors import FeatstoreWarning, UsageError
 from featstore.format.checksum import crc32c
 from featstore.format.layout import Array
-from featstore.loading.rng import permutation, random_bits
-
-_JITTER = 0.1  # Arrays whose lengths are within this share of each other can swap places.
+from featstore.loading.batch_order import BatchOrder
+from featstore.loading.lengths import blocks, common_length, repeated
+from featstore.once import cached_property
 
 
 class BatchSampler:
@@ -52,8 +52,8 @@ class BatchSampler:
         self._start = self._next = 0  # the batch that a pass starts at, and the one due next
         self._was_loaded = False
         self._ids_checksum: int | None = None  # of the store that the place was counted in
-        self._plan: tuple[tuple[int, int], Array, Array] | None = None
-        if self.max_frames and (count := np.count_nonzero(self._lengths > self.max_frames)):
+        self._plan: tuple[tuple[int, int], BatchOrder] | None = None
+        if self.max_frames and (count := _count_longer(self._lengths, self.max_frames)):
             warnings.warn(
                 f"{count:,} arrays are longer than max_frames={self.max_frames:,} (the longest has "
                 f"{self._lengths.max():,} frames). Each gets a batch of its own.",
@@ -97,7 +97,7 @@ class BatchSampler:
 
     def __len__(self) -> int:
         """The number of batches that a pass gives."""
-        return max(len(self._batches()[1]) - self._start, 0)
+        return max(self._count() - self._start, 0)
 
     def __iter__(self) -> Iterator[list[int]]:
         for positions in self._begin():
@@ -111,11 +111,22 @@ class BatchSampler:
             f"seed={self.seed}, epoch {self.epoch}, rank {self.rank} of {self.world_size}>"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_plan": None}
+        if (length := common_length(self._lengths)) is not None:
+            state["_lengths"] = length, len(self._lengths)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _plan=None)  # Release 1's pickles hold a plan of another form.
+        if isinstance(state["_lengths"], tuple):
+            self._lengths = repeated(*state["_lengths"])
+
     # A loader that reads ahead takes batches from `_begin`, and calls `_advance` on delivery.
 
     def _begin(self, ids_checksum: int | None = None) -> Iterator[Array]:
-        order, spans = self._batches()
-        rest = spans[self._start :]
+        order = self._batches()
+        rest = range(self.rank, self._count() * self.world_size, self.world_size)[self._start :]
         # Lengths alone cannot tell two orders of equally long arrays apart.
         is_other_store = ids_checksum is not None and self._ids_checksum not in (None, ids_checksum)
         if is_other_store and self._start and len(rest):
@@ -125,68 +136,62 @@ class BatchSampler:
             )
         self._next, self._was_loaded, self._ids_checksum = self._start, False, ids_checksum
         self._start = self._start if len(rest) else 0
-        return (order[start:stop] for start, stop in rest)
+        return order.batches(rest)
 
     def _advance(self) -> None:
         self._next += 1
-        if self._next == len(self._batches()[1]):
+        if self._next == self._count():
             self._start = 0
 
     def _settings(self) -> dict[str, Any]:
         names = ("max_frames", "batch_size", "world_size", "shuffle", "bucketing")
-        checksum = crc32c(self._lengths.astype("<i8", copy=False).tobytes())
-        return {name: getattr(self, name) for name in names} | {"lengths_checksum": checksum}
+        settings = {name: getattr(self, name) for name in names}
+        return settings | {"lengths_checksum": self._lengths_checksum}
 
-    def _batches(self) -> tuple[Array, Array]:
-        """The epoch's order of positions, and where in it this rank's batches start and stop."""
+    @cached_property
+    def _lengths_checksum(self) -> int:
+        checksum = 0
+        for block in blocks(self._lengths):
+            checksum = crc32c(block.astype("<i8").tobytes(), checksum)
+        return checksum
+
+    def _count(self) -> int:
+        """Each rank's batches in a whole epoch."""
+        return len(self._batches()) // self.world_size
+
+    def _batches(self) -> BatchOrder:
         if self._plan is None or self._plan[0] != (self.seed, self.epoch):
             self._plan = None  # Frees the old one first.
-            order = self._order()
-            ends = self._cut(order)
-            spans = np.stack([np.concatenate([[0], ends])[:-1], ends], axis=1)
-            if self.shuffle:
-                spans = spans[permutation("batches", self.seed, self.epoch, len(spans))]
-            usable = len(spans) - len(spans) % self.world_size
-            if len(spans) and not usable:
+            order = BatchOrder(
+                self._lengths,
+                self.max_frames,
+                self.batch_size,
+                (self.seed, self.epoch) if self.shuffle else None,
+                self.bucketing,
+            )
+            if 0 < len(order) < self.world_size:
                 warnings.warn(
-                    f"the epoch is empty: its {len(spans)} batches are too few for "
+                    f"the epoch is empty: its {len(order)} batches are too few for "
                     f"{self.world_size} ranks. Use smaller batches.",
                     FeatstoreWarning,
                     stacklevel=2,
                 )
-            self._plan = (self.seed, self.epoch), order, spans[self.rank : usable : self.world_size]
-        return self._plan[1:]
-
-    def _order(self) -> Array:
-        count = len(self._lengths)
-        if not self.shuffle:
-            return np.argsort(self._lengths, kind="stable") if self.bucketing else np.arange(count)
-        if not self.bucketing:
-            return permutation("arrays", self.seed, self.epoch, count)
-        keys = random_bits("arrays", self.seed, self.epoch, np.arange(count)) * (_JITTER / 2**64)
-        keys += 1
-        keys *= np.maximum(self._lengths, 1)
-        return np.argsort(keys, kind="stable")
-
-    def _cut(self, order: Array) -> Array:
-        """Where each batch ends: as late as the limits allow."""
-        count, most = len(order), self.batch_size or len(order)
-        if self.max_frames is None:
-            return np.minimum(np.arange(most, count + most, most), count)
-        ends, at, window = [], 0, 64
-        while at < count:
-            lengths = np.maximum(self._lengths[order[at : at + min(window, most)]], 1)
-            padded = np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
-            size = max(int(padded.searchsorted(self.max_frames, "right")), 1)
-            if size < window:
-                at += size
-                ends.append(at)
-            window = 2 * size + 1
-        return np.array(ends, np.int64)
+            self._plan = (self.seed, self.epoch), order
+        return self._plan[1]
 
 
 def _as_lengths(lengths: ArrayLike) -> Array:
     array = np.asarray(lengths)
-    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+    is_list = array.ndim == 1 and (array.dtype.kind in "iu" or not array.size)
+    length = common_length(array) if is_list else None
+    if not is_list or (array.size and (array.min() if length is None else length) < 0):
         raise UsageError("lengths is a list of whole numbers, such as `store.lengths`.")
+    if length is not None:
+        return repeated(length, len(array))
     return array.astype(np.int64, copy=array.flags.writeable)
+
+
+def _count_longer(lengths: Array, limit: int) -> int:
+    if (length := common_length(lengths)) is not None:
+        return len(lengths) * (length > limit)
+    return int(np.count_nonzero(lengths > limit))

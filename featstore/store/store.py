@@ -20,6 +20,8 @@ from featstore.format.fields import check_known, listed
 from featstore.format.layout import Array
 from featstore.loading.batch import LoadOptions, Transform
 from featstore.loading.epochs import Arrays, EpochPlan, Sampler
+from featstore.loading.frame_plan import DEFAULT_BUFFER_BYTES, FrameOptions
+from featstore.loading.frames import FrameBatches
 from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
 from featstore.once import cached_property
 from featstore.reader import EndsLike
@@ -31,6 +33,7 @@ from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import Options, PathLike
 from featstore.storage.settings import read_settings
 from featstore.store.catalog import Catalog
+from featstore.store.frames import StoreFrames
 from featstore.store.ids import Ids
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
@@ -200,6 +203,32 @@ class Store(Mapping[str, Any]):
         loaded = plan.arrays.load(request, options, None)
         plan.note_delivery(loaded)
         return loaded.batch
+
+    def frame_batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        epoch: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        start_batch: int = 0,
+        buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+        fields: Iterable[str] | None = None,
+        dtype: DTypeLike = None,
+    ) -> FrameBatches:
+        """Every frame of every array once, shuffled, in batches of shape (batch_size, ...).
+
+        Runs of frames are read in a random order into a buffer of `buffer_bytes`, and drawn from
+        there. The last batch may be short. Ranks get equally many frames, so up to
+        `world_size - 1` are left out. `start_batch` skips so many of this rank's batches.
+
+        A batch of samples is a dict of the `fields`, by default all arrays and numbers. A sample's
+        arrays must be equally long, and its numbers are repeated for each frame.
+        """
+        options = FrameOptions(batch_size, seed, epoch, rank, world_size, start_batch, buffer_bytes)
+        frames = StoreFrames(self._samples or self._view, fields, dtype)
+        return FrameBatches(frames, options, min(frames.requests_at_once, _MAX_THREADS))
 
     def info(self, id: str) -> Any:
         """An `ArrayInfo`, or for a sample a `SampleInfo`."""
