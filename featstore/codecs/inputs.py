@@ -25,6 +25,8 @@ def stacking_advice(value: object) -> str | None:
 def as_array(value: Any) -> Array:
     if type(value) is not np.ndarray and np.ma.is_masked(value):
         raise UnsupportedError("a masked array would lose its mask. Store array.filled(...).")
+    if isinstance(value, dict):
+        raise UnsupportedError("it is a dict, and one array is needed here. `write` takes samples.")
     if is_tensor(value):
         return _from_tensor(value)
     dtype = None

@@ -1,6 +1,6 @@
 """Encodes an array that arrives in pieces, keeping its chunks on disk."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -127,6 +127,8 @@ def spool_pieces(
     measure: Measure | None = None,
 ) -> Spool:
     """Joins pieces along the time axis. Use the result in a `with` block."""
+    if isinstance(pieces, Mapping):
+        raise UsageError("these are a sample's fields. Use `write`, which takes iterators in it.")
     joiner = _Joiner(encoding, time_axis, partial(Spool, folder=folder, measure=measure))
     kept = None
     try:

@@ -44,6 +44,15 @@ class Crops:
         choices: Array = (np.maximum(np.min(last, axis=0), 0) + 1) * is_aligned
         return choices
 
+    def advice(self) -> str | None:
+        """For sizes that are nearly, but not quite, in a simple ratio."""
+        if self._places > 1 or min(self.sizes.values()) <= _SLACK:
+            return None
+        return (
+            f"the sizes in crop={dict(self.sizes)} have no common factor, so windows start only at "
+            "multiples of their own size. Give them in the exact ratio of the fields' rates."
+        )
+
     def ends(self, name: str, places: Array) -> tuple[list[int], list[int]]:
         starts = places * self._step(name)
         return starts.tolist(), (starts + self.sizes[name]).tolist()

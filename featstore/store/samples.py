@@ -1,11 +1,12 @@
 """The samples of a store, or of several that are joined by id. `Store` is the public face."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from featstore.errors import quoted
+from featstore.errors import FeatstoreWarning, quoted
 from featstore.format.checksum import crc32c
 from featstore.format.fields import IDS, LENGTHS_SUFFIX, Field, FieldKind
 from featstore.format.layout import Array
@@ -127,7 +128,9 @@ class Samples:
         return SampleInfo(id, paths[0], attrs, arrays)
 
     def check(self, options: LoadOptions) -> None:
-        choose_fields(self.kinds, options)
+        crops = choose_fields(self.kinds, options)[1]
+        if advice := crops and crops.advice():
+            warnings.warn(advice, FeatstoreWarning, stacklevel=4)
 
     def measure(self, positions: Array, options: LoadOptions) -> tuple[int, Array | None]:
         chosen, crops = choose_fields(self.kinds, options)

@@ -166,6 +166,11 @@ def test_crops_cover_the_same_time_in_each_field(store):
     assert {start for n, start in seen if n < 5} == {0, 1, 2}
 
 
+def test_crops_that_are_barely_random_get_a_warning(store):
+    with pytest.warns(featstore.FeatstoreWarning, match="no common factor"):
+        store.batches([[0]], crop={"mel": 21, "codes": 5})
+
+
 def test_a_cropped_field_has_the_window_of_its_plain_store(store):
     (batch,) = store.batches([[3, 4]], crop={"mel": 9}, seed=7)
     assert_same(batch["mel"], next(store.field("mel").batches([[3, 4]], crop=9, seed=7)).features)

@@ -8,6 +8,7 @@ NAMES = [
     "grid",
     "pipeline",
     "samples",
+    "tables",
     "kinds",
     "fidelity",
     "peers",
