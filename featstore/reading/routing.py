@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -52,36 +53,46 @@ def new_pipelines(fields: Sequence[Requests], threads: int) -> list[Pipeline]:
     ]
 
 
-class _Split:
-    """Both pipelines number the items alike, and each ignores the other's."""
+class SideBySide:
+    """Several pipelines that fetch as one."""
 
-    def __init__(self, records: Pipeline, rows: Pipeline, is_row: Array) -> None:
-        self._both, self._is_row = (records, rows), is_row
+    def __init__(self, each: Sequence[Pipeline]) -> None:
+        self.each = each
 
     def begin(self, file: int, opened: OpenFile) -> None:
-        for pipeline in self._both:
+        for pipeline in self.each:
             pipeline.begin(file, opened)
 
     def read(self, file: int, source: Source, must_wait: bool) -> bool:
-        first, second = (pipeline.read(file, source, must_wait) for pipeline in self._both)
-        return first or second
+        return any([pipeline.read(file, source, must_wait) for pipeline in self.each])  # noqa: C419
 
     def wanted(self, file: int) -> list[tuple[int, int]]:
-        return [part for pipeline in self._both for part in pipeline.wanted(file)]
+        return [part for pipeline in self.each for part in pipeline.wanted(file)]
 
     def feed(self, file: int, answers: Sequence[bytes]) -> None:
-        count = len(self._both[0].wanted(file))
-        self._both[0].feed(file, answers[:count])
-        self._both[1].feed(file, answers[count:])
+        each = iter(answers)
+        for pipeline in self.each:
+            pipeline.feed(file, list(islice(each, len(pipeline.wanted(file)))))
 
     def take_failures(self) -> Failures:
-        return self._both[0].take_failures() | self._both[1].take_failures()
+        failures: Failures = {}
+        for pipeline in reversed(self.each):
+            failures |= pipeline.take_failures()
+        return failures
+
+
+class _Split(SideBySide):
+    """Both pipelines number the items alike, and each ignores the other's."""
+
+    def __init__(self, records: Pipeline, rows: Pipeline, is_row: Array) -> None:
+        super().__init__([records, rows])
+        self._is_row = is_row
 
     def can_cast(self, dtype: DType, to: DType) -> bool:
-        return all(pipeline.can_cast(dtype, to) for pipeline in self._both)
+        return all(pipeline.can_cast(dtype, to) for pipeline in self.each)
 
     def measure(self) -> Measures:
-        records, rows = (pipeline.measure() for pipeline in self._both)
+        records, rows = (pipeline.measure() for pipeline in self.each)
         forms = list(dict.fromkeys([*records.forms, *rows.forms]))
         numbers = np.array([*map(forms.index, rows.forms), -1])
         lengths = np.where(self._is_row, rows.lengths, records.lengths)
@@ -91,7 +102,7 @@ class _Split:
     def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
         lengths = np.array(self.measure().lengths)[list(items)]
         is_row = self._is_row[list(items)]
-        for pipeline, is_own in zip(self._both, (~is_row, is_row), strict=True):
+        for pipeline, is_own in zip(self.each, (~is_row, is_row), strict=True):
             own = np.empty((lengths[is_own].sum(), *joined.shape[1:]), joined.dtype)
             pipeline.decode_joined(own, np.array(items, np.int64)[is_own].tolist())
             joined[is_own.repeat(lengths)] = own
@@ -105,7 +116,7 @@ class _Split:
         cast_to: DType | None = None,
     ) -> None:
         items = np.array(rows, np.int64)
-        for pipeline, is_own in zip(self._both, (~self._is_row, self._is_row), strict=True):
+        for pipeline, is_own in zip(self.each, (~self._is_row, self._is_row), strict=True):
             own = {item: out for item, out in apart.items() if is_own[item]}
             pipeline.decode(
                 batch, np.where(is_own[items], items, -1).tolist(), padding, own, cast_to

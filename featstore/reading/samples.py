@@ -1,6 +1,6 @@
 """Reads several fields of the same samples together: a pipeline for each, through one fetch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -14,13 +14,11 @@ from featstore.format.layout import Array
 from featstore.reading.arrays import decode_arrays, too_large
 from featstore.reading.destination import PaddingError
 from featstore.reading.fetching import Fetching
-from featstore.reading.files import OpenFile
 from featstore.reading.padded import BatchOptions, Padded, assemble, intact_items
 from featstore.reading.pipeline import Failures, Pipeline
 from featstore.reading.requests import Ends, Requests
-from featstore.reading.routing import new_pipelines
+from featstore.reading.routing import SideBySide, new_pipelines
 from featstore.storage.handles import HandleCache
-from featstore.storage.source import Source
 
 T = TypeVar("T")
 _PYTHON_NUMBERS = frozenset(map(np.dtype, (bool, np.int64, np.float64, np.complex128)))
@@ -54,7 +52,7 @@ def read_fields(
     return _read(requests, reads, handles, _values)[0]
 
 
-class _Pipelines:
+class _Pipelines(SideBySide):
     """One `Fetcher` for all fields, so that they come from one version of a file."""
 
     def __init__(self, reads: Sequence[FieldRead], requests: Requests) -> None:
@@ -62,39 +60,7 @@ class _Pipelines:
             requests._replace(field=read.field, starts=read.starts, stops=read.stops)
             for read in reads
         ]
-        self.each = new_pipelines(self.requests, reads[0].options.threads)
-        self._wanted: dict[int, list[Sequence[tuple[int, int]]]] = {}
-
-    def begin(self, file: int, opened: OpenFile) -> None:
-        for pipeline in self.each:
-            pipeline.begin(file, opened)
-
-    def read(self, file: int, source: Source, must_wait: bool) -> bool:
-        return any([pipeline.read(file, source, must_wait) for pipeline in self.each])  # noqa: C419
-
-    def wanted(self, file: int) -> list[tuple[int, int]]:
-        """Slots that touch are one range, so a whole sample is one request."""
-        self._wanted[file] = [pipeline.wanted(file) for pipeline in self.each]
-        return [(start, stop - start) for start, stop in _joined(self._wanted[file])]
-
-    def feed(self, file: int, answers: Sequence[bytes]) -> None:
-        wanted = self._wanted.pop(file)
-        starts = [start for start, _ in _joined(wanted)]
-        for pipeline, ranges in zip(self.each, wanted, strict=True):
-            places = np.searchsorted(starts, [offset for offset, _ in ranges], "right") - 1
-            pipeline.feed(
-                file,
-                [
-                    answers[n][offset - starts[n] : offset - starts[n] + size]
-                    for n, (offset, size) in zip(places.tolist(), ranges, strict=True)
-                ],
-            )
-
-    def take_failures(self) -> Failures:
-        failures: Failures = {}
-        for pipeline in reversed(self.each):
-            failures |= pipeline.take_failures()
-        return failures
+        super().__init__(new_pipelines(self.requests, reads[0].options.threads))
 
 
 class _OneField:
@@ -206,14 +172,3 @@ def _other_kind(fetched: _OneField, item: int, field: Field) -> CorruptError:
         f"{fetched.requests.place(item)}: its value is not {field.kind.phrase}. "
         "Run `featstore verify`."
     )
-
-
-def _joined(wanted: Iterable[Iterable[tuple[int, int]]]) -> list[tuple[int, int]]:
-    """The starts and stops of the fewest ranges that cover just these offsets and sizes."""
-    spans: list[tuple[int, int]] = []
-    for offset, size in sorted(part for ranges in wanted for part in ranges):
-        if spans and offset <= spans[-1][1]:
-            spans[-1] = spans[-1][0], max(spans[-1][1], offset + size)
-        else:
-            spans.append((offset, offset + size))
-    return spans
