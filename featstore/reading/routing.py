@@ -21,25 +21,26 @@ from featstore.reading.rows import RowFetch
 from featstore.storage.source import Source
 
 
-def record_pipeline(requests: Requests, threads: int = 1) -> RecordPipeline:
-    if not kernel.available or (len(requests.keys) == 1 and parse_row_key(requests.keys[0])):
-        return PythonPipeline(requests)
-    return KernelPipeline(requests, threads)
+def record_pipeline(requests: Requests) -> RecordPipeline:
+    """For reads by key. Only Python knows the keys of rows."""
+    return _plain(requests, 1) if _row_keys(requests.keys) is None else PythonPipeline(requests)
 
 
 def new_pipeline(requests: Requests, threads: int = 1) -> Pipeline:
     if requests.rows:
         return new_pipelines([requests], threads)[0]
-    if requests.origin is None and (is_row := _row_keys(requests.keys)) is not None:
-        records = record_pipeline(_only(requests, ~is_row), threads)
-        return _Split(records, PythonPipeline(_only(requests, is_row)), is_row)
-    return record_pipeline(requests, threads)
+    if requests.origin or (is_row := _row_keys(requests.keys)) is None:
+        return _plain(requests, threads)
+    if is_row.all():
+        return PythonPipeline(requests)
+    records = _plain(_only(requests, ~is_row), threads)
+    return _Split(records, PythonPipeline(_only(requests, is_row)), is_row)
 
 
 def new_pipelines(fields: Sequence[Requests], threads: int) -> list[Pipeline]:
     """For several fields of the same items. A row's slots that touch are one read."""
     if (rows := fields[0].rows) is None:
-        return [record_pipeline(requests, threads) for requests in fields]
+        return [_plain(requests, threads) for requests in fields]
     slots = {requests.field.slot if requests.field else 0 for requests in fields}
     fetch = RowFetch(rows, len(fields[0].files), slots)
     pipelines: list[Pipeline] = [RowPipeline(one, fetch, not n) for n, one in enumerate(fields)]
@@ -48,7 +49,7 @@ def new_pipelines(fields: Sequence[Requests], threads: int) -> list[Pipeline]:
     is_row = np.zeros(len(rows.seals), bool)
     is_row[rows.order] = True
     return [
-        _Split(record_pipeline(_only(requests, ~is_row), threads), pipeline, is_row)
+        _Split(_plain(_only(requests, ~is_row), threads), pipeline, is_row)
         for requests, pipeline in zip(fields, pipelines, strict=True)
     ]
 
@@ -123,6 +124,10 @@ class _Split(SideBySide):
             )
 
 
+def _plain(requests: Requests, threads: int) -> RecordPipeline:
+    return KernelPipeline(requests, threads) if kernel.available else PythonPipeline(requests)
+
+
 def _only(requests: Requests, is_kept: Array) -> Requests:
     """The other items are put in a file that is never read."""
     spare = len(requests.files)
@@ -131,9 +136,9 @@ def _only(requests: Requests, is_kept: Array) -> Requests:
 
 
 def _row_keys(keys: list[Any]) -> Array | None:
-    """Which are the keys of rows, if any of several is."""
+    """Which are the keys of rows, if any is."""
     with suppress(TypeError):  # Its pipeline refuses a key that is not text.
-        if len(keys) < 2 or ",0" not in "".join(keys):
+        if ",0" not in "".join(keys):
             return None
     is_row = np.array([parse_row_key(key) is not None for key in keys])
     return is_row if is_row.any() else None

@@ -5,10 +5,11 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from featstore.codecs.decoding import Slice
-from featstore.reading.arrays import fetch_slice, new_pipeline
+from featstore.reading.arrays import fetch_slice
 from featstore.reading.fetching import Fetching
 from featstore.reading.files import OpenFile
 from featstore.reading.requests import Requests
+from featstore.reading.routing import record_pipeline
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 
@@ -42,7 +43,7 @@ def fetch_together(fetches: Sequence[KeyedFetch]) -> list[Slice]:
 
 def fetch_slices(requests: Requests) -> list[Slice]:
     """Raises the first failure."""
-    fetching = Fetching(requests, default_cache(), new_pipeline)
+    fetching = Fetching(requests, default_cache(), record_pipeline)
     while True:
         fetching.raise_first()
         fetching.pipeline.check()
@@ -52,7 +53,7 @@ def fetch_slices(requests: Requests) -> list[Slice]:
 
 def fetch_just_written(archive: Location, keys: list[str]) -> list[Slice]:
     """From a local file that is still growing, so no cache keeps it open."""
-    pipeline = new_pipeline(Requests([archive], [0] * len(keys), keys))
+    pipeline = record_pipeline(Requests([archive], [0] * len(keys), keys))
     with closing(OpenFile.open(archive)) as file:
         pipeline.begin(0, file)
         while pipeline.read(0, file.source, True):
