@@ -1,6 +1,5 @@
 """The buffer that turns runs of frames into shuffled batches."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,8 +22,7 @@ def mix(plan: FramePlan, reads: Iterator[Columns]) -> Iterator[Any]:
     for window in plan.windows():
         yield from buffer.fill(window.frames)
         slots = buffer.begin_window(window.frames)
-        for number, places in enumerate(plan.deal(window), window.first):
-            chosen = slots[places]
+        for number, chosen in enumerate(plan.deal(window, slots), window.first):
             if number >= plan.options.start_batch:
                 yield buffer.take(chosen)
             buffer.release(chosen)
@@ -76,21 +74,25 @@ class _Buffer:
     def _column(self, name: str, values: Array) -> Array:
         """It has the narrower dtype in which the reads come, until one comes in another."""
         if name not in self._columns:
-            self._columns[name] = np.zeros((self._capacity, *values.shape[1:]), values.dtype)
+            self._columns[name] = kernel.new_batch((self._capacity, *values.shape[1:]), values.dtype)
         elif values.dtype != self._columns[name].dtype:
-            self._columns[name] = self._columns[name].astype(self._frames.dtypes[name], copy=False)
+            with np.errstate(invalid="ignore"):  # Free slots hold anything.
+                wider = self._columns[name].astype(self._frames.dtypes[name], copy=False)
+            self._columns[name] = wider
         return self._columns[name]
 
 
 def _put(column: Array, slots: Array, values: Array) -> None:
-    _rows(column)[slots] = _rows(values.astype(column.dtype, copy=False))
+    values = values.astype(column.dtype, copy=False)
+    if kernel.available:
+        kernel.native.put_frames(column, slots, values)
+    else:
+        column[slots] = values
 
 
 def _taken(column: Array, slots: Array) -> Array:
+    if not kernel.available:
+        return column.take(slots, 0)
     batch = kernel.new_batch((len(slots), *column.shape[1:]), column.dtype)
-    np.take(_rows(column), slots, 0, _rows(batch), "clip")  # To raise, it would copy twice.
+    kernel.native.take_frames(column, slots, batch)
     return batch
-
-
-def _rows(frames: Array) -> Array:
-    return frames.reshape(len(frames), math.prod(frames.shape[1:])).view(np.uint8)

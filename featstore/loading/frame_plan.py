@@ -19,7 +19,7 @@ from featstore.loading.rng import random_bits
 from featstore.once import cached_property
 
 DEFAULT_BUFFER_BYTES = 2**29
-_READ_BYTES, _READ_RUNS = 2**22, 2**13  # at most, so that a read's values stay in the cache
+_READ_BYTES, _READ_RUNS = 2**23, 2**13  # at most, so that a read's values stay in the cache
 _ORDER_BYTES = 64  # Shuffling takes nearly so much for a frame, which limits how many are held.
 _FREE_FRAMES = 2**17  # but not below so many
 _LEAST_ARRAYS = 8  # for a batch, even if none would fit in the buffer
@@ -114,21 +114,25 @@ class FramePlan:
             yield window.runs.part(slice(start, stop))
             start = stop
 
-    def deal(self, window: Window) -> Iterator[Array]:
-        """For each of the window's batches, the places of its frames among those that were read.
+    def deal(self, window: Window, cards: Array) -> Iterator[Array]:
+        """For each of the window's batches, its `cards`, of which each frame that is read has one.
 
         Each array's frames are shuffled, and then all are dealt like cards, so that every batch
         gets its share of every array.
         """
         positions, _, lengths = window.runs
         owners = np.cumsum(np.diff(positions, prepend=positions[0]) > 0)
-        deck = self._shuffled_within(owners.repeat(lengths), f"window {window.first}")
+        deck = cards.take(self._shuffled_within(owners.repeat(lengths), f"window {window.first}"))
         full, rest = divmod(window.frames, self.batch_size)
         for_short = np.arange(rest) * window.frames // max(rest, 1)
-        short, deck = deck[for_short], np.delete(deck, for_short)
-        hands = np.argsort(self._bits(f"hands {window.first}", full)).tolist()
-        for number, hand in enumerate([deck[n::full] for n in hands] + [short] * bool(rest)):
-            yield hand[np.argsort(self._bits(f"batch {window.first + number}", len(hand)))]
+        short, deck = deck[for_short], np.delete(deck, for_short) if rest else deck
+        # One order serves all full batches, each cut at a place of its own.
+        order = np.argsort(self._bits(f"order {window.first}", self.batch_size))
+        bits = self._bits(f"hands {window.first}", full)
+        for hand in np.argsort(bits).tolist():
+            yield np.roll(deck[hand::full], int(bits[hand]) % self.batch_size).take(order)
+        if rest:
+            yield short[order[order < rest]]
 
     def _shuffled_within(self, groups: Array, purpose: str) -> Array:
         """The places in an order that keeps each group together, the same under any sort."""

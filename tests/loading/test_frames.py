@@ -126,8 +126,8 @@ class Imagined:
 def arrays_in_batches(plan):
     for window in plan.windows():
         owners = window.runs.positions.repeat(window.runs.lengths)
-        for places in plan.deal(window):
-            yield len(places), len(np.unique(owners[places]))
+        for hand in plan.deal(window, owners):
+            yield len(hand), len(np.unique(hand))
 
 
 RANDOM = np.random.default_rng(0)
@@ -308,6 +308,24 @@ def test_text_is_left_out_by_default(writer):
 def test_bad_arguments_are_refused_at_once(samples, options, message):
     with pytest.raises(FeatstoreError, match=message):
         samples.frame_batches(8, **options)
+
+
+def test_packed_rows_beside_records(writer):
+    writer.write_many(range(3000), {"x": np.stack([numbered(n, 3) for n in range(3000)]), "n": np.arange(3000)})
+    writer.write("long", {"x": numbered(3000, 500), "n": 3000})
+    writer.close()
+    batches = list(featstore.open(writer.path).frame_batches(256, buffer_bytes=40_000))
+    assert all(np.array_equal(batch["n"], batch["x"][:, 0]) for batch in batches)
+    assert_same(in_order(batch["x"] for batch in batches), all_frames([3] * 3000 + [500]))
+
+
+@pytest.mark.parametrize("width", [63, 128, 129, 1000, 5000])
+def test_frames_of_any_size_survive_the_buffer(writer, rng, width):
+    frames = rng.integers(256, size=(50, width), dtype=np.uint8)
+    writer.write("a", frames)
+    writer.close()
+    batches = featstore.open(writer.path).frame_batches(8, buffer_bytes=20 * width)
+    assert sorted(np.concatenate(list(batches)).tolist()) == sorted(frames.tolist())
 
 
 def test_damage_is_raised_in_the_loop(store, path):

@@ -1,4 +1,5 @@
 // Python's view of the kernel: checks arguments and releases the GIL. See ../_kernel.pyi.
+#include "python/frames.h"
 #include "python/index_tables.h"
 #include "python/lilcom.h"
 #include "python/pipeline.h"
@@ -28,6 +29,7 @@ PYBIND11_MODULE(_kernel, module) {
   BindRice(module);
   BindPipeline(module);
   BindSlots(module);
+  BindFrames(module);
   BindStoreIndex(module);
 }
 
