@@ -74,7 +74,9 @@ class _Buffer:
     def _column(self, name: str, values: Array) -> Array:
         """It has the narrower dtype in which the reads come, until one comes in another."""
         if name not in self._columns:
-            self._columns[name] = kernel.new_batch((self._capacity, *values.shape[1:]), values.dtype)
+            self._columns[name] = kernel.new_batch(
+                (self._capacity, *values.shape[1:]), values.dtype
+            )
         elif values.dtype != self._columns[name].dtype:
             with np.errstate(invalid="ignore"):  # Free slots hold anything.
                 wider = self._columns[name].astype(self._frames.dtypes[name], copy=False)

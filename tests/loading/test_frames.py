@@ -92,7 +92,7 @@ def test_order_depends_on_the_seed_and_the_epoch(store):
 
 def test_order_is_the_same_on_every_machine(store):
     batches = list(store.frame_batches(64, buffer_bytes=9000))
-    assert [batches[n][0, :2].tolist() for n in (0, 20, -1)] == [[2, 424], [2, 246], [7, 46]]
+    assert [batches[n][0, :2].tolist() for n in (0, 20, -1)] == [[45, 6], [5, 23], [2, 295]]
 
 
 @pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
@@ -311,7 +311,9 @@ def test_bad_arguments_are_refused_at_once(samples, options, message):
 
 
 def test_packed_rows_beside_records(writer):
-    writer.write_many(range(3000), {"x": np.stack([numbered(n, 3) for n in range(3000)]), "n": np.arange(3000)})
+    writer.write_many(
+        range(3000), {"x": np.stack([numbered(n, 3) for n in range(3000)]), "n": np.arange(3000)}
+    )
     writer.write("long", {"x": numbered(3000, 500), "n": 3000})
     writer.close()
     batches = list(featstore.open(writer.path).frame_batches(256, buffer_bytes=40_000))

@@ -8,6 +8,7 @@ NAMES = [
     "grid",
     "pipeline",
     "samples",
+    "frames",
     "tables",
     "kinds",
     "fidelity",
