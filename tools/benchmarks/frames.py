@@ -31,7 +31,7 @@ LONG = 1024  # tokens
 
 @click.command()
 @click.argument("features", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--tokens", default=2_000_000, show_default=True)
+@click.option("--tokens", default=1_500_000, show_default=True)
 def main(features: Path, tokens: int) -> None:
     """FEATURES is a folder with llm.safetensors."""
     print_machine()
