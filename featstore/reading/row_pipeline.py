@@ -113,6 +113,10 @@ class RowPipeline:
             batch[numbers[self._lengths[items] < batch.shape[1]]] = padding
             frames = batch.reshape(len(batch) * batch.shape[1], *batch.shape[2:])
             self._place(items, frames, numbers * batch.shape[1])
+        if self._is_string:
+            for item, out in apart.items():
+                out[:] = np.frombuffer(self._read_strings()[item], np.uint8)
+            return
         for items, values in self._decoded(_as_numbers(list(apart)), cast_to):
             for item, frames in zip(items.tolist(), values, strict=True):
                 start = self._starts[item]
