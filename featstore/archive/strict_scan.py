@@ -1,8 +1,10 @@
 """A deep scan that also tests what no checksum shows: that blocks fit their archive's fields."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from featstore.archive.listing import entry_of
+from featstore.archive.row_checks import CheckedPack, check_pack
 from featstore.archive.scan import Block, Gap, Scanner
 from featstore.archive.slot_kinds import (
     Kinds,
@@ -10,13 +12,17 @@ from featstore.archive.slot_kinds import (
     kinds_of_record,
     made_up_fields,
 )
-from featstore.errors import CorruptError
+from featstore.codecs.table import find_codec
+from featstore.errors import CorruptError, VersionError
 from featstore.format.archive_index import Entry, parse_index
-from featstore.format.blocks import LEAD_SIZE, RECORD, SAMPLE, Lead, parse_lead
-from featstore.format.checksum import hash_id
+from featstore.format.blocks import LEAD_SIZE, PACK, RECORD, SAMPLE, Lead, parse_lead
+from featstore.format.checksum import crc32c, hash_id
 from featstore.format.descriptor import PREFIX_SIZE, descriptor_size
-from featstore.format.fields import Field, FieldKind, Fields, difference
+from featstore.format.fields import Field, FieldKind, Fields, difference, pack_fields
+from featstore.format.header import HEADER_SIZE
 from featstore.format.locator import Locator
+from featstore.format.pack import PackDescriptor, check_columns, parse_pack_descriptor, seal_of
+from featstore.format.row_ids import id_at
 from featstore.format.sample import (
     SampleDescriptor,
     SampleKey,
@@ -26,6 +32,8 @@ from featstore.format.sample import (
 )
 from featstore.storage.source import Source
 
+_MOST_MISSING = 2**28  # bytes of a cut pack. Writers make none so large.
+
 
 class StrictScanner(Scanner):
     """It tests each slot while the scan has its bytes at hand, so a URL is fetched only once."""
@@ -34,6 +42,7 @@ class StrictScanner(Scanner):
         super().__init__(source, deep=True)
         self.holds: bytes | None = None  # RECORD or SAMPLE, from the first intact one on
         self.spoiled: list[Entry] = []  # damaged samples whose descriptors are intact
+        self.checked: CheckedPack | None = None  # the last pack. Its rows may be damaged.
         self._by_slot: dict[int, Field] = {}
         # While the names are lost: what each slot could be in all samples so far, and in this one.
         self._possible: list[Kinds] = []
@@ -50,6 +59,19 @@ class StrictScanner(Scanner):
 
     def entries_of(self, index: Block) -> Iterator[Entry]:
         return parse_index(self._read(index.offset, index.end - index.offset)).each()
+
+    def pack_at(self, at: int) -> PackDescriptor:
+        size = descriptor_size(at, self._read(at, PREFIX_SIZE), self._end - at)
+        return parse_pack_descriptor(at, self._read(at, size), find_codec)
+
+    def cut_pack(self, tail: Gap) -> CheckedPack | None:
+        """The pack that a torn tail is the start of, if it fits the archive."""
+        lead = parse_lead(tail.offset, self._read(tail.offset, LEAD_SIZE))
+        if lead and lead.kind == PACK and tail.offset + lead.size - tail.end <= _MOST_MISSING:
+            with suppress(CorruptError, VersionError):
+                if isinstance(self._examine_pack(tail.offset, lead), Block):
+                    return self.checked
+        return None
 
     def field_at(self, slot: Slot) -> Field | None:
         if self.fields and not self._by_slot:
@@ -86,15 +108,53 @@ class StrictScanner(Scanner):
         found = super()._examine_sample(at, lead)
         if isinstance(found, Gap):
             self.spoiled.append(entry_of(self._descriptor_at(at, lead)))
-        elif found.sample and not self.fields and self.holds != RECORD:
-            before = self._possible or self._kinds
-            possible = list(map(set.intersection, before, self._kinds))
-            is_alike = possible == self._possible or made_up_fields(possible)
-            if len(before) != len(self._kinds) or not is_alike:
-                cause = f"the sample at byte {at:,} has other fields."
-                return Gap(at, found.end, cause, found.sample.id)
-            self._possible = possible
+        elif found.sample and not (
+            self.fields or self.holds == RECORD or self._narrow(self._kinds)
+        ):
+            return Gap(
+                at, found.end, f"the sample at byte {at:,} has other fields.", found.sample.id
+            )
         return found
+
+    def _examine_pack(self, at: int, lead: Lead) -> Block | Gap:
+        pack, end = self.pack_at(at), at + lead.size
+        if not self._has_sought_fields and not self.fields:
+            self._has_sought_fields, self.fields = True, self._later_fields(end)
+        if self.fields or self.holds == RECORD:
+            check_columns(pack, self.fields, find_codec)
+        self.checked = check_pack(pack, self._read(pack.payload, end - pack.payload), self.fields)
+        kinds = self.checked.kinds
+        if self.fields:
+            self.holds = SAMPLE
+        elif self.holds == RECORD or (self.holds is None and self._is_plain(self.checked)):
+            self.holds = RECORD
+        elif self._narrow(kinds):
+            self.holds = SAMPLE
+        else:
+            return Gap(at, end, f"the pack at byte {at:,} has other fields.", id_at(pack.ids, 0))
+        return Block(at, end, lead.kind, None, None, pack)
+
+    def _is_plain(self, checked: CheckedPack) -> bool:
+        """For a first pack, where no block names fields. Its seal covers any names."""
+        pack, kinds = checked.pack, checked.kinds
+        if len(kinds) > 1 or FieldKind.BYTES in kinds[0]:
+            return False
+        if pack.offset == HEADER_SIZE or not checked.is_intact.all():
+            return True
+        descriptor = self._read(pack.offset, pack.payload - pack.offset)
+        checksum = crc32c(checked.content(0), crc32c(pack_fields(())))
+        return seal_of(pack.offset, descriptor, checksum) == pack.seal
+
+    def _narrow(self, kinds: list[Kinds]) -> bool:
+        """Whether some fields fit these slots and all before them."""
+        before = self._possible or kinds
+        possible = list(map(set.intersection, before, kinds))
+        if len(before) != len(kinds) or not (
+            possible == self._possible or made_up_fields(possible)
+        ):
+            return False
+        self._possible = possible
+        return True
 
     def _check_slot(self, slot: Slot, seal: int, expected: int) -> Locator | None:
         named = field.kind if (field := self.field_at(slot)) else None

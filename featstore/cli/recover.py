@@ -11,7 +11,7 @@ from featstore.storage.location import Location, Options
 @options.storage_options
 @options.as_json
 def command(archive: str, output: str, storage_options: Options, as_json: bool) -> None:
-    """Save every intact array or sample under its old key.
+    """Save every intact array, sample or row under its old key.
 
     ARCHIVE is left as it is. The exit status is 0 once NEW is written, whatever was lost.
     """

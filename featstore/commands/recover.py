@@ -1,12 +1,14 @@
 """The work behind `featstore recover`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import IO
 
 from featstore.archive.listing import entry_of
+from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block
+from featstore.commands.saved_rows import SavedRows
 from featstore.commands.verification.damage import Survey
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.watch import Watch
@@ -22,6 +24,7 @@ from featstore.format.archive_index import (
 )
 from featstore.format.fields import Fields
 from featstore.format.header import HEADER_SIZE, pack_header
+from featstore.format.pack import is_run_key
 from featstore.format.sample import parse_sample_key
 from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
 from featstore.storage.access import open_source
@@ -33,7 +36,7 @@ _STEP = 2**22
 
 
 def recover(archive: Location, new: Location, progress: Callable[[int], object] = int) -> Findings:
-    """Copies each intact record or sample to the same offset of a new archive, so keys hold."""
+    """Copies each intact record, sample or row to the same offset of a new file, so keys hold."""
     if is_folder(archive):
         raise UsageError(
             f"{archive}: this is a folder, and recover takes one archive. `featstore verify` "
@@ -44,7 +47,7 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
             f"{new}: the file exists, and recover replaces none. Choose another name."
         )
     findings = Findings()
-    entries: dict[str, Entry] = {}
+    entries: dict[str | Entry, Entry] = {}  # by id, but for runs of rows
     with (
         noting_interrupts(),
         closing(open_source(archive)) as source,
@@ -54,6 +57,7 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
         watch.add_open(source)
         file.write(pack_header())
         survey, first = Survey(source, findings, checks_entries=False), 0
+        rows = SavedRows(source)
         for block in survey:
             progress(block.end - block.offset)
             if (own := block.descriptor or block.sample) or block.kind.islower():
@@ -63,15 +67,23 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
             if own:
                 entries.pop(own.id, None)
                 entries[own.id] = entry_of(own)
+                rows.add_record(own.id, block.offset)
+            elif block.pack and survey.checked.is_intact.any():
+                first = first or block.offset
+                _copy_pack(source, survey.checked, file)
+                entries |= {run: run for run in rows.add_pack(survey.checked)}
+        if (cut := survey.cut) and cut.is_intact.any():
+            first = first or cut.pack.offset
+            survey.count_rows(cut)
+            _copy_pack(source, cut, file)
+            entries |= {run: run for run in rows.add_pack(cut)}
         # A lost record's place stays taken, so that its key can never name a later one.
         if findings.damaged and source.size - file.tell() >= blocks.LEAD_SIZE:
             _pad_to(source.size, file)
-        link, fields, saved = Link(), survey.fields, iter(entries.values())
+        link, fields = Link(), survey.fields
         if fields and entries:
             _write_names(fields, first, file)
-            # If the names were lost, only now is it known which field gives a sample's length.
-            saved = (_with_frames(entry, fields) for entry in saved)
-        for group in in_blocks(saved):
+        for group in in_blocks(_listed(entries.values(), rows, fields)):
             index = pack_index(file.tell(), link, group, fields)
             file.write(index)
             link = parse_trailer(index)
@@ -107,6 +119,15 @@ def _write_names(fields: Fields, first: int, file: IO[bytes]) -> None:
         file.seek(end)
 
 
+def _listed(entries: Iterable[Entry], rows: SavedRows, fields: Fields) -> Iterator[Entry]:
+    for entry in entries:
+        if is_run_key(entry.key):
+            yield from rows.latest(entry)
+        else:
+            # If the names were lost, only now is it known which field gives a sample's length.
+            yield _with_frames(entry, fields) if fields else entry
+
+
 def _with_frames(entry: Entry, fields: Fields) -> Entry:
     slots = parse_sample_key(entry.key).slots
     return entry._replace(frames=next((slots[f.slot].frames for f in fields if f.is_array), 1))
@@ -117,6 +138,14 @@ def _pad_to(offset: int, file: IO[bytes]) -> None:
         file.write(blocks.pack_lead(file.tell(), blocks.PADDING, size))
         file.truncate(offset)
         file.seek(offset)
+
+
+def _copy_pack(source: Source, checked: CheckedPack, file: IO[bytes]) -> None:
+    pack = checked.pack
+    _pad_to(pack.offset, file)
+    checked.leave_out_faulty()
+    file.write(source.read(pack.offset, pack.payload - pack.offset))
+    file.write(checked.payload.data)
 
 
 def _copy(source: Source, block: Block, file: IO[bytes]) -> None:

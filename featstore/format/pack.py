@@ -151,6 +151,14 @@ def pack_descriptor(
     return label + head + locator + crc32c_at(offset + size, locator).to_bytes(4, "little"), seal
 
 
+def seal_of(offset: int, descriptor: bytes, checksum: int) -> int:
+    """The seal that an intact descriptor would have, had `pack_descriptor` got this `checksum`."""
+    locator = parse_pack_locator(offset + len(descriptor), descriptor[-LOCATOR_SIZE:])
+    label_end = len(descriptor) - LOCATOR_SIZE - locator.head_size
+    ids = parse_label(offset, descriptor, label_end).tagged[_IDS_TAG]
+    return crc32c(ids, crc32c(descriptor[label_end:-LOCATOR_SIZE], checksum))
+
+
 def parse_pack_locator(payload: int, data: bytes) -> PackLocator:
     """From the LOCATOR_SIZE bytes before the payload."""
     if len(data) == LOCATOR_SIZE:

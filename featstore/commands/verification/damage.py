@@ -2,24 +2,29 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 
 from featstore.archive.listing import check_is_archive, entry_of
+from featstore.archive.packs import entry_of_rows
+from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block, Gap
 from featstore.archive.strict_scan import StrictScanner
+from featstore.commands.verification.expected import Expected
 from featstore.commands.verification.findings import Finding, Findings
+from featstore.commands.verification.rows import RowNamer
 from featstore.errors import CorruptError
 from featstore.format import blocks, header
 from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields
+from featstore.format.layout import Array
+from featstore.format.pack import is_run_key, parse_run_key
 from featstore.format.sample import is_sample_key, parse_sample_key
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.storage.source import Source
 
-# What something outside the archive expects in it. The entries' frames do not count.
-Expected = Callable[[], Iterable[Entry]]
 _Hits = dict[tuple[int, str], Entry]  # by offset and id
 
 
@@ -30,14 +35,25 @@ class Survey:
         self,
         source: Source,
         findings: Findings,
-        expected: Expected = tuple,
+        expected: Expected | None = None,
         checks_entries: bool = True,
     ) -> None:
         self._source, self._name = source, str(source.location)
-        self._findings, self._expected, self._checks_entries = findings, expected, checks_entries
+        self._findings, self._checks_entries = findings, checks_entries
+        self._expected = expected or Expected()
+        self._rows = RowNamer(self._name, self._expected.ids_of)
         self._scanner = StrictScanner(source)
         self._gaps: list[Gap] = []
         self._offsets, self._digests = array("q"), array("q")  # of the intact blocks' entries
+        self._left_out: dict[int, Array] = {}  # of each pack's rows, where any is, by its offset
+        self._pack_at = lru_cache(1)(self._scanner.pack_at)
+        self.cut: CheckedPack | None = None  # the pack in which the file ends
+
+    @property
+    def checked(self) -> CheckedPack:
+        """The pack that was given last. Its descriptor is intact, but not always its rows."""
+        assert self._scanner.checked
+        return self._scanner.checked
 
     @property
     def fields(self) -> Fields:
@@ -56,6 +72,7 @@ class Survey:
             raise_if_interrupted()
             if isinstance(found, Gap):
                 self._gaps.append(found)
+                self.cut = self._scanner.cut_pack(found) if found.is_torn else None
                 continue
             last = found
             if own := found.descriptor or found.sample:
@@ -64,6 +81,8 @@ class Survey:
                 entry = entry_of(own, self._scanner.fields)
                 self._offsets.append(_offset_of(entry))
                 self._digests.append(hash(entry))
+            elif found.pack:
+                self._note_pack(self.checked)
             elif found.kind in blocks.INDEXES:
                 indexes.append(found)
                 mislisted += self._mislisted(found) if self._checks_entries else ()
@@ -78,6 +97,20 @@ class Survey:
         is_closed = last is None or (last.kind in blocks.INDEXES and not self._names_only(last))
         if not self._gaps and not is_closed:
             findings.notes.append(f"{self._name}: it was not closed, or is still being written.")
+
+    def count_rows(self, checked: CheckedPack) -> None:
+        count = int(checked.is_intact.sum())
+        self._findings.intact += count
+        self._findings.samples += count * self._scanner.has_samples
+
+    def _note_pack(self, checked: CheckedPack) -> None:
+        pack = checked.pack
+        self.count_rows(checked)
+        self._findings.damaged += self._rows.damaged(checked, self._scanner.fields)
+        self._offsets.append(pack.offset)
+        self._digests.append(hash(entry_of_rows(pack, range(pack.rows))))
+        if checked.is_left_out.any():
+            self._left_out[pack.offset] = checked.is_left_out
 
     def _header_error(self) -> CorruptError | None:
         self._findings.files += 1
@@ -98,18 +131,32 @@ class Survey:
         advice = "`featstore recover` writes a new one."
         try:
             for entry in self._scanner.entries_of(index):
-                place = bisect_left(self._offsets, at := _offset_of(entry))
-                if hash(entry) not in self._digests[place : place + 1] and not self._gap_at(at):
+                if not self._matches(entry) and not self._gap_at(_offset_of(entry)):
                     cause = f"its entry in the archive index does not match the file. {advice}"
                     yield self._finding(index.offset, entry.id, cause)
         except CorruptError as error:
             yield self._finding(index.offset, None, f"{error} {advice}")
 
+    def _matches(self, entry: Entry) -> bool:
+        place = bisect_left(self._offsets, at := _offset_of(entry))
+        if hash(entry) in self._digests[place : place + 1] and at not in self._left_out:
+            return True
+        if is_run_key(entry.key) and at in self._offsets[place : place + 1]:
+            with suppress(CorruptError):  # It may list only some rows of its pack.
+                pack, first = self._pack_at(at), parse_run_key(entry.key).first
+                stop, left_out = first + entry.frames, self._left_out.get(at)
+                return (
+                    first < stop <= pack.rows
+                    and entry == entry_of_rows(pack, range(first, stop))
+                    and (left_out is None or not left_out[first:stop].any())
+                )
+        return False
+
     def _report_gaps(self, indexes: list[Block]) -> None:
         size, findings = self._source.size, self._findings
         listed = self._indexed(indexes) if self._gaps else ()
         hits: dict[Gap | None, _Hits] = {}  # None is beyond the end
-        for entry in chain(listed, self._expected(), self._scanner.spoiled):
+        for entry in chain(listed, self._expected.entries(), self._scanner.spoiled):
             if (gap := self._gap_at(at := _offset_of(entry))) or at >= size:
                 hits.setdefault(gap, {})[at, entry.id] = entry
         for gap in self._gaps:
@@ -120,15 +167,24 @@ class Survey:
                 findings.torn.append(self._finding(gap.offset, gap.id, cause))
             else:
                 findings.damaged.append(self._finding(gap.offset, gap.id, gap.cause))
-        findings.damaged += [self._cut(*place) for place in hits.get(None, ())]
+        for (at, _), entry in hits.get(None, {}).items():
+            findings.damaged += self._cut(at, entry)
+        findings.damaged.sort(key=lambda finding: finding.offset or 0)
 
     def _hit(self, gap: Gap, hits: _Hits) -> Iterator[Finding]:
         hole = f"bytes {gap.offset:,} to {gap.end:,} are damaged."
         checked = 0  # Entries that overlap must not have the same bytes read again and again.
+        if gap.is_torn and self.cut:
+            self.count_rows(self.cut)
+            yield from self._rows.damaged(self.cut, self._scanner.fields)
         for (at, id), entry in sorted(hits.items()):
             own: list[Finding] = []
             if gap.is_torn:
-                own.append(self._cut(at, id))
+                yield from () if self.cut and at == gap.offset else self._cut(at, entry)
+                continue
+            if is_run_key(entry.key):
+                cause = f"its pack's descriptor is lost: {gap.cause if at == gap.offset else hole}"
+                own += self._rows.lost(entry, at, cause, self._scanner.has_samples)
             elif is_sample_key(entry.key) and at >= checked:
                 with suppress(CorruptError):
                     checked, own = self._damaged_fields(entry)
@@ -153,16 +209,18 @@ class Survey:
         number = bisect_right(self._gaps, offset, key=lambda gap: gap.offset) - 1
         return self._gaps[number] if number >= 0 and offset < self._gaps[number].end else None
 
-    def _cut(self, at: int, id: str) -> Finding:
+    def _cut(self, at: int, entry: Entry) -> Iterator[Finding]:
         size, noun = self._source.size, "sample" if self._scanner.has_samples else "array"
         cause = f"the file ends at byte {size:,}, but the store index lists this {noun}."
-        return self._finding(at, id, cause)
+        if is_run_key(entry.key):
+            return self._rows.lost(entry, at, cause, self._scanner.has_samples)
+        return iter([self._finding(at, entry.id, cause)])
 
     def _finding(self, at: int, id: str | None, cause: str, field: str | None = None) -> Finding:
         return Finding(self._name, at, id, cause, field, self._scanner.has_samples)
 
 
 def _offset_of(entry: Entry) -> int:
-    """Of a record's payload, or of a sample's block. Negative for a malformed key."""
-    number = entry.key.partition(",")[0]
+    """Of a record's payload, or of another block. Negative for a malformed key."""
+    number = entry.key.removeprefix("#").partition(",")[0]
     return int(number) if len(number) <= 15 and number.isascii() and number.isdigit() else -1

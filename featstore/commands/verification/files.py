@@ -7,10 +7,12 @@ from contextlib import closing, suppress
 from functools import partial
 
 from featstore.archive.listing import read_chain
-from featstore.commands.verification.damage import Expected, Survey
+from featstore.commands.verification.damage import Survey
+from featstore.commands.verification.expected import Expected
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.legacy import verify_bare, verify_hdf5
 from featstore.commands.verification.manifest import verify_manifest
+from featstore.commands.verification.rows import RowNamer
 from featstore.commands.watch import Watch
 from featstore.errors import (
     CorruptError,
@@ -23,11 +25,9 @@ from featstore.external.handles import close_all
 from featstore.external.hdf5.signature import is_hdf5
 from featstore.external.references import References
 from featstore.external.signatures import source_kind
-from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields, difference
 from featstore.format.header import is_bare, resembles_header
-from featstore.format.locator import FINGERPRINT
-from featstore.format.sample import is_sample_key
+from featstore.format.pack import is_run_key
 from featstore.jobs.interrupts import noting_interrupts
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import ChangedError
@@ -57,7 +57,7 @@ def verify(
             elif _is_manifest(location):
                 findings.add(_manifest_findings(location, progress, files or References()))
             else:
-                findings.add(_file_findings(location, progress, watch))
+                findings.add(_file_findings(location, progress, watch, Expected()))
         findings.damaged += _changed(watch)  # since they had their turn
         close_all()
     return findings
@@ -89,7 +89,7 @@ def _file_findings(
     location: Location,
     progress: Progress,
     watch: Watch,
-    expected: Expected = tuple,
+    expected: Expected,
     note_fields: Callable[[Fields], object] = len,
 ) -> Findings:
     """Nothing that was found in a file that changed says anything of it, so all that is dropped."""
@@ -114,13 +114,7 @@ def _file_findings(
     except FeatstoreError as error:
         findings.damaged.append(Finding(str(location), None, None, str(error)))
         if isinstance(error, MissingFileError):
-            cause = (
-                "the store index lists it. If the archive was meant to go, run `featstore index`."
-            )
-            findings.damaged += [
-                Finding(str(location), None, entry.id, cause, is_sample=is_sample_key(entry.key))
-                for entry in expected()
-            ]
+            findings.damaged += _missing(str(location), expected)
     if changed := _changed(watch, location):
         return Findings(files=1, damaged=changed)
     if watch.has_grown and settled is not None:
@@ -134,18 +128,20 @@ def _file_findings(
 def _verify_store(root: Location, findings: Findings, progress: Progress, watch: Watch) -> None:
     index = _sound_index(root, findings)
     before = len(findings.damaged)
-    now = archives_in(root)
+    names = set(archives_in(root))
     expectations: dict[str, Expected] = {}
     start = 0
     for member in index.members if index else ():
-        if index and _may_have_lost(root.join(member.name)):
-            expectations[member.name] = partial(_listed, index, start, start + member.arrays)
+        may_lack = _may_have_lost(root.join(member.name))
+        if may_lack or member.name in names:
+            positions = range(start, start + member.arrays)
+            expectations[member.name] = Expected(index, positions, may_lack)
         start += member.arrays
-    if not now and not expectations and not index:
+    if not names and not expectations and not index:
         findings.damaged.append(Finding(str(root), None, None, "there are no archives here."))
     fields: dict[str, Fields] = {}
-    for name in sorted({*now, *expectations}):
-        expected, note = expectations.get(name, tuple), partial(fields.setdefault, name)
+    for name in sorted({*names, *expectations}):
+        expected, note = expectations.pop(name, Expected()), partial(fields.setdefault, name)
         findings.add(_file_findings(root.join(name), progress, watch, expected, note))
     findings.damaged += (misfits := list(_misfits(root, fields)))
     try:
@@ -194,10 +190,11 @@ def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
     return None
 
 
-def _listed(index: StoreIndex, start: int, stop: int) -> Iterator[Entry]:
-    for page in range(start, stop, 4096):
-        positions = range(page, min(page + 4096, stop))
-        ids, entries = index.ids_at(positions), index.entries_at(positions)
-        fingerprints = FINGERPRINT.iter_unpack(entries.fingerprints or b"")
-        for id, key, (_, checksum) in zip(ids, entries.keys, fingerprints, strict=True):
-            yield Entry(id, key, 0, checksum)
+def _missing(path: str, expected: Expected) -> Iterator[Finding]:
+    cause = "the store index lists it. If the archive was meant to go, run `featstore index`."
+    rows = RowNamer(path, expected.ids_of)
+    for entry in expected.entries():
+        if is_run_key(entry.key):
+            yield from rows.lost(entry, None, cause, expected.has_samples)
+        else:
+            yield Finding(path, None, entry.id, cause, is_sample=expected.has_samples)
