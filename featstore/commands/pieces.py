@@ -2,15 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
 
 from featstore.archive.descriptor_pages import PAGE_RECORDS, descriptor_pages
+from featstore.commands.stored_rows import RowBlock, Takes, ids_in, stretches
 from featstore.commands.watch import Watch
 from featstore.errors import FeatstoreError, FeatstoreWarning
+from featstore.format.descriptor import Descriptor
 from featstore.format.layout import Array
+from featstore.format.locator import Locator
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
@@ -19,6 +23,19 @@ from featstore.store.store import Store, view_of
 from featstore.store.store import open as open_store
 
 _PIECE_BYTES = 2**23
+
+
+class StoredArray(NamedTuple):
+    info: ArrayInfo
+    read: Callable[[int | None, int | None], Array]
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self.info.attrs
 
 
 def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
@@ -46,19 +63,41 @@ def watch_opened(store: Store, watch: Watch) -> None:
     watch.add(map(catalog.location, catalog.members()))
 
 
-def described(store: Store) -> Iterator[tuple[str, ArrayInfo | FeatstoreError]]:
-    for page in pages(store):
-        for id, found in zip(page, view_of(store).describe(page), strict=True):
-            yield id, found if isinstance(found, FeatstoreError) else ArrayInfo.of(*found)
+def described(store: Store) -> Iterator[tuple[str, StoredArray | FeatstoreError]]:
+    view = view_of(store)
+    for stretch in stretches(view):
+        if isinstance(stretch, RowBlock):
+            yield from _described_rows(stretch)
+            continue
+        for page in pages(store, stretch):
+            for id, found in zip(page, view.describe(page), strict=True):
+                if isinstance(found, FeatstoreError):
+                    yield id, found
+                else:
+                    yield id, StoredArray(ArrayInfo.of(*found), partial(store.read, id))
 
 
-def pages(store: Store, takes: Callable[[str], bool] = bool) -> Iterator[list[str]]:
+def _described_rows(block: RowBlock) -> Iterator[tuple[str, StoredArray | FeatstoreError]]:
+    locator = Locator(block.layout(None), [], [], 0, 0, 0, 0)
+    for row, id in enumerate(block.ids):
+        try:
+            record = Descriptor(id, block.attrs(row), locator, 0, block.key(None, row))
+        except FeatstoreError as error:
+            yield id, error
+        else:
+            info = ArrayInfo.of(block.location, record)
+            yield id, StoredArray(info, partial(block.read, None, row))
+
+
+def pages(store: Store, records: range, takes: Takes = None) -> Iterator[list[str]]:
     """The ids that it `takes`, in runs whose descriptors may be in memory together."""
-    return descriptor_pages(_with_keys(store, takes))
+    return descriptor_pages(_with_keys(store, ids_in(view_of(store), records), takes or bool))
 
 
-def _with_keys(store: Store, takes: Callable[[str], bool]) -> Iterator[tuple[str, str | None, str]]:
-    neighbours = (pair for pair in pairwise(chain([""], store)) if takes(pair[1]))
+def _with_keys(
+    store: Store, every: Iterable[str], takes: Callable[[str], object]
+) -> Iterator[tuple[str, str | None, str]]:
+    neighbours = (pair for pair in pairwise(chain([""], every)) if takes(pair[1]))
     while run := list(islice(neighbours, PAGE_RECORDS)):
         ids = [id for id in dict.fromkeys(chain.from_iterable(run)) if id]
         requests = view_of(store).by_id(ids)
@@ -66,10 +105,6 @@ def _with_keys(store: Store, takes: Callable[[str], bool]) -> Iterator[tuple[str
         keys = dict(zip(ids, requests.keys, strict=True))
         for before, id in run:
             yield id, keys[before] if files.get(before) == files[id] else None, keys[id]
-
-
-def pieces_of(store: Store, info: ArrayInfo) -> Iterator[tuple[slice, Array]]:
-    return read_in_pieces(info, partial(store.read, info.id))
 
 
 def read_in_pieces(

@@ -1,6 +1,6 @@
 """Goes through a store's samples in bounded memory, with every kind of field seen as an array."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from featstore.archive.descriptor_pages import PAGE_RECORDS
 from featstore.archive.fetch import RECOVER
 from featstore.codecs.decoding import Slice
 from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.commands.stored_rows import RowBlock, Takes, ids_in, stretches, stretches_at
 from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
 from featstore.external.items import Fetch
 from featstore.format.cells import parse_cell
@@ -66,18 +67,53 @@ def choose_fields(fields: Fields, names: Sequence[str], place: Location) -> Fiel
 
 
 def stored_samples(
-    store: Store, fields: Fields, takes: Callable[[str], bool] = bool
+    store: Store, fields: Fields, takes: Takes = None
 ) -> Iterator[tuple[str, StoredSample | FeatstoreError]]:
     view = view_of(store)
-    sized = _with_sizes(view, filter(takes, store))
+    for stretch in stretches(view, takes):
+        yield from samples_in(view, stretch, fields, takes)
+
+
+def samples_in(
+    view: View, stretch: RowBlock | range, fields: Fields, takes: Takes = None
+) -> Iterator[tuple[str, StoredSample | FeatstoreError]]:
+    if isinstance(stretch, RowBlock):
+        yield from ((id, _of_row(stretch, row, fields)) for row, id in enumerate(stretch.ids))
+        return
+    sized = _with_sizes(view, filter(takes, ids_in(view, stretch)))
     for run in bounded_runs(sized, lambda pair: pair[1], PAGE_RECORDS, _PAGE_BYTES):
         page = [id for id, _ in run]
-        yield from zip(page, look_up(view, page, fields), strict=True)
+        yield from zip(page, _unpacked(view, page, fields), strict=True)
 
 
-def look_up(view: View, ids: Sequence[str], fields: Fields) -> list[StoredSample | FeatstoreError]:
+def look_up(view: View, id: str, fields: Fields) -> StoredSample | FeatstoreError:
+    (stretch,) = stretches_at(view, np.array(view.positions_of([id])))
+    return next(samples_in(view, stretch, fields))[1]
+
+
+def _unpacked(
+    view: View, ids: Sequence[str], fields: Fields
+) -> list[StoredSample | FeatstoreError]:
     found = run_plans(view.by_id(ids), view.handles, partial(_plan, fields))
     return [one if isinstance(one, FeatstoreError) else one[1] for one in found]
+
+
+def _of_row(block: RowBlock, row: int, fields: Fields) -> StoredSample | FeatstoreError:
+    stored = []
+    try:
+        for field in fields:
+            layout, size = block.layout(field), int(block.sizes(field)[row])
+            if field.is_array:
+                fetch = partial(block.fetch, field, row)
+                stored.append(StoredField(field, layout, size, block.key(field, row), fetch))
+                continue
+            cell = block.value(field, row)
+            layout = layout._replace(shape=cell.shape, chunk_frames=max(cell.size, 1))
+            fetch = partial(_fetch_cell, str(block.location), layout, cell)
+            stored.append(StoredField(field, layout, size, None, fetch, cell))
+        return StoredSample(block.ids[row], str(block.location), block.attrs(row), stored)
+    except FeatstoreError as error:
+        return error.with_traceback(None)
 
 
 def _with_sizes(view: View, ids: Iterator[str]) -> Iterator[tuple[str, int]]:

@@ -69,8 +69,8 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def dying_pieces(store, info):
-    yield slice(0, 100), store.read(info.id, 0, 100)
+def dying_pieces(info, read):
+    yield slice(0, 100), read(0, 100)
     die()
 
 
@@ -86,7 +86,7 @@ def dying_pieces(store, info):
 )
 def test_a_kill_leaves_nothing_that_outlasts_a_rerun(command, made, kind):
     def killed():
-        export.pieces_of, recover._copy = dying_pieces, die
+        export.read_in_pieces, recover._copy = dying_pieces, die
         if "index" in command:
             indexing._write_buckets = die
         return run_cli(*command.split()).exit_code

@@ -9,9 +9,10 @@ from typing import TypeVar
 
 from featstore.commands.export import formats, sample_formats
 from featstore.commands.pieces import (
+    StoredArray,
     described,
     open_noting_losses,
-    pieces_of,
+    read_in_pieces,
     watch_before_opening,
     watch_opened,
 )
@@ -26,7 +27,6 @@ from featstore.storage.access import backend_of
 from featstore.storage.changes import ChangedError
 from featstore.storage.drafts import sweep
 from featstore.storage.location import Location
-from featstore.store.info import ArrayInfo
 from featstore.store.store import Store, view_of
 
 TARGETS: dict[str, Callable[[Location, Store, formats.Outputs], formats.Target]] = {
@@ -41,7 +41,7 @@ _SAMPLE_TARGETS: dict[
     "npy": sample_formats.NpySamples,
     "ark": sample_formats.ArkSamples,
 }
-_Item = TypeVar("_Item", ArrayInfo, StoredSample)
+_Item = TypeVar("_Item", StoredArray, StoredSample)
 
 
 @dataclass
@@ -107,7 +107,7 @@ def export(
                         attrs = _export_all(samples, target.add_sample, report, progress)
                     else:
                         target = TARGETS[to](dest, store, outputs)
-                        add = partial(_add, store, target)
+                        add = partial(_add, target)
                         attrs = _export_all(described(store), add, report, progress)
                     _count(target.altered, report)
                 if watch.has_grown:
@@ -166,8 +166,8 @@ def _export_all(
     return checksum
 
 
-def _add(store: Store, target: formats.Target, info: ArrayInfo) -> tuple[str, set[str]]:
-    info, pieces, retyped = formats.widened(info, pieces_of(store, info))
+def _add(target: formats.Target, array: StoredArray) -> tuple[str, set[str]]:
+    info, pieces, retyped = formats.widened(array.info, read_in_pieces(*array))
     name, altered = target.add(info, pieces)
     return name, altered | retyped
 
@@ -182,7 +182,7 @@ def _check_attrs(store: Store, fields: Fields, checksum: int, source: Location) 
         )
 
 
-def _with_attrs(checksum: int, info: ArrayInfo | StoredSample | FeatstoreError) -> int:
+def _with_attrs(checksum: int, info: StoredArray | StoredSample | FeatstoreError) -> int:
     if isinstance(info, FeatstoreError) or not info.attrs:
         return checksum
     return crc32c(json.dumps([info.id, info.attrs]).encode(), checksum)

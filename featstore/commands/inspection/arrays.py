@@ -1,20 +1,22 @@
 """The arrays in anything that featstore reads, for the commands that look inside."""
 
 import fnmatch
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from featstore.codecs.encoding import time_first
 from featstore.commands.pieces import pages, watch_before_opening, watch_opened
+from featstore.commands.stored_rows import RowBlock, Takes, stretches
 from featstore.commands.stored_samples import (
     StoredField,
     StoredSample,
     choose_fields,
     look_up,
-    stored_samples,
+    samples_in,
 )
 from featstore.commands.watch import Watch
 from featstore.conversion.copying import PIECE_BYTES, fetch_pieces
@@ -122,20 +124,38 @@ class Contents:
         return min(self.numeric_fields(name), key=lambda field: not field.is_array, default=None)
 
     def samples(self, fields: Fields, pattern: str | None = None) -> Iterator[StoredSample]:
+        for found in self.samples_and_rows(fields, pattern):
+            yield from self._samples(found, fields) if isinstance(found, RowBlock) else [found]
+
+    def samples_and_rows(
+        self, fields: Fields, pattern: str | None = None
+    ) -> Iterator[StoredSample | RowBlock]:
         assert self._store is not None
-        for id, found in stored_samples(self._store, fields, _matcher(pattern)):
-            if isinstance(found, FeatstoreError):
-                self.fail(id, str(found))
-            else:
-                yield found
+        takes = _matcher(pattern)
+        for one in stretches(view_of(self._store), takes):
+            yield from [one] if isinstance(one, RowBlock) else self._samples(one, fields, takes)
 
     def arrays(self, pattern: str | None = None) -> Iterator[Listed]:
-        return self._arrays(_matcher(pattern))
+        for found in self.arrays_and_rows(pattern):
+            yield from _rows(found) if isinstance(found, RowBlock) else [found]
+
+    def arrays_and_rows(self, pattern: str | None = None) -> Iterator[Listed | RowBlock]:
+        takes = _matcher(pattern)
+        if self._store is None:
+            yield from self._legacy(takes)
+            return
+        for one in stretches(view_of(self._store), takes):
+            yield from [one] if isinstance(one, RowBlock) else self._records(one, takes)
+
+    def fail_rows(self, block: RowBlock, field: Field | None, error: FeatstoreError) -> None:
+        """Names each row that is at fault, after a read of them all has raised `error`."""
+        for id, cause in list(block.failures(field)) or [(block.ids[0], error)]:
+            self.fail(id, str(cause))
 
     def find(self, id: str, field: Field | None = None) -> Listed:
         """In a bare archive, by its key."""
         if self._store is not None and field:
-            (sample,) = look_up(view_of(self._store), [id], (field,))
+            sample = look_up(view_of(self._store), id, (field,))
             if isinstance(sample, FeatstoreError):
                 raise sample
             return Listed.of(sample, sample.fields[0])
@@ -144,22 +164,30 @@ class Contents:
         if self.kind == "bare archive" and self.files == 1:
             fetch = partial(fetch_slice, self._location, id, None)
             return Listed(id, fetch(0, 0).layout, str(self._location), id, fetch)
-        for found in self._arrays(id.__eq__):
+        for found in self._legacy(id.__eq__):
             return found
         raise UnknownIdError(f"{self._location}: it has no array {quoted(id)}. See `featstore ls`.")
 
-    def _arrays(self, takes: Callable[[str], bool]) -> Iterator[Listed]:
-        if self._store is None:
-            yield from self._legacy(takes)
-            return
-        for page in pages(self._store, takes):
+    def _samples(
+        self, stretch: RowBlock | range, fields: Fields, takes: Takes = None
+    ) -> Iterator[StoredSample]:
+        assert self._store is not None
+        for id, found in samples_in(view_of(self._store), stretch, fields, takes):
+            if isinstance(found, FeatstoreError):
+                self.fail(id, str(found))
+            else:
+                yield found
+
+    def _records(self, positions: range, takes: Takes) -> Iterator[Listed]:
+        assert self._store is not None
+        for page in pages(self._store, positions, takes):
             for id, found in zip(page, view_of(self._store).describe(page), strict=True):
                 if isinstance(found, FeatstoreError):
                     self.fail(id, str(found))
                 else:
                     yield _stored(*found)
 
-    def _legacy(self, takes: Callable[[str], bool]) -> Iterator[Listed]:
+    def _legacy(self, takes: Takes) -> Iterator[Listed]:
         references = References(None, self._location.options)
         with closing(Migration([], self._location, references)) as migration:
             for file in self._files:
@@ -172,7 +200,7 @@ class Contents:
                     if isinstance(item, LeftOut):
                         if item.is_failure:
                             self.fail(item.origin, item.reason)
-                    elif takes(item.id):
+                    elif takes is None or takes(item.id):
                         if self._is_watched:
                             self.watch.add_versions(item.versions)
                         key = item.id if file.kind == "hdf5" or _is_bare(file) else None
@@ -194,8 +222,8 @@ class Contents:
         self.failed.append(Failure(id, cause))
 
 
-def _matcher(pattern: str | None) -> Callable[[str], bool]:
-    return lambda id: pattern is None or fnmatch.fnmatchcase(id, pattern)
+def _matcher(pattern: str | None) -> Takes:
+    return None if pattern is None else re.compile(fnmatch.translate(pattern)).match
 
 
 def _as_store(location: Location) -> Store | None:
@@ -216,6 +244,12 @@ def _as_store(location: Location) -> Store | None:
 def _stored(location: Location, record: Descriptor) -> Listed:
     fetch = partial(fetch_slice, location, record.key, record.locator.fingerprint)
     return Listed(record.id, record.locator.layout, str(location), record.key, fetch)
+
+
+def _rows(block: RowBlock) -> Iterator[Listed]:
+    layout, path = block.layout(None), str(block.location)
+    for row, id in enumerate(block.ids):
+        yield Listed(id, layout, path, block.key(None, row), partial(block.fetch, None, row))
 
 
 def _is_bare(file: SourceFile) -> bool:

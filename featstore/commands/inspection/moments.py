@@ -1,21 +1,22 @@
 """The work behind `featstore stats`, in bounded memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from featstore.commands.inspection.arrays import Contents, Listed
+from featstore.commands.stored_rows import RowBlock
 from featstore.errors import FeatstoreError, UsageError, placed, quoted
-from featstore.format.fields import Fields
-from featstore.format.layout import Array
+from featstore.format.fields import Field, Fields
+from featstore.format.layout import Array, Layout
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.reading.arrays import decode_slice
 
 Shape = tuple[int, ...]
 MAX_NAMED = 1000
-_STEP_VALUES = 2**21
+_STEP_VALUES, _CACHED_VALUES = 2**21, 2**16
 
 
 @dataclass(frozen=True)
@@ -41,22 +42,24 @@ class Moments:
 
     def add(self, frames: Array) -> None:
         # Narrow values take up to eight times their size as float64.
-        step = max(_STEP_VALUES // max(self.mean.size, 1), 1)
+        bins = max(self.mean.size, 1)
+        step = max(_CACHED_VALUES // bins, min(_STEP_VALUES // bins, 32), 1)
         with np.errstate(over="ignore", invalid="ignore"):  # `result` looks for it.
             for start in range(0, len(frames), step):
                 self._add(frames[start : start + step])
 
     def _add(self, frames: Array) -> None:
         values = frames.astype(np.float64)
-        is_finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
-        values = values if is_finite.all() else values[is_finite]
+        if not np.isfinite(sums := values.sum(axis=0)).all():
+            values = values[np.isfinite(values).all(axis=tuple(range(1, values.ndim)))]
+            sums = values.sum(axis=0)
         self.left_out += len(frames) - len(values)
         if len(values):
-            mean, total = values.mean(axis=0), self.frames + len(values)
+            mean, total = sums / len(values), self.frames + len(values)
             values -= mean
             shift = mean - self.mean
             between = shift * (shift * (self.frames * len(values) / total))
-            self._squares += np.square(values).sum(axis=0) + between
+            self._squares += np.einsum("i...,i...->...", values, values) + between
             self.mean += shift * (len(values) / total)
             self.frames = total
 
@@ -75,27 +78,40 @@ class Measurement:
         self._examples: dict[Shape, str] = {}
 
     def add(self, array: Listed) -> None:
-        layout = array.layout
+        if moments := self._moments_for(array.layout, 1, lambda _: [array.id]):
+            if self._as_vectors:
+                moments.add(decode_slice(array.fetch(None, None))[None])
+            for frames in () if self._as_vectors else array.frames():
+                moments.add(frames)
+            moments.arrays += 1
+
+    def add_rows(self, block: RowBlock, field: Field | None) -> None:
+        layout = block.layout(field)
+        if moments := self._moments_for(layout, len(block), lambda n: block.ids_of(slice(n))):
+            frames = len(block) * (1 if self._as_vectors else layout.frames)
+            moments.add(block.matrix(field).reshape(frames, *moments.mean.shape))
+            moments.arrays += len(block)
+
+    def _moments_for(
+        self, layout: Layout, count: int, first_ids: Callable[[int], Sequence[str]]
+    ) -> Moments | None:
+        """Notes `count` arrays of one layout. None if they are left out."""
         shape = layout.shape if self._as_vectors else layout.frame_shape
         is_real = layout.dtype.kind != "c"
         if is_real and layout.nbytes:
-            self._arrays[shape] += 1
-            self._values[shape] += layout.nbytes // layout.dtype.itemsize
-            self._examples.setdefault(shape, array.id)
+            self._arrays[shape] += count
+            self._values[shape] += layout.nbytes // layout.dtype.itemsize * count
+            if shape not in self._examples:
+                self._examples[shape] = first_ids(1)[0]
             if self.moments is None:
                 # An empty array that came before may have fitted.
                 self.moments, self.needs_another_pass = Moments(shape), self.arrays_left_out > 0
-        if self.moments is None or not is_real or shape != self.moments.mean.shape:
-            self.arrays_left_out += 1
-            if len(self.misfits) < MAX_NAMED:
-                self.misfits.append(Misfit(array.id, layout.shape, layout.dtype.name))
-            return
-        whole = (
-            [decode_slice(array.fetch(None, None))[None]] if self._as_vectors else array.frames()
-        )
-        for frames in whole:
-            self.moments.add(frames)
-        self.moments.arrays += 1
+        if self.moments and is_real and shape == self.moments.mean.shape:
+            return self.moments
+        self.arrays_left_out += count
+        if room := MAX_NAMED - len(self.misfits):
+            self.misfits += [Misfit(id, layout.shape, layout.dtype.name) for id in first_ids(room)]
+        return None
 
     def usual_shape(self) -> Shape | None:
         """That of most arrays. Where no kind has most, only the user knows which one is meant."""
@@ -145,8 +161,17 @@ def measure(
     """
 
     def run(measurements: dict[str | None, Measurement]) -> None:
-        for arrays in _by_id(contents, tuple(f for f in fields if f.name in measurements), pattern):
+        chosen = tuple(field for field in fields if field.name in measurements)
+        for arrays in _by_id(contents, chosen, pattern):
             raise_if_interrupted()
+            if isinstance(arrays, RowBlock):
+                for field in chosen or [None]:
+                    try:
+                        measurements[field.name if field else None].add_rows(arrays, field)
+                    except FeatstoreError as error:
+                        contents.fail_rows(arrays, field, error)
+                progress(len(arrays))
+                continue
             try:
                 for array in arrays:
                     measurements[array.field].add(array)
@@ -155,8 +180,8 @@ def measure(
             progress(1)
         if contents.failed:
             raise FeatstoreError(
-                f"{len(contents.failed):,} {'samples' if fields else 'arrays'} failed, so there "
-                "are no statistics."
+                f"{len({failure.id for failure in contents.failed}):,} "
+                f"{'samples' if fields else 'arrays'} failed, so there are no statistics."
             )
 
     names: list[str | None] = [field.name for field in fields] or [None]
@@ -181,8 +206,13 @@ def measure(
     return found
 
 
-def _by_id(contents: Contents, fields: Fields, pattern: str | None) -> Iterable[list[Listed]]:
+def _by_id(
+    contents: Contents, fields: Fields, pattern: str | None
+) -> Iterable[list[Listed] | RowBlock]:
     if not fields:
-        return ([array] for array in contents.arrays(pattern))
-    samples = contents.samples(fields, pattern)
-    return ([Listed.of(sample, stored) for stored in sample.fields] for sample in samples)
+        arrays = contents.arrays_and_rows(pattern)
+        return (one if isinstance(one, RowBlock) else [one] for one in arrays)
+    return (
+        one if isinstance(one, RowBlock) else [Listed.of(one, stored) for stored in one.fields]
+        for one in contents.samples_and_rows(fields, pattern)
+    )
