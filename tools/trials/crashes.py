@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from featstore.archive.scan import Block, Scanner
+from featstore.format.row_ids import texts_of
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from trials.backends import Ours, Tally
@@ -47,6 +48,8 @@ def kills(backend: Ours, folder: Path, count: int) -> Tally:
         found = list(Scanner(open_source(Location(path)), deep=True))
         owns = (item.descriptor or item.sample for item in found if isinstance(item, Block))
         ids = [own.id for own in owns if own]
+        packs = (item.pack for item in found if isinstance(item, Block) and item.pack)
+        ids += (id for pack in packs for id in texts_of(pack.ids))
         tally["twice"] = len(ids) - len(set(ids))
         tally["damaged"] = sum(not isinstance(item, Block) for item in found)
     return tally

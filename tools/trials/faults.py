@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 from benchmarks.measure import print_table
-from trials import crashes, damage, sample_faults
+from trials import crashes, damage, row_faults, sample_faults
 from trials.backends import Lhotse, Ours, Tally, quiet_stderr
 
 HARMLESS = {"right", "error"}
@@ -58,8 +58,25 @@ SAMPLE_TRIALS: dict[str, Trial] = {
 }
 
 
+def row_flips(_: Ours, folder: Path) -> Tally:
+    tally, costs = row_faults.flips(folder)
+    each = ", ".join(f"{count} ({part})" for part, count in costs.items())
+    print(f"The most rows that one flipped byte cost, in packs of 6: {each}\n")
+    return tally
+
+
+ROW_TRIALS: dict[str, Trial] = {
+    "Every byte flipped in turn, and every truncation; then `recover`": row_flips,
+    "60 `kill -9`s during `write_many`, each followed by a resume": partial(
+        crashes.kills, count=60
+    ),
+    "A full disk, then freed": full_disk,
+    "A file-size limit, then lifted": partial(crashes.no_room, is_full_disk=False),
+}
+
+
 @click.command()
-@click.option("--only", type=click.Choice(["arrays", "samples"]), help="Run one table of the two.")
+@click.option("--only", type=click.Choice(["arrays", "samples", "rows"]), help="Run one table.")
 def main(only: str | None) -> None:
     harm = 0
     # On a damaged header, the lilcom package allocates whatever that says.
@@ -78,10 +95,12 @@ def main(only: str | None) -> None:
         rows = ((name, *(cell(trial, b) for b in backends)) for name, trial in trials.items())
         print_table((title, *(backend.name for backend in backends)), rows)
 
-    if only != "samples":
+    if only in (None, "arrays"):
         table("Fault", TRIALS, Ours(), Lhotse())
-    if only != "arrays":
+    if only in (None, "samples"):
         table("Fault, with samples", SAMPLE_TRIALS, sample_faults.OurSamples())
+    if only in (None, "rows"):
+        table("Fault, with packed rows", ROW_TRIALS, row_faults.OurRows())
     sys.exit(1 if harm else 0)
 
 

@@ -193,7 +193,7 @@ def attempt(call: Callable[[], Any]) -> Any:
 
 def _both_ways(read: Callable[[], Array]) -> Array | None:
     usual = attempt(read)
-    with patch("featstore.reading.arrays.KernelPipeline", lambda given, _: PythonPipeline(given)):
+    with patch("featstore.reading.routing.KernelPipeline", lambda given, _: PythonPipeline(given)):
         general = attempt(read)
     assert (usual is None) == (general is None)
     if usual is not None and usual.size < _MOST_VALUES:

@@ -145,15 +145,15 @@ def _exercise(
 
 def _both_ways(read: Callable[[], Any]) -> Any:
     usual = attempt(read)
-    with patch("featstore.reading.arrays.KernelPipeline", lambda given, _: PythonPipeline(given)):
-        assert _bits(attempt(read)) == _bits(usual)
+    with patch("featstore.reading.routing.KernelPipeline", lambda given, _: PythonPipeline(given)):
+        assert bits_of(attempt(read)) == bits_of(usual)
     return usual
 
 
-def _bits(value: Any) -> Any:
+def bits_of(value: Any) -> Any:
     """Equal also where forging has made a NaN."""
     if isinstance(value, Mapping):
-        return [(name, _bits(part)) for name, part in value.items()]
+        return [(name, bits_of(part)) for name, part in value.items()]
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype, value.shape, value.size < 10**7 and value.tobytes()
     return repr(value)
