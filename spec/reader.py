@@ -5,10 +5,12 @@ import itertools
 import json
 import math
 import re
+import runpy
 import struct
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ PARAMETERS = {1: 0, 2: 0, 3: 2, 4: 3, 5: 2}  # how many each codec has
 METHODS = {1: [0x4C], 2: [0x28], 3: [1, 0x4C], 4: [2, 3, 0x28], 5: [3, 0x28]}  # by codec
 MAX_TICKS = 2**23 - 1
 KINDS = ("array", "number", "text", "bytes")
+ROW_KEY = re.compile(r"([0-9]{1,15}),0([1-9][0-9]{0,8}),([1-9][0-9]{0,3})")
 Fields = dict[str, str]  # each name's kind
 Array = dict[str, Any]  # as in vectors.json
 
@@ -66,6 +69,23 @@ class Locator(NamedTuple):
     tick_power: int
     arithmetic: int
     time_axis: int
+
+
+class Column(NamedTuple):
+    codec: int
+    dtype: int
+    tick_power: int
+    shape: list[int]
+    parameters: bytes
+
+
+class Head(NamedTuple):
+    start: int
+    descriptor_size: int
+    seal: int
+    rows: int
+    columns: list[Column]
+    bounds: list[int]  # where each slot starts in the file, then where the last ends
 
 
 def need(condition: object, what: str) -> None:
@@ -495,8 +515,117 @@ def read_chunks(data: bytes, at: int, locator: Locator) -> list[bytes]:
     return chunks
 
 
+def from_planes(planes: bytes, count: int) -> list[int]:
+    return [int.from_bytes(take(planes, 0, 4 * count)[i::count], "little") for i in range(count)]
+
+
+def read_strings(frame: bytes, count: int) -> list[bytes]:
+    content = unzstd(frame, 4 * count, 2**25)
+    bounds = list(itertools.accumulate(from_planes(content, count), initial=4 * count))
+    need(bounds[-1] == len(content), "list of strings")
+    return [content[start:end] for start, end in itertools.pairwise(bounds)]
+
+
+def read_columns(layouts: bytes, parameters: bytes) -> list[Column]:
+    columns, at, other = [], 0, 0
+    while at < len(layouts):
+        codec, dtype, tick_power, rank, error = unpack("BBbBI", layouts, at)
+        shape, (size,) = [*unpack(f"{rank}I", layouts, at + 8)], unpack("I", parameters, other)
+        if not 2 <= codec <= 5 or not 1 <= dtype <= len(DTYPES):
+            raise NeedsNewer(f"codec {codec}, dtype {dtype}")
+        need(rank <= 32 and math.prod(filter(None, shape)) <= 2**18, "size of a row")
+        need(abs(tick_power) <= 20 * (codec == 3), "step")
+        need(0 < error < 0x3F800000 if codec == 4 else error == 0, "error")
+        need(codec == 5 or ((dtype, shape) == (6, [0]) if codec == 2 else dtype == 11), "dtype")
+        columns.append(Column(codec, dtype, tick_power, shape, take(parameters, other + 4, size)))
+        at, other = at + 8 + 4 * rank, other + 4 + size
+    need(other == len(parameters) and 1 <= len(columns) <= 1024, "columns")
+    return columns
+
+
+def read_head(data: bytes, payload: int) -> Head:
+    """Check the locator that ends at `payload`, and the head before it."""
+    size, head_crc, one, seal, whole, fixed, checksum = unpack("IIBQI10sI", data, payload - 35)
+    need(checksum == crc_at(payload, data[payload - 35 : payload - 4]), "locator checksum")
+    need((one, fixed.hex()) == (1, "01000000060600000001") and seal < 2**32, "locator of a pack")
+    head = take(data, payload - 35 - size, size)
+    need(crc(head) == head_crc and size + 35 < whole <= min(payload, 2**25), "head")
+    rows, first, second = unpack("III", head, 0)
+    columns = read_columns(take(head, 12, first), take(head, 12 + first, second))
+    need(1 <= (count := rows * len(columns)) <= 2**20, "number of slots")
+    sizes = from_planes(unzstd(head[12 + first + second :], 4 * count, 4 * count), count)
+    by_row = (size + 4 for row in range(rows) for size in sizes[row::rows])
+    bounds = list(itertools.accumulate(by_row, initial=payload))
+    need(bounds[-1] - payload < 2**31, "size of a payload")
+    return Head(payload - 35 - size, whole, seal, rows, columns, bounds)
+
+
+@cache
+def rows_page() -> dict[str, Any]:
+    return runpy.run_path(str(Path(__file__).with_name("rows.py")))
+
+
+def read_row(data: bytes, payload: int, row: int, number: int) -> Array:
+    """Text and bytes come as a run of uint8."""
+    head = read_head(data, payload)
+    need(row < head.rows and number < len(head.columns), "row or column")
+    column, (start, end) = head.columns[number], head.bounds[row * len(head.columns) + number :][:2]
+    content, (dtype, size) = take(data, start, end - start - 4), DTYPES[column.dtype - 1]
+    need(unpack("I", data, end - 4)[0] == crc_at(start, content) ^ head.seal, "slot checksum")
+    if column.codec == 2:
+        need(column.parameters in (b"", b"\1"), "parameters")
+        values = unzstd(content, 0, 2**24) if column.parameters else content
+    else:
+        coding = column.shape, column.codec, size, column.tick_power
+        values = rows_page()["decode_row"](column.parameters, content, *coding)
+    shape = [len(values)] if column.codec == 2 else column.shape
+    return {"dtype": dtype, "shape": shape, "time_axis": 0, "values": values.hex()}
+
+
+def read_pack(data: bytes, at: int, fields: Fields) -> tuple[Head, list[str], list[bytes]]:
+    """Check the whole descriptor of the pack at `at`. Return its head, ids and attributes."""
+    (kind, end), (size,) = read_lead(data, at), unpack("I", data, at + 16)
+    head = read_head(data, at + size)
+    need(kind == "T" and size == head.descriptor_size and head.bounds[-1] == end, "size")
+    name, _, tagged = read_label(data, at, head.start)
+    if take(packed := tagged.get(3, b""), 0, 1) == b"\1":
+        ids = [parse(text) for text in read_strings(packed[1:], head.rows)]
+    else:
+        form, first = unpack("BQ", packed, 0)
+        need(form == 0 and len(packed) == 9 and first + head.rows <= 10**18, "numbered ids")
+        ids = [str(first + row) for row in range(head.rows)]
+    need(name == ids[0] and all(1 <= len(one.encode()) <= 65535 for one in ids), "ids")
+    found = ["text" if c.codec == 2 else "array" if c.shape else "number" for c in head.columns]
+    kinds = [fields[name].replace("bytes", "text") for name in slot_order(fields)]
+    need(found == kinds if fields else found in (["array"], ["number"]), "columns for the fields")
+    own = read_strings(tagged[4], head.rows) if tagged.get(4) else [tagged.get(1, b"")] * head.rows
+    return head, ids, own
+
+
+def rows_of(data: bytes, entry: Entry, fields: Fields) -> list[Entry]:
+    """Return an entry for each row of a run, with the key of its first column."""
+    need(re.fullmatch("#[0-9]{1,15},[0-9]{1,15},[0-9]{1,9}", entry.key), "key of a run")
+    at, payload, first = map(int, entry.key[1:].split(","))
+    head, ids, _ = read_pack(data, at, fields)
+    need((head.bounds[0], head.seal) == (payload, entry.checksum), "index entry")
+    need(0 < entry.frames <= head.rows - first, "rows of a run")
+    rows = range(first, first + entry.frames)
+    return [Entry(ids[row], f"{payload},0{row + 1},1", 0, head.seal) for row in rows]
+
+
+def read_row_attrs(data: bytes, entry: Entry, fields: Fields) -> dict[str, Any]:
+    payload, row, _ = parse_key(entry.key)
+    head, ids, own = read_pack(data, payload - read_head(data, payload).descriptor_size, fields)
+    need(head.seal == entry.checksum and ids[row - 1 : row] == [entry.id], "index entry")
+    attrs: dict[str, Any] = parse(own[row - 1] or b"{}", json.loads)
+    need(isinstance(attrs, dict) and depth(attrs) <= 64, "attributes")
+    return attrs
+
+
 def read_key(data: bytes, key: str) -> Array:
     check_header(data)
+    if match := ROW_KEY.fullmatch(key):
+        return {"key": key} | read_row(data, int(match[1]), int(match[2]) - 1, int(match[3]) - 1)
     at, *sizes = parse_key(key)
     locator = read_locator(data, at)
     need(sizes == [size for size, _ in locator.parts], "key sizes")
@@ -514,6 +643,8 @@ def read_key(data: bytes, key: str) -> Array:
 
 
 def read_attrs(data: bytes, entry: Entry) -> dict[str, Any]:
+    if ROW_KEY.fullmatch(entry.key):
+        return read_row_attrs(data, entry, {})
     offset = parse_key(entry.key)[0]
     found, attrs = read_record(data, offset - read_locator(data, offset).descriptor_size)
     need(found == entry, "index entry")  # this covers the id's hash and the locator's checksum
@@ -553,11 +684,12 @@ def parse_slots(key: str) -> list[Slot]:
     return slots
 
 
+def slot_order(fields: Fields) -> list[str]:
+    return sorted(fields, key=lambda name: (fields[name] == "array", name))
+
+
 def slots_by_name(key: str, fields: Fields) -> dict[str, Slot]:
-    names, slots = (
-        sorted(fields, key=lambda name: (fields[name] == "array", name)),
-        parse_slots(key),
-    )
+    names, slots = slot_order(fields), parse_slots(key)
     need(len(names) == len(slots), "number of slots")
     return dict(zip(names, slots, strict=True))
 
@@ -597,8 +729,20 @@ def read_cell(data: bytes, slot: Slot, seal: int) -> Array | bytes:
     return {"dtype": dtype, "values": value.hex()}
 
 
+def read_row_field(data: bytes, entry: Entry, fields: Fields, name: str) -> Array:
+    need(read_head(data, parse_key(entry.key)[0]).seal == entry.checksum, "seal")
+    value = read_key(data, f"{entry.key[:-1]}{slot_order(fields).index(name) + 1}")
+    if fields[name] == "text":
+        return {"text": parse(bytes.fromhex(value["values"]))}
+    if fields[name] == "number":
+        return {"dtype": value["dtype"], "values": value["values"]}
+    return value if fields[name] == "array" else {"bytes": value["values"]}
+
+
 def read_field(data: bytes, entry: Entry, fields: Fields, name: str) -> Array:
     """Read one field of a sample, from the bytes of its slot alone."""
+    if ROW_KEY.fullmatch(entry.key):
+        return read_row_field(data, entry, fields, name)
     slot, kind = slots_by_name(entry.key, fields)[name], fields[name]
     check_slot_locator(data, slot, entry)
     value = read_key(data, slot.key) if slot.key else read_cell(data, slot, entry.checksum)
@@ -614,6 +758,8 @@ def read_field(data: bytes, entry: Entry, fields: Fields, name: str) -> Array:
 
 def read_sample(data: bytes, entry: Entry, fields: Fields) -> dict[str, Any]:
     values = {name: read_field(data, entry, fields, name) for name in fields}
+    if ROW_KEY.fullmatch(entry.key):
+        return {"id": entry.id, "attrs": read_row_attrs(data, entry, fields), "fields": values}
     found, attrs = read_sample_descriptor(data, int(entry.key.split(",")[0]), fields)
     need(found == entry, "index entry")
     return {"id": entry.id, "attrs": attrs, "fields": values}
@@ -673,6 +819,15 @@ def fields_of(data: bytes) -> Fields:
     return {}
 
 
+def with_rows(data: bytes, entries: list[Entry]) -> list[Entry]:
+    """Put each run's rows in its place. One whose descriptor is damaged has none."""
+    found, fields = [], fields_of(data)
+    for entry in entries:
+        with suppress(Damaged):
+            found += rows_of(data, entry, fields) if entry.key.startswith("#") else [entry]
+    return found
+
+
 def scan(data: bytes) -> list[Entry]:
     """Return the last index's chain and the intact records after it, or every intact record."""
     records: list[Entry] = []
@@ -689,6 +844,9 @@ def scan(data: bytes) -> list[Entry]:
                 for slot in parse_slots(entry.key):
                     check_slot_locator(data, slot, entry)
                 records.append(entry)
+            elif kind == "T":
+                head, ids, _ = read_pack(data, at, fields)
+                records.append(Entry(ids[0], f"#{at},{head.bounds[0]},0", head.rows, head.seal))
             elif kind in "IJ":
                 read_index(data, at)
                 index_end = end
@@ -700,14 +858,15 @@ def scan(data: bytes) -> list[Entry]:
     try:
         chain = follow_chain(data[:index_end])[0]
     except Damaged:
-        return records
-    return chain + [entry for entry in records if int(entry.key.split(",")[0]) >= index_end]
+        return with_rows(data, records)
+    later = [one for one in records if int(one.key.lstrip("#").split(",")[0]) >= index_end]
+    return with_rows(data, chain + later)
 
 
 def list_archive(data: bytes) -> dict[str, Entry]:
     check_header(data)
     try:
-        entries = follow_chain(data)[0]
+        entries = with_rows(data, follow_chain(data)[0])
     except Damaged:
         entries = scan(data)
     latest = {entry.id: entry for entry in entries}
@@ -730,21 +889,57 @@ def list_store(store: Path) -> list[tuple[str, Entry]]:
     return [(name, entry) for name, entries in listed for entry in entries.values()]
 
 
+def hash_row_id(name: bytes) -> int:
+    terms = (byte * pow(0x9E3779B97F4A7C15, i, 2**64) for i, byte in enumerate(name, 1))
+    total = (len(name) + sum(terms)) % 2**64
+    return (total ^ total >> 32) * 0xBF58476D1CE4E5B9 % 2**64
+
+
+def look_up_row(section: bytes, name: str) -> tuple[int, Entry] | None:
+    """Find an id in the packs section of a store index. Return its member's number too."""
+    start, count, codings, names, columns, _ = unpack("QQQQII", section, len(section) - 40)
+    b, buckets = min(max(names.bit_length() - 4, 0), 24), start + count * (56 + 4 * columns)
+    buckets += 20 * codings
+    listed = buckets + 4 * (2**b + 1)
+    need(listed + 5 * names + 40 == len(section), "size of the packs section")
+    top = hash_row_id(name.encode()) >> 32
+    places = range(*unpack("II", section, buckets + 4 * (top >> 32 - b)))
+    pairs = (unpack("BI", section, listed + 5 * place) for place in places)
+    likely = [position for tag, position in pairs if tag == top % 256]
+    for number in range(count):
+        position, rows, first, member, seal, size, _, _, payload, _, ids = unpack(
+            "8I3Q", section, start + 56 * number
+        )
+        if size:
+            candidates = [at - position for at in likely]
+        else:
+            candidates = [int(name) - ids] if re.fullmatch("0|[1-9][0-9]{0,17}", name) else []
+        for row in (row for row in candidates if 0 <= row < rows):
+            low, high = size * row, size * (row + 1)
+            if size == 65536:
+                low, high = (4 * (rows + 1) + at for at in unpack("II", section, ids + 4 * row))
+            if not size or take(section, ids + low, high - low) == name.encode():
+                return member, Entry(name, f"{payload},0{first + row + 1},1", 0, seal)
+    return None
+
+
 def look_up(store: Path, name: str) -> tuple[str, Entry] | None:
     """Find an id in featstore.index. Raise Damaged if that is unusable; list_store still works."""
     data = (store / "featstore.index").read_bytes()
-    magic, version, _, n, text, members_size, table_crc, checksum = unpack("8sIIQQQI16xI", data, 0)
+    magic, version, _, n, text, members_size, table_crc = unpack("8sIIQQQI", data, 0)
+    packs_size, checksum = unpack("Q8xI", data, 44)
     need(checksum == crc(data[:60]) and magic == b"\x89FSX\r\n\x1a\n", "store index header")
     need(version in (1, 2) and n < 2**32, "store index version or size")
     b, rows = max(n.bit_length() - 1, 0), 64 + (text + 7) // 8 * 8
     frames, order, buckets = rows + 32 * n, rows + 40 * n, rows + 44 * n
-    table = buckets + 4 * (2**b + 1) + members_size
+    packs = buckets + 4 * (2**b + 1) + members_size
+    table = packs + packs_size
     blocks = -(-table // 65536)
     need(len(data) == table + 4 * blocks and crc(data[table:]) == table_crc, "block table")
     for i, checksum in enumerate(unpack(f"{blocks}I", data, table)):
         need(crc(data[max(64, 65536 * i) : min(table, 65536 * (i + 1))]) == checksum, "block")
-    members = parse(data[table - members_size : table], json.loads)
-    members = members["members"] if version == 2 else members
+    members = parse(data[packs - members_size : packs], json.loads)
+    members = members["members"] if isinstance(members, dict) else members
     need([member[0] for member in members] == archives(store), "members: the index is stale")
     for path, size, time, last, *_ in members:
         stat = (store / path).stat()
@@ -757,7 +952,8 @@ def look_up(store: Path, name: str) -> tuple[str, Entry] | None:
         if take(data, at, id_size) == name.encode():
             key, (count,) = take(data, at + id_size, key_size), unpack("Q", data, frames + 8 * row)
             return members[member][0], Entry(name, parse(key), count, checksum)
-    return None
+    found = look_up_row(data[packs:table], name) if packs_size else None
+    return found and (members[found[0]][0], found[1])
 
 
 def agree(found: object, expected: object, where: str) -> None:

@@ -1,9 +1,10 @@
-"""Release 1 asks for an upgrade on samples and new kinds of record, and never misreads them."""
+"""Release 1 asks for an upgrade on samples, packs and new records, and never misreads them."""
 
 import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import ml_dtypes
@@ -13,7 +14,7 @@ import featstore
 from featstore.format import chunk_table
 from featstore.storage.location import Location
 from featstore.store.catalog import save_index
-from samples import assert_same, end_of, fbank, on_grid
+from samples import assert_same, end_of, fbank, on_grid, write_archive
 
 PRELUDE = """
 import json, sys
@@ -125,3 +126,39 @@ def test_release_1_refuses_samples_but_reads_a_lilcom_field_by_key(release_1, se
     assert [(release_1 / path).read_bytes() for path in archives] == before
     assert (found["values"], found["slice"]) == ([mel.tolist()] * 4, mel[490:510].tolist())
     assert_same(LilcomChunkyReader(release_1 / archives[0]).read(key), mel)
+
+
+READ_ROWS = """
+given = json.load(sys.stdin)
+print(json.dumps({
+    "keys": [outcome(lambda: featstore.Reader(path).read(key)) for path, key in given["keys"]],
+    "open": [outcome(lambda: featstore.open(source)["1"]) for source in given["sources"]],
+    "append": [outcome(lambda: featstore.Writer(path, "a")) for path in given["archives"]],
+}))
+"""
+
+
+def test_release_1_refuses_packs(release_1, server):
+    matrix, keys, folders = fbank(1200, 64), [], []
+    for kind, is_closed, is_indexed in product(("plain", "mixed", "samples"), *[(True, False)] * 2):
+        folders.append(folder := f"{kind}-{is_closed}-{is_indexed}")
+        if kind == "mixed":
+            write_archive(release_1 / folder / "0.lca", {"record": matrix[:9]})
+        with featstore.Writer(release_1 / folder / "0.lca", "a") as writer:
+            rows = {"x": matrix, "n": np.arange(1200)} if kind == "samples" else matrix
+            own = writer.write_many(range(1200), rows)
+            end = os.path.getsize(writer.path)
+        for key in (own[0], own[99], own[-1]):
+            keys.append((f"{folder}/0.lca", key["x"] if kind == "samples" else key))
+        if not is_closed:
+            os.truncate(writer.path, end)
+        if is_indexed:
+            save_index(Location(release_1 / folder))
+    archives = [f"{folder}/0.lca" for folder in folders]
+    before = [(release_1 / path).read_bytes() for path in archives]
+    sources = [*folders, *archives, *(f"{server.url}/{path}" for path in archives)]
+
+    found = run(release_1, READ_ROWS, {"keys": keys, "sources": sources, "archives": archives})
+    counts = {"keys": len(keys), "open": len(sources), "append": len(archives)}
+    assert found == {way: ["VersionError, upgrade: True"] * n for way, n in counts.items()}
+    assert [(release_1 / path).read_bytes() for path in archives] == before
