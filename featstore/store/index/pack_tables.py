@@ -44,7 +44,10 @@ class Found(NamedTuple):
 class PackTables:
     """Threads may share one."""
 
-    def __init__(self, gather: Gather, start: int, size: int, records: int, archives: int) -> None:
+    def __init__(
+        self, gather: Gather, start: int, size: int, records: int, archives: Array
+    ) -> None:
+        """`archives` has the size of each."""
         self._gather, self._start = gather, start
         self._trailer = trailer = parse_trailer(self._read(size - TRAILER_SIZE, TRAILER_SIZE))
         if sum(sizes := trailer.sizes()) + TRAILER_SIZE != size or not trailer.runs * trailer.slots:
@@ -61,10 +64,13 @@ class PackTables:
         self.rows, self.ids_checksum = int(self._rows_before[-1]), trailer.ids_checksum
         if (
             (np.diff(self._records_before, prepend=0, append=records) < 0).any()
-            or self._runs["archive"].max() >= archives
+            or self._runs["archive"].max() >= len(archives)
             or self._column_of.max() >= trailer.columns
         ):
             raise _malformed()
+        # What a run's rows may span, so that no size from here is allocated unchecked.
+        self._room = archives[self._runs["archive"]] - np.maximum(self._runs["payload"], 0)
+        self._room[self._runs["payload"] < 0] = 0
         self._is_uniform = (self._column_of == self._column_of[:, :1]).all(axis=1).tolist()
         self._cache: dict[int, Column] = {}
         self._cached_bytes = 0
@@ -104,7 +110,9 @@ class PackTables:
         slots, own = self._trailer.slots, runs[order]
         offsets = self._runs["bounds"][own] + 4 * slots * found.rows[order]
         stored = self._numbers(offsets, slots + 1)
-        if (np.diff(stored, axis=1) < CHECKSUM_SIZE).any():
+        if (np.diff(stored, axis=1) < CHECKSUM_SIZE).any() or (
+            stored[:, -1] > self._room[own]
+        ).any():
             raise _malformed()
         bounds = np.zeros((len(positions), slots + 1), np.int64)
         bounds[order] = stored + self._runs["payload"][own, None]

@@ -21,9 +21,8 @@ class PackedIndex(StoreIndex):
 
     def _count_rows(self, header: Header) -> int:
         start = header.sections().packs
-        self.packs = PackTables(
-            self.gather, start, header.packs_size, header.arrays, len(self.members)
-        )
+        sizes = np.array([min(member.size, 2**62) for member in self.members], np.int64)
+        self.packs = PackTables(self.gather, start, header.packs_size, header.arrays, sizes)
         return self.packs.rows
 
     def find(self, ids: Iterable[object]) -> list[int]:
