@@ -141,6 +141,8 @@ def _reads(
             yield id, "right" if is_same(store[id], sample) else "wrong"
         except featstore.FeatstoreError:
             yield id, "error"
+    if not len(store):
+        return
     batch = store.take(range(len(store)), on_error="skip")
     for id, values in zip(batch["ids"], batch["x"], strict=True):
         yield id, "right" if is_same(values, samples[id]["x"]) else "wrong"
