@@ -161,6 +161,53 @@ def test_an_archive_that_is_only_appended_to_is_no_damage(run, command, state):
         assert_same(np.load("out/u5.npy"), OLD["u5"])
 
 
+def write_rows(name, arrays, mode="w", **options):
+    with featstore.Writer(name, mode) as writer:
+        writer.write_many(list(arrays), np.stack(list(arrays.values())), **options)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("change", [renamed_over, cut, deleted])
+def test_packed_rows_that_change_are_noticed(run, command, change):
+    write_rows("s/a", OLD)
+    assert_noticed(run(command, "s/a.lca", change), command)
+
+
+@pytest.mark.parametrize("command", ["npy", "stats", "verify", "recover"])
+def test_so_are_rows_on_a_server(run, command, server):
+    write_rows("s/a", OLD)
+    longer = partial(write_rows, "s/a", NEW | {"x": NEW["u0"]})
+    assert_noticed(run(command, f"{server.url}/s/a.lca", longer), command)
+
+
+@pytest.mark.parametrize(("arrays", "label"), [(NEW, "cat"), (OLD, "dog")])
+def test_so_are_other_rows_in_an_archive_that_seems_only_to_have_grown(run, arrays, label):
+    def change():
+        write_rows("s/a", arrays, attrs=[{"label": label}] * 6)
+        write_rows("s/a", {"more": OLD["u0"]}, "a")
+
+    write_rows("s/a", OLD, attrs=[{"label": "cat"}] * 6)
+    assert_noticed(run("hdf5", "s", change), "hdf5")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_rows_that_are_appended_meanwhile_are_no_damage(run, command, is_closed):
+    writer = featstore.Writer("s/a")
+    writer.write_many(list(OLD), np.stack(list(OLD.values())))
+    if is_closed:
+        writer.close()
+
+    def append():
+        with featstore.Writer("s/a", "a") if is_closed else writer as adding:
+            adding.write_many(range(6), np.stack(list(NEW.values())))
+
+    result = run(command, "s/a.lca", append)
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0
+    assert [report[n] for n in ("written", "arrays", "intact", "saved") if n in report] == [6]
+
+
 def write_source(kind, arrays):
     """Gives what a command takes, and the file in it that holds the values."""
     if kind == "hdf5":
