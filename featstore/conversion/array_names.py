@@ -41,20 +41,22 @@ class ArrayNames:
         """Of those that have one."""
         return dict(self._select("SELECT identity, id FROM arrays WHERE identity", identities))
 
-    def name_new(self, page: Sequence[Stored]) -> list[tuple[str, Stored]]:
-        """The arrays not seen before. An id is the array's name, with a suffix if that is taken."""
+    def name(self, page: Sequence[Stored]) -> tuple[list[str], list[tuple[str, Stored]]]:
+        """Each array's id, and those not seen before. An id is a name, and a suffix if taken."""
+        identities = list(map(self.identity, page))
+        known = self.ids_of(identities)
         new: dict[bytes, Stored] = {}
-        for stored in page:
-            new.setdefault(self.identity(stored), stored)
-        for identity in self.ids_of(list(new)):
-            del new[identity]
+        for identity, stored in zip(identities, page, strict=True):
+            if identity not in known:
+                new.setdefault(identity, stored)
         ids = [s.name[:_MAX_NAME].encode(errors="backslashreplace").decode() for s in new.values()]
         if len(set(ids)) < len(ids) or self._select("SELECT id FROM names WHERE id", ids):
             ids = list(map(self._free_id, ids))
         else:
             self._database.executemany("INSERT INTO names VALUES (?, 1)", zip(ids))
         self._database.executemany("INSERT INTO arrays VALUES (?, ?)", zip(new, ids, strict=True))
-        return list(zip(ids, new.values(), strict=True))
+        known.update(zip(new, ids, strict=True))
+        return [known[one] for one in identities], list(zip(ids, new.values(), strict=True))
 
     def _free_id(self, name: str) -> str:
         id, execute = name, self._database.execute

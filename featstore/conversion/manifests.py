@@ -1,5 +1,6 @@
 """Lhotse manifests as sources: each array once, and then the manifests with new storage fields."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -20,6 +21,7 @@ from featstore.external.lhotse.manifests import (
     named_data,
     stored_arrays,
 )
+from featstore.external.lhotse.splicing import Splice, storage_hash
 from featstore.external.references import References
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Arithmetic, Layout
@@ -40,7 +42,11 @@ class Migration:
         _check_names(manifests, dest)
         self._dest, self._arrays = dest, LhotseArrays(files)
         self._database = self._arrays.database
-        self._database.execute("CREATE TABLE needy (identity PRIMARY KEY) WITHOUT ROWID")
+        self._database.executescript("""
+            CREATE TABLE pages (file, number, hash, places, ids, PRIMARY KEY (file, number));
+            CREATE TABLE needy (id PRIMARY KEY) WITHOUT ROWID;
+        """)
+        self._is_stock = lru_cache(1024)(lhotse_reads)
         self._names = ArrayNames(self._database, files)
         self._causes: set[str] = set()
 
@@ -66,7 +72,7 @@ class Migration:
         with suppress(UnknownIdError), blaming_changes([manifest]):
             source = Manifest(manifest.location)
             with whole_file(target) as file:
-                source.write(file, self._rewritten(source.pages(), store))
+                source.write(file, self._rewritten(source, store))
                 manifest.check()
             return target
         return None
@@ -84,20 +90,24 @@ class Migration:
 
     def _listed(self, manifest: Location) -> Iterator[tuple[SourceItem | LeftOut, Location | None]]:
         has_entries = has_arrays = has_shar = False
-        for entries in Manifest(manifest).pages():
-            has_entries, known = True, []
-            for stored in chain.from_iterable(map(named_data, entries)):
+        for number, entries in enumerate(Manifest(manifest).pages()):
+            has_entries, places = True, []
+            found = list(chain.from_iterable(map(named_data, entries)))
+            for place, stored in enumerate(found):
                 kind = stored.fields["storage_type"]
                 has_shar |= kind == "shar"
                 if not stored.is_array_in_a_file:  # It goes into the new manifest as it is.
                     continue
                 has_arrays = True
                 if kind in KNOWN_TYPES:
-                    known.append(stored)
+                    places.append(place)
                 else:
                     cause = f"arrays of the storage type {quoted(kind)}, which stay where they are"
                     yield from ((new, None) for new in self._once(LeftOut(str(manifest), cause)))
-            for id, stored in self._names.name_new(known):
+            ids, named = self._names.name([found[place] for place in places])
+            row = ascii(manifest.name), number, storage_hash(found), *map(json.dumps, (places, ids))
+            self._database.execute("REPLACE INTO pages VALUES (?, ?, ?, ?, ?)", row)
+            for id, stored in named:
                 try:
                     yield self._item(id, f"{manifest.name}: {quoted(stored.name)}", stored)
                 except FeatstoreError as error:
@@ -133,27 +143,46 @@ class Migration:
                 yield item._replace(versions=(now,))
         waiting.clear()
 
-    def _rewritten(
-        self, pages: Iterator[list[ManifestEntry]], store: Store
-    ) -> Iterator[ManifestEntry]:
-        has_paths, is_stock = backend_of(self._dest).has_paths, lru_cache(1024)(lhotse_reads)
-        for page in pages:
-            found = chain.from_iterable(map(stored_arrays, page))
-            known = [s for s in found if s.fields["storage_type"] in KNOWN_TYPES]
-            identities = list(map(self._names.identity, known))
-            ids = self._names.ids_of(identities)
-            # YAML can share one mapping between entries, which an earlier page then rewrote.
-            todo = [(s.fields, i) for s, i in zip(known, identities, strict=True) if i in ids]
-            records, needy = _records(store, [ids[identity] for _, identity in todo]), []
-            for (fields, identity), (path, key, layout) in zip(todo, records, strict=True):
-                if has_paths and is_stock(layout):
-                    fields["storage_type"] = "lilcom_chunky"
-                else:
-                    fields["storage_type"] = "featstore"
-                    needy.append(identity)
-                fields["storage_path"], fields["storage_key"] = path.name, key
-            self._database.executemany("INSERT OR IGNORE INTO needy VALUES (?)", zip(needy))
-            yield from page
+    def _rewritten(self, source: Manifest, store: Store) -> Iterator[str]:
+        if not source.has_lines:
+            pages = (self._changed(page, store) for page in source.pages())
+            yield from source.serialise(chain.from_iterable(pages))
+            return
+        query = "SELECT hash, places, ids FROM pages WHERE file = ? AND number = ?"
+        for number, lines in enumerate(source.line_pages()):
+            listed = self._database.execute(query, (ascii(source.location.name), number)).fetchone()
+            splice = Splice("\n".join([*lines, ""]))
+            if listed and splice.agrees(listed[0]):
+                places, ids = map(json.loads, listed[1:])
+                for place, storage in zip(places, self._storage(ids, store), strict=True):
+                    splice.put(place, *storage)
+                yield splice.text()
+            else:
+                yield from source.serialise(self._changed(list(map(json.loads, lines)), store))
+
+    def _changed(self, page: list[ManifestEntry], store: Store) -> list[ManifestEntry]:
+        found = chain.from_iterable(map(stored_arrays, page))
+        known = [s for s in found if s.fields["storage_type"] in KNOWN_TYPES]
+        identities = list(map(self._names.identity, known))
+        ids = self._names.ids_of(identities)
+        # YAML can share one mapping between entries, which an earlier page then rewrote.
+        todo = [(s.fields, ids[i]) for s, i in zip(known, identities, strict=True) if i in ids]
+        for (fields, _), new in zip(
+            todo, self._storage([id for _, id in todo], store), strict=True
+        ):
+            fields["storage_type"], fields["storage_path"], fields["storage_key"] = new
+        return page
+
+    def _storage(self, ids: list[str], store: Store) -> list[tuple[str, str, str]]:
+        """Each array's new type, path and key."""
+        has_paths, storage, needy = backend_of(self._dest).has_paths, [], []
+        for id, (path, key, layout) in zip(ids, _records(store, ids), strict=True):
+            is_stock = has_paths and self._is_stock(layout)
+            storage.append(("lilcom_chunky" if is_stock else "featstore", path.name, key))
+            if not is_stock:
+                needy.append(id)
+        self._database.executemany("INSERT OR IGNORE INTO needy VALUES (?)", zip(needy))
+        return storage
 
 
 def _records(store: Store, ids: list[str]) -> list[tuple[Location, str, Layout]]:

@@ -145,3 +145,40 @@ featstore.convert("cuts.jsonl", "new", 0, progress=lambda r: r.written and os.ki
     report = featstore.convert("cuts.jsonl", "new", 2)
     assert (report.skipped, report.written) == (256, COUNT - 256)
     assert_migrated(range(COUNT))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"id": "c1",', '"id" : "c1", "text": "\\"storage_key\\": \\"1,2\\" é",'),
+        ('"id": "c1",', '"id": "c1", "x\\"storage_key": "1,2",'),
+        ('"id": "c1",', '"id": "c1", "custom": {"storage_path": "b.lca"},'),
+        ('"id": "c1",', '"id": "c1", "features": {"storage_type": "x", "storage_key": "0,9"},'),
+        ('"id": "c1",', '"id": "c1", "image": IMAGE,'),
+        ('"id": "c1",', '"id": "c1", "inline": INLINE,'),
+        ('"storage_path": "b.lca"', '"storage_path": "b.lca", "storage_path": "b.lca"'),
+        ('"storage_path": "b.lca"', '"storage_path": "b.lca", "storage_p\\u0061th": "b.lca"'),
+        ('"storage_path": "b.lca"', '"storage_path": ".\\/b.lca"'),
+        ('"storage_path": "b.lca"', '"storage_path"\t:"b.lca"'),
+    ],
+)
+def test_text_that_resembles_a_storage_field_is_left_alone(cuts, old, new):
+    image = {"storage_type": "pillow_files", "storage_path": "b.lca", "storage_key": "0,9"}
+    inline = {"storage_type": "memory_lilcom", "storage_path": None, "storage_key": "AAAA"}
+    new = new.replace("IMAGE", json.dumps(image)).replace("INLINE", json.dumps(inline))
+    lines = [json.dumps(cut).replace(old, new) for cut in cuts[:3]]
+    assert new in lines[1]
+    assert not migrate([], "\n".join(lines)).failed
+    assert_migrated(range(3))
+    for line, got in zip(lines, Path("new/cuts.jsonl").read_text().splitlines(), strict=True):
+        assert json.loads(got) | {"features": 0} == json.loads(line) | {"features": 0}
+
+
+def test_lines_keep_their_text_and_a_new_path_is_escaped(cuts):
+    line = json.dumps(cuts[0] | {"gain": "GAIN"}, separators=(",", ":")).replace('"GAIN"', "1.50")
+    Path("cuts.jsonl").write_text(line)
+    featstore.convert("cuts.jsonl", 'a "b\\é', 0)
+    record = featstore.open('a "b\\é').info("c0")
+    path = json.dumps(f'a "b\\é/{Path(record.path).name}', ensure_ascii=False)
+    expected = line.replace('"a.lca"', path).replace(cuts[0]["features"]["storage_key"], record.key)
+    assert Path('a "b\\é/cuts.jsonl').read_text() == expected + "\n"

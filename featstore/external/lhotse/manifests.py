@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
 from functools import partial
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.external.text import is_gzip, open_text, read_lines
@@ -16,6 +16,7 @@ from featstore.extras import require
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 
+T = TypeVar("T")
 ManifestEntry = dict[str, Any]
 _BETWEEN = re.compile(r"\s*(,?)\s*")
 _MAX_ENTRY = 2**28
@@ -67,37 +68,26 @@ class Manifest:
 
     def pages(self) -> Iterator[list[ManifestEntry]]:
         """Few enough to hold, even with audio inline. An error follows the entries before it."""
-        page, total = [], 0
-        try:
-            for entry, size in self._sized_entries():
-                page.append(entry)
-                total += size
-                if len(page) == _PAGE or total >= _PAGE_CHARACTERS:
-                    yield page
-                    page, total = [], 0
-        except FeatstoreError:
-            if page:
-                yield page
-            raise
-        if page:
-            yield page
+        return _paged(self._sized_entries())
 
-    def write(self, file: IO[bytes], entries: Iterable[ManifestEntry]) -> None:
-        """In this manifest's syntax and compression."""
+    @property
+    def has_lines(self) -> bool:
+        return self._syntax == "jsonl"
+
+    def line_pages(self) -> Iterator[list[str]]:
+        """The same pages, unparsed, if it `has_lines`."""
+        return _paged((line, len(line)) for _, line in read_lines(self.location))
+
+    def write(self, file: IO[bytes], pieces: Iterable[str]) -> None:
+        """With this manifest's compression."""
         packed: Any = gzip.GzipFile("", "wb", 6, file, 0) if self._is_gzip else nullcontext(file)
         with packed as stream:
             text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", "\n")
-            text.writelines(self._serialise(entries))
+            text.writelines(pieces)
             text.detach()
 
-    def _sized_entries(self) -> Iterator[tuple[ManifestEntry, int]]:
-        read = {"jsonl": self._jsonl, "json": self._json, "yaml": self._yaml}[self._syntax]
-        for place, entry, size in read():
-            if not isinstance(entry, dict):
-                raise CorruptError(f"{place}: this is not an entry of a Lhotse manifest.")
-            yield entry, size
-
-    def _serialise(self, entries: Iterable[ManifestEntry]) -> Iterator[str]:
+    def serialise(self, entries: Iterable[ManifestEntry]) -> Iterator[str]:
+        """In this manifest's syntax."""
         count = 0
         for count, entry in enumerate(entries, 1):
             if self._syntax == "yaml":
@@ -112,6 +102,13 @@ class Manifest:
             yield "[]\n"
         elif self._syntax == "json":
             yield "\n]\n"
+
+    def _sized_entries(self) -> Iterator[tuple[ManifestEntry, int]]:
+        read = {"jsonl": self._jsonl, "json": self._json, "yaml": self._yaml}[self._syntax]
+        for place, entry, size in read():
+            if not isinstance(entry, dict):
+                raise CorruptError(f"{place}: this is not an entry of a Lhotse manifest.")
+            yield entry, size
 
     def _jsonl(self) -> Iterator[tuple[str, Any, int]]:
         for place, line in read_lines(self.location):
@@ -160,6 +157,23 @@ class Manifest:
         if not isinstance(entries, list):
             raise CorruptError(f"{self.location}: a Lhotse manifest is a list of entries.")
         return ((f"{self.location}, entry {n}", entry, 0) for n, entry in enumerate(entries, 1))
+
+
+def _paged(sized: Iterator[tuple[T, int]]) -> Iterator[list[T]]:
+    page, total = [], 0
+    try:
+        for entry, size in sized:
+            page.append(entry)
+            total += size
+            if len(page) == _PAGE or total >= _PAGE_CHARACTERS:
+                yield page
+                page, total = [], 0
+    except FeatstoreError:
+        if page:
+            yield page
+        raise
+    if page:
+        yield page
 
 
 def stored_arrays(entry: ManifestEntry) -> list[Stored]:
