@@ -7,7 +7,7 @@ from featstore.codecs.decoding import Slice
 from featstore.codecs.lilcom.codec import LILCOM
 from featstore.codecs.lilcom.header import MAX_HEADER_BYTES, read_header
 from featstore.errors import CorruptError
-from featstore.external.lhotse.arithmetic import verdict_on
+from featstore.external.lhotse.arithmetic import LONG_FRAMES, verdict_on
 from featstore.format.dtypes import FLOAT32
 from featstore.format.header import BARE_MAGIC
 from featstore.format.layout import Arithmetic, Layout
@@ -64,32 +64,38 @@ def arithmetic_of(source: Source, chunks: Callable[[], Sequence[bytes]]) -> Arit
     verdict = verdict_on(source.location.path, source.version)
     limit = backend_of(source.location).search_bytes
     return verdict.arithmetic or verdict.settle(
-        str(source.location), chunks(), lambda: (chunk for _, chunk in find_chunks(source, limit))
+        str(source.location),
+        chunks(),
+        lambda: (chunk for _, chunk in find_chunks(source, limit, LONG_FRAMES)),
     )
 
 
-def find_chunks(source: Source, limit: int | None = None) -> Iterator[tuple[int, bytes]]:
+def find_chunks(
+    source: Source, limit: int | None = None, least_frames: int = 0
+) -> Iterator[tuple[int, bytes]]:
     """Cuts the file, with offsets, wherever a valid chunk header starts.
 
-    Chance can put such a header inside a chunk, which is then cut in two.
+    Chance can put such a header inside a chunk, which is then cut in two. After the first,
+    those with under `least_frames` are left out.
     """
     end = source.size if limit is None else min(limit, source.size)
-    previous = 0
+    previous, is_wanted = 0, True
     for offset in range(0, end, _STEP):
         data = source.read(offset, _STEP + MAX_HEADER_BYTES)
         at = data.find(BARE_MAGIC, 0 if offset else 1)
         while 0 <= at < _STEP:
-            if _starts_chunk(data[at : at + MAX_HEADER_BYTES]):
-                yield previous, source.read(previous, offset + at - previous)
-                previous = offset + at
+            if frames := _frames_in(data[at : at + MAX_HEADER_BYTES]):
+                if is_wanted:
+                    yield previous, source.read(previous, offset + at - previous)
+                previous, is_wanted = offset + at, frames >= least_frames
             at = data.find(BARE_MAGIC, at + 1)
-    if end == source.size:
+    if end == source.size and is_wanted:
         yield previous, source.read(previous, end - previous)
 
 
-def _starts_chunk(data: bytes) -> bool:
+def _frames_in(start: bytes) -> int:
+    """0 if no chunk starts so."""
     try:
-        read_header(data)
+        return read_header(start).shape[0]
     except CorruptError:
-        return False
-    return True
+        return 0
