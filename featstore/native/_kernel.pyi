@@ -50,6 +50,34 @@ def read_ranges(
     must_wait: bool,
     /,
 ) -> tuple[bool, int]: ...
+class RowEncoder:
+    """See rows/encode.h. One thread at a time may use it."""
+
+    def __init__(
+        self, dtype: int, values: int, frames: int, tick_power: int | None, error: float, /
+    ) -> None: ...
+    def encode(self, rows: Array, dtype: int, out: Array, sizes: Array, /) -> tuple[bytes, int]:
+        """Gives the parameters, and the first row that the grid cannot hold, or -1."""
+
+class RowDecoder:
+    """See rows/decode.h. Threads may share one."""
+
+    nbytes: int
+    def __init__(
+        self, dtype: int, values: int, frames: int, tick_power: int, parameters: bytes, /
+    ) -> None: ...
+
+def decode_rows(
+    decoders: Sequence[RowDecoder],
+    decoder_of: Array,
+    buffer: Array,
+    starts: Array,
+    sizes: Array,
+    out: Array,
+    places: Array,
+    dtype: int,
+    /,
+) -> list[int]: ...
 
 class Buffer:
     """Uninitialised memory that goes back to a small pool when its last user drops it."""

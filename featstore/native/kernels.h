@@ -14,6 +14,16 @@ struct BlockCodes;
 struct HeadSink;
 struct Job;
 struct Split;
+struct Bytes;
+
+namespace rows {
+struct Columns;
+struct HeadSummary;
+struct HighSummary;
+struct Plan;
+struct WordSummary;
+struct WordType;
+}  // namespace rows
 
 struct TickCounts {
   size_t off_centre, far;  // A far tick has no head of its own.
@@ -55,6 +65,26 @@ struct KernelSet {
   std::vector<uint64_t> (*sum_columns)(const uint16_t* heads, size_t rows, size_t width);
   void (*find_codes)(const Block& block, const uint16_t* heads, BlockCodes* found);
   uint8_t* (*write_codes)(const Block& block, const uint16_t* codes, uint8_t* low, uint8_t* high);
+
+  // Decoding the lists of packed rows (rows/heads.h and words.h). `places` is working memory, and
+  // `ahead` is prefetched for writing. False for a malformed list.
+  void (*plan_columns)(rows::Columns* columns);
+  bool (*decode_heads)(const rows::Plan& plan, const uint8_t* low, Bytes high, size_t count,
+                       uint8_t* places, uint16_t* heads, Bytes ahead);
+  void (*join_tails)(const rows::Plan& plan, const uint16_t* heads, const uint8_t* tails,
+                     size_t count, rows::WordType type, uint8_t* words);
+
+  // Encoding them. False if a value is no whole tick, or if a word is out of the plan's range.
+  bool (*whole_ticks)(const float* values, size_t count, int32_t* ticks);
+  rows::WordSummary (*summarise_words)(const uint8_t* words, size_t count, rows::WordType type);
+  bool (*split_words)(const rows::Plan& plan, const uint8_t* words, size_t count,
+                      rows::WordType type, uint16_t* heads, uint8_t* tails);
+  rows::HeadSummary (*summarise_heads)(const uint16_t* heads, size_t count);
+  void (*fold_heads)(const rows::Plan& plan, const uint16_t* heads, size_t count, uint16_t* codes);
+  rows::HighSummary (*summarise_high_parts)(const rows::Plan& plan, const uint16_t* codes,
+                                            size_t count);
+  void (*write_streams)(const rows::Plan& plan, const uint16_t* codes, size_t count, uint8_t* low,
+                        uint8_t* high);
 };
 
 // Each gives null where this build or this processor lacks the instruction set.

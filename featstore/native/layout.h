@@ -14,14 +14,18 @@ constexpr uint64_t kMaxDecodedChunk = uint64_t{1} << 30;
 
 // The codes of spec/format.md.
 enum class DType : uint8_t {
-  kInt16 = 3,
+  kInt8 = 2,
+  kInt16,
   kInt32,
   kInt64,
   kUint8,
   kUint16,
   kFloat16 = 10,
   kFloat32,
-  kBfloat16 = 15
+  kFloat64,
+  kComplex64,
+  kComplex128,
+  kBfloat16
 };
 enum class Arithmetic : uint8_t { kExact, kSeparate, kFused };
 

@@ -5,6 +5,7 @@
 #include "python/pipeline.h"
 #include "python/rice.h"
 #include "python/slots.h"
+#include "python/rows.h"
 
 namespace featstore {
 
@@ -27,6 +28,7 @@ PYBIND11_MODULE(_kernel, module) {
   BindLilcom(module);
   module.def("can_cast", [](uint8_t from, uint8_t to) { return CanCast(DType{from}, DType{to}); });
   BindRice(module);
+  BindRows(module);
   BindPipeline(module);
   BindSlots(module);
   BindFrames(module);

@@ -172,12 +172,10 @@ Encoded EncodeGrid(const float* values, const Shape& shape, int tick_power,
   return std::move(lilcom.size + lilcom.size / 128 < ours.size ? lilcom : ours);
 }
 
-Encoded EncodeRelative(const float* values, const Shape& shape, double error,
-                       const KernelSet& kernels) {
-  const size_t count = CountOf(shape), span = shape.size() > 1 ? count / shape[0] : count;
-  const Scratch ticks(4 * (count + kSpareHeads));
-  std::vector<double> energies(count / span);
-  std::vector<size_t> nonzero(count / span);
+List RoundFrames(const float* values, size_t frames, size_t span, double error, int32_t* ticks,
+                 const KernelSet& kernels) {
+  std::vector<double> energies(frames);
+  std::vector<size_t> nonzero(frames);
   for (size_t frame = 0; frame < energies.size(); ++frame) {
     energies[frame] = kernels.frame_energy(values + frame * span, span, &nonzero[frame]);
     if (!std::isfinite(energies[frame])) return {};
@@ -185,7 +183,7 @@ Encoded EncodeRelative(const float* values, const Shape& shape, double error,
   const double usual = UsualEnergy(energies);
   List steps;
   for (size_t frame = 0; frame < energies.size(); ++frame) {
-    int32_t* const out = ticks.As<int32_t>() + frame * span;
+    int32_t* const out = ticks + frame * span;
     const auto fit = [&](double energy) {
       return FitStep(values + frame * span, span, error * error * energy, nonzero[frame], out,
                      kernels);
@@ -202,7 +200,16 @@ Encoded EncodeRelative(const float* values, const Shape& shape, double error,
     steps.push_back(step != 0 ? step : fit(energy));
     if (steps.back() == 0) return {};
   }
-  return EncodeTicks(ticks.As<int32_t>(), shape, steps, kernels);
+  return steps;
+}
+
+Encoded EncodeRelative(const float* values, const Shape& shape, double error,
+                       const KernelSet& kernels) {
+  const size_t count = CountOf(shape), frames = shape.size() > 1 ? shape[0] : 1;
+  const Scratch ticks(4 * (count + kSpareHeads));
+  const List steps =
+      RoundFrames(values, frames, count / frames, error, ticks.As<int32_t>(), kernels);
+  return steps.empty() ? Encoded{} : EncodeTicks(ticks.As<int32_t>(), shape, steps, kernels);
 }
 
 Encoded EncodeExact(const uint8_t* values, const Shape& shape, ValueType type,

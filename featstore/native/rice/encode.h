@@ -23,4 +23,9 @@ struct ValueType {
 Encoded EncodeExact(const uint8_t* values, const Shape& shape, ValueType type,
                     const KernelSet& kernels);
 
+// The code of each frame's step, or none where EncodeRelative gives nothing. `ticks` needs room for
+// a vector more.
+List RoundFrames(const float* values, size_t frames, size_t span, double error, int32_t* ticks,
+                 const KernelSet& kernels);
+
 }  // namespace featstore

@@ -14,6 +14,8 @@ namespace narrow {
 #include "rice/runs.h"
 #include "rice/streams.h"
 #include "rice/values.h"
+#include "rows/heads.h"
+#include "rows/words.h"
 #include "vector/casts.h"
 }  // namespace narrow
 
@@ -36,4 +38,14 @@ constexpr KernelSet kKernelSet = {
     narrow::SumColumns,
     narrow::FindCodes,
     narrow::WriteCodes,
+    narrow::PlanColumns,
+    narrow::DecodeHeads,
+    narrow::JoinTails,
+    narrow::WholeTicks,
+    narrow::SummariseWords,
+    narrow::SplitWords,
+    narrow::SummariseHeads,
+    narrow::FoldHeads,
+    narrow::SummariseHighParts,
+    narrow::WriteStreams,
 };

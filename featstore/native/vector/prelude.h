@@ -15,4 +15,5 @@
 #include "rice/block.h"
 #include "rice/chunk.h"
 #include "rice/ones_table.h"
+#include "rows/plan.h"
 #include "scratch.h"
