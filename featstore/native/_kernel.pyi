@@ -50,6 +50,7 @@ def read_ranges(
     must_wait: bool,
     /,
 ) -> tuple[bool, int]: ...
+
 class RowEncoder:
     """See rows/encode.h. One thread at a time may use it."""
 

@@ -36,13 +36,17 @@ def _encode_grid(values: Array, layout: Layout) -> bytes | None:
     return rounded.encode_grid(values, layout.tick_power)
 
 
+def error_with_margin(layout: Layout) -> float:
+    """The margin is for narrowing, for the float32 in the locator, and for checks in float32."""
+    return layout.relative_error * (1 - 2**-16) - 2**-23
+
+
 def _encode_relative(values: Array, layout: Layout) -> bytes | None:
     with np.errstate(over="ignore"):
         narrow = np.require(values, FLOAT32, ["C", "A"])
     if not _is_narrowed_well(values, narrow):
         return None
-    # The margin is for narrowing, for the float32 in the locator, and for checks in float32.
-    error = layout.relative_error * (1 - 2**-16) - 2**-23
+    error = error_with_margin(layout)
     if error <= 0:
         chunk = None
     elif kernel.available:

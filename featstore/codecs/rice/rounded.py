@@ -14,7 +14,7 @@ from featstore.format.limits import MAX_LILCOM_RANK
 ONE_STEP, FRAME_STEPS = 1, 2  # a chunk's first byte
 _MIDDLE_HEAD = 32768
 _MAX_TICKS = 2**23 - 1
-_STEP_SHIFT, _LEAST_STEP, _MOST_STEP = 18, 1 << 5, (255 << 5) - 1
+_STEP_SHIFT, LEAST_STEP, MOST_STEP = 18, 1 << 5, (255 << 5) - 1
 _WINDOWS, _WINDOW = 32, 18
 
 
@@ -22,9 +22,9 @@ def decode(task: ChunkTask) -> None:
     layout, reader = task.layout, BitReader(task.chunk)
     count = task.frames * math.prod(layout.frame_shape)
     if reader.take(8) == FRAME_STEPS:
-        codes = reader.list(task.frames if layout.frame_shape else 1, _LEAST_STEP, _MOST_STEP)
+        codes = reader.list(task.frames if layout.frame_shape else 1, LEAST_STEP, MOST_STEP)
     else:
-        codes = np.array([(127 + layout.tick_power) * _LEAST_STEP])
+        codes = np.array([(127 + layout.tick_power) * LEAST_STEP])
     centre = reader.signed()
     require(abs(centre) <= _MAX_TICKS)
     gaps = reader.list(reader.number(count), 0, count - 1)
@@ -37,12 +37,14 @@ def decode(task: ChunkTask) -> None:
         ticks = np.zeros(count, np.int64)
     ticks[np.cumsum(gaps + 1) - 1] = exceptions
     with np.errstate(over="ignore"):
-        values = (ticks + centre).astype(np.float32).reshape(len(codes), -1) * _step(codes)[:, None]
+        values = (ticks + centre).astype(np.float32).reshape(len(codes), -1) * step_of(codes)[
+            :, None
+        ]
     task.out[...] = values.reshape(task.frames, *layout.frame_shape)[task.first : task.last]
 
 
 def encode_grid(values: Array, tick_power: int) -> bytes | None:
-    if (ticks := _rounded(values.reshape(-1), np.float32(2.0**-tick_power))) is None:
+    if (ticks := rounded_ticks(values.reshape(-1), np.float32(2.0**-tick_power))) is None:
         return None
     ours = _encode_ticks(ticks, values.shape, [])
     limit = 8 * (len(ours) + len(ours) // 32)
@@ -54,23 +56,30 @@ def encode_grid(values: Array, tick_power: int) -> bytes | None:
 
 def encode_relative(values: Array, error: float) -> bytes | None:
     frames = values.reshape(len(values) if values.ndim > 1 else 1, -1)
+    if (rounded := round_frames(frames, error)) is None:
+        return None
+    return _encode_ticks(rounded[0].reshape(-1), values.shape, rounded[1])
+
+
+def round_frames(frames: Array, error: float) -> tuple[Array, list[int]] | None:
+    """The ticks, and the code of each frame's step."""
     if not np.isfinite(frames).all():
         return None
     steps: list[int] = []
     ticks = np.zeros(frames.shape, np.int64)
-    energies = [_sum_of_squares(frame) for frame in frames]
+    energies = [sum_of_squares(frame) for frame in frames]
     ascending = sorted(filter(None, energies)) or [0.0]
     usual = ascending[(len(ascending) - 1) * 7 // 8]
     for frame, energy, row in zip(frames, energies, ticks, strict=True):
         code = 0
         if not frame.any():
-            code = steps[-1] if steps else 127 * _LEAST_STEP
+            code = steps[-1] if steps else 127 * LEAST_STEP
         elif energy > 16 * usual:  # as a language model's first token, whose small values matter
             code = _fit_step(frame, error * error * max(usual, energy * 2.0**-20), row)
         steps.append(code or _fit_step(frame, error * error * energy, row))
         if not steps[-1]:
             return None
-    return _encode_ticks(ticks.reshape(-1), values.shape, steps)
+    return ticks, steps
 
 
 def _encode_ticks(ticks: Array, shape: tuple[int, ...], steps: list[int]) -> bytes:
@@ -104,13 +113,13 @@ def _exceptions(ticks: Array, is_exception: Array) -> tuple[Array, Array]:
     return np.diff(places, prepend=-1) - 1, ticks[places]
 
 
-def _rounded(values: Array, scale: np.float32) -> Array | None:
+def rounded_ticks(values: Array, scale: np.float32) -> Array | None:
     with np.errstate(over="ignore", invalid="ignore"):
         ticks = np.rint(values * scale)
     return ticks.astype(np.int64) if np.abs(ticks).max() <= _MAX_TICKS else None
 
 
-def _step(codes: Array | int) -> Array:
+def step_of(codes: Array | int) -> Array:
     return np.array(codes << _STEP_SHIFT, np.uint32).view(np.float32)
 
 
@@ -118,7 +127,7 @@ def _code_of(step: float) -> int:
     return int(np.array(min(step, 2.0**127), np.float32).view(np.uint32)) >> _STEP_SHIFT
 
 
-def _sum_of_squares(values: Array) -> float:
+def sum_of_squares(values: Array) -> float:
     """In the kernel's order. Unlike a sum, a running sum adds in the order given."""
     wide = np.concatenate([values, np.zeros(-len(values) % 8)]).reshape(-1, 8)
     return float(np.cumsum(np.cumsum(wide * wide, 0)[-1])[-1])
@@ -128,18 +137,20 @@ def _fit_step(frame: Array, limit: float, ticks: Array) -> int:
     """0 if no step keeps the bound."""
 
     def error_at(code: int) -> float:
-        step = _step(code)
-        if (rounded := _rounded(frame, np.float32(1) / np.float32(step))) is None:
+        step = step_of(code)
+        if (rounded := rounded_ticks(frame, np.float32(1) / np.float32(step))) is None:
             return -1
         ticks[...] = rounded
         with np.errstate(over="ignore"):
-            return _sum_of_squares(frame - rounded.astype(np.float32) * step)
+            return sum_of_squares(frame - rounded.astype(np.float32) * step)
 
-    guess = max(_code_of(math.sqrt(12 * limit / np.count_nonzero(frame))), _LEAST_STEP)
+    guess = max(_code_of(math.sqrt(12 * limit / np.count_nonzero(frame))), LEAST_STEP)
     if (first := error_at(guess)) < 0:
         return 0
     growth = math.sqrt(limit / max(first, limit / 4))
-    for code in range(max(_code_of(float(_step(guess)) * growth), guess - 16), _LEAST_STEP - 1, -1):
+    for code in range(
+        max(_code_of(float(step_of(guess)) * growth), guess - 16), LEAST_STEP - 1, -1
+    ):
         if (error := error_at(code)) <= limit:
             return 0 if error < 0 else code
     return 0

@@ -1,4 +1,4 @@
-"""Codes one column of a pack."""
+"""Codes one column of a pack (spec/rows.md)."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.codecs.encoding import Encoding
-from featstore.codecs.rice.codec import LOSSLESS
-from featstore.errors import UsageError
-from featstore.format.dtypes import DType, native_order
+from featstore.codecs.lilcom.codec import as_float32
+from featstore.codecs.rice.codec import GRID, LOSSLESS, error_with_margin
+from featstore.errors import CorruptError, UsageError
+from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, native_order
 from featstore.format.layout import Array, Layout
+from featstore.native import kernel
 
 
 class RowError(UsageError):
@@ -29,27 +31,110 @@ class EncodedRows(NamedTuple):
 
 
 class RowEncoder:
-    """Threads may not share one."""
+    """It keeps parameters from call to call while they suit. Threads may not share one."""
 
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
+        self._native: dict[Layout, kernel.native.RowEncoder] = {}
 
     def encode(self, rows: Array) -> EncodedRows:
-        rows = np.ascontiguousarray(rows, native_order(rows.dtype))
-        layout = Layout(rows.shape[1:], rows.dtype, 0, max(rows.shape[1:2] or (1,)) or 1, LOSSLESS)
-        sizes = np.full(len(rows), layout.nbytes, np.int64)
-        return EncodedRows(layout, b"", rows.reshape(-1).view(np.uint8), sizes)
+        """A row that cannot be rounded is exact. If float32 cannot hold it, all the rows are."""
+        rows = np.require(rows, native_order(rows.dtype), ["C", "A"])
+        layout, *exact = self._layouts(rows.shape[1:], rows.dtype)
+        if not layout.is_rounded:
+            return self._encode(rows, layout)[0]
+        narrow, unfit = _narrowed(rows, layout, keeps_all=bool(exact))
+        if unfit < 0:
+            if layout.relative_error and not layout.shape:  # A step of its own would save nothing.
+                layout = layout._replace(codec=LOSSLESS, relative_error=0.0)
+            coded, unfit = self._encode(narrow, layout)
+            if unfit < 0 or exact:
+                return coded
+        if not exact:
+            raise RowError(str(self.encoding.refusal(rows[unfit])), unfit)
+        return self._encode(rows, exact[0])[0]
+
+    def _layouts(self, shape: tuple[int, ...], dtype: DType) -> list[Layout]:
+        """Those that give the values which `Encoding.encode` gives. The preferred one is first."""
+        encoding, example, frames = self.encoding, shape, max(shape[:1] or (1,)) or 1
+        uses_grid = encoding.codec == "grid" or encoding.relative_error
+        if uses_grid and is_float(dtype) and not encoding.is_lenient:
+            if 0 in shape:
+                return [Layout(shape, FLOAT32, 0, frames, LOSSLESS)]
+            example = shape or (1,)
+        layouts = []
+        for layout in encoding.layouts(np.broadcast_to(np.zeros((), dtype), example), 0):
+            codec = layout.codec if layout.is_rounded else LOSSLESS
+            codec = GRID if codec.has_step else codec
+            layouts.append(layout._replace(shape=shape, chunk_frames=frames, codec=codec))
+        return layouts
+
+    def _encode(self, rows: Array, layout: Layout) -> tuple[EncodedRows, int]:
+        """Also gives the first row that is exact because the grid cannot hold it, or -1."""
+        sizes = np.zeros(len(rows), np.int64)
+        if not rows.size:
+            return EncodedRows(layout, b"", np.empty(0, np.uint8), sizes), -1
+        error = max(error_with_margin(layout), 0.0)
+        if not kernel.available:
+            from featstore.codecs.rows.python_encoder import encode_rows
+
+            each, off_grid = encode_rows(rows.astype(layout.dtype, copy=False), layout, error)
+            sizes[:] = list(map(len, each))
+            return EncodedRows(
+                layout, b"", np.frombuffer(b"".join(each), np.uint8), sizes
+            ), off_grid
+        if layout not in self._native:
+            tick_power = layout.tick_power if layout.codec.has_step else None
+            self._native[layout] = kernel.native.RowEncoder(*_row_type(layout), tick_power, error)
+        room = np.empty(len(rows) * layout.nbytes, np.uint8)
+        values = rows.reshape(-1).view(np.uint8)
+        parameters, off_grid = self._native[layout].encode(values, code_of(rows.dtype), room, sizes)
+        return EncodedRows(layout, parameters, room[: sizes.sum()].copy(), sizes), off_grid
+
+
+def _row_type(layout: Layout) -> tuple[int, int, int]:
+    """A row's dtype and values, and how many of its parts may each have a step."""
+    frames = layout.shape[0] if len(layout.shape) > 1 else 1
+    return code_of(layout.dtype), math.prod(layout.shape), frames or 1
+
+
+def _narrowed(rows: Array, layout: Layout, keeps_all: bool) -> tuple[Array, int]:
+    """Rows of 16 or 32 bits that round alike, and the first for which there is none, or -1."""
+    if rows.itemsize <= 4:
+        return rows.astype(FLOAT32) if rows.itemsize == 1 else rows, -1
+    wide = rows.reshape(len(rows), _row_type(layout)[2], -1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if layout.codec.has_step:
+            narrow = as_float32(wide, layout.tick_power)
+            fits = np.abs(narrow).max(2) < 2.0 ** (23 + layout.tick_power)
+        else:
+            narrow, largest = wide.astype(FLOAT32), np.abs(wide).max(2)
+            fits = (largest == 0) | ((largest > 2.0**-100) & np.isfinite(narrow).all(2))
+            fits &= error_with_margin(layout) > 0
+        unfit = np.flatnonzero(~fits.all(1))
+        if keeps_all:
+            narrow[unfit] = theirs = wide[unfit]
+            unfit = unfit[((narrow[unfit] != theirs) & ~np.isnan(theirs)).any((1, 2))]
+    return narrow.reshape(rows.shape), int(unfit[0]) if len(unfit) else -1
 
 
 class RowDecoder:
-    """Threads may share one."""
+    """If the parameters are malformed, so is each row that uses them. Threads may share one."""
 
     def __init__(self, layout: Layout, parameters: bytes) -> None:
-        self.layout, self.nbytes = layout, len(parameters)
+        self.layout, self.parameters, self.nbytes = layout, parameters, len(parameters)
+        if kernel.available:
+            self.native = kernel.native.RowDecoder(
+                *_row_type(layout), layout.tick_power, parameters
+            )
+            self.nbytes += self.native.nbytes
+
+    def __reduce__(self) -> tuple[type["RowDecoder"], tuple[Layout, bytes]]:
+        return RowDecoder, (self.layout, self.parameters)
 
 
 def can_cast(dtype: DType, to: DType) -> bool:
-    return False
+    return kernel.available and kernel.native.can_cast(code_of(dtype), code_of(to))
 
 
 def decode_rows(
@@ -67,13 +152,22 @@ def decode_rows(
     64 spare bytes at each end. `out` is contiguous and aligned, and has the dtype of every decoder
     that is used, or one that `can_cast` allows.
     """
-    flat, failed = out.reshape(-1), []
+    flat = out.reshape(-1)
+    if kernel.available:
+        natives, dtype = [decoder.native for decoder in decoders], code_of(out.dtype)
+        return kernel.native.decode_rows(
+            natives, decoder_of, buffer, starts, sizes, flat.view(np.uint8), places, dtype
+        )
+    from featstore.codecs.rows.python_decoder import decode_row
+
+    failed = []
     for row, (start, size, place) in enumerate(zip(starts, sizes, places, strict=True)):
-        layout = decoders[decoder_of[row]].layout
-        if size == layout.nbytes:
-            flat[place : place + math.prod(layout.shape)] = buffer[start : start + size].view(
-                layout.dtype
-            )
-        else:
+        decoder = decoders[decoder_of[row]]
+        try:
+            content = buffer[start : start + size].tobytes()
+            values = decode_row(decoder.layout, decoder.parameters, content)
+        except CorruptError:
             failed.append(row)
+        else:
+            flat[place : place + len(values)] = values
     return failed

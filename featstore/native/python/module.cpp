@@ -4,8 +4,8 @@
 #include "python/lilcom.h"
 #include "python/pipeline.h"
 #include "python/rice.h"
-#include "python/slots.h"
 #include "python/rows.h"
+#include "python/slots.h"
 
 namespace featstore {
 

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "rice/chunk.h"
+
 namespace featstore::rows {
 namespace {
 
@@ -96,14 +98,19 @@ class RowWriter {
     }
   }
 
+  // Rounded all the same, so that a row's values never depend on the rows beside it.
   void PutPlain(const FormedRow& row) const {
-    if (form_ != Form::kGrid && (form_ != Form::kWhole || type_.dtype != DType::kFloat32)) {
+    if (form_ < Form::kGrid || type_.dtype != DType::kFloat32) {
       std::memcpy(out_, row.values, size_);
       return;
     }
-    const float step = std::ldexp(1.0F, form_ == Form::kGrid ? type_.tick_power : 0);
-    for (size_t i = 0; i < type_.count; ++i) {
-      Store(out_ + 4 * i, static_cast<float>(Load<int32_t>(row.words.data + 4 * i)) * step);
+    const float even = std::ldexp(1.0F, form_ == Form::kGrid ? type_.tick_power : 0);
+    const size_t span = type_.count / type_.frames;
+    for (size_t frame = 0; frame < type_.frames; ++frame) {
+      const float step = form_ == Form::kSteps ? StepOf(row.steps[frame]) : even;
+      for (size_t i = frame * span; i < (frame + 1) * span; ++i) {
+        Store(out_ + 4 * i, static_cast<float>(Load<int32_t>(row.words.data + 4 * i)) * step);
+      }
     }
   }
 
