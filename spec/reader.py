@@ -576,8 +576,11 @@ def read_row(data: bytes, payload: int, row: int, number: int) -> Array:
         need(column.parameters in (b"", b"\1"), "parameters")
         values = unzstd(content, 0, 2**24) if column.parameters else content
     else:
-        coding = column.shape, column.codec, size, column.tick_power
-        values = rows_page()["decode_row"](column.parameters, content, *coding)
+        coding = column.shape, dtype, size, column.tick_power
+        try:
+            values = rows_page()["decode_row"](column.parameters, content, *coding)
+        except rows_page()["Malformed"] as error:
+            raise Damaged(f"bad {error}") from None
     shape = [len(values)] if column.codec == 2 else column.shape
     return {"dtype": dtype, "shape": shape, "time_axis": 0, "values": values.hex()}
 

@@ -146,5 +146,5 @@ def pack_list(values: Array) -> bytes:
     high.unary(codes >> k)
     plan = bytes([_ZIGZAG | tail_bytes << 2 | kind << 5, k]) + mean.to_bytes(2, "little")
     plan += (base % 2**64).to_bytes(8, "little") * (kind == _GIVEN)
-    tails = above.view(np.uint8).reshape(count, 8)[:, :tail_bytes].tobytes()
+    tails: bytes = above.view(np.uint8).reshape(count, 8)[:, :tail_bytes].tobytes()
     return plan + tails + low.padded() + high.padded() * bool((codes >> k).any())

@@ -9,7 +9,8 @@ from featstore.format.layout import Array, Layout
 
 def encode_rows(rows: Array, layout: Layout, error: float) -> tuple[list[bytes], int]:
     """Each row's bytes, and the first row that the grid cannot hold, or -1."""
-    frames, each, off_grid = layout.shape[0] if len(layout.shape) > 1 else 1, [], -1
+    each: list[bytes] = []
+    frames, off_grid = layout.shape[0] if len(layout.shape) > 1 else 1, -1
     for row in rows.reshape(len(rows), -1):
         if layout.codec.has_step:
             coded = _on_grid(row, layout.tick_power)
