@@ -85,7 +85,12 @@ class Appender:
         return id in self._new or id in self._indexed or id in self._packed
 
     def __len__(self) -> int:
-        return len(self._new) + len(self._indexed) + self._packed.further_rows
+        return self.entry_count + self._packed.further_rows
+
+    @property
+    def entry_count(self) -> int:
+        """In its index, where a run of rows has one."""
+        return len(self._new) + len(self._indexed)
 
     @property
     def is_empty(self) -> bool:
@@ -217,10 +222,15 @@ class Appender:
         fields: Fields,
         packs: Iterable[EncodedPack],
         check: Callable[[PackDescriptor, EncodedPack], None] | None = None,
+        are_new: bool = False,
     ) -> RowKeys:
-        """`ids` are those of all the packs. After any failure, the archive is as it was."""
+        """`ids` are those of all the packs. After any failure, the archive is as it was.
+
+        With `are_new`, the caller keeps ids apart, so these are neither checked nor remembered.
+        """
         with self.all_or_none():
-            self.check_new(ids)
+            if not are_new:
+                self.check_new(ids)
             if fields != self.fields and count_of(ids):
                 self._take_fields(id_at(ids, 0), fields)
             keys, before = RowKeys(fields), len(self._new)
@@ -230,7 +240,10 @@ class Appender:
                 if check:
                     check(written, pack)
             self.check_in_place()
-            self._packed.add(ids, len(self._new) - before)
+            if are_new:
+                self._packed.further_rows += count_of(ids) - (len(self._new) - before)
+            else:
+                self._packed.add(ids, len(self._new) - before)
             return keys
 
     @contextmanager

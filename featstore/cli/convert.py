@@ -145,3 +145,4 @@ def _print_result(report: ConversionReport, is_subset: bool) -> None:
         advice = " (add `import featstore.lhotse` to load them)" * bool(report.need_featstore)
         fields["need featstore"] = f"{report.need_featstore:,} arrays{advice}"
     printing.print_fields(fields)
+    printing.print_some("Advice", report.suggestions)

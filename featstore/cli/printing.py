@@ -85,6 +85,8 @@ def job_fields(report: "Report") -> dict[str, str]:
         "already there": f"{report.skipped:,}",
         "failed": f"{len(report.failed):,}" + ", then stopped early" * report.stopped_early,
     }
+    if report.packed:
+        fields["packed as rows"] = f"{report.packed:,}"
     if report.other_shards:
         advice = "Run every shard on these same sources to store them."
         fields["left to other shards"] = f"{report.other_shards:,}. {advice}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from featstore.errors import storage_error
-from featstore.external.items import Convertible
+from featstore.external.items import Listed, SourceRows
 from featstore.format import zstd
 from featstore.storage.posix import read_at
 
@@ -20,10 +20,11 @@ class Backlog:
     The pickles are our own, in a file that has no name.
     """
 
-    def __init__(self, items: Iterable[Convertible]) -> None:
+    def __init__(self, items: Iterable[Listed]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._groups: list[tuple[int, int]] = []  # each one's items and bytes
-        stream = iter(items)
+        self._count = 0
+        stream = self._counted(items)
         for first in stream:
             count, pickled = _pickle_some(chain([first], islice(stream, _GROUP - 1)))
             try:
@@ -33,9 +34,10 @@ class Backlog:
                 raise storage_error(tempfile.gettempdir(), "write there", error) from None
 
     def __len__(self) -> int:
-        return sum(count for count, _ in self._groups)
+        """Each row of a block counts."""
+        return self._count
 
-    def __iter__(self) -> Iterator[Convertible]:
+    def __iter__(self) -> Iterator[Listed]:
         offset = 0
         for count, size in self._groups:
             packed = read_at(self._file.fileno(), offset, size)
@@ -47,8 +49,13 @@ class Backlog:
     def close(self) -> None:
         self._file.close()
 
+    def _counted(self, items: Iterable[Listed]) -> Iterator[Listed]:
+        for item in items:
+            self._count += len(item) if isinstance(item, SourceRows) else 1
+            yield item
 
-def _pickle_some(items: Iterator[Convertible]) -> tuple[int, bytes]:
+
+def _pickle_some(items: Iterator[Listed]) -> tuple[int, bytes]:
     """One pickler takes them all, so that what they share is stored once and stays shared."""
     buffer, count, first_end = io.BytesIO(), 0, 0
     pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)

@@ -5,8 +5,8 @@ from typing import Any
 
 from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreError, quoted
-from featstore.external.items import Convertible, SourceSample
-from featstore.format.dtypes import is_float
+from featstore.external.items import Listed, SourceRows, SourceSample
+from featstore.format.dtypes import DType, is_float
 from featstore.jobs.report import log
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
@@ -55,17 +55,15 @@ class Merge:
         first = self._named[0] if self._named else {}
         return {k: v for k, v in first.items() if all(a.get(k) == v for a in self._named)}
 
-    def watch(self, items: Iterable[Convertible]) -> Iterator[Convertible]:
+    def watch(self, items: Iterable[Listed]) -> Iterator[Listed]:
         """Notes the shapes of each store's frames, which also tell where no attribute does."""
         for item in items:
             if item.versions and (store := self._stores.get(item.versions[0].location.key)):
-                arrays = item.arrays().items() if isinstance(item, SourceSample) else [(None, item)]
-                for field, array in arrays:
-                    # Not labels or codes.
-                    if array.frame_shape and array.dtype is not None and is_float(array.dtype):
+                for field, shape, dtype in _frames(item):
+                    if shape and dtype is not None and is_float(dtype):  # Not labels or codes.
                         frames = self._frames.setdefault(field, {}).setdefault(store, set())
                         if len(frames) < 2:
-                            frames.add(array.frame_shape)
+                            frames.add(shape)
             yield item
 
     def warning(self) -> str | None:
@@ -89,6 +87,16 @@ class Merge:
             f"the sources hold different features, and the new store mixes them: "
             f"{'; '.join(causes[:3])}. If that is not meant, convert them to separate stores."
         )
+
+
+def _frames(item: Listed) -> list[tuple[str | None, tuple[int, ...] | None, DType | None]]:
+    """The field, the shape of a frame and the dtype of each array."""
+    if isinstance(item, SourceRows):
+        names = {field.slot: field.name for field in item.table.fields}
+        layouts = enumerate(item.table.layouts)
+        return [(names.get(slot), layout.shape[1:], layout.dtype) for slot, layout in layouts]
+    arrays = item.arrays().items() if isinstance(item, SourceSample) else [(None, item)]
+    return [(field, array.frame_shape, array.dtype) for field, array in arrays]
 
 
 def _difference(name: str, values: dict[str, Any]) -> str | None:

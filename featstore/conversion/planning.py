@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, TypeVar
 
 from featstore.codecs.samples import FieldSettings
 from featstore.conversion.backlog import Backlog
@@ -15,6 +15,7 @@ from featstore.conversion.field_recoding import FieldRecoding
 from featstore.conversion.manifests import Migration
 from featstore.conversion.merging import Merge
 from featstore.conversion.recoding import Recoding
+from featstore.conversion.row_copying import RowConversion
 from featstore.conversion.sample_copying import SampleConversion
 from featstore.conversion.shared_fields import SharedFields
 from featstore.conversion.source_changes import NAMED_FILES, look_again
@@ -29,14 +30,24 @@ from featstore.errors import (
 )
 from featstore.external.choices import Choices, as_texts, check_text
 from featstore.external.handles import close_all
-from featstore.external.items import Convertible, LeftOut, SourceItem, SourceSample
+from featstore.external.items import (
+    Convertible,
+    LeftOut,
+    Listed,
+    SourceItem,
+    SourceRows,
+    SourceSample,
+)
 from featstore.external.parquet.embeddings import column_names
 from featstore.external.references import References
 from featstore.format.checksum import hash_id
-from featstore.jobs.clashes import refuse_clashes
+from featstore.format.row_ids import texts_of
+from featstore.jobs.clashes import Named, refuse_clashes
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
+from featstore.jobs.packs import array_values
 from featstore.jobs.report import ConversionReport, Failure, Report, log
+from featstore.jobs.worker import Item
 from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.settings import read_settings
@@ -44,7 +55,12 @@ from featstore.store.members import is_store
 from featstore.store.store import Store
 from featstore.store.store import open as open_store
 
+T = TypeVar("T", bound=Listed)
 _CLASH_ADVICE = "Tell them apart with --id-from stem/path, or choose some with --datasets."
+_PACKING_ADVICE = (
+    "Each row is a lilcom record, which Lhotse can read. --codec grid packs the rows, with the "
+    "same values, which is smaller and much faster."
+)
 _MAX_PLANNED = 10_000
 
 
@@ -122,7 +138,7 @@ def convert(
         if not dry_run:
             shared.check_destination(store)
             if len(manifests) < len(files):  # A migration gives no id twice.
-                refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
+                refuse_clashes(lambda: map(_named, items), _CLASH_ADVICE)
         if mixture := merge.warning():
             warnings.warn(mixture, FeatstoreWarning, stacklevel=2)
         if dry_run:
@@ -133,13 +149,30 @@ def convert(
             attrs["conversion"] = _settings(choices, recoding, wanted, select) | by_field.settings()
             stamps = {NAMED_FILES: fingerprint(files), **references.stamps}
             job = Job(store, attrs, stamps, jobs, archive_bytes, ray=ray, progress=progress)
-            work = SampleConversion(by_field) if shared.fields else Conversion(recoding)
-            job.run(work, ((item.id, item) for item in items), report)
+            singles = SampleConversion(by_field) if shared.fields else Conversion(recoding)
+            work = RowConversion(singles, recoding, by_field)
+            job.run(work, _for_the_job(items, work, report), report)
             _rewrite(manifests, migration, store, report)
             look_again(files, references, items, store, report)
         if mixture:
             report.warnings.setdefault(FeatstoreWarning.__name__, mixture)
     return report
+
+
+def _named(item: Listed) -> Named:
+    return item if isinstance(item, SourceRows) else (item.id, item.origin)
+
+
+def _for_the_job(items: Backlog, work: RowConversion, report: ConversionReport) -> Iterator[Item]:
+    """A block whose rows will not be packed gives way to those rows."""
+    on_grid = Recoding(**work.recoding.settings() | {"codec": "grid"})
+    for item in items:
+        if not isinstance(item, SourceRows) or work.packs(item):
+            yield item.id, item
+            continue
+        if not report.suggestions and work.packs(item, on_grid):
+            report.suggestions.append(_PACKING_ADVICE)
+        yield from ((row.id, row) for row in _arrays(item.each(), report))
 
 
 def _explain_nothing(
@@ -162,9 +195,7 @@ def _explain_nothing(
         _fail(report, names, f"{names}: there is no array to convert. {advice}")
 
 
-def _arrays(
-    found: Iterable[Convertible | LeftOut], report: ConversionReport
-) -> Iterator[Convertible]:
+def _arrays(found: Iterable[T | LeftOut], report: ConversionReport) -> Iterator[T]:
     for item in found:
         if not isinstance(item, LeftOut):
             yield item
@@ -181,18 +212,23 @@ def _fail(report: Report, id: str, cause: str) -> None:
 
 
 def _subset(
-    items: Iterable[Convertible],
+    items: Iterable[Listed],
     wanted: dict[str, bool] | None,
     pattern: str | None,
     report: Report,
-) -> Iterator[Convertible]:
+) -> Iterator[Listed]:
+    def takes(id: str) -> bool:
+        if wanted is not None:
+            if id not in wanted:
+                return False
+            wanted[id] = True
+        return not pattern or fnmatch.fnmatchcase(id, pattern)
+
     has_match = False
     for item in items:
-        if wanted is not None:
-            if item.id not in wanted:
-                continue
-            wanted[item.id] = True
-        if not pattern or fnmatch.fnmatchcase(item.id, pattern):
+        if isinstance(item, SourceRows) and (pattern or wanted is not None):
+            item = item.where(list(map(takes, texts_of(item.ids))))
+        if len(item) if isinstance(item, SourceRows) else takes(item.id):
             has_match = True
             yield item
     if pattern and not has_match:
@@ -242,7 +278,7 @@ def _plan(
 ) -> None:
     from featstore.external.hdf5.suggestions import suggest_options
 
-    for item in items:
+    for item in _singly_while_listed(items, report):
         try:
             if isinstance(item, SourceSample):
                 planned, values = _planned_sample(item)
@@ -256,12 +292,23 @@ def _plan(
         if len(report.planned) < _MAX_PLANNED:
             report.planned.append({"id": item.id, **planned})
     try:
-        refuse_clashes(lambda: ((item.id, item.origin) for item in items), _CLASH_ADVICE)
+        refuse_clashes(lambda: map(_named, items), _CLASH_ADVICE)
     except DuplicateIdError as error:
         report.failed.append(Failure("ids", str(error)))
     if choices == Choices():
         report.suggestions = suggest_options([f.location for f in files if f.kind == "hdf5"])
     report.suggestions += filter(None, [_parquet_advice(files, choices)])
+
+
+def _singly_while_listed(items: Backlog, report: ConversionReport) -> Iterator[Convertible]:
+    """Once the plan lists no more, a block only adds its values to the report."""
+    for item in items:
+        if not isinstance(item, SourceRows):
+            yield item
+        elif len(report.planned) < _MAX_PLANNED:
+            yield from _arrays(item.each(), report)
+        else:
+            report.values += len(item) * array_values(item.table.fields, item.table.layouts)
 
 
 def _planned_array(item: SourceItem) -> dict[str, Any]:

@@ -83,6 +83,22 @@ class Recoding:
         frames = self._chunk_frames or (None if codec == "grid" else item.chunk_frames)
         return Encoding(codec, step, frames, self._error, is_lenient=True)
 
+    def copies_rows(self, layout: Layout) -> bool:
+        """Whether a pack's column is already what is asked for."""
+        return self._codec != "lossless" and not (layout.shape and self._rounds(layout))
+
+    def for_rows(self, layout: Layout, is_packed: bool = False) -> Encoding | None:
+        """None if each row needs a record: chunks were asked for, or lilcom, which has no packs."""
+        if self._chunk_frames:
+            return None
+        if not (layout.shape and self._rounds(layout)):
+            return Encoding("lossless")
+        if self._codec == "lilcom" or (self._codec == "auto" and not is_packed):
+            return None
+        step = layout.tick_power if layout.codec.has_step else DEFAULT_TICK_POWER
+        step = step if self._tick_power is None else self._tick_power
+        return Encoding("grid", step, None, self._error, is_lenient=True)
+
     def _rounds(self, layout: Layout) -> bool:
         """Whether the array is to be rounded otherwise than it is."""
         if not is_float(layout.dtype) or self._codec == "lossless":

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from featstore.errors import FeatstoreError, UsageError
-from featstore.external.items import Convertible, SourceSample
+from featstore.external.items import Listed, SourceRows, SourceSample
 from featstore.format.fields import Fields, difference
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
@@ -23,9 +23,10 @@ class SharedFields:
         self.fields: Fields = ()
         self._first = ""  # the origin of the item that they come from
 
-    def watch(self, items: Iterable[Convertible]) -> Iterator[Convertible]:
+    def watch(self, items: Iterable[Listed]) -> Iterator[Listed]:
         for item in items:
             fields = item.fields if isinstance(item, SourceSample) else ()
+            fields = item.table.fields if isinstance(item, SourceRows) else fields
             if not self._first:
                 self.fields, self._first = fields, item.origin
             elif fields != self.fields and (

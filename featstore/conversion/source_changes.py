@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreWarning
-from featstore.external.items import Convertible
+from featstore.external.items import Listed
 from featstore.external.references import References
+from featstore.jobs.blocks import ids_of_items
 from featstore.jobs.report import Report
 from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
 from featstore.storage.location import Location
@@ -18,7 +19,7 @@ NAMED_FILES = "the files that were named"  # their fingerprint's name in the sto
 def look_again(
     files: Sequence[SourceFile],
     references: References,
-    items: Iterable[Convertible],
+    items: Iterable[Listed],
     dest: Location,
     report: Report,
 ) -> None:
@@ -26,7 +27,8 @@ def look_again(
     versions += references.versions
     compared = {version.location.key for version in versions}  # by a rerun
     if failed := {failure.id for failure in report.failed}:
-        versions += {version for item in items if item.id in failed for version in item.versions}
+        hit = (item for item in items if not failed.isdisjoint(ids_of_items([(item.id, item)])))
+        versions += {version for item in hit for version in item.versions}
     changed = [version for version, error in changes(versions) if isinstance(error, ChangedError)]
     pairs = zip(changed, versions_now([version.location for version in changed]), strict=True)
     if any(

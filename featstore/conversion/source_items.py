@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import PurePath
 
 from featstore.conversion.archive_items import archive_items
@@ -16,7 +17,15 @@ from featstore.errors import (
 )
 from featstore.external import npy
 from featstore.external.choices import Choices
-from featstore.external.items import Convertible, LeftOut, SourceItem, SourceSample, depending_on
+from featstore.external.items import (
+    Found,
+    LeftOut,
+    Listed,
+    SourceItem,
+    SourceRows,
+    SourceSample,
+    depending_on,
+)
 from featstore.external.kaldi import ark as kaldi
 from featstore.external.kaldi.scp_items import scp_items
 from featstore.external.parquet import embeddings
@@ -28,7 +37,6 @@ from featstore.storage.changes import blaming_changes
 
 __all__ = ["SourceFile", "Sources", "find_files"]
 
-Found = Iterator[SourceItem | LeftOut]
 _TABLES = (".txt", ".tsv", ".csv", ".dat")
 
 
@@ -48,16 +56,17 @@ class Sources:
             if file.kind == "parquet":
                 self._metadata.setdefault(embeddings.number_in(file.stem), []).append(file)
 
-    def __iter__(self) -> Found:
+    def __iter__(self) -> Iterator[SourceItem | LeftOut]:
         """Arrays alone: each of a sample's stands under its id and the field's name."""
-        for found in self.with_samples():
+        each = (one.each() if isinstance(one, SourceRows) else [one] for one in self.with_samples())
+        for found in chain.from_iterable(each):
             if isinstance(found, SourceSample):
                 for name, item in found.arrays().items():
                     yield item._replace(id=f"{found.id}/{name}", versions=found.versions)
             else:
                 yield found
 
-    def with_samples(self) -> Iterator[Convertible | LeftOut]:
+    def with_samples(self) -> Iterator[Listed | LeftOut]:
         """A file that cannot be listed to its end costs only what is left of it."""
         # Parquet files come last, when it is known which of them gave ids.
         for file in sorted(self._files, key=lambda file: file.kind == "parquet"):
@@ -69,7 +78,7 @@ class Sources:
             except FeatstoreError as error:
                 yield LeftOut(str(file.location), str(error), is_failure=True)
 
-    def _accounted(self, file: SourceFile) -> Iterator[Convertible | LeftOut]:
+    def _accounted(self, file: SourceFile) -> Iterator[Listed | LeftOut]:
         if file.refusal:
             yield file.refusal
             return
@@ -106,7 +115,7 @@ class Sources:
             from featstore.external.hdf5.items import hdf5_items
 
             for item in hdf5_items(location, stem, choices):
-                for linked in item.versions if isinstance(item, SourceItem) else ():
+                for linked in () if isinstance(item, LeftOut) else item.versions:
                     self._references.remember(linked.location.path, linked)
                 yield item
         elif file.kind in ("ark", "npz"):

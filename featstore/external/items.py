@@ -1,20 +1,26 @@
 """What a source offers for conversion."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import time_first
 from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.errors import FeatstoreError
 from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout
+from featstore.format.row_choice import chosen_ids, chosen_strings
+from featstore.format.row_ids import RowIds, Strings, id_at, texts_of
+from featstore.format.text import decode_attrs, encode_attrs
 from featstore.storage.changes import FileVersion
 
 # Gives frames `start` to `stop`, or all for two Nones. It is pickled for a worker.
 Fetch = Callable[[int | None, int | None], Slice]
+Attrs = Mapping[str, Any] | None
 
 
 class SourceItem(NamedTuple):
@@ -71,15 +77,86 @@ class LeftOut(NamedTuple):
     advice: str = ""  # how to store it after all
 
 
-def depending_on(
-    found: Iterable[SourceItem | LeftOut], version: FileVersion
-) -> Iterator[SourceItem | LeftOut]:
-    alone = (version,)
-    for item in found:
-        # `_replace` takes three times as long, and an item may be one short row.
-        yield (
-            SourceItem(*item[:-1], item.versions + alone) if isinstance(item, SourceItem) else item
+class RowTable(Protocol):
+    """Where rows of one form lie. It is pickled for a worker."""
+
+    @property
+    def fields(self) -> Fields: ...
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        """Of one row, by slot."""
+
+    @property
+    def time_axis(self) -> int | None: ...
+    def origin(self, id: str, number: int) -> str: ...
+    def item(self, id: str, number: int, attrs: Attrs) -> Convertible: ...
+
+
+@dataclass(frozen=True, eq=False)
+class SourceRows:
+    """A block of a table's rows, with no object for each. Every id in it is a valid one."""
+
+    table: RowTable
+    ids: RowIds
+    numbers: Array  # within the table, ascending
+    attrs: dict[str, Any] | bytes | Strings = b""  # of all rows, or packed for all or for each
+    versions: tuple[FileVersion, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def id(self) -> str:
+        """The first row's."""
+        return id_at(self.ids, 0)
+
+    @property
+    def origin(self) -> str:
+        return self.origin_of(0)
+
+    def origin_of(self, row: int) -> str:
+        return self.table.origin(id_at(self.ids, row), int(self.numbers[row]))
+
+    def packed_attrs(self) -> bytes | Strings:
+        return encode_attrs(self.attrs) if isinstance(self.attrs, dict) else self.attrs
+
+    def where(self, mask: Array | Sequence[bool]) -> "SourceRows":
+        rows, attrs = np.flatnonzero(mask), self.attrs
+        if len(rows) == len(self):
+            return self
+        attrs = chosen_strings(attrs, rows) if isinstance(attrs, Strings) else attrs
+        return replace(
+            self, ids=chosen_ids(self.ids, rows), numbers=self.numbers[rows], attrs=attrs
         )
+
+    def halves(self) -> tuple["SourceRows", "SourceRows"]:
+        is_first = np.arange(len(self)) < len(self) // 2
+        return self.where(is_first), self.where(~is_first)
+
+    def each(self) -> Iterator[Convertible | LeftOut]:
+        """For what cannot take them together."""
+        own = self.attrs.each() if isinstance(self.attrs, Strings) else [self.attrs] * len(self)
+        for id, number, attrs in zip(texts_of(self.ids), self.numbers.tolist(), own, strict=True):
+            try:
+                unpacked = decode_attrs(attrs) if isinstance(attrs, bytes) else attrs
+                yield self.table.item(id, number, unpacked)._replace(versions=self.versions)
+            except FeatstoreError as error:
+                yield LeftOut(id, str(error), is_failure=True)
+
+
+Listed = Convertible | SourceRows
+Found = Iterator[SourceItem | SourceRows | LeftOut]
+
+
+def depending_on(found: Found, *versions: FileVersion) -> Found:
+    for item in found:
+        if isinstance(item, SourceItem):
+            # `_replace` takes three times as long, and an item may be one short row.
+            yield SourceItem(*item[:-1], item.versions + versions)
+        elif isinstance(item, SourceRows):
+            yield replace(item, versions=item.versions + versions)
+        else:
+            yield item
 
 
 RAW_FLOATS = "raw bytes that do not name their type, as bfloat16 and float8 are saved"

@@ -1,8 +1,9 @@
 """Arrays that are a dense dataset, one of its rows, or a range of its rows, read piece by piece."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,24 @@ from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import time_first
 from featstore.errors import UsageError
 from featstore.external.choices import Choices
-from featstore.external.items import Fetch, LeftOut, SourceItem, plain_layout
+from featstore.external.items import (
+    Attrs,
+    Fetch,
+    Found,
+    LeftOut,
+    SourceItem,
+    SourceRows,
+    plain_layout,
+)
+from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout
+from featstore.format.row_choice import is_run
+from featstore.format.row_ids import RowIds, as_row_ids
+from featstore.format.text import encode_id
 
 Box = tuple[slice, ...]
 _READ_BYTES = 2**20
+_BLOCK_ROWS, _BLOCK_BYTES = 4096, 2**24
 
 
 class Dense(NamedTuple):
@@ -71,6 +85,36 @@ class DensePart:
         return Slice(self.dense.place, layout, start, stop, values=frames)
 
 
+@dataclass(frozen=True)
+class DenseRows:
+    """A dataset as a table."""
+
+    dense: Dense
+    time_axis: int | None
+    fields: Fields = ()
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return (plain_layout(self.dense.shape[1:], self.dense.dtype),)
+
+    @property
+    def block_rows(self) -> int:
+        return min(max(_BLOCK_BYTES // max(self.layouts[0].nbytes, 1), 1), _BLOCK_ROWS)
+
+    def origin(self, id: str, number: int) -> str:
+        return f"{self.dense.place}, row {number}"
+
+    def item(self, id: str, number: int, attrs: Attrs) -> SourceItem:
+        dense, part = self.dense, DensePart(self.dense, number, self.time_axis or 0)
+        return SourceItem(id, self.origin(id, number), part, dense.shape[1:], dense.dtype, attrs)
+
+    def read(self, numbers: Array) -> Array:
+        """In one read, with the rows between them."""
+        first, whole = int(numbers[0]), (slice(0, size) for size in self.dense.shape[1:])
+        rows = self.dense.box((slice(first, int(numbers[-1]) + 1), *whole))
+        return rows if is_run(numbers) else rows[numbers - first]
+
+
 def neighbourhood(fetch: Fetch, position: int) -> Hashable:
     """Equal along a list of fetches for as long as each is the row after the one before."""
     if isinstance(fetch, DensePart) and isinstance(fetch.rows, int):
@@ -78,13 +122,13 @@ def neighbourhood(fetch: Fetch, position: int) -> Hashable:
     return position
 
 
-def fetch_neighbours(first: Fetch, count: int) -> list[Slice]:
+def fetch_neighbours(first: Fetch, rows: int) -> list[Slice]:
     """The whole of `first`, and of the rows after it, in one read."""
-    if count == 1:
+    if rows == 1:
         return [first(None, None)]
     assert isinstance(first, DensePart) and isinstance(first.rows, int)
     layout, place = first.layout, first.dense.place
-    box = slice(first.rows, first.rows + count), *(slice(0, size) for size in layout.shape)
+    box = slice(first.rows, first.rows + rows), *(slice(0, size) for size in layout.shape)
     return [
         Slice(place, layout, 0, layout.frames, values=time_first(row, layout.time_axis))
         for row in first.dense.box(box)
@@ -105,12 +149,12 @@ def read_raw(
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     step = max(_READ_BYTES // max(row_bytes, 1), 1)
     for at in range(0, len(values) if values.size else 0, step):
-        start, count = offset + (box[0].start + at) * row_bytes, min(step, len(values) - at)
+        start, taken = offset + (box[0].start + at) * row_bytes, min(step, len(values) - at)
         if row_bytes > _READ_BYTES:
             values[at] = read_raw(read, start, shape[1:], dtype, box[1:])
         else:
-            rows = np.frombuffer(read(start, count * row_bytes), dtype).reshape(-1, *shape[1:])
-            values[at : at + count] = rows[(slice(None), *box[1:])]
+            rows = np.frombuffer(read(start, taken * row_bytes), dtype).reshape(-1, *shape[1:])
+            values[at : at + taken] = rows[(slice(None), *box[1:])]
     return values
 
 
@@ -127,16 +171,49 @@ def part_item(
     return SourceItem(id, origin, part, part.shape, dense.dtype, attrs)
 
 
-def whole_or_rows(id: str, dense: Dense, choices: Choices) -> Iterator[SourceItem | LeftOut]:
+def whole_or_rows(id: str, dense: Dense, choices: Choices) -> Found:
     dense = dense.transposed() if choices.transpose else dense
     if not (choices.rows and dense.shape):
         yield part_item(id, dense, choices)
     elif dense.shape[0]:
-        yield from (part_item(f"{id}/{n}", dense, choices, n) for n in range(dense.shape[0]))
+        yield from row_blocks(dense, choices, numbered_ids(id), {})
     else:
         yield LeftOut(dense.place, "an array with no rows")
     if dense.rest:
         yield dense.rest
+
+
+def numbered_ids(id: str) -> Iterator[str]:
+    return map(f"{id}/".__add__, map(str, count()))
+
+
+def row_blocks(dense: Dense, choices: Choices, ids: Iterator[str], attrs: dict[str, Any]) -> Found:
+    """A row whose id is not valid comes alone, for the job to report."""
+    table, total = DenseRows(dense, choices.time_axis), dense.shape[0]
+    for start in range(0, total, table.block_rows):
+        names = list(islice(ids, min(table.block_rows, total - start)))
+        valid, rows = valid_ids(names)
+        if len(rows):
+            yield SourceRows(table, valid, start + rows, attrs)
+        if len(rows) < len(names):
+            for row in np.setdiff1d(np.arange(len(names)), rows).tolist():
+                yield table.item(names[row], start + row, attrs)
+
+
+def valid_ids(names: Sequence[str]) -> tuple[RowIds, Array]:
+    """With their places among the names."""
+    try:
+        return as_row_ids(names), np.arange(len(names))
+    except UsageError:
+        rows = np.flatnonzero(list(map(_is_id, names)))
+        return as_row_ids([names[row] for row in rows]), rows
+
+
+def _is_id(name: str) -> bool:
+    try:
+        return bool(encode_id(name))
+    except UsageError:
+        return False
 
 
 def row_ranges(place: str, table: Array, total: int, choices: Choices) -> Array:

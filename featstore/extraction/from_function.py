@@ -4,6 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,6 +16,7 @@ from featstore.codecs.encoding import (
 )
 from featstore.codecs.samples import FieldSettings, SampleEncoding, check_is_for_samples, is_sample
 from featstore.errors import FeatstoreWarning, UsageError, quoted
+from featstore.extraction.gathering import Gathering
 from featstore.extraction.results import Nothing, Output, Several, classify, rows_of
 from featstore.extraction.storing import Storing
 from featstore.format.text import encode_attrs, encode_id
@@ -40,6 +42,9 @@ class Extraction(Work):
     _arguments: list[Any] = field(default_factory=list)
     _postponed: list[tuple[str, Nothing]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._gathering = Gathering(self.storing, self._store_one)
+
     def load(self) -> None:
         if self.model and not self._arguments:
             self._arguments = [self.model()]
@@ -55,21 +60,35 @@ class Extraction(Work):
     def postponed(self) -> list[str]:
         return [id for id, _ in self._postponed]
 
+    @property
+    def gathered(self) -> Sequence[str]:
+        return self._gathering.ids
+
+    def flush(self, output: JobWriter) -> None:
+        self._gathering.flush(output)
+
     def run(self, task: Task, output: JobWriter) -> None:
-        results = together_or_alone(self._call, task, lambda item: costing_only(item[0], output))
-        for id, result in results:
+        call = partial(self._call, output)
+        for id, result in together_or_alone(call, task, lambda item: costing_only(item[0], output)):
+            self._gathering.flush(output)  # The store keeps the order of the items.
             with costing_only(id, output):
                 self._take(id, classify(result), output)
+        if self._gathering.is_due:
+            self._gathering.flush(output)
         if self._postponed:
             is_plain = output.registry.has_only_plain_results()
             if is_plain is not None or not task or len(self._postponed) >= _MAX_POSTPONED:
                 self._settle(is_plain, output)
 
-    def _call(self, task: Sequence[Item]) -> list[tuple[str, Any]]:
+    def _call(self, output: JobWriter, task: Sequence[Item]) -> list[tuple[str, Any]]:
+        """Gives the results that were not gathered for a pack."""
         if self.batch_size is None:
             return [(id, self.fn(source, *self._arguments)) for id, source in task]
-        results = rows_of(self.fn([source for _, source in task], *self._arguments), len(task))
-        return [(id, result) for (id, _), result in zip(task, results, strict=True)]
+        ids, sources = map(list, zip(*task, strict=True))
+        batch = self.fn(sources, *self._arguments)
+        if not self._postponed and self._gathering.take(ids, batch, output):
+            return []
+        return list(zip(ids, rows_of(batch, len(task)), strict=True))
 
     def _take(self, id: str, result: Any, output: JobWriter) -> None:
         if isinstance(result, Nothing):
@@ -158,7 +177,7 @@ def extract(
     `fn` runs in `jobs` forked workers, or in this process if `jobs` is 0. It gives an array or a
     dict of fields, or yields an array in pieces. For other ids than the source's, it returns or
     yields `Output`s. With `batch_size`, it takes a list of sources and gives as many results, or a
-    dict of columns.
+    dict of columns. Small results of one shape are then packed, unless they are lilcom records.
     `model()` runs once on each machine and `setup()` once in each worker; their results, where
     given, are `fn`'s further arguments, in that order. `attrs` are settings of your own, which the
     store records and a rerun must repeat. A failed item is logged and listed in the report.

@@ -16,6 +16,7 @@ from typing import Any
 
 from featstore.errors import FeatstoreError, MissingFileError, StorageError
 from featstore.extras import require
+from featstore.jobs.blocks import ids_of_items, without_sources
 from featstore.jobs.destination import Destination, move_archive
 from featstore.jobs.pool import run_locally
 from featstore.jobs.registry import Registry
@@ -44,7 +45,7 @@ def run_on_ray(
 ) -> Iterator[Report]:
     ray = require("ray", "ray")
     drafts = destination.store.join(f".drafts-{destination.prefix}")
-    running: dict[Any, list[str]] = {}
+    running: dict[Any, list[Item]] = {}
     with ExitStack() as stack:
         if not ray.is_initialized():
             _connect(ray, address)
@@ -81,7 +82,7 @@ def run_on_ray(
             if len(running) < 2 * slots and (group := next_group(ray, items, size, cores)):
                 target = replace(in_task, prefix=f"{destination.prefix}-{next(numbers):06d}")
                 task = remote.remote(token, shared, group, target, cores, timeout)
-                running[task], submitted = [id for id, _ in group], submitted + len(group)
+                running[task], submitted = without_sources(group), submitted + len(group)
             elif not running:
                 return
             else:
@@ -122,7 +123,7 @@ def _connect(ray: Any, address: str) -> None:
 
 
 def _commit(
-    ray: Any, task: Any, ids: list[str], store: Location, registry: Registry | None
+    ray: Any, task: Any, items: list[Item], store: Location, registry: Registry | None
 ) -> Report:
     try:
         outcome = ray.get(task)
@@ -133,12 +134,12 @@ def _commit(
             f"its Ray task was lost, {_RETRIES} retries too ({type(error).__name__}). Running out "
             "of memory is a likely cause. Run the job again."
         )
-        return Report(failed=[Failure(id, cause) for id in ids])
+        return Report(failed=[Failure(id, cause) for id in ids_of_items(items)])
     if isinstance(outcome, FeatstoreError):
         raise outcome
     report: Report = outcome[0]
     if registry:
-        check_drafts(outcome[1], ids, registry, report)
+        check_drafts(outcome[1], ids_of_items(items), registry, report)
     for archive in outcome[1]:
         move_archive(archive, store)
     return report

@@ -9,6 +9,7 @@ import numpy as np
 
 from featstore.format.fields import Fields
 from featstore.format.layout import Array
+from featstore.format.row_ids import RowIds, count_of, texts_of
 from featstore.jobs.idset import StoredIds
 from featstore.jobs.journal import JournalEntries, has_journal, hash_of, read_journal
 from featstore.reading.threads import run_all
@@ -36,6 +37,7 @@ class History:
     _outputs: Array = field(default_factory=_no_hashes)  # sorted
     _sources: Array = field(default_factory=_no_hashes)  # of each of those
     _finished: Array = field(default_factory=_no_hashes)  # sorted
+    _catalog: Catalog | None = None
 
     @classmethod
     def of(cls, catalog: Catalog) -> "History":
@@ -45,6 +47,7 @@ class History:
         outputs = sum(member.arrays for member, _ in journaled)
         fields = next((member.fields for member in members if member.arrays), None)
         history = cls(len(ids), fields, outputs > 0, StoredIds(ids) if outputs < len(ids) else ())
+        history._catalog = catalog
         if journaled:
             reads = [partial(read_journal, catalog.location(member)) for member, _ in journaled]
             step = min(backend_of(catalog.scope.root).requests_at_once, _MAX_READS)
@@ -64,6 +67,12 @@ class History:
         if _place(self._finished, source) is not None:
             return True
         return source_id in self._stored and _place(self._outputs, source) is None
+
+    def lacks(self, ids: RowIds) -> Array:
+        """A mask. For rows, whose ids are their own sources'."""
+        if not (self._catalog and self.count):
+            return np.ones(count_of(ids), bool)
+        return np.array(self._catalog.ask(lambda index: index.find(texts_of(ids)))) < 0
 
     def source_of(self, id: str, id_hash: int, is_own: bool = False) -> int | None:
         """None if the store lacks the id. `is_own`: it is also that of an unfinished source."""

@@ -10,6 +10,7 @@ from typing import Any
 from featstore import errors
 from featstore.arguments import as_integer
 from featstore.errors import DuplicateIdError, FeatstoreError, StorageError, UsageError, quoted
+from featstore.external.items import SourceRows
 from featstore.format.checksum import hash_id
 from featstore.format.text import encode_id
 from featstore.jobs.claim import claim, fields_file
@@ -20,7 +21,7 @@ from featstore.jobs.history import History
 from featstore.jobs.idset import IdSet
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
-from featstore.jobs.report import Failure, Report, log
+from featstore.jobs.report import Failure, GatheringReport, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
 from featstore.storage.access import backend_of
@@ -44,6 +45,7 @@ class Job:
     give_up_after: int | None = None
     ray: str | None = None
     progress: Callable[[Report], None] | None = None
+    _has_gathered: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         as_integer("jobs", self.jobs, 0)
@@ -134,6 +136,9 @@ class Job:
                 log.error("Stopping early: all %d items so far have failed.", len(report.failed))
                 return
             id, source = item
+            if isinstance(source, SourceRows):
+                yield from self._missing_rows(source, history, report)
+                continue
             try:
                 id_hash = hash_id(encode_id(id))
                 if id_hash % self.shard.total != self.shard.number:
@@ -151,14 +156,24 @@ class Job:
             else:
                 yield id, source
 
+    def _missing_rows(self, block: SourceRows, history: History, report: Report) -> Iterator[Item]:
+        """Whoever gives blocks has refused repeated ids, and runs no shards."""
+        assert self.shard.total == 1
+        rest = block.where(history.lacks(block.ids))
+        if len(rest) < len(block):
+            self._note(report, Report(skipped=len(block) - len(rest)))
+        if rest:
+            yield rest.id, rest
+
     def _has_only_failed(self, report: Report) -> bool:
-        if self.give_up_after is None or report.written or report.no_output:
+        if self.give_up_after is None or report.written or report.no_output or self._has_gathered:
             return False
         # A resumed job meets its earlier failures first, and they are no reason to stop.
         return len(report.failed) >= max(self.give_up_after, report.skipped)
 
     def _note(self, report: Report, part: Report) -> None:
         report.add(part)
+        self._has_gathered |= isinstance(part, GatheringReport)
         for failure in part.failed:
             log.warning("%s failed: %s", quoted(failure.id), failure.cause)
         if self.progress:

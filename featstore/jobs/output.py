@@ -5,22 +5,27 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 from featstore.archive.appender import Appender, NewRecord
 from featstore.archive.fetch import fetch_record
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded
 from featstore.codecs.precision_watch import PrecisionWatch
+from featstore.codecs.rows.coding import EncodedRows
 from featstore.codecs.samples import EncodedSample
 from featstore.codecs.spool import Spool
+from featstore.codecs.tables import EncodedPack
 from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, quoted
 from featstore.format.fields import Fields
 from featstore.format.keys import parse_key
 from featstore.format.layout import Array
+from featstore.format.row_ids import count_of, id_at, texts_of
 from featstore.jobs.destination import Destination
-from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal
+from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal, hash_of
+from featstore.jobs.packs import array_values, check_written, part_of_pack, running_sizes
 from featstore.jobs.registry import Registry
-from featstore.jobs.report import Report
+from featstore.jobs.report import Failure, Report
 from featstore.reading.slices import fetch_just_written
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
@@ -28,6 +33,8 @@ from featstore.storage.source import Source, run_plan
 
 DEFAULT_ARCHIVE_BYTES = 2**30
 _ARCHIVE_ARRAYS = 100_000  # A writer keeps an index entry for each until it closes.
+_LEAST_CUT_ROWS = 256  # A pack is not cut for an archive that has room for fewer.
+_ENTRY_BYTES = 64  # in an index
 _OVERHEAD, _CHUNK_OVERHEAD = 256, 32  # more than describing a record, and each chunk, takes
 
 
@@ -76,6 +83,16 @@ class JobWriter:
                 self._current_journal().note_id(self._attempt, id)
                 self.report.skipped += 1
         return is_new
+
+    def admit_rows(self, ids: Sequence[str]) -> bool:
+        """For plain sources. False if each must be admitted alone, as it must among `Output`s."""
+        with _EndingTheJob():
+            return not self._needs_journal and self.registry.log_own(map(hash_of, ids))
+
+    def agree_on_fields(self, id: str, fields: Fields) -> None:
+        """Ahead of writing, since the first result decides the store's."""
+        with _EndingTheJob():
+            self.registry.check_fields(id, fields)
 
     def end(self) -> None:
         """Notes that the source is finished."""
@@ -131,10 +148,26 @@ class JobWriter:
         with self._adding(id, sample.fields, cells + len(attrs), records) as archive:
             archive.append_sample(id, attrs, sample, check)
 
+    def add_pack(self, fields: Fields, pack: EncodedPack, is_read_back: bool = False) -> None:
+        """For work with no journal. It is cut where an archive is full. Failures are reported."""
+        while count := count_of(pack.ids):
+            sizes = running_sizes(pack)
+            with _EndingTheJob():
+                archive = self._archive_for(int(sizes[:_LEAST_CUT_ROWS][-1]))
+            index = _ENTRY_BYTES * (archive.entry_count + 2)
+            room = self._destination.archive_bytes - archive.size - index
+            fitting = max(int(sizes.searchsorted(room, "right")), 1)
+            part = pack if fitting == count else part_of_pack(pack, 0, fitting)
+            try:
+                self._append_pack(archive, fields, part, is_read_back)
+            except FeatstoreError as error:
+                self.report.failed += [Failure.of(id, error) for id in texts_of(part.ids)]
+            pack = part_of_pack(pack, fitting, count)
+
     def fetch(self, key: str, start: int | None = None, stop: int | None = None) -> Slice:
         """Reads from the archive that is being written."""
         assert self._archive is not None
-        source = self._source = self._source or open_source(self._archive.location)
+        source = self._source_of(self._archive)
         source.size = self._archive.size
         plan = fetch_record(str(source.location), source.size, parse_key(key), start, stop, None)
         return run_plan(plan, source.read)
@@ -148,8 +181,12 @@ class JobWriter:
         field: str | None = None,
     ) -> None:
         if advice := self._precision[field].advice(values, record, by_column):
-            place = f"array {quoted(id)}" + f": field {quoted(field)}" * (field is not None)
-            warnings.warn(f"{place}: {advice}", PrecisionWarning, stacklevel=2)
+            _warn(id, field, advice)
+
+    def watch_rows(self, field: str | None, id: str, rows: Array, coded: EncodedRows) -> None:
+        """`id` is the first row's."""
+        if coded.layout.is_rounded and (advice := self._precision[field].rows_advice(rows, coded)):
+            _warn(id, field, advice)
 
     def take_report(self) -> Report:
         report, self.report = self.report, Report()
@@ -190,6 +227,25 @@ class JobWriter:
         self.report.values += sum(math.prod(record.layout.shape) for record in records)
         self.report.stored_bytes += archive.size - before
 
+    def _append_pack(
+        self, archive: Appender, fields: Fields, pack: EncodedPack, is_read_back: bool
+    ) -> None:
+        before, count = archive.size, count_of(pack.ids)
+        with _EndingTheJob():
+            self.registry.check_fields(id_at(pack.ids, 0), fields)
+            check = (
+                partial(check_written, self._source_of(archive), fields) if is_read_back else None
+            )
+            archive.append_packs(pack.ids, fields, [pack], check, are_new=True)
+        self.report.written += count
+        self.report.packed += count
+        self.report.values += count * array_values(fields, [one.layout for one in pack.columns])
+        self.report.stored_bytes += archive.size - before
+
+    def _source_of(self, archive: Appender) -> Source:
+        self._source = self._source or open_source(archive.location)
+        return self._source
+
     def _current_journal(self) -> Journal:
         if self._journal is None:
             self._archive_for(0)
@@ -217,8 +273,8 @@ class JobWriter:
         return self._archive
 
     def _has_room(self, archive: Appender, size: int, records: int) -> bool:
-        count = len(archive) + records
-        projected = archive.size + size + 64 * (count + 1)  # with the index
+        count = archive.entry_count + records
+        projected = archive.size + size + _ENTRY_BYTES * (count + 1)  # with the index
         return projected <= self._destination.archive_bytes and count <= _ARCHIVE_ARRAYS
 
     def _close_source(self) -> None:
@@ -238,6 +294,11 @@ class JobWriter:
             if not backend_of(self._destination.store).can_append:
                 self.finished.append(self._archive.location)
             self._archive = None
+
+
+def _warn(id: str, field: str | None, advice: str) -> None:
+    place = f"array {quoted(id)}" + f": field {quoted(field)}" * (field is not None)
+    warnings.warn(f"{place}: {advice}", PrecisionWarning, stacklevel=3)
 
 
 class _EndingTheJob:

@@ -14,6 +14,7 @@ from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 
 from featstore.errors import FeatstoreError
+from featstore.jobs.blocks import ids_of_items, is_single, split, unfinished
 from featstore.jobs.destination import Destination
 from featstore.jobs.output import DestinationError, JobWriter
 from featstore.jobs.registry import Registry
@@ -21,6 +22,11 @@ from featstore.jobs.report import Failure, Report
 from featstore.jobs.worker import Item, Message, Task, Work, run_task, serve
 
 _POLL_SECONDS = 0.5
+_GATHERED_BYTES = 2**25  # of a worker's pickled sources, which stay here until it has written them
+
+
+class _Retry(list[Item]):
+    """A task whose results are written at once, so that no second death can lose them."""
 
 
 def run_locally(
@@ -47,8 +53,8 @@ def _run_here(work: Work, tasks: Iterator[Task], output: JobWriter) -> Iterator[
                 work.start()
             yield run_task(work, task, output)
             output.publish()
-        if work.postponed:
-            yield run_task(work, [], output)
+        if work.postponed or work.gathered:
+            yield run_task(work, [], output, flush=True)
         output.close()
     except DestinationError as error:
         raise error.args[0] from None
@@ -72,6 +78,8 @@ class _Worker:
         theirs.close()
         self.task: Task = []
         self.postponed: Task = []
+        self.gathered: Task = []
+        self.gathered_bytes = 0
         self.deadline = float("inf")
         self.has_started = self.is_ready = self.is_stopping = False
 
@@ -84,6 +92,13 @@ class _Worker:
         with suppress(EOFError, OSError):
             while self.pipe.poll():
                 yield self.pipe.recv()
+
+    def note_gathered(self, message: Message) -> None:
+        if message.gathered <= len(self.task):
+            self.gathered_bytes = 0
+        latest = set(message.latest)
+        self.gathered += [item for item in self.task if item[0] in latest]
+        del self.gathered[: len(self.gathered) - message.gathered]
 
     def end(self) -> None:
         self.process.kill()
@@ -154,12 +169,14 @@ class _Pool:
 
     def _assign(self, worker: _Worker, task: Task) -> Iterator[Report]:
         try:
-            message = ForkingPickler.dumps(task)
+            flush = isinstance(task, _Retry) or worker.gathered_bytes > _GATHERED_BYTES
+            message = ForkingPickler.dumps((list(task), flush))
         except Exception as error:
             cause = f"it cannot be sent to a worker: {Failure.of('', error).cause}"
-            yield self._blame(task, cause, is_certain=len(task) == 1)
+            yield self._blame(task, cause, is_certain=is_single(task))
             return
         worker.task = task
+        worker.gathered_bytes += len(message)
         worker.send(message)
         if self._timeout is not None:
             worker.deadline = time.monotonic() + self._timeout * len(task)
@@ -177,6 +194,7 @@ class _Pool:
                 held = worker.postponed + worker.task if message.postponed else []
                 worker.postponed = [item for item in held if item[0] in message.postponed]
                 if message.report:
+                    worker.note_gathered(message)
                     worker.task, worker.deadline = [], float("inf")
                     yield message.report
             if is_dead:
@@ -191,18 +209,21 @@ class _Pool:
             return Report()
         if not worker.has_started:
             raise FeatstoreError(f"the job cannot start: during the set-up, {cause}")
-        ids = {id for id, _ in worker.postponed + worker.task}
+        ids = set(ids_of_items(worker.postponed + worker.gathered + worker.task))
         finished, report = self._destination.salvage(worker.number, ids, self._registry)
-        rest = [item for item in worker.task if item[0] not in finished]
+        rest = unfinished(worker.task, finished)
         self._waiting.extend([item] for item in worker.postponed if item[0] not in finished)
-        report.add(self._blame(rest, cause, is_certain=len(worker.task) == 1))
+        report.add(self._blame(rest, cause, is_certain=is_single(worker.task)))
+        if lost := unfinished(worker.gathered, finished):
+            again = list(map(_Retry, self._work.tasks(iter(lost))))
+            self._waiting.extendleft(reversed(again))
         return report
 
     def _blame(self, task: Task, cause: str, is_certain: bool) -> Report:
         """Items that shared a task each get a try of their own."""
         if task and is_certain:
             return Report(failed=[Failure(task[0][0], cause)])
-        self._waiting.extendleft([item] for item in reversed(task))
+        self._waiting.extendleft(map(_Retry, reversed(split(task))))
         return Report()
 
 

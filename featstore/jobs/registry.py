@@ -11,7 +11,7 @@ import errno
 import os
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import count
 
@@ -89,17 +89,21 @@ class Registry:
 
     def take_own(self, id: str, attempt: Attempt) -> bool:
         """As `take`, for a source that gives one value under its own id."""
-        if not (self._uses_table or self.history.has_outputs):
-            try:
-                # Workers share the file's cursor. The state is read last, so either the one who
-                # moves the log finds this id there, or this worker learns of the move.
-                if self._log.write(_HASH.pack(attempt.source)) != _HASH.size:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                if read_at(self._log.fileno(), 0, 1) not in (_MOVING, _MOVED):
-                    return True
-            except OSError as error:
-                raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
-        return self.take(id, attempt)
+        return self.log_own([attempt.source]) or self.take(id, attempt)
+
+    def log_own(self, id_hashes: Iterable[int]) -> bool:
+        """For sources that give one value under their own ids. False if each needs `take`."""
+        if self._uses_table or self.history.has_outputs:
+            return False
+        packed = b"".join(map(_HASH.pack, id_hashes))
+        try:
+            # Workers share the file's cursor. The state is read last, so either the one who
+            # moves the log finds these ids there, or this worker learns of the move.
+            if self._log.write(packed) != len(packed):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return read_at(self._log.fileno(), 0, 1) not in (_MOVING, _MOVED)
+        except OSError as error:
+            raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
 
     def take(self, id: str, attempt: Attempt) -> bool:
         """Gives the id to the attempt's source. False if the store has it from there already."""

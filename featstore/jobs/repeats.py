@@ -1,14 +1,25 @@
 """Takes out the repeated ids of jobs that could not see each other's: Ray's tasks, and shards."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
+from itertools import groupby
 
 from featstore.archive.listing import RECOVER, entry_of, list_archive
+from featstore.archive.packs import entry_of_rows, ids_of
 from featstore.archive.scan import Gap, Scanner
 from featstore.errors import CorruptError, DuplicateIdError
 from featstore.format import blocks
-from featstore.format.archive_index import Entries, Link, in_blocks, pack_index, parse_trailer
+from featstore.format.archive_index import (
+    Entries,
+    Entry,
+    Link,
+    in_blocks,
+    pack_index,
+    parse_trailer,
+)
 from featstore.format.header import pack_header
+from featstore.format.pack import PackDescriptor, parse_run_key
+from featstore.format.row_ids import texts_of
 from featstore.jobs.idset import IdSet
 from featstore.jobs.journal import Attempt, has_journal, hash_of, read_journal
 from featstore.jobs.registry import Registry, taken_error
@@ -20,9 +31,9 @@ from featstore.storage.location import Location
 _STEP = 2**22
 
 
-def ids_in(archive: Location) -> list[str]:
+def ids_in(archive: Location) -> Iterator[str]:
     with closing(open_source(archive)) as source:
-        return [entry.id for entry in list_archive(source).entries()]
+        yield from ids_of(source, list_archive(source).entries())
 
 
 def check_drafts(
@@ -46,6 +57,7 @@ def check_drafts(
             dropped.add(id)
         if dropped:
             report.written -= len(dropped)
+            report.packed = min(report.packed, report.written)
             _drop(archive, dropped)
 
 
@@ -67,6 +79,10 @@ def _drop(archive: Location, ids: Collection[str]) -> None:
     with closing(open_source(archive)) as source, whole_file(archive) as file:
         file.write(pack_header())
         scanner, entries, is_at_start = Scanner(source), [], True
+        listed: dict[int, list[range]] = {}  # the rows of each pack, by its offset
+        for entry in list_archive(source).runs():
+            run = parse_run_key(entry.key)
+            listed.setdefault(run.offset, []).append(range(run.first, run.first + entry.frames))
         for block in scanner:
             if isinstance(block, Gap):
                 raise CorruptError(f"{archive}: {block.cause} {RECOVER}")
@@ -75,6 +91,11 @@ def _drop(archive: Location, ids: Collection[str]) -> None:
                 if found.id in ids:
                     continue
                 entries.append(entry_of(found, scanner.fields))
+            elif block.pack:
+                is_at_start = False
+                if not (runs := list(_runs_without(block.pack, listed.get(block.offset, []), ids))):
+                    continue
+                entries += runs
             elif not (is_at_start and scanner.fields):  # Only those that name the fields stay.
                 continue
             if size := block.offset - file.tell():
@@ -88,3 +109,13 @@ def _drop(archive: Location, ids: Collection[str]) -> None:
             index = pack_index(file.tell(), link, group, scanner.fields)
             file.write(index)
             link = parse_trailer(index)
+
+
+def _runs_without(pack: PackDescriptor, runs: list[range], ids: Collection[str]) -> Iterator[Entry]:
+    """The pack stays whole, for the sake of its keys, and the index lists the other rows."""
+    is_dropped = [id in ids for id in texts_of(pack.ids)]
+    for run in runs:
+        for is_gone, group in groupby(run, is_dropped.__getitem__):
+            if not is_gone:
+                rows = list(group)
+                yield entry_of_rows(pack, range(rows[0], rows[-1] + 1))

@@ -42,9 +42,11 @@ class Report(_Tally):
     left_out: list[Failure] = field(default_factory=list)  # input that holds no array, and why
     other_shards: int = field(default=0, kw_only=True)  # items that were left to them
     no_output: int = field(default=0, kw_only=True)  # sources for which `fn` gave no `Output`
+    packed: int = field(default=0, kw_only=True)  # of those written, as rows of packs
 
     def add(self, other: "Report") -> None:
         self.written += other.written
+        self.packed += other.packed
         self.skipped += other.skipped
         self.no_output += other.no_output
         self.failed += other.failed
@@ -66,6 +68,10 @@ class Report(_Tally):
         )
 
 
+class GatheringReport(Report):
+    """Of a task whose worker holds good results that it has not written yet."""
+
+
 @dataclass(repr=False)
 class _SourceTally(_Tally):
     """A base of its own, because `source_bytes` comes before `left_out` among the arguments."""
@@ -78,4 +84,4 @@ class ConversionReport(Report, _SourceTally):
     manifests: list[str] = field(default_factory=list)  # those written
     need_featstore: int = 0  # their arrays that Lhotse's own reader cannot read
     planned: list[dict[str, Any]] = field(default_factory=list)  # a dry run's first 10,000 arrays
-    suggestions: list[str] = field(default_factory=list)  # a dry run's
+    suggestions: list[str] = field(default_factory=list)  # options that may suit the sources

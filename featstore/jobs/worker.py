@@ -14,7 +14,7 @@ from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.jobs.destination import Destination
 from featstore.jobs.output import DestinationError, JobWriter
 from featstore.jobs.registry import Registry
-from featstore.jobs.report import Failure, Report
+from featstore.jobs.report import Failure, GatheringReport, Report
 from featstore.storage.posix import die_with
 
 Item = tuple[str, Any]
@@ -54,6 +54,14 @@ class Work:
         """
         return []
 
+    @property
+    def gathered(self) -> Sequence[str]:
+        """The ids of results that wait to be written with later ones, oldest first."""
+        return ()
+
+    def flush(self, output: JobWriter) -> None:
+        """Writes all that is gathered."""
+
 
 class Message(NamedTuple):
     """From a worker to its parent."""
@@ -62,6 +70,8 @@ class Message(NamedTuple):
     is_ready: bool = True  # for another
     error: FeatstoreError | None = None  # which ends the job
     postponed: Sequence[str] = ()
+    gathered: int = 0  # results that wait in the worker
+    latest: Sequence[str] = ()  # the ids of the last of those: at least all from this task
 
 
 @contextmanager
@@ -98,7 +108,7 @@ def together_or_alone(
             yield from results
 
 
-def run_task(work: Work, task: Task, output: JobWriter) -> Report:
+def run_task(work: Work, task: Task, output: JobWriter, flush: bool = False) -> Report:
     """Our own warnings travel in the report, since a worker's would not reach the caller."""
     show = warnings.showwarning
 
@@ -113,9 +123,12 @@ def run_task(work: Work, task: Task, output: JobWriter) -> Report:
     warnings.filters = [("always", None, FeatstoreWarning, None, 0), *filters]
     try:
         work.run(task, output)
+        if flush:
+            work.flush(output)
     finally:
         warnings.showwarning, warnings.filters = show, filters
-    return output.take_report()
+    report = output.take_report()
+    return GatheringReport(**vars(report)) if work.gathered else report
 
 
 def serve(
@@ -141,14 +154,16 @@ def serve(
     output = JobWriter(destination, registry, number)
     pipe.send(Message())
     try:
-        while (task := pipe.recv()) is not None:
-            report = run_task(work, task, output)
-            pipe.send(Message(report, not output.finished, postponed=work.postponed))
+        while (order := pipe.recv()) is not None:
+            task, flush = order
+            report = run_task(work, task, output, flush)
+            waiting = work.postponed, len(work.gathered), work.gathered[-len(task) :]
+            pipe.send(Message(report, not output.finished, None, *waiting))
             if output.finished:  # An upload does not count toward the next item's timeout.
                 output.publish()
                 pipe.send(Message(postponed=work.postponed))
-        if work.postponed:
-            pipe.send(Message(run_task(work, [], output), is_ready=False))
+        if work.postponed or work.gathered:
+            pipe.send(Message(run_task(work, [], output, flush=True), is_ready=False))
         output.close()
     except DestinationError as error:
         pipe.send(Message(error=error.args[0]))

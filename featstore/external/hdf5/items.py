@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -25,9 +24,17 @@ from featstore.external.hdf5.walk import (
     read_attrs,
     walk_datasets,
 )
-from featstore.external.items import RAW_FLOATS, LeftOut, SourceItem, raw_floats, slice_of_array
+from featstore.external.items import (
+    RAW_FLOATS,
+    Found,
+    LeftOut,
+    SourceItem,
+    depending_on,
+    raw_floats,
+    slice_of_array,
+)
 from featstore.external.leftovers import leftover
-from featstore.external.parts import Dense, part_item, row_ranges
+from featstore.external.parts import Dense, numbered_ids, part_item, row_blocks, row_ranges
 from featstore.format.layout import Array
 from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
@@ -37,7 +44,7 @@ _NAMES_AT_ONCE = 4096
 _HIDDEN_ATTR = "the value that its group or file has, since the dataset has one of its own"
 
 
-def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[SourceItem | LeftOut]:
+def hdf5_items(location: Location, stem: str, choices: Choices) -> Found:
     with closing(Hdf5File(open_source(location), roomy=True)) as file:
         lister = _Lister(file, choices)
         for node in walk_datasets(file):
@@ -53,9 +60,7 @@ def hdf5_items(location: Location, stem: str, choices: Choices) -> Iterator[Sour
             yield rest
 
 
-def dataset_items(
-    id: str, origin: str, location: Location, path: str, choices: Choices
-) -> Iterator[SourceItem | LeftOut]:
+def dataset_items(id: str, origin: str, location: Location, path: str, choices: Choices) -> Found:
     """One dataset, as an `.scp` file names it."""
     with borrow_hdf5(location) as file:
         node = find_dataset(file, path)
@@ -76,7 +81,7 @@ class _Lister:
     def is_table(self, node: Node) -> bool:
         return any(f"/{node.path}".endswith(f"/{name}") for name in self._tables)
 
-    def items(self, node: Node, id: str) -> Iterator[SourceItem | LeftOut]:
+    def items(self, node: Node, id: str) -> Found:
         if node.kind not in ("dense", "vlen", "lilcom"):
             yield (
                 raw_floats(node.place)
@@ -86,13 +91,10 @@ class _Lister:
             return
         tables = (self._table_if_any(node, name) for name in self._tables)
         versions, has_any = self._elsewhere([node, *filter(None, tables)]), False
-        for item in self._items(node, id):
+        found = self._items(node, id)
+        for item in depending_on(found, *versions) if versions else found:
             has_any = True
-            yield (
-                item._replace(versions=versions)
-                if versions and isinstance(item, SourceItem)
-                else item
-            )
+            yield item
         if not has_any:
             yield LeftOut(node.place, "a dataset with no rows")
 
@@ -108,7 +110,7 @@ class _Lister:
                     found[path] = self._versions[path]
         return tuple(found.values())
 
-    def _items(self, node: Node, id: str) -> Iterator[SourceItem | LeftOut]:
+    def _items(self, node: Node, id: str) -> Found:
         choices = self._choices
         attrs, left_out = self._attrs(node)
         yield from left_out
@@ -162,23 +164,21 @@ class _Lister:
             fetch = partial(_fetch_element, place, self._location, node.path, index, node.dtype)
             yield SourceItem(name, place, fetch, attrs=attrs)
 
-    def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> Iterator[SourceItem]:
+    def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> Found:
         dense, choices = self._dense(node), self._choices
-        rows: Any = range(dense.shape[0])
-        total = len(rows)
-        if choices.ranges:
-            table = self._table(node, choices.ranges)
-            values = self._file.read(table.place, table.path, ())
-            ranges = row_ranges(
-                node.place, values.T if choices.transpose else values, total, choices
-            )
-            rows, total = ((int(start), int(stop)) for start, stop in ranges), len(ranges)
-        for part, name in zip(rows, self._ids(node, id, total), strict=False):
-            yield part_item(name, dense, choices, part, attrs)
+        if not choices.ranges:
+            yield from row_blocks(dense, choices, self._ids(node, id, dense.shape[0]), attrs)
+            return
+        table = self._table(node, choices.ranges)
+        values = self._file.read(table.place, table.path, ())
+        values = values.T if choices.transpose else values
+        ranges = row_ranges(node.place, values, dense.shape[0], choices)
+        for (start, stop), name in zip(ranges, self._ids(node, id, len(ranges)), strict=False):
+            yield part_item(name, dense, choices, (int(start), int(stop)), attrs)
 
     def _ids(self, node: Node, id: str, total: int) -> Iterator[str]:
         if not self._choices.names:
-            yield from (f"{id}/{number}" for number in count())
+            yield from numbered_ids(id)
             return
         table = self._table(node, self._choices.names)
         if (

@@ -1,7 +1,6 @@
 """The arrays that an `.scp` file lists: in arks, in HDF5 files, or each in a file of its own."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 
 from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, without_place
@@ -9,7 +8,7 @@ from featstore.external import foreign
 from featstore.external.choices import Choices
 from featstore.external.handles import ask_once, borrow_plain
 from featstore.external.hdf5.signature import is_hdf5
-from featstore.external.items import LeftOut, SourceItem, depending_on
+from featstore.external.items import Found, LeftOut, depending_on
 from featstore.external.kaldi import ark as kaldi
 from featstore.external.kaldi.scp import ScpLine, read_scp
 from featstore.external.npy import llc_item, read_npy
@@ -22,9 +21,7 @@ from featstore.storage.folders import exists
 from featstore.storage.location import Location
 
 
-def scp_items(
-    location: Location, choices: Choices, files: References
-) -> Iterator[SourceItem | LeftOut]:
+def scp_items(location: Location, choices: Choices, files: References) -> Found:
     choices.allow_only("an scp file", "rows", "time_axis", "transpose")
     for line in read_scp(location):
         try:
@@ -34,9 +31,7 @@ def scp_items(
             yield LeftOut(line.id, cause, is_failure=True)
 
 
-def line_items(
-    line: ScpLine, choices: Choices, files: References
-) -> Iterator[SourceItem | LeftOut]:
+def line_items(line: ScpLine, choices: Choices, files: References) -> Found:
     target, ranges = kaldi.split_ranges(line.target())
     version, inner = _find(target, files)
     with blaming_changes([version]):
@@ -45,7 +40,7 @@ def line_items(
 
 def _items(
     line: ScpLine, location: Location, inner: str | None, ranges: list[int | None], choices: Choices
-) -> Iterator[SourceItem | LeftOut]:
+) -> Found:
     with borrow_plain(location) as source:
         refuse_pointer(source)
         if inner is None:

@@ -6,18 +6,30 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+import numpy as np
+
 from featstore.errors import CorruptError, FeatstoreError, MissingExtraError, UsageError, quoted
 from featstore.external.choices import Choices
 from featstore.external.foreign import cannot_read
-from featstore.external.items import LeftOut, SourceItem
-from featstore.external.parquet.values import column_values, holds_numbers_in_lists, json_value
-from featstore.external.parts import Dense, part_item
+from featstore.external.items import Found, LeftOut, SourceRows
+from featstore.external.parquet.values import (
+    column_values,
+    holds_numbers_in_lists,
+    json_value,
+    scalar_attrs,
+)
+from featstore.external.parts import Dense, DenseRows
 from featstore.extras import require
+from featstore.format.limits import MAX_ROW_NUMBER
+from featstore.format.row_ids import RowIds, Strings, as_row_ids
+from featstore.format.text import encode_attrs, encode_id
+from featstore.runs import bounded_runs
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 4096, 2**20  # that become Python objects
+_BYTES_AT_ONCE = 2**20  # that become Python objects
+_GROUPS_AT_ONCE = 256
 
 
 def number_in(stem: str) -> int | None:
@@ -31,9 +43,7 @@ def column_names(metadata: Location) -> list[str]:
         return list(file.schema_arrow.names)
 
 
-def embedding_items(
-    dense: Dense, metadata: Location, choices: Choices
-) -> Iterator[SourceItem | LeftOut]:
+def embedding_items(dense: Dense, metadata: Location, choices: Choices) -> Found:
     columns = list(dict.fromkeys([choices.id_column, *choices.attr_columns]))
     dense = dense.transposed() if choices.transpose else dense
     with _parquet(metadata) as file:
@@ -47,18 +57,16 @@ def embedding_items(
                 f"{dense.place} has shape {dense.shape}, but {metadata} has "
                 f"{file.metadata.num_rows:,} rows. They must have one row for each vector."
             )
-        for number, row in enumerate(_rows(file, columns)):
-            id = row[choices.id_column]
-            if error := next((v for v in row.values() if isinstance(v, Exception)), None):
-                cause = f"a value cannot be read: {error}"
-            elif not isinstance(id, str | int) or id == "":
-                cause = f"{quoted(id)} is not an id"
+        table, start = DenseRows(dense, choices.time_axis), 0
+        for page in _pages(file, columns, table.block_rows):
+            values = dict(zip(page.column_names, map(column_values, page.columns), strict=True))
+            own = {name: values[name] for name in choices.attr_columns}
+            ids, attrs = _plain_ids(values[choices.id_column]), scalar_attrs(own)
+            if ids is None or attrs is None:
+                yield from _row_by_row(table, metadata, start, values, choices)
             else:
-                attrs = {name: json_value(row[name]) for name in choices.attr_columns}
-                yield part_item(str(id), dense, choices, number, attrs)
-                continue
-            place = f"{metadata}, row {number}"
-            yield LeftOut(place, f"{place}: {cause}.", is_failure=True)
+                yield SourceRows(table, ids, np.arange(start, start + len(page)), attrs)
+            start += len(page)
     if dense.rest:
         yield dense.rest
 
@@ -81,22 +89,67 @@ def unused(table: Location, choices: Choices, gave_ids: bool) -> Iterator[LeftOu
         yield LeftOut(str(table), "a parquet file that gives no .npy file its ids; see --id-column")
 
 
-def _rows(file: Any, columns: list[str | None]) -> Iterator[dict[Any, Any]]:
-    """By whole row groups: a reader that is asked for other pieces keeps far more in memory."""
-    for group in range(file.num_row_groups):
-        table = file.read_row_group(group, columns, use_threads=False)
-        for page in _pages(table):
-            values = map(column_values, page.columns)
-            names = page.column_names
-            yield from (dict(zip(names, row, strict=True)) for row in zip(*values, strict=True))
-        table = page = None
+def _plain_ids(values: list[Any]) -> RowIds | None:
+    """None unless every one is a valid id. Consecutive numbers need not be stored."""
+    if set(map(type, values)) == {int}:
+        numbers = range(values[0], values[0] + len(values))
+        is_run = 0 <= values[0] <= values[-1] <= MAX_ROW_NUMBER and values == list(numbers)
+        return numbers if is_run else as_row_ids(map(str, values))
+    try:
+        return as_row_ids(values)
+    except UsageError:
+        return None
 
 
-def _pages(table: Any) -> Iterator[Any]:
-    if len(table) > _ROWS_AT_ONCE or (len(table) > 1 and table.nbytes > _BYTES_AT_ONCE):
-        yield from _pages(table.slice(0, len(table) // 2))
-        yield from _pages(table.slice(len(table) // 2))
-    else:
+def _row_by_row(
+    table: DenseRows, metadata: Location, start: int, values: dict[Any, list[Any]], choices: Choices
+) -> Found:
+    """For a page with a bad row, or with attributes that are not plain values."""
+    numbers, ids, packed = [], [], []
+    for number, cells in enumerate(zip(*values.values(), strict=True), start):
+        row = dict(zip(values, cells, strict=True))
+        id = row[choices.id_column]
+        if error := next((cell for cell in cells if isinstance(cell, Exception)), None):
+            cause = f"a value cannot be read: {error}"
+        elif not isinstance(id, str | int) or id == "":
+            cause = f"{quoted(id)} is not an id"
+        else:
+            attrs = {name: json_value(row[name]) for name in choices.attr_columns}
+            try:
+                encode_id(str(id))
+                packed.append(encode_attrs(attrs))
+            except UsageError:
+                yield table.item(str(id), number, attrs)  # The job reports it.
+            else:
+                numbers.append(number)
+                ids.append(str(id))
+            continue
+        place = f"{metadata}, row {number}"
+        yield LeftOut(place, f"{place}: {cause}.", is_failure=True)
+    if ids:
+        each = Strings.of(packed) if choices.attr_columns else b""
+        yield SourceRows(table, as_row_ids(ids), np.array(numbers), each)
+
+
+def _pages(file: Any, columns: list[str | None], most_rows: int) -> Iterator[Any]:
+    """By whole row groups: a reader that is asked for other pieces keeps far more in memory.
+
+    Small groups are read together, or their rows would make small packs.
+    """
+
+    def weight(number: int) -> int:
+        group = file.metadata.row_group(number)
+        return int(max(group.num_rows, group.total_byte_size * most_rows // (4 * _BYTES_AT_ONCE)))
+
+    for groups in bounded_runs(range(file.num_row_groups), weight, _GROUPS_AT_ONCE, most_rows // 2):
+        yield from _cut(file.read_row_groups(groups, columns, use_threads=False), most_rows)
+
+
+def _cut(table: Any, most_rows: int) -> Iterator[Any]:
+    if len(table) > most_rows or (len(table) > 1 and table.nbytes > _BYTES_AT_ONCE):
+        yield from _cut(table.slice(0, len(table) // 2), most_rows)
+        yield from _cut(table.slice(len(table) // 2), most_rows)
+    elif len(table):
         yield table
 
 

@@ -1,8 +1,14 @@
 """Arrow's values as ids and attributes. Dates, times, decimals and bytes become text."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from featstore.extras import require
+from featstore.format.limits import MAX_ATTRS_BYTES
+from featstore.format.row_ids import Strings
+
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 def column_values(column: Any) -> list[Any]:
@@ -29,6 +35,19 @@ def json_value(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.hex()
     return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def scalar_attrs(columns: Mapping[str, list[Any]]) -> bytes | Strings | None:
+    """What `encode_attrs` gives for each row. None unless all values are JSON's own scalars."""
+    if not columns:
+        return b""
+    if any(set(map(type, values)) - _SCALARS for values in columns.values()):
+        return None
+    # JSON escapes a line end within text, so one call encodes a whole column.
+    cells = [json.dumps(one, separators=("\n", ":"))[1:-1].split("\n") for one in columns.values()]
+    form = "{" + ",".join(json.dumps(name).replace("%", "%%") + ":%s" for name in columns) + "}"
+    attrs = Strings.of(list(map(str.encode, map(form.__mod__, zip(*cells, strict=True)))))
+    return attrs if attrs.sizes.max() <= MAX_ATTRS_BYTES else None
 
 
 def holds_numbers_in_lists(kind: Any) -> bool:
