@@ -71,6 +71,23 @@ def scenario(folder):
         assert run_cli("verify", "several").exit_code == 0
         report = featstore.extract(items[:16], lambda n: {f"f{n // 8}": n}, "mixed", ray=address)
         assert len(report.failed) == len(featstore.open("mixed")) == 8
+
+        table = fbank(5000)
+        np.save("x.npy", table)
+        assert featstore.convert("x.npy", "rows", rows=True, ray=address).packed == 5000
+        assert_same(featstore.open("rows").read_batch(f"x/{n}" for n in range(5000))[0], table)
+
+        def vectors(numbers):
+            if numbers == [59]:
+                return [[featstore.Output("0", [-1])]]
+            return np.array(numbers)[:, None]
+
+        items = [(str(n), n) for n in range(60)]
+        report = featstore.extract(items[:59], vectors, "vectors", batch_size=4, ray=address)
+        assert report.written == 59 and report.packed > 0
+        report = featstore.extract(items, vectors, "vectors", batch_size=4, ray=address)
+        assert (report.skipped, [failure.id for failure in report.failed]) == (59, ["59"])
+        assert featstore.open("vectors")["0"] == [0]
         ray.shutdown()
     print("done")
 

@@ -20,6 +20,7 @@ NAMES = [
     "recipes",
     "migration",
     "conversion",
+    "table-conversion",
     "remote",
     "imports",
     "growth-reading",
