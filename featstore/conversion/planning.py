@@ -165,7 +165,8 @@ def _named(item: Listed) -> Named:
 
 def _for_the_job(items: Backlog, work: RowConversion, report: ConversionReport) -> Iterator[Item]:
     """A block whose rows will not be packed gives way to those rows."""
-    on_grid = Recoding(**work.recoding.settings() | {"codec": "grid"})
+    settings: dict[str, Any] = work.recoding.settings() | {"codec": "grid"}
+    on_grid = Recoding(**settings)
     for item in items:
         if not isinstance(item, SourceRows) or work.packs(item):
             yield item.id, item

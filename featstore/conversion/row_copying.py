@@ -61,7 +61,7 @@ class RowConversion(worker.Work):
 
     def tasks(self, items: Iterator[worker.Item]) -> Iterator[worker.Task]:
         for is_block, group in groupby(items, lambda item: isinstance(item[1], SourceRows)):
-            yield from ([item] for item in group) if is_block else self.singles.tasks(group)
+            yield from (_one_each if is_block else self.singles.tasks)(group)
 
     def run(self, task: worker.Task, output: JobWriter) -> None:
         if task and isinstance(block := task[0][1], SourceRows):
@@ -139,6 +139,10 @@ class RowConversion(worker.Work):
     def _slots(self, table: StoredPack) -> list[tuple[str | None, Recoding]]:
         in_slots = sorted(table.fields, key=lambda one: one.slot)
         return [(one.name, self.by_field.of(one)) for one in in_slots] or [(None, self.recoding)]
+
+
+def _one_each(blocks: Iterator[worker.Item]) -> Iterator[worker.Task]:
+    return ([block] for block in blocks)
 
 
 def _report_damaged(block: SourceRows, output: JobWriter) -> None:

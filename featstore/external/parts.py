@@ -206,7 +206,7 @@ def valid_ids(names: Sequence[str]) -> tuple[RowIds, Array]:
         return as_row_ids(names), np.arange(len(names))
     except UsageError:
         rows = np.flatnonzero(list(map(_is_id, names)))
-        return as_row_ids([names[row] for row in rows]), rows
+        return as_row_ids([names[row] for row in rows.tolist()]), rows
 
 
 def _is_id(name: str) -> bool:

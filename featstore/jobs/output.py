@@ -233,9 +233,7 @@ class JobWriter:
         before, count = archive.size, count_of(pack.ids)
         with _EndingTheJob():
             self.registry.check_fields(id_at(pack.ids, 0), fields)
-            check = (
-                partial(check_written, self._source_of(archive), fields) if is_read_back else None
-            )
+            check = partial(check_written, self._source_of(archive)) if is_read_back else None
             archive.append_packs(pack.ids, fields, [pack], check, are_new=True)
         self.report.written += count
         self.report.packed += count

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from featstore.archive.packs import describe_pack
+from featstore.archive.packs import fetch_pack
 from featstore.codecs.rows.coding import EncodedRows
 from featstore.codecs.rows.slots import join_slots
 from featstore.codecs.tables import EncodedPack
@@ -14,9 +15,9 @@ from featstore.format.cells import CHECKSUM_SIZE
 from featstore.format.dtypes import DType, code_of, is_float, native_order
 from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout
-from featstore.format.pack import PackDescriptor
+from featstore.format.pack import PackDescriptor, RowRun
 from featstore.format.row_ids import Strings, count_of, part_of
-from featstore.storage.source import Source
+from featstore.storage.source import Source, run_plan
 
 LEAST_ROWS = 16  # Fewer do not repay a pack's parameters.
 # A longer array is most likely a signal, which a record predicts along time and lets one slice.
@@ -59,13 +60,24 @@ def part_of_pack(pack: EncodedPack, start: int, stop: int) -> EncodedPack:
     return EncodedPack(part_of(pack.ids, start, stop), attrs, list(map(part, pack.columns)))
 
 
-def check_written(source: Source, fields: Fields, at: PackDescriptor, pack: EncodedPack) -> None:
-    _, descriptor = describe_pack(at.offset, pack, fields)
+def check_written(source: Source, at: PackDescriptor, pack: EncodedPack) -> None:
     payload = join_slots(pack.columns, at.payload, at.seal)
     source.size = at.payload + len(payload)
-    for offset, expected in ((at.offset, descriptor), (at.payload, payload)):
-        if source.read(offset, len(expected)) != expected:
-            raise CorruptError(
-                f"{source.location}: what was written does not read back the same. Check the "
-                "memory and the disk."
-            )
+    with suppress(CorruptError):
+        found = run_plan(fetch_pack(RowRun(at.offset, at.payload, 0), at.seal), source.read)
+        if _contents(found) == _contents(at) and source.read(at.payload, len(payload)) == payload:
+            return
+    raise CorruptError(
+        f"{source.location}: what was written does not read back the same. Check the memory and "
+        "the disk."
+    )
+
+
+def _contents(pack: PackDescriptor) -> list[object]:
+    """In a form that compares as a whole."""
+    layouts, parameters, sizes = pack.head
+    labels = [
+        (one.data, one.bounds.tobytes()) if isinstance(one, Strings) else one
+        for one in (pack.ids, pack.attrs, pack.row_attrs)
+    ]
+    return [*labels, layouts, parameters, sizes.astype(np.int64).tobytes()]

@@ -242,11 +242,11 @@ def test_a_pickle_is_never_loaded():
 def test_parquet_gives_attributes_by_whole_row_groups_of_the_chosen_columns(tmp_path, monkeypatch):
     case = LAYOUTS["embeddings_with_parquet"](tmp_path)
     assert "key, width, x" in run_cli("convert", "dump", "-o", "store").stderr
-    calls, read = [], pyarrow.parquet.ParquetFile.read_row_group
+    calls, read = [], pyarrow.parquet.ParquetFile.read_row_groups
     monkeypatch.setattr(
         pyarrow.parquet.ParquetFile,
-        "read_row_group",
-        lambda *a, **k: calls.append(a[2]) or read(*a, **k),
+        "read_row_groups",
+        lambda *a, **k: calls.extend([a[2]] * len(a[1])) or read(*a, **k),
     )
     convert("dump", *case.options.split())
     assert calls == [["key", "width"]] * 7

@@ -253,6 +253,25 @@ def test_rows_that_do_not_decode_to_their_source_are_never_kept(table, monkeypat
     assert_same(rows_in("store", IDS[:64]), table[:64])
 
 
+@pytest.mark.parametrize("in_payload", [False, True])
+def test_a_pack_that_does_not_read_back_is_taken_out(table, monkeypatch, in_payload):
+    write, spoiled = Appender._write_pack, []
+
+    def spoiling(self, pack):
+        written = write(self, pack)
+        if not spoiled:
+            spoiled.extend(range(written.rows))
+            flip(self.location.path, written.payload + (100 if in_payload else -100))
+        return written
+
+    monkeypatch.setattr(Appender, "_write_pack", spoiling)
+    report = featstore.convert("x.npy", "store", 0, rows=True)
+    assert failed_ids(report) == IDS[: len(spoiled)] and "read back" in report.failed[0].cause
+    assert_holds_all_but("store", table, spoiled)
+    assert featstore.convert("x.npy", "store", rows=True).packed == len(spoiled)
+    assert run_cli("verify", "store").exit_code == 0
+
+
 def test_a_source_that_changes_fails_its_remaining_rows(table):
     def change(report):
         if report.written:

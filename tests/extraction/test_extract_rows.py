@@ -1,11 +1,17 @@
 import os
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import featstore
+from featstore.jobs.history import History
+from featstore.jobs.journal import Attempt
+from featstore.jobs.registry import Registry
+from featstore.jobs.repeats import check_drafts
+from featstore.storage.location import Location
 from samples import assert_same, on_grid, run_cli, run_python
 
 COUNT = 1500  # more than is gathered for one write
@@ -164,6 +170,21 @@ def test_an_output_cannot_take_the_id_of_a_packed_row():
     report = extract(fn, items=ITEMS[:40])
     assert (failed_ids(report), report.packed) == (["d35"], 30)
     assert_holds_all_but(35, count=40)
+
+
+def test_a_ray_task_gives_up_only_the_row_whose_id_another_task_took():
+    report = featstore.extract(
+        ITEMS[:40], TABLE.__getitem__, "drafts", codec="lossless", batch_size=10
+    )
+    (draft,) = Path("drafts").glob("*.lca")
+    with closing(Registry(History())) as registry:
+        assert registry.take("d7", Attempt.at("another"))
+        check_drafts([Location(draft)], dict(ITEMS[:40]), registry, report)
+    assert (failed_ids(report), report.written, report.packed) == (["d7"], 39, 39)
+    Path("store").mkdir()
+    draft.rename("store/0.lca")
+    assert_holds_all_but(7, count=40)
+    assert run_cli("verify", "store").exit_code == 0
 
 
 def test_shards_pack_their_own_rows():

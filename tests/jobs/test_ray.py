@@ -78,16 +78,15 @@ def scenario(folder):
         assert_same(featstore.open("rows").read_batch(f"x/{n}" for n in range(5000))[0], table)
 
         def vectors(numbers):
-            if numbers == [59]:
-                return [[featstore.Output("0", [-1])]]
             return np.array(numbers)[:, None]
 
-        items = [(str(n), n) for n in range(60)]
-        report = featstore.extract(items[:59], vectors, "vectors", batch_size=4, ray=address)
-        assert report.written == 59 and report.packed > 0
+        items = [(str(n), n) for n in range(200)]
+        report = featstore.extract(items[:190], vectors, "vectors", batch_size=4, ray=address)
+        assert report.written == 190 and report.packed > 0
         report = featstore.extract(items, vectors, "vectors", batch_size=4, ray=address)
-        assert (report.skipped, [failure.id for failure in report.failed]) == (59, ["59"])
-        assert featstore.open("vectors")["0"] == [0]
+        assert (report.skipped, report.written) == (190, 10)
+        stored = featstore.open("vectors").read_batch(id for id, _ in items)[0]
+        assert stored[:, 0].tolist() == list(range(200))
         ray.shutdown()
     print("done")
 

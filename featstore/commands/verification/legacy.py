@@ -10,7 +10,7 @@ from featstore.commands.watch import Watch
 from featstore.conversion.copying import PIECE_BYTES, fetch_pieces
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.external.choices import Choices
-from featstore.external.items import SourceItem
+from featstore.external.items import LeftOut, SourceItem
 from featstore.external.lhotse.arithmetic import verdict_on
 from featstore.external.lhotse.bare import find_chunks
 from featstore.format.layout import Arithmetic
@@ -54,7 +54,7 @@ def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
                 findings.intact += 1
             except FeatstoreError as error:
                 findings.damaged.append(Finding(str(location), None, item.id, str(error)))
-        elif item.is_failure:
+        elif isinstance(item, LeftOut) and item.is_failure:
             findings.damaged.append(Finding(str(location), None, None, item.reason))
     findings.notes.append(
         f"{location}: every dataset was read, but HDF5 keeps no checksums unless its writer asked "
