@@ -113,7 +113,7 @@ class Appender:
         """Refuses the first row whose id is in the archive, or is that of an earlier row."""
         self.check_writable()
         with self._lock:
-            self._packed.learn_records(self._indexed, self._new)
+            self._packed.learn_records(self._indexed.entries(), self._new)
             row = self._packed.ids.repeat_in(ids)
         if row is not None:
             id = id_at(ids, row)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from featstore.archive.packs import entry_of_rows
+from featstore.archive.repeats import Repeats, without_repeats
 from featstore.archive.scan import Gap, Scanner
 from featstore.errors import CorruptError, FeatstoreError, WrongKindError, placed
 from featstore.format import archive_index as index
@@ -123,7 +124,8 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
         listing.fields = _fields_of(listing.name, listing.chain[-1])
     else:
         resume = header.HEADER_SIZE
-    entries: dict[str, Entry] = {}
+    entries: dict[str | int, Entry] = {}  # by id, and packs by offset
+    repeats = Repeats()
     scanner = Scanner(source, listing.end, deep=check_new, start=resume, fields=listing.fields)
     for item in scanner:
         if isinstance(item, Gap):
@@ -132,9 +134,8 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
             else:
                 listing.damage = listing.damage or item
         elif item.pack:
-            entry = entry_of_rows(item.pack, range(item.pack.rows))
-            entries.pop(entry.id, None)
-            entries[entry.id] = entry
+            entries[item.offset] = entry_of_rows(item.pack, range(item.pack.rows))
+            repeats.add_rows(item.pack.ids)
         elif found := item.descriptor or item.sample:
             # An id is written again only when its first record was damaged.
             entries.pop(found.id, None)
@@ -142,6 +143,8 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
             if item.sample and not scanner.fields:
                 raise CorruptError(f"{listing.name}: the names of its fields are lost. {RECOVER}")
     listing.unindexed, listing.fields = list(entries.values()), scanner.fields
+    if repeats.are_among(listing.unindexed):
+        listing.unindexed = without_repeats(source, listing.unindexed)
     return listing
 
 

@@ -2,12 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain, islice
 
 import numpy as np
 
-from featstore.archive.index_chain import IndexChain
 from featstore.format.archive_index import Entry
 from featstore.format.layout import Array
 from featstore.format.pack import is_run_key
@@ -132,9 +132,9 @@ class PackedIds:
         self.further_rows += count_of(ids) - runs
         self._has_rows = True
 
-    def learn_records(self, indexed: IndexChain, new: dict[str, Entry]) -> None:
+    def learn_records(self, indexed: Iterable[Entry], new: dict[str, Entry]) -> None:
         latest = islice(reversed(new.values()), len(new) - (self._learnt or 0))
-        entries = chain(indexed.entries() if self._learnt is None else (), latest)
+        entries = chain(indexed if self._learnt is None else (), latest)
         if ids := [entry.id.encode() for entry in entries if not is_run_key(entry.key)]:
             self.ids.add(Strings.of(ids))
         self._learnt = len(new)

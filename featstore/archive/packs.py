@@ -76,6 +76,12 @@ def entry_of_rows(pack: PackDescriptor, rows: range) -> Entry:
     return Entry(id_at(pack.ids, rows.start), key, len(rows), pack.seal)
 
 
+def entries_of_kept(pack: PackDescriptor, is_kept: Array, first: int = 0) -> Iterator[Entry]:
+    """One for each run of kept rows. `is_kept` starts at the row `first`."""
+    edges = first + np.flatnonzero(np.diff(is_kept, prepend=False, append=False))
+    return (entry_of_rows(pack, range(*ends)) for ends in edges.reshape(-1, 2).tolist())
+
+
 def fetch_pack(run: RowRun, seal: int) -> Plan[PackDescriptor]:
     """Its errors name no file."""
     (data,) = yield [ByteRange(run.offset, run.payload - run.offset)]

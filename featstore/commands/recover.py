@@ -6,9 +6,10 @@ from contextlib import closing
 from typing import IO
 
 from featstore.archive.listing import entry_of
+from featstore.archive.packs import entries_of_kept
+from featstore.archive.repeats import without_repeats
 from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block
-from featstore.commands.saved_rows import SavedRows
 from featstore.commands.verification.damage import Survey
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.watch import Watch
@@ -57,7 +58,6 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
         watch.add_open(source)
         file.write(pack_header())
         survey, first = Survey(source, findings, checks_entries=False), 0
-        rows = SavedRows(source)
         for block in survey:
             progress(block.end - block.offset)
             if (own := block.descriptor or block.sample) or block.kind.islower():
@@ -67,23 +67,27 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
             if own:
                 entries.pop(own.id, None)
                 entries[own.id] = entry_of(own)
-                rows.add_record(own.id, block.offset)
             elif block.pack and survey.checked.is_intact.any():
                 first = first or block.offset
                 _copy_pack(source, survey.checked, file)
-                entries |= {run: run for run in rows.add_pack(survey.checked)}
+                entries |= {
+                    run: run for run in entries_of_kept(block.pack, survey.checked.is_intact)
+                }
         if (cut := survey.cut) and cut.is_intact.any():
             first = first or cut.pack.offset
             survey.count_rows(cut)
             _copy_pack(source, cut, file)
-            entries |= {run: run for run in rows.add_pack(cut)}
+            entries |= {run: run for run in entries_of_kept(cut.pack, cut.is_intact)}
         # A lost record's place stays taken, so that its key can never name a later one.
         if findings.damaged and source.size - file.tell() >= blocks.LEAD_SIZE:
             _pad_to(source.size, file)
         link, fields = Link(), survey.fields
         if fields and entries:
             _write_names(fields, first, file)
-        for group in in_blocks(_listed(entries.values(), rows, fields)):
+        saved: Iterable[Entry] = entries.values()
+        if any(is_run_key(entry.key) for entry in saved):
+            saved = without_repeats(source, saved)
+        for group in in_blocks(_listed(saved, fields)):
             index = pack_index(file.tell(), link, group, fields)
             file.write(index)
             link = parse_trailer(index)
@@ -119,13 +123,10 @@ def _write_names(fields: Fields, first: int, file: IO[bytes]) -> None:
         file.seek(end)
 
 
-def _listed(entries: Iterable[Entry], rows: SavedRows, fields: Fields) -> Iterator[Entry]:
+def _listed(entries: Iterable[Entry], fields: Fields) -> Iterator[Entry]:
     for entry in entries:
-        if is_run_key(entry.key):
-            yield from rows.latest(entry)
-        else:
-            # If the names were lost, only now is it known which field gives a sample's length.
-            yield _with_frames(entry, fields) if fields else entry
+        # If the names were lost, only now is it known which field gives a sample's length.
+        yield _with_frames(entry, fields) if fields and not is_run_key(entry.key) else entry
 
 
 def _with_frames(entry: Entry, fields: Fields) -> Entry:

@@ -122,6 +122,38 @@ def test_rows_that_a_resumed_writer_wrote_again_are_listed_once(path, ids):
     assert_same(store[str(ids[8])], -VECTORS[8])
 
 
+@pytest.mark.parametrize("ids", [IDS, range(12)])
+@pytest.mark.parametrize("first", [6, 7])
+def test_so_they_are_if_that_writer_is_killed_too(path, ids, first):
+    write(path, VECTORS, ids, is_closed=False)
+    flip(path, slot_at(path, 7))
+    with warnings.catch_warnings(), featstore.Writer(path, "a") as writer:
+        warnings.simplefilter("ignore")
+        writer.write_many(ids[first:9], -VECTORS[first:9])
+        writer.write(str(ids[10]), -VECTORS[10])
+        end = path.stat().st_size
+    os.truncate(path, end)
+    store, order = featstore.open(path), [*range(first), 9, 11, *range(first, 9), 10]
+    assert list(store) == [str(ids[n]) for n in order]
+    for n in order:
+        assert_same(store[str(ids[n])], VECTORS[n] * (-1 if first <= n <= 8 or n == 10 else 1))
+
+
+def test_a_row_takes_the_place_of_a_damaged_record(path):
+    with featstore.Writer(path) as writer:
+        writer.write("a", VECTORS[0])
+        writer.write("3", VECTORS[0])
+        end = path.stat().st_size
+    os.truncate(path, end)
+    flip(path, end - 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        write(path, VECTORS, range(12), "a", is_closed=False)
+    store = featstore.open(path)
+    assert list(store) == ["a", *map(str, range(12))]
+    assert_same(store["3"], VECTORS[3])
+
+
 def test_rows_with_good_checksums_must_decode_and_be_text(path, rng):
     write(path, {"label": np.arange(12), "text": COLUMNS["text"], "z": ["long " * 99] * 12})
     forge(path, 1, TEXT, lambda size: b"\xff" * size)
