@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +14,19 @@ import pytest
 
 import featstore
 from featstore.codecs.lilcom import fallback
+from featstore.codecs.table import find_codec
+from featstore.format.pack import parse_layouts
 from featstore.native import kernel
 from featstore.store import catalog
 from trials.rice_chunks import implementations, using
+from trials.row_faults import packs_of
 
 SPEC = Path(__file__).parents[2] / "spec"
 FOLDER = SPEC / "vectors"
 DIGESTS = {
     "vectors": "c89cd1284135883b1e2f924369c5d8327fc30d9acff3126002b7e779f276b872",
     "vectors-rice": "1336361c776eb64516cde8f40882d9a71e2a0506fa813c612dfa7b307213f2dd",
+    "vectors-packs": "4a823da3cc3ff4cc051d979c92a97117b1145aba3d45db3f0b663c0b5b09a25e",
     "vectors-samples": "f8011fbcbc3f38176aa4aa2c4a76fc9005e0dcae4bb5494596d7e399fd7548f7",
 }
 VECTORS = {"readable": {}, "bare": {}, "refused": {}, "samples": {}}  # by their paths from spec/
@@ -48,7 +53,7 @@ def test_the_vectors_have_not_changed(folder):
     assert digest == DIGESTS[folder]
 
 
-@pytest.mark.filterwarnings("ignore:.*may be missing")
+@pytest.mark.filterwarnings("ignore:.*(may be missing|The store lacks its)")
 @pytest.mark.parametrize("name", VECTORS["readable"])
 def test_each_vector_reads_by_id_and_by_key(name):
     vector, store = VECTORS["readable"][name], featstore.open(SPEC / name)
@@ -82,6 +87,31 @@ def test_the_rice_vectors_read_alike_on_each_instruction_set_and_in_numpy(implem
                 inner = np.moveaxis(inner, 0, array["time_axis"])
                 assert reader.read(array["key"], 1, -1).tobytes() == inner.tobytes()
     assert len(names) == 4
+
+
+@pytest.mark.parametrize("implementation", implementations())
+def test_packed_rows_read_and_fail_alike_on_each_instruction_set_and_in_numpy(implementation):
+    with using(implementation):
+        for name in ("forms", "without-kernel", "plans", "dtypes"):
+            store = featstore.open(SPEC / (name := f"vectors-packs/{name}.lca"))
+            reader = featstore.Reader(SPEC / name)
+            for array in VECTORS["readable"][name]["arrays"]:
+                assert_is(store[array["id"]], array)
+                assert_is(reader.read(array["key"]), array)
+        for name, vector in VECTORS["refused"].items():
+            if name.startswith("vectors-packs/"):
+                with pytest.raises(REFUSALS[vector["because"]]):
+                    featstore.Reader(SPEC / name).read(vector["key"])
+
+
+def test_the_vectors_have_every_form_of_row_by_every_method():
+    path, found = SPEC / "vectors-packs" / "forms.lca", set()
+    data = path.read_bytes()
+    for pack in packs_of(path):
+        (layout,) = parse_layouts(pack.head.layouts, find_codec)
+        is_coded = (pack.head.sizes[:, 0] > 0) & (pack.head.sizes[:, 0] < layout.nbytes)
+        found |= {divmod(data[pack.payload + at], 8) for at in pack.head.bounds()[:-1][is_coded]}
+    assert found == set(product(range(3), range(7)))
 
 
 @pytest.mark.parametrize("name", VECTORS["samples"])
@@ -133,6 +163,7 @@ def test_the_frozen_store_index_is_used(monkeypatch):
     monkeypatch.setattr(catalog, "_build", None)
     assert all(id in featstore.open(FOLDER / "store") for id in ("a-0", "sub/b-4"))
     assert featstore.open(SPEC / "vectors-samples" / "store")["b1"]["label"] == 0
+    assert featstore.open(SPEC / "vectors-packs" / "store")["b/35"] == 35
 
 
 @pytest.mark.parametrize("name", ["appended.lca", "torn.lca", "recovered.lca", "optional.lca"])

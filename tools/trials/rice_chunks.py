@@ -9,6 +9,7 @@ from unittest.mock import patch
 import numpy as np
 from numpy.random import Generator
 
+from featstore.archive import packs
 from featstore.codecs.decoding import Slice
 from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE
 from featstore.errors import CorruptError
@@ -38,7 +39,10 @@ def using(implementation: str) -> Iterator[None]:
     """An instruction set, or "off" for NumPy."""
     if implementation == "off":
         with patch.object(kernel, "available", False):
-            yield
+            try:
+                yield
+            finally:
+                packs._decoder.cache_clear()  # Those made meanwhile have no native part.
         return
     before = kernel.native.instruction_set()
     assert kernel.native.use_instruction_set(implementation)
