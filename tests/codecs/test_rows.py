@@ -1,64 +1,24 @@
 """The codec for packed rows: the kernel, its twin in NumPy and spec/rows.py."""
 
-import contextlib
 import math
 import pickle
+import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from featstore.codecs.encoding import Encoding
-from featstore.codecs.rows.coding import RowDecoder, RowEncoder, RowError, can_cast, decode_rows
+from featstore.codecs.rows.coding import RowDecoder, RowEncoder, RowError, can_cast
 from featstore.format.dtypes import dtype_of, is_float
 from featstore.native import kernel
+from trials.fuzz_rows import decoded, decoded_by_all, fuzz_rows, round_trip
 
 LOSSLESS, GRID, AUTO = Encoding("lossless"), Encoding("grid"), Encoding()
 RELATIVE = Encoding(relative_error=0.01)
 DTYPES = [dtype_of(code) for code in range(1, 21)]
 needs_kernel = pytest.mark.skipif(not kernel.available, reason="needs the kernel")
-
-
-@contextlib.contextmanager
-def using(way):
-    """An instruction set, or "off"."""
-    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
-        if way == "off":
-            patch.setattr(kernel, "available", False)
-        else:
-            stack.callback(kernel.native.use_instruction_set, kernel.native.instruction_set())
-            kernel.native.use_instruction_set(way)
-        yield
-
-
-SETS = kernel.native.instruction_sets() if kernel.available else []
-
-
-def decoded(coded, dtype=None, count=None):
-    """The first rows, and which of them are malformed."""
-    layout, sizes = coded.layout, coded.sizes[:count]
-    out = np.zeros((len(sizes), *layout.shape), dtype or layout.dtype)
-    buffer = np.pad(coded.data, 64, constant_values=255)
-    places, starts = np.arange(len(sizes)) * math.prod(layout.shape), 64 + sizes.cumsum() - sizes
-    decoders = [RowDecoder(layout, coded.parameters)]
-    return out, decode_rows(decoders, 0 * sizes, buffer, starts, sizes, out, places)
-
-
-def round_trip(rows, encoding=LOSSLESS):
-    """The coding and its values, on which all encoders and decoders must agree."""
-    coded = RowEncoder(encoding).encode(rows)
-    values, failed = decoded(coded)
-    assert not failed and coded.sizes.max() <= coded.layout.nbytes
-    for way in [*SETS, "off"]:
-        count = 6 if way == "off" else None
-        with using(way):
-            theirs = RowEncoder(encoding).encode(rows[:count])
-            assert decoded(coded, count=count)[0].tobytes() == values[:count].tobytes()
-        if way != "off":
-            assert (theirs.parameters, bytes(theirs.data)) == (coded.parameters, bytes(coded.data))
-        elif theirs.layout == coded.layout:
-            assert decoded(theirs)[0].tobytes() == values[:count].tobytes()
-    return coded, values
 
 
 def kinds_of_rows(rng, dtype, shape, count=40):
@@ -95,7 +55,7 @@ def kinds_of_rows(rng, dtype, shape, count=40):
 def test_lossless_rows_come_back_bit_for_bit(rng, dtype):
     for shape in [(), (0,), (3,), (37,), (5, 33)]:
         for rows in kinds_of_rows(rng, dtype, shape):
-            values = round_trip(rows)[1]
+            values = round_trip(rows, LOSSLESS)[1]
             assert values.dtype == dtype and values.tobytes() == rows.tobytes()
 
 
@@ -154,13 +114,13 @@ def test_integers_are_never_rounded(rng):
 
 def test_a_label_takes_only_the_bytes_it_needs():
     labels = np.array([0, 1, -1, 127, 128, -128, -129, 999, 2**40])
-    assert round_trip(labels)[0].sizes.tolist() == [0, 1, 1, 1, 2, 1, 2, 2, 6]
+    assert round_trip(labels, LOSSLESS)[0].sizes.tolist() == [0, 1, 1, 1, 2, 1, 2, 2, 6]
 
 
 def test_rows_of_mostly_zeros_are_small(rng):
     counts = (rng.poisson(1, (8, 19_357)) + 1) * (rng.random((8, 19_357)) < 0.08)
     for rows, bits in ((counts, 10), (counts * rng.random(counts.shape), 34)):
-        coded, values = round_trip(rows.astype(np.float32))
+        coded, values = round_trip(rows.astype(np.float32), LOSSLESS)
         assert np.array_equal(values, rows.astype(np.float32))
         assert 8 * len(coded.data) < (bits + 6 * (not kernel.available)) * np.count_nonzero(rows)
 
@@ -187,21 +147,24 @@ def test_casts_give_what_numpy_gives(rng):
             assert np.array_equal(got, wanted, equal_nan=is_float(to))
 
 
-@pytest.mark.parametrize("dtype", ["u1", "i8", "f2", "f4", "f8", "c8"])
-def test_all_decoders_agree_on_damaged_rows(rng, dtype):
-    refused = 0
-    for rows in kinds_of_rows(rng, np.dtype(dtype), (4, 33), 24):
-        for encoding in (LOSSLESS, RELATIVE):
-            coded = RowEncoder(encoding).encode(rows)
-            data, starts = coded.data.copy(), (coded.sizes.cumsum() - coded.sizes)[coded.sizes > 0]
-            at = starts + rng.random(len(starts)) ** 4 * coded.sizes[coded.sizes > 0]
-            data[at.astype(int)] ^= (1 << rng.integers(8, size=len(at))).astype(np.uint8)
-            values, failed = decoded(coded := coded._replace(data=data))
-            refused += len(failed)
-            for way in [*SETS, "off"]:
-                with using(way):
-                    theirs, their_failed = decoded(coded)
-                assert their_failed == failed
-                pair = (np.delete(one, failed, 0) for one in (values, theirs))
-                assert np.array_equal(*pair, equal_nan=True)
-    assert refused
+def test_all_decoders_agree_on_damaged_rows():
+    assert sum(map(fuzz_rows, range(30))) >= 30 * 5
+
+
+def test_the_examples_of_the_spec_decode_as_it_says():
+    page = (Path(__file__).parents[2] / "spec" / "rows.md").read_text()
+    blocks = re.findall(r"```hex\n(.*?)```", page, re.DOTALL)
+    parameters, shared, sparse = (bytes.fromhex(re.sub("#.*", "", text)) for text in blocks)
+    for content, wanted in ((shared, [0.25, -0.5, 0, 1.75]), (sparse, [0] * 6 + [3, 0, 0, 5])):
+        wanted = np.array(wanted, np.float32)
+        coded = (
+            RowEncoder(Encoding("grid", -2))
+            .encode(wanted[None])
+            ._replace(
+                parameters=parameters,
+                data=np.frombuffer(content, np.uint8),
+                sizes=np.array([len(content)]),
+            )
+        )
+        values, failed = decoded_by_all(coded)
+        assert not failed and np.array_equal(values[0], wanted)

@@ -15,11 +15,14 @@ from trials.fuzz_archive import fuzz_archive
 from trials.fuzz_kernel import fuzz_kernel
 from trials.fuzz_packs import fuzz_packs
 from trials.fuzz_rice import fuzz_rice
+from trials.fuzz_rows import fuzz_rows
 from trials.fuzz_samples import fuzz_samples
 
 
 @click.command()
-@click.argument("target", type=click.Choice(["kernel", "rice", "archive", "samples", "packs"]))
+@click.argument(
+    "target", type=click.Choice(["kernel", "rice", "archive", "samples", "rows", "packs"])
+)
 @click.option("--seconds", default=600.0, show_default=True)
 @click.option("--seed", default=1000, show_default=True, help="The first round's seed.")
 @click.option(
@@ -36,6 +39,7 @@ def main(target: str, seconds: float, seed: int, isa: str | None) -> None:
             "rice": fuzz_rice,
             "archive": partial(fuzz_archive, folder=Path(folder)),
             "samples": partial(fuzz_samples, folder=Path(folder)),
+            "rows": fuzz_rows,
             "packs": partial(fuzz_packs, folder=Path(folder)),
         }[target]
         deadline, cases = time.monotonic() + seconds, 0
