@@ -16,6 +16,7 @@
 namespace featstore {
 
 bool CheckRice();  // in check_rice.cpp
+bool CheckRows();  // in check_rows.cpp
 
 namespace {
 
@@ -236,6 +237,7 @@ bool CheckSet(const KernelSet& kernels, const std::vector<Example>& examples) {
 
 int main(int count, char** arguments) {
   bool is_right = featstore::CheckRice();
+  is_right = featstore::CheckRows() && is_right;
   for (int i = 1; i < count; ++i) {
     if (featstore::UseKernels(arguments[i])) continue;
     std::printf("%s cannot run here\n", arguments[i]);

@@ -15,6 +15,7 @@ from featstore.reading.arrays import fetch_slice
 from featstore.storage.location import Location
 from trials.chunks import random_chunk, random_frame_shape
 from trials.rice_cases import packed_cases
+from trials.row_cases import packed_row_cases
 
 VECTORS = Path(__file__).parents[2] / "spec" / "vectors"
 
@@ -39,7 +40,7 @@ def cases() -> Iterator[tuple[Arithmetic, bytes, Array]]:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(packed_cases())
+    sys.stdout.buffer.write(packed_cases() + packed_row_cases())
     for arithmetic, chunk, values in cases():
         sizes = struct.pack("<III", arithmetic, len(chunk), values.nbytes)
         sys.stdout.buffer.write(sizes + chunk + values.tobytes())

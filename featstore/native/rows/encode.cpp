@@ -186,8 +186,9 @@ EncodedColumn Encoder::Encode(const uint8_t* values, size_t count, DType source,
   RowWriter writer(type, shared, kernels);
   for (size_t i = 0; i < count; out += sizes[i++]) {
     const FormedRow row = former.FormOf(values + i * stride);
-    if (row.is_off_grid && column.first_off_grid < 0)
+    if (row.is_off_grid && column.first_off_grid < 0) {
       column.first_off_grid = static_cast<int64_t>(i);
+    }
     sizes[i] = static_cast<int64_t>(writer.Write(row, out));
   }
   return column;

@@ -14,11 +14,12 @@ FEATSTORE_INLINE Word SignFirst(Word word) {
 template <typename Word>
 rows::WordSummary SummariseAs(const uint8_t* bytes, size_t count) {
   const auto* words = reinterpret_cast<const Word*>(bytes);
-  Word least = words[0], most = words[0], any = 0;
+  Word least = std::numeric_limits<Word>::max(), most = std::numeric_limits<Word>::min(), any = 0;
   uint32_t nonzero = 0;
   for (size_t i = 0; i < count; ++i) {
-    least = std::min(least, words[i]), most = std::max(most, words[i]);
-    any |= words[i], nonzero += words[i] != 0;
+    const Word word = words[i];  // GCC makes branches of std::min and std::max here.
+    least = word < least ? word : least, most = word > most ? word : most;
+    any |= word, nonzero += word != 0;
   }
   return {static_cast<uint64_t>(least), static_cast<uint64_t>(most), static_cast<uint64_t>(any),
           nonzero};
@@ -78,8 +79,9 @@ void JoinAs(const rows::Plan& plan, const uint16_t* __restrict heads,
     for (size_t i = 0; i < count; ++i) put(i, static_cast<Word>(heads[i]));
   } else if constexpr (sizeof(Word) > 2) {
     if (tail_bytes == 2) {
-      for (size_t i = 0; i < count; ++i)
+      for (size_t i = 0; i < count; ++i) {
         put(i, Word{heads[i]} << 16 | Load<uint16_t>(tails + 2 * i));
+      }
       return;
     }
     const Word mask = (Word{1} << 8 * tail_bytes) - 1;
