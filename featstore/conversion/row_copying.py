@@ -3,7 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import groupby
+
+import numpy as np
 
 from featstore.archive.fetch import RECOVER
 from featstore.codecs.encoding import Encoding
@@ -28,6 +31,7 @@ from featstore.jobs.packs import LEAST_ROWS, is_small
 from featstore.jobs.report import Failure
 from featstore.storage.changes import changes
 
+_KEPT_BYTES = 2**25
 _Packed = list[tuple[EncodedPack, float]]  # each with its largest error
 
 
@@ -65,6 +69,7 @@ class RowConversion(worker.Work):
 
     def run(self, task: worker.Task, output: JobWriter) -> None:
         if task and isinstance(block := task[0][1], SourceRows):
+            _keep_freed_memory()
             self._convert(block, output)
         else:
             self.singles.run(task, output)
@@ -139,6 +144,15 @@ class RowConversion(worker.Work):
     def _slots(self, table: StoredPack) -> list[tuple[str | None, Recoding]]:
         in_slots = sorted(table.fields, key=lambda one: one.slot)
         return [(one.name, self.by_field.of(one)) for one in in_slots] or [(None, self.recoding)]
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Or each block's memory is returned to the system, and a fifth of the time is page faults.
+
+    glibc keeps up to twice the largest allocation that was freed. This one is never touched.
+    """
+    np.empty(_KEPT_BYTES // 2, np.uint8)
 
 
 def _one_each(blocks: Iterator[worker.Item]) -> Iterator[worker.Task]:

@@ -1,6 +1,7 @@
 """Holds what a column of a pack decodes to against what its codec promises."""
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from featstore.errors import CorruptError
 from featstore.format.layout import Array, Layout
 
 _BLOCK_VALUES = 2**16  # so that each step finds the last one's result in the cache
-_MARGIN = 1 - 2.0**-8  # wider than the rounding of a sum of squares in float32
 _SAFE_SQUARES = 1e-30, 1e30
 
 
@@ -48,7 +48,7 @@ def _error(layout: Layout, got: Array, rows: Array) -> float:
     if not layout.is_rounded:
         return 0.0 if got.tobytes() == rows.astype(got.dtype, copy=False).tobytes() else math.inf
     got = got.reshape(len(got), -1)
-    rows = rows.astype(np.float32 if rows.itemsize <= 4 else np.float64).reshape(len(got), -1)
+    rows = _widened(rows).reshape(len(got), -1)
     with np.errstate(all="ignore"):
         errors = got - rows
         if layout.codec.has_step:
@@ -64,11 +64,23 @@ def _error(layout: Layout, got: Array, rows: Array) -> float:
     return max(float(np.fmax.reduce(np.abs(errors, out=errors), axis=None, initial=0)), 0.0)
 
 
+def _widened(rows: Array) -> Array:
+    if rows.dtype == np.float16:  # NumPy's own cast takes twice as long.
+        return _every_float16().take(rows.view(np.uint16), mode="clip")
+    return rows.astype(np.float32 if rows.itemsize <= 4 else np.float64, copy=False)
+
+
+@cache
+def _every_float16() -> Array:
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
 def _are_within(errors: Array, frames: Array, layout: Layout) -> Array:
     """Only the frames that are near their bound take the time of float64."""
     lost, allowed = _squares(errors), layout.relative_error**2 * _squares(frames)
     least, most = _SAFE_SQUARES
-    within: Array = (lost < _MARGIN * allowed) & (least < allowed) & (allowed < most)
+    margin = 1 - (frames.shape[1] + 4) * 2.0**-22  # wider than the rounding of both sums
+    within: Array = (lost < margin * allowed) & (least < allowed) & (allowed < most)
     if len(near := np.flatnonzero(~within)):
         lost, whole = (_squares(one[near].astype(np.float64)) for one in (errors, frames))
         within[near] = lost <= layout.relative_error**2 * whole
