@@ -52,7 +52,8 @@ def open_text(location: Location) -> Iterator[IO[str]]:
 
 def read_lines(location: Location) -> Iterator[tuple[str, str]]:
     """Each line that is not blank, stripped, after its place for messages."""
+    name = str(location)
     with open_text(location) as text:
         for number, line in enumerate(text, 1):
             if line := line.strip(_BLANKS):
-                yield f"{location}, line {number}", line
+                yield f"{name}, line {number}", line
