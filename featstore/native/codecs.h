@@ -1,6 +1,8 @@
 // The table of codecs: featstore/codecs/table.py has the same rows.
 #pragma once
 
+#include <stdexcept>
+
 #include "kernels.h"
 #include "layout.h"
 
@@ -60,6 +62,13 @@ inline const Codec* FindCodec(uint8_t number) {
     if (codec->number == number) return codec;
   }
   return nullptr;
+}
+
+// For a layout that has passed IsValid.
+inline const Codec& CodecOf(const Layout& layout) {
+  const Codec* codec = FindCodec(layout.codec);
+  if (codec == nullptr) throw std::logic_error("the layout was not checked");
+  return *codec;
 }
 
 // Whether a layout keeps the rules and limits of the format.

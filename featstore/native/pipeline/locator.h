@@ -56,9 +56,7 @@ struct Locator {
   const uint8_t* parts = nullptr;  // the size and checksum of each that the key names
   uint32_t digest = 0;             // of the table of chunks, if there is one
 
-  bool HasTable() const {
-    return FindCodec(layout.codec)->parameters > 0 && layout.ChunkCount() > 1;
-  }
+  bool HasTable() const { return CodecOf(layout).parameters > 0 && layout.ChunkCount() > 1; }
 };
 
 // How far before the first chunk the locator can start.

@@ -60,7 +60,7 @@ struct Record {
   Range heads[2];  // the locator, or a bare array's first and last chunk headers
 
   bool IsCell() const { return slot && slot->is_cell; }
-  const Codec& codec() const { return IsCell() ? kCell : *FindCodec(locator.layout.codec); }
+  const Codec& codec() const { return IsCell() ? kCell : CodecOf(locator.layout); }
 
   // Starts, or starts again.
   void Begin(uint64_t file_size, bool is_in_bare_archive);
