@@ -224,6 +224,18 @@ def test_rows_that_cannot_be_packed_are_written_one_by_one(path):
     assert (store["1"]["n"], store.info("2").attrs) == (2**60 + 1, {"a": 1})
 
 
+@pytest.mark.parametrize("room", [0, 2**26])
+def test_rows_are_the_same_whether_or_not_their_bounds_are_kept(path, rng, monkeypatch, room):
+    monkeypatch.setattr("featstore.store.index.pack_bounds.MAX_KEPT_BYTES", room)
+    with Writer(path) as writer:
+        writer.write_many(range(COUNT), {"x": matrix(), "label": np.arange(COUNT)})
+    store = featstore.open(path)
+    for positions in (np.arange(300), rng.permutation(COUNT)[:500], np.array([COUNT - 1])):
+        batch = store.take(positions)
+        assert_same(batch["x"], matrix()[positions])
+        assert batch["label"].tolist() == positions.tolist()
+
+
 def test_a_damaged_row_costs_only_itself(table):
     flip(table.info("0").path, offsets(table, 700)[0] + 5)
     with pytest.raises(CorruptError, match="array '700': its row at byte .* is damaged"):

@@ -1,7 +1,7 @@
 """Looks packed rows up in a store index, with nothing in Python for each."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from featstore.format.row_ids import Strings
 from featstore.once import cached_property
 from featstore.reading.rows import Column, Rows
 from featstore.store.index.format import StaleIndexError
+from featstore.store.index.pack_bounds import Gather, PackBounds
 from featstore.store.index.pack_format import (
     COLUMN_DTYPE,
     NAME_DTYPE,
@@ -28,7 +29,6 @@ from featstore.store.index.pack_format import (
     tags_of,
 )
 
-Gather = Callable[[Array, Array], Array]  # from offsets and sizes to their bytes, end to end
 _CACHED_BYTES = 2**23  # of coding parameters. Their decoders take a few times as much.
 
 
@@ -72,6 +72,7 @@ class PackTables:
         self._room = archives[self._runs["archive"]] - np.maximum(self._runs["payload"], 0)
         self._room[self._runs["payload"] < 0] = 0
         self._is_uniform = (self._column_of == self._column_of[:, :1]).all(axis=1).tolist()
+        self._bounds = PackBounds(gather, start + self._runs["bounds"], self._counts, trailer.slots)
         self._cache: dict[int, Column] = {}
         self._cached_bytes = 0
 
@@ -108,8 +109,7 @@ class PackTables:
             order = order[found.is_row[order]]
             runs = np.where(found.is_row, runs, runs[order[0]])
         slots, own = self._trailer.slots, runs[order]
-        offsets = self._runs["bounds"][own] + 4 * slots * found.rows[order]
-        stored = self._numbers(offsets, slots + 1)
+        stored = self._bounds.of(own, found.rows[order])
         if (np.diff(stored, axis=1) < CHECKSUM_SIZE).any() or (
             stored[:, -1] > self._room[own]
         ).any():
