@@ -30,6 +30,21 @@ class Batch(Generic[A]):
         """Called by torch's DataLoader."""
         return map_arrays(self, lambda tensor: tensor.pin_memory())
 
+    def to(self, *args: Any, **options: Any) -> "Batch[A]":
+        """The batch on another device, as by `Tensor.to`. A dtype is for `features` alone."""
+        features: Any = self.features
+        if isinstance(features, np.ndarray):
+            raise UnsupportedError(
+                "this batch holds NumPy arrays, which have no device. featstore.torch.loader gives "
+                "batches of tensors."
+            )
+        moved = features.to(*args, **options)
+        is_async = options.get("non_blocking", False)
+        return map_arrays(
+            self,
+            lambda one: moved if one is features else one.to(moved.device, non_blocking=is_async),
+        )
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
@@ -74,6 +89,7 @@ class BatchRequest(NamedTuple):
     longest: int  # in frames, after cropping
     contents: int  # of the store in which the positions count
     entropy: int = 0  # for the transform's generator
+    number: int = 0  # among the epoch's batches
 
 
 class Loaded(NamedTuple):

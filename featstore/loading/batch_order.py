@@ -6,7 +6,9 @@ from functools import partial
 import numpy as np
 
 from featstore.format.layout import Array
+from featstore.loading.batch_cuts import Cuts, Limits, cut, fit
 from featstore.loading.lengths import common_length
+from featstore.loading.mixture import Mixture, by_group, draw
 from featstore.loading.rng import random_bits
 from featstore.loading.sorted_positions import SortedPositions
 from featstore.once import cached_property
@@ -23,32 +25,46 @@ class BatchOrder:
     def __init__(
         self,
         lengths: Array,
-        max_frames: int | None,
-        batch_size: int | None,
-        seed_and_epoch: tuple[int, int] | None,
+        limits: Limits,
+        mixture: Mixture,
+        chance: tuple[int, int],
+        *,
+        shuffle: bool,
         bucketing: bool,
+        count: int | None = None,
     ) -> None:
-        """Without a seed and an epoch, nothing is shuffled."""
-        self._lengths, self._chance, self._bucketing = lengths, seed_and_epoch, bucketing
-        self._length = common_length(lengths)
-        most = batch_size or max(len(lengths), 1)
+        """`chance` is the seed and the epoch. `count` is how many batches there should be."""
+        self._chance, self._shuffle, self._bucketing = chance, shuffle, bucketing
+        groups = mixture.groups
+        self._drawn = None if mixture.weights is None else draw(mixture.weights, *chance)
+        if self._drawn is not None:
+            lengths, groups = lengths[self._drawn], None if groups is None else groups[self._drawn]
+        self._lengths, self._length = lengths, common_length(lengths)
+        size = limits.common_size(self._length, len(lengths))
+        # The last batch of a sorted order would drop the longest arrays from every epoch.
+        turns = limits.drop_last and shuffle and bucketing and self._length is None
         self._starts: Array | range
-        if max_frames is None:
-            self._starts = range(0, len(lengths) + most, most)
-        elif self._length is not None:
-            most = min(most, max(max_frames // max(self._length, 1), 1))
-            self._starts = range(0, len(lengths) + most, most)
-        else:
-            self._starts = self._cut(max_frames, most)
+        self._stops: Array | range
+        if size and groups is None and not turns:
+            stop = len(lengths) - len(lengths) % size * limits.drop_last
+            self._starts, self._stops = range(0, stop, size), range(size, stop + size, size)
+            if count in (None, len(self)):
+                return
+        order, edges = by_group(_part(self._arrays, 0, len(lengths)), groups, turns, *chance)
+        cuts = Cuts(order, *cut(lengths[order], edges, limits))
+        self._arrays, self._starts, self._stops = (
+            cuts if count is None else fit(cuts, lengths, edges, limits, count)
+        )
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
+        return len(self._starts)
 
     def batches(self, numbers: range) -> Iterator[Array]:
         for first in range(0, len(numbers), _PAGE):
             page = numbers[first : first + _PAGE]
             for batch in _part(self._batches, page.start, page.stop)[:: page.step].tolist():
-                yield _part(self._arrays, self._starts[batch], self._starts[batch + 1])
+                items = _part(self._arrays, self._starts[batch], self._stops[batch])
+                yield items if self._drawn is None else self._drawn[items]
 
     @cached_property
     def _batches(self) -> Order:
@@ -57,9 +73,9 @@ class BatchOrder:
     @cached_property
     def _arrays(self) -> Order:
         count = len(self._lengths)
-        if not self._bucketing or (self._length is not None and not self._chance):
+        if not self._bucketing or (self._length is not None and not self._shuffle):
             return self._shuffled("arrays", count)
-        if not self._chance:
+        if not self._shuffle:
             return np.argsort(self._lengths, kind="stable")
         if self._length is None:
             keys = _jittered(*self._chance, np.maximum(self._lengths, 1), np.arange(count))
@@ -69,21 +85,9 @@ class BatchOrder:
         return SortedPositions(count, keys_of, length, length * (1 + _JITTER))
 
     def _shuffled(self, purpose: str, count: int) -> Order:
-        if not self._chance:
+        if not self._shuffle:
             return range(count)
         return SortedPositions(count, partial(random_bits, purpose, *self._chance), 0, 2.0**64)
-
-    def _cut(self, max_frames: int, most: int) -> Array:
-        """Each batch ends as late as the limits allow."""
-        starts, window = [0], 64
-        while (at := starts[-1]) < len(self._lengths):
-            lengths = np.maximum(self._lengths[_part(self._arrays, at, at + min(window, most))], 1)
-            padded = np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
-            size = max(int(padded.searchsorted(max_frames, "right")), 1)
-            if size < window:
-                starts.append(at + size)
-            window = 2 * size + 1
-        return np.array(starts, np.int64)
 
 
 def _jittered(seed: int, epoch: int, lengths: Array | int, positions: Array) -> Array:

@@ -92,7 +92,7 @@ class _Reader:
                     ahead.append((pool.submit(*work, self._memory_for(frames)), frames))
                     request = next(requests, None)
                 if ready:
-                    self.skipped += self.plan.note_delivery(ready[0])
+                    self.skipped += self.plan.note_delivery(ready[0].skipped)
                     yield ready.pop().batch
                 else:
                     ready.append(ahead.popleft()[0].result())

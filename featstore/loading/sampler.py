@@ -1,7 +1,10 @@
 """`BatchSampler`: a global shuffle into batches, the same on every rank."""
 
+import copy
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,9 +14,18 @@ from featstore.arguments import as_integer
 from featstore.errors import FeatstoreWarning, UsageError
 from featstore.format.checksum import crc32c
 from featstore.format.layout import Array
+from featstore.loading.batch_cuts import Limits
 from featstore.loading.batch_order import BatchOrder
 from featstore.loading.lengths import blocks, common_length, repeated
+from featstore.loading.mixture import Mixture
+from featstore.loading.progress import Progress
+from featstore.loading.shares import Share, accelerates_share
 from featstore.once import cached_property
+
+# A state leaves these out while they have their defaults, as release 1's do.
+_LATER_SETTINGS = {"drop_last": False, "groups_checksum": None, "weights_checksum": None}
+
+_hidden_by_accelerate: "weakref.WeakSet[BatchSampler]" = weakref.WeakSet()
 
 
 class BatchSampler:
@@ -22,8 +34,16 @@ class BatchSampler:
     A batch holds at most `batch_size` arrays, and at most `max_frames` frames, padding counted.
     `bucketing` puts arrays of similar length together; it is on by default with `max_frames`.
     With `shuffle=False`, arrays come in order. Every rank gets the same number of batches, so up
-    to `world_size - 1` are left out of an epoch.
+    to `world_size - 1` are left out of an epoch, unless `equal_ranks` is False.
+
+    `groups` has a label or a row for each array, and a batch never mixes two. `weights` says how
+    many times each is expected in an epoch. `drop_last` leaves out batches that are not full.
     """
+
+    # These are for release 1's pickles.
+    drop_last, equal_ranks, _mixture = False, True, Mixture()
+    _accelerated: Share | None = None  # once Accelerate has rebuilt a DataLoader around this
+    _before_choice: Progress | None = None
 
     def __init__(
         self,
@@ -36,6 +56,10 @@ class BatchSampler:
         batch_size: int | None = None,
         shuffle: bool = True,
         bucketing: bool | None = None,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        drop_last: bool = False,
+        equal_ranks: bool = True,
     ) -> None:
         self._lengths = _as_lengths(lengths)
         if max_frames is None and batch_size is None:
@@ -48,11 +72,10 @@ class BatchSampler:
         self.shuffle = bool(shuffle)
         is_default = self.shuffle and max_frames is not None
         self.bucketing = is_default if bucketing is None else bool(bucketing)
-        self.epoch = 0
-        self._start = self._next = 0  # the batch that a pass starts at, and the one due next
-        self._was_loaded = False
-        self._ids_checksum: int | None = None  # of the store that the place was counted in
-        self._plan: tuple[tuple[int, int], BatchOrder] | None = None
+        self.drop_last, self.equal_ranks = bool(drop_last), bool(equal_ranks)
+        self._mixture = Mixture.of(groups, weights, len(self._lengths))
+        self._progress = Progress(ranks=self.world_size)
+        self._plan: tuple[object, BatchOrder] | None = None
         if self.max_frames and (count := _count_longer(self._lengths, self.max_frames)):
             warnings.warn(
                 f"{count:,} arrays are longer than max_frames={self.max_frames:,} (the longest has "
@@ -61,19 +84,42 @@ class BatchSampler:
                 stacklevel=2,
             )
 
+    @property
+    def epoch(self) -> int:
+        return self._progress.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._progress.epoch = epoch
+
+    @property
+    def sampler(self) -> "_ForFrameworks":
+        """Training frameworks look here for `set_epoch`, in a DataLoader's `batch_sampler`."""
+        # Accelerate does so as it rebuilds the DataLoader, which is our only sign of that.
+        if share := accelerates_share(self.world_size):
+            is_uneven = self.max_frames or (self._mixture.groups is not None and not self.drop_last)
+            if share.ranks > 1 and self.batch_size and is_uneven:
+                raise UsageError(
+                    "Accelerate drops batches that are smaller than a sampler's batch_size. Use "
+                    "featstore.torch.loader, or give max_frames alone, or batch_size with "
+                    "drop_last=True."
+                )
+            self._accelerated = self._share(share)
+            self._progress.ranks = max(share.ranks, self.world_size)
+            if share.ranks > 1:
+                _hidden_by_accelerate.add(self)
+        return _ForFrameworks(self)
+
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """Chooses the epoch, and how many of this rank's batches to skip: by default none.
 
         They are skipped until a pass has reached the epoch's end. Straight after
         `load_state_dict`, naming the loaded epoch again keeps the loaded place.
         """
-        epoch = as_integer("epoch", epoch, 0)
-        keeps_place = start_batch is None and self._was_loaded and epoch == self.epoch
-        if not keeps_place:
-            start = 0 if start_batch is None else as_integer("start_batch", start_batch, 0)
-            self._start = self._next = start
-            self._ids_checksum = None
-        self.epoch, self._was_loaded = epoch, False
+        skipped = None if start_batch is None else as_integer("start_batch", start_batch, 0)
+        if self._accelerated and self._accelerated.ranks == 1:
+            self._before_choice = copy.copy(self._progress)
+        self._progress.choose(as_integer("epoch", epoch, 0), skipped)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the epoch stands, as plain JSON values. It is the same on every rank.
@@ -81,28 +127,40 @@ class BatchSampler:
         Under `store.batches` and `featstore.torch.loader` it counts the batches that the loop has
         received, not those read ahead.
         """
-        place = {"epoch": self.epoch, "batch": self._next, "ids_checksum": self._ids_checksum}
-        return {"seed": self.seed, **place, **self._settings()}
+        return {"seed": self.seed, **self._progress.state(self.world_size), **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in self._settings().items():
-            if state.get(name) != value:
+        """Goes on with the batches that had not been delivered, on any number of ranks."""
+        for name, value in (_LATER_SETTINGS | self._settings()).items():
+            if (
+                name != "world_size"
+                and (was := state.get(name, _LATER_SETTINGS.get(name))) != value
+            ):
                 raise UsageError(
-                    f"the state is from a sampler whose {name} was {state.get(name)!r}, not "
-                    f"{value!r}, so its batches were others. Use set_epoch to start an epoch."
+                    f"the state is from a sampler whose {name} was {was!r}, not {value!r}, so its "
+                    "batches were others. Use set_epoch to start an epoch."
                 )
-        self.set_epoch(state["epoch"], state["batch"])
-        self.seed, self._was_loaded = state["seed"], True
-        self._ids_checksum = state.get("ids_checksum")
+        chosen = self.epoch if self._progress.is_chosen else None
+        self.seed = state["seed"]
+        self._progress.load(state)
+        # StatefulDataLoader loads its state late, when the epoch has already been named.
+        if chosen == self.epoch + 1 and self._is_at_end(self._share()):
+            self.set_epoch(chosen)
+        if self._progress.followed is not None:
+            self._progress.was_loaded_by_loader = True
+            self._follow(self._progress.followed, self._share())
 
     def __len__(self) -> int:
         """The number of batches that a pass gives."""
-        return max(self._count() - self._start, 0)
+        return self._length(self._accelerated or self._share())
 
     def __iter__(self) -> Iterator[list[int]]:
-        for positions in self._begin():
-            self._advance()
-            yield positions.tolist()
+        share = self._accelerated or self._share()
+        batches = (positions.tolist() for _, positions in self._begin(share))
+        while one_round := list(islice(batches, share.ranks if share.rank is None else 1)):
+            self._advance(share)
+            # Accelerate drops a whole round if the last rank's batch is short.
+            yield from sorted(one_round, key=len)
 
     def __repr__(self) -> str:
         limits = (f"{name}={getattr(self, name)}" for name in ("max_frames", "batch_size"))
@@ -121,66 +179,119 @@ class BatchSampler:
         vars(self).update(state, _plan=None)  # Release 1's pickles hold a plan of another form.
         if isinstance(state["_lengths"], tuple):
             self._lengths = repeated(*state["_lengths"])
+        if "_progress" not in state:
+            self._progress = Progress.of_release_1(state)
 
     # A loader that reads ahead takes batches from `_begin`, and calls `_advance` on delivery.
 
-    def _begin(self, ids_checksum: int | None = None) -> Iterator[Array]:
-        order = self._batches()
-        rest = range(self.rank, self._count() * self.world_size, self.world_size)[self._start :]
-        # Lengths alone cannot tell two orders of equally long arrays apart.
-        is_other_store = ids_checksum is not None and self._ids_checksum not in (None, ids_checksum)
-        if is_other_store and self._start and len(rest):
-            raise UsageError(
-                "the sampler's place is from a store with other ids, or with the same in another "
-                "order, so it would repeat and skip arrays. Use set_epoch to start an epoch."
-            )
-        self._next, self._was_loaded, self._ids_checksum = self._start, False, ids_checksum
-        self._start = self._start if len(rest) else 0
-        return order.batches(rest)
+    def _share(self, given: Share | None = None) -> Share:
+        """A framework may give one, which a sampler that has a rank of its own does not need."""
+        if given is None or self.world_size > 1:
+            if given and given.ranks not in (1, self.world_size):
+                raise UsageError(
+                    f"the sampler has world_size={self.world_size}, and the framework runs "
+                    f"{given.ranks} ranks. Make the sampler without rank= and world_size=."
+                )
+            return Share(self.rank, self.world_size, self.equal_ranks)
+        return given._replace(is_equal=given.is_equal and self.equal_ranks)
 
-    def _advance(self) -> None:
-        self._next += 1
-        if self._next == self._count():
-            self._start = 0
+    def _length(self, share: Share) -> int:
+        return len(share.numbers(self._progress.measured_from(), len(self._batches())))
+
+    def _follow(self, epoch: int, share: Share) -> None:
+        """`set_epoch`, as called by a framework."""
+        progress = self._progress
+        progress.follow(as_integer("epoch", epoch, 0), lambda: self._is_at_end(share))
+        if progress.wants_count:
+            progress.count = len(self._batches(0))
+
+    def _begin(self, share: Share, ids_checksum: int | None = None) -> Iterator[tuple[int, Array]]:
+        """Each batch with its number in the epoch."""
+        progress, self._before_choice = self._progress, None
+        # Under Lightning, a DataLoader's workers start before the next epoch has been named.
+        if progress.was_loaded and progress.count is not None and self._is_at_end(share):
+            progress.choose(self.epoch + 1, None)
+        order = self._batches()
+        if share.is_equal and 0 < len(order) < share.ranks:
+            cause = f"its {len(order)} batches are too few for {share.ranks} ranks"
+            warnings.warn(f"the epoch is empty: {cause}. Use smaller batches.", FeatstoreWarning, 3)
+        elif self.drop_last and len(self._lengths) and not len(order):
+            cause = "no batch is full, and drop_last is on"
+            warnings.warn(f"the epoch is empty: {cause}. Use smaller batches.", FeatstoreWarning, 3)
+        numbers = progress.begin(share, len(order), ids_checksum)
+        return zip(numbers, order.batches(numbers), strict=True)
+
+    def _advance(self, share: Share, number: int | None = None) -> None:
+        self._progress.advance(share, len(self._batches()), number)
+
+    def _is_at_end(self, share: Share) -> bool:
+        first = self._progress.first
+        return first > 0 and not share._replace(rank=None).numbers(first, len(self._batches()))
 
     def _settings(self) -> dict[str, Any]:
-        names = ("max_frames", "batch_size", "world_size", "shuffle", "bucketing")
-        settings = {name: getattr(self, name) for name in names}
-        return settings | {"lengths_checksum": self._lengths_checksum}
+        names = ("max_frames", "batch_size", "world_size", "shuffle", "bucketing", "drop_last")
+        settings = {name: getattr(self, name) for name in names} | self._checksums
+        return {
+            name: value
+            for name, value in settings.items()
+            if name not in _LATER_SETTINGS or value != _LATER_SETTINGS[name]
+        }
 
     @cached_property
-    def _lengths_checksum(self) -> int:
+    def _checksums(self) -> dict[str, int | None]:
         checksum = 0
         for block in blocks(self._lengths):
             checksum = crc32c(block.astype("<i8").tobytes(), checksum)
-        return checksum
+        return {"lengths_checksum": checksum, **self._mixture.checksums()}
 
-    def _count(self) -> int:
-        """Each rank's batches in a whole epoch."""
-        return len(self._batches()) // self.world_size
-
-    def _batches(self) -> BatchOrder:
-        if self._plan is None or self._plan[0] != (self.seed, self.epoch):
+    def _batches(self, epoch: int | None = None) -> BatchOrder:
+        chance = self.seed, self.epoch if epoch is None else epoch
+        count = self._progress.count if chance[1] else None  # It is that of epoch 0.
+        if self._plan is None or self._plan[0] != (chance, count):
             self._plan = None  # Frees the old one first.
             order = BatchOrder(
                 self._lengths,
-                self.max_frames,
-                self.batch_size,
-                (self.seed, self.epoch) if self.shuffle else None,
-                self.bucketing,
+                Limits(self.max_frames, self.batch_size, self.drop_last),
+                self._mixture,
+                chance,
+                shuffle=self.shuffle,
+                bucketing=self.bucketing,
+                count=count,
             )
-            if 0 < len(order) < self.world_size:
-                warnings.warn(
-                    f"the epoch is empty: its {len(order)} batches are too few for "
-                    f"{self.world_size} ranks. Use smaller batches.",
-                    FeatstoreWarning,
-                    stacklevel=2,
-                )
-            self._plan = (self.seed, self.epoch), order
+            self._plan = (chance, count), order
         return self._plan[1]
 
 
+class _ForFrameworks:
+    def __init__(self, sampler: BatchSampler) -> None:
+        self._sampler = sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        sampler = self._sampler
+        # In one process, Accelerate has just called the sampler's own set_epoch, which is undone.
+        if sampler._before_choice and sampler.epoch == epoch:
+            sampler._progress, sampler._before_choice = sampler._before_choice, None
+        if not sampler._progress.is_under_way(epoch):
+            sampler._follow(epoch, sampler._accelerated or sampler._share())
+
+
+def follow_accelerate(count: int, epoch: int) -> None:
+    """Names the epoch to the samplers of `count` arrays that Accelerate has divided among ranks.
+
+    After `skip_first_batches` it cannot find them itself, and tells only the dataset.
+    """
+    for sampler in list(_hidden_by_accelerate):
+        if len(sampler._lengths) == count:
+            _ForFrameworks(sampler).set_epoch(epoch)
+
+
 def _as_lengths(lengths: ArrayLike) -> Array:
+    if any(kind.__name__ == "Sampler" for kind in type(lengths).__mro__):
+        raise UsageError(
+            "Lightning tried to rebuild the BatchSampler around a sampler of its own. Use "
+            "featstore.torch.loader. Or pass use_distributed_sampler=False to Lightning, and give "
+            "the sampler rank= and world_size=."
+        )
     array = np.asarray(lengths)
     is_list = array.ndim == 1 and (array.dtype.kind in "iu" or not array.size)
     length = common_length(array) if is_list else None

@@ -201,7 +201,7 @@ class Store(Mapping[str, Any]):
         plan = EpochPlan(arrays_of(self), (as_positions(positions, len(self)),), options)
         (request,) = plan
         loaded = plan.arrays.load(request, options, None)
-        plan.note_delivery(loaded)
+        plan.note_delivery(loaded.skipped)
         return loaded.batch
 
     def frame_batches(

@@ -110,7 +110,7 @@ def test_an_epoch_with_too_few_batches_for_its_ranks_warns():
 
 def test_a_state_from_another_sampler_is_refused():
     state = BatchSampler(LENGTHS, 9000).state_dict()
-    for other in (BatchSampler(LENGTHS[1:], 9000), BatchSampler(LENGTHS, 9000, world_size=2)):
+    for other in (BatchSampler(LENGTHS[1:], 9000), BatchSampler(LENGTHS, 9000, drop_last=True)):
         with pytest.raises(UsageError, match="state is from a sampler whose"):
             other.load_state_dict(state)
 

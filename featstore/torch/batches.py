@@ -1,0 +1,112 @@
+"""A DataLoader of padded batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from featstore.errors import UsageError
+from featstore.loading.batch import Loaded, LoadOptions, Transform
+from featstore.loading.epochs import Sampler
+from featstore.reading.casts import DTypeLike
+from featstore.store.store import Store, arrays_of
+from featstore.torch.requests import AsBatchSampler, Batches, Requests
+from featstore.torch.tensors import TAKEN_OPTIONS, unchanged
+
+
+class Loader(data.DataLoader[Any]):
+    """Made by `loader`. `skipped` counts the arrays left out so far, with on_error="skip"."""
+
+    sampler: Requests
+
+    def __init__(self, dataset: Any, *args: Any, **options: Any) -> None:
+        """Lightning makes a loader anew, with a distributed sampler that would split ours."""
+        requests = dataset.requests
+        if isinstance(given := vars(options["batch_sampler"])["sampler"], data.DistributedSampler):
+            is_equal = given.total_size % given.num_replicas == 0  # It is not for predictions.
+            requests = requests.of_rank(given.rank, given.num_replicas, is_equal)
+        super().__init__(dataset, *args, **options | {"batch_sampler": AsBatchSampler(requests)})
+        # Fabric's wrapper has a loader's attributes, but not its methods.
+        methods = {name: getattr(requests, name) for name in ("state_dict", "load_state_dict")}
+        vars(self).update(methods, sampler=requests)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        state["dataset"].requests = self.sampler
+
+    @property
+    def skipped(self) -> int:
+        return self.sampler.totals.skipped
+
+    @skipped.setter
+    def skipped(self, count: int) -> None:
+        self.sampler.totals.skipped = count
+
+    def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
+        """As `BatchSampler.set_epoch`."""
+        self.sampler.plan.set_epoch(epoch, start_batch)
+        if self.sampler.plan.progress():
+            self.sampler.set_epoch(epoch)  # Hugging Face's Trainer calls this method.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The sampler's state, which counts the batches that the loop has received."""
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass goes on from there, on any number of ranks and workers."""
+        self.sampler.load_state_dict(state)
+
+    def __len__(self) -> int:
+        return self.sampler.plan.length(self.sampler.share)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self.sampler.is_waiting = True
+        return map(self.sampler.deliver, chain.from_iterable(self._start()))
+
+    def _start(self) -> Iterator[Iterator[Loaded]]:
+        """It waits for the first `next`, since Lightning names the epoch after `iter`."""
+        # torch draws the workers' seed here. An unbroken run made no such draw in mid-epoch.
+        progress = self.sampler.plan.progress()
+        is_resumed = progress is not None and progress.first > 0
+        with self.sampler.for_our_loader(), torch.random.fork_rng([], enabled=is_resumed):
+            started = super().__iter__()
+        yield started
+
+
+def loader(
+    store: Store,
+    sampler: Sampler,
+    num_workers: int = 0,
+    *,
+    crop: int | Mapping[str, int] | None = None,
+    seed: int | None = None,
+    pad_value: Any = 0.0,
+    dtype: DTypeLike = None,
+    on_error: str = "raise",
+    fields: Iterable[str] | None = None,
+    ids: bool = True,
+    transform: Transform | None = None,
+    **options: Any,
+) -> Loader:
+    """A DataLoader of the batches that `store.batches` gives, as tensors.
+
+    `transform` gets NumPy arrays, as it does there, and those that it returns become tensors.
+    `options`, such as `pin_memory` or `persistent_workers`, go to the DataLoader.
+    """
+    if taken := (TAKEN_OPTIONS | {"sampler"}) & options.keys():
+        raise UsageError(
+            f"the loader takes no {min(taken)}: its sampler chooses the batches, and it pads them "
+            "itself. For a DataLoader of your own, use featstore.torch.Dataset."
+        )
+    loading = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
+    arrays_of(store).check(loading)
+    requests = Requests(store, sampler, loading)
+    return Loader(
+        Batches(store, loading, requests),
+        batch_sampler=AsBatchSampler(requests),
+        num_workers=num_workers,
+        collate_fn=unchanged,
+        **options,
+    )

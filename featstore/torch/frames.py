@@ -1,0 +1,122 @@
+"""A DataLoader of shuffled frames."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from featstore.errors import UsageError
+from featstore.format.tensors import to_array, to_tensor
+from featstore.loading.frame_order import Runs
+from featstore.loading.frame_plan import (
+    DEFAULT_BUFFER_BYTES,
+    Columns,
+    FrameOptions,
+    FramePlan,
+    Frames,
+)
+from featstore.loading.frames import for_epoch, mixed_ahead, reads_of
+from featstore.loading.shared_memory import fall_back_to_pipe
+from featstore.reading.casts import DTypeLike
+from featstore.store.frames import StoreFrames
+from featstore.store.store import Store, samples_of, view_of
+from featstore.torch.tensors import TAKEN_OPTIONS, unchanged
+
+
+class _FrameReads(data.Sampler[Runs]):
+    """Runs in the training process, so workers that persist still follow `set_epoch`."""
+
+    def __init__(self, plan: FramePlan) -> None:
+        self.plan = plan
+
+    def __iter__(self) -> Iterator[Runs]:
+        return reads_of(self.plan)
+
+    def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
+        """For training frameworks, which call `loader.sampler.set_epoch`."""
+        self.plan = for_epoch(self.plan, epoch, start_batch)
+
+
+class _FrameRuns(data.Dataset[dict[str, Any]]):
+    def __init__(self, frames: Frames) -> None:
+        self._frames = frames
+
+    def __getitem__(self, runs: Runs) -> dict[str, Any]:
+        fall_back_to_pipe()
+        return {name: to_tensor(values) for name, values in self._frames.read(runs).items()}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Only a loader that Accelerate has rebuilt calls this."""
+        raise UsageError(
+            "the frame loader cannot go through `accelerator.prepare`. Give it rank= and "
+            "world_size=, and move its batches to the device yourself."
+        )
+
+
+class FrameLoader(data.DataLoader[Any]):
+    """Made by `frame_loader`. Workers read and decode, and this process shuffles in one buffer."""
+
+    sampler: _FrameReads
+    pins = False
+
+    def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
+        """Chooses the epoch of the next pass, and how many of its batches to skip."""
+        self.sampler.set_epoch(epoch, start_batch)
+
+    def __len__(self) -> int:
+        return len(self.sampler.plan)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        """It waits for the first `next`, since Lightning names the epoch after `iter`."""
+        # Workers start here, before there is a thread of ours for a fork to copy.
+        with closing(mixed_ahead(self.sampler.plan, _as_columns(super().__iter__()))) as batches:
+            yield from map(self._deliver, batches)
+
+    def _deliver(self, batch: Any) -> Any:
+        if isinstance(batch, dict):
+            return {name: self._deliver(values) for name, values in batch.items()}
+        return to_tensor(batch).pin_memory() if self.pins else to_tensor(batch)
+
+
+def frame_loader(
+    store: Store,
+    batch_size: int,
+    num_workers: int = 0,
+    *,
+    seed: int = 0,
+    epoch: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    start_batch: int = 0,
+    buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    fields: Iterable[str] | None = None,
+    dtype: DTypeLike = None,
+    pin_memory: bool = False,
+    **options: Any,
+) -> FrameLoader:
+    """A DataLoader of the batches that `store.frame_batches` gives, as tensors.
+
+    They are the same with any number of workers. `options`, such as `persistent_workers`, go to
+    the DataLoader.
+    """
+    if taken := (TAKEN_OPTIONS | {"sampler", "in_order"}) & options.keys():
+        raise UsageError(f"the frame loader takes no {min(taken)}: it makes the batches itself.")
+    chosen = FrameOptions(batch_size, seed, epoch, rank, world_size, start_batch, buffer_bytes)
+    frames = StoreFrames(samples_of(store) or view_of(store), fields, dtype)
+    made = FrameLoader(
+        _FrameRuns(frames),
+        batch_size=None,
+        sampler=_FrameReads(FramePlan(frames, chosen)),
+        num_workers=num_workers,
+        collate_fn=unchanged,
+        **options,
+    )
+    made.pins = pin_memory and torch.cuda.is_available()
+    return made
+
+
+def _as_columns(reads: Iterator[dict[str, Any]]) -> Generator[Columns, None, None]:
+    for read in reads:
+        yield {name: to_array(values) for name, values in read.items()}

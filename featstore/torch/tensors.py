@@ -1,0 +1,30 @@
+"""What the loaders share: arrays become tensors where they are read, so nothing is collated."""
+
+from typing import Any
+
+import numpy as np
+
+from featstore.format.dtypes import code_of
+from featstore.format.tensors import to_tensor
+from featstore.loading.batch import Batch, map_arrays
+
+TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
+
+
+def as_tensors(value: Any) -> Any:
+    """Also within the containers that a transform is likely to return."""
+    if isinstance(value, np.ndarray | np.generic) and code_of(value.dtype):
+        return to_tensor(np.require(value, requirements=["C", "W"]))
+    if isinstance(value, Batch):
+        return map_arrays(value, as_tensors)
+    if type(value) is dict:
+        return {name: as_tensors(one) for name, one in value.items()}
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(as_tensors, value))
+    if type(value) is list and value and not isinstance(value[-1], str | bytes):
+        return list(map(as_tensors, value))
+    return value
+
+
+def unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,207 @@
+"""Real process groups on the loopback interface, under each training framework."""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+from collections import Counter
+from itertools import chain, count
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import featstore
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback device")
+IDS = [f"u{n}" for n in range(90)]
+LENGTHS = np.random.default_rng(81).integers(8, 60, len(IDS))
+HERE = Path(__file__).parent
+
+
+def start_rank(options, rank, port):
+    import trainers
+
+    trainers.main(trainers.Run(**options), rank, port)
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    """Gives each rank's log. The frameworks take seconds to import, so all ranks fork from one."""
+    root, numbers = tmp_path_factory.mktemp("frameworks"), count()
+    with featstore.Writer(root / "store.lca") as writer:
+        for id, length in zip(IDS, LENGTHS, strict=True):
+            values = np.random.default_rng(length).normal(size=(length, 4))
+            writer.write(id, {"x": values.astype(np.float32)})
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["trainers", "pytest"])
+
+    def run(framework, folder, ranks=2, **options):
+        log = root / f"log{next(numbers)}"
+        options |= {"framework": framework, "store": root / "store.lca", "ranks": ranks}
+        options |= {"folder": folder, "log": log}
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        processes = [
+            context.Process(target=start_rank, args=(options, rank, port)) for rank in range(ranks)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join(120)
+            expected = -signal.SIGKILL if options.get("save_at") else 0
+            assert [process.exitcode for process in processes] == [expected] * ranks
+        finally:
+            for process in processes:
+                process.kill()
+        logs = (Path(f"{log}-{rank}").read_text().splitlines() for rank in range(ranks))
+        return [list(map(json.loads, lines)) for lines in logs]
+
+    with pytest.MonkeyPatch.context() as patch:  # The fork server does not get our sys.path.
+        patch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
+        yield run
+
+
+def batches_of(logs):
+    """In the order in which they were dealt."""
+    steps = ([step[0] for step in log if step != "validated"] for log in logs)
+    return list(chain.from_iterable(zip(*steps, strict=True)))
+
+
+def epochs_of(batches):
+    """An epoch ends where an id would come again."""
+    epochs = [[]]
+    for batch in batches:
+        if not set(batch).isdisjoint(chain.from_iterable(epochs[-1])):
+            epochs.append([])
+        epochs[-1].append(batch)
+    return epochs
+
+
+def planned_count(epoch):
+    sampler = featstore.BatchSampler(LENGTHS, 150, bucketing=False)
+    sampler.set_epoch(epoch)
+    return len(sampler)
+
+
+def assert_whole(batches, counts, ranks):
+    """Each epoch has each id once, but for the batches that are too few for all ranks."""
+    epochs = []
+    for planned in counts:
+        dealt = planned - planned % ranks
+        epoch, batches = batches[:dealt], batches[dealt:]
+        seen = Counter(chain.from_iterable(epoch))
+        assert len(epoch) == dealt and set(seen.values()) == {1}
+        assert len(seen) == len(IDS) or len(seen) >= len(IDS) - 15 * (planned - dealt) > 0
+        epochs.append(epoch)
+    assert not batches and len(set(map(str, epochs))) == len(counts)
+
+
+HELD = [planned_count(0)] * 3  # The trainers ask for the length once.
+FREE = [planned_count(epoch) for epoch in range(3)]
+
+
+def test_the_epochs_of_these_tests_differ_in_length():
+    assert FREE[0] % 2 == 0 and FREE[1] > FREE[0] + 1 and FREE[2] < FREE[0]
+
+
+@pytest.mark.parametrize(
+    ("framework", "options", "counts"),
+    [
+        ("plain", {"has_ranks": True, "workers": 1}, FREE),
+        ("stateful", {"has_ranks": True, "own_loader": True, "workers": 1}, FREE),
+        ("trainer", {"workers": 1}, HELD),
+        ("trainer", {"has_ranks": True}, HELD),
+        ("trainer", {"ranks": 1}, HELD),
+        ("trainer", {"has_ranks": True, "own_loader": True, "workers": 1}, HELD),
+        ("fabric", {}, HELD),
+        ("fabric", {"ranks": 1}, FREE),
+        ("accelerated", {"workers": 1}, FREE),
+        ("accelerated", {"ranks": 1}, FREE),
+        ("accelerated_stateful", {}, FREE),
+        ("accelerated_stateful", {"ranks": 1}, FREE),
+        ("accelerated_stateful", {"ranks": 1, "own_loader": True}, FREE),
+        ("hugging_face", {}, HELD),
+        ("hugging_face", {"has_ranks": True}, HELD),
+        ("hugging_face", {"own_loader": True}, HELD),
+    ],
+    ids=str,
+)
+def test_epochs_are_whole_and_a_killed_run_resumes_with_the_same_ids_and_losses(
+    train, tmp_path, framework, options, counts
+):
+    ranks = options.get("ranks", 2)
+    unbroken = train(framework, tmp_path / "unbroken", **options)
+    assert_whole(batches_of(unbroken), counts, ranks)
+    assert unbroken[0].count("validated") == 3 * (framework == "trainer")
+    killed = train(framework, tmp_path, save_at=counts[0] // ranks + 3, **options)
+    resumed = train(framework, tmp_path, resumes=True, **options)
+    assert [first + rest for first, rest in zip(killed, resumed, strict=True)] == unbroken
+
+
+@pytest.mark.parametrize(
+    ("framework", "options"),
+    [
+        ("trainer", {}),
+        ("trainer", {"has_ranks": True, "own_loader": True, "workers": 1}),
+        ("fabric", {}),
+        ("accelerated", {}),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_after_an_epochs_last_batch_resumes_with_the_next_epoch(
+    train, tmp_path, framework, options
+):
+    killed = train(framework, tmp_path, save_at=FREE[0] // 2, **options)
+    resumed = train(framework, tmp_path, resumes=True, **options)
+    counts = FREE if framework == "accelerated" else HELD
+    assert_whole(batches_of(killed) + batches_of(resumed), counts, 2)
+
+
+@pytest.mark.parametrize("framework", ["plain", "trainer", "fabric", "accelerated"])
+def test_three_ranks_finish_the_epoch_that_two_began(train, tmp_path, framework):
+    options = {"has_ranks": framework == "plain"}
+    begun = batches_of(train(framework, tmp_path, save_at=7, **options))
+    finished = train(framework, tmp_path, ranks=3, resumes=True, **options)
+    planned = [
+        [IDS[n] for n in batch] for batch in featstore.BatchSampler(LENGTHS, 150, bucketing=False)
+    ]
+    dealt = len(planned) - (len(planned) - 14) % 3
+    batches = begun + batches_of(finished)
+    assert batches[:dealt] == planned[:dealt]
+    assert_whole(batches[dealt:], (HELD if framework in ("trainer", "fabric") else FREE)[1:], 3)
+    assert finished[0].count("validated") == 3 * (framework == "trainer")
+
+
+def test_accelerate_keeps_the_short_batch_of_a_users_own_loader(train, tmp_path):
+    options = {"own_loader": True, "limits": {"batch_size": 8}}
+    assert_whole(batches_of(train("accelerated_stateful", tmp_path, **options)), [12] * 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("framework", "options", "setting"),
+    [
+        ("accelerated", {"has_ranks": True}, "without rank= and world_size="),
+        ("accelerated_stateful", {"has_ranks": True, "own_loader": True}, "without rank="),
+        (
+            "accelerated_stateful",
+            {"own_loader": True, "limits": {"batch_size": 4, "max_frames": 120}},
+            "max_frames alone",
+        ),
+        ("trainer", {"own_loader": True}, "use_distributed_sampler=False"),
+        ("fabric", {"own_loader": True}, "use_distributed_sampler=False"),
+    ],
+    ids=str,
+)
+def test_a_set_up_that_would_lose_batches_is_refused(train, tmp_path, framework, options, setting):
+    for (only,) in train(framework, tmp_path, **options):
+        assert setting in only["error"]
+
+
+def test_lightning_on_other_ranks_is_refused_unless_its_step_count_is_moved(train, tmp_path):
+    train("trainer", tmp_path, save_at=3)
+    for (only,) in train("trainer", tmp_path, ranks=1, resumes=True, moves=False):
+        assert "move_to_ranks" in only["error"]
