@@ -16,6 +16,7 @@ from featstore.loading.progress import Progress
 from featstore.loading.rng import entropy_of, random_bits
 from featstore.loading.sampler import BatchSampler
 from featstore.loading.shares import Share
+from featstore.native.kernel import Memory
 
 Sampler = BatchSampler | Iterable[Sequence[int] | Array]
 
@@ -42,12 +43,12 @@ class Arrays(Protocol):
     def measure(self, positions: Array, options: LoadOptions) -> tuple[int, Array | None]:
         """The batch's frames, and with a crop, at how many places each item's can start."""
 
-    def load(self, request: BatchRequest, options: LoadOptions, memory: Array | None) -> Loaded:
-        """Into the bytes of `memory`, if they suffice."""
+    def load(self, request: BatchRequest, options: LoadOptions, memory: Memory | None) -> Loaded:
+        """`memory` is asked for each array of the batch."""
 
 
 def load_batch(
-    arrays: Arrays, request: BatchRequest, options: LoadOptions, memory: Array | None = None
+    arrays: Arrays, request: BatchRequest, options: LoadOptions, memory: Memory | None = None
 ) -> Loaded:
     loaded = arrays.load(request, options, memory)
     if options.transform is None:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from featstore.format.layout import Array
 from featstore.loading.batch import BatchRequest, Loaded
 from featstore.loading.epochs import EpochPlan, load_batch
 from featstore.native import kernel
@@ -109,10 +108,13 @@ class _Reader:
         frames = sum(frames for _, frames in ahead) + len(request.positions) * request.longest
         return frames * self._frame_bytes <= self._bound
 
-    def _memory_for(self, frames: int) -> Array | None:
+    def _memory_for(self, frames: int) -> kernel.Memory | None:
         """Taken when a batch is queued, so the total does not depend on who is faster."""
         size = frames * (self._frame_bytes or 0) * self._gives_memory
-        return kernel.new_batch((size,), np.dtype(np.uint8)) if 0 < size <= self._bound else None
+        if not 0 < size <= self._bound:
+            return None
+        memory = kernel.new_batch((size,), np.dtype(np.uint8))
+        return lambda needed: memory if needed <= size else None
 
     def _learn(self, loaded: Loaded) -> None:
         self._gives_memory = loaded.takes_memory

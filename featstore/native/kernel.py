@@ -3,12 +3,15 @@
 import math
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 
 from featstore.errors import FeatstoreWarning
 from featstore.format.layout import Array
+
+Memory = Callable[[int], Array | None]  # from a size to at least so many bytes
 
 _SETTING = os.environ.get("FEATSTORE_KERNEL", "").lower()
 _POOLED_BYTES = 2**20
@@ -29,7 +32,7 @@ if available:
                 stacklevel=1,
             )
 
-__all__ = ["available", "describe", "native", "new_batch"]
+__all__ = ["Memory", "available", "describe", "native", "new_batch"]
 
 
 def describe() -> str:
@@ -38,16 +41,16 @@ def describe() -> str:
     return f"Python as fallback: {_why_not}"
 
 
-def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Array | None = None) -> Array:
+def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory | None = None) -> Array:
     """As `np.empty`, but a large one reuses a dropped batch's memory, to spare its page faults.
 
-    It lies in the bytes of `memory`, if those suffice.
+    It lies in the bytes that `memory` gives, if it gives any.
     """
     size = math.prod(shape) * dtype.itemsize
     if size >= 2**62:
         raise MemoryError
-    if memory is not None and size <= memory.nbytes:
-        return np.ndarray(shape, dtype, memory)
+    if memory and (given := memory(size)) is not None:
+        return np.ndarray(shape, dtype, given)
     if not available or size < _POOLED_BYTES:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, buffer=cast(Any, native.Buffer(size)))

@@ -37,7 +37,7 @@ class BatchOptions(NamedTuple):
     pad_value: Any = 0.0
     out: Any = None  # an array or a tensor
     threads: int = 1
-    memory: Array | None = None  # bytes in which the batch lies, if it fits
+    memory: kernel.Memory | None = None  # for the batch
     skips: bool = False  # damaged and misfit items
     frames_if_empty: int = 0  # on axis 1, so that a model's step still runs
     dtype: DType | None = None

@@ -12,6 +12,7 @@ from featstore.format.fields import IDS, LENGTHS_SUFFIX, Field, FieldKind
 from featstore.format.layout import Array
 from featstore.loading.batch import BatchRequest, Loaded, LoadOptions
 from featstore.loading.fields import Crops, choose_fields
+from featstore.native.kernel import Memory
 from featstore.reading.padded import BatchOptions, MisfitError
 from featstore.reading.requests import Requests
 from featstore.reading.samples import FieldBatch, FieldRead, read_fields, read_fields_padded
@@ -59,6 +60,11 @@ class Samples:
     @property
     def lengths(self) -> Array:
         return self._lengths_of(self._leading(list(self.kinds)))
+
+    @property
+    def leading(self) -> View:
+        """The first array field, or else the first field."""
+        return self.field(self._leading(list(self.kinds)))
 
     @property
     def ids_checksum(self) -> int:
@@ -141,7 +147,7 @@ class Samples:
         lengths = {name: self._lengths_of(name)[positions] for name in crops.sizes}
         return min(longest, crops.sizes.get(leading, longest)), crops.choices(lengths)
 
-    def load(self, request: BatchRequest, options: LoadOptions, memory: Array | None) -> Loaded:
+    def load(self, request: BatchRequest, options: LoadOptions, memory: Memory | None) -> Loaded:
         positions, places, skipped = request.positions, request.starts, {}
         if places is not None and (is_misaligned := places < 0).any():
             crops = choose_fields(self.kinds, options)[1]
@@ -151,7 +157,7 @@ class Samples:
             positions, places = positions[~is_misaligned], places[~is_misaligned]
         look_up = self.by_position(positions, request.contents, places is not None)
         batch, lost = self._read_padded(
-            look_up, len(positions), options, 1, places, request.longest
+            look_up, len(positions), options, 1, places, request.longest, memory
         )
         size = sum(getattr(v, "nbytes", None) or sum(map(len, v)) for v in batch.values() if len(v))
         if options.ids or lost:
@@ -172,6 +178,7 @@ class Samples:
         threads: int,
         places: Array | None = None,
         frames_if_empty: int = 0,
+        memory: Memory | None = None,
     ) -> tuple[dict[str, Any], dict[int, str]]:
         chosen, crops = choose_fields(self.kinds, options)
         skips = options.on_error == "skip"
@@ -189,7 +196,7 @@ class Samples:
                             else ()
                         )
                         empty = size or frames_if_empty
-                        own = BatchOptions(pad_value, None, threads, None, skips, empty, dtype)
+                        own = BatchOptions(pad_value, None, threads, memory, skips, empty, dtype)
                         reads.append(FieldRead(name, group.fields[name], own, *ends))
                 if reads:
                     batches, left_out = read_fields_padded(

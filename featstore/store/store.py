@@ -39,6 +39,7 @@ from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
 from featstore.store.samples import Samples
 from featstore.store.selection import Selection
+from featstore.store.shapes import shapes_of
 from featstore.store.view import View
 
 _PAGE = 4096
@@ -92,6 +93,18 @@ class Store(Mapping[str, Any]):
         For samples, those of the first array field.
         """
         return arrays_of(self).lengths
+
+    @cached_property
+    def shapes(self) -> Array:
+        """Each array's shape as a row, in the order of `ids`. Read-only. It reads no values.
+
+        An array with fewer axes than another has -1 for those that it lacks. For samples, they are
+        those of the first array field.
+        """
+        view = self._samples.leading if self._samples else self._view
+        if view.field and not view.field.is_array:
+            return np.empty((len(view), 0), np.int64)
+        return shapes_of(view)
 
     @property
     def attrs(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from featstore.format.layout import Array
 from featstore.format.sample import SampleDescriptor
 from featstore.loading.batch import Batch, BatchRequest, Loaded, LoadOptions, give_ids
 from featstore.loading.fields import check_plain
+from featstore.native.kernel import Memory
 from featstore.once import cached_property
 from featstore.reading.arrays import read_arrays, run_plans
 from featstore.reading.files import OpenFile
@@ -169,7 +170,7 @@ class View:
             return longest, None
         return min(longest, crop), np.maximum(frames - crop, 0) + 1
 
-    def load(self, request: BatchRequest, options: LoadOptions, memory: Array | None) -> Loaded:
+    def load(self, request: BatchRequest, options: LoadOptions, memory: Memory | None) -> Loaded:
         positions, starts, stops = request.positions, None, None
         if request.starts is not None and options.crop:
             starts, stops = request.starts.tolist(), (request.starts + options.crop).tolist()

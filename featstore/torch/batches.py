@@ -27,7 +27,8 @@ class Loader(data.DataLoader[Any]):
         if isinstance(given := vars(options["batch_sampler"])["sampler"], data.DistributedSampler):
             is_equal = given.total_size % given.num_replicas == 0  # It is not for predictions.
             requests = requests.of_rank(given.rank, given.num_replicas, is_equal)
-        super().__init__(dataset, *args, **options | {"batch_sampler": AsBatchSampler(requests)})
+        options["batch_sampler"] = AsBatchSampler(requests)
+        super().__init__(dataset, *args, **options)
         # Fabric's wrapper has a loader's attributes, but not its methods.
         methods = {name: getattr(requests, name) for name in ("state_dict", "load_state_dict")}
         vars(self).update(methods, sampler=requests)

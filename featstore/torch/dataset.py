@@ -9,9 +9,9 @@ from featstore.arguments import as_positions
 from featstore.errors import UsageError
 from featstore.loading.batch import LoadOptions
 from featstore.loading.sampler import follow_accelerate
-from featstore.loading.shared_memory import fall_back_to_pipe
 from featstore.reading.casts import DTypeLike
 from featstore.store.store import Store, arrays_of, samples_of, view_of
+from featstore.torch.shared_memory import prepare_worker
 from featstore.torch.tensors import as_tensors
 
 
@@ -51,7 +51,7 @@ class Dataset(data.Dataset[dict[str, Any]]):
         follow_accelerate(len(self), epoch)
 
     def _read(self, positions: Sequence[int], is_single: bool) -> list[dict[str, Any]]:
-        fall_back_to_pipe()
+        prepare_worker()
         view, options = view_of(self.store), self._options
         chosen = as_positions(positions, len(view)).tolist()
         if samples := samples_of(self.store):

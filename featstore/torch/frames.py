@@ -18,10 +18,10 @@ from featstore.loading.frame_plan import (
     Frames,
 )
 from featstore.loading.frames import for_epoch, mixed_ahead, reads_of
-from featstore.loading.shared_memory import fall_back_to_pipe
 from featstore.reading.casts import DTypeLike
 from featstore.store.frames import StoreFrames
 from featstore.store.store import Store, samples_of, view_of
+from featstore.torch.shared_memory import prepare_worker
 from featstore.torch.tensors import TAKEN_OPTIONS, unchanged
 
 
@@ -44,7 +44,7 @@ class _FrameRuns(data.Dataset[dict[str, Any]]):
         self._frames = frames
 
     def __getitem__(self, runs: Runs) -> dict[str, Any]:
-        fall_back_to_pipe()
+        prepare_worker()
         return {name: to_tensor(values) for name, values in self._frames.read(runs).items()}
 
     def set_epoch(self, epoch: int) -> None:

@@ -12,12 +12,12 @@ from torch.utils import data
 from featstore.errors import FeatstoreWarning
 from featstore.loading.batch import BatchRequest, Loaded, LoadOptions
 from featstore.loading.epochs import EpochPlan, Sampler, load_batch
-from featstore.loading.shared_memory import fall_back_to_pipe
 from featstore.loading.shares import Share, accelerates_share
 from featstore.once import cached_property
 from featstore.store.store import Store, arrays_of
 from featstore.torch.lightning import other_ranks_error
 from featstore.torch.receipts import Receipt, expect_receipts, with_receipt
+from featstore.torch.shared_memory import prepare_worker
 from featstore.torch.tensors import as_tensors
 
 
@@ -160,7 +160,8 @@ class AsBatchSampler:
         return len(vars(self)["sampler"])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(vars(self)["sampler"])
+        requests: Iterator[Any] = iter(vars(self)["sampler"])
+        return requests
 
     def set_epoch(self, epoch: int) -> None:
         vars(self)["sampler"].set_epoch(epoch)
@@ -183,8 +184,7 @@ class Batches(data.Dataset[Any]):
             loaded = self[request.request]
             receipt = Receipt(request.address, request.request.number, loaded.skipped)
             return with_receipt(loaded.batch, receipt)
-        fall_back_to_pipe()
-        loaded = load_batch(arrays_of(self._store), request, self._loading)
+        loaded = load_batch(arrays_of(self._store), request, self._loading, prepare_worker())
         return loaded._replace(batch=as_tensors(loaded.batch))
 
     __getitems__ = __getitem__  # A request is a whole batch.

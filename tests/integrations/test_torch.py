@@ -50,6 +50,16 @@ def test_the_loader_gives_the_batches_of_store_batches(store, options):
             assert_same(got.lengths.numpy(), wanted.lengths)
 
 
+def test_a_batch_moves_to_a_device_and_only_its_features_change_dtype(store):
+    (batch,) = featstore.torch.loader(store, [[0, 1]])
+    moved = batch.to("meta", torch.float16, non_blocking=True)
+    assert moved.ids == batch.ids and batch.features.is_cpu
+    assert moved.features.is_meta and moved.lengths.is_meta and moved.starts.is_meta
+    assert (moved.features.dtype, moved.lengths.dtype) == (torch.float16, torch.int64)
+    with pytest.raises(featstore.UnsupportedError, match="featstore.torch.loader"):
+        store.take([0]).to("cpu")
+
+
 def test_torchs_pinning_reaches_every_tensor_of_a_batch(store, monkeypatch):
     from torch.utils.data._utils.pin_memory import pin_memory
 

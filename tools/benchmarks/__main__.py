@@ -8,6 +8,7 @@ NAMES = [
     "grid",
     "pipeline",
     "samples",
+    "loader",
     "frames",
     "tables",
     "kinds",

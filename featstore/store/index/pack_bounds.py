@@ -38,7 +38,8 @@ class PackBounds:
             kept[self._starts[run] : self._starts[run + 1]] = numbers
             is_loaded[run] = True
         firsts = self._starts[runs] + self._slots * rows
-        return kept.take(firsts + np.arange(each)[:, None]).astype(np.int64).T
+        by_slot: Array = kept.take(firsts + np.arange(each)[:, None])
+        return by_slot.astype(np.int64).T
 
     @cached_property
     def _kept(self) -> tuple[Array, Array]:

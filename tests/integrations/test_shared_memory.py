@@ -1,0 +1,121 @@
+import multiprocessing
+import os
+import resource
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import featstore
+import featstore.torch
+from samples import assert_same, fbank, on_grid, padded
+
+ARRAYS = [on_grid(fbank(300 + n, 80, n)) for n in range(4)]
+
+
+def limit_file_size(_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+def fill_the_folder(_):
+    os.statvfs = lambda _: os.statvfs_result((4096, 4096, 100, 1, 1, 0, 0, 0, 0, 255))
+
+
+def lose_the_race(_):
+    def refuse(tensor):
+        raise RuntimeError("No space left on device")
+
+    torch.Tensor.share_memory_ = refuse
+
+
+def as_bfloat16(items):
+    return torch.cat([item["features"] for item in items]).bfloat16()
+
+
+def is_in_shared_memory(tensor):
+    for mapping in psutil.Process().memory_maps(grouped=False):
+        start, stop = (int(end, 16) for end in mapping.addr.split("-"))
+        if start <= tensor.data_ptr() < stop:
+            return mapping.perms.endswith("s")
+
+
+@pytest.fixture
+def store(writer):
+    for n, array in enumerate(ARRAYS):
+        writer.write(f"u{n}", array)
+    return featstore.open(writer.path)
+
+
+@pytest.mark.parametrize("shortage", [None, limit_file_size, fill_the_folder, lose_the_race])
+def test_a_batch_arrives_whether_or_not_shared_memory_has_room(store, shortage):
+    before = set(Path("/dev/shm").glob("torch_*"))
+    loader = featstore.torch.loader(store, [range(4)] * 2, 1, worker_init_fn=shortage, timeout=30)
+    batches = list(loader)
+    assert [is_in_shared_memory(batch.features) for batch in batches] == [shortage is None] * 2
+    for batch in batches:
+        assert_same(batch.features.numpy(), padded(ARRAYS))
+    assert set(Path("/dev/shm").glob("torch_*")) <= before
+
+
+PLAN = [[n % 4, n // 4 % 4, 3] for n in range(100)]
+
+
+def expected(number):
+    return padded([ARRAYS[n] for n in PLAN[number]])
+
+
+def with_address(batch, _):
+    return batch.features[:, 1:], batch.features[:, ::2], batch.features.ctypes.data
+
+
+def test_a_worker_decodes_into_the_same_few_blocks(store):
+    loader = featstore.torch.loader(store, PLAN, 1, transform=with_address)
+    addresses = set()
+    for number, (later, even, address) in enumerate(loader):
+        assert_same(later.numpy(), expected(number)[:, 1:])
+        assert_same(even.numpy(), expected(number)[:, ::2])
+        addresses.add(address)
+    assert len(addresses) <= 6
+
+
+def test_a_block_is_not_used_again_while_any_view_of_it_is_kept(store):
+    batches = enumerate(featstore.torch.loader(store, PLAN, 2))
+    kept = {number: batch.features[0, 5:].numpy() for number, batch in batches if number % 3}
+    for number, values in kept.items():
+        assert_same(values, expected(number)[0, 5:])
+
+
+def test_nor_while_a_forked_process_may_have_it(store):
+    batches, context = (
+        iter(featstore.torch.loader(store, PLAN, 1)),
+        multiprocessing.get_context("fork"),
+    )
+    held, has_ended = [next(batches)], context.Event()
+
+    def check_later():
+        assert has_ended.wait(60)
+        assert_same(held[0].features.numpy(), expected(0))
+
+    child = context.Process(target=check_later)
+    child.start()
+    held.clear()
+    assert sum(1 for _ in batches) == len(PLAN) - 1
+    has_ended.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_so_does_a_batch_that_ones_own_collate_fn_makes(store):
+    dataset = featstore.torch.Dataset(store)
+    (batch,) = torch.utils.data.DataLoader(
+        dataset,
+        4,
+        collate_fn=as_bfloat16,
+        num_workers=1,
+        worker_init_fn=limit_file_size,
+        timeout=30,
+    )
+    assert batch.dtype == torch.bfloat16 and torch.equal(
+        batch, as_bfloat16(dataset[n] for n in range(4))
+    )
