@@ -12,7 +12,7 @@ import pytest
 import featstore
 from featstore.cli import COMMANDS
 from recipes import cuts_with_features
-from samples import fbank, write_audio, write_hdf5
+from samples import fbank, run_python, write_audio, write_hdf5
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -34,6 +34,10 @@ def test_examples_run(page, tmp_path, monkeypatch, server, lhotse_state):
     cuts = cuts_with_features("data/old", "chunked_lilcom_hdf5")
     lhotse.CutSet.from_cuts(cuts).to_file("data/cuts.jsonl.gz")
     names = {}
+    if page.name == "frameworks.md":  # They change the whole process.
+        result = run_python("\n".join(code for _, _, code in EXAMPLE.findall(page.read_text())))
+        assert result.returncode == 0 and "FeatstoreWarning" not in result.stderr, result.stderr
+        return
     for is_left_out, language, code in EXAMPLE.findall(page.read_text()):
         code = code.replace("https://example.org", f"{server.url}/www")
         if language == "python" and not is_left_out:

@@ -85,6 +85,12 @@ class Progress:
         is_pinned = self._is_from_state and self.first > 0
         return self._was_measured and self.count is None and not is_pinned
 
+    @property
+    def has_resumed_uncounted(self) -> bool:
+        """Whether a pass has begun within epoch 0, from a state that had no `count`."""
+        is_resumed = self._is_from_state and self._has_started and not self.is_chosen
+        return is_resumed and self._was_measured and self.count is None and self.epoch == 0
+
     def measured_from(self) -> int:
         """The batch from which a length counts. The trainers want that of the whole epoch."""
         self._was_measured = self._was_measured or not self._has_started

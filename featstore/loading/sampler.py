@@ -19,7 +19,7 @@ from featstore.loading.batch_order import BatchOrder
 from featstore.loading.lengths import blocks, common_length, repeated
 from featstore.loading.mixture import Mixture
 from featstore.loading.progress import Progress
-from featstore.loading.shares import Share, accelerates_share
+from featstore.loading.shares import Share, accelerates_share, is_lightning_loaded
 from featstore.once import cached_property
 
 # A state leaves these out while they have their defaults, as release 1's do.
@@ -196,12 +196,18 @@ class BatchSampler:
         return given._replace(is_equal=given.is_equal and self.equal_ranks)
 
     def _length(self, share: Share) -> int:
-        return len(share.numbers(self._progress.measured_from(), len(self._batches())))
+        progress = self._progress
+        # Lightning's first pass starts its workers before it names the epoch, so the states of
+        # their first batches lack the count. On a resume, it asks for the length just after that.
+        if progress.has_resumed_uncounted and is_lightning_loaded():
+            progress.count = len(self._batches())
+        return len(share.numbers(progress.measured_from(), len(self._batches())))
 
-    def _follow(self, epoch: int, share: Share) -> None:
+    def _follow(self, epoch: int, share: Share, may_be_late: bool = False) -> None:
         """`set_epoch`, as called by a framework."""
         progress = self._progress
-        progress.follow(as_integer("epoch", epoch, 0), lambda: self._is_at_end(share))
+        if not (may_be_late and progress.is_under_way(epoch)):
+            progress.follow(as_integer("epoch", epoch, 0), lambda: self._is_at_end(share))
         if progress.wants_count:
             progress.count = len(self._batches(0))
 
@@ -271,8 +277,7 @@ class _ForFrameworks:
         # In one process, Accelerate has just called the sampler's own set_epoch, which is undone.
         if sampler._before_choice and sampler.epoch == epoch:
             sampler._progress, sampler._before_choice = sampler._before_choice, None
-        if not sampler._progress.is_under_way(epoch):
-            sampler._follow(epoch, sampler._accelerated or sampler._share())
+        sampler._follow(epoch, sampler._accelerated or sampler._share(), may_be_late=True)
 
 
 def follow_accelerate(count: int, epoch: int) -> None:

@@ -40,3 +40,7 @@ def accelerates_share(world_size: int) -> Share | None:
             "and world_size=, or do not pass this loader to `accelerator.prepare`."
         )
     return Share(None, ranks)
+
+
+def is_lightning_loaded() -> bool:
+    return "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules

@@ -161,6 +161,18 @@ def test_a_checkpoint_after_an_epochs_last_batch_resumes_with_the_next_epoch(
     assert_whole(batches_of(killed) + batches_of(resumed), counts, 2)
 
 
+def test_a_checkpoint_from_before_lightning_named_an_epoch_resumes(train, tmp_path):
+    options = {"has_ranks": True, "own_loader": True, "workers": 1}
+    killed = train("trainer", tmp_path, save_at=1, **options)
+    resumed = train("trainer", tmp_path, resumes=True, **options)
+    assert_whole(batches_of(killed) + batches_of(resumed), HELD, 2)
+
+
+def test_lightning_predicts_every_item_once(train, tmp_path):
+    logs = train("predictor", tmp_path, ranks=3, limits={"batch_size": 7, "shuffle": False})
+    assert sorted(id for log in logs for ids, _ in log for id in ids) == sorted(IDS)
+
+
 @pytest.mark.parametrize("framework", ["plain", "trainer", "fabric", "accelerated"])
 def test_three_ranks_finish_the_epoch_that_two_began(train, tmp_path, framework):
     options = {"has_ranks": framework == "plain"}

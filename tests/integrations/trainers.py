@@ -161,6 +161,24 @@ def trainer(run):
     )
 
 
+def predictor(run):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model(run)
+
+        def predict_step(self, batch):
+            self.model(**batch)
+
+        def predict_dataloader(self):
+            return run.loader()
+
+    quiet = {"logger": False, "enable_progress_bar": False}
+    lightning.Trainer(accelerator="cpu", devices=run.ranks, strategy="ddp", **quiet).predict(
+        Module(), return_predictions=False
+    )
+
+
 def fabric(run):
     strategy = "ddp" if run.ranks > 1 else "auto"
     fabric = lightning.Fabric(accelerator="cpu", devices=run.ranks, strategy=strategy)
