@@ -54,7 +54,7 @@ def test_links_lead_somewhere(page):
         assert file.exists()
         if anchor:
             headings = re.findall("^#+ (.*)", file.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_the_reference_names_everything_public():

@@ -141,6 +141,15 @@ def give_name(fd: int, path: str) -> bool:
 at_fork = os.register_at_fork
 
 
+def is_running(process: int) -> bool:
+    """For one of this user's."""
+    try:
+        os.kill(process, 0)
+    except OSError:
+        return False
+    return True
+
+
 def precede_forks(prepare: Callable[[], object]) -> None:
     """Wraps `os.fork`, so that `prepare` runs before any handler that `at_fork` was given."""
     fork = os.fork

@@ -1,5 +1,6 @@
 """A DataLoader of padded batches."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ from featstore.loading.epochs import Sampler
 from featstore.reading.casts import DTypeLike
 from featstore.store.store import Store, arrays_of
 from featstore.torch.requests import AsBatchSampler, Batches, Requests
+from featstore.torch.shared_blocks import forget_ended_workers
 from featstore.torch.tensors import TAKEN_OPTIONS, unchanged
 
 
@@ -73,6 +75,7 @@ class Loader(data.DataLoader[Any]):
         is_resumed = progress is not None and progress.first > 0
         with self.sampler.for_our_loader(), torch.random.fork_rng([], enabled=is_resumed):
             started = super().__iter__()
+        weakref.finalize(started, forget_ended_workers).atexit = False
         yield started
 
 

@@ -1,7 +1,8 @@
 """Shared memory that a worker decodes into, lends to the training process, and uses again.
 
 New shared memory costs more in page faults than decoding a batch does. A block is used again only
-when neither process has any view of it left.
+when neither process has any view of it left. Passing a descriptor takes a millisecond, so the
+training process keeps a block mapped, and later loans only give its number.
 """
 
 import os
@@ -9,25 +10,28 @@ import threading
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from featstore.format.layout import Array
-from featstore.storage.posix import fits_in_shared_memory
+from featstore.storage.posix import at_fork, fits_in_shared_memory, is_running
 
 SMALL_BYTES = 2**17  # Up to this size, a pipe is quicker than passing a descriptor.
 _HEADER = 64  # It starts with the number of loans that have come back.
 _MAX_AGE = 64  # in requests. It bounds the blocks, however many batches the loop keeps.
+_MAX_KEPT = 2**26  # A larger block's descriptor costs little beside its batch.
 
 
 @dataclass
 class _Block:
     memory: torch.Tensor
+    number: int
     given: "weakref.ref[Array] | None" = None  # the worker's own view
     loans: int = 0
     taken_at: int = 0
+    sender: int = 0  # the thread, and so the queue, whose receiver keeps it
 
     @property
     def size(self) -> int:
@@ -71,8 +75,16 @@ class Blocks:
                     block.loans += 1
                     stop = start + tensor.untyped_storage().nbytes()
                     view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-                    return _borrow, (block.memory, start, stop, tensor.dtype, *view)
+                    return _borrow, (self._naming(block), start, stop, tensor.dtype, *view)
         return None
+
+    def _naming(self, block: _Block) -> "_Named":
+        thread = threading.get_ident()
+        memory = None if block.sender == thread else block.memory
+        if block.size <= _MAX_KEPT:
+            block.sender = block.sender or thread
+        kept = [b.number for b in self._blocks if b.sender == thread]
+        return _Named(os.getpid(), block.number, memory, kept)
 
     def _add(self, size: int) -> _Block | None:
         self._blocks = [b for b in self._blocks if not (size / 2 < b.size < size and b.is_free)]
@@ -81,11 +93,19 @@ class Blocks:
             with suppress(RuntimeError):  # Another worker took the room.
                 memory = torch.empty(size, dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call,unused-ignore]
                 _returns(memory)[0] = 0
-                self._blocks.append(_Block(memory))
+                self._blocks.append(_Block(memory, self._requests))
                 return self._blocks[-1]
         return None
 
 
+class _Named(NamedTuple):
+    worker: int  # its process id
+    number: int
+    memory: torch.Tensor | None  # None if the receiver has it
+    kept: list[int]  # the numbers of all blocks that it should keep
+
+
+_mapped: dict[int, dict[int, torch.Tensor]] = {}  # by worker and number
 _forks = 0
 
 
@@ -94,12 +114,27 @@ def _count_fork() -> None:
     _forks += 1
 
 
-os.register_at_fork(before=_count_fork)
+at_fork(before=_count_fork, after_in_child=_mapped.clear)
 
 
-def _borrow(
-    memory: torch.Tensor, start: int, stop: int, dtype: torch.dtype, *view: Any
-) -> torch.Tensor:
+def forget_ended_workers() -> None:
+    for worker in list(_mapped):
+        if not is_running(worker):
+            _mapped.pop(worker, None)
+
+
+def _memory_of(named: _Named) -> torch.Tensor:
+    if named.worker not in _mapped:
+        forget_ended_workers()
+    known = _mapped.get(named.worker, {})
+    memory = known[named.number] if named.memory is None else named.memory
+    known[named.number] = memory
+    _mapped[named.worker] = {number: known[number] for number in named.kept if number in known}
+    return memory
+
+
+def _borrow(named: _Named, start: int, stop: int, dtype: torch.dtype, *view: Any) -> torch.Tensor:
+    memory = _memory_of(named)
     loan = memory[start:stop].numpy()
     weakref.finalize(loan, _give_back, _returns(memory), _forks).atexit = False
     return torch.empty(0, dtype=dtype).set_(torch.from_numpy(loan).untyped_storage(), *view)

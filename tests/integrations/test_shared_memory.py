@@ -79,6 +79,17 @@ def test_a_worker_decodes_into_the_same_few_blocks(store):
     assert len(addresses) <= 6
 
 
+def test_blocks_stay_mapped_only_as_long_as_their_worker_runs(store):
+    def mapped():
+        return {m.path for m in psutil.Process().memory_maps() if "/torch_" in m.path}
+
+    before, batches = mapped(), iter(featstore.torch.loader(store, PLAN, 1))
+    for _ in range(20):
+        next(batches)
+    assert mapped() - before
+    assert sum(1 for _ in batches) == 80 and mapped() <= before
+
+
 def test_a_block_is_not_used_again_while_any_view_of_it_is_kept(store):
     batches = enumerate(featstore.torch.loader(store, PLAN, 2))
     kept = {number: batch.features[0, 5:].numpy() for number, batch in batches if number % 3}

@@ -15,13 +15,13 @@ from benchmarks.measure import alternate, print_machine, print_table
 from benchmarks.samples import as_sample
 from featstore.format.layout import Array
 
-BATCH, BATCHES = 32, 400
+BATCH, BATCHES = 32, 200
 
 
 @click.command()
 @click.argument("audio", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(audio: Path) -> None:
-    """Passes of 400 shuffled batches of 32, on all cores. The loader has one persistent worker."""
+    """Passes of 200 shuffled batches of 32, on all cores. The loader has one persistent worker."""
     print_machine()
     header = "Store", "The loop", "`store.batches`, ms", "Loader, ms", "Speed"
     with tempfile.TemporaryDirectory() as name:
@@ -58,5 +58,5 @@ def compare(store: featstore.Store, arrays: Sequence[Array], reads: bool) -> tup
             assert np.array_equal(features[row, : len(arrays[number])], on_grid(arrays[number]))
 
     calls = {"alone": lambda _: last(store.batches(plan)), "loader": lambda _: last(loader)}
-    seconds = alternate(calls, [None], check, rounds=3)
+    seconds = alternate(calls, [None], check, rounds=9)
     return 1e3 * seconds["alone"] / len(plan), 1e3 * seconds["loader"] / len(plan)
