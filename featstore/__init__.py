@@ -38,6 +38,7 @@ from featstore.writer import Writer
 
 if TYPE_CHECKING:
     from featstore.conversion.planning import convert
+    from featstore.extraction.audio.filterbank import Filterbank
     from featstore.extraction.from_function import extract
     from featstore.extraction.results import Output
     from featstore.jobs.report import ConversionReport, Failure, Report
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "ConversionReport": "jobs.report",
     "Failure": "jobs.report",
+    "Filterbank": "extraction.audio.filterbank",
     "Output": "extraction.results",
     "Report": "jobs.report",
     "convert": "conversion.planning",
@@ -67,6 +69,7 @@ __all__ = [
     "Failure",
     "FeatstoreError",
     "FeatstoreWarning",
+    "Filterbank",
     "FrameBatches",
     "HandleCache",
     "MissingExtraError",

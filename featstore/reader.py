@@ -102,15 +102,36 @@ def read_batch(
     storage_options: Options = None,
 ) -> tuple[Array, Array]:
     """As `Reader.read_batch`, for `(path, key)` pairs in any number of files."""
+    requests = _in_files(items, starts, stops, storage_options)
+    options = BatchOptions(pad_value, out, threads, dtype=as_dtype(dtype))
+    return _read_batch(requests, handles or default_cache(), options)
+
+
+def read_apart(
+    items: Iterable[tuple[PathLike, str]],
+    starts: EndsLike,
+    stops: EndsLike,
+    handles: HandleCache | None,
+    storage_options: Options,
+) -> list[Array]:
+    """As `read_batch`, but each array comes alone, in its own dtype."""
+    handles = handles or default_cache()
+    try:
+        return read_arrays(_in_files(items, starts, stops, storage_options), handles)
+    finally:
+        handles.end_batch()
+
+
+def _in_files(
+    items: Iterable[tuple[PathLike, str]], starts: EndsLike, stops: EndsLike, options: Options
+) -> Requests:
     pairs = as_list("items", items)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise UsageError("each item of a batch is a (path, key) pair.")
-    files = {path: Location(path, storage_options) for path in {path for path, _ in pairs}}
+    files = {path: Location(path, options) for path in {path for path, _ in pairs}}
     locations, keys = [files[path] for path, _ in pairs], [key for _, key in pairs]
     ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
-    requests = Requests.in_files(locations, keys, *ends)
-    options = BatchOptions(pad_value, out, threads, dtype=as_dtype(dtype))
-    return _read_batch(requests, handles or default_cache(), options)
+    return Requests.in_files(locations, keys, *ends)
 
 
 def _read_batch(

@@ -2,27 +2,40 @@ from dataclasses import asdict
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from featstore.cli import options, printing
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, check_one_precision
-from featstore.extraction.audio.features import Features
-from featstore.extraction.from_audio import extract_audio
+from featstore.extraction.audio.filterbank import KINDS, Filterbank
+from featstore.extraction.estimating import Estimate
+from featstore.extraction.from_audio import WHISPER_TICK_POWER, AudioJob
+from featstore.jobs.report import Report
+
+_EXECUTION = ("jobs", "timeout", "shard", "archive_bytes", "ray")
 
 
-def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int | None:
+def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int | str:
     if text != "mean" and not text.isdecimal():
         raise click.BadParameter("it is a number from 0, or mean.")
-    return None if text == "mean" else int(text)
+    return text if text == "mean" else int(text)
+
+
+def _parse_speeds(ctx: click.Context, param: click.Parameter, text: str) -> tuple[float, ...]:
+    try:
+        speeds = tuple(map(float, text.split(",")))
+    except ValueError:
+        speeds = ()
+    if not speeds or len(set(speeds)) < len(speeds) or not all(0.1 <= s <= 10 for s in speeds):
+        raise click.BadParameter(
+            "it is a list of different factors from 0.1 to 10, as 0.9,1.0,1.1."
+        )
+    return speeds
 
 
 @click.command("extract")
 @click.argument("sources", nargs=-1, required=True, metavar="AUDIO...")
-@click.option("-o", "--output", required=True, metavar="STORE", help="The store to fill.")
+@click.option("-o", "--output", metavar="STORE", help="The store to fill.")
 @options.jobs
-@click.option(
-    "--features", type=click.Choice(["fbank", "mfcc"]), default="fbank", show_default=True
-)
+@click.option("--features", type=click.Choice(KINDS), default="fbank", show_default=True)
 @click.option("--bins", type=int, metavar="N", help="Mel bins.  [default: 80, or 23 for mfcc]")
 @click.option(
     "--coefficients", default=13, show_default=True, metavar="N", help="MFCCs in a frame."
@@ -38,6 +51,18 @@ def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int
     callback=_parse_channel,
     help="The channel to use, or mean.",
 )
+@click.option("--segments", metavar="FILE", help="Kaldi's list of segments, for a wav.scp.")
+@click.option(
+    "--speed",
+    "speeds",
+    default="1.0",
+    metavar="FACTORS",
+    callback=_parse_speeds,
+    help="Store a copy at each speed, such as 0.9,1.0,1.1.",
+)
+@click.option(
+    "--dry-run", is_flag=True, help="Give the hours and estimate the size. Write nothing."
+)
 @click.option(
     "--codec",
     type=options.CODEC,
@@ -47,10 +72,9 @@ def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int
 @click.option(
     "--tick-power",
     type=options.TICK_POWER,
-    default=DEFAULT_TICK_POWER,
-    show_default=True,
     metavar="N",
-    help="Round to multiples of 2**N.",
+    help="Round to multiples of 2**N.  "
+    f"[default: {DEFAULT_TICK_POWER}, or {WHISPER_TICK_POWER} for whisper]",
 )
 @options.relative_error
 @options.chunk_frames
@@ -65,27 +89,48 @@ def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int
 @options.as_json
 def command(
     sources: tuple[str, ...],
-    output: str,
+    output: str | None,
     features: str,
     bins: int | None,
     coefficients: int,
     sample_rate: int,
+    channel: int | str,
+    dry_run: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Compute features of audio, as Lhotse's Fbank and Mfcc do.
+    """Compute features of audio, as Lhotse's Fbank and Mfcc or Whisper do.
 
-    AUDIO is a file, folder, glob pattern or URL, a wav.scp, or a Lhotse recording manifest. A
-    file's id is its stem. Run the same command again to resume.
+    AUDIO is a file, folder, glob pattern or URL, a Kaldi data folder or wav.scp, or a Lhotse
+    manifest of recordings or cuts. A file's id is its stem. Run the same command again to resume.
     """
-    if click.get_current_context().get_parameter_source("tick_power") != ParameterSource.DEFAULT:
-        check_one_precision(settings["tick_power"], settings["relative_error"])
-    bins = {"fbank": 80, "mfcc": 23}[features] if bins is None else bins
-    chosen = Features(features, bins, coefficients, sample_rate)
+    if output is None and not dry_run:
+        raise click.MissingParameter(param_hint="'-o' / '--output'", param_type="option")
+    check_one_precision(settings["tick_power"], settings["relative_error"])
+    execution = {name: settings.pop(name) for name in _EXECUTION}
+    job = AudioJob(
+        sources, Filterbank(features, bins, sample_rate, coefficients, channel), **settings
+    )
+    if output is None or dry_run:
+        _print_estimate(job.estimate(), as_json)
+        return
     with printing.job_progress() as progress:
-        report = extract_audio(sources, output, chosen, progress=progress, **settings)
+        report = job.run(output, progress=progress, **execution)
     if as_json:
         printing.print_json(asdict(report))
     else:
         printing.print_fields(printing.job_fields(report))
     printing.end_job(report, as_json)
+
+
+def _print_estimate(found: Estimate, as_json: bool) -> None:
+    if as_json:
+        printing.print_json(asdict(found))
+    else:
+        fields = {
+            "utterances": f"{found.total:,}",
+            "hours": "about " * found.hours_are_estimated + f"{found.hours:,.2f}",
+            "size": f"about {printing.size(found.stored_bytes)}",
+        }
+        printing.print_fields(fields)
+    printing.end_job(Report(failed=found.failed, left_out=found.left_out), as_json)

@@ -7,7 +7,7 @@ import numpy as np
 
 from featstore.cli import options, printing
 from featstore.commands.inspection.arrays import Contents
-from featstore.commands.inspection.moments import Measurement, measure
+from featstore.commands.inspection.moments import Measurement, Moments, measure
 from featstore.errors import FeatstoreError, quoted
 from featstore.jobs.report import log
 from featstore.storage.folders import whole_file
@@ -31,6 +31,7 @@ _NAMED = 20
     metavar="NAME",
     help="Of samples.  [default: every array and number; with -o, the first array field]",
 )
+@click.option("--by", metavar="FIELD", help="Give figures for each value of this, such as speaker.")
 @click.option("--vectors", is_flag=True, help="Take each array as one frame, as for embeddings.")
 @options.storage_options
 @options.as_json
@@ -39,6 +40,7 @@ def command(
     pattern: str | None,
     output: str | None,
     field: str | None,
+    by: str | None,
     vectors: bool,
     storage_options: Options,
     as_json: bool,
@@ -51,10 +53,11 @@ def command(
     """
     contents = Contents(Location(path, storage_options), is_watched=True)
     one = contents.one_field(field)
-    takes_one = not one or field is not None or output is not None
+    takes_one = not one or field is not None or output is not None or by is not None
+    label = None if by is None else contents.label_field(by)
     fields = (one,) if one and takes_one else contents.numeric_fields(field)
     with printing.progress_bar(" samples" if fields else " arrays") as bar:
-        found = measure(contents, fields, pattern, vectors, bar.update)
+        found = measure(contents, fields, pattern, vectors, bar.update, label)
     measured = {name: it for name, it in found.items() if isinstance(it, Measurement)}
     causes = {name: str(it) for name, it in found.items() if isinstance(it, FeatstoreError)}
     for cause in causes.values():
@@ -67,7 +70,7 @@ def command(
             if output.endswith(".json"):
                 file.write(json.dumps(_listed(*first)).encode())
             else:
-                np.savez(file, **_figures(*first))
+                np.savez(file, **_figures(*first) | _stacked(first[1].groups))
     if not as_json:
         for name, measurement in measured.items():
             _print(name, measurement, Location(output) if output else None)
@@ -91,24 +94,43 @@ def _warn_of_misfits(field: str | None, found: Measurement) -> None:
 
 
 def _figures(field: str | None, found: Measurement) -> dict[str, Any]:
-    moments = found.result()
-    return ({"field": field} if field else {}) | {
+    named = {"field": field} if field else {}
+    return named | _of(found.result()) | {"arrays_left_out": found.arrays_left_out}
+
+
+def _of(moments: Moments) -> dict[str, Any]:
+    """A group with no finite frame has no mean."""
+    unknown = 0 if moments.frames else np.nan
+    return {
         "arrays": moments.arrays,
         "frames": moments.frames,
         "left_out": moments.left_out,
-        "arrays_left_out": found.arrays_left_out,
-        "mean": moments.mean,
-        "variance": moments.variance,
-        "std": np.asarray(np.sqrt(moments.variance)),
+        "mean": np.asarray(moments.mean + unknown),
+        "variance": np.asarray(moments.variance + unknown),
+        "std": np.asarray(np.sqrt(moments.variance) + unknown),
     }
+
+
+def _stacked(groups: dict[str, Moments]) -> dict[str, Any]:
+    """With a row for each group, in place of the figures of all."""
+    if not groups:
+        return {}
+    each = list(map(_of, groups.values()))
+    return {name: np.stack([one[name] for one in each]) for name in each[0]} | {"groups": [*groups]}
 
 
 def _listed(field: str | None, found: Measurement) -> dict[str, Any]:
-    listed = {
-        name: figure.tolist() if isinstance(figure, np.ndarray) else figure
-        for name, figure in _figures(field, found).items()
-    }
-    return listed | {"misfits": list(map(asdict, found.misfits))}
+    def as_lists(figures: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: (one.tolist() if figures["frames"] else None)
+            if isinstance(one, np.ndarray)
+            else one
+            for name, one in figures.items()
+        }
+
+    groups = {name: as_lists(_of(moments)) for name, moments in found.groups.items()}
+    listed = as_lists(_figures(field, found)) | {"misfits": list(map(asdict, found.misfits))}
+    return listed | ({"groups": groups} if groups else {})
 
 
 def _print(field: str | None, found: Measurement, saved: Location | None) -> None:
@@ -118,13 +140,15 @@ def _print(field: str | None, found: Measurement, saved: Location | None) -> Non
     unit = "samples" if field else "arrays"
     click.echo(f"{_heading(field)}{moments.frames:,} frames of {moments.arrays:,} {unit}{left_out}")
     if saved:
-        click.echo(printing.plain(f"Saved {moments.mean.size:,} bins in {saved}."))
+        groups = f" for each of {len(found.groups):,} groups" * bool(found.groups)
+        click.echo(printing.plain(f"Saved {moments.mean.size:,} bins{groups} in {saved}."))
         return
-    click.echo("bin\tmean\tvariance")
-    for number, (mean, variance) in enumerate(
-        zip(moments.mean.flat, moments.variance.flat, strict=True)
-    ):
-        click.echo(f"{number}\t{mean:.6g}\t{variance:.6g}")
+    click.echo("group\t" * bool(found.groups) + "bin\tmean\tvariance")
+    rows = {f"{printing.plain(name)}\t": one for name, one in found.groups.items()} or {"": moments}
+    for start, figures in zip(rows, map(_of, rows.values()), strict=True):
+        pairs = zip(figures["mean"].flat, figures["variance"].flat, strict=True)
+        for number, (mean, variance) in enumerate(pairs):
+            click.echo(f"{start}{number}\t{mean:.6g}\t{variance:.6g}")
 
 
 def _heading(field: str | None) -> str:

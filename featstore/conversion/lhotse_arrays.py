@@ -14,6 +14,7 @@ from featstore.external.items import Fetch, LeftOut, SourceItem
 from featstore.external.kaldi.scp import ScpLine, read_scp
 from featstore.external.kaldi.scp_items import line_items
 from featstore.external.lhotse.manifests import Stored
+from featstore.external.lhotse.shar import MEMBER_TYPE, fetch_member
 from featstore.external.npy import fetch_llc, read_npy
 from featstore.external.parts import DensePart
 from featstore.external.references import References, missing
@@ -24,7 +25,7 @@ from featstore.storage.location import Location
 
 KEYED_TYPES = ("lilcom_chunky", "featstore", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5")
 FILE_TYPES = ("lilcom_files", "lilcom_url", "numpy_files")
-KNOWN_TYPES = (*KEYED_TYPES, *FILE_TYPES, "kaldiio")
+KNOWN_TYPES = (*KEYED_TYPES, *FILE_TYPES, "kaldiio", MEMBER_TYPE)
 
 
 class Fetcher(NamedTuple):
@@ -50,6 +51,9 @@ class LhotseArrays:
         if kind in KEYED_TYPES:
             archive = self.files.archive(path)
             return Fetcher(KeyedFetch(archive.location, key), (archive,))
+        if kind == MEMBER_TYPE:
+            tar = self.files.archive(path)
+            return Fetcher(partial(fetch_member, tar.location, key), (tar,))
         if kind == "kaldiio":
             scp = (self.files.archive(path),) if path.endswith(".scp") else ()
             line = self._scp_line(path, key) if scp else ScpLine(path, key, path)

@@ -12,7 +12,6 @@ from featstore.codecs.lilcom.codec import LILCOM
 from featstore.conversion.array_names import ArrayNames, real_path
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
-from featstore.external.foreign import cannot_read
 from featstore.external.items import LeftOut, SourceItem
 from featstore.external.lhotse.manifests import (
     Manifest,
@@ -21,6 +20,7 @@ from featstore.external.lhotse.manifests import (
     named_data,
     stored_arrays,
 )
+from featstore.external.lhotse.shar import SharCuts, SharFolders
 from featstore.external.lhotse.splicing import Splice, storage_hash
 from featstore.external.references import References
 from featstore.format.dtypes import FLOAT32
@@ -49,6 +49,7 @@ class Migration:
         self._is_stock = lru_cache(1024)(lhotse_reads)
         self._names = ArrayNames(self._database, files)
         self._causes: set[str] = set()
+        self._shar = SharFolders()
 
     def items(self, manifest: Location) -> Iterator[SourceItem | LeftOut]:
         """The arrays that no earlier entry named. One missing file is reported once."""
@@ -70,7 +71,7 @@ class Migration:
         """Writes the new manifest, unless the store lacks one of its arrays."""
         target = self._dest.join(manifest.location.basename)
         with suppress(UnknownIdError), blaming_changes([manifest]):
-            source = Manifest(manifest.location)
+            source = self._shar.manifest(manifest.location)
             with whole_file(target) as file:
                 source.write(file, self._rewritten(source, store))
                 manifest.check()
@@ -90,7 +91,8 @@ class Migration:
 
     def _listed(self, manifest: Location) -> Iterator[tuple[SourceItem | LeftOut, Location | None]]:
         has_entries = has_arrays = has_shar = False
-        for number, entries in enumerate(Manifest(manifest).pages()):
+        source = self._shar.manifest(manifest)
+        for number, entries in enumerate(source.pages()):
             has_entries, places = True, []
             found = list(chain.from_iterable(map(named_data, entries)))
             for place, stored in enumerate(found):
@@ -113,11 +115,14 @@ class Migration:
                 except FeatstoreError as error:
                     note = LeftOut(id, str(error), is_failure=True)
                     yield from ((new, None) for new in self._once(note))
+        if isinstance(source, SharCuts):
+            yield from ((note, None) for note in source.left_out.values())
         if not has_entries:
             log.warning("%s is empty: it lists no array.", manifest)
-        elif has_shar and not has_arrays:
-            cause = cannot_read(
-                manifest, "a manifest of Lhotse Shar, whose arrays are in tar files"
+        elif has_shar and (isinstance(source, SharCuts) or not has_arrays):
+            cause = (
+                f"{manifest}: it has arrays of Lhotse Shar whose tar file is not beside it. Keep "
+                "the names that Lhotse gave, as in cuts.000000.jsonl.gz and features.000000.tar."
             )
             yield LeftOut(str(manifest), cause, is_failure=True), None
         elif not has_arrays:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from featstore.errors import FeatstoreError, UsageError, WrongKindError
 from featstore.external import foreign
 from featstore.external.items import LeftOut
+from featstore.external.lhotse.shar import shar_name
 from featstore.external.pointers import POINTER, pointer_cause
 from featstore.external.signatures import LISTS, UNCLEAR, guess_kind, source_kind, unclear_cause
 from featstore.storage.access import backend_of, open_source, with_block_cache
@@ -20,6 +21,7 @@ from featstore.storage.source import Source
 from featstore.store.index.format import INDEX_NAME
 from featstore.store.members import Scope, archives_in, is_store, lost_archives, stored_index
 
+PART = "part"  # of what another file stands for
 _OUR_SUFFIXES = (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
 _CERTAIN_KINDS = ("archive", "hdf5", "npy", "npz", "parquet")  # The others' signs are short.
 
@@ -53,7 +55,24 @@ def find_files(sources: Iterable[Location], dest: Location | None) -> list[Sourc
             files += _in_folder(location)
         else:
             files.append(_examine(location, location.basename, is_named=True))
-    return files
+    return list(_with_shar(files))
+
+
+def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:
+    """A shard's cuts count as a named manifest, and its other files are read through them."""
+    names = [shar_name(file.location) for file in files]
+    shards = [
+        name and (f.location.parent.key, name.shard) for f, name in zip(files, names, strict=True)
+    ]
+    with_cuts = {at for at, name in zip(shards, names, strict=True) if name and name.is_cuts}
+    whole = with_cuts & {at for at, name in zip(shards, names, strict=True) if name and name.is_tar}
+    for file, name, shard in zip(files, names, shards, strict=True):
+        if not name or shard not in whole or not file.version:
+            yield file
+        elif name.is_cuts:
+            yield file._replace(is_named=True)
+        else:
+            yield file._replace(kind=PART, refusal=None, size=0)  # It is counted when it is read.
 
 
 def fingerprint(files: Iterable[SourceFile]) -> str:

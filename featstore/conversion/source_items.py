@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from featstore.conversion.archive_items import archive_items
 from featstore.conversion.manifests import Migration
-from featstore.conversion.source_files import SourceFile, find_files
+from featstore.conversion.source_files import PART, SourceFile, find_files
 from featstore.errors import (
     FeatstoreError,
     FeatstoreWarning,
@@ -83,6 +83,8 @@ class Sources:
             yield file.refusal
             return
         assert file.version
+        if file.kind == PART:
+            return
         if file.kind == "archive":
             yield from archive_items(file.version, self._stem(file), self._choices)
             return

@@ -19,7 +19,7 @@ _PICKLE, _SAFETENSORS = "a pickle, which is never loaded", "a safetensors file"
 _ARROW, _TAR, _LANCE = "an Arrow file", "a tar file", "a Lance dataset"
 _PACKED = "a compressed file"
 _MISNAMED = "damaged, or not what its name says"
-_ZIPPED = "a file inside a zip file"
+_ZIPPED, _OF_SHAR = "a file inside a zip file", "a tar file of Lhotse Shar, without its cuts"
 _MAGICS = {
     TORCH: rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19",
     _SAFETENSORS: rb'.{4}\x00{4}\{\s*["}]',
@@ -86,7 +86,7 @@ def kind_by_content(source: Source) -> str | None:
         return _PACKED
     kind = kind_by_magic(start)
     if kind == _TAR and _SHAR.fullmatch(source.location.basename):
-        return "a tar file of Lhotse Shar"
+        return _OF_SHAR
     return kind
 
 
@@ -120,6 +120,7 @@ def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Loc
 
 def cannot_read(place: object, kind: str, advice: str = "") -> str:
     advice = advice or {
+        _OF_SHAR: "Give the folder that holds both",
         _MISNAMED: "Check that the copy finished",
         **dict.fromkeys((_PACKED, _TAR, _ZIPPED), "Unpack it first"),
     }.get(kind, "Load its arrays yourself, and store them with featstore.Writer")

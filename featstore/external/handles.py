@@ -52,6 +52,10 @@ def read_exactly(place: str, location: Location, offset: int, size: int) -> byte
     return data
 
 
+def read_from(place: str, location: Location, base: int, offset: int, size: int) -> bytes:
+    return read_exactly(place, location, base + offset, size)
+
+
 def borrow_plain(location: Location) -> Loan[Source]:
     return borrow_handle(_plain, location, lambda at: with_block_cache(open_source(at), 2**20))
 

@@ -16,7 +16,7 @@ from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, WrongKindError, quoted
 from featstore.external import foreign
 from featstore.external.choices import Choices
-from featstore.external.handles import ZipArchive, borrow_plain, borrow_zip, read_exactly
+from featstore.external.handles import ZipArchive, borrow_plain, borrow_zip, read_from
 from featstore.external.items import LeftOut, SourceItem, may_be_raw_floats, raw_floats
 from featstore.external.leftovers import leftover
 from featstore.external.lhotse.bare import fetch_bare
@@ -36,12 +36,15 @@ _SKIP_THE_HEADER = (
 _ZIP_END, _ZIP_END_SIZE, _MAX_ZIP_COMMENT = b"PK\5\6", 22, 2**16
 
 
-def read_npy(location: Location) -> Dense | LeftOut:
-    place = str(location)
+def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
+    """`span` gives its bytes, if it lies in a larger file."""
+    place, base = (
+        (f"{location}, at byte {span.start:,}", span.start) if span else (str(location), 0)
+    )
     with borrow_plain(location) as source:
         refuse_pointer(source)
-        start, size = source.read(0, _MAX_HEADER), source.size
-    found = _describe(place, start, size, partial(read_exactly, place, location))
+        start, size = source.read(base, _MAX_HEADER), source.size if span is None else len(span)
+    found = _describe(place, start[:size], size, partial(read_from, place, location, base))
     if isinstance(found, LeftOut) and found.reason != _TEXT:
         raise WrongKindError(foreign.cannot_read(place, found.reason, found.advice))
     return found
@@ -76,10 +79,13 @@ def llc_item(id: str, origin: str, location: Location, choices: Choices) -> Sour
     return SourceItem(id, origin, partial(fetch_llc, location), time_axis=choices.time_axis)
 
 
-def fetch_llc(location: Location, start: int | None, stop: int | None) -> Slice:
+def fetch_llc(
+    location: Location, start: int | None, stop: int | None, span: range | None = None
+) -> Slice:
     with borrow_plain(location) as source:
         refuse_pointer(source)
-        plan = fetch_bare(str(location), source, [0, source.size], start, stop)
+        ends = [0, source.size] if span is None else [span.start, span.stop]
+        plan = fetch_bare(str(location), source, ends, start, stop)
         return run_plan(plan, source.read)
 
 

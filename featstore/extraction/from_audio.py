@@ -1,149 +1,160 @@
 """The work behind `featstore extract`: audio files to features."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import chain, islice
+from itertools import groupby, tee
 from typing import Any
 
-import numpy as np
-
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding
-from featstore.errors import CorruptError, FeatstoreError, FeatstoreWarning
-from featstore.external.pointers import refuse_pointer
+from featstore.codecs.samples import SampleEncoding
+from featstore.errors import FeatstoreWarning
 from featstore.external.references import References
-from featstore.extraction.audio.discovery import Recordings
-from featstore.extraction.audio.downloads import Downloaded, fetch_ahead
-from featstore.extraction.audio.features import Features
+from featstore.extraction.audio.computing import Computing
+from featstore.extraction.audio.data_folder import beside
+from featstore.extraction.audio.discovery import Corpus
+from featstore.extraction.audio.downloads import fetch_ahead
 from featstore.extraction.audio.ffmpeg import NoAudioError
-from featstore.extraction.audio.file import AudioFile
-from featstore.extraction.audio.recording import Recording
-from featstore.extraction.audio.samples import read_samples
+from featstore.extraction.audio.filterbank import Filterbank
+from featstore.extraction.audio.lists import RecordingList
+from featstore.extraction.audio.recording import Utterance
+from featstore.extraction.estimating import Estimate, estimate
 from featstore.extraction.from_function import GIVE_UP_AFTER
 from featstore.extraction.storing import Storing
 from featstore.extras import require
-from featstore.format.layout import Array
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.job import Job
 from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Task, Work, costing_only
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location, Options
 
+WHISPER_TICK_POWER = -8  # Its logarithms are to base 10 and divided by 4, so 9 times smaller.
 _CLASH_ADVICE = "Rename the files, or give them ids in a wav.scp."
-_JOINED_PIECES = 8  # About two minutes. A longer recording is stored in pieces.
-_BUFFER_BYTES = 2**16
 
 
 class AudioExtraction(Work):
-    def __init__(self, features: Features, encoding: Encoding) -> None:
-        self.features, self.storing = features, Storing(encoding)
+    def __init__(self, filterbank: Filterbank, storing: Storing) -> None:
+        self.filterbank, self.storing = filterbank, storing
 
     def load(self) -> None:
         for module in ("soundfile", "scipy.fft", "soxr"):
             require(module, "audio")
 
+    def shard_id(self, id: str, source: Utterance) -> str:
+        return source.recording.id
+
     def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
-        return ([(found.id, found)] for found in fetch_ahead(source for _, source in items))
+        groups, ahead = tee(_by_file(source for _, source in items))
+        fetched = fetch_ahead(group[0].recording for group in ahead)
+        for recording, (first, *rest) in zip(fetched, groups, strict=True):
+            yield [(one.id, one) for one in (first._replace(recording=recording), *rest)]
 
     def run(self, task: Task, output: JobWriter) -> None:
-        for id, recording in task:
-            parts: list[str] = []
-            with costing_only(id, output):
-                try:
-                    self.storing.store(id, compute(self.features, recording, parts.extend), output)
-                except NoAudioError:
-                    if not recording.is_optional:
-                        raise
-                    parts = ["it has no audio track"]
-                output.report.left_out += [Failure(str(recording.location), f"{p}.") for p in parts]
+        utterances: list[Utterance] = [utterance for _, utterance in task]
+        with closing(Computing(self.filterbank, utterances, output.spool_folder)) as computing:
+            for utterance in utterances:
+                with costing_only(utterance.id, output):
+                    self._store(utterance, computing, output)
+        output.report.left_out += [Failure(*part) for part in computing.left_out]
+
+    def _store(self, utterance: Utterance, computing: Computing, output: JobWriter) -> None:
+        try:
+            value: Any = computing.features(utterance)
+            if utterance.labels:
+                value = {"features": value, **dict(utterance.labels)}
+            self.storing.store(utterance.id, value, output)
+        except NoAudioError:
+            if not utterance.recording.is_optional:
+                raise
+            computing.left_out.append((utterance.origin, "it has no audio track."))
 
 
-def extract_audio(
-    sources: Sequence[str],
-    dest: str,
-    features: Features,
-    channel: int | None = 0,
-    tick_power: int = DEFAULT_TICK_POWER,
-    shard: str | None = None,
-    map_prefix: Mapping[str, str] | None = None,
-    storage_options: Options = None,
-    codec: str = "auto",
-    relative_error: float | None = None,
-    chunk_frames: int | None = None,
-    **execution: Any,
-) -> Report:
-    """`channel` None takes the mean of all channels. `execution` holds fields of `Job`."""
-    if codec == "auto" and relative_error is None:
-        codec = "lilcom"  # It keeps all sound features, and stores record it under this name.
-    work = AudioExtraction(features, Encoding(codec, tick_power, chunk_frames, relative_error))
-    work.load()
-    attrs = features.settings() | {"channel": "mean" if channel is None else channel}
-    job = Job(
-        Location(dest, storage_options),
-        attrs | work.storing.settings(),
-        shard=Shard.of(shard),
-        give_up_after=GIVE_UP_AFTER,
-        **execution,
-    )
-    locations = [Location(s, storage_options) for s in sources]
-    found = Recordings(locations, channel, References(map_prefix, storage_options))
-    total = refuse_clashes(lambda: ((r.id, r.origin) for r in found), _CLASH_ADVICE)
-    report = Report(total=total // job.shard.total)
-    report.left_out += [Failure(*file) for file in found.left_out]
-    _warn_of_lists(found, report)
-    known = len(report.left_out)
-    job.run(work, ((recording.id, recording) for recording in found), report)
-    if not (report.written or report.skipped) and len(report.left_out) - known == total:
-        # Videos without sound were all that there was.
-        report.failed, report.left_out = report.left_out[known:], report.left_out[:known]
-    return report
+class AudioJob:
+    """It reads the lists and checks the ids at once, before anything is written."""
+
+    def __init__(
+        self,
+        sources: Sequence[str],
+        filterbank: Filterbank,
+        segments: str | None = None,
+        speeds: Sequence[float] = (1.0,),
+        tick_power: int | None = None,
+        codec: str = "auto",
+        relative_error: float | None = None,
+        chunk_frames: int | None = None,
+        map_prefix: Mapping[str, str] | None = None,
+        storage_options: Options = None,
+    ) -> None:
+        if codec == "auto" and relative_error is None:
+            codec = "lilcom"  # It keeps all sound features, and stores record it under this name.
+        if tick_power is None and filterbank.features == "whisper" and relative_error is None:
+            tick_power = WHISPER_TICK_POWER
+        step = DEFAULT_TICK_POWER if tick_power is None else tick_power
+        encoding = Encoding(codec, step, chunk_frames, relative_error)
+        self._work = AudioExtraction(filterbank, Storing(encoding))
+        self._work.load()
+        self._corpus = Corpus(
+            [Location(source, storage_options) for source in sources],
+            filterbank.chosen_channel,
+            References(map_prefix, storage_options),
+            None if segments is None else Location(segments, storage_options),
+        )
+        self._encoding, self._speeds, self._options = encoding, speeds, storage_options
+        if self._corpus.labels:
+            own = {"codec": codec, "tick_power": tick_power, "relative_error": relative_error}
+            fields = SampleEncoding({"features": own | {"chunk_frames": chunk_frames}})
+            self._work.storing = Storing(Encoding("lossless"), samples=fields)
+        self._total = refuse_clashes(lambda: ((u.id, u.origin) for u in self), _CLASH_ADVICE)
+        self._left_out = [Failure(*part) for part in self._corpus.left_out]
+        self._warn_of_lists()
+
+    def __iter__(self) -> Iterator[Utterance]:
+        return (found.at_speed(speed) for found in self._corpus for speed in self._speeds)
+
+    def run(self, dest: str, shard: str | None = None, **execution: Any) -> Report:
+        """`execution` holds fields of `Job`."""
+        job = Job(
+            Location(dest, self._options),
+            self._work.filterbank.attrs | self._work.storing.settings(),
+            shard=Shard.of(shard),
+            give_up_after=GIVE_UP_AFTER,
+            **execution,
+        )
+        report = Report(total=self._total // job.shard.total, left_out=list(self._left_out))
+        job.run(self._work, ((utterance.id, utterance) for utterance in self), report)
+        known, silent = (
+            report.left_out[: len(self._left_out)],
+            report.left_out[len(self._left_out) :],
+        )
+        if not (report.written or report.skipped or report.failed) and len(silent) == self._total:
+            # Videos without sound were all that there was.
+            report.failed, report.left_out = silent, known
+        return report
+
+    def estimate(self) -> Estimate:
+        found = estimate(_by_file(self), self._work.filterbank, self._encoding)
+        found.left_out += self._left_out
+        return found
+
+    def _warn_of_lists(self) -> None:
+        for listed in self._corpus.lists:
+            is_scp = isinstance(listed, RecordingList) and listed.kind == "scp"
+            if next(listed.utterances(), None) is None:
+                log.warning("Warning: %s names no recording.", listed.location)
+            elif is_scp and (segments := beside(listed.location, "segments")):
+                cause = (
+                    f"it is not applied, so each recording of {listed.location} is stored whole. "
+                    f"To cut them, add --segments {segments}, or give the folder."
+                )
+                self._left_out.append(Failure(str(segments), cause))
+                warnings.warn(f"{segments}: {cause}", FeatstoreWarning, stacklevel=3)
 
 
-def _warn_of_lists(found: Recordings, report: Report) -> None:
-    for listed in found.lists:
-        location = listed.version.location
-        if next(listed.recordings(), None) is None:
-            log.warning("Warning: %s names no recording.", location)
-        elif segments := listed.segments():
-            cause = f"it is not applied, so each recording of {location} is stored whole."
-            report.left_out.append(Failure(str(segments), cause))
-            warnings.warn(f"{segments}: {cause}", FeatstoreWarning, stacklevel=3)
+def _by_file(utterances: Iterable[Utterance]) -> Iterator[list[Utterance]]:
+    def file_of(utterance: Utterance) -> object:
+        recording = utterance.recording
+        return recording.id, recording.location, recording.refusal
 
-
-def compute(
-    features: Features, recording: Recording, leave_out: Callable[[list[str]], None] | None = None
-) -> Array | Iterator[Array]:
-    """`leave_out` is told at the end which parts of the file were not used."""
-    pieces = _pieces(features, recording, leave_out)
-    start = list(islice(pieces, _JOINED_PIECES))
-    if not start:
-        raise CorruptError(f"{recording.origin}: the audio is empty, or shorter than half a frame.")
-    return np.concatenate(start) if len(start) < _JOINED_PIECES else chain(start, pieces)
-
-
-def _pieces(
-    features: Features, recording: Recording, leave_out: Callable[[list[str]], None] | None
-) -> Iterator[Array]:
-    location = recording.location
-    if location is None:
-        raise FeatstoreError(recording.refusal)
-    is_copy = not backend_of(location).has_cheap_requests
-    source = Downloaded(location, recording.data) if is_copy else open_source(location)
-    with closing(source):
-        versions = [] if is_copy else [FileVersion.of(source)]
-        with blaming_changes(versions):
-            refuse_pointer(source)
-            file = AudioFile(source, _BUFFER_BYTES)
-            samples = read_samples(file, features.sample_rate, recording.channel)
-            for piece in features.compute(samples):
-                if not np.isfinite(piece).all():  # A lossless record would keep it without a word.
-                    raise CorruptError(f"{recording.origin}: its samples give NaN or inf.")
-                yield piece
-        for version in versions:
-            version.check()
-    if leave_out:
-        leave_out(file.left_out)
+    return (list(group) for _, group in groupby(utterances, file_of))

@@ -78,7 +78,7 @@ class Job:
             )
             least = history.count - report.written
             problems: list[Exception] = []
-            missing = _until_error(self._missing(items, history, report), problems)
+            missing = _until_error(self._missing(work, items, history, report), problems)
             with closing(self._execute(work, missing, destination)) as parts:
                 for part in parts:
                     self._note(report, part)
@@ -126,7 +126,9 @@ class Job:
             return run_on_ray(self.ray, work, items, destination, self.jobs, self.timeout)
         return run_locally(work, items, destination, self.jobs, self.timeout)
 
-    def _missing(self, items: Iterable[Item], history: History, report: Report) -> Iterator[Item]:
+    def _missing(
+        self, work: Work, items: Iterable[Item], history: History, report: Report
+    ) -> Iterator[Item]:
         seen = IdSet()
         for item in items:
             if not isinstance(item, tuple | list) or len(item) != 2:
@@ -141,7 +143,11 @@ class Job:
                 continue
             try:
                 id_hash = hash_id(encode_id(id))
-                if id_hash % self.shard.total != self.shard.number:
+                shard_id = work.shard_id(id, source) if self.shard.total > 1 else id
+                shard_hash = (
+                    id_hash if shard_id == id else hash_id(shard_id.encode(errors="replace"))
+                )
+                if shard_hash % self.shard.total != self.shard.number:
                     report.other_shards += 1
                     continue
                 if not seen.add_hash(id_hash):

@@ -35,6 +35,10 @@ class Work:
     def load(self) -> None:
         """Runs once on each machine, before its workers start."""
 
+    def shard_id(self, id: str, source: Any) -> str:
+        """Items that give the same one fall to the same shard."""
+        return id
+
     def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
         """Groups items for the workers. Runs in their parent."""
         return ([item] for item in items)

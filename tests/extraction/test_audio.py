@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 import featstore
-from featstore.extraction.audio.features import Features
+from featstore import Filterbank
 from samples import assert_same, run_cli, voice, write_audio
 
 TOLERANCE = 0.01  # before rounding to the step
@@ -16,13 +16,13 @@ HALF_STEP = 2**-6
 
 def compute(features, samples, block=10**9):
     blocks = [samples[at : at + block] for at in range(0, len(samples), block)]
-    return np.concatenate(list(features.compute(blocks)))
+    return np.concatenate(list(features.pieces(blocks)))
 
 
 @pytest.mark.parametrize("samples", [400, 401, 479, 480, 16_000, 20_760, 20_880, 50_001])
 def test_fbank_matches_lhotse_at_any_length(samples):
     audio = voice(samples)
-    got, expected = compute(Features(), audio), lhotse.Fbank().extract(audio, 16_000)
+    got, expected = compute(Filterbank(), audio), lhotse.Fbank().extract(audio, 16_000)
     assert (got.shape, got.dtype) == (expected.shape, np.float32)
     assert np.abs(got - expected).max() < TOLERANCE
 
@@ -33,7 +33,7 @@ def test_other_settings_match_lhotse(rate, bins):
     fbank = lhotse.Fbank(lhotse.FbankConfig(sampling_rate=rate, num_filters=bins))
     mfcc = lhotse.Mfcc(lhotse.MfccConfig(sampling_rate=rate, num_filters=bins, num_ceps=20))
     for kind, oracle, scale in (("fbank", fbank, 1), ("mfcc", mfcc, 5)):
-        got = compute(Features(kind, bins, 20, rate), audio)
+        got = compute(Filterbank(kind, bins, rate, 20), audio)
         assert np.abs(got - oracle.extract(audio, rate)).max() < scale * TOLERANCE
 
 
@@ -46,19 +46,19 @@ def test_fbank_matches_kaldi_also_below_one_window(samples):
     oracle.accept_waveform(16_000, voice(samples).tolist())
     oracle.input_finished()
     expected = np.stack([oracle.get_frame(n) for n in range(oracle.num_frames_ready)])
-    got = compute(Features(), voice(samples))
+    got = compute(Filterbank(), voice(samples))
     assert got.shape == expected.shape and np.abs(got - expected).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("block", [77, 399, 20_881])
 def test_features_do_not_depend_on_the_blocks(block):
-    assert_same(compute(Features(), voice(70_000), block), compute(Features(), voice(70_000)))
+    assert_same(compute(Filterbank(), voice(70_000), block), compute(Filterbank(), voice(70_000)))
 
 
 def test_real_speech_matches_lhotse(shared_data):
     for path in sorted((shared_data / "speech").iterdir())[::10]:
         audio, rate = soundfile.read(path, dtype="float32")
-        difference = compute(Features(), audio) - lhotse.Fbank().extract(audio, rate)
+        difference = compute(Filterbank(), audio) - lhotse.Fbank().extract(audio, rate)
         assert np.abs(difference).max() < TOLERANCE
 
 

@@ -10,9 +10,8 @@ import soundfile
 
 import featstore
 from encoded import encode, ffmpeg_samples, silent_video
-from featstore.extraction import from_audio as extract_audio
-from featstore.extraction.audio import lists
-from featstore.extraction.audio.features import Features
+from featstore.extraction.audio import computing, lists
+from featstore.extraction.from_audio import AudioJob
 from featstore.storage.changes import ChangedError
 from samples import assert_same, run_cli, write_audio
 
@@ -130,7 +129,7 @@ def test_a_remote_pointer_is_named(server):
 @pytest.mark.parametrize("event", ["overwritten", "shortened", "replaced", "deleted"])
 def test_a_recording_that_changes_while_it_is_read_is_not_kept(monkeypatch, event):
     path = write_audio(Path("a.wav"), 2_500_000)  # long enough to be stored in pieces
-    other, read_samples = write_audio(Path("b.wav"), 2_500_000, seed=1), extract_audio.read_samples
+    other, read_samples = write_audio(Path("b.wav"), 2_500_000, seed=1), computing.read_samples
 
     def interrupted(*arguments):
         for number, block in enumerate(read_samples(*arguments)):
@@ -143,7 +142,7 @@ def test_a_recording_that_changes_while_it_is_read_is_not_kept(monkeypatch, even
                     "deleted": path.unlink,
                 }[event]()
 
-    monkeypatch.setattr(extract_audio, "read_samples", interrupted)
+    monkeypatch.setattr(computing, "read_samples", interrupted)
     assert "while it was being read" in extract(path, status=1)[0]["a"]
     assert not list(Path("store").glob("*.lca"))
 
@@ -157,5 +156,5 @@ def test_no_entry_is_taken_from_a_second_version_of_a_list(monkeypatch):
         Path("wav.scp").write_text("".join(f"{n}{' ' * 9000}{new}\n" for n in range(8)))
 
     with pytest.raises(ChangedError, match="wav.scp: the file changed"):
-        extract_audio.extract_audio(["wav.scp"], "store", Features(), jobs=0, progress=rewrite)
+        AudioJob(["wav.scp"], featstore.Filterbank()).run("store", jobs=0, progress=rewrite)
     assert {id: len(array) for id, array in featstore.open("store").items()} == {"0": 10, "1": 10}

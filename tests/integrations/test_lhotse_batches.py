@@ -4,7 +4,7 @@ import lhotse
 import numpy as np
 import pytest
 import torch
-from lhotse.dataset import K2SpeechRecognitionDataset, PrecomputedFeatures, SimpleCutSampler
+from lhotse.dataset import CutMix, K2SpeechRecognitionDataset, PrecomputedFeatures, SimpleCutSampler
 from lhotse.features import io
 
 import featstore
@@ -32,22 +32,23 @@ def cuts(tmp_path):
     ]
 
 
-def assert_equal_to_lhotse(cuts, monkeypatch=None, **options):
+def assert_equal_to_lhotse(cuts, monkeypatch=None, tolerance=0.0, **options):
     """With `monkeypatch`, Lhotse's own loading is taken away and one read is allowed."""
     cuts = lhotse.CutSet.from_cuts(lhotse.utils.fastcopy(c, id=str(n)) for n, c in enumerate(cuts))
     expected, calls = PrecomputedFeatures()(cuts, **options), []
+
+    def counted(read):
+        return lambda *a, **k: calls.append(1) or read(*a, **k)
+
     with pytest.MonkeyPatch.context() as patch:
         if monkeypatch:
             patch.setattr(lhotse.Features, "load", None)
-            patch.setattr(
-                strategy,
-                "read_batch",
-                lambda *a, **k: calls.append(1) or featstore.read_batch(*a, **k),
-            )
+            for name in ("read_batch", "read_apart"):
+                patch.setattr(strategy, name, counted(getattr(strategy, name)))
         got = BatchedFeatures()(cuts, **options)
     assert len(calls) == bool(monkeypatch)
     for ours, theirs in zip(got, expected, strict=True):
-        assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
 def test_whole_truncated_and_padded_cuts_take_one_read(cuts, rng, monkeypatch):
@@ -90,8 +91,8 @@ def test_every_codec_and_dtype_collates_as_float32(tmp_path, cuts, monkeypatch, 
     batch = [cut, cut.truncate(offset=3, duration=2), cut.pad(duration=9)]
     assert_equal_to_lhotse(batch, monkeypatch)
     assert_equal_to_lhotse([*batch, *cuts], monkeypatch)
-    assert_equal_to_lhotse([*batch, cut.mix(cuts[1], snr=10)])
-    assert_equal_to_lhotse(batch, pad_direction="left")
+    assert_equal_to_lhotse([*batch, cut.mix(cuts[1], snr=10)], tolerance=1e-4)
+    assert_equal_to_lhotse(batch, tolerance=1e-4, pad_direction="left")
 
 
 @pytest.mark.parametrize("error", [-1, 1])
@@ -100,21 +101,40 @@ def test_one_frame_too_few_or_too_many(tmp_path, cuts, monkeypatch, error):
         odd = cut_for(writer, "odd", fbank(400 + error), claimed_frames=400)
     assert_equal_to_lhotse([odd], monkeypatch)
     assert_equal_to_lhotse([odd, *cuts], monkeypatch)
+    assert_equal_to_lhotse([odd, cuts[0].mix(odd, snr=5)], monkeypatch, 1e-4)
 
 
-def test_mixed_cuts_and_other_backends_go_by_lhotses_path(tmp_path, cuts):
+@pytest.mark.parametrize("direction", ["right", "left", "both"])
+def test_mixed_joined_and_left_padded_cuts_take_one_read(cuts, rng, monkeypatch, direction):
+    noise = CutMix(lhotse.CutSet.from_cuts(cuts), p=0.7, snr=(-5, 20))
+    for _ in range(10):
+        a, b, c = (
+            cut.truncate(offset=0.1, duration=rng.uniform(0.2, cut.duration - 0.1))
+            for cut in (cuts[n] for n in rng.permutation(len(cuts))[:3])
+        )
+        batch = [
+            a.mix(b, snr=10, offset_other_by=a.duration / 3),
+            a.mix(a, snr=3).mix(c),
+            a.append(b).append(c, snr=5),
+            b.pad(duration=b.duration + 1, direction="left").mix(c, snr=0),
+            c.pad(duration=c.duration + 2, direction="both", pad_feat_value=-4),
+            *noise(lhotse.CutSet.from_cuts([a, b, c])),
+            a,
+        ]
+        assert_equal_to_lhotse(batch, monkeypatch, 1e-4, pad_direction=direction)
+
+
+def test_other_backends_and_kinds_of_feature_go_by_lhotses_path(tmp_path, cuts):
+    fastcopy = lhotse.utils.fastcopy
+    linear = [fastcopy(c, features=fastcopy(c.features, type="kaldi-spectrogram")) for c in cuts]
     others = [
-        cuts[0].mix(cuts[1], snr=10, offset_other_by=1),
-        cuts[1].append(cuts[4]),
-        cuts[2].pad(duration=15, direction="left"),
-        cuts[1].pad(duration=5, direction="both"),
+        linear[0].mix(linear[1], snr=10, offset_other_by=1),
         lhotse.cut.PaddingCut("p", 2, 16_000, -3.0, 200, 80, 0.01),
         *cuts_with_features(tmp_path / "npy", "numpy_files"),
         *cuts_with_features(tmp_path / "h5", "chunked_lilcom_hdf5"),
     ]
-    assert_equal_to_lhotse([*others, *cuts])
-    assert_equal_to_lhotse(others[:4])
-    assert_equal_to_lhotse(cuts, pad_direction="left")
+    assert_equal_to_lhotse([*others, cuts[0].mix(others[2], snr=5), *cuts])
+    assert_equal_to_lhotse(others[:3])
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int16])
@@ -148,7 +168,7 @@ def test_in_a_k2_dataset_under_a_dataloader(cuts, context):
 
     ours = load(BatchedFeatures(), num_workers=1, multiprocessing_context=context)
     for got, expected in zip(ours, load(PrecomputedFeatures()), strict=True):
-        assert torch.equal(got["inputs"], expected["inputs"])
+        torch.testing.assert_close(got["inputs"], expected["inputs"], rtol=0, atol=1e-4)
         for name in ("sequence_idx", "start_frame", "num_frames"):
             assert torch.equal(got["supervisions"][name], expected["supervisions"][name])
 

@@ -6,6 +6,7 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
+import av
 import click
 import lhotse
 import numpy as np
@@ -22,12 +23,13 @@ from benchmarks.measure import (
     print_table,
 )
 from benchmarks.remote import server_process
-from featstore.extraction.audio.features import Features
-from featstore.extraction.audio.recording import Recording
-from featstore.extraction.from_audio import compute, extract_audio
+from featstore.extraction.audio.computing import Computing
+from featstore.extraction.audio.recording import Recording, Utterance
+from featstore.extraction.from_audio import AudioJob
 from featstore.storage.location import Location
 
 Row = tuple[str, str]
+FBANK = featstore.Filterbank()
 
 
 @click.command()
@@ -43,8 +45,13 @@ def main(audio: Path) -> None:
             for file in audio_files(audio):
                 (folder / "audio" / f"{copy}-{file.name}").symlink_to(file.resolve())
         print_table(
-            ("What", "Result"), (row for part in (cores, urls, parent) for row in part(folder))
+            ("What", "Result"),
+            (row for part in (cores, segments, urls, parent) for row in part(folder)),
         )
+
+
+def extract_audio(sources: list, out: Path, jobs: int = 1) -> featstore.Report:
+    return AudioJob(sources, FBANK).run(out, jobs=jobs)
 
 
 def assert_close(got: np.ndarray, file: Path) -> None:
@@ -71,8 +78,8 @@ def cores(folder: Path) -> Iterator[Row]:
             sizes.append(sum(path.stat().st_size for path in out.iterdir()))
 
     contenders = {
-        "one": lambda _: extract_audio([folder / "audio"], out, Features(), jobs=1),
-        "two": lambda _: extract_audio([folder / "audio"], out, Features(), jobs=2),
+        "one": lambda _: extract_audio([folder / "audio"], out, jobs=1),
+        "two": lambda _: extract_audio([folder / "audio"], out, jobs=2),
         "lhotse": with_lhotse,
     }
     seconds = alternate(contenders, [None], check, 2, lambda _: shutil.rmtree(out, True))
@@ -87,6 +94,40 @@ def cores(folder: Path) -> Iterator[Row]:
     )
 
 
+def segments(folder: Path) -> Iterator[Row]:
+    """Fifty of 10 s each, and fifty that cover the hour."""
+    files, out = audio_files(folder / "audio"), folder / "out"
+    hour = np.concatenate([soundfile.read(f, dtype="int16")[0] for f in files[:400]])[
+        : 3600 * 16_000
+    ]
+    soundfile.write(folder / "hour.flac", hour, 16_000)
+    with av.open(folder / "hour.m4a", "w") as container:
+        stream = container.add_stream("aac", 16_000, {"aac_coder": "fast"}, layout="mono")
+        frame = av.AudioFrame.from_ndarray(hour[None], "s16", "mono")
+        frame.sample_rate = 16_000
+        container.mux(stream.encode(frame) + stream.encode(None))
+
+    def check(name: str, _: None, report: featstore.Report) -> None:
+        seconds = 3600 if name == "whole" else 50 * int(name)
+        assert not report.failed and abs(report.values / 8000 - seconds) < 0.2
+
+    for kind in ("flac", "m4a"):
+        sources = {"whole": folder / f"hour.{kind}"}
+        for length in (10, 72):
+            data = sources[str(length)] = folder / f"{kind}-{length}"
+            data.mkdir()
+            (data / "wav.scp").write_text(f"hour {sources['whole']}\n")
+            lines = (f"s{n} hour {72 * n} {72 * n + length}\n" for n in range(50))
+            (data / "segments").write_text("".join(lines))
+        calls = {n: lambda _, at=at: extract_audio([at], out, 0) for n, at in sources.items()}
+        took = alternate(calls, [None], check, 3, lambda _: shutil.rmtree(out, True))
+        yield (
+            f"50 segments of an hour of {kind} ÷ the time for the whole file",
+            f"{took['10'] / took['whole']:.2f} if they are 14% of it; "
+            f"{took['72'] / took['whole']:.2f} if they cover it",
+        )
+
+
 def urls(folder: Path) -> Iterator[Row]:
     files, out = audio_files(folder / "audio")[:200], folder / "out"
     with server_process(folder / "audio", 0.1) as (root, _):
@@ -97,7 +138,8 @@ def urls(folder: Path) -> Iterator[Row]:
                 for file, address in zip(files, addresses, strict=True):
                     with urllib.request.urlopen(address) as reply:
                         recording = Recording("", "", Location(address), 0, data=reply.read())
-                    writer.write(file.stem, compute(Features(), recording))
+                    whole = Utterance.whole(recording)
+                    writer.write(file.stem, Computing(FBANK, [whole]).features(whole))
 
         def check(name: str, *_: object) -> None:
             store = featstore.open(out)
@@ -106,7 +148,7 @@ def urls(folder: Path) -> Iterator[Row]:
 
         contenders = {
             "serial": one_at_a_time,
-            "ours": lambda _: extract_audio(addresses, out, Features()),
+            "ours": lambda _: extract_audio(addresses, out),
         }
         seconds = alternate(contenders, [None], check, 3, lambda _: shutil.rmtree(out, True))
     yield (

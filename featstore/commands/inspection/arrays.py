@@ -57,6 +57,7 @@ class Listed(NamedTuple):
     key: str | None  # where `Reader` can read it
     fetch: Fetch
     field: str | None = None  # of a sample
+    group: str | None = None  # the value of another of its fields, as text
 
     @classmethod
     def of(cls, sample: StoredSample, one: StoredField) -> "Listed":
@@ -118,6 +119,17 @@ class Contents:
             f"{self._location}: its fields are text or bytes only: "
             f"{listed([field.name for field in self.fields])}. See `featstore ls`."
         )
+
+    def label_field(self, name: str) -> Field:
+        """The one that `--by` names."""
+        labels = {field.name: field for field in self.fields if not field.is_array}
+        if name not in labels:
+            has = f"Those are {listed(list(labels))}." if labels else "It has none."
+            raise UsageError(
+                f"{self._location}: --by takes a field of text or numbers, not {quoted(name)}. "
+                + has
+            )
+        return labels[name]
 
     def one_field(self, name: str | None) -> Field | None:
         """The one that `--field` names, or else the first array field, or else the first number."""

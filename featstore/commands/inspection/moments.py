@@ -55,13 +55,20 @@ class Moments:
             sums = values.sum(axis=0)
         self.left_out += len(frames) - len(values)
         if len(values):
-            mean, total = sums / len(values), self.frames + len(values)
-            values -= mean
-            shift = mean - self.mean
-            between = shift * (shift * (self.frames * len(values) / total))
-            self._squares += np.einsum("i...,i...->...", values, values) + between
-            self.mean += shift * (len(values) / total)
-            self.frames = total
+            values -= (mean := sums / len(values))
+            self._merge(len(values), mean, np.einsum("i...,i...->...", values, values))
+
+    def merge(self, other: "Moments") -> None:
+        self.arrays, self.left_out = self.arrays + other.arrays, self.left_out + other.left_out
+        if other.frames:
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._merge(other.frames, other.mean, other._squares)
+
+    def _merge(self, frames: int, mean: Array, squares: Array) -> None:
+        shift, total = mean - self.mean, self.frames + frames
+        self._squares += squares + shift * (shift * (self.frames * frames / total))
+        self.mean += shift * (frames / total)
+        self.frames = total
 
 
 class Measurement:
@@ -70,6 +77,7 @@ class Measurement:
     def __init__(self, as_vectors: bool, shape: Shape | None = None) -> None:
         self._as_vectors = as_vectors
         self.moments = None if shape is None else Moments(shape)
+        self.groups: dict[str, Moments] = {}
         self.arrays_left_out = 0
         self.misfits: list[Misfit] = []  # the first MAX_NAMED of those
         self.needs_another_pass = False
@@ -78,12 +86,18 @@ class Measurement:
         self._examples: dict[Shape, str] = {}
 
     def add(self, array: Listed) -> None:
-        if moments := self._moments_for(array.layout, 1, lambda _: [array.id]):
-            if self._as_vectors:
-                moments.add(decode_slice(array.fetch(None, None))[None])
-            for frames in () if self._as_vectors else array.frames():
-                moments.add(frames)
-            moments.arrays += 1
+        if not (moments := self._moments_for(array.layout, 1, lambda _: [array.id])):
+            return
+        own = moments if array.group is None else Moments(moments.mean.shape)
+        if self._as_vectors:
+            own.add(decode_slice(array.fetch(None, None))[None])
+        for frames in () if self._as_vectors else array.frames():
+            own.add(frames)
+        own.arrays += 1
+        if array.group is not None:
+            moments.merge(own)
+            if (known := self.groups.setdefault(array.group, own)) is not own:
+                known.merge(own)
 
     def add_rows(self, block: RowBlock, field: Field | None) -> None:
         layout = block.layout(field)
@@ -154,15 +168,19 @@ def measure(
     pattern: str | None,
     as_vectors: bool,
     progress: Callable[[int], object] = int,
+    by: Field | None = None,
 ) -> dict[str | None, Measurement | FeatstoreError]:
     """By field, or under None for plain arrays. With `as_vectors`, each whole array is one frame.
 
+    With `by`, each value of that field also gets figures of its own, as a group.
     A field that has no figures, as a complex one, gets its cause. It raises if all are so.
     """
 
     def run(measurements: dict[str | None, Measurement]) -> None:
         chosen = tuple(field for field in fields if field.name in measurements)
-        for arrays in _by_id(contents, chosen, pattern):
+        for arrays in (
+            _grouped(contents, chosen, pattern, by) if by else _by_id(contents, chosen, pattern)
+        ):
             raise_if_interrupted()
             if isinstance(arrays, RowBlock):
                 for field in chosen or [None]:
@@ -204,6 +222,20 @@ def measure(
         if len(errors) == len(found):
             raise errors[0]
     return found
+
+
+def _grouped(
+    contents: Contents, fields: Fields, pattern: str | None, by: Field
+) -> Iterable[list[Listed]]:
+    for sample in contents.samples(tuple(dict.fromkeys((*fields, by))), pattern):
+        own = {stored.field: stored for stored in sample.fields}
+        try:
+            value = own[by].read()
+        except FeatstoreError as error:
+            contents.fail(sample.id, str(error))
+            continue
+        group = value.tobytes().decode(errors="backslashreplace") if by.is_string else str(value)
+        yield [Listed.of(sample, own[field])._replace(group=group) for field in fields]
 
 
 def _by_id(

@@ -1,18 +1,19 @@
-"""Finds the recordings that the arguments of `featstore extract` name, and what they do not."""
+"""Finds the utterances that the arguments of `featstore extract` name, and what they do not."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from featstore.errors import FeatstoreError, MissingFileError, quoted, without_place
+from featstore.errors import FeatstoreError, MissingFileError, UsageError, quoted, without_place
 from featstore.external.references import References
 from featstore.external.signatures import LISTS, UNCLEAR, source_kind, unclear_cause
 from featstore.extraction.audio.containers import resembles_audio
+from featstore.extraction.audio.data_folder import DataFolder, beside
 from featstore.extraction.audio.file import AudioFile
 from featstore.extraction.audio.formats import UNNAMED, USUAL, VIDEO, is_playlist, rank_of
 from featstore.extraction.audio.lists import RecordingList
-from featstore.extraction.audio.recording import Recording
+from featstore.extraction.audio.recording import Recording, Utterance
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import is_folder, matches, walk
@@ -34,30 +35,60 @@ class _Folder(NamedTuple):
             yield found._replace(is_optional=True) if rank >= VIDEO else found
 
 
-class Recordings:
-    """In files, folders, globs, URLs, `wav.scp` files and Lhotse's recording manifests.
+_List = RecordingList | DataFolder
+
+
+class Corpus:
+    """In files, folders, globs, URLs, Kaldi's lists and data folders, and Lhotse's manifests.
 
     Every iteration gives the same ones: folders are listed once, and a list may not change.
     """
 
-    def __init__(self, sources: Sequence[Location], channel: int | None, files: References) -> None:
-        self.left_out: list[tuple[str, str]] = []  # each file, and why
-        self._channel, self._files = channel, files
+    def __init__(
+        self,
+        sources: Sequence[Location],
+        channel: int | None,
+        files: References,
+        segments: Location | None = None,
+    ) -> None:
+        self.left_out: list[tuple[str, str]] = []  # each file or line, and why
+        self._channel, self._files, self._segments = channel, files, segments
         self._parts = [self._part(match) for source in sources for match in matches(source)]
+        folders = [part for part in self._parts if isinstance(part, DataFolder)]
+        if segments and (len(self._parts), len(folders)) != (1, 1):
+            raise UsageError("--segments goes with one source: a wav.scp, or a data folder.")
+        self.labels = self._common_labels()  # the fields beside the features
+        self.left_out += [remark for folder in folders for remark in folder.remarks()]
         self._outranked = self._find_outranked()
 
     @property
-    def lists(self) -> list[RecordingList]:
-        return [part for part in self._parts if isinstance(part, RecordingList)]
+    def lists(self) -> list[_List]:
+        return [part for part in self._parts if isinstance(part, _List)]
 
-    def __iter__(self) -> Iterator[Recording]:
+    def __iter__(self) -> Iterator[Utterance]:
         return (found for found in self._all() if found.origin not in self._outranked)
 
-    def _all(self) -> Iterator[Recording]:
+    def _all(self) -> Iterator[Utterance]:
         for part in self._parts:
-            yield from [part] if isinstance(part, Recording) else part.recordings()
+            if isinstance(part, _List):
+                yield from part.utterances()
+            else:
+                found = [part] if isinstance(part, Recording) else part.recordings()
+                yield from map(Utterance.whole, found)
 
-    def _part(self, location: Location) -> Recording | RecordingList | _Folder:
+    def _common_labels(self) -> tuple[str, ...]:
+        given = {p.labels if isinstance(p, DataFolder) else (): p.location for p in self._parts}
+        if len(given) > 1:
+            shown = (
+                f"{at} gives {' and '.join(labels) or 'neither'}" for labels, at in given.items()
+            )
+            raise UsageError(
+                "all of a store has the same fields, but of text and speaker, "
+                f"{', and '.join(shown)}. Extract them into different stores."
+            )
+        return next(iter(given), ())
+
+    def _part(self, location: Location) -> Recording | _List | _Folder:
         """It spares a request for each of many URLs, by trusting their names."""
         rank, may_look = rank_of(location.name), backend_of(location).has_cheap_requests
         if rank != UNNAMED and (not may_look or not is_folder(location)):
@@ -72,19 +103,25 @@ class Recordings:
             if is_playlist(source.start) or (may_look and _is_audio(source)):
                 return named
             kind = source_kind(source)
+        if kind == "scp" and self._segments:
+            return DataFolder(location, self._segments, False, self._channel, self._files)
         if kind in LISTS:
             return RecordingList(version, kind, self._channel, self._files)
         if kind == UNCLEAR:
             return named._replace(location=None, refusal=unclear_cause(location))
         return named
 
-    def _folder(self, folder: Location) -> _Folder:
-        names, others = [], []
-        for name in sorted(walk(folder)):
+    def _folder(self, folder: Location) -> _Folder | DataFolder:
+        names, others, everything = [], [], sorted(walk(folder))
+        for name in everything:
             if rank_of(name) == UNNAMED and (cause := _why_not_audio(folder.join(name))):
                 others.append((str(folder.join(name)), cause))
             else:
                 names.append(name)
+        if "wav.scp" in everything and not names:
+            scp = folder.join("wav.scp")
+            segments = self._segments or beside(scp, "segments")
+            return DataFolder(scp, segments, True, self._channel, self._files)
         if not names:
             rest = (
                 f" It has {len(others):,} of other kinds, such as {others[0][0]}." if others else ""
@@ -98,13 +135,14 @@ class Recordings:
         unusual = [
             found
             for part in self._parts
-            if not isinstance(part, RecordingList)
+            if isinstance(part, Recording | _Folder)
             for found in ([part] if isinstance(part, Recording) else _unusual(part))
             if found.rank != USUAL
         ]
         wanted = {_plain_id(found) for found in unusual}
         best: dict[str, tuple[int, str]] = {}
-        for found in self._all() if wanted else ():
+        for utterance in self._all() if wanted else ():
+            found = utterance.recording._replace(id=utterance.id, origin=utterance.origin)
             id = _plain_id(found)
             if id in wanted and (id not in best or found.rank < best[id][0]):
                 best[id] = found.rank, found.origin
@@ -135,7 +173,7 @@ def _plain_id(found: Recording) -> str:
 
 def _why_not_audio(location: Location) -> str | None:
     if location.name.lower().endswith(".scp"):
-        return "a list is read only where the command names it."
+        return "a list is read only where the command names it, or a folder with no audio."
     if not backend_of(location).has_cheap_requests:
         return "its name is not that of an audio file."
     try:

@@ -1,9 +1,11 @@
 """Decodes PCM and FLAC with libsndfile, which is the faster of our decoders."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import IO, Any
+
+import numpy as np
 
 from featstore.errors import CorruptError
 from featstore.extraction.audio.file import AudioFile, Stream
@@ -15,9 +17,15 @@ _FORMATS = ("wav", "w64", "aiff", "au", "caf", "nistsphere", "flac")
 # Of a format that `containers` does not know, only libsndfile's log says that it was cut short.
 _SHORT = re.compile(r"(\d+) \(?should be (\d+)")
 _FRAMES = re.compile(r"(?:Frames|Cols) +: (\d+)")
+_EXACT_SEEKS = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")  # FLAC calls itself PCM.
+_LEAST_SEEK = 2**14  # samples. A seek in FLAC decodes a few frames too.
+
+Wanted = Callable[[int, int], range]  # From the rate and a place: the next samples that matter.
 
 
-def decode(file: AudioFile, stream: Stream) -> Iterator[tuple[int, Array]] | None:
+def decode(
+    file: AudioFile, stream: Stream, wanted: Wanted | None = None
+) -> Iterator[tuple[int, Array]] | None:
     """Each block's rate, and its samples by channels. None if this is work for FFmpeg."""
     if stream.format not in (*_FORMATS, None):
         return None
@@ -35,17 +43,26 @@ def decode(file: AudioFile, stream: Stream) -> Iterator[tuple[int, Array]] | Non
     if stream.format and (is_mpeg or not 0 < (stream.least_samples or audio.frames) < 2**60):
         audio.close()
         return None
-    return _blocks(file, stream, audio, data)
+    can_seek = stream.format and not stream.is_open_ended and audio.subtype.startswith(_EXACT_SEEKS)
+    return _blocks(file, stream, audio, data, wanted if can_seek else None)
 
 
 def _blocks(
-    file: AudioFile, stream: Stream, audio: Any, data: IO[bytes]
+    file: AudioFile, stream: Stream, audio: Any, data: IO[bytes], wanted: Wanted | None
 ) -> Iterator[tuple[int, Array]]:
     count, size = 0, max(_BLOCK_VALUES // max(audio.channels, 2), 1)
     with audio:
         try:
             while count < audio.frames:
-                block = audio.read(min(size, audio.frames - count), "float32", always_2d=True)
+                span = wanted(audio.samplerate, count) if wanted else range(audio.frames)
+                # The last sample is always read, which shows whether the file was cut short.
+                if (start := min(span.start, audio.frames - 1)) - count > _LEAST_SEEK:
+                    for at in range(count, start, size):
+                        shape = min(size, start - at), audio.channels
+                        yield audio.samplerate, np.broadcast_to(np.float32(0), shape)
+                    count = audio.seek(start)
+                stop = min(count + size, span.stop, audio.frames)
+                block = audio.read(stop - count, "float32", always_2d=True)
                 if not len(block):
                     break
                 count += len(block)

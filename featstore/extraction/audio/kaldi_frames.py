@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from featstore.errors import UsageError
 from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.once import cached_property
@@ -22,17 +21,11 @@ _BLOCK_FRAMES = 128  # A block's intermediate arrays stay in the processor's cac
 
 
 @dataclass(frozen=True)
-class Features:
-    kind: str = "fbank"  # or "mfcc"
-    bins: int = 80  # mel filters
-    coefficients: int = 13  # of an MFCC frame
-    sample_rate: int = 16_000
-
-    def __post_init__(self) -> None:
-        if self.kind not in ("fbank", "mfcc") or self.bins < 4 or self.sample_rate < 2000:
-            raise UsageError("features are fbank or mfcc, with at least 4 bins and 2,000 Hz.")
-        if self.kind == "mfcc" and not 1 <= self.coefficients <= self.bins:
-            raise UsageError(f"{self.bins} bins give 1 to {self.bins} MFCC coefficients.")
+class KaldiFrames:
+    kind: str  # "fbank" or "mfcc"
+    bins: int  # mel filters
+    coefficients: int  # of an MFCC frame
+    sample_rate: int
 
     def settings(self) -> dict[str, Any]:
         cepstral = {"coefficients": self.coefficients, "lifter": _LIFTER}
