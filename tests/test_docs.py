@@ -30,7 +30,14 @@ def test_examples_run(page, tmp_path, monkeypatch, server, lhotse_state):
     for number in range(4):
         write_audio(Path(f"audio/{number}.wav"), 40_000 + 999 * number, seed=number)
     write_hdf5("legacy.h5", {"a": fbank(90), "b": fbank(700)})
-    os.mkdir("data")
+    os.makedirs("data/train")
+    for name, line in {
+        "wav.scp": "{0} audio/{0}.wav",
+        "segments": "u{0} {0} 0.5 2",
+        "text": "u{0} a cat",
+        "utt2spk": "u{0} anna",
+    }.items():
+        Path("data/train", name).write_text("\n".join(map(line.format, range(4))))
     cuts = cuts_with_features("data/old", "chunked_lilcom_hdf5")
     lhotse.CutSet.from_cuts(cuts).to_file("data/cuts.jsonl.gz")
     names = {}

@@ -4,12 +4,13 @@ The standard library's pools cannot tell which task a dead worker held: one hang
 fails every task.
 """
 
+import gc
 import multiprocessing
 import signal
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 
@@ -62,6 +63,18 @@ def _run_here(work: Work, tasks: Iterator[Task], output: JobWriter) -> Iterator[
         output.abandon()
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A child that freed its parent's garbage, such as a decoder, could wait for its threads."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _Worker:
     """It holds one task at a time, so the work in flight is bounded and a death has one suspect."""
 
@@ -74,7 +87,8 @@ class _Worker:
         parent = multiprocessing.current_process().pid
         arguments = theirs, work, destination, registry, number, parent
         self.process = context.Process(target=serve, args=arguments, name="featstore-worker")
-        self.process.start()
+        with _no_collection():
+            self.process.start()
         theirs.close()
         self.task: Task = []
         self.postponed: Task = []

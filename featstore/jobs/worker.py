@@ -147,6 +147,7 @@ def serve(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with(parent)
     gc.freeze()  # A collection would write to, and so copy, every inherited object's page.
+    gc.enable()
     if work.uses_thread_pools:
         _use_one_thread()
     try:
