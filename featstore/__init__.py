@@ -37,6 +37,10 @@ from featstore.version import VERSION as __version__
 from featstore.writer import Writer
 
 if TYPE_CHECKING:
+    from featstore.commands.functions import export, index, recover, verify
+    from featstore.commands.upkeep.compacting import compact
+    from featstore.commands.upkeep.relocating import relocate
+    from featstore.commands.upkeep.removing import remove
     from featstore.conversion.planning import convert
     from featstore.extraction.audio.filterbank import Filterbank
     from featstore.extraction.from_function import extract
@@ -52,6 +56,13 @@ _LAZY = {
     "Report": "jobs.report",
     "convert": "conversion.planning",
     "extract": "extraction.from_function",
+    "export": "commands.functions",
+    "index": "commands.functions",
+    "recover": "commands.functions",
+    "verify": "commands.functions",
+    "compact": "commands.upkeep.compacting",
+    "relocate": "commands.upkeep.relocating",
+    "remove": "commands.upkeep.removing",
 }
 
 __all__ = [
@@ -89,11 +100,18 @@ __all__ = [
     "Writer",
     "WrongKindError",
     "__version__",
+    "compact",
     "convert",
+    "export",
     "extract",
+    "index",
     "join",
     "open",
     "read_batch",
+    "recover",
+    "relocate",
+    "remove",
+    "verify",
 ]
 
 _guard_forks()

@@ -771,12 +771,12 @@ def read_sample(data: bytes, entry: Entry, fields: Fields) -> dict[str, Any]:
 def read_index(data: bytes, at: int) -> tuple[list[Entry], int, tuple[int, int], Fields]:
     """Return an index's entries, its checksum, its link to the previous one, and its fields."""
     kind, end = read_lead(data, at)
-    need(kind in "IJ" and 44 < end - at <= 2**26, "index size")
+    need(kind in "IJXY" and 44 < end - at <= 2**26, "index size")
     previous, link, n = unpack("QII", data, at + 16)
     offset, checksum = unpack("QI", data, end - 12)
     need(offset == at > previous and checksum == crc_at(at, data[at + 16 : end - 4]), "index")
     start, fields = at + 32, {}
-    if kind == "J":
+    if kind != "I":
         (size,) = unpack("I", data, start)
         start, fields = start + 4 + size, parse_fields(take(data, start + 4, size))
     content = unzstd(data[start : end - 12], 18 * n, 2**26)
@@ -790,15 +790,16 @@ def read_index(data: bytes, at: int) -> tuple[list[Entry], int, tuple[int, int],
     return entries, checksum, (previous, link), fields
 
 
-def follow_chain(data: bytes) -> tuple[list[Entry], int]:
-    """Return the entries of the index chain, and the last index's checksum."""
+def follow_chain(data: bytes, kinds: str = "IJ") -> tuple[list[Entry], int]:
+    """Return the entries of the chain's blocks of these kinds, and the last block's checksum."""
     (at,) = unpack("Q", data, len(data) - 12)
     need(read_lead(data, at)[1] == len(data), "end of index")
     entries, last, link, _ = read_index(data, at)
+    entries *= read_lead(data, at)[0] in kinds
     while link != (0, 0):
         earlier, checksum, next_link, _ = read_index(data, link[0])
         need(checksum == link[1], "index link")
-        entries, link = earlier + entries, next_link
+        entries, link = earlier * (read_lead(data, link[0])[0] in kinds) + entries, next_link
     return entries, last
 
 
@@ -831,9 +832,13 @@ def with_rows(data: bytes, entries: list[Entry]) -> list[Entry]:
     return found
 
 
-def scan(data: bytes) -> list[Entry]:
-    """Return the last index's chain and the intact records after it, or every intact record."""
+def scan(data: bytes) -> tuple[list[Entry], dict[str, list[Entry]]]:
+    """Return the last index's chain and the intact records after it, or every intact record.
+
+    Also return what the removal blocks of each kind list.
+    """
     records: list[Entry] = []
+    removals: dict[str, list[Entry]] = {"X": [], "Y": []}
     at, index_end, fields = 16, 0, fields_of(data)
     while at < len(data):
         try:
@@ -850,8 +855,8 @@ def scan(data: bytes) -> list[Entry]:
             elif kind == "T":
                 head, ids, _ = read_pack(data, at, fields)
                 records.append(Entry(ids[0], f"#{at},{head.bounds[0]},0", head.rows, head.seal))
-            elif kind in "IJ":
-                read_index(data, at)
+            elif kind in "IJXY":
+                removals.get(kind, []).extend(read_index(data, at)[0])
                 index_end = end
             elif kind.isupper() and kind != "P":
                 raise NeedsNewer(f"block kind {kind}")
@@ -861,17 +866,21 @@ def scan(data: bytes) -> list[Entry]:
     try:
         chain = follow_chain(data[:index_end])[0]
     except Damaged:
-        return with_rows(data, records)
+        return with_rows(data, records), removals
     later = [one for one in records if int(one.key.lstrip("#").split(",")[0]) >= index_end]
-    return with_rows(data, chain + later)
+    return with_rows(data, chain + later), removals
 
 
-def list_archive(data: bytes) -> dict[str, Entry]:
+def list_archive(data: bytes, hidden_by: str = "X") -> dict[str, Entry]:
+    """Leave out what removal blocks of these kinds list."""
     check_header(data)
     try:
         entries = with_rows(data, follow_chain(data)[0])
+        removals = {kind: follow_chain(data, kind)[0] for kind in "XY"}
     except Damaged:
-        entries = scan(data)
+        entries, removals = scan(data)
+    gone = {entry.key for kind in hidden_by for entry in with_rows(data, removals[kind])}
+    entries = [entry for entry in entries if entry.key not in gone]
     latest = {entry.id: entry for entry in entries}
     return {entry.id: entry for entry in entries if latest[entry.id] is entry}
 
@@ -888,8 +897,15 @@ def archives(store: Path) -> list[str]:
 
 def list_store(store: Path) -> list[tuple[str, Entry]]:
     """Return each array's archive and entry, without the store index."""
-    listed = ((name, list_archive((store / name).read_bytes())) for name in archives(store))
-    return [(name, entry) for name, entries in listed for entry in entries.values()]
+    files = {name: (store / name).read_bytes() for name in archives(store)}
+    firm = {name: list_archive(data, "XY") for name, data in files.items()}
+    taken = {id for entries in firm.values() for id in entries}
+    listed = (
+        (name, entry) for name, data in files.items() for entry in list_archive(data).values()
+    )
+    return [
+        (name, entry) for name, entry in listed if entry.id in firm[name] or entry.id not in taken
+    ]
 
 
 def hash_row_id(name: bytes) -> int:
@@ -976,8 +992,9 @@ def outcome(read: Callable[..., Array], *arguments: object) -> str:
 def check_readable(path: Path, vector: dict[str, Any]) -> None:
     if path.is_dir():
         listing = list_store(path)
-        agree([look_up(path, entry.id) for _, entry in listing], listing, path.name)
-        agree(look_up(path, "no such id"), None, path.name)
+        if (path / "featstore.index").exists():
+            agree([look_up(path, entry.id) for _, entry in listing], listing, path.name)
+            agree(look_up(path, "no such id"), None, path.name)
         settings = path / "featstore.json"
         attrs = json.loads(settings.read_bytes())["attrs"] if settings.exists() else {}
         agree(attrs, vector.get("attrs", {}), "attrs")
@@ -985,7 +1002,9 @@ def check_readable(path: Path, vector: dict[str, Any]) -> None:
     else:
         data = path.read_bytes()
         entries = list_archive(data)
-        agree(scan(data), list(entries.values()), f"{path.name}, scanned")
+        scanned, removals = scan(data)
+        gone = with_rows(data, removals["X"])
+        agree([e for e in scanned if e not in gone], [*entries.values()], f"{path.name}, scanned")
         for lost in vector.get("unreadable", []):
             agree(entries.pop(lost["id"]).key, lost["key"], path.name)
             agree(outcome(read_id, data, lost["id"]), "damaged", path.name)
@@ -1013,7 +1032,7 @@ def check_samples(path: Path, vector: dict[str, Any]) -> None:
             agree(read_field(data, entry, fields, name), value, f"{where}, {name}")
         if "refused" not in sample:
             agree(read_sample(data, entry, fields), sample, where)
-            agree(entry in scan(data), True, f"{where}, scanned")
+            agree(entry in scan(data)[0], True, f"{where}, scanned")
 
 
 def check_vectors(folder: Path) -> int:

@@ -69,3 +69,8 @@ def test_a_short_run_of_the_archive_fuzzer_finds_nothing(tmp_path):
     assert sum(fuzz_archive(seed, tmp_path) for seed in range(60)) == 480
     assert sum(fuzz_samples(seed, tmp_path) for seed in range(10)) == 80
     assert sum(fuzz_packs(seed, tmp_path) for seed in range(8)) == 64
+
+
+def test_killed_upkeep_leaves_old_or_new_values(tmp_path):
+    tally = upkeep_kills.kills(tmp_path, 15)
+    assert tally["right"] > 30 and set(tally) <= {"right", "error"}

@@ -73,7 +73,9 @@ class Appender:
             self._indexed = IndexChain(listing)
             self._new = {entry.id: entry for entry in listing.unindexed}
             self.fields = listing.fields
-            if self.fields and not (len(self) or listing.damage):  # It died in its first sample.
+            self._has_removals = listing.has_removals
+            if self.fields and not (len(self) or listing.damage or listing.has_removals):
+                # It died in its first sample.
                 self.fields, listing.end = (), HEADER_SIZE
             self._sink.write(listing.end, [] if listing.end else [pack_header()])
             self.size = listing.end or HEADER_SIZE
@@ -302,7 +304,7 @@ class Appender:
 
     def _take_fields(self, id: str, fields: Fields) -> None:
         """The first sample's become the archive's."""
-        if self.fields or len(self):
+        if self.fields or len(self) or self._has_removals:
             if problem := difference(fields, self.fields, "the archive"):
                 raise UsageError(
                     f"{self.location}: {quoted(id)} {problem}. Everything in a store has the same "

@@ -6,7 +6,15 @@ from itertools import chain
 import numpy as np
 
 from featstore.archive.listing import Listing
-from featstore.format.archive_index import Entry, Link, in_blocks, pack_index, parse_trailer
+from featstore.format.archive_index import (
+    Entry,
+    Link,
+    in_blocks,
+    kind_of_index,
+    pack_index,
+    parse_trailer,
+)
+from featstore.format.blocks import REMOVALS
 from featstore.format.fields import Fields
 
 _MERGED = 4  # This many blocks of like size become one, so a chain grows with the logarithm.
@@ -18,7 +26,11 @@ class IndexChain:
         self._blocks = list(listing.indexed())
         self._links = [Link(), *map(parse_trailer, listing.chain)]
         self._count = sum(len(block.frames) for block in self._blocks)
-        if not self._count:  # A block that only names the fields need not be part of any chain.
+        # A removal stays in the chain, and with it all that came before.
+        kinds = enumerate(map(kind_of_index, listing.chain), 1)
+        self._fixed = max((number for number, kind in kinds if kind in REMOVALS), default=0)
+        if not (self._count or self._fixed):
+            # A block that only names the fields need not be part of any chain.
             self._blocks = []
         self._ids: set[str] | None = None if self._blocks else set()
         self._answers: dict[str, bool] = {}
@@ -55,7 +67,7 @@ class IndexChain:
         kept = len(self._blocks)
         while count:
             first, total = kept, count
-            for block in reversed(self._blocks[:kept]):
+            for block in reversed(self._blocks[self._fixed : kept]):
                 is_full = block.fullness >= 1 / _MERGED
                 if is_full or _magnitude(len(block.frames)) > _magnitude(count):
                     break

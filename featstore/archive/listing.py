@@ -1,9 +1,10 @@
 """What an archive holds: from its chain of indexes, and by a scan where those do not reach."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from featstore.archive.packs import entry_of_rows
+from featstore.archive.removals import Removals
 from featstore.archive.repeats import Repeats, without_repeats
 from featstore.archive.scan import Gap, Scanner
 from featstore.errors import CorruptError, FeatstoreError, WrongKindError, placed
@@ -30,10 +31,45 @@ class Listing:
     damage: Gap | None = None  # the first that a scan met beyond the chain
     is_closed: bool = False
     fields: Fields = ()
+    has_removals: bool = False
+    hidden: list[Entry] = field(default_factory=list)  # what was removed, and is not listed
+    pending: list[Entry] = field(default_factory=list)  # listed, but to give way to other archives
+    _shown: dict[int, Entries] = field(default_factory=dict)  # in place of blocks of the chain
 
     def indexed(self) -> Iterator[Entries]:
+        """For each block of the chain."""
+        for number, block in enumerate(self.chain):
+            if index.kind_of_index(block) in blocks.REMOVALS:
+                yield Entries.of([])
+            else:
+                yield self._shown.get(number) or self._parsed(block)
+
+    def hide(self, source: Source, entries: Iterable[Entry]) -> None:
+        removals = Removals(entries)
+        for number, block in enumerate(self.indexed()):
+            if removals.may_touch(block):
+                kept, gone = removals.split(source, block.each())
+                self._shown[number] = Entries.of(kept)
+                self.hidden += gone
+        self.unindexed, gone = removals.split(source, self.unindexed)
+        self.hidden += gone
+
+    def apply_removals(self, source: Source, found: Iterable[bytes]) -> "Listing":
+        """Those among these index blocks."""
+        listed: dict[bytes, set[Entry]] = {kind: set() for kind in blocks.REMOVALS}
+        for block in found:
+            if (kind := index.kind_of_index(block)) in listed:
+                self.has_removals = True
+                listed[kind].update(self._parsed(block).each())
+        if firm := listed[blocks.REMOVAL]:
+            self.hide(source, firm)
+        if pending := listed[blocks.PENDING_REMOVAL] - firm:
+            self.pending = Removals(pending).split(source, self.entries())[1]
+        return self
+
+    def _parsed(self, block: bytes) -> Entries:
         try:
-            yield from map(index.parse_index, self.chain)
+            return index.parse_index(block)
         except CorruptError as error:
             raise placed(error, self.name, RECOVER) from None
 
@@ -87,7 +123,8 @@ def list_archive(source: Source, end: int | None = None, check_new: bool = False
     check_is_archive(source)
     if chain := read_chain(source, end):
         link, fields = index.parse_trailer(chain[-1]), _fields_of(name, chain[-1])
-        return Listing(name, end, link, chain, is_closed=True, fields=fields)
+        listing = Listing(name, end, link, chain, is_closed=True, fields=fields)
+        return listing.apply_removals(source, chain)
     return _list_by_scan(source, Listing(name, end), check_new)
 
 
@@ -125,7 +162,7 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
     else:
         resume = header.HEADER_SIZE
     entries: dict[str | int, Entry] = {}  # by id, and packs by offset
-    repeats = Repeats()
+    repeats, removals = Repeats(), list(listing.chain)
     scanner = Scanner(source, listing.end, deep=check_new, start=resume, fields=listing.fields)
     for item in scanner:
         if isinstance(item, Gap):
@@ -133,6 +170,8 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
                 listing.end = item.offset
             else:
                 listing.damage = listing.damage or item
+        elif item.kind in blocks.REMOVALS:
+            removals.append(source.read(item.offset, item.end - item.offset))
         elif item.pack:
             entries[item.offset] = entry_of_rows(item.pack, range(item.pack.rows))
             repeats.add_rows(item.pack.ids)
@@ -145,7 +184,7 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
     listing.unindexed, listing.fields = list(entries.values()), scanner.fields
     if repeats.are_among(listing.unindexed):
         listing.unindexed = without_repeats(source, listing.unindexed)
-    return listing
+    return listing.apply_removals(source, removals)
 
 
 def _fields_of(name: str, block: bytes) -> Fields:

@@ -204,7 +204,7 @@ class Scanner:
         """For an archive that has lost its start: every index names the fields again."""
         for at, lead in self._leads(start):
             with suppress(CorruptError):
-                if lead.kind == blocks.FIELDS_INDEX:
+                if lead.kind in (blocks.FIELDS_INDEX, *blocks.REMOVALS):
                     return self._fields_at(at, lead)
         return ()
 

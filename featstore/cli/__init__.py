@@ -24,6 +24,9 @@ COMMANDS = (
     "verify",
     "recover",
     "index",
+    "remove",
+    "compact",
+    "relocate",
     "info",
     "ls",
     "stats",
@@ -31,6 +34,7 @@ COMMANDS = (
 )
 _AFTER_INTERRUPT = {
     **dict.fromkeys(("extract", "convert"), "What was written is kept: the same command resumes."),
+    **dict.fromkeys(("remove", "compact"), "The store is sound: the same command finishes."),
     "export": "An export that is incomplete is not kept: run it again.",
 }
 

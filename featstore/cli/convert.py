@@ -1,3 +1,4 @@
+import csv
 from dataclasses import asdict
 from typing import Any
 
@@ -6,10 +7,11 @@ import click
 from featstore.cli import options, printing
 from featstore.conversion.planning import convert
 from featstore.external.choices import ID_RULES
-from featstore.external.text import read_lines
+from featstore.external.id_lists import read_ids
 from featstore.jobs.report import ConversionReport
 from featstore.storage.location import Location
 
+_SUBSETS = ("select", "exclude", "datasets", "columns")
 _FIELD_SETTINGS: dict[str, Any] = {
     "codec": options.CODEC,
     "tick_power": options.TICK_POWER,
@@ -37,6 +39,10 @@ def _parse_fields(
                 raise click.BadParameter(f"the field {name!r} is given {setting} twice.")
             fields[name][setting] = _FIELD_SETTINGS[setting].convert(value, param, ctx)
     return fields
+
+
+def _parse_names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    return [name for names in csv.reader(texts, skipinitialspace=True) for name in names]
 
 
 @click.command("convert")
@@ -69,6 +75,18 @@ def _parse_fields(
 )
 @click.option("--dry-run", is_flag=True, help="Show the arrays that would result; suggest options.")
 @click.option("--datasets", multiple=True, metavar="PATTERN", help="Take only matching datasets.")
+@click.option(
+    "--samples",
+    metavar="PATTERN",
+    help="Make a sample of each HDF5 group that matches, or with /, of each file.",
+)
+@click.option(
+    "--columns",
+    multiple=True,
+    metavar="NAMES",
+    callback=_parse_names,
+    help="Take only these columns of a table, with commas between them.",
+)
 @click.option("--id-from", type=click.Choice(ID_RULES), help="What an array's id is made of.")
 @click.option("--names", metavar="DATASET", help="Take the ids of a dataset's parts from this one.")
 @click.option("--rows", is_flag=True, help="Make an array of each row.")
@@ -79,7 +97,7 @@ def _parse_fields(
 @click.option("--inclusive-ends", is_flag=True, help="Each end is its item's last row.")
 @click.option("--time-axis", type=int, metavar="N", help="The axis that slices and batches use.")
 @click.option("--transpose", is_flag=True, help="Reverse the axes, as MATLAB files need.")
-@click.option("--id-column", metavar="NAME", help="The parquet column with each embedding's id.")
+@click.option("--id-column", metavar="NAME", help="The column with each row's id.")
 @click.option(
     "--attr-column",
     "attr_columns",
@@ -89,6 +107,10 @@ def _parse_fields(
 )
 @click.option("--ids", metavar="FILE", help="Take only the ids in this file, one to a line.")
 @click.option("--select", metavar="PATTERN", help="Take only the ids that match.")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out the ids that match.")
+@click.option("--rename", metavar="FILE", help="Lines of an old and a new id.")
+@options.replace
+@click.option("--trust-pt", is_flag=True, help="Load PyTorch files, which are pickles.")
 @options.map_prefix
 @options.archive_bytes
 @options.ray
@@ -99,13 +121,12 @@ def command(
 ) -> None:
     """Convert legacy archives, manifests or stores to a store.
 
-    SOURCE is HDF5, a Kaldi ark or scp, npy, npz, llc, a Lhotse manifest, a store, or a folder, glob
-    pattern or URL of those. Sources are never changed. No value changes unless you ask for
-    rounding. Run the same command again to resume.
+    SOURCE is HDF5, a Kaldi ark or scp, npy, npz, llc, parquet, Arrow, safetensors, a PyTorch file,
+    a Lhotse manifest or Shar, a store, or a folder, glob pattern or URL of those. Sources are never
+    changed. No value changes unless you ask for rounding. Run the same command again to resume.
     """
     if ids is not None:
-        lines = read_lines(Location(ids, settings["storage_options"]))
-        settings["ids"] = [line for _, line in lines]
+        settings["ids"] = list(read_ids(Location(ids, settings["storage_options"])))
     with printing.job_progress() as progress:
         report = convert(sources, output, progress=progress, **settings)
     if as_json:
@@ -113,7 +134,7 @@ def command(
     elif settings["dry_run"]:
         _print_plan(report)
     else:
-        _print_result(report, is_subset=bool(ids or settings["select"] or settings["datasets"]))
+        _print_result(report, is_subset=bool(ids) or any(map(settings.get, _SUBSETS)))
     printing.end_job(report, as_json)
 
 
@@ -140,6 +161,8 @@ def _print_result(report: ConversionReport, is_subset: bool) -> None:
         saved = report.source_bytes - report.stored_bytes
         fields["saved"] = f"{printing.size(saved)}, {saved / report.source_bytes:.0%}"
     fields["largest error"] = f"{report.largest_error:g}"
+    if report.worst_id is not None:
+        fields["in relative terms"] = f"{report.largest_relative_error:.2%} of {report.worst_id!r}"
     if report.manifests:
         fields["manifests"] = ", ".join(report.manifests)
         advice = " (add `import featstore.lhotse` to load them)" * bool(report.need_featstore)

@@ -15,7 +15,7 @@ from featstore.storage.location import Location, Options
     "--output",
     required=True,
     metavar="DEST",
-    help="A file for hdf5, a folder for npy, and either for ark.",
+    help="A folder for npy, a file or a folder for ark, and otherwise a file.",
 )
 @click.option("--to", required=True, type=click.Choice(list(TARGETS)), help="The format.")
 @click.option(
@@ -37,8 +37,8 @@ def command(
 ) -> None:
     """Write a store's arrays or samples in another format.
 
-    A sample becomes an HDF5 group, or a folder of .npy files. An id or a field's name that the
-    format cannot hold is percent-encoded, and listed in a renamed.jsonl file.
+    A sample becomes an HDF5 group, a folder of .npy files, or a parquet row. An id or a field's
+    name that the format cannot hold is percent-encoded, and listed in a renamed.jsonl file.
     """
     with printing.progress_bar(" arrays") as bar:
         report = export(Location(store, storage_options), Location(output), to, bar.update, fields)
@@ -75,6 +75,6 @@ def _print_samples(report: SampleExportReport) -> None:
         click.echo(f"Fields left out: {listed(report.left_out_fields)}.")
     if report.text_as_bytes:
         click.echo(
-            f"{report.text_as_bytes:,} have text that holds a NUL or is too long for one string, "
+            f"{report.text_as_bytes:,} have text that the format cannot hold as such, "
             "kept as its UTF-8 bytes."
         )

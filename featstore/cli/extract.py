@@ -10,7 +10,7 @@ from featstore.extraction.estimating import Estimate
 from featstore.extraction.from_audio import WHISPER_TICK_POWER, AudioJob
 from featstore.jobs.report import Report
 
-_EXECUTION = ("jobs", "timeout", "shard", "archive_bytes", "ray")
+_EXECUTION = ("jobs", "timeout", "shard", "archive_bytes", "ray", "replace")
 
 
 def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int | str:
@@ -82,6 +82,7 @@ def _parse_speeds(ctx: click.Context, param: click.Parameter, text: str) -> tupl
     "--timeout", type=float, metavar="SECONDS", help="Fail a recording that takes longer."
 )
 @click.option("--shard", metavar="K/N", help="Do one of N parts, as a job of a Slurm array.")
+@options.replace
 @options.map_prefix
 @options.archive_bytes
 @options.ray

@@ -108,3 +108,6 @@ map_prefix = click.option(
     help="Look under NEW for files that a manifest or scp names under OLD.",
 )
 ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")
+replace = click.option(
+    "--replace", is_flag=True, help="New values take the place of ids that the store has."
+)

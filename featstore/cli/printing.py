@@ -13,6 +13,8 @@ from featstore.errors import without_place
 
 if TYPE_CHECKING:
     from featstore.commands.export.destination import ExportReport
+    from featstore.commands.upkeep.compacting import CompactReport
+    from featstore.commands.upkeep.relocating import RelocateReport
     from featstore.commands.verification.findings import Findings
     from featstore.jobs.report import Report
 
@@ -85,6 +87,8 @@ def job_fields(report: "Report") -> dict[str, str]:
         "already there": f"{report.skipped:,}",
         "failed": f"{len(report.failed):,}" + ", then stopped early" * report.stopped_early,
     }
+    if report.replaced:
+        fields["replaced"] = f"{report.replaced:,}"
     if report.packed:
         fields["packed as rows"] = f"{report.packed:,}"
     if report.other_shards:
@@ -93,7 +97,9 @@ def job_fields(report: "Report") -> dict[str, str]:
     return fields
 
 
-def end_job(report: "Report | ExportReport", as_json: bool) -> None:
+def end_job(
+    report: "Report | ExportReport | CompactReport | RelocateReport", as_json: bool
+) -> None:
     """Lists what was left out and what failed, and sets the exit status."""
     from featstore.jobs.report import Report
 

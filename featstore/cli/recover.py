@@ -1,6 +1,9 @@
+from dataclasses import asdict
+
 import click
 
 from featstore.cli import options, printing
+from featstore.commands.functions import RecoverReport
 from featstore.commands.recover import recover
 from featstore.storage.location import Location, Options
 
@@ -19,11 +22,7 @@ def command(archive: str, output: str, storage_options: Options, as_json: bool) 
     with printing.progress_bar("B") as bar:
         findings = recover(Location(archive, storage_options), new, bar.update)
     if as_json:
-        lost = [finding.report() for finding in findings.damaged]
-        torn = [finding.report() for finding in findings.torn]
-        printing.print_json(
-            {"path": str(new), "saved": findings.intact, "lost": lost, "torn": torn}
-        )
+        printing.print_json(asdict(RecoverReport.of(new, findings)))
         return
     findings.notes.clear()
     printing.print_findings(findings, "lost")

@@ -1,6 +1,9 @@
+from dataclasses import asdict
+
 import click
 
 from featstore.cli import options, printing
+from featstore.commands.functions import VerifyReport
 from featstore.commands.verification.files import verify
 from featstore.external.references import References
 from featstore.storage.location import Location, Options
@@ -26,7 +29,7 @@ def command(
             References(map_prefix, storage_options),
         )
     if as_json:
-        printing.print_json(findings.report())
+        printing.print_json(asdict(VerifyReport.of(findings)))
     else:
         printing.print_findings(findings, "damaged")
         verdict = f"{len(findings.damaged):,} problem(s)" if findings.damaged else "no damage found"

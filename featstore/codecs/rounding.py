@@ -25,6 +25,7 @@ class Comparison:
     def __init__(self, layout: Layout) -> None:
         self.largest_error = 0.0
         self._layout, self._holds = layout, True
+        self._lost = self._energy = 0.0
         # A 1-D array has a bound for each chunk, and a piece may end inside one.
         is_by_chunk = layout.relative_error and len(layout.shape) == 1
         self._excess = np.zeros(layout.chunk_count if is_by_chunk else 0)
@@ -34,6 +35,11 @@ class Comparison:
         """Ask after the last piece."""
         return self._holds and bool((self._excess <= 0).all())
 
+    @property
+    def errors(self) -> tuple[float, float]:
+        """The largest, and the norm of all over that of the values."""
+        return self.largest_error, (self._lost / self._energy) ** 0.5 if self._energy else 0.0
+
     def add(self, got: Array, values: Array, start: int = 0) -> None:
         """Both have their axes as they were written, and begin at frame `start`."""
         layout = self._layout
@@ -42,10 +48,15 @@ class Comparison:
             return
         errors = got - values
         self.largest_error = max(self.largest_error, float(np.abs(errors).max()))
+        lost, energy = self._squares(errors), self._squares(values)
+        self._lost, self._energy = (
+            self._lost + float(lost.sum()),
+            self._energy + float(energy.sum()),
+        )
         if layout.codec.has_step:
             self._holds &= np.array_equal(got, on_grid(values, layout.tick_power))
             return
-        excess = self._squares(errors) - layout.relative_error**2 * self._squares(values)
+        excess = lost - layout.relative_error**2 * energy
         if len(self._excess):
             chunks = np.arange(start, start + len(excess)) // layout.chunk_frames
             self._excess[chunks[0] : chunks[-1] + 1] += np.bincount(chunks - chunks[0], excess)

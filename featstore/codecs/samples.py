@@ -68,6 +68,12 @@ class SampleEncoding:
                 self._chosen[name] = _as_field_encoding(given)
         self._known: tuple[list[tuple[str, FieldKind]], Fields] = [], ()
 
+    @classmethod
+    def of(cls, encodings: Mapping[str, Encoding]) -> "SampleEncoding":
+        made = cls()
+        made._chosen = {name: FieldEncoding(encoding) for name, encoding in encodings.items()}
+        return made
+
     def __bool__(self) -> bool:
         return bool(self._chosen)
 

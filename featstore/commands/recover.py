@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import IO
 
+from featstore.archive.hiding import removal_blocks
 from featstore.archive.listing import entry_of
 from featstore.archive.packs import entries_of_kept
+from featstore.archive.removals import Removals
 from featstore.archive.repeats import without_repeats
 from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block
@@ -87,10 +89,15 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
         saved: Iterable[Entry] = entries.values()
         if any(is_run_key(entry.key) for entry in saved):
             saved = without_repeats(source, saved)
-        for group in in_blocks(_listed(saved, fields)):
+        for group in in_blocks(listed := list(_listed(saved, fields))):
             index = pack_index(file.tell(), link, group, fields)
             file.write(index)
             link = parse_trailer(index)
+        for kind, removed in survey.removals.items():  # Their keys still hold, but not their ids.
+            hidden = Removals(removed).split(source, listed)[1]
+            for index in removal_blocks(file.tell(), link, hidden, fields, kind):
+                file.write(index)
+                link = parse_trailer(index)
         raise_if_interrupted()
     if survey.has_lost_names:
         kinds = ", ".join(f"{field.name} ({field.kind.value})" for field in fields)

@@ -30,6 +30,7 @@ from featstore.runs import bounded_runs
 from featstore.storage.changes import ChangedError, blaming_changes, changes
 
 T = TypeVar("T")
+Errors = tuple[float, float]  # the largest, and the array's relative one
 PIECE_BYTES = 2**23
 TASK_ITEMS = 256
 _OBJECT_BYTES = 8  # that attributes take in memory, for each byte of their pickle
@@ -45,13 +46,13 @@ class Fetched(NamedTuple):
 class Ready(NamedTuple):
     item: SourceItem
     record: Encoded  # which is known to decode to the right values
-    error: float
+    errors: Errors
 
-    def read_back(self, output: JobWriter, key: str) -> float:
-        """The largest error, if the archive holds the record."""
+    def read_back(self, output: JobWriter, key: str) -> Errors:
+        """Its errors, if the archive holds the record."""
         if not _has_same_chunks(output.fetch(key), _as_slice("", self.record)):
             raise _differs(self.item.origin)
-        return self.error
+        return self.errors
 
 
 class Spooled(NamedTuple):
@@ -59,8 +60,8 @@ class Spooled(NamedTuple):
     record: Spool
     source_layout: Layout
 
-    def read_back(self, output: JobWriter, key: str) -> float:
-        """The largest error, if the archive holds what the source gives a second time."""
+    def read_back(self, output: JobWriter, key: str) -> Errors:
+        """Its errors, if the archive holds what the source gives a second time."""
         item, comparison = self.item, Comparison(self.record.layout)
         for piece, values in fetch_pieces(item, self.source_layout):
             stored = output.fetch(key, piece.start, piece.stop)._replace(place=item.origin)
@@ -68,7 +69,7 @@ class Spooled(NamedTuple):
                 comparison.add(decode_slice(stored), values, piece.start)
         if not comparison.holds:
             raise _differs(item.origin)
-        return comparison.largest_error
+        return comparison.errors
 
 
 @dataclass
@@ -165,7 +166,7 @@ def prepare(output: JobWriter, group: Sequence[Fetched]) -> list[Ready]:
         number: _compare(piece, got, arrays[number])
         for (number, piece), got in zip(new.items(), decoded, strict=True)
     }
-    return [Ready(f.item, records[n], errors.get(n, 0.0)) for n, f in enumerate(group)]
+    return [Ready(f.item, records[n], errors.get(n, (0.0, 0.0))) for n, f in enumerate(group)]
 
 
 def spool(
@@ -267,8 +268,8 @@ def _write_all(group: list[Ready], output: JobWriter) -> None:
                 NewRecord(item.id, encode_attrs(item.attrs), record) for item, record, _ in group
             ]
             if output.add_many(new, read_back):
-                errors = (ready.error for ready in group)
-                output.report.largest_error = max(output.report.largest_error, *errors)
+                for ready in group:
+                    output.report.note_error(ready.item.id, *ready.errors)
                 return
     for ready in group:
         with worker.costing_only(ready.item.id, output):
@@ -277,10 +278,10 @@ def _write_all(group: list[Ready], output: JobWriter) -> None:
 
 def _write(made: Ready | Spooled, output: JobWriter) -> None:
     def read_back(key: str) -> None:
-        error = made.read_back(output, key)
+        errors = made.read_back(output, key)
         if isinstance(made, Spooled):
             check_unchanged(made.item)
-        output.report.largest_error = max(output.report.largest_error, error)
+        output.report.note_error(made.item.id, *errors)
 
     output.add(made.item.id, encode_attrs(made.item.attrs), made.record, read_back)
 
@@ -290,13 +291,13 @@ def _has_same_chunks(stored: Slice, known: Slice) -> bool:
     return stored.layout == known.layout and list(stored.chunks) == list(known.chunks)
 
 
-def _compare(stored: Slice, got: Array, values: Array) -> float:
-    """The largest error, if what is stored decodes to what it should."""
+def _compare(stored: Slice, got: Array, values: Array) -> Errors:
+    """Its errors, if what is stored decodes to what it should."""
     comparison = Comparison(stored.layout)
     comparison.add(got, values)
     if not comparison.holds:
         raise _differs(stored.place)
-    return comparison.largest_error
+    return comparison.errors
 
 
 def _differs(origin: str) -> CorruptError:

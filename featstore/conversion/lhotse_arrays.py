@@ -10,12 +10,12 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.errors import FeatstoreWarning, UnknownIdError, WrongKindError, quoted
 from featstore.external.choices import Choices
-from featstore.external.items import Fetch, LeftOut, SourceItem
+from featstore.external.items import Fetch, SourceItem
 from featstore.external.kaldi.scp import ScpLine, read_scp
 from featstore.external.kaldi.scp_items import line_items
 from featstore.external.lhotse.manifests import Stored
 from featstore.external.lhotse.shar import MEMBER_TYPE, fetch_member
-from featstore.external.npy import fetch_llc, read_npy
+from featstore.external.npy import fetch_llc, read_matrix
 from featstore.external.parts import DensePart
 from featstore.external.references import References, missing
 from featstore.reading.slices import KeyedFetch
@@ -96,9 +96,7 @@ def _blob(text: str) -> bytes:
 
 
 def _fetch_npy(location: Location, start: int | None, stop: int | None) -> Slice:
-    dense = read_npy(location)
-    if isinstance(dense, LeftOut):
-        raise WrongKindError(f"{location}: it holds {dense.reason}.")
+    dense = read_matrix(location)
     if dense.rest and dense.rest.is_failure:  # The manifest names the first array, as Lhotse reads.
         warnings.warn(dense.rest.reason, FeatstoreWarning, stacklevel=2)
     return DensePart(dense, None, 0)(start, stop)

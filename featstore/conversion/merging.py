@@ -7,16 +7,13 @@ from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreError, quoted
 from featstore.external.items import Listed, SourceRows, SourceSample
 from featstore.format.dtypes import DType, is_float
+from featstore.jobs.claim import OF_STORAGE
 from featstore.jobs.report import log
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.storage.settings import SETTINGS_NAME, read_settings
 from featstore.store.members import is_store
 
-# Each array records these for itself.
-_OF_STORAGE = {
-    "conversion", "codec", "tick_power", "relative_error", "chunk_frames", "time_axis", "fields",
-}  # fmt: skip
 # Arrays that differ in one of these cannot be trained on together. Lhotse's names are here too.
 _OF_FEATURES = {
     "features", "bins", "coefficients", "sample_rate", "frame_length", "frame_shift", "window",
@@ -71,7 +68,7 @@ class Merge:
         differences = {}
         for name in dict.fromkeys(name for attrs in self._attrs.values() for name in attrs):
             values = {at: attrs[name] for at, attrs in self._attrs.items() if name in attrs}
-            if name not in _OF_STORAGE and (difference := _difference(name, values)):
+            if name not in OF_STORAGE and (difference := _difference(name, values)):
                 differences[name] = difference
         causes = [text for name, text in differences.items() if name in _OF_FEATURES]
         if not causes:

@@ -19,8 +19,10 @@ from featstore.conversion.copying import Conversion
 from featstore.conversion.field_recoding import FieldRecoding
 from featstore.conversion.recoding import Recoding
 from featstore.conversion.sample_copying import SampleConversion
+from featstore.conversion.table_copying import TableConversion
 from featstore.errors import FeatstoreError
 from featstore.external.items import LeftOut, SourceRows
+from featstore.external.parquet.tables import ArrowRows
 from featstore.external.parts import DenseRows
 from featstore.format.layout import Array
 from featstore.format.pack import STRING_CODEC
@@ -32,7 +34,7 @@ from featstore.jobs.report import Failure
 from featstore.storage.changes import changes
 
 _KEPT_BYTES = 2**25
-_Packed = list[tuple[EncodedPack, float]]  # each with its largest error
+_Packed = list[tuple[EncodedPack, list[tuple[float, float, int]]]]  # each with its columns' errors
 
 
 @dataclass
@@ -46,9 +48,14 @@ class RowConversion(worker.Work):
     _tables: TableEncoding = field(default_factory=lambda: TableEncoding(SampleEncoding()))
     _encoders: dict[tuple[int, Encoding], RowEncoder] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._of_tables = TableConversion(self.by_field)
+
     def packs(self, block: SourceRows, recoding: Recoding | None = None) -> bool:
         """`recoding` asks whether they would be packed under that."""
         table = block.table
+        if isinstance(table, ArrowRows):  # Only its values tell, so it is taken in any case.
+            return True
         if isinstance(table, StoredPack):
             axes = [table.time_axis, *(self.by_field.time_axis(f.name) for f in table.fields)]
             return not any(axes) and all(
@@ -70,7 +77,10 @@ class RowConversion(worker.Work):
     def run(self, task: worker.Task, output: JobWriter) -> None:
         if task and isinstance(block := task[0][1], SourceRows):
             _keep_freed_memory()
-            self._convert(block, output)
+            if isinstance(block.table, ArrowRows):
+                self._of_tables.convert(block, block.table, output)
+            else:
+                self._convert(block, output)
         else:
             self.singles.run(task, output)
 
@@ -93,9 +103,10 @@ class RowConversion(worker.Work):
         if packed is not None:
             if isinstance(table, StoredPack):
                 _report_damaged(block.where(~is_intact), output)
-            for pack, largest in packed:
+            for pack, errors in packed:
                 output.add_pack(table.fields, pack, is_read_back=True)
-                output.report.largest_error = max(output.report.largest_error, largest)
+                for largest, relative, row in errors:
+                    output.report.note_error(id_at(pack.ids, row), largest, relative)
         elif len(block) >= (2 if isinstance(table, StoredPack) else 2 * LEAST_ROWS):
             first, second = block.halves()
             self._convert(first, output, None if values is None else values[: len(first)])
@@ -118,7 +129,7 @@ class RowConversion(worker.Work):
         table, packed, start = Table(block.ids, block.packed_attrs(), (), [values]), [], 0
         for pack in self._tables.packs(table, encoding, output.watch_rows):
             rows = values[start : (start := start + count_of(pack.ids))]
-            packed.append((pack, checked_error(pack.columns[0], rows)))
+            packed.append((pack, [checked_error(pack.columns[0], rows)]))
         return packed
 
     def _recoded(
@@ -126,7 +137,7 @@ class RowConversion(worker.Work):
     ) -> _Packed:
         if not block:
             return []
-        largest = 0.0
+        errors = []
         for slot, (name, recoding) in enumerate(self._slots(table)):
             layout = columns[slot].layout
             if layout.codec.number == STRING_CODEC:
@@ -137,9 +148,9 @@ class RowConversion(worker.Work):
                 assert encoding
                 encoder = self._encoders.setdefault((slot, encoding), RowEncoder(encoding))
                 columns[slot] = encoder.encode(rows)
-                largest = max(largest, checked_error(columns[slot], rows))
+                errors.append(checked_error(columns[slot], rows))
                 output.watch_rows(name, block.id, rows, columns[slot])
-        return [(EncodedPack(block.ids, block.packed_attrs(), columns), largest)]
+        return [(EncodedPack(block.ids, block.packed_attrs(), columns), errors)]
 
     def _slots(self, table: StoredPack) -> list[tuple[str | None, Recoding]]:
         in_slots = sorted(table.fields, key=lambda one: one.slot)

@@ -118,7 +118,8 @@ def _write(ready: _ReadySample, output: JobWriter, is_streamed: bool = False) ->
         errors = [one.read_back(output, keys[name]) for name, one in made.items()]
         if is_streamed:
             copying.check_unchanged(sample)
-        output.report.largest_error = max([output.report.largest_error, *errors])
+        for own in errors:
+            output.report.note_error(sample.id, *own)
 
     encoded = EncodedSample(sample.fields, slots, {})
     output.add_sample(sample.id, encode_attrs(sample.attrs), encoded, read_back)

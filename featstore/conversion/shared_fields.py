@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from featstore.errors import FeatstoreError, UsageError
 from featstore.external.items import Listed, SourceRows, SourceSample
+from featstore.external.parquet.tables import ArrowRows
 from featstore.format.fields import Fields, difference
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
@@ -14,19 +15,21 @@ from featstore.store.view import View
 
 _ADVICE = (
     "Everything in a store has the same fields: convert them to separate stores, and use "
-    "featstore.join to read those together."
+    "featstore.join to read those together. Or choose the fields, with --datasets or --columns."
 )
 
 
 class SharedFields:
     def __init__(self) -> None:
         self.fields: Fields = ()
+        self.has_tables = False
         self._first = ""  # the origin of the item that they come from
 
     def watch(self, items: Iterable[Listed]) -> Iterator[Listed]:
         for item in items:
             fields = item.fields if isinstance(item, SourceSample) else ()
             fields = item.table.fields if isinstance(item, SourceRows) else fields
+            self.has_tables |= isinstance(item, SourceRows) and isinstance(item.table, ArrowRows)
             if not self._first:
                 self.fields, self._first = fields, item.origin
             elif fields != self.fields and (

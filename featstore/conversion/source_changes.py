@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Sequence
 
+from featstore.conversion.adding import NAMED_FILES
 from featstore.conversion.source_files import SourceFile
 from featstore.errors import FeatstoreWarning
 from featstore.external.items import Listed
@@ -13,14 +14,13 @@ from featstore.storage.changes import ChangedError, FileVersion, changes, versio
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings, store_lock, write_settings
 
-NAMED_FILES = "the files that were named"  # their fingerprint's name in the store's settings
-
 
 def look_again(
     files: Sequence[SourceFile],
     references: References,
     items: Iterable[Listed],
     dest: Location,
+    own_name: str,
     report: Report,
 ) -> None:
     versions = [file.version for file in files if file.version and not file.is_clutter]
@@ -36,7 +36,7 @@ def look_again(
         and (old.has_same_stamp(now) or old.location.key not in compared)
         for old, now in pairs
     ):
-        _forbid_resuming(dest)
+        _forbid_resuming(dest, own_name)
     if changed and not failed:
         message = (
             f"{changed[0].location} was changed or deleted during the job, after its arrays were "
@@ -46,9 +46,10 @@ def look_again(
         warnings.warn(message, FeatstoreWarning, stacklevel=3)
 
 
-def _forbid_resuming(dest: Location) -> None:
+def _forbid_resuming(dest: Location, own_name: str) -> None:
     """For a change that a rerun would not see, and so would add new arrays to the old."""
     with store_lock(dest):
         settings = read_settings(dest)
-        settings.setdefault("sources", {})[NAMED_FILES] = "replaced while they were read"
+        if settings.setdefault("sources", {}).pop(own_name, None) is None:
+            settings["sources"][NAMED_FILES] = "replaced while they were read"
         write_settings(dest, settings)

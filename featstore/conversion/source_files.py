@@ -4,6 +4,8 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import takewhile
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from featstore.errors import FeatstoreError, UsageError, WrongKindError
@@ -23,7 +25,15 @@ from featstore.store.members import Scope, archives_in, is_store, lost_archives,
 
 PART = "part"  # of what another file stands for
 _OUR_SUFFIXES = (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
-_CERTAIN_KINDS = ("archive", "hdf5", "npy", "npz", "parquet")  # The others' signs are short.
+LATER_KINDS = ("arrow", "safetensors", "pt")  # In a folder, they give way to the others.
+_CERTAIN_KINDS = (
+    "archive",
+    "hdf5",
+    "npy",
+    "npz",
+    "parquet",
+    *LATER_KINDS,
+)  # Others' signs are short.
 
 
 class SourceFile(NamedTuple):
@@ -36,6 +46,7 @@ class SourceFile(NamedTuple):
     version: FileVersion | None = None  # None if it could not be opened
     refusal: LeftOut | None = None  # why it is not read
     read_error: str | None = None  # what kept us from looking at it
+    source: str = ""  # tells the argument that led to it from the others
 
     @property
     def stem(self) -> str:
@@ -49,12 +60,17 @@ class SourceFile(NamedTuple):
 
 def find_files(sources: Iterable[Location], dest: Location | None) -> list[SourceFile]:
     files: list[SourceFile] = []
-    for location in (match for source in sources for match in matches(source)):
+    found = [match for source in sources for match in matches(source)]
+    paths = [PurePosixPath(real_path(at) if backend_of(at).has_paths else str(at)) for at in found]
+    levels = zip(*(path.parent.parts for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    for location, path in zip(found, paths, strict=True):
+        name = "/".join(path.parts[shared:])
         if is_store(location):
-            _refuse_overlap(location, dest)
-            files += _in_folder(location)
+            refuse_overlap(location, dest)
+            files += (file._replace(source=name) for file in _in_folder(location))
         else:
-            files.append(_examine(location, location.basename, is_named=True))
+            files.append(_examine(location, location.basename, True)._replace(source=name))
     return list(_with_shar(files))
 
 
@@ -90,7 +106,7 @@ def _in_folder(folder: Location) -> Iterator[SourceFile]:
     datasets, refused = foreign.foreign_folders(folder, names), set()
     for name in names:
         file = _examine(folder.join(name), name, is_named=False)
-        if name in datasets and file.kind not in _CERTAIN_KINDS:
+        if name in datasets and (file.kind in LATER_KINDS or file.kind not in _CERTAIN_KINDS):
             # A foreign dataset is one failed item, however many pieces it has.
             root, kind = datasets[name]
             if file.is_clutter and root.key in refused:
@@ -115,6 +131,7 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
         with closing(open_source(location)) as opened:
             version, source = FileVersion.of(opened), with_block_cache(opened)
             kind = source_kind(source) if is_named else guess_kind(source)
+            kind = foreign.readable_kind(source) or kind
             refusal = _refusal(source, kind, is_named)
     except FeatstoreError as error:
         if is_named:
@@ -124,7 +141,8 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
     if kind == "other":
         cause = (
             f"{location}: this is none of the formats that featstore converts (HDF5, Kaldi ark or "
-            "scp, npy, npz, llc, a Lhotse manifest or a store), or it is empty or damaged."
+            "scp, npy, npz, llc, parquet, Arrow, safetensors, PyTorch, a Lhotse manifest or a "
+            "store), or it is empty or damaged."
         )
         if is_named and not failure:
             raise WrongKindError(cause)
@@ -162,7 +180,7 @@ def _failure(location: Location, cause: str) -> LeftOut:
     return LeftOut(str(location), cause, is_failure=True)
 
 
-def _refuse_overlap(folder: Location, dest: Location | None) -> None:
+def refuse_overlap(folder: Location, dest: Location | None) -> None:
     if dest is None:
         return
     inner, outer = real_path(dest), real_path(folder)

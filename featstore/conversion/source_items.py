@@ -1,22 +1,27 @@
 """Lists the arrays in a conversion's files, and accounts for everything else in them."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
-from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
 
 from featstore.conversion.archive_items import archive_items
 from featstore.conversion.manifests import Migration
-from featstore.conversion.source_files import PART, SourceFile, find_files
+from featstore.conversion.pairing import Pairing
+from featstore.conversion.selecting import renamed
+from featstore.conversion.source_files import LATER_KINDS, PART, SourceFile, find_files
 from featstore.errors import (
     FeatstoreError,
     FeatstoreWarning,
     MissingExtraError,
     UsageError,
-    WrongKindError,
 )
 from featstore.external import npy
+from featstore.external.bundles import Members, bundle_items
 from featstore.external.choices import Choices
+from featstore.external.foreign import TORCH, cannot_read
 from featstore.external.items import (
     Found,
     LeftOut,
@@ -29,11 +34,17 @@ from featstore.external.items import (
 from featstore.external.kaldi import ark as kaldi
 from featstore.external.kaldi.scp_items import scp_items
 from featstore.external.parquet import embeddings
+from featstore.external.parquet.tables import has_arrays, table_items
 from featstore.external.parts import Dense, whole_or_rows
+from featstore.external.pytorch import read_pt
 from featstore.external.references import References
+from featstore.external.safetensors import read_safetensors
 from featstore.external.signatures import LISTS
 from featstore.jobs.report import log
 from featstore.storage.changes import blaming_changes
+
+if TYPE_CHECKING:
+    from featstore.external.hdf5.samples import GroupedFiles
 
 __all__ = ["SourceFile", "Sources", "find_files"]
 
@@ -47,14 +58,31 @@ class Sources:
         choices: Choices,
         references: References,
         migration: Migration | None = None,
+        trust_pt: bool = False,
     ) -> None:
-        self._files, self._choices = files, choices
+        self._is_prefixed = choices.id_from == "source/path"
+        self._choices = replace(choices, id_from=None) if self._is_prefixed else choices
+        self._files, self._trust_pt = files, trust_pt
         self._references, self._migration = references, migration
-        self._metadata: dict[int | None, list[SourceFile]] = {}
+        self._pairing = Pairing(files, choices)
         self._paired: set[str] = set()
-        for file in files:
-            if file.kind == "parquet":
-                self._metadata.setdefault(embeddings.number_in(file.stem), []).append(file)
+        earlier = [f for f in files if not (f.is_clutter or f.kind in (*LATER_KINDS, "parquet"))]
+        self._earlier = {file.stem: file.location for file in earlier}
+        self._grouped: GroupedFiles | None = None
+        if choices.samples and (grouped := [f.location for f in files if f.kind == "hdf5"]):
+            from featstore.external.hdf5 import samples
+
+            self._grouped = samples.GroupedFiles(grouped, self._choices)
+
+    @property
+    def needs_id_column(self) -> bool:
+        """Whether there are parquet and .npy files that do not pair up by themselves."""
+        pairing, choices = self._pairing, self._choices
+        return pairing.has_matrices and not (pairing.joined or choices.id_column or choices.rows)
+
+    def store_attrs(self) -> dict[str, Any]:
+        """Ask once everything has been listed."""
+        return self._grouped.store_attrs() if self._grouped else {}
 
     def __iter__(self) -> Iterator[SourceItem | LeftOut]:
         """Arrays alone: each of a sample's stands under its id and the field's name."""
@@ -72,7 +100,10 @@ class Sources:
         for file in sorted(self._files, key=lambda file: file.kind == "parquet"):
             try:
                 with blaming_changes(filter(None, [file.version])):
-                    yield from self._accounted(file)
+                    for item in self._accounted(file):
+                        if self._is_prefixed and not isinstance(item, LeftOut):
+                            item = renamed(item, f"{file.source}/".__add__)
+                        yield item
             except (UsageError, MissingExtraError):
                 raise
             except FeatstoreError as error:
@@ -83,7 +114,10 @@ class Sources:
             yield file.refusal
             return
         assert file.version
-        if file.kind == PART:
+        if file.kind == PART or self._pairing.is_joined(file):
+            return
+        if file.kind in LATER_KINDS and not file.is_named and file.stem in self._earlier:
+            yield LeftOut(str(file.location), f"{self._earlier[file.stem]} has the same name")
             return
         if file.kind == "archive":
             yield from archive_items(file.version, self._stem(file), self._choices)
@@ -92,7 +126,7 @@ class Sources:
         for item in depending_on(self._items(file), file.version):
             has_any = True
             yield item
-        if has_any or file.kind not in ("scp", "ark", "hdf5", "npz"):
+        if has_any or file.kind not in ("scp", "ark", "hdf5", "npz", "safetensors", "pt"):
             return
         if self._choices.datasets:
             yield LeftOut(str(file.location), "a file in which nothing matches --datasets")
@@ -104,7 +138,7 @@ class Sources:
     def _stem(self, file: SourceFile) -> str:
         return file.stem.rpartition("/")[2] if self._choices.id_from == "stem" else file.stem
 
-    def _items(self, file: SourceFile) -> Found:
+    def _items(self, file: SourceFile) -> Iterator[Listed | LeftOut]:
         location, choices, place = file.location, self._choices, str(file.location)
         stem = self._stem(file)
         if file.kind in LISTS and not file.is_named:
@@ -116,21 +150,21 @@ class Sources:
         elif file.kind == "hdf5":
             from featstore.external.hdf5.items import hdf5_items
 
-            for item in hdf5_items(location, stem, choices):
+            grouped = self._grouped and self._grouped.items(location, stem)
+            for item in grouped or hdf5_items(location, stem, choices):
                 for linked in () if isinstance(item, LeftOut) else item.versions:
                     self._references.remember(linked.location.path, linked)
                 yield item
-        elif file.kind in ("ark", "npz"):
+        elif file.kind == "pt" and not self._trust_pt:
+            yield LeftOut(place, cannot_read(location, TORCH), is_failure=True)
+        elif file.kind in ("ark", "npz", "safetensors", "pt"):
             rule = "path" if file.is_named or file.kind == "ark" else "stem/path"
-            members = _keyed(file) if file.kind == "ark" else npy.read_npz(location)
-            for name, found in members:
-                if name is None or choices.takes(name):
-                    yield from _dense_items(choices.id_of(stem, name or "", rule), found, choices)
+            yield from bundle_items(place, stem, rule, *_bundle(file), choices)
         elif file.kind in ("npy", "lilcom", "kaldi object"):
             if choices.takes(file.name) or choices.takes(file.stem):
                 yield from self._single(file, stem)
-        elif file.kind == "parquet":
-            yield from embeddings.unused(location, choices, location.key in self._paired)
+        elif file.kind in ("parquet", "arrow"):
+            yield from self._table(file, stem)
         else:
             yield LeftOut(place, "a file of no kind that holds arrays")
 
@@ -146,7 +180,7 @@ class Sources:
         elif file.kind == "kaldi object":
             yield from _dense_items(id, kaldi.read_object(str(location), location), choices)
         elif isinstance(found := npy.read_npy(location), Dense) and choices.id_column:
-            table = self._metadata_of(file)
+            table = self._pairing.table_of(file)
             assert table.version
             self._paired.add(table.location.key)
             with blaming_changes([table.version]):
@@ -155,19 +189,38 @@ class Sources:
         else:
             yield from _dense_items(id, found, choices)
 
-    def _metadata_of(self, file: SourceFile) -> SourceFile:
-        """The parquet file with the same number; of several, the one whose path is most alike."""
-        ranked: dict[int, list[SourceFile]] = {}
-        for other in self._metadata.get(embeddings.number_in(file.stem), ()):
-            shared = set(PurePath(file.location.path).parents) & set(
-                PurePath(other.location.path).parents
-            )
-            ranked.setdefault(2 * len(shared) + (other.stem == file.stem), []).append(other)
-        if len(best := ranked.get(max(ranked, default=0), [])) != 1:
-            raise WrongKindError(
-                f"{file.location}: {len(best)} parquet files have its number, and it needs one."
-            )
-        return best[0]
+    def _table(self, file: SourceFile, stem: str) -> Found:
+        location, choices = file.location, self._choices
+        joined = self._pairing.joined.get(location.key, {})
+        is_alone = not self._earlier and not choices.rows
+        if joined or (is_alone and (file.kind == "arrow" or choices.columns or _has_arrays(file))):
+            matrices = {name: _matrix(one, choices) for name, one in joined.items()}
+            versions = [one.version for one in joined.values() if one.version]
+            with blaming_changes(versions):
+                yield from depending_on(table_items(location, stem, matrices, choices), *versions)
+        elif file.kind == "parquet":
+            yield from embeddings.unused(location, choices, location.key in self._paired)
+        else:
+            advice = "Convert it to a store of its own, with no --rows"
+            cause = cannot_read(location, "an Arrow file beside other arrays", advice)
+            yield LeftOut(str(location), cause, is_failure=True)
+
+
+def _has_arrays(table: SourceFile) -> bool:
+    with suppress(MissingExtraError):  # It will be listed as not opened.
+        return has_arrays(table.location)
+    return False
+
+
+def _matrix(file: SourceFile, choices: Choices) -> Dense:
+    found = npy.read_matrix(file.location)
+    return found.transposed() if choices.transpose else found
+
+
+def _bundle(file: SourceFile) -> tuple[Mapping[str, Any], Members]:
+    if file.kind in ("ark", "npz"):
+        return {}, _keyed(file) if file.kind == "ark" else npy.read_npz(file.location)
+    return (read_pt if file.kind == "pt" else read_safetensors)(file.location)
 
 
 def _keyed(file: SourceFile) -> Iterator[tuple[str, Dense]]:

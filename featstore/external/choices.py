@@ -12,7 +12,7 @@ from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError
 from featstore.format.limits import MAX_RANK
 from featstore.once import cached_property
 
-ID_RULES = ("path", "stem", "group", "stem/path")
+ID_RULES = ("path", "stem", "group", "stem/path", "source/path")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Choices:
     transpose: bool = False
     id_column: str | None = None
     attr_columns: Sequence[str] = ()
+    samples: str | None = None  # a pattern of HDF5 groups, or "/" for each file
+    columns: Sequence[str] = ()  # of a table; none takes all
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Choices":
@@ -41,9 +43,9 @@ class Choices:
         return cls(**options)
 
     def __post_init__(self) -> None:
-        for name in ("datasets", "attr_columns"):
+        for name in ("datasets", "attr_columns", "columns"):
             object.__setattr__(self, name, tuple(as_texts(name, getattr(self, name))))
-        for name in ("names", "lengths", "bounds", "ends", "id_column"):
+        for name in ("names", "lengths", "bounds", "ends", "id_column", "samples"):
             check_text(name, getattr(self, name))
         for name in ("length_column", "time_axis"):
             if getattr(self, name) is not None:

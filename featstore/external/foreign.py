@@ -15,17 +15,17 @@ from featstore.storage.source import Source
 
 _SAMPLE = 512
 TORCH, ZARR = "a PyTorch file", "a Zarr store"
-_PICKLE, _SAFETENSORS = "a pickle, which is never loaded", "a safetensors file"
-_ARROW, _TAR, _LANCE = "an Arrow file", "a tar file", "a Lance dataset"
+_PICKLE, SAFETENSORS = "a pickle, which is never loaded", "a safetensors file"
+ARROW, _TAR, _LANCE = "an Arrow file", "a tar file", "a Lance dataset"
 _PACKED = "a compressed file"
 _MISNAMED = "damaged, or not what its name says"
 _ZIPPED, _OF_SHAR = "a file inside a zip file", "a tar file of Lhotse Shar, without its cuts"
 _MAGICS = {
     TORCH: rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19",
-    _SAFETENSORS: rb'.{4}\x00{4}\{\s*["}]',
+    SAFETENSORS: rb'.{4}\x00{4}\{\s*["}]',
     _TAR: rb".{257}ustar[\x00 ]",
     _PICKLE: rb"\x80[\x02\x03][]}(c)X]|\x80[\x04\x05]\x95.{4}\x00{4}",
-    _ARROW: rb"ARROW1|FEA1|\xff{4}.{2}\x00\x00[\x04-\x20]\x00\x00\x00",
+    ARROW: rb"ARROW1|FEA1|\xff{4}.{2}\x00\x00[\x04-\x20]\x00\x00\x00",
     "a GGUF file": rb"GGUF[\x01-\x03]\x00",
     "a MATLAB file from before version 7.3": rb"MATLAB 5\.0 MAT",
     "a classic netCDF file": rb"CDF[\x01\x02\x05]",
@@ -38,10 +38,10 @@ _MAGICS = {
 _GZIPPED = rb"\x93NUMPY|\x89HDF|PK\x03\x04|PAR1|\x00B"
 _NAMES = {
     TORCH: "pt pth ckpt",
-    _SAFETENSORS: "safetensors",
+    SAFETENSORS: "safetensors",
     _TAR: "tar tgz",
     _PICKLE: "pkl pickle joblib",
-    _ARROW: "arrow arrows feather",
+    ARROW: "arrow arrows feather",
     _LANCE: "lance",
     "a TFRecord file": "tfrecord tfrecords",
     "a MATLAB file": "mat",
@@ -90,6 +90,15 @@ def kind_by_content(source: Source) -> str | None:
     return kind
 
 
+def readable_kind(source: Source) -> str | None:
+    """Of the formats that only `convert` reads, and only as files of their own."""
+    start = source.read(0, _SAMPLE)
+    if re.match(rb"PK\x03\x04.{26}[^\0]*?data\.pkl", start, re.DOTALL):
+        return "pt"
+    kind = {TORCH: "pt", SAFETENSORS: "safetensors", ARROW: "arrow"}.get(kind_by_magic(start) or "")
+    return None if start.startswith(b"FEA1") else kind
+
+
 def kind_of_zip(members: Iterable[str]) -> str | None:
     names = {member.rpartition("/")[2] for member in members}
     if "data.pkl" in names:
@@ -120,6 +129,7 @@ def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Loc
 
 def cannot_read(place: object, kind: str, advice: str = "") -> str:
     advice = advice or {
+        TORCH: "Loading it is unpickling, so add --trust-pt if you trust whoever made it",
         _OF_SHAR: "Give the folder that holds both",
         _MISNAMED: "Check that the copy finished",
         **dict.fromkeys((_PACKED, _TAR, _ZIPPED), "Unpack it first"),

@@ -2,12 +2,13 @@
 
 import io
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from featstore.errors import CorruptError
 from featstore.storage.access import open_source, with_block_cache
-from featstore.storage.handles import HandleCache, Loan, borrow_handle
+from featstore.storage.handles import Handle, HandleCache, Loan, borrow_handle
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source
 
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
     from featstore.external.hdf5.reader import Hdf5File
 
 T = TypeVar("T")
+H = TypeVar("H", bound=Handle)
 _plain = HandleCache(max_open=16, reopen_every=None)
 _hdf5 = HandleCache(max_open=2, reopen_every=None)
-_zips = HandleCache(max_open=2, reopen_every=None)
+# For each kind of file that is opened as a whole: zip files, tables and PyTorch files.
+_whole: dict[object, HandleCache] = defaultdict(lambda: HandleCache(max_open=2, reopen_every=None))
 _remembered: dict[Hashable, Any] = {}
 _MAX_REMEMBERED = 10_000
 
@@ -67,7 +70,11 @@ def borrow_hdf5(location: Location) -> "Loan[Hdf5File]":
 
 
 def borrow_zip(location: Location) -> Loan[ZipArchive]:
-    return borrow_handle(_zips, location, ZipArchive)
+    return borrow_whole(location, ZipArchive)
+
+
+def borrow_whole(location: Location, opener: Callable[[Location], H]) -> Loan[H]:
+    return borrow_handle(_whole[opener], location, opener)
 
 
 def ask_once(question: Callable[[Source], T], source: Source) -> T:
@@ -83,5 +90,5 @@ def ask_once(question: Callable[[Source], T], source: Source) -> T:
 
 def close_all() -> None:
     _remembered.clear()
-    for cache in (_plain, _hdf5, _zips):
+    for cache in (_plain, _hdf5, *_whole.values()):
         cache.close()

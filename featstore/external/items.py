@@ -1,9 +1,9 @@
 """What a source offers for conversion."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -146,17 +146,20 @@ class SourceRows:
 
 Listed = Convertible | SourceRows
 Found = Iterator[SourceItem | SourceRows | LeftOut]
+One = TypeVar("One", bound=Listed | LeftOut)
 
 
-def depending_on(found: Found, *versions: FileVersion) -> Found:
+def depending_on(found: Iterable[One], *versions: FileVersion) -> Iterator[One]:
+    item: Any
     for item in found:
         if isinstance(item, SourceItem):
             # `_replace` takes three times as long, and an item may be one short row.
-            yield SourceItem(*item[:-1], item.versions + versions)
+            item = SourceItem(*item[:-1], item.versions + versions)
         elif isinstance(item, SourceRows):
-            yield replace(item, versions=item.versions + versions)
-        else:
-            yield item
+            item = replace(item, versions=item.versions + versions)
+        elif isinstance(item, SourceSample):
+            item = item._replace(versions=item.versions + versions)
+        yield item
 
 
 RAW_FLOATS = "raw bytes that do not name their type, as bfloat16 and float8 are saved"

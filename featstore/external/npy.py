@@ -50,6 +50,13 @@ def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
     return found
 
 
+def read_matrix(location: Location, span: range | None = None) -> Dense:
+    """For a file that must hold numbers."""
+    if isinstance(found := read_npy(location, span), LeftOut):
+        raise WrongKindError(f"{found.origin}: it holds {found.reason}.")
+    return found
+
+
 def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]:
     """By name. What lies outside the members has none."""
     with _zip_errors(str(location)), borrow_zip(location) as archive:

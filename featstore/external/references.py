@@ -51,14 +51,17 @@ class References:
         )
         return FileVersion.of_status(location, status)
 
-    def _locate(self, path: str) -> Location:
+    def mapped(self, path: str) -> str:
         for old, new in self._prefixes:
             stem = old.rstrip("/")
             if old in ("", ".") and is_relative(path):
-                return Location(os.path.join(new, path), self._options)
+                return os.path.join(new, path)
             if old and f"{path}/".startswith(f"{stem}/"):
-                return Location(new.rstrip("/") + path[len(stem) :], self._options)
-        return Location(path, self._options)
+                return new.rstrip("/") + path[len(stem) :]
+        return path
+
+    def _locate(self, path: str) -> Location:
+        return Location(self.mapped(path), self._options)
 
     def archive(self, path: str) -> FileVersion:
         """For a file that must exist, and must not change during a job or before a rerun."""

@@ -169,6 +169,7 @@ def extract(
     shard: tuple[int, int] | str | None = None,
     archive_bytes: int = DEFAULT_ARCHIVE_BYTES,
     ray: str | None = None,
+    replace: bool = False,
     storage_options: Options = None,
     progress: Callable[[Report], None] | None = None,
 ) -> Report:
@@ -182,6 +183,7 @@ def extract(
     given, are `fn`'s further arguments, in that order. `attrs` are settings of your own, which the
     store records and a rerun must repeat. A failed item is logged and listed in the report.
     `codec`, `tick_power`, `relative_error`, `chunk_frames` and `fields` are those of `Writer`.
+    With `replace`, every item is computed, and takes the place of any that has its id.
     """
     if not callable(fn):
         raise UsageError("fn must be a function from a source to an array.")
@@ -204,6 +206,7 @@ def extract(
         give_up_after=give_up_after,
         ray=ray,
         progress=progress,
+        replace=replace,
     )
     report = Report()
     job.run(work, items.items() if isinstance(items, Mapping) else items, report)

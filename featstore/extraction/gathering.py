@@ -107,7 +107,7 @@ class Gathering:
         errors = [output.report.largest_error]
 
         def watch(name: str | None, id: str, rows: Array, coded: EncodedRows) -> None:
-            errors.append(checked_error(coded, rows))
+            errors.append(checked_error(coded, rows)[0])
             output.watch_rows(name, id, rows, coded)
 
         try:

@@ -109,15 +109,16 @@ def in_blocks(entries: Iterable[Entry]) -> Iterator[Entries]:
         yield Entries.of(group)
 
 
-def pack_index(offset: int, previous: Link, entries: Entries, fields: Fields = ()) -> bytes:
+def pack_index(
+    offset: int, previous: Link, entries: Entries, fields: Fields = (), kind: bytes | None = None
+) -> bytes:
+    """Give `kind` for a removal."""
     body = zstd.compress(b"".join(column.tobytes() for column in entries[:4]) + entries.text)
-    is_plain = not (fields or entries.has_packs)
-    if not is_plain:
+    kind = kind or (FIELDS_INDEX if fields or entries.has_packs else INDEX)
+    if kind != INDEX:
         names = pack_fields(fields)
         body = len(names).to_bytes(4, "little") + names + body
-    lead = pack_lead(
-        offset, INDEX if is_plain else FIELDS_INDEX, LINK_SIZE + len(body) + TRAILER_SIZE
-    )
+    lead = pack_lead(offset, kind, LINK_SIZE + len(body) + TRAILER_SIZE)
     head = lead + _HEAD.pack(*previous, len(entries.frames))
     block = head + body + offset.to_bytes(8, "little")
     return block + crc32c_at(offset, block[LEAD_SIZE:]).to_bytes(4, "little")
@@ -140,6 +141,10 @@ def check_index(offset: int, block: bytes) -> None:
         or parse_trailer(block) != Link(offset, crc32c_at(offset, block[LEAD_SIZE:-4]))
     ):
         raise CorruptError(f"the archive index at byte {offset:,} is damaged.")
+
+
+def kind_of_index(block: bytes) -> bytes:
+    return block[3:4]
 
 
 def fields_of_index(block: bytes) -> Fields:
@@ -166,6 +171,6 @@ def parse_index(block: bytes) -> Entries:
 
 
 def _entries_start(block: bytes) -> int:
-    if block[3:4] == INDEX:
+    if kind_of_index(block) == INDEX:
         return LINK_SIZE
     return LINK_SIZE + 4 + int.from_bytes(block[LINK_SIZE : LINK_SIZE + 4], "little")

@@ -11,7 +11,10 @@ SAMPLE = b"S"
 PACK = b"T"
 INDEX = b"I"
 FIELDS_INDEX = b"J"  # an index that also names the fields of its archive, or lists packs
-INDEXES = INDEX, FIELDS_INDEX
+REMOVAL = b"X"  # an index of earlier entries that no longer count
+PENDING_REMOVAL = b"Y"  # the same, for those whose ids another archive of the store has
+REMOVALS = REMOVAL, PENDING_REMOVAL
+INDEXES = INDEX, FIELDS_INDEX, *REMOVALS
 PADDING = b"P"
 
 _MARKER = b"\xf5FS"

@@ -141,7 +141,7 @@ def _commit(
     if registry:
         check_drafts(outcome[1], ids_of_items(items), registry, report)
     for archive in outcome[1]:
-        move_archive(archive, store)
+        move_archive(archive, store.join(archive.basename))
     return report
 
 

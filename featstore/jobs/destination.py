@@ -34,7 +34,7 @@ class Destination:
 
     def publish(self, archive: Location) -> None:
         if not backend_of(self.store).can_append:
-            move_archive(archive, self.store)
+            move_archive(archive, self.store.join(archive.basename))
 
     def salvage(
         self, worker: int, ids: Collection[str], registry: Registry
@@ -61,8 +61,7 @@ class Destination:
         return finished, report
 
 
-def move_archive(archive: Location, store: Location) -> None:
-    target = store.join(archive.basename)
+def move_archive(archive: Location, target: Location) -> None:
     if has_journal(archive.basename):
         copy_journal(archive, target)
     move_file(archive, target)

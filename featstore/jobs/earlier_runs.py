@@ -16,8 +16,10 @@ from featstore.jobs.shard import Shard
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import remove_folder
 from featstore.storage.location import Location
+from featstore.storage.settings import read_settings
 from featstore.store.members import stored_index
 
+LAST_RUN = "last_run"  # in the store's settings, once `compact` has deleted archives
 _ARCHIVE = re.compile(r"part-(?:(\d+)of(\d+)-)?(\d+)-.*\.lca")
 _DRAFTS = re.compile(r"\.drafts-part-(?:(\d+)of(\d+)-)?\d+")  # of a job on Ray
 _SEPARATE_RUNS = 8  # Until a shard has had this many, no run touches an archive that is closed.
@@ -32,9 +34,8 @@ class EarlierRuns:
         self._archives = list(filter(None, map(_ARCHIVE.fullmatch, archives)))
 
     def next_prefix(self) -> str:
-        tag = f"{self._shard.number}of{self._shard.total}-" if self._shard.total > 1 else ""
-        run = max((int(name[3]) for name in self._archives), default=-1) + 1
-        return f"part-{tag}{run:03d}"
+        tag = f"{self._shard.number}of{self._shard.total}-" if self._shard != Shard() else ""
+        return f"part-{tag}{next_run(self._store, [name[0] for name in self._archives]):03d}"
 
     def tidy(self) -> None:
         """Closes the archives, and removes the drafts, of runs that were killed."""
@@ -76,11 +77,14 @@ class EarlierRuns:
         return None
 
     def drop_repeats(self) -> list[Failure] | None:
-        """Leaves to other shards the ids that both gave. None if that cannot have happened."""
-        sharded = [name for name in self._archives if _owner(name).total > 1]
-        if not any(has_journal(name[0]) for name in sharded):
-            return None
-        own = {name[0] for name in sharded if self._has_ended(name)}
+        """Leaves to other jobs the ids that both gave. None if that cannot have happened."""
+        parts = self._archives
+        if not any(_owner(name).total == 1 and _owner(name).number for name in parts):
+            # No jobs with different sources have run side by side, and shards share only `Output`s.
+            parts = [name for name in parts if _owner(name).total > 1]
+            if not any(has_journal(name[0]) for name in parts):
+                return None
+        own = {name[0] for name in parts if self._has_ended(name)}
         others = (name[0] for name in self._archives if name[0] not in own)
         return give_way(map(self._store.join, sorted(own)), map(self._store.join, others))
 
@@ -88,6 +92,13 @@ class EarlierRuns:
         """Whether this shard's lock keeps out the job that made the file."""
         owner = _owner(name)
         return owner == self._shard or owner.total != self._shard.total
+
+
+def next_run(store: Location, archives: list[str]) -> int:
+    """A number that no archive of the store has in its name, or ever had."""
+    runs = [int(name[3]) for name in map(_ARCHIVE.fullmatch, archives) if name]
+    last = read_settings(store).get(LAST_RUN)
+    return max([*runs, last if isinstance(last, int) else -1]) + 1
 
 
 def _owner(name: re.Match[str]) -> Shard:

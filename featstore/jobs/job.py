@@ -4,7 +4,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from featstore import errors
@@ -12,22 +12,24 @@ from featstore.arguments import as_integer
 from featstore.errors import DuplicateIdError, FeatstoreError, StorageError, UsageError, quoted
 from featstore.external.items import SourceRows
 from featstore.format.checksum import hash_id
-from featstore.format.text import encode_id
-from featstore.jobs.claim import claim, fields_file
+from featstore.format.text import decode_attrs, encode_attrs, encode_id
+from featstore.jobs.changing import STAGING, changing, replace_from
+from featstore.jobs.claim import Negotiate, Terms, agreed_settings, claim, fields_file
 from featstore.jobs.cluster import run_on_ray
 from featstore.jobs.destination import Destination
 from featstore.jobs.earlier_runs import EarlierRuns
 from featstore.jobs.history import History
 from featstore.jobs.idset import IdSet
+from featstore.jobs.locks import JobLock
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
 from featstore.jobs.report import Failure, GatheringReport, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
 from featstore.storage.access import backend_of
-from featstore.storage.folders import walk
+from featstore.storage.folders import is_folder, remove_folder, walk
 from featstore.storage.location import Location
-from featstore.storage.settings import store_lock
+from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog
 from featstore.store.index.building import update_index
 from featstore.store.members import SUFFIX, Scope
@@ -45,12 +47,21 @@ class Job:
     give_up_after: int | None = None
     ray: str | None = None
     progress: Callable[[Report], None] | None = None
+    replace: bool = False
+    negotiate: Negotiate | None = None
+    _lock: JobLock | None = field(default=None, init=False)
     _has_gathered: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         as_integer("jobs", self.jobs, 0)
         if not backend_of(self.store).is_shared:
             self.jobs = 0  # A worker would write into its own memory.
+        if self.store.basename.lower().endswith(SUFFIX) and not is_folder(self.store):
+            raise UsageError(
+                f"{self.store}: a job fills a folder of archives, not one. Leave out {SUFFIX}."
+            )
+        if self.replace and self.shard.total > 1:
+            raise UsageError("--replace changes the store in one step, so it takes no --shard.")
         as_integer("archive_bytes", self.archive_bytes, 1)
         if self.timeout is not None and not (self.timeout > 0 and self.jobs):
             raise UsageError(
@@ -59,9 +70,12 @@ class Job:
 
     def run(self, work: Work, items: Iterable[Item], report: Report) -> None:
         """Adds to `report` as it goes. If `items` raises, what was started is finished first."""
+        if self.replace and is_folder(self.store) and next(walk(self.store, SUFFIX), None):
+            self._replace(work, items, report)
+            return
         with ExitStack() as stack:
-            prefix, continued = stack.enter_context(
-                claim(self.store, self.shard, self.attrs, self.sources)
+            prefix, continued, self._lock = stack.enter_context(
+                claim(self.store, self.shard, Terms(self.attrs, self.sources), self.negotiate)
             )
             folder = self.store
             if not backend_of(folder).can_append:
@@ -84,7 +98,11 @@ class Job:
                     self._note(report, part)
             stored = self._index(report)
         # Another shard's last record may be seen before its writer takes it back.
-        if self.shard.total == 1 and (lost := least + report.written - stored) > 0:
+        if (
+            self.shard.total == 1
+            and stored is not None
+            and (lost := least + report.written - stored) > 0
+        ):
             raise StorageError(
                 f"{self.store}: {lost:,} arrays went missing during the job: another program moved "
                 "or deleted archives. Run the job again to write them anew."
@@ -93,6 +111,27 @@ class Job:
             warnings.warn(message, getattr(errors, name, errors.FeatstoreWarning), stacklevel=3)
         if problems:
             raise problems.pop()
+
+    def _replace(self, work: Work, items: Iterable[Item], report: Report) -> None:
+        """Runs the job into a hidden store, whose archives then move in."""
+        staging = self.store.join(STAGING)
+        own = Terms(decode_attrs(encode_attrs(self.attrs)), self.sources)
+        with changing(self.store):
+            settings = read_settings(self.store)
+            terms = self.negotiate(settings, own) if self.negotiate else own
+            settings = agreed_settings(self.store, settings, Terms(terms.attrs, {}, is_guest=True))
+            # Only fingerprints show that what a killed run left is from these very sources.
+            if not own.sources or read_settings(staging) != {
+                "attrs": own.attrs,
+                "sources": own.sources,
+            }:
+                remove_folder(staging)
+            replace(self, store=staging, replace=False, negotiate=None).run(work, items, report)
+            report.replaced = replace_from(staging, self.store)
+            settings["sources"] |= terms.sources
+            with store_lock(self.store):
+                write_settings(self.store, settings)
+            remove_folder(staging)
 
     def _history(self) -> History:
         try:
@@ -104,22 +143,23 @@ class Job:
             catalog = Catalog(Scope(self.store), is_live=True)
         return History.of(catalog)
 
-    def _index(self, report: Report) -> int:
-        """Gives the number of arrays, which only a job without shards can rely on."""
+    def _index(self, report: Report) -> int | None:
+        """Gives the number of arrays, unless another job gave some of the same ids."""
         with store_lock(self.store):
             try:
                 return update_index(self.store)
             except DuplicateIdError:
-                if self.shard.total == 1 or (failed := self._drop_repeats()) is None:
+                if (failed := self._drop_repeats()) is None:
                     raise
             # Repeats between other shards are theirs to drop, and the last to do so indexes.
             with suppress(DuplicateIdError):
                 update_index(self.store)
         self._note(report, Report(written=-min(len(failed), report.written), failed=failed))
-        return 0
+        return None
 
     def _drop_repeats(self) -> list[Failure] | None:
-        return EarlierRuns(self.store, self.shard, list(walk(self.store, SUFFIX))).drop_repeats()
+        owner = self._lock.owner if self._lock else self.shard
+        return EarlierRuns(self.store, owner, list(walk(self.store, SUFFIX))).drop_repeats()
 
     def _execute(self, work: Work, items: Iterator[Item], destination: Destination) -> Any:
         if self.ray:
@@ -130,7 +170,7 @@ class Job:
         self, work: Work, items: Iterable[Item], history: History, report: Report
     ) -> Iterator[Item]:
         seen = IdSet()
-        for item in items:
+        for number, item in enumerate(items):
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise UsageError(f"an item is an (id, source) pair, not {quoted(item)}.")
             if self._has_only_failed(report):
@@ -138,6 +178,8 @@ class Job:
                 log.error("Stopping early: all %d items so far have failed.", len(report.failed))
                 return
             id, source = item
+            if self._lock and not number:
+                self._lock.announce(hash_id(ascii(id).encode()))
             if isinstance(source, SourceRows):
                 yield from self._missing_rows(source, history, report)
                 continue

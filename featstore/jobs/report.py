@@ -43,6 +43,15 @@ class Report(_Tally):
     other_shards: int = field(default=0, kw_only=True)  # items that were left to them
     no_output: int = field(default=0, kw_only=True)  # sources for which `fn` gave no `Output`
     packed: int = field(default=0, kw_only=True)  # of those written, as rows of packs
+    replaced: int = field(default=0, kw_only=True)  # of those written, the ids that the store had
+    # The largest norm of an array's error over its own, and that array. Only `convert` measures it.
+    largest_relative_error: float | None = field(default=None, kw_only=True)
+    worst_id: str | None = field(default=None, kw_only=True)
+
+    def note_error(self, id: str | None, largest: float, relative: float | None) -> None:
+        self.largest_error = max(self.largest_error, largest)
+        if relative and relative > (self.largest_relative_error or 0):
+            self.largest_relative_error, self.worst_id = relative, id
 
     def add(self, other: "Report") -> None:
         self.written += other.written
@@ -53,7 +62,7 @@ class Report(_Tally):
         self.left_out += other.left_out
         self.values += other.values
         self.stored_bytes += other.stored_bytes
-        self.largest_error = max(self.largest_error, other.largest_error)
+        self.note_error(other.worst_id, other.largest_error, other.largest_relative_error)
         self.warnings = other.warnings | self.warnings
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -24,6 +24,7 @@ from featstore.store.index.reader import StoreIndex
 from featstore.store.members import Scope, lost_archives, stored_index
 
 T = TypeVar("T")
+_TRIES = 8
 _MAX_PICKLED_BYTES = 480  # of the list of archives, since a store goes to every worker
 
 
@@ -183,7 +184,23 @@ def _load(scope: Scope, is_live: bool = False) -> StoreIndex:
         return index
     for message in lost_archives(scope, index).values():
         warnings.warn(message, FeatstoreWarning, stacklevel=2)
-    return _build(scope, now)
+    if is_slow or scope.files:
+        return _build(scope, now)
+    for _ in range(_TRIES):
+        with suppress(MissingFileError):  # `compact` has deleted one meanwhile.
+            return _build(scope, _steady_members(scope, now))
+    return _build(scope, scope.members())
+
+
+def _steady_members(scope: Scope, before: list[Member]) -> list[Member]:
+    """Listing takes time. If an archive moves in meanwhile, its ids could show twice or never."""
+    now = scope.members()
+    for _ in range(_TRIES):
+        after = scope.members()
+        if len({tuple(member.name for member in one) for one in (before, now, after)}) == 1:
+            break
+        before, now = now, after
+    return now
 
 
 def _is_fresh(scope: Scope, listed: Sequence[Member], now: Sequence[Member]) -> bool:

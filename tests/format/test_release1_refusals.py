@@ -162,3 +162,21 @@ def test_release_1_refuses_packs(release_1, server):
     counts = {"keys": len(keys), "open": len(sources), "append": len(archives)}
     assert found == {way: ["VersionError, upgrade: True"] * n for way, n in counts.items()}
     assert [(release_1 / path).read_bytes() for path in archives] == before
+
+
+def test_it_never_gives_a_removed_or_replaced_value_by_id(release_1, tmp_path):
+    sources = []
+    for name in ("removed", "replaced", "added to"):
+        write_archive(archive := tmp_path / name / "0.lca", {"a": fbank(9), "b": fbank(8)})
+        save_index(Location(archive.parent))
+        if name == "replaced":
+            featstore.extract({"a": 7}, fbank, archive.parent, 0, replace=True)
+        else:
+            featstore.remove(archive.parent, ["a"])
+        for number in range(9 * (name == "added to")):
+            write_archive(archive, {f"c{number}": fbank(3)}, "a")
+        sources += [str(archive), str(archive.parent)]
+    code = (
+        'print(json.dumps([outcome(lambda: featstore.open(s)["a"]) for s in json.load(sys.stdin)]))'
+    )
+    assert run(release_1, code, sources) == ["VersionError, upgrade: True"] * 6

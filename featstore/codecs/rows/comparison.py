@@ -31,20 +31,26 @@ def decode_column(coded: EncodedRows) -> Array:
     return values
 
 
-def checked_error(coded: EncodedRows, rows: Array) -> float:
-    """The most that the coding changes a value by. Raises if that is more than it may."""
+def checked_error(coded: EncodedRows, rows: Array) -> tuple[float, float, int]:
+    """The most that the coding changes a value by, and a row in relative terms, and that row.
+
+    Raises if either is more than it may be.
+    """
     layout, got = coded.layout, decode_column(coded)
     step = max(_BLOCK_VALUES // max(math.prod(layout.shape), 1), 1)
-    errors = [
-        _error(layout, got[at : at + step], rows[at : at + step]) for at in range(0, len(got), step)
-    ]
+    relative = np.zeros(len(got))
+    parts = (slice(at, at + step) for at in range(0, len(got), step))
+    errors = [_error(layout, got[part], rows[part], relative[part]) for part in parts]
     if got.shape != rows.shape or math.inf in errors:
         raise CorruptError("its row does not decode to the values that it was made from.")
-    return max(errors)
+    return max(errors), math.sqrt(relative.max()), int(relative.argmax())
 
 
-def _error(layout: Layout, got: Array, rows: Array) -> float:
-    """Infinite if a row is neither exact nor rounded as the layout says."""
+def _error(layout: Layout, got: Array, rows: Array, relative: Array) -> float:
+    """Infinite if a row is neither exact nor rounded as the layout says.
+
+    `relative` gets the square of each row's relative error.
+    """
     if not layout.is_rounded:
         return 0.0 if got.tobytes() == rows.astype(got.dtype, copy=False).tobytes() else math.inf
     got = got.reshape(len(got), -1)
@@ -61,6 +67,8 @@ def _error(layout: Layout, got: Array, rows: Array) -> float:
         if not np.array_equal(got[others], rows[others], equal_nan=True):
             return math.inf
         errors[others] = 0
+    with np.errstate(all="ignore"):
+        relative[:] = np.nan_to_num(_squares(errors) / _squares(rows), posinf=0)
     return max(float(np.fmax.reduce(np.abs(errors, out=errors), axis=None, initial=0)), 0.0)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import TypeVar
 
-from featstore.commands.export import formats, sample_formats
+from featstore.commands.export import flat_formats, formats, grouped_hdf5, sample_formats
 from featstore.commands.pieces import (
     StoredArray,
     described,
@@ -33,6 +33,8 @@ TARGETS: dict[str, Callable[[Location, Store, formats.Outputs], formats.Target]]
     "hdf5": formats.Hdf5Target,
     "npy": formats.NpyTarget,
     "ark": formats.ArkTarget,
+    "safetensors": flat_formats.SafetensorsTarget,
+    "parquet": flat_formats.ParquetTarget,
 }
 _SAMPLE_TARGETS: dict[
     str, Callable[[Location, Store, formats.Outputs], sample_formats.SampleTarget]
@@ -40,6 +42,8 @@ _SAMPLE_TARGETS: dict[
     "hdf5": sample_formats.Hdf5Samples,
     "npy": sample_formats.NpySamples,
     "ark": sample_formats.ArkSamples,
+    "safetensors": flat_formats.SafetensorsTarget,
+    "parquet": flat_formats.ParquetTarget,
 }
 _Item = TypeVar("_Item", StoredArray, StoredSample)
 
@@ -77,6 +81,8 @@ def export(
     fields: Sequence[str] = (),
 ) -> ExportReport:
     """It replaces no file, and keeps nothing if it raises. With no `fields`, it takes them all."""
+    if to not in TARGETS:
+        raise UsageError(f"export writes {', '.join(TARGETS)}, not {to!r}.")
     if not backend_of(dest).has_paths:
         raise UsageError(f"{dest}: export writes local files only.")
     if to == "ark" and not dest.name.endswith(".ark"):
@@ -95,19 +101,23 @@ def export(
         watch_opened(store, watch)
         held = view_of(store).fields
         chosen = choose_fields(held, fields, source)
-        report = _sample_report(dest, to, chosen, held) if held else ExportReport(str(dest))
+        is_grouped = to == "hdf5" and grouped_hdf5.has_layout(store)
+        report = (
+            _sample_report(dest, to, chosen, held, is_grouped) if held else ExportReport(str(dest))
+        )
         report.failed += [Failure(str(source), cause) for cause in losses]
         try:
             with formats.Outputs() as outputs:
                 with watch:
                     target: formats.Target
                     if held:
-                        target = _SAMPLE_TARGETS[to](dest, store, outputs)
+                        make = grouped_hdf5.target_for if is_grouped else _SAMPLE_TARGETS[to]
+                        target = make(dest, store, outputs)
                         samples = stored_samples(store, chosen)
                         attrs = _export_all(samples, target.add_sample, report, progress)
                     else:
                         target = TARGETS[to](dest, store, outputs)
-                        add = partial(_add, target)
+                        add = partial(_add, target, to != "safetensors")
                         attrs = _export_all(described(store), add, report, progress)
                     _count(target.altered, report)
                 if watch.has_grown:
@@ -121,12 +131,14 @@ def export(
     return report
 
 
-def _sample_report(dest: Location, to: str, chosen: Fields, held: Fields) -> SampleExportReport:
+def _sample_report(
+    dest: Location, to: str, chosen: Fields, held: Fields, is_grouped: bool
+) -> SampleExportReport:
     report = SampleExportReport(str(dest), fields=[one.name for one in chosen])
     report.left_out_fields = [one.name for one in held if one not in chosen]
     if to == "ark":
         sample_formats.check_fits_ark(chosen, held)
-    else:
+    elif to in ("hdf5", "npy") and not is_grouped:
         report.renamed_fields = sample_formats.renamed_fields(report.fields)
     return report
 
@@ -166,7 +178,9 @@ def _export_all(
     return checksum
 
 
-def _add(target: formats.Target, array: StoredArray) -> tuple[str, set[str]]:
+def _add(target: formats.Target, widens: bool, array: StoredArray) -> tuple[str, set[str]]:
+    if not widens:
+        return target.add(array.info, read_in_pieces(*array))
     info, pieces, retyped = formats.widened(array.info, read_in_pieces(*array))
     name, altered = target.add(info, pieces)
     return name, altered | retyped

@@ -68,43 +68,55 @@ class Target(Protocol):
 
 
 class Hdf5Target:
-    def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
+    def __init__(
+        self, dest: Location, store: Store, outputs: Outputs, attrs: dict[str, Any] | None = None
+    ) -> None:
+        """`attrs` are the file's, if not the store's."""
         self._store = store
-        attrs, self.altered = hdf5_attrs(store.attrs)
+        attrs, self.altered = hdf5_attrs(store.attrs if attrs is None else attrs)
         with holding_interrupts():
             self._file = h5py.File(outputs.open(dest), "w", libver="v108")
-            outputs.callback(self.finish)
+            outputs.callback(self._close)
             self._file.attrs.update(attrs)
 
     def add(self, info: ArrayInfo, pieces: Pieces) -> tuple[str, set[str]]:
         name = names.hdf5_name(info.id, self._store)
-        return name, self._write(name, info, pieces, {ID_ATTR: name != info.id and info.id})
-
-    def _write(self, name: str, info: ArrayInfo, pieces: Pieces, ours: dict[str, Any]) -> set[str]:
-        attrs, altered = with_ours(info.attrs, ours | {TIME_AXIS_ATTR: info.time_axis})
-        with holding_interrupts():
-            dataset = self._file.create_dataset(name, info.shape, info.dtype)
-        try:
-            for frames, values in pieces:
-                place = (*[slice(None)] * info.time_axis, frames) if info.shape else ()
-                with holding_interrupts():
-                    dataset[place] = values
-        except Exception:
-            with holding_interrupts():
-                del self._file[name]
-            raise
-        with holding_interrupts():
-            dataset.attrs.update(attrs)
-            del dataset
-        return altered
+        ours = {ID_ATTR: name != info.id and info.id}
+        return name, write_dataset(self._file, name, info, pieces, ours)
 
     def finish(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
         with holding_interrupts():
             self._file.close()
 
 
+def write_dataset(
+    group: Any, name: str, info: ArrayInfo, pieces: Pieces, ours: dict[str, Any]
+) -> set[str]:
+    attrs, altered = with_ours(info.attrs, ours | {TIME_AXIS_ATTR: info.time_axis})
+    with holding_interrupts():
+        dataset = group.create_dataset(name, info.shape, info.dtype)
+    try:
+        for frames, values in pieces:
+            place = (*[slice(None)] * info.time_axis, frames) if info.shape else ()
+            with holding_interrupts():
+                dataset[place] = values
+    except Exception:
+        with holding_interrupts():
+            del group[name]
+        raise
+    with holding_interrupts():
+        dataset.attrs.update(attrs)
+        del dataset
+    return altered
+
+
 class NpyTarget:
     """Each file appears whole. If the export fails or is interrupted, all are taken back."""
+
+    suffix = ".npy"
 
     def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
         self.altered = dropped(store.attrs)
@@ -116,30 +128,36 @@ class NpyTarget:
         outputs.callback(self._take_back)
 
     def add(self, info: ArrayInfo, pieces: Pieces) -> tuple[str, set[str]]:
-        name = names.file_name(info.id)
-        if os.path.lexists(self._path(name.encode())):  # The file system ignores case or accents.
-            name = names.hashed(info.id)
+        name = self._free_name(info.id)
         self._write(name, info, pieces)
         return name, dropped(info.attrs, info.time_axis)
 
+    def _free_name(self, id: str) -> str:
+        name = names.file_name(id)
+        # The file system may ignore case or accents.
+        return names.hashed(id) if os.path.lexists(self._path(name.encode())) else name
+
     def _write(self, name: str, info: ArrayInfo, pieces: Pieces) -> None:
-        path = self._path(name.encode())
         header = {"descr": info.dtype.str, "fortran_order": False, "shape": info.shape}
         with Draft(self._folder) as draft:
             np.lib.format.write_array_header_1_0(draft.file, header)  # type: ignore[no-untyped-call,unused-ignore]
-            _write_in_c_order(draft.file, info, pieces, np.ndarray.tobytes)
-            with holding_interrupts():
-                if "/" in name:
-                    os.makedirs(os.path.dirname(path), exist_ok=True)
-                draft.publish(path, replace=False)
-                self._written.write(name.encode() + b"\n")
+            write_in_c_order(draft.file, info, pieces, np.ndarray.tobytes)
+            self._publish(draft, name)
+
+    def _publish(self, draft: Draft, name: str) -> None:
+        path = self._path(name.encode())
+        with holding_interrupts():
+            if "/" in name:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            draft.publish(path, replace=False)
+            self._written.write(name.encode() + b"\n")
 
     def finish(self) -> None:
         pass
 
     def _path(self, name: bytes) -> str:
         """The name is UTF-8 whatever the locale, which may have no letters for it."""
-        return os.path.join(self._folder, os.fsdecode(name) + ".npy")
+        return os.path.join(self._folder, os.fsdecode(name) + self.suffix)
 
     def _take_back(self) -> None:
         if self._outputs.is_published:
@@ -173,7 +191,7 @@ class ArkTarget:
         try:
             offset = start + self._ark.write(key.encode() + b" ")
             self._ark.write(header)
-            _write_in_c_order(self._ark, info, pieces, encode)
+            write_in_c_order(self._ark, info, pieces, encode)
         except Exception:
             self._ark.truncate(self._ark.seek(start))
             raise
@@ -205,7 +223,7 @@ def dropped(attrs: dict[str, Any], time_axis: int = 0) -> set[str]:
     return {way for way, value in lost.items() if value}
 
 
-def _write_in_c_order(
+def write_in_c_order(
     file: IO[bytes], info: ArrayInfo, pieces: Pieces, encode: Callable[[Array], bytes]
 ) -> None:
     """Where time is not the first axis, a piece has a run of values in each row of the array."""

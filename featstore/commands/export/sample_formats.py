@@ -35,12 +35,14 @@ class Hdf5Samples(formats.Hdf5Target):
         try:
             for stored in sample.fields:
                 field, part = stored.field, names.field_name(stored.field.name)
-                info, pieces, retyped = _as_array(sample, stored, h5py.string_dtype())
+                info, pieces, retyped = field_with_text(sample, stored, h5py.string_dtype())
                 ours = {
                     "featstore_field": part != field.name and field.name,
                     "featstore_kind": field.is_string and field.kind.value,
                 }
-                altered |= retyped | self._write(f"{name}/{part}", info, pieces, ours)
+                altered |= retyped | formats.write_dataset(
+                    self._file, f"{name}/{part}", info, pieces, ours
+                )
         except Exception:
             with holding_interrupts():
                 del self._file[name]
@@ -58,7 +60,7 @@ class NpySamples(formats.NpyTarget):
         altered, written = formats.dropped(sample.attrs), []
         try:
             for stored, part in zip(sample.fields, parts, strict=True):
-                info, pieces, retyped = _as_array(sample, stored, np.dtype(str))
+                info, pieces, retyped = field_with_text(sample, stored, np.dtype(str))
                 self._write(f"{name}/{part}", info, pieces)
                 written.append(f"{name}/{part}")
                 altered |= retyped | formats.dropped({}, info.time_axis)
@@ -72,7 +74,7 @@ class NpySamples(formats.NpyTarget):
 class ArkSamples(formats.ArkTarget):
     def add_sample(self, sample: StoredSample) -> tuple[str, set[str]]:
         (stored,) = sample.fields
-        info, pieces, retyped = _as_array(sample, stored, np.dtype(str))
+        info, pieces, retyped = field_with_text(sample, stored, np.dtype(str))
         if not info.shape:  # Kaldi keeps a label as a vector of one.
             info = replace(info, shape=(1,))
             pieces = ((place, values.reshape(1)) for place, values in pieces)
@@ -100,10 +102,8 @@ def renamed_fields(fields: Collection[str]) -> dict[str, str]:
     return {field: name for field in fields if (name := names.field_name(field)) != field}
 
 
-def _as_array(
-    sample: StoredSample, stored: StoredField, text_dtype: np.dtype[np.generic]
-) -> tuple[ArrayInfo, Pieces, set[str]]:
-    """With the ways in which that alters it. The attributes are the sample's, so it has none."""
+def field_array(sample: StoredSample, stored: StoredField) -> tuple[ArrayInfo, Pieces]:
+    """Text and bytes are uint8. The attributes are the sample's, so it has none."""
     layout = stored.layout
     info = ArrayInfo(
         sample.id,
@@ -117,17 +117,24 @@ def _as_array(
         None,
         layout.chunk_frames,
     )
-    pieces = read_in_pieces(info, stored.read)
+    return info, read_in_pieces(info, stored.read)
+
+
+def field_with_text(
+    sample: StoredSample, stored: StoredField, text_dtype: np.dtype[np.generic]
+) -> tuple[ArrayInfo, Pieces, set[str]]:
+    """As HDF5 and NumPy hold a field, with the ways in which that alters it."""
+    info, pieces = field_array(sample, stored)
     if stored.field.kind is not FieldKind.TEXT:
         return formats.widened(info, pieces)
     # A string is one value, so it is whole in memory. Neither format keeps every NUL in one.
-    if layout.nbytes > MAX_STRING_BYTES or not (data := stored.read()).all():
+    if stored.layout.nbytes > MAX_STRING_BYTES or not (data := stored.read()).all():
         return info, pieces, {"text_as_bytes"}
-    text = np.array(_decoded(data, stored), text_dtype)
+    text = np.array(field_text(data, stored), text_dtype)
     return replace(info, shape=(), dtype=text.dtype), [(slice(None), text)], set()
 
 
-def _decoded(data: Array, stored: StoredField) -> str:
+def field_text(data: Array, stored: StoredField) -> str:
     try:
         return data.tobytes().decode()
     except UnicodeDecodeError:

@@ -47,6 +47,7 @@ class Survey:
         self._offsets, self._digests = array("q"), array("q")  # of the intact blocks' entries
         self._left_out: dict[int, Array] = {}  # of each pack's rows, where any is, by its offset
         self._pack_at = lru_cache(1)(self._scanner.pack_at)
+        self.removals: dict[bytes, set[Entry]] = {}  # by the kind of their blocks
         self.cut: CheckedPack | None = None  # the pack in which the file ends
 
     @property
@@ -85,6 +86,8 @@ class Survey:
                 self._note_pack(self.checked)
             elif found.kind in blocks.INDEXES:
                 indexes.append(found)
+                if found.kind in blocks.REMOVALS:
+                    self.removals.setdefault(found.kind, set()).update(self._indexed([found]))
                 mislisted += self._mislisted(found) if self._checks_entries else ()
             yield found
         if header_error:

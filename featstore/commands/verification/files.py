@@ -2,11 +2,13 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from featstore.archive.listing import read_chain
+from featstore.archive.listing import list_archive, read_chain
+from featstore.archive.packs import ids_of
+from featstore.archive.removals import chosen_entries, count_ids
 from featstore.commands.verification.damage import Survey
 from featstore.commands.verification.expected import Expected
 from featstore.commands.verification.findings import Finding, Findings
@@ -25,6 +27,7 @@ from featstore.external.handles import close_all
 from featstore.external.hdf5.signature import is_hdf5
 from featstore.external.references import References
 from featstore.external.signatures import source_kind
+from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields, difference
 from featstore.format.header import is_bare, resembles_header
 from featstore.format.pack import is_run_key
@@ -34,6 +37,7 @@ from featstore.storage.changes import ChangedError
 from featstore.storage.folders import matches
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings
+from featstore.storage.source import Source
 from featstore.store.catalog import Catalog
 from featstore.store.index.format import INDEX_NAME, StaleIndexError
 from featstore.store.index.reader import StoreIndex
@@ -111,6 +115,8 @@ def _file_findings(
                     findings.damaged.append(Finding(str(location), None, None, cause))
                 elif findings.intact:
                     note_fields(survey.fields)
+                if survey.removals:
+                    _discount_removed(source, findings)
     except FeatstoreError as error:
         findings.damaged.append(Finding(str(location), None, None, str(error)))
         if isinstance(error, MissingFileError):
@@ -123,6 +129,21 @@ def _file_findings(
         findings.torn.clear()
         findings.notes = [f"{location}: a writer is adding to it. What it added was not checked."]
     return findings
+
+
+def _discount_removed(source: Source, findings: Findings) -> None:
+    """No read by id meets damage in an array that was removed, so that is only a note."""
+    listing, damaged = list_archive(source), {finding.id for finding in findings.damaged}
+
+    def damaged_among(entries: Iterable[Entry]) -> set[str]:
+        hit = chosen_entries(source, entries, lambda ids: [id in damaged for id in ids])
+        return set(ids_of(source, hit)) if damaged else set()
+
+    gone = damaged_among(listing.hidden) - damaged_among(listing.entries())
+    findings.notes += [f"{one} It was removed." for one in findings.damaged if one.id in gone]
+    findings.damaged = [finding for finding in findings.damaged if finding.id not in gone]
+    findings.intact = max(findings.intact - count_ids(listing.hidden) + len(gone), 0)
+    findings.samples = min(findings.samples, findings.intact)
 
 
 def _verify_store(root: Location, findings: Findings, progress: Progress, watch: Watch) -> None:

@@ -1,7 +1,6 @@
 """What `verify` and `recover` find."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from featstore.errors import without_place
 
@@ -14,9 +13,6 @@ class Finding:
     cause: str
     field: str | None = None  # of a sample, where the damage is in one
     is_sample: bool = False
-
-    def report(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("path", "offset", "id", "field", "cause")}
 
     def __str__(self) -> str:
         where = [self.path]
@@ -44,16 +40,6 @@ class Findings:
         if 0 < self.samples < self.intact:
             return f"{arrays} and {samples}"
         return samples if self.samples else arrays
-
-    def report(self) -> dict[str, Any]:
-        """As `--json` prints it."""
-        return {
-            "files": self.files,
-            "intact": self.intact,
-            "damaged": [finding.report() for finding in self.damaged],
-            "torn": [finding.report() for finding in self.torn],
-            "notes": self.notes,
-        }
 
     def add(self, other: "Findings") -> None:
         self.files += other.files

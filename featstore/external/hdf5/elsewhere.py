@@ -96,8 +96,16 @@ def _check(place: str, dataset: Any, levels: int) -> list[str]:
     return paths
 
 
+def _find_part(owner: str, name: str) -> str:
+    """In the order in which HDF5 looks. An absolute path that is gone counts by its last part."""
+    folder, short = os.path.dirname(owner), os.path.basename(name) if os.path.isabs(name) else name
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder or ".").split(":")
+    places = [os.path.join(at, short) for at in (*filter(None, prefixes), folder, "")]
+    return next(filter(os.path.exists, [name] * os.path.isabs(name) + places), name)
+
+
 def _check_part(place: str, owner: str, part: Any, levels: int) -> list[str]:
-    path = owner if part.file_name == "." else os.path.join(os.path.dirname(owner), part.file_name)
+    path = owner if part.file_name == "." else _find_part(owner, part.file_name)
     missing = MissingFileError(
         f"{place}: its part {quoted(part.dset_name)} in {quoted(part.file_name)} is missing."
     )

@@ -45,8 +45,10 @@ _HIDDEN_ATTR = "the value that its group or file has, since the dataset has one 
 
 
 def hdf5_items(location: Location, stem: str, choices: Choices) -> Found:
+    if choices.columns:
+        raise UsageError("--columns is for tables. In HDF5, choose with --datasets.")
     with closing(Hdf5File(open_source(location), roomy=True)) as file:
-        lister = _Lister(file, choices)
+        lister = Lister(file, choices)
         for node in walk_datasets(file):
             if isinstance(node, LeftOut):
                 if node.reason != {"stem": FILE_ATTRS, "group": GROUP_ATTRS}.get(
@@ -55,9 +57,15 @@ def hdf5_items(location: Location, stem: str, choices: Choices) -> Found:
                     yield node
             elif choices.takes(node.path) and not lister.is_table(node):
                 yield from lister.items(node, choices.id_of(stem, node.path, "path"))
-        source = file.source
-        if rest := leftover(str(location), source.read, end_of_hdf5(source), source.size, "HDF5"):
-            yield rest
+        yield from rest_of(file)
+
+
+def rest_of(file: Hdf5File) -> Iterator[LeftOut]:
+    source = file.source
+    if rest := leftover(
+        str(source.location), source.read, end_of_hdf5(source), source.size, "HDF5"
+    ):
+        yield rest
 
 
 def dataset_items(id: str, origin: str, location: Location, path: str, choices: Choices) -> Found:
@@ -66,13 +74,13 @@ def dataset_items(id: str, origin: str, location: Location, path: str, choices: 
         node = find_dataset(file, path)
         if node is None or node.kind not in ("dense", "lilcom"):
             raise UsageError(f"{location}: it has no numeric dataset {quoted(path)}.")
-        found = list(_Lister(file, choices).items(node, id))
+        found = list(Lister(file, choices).items(node, id))
     return (
         item._replace(origin=origin) if isinstance(item, SourceItem) else item for item in found
     )
 
 
-class _Lister:
+class Lister:
     def __init__(self, file: Hdf5File, choices: Choices) -> None:
         self._file, self._choices, self._location = file, choices, file.source.location
         self._tables = [name.lstrip("/") for name in (choices.names, choices.ranges) if name]

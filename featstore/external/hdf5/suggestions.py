@@ -1,5 +1,6 @@
 """Recognises the usual HDF5 layouts, and says which options convert them."""
 
+import glob
 import posixpath
 import shlex
 from collections import Counter
@@ -35,7 +36,38 @@ def suggest_options(files: Sequence[Location]) -> list[str]:
                     found += _for_one_file(file, nodes, dense)
     if len(paths) == 2 and paths[0] and paths[0][0] in paths[1]:
         found.append(f"{_options(id_from='stem', datasets=paths[0][0])}: a file for each item")
+    if pattern := suggest_samples(files):
+        what = "file" if pattern == "/" else "group"
+        found.insert(
+            0, f"{_options(samples=pattern)}: a sample for each {what}, with all its fields"
+        )
     return found
+
+
+def suggest_samples(files: Sequence[Location]) -> str | None:
+    """A pattern of groups that hold the same several datasets, as robomimic's do.
+
+    Or "/" for files that do, as CLAM's `features` and `coords`.
+    """
+    listed: list[list[str]] = []
+    with suppress(FeatstoreError):
+        for location in files[:2]:
+            with closing(Hdf5File(open_source(location))) as file:
+                nodes = islice(walk_datasets(file), _SAMPLE)
+                listed.append([node.path for node in nodes if isinstance(node, Node)])
+    paths = listed[0] if listed else []
+    for depth in range(max((path.count("/") for path in paths), default=0)):
+        groups: dict[str, dict[str, set[str]]] = {}
+        for parts in (path.split("/") for path in paths if path.count("/") > depth):
+            names = groups.setdefault("/".join(parts[:depth]), {}).setdefault(parts[depth], set())
+            names.add("/".join(parts[depth + 1 :]))
+        for parent, members in groups.items():
+            (name, first), *others = members.items()
+            is_demo = (parent, name[:5]) == ("data", "demo_")
+            if len(first) > 1 and (is_demo or (others and first == others[0][1])):
+                return posixpath.join(glob.escape(parent), "*")
+    is_alike = len(listed) == 2 and listed[0] == listed[1] and 1 < len(paths) <= _FEW
+    return "/" if is_alike or {"features", "coords"} <= set(paths) else None
 
 
 def _for_one_file(file: Hdf5File, nodes: list[Node], dense: list[Node]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from featstore.external.hdf5.reader import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, 
 from featstore.external.items import RAW_FLOATS, LeftOut, may_be_raw_floats
 
 FILE_ATTRS = "the file's own attributes, which --id-from stem keeps"
+GROUP = "group"  # the kind of a node that is no dataset
 GROUP_ATTRS = "a group's attributes, which --id-from group keeps"
 
 
@@ -28,14 +29,30 @@ class Node(NamedTuple):
         return math.prod(self.shape)
 
 
+class Unread(NamedTuple):
+    path: str
+    note: LeftOut
+
+
 def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
+    for found in walk_all(file):
+        if isinstance(found, Unread):
+            yield found.note
+        elif found.kind != GROUP:
+            yield found
+        else:
+            with hdf5_call(found.place):
+                has_attrs = h5py.h5a.get_num_attrs(found.handle)
+            if has_attrs:
+                yield LeftOut(found.place, GROUP_ATTRS if found.path else FILE_ATTRS)
+
+
+def walk_all(file: Hdf5File) -> Iterator[Node | Unread]:
     """In name order. A dataset that has several links comes once under each of its paths."""
     with hdf5_call(str(file.source.location)):
         root = file.open(b"/")
         pending = [("", root, iter(_names(root)))]
-        has_attrs = h5py.h5a.get_num_attrs(root)
-    if has_attrs:
-        yield LeftOut(str(file.source.location), FILE_ATTRS)
+    yield Node("", str(file.source.location), GROUP, (), np.dtype(object), root)
     while pending:
         prefix, group, names = pending[-1]
         if (name := next(names, None)) is None:
@@ -56,14 +73,12 @@ def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
                         found = LeftOut(place, "a link to a group that holds it")
                     else:
                         pending.append((path + "/", handle, iter(_names(handle))))
-                        if h5py.h5a.get_num_attrs(handle):
-                            found = LeftOut(
-                                f"{file.source.location}: group {quoted(path)}", GROUP_ATTRS
-                            )
+                        place = f"{file.source.location}: group {quoted(path)}"
+                        found = Node(path, place, GROUP, (), np.dtype(object), handle)
         except CorruptError as error:
             found = LeftOut(place, str(error), is_failure=True)
         if found:
-            yield found
+            yield found if isinstance(found, Node) else Unread(path, found)
 
 
 def find_dataset(file: Hdf5File, path: str) -> Node | None:
@@ -90,7 +105,7 @@ def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
                 value, element = stored[name], h5py.check_vlen_dtype(stored.get_id(name).dtype)
                 if isinstance(element, np.dtype) and getattr(value, "dtype", None) == "O":
                     value = [mend_vlen(part, element) for part in value.flat]
-                attrs[_plain(name)] = _plain(value)
+                attrs[plain_value(name)] = plain_value(value)
                 if fields := getattr(getattr(value, "dtype", None), "names", None):
                     reason = (
                         f"the names {', '.join(fields)} of its values, which are kept as a list"
@@ -104,7 +119,7 @@ def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
     return attrs, left_out
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, bytes):
@@ -113,7 +128,7 @@ def _plain(value: Any) -> Any:
         except UnicodeDecodeError:
             return value.decode("latin-1")  # which keeps every byte
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain_value, value))
     if isinstance(value, complex):
         return {"real": value.real, "imag": value.imag}
     if isinstance(value, str | int | float):
@@ -170,4 +185,4 @@ def _matlab_kind(handle: Any) -> str | None:
     attrs = h5py.Dataset(handle).attrs
     if attrs.get("MATLAB_empty"):
         return "an empty MATLAB array"
-    return "MATLAB text" if _plain(attrs["MATLAB_class"]) == "char" else None
+    return "MATLAB text" if plain_value(attrs["MATLAB_class"]) == "char" else None

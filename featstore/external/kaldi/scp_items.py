@@ -2,8 +2,9 @@
 
 import re
 from contextlib import suppress
+from itertools import islice
 
-from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, without_place
+from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, quoted, without_place
 from featstore.external import foreign
 from featstore.external.choices import Choices
 from featstore.external.handles import ask_once, borrow_plain
@@ -11,8 +12,8 @@ from featstore.external.hdf5.signature import is_hdf5
 from featstore.external.items import Found, LeftOut, depending_on
 from featstore.external.kaldi import ark as kaldi
 from featstore.external.kaldi.scp import ScpLine, read_scp
-from featstore.external.npy import llc_item, read_npy
-from featstore.external.parts import whole_or_rows
+from featstore.external.npy import llc_item, read_matrix
+from featstore.external.parts import Dense, whole_or_rows
 from featstore.external.pointers import refuse_pointer
 from featstore.external.references import References, missing
 from featstore.external.signatures import guess_kind
@@ -61,15 +62,33 @@ def _items(
     if kind == "lilcom" and inner is None and not ranges:
         yield llc_item(line.id, line.place, location, choices)
         return
-    if kind == "npy" and inner is None:
-        if isinstance(found := read_npy(location), LeftOut):
-            raise WrongKindError(f"{location}: it holds {found.reason}.")
+    if kind == "ark" and inner is None and _is_keyed(location):
+        found = _only_entry(line, location)
+    elif kind == "npy" and inner is None:
+        found = read_matrix(location)
     elif kind != "hdf5" and (inner is None or re.fullmatch("[0-9]{1,15}", inner)):
         offset = None if inner is None else int(inner)
         found = kaldi.read_object(f"{line.place}: {location}", location, offset)
     else:
         raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
     yield from whole_or_rows(line.id, kaldi.restrict(found, ranges), choices)
+
+
+def _is_keyed(location: Location) -> bool:
+    """Rather than a lone object in text, such as a line of integers."""
+    with borrow_plain(location) as source:
+        return re.match(rb"\s*[^\s\0\[]+(?: \0B|[ \t]+\[)", source.read(0, 4096)) is not None
+
+
+def _only_entry(line: ScpLine, ark: Location) -> Dense:
+    """An ark that is named with no offset is clear only if it holds one array."""
+    entries = list(islice(kaldi.read_ark(ark), 2))
+    if len(entries) != 1:
+        raise WrongKindError(
+            f"{ark}: this ark holds several arrays, and the line does not say at which byte "
+            f"{quoted(line.id)} is, as in file.ark:12. Convert the ark itself."
+        )
+    return entries[0][1]
 
 
 def _find(target: str, files: References) -> tuple[FileVersion, str | None]:

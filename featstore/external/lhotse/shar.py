@@ -124,9 +124,7 @@ def fetch_member(tar: Location, key: str, start: int | None, stop: int | None) -
     span = range(int(match[1]), int(match[1]) + int(match[2]))
     if match[3] == "llc":
         return npy.fetch_llc(tar, start, stop, span)
-    if isinstance(dense := npy.read_npy(tar, span), LeftOut):
-        raise WrongKindError(f"{dense.origin}: it holds {dense.reason}.")
-    return DensePart(dense, None, 0)(start, stop)
+    return DensePart(npy.read_matrix(tar, span), None, 0)(start, stop)
 
 
 def _pairs(file: Location) -> Iterator[tuple[tarfile.TarInfo, Any]]:

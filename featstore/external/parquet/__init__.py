@@ -1,1 +1,1 @@
-"""Parquet files that describe the rows of embedding dumps."""
+"""Parquet and Arrow tables: as samples, or as the ids of the rows of embedding dumps."""

@@ -15,6 +15,7 @@ from featstore.external.items import Found, LeftOut, SourceRows
 from featstore.external.parquet.values import (
     column_values,
     holds_numbers_in_lists,
+    id_text,
     json_value,
     scalar_attrs,
 )
@@ -82,7 +83,15 @@ def unused(table: Location, choices: Choices, gave_ids: bool) -> Iterator[LeftOu
     for name in lists:
         place = f"{table}: column {quoted(name)}"
         if not gave_ids:
-            yield LeftOut(place, cannot_read(place, "a parquet list column"), is_failure=True)
+            yield LeftOut(
+                place,
+                cannot_read(
+                    place,
+                    "a parquet list column beside other arrays",
+                    "Convert the table to a store of its own, with no --rows",
+                ),
+                is_failure=True,
+            )
         elif name not in choices.attr_columns:
             yield LeftOut(place, "a parquet list column, which --attr-column keeps")
     if not gave_ids and not lists:
@@ -108,21 +117,21 @@ def _row_by_row(
     numbers, ids, packed = [], [], []
     for number, cells in enumerate(zip(*values.values(), strict=True), start):
         row = dict(zip(values, cells, strict=True))
-        id = row[choices.id_column]
+        id = id_text(row[choices.id_column])
         if error := next((cell for cell in cells if isinstance(cell, Exception)), None):
             cause = f"a value cannot be read: {error}"
-        elif not isinstance(id, str | int) or id == "":
-            cause = f"{quoted(id)} is not an id"
+        elif not id:
+            cause = f"{quoted(row[choices.id_column])} is not an id"
         else:
             attrs = {name: json_value(row[name]) for name in choices.attr_columns}
             try:
-                encode_id(str(id))
+                encode_id(id)
                 packed.append(encode_attrs(attrs))
             except UsageError:
-                yield table.item(str(id), number, attrs)  # The job reports it.
+                yield table.item(id, number, attrs)  # The job reports it.
             else:
                 numbers.append(number)
-                ids.append(str(id))
+                ids.append(id)
             continue
         place = f"{metadata}, row {number}"
         yield LeftOut(place, f"{place}: {cause}.", is_failure=True)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from typing import Any
+from uuid import UUID
 
 from featstore.extras import require
 from featstore.format.limits import MAX_ATTRS_BYTES
@@ -35,6 +36,14 @@ def json_value(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.hex()
     return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def id_text(value: Any) -> str | None:
+    """None for what is no id. Bytes that are not printable text are given in hexadecimal."""
+    if isinstance(value, bytes):
+        text = value.decode(errors="surrogateescape")
+        return text if text.isprintable() else value.hex()
+    return str(value) if isinstance(value, str | int | UUID) else None
 
 
 def scalar_attrs(columns: Mapping[str, list[Any]]) -> bytes | Strings | None:

@@ -12,9 +12,10 @@ import numpy as np
 
 from featstore.archive.listing import Listing, list_archive
 from featstore.archive.packs import ListedRows
+from featstore.archive.removals import chosen_entries
 from featstore.errors import DuplicateIdError, FeatstoreWarning, UsageError, quoted
 from featstore.format import header as file_header
-from featstore.format.archive_index import Entries
+from featstore.format.archive_index import Entries, Entry
 from featstore.format.checksum import crc32c, hash_id
 from featstore.format.fields import difference
 from featstore.format.layout import Array
@@ -36,6 +37,7 @@ from featstore.store.index.format import (
     pack_header,
     pack_members,
 )
+from featstore.store.index.opening import open_index
 from featstore.store.index.pack_building import PackSection, listed_rows
 from featstore.store.index.packed_reader import PackedIndex
 from featstore.store.index.reuse import EarlierIndex, RecordRun
@@ -43,6 +45,7 @@ from featstore.store.members import Scope, stored_index
 
 _STEP = 2**20
 _MAX_LISTINGS = 16
+_Yielding = dict[str, list[Entry]]  # by archive: entries with a pending removal that are left out
 
 
 def write_index(
@@ -53,8 +56,31 @@ def write_index(
     Archives that have not changed since the `earlier` index are copied from it, and not opened.
     Gives the number of arrays.
     """
+    pending: _Yielding = {}
+    total = _write_checked(file, scope, archives, earlier, pending)
+    if pending:  # All of these were left out, but only those whose ids are elsewhere give way.
+        index, replaced = open_index(os.dup(file.fileno())), {}
+        for name, entries in pending.items():
+            with closing(open_source(scope.locate(name))) as source:
+                taken = chosen_entries(source, entries, lambda ids: np.array(index.find(ids)) >= 0)
+                replaced[name] = list(taken)
+        if replaced != pending:
+            file.truncate(file.seek(0))
+            total = _write_checked(file, scope, archives, earlier, replaced)
+    return total
+
+
+def _write_checked(
+    file: IO[bytes],
+    scope: Scope,
+    archives: Sequence[Member],
+    earlier: EarlierIndex | None,
+    yielding: _Yielding,
+) -> int:
     with closing(PackSection()) as packs:
-        total = _write(file, scope, archives, earlier, packs)
+        members: list[Member] = []
+        parts = _parts(scope, archives, earlier, members, yielding)
+        total = _write(file, scope, parts, members, packs)
     if packs.rows:
         index = PackedIndex(os.dup(file.fileno()))
         for pair in index.repeats(packs.suspects):
@@ -67,14 +93,14 @@ def write_index(
 def _write(
     file: IO[bytes],
     scope: Scope,
-    archives: Sequence[Member],
-    earlier: EarlierIndex | None,
+    parts: Iterator[RecordRun | ListedRows],
+    members: list[Member],
     packs: PackSection,
 ) -> int:
+    """`members` fills as the parts are taken."""
     file.write(bytes(HEADER_SIZE))
-    members: list[Member] = []
     rows, lengths, contents, ids_checksum, total = [], [], 0, 0, 0
-    for found in _parts(scope, archives, earlier, members):
+    for found in parts:
         if total + packs.rows + len(found.rows) > MAX_ARRAYS:
             raise UsageError(
                 f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it."
@@ -98,7 +124,7 @@ def _write(
         )
 
     packed_members = pack_members(members)
-    is_plain = not packs.rows and not any(member.fields for member in members)
+    is_plain = not packs.rows and not any(m.fields or m.has_removals for m in members)
     _refuse_other_fields(scope, members)
     header = Header(
         contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0, packs.size(), is_plain
@@ -153,7 +179,11 @@ def update_index(root: Location) -> int:
 
 
 def _parts(
-    scope: Scope, archives: Sequence[Member], earlier: EarlierIndex | None, members: list[Member]
+    scope: Scope,
+    archives: Sequence[Member],
+    earlier: EarlierIndex | None,
+    members: list[Member],
+    yielding: _Yielding,
 ) -> Iterator[RecordRun | ListedRows]:
     """All arrays in the store's order. Adds each archive to `members`, with what was learnt."""
     known = [earlier.number_of(archive) if earlier else None for archive in archives]
@@ -167,17 +197,28 @@ def _parts(
             for part in earlier.parts(starts[numbers.start - shift], starts[numbers.stop - shift]):
                 part.rows["archive"] = part.rows["archive"].astype(np.int64) + shift
                 yield part
-            members += (Member(*archives[n][:3], *earlier.members[n - shift][3:]) for n in numbers)
+            members += (
+                earlier.members[n - shift]._replace(mtime_ns=archives[n].mtime_ns) for n in numbers
+            )
             continue
         for number, listing in zip(numbers, listings, strict=False):
-            count = 0
-            for found in _listed(scope.locate(archives[number].name), listing, number):
+            count, location = 0, scope.locate(name := archives[number].name)
+            if listing.pending:
+                with closing(open_source(location)) as source:
+                    listing.hide(source, yielding.setdefault(name, listing.pending))
+            for found in _listed(location, listing, number):
                 yield found
                 count += len(found.rows)
-            checksum = listing.link.checksum if listing.is_closed else None
+            # What is pending depends on the other archives, so no later index may copy it.
+            checksum = listing.link.checksum if listing.is_closed and not listing.pending else None
             fields = listing.fields if count else ()
             members.append(
-                archives[number]._replace(checksum=checksum, arrays=count, fields=fields)
+                archives[number]._replace(
+                    checksum=checksum,
+                    arrays=count,
+                    fields=fields,
+                    has_removals=listing.has_removals,
+                )
             )
 
 

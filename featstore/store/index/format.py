@@ -41,6 +41,7 @@ class Member(NamedTuple):
     checksum: int | None = None  # of its last index block, if it was closed
     arrays: int = 0
     fields: Fields = ()
+    has_removals: bool = False
 
 
 class Header(NamedTuple):
@@ -50,7 +51,7 @@ class Header(NamedTuple):
     members_size: int
     table_checksum: int
     packs_size: int = 0
-    is_plain: bool = True  # No member has fields or packs.
+    is_plain: bool = True  # No member has fields, packs or removals.
 
     @property
     def bucket_bits(self) -> int:
@@ -115,17 +116,25 @@ def pack_members(members: list[Member]) -> bytes:
     lists = {
         fields: n for n, fields in enumerate(dict.fromkeys(m.fields for m in members if m.fields))
     }
-    rows = [[*m[:-1], lists[m.fields]] if m.fields else m[:-1] for m in members]
-    packed = {"fields": [pack_fields(fields).decode() for fields in lists], "members": rows}
-    return json.dumps(packed if lists else rows, separators=(",", ":")).encode()
+    rows = [[*m[:5], lists[m.fields]] if m.fields else m[:5] for m in members]
+    packed: dict[str, object] = {
+        "fields": [pack_fields(fields).decode() for fields in lists],
+        "members": rows,
+    }
+    if removals := [number for number, member in enumerate(members) if member.has_removals]:
+        packed["removals"] = removals
+    return json.dumps(packed if lists or removals else rows, separators=(",", ":")).encode()
 
 
 def parse_members(data: bytes) -> list[Member]:
     try:
-        rows, lists = json.loads(data), []
+        rows, lists, removals = json.loads(data), [], []
         if isinstance(rows, dict):
+            removals = rows.get("removals", [])
             rows, lists = rows["members"], [parse_fields(text.encode()) for text in rows["fields"]]
         members = [Member(*row[:5], *(lists[number] for number in row[5:])) for row in rows]
+        for number in removals:
+            members[number] = members[number]._replace(has_removals=True)
         # A name is joined to the store's path, so it must not lead out of the store.
         if all(
             not {"", ".."} & set(member.name.split("/")) and min(member.size, member.arrays) >= 0

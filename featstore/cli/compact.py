@@ -1,0 +1,26 @@
+from dataclasses import asdict
+
+import click
+
+from featstore.cli import options, printing
+from featstore.commands.upkeep.compacting import compact
+
+
+@click.command("compact")
+@click.argument("store")
+@options.as_json
+def command(store: str, as_json: bool) -> None:
+    """Free the space of removed and replaced arrays.
+
+    Archives that hold any are copied under new names, so their keys change. Manifests inside the
+    store are rewritten.
+    """
+    report = compact(store)
+    if as_json:
+        printing.print_json(asdict(report))
+    else:
+        freed = printing.size(max(report.freed_bytes, 0))
+        click.echo(f"Compacted {len(report.archives):,} archive(s), which freed {freed}.")
+        printing.print_some("Manifests rewritten", report.manifests)
+        printing.print_some("Entries dropped", [f"{one.id}: {one.cause}" for one in report.dropped])
+    printing.end_job(report, as_json)

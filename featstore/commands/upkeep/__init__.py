@@ -1,0 +1,1 @@
+"""Changing a store that exists: remove, compact and relocate."""

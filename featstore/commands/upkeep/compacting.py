@@ -1,0 +1,100 @@
+"""The work behind `featstore compact`."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from featstore.archive.hiding import check_changeable
+from featstore.commands.upkeep.inner_manifests import manifests_in, repoint
+from featstore.commands.upkeep.removing import existing_folder
+from featstore.conversion.planning import convert
+from featstore.errors import MissingFileError
+from featstore.jobs.changing import STAGING, changing, delete, swap
+from featstore.jobs.earlier_runs import LAST_RUN, next_run
+from featstore.jobs.journal import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
+from featstore.jobs.report import Failure, log
+from featstore.storage.folders import remove_folder, walk
+from featstore.storage.location import Location, PathLike
+from featstore.storage.settings import read_settings, store_lock, write_settings
+from featstore.store.catalog import Catalog
+from featstore.store.index.format import INDEX_NAME, Member
+from featstore.store.members import SUFFIX, Scope
+
+_ENDING = re.compile(r"(\.c\d+(_\d+)?)?(-outputs)?\.lca$", re.IGNORECASE)
+
+
+@dataclass
+class CompactReport:
+    store: str
+    archives: list[str] = field(default_factory=list)  # those that are gone, with all their keys
+    freed_bytes: int = 0
+    manifests: list[str] = field(default_factory=list)  # those rewritten
+    dropped: list[Failure] = field(default_factory=list)  # their entries whose arrays are gone
+    failed: list[Failure] = field(default_factory=list)
+
+
+def compact(store: PathLike) -> CompactReport:
+    """Copies what is left of each archive with removed arrays to a new one, and deletes it."""
+    root = existing_folder(store)
+    report = CompactReport(str(root))
+    with changing(root):
+        members = Catalog(Scope(root)).members()
+        if old := [member for member in members if member.has_removals]:
+            _compact(root, old, report)
+        remove_folder(root.join(STAGING))
+    report.freed_bytes = sum(m.size for m in members) - sum(m.size for m in Scope(root).members())
+    if report.archives:
+        log.warning(
+            "Warning: keys into %s archive(s) no longer work. Manifests outside %s were not "
+            "changed: use those inside it, or read by id.",
+            f"{len(report.archives):,}",
+            root,
+        )
+    return report
+
+
+def _compact(root: Location, members: list[Member], report: CompactReport) -> None:
+    for member in members:
+        check_changeable(root.join(member.name))
+    with store_lock(root):  # No later archive may get the name of one that is deleted here.
+        run = next_run(root, list(walk(root, SUFFIX)))
+        write_settings(root, read_settings(root) | {LAST_RUN: run})
+        delete(root.join(INDEX_NAME))  # It would call those archives lost.
+    manifests, waiting = manifests_in(root), []
+    for member in members:
+        if not member.arrays or _move_out(root, member.name, run, report):
+            waiting.append(member.name)
+        while waiting and not manifests:
+            _delete(root, waiting.pop(), report)
+    for manifest in manifests if waiting else ():
+        if (dropped := repoint(manifest, root, waiting)) is not None:
+            report.manifests.append(str(manifest))
+            report.dropped += dropped
+    for name in waiting:
+        _delete(root, name, report)
+
+
+def _move_out(root: Location, name: str, run: int, report: CompactReport) -> bool:
+    """Whether other archives now have all its arrays."""
+    old, staging = root.join(name), root.join(STAGING)
+    remove_folder(staging)
+    if failed := convert(old.path, staging.path, jobs=0, archive_bytes=2**62).failed:
+        report.failed += failed
+        return False
+    stem, moves = _ENDING.sub("", name), {}
+    for number, part in enumerate(sorted(walk(staging, SUFFIX))):
+        # Such a name sorts where the old one did, so the store keeps its order.
+        ending = JOURNALED_SUFFIX if has_journal(name) else SUFFIX
+        moves[staging.join(part)] = new = root.join(f"{stem}.c{run}_{number:03d}{ending}")
+        with suppress(MissingFileError):
+            if has_journal(name):
+                copy_journal(old, new)
+    swap([old], lambda ids: [True] * len(ids), moves)
+    return True
+
+
+def _delete(root: Location, name: str, report: CompactReport) -> None:
+    delete(archive := root.join(name))
+    if has_journal(name):
+        delete(journal_of(archive))
+    report.archives.append(str(archive))

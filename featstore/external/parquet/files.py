@@ -1,0 +1,159 @@
+"""Reads ranges of rows from parquet and Arrow files, in memory that does not grow with them."""
+
+import io
+import mmap
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from typing import Any
+
+from featstore.errors import CorruptError, FeatstoreError
+from featstore.extras import require
+from featstore.storage.access import open_source
+from featstore.storage.location import Location
+from featstore.storage.source import Cursor
+
+_BUFFER_BYTES = 2**20
+_BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
+
+
+class TableFile:
+    """Reading on from where the last read ended is cheap, and anything else starts a group anew."""
+
+    def __init__(self, location: Location) -> None:
+        self._arrow, self._source = require("pyarrow", "parquet"), open_source(location)
+        self.is_current = self._source.is_current
+        self._map: mmap.mmap | None = None
+        self._parquet: Any = None
+        self._columns: list[str] = []
+        self._batches: Iterator[tuple[int, Any]] | None = None
+        self._first, self._batch = 0, ()
+        try:
+            with self._errors():
+                self.schema, sizes, self.row_bytes = self._survey()
+        except BaseException:
+            self.close()
+            raise
+        self._starts = [0, *accumulate(sizes)]  # of each row group or record batch
+        self.count = self._starts[-1]
+
+    def close(self) -> None:
+        self._batches, self._batch, self._map = None, (), None
+        self._source.close()
+
+    def rows(self, columns: Sequence[str], start: int, stop: int) -> Any:
+        """An Arrow table. The range is not empty."""
+        group, end = bisect_right(self._starts, start) - 1, self._first + len(self._batch)
+        with self._errors():
+            if (
+                self._batches is None
+                or self._columns != list(columns)
+                or start < self._first
+                or end < self._starts[group]
+            ):
+                self._columns, self._batches = list(columns), self._from_group(group, list(columns))
+                self._first, self._batch = next(self._batches)
+            self._release()
+            parts = []
+            while True:
+                if self._first + len(self._batch) > start:
+                    skipped = max(start - self._first, 0)
+                    batch: Any = self._batch
+                    parts.append(batch.slice(skipped, stop - self._first - skipped))
+                if self._first + len(self._batch) >= stop:
+                    return self._arrow.Table.from_batches(parts)
+                self._first, self._batch = next(self._batches)
+
+    def _survey(self) -> tuple[Any, list[int], int]:
+        """The schema, the rows in each group, and about the most bytes that a row takes."""
+        if self._source.start.startswith(b"PAR1"):
+            stream, parquet = (
+                io.BufferedReader(Cursor(self._source)),
+                require("pyarrow.parquet", "parquet"),
+            )
+            self._parquet = parquet.ParquetFile(stream, pre_buffer=False, buffer_size=_BUFFER_BYTES)
+            groups = list(
+                map(self._parquet.metadata.row_group, range(self._parquet.num_row_groups))
+            )
+            sized = [
+                (
+                    g.num_rows,
+                    sum(
+                        4 * c.num_values + c.total_uncompressed_size
+                        for c in map(g.column, range(g.num_columns))
+                    )
+                    // 2,
+                )
+                for g in groups
+            ]
+            schema = self._parquet.schema_arrow
+        else:
+            if self._source.fd >= 0:  # A record batch is then a view, however large it is.
+                self._map = mmap.mmap(self._source.fd, 0, access=mmap.ACCESS_READ)
+            schema, sized = self._ipc_reader().schema, []
+            for batch in self._record_batches(0):
+                sized.append((len(batch), batch.get_total_buffer_size()))
+                self._release()
+        return (
+            schema,
+            [rows for rows, _ in sized],
+            max((size // max(rows, 1) for rows, size in sized), default=0),
+        )
+
+    def _from_group(self, first: int, columns: list[str]) -> Iterator[tuple[int, Any]]:
+        batches = (
+            self._parquet_batches(first, columns)
+            if self._parquet
+            else (batch.select(columns) for batch in self._record_batches(first))
+        )
+        at = self._starts[first]
+        for batch in batches:
+            yield at, batch
+            at += len(batch)
+        raise CorruptError(f"{self._source.location}: it has fewer rows than it declares.")
+
+    def _parquet_batches(self, first: int, columns: list[str]) -> Iterator[Any]:
+        size = block_rows(self.row_bytes)
+        # One group at a time: a reader that is given several keeps far more in memory.
+        for group in range(first, self._parquet.num_row_groups):
+            for batch in self._parquet.iter_batches(size, [group], columns, use_threads=False):
+                yield batch.select(columns)
+
+    def _record_batches(self, first: int) -> Iterator[Any]:
+        reader = self._ipc_reader()
+        if hasattr(reader, "get_batch"):
+            return map(reader.get_batch, range(first, reader.num_record_batches))
+        return (batch for number, batch in enumerate(reader) if number >= first)
+
+    def _ipc_reader(self) -> Any:
+        ipc = require("pyarrow.ipc", "parquet")
+        data = (
+            self._arrow.py_buffer(self._map)
+            if self._map
+            else io.BufferedReader(Cursor(self._source))
+        )
+        is_file = self._source.start.startswith(b"ARROW1")
+        return (ipc.open_file if is_file else ipc.open_stream)(
+            data, options=ipc.IpcReadOptions(use_threads=False)
+        )
+
+    def _release(self) -> None:
+        self._arrow.default_memory_pool().release_unused()
+        if self._map:
+            with suppress(OSError):
+                self._map.madvise(mmap.MADV_DONTNEED)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (FeatstoreError, self._arrow.ArrowException, OSError) as error:
+            self._batches = None
+            if isinstance(error, FeatstoreError):
+                raise
+            raise CorruptError(f"{self._source.location}: the table is damaged: {error}") from None
+
+
+def block_rows(row_bytes: int) -> int:
+    return min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _BATCH_ROWS)
