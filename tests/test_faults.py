@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from samples import run_python
-from trials import crashes, damage, row_faults, sample_faults
+from trials import crashes, damage, row_faults, sample_faults, upkeep_kills
 from trials.backends import Ours
 from trials.fuzz_archive import fuzz_archive
 from trials.fuzz_packs import fuzz_packs

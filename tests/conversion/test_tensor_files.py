@@ -72,15 +72,17 @@ def test_a_damaged_safetensors_file_fails(fault):
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_pytorch_files_need_the_flag_that_the_error_names(is_zip, monkeypatch):
     os.mkdir("in")
+    # torch cannot load its own float8 from the older format.
+    tensors = {name: one for name, one in TENSORS.items() if is_zip or "float8" not in name}
     strided = torch.rand(4, 6, requires_grad=True).T[1:]
-    for name, value in (("one", strided), ("many", {"x": TENSORS, "y": [strided], "step": 5})):
+    for name, value in (("one", strided), ("many", {"x": tensors, "y": [strided], "step": 5})):
         torch.save(value, f"in/{name}.pt", _use_new_zipfile_serialization=is_zip)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "load", None)
         result = run_cli("convert", "in", "-o", "store")
     assert result.exit_code == 1 and "--trust-pt" in result.stderr
     assert run_cli("convert", "in", "-o", "store", "--trust-pt").exit_code == 0
-    expected = {f"many/x/{name}": tensor for name, tensor in TENSORS.items()}
+    expected = {f"many/x/{name}": tensor for name, tensor in tensors.items()}
     assert_holds(store := featstore.open("store"), expected | {"one": strided, "many/y/0": strided})
     assert store.info("many/y/0").attrs == {"step": 5}
 

@@ -28,6 +28,7 @@ DIGESTS = {
     "vectors-rice": "1336361c776eb64516cde8f40882d9a71e2a0506fa813c612dfa7b307213f2dd",
     "vectors-packs": "4a823da3cc3ff4cc051d979c92a97117b1145aba3d45db3f0b663c0b5b09a25e",
     "vectors-samples": "f8011fbcbc3f38176aa4aa2c4a76fc9005e0dcae4bb5494596d7e399fd7548f7",
+    "vectors-upkeep": "9121b6a66c80d8056f7287be220ad83d271046f342b6c1048bb306335348bbbc",
 }
 VECTORS = {"readable": {}, "bare": {}, "refused": {}, "samples": {}}  # by their paths from spec/
 for folder in DIGESTS:

@@ -22,6 +22,8 @@ NAMES = [
     "migration",
     "conversion",
     "table-conversion",
+    "sources",
+    "upkeep",
     "remote",
     "imports",
     "growth-reading",

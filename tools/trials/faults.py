@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 from benchmarks.measure import print_table
-from trials import crashes, damage, row_faults, sample_faults
+from trials import crashes, damage, row_faults, sample_faults, upkeep_kills
 from trials.backends import Lhotse, Ours, Tally, quiet_stderr
 
 HARMLESS = {"right", "error"}
@@ -76,7 +76,9 @@ ROW_TRIALS: dict[str, Trial] = {
 
 
 @click.command()
-@click.option("--only", type=click.Choice(["arrays", "samples", "rows"]), help="Run one table.")
+@click.option(
+    "--only", type=click.Choice(["arrays", "samples", "rows", "upkeep"]), help="Run one table."
+)
 def main(only: str | None) -> None:
     harm = 0
     # On a damaged header, the lilcom package allocates whatever that says.
@@ -101,6 +103,9 @@ def main(only: str | None) -> None:
         table("Fault, with samples", SAMPLE_TRIALS, sample_faults.OurSamples())
     if only in (None, "rows"):
         table("Fault, with packed rows", ROW_TRIALS, row_faults.OurRows())
+    if only in (None, "upkeep"):
+        name = "200 `kill -9`s across `remove`, `--replace` and `compact`, with readers"
+        table("Fault, in upkeep", {name: lambda _, at: upkeep_kills.kills(at, 200)}, Ours())
     sys.exit(1 if harm else 0)
 
 

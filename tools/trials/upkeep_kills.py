@@ -66,7 +66,7 @@ def _look(
         try:
             found = _versions(featstore.open(store) if is_fresh else reader)
         except featstore.FeatstoreError:
-            tally["error"] += 1
+            tally["failed to open" if is_fresh else "error"] += 1
             continue
         is_right = all(found.get(id) in (old.get(id), new.get(id)) for id in IDS)
         tally["right" if is_right else "wrong"] += 1
