@@ -9,6 +9,7 @@ from featstore.reading.arrays import read_arrays
 from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.padded import BatchOptions, read_padded
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
+from featstore.storage.disk_cache.options import CacheOptions, through
 from featstore.storage.handles import HandleCache, count_read, default_cache, discard_handle
 from featstore.storage.location import Location, Options, PathLike
 
@@ -23,9 +24,18 @@ class Reader:
     """
 
     def __init__(
-        self, path: PathLike, *, handles: HandleCache | None = None, storage_options: Options = None
+        self,
+        path: PathLike,
+        *,
+        handles: HandleCache | None = None,
+        storage_options: Options = None,
+        cache: PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
-        self._location = Location(path, storage_options)
+        """`cache` and `cache_bytes` are those of `featstore.open`."""
+        self._location = through(
+            CacheOptions.of(cache, cache_bytes), Location(path, storage_options)
+        )
         self._handles = handles or default_cache()
 
     @property
@@ -128,7 +138,10 @@ def _in_files(
     pairs = as_list("items", items)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise UsageError("each item of a batch is a (path, key) pair.")
-    files = {path: Location(path, options) for path in {path for path, _ in pairs}}
+    files = {
+        path: path if isinstance(path, Location) else Location(path, options)
+        for path in {path for path, _ in pairs}
+    }
     locations, keys = [files[path] for path, _ in pairs], [key for _, key in pairs]
     ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
     return Requests.in_files(locations, keys, *ends)

@@ -51,7 +51,8 @@ def test_examples_run(page, tmp_path, monkeypatch, server, lhotse_state):
             exec(code, names)
         elif not is_left_out:
             result = subprocess.run(["bash", "-ec", code], capture_output=True, text=True)
-            assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
+            told = result.stderr.replace("Warning: keys into", "")  # `compact` always says that.
+            assert result.returncode == 0 and "Warning" not in told, result.stderr
 
 
 @pytest.mark.parametrize("page", [*PAGES, *DOCS.parent.glob("spec/**/*.md")], ids=lambda p: p.name)

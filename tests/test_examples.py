@@ -29,7 +29,7 @@ def test_the_ctc_model_learns_from_features_and_transcripts(tmp_path, capsys):
     runpy.run_path(str(EXAMPLES / "train_ctc.py"))["main"](str(tmp_path / "speech"))
     first, *_, last = losses(capsys.readouterr().out)
     assert 0 < last < first / 5
-    assert featstore.open(tmp_path / "speech").fields == ("fbank", "text")
+    assert featstore.open(tmp_path / "speech").fields == ("features", "text")
 
 
 def test_the_cache_holds_the_models_own_bits_and_trains_a_head(tmp_path, capsys):

@@ -30,7 +30,6 @@ DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_fram
 BORROWED = {
     ("featstore.external.hdf5.reader", "_objects"),  # h5py's lock, which a fork must wait for
     ("featstore.storage.remote.other", "_strip_protocol"),  # in fsspec's documented interface
-    ("featstore.storage.remote.s3_replay", "_endpoint"),  # aiobotocore's open connections
 }
 
 

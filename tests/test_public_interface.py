@@ -91,6 +91,8 @@ def test_the_list_of_release_1_is_as_it_was_released():
 @pytest.mark.parametrize("record", [RELEASE_1, ADDITIONS], ids=["release 1", "additions"])
 def test_every_recorded_line_still_holds(record):
     present = set(interface())
+    # A call that gives a flag still works once the flag may be left out.
+    present |= {line.replace(" optional", " required") for line in present if line[0] == "$"}
     assert [line for line in lines(record) if line not in present] == []
 
 

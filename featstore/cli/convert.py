@@ -47,7 +47,7 @@ def _parse_names(ctx: click.Context, param: click.Parameter, texts: tuple[str, .
 
 @click.command("convert")
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
-@click.option("-o", "--output", metavar="STORE", help="The store to fill.")
+@options.store
 @options.jobs
 @click.option(
     "--codec",

@@ -33,7 +33,7 @@ def _parse_speeds(ctx: click.Context, param: click.Parameter, text: str) -> tupl
 
 @click.command("extract")
 @click.argument("sources", nargs=-1, required=True, metavar="AUDIO...")
-@click.option("-o", "--output", metavar="STORE", help="The store to fill.")
+@options.store
 @options.jobs
 @click.option("--features", type=click.Choice(KINDS), default="fbank", show_default=True)
 @click.option("--bins", type=int, metavar="N", help="Mel bins.  [default: 80, or 23 for mfcc]")

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import os
 import re
 from typing import Any
 
@@ -110,4 +111,15 @@ map_prefix = click.option(
 ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")
 replace = click.option(
     "--replace", is_flag=True, help="New values take the place of ids that the store has."
+)
+
+
+def _check_store(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
+    if path and path.lower().endswith(".lca") and not os.path.isdir(path):
+        raise click.BadParameter("a job fills a folder of archives, not one. Leave out the .lca.")
+    return path
+
+
+store = click.option(
+    "-o", "--output", metavar="STORE", callback=_check_store, help="The store to fill."
 )

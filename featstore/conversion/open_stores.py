@@ -19,7 +19,9 @@ from featstore.store.view import View
 
 def archives_of(store: Store) -> list[Location]:
     catalogs = [view.catalog for view in _views(store)]
-    found = (catalog.location(member) for catalog in catalogs for member in catalog.members())
+    found = (
+        catalog.scope.locate(member.name) for catalog in catalogs for member in catalog.members()
+    )
     return list({location.key: location for location in found}.values())
 
 

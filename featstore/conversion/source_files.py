@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -16,7 +16,7 @@ from featstore.external.pointers import POINTER, pointer_cause
 from featstore.external.signatures import LISTS, UNCLEAR, guess_kind, source_kind, unclear_cause
 from featstore.storage.access import backend_of, open_source, with_block_cache
 from featstore.storage.changes import FileVersion
-from featstore.storage.folders import matches, real_path, walk
+from featstore.storage.folders import matches, may_list, real_path, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import SETTINGS_NAME
 from featstore.storage.source import Source
@@ -26,6 +26,12 @@ from featstore.store.members import Scope, archives_in, is_store, lost_archives,
 PART = "part"  # of what another file stands for
 _OUR_SUFFIXES = (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
 LATER_KINDS = ("arrow", "safetensors", "pt")  # In a folder, they give way to the others.
+# Fingerprints hold this text, so it must stay as it is.
+_NO_FORMAT = (
+    "this is none of the formats that featstore converts (HDF5, Kaldi ark or scp, npy, npz, llc, a "
+    "Lhotse manifest or a store), or it is empty or damaged."
+)
+_NO_FORMAT_NOR_LATER = _NO_FORMAT.replace("llc,", "llc, parquet, Arrow, safetensors, PyTorch,")
 _CERTAIN_KINDS = (
     "archive",
     "hdf5",
@@ -91,17 +97,19 @@ def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:
             yield file._replace(kind=PART, refusal=None, size=0)  # It is counted when it is read.
 
 
-def fingerprint(files: Iterable[SourceFile]) -> str:
+def fingerprint(files: Sequence[SourceFile]) -> str:
     """It holds no path, so sources and store may move. Every release must compute the same."""
     digest = hashlib.sha256()
-    for file in files:  # in order, which decides the suffixes of repeated names
-        if not file.is_clutter:
-            digest.update(ascii((file.name, file.size, file.read_error or file.stamp)).encode())
+    used = [file for file in files if not file.is_clutter]
+    # Release 1 passed over the later kinds in a folder. `References` tells if those change.
+    known = [file for file in used if file.is_named or file.kind not in LATER_KINDS]
+    for file in known or used:  # in order, which decides the suffixes of repeated names
+        digest.update(ascii((file.name, file.size, file.read_error or file.stamp)).encode())
     return digest.hexdigest()[:32]
 
 
 def _in_folder(folder: Location) -> Iterator[SourceFile]:
-    found = walk(folder) if backend_of(folder).can_list else archives_in(folder)
+    found = walk(folder) if may_list(folder) else archives_in(folder)
     names = sorted(set(found) - {INDEX_NAME, SETTINGS_NAME})
     datasets, refused = foreign.foreign_folders(folder, names), set()
     for name in names:
@@ -117,7 +125,7 @@ def _in_folder(folder: Location) -> Iterator[SourceFile]:
             file = file._replace(refusal=LeftOut(str(file.location), "the index of a store"))
             yield from (lost._replace(kind="other") for lost in _lost(file.location.parent))
         yield file
-    if backend_of(folder).can_list:
+    if may_list(folder):
         yield from _lost(folder)
 
 
@@ -139,13 +147,9 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
         return _unreadable(location, name, str(error))
     failure = _failure(location, refusal) if refusal else None
     if kind == "other":
-        cause = (
-            f"{location}: this is none of the formats that featstore converts (HDF5, Kaldi ark or "
-            "scp, npy, npz, llc, parquet, Arrow, safetensors, PyTorch, a Lhotse manifest or a "
-            "store), or it is empty or damaged."
-        )
+        cause = f"{location}: {_NO_FORMAT}"
         if is_named and not failure:
-            raise WrongKindError(cause)
+            raise WrongKindError(f"{location}: {_NO_FORMAT_NOR_LATER}")
         if name.lower().endswith(".lca"):
             cause = f"{location}: it is empty, or its header is damaged. Run `featstore recover`."
         if name.lower().endswith(_OUR_SUFFIXES):

@@ -119,6 +119,8 @@ class Sources:
         if file.kind in LATER_KINDS and not file.is_named and file.stem in self._earlier:
             yield LeftOut(str(file.location), f"{self._earlier[file.stem]} has the same name")
             return
+        if file.kind in LATER_KINDS and not file.is_named and self._earlier:
+            self._references.remember(file.location.path, file.version)
         if file.kind == "archive":
             yield from archive_items(file.version, self._stem(file), self._choices)
             return

@@ -56,10 +56,6 @@ class Job:
         as_integer("jobs", self.jobs, 0)
         if not backend_of(self.store).is_shared:
             self.jobs = 0  # A worker would write into its own memory.
-        if self.store.basename.lower().endswith(SUFFIX) and not is_folder(self.store):
-            raise UsageError(
-                f"{self.store}: a job fills a folder of archives, not one. Leave out {SUFFIX}."
-            )
         if self.replace and self.shard.total > 1:
             raise UsageError("--replace changes the store in one step, so it takes no --shard.")
         as_integer("archive_bytes", self.archive_bytes, 1)

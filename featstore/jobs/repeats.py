@@ -1,5 +1,7 @@
 """Takes out the repeated ids of jobs that could not see each other's: Ray's tasks, and others."""
 
+import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 
@@ -11,7 +13,8 @@ from featstore.jobs.idset import IdSet
 from featstore.jobs.journal import Attempt, has_journal, hash_of, read_journal
 from featstore.jobs.registry import Registry, taken_error
 from featstore.jobs.report import Failure, Report
-from featstore.storage.access import open_source
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 
 
@@ -59,4 +62,11 @@ def give_way(own: Iterable[Location], others: Iterable[Location]) -> list[Failur
 
 
 def _drop(archive: Location, ids: Collection[str]) -> None:
-    hide(archive, lambda page: [id in ids for id in page])
+    if (backend := backend_of(archive)).can_append:
+        hide(archive, lambda page: [id in ids for id in page])
+        return
+    with tempfile.NamedTemporaryFile() as copy, whole_file(archive) as file:
+        backend.download(archive, copy)
+        _drop(Location(copy.name), ids)
+        copy.seek(0)
+        shutil.copyfileobj(copy, file)

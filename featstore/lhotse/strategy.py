@@ -19,8 +19,9 @@ from featstore.lhotse.readers import (
     use_featstore_readers,
 )
 from featstore.reader import read_apart, read_batch
+from featstore.storage.disk_cache.options import CacheOptions, through
 from featstore.storage.handles import HandleCache
-from featstore.storage.location import Options
+from featstore.storage.location import Location, Options, PathLike
 
 
 class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
@@ -30,15 +31,20 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
     storage types go by Lhotse's own path, in which archives are still read by featstore.
     """
 
+    _cache: CacheOptions | None = None  # Release 1's pickles lack it.
+
     def __init__(
         self,
         *args: Any,
         threads: int = 1,
         handles: HandleCache | None = None,
         storage_options: Options = None,
+        cache: PathLike | None = None,
+        cache_bytes: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(*args, **options)
+        self._cache = CacheOptions.of(cache, cache_bytes)
         given = {"handles": handles, "storage_options": storage_options}
         self._options = {"threads": threads} | {k: v for k, v in given.items() if v is not None}
 
@@ -84,7 +90,7 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
     def _read_into_batch(
         self, spans: list[Span], shape: tuple[int, int, int]
     ) -> tuple[Array, list[Array]]:
-        items, starts, stops, _, _ = zip(*spans, strict=True)
+        items, starts, stops = self._ranges(spans)
         options: dict[str, Any] = reader_options | self._options
         batch, counts = read_batch(items, starts, stops, LOG_EPSILON, dtype=np.float32, **options)
         if batch.shape[2:] != shape[2:]:
@@ -93,7 +99,7 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
         return batch if batch.shape == shape else np.empty(shape, np.float32), found
 
     def _read_apart(self, spans: list[Span]) -> list[Array]:
-        items, starts, stops, _, _ = zip(*spans, strict=True)
+        items, starts, stops = self._ranges(spans)
         options: dict[str, Any] = reader_options | self._options
         found = read_apart(
             items, starts, stops, options.get("handles"), options.get("storage_options")
@@ -101,6 +107,16 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
         if any(array.dtype.kind == "c" for array in found):
             raise UsageError("no batch holds complex arrays.")
         return found
+
+    def _ranges(self, spans: list[Span]) -> tuple[Any, Any, Any]:
+        """The items, their starts and their stops."""
+        items, starts, stops, _, _ = zip(*spans, strict=True)
+        if self._cache:
+            options: Any = (reader_options | self._options).get("storage_options")
+            paths = {path for path, _ in items}
+            files = {path: through(self._cache, Location(path, options)) for path in paths}
+            items = tuple((files[path], key) for path, key in items)
+        return items, starts, stops
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return self.__dict__, reader_options

@@ -14,7 +14,7 @@ from featstore.errors import (
 from featstore.reading.files import OpenFile
 from featstore.reading.pipeline import Failures, Fetcher
 from featstore.reading.requests import Requests
-from featstore.storage.access import backend_of, open_source
+from featstore.storage.access import backend_of, distrust, open_source
 from featstore.storage.handles import HandleCache, borrow_handle, discard_handle
 from featstore.storage.source import Source
 
@@ -24,7 +24,8 @@ _TURNS = 3  # The first asks the disk for locators, the second for chunks, and t
 
 class Fetching(Generic[F]):
     """Damage is not read twice. A failed item is read again only if its file is no longer the one
-    that was open, and then once, with all of that file's items, so that none is of the older one.
+    that was open or came from the disk cache, and then once, with all of that file's items, so
+    that none is of the older one.
     """
 
     def __init__(
@@ -125,6 +126,8 @@ class Fetching(Generic[F]):
             return not backend_of(source.location).retries
         if not isinstance(error, CorruptError) or source.version is None:
             return False
+        if distrust(source):
+            return True
         with suppress(FeatstoreError), closing(open_source(source.location)) as now:
             return now.version != source.version
         return True

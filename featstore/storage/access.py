@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from featstore.errors import FeatstoreError
 from featstore.storage.backend import Backend, FileStatus, Wanted
+from featstore.storage.disk_cache.options import CachedLocation
 from featstore.storage.local import LocalBackend
 from featstore.storage.location import Location
 from featstore.storage.source import BlockCache, Source
@@ -17,6 +18,8 @@ _LOCAL: Backend = LocalBackend()
 
 def backend_of(location: Location) -> Backend:
     """It costs no I/O."""
+    if isinstance(location, CachedLocation):
+        return _caching(location.scheme if location.is_remote else None)
     return _remote_backend(location.scheme) if location.is_remote else _LOCAL
 
 
@@ -49,6 +52,21 @@ def _together(items: Sequence[A], calls: Sequence[Callable[[Sequence[A]], list[R
     for call, numbers in groups.items():
         results.update(zip(numbers, call([items[number] for number in numbers]), strict=True))
     return [results[number] for number in range(len(items))]
+
+
+def distrust(source: Source) -> bool:
+    """After a read found damage. Whether another would now get its bytes from somewhere else."""
+    if isinstance(source.location, CachedLocation):
+        cast("Any", source).distrust()
+    return isinstance(source.location, CachedLocation)
+
+
+@cache
+def _caching(scheme: str | None) -> Backend:
+    from featstore.storage.disk_cache.reading import CachingBackend
+
+    origin = _LOCAL if scheme is None else _remote_backend(scheme)
+    return cast("Backend", CachingBackend(origin, read_each))
 
 
 @cache

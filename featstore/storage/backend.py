@@ -80,6 +80,9 @@ class Backend(Protocol):
 
     def is_folder(self, location: Location) -> bool: ...
 
+    def may_list(self, folder: Location) -> bool:
+        """As `can_list`, but also asks whether this user is allowed to."""
+
     def real_path(self, location: Location) -> str:
         """What is the same for every way to the file, such as links. It may hold secrets."""
 

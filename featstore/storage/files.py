@@ -12,7 +12,8 @@ from featstore.storage.drafts import Draft, sweep
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_folder
 
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+_ENOTSUPP = 524  # Linux's own, which Lustre, GPFS and NFS let out
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, _ENOTSUPP)
 
 
 class LockedFile:

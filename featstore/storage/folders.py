@@ -23,6 +23,10 @@ def is_folder(location: Location) -> bool:
     return backend_of(location).is_folder(location)
 
 
+def may_list(folder: Location) -> bool:
+    return backend_of(folder).may_list(folder)
+
+
 def real_path(location: Location) -> str:
     """It may hold secrets."""
     return backend_of(location).real_path(location)

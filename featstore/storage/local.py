@@ -57,6 +57,9 @@ class LocalBackend:
     def is_folder(self, location: Location) -> bool:
         return os.path.isdir(location.path)
 
+    def may_list(self, folder: Location) -> bool:
+        return True
+
     def real_path(self, location: Location) -> str:
         return os.path.realpath(location.path)
 

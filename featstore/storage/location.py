@@ -40,8 +40,19 @@ def redact(text: str) -> str:
     return text
 
 
+def _local_path(text: str) -> str:
+    """A file that is really named `~`, or with a percent sign, is still found."""
+    from urllib.parse import unquote
+
+    literal = re.sub("^file://(localhost(?=/))?", "", text)
+    meant = (
+        os.path.expanduser(text) if literal == text else unquote(literal, errors="surrogateescape")
+    )
+    return literal if "\0" in meant or (meant != literal and os.path.lexists(literal)) else meant
+
+
 class Location:
-    """Making one costs no I/O. `path` may hold secrets: messages use `str(location)`.
+    """Making one costs next to no I/O. `path` may hold secrets: messages use `str(location)`.
 
     `is_remote` and `is_http` say how it is spelt, and are for this package. Others ask its backend.
     """
@@ -65,7 +76,7 @@ class Location:
             self.path = text
             self.name = redact(text).partition("?")[0] if self.is_http else redact(text)
         else:
-            self.name = text.removeprefix("file://")
+            self.name = _local_path(text) if text.startswith(("~", "file://")) else text
             # Absolute, so that a later change of directory does not change the file.
             self.path = self.name if self.name[:1] == "/" else os.path.join(os.getcwd(), self.name)
         # Two sets of credentials never share a handle.

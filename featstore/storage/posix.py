@@ -47,6 +47,13 @@ def open_owned(path: str, flags: int) -> OwnedFile:
         raise
 
 
+def open_for_reading(path: str) -> OwnedFile:
+    try:
+        return open_owned(path, os.O_RDONLY | NO_WAIT)
+    except BlockingIOError:  # A file server has a lease on it, and has now been told to let go.
+        return open_owned(path, os.O_RDONLY)
+
+
 def read_at(fd: int, offset: int, size: int) -> bytes:
     """Moves no cursor. Fewer bytes only where the file ends."""
     data = os.pread(fd, size, offset) if size else b""
@@ -139,6 +146,10 @@ def give_name(fd: int, path: str) -> bool:
 # Processes
 
 at_fork = os.register_at_fork
+
+
+def user() -> int:
+    return os.geteuid()
 
 
 def is_running(process: int) -> bool:

@@ -12,6 +12,7 @@ from featstore.storage import posix
 from featstore.storage.location import Location
 
 START_SIZE = 16
+UNKNOWN_SIZE = 2**62  # of a source that has made no request yet
 T = TypeVar("T")
 
 
@@ -55,7 +56,7 @@ class LocalSource:
     def __init__(self, location: Location) -> None:
         self.location = location
         try:
-            self._file = posix.open_owned(location.path, os.O_RDONLY | posix.NO_WAIT)
+            self._file = posix.open_for_reading(location.path)
             self.fd = self._file.fileno()
             status = os.fstat(self.fd)
         except IsADirectoryError:

@@ -14,7 +14,8 @@ from featstore.format import zstd
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.changes import ChangedError
-from featstore.storage.folders import whole_file
+from featstore.storage.disk_cache.options import CacheOptions, through
+from featstore.storage.folders import may_list, whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import path_of
 from featstore.store.index.building import write_index
@@ -31,9 +32,13 @@ _MAX_PICKLED_BYTES = 480  # of the list of archives, since a store goes to every
 class Catalog:
     """A snapshot of a store's ids. Threads may share one, and it pickles to a few paths."""
 
-    def __init__(self, scope: Scope, is_live: bool = False) -> None:
+    cache: CacheOptions | None = None  # Release 1's pickles lack it.
+
+    def __init__(
+        self, scope: Scope, is_live: bool = False, cache: CacheOptions | None = None
+    ) -> None:
         """A remote store's index is believed as it is, unless `is_live` asks for a listing."""
-        self.scope = scope
+        self.scope, self.cache = scope, cache
         self._index: StoreIndex | None = _load(scope, is_live)
         self.contents = self._index.contents
         self._reset()
@@ -73,7 +78,8 @@ class Catalog:
 
     def location(self, member: Member) -> Location:
         if (location := self._locations.get(member.name)) is None:
-            location = self._locations[member.name] = self.scope.locate(member.name)
+            location = through(self.cache, self.scope.locate(member.name), self.scope.root)
+            self._locations[member.name] = location
         return location
 
     def successor(self, suspects: Collection[Member]) -> "Catalog | None":
@@ -88,13 +94,13 @@ class Catalog:
             catalog, members = self._successor
             if all(m.name in members and self._is_current(members[m.name]) for m in suspects):
                 return catalog
-        catalog = Catalog(self.scope)
+        catalog = Catalog(self.scope, cache=self.cache)
         self._successor = catalog, {member.name: member for member in catalog.members()}
         return catalog
 
     def was_replaced(self, member: Member) -> bool:
         """Whether the file is a whole archive, but not the one that was listed, nor that grown."""
-        with closing(open_source(self.location(member))) as source:
+        with closing(open_source(self.scope.locate(member.name))) as source:
             known = self._replaced.get(member.name)
             if known is None or known[0] != source.version:
                 end = source.read(max(member.size - TRAILER_SIZE, 0), TRAILER_SIZE)
@@ -113,7 +119,8 @@ class Catalog:
             sizes = zstd.compress(json.dumps([m[:2] for m in self._index.members]).encode())
             sizes = sizes if len(sizes) <= _MAX_PICKLED_BYTES else b""
         state = {"scope": self.scope, "contents": self.contents, "_index": None}
-        return state | {"_hints": hints, "_sizes": sizes}
+        cached = {"cache": self.cache} if self.cache else {}
+        return state | cached | {"_hints": hints, "_sizes": sizes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset()
@@ -121,7 +128,7 @@ class Catalog:
 
     def _is_current(self, member: Member) -> bool:
         try:
-            (status,) = statuses([self.location(member)])
+            (status,) = statuses([self.scope.locate(member.name)])
         except OSError:
             return False
         return self.scope.is_unchanged(member, Member(member.name, status.size, status.mtime_ns))
@@ -148,7 +155,7 @@ class Catalog:
         def candidates() -> Iterator[StoreIndex | None]:
             yield from map(try_index, self._hints)
             yield None if self.scope.files else stored_index(self.scope.root)
-            if self._sizes and backend_of(self.scope.root).can_list:
+            if self._sizes and may_list(self.scope.root):
                 sizes = json.loads(zstd.decompress(self._sizes, 0, 2**32))
                 with suppress(MissingFileError, KeyError):
                     yield _build(self.scope, [Member(*fields) for fields in sizes])

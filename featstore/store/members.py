@@ -15,7 +15,7 @@ from featstore.errors import (
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.format.header import is_unstarted
 from featstore.storage.access import backend_of, open_source, statuses
-from featstore.storage.folders import exists, is_folder, matches
+from featstore.storage.folders import exists, is_folder, matches, may_list
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.index.format import INDEX_NAME, Member
 from featstore.store.index.opening import try_index
@@ -36,13 +36,13 @@ class Scope(NamedTuple):
         backend = backend_of(self.root)
         if self.files is not None:
             found = dict(zip(self.files, statuses(list(self.files.values())), strict=True))
-        elif backend.can_list:
+        elif backend.may_list(self.root):
             found = backend.list_files(self.root, SUFFIX)
         else:
             raise MissingFileError(
                 f"{self.root}: there is no sound featstore.index here (404 Not Found, or damaged), "
-                "and a web server cannot list archives. Check the URL, or run `featstore index` on "
-                "the folder that it serves."
+                "and this server does not let us list archives. Check the URL, or run `featstore "
+                "index` on the folder that it serves."
             )
         return [Member(name, found[name].size, found[name].mtime_ns) for name in sorted(found)]
 
@@ -110,7 +110,7 @@ def _expand(location: Location) -> Iterator[Location]:
 
 def archives_in(folder: Location) -> list[str]:
     """On a web server, those that its index lists."""
-    index = None if backend_of(folder).can_list else stored_index(folder)
+    index = None if may_list(folder) else stored_index(folder)
     return [member.name for member in (index.members if index else Scope(folder).members())]
 
 
@@ -138,7 +138,7 @@ def lost_archives(scope: Scope, index: StoreIndex | None) -> dict[str, str]:
 
 def is_store(location: Location) -> bool:
     """Whether it is a folder. On a web server, only an index shows that."""
-    if backend_of(location).can_list:
+    if may_list(location):
         return is_folder(location)
     with suppress(AccessError):
         return not location.basename.endswith(SUFFIX) and exists(location.join(INDEX_NAME))

@@ -29,6 +29,7 @@ from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.padded import BatchOptions
 from featstore.reading.requests import as_end, as_ends, as_list
 from featstore.storage.access import backend_of
+from featstore.storage.disk_cache.options import CacheOptions
 from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import Options, PathLike
 from featstore.storage.settings import read_settings
@@ -342,9 +343,15 @@ def open(
     *,
     handles: HandleCache | None = None,
     storage_options: Options = None,
+    cache: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Store:
-    """Opens a folder, one archive, a glob pattern, a list of those, or a URL, to read by id."""
-    catalog = Catalog(find_scope(source, storage_options))
+    """Opens a folder, one archive, a glob pattern, a list of those, or a URL, to read by id.
+
+    With `cache`, what is read is kept in that local folder, which takes at most `cache_bytes`.
+    """
+    options = CacheOptions.of(cache, cache_bytes)
+    catalog = Catalog(find_scope(source, storage_options), cache=options)
     if not catalog.members() and not read_settings(catalog.scope.root):
         raise MissingFileError(
             f"{catalog.scope.root}: there are no archives (*.lca) here. Check the path, or make a "

@@ -143,7 +143,7 @@ def test_clashing_ids_stop_the_job_before_it_writes(tmp_path):
     LAYOUTS["file_per_utterance"](tmp_path)
     result = run_cli("convert", "dump", "-o", "store")
     assert (result.exit_code, os.path.exists("store")) == (1, False)
-    assert "'feats' from dump/utt0.h5" in result.stderr and "--id-from stem/path" in result.stderr
+    assert "'feats' from dump/utt0.h5" in result.stderr and "--samples /" in result.stderr
     assert convert("dump/*.h5", "--id-from", "stem/path")["written"] == 8
 
 
@@ -241,7 +241,9 @@ def test_a_pickle_is_never_loaded():
 
 def test_parquet_gives_attributes_by_whole_row_groups_of_the_chosen_columns(tmp_path, monkeypatch):
     case = LAYOUTS["embeddings_with_parquet"](tmp_path)
+    np.save("dump/unpaired.npy", [1])
     assert "key, width, x" in run_cli("convert", "dump", "-o", "store").stderr
+    os.remove("dump/unpaired.npy")
     calls, read = [], pyarrow.parquet.ParquetFile.read_row_groups
     monkeypatch.setattr(
         pyarrow.parquet.ParquetFile,

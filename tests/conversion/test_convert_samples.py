@@ -188,12 +188,6 @@ def test_fields_is_refused_for_plain_arrays():
         featstore.convert("old", "new", 0, fields={"mel": {"codec": "grid"}})
 
 
-def test_an_open_store_is_refused_as_a_source():
-    write()
-    with pytest.raises(UsageError, match="a store's path"):
-        featstore.convert(featstore.open("old"), "new", 0)
-
-
 def test_a_time_axis_that_a_field_lacks_fails_by_its_name():
     write()
     report = featstore.convert("old", "new", 0, fields={"mel": {"time_axis": 2}})

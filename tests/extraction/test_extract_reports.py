@@ -41,7 +41,7 @@ def test_the_command_says_so_too(tmp_path, audio):
 
 def test_a_second_job_is_told_that_shards_need_the_same_sources(tmp_path):
     def second_job(_):
-        with pytest.raises(featstore.BusyError, match="the same sources.*different stores"):
+        with pytest.raises(featstore.BusyError, match="their own sources.*the same sources"):
             extract(ITEMS, fbank, tmp_path, 0)
 
     assert extract(ITEMS[:1], fbank, tmp_path, 0, progress=second_job).written == 1

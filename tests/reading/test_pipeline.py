@@ -200,7 +200,7 @@ def test_a_newer_archive_is_refused_by_id_over_http_too(tmp_path, server):
 
 @pytest.mark.parametrize("status", [403, 404, 503])
 def test_an_outage_stops_an_epoch_that_skips(tmp_path, server, monkeypatch, status):
-    monkeypatch.setattr("featstore.storage.remote.client.FIRST_DELAY", 0.001)
+    monkeypatch.setattr("featstore.storage.remote.client.FIRST_DELAY", 0.0001)
     write_store(tmp_path)
     run_cli("index", tmp_path)
     store = featstore.open(server.url)

@@ -12,14 +12,14 @@ import pytest
 
 import featstore
 from featstore import Reader, StorageError
-from featstore.storage.remote import client, ranges, s3_replay, transport
+from featstore.storage.remote import client, presigned, ranges, transport
 from samples import assert_same, fbank, flip, on_grid, padded, run_cli, write_archive, write_store
 from trials.servers import SECRET, s3_options
 
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(client, "FIRST_DELAY", 0.001)
+    monkeypatch.setattr(client, "FIRST_DELAY", 0.0001)
 
 
 @pytest.fixture(params=["http", "s3"])
@@ -119,7 +119,7 @@ def test_without_an_index_a_web_server_needs_the_archives_named(tmp_path, server
     assert all(request.query == f"sig={request.path[-5]}" for request in server.requests[1:])
 
 
-@pytest.mark.parametrize("fault", [429, 500, 503, "reset", "short", "wrong range"])
+@pytest.mark.parametrize("fault", [429, 500, 503, "reset", "short", "wrong range", "no ranges"])
 def test_passing_faults_are_retried(server, long, fault):
     server.fault = lambda number, path: fault if number % 3 != 2 else None
     assert_same(long[0].read(long[1], 10, 900), on_grid(fbank(4000))[10:900])
@@ -134,17 +134,20 @@ def test_a_timeout_is_retried(place, server, monkeypatch):
     assert Reader(f"{url}/a.lca", storage_options=options).read(key).tolist() == [1]
 
 
-def test_retries_are_bounded_and_not_multiplied(server, long):
-    server.fault = lambda number, path: 503
-    with pytest.raises(StorageError, match="a.lca: 8 attempts failed.*503"):
+@pytest.mark.parametrize(("status", "attempts"), [(500, 8), (503, 15), (429, 15)])
+def test_retries_are_bounded_and_not_multiplied(server, long, status, attempts):
+    server.fault = lambda number, path: status
+    with pytest.raises(StorageError, match=f"a.lca: {attempts} attempts failed.*{status}"):
         long[0].read(long[1])
-    assert len(server.requests) == client.ATTEMPTS
+    assert len(server.requests) == attempts
 
 
-def test_retry_after_is_honoured(server, long):
+def test_retry_after_is_honoured_and_the_wait_is_logged(server, long, caplog, monkeypatch):
+    monkeypatch.setattr(client.client(), "_quiet_until", 0)
     server.fault, server.retry_after = lambda number, path: 429 if number == 0 else None, "1"
     long[0].read(long[1], 0, 1)
     assert server.requests[1].time - server.requests[0].time >= 1
+    assert "a.lca: waiting 1 s to try again, after status 429" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -173,7 +176,7 @@ def test_a_server_that_cannot_serve_ranges_is_named_before_the_download(
     server.fault = lambda number, path: fault
     with pytest.raises(StorageError, match=cause):
         long[0].read(long[1])
-    assert (len(server.requests), taken) == (1, [])
+    assert (len(server.requests), taken) == (1 if fault == "gzip" else 3, [])
 
 
 def test_a_replaced_or_cut_object_is_never_mixed_with_its_old_index(place):
@@ -262,19 +265,20 @@ def test_an_upload_is_retried_and_its_archive_is_kept_if_it_still_fails(
     assert featstore.open(str(caught.value).rpartition("kept as ")[2][:-1])["a"].tolist() == [2]
 
 
-def test_an_s3_signature_is_reused_until_it_is_old_or_refused(tmp_path, server, monkeypatch):
+def test_an_s3_url_is_presigned_once_and_botocore_takes_what_it_is_refused(
+    tmp_path, server, monkeypatch
+):
     key = write_archive(tmp_path / "bucket/a", {"a": fbank(4000)})["a"]
     reader = Reader("s3://bucket/a.lca", storage_options=s3_options(server.url))
 
-    def built_by_botocore():
+    def are_presigned():
         server.requests.clear()
         assert_same(reader.read(key, 3000, 3100), on_grid(fbank(4000))[3000:3100])
-        return {request.headers["amz-sdk-invocation-id"] for request in server.requests}
+        return ["X-Amz-Signature" in request.query for request in server.requests]
 
-    first = built_by_botocore()
-    assert len(first) == 1 and built_by_botocore() == first
+    assert are_presigned() == [False, True, True] and are_presigned() == [True, True]
+    assert len({request.query for request in server.requests}) == 1
     server.fault = lambda number, path: 400 if number == 0 else None  # as for an expired token
-    assert len(built_by_botocore() - first) == 1
-    server.fault = lambda number, path: None
-    monkeypatch.setattr(s3_replay, "_SECONDS", 0)
-    assert len(built_by_botocore()) == len(server.requests) > 1
+    assert are_presigned() == [True, False, True]
+    monkeypatch.setattr(presigned, "_MAX_REFUSALS", 1)  # as under a policy against such URLs
+    assert are_presigned() == [True, False, False]

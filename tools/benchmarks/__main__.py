@@ -25,6 +25,7 @@ NAMES = [
     "sources",
     "upkeep",
     "remote",
+    "cache",
     "imports",
     "growth-reading",
     "growth-writing",

@@ -111,7 +111,7 @@ def windows() -> None:
 
 
 def write_demos(path: Path, compression: str | None) -> None:
-    """As robomimic lays them out. The camera pans over a photograph, at 84 by 84."""
+    """As robomimic lays them out. The camera pans over a photograph at 84 by 84, with noise."""
     from matplotlib import cbook, image
 
     photo, random = (
@@ -123,6 +123,7 @@ def write_demos(path: Path, compression: str | None) -> None:
             demo = file.create_group(f"data/demo_{number}")
             corners = np.linspace(*random.integers(0, 170, (2, 2)), STEPS).astype(int)
             frames = np.stack([photo[y : y + 84, x : x + 84] for y, x in corners])
+            frames = np.clip(frames + random.normal(0, 1, frames.shape), 0, 255).astype(np.uint8)
             demo.create_dataset("obs/image", data=frames, compression=compression)
             for field in ("actions", "obs/joints", "states"):
                 demo[field] = random.normal(0, 0.01, (STEPS, 7)).cumsum(axis=0)

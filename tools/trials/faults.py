@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 from benchmarks.measure import print_table
-from trials import crashes, damage, row_faults, sample_faults, upkeep_kills
+from trials import cache_faults, crashes, damage, row_faults, sample_faults, upkeep_kills
 from trials.backends import Lhotse, Ours, Tally, quiet_stderr
 
 HARMLESS = {"right", "error"}
@@ -77,7 +77,9 @@ ROW_TRIALS: dict[str, Trial] = {
 
 @click.command()
 @click.option(
-    "--only", type=click.Choice(["arrays", "samples", "rows", "upkeep"]), help="Run one table."
+    "--only",
+    type=click.Choice(["arrays", "samples", "rows", "upkeep", "cache"]),
+    help="Run one table.",
 )
 def main(only: str | None) -> None:
     harm = 0
@@ -106,6 +108,9 @@ def main(only: str | None) -> None:
     if only in (None, "upkeep"):
         name = "200 `kill -9`s across `remove`, `--replace` and `compact`, with readers"
         table("Fault, in upkeep", {name: lambda _, at: upkeep_kills.kills(at, 200)}, Ours())
+    if only in (None, "cache"):
+        name = "100 `kill -9`s of workers that fill it, each followed by flipped bits"
+        table("Fault, in the disk cache", {name: lambda _, at: cache_faults.kills(at, 100)}, Ours())
     sys.exit(1 if harm else 0)
 
 

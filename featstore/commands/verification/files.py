@@ -32,9 +32,9 @@ from featstore.format.fields import Fields, difference
 from featstore.format.header import is_bare, resembles_header
 from featstore.format.pack import is_run_key
 from featstore.jobs.interrupts import noting_interrupts
-from featstore.storage.access import backend_of, open_source
+from featstore.storage.access import open_source
 from featstore.storage.changes import ChangedError
-from featstore.storage.folders import matches
+from featstore.storage.folders import matches, may_list
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings
 from featstore.storage.source import Source
@@ -173,7 +173,7 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
         repeats = (CorruptError, StorageError, VersionError) * (len(findings.damaged) > before)
         with warnings.catch_warnings(), suppress(*repeats):
             warnings.simplefilter("ignore")
-            Catalog(Scope(root), is_live=backend_of(root).can_list)  # refuses an id held twice
+            Catalog(Scope(root), is_live=may_list(root))  # refuses an id held twice
     except FeatstoreError as error:
         findings.damaged.append(Finding(str(root), None, None, str(error)))
 

@@ -14,8 +14,8 @@ from featstore.external import npy
 from featstore.external.items import LeftOut
 from featstore.external.lhotse.manifests import Manifest, ManifestEntry
 from featstore.external.parts import DensePart
-from featstore.storage.access import backend_of, open_source, with_block_cache
-from featstore.storage.folders import exists, walk
+from featstore.storage.access import open_source, with_block_cache
+from featstore.storage.folders import exists, may_list, walk
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
@@ -55,7 +55,7 @@ class SharFolders:
 
     def _beside(self, cuts: Location, shard: str) -> list[Location]:
         folder = cuts.parent
-        if not backend_of(folder).can_list:
+        if not may_list(folder):
             return list(filter(exists, [folder.join(f"features.{shard}.tar")]))
         if folder.key not in self._shards:
             shards = self._shards[folder.key] = {}

@@ -16,6 +16,7 @@ from featstore.external.parquet.columns import Column, as_column, flattened, kin
 from featstore.external.parquet.files import TableFile, block_rows
 from featstore.external.parquet.values import column_values, holds_numbers_in_lists, id_text
 from featstore.external.parts import Dense, DenseRows, valid_ids
+from featstore.extras import require
 from featstore.format.fields import FieldKind, Fields, listed, make_fields
 from featstore.format.layout import Array, Layout
 from featstore.storage.location import Location
@@ -114,7 +115,7 @@ def table_items(
     ]
     if repeated := [n for n, times in Counter(known).items() if times > 1 and n in wanted]:
         raise CorruptError(f"{location}: it has the column {quoted(repeated[0])} twice.")
-    empty = flattened(schema.empty_table().select(chosen))
+    empty = flattened(require("pyarrow", "parquet").Table.from_batches([], schema).select(chosen))
     kinds += [(column.name, kind_of_column(column.type)) for column in empty.schema]
     try:
         table = ArrowRows(location, chosen, matrices, make_fields(dict(kinds)))

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import ctypes
+import logging
 import random
 import threading
 import time
@@ -10,19 +11,31 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from itertools import count
 from typing import Any, TypeVar
 
 from featstore.errors import StorageError
 from featstore.storage import posix
 from featstore.storage.location import Location
-from featstore.storage.remote.transport import MAX_REQUESTS, Reply, TransientError, Transport
+from featstore.storage.remote.transport import (
+    MAX_REQUESTS,
+    RangeIgnoredError,
+    Reply,
+    ThrottledError,
+    TransientError,
+    Transport,
+)
 from featstore.storage.source import ByteRange
 
 T = TypeVar("T")
 MAX_BYTES_IN_FLIGHT = 2**26
 ATTEMPTS = 8
 FIRST_DELAY = 0.05  # seconds; it doubles, so all attempts together wait under 7 s
-MAX_RETRY_AFTER = 60
+THROTTLED_ATTEMPTS = 15  # These wait a minute and a half, or as long as the server asks.
+MAX_RETRY_AFTER = 300
+_RANGE_ATTEMPTS = 3
+_MAX_GROWTH = 400
+_TOLD_SECONDS, _QUIET_SECONDS = 0.75, 10
 
 
 class Client:
@@ -35,7 +48,7 @@ class Client:
         self._transports: dict[str, Transport] = {}
         self._requests = asyncio.Semaphore(MAX_REQUESTS)
         self._room = asyncio.Condition()
-        self._bytes = 0
+        self._bytes, self._quiet_until = 0, 0.0
         self._jitter = random.Random()  # not the module's, which the user may have seeded
         threading.Thread(target=self._loop.run_forever, name="featstore-io", daemon=True).start()
 
@@ -68,19 +81,36 @@ class Client:
         start: Callable[[], Callable[[bytes], object]],
     ) -> Reply:
         """Calls `start` before each attempt, for a function that takes the bytes."""
-        for attempt in range(ATTEMPTS):
+        for attempt in count(1):
             try:
                 return await self._attempt(location, part, start())
             except TransientError as error:
-                cause, asked = str(error), _seconds(error.retry_after)
-            if attempt + 1 < ATTEMPTS:
-                await asyncio.sleep(
-                    max(asked, FIRST_DELAY * 2**attempt * self._jitter.uniform(0.5, 1))
+                kind, cause, asked = type(error), str(error), _seconds(error.retry_after)
+            if kind is RangeIgnoredError and attempt >= _RANGE_ATTEMPTS:
+                raise StorageError(
+                    f"{location}: the server ignores Range requests, so every read would download "
+                    "the whole file. Use a server that honours them, such as nginx (`python -m "
+                    "http.server` does not), or copy the file here."
                 )
+            if attempt >= (THROTTLED_ATTEMPTS if kind is ThrottledError else ATTEMPTS):
+                break
+            delay = (
+                FIRST_DELAY * min(2 ** (attempt - 1), _MAX_GROWTH) * self._jitter.uniform(0.5, 1)
+            )
+            self._tell_of_wait(location, cause, max(asked, delay))
+            await asyncio.sleep(max(asked, delay))
         raise StorageError(
-            f"{location}: {ATTEMPTS} attempts failed, the last with {cause}. Check the server and "
+            f"{location}: {attempt} attempts failed, the last with {cause}. Check the server and "
             "the network."
         )
+
+    def _tell_of_wait(self, location: Location, cause: str, seconds: float) -> None:
+        """Once for all the requests of a batch, and not for a hiccup."""
+        if seconds >= _TOLD_SECONDS and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+            logging.getLogger("featstore").warning(
+                "%s: waiting %.0f s to try again, after %s.", location, seconds, cause
+            )
 
     def close(self) -> None:
         for transport in self._transports.values():

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
+from urllib.request import getproxies
 
 from featstore.errors import StorageError, UsageError
 from featstore.extras import require
@@ -18,15 +19,30 @@ from featstore.storage.source import ByteRange
 _URL_CHARACTERS = "%/:=&?~+!$,;'@()*[]"  # A signature must reach the server exactly as given.
 
 
+def session_options() -> dict[str, Any]:
+    timeout = require("aiohttp", "http").ClientTimeout(
+        sock_connect=transport.CONNECT_SECONDS, sock_read=transport.READ_SECONDS
+    )
+    return {
+        "timeout": timeout,
+        "auto_decompress": False,
+        "requote_redirect_url": False,  # That would break a signature.
+        # It costs each request a trip to another thread, so it is on only where it matters.
+        "trust_env": not getproxies().keys().isdisjoint(("http", "https")),
+    }
+
+
 class HttpTransport:
     def __init__(self, options: dict[str, Any]) -> None:
         self._aiohttp, self._yarl = require("aiohttp", "http"), require("yarl", "http")
+        from fsspec.config import apply_config, conf
         from fsspec.implementations.http import HTTPFileSystem
 
-        timeout = self._aiohttp.ClientTimeout(
-            sock_connect=transport.CONNECT_SECONDS, sock_read=transport.READ_SECONDS
-        )
-        client = {"timeout": timeout, "auto_decompress": False, **options.get("client_kwargs", {})}
+        options = apply_config(HTTPFileSystem, options)
+        given = conf.get("http", {}).get("client_kwargs", {}) | options.get("client_kwargs", {})
+        if "trust_env" in options:
+            given.setdefault("trust_env", options.pop("trust_env"))
+        client = session_options() | given
         self._files = HTTPFileSystem(
             **options | {"client_kwargs": client, "asynchronous": True, "skip_instance_cache": True}
         )
@@ -36,9 +52,7 @@ class HttpTransport:
         self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
     ) -> Reply:
         aiohttp, options = self._aiohttp, dict(self._files.kwargs)
-        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
-        if part:
-            headers["Range"] = transport.range_header(part)
+        headers = {**options.pop("headers", {}), **transport.request_headers(part)}
         try:
             session = await asyncio.shield(self._session)
             url = self._yarl.URL(quote(location.path, _URL_CHARACTERS), encoded=True)

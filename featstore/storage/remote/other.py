@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
 
 from featstore.errors import MissingExtraError, UsageError
 from featstore.storage.location import Location, redact
@@ -63,7 +64,10 @@ class OtherTransport:
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         self._files.invalidate_cache()
-        function = self._find if method == "find" else getattr(self._files, method)
+        # A cache would look for a file in its folder's listing, which a web server does not have.
+        is_cache = isinstance(self._files, CachingFileSystem)
+        files = self._files.fs if is_cache and method == "info" else self._files
+        function = self._find if method == "find" else getattr(files, method)
         call = partial(function, *arguments, **options)
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 from featstore.errors import CorruptError, FeatstoreError, detached
 from featstore.storage.location import Location
 from featstore.storage.remote.client import client
-from featstore.storage.remote.transport import Reply
-from featstore.storage.source import START_SIZE, ByteRange
+from featstore.storage.remote.transport import LAST_BYTE, Reply
+from featstore.storage.source import START_SIZE, UNKNOWN_SIZE, ByteRange
 
 T = TypeVar("T")
 MAX_REQUEST_BYTES = 2**23
 _MAX_GAP = 512  # Neighbouring records have a descriptor between them.
-_UNKNOWN_SIZE = 2**62
 
 
 class RemoteSource:
@@ -24,7 +23,7 @@ class RemoteSource:
     def __init__(self, location: Location, start: bytes = b"") -> None:
         """Makes no request: the first reply gives the size and the version."""
         self.location, self.start = location, start
-        self.size, self.stamp = _UNKNOWN_SIZE, ""
+        self.size, self.stamp = UNKNOWN_SIZE, ""
         self.version: Hashable = None
 
     def read(self, offset: int, size: int) -> bytes:
@@ -37,20 +36,35 @@ class RemoteSource:
         pass
 
     async def _fetch(self, part: ByteRange) -> bytes:
+        data, reply = await self._request(part)
+        if reply.size is None and part.offset == 0 and self.version is None:
+            reply = reply._replace(size=(await self._request(LAST_BYTE))[1].size)
+        self._note(reply)
+        pieces, count = [data], len(data)
+        while not reply.has_ended and part.offset + count < self.size:
+            data, reply = await self._request(ByteRange(part.offset + count, part.size - count))
+            self._note(reply)
+            pieces.append(data)
+            count += len(data)
+        return b"".join(pieces)
+
+    async def _request(self, part: ByteRange) -> tuple[bytes, Reply]:
         pieces: list[bytes] = []
 
         def start() -> Callable[[bytes], object]:
             pieces.clear()
             return pieces.append
 
-        self._note(await client().get(self.location, part, start))
-        return b"".join(pieces)
+        reply = await client().get(self.location, part, start)
+        return b"".join(pieces), reply
 
     def _note(self, reply: Reply) -> None:
-        if self.version is None:
-            self.size, self.stamp, self.version = reply.size, reply.version, reply
-        elif reply.size != self.size or (reply.version and self.stamp not in ("", reply.version)):
+        is_other_size = self.size != UNKNOWN_SIZE and reply.size not in (None, self.size)
+        if is_other_size or (reply.version and self.stamp not in ("", reply.version)):
             raise CorruptError(f"{self.location}: it was replaced during the read. Try again.")
+        self.stamp = self.stamp or reply.version
+        if reply.size is not None and self.version is None:
+            self.size, self.version = reply.size, (reply.size, self.stamp)
 
 
 def open_sources(locations: Iterable[Location]) -> list[RemoteSource]:

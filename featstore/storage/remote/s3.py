@@ -12,9 +12,17 @@ from featstore.errors import AccessError, MissingFileError, StorageError, UsageE
 from featstore.extras import require
 from featstore.storage.location import Location
 from featstore.storage.remote import transport
-from featstore.storage.remote.s3_replay import Replays
-from featstore.storage.remote.transport import Reply, TransientError
+from featstore.storage.remote.presigned import PresignedUrls
+from featstore.storage.remote.transport import (
+    ExpiredError,
+    MissingOrDeniedError,
+    Reply,
+    TransientError,
+    s3_error_of,
+)
 from featstore.storage.source import ByteRange
+
+_CLOSING_SECONDS = 120  # A session that was replaced may still have requests in flight.
 
 
 class _Session:
@@ -47,9 +55,11 @@ class _Session:
 
 class S3Transport:
     def __init__(self, options: dict[str, Any]) -> None:
-        self._reads = _Session(options, retries={"total_max_attempts": 1})
-        self._calls = _Session(options)
-        self._replays = Replays()
+        self._options = options
+        self._retired: set[_Session] = set()
+        self._presigned = PresignedUrls()
+        self._is_unlistable: dict[str, bool] = {}  # by the folder's URL
+        self._start()
 
     async def get(
         self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
@@ -60,9 +70,12 @@ class S3Transport:
         if location.version_id == "":
             raise UsageError(f"{location}: versionId is empty. Give one, or leave it out.")
         try:
-            if reply := await self._replays.send(location.path, part):
-                return await self._receive_replay(location, part, reply, write)
-            return await self._get_object(location, part, write)
+            session = self._reads
+            try:
+                return await self._get(session, location, part, write)
+            except ExpiredError:
+                self._renew(session)
+            return await self._get(self._reads, location, part, write)
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             raise AccessError(
                 f"{location}: there are no credentials. Give key and secret in storage_options, "
@@ -85,57 +98,112 @@ class S3Transport:
             raise StorageError(f"{location}: cannot fetch it: {type(error).__name__}.") from None
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        if method == "may_list":
+            return await self._may_list(*arguments)
+        reads = self._reads
+        try:
+            return await getattr(await self._calls.connect(), f"_{method}")(*arguments, **options)
+        except OSError as error:
+            if s3_error_of(error)[0] not in transport.EXPIRED_CODES:
+                raise
+        self._renew(reads)
         return await getattr(await self._calls.connect(), f"_{method}")(*arguments, **options)
 
     async def close(self) -> None:
-        await self._reads.close()
-        await self._calls.close()
+        await self._presigned.close()
+        for one in (self._reads, self._calls, *self._retired):
+            await one.close()
 
-    async def _get_object(
-        self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
+    def _start(self) -> None:
+        # Without this, botocore would presign in an older way, which most regions refuse.
+        config = {} if self._options.get("anon") else {"signature_version": "s3v4"}
+        config |= self._options.get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
+        self._reads, self._calls = _Session(self._options, **config), _Session(self._options)
+
+    def _renew(self, expired: _Session) -> None:
+        """A new session reads the environment and the credentials file again."""
+        if expired is self._reads:
+            old = {self._reads, self._calls}
+            self._retired |= old
+            self._start()
+            self._presigned.forget()
+            asyncio.get_running_loop().call_later(_CLOSING_SECONDS, self._close_soon, old)
+
+    def _close_soon(self, sessions: set[_Session]) -> None:
+        self._closing = asyncio.gather(*(one.close() for one in sessions), return_exceptions=True)
+        self._retired -= sessions
+
+    async def _get(
+        self,
+        session: _Session,
+        location: Location,
+        part: ByteRange | None,
+        write: Callable[[bytes], object],
     ) -> Reply:
+        async def receive(status: int, headers: Any, body: AsyncIterator[bytes]) -> Reply:
+            _check_version(location, status, headers)
+            return await transport.receive(location, part, status, headers, body, write)
+
         from botocore.exceptions import ClientError
 
-        files = await self._reads.connect()
-        # s3fs drops the version unless it is `version_aware`, which changes its listings too.
-        (bucket, key, _), version = files.split_path(location.path), location.version_id
-        extra = files.s3_additional_kwargs.items()
-        request = {name: value for name, value in extra if name.startswith("SSECustomer")}
-        request |= {"Bucket": bucket, "Key": key, **files.req_kw}
-        request |= {"VersionId": version} if version else {}
+        if quick := await self._presigned.get(location, part, receive):
+            return quick
+        files = await session.connect()
+        request = _request_for(files, location)
+        client = await files.get_s3(request["Bucket"])
         try:
-            client = await files.get_s3(bucket)
-            reply = await self._replays.get_object(client, location.path, part, request)
+            reply = await client.get_object(
+                **request, **{"Range": transport.range_header(part)} if part else {}
+            )
         except ClientError as error:
             reply = error.response
-        if reply.get("Error", {}).get("Code") == "RequestTimeout":
-            raise TransientError("RequestTimeout")
         details = reply["ResponseMetadata"]
-        status, headers = details["HTTPStatusCode"], details["HTTPHeaders"]
         try:
-            _check_version(location, status, headers)
-            return await transport.receive(location, part, status, headers, _body(reply), write)
+            await self._check_code(location, reply.get("Error", {}).get("Code"))
+            found = await receive(details["HTTPStatusCode"], details["HTTPHeaders"], _body(reply))
         finally:
             if "Body" in reply:
                 reply["Body"].close()
+        if session is self._reads:
+            self._presigned.allow(location, client, lambda other: _request_for(files, other))
+        return found
 
-    async def _receive_replay(
-        self,
-        location: Location,
-        part: ByteRange | None,
-        reply: Any,
-        write: Callable[[bytes], object],
-    ) -> Reply:
-        try:
-            if reply.status in (301, 307, 400, 403):
-                self._replays.forget(location.path)
-                if reply.status != 403:  # Only botocore can tell what these mean.
-                    raise TransientError(f"status {reply.status}")
-            _check_version(location, reply.status, reply.headers)
-            body = reply.content.iter_any()
-            return await transport.receive(location, part, reply.status, reply.headers, body, write)
-        finally:
-            reply.release()
+    async def _check_code(self, location: Location, code: str | None) -> None:
+        if code == "RequestTimeout":
+            raise TransientError(code)
+        if code in transport.EXPIRED_CODES:
+            raise ExpiredError(f"{location}: {transport.expired_cause(code)}.")
+        if code == "AccessDenied" and not await self._may_list(location.parent):
+            raise MissingOrDeniedError(
+                f"{location}: the server answered 403 Forbidden. Without s3:ListBucket, it also "
+                "says that of a file that does not exist. Check the URL and the credentials."
+            )
+
+    async def _may_list(self, folder: Location) -> bool:
+        from botocore.exceptions import ClientError
+
+        if folder.path not in self._is_unlistable:
+            files, is_denied = await self._calls.connect(), False
+            bucket, key, _ = files.split_path(folder.path)
+            prefix = f"{key.rstrip('/')}/".lstrip("/")
+            try:
+                client = await files.get_s3(bucket)
+                await client.list_objects_v2(
+                    Bucket=bucket, Prefix=prefix, Delimiter="/", MaxKeys=1, **files.req_kw
+                )
+            except ClientError as error:
+                is_denied = error.response.get("Error", {}).get("Code") == "AccessDenied"
+            self._is_unlistable[folder.path] = is_denied
+        return not self._is_unlistable[folder.path]
+
+
+def _request_for(files: Any, location: Location) -> dict[str, Any]:
+    # s3fs drops the version unless it is `version_aware`, which changes its listings too.
+    (bucket, key, _), version = files.split_path(location.path), location.version_id
+    extra = files.s3_additional_kwargs.items()
+    request = {name: value for name, value in extra if name.startswith("SSECustomer")}
+    request |= {"Bucket": bucket, "Key": key, **files.req_kw}
+    return request | ({"VersionId": version} if version else {})
 
 
 def _check_version(location: Location, status: int, headers: Any) -> None:

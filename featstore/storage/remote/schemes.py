@@ -1,9 +1,13 @@
 """The table of URL schemes, and what is particular to some of them."""
 
-from featstore.errors import UsageError
-from featstore.storage.backend import Backend
+import os
+from contextlib import suppress
+
+from featstore.errors import AccessError, ExistsError, FeatstoreError, UsageError
+from featstore.storage.backend import Backend, FileStatus, Suffixes
 from featstore.storage.location import Location
 from featstore.storage.remote.objects import ObjectStore
+from featstore.storage.remote.transport import NotImplementedByServerError
 from featstore.storage.remote.web import WebServer
 
 
@@ -22,7 +26,22 @@ class S3Bucket(ObjectStore):
     """A URL may name one version of an object. That is no folder or pattern, and is read-only."""
 
     def is_folder(self, location: Location) -> bool:
-        return location.version_id is None and super().is_folder(location)
+        is_plain = location.version_id is None and self.may_list(location)
+        return is_plain and super().is_folder(location)
+
+    def may_list(self, folder: Location) -> bool:
+        return bool(self._call(folder, "list it", "may_list", folder))
+
+    def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
+        try:
+            return super().list_files(folder, suffixes)
+        except AccessError:
+            if self.may_list(folder):
+                raise
+        raise AccessError(
+            f"{folder}: cannot list it without the permission s3:ListBucket. A store that has a "
+            "featstore.index can be read without that, but a job cannot fill one."
+        )
 
     def glob(self, pattern: Location) -> list[Location]:
         return super().glob(pattern) if pattern.version_id is None else []
@@ -34,9 +53,26 @@ class S3Bucket(ObjectStore):
             )
 
     def _put(self, path: str, target: Location, exclusive: bool) -> None:
-        # S3 itself then refuses to replace an object, also one that came after we looked.
-        options = {"mode": "create"} if exclusive else {}
-        self._call(target, "upload it", "put_file", path, target.path, **options)
+        if exclusive:
+            try:
+                # S3 itself then refuses to replace an object, also one that came after we looked.
+                self._call(target, "upload it", "put_file", path, target.path, mode="create")
+                return
+            except NotImplementedByServerError:  # That look is then all that we can do.
+                pass
+            except ExistsError:  # An attempt whose answer was lost may have stored it.
+                if self._is_copy(target, path):
+                    return
+                raise
+        self._call(target, "upload it", "put_file", path, target.path)
+
+    def _is_copy(self, target: Location, path: str) -> bool:
+        with suppress(FeatstoreError), open(path, "rb") as file:
+            source, step = self.open(target), self.read_ahead
+            return source.size == os.path.getsize(path) and all(
+                source.read(at, step) == file.read(step) for at in range(0, source.size, step)
+            )
+        return False
 
     def _rename(self, source: Location, target: Location) -> None:
         self._call(target, "move a file to it", "cp_file", source.path, target.path)

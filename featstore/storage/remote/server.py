@@ -1,9 +1,10 @@
 """What the backends for URLs share: reading by requests."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import IO, cast
 
-from featstore.errors import FeatstoreError, MissingFileError
+from featstore.errors import FeatstoreError, MissingFileError, StorageError
 from featstore.format.checksum import hash_id
 from featstore.storage.backend import FileStatus, Wanted
 from featstore.storage.location import Location
@@ -13,10 +14,13 @@ from featstore.storage.remote.ranges import RemoteSource
 from featstore.storage.remote.transport import MAX_REQUESTS, TooLongError
 from featstore.storage.source import ByteRange, Source
 
+_DOWNLOADS = 4
+
 
 class Server:
     """The reading half of a `Backend`, which is the same for every kind of server."""
 
+    can_list: bool
     can_lock = can_append = False
     has_paths = has_descriptors = has_cheap_requests = False
     is_shared = retries = True
@@ -51,12 +55,27 @@ class Server:
             file.truncate(file.seek(0))
             return write
 
-        try:
-            client().run(client().get(location, None, start))
-        except TooLongError:
-            return False
-        file.flush()
-        return True
+        for _ in range(_DOWNLOADS):
+            try:
+                reply = client().run(client().get(location, None, start))
+            except TooLongError:
+                return False
+            file.flush()
+            if reply.size is not None or self._size_of(location) in (None, file.tell()):
+                return True
+        raise StorageError(
+            f"{location}: the download was cut short {_DOWNLOADS} times, last after "
+            f"{file.tell():,} bytes. Check the server and the network."
+        )
+
+    def may_list(self, folder: Location) -> bool:
+        return self.can_list
+
+    def _size_of(self, location: Location) -> int | None:
+        """A body with no declared length may end anywhere, but a range's reply has the size."""
+        with suppress(StorageError):
+            return self.open(location).size
+        return None
 
     def exists(self, location: Location) -> bool:
         try:

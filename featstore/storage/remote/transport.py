@@ -1,5 +1,6 @@
 """What every kind of server must offer: one attempt at one exact request."""
 
+import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -16,11 +17,16 @@ from featstore.storage.source import ByteRange
 MAX_REQUESTS = 64
 CONNECT_SECONDS = 15
 READ_SECONDS = 30
+LAST_BYTE = ByteRange(-1, 1)  # Its place tells the size of a file.
+EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId")
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,19})-(\d{1,19})|\*)/(\d{1,19}|\*)", re.IGNORECASE)
+_UNCHANGING = {"", "identity", "aws-chunked"}  # S3 keeps the last from an upload that it decoded.
 
 
 class Reply(NamedTuple):
-    size: int  # of the whole file
+    size: int | None  # of the whole file, if the server says
     version: str  # empty if the server gives none
+    has_ended: bool = True  # Otherwise the server sent only the start of the part.
 
 
 class TransientError(Exception):
@@ -31,6 +37,26 @@ class TransientError(Exception):
         self.retry_after = retry_after
 
 
+class ThrottledError(TransientError):
+    """The server is there, but asks us to wait."""
+
+
+class RangeIgnoredError(TransientError):
+    """A cache may do that once, while it fetches the file."""
+
+
+class ExpiredError(AccessError):
+    """The credentials are no longer valid."""
+
+
+class MissingOrDeniedError(MissingFileError, AccessError):
+    """A bucket that may not be listed does not say which."""
+
+
+class NotImplementedByServerError(StorageError):
+    """It answered 501."""
+
+
 class TooLongError(Exception):
     """A whole file is larger than its reader asked for."""
 
@@ -39,7 +65,7 @@ class Transport(Protocol):
     async def get(
         self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
     ) -> Reply:
-        """Passes on the part, or the whole file. Fewer bytes come only where the file ends."""
+        """Passes on the part, or the whole file. The reply says if more of it is to be had."""
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         """A method of the fsspec file system."""
@@ -48,11 +74,24 @@ class Transport(Protocol):
 
 
 def range_header(part: ByteRange) -> str:
-    return f"bytes={part.offset}-{part.offset + part.size - 1}"
+    return "bytes=-1" if part == LAST_BYTE else f"bytes={part.offset}-{part.offset + part.size - 1}"
+
+
+def request_headers(part: ByteRange | None) -> dict[str, str]:
+    return {"Accept-Encoding": "identity"} | ({"Range": range_header(part)} if part else {})
+
+
+def expired_cause(code: str | None) -> str:
+    return (
+        f"the credentials have expired, or are not known ({code}). Renew them: featstore reads "
+        "the environment and the credentials file again by itself, but not storage_options"
+    )
 
 
 def status_error(location: Location, status: int, retry_after: str | None) -> Exception:
-    if status in (408, 429) or (status >= 500 and status != 501):
+    if status in (429, 503):
+        return ThrottledError(f"status {status}", retry_after)
+    if status == 408 or (status >= 500 and status != 501):
         return TransientError(f"status {status}", retry_after)
     kind, text = _STATUSES.get(status, (StorageError, "and featstore cannot use that."))
     return kind(f"{location}: the server answered {status} {text}")
@@ -77,30 +116,32 @@ async def receive(
     """Checks an HTTP reply against its request before taking its body, and its length after."""
     version = headers.get("etag") or headers.get("last-modified") or ""
     declared = int(text) if (text := headers.get("content-length", "")).isdigit() else None
-    span, _, total = headers.get("content-range", "").removeprefix("bytes ").partition("/")
+    span = _CONTENT_RANGE.fullmatch(headers.get("content-range", "").strip())
+    size = int(span[3]) if span and span[3] != "*" else None
     if status == 416 and part:  # The part starts past the end.
-        return Reply(int(total) if total.isdigit() else part.offset, "")
+        return Reply(0 if size is None and part.offset <= 0 else size, "")
     if status not in (200, 206):
         raise status_error(location, status, headers.get("retry-after"))
-    if part and headers.get("content-encoding", "identity") != "identity":
+    encodings = {name.strip() for name in headers.get("content-encoding", "").lower().split(",")}
+    if part and not encodings <= _UNCHANGING:
         raise StorageError(
             f"{location}: the server sent it with Content-Encoding although asked not to, which "
             "breaks byte ranges. Turn that off for these files."
         )
-    if status == 206 and part and total.isdigit():
-        size, expected = int(total), min(part.size, int(total) - part.offset)
-        if span != f"{part.offset}-{part.offset + expected - 1}":
-            raise TransientError(f"bytes {span} for {range_header(part)}")
+    has_ended = True
+    if status == 206 and part and span and span[1]:
+        start, stop = int(span[1]), int(span[2]) + 1
+        size, asked = (stop, start) if part == LAST_BYTE else (size, part.offset)
+        most = asked + part.size if size is None else min(asked + part.size, size)
+        if not asked == start < stop <= most:
+            raise TransientError(f"bytes {start}-{stop - 1} for {range_header(part)}")
+        expected, has_ended = stop - start, stop == most
     elif status == 200 and (
         not part or (part.offset == 0 and declared is not None and declared <= part.size)
     ):
-        size = expected = -1 if declared is None else declared
+        size, expected = declared, -1 if declared is None else declared
     else:
-        raise StorageError(
-            f"{location}: the server ignores Range requests, so every read would download the "
-            "whole file. Use a server that honours them, such as nginx (`python -m http.server` "
-            "does not), or copy the file here."
-        )
+        raise RangeIgnoredError(f"status {status}")
     count = 0
     async for data in body:
         count += len(data)
@@ -109,7 +150,16 @@ async def receive(
         write(data)
     if expected not in (-1, count):
         raise TransientError(f"a body of {count:,} bytes where {expected:,} were due")
-    return Reply(count if size < 0 else size, version)
+    return Reply(size, version, has_ended)
+
+
+def s3_error_of(error: Exception) -> tuple[str | None, int | None]:
+    """The code and the status, from an error of s3fs's or of botocore's."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if not isinstance(response, dict):
+        return None, None
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return response.get("Error", {}).get("Code"), status
 
 
 def describe_error(location: Location, action: str, error: Exception) -> FeatstoreError:
@@ -121,8 +171,11 @@ def describe_error(location: Location, action: str, error: Exception) -> Featsto
         FileExistsError: (ExistsError, "it exists. Choose another name"),
         PermissionError: (AccessError, "access is forbidden. Check the credentials"),
     }
-    response = getattr(error.__cause__, "response", None)
-    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None  # S3's
+    code, status = s3_error_of(error)
+    if code in EXPIRED_CODES:
+        return ExpiredError(f"{location}: cannot {action}: {expired_cause(code)}.")
+    if status == 501:
+        return NotImplementedByServerError(f"{location}: cannot {action}: 501 Not Implemented.")
     builtin = FileExistsError if code == "PreconditionFailed" else type(error)
     kind, cause = kinds.get(builtin, (StorageError, code or type(error).__name__))
     return kind(f"{location}: cannot {action}: {cause}.")

@@ -1,0 +1,156 @@
+import errno
+import os
+import pickle
+import stat
+from pathlib import Path
+
+import lhotse
+import numpy as np
+import pytest
+import torch
+
+import featstore
+from featstore.lhotse import BatchedFeatures
+from featstore.storage import posix
+from featstore.storage.disk_cache import reading
+from recipes import cuts_with_features
+from samples import assert_same, fbank, flip, offset_of, on_grid, padded, write_archive
+from trials import cache_faults
+from trials.servers import SECRET, s3_options
+
+ARRAYS = {f"u{n}": on_grid(fbank(600, seed=n)) for n in range(60)}
+
+
+@pytest.fixture(autouse=True)
+def _store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    featstore.extract(ARRAYS, np.array, "bucket/s", 0, archive_bytes=10**6)
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in Path(folder).glob("*.lca"))
+
+
+def epoch(store, server, seed=0):
+    """The bytes that it fetches."""
+    server.requests.clear()
+    for ids in np.random.default_rng(seed).permutation(list(ARRAYS)).reshape(-1, 6).tolist():
+        assert_same(store.read_batch(ids)[0], padded([ARRAYS[id] for id in ids]))
+    return sum(request.size for request in server.requests)
+
+
+@pytest.mark.parametrize("kind", ["http", "s3"])
+def test_each_byte_is_fetched_once_also_by_a_copy_and_for_crops(server, kind):
+    url = f"{server.url}/bucket/s" if kind == "http" else "s3://bucket/s"
+    options = s3_options(server.url) if kind == "s3" else None
+    store = featstore.open(url, cache="cache", storage_options=options)
+    assert epoch(store, server) < 1.02 * size_of("bucket/s")
+    assert epoch(pickle.loads(pickle.dumps(store)), server, 1) == 0
+    assert_same(store.read("u7", 510, 520), ARRAYS["u7"][510:520])
+    assert not server.requests
+    assert epoch(featstore.open(url, cache="cache", storage_options=options), server) < 100
+
+
+def test_half_a_cache_serves_about_half_and_gives_way_to_the_next_store(server):
+    size = size_of("bucket/s")
+    store = featstore.open(f"{server.url}/bucket/s", cache="cache", cache_bytes=size // 2)
+    fetched = [epoch(store, server, seed) for seed in range(3)]
+    assert max(fetched[1:]) < 0.6 * size and cache_faults.bytes_on_disk(Path("cache")) <= size // 2
+    os.rename("bucket/s", "bucket/other")
+    store = featstore.open(f"{server.url}/bucket/other", cache="cache", cache_bytes=size // 2)
+    assert [epoch(store, server, seed) for seed in range(2)][1] < 0.6 * size
+    store = featstore.open(f"{server.url}/bucket/other", cache="cache", cache_bytes=size // 9)
+    epoch(store, server)
+    assert cache_faults.bytes_on_disk(Path("cache")) <= size // 9
+
+
+def test_a_local_folder_is_read_once(server):
+    store = featstore.open("bucket/s", cache="cache")
+    epoch(store, server)
+    os.rename("bucket", "unmounted")
+    epoch(store, server, 1)
+
+
+def test_samples_and_rows(server, rng):
+    columns = {"x": rng.random((3000, 8)), "text": [f"t{n}" for n in range(3000)]}
+    with featstore.Writer("t/0") as writer:
+        writer.write_many(range(3000), columns)
+        writer.write("long", {"x": columns["x"][0], "text": "y" * 9999})
+    featstore.index("t")
+    store = featstore.open(f"{server.url}/t", cache="cache")
+    for _ in range(2):
+        server.requests.clear()
+        batch = store.take(order := rng.permutation(3001))
+        assert_same(batch["x"], columns["x"][order % 3000])
+    assert not server.requests and store["long"]["text"] == "y" * 9999
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_file_that_was_replaced_is_fetched_again(server, is_remote, monkeypatch):
+    path = f"{server.url}/a.lca" if is_remote else "a.lca"
+    key = write_archive("a", {"a": [1]})["a"]
+    reader, store = featstore.Reader(path, cache="cache"), featstore.open(path, cache="cache")
+    assert reader.read(key) == store["a"] == [1]
+    assert write_archive("a", {"a": [2]}, "w")["a"] == key
+    assert featstore.Reader(path, cache="cache").read(key) == [2]
+    assert featstore.open(path, cache="cache")["a"] == [2]
+    write_archive("a", {"a": [3]}, "w")
+    monkeypatch.setattr(reading, "_TRUSTED_SECONDS", 0 if is_remote else 999)
+    assert reader.read(key) == [3]
+
+
+def test_damage_at_the_origin_is_an_error_and_is_not_kept(server):
+    info = featstore.open("bucket/s").info("u3")
+    before = os.stat(info.path)
+    for is_damaged in (True, False):
+        flip(info.path, offset_of(info.key) + 9000)
+        os.utime(info.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        store = featstore.open(f"{server.url}/bucket/s", cache="cache")
+        if is_damaged:
+            with pytest.raises(featstore.CorruptError, match="u3"):
+                store["u3"]
+    assert_same(store["u3"], ARRAYS["u3"])
+
+
+def test_kills_and_flipped_bits_give_no_wrong_value(tmp_path):
+    assert set(cache_faults.kills(tmp_path, 8)) == {"right"}
+
+
+@pytest.mark.parametrize("fault", ["full", "no folder", "another user's"])
+def test_a_cache_that_cannot_be_written_only_costs_time(server, monkeypatch, caplog, fault):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if fault == "full":
+        monkeypatch.setattr(posix, "write_at", full)
+    elif fault == "no folder":
+        Path("cache").touch()
+    else:
+        monkeypatch.setattr(posix, "user", lambda: os.geteuid() + 1)
+    store = featstore.open(f"{server.url}/bucket/s", cache="cache")
+    assert min(epoch(store, server), epoch(store, server)) > 0.9 * size_of("bucket/s")
+    assert caplog.text.count("Cannot add to the cache") == 1
+
+
+def test_it_is_private_holds_no_secret_and_outlasts_a_signature(server):
+    for secret in (SECRET, "renewed"):
+        url = server.url.replace("//", f"//user:{secret}@") + f"/bucket/s?sig={secret}"
+        fetched = epoch(featstore.open(url, cache="cache"), server)
+    assert fetched < 100
+    for path in (Path("cache"), *Path("cache").rglob("*")):
+        assert SECRET not in str(path) and (
+            path.is_dir() or SECRET.encode() not in path.read_bytes()
+        )
+        assert path.name == "usage" or not stat.S_IMODE(path.stat().st_mode) & 0o077
+
+
+def test_lhotses_batches(server, lhotse_state):
+    cuts = lhotse.CutSet.from_cuts(cuts_with_features("old", "lilcom_chunky"))
+    expected = BatchedFeatures()(cuts)[0]
+    for cut in cuts:
+        cut.features.storage_path = f"{server.url}/old.lca"
+    strategy = BatchedFeatures(cache="cache", cache_bytes=10**7)
+    for _ in range(2):
+        server.requests.clear()
+        assert torch.equal(strategy(cuts)[0], expected)
+    assert sum(request.size for request in server.requests) < 100
