@@ -23,6 +23,7 @@ DEFAULT_TICK_POWER = -5
 LHOTSE_CHUNK_FRAMES = 500
 _VECTOR_CHUNK_FRAMES = 65_536
 _TARGET_CHUNK_BYTES = 8 * 2**20 - 1
+_IMAGE_VALUES = 2**12  # Frames of video are read a few at a time, and each fills a chunk well.
 _ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 15_360, 40_960  # at least; zstd gains from more
 
 
@@ -155,6 +156,10 @@ class Encoding:
             frames = self.chunk_frames or _VECTOR_CHUNK_FRAMES
         elif codec == LILCOM:
             frames = min(LHOTSE_CHUNK_FRAMES, max(_TARGET_CHUNK_BYTES // (4 * width), 1))
+        elif (
+            dtype.itemsize == 1 and dtype.kind in "iu" and array.ndim > 2 and width >= _IMAGE_VALUES
+        ):
+            frames = max(_EXACT_CHUNK_VALUES // width, 1)
         else:
             frames = _frames_by_size(width, dtype.itemsize, codec == LOSSLESS)
         tick_power = self.tick_power if codec.has_step else 0

@@ -5,8 +5,11 @@ import mmap
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate
+from itertools import accumulate, islice
+from operator import methodcaller
 from typing import Any
+
+import numpy as np
 
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.extras import require
@@ -28,7 +31,8 @@ class TableFile:
         self._parquet: Any = None
         self._columns: list[str] = []
         self._batches: Iterator[tuple[int, Any]] | None = None
-        self._first, self._batch = 0, ()
+        self._first = 0
+        self._batch: Any = ()
         try:
             with self._errors():
                 self.schema, sizes, self.row_bytes = self._survey()
@@ -55,14 +59,17 @@ class TableFile:
                 self._columns, self._batches = list(columns), self._from_group(group, list(columns))
                 self._first, self._batch = next(self._batches)
             self._release()
-            parts = []
+            parts: list[Any] = []
             while True:
                 if self._first + len(self._batch) > start:
                     skipped = max(start - self._first, 0)
-                    batch: Any = self._batch
-                    parts.append(batch.slice(skipped, stop - self._first - skipped))
+                    parts.append(self._batch.slice(skipped, stop - self._first - skipped))
                 if self._first + len(self._batch) >= stop:
                     return self._arrow.Table.from_batches(parts)
+                # A view would keep all of a large batch while the next is unpacked.
+                parts[-1:] = [part.take(np.arange(len(part))) for part in parts[-1:]]
+                self._batch = ()
+                self._release()
                 self._first, self._batch = next(self._batches)
 
     def _survey(self) -> tuple[Any, list[int], int]:
@@ -94,6 +101,7 @@ class TableFile:
             schema, sized = self._ipc_reader().schema, []
             for batch in self._record_batches(0):
                 sized.append((len(batch), batch.get_total_buffer_size()))
+                del batch
                 self._release()
         return (
             schema,
@@ -105,12 +113,13 @@ class TableFile:
         batches = (
             self._parquet_batches(first, columns)
             if self._parquet
-            else (batch.select(columns) for batch in self._record_batches(first))
+            else map(methodcaller("select", columns), self._record_batches(first))
         )
         at = self._starts[first]
         for batch in batches:
             yield at, batch
             at += len(batch)
+            del batch
         raise CorruptError(f"{self._source.location}: it has fewer rows than it declares.")
 
     def _parquet_batches(self, first: int, columns: list[str]) -> Iterator[Any]:
@@ -124,7 +133,7 @@ class TableFile:
         reader = self._ipc_reader()
         if hasattr(reader, "get_batch"):
             return map(reader.get_batch, range(first, reader.num_record_batches))
-        return (batch for number, batch in enumerate(reader) if number >= first)
+        return islice(reader, first, None)
 
     def _ipc_reader(self) -> Any:
         ipc = require("pyarrow.ipc", "parquet")
