@@ -1,0 +1,59 @@
+"""Rewrites an older release's tests, so that one that uses an undocumented name skips."""
+
+import ast
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+_DOCUMENTED = {"featstore", "featstore.lhotse", "featstore.torch"}
+_UNDOCUMENTED_NAMES = {"readers"}  # a module that is imported from a documented one
+
+
+class Undocumented:
+    """Stands in for any name. Using it does nothing at import, and skips a running test."""
+
+    is_in_test = False
+
+    def _use(self, *args: Any, **options: Any) -> "Undocumented":
+        if Undocumented.is_in_test:
+            pytest.skip("it uses an undocumented name")
+        return self
+
+    def __getattr__(self, name: str) -> "Undocumented":
+        if name.startswith("_"):  # pytest looks for these on everything in a module.
+            raise AttributeError(name)
+        return self._use()
+
+    def __iter__(self) -> Any:
+        return iter([self._use()])
+
+    __call__ = __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __or__ = __ror__ = _use
+
+
+class _Imports(ast.NodeTransformer):
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
+        names = {alias.name for alias in node.names}
+        is_documented = node.module in _DOCUMENTED and not names & _UNDOCUMENTED_NAMES
+        if is_documented or not (node.module or "").startswith("featstore"):
+            return node
+        lines = ["from trials.documented_only import Undocumented"]
+        for alias in node.names:
+            if (node.module, alias.name) == ("featstore.cli", "main"):  # It is the command.
+                lines.append("from featstore.cli import main")
+            elif alias.name == "default_cache":  # A fixture of every test empties it.
+                lines.append("from featstore.storage.handles import default_cache")
+            else:
+                lines.append(f"{alias.asname or alias.name} = Undocumented()")
+        return ast.parse("\n".join(lines)).body
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup() -> None:
+    Undocumented.is_in_test = True
+
+
+if __name__ == "__main__":
+    for file in Path(sys.argv[1]).rglob("*.py"):
+        file.write_text(ast.unparse(_Imports().visit(ast.parse(file.read_text()))))
