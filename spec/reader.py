@@ -880,9 +880,8 @@ def list_archive(data: bytes, hidden_by: str = "X") -> dict[str, Entry]:
     except Damaged:
         entries, removals = scan(data)
     gone = {entry.key for kind in hidden_by for entry in with_rows(data, removals[kind])}
-    entries = [entry for entry in entries if entry.key not in gone]
     latest = {entry.id: entry for entry in entries}
-    return {entry.id: entry for entry in entries if latest[entry.id] is entry}
+    return {one.id: one for one in entries if latest[one.id] is one and one.key not in gone}
 
 
 def read_id(data: bytes, name: str) -> Array:

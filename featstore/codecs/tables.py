@@ -43,9 +43,6 @@ class Table(NamedTuple):
     fields: Fields  # empty for a matrix
     columns: list[Column]  # by slot
 
-    def attrs_at(self, row: int) -> bytes:
-        return self.attrs if isinstance(self.attrs, bytes) else self.attrs.part(row, row + 1).data
-
 
 class UnpackableError(UsageError):
     """The rows are sound, but are large or differ in shape, so each needs a record."""

@@ -55,7 +55,7 @@ class StoredSample(NamedTuple):
     fields: list[StoredField]
 
 
-def choose_fields(fields: Fields, names: Sequence[str], place: Location) -> Fields:
+def named_fields(fields: Fields, names: Sequence[str], place: Location) -> Fields:
     """Those that `--field` names, or all."""
     if names and not fields:
         raise UsageError(

@@ -26,7 +26,7 @@ class ArrayNames:
             CREATE TABLE arrays (identity PRIMARY KEY, id) WITHOUT ROWID;
             CREATE TABLE names (id PRIMARY KEY, uses) WITHOUT ROWID;
         """)
-        self._real_path = lru_cache(4096)(lambda path: real_path(files.locate(path or ".")))
+        self._real_path = lru_cache(4096)(lambda path: public_path(files.locate(path or ".")))
         self._prefix = lru_cache(4096)(self._hash_file)
 
     def identity(self, stored: Stored) -> bytes:
@@ -76,7 +76,7 @@ class ArrayNames:
         return _digest(ascii((kind, self._real_path(path), time_axis)).encode())
 
 
-def real_path(location: Location) -> str:
+def public_path(location: Location) -> str:
     return os.path.realpath(location.path) if backend_of(location).has_paths else location.name
 
 

@@ -36,7 +36,7 @@ TASK_ITEMS = 256
 _OBJECT_BYTES = 8  # that attributes take in memory, for each byte of their pickle
 
 
-class Fetched(NamedTuple):
+class FetchedItem(NamedTuple):
     item: SourceItem
     whole: Slice
     recoding: Recoding
@@ -108,7 +108,7 @@ class Conversion(worker.Work):
 
     def _fetch_groups(
         self, items: Iterator[SourceItem], output: JobWriter
-    ) -> Iterator[list[Fetched]]:
+    ) -> Iterator[list[FetchedItem]]:
         """Groups of about one piece, since some items' sizes show only once they are fetched."""
         group, size, costing = [], 0, partial(costing_only, output=output)
         for neighbours in _read_together(items):
@@ -120,13 +120,13 @@ class Conversion(worker.Work):
                     group, size = [], 0
         yield group
 
-    def _fetch(self, neighbours: Sequence[SourceItem]) -> list[Fetched]:
+    def _fetch(self, neighbours: Sequence[SourceItem]) -> list[FetchedItem]:
         if keyed := [item.fetch for item in neighbours if isinstance(item.fetch, KeyedFetch)]:
             slices = fetch_together(keyed)
         else:
             slices = fetch_neighbours(neighbours[0].fetch, len(neighbours))
         pairs = zip(neighbours, slices, strict=True)
-        return [Fetched(item, whole, self.recoding) for item, whole in pairs]
+        return [FetchedItem(item, whole, self.recoding) for item, whole in pairs]
 
 
 def _read_together(items: Iterator[SourceItem]) -> Iterator[list[SourceItem]]:
@@ -146,7 +146,7 @@ def _read_together(items: Iterator[SourceItem]) -> Iterator[list[SourceItem]]:
         )
 
 
-def prepare(output: JobWriter, group: Sequence[Fetched]) -> list[Ready]:
+def prepare(output: JobWriter, group: Sequence[FetchedItem]) -> list[Ready]:
     arrays = decode_apart([fetched.whole for fetched in group], pooled=True)
     records, new = [], {}
     for number, ((item, whole, recoding, field), values) in enumerate(

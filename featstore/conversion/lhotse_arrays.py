@@ -28,7 +28,7 @@ FILE_TYPES = ("lilcom_files", "lilcom_url", "numpy_files")
 KNOWN_TYPES = (*KEYED_TYPES, *FILE_TYPES, "kaldiio", MEMBER_TYPE)
 
 
-class Fetcher(NamedTuple):
+class ArrayFetcher(NamedTuple):
     fetch: Fetch
     versions: tuple[FileVersion, ...]
     unseen: Location | None = None  # a URL whose version would take a request of its own
@@ -45,21 +45,21 @@ class LhotseArrays:
     def fetcher(self, stored: Stored) -> Fetch:
         return self.origin(stored).fetch
 
-    def origin(self, stored: Stored) -> Fetcher:
+    def origin(self, stored: Stored) -> ArrayFetcher:
         kind, path = str(stored.fields["storage_type"]), str(stored.fields["storage_path"])
         key = str(stored.fields["storage_key"])
         if kind in KEYED_TYPES:
             archive = self.files.archive(path)
-            return Fetcher(KeyedFetch(archive.location, key), (archive,))
+            return ArrayFetcher(KeyedFetch(archive.location, key), (archive,))
         if kind == MEMBER_TYPE:
             tar = self.files.archive(path)
-            return Fetcher(partial(fetch_member, tar.location, key), (tar,))
+            return ArrayFetcher(partial(fetch_member, tar.location, key), (tar,))
         if kind == "kaldiio":
             scp = (self.files.archive(path),) if path.endswith(".scp") else ()
             line = self._scp_line(path, key) if scp else ScpLine(path, key, path)
             item = next(line_items(line, Choices(), self.files))
             if isinstance(item, SourceItem):
-                return Fetcher(partial(_as_float32, item.fetch), item.versions + scp)
+                return ArrayFetcher(partial(_as_float32, item.fetch), item.versions + scp)
         elif kind in FILE_TYPES:
             location = self.files.locate(f"{path.rstrip('/')}/{key.lstrip('/')}" if path else key)
             try:
@@ -68,7 +68,7 @@ class LhotseArrays:
                 folder = self.files.locate(path or ".")
                 raise missing(location if exists(folder) else folder) from None
             fetch = partial(_fetch_npy if kind == "numpy_files" else fetch_llc, location)
-            return Fetcher(fetch, (version,)) if version else Fetcher(fetch, (), location)
+            return ArrayFetcher(fetch, (version,)) if version else ArrayFetcher(fetch, (), location)
         raise WrongKindError(f"featstore cannot read {quoted(key)} of storage type {quoted(kind)}.")
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from itertools import chain
 from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
 from featstore.codecs.lilcom import fallback
 from featstore.codecs.lilcom.codec import LILCOM
-from featstore.conversion.array_names import ArrayNames, real_path
+from featstore.conversion.array_names import ArrayNames, public_path
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
 from featstore.external.items import LeftOut, SourceItem
@@ -220,5 +220,5 @@ def _check_names(manifests: Sequence[Location], dest: Location) -> None:
                 "Rename one, or convert them to separate stores."
             )
         taken[manifest.basename] = str(manifest)
-        if real_path(dest.join(manifest.basename)) == real_path(manifest):
+        if public_path(dest.join(manifest.basename)) == public_path(manifest):
             raise UsageError(f"{manifest} would be overwritten. Choose another destination.")

@@ -11,7 +11,7 @@ from featstore.codecs.encoding import Encoded
 from featstore.codecs.samples import EncodedSample, small_slot
 from featstore.codecs.spool import Spool
 from featstore.conversion import copying
-from featstore.conversion.copying import Fetched, Ready, Spooled, bytes_in_memory, costing_only
+from featstore.conversion.copying import FetchedItem, Ready, Spooled, bytes_in_memory, costing_only
 from featstore.conversion.field_recoding import FieldRecoding
 from featstore.errors import FeatstoreError, placed, quoted
 from featstore.external.items import SourceItem, SourceSample
@@ -26,7 +26,7 @@ _SPOOLED_BYTES = 2**18  # A field of a large sample is worth a temporary file fr
 
 class _FetchedSample(NamedTuple):
     sample: SourceSample
-    fetched: Mapping[str, Fetched]
+    fetched: Mapping[str, FetchedItem]
 
 
 class _ReadySample(NamedTuple):
@@ -68,10 +68,10 @@ class SampleConversion(worker.Work):
                 axis = self.recoding.time_axis(field.name)
                 yield field, item if axis is None else item._replace(time_axis=axis)
 
-    def _fetch(self, field: Field, item: SourceItem) -> Fetched:
+    def _fetch(self, field: Field, item: SourceItem) -> FetchedItem:
         with _naming(field.name):
             whole = item.fetch(None, None)._replace(place=item.origin)
-        return Fetched(item, whole, self.recoding.of(field), field.name)
+        return FetchedItem(item, whole, self.recoding.of(field), field.name)
 
     def _stream(self, sample: SourceSample, output: JobWriter) -> None:
         made: dict[str, Ready | Spooled] = {}
@@ -102,7 +102,7 @@ def _prepare(output: JobWriter, group: Sequence[_FetchedSample]) -> list[_ReadyS
     return [_ReadySample(one.sample, {name: next(made) for name in one.fetched}) for one in group]
 
 
-def _prepare_field(output: JobWriter, fetched: Fetched) -> list[Ready]:
+def _prepare_field(output: JobWriter, fetched: FetchedItem) -> list[Ready]:
     with _naming(fetched.field):
         return copying.prepare(output, [fetched])
 

@@ -13,7 +13,7 @@ from featstore.conversion.sample_copying import SampleConversion
 from featstore.errors import FeatstoreError, quoted
 from featstore.external.items import SourceRows, plain_layout
 from featstore.external.parquet.columns import Column
-from featstore.external.parquet.tables import NULLS_ATTR, ArrowRows, Rows
+from featstore.external.parquet.tables import NULLS_ATTR, ArrowRows, TableRows
 from featstore.format.row_ids import count_of, id_at, texts_of
 from featstore.jobs import worker
 from featstore.jobs.output import JobWriter
@@ -57,7 +57,9 @@ class TableConversion:
         ]
         SampleConversion(self.by_field).run(task, output)
 
-    def _packed(self, block: SourceRows, rows: Rows, output: JobWriter) -> list[EncodedPack] | None:
+    def _packed(
+        self, block: SourceRows, rows: TableRows, output: JobWriter
+    ) -> list[EncodedPack] | None:
         fields, chosen = block.table.fields, {}
         for one in (one for one in fields if one.is_array):
             matrix = rows.columns[one.name]
@@ -86,7 +88,7 @@ class TableConversion:
         output.report.add(errors)
         return packs
 
-    def _tell_of_nulls(self, table: ArrowRows, rows: Rows, report: Report) -> None:
+    def _tell_of_nulls(self, table: ArrowRows, rows: TableRows, report: Report) -> None:
         for name, mask in rows.stand_ins.items():
             if mask.any() and (key := (table.location.key, name)) not in self._told:
                 self._told.add(key)
@@ -97,12 +99,12 @@ class TableConversion:
                 report.left_out.append(Failure(f"{table.location}: column {quoted(name)}", cause))
 
 
-def _has_gaps(rows: Rows) -> bool:
+def _has_gaps(rows: TableRows) -> bool:
     lists = (column for column in rows.columns.values() if isinstance(column, list))
     return any(value is None for column in lists for value in column)
 
 
-def _where(rows: Rows, kept: list[int]) -> Rows:
+def _where(rows: TableRows, kept: list[int]) -> TableRows:
     columns: dict[str, Column] = {}
     for name, column in rows.columns.items():
         if not isinstance(column, list):
@@ -111,4 +113,4 @@ def _where(rows: Rows, kept: list[int]) -> Rows:
         values = [column[row] for row in kept]
         shapes = {getattr(value, "shape", None) for value in values}
         columns[name] = np.stack(values) if len(shapes) == 1 and None not in shapes else values
-    return Rows(columns, {name: mask[kept] for name, mask in rows.stand_ins.items()})
+    return TableRows(columns, {name: mask[kept] for name, mask in rows.stand_ins.items()})

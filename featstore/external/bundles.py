@@ -53,9 +53,9 @@ def bundle_items(
         attrs = {
             name: fact for name, fact in facts.items() if name in values or not _is_field(fact)
         }
-        for name in facts.keys() - attrs.keys():
+        for name in sorted(facts.keys() - attrs.keys()):
             values[name] = fact if isinstance(fact := facts[name], str) else np.array(fact)
-        yield sample_of(stem, place, {name: values[name] for name in sorted(values)}, attrs)
+        yield sample_of(stem, place, values, attrs)
 
 
 def field_value(dense: Dense) -> Value:

@@ -8,13 +8,14 @@ ids. The removal is made firm afterwards.
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from itertools import islice
 
 import numpy as np
 
 from featstore.archive.hiding import check_changeable, hide
 from featstore.archive.listing import list_archive
 from featstore.archive.removals import Takes
-from featstore.errors import UsageError, storage_error
+from featstore.errors import FeatstoreError, UsageError, quoted, storage_error
 from featstore.format import blocks
 from featstore.format.fields import difference
 from featstore.format.layout import Array
@@ -26,11 +27,13 @@ from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import check_writable, walk
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_folder
-from featstore.storage.settings import store_lock
+from featstore.storage.settings import changes_in, store_lock
 from featstore.store.catalog import Catalog
 from featstore.store.index.building import update_index
 from featstore.store.index.format import INDEX_NAME
+from featstore.store.info import SampleInfo
 from featstore.store.members import SUFFIX, Scope
+from featstore.store.store import open as open_store
 
 STAGING = ".changing"
 _PAGE = 2**16
@@ -57,6 +60,26 @@ def archives_holding(catalog: Catalog, ids: list[str]) -> Array:
     positions = np.array(catalog.ask(lambda index: index.find(ids)), np.int64)
     ends = np.cumsum([member.arrays for member in catalog.members()], dtype=np.int64)
     return np.where(positions < 0, -1, ends.searchsorted(positions, "right"))
+
+
+def change_of_storage(staging: Location, store: Location) -> str | None:
+    """A warning, if the first new value is rounded or laid out otherwise than its old one."""
+    with suppress(FeatstoreError, StopIteration):  # Nothing may be replaced, or only damage.
+        new, old = (open_store(folder.path) for folder in (staging, store))
+        id = next(id for id in islice(new, _PAGE) if id in old)
+        infos = new.info(id), old.info(id)
+        now, before = (i.fields if isinstance(i, SampleInfo) else {"": i} for i in infos)
+        for field in now.keys() & before.keys():
+            names = ["tick_power", "relative_error"] * (now[field].codec != "lossless")
+            if changes := changes_in(
+                *({n: getattr(i[field], n) for n in (*names, "time_axis")} for i in (before, now))
+            ):
+                what = quoted(id) + f", field {quoted(field)}," * bool(field)
+                return (
+                    f"{store}: the new value of {what} is stored in another way than the old: "
+                    f"{changes}. If you did not mean that, replace it again with the old settings."
+                )
+    return None
 
 
 def replace_from(staging: Location, store: Location) -> int:

@@ -12,8 +12,9 @@ from featstore.arguments import as_integer
 from featstore.errors import DuplicateIdError, FeatstoreError, StorageError, UsageError, quoted
 from featstore.external.items import SourceRows
 from featstore.format.checksum import hash_id
+from featstore.format.fields import Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
-from featstore.jobs.changing import STAGING, changing, replace_from
+from featstore.jobs.changing import STAGING, change_of_storage, changing, replace_from
 from featstore.jobs.claim import Negotiate, Terms, agreed_settings, claim, fields_file
 from featstore.jobs.cluster import run_on_ray
 from featstore.jobs.destination import Destination
@@ -49,6 +50,7 @@ class Job:
     progress: Callable[[Report], None] | None = None
     replace: bool = False
     negotiate: Negotiate | None = None
+    fields: Fields | None = None  # of the store that this one's archives will move into
     _lock: JobLock | None = field(default=None, init=False)
     _has_gathered: bool = field(default=False, init=False)
 
@@ -115,19 +117,28 @@ class Job:
         with changing(self.store):
             settings = read_settings(self.store)
             terms = self.negotiate(settings, own) if self.negotiate else own
-            settings = agreed_settings(self.store, settings, Terms(terms.attrs, {}, is_guest=True))
+            # Where `extract` has recorded how it stores values, it must go on in that way.
+            is_guest = "conversion" in own.attrs or "codec" not in settings.get("attrs", {})
+            settings = agreed_settings(self.store, settings, Terms(terms.attrs, {}, is_guest))
             # Only fingerprints show that what a killed run left is from these very sources.
             if not own.sources or read_settings(staging) != {
                 "attrs": own.attrs,
                 "sources": own.sources,
             }:
                 remove_folder(staging)
-            replace(self, store=staging, replace=False, negotiate=None).run(work, items, report)
+            fields = self._history().fields
+            staged = replace(self, store=staging, replace=False, negotiate=None, fields=fields)
+            staged.run(work, items, report)
+            change = change_of_storage(staging, self.store)
             report.replaced = replace_from(staging, self.store)
-            settings["sources"] |= terms.sources
+            if not report.failed:  # Otherwise a rerun would take the old values for the new.
+                settings["sources"] |= terms.sources
             with store_lock(self.store):
                 write_settings(self.store, settings)
             remove_folder(staging)
+        if change:
+            report.warnings.setdefault(errors.FeatstoreWarning.__name__, change)
+            warnings.warn(change, errors.FeatstoreWarning, stacklevel=4)
 
     def _history(self) -> History:
         try:
@@ -137,7 +148,9 @@ class Job:
                 if self._drop_repeats() is None:
                     raise
             catalog = Catalog(Scope(self.store), is_live=True)
-        return History.of(catalog)
+        history = History.of(catalog)
+        history.fields = history.fields if self.fields is None else self.fields
+        return history
 
     def _index(self, report: Report) -> int | None:
         """Gives the number of arrays, unless another job gave some of the same ids."""

@@ -146,7 +146,8 @@ class JobWriter:
         cells = sum(len(slot) for slot in sample.slots if isinstance(slot, bytes))
         records = [slot for slot in sample.slots if not isinstance(slot, bytes)]
         with self._adding(id, sample.fields, cells + len(attrs), records) as archive:
-            archive.append_sample(id, attrs, sample, check)
+            fields = self.registry.check_fields(id, sample.fields)
+            archive.append_sample(id, attrs, sample._replace(fields=fields), check)
 
     def add_pack(self, fields: Fields, pack: EncodedPack, is_read_back: bool = False) -> None:
         """For work with no journal. It is cut where an archive is full. Failures are reported."""
@@ -232,7 +233,7 @@ class JobWriter:
     ) -> None:
         before, count = archive.size, count_of(pack.ids)
         with _EndingTheJob():
-            self.registry.check_fields(id_at(pack.ids, 0), fields)
+            fields = self.registry.check_fields(id_at(pack.ids, 0), fields)
             check = partial(check_written, self._source_of(archive)) if is_read_back else None
             archive.append_packs(pack.ids, fields, [pack], check, are_new=True)
         self.report.written += count

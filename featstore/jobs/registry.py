@@ -56,8 +56,8 @@ class Registry:
         self._facts.close()
         self._log.close()
 
-    def check_fields(self, id: str, fields: Fields) -> None:
-        """The first to be offered become the store's."""
+    def check_fields(self, id: str, fields: Fields) -> Fields:
+        """The first to be offered become the store's. Gives those, since their order counts."""
         if self._fields is None:
             self._fields = self._agree_on(fields)
         if fields != self._fields and (
@@ -67,6 +67,7 @@ class Registry:
                 f"{quoted(id)} {problem}. Everything in a store has the same fields: write it to "
                 "another, and use featstore.join to read them together."
             )
+        return self._fields
 
     def note_outputs(self) -> None:
         if not self._has_outputs:

@@ -202,8 +202,8 @@ def test_removing_a_damaged_array_repairs_the_store():
 def test_what_must_not_be_changed_is_refused_and_left_alone():
     put("records", {"a": 1})
     (archive,) = Path("store").glob("*.lca")
-    with pytest.raises(featstore.UsageError, match="nothing was replaced"):
-        put("samples", {"a": 2}, replace=True)
+    (failure,) = featstore.extract({"a": {"x": 2}}, dict, "store", 0, replace=True).failed
+    assert "plain arrays" in failure.cause
     with featstore.Writer(archive, "a"), pytest.raises(featstore.BusyError):
         featstore.remove("store", ["a"])
     os.link(archive, "snapshot.lca")
@@ -267,6 +267,95 @@ def test_compact_rewrites_the_manifests_inside(migrated):
     cuts = lhotse.load_manifest("store/cuts.jsonl.gz")
     assert_same(cuts[second].load_features(), migrated[1].load_features())
     assert_same(cuts[third].load_features(), np.ones((90, 80), "f4"))
+
+
+def write(archive, ids):
+    with featstore.Writer(archive) as writer:
+        return [writer.write(id, np.full((5, 2), ord(id), "f4")) for id in ids]
+
+
+def test_compact_keeps_archives_of_one_stem_apart_and_private():
+    write("store/f", "abc")
+    featstore.remove("store", ["a"])
+    featstore.compact("store")
+    write("store/f", "xy")
+    featstore.remove("store", ["b", "x"])
+    for archive in Path("store").glob("*.lca"):
+        archive.chmod(0o600)
+    featstore.compact("store")
+    assert {id: array[0, 0] for id, array in featstore.open("store").items()} == {"c": 99, "y": 121}
+    assert {one.stat().st_mode & 0o777 for one in Path("store").glob("*.lca")} == {0o600}
+
+
+def manifest_of(**places):
+    features = {"type": "fbank", "num_frames": 5, "num_features": 2, "storage_type": "featstore"}
+    return "".join(
+        json.dumps({"id": id, "features": features | {"storage_path": path, "storage_key": key}})
+        + "\n"
+        for id, (path, key) in places.items()
+    )
+
+
+def test_compact_moves_only_the_keys_of_its_own_archives(monkeypatch):
+    keys = [write(f"{at}/f", ids)[1] for at, ids in [("s", "ab"), ("s/dev", "cd"), ("t", "ef")]]
+    paths = ["s/f.lca", "s/dev/f.lca", "t/f.lca"]
+    manifest = Path("s/cuts.jsonl").absolute()
+    manifest.write_text(manifest_of(**dict(zip("bdf", zip(paths, keys, strict=True), strict=True))))
+    featstore.remove("s", ["a"])
+    with monkeypatch.context() as patch:
+        patch.chdir("/")
+        assert not featstore.compact(manifest.parent).dropped
+    for cut, id in zip(map(json.loads, manifest.read_text().splitlines()), "bdf", strict=True):
+        reader = featstore.Reader(cut["features"]["storage_path"])
+        assert reader.read(cut["features"]["storage_key"])[0, 0] == ord(id)
+
+
+@pytest.mark.parametrize("fault", ["no local file", "line 2", "link"])
+def test_compact_changes_nothing_under_a_manifest_that_it_cannot_mend(fault):
+    key = write("s/f", "ab")[1]
+    text = manifest_of(b=("/unmounted/f.lca" if fault == "no local file" else "s/f.lca", key))
+    Path("real.jsonl").write_text('{"id": "x"}\n{"id": broken\n' * (fault == "line 2") + text)
+    (os.symlink if fault == "link" else shutil.copy)(Path("real.jsonl").absolute(), "s/cuts.jsonl")
+    Path("s/notes.json").write_text('{"not": a manifest')
+    featstore.remove("s", ["a"])
+    with pytest.raises(featstore.FeatstoreError, match=f"cuts.jsonl.*{fault}"):
+        featstore.compact("s")
+    assert featstore.Reader("s/f.lca").read(key)[0, 0] == ord("b")
+    os.remove("s/cuts.jsonl")
+    assert featstore.compact("s").archives
+
+
+def test_a_replacement_is_never_rounded_otherwise_without_a_word():
+    values = {"a": np.random.default_rng(0).normal(size=(9, 80))}
+    featstore.extract(values, np.copy, "store", 0, codec="lossless")
+    with pytest.raises(featstore.UsageError, match="codec was 'lossless'"):
+        featstore.extract(values, np.copy, "store", 0, replace=True)
+    assert_same(featstore.open("store")["a"], values["a"])
+    with featstore.Writer("own/0", codec="lossless") as writer:
+        writer.write("a", values["a"])
+    with pytest.warns(featstore.FeatstoreWarning, match="tick_power was None and is now -5"):
+        featstore.extract(values, np.copy, "own", 0, replace=True)
+
+
+@pytest.mark.parametrize("batch_size", [None, 50])
+def test_a_replacement_keeps_the_order_of_the_fields(batch_size):
+    sample = {"mel": np.zeros(9, int), "tokens": np.arange(5)}
+    with featstore.Writer("store/shard") as writer:
+        for n in range(60):
+            writer.write(str(n), sample)
+    changes = {str(n): dict(reversed(sample.items())) for n in range(50)}
+    featstore.extract(changes, lambda one: one, "store", 0, replace=True, batch_size=batch_size)
+    assert featstore.open("store").lengths.tolist() == [9] * 60
+
+
+def test_a_replacement_that_partly_failed_does_not_pass_for_finished():
+    np.savez("a.npz", a=[1], b=[1])
+    featstore.convert("a.npz", "store")
+    np.savez("a.npz", a=[2], b=np.full(9999, 2))
+    flip(Path("a.npz"), 50_000)
+    assert featstore.convert("a.npz", "store", replace=True).failed
+    with pytest.raises(featstore.UsageError, match="--replace"):
+        featstore.convert("a.npz", "store")
 
 
 def test_relocate_checks_the_new_paths_first(migrated):

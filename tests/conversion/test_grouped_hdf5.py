@@ -19,6 +19,7 @@ def write_demos(path, rng, count=3):
         file.create_group("data").attrs.update(total=99, env_args='{"env_name": "Lift"}')
         file["mask/train"] = np.array(["demo_0", "demo_2"], "S")
         file["notes"] = "free text"
+        file["bytes"] = np.array([[b"\xff\xfe", "é".encode()]])
         for number in range(count):
             demo, steps = file.create_group(f"data/demo_{number}"), 20 + number
             demo.attrs.update(
@@ -31,6 +32,8 @@ def write_demos(path, rng, count=3):
             demo["obs/image"] = rng.integers(0, 255, (steps, 8, 8, 3), np.uint8)
             demo["obs/image"].attrs["camera"] = "front"
             demo["obs"].attrs["rate"] = 20
+            demo.create_dataset("grip%", data=np.ones(steps)).attrs["unit"] = "%"
+            demo.create_group("empty")
 
 
 def write_slide(path, rng, patches):

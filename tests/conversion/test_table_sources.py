@@ -159,3 +159,10 @@ def test_a_table_that_was_cut_short_fails(kind):
     WRITERS[kind](pa.table({"v": [[1.0, 2.0]] * 5000}), "t")
     os.truncate("t", os.path.getsize("t") - 300)
     assert "damaged" in featstore.convert("t", "store").failed[0].cause
+
+
+def test_two_columns_that_give_one_field_are_named():
+    pq.write_table(pa.table({"a": [{"b": 1}], "a.b": [3], "v": [[1.0]]}), "t.parquet")
+    result = run_cli("convert", "t.parquet", "-o", "store")
+    assert result.exit_code and "two of its columns give the field 'a.b'" in result.stderr
+    assert not featstore.convert("t.parquet", "store", columns=["a", "v"]).failed

@@ -38,6 +38,12 @@ def test_safetensors_go_in_and_out_bit_for_bit(server):
     assert_holds(store, load_file("back.safetensors"))
 
 
+def test_a_pytorch_files_fields_keep_their_order():
+    torch.save({"hidden": torch.ones(9, 2), "embedding": torch.ones(4)}, "a.pt")
+    featstore.convert("a.pt", "store", samples="/", trust_pt=True)
+    assert featstore.open("store").lengths.tolist() == [9]
+
+
 def test_a_file_for_each_sample():
     os.mkdir("in")
     for n in range(2):

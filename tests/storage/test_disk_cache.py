@@ -3,6 +3,7 @@ import os
 import pickle
 import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import lhotse
 import numpy as np
@@ -13,6 +14,8 @@ import featstore
 from featstore.lhotse import BatchedFeatures
 from featstore.storage import posix
 from featstore.storage.disk_cache import reading
+from featstore.storage.disk_cache.mirror import mirror_name
+from featstore.storage.location import Location
 from recipes import cuts_with_features
 from samples import assert_same, fbank, flip, offset_of, on_grid, padded, write_archive
 from trials import cache_faults
@@ -142,6 +145,24 @@ def test_it_is_private_holds_no_secret_and_outlasts_a_signature(server):
             path.is_dir() or SECRET.encode() not in path.read_bytes()
         )
         assert path.name == "usage" or not stat.S_IMODE(path.stat().st_mode) & 0o077
+
+
+@pytest.mark.parametrize(
+    ("url", "is_one_file"),
+    [
+        ("a.lca?X-Amz-Date={0}&X-Amz-Signature={0}", True),
+        ("a.lca?se={0}&skoid={0}&sig={0}", True),
+        ("a.lca?token={0}", True),
+        ("a.lca?file_token={0}", False),
+        ("download?token={0}", False),
+        ("a.lca?st={0}", False),
+        ("a.lca?sku={0}&sig=1", False),
+    ],
+)
+def test_only_credentials_are_left_out_of_a_files_name(url, is_one_file):
+    files = (Location(f"http://127.0.0.1/{url.format(n)}") for n in range(2))
+    names = {mirror_name(SimpleNamespace(store=file, origin=file)) for file in files}
+    assert (len(names) == 1) == is_one_file
 
 
 def test_lhotses_batches(server, lhotse_state):

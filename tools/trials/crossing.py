@@ -42,7 +42,9 @@ def digests(folder: Path) -> dict[str, str]:
         store = featstore.open(path)
         store = store.field("x") if store.fields else store
         everything = range(len(store))
-        batches = [store.take(everything, **one) for one in ({}, {"crop": 50}, {"dtype": "bfloat16"})]
+        batches = [
+            store.take(everything, **one) for one in ({}, {"crop": 50}, {"dtype": "bfloat16"})
+        ]
         values = [*(batch.features for batch in batches), *store.values()]
         found[path.name] = hashlib.sha256(b"".join(one.tobytes() for one in values)).hexdigest()
     return found

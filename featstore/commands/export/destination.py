@@ -16,7 +16,7 @@ from featstore.commands.pieces import (
     watch_before_opening,
     watch_opened,
 )
-from featstore.commands.stored_samples import StoredSample, choose_fields, stored_samples
+from featstore.commands.stored_samples import StoredSample, named_fields, stored_samples
 from featstore.commands.watch import Watch
 from featstore.errors import ExistsError, FeatstoreError, UsageError, storage_error
 from featstore.format.checksum import crc32c
@@ -100,7 +100,7 @@ def export(
         store, losses = open_noting_losses(source)
         watch_opened(store, watch)
         held = view_of(store).fields
-        chosen = choose_fields(held, fields, source)
+        chosen = named_fields(held, fields, source)
         is_grouped = to == "hdf5" and grouped_hdf5.has_layout(store)
         report = (
             _sample_report(dest, to, chosen, held, is_grouped) if held else ExportReport(str(dest))

@@ -103,7 +103,9 @@ def _fill(group: Any, sample: StoredSample, attribute_fields: list[str]) -> set[
                 np.bytes_(value.tobytes()) if stored.field.kind is FieldKind.BYTES else value
             )
         else:
-            formats.write_dataset(group, names.hdf5_name(name, fields), info, pieces, {})
+            safe = names.hdf5_name(name, fields)  # The source's own % needs no escaping.
+            path = name if safe == name.replace("%", "%25") else safe
+            formats.write_dataset(group, path, info, pieces, {})
     try:
         with holding_interrupts():
             group.attrs.update(attrs)
@@ -122,8 +124,9 @@ def _restore_attrs(group: Any, by_path: Mapping[str, Any]) -> None:
 
 
 def _values(kept: Mapping[str, Any]) -> Any:
-    if kept["dtype"] == "text":
-        return np.array(kept["values"], h5py.string_dtype()).reshape(kept["shape"])
-    dtype = np.dtype(kept["dtype"])
-    values = np.char.encode(np.array(kept["values"], str)) if dtype.kind == "S" else kept["values"]
+    dtype = h5py.string_dtype() if kept["dtype"] == "text" else np.dtype(kept["dtype"])
+    values = kept["values"]
+    if dtype.kind in "SO":
+        encoding = "latin-1" if kept.get("encoding") == "latin-1" else "utf-8"
+        values = [text.encode(encoding) for text in np.array(values, object).flat]
     return np.array(values, dtype).reshape(kept["shape"])

@@ -14,8 +14,8 @@ from featstore.commands.stored_rows import RowBlock, Takes, stretches
 from featstore.commands.stored_samples import (
     StoredField,
     StoredSample,
-    choose_fields,
     look_up,
+    named_fields,
     samples_in,
 )
 from featstore.commands.watch import Watch
@@ -107,7 +107,7 @@ class Contents:
 
     def numeric_fields(self, name: str | None) -> Fields:
         """The one that `--field` names, or all arrays and numbers. Plain arrays have none."""
-        chosen = choose_fields(self.fields, [] if name is None else [name], self._location)
+        chosen = named_fields(self.fields, [] if name is None else [name], self._location)
         if (numeric := tuple(field for field in chosen if not field.is_string)) or not chosen:
             return numeric
         if others := [field.name for field in self.fields if not field.is_string]:

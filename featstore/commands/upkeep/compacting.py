@@ -1,11 +1,13 @@
 """The work behind `featstore compact`."""
 
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 
 from featstore.archive.hiding import check_changeable
-from featstore.commands.upkeep.inner_manifests import manifests_in, repoint
+from featstore.commands.upkeep.inner_manifests import manifests_naming, repoint
 from featstore.commands.upkeep.removing import existing_folder
 from featstore.conversion.planning import convert
 from featstore.errors import MissingFileError
@@ -13,7 +15,7 @@ from featstore.jobs.changing import STAGING, changing, delete, swap
 from featstore.jobs.earlier_runs import LAST_RUN, next_run
 from featstore.jobs.journal import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
 from featstore.jobs.report import Failure, log
-from featstore.storage.folders import remove_folder, walk
+from featstore.storage.folders import exists, remove_folder, walk
 from featstore.storage.location import Location, PathLike
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog
@@ -56,11 +58,11 @@ def compact(store: PathLike) -> CompactReport:
 def _compact(root: Location, members: list[Member], report: CompactReport) -> None:
     for member in members:
         check_changeable(root.join(member.name))
+    manifests, waiting = manifests_naming(root, [member.name for member in members]), []
     with store_lock(root):  # No later archive may get the name of one that is deleted here.
         run = next_run(root, list(walk(root, SUFFIX)))
         write_settings(root, read_settings(root) | {LAST_RUN: run})
         delete(root.join(INDEX_NAME))  # It would call those archives lost.
-    manifests, waiting = manifests_in(root), []
     for member in members:
         if not member.arrays or _move_out(root, member.name, run, report):
             waiting.append(member.name)
@@ -82,10 +84,12 @@ def _move_out(root: Location, name: str, run: int, report: CompactReport) -> boo
         report.failed += failed
         return False
     stem, moves = _ENDING.sub("", name), {}
-    for number, part in enumerate(sorted(walk(staging, SUFFIX))):
-        # Such a name sorts where the old one did, so the store keeps its order.
-        ending = JOURNALED_SUFFIX if has_journal(name) else SUFFIX
-        moves[staging.join(part)] = new = root.join(f"{stem}.c{run}_{number:03d}{ending}")
+    ending = JOURNALED_SUFFIX if has_journal(name) else SUFFIX
+    # These sort where the old name did. Another archive with this stem may have taken the first.
+    names = (root.join(f"{stem}.c{run}_{number:03d}{ending}") for number in count())
+    for part in sorted(walk(staging, SUFFIX)):
+        moves[staging.join(part)] = new = next(one for one in names if not exists(one))
+        shutil.copymode(old.path, staging.join(part).path)
         with suppress(MissingFileError):
             if has_journal(name):
                 copy_journal(old, new)

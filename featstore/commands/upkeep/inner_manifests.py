@@ -1,14 +1,16 @@
 """Points the Lhotse manifests inside a store away from archives that are about to be deleted."""
 
 import os
-from collections.abc import Iterator, Sequence
+import stat
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
+from pathlib import Path
 
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import fetch_listed
 from featstore.conversion.manifests import lhotse_reads
-from featstore.errors import FeatstoreError, UnknownIdError
+from featstore.errors import FeatstoreError, UnknownIdError, UsageError, placed
 from featstore.external.lhotse.manifests import (
     Manifest,
     ManifestEntry,
@@ -17,6 +19,7 @@ from featstore.external.lhotse.manifests import (
     stored_arrays,
 )
 from featstore.external.signatures import guess_kind
+from featstore.external.text import read_lines
 from featstore.format.fields import Field
 from featstore.format.pack import format_row_key, is_run_key
 from featstore.format.row_ids import texts_of
@@ -35,16 +38,49 @@ from featstore.store.store import view_of
 _Names = dict[str, tuple[str, Field | None]]  # the id and the field, by key
 
 
-def manifests_in(root: Location) -> list[Location]:
-    found = []
-    for name in walk(root):
-        if not name.endswith((SUFFIX, SETTINGS_NAME)):
-            with suppress(FeatstoreError), closing(open_source(root.join(name))) as source:
-                if guess_kind(source) == "manifest" and any(
-                    map(stored_arrays, Manifest(source.location).entries())
-                ):
-                    found.append(root.join(name))
+def manifests_naming(root: Location, archives: Sequence[str]) -> list[Location]:
+    """Raises if one may name them but cannot be rewritten, since its keys would be lost."""
+    found, archive_at = [], _finder(root, archives)
+    for file in map(root.join, walk(root)):
+        if file.name.endswith((SUFFIX, SETTINGS_NAME)) or not _may_be_manifest(file):
+            continue
+        try:
+            arrays = (one for entry in Manifest(file).entries() for one in stored_arrays(entry))
+            if {archive_at(str(one.fields["storage_path"])) for one in arrays} - {None}:
+                if os.path.islink(file.path):
+                    raise UsageError("it is a link, and its target would keep the old keys.")
+                found.append(file)
+        except FeatstoreError as error:
+            advice = "Mend it, or move it out of the store. Nothing was compacted."
+            raise placed(error, str(file), advice) from None
     return found
+
+
+def _may_be_manifest(file: Location) -> bool:
+    with suppress(FeatstoreError), closing(open_source(file)) as source:
+        if guess_kind(source) == "manifest":
+            return any("storage_path" in line for _, line in read_lines(file))
+    return False
+
+
+def _finder(root: Location, archives: Sequence[str]) -> Callable[[str], str | None]:
+    """Tells which of the archives a manifest's path names."""
+    # A relative path may start from another folder than ours: most likely, one above the store.
+    starts = [Path(), Path(root.path), *Path(root.path).parents]
+
+    @lru_cache(4096)
+    def archive_at(path: str) -> str | None:
+        names = [name for name in archives if f"/{path}".endswith(f"/{name}")]
+        files = [start / path for start in starts if names and os.path.exists(start / path)]
+        if names and not files:
+            raise UsageError(
+                f"{Location(path)} is no local file, so it may or may not be this store's "
+                f"{names[0]}. If the store has moved, run `featstore relocate`."
+            )
+        own = (n for n in names for file in files if file.samefile(root.join(n).path))
+        return next(own, None)
+
+    return archive_at
 
 
 def repoint(manifest: Location, root: Location, archives: Sequence[str]) -> list[Failure] | None:
@@ -63,16 +99,17 @@ def repoint(manifest: Location, root: Location, archives: Sequence[str]) -> list
                 yield entry
 
     with whole_file(manifest) as file:
+        os.fchmod(file.fileno(), stat.S_IMODE(os.stat(manifest.path).st_mode))
         source.write(file, source.serialise(kept()))
     return dropped
 
 
 class _Moving:
     def __init__(self, root: Location, archives: Sequence[str]) -> None:
-        self._root, self._archives = root, archives
+        self._root = root
         self._view = view_of(open_store(root.path))
         self._names = lru_cache(8)(self._names_in)
-        self._archive_at = lru_cache(4096)(self._find_archive)
+        self._archive_at = _finder(root, archives)
 
     def archive_of(self, stored: Stored) -> str | None:
         return self._archive_at(str(stored.fields["storage_path"]))
@@ -100,15 +137,6 @@ class _Moving:
         fields["storage_key"] = record.key
         if not lhotse_reads(layout):
             fields["storage_type"] = "featstore"
-        return None
-
-    def _find_archive(self, path: str) -> str | None:
-        """A relative path may start from another folder than ours, so its end decides."""
-        for name in self._archives:
-            if f"/{path}".endswith(f"/{name}") and (
-                not os.path.exists(path) or os.path.samefile(path, self._root.join(name).path)
-            ):
-                return name
         return None
 
     def _names_in(self, archive: str) -> _Names:

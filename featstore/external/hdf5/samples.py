@@ -99,7 +99,8 @@ class GroupedFiles:
                     own, more = {}, [LeftOut(member.place, f"{member.kind}, which no field holds")]
             except FeatstoreError as error:
                 own, more = {}, [LeftOut(member.place, str(error), is_failure=True)]
-            inner |= {name: own} if own else {}
+            is_bare_group = member.kind == GROUP and not len(h5py.Group(member.handle))
+            inner |= {name: own} if own or is_bare_group else {}
             left_out += more
         yield from left_out
         if any(one.is_failure for one in left_out):
@@ -126,9 +127,9 @@ class GroupedFiles:
             yield LeftOut(node.place, f"{node.kind}, outside the samples")
             return
         if node.kind != GROUP and node.size <= _KEPT_VALUES:
-            values = plain_value(file.read(node.place, node.path, ()))
             dtype = "text" if node.dtype.kind == "O" else node.dtype.str
-            kept["datasets"] = {"dtype": dtype, "shape": list(node.shape), "values": values}
+            values = _as_json(file.read(node.place, node.path, ()))
+            kept["datasets"] = {"dtype": dtype, "shape": list(node.shape), **values}
         size = len(json.dumps(kept))
         if size > self._room or (node.kind != GROUP and "datasets" not in kept):
             cause = (
@@ -146,6 +147,18 @@ class GroupedFiles:
                     f"{part} that differ from an earlier file's at {quoted(path)}",
                     advice="--id-from stem/path keeps both",
                 )
+
+
+def _as_json(values: Any) -> dict[str, Any]:
+    array = np.asarray(values)
+    texts = (
+        [one for one in array.flat if isinstance(one, bytes)] if array.dtype.kind in "SO" else []
+    )
+    try:
+        b" ".join(texts).decode()
+    except UnicodeDecodeError:
+        return {"values": [one.decode("latin-1") for one in texts], "encoding": "latin-1"}
+    return {"values": plain_value(values)}
 
 
 def _opened(location: Location) -> Hdf5File:

@@ -133,10 +133,11 @@ def _pairs(file: Location) -> Iterator[tuple[tarfile.TarInfo, Any]]:
         stream = io.BufferedReader(Cursor(with_block_cache(source)), 2**12)
         try:
             with tarfile.open(fileobj=stream, mode="r:") as tar:
-                members = (member for member in tar if member.isfile())
+                members = (member for member in iter(tar.next, None) if member.isfile())
                 for data, after in zip(members, members, strict=True):
                     if after.size > _MAX_DESCRIPTION:
                         raise ValueError(f"{quoted(after.name)} describes nothing")
+                    tar.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
                     text = source.read(after.offset_data, after.size)
                     yield data, json.loads(text or b"null")
         except (tarfile.TarError, ValueError, RecursionError) as error:

@@ -24,7 +24,7 @@ from featstore.storage.location import Location
 NULLS_ATTR = "nulls"
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     columns: dict[str, Column]
     stand_ins: dict[str, Array]  # a mask for each column that has any in place of nulls
 
@@ -57,7 +57,7 @@ class ArrowRows:
     def item(self, id: str, number: int, attrs: Attrs) -> SourceSample:
         return self.sample(id, number, self.read(np.array([number])), 0)
 
-    def sample(self, id: str, number: int, rows: Rows, row: int) -> SourceSample:
+    def sample(self, id: str, number: int, rows: TableRows, row: int) -> SourceSample:
         if cause := rows.refusal(row):
             raise CorruptError(f"{self.origin(id, number)}: {cause}")
         values = {
@@ -65,11 +65,11 @@ class ArrowRows:
         }
         return sample_of(id, self.origin(id, number), values, rows.attrs(row), self.fields)
 
-    def read(self, numbers: Array) -> Rows:
+    def read(self, numbers: Array) -> TableRows:
         columns: dict[str, Column] = {
             name: DenseRows(dense, None).read(numbers) for name, dense in self.matrices.items()
         }
-        rows, first = Rows(columns, {}), int(numbers[0])
+        rows, first = TableRows(columns, {}), int(numbers[0])
         if not self.chosen:
             return rows
         with borrow_whole(self.location, TableFile) as file:
@@ -117,6 +117,11 @@ def table_items(
         raise CorruptError(f"{location}: it has the column {quoted(repeated[0])} twice.")
     empty = flattened(require("pyarrow", "parquet").Table.from_batches([], schema).select(chosen))
     kinds += [(column.name, kind_of_column(column.type)) for column in empty.schema]
+    if repeated := [n for n, times in Counter(n for n, _ in kinds).items() if times > 1]:
+        raise UsageError(
+            f"{location}: two of its columns give the field {quoted(repeated[0])}. Choose one "
+            "with --columns."
+        )
     try:
         table = ArrowRows(location, chosen, matrices, make_fields(dict(kinds)))
     except UsageError as error:

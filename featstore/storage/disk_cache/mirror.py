@@ -11,6 +11,7 @@ import struct
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from urllib.parse import parse_qsl, urlsplit
 
 from featstore.format.checksum import crc32c
 from featstore.storage import posix
@@ -22,16 +23,21 @@ BLOCK = 4096
 _HEADER_BYTES = 32
 _ABSENT = bytes(4)
 _TOUCH_SECONDS = 60
-# The parameters of signed URLs, which change while the file stays the same.
+# The parameters of a signed URL, which change while the file stays the same. They count as such
+# only beside a signature: elsewhere they may say which file is meant.
+_SIGNATURE = re.compile(r"(?i)(x-amz-|x-goog-)?signature|sig")
 _SIGNING = re.compile(
-    r"(?i)(?<=[?&])(x-(amz|goog)-[\w-]+|\w*(token|signature|accesskeyid|accessid)|expires|policy"
-    r"|key-pair-id|sig|s[eptvr]|spr|sk\w+)=[^&]*&?"
+    r"(?i)x-(amz|goog)-[\w-]+|signature|awsaccesskeyid|googleaccessid|expires|policy|key-pair-id"
+    r"|sig|s[eptvr]|spr|sk(oid|tid|[tesv])"
 )
+_TOKENS = ("token", "access_token")  # Likewise, only where the path names the file.
+_FILE_SUFFIXES = (".lca", ".h5", ".hdf5")
 
 
-def name_of(location: CachedLocation) -> str:
+def mirror_name(location: CachedLocation) -> str:
     """The store's digest, and the file's. Neither depends on a credential."""
-    return f"{_digest(location.store)[:16]}-{_digest(location.origin)[:32]}"
+    file = location.origin
+    return f"{_digest(location.store, [])[:16]}-{_digest(file, _naming_parameters(file))[:32]}"
 
 
 class Mirror:
@@ -111,8 +117,17 @@ def _checksum(block: bytes, number: int) -> bytes:
     return struct.pack("<I", crc32c(block, number & 0xFFFFFFFF) | 2**31)
 
 
-def _digest(location: Location) -> str:
-    query = _SIGNING.sub("", location.path).partition("?")[2] if location.is_http else ""
+def _naming_parameters(file: Location) -> list[tuple[str, str]]:
+    url = urlsplit(file.path if file.is_http else "")
+    query = parse_qsl(url.query, keep_blank_values=True, encoding="latin-1")
+    if any(_SIGNATURE.fullmatch(name) for name, _ in query):
+        query = [pair for pair in query if not _SIGNING.fullmatch(pair[0])]
+    if url.path.endswith(_FILE_SUFFIXES):
+        query = [pair for pair in query if pair[0] not in _TOKENS]
+    return query
+
+
+def _digest(location: Location, query: list[tuple[str, str]]) -> str:
     options = location.options
     endpoint = options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url")
     place = location.name if location.is_remote else location.path

@@ -10,7 +10,7 @@ from featstore.errors import CorruptError, FeatstoreError, detached
 from featstore.format.header import MAGIC
 from featstore.storage.backend import Backend, Wanted
 from featstore.storage.disk_cache.folder import Fill, folder_for
-from featstore.storage.disk_cache.mirror import BLOCK, Mirror, name_of, split
+from featstore.storage.disk_cache.mirror import BLOCK, Mirror, mirror_name, split
 from featstore.storage.disk_cache.options import CachedLocation
 from featstore.storage.source import START_SIZE, UNKNOWN_SIZE, ByteRange, Source
 
@@ -145,7 +145,7 @@ class CachingBackend:
                 location, mirror = source.location, None
                 # Without a version, only a fingerprint could show that a file has changed.
                 if origin.stamp or source.is_vouched_for:
-                    path = os.path.join(folder_for(location.cache).path, name_of(location))
+                    path = os.path.join(folder_for(location.cache).path, mirror_name(location))
                     mirror = Mirror(path, origin.size, origin.stamp)
                 if len(_known) >= _MAX_KNOWN:
                     _known.clear()
