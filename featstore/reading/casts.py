@@ -45,6 +45,8 @@ def cast(values: Array, out: Array, via: DType | None = None) -> str | None:
         is_real = via.kind == "c" and values.dtype.kind != "c"
         wider = np.empty(values.shape, np.finfo(via).dtype if is_real else via)
         values = wider if promote(values, wider) else values
+    if not np.can_cast(values.dtype, out.dtype, "unsafe"):  # Older ml_dtypes lack a few pairs.
+        values = values.astype(np.float32)
     with np.errstate(all="ignore"):  # as quiet as the kernel
         out[...] = values
         if is_exact and (changed := _first_changed(values, out)) is not None:

@@ -145,6 +145,8 @@ def test_clip_retrievals_folder_gives_both_embeddings_and_the_metadata(rng):
 
 @pytest.mark.parametrize("kind", ["uuid", "binary"])
 def test_uuid_and_binary_ids(kind):
+    if kind == "uuid":
+        pytest.importorskip("pyarrow", "18")
     ids = [uuid.UUID(int=2**127 + n) for n in range(3)]
     column = pa.array([id.bytes for id in ids], pa.uuid() if kind == "uuid" else pa.binary())
     os.mkdir("in")

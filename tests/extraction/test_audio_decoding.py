@@ -164,6 +164,7 @@ def test_tags_change_nothing_and_hide_no_truncation():
 
 
 def test_a_long_vbr_mp3_has_no_seams_and_needs_no_header():
+    pytest.importorskip("soundfile", "0.13")  # for bitrate_mode
     data = by_libsndfile("MP3", samples=600_000, bitrate_mode="VARIABLE", compression_level=0.5)
     at_once = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0]
     assert np.abs(samples(data) - at_once).max() < 1e-5

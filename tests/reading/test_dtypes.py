@@ -20,7 +20,9 @@ FLOATS = [dtype for dtype in ALL if dtype.kind not in "biu"]
 
 def astype(values, dtype):
     with np.errstate(all="ignore"):
-        return np.asarray(values).astype(dtype)
+        values = np.asarray(values)
+        can_cast = np.can_cast(values.dtype, dtype, "unsafe")  # Older ml_dtypes lack a few pairs.
+        return (values if can_cast else values.astype(np.float32)).astype(dtype)
 
 
 def assert_bits(got, expected):

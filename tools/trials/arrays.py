@@ -66,7 +66,7 @@ def _one_hot(rng: Generator, shape: Shape) -> Array:
 
 def _ramp(rng: Generator, shape: Shape) -> Array:
     slopes = rng.choice([0, 1 / 32, 0.01, 1, -7.3], len(shape))
-    return sum(slope * at for slope, at in zip(slopes, np.indices(shape), strict=True))
+    return sum(slope * at for slope, at in zip(slopes, np.indices(shape, sparse=True), strict=True))
 
 
 def _outliers(rng: Generator, shape: Shape) -> Array:

@@ -69,7 +69,7 @@ def _write(rng: Generator, path: Path) -> tuple[dict[str, Sample], dict[str, dic
                 }
                 samples[id] |= {
                     "text": "aé€"[: rng.integers(4)] * rng.choice([1, 9, 600]),
-                    "n": number(rng.integers(-300, 300)),
+                    "n": number(float(rng.integers(-300, 300))),
                     "raw": rng.bytes(rng.choice([0, 5, 700])),
                 }
                 with patch.object(chunk_table, "_PART_BYTES", int(rng.choice([500, 2**30]))):
