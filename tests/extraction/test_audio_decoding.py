@@ -210,7 +210,8 @@ def test_joined_files_may_differ_in_rate_and_channels(kind):
     parts = {48_000: make(kind), 24_000: make(kind, rate=24_000, layout="stereo")}
     got = np.concatenate(list(read_samples(opened(b"".join(parts.values())), 16_000, 0)))
     expected = [soxr.resample(ffmpeg_samples(p)[:, 0], rate, 16_000) for rate, p in parts.items()]
-    assert got.shape == (32_000,) and np.abs(got - np.concatenate(expected)).max() < 1e-5
+    assert 32_000 <= len(got) <= 32_353  # Some of FFmpeg's encoders leave the decoder's delay in.
+    np.testing.assert_allclose(got, np.concatenate(expected), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("is_piped", [False, True])
@@ -220,6 +221,12 @@ def test_a_hole_in_the_middle_is_not_passed_over(kind, is_piped):
     data[len(data) // 2 : len(data) // 2 + 1024] = bytes(1024)
     with pytest.raises(CorruptError, match="damaged|truncated"):
         samples(data)
+
+
+def test_a_tag_need_not_be_utf_8():
+    data = make("mp3")
+    assert b"Lavf" in data[:99]
+    assert np.array_equal(samples(data.replace(b"Lavf", b"L\xe9\xfff", 1)), samples(data))
 
 
 def test_a_lost_ogg_page_is_noticed():

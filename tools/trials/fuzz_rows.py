@@ -40,6 +40,7 @@ def fuzz_rows(seed: int) -> int:
 
 def random_rows(rng: Generator, most: int) -> tuple[Array, Encoding]:
     shape = int(rng.choice([1, 5, 40, 40])), *(random_shape(rng, most) * (rng.random() < 0.9))
+    shape = shape[: getattr(np, "MAXDIMS", None)]  # NumPy 1 has 32 axes at most.
     if rng.random() < 0.5:
         rows = random_array(rng, shape, DTYPES[rng.integers(len(DTYPES))])
         encoding = Encoding("lossless")

@@ -88,8 +88,11 @@ class Hdf5Target:
         self._close()
 
     def _close(self) -> None:
-        with holding_interrupts():
-            self._file.close()
+        try:
+            with holding_interrupts():
+                self._file.close()
+        except SystemError as error:  # On Python 3.14, h5py wraps a write that failed.
+            raise error.__cause__ or error from None
 
 
 def write_dataset(

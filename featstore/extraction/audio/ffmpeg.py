@@ -31,14 +31,17 @@ def decode(file: AudioFile, stream: Stream) -> Iterator[tuple[int, Array]]:
     options = {"protocol_whitelist": "none"}
     if stream.is_open_ended and stream.format == "wav":
         options["ignore_length"] = "1"
+    # A tag need not be UTF-8. PyAV 19 allows for that by itself, and has dropped the argument.
+    is_strict = int(av.__version__.partition(".")[0]) < 19
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
     try:
         with av.open(
             _Nameless(file.open(stream)),
             "r",
             stream.format,  # Never guessed, since a playlist's demuxer would follow its entries.
             container_options=options,
-            metadata_errors="replace",
             io_open=_refuse_to_open,
+            **lenient,
         ) as container:
             frames = _frames(file, stream, _track(file, stream, container))
             for (rate, _, _), alike in groupby(frames, _settings):
