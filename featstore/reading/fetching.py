@@ -20,6 +20,7 @@ from featstore.storage.source import Source
 
 F = TypeVar("F", bound=Fetcher)
 _TURNS = 3  # The first asks the disk for locators, the second for chunks, and the last waits.
+_MAX_RENEWALS = 16  # `compact` may delete the next archive while a batch is looked up anew.
 
 
 class Fetching(Generic[F]):
@@ -33,7 +34,7 @@ class Fetching(Generic[F]):
     ) -> None:
         self.errors: Failures = {}
         self._handles, self._make = handles, make
-        self._may_renew = requests.origin is not None
+        self._renewals = 0
         self._start(requests)
         self.settle()
 
@@ -111,11 +112,11 @@ class Fetching(Generic[F]):
                 del self._sources[file]
                 discard_handle(self._handles, requests.files[file])
             self._fetch(stale)
-        if self._may_renew and requests.origin:
+        if requests.origin and self._renewals < _MAX_RENEWALS:
             kinds = CorruptError, MissingFileError
             lost = [item for item, error in self.errors.items() if isinstance(error, kinds)]
             if lost and (renewed := requests.origin.renewed(requests, lost)):
-                self._may_renew = False
+                self._renewals += 1
                 self._start(renewed)
 
     def _is_stale(self, file: int, error: FeatstoreError) -> bool:

@@ -14,6 +14,7 @@ import featstore
 import featstore.lhotse
 from featstore.commands.upkeep import compacting
 from featstore.jobs import changing
+from featstore.store.origin import StoreOrigin
 from recipes import cuts_with_features
 from samples import assert_same, flip, offset_of, run_cli, write_audio
 
@@ -285,6 +286,25 @@ def test_compact_keeps_archives_of_one_stem_apart_and_private():
     featstore.compact("store")
     assert {id: array[0, 0] for id, array in featstore.open("store").items()} == {"c": 99, "y": 121}
     assert {one.stat().st_mode & 0o777 for one in Path("store").glob("*.lca")} == {0o600}
+
+
+def test_a_batch_follows_archives_that_move_one_after_another(monkeypatch):
+    for name in "abc":
+        write(f"store/{name}", name)
+    handles, waiting, renewed = featstore.HandleCache(), ["b", "c"], StoreOrigin.renewed
+    store = featstore.open("store", handles=handles)
+
+    def renew_and_move(*args):
+        found = renewed(*args)
+        for name in [waiting.pop()] if waiting else ():
+            os.rename(f"store/{name}.lca", f"store/{name}.moved.lca")
+            handles.close()
+        return found
+
+    monkeypatch.setattr(StoreOrigin, "renewed", renew_and_move)
+    os.rename("store/a.lca", "store/a.moved.lca")
+    with pytest.warns(featstore.FeatstoreWarning, match="replaced"):
+        assert store.take([0, 1, 2]).features[:, 0, 0].tolist() == [97, 98, 99]
 
 
 def manifest_of(**places):
