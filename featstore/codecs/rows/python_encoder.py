@@ -29,9 +29,8 @@ def _on_grid(row: Array, tick_power: int) -> bytes | None:
 
 
 def _in_steps(frames: Array, error: float) -> bytes | None:
-    ticks = rounded_ticks(row := frames.reshape(-1), np.float32(1))
-    is_whole = ticks is not None and ticks.astype(np.float32).tobytes() == row.tobytes()
-    if is_whole and 12 * error * error * sum_of_squares(row) <= np.count_nonzero(row):
+    row = frames.reshape(-1)
+    if _is_whole(row) and 12 * error * error * sum_of_squares(row) <= np.count_nonzero(row):
         return _shortest(row, Form.WHOLE, row.astype(np.int32))
     if (rounded := round_frames(frames, error)) is None:
         return None
@@ -41,7 +40,14 @@ def _in_steps(frames: Array, error: float) -> bytes | None:
     return _shortest(values, Form.STEPS, ticks.reshape(-1), steps)
 
 
+def _is_whole(row: Array) -> bool:
+    ticks = rounded_ticks(row, np.float32(1))
+    return ticks is not None and ticks.astype(np.float32).tobytes() == row.tobytes()
+
+
 def _exact(row: Array) -> bytes:
+    if row.dtype == np.float32 and _is_whole(row):
+        return _shortest(row, Form.WHOLE, row.astype(np.int32))
     if len(row) == 1 and row.dtype.kind in "iu":
         value, is_signed = int(row[0]), row.dtype.kind == "i"
         bits = max(value, ~value).bit_length() + (is_signed and value != 0)
