@@ -98,7 +98,7 @@ class Loaded(NamedTuple):
     batch: Any
     skipped: dict[str, str]  # the ids left out, and why
     frame_bytes: int | None  # for each frame of the request, if the batch tells
-    takes_memory: bool  # The batch is one array, so its memory can be set aside beforehand.
+    array_frame_bytes: tuple[int, ...]  # the same for each padded array, to set its memory aside
 
 
 @dataclass(frozen=True)

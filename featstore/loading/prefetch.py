@@ -3,10 +3,12 @@
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from featstore.format.layout import Array
 from featstore.loading.batch import BatchRequest, Loaded
 from featstore.loading.epochs import EpochPlan, load_batch
 from featstore.native import kernel
@@ -72,7 +74,7 @@ class _Reader:
         self.plan = plan
         self._threads, self._bound = threads, prefetch_bytes
         self._frame_bytes: int | None = None  # unknown until a batch has been read
-        self._gives_memory = False
+        self._array_frame_bytes: list[int] = []
         self.skipped = 0
 
     def run(self) -> Pass:
@@ -110,13 +112,23 @@ class _Reader:
 
     def _memory_for(self, frames: int) -> kernel.Memory | None:
         """Taken when a batch is queued, so the total does not depend on who is faster."""
-        size = frames * (self._frame_bytes or 0) * self._gives_memory
-        if not 0 < size <= self._bound:
+        sizes = sorted(frames * size for size in self._array_frame_bytes)
+        if sum(sizes) > self._bound:
             return None
-        memory = kernel.new_batch((size,), np.dtype(np.uint8))
-        return lambda needed: memory if needed <= size else None
+        large = [size for size in sizes if size >= kernel.POOLED_BYTES]
+        blocks = [kernel.new_batch((size,), np.dtype(np.uint8)) for size in large]
+
+        def take(needed: int) -> Array | None:
+            """A small array gets none, since one label that is kept would keep the whole block."""
+            for number, block in enumerate(blocks):
+                if kernel.POOLED_BYTES <= needed <= len(block):
+                    return blocks.pop(number)
+            return None
+
+        return take
 
     def _learn(self, loaded: Loaded) -> None:
-        self._gives_memory = loaded.takes_memory
+        pairs = zip_longest(self._array_frame_bytes, loaded.array_frame_bytes, fillvalue=0)
+        self._array_frame_bytes = list(map(max, pairs))
         if loaded.frame_bytes is not None:
             self._frame_bytes = max(self._frame_bytes or 0, loaded.frame_bytes)

@@ -14,7 +14,7 @@ from featstore.format.layout import Array
 Memory = Callable[[int], Array | None]  # from a size to at least so many bytes
 
 _SETTING = os.environ.get("FEATSTORE_KERNEL", "").lower()
-_POOLED_BYTES = 2**20
+POOLED_BYTES = 2**20
 
 available = _SETTING != "off"
 _why_not = "FEATSTORE_KERNEL=off"
@@ -32,7 +32,7 @@ if available:
                 stacklevel=1,
             )
 
-__all__ = ["Memory", "available", "describe", "native", "new_batch"]
+__all__ = ["POOLED_BYTES", "Memory", "available", "describe", "native", "new_batch"]
 
 
 def describe() -> str:
@@ -51,6 +51,6 @@ def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory | Non
         raise MemoryError
     if memory and (given := memory(size)) is not None:
         return np.ndarray(shape, dtype, given)
-    if not available or size < _POOLED_BYTES:
+    if not available or size < POOLED_BYTES:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, buffer=cast(Any, native.Buffer(size)))

@@ -160,6 +160,7 @@ class Samples:
             look_up, len(positions), options, 1, places, request.longest, memory
         )
         size = sum(getattr(v, "nbytes", None) or sum(map(len, v)) for v in batch.values() if len(v))
+        padded = [v.nbytes for name, v in batch.items() if self.kinds.get(name) is FieldKind.ARRAY]
         if options.ids or lost:
             ids = self._first.ids_at(positions)
             skipped.update({ids[item]: cause for item, cause in lost.items()})
@@ -168,7 +169,8 @@ class Samples:
                     IDS: [id for n, id in enumerate(ids) if n not in lost] if lost else ids,
                     **batch,
                 }
-        return Loaded(batch, skipped, -(-size // max(len(positions) * request.longest, 1)), False)
+        frames = max(len(positions) * request.longest, 1)
+        return Loaded(batch, skipped, -(-size // frames), tuple(-(-n // frames) for n in padded))
 
     def _read_padded(
         self,

@@ -188,7 +188,7 @@ class View:
         if options.ids:
             give_ids(batch, partial(self.ids_at, positions, request.contents))
         frame_bytes = math.prod(values.shape[2:]) * values.itemsize if len(values) else None
-        return Loaded(batch, skipped, frame_bytes, True)
+        return Loaded(batch, skipped, frame_bytes, (frame_bytes or 0,))
 
     def describe(self, ids: Sequence[str]) -> list[Described | FeatstoreError]:
         slot = self.field.slot if self.field else 0

@@ -109,18 +109,23 @@ def test_prefetch_is_bounded_in_bytes(path, monkeypatch, bound, ahead):
 
 
 @needs_kernel
+@pytest.mark.parametrize("kind", ["View", "Samples"])
 @pytest.mark.parametrize("delays", [(0.02, 0), (0, 0.02)], ids=["slow loop", "slow thread"])
-def test_batches_share_five_blocks_whoever_is_faster_and_if_one_is_short(path, delays):
-    write_archive(path, {"a": np.ones((5000, 80), np.float32)})
+def test_batches_share_five_blocks_whoever_is_faster_and_if_one_is_short(path, delays, kind):
+    array = np.ones((5000, 80), np.float32)
+    with featstore.Writer(path) as writer:
+        writer.write("a", array if kind == "View" else {"label": 3, "features": array})
     code = f"""if True:
         import featstore, sys, time
-        from featstore.store.view import View
-        read = View.load
-        View.load = lambda *given: time.sleep({delays[1]}) or read(*given)
-        addresses = []
+        from featstore.store.samples import Samples, View
+        read = {kind}.load
+        {kind}.load = lambda *given: time.sleep({delays[1]}) or read(*given)
+        addresses, labels = [], []
         for batch in featstore.open(sys.argv[1]).batches([[0, 0]] * 20 + [[0]] + [[0, 0]] * 9):
-            assert batch.features.min() == 1
-            addresses.append(batch.features.ctypes.data)
+            batch = batch if isinstance(batch, dict) else vars(batch)
+            assert batch["features"].min() == 1
+            addresses.append(batch["features"].ctypes.data)
+            labels.append(batch.get("label"))  # One that is kept holds no block.
             time.sleep({delays[0]})
         print(len(set(addresses)))
     """
@@ -218,3 +223,19 @@ def test_a_place_is_refused_in_a_store_of_another_order_and_kept_in_a_sorted_vie
         list(second.batches(resumed))
     seen += [id for batch in second.select(sorted(second)).batches(resumed) for id in batch.ids]
     assert sorted(seen) == list(arrays)
+
+
+def test_large_fields_of_one_batch_never_share_a_block(path):
+    random = np.random.default_rng(0)
+    samples = [
+        {name: random.integers(0, 9, (frames, 512), np.int32) for name, frames in sizes.items()}
+        for sizes in [{"a": 600, "b": 600}, {"a": 700, "b": 2000}, {"a": 1500, "b": 10}]
+    ]
+    with featstore.Writer(path) as writer:
+        for number, sample in enumerate(samples):
+            writer.write(str(number), sample)
+    order = [0, 1, 2, 0, 2, 1] * 2
+    batches = list(featstore.open(path).batches([[number] for number in order]))
+    for number, batch in zip(order, batches, strict=True):
+        for name, array in samples[number].items():
+            assert_same(batch[name][0], array)

@@ -85,7 +85,7 @@ def compare(arrays: Sequence[Array], codec: str, folder: Path) -> tuple[float, f
 
     plan = shuffled_batches(len(arrays), BATCH, 40)
     calls = {name: lambda plan, s=store: last_batch(s, plan) for name, store in stores.items()}
-    seconds = alternate(calls, [plan], check, rounds=9)
+    seconds = alternate(calls, [plan], check, rounds=25)
     return 1e3 * seconds["alone"] / len(plan), 1e3 * seconds["samples"] / len(plan)
 
 
