@@ -27,7 +27,7 @@ def rice_bits(total: Any, count: int, k: Any) -> Any:
     return count * (k + 1) + np.maximum((total + count // 2) >> k, count // 2) - count // 2
 
 
-def require(condition: Any) -> None:
+def check_wellformed(condition: Any) -> None:
     if not condition:
         raise CorruptError("a Rice chunk is malformed.")
 
@@ -62,7 +62,7 @@ class BitReader:
         zeros = (bits & -bits).bit_length() - 1
         self._skip(zeros + 1)
         value = (1 << zeros | self.take(zeros)) - 1
-        require(zeros < 32 and value <= most)
+        check_wellformed(zeros < 32 and value <= most)
         return value
 
     def signed(self) -> int:
@@ -86,22 +86,22 @@ class BitReader:
             codes = self._codes(count, k)
             values = codes if kind == _ABOVE_BASE else unzigzag(codes)
             values = base + (np.cumsum(values) if kind == _FROM_PREVIOUS else values)
-        require(least <= values.min() and values.max() <= most)
+        check_wellformed(least <= values.min() and values.max() <= most)
         return values
 
     def _codes(self, count: int, k: int) -> Array:
         start, first = divmod(self._position, 8)
-        require(count * (k + 1) <= self.left)
+        check_wellformed(count * (k + 1) <= self.left)
         self._skip(count * k)
         lows = fields_at(
             self._data[start : self._position // 8 + 1], first + k * np.arange(count), k
         )
         (start, first), size = divmod(self._position, 8), count // 2 + 8
         while len(highs := gaps_between_ones(self._data[start : start + size], first)) < count:
-            require(start + size < len(self._data))
+            check_wellformed(start + size < len(self._data))
             size *= 2
         self._skip(int(highs[:count].sum()) + count)
-        require(highs[:count].max() < 1 << (32 - k))
+        check_wellformed(highs[:count].max() < 1 << (32 - k))
         codes: Array = highs[:count] << k | lows
         return codes
 
@@ -110,7 +110,7 @@ class BitReader:
         return int.from_bytes(self._data[start : start + 8], "little") >> first
 
     def _skip(self, size: int) -> None:
-        require(size <= self.left)
+        check_wellformed(size <= self.left)
         self._position += size
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from featstore.codecs.rice.bits import (
     BitReader,
     BitWriter,
+    check_wellformed,
     fields_at,
     gaps_between_ones,
-    require,
     unzigzag,
     zigzag,
 )
@@ -64,13 +64,13 @@ class Block:
     def read_header(cls, reader: BitReader, count: int) -> "Block | None":
         if (order := reader.take(2)) == Order.NONE:
             return None
-        require(order <= Order.RUNS)
+        check_wellformed(order <= Order.RUNS)
         block = cls(count, order, 1 + reader.number(min(count, MAX_WIDTH) - 1), np.empty(0))
         block.fold = reader.take(2) if order == Order.ROWS else Fold.ZIGZAG
-        require(block.fold <= Fold.RANKED)
+        check_wellformed(block.fold <= Fold.RANKED)
         if block.fold == Fold.RANKED:
             block.kept_bits = reader.take(4)
-            require(1 <= block.kept_bits <= 12)
+            check_wellformed(1 <= block.kept_bits <= 12)
             block.ranks = np.array([reader.take(4) for _ in range(16)])
         for number in range(1 if order == Order.ROWS else 5):
             block.weights[number] = (reader.take(8) ^ 128) - 128
@@ -100,7 +100,7 @@ class Block:
         )
         high = reader.take_bytes()
         highs = gaps_between_ones(high) & 255 if high else np.zeros(self.code_count, np.int64)
-        require(len(highs) == self.code_count and high[-1:] != b"\0")
+        check_wellformed(len(highs) == self.code_count and high[-1:] != b"\0")
         places, ks, sizes = self._stream_order()
         codes = np.zeros(self.rows * self.width, np.int64)
         codes[places] = (highs << ks | fields_at(low, np.cumsum(sizes) - sizes, ks)) & 65535

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from featstore.codecs.rice.bits import BitReader, BitWriter, require
+from featstore.codecs.rice.bits import BitReader, BitWriter, check_wellformed
 from featstore.codecs.rice.block import Block
 from featstore.codecs.rice.fit import Content, Fitter
 from featstore.format.layout import Array, ChunkTask
@@ -16,11 +16,11 @@ def decode(task: ChunkTask) -> None:
     reader, size = BitReader(task.chunk), task.out.itemsize
     count = task.frames * math.prod(task.layout.frame_shape)
     _, tail_bytes, is_rotated, has_base = map(reader.take, (8, 3, 1, 1))
-    require(size <= 8 and tail_bytes <= max(size, 2) - 2)
+    check_wellformed(size <= 8 and tail_bytes <= max(size, 2) - 2)
     base = sum(reader.take(8) << 8 * j for j in range(size * has_base))
     stored, block = reader.take(tail_bytes), Block.read_header(reader, count)
     planes = {j: reader.take_bytes(count) for j in range(tail_bytes) if stored >> j & 1}
-    require(block)
+    check_wellformed(block)
     assert block
     heads, top = block.read_heads(reader), 7 if size == 1 else 15
     if is_rotated:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from featstore.codecs.lilcom import fallback
-from featstore.codecs.rice.bits import BitReader, BitWriter, list_bits, require, zigzag
+from featstore.codecs.rice.bits import BitReader, BitWriter, check_wellformed, list_bits, zigzag
 from featstore.codecs.rice.block import Block, Order
 from featstore.codecs.rice.fit import Content, Fitter, sample_median
 from featstore.format.layout import Array, ChunkTask
@@ -26,14 +26,14 @@ def decode(task: ChunkTask) -> None:
     else:
         codes = np.array([(127 + layout.tick_power) * LEAST_STEP])
     centre = reader.signed()
-    require(abs(centre) <= _MAX_TICKS)
+    check_wellformed(abs(centre) <= _MAX_TICKS)
     gaps = reader.list(reader.number(count), 0, count - 1)
     exceptions = reader.list(len(gaps), -_MAX_TICKS - centre, _MAX_TICKS - centre)
-    require(gaps.sum() + len(gaps) <= count)
+    check_wellformed(gaps.sum() + len(gaps) <= count)
     if block := Block.read_header(reader, count):
         ticks = block.read_heads(reader) - _MIDDLE_HEAD
     else:
-        require(not reader.take_bytes())
+        check_wellformed(not reader.take_bytes())
         ticks = np.zeros(count, np.int64)
     ticks[np.cumsum(gaps + 1) - 1] = exceptions
     with np.errstate(over="ignore"):

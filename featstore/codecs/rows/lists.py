@@ -8,9 +8,9 @@ import numpy as np
 
 from featstore.codecs.rice.bits import (
     BitWriter,
+    check_wellformed,
     fields_at,
     gaps_between_ones,
-    require,
     rice_parameter,
     unzigzag,
     zigzag,
@@ -33,7 +33,7 @@ class Cursor:
         self.rest = data
 
     def take(self, size: int) -> bytes:
-        require(size <= len(self.rest))
+        check_wellformed(size <= len(self.rest))
         taken, self.rest = self.rest[:size], self.rest[size:]
         return taken
 
@@ -45,7 +45,7 @@ class Cursor:
         for shift in range(0, 28, 7):
             if byte >= 128:
                 value |= ((byte := self.integer(1)) & 127) << shift
-        require(byte < 128)
+        check_wellformed(byte < 128)
         return value
 
 
@@ -69,13 +69,13 @@ def read_plan(cursor: Cursor, count: int, may_have_columns: bool = False) -> Pla
         second & 15,
         second >> 4,
     )
-    require(fold < 3 and tail_bytes < 7 and kind < 3 and kept < 13)
-    require((kept > 0) == (fold == _RANKED))
+    check_wellformed(fold < 3 and tail_bytes < 7 and kind < 3 and kept < 13)
+    check_wellformed((kept > 0) == (fold == _RANKED))
     base = cursor.integer(8) if kind == _GIVEN else -kind << 15 + 8 * tail_bytes
     width, means, ks = count, np.full(count, mean), np.full(count, k)
     if first >= 128:
         width = cursor.integer(4)
-        require(may_have_columns and k <= 8 and 0 < width <= count and count % width == 0)
+        check_wellformed(may_have_columns and k <= 8 and 0 < width <= count and count % width == 0)
         means = mean + (np.frombuffer(cursor.take(width), np.uint8).astype(np.int64) << k)
         pairs = np.frombuffer(cursor.take((width + 1) // 2), np.uint8).astype(np.int64)
         ks = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1)[:width]
@@ -88,7 +88,7 @@ def read_plan(cursor: Cursor, count: int, may_have_columns: bool = False) -> Pla
 @lru_cache(16)
 def shared_plan(parameters: bytes, count: int) -> Plan:
     plan = read_plan(cursor := Cursor(parameters), count, may_have_columns=True)
-    require(not cursor.rest)
+    check_wellformed(not cursor.rest)
     return plan
 
 
@@ -99,12 +99,12 @@ def _is_rotated(dtype: DType) -> bool:
 def read_list(plan: Plan, cursor: Cursor, dtype: DType) -> Array:
     """It takes all that is left."""
     count, size = len(plan.ks), dtype.itemsize
-    require(plan.tail_bytes <= max(size - 2, 0))
+    check_wellformed(plan.tail_bytes <= max(size - 2, 0))
     tails = np.frombuffer(cursor.take(count * plan.tail_bytes), np.uint8)
     codes = fields_at(cursor.take(plan.low_bytes), plan.positions, plan.ks)
     if cursor.rest:
         highs = gaps_between_ones(cursor.rest)
-        require(len(highs) == count and cursor.rest[-1])
+        check_wellformed(len(highs) == count and cursor.rest[-1])
         codes = (codes | (highs & 255) << plan.ks) & 65535
     if plan.fold == _ZIGZAG:
         codes = unzigzag(codes)

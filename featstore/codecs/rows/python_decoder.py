@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from featstore.codecs.rice.bits import require
+from featstore.codecs.rice.bits import check_wellformed
 from featstore.codecs.rice.rounded import LEAST_STEP, MOST_STEP, step_of
 from featstore.codecs.rows.lists import (
     INT32,
@@ -27,7 +27,7 @@ _WORDS_BY_FORM = {Form.FLOAT16: "f2", Form.BFLOAT16: "f2", Form.FLOAT32: "f4"}
 def decode_row(layout: Layout, parameters: bytes, content: bytes) -> Array:
     """The values, flat. Raises CorruptError."""
     dtype, size = layout.dtype, layout.nbytes
-    require(len(content) <= size)
+    check_wellformed(len(content) <= size)
     if len(content) in (0, size) or (math.prod(layout.shape) == 1 and dtype.kind in "biu"):
         is_negative = dtype.kind == "i" and content[-1:] >= b"\x80"
         return np.frombuffer(content.ljust(size, b"\xff" if is_negative else b"\0"), dtype)
@@ -39,15 +39,15 @@ def decode_row(layout: Layout, parameters: bytes, content: bytes) -> Array:
 def _decode(layout: Layout, dtype: DType, parameters: bytes, cursor: Cursor) -> Array:
     count = layout.nbytes // dtype.itemsize
     method, number = divmod(cursor.integer(1), 1 << METHOD_SHIFT)
-    require(method <= SPARSE and number <= Form.STEPS)
+    check_wellformed(method <= SPARSE and number <= Form.STEPS)
     form = Form(number)
-    require(form == Form.WORDS or dtype in (np.float32, np.float64))
+    check_wellformed(form == Form.WORDS or dtype in (np.float32, np.float64))
     steps = _take_steps(layout, form, cursor)
     places = np.arange(count)
     if method == SPARSE:
-        require(0 < (kept := cursor.number()) <= count)
+        check_wellformed(0 < (kept := cursor.number()) <= count)
         places = np.cumsum(_take_sized_list(cursor, kept).view(np.uint32).astype(np.int64) + 1) - 1
-        require(places[-1] < count)
+        check_wellformed(places[-1] < count)
     plan = shared_plan(parameters, count) if method == SHARED else read_plan(cursor, len(places))
     words = dtype if form == Form.WORDS else np.dtype(_WORDS_BY_FORM.get(form, INT32))
     values = read_list(plan, cursor, words)
@@ -65,7 +65,7 @@ def _take_steps(layout: Layout, form: Form, cursor: Cursor) -> Array:
         return np.array([2.0 ** (layout.tick_power if form == Form.GRID else 0)], np.float32)
     frames = layout.shape[0] if len(layout.shape) > 1 else 1
     codes = _take_sized_list(cursor, frames) if frames > 1 else np.array([cursor.integer(2)])
-    require(codes.min() >= LEAST_STEP and codes.max() <= MOST_STEP)
+    check_wellformed(codes.min() >= LEAST_STEP and codes.max() <= MOST_STEP)
     return step_of(codes)
 
 
