@@ -3,8 +3,8 @@
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import IO, Any, Protocol
 
@@ -86,6 +86,19 @@ class Hdf5Target:
 
     def finish(self) -> None:
         self._close()
+
+    @contextmanager
+    def _new_group(self, name: str, attrs: dict[str, Any]) -> Iterator[Any]:
+        """It is taken back if filling it fails."""
+        with holding_interrupts():
+            group = self._file.create_group(name)
+            group.attrs.update(attrs)
+        try:
+            yield group
+        except Exception:
+            with holding_interrupts():
+                del self._file[name]
+            raise
 
     def _close(self) -> None:
         try:

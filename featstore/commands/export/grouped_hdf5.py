@@ -42,15 +42,9 @@ class GroupedFile(formats.Hdf5Target):
 
     def add_sample(self, sample: StoredSample) -> tuple[str, set[str]]:
         name = names.hdf5_name(sample.id, self._store)
-        with holding_interrupts():
-            group = self._file.create_group(name)
-            group.attrs.update({formats.ID_ATTR: sample.id} if name != sample.id else {})
-        try:
+        attrs = {formats.ID_ATTR: sample.id} if name != sample.id else {}
+        with self._new_group(name, attrs) as group:
             return name, _fill(group, sample, self._layout["attribute_fields"])
-        except Exception:
-            with holding_interrupts():
-                del self._file[name]
-            raise
 
     def finish(self) -> None:
         try:

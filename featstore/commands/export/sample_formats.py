@@ -15,7 +15,6 @@ from featstore.commands.stored_samples import StoredField, StoredSample
 from featstore.errors import CorruptError, UnsupportedError, UsageError, placed, quoted
 from featstore.format.fields import FieldKind, Fields, listed
 from featstore.format.layout import Array
-from featstore.jobs.interrupts import holding_interrupts
 from featstore.store.info import ArrayInfo
 
 MAX_STRING_BYTES = 2**23
@@ -30,9 +29,7 @@ class Hdf5Samples(formats.Hdf5Target):
     def add_sample(self, sample: StoredSample) -> tuple[str, set[str]]:
         name = names.hdf5_name(sample.id, self._store)
         attrs, altered = formats.with_ours(sample.attrs, {ID_ATTR: name != sample.id and sample.id})
-        with holding_interrupts():
-            self._file.create_group(name).attrs.update(attrs)
-        try:
+        with self._new_group(name, attrs):
             for stored in sample.fields:
                 field, part = stored.field, names.field_name(stored.field.name)
                 info, pieces, retyped = field_with_text(sample, stored, h5py.string_dtype())
@@ -43,10 +40,6 @@ class Hdf5Samples(formats.Hdf5Target):
                 altered |= retyped | formats.write_dataset(
                     self._file, f"{name}/{part}", info, pieces, ours
                 )
-        except Exception:
-            with holding_interrupts():
-                del self._file[name]
-            raise
         return name, altered
 
 
