@@ -68,10 +68,10 @@ def _compact(root: Location, members: list[Member], report: CompactReport) -> No
             waiting.append(member.name)
         while waiting and not manifests:
             _delete(root, waiting.pop(), report)
-    for manifest in manifests if waiting else ():
-        if (dropped := repoint(manifest, root, waiting)) is not None:
+    for manifest, named in manifests:
+        if not named.isdisjoint(waiting):  # An archive that failed to compact keeps its keys.
+            report.dropped += repoint(manifest, root, waiting)
             report.manifests.append(str(manifest))
-            report.dropped += dropped
     for name in waiting:
         _delete(root, name, report)
 

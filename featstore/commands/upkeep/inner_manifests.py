@@ -38,18 +38,22 @@ from featstore.store.store import view_of
 _Names = dict[str, tuple[str, Field | None]]  # the id and the field, by key
 
 
-def manifests_naming(root: Location, archives: Sequence[str]) -> list[Location]:
-    """Raises if one may name them but cannot be rewritten, since its keys would be lost."""
+def manifests_naming(root: Location, archives: Sequence[str]) -> list[tuple[Location, set[str]]]:
+    """Each manifest that names any of the archives, and which ones.
+
+    Raises if one may name them but cannot be rewritten, since its keys would be lost.
+    """
     found, archive_at = [], _finder(root, archives)
     for file in map(root.join, walk(root)):
         if file.name.endswith((SUFFIX, SETTINGS_NAME)) or not _may_be_manifest(file):
             continue
         try:
             arrays = (one for entry in Manifest(file).entries() for one in stored_arrays(entry))
-            if {archive_at(str(one.fields["storage_path"])) for one in arrays} - {None}:
+            paths = (str(one.fields["storage_path"]) for one in arrays)
+            if named := set(filter(None, map(archive_at, paths))):
                 if os.path.islink(file.path):
                     raise UsageError("it is a link, and its target would keep the old keys.")
-                found.append(file)
+                found.append((file, named))
         except FeatstoreError as error:
             advice = "Mend it, or move it out of the store. Nothing was compacted."
             raise placed(error, str(file), advice) from None
@@ -83,12 +87,9 @@ def _finder(root: Location, archives: Sequence[str]) -> Callable[[str], str | No
     return archive_at
 
 
-def repoint(manifest: Location, root: Location, archives: Sequence[str]) -> list[Failure] | None:
-    """Gives the entries that it dropped, or None if it names none of the archives."""
+def repoint(manifest: Location, root: Location, archives: Sequence[str]) -> list[Failure]:
+    """Gives the entries that it dropped."""
     source, moving = Manifest(manifest), _Moving(root, archives)
-    arrays = (stored for entry in source.entries() for stored in stored_arrays(entry))
-    if not any(map(moving.archive_of, arrays)):
-        return None
     dropped: list[Failure] = []
 
     def kept() -> Iterator[ManifestEntry]:
@@ -111,14 +112,11 @@ class _Moving:
         self._names = lru_cache(8)(self._names_in)
         self._archive_at = _finder(root, archives)
 
-    def archive_of(self, stored: Stored) -> str | None:
-        return self._archive_at(str(stored.fields["storage_path"]))
-
     def move(self, stored: Stored) -> str | None:
         """Changes its storage fields, or says why there is nothing for them to name."""
-        if (archive := self.archive_of(stored)) is None:
-            return None
         fields = stored.fields
+        if (archive := self._archive_at(str(fields["storage_path"]))) is None:
+            return None
         try:
             id, field = self._names(archive)[str(fields["storage_key"])]
             ((location, record),) = self._view.of_field(field).describe_all([id])
