@@ -31,7 +31,7 @@ from featstore.storage.settings import changes_in, store_lock
 from featstore.store.catalog import Catalog
 from featstore.store.index.building import update_index
 from featstore.store.index.format import INDEX_NAME
-from featstore.store.info import SampleInfo
+from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.members import SUFFIX, Scope
 from featstore.store.store import open as open_store
 
@@ -65,16 +65,12 @@ def archives_holding(catalog: Catalog, ids: list[str]) -> Array:
 def change_of_storage(staging: Location, store: Location) -> str | None:
     """A warning, if the first new value is rounded or laid out otherwise than its old one."""
     with suppress(FeatstoreError, StopIteration):  # Nothing may be replaced, or only damage.
-        new, old = (open_store(folder.path) for folder in (staging, store))
+        new, old = open_store(staging.path), open_store(store.path)
         id = next(id for id in islice(new, _PAGE) if id in old)
-        infos = new.info(id), old.info(id)
-        now, before = (i.fields if isinstance(i, SampleInfo) else {"": i} for i in infos)
-        for field in now.keys() & before.keys():
-            names = ["tick_power", "relative_error"] * (now[field].codec != "lossless")
-            if changes := changes_in(
-                *({n: getattr(i[field], n) for n in (*names, "time_axis")} for i in (before, now))
-            ):
-                what = quoted(id) + f", field {quoted(field)}," * bool(field)
+        before = _arrays_of(old.info(id))
+        for field, now in _arrays_of(new.info(id)).items():
+            if field in before and (changes := _changes(before[field], now)):
+                what = f"{quoted(id)}, field {quoted(field)}," if field else quoted(id)
                 return (
                     f"{store}: the new value of {what} is stored in another way than the old: "
                     f"{changes}. If you did not mean that, replace it again with the old settings."
@@ -82,11 +78,24 @@ def change_of_storage(staging: Location, store: Location) -> str | None:
     return None
 
 
+def _arrays_of(info: ArrayInfo | SampleInfo) -> Mapping[str, ArrayInfo]:
+    return info.fields if isinstance(info, SampleInfo) else {"": info}
+
+
+def _changes(before: ArrayInfo, now: ArrayInfo) -> str:
+    rounding = [] if now.codec == "lossless" else ["tick_power", "relative_error"]
+    names = [*rounding, "time_axis"]
+    return changes_in(
+        {name: getattr(before, name) for name in names},
+        {name: getattr(now, name) for name in names},
+    )
+
+
 def replace_from(staging: Location, store: Location) -> int:
     """Moves all the archives of one store into another. Gives how many ids that one had."""
     new, old = Catalog(Scope(staging)), Catalog(Scope(store))
     problem = difference(new.index().fields, old.index().fields, str(store))
-    if problem and new.index().count and old.index().count:
+    if problem and new.index().count and old.index().count:  # as when a killed run had made them
         raise UsageError(f"each new value {problem}, so nothing was replaced.")
     holders: set[int] = set()
     for start in range(0, new.index().count, _PAGE):

@@ -109,7 +109,7 @@ class JobWriter:
         check: Callable[[str], None] | None = None,
     ) -> None:
         """`check` gets the key. Its `StorageError` ends the job; others cost only this array."""
-        with self._adding(id, (), len(attrs), [record]) as archive:
+        with self._adding(id, (), len(attrs), [record]) as (archive, _):
             archive.append(id, attrs, record, check)
 
     def add_many(self, records: Sequence[NewRecord], check: Callable[[list[Slice]], None]) -> bool:
@@ -145,8 +145,7 @@ class JobWriter:
         """As `add`. `check` gets the key of each array field."""
         cells = sum(len(slot) for slot in sample.slots if isinstance(slot, bytes))
         records = [slot for slot in sample.slots if not isinstance(slot, bytes)]
-        with self._adding(id, sample.fields, cells + len(attrs), records) as archive:
-            fields = self.registry.check_fields(id, sample.fields)
+        with self._adding(id, sample.fields, cells + len(attrs), records) as (archive, fields):
             archive.append_sample(id, attrs, sample._replace(fields=fields), check)
 
     def add_pack(self, fields: Fields, pack: EncodedPack, is_read_back: bool = False) -> None:
@@ -213,17 +212,20 @@ class JobWriter:
     @contextmanager
     def _adding(
         self, id: str, fields: Fields, size: int, records: list[Encoded | Spool]
-    ) -> Iterator[Appender]:
-        """`size` is roughly what the item takes besides its id and its records."""
+    ) -> Iterator[tuple[Appender, Fields]]:
+        """Gives the archive, and the fields in the store's order.
+
+        `size` is roughly what the item takes besides its id and its records.
+        """
         for record in records:
             size += sum(record.sizes if isinstance(record, Spool) else map(len, record.chunks))
         with _EndingTheJob():
-            self.registry.check_fields(id, fields)
+            fields = self.registry.check_fields(id, fields)
             archive = self._archive_for(size + 2 * len(id))
             if self._journal:
                 self._journal.note_id(self._attempt, id)
             before = archive.size
-            yield archive
+            yield archive, fields
         self.report.written += 1
         self.report.values += sum(math.prod(record.layout.shape) for record in records)
         self.report.stored_bytes += archive.size - before
