@@ -122,7 +122,7 @@ def _naming_parameters(file: Location) -> list[tuple[str, str]]:
     query = parse_qsl(url.query, keep_blank_values=True, encoding="latin-1")
     if any(_SIGNATURE.fullmatch(name) for name, _ in query):
         query = [pair for pair in query if not _SIGNING.fullmatch(pair[0])]
-    if url.path.endswith(_FILE_SUFFIXES):
+    if url.path.lower().endswith(_FILE_SUFFIXES):
         query = [pair for pair in query if pair[0] not in _TOKENS]
     return query
 
