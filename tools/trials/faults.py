@@ -58,10 +58,13 @@ SAMPLE_TRIALS: dict[str, Trial] = {
 }
 
 
+_notes: list[str] = []  # for after the table that is being printed
+
+
 def row_flips(_: Ours, folder: Path) -> Tally:
     tally, costs = row_faults.flips(folder)
     each = ", ".join(f"{count} ({part})" for part, count in costs.items())
-    print(f"The most rows that one flipped byte cost, in packs of 6: {each}\n")
+    _notes.append(f"The most rows that one flipped byte cost, in packs of 6: {each}\n")
     return tally
 
 
@@ -98,6 +101,8 @@ def main(only: str | None) -> None:
     def table(title: str, trials: dict[str, Trial], *backends: Ours) -> None:
         rows = ((name, *(cell(trial, b) for b in backends)) for name, trial in trials.items())
         print_table((title, *(backend.name for backend in backends)), rows)
+        while _notes:
+            print(_notes.pop(0))
 
     if only in (None, "arrays"):
         table("Fault", TRIALS, Ours(), Lhotse())
