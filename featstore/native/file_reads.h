@@ -25,15 +25,24 @@ inline int ReadFully(int fd, uint64_t offset, uint64_t size, uint8_t* to, uint64
   return 0;
 }
 
-// Takes what is cached, and has the system load the rest without waiting for that. Gives whether
-// there is a rest.
+// Fills the targets in turn with what is cached from `offset` on. Gives the number of bytes.
+inline uint64_t ReadIfCached([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset,
+                             [[maybe_unused]] const iovec* targets, [[maybe_unused]] int count) {
+#ifdef RWF_NOWAIT
+  return std::max<ssize_t>(preadv2(fd, targets, count, static_cast<off_t>(offset), RWF_NOWAIT), 0);
+#else
+  return 0;
+#endif
+}
+
+// Goes on from `*received` with what is cached, and has the system load the rest without waiting
+// for that. Gives whether there is a rest.
 inline bool ReadCached([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset,
                        [[maybe_unused]] uint64_t size, [[maybe_unused]] uint8_t* to,
                        [[maybe_unused]] uint64_t* received) {
 #ifdef RWF_NOWAIT
-  const iovec target = {to, size};
-  const ssize_t got = preadv2(fd, &target, 1, static_cast<off_t>(offset), RWF_NOWAIT);
-  *received = got < 0 ? 0 : got;
+  const iovec rest = {to + *received, size - *received};
+  if (*received < size) *received += ReadIfCached(fd, offset + *received, &rest, 1);
   if (*received == size) return false;
   posix_fadvise(fd, static_cast<off_t>(offset), static_cast<off_t>(size), POSIX_FADV_WILLNEED);
   return true;

@@ -49,6 +49,12 @@ class KernelPipeline:
             return False
         return self._kernel.read(file, source.fd, must_wait) or self._settle(file, source)
 
+    @staticmethod
+    def read_together(fields: Sequence["KernelPipeline"], file: int, source: Source) -> None:
+        """Before each one's `read`, so that a sample's cached fields cost one system call."""
+        if fields[0]._files[file].kind is not Kind.HDF5:
+            kernel.native.Pipeline.read_together([one._kernel for one in fields], file, source.fd)
+
     def wanted(self, file: int) -> list[tuple[int, int]]:
         return self._kernel.wanted(file)
 

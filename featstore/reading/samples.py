@@ -14,11 +14,13 @@ from featstore.format.layout import Array
 from featstore.reading.arrays import decode_arrays, too_large
 from featstore.reading.destination import PaddingError
 from featstore.reading.fetching import Fetching
+from featstore.reading.kernel_pipeline import KernelPipeline
 from featstore.reading.padded import BatchOptions, Padded, assemble, intact_items
 from featstore.reading.pipeline import Failures, Pipeline
 from featstore.reading.requests import Ends, Requests
 from featstore.reading.routing import SideBySide, new_pipelines
 from featstore.storage.handles import HandleCache
+from featstore.storage.source import Source
 
 T = TypeVar("T")
 _PYTHON_NUMBERS = frozenset(map(np.dtype, (bool, np.int64, np.float64, np.complex128)))
@@ -61,6 +63,12 @@ class _Pipelines(SideBySide):
             for read in reads
         ]
         super().__init__(new_pipelines(self.requests, reads[0].options.threads))
+        self._on_kernel = [one for one in self.each if isinstance(one, KernelPipeline)]
+
+    def read(self, file: int, source: Source, must_wait: bool) -> bool:
+        if len(self._on_kernel) > 1:
+            KernelPipeline.read_together(self._on_kernel, file, source)
+        return super().read(file, source, must_wait)
 
 
 class _OneField:

@@ -313,3 +313,45 @@ def test_a_reader_follows_a_file_that_was_replaced(path):
     reader = Reader(path)
     assert reader.read(write_archive(path, {"a": [1]})["a"]).tolist() == [1]
     assert_same(reader.read(write_archive(path, {"b": np.arange(99)}, "w")["b"]), np.arange(99))
+
+
+@pytest.fixture
+def spoken(path):
+    samples = [
+        {"mel": on_grid(fbank(600 + 50 * n, 40)), "tokens": np.arange(9 + n), "label": n}
+        for n in range(16)
+    ]
+    with featstore.Writer(path) as writer:
+        for n, sample in enumerate(samples):
+            writer.write(str(n), sample)
+    return featstore.open(path), samples
+
+
+@needs_kernel
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="only Linux reads without waiting")
+def test_a_cached_samples_fields_cost_one_system_call(path, spoken):
+    store, _ = spoken
+    with open(path, "rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+        except OSError:
+            pytest.skip("this file system cannot read without waiting")
+    ids = list(store)
+    store.read_batch(ids)
+    assert reads_of(lambda: store.read_batch(ids))[0] == len(ids)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the page cache cannot be dropped")
+@pytest.mark.parametrize("cached", [0, 2**12, 2**15, 2**17, 2**18])
+def test_samples_are_right_however_much_of_them_is_cached(path, spoken, cached):
+    store, samples = spoken
+    store.read_batch(list(store))
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        os.pread(file.fileno(), cached, 0)
+    batch = store.read_batch(list(store))
+    assert batch["label"].tolist() == list(range(16))
+    for name in ("mel", "tokens"):
+        for row, length, sample in zip(batch[name], batch[f"{name}_lengths"], samples, strict=True):
+            assert_same(row[:length], sample[name])

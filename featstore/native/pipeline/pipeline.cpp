@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <stdexcept>
+#include <utility>
 
 #include "file_reads.h"
 #include "lilcom/chunk.h"
@@ -23,11 +24,24 @@ void Locate(const Request& request, std::optional<size_t> slot, Record* record) 
   if (!record->slot) record->bounds = slot ? Bounds() : ParseKey(request.key);
 }
 
+// The ranges follow each other in the file. Gives whether all their bytes were cached.
+bool ReadRun(int fd, const std::vector<Range*>& run, std::vector<iovec>* targets) {
+  targets->clear();
+  for (const Range* range : run) targets->push_back({range->data, range->size});
+  uint64_t left = ReadIfCached(fd, run[0]->offset, targets->data(), static_cast<int>(run.size()));
+  for (Range* range : run) {
+    range->received = std::min(left, range->size);
+    left -= range->received;
+  }
+  return run.back()->received == run.back()->size;
+}
+
 }  // namespace
 
 Pipeline::Pipeline(const std::vector<Request>& requests, std::optional<size_t> slot, size_t threads)
     : kernels_(Kernels()), threads_(std::max<size_t>(threads, 1)), items_(requests.size()) {
   std::map<std::pair<size_t, std::string_view>, Record*> shared;
+  records_.reserve(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {
     const Request& request = requests[i];
     Record* own = nullptr;
@@ -70,14 +84,36 @@ bool Pipeline::Read(size_t file, int fd, bool must_wait) {
   return is_waiting;
 }
 
+void Pipeline::ReadTogether(const std::vector<Pipeline*>& fields, size_t file, int fd) {
+  if (fields.empty() || fields[0]->threads_ > 1) return;  // Threads share the copying instead.
+  std::vector<Range*> heads, run;
+  std::vector<iovec> targets;
+  for (size_t sample = 0; sample < fields[0]->files_.at(file).size(); ++sample) {
+    heads.clear();
+    for (Pipeline* field : fields) {
+      Range& head = field->files_.at(file).at(sample)->heads[0];
+      if (!head.IsPending() || head.data != nullptr) continue;
+      head.data = field->arena_.Take(head.size);
+      heads.push_back(&head);
+    }
+    std::sort(heads.begin(), heads.end(), [](auto* a, auto* b) { return a->offset < b->offset; });
+    for (size_t i = 0; i < heads.size(); ++i) {
+      run.push_back(heads[i]);
+      const uint64_t end = heads[i]->offset + heads[i]->size;
+      if (i + 1 < heads.size() && heads[i + 1]->offset == end) continue;
+      if (!ReadRun(fd, run, &targets)) return;
+      run.clear();
+    }
+  }
+}
+
 bool Pipeline::ReadRecord(Record& record, int fd, bool must_wait) {
   for (;;) {
     bool has_read = false, is_waiting = false;
     int error_number = 0;
     record.ForEachPending([&](Range& range) {
-      const bool is_new = range.data == nullptr;
-      if (is_new) range.data = arena_.Take(range.size);
-      if (is_new && !must_wait &&
+      if (range.data == nullptr) range.data = arena_.Take(range.size);
+      if (!must_wait && !std::exchange(range.is_asked, true) &&
           ReadCached(fd, range.offset, range.size, range.data, &range.received)) {
         is_waiting = true;
         return;
@@ -121,7 +157,7 @@ void Pipeline::Adopt(size_t item, const Layout& layout, uint64_t start, uint64_t
   if (start > stop || stop > layout.frames || end - first != chunks.size()) {
     throw std::invalid_argument("these are not the chunks of such a slice");
   }
-  adopted.record = &records_.emplace_back();
+  adopted.record = adopted_.emplace_back(std::make_unique<Record>()).get();
   adopted.record->locator.layout = layout, adopted.record->is_described = true;
   for (const Bytes& chunk : chunks) {
     adopted.chunks.push_back({{arena_.Copy(chunk.data, chunk.size), chunk.size}, std::nullopt});

@@ -2,7 +2,7 @@
 // featstore/reading/pipeline.py says what each step does. A failure costs only its own item.
 #pragma once
 
-#include <deque>
+#include <memory>
 
 #include "pipeline/arena.h"
 #include "pipeline/record.h"
@@ -28,6 +28,10 @@ class Pipeline {
   // misses of a batch overlap. Gives whether any are outstanding.
   bool Read(size_t file, int fd, bool must_wait);
 
+  // For pipelines of several fields of the same samples, before `Read`. Fields that touch are one
+  // system call, for as long as they are cached.
+  static void ReadTogether(const std::vector<Pipeline*>& fields, size_t file, int fd);
+
   std::vector<Range*> Wanted(size_t file);
   void Feed(size_t file, const std::vector<Bytes>& answers);
 
@@ -52,7 +56,8 @@ class Pipeline {
   const KernelSet& kernels_;
   const size_t threads_;
   std::vector<Item> items_;
-  std::deque<Record> records_;
+  std::vector<Record> records_;  // Items point into it, so it never outgrows its first room.
+  std::vector<std::unique_ptr<Record>> adopted_;
   std::vector<std::vector<Record*>> files_;
   Arena arena_;
 };

@@ -15,6 +15,7 @@ struct Range {
   uint64_t offset = 0, size = 0;
   uint8_t* data = nullptr;  // null until there is room for them
   uint64_t received = 0;
+  bool is_asked = false;  // The system is loading what was not cached.
   bool is_final = false;  // All have come, or the file has ended.
 
   bool IsPending() const { return size > 0 && !is_final; }

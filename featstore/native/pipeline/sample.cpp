@@ -18,6 +18,7 @@ std::optional<Slot> ParseSection(std::string_view section, uint64_t* offset, Bou
     if (bounds != nullptr) *bounds = {slot.offset, *offset};
     return slot;
   }
+  if (bounds != nullptr) bounds->reserve(std::count(section.begin(), section.end(), ','));
   size_t count = 0;
   uint64_t locator_size = 0;
   for (; numbers.HasMore(); ++count) {

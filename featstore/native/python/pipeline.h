@@ -215,6 +215,12 @@ inline void BindPipeline(py::module_& module) {
              const Unlocked unlocked;
              return pipeline.Read(file, fd, must_wait);
            })
+      .def_static("read_together",
+                  [](const std::vector<Pipeline*>& fields, size_t file, int fd) {
+                    Require(std::count(fields.begin(), fields.end(), nullptr) == 0, "no pipeline");
+                    const Unlocked unlocked;
+                    Pipeline::ReadTogether(fields, file, fd);
+                  })
       .def("wanted",
            [](Pipeline& pipeline, size_t file) {
              py::list ranges;
