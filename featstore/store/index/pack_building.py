@@ -1,7 +1,5 @@
 """Builds the section of a store index that lists packed rows."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import IO
@@ -92,6 +90,8 @@ class PackSection:
         """Leaves in `suspects` the names that share their hash with a neighbour."""
         if self._data is None:
             return
+        import shutil
+
         trailer = self._trailer(ids_checksum)
         self._data.seek(0)
         shutil.copyfileobj(self._data, file, _STEP)
@@ -129,6 +129,8 @@ class PackSection:
         return number
 
     def _put(self, data: bytes | Array) -> int:
+        import tempfile
+
         self._data = self._data or tempfile.TemporaryFile()  # noqa: SIM115
         offset = self._data.tell()
         self._data.write(data if isinstance(data, bytes) else data.data)
