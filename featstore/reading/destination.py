@@ -46,6 +46,8 @@ def check_out_dtype(out: Array, dtype: DType) -> None:
 
 def as_padding(pad_value: Any, dtype: DType) -> Array:
     """A float is rounded, and anything else must be exact."""
+    if type(pad_value) in (int, float) and pad_value == 0 and str(pad_value) != "-0.0":
+        return np.zeros((), dtype)  # The checks below cost as much as a small field does.
     try:
         value = pad_value.tolist() if is_tensor(pad_value) else pad_value
         with np.errstate(over="ignore", invalid="raise"):

@@ -355,3 +355,10 @@ def test_samples_are_right_however_much_of_them_is_cached(path, spoken, cached):
     for name in ("mel", "tokens"):
         for row, length, sample in zip(batch[name], batch[f"{name}_lengths"], samples, strict=True):
             assert_same(row[:length], sample[name])
+
+
+@pytest.mark.parametrize("zero", [0, 0.0, -0.0])
+def test_a_zero_pads_with_its_own_sign(path, zero):
+    write_archive(path, {"long": fbank(9, 4), "short": fbank(2, 4)})
+    values = featstore.open(path).read_batch(["long", "short"], pad_value=zero)[0]
+    assert values[1, 2:].tobytes() == np.full((7, 4), zero, np.float32).tobytes()
