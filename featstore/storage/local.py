@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import IO
 
-from featstore.errors import FeatstoreError, detached, storage_error
+from featstore.errors import FeatstoreError, MissingFileError, detached, storage_error
 from featstore.storage.backend import FileStatus, Sink, Suffixes, Wanted
 from featstore.storage.files import start_draft
 from featstore.storage.location import Location
@@ -86,7 +86,17 @@ class LocalBackend:
                     yield prefix + entry.name
 
     def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
-        return {name: _status(folder.join(name)) for name in sorted(self.walk(folder, suffixes))}
+        while True:
+            found = {}
+            for name in sorted(self.walk(folder, suffixes)):
+                try:
+                    found[name] = _status(folder.join(name))
+                except MissingFileError:
+                    if os.path.lexists(folder.join(name).path):
+                        raise  # It is a broken link.
+                    break  # It has just been deleted, and the names may lack what took its place.
+            else:
+                return found
 
     def glob(self, pattern: Location) -> list[Location]:
         import glob

@@ -189,7 +189,10 @@ def _load(scope: Scope, is_live: bool = False) -> StoreIndex:
     now = scope.members()
     if index and _is_fresh(scope, index.members, now):
         return index
-    for message in lost_archives(scope, index).values():
+    lost = lost_archives(scope, index)
+    if lost and not is_slow:  # `compact` may have run since the index was read.
+        lost = lost_archives(scope, stored_index(scope.root))
+    for message in lost.values():
         warnings.warn(message, FeatstoreWarning, stacklevel=2)
     if is_slow or scope.files:
         return _build(scope, now)

@@ -14,6 +14,7 @@ import featstore
 import featstore.lhotse
 from featstore.commands.upkeep import compacting
 from featstore.jobs import changing
+from featstore.storage.local import LocalBackend
 from featstore.store.origin import StoreOrigin
 from recipes import cuts_with_features
 from samples import assert_same, flip, offset_of, run_cli, write_audio
@@ -410,3 +411,26 @@ def test_each_function_returns_what_its_command_prints():
         shutil.rmtree("out", ignore_errors=True)
         assert asdict(call()) == printed
         shutil.rmtree("out", ignore_errors=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_store_opens_whole_if_it_is_compacted_while_it_is_listed(kind, monkeypatch):
+    put(kind, {"a": 1, "b": 2})
+    featstore.remove("store", ["a"])
+    walk = LocalBackend.walk
+
+    def walk_then_compact(*arguments):
+        names = list(walk(*arguments))
+        monkeypatch.setattr(LocalBackend, "walk", walk)
+        assert featstore.compact("store").archives
+        return names
+
+    monkeypatch.setattr(LocalBackend, "walk", walk_then_compact)
+    assert held() == {"b": 2}
+
+
+def test_a_broken_link_among_the_archives_is_still_an_error():
+    put("records", {"a": 1})
+    os.symlink("nowhere", "store/linked.lca")
+    with pytest.raises(featstore.MissingFileError, match=r"linked\.lca"):
+        featstore.open("store")
