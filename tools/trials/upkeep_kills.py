@@ -63,12 +63,10 @@ def _look(
     reader: featstore.Store, store: Path, old: Versions, new: Versions, tally: Counter[str]
 ) -> None:
     for is_fresh in (True, False):
-        opened = None
         try:
-            opened = featstore.open(store) if is_fresh else reader
-            found = _versions(opened)
+            found = _versions(featstore.open(store) if is_fresh else reader)
         except featstore.FeatstoreError:
-            tally["failed to open" if opened is None else "error"] += 1
+            tally["failed to open" if is_fresh else "error"] += 1
             continue
         is_right = all(found.get(id) in (old.get(id), new.get(id)) for id in IDS)
         tally["right" if is_right else "wrong"] += 1
