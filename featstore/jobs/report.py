@@ -65,9 +65,6 @@ class Report(_Tally):
         self.note_error(other.worst_id, other.largest_error, other.largest_relative_error)
         self.warnings = other.warnings | self.warnings
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"left_out": []} | state)  # Release 1's pickles lack it.
-
     def __repr__(self) -> str:
         others = f", {self.other_shards:,} left to other shards" * bool(self.other_shards)
         others += f", {self.no_output:,} with no output" * bool(self.no_output)

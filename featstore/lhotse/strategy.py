@@ -31,8 +31,6 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
     storage types go by Lhotse's own path, in which archives are still read by featstore.
     """
 
-    _cache: CacheOptions | None = None  # Release 1's pickles lack it.
-
     def __init__(
         self,
         *args: Any,

@@ -144,6 +144,3 @@ def _as_names(fields: Iterable[str] | None) -> tuple[str, ...] | None:
     if not isinstance(fields, Iterable | None):
         raise UnsupportedError(f"fields is a list of names, not {type(fields).__name__}.")
     return None if fields is None else tuple(fields)
-
-
-Loading = LoadOptions  # the name in release 1's pickles

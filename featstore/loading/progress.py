@@ -29,15 +29,6 @@ class Progress:
     _has_started: bool = False
     _shift: int = 0  # from a framework's numbers to epochs
 
-    @classmethod
-    def of_release_1(cls, sampler: Mapping[str, Any]) -> "Progress":
-        """For release 1's pickles, which count one rank's batches."""
-        ranks, was_loaded = sampler["world_size"], sampler["_was_loaded"]
-        first, due = sampler["_start"] * ranks, sampler["_next"] * ranks
-        progress = cls(sampler["epoch"], first, due, ranks, sampler["_ids_checksum"])
-        progress.is_chosen = progress.was_loaded = progress._is_from_state = was_loaded
-        return progress
-
     def state(self, world_size: int) -> dict[str, Any]:
         batch, extra = divmod(self.due, world_size)
         state = {"epoch": self.epoch, "batch": batch, "ids_checksum": self.ids_checksum}

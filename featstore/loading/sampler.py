@@ -40,8 +40,6 @@ class BatchSampler:
     many times each is expected in an epoch. `drop_last` leaves out batches that are not full.
     """
 
-    # These are for release 1's pickles.
-    drop_last, equal_ranks, _mixture = False, True, Mixture()
     _accelerated: Share | None = None  # once Accelerate has rebuilt a DataLoader around this
     _before_choice: Progress | None = None
 
@@ -176,11 +174,9 @@ class BatchSampler:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _plan=None)  # Release 1's pickles hold a plan of another form.
+        vars(self).update(state)
         if isinstance(state["_lengths"], tuple):
             self._lengths = repeated(*state["_lengths"])
-        if "_progress" not in state:
-            self._progress = Progress.of_release_1(state)
 
     # A loader that reads ahead takes batches from `_begin`, and calls `_advance` on delivery.
 

@@ -57,7 +57,6 @@ class Location:
     `is_remote` and `is_http` say how it is spelt, and are for this package. Others ask its backend.
     """
 
-    # Pickles of readers and stores name these, also those of earlier releases.
     __slots__ = ("is_http", "is_remote", "key", "name", "options", "path")
 
     def __init__(self, path: PathLike, options: Options = None) -> None:

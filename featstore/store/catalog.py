@@ -32,8 +32,6 @@ _MAX_PICKLED_BYTES = 480  # of the list of archives, since a store goes to every
 class Catalog:
     """A snapshot of a store's ids. Threads may share one, and it pickles to a few paths."""
 
-    cache: CacheOptions | None = None  # Release 1's pickles lack it.
-
     def __init__(
         self, scope: Scope, is_live: bool = False, cache: CacheOptions | None = None
     ) -> None:
@@ -118,9 +116,8 @@ class Catalog:
             hints = (path_of(self._index.fd, os.getpid()),)
             sizes = zstd.compress(json.dumps([m[:2] for m in self._index.members]).encode())
             sizes = sizes if len(sizes) <= _MAX_PICKLED_BYTES else b""
-        state = {"scope": self.scope, "contents": self.contents, "_index": None}
-        cached = {"cache": self.cache} if self.cache else {}
-        return state | cached | {"_hints": hints, "_sizes": sizes}
+        state = {"scope": self.scope, "cache": self.cache, "contents": self.contents}
+        return state | {"_index": None, "_hints": hints, "_sizes": sizes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset()

@@ -17,10 +17,6 @@ class Ids(Sequence[str]):
     def __init__(self, view: View) -> None:
         self._view, self._count = view, len(view)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 1's pickles hold two methods of the store, which still answers to their names.
-        self._count, self._view = state["_count"], state["_view" if "_view" in state else "_take"]
-
     def __len__(self) -> int:
         return self._count
 

@@ -297,13 +297,6 @@ class Store(Mapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Store._of, (self._view, self._joined)
 
-    @property
-    def _ids_at(self) -> View:
-        """Release 1's pickles of `ids` ask for this, and for `_position`."""
-        return self._view
-
-    _position = _ids_at
-
     def __repr__(self) -> str:
         archives = sum(len(view.catalog.members()) for view in self._views())
         kind = "joined " if self._joined else "view of " if self._view.selection else ""

@@ -8,9 +8,5 @@ from featstore.torch.batches import Loader, loader  # noqa: E402
 from featstore.torch.dataset import Dataset  # noqa: E402
 from featstore.torch.frames import FrameLoader, frame_loader  # noqa: E402
 from featstore.torch.lightning import move_to_ranks  # noqa: E402
-from featstore.torch.requests import Batches, Requests  # noqa: E402
-from featstore.torch.tensors import unchanged  # noqa: E402
 
 __all__ = ["Dataset", "FrameLoader", "Loader", "frame_loader", "loader", "move_to_ranks"]
-
-_Batches, _Orders, _unchanged = Batches, Requests, unchanged  # the names in release 1's pickles

@@ -23,8 +23,6 @@ class Dataset(data.Dataset[dict[str, Any]]):
     `dtype` casts each array, as in `store.read`.
     """
 
-    _options = LoadOptions()  # for release 1's pickles
-
     def __init__(
         self, store: Store, *, dtype: DTypeLike = None, fields: Iterable[str] | None = None
     ) -> None:

@@ -48,11 +48,6 @@ class Requests(data.Sampler[Any]):
     def __init__(self, store: Store, sampler: Sampler, options: LoadOptions) -> None:
         self._store, self._sampler, self._loading = store, sampler, options
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "sampler" in state:  # in release 1's pickles
-            self._sampler = vars(self).pop("sampler")
-
     @cached_property
     def plan(self) -> EpochPlan:
         return EpochPlan(arrays_of(self._store), self._sampler, self._loading)
