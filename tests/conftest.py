@@ -62,11 +62,9 @@ def shared_data():
     return SHARED_DATA
 
 
-@pytest.fixture(params=kernel.native.instruction_sets() if kernel.available else ["off"])
+@pytest.fixture(params=kernel.native.instruction_sets())
 def native(request):
     """The kernel, on each of this processor's instruction sets in turn."""
-    if not kernel.available:
-        pytest.skip("the kernel is off")
     before = kernel.native.instruction_set()
     assert kernel.native.use_instruction_set(request.param)
     yield kernel.native

@@ -8,13 +8,9 @@ from pathlib import Path
 import h5py
 import lilcom
 import numpy as np
-import pytest
 from numpy.testing import assert_array_equal
 
 import featstore
-from featstore.native import kernel
-
-needs_kernel = pytest.mark.skipif(not kernel.available, reason="the kernel is off")
 
 
 def fbank(frames, bins=80, seed=0):

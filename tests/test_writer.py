@@ -10,7 +10,7 @@ import pytest
 import featstore
 from featstore import FeatstoreError, Reader, UsageError, Writer
 from featstore.format.dtypes import NUMPY_DTYPES
-from samples import assert_same, fbank, needs_kernel, offset_of, on_grid, utterances, write_archive
+from samples import assert_same, fbank, offset_of, on_grid, utterances, write_archive
 
 
 @pytest.mark.parametrize("tick_power", [-12, -5, -2])
@@ -290,7 +290,6 @@ def test_pieces_give_the_same_bytes_with_every_codec(tmp_path, rng, options, dty
     assert (tmp_path / "a.lca").read_bytes() == (tmp_path / "b.lca").read_bytes()
 
 
-@needs_kernel  # Without it, so many values take minutes.
 @pytest.mark.parametrize("options", CODINGS, ids=str)
 def test_pieces_take_bounded_memory_with_every_codec(writer, rng, options):
     piece = (3 * rng.normal(size=(1024, 256))).astype("f4")

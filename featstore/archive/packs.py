@@ -61,11 +61,7 @@ def describe_pack(offset: int, pack: EncodedPack, fields: Fields) -> tuple[PackD
     head = make_head(layouts, parameters, np.stack(sizes, axis=1))
     checksum = crc32c(pack_fields(fields))
     for content in contents:
-        checksum = (
-            kernel.native.crc32c(content, checksum)
-            if kernel.available
-            else crc32c(content.tobytes(), checksum)
-        )
+        checksum = kernel.native.crc32c(content, checksum)
     data, seal = pack_descriptor(offset, pack.ids, pack.attrs, head, checksum)
     attrs, row_attrs = (pack.attrs, None) if isinstance(pack.attrs, bytes) else (b"", pack.attrs)
     return PackDescriptor(pack.ids, attrs, row_attrs, head, seal, offset, offset + len(data)), data

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from featstore.archive.fetch import fetch_record
-from featstore.codecs.decoding import decode_slice_into
+from featstore.codecs.decoding import try_decoding
 from featstore.codecs.samples import STRING_CHUNK_BYTES
 from featstore.errors import CorruptError
 from featstore.format.cells import parse_cell
@@ -61,8 +61,9 @@ def _decoded(read: Read, slot: Slot, layout: Layout) -> Iterator[bytes]:
     for start in range(0, layout.frames, step):
         try:
             plan = fetch_record("", slot.end, slot.bounds, start, start + step, None)
-            piece = run_plan(plan, read)
-            decode_slice_into(piece, values := np.empty(piece.stop - piece.start, np.uint8))
+            values = try_decoding(run_plan(plan, read))
         except CorruptError:
-            raise CorruptError(f"its value at byte {slot.offset:,} does not decode.") from None
+            values = None
+        if values is None:
+            raise CorruptError(f"its value at byte {slot.offset:,} does not decode.")
         yield values.tobytes()

@@ -1,1 +1,1 @@
-"""Arrays to chunks and back: lilcom, grid and lossless, on the kernel or its fallback."""
+"""Arrays to chunks and back: lilcom, grid and lossless."""

@@ -1,10 +1,19 @@
-"""Decodes fetched slices one by one, in Python."""
+"""A fetched slice, and decoding one on its own. Batches are decoded in featstore/reading."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from featstore.errors import CorruptError, FeatstoreError, placed
-from featstore.format.layout import Array, ChunkTask, Layout
+import numpy as np
+
+from featstore.codecs.lilcom.codec import LILCOM, decode_whole, has_diverged
+from featstore.codecs.lilcom.header import read_header
+from featstore.codecs.rice.codec import GRID, LILCOM_BYTE, ZSTD_BYTE
+from featstore.errors import CorruptError
+from featstore.format import zstd
+from featstore.format.dtypes import code_of
+from featstore.format.layout import Array, Layout
+from featstore.format.locator import error_bits
+from featstore.native import kernel
 
 _ADVICE = "Restore the file from a copy, or run `featstore verify` on it."
 
@@ -20,18 +29,58 @@ class Slice(NamedTuple):
     values: Array | None = None  # the frames themselves, from a file that has no chunks
 
 
-def decode_slice_into(piece: Slice, out: Array) -> None:
-    """`out` is C-contiguous, time first, and has the slice's shape and dtype."""
-    if piece.values is not None:
-        out[...] = piece.values
-        return
+def hand_to_kernel(pipeline: kernel.native.Pipeline, item: int, piece: Slice) -> None:
+    """Makes a slice that has chunks an item of the pipeline."""
+    shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic, error = piece.layout
+    coding = codec.number, tick_power, arithmetic, error_bits(error)
+    fields = shape, code_of(dtype), time_axis, chunk_frames, *coding
+    pipeline.adopt(item, fields, piece.start, piece.stop, piece.chunks)
+
+
+def try_decoding(piece: Slice) -> Array | None:
+    """The frames of a slice that has chunks, time first. None if a chunk is malformed."""
+    out = np.empty((piece.stop - piece.start, *piece.layout.frame_shape), piece.layout.dtype)
+    pipeline = kernel.native.Pipeline([0], [""], None, None, None, None, 1)
+    hand_to_kernel(pipeline, 0, piece)
+    pipeline.decode(None, (), b"", {0: out}, 0, zstd.decompress_many)
+    return None if pipeline.take_failures() else out
+
+
+def decoding_error(piece: Slice) -> CorruptError:
+    """For a slice that the kernel failed to decode: names the first bad chunk, and the cause."""
     layout = piece.layout
-    for number, chunk in zip(layout.chunks_of(piece.start, piece.stop), piece.chunks, strict=True):
-        origin, frames = number * layout.chunk_frames, layout.frames_in(number)
-        first, last = max(piece.start - origin, 0), min(piece.stop - origin, frames)
-        target = out[origin + first - piece.start : origin + last - piece.start]
-        try:
-            layout.codec.decode(ChunkTask(chunk, layout, frames, first, last, target))
-        except FeatstoreError as error:
-            advice = _ADVICE if isinstance(error, CorruptError) else ""
-            raise placed(error, piece.place, advice) from None
+    for number, chunk in zip(layout.chunks_of(piece.start, piece.stop), piece.chunks, strict=False):
+        start = number * layout.chunk_frames
+        start, stop = max(start, piece.start), min(start + layout.chunk_frames, piece.stop)
+        if try_decoding(Slice("", layout, start, stop, [chunk])) is None:
+            cause = _cause(chunk, layout, layout.frames_in(number))
+            return CorruptError(f"{piece.place}: chunk {number} does not decode: {cause} {_ADVICE}")
+    return CorruptError(f"{piece.place}: its chunks are malformed. {_ADVICE}")
+
+
+def _cause(chunk: bytes, layout: Layout, frames: int) -> str:
+    try:
+        if layout.codec == LILCOM or (layout.codec == GRID and chunk[0] == LILCOM_BYTE):
+            return _lilcom_cause(chunk, layout, frames)
+        if chunk[0] == ZSTD_BYTE:
+            size = layout.nbytes // layout.frames * frames
+            zstd.decompress(chunk, size, size)
+    except CorruptError as error:
+        return str(error)
+    return f"its {len(chunk):,} bytes are a malformed {layout.codec.name} chunk."
+
+
+def _lilcom_cause(chunk: bytes, layout: Layout, frames: int) -> str:
+    header, shape = read_header(chunk), (frames, *layout.frame_shape)
+    if (header.shape, header.tick_power) != (shape, layout.tick_power):
+        return (
+            f"it has shape {header.shape} and tick_power {header.tick_power}, not {shape} and "
+            f"{layout.tick_power}."
+        )
+    values = decode_whole(chunk, header, layout.arithmetic)
+    if values is None or not has_diverged(values, header.tick_power):
+        return f"its {len(chunk):,} bytes are a malformed lilcom chunk."
+    return (
+        "its values grow without bound, so it is damaged, or was written on another kind of "
+        "processor than the rest of its file."
+    )

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from featstore.format import zstd
-from featstore.format.layout import Array, ChunkTask, Codec, Layout
+from featstore.format.layout import Array, Codec, Layout
 
 
 def _holds(layout: Layout) -> bool:
@@ -18,17 +18,4 @@ def _encode(values: Array, layout: Layout) -> bytes:
     return zstd.compress(flat.view(np.uint8).reshape(-1, flat.itemsize).T.tobytes())
 
 
-def _decode(task: ChunkTask) -> None:
-    chunk, _, frames, first, last, out = task
-    size = frames * (out.nbytes // (last - first))
-    planes = np.frombuffer(zstd.decompress(chunk, size, size), np.uint8)
-    planes = planes.reshape(out.itemsize, frames, -1)[:, first:last]
-    target = out.reshape(-1).view(np.uint8).reshape(last - first, -1, out.itemsize)
-    # One strided copy for each plane is several times faster than a transpose.
-    for byte, plane in enumerate(planes):
-        target[:, :, byte] = plane
-    if sys.byteorder == "big":
-        out.byteswap(inplace=True)
-
-
-ZSTD_PLANES = Codec(2, "lossless", False, _holds, _encode, _decode)
+ZSTD_PLANES = Codec(2, "lossless", False, _holds, _encode)

@@ -7,8 +7,7 @@ from functools import lru_cache
 from itertools import chain
 
 from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
-from featstore.codecs.lilcom import fallback
-from featstore.codecs.lilcom.codec import LILCOM
+from featstore.codecs.lilcom.codec import LILCOM, local_arithmetic
 from featstore.conversion.array_names import ArrayNames, public_path
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
@@ -207,7 +206,7 @@ def lhotse_reads(layout: Layout) -> bool:
         layout.codec == LILCOM
         and layout.time_axis == 0
         and layout.frames_in(0) == min(layout.frames, LHOTSE_CHUNK_FRAMES)
-        and layout.arithmetic in (Arithmetic.EXACT, fallback.arithmetic())
+        and layout.arithmetic in (Arithmetic.EXACT, local_arithmetic())
     )
 
 

@@ -13,26 +13,14 @@ from featstore.format import limits
 Array = NDArray[Any]
 
 
-class ChunkTask(NamedTuple):
-    """Frames `first` to `last` of a chunk go to `out`: C-contiguous, and of the layout's dtype."""
-
-    chunk: bytes
-    layout: "Layout"
-    frames: int  # in the chunk
-    first: int
-    last: int
-    out: Array
-
-
 class Codec(NamedTuple):
-    """A row of featstore/codecs/table.py."""
+    """A row of featstore/codecs/table.py. The kernel finds the decoder by `number`."""
 
     number: int
     name: str  # as users know it
     has_step: bool  # It rounds to multiples of 2**tick_power.
     holds: Callable[["Layout"], bool]
     encode: Callable[[Array, "Layout"], bytes | None]  # None if it cannot keep a value
-    decode: Callable[[ChunkTask], None]  # raises CorruptError
     parameters: int = 0  # numbers after the shape; with any, a record keeps a table of its chunks
 
 

@@ -85,16 +85,10 @@ class _Buffer:
 
 
 def _put(column: Array, slots: Array, values: Array) -> None:
-    values = values.astype(column.dtype, copy=False)
-    if kernel.available:
-        kernel.native.put_frames(column, slots, values)
-    else:
-        column[slots] = values
+    kernel.native.put_frames(column, slots, values.astype(column.dtype, copy=False))
 
 
 def _taken(column: Array, slots: Array) -> Array:
-    if not kernel.available:
-        return column.take(slots, 0)
     batch = kernel.new_batch((len(slots), *column.shape[1:]), column.dtype)
     kernel.native.take_frames(column, slots, batch)
     return batch

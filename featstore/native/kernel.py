@@ -1,4 +1,4 @@
-"""Loads the native kernel. `FEATSTORE_KERNEL` may be `off`, or name an instruction set."""
+"""Loads the native kernel. `FEATSTORE_KERNEL` may name an instruction set, or be `off` for none."""
 
 import math
 import os
@@ -11,34 +11,31 @@ import numpy as np
 from featstore.errors import FeatstoreWarning
 from featstore.format.layout import Array
 
-Memory = Callable[[int], Array | None]  # from a size to at least so many bytes
+try:
+    from featstore.native import _kernel as native
+except ImportError as error:
+    raise ImportError(
+        f"featstore's kernel is not built for this Python, or does not load ({error}). Install "
+        "featstore with pip; in a clone, use `pip install -e .`."
+    ) from error
 
-_SETTING = os.environ.get("FEATSTORE_KERNEL", "").lower()
+__all__ = ["POOLED_BYTES", "Memory", "describe", "native", "new_batch"]
+
+Memory = Callable[[int], Array | None]  # from a size to at least so many bytes
 POOLED_BYTES = 2**20
 
-available = _SETTING != "off"
-_why_not = "FEATSTORE_KERNEL=off"
-if available:
-    try:
-        from featstore.native import _kernel as native
-    except ImportError:
-        available, _why_not = False, "the kernel is not built"
-    else:
-        if _SETTING and not native.use_instruction_set(_SETTING):
-            warnings.warn(
-                f"FEATSTORE_KERNEL={_SETTING} is ignored: here it can be off, or one of "
-                f"{', '.join(native.instruction_sets())}.",
-                FeatstoreWarning,
-                stacklevel=1,
-            )
-
-__all__ = ["POOLED_BYTES", "Memory", "available", "describe", "native", "new_batch"]
+_SETTING = os.environ.get("FEATSTORE_KERNEL", "").lower()
+if _SETTING and not native.use_instruction_set("scalar" if _SETTING == "off" else _SETTING):
+    warnings.warn(
+        f"FEATSTORE_KERNEL={_SETTING} is ignored: here it can be off, or one of "
+        f"{', '.join(native.instruction_sets())}.",
+        FeatstoreWarning,
+        stacklevel=1,
+    )
 
 
 def describe() -> str:
-    if available:
-        return f"native kernel, {native.instruction_set()}"
-    return f"Python as fallback: {_why_not}"
+    return f"native kernel, {native.instruction_set()}"
 
 
 def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory | None = None) -> Array:
@@ -51,6 +48,6 @@ def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory | Non
         raise MemoryError
     if memory and (given := memory(size)) is not None:
         return np.ndarray(shape, dtype, given)
-    if not available or size < POOLED_BYTES:
+    if size < POOLED_BYTES:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, buffer=cast(Any, native.Buffer(size)))

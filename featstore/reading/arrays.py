@@ -19,7 +19,7 @@ from featstore.reading.casts import cast, refusal
 from featstore.reading.fetching import Fetching
 from featstore.reading.files import OpenFile
 from featstore.reading.pipeline import Fetched, Pipeline
-from featstore.reading.python_pipeline import Plans
+from featstore.reading.plans import Plans
 from featstore.reading.requests import Form, Requests
 from featstore.reading.routing import new_pipeline, record_pipeline
 from featstore.storage.handles import HandleCache, default_cache

@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
-
-from featstore.codecs.decoding import Slice, decode_slice_into
+from featstore.codecs.decoding import Slice, decoding_error, hand_to_kernel
 from featstore.codecs.table import find_codec
-from featstore.errors import CorruptError, FeatstoreError, detached, storage_error
+from featstore.errors import FeatstoreError, detached, storage_error
 from featstore.external.lhotse.bare import arithmetic_of
 from featstore.format import zstd
 from featstore.format.dtypes import DType, code_of, dtype_of
 from featstore.format.layout import Arithmetic, Array, Layout
-from featstore.format.locator import error_bits, error_of
+from featstore.format.locator import error_of
 from featstore.native import kernel
 from featstore.reading.files import Kind, OpenFile
 from featstore.reading.pipeline import Failures, Measures
-from featstore.reading.python_pipeline import add_measures, place_in_rows
+from featstore.reading.plans import Plans
 from featstore.reading.requests import Form, Requests
 from featstore.storage.source import Source, run_plan
 
@@ -70,15 +68,11 @@ class KernelPipeline:
         return failures
 
     def adopt(self, item: int, piece: Slice) -> None:
+        """Takes a slice that another reader has fetched."""
         self._adopted[item] = piece
         self._plain.pop(item, None)
         if piece.values is None:
-            shape, dtype, time_axis, chunk_frames, codec, tick_power, arithmetic, error = (
-                piece.layout
-            )
-            coding = codec.number, tick_power, arithmetic, error_bits(error)
-            fields = shape, code_of(dtype), time_axis, chunk_frames, *coding
-            self._kernel.adopt(item, fields, piece.start, piece.stop, piece.chunks)
+            hand_to_kernel(self._kernel, item, piece)
         else:
             self._plain[item] = piece
 
@@ -86,6 +80,7 @@ class KernelPipeline:
         return not self._plain and kernel.native.can_cast(code_of(dtype), code_of(to))
 
     def check(self) -> None:
+        """Tests the checksums now. Otherwise decoding does."""
         self._kernel.check()
 
     def slice_of(self, item: int) -> Slice:
@@ -99,7 +94,7 @@ class KernelPipeline:
     def measure(self) -> Measures:
         lengths, forms, form_of = self._kernel.measure()
         measures = Measures(lengths, list(map(_as_form, forms)), form_of)
-        return add_measures(measures, self._plain) if self._plain else measures
+        return _add_measures(measures, self._plain) if self._plain else measures
 
     def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
         self._kernel.decode_joined(joined, items, code_of(joined.dtype), zstd.decompress_many)
@@ -113,7 +108,7 @@ class KernelPipeline:
         cast_to: DType | None = None,
     ) -> None:
         if plain := self._plain:
-            for item, out in (apart | place_in_rows(plain, batch, rows, padding)).items():
+            for item, out in (apart | _place_in_rows(plain, batch, rows, padding)).items():
                 if item in plain:
                     out[...] = plain[item].values
             rows = [-1 if item in plain else item for item in rows]
@@ -132,7 +127,7 @@ class KernelPipeline:
     def _explain(
         self, item: int, error_number: int, pieces: list[tuple[int, bytes]]
     ) -> FeatstoreError:
-        """The Python pipeline goes over the bytes that the kernel has read, and names the cause."""
+        """The kernel gives no cause, so the bytes that it has read are checked again here."""
 
         def recall(offset: int, size: int) -> bytes:
             covering = (data[offset - at :][:size] for at, data in pieces if at <= offset)
@@ -145,13 +140,55 @@ class KernelPipeline:
         try:
             if (piece := self._adopted.get(item)) is None:
                 piece = run_plan(self._files[requests.file_of[item]].fetch(requests, item), recall)
-            out = np.empty(
-                (piece.stop - piece.start, *piece.layout.frame_shape), piece.layout.dtype
-            )
-            decode_slice_into(piece, out)
         except FeatstoreError as error:
             return detached(error)
-        return CorruptError(f"{piece.place}: its chunks are malformed. Run `featstore verify`.")
+        return decoding_error(piece)
+
+
+class RowKeyPipeline(KernelPipeline):
+    """For reads by key that include packed rows, whose keys the kernel cannot plan from."""
+
+    def __init__(self, requests: Requests) -> None:
+        super().__init__(requests, 1)
+        self._plans = Plans(requests, OpenFile.fetch)
+
+    def begin(self, file: int, opened: OpenFile) -> None:
+        self._plans.begin(file, opened)
+
+    def read(self, file: int, source: Source, must_wait: bool) -> bool:
+        return self._plans.read(file, source, must_wait)
+
+    def wanted(self, file: int) -> list[tuple[int, int]]:
+        return list(self._plans.wanted(file))
+
+    def feed(self, file: int, answers: Sequence[bytes]) -> None:
+        self._plans.feed(file, answers)
+
+    def take_failures(self) -> Failures:
+        """Every fetch ends with this call, so it also takes over what has arrived."""
+        while self._plans.results:
+            self.adopt(*self._plans.results.popitem())
+        return self._plans.take_failures() | super().take_failures()
+
+
+def _add_measures(measures: Measures, slices: dict[int, Slice]) -> Measures:
+    numbers = {form: number for number, form in enumerate(measures.forms)}
+    for item, piece in slices.items():
+        measures.lengths[item] = piece.stop - piece.start
+        measures.form_of[item] = numbers.setdefault(Form.of(piece.layout), len(numbers))
+    return measures._replace(forms=list(numbers))
+
+
+def _place_in_rows(
+    slices: dict[int, Slice], batch: Array | None, rows: Sequence[int], padding: Array | None
+) -> dict[int, Array]:
+    """Pads the rows of these slices, and returns the parts that are left for their values."""
+    outs = {}
+    for number, item in enumerate(rows):
+        if batch is not None and (piece := slices.get(item)):
+            outs[item] = batch[number, : piece.stop - piece.start]
+            batch[number, piece.stop - piece.start :] = padding
+    return outs
 
 
 def _known(code: int) -> DType:

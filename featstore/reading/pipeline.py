@@ -1,13 +1,11 @@
 """The steps of a batch: plan, fetch, check, decode and assemble.
 
-The kernel has one implementation, and Python another, which is the fallback and the oracle. A step
-never raises for one item. It notes the failure, and goes on with the others.
+A step never raises for one item. It notes the failure, and goes on with the others.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from featstore.codecs.decoding import Slice
 from featstore.errors import FeatstoreError
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
@@ -66,18 +64,6 @@ class Pipeline(Fetcher, Protocol):
         Each array of `apart` gets its item, and has just its shape and dtype. With no batch, all
         may have the dtype `cast_to` instead, where `can_cast` allows it.
         """
-
-
-class RecordPipeline(Pipeline, Protocol):
-    """For arrays that have chunks."""
-
-    def adopt(self, item: int, piece: Slice) -> None:
-        """Takes a slice that another reader has fetched."""
-
-    def check(self) -> None:
-        """Tests the checksums now. Otherwise decoding does."""
-
-    def slice_of(self, item: int) -> Slice: ...
 
 
 class Fetched(Protocol):

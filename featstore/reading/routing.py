@@ -10,37 +10,39 @@ import numpy as np
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.format.pack import parse_row_key
-from featstore.native import kernel
 from featstore.reading.files import OpenFile
-from featstore.reading.kernel_pipeline import KernelPipeline
-from featstore.reading.pipeline import Failures, Measures, Pipeline, RecordPipeline
-from featstore.reading.python_pipeline import PythonPipeline
+from featstore.reading.kernel_pipeline import KernelPipeline, RowKeyPipeline
+from featstore.reading.pipeline import Failures, Measures, Pipeline
 from featstore.reading.requests import Requests
 from featstore.reading.row_pipeline import RowPipeline
 from featstore.reading.rows import RowFetch
 from featstore.storage.source import Source
 
 
-def record_pipeline(requests: Requests) -> RecordPipeline:
-    """For reads by key. Only Python knows the keys of rows."""
-    return _plain(requests, 1) if _row_keys(requests.keys) is None else PythonPipeline(requests)
+def record_pipeline(requests: Requests) -> KernelPipeline:
+    """For reads by key that need the chunks themselves."""
+    return (
+        KernelPipeline(requests, 1)
+        if _row_keys(requests.keys) is None
+        else RowKeyPipeline(requests)
+    )
 
 
 def new_pipeline(requests: Requests, threads: int = 1) -> Pipeline:
     if requests.rows:
         return new_pipelines([requests], threads)[0]
     if requests.origin or (is_row := _row_keys(requests.keys)) is None:
-        return _plain(requests, threads)
+        return KernelPipeline(requests, threads)
     if is_row.all():
-        return PythonPipeline(requests)
-    records = _plain(_only(requests, ~is_row), threads)
-    return _Split(records, PythonPipeline(_only(requests, is_row)), is_row)
+        return RowKeyPipeline(requests)
+    records = KernelPipeline(_only(requests, ~is_row), threads)
+    return _Split(records, RowKeyPipeline(_only(requests, is_row)), is_row)
 
 
 def new_pipelines(fields: Sequence[Requests], threads: int) -> list[Pipeline]:
     """For several fields of the same items. A row's slots that touch are one read."""
     if (rows := fields[0].rows) is None:
-        return [_plain(requests, threads) for requests in fields]
+        return [KernelPipeline(requests, threads) for requests in fields]
     slots = {requests.field.slot if requests.field else 0 for requests in fields}
     fetch = RowFetch(rows, len(fields[0].files), slots)
     pipelines: list[Pipeline] = [RowPipeline(one, fetch, not n) for n, one in enumerate(fields)]
@@ -49,7 +51,7 @@ def new_pipelines(fields: Sequence[Requests], threads: int) -> list[Pipeline]:
     is_row = np.zeros(len(rows.seals), bool)
     is_row[rows.order] = True
     return [
-        _Split(_plain(_only(requests, ~is_row), threads), pipeline, is_row)
+        _Split(KernelPipeline(_only(requests, ~is_row), threads), pipeline, is_row)
         for requests, pipeline in zip(fields, pipelines, strict=True)
     ]
 
@@ -122,10 +124,6 @@ class _Split(SideBySide):
             pipeline.decode(
                 batch, np.where(is_own[items], items, -1).tolist(), padding, own, cast_to
             )
-
-
-def _plain(requests: Requests, threads: int) -> RecordPipeline:
-    return KernelPipeline(requests, threads) if kernel.available else PythonPipeline(requests)
 
 
 def _only(requests: Requests, is_kept: Array) -> Requests:

@@ -91,9 +91,6 @@ class RowFetch:
         self._asked.discard(file)
 
     def read(self, file: int, source: Source, must_wait: bool) -> bool:
-        if not kernel.available:
-            self.feed(file, [source.read(*part) for part in self.wanted(file)])
-            return False
         own = self._own(file)
         ranges = self._offsets[own], self._sizes[own], self._places[own]
         must_wait = must_wait or file in self._asked or len(self._offsets) == 1

@@ -10,7 +10,6 @@ import pytest
 
 import featstore
 from featstore import BusyError, CorruptError, FeatstoreError, FeatstoreWarning, Reader, Writer
-from featstore.native import kernel
 from featstore.storage.source import LocalSource
 from samples import (
     assert_same,
@@ -26,6 +25,7 @@ from samples import (
     write_archive,
     write_bare,
 )
+from trials.python_plans import planning_in_python
 
 
 def unclosed(path, arrays):
@@ -300,7 +300,8 @@ def test_a_file_that_is_rewritten_after_its_locator_was_read_is_read_again(path,
             assert write_archive(path, {"a": new}, "w")["a"] == key
         return read(self, offset, size)
 
-    # The kernel's reads cannot be interrupted from here, and both pipelines share one retry.
-    monkeypatch.setattr(kernel, "available", False)
+    # The kernel's reads cannot be interrupted from here, and both planners share one retry.
     monkeypatch.setattr(LocalSource, "read", rewriting)
-    assert_same(Reader(path).read_batch([key, key], [0, 600], [9, 609])[0], np.stack([new[:9]] * 2))
+    with planning_in_python():
+        got, _ = Reader(path).read_batch([key, key], [0, 600], [9, 609])
+    assert_same(got, np.stack([new[:9]] * 2))

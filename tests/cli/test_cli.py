@@ -42,7 +42,7 @@ def test_a_missing_extra_gets_one_line(tmp_path):
 def test_version_says_which_decoder_is_in_use():
     command = [sys.executable, "-m", "featstore", "--version"]
     text = subprocess.run(command, capture_output=True, text=True).stdout
-    assert ("native kernel" in text) == kernel.available != ("fallback" in text)
+    assert f"(native kernel, {kernel.native.instruction_set()})" in text
 
 
 @pytest.mark.parametrize("command", COMMANDS)

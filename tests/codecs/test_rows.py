@@ -1,4 +1,4 @@
-"""The codec for packed rows: the kernel, its twin in NumPy and spec/rows.py."""
+"""The codec for packed rows: the kernel and spec/rows.py."""
 
 import math
 import pickle
@@ -12,13 +12,11 @@ import pytest
 from featstore.codecs.encoding import Encoding
 from featstore.codecs.rows.coding import RowDecoder, RowEncoder, RowError, can_cast
 from featstore.format.dtypes import dtype_of, is_float
-from featstore.native import kernel
 from trials.fuzz_rows import decoded, decoded_by_all, fuzz_rows, round_trip
 
 LOSSLESS, GRID, AUTO = Encoding("lossless"), Encoding("grid"), Encoding()
 RELATIVE = Encoding(relative_error=0.01)
 DTYPES = [dtype_of(code) for code in range(1, 21)]
-needs_kernel = pytest.mark.skipif(not kernel.available, reason="needs the kernel")
 
 
 def kinds_of_rows(rng, dtype, shape, count=40):
@@ -122,10 +120,9 @@ def test_rows_of_mostly_zeros_are_small(rng):
     for rows, bits in ((counts, 10), (counts * rng.random(counts.shape), 34)):
         coded, values = round_trip(rows.astype(np.float32), LOSSLESS)
         assert np.array_equal(values, rows.astype(np.float32))
-        assert 8 * len(coded.data) < (bits + 6 * (not kernel.available)) * np.count_nonzero(rows)
+        assert 8 * len(coded.data) < bits * np.count_nonzero(rows)
 
 
-@needs_kernel
 def test_like_calls_share_their_parameters(rng):
     encoder, spreads = RowEncoder(RELATIVE), rng.uniform(0.1, 3, 96)
     first, second = (encoder.encode(rng.normal(size=(1024, 96)) * spreads) for _ in range(2))
@@ -135,7 +132,6 @@ def test_like_calls_share_their_parameters(rng):
     assert decoder.parameters == first.parameters
 
 
-@needs_kernel
 def test_casts_give_what_numpy_gives(rng):
     pairs = [(dtype, to) for dtype in DTYPES for to in DTYPES if can_cast(dtype, to)]
     assert len(pairs) == 14

@@ -155,7 +155,6 @@ def test_stats_take_rows_of_any_real_dtype(path, dtype, shape):
     assert without(report("stats", path), "misfits")["mean"] == 1
 
 
-@pytest.mark.skipif(not featstore.native.kernel.available, reason="only the kernel works in bulk")
 @pytest.mark.parametrize("command", ["verify", "info", "stats"])
 def test_no_python_runs_for_each_row(tmp_path, command):
     def calls(count):

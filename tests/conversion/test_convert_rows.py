@@ -12,7 +12,6 @@ import featstore
 from featstore.archive.appender import Appender
 from featstore.codecs.rows.coding import RowEncoder
 from featstore.external import parts
-from featstore.native import kernel
 from samples import assert_same, flip, on_grid, run_cli, run_python, write_hdf5
 
 COUNT = 5000  # more than a block
@@ -166,8 +165,6 @@ def test_python_is_not_called_for_each_row(rng):
             sys.setprofile(None)
         return events.count("call")
 
-    if not kernel.available:
-        pytest.skip("without the kernel, rows are coded in Python")
     calls("warm", 1000)
     assert calls("many", 4000) - calls("few", 1000) < 1500
 

@@ -10,15 +10,15 @@ import pytest
 
 import featstore
 import other_processor
-from featstore import ArithmeticWarning, Reader, VersionError
-from featstore.codecs.lilcom import fallback
+from featstore import ArithmeticWarning, Reader
+from featstore.codecs.lilcom.codec import local_arithmetic
 from featstore.external.lhotse import arithmetic
 from featstore.format.layout import Arithmetic
-from featstore.native import kernel
 from featstore.storage.handles import default_cache
-from samples import assert_same, fbank, needs_kernel, run_cli, write_bare, write_hdf5
+from samples import assert_same, fbank, run_cli, write_bare, write_hdf5
+from trials.references import lilcom_decode
 
-FUSED_HERE = fallback.arithmetic() == Arithmetic.FUSED
+FUSED_HERE = local_arithmetic() == Arithmetic.FUSED
 
 
 @cache
@@ -43,7 +43,7 @@ def legacy_file(path, kind, chunks):
 def test_the_test_chunks_are_what_this_machines_lilcom_reads_or_fails_on():
     for is_foreign in (False, True):
         chunk, values = made(100, is_foreign)
-        assert np.array_equal(fallback.decode(chunk, values.shape), values) != is_foreign
+        assert np.array_equal(lilcom_decode(chunk, values.shape), values) != is_foreign
 
 
 @pytest.mark.parametrize("is_foreign", [False, True])
@@ -52,12 +52,8 @@ def test_a_short_array_is_read_by_the_evidence_of_a_long_one(path, kind, is_fore
     chunks, arrays = zip(*(made(frames, is_foreign) for frames in (8, 12, 100)), strict=True)
     keys = legacy_file(path, kind, chunks)
     for key, array in zip(keys, arrays, strict=True):
-        if is_foreign and not kernel.available:
-            with pytest.raises(VersionError, match=r"a\.lca: .*native kernel"):
-                Reader(path).read(key)
-        else:
-            assert_same(Reader(path).read(key), array)
-            assert_same(Reader(path).read_batch([key] * 20, 2, 7)[0][-1], array[2:7])
+        assert_same(Reader(path).read(key), array)
+        assert_same(Reader(path).read_batch([key] * 20, 2, 7)[0][-1], array[2:7])
 
 
 def test_the_answer_is_kept_across_reopens_but_not_for_a_new_file(path, monkeypatch):
@@ -93,20 +89,15 @@ def test_a_chunk_that_blows_up_under_its_files_arithmetic_is_an_error(path):
         Reader(path).read(keys[1])
 
 
-@needs_kernel
-def test_convert_keeps_the_answer_in_the_descriptor(path, tmp_path, monkeypatch):
+def test_convert_keeps_the_answer_in_the_descriptor(path, tmp_path):
     chunks, arrays = zip(made(12, True), made(100, True), strict=True)
     keys = legacy_file(path, "lilcom_hdf5", chunks)
     assert run_cli("convert", path, "-o", tmp_path / "store").exit_code == 0
     store = featstore.open(tmp_path / "store")
     for key, array in zip(keys, arrays, strict=True):
         assert_same(store[key], array)
-    monkeypatch.setattr(kernel, "available", False)
-    with pytest.raises(VersionError, match="native kernel"):
-        store[keys[0]]
 
 
-@needs_kernel
 @pytest.mark.parametrize("processor", ["x86", "arm"])
 def test_the_published_wheels_archives_read_right(shared_data, processor):
     folder = shared_data / "legacy"
@@ -119,7 +110,6 @@ def test_the_published_wheels_archives_read_right(shared_data, processor):
         assert np.abs(reader.read(keys[id]) - originals[id]).max() <= 0.0157
 
 
-@needs_kernel
 def test_a_slice_that_waits_for_the_disk_while_the_file_is_settled_is_never_wrong(path):
     chunk, values = other_processor.compress(fbank(500), True)
     (key,) = write_bare(path, [[chunk] * 4])

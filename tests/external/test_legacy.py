@@ -16,7 +16,6 @@ from featstore.storage.source import Cursor
 from samples import (
     assert_same,
     fbank,
-    needs_kernel,
     on_grid,
     padded,
     run_python,
@@ -58,7 +57,6 @@ def test_lhotses_reader_reads_our_archives(path):
         assert_same(got, on_grid(values)[start:stop])
 
 
-@needs_kernel
 def test_bare_batches_stay_in_the_kernel_once_the_arithmetic_is_known(path, monkeypatch):
     keys = write_bare(path, [stock_chunks(fbank(n)) for n in (700, 1300)])
     expected = Reader(path).read_batch(keys, 490, -1)[0]

@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-import warnings
 from itertools import product
 from pathlib import Path
 
@@ -13,10 +12,8 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.codecs.lilcom import fallback
 from featstore.codecs.table import find_codec
 from featstore.format.pack import parse_layouts
-from featstore.native import kernel
 from featstore.store import catalog
 from trials.rice_chunks import implementations, using
 from trials.row_faults import packs_of
@@ -42,11 +39,6 @@ def assert_is(got, array):
     assert got.tobytes().hex() == array["values"]
 
 
-def is_beyond_the_fallback(arithmetic):
-    foreign = {"SEPARATE": "fused", "FUSED": "separate"}[fallback.arithmetic().name]
-    return not kernel.available and arithmetic.startswith(foreign)
-
-
 @pytest.mark.parametrize("folder", DIGESTS)
 def test_the_vectors_have_not_changed(folder):
     files = sorted(p for p in (SPEC / folder).rglob("*") if p.is_file() and p.name != "README.md")
@@ -68,16 +60,15 @@ def test_each_vector_reads_by_id_and_by_key(name):
             array["attrs"],
             array["time_axis"],
         )
-        if not is_beyond_the_fallback(array["id"]):
-            assert_is(store[array["id"]], array)
-            assert_is(featstore.Reader(info.path).read(array["key"]), array)
+        assert_is(store[array["id"]], array)
+        assert_is(featstore.Reader(info.path).read(array["key"]), array)
     for id in unreadable:
         with pytest.raises(featstore.CorruptError):
             store[id]
 
 
 @pytest.mark.parametrize("implementation", implementations())
-def test_the_rice_vectors_read_alike_on_each_instruction_set_and_in_numpy(implementation):
+def test_the_rice_vectors_read_alike_on_each_instruction_set(implementation):
     names = [name for name in VECTORS["readable"] if name.startswith("vectors-rice/")]
     with using(implementation):
         for name in names:
@@ -91,7 +82,7 @@ def test_the_rice_vectors_read_alike_on_each_instruction_set_and_in_numpy(implem
 
 
 @pytest.mark.parametrize("implementation", implementations())
-def test_packed_rows_read_and_fail_alike_on_each_instruction_set_and_in_numpy(implementation):
+def test_packed_rows_read_and_fail_alike_on_each_instruction_set(implementation):
     with using(implementation):
         for name in ("forms", "without-kernel", "plans", "dtypes"):
             store = featstore.open(SPEC / (name := f"vectors-packs/{name}.lca"))
@@ -145,12 +136,7 @@ def test_each_vector_of_samples_reads_by_field_and_by_key(name):
 @pytest.mark.parametrize("name", VECTORS["bare"])
 def test_each_bare_vector_reads_in_its_own_arithmetic(name):
     (array,) = VECTORS["bare"][name]["arrays"]
-    if is_beyond_the_fallback(VECTORS["bare"][name]["arithmetic"]):
-        pytest.skip("only the kernel has the other processor's arithmetic")
-    with warnings.catch_warnings():
-        if not kernel.available:  # With one arithmetic to try, it cannot be sure of these.
-            warnings.simplefilter("ignore", featstore.ArithmeticWarning)
-        assert_is(featstore.Reader(SPEC / name).read(array["key"]), array)
+    assert_is(featstore.Reader(SPEC / name).read(array["key"]), array)
 
 
 @pytest.mark.parametrize("name", VECTORS["refused"])

@@ -13,7 +13,6 @@ from featstore.store.view import View
 from samples import (
     assert_same,
     damage,
-    needs_kernel,
     padded,
     run_python,
     write_archive,
@@ -108,7 +107,6 @@ def test_prefetch_is_bounded_in_bytes(path, monkeypatch, bound, ahead):
             assert len(reads) == delivered + ahead
 
 
-@needs_kernel
 @pytest.mark.parametrize("kind", ["View", "Samples"])
 @pytest.mark.parametrize("delays", [(0.02, 0), (0, 0.02)], ids=["slow loop", "slow thread"])
 def test_batches_share_five_blocks_whoever_is_faster_and_if_one_is_short(path, delays, kind):

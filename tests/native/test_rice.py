@@ -1,4 +1,4 @@
-"""Every instruction set, NumPy and spec/reader.py give the same bytes and values."""
+"""Every instruction set writes the same bytes, and reads the values that spec/reader.py reads."""
 
 import itertools
 
@@ -7,7 +7,6 @@ import pytest
 
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoding
-from featstore.codecs.rice.bits import BitWriter
 from featstore.codecs.rice.codec import GRID
 from featstore.format.dtypes import FLOAT32, code_of
 from featstore.format.layout import Layout
@@ -17,7 +16,7 @@ from featstore.storage.location import Location
 from samples import on_grid
 from trials.arrays import DTYPES, KINDS, edges_of, random_floats
 from trials.fuzz_rice import decoded_by_all, encoded_by_all, fuzz_rice
-from trials.rice_chunks import Case, decoded, invented_case, random_input
+from trials.rice_chunks import Bits, Case, decoded, invented_case, random_input
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -61,11 +60,11 @@ def test_a_short_run_of_the_fuzzer_finds_nothing():
 
 @pytest.mark.parametrize(("code", "value"), [(2**32 - 2, 0), (2**32, None)])
 def test_a_code_in_a_list_has_32_bits_at_most(rng, code, value):
-    bits = BitWriter()
-    bits.put(1, 8), bits.signed(0), bits.number(1), bits.list(np.array([0]))
+    bits = Bits(rng)
+    bits.put(1, 8), bits.signed(0), bits.number(1), bits.signed(0), bits.number(0)
     bits.signed(1 - 2**31), bits.number(1 + 1 + 3 * 30)
-    bits.put(code % 2**30, 30), bits.unary(np.array([code >> 30])), bits.put(0, 2)
-    got = decoded_by_all(rng, Case(Layout((1,), FLOAT32, 0, 1, GRID), bits.padded()))
+    bits.put(code % 2**30, 30), bits.unary([code >> 30]), bits.put(0, 2)
+    got = decoded_by_all(rng, Case(Layout((1,), FLOAT32, 0, 1, GRID), bits.padded(is_random=False)))
     assert (got if got is None else got.item()) == value
 
 

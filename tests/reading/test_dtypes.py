@@ -9,7 +9,6 @@ import pytest
 
 import featstore
 from featstore.format.dtypes import ML_DTYPE_NAMES, NUMPY_DTYPES
-from featstore.native import kernel
 from samples import damage, fbank, on_grid, run_python, write_hdf5
 
 SMALL = [np.dtype(getattr(ml_dtypes, name)) for name in ML_DTYPE_NAMES]
@@ -90,7 +89,6 @@ def test_every_reader_casts_rounded_records(store_of, path, options, dtype):
     assert_bits(store.read("1", dtype=dtype), expected[1, :45])
 
 
-@pytest.mark.skipif(not kernel.available, reason="only the kernel casts while it decodes")
 def test_the_kernels_casts_need_no_array_of_the_stored_dtype(store_of):
     store = store_of(fbank(3000), codec="grid")
     for read in (lambda: store.read("0", dtype="f2"), lambda: store.read_batch(store, dtype="f2")):

@@ -15,16 +15,13 @@ from featstore import CorruptError, Reader, UsageError
 from featstore.format import zstd
 from featstore.format.checksum import crc32c
 from featstore.format.header import pack_header
-from featstore.native import kernel
 from featstore.reading import kernel_pipeline
 from featstore.reading.files import OpenFile
 from featstore.store import members
-from featstore.store.index import tables as index_tables
 from samples import (
     assert_same,
     damage,
     fbank,
-    needs_kernel,
     on_grid,
     padded,
     run_cli,
@@ -83,7 +80,6 @@ def test_no_byte_of_a_mixed_or_damaged_batch_is_read_twice(mixed, path, is_damag
 
 
 @counts_reads
-@needs_kernel
 def test_slices_of_one_array_with_many_chunks_share_its_locator(writer, reader):
     values = on_grid(fbank(3000, 4))
     key, starts = writer.write("a", values, chunk_frames=1), np.arange(64) * 40
@@ -91,14 +87,12 @@ def test_slices_of_one_array_with_many_chunks_share_its_locator(writer, reader):
     assert reads_of(lambda: reader.read_batch([key] * 64, starts, starts + 1))[1] < 2 * 8 * 3000
 
 
-@needs_kernel
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_reads_by_id_and_by_position_never_leave_the_kernel(mixed, server, monkeypatch, is_remote):
     store, arrays = mixed
     store = featstore.open(f"{server.url}/a.lca") if is_remote else store
     monkeypatch.setattr(OpenFile, "fetch", None)
-    monkeypatch.setattr(kernel_pipeline, "decode_slice_into", None)
-    monkeypatch.setattr(index_tables.PythonTables, "_row", None)
+    monkeypatch.setattr(kernel_pipeline, "decoding_error", None)
     monkeypatch.setattr(zstd, "decompress", None)
     assert_same(store.read_batch(arrays, 7, -9)[0], padded([a[7:-9] for a in arrays.values()]))
     assert_same(store["u9"], arrays["u9"])
@@ -139,10 +133,9 @@ def test_version_names_what_runs():
         )
         return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
 
-    assert "Python as fallback" in version("off").stdout
-    if kernel.available:
-        assert "native kernel, scalar" in version("scalar").stdout
-        assert "mmx is ignored" in version("mmx").stderr
+    assert "native kernel, scalar" in version("off").stdout
+    assert "native kernel, scalar" in version("scalar").stdout
+    assert "mmx is ignored" in version("mmx").stderr
 
 
 # Values and meanings
@@ -327,7 +320,6 @@ def spoken(path):
     return featstore.open(path), samples
 
 
-@needs_kernel
 @pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="only Linux reads without waiting")
 def test_a_cached_samples_fields_cost_one_system_call(path, spoken):
     store, _ = spoken

@@ -4,8 +4,8 @@ import lilcom_extension
 import numpy as np
 from numpy.random import Generator
 
-from featstore.codecs.lilcom import fallback
 from featstore.format.layout import Array
+from featstore.native import kernel
 
 
 def random_values(rng: Generator, frame_shape: tuple[int, ...], tick_power: int) -> Array:
@@ -31,11 +31,11 @@ def random_frame_shape(rng: Generator) -> tuple[int, ...]:
 
 
 def random_chunk(rng: Generator, frame_shape: tuple[int, ...], stock: bool) -> bytes:
-    """From the lilcom package: with exact predictors, or with any coefficients."""
+    """One of ours, with an exact predictor, or one of the lilcom package with any coefficients."""
     tick_power = int(rng.integers(-20, 21))
     values = random_values(rng, frame_shape, tick_power)
     if not stock:
-        return fallback.encode(values, tick_power)
+        return kernel.native.encode(values, tick_power)
     if rng.random() < 0.2:
         values *= 300  # codes of up to 32 bits
     coefficients = rng.integers(-256, 257, values.ndim) * (rng.random(values.ndim) < 0.8)

@@ -50,7 +50,6 @@ TRIALS: dict[str, Trial] = {
 
 SAMPLE_TRIALS: dict[str, Trial] = {
     "Every byte flipped in turn, and every truncation": lambda _, at: sample_faults.flips(at),
-    "The same without the kernel": lambda _, at: sample_faults.flips_without_kernel(at),
     "200 `kill -9`s, each followed by a resume": partial(crashes.kills, count=200),
     "A full disk, then freed": full_disk,
     "A file-size limit, then lifted": partial(crashes.no_room, is_full_disk=False),

@@ -2,7 +2,7 @@
 
 Plain damage must never give a wrong value. Forged damage, with its checksums repaired so that it
 reaches the parsers, may give any values, but no crash and no error other than ours. Either way, the
-kernel's pipeline and Python's must agree.
+kernel must agree with spec/reader.py, and with the planners that explain its failures.
 """
 
 import struct
@@ -27,10 +27,11 @@ from featstore.format.blocks import INDEX, pack_lead
 from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.layout import Array
 from featstore.format.locator import Locator
-from featstore.reading.python_pipeline import PythonPipeline
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from trials.chunks import mutate, random_frame_shape, random_values
+from trials.python_plans import planning_in_python
+from trials.references import check_key_against_spec
 
 _MOST_VALUES = 10**7
 KINDS = [
@@ -149,6 +150,7 @@ def _exercise(
     reader, store = featstore.Reader(path), attempt(lambda: featstore.open(path))
     for id, key in keys.items():
         start, stop = (int(n) if rng.random() < 0.4 else None for n in rng.integers(-80, 80, 2))
+        check_key_against_spec(path, key)
         wrong_key = mutate(rng, key.encode()).decode("latin-1")
         results = [_both_ways(lambda: reader.read(key, start, stop))]  # noqa: B023
         other = _both_ways(lambda: reader.read(wrong_key, start, stop))  # noqa: B023
@@ -193,7 +195,7 @@ def attempt(call: Callable[[], Any]) -> Any:
 
 def _both_ways(read: Callable[[], Array]) -> Array | None:
     usual = attempt(read)
-    with patch("featstore.reading.routing.KernelPipeline", lambda given, _: PythonPipeline(given)):
+    with planning_in_python():
         general = attempt(read)
     assert (usual is None) == (general is None)
     if usual is not None and usual.size < _MOST_VALUES:

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from featstore.codecs.lilcom import fallback
-from featstore.codecs.lilcom.codec import Outcome
-from featstore.codecs.lilcom.header import parse_header
-from featstore.errors import CorruptError
-from featstore.format.layout import Arithmetic
+from featstore.codecs.lilcom.codec import Outcome, local_arithmetic
+from featstore.format.layout import Arithmetic, Array
 from featstore.native import kernel
 from trials.chunks import mutate, random_chunk, random_frame_shape, random_values
+from trials.references import lilcom_decode, lilcom_encode, spec_reader
+
+_MOST_FOR_SPEC = 300  # values; that reader is slow
 
 
 def fuzz_kernel(seed: int) -> int:
@@ -22,25 +22,23 @@ def fuzz_kernel(seed: int) -> int:
         values = np.frombuffer(mutate(rng, values.tobytes(), True), np.float32).reshape(
             values.shape
         )
-    assert kernel.native.encode(values, tick_power) == fallback.encode(values, tick_power)
+    encoded_as_by_lilcom(values, tick_power)
 
     originals = [random_chunk(rng, frame_shape, stock=rng.random() < 0.6) for _ in range(4)]
-    is_fused = fallback.arithmetic() == Arithmetic.FUSED
+    is_fused = local_arithmetic() == Arithmetic.FUSED
     tasks, expected = [], []
     for _ in range(rng.choice([1, 3, 20, 70])):
         chunk = originals[rng.integers(4)]
         chunk = mutate(rng, chunk) if rng.random() < 0.7 else chunk
-        try:
-            header = parse_header(chunk)
-        except CorruptError:
-            header = None
-        assert kernel.native.header(chunk) == header, chunk.hex()
-        shape = header and header.shape
+        header = kernel.native.header(chunk)
+        shape = header and header[0]
+        if shape is None or math.prod(shape) <= _MOST_FOR_SPEC:
+            _check_against_spec(chunk, header, not is_fused)
         if shape is None or math.prod(shape) > 10**6:
             tasks.append((chunk, 0, 1, is_fused, np.empty(frame_shape or 1, np.float32)))
             expected.append(None if shape is None else "unknown")
             continue
-        whole = fallback.decode(chunk, shape)
+        whole = lilcom_decode(chunk, shape)
         first = int(rng.integers(shape[0])) * (rng.random() < 0.5)
         last = shape[0] if rng.random() < 0.6 else int(rng.integers(first, shape[0])) + 1
         tasks.append(
@@ -56,6 +54,31 @@ def fuzz_kernel(seed: int) -> int:
             assert (outcome == Outcome.MALFORMED) == (wanted is None), task[0].hex()
             assert wanted is None or np.array_equal(task[4], wanted, equal_nan=True), task[0].hex()
     return len(tasks)
+
+
+def encoded_as_by_lilcom(values: Array, tick_power: int) -> bytes | None:
+    """Given the predictor that the kernel chose, the package must write the same bytes."""
+    chunk = kernel.native.encode(values, tick_power)
+    coefficients = kernel.native.header(chunk)[2] if chunk else (0,) * values.ndim
+    assert set(coefficients) <= {0, 256} and sum(coefficients) <= 256  # so every sum is exact
+    assert chunk == lilcom_encode(values, tick_power, coefficients)
+    return chunk
+
+
+def _check_against_spec(chunk: bytes, header: tuple | None, is_fused: bool) -> None:
+    """This also covers the other processor's arithmetic, which the package lacks here."""
+    try:
+        shape, tick_power, values = spec_reader.decode_lilcom(chunk, is_fused)
+    except spec_reader.Damaged:
+        values = None
+    if header is None:
+        assert values is None, chunk.hex()
+        return
+    out = np.empty(header[0], np.float32)
+    (outcome,) = kernel.native.decode([(chunk, 0, len(out), is_fused, out)])
+    assert (outcome == Outcome.MALFORMED) == (values is None), chunk.hex()
+    if outcome == Outcome.DECODED:
+        assert (header[:2], out.tobytes()) == ((tuple(shape), tick_power), values), chunk.hex()
 
 
 def _may_overflow(chunk: bytes) -> bool:

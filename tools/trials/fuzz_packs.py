@@ -5,7 +5,6 @@ import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
@@ -21,7 +20,6 @@ from featstore.commands.verification.files import verify
 from featstore.format.cells import pack_cell
 from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.pack import LOCATOR_SIZE, PackDescriptor, pack_descriptor, parse_pack_locator
-from featstore.native import kernel
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.store.catalog import save_index
@@ -29,6 +27,8 @@ from featstore.store.index.format import HEADER_SIZE, INDEX_NAME, pack_header, p
 from trials.chunks import mutate
 from trials.fuzz_archive import attempt, forge_checked, forge_index
 from trials.fuzz_samples import bits_of
+from trials.references import check_key_against_spec
+from trials.rice_chunks import using
 
 _KINDS = [
     (np.float32, {"codec": "grid"}),
@@ -177,7 +177,8 @@ def _exercise(
         return found
 
     usual = list(map(bits_of, read_all()))
-    with patch.object(kernel, "available", False):
+    check_key_against_spec(path, keys[ids[0]])
+    with using("scalar"):
         assert list(map(bits_of, read_all())) == usual
     attempt(partial(_inspect, Location(root)))
     verify([Location(root)])

@@ -1,22 +1,19 @@
 """One round of the fuzzer for Rice chunks, which arrive as if their checksums were good.
 
-Every instruction set, NumPy and spec/reader.py must all refuse a chunk, or give the same values.
+Every instruction set and spec/reader.py must all refuse a chunk, or give the same values.
 """
-
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 from numpy.random import Generator
 
+from featstore.codecs.rounding import Comparison
 from featstore.format.layout import Array, Layout
 from trials.chunks import mutate
+from trials.references import spec_reader
 from trials.rice_chunks import Case, decoded, implementations, invented_case, random_input, using
 
-spec_reader = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "spec" / "reader.py"))
 _MUTANTS = 12
-_MOST_FOR_SPEC = 3000  # values; that reader is slow
+_MOST_FOR_SPEC = 25_000  # values; that reader is slow
 
 
 def fuzz_rice(seed: int) -> int:
@@ -38,17 +35,24 @@ def fuzz_rice(seed: int) -> int:
 
 
 def encoded_by_all(layout: Layout, values: Array) -> bytes | None:
+    """All instruction sets must write one chunk, and it must keep its codec's promise."""
     chunks = {}
     for name in implementations():
         with using(name):
             chunks[name] = layout.codec.encode(values, layout)
     assert len(set(chunks.values())) == 1, {name: len(c or b"") for name, c in chunks.items()}
-    return chunks["off"]
+    if chunk := chunks["scalar"]:
+        comparison = Comparison(layout)
+        comparison.add(
+            decoded(Case(layout, chunk)), values.astype(float) if layout.is_rounded else values
+        )
+        assert comparison.holds
+    return chunk
 
 
 def decoded_by_all(rng: Generator, case: Case) -> Array | None:
     """Whole and in a random slice, which must get the same verdict."""
-    with using("off"):
+    with using("scalar"):
         whole = decoded(case)
     for name in implementations():
         start, stop = sorted(rng.choice(case.layout.frames + 1, 2, replace=False).tolist())

@@ -1,12 +1,9 @@
 """One round of the fuzzer for packed rows, which arrive as if their checksums were good.
 
-Every instruction set, NumPy and spec/rows.py must all refuse a row, or give the same values.
+Every instruction set and spec/rows.py must all refuse a row, or give the same values.
 """
 
 import math
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 from numpy.random import Generator
@@ -17,11 +14,10 @@ from featstore.format.dtypes import DType, is_float
 from featstore.format.layout import Array
 from trials.arrays import DTYPES, random_array, random_floats, random_shape
 from trials.chunks import mutate
+from trials.references import spec_rows
 from trials.rice_chunks import implementations, using
 
-spec_rows = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "spec" / "rows.py"))
-_ROWS_FOR_PYTHON = 5
-_MOST_FOR_SPEC = 3000  # values; that decoder is slow
+_ROWS_FOR_SPEC, _MOST_FOR_SPEC = 3, 20_000  # values in a row; that decoder is slow
 
 
 def fuzz_rows(seed: int) -> int:
@@ -60,30 +56,24 @@ def random_rows(rng: Generator, most: int) -> tuple[Array, Encoding]:
 
 
 def round_trip(rows: Array, encoding: Encoding) -> tuple[EncodedRows, Array]:
-    """Instruction sets must write the same bytes, and NumPy the same values."""
+    """Instruction sets must write the same bytes, apart from the payloads of NaNs."""
     coded = RowEncoder(encoding).encode(rows)
     values, failed = decoded_by_all(coded)
     assert not failed
     for name in implementations():
         with using(name):
-            theirs = RowEncoder(encoding).encode(
-                rows[: _ROWS_FOR_PYTHON if name == "off" else None]
-            )
-        if theirs.layout == coded.layout:  # One row can make all exact.
-            got = decoded(theirs)[0]
-            assert _bytes_of(got, coded.layout.is_rounded) == _bytes_of(
-                values[: len(got)], coded.layout.is_rounded
-            ), name
-        if name != "off" and not (coded.layout.is_rounded and np.isnan(values).any()):
+            theirs = RowEncoder(encoding).encode(rows)
+        assert theirs.layout == coded.layout, name
+        is_rounded = coded.layout.is_rounded
+        assert _bytes_of(decoded(theirs)[0], is_rounded) == _bytes_of(values, is_rounded), name
+        if not (is_rounded and np.isnan(values).any()):
             assert (theirs.parameters, bytes(theirs.data)) == (coded.parameters, bytes(coded.data))
     return coded, values
 
 
-def decoded(
-    coded: EncodedRows, dtype: DType | None = None, count: int | None = None
-) -> tuple[Array, list[int]]:
-    """The first rows, and which of them are malformed. Those are zeros."""
-    layout, sizes = coded.layout, coded.sizes[:count]
+def decoded(coded: EncodedRows, dtype: DType | None = None) -> tuple[Array, list[int]]:
+    """The rows, and which of them are malformed. Those are zeros."""
+    layout, sizes = coded.layout, coded.sizes
     out = np.zeros((len(sizes), *layout.shape), dtype or layout.dtype)
     buffer = np.frombuffer(b"\xff" * 64 + coded.data.tobytes() + b"\xff" * 64, np.uint8)
     places, starts = np.arange(len(sizes)) * math.prod(layout.shape), 64 + sizes.cumsum() - sizes
@@ -98,10 +88,11 @@ def decoded_by_all(coded: EncodedRows, has_any_nan: bool = False) -> tuple[Array
     values, failed = decoded(coded)
     for name in implementations():
         with using(name):
-            got, theirs = decoded(coded, count=_ROWS_FOR_PYTHON if name == "off" else None)
-        assert theirs == [row for row in failed if row < len(got)], name
-        assert _bytes_of(got, has_any_nan) == _bytes_of(values[: len(got)], has_any_nan), name
-    for row, content in enumerate(contents_of(coded)[: 2 * (values[0].size <= _MOST_FOR_SPEC)]):
+            got, theirs = decoded(coded)
+        assert theirs == failed, name
+        assert _bytes_of(got, has_any_nan) == _bytes_of(values, has_any_nan), name
+    count = _ROWS_FOR_SPEC if values[0].size <= _MOST_FOR_SPEC else 0
+    for row, content in enumerate(contents_of(coded)[:count]):
         got = _by_the_spec(coded, content)
         assert (got is None) == (row in failed), "spec/rows.py"
         if got is not None:

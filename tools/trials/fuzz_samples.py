@@ -15,7 +15,6 @@ import featstore
 from featstore.archive.scan import Block, Scanner
 from featstore.format import chunk_table
 from featstore.format.archive_index import Entries, Link, fields_of_index, pack_index, parse_index
-from featstore.reading.python_pipeline import PythonPipeline
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from trials.chunks import mutate, random_frame_shape, random_values
@@ -27,6 +26,8 @@ from trials.fuzz_archive import (
     forge_record,
     verify_and_recover,
 )
+from trials.python_plans import planning_in_python
+from trials.references import check_key_against_spec
 from trials.sample_faults import Sample, is_same, unbatched
 
 _NUMBERS = [int, float, bool, np.float32, np.int16, ml_dtypes.bfloat16]
@@ -122,6 +123,7 @@ def _exercise(
     for id, sample in samples.items():
         start, stop = (int(n) if rng.random() < 0.4 else None for n in rng.integers(-80, 80, 2))
         for name, key in keys[id].items():
+            check_key_against_spec(path, key)
             check(partial(reader.read, key, start, stop), sample[name][start:stop])
             if store is not None and name in store.fields:
                 check(partial(store.field(name).read, id, start, stop), sample[name][start:stop])
@@ -145,7 +147,7 @@ def _exercise(
 
 def _both_ways(read: Callable[[], Any]) -> Any:
     usual = attempt(read)
-    with patch("featstore.reading.routing.KernelPipeline", lambda given, _: PythonPipeline(given)):
+    with planning_in_python():
         assert bits_of(attempt(read)) == bits_of(usual)
     return usual
 

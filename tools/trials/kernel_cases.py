@@ -9,7 +9,7 @@ from pathlib import Path
 import lilcom
 import numpy as np
 
-from featstore.codecs.lilcom import fallback
+from featstore.codecs.lilcom.codec import local_arithmetic
 from featstore.format.layout import Arithmetic, Array
 from featstore.reading.arrays import fetch_slice
 from featstore.storage.location import Location
@@ -33,7 +33,7 @@ def cases() -> Iterator[tuple[Arithmetic, bytes, Array]]:
     for is_stock in (False, True) * 1000:
         chunk = random_chunk(rng, random_frame_shape(rng), is_stock)
         yield (
-            fallback.arithmetic() if is_stock else Arithmetic.EXACT,
+            local_arithmetic() if is_stock else Arithmetic.EXACT,
             chunk,
             lilcom.decompress(chunk),
         )

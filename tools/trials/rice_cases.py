@@ -1,4 +1,4 @@
-"""Rice chunks with the bytes and values that NumPy gives here, for check_rice.cpp."""
+"""Rice chunks with the bytes and values that the scalar kernel gives here, for check_rice.cpp."""
 
 import itertools
 import struct
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.random import Generator
 
-from featstore.codecs.rice import exact, rounded
 from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE
 from featstore.format.dtypes import DType, code_of, is_float
 from featstore.format.layout import Array, Layout
@@ -18,8 +17,10 @@ from trials.fuzz_rice import mutant
 from trials.rice_chunks import Case, decoded, invented_case, random_input, using
 
 _SIZES = (20, 200, 200, 2000, 2000, 30_000) * 80
+_ONE_STEP, _FRAME_STEPS, _EXACT = 1, 2, 3  # the methods of spec/rice.md
 
 
+@using("scalar")
 def packed_cases() -> bytes:
     rng, encodings, cases = np.random.default_rng(0), [], []
     for most in _SIZES:
@@ -32,20 +33,20 @@ def packed_cases() -> bytes:
         cases += [Case(layout, chunk)] if chunk and chunk[0] <= 3 else []
         cases.append(invented_case(rng, min(most, 5000)))
     cases += [mutant(rng, case) for case in cases]
-    with using("off"):
-        decodings = [_pack(case, decoded(case), case.layout.dtype) for case in cases]
+    decodings = [_pack(case, decoded(case), case.layout.dtype) for case in cases]
     lists = encodings, [*decodings, *_casts(rng)]
     return b"".join(struct.pack("<I", len(each)) + b"".join(each) for each in lists)
 
 
 def _encode(rng: Generator, layout: Layout, values: Array) -> tuple[bytes | None, tuple[int, ...]]:
+    native, data = kernel.native, (np.require(values, None, ["C", "A"]).view("u1"), values.shape)
     if layout.codec == GRID:
-        return rounded.encode_grid(values, layout.tick_power), (rounded.ONE_STEP,)
+        return native.encode_grid(*data, layout.tick_power), (_ONE_STEP,)
     if layout.codec == RELATIVE:
-        return rounded.encode_relative(values, layout.relative_error), (rounded.FRAME_STEPS,)
+        return native.encode_relative(*data, layout.relative_error), (_FRAME_STEPS,)
     fraction_bits = int(rng.choice([3, 4] if values.itemsize == 1 else [5, 8, 8, 11]))
     kind = values.dtype.kind == "i", fraction_bits * is_float(values.dtype)
-    return exact.encode(values.view(f"u{values.itemsize}"), *kind), (exact.EXACT, *kind)
+    return native.encode_exact(*data, values.itemsize, *kind), (_EXACT, *kind)
 
 
 def _casts(rng: Generator) -> Iterator[bytes]:

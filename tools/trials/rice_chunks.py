@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 from numpy.random import Generator
 
-from featstore.archive import packs
 from featstore.codecs.decoding import Slice
 from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE
 from featstore.errors import CorruptError
@@ -31,19 +29,11 @@ class Case(NamedTuple):
 
 
 def implementations() -> list[str]:
-    return [*(kernel.native.instruction_sets() if kernel.available else ()), "off"]
+    return kernel.native.instruction_sets()
 
 
 @contextmanager
 def using(implementation: str) -> Iterator[None]:
-    """An instruction set, or "off" for NumPy."""
-    if implementation == "off":
-        with patch.object(kernel, "available", False):
-            try:
-                yield
-            finally:
-                packs._decoder.cache_clear()  # Those made meanwhile have no native part.
-        return
     before = kernel.native.instruction_set()
     assert kernel.native.use_instruction_set(implementation)
     try:
@@ -77,7 +67,7 @@ def random_input(rng: Generator, most: int) -> tuple[Layout, Array]:
     return layout, (values * 2.0 ** rng.choice([0, 0, 0, -140, -120, 109])).astype(FLOAT32)
 
 
-class _Bits:
+class Bits:
     def __init__(self, rng: Generator) -> None:
         self._rng, self._text = rng, ""
 
@@ -143,7 +133,7 @@ def invented(
     rng: Generator, shape: Shape, dtype: DType, method: int, order: int, fold: int
 ) -> Case:
     """A valid chunk in which every other field is random. It is written from the spec alone."""
-    header, count, tails = _Bits(rng), math.prod(shape), b""
+    header, count, tails = Bits(rng), math.prod(shape), b""
     layout = Layout(shape, dtype, 0, shape[0], LOSSLESS)
     if header.put(method, 8) == 3:
         tail_bytes = header.put(int(rng.integers(max(dtype.itemsize - 1, 1))), 3)
@@ -164,7 +154,7 @@ def invented(
     return Case(layout, header.padded() + tails + streams)
 
 
-def _invent_block(rng: Generator, header: _Bits, count: int, order: int, fold: int) -> bytes:
+def _invent_block(rng: Generator, header: Bits, count: int, order: int, fold: int) -> bytes:
     width = 1 + header.number(int(rng.integers(min(count, rng.choice([9, 40, 40, count])))))
     if order == ROWS and header.put(fold, 2) == RANKED:
         header.put(int(rng.integers(1, 13)), 4), header.any(64)
@@ -178,7 +168,7 @@ def _invent_block(rng: Generator, header: _Bits, count: int, order: int, fold: i
     else:
         codes = count
         low_size = count // width * -(-sum(ks) // 8) + -(-sum(ks[: count % width]) // 8)
-    high = _Bits(rng)
+    high = Bits(rng)
     if rng.random() < 0.8:
         is_long = rng.random(codes) < rng.choice([0, 0.02])
         gaps = rng.geometric(rng.choice([1, 0.5, 0.2]), codes) - 1

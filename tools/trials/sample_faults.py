@@ -1,9 +1,5 @@
 """Trials of archives of samples: flipped bytes, killed writers, and a lack of room."""
 
-import json
-import os
-import subprocess
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -110,14 +106,6 @@ def flips(folder: Path, count: int = 3, is_thorough: bool = True) -> Tally:
                 found = [(f.id, f.field) for f in verify([Location(path)]).damaged]
                 tally["unnamed"] += found != [owner]
     return tally
-
-
-def flips_without_kernel(folder: Path) -> Tally:
-    """In a process of its own, since the kernel is chosen on import."""
-    code = "import json, pathlib, sys; from trials.sample_faults import flips; "
-    code += "print(json.dumps(flips(pathlib.Path(sys.argv[1]))))"
-    env = os.environ | {"FEATSTORE_KERNEL": "off"}
-    return Tally(json.loads(subprocess.check_output([sys.executable, "-c", code, folder], env=env)))
 
 
 def _read_every_way(

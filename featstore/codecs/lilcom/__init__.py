@@ -1,1 +1,1 @@
-"""The lilcom codec: chunk headers, the kernel's calls and their fallback."""
+"""The lilcom codec: chunk headers, and the calls to the kernel."""

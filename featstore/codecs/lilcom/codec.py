@@ -1,18 +1,19 @@
-"""The lilcom codec, on the kernel where there is one."""
+"""The lilcom codec."""
 
-from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 
-from featstore.codecs.lilcom import fallback
-from featstore.codecs.lilcom.header import ChunkHeader, read_header
-from featstore.errors import CorruptError, VersionError
+from featstore.codecs.lilcom.header import ChunkHeader
 from featstore.format import limits
 from featstore.format.dtypes import FLOAT32
-from featstore.format.layout import Arithmetic, Array, ChunkTask, Codec, Layout
+from featstore.format.layout import Arithmetic, Array, Codec, Layout
 from featstore.native import kernel
+
+# Shape (4, 4), coefficients (255, 177). Its last value tells the two arithmetics apart.
+_PROBE = bytes.fromhex("4c0066e2c408f98f9058083572af52983ebc480aee3ea7aac300")
+_LAST_IF_FUSED = -0.7325806617736816
 
 
 class Outcome(IntEnum):
@@ -21,21 +22,9 @@ class Outcome(IntEnum):
     DIVERGED = 2  # The values grew past anything that lilcom stores.
 
 
-class Task(NamedTuple):
-    """Frames `first` to `last` of a chunk go to `out`, which is C-contiguous float32."""
-
-    chunk: bytes
-    header: ChunkHeader
-    first: int
-    last: int
-    arithmetic: Arithmetic
-    out: Array
-
-
 def encode(values: Array, tick_power: int) -> bytes | None:
     """One chunk of floats, or None if one is NaN, infinite, or 2**23 steps or more from zero."""
-    values = as_float32(values, tick_power)
-    return (kernel.native.encode if kernel.available else fallback.encode)(values, tick_power)
+    return kernel.native.encode(as_float32(values, tick_power), tick_power)
 
 
 def as_float32(values: Array, tick_power: int) -> Array:
@@ -55,17 +44,11 @@ def on_grid(values: Array, tick_power: int) -> Array:
     return np.asarray(np.rint(wide / step) * step, np.float32)
 
 
-def decode(tasks: Sequence[Task]) -> list[Outcome]:
-    if not kernel.available:
-        return [_decode_with_fallback(task) for task in tasks]
-    plain = [(t.chunk, t.first, t.last, t.arithmetic == Arithmetic.FUSED, t.out) for t in tasks]
-    return [Outcome(outcome) for outcome in kernel.native.decode(plain)]
-
-
 def decode_whole(chunk: bytes, header: ChunkHeader, arithmetic: Arithmetic) -> Array | None:
     """All of a chunk's values, even if they diverge. None if the chunk is malformed."""
     out = np.empty(header.shape, np.float32)
-    (outcome,) = decode([Task(chunk, header, 0, header.shape[0], arithmetic, out)])
+    task = chunk, 0, header.shape[0], arithmetic == Arithmetic.FUSED, out
+    (outcome,) = kernel.native.decode([task])
     return None if outcome == Outcome.MALFORMED else out
 
 
@@ -73,23 +56,13 @@ def has_diverged(values: Array, tick_power: int) -> bool:
     return not abs(values.flat[-1]) < 2.0 ** (tick_power + 40)
 
 
-def _decode_with_fallback(task: Task) -> Outcome:
-    is_foreign = task.arithmetic not in (Arithmetic.EXACT, fallback.arithmetic())
-    if is_foreign and np.count_nonzero(task.header.coefficients) > 1:
-        raise other_processor_error()
-    values = fallback.decode(task.chunk, task.header.shape)
-    if values is None:
-        return Outcome.MALFORMED
-    task.out[...] = values[task.first : task.last]
-    return Outcome.DIVERGED if has_diverged(task.out, task.header.tick_power) else Outcome.DECODED
+@cache
+def local_arithmetic() -> Arithmetic:
+    """The arithmetic of the `lilcom` package on this machine, and so of Lhotse's reader."""
+    import lilcom  # Only legacy files need it.
 
-
-def other_processor_error() -> VersionError:
-    return VersionError(
-        "its lilcom chunks need the arithmetic of another kind of processor (x86 or Arm), which "
-        "only featstore's native kernel has. Install featstore with a C++ compiler, and unset "
-        "FEATSTORE_KERNEL."
-    )
+    is_fused = lilcom.decompress(_PROBE)[-1, -1] == _LAST_IF_FUSED
+    return Arithmetic.FUSED if is_fused else Arithmetic.SEPARATE
 
 
 def _holds(layout: Layout) -> bool:
@@ -105,24 +78,4 @@ def _encode_chunk(values: Array, layout: Layout) -> bytes | None:
     return encode(values, layout.tick_power)
 
 
-def _decode_chunk(task: ChunkTask) -> None:
-    layout, header = task.layout, read_header(task.chunk)
-    expected = (task.frames, *layout.frame_shape), layout.tick_power
-    if (header.shape, header.tick_power) != expected:
-        raise CorruptError(
-            f"a chunk has shape {header.shape} and tick_power {header.tick_power}, not "
-            f"{expected[0]} and {expected[1]}."
-        )
-    (outcome,) = decode(
-        [Task(task.chunk, header, task.first, task.last, layout.arithmetic, task.out)]
-    )
-    if outcome == Outcome.MALFORMED:
-        raise CorruptError("a lilcom chunk is malformed.")
-    if outcome == Outcome.DIVERGED:
-        raise CorruptError(
-            "a lilcom chunk's values grow without bound: it is damaged, or was written on "
-            "another kind of processor than the rest of its file."
-        )
-
-
-LILCOM = Codec(1, "lilcom", True, _holds, _encode_chunk, _decode_chunk)
+LILCOM = Codec(1, "lilcom", True, _holds, _encode_chunk)

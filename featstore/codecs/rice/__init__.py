@@ -1,1 +1,1 @@
-"""Rice chunks (spec/rice.md). All but codec.py is the kernel's work in NumPy, byte for byte."""
+"""The codecs that use Rice chunks (spec/rice.md)."""

@@ -1,18 +1,15 @@
 """The three codecs that use Rice chunks. A chunk's first byte says which method made it."""
 
-from collections.abc import Callable, Mapping
-
 import numpy as np
 
-from featstore.codecs.lilcom.codec import LILCOM, as_float32
+from featstore.codecs.lilcom.codec import as_float32
 from featstore.codecs.lossless import ZSTD_PLANES
-from featstore.errors import CorruptError
 from featstore.format import limits
 from featstore.format.dtypes import FLOAT32
-from featstore.format.layout import Array, ChunkTask, Codec, Layout
+from featstore.format.layout import Array, Codec, Layout
 from featstore.native import kernel
 
-ZSTD_BYTE, _LILCOM_BYTE = 0x28, 0x4C
+ZSTD_BYTE, LILCOM_BYTE = 0x28, 0x4C
 _PARAMETER_BYTES = 5  # that a record of one zstd chunk can do without
 # Of a float's top 16 bits, or of all 8, those that are not the exponent's.
 _FRACTION_BITS = {
@@ -29,11 +26,7 @@ _FRACTION_BITS = {
 
 def _encode_grid(values: Array, layout: Layout) -> bytes | None:
     values = as_float32(values, layout.tick_power)
-    if kernel.available:
-        return kernel.native.encode_grid(values, values.shape, layout.tick_power)
-    from featstore.codecs.rice import rounded
-
-    return rounded.encode_grid(values, layout.tick_power)
+    return kernel.native.encode_grid(values, values.shape, layout.tick_power)
 
 
 def error_with_margin(layout: Layout) -> float:
@@ -47,14 +40,7 @@ def _encode_relative(values: Array, layout: Layout) -> bytes | None:
     if not _is_narrowed_well(values, narrow):
         return None
     error = error_with_margin(layout)
-    if error <= 0:
-        chunk = None
-    elif kernel.available:
-        chunk = kernel.native.encode_relative(narrow, narrow.shape, error)
-    else:
-        from featstore.codecs.rice import rounded
-
-        chunk = rounded.encode_relative(narrow, error)
+    chunk = kernel.native.encode_relative(narrow, narrow.shape, error) if error > 0 else None
     if chunk is None and np.isfinite(narrow).all() and (error > 0 or values.itemsize <= 4):
         return _encode_exact(narrow, layout)  # No step is fine enough, or none is a normal float32.
     return chunk
@@ -74,48 +60,8 @@ def _encode_exact(values: Array, layout: Layout) -> bytes | None:
         return zstd
     words = np.require(values, layout.dtype, ["C", "A"]).view(f"u{values.itemsize}")
     kind = layout.dtype.kind == "i", _FRACTION_BITS.get(layout.dtype.type.__name__, 0)
-    if kernel.available:
-        ours = kernel.native.encode_exact(words, words.shape, words.itemsize, *kind)
-    else:
-        from featstore.codecs.rice import exact
-
-        ours = exact.encode(words, *kind)
+    ours = kernel.native.encode_exact(words, words.shape, words.itemsize, *kind)
     return ours if len(ours) + _PARAMETER_BYTES <= len(zstd) else zstd
-
-
-def _decode_rounded(task: ChunkTask) -> None:
-    from featstore.codecs.rice import rounded
-
-    rounded.decode(task)
-
-
-def _decode_exact(task: ChunkTask) -> None:
-    from featstore.codecs.rice import exact
-
-    exact.decode(task)
-
-
-_GRID_METHODS = {1: _decode_rounded, _LILCOM_BYTE: LILCOM.decode}
-_EXACT_METHODS = {3: _decode_exact, ZSTD_BYTE: ZSTD_PLANES.decode}
-_RELATIVE_METHODS = {2: _decode_rounded, **_EXACT_METHODS}
-
-
-def _decode(methods: Mapping[int, Callable[[ChunkTask], None]], task: ChunkTask) -> None:
-    if (method := methods.get(task.chunk[0])) is None:
-        raise CorruptError(f"a chunk starts with {task.chunk[0]}, which is no method of its codec.")
-    method(task)
-
-
-def _decode_grid(task: ChunkTask) -> None:
-    _decode(_GRID_METHODS, task)
-
-
-def _decode_relative(task: ChunkTask) -> None:
-    _decode(_RELATIVE_METHODS, task)
-
-
-def _decode_lossless(task: ChunkTask) -> None:
-    _decode(_EXACT_METHODS, task)
 
 
 def _has_frames(layout: Layout) -> bool:
@@ -130,6 +76,6 @@ def _has_step(layout: Layout) -> bool:
     return _has_floats(layout) and abs(layout.tick_power) <= limits.MAX_TICK_POWER
 
 
-GRID = Codec(3, "grid", True, _has_step, _encode_grid, _decode_grid, parameters=2)
-RELATIVE = Codec(4, "grid", False, _has_floats, _encode_relative, _decode_relative, parameters=3)
-LOSSLESS = Codec(5, "lossless", False, _has_frames, _encode_exact, _decode_lossless, parameters=2)
+GRID = Codec(3, "grid", True, _has_step, _encode_grid, parameters=2)
+RELATIVE = Codec(4, "grid", False, _has_floats, _encode_relative, parameters=3)
+LOSSLESS = Codec(5, "lossless", False, _has_frames, _encode_exact, parameters=2)

@@ -9,7 +9,7 @@ import numpy as np
 from featstore.codecs.encoding import Encoding
 from featstore.codecs.lilcom.codec import as_float32
 from featstore.codecs.rice.codec import GRID, LOSSLESS, error_with_margin
-from featstore.errors import CorruptError, UsageError
+from featstore.errors import UsageError
 from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, native_order
 from featstore.format.layout import Array, Layout
 from featstore.native import kernel
@@ -75,14 +75,6 @@ class RowEncoder:
         if not rows.size:
             return EncodedRows(layout, b"", np.empty(0, np.uint8), sizes), -1
         error = max(error_with_margin(layout), 0.0)
-        if not kernel.available:
-            from featstore.codecs.rows.python_encoder import encode_rows
-
-            each, off_grid = encode_rows(rows.astype(layout.dtype, copy=False), layout, error)
-            sizes[:] = list(map(len, each))
-            return EncodedRows(
-                layout, b"", np.frombuffer(b"".join(each), np.uint8), sizes
-            ), off_grid
         if layout not in self._native:
             tick_power = layout.tick_power if layout.codec.has_step else None
             self._native[layout] = kernel.native.RowEncoder(*_row_type(layout), tick_power, error)
@@ -122,19 +114,16 @@ class RowDecoder:
     """If the parameters are malformed, so is each row that uses them. Threads may share one."""
 
     def __init__(self, layout: Layout, parameters: bytes) -> None:
-        self.layout, self.parameters, self.nbytes = layout, parameters, len(parameters)
-        if kernel.available:
-            self.native = kernel.native.RowDecoder(
-                *_row_type(layout), layout.tick_power, parameters
-            )
-            self.nbytes += self.native.nbytes
+        self.layout, self.parameters = layout, parameters
+        self.native = kernel.native.RowDecoder(*_row_type(layout), layout.tick_power, parameters)
+        self.nbytes = len(parameters) + self.native.nbytes
 
     def __reduce__(self) -> tuple[type["RowDecoder"], tuple[Layout, bytes]]:
         return RowDecoder, (self.layout, self.parameters)
 
 
 def can_cast(dtype: DType, to: DType) -> bool:
-    return kernel.available and kernel.native.can_cast(code_of(dtype), code_of(to))
+    return kernel.native.can_cast(code_of(dtype), code_of(to))
 
 
 def decode_rows(
@@ -152,22 +141,7 @@ def decode_rows(
     64 spare bytes at each end. `out` is contiguous and aligned, and has the dtype of every decoder
     that is used, or one that `can_cast` allows.
     """
-    flat = out.reshape(-1)
-    if kernel.available:
-        natives, dtype = [decoder.native for decoder in decoders], code_of(out.dtype)
-        return kernel.native.decode_rows(
-            natives, decoder_of, buffer, starts, sizes, flat.view(np.uint8), places, dtype
-        )
-    from featstore.codecs.rows.python_decoder import decode_row
-
-    failed = []
-    for row, (start, size, place) in enumerate(zip(starts, sizes, places, strict=True)):
-        decoder = decoders[decoder_of[row]]
-        try:
-            content = buffer[start : start + size].tobytes()
-            values = decode_row(decoder.layout, decoder.parameters, content)
-        except CorruptError:
-            failed.append(row)
-        else:
-            flat[place : place + len(values)] = values
-    return failed
+    natives, flat = [decoder.native for decoder in decoders], out.reshape(-1).view(np.uint8)
+    return kernel.native.decode_rows(
+        natives, decoder_of, buffer, starts, sizes, flat, places, code_of(out.dtype)
+    )

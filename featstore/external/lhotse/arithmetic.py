@@ -14,7 +14,6 @@ from itertools import accumulate, islice
 import numpy as np
 
 from featstore.codecs.lilcom import codec as lilcom
-from featstore.codecs.lilcom import fallback
 from featstore.codecs.lilcom.header import ChunkHeader, read_header
 from featstore.errors import ArithmeticWarning, CorruptError
 from featstore.format.layout import Arithmetic, Array
@@ -59,7 +58,7 @@ class Verdict:
                 ArithmeticWarning,
                 stacklevel=2,
             )
-        return self.arithmetic or fallback.arithmetic()
+        return self.arithmetic or lilcom.local_arithmetic()
 
 
 @lru_cache(maxsize=65_536)
@@ -83,15 +82,10 @@ def _first_evidence(chunks: Iterable[Chunk]) -> Arithmetic | None:
 
 
 def _evidence(chunk: Chunk) -> Arithmetic | None:
-    step, own = 2.0 ** chunk[1].tick_power, fallback.arithmetic()
+    step, own = 2.0 ** chunk[1].tick_power, lilcom.local_arithmetic()
     if (values := lilcom.decode_whole(*chunk, own)) is None:
         return None
     peak = _peak(values)
-    if not kernel.available:
-        # With nothing to compare, only values beyond lilcom's range count against this machine.
-        if peak > step * 2**36:
-            return _OTHER[own]
-        return own if peak < step * 2**24 and _growth(chunk[1]) > 2**60 else None
     other_peak = _peak(lilcom.decode_whole(*chunk, _OTHER[own]))
     if min(peak, other_peak) > step * 2**36:
         return None  # Both blow up: the chunk is damaged.
@@ -101,8 +95,6 @@ def _evidence(chunk: Chunk) -> Arithmetic | None:
 
 
 def _has_doubt(chunks: Sequence[Chunk]) -> bool:
-    if not kernel.available:
-        return any(map(_is_in_doubt, chunks))
     runs = bounded_runs(chunks, lambda chunk: math.prod(chunk[1].shape), _RUN_CHUNKS, _RUN_VALUES)
     return any(_is_in_doubt(chunk) for run in runs for chunk in _that_differ(run))
 
@@ -124,11 +116,9 @@ def _that_differ(chunks: Sequence[Chunk]) -> list[Chunk]:
 def _is_in_doubt(chunk: Chunk) -> bool:
     """Whether the two arithmetics differ by over half a step."""
     half_step = 2.0 ** chunk[1].tick_power / 2
-    if (own := lilcom.decode_whole(*chunk, fallback.arithmetic())) is None:
+    if (own := lilcom.decode_whole(*chunk, lilcom.local_arithmetic())) is None:
         return False
-    if not kernel.available:
-        return _growth(chunk[1]) * _peak(own[0]) * 2**-24 > half_step
-    other = lilcom.decode_whole(*chunk, _OTHER[fallback.arithmetic()])
+    other = lilcom.decode_whole(*chunk, _OTHER[lilcom.local_arithmetic()])
     with np.errstate(invalid="ignore", over="ignore"):
         return other is not None and _peak(own - other) > half_step
 
@@ -136,17 +126,3 @@ def _is_in_doubt(chunk: Chunk) -> bool:
 def _peak(values: Array | None) -> float:
     peak = math.nan if values is None else float(np.abs(values).max())
     return math.inf if math.isnan(peak) else peak
-
-
-def _growth(header: ChunkHeader) -> float:
-    """About how much a difference in the first value has grown by the last frame."""
-    down, across = (max(abs(header.coefficients[axis]), 1) / 256 for axis in (0, -1))
-    rows = header.shape[0] - 1
-    paths = (
-        math.lgamma(rows + n + 1)
-        - math.lgamma(rows + 1)
-        - math.lgamma(n + 1)
-        + n * math.log(across)
-        for n in range(min(header.shape[-1], 4096))
-    )
-    return math.exp(min(max(paths) + rows * math.log(down), 700))

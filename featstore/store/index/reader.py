@@ -15,6 +15,7 @@ from featstore.format.sample import parse_sample_key
 from featstore.native import kernel
 from featstore.reading.rows import Rows
 from featstore.storage.posix import OwnedFile, read_at
+from featstore.store.index.checked_bytes import IndexBytes
 from featstore.store.index.format import (
     BLOCK_BITS,
     HEADER_SIZE,
@@ -25,12 +26,10 @@ from featstore.store.index.format import (
     parse_header,
     parse_members,
 )
-from featstore.store.index.tables import IndexBytes, PythonTables
 
 T = TypeVar("T")
 Positions = Sequence[int] | Array
 _ROWS_AT_ONCE = 2**15
-_KERNEL_ERRORS = (kernel.native.StaleIndex,) if kernel.available else ()
 
 
 class IndexEntries(NamedTuple):
@@ -58,13 +57,9 @@ class StoreIndex:
         self.contents, self.records = header.contents, header.arrays
         self.members = parse_members(self._data.read(at.members, header.members_size))
         self.fields = next((member.fields for member in self.members if member.arrays), ())
-        self._tables: PythonTables | kernel.native.IndexTables
-        if kernel.available:
-            sizes = self.records, len(self.members), header.bucket_bits, BLOCK_BITS
-            sections = at.rows, at.order, at.buckets, at.table
-            self._tables = _call(kernel.native.IndexTables, fd, *sizes, sections, self._data.table)
-        else:
-            self._tables = PythonTables(self._data, header, len(self.members))
+        sizes = self.records, len(self.members), header.bucket_bits, BLOCK_BITS
+        sections = at.rows, at.order, at.buckets, at.table
+        self._tables = _call(kernel.native.IndexTables, fd, *sizes, sections, self._data.table)
         self.count = self.records + self._count_rows(header)
         if sum(member.arrays for member in self.members) != self.count:
             raise StaleIndexError("its list of archives is malformed.")
@@ -143,5 +138,5 @@ def _listed(positions: Positions) -> Sequence[int]:
 def _call(function: Callable[..., T], *arguments: Any) -> T:
     try:
         return function(*arguments)
-    except _KERNEL_ERRORS as error:
+    except kernel.native.StaleIndex as error:
         raise StaleIndexError(str(error)) from None
