@@ -18,6 +18,7 @@ from featstore.codecs.samples import FieldSettings, SampleEncoding, check_is_for
 from featstore.errors import FeatstoreWarning, UsageError, quoted
 from featstore.extraction.gathering import Gathering
 from featstore.extraction.results import Nothing, Output, Several, classify, rows_of
+from featstore.extraction.seeding import ItemSeeds
 from featstore.extraction.storing import Storing
 from featstore.format.text import encode_attrs, encode_id
 from featstore.jobs.job import Job
@@ -44,6 +45,7 @@ class Extraction(Work):
 
     def __post_init__(self) -> None:
         self._gathering = Gathering(self.storing, self._store_one)
+        self._seeds = ItemSeeds()
 
     def load(self) -> None:
         if self.model and not self._arguments:
@@ -68,6 +70,10 @@ class Extraction(Work):
         self._gathering.flush(output)
 
     def run(self, task: Task, output: JobWriter) -> None:
+        with self._seeds.keeping_callers_states():
+            self._run(task, output)
+
+    def _run(self, task: Task, output: JobWriter) -> None:
         call = partial(self._call, output)
         for id, result in together_or_alone(call, task, lambda item: costing_only(item[0], output)):
             self._gathering.flush(output)  # The store keeps the order of the items.
@@ -82,6 +88,7 @@ class Extraction(Work):
 
     def _call(self, output: JobWriter, task: Sequence[Item]) -> list[tuple[str, Any]]:
         """Gives the results that were not gathered for a pack."""
+        self._seeds.seed([id for id, _ in task])
         if self.batch_size is None:
             return [(id, self.fn(source, *self._arguments)) for id, source in task]
         ids, sources = map(list, zip(*task, strict=True))

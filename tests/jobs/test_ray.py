@@ -87,6 +87,14 @@ def scenario(folder):
         assert (report.skipped, report.written) == (190, 10)
         stored = featstore.open("vectors").read_batch(id for id, _ in items)[0]
         assert stored[:, 0].tolist() == list(range(200))
+
+        for name, cluster in (("drawn on ray", address), ("drawn here", None)):
+            np.random.seed(0)
+            featstore.extract(
+                items[:9], lambda n: np.random.randint(2**62, size=1), name, ray=cluster
+            )
+        there, here = (featstore.open(name) for name in ("drawn on ray", "drawn here"))
+        assert {id: there[id].item() for id in there} == {id: here[id].item() for id in here}
         ray.shutdown()
     print("done")
 

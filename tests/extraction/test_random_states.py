@@ -1,0 +1,91 @@
+"""Each item of an extraction draws random numbers of its own, which the caller's seeds repeat."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import featstore
+from samples import run_python
+
+LIBRARIES = ("python", "numpy", "torch")
+ITEMS = [(f"i{n}", n) for n in range(24)]
+
+
+def draw(source=None):
+    return {
+        "python": random.getrandbits(62),
+        "numpy": np.random.randint(2**62),
+        "torch": torch.randint(2**62, ()).item(),
+    }
+
+
+def draw_for_each(sources):
+    return [draw() for _ in sources]
+
+
+def draw_later(source):
+    yield featstore.Output(f"i{source}", draw())
+
+
+def seed_all(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def extracted(folder, fn=draw, items=ITEMS, **options):
+    assert not featstore.extract(items, fn, folder, **options).failed
+    store = featstore.open(folder)
+    return {name: [int(store[id][name]) for id in sorted(store)] for name in LIBRARIES}
+
+
+@pytest.mark.parametrize("jobs", [0, 1, 3])
+@pytest.mark.parametrize(("fn", "size"), [(draw, None), (draw_for_each, 5), (draw_later, None)])
+def test_no_two_items_share_their_draws_even_across_reruns(tmp_path, jobs, fn, size):
+    for count in (12, 24):
+        seed_all(0)
+        draws = extracted(tmp_path, fn, ITEMS[:count], jobs=jobs, batch_size=size)
+    assert [len(set(values)) for values in draws.values()] == [24] * 3
+
+
+def test_the_callers_seed_repeats_a_run_with_any_jobs_and_order(tmp_path):
+    seed_all(1)
+    first = extracted(tmp_path / "first", jobs=0)
+    seed_all(1)
+    assert extracted(tmp_path / "again", items=ITEMS[::-1], jobs=3) == first
+    seed_all(2)
+    np.random.seed(1)
+    other = extracted(tmp_path / "other", jobs=1)
+    assert other["numpy"] == first["numpy"]
+    assert set(other["python"] + other["torch"]).isdisjoint(first["python"] + first["torch"])
+
+
+@pytest.mark.parametrize("jobs", [0, 1])
+def test_the_callers_own_draws_are_not_disturbed(tmp_path, jobs):
+    seed_all(3)
+    expected = [draw() for _ in range(len(ITEMS) + 1)]
+    seed_all(3)
+    drawn = []
+    extracted(tmp_path, items=(drawn.append(draw()) or item for item in ITEMS), jobs=jobs)
+    assert [*drawn, draw()] == expected
+
+
+def test_torch_gets_more_than_the_32_bits_of_its_own_seed(tmp_path):
+    def compare(source):
+        from_seed = torch.Generator().manual_seed(torch.initial_seed())
+        return np.stack([torch.rand(2000), torch.rand(2000, generator=from_seed)])
+
+    featstore.extract(ITEMS[:1], compare, tmp_path, jobs=0, codec="lossless")
+    ours, from_seed = featstore.open(tmp_path)["i0"]
+    assert abs(np.corrcoef(ours, from_seed)[0, 1]) < 0.15 and abs(ours.mean() - 0.5) < 0.05
+
+
+def test_extracting_does_not_import_torch(tmp_path):
+    code = """
+import sys, featstore
+report = featstore.extract([("a", 1)], lambda n: [n], sys.argv[1], jobs=0)
+print(report.written, "torch" in sys.modules)
+"""
+    assert run_python(code, tmp_path).stdout == "1 False\n"
