@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, overload
@@ -11,6 +11,9 @@ from typing import Any, NamedTuple, NoReturn, overload
 from numpy.typing import ArrayLike
 
 from featstore.archive.appender import Appender
+from featstore.archive.listing import list_archive
+from featstore.archive.moves import successors_of
+from featstore.archive.packs import ids_of
 from featstore.archive.store_attrs import StoreAttrs
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
 from featstore.codecs.inputs import as_array, stacking_advice
@@ -30,6 +33,8 @@ from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, pla
 from featstore.format.layout import Array
 from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.format.text import encode_attrs, encode_id
+from featstore.storage.access import open_source
+from featstore.storage.folders import exists
 from featstore.storage.location import Location, Options, PathLike
 
 
@@ -46,6 +51,7 @@ class Writer:
     """Appends arrays to one archive. Threads may share a writer; processes may not.
 
     `mode` is "x" to create the archive, "a" to add to it or resume it, or "w" to replace it.
+    After `compact`, "a" adds to the archive's successor, which `path` then names.
     The codecs "lilcom" and "grid" keep floats to the nearest multiple of `2**tick_power`, and
     "lossless" keeps every bit. "auto" is lilcom where that can keep the array. With
     `relative_error`, each frame gets a step of its own, and errs by at most that share of its norm.
@@ -74,10 +80,18 @@ class Writer:
         self._samples = SampleEncoding(fields)
         self._tables = TableEncoding(self._samples)
         location = Location(path, storage_options).with_suffix(".lca")
+        successors = successors_of(location)
+        if mode == "a" and successors and not exists(location):
+            location = successors.pop()
         self._store_attrs = attrs = (
             None if store_attrs is None else StoreAttrs(location, store_attrs)
         )
         self._archive = attrs.open_archive(mode) if attrs else Appender(location, mode)
+        try:
+            self._answer_for(successors, mode)
+        except BaseException:
+            self._archive.close(is_clean=False)
+            raise
         self._precision: defaultdict[str | None, PrecisionWatch] = defaultdict(PrecisionWatch)
 
     @property
@@ -240,6 +254,17 @@ class Writer:
         state = ", closed" if self._archive.is_closed else ""
         return f"<Writer {self.path!r}: {len(self._archive):,} arrays{state}>"
 
+    def _answer_for(self, successors: list[Location], mode: str) -> None:
+        """What `compact` has moved out of an archive of this name still counts as written here."""
+        for successor in successors:
+            if mode == "w":
+                Writer(successor.path, "w").close()
+            else:
+                with closing(open_source(successor)) as source:
+                    self._archive.reserved_ids.update(
+                        ids_of(source, list_archive(source).entries())
+                    )
+
     def _prepare(
         self, id: str, attrs: Mapping[str, Any] | None, changes: _Changes
     ) -> tuple[Encoding, bytes]:
@@ -298,3 +323,8 @@ class Writer:
 
     def _warn(self, id: str, advice: str, kind: type[Warning] = PrecisionWarning) -> None:
         warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", kind, 3)
+
+
+def appender_of(writer: Writer) -> Appender:
+    """For the package's own use."""
+    return writer._archive

@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,13 @@ def _closed_handles():
     yield
     default_cache().close()
     default_cache()._reset()  # Its count of batches would carry over to the next test.
+
+
+@pytest.fixture(autouse=True)
+def _lhotses_own_reader():
+    """It is the tests' oracle, and importing `featstore.lhotse` has replaced it."""
+    if io := sys.modules.get("lhotse.features.io"):
+        io.register_reader(io.LilcomChunkyReader)
 
 
 @pytest.fixture
@@ -78,6 +86,7 @@ def lhotse_state():
 
     from featstore.lhotse import readers
 
+    io.register_reader(io.LilcomChunkyReader)
     before = dict(io.READER_BACKENDS)
     yield
     io.READER_BACKENDS.update(before)

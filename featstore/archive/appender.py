@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from typing import NamedTuple
 
+from featstore.archive.hiding import removal_blocks
 from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
 from featstore.archive.packed_ids import PackedIds
@@ -26,7 +27,8 @@ from featstore.errors import (
     WrongKindError,
     quoted,
 )
-from featstore.format.archive_index import Entries, Entry, Link, pack_index
+from featstore.format.archive_index import Entries, Entry, Link, pack_index, parse_trailer
+from featstore.format.blocks import REMOVAL
 from featstore.format.checksum import crc32c
 from featstore.format.chunk_table import Payload, describe_payload
 from featstore.format.descriptor import pack_descriptor
@@ -36,7 +38,7 @@ from featstore.format.keys import format_key
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
 from featstore.format.pack import PackDescriptor
-from featstore.format.row_ids import RowIds, count_of, id_at
+from featstore.format.row_ids import RowIds, count_of, id_at, texts_of
 from featstore.format.sample import Slot, pack_sample, parse_sample_key
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
@@ -68,6 +70,7 @@ class Appender:
         self._sink = backend_of(location).open_sink(location, mode)
         self.spool_folder = self._sink.spool_folder
         self._packed = PackedIds()
+        self.reserved_ids: set[str] = set()  # Other archives hold them on this one's behalf.
         try:
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
             self._indexed = IndexChain(listing)
@@ -84,7 +87,9 @@ class Appender:
             raise
 
     def __contains__(self, id: object) -> bool:
-        return id in self._new or id in self._indexed or id in self._packed
+        return (
+            id in self._new or id in self._indexed or id in self._packed or id in self.reserved_ids
+        )
 
     def __len__(self) -> int:
         return self.entry_count + self._packed.further_rows
@@ -117,6 +122,8 @@ class Appender:
         with self._lock:
             self._packed.learn_records(self._indexed.entries(), self._new)
             row = self._packed.ids.repeat_in(ids)
+        if row is None and self.reserved_ids:
+            row = next((n for n, id in enumerate(texts_of(ids)) if id in self.reserved_ids), None)
         if row is not None:
             id = id_at(ids, row)
             cause = "is already in this archive" if id in self else "is that of an earlier row too"
@@ -247,6 +254,19 @@ class Appender:
             else:
                 self._packed.add(ids, len(self._new) - before)
             return keys
+
+    def hide(self, entry: Entry) -> None:
+        """Removes one of the archive's records, so that its id can be written again."""
+        with self.all_or_none():
+            self._sink.sync()  # An index vouches for its records, so they go to the disk first.
+            link, new = self._indexed.last_link, list(self._new.values())
+            for block in self._indexed.blocks_to_add(self.size, new, self.fields):
+                self._put([block], len(block))
+                link = parse_trailer(block)
+            for block in removal_blocks(self.size, link, [entry], self.fields, REMOVAL):
+                self._put([block], len(block))
+            self._indexed.note_removal(new, entry, parse_trailer(block))
+            self._new, self._has_removals = {}, True
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:

@@ -1,12 +1,13 @@
 """A writer's view of its archive's index blocks: which ids they list, and how to add to them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 
 from featstore.archive.listing import Listing
 from featstore.format.archive_index import (
+    Entries,
     Entry,
     Link,
     in_blocks,
@@ -31,7 +32,7 @@ class IndexChain:
         self._fixed = max((number for number, kind in kinds if kind in REMOVALS), default=0)
         if not (self._count or self._fixed):
             # A block that only names the fields need not be part of any chain.
-            self._blocks = []
+            self._blocks, self._links = [], [Link()]
         self._ids: set[str] | None = None if self._blocks else set()
         self._answers: dict[str, bool] = {}
 
@@ -47,6 +48,10 @@ class IndexChain:
             self._answers[id] = self._search(id.encode(errors="surrogatepass"))
         return isinstance(id, str) and self._answers[id]
 
+    @property
+    def last_link(self) -> Link:
+        return self._links[-1]
+
     def entries(self) -> Iterator[Entry]:
         return (entry for block in self._blocks for entry in block.each())
 
@@ -61,6 +66,17 @@ class IndexChain:
             block = pack_index(offset, link, group, fields)
             yield block
             link, offset = parse_trailer(block), offset + len(block)
+
+    def note_removal(self, entries: Sequence[Entry], removed: Entry, link: Link) -> None:
+        """Notes that `blocks_to_add` were written for `entries`, then a removal up to `link`."""
+        if self._ids is None:
+            self._ids = {entry.id for entry in self.entries()}
+        self._ids.update(entry.id for entry in entries)
+        self._ids.remove(removed.id)
+        self._count += len(entries) - 1
+        self._blocks.append(Entries.of(entries))
+        self._links.append(link)
+        self._fixed = len(self._blocks)
 
     def _blocks_to_keep(self, count: int) -> int:
         """The blocks after these are listed again with `count` new entries, and leave the chain."""

@@ -33,10 +33,10 @@ class Removals:
                 self._rows.setdefault(run.offset, set()).add(rows)
             else:
                 self._keys.add(entry.key)
-        self._checksums = np.array(checksums, np.uint32)
+        self._checksums = frozenset(checksums)
 
     def may_touch(self, block: Entries) -> bool:
-        return bool(np.isin(block.checksums, self._checksums).any())
+        return not self._checksums.isdisjoint(block.checksums.tolist())
 
     def split(self, source: Source, entries: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
         """What is not among them, and what is. A run of rows may be cut."""

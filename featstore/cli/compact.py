@@ -13,7 +13,7 @@ def command(store: str, as_json: bool) -> None:
     """Free the space of removed and replaced arrays.
 
     Archives that hold any are copied under new names, so their keys change. Manifests inside the
-    store are rewritten.
+    store are rewritten, and `featstore relocate MANIFEST` mends any other.
     """
     report = compact(store)
     if as_json:

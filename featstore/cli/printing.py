@@ -14,8 +14,8 @@ from featstore.errors import without_place
 if TYPE_CHECKING:
     from featstore.commands.export.destination import ExportReport
     from featstore.commands.upkeep.compacting import CompactReport
-    from featstore.commands.upkeep.relocating import RelocateReport
     from featstore.commands.verification.findings import Findings
+    from featstore.jobs.mending import RelocateReport
     from featstore.jobs.report import Report
 
 _SHOWN = 20

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from featstore.external.lhotse.manifests import Stored
+from featstore.external.lhotse.shar import MEMBER_TYPE
 from featstore.external.references import References
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
@@ -49,7 +50,7 @@ class ArrayNames:
         for identity, stored in zip(identities, page, strict=True):
             if identity not in known:
                 new.setdefault(identity, stored)
-        ids = [s.name[:_MAX_NAME].encode(errors="backslashreplace").decode() for s in new.values()]
+        ids = list(map(_preferred_id, new.values()))
         if len(set(ids)) < len(ids) or self._select("SELECT id FROM names WHERE id", ids):
             ids = list(map(self._free_id, ids))
         else:
@@ -74,6 +75,13 @@ class ArrayNames:
 
     def _hash_file(self, kind: str, path: str, time_axis: int) -> bytes:
         return _digest(ascii((kind, self._real_path(path), time_axis)).encode())
+
+
+def _preferred_id(stored: Stored) -> str:
+    """A cut's id must give only that cut, and not the whole recording that it is a window of."""
+    name = stored.name[:_MAX_NAME].encode(errors="backslashreplace").decode()
+    is_shar = stored.fields["storage_type"] == MEMBER_TYPE  # Shar stores each cut's own frames.
+    return name if stored.is_all_of_cut or is_shar else f"{name}#whole"
 
 
 def public_path(location: Location) -> str:

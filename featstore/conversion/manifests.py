@@ -7,7 +7,6 @@ from functools import lru_cache
 from itertools import chain
 
 from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
-from featstore.codecs.lilcom.codec import LILCOM, local_arithmetic
 from featstore.conversion.array_names import ArrayNames, public_path
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
@@ -21,14 +20,14 @@ from featstore.external.lhotse.manifests import (
 )
 from featstore.external.lhotse.shar import SharCuts, SharFolders
 from featstore.external.lhotse.splicing import Splice, storage_hash
+from featstore.external.lhotse.storage import lhotse_reads
 from featstore.external.references import References
 from featstore.format.dtypes import FLOAT32
-from featstore.format.layout import Arithmetic, Layout
+from featstore.format.layout import Layout
 from featstore.jobs.report import log
 from featstore.reading.slices import fetch_slices
 from featstore.storage.access import backend_of
 from featstore.storage.changes import FileVersion, blaming_changes, versions_now
-from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 from featstore.storage.settings import SETTINGS_NAME
 from featstore.store.store import Store, view_of
@@ -69,11 +68,14 @@ class Migration:
     def rewrite(self, manifest: FileVersion, store: Store) -> Location | None:
         """Writes the new manifest, unless the store lacks one of its arrays."""
         target = self._dest.join(manifest.location.basename)
+
+        def pieces(source: Manifest) -> Iterator[str]:
+            yield from self._rewritten(source, store)
+            manifest.check()
+
         with suppress(UnknownIdError), blaming_changes([manifest]):
             source = self._shar.manifest(manifest.location)
-            with whole_file(target) as file:
-                source.write(file, self._rewritten(source, store))
-                manifest.check()
+            source.save(target, pieces(source))
             return target
         return None
 
@@ -198,16 +200,6 @@ def _records(store: Store, ids: list[str]) -> list[tuple[Location, str, Layout]]
         found = zip(requests.file_of, requests.keys, fetch_slices(requests), strict=True)
         return [(requests.files[file], key, piece.layout) for file, key, piece in found]
     return [(path, record.key, record.locator.layout) for path, record in view.describe_all(ids)]
-
-
-def lhotse_reads(layout: Layout) -> bool:
-    """Whether Lhotse's own reader, on this kind of processor, is right for every slice."""
-    return (
-        layout.codec == LILCOM
-        and layout.time_axis == 0
-        and layout.frames_in(0) == min(layout.frames, LHOTSE_CHUNK_FRAMES)
-        and layout.arithmetic in (Arithmetic.EXACT, local_arithmetic())
-    )
 
 
 def _check_names(manifests: Sequence[Location], dest: Location) -> None:

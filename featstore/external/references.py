@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from functools import lru_cache
 
+from featstore.archive.moves import compacted_error, was_compacted
 from featstore.errors import CorruptError, MissingFileError, UnsupportedError
 from featstore.external.pointers import pointer_cause
 from featstore.format.checksum import hash_id
@@ -90,6 +91,8 @@ class References:
 
 
 def missing(location: Location) -> MissingFileError:
+    if was_compacted(location):
+        return compacted_error(location)
     return MissingFileError(
         f"{location}: there is no such file. If the features have moved, or the path is relative "
         f"to another folder, add --map-prefix {location.parent}=NEW_FOLDER."

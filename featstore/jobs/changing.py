@@ -21,8 +21,10 @@ from featstore.format.fields import difference
 from featstore.format.layout import Array
 from featstore.jobs.destination import move_archive
 from featstore.jobs.earlier_runs import next_run
+from featstore.jobs.inner_manifests import mend_inner_manifests
 from featstore.jobs.journal import JOURNALED_SUFFIX, has_journal
 from featstore.jobs.locks import lock_out_jobs
+from featstore.jobs.mending import RelocateReport
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import check_writable, walk
 from featstore.storage.location import Location
@@ -40,8 +42,11 @@ _PAGE = 2**16
 
 
 @contextmanager
-def changing(store: Location) -> Iterator[None]:
-    """Keeps jobs out, finishes what a killed change left, and indexes the store at the end."""
+def changing(store: Location, mended: list[RelocateReport] | None = None) -> Iterator[None]:
+    """Keeps jobs out, finishes what a killed change left, and indexes the store at the end.
+
+    Then it mends the manifests inside the store, and adds a report on each to `mended`.
+    """
     check_writable(store)
     if not backend_of(store).can_append:
         raise UsageError(
@@ -53,6 +58,9 @@ def changing(store: Location) -> Iterator[None]:
         yield
         with store_lock(store):
             update_index(store)
+        reports = mend_inner_manifests(store)
+        if mended is not None:
+            mended += reports
 
 
 def archives_holding(catalog: Catalog, ids: list[str]) -> Array:

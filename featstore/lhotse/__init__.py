@@ -1,6 +1,7 @@
 """Lhotse: a drop-in writer, the `featstore` storage type, and a faster input strategy.
 
-Importing this registers the `featstore` storage type, and replaces nothing.
+Importing this registers the `featstore` storage type, and makes Lhotse read `lilcom_chunky`
+through featstore's reader, which checks checksums.
 """
 
 from featstore.extras import require

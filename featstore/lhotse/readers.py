@@ -16,7 +16,7 @@ reader_options: dict[str, Any] = {}  # what `use_featstore_readers` was given, o
 
 @io.register_reader
 class FeatstoreReader(io.FeaturesReader):  # type: ignore[misc]
-    """Reads the storage type `featstore`, and after `use_featstore_readers` some of Lhotse's."""
+    """Reads `featstore` and `lilcom_chunky`, and after `use_featstore_readers` the HDF5 types."""
 
     name = "featstore"
 
@@ -32,15 +32,20 @@ class FeatstoreReader(io.FeaturesReader):  # type: ignore[misc]
         return array.astype(FLOAT32) if is_ml_dtype(array.dtype) else array
 
 
+# Lhotse's own reader checks no checksum, so it would turn damage into wrong features.
+io.READER_BACKENDS["lilcom_chunky"] = FeatstoreReader
+
+
 def use_featstore_readers(
     worker_id: int | None = None,
     *,
     handles: HandleCache | None = None,
     storage_options: Options = None,
 ) -> None:
-    """Makes Lhotse read `lilcom_chunky` and its HDF5 types through featstore, in this process.
+    """Makes Lhotse read its HDF5 types through featstore too, and sets the readers' options.
 
-    Forked workers inherit that. For spawned ones, pass this function as `worker_init_fn`.
+    This holds for the process and its forked workers. For spawned ones, pass this function as
+    `worker_init_fn`.
     """
     given = {"handles": handles, "storage_options": storage_options}
     # As a worker's set-up, it keeps the options that came from the parent.

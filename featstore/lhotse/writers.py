@@ -10,13 +10,14 @@ import numpy as np
 from lhotse.features import io
 
 from featstore.archive.appender import UnusableWriterError
+from featstore.archive.superseding import EarlierRecords
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, LHOTSE_CHUNK_FRAMES
 from featstore.codecs.inputs import as_array
 from featstore.errors import DuplicateIdError, MissingFileError, UsageError
 from featstore.format.header import is_bare
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location, Options, PathLike
-from featstore.writer import Writer
+from featstore.writer import Writer, appender_of
 
 _MAX_NAME = 1000  # Lhotse may pass a long array's old storage key as its name.
 
@@ -27,7 +28,8 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
 
     Lhotse makes writers from their class alone, so to change a default, subclass this and set
     `codec`, `tick_power`, `relative_error` or `chunk_frames`, which are also arguments. A repeated
-    name gets a suffix: `utt`, `utt#2`, ...
+    name gets a suffix: `utt`, `utt#2`, ... But a name from an earlier run goes to the new array,
+    and the old array is kept as `utt@OFFSET`.
     """
 
     name = "featstore"
@@ -65,6 +67,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
             relative_error=self.relative_error,
             storage_options=self.storage_options,
         )
+        self._earlier = EarlierRecords(appender_of(self._writer))
         self._uses: Counter[str] = Counter()
         self.storage_path_ = Path(self._writer.path)
 
@@ -74,6 +77,8 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
 
     def write(self, key: str, value: Any) -> str:
         id = name = str(key)[:_MAX_NAME] or "array"
+        if name in self._writer:
+            self._earlier.set_aside(name)
         while True:
             if id not in self._writer:
                 with suppress(DuplicateIdError):  # Another thread may be first.

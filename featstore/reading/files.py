@@ -10,9 +10,10 @@ from featstore.archive.fetch_sample import (
     fetch_sample_descriptor,
 )
 from featstore.archive.listing import check_is_archive
+from featstore.archive.moves import compacted_error, was_compacted
 from featstore.archive.packs import fetch_row
 from featstore.codecs.decoding import Slice
-from featstore.errors import CorruptError, UsageError, WrongKindError, placed
+from featstore.errors import CorruptError, MissingFileError, UsageError, WrongKindError, placed
 from featstore.external.hdf5.signature import is_hdf5
 from featstore.external.lhotse.bare import fetch_bare
 from featstore.format import header
@@ -74,7 +75,12 @@ class OpenFile:
 
     @classmethod
     def open(cls, location: Location) -> "OpenFile":
-        return cls(open_source(location))
+        try:
+            return cls(open_source(location))
+        except MissingFileError:
+            if was_compacted(location):
+                raise compacted_error(location) from None
+            raise
 
     def fetch(self, requests: Requests, item: int) -> Plan[Slice]:
         place, key = requests.place(item), requests.keys[item]

@@ -6,7 +6,6 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-import lhotse
 import numpy as np
 import pytest
 
@@ -16,7 +15,6 @@ from featstore.commands.upkeep import compacting
 from featstore.jobs import changing
 from featstore.storage.local import LocalBackend
 from featstore.store.origin import StoreOrigin
-from recipes import cuts_with_features
 from samples import assert_same, flip, offset_of, run_cli, write_audio
 
 KINDS = ["records", "samples", "rows", "rows of samples"]
@@ -251,26 +249,6 @@ def test_two_jobs_with_different_inputs_fill_one_store_at_once():
     assert held() == {"a": 0, "b": 1, "c": 9, "x": 7, "y": 8}
 
 
-@pytest.fixture
-def migrated(lhotse_state):
-    cuts = cuts_with_features("old", "lilcom_chunky", (300, 700, 90, 50))
-    lhotse.CutSet.from_cuts(cuts).to_file("cuts.jsonl.gz")
-    featstore.convert("cuts.jsonl.gz", "store")
-    return cuts
-
-
-def test_compact_rewrites_the_manifests_inside(migrated):
-    first, second, third, fourth = (cut.id for cut in migrated)
-    featstore.remove("store", [first])
-    np.savez("new.npz", **{third: np.ones((90, 80), "f4"), fourth: np.ones((9, 80), "f4")})
-    featstore.convert("new.npz", "store", replace=True)
-    report = featstore.compact("store")
-    assert [one.id for one in report.dropped] == [first, fourth]
-    cuts = lhotse.load_manifest("store/cuts.jsonl.gz")
-    assert_same(cuts[second].load_features(), migrated[1].load_features())
-    assert_same(cuts[third].load_features(), np.ones((90, 80), "f4"))
-
-
 def write(archive, ids):
     with featstore.Writer(archive) as writer:
         return [writer.write(id, np.full((5, 2), ord(id), "f4")) for id in ids]
@@ -308,44 +286,6 @@ def test_a_batch_follows_archives_that_move_one_after_another(monkeypatch):
         assert store.take([0, 1, 2]).features[:, 0, 0].tolist() == [97, 98, 99]
 
 
-def manifest_of(**places):
-    features = {"type": "fbank", "num_frames": 5, "num_features": 2, "storage_type": "featstore"}
-    return "".join(
-        json.dumps({"id": id, "features": features | {"storage_path": path, "storage_key": key}})
-        + "\n"
-        for id, (path, key) in places.items()
-    )
-
-
-def test_compact_moves_only_the_keys_of_its_own_archives(monkeypatch):
-    keys = [write(f"{at}/f", ids)[1] for at, ids in [("s", "ab"), ("s/dev", "cd"), ("t", "ef")]]
-    paths = ["s/f.lca", "s/dev/f.lca", "t/f.lca"]
-    manifest = Path("s/cuts.jsonl").absolute()
-    manifest.write_text(manifest_of(**dict(zip("bdf", zip(paths, keys, strict=True), strict=True))))
-    featstore.remove("s", ["a"])
-    with monkeypatch.context() as patch:
-        patch.chdir("/")
-        assert not featstore.compact(manifest.parent).dropped
-    for cut, id in zip(map(json.loads, manifest.read_text().splitlines()), "bdf", strict=True):
-        reader = featstore.Reader(cut["features"]["storage_path"])
-        assert reader.read(cut["features"]["storage_key"])[0, 0] == ord(id)
-
-
-@pytest.mark.parametrize("fault", ["no local file", "line 2", "link"])
-def test_compact_changes_nothing_under_a_manifest_that_it_cannot_mend(fault):
-    key = write("s/f", "ab")[1]
-    text = manifest_of(b=("/unmounted/f.lca" if fault == "no local file" else "s/f.lca", key))
-    Path("real.jsonl").write_text('{"id": "x"}\n{"id": broken\n' * (fault == "line 2") + text)
-    (os.symlink if fault == "link" else shutil.copy)(Path("real.jsonl").absolute(), "s/cuts.jsonl")
-    Path("s/notes.json").write_text('{"not": a manifest')
-    featstore.remove("s", ["a"])
-    with pytest.raises(featstore.FeatstoreError, match=f"cuts.jsonl.*{fault}"):
-        featstore.compact("s")
-    assert featstore.Reader("s/f.lca").read(key)[0, 0] == ord("b")
-    os.remove("s/cuts.jsonl")
-    assert featstore.compact("s").archives
-
-
 def test_a_replacement_is_never_rounded_otherwise_without_a_word():
     values = {"a": np.random.default_rng(0).normal(size=(9, 80))}
     featstore.extract(values, np.copy, "store", 0, codec="lossless")
@@ -377,19 +317,6 @@ def test_a_replacement_that_partly_failed_does_not_pass_for_finished():
     assert featstore.convert("a.npz", "store", replace=True).failed
     with pytest.raises(featstore.UsageError, match="--replace"):
         featstore.convert("a.npz", "store")
-
-
-def test_relocate_checks_the_new_paths_first(migrated):
-    os.rename("store", "moved")
-    before = Path("moved/cuts.jsonl.gz").read_bytes()
-    with featstore.Writer("decoy/" + next(Path("moved").glob("*.lca")).name) as writer:
-        writer.write("other", np.ones((999, 80)))
-    for wrong in ("nowhere", "decoy"):
-        result = run_cli("relocate", "moved/cuts.jsonl.gz", "--map-prefix", f"store={wrong}")
-        assert result.exit_code == 1 and Path("moved/cuts.jsonl.gz").read_bytes() == before
-    assert featstore.relocate("moved/cuts.jsonl.gz", map_prefix={"store": "moved"}).changed == 4
-    for new, old in zip(lhotse.load_manifest("moved/cuts.jsonl.gz"), migrated, strict=True):
-        assert_same(new.load_features(), old.load_features())
 
 
 def test_each_function_returns_what_its_command_prints():

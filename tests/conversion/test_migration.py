@@ -249,3 +249,26 @@ def test_the_storage_type_follows_the_codec(flags, kind):
         )
     assert max(errors) == report["largest_error"] < 0.03
     assert run_cli("verify", "new/cuts.jsonl.gz").exit_code == 0
+
+
+@pytest.mark.parametrize("kind", ["windows", "end", "padded", "mixed"])
+def test_a_cuts_id_gives_only_that_cut(kind, tmp_path):
+    first, second, whole = cuts_with_features(tmp_path / "old", "lilcom_chunky", (300, 200, 100))
+    with lhotse.NumpyHdf5Writer(tmp_path / "codes") as writer:
+        for cut in (first, whole):
+            codes = np.arange(cut.num_frames // 2 + 1)
+            cut.codes = writer.store_array(cut.id, codes, frame_shift=0.02, temporal_dim=0)
+    parts = {
+        "windows": list(first.cut_into_windows(1.0)),
+        "end": [first.truncate(offset=1, preserve_id=True)],
+        "padded": [second.pad(duration=4, preserve_id=True)],
+        "mixed": [second.mix(whole, snr=5, preserve_id="left")],
+    }[kind]
+    lhotse.CutSet.from_cuts([whole, *parts]).to_file(tmp_path / "cuts.jsonl")
+    assert not featstore.convert(tmp_path / "cuts.jsonl", tmp_path / "new").failed
+    store, new = featstore.open(tmp_path / "new"), lhotse.load_manifest(tmp_path / "new/cuts.jsonl")
+    assert_same(store[whole.id], whole.load_features())
+    assert f"{whole.id}/codes" in store and f"{parts[0].id}#whole" in store
+    for cut in parts:
+        assert cut.id not in store and f"{cut.id}/codes" not in store
+        assert_same(new[cut.id].load_features(), cut.load_features())

@@ -11,7 +11,7 @@ from featstore.lhotse import (
     use_featstore_readers,
 )
 from recipes import cuts_with_features, recordings
-from samples import assert_same, fbank, on_grid, run_cli, run_python
+from samples import assert_same, fbank, flip, on_grid, run_cli, run_python
 
 pytestmark = pytest.mark.usefixtures("lhotse_state")
 
@@ -24,8 +24,7 @@ def assert_features_are_right(cuts):
         assert run_cli("verify", cut.features.storage_path).exit_code == 0
 
 
-def test_importing_replaces_nothing():
-    assert io.get_reader("lilcom_chunky") is lhotse.LilcomChunkyReader
+def test_importing_registers_our_type_and_replaces_no_writer():
     assert io.get_writer("lilcom_chunky") is lhotse.LilcomChunkyWriter
     assert (io.get_reader("featstore"), io.get_writer("featstore")) == (
         FeatstoreReader,
@@ -49,7 +48,8 @@ from featstore.lhotse import FeatstoreWriter
 class Dying(FeatstoreWriter):
     def write(self, key, value):
         written = super().write(key, value)
-        if key == "r2" and self._uses[key] == 0:
+        if key == "r2" and not os.path.exists("killed"):
+            open("killed", "w").close()
             os.kill(os.getpid(), 9)
         return written
 lhotse.load_manifest("in.jsonl").compute_and_store_features_batch(
@@ -57,7 +57,8 @@ lhotse.load_manifest("in.jsonl").compute_and_store_features_batch(
 )
 """
     assert [run_python(code, cwd=tmp_path).returncode for _ in range(2)] == [-9, 0]
-    assert list(featstore.open(tmp_path / "feats.lca")) == ["r0", "r1", "r2", "r2#2", "r3", "r4"]
+    ids = [id.partition("@")[0] for id in featstore.open(tmp_path / "feats.lca")]
+    assert ids == ["r0", "r1", "r2", "r2", "r3", "r4"]
     code = """
 import sys
 sys.modules["featstore"] = None
@@ -120,7 +121,7 @@ def test_appending_to_a_bare_archive_writes_one_beside_it(tmp_path):
         with FeatstoreWriter(tmp_path / "a", mode="a") as writer:
             writer.write("x", fbank(9))
     assert writer.storage_path == str(tmp_path / "a.featstore.lca")
-    assert list(featstore.open(writer.storage_path)) == ["x", "x#2"]
+    assert [id.partition("@")[0] for id in featstore.open(writer.storage_path)] == ["x", "x"]
     assert (tmp_path / "a.lca").read_bytes() == before
 
 
@@ -172,3 +173,54 @@ def test_the_stock_writer_refuses_what_lhotse_cannot_read(tmp_path, options):
     with pytest.raises(featstore.UsageError, match="FeatstoreArrayWriter"):
         type("Subclass", (FeatstoreWriter,), options)(tmp_path / "a")
     assert not list(tmp_path.iterdir())
+
+
+def test_importing_makes_lhotse_notice_a_flipped_bit(tmp_path):
+    (cut,) = cuts_with_features(tmp_path / "a", FeatstoreWriter, [300])
+    lhotse.CutSet.from_cuts([cut]).to_file(tmp_path / "cuts.jsonl")
+    code = "import lhotse, featstore.lhotse; lhotse.load_manifest('cuts.jsonl')[0].load_features()"
+    flip(tmp_path / "a.lca", 1000)
+    assert "CorruptError" in run_python(code, cwd=tmp_path).stderr
+
+
+def test_a_second_batch_extraction_takes_the_ids_and_the_first_manifest_stays_right(tmp_path):
+    cuts, expected = recordings(tmp_path, 3), {}
+    for bins in (80, 40, 23):
+        manifest = tmp_path / f"cuts{bins}.jsonl"
+        new = cuts.compute_and_store_features_batch(
+            lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=bins)),
+            tmp_path / "feats/f",
+            manifest,
+            num_workers=0,
+            storage_type=FeatstoreWriter,
+        )
+        expected[manifest] = {cut.id: cut.load_features() for cut in new}
+        store = featstore.open(tmp_path / "feats")
+        for id, array in expected[manifest].items():
+            assert array.shape[1] == bins
+            assert_same(store[id], array)
+    assert not featstore.verify(tmp_path / "feats").damaged
+    assert featstore.compact(tmp_path / "feats").archives
+    for manifest, arrays in expected.items():
+        assert featstore.relocate(manifest).changed == 3
+        for cut in lhotse.load_manifest(manifest):
+            assert_same(cut.load_features(), arrays[cut.id])
+
+
+def test_a_rerun_that_is_cut_off_anywhere_leaves_an_archive_that_resumes(tmp_path):
+    def run(number):
+        with FeatstoreArrayWriter(path, mode="a") as writer:
+            for name in "ab":
+                writer.write(name, np.array([number]))
+
+    path = tmp_path / "a.lca"
+    run(1)
+    size = path.stat().st_size
+    run(2)
+    whole = path.read_bytes()
+    for end in range(size, len(whole), 7):
+        path.write_bytes(whole[:end])
+        run(3)
+        held = {id: array[0] for id, array in featstore.open(path).items()}
+        assert (held.pop("a"), held.pop("b"), list(held.values()).count(1)) == (3, 3, 2)
+        assert not featstore.verify(path).damaged

@@ -14,6 +14,9 @@ from benchmarks.corpus import audio_argument, audio_files, shuffled_batches
 from benchmarks.measure import alternate, pinned, print_machine, print_table
 from featstore.lhotse import BatchedFeatures
 
+# The import has put our reader in the place of the peer that is to be timed.
+lhotse.features.io.register_reader(lhotse.LilcomChunkyReader)
+
 
 def lhotse_cuts(audio: Path, path: Path, writer: type) -> lhotse.CutSet:
     cuts = lhotse.CutSet.from_cuts(

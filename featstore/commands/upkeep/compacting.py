@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from featstore.archive.hiding import check_changeable
-from featstore.commands.upkeep.inner_manifests import manifests_naming, repoint
+from featstore.archive.moves import record_moves
 from featstore.commands.upkeep.removing import existing_folder
 from featstore.conversion.planning import convert
 from featstore.errors import MissingFileError
 from featstore.jobs.changing import STAGING, changing, delete, swap
 from featstore.jobs.earlier_runs import LAST_RUN, next_run
+from featstore.jobs.inner_manifests import check_inner_manifests
 from featstore.jobs.journal import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
+from featstore.jobs.mending import RelocateReport
 from featstore.jobs.report import Failure, log
 from featstore.storage.folders import exists, remove_folder, walk
 from featstore.storage.location import Location, PathLike
@@ -39,16 +41,19 @@ def compact(store: PathLike) -> CompactReport:
     """Copies what is left of each archive with removed arrays to a new one, and deletes it."""
     root = existing_folder(store)
     report = CompactReport(str(root))
-    with changing(root):
+    mended: list[RelocateReport] = []
+    with changing(root, mended):
         members = Catalog(Scope(root)).members()
         if old := [member for member in members if member.has_removals]:
             _compact(root, old, report)
         remove_folder(root.join(STAGING))
     report.freed_bytes = sum(m.size for m in members) - sum(m.size for m in Scope(root).members())
+    report.manifests = [one.manifest for one in mended]
+    report.dropped = [entry for one in mended for entry in one.dropped]
     if report.archives:
         log.warning(
             "Warning: keys into %s archive(s) no longer work. Manifests outside %s were not "
-            "changed: use those inside it, or read by id.",
+            "changed: mend each with `featstore relocate MANIFEST`.",
             f"{len(report.archives):,}",
             root,
         )
@@ -58,22 +63,17 @@ def compact(store: PathLike) -> CompactReport:
 def _compact(root: Location, members: list[Member], report: CompactReport) -> None:
     for member in members:
         check_changeable(root.join(member.name))
-    manifests, waiting = manifests_naming(root, [member.name for member in members]), []
+    check_inner_manifests(root, [member.name for member in members])
     with store_lock(root):  # No later archive may get the name of one that is deleted here.
         run = next_run(root, list(walk(root, SUFFIX)))
         write_settings(root, read_settings(root) | {LAST_RUN: run})
         delete(root.join(INDEX_NAME))  # It would call those archives lost.
     for member in members:
-        if not member.arrays or _move_out(root, member.name, run, report):
-            waiting.append(member.name)
-        while waiting and not manifests:
-            _delete(root, waiting.pop(), report)
-    for manifest, named in manifests:
-        if not named.isdisjoint(waiting):  # An archive that failed to compact keeps its keys.
-            report.dropped += repoint(manifest, root, waiting)
-            report.manifests.append(str(manifest))
-    for name in waiting:
-        _delete(root, name, report)
+        if not member.arrays:
+            record_moves(root.join(member.name), [])
+        elif not _move_out(root, member.name, run, report):
+            continue
+        _delete(root, member.name, report)
 
 
 def _move_out(root: Location, name: str, run: int, report: CompactReport) -> bool:
@@ -93,6 +93,7 @@ def _move_out(root: Location, name: str, run: int, report: CompactReport) -> boo
         with suppress(MissingFileError):
             if has_journal(name):
                 copy_journal(old, new)
+    record_moves(old, list(moves.values()))
     swap([old], lambda ids: [True] * len(ids), moves)
     return True
 

@@ -1,114 +1,110 @@
 """The work behind `featstore relocate`."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
 from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
-from featstore.errors import CorruptError, FeatstoreError, MissingFileError, UsageError
+from featstore.errors import CorruptError, MissingFileError
 from featstore.external.handles import close_all
-from featstore.external.lhotse.manifests import (
-    Manifest,
-    ManifestEntry,
-    Stored,
-    name_of,
-    stored_arrays,
-)
+from featstore.external.lhotse.manifests import ManifestEntry, Stored, stored_arrays
+from featstore.external.lhotse.storage import ARCHIVE_TYPES
 from featstore.external.references import References
-from featstore.jobs.report import Failure, log
-from featstore.storage.access import open_source
-from featstore.storage.changes import FileVersion, blaming_changes
-from featstore.storage.folders import exists, whole_file
+from featstore.jobs.mending import RelocateReport, mend_manifest
+from featstore.jobs.report import log
+from featstore.jobs.stale_keys import KeyMender, places_of
+from featstore.storage.access import backend_of
+from featstore.storage.folders import exists
 from featstore.storage.location import Location, Options, PathLike
-
-_MAX_FAILURES = 100
-
-
-@dataclass
-class RelocateReport:
-    manifest: str
-    changed: int = 0  # paths; none if any failed
-    failed: list[Failure] = field(default_factory=list)  # the first hundred
-
-
-class _KeepTheOldError(Exception):
-    pass
 
 
 def relocate(
-    manifest: PathLike, map_prefix: Mapping[str, str], *, storage_options: Options = None
+    manifest: PathLike,
+    map_prefix: Mapping[str, str] | None = None,
+    *,
+    storage_options: Options = None,
 ) -> RelocateReport:
-    """Rewrites the paths of a Lhotse manifest's arrays and audio, if all are at the new ones."""
-    if not map_prefix:
-        raise UsageError("say where the files have gone, with --map-prefix OLD=NEW.")
+    """Points a Lhotse manifest at the places where its arrays are now.
+
+    It follows arrays that were replaced or compacted, and drops the entries whose arrays were
+    removed. `map_prefix` says where folders of arrays and audio have moved. If any array cannot be
+    found, the manifest stays as it is.
+    """
     location = Location(manifest, storage_options)
-    with closing(open_source(location)) as opened:
-        version = FileVersion.of(opened)
-    source, report = Manifest(location), RelocateReport(str(location))
-    with (
-        closing(_Mover(map_prefix, storage_options)) as mover,
-        suppress(_KeepTheOldError),
-        whole_file(location) as file,
-        blaming_changes([version]),
-    ):
-        source.write(file, source.serialise(mover.moved(source.entries(), report)))
-        version.check()
-        if report.failed or not report.changed:
-            raise _KeepTheOldError
-    if report.failed:
-        report.changed = 0
-    elif not report.changed:
+    report = RelocateReport(str(location))
+    with closing(_Mover(location, map_prefix, storage_options)) as mover:
+        mend_manifest(location, mover.mend_entry, report, is_all_or_none=True)
+    if map_prefix and not (report.changed or report.dropped or report.failed):
         log.warning("Warning: %s has no path that starts with such a prefix.", location)
     return report
 
 
 class _Mover:
-    def __init__(self, prefixes: Mapping[str, str], options: Options) -> None:
+    def __init__(
+        self, manifest: Location, prefixes: Mapping[str, str] | None, options: Options
+    ) -> None:
+        self._manifest, self._keys = manifest, KeyMender(manifest)
         self._mapped, self._plain = References(prefixes, options), References(None, options)
+        self._checks_all = not prefixes  # With a prefix, other paths may await another run.
         self._arrays = LhotseArrays(self._plain)
         self._exists = lru_cache(4096)(lambda path: exists(self._plain.locate(path)))
+        self._found = lru_cache(4096)(self._find)
 
     def close(self) -> None:
+        self._keys.close()
         self._arrays.close()
         close_all()
 
-    def moved(
-        self, entries: Iterator[ManifestEntry], report: RelocateReport
-    ) -> Iterator[ManifestEntry]:
-        for entry in entries:
-            try:
-                for stored in stored_arrays(entry):
-                    if self._move(stored.fields, "storage_path", report):
-                        self._check(stored)
-                for source in _audio_sources(entry):
-                    if self._move(source, "source", report) and not self._exists(source["source"]):
-                        raise MissingFileError(
-                            f"{self._plain.locate(source['source'])}: it is not there."
-                        )
-            except FeatstoreError as error:
-                report.failed.append(Failure.of(name_of(entry), error))
-                if len(report.failed) == _MAX_FAILURES:
-                    return
-            yield entry
+    def mend_entry(self, entry: ManifestEntry) -> int:
+        changes = 0
+        for stored in stored_arrays(entry):
+            is_mapped = self._map(stored.fields, "storage_path")
+            is_mended = self._keys.mend(stored)
+            if is_mapped and not is_mended:
+                self._check_shape(stored)
+            elif self._checks_all and not is_mended:
+                self._check_key(stored)
+            changes += is_mapped or is_mended
+        for source in _audio_sources(entry):
+            if self._map(source, "source"):
+                self._check_exists(source["source"])
+                changes += 1
+        return changes
 
-    def _move(self, fields: dict[str, Any], name: str, report: RelocateReport) -> bool:
+    def _map(self, fields: dict[str, Any], name: str) -> bool:
         new = self._mapped.mapped(old := str(fields[name]))
         if new != old:
-            fields[name], report.changed = new, report.changed + 1
+            fields[name] = new
         return new != old
 
-    def _check(self, stored: Stored) -> None:
+    def _check_exists(self, path: str) -> None:
+        if not self._exists(path):
+            raise MissingFileError(f"{self._plain.locate(path)}: it is not there.")
+
+    def _check_shape(self, stored: Stored) -> None:
         """By its descriptor, so a file of the same name with other arrays does not pass."""
         path = stored.fields["storage_path"]
         if stored.fields["storage_type"] not in KNOWN_TYPES:
-            if not self._exists(path):
-                raise MissingFileError(f"{self._plain.locate(path)}: it is not there.")
+            self._check_exists(path)
             return
         shape = self._arrays.fetcher(stored)(0, 0).layout.shape if stored.shape else ()
-        if (shape if "shape" in stored.fields else shape[:2]) != stored.shape:
+        if stored.comparable(shape) != stored.shape:
             raise CorruptError(f"{path}: its array has the shape {shape}, not {stored.shape}.")
+
+    def _check_key(self, stored: Stored) -> None:
+        """Fails for a key into a local archive that is stale for any other reason than upkeep."""
+        fields = stored.fields
+        if fields["storage_type"] not in ARCHIVE_TYPES or not stored.shape:
+            return
+        if path := self._found(str(fields["storage_path"])):
+            self._arrays.fetcher(stored._replace(fields=fields | {"storage_path": path}))(0, 0)
+
+    def _find(self, path: str) -> str | None:
+        """None for a URL."""
+        if not backend_of(self._plain.locate(path)).has_paths:
+            return None
+        return str(next(places_of(path, self._manifest), path))
 
 
 def _audio_sources(node: Any) -> Iterator[dict[str, Any]]:

@@ -73,6 +73,6 @@ def verify_manifest(
 def _fault(stored: Stored, found: tuple[int, ...] | str) -> str | None:
     if isinstance(found, str):
         return found
-    if (found if "shape" in stored.fields else found[:2]) != stored.shape:
+    if stored.comparable(found) != stored.shape:
         return f"the manifest gives {stored.name!r} the shape {stored.shape}, but it has {found}."
     return None

@@ -1,19 +1,21 @@
 """Lhotse manifests as raw dicts, so that order and unknown fields survive. Lhotse is not needed."""
 
 import gzip
-import io
 import json
+import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from itertools import chain
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.external.text import is_gzip, open_text, read_lines
 from featstore.extras import require
-from featstore.storage.access import open_source
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ _BETWEEN = re.compile(r"\s*(,?)\s*")
 _MAX_ENTRY = 2**28
 _PAGE, _PAGE_CHARACTERS = 256, 2**20
 _PARTS = ("features", "custom", "array", "cut")  # of a cut, which keep its name
+_SLACK = 1e-3  # seconds, by which Lhotse lets two times differ
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
@@ -31,6 +34,7 @@ class Stored(NamedTuple):
     fields: ManifestEntry  # holds the storage fields
     name: str  # its cut's id, and for a custom array the field's name
     time_axis: int
+    is_all_of_cut: bool = True  # false if its cut takes only a part of it, or mixes it with others
 
     @property
     def is_array_in_a_file(self) -> bool:
@@ -46,6 +50,10 @@ class Stored(NamedTuple):
             shape = self.fields["shape"]
             return tuple(shape) if isinstance(shape, list) else (-1,)
         return self.fields.get("num_frames", -1), self.fields.get("num_features", -1)
+
+    def comparable(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The part of an array's shape that the manifest makes a promise about."""
+        return shape if "shape" in self.fields else shape[:2]
 
 
 class Manifest:
@@ -78,13 +86,24 @@ class Manifest:
         """The same pages, unparsed, if it `has_lines`."""
         return _paged((line, len(line)) for _, line in read_lines(self.location))
 
-    def write(self, file: IO[bytes], pieces: Iterable[str]) -> None:
-        """With this manifest's compression."""
-        packed: Any = gzip.GzipFile("", "wb", 6, file, 0) if self._is_gzip else nullcontext(file)
-        with packed as stream:
-            text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", "\n")
-            text.writelines(pieces)
-            text.detach()
+    def save(self, target: Location, pieces: Iterable[str]) -> None:
+        """Writes the text atomically, with this manifest's compression.
+
+        A file that is replaced keeps its mode, and a link keeps pointing at its file. If `pieces`
+        raises, nothing changes.
+        """
+        is_local = backend_of(target).has_paths
+        if is_local and os.path.islink(target.path):
+            target = Location(os.path.realpath(target.path))
+        with whole_file(target) as file:
+            if is_local and os.path.exists(target.path):
+                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(target.path).st_mode))
+            packed: Any = (
+                gzip.GzipFile("", "wb", 6, file, 0) if self._is_gzip else nullcontext(file)
+            )
+            with packed as stream:
+                for piece in pieces:
+                    stream.write(piece.encode(errors="backslashreplace"))
 
     def serialise(self, entries: Iterable[ManifestEntry]) -> Iterator[str]:
         """In this manifest's syntax."""
@@ -184,7 +203,10 @@ def stored_arrays(entry: ManifestEntry) -> list[Stored]:
 def named_data(entry: ManifestEntry) -> list[Stored]:
     """Everything that has storage fields."""
     found: list[Stored] = []
-    _walk(entry, name_of(entry), 0, found)
+    _walk(entry, name_of(entry), entry, {}, found)
+    if "tracks" in entry:  # A track may have kept the id that the mix has too.
+        name = name_of(entry)
+        return [one._replace(is_all_of_cut=False) if one.name == name else one for one in found]
     return found
 
 
@@ -192,21 +214,37 @@ def name_of(entry: ManifestEntry) -> str:
     return str(entry.get("id") or entry.get("recording_id") or "features")
 
 
-def _walk(node: ManifestEntry, name: str, time_axis: Any, found: list[Stored]) -> None:
+def _walk(
+    node: ManifestEntry, name: str, cut: ManifestEntry, parent: ManifestEntry, found: list[Stored]
+) -> None:
     if "storage_type" in node and "storage_path" in node and "storage_key" in node:
-        stored = Stored(node, name, 0)
+        stored, time_axis = Stored(node, name, 0), parent.get("temporal_dim")
         if time_axis and isinstance(time_axis, int):
             stored = stored._replace(time_axis=time_axis % max(len(stored.shape), 1))
-        found.append(stored)
+        found.append(
+            stored if _spans(cut, stored, parent) else stored._replace(is_all_of_cut=False)
+        )
         return
     for field, value in node.items():
         if (kind := type(value)) is dict:
             inner = str(value.get("id", name)) if field in _PARTS else f"{name}/{field}"
-            _walk(value, inner, node.get("temporal_dim"), found)
+            _walk(value, inner, value if field == "cut" else cut, node, found)
         elif kind is list:
             for item in value:
                 if type(item) is dict:
-                    _walk(item, str(item.get("id", name)), 0, found)
+                    _walk(item, str(item.get("id", name)), item, {}, found)
+
+
+def _spans(cut: ManifestEntry, stored: Stored, parent: ManifestEntry) -> bool:
+    """Whether the cut takes the whole array. It does if either of the two has no times."""
+    with suppress(LookupError, TypeError):
+        if "temporal_dim" in parent:  # Such an array often has one frame more than its cut.
+            start = parent["start"]
+            shortest = (stored.shape[stored.time_axis] - 1) * parent["frame_shift"]
+        else:
+            start, shortest = stored.fields["start"], stored.fields["duration"]
+        return bool(cut["start"] < start + _SLACK and cut["duration"] > shortest - _SLACK)
+    return True
 
 
 def _checked(place: str, text: str) -> str:

@@ -1,0 +1,175 @@
+"""The record of moves: what remains of an archive that `compact` has deleted (spec/upkeep.md).
+
+It says which id each of the archive's keys belonged to, and which archives took its place. The
+store knows where an id is now, so the record stays true through later replacements and compactions.
+"""
+
+import gzip
+import json
+import os
+import shutil
+import stat
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from itertools import chain
+from typing import Any, NamedTuple
+
+from featstore.archive.listing import list_archive
+from featstore.archive.packs import fetch_pack
+from featstore.errors import CorruptError, MissingFileError, VersionError, storage_error
+from featstore.format.archive_index import Entry
+from featstore.format.checksum import hash_id
+from featstore.format.pack import format_row_key, is_run_key, parse_run_key
+from featstore.format.row_ids import texts_of
+from featstore.format.sample import is_sample_key, parse_sample_key
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.folders import exists, whole_file
+from featstore.storage.location import Location
+from featstore.storage.source import run_plan
+
+_VERSION = 1
+
+
+class KeyOwner(NamedTuple):
+    """The array that a key belongs to."""
+
+    key: str  # without its check
+    check: int
+    id: str
+    field: str | None
+    frames: int | None  # unknown for a packed row
+
+
+def record_moves(archive: Location, successors: Sequence[Location]) -> None:
+    """Writes the record durably. Call it before the successors move in."""
+    record, names = _record_of(archive), [successor.basename for successor in successors]
+    lines = _lines_of_archive(archive)
+    head = {"version": _VERSION, "successors": _successor_names(archive) + names} | next(lines)
+    with whole_file(record) as file:
+        os.fchmod(file.fileno(), stat.S_IMODE(os.stat(archive.path).st_mode))
+        with gzip.GzipFile("", "wb", 6, file, 0) as packed:
+            for line in chain([head], lines):
+                packed.write(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+        # An earlier archive may have had this name, and manifests may still hold its keys.
+        with suppress(FileNotFoundError), open(record.path, "rb") as earlier:
+            shutil.copyfileobj(earlier, file)
+
+
+def was_compacted(archive: Location) -> bool:
+    """Whether a local archive of this name has a record. A file may have the name again."""
+    return backend_of(archive).has_paths and exists(_record_of(archive))
+
+
+def successors_of(archive: Location) -> list[Location]:
+    """The archives that now hold what was written under this name, oldest first."""
+    found, seen = [], {archive.basename}
+    pending = _successor_names(archive)
+    while pending:
+        if (name := pending.pop()) not in seen:
+            seen.add(name)
+            successor = archive.parent.join(name)
+            if exists(successor):  # A compaction that was killed may never have moved it in.
+                found.append(successor)
+            pending += _successor_names(successor)
+    return found[::-1]
+
+
+def compacted_error(archive: Location) -> MissingFileError:
+    """For a read by key, where the archive is gone and `was_compacted`."""
+    return MissingFileError(
+        f"{archive}: `featstore compact` has moved its arrays to another archive, where they have "
+        "other keys. Mend a Lhotse manifest with `featstore relocate MANIFEST`, or read by id."
+    )
+
+
+def id_of_copy(entry: Entry) -> str:
+    """The id that a record's copy gets when a Lhotse writer gives its own id to a new array."""
+    return f"{entry.id}@{entry.key.partition(',')[0]}"
+
+
+def key_owners(archive: Location) -> Iterator[KeyOwner]:
+    """Every key that an archive of this name has or had, those of the newest archive first."""
+    if exists(archive):
+        yield from _owners(_lines_of_archive(archive))
+    if was_compacted(archive):
+        with _lines_of_record(archive) as lines:
+            yield from _owners(lines)
+
+
+def _record_of(archive: Location) -> Location:
+    return archive.parent.join(f".moves/{archive.basename}.gz")
+
+
+def _successor_names(archive: Location) -> list[str]:
+    if not was_compacted(archive):
+        return []
+    with _lines_of_record(archive) as lines:
+        names = next(lines)["successors"]
+        for _ in lines:  # The checksum is at the end.
+            pass
+        if not isinstance(names, list) or any(name != os.path.basename(name) for name in names):
+            raise ValueError("a successor is outside the folder")
+        return names
+
+
+@contextmanager
+def _lines_of_record(archive: Location) -> Iterator[Iterator[Any]]:
+    record = _record_of(archive)
+    try:
+        with gzip.open(record.path, "rb") as file:
+            head = json.loads(file.readline())
+            if head["version"] != _VERSION:
+                raise VersionError(
+                    f"{record}: it has version {head['version']}: upgrade featstore."
+                )
+            yield chain([head], map(json.loads, file))
+    except VersionError:
+        raise
+    except (gzip.BadGzipFile, EOFError, zlib.error, ValueError, TypeError, LookupError) as error:
+        raise CorruptError(
+            f"{record}: this record of where `compact` moved {archive.basename} is damaged: "
+            f"{error}. Restore it from a copy. If you delete it, that archive's keys are lost."
+        ) from None
+    except OSError as error:
+        raise storage_error(str(record), "read it", error) from None
+
+
+def _lines_of_archive(archive: Location) -> Iterator[Any]:
+    """The names of its fields, and then a line for each record, sample or pack, removed or not."""
+    with closing(open_source(archive)) as source:
+        listing, packs = list_archive(source), set()
+        in_slots = sorted(listing.fields, key=lambda field: field.slot)
+        yield {"fields": [field.name if field.is_array else None for field in in_slots]}
+        copies = {one.id for one in chain(listing.entries(), listing.hidden) if "@" in one.id}
+        for entry in chain(listing.entries(), listing.hidden):
+            if not is_run_key(entry.key):
+                id = id_of_copy(entry) if id_of_copy(entry) in copies else entry.id
+                yield [id, entry.key, entry.checksum, entry.frames]
+            elif (run := parse_run_key(entry.key)).offset not in packs:
+                packs.add(run.offset)
+                with suppress(CorruptError):  # The ids of a damaged pack are lost already.
+                    pack = run_plan(fetch_pack(run, entry.checksum), source.read)
+                    ids = pack.ids.start if isinstance(pack.ids, range) else texts_of(pack.ids)
+                    yield [ids, pack.payload, pack.seal, pack.rows]
+
+
+def _owners(lines: Iterator[Any]) -> Iterator[KeyOwner]:
+    arrays: dict[int, str | None] = {}  # the array fields by slot, or one without a name
+    for line in lines:
+        if isinstance(line, dict):
+            names = line["fields"]
+            arrays = {slot: name for slot, name in enumerate(names) if name} if names else {0: None}
+            continue
+        ids, key, checksum, count = line
+        if isinstance(key, int):
+            texts = map(str, range(ids, ids + count)) if isinstance(ids, int) else ids
+            for row, id in enumerate(texts):
+                for slot, name in arrays.items():
+                    yield KeyOwner(format_row_key(key, row, slot), checksum, id, name, None)
+        elif is_sample_key(key):
+            slots, check = parse_sample_key(key).slots, (hash_id(ids.encode()) ^ checksum) % 2**32
+            for slot, name in arrays.items():
+                yield KeyOwner(slots[slot].key, check, ids, name, slots[slot].frames)
+        else:
+            yield KeyOwner(key, checksum, ids, None, count)
