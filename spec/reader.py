@@ -627,10 +627,14 @@ def read_row_attrs(data: bytes, entry: Entry, fields: Fields) -> dict[str, Any]:
 
 def read_key(data: bytes, key: str) -> Array:
     check_header(data)
-    if match := ROW_KEY.fullmatch(key):
+    place, has_check, check = key.partition("@")
+    if match := ROW_KEY.fullmatch(place):
+        need(not has_check or check == f"{read_head(data, int(match[1])).seal:08x}", "key's check")
         return {"key": key} | read_row(data, int(match[1]), int(match[2]) - 1, int(match[3]) - 1)
-    at, *sizes = parse_key(key)
+    at, *sizes = parse_key(place)
     locator = read_locator(data, at)
+    (own,) = unpack("I", data, at - 4 if locator.descriptor_size else at - 26)  # or half the mark
+    need(not has_check or check == f"{own:08x}", "key's check")
     need(sizes == [size for size, _ in locator.parts], "key sizes")
     (dtype, width), shape, axis = DTYPES[locator.dtype - 1], locator.shape, locator.time_axis
     others, values = shape[:axis] + shape[axis + 1 :], bytearray()
@@ -1047,7 +1051,10 @@ def check_vectors(folder: Path) -> int:
         agree(outcome(read_key, data, vector["key"]), vector["because"], name)
     for name, vector in vectors.get("samples", {}).items():
         check_samples(folder / name, vector)
-    return sum(len(vectors.get(part, ())) for part in ("readable", "bare", "refused", "samples"))
+    for name, arrays in vectors.get("keys", {}).items():
+        for array in arrays:
+            agree(read_key((folder / name).read_bytes(), array["key"]), array, name)
+    return sum(map(len, vectors.values()))
 
 
 def main() -> None:

@@ -89,12 +89,17 @@ def flip(path, offset, mask=0xFF):
         file.write(bytes([byte ^ mask]))
 
 
+def place_of(key):
+    """The key without its check."""
+    return key.partition("@")[0]
+
+
 def offset_of(key):
     return int(key.partition(",")[0])
 
 
 def end_of(key):
-    return sum(map(int, key.split(",")))
+    return sum(map(int, place_of(key).split(",")))
 
 
 def open_files(suffix):

@@ -10,7 +10,7 @@ import pytest
 import featstore
 from featstore import FeatstoreError, Reader, UsageError, Writer
 from featstore.format.dtypes import NUMPY_DTYPES
-from samples import assert_same, fbank, offset_of, on_grid, utterances, write_archive
+from samples import assert_same, end_of, fbank, offset_of, on_grid, utterances, write_archive
 
 
 @pytest.mark.parametrize("tick_power", [-12, -5, -2])
@@ -178,7 +178,7 @@ def test_the_same_calls_give_the_same_bytes(tmp_path):
 def test_overhead_is_under_100_bytes_plus_twice_the_id(path, rng):
     ids = [rng.bytes(8).hex() for _ in range(50)]
     keys = write_archive(path, {id: fbank(400, seed=n) for n, id in enumerate(ids)})
-    payload = sum(int(key.split(",")[1]) for key in keys.values())
+    payload = sum(end_of(key) - offset_of(key) for key in keys.values())
     assert path.stat().st_size - payload < 50 * (100 + 2 * 16)
 
 

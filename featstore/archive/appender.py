@@ -34,12 +34,12 @@ from featstore.format.chunk_table import Payload, describe_payload
 from featstore.format.descriptor import pack_descriptor
 from featstore.format.fields import Fields, difference
 from featstore.format.header import HEADER_SIZE, pack_header
-from featstore.format.keys import format_key
+from featstore.format.keys import format_key, is_parsed_by_lhotse, with_check
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
 from featstore.format.pack import PackDescriptor
 from featstore.format.row_ids import RowIds, count_of, id_at, texts_of
-from featstore.format.sample import Slot, pack_sample, parse_sample_key
+from featstore.format.sample import Slot, check_of_fields, pack_sample, parse_sample_key
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 from featstore.storage.source import run_plan
@@ -70,6 +70,7 @@ class Appender:
         self._sink = backend_of(location).open_sink(location, mode)
         self.spool_folder = self._sink.spool_folder
         self._packed = PackedIds()
+        self.checks_every_key = False  # If not, lilcom's keys are as Lhotse parses them.
         self.reserved_ids: set[str] = set()  # Other archives hold them on this one's behalf.
         try:
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
@@ -218,7 +219,10 @@ class Appender:
             frames = next((slots[f.slot].frames for f in self.fields if f.is_array), 1)
             self._new[id] = Entry(id, packed.key, frames, packed.seal)
             self.check_in_place()
-            keys = {field.name: slots[field.slot].key for field in sample.fields if field.is_array}
+            keys, own = {}, check_of_fields(id, packed.seal)
+            for field in sample.fields:
+                if field.is_array and not isinstance(slot := sample.slots[field.slot], bytes):
+                    keys[field.name] = self._key(slots[field.slot].key, slot.layout, own)
             if check:
                 self._check_cells(id, slots, packed.heads)
                 named = ((field.name, slots[field.slot]) for field in sample.fields)
@@ -245,7 +249,7 @@ class Appender:
             keys, before = RowKeys(fields), len(self._new)
             for pack in packs:
                 written = self._write_pack(pack)
-                keys.add_pack(written.payload, written.rows)
+                keys.add_pack(written.payload, written.seal, written.rows)
                 if check:
                     check(written, pack)
             self.check_in_place()
@@ -383,7 +387,11 @@ class Appender:
         descriptor, entry = _head(self.size, id, attrs, layout, payload)
         self._put(chain([descriptor, payload.table], chunks), len(descriptor) + sum(payload.sizes))
         self._new[id] = entry
-        return entry.key
+        return self._key(entry.key, layout, entry.checksum)
+
+    def _key(self, place: str, layout: Layout, check: int) -> str:
+        is_plain = is_parsed_by_lhotse(layout) and not self.checks_every_key
+        return place if is_plain else with_check(place, check)
 
     def _write_index(self) -> None:
         start = self.size

@@ -31,10 +31,11 @@ def fetch_record(
     stop: int | None,
     expected: RecordFingerprint | None,
     slot: Slot | None = None,
+    check: int | None = None,
 ) -> Plan[Slice]:
     """One read for a whole array, and for a slice two, or three with a long table of chunks.
 
-    With `slot`, the array is that field of the expected sample.
+    With `slot`, the array is that field of the expected sample. `check` is the key's.
     """
     check_bounds(place, bounds, file_size)
     first, total = bounds[0], bounds[-1] - bounds[0]
@@ -51,6 +52,8 @@ def fetch_record(
         locator = check_slot_locator(place, slot, head[:reach], expected)
     else:
         locator = _check_locator(place, bounds, head[:reach], expected)
+    if check not in (None, locator.check):
+        raise other_array_error(place)
     layout = locator.layout
     start, stop = layout.clip(start, stop)
     if not (wanted := layout.chunks_of(start, stop)):
@@ -101,6 +104,14 @@ def fetch_descriptor(
         return parse_descriptor(bounds[0] - len(data), data, find_codec)
     except FeatstoreError as error:
         raise placed(error, place, "Run `featstore verify`.") from None
+
+
+def other_array_error(place: str) -> CorruptError:
+    """For a key whose check fails."""
+    return CorruptError(
+        f"{place}: another array lies where this key points, so the file was written again after "
+        "the key was made. Use the keys or the manifest of the later run, or read by id."
+    )
 
 
 def check_bounds(place: str, bounds: Sequence[int], file_size: int) -> None:

@@ -19,10 +19,10 @@ from featstore.archive.listing import list_archive
 from featstore.archive.packs import fetch_pack
 from featstore.errors import CorruptError, MissingFileError, VersionError, storage_error
 from featstore.format.archive_index import Entry
-from featstore.format.checksum import hash_id
+from featstore.format.keys import with_check
 from featstore.format.pack import format_row_key, is_run_key, parse_run_key
 from featstore.format.row_ids import texts_of
-from featstore.format.sample import is_sample_key, parse_sample_key
+from featstore.format.sample import check_of_fields, is_sample_key, parse_sample_key
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import exists, whole_file
 from featstore.storage.location import Location
@@ -34,8 +34,7 @@ _VERSION = 1
 class KeyOwner(NamedTuple):
     """The array that a key belongs to."""
 
-    key: str  # without its check
-    check: int
+    key: str  # with its check, whatever the codec
     id: str
     field: str | None
     frames: int | None  # unknown for a packed row
@@ -166,10 +165,10 @@ def _owners(lines: Iterator[Any]) -> Iterator[KeyOwner]:
             texts = map(str, range(ids, ids + count)) if isinstance(ids, int) else ids
             for row, id in enumerate(texts):
                 for slot, name in arrays.items():
-                    yield KeyOwner(format_row_key(key, row, slot), checksum, id, name, None)
+                    yield KeyOwner(format_row_key(key, row, slot, checksum), id, name, None)
         elif is_sample_key(key):
-            slots, check = parse_sample_key(key).slots, (hash_id(ids.encode()) ^ checksum) % 2**32
+            slots, check = parse_sample_key(key).slots, check_of_fields(ids, checksum)
             for slot, name in arrays.items():
-                yield KeyOwner(slots[slot].key, check, ids, name, slots[slot].frames)
+                yield KeyOwner(with_check(slots[slot].key, check), ids, name, slots[slot].frames)
         else:
-            yield KeyOwner(key, checksum, ids, None, count)
+            yield KeyOwner(with_check(key, checksum), ids, None, count)

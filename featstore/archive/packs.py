@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstore.archive.fetch import RECOVER, check_bounds
+from featstore.archive.fetch import RECOVER, check_bounds, other_array_error
 from featstore.codecs.decoding import Slice
 from featstore.codecs.rows.coding import RowDecoder, decode_rows
 from featstore.codecs.rows.slots import SLACK, damaged_slots
@@ -122,7 +122,11 @@ def damaged_rows(pack: PackDescriptor, payload: bytes) -> list[tuple[int, int]]:
 
 
 def fetch_row(
-    place: str, file_size: int, key: tuple[int, int, int], ends: tuple[int | None, int | None]
+    place: str,
+    file_size: int,
+    key: tuple[int, int, int],
+    ends: tuple[int | None, int | None],
+    check: int | None,
 ) -> Plan[Slice]:
     """By a row's key: two reads, and one more for the first of its pack."""
     payload, row, column = key
@@ -145,6 +149,8 @@ def fetch_row(
         raise CorruptError(f"{place}: the key matches no row: {error} {advice}") from None
     except FeatstoreError as error:
         raise placed(error, place) from None
+    if check not in (None, locator.seal):
+        raise other_array_error(place)
     start, stop = (payload + int(bound) for bound in bounds[slot : slot + 2])
     check_bounds(place, [start, stop], file_size)
     (data,) = yield [ByteRange(start, stop - start)]

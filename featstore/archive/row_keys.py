@@ -14,11 +14,11 @@ class RowKeys(Sequence[Any]):
 
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
-        self._payloads: list[int] = []
+        self._packs: list[tuple[int, int]] = []  # each one's payload and seal
         self._firsts = [0]
 
-    def add_pack(self, payload: int, rows: int) -> None:
-        self._payloads.append(payload)
+    def add_pack(self, payload: int, seal: int, rows: int) -> None:
+        self._packs.append((payload, seal))
         self._firsts.append(self._firsts[-1] + rows)
 
     def __len__(self) -> int:
@@ -29,10 +29,12 @@ class RowKeys(Sequence[Any]):
             return [self[one] for one in range(len(self))[row]]
         row = range(len(self))[row]
         pack = bisect_right(self._firsts, row) - 1
-        place = self._payloads[pack], row - self._firsts[pack]
+        (payload, seal), row = self._packs[pack], row - self._firsts[pack]
         if not self._fields:
-            return format_row_key(*place, 0)
-        return {f.name: format_row_key(*place, f.slot) for f in self._fields if f.is_array}
+            return format_row_key(payload, row, 0, seal)
+        return {
+            f.name: format_row_key(payload, row, f.slot, seal) for f in self._fields if f.is_array
+        }
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RowKeys | list | tuple):

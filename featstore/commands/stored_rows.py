@@ -120,7 +120,8 @@ class RowBlock:
     def key(self, field: Field | None, row: int) -> str:
         run = self._runs[self._places.runs[row]].run
         number = run.first + int(self._places.rows[row])
-        return format_row_key(run.payload, number, field.slot if field else 0)
+        slot, seal = field.slot if field else 0, int(self._places.seals[row])
+        return format_row_key(run.payload, number, slot, seal)
 
     def attrs(self, row: int) -> dict[str, Any]:
         """Rows that are asked in order cost one read for each pack that has attributes."""

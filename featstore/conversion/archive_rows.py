@@ -89,7 +89,7 @@ class StoredPack:
 
     def _array(self, id: str, place: str, number: int, slot: int) -> SourceItem:
         layout = self.layouts[slot]
-        key = format_row_key(self.run.payload, number, slot)
+        key = format_row_key(self.run.payload, number, slot, self.seal)
         fetch = partial(fetch_slice, self.location, key, None)
         return SourceItem(id, place, fetch, layout.shape, layout.dtype)
 

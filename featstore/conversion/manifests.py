@@ -23,7 +23,9 @@ from featstore.external.lhotse.splicing import Splice, storage_hash
 from featstore.external.lhotse.storage import lhotse_reads
 from featstore.external.references import References
 from featstore.format.dtypes import FLOAT32
+from featstore.format.keys import split_check, with_check
 from featstore.format.layout import Layout
+from featstore.format.locator import FINGERPRINT
 from featstore.jobs.report import log
 from featstore.reading.slices import fetch_slices
 from featstore.storage.access import backend_of
@@ -184,22 +186,26 @@ class Migration:
         has_paths, storage, needy = backend_of(self._dest).has_paths, [], []
         for id, (path, key, layout) in zip(ids, _records(store, ids), strict=True):
             is_stock = has_paths and self._is_stock(layout)
-            storage.append(("lilcom_chunky" if is_stock else "featstore", path.name, key))
-            if not is_stock:
+            if is_stock:
+                storage.append(("lilcom_chunky", path.name, split_check(key)[0]))
+            else:
+                storage.append(("featstore", path.name, key))
                 needy.append(id)
         self._database.executemany("INSERT OR IGNORE INTO needy VALUES (?)", zip(needy))
         return storage
 
 
 def _records(store: Store, ids: list[str]) -> list[tuple[Location, str, Layout]]:
-    """An empty slice checks a record's locator against the index, and reads no chunk."""
+    """Each key has its check. An empty slice tests a locator against the index, and no chunk."""
     view = view_of(store)
     requests = view.by_id(ids, [0] * len(ids), [0] * len(ids))._replace(origin=None)
     # A 0-d array has no slice. Descriptors also follow arrays that moved, and name what failed.
     with suppress(FeatstoreError):
-        found = zip(requests.file_of, requests.keys, fetch_slices(requests), strict=True)
+        pieces = fetch_slices(requests)
+        checks = (check for _, check in FINGERPRINT.iter_unpack(requests.fingerprints or b""))
+        found = zip(requests.file_of, map(with_check, requests.keys, checks), pieces, strict=True)
         return [(requests.files[file], key, piece.layout) for file, key, piece in found]
-    return [(path, record.key, record.locator.layout) for path, record in view.describe_all(ids)]
+    return [(path, one.checked_key, one.locator.layout) for path, one in view.describe_all(ids)]
 
 
 def _check_names(manifests: Sequence[Location], dest: Location) -> None:

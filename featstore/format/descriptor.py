@@ -8,7 +8,7 @@ from featstore.errors import CorruptError
 from featstore.format.blocks import LEAD_SIZE, RECORD, Lead, pack_lead, parse_lead
 from featstore.format.checksum import crc32c_at, hash_id
 from featstore.format.chunk_table import Payload
-from featstore.format.keys import format_key
+from featstore.format.keys import format_key, is_parsed_by_lhotse, with_check
 from featstore.format.layout import FindCodec, Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
 from featstore.format.locator import Locator, locator_size, pack_locator, parse_locator
@@ -29,9 +29,17 @@ class Descriptor(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Empty for a sample's number or short text, which has none."""
-        sizes = self.locator.sizes
-        return self.row_key or (format_key(self.offset, sizes) if sizes else "")
+        """The key that users get. Empty for a sample's number or short text, which has none."""
+        return self.place if is_parsed_by_lhotse(self.locator.layout) else self.checked_key
+
+    @property
+    def checked_key(self) -> str:
+        return self.row_key or (self.place and with_check(self.place, self.locator.check))
+
+    @property
+    def place(self) -> str:
+        """A record's key without its check."""
+        return format_key(self.offset, self.locator.sizes) if self.locator.sizes else ""
 
 
 class Label(NamedTuple):

@@ -44,6 +44,11 @@ class Locator(NamedTuple):
     def fingerprint(self) -> RecordFingerprint:
         return RecordFingerprint(self.id_hash, self.checksum)
 
+    @property
+    def check(self) -> int:
+        """What a key's check must be. A sample's field has no descriptor of its own."""
+        return self.checksum if self.descriptor_size else self.id_hash % 2**32
+
 
 def locator_reach(chunks: int) -> int:
     """How far before the first chunk the locator can start."""

@@ -21,6 +21,7 @@ from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.descriptor import ATTRS_TAG, damaged, pack_label, parse_label
 from featstore.format.dtypes import code_of, dtype_of
 from featstore.format.fields import FieldKind, Fields
+from featstore.format.keys import split_check, with_check
 from featstore.format.layout import Array, FindCodec, Layout
 from featstore.format.locator import error_bits, error_of
 from featstore.format.row_ids import (
@@ -116,14 +117,14 @@ def parse_run_key(key: str) -> RowRun:
     raise CorruptError("an index entry does not give the place of a pack.")
 
 
-def format_row_key(payload: int, row: int, column: int) -> str:
+def format_row_key(payload: int, row: int, column: int, seal: int) -> str:
     """The zero tells it from a record's key, which it resembles for the sake of older readers."""
-    return f"{payload},0{row + 1},{column + 1}"
+    return with_check(f"{payload},0{row + 1},{column + 1}", seal)
 
 
 def parse_row_key(key: str) -> tuple[int, int, int] | None:
     """The payload's offset, the row and the column. None for any other key."""
-    if not (match := isinstance(key, str) and _ROW_KEY.fullmatch(key)):
+    if not (match := isinstance(key, str) and _ROW_KEY.fullmatch(split_check(key)[0])):
         return None
     return int(match[1]), int(match[2]) - 1, int(match[3]) - 1
 

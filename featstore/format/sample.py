@@ -44,7 +44,7 @@ class Slot(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The storage key, of one that is no cell."""
+        """The storage key without its check, of one that is no cell."""
         return format_key(self.bounds[0], map(int.__sub__, self.bounds[1:], self.bounds))
 
 
@@ -120,6 +120,11 @@ def pack_sample(
 def mark(id_hash: int, seal: int) -> int:
     """What a field's locator has in place of the id's hash."""
     return id_hash ^ seal
+
+
+def check_of_fields(id: str, seal: int) -> int:
+    """The check in the keys of a sample's fields."""
+    return mark(hash_id(id.encode()), seal) % 2**32
 
 
 def is_sample_key(key: str) -> bool:

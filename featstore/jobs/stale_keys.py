@@ -17,6 +17,7 @@ from featstore.errors import CorruptError, UnknownIdError, UsageError, quoted
 from featstore.external.lhotse.manifests import ManifestEntry, Stored, stored_arrays
 from featstore.external.lhotse.storage import ARCHIVE_TYPES, lhotse_reads
 from featstore.format.header import resembles_header
+from featstore.format.keys import split_check, with_check
 from featstore.format.layout import Layout
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import exists
@@ -58,7 +59,7 @@ class KeyMender:
         self._numbers: dict[Path, int] = {}  # of the archives whose keys are in the database
         self._database = sqlite3.connect("")  # a temporary file, which keeps memory flat
         self._database.executescript("""
-            CREATE TABLE keys (archive, key, checksum, id, field, frames);
+            CREATE TABLE keys (archive, key, id, field, frames);
             CREATE INDEX by_key ON keys (archive, key);
         """)
 
@@ -87,15 +88,16 @@ class KeyMender:
             ((location, record),) = view.of_field(field).describe_all([id])
         except UnknownIdError:
             raise ArrayGoneError("its array was removed") from None
-        if (location.path, record.key) == (str(archive), key):
+        if location.path == str(archive) and split_check(record.key)[0] == split_check(key)[0]:
             return False
         layout = record.locator.layout
         if not _fits(stored, layout, frames):
             raise ArrayGoneError(f"its array was replaced by one of the shape {layout.shape}")
         fields["storage_path"] = self._respelled(path, archive, location.path, self._manifest)
-        fields["storage_key"] = record.key
-        if not lhotse_reads(layout):
-            fields["storage_type"] = "featstore"
+        if fields["storage_type"] == "lilcom_chunky" and lhotse_reads(layout):
+            fields["storage_key"] = record.place
+        else:
+            fields["storage_type"], fields["storage_key"] = "featstore", record.checked_key
         return True
 
     def _find_changed_archive(self, path: str) -> tuple[Path, Path] | None:
@@ -112,12 +114,18 @@ class KeyMender:
             number = len(self._numbers)
             with self._database:  # A damaged record must leave none of its keys behind.
                 self._database.executemany(
-                    f"INSERT INTO keys VALUES ({number}, ?, ?, ?, ?, ?)",
+                    f"INSERT INTO keys VALUES ({number}, ?, ?, ?, ?)",
                     key_owners(Location(archive)),
                 )
             self._numbers[archive] = number
-        query = "SELECT id, field, frames FROM keys WHERE archive = ? AND key = ? ORDER BY rowid"
-        wanted = self._numbers[archive], key if key.isascii() else ""
+        query = """
+            SELECT id, field, frames FROM keys WHERE archive = ? AND key BETWEEN ? AND ?
+            ORDER BY rowid
+        """
+        # A key without a check may have any. If several archives had it, the newest counts.
+        place, check = split_check(key if key.isascii() else "")
+        checks = (0, 2**32 - 1) if check is None else (check, check)
+        wanted = self._numbers[archive], *(with_check(place, one) for one in checks)
         found = self._database.execute(query, wanted).fetchone()
         if found is None:
             raise CorruptError(

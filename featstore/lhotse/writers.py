@@ -67,7 +67,9 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
             relative_error=self.relative_error,
             storage_options=self.storage_options,
         )
-        self._earlier = EarlierRecords(appender_of(self._writer))
+        archive = appender_of(self._writer)
+        archive.checks_every_key = self.name != FeatstoreWriter.name
+        self._earlier = EarlierRecords(archive)
         self._uses: Counter[str] = Counter()
         self.storage_path_ = Path(self._writer.path)
 

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from featstore.archive.fetch import fetch_descriptor, fetch_record
+from featstore.archive.fetch import fetch_descriptor, fetch_record, other_array_error
 from featstore.archive.fetch_sample import (
     fetch_field,
     fetch_field_descriptor,
@@ -18,7 +18,7 @@ from featstore.external.hdf5.signature import is_hdf5
 from featstore.external.lhotse.bare import fetch_bare
 from featstore.format import header
 from featstore.format.descriptor import Descriptor
-from featstore.format.keys import parse_key
+from featstore.format.keys import parse_key, split_check
 from featstore.format.pack import parse_row_key
 from featstore.format.sample import SampleDescriptor
 from featstore.reading.requests import Requests
@@ -85,22 +85,24 @@ class OpenFile:
     def fetch(self, requests: Requests, item: int) -> Plan[Slice]:
         place, key = requests.place(item), requests.keys[item]
         start, stop = requests.ends(item)
-        expected = requests.fingerprint(item)
+        expected, check = requests.fingerprint(item), split_check(key)[1]
         if expected and self.kind != Kind.ARCHIVE:
             raise WrongKindError(f"{place}: the archive was replaced by a {self.kind.value}.")
         if self._hdf5:
             piece = self._hdf5.fetch(place, key, start, stop)
         elif self.kind == Kind.BARE:
+            if check is not None:
+                raise other_array_error(place)
             piece = yield from fetch_bare(place, self.source, self.bounds(key), start, stop)
         elif row := parse_row_key(key):
-            piece = yield from fetch_row(place, self.source.size, row, (start, stop))
+            piece = yield from fetch_row(place, self.source.size, row, (start, stop), check)
         elif expected and (field := requests.field):
             piece = yield from fetch_field(
                 place, self.source.size, key, field, (start, stop), expected
             )
         else:
             piece = yield from fetch_record(
-                place, self.source.size, self.bounds(key), start, stop, expected
+                place, self.source.size, self.bounds(key), start, stop, expected, check=check
             )
         if not piece.layout.shape and (start or stop is not None):
             raise UsageError(f"{place}: a 0-d array has no time axis to slice.")

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from featstore.codecs.decoding import Slice
+from featstore.format.keys import split_check
 from featstore.reading.arrays import fetch_slice
 from featstore.reading.fetching import Fetching
 from featstore.reading.files import OpenFile
@@ -31,7 +32,7 @@ class KeyedFetch:
     def stored_bytes(self) -> int | None:
         """None if the key does not tell."""
         try:
-            return sum(map(abs, map(int, self.key.split(",")[1:]))) or None
+            return sum(map(abs, map(int, split_check(self.key)[0].split(",")[1:]))) or None
         except ValueError:
             return None
 

@@ -84,7 +84,9 @@ def describe_rows(
                     locators.append(
                         Locator(columns[column_of[item]].layout, [size], [], 0, 0, seal, 0)
                     )
-                keys = [format_row_key(run.payload, row, slot) for slot in range(len(locators))]
+                keys = [
+                    format_row_key(run.payload, row, slot, seal) for slot in range(len(locators))
+                ]
                 yield (
                     item,
                     DescribedRow(

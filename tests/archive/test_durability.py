@@ -18,6 +18,7 @@ from samples import (
     flip,
     offset_of,
     on_grid,
+    place_of,
     run_cli,
     run_python,
     stock_chunks,
@@ -266,8 +267,10 @@ def test_a_replaced_file_is_never_mixed_with_the_old_one(path, tmp_path, how, sa
     target = path if how == "rewrite" else tmp_path / "new.lca"
     new = write_archive(target, {"a": [3], "b": [4]} if same_ids else {"x": [3], "a": [4]}, "w")
     os.replace(target, path)
-    assert list(new.values()) == list(old.values())  # which a key alone cannot tell
-    assert reader.read_batch(old.values())[0].tolist() == [[3], [4]]
+    assert list(map(place_of, new.values())) == list(map(place_of, old.values()))
+    assert reader.read_batch(new.values())[0].tolist() == [[3], [4]]
+    with pytest.raises(CorruptError, match="written again"):
+        reader.read(old["a"])
     with pytest.warns(FeatstoreWarning, match="replaced"):
         assert store["a"].tolist() == ([3] if same_ids else [4])
     if not same_ids:

@@ -7,7 +7,7 @@ import pytest
 
 import featstore
 from featstore import BusyError, FeatstoreWarning, Reader, Writer
-from samples import run_cli, write_archive
+from samples import place_of, run_cli, write_archive
 
 
 def rename(path):
@@ -84,7 +84,7 @@ def test_a_link_that_is_pointed_elsewhere_counts_as_a_move(path, tmp_path):
 
 def test_another_archive_of_the_same_size_copied_over_it_is_left_alone(path, tmp_path):
     writer, other = Writer(path), Writer(tmp_path / "other")
-    assert writer.write("a", [1]) == other.write("a", [2])
+    assert place_of(writer.write("a", [1])) == place_of(other.write("a", [2]))
     shutil.copyfile(other.path, path)
     os.utime(path, (0, 0))  # The clock may not have ticked.
     before = path.read_bytes()

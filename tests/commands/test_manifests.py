@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -281,3 +282,28 @@ def test_relocate_checks_the_new_paths_first(migrated):
     assert featstore.relocate("moved/cuts.jsonl.gz", map_prefix={"store": "moved"}).changed == 4
     for new, old in zip(lhotse.load_manifest("moved/cuts.jsonl.gz"), migrated, strict=True):
         assert_same(new.load_features(), old.load_features())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_keys_without_a_check_are_mended_too(kind):
+    fill(kind, "s/f", 3, "cuts.jsonl")
+    Path("cuts.jsonl").write_text(re.sub("@[0-9a-f]{8}", "", Path("cuts.jsonl").read_text()))
+    featstore.remove("s", ["0"])
+    featstore.compact("s")
+    assert featstore.relocate("cuts.jsonl").changed == 2
+    assert given_by("cuts.jsonl") == {"1": 1, "2": 2}
+
+
+@pytest.mark.parametrize("is_compacted", [False, True])
+def test_relocate_does_not_pass_or_guess_keys_of_an_archive_that_was_written_again(is_compacted):
+    fill("records", "s/f", 3, "cuts.jsonl")
+    before = Path("cuts.jsonl").read_text()
+    with featstore.Writer("s/f", "w") as writer:
+        for n in (1, 2, 0):
+            writer.write(str(n), value_of("records", n))
+    if is_compacted:
+        featstore.remove("s", ["0"])
+        featstore.compact("s")
+    result = run_cli("relocate", "cuts.jsonl")
+    assert result.exit_code == 1 and result.output.count("s/f.lca") == 3
+    assert Path("cuts.jsonl").read_text() == before

@@ -55,7 +55,7 @@ def test_an_array_that_reads_back_wrong_is_reported_and_not_kept(tmp_path, monke
     source, expected = lhotse_file(tmp_path, "lilcom_hdf5")
     featstore.convert(source, tmp_path / "sound", 0)
     record = featstore.open(tmp_path / "sound").info("b")
-    offset, size = map(int, record.key.split(",")[:2])
+    offset, size = map(int, record.key.partition("@")[0].split(",")[:2])
     write_at, mark = posix.write_at, Path(record.path).read_bytes()[offset : offset + size]
     monkeypatch.setattr(
         posix, "write_at", lambda fd, at, data: write_at(fd, at, data.replace(mark, mark[::-1]))

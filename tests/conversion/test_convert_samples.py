@@ -77,7 +77,7 @@ def assert_equal(new, old, but=()):
 
 def payload(store, id, name):
     info = store.info(id).fields[name]
-    offset, *sizes = map(int, info.key.split(","))
+    offset, *sizes = map(int, info.key.partition("@")[0].split(","))
     return Path(info.path).read_bytes()[offset : offset + sum(sizes)]
 
 

@@ -14,7 +14,7 @@ import featstore
 from featstore.format import chunk_table
 from featstore.storage.location import Location
 from featstore.store.catalog import save_index
-from samples import assert_same, end_of, fbank, on_grid, write_archive
+from samples import assert_same, end_of, fbank, on_grid, place_of, write_archive
 
 PRELUDE = """
 import json, sys
@@ -92,6 +92,9 @@ def test_release_1_refuses_by_key_by_id_and_in_a_scan(release_1, monkeypatch, rn
 
     expected = dict.fromkeys(kinds, ["VersionError, upgrade: True"] * 5)
     expected["lilcom"] = expected["zstd"] = [f"read ({n}, 16)" for n in (600, 1, 600, 600, 600)]
+    assert run(release_1, READ_EACH, {name: place_of(keys[name]) for name in kinds}) == expected
+    for name in kinds.keys() - {"lilcom"}:  # To release 1, a key with a check is malformed.
+        expected[name] = ["UsageError, upgrade: False"] * 2 + expected[name][2:]
     assert run(release_1, READ_EACH, keys) == expected
 
 
@@ -149,7 +152,7 @@ def test_release_1_refuses_packs(release_1, server):
             own = writer.write_many(range(1200), rows)
             end = os.path.getsize(writer.path)
         for key in (own[0], own[99], own[-1]):
-            keys.append((f"{folder}/0.lca", key["x"] if kind == "samples" else key))
+            keys.append((f"{folder}/0.lca", place_of(key["x"] if kind == "samples" else key)))
         if not is_closed:
             os.truncate(writer.path, end)
         if is_indexed:

@@ -15,6 +15,7 @@ import featstore
 from featstore.codecs.table import find_codec
 from featstore.format.pack import parse_layouts
 from featstore.store import catalog
+from samples import place_of
 from trials.rice_chunks import implementations, using
 from trials.row_faults import packs_of
 
@@ -25,9 +26,11 @@ DIGESTS = {
     "vectors-rice": "1336361c776eb64516cde8f40882d9a71e2a0506fa813c612dfa7b307213f2dd",
     "vectors-packs": "4a823da3cc3ff4cc051d979c92a97117b1145aba3d45db3f0b663c0b5b09a25e",
     "vectors-samples": "f8011fbcbc3f38176aa4aa2c4a76fc9005e0dcae4bb5494596d7e399fd7548f7",
+    "vectors-keys": "be348786f4e0be578338e323235730306b5bfd908a8a24b8d0a4efdac9813199",
     "vectors-upkeep": "9121b6a66c80d8056f7287be220ad83d271046f342b6c1048bb306335348bbbc",
 }
-VECTORS = {"readable": {}, "bare": {}, "refused": {}, "samples": {}}  # by their paths from spec/
+# Each part has its files by their paths from spec/.
+VECTORS = {"readable": {}, "bare": {}, "refused": {}, "samples": {}, "keys": {}}
 for folder in DIGESTS:
     for part, files in json.loads((SPEC / folder / "vectors.json").read_text()).items():
         VECTORS[part] |= {f"{folder}/{name}": vector for name, vector in files.items()}
@@ -55,13 +58,14 @@ def test_each_vector_reads_by_id_and_by_key(name):
     assert store.attrs == vector.get("attrs", {})
     for array in vector["arrays"]:
         info = store.info(array["id"])
-        assert (info.key, info.attrs, info.time_axis) == (
+        assert (place_of(info.key), info.attrs, info.time_axis) == (
             array["key"],
             array["attrs"],
             array["time_axis"],
         )
         assert_is(store[array["id"]], array)
-        assert_is(featstore.Reader(info.path).read(array["key"]), array)
+        for key in (array["key"], info.key):
+            assert_is(featstore.Reader(info.path).read(key), array)
     for id in unreadable:
         with pytest.raises(featstore.CorruptError):
             store[id]
@@ -128,9 +132,16 @@ def test_each_vector_of_samples_reads_by_field_and_by_key(name):
                 )
             if "key" in value:
                 info = store.field(field).info(id)
-                assert (info.key, info.time_axis) == (value["key"], value["time_axis"])
-                assert_is(featstore.Reader(info.path).read(info.key), value)
+                assert (place_of(info.key), info.time_axis) == (value["key"], value["time_axis"])
+                for key in (value["key"], info.key):
+                    assert_is(featstore.Reader(info.path).read(key), value)
         assert refused or store.info(id).attrs == sample["attrs"]
+
+
+@pytest.mark.parametrize("name", VECTORS["keys"])
+def test_each_key_with_a_check_reads(name):
+    for array in VECTORS["keys"][name]:
+        assert_is(featstore.Reader(SPEC / name).read(array["key"]), array)
 
 
 @pytest.mark.parametrize("name", VECTORS["bare"])

@@ -1,3 +1,5 @@
+import shutil
+
 import lhotse
 import numpy as np
 import pytest
@@ -10,8 +12,8 @@ from featstore.lhotse import (
     FeatstoreWriter,
     use_featstore_readers,
 )
-from recipes import cuts_with_features, recordings
-from samples import assert_same, fbank, flip, on_grid, run_cli, run_python
+from recipes import cut_for, cuts_with_features, recordings
+from samples import assert_same, fbank, flip, on_grid, place_of, run_cli, run_python
 
 pytestmark = pytest.mark.usefixtures("lhotse_state")
 
@@ -224,3 +226,23 @@ def test_a_rerun_that_is_cut_off_anywhere_leaves_an_archive_that_resumes(tmp_pat
         held = {id: array[0] for id, array in featstore.open(path).items()}
         assert (held.pop("a"), held.pop("b"), list(held.values()).count(1)) == (3, 3, 2)
         assert not featstore.verify(path).damaged
+
+
+@pytest.mark.parametrize("options", [{"codec": "lilcom", "chunk_frames": 7}, {"codec": "lossless"}])
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_an_old_manifest_never_gives_another_utterance(tmp_path, options, is_converted):
+    def run(names):
+        with FeatstoreArrayWriter(tmp_path / "a", **options) as writer:
+            cuts = [cut_for(writer, name, np.full((20, 8), ord(name), "f4")) for name in names]
+        if not is_converted:
+            return {cut.id: cut.features for cut in cuts}
+        lhotse.CutSet.from_cuts(cuts).to_file(tmp_path / "cuts.jsonl")
+        shutil.rmtree(tmp_path / "new", ignore_errors=True)
+        (manifest,) = featstore.convert(tmp_path / "cuts.jsonl", tmp_path / "new").manifests
+        return {cut.id: cut.features for cut in lhotse.load_manifest(manifest)}
+
+    old, new = run("ab"), run("ba")
+    assert place_of(old["a"].storage_key) == place_of(new["b"].storage_key)
+    assert new["b"].load()[0, 0] == ord("b")
+    with pytest.raises(featstore.CorruptError, match="written again"):
+        old["a"].load()

@@ -60,7 +60,7 @@ def bytes_rows(arrays: Sequence[Array], path: Path) -> Iterator[Row]:
             writer.write(id, array, codec="lossless" if n == lossless else None)
             for n, (id, array) in enumerate(zip(ids, arrays, strict=True))
         ]
-    stored = sum(int(size) for key in keys for size in key.split(",")[1:])
+    stored = sum(int(size) for key in keys for size in key.partition("@")[0].split(",")[1:])
     wanted = [array if n == lossless else on_grid(array) for n, array in enumerate(arrays)]
 
     def measure(read: Callable[[], Array]) -> str:

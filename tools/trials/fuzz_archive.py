@@ -144,10 +144,16 @@ def _repair_table(payload: memoryview, locator: Locator) -> None:
         start = stop
 
 
+def _place(key: str) -> list[int]:
+    return [*map(int, key.partition("@")[0].split(","))]
+
+
 def _exercise(
     rng: Generator, path: Path, keys: dict[str, str], arrays: dict[str, Array] | None
 ) -> None:
     reader, store = featstore.Reader(path), attempt(lambda: featstore.open(path))
+    if not arrays:  # A key's check would keep forged bytes from the decoders.
+        keys = {id: key.partition("@")[0] for id, key in keys.items()}
     for id, key in keys.items():
         start, stop = (int(n) if rng.random() < 0.4 else None for n in rng.integers(-80, 80, 2))
         check_key_against_spec(path, key)
@@ -161,9 +167,7 @@ def _exercise(
             assert all(
                 got is None or np.array_equal(got, arrays[id][start:stop]) for got in results
             )
-            assert other is None or [*map(int, wrong_key.split(","))] in (
-                [*map(int, known.split(","))] for known in keys.values()
-            )
+            assert other is None or _place(wrong_key) in map(_place, keys.values())
     stops, threads = rng.choice([None, 99]), rng.integers(1, 4)
     _both_ways(lambda: reader.read_batch([*keys.values()] * 4, stops=stops, threads=threads)[0])
     if store is not None:

@@ -155,6 +155,8 @@ def _exercise(
     rng: Generator, path: Path, keys: dict[str, str], values: dict[str, Any], is_forged: bool
 ) -> None:
     root, reader = path.parent, featstore.Reader(path)
+    if is_forged:  # A key's check would keep forged bytes from the decoders.
+        keys = {id: key.partition("@")[0] for id, key in keys.items()}
     ids = [str(id) for id in rng.choice(list(keys), 3)]
     ends = [int(n) if rng.random() < 0.4 else None for n in rng.integers(-9, 9, 2)]
     wrong_key = mutate(rng, keys[ids[0]].encode()).decode("latin-1")

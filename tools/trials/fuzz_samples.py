@@ -122,7 +122,9 @@ def _exercise(
     reader, store = featstore.Reader(path), attempt(lambda: featstore.open(path))
     for id, sample in samples.items():
         start, stop = (int(n) if rng.random() < 0.4 else None for n in rng.integers(-80, 80, 2))
-        for name, key in keys[id].items():
+        for name, checked in keys[id].items():
+            # A key's check would keep forged bytes from the decoders.
+            key = checked.partition("@")[0] if is_forged else checked
             check_key_against_spec(path, key)
             check(partial(reader.read, key, start, stop), sample[name][start:stop])
             if store is not None and name in store.fields:

@@ -37,6 +37,19 @@ bool ParseShape(Bytes packed, size_t time_axis, Locator* locator) {
 
 }  // namespace
 
+std::optional<uint32_t> TakeCheck(std::string_view* key) {
+  constexpr size_t kDigits = 8;
+  if (key->size() <= kDigits || (*key)[key->size() - kDigits - 1] != '@') return std::nullopt;
+  uint32_t check = 0;
+  for (const char digit : key->substr(key->size() - kDigits)) {
+    const size_t value = std::string_view("0123456789abcdef").find(digit);
+    if (value == std::string_view::npos) return std::nullopt;
+    check = check << 4U | static_cast<uint32_t>(value);
+  }
+  key->remove_suffix(kDigits + 1);
+  return check;
+}
+
 Bounds ParseKey(std::string_view key) {
   const size_t chunks = std::count(key.begin(), key.end(), ',');
   if (chunks == 0 || chunks > kMaxChunks) return {};
@@ -60,6 +73,8 @@ bool ParseLocator(Bytes before, const Bounds& bounds, const KernelSet& kernels, 
   if (shape_size > kMaxShapeBytes || size > before.size) return false;
   const uint8_t* table = locator->parts = tail + kTailSize - size;
   locator->fingerprint = {Load<uint64_t>(tail), Load<uint32_t>(tail + 22)};
+  // A sample's field has no descriptor of its own, and its check is the low half of its mark.
+  locator->check = Load<uint32_t>(Load<uint32_t>(tail + 8) == 0 ? tail : tail + 22);
   const uint32_t seed = kernels.crc32c(0, reinterpret_cast<const uint8_t*>(bounds.data()), 8);
   if (kernels.crc32c(seed, table, size - 4) != locator->fingerprint.checksum) return false;
   for (size_t i = 0; i < chunks; ++i) {

@@ -37,7 +37,10 @@ class KeyNumbers {
   size_t at_ = 0;
 };
 
-// Empty for a malformed key.
+// Takes the check off the end of a key, if it has one.
+std::optional<uint32_t> TakeCheck(std::string_view* key);
+
+// Empty for a malformed key, or one that still has its check.
 Bounds ParseKey(std::string_view key);
 
 // What a store's index expects of a record.
@@ -53,6 +56,7 @@ struct Fingerprint {
 struct Locator {
   Layout layout;
   Fingerprint fingerprint;
+  uint32_t check = 0;              // what a key's check must be
   const uint8_t* parts = nullptr;  // the size and checksum of each that the key names
   uint32_t digest = 0;             // of the table of chunks, if there is one
 

@@ -20,8 +20,14 @@ constexpr uint64_t kBytesWorthAThread = uint64_t{1} << 19;
 
 void Locate(const Request& request, std::optional<size_t> slot, Record* record) {
   record->expected = request.expected;
-  if (slot) record->slot = FindSlot(request.key, *slot, &record->bounds);
-  if (!record->slot) record->bounds = slot ? Bounds() : ParseKey(request.key);
+  std::string_view key = request.key;
+  if (slot) {
+    record->slot = FindSlot(key, *slot, &record->bounds);
+    if (!record->slot) record->bounds.clear();
+  } else {
+    record->check = TakeCheck(&key);
+    record->bounds = ParseKey(key);
+  }
 }
 
 // The ranges follow each other in the file. Gives whether all their bytes were cached.

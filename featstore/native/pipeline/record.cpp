@@ -34,7 +34,9 @@ void Record::Begin(uint64_t file_size, bool is_in_bare_archive) {
     *item = std::move(fresh);
     is_whole_ = is_whole_ || !item->IsSliced();
   }
-  if (bounds.empty() || bounds.back() > file_size || (is_bare && expected)) return Fail();
+  if (bounds.empty() || bounds.back() > file_size || (is_bare && (expected || check))) {
+    return Fail();
+  }
   is_whole_ = is_whole_ || IsCell();
   const size_t last = bounds.size() - 2;
   const uint64_t payload = bounds.back() - bounds[0];
@@ -71,7 +73,7 @@ bool Record::Describe(const KernelSet& kernels) {
   if (is_bare) return DescribeBare();
   if (slot) return DescribeField(kernels);
   return ParseLocator({heads[0].data, bounds[0] - heads[0].offset}, bounds, kernels, &locator) &&
-         (!expected || *expected == locator.fingerprint);
+         (!expected || *expected == locator.fingerprint) && (!check || *check == locator.check);
 }
 
 bool Record::DescribeField(const KernelSet& kernels) {

@@ -52,7 +52,8 @@ std::pair<size_t, size_t> ChunksOf(const Item& item, const Layout& layout);
 struct Record {
   Bounds bounds;
   std::optional<Fingerprint> expected;
-  std::optional<Slot> slot;  // of a sample's field. The expected checksum is then the seal.
+  std::optional<uint32_t> check;  // the key's
+  std::optional<Slot> slot;       // of a sample's field. The expected checksum is then the seal.
   std::vector<Item*> items;
 
   bool is_bare = false;
