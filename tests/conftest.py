@@ -103,7 +103,7 @@ def server(tmp_path):
 
 @pytest.fixture
 def release_1(tmp_path):
-    """Its folder. It has no kernel, which leaves whatever it does not know to Python."""
+    """Its folder. Its kernel is not built, so run it with `FEATSTORE_KERNEL=off`."""
     command = ["git", "-C", Path(__file__).parents[1], "archive", "3a4e4b2", "featstore"]
     if not shutil.which("git") or (made := subprocess.run(command, capture_output=True)).returncode:
         pytest.skip("the history does not have release 1")

@@ -16,8 +16,14 @@
 
 // Everything that is defined between these two is compiled for the given features.
 #if defined(__clang__)
+// From Clang 14 on, x86's CRC32 is a feature of its own. Zig turns it off unless it is named.
+#if defined(__x86_64__) && __clang_major__ >= 14
+#define FEATSTORE_TARGET(features) __attribute__((target(features ",crc32")))
+#else
+#define FEATSTORE_TARGET(features) __attribute__((target(features)))
+#endif
 #define FEATSTORE_BEGIN_TARGET(features) \
-  FEATSTORE_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+  FEATSTORE_PRAGMA(clang attribute push(FEATSTORE_TARGET(features), apply_to = function))
 #define FEATSTORE_END_TARGET FEATSTORE_PRAGMA(clang attribute pop)
 #else
 #define FEATSTORE_BEGIN_TARGET(features) \

@@ -3,15 +3,17 @@
 #include <atomic>
 #include <utility>
 
+#include "x86_features.h"
+
 namespace featstore {
 namespace {
 
 std::atomic<const KernelSet*> chosen{nullptr};
 
-// AVX-512 is chosen where it was measured to be faster: on Zen 5, AMD's first with VP2INTERSECT.
+// AVX-512 is chosen where it was measured to be faster.
 bool PrefersAvx512() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+  return ThisProcessor().is_zen5_or_later;
 #else
   return false;
 #endif

@@ -1,6 +1,9 @@
 """The kernel against the lilcom package, bit for bit, on each instruction set."""
 
 import itertools
+import platform
+import sys
+from pathlib import Path
 
 import lilcom
 import lilcom_extension
@@ -11,6 +14,7 @@ import other_processor
 from featstore.codecs.lilcom.codec import local_arithmetic
 from featstore.codecs.lilcom.header import read_header
 from featstore.format.layout import Arithmetic
+from featstore.native import kernel
 from samples import assert_same, fbank, on_grid, run_python
 from trials.chunks import random_chunk, random_frame_shape, random_values
 from trials.fuzz_kernel import encoded_as_by_lilcom, fuzz_kernel
@@ -126,6 +130,17 @@ def test_header_reader_agrees_with_the_package(rng):
     for _ in range(200):
         chunk = random_chunk(rng, random_frame_shape(rng), stock=True)
         assert read_header(chunk).shape == tuple(lilcom_extension.get_float_matrix_shape(chunk))
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it reads /proc/cpuinfo"
+)
+def test_the_kernel_finds_the_instruction_sets_that_the_system_lists():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "bmi1", "bmi2", "f16c"}
+    avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vbmi2"}
+    needs = {"scalar": set(), "avx2": avx2, "avx512": avx512}
+    assert set(kernel.native.instruction_sets()) == {n for n in needs if needs[n] <= flags}
 
 
 def test_decoding_releases_the_gil():

@@ -1,4 +1,5 @@
 #include "vector/prelude.h"
+#include "x86_features.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -13,10 +14,7 @@ namespace featstore::avx2 {
 FEATSTORE_END_TARGET
 
 const featstore::KernelSet* featstore::Avx2Kernels() {
-  // Every processor that has these has F16C too, which older compilers cannot ask about.
-  const bool is_usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                         __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
-  return is_usable ? &avx2::kKernelSet : nullptr;
+  return ThisProcessor().has_avx2 ? &avx2::kKernelSet : nullptr;
 }
 #else
 const featstore::KernelSet* featstore::Avx2Kernels() { return nullptr; }

@@ -1,4 +1,5 @@
 #include "vector/prelude.h"
+#include "x86_features.h"
 
 #if defined(__x86_64__)
 // GCC 12 takes the undefined operands inside its own intrinsics for our mistakes.
@@ -20,10 +21,7 @@ namespace featstore::avx512 {
 FEATSTORE_END_TARGET
 
 const featstore::KernelSet* featstore::Avx512Kernels() {
-  const bool is_usable = Avx2Kernels() != nullptr && __builtin_cpu_supports("avx512bw") &&
-                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                         __builtin_cpu_supports("avx512vbmi2");
-  return is_usable ? &avx512::kKernelSet : nullptr;
+  return ThisProcessor().has_avx512 ? &avx512::kKernelSet : nullptr;
 }
 #else
 const featstore::KernelSet* featstore::Avx512Kernels() { return nullptr; }

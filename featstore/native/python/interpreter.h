@@ -3,9 +3,9 @@
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <unistd.h>
 
 #include "codecs.h"
+#include "python/exiting.h"
 
 namespace featstore {
 
@@ -15,21 +15,9 @@ inline void Require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
 }
 
-// Runs a function of Python's C interface that may ask for the GIL. Once Python is exiting, it ends
-// a daemon thread that does so by unwinding its stack, and our destructors would then touch
-// Python's objects without the GIL, or abort the process. The thread stops here instead.
-template <typename Call>
-auto StopIfExiting(Call call) {
-  try {
-    return call();
-  } catch (...) {
-    for (;;) pause();
-  }
-}
-
 inline py::object CallPython(const py::object& function, const py::tuple& arguments) {
-  PyObject* result =
-      StopIfExiting([&] { return PyObject_Call(function.ptr(), arguments.ptr(), nullptr); });
+  PyObject* result = nullptr;
+  StopIfExiting([&] { result = PyObject_Call(function.ptr(), arguments.ptr(), nullptr); });
   if (result == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
 }

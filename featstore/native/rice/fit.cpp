@@ -269,7 +269,8 @@ size_t FittedBlock::MaxBytes() const {
   const auto* all = reinterpret_cast<const uint16_t*>(codes.data());
   const int least = *std::min_element(block.ks.begin(), block.ks.end());
   const uint64_t total = Total(all, block.Codes());
-  const uint64_t high_bits = block.Codes() + std::min(total >> least, block.Codes() * kMaxHigh);
+  const uint64_t high_bits =
+      block.Codes() + std::min<uint64_t>(total >> least, block.Codes() * kMaxHigh);
   return 64 + 2 * (block.width + 1) * kMaxListBytes + block.LowBytes() + high_bits / 8;
 }
 
