@@ -15,18 +15,20 @@ from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
+from featstore.archive.fetch import fetch_record
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import fetch_pack
+from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, MissingFileError, VersionError, storage_error
 from featstore.format.archive_index import Entry
-from featstore.format.keys import with_check
-from featstore.format.pack import format_row_key, is_run_key, parse_run_key
+from featstore.format.keys import parse_key, with_check
+from featstore.format.pack import format_row_key, is_run_key, parse_layouts, parse_run_key
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import check_of_fields, is_sample_key, parse_sample_key
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import exists, whole_file
 from featstore.storage.location import Location
-from featstore.storage.source import run_plan
+from featstore.storage.source import Source, run_plan
 
 _VERSION = 1
 
@@ -37,7 +39,7 @@ class KeyOwner(NamedTuple):
     key: str  # with its check, whatever the codec
     id: str
     field: str | None
-    frames: int | None  # unknown for a packed row
+    shape: str  # as JSON, which is null if the array's locator is damaged
 
 
 def record_moves(archive: Location, successors: Sequence[Location]) -> None:
@@ -144,13 +146,28 @@ def _lines_of_archive(archive: Location) -> Iterator[Any]:
         for entry in chain(listing.entries(), listing.hidden):
             if not is_run_key(entry.key):
                 id = id_of_copy(entry) if id_of_copy(entry) in copies else entry.id
-                yield [id, entry.key, entry.checksum, entry.frames]
+                yield [id, entry.key, entry.checksum, _shapes(source, entry.key)]
             elif (run := parse_run_key(entry.key)).offset not in packs:
                 packs.add(run.offset)
                 with suppress(CorruptError):  # The ids of a damaged pack are lost already.
                     pack = run_plan(fetch_pack(run, entry.checksum), source.read)
                     ids = pack.ids.start if isinstance(pack.ids, range) else texts_of(pack.ids)
-                    yield [ids, pack.payload, pack.seal, pack.rows]
+                    shapes = [one.shape for one in parse_layouts(pack.head.layouts, find_codec)]
+                    yield [ids, [pack.payload, pack.rows], pack.seal, shapes]
+
+
+def _shapes(source: Source, key: str) -> list[tuple[int, ...] | None]:
+    """The shape of a record, or of each slot of a sample. A cell has none."""
+
+    def shape_at(bounds: list[int]) -> tuple[int, ...] | None:
+        with suppress(CorruptError):
+            plan = fetch_record(str(source.location), source.size, bounds, 0, 0, None)
+            return run_plan(plan, source.read).layout.shape
+        return None
+
+    if not is_sample_key(key):
+        return [shape_at(parse_key(key))]
+    return [None if one.is_cell else shape_at(one.bounds) for one in parse_sample_key(key).slots]
 
 
 def _owners(lines: Iterator[Any]) -> Iterator[KeyOwner]:
@@ -160,15 +177,17 @@ def _owners(lines: Iterator[Any]) -> Iterator[KeyOwner]:
             names = line["fields"]
             arrays = {slot: name for slot, name in enumerate(names) if name} if names else {0: None}
             continue
-        ids, key, checksum, count = line
-        if isinstance(key, int):
-            texts = map(str, range(ids, ids + count)) if isinstance(ids, int) else ids
-            for row, id in enumerate(texts):
-                for slot, name in arrays.items():
-                    yield KeyOwner(format_row_key(key, row, slot, checksum), id, name, None)
-        elif is_sample_key(key):
-            slots, check = parse_sample_key(key).slots, check_of_fields(ids, checksum)
-            for slot, name in arrays.items():
-                yield KeyOwner(with_check(slots[slot].key, check), ids, name, slots[slot].frames)
-        else:
-            yield KeyOwner(with_check(key, checksum), ids, None, count)
+        id, key, checksum, shapes = line
+        for slot, name in arrays.items():
+            shape = json.dumps(shapes[slot])
+            if isinstance(key, list):
+                payload, rows = key
+                for row, own in enumerate(range(id, id + rows) if isinstance(id, int) else id):
+                    yield KeyOwner(
+                        format_row_key(payload, row, slot, checksum), str(own), name, shape
+                    )
+            elif is_sample_key(key):
+                place = parse_sample_key(key).slots[slot].key
+                yield KeyOwner(with_check(place, check_of_fields(id, checksum)), id, name, shape)
+            else:
+                yield KeyOwner(with_check(key, checksum), id, name, shape)

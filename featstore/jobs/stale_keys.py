@@ -4,6 +4,7 @@ A key leads to an id, through its archive's index or the record of moves, and th
 that id is. `relocate` does this for any manifest, and upkeep for those inside the store.
 """
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -18,7 +19,6 @@ from featstore.external.lhotse.manifests import ManifestEntry, Stored, stored_ar
 from featstore.external.lhotse.storage import ARCHIVE_TYPES, lhotse_reads
 from featstore.format.header import resembles_header
 from featstore.format.keys import split_check, with_check
-from featstore.format.layout import Layout
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
@@ -59,7 +59,7 @@ class KeyMender:
         self._numbers: dict[Path, int] = {}  # of the archives whose keys are in the database
         self._database = sqlite3.connect("")  # a temporary file, which keeps memory flat
         self._database.executescript("""
-            CREATE TABLE keys (archive, key, id, field, frames);
+            CREATE TABLE keys (archive, key, id, field, shape);
             CREATE INDEX by_key ON keys (archive, key);
         """)
 
@@ -79,7 +79,7 @@ class KeyMender:
         if (changed := self._changed_archive(path)) is None:
             return False
         archive, root = changed
-        id, name, frames = self._owner(archive, key)
+        id, name, old_shape = self._owner(archive, key)
         view = self._view(root)
         field = next((field for field in view.fields if field.name == name), None)
         if (name is None) != (not view.fields) or (name and not field):
@@ -91,7 +91,11 @@ class KeyMender:
         if location.path == str(archive) and split_check(record.key)[0] == split_check(key)[0]:
             return False
         layout = record.locator.layout
-        if not _fits(stored, layout, frames):
+        # Lhotse lets a manifest be inexact, so an array of the old shape always fits its entry.
+        if (
+            stored.comparable(layout.shape) != stored.shape
+            and json.dumps(layout.shape) != old_shape
+        ):
             raise ArrayGoneError(f"its array was replaced by one of the shape {layout.shape}")
         fields["storage_path"] = self._respelled(path, archive, location.path, self._manifest)
         if fields["storage_type"] == "lilcom_chunky" and lhotse_reads(layout):
@@ -109,7 +113,7 @@ class KeyMender:
                 return None
         return None
 
-    def _owner(self, archive: Path, key: str) -> tuple[str, str | None, int | None]:
+    def _owner(self, archive: Path, key: str) -> tuple[str, str | None, str]:
         if archive not in self._numbers:
             number = len(self._numbers)
             with self._database:  # A damaged record must leave none of its keys behind.
@@ -119,7 +123,7 @@ class KeyMender:
                 )
             self._numbers[archive] = number
         query = """
-            SELECT id, field, frames FROM keys WHERE archive = ? AND key BETWEEN ? AND ?
+            SELECT id, field, shape FROM keys WHERE archive = ? AND key BETWEEN ? AND ?
             ORDER BY rowid
         """
         # A key without a check may have any. If several archives had it, the newest counts.
@@ -151,14 +155,6 @@ def _store_of(archive: Path) -> Path:
         f"{archive}: no folder above it has a {INDEX_NAME}, so its store is unknown. Run "
         "`featstore index` on the store."
     )
-
-
-def _fits(stored: Stored, layout: Layout, old_frames: int | None) -> bool:
-    """Lhotse lets a manifest be a frame off, so the old array's length is good too."""
-    as_before = [
-        old_frames if n == layout.time_axis else size for n, size in enumerate(stored.shape)
-    ]
-    return stored.comparable(layout.shape) in (stored.shape, tuple(as_before))
 
 
 def _respelled(path: str, archive: Path, new: str, manifest: Location) -> str:

@@ -148,9 +148,13 @@ def test_a_cut_is_dropped_if_its_array_is_removed_or_changes_shape(migrated, cap
         featstore.compact("store")
 
 
-def test_a_manifest_that_is_a_frame_off_keeps_its_cut():
-    fill("records", "s/f", 2, "cuts.jsonl")
-    Path("cuts.jsonl").write_text(Path("cuts.jsonl").read_text().replace('es": 5', 'es": 6'))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("promise", ['6, "num_features": 2', '2, "num_features": 9', '"5"'])
+def test_a_manifest_whose_shapes_are_inexact_keeps_its_cuts(kind, promise):
+    fill(kind, "s/f", 2, "cuts.jsonl")
+    text = Path("cuts.jsonl").read_text()
+    assert '5, "num_features": 2' in text
+    Path("cuts.jsonl").write_text(text.replace('5, "num_features": 2', promise))
     featstore.remove("s", ["0"])
     featstore.compact("s")
     featstore.relocate("cuts.jsonl")
