@@ -8,7 +8,7 @@ import transformers
 
 import featstore
 from featstore import Filterbank
-from samples import assert_same, on_grid, run_cli, voice
+from samples import assert_same, run_cli, voice
 
 
 @pytest.mark.parametrize("bins", [80, 128])
@@ -39,8 +39,12 @@ def test_a_stores_filterbank_computes_what_was_stored(tmp_path, flags, tick_powe
     store = featstore.open(tmp_path / "store")
     filterbank = pickle.loads(pickle.dumps(Filterbank.from_attrs(store.attrs)))
     floats, integers = (soundfile.read(path, dtype=d)[0] for d in ("float32", "int16"))
-    for samples in (floats, integers, torch.from_numpy(floats).T):
-        assert_same(on_grid(filterbank(samples, 22_050), tick_power), store["a"])
+    frames = filterbank(floats, 22_050)
+    for samples in (integers, torch.from_numpy(floats).T):
+        assert_same(filterbank(samples, 22_050), frames)
+    # The workers use one BLAS thread. More can change a last bit, and so the rounding of a tie.
+    assert frames.shape == store["a"].shape
+    assert np.abs(frames - store["a"]).max() < 0.51 * 2.0**tick_power
 
 
 def test_too_few_samples_give_no_frames():
