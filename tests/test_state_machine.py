@@ -78,6 +78,7 @@ class Machine:
             assert_same(store[id], self.model[id][2])
 
 
+@pytest.mark.filterwarnings("ignore:.*was never closed")
 @pytest.mark.parametrize("seed", range(12))
 def test_random_sequences_agree_with_a_dict(tmp_path, seed):
     machine = Machine(tmp_path, seed)

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
 from featstore.archive.packed_ids import PackedIds
 from featstore.archive.packs import describe_pack, entry_of_rows, fetch_listed
+from featstore.archive.replacements import noting
 from featstore.archive.row_keys import RowKeys
 from featstore.codecs.encoding import Encoded
 from featstore.codecs.rows.slots import join_slots
@@ -41,6 +42,7 @@ from featstore.format.pack import PackDescriptor
 from featstore.format.row_ids import RowIds, count_of, id_at, texts_of
 from featstore.format.sample import Slot, check_of_fields, pack_sample, parse_sample_key
 from featstore.storage.access import backend_of, open_source
+from featstore.storage.folders import exists
 from featstore.storage.location import Location
 from featstore.storage.source import run_plan
 
@@ -67,6 +69,7 @@ class Appender:
         self.is_closed = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
+        self._replaces = mode == "w" and (not backend_of(location).can_append or exists(location))
         self._sink = backend_of(location).open_sink(location, mode)
         self.spool_folder = self._sink.spool_folder
         self._packed = PackedIds()
@@ -81,7 +84,8 @@ class Appender:
             if self.fields and not (len(self) or listing.damage or listing.has_removals):
                 # It died in its first sample.
                 self.fields, listing.end = (), HEADER_SIZE
-            self._sink.write(listing.end, [] if listing.end else [pack_header()])
+            with self._noting_replacement(backend_of(location).can_append):
+                self._sink.write(listing.end, [] if listing.end else [pack_header()])
             self.size = listing.end or HEADER_SIZE
         except BaseException:
             self._sink.close()
@@ -305,7 +309,8 @@ class Appender:
             with closing(self._sink):
                 if is_clean or backend_of(self.location).can_append:
                     self._write_index()
-                    self._sink.commit()
+                    with self._noting_replacement(not backend_of(self.location).can_append):
+                        self._sink.commit()
 
     def abandon(self) -> None:
         """Ends the writer without touching the file again."""
@@ -319,6 +324,10 @@ class Appender:
             if fields != self.fields:
                 self._take_fields(id, fields)
             yield
+
+    def _noting_replacement(self, is_now: bool) -> AbstractContextManager[None]:
+        """A local archive is replaced when the writer opens, and a remote one when it closes."""
+        return noting(self.location, "replaced") if self._replaces and is_now else nullcontext()
 
     def _taken(self, id: str | None) -> DuplicateIdError:
         return DuplicateIdError(

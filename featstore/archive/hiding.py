@@ -8,7 +8,7 @@ from contextlib import closing
 from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import list_archive
 from featstore.archive.removals import Takes, chosen_entries, count_ids
-from featstore.errors import UsageError, storage_error
+from featstore.errors import CorruptError, UsageError, storage_error
 from featstore.format import blocks
 from featstore.format.archive_index import Entry, Link, in_blocks, pack_index, parse_trailer
 from featstore.format.fields import Fields
@@ -26,6 +26,20 @@ def check_changeable(archive: Location) -> None:
         raise UsageError(
             f"{archive}: it is a link, so its bytes may be a snapshot's or a cache's too, which "
             "would change with it. Put a copy of the file in its place first."
+        )
+
+
+def check_hideable(archive: Location, takes: Takes, count: int) -> None:
+    """`count` is how many of the archive's ids it takes, by the store's index."""
+    check_changeable(archive)
+    with closing(open_source(archive)) as source:
+        found = count_ids(chosen_entries(source, list_archive(source).entries(), takes))
+    if found < count:
+        raise CorruptError(
+            f"{archive}: {count - found:,} of these ids are in a pack whose descriptor is damaged, "
+            "so they cannot be removed or replaced. The store's index still reads that pack: copy "
+            "out the rows that you need, which `featstore verify` lists, and then drop them all "
+            "with `featstore index STORE --accept-loss`."
         )
 
 

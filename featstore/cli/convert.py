@@ -126,7 +126,7 @@ def command(
     changed. No value changes unless you ask for rounding. Run the same command again to resume.
     """
     if ids is not None:
-        settings["ids"] = list(read_ids(Location(ids, settings["storage_options"])))
+        settings["ids"] = read_ids(Location(ids, settings["storage_options"]))
     with printing.job_progress() as progress:
         report = convert(sources, output, progress=progress, **settings)
     if as_json:

@@ -28,3 +28,5 @@ def command(archive: str, output: str, storage_options: Options, as_json: bool) 
     printing.print_findings(findings, "lost")
     click.echo(printing.plain(f"Saved {findings.intact_phrase} in {new}, under their old keys."))
     click.echo("Move it over the damaged archive: a store must not hold both.")
+    if findings.damaged:
+        click.echo("Then run its job again, or `featstore index STORE --accept-loss`.")

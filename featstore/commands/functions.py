@@ -12,10 +12,11 @@ from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import MissingFileError
 from featstore.external.choices import as_texts
 from featstore.external.references import References
+from featstore.jobs.changing import index_anew
 from featstore.storage.folders import check_writable, is_folder
 from featstore.storage.location import Location, Options, PathLike
-from featstore.store.catalog import save_index
-from featstore.store.store import open as open_store
+from featstore.store.catalog import Catalog
+from featstore.store.members import Scope
 
 
 @dataclass(frozen=True)
@@ -97,14 +98,19 @@ def export(
     return destination.export(source, Location(dest), to, fields=as_texts("fields", fields))
 
 
-def index(store: PathLike, *, storage_options: Options = None) -> IndexReport | SampleIndexReport:
-    """Writes the store index, so that the store opens at once."""
+def index(
+    store: PathLike, *, accept_loss: bool = False, storage_options: Options = None
+) -> IndexReport | SampleIndexReport:
+    """Writes the store index, so that the store opens at once.
+
+    A store that has lost arrays is refused, unless `accept_loss` says to go on without them.
+    """
     root = Location(store, storage_options)
     check_writable(root)
     if not is_folder(root):
         raise MissingFileError(f"{root}: there is no such folder. A store is a folder of archives.")
-    count = save_index(root)
-    has_fields = count and open_store(root.given, storage_options=root.options).fields
+    count = index_anew(root, accept_loss)
+    has_fields = count and Catalog(Scope(root)).index().fields
     return SampleIndexReport(str(root), count) if has_fields else IndexReport(str(root), count)
 
 

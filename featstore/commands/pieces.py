@@ -18,6 +18,7 @@ from featstore.format.locator import Locator
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
+from featstore.store.losses import find_losses
 from featstore.store.members import find_scope
 from featstore.store.store import Store, view_of
 from featstore.store.store import open as open_store
@@ -39,13 +40,19 @@ class StoredArray(NamedTuple):
 
 
 def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
-    """What `open` only warns of, such as a missing archive, is a failure for a job."""
+    """Opens what is left. A loss, or damage that `open` only warns of, is a failure for a job."""
+    losses = [loss.message for loss in find_losses(find_scope(location.given, location.options))]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FeatstoreWarning)
-        store = open_store(location.given, storage_options=location.options)
-    return store, [
-        str(warning.message) for warning in caught if warning.category is FeatstoreWarning
-    ]
+        store = open_store(
+            location.given, storage_options=location.options, allow_missing=bool(losses)
+        )
+    for warning in caught:
+        if warning.category is FeatstoreWarning:
+            losses.append(str(warning.message))
+        else:
+            warnings.warn(warning.message, stacklevel=2)
+    return store, losses
 
 
 def watch_before_opening(location: Location, watch: Watch) -> None:

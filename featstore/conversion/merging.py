@@ -13,13 +13,7 @@ from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.storage.settings import SETTINGS_NAME, read_settings
 from featstore.store.members import is_store
-
-# Arrays that differ in one of these cannot be trained on together. Lhotse's names are here too.
-_OF_FEATURES = {
-    "features", "bins", "coefficients", "sample_rate", "frame_length", "frame_shift", "window",
-    "preemphasis", "lifter", "low_hz", "high_hz", "model", "layer", "sampling_rate",
-    "num_features", "num_mel_bins",
-}  # fmt: skip
+from featstore.store.mixtures import describes_features, disagreement
 
 
 class Merge:
@@ -68,16 +62,16 @@ class Merge:
         differences = {}
         for name in dict.fromkeys(name for attrs in self._attrs.values() for name in attrs):
             values = {at: attrs[name] for at, attrs in self._attrs.items() if name in attrs}
-            if name not in OF_STORAGE and (difference := _difference(name, values)):
+            if name not in OF_STORAGE and (difference := disagreement(name, values)):
                 differences[name] = difference
-        causes = [text for name, text in differences.items() if name in _OF_FEATURES]
+        causes = [text for name, text in differences.items() if describes_features(name)]
         if not causes:
             for text in differences.values():
                 log.warning("The sources disagree on an attribute, which is not kept: %s.", text)
         for field, stores in self._frames.items():
             frames = {at: min(shapes) for at, shapes in stores.items() if len(shapes) == 1}
             name = "the shape of a frame" + (f" of the field {quoted(field)}" if field else "")
-            causes += filter(None, [_difference(name, frames)])
+            causes += filter(None, [disagreement(name, frames)])
         if not causes:
             return None
         return (
@@ -94,12 +88,3 @@ def _frames(item: Listed) -> list[tuple[str | None, tuple[int, ...] | None, DTyp
         return [(names.get(slot), layout.shape[1:], layout.dtype) for slot, layout in layouts]
     arrays = item.arrays().items() if isinstance(item, SourceSample) else [(None, item)]
     return [(field, array.frame_shape, array.dtype) for field, array in arrays]
-
-
-def _difference(name: str, values: dict[str, Any]) -> str | None:
-    pairs = iter(values.items())
-    for first, value in pairs:
-        for second, other in pairs:
-            if other != value and quoted(other) != "nan":
-                return f"{name} is {quoted(value)} in {first} and {quoted(other)} in {second}"
-    return None

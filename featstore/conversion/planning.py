@@ -136,7 +136,7 @@ def convert(
             found = (own or Sources(files, other, references, None, trust_pt)).with_samples()
             return found if opened is None else items_of(opened, found, other)
 
-        subset.settle_columns(lambda: listing(choices))
+        subset.settle_blanks(lambda: listing(choices))
         merge, shared = Merge(locations, files), SharedFields()
         chosen = merge.watch(shared.watch(taken(subset.of(listing(choices, listed)), report)))
         items = stack.enter_context(closing(Backlog(chosen)))

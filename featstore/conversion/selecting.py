@@ -45,12 +45,10 @@ class Subset:
         }
         return {name: value for name, value in given.items() if value is not None}
 
-    def settle_columns(self, found: Callable[[], Iterable[Listed | LeftOut]]) -> None:
-        """A line such as Kaldi's `utt1 speaker1` names `utt1`, unless all of it is an id."""
+    def settle_blanks(self, found: Callable[[], Iterable[Listed | LeftOut]]) -> None:
+        """Blanks around a line of a list are ignored, unless a source has that very id."""
         lines = {
-            id: id.first_word
-            for id in self.ids or ()
-            if isinstance(id, ListedId) and id.first_word != id
+            id: id.strip() for id in self.ids or () if isinstance(id, ListedId) and id.strip() != id
         }
         if self.ids and lines:
             for item in found():

@@ -18,10 +18,10 @@ from featstore.storage.access import backend_of, open_source, with_block_cache
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import matches, may_list, real_path, walk
 from featstore.storage.location import Location
-from featstore.storage.settings import SETTINGS_NAME
+from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
 from featstore.storage.source import Source
-from featstore.store.index.format import INDEX_NAME
-from featstore.store.members import Scope, archives_in, is_store, lost_archives, stored_index
+from featstore.store.losses import find_losses
+from featstore.store.members import Scope, archives_in, is_store
 
 PART = "part"  # of what another file stands for
 _OUR_SUFFIXES = (".lca", ".h5", ".hdf5", ".npy", ".npz", ".llc", ".ark", ".parquet")
@@ -123,15 +123,15 @@ def _in_folder(folder: Location) -> Iterator[SourceFile]:
             file = file._replace(refusal=_failure(root, foreign.cannot_read(root, kind)))
         if name.endswith(f"/{INDEX_NAME}"):  # It starts almost as an archive does.
             file = file._replace(refusal=LeftOut(str(file.location), "the index of a store"))
-            yield from (lost._replace(kind="other") for lost in _lost(file.location.parent))
         yield file
     if may_list(folder):
         yield from _lost(folder)
 
 
 def _lost(store: Location) -> Iterator[SourceFile]:
-    for name, cause in lost_archives(Scope(store), stored_index(store)).items():
-        yield _unreadable(store.join(name), name, cause)
+    for loss in find_losses(Scope(store)):
+        file = _unreadable(loss.place, loss.name or store.basename, loss.message)
+        yield file if loss.name and loss.root.key == store.key else file._replace(kind="other")
 
 
 def _examine(location: Location, name: str, is_named: bool) -> SourceFile:

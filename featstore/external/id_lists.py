@@ -1,24 +1,28 @@
 """Files that list ids: those to take or remove, and those to rename."""
 
-from collections.abc import Iterator
+import re
 
 from featstore.errors import UsageError, quoted
-from featstore.external.text import read_lines
+from featstore.external.text import open_text, read_lines
 from featstore.storage.location import Location
+
+_KALDI_TABLE = re.compile(r"(.+\.scp|(utt|spk|reco)2[a-z_]+|segments|text)(\.gz)?")
 
 
 class ListedId(str):
-    """A line of a list. If no array has all of it as its id, its first word is the id."""
+    """A whole line of a file of ids. The blanks around it may be an accident."""
 
     __slots__ = ()
 
-    @property
-    def first_word(self) -> str:
-        return self.split(maxsplit=1)[0] if self.strip() else self
 
-
-def read_ids(location: Location) -> Iterator[ListedId]:
-    return (ListedId(line) for _, line in read_lines(location))
+def read_ids(location: Location) -> list[str]:
+    """Each line is one whole id, blanks included. In a Kaldi table, the id is the first word."""
+    if _KALDI_TABLE.fullmatch(location.basename):
+        return [line.split(maxsplit=1)[0] for _, line in read_lines(location) if line.strip()]
+    with open_text(location) as text:
+        # Files that were joined leave a byte-order mark at the start of a line.
+        lines = (line.removeprefix("\ufeff").removesuffix("\n") for line in text)
+        return [ListedId(line) for line in lines if line.strip()]
 
 
 def read_renames(location: Location) -> dict[str, str]:

@@ -1,21 +1,23 @@
-"""Changes a store so that each id has its old or its new value, whenever the process dies.
+"""The way into a store for the commands that change it: lock, check, change, commit.
 
-New archives are made in a hidden folder. Then the old arrays get a pending removal, which holds
-only for ids that another archive has. Moving a new archive in is so the one step that changes its
-ids. The removal is made firm afterwards.
+Each id has its old or its new value, whenever the process dies. New archives are made in a hidden
+folder. Then the old arrays get a pending removal, which holds only for ids that another archive
+has. So the rename of a new archive is the commit point. The removal is made firm afterwards.
 """
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext, suppress
 from itertools import islice
+from pathlib import PurePosixPath
 
 import numpy as np
 
-from featstore.archive.hiding import check_changeable, hide
+from featstore.archive.hiding import check_hideable, hide
 from featstore.archive.listing import list_archive
 from featstore.archive.removals import Takes
-from featstore.errors import FeatstoreError, UsageError, quoted, storage_error
+from featstore.archive.replacements import clear_notes, write_note
+from featstore.errors import DuplicateIdError, FeatstoreError, UsageError, quoted, storage_error
 from featstore.format import blocks
 from featstore.format.fields import difference
 from featstore.format.layout import Array
@@ -25,42 +27,104 @@ from featstore.jobs.inner_manifests import mend_inner_manifests
 from featstore.jobs.journal import JOURNALED_SUFFIX, has_journal
 from featstore.jobs.locks import lock_out_jobs
 from featstore.jobs.mending import RelocateReport
+from featstore.jobs.report import log
 from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import check_writable, walk
+from featstore.storage.folders import check_writable, exists, walk
+from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_folder
-from featstore.storage.settings import changes_in, store_lock
+from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME, changes_in, store_lock
 from featstore.store.catalog import Catalog
-from featstore.store.index.building import update_index
-from featstore.store.index.format import INDEX_NAME
+from featstore.store.index.building import replace_index, update_index
 from featstore.store.info import ArrayInfo, SampleInfo
-from featstore.store.members import SUFFIX, Scope
-from featstore.store.store import open as open_store
+from featstore.store.losses import Loss, find_losses, refuse_losses
+from featstore.store.members import SUFFIX, Scope, stored_index
+from featstore.store.shards import forget_shards
+from featstore.store.store import Store
 
 STAGING = ".changing"
 _PAGE = 2**16
 
 
 @contextmanager
-def changing(store: Location, mended: list[RelocateReport] | None = None) -> Iterator[None]:
-    """Keeps jobs out, finishes what a killed change left, and indexes the store at the end.
+def changing(
+    store: Location,
+    mended: list[RelocateReport] | None = None,
+    *,
+    on_duplicates: Callable[[], None] | None = None,
+    may_refill: bool = False,
+) -> Iterator[None]:
+    """Keeps jobs out, checks the store, finishes what a killed change left, and indexes at the end.
 
     Then it mends the manifests inside the store, and adds a report on each to `mended`.
+    `on_duplicates` mends ids that are stored twice. With `may_refill`, the caller checks losses.
     """
-    check_writable(store)
-    if not backend_of(store).can_append:
-        raise UsageError(
-            f"{store}: arrays can be removed or replaced only in a local folder. Change a local "
-            "copy and upload that, or convert the store to a new one with --exclude."
-        )
+    _check_is_local(store)
+    _check_is_one_store(store)
     with closing(lock_out_jobs(store)):
-        _settle(store)
+        if not may_refill:
+            refuse_losses(find_losses(Scope(store), is_thorough=True))
+        try:
+            _settle(store)
+        except DuplicateIdError:
+            if on_duplicates is None:
+                raise
+            on_duplicates()
+            _settle(store)
         yield
-        with store_lock(store):
-            update_index(store)
+        commit_index(store)
         reports = mend_inner_manifests(store)
         if mended is not None:
             mended += reports
+
+
+def check_store(store: Location) -> None:
+    """The checks of `changing`, for a dry run."""
+    _check_is_local(store)
+    _check_is_one_store(store)
+    refuse_losses(find_losses(Scope(store), is_thorough=True))
+
+
+def refused_losses(store: Location) -> list[Loss]:
+    return [loss for loss in find_losses(Scope(store)) if loss.is_refused]
+
+
+def commit_index(store: Location) -> int:
+    """Updates the index, unless that would erase the evidence of a loss. Returns its count."""
+    with store_lock(store):
+        refuse_losses(refused_losses(store))
+        count = update_index(store)
+        clear_notes(store)
+    return count
+
+
+def index_anew(store: Location, accept_loss: bool) -> int:
+    """As `commit_index`, but it lists every archive again. Jobs may run meanwhile."""
+    # Until there is an index there are no notes, so a folder of plain archives gets no lock file.
+    is_shared = exists(store.join(INDEX_NAME)) or exists(store.join(SETTINGS_NAME))
+    with store_lock(store) if is_shared else nullcontext():
+        losses = find_losses(Scope(store), is_thorough=True)
+        if accept_loss:
+            # The notes hold even if no index can be written yet, because an id is stored twice.
+            for loss in losses:
+                if loss.name and loss.root.key == store.key:
+                    write_note(store, loss.name, "dropped")
+                log.warning("Accepted: %s", loss.cause)
+            forget_shards(store)
+        else:
+            refuse_losses(losses)
+        count = replace_index(store, Scope(store).members(), keeps_rows=not accept_loss)
+        clear_notes(store)
+    return count
+
+
+def archives_to_change(catalog: Catalog, holders: Array, takes: Takes) -> list[Location]:
+    """The archives with these numbers, one for each id that it takes. Raises if one must stay."""
+    archives = []
+    for number, count in zip(*np.unique(holders[holders >= 0], return_counts=True), strict=True):
+        archives.append(catalog.location(catalog.members()[number]))
+        check_hideable(archives[-1], takes, int(count))
+    return archives
 
 
 def archives_holding(catalog: Catalog, ids: list[str]) -> Array:
@@ -73,7 +137,7 @@ def archives_holding(catalog: Catalog, ids: list[str]) -> Array:
 def change_of_storage(staging: Location, store: Location) -> str | None:
     """A warning, if the first new value is rounded or laid out otherwise than its old one."""
     with suppress(FeatstoreError, StopIteration):  # Nothing may be replaced, or only damage.
-        new, old = open_store(staging.path), open_store(store.path)
+        new, old = (Store(Catalog(Scope(root)), default_cache()) for root in (staging, store))
         id = next(id for id in islice(new, _PAGE) if id in old)
         before = _arrays_of(old.info(id))
         for field, now in _arrays_of(new.info(id)).items():
@@ -105,17 +169,16 @@ def replace_from(staging: Location, store: Location) -> int:
     problem = difference(new.index().fields, old.index().fields, str(store))
     if problem and new.index().count and old.index().count:  # as when a killed run had made them
         raise UsageError(f"each new value {problem}, so nothing was replaced.")
-    holders: set[int] = set()
+    holders = [np.empty(0, np.int64)]
     for start in range(0, new.index().count, _PAGE):
         ids = new.index().ids_at(range(start, min(start + _PAGE, new.index().count)))
-        holders.update(np.unique(archives_holding(old, ids)).tolist())
-    affected = [old.location(old.members()[number]) for number in sorted(holders - {-1})]
-    for archive in affected:
-        check_changeable(archive)
+        holders.append(archives_holding(old, ids))
 
     def is_new(ids: list[str]) -> Array:
         return archives_holding(new, ids) >= 0
 
+    _check_refills(store, is_new)
+    affected = archives_to_change(old, np.concatenate(holders), is_new)
     run, moves = next_run(store, list(walk(store, SUFFIX))), {}
     for number, member in enumerate(new.members()):
         suffix = JOURNALED_SUFFIX if has_journal(member.name) else SUFFIX
@@ -140,6 +203,41 @@ def delete(file: Location) -> None:
             os.unlink(file.path)
     except OSError as error:
         raise storage_error(str(file), "delete it", error) from None
+
+
+def _check_is_local(store: Location) -> None:
+    check_writable(store)
+    if not backend_of(store).can_append:
+        raise UsageError(
+            f"{store}: arrays can be removed or replaced only in a local folder. Change a local "
+            "copy and upload that, or convert the store to a new one with --exclude."
+        )
+
+
+def _check_is_one_store(store: Location) -> None:
+    """The archives of a linked folder, or of a store inside this one, are not ours to change."""
+    folders = {str(at) for name in walk(store, SUFFIX) for at in PurePosixPath(name).parents[:-1]}
+    for folder in map(store.join, sorted(folders)):
+        if os.path.islink(folder.path):
+            raise UsageError(
+                f"{folder} is a link to a folder whose archives may be another store's too. Run "
+                f"the command on that folder itself, or put a copy of it in the link's place."
+            )
+        for name in (INDEX_NAME, SETTINGS_NAME):
+            if exists(folder.join(name)):
+                raise UsageError(
+                    f"{folder} is a store of its own, since it has a {name}, and a command changes "
+                    f"only one store. Run it on that folder, or move that folder out of {store}."
+                )
+
+
+def _check_refills(store: Location, is_new: Takes) -> None:
+    """Refuses a store with losses, unless the new arrays make up for all of them."""
+    for loss in find_losses(Scope(store), is_thorough=True):
+        if loss.is_refused:
+            index = stored_index(store)
+            if not (index and len(loss.positions) and all(is_new(index.ids_at(loss.positions)))):
+                refuse_losses([loss])
 
 
 def _settle(store: Location) -> None:

@@ -21,13 +21,13 @@ from featstore.storage.settings import (
     write_settings,
 )
 from featstore.store.members import SUFFIX
+from featstore.store.shards import SHARDS_FOLDER
 
 # Attributes that say how arrays were brought in and stored, not what they are.
 OF_STORAGE = {
     "conversion", "codec", "tick_power", "relative_error", "chunk_frames", "time_axis", "fields",
     "hdf5",
 }  # fmt: skip
-_SHARDS_FOLDER = ".shards"
 
 
 class Terms(NamedTuple):
@@ -71,7 +71,7 @@ def claim(
 
 def fields_file(store: Location) -> Location:
     """Where shards agree on the fields, before any of them has an archive to show."""
-    return store.join(_SHARDS_FOLDER).join("fields.json")
+    return store.join(SHARDS_FOLDER).join("fields.json")
 
 
 def agreed_settings(store: Location, earlier: dict[str, Any], terms: Terms) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _record(
     else:
         wanted = earlier | {"attrs": terms.attrs, "sources": dict(terms.sources)}
         if backend_of(store).can_lock:  # Otherwise another shard may just have started.
-            remove_folder(store.join(_SHARDS_FOLDER))
+            remove_folder(store.join(SHARDS_FOLDER))
     if wanted != earlier:
         write_settings(store, wanted)
 

@@ -96,7 +96,9 @@ class EarlierRuns:
 
 def next_run(store: Location, archives: list[str]) -> int:
     """A number that no archive of the store has in its name, or ever had."""
-    runs = [int(name[3]) for name in map(_ARCHIVE.fullmatch, archives) if name]
+    index = stored_index(store)  # It also lists the archives that were lost.
+    names = [*archives, *(member.name for member in (index.members if index else ()))]
+    runs = [int(name[3]) for name in map(_ARCHIVE.fullmatch, names) if name]
     last = read_settings(store).get(LAST_RUN)
     return max([*runs, last if isinstance(last, int) else -1]) + 1
 

@@ -14,7 +14,14 @@ from featstore.external.items import SourceRows
 from featstore.format.checksum import hash_id
 from featstore.format.fields import Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
-from featstore.jobs.changing import STAGING, change_of_storage, changing, replace_from
+from featstore.jobs.changing import (
+    STAGING,
+    change_of_storage,
+    changing,
+    commit_index,
+    refused_losses,
+    replace_from,
+)
 from featstore.jobs.claim import Negotiate, Terms, agreed_settings, claim, fields_file
 from featstore.jobs.cluster import run_on_ray
 from featstore.jobs.destination import Destination
@@ -24,6 +31,7 @@ from featstore.jobs.idset import IdSet
 from featstore.jobs.locks import JobLock
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
+from featstore.jobs.refilling import check_before_job
 from featstore.jobs.report import Failure, GatheringReport, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
@@ -32,8 +40,8 @@ from featstore.storage.folders import is_folder, remove_folder, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog
-from featstore.store.index.building import update_index
 from featstore.store.members import SUFFIX, Scope
+from featstore.store.shards import forget_shards, note_finished, note_started
 
 
 @dataclass
@@ -68,6 +76,7 @@ class Job:
 
     def run(self, work: Work, items: Iterable[Item], report: Report) -> None:
         """Adds to `report` as it goes. If `items` raises, what was started is finished first."""
+        items = check_before_job(self.store, items)
         if self.replace and is_folder(self.store) and next(walk(self.store, SUFFIX), None):
             self._replace(work, items, report)
             return
@@ -75,6 +84,8 @@ class Job:
             prefix, continued, self._lock = stack.enter_context(
                 claim(self.store, self.shard, Terms(self.attrs, self.sources), self.negotiate)
             )
+            if self.shard.total > 1:
+                note_started(self.store, *self.shard)
             folder = self.store
             if not backend_of(folder).can_append:
                 folder = Location(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -94,6 +105,8 @@ class Job:
             with closing(self._execute(work, missing, destination)) as parts:
                 for part in parts:
                     self._note(report, part)
+            if not (problems or report.stopped_early):
+                self._note_finished(report, history)
             stored = self._index(report)
         # Another shard's last record may be seen before its writer takes it back.
         if (
@@ -114,7 +127,7 @@ class Job:
         """Runs the job into a hidden store, whose archives then move in."""
         staging = self.store.join(STAGING)
         own = Terms(decode_attrs(encode_attrs(self.attrs)), self.sources)
-        with changing(self.store):
+        with changing(self.store, may_refill=True):
             settings = read_settings(self.store)
             terms = self.negotiate(settings, own) if self.negotiate else own
             # Where `extract` has recorded how it stores values, it must go on in that way.
@@ -140,6 +153,12 @@ class Job:
             report.warnings.setdefault(errors.FeatstoreWarning.__name__, change)
             warnings.warn(change, errors.FeatstoreWarning, stacklevel=4)
 
+    def _note_finished(self, report: Report, history: History) -> None:
+        if self.shard.total > 1:
+            note_finished(self.store, *self.shard)
+        elif report.skipped or not history.count:  # It is the same job, run without shards.
+            forget_shards(self.store)
+
     def _history(self) -> History:
         try:
             catalog = Catalog(Scope(self.store), is_live=True)
@@ -155,14 +174,18 @@ class Job:
     def _index(self, report: Report) -> int | None:
         """Gives the number of arrays, unless another job gave some of the same ids."""
         with store_lock(self.store):
+            if self.shard.total > 1 and (losses := refused_losses(self.store)):
+                # They may be other shards', and the last of those to run will index the store.
+                report.warnings.setdefault(errors.FeatstoreWarning.__name__, losses[0].message)
+                return None
             try:
-                return update_index(self.store)
+                return commit_index(self.store)
             except DuplicateIdError:
                 if (failed := self._drop_repeats()) is None:
                     raise
             # Repeats between other shards are theirs to drop, and the last to do so indexes.
             with suppress(DuplicateIdError):
-                update_index(self.store)
+                commit_index(self.store)
         self._note(report, Report(written=-min(len(failed), report.written), failed=failed))
         return None
 

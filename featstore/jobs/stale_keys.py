@@ -22,8 +22,7 @@ from featstore.format.keys import split_check, with_check
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
-from featstore.storage.settings import SETTINGS_NAME
-from featstore.store.index.format import INDEX_NAME
+from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
 from featstore.store.store import open as open_store
 from featstore.store.store import view_of
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 import warnings
 import weakref
 from contextlib import suppress
@@ -19,13 +20,13 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, _ENOTSU
 class LockedFile:
     """A file opened for writing by one holder. The lock ends with the holder's process."""
 
-    def __init__(self, location: Location, flags: int, busy: str) -> None:
-        """`busy` is the message for when another holds the lock."""
+    def __init__(self, location: Location, flags: int, busy: str, patience: float = 0) -> None:
+        """`busy` is the message for when another holds the lock for over `patience` seconds."""
         self._file = posix.open_owned(location.path, os.O_RDWR | flags)
         self.fd = self._file.fileno()
         _held.add(self)
         try:
-            posix.lock(self.fd)
+            _lock(self.fd, patience)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 self._drop()
@@ -49,6 +50,26 @@ class LockedFile:
     def _drop(self) -> None:
         self.fd = -1
         self._file.close()
+
+
+def _lock(fd: int, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return posix.lock(fd)
+        time.sleep(0.002)
+    return posix.lock(fd)
+
+
+def is_locked(location: Location) -> bool:
+    """Whether a writer has the file open. Asking holds the lock for an instant."""
+    with suppress(OSError), open(location.path, "rb") as file:
+        try:
+            posix.share_lock(file.fileno())
+        except BlockingIOError:
+            return True
+        posix.unlock(file.fileno())  # A child that was forked meanwhile would keep it.
+    return False
 
 
 def make_folder(path: str) -> None:

@@ -81,6 +81,11 @@ def lock(fd: int, wait: bool = False) -> None:
     fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
+def share_lock(fd: int) -> None:
+    """Raises `BlockingIOError` if another descriptor holds the exclusive lock."""
+    fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
 def unlock(fd: int) -> None:
     fcntl.flock(fd, fcntl.LOCK_UN)
 

@@ -2,9 +2,10 @@
 
 import json
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from typing import Any
 
 from featstore.errors import (
@@ -20,11 +21,13 @@ from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.files import LockedFile, make_folder
-from featstore.storage.folders import whole_file
+from featstore.storage.folders import real_path, whole_file
 from featstore.storage.location import Location
 
 SETTINGS_NAME = "featstore.json"
+INDEX_NAME = "featstore.index"
 _INDENTED_BYTES = 2**16  # Indenting can make a text 130 times as long.
+_holders: set[tuple[int, int, str]] = set()  # of store locks: the process, thread and folder
 
 
 def read_settings(root: Location) -> dict[str, Any]:
@@ -76,15 +79,26 @@ def changes_in(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 @contextmanager
 def store_lock(store: Location) -> Iterator[None]:
-    """Makes the shards and writers of a local store take turns at its settings and its index."""
+    """Makes the shards and writers of a local store take turns at its settings and its index.
+
+    A thread that holds the lock may take it again.
+    """
+    holder = os.getpid(), threading.get_ident(), real_path(store)
+    if holder in _holders or not backend_of(store).can_lock:
+        yield
+        return
     lock = None
-    while backend_of(store).can_lock and lock is None:
+    while lock is None:
         try:
             lock = lock_in(store, ".store.lock", "")
         except BusyError:
             time.sleep(0.05)
-    with closing(lock) if lock else nullcontext():
-        yield
+    with closing(lock):
+        _holders.add(holder)
+        try:
+            yield
+        finally:
+            _holders.discard(holder)
 
 
 def lock_in(store: Location, name: str, busy: str) -> LockedFile:

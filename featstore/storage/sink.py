@@ -10,6 +10,7 @@ from featstore.storage.location import Location
 from featstore.storage.posix import sync_file, sync_folder
 
 _TAIL_BYTES = 64
+_PATIENCE = 0.05  # seconds, for a reader that is asking whether the archive has a writer
 
 
 class LocalSink:
@@ -27,7 +28,8 @@ class LocalSink:
         busy = "another writer has this archive open. Give each writer an archive of its own."
         try:
             make_folder(os.path.dirname(location.path))
-            self._file = LockedFile(location, os.O_CREAT | (os.O_EXCL if exclusive else 0), busy)
+            flags = os.O_CREAT | (os.O_EXCL if exclusive else 0)
+            self._file = LockedFile(location, flags, busy, _PATIENCE)
             # By its path, since some network file systems number an open file differently.
             self._opened = os.stat(location.path)
             status = os.fstat(self._file.fd)

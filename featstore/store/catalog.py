@@ -3,26 +3,25 @@
 import json
 import os
 import threading
-import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from featstore.archive.listing import read_chain
-from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, storage_error
+from featstore.errors import CorruptError, MissingFileError, storage_error
 from featstore.format import zstd
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.changes import ChangedError
 from featstore.storage.disk_cache.options import CacheOptions, through
-from featstore.storage.folders import may_list, whole_file
+from featstore.storage.folders import may_list
 from featstore.storage.location import Location
 from featstore.storage.posix import path_of
-from featstore.store.index.building import write_index
-from featstore.store.index.format import INDEX_NAME, Member, StaleIndexError
+from featstore.store.index.building import replace_index, write_index
+from featstore.store.index.format import Member, StaleIndexError
 from featstore.store.index.opening import open_index, try_index
 from featstore.store.index.reader import StoreIndex
-from featstore.store.members import Scope, lost_archives, stored_index
+from featstore.store.members import Scope, stored_index
 
 T = TypeVar("T")
 _TRIES = 8
@@ -33,16 +32,24 @@ class Catalog:
     """A snapshot of a store's ids. Threads may share one, and it pickles to a few paths."""
 
     def __init__(
-        self, scope: Scope, is_live: bool = False, cache: CacheOptions | None = None
+        self,
+        scope: Scope,
+        is_live: bool = False,
+        cache: CacheOptions | None = None,
+        check: Callable[[], None] | None = None,
     ) -> None:
-        """A remote store's index is believed as it is, unless `is_live` asks for a listing."""
+        """A remote store's index is believed as it is, unless `is_live` asks for a listing.
+
+        `check` is called before an index is built, because the stored one is not fresh.
+        """
         self.scope, self.cache = scope, cache
-        self._index: StoreIndex | None = _load(scope, is_live)
+        self._index: StoreIndex | None = _load(scope, is_live, check)
         self.contents = self._index.contents
         self._reset()
 
     def _reset(self) -> None:
         self.known_headers: set[str] = set()
+        self._is_pinned = False
         self._locks: dict[int, threading.Lock] = {}  # by process, so that a fork gets its own
         self._locations: dict[str, Location] = {}
         self._successor: tuple[Catalog, dict[str, Member]] | None = None
@@ -80,13 +87,19 @@ class Catalog:
             self._locations[member.name] = location
         return location
 
+    def pinned(self) -> "Catalog":
+        """A copy that has no successors: a read of an archive that has changed fails."""
+        copy = Catalog.__new__(Catalog)
+        copy.__setstate__({"_index": self.index(), **self._identity(), "_is_pinned": True})
+        return copy
+
     def successor(self, suspects: Collection[Member]) -> "Catalog | None":
         """A catalog of the archives as they are now, if one of these has changed.
 
         It looks at those alone, since listing the store for each damaged array would add up.
         """
         may_look = backend_of(self.scope.root).has_cheap_requests
-        if not may_look or all(map(self._is_current, suspects)):
+        if self._is_pinned or not may_look or all(map(self._is_current, suspects)):
             return None
         if self._successor:
             catalog, members = self._successor
@@ -116,8 +129,10 @@ class Catalog:
             hints = (path_of(self._index.fd, os.getpid()),)
             sizes = zstd.compress(json.dumps([m[:2] for m in self._index.members]).encode())
             sizes = sizes if len(sizes) <= _MAX_PICKLED_BYTES else b""
-        state = {"scope": self.scope, "cache": self.cache, "contents": self.contents}
-        return state | {"_index": None, "_hints": hints, "_sizes": sizes}
+        return self._identity() | {"_index": None, "_hints": hints, "_sizes": sizes}
+
+    def _identity(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("scope", "contents", "cache", "_is_pinned")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset()
@@ -172,13 +187,13 @@ def changed_error(root: Location) -> ChangedError:
 
 
 def save_index(root: Location) -> int:
-    """Writes a folder's store index, atomically, and gives the number of arrays."""
-    with whole_file(root.join(INDEX_NAME)) as file:
-        write_index(file, Scope(root), Scope(root).members())
-        return open_index(os.dup(file.fileno())).count
+    """Writes a folder's store index from its archives alone, and returns the number of arrays."""
+    return replace_index(root, Scope(root).members())
 
 
-def _load(scope: Scope, is_live: bool = False) -> StoreIndex:
+def _load(
+    scope: Scope, is_live: bool = False, check: Callable[[], None] | None = None
+) -> StoreIndex:
     is_slow = not backend_of(scope.root).has_cheap_requests
     index = None if is_slow and scope.files else stored_index(scope.root)
     if index and is_slow and not is_live:
@@ -186,11 +201,8 @@ def _load(scope: Scope, is_live: bool = False) -> StoreIndex:
     now = scope.members()
     if index and _is_fresh(scope, index.members, now):
         return index
-    lost = lost_archives(scope, index)
-    if lost and not is_slow:  # `compact` may have run since the index was read.
-        lost = lost_archives(scope, stored_index(scope.root))
-    for message in lost.values():
-        warnings.warn(message, FeatstoreWarning, stacklevel=2)
+    if check:
+        check()
     if is_slow or scope.files:
         return _build(scope, now)
     for _ in range(_TRIES):

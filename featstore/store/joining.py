@@ -1,12 +1,13 @@
 """`featstore.join`: the fields of several stores, side by side under their ids."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
 from featstore.errors import UnknownIdError, UnsupportedError, UsageError, quoted
 from featstore.format.fields import check_names
 from featstore.format.layout import Array
+from featstore.storage.folders import real_path
 from featstore.store.samples import FieldGroup, Samples
 from featstore.store.store import Store, samples_of, view_of
 from featstore.store.view import View
@@ -26,6 +27,7 @@ def join(*parts: Store | Mapping[str, Store], how: str = "left") -> Store:
     if not groups:
         raise UsageError("join needs at least one store.")
     _check_fields(groups)
+    groups = _on_one_snapshot(groups)
     first = groups[0].view
     places = [None, *(_places(first, group, how) for group in groups[1:])]
     is_kept = np.ones(len(first), bool)
@@ -79,6 +81,31 @@ def _check_fields(groups: list[FieldGroup]) -> None:
                 )
             owners[name] = group.view
     check_names(Samples(groups).kinds)
+
+
+def _on_one_snapshot(groups: list[FieldGroup]) -> list[FieldGroup]:
+    """Parts of one store are read separately, so one could get old values and another new ones.
+
+    They must start from the same contents, and none may follow its archives when they change.
+    """
+    parts: dict[Hashable, list[int]] = {}
+    for number, group in enumerate(groups):
+        scope = group.view.catalog.scope
+        places = scope.folders or (scope.files.values() if scope.files else [scope.root])
+        parts.setdefault(frozenset(map(real_path, places)), []).append(number)
+    groups = list(groups)
+    for numbers in (numbers for numbers in parts.values() if len(numbers) > 1):
+        first = groups[numbers[0]].view.catalog
+        for number in numbers:
+            view = groups[number].view
+            if view.catalog.contents != first.contents:
+                raise UsageError(
+                    f"{first.scope.root} has changed between the two times that it was opened, so "
+                    "a join would mix old and new values. Open it once, and join views of that."
+                )
+            pinned = View(view.catalog.pinned(), view.handles, view.selection, view.field)
+            groups[number] = groups[number]._replace(view=pinned)
+    return groups
 
 
 def _places(first: View, group: FieldGroup, how: str) -> Array | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from featstore.archive.listing import check_is_archive, read_chain
+from featstore.archive.listing import check_is_archive
 from featstore.errors import (
     AccessError,
     FeatstoreError,
@@ -15,9 +15,10 @@ from featstore.errors import (
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.format.header import is_unstarted
 from featstore.storage.access import backend_of, open_source, statuses
-from featstore.storage.folders import exists, is_folder, matches, may_list
+from featstore.storage.folders import exists, is_folder, matches, may_list, walk
 from featstore.storage.location import Location, Options, PathLike
-from featstore.store.index.format import INDEX_NAME, Member
+from featstore.storage.settings import INDEX_NAME
+from featstore.store.index.format import Member
 from featstore.store.index.opening import try_index
 from featstore.store.index.reader import StoreIndex
 
@@ -27,6 +28,7 @@ SUFFIX = ".lca"
 class Scope(NamedTuple):
     root: Location
     files: Mapping[str, Location] | None = None  # None for every archive under the root
+    folders: tuple[Location, ...] = ()  # those that were named, and gave some of the files
 
     def locate(self, name: str) -> Location:
         return self.files[name] if self.files else self.root.join(name)
@@ -63,12 +65,17 @@ class Scope(NamedTuple):
 def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope:
     """From a folder, an archive, a glob pattern, a URL, or a list of those."""
     if isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable):
-        location = Location(source, options)
-        if _names_a_folder(location):
-            return Scope(location)
-        files = list(_expand(location))
+        named = [Location(source, options)]
+        if _names_a_folder(named[0]):
+            return Scope(named[0])
     else:
-        files = [file for path in source for file in _expand(Location(path, options))]
+        named = [Location(path, options) for path in source]
+    folders: list[Location] = []
+    files = [file for location in named for file in _expand(location, folders)]
+    return _scope_of(files)._replace(folders=tuple(folders))
+
+
+def _scope_of(files: list[Location]) -> Scope:
     if not files:
         raise UsageError("a store needs at least one archive, and none was given.")
     if len(files) == 1:
@@ -93,13 +100,15 @@ def _names_a_folder(location: Location) -> bool:
     return not is_pattern and not location.basename.endswith(SUFFIX)
 
 
-def _expand(location: Location) -> Iterator[Location]:
+def _expand(location: Location, folders: list[Location]) -> Iterator[Location]:
+    """Yields archives, and adds the folders that it meets to `folders`."""
     if _names_a_folder(location):
+        folders.append(location)
         yield from map(location.join, archives_in(location))
     elif (found := matches(location)) != [location]:
         for match in found:
             if match.basename.endswith(SUFFIX) or is_folder(match):
-                yield from _expand(match)
+                yield from _expand(match, folders)
     elif not backend_of(location).has_cheap_requests or exists(location):
         yield location
     elif exists(location.with_suffix(SUFFIX)):  # as a writer names it
@@ -114,26 +123,10 @@ def archives_in(folder: Location) -> list[str]:
     return [member.name for member in (index.members if index else Scope(folder).members())]
 
 
-def lost_archives(scope: Scope, index: StoreIndex | None) -> dict[str, str]:
-    """The archives that a folder's index lists and that are gone or cut short, and what to say."""
-    if index is None or scope.files:
-        return {}
-    sizes, lost = {member.name: member.size for member in scope.members()}, {}
-    for listed in index.members:
-        if listed.arrays and sizes.get(listed.name, 0) < listed.size:
-            state = "is gone"
-            with (
-                suppress(MissingFileError),
-                closing(open_source(scope.locate(listed.name))) as file,
-            ):
-                is_replaced = read_chain(file, file.size)
-                state = "" if is_replaced else "is shorter than when the store was indexed"
-            if state:
-                lost[listed.name] = (
-                    f"{scope.locate(listed.name)} {state}, so arrays may be missing. Run "
-                    "`featstore verify`, or `featstore index` if that was meant."
-                )
-    return lost
+def stores_inside(folder: Location, marks: tuple[str, ...] = (INDEX_NAME,)) -> list[Location]:
+    """The folders below this one that have one of these files."""
+    paths = (name.rpartition("/") for name in walk(folder, marks))
+    return list(map(folder.join, sorted({at for at, _, name in paths if at and name in marks})))
 
 
 def is_store(location: Location) -> bool:

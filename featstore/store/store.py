@@ -12,7 +12,6 @@ import numpy as np
 from featstore.arguments import as_integer, as_positions
 from featstore.errors import (
     AccessError,
-    MissingFileError,
     UsageError,
     quoted,
 )
@@ -38,6 +37,7 @@ from featstore.store.frames import StoreFrames
 from featstore.store.ids import Ids
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
+from featstore.store.opening import open_catalog
 from featstore.store.samples import Samples
 from featstore.store.selection import Selection
 from featstore.store.shapes import shapes_of
@@ -338,16 +338,14 @@ def open(
     storage_options: Options = None,
     cache: PathLike | None = None,
     cache_bytes: int | None = None,
+    allow_missing: bool = False,
 ) -> Store:
     """Opens a folder, one archive, a glob pattern, a list of those, or a URL, to read by id.
 
     With `cache`, what is read is kept in that local folder, which takes at most `cache_bytes`.
+    A store with an archive that is missing, cut or older than its index says is refused, unless
+    `allow_missing` asks for what is left.
     """
     options = CacheOptions.of(cache, cache_bytes)
-    catalog = Catalog(find_scope(source, storage_options), cache=options)
-    if not catalog.members() and not read_settings(catalog.scope.root):
-        raise MissingFileError(
-            f"{catalog.scope.root}: there are no archives (*.lca) here. Check the path, or make a "
-            "store with `featstore extract` or `featstore convert`."
-        )
+    catalog = open_catalog(find_scope(source, storage_options), options, allow_missing)
     return Store(catalog, handles or default_cache())

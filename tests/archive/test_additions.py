@@ -65,6 +65,7 @@ def test_the_chain_stays_short_and_lists_everything_in_order(path, counts):
     assert run_cli("verify", path).exit_code == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*was never closed")
 def test_a_kill_while_blocks_are_merged_loses_nothing(path):
     ids = append_each(path, [1] * 16)
     data, (merged,) = path.read_bytes(), chain_of(path)

@@ -124,6 +124,7 @@ def test_rows_that_a_resumed_writer_wrote_again_are_listed_once(path, ids):
 
 @pytest.mark.parametrize("ids", [IDS, range(12)])
 @pytest.mark.parametrize("first", [6, 7])
+@pytest.mark.filterwarnings("ignore:.*was never closed")
 def test_so_they_are_if_that_writer_is_killed_too(path, ids, first):
     write(path, VECTORS, ids, is_closed=False)
     flip(path, slot_at(path, 7))
@@ -139,6 +140,7 @@ def test_so_they_are_if_that_writer_is_killed_too(path, ids, first):
         assert_same(store[str(ids[n])], VECTORS[n] * (-1 if first <= n <= 8 or n == 10 else 1))
 
 
+@pytest.mark.filterwarnings("ignore:.*was never closed")
 def test_a_row_takes_the_place_of_a_damaged_record(path):
     with featstore.Writer(path) as writer:
         writer.write("a", VECTORS[0])

@@ -137,8 +137,8 @@ def test_keys_outlive_removal_but_not_compaction():
     with featstore.Writer("store/a") as writer:
         keys = [writer.write(f"u{n}", np.full((50, 8), n), attrs={"n": n}) for n in range(4)]
     before, reader = Path("store/a.lca").read_bytes(), featstore.open("store")
-    Path("ids").write_text("u1 anna\r\nnobody\n")
-    report = json.loads(run_cli("remove", "store", "--ids", "ids", "--json").stdout)
+    Path("utt2spk").write_text("u1 anna\r\nnobody\n")
+    report = json.loads(run_cli("remove", "store", "--ids", "utt2spk", "--json").stdout)
     assert (report["removed"], report["unknown"]) == (1, ["nobody"])
     assert Path("store/a.lca").read_bytes().startswith(before)
     assert "u1" not in featstore.open("store/a.lca") and reader["u1"][0, 0] == 1

@@ -20,7 +20,7 @@ from featstore.jobs.job import Job
 from featstore.jobs.report import Report
 from featstore.storage import posix
 from featstore.storage.location import Location
-from featstore.store.index.format import INDEX_NAME
+from featstore.storage.settings import INDEX_NAME
 from samples import assert_same, fbank, flip, offset_of, on_grid, run_cli, write_archive
 
 SETTINGS = {"mel": {"codec": "grid", "chunk_frames": 50}, "codes": {"time_axis": 1}}

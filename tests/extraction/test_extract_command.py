@@ -146,8 +146,8 @@ def test_urls_are_fetched_at_once_with_retries_and_only_if_missing(server, monke
 
 def test_shards_on_the_command_line():
     paths = [write_audio(Path(f"{n}.wav"), 2000) for n in range(12)]
-    sizes = [
-        extract(*paths, "--shard", shard) or len(featstore.open("store"))
-        for shard in ("1/2", "2/2")
-    ]
-    assert 0 < sizes[0] < sizes[1] == 12
+    extract(*paths, "--shard", "1/2")
+    with pytest.warns(featstore.FeatstoreWarning, match="0/2 of its job did not finish"):
+        first = len(featstore.open("store"))
+    extract(*paths, "--shard", "2/2")
+    assert 0 < first < len(featstore.open("store")) == 12

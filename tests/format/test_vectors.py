@@ -111,6 +111,7 @@ def test_the_vectors_have_every_form_of_row_by_every_method():
 
 
 @pytest.mark.parametrize("name", VECTORS["samples"])
+@pytest.mark.filterwarnings("ignore:.*was never closed")
 def test_each_vector_of_samples_reads_by_field_and_by_key(name):
     vector, store = VECTORS["samples"][name], featstore.open(SPEC / name)
     assert (store.fields, list(store)) == (

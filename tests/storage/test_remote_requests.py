@@ -256,9 +256,11 @@ def test_an_upload_is_retried_and_its_archive_is_kept_if_it_still_fails(
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     options = {"storage_options": s3_options(server.url)}
-    server.fault = lambda number, path: 500 if number == 0 else None
+    # The first request asks whether the folder has an index that lists the old archive.
+    server.fault = lambda number, path: 500 if number == 1 else None
     write_archive("s3://bucket/a", {"a": [1]}, "w", **options)
-    assert len(server.requests) == 2 and not list(tmp_path.glob("*.lca"))
+    assert [one.path for one in server.requests][1:] == ["/bucket/a.lca"] * 2
+    assert not list(tmp_path.glob("*.lca"))
     server.fault = lambda number, path: 403
     with pytest.raises(PermissionError, match="is kept as") as caught:
         write_archive("s3://bucket/a", {"a": [2]}, "w", **options)

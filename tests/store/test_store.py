@@ -147,8 +147,9 @@ def test_a_stale_index_is_not_believed(folder, change):
         write_archive(folder / f"part-000{2 + (change == 'add')}", {"new": arrays["new"]}, "a")
     elif change == "remove":
         (folder / "part-0002.lca").unlink()
-        with pytest.warns(FeatstoreWarning, match="part-0002.lca is gone"):
-            assert_holds(featstore.open(folder), dict(list(arrays.items())[:10]))
+        with pytest.raises(featstore.CorruptError, match=r"part-0002\.lca is gone"):
+            featstore.open(folder)
+        assert_holds(featstore.open(folder, allow_missing=True), dict(list(arrays.items())[:10]))
         return
     else:
         write_archive(folder / "z", {"a": [1]})
@@ -224,10 +225,10 @@ def test_ids_whose_hashes_collide_stay_apart(folder, monkeypatch):
     assert [store.ids.index(id) for id in store] == list(range(15)) and "p1-9" not in store
 
 
-def test_an_archive_cut_short_since_indexing_gives_a_warning(folder):
+def test_an_archive_cut_short_since_indexing_is_refused(folder):
     indexed(folder)
     os.truncate(folder / "part-0001.lca", 400)
-    with pytest.warns(FeatstoreWarning, match="shorter than when the store was indexed"):
+    with pytest.raises(featstore.CorruptError, match="shorter than when the store was indexed"):
         featstore.open(folder)
 
 

@@ -22,8 +22,9 @@ from featstore.format.checksum import crc32c, crc32c_at
 from featstore.format.pack import LOCATOR_SIZE, PackDescriptor, pack_descriptor, parse_pack_locator
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
+from featstore.storage.settings import INDEX_NAME
 from featstore.store.catalog import save_index
-from featstore.store.index.format import HEADER_SIZE, INDEX_NAME, pack_header, parse_header
+from featstore.store.index.format import HEADER_SIZE, pack_header, parse_header
 from trials.chunks import mutate
 from trials.fuzz_archive import attempt, forge_checked, forge_index
 from trials.fuzz_samples import bits_of

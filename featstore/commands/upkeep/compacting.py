@@ -8,20 +8,24 @@ from itertools import count
 
 from featstore.archive.hiding import check_changeable
 from featstore.archive.moves import record_moves
+from featstore.archive.replacements import noting
+from featstore.commands.upkeep.duplicates import drop_duplicates
 from featstore.commands.upkeep.removing import existing_folder
 from featstore.conversion.planning import convert
-from featstore.errors import MissingFileError
-from featstore.jobs.changing import STAGING, changing, delete, swap
+from featstore.errors import BusyError, MissingFileError, UsageError, quoted
+from featstore.jobs.changing import STAGING, changing, commit_index, delete, swap
 from featstore.jobs.earlier_runs import LAST_RUN, next_run
 from featstore.jobs.inner_manifests import check_inner_manifests
 from featstore.jobs.journal import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
 from featstore.jobs.mending import RelocateReport
 from featstore.jobs.report import Failure, log
+from featstore.storage.access import statuses
+from featstore.storage.files import is_locked
 from featstore.storage.folders import exists, remove_folder, walk
 from featstore.storage.location import Location, PathLike
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog
-from featstore.store.index.format import INDEX_NAME, Member
+from featstore.store.index.format import Member
 from featstore.store.members import SUFFIX, Scope
 
 _ENDING = re.compile(r"(\.c\d+(_\d+)?)?(-outputs)?\.lca$", re.IGNORECASE)
@@ -35,18 +39,31 @@ class CompactReport:
     manifests: list[str] = field(default_factory=list)  # those rewritten
     dropped: list[Failure] = field(default_factory=list)  # their entries whose arrays are gone
     failed: list[Failure] = field(default_factory=list)
+    duplicates: int = 0  # ids that several archives held
 
 
-def compact(store: PathLike) -> CompactReport:
-    """Copies what is left of each archive with removed arrays to a new one, and deletes it."""
+def compact(store: PathLike, *, keep: str | None = None) -> CompactReport:
+    """Copies what is left of each archive with removed arrays to a new one, and deletes it.
+
+    Of an id that several archives hold, one copy is kept. If their values differ, `keep` must say
+    which: "first" or "last", in the store's order.
+    """
+    if keep not in (None, "first", "last"):
+        raise UsageError(f"keep is 'first' or 'last', not {quoted(keep)}.")
     root = existing_folder(store)
     report = CompactReport(str(root))
     mended: list[RelocateReport] = []
-    with changing(root, mended):
+
+    def on_duplicates() -> None:
+        report.duplicates = drop_duplicates(root, keep)
+
+    with changing(root, mended, on_duplicates=on_duplicates):
         members = Catalog(Scope(root)).members()
-        if old := [member for member in members if member.has_removals]:
-            _compact(root, old, report)
-        remove_folder(root.join(STAGING))
+        try:
+            if old := [member for member in members if member.has_removals]:
+                _compact(root, old, report)
+        finally:
+            remove_folder(root.join(STAGING))
     report.freed_bytes = sum(m.size for m in members) - sum(m.size for m in Scope(root).members())
     report.manifests = [one.manifest for one in mended]
     report.dropped = [entry for one in mended for entry in one.dropped]
@@ -67,22 +84,26 @@ def _compact(root: Location, members: list[Member], report: CompactReport) -> No
     with store_lock(root):  # No later archive may get the name of one that is deleted here.
         run = next_run(root, list(walk(root, SUFFIX)))
         write_settings(root, read_settings(root) | {LAST_RUN: run})
-        delete(root.join(INDEX_NAME))  # It would call those archives lost.
+        # Once the index lists no removed id, it finds all its ids after each move: nothing is lost.
+        commit_index(root)
     for member in members:
         if not member.arrays:
+            _check_has_no_writer(root, member)
             record_moves(root.join(member.name), [])
-        elif not _move_out(root, member.name, run, report):
+        elif not _move_out(root, member, run, report):
             continue
         _delete(root, member.name, report)
 
 
-def _move_out(root: Location, name: str, run: int, report: CompactReport) -> bool:
+def _move_out(root: Location, member: Member, run: int, report: CompactReport) -> bool:
     """Whether other archives now have all its arrays."""
+    name = member.name
     old, staging = root.join(name), root.join(STAGING)
     remove_folder(staging)
     if failed := convert(old.path, staging.path, jobs=0, archive_bytes=2**62).failed:
         report.failed += failed
         return False
+    _check_has_no_writer(root, member)
     stem, moves = _ENDING.sub("", name), {}
     ending = JOURNALED_SUFFIX if has_journal(name) else SUFFIX
     # These sort where the old name did. Another archive with this stem may have taken the first.
@@ -98,8 +119,16 @@ def _move_out(root: Location, name: str, run: int, report: CompactReport) -> boo
     return True
 
 
+def _check_has_no_writer(root: Location, member: Member) -> None:
+    """What a writer adds to an archive after it was listed would be deleted with it."""
+    archive = root.join(member.name)
+    if is_locked(archive) or statuses([archive])[0].size != member.size:
+        raise BusyError(f"{archive}: a writer is adding to it. Compact once that has closed.")
+
+
 def _delete(root: Location, name: str, report: CompactReport) -> None:
-    delete(archive := root.join(name))
+    with noting(archive := root.join(name), "dropped", inside=root):
+        delete(archive)
     if has_journal(name):
         delete(journal_of(archive))
     report.archives.append(str(archive))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from featstore.archive.listing import list_archive, read_chain
+from featstore.archive.listing import list_archive
 from featstore.archive.packs import ids_of
 from featstore.archive.removals import chosen_entries, count_ids
 from featstore.commands.verification.damage import Survey
@@ -36,11 +36,12 @@ from featstore.storage.access import open_source
 from featstore.storage.changes import ChangedError
 from featstore.storage.folders import matches, may_list
 from featstore.storage.location import Location
-from featstore.storage.settings import read_settings
+from featstore.storage.settings import INDEX_NAME, read_settings
 from featstore.storage.source import Source
 from featstore.store.catalog import Catalog
-from featstore.store.index.format import INDEX_NAME, StaleIndexError
+from featstore.store.index.format import StaleIndexError, spans_of
 from featstore.store.index.reader import StoreIndex
+from featstore.store.losses import Loss, find_losses, is_closed
 from featstore.store.members import Scope, archives_in, is_store, stored_index
 
 Progress = Callable[[int], object]  # takes the number of bytes just checked
@@ -149,21 +150,33 @@ def _discount_removed(source: Source, findings: Findings) -> None:
 def _verify_store(root: Location, findings: Findings, progress: Progress, watch: Watch) -> None:
     index = _sound_index(root, findings)
     before = len(findings.damaged)
+    losses = {loss.place.key: loss for loss in find_losses(Scope(root))}
     names = set(archives_in(root))
-    expectations: dict[str, Expected] = {}
-    start = 0
-    for member in index.members if index else ():
-        may_lack = _may_have_lost(root.join(member.name))
-        if may_lack or member.name in names:
-            positions = range(start, start + member.arrays)
-            expectations[member.name] = Expected(index, positions, may_lack)
-        start += member.arrays
-    if not names and not expectations and not index:
+    if not names and not index:
         findings.damaged.append(Finding(str(root), None, None, "there are no archives here."))
+    spans = spans_of(index.members) if index else {}
     fields: dict[str, Fields] = {}
-    for name in sorted({*names, *expectations}):
-        expected, note = expectations.pop(name, Expected()), partial(fields.setdefault, name)
-        findings.add(_file_findings(root.join(name), progress, watch, expected, note))
+    for name in sorted({*names, *spans}):
+        archive = root.join(name)
+        loss = losses.pop(archive.key, None)
+        may_lack = loss is not None and (
+            loss.is_refused or name not in names or not is_closed(archive)
+        )
+        expected = Expected(index, spans.get(name, range(0)), may_lack)
+        found = Findings()
+        if name in names:
+            note = partial(fields.setdefault, name)
+            found = _file_findings(archive, progress, watch, expected, note)
+        elif loss:
+            found.damaged = [_finding(loss), *_missing(str(archive), expected)]
+        if loss and name in names:
+            # An index from an older release may list an archive that a writer has since replaced.
+            if loss.is_refused and not found.damaged:
+                found.damaged.append(_finding(loss))
+            else:
+                found.notes.append(loss.message)
+        findings.add(found)
+    findings.damaged += map(_finding, losses.values())
     findings.damaged += (misfits := list(_misfits(root, fields)))
     try:
         read_settings(root)
@@ -188,11 +201,8 @@ def _misfits(root: Location, fields: dict[str, Fields]) -> Iterator[Finding]:
             yield Finding(str(root.join(name)), None, None, cause)
 
 
-def _may_have_lost(archive: Location) -> bool:
-    """A closed archive says itself what it holds, and may have replaced the one in the index."""
-    with suppress(FeatstoreError), closing(open_source(archive)) as source:
-        return not read_chain(source, source.size)
-    return True
+def _finding(loss: Loss) -> Finding:
+    return Finding(str(loss.place), None, None, loss.message)
 
 
 def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
@@ -212,7 +222,7 @@ def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
 
 
 def _missing(path: str, expected: Expected) -> Iterator[Finding]:
-    cause = "the store index lists it. If the archive was meant to go, run `featstore index`."
+    cause = "the store index lists it, and its archive is gone."
     rows = RowNamer(path, expected.ids_of)
     for entry in expected.entries():
         if is_run_key(entry.key):

@@ -2,11 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, groupby
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -25,12 +25,15 @@ from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import read_at
+from featstore.storage.settings import INDEX_NAME
 from featstore.store.index.format import (
     HEADER_SIZE,
-    INDEX_NAME,
     MAX_ARRAYS,
+    MIXED_FEATURES,
     ROW,
     ROW_DTYPE,
+    TRACKS_LOSSES,
+    UNFINISHED_SHARDS,
     Header,
     Member,
     StaleIndexError,
@@ -38,26 +41,43 @@ from featstore.store.index.format import (
     pack_members,
 )
 from featstore.store.index.opening import open_index
-from featstore.store.index.pack_building import PackSection, listed_rows
+from featstore.store.index.pack_building import IndexedRows, PackSection, listed_rows, rows_in_index
 from featstore.store.index.packed_reader import PackedIndex
 from featstore.store.index.reuse import EarlierIndex, RecordRun
 from featstore.store.members import Scope, stored_index
+from featstore.store.mixtures import mixture_warning
+from featstore.store.shards import unfinished_shards
 
 _STEP = 2**20
 _MAX_LISTINGS = 16
 _Yielding = dict[str, list[Entry]]  # by archive: entries with a pending removal that are left out
 
 
+class _Build(NamedTuple):
+    scope: Scope
+    archives: Sequence[Member]
+    earlier: EarlierIndex | None
+    flags: int
+    keeps_rows: bool
+
+
 def write_index(
-    file: IO[bytes], scope: Scope, archives: Sequence[Member], earlier: EarlierIndex | None = None
+    file: IO[bytes],
+    scope: Scope,
+    archives: Sequence[Member],
+    earlier: EarlierIndex | None = None,
+    flags: int = 0,
+    keeps_rows: bool = True,
 ) -> int:
     """Indexes the first `size` bytes of each archive. `file` is empty, and readable too.
 
     Archives that have not changed since the `earlier` index are copied from it, and not opened.
-    Gives the number of arrays.
+    With `keeps_rows`, the rows of a pack whose descriptor is damaged come from the stored index.
+    Returns the number of arrays.
     """
+    build = _Build(scope, archives, earlier, flags, keeps_rows)
     pending: _Yielding = {}
-    total = _write_checked(file, scope, archives, earlier, pending)
+    total = _write_checked(file, build, pending)
     if pending:  # All of these were left out, but only those whose ids are elsewhere give way.
         index, replaced = open_index(os.dup(file.fileno())), {}
         for name, entries in pending.items():
@@ -66,38 +86,32 @@ def write_index(
                 replaced[name] = list(taken)
         if replaced != pending:
             file.truncate(file.seek(0))
-            total = _write_checked(file, scope, archives, earlier, replaced)
+            total = _write_checked(file, build, replaced)
     return total
 
 
-def _write_checked(
-    file: IO[bytes],
-    scope: Scope,
-    archives: Sequence[Member],
-    earlier: EarlierIndex | None,
-    yielding: _Yielding,
-) -> int:
+def _write_checked(file: IO[bytes], build: _Build, yielding: _Yielding) -> int:
     with closing(PackSection()) as packs:
         members: list[Member] = []
-        parts = _parts(scope, archives, earlier, members, yielding)
-        total = _write(file, scope, parts, members, packs)
+        total = _write(file, build, _parts(build, members, yielding), members, packs)
     if packs.rows:
         index = PackedIndex(os.dup(file.fileno()))
         for pair in index.repeats(packs.suspects):
             entries = index.entries_at(pair)
             names = [index.members[entries.archives[number]].name for number in entries.file_of]
-            raise _repeated(index.ids_at(pair)[0], *map(scope.locate, sorted(names)))
+            raise _repeated(index.ids_at(pair)[0], *map(build.scope.locate, sorted(names)))
     return total
 
 
 def _write(
     file: IO[bytes],
-    scope: Scope,
-    parts: Iterator[RecordRun | ListedRows],
+    build: _Build,
+    parts: Iterator[RecordRun | IndexedRows],
     members: list[Member],
     packs: PackSection,
 ) -> int:
     """`members` fills as the parts are taken."""
+    scope = build.scope
     file.write(bytes(HEADER_SIZE))
     rows, lengths, contents, ids_checksum, total = [], [], 0, 0, 0
     for found in parts:
@@ -105,9 +119,9 @@ def _write(
             raise UsageError(
                 f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it."
             )
-        if isinstance(found, ListedRows):
+        if isinstance(found, IndexedRows):
             hashes = packs.add(total + packs.rows, len(members), found)
-            checksums = np.array([found.pack.seal, found.rows.start, found.rows.stop], "<u4")
+            checksums = np.array([found.seal, found.rows.start, found.rows.stop], "<u4")
         else:
             found.rows["text"] += np.uint64(file.tell())
             file.write(found.text)
@@ -126,9 +140,8 @@ def _write(
     packed_members = pack_members(members)
     is_plain = not packs.rows and not any(m.fields or m.has_removals for m in members)
     _refuse_other_fields(scope, members)
-    header = Header(
-        contents, total, file.tell() - HEADER_SIZE, len(packed_members), 0, packs.size(), is_plain
-    )
+    sizes = file.tell() - HEADER_SIZE, len(packed_members)
+    header = Header(contents, total, *sizes, 0, packs.size(), build.flags, is_plain)
     at = header.sections()
     file.write(bytes(at.rows - file.tell()))
     hashes, filled = np.empty(total, np.uint64), 0
@@ -166,26 +179,50 @@ def update_index(root: Location) -> int:
     if index := stored_index(root):
         earlier = EarlierIndex(scope, index)
         with suppress(StaleIndexError):
-            if [member[:3] for member in index.members] == [a[:3] for a in archives] and all(
-                earlier.number_of(archive) is not None for archive in archives
+            if (
+                [member[:3] for member in index.members] == [a[:3] for a in archives]
+                and all(earlier.number_of(archive) is not None for archive in archives)
+                and index.flags == _flags(scope, archives)
             ):
                 earlier.check()
                 return index.count
             if not isinstance(index, PackedIndex):  # Its rows are quick to list again.
-                with whole_file(root.join(INDEX_NAME)) as file:
-                    return write_index(file, scope, archives, earlier)
+                return replace_index(root, archives, earlier)
+    return replace_index(root, archives)
+
+
+def replace_index(
+    root: Location,
+    archives: Sequence[Member],
+    earlier: EarlierIndex | None = None,
+    keeps_rows: bool = True,
+) -> int:
+    """Atomically. It forgets any loss, so commands go through `commit_index`, which checks."""
     with whole_file(root.join(INDEX_NAME)) as file:
-        return write_index(file, scope, archives)
+        flags = _flags(Scope(root), archives)
+        return write_index(file, Scope(root), archives, earlier, flags, keeps_rows)
+
+
+def _flags(scope: Scope, archives: Sequence[Member]) -> int:
+    """They spare `open` from looking for these things in a store whose index is fresh."""
+    names, flags = [archive.name for archive in archives], TRACKS_LOSSES
+    if unfinished_shards(scope.root, names):
+        flags |= UNFINISHED_SHARDS
+    if mixture_warning(scope, names):
+        flags |= MIXED_FEATURES
+    return flags
 
 
 def _parts(
-    scope: Scope,
-    archives: Sequence[Member],
-    earlier: EarlierIndex | None,
-    members: list[Member],
-    yielding: _Yielding,
-) -> Iterator[RecordRun | ListedRows]:
+    build: _Build, members: list[Member], yielding: _Yielding
+) -> Iterator[RecordRun | IndexedRows]:
     """All arrays in the store's order. Adds each archive to `members`, with what was learnt."""
+    scope, archives, earlier = build.scope, build.archives, build.earlier
+    stored = cache(partial(stored_index, scope.root))
+
+    def kept_rows(name: str, entry: Entry) -> list[IndexedRows]:
+        return rows_in_index(stored(), name, entry) if build.keeps_rows else []
+
     known = [earlier.number_of(archive) if earlier else None for archive in archives]
     listings = _listings(scope, [a for a, old in zip(archives, known, strict=True) if old is None])
     starts = [0, *accumulate(member.arrays for member in earlier.members)] if earlier else []
@@ -206,7 +243,7 @@ def _parts(
             if listing.pending:
                 with closing(open_source(location)) as source:
                     listing.hide(source, yielding.setdefault(name, listing.pending))
-            for found in _listed(location, listing, number):
+            for found in _listed(location, listing, number, partial(kept_rows, name)):
                 yield found
                 count += len(found.rows)
             # What is pending depends on the other archives, so no later index may copy it.
@@ -222,7 +259,12 @@ def _parts(
             )
 
 
-def _listed(location: Location, listing: Listing, archive: int) -> Iterator[RecordRun | ListedRows]:
+def _listed(
+    location: Location,
+    listing: Listing,
+    archive: int,
+    kept_rows: Callable[[Entry], list[IndexedRows]],
+) -> Iterator[RecordRun | IndexedRows]:
     for block in listing.blocks():
         if not block.has_packs:
             yield RecordRun(block.text, _rows(block, archive), block.frames.copy())
@@ -239,7 +281,9 @@ def _listed(location: Location, listing: Listing, archive: int) -> Iterator[Reco
                     continue
                 for entry, listed in zip(group, packs, strict=False):
                     if isinstance(listed, ListedRows):
-                        yield listed
+                        yield IndexedRows.of(listed)
+                    elif kept := kept_rows(entry):
+                        yield from kept
                     else:
                         _warn(
                             f"{location}: {listed} The store lacks its {entry.frames:,} rows, from "
@@ -331,5 +375,6 @@ def _refuse_repeats(
 def _repeated(id: str, first: Location, second: Location) -> DuplicateIdError:
     return DuplicateIdError(
         f"the id {quoted(id)} is in both {first} and {second}. "
-        "Ids must be unique in a store: move one archive away, or open them separately."
+        "Ids must be unique in a store. In a local folder, `featstore compact` keeps one copy of "
+        "each. Or open the archives separately."
     )

@@ -2,13 +2,14 @@
 
 import json
 import struct
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from featstore.errors import CorruptError
 from featstore.format.checksum import crc32c
 from featstore.format.fields import Fields, pack_fields, parse_fields
 
-INDEX_NAME = "featstore.index"
 BLOCK_BITS = 16
 ROW = struct.Struct("<QQIIIH2x")  # text offset, id hash, key size, checksum, archive, id size
 ROW_DTYPE = [
@@ -24,12 +25,17 @@ MAX_ARRAYS = 2**32 - 1
 
 _MAGIC = b"\x89FSX\r\n\x1a\n"
 _PLAIN_VERSION, _VERSION = 1, 2  # Release 1 must not take the keys of samples for its own.
-_HEADER = struct.Struct("<8sIIQQQIQ8xI")
+_HEADER = struct.Struct("<8sIIQQQIQI4xI")
 HEADER_SIZE = _HEADER.size
+
+# The header's flags
+TRACKS_LOSSES = 1  # Its writer notes what it replaces, so any other change to an archive is a loss.
+UNFINISHED_SHARDS = 2
+MIXED_FEATURES = 4
 
 
 class StaleIndexError(CorruptError):
-    """The index cannot be used. It is only a cache, so callers rebuild it."""
+    """The index cannot be used. Callers build another from the archives."""
 
 
 class Member(NamedTuple):
@@ -44,6 +50,12 @@ class Member(NamedTuple):
     has_removals: bool = False
 
 
+def spans_of(members: Sequence[Member]) -> dict[str, range]:
+    """The positions of each archive's arrays, by its name."""
+    ends = accumulate(member.arrays for member in members)
+    return {one.name: range(end - one.arrays, end) for one, end in zip(members, ends, strict=True)}
+
+
 class Header(NamedTuple):
     contents: int  # a checksum of all records' checksums, in order
     arrays: int  # those that are not packed
@@ -51,6 +63,7 @@ class Header(NamedTuple):
     members_size: int
     table_checksum: int
     packs_size: int = 0
+    flags: int = 0
     is_plain: bool = True  # No member has fields, packs or removals.
 
     @property
@@ -95,7 +108,7 @@ def pack_header(header: Header) -> bytes:
 
 
 def lists_packs(header: bytes) -> bool:
-    return len(header) == HEADER_SIZE and _HEADER.unpack(header)[-2] > 0
+    return len(header) == HEADER_SIZE and _HEADER.unpack(header)[-3] > 0
 
 
 def parse_header(data: bytes, file_size: int) -> Header:

@@ -8,7 +8,6 @@ from featstore.errors import MissingFileError
 from featstore.storage.access import backend_of
 from featstore.storage.drafts import Draft, sweep, temporary_draft
 from featstore.storage.location import Location
-from featstore.storage.posix import read_at
 from featstore.store.index.format import HEADER_SIZE, StaleIndexError
 from featstore.store.index.opening import open_index, try_index
 from featstore.store.index.reader import StoreIndex
@@ -24,7 +23,7 @@ def copy_of(location: Location, is_suspect: bool = False) -> StoreIndex | None:
     folder = os.path.join(cache, "featstore")
     path = os.path.join(folder, hashlib.sha256(location.name.encode()).hexdigest()[:32] + ".index")
     index = None if is_suspect else try_index(path)
-    if index and read_at(index.fd, 0, HEADER_SIZE) == header:
+    if index and index.header == header:
         return index
     try:
         os.makedirs(folder, 0o700, exist_ok=True)

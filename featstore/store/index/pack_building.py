@@ -1,8 +1,9 @@
 """Builds the section of a store index that lists packed rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from hashlib import blake2b
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -11,14 +12,16 @@ from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields
-from featstore.format.layout import Array
+from featstore.format.layout import Array, Layout
 from featstore.format.pack import (
+    RowRun,
     check_columns,
     pack_layout,
     parse_layouts,
     parse_parameters,
     parse_run_key,
 )
+from featstore.format.row_ids import RowIds, count_of
 from featstore.runs import bounded_runs
 from featstore.storage.access import backend_of, read_each
 from featstore.storage.source import ByteRange, Source, run_plan
@@ -33,10 +36,40 @@ from featstore.store.index.pack_format import (
     pack_trailer,
     tags_of,
 )
+from featstore.store.index.packed_reader import PackedIndex
+from featstore.store.index.reader import StoreIndex
 
 _STEP = 2**20
 _AT_ONCE, _BYTES_AT_ONCE = 256, 2**24  # descriptors that are fetched together
 _POSITION = np.uint64(2**32 - 1)
+
+
+class IndexedRows(NamedTuple):
+    """All that a store index says of a run of rows, which is enough to read them."""
+
+    run: RowRun
+    seal: int
+    ids: RowIds
+    columns: list[tuple[Layout, bytes]]  # each with its coding parameters
+    bounds: Array  # of the rows' slots, from the start of the payload
+    has_attrs: bool
+
+    @classmethod
+    def of(cls, listed: ListedRows) -> "IndexedRows":
+        pack, rows = listed
+        layouts = parse_layouts(pack.head.layouts, find_codec)
+        return cls(
+            RowRun(pack.offset, pack.payload, rows.start),
+            pack.seal,
+            listed.ids,
+            list(zip(layouts, parse_parameters(pack.head.parameters), strict=True)),
+            pack.head.bounds()[rows.start * len(layouts) : rows.stop * len(layouts) + 1],
+            bool(pack.attrs or pack.row_attrs),
+        )
+
+    @property
+    def rows(self) -> range:
+        return range(self.run.first, self.run.first + count_of(self.ids))
 
 
 class PackSection:
@@ -55,17 +88,13 @@ class PackSection:
         if self._data:
             self._data.close()
 
-    def add(self, position: int, archive: int, listed: ListedRows) -> Array:
+    def add(self, position: int, archive: int, listed: IndexedRows) -> Array:
         """Gives what stands for each row's id in the checksum of all ids."""
-        pack, rows, ids = *listed, listed.ids
-        layouts = parse_layouts(pack.head.layouts, find_codec)
-        self._slots = slots = len(layouts)
-        for layout, parameters in zip(layouts, parse_parameters(pack.head.parameters), strict=True):
+        rows, ids, self._slots = listed.rows, listed.ids, len(listed.columns)
+        for layout, parameters in listed.columns:
             number = self._column(pack_layout(layout), parameters, layout.frames)
             self._columns_of += number.to_bytes(4, "little")
-        bounds = self._put(
-            pack.head.bounds()[rows.start * slots : rows.stop * slots + 1].astype("<u4")
-        )
+        bounds = self._put(listed.bounds.astype("<u4"))
         if isinstance(ids, range):
             id_size, at, hashes = NUMBERED, ids.start, np.arange(ids.start, ids.stop, dtype="<u8")
         else:
@@ -74,9 +103,8 @@ class PackSection:
             at = self._put(ids.bounds.astype("<u4").tobytes() * (id_size == VARIED) + ids.data)
             positions = np.arange(position, position + len(rows), dtype=np.uint64)
             self._names += (hashes & ~_POSITION | positions).tobytes()
-        has_attrs = bool(pack.attrs or pack.row_attrs)
-        run = position, len(rows), rows.start, archive, pack.seal, id_size, has_attrs
-        places = pack.payload - pack.offset, pack.payload, bounds, at
+        run = position, len(rows), rows.start, archive, listed.seal, id_size, listed.has_attrs
+        places = listed.run.payload - listed.run.offset, listed.run.payload, bounds, at
         self._runs += np.array((*run, *places), RUN_DTYPE).tobytes()
         self.rows += len(rows)
         return hashes
@@ -159,6 +187,24 @@ def listed_rows(
                 yield error
             except FeatstoreError as error:
                 raise placed(error, str(source.location)) from None
+
+
+def rows_in_index(index: StoreIndex | None, archive: str, entry: Entry) -> list[IndexedRows]:
+    """The rows of an archive's entry, as an index that was built before its pack was damaged."""
+    numbers = [
+        n for n, member in enumerate(index.members if index else ()) if member.name == archive
+    ]
+    if not (isinstance(index, PackedIndex) and numbers):
+        return []
+    with suppress(CorruptError):
+        run = parse_run_key(entry.key)
+        return [
+            IndexedRows(own, entry.checksum, *index.packs.contents_of(number), has_attrs)
+            for number in index.packs.runs_of_pack(numbers[0], run.payload, entry.checksum)
+            for own, has_attrs in [index.packs.run(number)]
+            if run.first <= own.first < run.first + entry.frames
+        ]
+    return []
 
 
 def _range(entry: Entry) -> ByteRange:

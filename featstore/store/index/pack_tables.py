@@ -10,9 +10,9 @@ import numpy as np
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError
 from featstore.format.cells import CHECKSUM_SIZE
-from featstore.format.layout import Array
+from featstore.format.layout import Array, Layout
 from featstore.format.pack import RowRun, parse_layouts
-from featstore.format.row_ids import Strings
+from featstore.format.row_ids import RowIds, Strings
 from featstore.once import cached_property
 from featstore.reading.rows import Column, Rows
 from featstore.store.index.format import StaleIndexError
@@ -97,6 +97,25 @@ class PackTables:
         names = "payload", "descriptor_size", "first", "has_attrs"
         payload, size, first, has_attrs = (int(self._runs[name][number]) for name in names)
         return RowRun(payload - size, payload, first), bool(has_attrs)
+
+    def runs_of_pack(self, archive: int, payload: int, seal: int) -> list[int]:
+        runs = self._runs
+        is_own = (
+            (runs["archive"] == archive) & (runs["payload"] == payload) & (runs["seal"] == seal)
+        )
+        numbers: list[int] = np.flatnonzero(is_own).tolist()
+        return numbers
+
+    def contents_of(self, run: int) -> tuple[RowIds, list[tuple[Layout, bytes]], Array]:
+        """A run's ids, the layout and parameters of each column, and the bounds of its slots."""
+        rows, first = np.arange(self._counts[run]), int(self._runs["ids"][run])
+        runs = np.full(len(rows), run)
+        is_numbered = self._runs["id_size"][run] == NUMBERED
+        ids = range(first, first + len(rows)) if is_numbered else self._texts(runs, rows)
+        columns = map(self._column, self._column_of[:, run].tolist())
+        bounds = self._bounds.of(runs, rows)
+        flat = np.append(bounds[:, :-1], bounds[-1, -1])
+        return ids, [(column.layout, column.parameters) for column in columns], flat
 
     def rows_at(self, positions: Array, found: Found, file_of: Array) -> Rows:
         order = (

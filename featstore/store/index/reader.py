@@ -52,7 +52,9 @@ class StoreIndex:
         """Takes over the descriptor."""
         self.fd, self._owner = fd, OwnedFile(fd)
         self._version = self._file_version()
-        header = parse_header(read_at(fd, 0, HEADER_SIZE), self._version[0])
+        self.header = read_at(fd, 0, HEADER_SIZE)
+        header = parse_header(self.header, self._version[0])
+        self.flags = header.flags
         self._data, at = IndexBytes(fd, header), header.sections()
         self.contents, self.records = header.contents, header.arrays
         self.members = parse_members(self._data.read(at.members, header.members_size))

@@ -1,0 +1,91 @@
+"""Mends a store in which several archives hold one id, by hiding all copies but one."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from featstore.archive.hiding import check_changeable, hide
+from featstore.archive.listing import list_archive
+from featstore.archive.packs import ids_of
+from featstore.errors import CorruptError, DuplicateIdError, quoted
+from featstore.format.header import is_bare
+from featstore.jobs.idset import IdSet
+from featstore.storage.access import open_source
+from featstore.storage.handles import default_cache
+from featstore.storage.location import Location
+from featstore.store.catalog import Catalog
+from featstore.store.members import Scope
+from featstore.store.store import Store
+
+_OPEN_ARCHIVES = 8
+
+
+def drop_duplicates(root: Location, keep: str | None) -> int:
+    """Returns the number of ids that it mended. If one is refused, nothing is changed.
+
+    `keep` chooses among different values, by the store's order. A damaged copy is never chosen
+    over one that can be read.
+    """
+
+    @lru_cache(_OPEN_ARCHIVES)
+    def opened(name: str) -> Store:
+        return Store(Catalog(Scope(root, {name: root.join(name)})), default_cache())
+
+    holders, losers = _holders(root), defaultdict[str, set[str]](set)
+    for id, names in sorted(holders.items(), key=lambda item: item[1]):
+        kept, kept_value = None, None
+        for name in reversed(names) if keep == "last" else names:
+            with suppress(CorruptError):
+                value = _comparable(opened(name)[id])
+                if kept is None:
+                    kept, kept_value = name, value
+                elif value != kept_value and keep is None:
+                    raise DuplicateIdError(
+                        f"the id {quoted(id)} has different values in {root.join(kept)} and "
+                        f"{root.join(name)}. Run `featstore compact {root}` with --keep first or "
+                        "--keep last, which go by the order of the archives' names."
+                    )
+        for name in set(names) - {kept or names[0]}:
+            losers[name].add(id)
+    for name in losers:
+        check_changeable(root.join(name))
+    for name, ids in losers.items():
+        hide(root.join(name), lambda page, ids=ids: [id in ids for id in page])  # type: ignore[misc]
+    return len(holders)
+
+
+def _holders(root: Location) -> dict[str, list[str]]:
+    """The archives of each repeated id, in the store's order."""
+    names, seen = [member.name for member in Scope(root).members()], IdSet()
+    holders: dict[str, list[str]] = {
+        id: [] for name in names for id in _ids_in(root.join(name)) if not seen.add(id)
+    }
+    for name in names:
+        for id in filter(holders.__contains__, _ids_in(root.join(name))):
+            holders[id].append(name)
+    return {id: names for id, names in holders.items() if len(names) > 1}
+
+
+def _ids_in(archive: Location) -> Iterator[str]:
+    """An id with a pending removal gives way to another archive's, so it is no duplicate."""
+    with closing(open_source(archive)) as source:
+        if not is_bare(source.start):
+            listing = list_archive(source)
+            listing.hide(source, listing.pending)
+            for entry in listing.entries():
+                with suppress(CorruptError):  # A damaged pack no longer tells its ids.
+                    yield from ids_of(source, [entry])
+
+
+def _comparable(value: Any) -> object:
+    """Values are compared by their bytes, so that NaN equals NaN."""
+    if isinstance(value, dict):
+        return {name: _comparable(field) for name, field in value.items()}
+    if isinstance(value, str | bytes):
+        return value
+    array = np.asarray(value)
+    return array.dtype, array.shape, array.tobytes()

@@ -1,0 +1,285 @@
+"""Compares what a store should hold, by its index and its record of shards, with what is there."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from featstore.archive.listing import Listing, list_archive, read_chain
+from featstore.archive.removals import chosen_entries
+from featstore.archive.replacements import has_note, index_header
+from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, quoted
+from featstore.format.archive_index import TRAILER_SIZE, Entry, parse_trailer
+from featstore.format.header import HEADER_SIZE, is_bare
+from featstore.format.layout import Array
+from featstore.once import cached_property
+from featstore.storage.access import backend_of, open_source, statuses
+from featstore.storage.files import is_locked
+from featstore.storage.folders import may_list
+from featstore.storage.location import Location
+from featstore.storage.source import Source
+from featstore.store.index.format import (
+    TRACKS_LOSSES,
+    UNFINISHED_SHARDS,
+    Member,
+    StaleIndexError,
+    spans_of,
+)
+from featstore.store.index.reader import StoreIndex
+from featstore.store.members import Scope, stored_index, stores_inside
+from featstore.store.shards import unfinished_shards
+
+_TRIES = 8
+_SHOWN_SHARDS = 8
+
+
+@dataclass(frozen=True)
+class Loss:
+    """An archive that is missing, cut or older than its store's index, or unfinished shards."""
+
+    root: Location  # of the store
+    name: str | None  # of the archive, and None for shards
+    cause: str
+    advice: str  # It names the command that mends the loss.
+    # False for shards, and with an index from an older release. A warning is given then.
+    is_refused: bool = False
+    is_refillable: bool = False  # whether running a job again can mend it
+    # The positions, in the stored index, of the ids that no archive has now.
+    positions: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause} {self.advice}"
+
+    @property
+    def place(self) -> Location:
+        return self.root.join(self.name) if self.name else self.root
+
+
+def find_losses(scope: Scope, is_thorough: bool = False) -> list[Loss]:
+    """Covers each folder that the scope names, and the stores inside those.
+
+    `is_thorough` also opens the archives that look unchanged, to find ids that only the stored
+    index still leads to.
+    """
+    found: dict[str, Loss] = {}
+    for folder in scope.folders if scope.files else [scope.root]:
+        inner = stores_inside(folder) if backend_of(folder).has_cheap_requests else []
+        for root in [*inner, folder]:
+            for loss in _settled_losses(root, is_thorough):
+                found.setdefault(loss.place.key, loss)
+    return list(found.values())
+
+
+def refuse_losses(losses: Iterable[Loss]) -> None:
+    """Raises for a certain loss, and otherwise warns of the others."""
+    losses = list(losses)
+    if refused := [loss for loss in losses if loss.is_refused]:
+        more = f" `featstore verify` lists {len(refused) - 1:,} more." if refused[1:] else ""
+        raise CorruptError(refused[0].message + more)
+    for loss in losses:
+        warnings.warn(loss.message, FeatstoreWarning, stacklevel=2)
+
+
+def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:
+    """Without an index, the only sign of a copy that was cut short is that it is not closed."""
+    for member in members:
+        if member.checksum is not None or member.size == HEADER_SIZE:
+            continue
+        archive = scope.locate(member.name)
+        if backend_of(archive).can_lock and is_locked(archive):
+            continue
+        with suppress(MissingFileError), closing(open_source(archive)) as source:
+            listing = _listing(source)  # Damage has had its own warning.
+            if not (is_bare(source.start) or listing.is_closed or listing.damage):
+                yield (
+                    f"{archive} was never closed, so arrays may be missing: its writer was killed, "
+                    "or a copy was cut short. Finish the job or the copy. If the archive is "
+                    "complete, `featstore index` on its folder ends this warning."
+                )
+
+
+def is_closed(archive: Location) -> bool:
+    """Whether it ends with an intact chain of indexes."""
+    with closing(open_source(archive)) as source:
+        return bool(read_chain(source, source.size))
+
+
+def _settled_losses(root: Location, is_thorough: bool) -> list[Loss]:
+    """The index and the archives cannot be read at one instant, and `compact` may change both.
+
+    So a loss counts only if two comparisons in a row find it, under the same index.
+    """
+    previous, losses = None, []
+    for _ in range(_TRIES):
+        with suppress(MissingFileError):  # An archive was deleted after it was listed.
+            index = stored_index(root)
+            now = _archives_now(root, index)
+            losses = list(_Comparison(root, index, now, is_thorough).losses()) if index else []
+            state = index and index.header, [loss.name for loss in losses]
+            if not losses or (state == previous and state[0] == index_header(root)):
+                return losses + _unfinished(root, index, now)
+            previous = state
+    return losses
+
+
+def _archives_now(root: Location, index: StoreIndex | None) -> list[Member]:
+    if may_list(root):
+        return Scope(root).members()
+    now = []
+    for member in index.members if index else ():
+        with suppress(MissingFileError):
+            (status,) = statuses([root.join(member.name)])
+            now.append(Member(member.name, status.size, status.mtime_ns))
+    return now
+
+
+def _unfinished(root: Location, index: StoreIndex | None, now: list[Member]) -> list[Loss]:
+    if not may_list(root):
+        shards = ["some shards"] if index and index.flags & UNFINISHED_SHARDS else []
+    elif shards := unfinished_shards(root, [member.name for member in now]):
+        shards[0] = f"the shard(s) {shards[0]}"
+    if not shards:
+        return []
+    rest = f" and {len(shards) - _SHOWN_SHARDS:,} more" if shards[_SHOWN_SHARDS:] else ""
+    named = ", ".join(shards[:_SHOWN_SHARDS]) + rest
+    advice = (
+        "Run the job with each missing --shard, or give them up with "
+        f"`featstore index {root} --accept-loss`."
+    )
+    return [Loss(root, None, f"{root} is incomplete: {named} of its job did not finish.", advice)]
+
+
+class _Comparison:
+    """Ids are compared, not files. So renaming an archive, or writing its ids again, is no loss."""
+
+    def __init__(
+        self, root: Location, index: StoreIndex, now: list[Member], is_thorough: bool
+    ) -> None:
+        self._root, self._index = root, index
+        self._now = {member.name: member for member in now}
+        self._listed = {member.name: member for member in index.members}
+        self._spans = spans_of(index.members)
+        self._unchanged = {
+            member.name
+            for member in now
+            if (listed := self._listed.get(member.name))
+            and listed.checksum is not None
+            and Scope(root).is_unchanged(listed, member)
+            and (not is_thorough or is_closed(root.join(member.name)))
+        }
+
+    def losses(self) -> Iterator[Loss]:
+        for listed in filter(self._is_suspect, self._index.members):
+            try:
+                loss = self._loss_of(listed)
+            except StaleIndexError:  # The index is damaged too, so only sizes can be compared.
+                now = self._now.get(listed.name)
+                is_less = now is None or now.size < listed.size
+                loss = self._described(listed, "arrays may be missing") if is_less else None
+            if loss:
+                yield loss
+
+    def _is_suspect(self, listed: Member) -> bool:
+        name, header = listed.name, self._index.header
+        if name in self._unchanged or has_note(self._root, header, name, "dropped"):
+            return False
+        if name not in self._now or not (listed.arrays or listed.has_removals):
+            return listed.arrays > 0
+        if listed.checksum is not None and self._now[name].size > listed.size:
+            with closing(open_source(self._root.join(name))) as source:
+                trailer = source.read(listed.size - TRAILER_SIZE, TRAILER_SIZE)
+            if len(trailer) == TRAILER_SIZE and parse_trailer(trailer).checksum == listed.checksum:
+                return False  # It has only grown.
+        return not has_note(self._root, header, name, "replaced")
+
+    def _loss_of(self, listed: Member) -> Loss | None:
+        span, now = self._spans[listed.name], self._now.get(listed.name)
+        if len(missing := span.start + np.flatnonzero(~self._is_present[span.start : span.stop])):
+            (first,) = self._index.ids_at(missing[:1])
+            effect = f"the store lacks {len(missing):,} of its ids, such as {quoted(first)}"
+            return self._described(listed, effect, missing)
+        if now is None:
+            return None
+        with closing(open_source(self._root.join(now.name))) as source:
+            listing = _listing(source)
+            was_closed = listed.checksum is not None
+            if was_closed and now.size < listed.size and not listing.is_closed:
+                return self._described(listed, "its end is missing", missing)
+            if listed.has_removals and (was_closed or not listing.has_removals):
+                for entry in self._entries(source, listing.entries(), lambda at: ~_in(span, at)):
+                    effect = (
+                        f"ids that were removed or replaced are back, such as {quoted(entry.id)}"
+                    )
+                    return self._described(listed, effect)
+            # A file with the same ids may be an update, so only its time shows that it is older.
+            is_older = backend_of(self._root).has_paths and now.mtime_ns < listed.mtime_ns
+            if was_closed and is_older and listing.link.checksum not in (0, listed.checksum):
+                return self._described(listed, "it holds earlier values")
+        return None
+
+    @cached_property
+    def _is_present(self) -> Array:
+        """For each listed id, whether a changed archive has it, or it was removed since.
+
+        An id that another listed archive hides may be one that was replaced long ago.
+        """
+        is_present = np.zeros(self._index.count, bool)
+        for name in self._now.keys() - self._unchanged:
+            with closing(open_source(self._root.join(name))) as source:
+                listing = _listing(source)
+                removed = [*listing.hidden, *listing.pending]
+                listing.hide(source, listing.pending)
+                for entries, span in (
+                    (listing.entries(), range(self._index.count)),
+                    (removed, self._spans.get(name, range(self._index.count))),
+                ):
+
+                    def mark(positions: Array, span: range = span) -> Array:
+                        is_present[positions[_in(span, positions)]] = True
+                        return np.zeros(len(positions), bool)
+
+                    list(self._entries(source, entries, mark))
+        return is_present
+
+    def _entries(
+        self, source: Source, entries: Iterable[Entry], takes: Callable[[Array], Array]
+    ) -> Iterator[Entry]:
+        """Those that it takes, given their ids' positions in the index, or -1."""
+        self._index.check_all()
+        return chosen_entries(source, entries, lambda ids: takes(np.array(self._index.find(ids))))
+
+    def _described(self, listed: Member, effect: str, missing: Array | None = None) -> Loss:
+        """A job can mend only a loss whose `missing` positions are known."""
+        root, now = self._root, self._now.get(listed.name)
+        if now is None:
+            state = "is gone"
+        elif now.size < listed.size:
+            state = "is shorter than when the store was indexed"
+        else:
+            state = "is damaged, or is not the file that was indexed"
+        rerun = "" if missing is None else ", or run the job that wrote it again"
+        cause = f"{root.join(listed.name)} {state}, so {effect}."
+        advice = (
+            f"Restore the file{rerun}. To go on with what is left, run `featstore index {root} "
+            "--accept-loss`, or read it with `featstore.open(..., allow_missing=True)`."
+        )
+        is_refused = bool(self._index.flags & TRACKS_LOSSES)
+        loss = Loss(root, listed.name, cause, advice, is_refused)
+        return loss if missing is None else replace(loss, is_refillable=True, positions=missing)
+
+
+def _listing(source: Source) -> Listing:
+    with suppress(CorruptError):  # Nothing can be read by id from such a file.
+        listing = list_archive(source)
+        deque(listing.blocks(), 0)  # Each block is parsed only when it is taken.
+        return listing
+    return Listing(str(source.location), 0)
+
+
+def _in(span: range, positions: Array) -> Array:
+    is_inside: Array = (positions >= span.start) & (positions < span.stop)
+    return is_inside
