@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from featstore.archive.appender import Appender
 from featstore.archive.listing import list_archive
-from featstore.archive.moves import successors_of
+from featstore.archive.moves import replacements_in_store_of, successors_of, was_compacted
 from featstore.archive.packs import ids_of
 from featstore.archive.store_attrs import StoreAttrs
 from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
@@ -80,7 +80,7 @@ class Writer:
         self._samples = SampleEncoding(fields)
         self._tables = TableEncoding(self._samples)
         location = Location(path, storage_options).with_suffix(".lca")
-        successors = successors_of(location)
+        successors, is_compacted = successors_of(location), was_compacted(location)
         if mode == "a" and successors and not exists(location):
             location = successors.pop()
         self._store_attrs = attrs = (
@@ -88,7 +88,7 @@ class Writer:
         )
         self._archive = attrs.open_archive(mode) if attrs else Appender(location, mode)
         try:
-            self._answer_for(successors, mode)
+            self._answer_for(successors, mode, is_compacted)
         except BaseException:
             self._archive.close(is_clean=False)
             raise
@@ -254,16 +254,16 @@ class Writer:
         state = ", closed" if self._archive.is_closed else ""
         return f"<Writer {self.path!r}: {len(self._archive):,} arrays{state}>"
 
-    def _answer_for(self, successors: list[Location], mode: str) -> None:
-        """What `compact` has moved out of an archive of this name still counts as written here."""
-        for successor in successors:
-            if mode == "w":
+    def _answer_for(self, successors: list[Location], mode: str, is_compacted: bool) -> None:
+        """What upkeep has moved out of an archive of this name still counts as written here."""
+        if mode == "w":
+            for successor in successors:
                 Writer(successor.path, "w").close()
-            else:
-                with closing(open_source(successor)) as source:
-                    self._archive.reserved_ids.update(
-                        ids_of(source, list_archive(source).entries())
-                    )
+        elif is_compacted or self._archive.has_removals:
+            for other in successors + replacements_in_store_of(self._archive.location):
+                with closing(open_source(other)) as source:
+                    ids = ids_of(source, list_archive(source).entries())
+                    self._archive.reserved_ids.update(ids)
 
     def _prepare(
         self, id: str, attrs: Mapping[str, Any] | None, changes: _Changes

@@ -80,7 +80,7 @@ class Appender:
             self._indexed = IndexChain(listing)
             self._new = {entry.id: entry for entry in listing.unindexed}
             self.fields = listing.fields
-            self._has_removals = listing.has_removals
+            self.has_removals = listing.has_removals
             if self.fields and not (len(self) or listing.damage or listing.has_removals):
                 # It died in its first sample.
                 self.fields, listing.end = (), HEADER_SIZE
@@ -274,7 +274,7 @@ class Appender:
             for block in removal_blocks(self.size, link, [entry], self.fields, REMOVAL):
                 self._put([block], len(block))
             self._indexed.note_removal(new, entry, parse_trailer(block))
-            self._new, self._has_removals = {}, True
+            self._new, self.has_removals = {}, True
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
@@ -330,14 +330,15 @@ class Appender:
         return noting(self.location, "replaced") if self._replaces and is_now else nullcontext()
 
     def _taken(self, id: str | None) -> DuplicateIdError:
+        holder = "the store" if id in self.reserved_ids else "this archive"
         return DuplicateIdError(
-            f"{self.location}: the id {quoted(id)} is already in this archive. "
+            f"{self.location}: the id {quoted(id)} is already in {holder}. "
             "To resume a job, test `id in writer` first."
         )
 
     def _take_fields(self, id: str, fields: Fields) -> None:
         """The first sample's become the archive's."""
-        if self.fields or len(self) or self._has_removals:
+        if self.fields or len(self) or self.has_removals:
             if problem := difference(fields, self.fields, "the archive"):
                 raise UsageError(
                     f"{self.location}: {quoted(id)} {problem}. Everything in a store has the same "

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from featstore.archive.fetch import fetch_record
@@ -28,8 +29,10 @@ from featstore.format.sample import check_of_fields, is_sample_key, parse_sample
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import exists, whole_file
 from featstore.storage.location import Location
+from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
 from featstore.storage.source import Source, run_plan
 
+REPLACEMENT_TAG = "new"  # in the names of the archives that `--replace` adds
 _VERSION = 1
 
 
@@ -74,6 +77,19 @@ def successors_of(archive: Location) -> list[Location]:
                 found.append(successor)
             pending += _successor_names(successor)
     return found[::-1]
+
+
+def replacements_in_store_of(archive: Location) -> list[Location]:
+    """The archives that `--replace` has added to the store. They may hold ids that this one had."""
+    if (store := store_of(Path(os.path.realpath(archive.path)))) is None:
+        return []
+    return [Location(one) for one in store.glob(f"part-*-{REPLACEMENT_TAG}-*.lca")]
+
+
+def store_of(archive: Path) -> Path | None:
+    """The store of an archive that upkeep has changed, which leaves an index or settings on top."""
+    names = INDEX_NAME, SETTINGS_NAME
+    return next((top for top in archive.parents if any((top / n).exists() for n in names)), None)
 
 
 def compacted_error(archive: Location) -> MissingFileError:

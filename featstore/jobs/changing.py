@@ -15,6 +15,7 @@ import numpy as np
 
 from featstore.archive.hiding import check_hideable, hide
 from featstore.archive.listing import list_archive
+from featstore.archive.moves import REPLACEMENT_TAG
 from featstore.archive.removals import Takes
 from featstore.archive.replacements import clear_notes, write_note
 from featstore.errors import DuplicateIdError, FeatstoreError, UsageError, quoted, storage_error
@@ -182,7 +183,9 @@ def replace_from(staging: Location, store: Location) -> int:
     run, moves = next_run(store, list(walk(store, SUFFIX))), {}
     for number, member in enumerate(new.members()):
         suffix = JOURNALED_SUFFIX if has_journal(member.name) else SUFFIX
-        moves[new.location(member)] = store.join(f"part-{run:03d}-new-{number:05d}{suffix}")
+        moves[new.location(member)] = store.join(
+            f"part-{run:03d}-{REPLACEMENT_TAG}-{number:05d}{suffix}"
+        )
     swap(affected, is_new, moves)
     return sum(hide(archive, is_new) for archive in affected)
 

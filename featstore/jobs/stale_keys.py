@@ -13,16 +13,15 @@ from functools import lru_cache
 from pathlib import Path
 
 from featstore.archive.listing import list_archive
-from featstore.archive.moves import key_owners, was_compacted
+from featstore.archive.moves import key_owners, store_of, was_compacted
 from featstore.errors import CorruptError, UnknownIdError, UsageError, quoted
 from featstore.external.lhotse.manifests import ManifestEntry, Stored, stored_arrays
 from featstore.external.lhotse.storage import ARCHIVE_TYPES, lhotse_reads
 from featstore.format.header import resembles_header
 from featstore.format.keys import split_check, with_check
 from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import exists
 from featstore.storage.location import Location
-from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
+from featstore.storage.settings import INDEX_NAME
 from featstore.store.store import open as open_store
 from featstore.store.store import view_of
 
@@ -146,10 +145,8 @@ def _has_removals(file: Location) -> bool:
 
 
 def _store_of(archive: Path) -> Path:
-    """Upkeep leaves an index or settings at the top of the store that it has changed."""
-    for folder in archive.parents:
-        if exists(Location(folder / INDEX_NAME)) or exists(Location(folder / SETTINGS_NAME)):
-            return folder
+    if store := store_of(archive):
+        return store
     raise UsageError(
         f"{archive}: no folder above it has a {INDEX_NAME}, so its store is unknown. Run "
         "`featstore index` on the store."

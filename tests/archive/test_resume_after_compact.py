@@ -60,3 +60,21 @@ def test_a_new_archive_of_the_old_name_refuses_the_successors_ids(packed):
         job(IDS, "x", 1, packed)
     assert job(IDS, value=2, packed=packed) == IDS[2:]
     assert held() == dict(zip(IDS, [0, 0, 2, 2, 2, 2], strict=True))
+
+
+def test_replacing_the_archive_replaces_what_was_moved_out_of_it():
+    job(IDS)
+    remove_and_compact("u2")
+    job(IDS[:2], "w", 1)
+    assert held() == {"u0": 1, "u1": 1} and not featstore.verify("s").damaged
+
+
+@pytest.mark.parametrize("is_compacted", [False, True])
+@pytest.mark.parametrize("replaced", [IDS[1:2], IDS[:3]])
+def test_a_resume_does_not_write_a_replaced_id_again(is_compacted, replaced):
+    job(IDS[:3])
+    featstore.extract(dict.fromkeys(replaced, 7), lambda n: np.full(4, n), "s", 0, replace=True)
+    if is_compacted:
+        featstore.compact("s")
+    assert job(IDS) == IDS[3:]
+    assert held() == dict.fromkeys(IDS, 0) | dict.fromkeys(replaced, 7)

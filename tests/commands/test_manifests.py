@@ -228,6 +228,16 @@ def test_no_damage_to_the_record_of_moves_gives_another_array():
     assert refused > record.stat().st_size - 12  # gzip has a few bytes that mean nothing.
 
 
+def test_relocate_drops_no_cut_because_an_archive_is_lost():
+    fill("records", "s/f", 3, "cuts.jsonl")
+    featstore.remove("s", ["0"])
+    featstore.compact("s")
+    before = Path("cuts.jsonl").read_text()
+    os.remove(next(Path("s").glob("*.lca")))
+    assert featstore.relocate("cuts.jsonl").failed
+    assert Path("cuts.jsonl").read_text() == before
+
+
 def test_the_record_of_numbered_rows_has_no_line_for_each_row():
     with featstore.Writer("s/f") as writer:
         writer.write_many(range(100_000), np.zeros((100_000, 2), "i4"))
