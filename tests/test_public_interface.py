@@ -49,7 +49,7 @@ def members(name, kind):
     if dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
         return
-    is_made_by_users = kind.__name__ not in ("Store", "Batches", "Loader")
+    is_made_by_users = kind.__name__ not in ("Store", "Batches", "Loader", "FrameLoader")
     for member, value in inspect.getmembers(kind):
         owner = next(base for base in kind.__mro__ if member in vars(base) or base is object)
         is_public = not member.startswith("_") or member in DUNDERS[not is_made_by_users :]

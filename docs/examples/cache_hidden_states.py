@@ -61,7 +61,6 @@ def main(folder: str) -> None:
     head = torch.nn.Linear(WIDTH, VOCABULARY)
     optimiser = torch.optim.Adam(head.parameters(), lr=0.01)
     for epoch in range(EPOCHS):
-        sampler.set_epoch(epoch)
         losses = []
         for batch in loader:
             # Each state predicts the next token. The mask is False in the prompt and the padding.

@@ -60,7 +60,6 @@ def main(folder: str) -> None:
     )
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
     for epoch in range(EPOCHS):
-        sampler.set_epoch(epoch)
         losses = []
         for batch in loader:
             scores = model(batch["features"].transpose(1, 2)).permute(2, 0, 1).log_softmax(-1)

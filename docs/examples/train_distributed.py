@@ -38,7 +38,7 @@ def train(rank: int, store_path: str, folder: Path, run: str, stop_after: int | 
 
     seen = []
     for epoch in range(sampler.epoch, EPOCHS):
-        sampler.set_epoch(epoch)  # keeps the place that was just loaded
+        sampler.set_epoch(epoch)  # keeps the ranks in step, and the place that was just loaded
         for batch in loader:
             # Predict each frame from the one before, on real frames only.
             is_real = torch.arange(1, batch.features.shape[1]) < batch.lengths[:, None]

@@ -90,6 +90,7 @@ class BatchRequest(NamedTuple):
     contents: int  # of the store in which the positions count
     entropy: int = 0  # for the transform's generator
     number: int = 0  # among the epoch's batches
+    epoch: int = 0
 
 
 class Loaded(NamedTuple):
@@ -99,6 +100,8 @@ class Loaded(NamedTuple):
     skipped: dict[str, str]  # the ids left out, and why
     frame_bytes: int | None  # for each frame of the request, if the batch tells
     array_frame_bytes: tuple[int, ...]  # the same for each padded array, to set its memory aside
+    number: int = 0  # This and the epoch are the request's.
+    epoch: int = 0
 
 
 @dataclass(frozen=True)

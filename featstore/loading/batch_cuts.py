@@ -1,8 +1,9 @@
 """Cuts an order of arrays into batches, and into a given number of them."""
 
 import heapq
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,6 +75,31 @@ def fit(cuts: Cuts, lengths: Array, edges: Array, limits: Limits, count: int) ->
         kept = np.sort(np.argsort(cuts.starts - cuts.stops, kind="stable")[:count])
         return Cuts(cuts.order, cuts.starts[kept], cuts.stops[kept])
     return cuts if limits.drop_last and not limits.max_frames else _split(cuts, count)
+
+
+def cuts_for_ranks(starts: Array, stops: Array, ranks: int) -> list[int]:
+    """Where to cut the last batches, so that the ranks can get equally many.
+
+    It cuts within the last round if that has enough arrays, and otherwise reaches back no further
+    than it must. It gives no cuts if all the batches together have too few.
+    """
+    count = len(starts)
+    missing = -count % ranks
+    spare = np.cumsum((stops - starts - 1)[::-1])
+    reach = max(int(spare.searchsorted(missing)) + 1, count % ranks)
+    if not missing or reach > count:
+        return []
+    tail = Cuts(np.empty(0, np.int64), starts[-reach:], stops[-reach:])
+    return sorted(set(_split(tail, reach + missing).starts.tolist()) - set(tail.starts.tolist()))
+
+
+def cut_list_for_ranks(batches: Sequence[Any], ranks: int) -> list[Any]:
+    """The batches, given as lists of positions, with the last ones cut by `cuts_for_ranks`."""
+    sizes = np.array([len(batch) for batch in batches if len(batch)], np.int64)
+    stops = np.cumsum(sizes)
+    if len(sizes) < len(batches) or not (cuts := cuts_for_ranks(stops - sizes, stops, ranks)):
+        return list(batches)
+    return np.split(np.concatenate(batches), np.union1d(stops[:-1], cuts))
 
 
 def _split(cuts: Cuts, count: int) -> Cuts:

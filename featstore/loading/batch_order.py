@@ -1,12 +1,13 @@
 """One epoch of a `BatchSampler`: the order of the arrays, its cuts, and the batches' order."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from featstore.format.layout import Array
-from featstore.loading.batch_cuts import Cuts, Limits, cut, fit
+from featstore.loading.batch_cuts import Cuts, Limits, cut, cuts_for_ranks, fit
 from featstore.loading.lengths import common_length
 from featstore.loading.mixture import Mixture, by_group, draw
 from featstore.loading.rng import random_bits
@@ -21,6 +22,8 @@ Order = Array | SortedPositions | range
 
 class BatchOrder:
     """The batches of all ranks. Equal batches are counted without any shuffling."""
+
+    tail_cuts: tuple[int, ...] = ()  # places in the order of the arrays
 
     def __init__(
         self,
@@ -58,6 +61,27 @@ class BatchOrder:
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    def evened_out(self, earlier_cuts: Sequence[int], first: int, ranks: int) -> "BatchOrder":
+        """This unshuffled order, cut so that the batches from `first` on make whole rounds."""
+        order = self._with_cuts(earlier_cuts)
+        if (len(order) - first) % ranks == 0:
+            return order
+        starts, stops = order._bounds()
+        return order._with_cuts(cuts_for_ranks(starts[first:], stops[first:], ranks))
+
+    def _with_cuts(self, places: Sequence[int]) -> "BatchOrder":
+        if not places:
+            return self
+        order = copy.copy(self)
+        vars(order).pop("_batches", None)
+        order._starts, order._stops = (np.union1d(ends, places) for ends in self._bounds())
+        order.tail_cuts = (*self.tail_cuts, *places)
+        return order
+
+    def _bounds(self) -> tuple[Array, Array]:
+        stops = np.minimum(_part(self._stops, 0, len(self)), len(self._lengths))
+        return _part(self._starts, 0, len(self)), stops
 
     def batches(self, numbers: range) -> Iterator[Array]:
         for first in range(0, len(numbers), _PAGE):
@@ -99,4 +123,4 @@ def _jittered(seed: int, epoch: int, lengths: Array | int, positions: Array) -> 
 
 def _part(order: Order, start: int, stop: int) -> Array:
     part = order[start:stop]
-    return np.arange(part.start, part.stop) if isinstance(part, range) else part
+    return np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part

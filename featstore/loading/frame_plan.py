@@ -16,6 +16,7 @@ from featstore.format.layout import Array
 from featstore.loading.frame_order import RunOrder, Runs, choose_cuts
 from featstore.loading.lengths import blocks, common_length
 from featstore.loading.rng import random_bits
+from featstore.loading.shares import DefaultWorldSize
 from featstore.once import cached_property
 
 DEFAULT_BUFFER_BYTES = 2**29
@@ -67,7 +68,8 @@ class FrameOptions:
         """Takes each option as a user gives it."""
         least = {"batch_size": 1, "seed": -(2**64), "world_size": 1, "buffer_bytes": 1}
         for name, value in vars(self).items():
-            vars(self)[name] = as_integer(name, value, least.get(name, 0))
+            if not isinstance(value, DefaultWorldSize):
+                vars(self)[name] = as_integer(name, value, least.get(name, 0))
         as_integer("rank", self.rank, 0, self.world_size - 1)
 
 

@@ -8,9 +8,15 @@ from numpy.typing import ArrayLike
 from featstore.errors import UsageError
 from featstore.format.checksum import crc32c
 from featstore.format.layout import Array
+from featstore.loading.batch_cuts import Limits
 from featstore.loading.rng import random_bits
 
 _MAX_DRAWS = 2**31
+_ROUNDING = 1 + 1e-6  # A sum of weights may fall short by rounding.
+_WEIGHTS_ADVICE = (
+    "A weight is how many times its array comes in an epoch, such as 0.5 or 3. For relative "
+    "weights, give `weights * len(weights) / weights.sum()`."
+)
 
 
 class Mixture(NamedTuple):
@@ -29,6 +35,32 @@ class Mixture(NamedTuple):
             f"{name}_checksum": None if values is None else crc32c(values.tobytes())
             for name, values in self._asdict().items()
         }
+
+    def check_fills_a_batch(self, lengths: Array, limits: Limits) -> None:
+        """Refuses weights that shrink an epoch to less than one batch, as probabilities do."""
+        if self.weights is None:
+            return
+        arrays = self.weights.sum() * _ROUNDING
+        frames = self.weights @ np.maximum(lengths, 1) * _ROUNDING
+        is_short = arrays < (limits.batch_size or np.inf) and frames < (limits.max_frames or np.inf)
+        if is_short and arrays < len(lengths):
+            raise UsageError(
+                f"the weights add up to {arrays:.3g}, so an epoch of these {len(lengths):,} arrays "
+                f"would be less than one batch. {_WEIGHTS_ADVICE}"
+            )
+
+    def count_in_small_groups(self, lengths: Array, limits: Limits) -> int:
+        """The number of arrays whose group can never fill a batch."""
+        if self.groups is None or not len(lengths):
+            return 0
+        times = np.ones(len(lengths)) if self.weights is None else self.weights
+        sizes = np.bincount(self.groups, np.ceil(times))
+        is_small = sizes < (limits.batch_size or np.inf)
+        if limits.max_frames:
+            longest = np.ones(len(sizes), np.int64)
+            np.maximum.at(longest, self.groups, lengths * (times > 0))
+            is_small &= (sizes + 1) * longest <= limits.max_frames
+        return int(np.count_nonzero(is_small[self.groups] & (times > 0)))
 
 
 def draw(weights: Array, seed: int, epoch: int) -> Array:
@@ -101,7 +133,7 @@ def _as_weights(given: ArrayLike, count: int) -> Array:
     if count and not 1 - 1e-6 <= (total := weights.sum()) <= _MAX_DRAWS:
         raise UsageError(
             f"the weights add up to {total:.3g}, and an epoch holds from 1 to {_MAX_DRAWS:,} "
-            "arrays. A weight is how many times its array comes in an epoch, such as 0.5 or 3."
+            f"arrays. {_WEIGHTS_ADVICE}"
         )
     return weights
 

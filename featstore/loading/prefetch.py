@@ -10,6 +10,7 @@ import numpy as np
 
 from featstore.format.layout import Array
 from featstore.loading.batch import BatchRequest, Loaded
+from featstore.loading.epoch_counter import OpenPass
 from featstore.loading.epochs import EpochPlan, load_batch
 from featstore.native import kernel
 
@@ -40,14 +41,11 @@ class Batches:
         return self._reader.skipped
 
     def __iter__(self) -> Iterator[Any]:
-        batches, self._current = self._current or self._reader.run(), None
-        self._passes.add(batches)
+        batches, self._current = self._current or self._begin(), None
         return batches
 
     def __next__(self) -> Any:
-        if self._current is None:
-            self._current = self._reader.run()
-            self._passes.add(self._current)
+        self._current = self._current or self._begin()
         return next(self._current)
 
     def __len__(self) -> int:
@@ -66,6 +64,10 @@ class Batches:
     def __repr__(self) -> str:
         return f"<Batches of {self._reader.plan.sampler!r:.200}>"
 
+    def _begin(self) -> Pass:
+        self._passes.add(batches := self._reader.run(self._reader.plan.begin_pass()))
+        return batches
+
 
 class _Reader:
     """No local variable here holds a batch or its future, so the loop's reference is the last."""
@@ -77,14 +79,14 @@ class _Reader:
         self._array_frame_bytes: list[int] = []
         self.skipped = 0
 
-    def run(self) -> Pass:
+    def run(self, opened: OpenPass) -> Pass:
         from concurrent.futures import ThreadPoolExecutor
 
         pool = ThreadPoolExecutor(self._threads, thread_name_prefix="featstore-prefetch")
         ahead: deque[tuple[Future[Loaded], int]] = deque()
         ready: list[Loaded] = []
         try:
-            requests = iter(self.plan)
+            requests = self.plan.requests()
             request = next(requests, None)
             while request or ahead or ready:
                 while request and self._has_room(ahead, request):
@@ -93,7 +95,9 @@ class _Reader:
                     ahead.append((pool.submit(*work, self._memory_for(frames)), frames))
                     request = next(requests, None)
                 if ready:
-                    self.skipped += self.plan.note_delivery(ready[0].skipped)
+                    self.skipped += self.plan.note_delivery(
+                        ready[0].skipped, ready[0].epoch, ready[0].number
+                    )
                     yield ready.pop().batch
                 else:
                     ready.append(ahead.popleft()[0].result())

@@ -22,6 +22,7 @@ from featstore.loading.epochs import Arrays, EpochPlan, Sampler
 from featstore.loading.frame_plan import DEFAULT_BUFFER_BYTES, FrameOptions
 from featstore.loading.frames import FrameBatches
 from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
+from featstore.loading.shares import DEFAULT_WORLD_SIZE
 from featstore.once import cached_property
 from featstore.reader import EndsLike
 from featstore.reading.casts import DTypeLike, as_dtype
@@ -213,9 +214,9 @@ class Store(Mapping[str, Any]):
         """The batch that `batches` would give for these positions, or for a mask, read at once."""
         options = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids)
         plan = EpochPlan(arrays_of(self), (as_positions(positions, len(self)),), options)
-        (request,) = plan
+        (request,) = plan.requests()
         loaded = plan.arrays.load(request, options, None)
-        plan.note_delivery(loaded.skipped)
+        plan.note_delivery(loaded.skipped, request.epoch, request.number)
         return loaded.batch
 
     def frame_batches(
@@ -225,7 +226,7 @@ class Store(Mapping[str, Any]):
         seed: int = 0,
         epoch: int = 0,
         rank: int = 0,
-        world_size: int = 1,
+        world_size: int = DEFAULT_WORLD_SIZE,
         start_batch: int = 0,
         buffer_bytes: int = DEFAULT_BUFFER_BYTES,
         fields: Iterable[str] | None = None,
@@ -236,6 +237,7 @@ class Store(Mapping[str, Any]):
         Runs of frames are read in a random order into a buffer of `buffer_bytes`, and drawn from
         there. The last batch may be short. Ranks get equally many frames, so up to
         `world_size - 1` are left out. `start_batch` skips so many of this rank's batches.
+        Each pass starts the next epoch, until `set_epoch` is called.
 
         A batch of samples is a dict of the `fields`, by default all arrays and numbers. A sample's
         arrays must be equally long, and its numbers are repeated for each frame.

@@ -10,6 +10,7 @@ from torch.utils import data
 
 from featstore.errors import UsageError
 from featstore.loading.batch import Loaded, LoadOptions, Transform
+from featstore.loading.epoch_counter import OpenPass
 from featstore.loading.epochs import Sampler
 from featstore.reading.casts import DTypeLike
 from featstore.store.store import Store, arrays_of
@@ -24,12 +25,20 @@ class Loader(data.DataLoader[Any]):
     sampler: Requests
 
     def __init__(self, dataset: Any, *args: Any, **options: Any) -> None:
-        """Lightning makes a loader anew, with a distributed sampler that would split ours."""
-        requests = dataset.requests
-        if isinstance(given := vars(options["batch_sampler"])["sampler"], data.DistributedSampler):
-            is_equal = given.total_size % given.num_replicas == 0  # It is not for predictions.
-            requests = requests.of_rank(given.rank, given.num_replicas, is_equal)
-        options["batch_sampler"] = AsBatchSampler(requests)
+        """Lightning makes a loader anew, with a sampler of its own that shows what it wants."""
+        requests, batch_sampler = dataset.requests, options["batch_sampler"]
+        given = vars(batch_sampler)["sampler"]
+        # To predict, it also wraps the batch sampler in one that records the positions.
+        is_predicting = not isinstance(batch_sampler, AsBatchSampler)
+        if is_predicting:
+            requests = requests.for_prediction()
+        elif isinstance(given, data.SequentialSampler):
+            requests = requests.for_overfitting()
+            dataset = dataset.with_requests(requests)  # It may be rebuilt again, for the ranks.
+        if isinstance(given, data.DistributedSampler):
+            requests = requests.of_rank(given.rank, given.num_replicas, not is_predicting)
+        ours = AsBatchSampler(requests)
+        options["batch_sampler"] = type(batch_sampler)(ours) if is_predicting else ours
         super().__init__(dataset, *args, **options)
         # Fabric's wrapper has a loader's attributes, but not its methods.
         methods = {name: getattr(requests, name) for name in ("state_dict", "load_state_dict")}
@@ -65,14 +74,15 @@ class Loader(data.DataLoader[Any]):
         return self.sampler.plan.length(self.sampler.share)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        opened = self.sampler.plan.begin_pass(self.sampler.share)
         self.sampler.is_waiting = True
-        return map(self.sampler.deliver, chain.from_iterable(self._start()))
+        return map(self.sampler.deliver, chain.from_iterable(self._start(opened)))
 
-    def _start(self) -> Iterator[Iterator[Loaded]]:
+    def _start(self, opened: OpenPass) -> Iterator[Iterator[Loaded]]:
         """It waits for the first `next`, since Lightning names the epoch after `iter`."""
         # torch draws the workers' seed here. An unbroken run made no such draw in mid-epoch.
         progress = self.sampler.plan.progress()
-        is_resumed = progress is not None and progress.first > 0
+        is_resumed = progress is not None and progress.pass_first > 0
         with self.sampler.for_our_loader(), torch.random.fork_rng([], enabled=is_resumed):
             started = super().__iter__()
         weakref.finalize(started, forget_ended_workers).atexit = False
@@ -103,6 +113,11 @@ def loader(
         raise UsageError(
             f"the loader takes no {min(taken)}: its sampler chooses the batches, and it pads them "
             "itself. For a DataLoader of your own, use featstore.torch.Dataset."
+        )
+    if not options.get("in_order", True):
+        raise UsageError(
+            "the loader takes no in_order=False: its state is a place in the sampler's order, so a "
+            "resumed run would lose some batches and repeat others."
         )
     loading = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
     arrays_of(store).check(loading)

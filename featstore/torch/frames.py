@@ -9,6 +9,7 @@ from torch.utils import data
 
 from featstore.errors import UsageError
 from featstore.format.tensors import to_array, to_tensor
+from featstore.loading.epoch_counter import OpenPass
 from featstore.loading.frame_order import Runs
 from featstore.loading.frame_plan import (
     DEFAULT_BUFFER_BYTES,
@@ -17,26 +18,39 @@ from featstore.loading.frame_plan import (
     FramePlan,
     Frames,
 )
-from featstore.loading.frames import for_epoch, mixed_ahead, reads_of
+from featstore.loading.frames import FrameEpochs, reads_of
+from featstore.loading.shares import DEFAULT_WORLD_SIZE
 from featstore.reading.casts import DTypeLike
 from featstore.store.frames import StoreFrames
 from featstore.store.store import Store, samples_of, view_of
 from featstore.torch.shared_memory import prepare_worker
-from featstore.torch.tensors import TAKEN_OPTIONS, unchanged
+from featstore.torch.tensors import TAKEN_OPTIONS, tensor_over, unchanged
 
 
 class _FrameReads(data.Sampler[Runs]):
     """Runs in the training process, so workers that persist still follow `set_epoch`."""
 
-    def __init__(self, plan: FramePlan) -> None:
-        self.plan = plan
+    plan: FramePlan  # of the pass that starts
+
+    def __init__(self, epochs: FrameEpochs) -> None:
+        self.epochs = epochs
+
+    def __len__(self) -> int:
+        """Lightning asks for it before it rebuilds the loader, which is then refused."""
+        return len(self.epochs)
 
     def __iter__(self) -> Iterator[Runs]:
         return reads_of(self.plan)
 
     def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
         """For training frameworks, which call `loader.sampler.set_epoch`."""
-        self.plan = for_epoch(self.plan, epoch, start_batch)
+        counter = self.epochs.counter
+        if counter.is_open and not counter.has_delivered and counter.first and not start_batch:
+            raise UsageError(
+                "Lightning's Trainer cannot resume a frame loader from a start_batch: it would "
+                "start the epoch anew, and cut every epoch short. Resume at the start of an epoch."
+            )
+        self.epochs.set_epoch(epoch, start_batch)
 
 
 class _FrameRuns(data.Dataset[dict[str, Any]]):
@@ -61,23 +75,37 @@ class FrameLoader(data.DataLoader[Any]):
     sampler: _FrameReads
     pins = False
 
+    def __init__(self, dataset: Any, *args: Any, **options: Any) -> None:
+        if not isinstance(options["sampler"], _FrameReads):
+            raise UsageError(
+                "Lightning tried to rebuild the frame loader around a sampler of its own. Give "
+                "the loader rank= and world_size=, and pass use_distributed_sampler=False to "
+                "Lightning. It cannot be used with overfit_batches."
+            )
+        super().__init__(dataset, *args, **options)
+
     def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
         """Chooses the epoch of the next pass, and how many of its batches to skip."""
-        self.sampler.set_epoch(epoch, start_batch)
+        self.sampler.epochs.set_epoch(epoch, start_batch)
 
     def __len__(self) -> int:
-        return len(self.sampler.plan)
+        return len(self.sampler.epochs)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._run(self.sampler.epochs.begin_pass("frame_loader"))
+
+    def _run(self, opened: OpenPass) -> Iterator[Any]:
         """It waits for the first `next`, since Lightning names the epoch after `iter`."""
+        epochs = self.sampler.epochs
+        plan = self.sampler.plan = epochs.plan()
         # Workers start here, before there is a thread of ours for a fork to copy.
-        with closing(mixed_ahead(self.sampler.plan, _as_columns(super().__iter__()))) as batches:
+        with closing(epochs.run(plan, _as_columns(super().__iter__()), opened)) as batches:
             yield from map(self._deliver, batches)
 
     def _deliver(self, batch: Any) -> Any:
         if isinstance(batch, dict):
             return {name: self._deliver(values) for name, values in batch.items()}
-        return to_tensor(batch).pin_memory() if self.pins else to_tensor(batch)
+        return to_tensor(batch).pin_memory() if self.pins else tensor_over(batch)
 
 
 def frame_loader(
@@ -88,7 +116,7 @@ def frame_loader(
     seed: int = 0,
     epoch: int = 0,
     rank: int = 0,
-    world_size: int = 1,
+    world_size: int = DEFAULT_WORLD_SIZE,
     start_batch: int = 0,
     buffer_bytes: int = DEFAULT_BUFFER_BYTES,
     fields: Iterable[str] | None = None,
@@ -108,7 +136,7 @@ def frame_loader(
     made = FrameLoader(
         _FrameRuns(frames),
         batch_size=None,
-        sampler=_FrameReads(FramePlan(frames, chosen)),
+        sampler=_FrameReads(FrameEpochs(frames, chosen)),
         num_workers=num_workers,
         collate_fn=unchanged,
         **options,

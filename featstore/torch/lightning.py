@@ -13,12 +13,13 @@ def move_to_ranks(checkpoint: dict[str, Any], world_size: int) -> None:
     had the epoch run on `world_size` ranks from the start.
     """
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
-    share = Share(0, world_size)
     for state in loop.get("state_dict", {}).get("combined_loader", ()):
         if "epoch_batches" in state and state.get("ranks", world_size) != world_size:
-            count = state["epoch_batches"]
+            count = state["epoch_batches"] + len(state.get("tail_cuts", ()))
+            cuts_tail = not (state["shuffle"] or state.get("drop_last"))
+            share = Share(0, world_size, cuts_tail=cuts_tail)
             first = state["batch"] * state["world_size"] + state.get("extra_batches", 0)
-            has_ended = count - first < state["ranks"]
+            has_ended = count - first < (1 if cuts_tail else state["ranks"])
             left = 0 if has_ended else len(share.numbers(first, count))
             steps = loop["epoch_loop.batch_progress"]["current"]
             change = len(share.numbers(0, count)) - left - steps["ready"]

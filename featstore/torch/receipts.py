@@ -16,6 +16,7 @@ _receivers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionar
 
 class Receipt(NamedTuple):
     address: int
+    epoch: int
     number: int  # of the batch, in its epoch
     skipped: dict[str, str]
 

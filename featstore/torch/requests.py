@@ -28,6 +28,14 @@ class _Foreign(NamedTuple):
     address: int  # for the receipt
 
 
+class _Positions(list[int]):
+    """A request in the form that Lightning records for its prediction writers."""
+
+    def __init__(self, request: BatchRequest) -> None:
+        super().__init__(request.positions.tolist())
+        self.request = request
+
+
 @dataclass
 class _Totals:
     """Shared with the copies that frameworks make."""
@@ -35,6 +43,7 @@ class _Totals:
     skipped: int = 0
     loaded_ranks: int | None = None  # of a state that stood in mid-epoch
     awaits_receipt: bool = False  # A framework's loader has begun a pass, and none has come.
+    has_loaded: bool = False  # A state has been loaded, and no pass has started from it.
 
 
 class Requests(data.Sampler[Any]):
@@ -44,13 +53,19 @@ class Requests(data.Sampler[Any]):
     is_waiting = False  # Our loader has made an iterator, and no batch has been asked for.
     _accelerated: Share | None = None
     _is_ours = False
+    _is_overfitting = _is_predicting = False
 
     def __init__(self, store: Store, sampler: Sampler, options: LoadOptions) -> None:
         self._store, self._sampler, self._loading = store, sampler, options
 
     @cached_property
     def plan(self) -> EpochPlan:
-        return EpochPlan(arrays_of(self._store), self._sampler, self._loading)
+        sampler = self._sampler
+        if isinstance(sampler, data.BatchSampler) and not sampler.drop_last:
+            is_unshuffled = isinstance(sampler.sampler, data.SequentialSampler | range)
+        else:
+            is_unshuffled = isinstance(sampler, list | tuple)
+        return EpochPlan(arrays_of(self._store), sampler, self._loading, is_unshuffled)
 
     @cached_property
     def totals(self) -> _Totals:
@@ -58,6 +73,8 @@ class Requests(data.Sampler[Any]):
 
     def meet_accelerate(self) -> None:
         if share := accelerates_share(self.plan.world_size()):
+            if self._accelerated is None:
+                self.plan.forget_passes()
             self._accelerated = share
             self._note_ranks(share)
 
@@ -67,14 +84,34 @@ class Requests(data.Sampler[Any]):
         self._note_ranks(own.share)
         return own
 
+    def for_overfitting(self) -> "Requests":
+        """For Lightning's `overfit_batches`: the same batches and crops in every epoch."""
+        own = self._with_sampler(self.plan.fixed_sampler())
+        own._is_overfitting = True
+        return own
+
+    def for_prediction(self) -> "Requests":
+        """For Lightning's `predict`, which must give every item."""
+        own = self._with_sampler(self.plan.complete_sampler())
+        own._is_predicting = True
+        return own
+
+    def _with_sampler(self, sampler: Sampler) -> "Requests":
+        own = Requests(self._store, sampler, self._loading)
+        own.totals = self.totals
+        return own
+
     def __len__(self) -> int:
         return self.plan.length(self._accelerated or self.share)
 
     def __iter__(self) -> Iterator[Any]:
+        self.totals.has_loaded = False
         if self._is_ours:
             self.totals.awaits_receipt = False
-            return self.plan.requests(self.share)
+            requests = self.plan.requests(self.share)
+            return map(_Positions, requests) if self._is_predicting else requests
         address, self.totals.awaits_receipt = expect_receipts(self), True
+        self.plan.begin_pass(self._accelerated or self.share)
         requests = self.plan.requests(self._accelerated or self.share)
         return (_Foreign(request, address) for request in requests)
 
@@ -87,17 +124,23 @@ class Requests(data.Sampler[Any]):
             self._is_ours = False
 
     def deliver(self, loaded: Loaded) -> Any:
-        self.totals.skipped += self.plan.note_delivery(loaded.skipped, self.share)
+        self.totals.skipped += self.plan.note_delivery(loaded.skipped, loaded.epoch, loaded.number)
         return loaded.batch
 
     def receive(self, receipt: Receipt) -> None:
-        share, self.totals.awaits_receipt = self._accelerated or self.share, False
-        self.totals.skipped += self.plan.note_delivery(receipt.skipped, share, receipt.number)
+        self.totals.awaits_receipt = False
+        self.totals.skipped += self.plan.note_delivery(
+            receipt.skipped, receipt.epoch, receipt.number
+        )
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """For training frameworks, which call `loader.sampler.set_epoch`."""
         if start_batch is not None:
             return self.plan.set_epoch(epoch, start_batch)
+        if self._is_overfitting:
+            return
+        if self._accelerated and self.totals.has_loaded:
+            self._drop_accelerates_place()
         self.plan.follow(epoch, self._accelerated or self.share)
         before, self.totals.loaded_ranks = self.totals.loaded_ranks, None
         now = self.share.ranks if self.share else self.plan.world_size()
@@ -129,7 +172,17 @@ class Requests(data.Sampler[Any]):
             return
         self.plan.sampler.load_state_dict(state)
         progress.was_loaded_by_loader = True
-        self.totals.loaded_ranks = state.get("ranks")
+        self.totals.loaded_ranks, self.totals.has_loaded = state.get("ranks"), True
+
+    def _drop_accelerates_place(self) -> None:
+        """With `use_stateful_dataloader`, it would skip the delivered batches a second time."""
+        from accelerate.state import GradientState
+
+        prepared = GradientState().active_dataloader
+        is_stateful = getattr(prepared, "use_stateful_dataloader", False)
+        if is_stateful and getattr(prepared.dataset, "requests", None) is self:
+            prepared.load_state_dict({})  # This drops an iterator that was made in advance.
+            prepared.base_dataloader.next_iter_state = None
 
     def _note_ranks(self, share: Share) -> None:
         """So that a `start_batch` counts the batches of one rank, before any pass too."""
@@ -171,13 +224,18 @@ class Batches(data.Dataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "requests"}
 
+    def with_requests(self, requests: Requests) -> "Batches":
+        return Batches(self._store, self._loading, requests)
+
     def __len__(self) -> int:
         return len(self._store)
 
-    def __getitem__(self, request: BatchRequest | _Foreign) -> Any:
+    def __getitem__(self, request: BatchRequest | _Foreign | _Positions) -> Any:
+        if isinstance(request, _Positions):
+            return self[request.request]
         if isinstance(request, _Foreign):
             loaded = self[request.request]
-            receipt = Receipt(request.address, request.request.number, loaded.skipped)
+            receipt = Receipt(request.address, loaded.epoch, loaded.number, loaded.skipped)
             return with_receipt(loaded.batch, receipt)
         loaded = load_batch(arrays_of(self._store), request, self._loading, prepare_worker())
         return loaded._replace(batch=as_tensors(loaded.batch))

@@ -17,6 +17,7 @@ import torch
 
 from featstore.format.layout import Array
 from featstore.storage.posix import at_fork, fits_in_shared_memory, is_running
+from featstore.torch.tensors import tensor_over
 
 SMALL_BYTES = 2**17  # Up to this size, a pipe is quicker than passing a descriptor.
 _HEADER = 64  # It starts with the number of loans that have come back.
@@ -137,7 +138,7 @@ def _borrow(named: _Named, start: int, stop: int, dtype: torch.dtype, *view: Any
     memory = _memory_of(named)
     loan = memory[start:stop].numpy()
     weakref.finalize(loan, _give_back, _returns(memory), _forks).atexit = False
-    return torch.empty(0, dtype=dtype).set_(torch.from_numpy(loan).untyped_storage(), *view)
+    return torch.empty(0, dtype=dtype).set_(tensor_over(loan).untyped_storage(), *view)
 
 
 def _give_back(returns: Array, forks: int) -> None:

@@ -12,15 +12,17 @@ from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
 from featstore.format.layout import Array
-from featstore.format.tensors import numpy_dtype, to_array, to_tensor
+from featstore.format.tensors import numpy_dtype, to_array
 from featstore.native.kernel import Memory
 from featstore.storage.posix import SHARED_MEMORY, fits_in_shared_memory
 from featstore.torch.shared_blocks import SMALL_BYTES, Blocks
+from featstore.torch.tensors import tensor_over
 
 
 def prepare_worker() -> Memory | None:
@@ -48,6 +50,8 @@ def _reduce(blocks: Blocks, tensor: torch.Tensor) -> Any:
     if not is_dense or _share(tensor):
         return reduce_tensor(tensor)  # type: ignore[no-untyped-call,unused-ignore]
     _tell_once()
+    if _is_plain(tensor):
+        return _from_array, (to_array(tensor),)
     saved = io.BytesIO()
     torch.save(tensor, saved)
     return _load, (saved.getvalue(),)
@@ -60,7 +64,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _from_array(array: Array) -> Any:
-    return to_tensor(array).clone()  # so that it can be resized, as torch's own can
+    return tensor_over(np.require(array, requirements=["W"]))
 
 
 def _share(tensor: Any) -> bool:

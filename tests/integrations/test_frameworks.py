@@ -121,6 +121,7 @@ def test_the_epochs_of_these_tests_differ_in_length():
         ("fabric", {"ranks": 1}, FREE),
         ("accelerated", {"workers": 1}, FREE),
         ("accelerated", {"ranks": 1}, FREE),
+        ("accelerated", {"is_stateful": True, "workers": 1}, FREE),
         ("accelerated_stateful", {}, FREE),
         ("accelerated_stateful", {"ranks": 1}, FREE),
         ("accelerated_stateful", {"ranks": 1, "own_loader": True}, FREE),
@@ -149,6 +150,7 @@ def test_epochs_are_whole_and_a_killed_run_resumes_with_the_same_ids_and_losses(
         ("trainer", {"has_ranks": True, "own_loader": True, "workers": 1}),
         ("fabric", {}),
         ("accelerated", {}),
+        ("accelerated", {"is_stateful": True}),
     ],
     ids=str,
 )
@@ -169,8 +171,60 @@ def test_a_checkpoint_from_before_lightning_named_an_epoch_resumes(train, tmp_pa
 
 
 def test_lightning_predicts_every_item_once(train, tmp_path):
-    logs = train("predictor", tmp_path, ranks=3, limits={"batch_size": 7, "shuffle": False})
+    logs = train("predictor", tmp_path, ranks=3, limits={"batch_size": 7, "drop_last": True})
     assert sorted(id for log in logs for ids, _ in log for id in ids) == sorted(IDS)
+
+
+def test_lightning_validates_on_every_item_in_equally_many_steps(train, tmp_path):
+    steps = list(chain.from_iterable(zip(*train("validator", tmp_path), strict=True)))
+    for loader in range(3):
+        batches = [ids for number, ids in steps if number == loader]
+        assert len(batches) == 14 and list(chain(*batches)) == IDS
+
+
+def test_lightning_overfits_on_the_same_batches_and_crops(train, tmp_path):
+    logs = train("overfitter", tmp_path, limits={"batch_size": 2})
+    for rank, log in enumerate(logs):
+        assert log[::2] == log[:4:2] * 3
+        assert [ids for ids, _ in log[1::2]] == [IDS[2 * rank :][:2], IDS[4 + 2 * rank :][:2]] * 3
+
+
+@pytest.mark.parametrize(
+    ("framework", "options"),
+    [
+        ("trainer", {"ranks": 1}),
+        ("trainer", {"ranks": 1, "own_loader": True, "workers": 1, "limits": {"batch_size": 9}}),
+        ("hugging_face", {"ranks": 1}),
+    ],
+    ids=str,
+)
+def test_a_look_at_a_batch_before_training_leaves_the_epochs_whole(
+    train, tmp_path, framework, options
+):
+    batches = batches_of(train(framework, tmp_path, peeks=True, **options))
+    assert_whole(batches, [len(batches) // 3] * 3, 1)
+
+
+@pytest.mark.parametrize("own_loader", [False, True])
+def test_accelerate_evaluates_every_item_in_equally_many_steps(train, tmp_path, own_loader):
+    limits = {"batch_size": 7, "shuffle": False}
+    logs = train("evaluator", tmp_path, own_loader=own_loader, limits=limits)
+    ids = list(chain.from_iterable(chain.from_iterable(zip(*logs, strict=True))))
+    # Accelerate fills the last round of a user's own loader, and `gather_for_metrics` trims it.
+    assert ids == IDS + IDS[:8] * own_loader
+
+
+def test_a_shuffled_loader_in_a_process_group_needs_a_world_size(train, tmp_path):
+    first, second = train("without_ranks", tmp_path)
+    *refusals, unshuffled = first
+    assert first == second and len(refusals) == 5 and unshuffled == [0, 1]
+    for message, _ in refusals:
+        assert "rank=" in message and "world_size=2" in message and "world_size=1" in message
+
+
+def test_ranks_that_draw_the_same_array_get_other_crops(train, tmp_path):
+    (first,), (second,) = train("with_replacement", tmp_path)
+    assert len(first) == len(second) == 4 and first != second
 
 
 @pytest.mark.parametrize("framework", ["plain", "trainer", "fabric", "accelerated"])
@@ -203,6 +257,7 @@ def test_accelerate_keeps_the_short_batch_of_a_users_own_loader(train, tmp_path)
             {"own_loader": True, "limits": {"batch_size": 4, "max_frames": 120}},
             "max_frames alone",
         ),
+        ("plain", {}, "world_size=1"),
         ("trainer", {"own_loader": True}, "use_distributed_sampler=False"),
         ("fabric", {"own_loader": True}, "use_distributed_sampler=False"),
     ],

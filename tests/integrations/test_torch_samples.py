@@ -38,6 +38,7 @@ def test_the_loader_gives_the_dicts_of_batches_as_tensors(store, workers):
         "transform": augment,
     }
     sampler = featstore.BatchSampler(store.lengths, batch_size=4, seed=1)
+    sampler.set_epoch(0)
     pairs = zip(
         list(loader(store, sampler, workers, **options)),
         store.batches(sampler, **options),

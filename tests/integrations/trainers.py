@@ -35,6 +35,8 @@ class Run:
     has_ranks: bool = False  # The sampler is given rank= and world_size=.
     moves: bool = True
     limits: dict | None = None
+    is_stateful: bool = False  # Accelerate's use_stateful_dataloader, with a registered loader
+    peeks: bool = False  # It looks at a batch before the framework takes the loader.
     rank: int = 0
     steps: int = 0
 
@@ -45,10 +47,15 @@ class Run:
         self.sampler = featstore.BatchSampler(store.lengths, **limits, **ranks)
         if self.own_loader:
             dataset = featstore.torch.Dataset(store)
-            return kind(
+            loader = kind(
                 dataset, batch_sampler=self.sampler, collate_fn=collate, num_workers=self.workers
             )
-        return featstore.torch.loader(store, self.sampler, self.workers, crop=8)
+        else:
+            loader = featstore.torch.loader(store, self.sampler, self.workers, crop=8)
+        if self.peeks:
+            self.peeked = iter(loader)
+            next(self.peeked)
+        return loader
 
     def step(self, ids, loss):
         if self.steps == self.save_at:
@@ -179,6 +186,99 @@ def predictor(run):
     )
 
 
+def overfitter(run):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model(run)
+
+        def train_dataloader(self):
+            return run.loader()
+
+        def training_step(self, batch):
+            run.note(batch["x"].tolist())
+            return self.model(**batch)
+
+        def configure_optimizers(self):
+            return optimizer_of(self)
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    lightning.Trainer(
+        accelerator="cpu",
+        devices=run.ranks,
+        strategy="ddp",
+        max_epochs=EPOCHS,
+        overfit_batches=2,
+        **quiet,
+    ).fit(Module())
+
+
+def evaluator(run):
+    accelerator = accelerate.Accelerator(cpu=True)
+    for batch in accelerator.prepare(run.loader()):
+        run.note(batch["ids"])
+
+
+def validator(run):
+    """Lightning divides three unshuffled loaders, whose 13 batches the ranks cannot share."""
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model(run)
+
+        def validation_step(self, batch, batch_index, dataloader_idx):
+            run.note([dataloader_idx, batch["ids"]])
+
+    store = featstore.open(run.store)
+    theirs = torch.utils.data.BatchSampler(torch.utils.data.SequentialSampler(store), 7, False)
+    ours = featstore.BatchSampler(store.lengths, batch_size=7, shuffle=False)
+    loaders = [featstore.torch.loader(store, sampler) for sampler in (ours, theirs, list(theirs))]
+    quiet = {"logger": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", devices=run.ranks, strategy="ddp", **quiet)
+    trainer.validate(Module(), loaders, verbose=False)
+
+
+def with_replacement(run):
+    """Fabric deals out the draws of one array, so that each rank gets only one."""
+    fabric = lightning.Fabric(accelerator="cpu", devices=run.ranks, strategy="ddp")
+    fabric.launch()
+    draws = torch.utils.data.WeightedRandomSampler([1], run.ranks)
+    sampler = torch.utils.data.BatchSampler(draws, 1, False)
+    loader = fabric.setup_dataloaders(
+        featstore.torch.loader(featstore.open(run.store), sampler, crop=2)
+    )
+    run.note([batch["x"].tolist() for _ in range(4) for batch in loader])
+
+
+def without_ranks(run):
+    """Notes each loader's first batch in a process group, without ranks and with world_size=1."""
+    distributed.init_process_group("gloo")
+    store = featstore.open(run.store)
+    dataset = featstore.torch.Dataset(store)
+
+    def sampler(**options):
+        return featstore.BatchSampler(store.lengths, batch_size=2, **options)
+
+    makers = [
+        lambda **ranks: store.batches(sampler(**ranks), crop=8),
+        lambda **ranks: featstore.torch.loader(store, sampler(**ranks), crop=8),
+        lambda **ranks: torch.utils.data.DataLoader(
+            dataset, batch_sampler=sampler(**ranks), collate_fn=collate
+        ),
+        lambda **ranks: store.frame_batches(2, **ranks),
+        lambda **ranks: featstore.torch.frame_loader(store, 2, **ranks),
+    ]
+    for make in makers:
+        refused = make()
+        try:
+            len(refused)
+            next(iter(refused))
+        except featstore.UsageError as error:
+            run.note([str(error), next(iter(make(world_size=1)))["x"].tolist()])
+    run.note(next(iter(sampler(shuffle=False))))
+
+
 def fabric(run):
     strategy = "ddp" if run.ranks > 1 else "auto"
     fabric = lightning.Fabric(accelerator="cpu", devices=run.ranks, strategy=strategy)
@@ -204,7 +304,9 @@ def passes(run, first):
 
 
 def accelerated(run, is_stateful=False):
-    config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=is_stateful)
+    config = accelerate.DataLoaderConfiguration(
+        use_stateful_dataloader=is_stateful or run.is_stateful
+    )
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
     model, loader = Model(run), run.loader()
     if not is_stateful:

@@ -85,7 +85,7 @@ def test_crops_are_right_random_and_repeatable_also_after_a_resume(store, arrays
 
 def test_the_samplers_state_counts_delivered_batches_only(store):
     sampler = BatchSampler(store.lengths, batch_size=4)
-    epoch = list(sampler)
+    epoch = list(BatchSampler(store.lengths, batch_size=4))
     with store.batches(sampler, threads=2) as batches:
         list(islice(batches, 5))
     resumed = BatchSampler(store.lengths, batch_size=4)

@@ -47,6 +47,7 @@ def test_an_epoch_takes_four_bytes_for_each_array(limit):
     count = 4_000_000
     tracemalloc.start()
     sampler = BatchSampler(np.broadcast_to(np.int64(384), count), **limit)
+    sampler.set_epoch(0)
     first, state = next(iter(sampler)), sampler.state_dict()
     pickled = pickle.dumps(sampler)
     peak = tracemalloc.get_traced_memory()[1]

@@ -28,9 +28,14 @@ def test_ranks_get_equal_shares_of_one_epoch_within_the_limits(options, world_si
     ranks = [
         BatchSampler(LENGTHS, rank=r, world_size=world_size, **options) for r in range(world_size)
     ]
-    assert {len(rank) for rank in ranks} == {len(everything) // world_size}
-    steps = list(chain(*zip(*ranks, strict=True)))
-    assert steps == everything[: len(steps)]
+    counts, steps = {len(rank) for rank in ranks}, list(chain(*zip(*ranks, strict=True)))
+    rounds = len(everything) // world_size
+    if options.get("shuffle", True):
+        assert counts == {rounds} and steps == everything[: len(steps)]
+    else:
+        assert counts == {-(-len(everything) // world_size)}
+        assert steps[: rounds * world_size] == everything[: rounds * world_size]
+        assert list(chain(*steps)) == list(chain(*everything))
 
 
 def test_in_order_batches_are_as_full_as_the_limit_allows():
@@ -43,7 +48,11 @@ def test_in_order_batches_are_as_full_as_the_limit_allows():
 def test_batches_depend_only_on_seed_and_epoch():
     sampler = BatchSampler(LENGTHS, 9000, seed=5)
     first = list(sampler)
-    assert list(sampler) == first != list(BatchSampler(LENGTHS, 9000, seed=6))
+    assert (
+        list(BatchSampler(LENGTHS, 9000, seed=5))
+        == first
+        != list(BatchSampler(LENGTHS, 9000, seed=6))
+    )
     sampler.set_epoch(1)
     assert len({*map(frozenset, first)} & {*map(frozenset, sampler)}) < len(first) / 10
     assert list(sampler) != list(BatchSampler(LENGTHS, 9000, seed=6))
@@ -96,7 +105,7 @@ def test_resuming_gives_the_rest_of_the_epoch():
     resumed.set_epoch(resumed.epoch)
     assert len(resumed) == len(epoch) - 17 and next(iter(resumed)) == epoch[17]
     assert list(resumed) == epoch[17:]
-    assert list(resumed) == epoch  # A loop that never calls set_epoch skips them only once.
+    assert list(resumed) == epoch  # They are skipped only once.
     resumed.set_epoch(4)
     assert list(resumed) == epoch
     resumed.set_epoch(4, start_batch=100)

@@ -108,8 +108,9 @@ def test_unequal_ranks_get_every_array_once(limits, ranks):
         BatchSampler(LENGTHS, rank=rank, world_size=ranks, equal_ranks=False, **limits)
         for rank in range(ranks)
     ]
-    assert flat(chain(*samplers)) == list(range(500))
-    assert [len(one) for one in samplers] == [len(list(one)) for one in samplers]
+    counts, shares = list(map(len, samplers)), list(map(list, samplers))
+    assert flat(chain(*shares)) == list(range(500))
+    assert counts == list(map(len, shares))
 
 
 @pytest.mark.parametrize("is_equal", [True, False])

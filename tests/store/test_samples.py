@@ -341,6 +341,7 @@ def test_a_transform_repeats_after_a_resume(store):
         return store.batches(sampler, transform=lambda batch, rng: (batch["ids"], rng.random()))
 
     sampler = featstore.BatchSampler(store.lengths, batch_size=2, seed=3)
+    sampler.set_epoch(0)
     whole = list(run(sampler))
     assert len({draw for _, draw in whole}) == 3
     with run(sampler) as batches:
