@@ -10,6 +10,7 @@ from featstore.arguments import as_integer
 from featstore.codecs.samples import naming_field
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format.layout import Array
+from featstore.format.limits import MAX_VALUES
 from featstore.reading.casts import as_dtype
 
 A = TypeVar("A")
@@ -120,7 +121,7 @@ class LoadOptions:
     def __post_init__(self) -> None:
         """Takes each option as a user gives it."""
         checked = {
-            "crop": _each(self.crop, lambda size: as_integer("crop", size, 1)),
+            "crop": _each(self.crop, lambda size: as_integer("crop", size, 1, MAX_VALUES)),
             "dtype": _each(self.dtype, as_dtype),
             "fields": _as_names(self.fields),
         }
