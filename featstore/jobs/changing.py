@@ -37,6 +37,7 @@ from featstore.storage.posix import sync_folder
 from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME, changes_in, store_lock
 from featstore.store.catalog import Catalog
 from featstore.store.index.building import replace_index, update_index
+from featstore.store.index.format import spans_of
 from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.losses import Loss, find_losses, refuse_losses
 from featstore.store.members import SUFFIX, Scope, stored_index
@@ -236,11 +237,15 @@ def _check_is_one_store(store: Location) -> None:
 
 def _check_refills(store: Location, is_new: Takes) -> None:
     """Refuses a store with losses, unless the new arrays make up for all of them."""
+    index = stored_index(store)
     for loss in find_losses(Scope(store), is_thorough=True):
+        if index and loss.name and loss.is_refillable and loss.root.key == store.key:
+            # An archive that lacks only its end is mended if all its arrays are replaced.
+            positions = loss.positions.tolist() or spans_of(index.members)[loss.name]
+            if all(is_new(index.ids_at(positions))):
+                continue
         if loss.is_refused:
-            index = stored_index(store)
-            if not (index and len(loss.positions) and all(is_new(index.ids_at(loss.positions)))):
-                refuse_losses([loss])
+            refuse_losses([loss])
 
 
 def _settle(store: Location) -> None:

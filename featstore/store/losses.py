@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from featstore.archive.listing import Listing, list_archive, read_chain
+from featstore.archive.listing import Listing, check_is_archive, list_archive, read_chain
 from featstore.archive.removals import chosen_entries
 from featstore.archive.replacements import has_note, index_header
 from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, quoted
@@ -103,9 +103,11 @@ def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:
 
 
 def is_closed(archive: Location) -> bool:
-    """Whether it ends with an intact chain of indexes."""
-    with closing(open_source(archive)) as source:
+    """Whether it has an intact header, and ends with an intact chain of indexes."""
+    with closing(open_source(archive)) as source, suppress(CorruptError):
+        check_is_archive(source)
         return bool(read_chain(source, source.size))
+    return False
 
 
 def _settled_losses(root: Location, is_thorough: bool) -> list[Loss]:
@@ -207,7 +209,8 @@ class _Comparison:
         with closing(open_source(self._root.join(now.name))) as source:
             listing = _listing(source)
             was_closed = listed.checksum is not None
-            if was_closed and now.size < listed.size and not listing.is_closed:
+            is_cut = was_closed and now.size < listed.size and not listing.is_closed
+            if is_cut and any(listing.entries()):
                 return self._described(listed, "its end is missing", missing)
             if listed.has_removals and (was_closed or not listing.has_removals):
                 for entry in self._entries(source, listing.entries(), lambda at: ~_in(span, at)):

@@ -5,9 +5,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from featstore.errors import CorruptError
 from featstore.format.archive_index import Entry
 from featstore.format.layout import Array
 from featstore.format.locator import FINGERPRINT
+from featstore.format.pack import parse_run_key
 from featstore.once import cached_property
 from featstore.store.index.format import StaleIndexError
 from featstore.store.index.packed_reader import PackedIndex
@@ -42,10 +44,24 @@ class Expected:
         yield from self._runs
 
     def ids_of(self, run: Entry) -> Sequence[str]:
-        with suppress(StaleIndexError):
-            if self._index and (first := self._runs.get(run)) is not None:
-                return self._index.ids_at(range(first, first + run.frames))
+        """Removals may have cut the run into several, which the index lists separately."""
+        with suppress(CorruptError):
+            first = parse_run_key(run.key).first
+            positions = [
+                position
+                for part in self._runs_by_seal.get(run.checksum, ())
+                if first <= parse_run_key(part.key).first < first + run.frames
+                for position in range(self._runs[part], self._runs[part] + part.frames)
+            ]
+            return self._index.ids_at(positions) if self._index else ()
         return ()
+
+    @cached_property
+    def _runs_by_seal(self) -> dict[int, list[Entry]]:
+        runs: dict[int, list[Entry]] = {}
+        for run in self._runs:
+            runs.setdefault(run.checksum, []).append(run)
+        return runs
 
     @cached_property
     def _runs(self) -> dict[Entry, int]:

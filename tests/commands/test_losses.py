@@ -1,0 +1,509 @@
+"""No command loses data, and no loss goes unnoticed."""
+
+import json
+import os
+import pickle
+import resource
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import featstore
+from samples import flip, offset_of, run_cli, run_python
+
+IDS = [f"u{number}" for number in range(40)]
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def fill(store="s", ids=IDS, version=0, jobs=0, **options):
+    items = dict.fromkeys(ids, version)
+    return featstore.extract(
+        items, lambda n: np.full(4, n), store, jobs, archive_bytes=2000, **options
+    )
+
+
+def write(archive, ids, version=0, mode="x", **options):
+    with featstore.Writer(archive, mode, **options) as writer:
+        return [writer.write(id, np.full(4, version)) for id in ids]
+
+
+def held(store="s", **options):
+    return {id: int(array[0]) for id, array in featstore.open(store, **options).items()}
+
+
+def archives(store="s"):
+    return sorted(Path(store).glob("*.lca"))
+
+
+def files(folder="."):
+    paths = (path for path in Path(folder).rglob("*") if not path.name.endswith(".lock"))
+    return {path: path.read_bytes() for path in paths if path.is_file()}
+
+
+def rot(path, offset):
+    """Flips a bit as a disk does, which leaves the file's time."""
+    status = os.stat(path)
+    flip(path, offset, 1)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+ACCIDENTS = {
+    "deleted": os.remove,
+    "emptied": lambda path: os.truncate(path, 0),
+    "halved": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "a byte short": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "ending in zeros": lambda path: path.write_bytes(
+        path.read_bytes()[:400].ljust(path.stat().st_size, b"\0")
+    ),
+}
+CHANGES = {
+    "index": lambda: featstore.index("s"),
+    "remove": lambda: featstore.remove("s", ["u39"]),
+    "dry run": lambda: featstore.remove("s", ["u39"], dry_run=True),
+    "compact": lambda: featstore.compact("s"),
+    "add": lambda: fill(ids=["new"]),
+    "replace": lambda: fill(ids=["u39"], version=1, replace=True),
+}
+
+
+@pytest.mark.parametrize("accident", ACCIDENTS)
+@pytest.mark.filterwarnings("ignore:.*Arrays may be missing")
+def test_a_loss_is_refused_everywhere_until_it_is_accepted(accident):
+    fill("all/s")
+    os.chdir("all")
+    lost = set(featstore.open(archive := archives()[0]))
+    ACCIDENTS[accident](archive)
+    before = files()
+    for source in ("s", ["s"], "s*", "."):
+        with pytest.raises(featstore.CorruptError, match=f"{archive.name}.*--accept-loss"):
+            featstore.open(source)
+    for name, change in CHANGES.items():
+        with pytest.raises(featstore.CorruptError, match="--accept-loss"):
+            change()
+        assert {at: data for at, data in files().items() if ".changing" not in at.parts} == before
+        assert run_cli("verify", "s").exit_code == run_cli("info", "s").exit_code == 1, name
+    left = held(allow_missing=True)
+    assert set(IDS) - lost <= left.keys()
+    assert list(pickle.loads(pickle.dumps(featstore.open("s", allow_missing=True)))) == list(left)
+    result = run_cli("index", "s", "--accept-loss")
+    assert result.exit_code == 0 and archive.name in result.stderr
+    assert held() == left and featstore.remove("s", ["u39"]).removed == 1
+
+
+@pytest.mark.parametrize("accident", ["deleted", "emptied", "halved", "a byte short"])
+@pytest.mark.parametrize("options", [{}, {"replace": True}, {"jobs": 1}])
+def test_running_the_job_again_refills_a_store(accident, options):
+    fill()
+    ACCIDENTS[accident](archives()[0])
+    fill(**options)
+    assert held() == dict.fromkeys(IDS, 0) and not featstore.verify("s").damaged
+
+
+def test_a_conversion_refills_its_store():
+    np.savez("a.npz", **{id: [7] for id in IDS})
+    featstore.convert("a.npz", "s", 0, archive_bytes=2000)
+    archives()[1].unlink()
+    assert featstore.convert("a.npz", "s", 0).written
+    assert held() == dict.fromkeys(IDS, 7)
+
+
+def test_a_job_that_repeats_no_lost_id_is_refused_before_it_writes():
+    fill()
+    archives()[0].unlink()
+    before = files()
+    with pytest.raises(featstore.CorruptError, match="is gone"):
+        fill(ids=["u39", "new"])
+    assert files() == before
+
+
+def test_a_job_that_refills_only_some_ids_fails_and_keeps_the_evidence():
+    fill()
+    archives()[0].unlink()
+    with pytest.raises(featstore.CorruptError, match="such as 'u1'"):
+        fill(ids=["u0"])
+    assert "u0" in held(allow_missing=True) and featstore.verify("s").damaged
+    fill()
+    assert held().keys() == set(IDS)
+
+
+def test_a_writer_refills_its_archive_and_a_rename_is_no_loss():
+    write("s/a", IDS)
+    featstore.index("s")
+    os.truncate("s/a.lca", 1000)
+    with featstore.Writer("s/a", "a") as writer:
+        for id in (id for id in IDS if id not in writer):
+            writer.write(id, np.full(4, 1))
+    assert list(held()) == IDS
+    os.rename("s/a.lca", "s/b.lca")
+    assert list(held()) == IDS and not featstore.verify("s").damaged
+
+
+@pytest.mark.parametrize("change", ["append", "remove", "replace", "rewrite"])
+def test_an_older_backup_is_a_loss(change):
+    write("s/a", IDS[:5])
+    os.utime("s/a.lca", (1, 1))
+    shutil.copy2("s/a.lca", "backup")
+    {
+        "append": lambda: write("s/a", IDS[5:], mode="a"),
+        "remove": lambda: featstore.remove("s", ["u1"]),
+        "replace": lambda: fill(ids=["u1"], version=1, replace=True),
+        "rewrite": lambda: write("s/a", IDS[:5], 1, "w"),
+    }[change]()
+    featstore.index("s")
+    (shutil.copy2 if change == "rewrite" else shutil.copy)("backup", "s/a.lca")
+    for refused in (lambda: featstore.open("s"), lambda: featstore.compact("s", keep="last")):
+        with pytest.raises(featstore.CorruptError, match="--accept-loss"):
+            refused()
+    assert featstore.verify("s").damaged
+    # The replaced id is now stored twice, which must not keep the loss from being accepted.
+    assert run_cli("index", "s", "--accept-loss").exit_code == (change == "replace")
+    featstore.compact("s", keep="first")
+    assert held() == dict.fromkeys(IDS[:5], 0)
+
+
+@pytest.mark.parametrize("archive", ["s/a", "s/deep/er/a", "memory://losses/s/deep/a"])
+@pytest.mark.parametrize("options", [{}, {"store_attrs": {"model": "m"}}])
+def test_what_a_writer_replaces_is_no_loss(archive, options, tmp_path):
+    archive = archive.replace("losses", tmp_path.name)
+    store = archive[: archive.rindex("s/") + 1] if "://" in archive else "s"
+    write(archive, IDS)
+    featstore.index(store)
+    write(archive, ["new"], 1, "w", **options)
+    assert not featstore.verify(store).damaged
+    featstore.index(store)
+    assert held(store) == {"new": 1} and not os.path.exists("s/.replaced")
+
+
+def test_a_replacement_excuses_no_other_loss():
+    write("s/a", "ab"), write("s/b", "cd")
+    featstore.index("s")
+    os.remove("s/b.lca")
+    with featstore.Writer("s/a", "w"):
+        assert held(allow_missing=True) == {}
+    write("s/b", "c", mode="w")
+    with pytest.raises(featstore.CorruptError, match=r"b\.lca.*such as 'd'"):
+        featstore.open("s")
+
+
+def test_a_writer_that_is_killed_while_it_replaces_leaves_no_loss():
+    write("s/a", IDS)
+    featstore.index("s")
+    run_python("import os, featstore; featstore.Writer('s/a', 'w').write('a', [1]); os._exit(0)")
+    with pytest.warns(featstore.FeatstoreWarning, match="never closed"):
+        assert held() == {"a": 1}
+
+
+def test_without_an_index_an_archive_that_was_not_closed_gives_a_warning():
+    with featstore.Writer("s/a") as writer:
+        writer.write("a", [1])
+        assert held() == {"a": 1}  # Its writer is alive.
+        shutil.copytree("s", "copy")
+    for source in ("copy", "copy/a.lca"):
+        with pytest.warns(featstore.FeatstoreWarning, match="never closed"):
+            featstore.open(source)
+    featstore.index("copy")
+    assert held("copy") == held("s")
+
+
+def test_a_served_store_is_verified_against_its_index(server):
+    write("s/a", IDS[:5])
+    shutil.copy("s/a.lca", "backup")
+    featstore.remove("s", ["u1"])
+    assert not featstore.verify(f"{server.url}/s").damaged
+    shutil.copy("backup", "s/a.lca")
+    (damage,) = featstore.verify(f"{server.url}/s").damaged
+    assert "are back, such as 'u1'" in damage.cause
+
+
+def test_release_2_reads_our_stores_and_its_index_only_warns(tmp_path):
+    command = ["git", "-C", Path(__file__).parents[2], "archive", "1e5f1da:featstore"]
+    if not shutil.which("git") or (made := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip("the history does not have release 2")
+    os.makedirs("release/featstore")
+    subprocess.run(["tar", "-x", "-C", "release/featstore"], input=made.stdout, check=True)
+    fill(shard="0/2"), fill(shard="1/2")
+    featstore.remove("s", ["u0"])
+    code = (
+        "import featstore, featstore.store.catalog as c; c._build = None\n"
+        "print(len(featstore.open('s'))); featstore.index('s')"
+    )
+    done = run_python(code, env={"PYTHONPATH": "release", "FEATSTORE_KERNEL": "off"})
+    assert done.stdout == "39\n", done.stderr
+    archives()[0].unlink()
+    with pytest.warns(featstore.FeatstoreWarning, match="is gone"):
+        left = held()
+    assert featstore.verify("s").damaged
+    with pytest.warns(featstore.FeatstoreWarning, match="is gone"):
+        featstore.index("s")
+    assert held() == left
+
+
+@pytest.mark.parametrize("store", ["s", "memory://shards/s"])
+def test_shards_that_have_not_finished_are_reported(store, tmp_path):
+    store = store.replace("shards", tmp_path.name)
+    fill(store, shard="1/3")
+    with pytest.warns(featstore.FeatstoreWarning, match="0/3, 2/3 of its job did not finish"):
+        featstore.open(store)
+    assert "0/3, 2/3" in run_cli("info", store).stderr
+    assert "0/3, 2/3" in featstore.verify(store).damaged[0].cause
+    fill(store, shard="3/3")
+    with pytest.raises(ZeroDivisionError):
+        featstore.extract(((id, 1 // (id != "u9")) for id in IDS), np.ones, store, 0, shard="2/3")
+    with pytest.warns(featstore.FeatstoreWarning, match=r"\(s\) 2/3 of"):
+        featstore.open(store)
+    fill(store, shard="2/3"), fill(store, shard="1/3")
+    assert len(featstore.open(store)) == 40 and not featstore.verify(store).damaged
+
+
+@pytest.mark.parametrize(
+    "mend",
+    [
+        fill,
+        lambda: featstore.index("s", accept_loss=True),
+        lambda: [fill(shard=(number, 2)) for number in range(2)],
+        lambda: [fill(ids=IDS[:1], shard=(number, 9)) for number in range(9)],
+    ],
+    ids=["without shards", "accepted", "in other shards", "with empty shards"],
+)
+def test_unfinished_shards_are_forgotten_once_they_are_made_up_for(mend):
+    fill(shard="1/9")
+    mend()
+    assert held() and not featstore.verify("s").damaged
+
+
+def test_each_shard_refills_its_own_archives():
+    fill(shard="0/2"), fill(shard="1/2")
+    for archive in archives():
+        archive.unlink()
+    with pytest.warns(featstore.FeatstoreWarning, match="1of2.* is gone"):
+        fill(shard="0/2")
+    fill(shard="1/2")
+    assert held().keys() == set(IDS)
+
+
+@pytest.fixture(params=["named", "numbered", "samples"])
+def damaged_pack(request):
+    """The ids and values of a store whose first pack has a damaged descriptor."""
+    ids = range(3000) if request.param == "numbered" else [f"r{n}" for n in range(3000)]
+    rows = np.random.default_rng(0).normal(size=(3000, 128)).astype("f4")
+    with featstore.Writer("s/a", codec="lossless") as writer:
+        writer.write_many(
+            ids, {"x": rows, "n": range(3000)} if request.param == "samples" else rows
+        )
+    featstore.remove("s", [str(ids[7])])
+    rot("s/a.lca", Path("s/a.lca").read_bytes().index(b"\xf5FST") + 40)  # after the pack's lead
+    return [str(id) for id in ids if id != ids[7]], np.delete(rows, 7, axis=0)
+
+
+def rows_of(store):
+    store = featstore.open(store)
+    return (store.field("x") if store.fields else store).take(range(len(store))).features
+
+
+def test_rows_that_only_the_index_still_reads_are_kept_by_every_command(damaged_pack):
+    ids, rows = damaged_pack
+    assert {damage.id for damage in featstore.verify("s").damaged} >= {ids[0], ids[20]}
+    assert featstore.remove("s", [ids[-1]]).removed == 1
+    featstore.index("s")
+    assert featstore.compact("s").failed
+    write("s/empty", [])
+    assert list(featstore.open("s")) == ids[:-1]
+    np.testing.assert_array_equal(rows_of("s"), rows[:-1])
+
+
+def test_a_row_of_a_damaged_pack_is_not_removed_but_can_be_given_up(damaged_pack):
+    ids, _ = damaged_pack
+    before = files()
+    with pytest.raises(featstore.CorruptError, match="1 of these ids are in a pack"):
+        featstore.remove("s", [ids[5], ids[-1]])
+    assert files() == before
+    with pytest.warns(featstore.FeatstoreWarning, match="lacks its"):
+        featstore.index("s", accept_loss=True)
+    assert ids[5] not in featstore.open("s") and ids[-1] in featstore.open("s")
+
+
+@pytest.mark.parametrize("intruder", ["link", "deep link", "indexed", "with settings"])
+def test_upkeep_changes_nothing_in_another_store(intruder):
+    write("s/a", ["own", "gone"])
+    featstore.remove("s", ["gone"])
+    other = "other" if "link" in intruder else "s/deep/other"
+    write(f"{other}/a", "xy", store_attrs={"n": 1} if intruder == "with settings" else None)
+    if "link" in intruder:
+        os.mkdir("s/deep")
+        os.symlink(os.path.abspath(other), "s/link" if intruder == "link" else "s/deep/link")
+    elif intruder == "indexed":
+        featstore.index(other)
+    before = files()
+    for change in (
+        lambda: featstore.remove("s", ["x"]),
+        lambda: featstore.compact("s"),
+        lambda: fill(ids=["x"], replace=True),
+    ):
+        with pytest.raises(featstore.UsageError, match=r"is a link|store of its own"):
+            change()
+    assert files() == before
+
+
+def test_upkeep_of_an_inner_store_is_no_loss_to_the_folder_around_it():
+    fill("all/train", IDS[:20]), fill("all/dev", IDS[20:])
+    assert featstore.index("all").arrays == 40
+    featstore.remove("all/dev", ["u21"])
+    featstore.compact("all/dev")
+    assert len(held("all")) == 39 and not featstore.verify("all").damaged
+
+
+def test_a_compaction_that_runs_out_of_space_keeps_the_index():
+    with featstore.Writer("s/a") as writer:
+        for id in IDS:
+            writer.write(id, np.random.default_rng(0).integers(2**30, size=1000))
+    featstore.remove("s", ["u1"])
+    before = files()
+    result = run_python(
+        "from featstore.cli import main; main(['compact', 's'])",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)),
+    )
+    assert result.returncode == 1 and "file-size limit" in result.stderr
+    assert {at: data for at, data in files().items() if at.suffix != ".json"} == before
+
+
+def test_compact_keeps_an_archive_that_a_writer_has_open():
+    write("s/a", "a")
+    featstore.remove("s", ["a"])
+    with featstore.Writer("s/a", "a") as writer:
+        with pytest.raises(featstore.BusyError):
+            featstore.compact("s")
+        writer.write("b", [2])
+    assert held() == {"b": 2}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_compact_keeps_one_of_equal_copies(packed):
+    for name, ids in {"a": "xa", "b": "bxy", "c": "yx"}.items():
+        with featstore.Writer(f"s/{name}") as writer:
+            if packed:
+                writer.write_many(list(ids), {"v": [[np.nan, ord(id)] for id in ids]})
+            for id in "" if packed else ids:
+                writer.write(id, {"v": [np.nan, ord(id)], "text": id})
+    with pytest.raises(featstore.DuplicateIdError, match="featstore compact"):
+        featstore.open("s")
+    assert featstore.compact("s").duplicates == 2
+    assert [chr(int(sample["v"][1])) for sample in featstore.open("s").values()] == list("xaby")
+    assert not featstore.verify("s").damaged and not featstore.compact("s").archives
+
+
+@pytest.mark.parametrize(("keep", "version"), [("first", 1), ("last", 3)])
+def test_different_copies_need_a_choice(keep, version):
+    for number in (1, 2, 3):
+        write(f"s/{number}", ["x", f"own{number}"], number)
+    before, result = files(), run_cli("compact", "s")
+    assert result.exit_code == 1 and "--keep" in result.stderr and files() == before
+    assert run_cli("compact", "s", "--keep", keep).exit_code == 0
+    assert held() == {"x": version, "own1": 1, "own2": 2, "own3": 3}
+    with pytest.raises(featstore.UsageError, match="'first' or 'last'"):
+        featstore.compact("s", keep="both")
+
+
+@pytest.mark.parametrize("keep", [None, "first"])
+def test_a_damaged_copy_is_never_the_one_that_is_kept(keep):
+    (key,), _ = write("s/a", "x", 5), write("s/b", "x", 5)
+    flip("s/a.lca", offset_of(key) + 1)
+    assert not featstore.compact("s", keep=keep).failed
+    assert held() == {"x": 5}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "removed"),
+    [
+        ("bad.txt", "New York\n", {"New York"}),
+        ("bad.txt", "\ufeff cat\r\n\r\nNew York", {" cat", "New York"}),
+        ("bad.txt", "cat \nNew\tYork\n", set()),
+        ("utt2drop.txt", "New York\n", {"New York"}),
+        ("utt2spk", "New York\n cat anna\n", {"New", "cat"}),
+        ("wav.scp", "cat\t/a b.wav\n", {"cat"}),
+    ],
+)
+def test_removing_a_list_twice_removes_only_its_ids(name, text, removed):
+    write("s/a", ids := ["New", "York", "New York", "cat", " cat"])
+    Path(name).write_bytes(text.encode())
+    for _ in range(2):
+        assert run_cli("remove", "s", "--ids", name).exit_code == 0
+        assert held().keys() == set(ids) - removed
+
+
+def test_a_dry_run_lists_the_ids_and_changes_nothing():
+    write("s/a", IDS)
+    result = run_cli("remove", "s", "--select", "u[12]", "--dry-run")
+    assert result.stdout == "u1\nu2\n" and "Would remove 2 of 40" in result.stderr
+    assert json.loads(run_cli("remove", "s", "--select", "u3", "--dry-run", "--json").stdout)[
+        "ids"
+    ] == ["u3"]
+    report = featstore.remove("s", ["u5", "z"], dry_run=True)
+    assert (report.ids, report.unknown, report.removed) == (["u5"], ["z"], 0)
+    assert os.listdir("s") == ["a.lca"] and list(held()) == IDS
+
+
+@pytest.mark.parametrize("source", [["all/a", "all/b"], "all/*", "all/*/*.lca", "all", "indexed"])
+def test_opening_stores_of_different_models_as_one_gives_a_warning(source):
+    for folder, models in {"all": "xy", "same": "xx"}.items():
+        for name, model in zip("ab", models, strict=True):
+            write(f"{folder}/{name}/0", name, store_attrs={"model": model, "split": name})
+    featstore.index(shutil.copytree("all", "indexed"))
+    with pytest.warns(featstore.FeatstoreWarning, match="model is 'x' in .*a and 'y' in .*b"):
+        featstore.open(source)
+    assert len(featstore.open("same")) == 2
+
+
+def put_samples(version):
+    items = dict.fromkeys("ab", version)
+    featstore.extract(items, lambda n: {"x": np.full(2, n), "y": [n]}, "s", 0, replace=True)
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_a_join_of_one_store_never_mixes_old_and_new_fields(is_pickled):
+    put_samples(0)
+    first, second = (featstore.open("s", handles=featstore.HandleCache()) for _ in range(2))
+    joined = featstore.join({"x": first.field("x")}, {"y": second.field("y")})
+    joined = pickle.loads(pickle.dumps(joined)) if is_pickled else joined
+    assert joined.read("a", fields=["x"])["x"][0] == 0  # Only this part keeps the archive open.
+    put_samples(1)
+    featstore.compact("s")
+    try:
+        sample = joined["a"]
+        assert sample["x"][0] == sample["y"][0]
+    except featstore.MissingFileError:
+        pass
+    with pytest.raises(featstore.UsageError, match="has changed between"):
+        featstore.join({"x": first.field("x")}, {"y": featstore.open("s").field("y")})
+
+
+def test_a_reader_is_told_of_no_loss_while_the_store_is_changed():
+    fill()
+    write("s/own", "ab")
+    errors, is_done = [], threading.Event()
+
+    def read():
+        while not is_done.wait(0.001):
+            try:
+                featstore.open("s")
+            except Exception as error:
+                errors.append(error)
+
+    (reader := threading.Thread(target=read)).start()
+    try:
+        for number, id in enumerate(IDS[:8]):
+            featstore.remove("s", [id])
+            featstore.compact("s")
+            write("s/own", [f"own{number}"], mode="w")
+            fill(ids=[f"new{number}"])
+    finally:
+        is_done.set()
+        reader.join()
+    assert errors == []
