@@ -88,7 +88,11 @@ def measure(
         f"{seconds['serial'] / seconds['batch']:.1f}×",
     )
 
-    named = sum(int(size) for n in batches[0] for size in store.info(str(n)).key.split(",")[1:])
+    named = sum(
+        int(size)
+        for n in batches[0]
+        for size in store.info(str(n)).key.partition("@")[0].split(",")[1:]
+    )
     sizes()
     contenders["batch"](batches[0])
     yield "Bytes fetched ÷ bytes that the keys name", f"{sum(sizes()) / named:.4f}"
