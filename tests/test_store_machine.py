@@ -51,6 +51,8 @@ class Machine:
 
     def write(self, path, ids, mode="x"):
         with featstore.Writer(path, mode, codec="lossless") as writer:
+            if not (ids := [id for id in ids if id not in writer]):
+                return ids
             values = [self.value(id) for id in ids]
             if self.kind == "rows":
                 writer.write_many(ids, np.stack(values))
@@ -59,6 +61,7 @@ class Machine:
             else:
                 for id, value in zip(ids, values, strict=True):
                     writer.write(id, value)
+        return ids
 
     def archives(self):
         return sorted(self.store.glob("*.lca"))
@@ -125,7 +128,7 @@ class Machine:
             assert self.opens() and not featstore.verify(self.store).damaged
             return
         is_wrong = any(versions - {self.model.get(id)} for id, versions in found.items())
-        if is_wrong or found.keys() != self.model.keys():
+        if is_wrong or self.model.keys() - found.keys():
             self.tally["loss"] += 1
             assert not self.opens() and featstore.verify(self.store).damaged
         elif not all(found.values()):
@@ -191,10 +194,7 @@ class Machine:
             return
         archive = self.pick(self.archives())
         own, mode = set(self.look(archive)), self.pick("aw")
-        ids = [id for id in self.some_ids() if mode == "w" or id not in own]
-        if not ids:
-            return
-        self.write(archive, ids, mode)
+        ids = self.write(archive, self.some_ids(), mode)
         others = {id: v for id, v in self.model.items() if mode == "a" or id not in own}
         self.model = others | dict.fromkeys(ids, self.version)
         if others.keys() & ids:

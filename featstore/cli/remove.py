@@ -38,5 +38,7 @@ def command(store: str, ids: str | None, select: str | None, dry_run: bool, as_j
         click.echo(f"Removed {report.removed:,}, and {report.remaining:,} remain.")
     printing.print_some("Not in the store", list(map(quoted, report.unknown)))
     if padded := [id for id in report.unknown if id != id.strip()]:
-        hint = f"Each line is one whole id, so the blanks around {quoted(padded[0])} count."
+        hint = (
+            f"Warning: each line is one whole id, so the blanks around {quoted(padded[0])} count."
+        )
         click.echo(printing.plain(hint), err=True)

@@ -6,7 +6,7 @@ import stat
 import time
 from contextlib import closing, suppress
 
-from featstore.archive.listing import read_chain
+from featstore.archive.listing import list_archive, read_chain
 from featstore.errors import BusyError
 from featstore.jobs.destination import close_abandoned
 from featstore.jobs.journal import has_journal
@@ -46,13 +46,19 @@ class EarlierRuns:
             if self._has_ended(name):
                 remove_folder(store.join(name[0]))
         index = stored_index(store) if self._archives else None
-        closed = {m.name: m for m in (index.members if index else ()) if m.checksum is not None}
+        members = {member.name: member for member in (index.members if index else ())}
         for name in filter(self._has_ended, self._archives):
+            is_indexed = False
             with suppress(KeyError, OSError):
-                listed, status = closed[name[0]], os.stat(os.path.join(store.path, name[0]))
-                if (listed.size, listed.mtime_ns) == (status.st_size, status.st_mtime_ns):
+                listed, status = members[name[0]], os.stat(os.path.join(store.path, name[0]))
+                is_indexed = listed.size == status.st_size
+                if (
+                    is_indexed
+                    and listed.checksum is not None
+                    and listed.mtime_ns == status.st_mtime_ns
+                ):
                     continue
-            _close_if_abandoned(store.join(name[0]))
+            _close_if_abandoned(store.join(name[0]), is_indexed)
 
     def archive_to_continue(self) -> Location | None:
         """Many small runs would each leave a small file, which all later runs and readers pay for.
@@ -107,9 +113,12 @@ def _owner(name: re.Match[str]) -> Shard:
     return Shard(int(name[1] or 0), int(name[2] or 1))
 
 
-def _close_if_abandoned(archive: Location) -> None:
+def _close_if_abandoned(archive: Location, is_indexed: bool) -> None:
     with closing(open_source(archive)) as source:
         is_closed = bool(read_chain(source, source.size))
+        # Closing it would leave out each damaged pack, whose other rows the store index reads.
+        if is_indexed and not is_closed and list_archive(source).damage:
+            return
     # A killed parent's workers may take a moment to follow it.
     for tries_left in range(0 if is_closed else 100, 0, -1):
         try:

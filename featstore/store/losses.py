@@ -15,6 +15,7 @@ from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, q
 from featstore.format.archive_index import TRAILER_SIZE, Entry, parse_trailer
 from featstore.format.header import HEADER_SIZE, is_bare
 from featstore.format.layout import Array
+from featstore.format.locator import FINGERPRINT
 from featstore.once import cached_property
 from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.files import is_locked
@@ -33,6 +34,7 @@ from featstore.store.members import Scope, stored_index, stores_inside
 from featstore.store.shards import unfinished_shards
 
 _TRIES = 8
+_PAGE = 2**14
 _SHOWN_SHARDS = 8
 
 
@@ -189,7 +191,7 @@ class _Comparison:
         name, header = listed.name, self._index.header
         if name in self._unchanged or has_note(self._root, header, name, "dropped"):
             return False
-        if name not in self._now or not (listed.arrays or listed.has_removals):
+        if name not in self._now:
             return listed.arrays > 0
         if listed.checksum is not None and self._now[name].size > listed.size:
             with closing(open_source(self._root.join(name))) as source:
@@ -199,30 +201,32 @@ class _Comparison:
         return not has_note(self._root, header, name, "replaced")
 
     def _loss_of(self, listed: Member) -> Loss | None:
-        span, now = self._spans[listed.name], self._now.get(listed.name)
+        span, now, is_cut = self._spans[listed.name], self._now.get(listed.name), False
+        if now:
+            with closing(open_source(self._root.join(now.name))) as source:
+                listing = _listing(source)
+                if id := self._revived_id(listed, source, listing):
+                    return self._described(listed, f"earlier arrays are back, such as {quoted(id)}")
+            is_shorter = listed.checksum is not None and now.size < listed.size
+            is_cut = is_shorter and not listing.is_closed and any(listing.entries())
         if len(missing := span.start + np.flatnonzero(~self._is_present[span.start : span.stop])):
             (first,) = self._index.ids_at(missing[:1])
             effect = f"the store lacks {len(missing):,} of its ids, such as {quoted(first)}"
             return self._described(listed, effect, missing)
-        if now is None:
+        return self._described(listed, "its end is missing", missing) if is_cut else None
+
+    def _revived_id(self, listed: Member, source: Source, listing: Listing) -> str | None:
+        """One whose array had been removed or overwritten when the store was indexed."""
+        span = self._spans[listed.name]
+        if listed.has_removals and (listed.checksum is not None or not listing.has_removals):
+            for entry in self._entries(source, listing.entries(), lambda at: ~_in(span, at)):
+                return entry.id
+        # A file with other values may be an update, so only its time shows that it is older.
+        is_older = self._now[listed.name].mtime_ns < listed.mtime_ns
+        if not (is_older and backend_of(self._root).has_paths) or listing.pending:
             return None
-        with closing(open_source(self._root.join(now.name))) as source:
-            listing = _listing(source)
-            was_closed = listed.checksum is not None
-            is_cut = was_closed and now.size < listed.size and not listing.is_closed
-            if is_cut and any(listing.entries()):
-                return self._described(listed, "its end is missing", missing)
-            if listed.has_removals and (was_closed or not listing.has_removals):
-                for entry in self._entries(source, listing.entries(), lambda at: ~_in(span, at)):
-                    effect = (
-                        f"ids that were removed or replaced are back, such as {quoted(entry.id)}"
-                    )
-                    return self._described(listed, effect)
-            # A file with the same ids may be an update, so only its time shows that it is older.
-            is_older = backend_of(self._root).has_paths and now.mtime_ns < listed.mtime_ns
-            if was_closed and is_older and listing.link.checksum not in (0, listed.checksum):
-                return self._described(listed, "it holds earlier values")
-        return None
+        known = _checksums(self._index, span)
+        return next((entry.id for entry in listing.entries() if entry.checksum not in known), None)
 
     @cached_property
     def _is_present(self) -> Array:
@@ -281,6 +285,18 @@ def _listing(source: Source) -> Listing:
         deque(listing.blocks(), 0)  # Each block is parsed only when it is taken.
         return listing
     return Listing(str(source.location), 0)
+
+
+def _checksums(index: StoreIndex, span: range) -> set[int]:
+    """Those that the archive's own entries have for these positions: a pack's rows share one."""
+    found: set[int] = set()
+    for start in span[::_PAGE]:
+        entries = index.entries_at(range(start, min(start + _PAGE, span.stop)))
+        found.update(
+            checksum for _, checksum in FINGERPRINT.iter_unpack(entries.fingerprints or b"")
+        )
+        found.update(entries.rows.seals.tolist() if entries.rows else ())
+    return found
 
 
 def _in(span: range, positions: Array) -> Array:

@@ -107,6 +107,17 @@ def test_running_the_job_again_refills_a_store(accident, options):
     assert held() == dict.fromkeys(IDS, 0) and not featstore.verify("s").damaged
 
 
+def test_a_job_refills_an_older_backup_that_only_lacks_ids():
+    fill(ids=IDS[:2])
+    (archive,) = archives()
+    os.utime(archive, (1, 1))
+    shutil.copy2(archive, "backup")
+    write(archive, IDS[2:], mode="a")
+    featstore.index("s")
+    shutil.copy2("backup", archive)
+    assert fill().written == 38 and held().keys() == set(IDS)
+
+
 def test_a_conversion_refills_its_store():
     np.savez("a.npz", **{id: [7] for id in IDS})
     featstore.convert("a.npz", "s", 0, archive_bytes=2000)
