@@ -18,7 +18,7 @@ from featstore.format.locator import Locator
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
-from featstore.store.losses import find_losses
+from featstore.store.losses import find_losses, refuse_losses
 from featstore.store.members import find_scope
 from featstore.store.store import Store, view_of
 from featstore.store.store import open as open_store
@@ -41,11 +41,13 @@ class StoredArray(NamedTuple):
 
 def open_noting_losses(location: Location) -> tuple[Store, list[str]]:
     """Opens what is left. A loss, or damage that `open` only warns of, is a failure for a job."""
-    losses = [loss.message for loss in find_losses(find_scope(location.given, location.options))]
+    found = find_losses(find_scope(location.given, location.options))
+    refuse_losses(loss for loss in found if not loss.is_damage)  # It only warns of those.
+    losses = [loss.message for loss in found if loss.is_damage]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FeatstoreWarning)
         store = open_store(
-            location.given, storage_options=location.options, allow_missing=bool(losses)
+            location.given, storage_options=location.options, allow_missing=bool(found)
         )
     for warning in caught:
         if warning.category is FeatstoreWarning:

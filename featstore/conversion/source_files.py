@@ -20,7 +20,7 @@ from featstore.storage.folders import matches, may_list, real_path, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
 from featstore.storage.source import Source
-from featstore.store.losses import find_losses
+from featstore.store.losses import find_losses, refuse_losses
 from featstore.store.members import Scope, archives_in, is_store
 
 PART = "part"  # of what another file stands for
@@ -129,7 +129,9 @@ def _in_folder(folder: Location) -> Iterator[SourceFile]:
 
 
 def _lost(store: Location) -> Iterator[SourceFile]:
-    for loss in find_losses(Scope(store)):
+    losses = find_losses(Scope(store))
+    refuse_losses(loss for loss in losses if not loss.is_damage)  # It only warns of those.
+    for loss in (loss for loss in losses if loss.is_damage):
         file = _unreadable(loss.place, loss.name or store.basename, loss.message)
         yield file if loss.name and loss.root.key == store.key else file._replace(kind="other")
 

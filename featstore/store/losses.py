@@ -48,6 +48,8 @@ class Loss:
     advice: str  # It names the command that mends the loss.
     # False for shards, and with an index from an older release. A warning is given then.
     is_refused: bool = False
+    # False if an older release may have replaced the archive on purpose. It fails no command then.
+    is_damage: bool = True
     is_refillable: bool = False  # whether running a job again can mend it
     # The positions, in the stored index, of the ids that no archive has now.
     positions: Array = field(default_factory=lambda: np.empty(0, np.int64))
@@ -275,7 +277,8 @@ class _Comparison:
             "--accept-loss`, or read it with `featstore.open(..., allow_missing=True)`."
         )
         is_refused = bool(self._index.flags & TRACKS_LOSSES)
-        loss = Loss(root, listed.name, cause, advice, is_refused)
+        is_damage = is_refused or now is None or not is_closed(root.join(listed.name))
+        loss = Loss(root, listed.name, cause, advice, is_refused, is_damage)
         return loss if missing is None else replace(loss, is_refillable=True, positions=missing)
 
 

@@ -248,6 +248,12 @@ def test_release_2_reads_our_stores_and_its_index_only_warns(tmp_path):
     )
     done = run_python(code, env={"PYTHONPATH": "release", "FEATSTORE_KERNEL": "off"})
     assert done.stdout == "39\n", done.stderr
+    shutil.copytree("s", "replaced")
+    write("new", ["x"])
+    os.replace("new.lca", archives("replaced")[0])  # as release 2's writer would, with no note
+    for command in ("verify", "export -o out --to npy", "convert -o copy -j 0"):
+        result = run_cli(*command.split(), "replaced")
+        assert result.exit_code == 0 and "the store lacks" in result.output
     archives()[0].unlink()
     with pytest.warns(featstore.FeatstoreWarning, match="is gone"):
         left = held()

@@ -41,7 +41,7 @@ from featstore.storage.source import Source
 from featstore.store.catalog import Catalog
 from featstore.store.index.format import StaleIndexError, spans_of
 from featstore.store.index.reader import StoreIndex
-from featstore.store.losses import Loss, find_losses, is_closed
+from featstore.store.losses import Loss, find_losses
 from featstore.store.members import Scope, archives_in, is_store, stored_index
 
 Progress = Callable[[int], object]  # takes the number of bytes just checked
@@ -150,7 +150,9 @@ def _discount_removed(source: Source, findings: Findings) -> None:
 def _verify_store(root: Location, findings: Findings, progress: Progress, watch: Watch) -> None:
     index = _sound_index(root, findings)
     before = len(findings.damaged)
-    losses = {loss.place.key: loss for loss in find_losses(Scope(root))}
+    all_losses = find_losses(Scope(root))
+    findings.notes += [loss.message for loss in all_losses if not loss.is_damage]
+    losses = {loss.place.key: loss for loss in all_losses if loss.is_damage}
     names = set(archives_in(root))
     if not names and not index:
         findings.damaged.append(Finding(str(root), None, None, "there are no archives here."))
@@ -159,23 +161,18 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
     for name in sorted({*names, *spans}):
         archive = root.join(name)
         loss = losses.pop(archive.key, None)
-        may_lack = loss is not None and (
-            loss.is_refused or name not in names or not is_closed(archive)
-        )
-        expected = Expected(index, spans.get(name, range(0)), may_lack)
-        found = Findings()
+        expected = Expected(index, spans.get(name, range(0)), may_lack=loss is not None)
         if name in names:
-            note = partial(fields.setdefault, name)
-            found = _file_findings(archive, progress, watch, expected, note)
-        elif loss:
-            found.damaged = [_finding(loss), *_missing(str(archive), expected)]
-        if loss and name in names:
-            # An index from an older release may list an archive that a writer has since replaced.
-            if loss.is_refused and not found.damaged:
-                found.damaged.append(_finding(loss))
-            else:
+            found = _file_findings(
+                archive, progress, watch, expected, partial(fields.setdefault, name)
+            )
+            if loss and found.damaged:  # The findings name its ids, and the loss adds the advice.
                 found.notes.append(loss.message)
-        findings.add(found)
+            elif loss:
+                found.damaged.append(_finding(loss))
+            findings.add(found)
+        elif loss:
+            findings.damaged += [_finding(loss), *_missing(str(archive), expected)]
     findings.damaged += map(_finding, losses.values())
     findings.damaged += (misfits := list(_misfits(root, fields)))
     try:
