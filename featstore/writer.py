@@ -1,7 +1,7 @@
 """`Writer`: arrays in, storage keys out."""
 
+import os
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -15,10 +15,9 @@ from featstore.archive.listing import list_archive
 from featstore.archive.moves import replacements_in_store_of, successors_of, was_compacted
 from featstore.archive.packs import ids_of
 from featstore.archive.store_attrs import StoreAttrs
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, as_time_axis
-from featstore.codecs.inputs import as_array, stacking_advice
-from featstore.codecs.precision_watch import PrecisionWatch
-from featstore.codecs.rows.coding import EncodedRows
+from featstore.codecs.encoding import Encoding, as_time_axis
+from featstore.codecs.inputs import as_array, as_batch, stacking_advice
+from featstore.codecs.precision import Loss, PrecisionWarnings
 from featstore.codecs.samples import FieldSettings, SampleEncoding, is_sample
 from featstore.codecs.spool import Spool, spool_pieces
 from featstore.codecs.tables import (
@@ -27,14 +26,14 @@ from featstore.codecs.tables import (
     Table,
     TableEncoding,
     UnpackableError,
+    check_lengths,
     each_row,
 )
 from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, placed, quoted
-from featstore.format.layout import Array
 from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.format.text import encode_attrs, encode_id
 from featstore.storage.access import open_source
-from featstore.storage.folders import exists
+from featstore.storage.folders import exists, walk
 from featstore.storage.location import Location, Options, PathLike
 
 
@@ -52,8 +51,11 @@ class Writer:
 
     `mode` is "x" to create the archive, "a" to add to it or resume it, or "w" to replace it.
     After `compact`, "a" adds to the archive's successor, which `path` then names.
-    The codecs "lilcom" and "grid" keep floats to the nearest multiple of `2**tick_power`, and
-    "lossless" keeps every bit. "auto" is lilcom where that can keep the array. With
+
+    By default, a float32 or float64 matrix with at least 8 values in a frame is rounded with
+    lilcom, at a step that is chosen to suit its values. It is kept exactly if no step does, and so
+    is every other array. The codecs "lilcom" and "grid" round floats of any shape in that way, and
+    "lossless" keeps every bit. `tick_power` fixes the step at `2**tick_power`. With
     `relative_error`, each frame gets a step of its own, and errs by at most that share of its norm.
 
     A dict is written as a sample. Its fields are lossless, but for those that `fields` gives
@@ -67,7 +69,7 @@ class Writer:
         self,
         path: PathLike,
         mode: str = "x",
-        tick_power: int = DEFAULT_TICK_POWER,
+        tick_power: int | None = None,
         chunk_frames: int | None = None,
         codec: str = "auto",
         *,
@@ -79,7 +81,7 @@ class Writer:
         self._encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
         self._samples = SampleEncoding(fields)
         self._tables = TableEncoding(self._samples)
-        location = Location(path, storage_options).with_suffix(".lca")
+        location = _archive_named(Location(path, storage_options))
         successors, is_compacted = successors_of(location), was_compacted(location)
         if mode == "a" and successors and not exists(location):
             location = successors.pop()
@@ -92,7 +94,7 @@ class Writer:
         except BaseException:
             self._archive.close(is_clean=False)
             raise
-        self._precision: defaultdict[str | None, PrecisionWatch] = defaultdict(PrecisionWatch)
+        self._precision = PrecisionWarnings()
 
     @property
     def path(self) -> str:
@@ -150,17 +152,15 @@ class Writer:
                     spool = partial(self._spool, spools)
                     sample = self._samples.encode(array, encoding, time_axis, spool)
                 for name, field in sample.records():
-                    if advice := self._precision[name].advice(sample.arrays[name], field):
-                        self._warn(id, f"field {quoted(name)}: {advice}")
+                    self._warn_of_loss(id, name, field.loss)
                 return self._archive.append_sample(id, packed_attrs, sample)
         with self._naming(id):
             self._samples.check_plain()
             values = as_array(array)
             record = encoding.encode(values, as_time_axis(time_axis, values))
         if advice := stacking_advice(array):
-            self._warn(id, advice, FeatstoreWarning)
-        if advice := self._precision[None].advice(values, record):
-            self._warn(id, advice)
+            warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", FeatstoreWarning, 2)
+        self._warn_of_loss(id, None, record.loss)
         return self._archive.append(id, packed_attrs, record)
 
     def write_pieces(
@@ -177,7 +177,7 @@ class Writer:
     ) -> str:
         """As `write`, for an array larger than memory: the pieces joined along the time axis.
 
-        The compressed chunks wait in a temporary file beside the archive until the last piece.
+        The values wait in a temporary file beside the archive until the last piece.
         """
         changes = _Changes(codec, tick_power, chunk_frames, relative_error)
         encoding, packed_attrs = self._prepare(id, attrs, changes)
@@ -186,8 +186,7 @@ class Writer:
             self._samples.check_plain()
             spool = spool_pieces(pieces, encoding, time_axis, self._archive.spool_folder)
         with spool:
-            if advice := self._precision[None].advice(spool.sample, spool):
-                self._warn(id, advice)
+            self._warn_of_loss(id, None, spool.loss)
             return self._archive.append(id, packed_attrs, spool)
 
     def write_many(
@@ -203,9 +202,13 @@ class Writer:
         """Packs an array for each row of a matrix, or a sample for each row of a dict of columns.
 
         A range gives the ids `str(n)` without storing them. `attrs` is one dict for all rows, or
-        one for each. Gives what `write` would for each row. If one is refused, none is written.
+        one for each. Rows are exact unless a setting asks for rounding. Returns what `write` would
+        for each row. If one is refused, none is written.
         """
         with self._naming_rows():
+            rows = as_batch(rows)
+            if isinstance(ids, range):  # before a huge one is turned into text
+                check_lengths(rows, max(-((ids.start - ids.stop) // ids.step), 0))
             row_ids = as_row_ids(ids)
             encoding = self._encoding.changed(
                 codec=codec, tick_power=tick_power, relative_error=relative_error
@@ -217,7 +220,7 @@ class Writer:
             except UnpackableError:
                 self._archive.check_new(row_ids)
                 changes: Any = {
-                    "codec": codec,
+                    "codec": "lossless" if encoding.is_default else codec,
                     "tick_power": tick_power,
                     "relative_error": relative_error,
                 }
@@ -286,12 +289,8 @@ class Writer:
         return spools.enter_context(spool_pieces(pieces, encoding, time_axis, folder))
 
     def _packs(self, table: Table, encoding: Encoding) -> Iterator[EncodedPack]:
-        def watch(name: str | None, id: str, rows: Array, coded: EncodedRows) -> None:
-            if advice := self._precision[name].rows_advice(rows, coded):
-                self._warn(id, f"field {quoted(name)}: {advice}" if name else advice)
-
         with self._naming_rows():
-            yield from self._tables.packs(table, encoding, watch)
+            yield from self._tables.packs(table, encoding, self._warn_of_loss)
 
     @contextmanager
     def _naming_rows(self) -> Iterator[None]:
@@ -321,8 +320,21 @@ class Writer:
                 3,
             )
 
-    def _warn(self, id: str, advice: str, kind: type[Warning] = PrecisionWarning) -> None:
-        warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", kind, 3)
+    def _warn_of_loss(self, id: str, field: str | None, loss: Loss | None) -> None:
+        if message := self._precision.message(id, field, loss):
+            warnings.warn(f"{self.path}: {message}", PrecisionWarning, 3)
+
+
+def _archive_named(path: Location) -> Location:
+    """Adds the suffix, unless `open` would then take the same path for another store."""
+    archive = path.with_suffix(".lca")
+    if archive.path != path.path and os.path.isdir(path.path) and any(walk(path, ".lca")):
+        raise UsageError(
+            f"{path}: it is a folder of archives, and a writer takes the path of one archive. To "
+            f"add to that store, give a name inside it, such as {quoted(str(path.join('more')))}. "
+            f"To write beside it, give {quoted(str(archive))}."
+        )
+    return archive
 
 
 def appender_of(writer: Writer) -> Appender:

@@ -136,7 +136,7 @@ def test_a_0d_array_is_one_frame_that_cannot_be_sliced(writer, reader):
 
 
 def test_out_is_filled_and_returned(writer, reader):
-    keys = [writer.write(str(n), fbank(n, 4)) for n in (3, 6)]
+    keys = [writer.write(str(n), fbank(n, 4), tick_power=-5) for n in (3, 6)]
     out = np.full((2, 8, 4), np.nan, np.float32)
     assert reader.read_batch(keys, pad_value=1, out=out)[0] is out
     assert_same(out[:, :6], padded([on_grid(fbank(n, 4)) for n in (3, 6)], 1))

@@ -22,6 +22,7 @@ def test_floats_read_back_exactly_on_the_grid(writer, reader, dtype, tick_power)
     assert_same(reader.read(key), on_grid(values, tick_power))
 
 
+@pytest.mark.filterwarnings("ignore::featstore.PrecisionWarning")
 def test_float64_is_rounded_once(writer, reader):
     key = writer.write("a", np.array([0.5 + 1e-12, 100.0]), tick_power=0)
     assert reader.read(key).tolist() == [1, 100]
@@ -75,7 +76,7 @@ def test_any_memory_order_and_any_array_like_is_taken(writer, reader):
         np.ma.array(values),
     ]
     for number, like in enumerate(likes):
-        assert_same(reader.read(writer.write(str(number), like)), on_grid(like))
+        assert_same(reader.read(writer.write(str(number), like, tick_power=-5)), on_grid(like))
 
 
 def test_torch_tensors_are_taken(writer, reader):
@@ -106,7 +107,7 @@ def test_the_callers_array_is_not_modified(writer):
         ("b", [[1], [2, 3]], {}, "NumPy cannot take it"),
         ("b", np.ma.array([1.0], mask=[True]), {}, "mask"),
         ("b", [np.nan], {"codec": "lilcom"}, "NaN"),
-        ("b", [2.0**18], {"codec": "lilcom"}, "only values below 262144"),
+        ("b", [2.0**18], {"codec": "lilcom", "tick_power": -5}, "only values below 262144"),
         ("b", [1.0], {"codec": "zip"}, "codec is one of"),
         ("b", [1.0], {"tick_power": 21}, "tick_power must be from -20 to 20"),
         ("b", [1.0], {"chunk_frames": 0}, "chunk_frames must be"),
@@ -266,13 +267,13 @@ def test_a_limit_counts_all_pieces_under_the_codec_that_is_needed(writer, monkey
     monkeypatch.setattr("featstore.format.limits.MAX_CHUNKS", 5)
     pieces = [np.ones(4)] * 5 + [np.array([last])]
     if last == 0:
-        assert writer.write_pieces("a", pieces, chunk_frames=10).count(",") == 3
+        assert writer.write_pieces("a", pieces, chunk_frames=10, tick_power=-5).count(",") == 3
     else:
         with pytest.raises(UsageError, match="bytes decoded"):
-            writer.write_pieces("a", pieces, chunk_frames=10)
+            writer.write_pieces("a", pieces, chunk_frames=10, tick_power=-5)
     endless = iter([np.ones(4)] * 99)
     with pytest.raises(UsageError, match="6 chunks"):
-        writer.write_pieces("b", endless, chunk_frames=10)
+        writer.write_pieces("b", endless, chunk_frames=10, tick_power=-5)
     assert len(list(endless)) == 99 - 13
 
 
@@ -312,9 +313,12 @@ def test_a_late_nan_makes_pieces_lossless_at_a_relative_error(writer, reader):
 
 @pytest.mark.parametrize("dtype", ["f2", ">f4", "f8", ">f8", np.longdouble, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("shape", [(), (0,), (0, 80), (9, 0), (1,), (2, *[1] * 29, 3, 40)])
+@pytest.mark.filterwarnings("ignore::featstore.PrecisionWarning")
 def test_the_grid_codec_takes_floats_of_any_shape(writer, reader, rng, shape, dtype):
     values = np.asarray(3 * rng.normal(size=shape)).astype(dtype)
-    assert_same(reader.read(writer.write("a", values, codec="grid")), on_grid(values))
+    assert_same(
+        reader.read(writer.write("a", values, codec="grid", tick_power=-5)), on_grid(values)
+    )
     got, wide = reader.read(writer.write("b", values, relative_error=0.02)), values.astype("f8")
     assert (got.shape, got.dtype) == (shape, "f4")
     assert np.sum((got - wide) ** 2) <= 0.02**2 * np.sum(wide**2)

@@ -57,7 +57,7 @@ class ListedRows(NamedTuple):
 
 def describe_pack(offset: int, pack: EncodedPack, fields: Fields) -> tuple[PackDescriptor, bytes]:
     """The descriptor of a pack that starts at `offset`, and its bytes."""
-    layouts, parameters, contents, sizes = zip(*pack.columns, strict=True)
+    layouts, parameters, contents, sizes, _ = zip(*pack.columns, strict=True)
     head = make_head(layouts, parameters, np.stack(sizes, axis=1))
     checksum = crc32c(pack_fields(fields))
     for content in contents:

@@ -53,7 +53,7 @@ def _parse_names(ctx: click.Context, param: click.Parameter, texts: tuple[str, .
     "--codec",
     type=options.CODEC,
     default="auto",
-    help="lilcom and grid round floats to the step that they have, or else to 2**-5. "
+    help="lilcom and grid round floats to the step that they have, or else to a safe one. "
     "[default: auto, which changes no value]",
 )
 @click.option(

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from featstore.cli import options, printing
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, check_one_precision
+from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.extraction.audio.filterbank import KINDS, Filterbank
 from featstore.extraction.estimating import Estimate
 from featstore.extraction.from_audio import WHISPER_TICK_POWER, AudioJob
@@ -74,7 +74,7 @@ def _parse_speeds(ctx: click.Context, param: click.Parameter, text: str) -> tupl
     type=options.TICK_POWER,
     metavar="N",
     help="Round to multiples of 2**N.  "
-    f"[default: {DEFAULT_TICK_POWER}, or {WHISPER_TICK_POWER} for whisper]",
+    f"[default: {SPEECH_TICK_POWER}, or {WHISPER_TICK_POWER} for whisper]",
 )
 @options.relative_error
 @options.chunk_frames
@@ -107,7 +107,6 @@ def command(
     """
     if output is None and not dry_run:
         raise click.MissingParameter(param_hint="'-o' / '--output'", param_type="option")
-    check_one_precision(settings["tick_power"], settings["relative_error"])
     execution = {name: settings.pop(name) for name in _EXECUTION}
     job = AudioJob(
         sources, Filterbank(features, bins, sample_rate, coefficients, channel), **settings

@@ -49,7 +49,7 @@ def command(
 
     PATH is a store, an archive, or anything that convert takes. PATTERN chooses ids. Frames with
     NaN or inf are left out, and counted. Arrays whose frames have another shape than most are
-    left out, and named.
+    left out, and named. A table of packed vectors is measured by column.
     """
     contents = Contents(Location(path, storage_options), is_watched=True)
     one = contents.one_field(field)

@@ -1,15 +1,17 @@
-"""Takes what a caller hands to a writer as a NumPy array."""
+"""Turns what a caller hands to a writer into NumPy arrays. A value is kept as it is, or refused."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from featstore.errors import UnsupportedError
+from featstore.errors import UnsupportedError, UsageError, placed, quoted
 from featstore.format.dtypes import ML_DTYPE_NAMES, common_dtype, is_ml_dtype
 from featstore.format.layout import Array
 from featstore.format.tensors import is_tensor, to_array
 
 _USE_A_DICT = "To keep several arrays under one id, give a dict, such as {'x': x, 'y': y}."
+_EXACT_INTEGERS = 2**53  # A float64 holds every integer up to this.
 
 
 def stacking_advice(value: object) -> str | None:
@@ -23,21 +25,8 @@ def stacking_advice(value: object) -> str | None:
 
 
 def as_array(value: Any) -> Array:
-    if type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise UnsupportedError("a masked array would lose its mask. Store array.filled(...).")
-    if isinstance(value, dict):
-        raise UnsupportedError("it is a dict, and one array is needed here. `write` takes samples.")
-    if is_tensor(value):
-        return _from_tensor(value)
-    dtype = None
-    if isinstance(value, list | tuple) and value and all(map(_is_array, value)):
-        value = list(map(as_array, value))
-        dtype = common_dtype({row.dtype for row in value})
-    try:
-        array = np.asarray(value, dtype)
-    except (TypeError, ValueError, RuntimeError) as error:
-        advice = f" {_USE_A_DICT}" if dtype is not None else ""
-        raise UnsupportedError(f"NumPy cannot take it as an array: {error}{advice}") from None
+    """The one array that a value stands for."""
+    array = value if type(value) is np.ndarray else _converted(value)
     if array.dtype.type.__module__ == "ml_dtypes" and not is_ml_dtype(array.dtype):
         raise UnsupportedError(
             f"its dtype is {array.dtype}, and of ml_dtypes only {', '.join(ML_DTYPE_NAMES)} can be "
@@ -51,8 +40,134 @@ def as_array(value: Any) -> Array:
     return array
 
 
+def as_batch(batch: Any) -> Any:
+    """Prepares the values of many items for splitting: a column, or a dict of columns.
+
+    A table becomes a dict of its columns. The result's columns give their rows when iterated.
+    """
+    if (names := _column_names(batch)) is not None:
+        if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
+            raise UnsupportedError(
+                "a table's columns become fields, so each needs a name of its own. To store its "
+                "rows as vectors, convert it to a NumPy matrix."
+            )
+        batch = {name: batch[name] for name in names}
+    if not isinstance(batch, Mapping):
+        return _as_rows(batch)
+    columns = {}
+    for name, column in batch.items():
+        try:
+            columns[name] = _as_rows(column)
+        except UsageError as error:
+            raise placed(error, f"field {quoted(name)}") from None
+    return columns
+
+
+def _as_rows(column: Any) -> Any:
+    if isinstance(column, tuple) and column and all(_has_rows(one, len(column)) for one in column):
+        raise UsageError(
+            f"it is a tuple of {len(column)} arrays that each have {len(column)} rows, so it may "
+            "hold a model's layers rather than one array for each item. Stack layers on axis 1, "
+            "or give a list if these are the items' own arrays."
+        )
+    if _is_array(column) or not (hasattr(column, "__array__") or _is_sparse(column)):
+        return column
+    return _converted(column)
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    return _is_array(value) and tuple(value.shape[:1]) == (count,)
+
+
+def _converted(value: Any) -> Array:
+    """Converts with NumPy, and refuses what that conversion would change without a word."""
+    if is_tensor(value):
+        return _from_tensor(value)
+    if isinstance(value, list | tuple):
+        return _from_sequence(value)
+    if isinstance(value, dict):
+        raise UnsupportedError("it is a dict, and one array is needed here. `write` takes samples.")
+    if _column_names(value) is not None:
+        raise UnsupportedError(
+            "a table would lose the names and types of its columns. Give a dict of its columns, "
+            "or convert it to a NumPy matrix. `write_many` stores a sample for each of its rows."
+        )
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise UnsupportedError("a masked array would lose its mask. Store array.filled(...).")
+    if name := getattr(getattr(value, "type", None), "extension_name", None):
+        raise UnsupportedError(f"NumPy would flatten the Arrow type {name}. Convert it yourself.")
+    if _has_nulls(value):
+        raise UnsupportedError("it has nulls, which an array cannot hold. Fill or drop them.")
+    return _by_numpy(value)
+
+
+def _from_sequence(values: list[Any] | tuple[Any, ...]) -> Array:
+    dtype = None
+    if values and all(map(_is_array, values)):
+        values = list(map(as_array, values))
+        dtype = common_dtype({row.dtype for row in values})
+    elif values and isinstance(values[0], list | tuple) and _holds_arrays(values[0]):
+        return _from_sequence(list(map(as_array, values)))
+    array = _by_numpy(values, dtype)
+    if array.dtype.kind in "fc" and array.itemsize >= 8:
+        is_large = np.abs(array.real) >= _EXACT_INTEGERS
+        if is_large.any():
+            given, held = np.array(values, object)[is_large], array.real[is_large].tolist()
+            for number, rounded in zip(given, held, strict=True):
+                if isinstance(number, int | np.integer) and int(number) != rounded:
+                    raise UsageError(
+                        f"its numbers fit no one dtype: {number} would change as {array.dtype}. "
+                        "Put the integers in a field of their own, or convert them yourself."
+                    )
+    return array
+
+
+def _by_numpy(value: Any, dtype: Any = None) -> Array:
+    try:
+        return np.asarray(value.toarray() if _is_sparse(value) else value, dtype)
+    except (TypeError, ValueError, RuntimeError, MemoryError) as error:
+        advice = f" {_USE_A_DICT}" if dtype is not None else ""
+        raise UnsupportedError(f"NumPy cannot take it as an array: {error}{advice}") from None
+
+
 def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def _holds_arrays(values: Any) -> bool:
+    """Whether nested lists begin with an array rather than a number."""
+    while isinstance(values, list | tuple) and values:
+        values = values[0]
+    return _is_array(values)
+
+
+def _is_sparse(value: object) -> bool:
+    """Whether it is one of SciPy's sparse arrays or matrices."""
+    return hasattr(type(value), "toarray")
+
+
+def _column_names(value: Any) -> list[Any] | None:
+    """Those of an Arrow table or of a pandas or Polars DataFrame. None for any other value."""
+    for attribute in ("column_names", "columns"):
+        if hasattr(type(value), attribute):
+            return list(getattr(value, attribute))
+    return None
+
+
+def _has_nulls(column: Any) -> bool:
+    """NumPy would turn the nulls of such a column into NaN, and its integers into floats."""
+    if type(column).__module__.startswith("polars"):
+        if not column.dtype.is_nested():
+            return bool(column.null_count())
+        column = column.to_arrow()
+    if hasattr(column, "to_pylist"):  # Arrow, where lists may hold nulls too
+        import pyarrow.compute
+
+        while not column.null_count and hasattr(column.type, "value_field"):
+            column = pyarrow.compute.list_flatten(column)
+        return bool(column.null_count)
+    # In pandas, only the nullable dtypes tell a null from NaN.
+    return hasattr(getattr(column, "dtype", None), "na_value") and bool(column.isna().any())
 
 
 def _from_tensor(tensor: Any) -> Array:

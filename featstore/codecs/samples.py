@@ -7,14 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.arguments import as_integer
-from featstore.codecs.encoding import (
-    DEFAULT_TICK_POWER,
-    Encoded,
-    Encoding,
-    as_time_axis,
-    check_one_precision,
-    cut,
-)
+from featstore.codecs.encoding import Encoded, Encoding, as_time_axis, cut
 from featstore.codecs.inputs import as_array
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.spool import Spool
@@ -36,7 +29,7 @@ STRING_CHUNK_BYTES = 2**22
 class EncodedSample(NamedTuple):
     fields: Fields
     slots: list[bytes | Encoded | Spool]  # A cell's content is bytes.
-    arrays: dict[str, Array]  # what each array field was encoded from, or a spool's sample
+    arrays: dict[str, Array]  # what each array field was encoded from, unless it came in pieces
 
     def records(self) -> Iterator[tuple[str, Encoded | Spool]]:
         """The array fields."""
@@ -114,8 +107,7 @@ class SampleEncoding:
             value = values[field.name][1]
             with naming_field(field.name):
                 if spool and isinstance(value, Iterator):
-                    slots[field.slot] = spooled = spool(value, *self.for_field(field.name, whole))
-                    arrays[field.name] = spooled.sample
+                    slots[field.slot] = spool(value, *self.for_field(field.name, whole))
                 elif field.is_array:
                     encoding, axis = self.for_field(field.name, whole)
                     slots[field.slot] = encoding.encode(value, as_time_axis(axis, value))
@@ -162,7 +154,7 @@ def check_is_for_samples(whole: Encoding, time_axis: int = 0) -> None:
         given["relative_error"] = whole.relative_error
     elif whole.codec != "lossless":
         given |= {"codec": whole.codec} if whole.codec != "auto" else {}
-        given |= {"tick_power": whole.tick_power} if whole.tick_power != DEFAULT_TICK_POWER else {}
+        given |= {"tick_power": whole.tick_power} if whole.tick_power is not None else {}
     given |= {"time_axis": time_axis} if time_axis else {}
     if given:
         raise UsageError(
@@ -201,7 +193,6 @@ def _as_field_encoding(given: Mapping[str, Any]) -> FieldEncoding:
         raise UsageError(f"it has no setting {quoted(unknown[0])}, only {', '.join(_SETTINGS)}.")
     chosen = {name: value for name, value in given.items() if value is not None}
     time_axis = as_integer("time_axis", chosen.pop("time_axis", 0), -MAX_RANK, MAX_RANK)
-    check_one_precision(chosen.get("tick_power"), chosen.get("relative_error"))
     default = "auto" if any(name in chosen for name in _ROUNDING) else "lossless"
     return FieldEncoding(Encoding(**{"codec": default, **chosen}), time_axis)
 

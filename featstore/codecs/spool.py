@@ -1,7 +1,9 @@
 """Encodes an array that arrives in pieces, keeping its chunks on disk."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from featstore.codecs.encoding import (
     Encoded,
     Encoding,
+    Plan,
     as_time_axis,
     check_layout,
     plainest,
@@ -16,47 +19,59 @@ from featstore.codecs.encoding import (
 )
 from featstore.codecs.inputs import as_array
 from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.codecs.precision import Blocks, Loss, blocks_of
 from featstore.errors import UsageError, storage_error
 from featstore.format.checksum import crc32c
 from featstore.format.dtypes import native_order
 from featstore.format.layout import Array, Layout
 
-_SAMPLE_FRAMES = 768
-_SAMPLE_VALUES = 2**21
-_THINNING = 7  # Few signals repeat after a power of it, which would make them look constant.
-
 # From a chunk's values, its record, and the largest error so far, to the largest error now.
 Measure = Callable[[Array, Encoded, float], float]
 
 
-class Spool:
-    """The chunks of one array under one layout, in a temporary file that has no name."""
+class _TemporaryParts:
+    """A sequence of byte strings, in a temporary file that has no name."""
 
-    def __init__(self, layout: Layout, folder: str | None, measure: Measure | None = None) -> None:
+    def __init__(self, folder: str | None) -> None:
         import tempfile
 
-        self.layout = layout
         self.sizes: list[int] = []
-        self.checksums: list[int] = []
-        self.refused: Array = np.empty(0)  # the values of a chunk that the codec could not keep
-        self.largest_error = 0.0  # that rounding made, if it is measured
-        self.sample_spacing = 1  # `sample` has one frame in so many
-        self._sampled: list[Array] = []
-        self._sampled_frames = 0
-        self._measure = measure
         self._place = folder or tempfile.gettempdir()
         try:
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         except OSError as error:
             raise storage_error(self._place, "make a temporary file", error) from None
+
+    def append(self, chunk: bytes) -> None:
+        left = memoryview(chunk)
+        try:
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            raise storage_error(self._place, "write a temporary file", error) from None
+        self.sizes.append(len(chunk))
+
+    def chunks(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        return (self._file.read(size) for size in self.sizes)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Spool(_TemporaryParts):
+    """The chunks of one array under one layout."""
+
+    def __init__(self, layout: Layout, folder: str | None, measure: Measure | None = None) -> None:
+        super().__init__(folder)
+        self.layout = layout
+        self.checksums: list[int] = []
+        self.loss: Loss | None = None
+        self.refused: Array = np.empty(0)  # the values of a chunk that the codec could not keep
+        self.largest_error = 0.0  # that rounding made, if it is measured
+        self._measure = measure
         self._pending: list[Array] = []
         self._pending_frames = 0
-
-    @property
-    def sample(self) -> Array:
-        """Evenly spaced frames from all of an array that was rounded, with time first."""
-        self._sampled = [np.concatenate(self._sampled)] if self._sampled else []
-        return self._sampled[0] if self._sampled else np.empty(0)
 
     def add(self, frames: Array) -> bool:
         """False if the codec cannot keep these values."""
@@ -79,44 +94,21 @@ class Spool:
         if chunk is None:
             self.refused = values.copy()
             return False
-        if self.layout.is_rounded:
-            self._add_to_sample(values)
-            if self._measure:
-                alone = Encoded(self.layout._replace(shape=values.shape, time_axis=0), [chunk])
-                self.largest_error = self._measure(values, alone, self.largest_error)
+        if self.layout.is_rounded and self._measure:
+            alone = Encoded(self.layout._replace(shape=values.shape, time_axis=0), [chunk])
+            self.largest_error = self._measure(values, alone, self.largest_error)
         self.append(chunk)
         return True
 
-    def _add_to_sample(self, values: Array) -> None:
-        before = len(self.sizes) * self.layout.chunk_frames
-        if len(taken := values[-before % self.sample_spacing :: self.sample_spacing]):
-            self._sampled.append(taken.copy())
-            self._sampled_frames += len(taken)
-        most = min(_SAMPLE_FRAMES, max(_SAMPLE_VALUES // values[0].size, 1))
-        while self._sampled_frames > most:
-            self._sampled = [self.sample[::_THINNING].copy()]
-            self._sampled_frames = len(self._sampled[0])
-            self.sample_spacing *= _THINNING
-
     def append(self, chunk: bytes) -> None:
-        left = memoryview(chunk)
-        try:
-            while left:
-                left = left[self._file.write(left) :]
-        except OSError as error:
-            raise storage_error(self._place, "write a temporary file", error) from None
-        self.sizes.append(len(chunk))
+        super().append(chunk)
         self.checksums.append(crc32c(chunk))
-
-    def chunks(self) -> Iterator[bytes]:
-        self._file.seek(0)
-        return (self._file.read(size) for size in self.sizes)
 
     def __enter__(self) -> "Spool":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        self.close()
 
 
 def spool_pieces(
@@ -126,92 +118,94 @@ def spool_pieces(
     folder: str | None,
     measure: Measure | None = None,
 ) -> Spool:
-    """Joins pieces along the time axis. Use the result in a `with` block."""
+    """Joins pieces along the time axis, to what `encode` gives for the whole array.
+
+    Use the result in a `with` block.
+    """
     if isinstance(pieces, Mapping):
         raise UsageError("these are a sample's fields. Use `write`, which takes iterators in it.")
-    joiner = _Joiner(encoding, time_axis, partial(Spool, folder=folder, measure=measure))
-    kept = None
-    try:
-        for number, piece in enumerate(pieces):
-            joiner.add(number, as_array(piece))
-        kept = joiner.finish()
-        return kept
-    finally:
-        for spool in joiner.opened:
-            if spool is not kept:
-                spool.__exit__()
-
-
-class _Joiner:
-    """With codec "auto", a late NaN would rule lilcom out, so both codecs run until the end."""
-
-    def __init__(
-        self, encoding: Encoding, time_axis: int, new_spool: Callable[[Layout], Spool]
-    ) -> None:
-        self.opened: list[Spool] = []
-        self._able: list[Spool] = []
-        self._encoding, self._time_axis, self._new_spool = encoding, time_axis, new_spool
-        self._empty: Array | None = None  # no frames, of the first piece's dtype and frame shape
-        self._frames = 0
-        self._shape: tuple[int, ...] = ()  # of all the pieces so far
-
-    def add(self, number: int, piece: Array) -> None:
-        if piece.ndim == 0:
-            raise UsageError(f"piece {number} is 0-d, so it has no time axis.")
-        dtype = native_order(piece.dtype)
-        if self._empty is None:
-            self._time_axis = as_time_axis(self._time_axis, piece)
-            self._empty = time_first(piece, self._time_axis)[:0].astype(dtype)
-        frames = time_first(piece, self._time_axis) if piece.ndim == self._empty.ndim else piece
-        if (dtype, frames.shape[1:]) != (self._empty.dtype, self._empty.shape[1:]):
-            raise UsageError(
-                f"piece {number} is {dtype} of shape {piece.shape}, but the first has "
-                f"{self._empty.dtype} frames of shape {self._empty.shape[1:]}. Pieces may differ "
-                "only along the time axis."
-            )
-        self._frames += len(frames)
-        axis = self._time_axis
-        self._shape = (*piece.shape[:axis], self._frames, *piece.shape[axis + 1 :])
-        if frames.size:
-            self._able = self._able or self._open(piece)
-            self._keep(lambda spool: spool.add(frames))
-        elif not self._able:
-            check_layout(Layout(self._shape, dtype, axis, 1, ZSTD_PLANES))
-
-    def finish(self) -> Spool:
-        if self._empty is None:
-            raise UsageError("there are no pieces, so its shape is unknown.")
-        if self._able:
-            self._keep(Spool.flush)
-            spool = self._able[0]
-            spool.layout = plainest(self._grown(spool), next(spool.chunks()))
-        else:
-            record = self._encoding.encode(
-                np.empty(self._shape, self._empty.dtype), self._time_axis
-            )
-            self.opened.append(spool := self._new_spool(record.layout))
-            spool.append(record.chunks[0])
+    joined = _Joined(pieces, time_axis, encoding)
+    if not joined.layouts:
+        record = encoding.encode(np.empty(joined.shape, joined.dtype), joined.time_axis)
+        spool = Spool(record.layout, folder)
+        spool.append(record.chunks[0])
         return spool
+    with ExitStack() as stack:
+        blocks: Blocks = joined.frames
+        plan = Plan(joined.layouts)
+        if encoding.reads_twice(joined.layouts):
+            stack.callback((raw := _TemporaryParts(folder)).close)
+            for frames in joined.frames():
+                for block in blocks_of(frames):
+                    raw.append(block.astype(joined.dtype, copy=False).tobytes())
+            blocks = partial(joined.read_back, raw)
+            plan = encoding.plan(joined.layouts, blocks)
+        for layout in plan.layouts:
+            with ExitStack() as unless_kept:
+                check_layout(layout._replace(shape=joined.shape))
+                spool = unless_kept.enter_context(Spool(layout, folder, measure))
+                if all(map(spool.add, blocks())) and spool.flush():
+                    spool.layout = plainest(
+                        layout._replace(shape=joined.shape), next(spool.chunks())
+                    )
+                    spool.loss = plan.loss_under(layout)
+                    unless_kept.pop_all()
+                    return spool
+    raise encoding.refusal(spool.refused, layout)
 
-    def _open(self, example: Array) -> list[Spool]:
-        for layout in self._encoding.layouts(example, self._time_axis):
-            self.opened.append(self._new_spool(layout))
-        return list(self.opened)
 
-    def _keep(self, step: Callable[[Spool], bool]) -> None:
-        """Keeps the spools that can take the step. A limit is tested before any work is spent."""
-        able: list[Spool] = []
-        for spool in self._able:
-            if not able:
-                check_layout(self._grown(spool))
-            elif self._grown(spool).broken_rule():
-                continue  # That matters only if the preferred codec fails.
-            if step(spool):
-                able.append(spool)
-        if not able:
-            check_layout(self._grown(self.opened[-1]))
-            raise self._encoding.refusal(self._able[0].refused)
-        self._able = able
+class _Joined:
+    """Checks that pieces fit together, and keeps the shape of those that it has taken so far.
 
-    def _grown(self, spool: Spool) -> Layout:
-        return spool.layout._replace(shape=self._shape)
+    It takes them up to the first that has values, from which it knows the possible `layouts`.
+    """
+
+    def __init__(self, pieces: Iterable[Any], time_axis: int, encoding: Encoding) -> None:
+        self._pieces = map(self._as_piece, count(), pieces)
+        if (piece := next(self._pieces, None)) is None:
+            raise UsageError("there are no pieces, so its shape is unknown.")
+        self.time_axis = as_time_axis(time_axis, piece)
+        self.dtype, self.shape = native_order(piece.dtype), piece.shape
+        self._frame_shape = time_first(piece, self.time_axis).shape[1:]
+        self._taken = 1
+        self.layouts: list[Layout] = []
+        while piece is not None and not piece.size:
+            check_layout(Layout(self.shape, self.dtype, self.time_axis, 1, ZSTD_PLANES))
+            piece = self._next()
+        self._first = piece
+        if piece is not None:
+            self.layouts = encoding.layouts(piece, self.time_axis)
+
+    def frames(self) -> Iterator[Array]:
+        """The pieces with time first, once. A limit is tested before any work is spent on one."""
+        piece, self._first = self._first, None
+        while piece is not None:
+            check_layout(self.layouts[0]._replace(shape=self.shape))
+            if piece.size:
+                yield time_first(piece, self.time_axis)
+            piece = self._next()
+
+    def read_back(self, raw: _TemporaryParts) -> Iterator[Array]:
+        for block in raw.chunks():
+            yield np.frombuffer(block, self.dtype).reshape(-1, *self._frame_shape)
+
+    @staticmethod
+    def _as_piece(number: int, given: Any) -> Array:
+        if (piece := as_array(given)).ndim == 0:
+            raise UsageError(f"piece {number} is 0-d, so it has no time axis.")
+        return piece
+
+    def _next(self) -> Array | None:
+        if (piece := next(self._pieces, None)) is None:
+            return None
+        axis, dtype = self.time_axis, native_order(piece.dtype)
+        frames = time_first(piece, axis) if piece.ndim == len(self.shape) else piece
+        if (dtype, frames.shape[1:]) != (self.dtype, self._frame_shape):
+            raise UsageError(
+                f"piece {self._taken} is {dtype} of shape {piece.shape}, but the first has "
+                f"{self.dtype} frames of shape {self._frame_shape}. Pieces may differ only along "
+                "the time axis."
+            )
+        self._taken += 1
+        self.shape = (*self.shape[:axis], self.shape[axis] + len(frames), *self.shape[axis + 1 :])
+        return piece

@@ -1,7 +1,7 @@
 """Turns the matrix or the columns that a caller hands to `write_many` into packs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -10,7 +10,9 @@ import numpy as np
 
 from featstore.codecs.encoding import Encoding
 from featstore.codecs.inputs import as_array
+from featstore.codecs.precision import Loss
 from featstore.codecs.rows.coding import EncodedRows, RowEncoder, RowError
+from featstore.codecs.rows.comparison import checked_error
 from featstore.codecs.rows.strings import encode_strings
 from featstore.codecs.samples import SampleEncoding, check_is_for_samples, is_sample, naming_field
 from featstore.errors import UnsupportedError, UsageError, placed, quoted
@@ -60,12 +62,10 @@ class TableEncoding:
         packed_attrs = as_row_attrs(attrs, count)
         if not is_sample(values):
             self._samples.check_plain()
-            check_length(values, count)
+            check_lengths(values, count)
             return Table(ids, packed_attrs, (), [_as_matrix(values)])
         check_is_for_samples(whole)
-        for name, given in values.items():
-            with naming_field(name):
-                check_length(given, count)
+        check_lengths(values, count)
         taken = {}
         for name, given in values.items():
             with naming_field(name):
@@ -80,9 +80,9 @@ class TableEncoding:
         self,
         table: Table,
         whole: Encoding,
-        watch: Callable[[str | None, str, Array, EncodedRows], None] | None = None,
+        watch: Callable[[str, str | None, Loss | None], None] | None = None,
     ) -> Iterator[EncodedPack]:
-        """`watch` gets a field's name, the first id, some rows and their coding."""
+        """`watch` gets each pack's first id, with each field's name and loss."""
         names: list[Any] = [
             field.name for field in sorted(table.fields, key=lambda field: field.slot)
         ]
@@ -99,8 +99,8 @@ class TableEncoding:
                     except RowError as error:
                         place = f"row {start + error.row:,}, {quoted(id_at(ids, error.row))}"
                         raise UsageError(f"{place}: {error}") from None
-                if watch and columns[-1].layout.is_rounded:
-                    watch(name, id_at(ids, 0), column[start:stop], columns[-1])
+                if watch and columns[-1].loss:
+                    watch(id_at(ids, 0), name, columns[-1].loss)
             attrs = table.attrs if isinstance(table.attrs, bytes) else table.attrs.part(start, stop)
             yield EncodedPack(ids, attrs, columns)
 
@@ -115,6 +115,23 @@ class TableEncoding:
         return self._encoders[name, encoding]
 
 
+def rounding_errors(table: Table, packs: Iterable[EncodedPack]) -> list[tuple[str, float, float]]:
+    """Decodes a table's packs, and raises if a row is not what its codec promises.
+
+    Returns, for each column of each pack: the id of the row with the largest relative error, the
+    largest error of a value, and that relative error.
+    """
+    errors, start = [], 0
+    for pack in packs:
+        stop = start + count_of(pack.ids)
+        for coded, column in zip(pack.columns, table.columns, strict=True):
+            if not isinstance(column, Strings):
+                largest, relative, row = checked_error(coded, column[start:stop])
+                errors.append((id_at(pack.ids, row), largest, relative))
+        start = stop
+    return errors
+
+
 def each_row(values: Any, attrs: Attrs) -> Iterator[tuple[Any, Mapping[str, Any] | None]]:
     """For rows that cannot be packed."""
     if is_sample(values):
@@ -124,7 +141,18 @@ def each_row(values: Any, attrs: Attrs) -> Iterator[tuple[Any, Mapping[str, Any]
     return zip(values, each, strict=False)
 
 
-def check_length(column: Any, count: int) -> None:
+def check_lengths(values: Any, count: int) -> None:
+    """Checks that a matrix, or each column in a dict, has so many rows."""
+    if not is_sample(values):
+        return _check_length(values, count)
+    if not values:
+        raise UsageError("the dict has no columns, and a sample needs at least one field.")
+    for name, column in values.items():
+        with naming_field(name):
+            _check_length(column, count)
+
+
+def _check_length(column: Any, count: int) -> None:
     if (
         isinstance(column, str | bytes)
         or not hasattr(column, "__len__")
@@ -142,7 +170,7 @@ def as_row_attrs(attrs: Attrs, count: int) -> bytes | Strings:
     if attrs is None or isinstance(attrs, Mapping):
         return encode_attrs(attrs)
     try:
-        check_length(attrs, count)
+        _check_length(attrs, count)
     except UsageError as error:
         raise placed(error, "attrs") from None
     each = []
@@ -155,8 +183,13 @@ def as_row_attrs(attrs: Attrs, count: int) -> bytes | Strings:
 
 
 def _as_matrix(values: Any) -> Array:
-    if isinstance(values, list | tuple) and len(set(map(_form, values))) > 1:
-        raise UnpackableError
+    if isinstance(values, list | tuple):
+        try:  # Each row gets the dtype that it would have alone.
+            values = [as_array(row) if isinstance(row, list | tuple) else row for row in values]
+        except UsageError:
+            raise UnpackableError from None  # Writing the rows one by one names the bad one.
+        if len(set(map(_form, values))) > 1:
+            raise UnpackableError
     if getattr(values, "dtype", None) == object:  # noqa: E721
         return _as_matrix(list(values))
     matrix = as_array(values)
@@ -171,7 +204,7 @@ def _form(row: Any) -> object:
         return row.shape, row.dtype
     if isinstance(row, int):
         return type(row), row >= 2**63
-    return len(row) if isinstance(row, list | tuple) else type(row)
+    return type(row)
 
 
 def _as_column(given: Any) -> tuple[FieldKind, Column]:

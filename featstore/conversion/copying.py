@@ -158,7 +158,7 @@ def prepare(output: JobWriter, group: Sequence[FetchedItem]) -> list[Ready]:
             record = Encoded(whole.layout, whole.chunks)
         else:
             record = recoding.encoding(item, whole.layout, [values]).encode(values, time_axis)
-            output.watch_precision(item.id, values, record, field=field)
+            output.warn_of_loss(item.id, field, record.loss)
             new[number] = _as_slice(item.origin, record)
         records.append(record)
     decoded = decode_apart(list(new.values()), pooled=True)
@@ -185,7 +185,7 @@ def spool(
             record = unless_done.enter_context(
                 spool_pieces(_arrays(item, layout), encoding, layout.time_axis, output.spool_folder)
             )
-            output.watch_precision(item.id, record.sample, record, field=field)
+            output.warn_of_loss(item.id, field, record.loss)
         unless_done.pop_all()
     return Spooled(item, record, layout)
 
@@ -256,7 +256,7 @@ def _write_all(group: list[Ready], output: JobWriter) -> None:
     """In one write. If that fails, each is written alone, so that a bad one costs only itself."""
 
     def read_back(stored: list[Slice]) -> None:
-        for piece, (item, (layout, chunks), _) in zip(stored, group, strict=True):
+        for piece, (item, (layout, chunks, _), _) in zip(stored, group, strict=True):
             if piece.layout != layout or (
                 list(piece.chunks) != list(chunks) and 0 not in layout.shape
             ):

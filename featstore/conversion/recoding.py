@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding, check_one_precision
+from featstore.codecs.encoding import Encoding
 from featstore.codecs.lilcom.codec import on_grid
 from featstore.errors import FeatstoreWarning, UsageError, quoted
 from featstore.external.items import SourceItem
@@ -26,13 +26,11 @@ class Recoding:
         relative_error: float | None = None,
         chunk_frames: int | None = None,
     ) -> None:
-        step = DEFAULT_TICK_POWER if tick_power is None else tick_power
-        checked = Encoding(codec, step, chunk_frames, relative_error)
-        check_one_precision(tick_power, relative_error)
+        checked = Encoding(codec, tick_power, chunk_frames, relative_error)
         if codec == "lossless" and tick_power is not None:
             raise UsageError("codec='lossless' rounds nothing, so leave out tick_power.")
         self._codec = "grid" if checked.relative_error else codec
-        self._tick_power = None if tick_power is None else checked.tick_power
+        self._tick_power = checked.tick_power
         self._error, self._chunk_frames = checked.relative_error, checked.chunk_frames
 
     def settings(self) -> dict[str, Any]:
@@ -66,8 +64,6 @@ class Recoding:
     def encoding(self, item: SourceItem, layout: Layout, pieces: Iterable[Array]) -> Encoding:
         """For an array that is not copied. `pieces` are its values, if they must be looked at."""
         codec = layout.codec.name if self._codec == "auto" and layout.is_rounded else self._codec
-        step = layout.tick_power if layout.codec.has_step else DEFAULT_TICK_POWER
-        step = step if self._tick_power is None else self._tick_power
         is_asked = self._rounds(layout) or self._error or self._has_step_for(layout)
         if not is_asked and not (codec != "lossless" and _is_on_grid(layout, pieces)):
             is_cut_anew = self._chunk_frames or layout.relative_error  # as by another time axis
@@ -81,7 +77,7 @@ class Recoding:
                 )
             return Encoding("lossless", chunk_frames=self._chunk_frames)
         frames = self._chunk_frames or (None if codec == "grid" else item.chunk_frames)
-        return Encoding(codec, step, frames, self._error, is_lenient=True)
+        return Encoding(codec, self._step_for(layout), frames, self._error, is_lenient=True)
 
     def copies_rows(self, layout: Layout) -> bool:
         """Whether a pack's column is already what is asked for."""
@@ -95,9 +91,13 @@ class Recoding:
             return Encoding("lossless")
         if self._codec == "lilcom" or (self._codec == "auto" and not is_packed):
             return None
-        step = layout.tick_power if layout.codec.has_step else DEFAULT_TICK_POWER
-        step = step if self._tick_power is None else self._tick_power
-        return Encoding("grid", step, None, self._error, is_lenient=True)
+        return Encoding("grid", self._step_for(layout), None, self._error, is_lenient=True)
+
+    def _step_for(self, layout: Layout) -> int | None:
+        """The step that was given, or else the array's own. With None, the encoder chooses."""
+        if self._tick_power is None and layout.codec.has_step and not self._error:
+            return layout.tick_power
+        return self._tick_power
 
     def _rounds(self, layout: Layout) -> bool:
         """Whether the array is to be rounded otherwise than it is."""

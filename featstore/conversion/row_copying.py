@@ -127,7 +127,7 @@ class RowConversion(worker.Work):
         encoding = self.recoding.for_rows(block.table.layouts[0])
         assert encoding
         table, packed, start = Table(block.ids, block.packed_attrs(), (), [values]), [], 0
-        for pack in self._tables.packs(table, encoding, output.watch_rows):
+        for pack in self._tables.packs(table, encoding, output.warn_of_loss):
             rows = values[start : (start := start + count_of(pack.ids))]
             packed.append((pack, [checked_error(pack.columns[0], rows)]))
         return packed
@@ -149,7 +149,7 @@ class RowConversion(worker.Work):
                 encoder = self._encoders.setdefault((slot, encoding), RowEncoder(encoding))
                 columns[slot] = encoder.encode(rows)
                 errors.append(checked_error(columns[slot], rows))
-                output.watch_rows(name, block.id, rows, columns[slot])
+                output.warn_of_loss(block.id, name, columns[slot].loss)
         return [(EncodedPack(block.ids, block.packed_attrs(), columns), errors)]
 
     def _slots(self, table: StoredPack) -> list[tuple[str | None, Recoding]]:

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from featstore.codecs.encoding import Encoding
-from featstore.codecs.rows.comparison import checked_error
 from featstore.codecs.samples import SampleEncoding
-from featstore.codecs.tables import EncodedPack, TableEncoding
+from featstore.codecs.tables import EncodedPack, TableEncoding, rounding_errors
 from featstore.conversion.field_recoding import FieldRecoding
 from featstore.conversion.sample_copying import SampleConversion
 from featstore.errors import FeatstoreError, quoted
 from featstore.external.items import SourceRows, plain_layout
 from featstore.external.parquet.columns import Column
 from featstore.external.parquet.tables import NULLS_ATTR, ArrowRows, TableRows
-from featstore.format.row_ids import count_of, id_at, texts_of
+from featstore.format.row_ids import id_at, texts_of
 from featstore.jobs import worker
 from featstore.jobs.output import JobWriter
 from featstore.jobs.packs import LEAST_ROWS, is_small
@@ -72,20 +71,15 @@ class TableConversion:
         if (key := tuple(chosen.items())) not in self._encodings:
             self._encodings[key] = TableEncoding(SampleEncoding.of(chosen))
         attrs = list(map(rows.attrs, range(len(block)))) if rows.stand_ins else None
-        values, errors, start = {one.name: rows.columns[one.name] for one in fields}, Report(), 0
+        values = {one.name: rows.columns[one.name] for one in fields}
         try:
             checked = self._encodings[key].table(block.ids, values, attrs, Encoding())
-            packs = list(self._encodings[key].packs(checked, Encoding(), output.watch_rows))
-            for pack in packs:
-                stop = start + count_of(pack.ids)
-                for coded, column in zip(pack.columns, checked.columns, strict=True):
-                    if isinstance(column, np.ndarray):
-                        largest, relative, row = checked_error(coded, column[start:stop])
-                        errors.note_error(id_at(pack.ids, row), largest, relative)
-                start = stop
+            packs = list(self._encodings[key].packs(checked, Encoding(), output.warn_of_loss))
+            errors = rounding_errors(checked, packs)
         except FeatstoreError:  # Each row's own attempt will name the cause, if it still fails.
             return None
-        output.report.add(errors)
+        for error in errors:
+            output.report.note_error(*error)
         return packs
 
     def _tell_of_nulls(self, table: ArrowRows, rows: TableRows, report: Report) -> None:

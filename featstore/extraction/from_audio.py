@@ -6,7 +6,8 @@ from contextlib import closing
 from itertools import groupby, tee
 from typing import Any
 
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, Encoding
+from featstore.codecs.encoding import Encoding
+from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.codecs.samples import SampleEncoding
 from featstore.errors import FeatstoreWarning
 from featstore.external.references import References
@@ -89,10 +90,12 @@ class AudioJob:
     ) -> None:
         if codec == "auto" and relative_error is None:
             codec = "lilcom"  # It keeps all sound features, and stores record it under this name.
-        if tick_power is None and filterbank.features == "whisper" and relative_error is None:
-            tick_power = WHISPER_TICK_POWER
-        step = DEFAULT_TICK_POWER if tick_power is None else tick_power
-        encoding = Encoding(codec, step, chunk_frames, relative_error)
+        # Our own features are logarithms, so a fixed step suits even the steady bins of a tone.
+        own_step = WHISPER_TICK_POWER if filterbank.features == "whisper" else SPEECH_TICK_POWER
+        if tick_power is None and relative_error is None:
+            tick_power = own_step
+        is_coarser = tick_power is not None and tick_power > own_step
+        encoding = Encoding(codec, tick_power, chunk_frames, relative_error, is_checked=is_coarser)
         self._work = AudioExtraction(filterbank, Storing(encoding))
         self._work.load()
         self._corpus = Corpus(
@@ -103,8 +106,7 @@ class AudioJob:
         )
         self._encoding, self._speeds, self._options = encoding, speeds, storage_options
         if self._corpus.labels:
-            own = {"codec": codec, "tick_power": tick_power, "relative_error": relative_error}
-            fields = SampleEncoding({"features": own | {"chunk_frames": chunk_frames}})
+            fields = SampleEncoding.of({"features": encoding})
             self._work.storing = Storing(Encoding("lossless"), samples=fields)
         self._total = refuse_clashes(lambda: ((u.id, u.origin) for u in self), _CLASH_ADVICE)
         self._left_out = [Failure(*part) for part in self._corpus.left_out]

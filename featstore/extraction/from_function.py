@@ -9,11 +9,8 @@ from itertools import islice
 from typing import Any
 
 from featstore.arguments import as_integer
-from featstore.codecs.encoding import (
-    DEFAULT_TICK_POWER,
-    Encoding,
-    check_one_precision,
-)
+from featstore.codecs.encoding import Encoding
+from featstore.codecs.inputs import as_batch
 from featstore.codecs.samples import FieldSettings, SampleEncoding, check_is_for_samples, is_sample
 from featstore.errors import FeatstoreWarning, UsageError, quoted
 from featstore.extraction.gathering import Gathering
@@ -92,7 +89,7 @@ class Extraction(Work):
         if self.batch_size is None:
             return [(id, self.fn(source, *self._arguments)) for id, source in task]
         ids, sources = map(list, zip(*task, strict=True))
-        batch = self.fn(sources, *self._arguments)
+        batch = as_batch(self.fn(sources, *self._arguments))
         if not self._postponed and self._gathering.take(ids, batch, output):
             return []
         return list(zip(ids, rows_of(batch, len(task)), strict=True))
@@ -163,7 +160,7 @@ def extract(
     *,
     attrs: Mapping[str, Any] | None = None,
     codec: str = "auto",
-    tick_power: int = DEFAULT_TICK_POWER,
+    tick_power: int | None = None,
     relative_error: float | None = None,
     chunk_frames: int | None = None,
     time_axis: int = 0,
@@ -196,8 +193,7 @@ def extract(
         raise UsageError("fn must be a function from a source to an array.")
     size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
     encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
-    check_one_precision(None if tick_power == DEFAULT_TICK_POWER else tick_power, relative_error)
-    storing = Storing(encoding, time_axis, SampleEncoding(fields), checks_columns=True)
+    storing = Storing(encoding, time_axis, SampleEncoding(fields))
     if storing.samples:
         check_is_for_samples(encoding, time_axis)
     work = Extraction(fn, storing, size, model, setup)

@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from featstore.codecs.lilcom.codec import LILCOM
-from featstore.codecs.rows.coding import EncodedRows
-from featstore.codecs.rows.comparison import checked_error
 from featstore.codecs.samples import is_sample
-from featstore.codecs.tables import Column, Table, TableEncoding
+from featstore.codecs.tables import Column, Table, TableEncoding, rounding_errors
 from featstore.errors import FeatstoreError, UsageError
 from featstore.extraction.storing import Storing
 from featstore.format.dtypes import is_float
 from featstore.format.fields import FieldKind, Fields
-from featstore.format.layout import Array
 from featstore.format.row_choice import joined
 from featstore.format.row_ids import Strings, as_row_ids
 from featstore.format.tensors import is_tensor
@@ -104,15 +101,10 @@ class Gathering:
 
     def _pack(self, ids: list[str], columns: list[Column], output: JobWriter) -> None:
         """What fails is tried again in halves, so that a bad row costs only itself."""
-        errors = [output.report.largest_error]
-
-        def watch(name: str | None, id: str, rows: Array, coded: EncodedRows) -> None:
-            errors.append(checked_error(coded, rows)[0])
-            output.watch_rows(name, id, rows, coded)
-
         try:
             table = Table(as_row_ids(ids), b"", self._fields, columns)
-            packs = list(self._tables.packs(table, self._storing.encoding, watch))
+            packs = list(self._tables.packs(table, self._storing.encoding, output.warn_of_loss))
+            errors = rounding_errors(table, packs)
         except FeatstoreError:
             if len(ids) < 2 * LEAST_ROWS:
                 return self._singly(ids, columns, output)
@@ -121,7 +113,8 @@ class Gathering:
             return
         for pack in packs:
             output.add_pack(self._fields, pack)
-        output.report.largest_error = max(errors)
+        for id, largest, _ in errors:
+            output.report.note_error(id, largest, None)
 
     def _singly(self, ids: list[str], columns: list[Column], output: JobWriter) -> None:
         cells = [one.each() if isinstance(one, Strings) else one for one in columns]

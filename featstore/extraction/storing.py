@@ -26,8 +26,6 @@ class Storing:
     encoding: Encoding
     time_axis: int = 0
     samples: SampleEncoding = field(default_factory=SampleEncoding)
-    # Not for our own audio features: they are logarithms, so a steady tone's bins lose nothing.
-    checks_columns: bool = False
     _largest_error: float = 0.0  # Once it is half a step, no array needs measuring.
 
     def settings(self) -> dict[str, Any]:
@@ -41,15 +39,15 @@ class Storing:
         self.samples.check_plain()
         if isinstance(value, Iterator):
             with _spooled(value, self.encoding, self.time_axis, output) as spool:
-                output.watch_precision(id, spool.sample, spool, self.checks_columns)
+                output.warn_of_loss(id, None, spool.loss)
                 output.add(id, attrs, spool)
-                self._measure(spool.sample, spool, output)
+                self._measure(None, spool, output)
             return
         values = as_array(value)
         record = self.encoding.encode(values, as_time_axis(self.time_axis, values))
         if advice := stacking_advice(value):
             warnings.warn(f"array {quoted(id)}: {advice}", FeatstoreWarning, stacklevel=2)
-        output.watch_precision(id, values, record, self.checks_columns)
+        output.warn_of_loss(id, None, record.loss)
         output.add(id, attrs, record)
         self._measure(values, record, output)
 
@@ -63,17 +61,19 @@ class Storing:
 
             sample = self.samples.encode(value, self.encoding, self.time_axis, spool)
             for name, record in sample.records():
-                output.watch_precision(id, sample.arrays[name], record, self.checks_columns, name)
+                output.warn_of_loss(id, name, record.loss)
             output.add_sample(id, attrs, sample)
             for name, record in sample.records():
-                self._measure(sample.arrays[name], record, output)
+                self._measure(sample.arrays.get(name), record, output)
 
-    def _measure(self, values: Array, record: Encoded | Spool, output: JobWriter) -> None:
+    def _measure(self, values: Array | None, record: Encoded | Spool, output: JobWriter) -> None:
         if isinstance(record, Spool):
             error = record.largest_error
         else:
+            assert values is not None
             error = _largest_error(values, record, self._largest_error)
-        self._largest_error = output.report.largest_error = max(self._largest_error, error)
+        self._largest_error = max(self._largest_error, error)
+        output.report.note_error(None, self._largest_error, None)
 
 
 def _spooled(pieces: Iterator[Any], encoding: Encoding, time_axis: int, output: JobWriter) -> Spool:

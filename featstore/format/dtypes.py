@@ -22,6 +22,7 @@ ML_DTYPE_NAMES = (
     "float8_e8m0fnu",
 )
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
 
 _NUMPY_CODES = {dtype: code for code, dtype in enumerate(NUMPY_DTYPES, 1)}
 _NAMES = (*(dtype.name for dtype in NUMPY_DTYPES), *ML_DTYPE_NAMES)

@@ -140,6 +140,8 @@ def change_of_storage(staging: Location, store: Location) -> str | None:
     """A warning, if the first new value is rounded or laid out otherwise than its old one."""
     with suppress(FeatstoreError, StopIteration):  # Nothing may be replaced, or only damage.
         new, old = (Store(Catalog(Scope(root)), default_cache()) for root in (staging, store))
+        if "tick_power" in new.attrs and new.attrs.items() <= old.attrs.items():
+            return None  # The settings are the same, and may choose a step for each array.
         id = next(id for id in islice(new, _PAGE) if id in old)
         before = _arrays_of(old.info(id))
         for field, now in _arrays_of(new.info(id)).items():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
+from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.errors import UsageError
 from featstore.format.header import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
@@ -78,6 +79,7 @@ def agreed_settings(store: Location, earlier: dict[str, Any], terms: Terms) -> d
     """The store's settings with this job's added. Raises if they do not go together."""
     before, known = earlier.get("attrs", {}), earlier.get("sources", {})
     attrs = compared = dict(terms.attrs)
+    before = _without_old_default_step(before, attrs)
     if terms.is_guest or ("conversion" in before and "conversion" not in attrs):
         own = {name: value for name, value in attrs.items() if name not in OF_STORAGE}
         attrs, compared = own | before, own | before | own
@@ -93,6 +95,21 @@ def agreed_settings(store: Location, earlier: dict[str, Any], terms: Terms) -> d
             "would mix old and new arrays. Add --replace, or choose another destination."
         )
     return earlier | {"attrs": attrs, "sources": {**known, **terms.sources}}
+
+
+def _without_old_default_step(recorded: Any, now: Any) -> Any:
+    """Releases 1 and 2 recorded a step of 2**-5 where the user gave none. Such a store resumes."""
+    if not (isinstance(recorded, dict) and isinstance(now, dict)):
+        return recorded
+    updated = dict(recorded)
+    if recorded.get("tick_power") == SPEECH_TICK_POWER and now.get("tick_power", 0) is None:
+        updated["tick_power"] = None
+    if isinstance(recorded.get("fields"), dict) and isinstance(now.get("fields"), dict):
+        updated["fields"] = {
+            name: _without_old_default_step(settings, now["fields"].get(name))
+            for name, settings in recorded["fields"].items()
+        }
+    return updated
 
 
 def _record(

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -11,15 +10,13 @@ from featstore.archive.appender import Appender, NewRecord
 from featstore.archive.fetch import fetch_record
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded
-from featstore.codecs.precision_watch import PrecisionWatch
-from featstore.codecs.rows.coding import EncodedRows
+from featstore.codecs.precision import Loss, PrecisionWarnings
 from featstore.codecs.samples import EncodedSample
 from featstore.codecs.spool import Spool
 from featstore.codecs.tables import EncodedPack
-from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, quoted
+from featstore.errors import FeatstoreError, PrecisionWarning, StorageError
 from featstore.format.fields import Fields
 from featstore.format.keys import parse_key
-from featstore.format.layout import Array
 from featstore.format.row_ids import count_of, id_at, texts_of
 from featstore.jobs.destination import Destination
 from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal, hash_of
@@ -59,7 +56,7 @@ class JobWriter:
         self._source: Source | None = None  # the same file, for reading back
         self._continued = destination.continued if worker == 0 else None
         self._opened = 0
-        self._precision: defaultdict[str | None, PrecisionWatch] = defaultdict(PrecisionWatch)
+        self._precision = PrecisionWarnings()
         self._needs_journal = False
         self._journal: Journal | None = None  # of the current archive
         self._attempt, self._admitted = Attempt(0, 0), 0
@@ -119,7 +116,7 @@ class JobWriter:
         """
         sizes = [
             2 * len(id) + len(attrs) + sum(map(len, chunks)) + _CHUNK_OVERHEAD * len(chunks)
-            for id, attrs, (_, chunks) in records
+            for id, attrs, (_, chunks, _) in records
         ]
         with _EndingTheJob():
             self.registry.check_fields(records[0].id, ())
@@ -172,21 +169,9 @@ class JobWriter:
         plan = fetch_record(str(source.location), source.size, parse_key(key), start, stop, None)
         return run_plan(plan, source.read)
 
-    def watch_precision(
-        self,
-        id: str,
-        values: Array,
-        record: Encoded | Spool,
-        by_column: bool = True,
-        field: str | None = None,
-    ) -> None:
-        if advice := self._precision[field].advice(values, record, by_column):
-            _warn(id, field, advice)
-
-    def watch_rows(self, field: str | None, id: str, rows: Array, coded: EncodedRows) -> None:
-        """`id` is the first row's."""
-        if coded.layout.is_rounded and (advice := self._precision[field].rows_advice(rows, coded)):
-            _warn(id, field, advice)
+    def warn_of_loss(self, id: str, field: str | None, loss: Loss | None) -> None:
+        if message := self._precision.message(id, field, loss):
+            warnings.warn(message, PrecisionWarning, stacklevel=2)
 
     def take_report(self) -> Report:
         report, self.report = self.report, Report()
@@ -295,11 +280,6 @@ class JobWriter:
             if not backend_of(self._destination.store).can_append:
                 self.finished.append(self._archive.location)
             self._archive = None
-
-
-def _warn(id: str, field: str | None, advice: str) -> None:
-    place = f"array {quoted(id)}" + f": field {quoted(field)}" * (field is not None)
-    warnings.warn(f"{place}: {advice}", PrecisionWarning, stacklevel=3)
 
 
 class _EndingTheJob:

@@ -11,7 +11,7 @@ from lhotse.features import io
 
 from featstore.archive.appender import UnusableWriterError
 from featstore.archive.superseding import EarlierRecords
-from featstore.codecs.encoding import DEFAULT_TICK_POWER, LHOTSE_CHUNK_FRAMES
+from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
 from featstore.codecs.inputs import as_array
 from featstore.errors import DuplicateIdError, MissingFileError, UsageError
 from featstore.format.header import is_bare
@@ -33,7 +33,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
     """
 
     name = "featstore"
-    tick_power: int = DEFAULT_TICK_POWER
+    tick_power: int | None = None
     codec: str = "auto"
     relative_error: float | None = None
     chunk_frames: int | None = None

@@ -1,7 +1,7 @@
 """One batch of a training loop: what is asked for, and what comes."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from featstore.arguments import as_integer
 from featstore.codecs.samples import naming_field
 from featstore.errors import UnsupportedError, UsageError
+from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_VALUES
 from featstore.reading.casts import as_dtype
@@ -117,6 +118,8 @@ class LoadOptions:
     fields: Iterable[str] | None = None
     ids: bool = True
     transform: Transform | None = None
+    # By field, the dtype that a loader gives to both float32 and float64 arrays.
+    floats: Mapping[str | None, DType | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """Takes each option as a user gives it."""

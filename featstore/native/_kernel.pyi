@@ -51,6 +51,30 @@ def read_ranges(
     /,
 ) -> tuple[bool, int]: ...
 
+class Survey:
+    """See precision/survey.h. One thread at a time may use it."""
+
+    def __init__(
+        self,
+        width: int,
+        frame: float,
+        value: float,
+        change: float,
+        noise: float,
+        floor: float,
+        negligible: float,
+        is_relative: bool,
+        /,
+    ) -> None: ...
+    def add(self, frames: Array, value_size: int, /) -> None: ...
+    def result(
+        self, share: float, least: int, /
+    ) -> tuple[float, int | None, int | None, int | None]:
+        """The largest magnitude, and the first small frame, small column and slow column.
+
+        A column fails if at least `least` of its numbers count, and `share` of those are small.
+        """
+
 class RowEncoder:
     """See rows/encode.h. One thread at a time may use it."""
 

@@ -14,6 +14,7 @@ struct BlockCodes;
 struct HeadSink;
 struct Job;
 struct Split;
+struct Survey;
 struct Bytes;
 
 namespace rows {
@@ -85,6 +86,10 @@ struct KernelSet {
                                             size_t count);
   void (*write_streams)(const rows::Plan& plan, const uint16_t* codes, size_t count, uint8_t* low,
                         uint8_t* high);
+
+  // Counting the values that are small beside a step (precision/passes.h).
+  void (*survey_floats)(const float* values, size_t count, Survey* survey);
+  void (*survey_doubles)(const double* values, size_t count, Survey* survey);
 };
 
 // Each gives null where this build or this processor lacks the instruction set.

@@ -4,12 +4,22 @@ from typing import Any
 
 import numpy as np
 
+from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.errors import UnsupportedError, UsageError
-from featstore.format.dtypes import ML_DTYPE_NAMES, DType, code_of, dtype_named, dtype_of
+from featstore.format.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    ML_DTYPE_NAMES,
+    DType,
+    code_of,
+    dtype_named,
+    dtype_of,
+)
 from featstore.format.layout import Array
 from featstore.format.tensors import is_torch_dtype, numpy_dtype
 
 DTypeLike = Any  # a name, or a dtype of NumPy, ml_dtypes or torch
+_HALF_STEP = 2.0 ** (SPEECH_TICK_POWER - 1)
 
 
 def as_dtype(given: DTypeLike) -> DType | None:
@@ -62,13 +72,28 @@ def promote(values: Array, out: Array) -> bool:
     """To a common dtype. False if a value changes, as a 64-bit integer can in the widest float."""
     if not values.size:
         return True
-    with np.errstate(invalid="ignore"):  # a signalling NaN
+    with np.errstate(invalid="ignore", over="ignore"):  # a signalling NaN
         out[...] = values
+    if out.itemsize < values.itemsize:
+        return is_narrowed_well(values, out)
     if values.dtype.kind not in "iu" or values.itemsize < 8 or out.dtype.kind in "iu":
         return True
     if out.real.max() >= 2.0 ** (64 - (values.dtype.kind == "i")):
         return False
     return np.array_equal(out.real.astype(values.dtype), values)
+
+
+def is_narrowed_well(values: Array, out: Array) -> bool:
+    """Whether a loader may give these float64 frames as `out`, beside arrays that were rounded.
+
+    It may unless a value overflows, or most of a column moves by more than the default step would
+    move it, as times since 1970 do.
+    """
+    if (values.dtype, out.dtype) != (FLOAT64, FLOAT32):
+        return False
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(out - values)
+    return not (np.isinf(errors).any() or ((errors > _HALF_STEP).mean(0) > 0.5).any())
 
 
 def _first_changed(values: Array, out: Array) -> int | float | None:

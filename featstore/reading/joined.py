@@ -8,7 +8,8 @@ from featstore.errors import UsageError
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.native import kernel
-from featstore.reading.casts import cast, refusal
+from featstore.reading.casts import cast, is_narrowed_well, refusal
+from featstore.reading.padded import BatchOptions
 from featstore.reading.pipeline import Fetched
 from featstore.reading.requests import Form, Requests
 from featstore.reading.samples import FieldRead, _read
@@ -24,7 +25,7 @@ def read_joined(
     safe cast to a wider dtype is left to the caller, who may keep the frames for long.
     """
     return _read(
-        requests, reads, handles, lambda f, read: _joined(f, usual[read.name], read.options.dtype)
+        requests, reads, handles, lambda f, read: _joined(f, usual[read.name], read.options)
     )[0]
 
 
@@ -42,9 +43,9 @@ def _forms(fetched: Fetched) -> tuple[dict[int, Form], Array, Array]:
     return used, form_of, np.asarray(lengths)
 
 
-def _joined(fetched: Fetched, usual: Form, dtype: DType | None) -> Array | None:
+def _joined(fetched: Fetched, usual: Form, options: BatchOptions) -> Array | None:
     """None if items failed on the way. The next try raises, unless they were fetched again."""
-    pipeline, place = fetched.pipeline, fetched.requests.place
+    pipeline, place, dtype = fetched.pipeline, fetched.requests.place, options.dtype
     used, form_of, lengths = _forms(fetched)
     for number, form in used.items():
         if form.frame_shape != usual.frame_shape:
@@ -68,10 +69,10 @@ def _joined(fetched: Fetched, usual: Form, dtype: DType | None) -> Array | None:
         if fetched.settle():
             return None
         out = np.empty(values.shape, target)
-        if _refused(values, out, dtype is None):
+        if _refused(values, out, options):
             ends = np.cumsum(lengths[items]).tolist()
             for item, start, stop in zip(items.tolist(), [0, *ends], ends, strict=False):
-                if cause := _refused(values[start:stop], out[start:stop], dtype is None):
+                if cause := _refused(values[start:stop], out[start:stop], options):
                     raise refusal(place(item), cause)
         joined[is_own.repeat(lengths)] = out
     return joined
@@ -82,10 +83,12 @@ def _is_wider(dtype: DType, than: DType) -> bool:
     return dtype.itemsize > than.itemsize and dtype.kind in "fi" and np.can_cast(than, dtype)
 
 
-def _refused(values: Array, out: Array, must_be_exact: bool) -> str | None:
+def _refused(values: Array, out: Array, options: BatchOptions) -> str | None:
     """Fills `out`, or says why not."""
-    if (cause := cast(values, out)) or not must_be_exact or values.dtype == out.dtype:
+    if (cause := cast(values, out)) or options.dtype is not None or values.dtype == out.dtype:
         return cause
+    if options.floats is not None and is_narrowed_well(values, out):
+        return None
     back = np.empty_like(values)
     is_real = out.dtype.kind == "c" and values.dtype.kind != "c"
     is_back = not cast(out.real if is_real else out, back)

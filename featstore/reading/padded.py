@@ -9,7 +9,7 @@ import numpy as np
 
 from featstore.arguments import as_integer
 from featstore.errors import CorruptError, FeatstoreError, UsageError
-from featstore.format.dtypes import FLOAT32, DType, common_dtype
+from featstore.format.dtypes import FLOAT32, FLOAT64, DType, common_dtype
 from featstore.format.layout import Array
 from featstore.native import kernel
 from featstore.reading.arrays import read_descriptors, too_large
@@ -41,6 +41,7 @@ class BatchOptions(NamedTuple):
     skips: bool = False  # damaged and misfit items
     frames_if_empty: int = 0  # on axis 1, so that a model's step still runs
     dtype: DType | None = None
+    floats: DType | None = None  # With no `dtype`, float32 and float64 arrays both get this.
 
 
 def read_padded(requests: Requests, handles: HandleCache, options: BatchOptions) -> Padded:
@@ -71,7 +72,7 @@ def assemble(fetching: Fetched, handles: HandleCache, options: BatchOptions) -> 
 
     if items:
         common = forms[0].dtype if len(forms) == 1 else _common_dtype(forms)
-        dtype = common if options.dtype is None else options.dtype
+        dtype = _batch_dtype(common, options)
         batch = _batch_for((len(items), int(lengths.max()), *forms[0].frame_shape), dtype, options)
         apart = _decode(fetching, measures, items, batch, as_padding(options.pad_value, dtype))
         if fetching.settle():
@@ -85,10 +86,16 @@ def assemble(fetching: Fetched, handles: HandleCache, options: BatchOptions) -> 
         batch = options.out[:0]
     else:
         form = _form_if_empty(requests, handles)
-        dtype = form.dtype if options.dtype is None else options.dtype
+        dtype = _batch_dtype(form.dtype, options)
         batch = np.empty((0, options.frames_if_empty, *form.frame_shape), dtype)
     skipped = {item: str(errors[item]) for item in sorted(errors)}
     return Padded(batch, lengths, skipped)
+
+
+def _batch_dtype(common: DType, options: BatchOptions) -> DType:
+    if options.dtype is not None:
+        return options.dtype
+    return options.floats if options.floats is not None and common in (FLOAT32, FLOAT64) else common
 
 
 def intact_items(fetching: Fetched, count: int, skips: bool) -> Sequence[int]:
@@ -153,7 +160,7 @@ def _cast_rows(
         elif not promote(values, out):
             misfits[item] = MisfitError(
                 f"{place(item)} has {values.dtype} values that would change as {batch.dtype}, the "
-                "batch's common dtype. Read it separately."
+                "batch's common dtype. Read it separately, or give a dtype."
             )
     fetching.errors.update(misfits)
     return not misfits

@@ -23,6 +23,7 @@ from featstore.reading.padded import BatchOptions
 from featstore.reading.requests import Ends, Form
 from featstore.reading.samples import FieldRead
 from featstore.storage.access import backend_of
+from featstore.store.floats import float_dtype
 from featstore.store.samples import FieldGroup, Samples
 from featstore.store.view import View
 
@@ -33,6 +34,7 @@ _SAMPLE = 32  # arrays that tell a column's form
 class _Survey(NamedTuple):
     forms: dict[str, Form]
     chunk_frames: int  # of the widest field
+    floats: dict[str, DType | None]  # see `float_dtype`
 
 
 class StoreFrames:
@@ -80,11 +82,13 @@ class StoreFrames:
 
     def read(self, runs: Runs) -> Columns:
         look_up = self._samples.by_position(runs.positions, self._contents, True)
-        ends = _ends(runs, self.lengths)
+        ends, floats = _ends(runs, self.lengths), self._survey.floats
         columns: Columns = {}
         for group in self._samples.groups:
             if reads := [
-                FieldRead(name, field, BatchOptions(dtype=self._asked[name]))
+                FieldRead(
+                    name, field, BatchOptions(dtype=self._asked[name], floats=floats.get(name))
+                )
                 for name, field in group.fields.items()
                 if name in self._asked
             ]:
@@ -109,20 +113,24 @@ class StoreFrames:
         """From arrays all over the store. There must be some frames."""
         positions = _spread(self.lengths)
         ids = self._leading.ids_at(positions)
-        forms, chunks = {}, {}
+        forms, chunks, floats = {}, {}, {}
         for name in self._asked:
             view = self._samples.field(name)
             if name in self._arrays:
                 layouts = [record.locator.layout for _, record in view.describe_all(ids)]
                 found = list(map(Form.of, layouts))
+                floats[name] = float_dtype(view)
                 chunks[name] = Counter(one.chunk_frames for one in layouts).most_common(1)[0][0]
             else:
                 read = FieldRead(name, view.field, BatchOptions())
                 found = read_forms(view.by_id(ids), read, view.handles)
             shape = Counter(form.frame_shape for form in found).most_common(1)[0][0]
-            forms[name] = Form(common_dtype([form.dtype for form in found]), shape)
+            dtypes = [form.dtype for form in found]
+            if (usual := floats.get(name)) is not None:
+                dtypes.append(usual)
+            forms[name] = Form(common_dtype(dtypes), shape)
         widest = max(chunks, key=lambda name: _frame_bytes(forms[name]), default="")
-        return _Survey(forms, max(chunks.get(widest, 1), 1))
+        return _Survey(forms, max(chunks.get(widest, 1), 1), floats)
 
     def _check_lengths(self, name: str) -> None:
         wanted, lengths = self.lengths, self._samples.field(name).lengths

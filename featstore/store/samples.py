@@ -198,7 +198,8 @@ class Samples:
                             else ()
                         )
                         empty = size or frames_if_empty
-                        own = BatchOptions(pad_value, None, threads, memory, skips, empty, dtype)
+                        dtypes = dtype, options.floats.get(name)
+                        own = BatchOptions(pad_value, None, threads, memory, skips, empty, *dtypes)
                         reads.append(FieldRead(name, group.fields[name], own, *ends))
                 if reads:
                     batches, left_out = read_fields_padded(

@@ -18,7 +18,7 @@ from featstore.errors import (
 from featstore.format.fields import check_known, listed
 from featstore.format.layout import Array
 from featstore.loading.batch import LoadOptions, Transform
-from featstore.loading.epochs import Arrays, EpochPlan, Sampler
+from featstore.loading.epochs import EpochPlan, Sampler
 from featstore.loading.frame_plan import DEFAULT_BUFFER_BYTES, FrameOptions
 from featstore.loading.frames import FrameBatches
 from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
@@ -34,6 +34,7 @@ from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import Options, PathLike
 from featstore.storage.settings import read_settings
 from featstore.store.catalog import Catalog
+from featstore.store.floats import with_float_dtypes
 from featstore.store.frames import StoreFrames
 from featstore.store.ids import Ids
 from featstore.store.info import ArrayInfo
@@ -192,7 +193,8 @@ class Store(Mapping[str, Any]):
         field. `crop`, `pad_value` and `dtype` then take a dict, and the crops share one place.
         """
         options = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
-        plan = EpochPlan(arrays_of(self), sampler, options)
+        arrays = arrays_of(self)
+        plan = EpochPlan(arrays, sampler, with_float_dtypes(arrays, options))
         if threads is None:
             backends = [backend_of(view.catalog.scope.root) for view in self._views()]
             threads = min(max(backend.requests_at_once for backend in backends), _MAX_THREADS)
@@ -320,7 +322,7 @@ def samples_of(store: Store) -> Samples | None:
     return store._samples
 
 
-def arrays_of(store: Store) -> Arrays:
+def arrays_of(store: Store) -> View | Samples:
     return store._samples or store._view
 
 

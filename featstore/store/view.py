@@ -175,9 +175,10 @@ class View:
         if request.starts is not None and options.crop:
             starts, stops = request.starts.tolist(), (request.starts + options.crop).tolist()
         skips = options.on_error == "skip"
+        dtypes = options.dtype, options.floats.get(None)
         values, lengths, lost = self.read_padded(
             self.by_position(positions, request.contents, starts, stops),
-            BatchOptions(options.pad_value, None, 1, memory, skips, request.longest, options.dtype),
+            BatchOptions(options.pad_value, None, 1, memory, skips, request.longest, *dtypes),
         )
         firsts = np.zeros(len(positions), np.int64) if request.starts is None else request.starts
         skipped = {}

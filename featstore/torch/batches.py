@@ -13,6 +13,7 @@ from featstore.loading.batch import Loaded, LoadOptions, Transform
 from featstore.loading.epoch_counter import OpenPass
 from featstore.loading.epochs import Sampler
 from featstore.reading.casts import DTypeLike
+from featstore.store.floats import with_float_dtypes
 from featstore.store.store import Store, arrays_of
 from featstore.torch.requests import AsBatchSampler, Batches, Requests
 from featstore.torch.shared_blocks import forget_ended_workers
@@ -121,6 +122,7 @@ def loader(
         )
     loading = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
     arrays_of(store).check(loading)
+    loading = with_float_dtypes(arrays_of(store), loading)
     requests = Requests(store, sampler, loading)
     return Loader(
         Batches(store, loading, requests),

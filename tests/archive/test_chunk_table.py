@@ -43,7 +43,7 @@ def test_a_slice_costs_two_requests_and_only_its_own_chunks(path, server, option
 @pytest.mark.parametrize("by_id", [False, True])
 def test_a_slice_among_100_000_chunks_costs_no_more_bytes(path, server, monkeypatch, by_id):
     values = np.arange(700, dtype=np.float32).reshape(100, 7)
-    layout, chunks = Encoding("grid", chunk_frames=1).encode(values, 0)
+    layout, chunks, _ = Encoding("grid", chunk_frames=1).encode(values, 0)
     record = Encoded(layout._replace(shape=(100_000, 7)), chunks * 1000)
     monkeypatch.setattr(Encoding, "encode", lambda *_: record)  # which would take seconds
     key = write_archive(path, {"a": np.tile(values, (1000, 1))}, codec="grid")["a"]

@@ -279,7 +279,7 @@ def test_a_replaced_file_is_never_mixed_with_the_old_one(path, tmp_path, how, sa
 
 
 def test_a_slice_never_joins_an_old_descriptor_to_new_chunks(path, tmp_path, server):
-    old, new = (np.full((1500, 2), value, np.float32) for value in (2, 3))
+    old, new = (np.full((1500, 8), value, np.float32) for value in (2, 3))
     key = write_archive(path, {"a": old})["a"]
     assert write_archive(tmp_path / "new", {"a": new})["a"] == key
 
@@ -293,7 +293,7 @@ def test_a_slice_never_joins_an_old_descriptor_to_new_chunks(path, tmp_path, ser
 
 
 def test_a_file_that_is_rewritten_after_its_locator_was_read_is_read_again(path, monkeypatch):
-    old, new = (np.full((1500, 2), value, np.float32) for value in (2, 3))
+    old, new = (np.full((1500, 8), value, np.float32) for value in (2, 3))
     key, read = write_archive(path, {"a": old})["a"], LocalSource.read
     os.utime(path, (1, 1))
 

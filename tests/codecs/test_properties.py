@@ -92,12 +92,11 @@ def test_grid_is_never_over_two_percent_larger_than_lilcom(rng, kind):
             # What these cost depends on where the chunks are cut, and grid's are shorter.
             frames = 500 if kind in ("ramp", "repeated frame") else None
             ours, theirs = (
-                Encoding(codec, chunk_frames=frames).encode(values, 0)
-                for codec in ("grid", "lilcom")
+                Encoding(codec, -5, frames).encode(values, 0) for codec in ("grid", "lilcom")
             )
             # The parameters and the table take a few bytes, which only a tiny record notices.
             parameters = 12 + 2 * len(ours.chunks) if ours.layout.has_table else 4
-            assert stored_size(*ours) <= 1.02 * stored_size(*theirs) + parameters, shape
+            assert stored_size(*ours[:2]) <= 1.02 * stored_size(*theirs[:2]) + parameters, shape
 
 
 def assert_within(got, values, error):
@@ -170,7 +169,7 @@ def test_lossless_keeps_every_pattern_among_ordinary_values(round_trip, rng, dty
 def test_lossless_is_at_most_a_few_bytes_a_chunk_larger_than_zstd(rng, dtype):
     for shape in [*TINY_SHAPES, (1200, 80), *(random_shape(rng, 20_000) for _ in range(12))]:
         values = random_array(rng, shape, dtype)
-        layout, chunks = Encoding("lossless").encode(values, 0)
+        layout, chunks, _ = Encoding("lossless").encode(values, 0)
         plain = layout._replace(codec=ZSTD_PLANES)
         zstd = [ZSTD_PLANES.encode(part, plain) for part in cut(time_first(values, 0), plain)]
         table = 16 + 2 * len(chunks) if layout.has_table else 0

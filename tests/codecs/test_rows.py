@@ -14,7 +14,7 @@ from featstore.codecs.rows.coding import RowDecoder, RowEncoder, RowError, can_c
 from featstore.format.dtypes import dtype_of, is_float
 from trials.fuzz_rows import decoded, decoded_by_all, fuzz_rows, round_trip
 
-LOSSLESS, GRID, AUTO = Encoding("lossless"), Encoding("grid"), Encoding()
+LOSSLESS, GRID, AUTO = Encoding("lossless"), Encoding("grid", -5), Encoding("auto", -5)
 RELATIVE = Encoding(relative_error=0.01)
 DTYPES = [dtype_of(code) for code in range(1, 21)]
 

@@ -152,7 +152,7 @@ def test_stats_leave_out_rows_of_another_shape_by_name(path):
 def test_stats_take_rows_of_any_real_dtype(path, dtype, shape):
     with featstore.Writer(path) as writer:
         writer.write_many(range(4), np.ones((4, *shape), dtype))
-    assert without(report("stats", path), "misfits")["mean"] == 1
+    assert without(report("stats", path), "misfits")["mean"] == np.ones(shape).tolist()
 
 
 @pytest.mark.parametrize("command", ["verify", "info", "stats"])
@@ -183,3 +183,21 @@ def test_a_url_costs_few_requests(tmp_path, server, command):
     options = ["-o", tmp_path / "out", "--to", "npy"] * (command == "export")
     assert run_cli(command, server.url + "/s/", *options).exit_code == 0
     assert len(server.requests) < 25
+
+
+@pytest.mark.parametrize("starts_with_a_record", [False, True])
+def test_stats_of_a_table_are_by_column(path, rng, starts_with_a_record):
+    vectors = rng.normal(size=(101, 384)) + np.arange(384)
+    with featstore.Writer(path) as writer:
+        if starts_with_a_record:
+            writer.write("first", {"embedding": vectors[0]})
+        writer.write_many(range(100), {"embedding": vectors[1:]})
+    found = report("stats", path, "--field", "embedding")
+    assert np.allclose(found["mean"], vectors[not starts_with_a_record :].mean(0))
+
+
+def test_stats_of_signals_of_several_lengths_are_of_all_their_values(path):
+    with featstore.Writer(path) as writer:
+        writer.write_many(range(10), np.ones((10, 3)))
+        writer.write("longer", np.full(30, 3.0))
+    assert report("stats", path)["mean"] == 2

@@ -294,7 +294,7 @@ def test_a_replacement_is_never_rounded_otherwise_without_a_word():
     assert_same(featstore.open("store")["a"], values["a"])
     with featstore.Writer("own/0", codec="lossless") as writer:
         writer.write("a", values["a"])
-    with pytest.warns(featstore.FeatstoreWarning, match="tick_power was None and is now -5"):
+    with pytest.warns(featstore.FeatstoreWarning, match="tick_power was None and is now -6"):
         featstore.extract(values, np.copy, "own", 0, replace=True)
 
 

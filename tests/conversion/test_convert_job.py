@@ -203,7 +203,7 @@ def test_a_damaged_array_or_an_unknown_id_is_a_failed_item():
 
 def test_a_coarse_step_warns_in_the_caller(rng):
     np.save("e.npy", rng.normal(size=(9, 256)) / 16)
-    with pytest.warns(featstore.PrecisionWarning, match="tick_power=") as caught:
+    with pytest.warns(featstore.PrecisionWarning, match="Leave out tick_power") as caught:
         featstore.convert("e.npy", "store", rows=True, tick_power=-5)
     assert [warning.category for warning in caught].count(featstore.PrecisionWarning) == 1
 

@@ -111,6 +111,7 @@ def test_a_repeated_id_is_named_by_its_rows_before_anything_is_written(table, fi
     assert not Path("store").exists()
 
 
+@pytest.mark.filterwarnings("ignore::featstore.PrecisionWarning")
 def test_rows_stay_lilcom_records_until_grid_is_asked_for(table):
     np.save("x.npy", table[:50])
     result = run_cli("convert", "x.npy", "--rows", "--tick-power", -4, "-o", "lilcom")
@@ -123,7 +124,7 @@ def test_rows_stay_lilcom_records_until_grid_is_asked_for(table):
     assert report.largest_error == np.abs(on_grid(table[:50], -4) - table[:50]).max()
 
 
-@pytest.mark.parametrize("options", [{"codec": "grid"}, {"relative_error": 0.01}])
+@pytest.mark.parametrize("options", [{"codec": "grid", "tick_power": -5}, {"relative_error": 0.01}])
 def test_rounding_keeps_its_bound_and_rows_that_are_not_finite(table, options):
     table[5, 2], table[4500, 0] = np.nan, np.inf
     np.save("x.npy", table)

@@ -38,7 +38,9 @@ def test_extract_stores_what_a_writer_does_and_reports_the_error(fn, dtype, opti
 
 
 def test_the_rounding_of_a_single_number_is_reported():
-    report = featstore.extract({"a": 0.26, "b": np.nan}, float, "new", 0, codec="grid")
+    report = featstore.extract(
+        {"a": 0.26, "b": np.nan}, float, "new", 0, codec="grid", tick_power=-5
+    )
     assert report.largest_error == pytest.approx(0.01) and len(report.failed) == 1
 
 
@@ -54,8 +56,8 @@ def test_a_rerun_must_repeat_the_codec_settings():
     with pytest.raises(UsageError, match="leave out tick_power"):
         run("other", relative_error=0.02, tick_power=-9)
     run("plain")
-    as_in_release_1 = {"codec": "auto", "tick_power": -5, "chunk_frames": None, "time_axis": 0}
-    assert featstore.open("plain").attrs == as_in_release_1
+    recorded = {"codec": "auto", "tick_power": None, "chunk_frames": None, "time_axis": 0}
+    assert featstore.open("plain").attrs == recorded
 
 
 def command(dest, *flags, status=0):

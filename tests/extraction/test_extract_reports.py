@@ -68,7 +68,7 @@ def test_the_largest_error_is_that_of_what_was_stored(tmp_path, rng, jobs, in_pi
 
     kept = {"a": values(0.001), "b": values(0.001, late=0.008), "c": values(0.002)}
     others = {"lossless": values(0.015, late=np.nan), "failed": np.array(["text"])}
-    report = extract(kept | others, compute, tmp_path, jobs)
+    report = extract(kept | others, compute, tmp_path, jobs, tick_power=-5)
     store = featstore.open(tmp_path)
     errors = [np.abs(store[id].astype("f8") - array).max() for id, array in kept.items()]
     assert 0 < report.largest_error == max(errors) < 0.01

@@ -61,8 +61,9 @@ def test_a_function_may_reuse_the_tensor_that_it_returns():
 
 
 @pytest.mark.parametrize(("codec", "packed"), [("auto", 0), ("lilcom", 0), ("grid", 100)])
+@pytest.mark.filterwarnings("ignore::featstore.PrecisionWarning")
 def test_lilcom_records_stay_records(codec, packed):
-    report = extract(TABLE.__getitem__, items=ITEMS[:100], codec=codec)
+    report = extract(TABLE.__getitem__, items=ITEMS[:100], codec=codec, tick_power=-5)
     assert (report.written, report.packed) == (100, packed)
     assert_same(stored(range(100)), on_grid(TABLE[:100]))
     assert report.largest_error == np.abs(on_grid(TABLE[:100]) - TABLE[:100]).max()
@@ -97,7 +98,7 @@ def test_a_bad_source_or_a_refused_row_costs_only_itself():
         assert 700 not in numbers
         return np.where(np.array(numbers)[:, None] == 33, np.nan, TABLE[numbers])
 
-    report = extract(fn, codec="grid")
+    report = extract(fn, codec="grid", tick_power=-5)
     assert failed_ids(report) == ["d33", "d700"] and report.packed > COUNT - 50
     kept = [n for n in range(COUNT) if n not in (33, 700)]
     assert_same(stored(kept), on_grid(TABLE[kept]))

@@ -81,6 +81,7 @@ def test_copy_feats_with_keys_that_repeat(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(70_000,), (1100, 3, 2), (501, 5000)])
+@pytest.mark.filterwarnings("ignore::featstore.PrecisionWarning")
 def test_floats_of_any_rank_come_in_500_frame_chunks(tmp_path, rng, shape):
     values = rng.normal(size=shape)
     with FeatstoreWriter(tmp_path / "a", -4) as writer:

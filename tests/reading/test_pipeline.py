@@ -82,7 +82,7 @@ def test_no_byte_of_a_mixed_or_damaged_batch_is_read_twice(mixed, path, is_damag
 @counts_reads
 def test_slices_of_one_array_with_many_chunks_share_its_locator(writer, reader):
     values = on_grid(fbank(3000, 4))
-    key, starts = writer.write("a", values, chunk_frames=1), np.arange(64) * 40
+    key, starts = writer.write("a", values, chunk_frames=1, codec="lilcom"), np.arange(64) * 40
     assert_same(reader.read_batch([key] * 64, starts, starts + 1)[0][:, 0], values[starts])
     assert reads_of(lambda: reader.read_batch([key] * 64, starts, starts + 1))[1] < 2 * 8 * 3000
 

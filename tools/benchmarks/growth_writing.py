@@ -1,4 +1,4 @@
-"""How the cost of adding to an archive or a store grows, and what the precision check costs."""
+"""How the cost of adding to an archive or a store grows, and what testing a step costs."""
 
 import statistics
 import tempfile
@@ -14,7 +14,7 @@ import numpy as np
 import featstore
 from benchmarks.measure import pinned, print_machine, print_table
 from featstore.codecs.encoding import Encoding
-from featstore.codecs.precision_watch import PrecisionWatch
+from featstore.codecs.precision import blocks_of
 from featstore.format.layout import Array
 
 ROUNDS = 5
@@ -62,12 +62,14 @@ def growth_rows() -> Iterator[Sequence[object]]:
 
 
 def checking_share(arrays: Sequence[Array], options: dict[str, Any]) -> float:
-    """The processor time of the checks alone, divided by that of the writes that include them."""
-    records = [Encoding(**options).encode(array, 0) for array in arrays]
+    """The processor time of the tests alone, divided by that of the writes that include them."""
+    encoding = Encoding(**options)
+    layouts = encoding.layouts(arrays[0], 0)
     shares = []
     for _ in range(ROUNDS):
-        watch, start = PrecisionWatch(), time.process_time()
-        assert not any(map(watch.advice, arrays, records))
+        start = time.process_time()
+        for array in arrays:
+            encoding.plan(layouts, partial(blocks_of, array))
         checking = time.process_time() - start
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -104,8 +106,8 @@ def checking_rows() -> Iterator[Sequence[object]]:
 
 @click.command()
 def main() -> None:
-    """Ten times as many small additions, and the precision check's share of writing."""
+    """Ten times as many small additions, and the share of writing that the step's tests take."""
     print_machine()
     with pinned():
         print_table(("Work", "Time", "Ten times as often", "Ratio"), growth_rows())
-        print_table(("Arrays", "Setting", "Precision check ÷ writing"), checking_rows())
+        print_table(("Arrays", "Setting", "Tests ÷ writing"), checking_rows())

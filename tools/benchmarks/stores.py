@@ -44,7 +44,9 @@ def id_for(number: int) -> str:
 
 def write_archive(path: Path, numbers: range) -> None:
     """With arrays that are encoded once, since only their number matters."""
-    records = [Encoding().encode(np.full((1 + n, 2), n, np.float32), 0) for n in range(KINDS)]
+    records = [
+        Encoding("lilcom", -5).encode(np.full((1 + n, 2), n, np.float32), 0) for n in range(KINDS)
+    ]
     archive = Appender(Location(path), "x")
     for number in numbers:
         archive.append(id_for(number), b"", records[number % KINDS])

@@ -32,7 +32,7 @@ from trials.references import check_key_against_spec
 from trials.rice_chunks import using
 
 _KINDS = [
-    (np.float32, {"codec": "grid"}),
+    (np.float32, {"codec": "grid", "tick_power": -5}),
     (np.float32, {"relative_error": 0.02}),
     (np.float32, {"codec": "lossless"}),
     (np.float16, {"codec": "lossless"}),

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs.encoding import Encoding
+from featstore.codecs.encoding import Encoding, check_layout
 from featstore.codecs.lilcom.codec import as_float32
+from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.codecs.precision import Loss, blocks_of
 from featstore.codecs.rice.codec import GRID, LOSSLESS, error_with_margin
 from featstore.errors import UsageError
 from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, native_order
@@ -28,19 +31,29 @@ class EncodedRows(NamedTuple):
     parameters: bytes
     data: Array  # uint8: the rows, end to end
     sizes: Array  # int64
+    loss: Loss | None = None
+
+
+def for_rows(encoding: Encoding) -> Encoding:
+    """Rows are embeddings and labels more often than spectra, so by default they are exact."""
+    return encoding.changed(codec="lossless") if encoding.is_default else encoding
 
 
 class RowEncoder:
     """It keeps parameters from call to call while they suit. Threads may not share one."""
 
     def __init__(self, encoding: Encoding) -> None:
-        self.encoding = encoding
+        self.encoding = for_rows(encoding)
         self._native: dict[Layout, kernel.native.RowEncoder] = {}
 
     def encode(self, rows: Array) -> EncodedRows:
         """A row that cannot be rounded is exact. If float32 cannot hold it, all the rows are."""
         rows = np.require(rows, native_order(rows.dtype), ["C", "A"])
-        layout, *exact = self._layouts(rows.shape[1:], rows.dtype)
+        # The rows share a step, so they are tested together, as the frames of one array.
+        frames = rows.reshape(-1, *rows.shape[2:]) if rows.ndim > 2 and rows.size else rows
+        layouts = self._layouts(rows.shape[1:], rows.dtype)
+        check_layout(layouts[0]._replace(codec=ZSTD_PLANES))
+        (layout, *exact), loss = self.encoding.plan(layouts, partial(blocks_of, frames))
         if not layout.is_rounded:
             return self._encode(rows, layout)[0]
         narrow, unfit = _narrowed(rows, layout, keeps_all=bool(exact))
@@ -49,9 +62,9 @@ class RowEncoder:
                 layout = layout._replace(codec=LOSSLESS, relative_error=0.0)
             coded, unfit = self._encode(narrow, layout)
             if unfit < 0 or exact:
-                return coded
+                return coded._replace(loss=loss)
         if not exact:
-            raise RowError(str(self.encoding.refusal(rows[unfit])), unfit)
+            raise RowError(str(self.encoding.refusal(rows[unfit], layout)), unfit)
         return self._encode(rows, exact[0])[0]
 
     def _layouts(self, shape: tuple[int, ...], dtype: DType) -> list[Layout]:

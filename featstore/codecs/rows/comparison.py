@@ -16,7 +16,7 @@ _SAFE_SQUARES = 1e-30, 1e30
 
 
 def decode_column(coded: EncodedRows) -> Array:
-    layout, parameters, data, sizes = coded
+    layout, parameters, data, sizes, _ = coded
     buffer = np.zeros(len(data) + 2 * SLACK, np.uint8)
     buffer[SLACK:-SLACK] = data
     sizes = np.ascontiguousarray(sizes, np.int64)

@@ -72,10 +72,17 @@ class Moments:
 
 
 class Measurement:
-    """One pass, over the arrays whose frames have `shape`, by default that of the first frame."""
+    """One pass, over the arrays whose frames have `shape`, by default that of the first frame.
 
-    def __init__(self, as_vectors: bool, shape: Shape | None = None) -> None:
-        self._as_vectors = as_vectors
+    A table is measured by column, so each of its vectors is one frame. It is a table if all its
+    arrays are vectors of one length, and some are packed rows. With `as_vectors=None`, the pass
+    guesses that from the first array, and `another_pass` tells if the guess was wrong.
+    """
+
+    def __init__(self, as_vectors: bool | None, shape: Shape | None = None) -> None:
+        self._as_vectors, self._is_guess = as_vectors, as_vectors is None
+        self._first_shapes: set[Shape] = set()  # of whole arrays; two are enough to tell
+        self._has_rows = False
         self.moments = None if shape is None else Moments(shape)
         self.groups: dict[str, Moments] = {}
         self.arrays_left_out = 0
@@ -101,6 +108,7 @@ class Measurement:
 
     def add_rows(self, block: RowBlock, field: Field | None) -> None:
         layout = block.layout(field)
+        self._has_rows = True
         if moments := self._moments_for(layout, len(block), lambda n: block.ids_of(slice(n))):
             frames = len(block) * (1 if self._as_vectors else layout.frames)
             moments.add(block.matrix(field).reshape(frames, *moments.mean.shape))
@@ -110,6 +118,10 @@ class Measurement:
         self, layout: Layout, count: int, first_ids: Callable[[int], Sequence[str]]
     ) -> Moments | None:
         """Notes `count` arrays of one layout. None if they are left out."""
+        if len(self._first_shapes) < 2:
+            self._first_shapes.add(layout.shape)
+        if self._as_vectors is None:
+            self._as_vectors = self._is_table
         shape = layout.shape if self._as_vectors else layout.frame_shape
         is_real = layout.dtype.kind != "c"
         if is_real and layout.nbytes:
@@ -127,6 +139,10 @@ class Measurement:
             self.misfits += [Misfit(id, layout.shape, layout.dtype.name) for id in first_ids(room)]
         return None
 
+    @property
+    def _is_table(self) -> bool:
+        return self._has_rows and list(map(len, self._first_shapes)) == [1]
+
     def usual_shape(self) -> Shape | None:
         """That of most arrays. Where no kind has most, only the user knows which one is meant."""
         ranked = sorted(self._arrays, key=lambda s: (-self._arrays[s], -self._values[s]))
@@ -143,9 +159,11 @@ class Measurement:
 
     def another_pass(self) -> "Measurement | None":
         """None if this one has measured the arrays of the usual shape."""
+        if self._is_guess and bool(self._as_vectors) != self._is_table:
+            return Measurement(self._is_table)
         shape = self.usual_shape()
         if self.moments and (self.needs_another_pass or self.moments.mean.shape != shape):
-            return Measurement(self._as_vectors, shape)
+            return Measurement(bool(self._as_vectors), shape)
         return None
 
     def result(self) -> Moments:
@@ -203,10 +221,10 @@ def measure(
             )
 
     names: list[str | None] = [field.name for field in fields] or [None]
-    pending = {name: Measurement(as_vectors) for name in names}
+    pending = {name: Measurement(as_vectors or None) for name in names}
     found: dict[str | None, Measurement | FeatstoreError] = {**pending}
     with contents.watch:
-        for is_last in (False, True):
+        for is_last in (False, False, True):
             if pending:
                 run(pending)
             measured, pending = pending, {}

@@ -3,6 +3,7 @@
 #include "python/index_tables.h"
 #include "python/lilcom.h"
 #include "python/pipeline.h"
+#include "python/precision.h"
 #include "python/rice.h"
 #include "python/rows.h"
 #include "python/slots.h"
@@ -27,6 +28,7 @@ PYBIND11_MODULE(_kernel, module) {
           [](Buffer& b) { return py::buffer_info(b.data(), static_cast<py::ssize_t>(b.size())); });
   BindLilcom(module);
   module.def("can_cast", [](uint8_t from, uint8_t to) { return CanCast(DType{from}, DType{to}); });
+  BindPrecision(module);
   BindRice(module);
   BindRows(module);
   BindPipeline(module);

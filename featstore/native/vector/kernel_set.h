@@ -8,6 +8,7 @@
 
 // A block has 16 runs, which fill 32 bytes. Wider vectors bring narrower ones in this namespace.
 namespace narrow {
+#include "precision/passes.h"
 #include "rice/codes.h"
 #include "rice/passes.h"
 #include "rice/rows.h"
@@ -48,4 +49,6 @@ constexpr KernelSet kKernelSet = {
     narrow::FoldHeads,
     narrow::SummariseHighParts,
     narrow::WriteStreams,
+    narrow::SurveyFrames<float>,
+    narrow::SurveyFrames<double>,
 };

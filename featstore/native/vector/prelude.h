@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <type_traits>
 #include <vector>
 
 #include "crc_tables.h"
@@ -13,6 +14,7 @@
 #include "lilcom/chunk.h"
 #include "lilcom/lane_codes.h"
 #include "lilcom/turns.h"
+#include "precision/survey.h"
 #include "rice/block.h"
 #include "rice/chunk.h"
 #include "rice/ones_table.h"
