@@ -37,25 +37,25 @@ from featstore.version import VERSION as __version__
 from featstore.writer import Writer
 
 if TYPE_CHECKING:
+    from featstore.audio.filterbank import Filterbank
     from featstore.commands.functions import export, index, recover, verify
     from featstore.commands.upkeep.compacting import compact
     from featstore.commands.upkeep.relocating import relocate
     from featstore.commands.upkeep.removing import remove
-    from featstore.conversion.planning import convert
-    from featstore.extraction.audio.filterbank import Filterbank
-    from featstore.extraction.from_function import extract
-    from featstore.extraction.results import Output
+    from featstore.jobs.conversion.planning import convert
+    from featstore.jobs.extraction.from_function import extract
+    from featstore.jobs.extraction.results import Output
     from featstore.jobs.report import ConversionReport, Failure, Report
 
 # Jobs bring in multiprocessing and logging, which a dataloader's worker should not wait for.
 _LAZY = {
     "ConversionReport": "jobs.report",
     "Failure": "jobs.report",
-    "Filterbank": "extraction.audio.filterbank",
-    "Output": "extraction.results",
+    "Filterbank": "audio.filterbank",
+    "Output": "jobs.extraction.results",
     "Report": "jobs.report",
-    "convert": "conversion.planning",
-    "extract": "extraction.from_function",
+    "convert": "jobs.conversion.planning",
+    "extract": "jobs.extraction.from_function",
     "export": "commands.functions",
     "index": "commands.functions",
     "recover": "commands.functions",

@@ -28,7 +28,7 @@ FUNCTIONS = {
 DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_frames"}
 # What a library offers in no other way.
 BORROWED = {
-    ("featstore.external.hdf5.reader", "_objects"),  # h5py's lock, which a fork must wait for
+    ("featstore.sources.hdf5.reader", "_objects"),  # h5py's lock, which a fork must wait for
     ("featstore.storage.remote.other", "_strip_protocol"),  # in fsspec's documented interface
 }
 

@@ -16,7 +16,7 @@ import featstore
 import featstore.lhotse
 import featstore.torch
 from featstore.cli import COMMANDS, main
-from featstore.external.choices import Choices
+from featstore.sources.choices import Choices
 
 RELEASE_1 = Path(__file__).with_name("public_interface_release_1.txt")
 RELEASE_1_SHA256 = "92d9fbfb1f1da0d01bd8c49a7cf13abcdb813d2ae9eafa95d0969e54c5d34c71"

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from featstore.cli import options, printing
-from featstore.conversion.planning import convert
-from featstore.external.choices import ID_RULES
-from featstore.external.id_lists import read_ids
+from featstore.jobs.conversion.planning import convert
 from featstore.jobs.report import ConversionReport
+from featstore.sources.choices import ID_RULES
+from featstore.sources.id_lists import read_ids
 from featstore.storage.location import Location
 
 _SUBSETS = ("select", "exclude", "datasets", "columns")

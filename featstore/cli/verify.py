@@ -5,7 +5,7 @@ import click
 from featstore.cli import options, printing
 from featstore.commands.functions import VerifyReport
 from featstore.commands.verification.files import verify
-from featstore.external.references import References
+from featstore.sources.references import References
 from featstore.storage.location import Location, Options
 
 

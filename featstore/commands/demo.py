@@ -13,9 +13,9 @@ import ml_dtypes
 import numpy as np
 
 from featstore.codecs.lilcom.codec import on_grid
-from featstore.conversion.planning import convert
 from featstore.errors import CorruptError
 from featstore.format.layout import Array
+from featstore.jobs.conversion.planning import convert
 from featstore.reader import Reader
 from featstore.storage.posix import peak_memory
 from featstore.store.store import open as open_store

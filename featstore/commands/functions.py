@@ -10,9 +10,9 @@ from featstore.commands.export import destination
 from featstore.commands.verification import files
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import MissingFileError
-from featstore.external.choices import as_texts
-from featstore.external.references import References
 from featstore.jobs.changing import index_anew
+from featstore.sources.choices import as_texts
+from featstore.sources.references import References
 from featstore.storage.folders import check_writable, is_folder
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.catalog import Catalog

@@ -13,7 +13,6 @@ from featstore.codecs.decoding import Slice
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.commands.stored_rows import RowBlock, Takes, ids_in, stretches, stretches_at
 from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
-from featstore.external.items import Fetch
 from featstore.format.cells import parse_cell
 from featstore.format.descriptor import Descriptor
 from featstore.format.fields import Field, Fields, check_known
@@ -24,6 +23,7 @@ from featstore.reading.arrays import decode_slice, fetch_slice, run_plans
 from featstore.reading.files import OpenFile
 from featstore.reading.requests import Requests
 from featstore.runs import bounded_runs
+from featstore.sources.items import Fetch
 from featstore.storage.location import Location
 from featstore.storage.source import ByteRange, Plan
 from featstore.store.store import Store, view_of

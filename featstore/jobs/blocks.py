@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Iterable, Iterator
 
-from featstore.external.items import SourceRows
 from featstore.format.row_ids import texts_of
 from featstore.jobs.worker import Item, Task
+from featstore.sources.items import SourceRows
 
 
 def ids_of_items(items: Iterable[Item]) -> Iterator[str]:

@@ -6,11 +6,11 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from featstore.errors import DuplicateIdError, quoted
-from featstore.external.items import SourceRows
 from featstore.format.layout import Array
 from featstore.format.row_choice import spelled
 from featstore.format.row_ids import Strings, id_at
 from featstore.runs import bounded_runs
+from featstore.sources.items import SourceRows
 
 Named = tuple[str, str] | SourceRows  # an id and where it comes from, or many of them
 _Page = list[tuple[str, str]] | SourceRows

@@ -7,12 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from featstore.errors import FeatstoreError, UsageError, placed
-from featstore.external.lhotse.manifests import Manifest, stored_arrays
-from featstore.external.signatures import guess_kind
-from featstore.external.text import read_lines
 from featstore.jobs.mending import RelocateReport, mend_manifest
 from featstore.jobs.report import log
 from featstore.jobs.stale_keys import KeyMender, places_of
+from featstore.sources.lhotse.manifests import Manifest, stored_arrays
+from featstore.sources.signatures import guess_kind
+from featstore.sources.text import read_lines
 from featstore.storage.access import open_source
 from featstore.storage.folders import walk
 from featstore.storage.location import Location

@@ -10,7 +10,6 @@ from typing import Any
 from featstore import errors
 from featstore.arguments import as_integer
 from featstore.errors import DuplicateIdError, FeatstoreError, StorageError, UsageError, quoted
-from featstore.external.items import SourceRows
 from featstore.format.checksum import hash_id
 from featstore.format.fields import Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
@@ -35,6 +34,7 @@ from featstore.jobs.refilling import check_before_job
 from featstore.jobs.report import Failure, GatheringReport, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
+from featstore.sources.items import SourceRows
 from featstore.storage.access import backend_of
 from featstore.storage.folders import is_folder, remove_folder, walk
 from featstore.storage.location import Location

@@ -5,9 +5,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from featstore.errors import FeatstoreError
-from featstore.external.lhotse.manifests import Manifest, ManifestEntry, name_of
 from featstore.jobs.report import Failure
 from featstore.jobs.stale_keys import ArrayGoneError
+from featstore.sources.lhotse.manifests import Manifest, ManifestEntry, name_of
 from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location

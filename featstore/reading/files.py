@@ -14,20 +14,20 @@ from featstore.archive.moves import compacted_error, was_compacted
 from featstore.archive.packs import fetch_row
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, MissingFileError, UsageError, WrongKindError, placed
-from featstore.external.hdf5.signature import is_hdf5
-from featstore.external.lhotse.bare import fetch_bare
 from featstore.format import header
 from featstore.format.descriptor import Descriptor
 from featstore.format.keys import parse_key, split_check
 from featstore.format.pack import parse_row_key
 from featstore.format.sample import SampleDescriptor
 from featstore.reading.requests import Requests
+from featstore.sources.hdf5.signature import is_hdf5
+from featstore.sources.lhotse.bare import fetch_bare
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Plan, Source
 
 if TYPE_CHECKING:
-    from featstore.external.hdf5.reader import Hdf5File
+    from featstore.sources.hdf5.reader import Hdf5File
 
 
 class Kind(Enum):
@@ -66,7 +66,7 @@ class OpenFile:
             if self.kind == Kind.ARCHIVE:
                 check_is_archive(source)
             elif self.kind == Kind.HDF5:
-                from featstore.external.hdf5 import reader as hdf5
+                from featstore.sources.hdf5 import reader as hdf5
 
                 self._hdf5 = hdf5.Hdf5File(source)
         except BaseException:

@@ -8,7 +8,6 @@ from typing import Any
 from featstore.codecs.decoding import Slice, decoding_error, hand_to_kernel
 from featstore.codecs.table import find_codec
 from featstore.errors import FeatstoreError, detached, storage_error
-from featstore.external.lhotse.bare import arithmetic_of
 from featstore.format import zstd
 from featstore.format.dtypes import DType, code_of, dtype_of
 from featstore.format.layout import Arithmetic, Array, Layout
@@ -18,6 +17,7 @@ from featstore.reading.files import Kind, OpenFile
 from featstore.reading.pipeline import Failures, Measures
 from featstore.reading.plans import Plans
 from featstore.reading.requests import Form, Requests
+from featstore.sources.lhotse.bare import arithmetic_of
 from featstore.storage.source import Source, run_plan
 
 

@@ -8,7 +8,7 @@ from matplotlib.image import imread
 
 import featstore
 from featstore.commands.inspection import arrays as contents
-from featstore.conversion import copying
+from featstore.jobs.conversion import copying
 from featstore.storage.location import Location
 from featstore.storage.settings import write_settings
 from samples import assert_same, fbank, flip, offset_of, on_grid, run_cli

@@ -9,7 +9,7 @@ from matplotlib.image import imread
 
 import featstore
 from featstore.commands.inspection import arrays as contents
-from featstore.conversion import copying as conversion
+from featstore.jobs.conversion import copying as conversion
 from featstore.storage.location import Location
 from featstore.storage.settings import write_settings
 from samples import (

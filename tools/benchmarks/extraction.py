@@ -23,9 +23,9 @@ from benchmarks.measure import (
     print_table,
 )
 from benchmarks.remote import server_process
-from featstore.extraction.audio.computing import Computing
-from featstore.extraction.audio.recording import Recording, Utterance
-from featstore.extraction.from_audio import AudioJob
+from featstore.audio.computing import Computing
+from featstore.audio.recording import Recording, Utterance
+from featstore.jobs.extraction.from_audio import AudioJob
 from featstore.storage.location import Location
 
 Row = tuple[str, str]

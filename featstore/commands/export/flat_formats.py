@@ -15,10 +15,10 @@ from featstore.commands.export.formats import Outputs, Pieces
 from featstore.commands.export.sample_formats import field_array, field_text
 from featstore.commands.stored_samples import StoredSample
 from featstore.errors import UnsupportedError, UsageError, quoted
-from featstore.external.safetensors import DTYPE_NAMES, MAX_HEADER_BYTES, METADATA
 from featstore.extras import require
 from featstore.format.fields import FieldKind
 from featstore.format.layout import Array
+from featstore.sources.safetensors import DTYPE_NAMES, MAX_HEADER_BYTES, METADATA
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo
 from featstore.store.store import Store

@@ -14,11 +14,11 @@ import numpy as np
 from featstore.commands.export import names
 from featstore.commands.export.hdf5_attrs import hdf5_attrs
 from featstore.errors import UnsupportedError, UsageError
-from featstore.external.hdf5.reader import TIME_AXIS_ATTR
-from featstore.external.kaldi import ark as kaldi
 from featstore.format.dtypes import FLOAT32, is_ml_dtype
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import holding_interrupts
+from featstore.sources.hdf5.reader import TIME_AXIS_ATTR
+from featstore.sources.kaldi import ark as kaldi
 from featstore.storage.drafts import Draft
 from featstore.storage.files import make_folder, start_draft
 from featstore.storage.location import Location

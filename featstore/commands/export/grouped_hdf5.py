@@ -11,9 +11,9 @@ from featstore.commands.export.hdf5_attrs import hdf5_attrs
 from featstore.commands.export.sample_formats import field_with_text
 from featstore.commands.stored_samples import StoredSample
 from featstore.errors import CorruptError, UnsupportedError
-from featstore.external.hdf5.samples import LAYOUT_ATTR
 from featstore.format.fields import FieldKind
 from featstore.jobs.interrupts import holding_interrupts
+from featstore.sources.hdf5.samples import LAYOUT_ATTR
 from featstore.storage.drafts import Draft
 from featstore.storage.location import Location
 from featstore.store.store import Store

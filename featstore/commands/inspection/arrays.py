@@ -19,9 +19,6 @@ from featstore.commands.stored_samples import (
     samples_in,
 )
 from featstore.commands.watch import Watch
-from featstore.conversion.copying import PIECE_BYTES, fetch_pieces
-from featstore.conversion.manifests import Migration
-from featstore.conversion.source_items import SourceFile, Sources, find_files
 from featstore.errors import (
     FeatstoreError,
     MissingFileError,
@@ -30,17 +27,20 @@ from featstore.errors import (
     WrongKindError,
     quoted,
 )
-from featstore.external.choices import Choices
-from featstore.external.handles import close_all
-from featstore.external.items import Fetch, LeftOut, SourceItem
-from featstore.external.lhotse.bare import find_chunks
-from featstore.external.references import References
 from featstore.format.descriptor import Descriptor
 from featstore.format.fields import Field, Fields, listed
 from featstore.format.header import is_unstarted, resembles_header
 from featstore.format.layout import Array, Layout
+from featstore.jobs.conversion.copying import PIECE_BYTES, fetch_pieces
+from featstore.jobs.conversion.manifests import Migration
+from featstore.jobs.conversion.source_items import SourceFile, Sources, find_files
 from featstore.jobs.report import Failure, log
 from featstore.reading.arrays import decode_slice, fetch_slice
+from featstore.sources.choices import Choices
+from featstore.sources.handles import close_all
+from featstore.sources.items import Fetch, LeftOut, SourceItem
+from featstore.sources.lhotse.bare import find_chunks
+from featstore.sources.references import References
 from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import matches

@@ -11,9 +11,9 @@ from featstore.archive.moves import record_moves
 from featstore.archive.replacements import noting
 from featstore.commands.upkeep.duplicates import drop_duplicates
 from featstore.commands.upkeep.removing import existing_folder
-from featstore.conversion.planning import convert
 from featstore.errors import BusyError, MissingFileError, UsageError, quoted
 from featstore.jobs.changing import STAGING, changing, commit_index, delete, swap
+from featstore.jobs.conversion.planning import convert
 from featstore.jobs.earlier_runs import LAST_RUN, next_run
 from featstore.jobs.inner_manifests import check_inner_manifests
 from featstore.jobs.journal import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of

@@ -5,15 +5,15 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
-from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import CorruptError, MissingFileError
-from featstore.external.handles import close_all
-from featstore.external.lhotse.manifests import ManifestEntry, Stored, stored_arrays
-from featstore.external.lhotse.storage import ARCHIVE_TYPES
-from featstore.external.references import References
+from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.jobs.mending import RelocateReport, mend_manifest
 from featstore.jobs.report import log
 from featstore.jobs.stale_keys import KeyMender, places_of
+from featstore.sources.handles import close_all
+from featstore.sources.lhotse.manifests import ManifestEntry, Stored, stored_arrays
+from featstore.sources.lhotse.storage import ARCHIVE_TYPES
+from featstore.sources.references import References
 from featstore.storage.access import backend_of
 from featstore.storage.folders import exists
 from featstore.storage.location import Location, Options, PathLike

@@ -23,15 +23,15 @@ from featstore.errors import (
     StorageError,
     VersionError,
 )
-from featstore.external.handles import close_all
-from featstore.external.hdf5.signature import is_hdf5
-from featstore.external.references import References
-from featstore.external.signatures import source_kind
 from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields, difference
 from featstore.format.header import is_bare, resembles_header
 from featstore.format.pack import is_run_key
 from featstore.jobs.interrupts import noting_interrupts
+from featstore.sources.handles import close_all
+from featstore.sources.hdf5.signature import is_hdf5
+from featstore.sources.references import References
+from featstore.sources.signatures import source_kind
 from featstore.storage.access import open_source
 from featstore.storage.changes import ChangedError
 from featstore.storage.folders import matches, may_list

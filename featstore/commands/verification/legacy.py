@@ -7,15 +7,15 @@ from featstore.codecs.lilcom import codec as lilcom
 from featstore.codecs.lilcom.header import read_header
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.watch import Watch
-from featstore.conversion.copying import PIECE_BYTES, fetch_pieces
 from featstore.errors import CorruptError, FeatstoreError
-from featstore.external.choices import Choices
-from featstore.external.items import LeftOut, SourceItem
-from featstore.external.lhotse.arithmetic import verdict_on
-from featstore.external.lhotse.bare import find_chunks
 from featstore.format.layout import Arithmetic
+from featstore.jobs.conversion.copying import PIECE_BYTES, fetch_pieces
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.reading.arrays import decode_slice
+from featstore.sources.choices import Choices
+from featstore.sources.items import LeftOut, SourceItem
+from featstore.sources.lhotse.arithmetic import verdict_on
+from featstore.sources.lhotse.bare import find_chunks
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 
@@ -42,7 +42,7 @@ def verify_bare(source: Source, findings: Findings, progress: Callable[[int], ob
 
 
 def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
-    from featstore.external.hdf5.items import hdf5_items
+    from featstore.sources.hdf5.items import hdf5_items
 
     findings.files += 1
     for item in hdf5_items(location, "", Choices()):

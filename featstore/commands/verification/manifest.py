@@ -7,13 +7,13 @@ from contextlib import closing
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.legacy import read_through
 from featstore.commands.watch import Watch
-from featstore.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.errors import FeatstoreError
-from featstore.external.items import SourceItem
-from featstore.external.lhotse.manifests import Manifest, Stored, name_of, stored_arrays
-from featstore.external.references import References
 from featstore.format.dtypes import FLOAT32
+from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.jobs.interrupts import raise_if_interrupted
+from featstore.sources.items import SourceItem
+from featstore.sources.lhotse.manifests import Manifest, Stored, name_of, stored_arrays
+from featstore.sources.references import References
 from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location
 

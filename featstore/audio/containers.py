@@ -1,0 +1,282 @@
+"""Compares the sizes that a container declares with the file's, before anything is decoded.
+
+Neither libsndfile nor FFmpeg reports a file that was cut short, or one with more after its end.
+"""
+
+import re
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+from featstore.audio import mpeg, ogg
+from featstore.audio.file import AudioFile, Stream
+from featstore.audio.formats import MAGIC_SIZE, format_of
+
+_NAME = re.compile(rb"[ -~\xa9]{4}")
+_METADATA = re.compile(rb"LIST|id3 |ID3 |cue |bext|iXML|axml|_PMX|JUNK|smpl|ANNO|MARK")
+_FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+_MD5_OF_NOTHING = 0xD41D8CD98F00B204E9800998ECF8427E
+_SCAN = 2**18
+_EBML, _SEGMENT, _CLUSTER = 0x1A45DFA3, 0x18538067, 0x1F43B675
+
+
+class _Chunks(NamedTuple):
+    """How a format frames its parts: a name, a size, and then the content."""
+
+    name_bytes: int
+    size_bytes: int
+    order: str
+    alignment: int
+    counts_header: bool = False
+
+    @property
+    def header(self) -> int:
+        return self.name_bytes + self.size_bytes
+
+    def size(self, file: AudioFile, at: int) -> int:
+        """Of the content."""
+        size = file.number(at + self.name_bytes, self.size_bytes, self.order)
+        return max(size - self.header * self.counts_header, 0)
+
+    def padded(self, at: int, size: int) -> int:
+        return at + size + -size % self.alignment
+
+    def find(self, file: AudioFile, at: int, name: bytes) -> tuple[int, int]:
+        """Where that chunk's content starts, and its size."""
+        while (found := file.read(at, 4)) != name:
+            if len(found) == 4 and not _NAME.match(found):
+                raise file.damaged(at, "no chunk starts there")
+            end = at + self.header + (size := self.size(file, at))
+            at = self.padded(end - size, size)
+            if file.read(end, 4) == name:  # Some programs forget the padding.
+                at = end
+        return at + self.header, self.size(file, at)
+
+    def after(self, file: AudioFile, at: int) -> int:
+        """The end of the whole chunks that start here, such as tags and cue points."""
+        while at + self.header <= file.size:
+            head, size = file.read(at, MAGIC_SIZE), self.size(file, at)
+            is_audio = format_of(head) or head.startswith((b"data", b"SSND"))
+            if is_audio or not _NAME.match(head) or at + self.header + size > file.size:
+                break
+            at = self.padded(at + self.header, size)
+        return at
+
+
+_RIFF = _Chunks(4, 4, "little", 2)
+_IFF = _Chunks(4, 4, "big", 2)
+_W64 = _Chunks(16, 8, "little", 8, counts_header=True)
+_CAF = _Chunks(4, 8, "big", 1)
+
+
+def find_streams(file: AudioFile) -> list[Stream]:
+    start = file.after_tags(0)
+    file.require(start)
+    format = format_of(file.read(start, MAGIC_SIZE))
+    if format == "ogg":
+        return ogg.streams(file, start)
+    if format == "flac":
+        return _flac(file, start)
+    if format is None:
+        padded = file.after_zeros(start)
+        if (first := mpeg.find_frames(file, padded)) is not None:
+            if first > padded:
+                file.left_out.append(f"the {first - padded:,} bytes before its first frame")
+            return mpeg.streams(file, first)
+    end = _ENDS[format](file, start) if format in _ENDS else file.size
+    if end is not None:
+        file.account_for_rest(end)
+    elif format == "w64":
+        return [_mended_w64(file, start)]
+    return [Stream(format, [range(start, file.size)], is_open_ended=end is None)]
+
+
+def resembles_audio(file: AudioFile) -> bool:
+    """By its start, for a file whose name does not tell."""
+    head = file.read(0, MAGIC_SIZE)
+    is_tagged = head.startswith(b"ID3") and file.after_tags(0) > 0
+    return bool(format_of(head)) or is_tagged or mpeg.starts_with_frames(file)
+
+
+def _is_placeholder(size: int) -> bool:
+    """What FFmpeg, SoX, arecord and others declare when they write to a pipe."""
+    near = (0x7F000000, 2**31, 2**32)
+    return size == 0 or size >= 2**62 or any(abs(size - mark) <= 2**16 for mark in near)
+
+
+def _end(file: AudioFile, at: int, size: int, chunks: _Chunks | None = None) -> int | None:
+    """Of `size` bytes of samples and the chunks after them. None if that is no true size."""
+    end = at + size
+    if chunks and end < file.size:
+        end = max(chunks.after(file, end), chunks.after(file, chunks.padded(at, size)))
+    if _is_placeholder(size) and not file.size <= file.after_tags(end) <= file.size + 7:
+        return None
+    file.require(at + size)
+    if chunks and end < file.size and _METADATA.search(file.read(end - 1, 6)):
+        file.left_out.append(f"a malformed chunk after its audio, at byte {end:,}")
+        return file.size
+    return end
+
+
+def _wav(file: AudioFile, start: int) -> int | None:
+    magic = file.read(start, 4)
+    chunks = _IFF if magic == b"RIFX" else _RIFF
+    at, size = chunks.find(file, start + 12, b"data")
+    if magic in (b"RF64", b"BW64"):
+        size = file.number(chunks.find(file, start + 12, b"ds64")[0] + 8, 8)
+    return _end(file, at, size, chunks)
+
+
+def _w64(file: AudioFile, start: int) -> int | None:
+    return _end(file, *_W64.find(file, start + 40, b"data"), _W64)
+
+
+def _mended_w64(file: AudioFile, start: int) -> Stream:
+    """Neither decoder takes the placeholders in this format."""
+    at, _ = _W64.find(file, start + 40, b"data")
+    header = bytearray(file.read(start, at - start))
+    header[16:24] = (file.size - start).to_bytes(8, "little")
+    header[-8:] = (file.size - at + _W64.header).to_bytes(8, "little")
+    return Stream("w64", [range(at, file.size)], header=bytes(header))
+
+
+def _aiff(file: AudioFile, start: int) -> int | None:
+    at, size = _IFF.find(file, start + 12, b"SSND")
+    return _end(file, at + 8, max(size - 8, 0), _IFF)
+
+
+def _caf(file: AudioFile, start: int) -> int | None:
+    at, size = _CAF.find(file, start + 8, b"data")
+    return _end(file, at + 4, max(size - 4, 0), _CAF)
+
+
+def _au(file: AudioFile, start: int) -> int | None:
+    order = "big" if file.read(start, 1) == b"." else "little"
+    return _end(file, start + file.number(start + 4, 4, order), file.number(start + 8, 4, order))
+
+
+def _sphere(file: AudioFile, start: int) -> int | None:
+    header = re.match(rb"NIST_1A\s+(\d{1,6})\s", file.read(start, 17))
+    if not header:
+        raise file.damaged(start + 8, "the header's size is missing")
+    file.require(at := start + int(header[1]))
+    text = file.read(start, at - start)
+    if b"embedded" in text:  # It is compressed, so only the decoder can count its samples.
+        return file.size
+    fields = {name: int(n) for name, n in re.findall(rb"\n(\w+) -(?:i|s\d) (\d{1,19})\b", text)}
+    frame = fields.get(b"channel_count", 1) * fields.get(b"sample_n_bytes", 1)
+    return _end(file, at, fields.get(b"sample_count", 0) * frame)
+
+
+def _mp4(file: AudioFile, at: int) -> int:
+    seen: set[bytes] = set()
+    name = b""
+    while file.size - at >= 8 and _NAME.match(file.read(at + 4, 4)):
+        if file.after_tags(at) > at or (file.read(at + 4, 4) == b"ftyp" and seen):
+            break
+        size = file.number(at, 4, "big") or file.size - at
+        size = file.number(at + 8, 8, "big") if size == 1 else size
+        if size < 8:
+            raise file.damaged(at, "no box starts there")
+        name = file.read(at + 4, 4)
+        if name in (b"mdat", b"moov", b"moof"):
+            file.require(at + size)
+        elif at + size > file.size:
+            break
+        at += size
+        seen.add(name)
+    if b"moov" not in seen:
+        raise file.truncated("its index, the moov box, is missing")
+    if name == b"moof" or (b"moof" in seen and 0 < file.size - at < 8):
+        raise file.truncated("its last fragment is missing")
+    return at
+
+
+def _matroska(file: AudioFile, start: int) -> int:
+    """A live recording gives no size for its segment or clusters, but does for each block."""
+    at, end = start, None
+    while at < (end or file.size):
+        name, name_bytes = _ebml_number(file, at)
+        if name == _EBML and at > start:
+            return at
+        size, size_bytes = _ebml_number(file, at + name_bytes)
+        size -= 1 << 7 * size_bytes
+        at += name_bytes + size_bytes
+        is_unknown = size == (1 << 7 * size_bytes) - 1
+        if not is_unknown:
+            file.require(at + size)
+        if name == _SEGMENT:
+            end = None if is_unknown or not size else at + size
+        elif name != _CLUSTER:
+            at += size
+    return at
+
+
+def _ebml_number(file: AudioFile, at: int) -> tuple[int, int]:
+    """Its value with the bit that marks its length, and that length."""
+    length = 9 - file.number(at, 1).bit_length()
+    if length > 8:
+        raise file.damaged(at, "no element starts there")
+    return file.number(at, length, "big"), length
+
+
+def _asf(file: AudioFile, start: int) -> int | None:
+    data = start + file.number(start + 16, 8)
+    size = file.number(data + 16, 8)
+    if size <= 50:  # the data object's own header
+        return None
+    file.require(data + size)
+    return file.size
+
+
+def _avi(file: AudioFile, at: int) -> int | None:
+    while file.read(at, 4) == b"RIFF":
+        if _is_placeholder(size := _RIFF.size(file, at)):
+            return None
+        file.require(at + 8 + size)
+        at = _RIFF.padded(at + 8, size)
+    return at
+
+
+def _flv(file: AudioFile, start: int) -> int:
+    at = start + file.number(start + 5, 4, "big") + 4
+    while at < file.size:
+        file.require(at := at + 15 + file.number(at + 1, 3, "big"))
+    return at
+
+
+def _flac(file: AudioFile, start: int) -> list[Stream]:
+    """Nothing gives a FLAC stream's size in bytes, so only a search finds a second one."""
+    starts = [
+        at + match.start()
+        for at in range(start, file.size, _SCAN)
+        for match in _FLAC.finditer(file.read(at, _SCAN + 7))
+    ]
+    return [_flac_stream(file, at, end) for at, end in pairwise([*starts, file.size])]
+
+
+def _flac_stream(file: AudioFile, at: int, end: int) -> Stream:
+    fields = file.number(at + 18, 8, "big")
+    count, bits, channels = fields % 2**36, (fields >> 36 & 31) + 1, (fields >> 41 & 7) + 1
+    # The MD5 is written last. Without it, the count of samples is one that was given in advance.
+    if count and file.number(at + 26, 16, "big") not in (0, _MD5_OF_NOTHING):
+        return Stream("flac", [range(at, end)])
+    header = file.read(at, 18) + (fields - count).to_bytes(8, "big")
+    if _is_placeholder(count * channels * bits // 8):  # It came from a WAV that was piped too.
+        count = 0
+    return Stream("flac", [range(at + 26, file.before_tags(end))], True, header, count)
+
+
+_ENDS: dict[str | None, Callable[[AudioFile, int], int | None]] = {
+    "wav": _wav,
+    "w64": _w64,
+    "aiff": _aiff,
+    "caf": _caf,
+    "au": _au,
+    "nistsphere": _sphere,
+    "mov": _mp4,
+    "matroska": _matroska,
+    "asf": _asf,
+    "avi": _avi,
+    "flv": _flv,
+}

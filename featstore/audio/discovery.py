@@ -1,0 +1,187 @@
+"""Finds the utterances that the arguments of `featstore extract` name, and what they do not."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from featstore.audio.containers import resembles_audio
+from featstore.audio.data_folder import DataFolder, beside
+from featstore.audio.file import AudioFile
+from featstore.audio.formats import UNNAMED, USUAL, VIDEO, is_playlist, rank_of
+from featstore.audio.lists import RecordingList
+from featstore.audio.recording import Recording, Utterance
+from featstore.errors import FeatstoreError, MissingFileError, UsageError, quoted, without_place
+from featstore.sources.references import References
+from featstore.sources.signatures import LISTS, UNCLEAR, source_kind, unclear_cause
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.changes import FileVersion
+from featstore.storage.folders import is_folder, matches, walk
+from featstore.storage.location import Location
+from featstore.storage.source import Source
+
+_LIST_SUFFIXES = (".scp", ".json", ".jsonl", ".yaml", ".yml", ".gz")
+
+
+class _Folder(NamedTuple):
+    location: Location
+    names: list[str]  # of its audio files
+    channel: int | None
+
+    def recordings(self) -> Iterator[Recording]:
+        for name in self.names:
+            rank = rank_of(name)
+            found = _file(self.location.join(name), self.channel, rank)
+            yield found._replace(is_optional=True) if rank >= VIDEO else found
+
+
+_List = RecordingList | DataFolder
+
+
+class Corpus:
+    """In files, folders, globs, URLs, Kaldi's lists and data folders, and Lhotse's manifests.
+
+    Every iteration gives the same ones: folders are listed once, and a list may not change.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Location],
+        channel: int | None,
+        files: References,
+        segments: Location | None = None,
+    ) -> None:
+        self.left_out: list[tuple[str, str]] = []  # each file or line, and why
+        self._channel, self._files, self._segments = channel, files, segments
+        self._parts = [self._part(match) for source in sources for match in matches(source)]
+        folders = [part for part in self._parts if isinstance(part, DataFolder)]
+        if segments and (len(self._parts), len(folders)) != (1, 1):
+            raise UsageError("--segments goes with one source: a wav.scp, or a data folder.")
+        self.labels = self._common_labels()  # the fields beside the features
+        self.left_out += [remark for folder in folders for remark in folder.remarks()]
+        self._outranked = self._find_outranked()
+
+    @property
+    def lists(self) -> list[_List]:
+        return [part for part in self._parts if isinstance(part, _List)]
+
+    def __iter__(self) -> Iterator[Utterance]:
+        return (found for found in self._all() if found.origin not in self._outranked)
+
+    def _all(self) -> Iterator[Utterance]:
+        for part in self._parts:
+            if isinstance(part, _List):
+                yield from part.utterances()
+            else:
+                found = [part] if isinstance(part, Recording) else part.recordings()
+                yield from map(Utterance.whole, found)
+
+    def _common_labels(self) -> tuple[str, ...]:
+        given = {p.labels if isinstance(p, DataFolder) else (): p.location for p in self._parts}
+        if len(given) > 1:
+            shown = (
+                f"{at} gives {' and '.join(labels) or 'neither'}" for labels, at in given.items()
+            )
+            raise UsageError(
+                "all of a store has the same fields, but of text and speaker, "
+                f"{', and '.join(shown)}. Extract them into different stores."
+            )
+        return next(iter(given), ())
+
+    def _part(self, location: Location) -> Recording | _List | _Folder:
+        """It spares a request for each of many URLs, by trusting their names."""
+        rank, may_look = rank_of(location.name), backend_of(location).has_cheap_requests
+        if rank != UNNAMED and (not may_look or not is_folder(location)):
+            return _file(location, self._channel, rank)
+        if is_folder(location):
+            return self._folder(location)
+        named = _file(location, self._channel, USUAL)
+        if not may_look and not location.name.lower().endswith(_LIST_SUFFIXES):
+            return named
+        with closing(open_source(location)) as source:
+            version = FileVersion.of(source)
+            if is_playlist(source.start) or (may_look and _is_audio(source)):
+                return named
+            kind = source_kind(source)
+        if kind == "scp" and self._segments:
+            return DataFolder(location, self._segments, False, self._channel, self._files)
+        if kind in LISTS:
+            return RecordingList(version, kind, self._channel, self._files)
+        if kind == UNCLEAR:
+            return named._replace(location=None, refusal=unclear_cause(location))
+        return named
+
+    def _folder(self, folder: Location) -> _Folder | DataFolder:
+        names, others, everything = [], [], sorted(walk(folder))
+        for name in everything:
+            if rank_of(name) == UNNAMED and (cause := _why_not_audio(folder.join(name))):
+                others.append((str(folder.join(name)), cause))
+            else:
+                names.append(name)
+        if "wav.scp" in everything and not names:
+            scp = folder.join("wav.scp")
+            segments = self._segments or beside(scp, "segments")
+            return DataFolder(scp, segments, True, self._channel, self._files)
+        if not names:
+            rest = (
+                f" It has {len(others):,} of other kinds, such as {others[0][0]}." if others else ""
+            )
+            raise MissingFileError(f"{folder}: there are no audio files in this folder.{rest}")
+        self.left_out += others
+        return _Folder(folder, names, self._channel)
+
+    def _find_outranked(self) -> set[str]:
+        """The origins of files such as `a.m4a` and `a.wav.bak`, where there is an `a.wav`."""
+        unusual = [
+            found
+            for part in self._parts
+            if isinstance(part, Recording | _Folder)
+            for found in ([part] if isinstance(part, Recording) else _unusual(part))
+            if found.rank != USUAL
+        ]
+        wanted = {_plain_id(found) for found in unusual}
+        best: dict[str, tuple[int, str]] = {}
+        for utterance in self._all() if wanted else ():
+            found = utterance.recording._replace(id=utterance.id, origin=utterance.origin)
+            id = _plain_id(found)
+            if id in wanted and (id not in best or found.rank < best[id][0]):
+                best[id] = found.rank, found.origin
+        outranked = set()
+        for found in unusual:
+            rank, origin = best[id := _plain_id(found)]
+            # Two files of one rank stop the job instead, unless only their content says audio.
+            if origin != found.origin and (rank < found.rank or rank == UNNAMED):
+                outranked.add(found.origin)
+                self.left_out.append((found.origin, f"{origin} already gives the id {quoted(id)}."))
+        return outranked
+
+
+def _file(location: Location, channel: int | None, rank: int) -> Recording:
+    id = os.path.splitext(location.basename)[0]
+    return Recording(id, str(location), location, channel, rank=rank)
+
+
+def _unusual(folder: _Folder) -> Iterator[Recording]:
+    names = [name for name in folder.names if rank_of(name) != USUAL]
+    return folder._replace(names=names).recordings()
+
+
+def _plain_id(found: Recording) -> str:
+    is_copy = found.rank == UNNAMED and rank_of(found.id) != UNNAMED
+    return os.path.splitext(found.id)[0] if is_copy else found.id
+
+
+def _why_not_audio(location: Location) -> str | None:
+    if location.name.lower().endswith(".scp"):
+        return "a list is read only where the command names it, or a folder with no audio."
+    if not backend_of(location).has_cheap_requests:
+        return "its name is not that of an audio file."
+    try:
+        with closing(open_source(location)) as source:
+            return None if _is_audio(source) else "it is not an audio file."
+    except FeatstoreError as error:
+        return without_place(str(error), location)
+
+
+def _is_audio(source: Source) -> bool:
+    return resembles_audio(AudioFile(source))

@@ -1,0 +1,135 @@
+"""An audio file as bytes: the parts that a decoder is given, and what lies around them."""
+
+import io
+import re
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import IO, Any, NamedTuple
+
+from featstore.audio.formats import MAGIC_SIZE, format_of
+from featstore.errors import CorruptError
+from featstore.storage.source import Cursor, Source
+
+MAX_STRAY = 4096  # Taggers and padding leave a few unexplained bytes. More may well be audio.
+_ID3 = re.compile(rb"ID3[\2-\4]..[\0-\x7f]{4}", re.DOTALL)
+_SCAN = 2**16
+
+
+class Stream(NamedTuple):
+    """What one decoder reads from start to end. A file holds several if they were joined."""
+
+    format: str | None
+    spans: Sequence[range]  # of the file's bytes
+    is_open_ended: bool = False  # Its encoder could not seek back to write the true length.
+    header: bytes = b""  # a mended one, which goes before the spans
+    least_samples: int = 0  # what the header declared before it was mended
+
+
+class AudioFile:
+    """It has one position, so only one reader may use it at a time."""
+
+    def __init__(self, source: Source, buffer_size: int = 2**12) -> None:
+        self.name, self.size = str(source.location), source.size
+        self.left_out: list[str] = []  # any content that is neither decoded nor a tag
+        self._file = io.BufferedReader(Cursor(source), buffer_size)
+
+    def read(self, at: int, size: int) -> bytes:
+        self._file.seek(min(at, self.size))
+        return self._file.read(size)
+
+    def number(self, at: int, size: int, order: Any = "little") -> int:
+        """A field of a header, which must be there."""
+        self.require(at + size)
+        return int.from_bytes(self.read(at, size), order)
+
+    def open(self, stream: Stream) -> IO[bytes]:
+        if list(stream.spans) == [range(self.size)]:
+            self._file.seek(0)
+            return self._file
+        return io.BufferedReader(_Spliced(self, stream))
+
+    def require(self, end: int) -> None:
+        if end > self.size:
+            raise self.truncated(f"it needs at least {end:,} bytes, and has {self.size:,}")
+
+    def truncated(self, cause: str) -> CorruptError:
+        return CorruptError(f"{self.name}: the audio is truncated: {cause}. Copy the file again.")
+
+    def damaged(self, at: int, cause: str) -> CorruptError:
+        return CorruptError(f"{self.name}: the audio is damaged at byte {at:,}: {cause}.")
+
+    def after_tags(self, at: int) -> int:
+        """ID3 and APE tags, which programs put around audio of any format."""
+        while True:
+            head = self.read(at, 32)
+            if _ID3.match(head):
+                size = sum(byte << 7 * n for n, byte in enumerate(head[9:5:-1]))
+                at += size + (20 if head[5] & 0x10 else 10)
+            elif head.startswith(b"APETAGEX") and len(head) == 32:
+                at += 32 + (int.from_bytes(head[12:16], "little") if head[23] & 0x20 else 0)
+            elif head.startswith(b"TAG+") and self.read(at + 227, 3) == b"TAG":
+                at += 227
+            elif head.startswith(b"TAG"):
+                at += 128
+            else:
+                return at
+
+    def before_tags(self, end: int) -> int:
+        """The kinds that can be found from their end."""
+        if end >= 128 and self.read(end - 128, 3) == b"TAG":
+            end -= 128
+        if end >= 32 and (footer := self.read(end - 32, 32)).startswith(b"APETAGEX"):
+            end -= int.from_bytes(footer[12:16], "little") + (32 if footer[23] & 0x80 else 0)
+        return max(end, 0)
+
+    def after_zeros(self, at: int) -> int:
+        while block := self.read(at, _SCAN):
+            if rest := block.lstrip(b"\0"):
+                return at + len(block) - len(rest)
+            at += len(block)
+        return at
+
+    def account_for_rest(self, end: int, stop: int | None = None) -> None:
+        """Fails unless what follows the audio is tags, padding or a few stray bytes."""
+        stop = self.size if stop is None else stop
+        if end >= stop or (end := self.after_tags(end)) >= (stop := self.before_tags(stop)):
+            return
+        rest = f"{stop - end:,} bytes after the end of its audio, at byte {end:,}"
+        if format_of(self.read(end, MAGIC_SIZE)):
+            raise CorruptError(f"{self.name}: another file fills the {rest}. Split the two.")
+        if stop - end <= MAX_STRAY or self.after_zeros(end) >= stop:
+            if stop - end > 1:  # One byte pads a file to an even size.
+                self.left_out.append(f"the {rest}")
+            return
+        raise CorruptError(
+            f"{self.name}: there are {rest}. The file is damaged, or its header gives too short a "
+            "length. Encode it again."
+        )
+
+
+class _Spliced(io.RawIOBase):
+    def __init__(self, file: AudioFile, stream: Stream) -> None:
+        self._file, self._position = file, 0
+        self._parts: list[bytes | range] = [stream.header, *stream.spans]
+        self._starts = [0, *accumulate(map(len, self._parts))]
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._starts[-1])[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        number = bisect_right(self._starts, self._position) - 1
+        if number >= len(self._parts):
+            return 0
+        part = self._parts[number][self._position - self._starts[number] :][: len(buffer)]
+        data = part if isinstance(part, bytes) else self._file.read(part.start, len(part))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -1,0 +1,162 @@
+"""The work behind `featstore extract`: audio files to features."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import groupby, tee
+from typing import Any
+
+from featstore.audio.computing import Computing
+from featstore.audio.data_folder import beside
+from featstore.audio.discovery import Corpus
+from featstore.audio.downloads import fetch_ahead
+from featstore.audio.ffmpeg import NoAudioError
+from featstore.audio.filterbank import Filterbank
+from featstore.audio.lists import RecordingList
+from featstore.audio.recording import Utterance
+from featstore.codecs.encoding import Encoding
+from featstore.codecs.precision import SPEECH_TICK_POWER
+from featstore.codecs.samples import SampleEncoding
+from featstore.errors import FeatstoreWarning
+from featstore.extras import require
+from featstore.jobs.clashes import refuse_clashes
+from featstore.jobs.extraction.estimating import Estimate, estimate
+from featstore.jobs.extraction.from_function import GIVE_UP_AFTER
+from featstore.jobs.extraction.storing import Storing
+from featstore.jobs.job import Job
+from featstore.jobs.output import JobWriter
+from featstore.jobs.report import Failure, Report, log
+from featstore.jobs.shard import Shard
+from featstore.jobs.worker import Item, Task, Work, costing_only
+from featstore.sources.references import References
+from featstore.storage.location import Location, Options
+
+WHISPER_TICK_POWER = -8  # Its logarithms are to base 10 and divided by 4, so 9 times smaller.
+_CLASH_ADVICE = "Rename the files, or give them ids in a wav.scp."
+
+
+class AudioExtraction(Work):
+    def __init__(self, filterbank: Filterbank, storing: Storing) -> None:
+        self.filterbank, self.storing = filterbank, storing
+
+    def load(self) -> None:
+        for module in ("soundfile", "scipy.fft", "soxr"):
+            require(module, "audio")
+
+    def shard_id(self, id: str, source: Utterance) -> str:
+        return source.recording.id
+
+    def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
+        groups, ahead = tee(_by_file(source for _, source in items))
+        fetched = fetch_ahead(group[0].recording for group in ahead)
+        for recording, (first, *rest) in zip(fetched, groups, strict=True):
+            yield [(one.id, one) for one in (first._replace(recording=recording), *rest)]
+
+    def run(self, task: Task, output: JobWriter) -> None:
+        utterances: list[Utterance] = [utterance for _, utterance in task]
+        with closing(Computing(self.filterbank, utterances, output.spool_folder)) as computing:
+            for utterance in utterances:
+                with costing_only(utterance.id, output):
+                    self._store(utterance, computing, output)
+        output.report.left_out += [Failure(*part) for part in computing.left_out]
+
+    def _store(self, utterance: Utterance, computing: Computing, output: JobWriter) -> None:
+        try:
+            value: Any = computing.features(utterance)
+            if utterance.labels:
+                value = {"features": value, **dict(utterance.labels)}
+            self.storing.store(utterance.id, value, output)
+        except NoAudioError:
+            if not utterance.recording.is_optional:
+                raise
+            computing.left_out.append((utterance.origin, "it has no audio track."))
+
+
+class AudioJob:
+    """It reads the lists and checks the ids at once, before anything is written."""
+
+    def __init__(
+        self,
+        sources: Sequence[str],
+        filterbank: Filterbank,
+        segments: str | None = None,
+        speeds: Sequence[float] = (1.0,),
+        tick_power: int | None = None,
+        codec: str = "auto",
+        relative_error: float | None = None,
+        chunk_frames: int | None = None,
+        map_prefix: Mapping[str, str] | None = None,
+        storage_options: Options = None,
+    ) -> None:
+        if codec == "auto" and relative_error is None:
+            codec = "lilcom"  # It keeps all sound features, and stores record it under this name.
+        # Our own features are logarithms, so a fixed step suits even the steady bins of a tone.
+        own_step = WHISPER_TICK_POWER if filterbank.features == "whisper" else SPEECH_TICK_POWER
+        if tick_power is None and relative_error is None:
+            tick_power = own_step
+        is_coarser = tick_power is not None and tick_power > own_step
+        encoding = Encoding(codec, tick_power, chunk_frames, relative_error, is_checked=is_coarser)
+        self._work = AudioExtraction(filterbank, Storing(encoding))
+        self._work.load()
+        self._corpus = Corpus(
+            [Location(source, storage_options) for source in sources],
+            filterbank.chosen_channel,
+            References(map_prefix, storage_options),
+            None if segments is None else Location(segments, storage_options),
+        )
+        self._encoding, self._speeds, self._options = encoding, speeds, storage_options
+        if self._corpus.labels:
+            fields = SampleEncoding.of({"features": encoding})
+            self._work.storing = Storing(Encoding("lossless"), samples=fields)
+        self._total = refuse_clashes(lambda: ((u.id, u.origin) for u in self), _CLASH_ADVICE)
+        self._left_out = [Failure(*part) for part in self._corpus.left_out]
+        self._warn_of_lists()
+
+    def __iter__(self) -> Iterator[Utterance]:
+        return (found.at_speed(speed) for found in self._corpus for speed in self._speeds)
+
+    def run(self, dest: str, shard: str | None = None, **execution: Any) -> Report:
+        """`execution` holds fields of `Job`."""
+        job = Job(
+            Location(dest, self._options),
+            self._work.filterbank.attrs | self._work.storing.settings(),
+            shard=Shard.of(shard),
+            give_up_after=GIVE_UP_AFTER,
+            **execution,
+        )
+        report = Report(total=self._total // job.shard.total, left_out=list(self._left_out))
+        job.run(self._work, ((utterance.id, utterance) for utterance in self), report)
+        known, silent = (
+            report.left_out[: len(self._left_out)],
+            report.left_out[len(self._left_out) :],
+        )
+        if not (report.written or report.skipped or report.failed) and len(silent) == self._total:
+            # Videos without sound were all that there was.
+            report.failed, report.left_out = silent, known
+        return report
+
+    def estimate(self) -> Estimate:
+        found = estimate(_by_file(self), self._work.filterbank, self._encoding)
+        found.left_out += self._left_out
+        return found
+
+    def _warn_of_lists(self) -> None:
+        for listed in self._corpus.lists:
+            is_scp = isinstance(listed, RecordingList) and listed.kind == "scp"
+            if next(listed.utterances(), None) is None:
+                log.warning("Warning: %s names no recording.", listed.location)
+            elif is_scp and (segments := beside(listed.location, "segments")):
+                cause = (
+                    f"it is not applied, so each recording of {listed.location} is stored whole. "
+                    f"To cut them, add --segments {segments}, or give the folder."
+                )
+                self._left_out.append(Failure(str(segments), cause))
+                warnings.warn(f"{segments}: {cause}", FeatstoreWarning, stacklevel=3)
+
+
+def _by_file(utterances: Iterable[Utterance]) -> Iterator[list[Utterance]]:
+    def file_of(utterance: Utterance) -> object:
+        recording = utterance.recording
+        return recording.id, recording.location, recording.refusal
+
+    return (list(group) for _, group in groupby(utterances, file_of))

@@ -1,0 +1,220 @@
+"""`featstore.extract`: runs a function over items and stores what it gives."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from featstore.arguments import as_integer
+from featstore.codecs.encoding import Encoding
+from featstore.codecs.inputs import as_batch
+from featstore.codecs.samples import FieldSettings, SampleEncoding, check_is_for_samples, is_sample
+from featstore.errors import FeatstoreWarning, UsageError, quoted
+from featstore.format.text import encode_attrs, encode_id
+from featstore.jobs.extraction.gathering import Gathering
+from featstore.jobs.extraction.results import Nothing, Output, Several, classify, rows_of
+from featstore.jobs.extraction.seeding import ItemSeeds
+from featstore.jobs.extraction.storing import Storing
+from featstore.jobs.job import Job
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
+from featstore.jobs.report import Failure, Report
+from featstore.jobs.shard import Shard
+from featstore.jobs.worker import Item, Task, Work, costing_only, together_or_alone
+from featstore.storage.location import Location, Options, PathLike
+
+GIVE_UP_AFTER = 50
+_MAX_POSTPONED = 256  # The parent keeps their sources meanwhile.
+
+
+@dataclass
+class Extraction(Work):
+    fn: Callable[..., Any]
+    storing: Storing
+    batch_size: int | None = None
+    model: Callable[[], Any] | None = None
+    setup: Callable[[], Any] | None = None
+    is_unforeseen = True
+    _arguments: list[Any] = field(default_factory=list)
+    _postponed: list[tuple[str, Nothing]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._gathering = Gathering(self.storing, self._store_one)
+        self._seeds = ItemSeeds()
+
+    def load(self) -> None:
+        if self.model and not self._arguments:
+            self._arguments = [self.model()]
+
+    def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
+        return iter(lambda: list(islice(items, self.batch_size or 1)), [])
+
+    def start(self) -> None:
+        if self.setup:
+            self._arguments = [*self._arguments, self.setup()]
+
+    @property
+    def postponed(self) -> list[str]:
+        return [id for id, _ in self._postponed]
+
+    @property
+    def gathered(self) -> Sequence[str]:
+        return self._gathering.ids
+
+    def flush(self, output: JobWriter) -> None:
+        self._gathering.flush(output)
+
+    def run(self, task: Task, output: JobWriter) -> None:
+        with self._seeds.keeping_callers_states():
+            self._run(task, output)
+
+    def _run(self, task: Task, output: JobWriter) -> None:
+        call = partial(self._call, output)
+        for id, result in together_or_alone(call, task, lambda item: costing_only(item[0], output)):
+            self._gathering.flush(output)  # The store keeps the order of the items.
+            with costing_only(id, output):
+                self._take(id, classify(result), output)
+        if self._gathering.is_due:
+            self._gathering.flush(output)
+        if self._postponed:
+            is_plain = output.registry.has_only_plain_results()
+            if is_plain is not None or not task or len(self._postponed) >= _MAX_POSTPONED:
+                self._settle(is_plain, output)
+
+    def _call(self, output: JobWriter, task: Sequence[Item]) -> list[tuple[str, Any]]:
+        """Gives the results that were not gathered for a pack."""
+        self._seeds.seed([id for id, _ in task])
+        if self.batch_size is None:
+            return [(id, self.fn(source, *self._arguments)) for id, source in task]
+        ids, sources = map(list, zip(*task, strict=True))
+        batch = as_batch(self.fn(sources, *self._arguments))
+        if not self._postponed and self._gathering.take(ids, batch, output):
+            return []
+        return list(zip(ids, rows_of(batch, len(task)), strict=True))
+
+    def _take(self, id: str, result: Any, output: JobWriter) -> None:
+        if isinstance(result, Nothing):
+            self._postponed.append((id, result))
+            return
+        if self._postponed:
+            is_plain = not (isinstance(result, Several) or is_sample(result))
+            self._settle(is_plain and output.registry.has_only_plain_results() is not False, output)
+        if isinstance(result, Several):
+            self._store_several(id, result.outputs, output)
+        else:
+            self._store_one(id, result, output)
+
+    def _settle(self, is_plain: bool | None, output: JobWriter) -> None:
+        """An empty list is an array if other results are, and otherwise a list of no `Output`s."""
+        postponed, self._postponed = self._postponed, []
+        for id, nothing in postponed:
+            with costing_only(id, output):
+                if is_plain:
+                    self._store_one(id, nothing.value, output)
+                elif is_plain is None and not output.registry.is_alone:
+                    output.report.no_output += 1  # A rerun will see what the other jobs gave.
+                else:
+                    self._store_several(id, iter(()), output)
+
+    def _store_one(self, id: str, value: Any, output: JobWriter) -> None:
+        output.begin(id, is_plain=True)
+        if output.admit(id, is_output=False):
+            self.storing.store(id, value, output)
+        output.end()
+
+    def _store_several(self, id: str, outputs: Iterator[Output], output: JobWriter) -> None:
+        """A bad output costs only itself, but leaves its source unfinished."""
+        output.begin(id, is_plain=False)
+        cause, failures = "", 0
+        for given in outputs:
+            try:
+                encode_id(given.id)
+                if output.admit(given.id, is_output=True):
+                    self.storing.store(given.id, given.value, output, encode_attrs(given.attrs))
+                else:
+                    _use_up(given.value)
+            except Exception as error:
+                cause = cause or f"output {quoted(given.id)}: {Failure.of(id, error).cause}"
+                failures += 1
+        if failures:
+            raise UsageError(
+                cause + f" {failures - 1:,} more of its outputs failed." * (failures > 1)
+            )
+        output.end()
+
+
+def _use_up(value: Any) -> None:
+    """The next output may go on from where this one's pieces leave a stream."""
+    for part in value.values() if is_sample(value) else [value]:
+        if isinstance(part, Iterator):
+            deque(part, 0)
+
+
+def extract(
+    items: Iterable[tuple[str, Any]],
+    fn: Callable[..., Any],
+    dest: PathLike,
+    jobs: int = 1,
+    *,
+    attrs: Mapping[str, Any] | None = None,
+    codec: str = "auto",
+    tick_power: int | None = None,
+    relative_error: float | None = None,
+    chunk_frames: int | None = None,
+    time_axis: int = 0,
+    fields: FieldSettings | None = None,
+    batch_size: int | None = None,
+    model: Callable[[], Any] | None = None,
+    setup: Callable[[], Any] | None = None,
+    timeout: float | None = None,
+    give_up_after: int | None = GIVE_UP_AFTER,
+    shard: tuple[int, int] | str | None = None,
+    archive_bytes: int = DEFAULT_ARCHIVE_BYTES,
+    ray: str | None = None,
+    replace: bool = False,
+    storage_options: Options = None,
+    progress: Callable[[Report], None] | None = None,
+) -> Report:
+    """Stores `fn(source)` under `id` for each `(id, source)` that `dest` does not hold yet.
+
+    `fn` runs in `jobs` forked workers, or in this process if `jobs` is 0. It gives an array or a
+    dict of fields, or yields an array in pieces. For other ids than the source's, it returns or
+    yields `Output`s. With `batch_size`, it takes a list of sources and gives as many results, or a
+    dict of columns. Small results of one shape are then packed, unless they are lilcom records.
+    `model()` runs once on each machine and `setup()` once in each worker; their results, where
+    given, are `fn`'s further arguments, in that order. `attrs` are settings of your own, which the
+    store records and a rerun must repeat. A failed item is logged and listed in the report.
+    `codec`, `tick_power`, `relative_error`, `chunk_frames` and `fields` are those of `Writer`.
+    With `replace`, every item is computed, and takes the place of any that has its id.
+    """
+    if not callable(fn):
+        raise UsageError("fn must be a function from a source to an array.")
+    size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
+    encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
+    storing = Storing(encoding, time_axis, SampleEncoding(fields))
+    if storing.samples:
+        check_is_for_samples(encoding, time_axis)
+    work = Extraction(fn, storing, size, model, setup)
+    if clash := set(attrs or ()) & set(storing.settings()):
+        raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")
+    job = Job(
+        Location(dest, storage_options),
+        {**(attrs or {}), **storing.settings()},
+        jobs=jobs,
+        archive_bytes=archive_bytes,
+        timeout=timeout,
+        shard=Shard.of(shard),
+        give_up_after=give_up_after,
+        ray=ray,
+        progress=progress,
+        replace=replace,
+    )
+    report = Report()
+    job.run(work, items.items() if isinstance(items, Mapping) else items, report)
+    met = report.written + report.skipped + report.no_output + report.other_shards
+    if not (met or report.failed):
+        message = f"{job.store}: there were no items to extract. An iterator can be used only once."
+        warnings.warn(message, FeatstoreWarning, stacklevel=2)
+    return report

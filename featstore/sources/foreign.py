@@ -1,0 +1,140 @@
+"""Names the kinds of data that featstore does not read, so that none passes for clutter."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+
+from featstore.errors import CorruptError
+from featstore.sources.text import is_gzip, open_bytes
+from featstore.storage.access import backend_of
+from featstore.storage.folders import exists
+from featstore.storage.location import Location
+from featstore.storage.source import Source
+
+_SAMPLE = 512
+TORCH, ZARR = "a PyTorch file", "a Zarr store"
+_PICKLE, SAFETENSORS = "a pickle, which is never loaded", "a safetensors file"
+ARROW, _TAR, _LANCE = "an Arrow file", "a tar file", "a Lance dataset"
+_PACKED = "a compressed file"
+_MISNAMED = "damaged, or not what its name says"
+_ZIPPED, _OF_SHAR = "a file inside a zip file", "a tar file of Lhotse Shar, without its cuts"
+_MAGICS = {
+    TORCH: rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19",
+    SAFETENSORS: rb'.{4}\x00{4}\{\s*["}]',
+    _TAR: rb".{257}ustar[\x00 ]",
+    _PICKLE: rb"\x80[\x02\x03][]}(c)X]|\x80[\x04\x05]\x95.{4}\x00{4}",
+    ARROW: rb"ARROW1|FEA1|\xff{4}.{2}\x00\x00[\x04-\x20]\x00\x00\x00",
+    "a GGUF file": rb"GGUF[\x01-\x03]\x00",
+    "a MATLAB file from before version 7.3": rb"MATLAB 5\.0 MAT",
+    "a classic netCDF file": rb"CDF[\x01\x02\x05]",
+    "an SQLite database": rb"SQLite format 3\x00",
+    "an LMDB database": rb".{16}\xde\xc0\xef\xbe",
+    "an Avro file": rb"Obj\x01",
+    "a FITS file": rb"SIMPLE  = ",
+    _PACKED: rb"BZh\d1AY&SY|\xfd7zXZ\x00|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18",
+}
+_GZIPPED = rb"\x93NUMPY|\x89HDF|PK\x03\x04|PAR1|\x00B"
+_NAMES = {
+    TORCH: "pt pth ckpt",
+    SAFETENSORS: "safetensors",
+    _TAR: "tar tgz",
+    _PICKLE: "pkl pickle joblib",
+    ARROW: "arrow arrows feather",
+    _LANCE: "lance",
+    "a TFRecord file": "tfrecord tfrecords",
+    "a MATLAB file": "mat",
+    "a netCDF file": "nc",
+    "an LMDB database": "mdb lmdb",
+    "a MosaicML shard": "mds",
+    "an ORC file": "orc",
+    "an HTK file": "htk mfc",
+    "a file of search vectors": "fvecs ivecs bvecs fbin faiss",
+    "a file of raw values, with no shape or dtype": "bin f16 f32 f64 memmap mmap",
+    _PACKED: "bz2 xz zst 7z rar lz4",
+    _MISNAMED: "lca h5 hdf5 hdf npy npz llc ark parquet zip",
+}
+_SUFFIXES = {suffix: kind for kind, names in _NAMES.items() for suffix in names.split()}
+_SHAR = re.compile(r"\w+\.\d{6}\.tar")
+# A folder's suffix, and the files that mark it.
+_FOLDERS = {
+    ZARR: (".zarr", ("zarr.json", ".zarray", ".zgroup")),
+    _LANCE: (".lance", ("_latest.manifest", "_versions")),
+}
+
+
+def kind_by_magic(start: bytes) -> str | None:
+    return next((k for k, magic in _MAGICS.items() if re.match(magic, start, re.DOTALL)), None)
+
+
+def kind_by_name(name: str) -> str | None:
+    return _SUFFIXES.get(os.path.splitext(name.lower().removesuffix(".gz"))[1][1:])
+
+
+def kind_in_zip(name: str) -> str | None:
+    """For a member that is not a NumPy array."""
+    kind = kind_by_name(name)
+    return _ZIPPED if kind == _MISNAMED and not name.endswith(".npy") else kind
+
+
+def kind_by_content(source: Source) -> str | None:
+    start = b""
+    with suppress(CorruptError), open_bytes(source) as stream:
+        start = stream.read(_SAMPLE)
+    if is_gzip(source) and re.match(_GZIPPED, start):
+        return _PACKED
+    kind = kind_by_magic(start)
+    if kind == _TAR and _SHAR.fullmatch(source.location.basename):
+        return _OF_SHAR
+    return kind
+
+
+def readable_kind(source: Source) -> str | None:
+    """Of the formats that only `convert` reads, and only as files of their own."""
+    start = source.read(0, _SAMPLE)
+    if re.match(rb"PK\x03\x04.{26}[^\0]*?data\.pkl", start, re.DOTALL):
+        return "pt"
+    kind = {TORCH: "pt", SAFETENSORS: "safetensors", ARROW: "arrow"}.get(kind_by_magic(start) or "")
+    return None if start.startswith(b"FEA1") else kind
+
+
+def kind_of_zip(members: Iterable[str]) -> str | None:
+    names = {member.rpartition("/")[2] for member in members}
+    if "data.pkl" in names:
+        return TORCH
+    return None if names.isdisjoint(_FOLDERS[ZARR][1]) else ZARR
+
+
+def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Location, str]]:
+    """For each file that is a piece of a foreign dataset: the dataset's folder, and its kind."""
+    listed = set(names)
+
+    @cache
+    def dataset_of(folder: str) -> tuple[Location, str] | None:
+        if folder and (outer := dataset_of(folder.rpartition("/")[0])):
+            return outer
+        at = root.join(folder) if folder else root
+        for kind, (suffix, marks) in _FOLDERS.items():
+            if at.basename.endswith(suffix) or any(has(folder, mark) for mark in marks):
+                return at, kind
+        return None
+
+    def has(folder: str, mark: str) -> bool:
+        name = os.path.join(folder, mark)
+        return exists(root.join(name)) if backend_of(root).has_cheap_requests else name in listed
+
+    return {name: found for name in listed if (found := dataset_of(name.rpartition("/")[0]))}
+
+
+def cannot_read(place: object, kind: str, advice: str = "") -> str:
+    advice = advice or {
+        TORCH: "Loading it is unpickling, so add --trust-pt if you trust whoever made it",
+        _OF_SHAR: "Give the folder that holds both",
+        _MISNAMED: "Check that the copy finished",
+        **dict.fromkeys((_PACKED, _TAR, _ZIPPED), "Unpack it first"),
+    }.get(kind, "Load its arrays yourself, and store them with featstore.Writer")
+    return (
+        f"{place}: featstore cannot convert it: it is {kind}. {advice}; or leave it out of the "
+        "sources."
+    )

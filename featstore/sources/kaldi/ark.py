@@ -1,0 +1,235 @@
+"""Kaldi's matrices, vectors and alignments, binary or text, alone or in an ark."""
+
+import codecs
+import io
+import math
+import re
+import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.errors import CorruptError, quoted
+from featstore.extras import require
+from featstore.format.dtypes import FLOAT32
+from featstore.format.layout import Array
+from featstore.sources.handles import borrow_plain, read_exactly
+from featstore.sources.kaldi import text as kaldi_text
+from featstore.sources.kaldi.text import not_flat
+from featstore.sources.leftovers import leftover
+from featstore.sources.parts import Box, Dense, read_raw
+from featstore.sources.text import encoding_of, open_bytes, open_text
+from featstore.storage.access import open_source
+from featstore.storage.location import Location
+from featstore.storage.source import Cursor, Source
+
+BINARY = b"\0B"
+INT32 = kaldi_text.INT32
+SIZED_INT32 = np.dtype([("size", "u1"), ("value", INT32)])  # Kaldi puts its size before each.
+PLAIN_TYPES = {b"FM ": ("<f4", 2), b"DM ": ("<f8", 2), b"FV ": ("<f4", 1), b"DV ": ("<f8", 1)}
+_COMPRESSED_BYTES = {b"CM ": (8, 1), b"CM2 ": (0, 2), b"CM3 ": (0, 1)}  # for a column, a value
+_MAX_KEY = 65_536
+# What follows a vector's count of words if it had more: the size of a number, or a float vector.
+_MORE_WORDS = (b"\4", b"\x08", b"FV ")
+_RANGES = re.compile(r"(.*)\[(?:(\d+):(\d+)|:?)(?:,(?:(\d+):(\d+)|:?))?\]", re.DOTALL)
+_ROW_SLACK = 3  # Kaldi lets a row range end this far past the matrix, for rounded segment times.
+
+
+class _Span(NamedTuple):
+    """An object's bytes: in its file, or at hand if that is gzip and so cannot be entered."""
+
+    place: str
+    location: Location
+    offset: int
+    size: int
+    data: bytes | None
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        size = self.size - offset if size is None else size
+        if self.data is not None:
+            return self.data[offset : offset + size]
+        return read_exactly(self.place, self.location, self.offset + offset, size)
+
+
+def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
+    with closing(open_source(location)) as source, open_bytes(source) as stream:
+        start = stream.peek(4096)
+        has_bare_returns = b"\r" in start and b"\n" not in start and b"\0" not in start
+        if encoding_of(start) == "utf-16" or has_bare_returns:  # only ever small files
+            with open_text(location) as text:
+                data = text.read().encode(errors="surrogateescape")
+            stream = io.BufferedReader(io.BytesIO(data))
+        elif start.startswith(codecs.BOM_UTF8):
+            stream.read(3)
+        while key := _read_key(location, stream):
+            yield key, _read_object(f"{location}: key {quoted(key)}", source, stream)
+
+
+def read_object(place: str, location: Location, offset: int | None = None) -> Dense:
+    """With no offset, the object should be all that the file holds."""
+    with borrow_plain(location) as source, open_bytes(source) as stream:
+        stream.seek(offset or 0)
+        dense = _read_object(place, source, stream)
+        if offset is not None:
+            return dense
+
+        def read(start: int, size: int) -> bytes:
+            stream.seek(start)
+            return bytes(stream.read(size))
+
+        end, size = stream.tell(), stream.seek(0, io.SEEK_END)
+        return dense._replace(rest=leftover(place, read, end, size, "Kaldi object"))
+
+
+def split_ranges(target: str) -> tuple[str, list[int | None]]:
+    """Takes `[first:last]` or `[first:last,first:last]` off an scp entry."""
+    match = _RANGES.fullmatch(target)
+    return (
+        (match[1], [int(n) if n else None for n in match.groups()[1:]]) if match else (target, [])
+    )
+
+
+def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
+    """Kaldi's ranges include their ends."""
+    if not ranges:
+        return dense
+    origin, shape = [0] * len(dense.shape), list(dense.shape)
+    for axis, (first, last) in enumerate((ranges[:2], ranges[2:])):
+        if first is None or last is None:
+            continue
+        size = shape[axis] if axis < len(shape) else 0
+        if not first <= last < size + (_ROW_SLACK if axis == 0 else 0) or first >= size:
+            raise CorruptError(f"{dense.place}: {first}:{last} is outside its shape {dense.shape}.")
+        origin[axis], shape[axis] = first, min(last + 1, size) - first
+    return dense._replace(shape=tuple(shape), read=partial(_read_shifted, dense, origin))
+
+
+def _read_key(location: Location, stream: Any) -> str:
+    """Empty at the end of the ark. It takes the blank after the key, unless that ends a line."""
+    key = bytearray()
+    while byte := stream.read(1):
+        if not byte.isspace():
+            key += byte
+        elif key:
+            if byte in b"\r\n":
+                stream.seek(-1, 1)
+            return key.decode(errors="surrogateescape")
+        if len(key) > _MAX_KEY or byte == b"\0":
+            raise CorruptError(f"{location}: there is no key at byte {stream.tell() - len(key):,}.")
+    if key:
+        raise CorruptError(f"{location}: it ends inside the key {quoted(key.decode('latin-1'))}.")
+    return ""
+
+
+def _read_object(place: str, source: Source, stream: Any) -> Dense:
+    """Leaves the stream after the object."""
+    start, first = stream.tell(), stream.read(1)
+    if first != BINARY[:1]:
+        text = first if first == b"\n" else first + stream.readline()
+        return _read_text(place, source, stream, start, text)
+    head = first + stream.read(4)
+
+    def more(size: int) -> bytes:
+        nonlocal head
+        head += stream.read(max(size - len(head), 0))
+        if len(head) < size:
+            raise CorruptError(f"{place}: the file ends inside its header.")
+        return bytes(head)
+
+    token = more(6)[2:6] if more(5)[2:5] in (b"CM2", b"CM3") else head[2:5]
+    sizes: Any = ()
+    if head[:2] == BINARY and token in PLAIN_TYPES:
+        name, rank = PLAIN_TYPES[token]
+        sizes = np.frombuffer(more(5 + 5 * rank), SIZED_INT32, offset=5)
+        shape, dtype = tuple(sizes["value"].tolist()), np.dtype(name)
+        size, read = (
+            math.prod(shape) * dtype.itemsize,
+            partial(_read_plain, len(head), shape, dtype),
+        )
+    elif head[:2] == BINARY and token in _COMPRESSED_BYTES:
+        shape, dtype = struct.unpack("<ii", more(2 + len(token) + 16)[-8:]), FLOAT32
+        per_column, per_value = _COMPRESSED_BYTES[token]
+        size, read = (
+            shape[1] * (per_column + per_value * shape[0]),
+            partial(_read_compressed, shape),
+        )
+    elif head[:3] == BINARY + b"\4":
+        shape, dtype = struct.unpack("<i", more(7)[3:]), INT32
+        size, read = 5 * shape[0], partial(_read_integers, len(head))
+    else:
+        raise CorruptError(f"{place}: {head[:5]!r} starts no Kaldi matrix, vector or alignment.")
+    if min(shape) < 0 or any(entry["size"] != 4 for entry in sizes):
+        raise CorruptError(f"{place}: its header is damaged.")
+
+    data = None
+    if _is_unpacked(stream):
+        data = head + b"".join(
+            stream.read(min(size - at, 2**24)) for at in range(0, min(size, 2**32), 2**24)
+        )
+    else:
+        stream.seek(size, 1)
+    if (source.size - start if data is None else len(data)) < len(head) + size:
+        raise CorruptError(f"{place}: the file ends inside its values of shape {shape}.")
+    # Posteriors, pairs and nested vectors start as an alignment does, and only go on for longer.
+    if dtype == INT32 and stream.peek(3).startswith(_MORE_WORDS):
+        raise not_flat(place)
+    span = _Span(place, source.location, start, len(head) + size, data)
+    return Dense(place, shape, dtype, partial(read, span))
+
+
+def _read_text(place: str, source: Source, stream: Any, start: int, line: bytes) -> Dense:
+    lines = [line]
+    if not line:
+        raise CorruptError(f"{place}: the file ends before its values.")
+    if line.lstrip().startswith(b"["):
+        while b"]" not in lines[-1]:
+            lines.append(stream.readline())
+            if not lines[-1] or b"[" in lines[-1]:
+                raise CorruptError(f"{place}: its '[' is never closed.")
+    text = b"".join(lines)
+    shape, dtype = kaldi_text.describe(place, source, text, is_matrix=len(lines) > 1)
+    span = _Span(place, source.location, start, len(text), text if _is_unpacked(stream) else None)
+    return Dense(place, shape, dtype, partial(_parse_text, shape, dtype, span))
+
+
+def _is_unpacked(stream: Any) -> bool:
+    """Whether the stream's positions are not the file's."""
+    return not isinstance(getattr(stream, "raw", None), Cursor)
+
+
+def _parse_text(shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box) -> Array:
+    return kaldi_text.parse(span.place, span.read(), shape, dtype)[box]
+
+
+def _read_plain(
+    header: int, shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box
+) -> Array:
+    return read_raw(span.read, header, shape, dtype, box)
+
+
+def _read_integers(header: int, span: _Span, box: Box) -> Array:
+    entries = read_raw(span.read, header, ((span.size - header) // 5,), SIZED_INT32, box)
+    if (entries["size"] != 4).any():
+        raise CorruptError(f"{span.place}: it is not a vector of 32-bit integers.")
+    return np.array(entries["value"])
+
+
+def _read_compressed(shape: tuple[int, ...], span: _Span, box: Box) -> Array:
+    if 0 in shape:
+        return np.empty(shape, np.float32)[box]
+    kaldi = require("kaldi_native_io", "kaldi")
+    # Kaldi runs a file name that looks like a pipe, so it only ever gets a name of ours.
+    with tempfile.NamedTemporaryFile(suffix=".mat") as file:
+        file.write(span.read())
+        file.flush()
+        matrix = kaldi.FloatMatrix.read(file.name)
+        return np.array(matrix.numpy()[box])
+
+
+def _read_shifted(dense: Dense, origin: list[int], box: Box) -> Array:
+    pairs = zip(box, origin, strict=True)
+    return dense.box(tuple(slice(part.start + by, part.stop + by) for part, by in pairs))

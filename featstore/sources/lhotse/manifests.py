@@ -1,0 +1,255 @@
+"""Lhotse manifests as raw dicts, so that order and unknown fields survive. Lhotse is not needed."""
+
+import gzip
+import json
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext, suppress
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+from featstore.errors import CorruptError, FeatstoreError
+from featstore.extras import require
+from featstore.sources.text import is_gzip, open_text, read_lines
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.folders import whole_file
+from featstore.storage.location import Location
+
+T = TypeVar("T")
+ManifestEntry = dict[str, Any]
+_BETWEEN = re.compile(r"\s*(,?)\s*")
+_MAX_ENTRY = 2**28
+_PAGE, _PAGE_CHARACTERS = 256, 2**20
+_PARTS = ("features", "custom", "array", "cut")  # of a cut, which keep its name
+_SLACK = 1e-3  # seconds, by which Lhotse lets two times differ
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
+
+
+class Stored(NamedTuple):
+    """A place in an entry that names a stored array."""
+
+    fields: ManifestEntry  # holds the storage fields
+    name: str  # its cut's id, and for a custom array the field's name
+    time_axis: int
+    is_all_of_cut: bool = True  # false if its cut takes only a part of it, or mixes it with others
+
+    @property
+    def is_array_in_a_file(self) -> bool:
+        kind = str(self.fields["storage_type"])
+        return not (
+            "memory" in kind or kind.startswith(("shar", "pillow")) or "width" in self.fields
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """What the manifest promises. Features of several channels have a further axis."""
+        if "shape" in self.fields:
+            shape = self.fields["shape"]
+            return tuple(shape) if isinstance(shape, list) else (-1,)
+        return self.fields.get("num_frames", -1), self.fields.get("num_features", -1)
+
+    def comparable(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The part of an array's shape that the manifest makes a promise about."""
+        return shape if "shape" in self.fields else shape[:2]
+
+
+class Manifest:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        with closing(open_source(location)) as source:
+            self._is_gzip = is_gzip(source)
+        with open_text(location) as text:
+            first = text.read(4096).lstrip()[:1]
+        name = location.basename.removesuffix(".gz")
+        is_yaml = name.endswith((".yaml", ".yml"))
+        other = "jsonl" if name.endswith((".json", ".jsonl")) else "yaml"
+        self._syntax = (
+            "yaml" if is_yaml else {"{": "jsonl", "": "jsonl", "[": "json"}.get(first, other)
+        )
+
+    def entries(self) -> Iterator[ManifestEntry]:
+        """JSON and JSON lines stream. YAML is loaded whole."""
+        return (entry for entry, _ in self._sized_entries())
+
+    def pages(self) -> Iterator[list[ManifestEntry]]:
+        """Few enough to hold, even with audio inline. An error follows the entries before it."""
+        return _paged(self._sized_entries())
+
+    @property
+    def has_lines(self) -> bool:
+        return self._syntax == "jsonl"
+
+    def line_pages(self) -> Iterator[list[str]]:
+        """The same pages, unparsed, if it `has_lines`."""
+        return _paged((line, len(line)) for _, line in read_lines(self.location))
+
+    def save(self, target: Location, pieces: Iterable[str]) -> None:
+        """Writes the text atomically, with this manifest's compression.
+
+        A file that is replaced keeps its mode, and a link keeps pointing at its file. If `pieces`
+        raises, nothing changes.
+        """
+        is_local = backend_of(target).has_paths
+        if is_local and os.path.islink(target.path):
+            target = Location(os.path.realpath(target.path))
+        with whole_file(target) as file:
+            if is_local and os.path.exists(target.path):
+                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(target.path).st_mode))
+            packed: Any = (
+                gzip.GzipFile("", "wb", 6, file, 0) if self._is_gzip else nullcontext(file)
+            )
+            with packed as stream:
+                for piece in pieces:
+                    stream.write(piece.encode(errors="backslashreplace"))
+
+    def serialise(self, entries: Iterable[ManifestEntry]) -> Iterator[str]:
+        """In this manifest's syntax."""
+        count = 0
+        for count, entry in enumerate(entries, 1):
+            if self._syntax == "yaml":
+                yaml = require("yaml", "lhotse")
+                dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+                yield yaml.dump([entry], Dumper=dumper, sort_keys=False)
+            elif self._syntax == "json":
+                yield ("[\n" if count == 1 else ",\n") + _ENCODER.encode(entry)
+            else:
+                yield _ENCODER.encode(entry) + "\n"
+        if self._syntax != "jsonl" and not count:
+            yield "[]\n"
+        elif self._syntax == "json":
+            yield "\n]\n"
+
+    def _sized_entries(self) -> Iterator[tuple[ManifestEntry, int]]:
+        read = {"jsonl": self._jsonl, "json": self._json, "yaml": self._yaml}[self._syntax]
+        for place, entry, size in read():
+            if not isinstance(entry, dict):
+                raise CorruptError(f"{place}: this is not an entry of a Lhotse manifest.")
+            yield entry, size
+
+    def _jsonl(self) -> Iterator[tuple[str, Any, int]]:
+        for place, line in read_lines(self.location):
+            _checked(place, line)
+            try:
+                entry = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "a number or the nesting is too large")
+                raise CorruptError(f"{place}: this is not whole JSON: {cause}.") from None
+            yield place, entry, len(line)
+
+    def _json(self) -> Iterator[tuple[str, Any, int]]:
+        decoder, buffer, at, line = json.JSONDecoder(), "", 0, 1
+        with open_text(self.location) as text:
+            while (first := text.read(1)) not in ("[", ""):
+                line += first == "\n"
+            while True:
+                start = _BETWEEN.match(buffer, at).end()  # type: ignore[union-attr]
+                place = f"{self.location}, line {line + buffer.count(chr(10), at, start)}"
+                if buffer.startswith("]", start):
+                    rest = chain([buffer[start + 1 :]], iter(partial(text.read, 2**16), ""))
+                    if any(piece.strip(" \t\n\x1a") for piece in rest):
+                        raise CorruptError(f"{place}: more follows the end of the JSON list.")
+                    return
+                try:
+                    entry, end = decoder.raw_decode(buffer, start)
+                except (ValueError, RecursionError):
+                    more = text.read(max(2**16, len(buffer) - at))
+                    if not more or len(buffer) - at > _MAX_ENTRY:
+                        raise CorruptError(f"{place}: this entry is not whole JSON.") from None
+                    buffer, at = buffer[at:] + more, 0
+                    continue
+                _checked(place, buffer[start:end])
+                line, at = line + buffer.count("\n", at, end), end
+                yield place, entry, end - start
+
+    def _yaml(self) -> Iterator[tuple[str, Any, int]]:
+        yaml = require("yaml", "lhotse")
+        with open_text(self.location) as text:
+            content = _checked(str(self.location), text.read())
+        try:
+            entries = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or []
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            cause = " ".join(str(error).split())
+            raise CorruptError(f"{self.location}: this is not sound YAML: {cause}") from None
+        if not isinstance(entries, list):
+            raise CorruptError(f"{self.location}: a Lhotse manifest is a list of entries.")
+        return ((f"{self.location}, entry {n}", entry, 0) for n, entry in enumerate(entries, 1))
+
+
+def _paged(sized: Iterator[tuple[T, int]]) -> Iterator[list[T]]:
+    page, total = [], 0
+    try:
+        for entry, size in sized:
+            page.append(entry)
+            total += size
+            if len(page) == _PAGE or total >= _PAGE_CHARACTERS:
+                yield page
+                page, total = [], 0
+    except FeatstoreError:
+        if page:
+            yield page
+        raise
+    if page:
+        yield page
+
+
+def stored_arrays(entry: ManifestEntry) -> list[Stored]:
+    """Every stored array of a cut or of features, wherever it sits. Not images or inline data."""
+    return [stored for stored in named_data(entry) if stored.is_array_in_a_file]
+
+
+def named_data(entry: ManifestEntry) -> list[Stored]:
+    """Everything that has storage fields."""
+    found: list[Stored] = []
+    _walk(entry, name_of(entry), entry, {}, found)
+    if "tracks" in entry:  # A track may have kept the id that the mix has too.
+        name = name_of(entry)
+        return [one._replace(is_all_of_cut=False) if one.name == name else one for one in found]
+    return found
+
+
+def name_of(entry: ManifestEntry) -> str:
+    return str(entry.get("id") or entry.get("recording_id") or "features")
+
+
+def _walk(
+    node: ManifestEntry, name: str, cut: ManifestEntry, parent: ManifestEntry, found: list[Stored]
+) -> None:
+    if "storage_type" in node and "storage_path" in node and "storage_key" in node:
+        stored, time_axis = Stored(node, name, 0), parent.get("temporal_dim")
+        if time_axis and isinstance(time_axis, int):
+            stored = stored._replace(time_axis=time_axis % max(len(stored.shape), 1))
+        found.append(
+            stored if _spans(cut, stored, parent) else stored._replace(is_all_of_cut=False)
+        )
+        return
+    for field, value in node.items():
+        if (kind := type(value)) is dict:
+            inner = str(value.get("id", name)) if field in _PARTS else f"{name}/{field}"
+            _walk(value, inner, value if field == "cut" else cut, node, found)
+        elif kind is list:
+            for item in value:
+                if type(item) is dict:
+                    _walk(item, str(item.get("id", name)), item, {}, found)
+
+
+def _spans(cut: ManifestEntry, stored: Stored, parent: ManifestEntry) -> bool:
+    """Whether the cut takes the whole array. It does if either of the two has no times."""
+    with suppress(LookupError, TypeError):
+        if "temporal_dim" in parent:  # Such an array often has one frame more than its cut.
+            start = parent["start"]
+            shortest = (stored.shape[stored.time_axis] - 1) * parent["frame_shift"]
+        else:
+            start, shortest = stored.fields["start"], stored.fields["duration"]
+        return bool(cut["start"] < start + _SLACK and cut["duration"] > shortest - _SLACK)
+    return True
+
+
+def _checked(place: str, text: str) -> str:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        raise CorruptError(f"{place}: the text is not UTF-8. Save the file as UTF-8.") from None
+    return text

@@ -1,0 +1,177 @@
+"""Lhotse Shar: shards of cuts, with a tar file or JSON lines beside each for every other field."""
+
+import io
+import json
+import re
+import tarfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
+
+from featstore.codecs.decoding import Slice
+from featstore.errors import CorruptError, WrongKindError, quoted
+from featstore.sources import npy
+from featstore.sources.items import LeftOut
+from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
+from featstore.sources.parts import DensePart
+from featstore.storage.access import open_source, with_block_cache
+from featstore.storage.folders import exists, may_list, walk
+from featstore.storage.location import Location
+from featstore.storage.source import Cursor
+
+MEMBER_TYPE = "tar_member"  # a storage type that lives only between reading and rewriting
+_NAME = re.compile(r"(?P<field>[^/]+)\.(?P<shard>\d{6})\.(?:(?P<tar>tar)|jsonl(?:\.gz)?)")
+_KEY = re.compile(r"(\d+),(\d+),(llc|npy)")
+_MAX_DESCRIPTION = 2**24
+
+
+class SharName(NamedTuple):
+    field: str
+    shard: str
+    is_tar: bool
+
+    @property
+    def is_cuts(self) -> bool:
+        return self.field == "cuts" and not self.is_tar
+
+
+def shar_name(location: Location) -> SharName | None:
+    match = _NAME.fullmatch(location.basename)
+    return match and SharName(match["field"], match["shard"], bool(match["tar"]))
+
+
+class SharFolders:
+    """Lists each folder once, however many shards it has."""
+
+    def __init__(self) -> None:
+        self._shards: dict[str, dict[str, list[Location]]] = {}
+
+    def manifest(self, location: Location) -> Manifest:
+        """An ordinary one, unless it is a shard of cuts with a tar file beside it."""
+        name = shar_name(location)
+        others = self._beside(location, name.shard) if name and name.is_cuts else []
+        has_tar = any(other.basename.endswith(".tar") for other in others)
+        return SharCuts(location, others) if has_tar else Manifest(location)
+
+    def _beside(self, cuts: Location, shard: str) -> list[Location]:
+        folder = cuts.parent
+        if not may_list(folder):
+            return list(filter(exists, [folder.join(f"features.{shard}.tar")]))
+        if folder.key not in self._shards:
+            shards = self._shards[folder.key] = {}
+            for file in (folder.join(name) for name in sorted(walk(folder)) if "/" not in name):
+                if (name := shar_name(file)) and not name.is_cuts:
+                    shards.setdefault(name.shard, []).append(file)
+        return self._shards[folder.key].get(shard, [])
+
+
+class SharCuts(Manifest):
+    """The cuts as Lhotse's reader joins them, with each array's place in its tar file."""
+
+    def __init__(self, location: Location, others: list[Location]) -> None:
+        super().__init__(location)
+        self._others = others
+        self.left_out: dict[str, LeftOut] = {}  # by file, once the entries have been read
+
+    @property
+    def has_lines(self) -> bool:
+        return False
+
+    def _sized_entries(self) -> Iterator[tuple[ManifestEntry, int]]:
+        with ExitStack() as stack:
+            fields = [(at, stack.enter_context(closing(self._values(at)))) for at in self._others]
+            for cut, size in super()._sized_entries():
+                for file, values in fields:
+                    id, add_to = next(values, (None, None))
+                    if id != cut.get("id") or add_to is None:
+                        raise self._out_of_step(file, id, cut.get("id"))
+                    add_to(cut)
+                yield cut, size
+            for file, values in fields:
+                for id, _ in values:
+                    raise self._out_of_step(file, id, None)
+
+    def _out_of_step(self, file: Location, found: Any, wanted: Any) -> CorruptError:
+        has, needs = ("nothing more" if id is None else quoted(id) for id in (found, wanted))
+        return CorruptError(
+            f"{file}: it has {has} where {self.location} has {needs}. The two must list the same "
+            "cuts in the same order. Check that the copy finished."
+        )
+
+    def _values(self, file: Location) -> Any:
+        """Each cut's id, and a function that adds the file's field to that cut."""
+        name = shar_name(file)
+        assert name
+        if not name.is_tar:
+            for line in Manifest(file).entries():
+                yield line.get("cut_id"), _setting(name.field, line.get(name.field))
+            return
+        for data, description in _pairs(file):
+            id, _, suffix = data.name.rpartition(".")
+            if suffix in ("llc", "npy"):
+                key = f"{data.offset_data},{data.size},{suffix}"
+                yield id, _placing(name.field, description, file, key)
+                continue
+            if suffix != "nodata":
+                cause = "audio or other data that is no array, which the new cuts cannot load"
+                self.left_out[str(file)] = LeftOut(str(file), cause)
+            yield id, _setting(name.field, None)
+
+
+def fetch_member(tar: Location, key: str, start: int | None, stop: int | None) -> Slice:
+    if not (match := _KEY.fullmatch(key)):
+        raise WrongKindError(f"{tar}: {quoted(key)} names no member of it.")
+    span = range(int(match[1]), int(match[1]) + int(match[2]))
+    if match[3] == "llc":
+        return npy.fetch_llc(tar, start, stop, span)
+    return DensePart(npy.read_matrix(tar, span), None, 0)(start, stop)
+
+
+def _pairs(file: Location) -> Iterator[tuple[tarfile.TarInfo, Any]]:
+    """Each member with data, and the JSON in the one after it."""
+    with closing(open_source(file)) as source:
+        stream = io.BufferedReader(Cursor(with_block_cache(source)), 2**12)
+        try:
+            with tarfile.open(fileobj=stream, mode="r:") as tar:
+                members = (member for member in iter(tar.next, None) if member.isfile())
+                for data, after in zip(members, members, strict=True):
+                    if after.size > _MAX_DESCRIPTION:
+                        raise ValueError(f"{quoted(after.name)} describes nothing")
+                    tar.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+                    text = source.read(after.offset_data, after.size)
+                    yield data, json.loads(text or b"null")
+        except (tarfile.TarError, ValueError, RecursionError) as error:
+            raise CorruptError(
+                f"{file}: this is truncated, or is no tar file of Lhotse Shar: {error}."
+            ) from None
+
+
+def _setting(field: str, value: Any) -> Callable[[ManifestEntry], None]:
+    def add_to(cut: ManifestEntry) -> None:
+        if value is not None and field == "features":
+            cut[field] = value
+        elif value is not None:
+            cut["custom"] = (cut.get("custom") or {}) | {field: value}
+
+    return add_to
+
+
+def _placing(field: str, found: Any, tar: Location, key: str) -> Callable[[ManifestEntry], None]:
+    def add_to(cut: ManifestEntry) -> None:
+        try:
+            array = found.get("array", found)
+            array.update(storage_type=MEMBER_TYPE, storage_path=tar.name, storage_key=key)
+            # For a part of a longer cut, Lhotse leaves the shape of the whole in the description.
+            if "frame_shift" in found:
+                shape = array.get("shape") or [array["num_frames"]]
+                frames = shape[found.get("temporal_dim", 0)]
+                if abs(frames - cut["duration"] / found["frame_shift"]) > 0.6:
+                    shape = list(fetch_member(tar, key, 0, 0).layout.shape)
+                    array |= {"shape": shape} if "shape" in array else {"num_frames": shape[0]}
+        except (AttributeError, KeyError, TypeError, IndexError, ZeroDivisionError):
+            raise CorruptError(
+                f"{tar}: the description of {quoted(cut.get('id'))} is not that of an array."
+            ) from None
+        _setting(field, found)(cut)
+
+    return add_to

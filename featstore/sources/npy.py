@@ -1,0 +1,162 @@
+"""NumPy's `.npy` and `.npz` files, and single lilcom chunks (`.llc`). Pickles are never loaded."""
+
+import io
+import lzma
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.errors import CorruptError, WrongKindError, quoted
+from featstore.format.layout import Array
+from featstore.sources import foreign
+from featstore.sources.choices import Choices
+from featstore.sources.handles import ZipArchive, borrow_plain, borrow_zip, read_from
+from featstore.sources.items import LeftOut, SourceItem, may_be_raw_floats, raw_floats
+from featstore.sources.leftovers import leftover
+from featstore.sources.lhotse.bare import fetch_bare
+from featstore.sources.parts import Box, Dense, read_raw
+from featstore.sources.pointers import refuse_pointer
+from featstore.storage.location import Location
+from featstore.storage.source import run_plan
+
+NPY_MAGIC = b"\x93NUMPY"
+_MAX_HEADER = 10_100
+_TEXT = "text"
+_SKIP_THE_HEADER = (
+    "NumPy cannot load this header either, so give the bytes after it to np.frombuffer as "
+    "ml_dtypes.float8_e5m2, and store that with featstore.Writer"
+)
+_ZIP_END, _ZIP_END_SIZE, _MAX_ZIP_COMMENT = b"PK\5\6", 22, 2**16
+
+
+def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
+    """`span` gives its bytes, if it lies in a larger file."""
+    place, base = (
+        (f"{location}, at byte {span.start:,}", span.start) if span else (str(location), 0)
+    )
+    with borrow_plain(location) as source:
+        refuse_pointer(source)
+        start, size = source.read(base, _MAX_HEADER), source.size if span is None else len(span)
+    found = _describe(place, start[:size], size, partial(read_from, place, location, base))
+    if isinstance(found, LeftOut) and found.reason != _TEXT:
+        raise WrongKindError(foreign.cannot_read(place, found.reason, found.advice))
+    return found
+
+
+def read_matrix(location: Location, span: range | None = None) -> Dense:
+    """For a file that must hold numbers."""
+    if isinstance(found := read_npy(location, span), LeftOut):
+        raise WrongKindError(f"{found.origin}: it holds {found.reason}.")
+    return found
+
+
+def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]:
+    """By name. What lies outside the members has none."""
+    with _zip_errors(str(location)), borrow_zip(location) as archive:
+        members, outside = archive.file.infolist(), list(_outside(archive))
+    if kind := foreign.kind_of_zip(member.filename for member in members):
+        raise WrongKindError(foreign.cannot_read(location, kind))
+    yield from ((None, rest) for rest in outside if rest)
+    for member in (member for member in members if not member.is_dir()):
+        place = f"{location}: member {quoted(member.filename)}"
+        read = partial(_read_member, place, location, member.filename)
+        try:
+            start = read(0, min(_MAX_HEADER, member.file_size))
+            if start.startswith(NPY_MAGIC):
+                read(member.file_size - 1, 1)  # The checksum is tested only at a member's end.
+                found = _describe(place, start, member.file_size, read)
+            elif kind := foreign.kind_by_magic(start) or foreign.kind_in_zip(member.filename):
+                raise WrongKindError(foreign.cannot_read(place, kind))
+            else:
+                found = LeftOut(place, "not a NumPy array")
+        except CorruptError as error:
+            found = LeftOut(place, str(error), is_failure=True)
+        yield member.filename.removesuffix(".npy"), found
+
+
+def llc_item(id: str, origin: str, location: Location, choices: Choices) -> SourceItem:
+    choices.warn_of_lilcom()
+    return SourceItem(id, origin, partial(fetch_llc, location), time_axis=choices.time_axis)
+
+
+def fetch_llc(
+    location: Location, start: int | None, stop: int | None, span: range | None = None
+) -> Slice:
+    with borrow_plain(location) as source:
+        refuse_pointer(source)
+        ends = [0, source.size] if span is None else [span.start, span.stop]
+        plan = fetch_bare(str(location), source, ends, start, stop)
+        return run_plan(plan, source.read)
+
+
+@lru_cache(256)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """NumPy compiles each header as Python, and a corpus has few that differ."""
+    npy: Any = np.lib.format
+    stream = io.BytesIO(header)
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(stream)
+    return shape, is_fortran, dtype
+
+
+def _describe(
+    place: str, start: bytes, size: int, read: Callable[[int, int], bytes]
+) -> Dense | LeftOut:
+    text_at = 10 if start[6:8] == b"\1\0" else 12  # after the magic, the version and the length
+    offset = text_at + int.from_bytes(start[8:text_at], "little")
+    try:
+        shape, is_fortran, dtype = _parse_header(start[:offset])
+    except Exception as error:  # NumPy lets its parser's errors through.
+        if b"'descr': '<f1'" in start[:offset]:  # It saves float8_e5m2 so, and cannot load that.
+            return raw_floats(place, _SKIP_THE_HEADER)
+        raise WrongKindError(f"{place}: it has no sound .npy header: {error}.") from None
+    if dtype.hasobject:
+        return LeftOut(place, "a pickle, which is never loaded")
+    if may_be_raw_floats(dtype):
+        return raw_floats(place)
+    if dtype.kind not in "biufc":
+        return LeftOut(place, _TEXT if dtype.kind in "SU" else f"an array of {dtype}")
+    end = offset + math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or end > size:
+        raise CorruptError(f"{place}: the file ends inside its values of shape {shape}.")
+    stored = shape[::-1] if is_fortran else shape
+    read_box: Callable[[Box], Array] = partial(read_raw, read, offset, stored, dtype)
+    return Dense(
+        place, shape, dtype, read_box, is_fortran, leftover(place, read, end, size, "array")
+    )
+
+
+def _outside(archive: ZipArchive) -> Iterator[LeftOut | None]:
+    """Of two zip files in one, zipfile sees only the last."""
+    source, place = archive.source, str(archive.source.location)
+    first = min((member.header_offset for member in archive.file.infolist()), default=0)
+    yield leftover(place, source.read, 0, first, "zip file")
+    end_size = _ZIP_END_SIZE + len(archive.file.comment)
+    if source.read(source.size - end_size, len(_ZIP_END)) != _ZIP_END:
+        start = max(source.size - _ZIP_END_SIZE - _MAX_ZIP_COMMENT, 0)
+        end = start + source.read(start, source.size - start).rfind(_ZIP_END) + end_size
+        yield leftover(place, source.read, end, source.size, "zip file")
+
+
+def _read_member(place: str, location: Location, name: str, offset: int, size: int) -> bytes:
+    with _zip_errors(place), borrow_zip(location) as archive:
+        data = archive.read(name, offset, size)
+    if len(data) < size:
+        raise CorruptError(f"{place}: it is truncated.")
+    return data
+
+
+@contextmanager
+def _zip_errors(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
+        raise CorruptError(f"{place}: the zip file is truncated or damaged: {error}.") from None

@@ -1,0 +1,103 @@
+"""Files that `torch.save` wrote. They are pickles, so only `--trust-pt` leads here."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from featstore.errors import FeatstoreError, MissingExtraError, WrongKindError, quoted
+from featstore.extras import require
+from featstore.format.layout import Array
+from featstore.format.tensors import is_tensor, numpy_dtype, to_array
+from featstore.sources.handles import borrow_whole
+from featstore.sources.items import LeftOut
+from featstore.sources.parts import Box, Dense
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.location import Location
+from featstore.storage.source import Cursor
+
+_SAFE_SINCE = (2, 6)  # Before it, a file could run code in spite of `weights_only`.
+_MAX_DEPTH, _MAX_VALUES = 32, 10**7
+
+
+class _Loaded:
+    def __init__(self, location: Location) -> None:
+        torch = require("torch", "torch")
+        if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _SAFE_SINCE:
+            raise MissingExtraError(
+                f"{location}: reading PyTorch files needs torch 2.6 or newer, since "
+                f"{torch.__version__} can be made to run code in them. Upgrade torch."
+            )
+        source = open_source(location)
+        self.is_current, self.close = source.is_current, source.close
+        is_mapped = backend_of(location).has_paths and source.start.startswith(b"PK")
+        file = location.path if is_mapped else io.BufferedReader(Cursor(source))
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=is_mapped)
+            self.values = _flattened(loaded)
+        except Exception as error:
+            source.close()
+            if isinstance(error, FeatstoreError):
+                raise
+            # torch's own message advises turning the protection off.
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            cause = f"it holds a {named[1]}" if named else "it is damaged, or holds other objects"
+            raise WrongKindError(
+                f"{location}: torch cannot load it as tensors alone: {cause}. Load it yourself, "
+                "and store its arrays with featstore.Writer."
+            ) from None
+
+
+def read_pt(location: Location) -> tuple[dict[str, Any], list[tuple[str | None, Dense | LeftOut]]]:
+    """Its numbers and text, and its tensors, by their paths through dicts and lists."""
+    plain: dict[str, Any] = {}
+    found: list[tuple[str | None, Dense | LeftOut]] = []
+    with borrow_whole(location, _Loaded) as file:
+        for name, value in file.values.items():
+            place = f"{location}: {quoted(name)}" if name else str(location)
+            if _is_plain(value):
+                plain[name] = value
+            elif not is_tensor(value):
+                found.append((name, LeftOut(place, f"a value of the type {type(value).__name__}")))
+            elif (dtype := numpy_dtype(value.dtype)) is None or "strided" not in str(value.layout):
+                cause = f"{place}: featstore cannot store {value.dtype} in {value.layout}."
+                found.append((name, LeftOut(place, cause, is_failure=True)))
+            else:
+                read = partial(_read_box, location, name)
+                found.append((name, Dense(place, tuple(value.shape), dtype, read)))
+    return plain, found
+
+
+def _read_box(location: Location, name: str, box: Box) -> Array:
+    with borrow_whole(location, _Loaded) as file:
+        return np.array(to_array(file.values[name])[box])
+
+
+def _flattened(loaded: Any) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for count, (name, value) in enumerate(_leaves(loaded, ())):
+        if name in values or count > _MAX_VALUES:
+            raise ValueError
+        values[name] = value
+    return values
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    if len(path) > _MAX_DEPTH:
+        raise ValueError
+    if isinstance(value, Mapping | list | tuple) and not _is_plain(value):
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(inner, (*path, str(key)))
+    else:
+        yield "/".join(path), value
+
+
+def _is_plain(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, str | int | float | None) for item in items)

@@ -1,0 +1,106 @@
+"""Finds the files that manifests and `.scp` files name."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from functools import lru_cache
+
+from featstore.archive.moves import compacted_error, was_compacted
+from featstore.errors import CorruptError, MissingFileError, UnsupportedError
+from featstore.format.checksum import hash_id
+from featstore.sources.pointers import pointer_cause
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.changes import FileVersion
+from featstore.storage.location import Location, Options, is_relative
+
+_MAX_STAMPS = 20_000  # They are kept in the store's settings.
+
+
+class References:
+    """Relative paths resolve against the working directory, as in Kaldi and Lhotse."""
+
+    def __init__(self, prefixes: Mapping[str, str] | None = None, options: Options = None) -> None:
+        self._stamps: dict[str, str] = {}  # of each file that holds many arrays
+        self._singles = self._digest = 0  # the count, and one fingerprint, of those that hold one
+        self.size = 0  # of those files
+        self._prefixes = sorted(_as_paths(prefixes or {}), key=lambda pair: -len(pair[0]))
+        self._options = options
+        self.locate = lru_cache(4096)(self._locate)
+        self._found: dict[str, FileVersion] = {}
+        self._look = lru_cache(4096)(self._first_look)
+
+    @property
+    def versions(self) -> list[FileVersion]:
+        """Of the files that hold many arrays, as they were first seen."""
+        return list(self._found.values())
+
+    @property
+    def stamps(self) -> dict[str, str]:
+        """Fingerprints by name. The count is in one name, so that a rerun may find more files."""
+        singles = {f"one of {self._singles} files that are listed": f"{self._digest % 2**64:016x}"}
+        return self._stamps | (singles if self._singles else {})
+
+    def note(self, location: Location) -> FileVersion | None:
+        """For a file that holds one array. Raises `OSError` if it is local and missing."""
+        if not backend_of(location).has_paths:
+            return None
+        status = os.stat(location.path)
+        self.size, self._singles = self.size + status.st_size, self._singles + 1
+        self._digest += hash_id(
+            ascii((location.basename, status.st_size, status.st_mtime_ns)).encode()
+        )
+        return FileVersion.of_status(location, status)
+
+    def mapped(self, path: str) -> str:
+        for old, new in self._prefixes:
+            stem = old.rstrip("/")
+            if old in ("", ".") and is_relative(path):
+                return os.path.join(new, path)
+            if old and f"{path}/".startswith(f"{stem}/"):
+                return new.rstrip("/") + path[len(stem) :]
+        return path
+
+    def _locate(self, path: str) -> Location:
+        return Location(self.mapped(path), self._options)
+
+    def archive(self, path: str) -> FileVersion:
+        """For a file that must exist, and must not change during a job or before a rerun."""
+        return self._found.get(path) or self._look(path)
+
+    def remember(self, path: str, version: FileVersion) -> None:
+        """Adds a file to those that a rerun compares."""
+        if path not in self._found and len(self._found) < _MAX_STAMPS:
+            self._found[path] = version
+            self.size += version.size
+            digest = hashlib.sha256(os.fsencode(str(Location(path)))).hexdigest()[:12]
+            name = f"{version.location.basename} {digest}"
+            self._stamps[name] = f"{version.size} {version.stamp}"
+
+    def _first_look(self, path: str) -> FileVersion:
+        location = self.locate(path)
+        try:
+            with closing(open_source(location)) as source:
+                version, pointer = FileVersion.of(source), pointer_cause(source)
+        except MissingFileError:
+            raise missing(location) from None
+        if pointer:
+            raise CorruptError(pointer)
+        self.remember(path, version)
+        return version
+
+
+def missing(location: Location) -> MissingFileError:
+    if was_compacted(location):
+        return compacted_error(location)
+    return MissingFileError(
+        f"{location}: there is no such file. If the features have moved, or the path is relative "
+        f"to another folder, add --map-prefix {location.parent}=NEW_FOLDER."
+    )
+
+
+def _as_paths(prefixes: Mapping[str, str]) -> list[tuple[str, str]]:
+    try:
+        return [(os.fsdecode(old), os.fsdecode(new)) for old, new in prefixes.items()]
+    except (TypeError, AttributeError):
+        raise UnsupportedError("map_prefix is a dict from old folders to new ones.") from None

@@ -1,0 +1,95 @@
+"""safetensors files. Their library reads only whole local tensors, so we parse the short header."""
+
+import json
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from featstore.errors import CorruptError, quoted
+from featstore.format.dtypes import dtype_named
+from featstore.sources.handles import borrow_plain, read_exactly
+from featstore.sources.items import LeftOut
+from featstore.sources.leftovers import leftover
+from featstore.sources.parts import Dense, read_raw
+from featstore.storage.location import Location
+
+MAX_HEADER_BYTES = 10**8
+METADATA = "__metadata__"
+DTYPE_NAMES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+
+
+def read_safetensors(
+    location: Location,
+) -> tuple[dict[str, Any], Iterator[tuple[str | None, Dense | LeftOut]]]:
+    """Its metadata, and its tensors by name, in the file's order."""
+    read = partial(read_exactly, str(location), location)
+    try:
+        if (size := int.from_bytes(read(0, 8), "little")) > MAX_HEADER_BYTES:
+            raise ValueError("it is too long")
+        header = json.loads(read(8, size), object_pairs_hook=_without_repeats)
+        metadata = dict(header.pop(METADATA, None) or {})
+        tensors = sorted(
+            (*one["data_offsets"], name, one["dtype"], tuple(one["shape"]))
+            for name, one in header.items()
+        )
+        for start, stop, _, kind, shape in tensors:
+            if not isinstance(kind, str) or any(
+                type(n) is not int or n < 0 for n in (start, stop, *shape)
+            ):
+                raise ValueError("a size or a type is malformed")
+    except CorruptError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise CorruptError(f"{location}: its safetensors header is damaged: {error}.") from None
+    return metadata, _tensors(location, 8 + size, tensors)
+
+
+def _tensors(
+    location: Location, base: int, tensors: list[Any]
+) -> Iterator[tuple[str | None, Dense | LeftOut]]:
+    with borrow_plain(location) as source:
+        size, end = source.size, 0
+    for start, stop, name, kind, shape in tensors:
+        place, dtype, cause = (
+            f"{location}: tensor {quoted(name)}",
+            dtype_named(DTYPE_NAMES.get(kind, "")),
+            "",
+        )
+        if dtype is None:
+            cause = f"featstore has no dtype for {quoted(kind)}"
+        elif start != end or stop - start != math.prod(shape) * dtype.itemsize:
+            cause = "the header is damaged, since its bytes do not fit its shape or its neighbours"
+        elif base + stop > size:
+            cause = "the file ends inside it. Check that the copy finished"
+        end = stop
+        if cause or dtype is None:
+            yield name, LeftOut(place, f"{place}: {cause}.", is_failure=True)
+        else:
+            read = partial(
+                read_raw, partial(read_exactly, place, location), base + start, shape, dtype
+            )
+            yield name, Dense(place, shape, dtype, read)
+    read_rest = partial(read_exactly, str(location), location)
+    if base + end < size and (
+        rest := leftover(str(location), read_rest, base + end, size, "tensors")
+    ):
+        yield None, rest
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("it has one name twice")
+    return found

@@ -1,0 +1,59 @@
+"""Text files as people save them: gzipped or not, with any line ends and byte-order mark."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import IO, Any
+
+from featstore.errors import CorruptError
+from featstore.sources.pointers import refuse_pointer
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.location import Location
+from featstore.storage.source import BlockCache, Cursor, Source
+
+GZIP_MAGIC = b"\x1f\x8b"
+_BLANKS = " \t\r\n\f\v\ufeff\xa0\x1a"  # Joined files leave a byte-order mark at a line's start.
+
+
+@contextmanager
+def open_bytes(source: Source) -> Iterator[Any]:
+    """A buffered stream of the content, unpacked if it is gzip."""
+    ahead = 0 if isinstance(source, BlockCache) else backend_of(source.location).read_ahead
+    buffered = io.BufferedReader(Cursor(source), min(max(ahead, 2**13), 2**20))
+    try:
+        yield gzip.GzipFile(fileobj=buffered) if is_gzip(source) else buffered
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise CorruptError(
+            f"{source.location}: its gzip stream is truncated or damaged: {error}."
+        ) from None
+
+
+def is_gzip(source: Source) -> bool:
+    return source.start.startswith(GZIP_MAGIC)
+
+
+def encoding_of(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig"
+
+
+@contextmanager
+def open_text(location: Location) -> Iterator[IO[str]]:
+    """Bytes that are not UTF-8 pass through as surrogates, as they do in file names."""
+    with closing(open_source(location)) as source, open_bytes(source) as stream:
+        refuse_pointer(source)
+        try:
+            yield io.TextIOWrapper(stream, encoding_of(stream.peek(2)), "surrogateescape")
+        except UnicodeError as error:
+            raise CorruptError(f"{location}: its text is truncated or damaged: {error}.") from None
+
+
+def read_lines(location: Location) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, stripped, after its place for messages."""
+    name = str(location)
+    with open_text(location) as text:
+        for number, line in enumerate(text, 1):
+            if line := line.strip(_BLANKS):
+                yield f"{name}, line {number}", line
