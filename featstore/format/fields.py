@@ -39,7 +39,12 @@ class Field(NamedTuple):
         return self.kind in (FieldKind.TEXT, FieldKind.BYTES)
 
 
-Fields = tuple[Field, ...]  # in the order that the first sample gave them; empty for plain arrays
+Fields = tuple[Field, ...]  # in the order that the first sample gave them
+
+# A plain array is a sample with one unnamed field. An archive stores no list of fields for it, so
+# the code that parses and packs bytes has an empty tuple in place of `PLAIN_FIELDS`.
+PLAIN = Field("", FieldKind.ARRAY, 0)
+PLAIN_FIELDS: Fields = (PLAIN,)
 
 
 def make_fields(kinds: Mapping[str, FieldKind]) -> Fields:

@@ -16,6 +16,7 @@ from featstore.format.layout import Array, Layout
 from featstore.format.row_choice import chosen_ids, chosen_strings
 from featstore.format.row_ids import RowIds, Strings, id_at, texts_of
 from featstore.format.text import decode_attrs, encode_attrs
+from featstore.groups import LeftOut as LeftOut
 from featstore.storage.changes import FileVersion
 
 # Gives frames `start` to `stop`, or all for two Nones. It is pickled for a worker.
@@ -66,15 +67,6 @@ class SourceSample(NamedTuple):
 
 
 Convertible = SourceItem | SourceSample
-
-
-class LeftOut(NamedTuple):
-    """Something in a source that does not become an array."""
-
-    origin: str
-    reason: str
-    is_failure: bool = False  # rather than of a kind that a store does not hold
-    advice: str = ""  # how to store it after all
 
 
 class RowTable(Protocol):

@@ -1,0 +1,136 @@
+"""The one form in which items travel: a group of items that have the same fields.
+
+A plain array is a sample with one unnamed field, and a single item is a group of one. A caller's
+values, a foreign file and a store all give groups, and the encoder and every command take them.
+Only a column knows where its values are, and whether they are stored as records or as packed rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.codecs.rows.coding import EncodedRows
+from featstore.errors import FeatstoreError, quoted
+from featstore.format.fields import Field, Fields
+from featstore.format.layout import Array, Layout
+from featstore.format.row_choice import chosen_ids, chosen_strings
+from featstore.format.row_ids import RowIds, Strings, count_of, id_at
+from featstore.format.text import decode_attrs
+from featstore.storage.changes import FileVersion
+
+
+class Column(ABC):
+    """One field's values in a group, by the item's position in the group.
+
+    Every value is an array: a number is 0-d, and text or bytes are a run of uint8. A column reads
+    nothing until it is asked, and pickles small, since a job sends groups to its workers.
+    """
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def layout(self, item: int) -> Layout | None:
+        """The value's shape, dtype and stored form. None if only reading it would tell."""
+
+    @abstractmethod
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        """Frames of one value: its checked chunks if it has any, and otherwise the frames."""
+
+    @abstractmethod
+    def select(self, items: Array) -> "Column":
+        """A column of the items at these ascending positions."""
+
+    def fetch_all(self) -> list[Slice | FeatstoreError]:
+        """Every value whole, or its error. Override this to read many values with one request."""
+        fetched: list[Slice | FeatstoreError] = []
+        for item in range(len(self)):
+            try:
+                fetched.append(self.fetch(item))
+            except FeatstoreError as error:
+                fetched.append(error)
+        return fetched
+
+    # The rest let a consumer handle a table without any Python for each row. A consumer must give
+    # the same result where they return None.
+
+    @property
+    def common_layout(self) -> Layout | None:
+        """The layout of every value, if they are known to share one."""
+        return None
+
+    def matrix(self) -> Array | Strings | None:
+        """All the values as one array with a row for each item, or as joined text or bytes."""
+        return None
+
+    def encoded_rows(self) -> EncodedRows | None:
+        """The checked bytes of rows that are stored in one pack, for copying as they are."""
+        return None
+
+    def key(self, item: int) -> str | None:
+        """The key by which a `Reader` finds the value in the group's file, if it has one."""
+        return None
+
+    def stored_sizes(self) -> Array | None:
+        """The bytes that each value takes in a featstore archive."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """One or more items with valid ids and the same fields. Its size in memory is bounded."""
+
+    ids: RowIds
+    fields: Fields  # `PLAIN_FIELDS` for plain arrays
+    columns: Mapping[str, Column]  # by the name of the field
+    encoded_attrs: bytes | Strings = b""  # JSON, for all the items or for each
+    path: str = ""  # of the file that holds the items, without credentials
+    # From an item's id to where the item is, for messages. It must pickle.
+    describe: Callable[[str], str] = quoted
+    versions: tuple[FileVersion, ...] = ()  # The values are right only while these are unchanged.
+
+    def __len__(self) -> int:
+        return count_of(self.ids)
+
+    def id(self, item: int) -> str:
+        return id_at(self.ids, item)
+
+    def attrs(self, item: int) -> dict[str, Any]:
+        attrs = self.encoded_attrs
+        return decode_attrs(attrs if isinstance(attrs, bytes) else attrs.part(item, item + 1).data)
+
+    def column(self, field: Field) -> Column:
+        return self.columns[field.name]
+
+    def select(self, mask: Array | Sequence[bool]) -> "Group":
+        """The items for which the mask is true. The result may be empty."""
+        items, attrs = np.flatnonzero(mask), self.encoded_attrs
+        if len(items) == len(self):
+            return self
+        return replace(
+            self,
+            ids=chosen_ids(self.ids, items),
+            columns={name: column.select(items) for name, column in self.columns.items()},
+            encoded_attrs=attrs if isinstance(attrs, bytes) else chosen_strings(attrs, items),
+        )
+
+    def halves(self) -> tuple["Group", "Group"]:
+        is_first = np.arange(len(self)) < len(self) // 2
+        return self.select(is_first), self.select(~is_first)
+
+
+class LeftOut(NamedTuple):
+    """Something in a source or a store that does not become an item."""
+
+    origin: str  # its id, or else where it is
+    reason: str
+    is_failure: bool = False  # as opposed to being of a kind that a store does not hold
+    advice: str = ""  # how to store it after all
+
+
+# What reading anything from start to end gives.
+Scan = Iterator[Group | LeftOut]
