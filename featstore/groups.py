@@ -134,3 +134,26 @@ class LeftOut(NamedTuple):
 
 # What reading anything from start to end gives.
 Scan = Iterator[Group | LeftOut]
+
+PIECE_BYTES = 2**23  # A larger value is never decoded whole.
+
+
+def layout_of(column: Column, item: int) -> Layout:
+    """Returns a value's layout. If the column does not know it, this reads an empty slice."""
+    return column.layout(item) or column.fetch(item, 0, 0).layout
+
+
+def fetch_pieces(column: Column, item: int, layout: Layout | None = None) -> Iterator[Slice]:
+    """Yields one value in slices of about `PIECE_BYTES` when decoded, and always at least one.
+
+    The cuts lie between the value's chunks, so that each chunk is fetched once. Pass `layout` if
+    it is already known.
+    """
+    layout = layout or layout_of(column, item)
+    if layout.nbytes <= PIECE_BYTES:
+        yield column.fetch(item)
+        return
+    chunk_bytes = layout.nbytes // layout.frames * layout.chunk_frames
+    step = layout.chunk_frames * max(PIECE_BYTES // chunk_bytes, 1)
+    for start in range(0, layout.frames, step):
+        yield column.fetch(item, start, start + step)
