@@ -1,15 +1,26 @@
-"""Cuts a stream into runs that may be in memory at once."""
+"""Working on many items in parts: how large a part is, and how a failed part is retried."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, TypeVar
 
-T = TypeVar("T")
+Item = TypeVar("Item")
+Items = TypeVar("Items", bound=Sized)
+Result = TypeVar("Result")
+
+# How much is handled at once. Each keeps memory flat, and is large enough to repay a Python call.
+PAGE_ROWS = 2**16  # items that are only numbers in NumPy arrays, such as positions or hashes
+PAGE_IDS = 4096  # items that each become a small Python object, such as an id or a line of text
+PAGE_RECORDS = 1024  # items whose descriptors are parsed, which may hold attributes
+PAGE_BYTES = 2**20  # bytes that are copied, searched or parsed
 
 
 def bounded_runs(
-    items: Iterable[T], size_of: Callable[[T], int], most_items: int, enough_bytes: int
-) -> Iterator[list[T]]:
-    """A run ends with the item that fills it, so nothing is taken from the stream ahead of it."""
+    items: Iterable[Item], size_of: Callable[[Item], int], most_items: int, enough_bytes: int
+) -> Iterator[list[Item]]:
+    """Cuts a stream into lists that are bounded both in length and in bytes.
+
+    A list ends with the item that fills it, so nothing is taken from the stream ahead of time.
+    """
     run, size = [], 0
     for item in items:
         run.append(item)
@@ -19,3 +30,51 @@ def bounded_runs(
             run, size = [], 0
     if run:
         yield run
+
+
+def halves(items: Any) -> Iterable[Any]:
+    """Splits a group, a list or an array in two. Suits steps that are cheap for many items."""
+    if hasattr(items, "halves"):
+        first, second = items.halves()
+        return first, second
+    middle = len(items) // 2
+    return items[:middle], items[middle:]
+
+
+def singles(items: Any) -> Iterator[Any]:
+    """Splits into parts of one item, so that no item goes through a step more than twice.
+
+    This suits steps that are costly for each item, such as a user's function.
+    """
+    if len(items) == 1:
+        yield items
+    else:
+        for half in halves(items):
+            yield from singles(half)
+
+
+def retry_in_parts(
+    step: Callable[[Items], Result],
+    items: Items,
+    split: Callable[[Items], Iterable[Items]] = halves,
+    catch: type[BaseException] | tuple[type[BaseException], ...] = Exception,
+) -> Iterator[tuple[Items, Result | BaseException]]:
+    """Runs a step on the items, and after a failure on smaller parts, so a bad item fails alone.
+
+    Yields every part in order, with the step's result for it. A single item that fails is yielded
+    with its error instead. Each result is yielded before the next call, which may reuse its memory.
+    """
+    if not len(items):
+        return
+    try:
+        result = step(items)
+    except catch as error:
+        if len(items) == 1:
+            yield items, error
+            return
+    else:
+        yield items, result
+        return
+    # Outside the `except` clause, so that the failed attempt's frames and memory are freed first.
+    for part in split(items):
+        yield from retry_in_parts(step, part, split, catch)

@@ -8,13 +8,40 @@ import pytest
 import featstore
 from featstore.archive.descriptor_pages import descriptor_pages
 from featstore.jobs import cluster
-from featstore.runs import bounded_runs
+from featstore.runs import bounded_runs, halves, retry_in_parts, singles
 
 
 def test_a_run_ends_by_count_or_by_size_and_takes_nothing_ahead():
     sizes = iter([1, 1, 1, 9, 30, 2, 7])
     runs = bounded_runs(sizes, int, 3, 10)
     assert [next(runs), next(runs), next(sizes), *runs] == [[1, 1, 1], [9, 30], 2, [7]]
+
+
+@pytest.mark.parametrize(
+    ("split", "calls"),
+    [
+        (halves, ["ab!de", "ab", "!de", "!", "de"]),
+        (singles, ["ab!de", "a", "b", "!", "d", "e"]),
+    ],
+)
+def test_a_failed_step_is_retried_until_the_bad_item_is_alone(split, calls):
+    made, error = [], ValueError("bad")
+
+    def step(letters):
+        made.append(letters)
+        if "!" in letters:
+            raise error
+        return letters.upper()
+
+    outcomes = list(retry_in_parts(step, "ab!de", split))
+    assert made == calls
+    tried = [part for part in calls if part == "!" or "!" not in part]
+    assert outcomes == [(part, error if part == "!" else part.upper()) for part in tried]
+
+
+def test_an_error_of_another_class_is_not_retried():
+    with pytest.raises(ZeroDivisionError):
+        list(retry_in_parts(lambda items: 1 / 0, [1, 2], catch=featstore.FeatstoreError))
 
 
 def test_the_room_between_two_keys_bounds_a_page():
