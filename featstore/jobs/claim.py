@@ -8,7 +8,7 @@ from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.errors import UsageError
 from featstore.format.header import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
-from featstore.jobs.earlier_runs import EarlierRuns
+from featstore.jobs.earlier_runs import LAST_RUN, EarlierRuns
 from featstore.jobs.locks import JobLock, lock_job
 from featstore.jobs.shard import Shard
 from featstore.storage.access import backend_of, open_source
@@ -116,7 +116,8 @@ def _record(
     store: Location, names: list[str], owner: Shard, terms: Terms, negotiate: Negotiate | None
 ) -> None:
     earlier = read_settings(store)
-    if earlier and (names or owner != Shard()):
+    was_made_by_a_job = bool(earlier.keys() - {LAST_RUN})  # `compact` notes that in any store.
+    if was_made_by_a_job and (names or owner != Shard()):
         wanted = agreed_settings(store, earlier, negotiate(earlier, terms) if negotiate else terms)
     elif any(_has_ids(store.join(name)) for name in names):
         raise UsageError(

@@ -155,7 +155,7 @@ def convert(
             shared.check_destination(store)
         try:
             if len(manifests) < len(files):  # A migration gives no id twice.
-                refuse_repeats(items, lambda other: subset.of(listing(other)), files, choices)
+                refuse_repeats(items, files if opened is None else [], choices)
         except DuplicateIdError as error:
             if not dry_run:
                 raise

@@ -51,13 +51,19 @@ def two_lists():
     return ["a.scp", "b.scp"], 2
 
 
+def a_folder_of_arks():
+    for name in ("in/a.ark", "in/b.ark"):
+        Path(name).write_text("u 1 2\n")
+    return ["in"], 2
+
+
 def one_ark():
     Path("a.ark").write_text("u 1 2\nv 3\nu 4\n")
     return ["a.ark"], 1
 
 
 @pytest.mark.parametrize(
-    "make", [slides, demos, two_files_of_demos, two_stores, two_lists, one_ark]
+    "make", [slides, demos, two_files_of_demos, two_stores, two_lists, a_folder_of_arks, one_ark]
 )
 def test_the_hint_for_ids_that_clash_works(make):
     arguments, count = make()
@@ -132,3 +138,15 @@ def test_the_report_names_the_array_with_the_largest_relative_error(rng, rows):
         matrix[17]
     )
     assert f"{relative:.2%} of 'm/17'" in result.stdout
+
+
+def test_a_job_gives_the_same_advice_on_a_writers_store_after_compact():
+    with featstore.Writer("s/a") as writer:
+        for id in "abc":
+            writer.write(id, np.ones((5, 4)))
+    featstore.remove("s", ["b"])
+    featstore.compact("s")
+    with pytest.raises(featstore.UsageError, match="no such job wrote. Add --replace"):
+        featstore.extract({"new": 1}, np.array, "s", jobs=0)
+    assert featstore.extract({"new": 1}, np.array, "s", jobs=0, replace=True).written == 1
+    assert sorted(featstore.open("s").ids) == ["a", "c", "new"]
