@@ -6,7 +6,7 @@ Only a column knows where its values are, and whether they are stored as records
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,6 +21,13 @@ from featstore.format.row_choice import chosen_ids, chosen_strings
 from featstore.format.row_ids import RowIds, Strings, count_of, id_at
 from featstore.format.text import decode_attrs
 from featstore.storage.changes import FileVersion
+
+
+class Cutting(NamedTuple):
+    """How a source wants a value to be cut into chunks when it is stored."""
+
+    time_axis: int | None = None  # None for the axis that `Column.fetch` slices
+    lilcom_frames: int | None = None  # in a chunk, if the value is encoded with lilcom
 
 
 class Column(ABC):
@@ -54,6 +61,14 @@ class Column(ABC):
             except FeatstoreError as error:
                 fetched.append(error)
         return fetched
+
+    def cutting(self, item: int) -> Cutting:
+        """Override this where a value is to get another time axis than its layout has."""
+        return Cutting()
+
+    def pieces(self, item: int) -> Iterable[Any] | None:
+        """The parts of a value along its time axis, if it is a stream that cannot be fetched."""
+        return None
 
     # The rest let a consumer handle a table without any Python for each row. A consumer must give
     # the same result where they return None.

@@ -1,0 +1,133 @@
+"""Columns whose values are in memory: a caller's values, or those that a source has read."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.codecs.encoding import time_first
+from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.errors import UsageError
+from featstore.format.dtypes import DType, native_order
+from featstore.format.layout import Array, Layout
+from featstore.format.row_choice import chosen_strings, is_run
+from featstore.format.row_ids import Strings
+from featstore.groups import Column
+
+
+def plain_layout(shape: tuple[int, ...], dtype: DType, time_axis: int = 0) -> Layout:
+    """Returns the layout of a value that is not stored in chunks."""
+    return Layout(shape, native_order(dtype), time_axis, 1, ZSTD_PLANES)
+
+
+def slice_of_array(
+    origin: str, array: Array, start: int | None = None, stop: int | None = None, time_axis: int = 0
+) -> Slice:
+    """Returns frames of an array that is in memory, as `Column.fetch` does."""
+    layout = plain_layout(array.shape, array.dtype, time_axis)
+    start, stop = layout.clip(start, stop)
+    return Slice(origin, layout, start, stop, (), time_first(array, time_axis)[start:stop])
+
+
+class ListColumn(Column):
+    """Values that may differ in shape and dtype. Text and bytes are given as bytes."""
+
+    def __init__(self, values: Sequence[Array | bytes]) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def layout(self, item: int) -> Layout:
+        array = self._array(item)
+        return plain_layout(array.shape, array.dtype)
+
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        return slice_of_array("", self._array(item), start, stop)
+
+    def select(self, items: Array) -> "ListColumn":
+        return ListColumn([self.values[item] for item in items.tolist()])
+
+    def _array(self, item: int) -> Array:
+        value = self.values[item]
+        return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+
+
+class MatrixColumn(Column):
+    """Values of one shape and dtype, as the rows of an array."""
+
+    def __init__(self, rows: Array) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def common_layout(self) -> Layout:
+        return plain_layout(self.rows.shape[1:], self.rows.dtype)
+
+    def layout(self, item: int) -> Layout:
+        return self.common_layout
+
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        return slice_of_array("", self.rows[item, ...], start, stop)
+
+    def select(self, items: Array) -> "MatrixColumn":
+        is_view = is_run(items)
+        return MatrixColumn(self.rows[items[0] : items[-1] + 1] if is_view else self.rows[items])
+
+    def matrix(self) -> Array:
+        return self.rows
+
+
+class StringColumn(Column):
+    """Text or bytes, joined end to end."""
+
+    def __init__(self, strings: Strings) -> None:
+        self.strings = strings
+
+    def __len__(self) -> int:
+        return len(self.strings.bounds) - 1
+
+    def layout(self, item: int) -> Layout:
+        start, stop = self.strings.bounds[item : item + 2].tolist()
+        return plain_layout((stop - start,), np.dtype(np.uint8))
+
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        first, last = self.strings.bounds[item : item + 2].tolist()
+        values = np.frombuffer(self.strings.data, np.uint8)[first:last]
+        return slice_of_array("", values, start, stop)
+
+    def select(self, items: Array) -> "StringColumn":
+        return StringColumn(chosen_strings(self.strings, items))
+
+    def matrix(self) -> Strings:
+        return self.strings
+
+
+class StreamColumn(Column):
+    """One array that arrives in pieces, and may be larger than memory. It can be read only once."""
+
+    def __init__(self, pieces: Iterable[Any]) -> None:
+        self._pieces = pieces
+
+    def __len__(self) -> int:
+        return 1
+
+    def layout(self, item: int) -> None:
+        return None
+
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        raise UsageError("an array that arrives in pieces cannot be sliced before it is stored.")
+
+    def select(self, items: Array) -> Column:
+        return self if len(items) else ListColumn([])
+
+    def pieces(self, item: int) -> Iterable[Any]:
+        return self._pieces
+
+
+def column_of(values: Array | Strings) -> Column:
+    """Returns the column for what `Column.matrix` returns."""
+    return StringColumn(values) if isinstance(values, Strings) else MatrixColumn(values)
