@@ -90,9 +90,10 @@ def refuse_losses(losses: Iterable[Loss]) -> None:
 
 def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:
     """Without an index, the only sign of a copy that was cut short is that it is not closed."""
-    for member in members:
-        if member.checksum is not None or member.size == HEADER_SIZE:
-            continue
+    unclosed = [one for one in members if one.checksum is None and one.size != HEADER_SIZE]
+    index = stored_index(scope.root) if unclosed and not scope.files else None
+    listed = {(one.name, one.size) for one in index.members} if index else set()
+    for member in (one for one in unclosed if (one.name, one.size) not in listed):
         archive = scope.locate(member.name)
         if backend_of(archive).can_lock and is_locked(archive):
             continue
@@ -219,13 +220,18 @@ class _Comparison:
 
     def _revived_id(self, listed: Member, source: Source, listing: Listing) -> str | None:
         """One whose array had been removed or overwritten when the store was indexed."""
-        span = self._spans[listed.name]
-        if listed.has_removals and (listed.checksum is not None or not listing.has_removals):
+        span, time = self._spans[listed.name], self._now[listed.name].mtime_ns
+        # A file with other arrays may be an update, so only its time shows that it is older.
+        is_older = (
+            backend_of(self._root).has_paths and time < listed.mtime_ns and not listing.pending
+        )
+        had_removals = listed.has_removals and (
+            listed.checksum is not None or not listing.has_removals
+        )
+        if is_older or had_removals:
             for entry in self._entries(source, listing.entries(), lambda at: ~_in(span, at)):
                 return entry.id
-        # A file with other values may be an update, so only its time shows that it is older.
-        is_older = self._now[listed.name].mtime_ns < listed.mtime_ns
-        if not (is_older and backend_of(self._root).has_paths) or listing.pending:
+        if not is_older:
             return None
         known = _checksums(self._index, span)
         return next((entry.id for entry in listing.entries() if entry.checksum not in known), None)

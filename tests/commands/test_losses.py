@@ -221,7 +221,8 @@ def test_without_an_index_an_archive_that_was_not_closed_gives_a_warning():
         with pytest.warns(featstore.FeatstoreWarning, match="never closed"):
             featstore.open(source)
     featstore.index("copy")
-    assert held("copy") == held("s")
+    write("copy/b", "b")
+    assert held("copy") == {"a": 1, "b": 0}
 
 
 def test_a_served_store_is_verified_against_its_index(server):
