@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from featstore.archive.packs import entry_of_rows
+from featstore.archive.packs import entries_of_kept, entry_of_rows, fetch_listed
 from featstore.archive.removals import Removals
-from featstore.archive.repeats import Repeats, without_repeats
 from featstore.archive.scan import Gap, Scanner
 from featstore.errors import CorruptError, FeatstoreError, WrongKindError, placed
 from featstore.format import archive_index as index
@@ -16,7 +15,8 @@ from featstore.format.fields import Fields
 from featstore.format.limits import MAX_INDEX_BYTES
 from featstore.format.pack import is_run_key
 from featstore.format.sample import SampleDescriptor
-from featstore.storage.source import Source
+from featstore.idset import IdSet
+from featstore.storage.source import Source, run_plan
 
 RECOVER = "Run `featstore recover` to save its records."
 
@@ -162,7 +162,8 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
     else:
         resume = header.HEADER_SIZE
     entries: dict[str | int, Entry] = {}  # by id, and packs by offset
-    repeats, removals = Repeats(), list(listing.chain)
+    removals = list(listing.chain)
+    packed_ids, has_packs, has_repeats = IdSet(), False, False
     scanner = Scanner(source, listing.end, deep=check_new, start=resume, fields=listing.fields)
     for item in scanner:
         if isinstance(item, Gap):
@@ -174,7 +175,9 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
             removals.append(source.read(item.offset, item.end - item.offset))
         elif item.pack:
             entries[item.offset] = entry_of_rows(item.pack, range(item.pack.rows))
-            repeats.add_rows(item.pack.ids)
+            has_repeats = has_repeats or bool(packed_ids.repeats(item.pack.ids).any())
+            packed_ids.update(item.pack.ids)
+            has_packs = True
         elif found := item.descriptor or item.sample:
             # An id is written again only when its first record was damaged.
             entries.pop(found.id, None)
@@ -182,9 +185,27 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
             if item.sample and not scanner.fields:
                 raise CorruptError(f"{listing.name}: the names of its fields are lost. {RECOVER}")
     listing.unindexed, listing.fields = list(entries.values()), scanner.fields
-    if repeats.are_among(listing.unindexed):
+    if has_repeats or (has_packs and any(id in packed_ids for id in entries)):
         listing.unindexed = without_repeats(source, listing.unindexed)
     return listing.apply_removals(source, removals)
+
+
+def without_repeats(source: Source, entries: Iterable[Entry]) -> list[Entry]:
+    """Leaves out each row or record whose id comes again later.
+
+    A resumed writer writes a damaged pack's rows again, in packs of any size or as records.
+    """
+    later = IdSet()
+    kept: list[Entry] = []
+    for entry in reversed(list(entries)):
+        if is_run_key(entry.key):
+            listed = run_plan(fetch_listed(entry), source.read)
+            runs = entries_of_kept(listed.pack, ~later.repeats(listed.ids), listed.rows.start)
+            kept += reversed(list(runs))
+            later.update(listed.ids)
+        elif later.add(entry.id):
+            kept.append(entry)
+    return kept[::-1]
 
 
 def _fields_of(name: str, block: bytes) -> Fields:

@@ -10,9 +10,17 @@ from typing import Any
 
 from featstore.archive.appender import Appender
 from featstore.archive.listing import list_archive
-from featstore.errors import CorruptError, ExistsError, MissingFileError, UsageError, placed
+from featstore.errors import (
+    BusyError,
+    CorruptError,
+    ExistsError,
+    MissingFileError,
+    UsageError,
+    placed,
+)
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.storage.access import backend_of, open_source
+from featstore.storage.files import wait_for_lock
 from featstore.storage.folders import check_writable, remove_folder, walk, whole_file
 from featstore.storage.location import Location
 from featstore.storage.settings import (
@@ -114,18 +122,24 @@ def _has_ended_empty(archive: Location) -> bool:
 def _lease(root: Location) -> Iterator[None]:
     """A lock made of an object that only one writer can create."""
     folder, token = root.join(".attrs-lock"), os.urandom(16)
-    file, holder, since = folder.join("holder"), None, 0.0
+    file = folder.join("holder")
+    first_seen: dict[bytes, float] = {}
+
+    def take() -> None:
+        if _holder_of(file) is None:
+            with suppress(ExistsError), whole_file(file, replace=False) as new:
+                new.write(token)
+        holder = _holder_of(file)
+        if holder == token:
+            return
+        if holder is not None:
+            now = time.monotonic()
+            if now - first_seen.setdefault(holder, now) > _LEASE_SECONDS:
+                remove_folder(folder)  # Its holder has died.
+        raise BusyError(f"{root}: another writer is changing the attributes.")
+
     with _threads[os.getpid()]:  # Not every file system can create an object atomically.
-        while (now := _holder_of(file)) != token:
-            if now is None:
-                with suppress(ExistsError), whole_file(file, replace=False) as new:
-                    new.write(token)
-            elif now != holder:
-                holder, since = now, time.monotonic()
-            elif time.monotonic() - since > _LEASE_SECONDS:
-                remove_folder(folder)
-            else:
-                time.sleep(0.1)
+        wait_for_lock(take)
         try:
             yield
         finally:

@@ -1,7 +1,5 @@
 """The lossless codec: byte planes, then zstd."""
 
-import sys
-
 import numpy as np
 
 from featstore.format import zstd
@@ -14,7 +12,6 @@ def _holds(layout: Layout) -> bool:
 
 def _encode(values: Array, layout: Layout) -> bytes:
     flat = np.ascontiguousarray(values, layout.dtype).reshape(-1)
-    flat = flat.byteswap() if sys.byteorder == "big" else flat
     return zstd.compress(flat.view(np.uint8).reshape(-1, flat.itemsize).T.tobytes())
 
 

@@ -6,10 +6,9 @@ from contextlib import closing
 from typing import IO
 
 from featstore.archive.hiding import removal_blocks
-from featstore.archive.listing import entry_of
+from featstore.archive.listing import entry_of, without_repeats
 from featstore.archive.packs import entries_of_kept
 from featstore.archive.removals import Removals
-from featstore.archive.repeats import without_repeats
 from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block
 from featstore.commands.verification.damage import Survey

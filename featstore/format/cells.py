@@ -1,7 +1,5 @@
 """Cells: a sample's numbers, and its short text and bytes, with five bytes around each."""
 
-import sys
-
 import numpy as np
 
 from featstore.errors import CorruptError, VersionError
@@ -20,7 +18,7 @@ def number_content(value: Array) -> bytes:
         number = int(value)
         size = max(number, ~number).bit_length() // 8 + 1
         return bytes([code]) + number.to_bytes(size, "little", signed=True)
-    return bytes([code]) + (value.byteswap() if sys.byteorder == "big" else value).tobytes()
+    return bytes([code]) + value.tobytes()
 
 
 def string_content(value: bytes) -> bytes:
@@ -45,5 +43,4 @@ def parse_cell(offset: int, data: bytes, seal: int) -> Array:
         return np.array(int.from_bytes(value, "little", signed=True), dtype)
     if len(value) != dtype.itemsize:
         raise CorruptError(f"its value at byte {offset:,} has the wrong size for {dtype}.")
-    number = np.frombuffer(value, dtype).reshape(())
-    return number.byteswap() if sys.byteorder == "big" else number
+    return np.frombuffer(value, dtype).reshape(())

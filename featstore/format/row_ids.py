@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +82,15 @@ class Strings(NamedTuple):
 
 
 RowIds = range | Strings
+_POWERS: list[int] = np.cumprod(np.full(256, _BASE)).tolist()
+
+
+def string_hash(id: bytes) -> int:
+    """Returns what `Strings.hashes` does for one id, without the cost of NumPy's calls."""
+    if len(id) > len(_POWERS):
+        return int(Strings.of([id]).hashes()[0])
+    total: int = (sum(map(mul, id, _POWERS)) + len(id)) % 2**64
+    return (total ^ total >> 32) * int(_MIXER) % 2**64
 
 
 def as_row_ids(ids: Iterable[Any]) -> RowIds:

@@ -3,17 +3,16 @@
 import os
 import re
 import stat
-import time
 from contextlib import closing, suppress
 
 from featstore.archive.listing import list_archive, read_chain
-from featstore.errors import BusyError
 from featstore.jobs.destination import close_abandoned
 from featstore.jobs.journal import has_journal
 from featstore.jobs.repeats import give_way
 from featstore.jobs.report import Failure
 from featstore.jobs.shard import Shard
 from featstore.storage.access import backend_of, open_source
+from featstore.storage.files import wait_for_lock
 from featstore.storage.folders import remove_folder
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings
@@ -24,6 +23,7 @@ _ARCHIVE = re.compile(r"part-(?:(\d+)of(\d+)-)?(\d+)-.*\.lca")
 _DRAFTS = re.compile(r"\.drafts-part-(?:(\d+)of(\d+)-)?\d+")  # of a job on Ray
 _SEPARATE_RUNS = 8  # Until a shard has had this many, no run touches an archive that is closed.
 _SMALL_BYTES = 2**26
+_ORPHAN_SECONDS = 5  # A killed parent's workers may take a moment to follow it.
 
 
 class EarlierRuns:
@@ -119,12 +119,5 @@ def _close_if_abandoned(archive: Location, is_indexed: bool) -> None:
         # Closing it would leave out each damaged pack, whose other rows the store index reads.
         if is_indexed and not is_closed and list_archive(source).damage:
             return
-    # A killed parent's workers may take a moment to follow it.
-    for tries_left in range(0 if is_closed else 100, 0, -1):
-        try:
-            close_abandoned(archive)
-            return
-        except BusyError:
-            if tries_left == 1:
-                raise
-            time.sleep(0.05)
+    if not is_closed:
+        wait_for_lock(lambda: close_abandoned(archive), _ORPHAN_SECONDS)

@@ -1,6 +1,6 @@
 """What a store held when a run started: its fields, its ids, and the sources that gave them."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -10,7 +10,6 @@ import numpy as np
 from featstore.format.fields import Fields
 from featstore.format.layout import Array
 from featstore.format.row_ids import RowIds, count_of, texts_of
-from featstore.jobs.idset import StoredIds
 from featstore.jobs.journal import JournalEntries, has_journal, hash_of, read_journal
 from featstore.reading.threads import run_all
 from featstore.storage.access import backend_of
@@ -20,6 +19,7 @@ from featstore.store.store import Store
 
 UNKNOWN_SOURCE = 0  # of an id whose journal was lost. The first source to give it again takes it.
 _MAX_READS = 16
+_MAX_COPIED = 20_000
 
 
 def _no_hashes() -> Array:
@@ -46,7 +46,7 @@ class History:
         journaled = [pair for pair in zip(members, ends, strict=True) if has_journal(pair[0].name)]
         outputs = sum(member.arrays for member, _ in journaled)
         fields = next((member.fields for member in members if member.arrays), None)
-        history = cls(len(ids), fields, outputs > 0, StoredIds(ids) if outputs < len(ids) else ())
+        history = cls(len(ids), fields, outputs > 0, _StoredIds(ids) if outputs < len(ids) else ())
         history._catalog = catalog
         if journaled:
             reads = [partial(read_journal, catalog.location(member)) for member, _ in journaled]
@@ -103,6 +103,21 @@ class History:
         is_kept = self._sources[self._outputs.searchsorted(gave["value"])] == gave["source"]
         attempts: Array = gave["attempt"][is_kept]
         return attempts
+
+
+class _StoredIds:
+    """A rerun asks for nearly every id, and listing a store costs a tenth of looking each up."""
+
+    def __init__(self, ids: Collection[str]) -> None:
+        self._ids = ids
+        count = len(ids)
+        self._until_copy = count // 16 if count <= _MAX_COPIED else -1
+
+    def __contains__(self, id: object) -> bool:
+        if self._until_copy == 0:
+            self._ids = frozenset(self._ids)
+        self._until_copy -= 1
+        return id in self._ids
 
 
 def _place(hashes: Array, value: int) -> int | None:

@@ -13,6 +13,7 @@ from featstore.errors import DuplicateIdError, FeatstoreError, StorageError, Usa
 from featstore.format.checksum import hash_id
 from featstore.format.fields import Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
+from featstore.idset import IdSet
 from featstore.jobs.changing import (
     STAGING,
     change_of_storage,
@@ -26,7 +27,6 @@ from featstore.jobs.cluster import run_on_ray
 from featstore.jobs.destination import Destination
 from featstore.jobs.earlier_runs import EarlierRuns
 from featstore.jobs.history import History
-from featstore.jobs.idset import IdSet
 from featstore.jobs.locks import JobLock
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
@@ -224,7 +224,7 @@ class Job:
                 if shard_hash % self.shard.total != self.shard.number:
                     report.other_shards += 1
                     continue
-                if not seen.add_hash(id_hash):
+                if not seen.add(id):
                     raise UsageError("an earlier item has the same id.")
             except FeatstoreError as error:
                 self._note(report, Report(failed=[Failure.of(id, error)]))

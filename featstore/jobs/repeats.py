@@ -9,7 +9,7 @@ from featstore.archive.hiding import hide
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import ids_of
 from featstore.errors import DuplicateIdError
-from featstore.jobs.idset import IdSet
+from featstore.idset import IdSet
 from featstore.jobs.journal import Attempt, has_journal, hash_of, read_journal
 from featstore.jobs.registry import Registry, taken_error
 from featstore.jobs.report import Failure, Report

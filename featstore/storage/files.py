@@ -1,11 +1,15 @@
 """Local files that must last: locks, synced folders, and drafts in them."""
 
 import errno
+import math
 import os
 import time
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from featstore.errors import BusyError, FeatstoreWarning
 from featstore.storage import posix
@@ -13,6 +17,8 @@ from featstore.storage.drafts import Draft, sweep
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_folder
 
+T = TypeVar("T")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05  # seconds
 _ENOTSUPP = 524  # Linux's own, which Lustre, GPFS and NFS let out
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, _ENOTSUPP)
 
@@ -26,7 +32,7 @@ class LockedFile:
         self.fd = self._file.fileno()
         _held.add(self)
         try:
-            _lock(self.fd, patience)
+            wait_for_lock(partial(posix.lock, self.fd), patience)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 self._drop()
@@ -52,13 +58,17 @@ class LockedFile:
         self._file.close()
 
 
-def _lock(fd: int, patience: float) -> None:
-    deadline = time.monotonic() + patience
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return posix.lock(fd)
-        time.sleep(0.002)
-    return posix.lock(fd)
+def wait_for_lock(take: Callable[[], T], patience: float = math.inf) -> T:
+    """Calls `take` until it no longer finds its lock held, and returns its result.
+
+    After `patience` seconds, its `BusyError` or `BlockingIOError` is passed on.
+    """
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < patience:
+        with suppress(BusyError, BlockingIOError):
+            return take()
+        time.sleep(min(max(waited / 10, _FIRST_PAUSE), _LONGEST_PAUSE))
+    return take()
 
 
 def is_locked(location: Location) -> bool:

@@ -3,13 +3,11 @@
 import json
 import os
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
 from featstore.errors import (
-    BusyError,
     CorruptError,
     MissingFileError,
     UsageError,
@@ -20,7 +18,7 @@ from featstore.errors import (
 from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.storage.access import backend_of, open_source
-from featstore.storage.files import LockedFile, make_folder
+from featstore.storage.files import LockedFile, make_folder, wait_for_lock
 from featstore.storage.folders import real_path, whole_file
 from featstore.storage.location import Location
 
@@ -87,13 +85,7 @@ def store_lock(store: Location) -> Iterator[None]:
     if holder in _holders or not backend_of(store).can_lock:
         yield
         return
-    lock = None
-    while lock is None:
-        try:
-            lock = lock_in(store, ".store.lock", "")
-        except BusyError:
-            time.sleep(0.05)
-    with closing(lock):
+    with closing(wait_for_lock(lambda: lock_in(store, ".store.lock", ""))):
         _holders.add(holder)
         try:
             yield

@@ -26,7 +26,7 @@ _USAGE = "usage"
 _OVERHEAD = 4 * BLOCK  # that a write may take beside its data: a header, checksums and an extent
 _PAUSE_SECONDS = 30  # without filling, after the cache was found full or failed
 _OWN_IDLE_SECONDS = 7 * 86_400
-_LOCK_TRIES, _LOCK_SECONDS = 500, 0.002
+_LOCK_SECONDS = 1.0
 _FREE_SHARE = 0.1  # of the disk, which a cache with no limit leaves
 
 Fill = tuple[Mirror, int, bytes]  # with the number of the first block
@@ -96,11 +96,10 @@ class CacheFolder:
     def _locked(self) -> LockedFile:
         os.makedirs(self.path, 0o700, exist_ok=True)  # It is safe to delete at any time.
         usage, busy = Location(os.path.join(self.path, _USAGE)), "another process keeps its lock"
-        for _ in range(_LOCK_TRIES):
-            with suppress(BusyError):
-                return LockedFile(usage, os.O_CREAT | posix.NO_LINKS, busy)
-            time.sleep(_LOCK_SECONDS)
-        raise BlockingIOError(0, busy)
+        try:
+            return LockedFile(usage, os.O_CREAT | posix.NO_LINKS, busy, _LOCK_SECONDS)
+        except BusyError:
+            raise BlockingIOError(0, busy) from None
 
     @contextmanager
     def _going_on(self) -> Iterator[None]:
