@@ -8,6 +8,7 @@ Only a column knows where its values are, and whether they are stored as records
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from featstore.errors import FeatstoreError, quoted
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array, Layout
 from featstore.format.row_choice import chosen_ids, chosen_strings
-from featstore.format.row_ids import RowIds, Strings, count_of, id_at
+from featstore.format.row_ids import RowIds, Strings, as_row_ids, count_of, id_at, texts_of
 from featstore.format.text import decode_attrs
 from featstore.storage.changes import FileVersion
 
@@ -133,9 +134,23 @@ class Group:
             encoded_attrs=attrs if isinstance(attrs, bytes) else chosen_strings(attrs, items),
         )
 
+    def renamed(self, new_id: Callable[[str], str]) -> "Group":
+        """Returns the same items under other ids. Messages still say where each came from."""
+        old_ids = texts_of(self.ids)
+        new_ids = list(map(new_id, old_ids))
+        if new_ids == old_ids:
+            return self
+        old_by_new = dict(zip(new_ids, old_ids, strict=True))
+        describe = partial(_describe_renamed, self.describe, old_by_new)
+        return replace(self, ids=as_row_ids(new_ids), describe=describe)
+
     def halves(self) -> tuple["Group", "Group"]:
         is_first = np.arange(len(self)) < len(self) // 2
         return self.select(is_first), self.select(~is_first)
+
+
+def _describe_renamed(describe: Callable[[str], str], old_ids: Mapping[str, str], id: str) -> str:
+    return describe(old_ids[id])
 
 
 class LeftOut(NamedTuple):
