@@ -221,6 +221,7 @@ def test_speeds_have_kaldis_ids_and_are_resampled_once():
     assert run_cli("extract", "data", "-o", "other", "--speed", "1,1.0").exit_code == 2
 
 
+@pytest.mark.filterwarnings("ignore:store is incomplete")
 def test_shards_keep_a_recordings_segments_together():
     counts = []
     for number in range(3):

@@ -198,7 +198,7 @@ def test_crops_that_cannot_align_are_refused_or_skipped(folder):
         ({"pad_value": {"mels": 3}}, "pad_value names the field 'mels'"),
         ({"dtype": {"mels": "int8"}}, "dtype names the field 'mels'"),
         ({"crop": {"text": 3}}, "'text', which is text"),
-        ({"crop": {"mel": 0}}, "field 'mel': crop must be at least 1"),
+        ({"crop": {"mel": 0}}, "field 'mel': crop must be from 1 to"),
         ({"dtype": "bfloat16"}, "one dtype would apply to all of 'mel', 'codes'"),
         ({"dtype": {"mel": "int8"}}, "field 'mel' has the float32 value"),
         ({"pad_value": -23.5}, "field 'codes': pad_value -23.5"),

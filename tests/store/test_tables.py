@@ -83,7 +83,7 @@ def test_rows_of_any_shape_and_dtype_equal_those_written_one_by_one(tmp_path, rn
 def test_rounded_rows_keep_their_promise(tmp_path):
     values = matrix(50)
     with Writer(tmp_path / "a") as writer:
-        writer.write_many(range(50), values * 8)
+        writer.write_many(range(50), values * 8, tick_power=-5)
         writer.write_many(range(50, 100), values, relative_error=0.01)
     got = featstore.open(tmp_path).take(range(100)).features
     assert_same(got[:50], on_grid(values * 8))
@@ -97,7 +97,7 @@ def test_a_row_with_nan_is_kept_exactly_or_refused_by_row(path):
     values[1500, 3] = np.nan
     with Writer(path) as writer:
         with pytest.raises(UsageError, match="row 1,500, '1500'.*NaN"):
-            writer.write_many(range(COUNT), values, codec="grid")
+            writer.write_many(range(COUNT), values, codec="grid", tick_power=-5)
         assert "0" not in writer and path.stat().st_size == 16
         writer.write_many(range(COUNT), values, relative_error=0.01)
     assert_same(featstore.open(path)["1500"], values[1500])

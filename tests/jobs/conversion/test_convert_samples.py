@@ -305,7 +305,7 @@ def test_a_large_sample_streams(fields, monkeypatch):
 def test_a_coarse_step_is_warned_of_by_field():
     write(fields=None, make=lambda n: {"small": fbank(400, seed=n) / 1000})
     with pytest.warns(PrecisionWarning, match="'s0': field 'small'"):
-        convert(fields={"small": {"codec": "grid"}})
+        convert(fields={"small": {"codec": "grid", "tick_power": -5}})
 
 
 def test_merging_warns_of_a_field_whose_frames_differ():

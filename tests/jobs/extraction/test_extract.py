@@ -26,7 +26,9 @@ def assert_holds(dest, items=ITEMS):
     store = featstore.open(dest)
     assert sorted(store) == sorted(id for id, _ in items)
     for id, frames in items:
-        assert_same(store[id], on_grid(fbank(frames)))
+        tick_power = store.info(id).tick_power  # An array of a few frames may get a finer step.
+        assert tick_power == -5 or frames < 20
+        assert_same(store[id], on_grid(fbank(frames), tick_power))
     assert run_cli("verify", dest).stdout.count("\n") == 1
 
 
@@ -39,7 +41,7 @@ def test_a_store_with_its_settings_index_and_bounded_archives(dest, jobs):
     report = extract(iter(ITEMS), fbank, dest, jobs, attrs={"model": "m"}, archive_bytes=9000)
     assert (report.written, report.skipped, report.failed) == (40, 0, [])
     assert_holds(dest)
-    assert featstore.open(dest).attrs.items() >= {"model": "m", "tick_power": -5}.items()
+    assert featstore.open(dest).attrs.items() >= {"model": "m", "tick_power": None}.items()
     assert (dest / "featstore.index").exists()
     assert all(path.stat().st_size <= 9000 for path in dest.glob("*.lca"))
 

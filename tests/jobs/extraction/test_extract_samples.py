@@ -26,7 +26,7 @@ def test_dicts_become_samples_and_only_chosen_fields_are_rounded(tmp_path, jobs)
     store = featstore.open(tmp_path)
     assert store.fields == ("x", "times", "text", "label")
     for id, n in ITEMS:
-        assert_same(store[id]["x"], on_grid(fbank(n)))
+        assert_same(store[id]["x"], on_grid(fbank(n), store.info(id).fields["x"].tick_power))
         assert_same(store[id]["times"], np.arange(n) / 7)
         assert (store[id]["text"], store[id]["label"]) == (f"t{n}", n)
 
@@ -38,7 +38,7 @@ def test_a_rerun_must_repeat_the_fields_settings_and_plain_stores_record_none(tm
             extract(ITEMS, sample, tmp_path / "a", 0, fields=other)
     assert extract(ITEMS, sample, tmp_path / "a", 0, fields=GRID).skipped == 3
     extract(ITEMS, fbank, tmp_path / "b", 0, attrs={"fields": "mine"})
-    settings = {"codec": "auto", "tick_power": -5, "chunk_frames": None, "time_axis": 0}
+    settings = {"codec": "auto", "tick_power": None, "chunk_frames": None, "time_axis": 0}
     assert json.loads((tmp_path / "b/featstore.json").read_text()) == {
         "attrs": {"fields": "mine", **settings},
         "sources": {},
