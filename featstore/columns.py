@@ -11,8 +11,7 @@ from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.errors import UsageError
 from featstore.format.dtypes import DType, native_order
 from featstore.format.layout import Array, Layout
-from featstore.format.row_choice import chosen_strings, is_run
-from featstore.format.row_ids import Strings
+from featstore.format.row_ids import Strings, chosen_strings, is_run
 from featstore.groups import Column
 
 

@@ -18,8 +18,16 @@ from featstore.codecs.rows.coding import EncodedRows
 from featstore.errors import FeatstoreError, quoted
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array, Layout
-from featstore.format.row_choice import chosen_ids, chosen_strings
-from featstore.format.row_ids import RowIds, Strings, as_row_ids, count_of, id_at, texts_of
+from featstore.format.row_ids import (
+    RowIds,
+    Strings,
+    as_row_ids,
+    chosen_ids,
+    chosen_strings,
+    count_of,
+    id_at,
+    texts_of,
+)
 from featstore.format.text import decode_attrs
 from featstore.storage.changes import FileVersion
 

@@ -29,16 +29,19 @@ from featstore.errors import (
     quoted,
 )
 from featstore.format.archive_index import Entries, Entry, Link, pack_index, parse_trailer
-from featstore.format.blocks import REMOVAL
-from featstore.format.checksum import crc32c
-from featstore.format.chunk_table import Payload, describe_payload
-from featstore.format.descriptor import pack_descriptor
+from featstore.format.blocks import HEADER_SIZE, REMOVAL, crc32c, pack_header
 from featstore.format.fields import Fields, difference
-from featstore.format.header import HEADER_SIZE, pack_header
-from featstore.format.keys import format_key, is_parsed_by_lhotse, with_check
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
 from featstore.format.pack import PackDescriptor
+from featstore.format.record import (
+    Payload,
+    describe_payload,
+    format_key,
+    is_parsed_by_lhotse,
+    pack_descriptor,
+    with_check,
+)
 from featstore.format.row_ids import RowIds, count_of, id_at, texts_of
 from featstore.format.sample import Slot, check_of_fields, pack_sample, parse_sample_key
 from featstore.storage.access import backend_of, open_source

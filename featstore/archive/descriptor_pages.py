@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from featstore.errors import UsageError
-from featstore.format.keys import parse_key
+from featstore.format.record import parse_key
 from featstore.runs import bounded_runs
 
 T = TypeVar("T")

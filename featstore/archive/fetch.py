@@ -6,12 +6,20 @@ from itertools import pairwise
 from featstore.codecs.decoding import Slice
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, UsageError, placed
-from featstore.format.checksum import crc32c
-from featstore.format.chunk_table import ENTRY, entries_for, parse_entries
-from featstore.format.descriptor import Descriptor, parse_descriptor
-from featstore.format.keys import format_key
+from featstore.format.blocks import crc32c
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
-from featstore.format.locator import Locator, RecordFingerprint, locator_reach, parse_locator
+from featstore.format.record import (
+    ENTRY,
+    Descriptor,
+    Locator,
+    RecordFingerprint,
+    entries_for,
+    format_key,
+    locator_reach,
+    parse_descriptor,
+    parse_entries,
+    parse_locator,
+)
 from featstore.format.sample import Slot, mark, parse_slot_locator
 from featstore.storage.source import ByteRange, Plan
 

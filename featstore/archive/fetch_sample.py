@@ -4,17 +4,16 @@ from featstore.archive.fetch import RECOVER, check_bounds, check_slot_locator, f
 from featstore.codecs.decoding import Slice
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.errors import CorruptError, FeatstoreError, placed, quoted
-from featstore.format.cells import parse_cell
-from featstore.format.descriptor import Descriptor
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_CELL_BYTES, MAX_DESCRIPTOR_BYTES
-from featstore.format.locator import Locator, RecordFingerprint
+from featstore.format.record import Descriptor, Locator, RecordFingerprint
 from featstore.format.sample import (
     SampleDescriptor,
     SampleKey,
     Slot,
     mark,
+    parse_cell,
     parse_sample_descriptor,
     parse_sample_key,
 )

@@ -8,12 +8,12 @@ from featstore.archive.removals import Removals
 from featstore.archive.scan import Gap, Scanner
 from featstore.errors import CorruptError, FeatstoreError, WrongKindError, placed
 from featstore.format import archive_index as index
-from featstore.format import blocks, header
+from featstore.format import blocks
 from featstore.format.archive_index import Entries, Entry, Link
-from featstore.format.descriptor import Descriptor
 from featstore.format.fields import Fields
 from featstore.format.limits import MAX_INDEX_BYTES
 from featstore.format.pack import is_run_key
+from featstore.format.record import Descriptor
 from featstore.format.sample import SampleDescriptor
 from featstore.idset import IdSet
 from featstore.storage.source import Source, run_plan
@@ -97,19 +97,19 @@ def entry_of(descriptor: Descriptor | SampleDescriptor, fields: Fields = ()) -> 
 
 def check_is_archive(source: Source) -> None:
     name = str(source.location)
-    if header.is_bare(source.start):
+    if blocks.is_bare(source.start):
         raise WrongKindError(
             f"{name}: this is a bare archive, as Lhotse writes them: it has no ids and no "
             "checksums. Read it by key with featstore.Reader, or convert its manifest."
         )
-    if len(source.start) >= len(header.MAGIC) and not header.resembles_header(source.start):
+    if len(source.start) >= len(blocks.MAGIC) and not blocks.resembles_header(source.start):
         raise WrongKindError(
             f"{name}: this is not a featstore archive: it starts with {source.start[:8]!r}. "
             "Use `featstore convert` for other formats, or `featstore recover` if its header is "
             "damaged."
         )
     try:
-        header.check_header(source.start)
+        blocks.check_header(source.start)
     except FeatstoreError as error:
         raise placed(error, name, RECOVER if isinstance(error, CorruptError) else "") from None
 
@@ -118,7 +118,7 @@ def list_archive(source: Source, end: int | None = None, check_new: bool = False
     """Lists the first `end` bytes. With `check_new`, unindexed records' chunks are checked."""
     name = str(source.location)
     end = source.size if end is None else min(end, source.size)
-    if header.is_unstarted(source.start):
+    if blocks.is_unstarted(source.start):
         return Listing(name, 0)
     check_is_archive(source)
     if chain := read_chain(source, end):
@@ -130,7 +130,7 @@ def list_archive(source: Source, end: int | None = None, check_new: bool = False
 
 def read_chain(source: Source, end: int) -> list[bytes]:
     """The index that ends at `end` and all before it, oldest first. None at all if one is bad."""
-    if end < header.HEADER_SIZE + index.LINK_SIZE + index.TRAILER_SIZE:
+    if end < blocks.HEADER_SIZE + index.LINK_SIZE + index.TRAILER_SIZE:
         return []
     trailer = source.read(end - index.TRAILER_SIZE, index.TRAILER_SIZE)
     link = index.parse_trailer(trailer.rjust(index.TRAILER_SIZE, b"\0"))
@@ -160,7 +160,7 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
         listing.link = index.parse_trailer(listing.chain[-1])
         listing.fields = _fields_of(listing.name, listing.chain[-1])
     else:
-        resume = header.HEADER_SIZE
+        resume = blocks.HEADER_SIZE
     entries: dict[str | int, Entry] = {}  # by id, and packs by offset
     removals = list(listing.chain)
     packed_ids, has_packs, has_repeats = IdSet(), False, False

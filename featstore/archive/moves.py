@@ -22,8 +22,8 @@ from featstore.archive.packs import fetch_pack
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, MissingFileError, VersionError, storage_error
 from featstore.format.archive_index import Entry
-from featstore.format.keys import parse_key, with_check
 from featstore.format.pack import format_row_key, is_run_key, parse_layouts, parse_run_key
+from featstore.format.record import parse_key, with_check
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import check_of_fields, is_sample_key, parse_sample_key
 from featstore.storage.access import backend_of, open_source

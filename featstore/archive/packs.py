@@ -16,8 +16,7 @@ from featstore.codecs.table import find_codec
 from featstore.codecs.tables import EncodedPack
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.archive_index import Entry
-from featstore.format.cells import CHECKSUM_SIZE
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import CHECKSUM_SIZE, crc32c
 from featstore.format.fields import Fields, pack_fields
 from featstore.format.layout import Array, Layout
 from featstore.format.pack import (

@@ -12,10 +12,11 @@ from featstore.codecs.rows.slots import SLACK, damaged_slots
 from featstore.codecs.rows.strings import decode_string, is_as_is
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError
-from featstore.format.cells import CHECKSUM_SIZE, pack_cell
+from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.fields import FieldKind, Fields
 from featstore.format.layout import Array, Layout
 from featstore.format.pack import STRING_CODEC, PackDescriptor, parse_layouts, parse_parameters
+from featstore.format.sample import pack_cell
 
 # `recover` cannot take a row out of a pack, so it XORs the row's checksums with this.
 LEFT_OUT = int.from_bytes(b"lost", "little")

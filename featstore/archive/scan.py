@@ -9,26 +9,32 @@ from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, VersionError, placed, quoted
 from featstore.format import blocks
 from featstore.format.archive_index import check_index, fields_of_index
-from featstore.format.blocks import LEAD_PATTERN, LEAD_SIZE, Lead, parse_lead
-from featstore.format.cells import parse_cell
-from featstore.format.checksum import crc32c, hash_id
-from featstore.format.descriptor import (
+from featstore.format.blocks import (
+    HEADER_SIZE,
+    LEAD_PATTERN,
+    LEAD_SIZE,
+    Lead,
+    crc32c,
+    hash_id,
+    parse_lead,
+)
+from featstore.format.fields import Fields
+from featstore.format.limits import MAX_INDEX_BYTES
+from featstore.format.pack import PackDescriptor, check_columns, parse_pack_descriptor
+from featstore.format.record import (
     PREFIX_SIZE,
     Descriptor,
+    Locator,
     descriptor_size,
     guess_id,
     parse_descriptor,
 )
-from featstore.format.fields import Fields
-from featstore.format.header import HEADER_SIZE
-from featstore.format.limits import MAX_INDEX_BYTES
-from featstore.format.locator import Locator
-from featstore.format.pack import PackDescriptor, check_columns, parse_pack_descriptor
 from featstore.format.row_ids import id_at
 from featstore.format.sample import (
     SampleDescriptor,
     Slot,
     mark,
+    parse_cell,
     parse_sample_descriptor,
     parse_slot_locator,
 )

@@ -9,10 +9,9 @@ from featstore.archive.fetch import fetch_record
 from featstore.codecs.decoding import try_decoding
 from featstore.codecs.samples import STRING_CHUNK_BYTES
 from featstore.errors import CorruptError
-from featstore.format.cells import parse_cell
 from featstore.format.fields import FieldKind, Fields, make_fields
 from featstore.format.layout import Layout
-from featstore.format.sample import Slot
+from featstore.format.sample import Slot, parse_cell
 from featstore.storage.source import run_plan
 
 Read = Callable[[int, int], bytes]

@@ -15,13 +15,20 @@ from featstore.archive.slot_kinds import (
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, VersionError
 from featstore.format.archive_index import Entry, parse_index
-from featstore.format.blocks import LEAD_SIZE, PACK, RECORD, SAMPLE, Lead, parse_lead
-from featstore.format.checksum import crc32c, hash_id
-from featstore.format.descriptor import PREFIX_SIZE, descriptor_size
+from featstore.format.blocks import (
+    HEADER_SIZE,
+    LEAD_SIZE,
+    PACK,
+    RECORD,
+    SAMPLE,
+    Lead,
+    crc32c,
+    hash_id,
+    parse_lead,
+)
 from featstore.format.fields import Field, FieldKind, Fields, difference, pack_fields
-from featstore.format.header import HEADER_SIZE
-from featstore.format.locator import Locator
 from featstore.format.pack import PackDescriptor, check_columns, parse_pack_descriptor, seal_of
+from featstore.format.record import PREFIX_SIZE, Locator, descriptor_size
 from featstore.format.row_ids import id_at
 from featstore.format.sample import (
     SampleDescriptor,

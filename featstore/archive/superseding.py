@@ -13,8 +13,8 @@ from featstore.archive.moves import id_of_copy
 from featstore.codecs.encoding import Encoded
 from featstore.errors import CorruptError
 from featstore.format.archive_index import Entry
-from featstore.format.keys import parse_key
 from featstore.format.pack import is_run_key
+from featstore.format.record import parse_key
 from featstore.format.text import encode_attrs
 from featstore.storage.access import open_source
 from featstore.storage.source import run_plan

@@ -12,7 +12,7 @@ from featstore.errors import CorruptError
 from featstore.format import zstd
 from featstore.format.dtypes import code_of
 from featstore.format.layout import Array, Layout
-from featstore.format.locator import error_bits
+from featstore.format.record import error_bits
 from featstore.native import kernel
 
 _ADVICE = "Restore the file from a copy, or run `featstore verify` on it."

@@ -26,7 +26,7 @@ from featstore.errors import UnsupportedError, UsageError
 from featstore.format import limits
 from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, is_ml_dtype, native_order
 from featstore.format.layout import Array, Codec, Layout
-from featstore.format.locator import error_bits, error_of, has_room_for_shape
+from featstore.format.record import error_bits, error_of, has_room_for_shape
 
 CODEC_NAMES = ("auto", "lilcom", "grid", "lossless")
 LHOTSE_CHUNK_FRAMES = 500

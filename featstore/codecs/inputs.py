@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from featstore.errors import UnsupportedError, UsageError, placed, quoted
-from featstore.format.dtypes import ML_DTYPE_NAMES, common_dtype, is_ml_dtype
+from featstore.format.dtypes import ML_DTYPE_NAMES, common_dtype, is_ml_dtype, is_tensor, to_array
 from featstore.format.layout import Array
-from featstore.format.tensors import is_tensor, to_array
 
 _USE_A_DICT = "To keep several arrays under one id, give a dict, such as {'x': x, 'y': y}."
 _EXACT_INTEGERS = 2**53  # A float64 holds every integer up to this.

@@ -12,11 +12,11 @@ from featstore.codecs.inputs import as_array
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.spool import Spool
 from featstore.errors import UnsupportedError, UsageError, placed, quoted
-from featstore.format.cells import number_content, string_content
 from featstore.format.dtypes import code_of, native_order
 from featstore.format.fields import FieldKind, Fields, check_known, make_fields
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_RANK
+from featstore.format.sample import number_content, string_content
 
 FieldSettings = Mapping[str, Mapping[str, Any]]
 

@@ -21,7 +21,7 @@ from featstore.codecs.inputs import as_array
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.precision import Blocks, Loss, blocks_of
 from featstore.errors import UsageError, storage_error
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.format.dtypes import native_order
 from featstore.format.layout import Array, Layout
 

@@ -16,11 +16,11 @@ from featstore.codecs.rows.comparison import checked_error
 from featstore.codecs.rows.strings import encode_strings
 from featstore.codecs.samples import SampleEncoding, check_is_for_samples, is_sample, naming_field
 from featstore.errors import UnsupportedError, UsageError, placed, quoted
+from featstore.format.dtypes import is_tensor
 from featstore.format.fields import FieldKind, Fields
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_PACK_SLOTS, MAX_ROW_VALUES
 from featstore.format.row_ids import RowIds, Strings, count_of, id_at, part_of
-from featstore.format.tensors import is_tensor
 from featstore.format.text import encode_attrs
 
 Attrs = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None

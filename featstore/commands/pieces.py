@@ -12,9 +12,8 @@ from featstore.archive.descriptor_pages import PAGE_RECORDS, descriptor_pages
 from featstore.commands.stored_rows import RowBlock, Takes, ids_in, stretches
 from featstore.commands.watch import Watch
 from featstore.errors import FeatstoreError, FeatstoreWarning
-from featstore.format.descriptor import Descriptor
 from featstore.format.layout import Array
-from featstore.format.locator import Locator
+from featstore.format.record import Descriptor, Locator
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location
 from featstore.store.info import ArrayInfo

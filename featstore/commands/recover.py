@@ -24,8 +24,8 @@ from featstore.format.archive_index import (
     pack_index,
     parse_trailer,
 )
+from featstore.format.blocks import HEADER_SIZE, pack_header
 from featstore.format.fields import Fields
-from featstore.format.header import HEADER_SIZE, pack_header
 from featstore.format.pack import is_run_key
 from featstore.format.sample import parse_sample_key
 from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted

@@ -12,7 +12,7 @@ from featstore.archive.packs import fetch_pack
 from featstore.codecs.decoding import Slice
 from featstore.codecs.rows.strings import is_as_is
 from featstore.errors import CorruptError, FeatstoreError, placed
-from featstore.format.cells import CHECKSUM_SIZE
+from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
 from featstore.format.pack import PackDescriptor, RowRun, format_row_key

@@ -13,12 +13,11 @@ from featstore.codecs.decoding import Slice
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.commands.stored_rows import RowBlock, Takes, ids_in, stretches, stretches_at
 from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
-from featstore.format.cells import parse_cell
-from featstore.format.descriptor import Descriptor
 from featstore.format.fields import Field, Fields, check_known
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_CELL_BYTES
-from featstore.format.sample import SampleDescriptor, parse_sample_key
+from featstore.format.record import Descriptor
+from featstore.format.sample import SampleDescriptor, parse_cell, parse_sample_key
 from featstore.reading.arrays import decode_slice, fetch_slice, run_plans
 from featstore.reading.files import OpenFile
 from featstore.reading.requests import Requests

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from featstore.archive.listing import Listing, list_archive
 from featstore.errors import FeatstoreError, StorageError
 from featstore.format.archive_index import Link
-from featstore.format.checksum import crc32c
-from featstore.format.header import is_unstarted, resembles_header
+from featstore.format.blocks import crc32c, is_unstarted, resembles_header
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
 from featstore.storage.location import Location

@@ -14,10 +14,10 @@ from featstore.format.blocks import (
     INDEXES,
     LEAD_SIZE,
     Lead,
+    crc32c_at,
     pack_lead,
     parse_lead,
 )
-from featstore.format.checksum import crc32c_at
 from featstore.format.fields import Fields, pack_fields, parse_fields
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_INDEX_BYTES, MAX_VALUES

@@ -1,10 +1,70 @@
-"""The lead that opens every block after the file header."""
+"""The framing of an archive: checksums, the file header, and the lead that opens every block."""
 
 import re
 import struct
+from collections.abc import Callable
+from hashlib import blake2b
 from typing import NamedTuple
 
-from featstore.format.checksum import crc32c_at
+import google_crc32c
+
+from featstore.errors import CorruptError, VersionError
+
+CHECKSUM_SIZE = 4
+_extend: Callable[[int, bytes], int] = google_crc32c.extend
+
+
+def crc32c(data: bytes, start: int = 0) -> int:
+    """The checksum of `data`, continuing from the checksum `start` of earlier bytes."""
+    return _extend(start, data)
+
+
+def crc32c_at(offset: int, data: bytes) -> int:
+    """A checksum that also covers a file offset, so the same bytes are invalid anywhere else."""
+    return _extend(_extend(0, offset.to_bytes(8, "little")), data)
+
+
+def hash_id(encoded_id: bytes) -> int:
+    return int.from_bytes(blake2b(encoded_id, digest_size=8).digest(), "little")
+
+
+MAGIC = b"\x89FST\r\n\x1a\n"
+FORMAT_VERSION = 1
+BARE_MAGIC = b"L\0"
+_HEADER = struct.Struct("<8sII")
+HEADER_SIZE = _HEADER.size
+
+
+def pack_header(version: int = FORMAT_VERSION) -> bytes:
+    return _HEADER.pack(MAGIC, version, crc32c(MAGIC + version.to_bytes(4, "little")))
+
+
+def is_bare(start: bytes) -> bool:
+    return start.startswith(BARE_MAGIC)
+
+
+def is_unstarted(start: bytes) -> bool:
+    """Whether a file that holds just `start` is empty, or was cut off inside its header."""
+    return len(start) < HEADER_SIZE and pack_header().startswith(start)
+
+
+def resembles_header(start: bytes) -> bool:
+    """Whether these bytes are a header, perhaps with a little damage."""
+    return sum(a == b for a, b in zip(start, MAGIC, strict=False)) >= len(MAGIC) - 2
+
+
+def check_header(start: bytes) -> None:
+    if len(start) < HEADER_SIZE:
+        raise CorruptError(f"the file ends after {len(start)} bytes, inside its header.")
+    magic, version, checksum = _HEADER.unpack_from(start)
+    if crc32c(start[: HEADER_SIZE - 4]) != checksum or magic != MAGIC or version == 0:
+        raise CorruptError("the file header at byte 0 is damaged.")
+    if version > FORMAT_VERSION:
+        raise VersionError(
+            f"the archive has format version {version}, and this featstore reads up to "
+            f"{FORMAT_VERSION}: upgrade featstore."
+        )
+
 
 RECORD = b"R"
 SAMPLE = b"S"

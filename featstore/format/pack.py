@@ -15,15 +15,20 @@ import numpy as np
 
 from featstore.errors import CorruptError, VersionError
 from featstore.format import limits, zstd
-from featstore.format.blocks import PACK
-from featstore.format.cells import CHECKSUM_SIZE
-from featstore.format.checksum import crc32c, crc32c_at
-from featstore.format.descriptor import ATTRS_TAG, damaged, pack_label, parse_label
+from featstore.format.blocks import CHECKSUM_SIZE, PACK, crc32c, crc32c_at
 from featstore.format.dtypes import code_of, dtype_of
 from featstore.format.fields import FieldKind, Fields
-from featstore.format.keys import split_check, with_check
 from featstore.format.layout import Array, FindCodec, Layout
-from featstore.format.locator import error_bits, error_of
+from featstore.format.record import (
+    ATTRS_TAG,
+    damaged,
+    error_bits,
+    error_of,
+    pack_label,
+    parse_label,
+    split_check,
+    with_check,
+)
 from featstore.format.row_ids import (
     RowIds,
     Strings,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.errors import UsageError
-from featstore.format.header import is_bare
+from featstore.format.blocks import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.jobs.earlier_runs import LAST_RUN, EarlierRuns
 from featstore.jobs.locks import JobLock, lock_job

@@ -7,8 +7,7 @@ import numpy as np
 
 from featstore.errors import DuplicateIdError, quoted
 from featstore.format.layout import Array
-from featstore.format.row_choice import spelled
-from featstore.format.row_ids import Strings, id_at
+from featstore.format.row_ids import Strings, id_at, spelled
 from featstore.runs import bounded_runs
 from featstore.sources.items import SourceRows
 

@@ -10,7 +10,7 @@ from typing import Any
 from featstore import errors
 from featstore.arguments import as_integer
 from featstore.errors import DuplicateIdError, FeatstoreError, StorageError, UsageError, quoted
-from featstore.format.checksum import hash_id
+from featstore.format.blocks import hash_id
 from featstore.format.fields import Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
 from featstore.idset import IdSet

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.errors import MissingFileError, storage_error
-from featstore.format.checksum import hash_id
+from featstore.format.blocks import hash_id
 from featstore.format.layout import Array
 from featstore.storage.access import open_source
 from featstore.storage.files import make_folder

@@ -16,7 +16,7 @@ from featstore.codecs.spool import Spool
 from featstore.codecs.tables import EncodedPack
 from featstore.errors import FeatstoreError, PrecisionWarning, StorageError
 from featstore.format.fields import Fields
-from featstore.format.keys import parse_key
+from featstore.format.record import parse_key
 from featstore.format.row_ids import count_of, id_at, texts_of
 from featstore.jobs.destination import Destination
 from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal, hash_of

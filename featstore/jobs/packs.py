@@ -11,7 +11,7 @@ from featstore.codecs.rows.coding import EncodedRows
 from featstore.codecs.rows.slots import join_slots
 from featstore.codecs.tables import EncodedPack
 from featstore.errors import CorruptError
-from featstore.format.cells import CHECKSUM_SIZE
+from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.dtypes import DType, code_of, is_float, native_order
 from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout

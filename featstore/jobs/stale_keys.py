@@ -15,8 +15,8 @@ from pathlib import Path
 from featstore.archive.listing import list_archive
 from featstore.archive.moves import key_owners, store_of, was_compacted
 from featstore.errors import CorruptError, UnknownIdError, UsageError, quoted
-from featstore.format.header import resembles_header
-from featstore.format.keys import split_check, with_check
+from featstore.format.blocks import resembles_header
+from featstore.format.record import split_check, with_check
 from featstore.sources.lhotse.manifests import ManifestEntry, Stored, stored_arrays
 from featstore.sources.lhotse.storage import ARCHIVE_TYPES, lhotse_reads
 from featstore.storage.access import backend_of, open_source

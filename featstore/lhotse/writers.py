@@ -14,7 +14,7 @@ from featstore.archive.superseding import EarlierRecords
 from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
 from featstore.codecs.inputs import as_array
 from featstore.errors import DuplicateIdError, MissingFileError, UsageError
-from featstore.format.header import is_bare
+from featstore.format.blocks import is_bare
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location, Options, PathLike
 from featstore.writer import Writer, appender_of

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from featstore.errors import UsageError
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.format.layout import Array
 from featstore.loading.batch_cuts import Limits
 from featstore.loading.rng import random_bits

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from featstore.format.checksum import hash_id
+from featstore.format.blocks import hash_id
 from featstore.format.layout import Array
 
 _FEISTEL_ROUNDS = 4

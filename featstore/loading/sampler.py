@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from featstore.arguments import as_integer
 from featstore.errors import FeatstoreWarning, UsageError
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.format.layout import Array
 from featstore.loading.batch_cuts import Limits
 from featstore.loading.batch_order import BatchOrder

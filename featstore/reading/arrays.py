@@ -10,10 +10,9 @@ import numpy as np
 
 from featstore.codecs.decoding import Slice
 from featstore.errors import FeatstoreError, TooLargeError
-from featstore.format.descriptor import Descriptor
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
-from featstore.format.locator import FINGERPRINT, RecordFingerprint
+from featstore.format.record import FINGERPRINT, Descriptor, RecordFingerprint
 from featstore.native import kernel
 from featstore.reading.casts import cast, refusal
 from featstore.reading.fetching import Fetching

@@ -14,9 +14,10 @@ from featstore.format.dtypes import (
     code_of,
     dtype_named,
     dtype_of,
+    is_torch_dtype,
+    numpy_dtype,
 )
 from featstore.format.layout import Array
-from featstore.format.tensors import is_torch_dtype, numpy_dtype
 
 DTypeLike = Any  # a name, or a dtype of NumPy, ml_dtypes or torch
 _HALF_STEP = 2.0 ** (SPEECH_TICK_POWER - 1)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from featstore.errors import UsageError
-from featstore.format.dtypes import DType, is_ml_dtype
+from featstore.format.dtypes import DType, is_ml_dtype, is_tensor, to_array
 from featstore.format.layout import Array
-from featstore.format.tensors import is_tensor, to_array
 
 
 class PaddingError(UsageError):

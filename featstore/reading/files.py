@@ -14,10 +14,9 @@ from featstore.archive.moves import compacted_error, was_compacted
 from featstore.archive.packs import fetch_row
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, MissingFileError, UsageError, WrongKindError, placed
-from featstore.format import header
-from featstore.format.descriptor import Descriptor
-from featstore.format.keys import parse_key, split_check
+from featstore.format import blocks
 from featstore.format.pack import parse_row_key
+from featstore.format.record import Descriptor, parse_key, split_check
 from featstore.format.sample import SampleDescriptor
 from featstore.reading.requests import Requests
 from featstore.sources.hdf5.signature import is_hdf5
@@ -38,9 +37,9 @@ class Kind(Enum):
 
 def kind_of(source: Source) -> Kind:
     """By content, whatever the name."""
-    if header.is_bare(source.start):
+    if blocks.is_bare(source.start):
         return Kind.BARE
-    if header.resembles_header(source.start) or header.is_unstarted(source.start):
+    if blocks.resembles_header(source.start) or blocks.is_unstarted(source.start):
         return Kind.ARCHIVE
     if is_hdf5(source):
         return Kind.HDF5

@@ -11,7 +11,7 @@ from featstore.errors import FeatstoreError, detached, storage_error
 from featstore.format import zstd
 from featstore.format.dtypes import DType, code_of, dtype_of
 from featstore.format.layout import Arithmetic, Array, Layout
-from featstore.format.locator import error_of
+from featstore.format.record import error_of
 from featstore.native import kernel
 from featstore.reading.files import Kind, OpenFile
 from featstore.reading.pipeline import Failures, Measures

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from featstore.archive.listing import check_is_archive
 from featstore.errors import FeatstoreError, detached
-from featstore.format.header import HEADER_SIZE, pack_header
+from featstore.format.blocks import HEADER_SIZE, pack_header
 from featstore.reading.files import Kind, OpenFile, kind_of
 from featstore.reading.pipeline import Failures, Fetcher
 from featstore.reading.requests import Requests

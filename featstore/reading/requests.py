@@ -9,7 +9,7 @@ import numpy as np
 from featstore.errors import UnsupportedError, UsageError, quoted
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Layout
-from featstore.format.locator import FINGERPRINT, RecordFingerprint
+from featstore.format.record import FINGERPRINT, RecordFingerprint
 from featstore.reading.rows import Rows
 from featstore.storage.location import Location
 

@@ -10,7 +10,7 @@ from featstore.codecs.rows.coding import can_cast, decode_rows
 from featstore.codecs.rows.slots import damaged_slots
 from featstore.codecs.rows.strings import decode_string, is_as_is
 from featstore.errors import CorruptError, UsageError, WrongKindError
-from featstore.format.cells import CHECKSUM_SIZE
+from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.format.pack import STRING_CODEC

@@ -9,7 +9,7 @@ import numpy as np
 from featstore.codecs.rows.coding import RowDecoder
 from featstore.codecs.rows.slots import SLACK
 from featstore.errors import CorruptError, storage_error
-from featstore.format.cells import CHECKSUM_SIZE
+from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.layout import Array, Layout
 from featstore.native import kernel
 from featstore.once import cached_property

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from featstore.codecs.decoding import Slice
-from featstore.format.keys import split_check
+from featstore.format.record import split_check
 from featstore.reading.arrays import fetch_slice
 from featstore.reading.fetching import Fetching
 from featstore.reading.files import OpenFile

@@ -13,8 +13,7 @@ from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.errors import FeatstoreError
 from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout
-from featstore.format.row_choice import chosen_ids, chosen_strings
-from featstore.format.row_ids import RowIds, Strings, id_at, texts_of
+from featstore.format.row_ids import RowIds, Strings, chosen_ids, chosen_strings, id_at, texts_of
 from featstore.format.text import decode_attrs, encode_attrs
 from featstore.groups import LeftOut as LeftOut
 from featstore.storage.changes import FileVersion

@@ -13,8 +13,7 @@ from featstore.codecs.encoding import time_first
 from featstore.errors import UsageError
 from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout
-from featstore.format.row_choice import is_run
-from featstore.format.row_ids import RowIds, as_row_ids
+from featstore.format.row_ids import RowIds, as_row_ids, is_run
 from featstore.format.text import encode_id
 from featstore.sources.choices import Choices
 from featstore.sources.items import (

@@ -11,8 +11,8 @@ import numpy as np
 
 from featstore.errors import FeatstoreError, MissingExtraError, WrongKindError, quoted
 from featstore.extras import require
+from featstore.format.dtypes import is_tensor, numpy_dtype, to_array
 from featstore.format.layout import Array
-from featstore.format.tensors import is_tensor, numpy_dtype, to_array
 from featstore.sources.handles import borrow_whole
 from featstore.sources.items import LeftOut
 from featstore.sources.parts import Box, Dense

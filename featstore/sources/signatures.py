@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 
 from featstore.errors import CorruptError
-from featstore.format import header
+from featstore.format import blocks
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.kaldi.scp import read_scp
 from featstore.sources.lhotse.manifests import Manifest
@@ -19,7 +19,7 @@ LISTS = ("scp", "manifest")
 UNCLEAR = "text"  # It has URLs and starts as a list does, but is not clearly one.
 
 _MAGICS = {
-    header.BARE_MAGIC: "lilcom",
+    blocks.BARE_MAGIC: "lilcom",
     b"\x93NUMPY": "npy",
     b"PK\3\4": "npz",
     b"PK\5\6": "npz",
@@ -64,7 +64,7 @@ def source_kind(source: Source) -> str:
 
 def guess_kind(source: Source) -> str:
     """From its start: a value of `_MAGICS`, a key of `_PATTERNS`, or one of those named below."""
-    if header.resembles_header(source.start):
+    if blocks.resembles_header(source.start):
         return "archive"
     for magic, kind in _MAGICS.items():
         if source.start.startswith(magic):

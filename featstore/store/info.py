@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from featstore.format.descriptor import Descriptor
+from featstore.format.record import Descriptor
 from featstore.storage.location import Location
 
 

@@ -13,9 +13,9 @@ from featstore.archive.removals import chosen_entries
 from featstore.archive.replacements import has_note, index_header
 from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, quoted
 from featstore.format.archive_index import TRAILER_SIZE, Entry, parse_trailer
-from featstore.format.header import HEADER_SIZE, is_bare
+from featstore.format.blocks import HEADER_SIZE, is_bare
 from featstore.format.layout import Array
-from featstore.format.locator import FINGERPRINT
+from featstore.format.record import FINGERPRINT
 from featstore.once import cached_property
 from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.files import is_locked

@@ -13,7 +13,7 @@ from featstore.errors import (
     UsageError,
 )
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
-from featstore.format.header import is_unstarted
+from featstore.format.blocks import is_unstarted
 from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.folders import exists, is_folder, matches, may_list, walk
 from featstore.storage.location import Location, Options, PathLike

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.format.fields import Field
-from featstore.format.locator import FINGERPRINT
+from featstore.format.record import FINGERPRINT
 from featstore.reading.requests import Form, Requests
 from featstore.storage.changes import ChangedError
 from featstore.store.catalog import Catalog

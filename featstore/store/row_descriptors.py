@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 from featstore.archive.fetch import RECOVER
 from featstore.archive.packs import fetch_pack
 from featstore.errors import CorruptError, FeatstoreError, placed
-from featstore.format.cells import CHECKSUM_SIZE
-from featstore.format.descriptor import Descriptor
+from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.fields import Fields
 from featstore.format.layout import Array
-from featstore.format.locator import Locator
 from featstore.format.pack import PackDescriptor, RowRun, format_row_key, parse_run_key
+from featstore.format.record import Descriptor, Locator
 from featstore.format.sample import SampleDescriptor, Slot
 from featstore.reading.arrays import run_plans
 from featstore.reading.files import OpenFile

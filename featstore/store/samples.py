@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.errors import FeatstoreWarning, quoted
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.format.fields import IDS, LENGTHS_SUFFIX, Field, FieldKind
 from featstore.format.layout import Array
 from featstore.loading.batch import BatchRequest, Loaded, LoadOptions

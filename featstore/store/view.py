@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
-from featstore.format.descriptor import Descriptor
 from featstore.format.dtypes import DType
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array
+from featstore.format.record import Descriptor
 from featstore.format.sample import SampleDescriptor
 from featstore.loading.batch import Batch, BatchRequest, Loaded, LoadOptions, give_ids
 from featstore.loading.fields import check_plain

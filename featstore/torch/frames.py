@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 
 from featstore.errors import UsageError
-from featstore.format.tensors import to_array, to_tensor
+from featstore.format.dtypes import to_array, to_tensor
 from featstore.loading.epoch_counter import OpenPass
 from featstore.loading.frame_order import Runs
 from featstore.loading.frame_plan import (

@@ -17,8 +17,8 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
+from featstore.format.dtypes import numpy_dtype, to_array
 from featstore.format.layout import Array
-from featstore.format.tensors import numpy_dtype, to_array
 from featstore.native.kernel import Memory
 from featstore.storage.posix import SHARED_MEMORY, fits_in_shared_memory
 from featstore.torch.shared_blocks import SMALL_BYTES, Blocks

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from featstore.format.dtypes import code_of
+from featstore.format.dtypes import code_of, to_tensor
 from featstore.format.layout import Array
-from featstore.format.tensors import to_tensor
 from featstore.loading.batch import Batch, map_arrays
 
 TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}

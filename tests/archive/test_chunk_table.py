@@ -10,7 +10,7 @@ from featstore import CorruptError, FeatstoreError, Reader
 from featstore.codecs.encoding import Encoded, Encoding
 from featstore.commands.recover import recover
 from featstore.commands.verification.files import verify
-from featstore.format import chunk_table
+from featstore.format import record as record_format
 from featstore.storage.location import Location
 from samples import assert_same, end_of, fbank, flip, offset_of, padded, write_archive
 from trials.fuzz_rice import spec_reader
@@ -65,7 +65,7 @@ def test_a_payload_in_parts_reads_verifies_and_recovers(tmp_path, monkeypatch, o
     options = options | {"chunk_frames": 8}
     whole = Reader(new).read(write_archive(new, {"a": values}, **options)["a"])
     new.unlink()
-    monkeypatch.setattr(chunk_table, "_PART_BYTES", part_bytes)
+    monkeypatch.setattr(record_format, "_PART_BYTES", part_bytes)
     with featstore.Writer(path, **options) as writer:
         keys = [writer.write("a", values), writer.write_pieces("b", np.split(values, [5, 100]))]
     assert all(key.count(",") > 1 for key in keys)
@@ -91,7 +91,7 @@ def test_a_payload_in_parts_reads_verifies_and_recovers(tmp_path, monkeypatch, o
 @each_codec
 @pytest.mark.parametrize("part_bytes", [2**30, 100])
 def test_no_flipped_byte_gives_a_wrong_value(path, monkeypatch, options, part_bytes):
-    monkeypatch.setattr(chunk_table, "_PART_BYTES", part_bytes)
+    monkeypatch.setattr(record_format, "_PART_BYTES", part_bytes)
     key = write_archive(path, {"a": fbank(20, 2)}, chunk_frames=6, **options)["a"]
     reader, store = Reader(path), featstore.open(path)
     whole, noticed = reader.read(key), set()

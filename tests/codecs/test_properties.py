@@ -8,8 +8,7 @@ from ml_dtypes import bfloat16
 import featstore
 from featstore.codecs.encoding import Encoding, cut, time_first
 from featstore.codecs.lossless import ZSTD_PLANES
-from featstore.format.chunk_table import describe_payload
-from featstore.format.locator import locator_size
+from featstore.format.record import describe_payload, locator_size
 from samples import assert_same, on_grid
 from trials.arrays import DTYPES, KINDS, random_array, random_floats, random_shape
 

@@ -11,7 +11,7 @@ import featstore
 from featstore.archive.listing import list_archive
 from featstore.commands.verification import rows as naming
 from featstore.format.archive_index import Entries, Link, pack_index
-from featstore.format.cells import pack_cell
+from featstore.format.sample import pack_cell
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.store.catalog import save_index

@@ -10,10 +10,8 @@ import pytest
 import featstore
 from featstore import CorruptError, Reader, VersionError
 from featstore.codecs.rice.codec import GRID
-from featstore.format.blocks import pack_lead
-from featstore.format.checksum import crc32c, crc32c_at
+from featstore.format.blocks import crc32c, crc32c_at, pack_header, pack_lead
 from featstore.format.dtypes import FLOAT32
-from featstore.format.header import pack_header
 from featstore.format.layout import Layout
 from samples import offset_of, write_archive
 from trials.fuzz_rice import decoded_by_all

@@ -12,12 +12,11 @@ import other_processor
 from featstore.archive.scan import Scanner
 from featstore.codecs.lilcom.codec import LILCOM
 from featstore.codecs.lossless import ZSTD_PLANES
-from featstore.format import blocks, descriptor
-from featstore.format.checksum import crc32c, crc32c_at
-from featstore.format.chunk_table import Payload
+from featstore.format import blocks
+from featstore.format.blocks import crc32c, crc32c_at, pack_header
 from featstore.format.dtypes import FLOAT32
-from featstore.format.header import pack_header
 from featstore.format.layout import Layout
+from featstore.format.record import Payload, pack_descriptor
 from featstore.storage.location import Location
 from featstore.storage.source import LocalSource
 from samples import run_python
@@ -26,7 +25,7 @@ from samples import run_python
 def record(path, shape, chunk, codec=ZSTD_PLANES, frames=2**31, attrs=b""):
     layout = Layout(shape, FLOAT32, 0, frames, codec)
     count = layout.chunk_count
-    head = descriptor.pack_descriptor(
+    head = pack_descriptor(
         16, b"a", attrs, layout, Payload([len(chunk)] * count, [crc32c(chunk)] * count, frames)
     )
     path.write_bytes(pack_header() + head + chunk * count)

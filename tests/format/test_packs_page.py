@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import featstore
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from samples import flip, run_cli
 from trials.row_faults import packs_of
 

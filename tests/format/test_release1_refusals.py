@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import featstore
-from featstore.format import chunk_table
+from featstore.format import record as record_format
 from featstore.storage.location import Location
 from featstore.store.catalog import save_index
 from samples import assert_same, end_of, fbank, on_grid, place_of, write_archive
@@ -84,7 +84,7 @@ def test_release_1_refuses_by_key_by_id_and_in_a_scan(release_1, monkeypatch, rn
         kinds[f"{name}-table"] = array.T, options | {"chunk_frames": 50, "time_axis": 1}
         kinds[f"{name}-parts"] = array, options | {"chunk_frames": 50}
     for name, (array, options) in kinds.items():
-        monkeypatch.setattr(chunk_table, "_PART_BYTES", 2000 if "parts" in name else 2**30)
+        monkeypatch.setattr(record_format, "_PART_BYTES", 2000 if "parts" in name else 2**30)
         with featstore.Writer(release_1 / name) as writer:
             keys[name] = writer.write("a", array, **options)
         records = Path(writer.path).read_bytes()[: end_of(keys[name])]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from featstore import BatchSampler
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.loading.rng import random_bits
 from featstore.loading.sorted_positions import SortedPositions
 

@@ -13,8 +13,7 @@ import pytest
 import featstore
 from featstore import CorruptError, Reader, UsageError
 from featstore.format import zstd
-from featstore.format.checksum import crc32c
-from featstore.format.header import pack_header
+from featstore.format.blocks import crc32c, pack_header
 from featstore.reading import kernel_pipeline
 from featstore.reading.files import OpenFile
 from featstore.store import members

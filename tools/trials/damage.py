@@ -8,7 +8,7 @@ import numpy as np
 
 import featstore
 from featstore.commands.recover import recover
-from featstore.format.keys import parse_key
+from featstore.format.record import parse_key
 from featstore.storage.location import Location
 from trials.backends import Ours, Tally, array_for
 

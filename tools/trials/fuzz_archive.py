@@ -21,12 +21,11 @@ from featstore.archive.scan import Block, Scanner
 from featstore.commands.recover import recover
 from featstore.commands.verification.files import verify
 from featstore.commands.verification.findings import Findings
-from featstore.format import chunk_table, zstd
+from featstore.format import record, zstd
 from featstore.format.archive_index import LINK_SIZE, TRAILER_SIZE
-from featstore.format.blocks import INDEX, pack_lead
-from featstore.format.checksum import crc32c, crc32c_at
+from featstore.format.blocks import INDEX, crc32c, crc32c_at, pack_lead
 from featstore.format.layout import Array
-from featstore.format.locator import Locator
+from featstore.format.record import Locator
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from trials.chunks import mutate, random_frame_shape, random_values
@@ -77,7 +76,7 @@ def _write(rng: Generator, path: Path) -> tuple[dict[str, Array], dict[str, str]
                 dtype, options = KINDS[rng.integers(len(KINDS))]
                 arrays[id], attrs = values.astype(dtype), {"a": [1, {"b": "c"}]}
                 options = options | {"chunk_frames": rng.choice([2, 9, 500]), "attrs": attrs}
-                with patch.object(chunk_table, "_PART_BYTES", int(rng.choice([500, 2**30, 2**30]))):
+                with patch.object(record, "_PART_BYTES", int(rng.choice([500, 2**30, 2**30]))):
                     keys[id] = writer.write(id, arrays[id], **options)
                 if "relative_error" in options:
                     arrays[id] = featstore.Reader(path).read(keys[id])
@@ -118,7 +117,7 @@ def forge_record(rng: Generator, data: bytes, end: int, locator: Locator) -> byt
     """Changes the locator that ends at `end`, or its payload."""
     forged, table, last = bytearray(data), end - locator.size, end + sum(locator.sizes)
     parts = (table, end - 4), (end, last)
-    entries = end, end + chunk_table.ENTRY.size * locator.layout.chunk_count
+    entries = end, end + record.ENTRY.size * locator.layout.chunk_count
     start, stop = (*parts, entries)[rng.integers(2 + locator.layout.has_table)]
     forged[start:stop] = mutate(rng, data[start:stop], keep_size=True)
     if locator.layout.has_table:
@@ -135,7 +134,7 @@ def forge_record(rng: Generator, data: bytes, end: int, locator: Locator) -> byt
 
 def _repair_table(payload: memoryview, locator: Locator) -> None:
     """Gives each entry the checksum of whatever it now points at."""
-    entry = chunk_table.ENTRY
+    entry = record.ENTRY
     start = locator.layout.chunk_count * entry.size
     for number, (low, high, _) in enumerate(entry.iter_unpack(bytes(payload[:start]))):
         stop = high << 32 | low

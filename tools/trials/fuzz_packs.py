@@ -17,9 +17,9 @@ from featstore.commands.inspection.moments import measure
 from featstore.commands.inspection.totals import summarise, summarise_samples
 from featstore.commands.recover import recover
 from featstore.commands.verification.files import verify
-from featstore.format.cells import pack_cell
-from featstore.format.checksum import crc32c, crc32c_at
+from featstore.format.blocks import crc32c, crc32c_at
 from featstore.format.pack import LOCATOR_SIZE, PackDescriptor, pack_descriptor, parse_pack_locator
+from featstore.format.sample import pack_cell
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME

@@ -13,7 +13,7 @@ from numpy.random import Generator
 
 import featstore
 from featstore.archive.scan import Block, Scanner
-from featstore.format import chunk_table
+from featstore.format import record
 from featstore.format.archive_index import Entries, Link, fields_of_index, pack_index, parse_index
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
@@ -73,7 +73,7 @@ def _write(rng: Generator, path: Path) -> tuple[dict[str, Sample], dict[str, dic
                     "n": number(float(rng.integers(-300, 300))),
                     "raw": rng.bytes(rng.choice([0, 5, 700])),
                 }
-                with patch.object(chunk_table, "_PART_BYTES", int(rng.choice([500, 2**30]))):
+                with patch.object(record, "_PART_BYTES", int(rng.choice([500, 2**30]))):
                     keys[id] = writer.write(id, samples[id], attrs={"a": [1]})
                 for name in (name for name in kinds if "relative_error" in settings[name]):
                     samples[id][name] = featstore.Reader(path).read(keys[id][name])

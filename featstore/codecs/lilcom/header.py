@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from featstore.errors import CorruptError
-from featstore.format.header import BARE_MAGIC
+from featstore.format.blocks import BARE_MAGIC
 from featstore.native import kernel
 
 MAX_HEADER_BYTES = 160

@@ -19,7 +19,7 @@ from featstore.commands.pieces import (
 from featstore.commands.stored_samples import StoredSample, named_fields, stored_samples
 from featstore.commands.watch import Watch
 from featstore.errors import ExistsError, FeatstoreError, UsageError, storage_error
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.format.fields import Fields
 from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
 from featstore.jobs.report import Failure

@@ -27,10 +27,10 @@ from featstore.errors import (
     WrongKindError,
     quoted,
 )
-from featstore.format.descriptor import Descriptor
+from featstore.format.blocks import is_unstarted, resembles_header
 from featstore.format.fields import Field, Fields, listed
-from featstore.format.header import is_unstarted, resembles_header
 from featstore.format.layout import Array, Layout
+from featstore.format.record import Descriptor
 from featstore.jobs.conversion.copying import PIECE_BYTES, fetch_pieces
 from featstore.jobs.conversion.manifests import Migration
 from featstore.jobs.conversion.source_items import SourceFile, Sources, find_files

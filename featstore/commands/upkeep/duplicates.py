@@ -12,7 +12,7 @@ from featstore.archive.hiding import check_changeable, hide
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import ids_of
 from featstore.errors import CorruptError, DuplicateIdError, quoted
-from featstore.format.header import is_bare
+from featstore.format.blocks import is_bare
 from featstore.idset import IdSet
 from featstore.storage.access import open_source
 from featstore.storage.handles import default_cache

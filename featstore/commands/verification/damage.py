@@ -16,7 +16,7 @@ from featstore.commands.verification.expected import Expected
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.rows import RowNamer
 from featstore.errors import CorruptError
-from featstore.format import blocks, header
+from featstore.format import blocks
 from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields
 from featstore.format.layout import Array
@@ -91,7 +91,7 @@ class Survey:
                 mislisted += self._mislisted(found) if self._checks_entries else ()
             yield found
         if header_error:
-            if last is None and not header.resembles_header(self._source.start):
+            if last is None and not blocks.resembles_header(self._source.start):
                 raise header_error
             findings.damaged.append(Finding(self._name, 0, None, "the file header is damaged."))
         self._report_gaps(indexes)
@@ -118,10 +118,10 @@ class Survey:
     def _header_error(self) -> CorruptError | None:
         self._findings.files += 1
         try:
-            if not header.is_unstarted(self._source.start):
+            if not blocks.is_unstarted(self._source.start):
                 check_is_archive(self._source)
         except CorruptError as error:
-            if header.is_bare(self._source.start):
+            if blocks.is_bare(self._source.start):
                 raise
             return error
         return None

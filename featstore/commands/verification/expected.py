@@ -8,8 +8,8 @@ import numpy as np
 from featstore.errors import CorruptError
 from featstore.format.archive_index import Entry
 from featstore.format.layout import Array
-from featstore.format.locator import FINGERPRINT
 from featstore.format.pack import parse_run_key
+from featstore.format.record import FINGERPRINT
 from featstore.once import cached_property
 from featstore.store.index.format import StaleIndexError
 from featstore.store.index.packed_reader import PackedIndex

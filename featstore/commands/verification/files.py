@@ -24,8 +24,8 @@ from featstore.errors import (
     VersionError,
 )
 from featstore.format.archive_index import Entry
+from featstore.format.blocks import is_bare, resembles_header
 from featstore.format.fields import Fields, difference
-from featstore.format.header import is_bare, resembles_header
 from featstore.format.pack import is_run_key
 from featstore.jobs.interrupts import noting_interrupts
 from featstore.sources.handles import close_all

@@ -12,10 +12,9 @@ from featstore.archive.descriptor_pages import descriptor_pages
 from featstore.archive.listing import list_archive
 from featstore.errors import FeatstoreError, quoted
 from featstore.format.archive_index import Entry
-from featstore.format.checksum import hash_id
-from featstore.format.descriptor import Descriptor
-from featstore.format.locator import FINGERPRINT
+from featstore.format.blocks import hash_id
 from featstore.format.pack import is_run_key
+from featstore.format.record import FINGERPRINT, Descriptor
 from featstore.jobs.conversion.archive_rows import archive_rows
 from featstore.jobs.conversion.archive_samples import archive_samples
 from featstore.reading.arrays import fetch_slice, read_descriptors

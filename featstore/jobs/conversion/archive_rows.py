@@ -23,8 +23,7 @@ from featstore.format.pack import (
     parse_parameters,
     parse_run_key,
 )
-from featstore.format.row_choice import gathered
-from featstore.format.row_ids import as_row_ids, texts_of
+from featstore.format.row_ids import as_row_ids, gathered, texts_of
 from featstore.reading.arrays import fetch_slice
 from featstore.sources.choices import Choices
 from featstore.sources.handles import read_exactly

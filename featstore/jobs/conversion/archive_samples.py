@@ -9,12 +9,11 @@ from featstore.archive.fetch import RECOVER
 from featstore.archive.fetch_sample import fetch_sample_descriptor
 from featstore.errors import CorruptError, FeatstoreError, placed, quoted
 from featstore.format.archive_index import Entry
-from featstore.format.cells import parse_cell
-from featstore.format.checksum import hash_id
+from featstore.format.blocks import hash_id
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array
-from featstore.format.locator import RecordFingerprint
-from featstore.format.sample import Slot, parse_sample_key
+from featstore.format.record import RecordFingerprint
+from featstore.format.sample import Slot, parse_cell, parse_sample_key
 from featstore.reading.arrays import fetch_slice, run_plans
 from featstore.reading.files import OpenFile
 from featstore.reading.requests import Requests

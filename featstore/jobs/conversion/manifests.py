@@ -9,9 +9,8 @@ from itertools import chain
 from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
 from featstore.format.dtypes import FLOAT32
-from featstore.format.keys import split_check, with_check
 from featstore.format.layout import Layout
-from featstore.format.locator import FINGERPRINT
+from featstore.format.record import FINGERPRINT, split_check, with_check
 from featstore.jobs.conversion.array_names import ArrayNames, public_path
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.jobs.report import log

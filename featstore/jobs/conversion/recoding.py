@@ -12,7 +12,7 @@ from featstore.codecs.lilcom.codec import on_grid
 from featstore.errors import FeatstoreWarning, UsageError, quoted
 from featstore.format.dtypes import is_float, is_ml_dtype
 from featstore.format.layout import Array, Layout
-from featstore.format.locator import error_bits
+from featstore.format.record import error_bits
 from featstore.sources.items import SourceItem
 
 

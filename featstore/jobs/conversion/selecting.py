@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from featstore.errors import UnsupportedError
-from featstore.format.checksum import hash_id
+from featstore.format.blocks import hash_id
 from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.jobs.blocks import ids_of_items
 from featstore.sources.choices import as_texts, check_text

@@ -10,11 +10,9 @@ from featstore.codecs.lilcom.codec import LILCOM
 from featstore.codecs.samples import is_sample
 from featstore.codecs.tables import Column, Table, TableEncoding, rounding_errors
 from featstore.errors import FeatstoreError, UsageError
-from featstore.format.dtypes import is_float
+from featstore.format.dtypes import is_float, is_tensor
 from featstore.format.fields import FieldKind, Fields
-from featstore.format.row_choice import joined
-from featstore.format.row_ids import Strings, as_row_ids
-from featstore.format.tensors import is_tensor
+from featstore.format.row_ids import Strings, as_row_ids, joined
 from featstore.jobs.extraction.storing import Storing
 from featstore.jobs.output import JobWriter
 from featstore.jobs.packs import LEAST_ROWS, is_small

@@ -21,7 +21,7 @@ from featstore.errors import (
     UnknownIdError,
     WrongKindError,
 )
-from featstore.format.header import BARE_MAGIC
+from featstore.format.blocks import BARE_MAGIC
 from featstore.format.layout import Array
 from featstore.sources.hdf5.elsewhere import (
     check_parts,

@@ -7,8 +7,8 @@ from featstore.codecs.decoding import Slice
 from featstore.codecs.lilcom.codec import LILCOM
 from featstore.codecs.lilcom.header import MAX_HEADER_BYTES, read_header
 from featstore.errors import CorruptError
+from featstore.format.blocks import BARE_MAGIC
 from featstore.format.dtypes import FLOAT32
-from featstore.format.header import BARE_MAGIC
 from featstore.format.layout import Arithmetic, Layout
 from featstore.sources.lhotse.arithmetic import LONG_FRAMES, verdict_on
 from featstore.storage.access import backend_of

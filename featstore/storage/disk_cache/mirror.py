@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import parse_qsl, urlsplit
 
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.storage import posix
 from featstore.storage.disk_cache.options import CachedLocation
 from featstore.storage.location import Location

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 from featstore.errors import CorruptError, FeatstoreError, detached
-from featstore.format.header import MAGIC
+from featstore.format.blocks import MAGIC
 from featstore.storage.backend import Backend, Wanted
 from featstore.storage.disk_cache.folder import Fill, folder_for
 from featstore.storage.disk_cache.mirror import BLOCK, Mirror, mirror_name, split

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import IO, cast
 
 from featstore.errors import FeatstoreError, MissingFileError, StorageError
-from featstore.format.checksum import hash_id
+from featstore.format.blocks import hash_id
 from featstore.storage.backend import FileStatus, Wanted
 from featstore.storage.location import Location
 from featstore.storage.remote import ranges

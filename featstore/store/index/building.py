@@ -14,9 +14,8 @@ from featstore.archive.listing import Listing, list_archive
 from featstore.archive.packs import ListedRows
 from featstore.archive.removals import chosen_entries
 from featstore.errors import DuplicateIdError, FeatstoreWarning, UsageError, quoted
-from featstore.format import header as file_header
 from featstore.format.archive_index import Entries, Entry
-from featstore.format.checksum import crc32c, hash_id
+from featstore.format.blocks import crc32c, hash_id, is_bare
 from featstore.format.fields import difference
 from featstore.format.layout import Array
 from featstore.format.pack import is_run_key
@@ -301,7 +300,7 @@ def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
 
 def _list(location: Location, size: int) -> Listing:
     with closing(open_source(location)) as source:
-        if file_header.is_bare(source.start):
+        if is_bare(source.start):
             _warn(f"{location} is a bare archive, which has no ids, so the store leaves it out.")
             return Listing(str(location), size)
         listing = list_archive(source, size)

@@ -2,7 +2,7 @@
 
 import struct
 
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.storage.posix import read_at
 from featstore.store.index.format import BLOCK_BITS, HEADER_SIZE, Header, StaleIndexError
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from featstore.errors import CorruptError
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.format.fields import Fields, pack_fields, parse_fields
 
 BLOCK_BITS = 16

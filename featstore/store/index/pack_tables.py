@@ -9,7 +9,7 @@ import numpy as np
 
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError
-from featstore.format.cells import CHECKSUM_SIZE
+from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.layout import Array, Layout
 from featstore.format.pack import RowRun, parse_layouts
 from featstore.format.row_ids import RowIds, Strings

@@ -5,9 +5,9 @@ from itertools import chain
 
 import numpy as np
 
-from featstore.format.checksum import crc32c
+from featstore.format.blocks import crc32c
 from featstore.format.layout import Array
-from featstore.format.locator import FINGERPRINT
+from featstore.format.record import FINGERPRINT
 from featstore.format.row_ids import Strings
 from featstore.store.index.format import Header
 from featstore.store.index.pack_tables import PackTables, distinct, merged

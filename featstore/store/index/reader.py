@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from featstore.format.checksum import crc32c, hash_id
+from featstore.format.blocks import crc32c, hash_id
 from featstore.format.layout import Array
 from featstore.format.sample import parse_sample_key
 from featstore.native import kernel

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import featstore
-from featstore.format.tensors import to_array
+from featstore.format.dtypes import to_array
 from samples import assert_same, run_cli
 
 DTYPES = "bool uint8 int16 int64 float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2"

@@ -1,0 +1,453 @@
+"""A record, which holds one array: its key, its table of chunks, its locator and its descriptor."""
+
+import re
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.errors import CorruptError, UsageError, VersionError, quoted
+from featstore.format.blocks import (
+    LEAD_SIZE,
+    RECORD,
+    Lead,
+    crc32c,
+    crc32c_at,
+    hash_id,
+    pack_lead,
+    parse_lead,
+)
+from featstore.format.dtypes import code_of, dtype_of
+from featstore.format.layout import Arithmetic, FindCodec, Layout
+from featstore.format.limits import (
+    MAX_CHUNK_BYTES,
+    MAX_CHUNKS,
+    MAX_DESCRIPTOR_BYTES,
+    MAX_SHAPE_BYTES,
+)
+from featstore.format.text import decode_attrs, decode_id
+
+_NUMBER = re.compile(r"[0-9]{1,15}")
+_CHECK = re.compile(r"@[0-9a-f]{8}")
+_CHECK_SIZE = 9
+
+
+def format_key(offset: int, sizes: Iterable[int]) -> str:
+    return ",".join(map(str, (offset, *sizes)))
+
+
+def with_check(key: str, check: int) -> str:
+    return f"{key}@{check:08x}"
+
+
+def split_check(key: str) -> tuple[str, int | None]:
+    """The key without its check, and the check if it has one."""
+    if isinstance(key, str) and _CHECK.fullmatch(key[-_CHECK_SIZE:]):
+        return key[:-_CHECK_SIZE], int(key[1 - _CHECK_SIZE :], 16)
+    return key, None
+
+
+def is_parsed_by_lhotse(layout: Layout) -> bool:
+    """Whether the array's key goes without a check, so that Lhotse's own reader can take it."""
+    return layout.codec.name == "lilcom"
+
+
+def parse_key(key: str) -> list[int]:
+    """The offset of each chunk, then the end of the last."""
+    parts = split_check(key)[0].split(",", MAX_CHUNKS + 1) if isinstance(key, str) else []
+    if len(parts) > MAX_CHUNKS + 1:
+        problem = f"it names over {MAX_CHUNKS:,} chunks"
+    elif len(parts) < 2 or not all(map(_NUMBER.fullmatch, parts)):
+        problem = "a key is text such as '96,36911,8707': an offset, then each chunk's size"
+    else:
+        numbers = list(map(int, parts))
+        if min(numbers[1:]) >= 1 and max(numbers[1:]) <= MAX_CHUNK_BYTES:
+            return list(accumulate(numbers))
+        problem = f"a chunk has 1 to {MAX_CHUNK_BYTES:,} bytes"
+    raise UsageError(
+        f"malformed storage key {quoted(key)}: {problem}. To read by id, use featstore.open."
+    )
+
+
+ENTRY = struct.Struct("<IHI")  # the low and high bits of a chunk's end, and its masked checksum
+_PART_BYTES = 2**30
+
+
+class Payload(NamedTuple):
+    """What follows a descriptor, as that describes it."""
+
+    sizes: Sequence[int]  # of each part
+    checksums: Sequence[int]
+    part_frames: int  # from which a reader works out how many there are
+    digest: int = 0
+    table: bytes = b""  # which comes before the chunks
+
+
+def describe_payload(
+    layout: Layout,
+    sizes: Sequence[int],
+    checksums: Sequence[int],
+    chunks: Callable[[], Iterable[bytes]],
+) -> Payload:
+    """From each chunk's size and checksum."""
+    if not layout.has_table:
+        return Payload(sizes, checksums, layout.chunk_frames)
+    _, *ends = accumulate(sizes, initial=len(sizes) * ENTRY.size)
+    lows, highs = [end & 0xFFFFFFFF for end in ends], [end >> 32 for end in ends]
+    digest = crc32c(b"".join(map(ENTRY.pack, lows, highs, checksums)))
+    masked = [checksum ^ digest ^ n for n, checksum in enumerate(checksums)]
+    table, total = b"".join(map(ENTRY.pack, lows, highs, masked)), ends[-1]
+    part_frames = min(max(layout.frames // -(-total // _PART_BYTES), 1), 2**32 - 1)
+    count = -(-layout.frames // part_frames)
+    parts = [stop - start for start, stop in pairwise(total * n // count for n in range(count + 1))]
+    part_checksums = list(_checksums(parts, chain([table], chunks())))
+    return Payload(parts, part_checksums, part_frames, digest, table)
+
+
+def entries_for(wanted: range) -> tuple[int, int]:
+    """Their offset in the payload, and their size. The one before says where the first starts."""
+    first = max(wanted.start - 1, 0)
+    return first * ENTRY.size, (wanted.stop - first) * ENTRY.size
+
+
+def parse_entries(
+    data: bytes, wanted: range, layout: Layout, digest: int, payload_size: int
+) -> tuple[list[int], list[int]]:
+    """Each chunk's offset in the payload and then the last one's end, and their checksums."""
+    entries, table_size = list(ENTRY.iter_unpack(data)), layout.chunk_count * ENTRY.size
+    ends = [high << 32 | low for low, high, _ in entries]
+    bounds = ends if wanted.start else [table_size, *ends]
+    if not table_size <= bounds[0] < bounds[-1] <= payload_size or not all(
+        0 < stop - start <= MAX_CHUNK_BYTES for start, stop in pairwise(bounds)
+    ):
+        raise CorruptError(f"its table of chunks is damaged near chunk {wanted.start}.")
+    masked = [checksum for _, _, checksum in entries[-len(wanted) :]]
+    return bounds, [value ^ digest ^ n for n, value in zip(wanted, masked, strict=True)]
+
+
+def _checksums(sizes: Iterable[int], pieces: Iterator[bytes]) -> Iterator[int]:
+    rest = b""
+    for left in sizes:
+        checksum = 0
+        while left:
+            rest = rest or next(pieces)
+            taken, rest = rest[:left], rest[left:]
+            checksum, left = crc32c(taken, checksum), left - len(taken)
+        yield checksum
+
+
+_TAIL = struct.Struct("<QIIBBbBBBI")
+
+
+class RecordFingerprint(NamedTuple):
+    """What a store's index expects of a record."""
+
+    id_hash: int
+    checksum: int  # the locator's
+
+
+FINGERPRINT = struct.Struct("<QI")  # as many of them travel together
+
+
+class Locator(NamedTuple):
+    layout: Layout
+    sizes: Sequence[int]  # of each part. Without a table of chunks, those are the chunks.
+    checksums: Sequence[int]
+    id_hash: int
+    descriptor_size: int
+    checksum: int  # covers the offset, the id's hash and every chunk's checksum
+    digest: int  # of the table of chunks
+
+    @property
+    def size(self) -> int:
+        return locator_size(self.layout, len(self.sizes), self.digest)
+
+    @property
+    def fingerprint(self) -> RecordFingerprint:
+        return RecordFingerprint(self.id_hash, self.checksum)
+
+    @property
+    def check(self) -> int:
+        """What a key's check must be. A sample's field has no descriptor of its own."""
+        return self.checksum if self.descriptor_size else self.id_hash % 2**32
+
+
+def locator_reach(chunks: int) -> int:
+    """How far before the first chunk the locator can start."""
+    return 8 * chunks + MAX_SHAPE_BYTES + _TAIL.size
+
+
+def locator_size(layout: Layout, parts: int, digest: int) -> int:
+    return 8 * parts + len(_pack_shape(layout, digest)) + _TAIL.size
+
+
+def pack_locator(
+    offset: int, layout: Layout, payload: Payload, id_hash: int, descriptor_size: int
+) -> bytes:
+    """The locator of a record whose payload is at `offset`."""
+    parts, shape = [0] * (2 * len(payload.sizes)), _pack_shape(layout, payload.digest)
+    parts[::2], parts[1::2] = payload.sizes, payload.checksums
+    tail = _TAIL.pack(
+        id_hash,
+        descriptor_size,
+        payload.part_frames,
+        layout.codec.number,
+        code_of(layout.dtype),
+        layout.tick_power,
+        layout.arithmetic,
+        layout.time_axis,
+        len(shape),
+        0,
+    )
+    body = struct.pack(f"<{len(parts)}I", *parts) + shape + tail[:-4]
+    return body + crc32c_at(offset, body).to_bytes(4, "little")
+
+
+def has_room_for_shape(layout: Layout) -> bool:
+    return len(_pack_shape(layout, 2**32 - 1)) <= MAX_SHAPE_BYTES
+
+
+def error_bits(relative_error: float) -> int:
+    return int.from_bytes(struct.pack("<f", relative_error), "little")
+
+
+@lru_cache(64)
+def error_of(bits: int) -> float:
+    return float(str(np.frombuffer(bits.to_bytes(4, "little"), "<f4")[0]))
+
+
+def parse_locator(offset: int, before: bytes, find_codec: FindCodec) -> Locator:
+    """The locator at the end of `before`, the bytes that lead up to `offset`."""
+    tail_start = len(before) - _TAIL.size
+    if tail_start < 0:
+        raise _missing(offset)
+    id_hash, descriptor_size, *coding, shape_size, checksum = _TAIL.unpack_from(before, tail_start)
+    if shape_size > min(MAX_SHAPE_BYTES, tail_start):
+        raise _missing(offset)
+    layout, count, digest, problem = _parse_layout(
+        find_codec, before[tail_start - shape_size : tail_start], *coding
+    )
+    start = tail_start - shape_size - 8 * count
+    if not 0 < count <= MAX_CHUNKS or start < 0 or crc32c_at(offset, before[start:-4]) != checksum:
+        raise _missing(offset)
+    if layout is None:
+        raise VersionError(f"the record at byte {offset:,} has {problem}: upgrade featstore.")
+    table = struct.unpack_from(f"<{2 * count}I", before, start)
+    sizes = table[::2]
+    if problem or min(sizes) < 1 or max(sizes) > MAX_CHUNK_BYTES:
+        reason = problem or "a chunk's size is out of range"
+        raise CorruptError(f"the record at byte {offset:,} is invalid: {reason}.")
+    return Locator(layout, sizes, table[1::2], id_hash, descriptor_size, checksum, digest)
+
+
+@lru_cache(1024)  # Arrays of one shape are common, and for small ones this is much of the work.
+def _parse_layout(
+    find_codec: FindCodec,
+    packed_shape: bytes,
+    part_frames: int,
+    codec_number: int,
+    dtype_code: int,
+    tick_power: int,
+    arithmetic: int,
+    time_axis: int,
+) -> tuple[Layout | None, int, int, str | None]:
+    """The layout if it is known, the parts (0 for nonsense), the digest, and what is wrong."""
+    numbers = _parse_shape(packed_shape)
+    if numbers is None or part_frames == 0 or time_axis >= max(len(numbers), 1):
+        return None, 0, 0, None
+    parts = 1 if 0 in numbers or not numbers else -(-numbers[time_axis] // part_frames)
+    codec, dtype = find_codec(codec_number), dtype_of(dtype_code)
+    if codec is None or dtype is None or arithmetic not in list(Arithmetic):
+        return (
+            None,
+            parts,
+            0,
+            f"codec {codec_number}, dtype {dtype_code} and arithmetic {arithmetic}",
+        )
+    layout = Layout(
+        numbers, dtype, time_axis, part_frames, codec, tick_power, Arithmetic(arithmetic)
+    )
+    if not codec.parameters:
+        return layout, parts, 0, layout.broken_rule()
+    if len(numbers) <= codec.parameters + time_axis:
+        return layout, parts, 0, "its codec's parameters are missing"
+    chunk_frames, digest, *error = numbers[-codec.parameters :]
+    if not (chunk_frames and 1 <= digest <= 2**32 and all(0 < e < error_bits(1) for e in error)):
+        return layout, parts, 0, "its codec's parameters are out of range"
+    layout = layout._replace(
+        shape=numbers[: -codec.parameters],
+        chunk_frames=chunk_frames,
+        relative_error=error_of(*error) if error else 0.0,
+    )
+    is_split = parts > 1 and not layout.has_table
+    return (
+        layout,
+        parts,
+        digest - 1,
+        "its only chunk is in parts" if is_split else layout.broken_rule(),
+    )
+
+
+def _pack_shape(layout: Layout, digest: int) -> bytes:
+    """With the codec's parameters. None of those is 0, so older readers count the parts right."""
+    if not layout.codec.parameters:
+        return _pack_numbers(layout.shape)
+    parameters = layout.chunk_frames, digest + 1, error_bits(layout.relative_error)
+    return _pack_numbers(layout.shape + parameters[: layout.codec.parameters])
+
+
+@lru_cache(1024)
+def _pack_numbers(numbers: tuple[int, ...]) -> bytes:
+    packed = bytearray()
+    for size in numbers:
+        while size >= 128:
+            packed.append(size & 127 | 128)
+            size >>= 7
+        packed.append(size)
+    return bytes(packed)
+
+
+def _missing(offset: int) -> CorruptError:
+    return CorruptError(f"no intact descriptor ends at byte {offset:,}.")
+
+
+def _parse_shape(packed: bytes) -> tuple[int, ...] | None:
+    shape, size, shift = [], 0, 0
+    for byte in packed:
+        if shift and byte == 0:
+            return None  # Not the shortest form.
+        size |= (byte & 127) << shift
+        shift += 7
+        if byte < 128:
+            shape.append(size)
+            size = shift = 0
+    return None if shift else tuple(shape)
+
+
+_LABEL = struct.Struct("<IH")  # the sizes of the descriptor and of the id
+_TAGGED = struct.Struct("<BI")
+ATTRS_TAG = 1
+PREFIX_SIZE = LEAD_SIZE + _LABEL.size
+
+
+class Descriptor(NamedTuple):
+    id: str
+    attrs: dict[str, Any]
+    locator: Locator
+    offset: int  # of the first chunk
+    row_key: str = ""  # of a packed row, whose locator is made up from its pack's descriptor
+
+    @property
+    def key(self) -> str:
+        """The key that users get. Empty for a sample's number or short text, which has none."""
+        return self.place if is_parsed_by_lhotse(self.locator.layout) else self.checked_key
+
+    @property
+    def checked_key(self) -> str:
+        return self.row_key or (self.place and with_check(self.place, self.locator.check))
+
+    @property
+    def place(self) -> str:
+        """A record's key without its check."""
+        return format_key(self.offset, self.locator.sizes) if self.locator.sizes else ""
+
+
+class Label(NamedTuple):
+    lead: Lead | None
+    id: bytes
+    tagged: dict[int, bytes]
+
+
+def pack_descriptor(
+    offset: int,
+    id: bytes,
+    attrs: bytes,
+    layout: Layout,
+    payload: Payload,
+) -> bytes:
+    """The descriptor of a record that starts at `offset`."""
+    rest = locator_size(layout, len(payload.sizes), payload.digest)
+    label = pack_label(offset, RECORD, id, {ATTRS_TAG: attrs}, rest, sum(payload.sizes))
+    size = len(label) + rest
+    return label + pack_locator(offset + size, layout, payload, hash_id(id), size)
+
+
+def pack_label(
+    offset: int, kind: bytes, id: bytes, tagged: Mapping[int, bytes], rest: int, body: int
+) -> bytes:
+    """With the lead. The descriptor has `rest` more bytes, and then the block has `body`."""
+    extras = b"".join(_TAGGED.pack(tag, len(data)) + data for tag, data in tagged.items() if data)
+    size = PREFIX_SIZE + len(id) + len(extras) + 4 + rest
+    label = _LABEL.pack(size, len(id)) + id + extras
+    checksum = crc32c_at(offset, label).to_bytes(4, "little")
+    return pack_lead(offset, kind, size + body) + label + checksum
+
+
+def descriptor_size(offset: int, prefix: bytes, record_size: int) -> int:
+    """The size that a record's first PREFIX_SIZE bytes claim for its descriptor."""
+    size = _LABEL.unpack_from(prefix, LEAD_SIZE)[0] if len(prefix) >= PREFIX_SIZE else 0
+    if not PREFIX_SIZE < size <= min(record_size, MAX_DESCRIPTOR_BYTES):
+        raise damaged(offset)
+    return int(size)
+
+
+def parse_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Descriptor:
+    """The descriptor that is exactly `data`, at `offset`."""
+    locator = parse_locator(offset + len(data), data, find_codec)
+    label = parse_label(offset, data, len(data) - locator.size)
+    if (
+        label.lead != Lead(RECORD, len(data) + sum(locator.sizes))
+        or len(data) != locator.descriptor_size
+        or hash_id(label.id) != locator.id_hash
+    ):
+        raise damaged(offset)
+    attrs = decode_attrs(label.tagged.get(ATTRS_TAG, b""))
+    return Descriptor(decode_id(label.id), attrs, locator, offset + len(data))
+
+
+def parse_label(offset: int, descriptor: bytes, end: int) -> Label:
+    """The lead and the label, which are the descriptor's first `end` bytes."""
+    end -= 4
+    if end <= PREFIX_SIZE or crc32c_at(offset, descriptor[LEAD_SIZE:end]) != int.from_bytes(
+        descriptor[end : end + 4], "little"
+    ):
+        raise damaged(offset)
+    size, id_size = _LABEL.unpack_from(descriptor, LEAD_SIZE)
+    id_end = PREFIX_SIZE + id_size
+    if size != len(descriptor) or not PREFIX_SIZE < id_end <= end:
+        raise damaged(offset)
+    tagged = _parse_tagged(offset, descriptor[id_end:end])
+    return Label(parse_lead(offset, descriptor), descriptor[PREFIX_SIZE:id_end], tagged)
+
+
+def guess_id(prefix: bytes) -> str | None:
+    """The id that a damaged record's first bytes seem to hold. For messages only."""
+    if len(prefix) <= PREFIX_SIZE:
+        return None
+    id_size = _LABEL.unpack_from(prefix, LEAD_SIZE)[1]
+    id = prefix[PREFIX_SIZE : PREFIX_SIZE + id_size]
+    # The locator holds the id's hash, so finding that nearby confirms the guess.
+    # A sample's have its upper half, and then a descriptor size of 0.
+    hashed = hash_id(id).to_bytes(8, "little")
+    confirmed = id and (hashed in prefix or hashed[4:] + bytes(4) in prefix)
+    return id.decode(errors="replace") if confirmed else None
+
+
+def _parse_tagged(offset: int, data: bytes) -> dict[int, bytes]:
+    tagged, at = {}, 0
+    while at < len(data):
+        if at + _TAGGED.size > len(data):
+            raise damaged(offset)
+        tag, size = _TAGGED.unpack_from(data, at)
+        at += _TAGGED.size + size
+        if at > len(data):
+            raise damaged(offset)
+        tagged[tag] = data[at - size : at]
+    return tagged
+
+
+def damaged(offset: int) -> CorruptError:
+    return CorruptError(f"the descriptor at byte {offset:,} is damaged.")
