@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,6 +117,9 @@ class Group:
     # From an item's id to where the item is, for messages. It must pickle.
     describe: Callable[[str], str] = quoted
     versions: tuple[FileVersion, ...] = ()  # The values are right only while these are unchanged.
+    # If the items lie in different files: for each, those of `versions` that are its own. `select`
+    # drops the versions that no item needs, so that a changed file fails only its own items.
+    item_versions: Sequence[tuple[FileVersion, ...]] = ()
 
     def __len__(self) -> int:
         return count_of(self.ids)
@@ -135,8 +139,15 @@ class Group:
         items, attrs = np.flatnonzero(mask), self.encoded_attrs
         if len(items) == len(self):
             return self
+        versions, item_versions = self.versions, self.item_versions
+        if item_versions:
+            item_versions = [item_versions[item] for item in items.tolist()]
+            unneeded = set(chain(*self.item_versions)).difference(*item_versions)
+            versions = tuple(version for version in versions if version not in unneeded)
         return replace(
             self,
+            versions=versions,
+            item_versions=item_versions,
             ids=chosen_ids(self.ids, items),
             columns={name: column.select(items) for name, column in self.columns.items()},
             encoded_attrs=attrs if isinstance(attrs, bytes) else chosen_strings(attrs, items),
