@@ -28,7 +28,6 @@ from featstore.loading.frames import FrameBatches
 from featstore.loading.prefetch import Batches
 from featstore.loading.sampler import BatchSampler
 from featstore.reader import Reader, read_batch
-from featstore.storage.forks import guard_forks as _guard_forks
 from featstore.storage.handles import HandleCache
 from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.joining import join
@@ -113,8 +112,6 @@ __all__ = [
     "remove",
     "verify",
 ]
-
-_guard_forks()
 
 
 def __getattr__(name: str) -> Any:

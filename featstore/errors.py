@@ -1,6 +1,10 @@
 """Errors and warnings. Each error derives from `FeatstoreError` and from the fitting builtin."""
 
 import errno
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 
 class FeatstoreError(Exception):
@@ -76,6 +80,32 @@ class PrecisionWarning(FeatstoreWarning):
 
 class ArithmeticWarning(FeatstoreWarning):
     """A legacy chunk's values depend on the processor that wrote it, which is unknown."""
+
+
+_collected: ContextVar[list[Warning] | None] = ContextVar("warnings", default=None)
+
+
+def warn(message: str, category: type[Warning] = FeatstoreWarning, stacklevel: int = 1) -> None:
+    """As `warnings.warn`, unless the caller is inside `collecting_warnings`."""
+    collected = _collected.get()
+    if collected is None:
+        warnings.warn(message, category, stacklevel=stacklevel + 1)
+    else:
+        collected.append(category(message))
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[Warning]]:
+    """Gathers this thread's calls of `warn` in a list, and shows none of them.
+
+    Unlike `warnings.catch_warnings`, it changes nothing for the rest of the process.
+    """
+    collected: list[Warning] = []
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
 
 
 _BY_ERRNO: dict[int | None, tuple[type[StorageError], str]] = {

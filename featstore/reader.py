@@ -7,6 +7,7 @@ from featstore.errors import UsageError
 from featstore.format.layout import Array
 from featstore.reading.arrays import read_arrays
 from featstore.reading.casts import DTypeLike, as_dtype
+from featstore.reading.files import import_libraries
 from featstore.reading.padded import BatchOptions, read_padded
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
 from featstore.storage.disk_cache.options import CacheOptions, through
@@ -37,6 +38,7 @@ class Reader:
             CacheOptions.of(cache, cache_bytes), Location(path, storage_options)
         )
         self._handles = handles or default_cache()
+        import_libraries(self._location)
 
     @property
     def path(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from featstore.errors import UnsupportedError
+from featstore.extras import load
 from featstore.format.layout import Array
 
 DType = np.dtype[Any]
@@ -39,8 +40,7 @@ def dtype_of(code: int) -> DType | None:
         return NUMPY_DTYPES[code - 1]
     if not 1 <= code - len(NUMPY_DTYPES) <= len(ML_DTYPE_NAMES):
         return None
-    import ml_dtypes
-
+    ml_dtypes = load("ml_dtypes")
     dtype: DType = np.dtype(getattr(ml_dtypes, ML_DTYPE_NAMES[code - len(NUMPY_DTYPES) - 1]))
     return dtype
 

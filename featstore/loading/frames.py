@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
@@ -55,8 +56,6 @@ class FrameEpochs:
 
     def run(self, plan: FramePlan, reads: Generator[Columns, None, None], opened: OpenPass) -> Pass:
         """No local variable here holds a batch, so the loop's reference is the last."""
-        from concurrent.futures import ThreadPoolExecutor
-
         steps, is_left = mix(plan, reads), Event()
         count, epoch = len(plan), plan.options.epoch
 
@@ -137,8 +136,6 @@ def reads_of(plan: FramePlan) -> Iterator[Runs]:
 
 def read_all(plan: FramePlan, threads: int) -> Generator[Columns, None, None]:
     """With one thread it is the caller's, whose cache then holds the values."""
-    from concurrent.futures import ThreadPoolExecutor
-
     reads = reads_of(plan)
     if threads == 1:
         yield from map(plan.frames.read, reads)

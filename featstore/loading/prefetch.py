@@ -3,8 +3,9 @@
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,6 @@ from featstore.loading.batch import BatchRequest, Loaded
 from featstore.loading.epoch_counter import OpenPass
 from featstore.loading.epochs import EpochPlan, load_batch
 from featstore.native import kernel
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 DEFAULT_PREFETCH_BYTES = 2**27
 _SPARE_BATCHES = 2  # beyond one for each thread; more would only take memory
@@ -80,8 +78,6 @@ class _Reader:
         self.skipped = 0
 
     def run(self, opened: OpenPass) -> Pass:
-        from concurrent.futures import ThreadPoolExecutor
-
         pool = ThreadPoolExecutor(self._threads, thread_name_prefix="featstore-prefetch")
         ahead: deque[tuple[Future[Loaded], int]] = deque()
         ready: list[Loaded] = []

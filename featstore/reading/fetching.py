@@ -13,6 +13,7 @@ from featstore.errors import (
 )
 from featstore.reading.files import OpenFile
 from featstore.reading.pipeline import Failures, Fetcher
+from featstore.reading.remote import RemoteFetch
 from featstore.reading.requests import Requests
 from featstore.storage.access import backend_of, distrust, open_source
 from featstore.storage.handles import HandleCache, borrow_handle, discard_handle
@@ -72,8 +73,6 @@ class Fetching(Generic[F]):
         for number in numbers:
             (waiting if backend_of(files[number]).has_descriptors else in_rounds).append(number)
         if in_rounds:
-            from featstore.reading.remote import RemoteFetch
-
             fetch = RemoteFetch(self.requests, self._handles, self.pipeline)
             waiting += fetch.run(in_rounds)
             self._sources |= fetch.sources

@@ -14,6 +14,7 @@ from featstore.archive.moves import compacted_error, was_compacted
 from featstore.archive.packs import fetch_row
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, MissingFileError, UsageError, WrongKindError, placed
+from featstore.extras import load
 from featstore.format import blocks
 from featstore.format.pack import parse_row_key
 from featstore.format.record import Descriptor, parse_key, split_check
@@ -21,12 +22,21 @@ from featstore.format.sample import SampleDescriptor
 from featstore.reading.requests import Requests
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.lhotse.bare import fetch_bare
-from featstore.storage.access import open_source
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Plan, Source
 
 if TYPE_CHECKING:
     from featstore.sources.hdf5.reader import Hdf5File
+
+_HDF5_READER = "featstore.sources.hdf5.reader"
+
+
+def import_libraries(location: Location) -> None:
+    """Imports what a read of this file will need, so that no read on a thread has to."""
+    backend_of(location)
+    if location.name.endswith((".h5", ".hdf5")):
+        load(_HDF5_READER)
 
 
 class Kind(Enum):
@@ -65,9 +75,7 @@ class OpenFile:
             if self.kind == Kind.ARCHIVE:
                 check_is_archive(source)
             elif self.kind == Kind.HDF5:
-                from featstore.sources.hdf5 import reader as hdf5
-
-                self._hdf5 = hdf5.Hdf5File(source)
+                self._hdf5 = load(_HDF5_READER).Hdf5File(source)
         except BaseException:
             source.close()
             raise

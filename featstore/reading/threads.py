@@ -2,20 +2,16 @@
 
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TYPE_CHECKING, TypeVar
-
-if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
 @cache
-def _pool(pid: int) -> "ThreadPoolExecutor":
+def _pool(pid: int) -> ThreadPoolExecutor:
     """By process, since a fork keeps a pool but not its threads."""
-    from concurrent.futures import ThreadPoolExecutor
-
     return ThreadPoolExecutor(64, thread_name_prefix="featstore-batch")
 
 

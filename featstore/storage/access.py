@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 from featstore.errors import FeatstoreError
+from featstore.extras import load
 from featstore.storage.backend import Backend, FileStatus, Wanted
 from featstore.storage.disk_cache.options import CachedLocation
 from featstore.storage.local import LocalBackend
@@ -63,14 +64,12 @@ def distrust(source: Source) -> bool:
 
 @cache
 def _caching(scheme: str | None) -> Backend:
-    from featstore.storage.disk_cache.reading import CachingBackend
-
     origin = _LOCAL if scheme is None else _remote_backend(scheme)
-    return cast("Backend", CachingBackend(origin, read_each))
+    return cast(
+        "Backend", load("featstore.storage.disk_cache.reading").CachingBackend(origin, read_each)
+    )
 
 
 @cache
 def _remote_backend(scheme: str) -> Backend:
-    from featstore.storage.remote.schemes import backend_for  # asyncio is slow to load
-
-    return backend_for(scheme)
+    return cast("Backend", load("featstore.storage.remote.schemes").backend_for(scheme))

@@ -40,16 +40,18 @@ class Backend(Protocol):
     """It has no state of a caller's, and threads may share it. `access.backend_of` finds one."""
 
     can_list: bool  # folders, and so match patterns
-    can_lock: bool  # with `LockedFile`, and so tell a dead writer's files from a live one's
-    # Whether a file grows in place, so that it may be open, unfinished or longer than it was.
-    # Otherwise it is written elsewhere, and appears whole.
+    # Whether its files are on a disk or a mount of this machine. Then they have paths that `os` and
+    # other libraries can use, can be locked, grow in place, and are cheap to look at. Other files
+    # are written elsewhere, and appear whole.
+    is_local: bool
+    can_lock: bool
     can_append: bool
+    has_paths: bool
+    has_cheap_requests: bool
     is_shared: bool  # Whether other processes see what this one writes.
-    has_paths: bool  # Whether `os`, and other libraries, can use a location's `path`.
     # Whether a source has an `fd`, and so takes a place in the handle cache. Otherwise a batch's
     # ranges are fetched together, by `read_each`.
     has_descriptors: bool
-    has_cheap_requests: bool  # so that a file is worth a look, where its name might be trusted
     retries: bool  # Whether a `StorageError` comes only after several attempts.
     requests_at_once: int  # how many are worth making side by side
     read_ahead: int  # bytes that are worth one request, for a file that is read in order

@@ -15,7 +15,7 @@ from featstore.storage.source import Cursor, LocalSource, Source
 
 
 class LocalBackend:
-    can_list = can_lock = can_append = is_shared = True
+    is_local = can_list = can_lock = can_append = is_shared = True
     has_paths = has_descriptors = has_cheap_requests = True
     retries = False
     requests_at_once = 1

@@ -11,9 +11,7 @@ import resource
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
 from itertools import tee
 
 MACHINE = os.uname().nodename
@@ -164,18 +162,6 @@ def is_running(process: int) -> bool:
     except OSError:
         return False
     return True
-
-
-def precede_forks(prepare: Callable[[], object]) -> None:
-    """Wraps `os.fork`, so that `prepare` runs before any handler that `at_fork` was given."""
-    fork = os.fork
-
-    @wraps(fork)
-    def prepared_fork() -> int:
-        prepare()
-        return fork()
-
-    os.fork = prepared_fork
 
 
 def die_with(parent: int) -> None:

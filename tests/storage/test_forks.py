@@ -1,89 +1,127 @@
-import importlib
-import os
-import sys
-import threading
+"""A fork never leaves a child hanging, and featstore changes nothing about forking."""
+
+import json
 
 import pytest
 
 from samples import fbank, run_python, write_archive, write_hdf5
 
-FORK_DURING_FIRST_USE = """
-import os, signal, sys, threading, time, warnings
+# Each makes an object, and returns the function that uses it for the first time.
+FIRST_USES = """
+import json, os, signal, sys, threading, warnings
 import featstore
-folder, url = sys.argv[1:]
+folder, url, name = sys.argv[1:]
 warnings.simplefilter("ignore", DeprecationWarning)
 
 
 def batches():
     store = featstore.open(folder + "/a.lca")
-    next(store.batches(featstore.BatchSampler(store.lengths, batch_size=1)))
+    sampler = featstore.BatchSampler(store.lengths, batch_size=1)
+    return lambda: next(store.batches(sampler))
 
 
-def write():
-    with featstore.Writer(f"memory://{os.getpid()}/a") as writer:
-        writer.write("a", [1.0])
+def hdf5():
+    reader = featstore.Reader(folder + "/a.h5")
+    return lambda: reader.read("a")
 
 
-class Slow:
-    "Holds the thread inside one import, until the fork is under way."
+def http():
+    reader = featstore.Reader(url + "/a.lca")
+    return lambda: reader.read(open(folder + "/key").read())
+
+
+def s3():
+    "The server takes the folder for a bucket."
+    options = {"endpoint_url": url, "key": "k", "secret": "s"}
+    reader = featstore.Reader("s3://bucket/a.lca", storage_options=options)
+    return lambda: reader.read(open(folder + "/key").read())
+
+
+def memory():
+    writer = featstore.Writer(f"memory://{os.getpid()}/a")
+    return lambda: (writer.write("a", [1.0]), writer.close())
+
+
+class Pause:
+    "Holds another thread inside its first import, if it makes one, until the child has ended."
 
     def find_spec(self, name, *_):
-        if name == module and not reached.is_set():
-            spec = next(filter(None, (f.find_spec(name, *_) for f in sys.meta_path[1:])))
-            run = spec.loader.exec_module
-            spec.loader.exec_module = lambda m: (reached.set(), time.sleep(0.1), run(m))
+        if threading.current_thread() is thread and not reached.is_set():
+            spec = next(filter(None, (f.find_spec(name, *_) for f in sys.meta_path[1:])), None)
+            if spec and name == (paused_in or name):
+                imported.append(name)
+                run = spec.loader.exec_module
+                spec.loader.exec_module = lambda m: (reached.set(), may_go_on.wait(), run(m))
             return spec
 
 
-def status_of(work):
+def fork_during(work):
+    global thread
+    sys.meta_path.insert(0, Pause())
+    thread = threading.Thread(target=lambda: (work(), reached.set()))
+    thread.start()
+    assert reached.wait(30)
     if not (pid := os.fork()):
-        signal.alarm(30)
-        work()
+        signal.alarm(10)
+        try:
+            make()()
+        except featstore.UsageError as error:
+            os._exit(3 if "was forked while another thread was importing" in str(error) else 1)
         os._exit(0)
-    return os.waitpid(pid, 0)[1]
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    may_go_on.set()
+    thread.join()
+    print(json.dumps([imported, status]))
 
 
-def trial():
-    sys.meta_path.insert(0, Slow())
-    threading.Thread(target=use, daemon=True).start()
-    assert reached.wait(20), module
-    os._exit(status_of(use) != 0)
-
-
-reached = threading.Event()
-for module, use in {
-    "concurrent.futures.thread": batches,
-    "h5py._hl.files": lambda: featstore.Reader(folder + "/a.h5").read("a"),
-    "aiohttp.client": lambda: featstore.open(url + "/a.lca")["a"],
-    "fsspec.implementations.memory": write,
-}.items():
-    print(module in sys.modules or status_of(trial))
+make, imported, paused_in = globals()[name], [], None
+reached, may_go_on = threading.Event(), threading.Event()
 """
 
 
-def test_a_child_forked_during_a_first_use_can_do_the_same(tmp_path, server):
-    write_archive(tmp_path / "a", {"a": fbank(9)})
+@pytest.fixture
+def run_first_use(tmp_path, server):
+    (tmp_path / "key").write_text(write_archive(tmp_path / "a", {"a": fbank(9)})["a"])
+    write_archive(tmp_path / "bucket" / "a", {"a": fbank(9)})
     write_hdf5(tmp_path / "a.h5", {"a": fbank(9)})
-    result = run_python(FORK_DURING_FIRST_USE, tmp_path, server.url)
-    assert (result.stdout.split(), result.stderr) == (["0"] * 4, "")
+
+    def run(name, code):
+        result = run_python(FIRST_USES + code, tmp_path, server.url, name)
+        assert not result.stderr, result.stderr
+        return json.loads(result.stdout)
+
+    return run
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_fork_does_not_wait_for_a_program_that_runs_inside_an_import(tmp_path, monkeypatch):
-    (tmp_path / "program.py").write_text("import sys; sys.began.set(); sys.may_end.wait(30)")
-    monkeypatch.syspath_prepend(tmp_path)
-    for name in ("began", "may_end"):
-        monkeypatch.setattr(sys, name, threading.Event(), raising=False)
-    thread = threading.Thread(target=importlib.import_module, args=["program"])
-    thread.start()
-    sys.began.wait()
-    if not (pid := os.fork()):
-        os._exit(0)
-    was_importing = thread.is_alive()
-    sys.may_end.set()
-    thread.join()
-    del sys.modules["program"]
-    assert (was_importing, os.waitpid(pid, 0)[1]) == (True, 0)
+@pytest.mark.parametrize("name", ["batches", "hdf5", "http", "s3", "memory"])
+def test_a_first_use_imports_nothing_so_a_forked_child_can_do_the_same(run_first_use, name):
+    code = """
+use = make()
+before = set(sys.modules)
+fork_during(use)
+assert set(sys.modules) == before, set(sys.modules) - before
+"""
+    assert run_first_use(name, code) == [[], 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("hdf5", "h5py._hl.files"),
+        ("http", "aiohttp.client"),
+        ("memory", "fsspec.implementations.memory"),
+    ],
+)
+def test_a_child_forked_while_a_reader_is_made_is_refused_and_does_not_hang(
+    run_first_use, name, module
+):
+    code = f"paused_in = {module!r}; fork_during(lambda: make()())"
+    assert run_first_use(name, code) == [[module], 3]
+
+
+def test_importing_featstore_leaves_fork_as_it_is():
+    code = "import os; fork = os.fork; import featstore; print(os.fork is fork)"
+    assert run_python(code).stdout == "True\n"
 
 
 FORK_DURING_A_CACHED_PROPERTY = """

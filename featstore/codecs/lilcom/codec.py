@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from featstore.codecs.lilcom.header import ChunkHeader
+from featstore.extras import load
 from featstore.format import limits
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Arithmetic, Array, Codec, Layout
@@ -59,8 +60,7 @@ def has_diverged(values: Array, tick_power: int) -> bool:
 @cache
 def local_arithmetic() -> Arithmetic:
     """The arithmetic of the `lilcom` package on this machine, and so of Lhotse's reader."""
-    import lilcom  # Only legacy files need it.
-
+    lilcom = load("lilcom")  # Only legacy files need it.
     is_fused = lilcom.decompress(_PROBE)[-1, -1] == _LAST_IF_FUSED
     return Arithmetic.FUSED if is_fused else Arithmetic.SEPARATE
 

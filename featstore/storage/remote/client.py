@@ -8,7 +8,6 @@ import random
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from itertools import count
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 from featstore.errors import StorageError
 from featstore.storage import posix
 from featstore.storage.location import Location
+from featstore.storage.remote import http, other, s3
 from featstore.storage.remote.transport import (
     MAX_REQUESTS,
     RangeIgnoredError,
@@ -43,8 +43,6 @@ class Client:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        # These look up host names. By their name, a fork knows to wait for their imports.
-        self._loop.set_default_executor(ThreadPoolExecutor(thread_name_prefix="featstore-names"))
         self._transports: dict[str, Transport] = {}
         self._requests = asyncio.Semaphore(MAX_REQUESTS)
         self._room = asyncio.Condition()
@@ -65,8 +63,6 @@ class Client:
         host = "" if is_shared else _host_of(location)
         key = f"{scheme} {host} {location.key[len(location.path) :]}"
         if key not in self._transports:
-            from featstore.storage.remote import http, other, s3
-
             if is_shared:
                 kind = http.HttpTransport if location.is_http else s3.S3Transport
                 self._transports[key] = kind(location.options)

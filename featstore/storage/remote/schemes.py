@@ -3,7 +3,10 @@
 import os
 from contextlib import suppress
 
+from fsspec.registry import known_implementations
+
 from featstore.errors import AccessError, ExistsError, FeatstoreError, UsageError
+from featstore.extras import load
 from featstore.storage.backend import Backend, FileStatus, Suffixes
 from featstore.storage.location import Location
 from featstore.storage.remote.objects import ObjectStore
@@ -86,6 +89,21 @@ _BACKENDS: dict[str, Backend] = {
     "memory": Memory(),
 }
 
+_HTTP_LIBRARIES = ("aiohttp", "encodings.idna", "fsspec.implementations.http")
+_LIBRARIES = {
+    **dict.fromkeys(("http", "https"), _HTTP_LIBRARIES),
+    **dict.fromkeys(("s3", "s3a"), (*_HTTP_LIBRARIES, "s3fs")),
+}
+
 
 def backend_for(scheme: str) -> Backend:
+    """Returns a scheme's backend, after importing the libraries that its requests will need."""
+    for module in _LIBRARIES.get(scheme, ()):
+        with suppress(ImportError):  # The first request says what to install.
+            load(module)
+    if scheme not in _LIBRARIES:
+        for protocol in scheme.split("::"):
+            known = known_implementations.get(protocol, {}).get("class", "fsspec.")
+            with suppress(ImportError):
+                load(known.rpartition(".")[0])
     return _BACKENDS.get(scheme) or ObjectStore()

@@ -21,7 +21,7 @@ class Server:
     """The reading half of a `Backend`, which is the same for every kind of server."""
 
     can_list: bool
-    can_lock = can_append = False
+    is_local = can_lock = can_append = False
     has_paths = has_descriptors = has_cheap_requests = False
     is_shared = retries = True
     requests_at_once = MAX_REQUESTS
