@@ -104,6 +104,10 @@ class Column(ABC):
         """The bytes that each value takes in a featstore archive."""
         return None
 
+    def string_sizes(self) -> Array | None:
+        """The length in bytes of each value of a column of text or bytes."""
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class Group:

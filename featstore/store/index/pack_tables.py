@@ -149,6 +149,16 @@ class PackTables:
             raise _malformed() from None
         return merged(is_numbered, numbers, texts)
 
+    def row_ids(self, runs: Array, rows: Array) -> RowIds:
+        """Returns the same ids as `ids`, with no object for each if they are all of one kind."""
+        is_numbered = self._runs["id_size"][runs] == NUMBERED
+        if not is_numbered.any():
+            return self._texts(runs, rows)
+        numbers = self._runs["ids"][runs] + rows
+        if is_numbered.all() and (np.diff(numbers) == 1).all():
+            return range(int(numbers[0]), int(numbers[-1]) + 1)
+        return Strings.of(list(map(str.encode, self.ids(runs, rows))))
+
     def find_numbered(self, ids: Strings) -> Array:
         """Each id's position among the numbered rows, or -1."""
         starts, runs = self._numbered
