@@ -133,7 +133,7 @@ def test_a_long_index_is_split_into_linked_blocks(path, monkeypatch):
 
 
 def test_a_step_out_of_range_is_refused_even_for_an_empty_slice(path):
-    key = write_archive(path, {"a": [10.0, 20.0]})["a"]
+    key = write_archive(path, {"a": [10.0, 20.0]}, codec="lilcom")["a"]
     data, end = bytearray(path.read_bytes()), offset_of(key)
     data[end - 8] = 99
     data[end - 4 : end] = struct.pack("<I", crc32c_at(end, bytes(data[end - 35 : end - 4])))

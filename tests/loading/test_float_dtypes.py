@@ -23,7 +23,7 @@ def epochs(store):
     """What each kind of loader gives, as lists of NumPy arrays."""
     sampler = featstore.BatchSampler(store.lengths, batch_size=1, shuffle=False)
     for batches in (store.batches(sampler), featstore.torch.loader(store, sampler, num_workers=1)):
-        yield [np.array(one["x"] if store.fields else one.features)[0] for one in batches]
+        yield [np.asarray(one["x"] if store.fields else one.features)[0].copy() for one in batches]
     yield [one["x"] if store.fields else one for one in store.frame_batches(50, buffer_bytes=9000)]
 
 

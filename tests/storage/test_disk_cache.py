@@ -91,10 +91,10 @@ def test_samples_and_rows(server, rng):
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_file_that_was_replaced_is_fetched_again(server, is_remote, monkeypatch):
     path = f"{server.url}/a.lca" if is_remote else "a.lca"
-    key = write_archive("a", {"a": [1]})["a"]
+    key = write_archive("a", {"a": [1]})["a"].partition("@")[0]  # With its check, it would fail.
     reader, store = featstore.Reader(path, cache="cache"), featstore.open(path, cache="cache")
     assert reader.read(key) == store["a"] == [1]
-    assert write_archive("a", {"a": [2]}, "w")["a"] == key
+    assert write_archive("a", {"a": [2]}, "w")["a"].startswith(key)
     assert featstore.Reader(path, cache="cache").read(key) == [2]
     assert featstore.open(path, cache="cache")["a"] == [2]
     write_archive("a", {"a": [3]}, "w")

@@ -36,8 +36,8 @@ _MOST_VALUES = 10**7
 KINDS = [
     (np.float32, {}),
     (np.float32, {}),
-    (np.float32, {"codec": "grid", "tick_power": -5}),
-    (np.float32, {"codec": "grid", "tick_power": -5}),
+    (np.float32, {"codec": "grid"}),
+    (np.float32, {"codec": "grid"}),
     (np.float32, {"relative_error": 0.02}),
     (np.float32, {"codec": "lossless"}),
     (np.int32, {}),
