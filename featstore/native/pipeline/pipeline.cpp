@@ -97,7 +97,9 @@ void Pipeline::ReadTogether(const std::vector<Pipeline*>& fields, size_t file, i
   for (size_t sample = 0; sample < fields[0]->files_.at(file).size(); ++sample) {
     heads.clear();
     for (Pipeline* field : fields) {
-      Range& head = field->files_.at(file).at(sample)->heads[0];
+      // A field has fewer records than another if it shares those of repeated samples.
+      if (sample >= field->files_.at(file).size()) continue;
+      Range& head = field->files_[file][sample]->heads[0];
       if (!head.IsPending() || head.data != nullptr) continue;
       head.data = field->arena_.Take(head.size);
       heads.push_back(&head);

@@ -33,6 +33,22 @@ std::optional<Slot> ParseSection(std::string_view section, uint64_t* offset, Bou
   return is_valid ? std::optional(slot) : std::nullopt;
 }
 
+// Calls `parse(number, section, &offset)` for each slot. Returns false if the key is malformed.
+template <typename Parse>
+bool ForEachSlot(std::string_view key, const Parse& parse) {
+  size_t end = key.find(';');
+  KeyNumbers head(key.substr(0, end));
+  const std::optional<uint64_t> block = head.Next(), descriptor_size = head.Next();
+  if (!block || !descriptor_size || head.HasMore()) return false;
+  uint64_t offset = *block + *descriptor_size;
+  for (size_t i = 0; end != std::string_view::npos; ++i) {
+    const size_t start = end + 1;
+    end = key.find(';', start);
+    if (i == kMaxFields || !parse(i, key.substr(start, end - start), &offset)) return false;
+  }
+  return true;
+}
+
 void DecodeCells(ChunkTask* const* tasks, size_t count, const KernelSet& /*kernels*/) {
   for (size_t i = 0; i < count; ++i) {
     ChunkTask& task = *tasks[i];
@@ -53,21 +69,24 @@ constexpr Method kCopy = {DecodeCells, Method::kIsBatched};
 const Codec kCell = {0, 0, [](const Layout&) { return true; }, [](uint8_t) { return &kCopy; }};
 
 std::optional<Slot> FindSlot(std::string_view key, size_t number, Bounds* bounds) {
-  size_t end = key.find(';');
-  KeyNumbers head(key.substr(0, end));
-  const std::optional<uint64_t> block = head.Next(), descriptor_size = head.Next();
-  if (!block || !descriptor_size || head.HasMore()) return std::nullopt;
-  uint64_t offset = *block + *descriptor_size;
   std::optional<Slot> found;
-  for (size_t i = 0; end != std::string_view::npos; ++i) {
-    const size_t start = end + 1;
-    end = key.find(';', start);
-    const std::optional<Slot> slot =
-        ParseSection(key.substr(start, end - start), &offset, i == number ? bounds : nullptr);
-    if (!slot || i == kMaxFields) return std::nullopt;
+  const bool is_valid = ForEachSlot(key, [&](size_t i, std::string_view section, uint64_t* offset) {
+    const std::optional<Slot> slot = ParseSection(section, offset, i == number ? bounds : nullptr);
     if (i == number) found = slot;
-  }
-  return found;
+    return slot.has_value();
+  });
+  return is_valid ? found : std::nullopt;
+}
+
+std::vector<KeySection> SplitSampleKey(std::string_view key) {
+  std::vector<KeySection> sections;
+  const bool is_valid = ForEachSlot(key, [&](size_t, std::string_view section, uint64_t* offset) {
+    const std::optional<Slot> slot = ParseSection(section, offset, nullptr);
+    if (slot) sections.push_back({*slot, section});
+    return slot.has_value();
+  });
+  if (!is_valid) sections.clear();
+  return sections;
 }
 
 std::optional<Bytes> ParseCell(Bytes cell, uint64_t offset, uint32_t seal, const KernelSet& kernels,

@@ -61,6 +61,21 @@ inline py::tuple EntriesAt(StoreIndex& index, const std::vector<uint64_t>& posit
   return py::make_tuple(archives, file_of, keys, py::bytes(fingerprints));
 }
 
+// Whether these slots have equally many frames in each of the first `count` samples.
+inline bool HaveEqualFrames(StoreIndex& index, const std::vector<size_t>& slots, size_t count) {
+  StoreIndex::Cursor cursor(index);
+  for (size_t position = 0; position < count; ++position) {
+    const IndexRow row = cursor.Row(position);
+    const auto sections = SplitSampleKey(cursor.Text(row, true).substr(row.id_size));
+    for (const size_t slot : slots) {
+      if (slot >= sections.size() || sections[slot].slot.frames != sections[slots[0]].slot.frames) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
 // Fills an int64 for each sample of the store.
 inline void FramesInSlot(StoreIndex& index, size_t slot, const py::object& frames) {
   const Numbers out(frames, true);
@@ -100,6 +115,7 @@ inline void BindStoreIndex(py::module_& module) {
       .def("find", FindIds)
       .def("ids", IdsAt)
       .def("frames_in_slot", FramesInSlot)
+      .def("have_equal_frames", HaveEqualFrames)
       .def("gather", Gather)
       .def("entries", EntriesAt);
 }

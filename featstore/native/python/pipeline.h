@@ -39,6 +39,25 @@ inline std::unique_ptr<Pipeline> MakePipeline(const std::vector<size_t>& file_of
   return std::make_unique<Pipeline>(requests, slot, threads);
 }
 
+// For each slot, the keys of samples that have only that slot. Each key is parsed once here, so
+// that the pipelines of many fields need not each parse all of it. A malformed key becomes empty.
+inline std::vector<py::list> KeysOfSlots(const py::list& keys, const std::vector<size_t>& slots) {
+  std::vector<py::list> lists(slots.size());
+  std::string own;
+  for (const py::handle key : keys) {
+    const std::vector<KeySection> sections = SplitSampleKey(KeyText(key));
+    for (size_t i = 0; i < slots.size(); ++i) {
+      own.clear();
+      if (slots[i] < sections.size()) {
+        const KeySection& section = sections[slots[i]];
+        own.append(std::to_string(section.slot.offset)).append(",0;").append(section.text);
+      }
+      lists[i].append(py::str(own));
+    }
+  }
+  return lists;
+}
+
 // The shape, then the dtype's code, the time axis, the frames per chunk, the codec, tick_power, the
 // arithmetic and the bits of the relative error.
 using LayoutFields = std::tuple<std::vector<uint64_t>, uint8_t, size_t, uint32_t, uint8_t, int8_t,
@@ -209,6 +228,7 @@ inline void DecodeItems(Pipeline& pipeline, const py::object& batch,
 inline void BindPipeline(py::module_& module) {
   py::class_<Pipeline>(module, "Pipeline", py::module_local())
       .def(py::init(&MakePipeline))
+      .def_static("keys_of_slots", KeysOfSlots)
       .def("begin", &Pipeline::Begin)
       .def("read",
            [](Pipeline& pipeline, size_t file, int fd, bool must_wait) {

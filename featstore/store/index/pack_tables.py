@@ -219,6 +219,10 @@ class PackTables:
             np.insert(np.ones(len(of_records), np.int64), self._records_before, self._counts)
         )
 
+    def have_equal_frames(self, slots: Sequence[int]) -> bool:
+        frames = self._columns["frames"][self._column_of[list(slots)]]
+        return bool((frames == frames[0]).all())
+
     @cached_property
     def _numbered(self) -> tuple[Array, Array]:
         """The first number of each numbered run, ascending, and those runs."""

@@ -1,6 +1,6 @@
 """A store index that lists packed rows, and perhaps records among them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -60,6 +60,9 @@ class PackedIndex(StoreIndex):
 
     def frames_in_slot(self, slot: int) -> Array:
         return self.packs.lengths(slot, super().frames_in_slot(slot))
+
+    def have_equal_frames(self, slots: Sequence[int]) -> bool:
+        return self.packs.have_equal_frames(slots) and super().have_equal_frames(slots)
 
     def lengths_at(self, position: int) -> list[int]:
         if rows := self.entries_at([position]).rows:

@@ -5,6 +5,7 @@ It is not mapped: a mapped file that someone copies over kills its readers.
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -62,6 +63,8 @@ class StoreIndex:
         sizes = self.records, len(self.members), header.bucket_bits, BLOCK_BITS
         sections = at.rows, at.order, at.buckets, at.table
         self._tables = _call(kernel.native.IndexTables, fd, *sizes, sections, self._data.table)
+        # Not a method: its holders would form a cycle with the index, and keep the file open.
+        self.gather = partial(_gather, self._tables, at.table)
         self.count = self.records + self._count_rows(header)
         if sum(member.arrays for member in self.members) != self.count:
             raise StaleIndexError("its list of archives is malformed.")
@@ -94,6 +97,10 @@ class StoreIndex:
         _call(self._tables.frames_in_slot, slot, frames)
         return frames
 
+    def have_equal_frames(self, slots: Sequence[int]) -> bool:
+        """Whether these fields are equally long in every sample."""
+        return _call(self._tables.have_equal_frames, slots, self.records)
+
     def lengths_at(self, position: int) -> list[int]:
         """That of the array, or of each array field by slot."""
         if not self.fields:
@@ -103,14 +110,6 @@ class StoreIndex:
         (key,) = _call(self._tables.entries, [position])[2]
         slots = parse_sample_key(key).slots
         return [slots[n].frames for n in sorted(f.slot for f in self.fields if f.is_array)]
-
-    def gather(self, offsets: Array, sizes: Array) -> Array:
-        """The bytes of these ranges of the file, end to end."""
-        if len(sizes) and not 0 <= sizes.min() <= sizes.max() <= self._data.at.table:
-            raise StaleIndexError("it points outside itself.")
-        joined = np.empty(int(sizes.sum()), np.uint8)
-        _call(self._tables.gather, offsets, sizes, joined)
-        return joined
 
     def ids_checksum(self, positions: Array | None) -> int:
         """Equal for the same ids in the same order, whichever archives hold them."""
@@ -130,6 +129,15 @@ class StoreIndex:
         except OSError:  # On NFS, a replaced file's descriptors go stale.
             raise StaleIndexError("it was replaced.") from None
         return status.st_size, status.st_mtime_ns
+
+
+def _gather(tables: "kernel.native.IndexTables", limit: int, offsets: Array, sizes: Array) -> Array:
+    """Returns the bytes of these ranges of the file, end to end."""
+    if len(sizes) and not 0 <= sizes.min() <= sizes.max() <= limit:
+        raise StaleIndexError("it points outside itself.")
+    joined = np.empty(int(sizes.sum()), np.uint8)
+    _call(tables.gather, offsets, sizes, joined)
+    return joined
 
 
 def _listed(positions: Positions) -> Sequence[int]:
