@@ -23,12 +23,12 @@ from featstore.errors import (
     VersionError,
     WrongKindError,
 )
-from featstore.loading.batch import Batch
 from featstore.loading.frames import FrameBatches
 from featstore.loading.prefetch import Batches
 from featstore.loading.sampler import BatchSampler
 from featstore.reader import Reader, read_batch
 from featstore.storage.handles import HandleCache
+from featstore.store.batches import Batch
 from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.joining import join
 from featstore.store.store import Store, open

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from featstore.arguments import as_integer
 from featstore.errors import UsageError
 from featstore.format.layout import Array
-from featstore.reading.arrays import read_arrays
 from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.files import import_libraries
-from featstore.reading.padded import BatchOptions, read_padded
+from featstore.reading.read import read_arrays, read_padded
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
 from featstore.storage.disk_cache.options import CacheOptions, through
 from featstore.storage.handles import HandleCache, count_read, default_cache, discard_handle
@@ -84,8 +84,7 @@ class Reader:
         keys = as_list("keys", keys)
         ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
         requests = Requests([self._location][: len(keys)], [0] * len(keys), keys, *ends)
-        options = BatchOptions(pad_value, out, threads, dtype=as_dtype(dtype))
-        return _read_batch(requests, self._handles, options)
+        return _read_batch(requests, self._handles, pad_value, out, dtype, threads)
 
     def close(self) -> None:
         """Closes the file now. A later read reopens it."""
@@ -115,8 +114,7 @@ def read_batch(
 ) -> tuple[Array, Array]:
     """As `Reader.read_batch`, for `(path, key)` pairs in any number of files."""
     requests = _in_files(items, starts, stops, storage_options)
-    options = BatchOptions(pad_value, out, threads, dtype=as_dtype(dtype))
-    return _read_batch(requests, handles or default_cache(), options)
+    return _read_batch(requests, handles or default_cache(), pad_value, out, dtype, threads)
 
 
 def read_apart(
@@ -150,9 +148,19 @@ def _in_files(
 
 
 def _read_batch(
-    requests: Requests, handles: HandleCache, options: BatchOptions
+    requests: Requests,
+    handles: HandleCache,
+    pad_value: Any,
+    out: Any,
+    dtype: DTypeLike,
+    threads: int,
 ) -> tuple[Array, Array]:
+    dtype, threads = as_dtype(dtype), as_integer("threads", threads, 1)
     try:
-        return read_padded(requests, handles, options)[:2]
+        values, lengths = read_padded(
+            requests, handles, threads, pad_value=pad_value, out=out, dtype=dtype
+        )
     finally:
         handles.end_batch()
+    assert lengths is not None
+    return values, lengths

@@ -13,12 +13,11 @@ from featstore.codecs.decoding import Slice
 from featstore.codecs.rows.strings import is_as_is
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.blocks import CHECKSUM_SIZE
-from featstore.format.fields import Field
+from featstore.format.fields import PLAIN, Field
 from featstore.format.layout import Array, Layout
 from featstore.format.pack import PackDescriptor, RowRun, format_row_key
 from featstore.once import cached_property
-from featstore.reading.arrays import run_plans
-from featstore.reading.padded import BatchOptions
+from featstore.reading.read import read_arrays, read_padded, run_plans
 from featstore.reading.requests import Requests
 from featstore.storage.location import Location
 from featstore.store.catalog import changed_error
@@ -89,10 +88,12 @@ class RowBlock:
     def matrix(self, field: Field | None) -> Array:
         """Every row's array or number. It raises for the first that fails."""
         shape = len(self), *self.layout(field).shape
-        view = self._view.of_field(field)
-        requests = view.by_position(self._places.positions, self._contents)
+        view = self._view
+        requests = view.by_position(self._places.positions, self._contents).for_field(
+            field or PLAIN
+        )
         # Nothing is padded, but the value must be one that every dtype has.
-        values = view.read_padded(requests, BatchOptions(1)).values
+        values: Array = read_padded(requests, view.handles, pad_value=1).values
         if values.size != math.prod(shape):
             raise changed_error(view.catalog.scope.root)
         return values.reshape(shape)
@@ -157,8 +158,8 @@ class RowBlock:
             yield from self._sifted(field, half)
 
     def _read_each(self, field: Field | None, positions: Array) -> list[Array]:
-        view = self._view.of_field(field)
-        return view.read_each(view.by_position(positions, self._contents))
+        requests = self._view.by_position(positions, self._contents).for_field(field or PLAIN)
+        return read_arrays(requests, self._view.handles)
 
 
 def stretches(view: View, takes: Takes = None) -> Iterator[RowBlock | range]:

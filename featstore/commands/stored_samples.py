@@ -18,8 +18,8 @@ from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_CELL_BYTES
 from featstore.format.record import Descriptor
 from featstore.format.sample import SampleDescriptor, parse_cell, parse_sample_key
-from featstore.reading.arrays import decode_slice, fetch_slice, run_plans
 from featstore.reading.files import OpenFile
+from featstore.reading.read import decode_slice, fetch_slice, run_plans
 from featstore.reading.requests import Requests
 from featstore.runs import bounded_runs
 from featstore.sources.items import Fetch

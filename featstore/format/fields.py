@@ -38,6 +38,10 @@ class Field(NamedTuple):
         """Text or bytes, which are stored as a run of bytes."""
         return self.kind in (FieldKind.TEXT, FieldKind.BYTES)
 
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """`PLAIN` pickles by name, since a store must pickle small."""
+        return "PLAIN" if self is PLAIN else (Field, tuple(self))
+
 
 Fields = tuple[Field, ...]  # in the order that the first sample gave them
 

@@ -23,7 +23,7 @@ from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal, hash_of
 from featstore.jobs.packs import array_values, check_written, part_of_pack, running_sizes
 from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report
-from featstore.reading.slices import fetch_just_written
+from featstore.reading.read import fetch_just_written
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Source, run_plan

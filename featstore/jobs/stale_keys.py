@@ -79,11 +79,11 @@ class KeyMender:
         archive, root = changed
         id, name, old_shape = self._owner(archive, key)
         view = self._view(root)
-        field = next((field for field in view.fields if field.name == name), None)
-        if (name is None) != (not view.fields) or (name and not field):
+        field = next((field for field in view.fields if field.name == (name or "")), None)
+        if field is None:
             raise ArrayGoneError("its array was removed")
         try:
-            ((location, record),) = view.of_field(field).describe_all([id])
+            ((location, record),) = view.describe_all([id], field)
         except UnknownIdError:
             raise ArrayGoneError("its array was removed") from None
         if location.path == str(archive) and split_check(record.key)[0] == split_check(key)[0]:

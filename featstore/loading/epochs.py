@@ -6,14 +6,13 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from featstore.arguments import as_integer, as_positions
 from featstore.errors import FeatstoreWarning, UsageError
 from featstore.format.layout import Array
-from featstore.loading.batch import BatchRequest, Loaded, LoadOptions
 from featstore.loading.batch_cuts import cut_list_for_ranks
 from featstore.loading.epoch_counter import EpochCounter, OpenPass
 from featstore.loading.progress import Progress
@@ -29,39 +28,51 @@ Sampler = BatchSampler | Iterable[Sequence[int] | Array]
 _counters: "weakref.WeakKeyDictionary[Any, EpochCounter]" = weakref.WeakKeyDictionary()
 
 
-class Arrays(Protocol):
-    """What loading needs of a store."""
+class BatchRequest(NamedTuple):
+    """One batch to read. It is complete, so a worker needs neither the sampler nor the epoch."""
 
-    @property
-    def lengths(self) -> Array: ...
+    positions: Array
+    starts: Array | None  # of the crops, or -1 for an item that has no possible crop
+    longest: int  # in frames, after cropping
+    contents: int  # of the source in which the positions count
+    entropy: int = 0  # seeds the transform's generator
+    number: int = 0  # among the epoch's batches
+    epoch: int = 0
+
+
+class Loaded(NamedTuple):
+    """A batch on its way to the training loop."""
+
+    batch: Any
+    skipped: dict[str, str]  # the ids that were left out, and why
+    frame_bytes: int | None  # the batch's size for each frame of the request, if it has any
+    array_frame_bytes: tuple[int, ...]  # the same for each padded array, to reserve its memory
+    number: int  # This and the epoch are the request's.
+    epoch: int
+
+
+class BatchSource(Protocol):
+    """Reads batches by position. This is all that loading knows of a store."""
+
+    seed: int | None  # for crops and transforms, if it is not the sampler's
+    has_crops: bool
+    has_transform: bool
+
+    def __len__(self) -> int: ...
 
     @property
     def ids_checksum(self) -> int:
-        """Of the ids, in their order."""
+        """A checksum of the ids, in their order."""
 
     @property
-    def contents(self) -> int: ...
+    def contents(self) -> int:
+        """A checksum that changes when a position comes to mean another item."""
 
-    def check(self, options: LoadOptions) -> None:
-        """Refuses options that do not suit the store."""
+    def measure(self, positions: Array) -> tuple[int, Array | None]:
+        """Returns the batch's length in frames, and how many starts each item's crop can have."""
 
-    def measure(self, positions: Array, options: LoadOptions) -> tuple[int, Array | None]:
-        """The batch's frames, and with a crop, at how many places each item's can start."""
-
-    def load(self, request: BatchRequest, options: LoadOptions, memory: Memory | None) -> Loaded:
-        """`memory` is asked for each array of the batch."""
-
-
-def load_batch(
-    arrays: Arrays, request: BatchRequest, options: LoadOptions, memory: Memory | None = None
-) -> Loaded:
-    loaded = arrays.load(request, options, memory)
-    loaded = loaded._replace(number=request.number, epoch=request.epoch)
-    if options.transform is None:
-        return loaded
-    if (batch := options.transform(loaded.batch, np.random.default_rng(request.entropy))) is None:
-        raise UsageError("transform returned None. It must return the batch.")
-    return loaded._replace(batch=batch)
+    def load(self, request: BatchRequest, memory: Memory | None) -> Loaded:
+        """Reads a batch. `memory` is asked for each of its arrays."""
 
 
 class EpochPlan:
@@ -71,12 +82,9 @@ class EpochPlan:
     A `share` is what a training framework wants of the sampler's batches.
     """
 
-    def __init__(
-        self, arrays: Arrays, sampler: Sampler, options: LoadOptions, is_unshuffled: bool = False
-    ) -> None:
+    def __init__(self, source: BatchSource, sampler: Sampler, is_unshuffled: bool = False) -> None:
         """A sampler of another kind that `is_unshuffled` loses no batch to a framework's ranks."""
-        arrays.check(options)
-        self.arrays, self.options = arrays, options
+        self.source = source
         self.sampler: Any = sampler
         self._is_unshuffled, self._has_warned_of_ranks = is_unshuffled, False
         self._counter = EpochCounter(is_shuffled=False)  # A list is a fixed plan.
@@ -104,9 +112,9 @@ class EpochPlan:
         return max(getattr(one, name, None) or 1 for one in self._samplers() for name in names)
 
     def requests(self, share: Share | None = None) -> Iterator[BatchRequest]:
-        sampler, options = self.sampler, self.options
-        contents, count = self.arrays.contents, len(self.arrays.lengths)
-        seed = getattr(sampler, "seed", 0) if options.seed is None else options.seed
+        sampler, source = self.sampler, self.source
+        contents, count = self.source.contents, len(self.source)
+        seed = getattr(sampler, "seed", 0) if source.seed is None else source.seed
         batches, epoch = self._start(share)
         repeats = self._repeats()
         for number, batch in batches:
@@ -114,15 +122,15 @@ class EpochPlan:
             if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
                 raise UsageError("a sampler yields lists of positions in the store.")
             wrapped = as_positions(positions, count)
-            longest, choices = self.arrays.measure(wrapped, options)
+            longest, choices = source.measure(wrapped)
             starts, entropy = None, 0
-            if choices is not None or options.transform:
+            if choices is not None or source.has_transform:
                 keys = repeats.keys(number, positions)
                 if choices is not None:
                     bits = random_bits("crops", seed, epoch, keys.crops)
                     starts = (bits % np.maximum(choices, 1).astype(np.uint64)).astype(np.int64)
                     starts[choices == 0] = -1
-                if options.transform:
+                if source.has_transform:
                     named = np.append(wrapped, number) if keys.is_repeated_batch else wrapped
                     entropy = entropy_of(seed, epoch, named)
             yield BatchRequest(wrapped, starts, longest, contents, entropy, number, epoch)
@@ -185,12 +193,12 @@ class EpochPlan:
         """The numbered batches, and their epoch."""
         sampler = self.sampler
         if isinstance(sampler, BatchSampler):
-            if len(sampler._lengths) != (count := len(self.arrays.lengths)):
+            if len(sampler._lengths) != (count := len(self.source)):
                 raise UsageError(
                     f"the sampler is for {len(sampler._lengths):,} arrays, and the store has "
                     f"{count:,}. Make it from this store's `lengths`."
                 )
-            return sampler._start(sampler._share(share), self.arrays.ids_checksum), sampler.epoch
+            return sampler._start(sampler._share(share), self.source.ids_checksum), sampler.epoch
         own_epochs = (getattr(one, "epoch", None) for one in self._samplers())
         epoch = next((int(own) for own in own_epochs if own is not None), self._counter.epoch)
         if not (share and self._is_divided(share)):
@@ -219,8 +227,8 @@ class EpochPlan:
             return WeightedRepeats(self.sampler._mixture.weights)
         has_replacement = any(getattr(one, "replacement", False) for one in self._samplers())
         return ObservedRepeats(
-            len(self.arrays.lengths),
-            has_crops=self.options.crop is not None,
+            len(self.source),
+            has_crops=self.source.has_crops,
             may_come_elsewhere=has_replacement and process_group_size() > 1,
         )
 

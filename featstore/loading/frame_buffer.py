@@ -65,7 +65,7 @@ class _Buffer:
             name: _taken(column, slots).astype(self._frames.dtypes[name], copy=False)
             for name, column in self._columns.items()
         }
-        return batch.popitem()[1] if self._frames.is_plain else batch
+        return self._frames.as_batch(batch)
 
     def release(self, slots: Array) -> None:
         self._queue[self._freed : self._freed + len(slots)] = slots

@@ -6,7 +6,7 @@ A window depends on no other, so a resumed epoch reads just its own again.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -46,9 +46,8 @@ class Frames(Protocol):
     def dtypes(self) -> Mapping[str, DType]:
         """Those of the batches."""
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether a batch is the only column itself."""
+    def as_batch(self, columns: Columns) -> Any:
+        """Returns the columns in the form that the loop gets."""
 
     def read(self, runs: Runs) -> Columns:
         """The runs end to end, each column in its dtype or in one that casts to it safely."""

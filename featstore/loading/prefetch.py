@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from featstore.format.layout import Array
-from featstore.loading.batch import BatchRequest, Loaded
 from featstore.loading.epoch_counter import OpenPass
-from featstore.loading.epochs import EpochPlan, load_batch
+from featstore.loading.epochs import BatchRequest, EpochPlan, Loaded
 from featstore.native import kernel
 
 DEFAULT_PREFETCH_BYTES = 2**27
@@ -87,7 +86,7 @@ class _Reader:
             while request or ahead or ready:
                 while request and self._has_room(ahead, request):
                     frames = len(request.positions) * request.longest
-                    work = load_batch, self.plan.arrays, request, self.plan.options
+                    work = self.plan.source.load, request
                     ahead.append((pool.submit(*work, self._memory_for(frames)), frames))
                     request = next(requests, None)
                 if ready:

@@ -1,1 +1,1 @@
-"""Reads by key from any kind of file: on the kernel where it can, and otherwise in Python."""
+"""Turns requests for stored values into arrays and batches. `read.read` is the entry point."""

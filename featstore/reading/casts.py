@@ -1,5 +1,6 @@
-"""`dtype=`: what it takes, and the casts that the kernel leaves to NumPy."""
+"""Checks `dtype=`, `out=` and `pad_value=`, and makes the casts that the kernel leaves to NumPy."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,20 @@ from featstore.format.dtypes import (
     code_of,
     dtype_named,
     dtype_of,
+    is_ml_dtype,
+    is_tensor,
     is_torch_dtype,
     numpy_dtype,
+    to_array,
 )
 from featstore.format.layout import Array
 
 DTypeLike = Any  # a name, or a dtype of NumPy, ml_dtypes or torch
 _HALF_STEP = 2.0 ** (SPEECH_TICK_POWER - 1)
+
+
+class PaddingError(UsageError):
+    """The pad value does not suit the batch."""
 
 
 def as_dtype(given: DTypeLike) -> DType | None:
@@ -42,7 +50,7 @@ def as_dtype(given: DTypeLike) -> DType | None:
 
 
 def cast(values: Array, out: Array, via: DType | None = None) -> str | None:
-    """Fills `out` with `values.astype(via).astype(out.dtype)`, or says why that is refused.
+    """Fills `out` with `values.astype(via).astype(out.dtype)`, or returns why that is refused.
 
     Some casts round twice inside, so the dtype that they start from can change the last bit.
     """
@@ -70,7 +78,10 @@ def refusal(place: str, cause: str) -> UsageError:
 
 
 def promote(values: Array, out: Array) -> bool:
-    """To a common dtype. False if a value changes, as a 64-bit integer can in the widest float."""
+    """Copies the values to a batch's common dtype, and returns False if that changes any.
+
+    That can happen, since not even the widest float holds every 64-bit integer.
+    """
     if not values.size:
         return True
     with np.errstate(invalid="ignore", over="ignore"):  # a signalling NaN
@@ -85,7 +96,7 @@ def promote(values: Array, out: Array) -> bool:
 
 
 def is_narrowed_well(values: Array, out: Array) -> bool:
-    """Whether a loader may give these float64 frames as `out`, beside arrays that were rounded.
+    """Whether a loader may return these float64 frames as `out`, beside rounded arrays.
 
     It may unless a value overflows, or most of a column moves by more than the default step would
     move it, as times since 1970 do.
@@ -98,7 +109,10 @@ def is_narrowed_well(values: Array, out: Array) -> bool:
 
 
 def _first_changed(values: Array, out: Array) -> int | float | None:
-    """`out` holds integers. Past its range a cast gives anything, so the range is tested first."""
+    """Returns a value that the integers in `out` cannot hold, if there is one.
+
+    The range is tested first, since a cast of a value outside it is undefined.
+    """
     if values.dtype.kind in "biu" and np.can_cast(values.dtype, out.dtype):
         return None
     is_integer = values.dtype.kind in "iu"
@@ -111,3 +125,78 @@ def _first_changed(values: Array, out: Array) -> int | float | None:
     if is_integer or not (is_changed := np.trunc(values) != values).any():
         return None
     return float(values.flat[is_changed.argmax()])
+
+
+def as_out(out: Any) -> Array:
+    """Returns the memory of an array or a tensor, which is about to be overwritten."""
+    if is_tensor(out):
+        return _memory_of(out)
+    if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):
+        raise UsageError("out must be a writable, C-contiguous NumPy array, or a CPU tensor.")
+    return out
+
+
+def check_out(out: Array, shape: tuple[int, ...], dtype: DType) -> None:
+    if (
+        out.ndim < 2
+        or (len(out), *out.shape[2:]) != (shape[0], *shape[2:])
+        or out.shape[1] < shape[1]
+    ):
+        raise UsageError(
+            f"out has shape {out.shape}; the batch needs {shape}, or longer on axis 1."
+        )
+    check_out_dtype(out, dtype)
+
+
+def check_out_dtype(out: Array, dtype: DType) -> None:
+    if out.dtype != dtype:
+        raise UsageError(
+            f"out has dtype {out.dtype}, and the batch needs {dtype}. To cast the batch, give "
+            f"dtype='{out.dtype}'."
+        )
+
+
+def as_padding(pad_value: Any, dtype: DType) -> Array:
+    """Returns the pad value in the batch's dtype. A float is rounded, and any other is exact."""
+    if type(pad_value) in (int, float) and pad_value == 0 and str(pad_value) != "-0.0":
+        return np.zeros((), dtype)  # The checks below cost as much as a small field does.
+    try:
+        value = pad_value.tolist() if is_tensor(pad_value) else pad_value
+        with np.errstate(over="ignore", invalid="raise"):
+            padding = np.array(value, np.float64 if is_ml_dtype(dtype) else dtype)
+        if padding.ndim == 0 and value is not None:
+            if is_ml_dtype(dtype):
+                return _as_small_float(float(padding), dtype)
+            if dtype.kind in "fc" or padding == value:
+                return padding
+    except (TypeError, ValueError, ArithmeticError):
+        pass
+    raise PaddingError(f"pad_value {pad_value!r} is not a value of the batch's dtype, {dtype}.")
+
+
+def _as_small_float(value: float, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        padding = np.array(value, dtype)
+        if np.isnan(value) or not np.isnan(padding):
+            return padding
+    if value == 0:  # float8_e8m0fnu has no zero. This is its nearest value, 2**-127.
+        return np.zeros((), dtype)
+    raise ValueError  # Most float8 types have no inf, and give NaN past their range.
+
+
+def _memory_of(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu":
+        raise UsageError(f"out is on the device {tensor.device}. Give a CPU tensor, and move that.")
+    if tensor.requires_grad:
+        raise UsageError("out requires a gradient, so it cannot be overwritten. Give out.detach().")
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not (is_dense and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        raise UsageError(
+            "out must be a dense, contiguous tensor, and no conjugate or negative view."
+        )
+    array = to_array(tensor)
+    # A backward pass that needs the old values then fails, rather than use the new ones.
+    if not tensor.is_inference() and hasattr(torch.autograd.graph, "increment_version"):
+        torch.autograd.graph.increment_version(tensor)
+    return array

@@ -1,57 +1,182 @@
-"""Takes a batch's items through their files. This is the one place where a read is tried again."""
+"""Fetches the bytes of a read from its files. This is the one place where a fetch is retried."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from typing import Generic, TypeVar
+from itertools import islice
+from typing import Generic, NoReturn, Protocol, TypeVar
 
-from featstore.errors import (
-    CorruptError,
-    FeatstoreError,
-    MissingFileError,
-    StorageError,
-    detached,
-)
-from featstore.reading.files import OpenFile
-from featstore.reading.pipeline import Failures, Fetcher
-from featstore.reading.remote import RemoteFetch
+from featstore.archive.listing import check_is_archive
+from featstore.errors import CorruptError, FeatstoreError, MissingFileError, StorageError, detached
+from featstore.format.blocks import HEADER_SIZE, pack_header
+from featstore.reading.files import Kind, OpenFile, kind_of
 from featstore.reading.requests import Requests
-from featstore.storage.access import backend_of, distrust, open_source
-from featstore.storage.handles import HandleCache, borrow_handle, discard_handle
-from featstore.storage.source import Source
+from featstore.storage.access import backend_of, distrust, open_source, read_each
+from featstore.storage.handles import (
+    HandleCache,
+    borrow_handle,
+    discard_handle,
+    holds_handle,
+    recall_handle,
+    remember_handle,
+)
+from featstore.storage.source import START_SIZE, ByteRange, Plan, Source
 
-F = TypeVar("F", bound=Fetcher)
+T = TypeVar("T")
+F = TypeVar("F", bound="Fetcher")
+Failures = dict[int, FeatstoreError]  # by item
+
 _TURNS = 3  # The first asks the disk for locators, the second for chunks, and the last waits.
-_MAX_RENEWALS = 16  # `compact` may delete the next archive while a batch is looked up anew.
+_MAX_RENEWALS = 16  # `compact` may delete the next archive while a batch is looked up again.
+_NEAR_HEADER = 2**12  # A record that starts within this comes in one request with the header.
 
 
-class Fetching(Generic[F]):
-    """Damage is not read twice. A failed item is read again only if its file is no longer the one
-    that was open or came from the disk cache, and then once, with all of that file's items, so
-    that none is of the older one.
+class Fetcher(Protocol):
+    """Decides which bytes to read for some requests, and keeps them.
+
+    Files and items are numbered as in the requests. No method raises for the failure of one item:
+    it records the failure, and goes on with the others.
+    """
+
+    def begin(self, file: int, opened: OpenFile) -> None:
+        """Plans the reads of a file's items, and forgets any earlier ones."""
+
+    def read(self, file: int, source: Source, must_wait: bool) -> bool:
+        """Reads from a local file. Returns True if it is waiting, and must be called again."""
+
+    def wanted(self, file: int) -> Sequence[tuple[int, int]]:
+        """Returns the offset and size of each range that is needed next from a remote file."""
+
+    def feed(self, file: int, answers: Sequence[bytes]) -> None:
+        """Takes the bytes of the ranges that `wanted` returned."""
+
+    def take_failures(self) -> Failures:
+        """Returns the failures since the last call."""
+
+
+class SideBySide(Generic[F]):
+    """Several fetchers of the same items, which fetch as one."""
+
+    def __init__(self, each: Sequence[F]) -> None:
+        self.each = each
+
+    def begin(self, file: int, opened: OpenFile) -> None:
+        for fetcher in self.each:
+            fetcher.begin(file, opened)
+
+    def read(self, file: int, source: Source, must_wait: bool) -> bool:
+        are_waiting = [fetcher.read(file, source, must_wait) for fetcher in self.each]
+        return any(are_waiting)
+
+    def wanted(self, file: int) -> list[tuple[int, int]]:
+        return [part for fetcher in self.each for part in fetcher.wanted(file)]
+
+    def feed(self, file: int, answers: Sequence[bytes]) -> None:
+        rest = iter(answers)
+        for fetcher in self.each:
+            fetcher.feed(file, list(islice(rest, len(fetcher.wanted(file)))))
+
+    def take_failures(self) -> Failures:
+        """An item that has failed in several fetchers gets the error of the first."""
+        failures: Failures = {}
+        for fetcher in reversed(self.each):
+            failures |= fetcher.take_failures()
+        return failures
+
+
+class Plans(Generic[T]):
+    """A `Fetcher` for what the kernel does not plan, such as descriptors.
+
+    The planner returns a generator for each item, which yields byte ranges and returns a result.
     """
 
     def __init__(
-        self, requests: Requests, handles: HandleCache, make: Callable[[Requests], F]
+        self, requests: Requests, planner: Callable[[OpenFile, Requests, int], Plan[T]]
     ) -> None:
-        self.errors: Failures = {}
-        self._handles, self._make = handles, make
+        self.results: dict[int, T] = {}
+        self._requests, self._planner = requests, planner
+        self._items = requests.items_by_file()
+        self._waiting: dict[int, dict[int, tuple[Plan[T], Sequence[ByteRange]]]] = {}
+        self._failures: Failures = {}
+
+    def begin(self, file: int, opened: OpenFile) -> None:
+        self._waiting[file] = {}
+        for item in self._items[file]:
+            self.results.pop(item, None)
+            self._failures.pop(item, None)
+            self._step(file, item, self._planner(opened, self._requests, item), None)
+
+    def read(self, file: int, source: Source, must_wait: bool) -> bool:
+        waiting = self._waiting[file]
+        for item in list(waiting):
+            while item in waiting:
+                plan, ranges = waiting.pop(item)
+                try:
+                    self._step(file, item, plan, [source.read(*part) for part in ranges])
+                except FeatstoreError as error:
+                    self._failures[item] = detached(error)
+        return False
+
+    def wanted(self, file: int) -> list[ByteRange]:
+        return [part for _, ranges in self._waiting[file].values() for part in ranges]
+
+    def feed(self, file: int, answers: Sequence[bytes]) -> None:
+        waiting, rest = self._waiting[file], iter(answers)
+        self._waiting[file] = {}
+        for item, (plan, ranges) in waiting.items():
+            self._step(file, item, plan, list(islice(rest, len(ranges))))
+
+    def take_failures(self) -> Failures:
+        failures, self._failures = self._failures, {}
+        return failures
+
+    def _step(self, file: int, item: int, plan: Plan[T], answers: Sequence[bytes] | None) -> None:
+        try:
+            self._waiting[file][item] = plan, next(plan) if answers is None else plan.send(answers)
+        except StopIteration as done:
+            self.results[item] = done.value
+        except FeatstoreError as error:
+            self._failures[item] = detached(error)
+
+
+class ItemsFailed(Exception):
+    """Items failed after they were fetched, so whatever was made of the fetch is void.
+
+    They have since been fetched again, or are in `Fetching.errors`. `read` catches this.
+    """
+
+
+class Fetching(Generic[F]):
+    """One fetch of some requests, which is made when the object is.
+
+    `make` returns a fetcher for each field. They share each open file, so all fields come from one
+    version of it, and an item that fails in any field has failed in all.
+
+    Damage is not read twice. A failed item is read again only if its file has changed since it was
+    opened, or was read through the disk cache. All of that file's items are then read once more, so
+    that none comes from the older version.
+    """
+
+    def __init__(
+        self, requests: Requests, handles: HandleCache, make: Callable[[Requests], Sequence[F]]
+    ) -> None:
+        self.handles, self._make = handles, make
         self._renewals = 0
         self._start(requests)
-        self.settle()
+        self._settle(self._take_failures())
 
-    def settle(self) -> bool:
-        """Call it after each step. True if items failed: they were then fetched again, or are in
-        `errors`, and the step's result is void.
-        """
-        has_failed = False
-        while failures := self._take_failures():
-            has_failed = True
-            self.errors |= failures
-            self._retry(failures)
-        return has_failed
+    def confirm(self, fetcher: F) -> None:
+        """Raises `ItemsFailed` if the fetcher has found damage. Call it after decoding."""
+        if failures := fetcher.take_failures():
+            self._settle(failures)
+            raise ItemsFailed
+
+    def reject(self, failures: Failures) -> NoReturn:
+        """Fails items that are intact, but cannot be part of the result."""
+        self.errors |= failures
+        raise ItemsFailed
 
     def raise_first(self, items: Iterable[int] | None = None) -> None:
-        """If any of these, or by default any at all, has failed."""
+        """Raises the error of the first of these failed items, or by default of all."""
         if (first := min(self.errors if items is None else items, default=None)) is not None:
             # An error that its own frames can reach would keep them, and their batch, alive.
             errors = [self.errors[first]]
@@ -59,68 +184,86 @@ class Fetching(Generic[F]):
             raise errors.pop()
 
     def _start(self, requests: Requests) -> None:
-        self.requests, self.pipeline = requests, self._make(requests)
-        self.errors = {}
-        self._sources: dict[int, Source] = {}  # by file, as are these:
-        self._broken: Failures = {}
-        self._retried: set[int] = set()
+        self.requests, self.fetchers = requests, self._make(requests)
+        self._all: Fetcher = (
+            self.fetchers[0] if len(self.fetchers) == 1 else SideBySide(self.fetchers)
+        )
+        self.errors: Failures = {}
+        self._sources: dict[int, Source] = {}  # by file
+        self._file_errors: dict[int, FeatstoreError] = {}
+        self._retried_files: set[int] = set()
         self._fetch(range(len(requests.files)))
 
     def _fetch(self, numbers: Iterable[int]) -> None:
         files = self.requests.files
         waiting: list[int] = []
-        in_rounds: list[int] = []
+        remote: list[int] = []
         for number in numbers:
-            (waiting if backend_of(files[number]).has_descriptors else in_rounds).append(number)
-        if in_rounds:
-            fetch = RemoteFetch(self.requests, self._handles, self.pipeline)
-            waiting += fetch.run(in_rounds)
+            (waiting if backend_of(files[number]).has_descriptors else remote).append(number)
+        if remote:
+            fetch = _RemoteFetch(self.requests, self.handles, self._all)
+            waiting += fetch.run(remote)
             self._sources |= fetch.sources
-            self._broken |= fetch.errors
+            self._file_errors |= fetch.errors
         for turn in range(1, _TURNS + 1):
             waiting = [number for number in waiting if self._read(number, turn == _TURNS)]
+            if not waiting:
+                break
 
     def _read(self, number: int, must_wait: bool) -> bool:
         try:
-            with borrow_handle(self._handles, self.requests.files[number], OpenFile.open) as file:
+            with borrow_handle(self.handles, self.requests.files[number], OpenFile.open) as file:
                 source, before = file.source, self._sources.get(number)
                 self._sources[number] = source
                 if before is None or before.version != source.version:
-                    self.pipeline.begin(number, file)
-                return self.pipeline.read(number, source, must_wait)
+                    self._all.begin(number, file)
+                return self._all.read(number, source, must_wait)
         except FeatstoreError as error:
-            self._broken[number] = detached(error)
+            self._file_errors[number] = detached(error)
             return False
 
     def _take_failures(self) -> Failures:
-        failures = self.pipeline.take_failures()
-        if self._broken:
+        failures = self._all.take_failures()
+        if self._file_errors:
             for item, file in enumerate(self.requests.file_of):
-                if file in self._broken:
-                    failures[item] = self._broken[file]
-            self._broken = {}
+                if file in self._file_errors:
+                    failures[item] = self._file_errors[file]
+            self._file_errors = {}
         return failures
 
-    def _retry(self, failures: Failures) -> None:
-        requests = self.requests
-        causes = {requests.file_of[item]: error for item, error in failures.items()}
+    def _settle(self, failures: Failures) -> None:
+        """Records the failures, and retries until no new ones appear."""
+        while failures:
+            self.errors |= failures
+            self._refetch_stale_files(failures)
+            self._follow_moved_items()
+            failures = self._take_failures()
+
+    def _refetch_stale_files(self, failures: Failures) -> None:
+        file_of = self.requests.file_of
+        causes = {file_of[item]: error for item, error in failures.items()}
         if stale := {file for file, error in causes.items() if self._is_stale(file, error)}:
-            self._retried |= stale
-            self.errors = {i: e for i, e in self.errors.items() if requests.file_of[i] not in stale}
+            self._retried_files |= stale
+            self.errors = {
+                item: error for item, error in self.errors.items() if file_of[item] not in stale
+            }
             for file in stale:
                 del self._sources[file]
-                discard_handle(self._handles, requests.files[file])
+                discard_handle(self.handles, self.requests.files[file])
             self._fetch(stale)
-        if requests.origin and self._renewals < _MAX_RENEWALS:
+
+    def _follow_moved_items(self) -> None:
+        store = self.requests.origin
+        if store and self._renewals < _MAX_RENEWALS:
             kinds = CorruptError, MissingFileError
             lost = [item for item, error in self.errors.items() if isinstance(error, kinds)]
-            if lost and (renewed := requests.origin.renewed(requests, lost)):
+            if lost and (renewed := store.renewed(self.requests, lost)):
                 self._renewals += 1
                 self._start(renewed)
 
     def _is_stale(self, file: int, error: FeatstoreError) -> bool:
         source = self._sources.get(file)
-        if source is None or file in self._retried:
+        if source is None or file in self._retried_files:
             return False
         if isinstance(error, StorageError):  # as on NFS
             return not backend_of(source.location).retries
@@ -131,3 +274,95 @@ class Fetching(Generic[F]):
         with suppress(FeatstoreError), closing(open_source(source.location)) as now:
             return now.version != source.version
         return True
+
+
+class _RemoteFetch:
+    """Fetches from remote files side by side, so that a batch costs one or two round trips."""
+
+    def __init__(self, requests: Requests, handles: HandleCache, fetcher: Fetcher) -> None:
+        self.sources: dict[int, Source] = {}  # by file, as are the errors
+        self.errors: Failures = {}
+        self._requests, self._handles, self._fetcher = requests, handles, fetcher
+        self._unchecked: set[int] = set()  # files whose header comes with the first round
+
+    def run(self, numbers: Sequence[int]) -> list[int]:
+        """Returns the HDF5 files, which it only opens, since they are read item by item."""
+        if self._requests.origin:
+            self._open_by_id(numbers)
+        else:
+            self._open_by_key(numbers)
+        while wanted := self._next_ranges():
+            self._fetch_round(wanted)
+        return [n for n in numbers if n not in self.sources and n not in self.errors]
+
+    def _open_by_id(self, numbers: Sequence[int]) -> None:
+        """Fingerprints identify the records, so no request waits for the file's header."""
+        files, origin = self._requests.files, self._requests.origin
+        assert origin
+        self._unchecked = {n for n in numbers if files[n].key not in origin.known_headers}
+        for number in numbers:
+            location = files[number]
+            self._begin(number, OpenFile(backend_of(location).refer(location, pack_header())))
+
+    def _open_by_key(self, numbers: Sequence[int]) -> None:
+        unknown = {}
+        for number in numbers:
+            location = self._requests.files[number]
+            if file := recall_handle(self._handles, location):
+                self._begin(number, file)
+            elif not holds_handle(self._handles, location):
+                unknown[number] = backend_of(location).refer(location)
+        starts = read_each([(source, [ByteRange(0, START_SIZE)]) for source in unknown.values()])
+        for (number, source), start in zip(unknown.items(), starts, strict=True):
+            if isinstance(start, FeatstoreError):
+                self.errors[number] = start
+                continue
+            source.start = start[0]
+            try:
+                self._keep(number, source)
+            except FeatstoreError as error:
+                self.errors[number] = detached(error)
+
+    def _keep(self, number: int, source: Source) -> None:
+        if kind_of(source) == Kind.HDF5:
+            with borrow_handle(self._handles, source.location, lambda _: OpenFile(source)):
+                return
+        remember_handle(self._handles, source.location, file := OpenFile(source))
+        self._begin(number, file)
+
+    def _begin(self, number: int, file: OpenFile) -> None:
+        self.sources[number] = file.source
+        self._fetcher.begin(number, file)
+
+    def _next_ranges(self) -> dict[int, list[ByteRange]]:
+        """Returns what the unfinished items need next, by file."""
+        wanted = {}
+        for number in self.sources:
+            if number not in self.errors and (ranges := self._fetcher.wanted(number)):
+                wanted[number] = list(map(ByteRange._make, ranges))
+                if number in self._unchecked:
+                    first = min(ranges)[0]
+                    size = first if HEADER_SIZE < first < _NEAR_HEADER else HEADER_SIZE
+                    wanted[number].append(ByteRange(0, size))
+        return wanted
+
+    def _fetch_round(self, wanted: dict[int, list[ByteRange]]) -> None:
+        replies = read_each([(self.sources[number], ranges) for number, ranges in wanted.items()])
+        for number, answers in zip(wanted, replies, strict=True):
+            if isinstance(answers, FeatstoreError):
+                self.errors[number] = answers
+                continue
+            try:
+                if number in self._unchecked:
+                    self._check_header(number, answers.pop())
+                self._fetcher.feed(number, answers)
+            except FeatstoreError as error:
+                self.errors[number] = detached(error)
+
+    def _check_header(self, number: int, start: bytes) -> None:
+        source, origin = self.sources[number], self._requests.origin
+        assert origin
+        source.start = start[:START_SIZE]
+        check_is_archive(source)
+        self._unchecked.remove(number)
+        origin.known_headers.add(source.location.key)

@@ -1,4 +1,4 @@
-"""An open file of any kind that has keys. This is what the handle cache holds."""
+"""An open file of any kind that is read by key. The handle cache holds these."""
 
 from enum import Enum
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, MissingFileError, UsageError, WrongKindError, placed
 from featstore.extras import load
 from featstore.format import blocks
+from featstore.format.fields import PLAIN
 from featstore.format.pack import parse_row_key
 from featstore.format.record import Descriptor, parse_key, split_check
 from featstore.format.sample import SampleDescriptor
@@ -46,7 +47,7 @@ class Kind(Enum):
 
 
 def kind_of(source: Source) -> Kind:
-    """By content, whatever the name."""
+    """Recognises a file by its content, whatever its name."""
     if blocks.is_bare(source.start):
         return Kind.BARE
     if blocks.resembles_header(source.start) or blocks.is_unstarted(source.start):
@@ -61,6 +62,8 @@ def kind_of(source: Source) -> Kind:
 
 
 class OpenFile:
+    """Its `fetch` and `describe` methods return plans: generators that yield the ranges to read."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.is_current = source.is_current
@@ -103,7 +106,7 @@ class OpenFile:
             piece = yield from fetch_bare(place, self.source, self.bounds(key), start, stop)
         elif row := parse_row_key(key):
             piece = yield from fetch_row(place, self.source.size, row, (start, stop), check)
-        elif expected and (field := requests.field):
+        elif expected and (field := requests.field) != PLAIN:
             piece = yield from fetch_field(
                 place, self.source.size, key, field, (start, stop), expected
             )
@@ -117,7 +120,7 @@ class OpenFile:
 
     def describe(self, requests: Requests, item: int) -> Plan[Descriptor]:
         place, key, expected = requests.place(item), requests.keys[item], requests.fingerprint(item)
-        if expected and requests.field:
+        if expected and requests.field != PLAIN:
             return (
                 yield from fetch_field_descriptor(
                     place, self.source.size, key, requests.field, expected

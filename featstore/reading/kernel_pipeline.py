@@ -1,4 +1,4 @@
-"""The pipeline on the kernel, with nothing in Python for an item unless it fails."""
+"""The read engine for records. The kernel does the work, and Python only explains failures."""
 
 import os
 from collections.abc import Sequence
@@ -10,25 +10,55 @@ from featstore.codecs.table import find_codec
 from featstore.errors import FeatstoreError, detached, storage_error
 from featstore.format import zstd
 from featstore.format.dtypes import DType, code_of, dtype_of
+from featstore.format.fields import PLAIN
 from featstore.format.layout import Arithmetic, Array, Layout
 from featstore.format.record import error_of
 from featstore.native import kernel
+from featstore.reading.fetching import Failures, Plans
 from featstore.reading.files import Kind, OpenFile
-from featstore.reading.pipeline import Failures, Measures
-from featstore.reading.plans import Plans
-from featstore.reading.requests import Form, Requests
+from featstore.reading.requests import Form, Measures, Requests
 from featstore.sources.lhotse.bare import arithmetic_of
 from featstore.storage.source import Source, run_plan
 
 
+def kernel_pipelines(fields: Sequence[Requests], threads: int) -> list["KernelPipeline"]:
+    """Returns a pipeline for each of some fields of the same items."""
+    if len(fields) == 1:
+        return [KernelPipeline(fields[0], threads)]
+    slots = [requests.field.slot for requests in fields]
+    keys = kernel.native.Pipeline.keys_of_slots(fields[0].keys, slots)
+    pipelines = [
+        KernelPipeline(requests, threads, own) for requests, own in zip(fields, keys, strict=True)
+    ]
+    pipelines[0]._all_fields = [pipeline._kernel for pipeline in pipelines]
+    return pipelines
+
+
 class KernelPipeline:
-    def __init__(self, requests: Requests, threads: int) -> None:
-        self._requests = requests
-        slot = requests.field.slot if requests.field else None
-        self._kernel = kernel.native.Pipeline(*requests[1:6], slot, threads)
+    """The `Pipeline` of one field of records."""
+
+    # The first field's pipeline reads for all, so a sample's cached fields cost one system call.
+    _all_fields: Sequence["kernel.native.Pipeline"] = ()
+
+    def __init__(self, requests: Requests, threads: int, own_keys: list[str] | None = None) -> None:
+        """`own_keys` are the samples' keys, cut down to this field's slot."""
+        self.requests = requests
+        if own_keys is None:
+            keys, slot = requests.keys, None if requests.field == PLAIN else requests.field.slot
+        else:
+            keys, slot = own_keys, 0
+        self._kernel = kernel.native.Pipeline(
+            requests.file_of,
+            keys,
+            requests.starts,
+            requests.stops,
+            requests.fingerprints,
+            slot,
+            threads,
+        )
         self._files: dict[int, OpenFile] = {}
         self._adopted: dict[int, Slice] = {}
-        self._plain: dict[int, Slice] = {}  # those that came as values, and need no decoding
+        self._decoded: dict[int, Slice] = {}  # the adopted slices that came as values
         self._failures: Failures = {}
 
     def begin(self, file: int, opened: OpenFile) -> None:
@@ -36,22 +66,22 @@ class KernelPipeline:
         if opened.kind is not Kind.HDF5:
             self._kernel.begin(file, opened.source.size, opened.kind is Kind.BARE)
             return
-        for item in (item for item, at in enumerate(self._requests.file_of) if at == file):
+        for item in (item for item, at in enumerate(self.requests.file_of) if at == file):
             try:
-                self.adopt(item, run_plan(opened.fetch(self._requests, item), opened.source.read))
+                self.adopt(item, run_plan(opened.fetch(self.requests, item), opened.source.read))
             except FeatstoreError as error:
                 self._failures[item] = detached(error)
 
     def read(self, file: int, source: Source, must_wait: bool) -> bool:
         if self._files[file].kind is Kind.HDF5:
             return False
-        return self._kernel.read(file, source.fd, must_wait) or self._settle(file, source)
-
-    @staticmethod
-    def read_together(fields: Sequence["KernelPipeline"], file: int, source: Source) -> None:
-        """Before each one's `read`, so that a sample's cached fields cost one system call."""
-        if fields[0]._files[file].kind is not Kind.HDF5:
-            kernel.native.Pipeline.read_together([one._kernel for one in fields], file, source.fd)
+        if self._all_fields:
+            kernel.native.Pipeline.read_together(self._all_fields, file, source.fd)
+        if self._kernel.read(file, source.fd, must_wait):
+            return True
+        if self._files[file].kind is Kind.BARE:
+            self._choose_arithmetic(file, source)
+        return False
 
     def wanted(self, file: int) -> list[tuple[int, int]]:
         return self._kernel.wanted(file)
@@ -59,7 +89,7 @@ class KernelPipeline:
     def feed(self, file: int, answers: Sequence[bytes]) -> None:
         self._kernel.feed(file, answers)
         if self._files[file].kind is Kind.BARE and not self.wanted(file):
-            self._settle(file, self._files[file].source)
+            self._choose_arithmetic(file, self._files[file].source)
 
     def take_failures(self) -> Failures:
         failures, self._failures = self._failures, {}
@@ -70,17 +100,17 @@ class KernelPipeline:
     def adopt(self, item: int, piece: Slice) -> None:
         """Takes a slice that another reader has fetched."""
         self._adopted[item] = piece
-        self._plain.pop(item, None)
+        self._decoded.pop(item, None)
         if piece.values is None:
             hand_to_kernel(self._kernel, item, piece)
         else:
-            self._plain[item] = piece
+            self._decoded[item] = piece
 
     def can_cast(self, dtype: DType, to: DType) -> bool:
-        return not self._plain and kernel.native.can_cast(code_of(dtype), code_of(to))
+        return not self._decoded and kernel.native.can_cast(code_of(dtype), code_of(to))
 
     def check(self) -> None:
-        """Tests the checksums now. Otherwise decoding does."""
+        """Verifies the checksums of the chunks, which decoding would otherwise do."""
         self._kernel.check()
 
     def slice_of(self, item: int) -> Slice:
@@ -88,13 +118,13 @@ class KernelPipeline:
             return self._adopted[item]
         fields, start, stop, chunks = self._kernel.slice_of(item)
         return Slice(
-            self._requests.place(item), _as_layout(*fields[1:], *fields[0]), start, stop, chunks
+            self.requests.place(item), _as_layout(*fields[1:], *fields[0]), start, stop, chunks
         )
 
     def measure(self) -> Measures:
         lengths, forms, form_of = self._kernel.measure()
         measures = Measures(lengths, list(map(_as_form, forms)), form_of)
-        return _add_measures(measures, self._plain) if self._plain else measures
+        return _add_measures(measures, self._decoded) if self._decoded else measures
 
     def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
         self._kernel.decode_joined(joined, items, code_of(joined.dtype), zstd.decompress_many)
@@ -107,33 +137,32 @@ class KernelPipeline:
         apart: dict[int, Array],
         cast_to: DType | None = None,
     ) -> None:
-        if plain := self._plain:
-            for item, out in (apart | _place_in_rows(plain, batch, rows, padding)).items():
-                if item in plain:
-                    out[...] = plain[item].values
-            rows = [-1 if item in plain else item for item in rows]
-            apart = {item: out for item, out in apart.items() if item not in plain}
+        if decoded := self._decoded:
+            for item, out in (apart | _pad_rows(decoded, batch, rows, padding)).items():
+                if item in decoded:
+                    out[...] = decoded[item].values
+            rows = [-1 if item in decoded else item for item in rows]
+            apart = {item: out for item, out in apart.items() if item not in decoded}
         pad_value = b"" if padding is None else padding.tobytes()
         dtype = cast_to if batch is None else batch.dtype
         code = 0 if dtype is None else code_of(dtype)
         self._kernel.decode(batch, rows, pad_value, apart, code, zstd.decompress_many)
 
-    def _settle(self, file: int, source: Source) -> bool:
-        if self._files[file].kind is Kind.BARE:
-            chunks = partial(self._kernel.unstable_chunks, file)
-            self._kernel.set_arithmetic(file, arithmetic_of(source, chunks))
-        return False
+    def _choose_arithmetic(self, file: int, source: Source) -> None:
+        """A bare archive does not record which floating-point arithmetic encoded it."""
+        chunks = partial(self._kernel.unstable_chunks, file)
+        self._kernel.set_arithmetic(file, arithmetic_of(source, chunks))
 
     def _explain(
         self, item: int, error_number: int, pieces: list[tuple[int, bytes]]
     ) -> FeatstoreError:
-        """The kernel gives no cause, so the bytes that it has read are checked again here."""
+        """Finds the cause of a failure, by checking the bytes that the kernel read again."""
 
         def recall(offset: int, size: int) -> bytes:
             covering = (data[offset - at :][:size] for at, data in pieces if at <= offset)
             return max(covering, key=len, default=b"")
 
-        requests = self._requests
+        requests = self.requests
         if error_number:
             cause = OSError(error_number, os.strerror(error_number))
             return storage_error(requests.place(item), "read it", cause)
@@ -146,7 +175,7 @@ class KernelPipeline:
 
 
 class RowKeyPipeline(KernelPipeline):
-    """For reads by key that include packed rows, whose keys the kernel cannot plan from."""
+    """Reads by key with Python's planners, since the kernel cannot parse a packed row's key."""
 
     def __init__(self, requests: Requests) -> None:
         super().__init__(requests, 1)
@@ -165,7 +194,7 @@ class RowKeyPipeline(KernelPipeline):
         self._plans.feed(file, answers)
 
     def take_failures(self) -> Failures:
-        """Every fetch ends with this call, so it also takes over what has arrived."""
+        """Every fetch ends with this call, so it also adopts the slices that have arrived."""
         while self._plans.results:
             self.adopt(*self._plans.results.popitem())
         return self._plans.take_failures() | super().take_failures()
@@ -179,7 +208,7 @@ def _add_measures(measures: Measures, slices: dict[int, Slice]) -> Measures:
     return measures._replace(forms=list(numbers))
 
 
-def _place_in_rows(
+def _pad_rows(
     slices: dict[int, Slice], batch: Array | None, rows: Sequence[int], padding: Array | None
 ) -> dict[int, Array]:
     """Pads the rows of these slices, and returns the parts that are left for their values."""
@@ -191,7 +220,7 @@ def _place_in_rows(
     return outs
 
 
-def _known(code: int) -> DType:
+def _dtype_with_code(code: int) -> DType:
     dtype = dtype_of(code)
     assert dtype is not None  # The kernel has the same table.
     return dtype
@@ -209,9 +238,9 @@ def _as_layout(
     *shape: int,
 ) -> Layout:
     coding: Any = find_codec(codec), tick_power, Arithmetic(arithmetic), error_of(error)
-    return Layout(shape, _known(dtype), time_axis, chunk_frames, *coding)
+    return Layout(shape, _dtype_with_code(dtype), time_axis, chunk_frames, *coding)
 
 
 @lru_cache(1024)
 def _as_form(fields: tuple[int, tuple[int, ...], int, bool, bool]) -> Form:
-    return Form(_known(fields[0]), *fields[1:])
+    return Form(_dtype_with_code(fields[0]), *fields[1:])

@@ -1,4 +1,4 @@
-"""The arrays that one read asks for."""
+"""What a read asks for: where its items are stored, and which frames of which field it wants."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -6,19 +6,22 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from featstore.errors import UnsupportedError, UsageError, quoted
-from featstore.format.fields import Field, Fields
-from featstore.format.layout import Layout
+from featstore.codecs.rows.coding import RowDecoder
+from featstore.errors import CorruptError, UnsupportedError, UsageError, quoted
+from featstore.format.dtypes import DType
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind, Fields
+from featstore.format.layout import Array, Layout
 from featstore.format.record import FINGERPRINT, RecordFingerprint
-from featstore.reading.rows import Rows
+from featstore.native.kernel import Memory
+from featstore.once import cached_property
 from featstore.storage.location import Location
 
-Ends = Sequence[int | None] | None
-_FAR = 2**62  # Any end beyond this clips the same way, and this fits the kernel's integers.
+Ends = Sequence[int | None] | None  # the start or the stop of each item's slice
+FARTHEST_END = 2**62  # Any end beyond this clips the same way, and this fits the kernel's integers.
 
 
 class Form(NamedTuple):
-    """What decides whether arrays can share a batch, and how each comes back alone."""
+    """An array's layout without its length and coding. It decides what can share a batch."""
 
     dtype: np.dtype[Any]
     frame_shape: tuple[int, ...]
@@ -32,42 +35,121 @@ class Form(NamedTuple):
         return cls(layout.dtype, layout.frame_shape, layout.time_axis, not shape, 0 not in shape)
 
 
+class Measures(NamedTuple):
+    """The length and form of each fetched item. The entries of a failed item mean nothing."""
+
+    lengths: Any  # a list or an array of integers, as is `form_of`
+    forms: list[Form]  # without repeats
+    form_of: Any  # for each item, an index into `forms`
+
+
+class FieldRead(NamedTuple):
+    """One field of a read, and the options for its result."""
+
+    field: Field = PLAIN
+    starts: Ends = None
+    stops: Ends = None
+    dtype: DType | None = None
+    kind: FieldKind = FieldKind.ARRAY  # to return it as. Any field can be read as an array.
+    name: str = ""  # for messages. A join may have renamed the field.
+    float_dtype: DType | None = None  # Without `dtype`, float32 and float64 arrays both get this.
+    usual_form: Form | None = None  # that all items must fit, when they are joined end to end
+
+    # The rest are for padded batches.
+    pad_value: Any = 0.0
+    out: Any = None  # an array or a tensor that receives the batch
+    memory: Memory | None = None
+    skips: bool = False  # Damaged and misfit items are left out.
+    frames_if_empty: int = 0  # on axis 1, so that a model's step still runs
+
+
+class RowCoding:
+    """How the rows of one field are coded, in one pack or in many."""
+
+    def __init__(self, layout: Layout, parameters: bytes) -> None:
+        self.layout, self.parameters = layout, parameters
+
+    @cached_property
+    def decoder(self) -> RowDecoder | None:
+        """The decoder, or None if the parameters are malformed."""
+        try:
+            return RowDecoder(self.layout, self.parameters)
+        except CorruptError:
+            return None
+
+
+class Rows(NamedTuple):
+    """Where a read's packed rows are. Except for `order`, the arrays have an entry for each item.
+
+    The entries of an item that is a record mean nothing.
+    """
+
+    order: Array  # the items that are rows, by file and then by offset
+    file_of: Array
+    bounds: Array  # (items, slots + 1): each slot's offset in its file, and then the row's end
+    seals: Array
+    # For each slot: the codings that occur, and each item's index among them.
+    columns: list[tuple[list[RowCoding], Array]]
+
+
 class Origin(Protocol):
-    """The store that a read by id or by position comes from."""
+    """The store in which the items were looked up. A read asks it when something goes wrong."""
 
     fields: Fields
-    known_headers: set[str]  # the keys of the remote archives whose header has passed
+    known_headers: set[str]  # the keys of the remote archives whose header has been checked
 
     def id_of(self, item: int) -> str: ...
 
     def renewed(self, requests: "Requests", failed: Iterable[int]) -> "Requests | None":
-        """Where the arrays lie now, if some of those that failed have moved."""
+        """Looks the items up again. Returns None unless some of the failed ones have moved."""
 
     def was_replaced(self, item: int) -> bool:
-        """Whether a sound archive has taken the place of the one that held it."""
+        """Whether an intact archive has replaced the one that held the item."""
 
-    def usual_form(self, field: Field | None) -> Form | None: ...
+    def usual_form(self, field: Field) -> Form | None: ...
 
 
 class Requests(NamedTuple):
-    """Columns with an entry for each item, so that a batch needs no object for each array."""
+    """The items of a read, as parallel sequences, so that a batch needs no object for each item."""
 
-    files: Sequence[Location]  # each once
-    file_of: Sequence[int]  # a place in `files`
+    files: Sequence[Location]  # without repeats
+    file_of: Sequence[int]  # for each item, an index into `files`
     keys: list[str]
     starts: Ends = None
     stops: Ends = None
     fingerprints: bytes | None = None
     origin: Origin | None = None
-    ids: Sequence[str] | None = None  # for messages, where there is no origin to ask
-    field: Field | None = None  # to read of each item, where the keys are those of samples
-    rows: Rows | None = None  # for items of a store that are packed. Their keys are empty.
+    ids: Sequence[str] | None = None  # for messages, if there is no store to ask
+    field: Field = PLAIN  # For any other field, the keys are those of samples.
+    rows: Rows | None = None  # for the items of a store that are packed. Their keys are empty.
 
     @classmethod
     def in_files(cls, locations: Sequence[Location], keys: list[str], *rest: Any) -> "Requests":
+        """Makes requests from a location for each item."""
         files = {location.key: location for location in locations}
         numbers = {key: number for number, key in enumerate(files)}
         return cls(list(files.values()), [numbers[at.key] for at in locations], keys, *rest)
+
+    def for_field(self, field: Field, starts: Ends = None, stops: Ends = None) -> "Requests":
+        """Returns requests for a slice of one field of the same items."""
+        files, file_of, keys, _, _, fingerprints, store, ids, _, rows = self
+        return Requests(files, file_of, keys, starts, stops, fingerprints, store, ids, field, rows)
+
+    def known_layouts(self, field: Field) -> tuple[Array, list[Layout], Array]:
+        """Returns the items whose layouts the store's index holds, so that they need no read.
+
+        With them come the layouts that occur, and the index of each item's layout.
+        """
+        if self.rows is None:
+            return np.empty(0, np.int64), [], np.empty(0, np.int64)
+        codings, coding_of = self.rows.columns[field.slot]
+        return self.rows.order, [coding.layout for coding in codings], coding_of[self.rows.order]
+
+    def identity(self, item: int) -> object:
+        """Returns a value that changes when the item is moved or rewritten."""
+        if self.rows and not self.keys[item]:
+            return self.location(item).key, self.rows.bounds[item, 0], self.rows.seals[item]
+        return self.location(item).key, self.keys[item], self.fingerprint(item)
 
     def location(self, item: int) -> Location:
         return self.files[self.file_of[item]]
@@ -89,9 +171,11 @@ class Requests(NamedTuple):
         )
 
     def place(self, item: int) -> str:
-        if id := self.origin.id_of(item) if self.origin else self.ids and self.ids[item]:
-            noun = "sample" if self.origin and self.origin.fields else "array"
-            field = f", field {quoted(self.field.name)}" if self.field else ""
+        """Names the item's file and its id or key, for messages."""
+        store = self.origin
+        if id := store.id_of(item) if store else self.ids and self.ids[item]:
+            noun = "sample" if store and store.fields != PLAIN_FIELDS else "array"
+            field = f", field {quoted(self.field.name)}" if self.field.name else ""
             return f"{self.location(item)}: {noun} {quoted(id)}{field}"
         return f"{self.location(item)}: key {quoted(self.keys[item], 80)}"
 
@@ -104,7 +188,7 @@ def as_list(name: str, items: Iterable[Any]) -> list[Any]:
 
 def as_end(name: str, end: Any) -> int | None:
     try:
-        return None if end is None else max(-_FAR, min(operator.index(end), _FAR))
+        return None if end is None else max(-FARTHEST_END, min(operator.index(end), FARTHEST_END))
     except TypeError:
         raise UnsupportedError(
             f"{name} is a whole number of frames or None, not {end!r}."
@@ -112,14 +196,16 @@ def as_end(name: str, end: Any) -> int | None:
 
 
 def as_ends(name: str, ends: Any, count: int) -> Ends:
-    """One end for each array, from a sequence of them or from one for all."""
+    """Returns one end for each array, from a sequence of them or from one for all."""
     if ends is None:
         return None
     if hasattr(ends, "tolist"):
         ends = ends.tolist()
     if not isinstance(ends, Iterable):
         return [as_end(name, ends)] * count
-    given = [e if type(e) is int and -_FAR < e < _FAR else as_end(name, e) for e in ends]
+    given = [
+        end if type(end) is int and abs(end) < FARTHEST_END else as_end(name, end) for end in ends
+    ]
     if len(given) != count:
         raise UsageError(f"{name} has {len(given)} entries for {count} arrays.")
     return given

@@ -1,95 +1,95 @@
-"""Chooses the pipeline for a read. One that mixes records and packed rows gets one for each."""
+"""The interface of the two read engines, and the choice between them.
+
+Records go to the kernel's pipeline, and packed rows to the rows' pipeline. A read that has both
+gets one of each, behind the same interface.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.format.pack import parse_row_key
-from featstore.reading.files import OpenFile
-from featstore.reading.kernel_pipeline import KernelPipeline, RowKeyPipeline
-from featstore.reading.pipeline import Failures, Measures, Pipeline
-from featstore.reading.requests import Requests
-from featstore.reading.row_pipeline import RowPipeline
-from featstore.reading.rows import RowFetch
-from featstore.storage.source import Source
+from featstore.reading.fetching import Fetcher, SideBySide
+from featstore.reading.kernel_pipeline import KernelPipeline, RowKeyPipeline, kernel_pipelines
+from featstore.reading.requests import Measures, Requests, Rows
+from featstore.reading.row_pipeline import row_pipelines
 
 
-def record_pipeline(requests: Requests) -> KernelPipeline:
-    """For reads by key that need the chunks themselves."""
-    return (
-        KernelPipeline(requests, 1)
-        if _row_keys(requests.keys) is None
-        else RowKeyPipeline(requests)
-    )
+class Pipeline(Fetcher, Protocol):
+    """Fetches, checks and decodes one field of some items."""
+
+    requests: Requests
+
+    def can_cast(self, dtype: DType, to: DType) -> bool:
+        """Whether decoding can cast items of the first dtype to the second."""
+
+    def measure(self) -> Measures: ...
+
+    def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
+        """Decodes the items end to end. `joined` has their dtype, or one that `can_cast` allows."""
+
+    def decode(
+        self,
+        batch: Array | None,
+        rows: Sequence[int],
+        padding: Array | None,
+        apart: dict[int, Array],
+        cast_to: DType | None = None,
+    ) -> None:
+        """Decodes and pads item `rows[n]` into row n of `batch`. For -1, the row is left alone.
+
+        Each item in `apart` is decoded into its array there, which has the item's shape and dtype.
+        Without a batch, these may all have the dtype `cast_to` instead, if `can_cast` allows it.
+        """
 
 
-def new_pipeline(requests: Requests, threads: int = 1) -> Pipeline:
-    if requests.rows:
-        return new_pipelines([requests], threads)[0]
-    if requests.origin or (is_row := _row_keys(requests.keys)) is None:
-        return KernelPipeline(requests, threads)
-    if is_row.all():
-        return RowKeyPipeline(requests)
-    records = KernelPipeline(_only(requests, ~is_row), threads)
-    return _Split(records, RowKeyPipeline(_only(requests, is_row)), is_row)
+def new_pipelines(fields: Sequence[Requests], threads: int) -> Sequence[Pipeline]:
+    """Returns a pipeline for each of some fields of the same items."""
+    first = fields[0]
+    records: Sequence[Pipeline]
+    rows: Sequence[Pipeline]
+    if first.rows:
+        rows = row_pipelines(fields, first.rows)
+        if len(first.rows.order) == len(first.keys):
+            return rows
+        is_row = _is_row(first.rows)
+    elif first.origin or (has_row_key := _row_keys(first.keys)) is None:
+        return kernel_pipelines(fields, threads)
+    else:
+        is_row = has_row_key
+        if is_row.all():
+            return [RowKeyPipeline(first)]
+        rows = [RowKeyPipeline(_only(first, is_row))]
+    records = kernel_pipelines([_only(requests, ~is_row) for requests in fields], threads)
+    return [_Split(fields[n], records[n], rows[n], is_row) for n in range(len(fields))]
 
 
-def new_pipelines(fields: Sequence[Requests], threads: int) -> list[Pipeline]:
-    """For several fields of the same items. A row's slots that touch are one read."""
-    if (rows := fields[0].rows) is None:
-        return [KernelPipeline(requests, threads) for requests in fields]
-    slots = {requests.field.slot if requests.field else 0 for requests in fields}
-    fetch = RowFetch(rows, len(fields[0].files), slots)
-    pipelines: list[Pipeline] = [RowPipeline(one, fetch, not n) for n, one in enumerate(fields)]
-    if len(rows.order) == len(rows.seals):
-        return pipelines
-    is_row = np.zeros(len(rows.seals), bool)
-    is_row[rows.order] = True
-    return [
-        _Split(KernelPipeline(_only(requests, ~is_row), threads), pipeline, is_row)
-        for requests, pipeline in zip(fields, pipelines, strict=True)
-    ]
+def record_pipelines(fields: Sequence[Requests], threads: int) -> Sequence[KernelPipeline]:
+    """Returns pipelines for only those items of a store that are records."""
+    if rows := fields[0].rows:
+        fields = [_only(requests, ~_is_row(rows)) for requests in fields]
+    return kernel_pipelines(fields, threads)
 
 
-class SideBySide:
-    """Several pipelines that fetch as one."""
-
-    def __init__(self, each: Sequence[Pipeline]) -> None:
-        self.each = each
-
-    def begin(self, file: int, opened: OpenFile) -> None:
-        for pipeline in self.each:
-            pipeline.begin(file, opened)
-
-    def read(self, file: int, source: Source, must_wait: bool) -> bool:
-        return any([pipeline.read(file, source, must_wait) for pipeline in self.each])  # noqa: C419
-
-    def wanted(self, file: int) -> list[tuple[int, int]]:
-        return [part for pipeline in self.each for part in pipeline.wanted(file)]
-
-    def feed(self, file: int, answers: Sequence[bytes]) -> None:
-        each = iter(answers)
-        for pipeline in self.each:
-            pipeline.feed(file, list(islice(each, len(pipeline.wanted(file)))))
-
-    def take_failures(self) -> Failures:
-        failures: Failures = {}
-        for pipeline in reversed(self.each):
-            failures |= pipeline.take_failures()
-        return failures
+def chunk_pipelines(fields: Sequence[Requests], threads: int) -> Sequence[KernelPipeline]:
+    """Returns pipelines that can also return chunks undecoded. Every item must have a key."""
+    if _row_keys(fields[0].keys) is None:
+        return kernel_pipelines(fields, threads)
+    return [RowKeyPipeline(requests) for requests in fields]
 
 
-class _Split(SideBySide):
-    """Both pipelines number the items alike, and each ignores the other's."""
+class _Split(SideBySide[Pipeline]):
+    """The `Pipeline` of records and rows together. Each engine ignores the other's items."""
 
-    def __init__(self, records: Pipeline, rows: Pipeline, is_row: Array) -> None:
+    def __init__(
+        self, requests: Requests, records: Pipeline, rows: Pipeline, is_row: Array
+    ) -> None:
         super().__init__([records, rows])
-        self._is_row = is_row
+        self.requests, self._is_row = requests, is_row
 
     def can_cast(self, dtype: DType, to: DType) -> bool:
         return all(pipeline.can_cast(dtype, to) for pipeline in self.each)
@@ -126,16 +126,22 @@ class _Split(SideBySide):
             )
 
 
+def _is_row(rows: Rows) -> Array:
+    is_row = np.zeros(len(rows.seals), bool)
+    is_row[rows.order] = True
+    return is_row
+
+
 def _only(requests: Requests, is_kept: Array) -> Requests:
-    """The other items are put in a file that is never read."""
+    """Hides the other items, by assigning them to a file that is never read."""
     spare = len(requests.files)
     file_of = np.where(is_kept, requests.file_of, spare).tolist()
     return requests._replace(files=[*requests.files, requests.files[0]], file_of=file_of, rows=None)
 
 
 def _row_keys(keys: list[Any]) -> Array | None:
-    """Which are the keys of rows, if any is."""
-    with suppress(TypeError):  # Its pipeline refuses a key that is not text.
+    """Returns a mask of the keys that are those of packed rows, or None if none is."""
+    with suppress(TypeError):  # The pipeline refuses a key that is not text.
         if ",0" not in "".join(keys):
             return None
     is_row = np.array([parse_row_key(key) is not None for key in keys])

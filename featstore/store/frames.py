@@ -1,71 +1,55 @@
-"""A store as one table of frames, with a column for each field."""
+"""A store as one table of frames, with a column for each field, for `store.frame_batches`."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from featstore.errors import UsageError, quoted
 from featstore.format.dtypes import DType, common_dtype
-from featstore.format.fields import FieldKind
-from featstore.format.layout import Array
-from featstore.loading.batch import LoadOptions
-from featstore.loading.fields import choose_fields
+from featstore.format.fields import PLAIN, FieldKind
+from featstore.format.layout import Array, Layout
 from featstore.loading.frame_order import Runs
 from featstore.loading.frame_plan import Columns
 from featstore.loading.lengths import BLOCK, blocks, common_length
 from featstore.once import cached_property
+from featstore.reading.assembly import as_forms, as_joined
 from featstore.reading.casts import DTypeLike
-from featstore.reading.joined import read_forms, read_joined
-from featstore.reading.padded import BatchOptions
-from featstore.reading.requests import Ends, Form
-from featstore.reading.samples import FieldRead
-from featstore.storage.access import backend_of
-from featstore.store.floats import float_dtype
-from featstore.store.samples import FieldGroup, Samples
-from featstore.store.view import View
+from featstore.reading.requests import Ends, FieldRead, Form
+from featstore.store.options import ReadOptions, choose_fields
+from featstore.store.samples import Samples
 
-_PLAIN = "features"
-_SAMPLE = 32  # arrays that tell a column's form
+T = TypeVar("T")
+_SURVEYED_ITEMS = 32
 
 
 class _Survey(NamedTuple):
+    """What some items from all over the store tell about its fields."""
+
+    fields: dict[str, FieldRead]  # with their usual forms and float dtypes
     forms: dict[str, Form]
     chunk_frames: int  # of the widest field
-    floats: dict[str, DType | None]  # see `float_dtype`
 
 
 class StoreFrames:
-    """The `Frames` of plain arrays or of samples. Threads may share one, and it pickles small."""
+    """The `Frames` of a store. Threads may share one, and it pickles small."""
 
-    def __init__(
-        self, source: Samples | View, fields: Iterable[str] | None, dtype: DTypeLike
-    ) -> None:
-        options = LoadOptions(dtype=dtype, fields=fields)
-        self.is_plain = isinstance(source, View)
-        if isinstance(source, View):
-            source.check(options)
-            self._samples = Samples([FieldGroup(source, {_PLAIN: source.field})])
-            self._asked = {_PLAIN: options.dtype}
-        else:
-            self._samples, self._asked = source, _choose(source, options)
-        kinds = self._samples.kinds
-        self._arrays = [name for name in self._asked if kinds[name] is FieldKind.ARRAY]
-        self._leading = self._samples.field((self._arrays or list(self._asked))[0])
-        self._contents = self._samples.contents
-        for name in self._arrays[1:]:
-            self._check_lengths(name)
+    def __init__(self, samples: Samples, fields: Iterable[str] | None, dtype: DTypeLike) -> None:
+        self._samples, self._contents = samples, samples.contents
+        self._fields = _choose(samples, ReadOptions(dtype=dtype, fields=fields))
+        self._arrays = {name: read for name, read in self._fields.items() if read.field.is_array}
+        self._leading = samples.leading(self._fields)
+        for part in samples.parts:
+            own = {name: field for name, field in part.fields.items() if name in self._arrays}
+            are_equal = part.view.have_equal_lengths(list(own.values()))
+            for name in list(own)[:1] if are_equal else own:
+                self._check_lengths(name)
 
     @property
     def lengths(self) -> Array:
-        return self._leading.lengths
-
-    @property
-    def requests_at_once(self) -> int:
-        roots = (group.view.catalog.scope.root for group in self._samples.groups)
-        return max(backend_of(root).requests_at_once for root in roots)
+        return self._samples.lengths_of(self._leading)
 
     @cached_property
     def frame_bytes(self) -> int:
@@ -77,109 +61,116 @@ class StoreFrames:
 
     @cached_property
     def dtypes(self) -> dict[str, DType]:
-        forms = self._survey.forms
-        return {n: forms[n].dtype if dtype is None else dtype for n, dtype in self._asked.items()}
+        return {
+            name: self._survey.forms[name].dtype if read.dtype is None else read.dtype
+            for name, read in self._fields.items()
+        }
 
     def read(self, runs: Runs) -> Columns:
-        look_up = self._samples.by_position(runs.positions, self._contents, True)
-        ends, floats = _ends(runs, self.lengths), self._survey.floats
-        columns: Columns = {}
-        for group in self._samples.groups:
-            if reads := [
-                FieldRead(
-                    name, field, BatchOptions(dtype=self._asked[name], floats=floats.get(name))
-                )
-                for name, field in group.fields.items()
-                if name in self._asked
-            ]:
-                if ends:
-                    reads = [
-                        FieldRead(*r[:3], *ends) if r.name in self._arrays else r for r in reads
-                    ]
-                try:
-                    found = read_joined(
-                        look_up(group), reads, self._survey.forms, group.view.handles
-                    )
-                finally:
-                    group.view.handles.end_batch()
-                columns.update(zip((read.name for read in reads), found, strict=True))
+        fields = dict(self._survey.fields)
+        if ends := _ends(runs, self.lengths):
+            for name in self._arrays:
+                fields[name] = fields[name]._replace(starts=ends[0], stops=ends[1])
+        look_up = self._samples.by_position(runs.positions, self._contents, is_cropped=True)
         return {
-            name: columns[name] if name in self._arrays else columns[name].repeat(runs.lengths)
-            for name in self._asked
+            name: values if name in self._arrays else values.repeat(runs.lengths)
+            for name, (values, _) in self._samples.read(look_up, fields, as_joined).items()
         }
+
+    def as_batch(self, columns: Columns) -> Any:
+        return columns[PLAIN.name] if self._samples.is_plain else columns
 
     @cached_property
     def _survey(self) -> _Survey:
-        """From arrays all over the store. There must be some frames."""
-        positions = _spread(self.lengths)
-        ids = self._leading.ids_at(positions)
-        forms, chunks, floats = {}, {}, {}
-        for name in self._asked:
-            view = self._samples.field(name)
-            if name in self._arrays:
-                layouts = [record.locator.layout for _, record in view.describe_all(ids)]
-                found = list(map(Form.of, layouts))
-                floats[name] = float_dtype(view)
-                chunks[name] = Counter(one.chunk_frames for one in layouts).most_common(1)[0][0]
-            else:
-                read = FieldRead(name, view.field, BatchOptions())
-                found = read_forms(view.by_id(ids), read, view.handles)
-            shape = Counter(form.frame_shape for form in found).most_common(1)[0][0]
-            dtypes = [form.dtype for form in found]
-            if (usual := floats.get(name)) is not None:
-                dtypes.append(usual)
+        """Only a store that has some frames can be surveyed."""
+        samples, positions = self._samples, _spread(self.lengths)
+        seen, chunk_frames = {}, {}
+        for name, layouts in self._layouts(positions).items():
+            seen[name] = list(map(Form.of, layouts))
+            chunk_frames[name] = _commonest(layout.chunk_frames for layout in layouts)
+        if numbers := {name: read for name, read in self._fields.items() if name not in seen}:
+            found = samples.read(samples.by_position(positions, self._contents), numbers, as_forms)
+            seen |= {name: forms for name, (forms, _) in found.items()}
+
+        fields, forms, floats = {}, {}, samples.float_dtypes(self._arrays)
+        for name, read in self._fields.items():
+            dtypes = [form.dtype for form in seen[name]]
+            if (float_dtype := floats.get(name)) is not None:
+                dtypes.append(float_dtype)
+            shape = _commonest(form.frame_shape for form in seen[name])
             forms[name] = Form(common_dtype(dtypes), shape)
-        widest = max(chunks, key=lambda name: _frame_bytes(forms[name]), default="")
-        return _Survey(forms, max(chunks.get(widest, 1), 1), floats)
+            fields[name] = read._replace(usual_form=forms[name], float_dtype=float_dtype)
+        widest = max(chunk_frames, key=lambda name: _frame_bytes(forms[name]), default="")
+        return _Survey(fields, forms, max(chunk_frames.get(widest, 1), 1))
+
+    def _layouts(self, positions: Array) -> dict[str, list[Layout]]:
+        def described(name: str, position: int) -> Layout:
+            """Returns the layout of a 0-d array, or raises the error of a damaged one."""
+            view, field = self._samples.source_of(name)
+            return view.describe_all(view.ids_at([position]), field)[0][1].locator.layout
+
+        return {
+            name: [
+                layout or described(name, position)
+                for layout, position in zip(layouts, positions.tolist(), strict=True)
+            ]
+            for name, layouts in self._samples.layouts(positions, self._arrays).items()
+        }
 
     def _check_lengths(self, name: str) -> None:
-        wanted, lengths = self.lengths, self._samples.field(name).lengths
+        if name == self._leading:
+            return
+        view, wanted, lengths = self._samples.first, self.lengths, self._samples.lengths_of(name)
         if (length := common_length(wanted)) is not None and length == common_length(lengths):
             return
         for number, pair in enumerate(zip(blocks(wanted), blocks(lengths), strict=True)):
-            if len(places := np.flatnonzero(pair[0] != pair[1])):
-                at = number * BLOCK + int(places[0])
+            if len(unequal := np.flatnonzero(pair[0] != pair[1])):
+                at = number * BLOCK + int(unequal[0])
                 raise UsageError(
-                    f"{self._leading.catalog.scope.root}: in the sample "
-                    f"{quoted(self._leading.ids_at([at])[0])}, the field {quoted(self._arrays[0])} "
-                    f"has {wanted[at]:,} frames and {quoted(name)} has {lengths[at]:,}, so their "
-                    "frames do not pair up. Choose fields of equal length with fields=."
+                    f"{view.catalog.scope.root}: in the sample {quoted(view.ids_at([at])[0])}, the "
+                    f"field {quoted(self._leading)} has {wanted[at]:,} frames and {quoted(name)} "
+                    f"has {lengths[at]:,}, so their frames do not pair up. Choose fields of equal "
+                    "length with fields=."
                 )
 
 
-def _choose(samples: Samples, options: LoadOptions) -> dict[str, DType | None]:
-    """The fields to read, each with the dtype that is asked for."""
-    chosen = choose_fields(samples.kinds, options)[0]
+def _choose(samples: Samples, options: ReadOptions) -> dict[str, FieldRead]:
+    """Returns the chosen fields, which are by default all the arrays and numbers."""
+    chosen = choose_fields(samples.fields, options)[0]
     kinds = FieldKind.ARRAY, FieldKind.NUMBER
-    asked = {name: own.dtype for name, own in chosen.items() if samples.kinds[name] in kinds}
-    if not asked or (options.fields is not None and len(asked) < len(chosen)):
-        name = next(name for name in chosen if name not in asked)
+    usable = {name: read for name, read in chosen.items() if read.kind in kinds}
+    if not usable or (options.fields is not None and len(usable) < len(chosen)):
+        name = next(name for name in chosen if name not in usable)
         raise UsageError(
-            f"the field {quoted(name)} is {samples.kinds[name].phrase}, which has no frames. "
+            f"the field {quoted(name)} is {chosen[name].kind.phrase}, which has no frames. "
             "Choose arrays and numbers with fields=."
         )
-    return asked
+    return usable
 
 
 def _ends(runs: Runs, lengths: Array) -> tuple[Ends, Ends] | None:
-    """None for whole arrays, which are read faster, and which may be 0-d."""
+    """Returns the runs' starts and stops, or None for whole arrays, which may be 0-d."""
     stops = runs.starts + runs.lengths
     if (is_whole := runs.lengths == lengths[runs.positions]).all():
         return None
     return runs.starts.tolist(), np.where(is_whole, np.array(None), stops).tolist()
 
 
-def _spread(lengths: Array) -> list[int]:
-    """Of arrays that have frames, the first in each of some equal parts of the store."""
-    size = -(-len(lengths) // _SAMPLE)
+def _spread(lengths: Array) -> Array:
+    """Cuts the store into equal parts, and returns the first item with frames in each."""
+    size = -(-len(lengths) // _SURVEYED_ITEMS)
     found = []
     for start in range(0, len(lengths), size):
         for number, block in enumerate(blocks(lengths[start : start + size])):
             if block.any():
                 found.append(start + number * BLOCK + int((block > 0).argmax()))
                 break
-    return found
+    return np.array(found, np.int64)
 
 
 def _frame_bytes(form: Form) -> int:
     return math.prod(form.frame_shape) * form.dtype.itemsize
+
+
+def _commonest(values: Iterable[T]) -> T:
+    return Counter(values).most_common(1)[0][0]

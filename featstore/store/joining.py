@@ -5,14 +5,13 @@ from collections.abc import Hashable, Iterator, Mapping
 import numpy as np
 
 from featstore.errors import UnknownIdError, UnsupportedError, UsageError, quoted
-from featstore.format.fields import check_names
+from featstore.format.fields import PLAIN, check_names
 from featstore.format.layout import Array
+from featstore.runs import PAGE_IDS
 from featstore.storage.folders import real_path
-from featstore.store.samples import FieldGroup, Samples
-from featstore.store.store import Store, samples_of, view_of
+from featstore.store.samples import Part, Samples
+from featstore.store.store import Store, samples_of
 from featstore.store.view import View
-
-_PAGE = 4096
 
 
 def join(*parts: Store | Mapping[str, Store], how: str = "left") -> Store:
@@ -23,39 +22,41 @@ def join(*parts: Store | Mapping[str, Store], how: str = "left") -> Store:
     """
     if how not in ("left", "inner"):
         raise UsageError(f"how is 'left' or 'inner', not {how!r}.")
-    groups = [group for part in parts for group in _groups(part)]
-    if not groups:
+    given = [part for argument in parts for part in _parts_of(argument)]
+    if not given:
         raise UsageError("join needs at least one store.")
-    _check_fields(groups)
-    groups = _on_one_snapshot(groups)
-    first = groups[0].view
-    places = [None, *(_places(first, group, how) for group in groups[1:])]
+    _check_fields(given)
+    given = _on_one_snapshot(given)
+    first = given[0].view
+    matches = [None, *(_positions_in(part, first, how) for part in given[1:])]
     is_kept = np.ones(len(first), bool)
-    for found in places:
-        is_kept &= True if found is None else found >= 0
+    for found in matches:
+        if found is not None:
+            is_kept &= found >= 0
     kept = None if is_kept.all() else np.flatnonzero(is_kept)
     aligned = []
-    for group, found in zip(groups, places, strict=True):
+    for part, found in zip(given, matches, strict=True):
         positions = kept if found is None else found[is_kept]
-        view = group.view if positions is None else group.view.select(positions)
-        pinned = view.contents if group.contents is None else group.contents
-        aligned.append(FieldGroup(view, group.fields, pinned))
-    return Store._of(aligned[0].view, Samples(aligned))
+        view = part.view if positions is None else part.view.select(positions)
+        contents = view.contents if part.contents is None else part.contents
+        aligned.append(Part(view, part.fields, contents))
+    return Store._of(Samples(aligned))
 
 
-def _groups(part: Store | Mapping[str, Store]) -> Iterator[FieldGroup]:
-    if isinstance(part, Store):
-        if (samples := samples_of(part)) is None:
+def _parts_of(argument: Store | Mapping[str, Store]) -> Iterator[Part]:
+    if isinstance(argument, Store):
+        if not argument.fields:
             raise UsageError(
-                f"{part!r} holds plain arrays, which need a field's name: give {{'name': store}}."
+                f"{argument!r} holds plain arrays, which need a field's name: give "
+                "{'name': store}."
             )
-        yield from samples.groups
+        yield from samples_of(argument).parts
         return
-    if not isinstance(part, Mapping):
+    if not isinstance(argument, Mapping):
         raise UnsupportedError(
-            f"join takes stores and dicts of them, not {quoted(part)}. Use featstore.open."
+            f"join takes stores and dicts of them, not {quoted(argument)}. Use featstore.open."
         )
-    for name, store in part.items():
+    for name, store in argument.items():
         if not isinstance(store, Store):
             raise UnsupportedError(
                 f"the field {quoted(name)} needs a store, not {quoted(store)}. Use featstore.open."
@@ -65,62 +66,62 @@ def _groups(part: Store | Mapping[str, Store]) -> Iterator[FieldGroup]:
                 f"the field {quoted(name)} needs plain arrays, and {store!r} holds samples. Give "
                 "the store by itself, or one field of it with `store.field(name)`."
             )
-        view = view_of(store)
-        yield FieldGroup(view.of_field(None), {name: view.field})
+        view, field = samples_of(store).source_of(PLAIN.name)
+        yield Part(view, {name: field})
 
 
-def _check_fields(groups: list[FieldGroup]) -> None:
+def _check_fields(parts: list[Part]) -> None:
     owners: dict[str, View] = {}
-    for group in groups:
-        for name in group.fields:
+    for part in parts:
+        for name in part.fields:
             if name in owners:
                 raise UsageError(
                     f"the field {quoted(name)} is in both {owners[name].catalog.scope.root} and "
-                    f"{group.view.catalog.scope.root}. Give one another name, as in "
+                    f"{part.view.catalog.scope.root}. Give one another name, as in "
                     f"{{'other': store.field({quoted(name)})}}."
                 )
-            owners[name] = group.view
-    check_names(Samples(groups).kinds)
+            owners[name] = part.view
+    check_names({name: field.kind for part in parts for name, field in part.fields.items()})
 
 
-def _on_one_snapshot(groups: list[FieldGroup]) -> list[FieldGroup]:
-    """Parts of one store are read separately, so one could get old values and another new ones.
+def _on_one_snapshot(parts: list[Part]) -> list[Part]:
+    """Pins the parts that come from the same store to one snapshot of it.
 
-    They must start from the same contents, and none may follow its archives when they change.
+    Parts are read separately, so otherwise one could return old values and another new ones.
     """
-    parts: dict[Hashable, list[int]] = {}
-    for number, group in enumerate(groups):
-        scope = group.view.catalog.scope
-        places = scope.folders or (scope.files.values() if scope.files else [scope.root])
-        parts.setdefault(frozenset(map(real_path, places)), []).append(number)
-    groups = list(groups)
-    for numbers in (numbers for numbers in parts.values() if len(numbers) > 1):
-        first = groups[numbers[0]].view.catalog
+    by_store: dict[Hashable, list[int]] = {}
+    for number, part in enumerate(parts):
+        scope = part.view.catalog.scope
+        paths = scope.folders or (scope.files.values() if scope.files else [scope.root])
+        by_store.setdefault(frozenset(map(real_path, paths)), []).append(number)
+    parts = list(parts)
+    for numbers in (numbers for numbers in by_store.values() if len(numbers) > 1):
+        first = parts[numbers[0]].view.catalog
         for number in numbers:
-            view = groups[number].view
+            view = parts[number].view
             if view.catalog.contents != first.contents:
                 raise UsageError(
                     f"{first.scope.root} has changed between the two times that it was opened, so "
                     "a join would mix old and new values. Open it once, and join views of that."
                 )
-            pinned = View(view.catalog.pinned(), view.handles, view.selection, view.field)
-            groups[number] = groups[number]._replace(view=pinned)
-    return groups
+            pinned = View(view.catalog.pinned(), view.handles, view.selection, view.fields)
+            parts[number] = parts[number]._replace(view=pinned)
+    return parts
 
 
-def _places(first: View, group: FieldGroup, how: str) -> Array | None:
-    """Where the group has each id of `first`, or -1. None if all are in the same places."""
-    view, count = group.view, len(first)
-    places = np.empty(count, np.int64)
-    for start in range(0, count, _PAGE):
-        page = range(start, min(start + _PAGE, count))
+def _positions_in(part: Part, first: View, how: str) -> Array | None:
+    """Returns the part's position of each id of `first`, or -1. None if no position differs."""
+    view, count = part.view, len(first)
+    positions = np.empty(count, np.int64)
+    for start in range(0, count, PAGE_IDS):
+        page = range(start, min(start + PAGE_IDS, count))
         ids = first.ids_at(page)
         is_in_step = page.stop <= len(view) and view.ids_at(page) == ids
-        places[start : page.stop] = page if is_in_step else view.find(ids)
-    if how != "inner" and len(missing := np.flatnonzero(places < 0)):
+        positions[start : page.stop] = page if is_in_step else view.find(ids)
+    if how != "inner" and len(missing := np.flatnonzero(positions < 0)):
         raise UnknownIdError(
-            f"{view.catalog.scope.root}: the field {quoted(next(iter(group.fields)))} lacks "
+            f"{view.catalog.scope.root}: the field {quoted(next(iter(part.fields)))} lacks "
             f"{len(missing):,} of the first store's ids, such as "
             f"{quoted(first.ids_at([int(missing[0])])[0])}. To leave those out, give how='inner'."
         )
-    return None if len(view) == count and np.array_equal(places, np.arange(count)) else places
+    return None if len(view) == count and np.array_equal(positions, np.arange(count)) else positions

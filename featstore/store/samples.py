@@ -1,260 +1,240 @@
-"""The samples of a store, or of several that are joined by id. `Store` is the public face."""
+"""`Samples`: the one way to read a store's values, behind `Store` and every loader."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from featstore.errors import FeatstoreWarning, quoted
 from featstore.format.blocks import crc32c
-from featstore.format.fields import IDS, LENGTHS_SUFFIX, Field, FieldKind
-from featstore.format.layout import Array
-from featstore.loading.batch import BatchRequest, Loaded, LoadOptions
-from featstore.loading.fields import Crops, choose_fields
-from featstore.native.kernel import Memory
-from featstore.reading.padded import BatchOptions, MisfitError
-from featstore.reading.requests import Requests
-from featstore.reading.samples import FieldBatch, FieldRead, read_fields, read_fields_padded
+from featstore.format.dtypes import FLOAT32, FLOAT64, DType
+from featstore.format.fields import LENGTHS_SUFFIX, PLAIN, Field, FieldKind
+from featstore.format.layout import Array, Layout
+from featstore.once import cached_property
+from featstore.reading.assembly import Padded, as_padded
+from featstore.reading.fetching import Failures
+from featstore.reading.read import Assemble, read, read_layouts
+from featstore.reading.requests import FieldRead, Requests
+from featstore.runs import PAGE_IDS
+from featstore.storage.access import backend_of
 from featstore.storage.handles import count_read
 from featstore.store.catalog import changed_error
 from featstore.store.index.reader import Positions
 from featstore.store.info import ArrayInfo, SampleInfo
-from featstore.store.view import View, without_errors
+from featstore.store.view import View
+
+T = TypeVar("T")
+_LOCAL_ARRAYS, _REMOTE_ARRAYS = 512, 32  # that are looked at to choose a loader's float dtype
+_MAX_THREADS = 4
 
 
-class FieldGroup(NamedTuple):
-    """The fields that one store gives."""
+class Part(NamedTuple):
+    """The fields that one store contributes."""
 
     view: View
-    fields: dict[str, Field | None]  # None stands for the store's plain arrays
-    contents: int | None = None  # of the store, when a join lined its positions up with others'
-
-    def view_of(self, name: str) -> View:
-        return self.view.of_field(self.fields[name])
+    fields: dict[str, Field]  # by the name that the user sees, which is "" for plain arrays
+    contents: int | None = None  # of the store, when a join aligned its positions with others'
 
 
-LookUp = Callable[[FieldGroup], Requests]
+LookUp = Callable[[Part], Requests]
 
 
 class Samples:
-    """A position means the same id in every group. Threads may share one."""
+    """Named fields from one store, or from several that are joined by id.
 
-    def __init__(self, groups: Sequence[FieldGroup]) -> None:
-        self.groups, self._first = tuple(groups), groups[0].view
-        self._group_of = {name: group for group in groups for name in group.fields}
-        self.kinds = {
-            name: field.kind if field else FieldKind.ARRAY
-            for group in groups
-            for name, field in group.fields.items()
+    Plain arrays are samples whose only field is named "", and so is `store.field(name)`. A position
+    means the same id in every part. Threads may share one.
+    """
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts, self.first = tuple(parts), parts[0].view
+        self._part_of = {name: part for part in parts for name in part.fields}
+        self._handles = list({id(part.view.handles): part.view.handles for part in parts}.values())
+        # How each field is read if no option says otherwise.
+        self.fields = {
+            name: FieldRead(field, kind=_kind_shown(name, field), name=name)
+            for part in parts
+            for name, field in part.fields.items()
         }
-        self._lengths: dict[str, Array] = {}
+        self.is_plain = PLAIN.name in self.fields
 
     @classmethod
     def of(cls, view: View) -> "Samples":
-        return cls([FieldGroup(view, {field.name: field for field in view.fields})])
+        return cls([Part(view, {field.name: field for field in view.fields})])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Samples, (self.groups,)
+        return Samples, (self.parts,)
 
-    @property
-    def lengths(self) -> Array:
-        return self._lengths_of(self._leading(list(self.kinds)))
-
-    @property
-    def leading(self) -> View:
-        """The first array field, or else the first field."""
-        return self.field(self._leading(list(self.kinds)))
-
-    @property
-    def ids_checksum(self) -> int:
-        return self._first.ids_checksum
+    def __len__(self) -> int:
+        return len(self.first)
 
     @property
     def contents(self) -> int:
-        each = [group.view.contents for group in self.groups]
+        """As `View.contents`, for all the parts."""
+        each = [part.view.contents for part in self.parts]
         return each[0] if len(each) == 1 else crc32c(np.array(each, "<u4").tobytes())
 
-    def field(self, name: str) -> View:
-        return self._group_of[name].view_of(name)
+    @property
+    def default_threads(self) -> int:
+        """Several for a remote store, so that some threads fetch while others decode."""
+        backends = [backend_of(part.view.catalog.scope.root) for part in self.parts]
+        return min(max(backend.requests_at_once for backend in backends), _MAX_THREADS)
+
+    @cached_property
+    def lengths(self) -> Array:
+        return self.lengths_of(self.leading(self.fields))
+
+    def lengths_of(self, name: str) -> Array:
+        view, field = self.source_of(name)
+        return view.lengths(field)
+
+    def leading(self, names: Iterable[str]) -> str:
+        """Returns the first of these fields that holds arrays, or else the first."""
+        return min(names, key=lambda name: self.fields[name].kind is not FieldKind.ARRAY)
+
+    def source_of(self, name: str) -> tuple[View, Field]:
+        return self._part_of[name].view, self.fields[name].field
 
     def select(self, positions: Array) -> "Samples":
-        return Samples([group._replace(view=group.view.select(positions)) for group in self.groups])
+        return Samples([part._replace(view=part.view.select(positions)) for part in self.parts])
+
+    def only(self, name: str) -> "Samples":
+        """Returns one field as plain arrays."""
+        view, field = self.source_of(name)
+        return Samples([Part(view, {PLAIN.name: field})])
 
     def by_id(self, ids: Sequence[str]) -> LookUp:
-        return lambda group: group.view.by_id(ids)
+        return lambda part: part.view.by_id(ids)
 
-    def by_position(self, positions: Positions, contents: int, crops: bool = False) -> LookUp:
+    def by_position(self, positions: Positions, contents: int, is_cropped: bool = False) -> LookUp:
+        if len(self.parts) == 1:
+            return lambda part: part.view.by_position(positions, contents, is_cropped)
         if self.contents != contents:
-            raise changed_error(self._first.catalog.scope.root)
-        return lambda group: group.view.by_position(
-            positions, contents if len(self.groups) == 1 else group.contents, is_cropped=crops
-        )
+            raise changed_error(self.first.catalog.scope.root)
+        return lambda part: part.view.by_position(positions, part.contents, is_cropped)
 
-    def read_each(
-        self, look_up: LookUp, options: LoadOptions, is_single: bool = False
-    ) -> list[dict[str, Any]]:
-        """Unpadded. It counts toward `reopen_every` as a single read, or else as a batch."""
-        chosen = choose_fields(self.kinds, options)[0]
-        columns: dict[str, list[Any]] = {}
+    def read(
+        self,
+        look_up: LookUp,
+        fields: Mapping[str, FieldRead],
+        assemble: Assemble[T],
+        threads: int = 1,
+        is_single: bool = False,
+    ) -> dict[str, tuple[T, Failures]]:
+        """Returns each field's result, with the errors of the items that were left out of it.
+
+        Toward `reopen_every`, it counts as a single read if `is_single`, and otherwise as a batch.
+        """
+        found: dict[str, Any] = dict.fromkeys(fields)
         try:
-            for group in self.groups:
-                if reads := [
-                    FieldRead(name, field, BatchOptions(dtype=chosen[name].dtype))
-                    for name, field in group.fields.items()
-                    if name in chosen
-                ]:
-                    values = read_fields(look_up(group), reads, group.view.handles)
-                    columns.update(zip((read.name for read in reads), values, strict=True))
+            for part in self.parts:
+                if own := [one for one in fields.values() if one.name in part.fields]:
+                    results, errors = read(look_up(part), own, part.view.handles, assemble, threads)
+                    for one, result in zip(own, results, strict=True):
+                        found[one.name] = result, errors
         finally:
-            self._count(is_single)
-        rows = zip(*map(columns.__getitem__, chosen), strict=True)
-        return [dict(zip(chosen, row, strict=True)) for row in rows]
+            for handles in self._handles:
+                if is_single:
+                    count_read(handles)
+                else:
+                    handles.end_batch()
+        return found
 
-    def read_batch(self, ids: list[str], options: LoadOptions, threads: int) -> dict[str, Any]:
-        return {IDS: ids, **self._read_padded(self.by_id(ids), len(ids), options, threads)[0]}
+    def read_padded(
+        self, look_up: LookUp, fields: Mapping[str, FieldRead], threads: int = 1
+    ) -> tuple[dict[str, Padded], dict[int, str]]:
+        """Returns a batch of each field, and why each item that they all lack was left out."""
+        found = self.read(look_up, fields, as_padded, threads)
+        causes: dict[int, str] = {}
+        for _, errors in found.values():
+            for item in sorted(errors):
+                causes.setdefault(item, str(errors[item]))
+        return {name: _without(*one, causes) for name, one in found.items()}, causes
 
     def info(self, id: str) -> SampleInfo:
-        """Where joined stores have attributes of one name, the first one's counts."""
+        """Where joined stores have attributes of the same name, the first store's value counts."""
         paths = []
         arrays: dict[str, ArrayInfo] = {}
         attrs: dict[str, Any] = {}
-        for group in self.groups:
-            if group.view.fields:
-                location, sample = without_errors(group.view.describe_samples([id]))[0]
-                records = {
-                    n: sample.record(f.slot) for n, f in group.fields.items() if f and f.is_array
-                }
-                attrs = sample.attrs | attrs
-            else:
-                location, record = group.view.describe_all([id])[0]
-                records, attrs = dict.fromkeys(group.fields, record), record.attrs | attrs
-            arrays |= {name: ArrayInfo.of(location, one) for name, one in records.items() if one}
+        for part in self.parts:
+            location, own_attrs, records = part.view.describe_item(id)
+            attrs = own_attrs | attrs
             paths.append(str(location))
+            for name, field in part.fields.items():
+                if field.is_array and (record := records[field.slot]):
+                    arrays[name] = ArrayInfo.of(location, record)
         return SampleInfo(id, paths[0], attrs, arrays)
 
-    def check(self, options: LoadOptions) -> None:
-        crops = choose_fields(self.kinds, options)[1]
-        if advice := crops and crops.advice():
-            warnings.warn(advice, FeatstoreWarning, stacklevel=4)
+    def layouts(self, positions: Array, names: Iterable[str]) -> dict[str, list[Layout | None]]:
+        """Returns the layouts of some items in some array fields, as `read_layouts` does."""
+        found: dict[str, list[Layout | None]] = {name: [] for name in names}
+        for part in self.parts:
+            own = {name: field for name, field in part.fields.items() if name in found}
+            if not own:
+                continue
+            step = max(PAGE_IDS // len(own), 1)
+            for start in range(0, len(positions), step):
+                requests = part.view.by_position(positions[start : start + step], None)
+                page = read_layouts(requests, list(own.values()), part.view.handles)
+                for name, layouts in zip(own, page, strict=True):
+                    found[name] += layouts
+        return found
 
-    def measure(self, positions: Array, options: LoadOptions) -> tuple[int, Array | None]:
-        chosen, crops = choose_fields(self.kinds, options)
-        leading = self._leading(list(chosen))
-        longest = int(self._lengths_of(leading)[positions].max(initial=1))
-        if crops is None:
-            return longest, None
-        lengths = {name: self._lengths_of(name)[positions] for name in crops.sizes}
-        return min(longest, crops.sizes.get(leading, longest)), crops.choices(lengths)
+    def float_dtypes(self, names: Iterable[str]) -> dict[str, DType | None]:
+        """Chooses one dtype for each field that holds both float32 and float64 arrays.
 
-    def load(self, request: BatchRequest, options: LoadOptions, memory: Memory | None) -> Loaded:
-        positions, places, skipped = request.positions, request.starts, {}
-        if places is not None and (is_misaligned := places < 0).any():
-            crops = choose_fields(self.kinds, options)[1]
-            assert crops
-            for position in positions[is_misaligned].tolist():
-                skipped.update(self._misaligned(position, crops, options.on_error == "skip"))
-            positions, places = positions[~is_misaligned], places[~is_misaligned]
-        look_up = self.by_position(positions, request.contents, places is not None)
-        batch, lost = self._read_padded(
-            look_up, len(positions), options, 1, places, request.longest, memory
-        )
-        size = sum(getattr(v, "nbytes", None) or sum(map(len, v)) for v in batch.values() if len(v))
-        padded = [v.nbytes for name, v in batch.items() if self.kinds.get(name) is FieldKind.ARRAY]
-        if options.ids or lost:
-            ids = self._first.ids_at(positions)
-            skipped.update({ids[item]: cause for item, cause in lost.items()})
-            if options.ids:
-                batch = {
-                    IDS: [id for n, id in enumerate(ids) if n not in lost] if lost else ids,
-                    **batch,
-                }
-        frames = max(len(positions) * request.longest, 1)
-        return Loaded(batch, skipped, -(-size // frames), tuple(-(-n // frames) for n in padded))
-
-    def _read_padded(
-        self,
-        look_up: LookUp,
-        count: int,
-        options: LoadOptions,
-        threads: int,
-        places: Array | None = None,
-        frames_if_empty: int = 0,
-        memory: Memory | None = None,
-    ) -> tuple[dict[str, Any], dict[int, str]]:
-        chosen, crops = choose_fields(self.kinds, options)
-        skips = options.on_error == "skip"
-        found: dict[str, tuple[FieldBatch, dict[int, str]]] = {}
-        lost: dict[int, str] = {}
-        try:
-            for group in self.groups:
-                reads = []
-                for name, (pad_value, dtype) in chosen.items():
-                    if name in group.fields:
-                        size = crops.sizes.get(name) if crops else None
-                        ends = (
-                            crops.ends(name, places)
-                            if crops and size and places is not None
-                            else ()
-                        )
-                        empty = size or frames_if_empty
-                        dtypes = dtype, options.floats.get(name)
-                        own = BatchOptions(pad_value, None, threads, memory, skips, empty, *dtypes)
-                        reads.append(FieldRead(name, group.fields[name], own, *ends))
-                if reads:
-                    batches, left_out = read_fields_padded(
-                        look_up(group), reads, group.view.handles
-                    )
-                    found.update(
-                        {r.name: (b, left_out) for r, b in zip(reads, batches, strict=True)}
-                    )
-                    lost = left_out | lost
-        finally:
-            self._count(False)
-        batch = {}
-        for name in chosen:
-            values, lengths = _without(*found[name], lost, count)
-            batch[name] = values
-            if lengths is not None:
-                batch[name + LENGTHS_SUFFIX] = lengths
-        return batch, lost
-
-    def _misaligned(self, position: int, crops: Crops, skips: bool) -> dict[str, str]:
-        (id,) = self._first.ids_at([position])
-        lengths = {name: int(self._lengths_of(name)[position]) for name in crops.sizes}
-        cause = f"{self._first.catalog.scope.root}: sample {quoted(id)}: "
-        cause += crops.misalignment(lengths)
-        if not skips:
-            raise MisfitError(cause)
-        return {id: cause}
-
-    def _leading(self, names: list[str]) -> str:
-        return next((name for name in names if self.kinds[name] is FieldKind.ARRAY), names[0])
-
-    def _lengths_of(self, name: str) -> Array:
-        if name not in self._lengths:
-            self._lengths[name] = self.field(name).lengths
-        return self._lengths[name]
-
-    def _count(self, is_single: bool) -> None:
-        for handles in {
-            id(group.view.handles): group.view.handles for group in self.groups
-        }.values():
-            count_read(handles) if is_single else handles.end_batch()
+        A float64 array reads back as float32 if it was rounded, and stays float64 if it had no safe
+        step. The index has no dtypes, so the choice comes from evenly spaced arrays.
+        """
+        backends = [backend_of(part.view.catalog.scope.root) for part in self.parts]
+        is_local = all(backend.has_cheap_requests for backend in backends)
+        count = min(len(self), _LOCAL_ARRAYS if is_local else _REMOTE_ARRAYS)
+        positions = np.arange(count) * len(self) // max(count, 1)
+        arrays = [name for name in names if self.fields[name].field.is_array]
+        return {name: _float_dtype(own) for name, own in self.layouts(positions, arrays).items()}
 
 
-def _without(
-    batch: FieldBatch, own: dict[int, str], lost: dict[int, str], count: int
-) -> FieldBatch:
+def as_dict(batch: Mapping[str, Padded]) -> dict[str, Any]:
+    """Returns a batch of samples as users get it, with "NAME_lengths" for each array field."""
+    entries = {}
+    for name, (values, lengths) in batch.items():
+        entries[name] = values
+        if lengths is not None:
+            entries[name + LENGTHS_SUFFIX] = lengths
+    return entries
+
+
+def _kind_shown(name: str, field: Field) -> FieldKind:
+    """As a plain array, a number is 0-d."""
+    return field.kind if name or field.is_string else FieldKind.ARRAY
+
+
+def _without(batch: Padded, own: Failures, lost: Mapping[int, str]) -> Padded:
     """Drops the samples that only another of the joined stores has lost."""
     if len(own) == len(lost):
         return batch
-    rows = [
-        row for row, item in enumerate(n for n in range(count) if n not in own) if item not in lost
-    ]
+    items = (item for item in range(len(batch.values) + len(own)) if item not in own)
+    rows = [row for row, item in enumerate(items) if item not in lost]
     if isinstance(batch.values, list):
-        return FieldBatch([batch.values[row] for row in rows], None)
+        return Padded([batch.values[row] for row in rows], None)
     if batch.lengths is None:
-        return FieldBatch(batch.values[rows], None)
+        return Padded(batch.values[rows], None)
     lengths = batch.lengths[rows]
-    return FieldBatch(batch.values[rows, : lengths.max() if rows else None], lengths)
+    return Padded(batch.values[rows, : lengths.max() if rows else None], lengths)
+
+
+def _float_dtype(found: list[Layout | None]) -> DType | None:
+    """Returns float64 if any of these arrays has it, and float32 if some were rounded.
+
+    For any other field it returns None, and batches keep their arrays' common dtype.
+    """
+    layouts = [layout for layout in found if layout and layout.shape and layout.nbytes]
+    shapes = Counter(layout.frame_shape for layout in layouts)
+    usual = max(shapes, key=shapes.__getitem__, default=None)
+    layouts = [layout for layout in layouts if layout.frame_shape == usual]
+    dtypes = {layout.dtype for layout in layouts}
+    if not dtypes <= {FLOAT32, FLOAT64}:
+        return None
+    if FLOAT64 in dtypes:
+        return FLOAT64
+    return FLOAT32 if any(layout.is_rounded for layout in layouts) else None

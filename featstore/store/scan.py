@@ -42,8 +42,8 @@ from featstore.format.record import FINGERPRINT, Descriptor, RecordFingerprint, 
 from featstore.format.row_ids import Strings, id_at, texts_of
 from featstore.format.sample import SampleDescriptor, parse_cell, parse_sample_key
 from featstore.groups import PIECE_BYTES, Column, Group, LeftOut, Scan
-from featstore.reading.arrays import run_plans
 from featstore.reading.files import OpenFile
+from featstore.reading.read import run_plans
 from featstore.reading.requests import Requests
 from featstore.runs import PAGE_BYTES, PAGE_RECORDS, bounded_runs
 from featstore.storage.access import open_source
@@ -53,7 +53,7 @@ from featstore.storage.location import Location
 from featstore.storage.source import ByteRange, Plan, Source, run_plan
 from featstore.store.index.packed_reader import PackedIndex
 from featstore.store.index.reader import StoreIndex
-from featstore.store.store import Store, samples_of, view_of
+from featstore.store.store import Store, samples_of
 from featstore.store.stored_columns import (
     Coding,
     Pack,
@@ -84,15 +84,15 @@ def scan(
     `fields` names the fields to include, by default all. Without attributes, a scan of packed
     rows reads nothing but the store's index.
     """
-    parts = _parts_of(store)
-    stored = {name: field for _, own in parts for name, field in own.items()}
+    parts = samples_of(store).parts
+    stored = {name: field for part in parts for name, field in part.fields.items()}
     names = list(stored) if fields is None else fields
     if list(stored) == [PLAIN.name]:
         shown = PLAIN_FIELDS
     else:
         shown = make_fields({name: stored[name].kind for name in names})
     scans = []
-    for view, own in parts:
+    for view, own, _ in parts:
         chosen = {name: own[name] for name in names if name in own}
         if chosen or with_attrs:
             scans.append(_scan_view(view, _Request(shown, chosen, view.handles, with_attrs), takes))
@@ -120,19 +120,9 @@ def scan_archive(version: FileVersion, takes: Takes = None) -> Scan:
 
 def archives_of(store: Store) -> list[Location]:
     """Returns the archives that a store, a view or a join reads from."""
-    catalogs = [view.catalog for view, _ in _parts_of(store)]
+    catalogs = [part.view.catalog for part in samples_of(store).parts]
     found = (one.scope.locate(member.name) for one in catalogs for member in one.members())
     return list({location.key: location for location in found}.values())
-
-
-def _parts_of(store: Store) -> list[tuple[View, dict[str, Field]]]:
-    """Returns each store of a join, with its stored fields by the names under which they show."""
-    if samples := samples_of(store):
-        return [
-            (part.view, {name: field or PLAIN for name, field in part.fields.items()})
-            for part in samples.groups
-        ]
-    return [(view_of(store), {PLAIN.name: view_of(store).field or PLAIN})]
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,18 @@
 """`Store`: a read-only mapping from ids to arrays, or to samples."""
 
 import fnmatch
+import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from featstore.arguments import as_integer, as_positions
-from featstore.errors import (
-    AccessError,
-    UsageError,
-    quoted,
-)
-from featstore.format.fields import check_known, listed
+from featstore.errors import AccessError, UnsupportedError, UsageError, quoted
+from featstore.format.fields import IDS, PLAIN, check_known, listed
 from featstore.format.layout import Array
-from featstore.loading.batch import LoadOptions, Transform
 from featstore.loading.epochs import EpochPlan, Sampler
 from featstore.loading.frame_plan import DEFAULT_BUFFER_BYTES, FrameOptions
 from featstore.loading.frames import FrameBatches
@@ -25,28 +20,80 @@ from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
 from featstore.loading.shares import DEFAULT_WORLD_SIZE
 from featstore.once import cached_property
 from featstore.reader import EndsLike
-from featstore.reading.casts import DTypeLike, as_dtype
-from featstore.reading.padded import BatchOptions
-from featstore.reading.requests import as_end, as_ends, as_list
-from featstore.storage.access import backend_of
+from featstore.reading.assembly import as_values
+from featstore.reading.casts import DTypeLike
+from featstore.reading.requests import FieldRead, as_end, as_ends, as_list
+from featstore.runs import PAGE_IDS
 from featstore.storage.disk_cache.options import CacheOptions
 from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import Options, PathLike
 from featstore.storage.settings import read_settings
+from featstore.store.batches import BatchReader
 from featstore.store.catalog import Catalog
-from featstore.store.floats import with_float_dtypes
 from featstore.store.frames import StoreFrames
-from featstore.store.ids import Ids
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
 from featstore.store.opening import open_catalog
-from featstore.store.samples import Samples
-from featstore.store.selection import Selection
-from featstore.store.shapes import shapes_of
-from featstore.store.view import View
+from featstore.store.options import ReadOptions, Transform, choose_fields
+from featstore.store.samples import Samples, as_dict
+from featstore.store.view import Selection, View
 
-_PAGE = 4096
-_MAX_THREADS = 4  # by default, so that some fetch while others decode
+
+class Ids(Sequence[str]):
+    """`store.ids`: a sequence that makes each id's string only when asked for it.
+
+    It compares equal to a list or tuple of the same ids.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._view, self._count = view, len(view)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, position: int) -> str: ...
+    @overload
+    def __getitem__(self, position: slice | Iterable[int]) -> list[str]: ...
+    def __getitem__(self, position: Any) -> str | list[str]:
+        """Also takes a list of positions, such as a sampler's batch, or a mask."""
+        if isinstance(position, slice):
+            return self._view.ids_at(range(self._count)[position])
+        if hasattr(position, "tolist") and not getattr(position, "ndim", 0):
+            position = position.tolist()
+        if isinstance(position, Iterable):
+            return self._view.ids_at(as_positions(position, self._count).tolist())
+        if isinstance(position, bool):
+            raise UnsupportedError("a position is a whole number, not True or False.")
+        if not -self._count <= (number := operator.index(position)) < self._count:
+            raise IndexError(f"a position is outside the store's {self._count:,} arrays")
+        return self._view.ids_at([number % self._count])[0]
+
+    def __iter__(self) -> Iterator[str]:
+        for start in range(0, self._count, PAGE_IDS):
+            yield from self[start : start + PAGE_IDS]
+
+    def __contains__(self, id: object) -> bool:
+        return self._view.find([id]) != [-1]
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        (position,) = self._view.find([value])
+        if position not in range(self._count)[start:stop]:
+            raise ValueError(f"{quoted(value)} is not among the ids")
+        return position
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Ids | list | tuple):
+            return NotImplemented
+        return len(other) == self._count and all(map(operator.eq, self, other))
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        shown = list(map(quoted, self[:3]))
+        if self._count > 3:
+            shown.append("...")
+        return f"<{self._count:,} ids: {', '.join(shown)}>"
 
 
 class Store(Mapping[str, Any]):
@@ -58,36 +105,30 @@ class Store(Mapping[str, Any]):
     def __init__(
         self, catalog: Catalog, handles: HandleCache, selection: Selection | None = None
     ) -> None:
-        self._view = View(catalog, handles, selection)
-        self._joined: Samples | None = None
+        self._samples = Samples.of(View(catalog, handles, selection))
 
     @classmethod
-    def _of(cls, view: View, joined: Samples | None = None) -> "Store":
+    def _of(cls, samples: Samples) -> "Store":
         store = cls.__new__(cls)
-        store._view, store._joined = view, joined
+        store._samples = samples
         return store
-
-    @cached_property
-    def _samples(self) -> Samples | None:
-        view = self._view
-        return self._joined or (Samples.of(view) if view.fields and not view.field else None)
 
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the samples' fields. Empty for plain arrays."""
-        return tuple(self._samples.kinds) if self._samples else ()
+        return () if self._samples.is_plain else tuple(self._samples.fields)
 
     def field(self, name: str) -> "Store":
         """A view of one field of the samples, as a store of plain arrays."""
-        if self._samples is None:
+        if self._samples.is_plain:
             raise UsageError(f"{self!r} holds plain arrays, so it has no field {quoted(name)}.")
-        check_known("store.field", [name], self.fields)
-        return Store._of(self._samples.field(name))
+        check_known("store.field", [name], self._samples.fields)
+        return Store._of(self._samples.only(name))
 
     @property
     def ids(self) -> Ids:
         """In the store's order: archives by relative path, then as written."""
-        return Ids(self._view)
+        return Ids(self._samples.first)
 
     @property
     def lengths(self) -> Array:
@@ -95,7 +136,7 @@ class Store(Mapping[str, Any]):
 
         For samples, those of the first array field.
         """
-        return arrays_of(self).lengths
+        return self._samples.lengths
 
     @cached_property
     def shapes(self) -> Array:
@@ -104,19 +145,20 @@ class Store(Mapping[str, Any]):
         An array with fewer axes than another has -1 for those that it lacks. For samples, they are
         those of the first array field.
         """
-        view = self._samples.leading if self._samples else self._view
-        if view.field and not view.field.is_array:
-            return np.empty((len(view), 0), np.int64)
-        return shapes_of(view)
+        view, field = self._samples.source_of(self._samples.leading(self._samples.fields))
+        return view.shapes(field)
 
     @property
     def attrs(self) -> dict[str, Any]:
         """The settings that the job which made the store recorded."""
-        scope = self._view.catalog.scope
-        # Access to some archives, as by signed URLs, need not extend to the folder that holds them.
-        with suppress(*[AccessError] * bool(scope.files)):
+        scope = self._samples.first.catalog.scope
+        try:
             return dict(read_settings(scope.root).get("attrs", {}))
-        return {}
+        except AccessError:
+            # Access to some archives, as by signed URLs, need not extend to their folder.
+            if scope.files:
+                return {}
+            raise
 
     def read(
         self,
@@ -132,16 +174,20 @@ class Store(Mapping[str, Any]):
         `dtype` casts them, as in `read_batch`.
         A sample comes as a dict of its `fields`, by default all.
         """
-        if samples := self._samples:
+        samples = self._samples
+        chosen = samples.fields
+        is_sliced = start is not None or stop is not None
+        if is_sliced and not samples.is_plain:
             _refuse_for_samples(start=start, stop=stop)
-            options = LoadOptions(dtype=dtype, fields=fields)
-            return samples.read_each(samples.by_id([id]), options, is_single=True)[0]
-        if (field := self._view.field) and field.is_string and (start, stop, dtype) == (None,) * 3:
-            return Store._of(self._view.of_field(None)).read(id, fields=[field.name])[field.name]
-        if self._view.field or fields is not None or isinstance(dtype, dict):
-            self._view.check(LoadOptions(dtype=dtype, fields=fields))
-        ends = [as_end("start", start)], [as_end("stop", stop)]
-        return self._view.read_one(self._view.by_id([id], *ends), as_dtype(dtype))[0]
+        if is_sliced or dtype is not None or fields is not None:
+            chosen = _choose(samples, dtype=dtype, fields=fields)
+        if is_sliced:
+            starts, stops = [as_end("start", start)], [as_end("stop", stop)]
+            chosen = {PLAIN.name: chosen[PLAIN.name]._replace(starts=starts, stops=stops)}
+        found = samples.read(samples.by_id([id]), chosen, as_values, is_single=True)
+        if samples.is_plain:
+            return found[PLAIN.name][0][0]
+        return {name: values[0] for name, (values, _) in found.items()}
 
     def read_batch(
         self,
@@ -156,15 +202,22 @@ class Store(Mapping[str, Any]):
         fields: Iterable[str] | None = None,
     ) -> Any:
         """As `Reader.read_batch`, by id. Samples come as the dict that `batches` would give."""
-        ids = as_list("ids", ids)
-        chosen = LoadOptions(pad_value=pad_value, dtype=dtype, fields=fields)
-        if samples := self._samples:
+        samples, ids = self._samples, as_list("ids", ids)
+        threads = as_integer("threads", threads, 1)
+        chosen = _choose(samples, pad_value=pad_value, dtype=dtype, fields=fields)
+        if not samples.is_plain:
             _refuse_for_samples(starts=starts, stops=stops, out=out)
-            return samples.read_batch(ids, chosen, as_integer("threads", threads, 1))
-        self._view.check(chosen)
-        ends = as_ends("starts", starts, len(ids)), as_ends("stops", stops, len(ids))
-        options = BatchOptions(pad_value, out, threads, dtype=chosen.dtype)
-        return self._view.read_padded(self._view.by_id(ids, *ends), options)[:2]
+            return {
+                IDS: ids,
+                **as_dict(samples.read_padded(samples.by_id(ids), chosen, threads)[0]),
+            }
+        read = chosen[PLAIN.name]._replace(
+            starts=as_ends("starts", starts, len(ids)),
+            stops=as_ends("stops", stops, len(ids)),
+            out=out,
+        )
+        batch = samples.read_padded(samples.by_id(ids), {PLAIN.name: read}, threads)[0]
+        return tuple(batch[PLAIN.name])
 
     def batches(
         self,
@@ -190,14 +243,12 @@ class Store(Mapping[str, Any]):
         that read the batch, and the loop gets its result.
 
         A batch of samples is a dict of "ids", the `fields`, and "NAME_lengths" for each array
-        field. `crop`, `pad_value` and `dtype` then take a dict, and the crops share one place.
+        field. `crop`, `pad_value` and `dtype` then take a dict, and the crops are aligned in time.
         """
-        options = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
-        arrays = arrays_of(self)
-        plan = EpochPlan(arrays, sampler, with_float_dtypes(arrays, options))
+        options = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
+        plan = EpochPlan(BatchReader(self._samples, options), sampler)
         if threads is None:
-            backends = [backend_of(view.catalog.scope.root) for view in self._views()]
-            threads = min(max(backend.requests_at_once for backend in backends), _MAX_THREADS)
+            threads = self._samples.default_threads
         threads = as_integer("threads", threads, 1)
         return Batches(plan, threads, as_integer("prefetch_bytes", prefetch_bytes, 0))
 
@@ -214,10 +265,11 @@ class Store(Mapping[str, Any]):
         ids: bool = True,
     ) -> Any:
         """The batch that `batches` would give for these positions, or for a mask, read at once."""
-        options = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids)
-        plan = EpochPlan(arrays_of(self), (as_positions(positions, len(self)),), options)
+        options = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids)
+        reader = BatchReader(self._samples, options, is_loader=False)
+        plan = EpochPlan(reader, (as_positions(positions, len(self)),))
         (request,) = plan.requests()
-        loaded = plan.arrays.load(request, options, None)
+        loaded = reader.load(request, None)
         plan.note_delivery(loaded.skipped, request.epoch, request.number)
         return loaded.batch
 
@@ -245,14 +297,15 @@ class Store(Mapping[str, Any]):
         arrays must be equally long, and its numbers are repeated for each frame.
         """
         options = FrameOptions(batch_size, seed, epoch, rank, world_size, start_batch, buffer_bytes)
-        frames = StoreFrames(self._samples or self._view, fields, dtype)
-        return FrameBatches(frames, options, min(frames.requests_at_once, _MAX_THREADS))
+        frames = StoreFrames(self._samples, fields, dtype)
+        return FrameBatches(frames, options, self._samples.default_threads)
 
     def info(self, id: str) -> Any:
         """An `ArrayInfo`, or for a sample a `SampleInfo`."""
-        if self._samples:
+        if not self._samples.is_plain:
             return self._samples.info(id)
-        return ArrayInfo.of(*self._view.describe_all([id])[0])
+        view, field = self._samples.source_of(PLAIN.name)
+        return ArrayInfo.of(*view.describe_all([id], field)[0])
 
     def select(self, ids: Iterable[str] | str) -> "Store":
         """A view of the given ids, in their order, or of those that match a glob pattern."""
@@ -261,17 +314,15 @@ class Store(Mapping[str, Any]):
             positions = np.flatnonzero(np.fromiter(map(matches, self), bool, len(self)))
         else:
             each = iter(ids)
-            pages = iter(lambda: self._view.positions_of(list(islice(each, _PAGE))), [])
+            pages = iter(lambda: self._samples.first.positions_of(list(islice(each, PAGE_IDS))), [])
             positions = np.fromiter(chain.from_iterable(pages), np.int64)
-        if joined := self._joined and self._joined.select(positions):
-            return Store._of(joined.groups[0].view, joined)
-        return Store._of(self._view.select(positions))
+        return Store._of(self._samples.select(positions))
 
     def __getitem__(self, id: str) -> Any:
         return self.read(id)
 
     def __len__(self) -> int:
-        return len(self._view)
+        return len(self._samples)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.ids)
@@ -291,39 +342,39 @@ class Store(Mapping[str, Any]):
 
     def close(self) -> None:
         """Closes the store's archives now. A later read reopens them."""
-        for view in self._views():
+        for view, _, _ in self._samples.parts:
             for member in view.catalog.members():
                 discard_handle(view.handles, view.catalog.location(member))
 
-    def _views(self) -> list[View]:
-        return [group.view for group in self._joined.groups] if self._joined else [self._view]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Store._of, (self._view, self._joined)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_samples": self._samples}
 
     def __repr__(self) -> str:
-        archives = sum(len(view.catalog.members()) for view in self._views())
-        kind = "joined " if self._joined else "view of " if self._view.selection else ""
-        if field := self._view.field:
+        parts = self._samples.parts
+        view, fields, join_contents = parts[0]
+        archives = sum(len(part.view.catalog.members()) for part in parts)
+        kind = "joined " if join_contents is not None else "view of " if view.selection else ""
+        if (field := fields.get(PLAIN.name, PLAIN)) != PLAIN:
             kind = f"field {quoted(field.name)} of {kind}"
         held = f"samples of {listed(self.fields)}" if self.fields else "arrays"
         return (
-            f"<{kind}Store {str(self._view.catalog.scope.root)!r}: {len(self):,} {held}, "
-            f"{archives:,} archive{'s' * (archives != 1)}>"
+            f"<{kind}Store {str(view.catalog.scope.root)!r}: {len(self):,} {held}, "
+            f"{archives:,} {'archive' if archives == 1 else 'archives'}>"
         )
 
 
-def view_of(store: Store) -> View:
-    """For featstore's own loaders and jobs."""
-    return store._view
-
-
-def samples_of(store: Store) -> Samples | None:
+def samples_of(store: Store) -> Samples:
+    """Returns what is behind a store, for featstore's own loaders and jobs."""
     return store._samples
 
 
-def arrays_of(store: Store) -> View | Samples:
-    return store._samples or store._view
+def view_of(store: Store) -> View:
+    """Returns the positions behind a store. For a join, they are those of its first part."""
+    return store._samples.first
+
+
+def _choose(samples: Samples, **options: Any) -> dict[str, FieldRead]:
+    return choose_fields(samples.fields, ReadOptions(**options))[0]
 
 
 def _refuse_for_samples(**given: Any) -> None:

@@ -22,12 +22,11 @@ from featstore.format.limits import MAX_CELL_BYTES
 from featstore.format.pack import RowRun, format_row_key
 from featstore.format.row_ids import RowIds, Strings, chosen_ids, id_at
 from featstore.groups import Column
-from featstore.reading.fetching import Fetching
+from featstore.reading.fetching import Failures, Fetching
 from featstore.reading.files import Kind, OpenFile
-from featstore.reading.pipeline import Failures
-from featstore.reading.requests import Requests
-from featstore.reading.routing import record_pipeline
-from featstore.reading.rows import RowFetch, Rows
+from featstore.reading.read import fetch_each
+from featstore.reading.requests import Requests, Rows
+from featstore.reading.row_pipeline import RowFetch
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
 from featstore.storage.source import Source
@@ -123,11 +122,7 @@ class RecordColumn(Column):
             b"".join(record.fingerprint for record in records),
             ids=[record.id for record in records],
         )
-        fetching = Fetching(requests, self.handles, record_pipeline)
-        fetching.pipeline.check()
-        while fetching.settle():
-            fetching.pipeline.check()
-        fetched = [fetching.errors.get(n) or fetching.pipeline.slice_of(n) for n in range(count)]
+        fetched = fetch_each(requests, self.handles)
         if self.field == PLAIN:
             return fetched
         # A read by key takes each field for a plain array, and names it as one.
@@ -237,10 +232,10 @@ class PackedRows:
         slots = range(self.bounds.shape[1] - 1) if is_small else [field.slot]
         requests = Requests(list(files.values()), file_of.tolist(), [""] * len(self))
         make = partial(_FieldFetcher, self, field, slots, file_of)
-        fetching = Fetching(requests, self.handles, make)
+        fetching = Fetching(requests, self.handles, lambda found: [make(found)])
         if len(slots) > 1 and not fetching.errors:
-            self._whole_rows = fetching.pipeline.fetch
-        return fetching.pipeline.fetch, fetching.errors
+            self._whole_rows = fetching.fetchers[0].fetch
+        return fetching.fetchers[0].fetch, fetching.errors
 
 
 class _FieldFetcher:

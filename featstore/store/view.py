@@ -1,100 +1,110 @@
-"""The arrays of a store, or of a selection from it, by position. `Store` is the public face."""
+"""`View`: finds the items of one store, or of a selection from it, by id and by position."""
 
-import math
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
-from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
-from featstore.format.dtypes import DType
-from featstore.format.fields import Field, Fields
+from featstore.errors import FeatstoreError, FeatstoreWarning, UnknownIdError, quoted
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields
 from featstore.format.layout import Array
-from featstore.format.record import Descriptor
+from featstore.format.record import FINGERPRINT, Descriptor
 from featstore.format.sample import SampleDescriptor
-from featstore.loading.batch import Batch, BatchRequest, Loaded, LoadOptions, give_ids
-from featstore.loading.fields import check_plain
-from featstore.native.kernel import Memory
 from featstore.once import cached_property
-from featstore.reading.arrays import read_arrays, run_plans
 from featstore.reading.files import OpenFile
-from featstore.reading.padded import BatchOptions, Padded, read_padded
-from featstore.reading.requests import Ends, Form, Requests
-from featstore.storage.handles import HandleCache, count_read
+from featstore.reading.read import run_plans, without_errors
+from featstore.reading.requests import Form, Requests
+from featstore.runs import PAGE_ROWS
+from featstore.storage.changes import ChangedError
+from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
 from featstore.storage.source import Plan
 from featstore.store.catalog import Catalog, changed_error
+from featstore.store.index.format import Member
 from featstore.store.index.packed_reader import PackedIndex
-from featstore.store.index.reader import Positions, StoreIndex
-from featstore.store.origin import StoreOrigin, located
-from featstore.store.row_descriptors import DescribedRow, describe_rows
-from featstore.store.selection import Selection
+from featstore.store.index.reader import IndexEntries, Positions, StoreIndex
+from featstore.store.info import DescribedRow, describe_rows
 
 T = TypeVar("T")
 Described = tuple[Location, Descriptor]
-_SAMPLE = 33  # arrays that tell the usual form
+_ARRAYS_FOR_USUAL_FORM = 33
+_DESCRIPTORS_AT_ONCE = 256  # Each may have large attributes.
+
+
+class Selection:
+    """Some of a store's positions, in an order of their own."""
+
+    def __init__(self, positions: Array, contents: int) -> None:
+        """A repeated position counts once. `contents` identifies the index that they refer to."""
+        firsts = np.sort(np.unique(positions, return_index=True)[1])
+        self.positions = positions[firsts].astype(np.uint32)
+        self.contents = contents
+
+    @cached_property
+    def _sorted(self) -> tuple[Array, Array]:
+        order = np.argsort(self.positions).astype(np.uint32)
+        return self.positions[order], order
+
+    def ranks(self, positions: Sequence[int]) -> list[int]:
+        """Returns where each of the store's positions comes in the selection, or -1."""
+        (ascending, order), wanted = self._sorted, np.array(positions, np.int64)
+        if not len(order):
+            return [-1] * len(wanted)
+        at = np.minimum(ascending.searchsorted(wanted.astype(np.uint32)), len(order) - 1)
+        ranks: list[int] = np.where(
+            ascending[at] == wanted, order[at].astype(np.int64), -1
+        ).tolist()
+        return ranks
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"positions": self.positions, "contents": self.contents}
 
 
 class View:
-    """Positions count within the view. Threads may share one."""
+    """Turns ids and positions into requests, and describes items. `Samples` reads their values.
+
+    Positions count within the view. Threads may share one.
+    """
 
     def __init__(
         self,
         catalog: Catalog,
         handles: HandleCache,
         selection: Selection | None = None,
-        field: Field | None = None,
+        fields: Fields = (),
     ) -> None:
-        """With `field`, its arrays are that field of the store's samples."""
-        self.catalog, self.handles, self.selection, self.field = catalog, handles, selection, field
-        self._usual_forms: dict[Field | None, Form | None] = {}
+        """`fields` spares a copy of a view from asking the index for them."""
+        self.catalog, self.handles, self.selection = catalog, handles, selection
+        self.fields = fields or catalog.index().fields or PLAIN_FIELDS
+        self._lengths: dict[Field, Array] = {}
+        self._usual_forms: dict[Field, Form | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return View, (self.catalog, self.handles, self.selection, self.field)
+        return View, (self.catalog, self.handles, self.selection, self.fields)
 
     def __len__(self) -> int:
         return len(self.selection.positions) if self.selection else self.catalog.index().count
 
     @cached_property
-    def fields(self) -> Fields:
-        """Those of the store's samples, whichever of them this view shows."""
-        return self.catalog.index().fields
-
-    @cached_property
-    def lengths(self) -> Array:
-        """For whole samples, those of the first array field. Any other kind is one frame."""
-        field = self.field or next((field for field in self.fields if field.is_array), None)
-        if not self.fields:
-            lengths = self._ask(lambda index: index.lengths())
-        elif field and field.is_array:
-            lengths = self._ask(lambda index: index.frames_in_slot(field.slot))
-        else:
-            lengths = np.broadcast_to(np.int64(1), (self.catalog.index().count,))
-        lengths = lengths[self.selection.positions] if self.selection else lengths
-        lengths.flags.writeable = False
-        return lengths
-
-    @cached_property
     def ids_checksum(self) -> int:
+        """A checksum of the ids, in their order."""
         positions = self.selection.positions if self.selection else None
         return self._ask(lambda index: index.ids_checksum(positions))
 
     @property
     def contents(self) -> int:
-        """Equal for two stores in which the same arrays have the same positions."""
+        """A checksum that is equal for stores in which the same items have the same positions."""
         return self._ask(lambda index: index.contents)
 
     def select(self, positions: Array) -> "View":
         chosen = self.selection.positions[positions] if self.selection else positions
-        return View(self.catalog, self.handles, Selection(chosen, self.contents), self.field)
-
-    def of_field(self, field: Field | None) -> "View":
-        return View(self.catalog, self.handles, self.selection, field)
+        return View(self.catalog, self.handles, Selection(chosen, self.contents), self.fields)
 
     def find(self, ids: Sequence[object]) -> list[int]:
-        """Each id's position, or -1."""
+        """Returns each id's position, or -1."""
         found = self._ask(lambda index: index.find(ids))
         return self.selection.ranks(found) if self.selection else found
 
@@ -108,111 +118,104 @@ class View:
             raise changed_error(self.catalog.scope.root)
         return self._ask(lambda index: index.ids_at(self._in_index(positions)))
 
-    def by_id(self, ids: Sequence[str], starts: Ends = None, stops: Ends = None) -> Requests:
+    def by_id(self, ids: Sequence[str]) -> Requests:
         def look_up(index: StoreIndex) -> Requests:
             found = index.find(ids)
             if -1 in (ranks := self.selection.ranks(found) if self.selection else found):
                 index.check_file()
                 raise self._unknown(ids[ranks.index(-1)])
-            return self._requests(index, found, starts, stops, False)
+            return self._requests(index, found)
 
         return self._ask(look_up)
 
     def by_position(
-        self,
-        positions: Positions,
-        contents: int | None,
-        starts: Ends = None,
-        stops: Ends = None,
-        is_cropped: bool = False,
+        self, positions: Positions, contents: int | None, is_cropped: bool = False
     ) -> Requests:
-        """`contents` is what the store had when the positions were chosen, and any crops."""
+        """`contents` is the store's checksum from when the positions and any crops were chosen."""
 
         def look_up(index: StoreIndex) -> Requests:
             if contents not in (None, index.contents):
                 raise changed_error(self.catalog.scope.root)
-            found = self._in_index(positions)
-            return self._requests(index, found, starts, stops, is_cropped or starts is not None)
+            return self._requests(index, self._in_index(positions), is_cropped)
 
         return self._ask(look_up)
 
-    def read_padded(self, requests: Requests, options: BatchOptions) -> Padded:
-        try:
-            return read_padded(requests, self.handles, options)
-        finally:
-            self.handles.end_batch()
+    def lengths(self, field: Field = PLAIN) -> Array:
+        """Returns each item's frames in a field, read-only. What is no array counts as one."""
+        if field not in self._lengths:
+            if field == PLAIN:
+                lengths = self._ask(lambda index: index.lengths())
+            elif field.is_array:
+                lengths = self._ask(lambda index: index.frames_in_slot(field.slot))
+            else:
+                lengths = np.broadcast_to(np.int64(1), (self.catalog.index().count,))
+            lengths = lengths[self.selection.positions] if self.selection else lengths
+            lengths.flags.writeable = False
+            self._lengths[field] = lengths
+        return self._lengths[field]
 
-    def read_one(self, requests: Requests, dtype: DType | None = None) -> list[Array]:
-        """It counts as a single read toward `reopen_every`, and the others as a batch."""
-        try:
-            return read_arrays(requests, self.handles, dtype)
-        finally:
-            count_read(self.handles)
+    def have_equal_lengths(self, fields: Sequence[Field]) -> bool:
+        """Whether these array fields are equally long in every sample, selected or not."""
+        slots = [field.slot for field in fields]
+        return len(slots) < 2 or self._ask(lambda index: index.have_equal_frames(slots))
 
-    def read_each(self, requests: Requests, dtype: DType | None = None) -> list[Array]:
-        try:
-            return read_arrays(requests, self.handles, dtype)
-        finally:
-            self.handles.end_batch()
+    def shapes(self, field: Field) -> Array:
+        """Returns each item's shape as a row, with -1 for the axes that only others have."""
+        shapes, contents = np.empty((len(self), 0), np.int64), self.contents
+        if not field.is_array:
+            return shapes
 
-    def check(self, options: LoadOptions) -> None:
-        check_plain(options)
-        if (field := self.field) and field.is_string:
-            raise UsageError(
-                f"the field {quoted(field.name)} is {field.kind.phrase}, which cannot be padded. "
-                f"Read it from the store of samples, with fields=[{quoted(field.name)}]."
-            )
+        def fill(positions: Array, distinct: list[tuple[int, ...]], which: Array | slice) -> None:
+            nonlocal shapes
+            if (more := max(map(len, distinct)) - shapes.shape[1]) > 0:
+                shapes = np.pad(shapes, ((0, 0), (0, more)), constant_values=-1)
+            padded = [(*shape, *[-1] * (shapes.shape[1] - len(shape))) for shape in distinct]
+            shapes[positions] = np.array(padded, np.int64)[which]
 
-    def measure(self, positions: Array, options: LoadOptions) -> tuple[int, Array | None]:
-        frames = self.lengths[positions]
-        longest, crop = int(frames.max(initial=0)), options.crop
-        if crop is None:
-            return longest, None
-        return min(longest, crop), np.maximum(frames - crop, 0) + 1
+        for start in range(0, len(self), PAGE_ROWS):
+            page = np.arange(start, min(start + PAGE_ROWS, len(self)))
+            known, layouts, layout_of = self.by_position(page, contents).known_layouts(field)
+            if len(known):
+                fill(page[known], [layout.shape for layout in layouts], layout_of)
+            page = np.delete(page, known)
+            for first in range(0, len(page), _DESCRIPTORS_AT_ONCE):
+                some = page[first : first + _DESCRIPTORS_AT_ONCE]
+                records = self.describe_all(self.ids_at(some, contents), field)
+                fill(some, [record.locator.layout.shape for _, record in records], slice(None))
+        shapes.flags.writeable = False
+        return shapes
 
-    def load(self, request: BatchRequest, options: LoadOptions, memory: Memory | None) -> Loaded:
-        positions, starts, stops = request.positions, None, None
-        if request.starts is not None and options.crop:
-            starts, stops = request.starts.tolist(), (request.starts + options.crop).tolist()
-        skips = options.on_error == "skip"
-        dtypes = options.dtype, options.floats.get(None)
-        values, lengths, lost = self.read_padded(
-            self.by_position(positions, request.contents, starts, stops),
-            BatchOptions(options.pad_value, None, 1, memory, skips, request.longest, *dtypes),
-        )
-        firsts = np.zeros(len(positions), np.int64) if request.starts is None else request.starts
-        skipped = {}
-        if lost:
-            skipped = dict(zip(self.ids_at(positions[list(lost)]), lost.values(), strict=True))
-            positions, firsts = np.delete(positions, list(lost)), np.delete(firsts, list(lost))
-        batch = Batch([], values, lengths, firsts, skipped)
-        if options.ids:
-            give_ids(batch, partial(self.ids_at, positions, request.contents))
-        frame_bytes = math.prod(values.shape[2:]) * values.itemsize if len(values) else None
-        return Loaded(batch, skipped, frame_bytes, (frame_bytes or 0,))
+    def describe(
+        self, ids: Sequence[str], field: Field = PLAIN
+    ) -> list[Described | FeatstoreError]:
+        """Returns each item's archive and the descriptor of one of its fields, or its error."""
+        return self._describe(ids, field, OpenFile.describe, lambda row: row.as_record(field.slot))
 
-    def describe(self, ids: Sequence[str]) -> list[Described | FeatstoreError]:
-        slot = self.field.slot if self.field else 0
-        return self._describe(ids, OpenFile.describe, lambda row: row.as_record(slot))
+    def describe_all(self, ids: Sequence[str], field: Field = PLAIN) -> list[Described]:
+        """As `describe`, but raises the first error."""
+        return without_errors(self.describe(ids, field))
 
     def describe_samples(
         self, ids: Sequence[str]
     ) -> list[tuple[Location, SampleDescriptor] | FeatstoreError]:
-        whole = self.of_field(None)
-        return whole._describe(
-            ids, OpenFile.describe_sample, lambda row: row.as_sample(self.fields)
+        return self._describe(
+            ids, PLAIN, OpenFile.describe_sample, lambda row: row.as_sample(self.fields)
         )
 
-    def describe_all(self, ids: Sequence[str]) -> list[Described]:
-        """Raises the first failure."""
-        return without_errors(self.describe(ids))
+    def describe_item(self, id: str) -> tuple[Location, dict[str, Any], list[Descriptor | None]]:
+        """Returns an item's archive, its attributes, and by slot the descriptors of its arrays."""
+        if self.fields == PLAIN_FIELDS:
+            ((location, record),) = self.describe_all([id])
+            return location, record.attrs, [record]
+        ((location, sample),) = without_errors(self.describe_samples([id]))
+        return location, sample.attrs, list(map(sample.record, range(len(self.fields))))
 
-    def usual_form(self, field: Field | None) -> Form | None:
-        """The commonest among arrays from all over the view. None if none can be read."""
+    def usual_form(self, field: Field) -> Form | None:
+        """Returns the commonest form among evenly spaced items, or None if none can be read."""
         if self._usual_forms.get(field) is None:
-            positions = range(0, len(self), max(len(self) // _SAMPLE, 1))
+            positions = range(0, len(self), max(len(self) // _ARRAYS_FOR_USUAL_FORM, 1))
             # One at a time, since each may have megabytes of attributes.
-            found = (self.of_field(field).describe([id])[0] for id in self.ids_at(positions))
+            found = (self.describe([id], field)[0] for id in self.ids_at(positions))
             forms = Counter(
                 Form.of(one[1].locator.layout)
                 for one in found
@@ -223,25 +226,23 @@ class View:
             )
         return self._usual_forms[field]
 
-    def _requests(
-        self, index: StoreIndex, found: Positions, starts: Ends, stops: Ends, is_cropped: bool
-    ) -> Requests:
-        if index.fields is not self.fields and set(index.fields) != set(self.fields):
-            raise changed_error(self.catalog.scope.root)
-        if self.field and self.field not in self.fields:
+    def _requests(self, index: StoreIndex, found: Positions, is_cropped: bool = False) -> Requests:
+        fields = index.fields or PLAIN_FIELDS
+        if fields != self.fields and set(fields) != set(self.fields):
             raise changed_error(self.catalog.scope.root)
         entries = index.entries_at(found)
-        origin = StoreOrigin(self.catalog, index, found, entries, is_cropped, self.usual_form)
-        asked = Requests([], [], [], starts, stops, None, origin, None, self.field)
-        return located(self.catalog, index, entries, asked)
+        return StoreOrigin(self, index, found, entries, is_cropped).located(
+            self.catalog, index, entries
+        )
 
     def _describe(
         self,
         ids: Sequence[str],
+        field: Field,
         planner: Callable[[OpenFile, Requests, int], Plan[T]],
         of_row: Callable[[DescribedRow], tuple[Location, T]],
     ) -> list[tuple[Location, T] | FeatstoreError]:
-        requests = self.by_id(ids)
+        requests = self.by_id(ids).for_field(field)
         if not requests.rows:
             return run_plans(requests, self.handles, planner)
 
@@ -249,12 +250,12 @@ class View:
             positions = np.array(index.find(ids))
             if not isinstance(index, PackedIndex) or (positions < 0).any():
                 raise changed_error(self.catalog.scope.root)
-            own = self._requests(index, positions, None, None, False)
+            own = self._requests(index, positions).for_field(field)
             return dict(describe_rows(index, own, positions, list(ids), self.handles))
 
         rows = self._ask(look_up)
         others = [id for item, id in enumerate(ids) if item not in rows]
-        records = iter(run_plans(self.by_id(others), self.handles, planner))
+        records = iter(run_plans(self.by_id(others).for_field(field), self.handles, planner))
         found = (rows.get(item) or next(records) for item in range(len(ids)))
         return [of_row(one) if isinstance(one, DescribedRow) else one for one in found]
 
@@ -267,18 +268,92 @@ class View:
         return self.catalog.ask(question, self.selection.contents if self.selection else None)
 
     def _unknown(self, id: str) -> UnknownIdError:
+        noun = "array" if self.fields == PLAIN_FIELDS else "sample"
         return UnknownIdError(
             f"{self.catalog.scope.root}: the {'selection' if self.selection else 'store'} has no "
-            f"{'sample' if self.fields else 'array'} with the id {quoted(id)}. See `store.ids`, "
+            f"{noun} with the id {quoted(id)}. See `store.ids`, "
             "or run `featstore ls`."
         )
 
 
-def without_errors(found: list[T | FeatstoreError]) -> list[T]:
-    """Raises the first one, and then empties the list."""
-    sound: list[Any] = found
-    for number in range(len(found)):
-        if isinstance(found[number], FeatstoreError):
-            sound[:] = [found[number]]  # An error that its own frames can reach forms a cycle.
-            raise sound.pop()
-    return sound
+class StoreOrigin:
+    """The `Origin` of one read: it remembers where the items were, and can look them up again."""
+
+    def __init__(
+        self,
+        view: View,
+        index: StoreIndex,
+        positions: Positions,
+        entries: IndexEntries,
+        is_cropped: bool,
+    ) -> None:
+        self.fields, self.known_headers = view.fields, view.catalog.known_headers
+        self._view, self._catalog, self._index = view, view.catalog, index
+        self._positions, self._entries, self._is_cropped = positions, entries, is_cropped
+        self._ids: list[str] | None = None
+
+    def located(self, catalog: Catalog, index: StoreIndex, entries: IndexEntries) -> Requests:
+        """Returns the requests for these entries of a catalog's index."""
+        archives, file_of, keys, fingerprints, rows = entries
+        files = [catalog.location(index.members[number]) for number in archives]
+        return Requests(files, file_of, keys, None, None, fingerprints, self, None, PLAIN, rows)
+
+    def id_of(self, item: int) -> str:
+        if self._ids is None:
+            ask, contents = self._catalog.ask, self._index.contents
+            self._ids = ask(lambda index: index.ids_at(self._positions), contents)
+        return self._ids[item]
+
+    def usual_form(self, field: Field) -> Form | None:
+        return self._view.usual_form(field)
+
+    def was_replaced(self, item: int) -> bool:
+        return self._catalog.was_replaced(self._member(item))
+
+    def renewed(self, requests: Requests, failed: Iterable[int]) -> Requests | None:
+        failed, successor = list(failed), None
+        with suppress(FeatstoreError):
+            successor = self._catalog.successor({self._member(item) for item in failed})
+        if successor is None or set(successor.index().fields or PLAIN_FIELDS) != set(self.fields):
+            return None
+        ids = list(map(self.id_of, range(len(requests.keys))))
+        renewed = successor.ask(lambda index: self._look_up_again(requests, ids, successor, index))
+        if all(renewed.identity(item) == requests.identity(item) for item in failed):
+            return None
+        warnings.warn(
+            f"{self._catalog.scope.root}: archives were replaced after the store was opened, and "
+            "reads now give their new arrays. Open the store again.",
+            FeatstoreWarning,
+            stacklevel=2,
+        )
+        return renewed.for_field(requests.field, requests.starts, requests.stops)
+
+    def _look_up_again(
+        self, requests: Requests, ids: list[str], successor: Catalog, index: StoreIndex
+    ) -> Requests:
+        """An id that is gone keeps its old entry, and therefore its error."""
+        positions = index.find(ids)
+        for item, position in enumerate(positions if self._is_cropped else ()):
+            before = self._index.lengths_at(int(self._positions[item]))
+            if position >= 0 and index.lengths_at(position) != before:
+                raise ChangedError(
+                    f"{requests.place(item)}: it was replaced by one of another length, so its "
+                    "crop no longer fits. Open the store again."
+                )
+        entries = index.entries_at([position for position in positions if position >= 0])
+        found = self.located(successor, index, entries)
+        if -1 not in positions:
+            return found
+        if found.rows or requests.rows:
+            return requests
+        found_items = iter(range(len(found.keys)))
+        locations, keys, fingerprints = [], [], []
+        for item, position in enumerate(positions):
+            source, number = (found, next(found_items)) if position >= 0 else (requests, item)
+            locations.append(source.location(number))
+            keys.append(source.keys[number])
+            fingerprints.append(FINGERPRINT.pack(*source.fingerprint(number) or ()))
+        return Requests.in_files(locations, keys, None, None, b"".join(fingerprints), self)
+
+    def _member(self, item: int) -> Member:
+        return self._index.members[self._entries.archives[self._entries.file_of[item]]]

@@ -9,12 +9,12 @@ import torch
 from torch.utils import data
 
 from featstore.errors import UsageError
-from featstore.loading.batch import Loaded, LoadOptions, Transform
 from featstore.loading.epoch_counter import OpenPass
-from featstore.loading.epochs import Sampler
+from featstore.loading.epochs import Loaded, Sampler
 from featstore.reading.casts import DTypeLike
-from featstore.store.floats import with_float_dtypes
-from featstore.store.store import Store, arrays_of
+from featstore.store.batches import BatchReader
+from featstore.store.options import ReadOptions, Transform
+from featstore.store.store import Store, samples_of
 from featstore.torch.requests import AsBatchSampler, Batches, Requests
 from featstore.torch.shared_blocks import forget_ended_workers
 from featstore.torch.tensors import TAKEN_OPTIONS, unchanged
@@ -120,12 +120,11 @@ def loader(
             "the loader takes no in_order=False: its state is a place in the sampler's order, so a "
             "resumed run would lose some batches and repeat others."
         )
-    loading = LoadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
-    arrays_of(store).check(loading)
-    loading = with_float_dtypes(arrays_of(store), loading)
-    requests = Requests(store, sampler, loading)
+    chosen = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
+    reader = BatchReader(samples_of(store), chosen)
+    requests = Requests(reader, sampler)
     return Loader(
-        Batches(store, loading, requests),
+        Batches(reader, requests),
         batch_sampler=AsBatchSampler(requests),
         num_workers=num_workers,
         collate_fn=unchanged,

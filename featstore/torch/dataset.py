@@ -7,10 +7,11 @@ from torch.utils import data
 
 from featstore.arguments import as_positions
 from featstore.errors import UsageError
-from featstore.loading.batch import LoadOptions
 from featstore.loading.sampler import follow_accelerate
+from featstore.reading.assembly import as_values
 from featstore.reading.casts import DTypeLike
-from featstore.store.store import Store, arrays_of, samples_of, view_of
+from featstore.store.options import ReadOptions, choose_fields
+from featstore.store.store import Store, samples_of
 from featstore.torch.shared_memory import prepare_worker
 from featstore.torch.tensors import as_tensors
 
@@ -26,14 +27,14 @@ class Dataset(data.Dataset[dict[str, Any]]):
     def __init__(
         self, store: Store, *, dtype: DTypeLike = None, fields: Iterable[str] | None = None
     ) -> None:
-        self.store, self._options = store, LoadOptions(dtype=dtype, fields=fields)
-        arrays_of(store).check(self._options)
-        if "id" in (self._options.fields or store.fields):
+        self.store, samples = store, samples_of(store)
+        self._fields = choose_fields(samples.fields, ReadOptions(dtype=dtype, fields=fields))[0]
+        if "id" in self._fields:
             raise UsageError(
                 "an item has its id under 'id', so it cannot have the field 'id' too. Leave that "
                 "out with fields=, or give it another name with featstore.join."
             )
-        self._contents = arrays_of(store).contents
+        self._contents = samples.contents
 
     def __len__(self) -> int:
         return len(self.store)
@@ -50,18 +51,15 @@ class Dataset(data.Dataset[dict[str, Any]]):
 
     def _read(self, positions: Sequence[int], is_single: bool) -> list[dict[str, Any]]:
         prepare_worker()
-        view, options = view_of(self.store), self._options
-        chosen = as_positions(positions, len(view)).tolist()
-        if samples := samples_of(self.store):
-            items = samples.read_each(
-                samples.by_position(chosen, self._contents), options, is_single
-            )
-        else:
-            read = view.read_one if is_single else view.read_each
-            arrays = read(view.by_position(chosen, self._contents), options.dtype)
-            items = [{"features": array} for array in arrays]
-        ids = view.ids_at(chosen)
-        return [{"id": id, **as_tensors(item)} for id, item in zip(ids, items, strict=True)]
+        samples = samples_of(self.store)
+        chosen = as_positions(positions, len(samples)).tolist()
+        look_up = samples.by_position(chosen, self._contents)
+        found = samples.read(look_up, self._fields, as_values, is_single=is_single)
+        columns = {name or "features": values for name, (values, _) in found.items()}
+        return [
+            {"id": id} | {name: as_tensors(values[item]) for name, values in columns.items()}
+            for item, id in enumerate(samples.first.ids_at(chosen))
+        ]
 
     def __repr__(self) -> str:
         return f"<Dataset of {self.store!r}>"

@@ -22,7 +22,7 @@ from featstore.loading.frames import FrameEpochs, reads_of
 from featstore.loading.shares import DEFAULT_WORLD_SIZE
 from featstore.reading.casts import DTypeLike
 from featstore.store.frames import StoreFrames
-from featstore.store.store import Store, samples_of, view_of
+from featstore.store.store import Store, samples_of
 from featstore.torch.shared_memory import prepare_worker
 from featstore.torch.tensors import TAKEN_OPTIONS, tensor_over, unchanged
 
@@ -132,7 +132,7 @@ def frame_loader(
     if taken := (TAKEN_OPTIONS | {"sampler", "in_order"}) & options.keys():
         raise UsageError(f"the frame loader takes no {min(taken)}: it makes the batches itself.")
     chosen = FrameOptions(batch_size, seed, epoch, rank, world_size, start_batch, buffer_bytes)
-    frames = StoreFrames(samples_of(store) or view_of(store), fields, dtype)
+    frames = StoreFrames(samples_of(store), fields, dtype)
     made = FrameLoader(
         _FrameRuns(frames),
         batch_size=None,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from featstore.loading.batch import Batch
+from featstore.store.batches import Batch
 
 _receivers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 

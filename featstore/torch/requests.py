@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from featstore.errors import FeatstoreWarning
-from featstore.loading.batch import BatchRequest, Loaded, LoadOptions
-from featstore.loading.epochs import EpochPlan, Sampler, load_batch
+from featstore.loading.epochs import BatchRequest, BatchSource, EpochPlan, Loaded, Sampler
 from featstore.loading.shares import Share, accelerates_share
 from featstore.once import cached_property
-from featstore.store.store import Store, arrays_of
 from featstore.torch.lightning import other_ranks_error
 from featstore.torch.receipts import Receipt, expect_receipts, with_receipt
 from featstore.torch.shared_memory import prepare_worker
@@ -55,8 +53,8 @@ class Requests(data.Sampler[Any]):
     _is_ours = False
     _is_overfitting = _is_predicting = False
 
-    def __init__(self, store: Store, sampler: Sampler, options: LoadOptions) -> None:
-        self._store, self._sampler, self._loading = store, sampler, options
+    def __init__(self, source: BatchSource, sampler: Sampler) -> None:
+        self._source, self._sampler = source, sampler
 
     @cached_property
     def plan(self) -> EpochPlan:
@@ -65,7 +63,7 @@ class Requests(data.Sampler[Any]):
             is_unshuffled = isinstance(sampler.sampler, data.SequentialSampler | range)
         else:
             is_unshuffled = isinstance(sampler, list | tuple)
-        return EpochPlan(arrays_of(self._store), sampler, self._loading, is_unshuffled)
+        return EpochPlan(self._source, sampler, is_unshuffled)
 
     @cached_property
     def totals(self) -> _Totals:
@@ -97,7 +95,7 @@ class Requests(data.Sampler[Any]):
         return own
 
     def _with_sampler(self, sampler: Sampler) -> "Requests":
-        own = Requests(self._store, sampler, self._loading)
+        own = Requests(self._source, sampler)
         own.totals = self.totals
         return own
 
@@ -218,17 +216,17 @@ class AsBatchSampler:
 class Batches(data.Dataset[Any]):
     requests: Requests  # absent in a worker that was spawned
 
-    def __init__(self, store: Store, options: LoadOptions, requests: Requests) -> None:
-        self._store, self._loading, self.requests = store, options, requests
+    def __init__(self, source: BatchSource, requests: Requests) -> None:
+        self._source, self.requests = source, requests
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "requests"}
 
     def with_requests(self, requests: Requests) -> "Batches":
-        return Batches(self._store, self._loading, requests)
+        return Batches(self._source, requests)
 
     def __len__(self) -> int:
-        return len(self._store)
+        return len(self._source)
 
     def __getitem__(self, request: BatchRequest | _Foreign | _Positions) -> Any:
         if isinstance(request, _Positions):
@@ -237,7 +235,7 @@ class Batches(data.Dataset[Any]):
             loaded = self[request.request]
             receipt = Receipt(request.address, loaded.epoch, loaded.number, loaded.skipped)
             return with_receipt(loaded.batch, receipt)
-        loaded = load_batch(arrays_of(self._store), request, self._loading, prepare_worker())
+        loaded = self._source.load(request, prepare_worker())
         return loaded._replace(batch=as_tensors(loaded.batch))
 
     __getitems__ = __getitem__  # A request is a whole batch.

@@ -6,7 +6,7 @@ import numpy as np
 
 from featstore.format.dtypes import code_of, to_tensor
 from featstore.format.layout import Array
-from featstore.loading.batch import Batch, map_arrays
+from featstore.store.batches import Batch, map_arrays
 
 TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
 

@@ -14,7 +14,7 @@ import featstore.lhotse
 from featstore.commands.upkeep import compacting
 from featstore.jobs import changing
 from featstore.storage.local import LocalBackend
-from featstore.store.origin import StoreOrigin
+from featstore.store.view import StoreOrigin
 from samples import assert_same, flip, offset_of, run_cli, write_audio
 
 KINDS = ["records", "samples", "rows", "rows of samples"]

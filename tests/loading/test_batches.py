@@ -9,7 +9,7 @@ import pytest
 
 import featstore
 from featstore import BatchSampler, CorruptError
-from featstore.store.view import View
+from featstore.store.batches import BatchReader
 from samples import (
     assert_same,
     damage,
@@ -96,8 +96,8 @@ def test_the_samplers_state_counts_delivered_batches_only(store):
 @pytest.mark.parametrize(("bound", "ahead"), [(0, 1), (2 * 3200, 2), (3 * 3200 + 99, 3)])
 def test_prefetch_is_bounded_in_bytes(path, monkeypatch, bound, ahead):
     write_archive(path, {"a": np.zeros((100, 8), np.float32)})
-    reads, read = [], View.load
-    monkeypatch.setattr(View, "load", lambda *args: reads.append(1) or read(*args))
+    reads, read = [], BatchReader.load
+    monkeypatch.setattr(BatchReader, "load", lambda *args: reads.append(1) or read(*args))
     with featstore.open(path).batches([[0]] * 50, threads=4, prefetch_bytes=bound) as batches:
         for delivered in (1, 2):
             next(batches)
@@ -107,17 +107,17 @@ def test_prefetch_is_bounded_in_bytes(path, monkeypatch, bound, ahead):
             assert len(reads) == delivered + ahead
 
 
-@pytest.mark.parametrize("kind", ["View", "Samples"])
+@pytest.mark.parametrize("kind", ["arrays", "samples"])
 @pytest.mark.parametrize("delays", [(0.02, 0), (0, 0.02)], ids=["slow loop", "slow thread"])
 def test_batches_share_five_blocks_whoever_is_faster_and_if_one_is_short(path, delays, kind):
     array = np.ones((5000, 80), np.float32)
     with featstore.Writer(path) as writer:
-        writer.write("a", array if kind == "View" else {"label": 3, "features": array})
+        writer.write("a", array if kind == "arrays" else {"label": 3, "features": array})
     code = f"""if True:
         import featstore, sys, time
-        from featstore.store.samples import Samples, View
-        read = {kind}.load
-        {kind}.load = lambda *given: time.sleep({delays[1]}) or read(*given)
+        from featstore.store.batches import BatchReader
+        read = BatchReader.load
+        BatchReader.load = lambda *given: time.sleep({delays[1]}) or read(*given)
         addresses, labels = [], []
         for batch in featstore.open(sys.argv[1]).batches([[0, 0]] * 20 + [[0]] + [[0, 0]] * 9):
             batch = batch if isinstance(batch, dict) else vars(batch)

@@ -127,13 +127,13 @@ def test_importing_featstore_leaves_fork_as_it_is():
 FORK_DURING_A_CACHED_PROPERTY = """
 import os, signal, sys, threading, warnings
 import featstore
-from featstore.store.view import View
+from featstore.store.samples import Samples
 warnings.simplefilter("ignore", DeprecationWarning)
 store, inside = featstore.open(sys.argv[1]), threading.Event()
 
 
 def stay_inside(frame, event, _):
-    if event == "call" and frame.f_code is View.lengths.func.__code__:
+    if event == "call" and frame.f_code is Samples.lengths.func.__code__:
         inside.set()
         threading.Event().wait()
 

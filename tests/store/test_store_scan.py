@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import featstore
 from featstore.format.row_ids import Strings, texts_of
 from featstore.groups import PIECE_BYTES, Group, LeftOut, fetch_pieces
-from featstore.reading.arrays import decode_slice
+from featstore.reading.read import decode_slice
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 from featstore.store.scan import scan, scan_archive

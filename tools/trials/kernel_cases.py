@@ -11,7 +11,7 @@ import numpy as np
 
 from featstore.codecs.lilcom.codec import local_arithmetic
 from featstore.format.layout import Arithmetic, Array
-from featstore.reading.arrays import fetch_slice
+from featstore.reading.read import fetch_slice
 from featstore.storage.location import Location
 from trials.chunks import random_chunk, random_frame_shape
 from trials.rice_cases import packed_cases

@@ -10,7 +10,8 @@ from unittest.mock import patch
 import numpy as np
 
 from featstore.format.layout import Array
-from featstore.reading.kernel_pipeline import KernelPipeline, RowKeyPipeline
+from featstore.reading.kernel_pipeline import RowKeyPipeline
+from featstore.reading.requests import Requests
 
 
 class _Planned(RowKeyPipeline):
@@ -23,8 +24,8 @@ class _Planned(RowKeyPipeline):
 
 @contextmanager
 def planning_in_python() -> Iterator[None]:
-    with (
-        patch("featstore.reading.routing.KernelPipeline", lambda requests, _: _Planned(requests)),
-        patch.object(KernelPipeline, "read_together"),
-    ):
+    def planned(fields: Sequence[Requests], threads: int) -> list[_Planned]:
+        return list(map(_Planned, fields))
+
+    with patch("featstore.reading.routing.kernel_pipelines", planned):
         yield

@@ -14,7 +14,7 @@ from featstore.errors import CorruptError
 from featstore.format.dtypes import FLOAT32, DType
 from featstore.format.layout import Array, Layout
 from featstore.native import kernel
-from featstore.reading.arrays import decode_slice
+from featstore.reading.read import decode_slice
 from trials.arrays import DTYPES, Shape, random_array, random_floats, random_shape
 
 ROWS, RUNS = 1, 2

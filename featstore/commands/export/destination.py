@@ -99,7 +99,7 @@ def export(
         watch_before_opening(source, watch)
         store, losses = open_noting_losses(source)
         watch_opened(store, watch)
-        held = view_of(store).fields
+        held = view_of(store).catalog.index().fields
         chosen = named_fields(held, fields, source)
         is_grouped = to == "hdf5" and grouped_hdf5.has_layout(store)
         report = (

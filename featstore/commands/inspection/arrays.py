@@ -35,7 +35,7 @@ from featstore.jobs.conversion.copying import PIECE_BYTES, fetch_pieces
 from featstore.jobs.conversion.manifests import Migration
 from featstore.jobs.conversion.source_items import SourceFile, Sources, find_files
 from featstore.jobs.report import Failure, log
-from featstore.reading.arrays import decode_slice, fetch_slice
+from featstore.reading.read import decode_slice, fetch_slice
 from featstore.sources.choices import Choices
 from featstore.sources.handles import close_all
 from featstore.sources.items import Fetch, LeftOut, SourceItem
@@ -96,7 +96,7 @@ class Contents:
             is_archive = location.basename.endswith(SUFFIX) and len(members) == 1
             self.kind = "archive" if is_archive and not is_store(location) else "store"
             self.files, self.size = len(members), sum(member.size for member in members)
-            self.attrs, self.fields = self._store.attrs, view_of(self._store).fields
+            self.attrs, self.fields = self._store.attrs, view_of(self._store).catalog.index().fields
             if is_watched:
                 watch_opened(self._store, self.watch)
 

@@ -12,7 +12,7 @@ from featstore.errors import FeatstoreError, UsageError, placed, quoted
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array, Layout
 from featstore.jobs.interrupts import raise_if_interrupted
-from featstore.reading.arrays import decode_slice
+from featstore.reading.read import decode_slice
 
 Shape = tuple[int, ...]
 MAX_NAMED = 1000

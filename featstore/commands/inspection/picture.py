@@ -11,7 +11,7 @@ from featstore.commands.inspection.arrays import Listed
 from featstore.errors import UsageError, quoted
 from featstore.extras import require
 from featstore.format.layout import Array
-from featstore.reading.arrays import decode_slice
+from featstore.reading.read import decode_slice
 
 MAX_FRAMES = 5000
 _MAX_VALUES = 2**25  # with no `stop`; drawing makes several copies of them

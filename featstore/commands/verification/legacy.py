@@ -11,7 +11,7 @@ from featstore.errors import CorruptError, FeatstoreError
 from featstore.format.layout import Arithmetic
 from featstore.jobs.conversion.copying import PIECE_BYTES, fetch_pieces
 from featstore.jobs.interrupts import raise_if_interrupted
-from featstore.reading.arrays import decode_slice
+from featstore.reading.read import decode_slice
 from featstore.sources.choices import Choices
 from featstore.sources.items import LeftOut, SourceItem
 from featstore.sources.lhotse.arithmetic import verdict_on

@@ -17,7 +17,7 @@ from featstore.format.pack import is_run_key
 from featstore.format.record import FINGERPRINT, Descriptor
 from featstore.jobs.conversion.archive_rows import archive_rows
 from featstore.jobs.conversion.archive_samples import archive_samples
-from featstore.reading.arrays import fetch_slice, read_descriptors
+from featstore.reading.read import fetch_slice, read_descriptors
 from featstore.reading.requests import Requests
 from featstore.sources.choices import Choices
 from featstore.sources.items import Found, LeftOut, Listed, SourceItem, depending_on

@@ -24,7 +24,7 @@ from featstore.format.pack import (
     parse_run_key,
 )
 from featstore.format.row_ids import as_row_ids, gathered, texts_of
-from featstore.reading.arrays import fetch_slice
+from featstore.reading.read import fetch_slice
 from featstore.sources.choices import Choices
 from featstore.sources.handles import read_exactly
 from featstore.sources.items import (

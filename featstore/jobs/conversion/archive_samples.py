@@ -14,8 +14,8 @@ from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array
 from featstore.format.record import RecordFingerprint
 from featstore.format.sample import Slot, parse_cell, parse_sample_key
-from featstore.reading.arrays import fetch_slice, run_plans
 from featstore.reading.files import OpenFile
+from featstore.reading.read import fetch_slice, run_plans
 from featstore.reading.requests import Requests
 from featstore.runs import bounded_runs
 from featstore.sources.items import LeftOut, SourceItem, SourceSample

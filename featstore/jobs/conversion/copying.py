@@ -22,8 +22,7 @@ from featstore.jobs import worker
 from featstore.jobs.conversion.recoding import Recoding
 from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure
-from featstore.reading.arrays import decode_apart, decode_slice
-from featstore.reading.slices import KeyedFetch, fetch_together
+from featstore.reading.read import KeyedFetch, decode_apart, decode_slice, fetch_together
 from featstore.runs import bounded_runs
 from featstore.sources.items import Convertible, SourceItem, SourceSample
 from featstore.sources.parts import fetch_neighbours, neighbourhood

@@ -9,7 +9,7 @@ import numpy as np
 
 from featstore.codecs.decoding import Slice
 from featstore.errors import FeatstoreWarning, UnknownIdError, WrongKindError, quoted
-from featstore.reading.slices import KeyedFetch
+from featstore.reading.read import KeyedFetch
 from featstore.sources.choices import Choices
 from featstore.sources.items import Fetch, SourceItem
 from featstore.sources.kaldi.scp import ScpLine, read_scp

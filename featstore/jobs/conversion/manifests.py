@@ -14,7 +14,7 @@ from featstore.format.record import FINGERPRINT, split_check, with_check
 from featstore.jobs.conversion.array_names import ArrayNames, public_path
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.jobs.report import log
-from featstore.reading.slices import fetch_slices
+from featstore.reading.read import fetch_slices
 from featstore.sources.items import LeftOut, SourceItem
 from featstore.sources.lhotse.manifests import (
     Manifest,
@@ -197,7 +197,7 @@ class Migration:
 def _records(store: Store, ids: list[str]) -> list[tuple[Location, str, Layout]]:
     """Each key has its check. An empty slice tests a locator against the index, and no chunk."""
     view = view_of(store)
-    requests = view.by_id(ids, [0] * len(ids), [0] * len(ids))._replace(origin=None)
+    requests = view.by_id(ids)._replace(starts=[0] * len(ids), stops=[0] * len(ids), origin=None)
     # A 0-d array has no slice. Descriptors also follow arrays that moved, and name what failed.
     with suppress(FeatstoreError):
         pieces = fetch_slices(requests)

@@ -8,7 +8,7 @@ import numpy as np
 
 from featstore.errors import FeatstoreError, UnsupportedError, quoted
 from featstore.format.row_ids import texts_of
-from featstore.reading.arrays import fetch_slice
+from featstore.reading.read import fetch_slice
 from featstore.sources.bundles import Value, sample_of
 from featstore.sources.choices import Choices
 from featstore.sources.items import LeftOut, Listed, SourceItem, SourceRows, slice_of_array
@@ -44,8 +44,8 @@ def items_of(
 
 def view_settings(store: Store) -> dict[str, Any]:
     """What tells it from another view of the same archives."""
-    field = view_of(store).field
-    return {"view": [view_of(store).ids_checksum, field and field.name, *store.fields]}
+    name = None if store.fields else samples_of(store).source_of("")[1].name or None
+    return {"view": [view_of(store).ids_checksum, name, *store.fields]}
 
 
 def _is_other(failure: LeftOut, view: View) -> bool:
@@ -58,13 +58,13 @@ def _follows_its_archives(store: Store) -> bool:
     """Whether listing those gives its arrays, whole and in order, and perhaps others between."""
     view, *others = _views(store)
     positions = view.selection.positions.astype(np.int64) if view.selection else np.empty(0)
-    is_whole = not view.field and store.fields == tuple(field.name for field in view.fields)
+    is_whole = list(samples_of(store).parts[0].fields.items()) == [(f.name, f) for f in view.fields]
     return is_whole and not others and bool((np.diff(positions) > 0).all())
 
 
 def _one_by_one(store: Store) -> Iterator[Listed | LeftOut]:
     """In the store's own order."""
-    if (own := view_of(store).field) and own.is_string and not store.fields:
+    if not store.fields and (own := samples_of(store).source_of("")[1]).is_string:
         raise UnsupportedError(f"the field {quoted(own.name)} is no array, so it makes no store.")
     parts = {name: store.field(name) for name in store.fields}
     for id in store.ids:
@@ -84,15 +84,14 @@ def _one_by_one(store: Store) -> Iterator[Listed | LeftOut]:
 
 
 def _views(store: Store) -> list[View]:
-    samples = samples_of(store)
-    return [group.view for group in samples.groups] if samples else [view_of(store)]
+    return [part.view for part in samples_of(store).parts]
 
 
 def _value(store: Store, id: str) -> Value:
-    view = view_of(store)
-    if view.field and not view.field.is_array:
+    view, field = samples_of(store).source_of("")
+    if not field.is_array:
         return value if isinstance(value := store[id], str | bytes) else np.asarray(value)
-    ((location, record),) = view.describe_all([id])
+    ((location, record),) = view.describe_all([id], field)
     layout, fetch = (
         record.locator.layout,
         partial(fetch_slice, location, record.key, record.locator.fingerprint),

@@ -18,7 +18,7 @@ from featstore.errors import FeatstoreWarning, quoted
 from featstore.format.dtypes import is_float
 from featstore.format.layout import Array
 from featstore.jobs.output import JobWriter
-from featstore.reading.arrays import decode_slice
+from featstore.reading.read import decode_slice
 
 
 @dataclass

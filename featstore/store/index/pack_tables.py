@@ -14,7 +14,7 @@ from featstore.format.layout import Array, Layout
 from featstore.format.pack import RowRun, parse_layouts
 from featstore.format.row_ids import RowIds, Strings
 from featstore.once import cached_property
-from featstore.reading.rows import Column, Rows
+from featstore.reading.requests import RowCoding, Rows
 from featstore.store.index.format import StaleIndexError
 from featstore.store.index.pack_bounds import Gather, PackBounds
 from featstore.store.index.pack_format import (
@@ -73,7 +73,7 @@ class PackTables:
         self._room[self._runs["payload"] < 0] = 0
         self._is_uniform = (self._column_of == self._column_of[:, :1]).all(axis=1).tolist()
         self._bounds = PackBounds(gather, start + self._runs["bounds"], self._counts, trailer.slots)
-        self._cache: dict[int, Column] = {}
+        self._cache: dict[int, RowCoding] = {}
         self._cached_bytes = 0
 
     def at(self, positions: Array) -> Found:
@@ -241,13 +241,13 @@ class PackTables:
             raise _malformed()
         return Strings.sized(self._gather(self._start + offsets, sizes).tobytes(), sizes)
 
-    def _columns_in(self, slot: int, runs: Array) -> tuple[list[Column], Array]:
+    def _columns_in(self, slot: int, runs: Array) -> tuple[list[RowCoding], Array]:
         if self._is_uniform[slot]:
             return [self._column(int(self._column_of[slot, 0]))], np.zeros(len(runs), np.int64)
         used, places = distinct(self._column_of[slot][runs], len(self._columns))
         return list(map(self._column, used)), places
 
-    def _column(self, number: int) -> Column:
+    def _column(self, number: int) -> RowCoding:
         if (column := self._cache.get(number)) is None:
             offset, layout_size, size, _ = self._columns[number].item()
             data = self._read(offset, layout_size + size)
@@ -257,7 +257,7 @@ class PackTables:
                 raise _malformed() from None
             if self._cached_bytes > _CACHED_BYTES:
                 self._cache, self._cached_bytes = {}, 0
-            column = self._cache[number] = Column(layout, data[layout_size:])
+            column = self._cache[number] = RowCoding(layout, data[layout_size:])
             self._cached_bytes += size + 256
         return column
 

@@ -14,7 +14,7 @@ from featstore.format.blocks import crc32c, hash_id
 from featstore.format.layout import Array
 from featstore.format.sample import parse_sample_key
 from featstore.native import kernel
-from featstore.reading.rows import Rows
+from featstore.reading.requests import Rows
 from featstore.storage.posix import OwnedFile, read_at
 from featstore.store.index.checked_bytes import IndexBytes
 from featstore.store.index.format import (

@@ -1,0 +1,196 @@
+"""Padded batches by position, for `store.batches`, `store.take` and the torch loader."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError, quoted
+from featstore.format.fields import IDS, PLAIN
+from featstore.format.layout import Array
+from featstore.loading.epochs import BatchRequest, Loaded
+from featstore.native.kernel import Memory
+from featstore.reading.assembly import MisfitError, Padded
+from featstore.reading.requests import FieldRead
+from featstore.store.options import Crops, ReadOptions, choose_fields
+from featstore.store.samples import Samples, as_dict
+
+A = TypeVar("A")
+_FEW_IDS = 256  # More ids cost more than their rows do, so a `Batch` builds them on first use.
+
+
+@dataclass(eq=False, repr=False)
+class Batch(Generic[A]):
+    """Arrays from `store.batches`, or tensors from `featstore.torch.loader`."""
+
+    ids: list[str]
+    features: A  # (len(ids), longest, ...)
+    lengths: A
+    starts: A  # each crop's first frame, or zeros
+    skipped: dict[str, str]  # with on_error="skip": the ids left out, and why
+
+    def pin_memory(self) -> "Batch[A]":
+        """Called by torch's DataLoader."""
+        return map_arrays(self, lambda tensor: tensor.pin_memory())
+
+    def to(self, *args: Any, **options: Any) -> "Batch[A]":
+        """Moves the batch to a device, as `Tensor.to` does. A dtype is for `features` alone."""
+        features: Any = self.features
+        if isinstance(features, np.ndarray):
+            raise UnsupportedError(
+                "this batch holds NumPy arrays, which have no device. featstore.torch.loader gives "
+                "batches of tensors."
+            )
+        moved = features.to(*args, **options)
+        is_async = options.get("non_blocking", False)
+        return map_arrays(
+            self,
+            lambda one: moved if one is features else one.to(moved.device, non_blocking=is_async),
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "ids" or (make := vars(self).get("_make_ids")) is None:
+                return object.__getattribute__(self, name)
+            return vars(self).setdefault("ids", make())
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {"ids": self.ids, **vars(self)}
+        state.pop("_make_ids", None)
+        return state
+
+    def __repr__(self) -> str:
+        features: Any = self.features
+        return f"<Batch of shape {tuple(features.shape)}, {features.dtype}>"
+
+
+def map_arrays(batch: Batch[Any], change: Callable[[Any], Any]) -> Batch[Any]:
+    """Returns a copy of the batch with each array changed, without building its ids."""
+    changed = object.__new__(type(batch))
+    names = ("features", "lengths", "starts")
+    vars(changed).update(vars(batch), **{name: change(getattr(batch, name)) for name in names})
+    return changed
+
+
+class BatchReader:
+    """A store with a user's options, as a `BatchSource`. It pickles, and threads may share one."""
+
+    def __init__(self, samples: Samples, options: ReadOptions, *, is_loader: bool = True) -> None:
+        """A loader keeps each field's float dtype the same in all its batches."""
+        self._samples, self._options = samples, options
+        self._fields, self._crops = choose_fields(samples.fields, options)
+        self._leading = samples.leading(self._fields)
+        self.seed = options.seed
+        self.has_crops, self.has_transform = bool(self._crops), bool(options.transform)
+        if advice := self._crops and self._crops.advice():
+            warnings.warn(advice, FeatstoreWarning, stacklevel=3)
+        if is_loader:
+            undecided = [name for name, read in self._fields.items() if read.dtype is None]
+            for name, dtype in samples.float_dtypes(undecided).items():
+                self._fields[name] = self._fields[name]._replace(float_dtype=dtype)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    @property
+    def ids_checksum(self) -> int:
+        return self._samples.first.ids_checksum
+
+    @property
+    def contents(self) -> int:
+        return self._samples.contents
+
+    def measure(self, positions: Array) -> tuple[int, Array | None]:
+        lengths_of, crops = self._samples.lengths_of, self._crops
+        longest = int(lengths_of(self._leading)[positions].max(initial=0))
+        if crops is None:
+            return longest, None
+        choices = crops.choices({name: lengths_of(name)[positions] for name in crops.sizes})
+        return min(longest, crops.sizes.get(self._leading, longest)), choices
+
+    def load(self, request: BatchRequest, memory: Memory | None) -> Loaded:
+        samples, positions, starts = self._samples, request.positions, request.starts
+        skipped: dict[str, str] = {}
+        if self._crops and starts is not None and (is_misaligned := starts < 0).any():
+            skipped = self._skip_misaligned(positions[is_misaligned], self._crops)
+            positions, starts = positions[~is_misaligned], starts[~is_misaligned]
+        look_up = samples.by_position(positions, request.contents, starts is not None)
+        fields = {
+            name: self._field_read(name, starts, request.longest, memory) for name in self._fields
+        }
+        padded, causes = samples.read_padded(look_up, fields)
+        if lost := list(causes):
+            skipped.update(zip(samples.first.ids_at(positions[lost]), causes.values(), strict=True))
+            positions = np.delete(positions, lost)
+            starts = None if starts is None else np.delete(starts, lost)
+
+        batch: Any
+        if samples.is_plain:
+            batch = self._as_batch(padded[PLAIN.name], positions, starts, skipped, request.contents)
+        elif self._options.ids:
+            batch = {IDS: samples.first.ids_at(positions), **as_dict(padded)}
+        else:
+            batch = as_dict(padded)
+        if transform := self._options.transform:
+            batch = transform(batch, np.random.default_rng(request.entropy))
+            if batch is None:
+                raise UsageError("transform returned None. It must return the batch.")
+        sizes = _bytes_per_frame(padded, len(positions), request.longest)
+        return Loaded(batch, skipped, *sizes, request.number, request.epoch)
+
+    def _field_read(
+        self, name: str, steps: Array | None, longest: int, memory: Memory | None
+    ) -> FieldRead:
+        read, crops = self._fields[name], self._crops
+        if crops is None or steps is None or name not in crops.sizes:
+            return read._replace(memory=memory, frames_if_empty=longest)
+        starts, stops = crops.ends(name, steps)
+        size = longest if name == self._leading else crops.sizes[name]
+        return read._replace(starts=starts, stops=stops, memory=memory, frames_if_empty=size)
+
+    def _skip_misaligned(self, positions: Array, crops: Crops) -> dict[str, str]:
+        """Returns why the crops of each of these samples cannot align, or raises it."""
+        samples, causes = self._samples, {}
+        for id, position in zip(samples.first.ids_at(positions), positions, strict=True):
+            lengths = {name: int(samples.lengths_of(name)[position]) for name in crops.sizes}
+            root = samples.first.catalog.scope.root
+            causes[id] = f"{root}: sample {quoted(id)}: {crops.misalignment(lengths)}"
+            if self._options.on_error != "skip":
+                raise MisfitError(causes[id])
+        return causes
+
+    def _as_batch(
+        self,
+        padded: Padded,
+        positions: Array,
+        starts: Array | None,
+        skipped: dict[str, str],
+        contents: int,
+    ) -> Batch[Any]:
+        starts = np.zeros(len(positions), np.int64) if starts is None else starts
+        batch = Batch([], padded.values, padded.lengths, starts, skipped)
+        if self._options.ids and len(positions) <= _FEW_IDS:
+            batch.ids = self._samples.first.ids_at(positions, contents)
+        elif self._options.ids:
+            del batch.ids
+            vars(batch)["_make_ids"] = partial(self._samples.first.ids_at, positions, contents)
+        return batch
+
+
+def _bytes_per_frame(
+    batch: Mapping[str, Padded], count: int, longest: int
+) -> tuple[int | None, tuple[int, ...]]:
+    """Returns the bytes for each frame of a request: of all fields, and of each padded array."""
+    if not (frames := count * longest):
+        return None, ()
+    total, of_arrays = 0, []
+    for values, lengths in batch.values():
+        size = sum(map(len, values)) if isinstance(values, list) else values.nbytes
+        total += size
+        if lengths is not None:
+            of_arrays.append(-(-size // frames))
+    return -(-total // frames), tuple(of_arrays)

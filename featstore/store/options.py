@@ -1,0 +1,193 @@
+"""The options that all reads of a store share, and what they mean for each field."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from featstore.arguments import as_integer
+from featstore.errors import UnsupportedError, UsageError, placed, quoted
+from featstore.format.fields import PLAIN, FieldKind, check_known, listed
+from featstore.format.layout import Array
+from featstore.format.limits import MAX_VALUES
+from featstore.reading.casts import as_dtype
+from featstore.reading.requests import FieldRead
+
+Transform = Callable[[Any, "np.random.Generator"], Any]
+
+# Fields that run in time together may differ by this many frames of the coarsest one, since windows
+# and convolutions lose a few at the ends.
+_SLACK = 3
+_FOR_PLAIN_ARRAYS = {
+    "fields": "left out",
+    "crop": "a number of frames",
+    "pad_value": "a number",
+    "dtype": "a bool, integer, float or complex type",
+}
+
+
+@dataclass
+class ReadOptions:
+    """A user's options, checked. For samples, `crop`, `pad_value` and `dtype` may be dicts."""
+
+    crop: Any = None
+    seed: int | None = None
+    pad_value: Any = 0.0
+    on_error: str = "raise"
+    dtype: Any = None
+    fields: Iterable[str] | None = None
+    ids: bool = True
+    transform: Transform | None = None
+
+    def __post_init__(self) -> None:
+        self.crop = _checked(self.crop, lambda size: as_integer("crop", size, 1, MAX_VALUES))
+        self.dtype = _checked(self.dtype, as_dtype)
+        self.fields = _as_names(self.fields)
+        if self.on_error not in ("raise", "skip"):
+            raise UsageError(f"on_error is 'raise' or 'skip', not {self.on_error!r}.")
+        if self.transform is not None and not callable(self.transform):
+            raise UnsupportedError("transform is a function that takes a batch and a generator.")
+
+
+class Crops:
+    """Windows that cover the same stretch of time, in fields of different rates.
+
+    A window starts after a whole number of *steps*. A step is the shortest stretch of time that is
+    a whole number of frames in every field. With one field, it is one frame.
+    """
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = sizes
+        self._steps_in_window = math.gcd(*sizes.values())
+
+    def choices(self, lengths: Mapping[str, Array]) -> Array:
+        """Returns how many starts each sample's windows can have: 0 if its fields do not align."""
+        last = [(lengths[name] - size) // self._step(name) for name, size in self.sizes.items()]
+        choices: Array = np.maximum(reduce(np.minimum, last), 0) + 1
+        if len(self.sizes) > 1:
+            spans = np.array([lengths[name] / size for name, size in self.sizes.items()])
+            choices[np.ptp(spans, axis=0) * min(self.sizes.values()) > _SLACK + 1e-6] = 0
+        return choices
+
+    def advice(self) -> str | None:
+        """Returns a warning if the sizes are nearly, but not quite, in a simple ratio."""
+        if self._steps_in_window > 1 or min(self.sizes.values()) <= _SLACK:
+            return None
+        return (
+            f"the sizes in crop={dict(self.sizes)} have no common factor, so windows start only at "
+            "multiples of their own size. Give them in the exact ratio of the fields' rates."
+        )
+
+    def ends(self, name: str, steps: Array) -> tuple[list[int], list[int]]:
+        starts = steps * self._step(name)
+        return starts.tolist(), (starts + self.sizes[name]).tolist()
+
+    def misalignment(self, lengths: Mapping[str, int]) -> str:
+        names = sorted(self.sizes, key=lambda name: lengths[name] / self.sizes[name])
+        short, long = names[0], names[-1]
+        return (
+            f"the field {quoted(long)} has {lengths[long]:,} frames and {quoted(short)} has "
+            f"{lengths[short]:,}, so crops of {self.sizes[long]:,} and {self.sizes[short]:,} "
+            "cannot align. Crop only fields that run in time together, in the ratio of their "
+            "rates, as in crop={'mel': 200, 'codes': 50}."
+        )
+
+    def _step(self, name: str) -> int:
+        return self.sizes[name] // self._steps_in_window
+
+
+def choose_fields(
+    available: Mapping[str, FieldRead], options: ReadOptions
+) -> tuple[dict[str, FieldRead], Crops | None]:
+    """Returns how to read each chosen field, and the crops if there are any.
+
+    The options may also name fields that are not chosen, so that one set serves any `fields=`.
+    """
+    if PLAIN.name in available:
+        _check_plain(available[PLAIN.name], options)
+    names = list(available if options.fields is None else dict.fromkeys(options.fields))
+    check_known("fields", names, available)
+    if not names:
+        raise UsageError(f"fields is empty. Choose some of {listed(available)}.")
+    arrays = [name for name in names if available[name].kind is FieldKind.ARRAY]
+    if len(arrays) != 1 and not isinstance(options.dtype, dict | None):
+        raise UsageError(
+            f"one dtype would apply to all of {listed(arrays or names)}. Name the fields that it "
+            f"is for, as in dtype={{{quoted((arrays or names)[0])}: '{options.dtype}'}}."
+        )
+    if not arrays and not isinstance(options.crop, dict | None):
+        raise UsageError(f"crop is for array fields, and none of {listed(names)} is one.")
+    sizes = _by_field("crop", options.crop, arrays, available)
+    pads = _by_field("pad_value", options.pad_value, arrays, available)
+    dtypes = _by_field("dtype", options.dtype, arrays, available)
+    skips = options.on_error == "skip"
+    chosen = {
+        name: available[name]._replace(
+            dtype=dtypes.get(name), pad_value=pads.get(name, 0), skips=skips
+        )
+        for name in names
+    }
+    return chosen, Crops(sizes) if sizes else None
+
+
+def _check_plain(read: FieldRead, options: ReadOptions) -> None:
+    """Refuses the options that only a store of samples takes."""
+    for option, advice in _FOR_PLAIN_ARRAYS.items():
+        given = getattr(options, option)
+        if given is not None and (option == "fields" or isinstance(given, Mapping)):
+            raise UnsupportedError(
+                f"{option} names fields ({listed(given)}), but the store holds plain arrays. "
+                f"For those, {option} is {advice}."
+            )
+    if (field := read.field).is_string:
+        raise UsageError(
+            f"the field {quoted(field.name)} is {field.kind.phrase}, which cannot be padded. "
+            f"Read it from the store of samples, with fields=[{quoted(field.name)}]."
+        )
+
+
+def _by_field(
+    option: str, given: Any, arrays: list[str], available: Mapping[str, FieldRead]
+) -> dict[str, Any]:
+    """Returns an option's value for each field. A single value is for all of `arrays`."""
+    if given is None and option != "pad_value":
+        return {}
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(arrays, given)
+    check_known(option, given, available)
+    for name in given:
+        kind = available[name].kind
+        if kind is not FieldKind.ARRAY and (option, kind) != ("dtype", FieldKind.NUMBER):
+            raise UsageError(
+                f"{option} names the field {quoted(name)}, which is {kind.phrase} and so "
+                f"takes no {option}."
+            )
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _checked(given: Any, check: Callable[[Any], Any]) -> Any:
+    """Checks one value, or each value in a dict by field."""
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        return check(given)
+    checked = {}
+    for name, value in given.items():
+        try:
+            checked[name] = None if value is None else check(value)
+        except UsageError as error:
+            raise placed(error, f"field {quoted(name)}") from None
+    return checked
+
+
+def _as_names(fields: Iterable[str] | None) -> tuple[str, ...] | None:
+    if fields is None:
+        return None
+    if isinstance(fields, str):
+        return (fields,)
+    if not isinstance(fields, Iterable):
+        raise UnsupportedError(f"fields is a list of names, not {type(fields).__name__}.")
+    return tuple(fields)
