@@ -27,7 +27,9 @@ def main(audio: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, os.environ["XDG_CACHE_HOME"] = Path(name), name
         for part, numbers in enumerate(np.array_split(range(len(arrays)), 8)):
-            with featstore.Writer(folder / "store" / str(part), codec="grid") as writer:
+            with featstore.Writer(
+                folder / "store" / str(part), codec="grid", tick_power=-5
+            ) as writer:
                 for number in numbers:
                     writer.write(str(number), arrays[number])
         featstore.index(folder / "store")

@@ -40,8 +40,9 @@ def shortened(arrays: Sequence[Array]) -> list[Array]:
     return np.split(frames, ends[ends < len(frames)])[:-1]
 
 
-def on_grid(array: Array) -> Array:
-    return np.rint(array / np.float32(STEP)) * np.float32(STEP)
+def on_grid(array: Array, tick_power: int = -5) -> Array:
+    step = np.float32(2.0**tick_power)
+    return np.rint(array / step) * step
 
 
 def pad(arrays: Sequence[Array], dtype: type = np.float32, memory: Array | None = None) -> Array:
@@ -92,7 +93,7 @@ class Corpus:
         self.our_keys, self.their_keys = self.write_ours(), self.write_theirs(self.copies())
 
     def write_ours(self) -> list[str]:
-        with featstore.Writer(self.ours, "w", codec=self.codec) as writer:
+        with featstore.Writer(self.ours, "w", codec=self.codec, tick_power=-5) as writer:
             return list(map(writer.write, self.ids, self.arrays))
 
     def write_theirs(self, copies: Sequence[Array]) -> list[str]:

@@ -134,7 +134,7 @@ def urls(folder: Path) -> Iterator[Row]:
         addresses = [f"{root}/{file.name}" for file in files]
 
         def one_at_a_time(_: None) -> None:
-            with featstore.Writer(out / "serial") as writer:
+            with featstore.Writer(out / "serial", tick_power=-5) as writer:
                 for file, address in zip(files, addresses, strict=True):
                     with urllib.request.urlopen(address) as reply:
                         recording = Recording("", "", Location(address), 0, data=reply.read())

@@ -61,7 +61,7 @@ class Format:
 
 class Featstore(Format):
     name, tolerance = "featstore, lilcom", STEP / 2
-    options: ClassVar[dict[str, Any]] = {}
+    options: ClassVar[dict[str, Any]] = {"tick_power": -5}
 
     def write(self, arrays: Sequence[Array]) -> None:
         with featstore.Writer(self.path, **self.options) as writer:
@@ -74,7 +74,7 @@ class Featstore(Format):
 
 class FeatstoreGrid(Featstore):
     name = "featstore, grid"
-    options: ClassVar = {"codec": "grid"}
+    options: ClassVar = {"codec": "grid", "tick_power": -5}
 
 
 class FeatstoreLossless(Featstore):

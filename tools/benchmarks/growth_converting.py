@@ -13,8 +13,6 @@ import numpy as np
 
 import featstore
 from benchmarks.measure import print_machine, print_table, run_command
-from featstore.storage.location import Location
-from featstore.store.catalog import save_index
 
 ROUNDS = 3
 VALUES = np.random.default_rng(0).integers(-200, 200, (50, 40)).astype(np.float32) / 32
@@ -34,9 +32,9 @@ def check(dest: Path, count: int) -> None:
 
 def many_archives(folder: Path, count: int) -> float:
     for number in range(count):
-        with featstore.Writer(folder / "old" / str(number)) as writer:
+        with featstore.Writer(folder / "old" / str(number), tick_power=-5) as writer:
             writer.write(str(number), VALUES)
-    save_index(Location(folder / "old"))
+    featstore.index(folder / "old")
     seconds = []
     for _ in range(ROUNDS):
         start = processor_seconds()
@@ -60,7 +58,7 @@ def peak_of(source: Path, count: int) -> float:
 
 
 def attributes_in_a_store(folder: Path, count: int) -> float:
-    with featstore.Writer(folder / "old" / "0") as writer:
+    with featstore.Writer(folder / "old" / "0", tick_power=-5) as writer:
         for number in range(count):
             writer.write(str(number), VALUES, attrs={"text": large_text(number)})
     return peak_of(folder / "old", count)

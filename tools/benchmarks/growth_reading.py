@@ -13,8 +13,6 @@ import numpy as np
 import featstore
 from benchmarks.corpus import damage
 from benchmarks.measure import pinned, print_machine, print_table
-from featstore.storage.location import Location
-from featstore.store.catalog import save_index
 
 ROUNDS = 5
 VALUES = np.random.default_rng(0).integers(-200, 200, (50, 40)).astype(np.float32) / 32
@@ -27,12 +25,12 @@ def skipping(archives: int, folder: Path) -> Trial:
     """An epoch over archives that each hold an intact array and a damaged one."""
     keys = {}
     for number in range(archives):
-        with featstore.Writer(path := folder / f"part-{number:05d}.lca") as writer:
+        with featstore.Writer(path := folder / f"part-{number:05d}.lca", tick_power=-5) as writer:
             writer.write(f"intact-{number}", VALUES + number)
             keys[path] = writer.write(f"damaged-{number}", VALUES)
     for path, key in keys.items():
         damage(path, key)
-    save_index(Location(folder))
+    featstore.index(folder)
     sampler = [range(at, min(at + 32, 2 * archives)) for at in range(0, 2 * archives, 32)]
 
     def trial() -> float:
@@ -52,7 +50,7 @@ def rows_of_a_matrix(chunks: int, folder: Path) -> Trial:
     """The mean of 20 batches of random rows, from a store that is open."""
     random = np.random.default_rng(0)
     matrix = random.integers(-200, 200, (chunks, 64)).astype(np.float32) / 32
-    with featstore.Writer(folder / "matrix.lca") as writer:
+    with featstore.Writer(folder / "matrix.lca", tick_power=-5) as writer:
         writer.write("matrix", matrix, chunk_frames=1)
     store, rows = featstore.open(folder), random.integers(chunks, size=(20, 64))
 

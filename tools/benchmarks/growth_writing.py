@@ -20,7 +20,7 @@ from featstore.format.layout import Array
 ROUNDS = 5
 VALUES = np.random.default_rng(0).integers(-200, 200, (50, 40)).astype(np.float32) / 32
 SETTINGS: dict[str, dict[str, Any]] = {
-    "lilcom": {},
+    "lilcom": {"codec": "lilcom"},
     "grid": {"codec": "grid"},
     "relative_error=0.025": {"relative_error": 0.025},
 }
@@ -28,14 +28,16 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 def reopen(count: int, folder: Path) -> None:
     for number in range(count):
-        with featstore.Writer(folder / "a", "a") as writer:
+        with featstore.Writer(folder / "a", "a", tick_power=-5) as writer:
             writer.write(str(number), VALUES)
 
 
 def rerun(count: int, folder: Path, repeats_items: bool, jobs: int = 0) -> None:
     for last in range(count):
         numbers = range(0 if repeats_items else last, last + 1)
-        featstore.extract([(str(n), n) for n in numbers], lambda _: VALUES, folder, jobs)
+        featstore.extract(
+            [(str(n), n) for n in numbers], lambda _: VALUES, folder, jobs, tick_power=-5
+        )
 
 
 def seconds_of(work: Callable[[int, Path], None], count: int) -> float:

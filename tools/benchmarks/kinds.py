@@ -13,9 +13,15 @@ import zstandard
 
 import featstore
 from benchmarks import models
-from benchmarks.corpus import audio_argument, pad, shuffled_batches, speech, zstd_planes_size
+from benchmarks.corpus import (
+    audio_argument,
+    on_grid,
+    pad,
+    shuffled_batches,
+    speech,
+    zstd_planes_size,
+)
 from benchmarks.measure import alternate, pinned, print_machine, print_table
-from featstore.codecs.lilcom.codec import on_grid
 from featstore.format.layout import Array
 
 PARTS = ("lhotse", "sizes", "slices")
@@ -139,7 +145,8 @@ def slices(codec: str) -> tuple[str, ...]:
         assert np.array_equal(got, frames[slice(*span(name, share))])
 
     with tempfile.TemporaryDirectory() as folder, pinned():
-        with featstore.Writer(f"{folder}/data", codec=codec, chunk_frames=16) as writer:
+        step = {} if codec == "lossless" else {"tick_power": -5}
+        with featstore.Writer(f"{folder}/data", codec=codec, chunk_frames=16, **step) as writer:
             for name, length in lengths.items():
                 writer.write(name, frames[:length])
         store, shares = featstore.open(writer.path), random.random(200).tolist()

@@ -29,9 +29,10 @@ def main(audio: Path) -> None:
 
 
 def rows(arrays: Sequence[Array], folder: Path) -> Iterator[tuple[str, ...]]:
+    grid = {"codec": "grid", "tick_power": -5}
     with (
-        featstore.Writer(folder / "plain", codec="grid") as plain,
-        featstore.Writer(folder / "samples", fields={"features": {"codec": "grid"}}) as samples,
+        featstore.Writer(folder / "plain", **grid) as plain,
+        featstore.Writer(folder / "samples", fields={"features": grid}) as samples,
     ):
         for number, array in enumerate(arrays):
             plain.write(str(number), array)

@@ -99,7 +99,7 @@ def load_wide(path: Path) -> tuple[float, float]:
 def loaders(audio: Path, folder: Path, curves: dict[str, Curve]) -> Iterator[tuple[str, str]]:
     from benchmarks.corpus import speech
 
-    with featstore.Writer(folder / "speech") as writer:
+    with featstore.Writer(folder / "speech", tick_power=-5) as writer:
         for number, array in enumerate(speech(audio) * 5):
             writer.write(str(number), array)
     for name, workers in (("store.batches", None), ("torch loader, two workers", 2)):
@@ -107,7 +107,7 @@ def loaders(audio: Path, folder: Path, curves: dict[str, Curve]) -> Iterator[tup
         yield f"{name}: 5,000 batches of speech", f"grows {max(grown for _, grown in curve):.1f} MB"
 
     random = np.random.default_rng(0)
-    with featstore.Writer(folder / "wide") as writer:
+    with featstore.Writer(folder / "wide", tick_power=-5) as writer:
         for number in range(2 * WIDE_BATCH):
             writer.write(str(number), np.r_[number, random.standard_normal(WIDE - 1)])
     peak, late = in_fresh_process(load_wide, writer.path)
@@ -178,7 +178,7 @@ def reopening(folder: Path, curves: dict[str, Curve]) -> Iterator[tuple[str, ...
     for file in range(FILES):
         with (
             h5py.File(folder / f"{file}.h5", "w") as hdf5,
-            featstore.Writer(folder / "small" / str(file)) as writer,
+            featstore.Writer(folder / "small" / str(file), tick_power=-5) as writer,
         ):
             for number in range(file * DATASETS, (file + 1) * DATASETS):
                 hdf5[f"utterance-{number:08d}"] = array = np.full((10, 80), number, np.float32)

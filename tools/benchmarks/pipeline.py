@@ -55,7 +55,7 @@ def bytes_read_by(call: Callable[[], Any]) -> tuple[int, Any]:
 def bytes_rows(arrays: Sequence[Array], path: Path) -> Iterator[Row]:
     """The whole archive is one batch, so the bytes stored are its arrays' chunks."""
     ids, lossless, damaged = [f"u{n}" for n in range(len(arrays))], 11, 20
-    with featstore.Writer(path) as writer:
+    with featstore.Writer(path, tick_power=-5) as writer:
         keys = [
             writer.write(id, array, codec="lossless" if n == lossless else None)
             for n, (id, array) in enumerate(zip(ids, arrays, strict=True))

@@ -17,8 +17,6 @@ import psutil
 import featstore
 from benchmarks.corpus import audio_argument, on_grid, pad, shuffled_batches, speech
 from benchmarks.measure import alternate, print_machine, print_table, private_megabytes
-from featstore.storage.location import Location
-from featstore.store.catalog import save_index
 from trials.servers import FaultyServer, s3_options
 
 FAULTS = (429, 500, 503, "reset", "short")
@@ -57,10 +55,10 @@ def main(audio: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, os.environ["XDG_CACHE_HOME"] = Path(name) / "bucket", name
         for part, numbers in enumerate(np.array_split(range(len(arrays)), 8)):
-            with featstore.Writer(folder / str(part)) as writer:
+            with featstore.Writer(folder / str(part), tick_power=-5) as writer:
                 for number in numbers:
                     writer.write(str(number), arrays[number])
-        save_index(Location(folder))
+        featstore.index(folder)
         with server_process(folder.parent, 0.02) as (url, sizes):
             stores = {
                 "HTTP": featstore.open(f"{url}/bucket"),

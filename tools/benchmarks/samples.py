@@ -59,9 +59,10 @@ def compare(arrays: Sequence[Array], codec: str, folder: Path) -> tuple[float, f
     """Milliseconds for a batch from `store.batches`."""
     from benchmarks.corpus import on_grid, shuffled_batches
 
+    settings = {"codec": codec, "tick_power": -5}
     with (
-        featstore.Writer(folder / "alone", "w", codec=codec) as alone,
-        featstore.Writer(folder / "samples", "w", fields={"features": {"codec": codec}}) as samples,
+        featstore.Writer(folder / "alone", "w", **settings) as alone,
+        featstore.Writer(folder / "samples", "w", fields={"features": settings}) as samples,
     ):
         for number, array in enumerate(arrays):
             alone.write(str(number), array)

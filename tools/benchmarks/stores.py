@@ -20,10 +20,6 @@ from benchmarks.measure import (
     private_megabytes,
     timed,
 )
-from featstore.archive.appender import Appender
-from featstore.codecs.encoding import Encoding
-from featstore.storage.location import Location
-from featstore.store.catalog import save_index
 
 ARCHIVES = 100
 KINDS = 97  # of array; array n holds n % KINDS
@@ -43,14 +39,10 @@ def id_for(number: int) -> str:
 
 
 def write_archive(path: Path, numbers: range) -> None:
-    """With arrays that are encoded once, since only their number matters."""
-    records = [
-        Encoding("lilcom", -5).encode(np.full((1 + n, 2), n, np.float32), 0) for n in range(KINDS)
-    ]
-    archive = Appender(Location(path), "x")
-    for number in numbers:
-        archive.append(id_for(number), b"", records[number % KINDS])
-    archive.close()
+    arrays = [np.full((1 + n, 2), n, np.float32) for n in range(KINDS)]
+    with featstore.Writer(path, codec="lilcom", tick_power=-5) as writer:
+        for number in numbers:
+            writer.write(id_for(number), arrays[number % KINDS])
 
 
 def write_store(folder: Path, arrays: int, archives: int) -> Path:
@@ -62,7 +54,7 @@ def write_store(folder: Path, arrays: int, archives: int) -> Path:
 
 
 def index(folder: Path) -> tuple[float, float]:
-    return timed(lambda: save_index(Location(folder))), peak_megabytes()
+    return timed(lambda: featstore.index(folder)), peak_megabytes()
 
 
 def look_up(pickled: bytes, arrays: int) -> tuple[float, float]:
@@ -121,6 +113,6 @@ def epoch_under_limit(folder: Path) -> int:
 
 def many_archives(folder: Path) -> tuple[str, str]:
     store = write_store(folder / "many", 50_000, 5000)
-    save_index(Location(store))
+    featstore.index(store)
     count = in_fresh_process(epoch_under_limit, store)
     return "5,000 archives, `ulimit -n 256`, two workers", f"{count:,} of 50,000 arrays right"

@@ -23,7 +23,6 @@ from benchmarks.measure import (
     timed,
 )
 from featstore.format.layout import Array
-from featstore.store.catalog import save_index
 from featstore.store.store import view_of
 
 BATCH, BLOCK, ERROR = 4096, 50_000, 0.01
@@ -135,7 +134,7 @@ class Embeddings:
         lance.write_dataset(blocks(), self.folder / "lance", next(blocks()).schema)
 
     def opened(self, name: str) -> featstore.Store:
-        save_index(view_of(featstore.open(self.folder / name)).catalog.scope.root)
+        featstore.index(self.folder / name)
         return featstore.open(self.folder / name)
 
     def take_labelled(self, store: featstore.Store, positions: Array) -> Array:
@@ -198,9 +197,7 @@ def write_narrow(folder: Path, rows: int) -> None:
 
 
 def index_narrow(folder: Path, rows: int) -> None:
-    from featstore.storage.location import Location
-
-    assert save_index(Location(folder)) == rows
+    assert featstore.index(folder).arrays == rows
 
 
 def open_narrow(folder: Path, rows: int) -> None:

@@ -18,7 +18,7 @@ Tally = Counter[str]
 
 
 def array_for(number: int, frames: int = 0, bins: int = 80) -> Array:
-    """Repeatable, and on the grid of the default step."""
+    """Repeatable, and on the grid of the step 2^-5."""
     random = np.random.default_rng(number)
     steps = random.integers(-40, 41, (frames or random.integers(1, 1500), bins))
     return (np.cumsum(steps, axis=0) / 32).astype(np.float32)
@@ -31,7 +31,7 @@ class Ours:
     is_ours = True
 
     def writer(self, path: Path, mode: str) -> Any:
-        return featstore.Writer(path, mode)
+        return featstore.Writer(path, mode, tick_power=-5)
 
     def write(self, writer: Any, number: int) -> Any:
         return writer.write(str(number), array_for(number))

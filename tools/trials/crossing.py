@@ -13,8 +13,8 @@ import featstore
 from featstore.native import kernel
 
 SETTINGS = {
-    "lilcom": {},
-    "grid": {"codec": "grid"},
+    "lilcom": {"tick_power": -5},
+    "grid": {"codec": "grid", "tick_power": -5},
     "relative": {"relative_error": 0.025},
     "lossless": {"codec": "lossless"},
 }

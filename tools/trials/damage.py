@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import featstore
-from featstore.commands.recover import recover
 from featstore.format.record import parse_key
-from featstore.storage.location import Location
 from trials.backends import Ours, Tally, array_for
 
 
@@ -70,7 +68,7 @@ def zeroed_blocks(backend: Ours, folder: Path, trials: int) -> Tally:
         path.write_bytes(damaged.tobytes())
         new.unlink(missing_ok=True)
         if backend.is_ours:
-            recover(Location(path), Location(new))
+            featstore.recover(path, new)
         for number, array in enumerate(arrays):
             outcome = backend.judge_key(new if new.exists() else path, keys[number], array)
             is_touched = is_changed[starts[number] : starts[number + 1]].any()

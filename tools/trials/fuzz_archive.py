@@ -18,9 +18,6 @@ from numpy.random import Generator
 
 import featstore
 from featstore.archive.scan import Block, Scanner
-from featstore.commands.recover import recover
-from featstore.commands.verification.files import verify
-from featstore.commands.verification.findings import Findings
 from featstore.format import record, zstd
 from featstore.format.archive_index import LINK_SIZE, TRAILER_SIZE
 from featstore.format.blocks import INDEX, crc32c, crc32c_at, pack_lead
@@ -177,14 +174,15 @@ def _exercise(
             key = writer.write("new", [7])
         assert reader.read(key).tolist() == [7]
         is_too_new = any("upgrade" in finding.cause for finding in findings.damaged)
-        assert is_too_new or verify([Location(path)]).intact == findings.intact + 1
+        assert is_too_new or featstore.verify(path).intact == findings.intact + 1
 
 
-def verify_and_recover(path: Path) -> Findings:
-    findings, new = verify([Location(path)]), path.with_name("recovered.lca")
+def verify_and_recover(path: Path) -> Any:
+    """Returns what `verify` reported."""
+    findings, new = featstore.verify(path), path.with_name("recovered.lca")
     new.unlink(missing_ok=True)
-    if attempt(lambda: recover(Location(path), Location(new))):
-        again = verify([Location(new)])
+    if attempt(lambda: featstore.recover(path, new)):
+        again = featstore.verify(new)
         assert (again.intact, again.damaged) == (findings.intact, [])
     return findings
 

@@ -15,8 +15,6 @@ from featstore.archive.scan import Block, Scanner
 from featstore.commands.inspection.arrays import Contents
 from featstore.commands.inspection.moments import measure
 from featstore.commands.inspection.totals import summarise, summarise_samples
-from featstore.commands.recover import recover
-from featstore.commands.verification.files import verify
 from featstore.format.blocks import crc32c, crc32c_at
 from featstore.format.pack import LOCATOR_SIZE, PackDescriptor, pack_descriptor, parse_pack_locator
 from featstore.format.sample import pack_cell
@@ -184,16 +182,18 @@ def _exercise(
     with using("scalar"):
         assert list(map(bits_of, read_all())) == usual
     attempt(partial(_inspect, Location(root)))
-    verify([Location(root)])
-    findings, new = verify([Location(path)]), root.with_name("recovered.lca")
+    featstore.verify(root)
+    findings, new = featstore.verify(path), root.with_name("recovered.lca")
     new.unlink(missing_ok=True)
-    if saved := attempt(partial(recover, Location(path), Location(new))):
-        again = verify([Location(new)])
-        assert (again.intact, again.damaged) == (saved.intact, [])
-        assert saved.intact == findings.intact or (saved.intact > findings.intact and findings.torn)
+    if recovery := attempt(partial(featstore.recover, path, new)):
+        again = featstore.verify(new)
+        assert (again.intact, again.damaged) == (recovery.saved, [])
+        assert recovery.saved == findings.intact or (
+            recovery.saved > findings.intact and findings.torn
+        )
         if not is_forged:
             with featstore.open(new) as store:
-                assert len(store) == saved.intact
+                assert len(store) == recovery.saved
                 assert "field_0" in store.fields or all(
                     bits_of(store[id]) == values[id] for id in store
                 )

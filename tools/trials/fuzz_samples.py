@@ -59,6 +59,9 @@ def _write(rng: Generator, path: Path) -> tuple[dict[str, Sample], dict[str, dic
         name: options | {"chunk_frames": rng.choice([2, 9, 500])}
         for name, (_, options) in kinds.items()
     }
+    for options in settings.values():
+        if options.get("codec") == "grid":
+            options["tick_power"] = -5
     number, samples, keys = _NUMBERS[rng.integers(len(_NUMBERS))], {}, {}
     path.unlink(missing_ok=True)
     for session in range(2):

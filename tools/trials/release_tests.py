@@ -5,6 +5,7 @@ stand-in. As a pytest plugin, it skips the tests that use a stand-in or that dif
 """
 
 import ast
+import inspect
 import json
 import re
 import shutil
@@ -12,13 +13,19 @@ import subprocess
 import sys
 from collections.abc import Generator
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import pytest
-import tomllib
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # pytest brings it.
 
 ROOT = Path(__file__).resolve().parents[2]
 _CHANGED_TESTS = "changed-tests.json"
+_NEW_STAND_IN = "__import__('trials.release_tests').release_tests.Undocumented()"
 _DOCUMENTED_MODULES = {"featstore", "featstore.lhotse", "featstore.torch"}
 # A test may also reach an undocumented name through a public object, a string or a subprocess.
 _UNDOCUMENTED_USE = re.compile(
@@ -33,7 +40,6 @@ class Undocumented:
     """A stand-in for any name. Using it does nothing at import, and skips a running test."""
 
     is_in_test = False
-    was_constant_used = False
 
     def _use(self, *args: Any, **options: Any) -> "Undocumented":
         if Undocumented.is_in_test:
@@ -43,7 +49,6 @@ class Undocumented:
     def __getattr__(self, name: str) -> "Undocumented":
         if name.startswith("_") and name.isupper():
             # Many fixtures patch a size. That has no effect, but most of their tests still pass.
-            Undocumented.was_constant_used = True
             return self
         if name.startswith("_"):  # pytest looks for such names on everything in a module.
             raise AttributeError(name)
@@ -66,20 +71,28 @@ class _ReplaceImports(ast.NodeTransformer):
     def _is_documented(self, module: str, name: str) -> bool:
         if (module, name) == ("featstore.cli", "main"):  # The command line.
             return True
+        if module == "featstore.format.dtypes":  # Many files list their cases from its table.
+            return True
         full_name = f"{module}.{name}"
         if full_name in self._modules:
             return full_name in _DOCUMENTED_MODULES
         return module in _DOCUMENTED_MODULES
 
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        name = ast.unparse(node)
+        if name in self._modules and name not in _DOCUMENTED_MODULES and name.count(".") > 1:
+            return ast.parse(_NEW_STAND_IN, mode="eval").body
+        return self.generic_visit(node)
+
     def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
         if node.module is None or node.module.partition(".")[0] != "featstore":
             return node
-        lines = ["from trials.release_tests import Undocumented"]
+        lines = []
         for alias in node.names:
             if self._is_documented(node.module, alias.name):
                 lines.append(f"from {node.module} import {ast.unparse(alias)}")
             else:
-                lines.append(f"{alias.asname or alias.name} = Undocumented()")
+                lines.append(f"{alias.asname or alias.name} = {_NEW_STAND_IN}")
         return ast.parse("\n".join(lines)).body
 
 
@@ -87,20 +100,22 @@ def _git(*arguments: str) -> bytes:
     return subprocess.run(["git", "-C", ROOT, *arguments], check=True, capture_output=True).stdout
 
 
+def releases() -> dict[str, Any]:
+    return tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
+
+
 def _releases_since(commit: str) -> list[dict[str, Any]]:
     """Returns the tables of tools/releases.toml for the releases that contain `commit`."""
-    releases = tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
     return [
         release
-        for release in releases.values()
+        for release in releases().values()
         if not _git("rev-list", "-1", f"{release['commit']}..{commit}")
     ]
 
 
 def unpack(release: str, folder: Path) -> None:
     """Writes the tests of a release or commit to a new folder, ready to run on today's code."""
-    numbered = tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
-    commit = numbered[release]["commit"] if release in numbered else release
+    commit = releases()[release]["commit"] if release in releases() else release
     folder.mkdir(parents=True)
     files = _git("archive", commit, "tests", "tools", "spec", "docs", "README.md", "pyproject.toml")
     subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
@@ -113,11 +128,11 @@ def unpack(release: str, folder: Path) -> None:
     shutil.copy(ROOT / "tests" / "conftest.py", folder / "tests")
     shutil.copy(__file__, folder / "tools" / "trials")
 
-    releases = _releases_since(commit)
-    internal = [path for release in releases for path in release["internal"]]
+    later = _releases_since(commit)
+    internal = [path for release in later for path in release["internal"]]
     changed = {
-        test: change["changelog"]
-        for release in releases
+        test: change.get("changelog") or change["reason"]
+        for release in later
         for change in release.get("changed", [])
         for test in change["tests"]
     }
@@ -134,16 +149,32 @@ def pytest_ignore_collect(collection_path: Path) -> bool | None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    for part, changelog in _exceptions()["changed"].items():
+    for part, why in _exceptions()["changed"].items():
         for item in items:
             if part in item.nodeid:
-                item.add_marker(pytest.mark.skip(f"the changelog says: {changelog}"))
+                item.add_marker(pytest.mark.skip(f"it differs on purpose: {why}"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup() -> None:
     Undocumented.is_in_test = True
-    Undocumented.was_constant_used = False
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*map(_names_in, nested))
+
+
+def _mentions_a_stand_in(item: pytest.Item) -> bool:
+    """Whether the test, or a fixture in its file, names a stand-in.
+
+    Patching a stand-in, or using one in a child process, fails a test without skipping it.
+    """
+    variables = vars(item.module)
+    fixtures = [inspect.unwrap(variables[name]) for name in item.fixturenames if name in variables]
+    functions = [f for f in [item.function, *fixtures] if isinstance(f, FunctionType)]
+    names = set().union(*(_names_in(function.__code__) for function in functions))
+    return any(isinstance(variables.get(name), Undocumented) for name in names)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -151,7 +182,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
     if not report.failed:
         return report
-    if Undocumented.was_constant_used or _UNDOCUMENTED_USE.search(str(report.longrepr)):
+    if _mentions_a_stand_in(item) or _UNDOCUMENTED_USE.search(str(report.longrepr)):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), 0, "it failed, and uses an undocumented name")
     else:

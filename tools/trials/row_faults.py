@@ -11,8 +11,6 @@ import numpy as np
 
 import featstore
 from featstore.archive.scan import Block, Scanner
-from featstore.commands.recover import recover
-from featstore.commands.verification.files import verify
 from featstore.format.layout import Array
 from featstore.format.pack import PackDescriptor
 from featstore.storage.access import open_source
@@ -32,7 +30,7 @@ class OurRows(Ours):
     """Each write is a `write_many`, which is often of several packs. Its first id is its number."""
 
     def writer(self, path: Path, mode: str) -> Any:
-        return featstore.Writer(path, mode, codec="grid")
+        return featstore.Writer(path, mode, codec="grid", tick_power=-5)
 
     def write(self, writer: Any, number: int) -> Any:
         return writer.write_many(*_batch(number))
@@ -73,7 +71,9 @@ def flips(folder: Path, rows: int = 6, is_thorough: bool = True) -> Flips:
         "text": [f"naïve {n}" for n in numbers],
     }
     for mode, own in (("x", numbers[:rows]), ("a", numbers[rows:])):
-        with featstore.Writer(path, mode, fields={"x": {"codec": "grid"}}) as writer:
+        with featstore.Writer(
+            path, mode, fields={"x": {"codec": "grid", "tick_power": -5}}
+        ) as writer:
             ids = own if mode == "x" else list(map(str, own))
             part = {name: column[own.start : own.stop] for name, column in columns.items()}
             keys |= dict(zip(map(str, own), writer.write_many(ids, part), strict=True))
@@ -98,8 +98,8 @@ def flips(folder: Path, rows: int = 6, is_thorough: bool = True) -> Flips:
                 for id, outcome in _reads(path, samples, keys):
                     is_spared = mask and part != "descriptor" and owner[0] not in (None, id)
                     tally["lost" if outcome == "error" and is_spared else outcome] += 1
-                found = [(f.id, f.field) for f in verify([Location(path)]).damaged]
-                saved = recover(Location(path), Location(new)).intact
+                found = [(f.id, f.field) for f in featstore.verify(path).damaged]
+                saved = featstore.recover(path, new).saved
             if mask:
                 tally["unnamed"] += found != [owner] if part == "slot" else not found
                 costs[part] = max(costs[part], len(samples) - saved)

@@ -11,7 +11,6 @@ import numpy as np
 
 import featstore
 from featstore.archive.listing import list_archive
-from featstore.commands.verification.files import verify
 from featstore.format.sample import parse_sample_key
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
@@ -19,7 +18,7 @@ from trials.backends import Ours, Tally, array_for
 
 Sample = dict[str, Any]
 Owner = tuple[str | None, str | None]  # an id and a field
-SETTINGS = {"mel": {"codec": "lilcom"}, "codes": {"chunk_frames": 4}}
+SETTINGS = {"mel": {"codec": "lilcom", "tick_power": -5}, "codes": {"chunk_frames": 4}}
 
 
 def sample_for(number: int, frames: int = 0, bins: int = 80) -> Sample:
@@ -103,7 +102,7 @@ def flips(folder: Path, count: int = 3, is_thorough: bool = True) -> Tally:
                 warnings.simplefilter("ignore", featstore.FeatstoreWarning)
                 tally.update(_read_every_way(path, samples, keys, owner if mask else (None, None)))
             if mask:
-                found = [(f.id, f.field) for f in verify([Location(path)]).damaged]
+                found = [(f.id, f.field) for f in featstore.verify(path).damaged]
                 tally["unnamed"] += found != [owner]
     return tally
 

@@ -11,8 +11,6 @@ from pathlib import Path
 import numpy as np
 
 import featstore
-from featstore.commands.verification.files import verify
-from featstore.storage.location import Location
 from trials.backends import array_for
 
 HEAD, SECOND, PORT = "10.77.0.1", "10.77.0.2", 6379
@@ -82,11 +80,16 @@ def main() -> None:
                 node.wait()
 
         report = featstore.extract(
-            ITEMS, compute, folder / "ray", ray=f"{HEAD}:{PORT}", progress=kill_mid_job
+            ITEMS,
+            compute,
+            folder / "ray",
+            ray=f"{HEAD}:{PORT}",
+            progress=kill_mid_job,
+            tick_power=-5,
         )
-        featstore.extract(ITEMS, array_for, folder / "local")
+        featstore.extract(ITEMS, array_for, folder / "local", tick_power=-5)
         on_ray, local = featstore.open(folder / "ray"), featstore.open(folder / "local")
-        findings, counts = verify([Location(folder / "ray")]), Counter(calls.read_text().split())
+        findings, counts = featstore.verify(folder / "ray"), Counter(calls.read_text().split())
         assert node.poll() is not None and counts.total() > len(ITEMS), (
             "the kill interrupted nothing"
         )

@@ -4,6 +4,7 @@ A manifest inside the store must follow each change, and `relocate` must mend on
 """
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -18,7 +19,6 @@ from pathlib import Path
 import numpy as np
 
 import featstore
-from featstore.jobs.report import log
 
 IDS = [f"id{number}" for number in range(300)]
 Versions = dict[str, int]
@@ -142,6 +142,7 @@ def _look(
 
 
 def _quietly(change: Callable[[], object]) -> None:
+    log = logging.getLogger("featstore")
     log.disabled = True
     try:
         change()
