@@ -1,8 +1,9 @@
 """Reads what describes a pack, and single rows by their keys."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +36,9 @@ from featstore.format.pack import (
     parse_parameters,
     parse_run_key,
 )
-from featstore.format.row_ids import RowIds, id_at, part_of, texts_of
+from featstore.format.row_ids import RowIds, chosen_ids, id_at, part_of, texts_of
 from featstore.native import kernel
+from featstore.runs import PAGE_IDS
 from featstore.storage.source import ByteRange, Plan, Source, run_plan
 
 _CACHED_HEADS = 64
@@ -71,10 +73,18 @@ def entry_of_rows(pack: PackDescriptor, rows: range) -> Entry:
     return Entry(id_at(pack.ids, rows.start), key, len(rows), pack.seal)
 
 
+def runs_in(mask: Array) -> list[range]:
+    """Returns the stretches in which the mask is true."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return list(map(range, edges[::2], edges[1::2]))
+
+
 def entries_of_kept(pack: PackDescriptor, is_kept: Array, first: int = 0) -> Iterator[Entry]:
-    """One for each run of kept rows. `is_kept` starts at the row `first`."""
-    edges = first + np.flatnonzero(np.diff(is_kept, prepend=False, append=False))
-    return (entry_of_rows(pack, range(*ends)) for ends in edges.reshape(-1, 2).tolist())
+    """Yields an entry for each run of kept rows. The mask starts at the row `first`."""
+    runs = [range(first + run.start, first + run.stop) for run in runs_in(is_kept)]
+    ids = texts_of(chosen_ids(pack.ids, np.array([rows.start for rows in runs], np.int64)))
+    for id, rows in zip(ids, runs, strict=True):
+        yield Entry(id, RowRun(pack.offset, pack.payload, rows.start).key, len(rows), pack.seal)
 
 
 def fetch_pack(run: RowRun, seal: int) -> Plan[PackDescriptor]:
@@ -88,23 +98,62 @@ def fetch_pack(run: RowRun, seal: int) -> Plan[PackDescriptor]:
 
 def fetch_listed(entry: Entry) -> Plan[ListedRows]:
     """For an entry that has the key of a run."""
-    run = parse_run_key(entry.key)
-    pack = yield from fetch_pack(run, entry.checksum)
-    if not 0 < entry.frames <= pack.rows - run.first:
-        raise CorruptError(f"the pack at byte {run.offset:,} lacks rows that an index lists.")
-    return ListedRows(pack, range(run.first, run.first + entry.frames))
+    pack = yield from fetch_pack(parse_run_key(entry.key), entry.checksum)
+    return ListedRows(pack, _rows_of(entry, pack))
+
+
+class ListedPack(NamedTuple):
+    """A pack, and which of its rows some index entries list."""
+
+    pack: PackDescriptor
+    is_listed: Array
+
+    @property
+    def ids(self) -> RowIds:
+        return chosen_ids(self.pack.ids, np.flatnonzero(self.is_listed))
+
+
+def by_pack(entries: Iterable[Entry]) -> Iterator[tuple[bool, list[Entry]]]:
+    """Yields each pack's runs together, with True, and the records between packs, with False.
+
+    Scattered removals cut a pack into thousands of runs, which must not each read its descriptor.
+    """
+
+    def pack_of(entry: Entry) -> tuple[str, int] | None:
+        return (entry.key.rpartition(",")[0], entry.checksum) if is_run_key(entry.key) else None
+
+    for pack, neighbours in groupby(entries, pack_of):
+        while page := list(islice(neighbours, None if pack else PAGE_IDS)):
+            yield pack is not None, page
+
+
+def read_listed(runs: Sequence[Entry], read: Callable[[int, int], bytes]) -> ListedPack:
+    """Reads the descriptor of one pack, given the entries of its runs."""
+    pack = run_plan(fetch_listed(runs[0]), read).pack
+    is_listed = np.zeros(pack.rows, bool)
+    for entry in runs:
+        rows = _rows_of(entry, pack)
+        is_listed[rows.start : rows.stop] = True
+    return ListedPack(pack, is_listed)
+
+
+def _rows_of(entry: Entry, pack: PackDescriptor) -> range:
+    first = parse_run_key(entry.key).first
+    if not 0 < entry.frames <= pack.rows - first:
+        raise CorruptError(f"the pack at byte {pack.offset:,} lacks rows that an index lists.")
+    return range(first, first + entry.frames)
 
 
 def ids_of(source: Source, entries: Iterable[Entry]) -> Iterator[str]:
-    """Every id of these entries, with those of all their rows."""
-    for entry in entries:
-        if is_run_key(entry.key):
-            try:
-                yield from texts_of(run_plan(fetch_listed(entry), source.read).ids)
-            except CorruptError as error:
-                raise placed(error, str(source.location), RECOVER) from None
-        else:
-            yield entry.id
+    """Yields the ids of these entries, including those of all their rows."""
+    for is_pack, part in by_pack(entries):
+        if not is_pack:
+            yield from (entry.id for entry in part)
+            continue
+        try:
+            yield from texts_of(read_listed(part, source.read).ids)
+        except CorruptError as error:
+            raise placed(error, str(source.location), RECOVER) from None
 
 
 def damaged_rows(pack: PackDescriptor, payload: bytes) -> list[tuple[int, int]]:

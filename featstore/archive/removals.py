@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, groupby, islice
+from itertools import compress
 
 import numpy as np
 
-from featstore.archive.packs import entries_of_kept, fetch_listed
+from featstore.archive.packs import by_pack, entries_of_kept, read_listed
 from featstore.errors import CorruptError
 from featstore.format.archive_index import Entries, Entry
 from featstore.format.layout import Array
 from featstore.format.pack import is_run_key, parse_run_key
 from featstore.format.row_ids import texts_of
-from featstore.storage.source import Source, run_plan
+from featstore.storage.source import Source
 
 Takes = Callable[[list[str]], Sequence[bool] | Array]  # from ids to a mask
-_PAGE = 4096
 
 
 class Removals:
@@ -42,37 +41,38 @@ class Removals:
         """What is not among them, and what is. A run of rows may be cut."""
         others: list[Entry] = []
         among: list[Entry] = []
-        for entry in entries:
-            if not is_run_key(entry.key):
-                (among if entry.key in self._keys else others).append(entry)
+        for is_pack, part in by_pack(entries):
+            if not is_pack:
+                for entry in part:
+                    (among if entry.key in self._keys else others).append(entry)
                 continue
             try:
-                spans = self._rows.get(parse_run_key(entry.key).offset)
-                listed = run_plan(fetch_listed(entry), source.read) if spans else None
+                spans = self._rows.get(parse_run_key(part[0].key).offset)
+                listed = read_listed(part, source.read) if spans else None
             except CorruptError:  # None of its rows can be read by id.
                 listed = None
             if not (listed and spans):
-                others.append(entry)
+                others += part
                 continue
-            is_among, rows = np.zeros(listed.pack.rows, bool), listed.rows
+            is_among = np.zeros(listed.pack.rows, bool)
             for span in spans:
                 is_among[span.start : span.stop] = True
-            is_among = is_among[rows.start : rows.stop]
-            others += entries_of_kept(listed.pack, ~is_among, rows.start)
-            among += entries_of_kept(listed.pack, is_among, rows.start)
+            others += entries_of_kept(listed.pack, listed.is_listed & ~is_among)
+            among += entries_of_kept(listed.pack, listed.is_listed & is_among)
         return others, among
 
 
 def chosen_entries(source: Source, entries: Iterable[Entry], takes: Takes) -> Iterator[Entry]:
     """Those whose ids it takes, with runs cut down to such rows."""
-    for are_runs, group in groupby(entries, lambda entry: is_run_key(entry.key)):
-        for entry in group if are_runs else ():
-            with suppress(CorruptError):  # The store lacks these rows anyway.
-                listed = run_plan(fetch_listed(entry), source.read)
-                mask = np.asarray(takes(texts_of(listed.ids)), bool)
-                yield from entries_of_kept(listed.pack, mask, listed.rows.start)
-        while page := list(islice(group, _PAGE)):
-            yield from compress(page, takes([entry.id for entry in page]))
+    for is_pack, part in by_pack(entries):
+        if not is_pack:
+            yield from compress(part, takes([entry.id for entry in part]))
+            continue
+        with suppress(CorruptError):  # The store lacks these rows anyway.
+            listed = read_listed(part, source.read)
+            is_chosen = listed.is_listed.copy()
+            is_chosen[listed.is_listed] = takes(texts_of(listed.ids))
+            yield from entries_of_kept(listed.pack, is_chosen)
 
 
 def count_ids(entries: Iterable[Entry]) -> int:

@@ -9,8 +9,8 @@ from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from featstore.archive.descriptor_pages import PAGE_RECORDS, descriptor_pages
+from featstore.archive.watch import Watch
 from featstore.commands.stored_rows import RowBlock, Takes, ids_in, stretches
-from featstore.commands.watch import Watch
 from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.format.layout import Array
 from featstore.format.record import Descriptor, Locator

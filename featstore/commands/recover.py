@@ -11,9 +11,9 @@ from featstore.archive.packs import entries_of_kept
 from featstore.archive.removals import Removals
 from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block
+from featstore.archive.watch import Watch
 from featstore.commands.verification.damage import Survey
 from featstore.commands.verification.findings import Finding, Findings
-from featstore.commands.watch import Watch
 from featstore.errors import ExistsError, FeatstoreWarning, UsageError
 from featstore.format import blocks
 from featstore.format.archive_index import (

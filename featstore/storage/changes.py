@@ -133,15 +133,24 @@ def versions_now(locations: Sequence[Location]) -> Iterator[FileVersion | Featst
 
 @contextmanager
 def blaming_changes(versions: Iterable[FileVersion]) -> Iterator[None]:
-    """A file that changes looks damaged, so an error in the block gives way to the true cause."""
+    """If the block fails and one of these files has changed, raises `ChangedError` instead."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, StorageError) or isinstance(error, MissingFileError):
-            for _, cause in changes(versions):
-                if isinstance(cause, ChangedError):
-                    raise cause from None
+        raise_if_changed(error, changes(versions))
         raise
+
+
+def raise_if_changed(error: Exception, found: Iterator[tuple[object, FeatstoreError]]) -> None:
+    """Raises the first change as the true cause of an error, since a changing file looks damaged.
+
+    After an outage it looks at no file, because each request would go through all its retries.
+    """
+    if type(error) in (StorageError, ChangedError):
+        return
+    for _, cause in found:
+        if isinstance(cause, ChangedError):
+            raise cause from None
 
 
 def _settled(status: os.stat_result) -> _Inode:

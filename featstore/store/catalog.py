@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from featstore.archive.listing import read_chain
 from featstore.errors import CorruptError, MissingFileError, storage_error
 from featstore.format import zstd
-from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.changes import ChangedError
 from featstore.storage.disk_cache.options import CacheOptions, through
@@ -21,7 +20,7 @@ from featstore.store.index.building import replace_index, write_index
 from featstore.store.index.format import Member, StaleIndexError
 from featstore.store.index.opening import open_index, try_index
 from featstore.store.index.reader import StoreIndex
-from featstore.store.members import Scope, stored_index
+from featstore.store.members import Scope, has_listed_end, stored_index
 
 T = TypeVar("T")
 _TRIES = 8
@@ -114,10 +113,7 @@ class Catalog:
         with closing(open_source(self.scope.locate(member.name))) as source:
             known = self._replaced.get(member.name)
             if known is None or known[0] != source.version:
-                end = source.read(max(member.size - TRAILER_SIZE, 0), TRAILER_SIZE)
-                is_other = member.checksum is not None and (
-                    len(end) < TRAILER_SIZE or parse_trailer(end).checksum != member.checksum
-                )
+                is_other = member.checksum is not None and not has_listed_end(source, member)
                 known = source.version, is_other and bool(read_chain(source, source.size))
                 self._replaced[member.name] = known
         return known[1]

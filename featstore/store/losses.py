@@ -12,7 +12,7 @@ from featstore.archive.listing import Listing, check_is_archive, list_archive, r
 from featstore.archive.removals import chosen_entries
 from featstore.archive.replacements import has_note, index_header
 from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, quoted
-from featstore.format.archive_index import TRAILER_SIZE, Entry, parse_trailer
+from featstore.format.archive_index import Entry
 from featstore.format.blocks import HEADER_SIZE, is_bare
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT
@@ -30,7 +30,7 @@ from featstore.store.index.format import (
     spans_of,
 )
 from featstore.store.index.reader import StoreIndex
-from featstore.store.members import Scope, stored_index, stores_inside
+from featstore.store.members import Scope, has_listed_end, stored_index, stores_inside
 from featstore.store.shards import unfinished_shards
 
 _TRIES = 8
@@ -198,9 +198,8 @@ class _Comparison:
             return listed.arrays > 0
         if listed.checksum is not None and self._now[name].size > listed.size:
             with closing(open_source(self._root.join(name))) as source:
-                trailer = source.read(listed.size - TRAILER_SIZE, TRAILER_SIZE)
-            if len(trailer) == TRAILER_SIZE and parse_trailer(trailer).checksum == listed.checksum:
-                return False  # It has only grown.
+                if has_listed_end(source, listed):
+                    return False  # It has only grown.
         return not has_note(self._root, header, name, "replaced")
 
     def _loss_of(self, listed: Member) -> Loss | None:

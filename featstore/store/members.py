@@ -18,6 +18,7 @@ from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.folders import exists, is_folder, matches, may_list, walk
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.settings import INDEX_NAME
+from featstore.storage.source import Source
 from featstore.store.index.format import Member
 from featstore.store.index.opening import try_index
 from featstore.store.index.reader import StoreIndex
@@ -56,10 +57,18 @@ class Scope(NamedTuple):
             return True
         try:
             with closing(open_source(self.locate(now.name))) as source:
-                trailer = source.read(max(now.size - TRAILER_SIZE, 0), TRAILER_SIZE)
+                return has_listed_end(source, listed)
         except FeatstoreError:
             return False
-        return len(trailer) == TRAILER_SIZE and parse_trailer(trailer).checksum == listed.checksum
+
+
+def has_listed_end(archive: Source, listed: Member) -> bool:
+    """Whether the index block that ended the archive when it was listed is still in its place.
+
+    If so, the archive is unchanged or has only grown.
+    """
+    trailer = archive.read(max(listed.size - TRAILER_SIZE, 0), TRAILER_SIZE)
+    return len(trailer) == TRAILER_SIZE and parse_trailer(trailer).checksum == listed.checksum
 
 
 def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope:

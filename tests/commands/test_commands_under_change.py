@@ -13,9 +13,8 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.archive import descriptor_pages
+from featstore.archive import descriptor_pages, watch
 from featstore.cli import printing
-from featstore.commands import watch
 from samples import (
     assert_same,
     fbank,

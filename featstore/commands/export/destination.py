@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import TypeVar
 
+from featstore.archive.watch import Watch
 from featstore.commands.export import flat_formats, formats, grouped_hdf5, sample_formats
 from featstore.commands.pieces import (
     StoredArray,
@@ -17,7 +18,6 @@ from featstore.commands.pieces import (
     watch_opened,
 )
 from featstore.commands.stored_samples import StoredSample, named_fields, stored_samples
-from featstore.commands.watch import Watch
 from featstore.errors import ExistsError, FeatstoreError, UsageError, storage_error
 from featstore.format.blocks import crc32c
 from featstore.format.fields import Fields

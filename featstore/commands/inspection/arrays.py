@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from featstore.archive.watch import Watch
 from featstore.codecs.encoding import time_first
 from featstore.commands.pieces import pages, watch_before_opening, watch_opened
 from featstore.commands.stored_rows import RowBlock, Takes, stretches
@@ -18,7 +19,6 @@ from featstore.commands.stored_samples import (
     named_fields,
     samples_in,
 )
-from featstore.commands.watch import Watch
 from featstore.errors import (
     FeatstoreError,
     MissingFileError,

@@ -10,7 +10,7 @@ import numpy as np
 
 from featstore.archive.hiding import check_changeable, hide
 from featstore.archive.listing import list_archive
-from featstore.archive.packs import ids_of
+from featstore.archive.packs import by_pack, ids_of
 from featstore.errors import CorruptError, DuplicateIdError, quoted
 from featstore.format.blocks import is_bare
 from featstore.idset import IdSet
@@ -76,9 +76,9 @@ def _ids_in(archive: Location) -> Iterator[str]:
         if not is_bare(source.start):
             listing = list_archive(source)
             listing.hide(source, listing.pending)
-            for entry in listing.entries():
+            for _, part in by_pack(listing.entries()):
                 with suppress(CorruptError):  # A damaged pack no longer tells its ids.
-                    yield from ids_of(source, [entry])
+                    yield from ids_of(source, part)
 
 
 def _comparable(value: Any) -> object:

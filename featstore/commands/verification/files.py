@@ -9,13 +9,13 @@ from functools import partial
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import ids_of
 from featstore.archive.removals import chosen_entries, count_ids
+from featstore.archive.watch import Watch
 from featstore.commands.verification.damage import Survey
 from featstore.commands.verification.expected import Expected
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.legacy import verify_bare, verify_hdf5
 from featstore.commands.verification.manifest import verify_manifest
 from featstore.commands.verification.rows import RowNamer
-from featstore.commands.watch import Watch
 from featstore.errors import (
     CorruptError,
     FeatstoreError,

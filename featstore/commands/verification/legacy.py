@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from featstore.archive.watch import Watch
 from featstore.codecs.lilcom import codec as lilcom
 from featstore.codecs.lilcom.header import read_header
 from featstore.commands.verification.findings import Finding, Findings
-from featstore.commands.watch import Watch
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.format.layout import Arithmetic
 from featstore.jobs.conversion.copying import PIECE_BYTES, fetch_pieces

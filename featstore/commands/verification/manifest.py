@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Callable
 from contextlib import closing
 
+from featstore.archive.watch import Watch
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.legacy import read_through
-from featstore.commands.watch import Watch
 from featstore.errors import FeatstoreError
 from featstore.format.dtypes import FLOAT32
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays

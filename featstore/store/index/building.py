@@ -11,14 +11,13 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from featstore.archive.listing import Listing, list_archive
-from featstore.archive.packs import ListedRows
+from featstore.archive.packs import ListedPack, by_pack
 from featstore.archive.removals import chosen_entries
 from featstore.errors import DuplicateIdError, FeatstoreWarning, UsageError, quoted
 from featstore.format.archive_index import Entries, Entry
 from featstore.format.blocks import crc32c, hash_id, is_bare
 from featstore.format.fields import difference
 from featstore.format.layout import Array
-from featstore.format.pack import is_run_key
 from featstore.reading.threads import run_all
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import whole_file
@@ -40,7 +39,7 @@ from featstore.store.index.format import (
     pack_members,
 )
 from featstore.store.index.opening import open_index
-from featstore.store.index.pack_building import IndexedRows, PackSection, listed_rows, rows_in_index
+from featstore.store.index.pack_building import IndexedRows, PackSection, read_packs, rows_in_index
 from featstore.store.index.packed_reader import PackedIndex
 from featstore.store.index.reuse import EarlierIndex, RecordRun
 from featstore.store.members import Scope, stored_index
@@ -114,13 +113,13 @@ def _write(
     file.write(bytes(HEADER_SIZE))
     rows, lengths, contents, ids_checksum, total = [], [], 0, 0, 0
     for found in parts:
-        if total + packs.rows + len(found.rows) > MAX_ARRAYS:
+        if total + packs.rows + len(found) > MAX_ARRAYS:
             raise UsageError(
                 f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it."
             )
         if isinstance(found, IndexedRows):
             hashes = packs.add(total + packs.rows, len(members), found)
-            checksums = np.array([found.seal, found.rows.start, found.rows.stop], "<u4")
+            checksums = found.checksums()
         else:
             found.rows["text"] += np.uint64(file.tell())
             file.write(found.text)
@@ -244,7 +243,7 @@ def _parts(
                     listing.hide(source, yielding.setdefault(name, listing.pending))
             for found in _listed(location, listing, number, partial(kept_rows, name)):
                 yield found
-                count += len(found.rows)
+                count += len(found)
             # What is pending depends on the other archives, so no later index may copy it.
             checksum = listing.link.checksum if listing.is_closed and not listing.pending else None
             fields = listing.fields if count else ()
@@ -269,25 +268,22 @@ def _listed(
             yield RecordRun(block.text, _rows(block, archive), block.frames.copy())
             continue
         with closing(open_source(location)) as source:
-            entries = list(block.each())
-            packs = listed_rows(
-                source, [one for one in entries if is_run_key(one.key)], listing.fields
-            )
-            for are_runs, group in groupby(entries, lambda entry: is_run_key(entry.key)):
-                if not are_runs:
-                    records = Entries.of(list(group))
+            parts = list(by_pack(block.each()))
+            packs = read_packs(source, [part for is_pack, part in parts if is_pack], listing.fields)
+            for is_pack, part in parts:
+                if not is_pack:
+                    records = Entries.of(part)
                     yield RecordRun(records.text, _rows(records, archive), records.frames)
-                    continue
-                for entry, listed in zip(group, packs, strict=False):
-                    if isinstance(listed, ListedRows):
-                        yield IndexedRows.of(listed)
-                    elif kept := kept_rows(entry):
+                elif isinstance(listed := next(packs), ListedPack):
+                    yield IndexedRows.of(listed)
+                else:
+                    for entry in part:
+                        if not (kept := kept_rows(entry)):
+                            _warn(
+                                f"{location}: {listed} The store lacks its {entry.frames:,} rows, "
+                                f"from {quoted(entry.id)} on. Run `featstore verify`."
+                            )
                         yield from kept
-                    else:
-                        _warn(
-                            f"{location}: {listed} The store lacks its {entry.frames:,} rows, from "
-                            f"{quoted(entry.id)} on. Run `featstore verify`."
-                        )
 
 
 def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:

@@ -1,13 +1,16 @@
 """Builds the section of a store index that lists packed rows."""
 
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import blake2b
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
-from featstore.archive.packs import ListedRows, fetch_listed
+from featstore.archive.packs import ListedPack, read_listed, runs_in
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.archive_index import Entry
@@ -21,10 +24,10 @@ from featstore.format.pack import (
     parse_parameters,
     parse_run_key,
 )
-from featstore.format.row_ids import RowIds, count_of
+from featstore.format.row_ids import RowIds, count_of, part_of
 from featstore.runs import bounded_runs
-from featstore.storage.access import backend_of, read_each
-from featstore.storage.source import ByteRange, Source, run_plan
+from featstore.storage.access import read_each
+from featstore.storage.source import ByteRange, Source
 from featstore.store.index.pack_format import (
     COLUMN_DTYPE,
     NAME_DTYPE,
@@ -44,8 +47,9 @@ _AT_ONCE, _BYTES_AT_ONCE = 256, 2**24  # descriptors that are fetched together
 _POSITION = np.uint64(2**32 - 1)
 
 
-class IndexedRows(NamedTuple):
-    """All that a store index says of a run of rows, which is enough to read them."""
+@dataclass(frozen=True)
+class IndexedRows:
+    """All that a store index says of consecutive rows of a pack, which is enough to read them."""
 
     run: RowRun
     seal: int
@@ -53,23 +57,29 @@ class IndexedRows(NamedTuple):
     columns: list[tuple[Layout, bytes]]  # each with its coding parameters
     bounds: Array  # of the rows' slots, from the start of the payload
     has_attrs: bool
+    is_listed: Array  # which of these rows the store has
 
     @classmethod
-    def of(cls, listed: ListedRows) -> "IndexedRows":
-        pack, rows = listed
+    def of(cls, listed: ListedPack) -> "IndexedRows":
+        pack = listed.pack
         layouts = parse_layouts(pack.head.layouts, find_codec)
         return cls(
-            RowRun(pack.offset, pack.payload, rows.start),
+            RowRun(pack.offset, pack.payload, 0),
             pack.seal,
-            listed.ids,
+            pack.ids,
             list(zip(layouts, parse_parameters(pack.head.parameters), strict=True)),
-            pack.head.bounds()[rows.start * len(layouts) : rows.stop * len(layouts) + 1],
+            pack.head.bounds(),
             bool(pack.attrs or pack.row_attrs),
+            listed.is_listed,
         )
 
-    @property
-    def rows(self) -> range:
-        return range(self.run.first, self.run.first + count_of(self.ids))
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self.is_listed))
+
+    def checksums(self) -> Array:
+        """Returns what stands for these rows in the index's checksum of the store's contents."""
+        first, runs = self.run.first, runs_in(self.is_listed)
+        return np.array([(self.seal, first + run.start, first + run.stop) for run in runs], "<u4")
 
 
 class PackSection:
@@ -90,23 +100,29 @@ class PackSection:
 
     def add(self, position: int, archive: int, listed: IndexedRows) -> Array:
         """Gives what stands for each row's id in the checksum of all ids."""
-        rows, ids, self._slots = listed.rows, listed.ids, len(listed.columns)
-        for layout, parameters in listed.columns:
-            number = self._column(pack_layout(layout), parameters, layout.frames)
-            self._columns_of += number.to_bytes(4, "little")
-        bounds = self._put(listed.bounds.astype("<u4"))
+        self._slots = slots = len(listed.columns)
+        columns = [
+            self._column(pack_layout(layout), parameters, layout.frames)
+            for layout, parameters in listed.columns
+        ]
+        ids, pack, all_bounds = listed.ids, listed.run, listed.bounds.astype("<u4")
         if isinstance(ids, range):
-            id_size, at, hashes = NUMBERED, ids.start, np.arange(ids.start, ids.stop, dtype="<u8")
+            hashes = np.arange(ids.start, ids.stop, dtype="<u8")[listed.is_listed]
         else:
-            sizes, hashes = ids.sizes, ids.hashes()
-            id_size = int(sizes[0]) if sizes.min() == sizes.max() else VARIED
-            at = self._put(ids.bounds.astype("<u4").tobytes() * (id_size == VARIED) + ids.data)
-            positions = np.arange(position, position + len(rows), dtype=np.uint64)
+            hashes = ids.hashes()[listed.is_listed]
+            positions = np.arange(position, position + len(hashes), dtype=np.uint64)
             self._names += (hashes & ~_POSITION | positions).tobytes()
-        run = position, len(rows), rows.start, archive, listed.seal, id_size, listed.has_attrs
-        places = listed.run.payload - listed.run.offset, listed.run.payload, bounds, at
-        self._runs += np.array((*run, *places), RUN_DTYPE).tobytes()
-        self.rows += len(rows)
+        runs = []
+        for rows in runs_in(listed.is_listed):
+            bounds = self._put(all_bounds[rows.start * slots : rows.stop * slots + 1])
+            id_size, ids_at = self._put_ids(part_of(ids, rows.start, rows.stop))
+            run = position, len(rows), pack.first + rows.start, archive, listed.seal, id_size
+            offsets = pack.payload - pack.offset, pack.payload, bounds, ids_at
+            runs.append((*run, listed.has_attrs, *offsets))
+            position += len(rows)
+        self._runs += np.array(runs, RUN_DTYPE).tobytes()
+        self._columns_of += np.array(columns, "<u4").tobytes() * len(runs)
+        self.rows += len(hashes)
         return hashes
 
     def size(self) -> int:
@@ -118,8 +134,6 @@ class PackSection:
         """Leaves in `suspects` the names that share their hash with a neighbour."""
         if self._data is None:
             return
-        import shutil
-
         trailer = self._trailer(ids_checksum)
         self._data.seek(0)
         shutil.copyfileobj(self._data, file, _STEP)
@@ -156,31 +170,35 @@ class PackSection:
             )
         return number
 
-    def _put(self, data: bytes | Array) -> int:
-        import tempfile
+    def _put_ids(self, ids: RowIds) -> tuple[int, int]:
+        """Returns a run's `id_size` and `ids` fields."""
+        if isinstance(ids, range):
+            return NUMBERED, ids.start
+        sizes = ids.sizes
+        if sizes.min() == sizes.max():
+            return int(sizes[0]), self._put(ids.data)
+        return VARIED, self._put(ids.bounds.astype("<u4").tobytes() + ids.data)
 
+    def _put(self, data: bytes | Array) -> int:
         self._data = self._data or tempfile.TemporaryFile()  # noqa: SIM115
         offset = self._data.tell()
         self._data.write(data if isinstance(data, bytes) else data.data)
         return offset
 
 
-def listed_rows(
-    source: Source, entries: Sequence[Entry], fields: Fields
-) -> Iterator[ListedRows | CorruptError]:
-    """For entries with the keys of runs. A remote archive's descriptors come many at a time."""
-    for page in bounded_runs(entries, lambda entry: _range(entry).size, _AT_ONCE, _BYTES_AT_ONCE):
-        ranges = [part for part in map(_range, page) if part.size]
-        if backend_of(source.location).has_descriptors:
-            answers = [source.read(*part) for part in ranges]
-        else:
-            (answers,) = read_each([(source, ranges)])  # type: ignore[assignment]
-            if isinstance(answers, FeatstoreError):
-                raise answers
+def read_packs(
+    source: Source, packs: Sequence[list[Entry]], fields: Fields
+) -> Iterator[ListedPack | CorruptError]:
+    """Reads each pack's descriptor, given its runs. A remote archive's come many at a time."""
+    for page in bounded_runs(packs, lambda runs: _range(runs[0]).size, _AT_ONCE, _BYTES_AT_ONCE):
+        ranges = [part for runs in page if (part := _range(runs[0])).size]
+        (answers,) = read_each([(source, ranges)])
+        if isinstance(answers, FeatstoreError):
+            raise answers
         fetched = dict(zip(ranges, answers, strict=True))
-        for entry in page:
+        for runs in page:
             try:
-                listed = run_plan(fetch_listed(entry), lambda *part, own=fetched: own[part])
+                listed = read_listed(runs, lambda *part, own=fetched: own[part])
                 check_columns(listed.pack, fields, find_codec)
                 yield listed
             except CorruptError as error:
@@ -198,12 +216,16 @@ def rows_in_index(index: StoreIndex | None, archive: str, entry: Entry) -> list[
         return []
     with suppress(CorruptError):
         run = parse_run_key(entry.key)
-        return [
-            IndexedRows(own, entry.checksum, *index.packs.contents_of(number), has_attrs)
-            for number in index.packs.runs_of_pack(numbers[0], run.payload, entry.checksum)
-            for own, has_attrs in [index.packs.run(number)]
-            if run.first <= own.first < run.first + entry.frames
-        ]
+        found = []
+        for number in index.packs.runs_of_pack(numbers[0], run.payload, entry.checksum):
+            own, has_attrs = index.packs.run(number)
+            if run.first <= own.first < run.first + entry.frames:
+                ids, columns, bounds = index.packs.contents_of(number)
+                everything = np.ones(count_of(ids), bool)
+                found.append(
+                    IndexedRows(own, entry.checksum, ids, columns, bounds, has_attrs, everything)
+                )
+        return found
     return []
 
 

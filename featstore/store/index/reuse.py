@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,12 +23,16 @@ _STEP_ROWS = 2**16
 _STEP_BYTES = 2**22
 
 
-class RecordRun(NamedTuple):
+@dataclass(frozen=True)
+class RecordRun:
     """Consecutive arrays of a store index. The rows' offsets count from the start of `text`."""
 
     text: bytes
     rows: Array
     frames: Array
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
 
 class EarlierIndex:

@@ -6,11 +6,17 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from featstore.archive.listing import Listing, list_archive
-from featstore.errors import FeatstoreError, StorageError
+from featstore.errors import FeatstoreError
 from featstore.format.archive_index import Link
 from featstore.format.blocks import crc32c, is_unstarted, resembles_header
 from featstore.storage.access import backend_of, open_source
-from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
+from featstore.storage.changes import (
+    ChangedError,
+    FileVersion,
+    changes,
+    raise_if_changed,
+    versions_now,
+)
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 
@@ -117,10 +123,8 @@ class Watch:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.check()
-        elif isinstance(error, Exception) and type(error) not in (StorageError, ChangedError):
-            for _, cause in self.changes():
-                if isinstance(cause, ChangedError):
-                    raise cause from None
+        elif isinstance(error, Exception):
+            raise_if_changed(error, self.changes())
 
     def _was_appended_to(self, seen: _Seen) -> bool:
         if seen.records is None:
