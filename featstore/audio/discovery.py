@@ -12,8 +12,9 @@ from featstore.audio.formats import UNNAMED, USUAL, VIDEO, is_playlist, rank_of
 from featstore.audio.lists import RecordingList
 from featstore.audio.recording import Recording, Utterance
 from featstore.errors import FeatstoreError, MissingFileError, UsageError, quoted, without_place
+from featstore.sources.context import LISTS, UNCLEAR
+from featstore.sources.formats import source_kind, unclear_cause
 from featstore.sources.references import References
-from featstore.sources.signatures import LISTS, UNCLEAR, source_kind, unclear_cause
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import is_folder, matches, walk

@@ -10,8 +10,8 @@ from featstore.errors import FeatstoreError, UsageError, placed
 from featstore.jobs.mending import RelocateReport, mend_manifest
 from featstore.jobs.report import log
 from featstore.jobs.stale_keys import KeyMender, places_of
+from featstore.sources.formats import guess_kind
 from featstore.sources.lhotse.manifests import Manifest, stored_arrays
-from featstore.sources.signatures import guess_kind
 from featstore.sources.text import read_lines
 from featstore.storage.access import open_source
 from featstore.storage.folders import walk

@@ -18,7 +18,7 @@ TORCH, ZARR = "a PyTorch file", "a Zarr store"
 _PICKLE, SAFETENSORS = "a pickle, which is never loaded", "a safetensors file"
 ARROW, _TAR, _LANCE = "an Arrow file", "a tar file", "a Lance dataset"
 _PACKED = "a compressed file"
-_MISNAMED = "damaged, or not what its name says"
+MISNAMED = "damaged, or not what its name says"
 _ZIPPED, _OF_SHAR = "a file inside a zip file", "a tar file of Lhotse Shar, without its cuts"
 _MAGICS = {
     TORCH: rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19",
@@ -53,7 +53,7 @@ _NAMES = {
     "a file of search vectors": "fvecs ivecs bvecs fbin faiss",
     "a file of raw values, with no shape or dtype": "bin f16 f32 f64 memmap mmap",
     _PACKED: "bz2 xz zst 7z rar lz4",
-    _MISNAMED: "lca h5 hdf5 hdf npy npz llc ark parquet zip",
+    MISNAMED: "lca h5 hdf5 hdf npy npz llc ark parquet zip",
 }
 _SUFFIXES = {suffix: kind for kind, names in _NAMES.items() for suffix in names.split()}
 _SHAR = re.compile(r"\w+\.\d{6}\.tar")
@@ -75,7 +75,7 @@ def kind_by_name(name: str) -> str | None:
 def kind_in_zip(name: str) -> str | None:
     """For a member that is not a NumPy array."""
     kind = kind_by_name(name)
-    return _ZIPPED if kind == _MISNAMED and not name.endswith(".npy") else kind
+    return _ZIPPED if kind == MISNAMED and not name.endswith(".npy") else kind
 
 
 def kind_by_content(source: Source) -> str | None:
@@ -90,13 +90,18 @@ def kind_by_content(source: Source) -> str | None:
     return kind
 
 
-def readable_kind(source: Source) -> str | None:
-    """Of the formats that only `convert` reads, and only as files of their own."""
-    start = source.read(0, _SAMPLE)
-    if re.match(rb"PK\x03\x04.{26}[^\0]*?data\.pkl", start, re.DOTALL):
-        return "pt"
-    kind = {TORCH: "pt", SAFETENSORS: "safetensors", ARROW: "arrow"}.get(kind_by_magic(start) or "")
-    return None if start.startswith(b"FEA1") else kind
+def is_pytorch(head: bytes) -> bool:
+    is_zipped = re.match(rb"PK\x03\x04.{26}[^\0]*?data\.pkl", head, re.DOTALL)
+    return bool(is_zipped or re.match(_MAGICS[TORCH], head, re.DOTALL))
+
+
+def is_safetensors(head: bytes) -> bool:
+    return bool(re.match(_MAGICS[SAFETENSORS], head, re.DOTALL))
+
+
+def is_arrow(head: bytes) -> bool:
+    """Feather's first version is not Arrow's format, and is not read."""
+    return bool(re.match(_MAGICS[ARROW], head, re.DOTALL)) and not head.startswith(b"FEA1")
 
 
 def kind_of_zip(members: Iterable[str]) -> str | None:
@@ -131,7 +136,7 @@ def cannot_read(place: object, kind: str, advice: str = "") -> str:
     advice = advice or {
         TORCH: "Loading it is unpickling, so add --trust-pt if you trust whoever made it",
         _OF_SHAR: "Give the folder that holds both",
-        _MISNAMED: "Check that the copy finished",
+        MISNAMED: "Check that the copy finished",
         **dict.fromkeys((_PACKED, _TAR, _ZIPPED), "Unpack it first"),
     }.get(kind, "Load its arrays yourself, and store them with featstore.Writer")
     return (

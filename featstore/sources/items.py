@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import time_first
-from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.columns import plain_layout as plain_layout
+from featstore.columns import slice_of_array as slice_of_array
 from featstore.errors import FeatstoreError
 from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout
@@ -167,14 +167,3 @@ def raw_floats(place: str, advice: str = _VIEW_THEM) -> LeftOut:
 def may_be_raw_floats(dtype: np.dtype[Any]) -> bool:
     """NumPy and h5py keep only the size of such a value, so its meaning would be a guess."""
     return dtype.kind == "V" and not dtype.names and dtype.itemsize in (1, 2)
-
-
-def plain_layout(shape: tuple[int, ...], dtype: np.dtype[Any], time_axis: int = 0) -> Layout:
-    """For values that come as they are, not in chunks."""
-    return Layout(shape, dtype.newbyteorder("="), time_axis, 1, ZSTD_PLANES)
-
-
-def slice_of_array(place: str, array: Array, start: int | None, stop: int | None) -> Slice:
-    layout = plain_layout(array.shape, array.dtype)
-    start, stop = layout.clip(start, stop)
-    return Slice(place, layout, start, stop, values=time_first(array, 0)[start:stop])

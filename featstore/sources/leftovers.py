@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from featstore.sources.items import LeftOut
+from featstore.groups import LeftOut
 
 _MAX_PADDING = 2**20
 

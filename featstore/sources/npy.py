@@ -15,14 +15,24 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, WrongKindError, quoted
 from featstore.format.layout import Array
+from featstore.groups import Group, LeftOut, Scan
 from featstore.sources import foreign
 from featstore.sources.choices import Choices
+from featstore.sources.context import Context, SourceFile
+from featstore.sources.dense import (
+    Box,
+    Dense,
+    may_be_raw_floats,
+    raw_floats,
+    read_raw,
+    scan_named_arrays,
+)
 from featstore.sources.handles import ZipArchive, borrow_plain, borrow_zip, read_from
-from featstore.sources.items import LeftOut, SourceItem, may_be_raw_floats, raw_floats
+from featstore.sources.items import SourceItem
 from featstore.sources.leftovers import leftover
 from featstore.sources.lhotse.bare import fetch_bare
-from featstore.sources.parts import Box, Dense, read_raw
 from featstore.sources.pointers import refuse_pointer
+from featstore.sources.values import Value, array_group
 from featstore.storage.location import Location
 from featstore.storage.source import run_plan
 
@@ -34,6 +44,26 @@ _SKIP_THE_HEADER = (
     "ml_dtypes.float8_e5m2, and store that with featstore.Writer"
 )
 _ZIP_END, _ZIP_END_SIZE, _MAX_ZIP_COMMENT = b"PK\5\6", 22, 2**16
+
+
+def scan_npz(file: SourceFile, context: Context) -> Scan:
+    return scan_named_arrays(file, context, read_npz(file.location))
+
+
+def scan_llc(file: SourceFile, context: Context) -> Scan:
+    if not context.takes(file):
+        return
+    origin = str(file.location)
+    if file.name.endswith(".lca"):
+        cause = f"{origin}: a bare archive has no ids. Convert the manifest that has its keys."
+        yield LeftOut(origin, cause, is_failure=True)
+    else:
+        yield llc_group(context.stem(file), origin, file.location, context.choices)
+
+
+def llc_group(id: str, origin: str, location: Location, choices: Choices) -> Group | LeftOut:
+    choices.warn_of_lilcom()
+    return array_group(id, origin, Value(partial(fetch_llc, location), time_axis=choices.time_axis))
 
 
 def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:

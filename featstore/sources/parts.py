@@ -1,10 +1,9 @@
 """Arrays that are a dense dataset, one of its rows, or a range of its rows, read piece by piece."""
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import RowIds, as_row_ids, is_run
 from featstore.format.text import encode_id
 from featstore.sources.choices import Choices
+from featstore.sources.dense import Dense as Dense
 from featstore.sources.items import (
     Attrs,
     Fetch,
@@ -26,26 +26,7 @@ from featstore.sources.items import (
     plain_layout,
 )
 
-Box = tuple[slice, ...]
-_READ_BYTES = 2**20
 _BLOCK_ROWS, _BLOCK_BYTES = 4096, 2**24
-
-
-class Dense(NamedTuple):
-    """An n-dimensional array in some file."""
-
-    place: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    read: Callable[[Box], Array]  # with a start and a stop for each axis; it is pickled
-    is_transposed: bool = False  # `shape` is the reverse of the one that `read` has
-    rest: LeftOut | None = None  # what else is in a file that should hold only this
-
-    def transposed(self) -> "Dense":
-        return self._replace(shape=self.shape[::-1], is_transposed=not self.is_transposed)
-
-    def box(self, box: Box) -> Array:
-        return self.read(box[::-1]).T if self.is_transposed else self.read(box)
 
 
 @dataclass(slots=True)
@@ -64,7 +45,7 @@ class DensePart:
     def layout(self) -> Layout:
         shape, rank = self.shape, max(len(self.shape), 1)
         if not -rank <= self.time_axis < rank:
-            raise UsageError(f"{self.dense.place}: shape {shape} has no axis {self.time_axis}.")
+            raise UsageError(f"{self.dense.origin}: shape {shape} has no axis {self.time_axis}.")
         return plain_layout(shape, self.dense.dtype, self.time_axis % rank)
 
     def __call__(self, start: int | None, stop: int | None) -> Slice:
@@ -81,7 +62,7 @@ class DensePart:
         else:
             values = self.dense.box(tuple(box))
         frames = time_first(values, layout.time_axis)
-        return Slice(self.dense.place, layout, start, stop, values=frames)
+        return Slice(self.dense.origin, layout, start, stop, values=frames)
 
 
 @dataclass(frozen=True)
@@ -101,7 +82,7 @@ class DenseRows:
         return min(max(_BLOCK_BYTES // max(self.layouts[0].nbytes, 1), 1), _BLOCK_ROWS)
 
     def origin(self, id: str, number: int) -> str:
-        return f"{self.dense.place}, row {number}"
+        return f"{self.dense.origin}, row {number}"
 
     def item(self, id: str, number: int, attrs: Attrs) -> SourceItem:
         dense, part = self.dense, DensePart(self.dense, number, self.time_axis or 0)
@@ -126,35 +107,12 @@ def fetch_neighbours(first: Fetch, rows: int) -> list[Slice]:
     if rows == 1:
         return [first(None, None)]
     assert isinstance(first, DensePart) and isinstance(first.rows, int)
-    layout, place = first.layout, first.dense.place
+    layout, place = first.layout, first.dense.origin
     box = slice(first.rows, first.rows + rows), *(slice(0, size) for size in layout.shape)
     return [
         Slice(place, layout, 0, layout.frames, values=time_first(row, layout.time_axis))
         for row in first.dense.box(box)
     ]
-
-
-def read_raw(
-    read: Callable[[int, int], bytes],
-    offset: int,
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
-    box: Box,
-) -> Array:
-    """A box of C-ordered values that start at `offset`, with little more than it in memory."""
-    if not shape:
-        return np.frombuffer(read(offset, dtype.itemsize), dtype).reshape(())
-    values = np.empty([part.stop - part.start for part in box], dtype)
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    step = max(_READ_BYTES // max(row_bytes, 1), 1)
-    for at in range(0, len(values) if values.size else 0, step):
-        start, taken = offset + (box[0].start + at) * row_bytes, min(step, len(values) - at)
-        if row_bytes > _READ_BYTES:
-            values[at] = read_raw(read, start, shape[1:], dtype, box[1:])
-        else:
-            rows = np.frombuffer(read(start, taken * row_bytes), dtype).reshape(-1, *shape[1:])
-            values[at : at + taken] = rows[(slice(None), *box[1:])]
-    return values
 
 
 def part_item(
@@ -166,7 +124,7 @@ def part_item(
 ) -> SourceItem:
     part = DensePart(dense, rows, choices.time_axis or 0)
     first = rows[0] if isinstance(rows, tuple) else rows
-    origin = dense.place if first is None else f"{dense.place}, row {first}"
+    origin = dense.origin if first is None else f"{dense.origin}, row {first}"
     return SourceItem(id, origin, part, part.shape, dense.dtype, attrs)
 
 
@@ -177,7 +135,7 @@ def whole_or_rows(id: str, dense: Dense, choices: Choices) -> Found:
     elif dense.shape[0]:
         yield from row_blocks(dense, choices, numbered_ids(id), {})
     else:
-        yield LeftOut(dense.place, "an array with no rows")
+        yield LeftOut(dense.origin, "an array with no rows")
     if dense.rest:
         yield dense.rest
 

@@ -13,15 +13,25 @@ from featstore.errors import FeatstoreError, MissingExtraError, WrongKindError, 
 from featstore.extras import require
 from featstore.format.dtypes import is_tensor, numpy_dtype, to_array
 from featstore.format.layout import Array
+from featstore.groups import LeftOut, Scan
+from featstore.sources.context import Context, SourceFile
+from featstore.sources.dense import Box, Dense, scan_named_arrays
+from featstore.sources.foreign import TORCH, cannot_read
 from featstore.sources.handles import borrow_whole
-from featstore.sources.items import LeftOut
-from featstore.sources.parts import Box, Dense
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
 _SAFE_SINCE = (2, 6)  # Before it, a file could run code in spite of `weights_only`.
 _MAX_DEPTH, _MAX_VALUES = 32, 10**7
+
+
+def scan(file: SourceFile, context: Context) -> Scan:
+    if not context.trust_pt:
+        yield LeftOut(str(file.location), cannot_read(file.location, TORCH), is_failure=True)
+        return
+    metadata, tensors = read_pt(file.location)
+    yield from scan_named_arrays(file, context, tensors, metadata)
 
 
 class _Loaded:

@@ -8,10 +8,11 @@ from typing import Any
 
 from featstore.errors import CorruptError, quoted
 from featstore.format.dtypes import dtype_named
+from featstore.groups import LeftOut, Scan
+from featstore.sources.context import Context, SourceFile
+from featstore.sources.dense import Dense, read_raw, scan_named_arrays
 from featstore.sources.handles import borrow_plain, read_exactly
-from featstore.sources.items import LeftOut
 from featstore.sources.leftovers import leftover
-from featstore.sources.parts import Dense, read_raw
 from featstore.storage.location import Location
 
 MAX_HEADER_BYTES = 10**8
@@ -29,6 +30,11 @@ DTYPE_NAMES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+
+
+def scan(file: SourceFile, context: Context) -> Scan:
+    metadata, tensors = read_safetensors(file.location)
+    return scan_named_arrays(file, context, tensors, metadata)
 
 
 def read_safetensors(

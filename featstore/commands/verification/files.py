@@ -28,10 +28,10 @@ from featstore.format.blocks import is_bare, resembles_header
 from featstore.format.fields import Fields, difference
 from featstore.format.pack import is_run_key
 from featstore.jobs.interrupts import noting_interrupts
+from featstore.sources.formats import source_kind
 from featstore.sources.handles import close_all
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.references import References
-from featstore.sources.signatures import source_kind
 from featstore.storage.access import open_source
 from featstore.storage.changes import ChangedError
 from featstore.storage.folders import matches, may_list

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from featstore.errors import DuplicateIdError
 from featstore.jobs.clashes import Named, refuse_clashes
-from featstore.jobs.conversion.source_files import SourceFile
 from featstore.sources.choices import Choices
+from featstore.sources.context import SourceFile
 from featstore.sources.items import Listed, SourceRows
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from featstore.errors import FeatstoreError, quoted
 from featstore.format.dtypes import DType, is_float
 from featstore.jobs.claim import OF_STORAGE
-from featstore.jobs.conversion.source_files import SourceFile
 from featstore.jobs.report import log
+from featstore.sources.context import SourceFile
 from featstore.sources.items import Listed, SourceRows, SourceSample
 from featstore.storage.access import backend_of
 from featstore.storage.location import Location

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from featstore.errors import WrongKindError
-from featstore.jobs.conversion.source_files import SourceFile
 from featstore.sources.choices import Choices
+from featstore.sources.context import SourceFile
 from featstore.sources.parquet.embeddings import number_in
 
 

@@ -32,18 +32,15 @@ from featstore.jobs.conversion.sample_copying import SampleConversion
 from featstore.jobs.conversion.selecting import Subset
 from featstore.jobs.conversion.shared_fields import SharedFields
 from featstore.jobs.conversion.source_changes import look_again
-from featstore.jobs.conversion.source_files import (
-    SourceFile,
-    find_files,
-    fingerprint,
-    refuse_overlap,
-)
+from featstore.jobs.conversion.source_files import find_files
 from featstore.jobs.conversion.source_items import Sources
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.report import ConversionReport, Failure, Report, log
 from featstore.jobs.worker import Item
 from featstore.sources.choices import Choices
+from featstore.sources.context import SourceFile
+from featstore.sources.discovery import fingerprint, refuse_overlap
 from featstore.sources.handles import close_all
 from featstore.sources.id_lists import read_renames
 from featstore.sources.items import (

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from featstore.errors import FeatstoreWarning
 from featstore.jobs.blocks import ids_of_items
 from featstore.jobs.conversion.adding import NAMED_FILES
-from featstore.jobs.conversion.source_files import SourceFile
 from featstore.jobs.report import Report
+from featstore.sources.context import SourceFile
 from featstore.sources.items import Listed
 from featstore.sources.references import References
 from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now

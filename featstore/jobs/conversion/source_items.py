@@ -17,11 +17,12 @@ from featstore.jobs.conversion.archive_items import archive_items
 from featstore.jobs.conversion.manifests import Migration
 from featstore.jobs.conversion.pairing import Pairing
 from featstore.jobs.conversion.selecting import renamed
-from featstore.jobs.conversion.source_files import LATER_KINDS, PART, SourceFile, find_files
+from featstore.jobs.conversion.source_files import find_files
 from featstore.jobs.report import log
 from featstore.sources import npy
 from featstore.sources.bundles import Members, bundle_items
 from featstore.sources.choices import Choices
+from featstore.sources.context import LISTS, PART, SourceFile
 from featstore.sources.foreign import TORCH, cannot_read
 from featstore.sources.items import (
     Found,
@@ -40,7 +41,6 @@ from featstore.sources.parts import Dense, whole_or_rows
 from featstore.sources.pytorch import read_pt
 from featstore.sources.references import References
 from featstore.sources.safetensors import read_safetensors
-from featstore.sources.signatures import LISTS
 from featstore.storage.changes import blaming_changes
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 
 __all__ = ["SourceFile", "Sources", "find_files"]
 
+LATER_KINDS = ("arrow", "safetensors", "pt")
 _TABLES = (".txt", ".tsv", ".csv", ".dat")
 
 

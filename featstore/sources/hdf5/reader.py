@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 
 from featstore.codecs.decoding import Slice
+from featstore.columns import plain_layout, slice_of_array
 from featstore.errors import (
     CorruptError,
     FeatstoreError,
@@ -30,7 +31,6 @@ from featstore.sources.hdf5.elsewhere import (
     unlocked_if_possible,
 )
 from featstore.sources.hdf5.values import ValueType, is_self_contained, load_filters
-from featstore.sources.items import plain_layout, slice_of_array
 from featstore.sources.lhotse.arithmetic import verdict_on
 from featstore.sources.lhotse.bare import chunked_layout
 from featstore.storage import posix

@@ -8,8 +8,9 @@ import h5py
 import numpy as np
 
 from featstore.errors import CorruptError, FeatstoreError, quoted
+from featstore.groups import LeftOut
+from featstore.sources.dense import RAW_FLOATS, may_be_raw_floats
 from featstore.sources.hdf5.reader import CHUNK_SIZE_KEY, Hdf5File, hdf5_call, mend_vlen
-from featstore.sources.items import RAW_FLOATS, LeftOut, may_be_raw_floats
 
 FILE_ATTRS = "the file's own attributes, which --id-from stem keeps"
 GROUP = "group"  # the kind of a node that is no dataset

@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featstore.errors import CorruptError, quoted
+from featstore.errors import CorruptError, quoted, warn
 from featstore.extras import require
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Array
+from featstore.groups import Scan
+from featstore.sources.context import Context, SourceFile
+from featstore.sources.dense import Box, Dense, read_raw, scan_named_arrays, scan_single_array
 from featstore.sources.handles import borrow_plain, read_exactly
 from featstore.sources.kaldi import text as kaldi_text
 from featstore.sources.kaldi.text import not_flat
 from featstore.sources.leftovers import leftover
-from featstore.sources.parts import Box, Dense, read_raw
 from featstore.sources.text import encoding_of, open_bytes, open_text
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
@@ -33,6 +35,7 @@ SIZED_INT32 = np.dtype([("size", "u1"), ("value", INT32)])  # Kaldi puts its siz
 PLAIN_TYPES = {b"FM ": ("<f4", 2), b"DM ": ("<f8", 2), b"FV ": ("<f4", 1), b"DV ": ("<f8", 1)}
 _COMPRESSED_BYTES = {b"CM ": (8, 1), b"CM2 ": (0, 2), b"CM3 ": (0, 1)}  # for a column, a value
 _MAX_KEY = 65_536
+_TABLE_SUFFIXES = (".txt", ".tsv", ".csv", ".dat")
 # What follows a vector's count of words if it had more: the size of a number, or a float vector.
 _MORE_WORDS = (b"\4", b"\x08", b"FV ")
 _RANGES = re.compile(r"(.*)\[(?:(\d+):(\d+)|:?)(?:,(?:(\d+):(\d+)|:?))?\]", re.DOTALL)
@@ -53,6 +56,29 @@ class _Span(NamedTuple):
         if self.data is not None:
             return self.data[offset : offset + size]
         return read_exactly(self.place, self.location, self.offset + offset, size)
+
+
+def scan_ark(file: SourceFile, context: Context) -> Scan:
+    return scan_named_arrays(file, context, _warning_of_tables(file), id_rule="path")
+
+
+def scan_object(file: SourceFile, context: Context) -> Scan:
+    """Scans a file that holds one object without a key, as Kaldi's `.mat` and `.vec` files do."""
+    if context.takes(file):
+        yield from scan_single_array(file, context, read_object(str(file.location), file.location))
+
+
+def _warning_of_tables(file: SourceFile) -> Iterator[tuple[str, Dense]]:
+    """Yields an ark's arrays, with a warning if the file may be a plain table of integers."""
+    may_be_table = file.name.lower().endswith(_TABLE_SUFFIXES)
+    for key, dense in read_ark(file.location):
+        if may_be_table and key.lstrip("-").isdigit():
+            warn(
+                f"{file.location} is read as a Kaldi ark, so the first number of each line becomes "
+                "an id, not a value. If it is a plain table, save it as .npy.",
+            )
+        may_be_table = False
+        yield key, dense
 
 
 def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
@@ -103,7 +129,9 @@ def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
             continue
         size = shape[axis] if axis < len(shape) else 0
         if not first <= last < size + (_ROW_SLACK if axis == 0 else 0) or first >= size:
-            raise CorruptError(f"{dense.place}: {first}:{last} is outside its shape {dense.shape}.")
+            raise CorruptError(
+                f"{dense.origin}: {first}:{last} is outside its shape {dense.shape}."
+            )
         origin[axis], shape[axis] = first, min(last + 1, size) - first
     return dense._replace(shape=tuple(shape), read=partial(_read_shifted, dense, origin))
 

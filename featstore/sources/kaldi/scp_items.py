@@ -7,6 +7,7 @@ from itertools import islice
 from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, quoted, without_place
 from featstore.sources import foreign
 from featstore.sources.choices import Choices
+from featstore.sources.formats import guess_kind
 from featstore.sources.handles import ask_once, borrow_plain
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.items import Found, LeftOut, depending_on
@@ -16,7 +17,6 @@ from featstore.sources.npy import llc_item, read_matrix
 from featstore.sources.parts import Dense, whole_or_rows
 from featstore.sources.pointers import refuse_pointer
 from featstore.sources.references import References, missing
-from featstore.sources.signatures import guess_kind
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
@@ -46,6 +46,7 @@ def _items(
         refuse_pointer(source)
         if inner is None:
             kind = guess_kind(source)
+            kind = {"pt": "npz", "safetensors": "other", "arrow": "other"}.get(kind, kind)
         else:
             kind = "hdf5" if ask_once(is_hdf5, source) else "ark"
         if kind in ("other", "npz"):

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, WrongKindError, quoted
+from featstore.groups import LeftOut
 from featstore.sources import npy
-from featstore.sources.items import LeftOut
+from featstore.sources.dense import DensePart
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
-from featstore.sources.parts import DensePart
 from featstore.storage.access import open_source, with_block_cache
 from featstore.storage.folders import exists, may_list, walk
 from featstore.storage.location import Location

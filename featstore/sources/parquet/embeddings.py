@@ -55,7 +55,7 @@ def embedding_items(dense: Dense, metadata: Location, choices: Choices) -> Found
             )
         if dense.shape[:1] != (file.metadata.num_rows,):
             raise CorruptError(
-                f"{dense.place} has shape {dense.shape}, but {metadata} has "
+                f"{dense.origin} has shape {dense.shape}, but {metadata} has "
                 f"{file.metadata.num_rows:,} rows. They must have one row for each vector."
             )
         table, start = DenseRows(dense, choices.time_axis), 0

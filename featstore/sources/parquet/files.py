@@ -33,6 +33,8 @@ class TableFile:
         self._batches: Iterator[tuple[int, Any]] | None = None
         self._first = 0
         self._batch: Any = ()
+        self._with_nulls: set[str] = set()  # the columns that may have nulls
+        self.latest_block: tuple[Any, Any] = None, None  # a cache for the user of this file
         try:
             with self._errors():
                 self.schema, sizes, self.row_bytes = self._survey()
@@ -44,7 +46,12 @@ class TableFile:
 
     def close(self) -> None:
         self._batches, self._batch, self._map = None, (), None
+        self.latest_block = None, None
         self._source.close()
+
+    def may_have_nulls(self, column: str) -> bool:
+        """Returns False only if the file's own counts show that the column has no null."""
+        return column in self._with_nulls
 
     def rows(self, columns: Sequence[str], start: int, stop: int) -> Any:
         """An Arrow table. The range is not empty."""
@@ -94,6 +101,11 @@ class TableFile:
                 )
                 for g in groups
             ]
+            for group in groups:
+                for leaf in map(group.column, range(group.num_columns)):
+                    if leaf.statistics is None or leaf.statistics.null_count != 0:
+                        parts = leaf.path_in_schema.split(".")  # A name may hold dots too.
+                        self._with_nulls.update(accumulate(parts, "{}.{}".format))
             schema = self._parquet.schema_arrow
         else:
             if self._source.fd >= 0:  # A record batch is then a view, however large it is.
@@ -101,7 +113,9 @@ class TableFile:
             schema, sized = self._ipc_reader().schema, []
             for batch in self._record_batches(0):
                 sized.append((len(batch), batch.get_total_buffer_size()))
-                del batch
+                columns = zip(schema.names, batch.columns, strict=True)
+                self._with_nulls.update(name for name, array in columns if _has_nulls(array))
+                del batch, columns
                 self._release()
         return (
             schema,
@@ -162,6 +176,20 @@ class TableFile:
             if isinstance(error, FeatstoreError):
                 raise
             raise CorruptError(f"{self._source.location}: the table is damaged: {error}") from None
+
+
+def _has_nulls(array: Any) -> bool:
+    """Returns whether an Arrow array may have a null, at any depth."""
+    array = getattr(array, "storage", array)
+    if array.null_count:
+        return True
+    if hasattr(array, "dictionary"):
+        return _has_nulls(array.dictionary)
+    if require("pyarrow", "parquet").types.is_struct(array.type):
+        return any(map(_has_nulls, array.flatten()))
+    if hasattr(array, "values"):
+        return _has_nulls(array.values)
+    return bool(array.type.num_fields)  # A union keeps its nulls in its parts.
 
 
 def block_rows(row_bytes: int) -> int:

@@ -104,7 +104,7 @@ def table_items(
     for dense in matrices.values():
         if dense.shape[:1] != (count,):
             raise CorruptError(
-                f"{dense.place} has shape {dense.shape}, but {location} has {count:,} rows. They "
+                f"{dense.origin} has shape {dense.shape}, but {location} has {count:,} rows. They "
                 "must have one row for each vector."
             )
         row_bytes += plain_layout(dense.shape[1:], dense.dtype).nbytes

@@ -14,6 +14,7 @@ import pytest
 import featstore
 from featstore.jobs.conversion import copying as conversion
 from featstore.jobs.conversion import source_files
+from featstore.sources.discovery import fingerprint
 from featstore.storage.location import Location
 from samples import write_hdf5
 
@@ -225,4 +226,4 @@ def test_the_fingerprint_of_sources_is_that_of_release_1():
         Path("in", name).write_bytes(data)
     os.utime("in/a.npy", ns=(5, 5))
     files = source_files.find_files([Location("in")], None)
-    assert source_files.fingerprint(files) == "4768b8a5bb3609d307e73d50decc4c79"
+    assert fingerprint(files) == "4768b8a5bb3609d307e73d50decc4c79"

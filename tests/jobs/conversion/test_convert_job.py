@@ -11,7 +11,7 @@ import pytest
 import featstore
 from featstore.codecs.encoding import Encoding
 from featstore.jobs.conversion import copying as conversion
-from featstore.sources import parts
+from featstore.sources import dense
 from samples import (
     assert_same,
     damage,
@@ -87,8 +87,8 @@ def test_an_item_that_crashes_its_worker_costs_only_itself(arrays, monkeypatch):
 def test_neighbouring_rows_are_read_together_and_keep_their_order(monkeypatch, order):
     values = np.arange(600 * 6, dtype=">i4").reshape(600, 2, 3)
     np.save("x.npy", np.asarray(values, order=order))
-    boxes, box = [], parts.Dense.box
-    monkeypatch.setattr(parts.Dense, "box", lambda self, at: boxes.append(at) or box(self, at))
+    boxes, box = [], dense.Dense.box
+    monkeypatch.setattr(dense.Dense, "box", lambda self, at: boxes.append(at) or box(self, at))
     rows = {f"x/{n}": values[n].astype(np.int32) for n in range(600) if n not in (7, 9)}
     featstore.convert("x.npy", "store", 0, rows=True, time_axis=1, ids=rows)
     spans = [(at[0].start, at[0].stop) for at in boxes]
@@ -162,7 +162,7 @@ def test_large_arrays_stream_in_pieces(monkeypatch, kind, time_axis, tick_power)
     else:
         np.save("x.npy", values if kind == "npy" else np.asfortranarray(values))
     monkeypatch.setattr(conversion, "PIECE_BYTES", 20_000)
-    monkeypatch.setattr(parts, "_READ_BYTES", 3000)
+    monkeypatch.setattr(dense, "PAGE_BYTES", 3000)
     sizes, decode = [], conversion.decode_slice
     monkeypatch.setattr(
         conversion, "decode_slice", lambda s: sizes.append(s.stop - s.start) or decode(s)

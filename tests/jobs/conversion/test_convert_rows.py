@@ -11,7 +11,7 @@ import pytest
 import featstore
 from featstore.archive.appender import Appender
 from featstore.codecs.rows.coding import RowEncoder
-from featstore.sources import parts
+from featstore.sources import dense
 from samples import assert_same, flip, on_grid, run_cli, run_python, write_hdf5
 
 COUNT = 5000  # more than a block
@@ -206,14 +206,14 @@ featstore.convert("x.npy", "store", 0, rows=True, progress=kill)
 
 def test_a_row_that_crashes_its_worker_costs_only_itself(table, monkeypatch):
     np.save("x.npy", table[:64])
-    box = parts.Dense.box
+    box = dense.Dense.box
 
     def crashing(self, at):
         if at[0].start <= 40 < at[0].stop:
             os.kill(os.getpid(), signal.SIGKILL)
         return box(self, at)
 
-    monkeypatch.setattr(parts.Dense, "box", crashing)
+    monkeypatch.setattr(dense.Dense, "box", crashing)
     report = featstore.convert("x.npy", "store", rows=True)
     assert (failed_ids(report), report.written) == (["x/40"], 63)
     assert_holds_all_but("store", table[:64], [40])

@@ -1,0 +1,304 @@
+"""Arrays that a file holds as plain values: whole, as rows, or as ranges of rows.
+
+A format describes such an array as a `Dense`. This module applies the user's choices to it, and
+does the slicing that lets a large array be read in pieces.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.codecs.encoding import time_first
+from featstore.columns import plain_layout
+from featstore.errors import FeatstoreError, UsageError
+from featstore.format.fields import PLAIN, PLAIN_FIELDS
+from featstore.format.layout import Array, Layout
+from featstore.format.row_ids import is_run
+from featstore.format.text import encode_attrs
+from featstore.groups import Column, LeftOut, Scan
+from featstore.runs import PAGE_BYTES, PAGE_IDS
+from featstore.sources.choices import Choices
+from featstore.sources.context import Context, SourceFile, explain_if_empty
+from featstore.sources.values import (
+    Attrs,
+    FieldValue,
+    Value,
+    array_group,
+    row_groups,
+    sample_group,
+)
+
+Box = tuple[slice, ...]  # a start and a stop for each axis
+_BLOCK_BYTES = 2**24  # of the rows in one group
+
+RAW_FLOATS = "raw bytes that do not name their type, as bfloat16 and float8 are saved"
+_RAW_FLOATS_ADVICE = (
+    "View the bytes as their dtype, as in array.view(ml_dtypes.bfloat16), and store that with "
+    "featstore.Writer"
+)
+
+
+class Dense(NamedTuple):
+    """An n-dimensional array in a file."""
+
+    origin: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Box], Array]  # It is pickled for a worker.
+    is_transposed: bool = False  # whether `shape` is the reverse of the shape that `read` has
+    rest: LeftOut | None = None  # what else is in a file that should hold only this array
+
+    def transposed(self) -> "Dense":
+        return self._replace(shape=self.shape[::-1], is_transposed=not self.is_transposed)
+
+    def box(self, box: Box) -> Array:
+        return self.read(box[::-1]).T if self.is_transposed else self.read(box)
+
+    @property
+    def block_rows(self) -> int:
+        """How many of its rows go into one group."""
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), PAGE_IDS)
+
+
+# The arrays of a file by name. Bytes that lie outside all of them have no name.
+NamedArrays = Iterable[tuple[str | None, Dense | LeftOut]]
+
+
+@dataclass(slots=True)
+class DensePart:
+    """A `Fetch` for one row of a dense array, for a range of its rows, or for all of it."""
+
+    dense: Dense
+    rows: int | tuple[int, int] | None
+    time_axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.rows is None:
+            return self.dense.shape
+        if isinstance(self.rows, tuple):
+            return self.rows[1] - self.rows[0], *self.dense.shape[1:]
+        return self.dense.shape[1:]
+
+    @property
+    def layout(self) -> Layout | None:
+        """None if it has no such time axis, which fetching reports."""
+        shape = self.shape
+        rank = max(len(shape), 1)
+        if not -rank <= self.time_axis < rank:
+            return None
+        return plain_layout(shape, self.dense.dtype, self.time_axis % rank)
+
+    def __call__(self, start: int | None, stop: int | None) -> Slice:
+        origin, layout = self.dense.origin, self.layout
+        if layout is None:
+            raise UsageError(f"{origin}: shape {self.shape} has no axis {self.time_axis}.")
+        start, stop = layout.clip(start, stop)
+        box = [slice(0, size) for size in layout.shape]
+        if box:
+            box[layout.time_axis] = slice(start, stop)
+        if isinstance(self.rows, tuple):
+            box[0] = slice(self.rows[0] + box[0].start, self.rows[0] + box[0].stop)
+        if isinstance(self.rows, int):
+            values = self.dense.box((slice(self.rows, self.rows + 1), *box))[0]
+        else:
+            values = self.dense.box(tuple(box))
+        return Slice(origin, layout, start, stop, values=time_first(values, layout.time_axis))
+
+
+@dataclass(frozen=True, eq=False)
+class RowColumn(Column):
+    """A column whose values are rows of a dense array."""
+
+    dense: Dense
+    numbers: Array  # of the rows, ascending
+    time_axis: int = 0
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def common_layout(self) -> Layout | None:
+        return DensePart(self.dense, 0, self.time_axis).layout
+
+    def layout(self, item: int) -> Layout | None:
+        return self.common_layout
+
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        return DensePart(self.dense, int(self.numbers[item]), self.time_axis)(start, stop)
+
+    def select(self, items: Array) -> Column:
+        return replace(self, numbers=self.numbers[items])
+
+    def fetch_all(self) -> list[Slice | FeatstoreError]:
+        origin, layout = self.dense.origin, self.common_layout
+        if layout is None or not len(self):
+            return super().fetch_all()
+        try:
+            rows = self._read()
+        except FeatstoreError:
+            return super().fetch_all()  # Some of the rows may still be readable.
+        return [
+            Slice(origin, layout, 0, layout.frames, values=time_first(row, layout.time_axis))
+            for row in rows
+        ]
+
+    def matrix(self) -> Array | None:
+        layout = self.common_layout
+        if layout is None or layout.time_axis != 0 or not len(self):
+            return None
+        return self._read().astype(layout.dtype, copy=False)
+
+    def _read(self) -> Array:
+        """Reads the rows at once, together with any others that lie between them."""
+        first, last = int(self.numbers[0]), int(self.numbers[-1])
+        other_axes = (slice(0, size) for size in self.dense.shape[1:])
+        rows = self.dense.box((slice(first, last + 1), *other_axes))
+        return rows if is_run(self.numbers) else rows[self.numbers - first]
+
+
+def read_raw(
+    read: Callable[[int, int], bytes],
+    offset: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    box: Box,
+) -> Array:
+    """Reads a box from C-ordered values that start at `offset`, using little extra memory."""
+    if not shape:
+        return np.frombuffer(read(offset, dtype.itemsize), dtype).reshape(())
+    values = np.empty([part.stop - part.start for part in box], dtype)
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    step = max(PAGE_BYTES // max(row_bytes, 1), 1)
+    for at in range(0, len(values) if values.size else 0, step):
+        start, taken = offset + (box[0].start + at) * row_bytes, min(step, len(values) - at)
+        if row_bytes > PAGE_BYTES:
+            values[at] = read_raw(read, start, shape[1:], dtype, box[1:])
+        else:
+            rows = np.frombuffer(read(start, taken * row_bytes), dtype).reshape(-1, *shape[1:])
+            values[at : at + taken] = rows[(slice(None), *box[1:])]
+    return values
+
+
+def may_be_raw_floats(dtype: np.dtype[Any]) -> bool:
+    """Returns whether it may be bfloat16 or float8, of which NumPy and h5py save only the size."""
+    return dtype.kind == "V" and not dtype.names and dtype.itemsize in (1, 2)
+
+
+def raw_floats(origin: str, advice: str = _RAW_FLOATS_ADVICE) -> LeftOut:
+    return LeftOut(origin, RAW_FLOATS, advice=advice)
+
+
+def dense_value(dense: Dense, time_axis: int | None, rows: tuple[int, int] | None = None) -> Value:
+    """Returns the whole array, or a range of its rows, as one value."""
+    part = DensePart(dense, rows, time_axis or 0)
+    return Value(part, part.layout)
+
+
+def scan_dense(id: str, dense: Dense, choices: Choices, attrs: Attrs = None) -> Scan:
+    """Yields the array as one item or, with `--rows`, each of its rows."""
+    dense = dense.transposed() if choices.transpose else dense
+    if not (choices.rows and dense.shape):
+        yield array_group(id, dense.origin, dense_value(dense, choices.time_axis), attrs)
+    elif dense.shape[0]:
+        yield from scan_rows(numbered_ids(id), dense, choices.time_axis, attrs)
+    else:
+        yield LeftOut(dense.origin, "an array with no rows")
+    if dense.rest:
+        yield dense.rest
+
+
+def numbered_ids(id: str) -> Iterator[str]:
+    return map(f"{id}/".__add__, map(str, count()))
+
+
+def scan_rows(ids: Iterator[str], dense: Dense, time_axis: int | None, attrs: Attrs) -> Scan:
+    """Yields each row of the array as an item, in blocks. All rows have the same attributes."""
+    try:
+        encoded_attrs = encode_attrs(attrs)
+    except UsageError as error:
+        yield LeftOut(dense.origin, f"{dense.origin}: {error}", is_failure=True)
+        return
+    for start in range(0, dense.shape[0], dense.block_rows):
+        numbers = np.arange(start, min(start + dense.block_rows, dense.shape[0]))
+        columns = {PLAIN.name: RowColumn(dense, numbers, time_axis or 0)}
+        own_ids = list(islice(ids, len(numbers)))
+        yield from row_groups(dense.origin, numbers, own_ids, PLAIN_FIELDS, columns, encoded_attrs)
+
+
+def scan_single_array(file: SourceFile, context: Context, found: Dense | LeftOut) -> Scan:
+    """Scans a file that holds one array, which is named after the file."""
+    if isinstance(found, LeftOut):
+        yield found
+        return
+    context.choices.allow_only(
+        "NumPy and Kaldi files", "datasets", "id_from", "rows", "time_axis", "transpose"
+    )
+    yield from scan_dense(context.stem(file), found, context.choices)
+
+
+def scan_named_arrays(
+    file: SourceFile,
+    context: Context,
+    arrays: NamedArrays,
+    metadata: Mapping[str, Any] | None = None,
+    id_rule: str | None = None,
+) -> Scan:
+    """Scans a file that holds arrays by name: as separate items, or as one sample of them all.
+
+    `metadata` holds the file's own numbers and text. `id_rule` is the default for `--id-from`.
+    """
+    choices, stem = context.choices, context.stem(file)
+    allowed = ["datasets", "id_from", "rows", "time_axis", "transpose"]
+    if choices.samples == "/":
+        allowed.append("samples")
+    choices.allow_only("NumPy, Kaldi, safetensors and PyTorch files", *allowed)
+    chosen = ((name, found) for name, found in arrays if not name or choices.takes(name))
+    if choices.samples:
+        scan = _scan_as_sample(stem, str(file.location), chosen, metadata or {}, choices)
+    else:
+        id_rule = id_rule or ("path" if file.is_named else "stem/path")
+        scan = _scan_as_arrays(stem, id_rule, chosen, metadata, choices)
+    return explain_if_empty(scan, file, choices)
+
+
+def _scan_as_arrays(
+    stem: str, id_rule: str, arrays: NamedArrays, attrs: Attrs, choices: Choices
+) -> Scan:
+    for name, found in arrays:
+        if isinstance(found, LeftOut):
+            yield found
+        else:
+            yield from scan_dense(choices.id_of(stem, name or "", id_rule), found, choices, attrs)
+
+
+def _scan_as_sample(
+    id: str, origin: str, arrays: NamedArrays, metadata: Mapping[str, Any], choices: Choices
+) -> Scan:
+    values: dict[str, FieldValue] = {}
+    for name, found in arrays:
+        if isinstance(found, LeftOut):
+            yield found
+            if found.is_failure:
+                return
+        else:
+            dense = found.transposed() if choices.transpose else found
+            values[name or "value"] = dense_value(dense, 0) if dense.shape else dense.box(())
+    if not values:
+        return
+    attrs = {name: one for name, one in metadata.items() if name in values or not _is_scalar(one)}
+    for name in sorted(metadata.keys() - attrs.keys()):
+        value = metadata[name]
+        values[name] = value if isinstance(value, str) else np.array(value)
+    yield sample_group(id, origin, values, attrs)
+
+
+def _is_scalar(value: Any) -> bool:
+    """Returns whether a field of text or numbers can hold it."""
+    return isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63)

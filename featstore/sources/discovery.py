@@ -1,0 +1,172 @@
+"""Finds the files that a conversion's arguments name, and tells what each one is."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import takewhile
+from pathlib import PurePosixPath
+
+from featstore.errors import FeatstoreError, UsageError, WrongKindError
+from featstore.groups import LeftOut
+from featstore.sources import foreign
+from featstore.sources.context import (
+    LISTS,
+    ORIGINAL_KINDS,
+    OTHER,
+    PART,
+    UNCLEAR,
+    UNREADABLE,
+    SourceFile,
+)
+from featstore.sources.formats import FORMATS, guess_kind, source_kind, unclear_cause
+from featstore.sources.lhotse.shar import shar_name
+from featstore.sources.pointers import POINTER, pointer_cause
+from featstore.storage.access import backend_of, open_source, with_block_cache
+from featstore.storage.changes import FileVersion
+from featstore.storage.folders import matches, real_path
+from featstore.storage.location import Location
+from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
+from featstore.storage.source import Source
+
+# Stores keep a checksum of this text (see `fingerprint`), so it must never change.
+_NO_FORMAT = (
+    "this is none of the formats that featstore converts (HDF5, Kaldi ark or scp, npy, npz, llc, a "
+    "Lhotse manifest or a store), or it is empty or damaged."
+)
+
+
+def examine_sources(
+    sources: Iterable[Location], list_folder: Callable[[Location], Iterable[SourceFile] | None]
+) -> list[SourceFile]:
+    """Returns the files that some paths, URLs or globs name.
+
+    `list_folder` returns a folder's files, or None for a file. The caller supplies it because a
+    folder may be a store, whose index tells what it should hold.
+    """
+    found = [match for source in sources for match in matches(source)]
+    paths = [PurePosixPath(real_path(at) if backend_of(at).has_paths else str(at)) for at in found]
+    levels = zip(*(path.parent.parts for path in paths), strict=False)
+    shared_levels = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    files: list[SourceFile] = []
+    for location, path in zip(found, paths, strict=True):
+        own = list_folder(location)
+        if own is None:
+            own = [_examine(location, location.basename, is_named=True)]
+        files += (file._replace(source="/".join(path.parts[shared_levels:])) for file in own)
+    return list(_with_shar(files))
+
+
+def examine_folder(folder: Location, names: Iterable[str]) -> Iterator[SourceFile]:
+    """Yields the files that have these paths within a folder, in order."""
+    names = sorted(set(names) - {INDEX_NAME, SETTINGS_NAME})
+    datasets, refused = foreign.foreign_folders(folder, names), set()
+    for name in names:
+        file = _examine(folder.join(name), name, is_named=False)
+        if name in datasets and (file.is_newer_kind or not _is_certain(file.kind)):
+            # A foreign dataset is one failed item, however many pieces it has.
+            root, kind = datasets[name]
+            if file.is_clutter and root.key in refused:
+                continue
+            refused.add(root.key)
+            file = file._replace(refusal=_failure(root, foreign.cannot_read(root, kind)))
+        if name.endswith(f"/{INDEX_NAME}"):  # It starts almost as an archive does.
+            file = file._replace(refusal=LeftOut(str(file.location), "the index of a store"))
+        yield file
+
+
+def unreadable_file(location: Location, name: str, cause: str) -> SourceFile:
+    refusal = _failure(location, cause)
+    return SourceFile(location, name, UNREADABLE, 0, "", False, None, refusal, read_error=cause)
+
+
+def fingerprint(files: Sequence[SourceFile]) -> str:
+    """Returns a checksum of the files' names and versions, which a rerun compares.
+
+    It covers no full path, so the sources and the store may move. Every release must compute the
+    same value, or half-finished jobs would not resume.
+    """
+    checksum = hashlib.sha256()
+    used = [file for file in files if not file.is_clutter]
+    original = [file for file in used if not file.is_newer_kind]  # `References` has the others.
+    for file in original or used:  # in order, which decides the suffixes of repeated names
+        checksum.update(ascii((file.name, file.size, file.read_error or file.stamp)).encode())
+    return checksum.hexdigest()[:32]
+
+
+def refuse_overlap(folder: Location, dest: Location | None) -> None:
+    if dest is None:
+        return
+    inner, outer = real_path(dest), real_path(folder)
+    if f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/"):
+        raise UsageError(f"{dest} is inside the source {folder}. Choose a destination outside it.")
+
+
+def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:
+    """Treats the cuts of a Shar shard as a named manifest, through which its tar files are read."""
+    names = [shar_name(file.location) for file in files]
+    shards = [
+        name and (f.location.parent.key, name.shard) for f, name in zip(files, names, strict=True)
+    ]
+    with_cuts = {at for at, name in zip(shards, names, strict=True) if name and name.is_cuts}
+    with_tars = {at for at, name in zip(shards, names, strict=True) if name and name.is_tar}
+    for file, name, shard in zip(files, names, shards, strict=True):
+        if not (name and shard in with_cuts and shard in with_tars and file.version):
+            yield file
+        elif name.is_cuts:
+            yield file._replace(is_named=True)
+        else:
+            yield file._replace(kind=PART, refusal=None, size=0)  # It is counted when it is read.
+
+
+def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
+    try:
+        with closing(open_source(location)) as opened:
+            version, source = FileVersion.of(opened), with_block_cache(opened)
+            kind = source_kind(source) if is_named else guess_kind(source)
+            cause = _why_not_read(source, kind, is_named)
+    except FeatstoreError as error:
+        if is_named:
+            raise
+        return unreadable_file(location, name, str(error))
+    failure = _failure(location, cause) if cause else None
+    if kind == OTHER and is_named and not failure:
+        raise WrongKindError(
+            f"{location}: this is none of the formats that featstore converts "
+            f"({', '.join(sorted(row.kind for row in FORMATS))}), or it is empty or damaged."
+        )
+    if kind == OTHER and _kind_by_name(name) in ORIGINAL_KINDS:
+        cause = f"{location}: {_NO_FORMAT}"
+        if _kind_by_name(name) == "archive":
+            cause = f"{location}: it is empty, or its header is damaged. Run `featstore recover`."
+        file = unreadable_file(location, name, cause)
+        return file._replace(refusal=failure or file.refusal)
+    return SourceFile(location, name, kind, source.size, source.stamp, is_named, version, failure)
+
+
+def _why_not_read(source: Source, kind: str, is_named: bool) -> str | None:
+    """Returns why a file that holds data, or stands for data, yields no arrays."""
+    location = source.location
+    if _is_certain(kind):
+        return None
+    if kind == POINTER:
+        return pointer_cause(source)
+    if kind == UNCLEAR:
+        return unclear_cause(location)
+    found, promised = foreign.kind_by_content(source), _kind_by_name(location.basename)
+    if kind == OTHER and promised in ORIGINAL_KINDS:
+        return found and foreign.cannot_read(location, found)
+    if kind == OTHER or (kind in LISTS and not is_named):
+        found = found or foreign.kind_by_name(location.basename) or (promised and foreign.MISNAMED)
+    return found and foreign.cannot_read(location, found)
+
+
+def _is_certain(kind: str) -> bool:
+    return any(row.kind == kind and row.is_certain for row in FORMATS)
+
+
+def _kind_by_name(name: str) -> str | None:
+    return next((row.kind for row in FORMATS if name.lower().endswith(row.suffixes)), None)
+
+
+def _failure(location: Location, cause: str) -> LeftOut:
+    return LeftOut(str(location), cause, is_failure=True)

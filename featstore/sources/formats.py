@@ -1,0 +1,235 @@
+"""The table of source formats: how to recognise each by its content, and how to scan it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+from featstore.errors import CorruptError, FeatstoreError, MissingExtraError, UsageError
+from featstore.format.blocks import BARE_MAGIC, resembles_header
+from featstore.groups import Group, LeftOut, Scan
+from featstore.once import cached_property
+from featstore.sources import foreign, npy, pytorch, safetensors, tables
+from featstore.sources.choices import Choices
+from featstore.sources.context import (
+    LISTS,
+    OTHER,
+    PART,
+    UNCLEAR,
+    Context,
+    ScanFile,
+    SourceFile,
+    array_files,
+)
+from featstore.sources.hdf5.signature import is_hdf5
+from featstore.sources.kaldi import ark, scp_arrays
+from featstore.sources.kaldi.scp import read_scp
+from featstore.sources.lhotse.manifests import Manifest
+from featstore.sources.pointers import POINTER, pointer_cause
+from featstore.sources.references import References
+from featstore.sources.text import encoding_of, open_bytes, read_lines
+from featstore.sources.values import join_neighbours, with_prefix, with_versions
+from featstore.storage.access import with_block_cache
+from featstore.storage.changes import blaming_changes
+from featstore.storage.location import Location
+from featstore.storage.source import Source
+
+_HEAD_BYTES, _TEXT_BYTES = 512, 4096
+_TEXT_PATTERNS = {
+    "manifest": r'\{\s*"|\[\s*[{\]]|(?:(?:#.*|---)\n\s*)*-\s+[{\w"\'].*:',
+    # A binary object, a text matrix or vector, or a line of integers.
+    "ark": r"[^\s\0]+(?: \0B|[ \t]+\[|[ \t]+[-\d][-\d \t]*$)",
+    "scp": r"[^\s\0]+[ \t\xa0]+[^\s\0][^\0]*\Z",
+}
+_LIST_SUFFIXES = {".scp": "scp"} | dict.fromkeys((".json", ".jsonl", ".yaml", ".yml"), "manifest")
+_NESTED_NUMBERS = re.compile(r"\S+\s[-+.e\d\s]*;[-+.e\d\s;]*")  # Kaldi's pairs, in text
+# What follows the id in an scp file, but not the first word in prose: a URL, a pipe or a path.
+_SCP_TARGET = re.compile(
+    r"""[\w+.:-]+://\S*[^\s.,;)>"']
+    | .*\|
+    | (?!.*://) (?: [^\s/]*/\S+ | .*\.\w+ ) (?::\S+)? (?:\[[\d:,]*\])?""",
+    re.VERBOSE,
+)
+# First words that are not ids: labels, bullets, headings and the names of settings.
+_NOT_AN_ID = re.compile(r"\W+|[#;<\[].*|.*[:=]|\d+[.)]")
+
+
+class FileStart:
+    """The start of a file, from which its format is recognised."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = with_block_cache(source)
+        self.head = self.source.read(0, _HEAD_BYTES)
+
+    @cached_property
+    def text_kind(self) -> str | None:
+        """Which of the formats that begin with text it resembles, after undoing any gzip."""
+        sample = b"\0"
+        with suppress(CorruptError), open_bytes(self.source) as stream:
+            sample = stream.read1(_TEXT_BYTES)
+        text = re.sub("\r\n?", "\n", sample.decode(encoding_of(sample), "replace")).lstrip()
+        # Malformed text can pass for another format, so a telling name leads to a better error.
+        suffix = _suffix(self.source.location)
+        if "\0" not in text and suffix in _LIST_SUFFIXES:
+            return _LIST_SUFFIXES[suffix]
+        for kind, pattern in _TEXT_PATTERNS.items():
+            if re.match(pattern, text, re.MULTILINE):
+                return kind
+        return "ark" if suffix == ".ark" and "\0" not in text else None
+
+
+class Format(NamedTuple):
+    """A row of `FORMATS`."""
+
+    kind: str  # as `featstore info` shows it
+    suffixes: tuple[str, ...]  # A file with such a name and other content is reported as damaged.
+    recognises: Callable[[FileStart], bool]
+    scan: ScanFile | None  # None if it takes a higher layer, so that the caller must supply it
+    is_certain: bool = True  # False if other files can begin in the same way by chance
+
+
+def starts_with(*magics: bytes) -> Callable[[FileStart], bool]:
+    return lambda start: start.head.startswith(magics)
+
+
+def _is_text_of(kind: str) -> Callable[[FileStart], bool]:
+    return lambda start: start.text_kind == kind
+
+
+def _scan_hdf5(file: SourceFile, context: Context) -> Scan:
+    from featstore.sources.hdf5 import datasets, grouped  # They import h5py, which is slow.
+
+    scan = grouped.scan_groups if context.choices.samples else datasets.scan_datasets
+    return datasets.remembering_links(scan(file, context), context.references)
+
+
+# The first row that recognises a file decides, so those with weak signatures come last.
+FORMATS = [
+    Format("pt", (".pt", ".pth"), lambda start: foreign.is_pytorch(start.head), pytorch.scan),
+    Format(
+        "safetensors",
+        (".safetensors",),
+        lambda start: foreign.is_safetensors(start.head),
+        safetensors.scan,
+    ),
+    Format(
+        "arrow",
+        (".arrow", ".feather"),
+        lambda start: foreign.is_arrow(start.head),
+        tables.scan_table,
+    ),
+    Format("archive", (".lca",), lambda start: resembles_header(start.source.start), None),
+    Format("npy", (".npy",), starts_with(npy.NPY_MAGIC), tables.scan_npy),
+    Format("npz", (".npz",), starts_with(b"PK\3\4", b"PK\5\6"), npy.scan_npz),
+    Format("parquet", (".parquet",), starts_with(b"PAR1"), tables.scan_table),
+    Format("lilcom", (".llc",), starts_with(BARE_MAGIC), npy.scan_llc, is_certain=False),
+    Format("kaldi object", (), starts_with(ark.BINARY), ark.scan_object, is_certain=False),
+    Format("hdf5", (".h5", ".hdf5"), lambda start: is_hdf5(start.source), _scan_hdf5),
+    Format("manifest", (), _is_text_of("manifest"), None, is_certain=False),
+    Format("ark", (".ark",), _is_text_of("ark"), ark.scan_ark, is_certain=False),
+    Format("scp", (), _is_text_of("scp"), scp_arrays.scan_scp, is_certain=False),
+]
+
+
+def scan_files(
+    files: Sequence[SourceFile],
+    choices: Choices | None = None,
+    references: References | None = None,
+    *,
+    scanners: Mapping[str, ScanFile] | None = None,
+    trust_pt: bool = False,
+    store_attrs: dict[str, Any] | None = None,
+) -> Scan:
+    """Yields the items in source files, and accounts for everything else that the files hold.
+
+    `scanners` supplies the scan functions that the table lacks, by kind. `store_attrs` receives the
+    attributes that the files give to a store as a whole. If a file cannot be scanned to its end,
+    the rest of it is one failure, and the scan goes on with the next file.
+    """
+    choices = choices or Choices()
+    is_prefixed = choices.id_from == "source/path"
+    context = Context(
+        files,
+        replace(choices, id_from=None) if is_prefixed else choices,
+        references or References(),
+        trust_pt,
+        {} if store_attrs is None else store_attrs,
+    )
+    scanners = {row.kind: row.scan for row in FORMATS if row.scan} | dict(scanners or {})
+    # Parquet files come last, when it is known which of them gave ids to a matrix.
+    for file in sorted(files, key=lambda file: file.kind == "parquet"):
+        try:
+            with blaming_changes([file.version] if file.version else []):
+                scan = _scan_file(file, context, scanners.get(file.kind))
+                yield from with_prefix(scan, f"{file.source}/") if is_prefixed else scan
+        except (UsageError, MissingExtraError):
+            raise
+        except FeatstoreError as error:
+            yield LeftOut(str(file.location), str(error), is_failure=True)
+
+
+def _scan_file(file: SourceFile, context: Context, scan: ScanFile | None) -> Scan:
+    path = str(file.location)
+    if file.refusal:
+        yield file.refusal
+        return
+    assert file.version
+    if file.is_newer_kind and (others := context.shared(array_files)):
+        if file.stem in others:
+            yield LeftOut(path, f"{others[file.stem]} has the same name")
+            return
+        # The fingerprint of the files leaves it out, so a rerun must compare it separately.
+        context.references.remember(file.location.path, file.version)
+    if file.kind in LISTS and not file.is_named:
+        yield LeftOut(path, "text in a folder; name an scp or a manifest to convert it")
+    elif scan and file.kind == "archive":
+        yield from scan(file, context)  # An archive may grow, so its scan decides on versions.
+    elif scan:
+        for found in with_versions(join_neighbours(scan(file, context)), file.version):
+            yield replace(found, path=path) if isinstance(found, Group) else found
+    elif file.kind != PART:
+        yield LeftOut(path, "a file of no kind that holds arrays")
+
+
+def guess_kind(source: Source) -> str:
+    """Returns the kind of the first format that recognises the file, `POINTER` or `OTHER`."""
+    start = FileStart(source)
+    if pointer_cause(start.source):
+        return POINTER
+    return next((row.kind for row in FORMATS if row.recognises(start)), OTHER)
+
+
+def source_kind(source: Source) -> str:
+    """Like `guess_kind`, but safe to act on: only a file that is clearly a list may name URLs."""
+    kind, location = guess_kind(source), source.location
+    if kind not in LISTS or _suffix(location) in _LIST_SUFFIXES:
+        return kind
+    try:
+        if any(_NESTED_NUMBERS.fullmatch(line) for _, line in islice(read_lines(location), 1)):
+            return "ark"
+        has_urls = any("://" in line.replace("\\/", "/") for _, line in read_lines(location))
+        return UNCLEAR if has_urls and not _is_all_list(location, kind) else kind
+    except CorruptError:
+        return UNCLEAR
+
+
+def unclear_cause(location: Location) -> str:
+    return (
+        f"{location}: this text has URLs, but not all its lines are those of an scp file or a "
+        "manifest, so none was fetched. If it is one, end its name with .scp or .jsonl."
+    )
+
+
+def _is_all_list(location: Location, kind: str) -> bool:
+    if kind == "manifest":
+        return sum(1 for _ in Manifest(location).entries()) > 0
+    return all(
+        _SCP_TARGET.fullmatch(line.text) and not _NOT_AN_ID.fullmatch(line.id)
+        for line in read_scp(location)
+    )
+
+
+def _suffix(location: Location) -> str:
+    return "." + location.basename.removesuffix(".gz").rpartition(".")[2].lower()

@@ -1,0 +1,322 @@
+"""Scans the datasets of any HDF5 file as plain arrays, whole or cut as the choices say."""
+
+import posixpath
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.columns import slice_of_array
+from featstore.errors import FeatstoreError, UsageError, quoted
+from featstore.format.layout import Array
+from featstore.groups import Group, LeftOut, Scan
+from featstore.runs import PAGE_IDS
+from featstore.sources.choices import Choices
+from featstore.sources.context import Context, SourceFile, explain_if_empty
+from featstore.sources.dense import (
+    RAW_FLOATS,
+    Dense,
+    dense_value,
+    numbered_ids,
+    raw_floats,
+    scan_rows,
+)
+from featstore.sources.handles import borrow_hdf5
+from featstore.sources.hdf5.elsewhere import other_files
+from featstore.sources.hdf5.reader import TIME_AXIS_ATTR, Hdf5File, hdf5_call, mend_vlen
+from featstore.sources.hdf5.signature import end_of_hdf5
+from featstore.sources.hdf5.walk import (
+    FILE_ATTRS,
+    GROUP_ATTRS,
+    Node,
+    find_dataset,
+    read_attrs,
+    walk_datasets,
+)
+from featstore.sources.leftovers import leftover
+from featstore.sources.references import References
+from featstore.sources.values import Value, array_group, with_versions
+from featstore.storage.access import open_source
+from featstore.storage.changes import FileVersion
+from featstore.storage.location import Location
+
+_HIDDEN_ATTR = "the value that its group or file has, since the dataset has one of its own"
+
+
+def scan_datasets(file: SourceFile, context: Context) -> Scan:
+    scan = scan_hdf5(file.location, context.stem(file), context.choices)
+    return explain_if_empty(scan, file, context.choices)
+
+
+def scan_hdf5(location: Location, stem: str, choices: Choices) -> Scan:
+    """Yields a file's datasets. A group's versions are those of the other files that it needs."""
+    if choices.columns:
+        raise UsageError("--columns is for tables. In HDF5, choose with --datasets.")
+    inherited = {"stem": FILE_ATTRS, "group": GROUP_ATTRS}.get(choices.id_from or "")
+    with closing(Hdf5File(open_source(location), roomy=True)) as file:
+        scanner = DatasetScanner(file, choices)
+        for node in walk_datasets(file):
+            if isinstance(node, LeftOut):
+                if node.reason != inherited:
+                    yield node
+            elif choices.takes(node.path) and not scanner.is_table(node):
+                yield from scanner.scan(node, choices.id_of(stem, node.path, "path"))
+        yield from trailing_bytes(file)
+
+
+def scan_dataset(id: str, origin: str, location: Location, path: str, choices: Choices) -> Scan:
+    """Scans one dataset, which the line of an `.scp` file at `origin` names."""
+    with borrow_hdf5(location) as file:
+        node = find_dataset(file, path)
+        if node is None or node.kind not in ("dense", "lilcom"):
+            raise UsageError(f"{location}: it has no numeric dataset {quoted(path)}.")
+        return iter(list(DatasetScanner(file, choices, origin).scan(node, id)))
+
+
+def remembering_links(scan: Scan, references: References) -> Scan:
+    """Adds the other files that datasets lie in to those that a rerun compares."""
+    for found in scan:
+        if isinstance(found, Group):
+            for version in found.versions:
+                references.remember(version.location.path, version)
+        yield found
+
+
+def trailing_bytes(file: Hdf5File) -> Iterator[LeftOut]:
+    source = file.source
+    end = end_of_hdf5(source)
+    if rest := leftover(str(source.location), source.read, end, source.size, "HDF5"):
+        yield rest
+
+
+class DatasetScanner:
+    """Turns the datasets of one open file into groups."""
+
+    def __init__(self, file: Hdf5File, choices: Choices, listed_at: str | None = None) -> None:
+        """`listed_at` is the line of an `.scp` file, if the dataset is reached through one."""
+        self._file, self._choices, self._location = file, choices, file.source.location
+        self._listed_at = listed_at
+        self._tables = [name.lstrip("/") for name in (choices.names, choices.ranges) if name]
+        self._versions: dict[str, FileVersion] = {}
+
+    def is_table(self, node: Node) -> bool:
+        """Returns whether the dataset holds the names or the ranges of another's parts."""
+        return any(f"/{node.path}".endswith(f"/{name}") for name in self._tables)
+
+    def scan(self, node: Node, id: str) -> Scan:
+        if node.kind == RAW_FLOATS:
+            yield raw_floats(node.place)
+        elif node.kind not in ("dense", "vlen", "lilcom"):
+            yield LeftOut(node.place, node.kind)
+        else:
+            is_empty = True
+            for found in with_versions(self._scan_arrays(node, id), *self.other_files(node)):
+                is_empty = False
+                yield found
+            if is_empty:
+                yield LeftOut(node.place, "a dataset with no rows")
+
+    def whole(self, node: Node, attrs: dict[str, Any]) -> Value:
+        """Returns a dataset as one value. A time axis that `export` recorded leaves `attrs`."""
+        choices, key = self._choices, None if self._listed_at else node.path
+        if node.kind == "lilcom":
+            choices.warn_of_lilcom()
+            fetch = partial(_fetch_lilcom, node.place, self._location, node.path)
+            return Value(fetch, None, key, choices.time_axis)
+        time_axis = choices.time_axis
+        if isinstance(attrs.get(TIME_AXIS_ATTR), int) and not choices.transpose:
+            recorded = attrs.pop(TIME_AXIS_ATTR)
+            time_axis = recorded if time_axis is None else time_axis
+        return dense_value(self._dense(node), time_axis)._replace(key=key)
+
+    def other_files(self, dataset: Node) -> list[FileVersion]:
+        """Returns the other files that a dataset or its tables lie in, but for missing ones."""
+        tables = (self._table_if_any(dataset, name) for name in self._tables)
+        found = {}
+        for node in [dataset, *filter(None, tables)]:
+            # Reading the dataset reports a missing file.
+            with suppress(FeatstoreError), hdf5_call(node.place):
+                home = self._file.number
+                for path in other_files(node.place, self._location, node.path, home, node.handle):
+                    if path not in self._versions:
+                        self._versions[path] = FileVersion.now(Location(path))
+                    found[path] = self._versions[path]
+        return list(found.values())
+
+    def _scan_arrays(self, node: Node, id: str) -> Scan:
+        choices = self._choices
+        attrs, left_out = self.attrs(node)
+        yield from left_out
+        if node.kind == "vlen":
+            yield from self._elements(node, id, attrs)
+        elif node.kind == "dense" and node.shape and (choices.rows or choices.ranges):
+            yield from self._parts(node, id, attrs)
+        elif choices.names:
+            raise UsageError("--names needs --rows, --lengths, --bounds or --ends.")
+        else:
+            value = self.whole(node, attrs)
+            yield array_group(id, self._listed_at or node.place, value, attrs)
+
+    def attrs(self, node: Node) -> tuple[dict[str, Any], list[LeftOut]]:
+        """Returns a dataset's attributes, with those of the group or file that gives its id."""
+        attrs, left_out = read_attrs(node.place, node.handle)
+        owner = {"group": posixpath.dirname(node.path), "stem": ""}.get(self._choices.id_from or "")
+        if owner is not None:
+            with hdf5_call(node.place):
+                group = self._file.open(f"/{owner}".encode(errors="surrogateescape"))
+            inherited, more = read_attrs(node.place, group)
+            more += [
+                LeftOut(f"{node.place}, attribute {quoted(name)}", _HIDDEN_ATTR)
+                for name in inherited.keys() & attrs
+                if repr(inherited[name]) != repr(attrs[name])
+            ]
+            return inherited | attrs, left_out + more
+        return attrs, left_out
+
+    def _dense(self, node: Node) -> Dense:
+        read = partial(_read_box, node.place, self._location, node.path)
+        dense = Dense(node.place, node.shape, node.dtype, read)
+        return dense.transposed() if self._choices.transpose else dense
+
+    def _elements(self, node: Node, id: str, attrs: dict[str, Any]) -> Scan:
+        ids = self._ids(node, id, node.size) if node.shape else iter([id])
+        for index, name in zip(np.ndindex(node.shape), ids, strict=False):
+            place = f"{node.place}, element {','.join(map(str, index))}"
+            fetch = partial(_fetch_element, place, self._location, node.path, index, node.dtype)
+            yield array_group(name, place, Value(fetch), attrs)
+
+    def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> Scan:
+        dense, choices = self._dense(node), self._choices
+        if not choices.ranges:
+            ids = self._ids(node, id, dense.shape[0])
+            yield from scan_rows(ids, dense, choices.time_axis, attrs)
+            return
+        table = self._table(node, choices.ranges)
+        values = self._file.read(table.place, table.path, ())
+        values = values.T if choices.transpose else values
+        ranges = row_ranges(node.place, values, dense.shape[0], choices)
+        for (start, stop), name in zip(ranges, self._ids(node, id, len(ranges)), strict=False):
+            value = dense_value(dense, choices.time_axis, (int(start), int(stop)))
+            yield array_group(name, f"{node.place}, row {start}", value, attrs)
+
+    def _ids(self, node: Node, id: str, total: int) -> Iterator[str]:
+        if not self._choices.names:
+            yield from numbered_ids(id)
+            return
+        table = self._table(node, self._choices.names)
+        if (
+            table.size != total
+            or not table.shape
+            or (table.kind != "text" and table.dtype.kind not in "iu")
+        ):
+            raise UsageError(
+                f"{node.place}: it has {total:,} parts, but {table.path} is not {total:,} names: "
+                f"it is {table.dtype} of shape {table.shape}. Choose datasets with --datasets."
+            )
+        # Several datasets may share the names, unless the user chose this one alone.
+        patterns = self._choices.datasets
+        is_alone = len(patterns) == 1 and not set("*?[") & set(patterns[0])
+        suffix = ""
+        if not is_alone and self._has_sibling(node):
+            suffix = f"/{posixpath.basename(node.path)}"
+        for start in range(0, table.shape[0], PAGE_IDS):
+            names = self._file.read(table.place, table.path, (slice(start, start + PAGE_IDS),))
+            for name in names.reshape(-1).tolist():
+                text = name.decode(errors="surrogateescape") if isinstance(name, bytes) else name
+                yield f"{text}{suffix}"
+
+    def _has_sibling(self, node: Node) -> bool:
+        folder = posixpath.dirname(node.path)
+        with hdf5_call(node.place):
+            group = self._file.open(f"/{folder}".encode(errors="surrogateescape"))
+            paths = [posixpath.join(folder, n.decode(errors="surrogateescape")) for n in group]
+        others = (find_dataset(self._file, p) for p in paths if self._choices.takes(p))
+        return any(
+            other
+            and other.path != node.path
+            and other.kind in ("dense", "vlen")
+            and not self.is_table(other)
+            for other in others
+        )
+
+    def _table(self, node: Node, name: str) -> Node:
+        if table := self._table_if_any(node, name):
+            return table
+        raise UsageError(f"{node.place}: there is no dataset {quoted(name)} beside or above it.")
+
+    def _table_if_any(self, node: Node, name: str) -> Node | None:
+        """Looks beside the dataset, then in each group above it."""
+        folder = node.path
+        while folder:
+            folder = posixpath.dirname(folder)
+            if table := find_dataset(self._file, posixpath.join(folder, name)):
+                return table
+        return None
+
+
+def row_ranges(origin: str, table: Array, total: int, choices: Choices) -> Array:
+    """Returns each part's start and stop row, from a table of lengths, of pairs or of ends.
+
+    The parts must cover all `total` rows of the matrix.
+    """
+    if table.dtype.kind not in "iuf" or (table != np.floor(table)).any():
+        raise UsageError(f"{origin}: {choices.ranges} does not hold whole numbers.")
+    table = table.astype(np.int64)
+    if choices.lengths and table.ndim == 2 and choices.length_column is not None:
+        if not 0 <= choices.length_column < table.shape[1]:
+            raise UsageError(f"{origin}: {choices.lengths} has only {table.shape[1]} columns.")
+        table = table[:, choices.length_column]
+    if not choices.bounds and table.ndim == 2 and 1 in table.shape:
+        table = table.reshape(-1)
+    if (table.ndim, table.shape[1:]) != ((2, (2,)) if choices.bounds else (1, ())):
+        advice = " Choose one with --length-column." if choices.lengths else ""
+        columns = "two columns" if choices.bounds else "one column"
+        raise UsageError(
+            f"{origin}: {choices.ranges} has shape {table.shape}, not {columns}.{advice}"
+        )
+
+    if choices.bounds:
+        starts, stops = table[:, 0], table[:, 1] + choices.inclusive_ends
+    else:
+        stops = np.cumsum(table) if choices.lengths else table + choices.inclusive_ends
+        starts = np.concatenate([[0], stops])[:-1]
+    order = np.argsort(starts, kind="stable")
+    reach = np.maximum.accumulate(np.concatenate([[0], stops[order]]))
+    has_gaps = (starts[order] > reach[:-1]).any()
+    if reach[-1] != total or (starts < 0).any() or (stops < starts).any() or has_gaps:
+        cause = (
+            f"{origin}: the ranges in {choices.ranges} do not cover its {total:,} rows: they reach "
+            f"row {reach[-1]:,}, or have gaps."
+        )
+        if not choices.lengths and reach[-1] == total - 1:
+            cause += " Its ends look inclusive: add --inclusive-ends."
+        raise UsageError(cause)
+    return np.stack([starts, stops], axis=1)
+
+
+def _read_box(place: str, location: Location, path: str, box: tuple[slice, ...]) -> Array:
+    with borrow_hdf5(location) as file:
+        return file.read(place, path, box)
+
+
+def _fetch_lilcom(
+    place: str, location: Location, path: str, start: int | None, stop: int | None
+) -> Slice:
+    with borrow_hdf5(location) as file:
+        return file.fetch(place, path, start, stop)
+
+
+def _fetch_element(
+    place: str,
+    location: Location,
+    path: str,
+    index: tuple[int, ...],
+    element: np.dtype[Any],
+    start: int | None,
+    stop: int | None,
+) -> Slice:
+    with borrow_hdf5(location) as file:
+        return slice_of_array(place, mend_vlen(file.read(place, path, index), element), start, stop)

@@ -1,0 +1,225 @@
+"""Makes a sample of each HDF5 group that `--samples` matches, and keeps what lies around them."""
+
+import fnmatch
+import json
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from featstore.errors import FeatstoreError, quoted
+from featstore.format.fields import IDS, LENGTHS_SUFFIX, FieldKind
+from featstore.groups import LeftOut, Scan
+from featstore.sources.choices import Choices
+from featstore.sources.context import Context, SourceFile
+from featstore.sources.hdf5.datasets import DatasetScanner, trailing_bytes
+from featstore.sources.hdf5.reader import Hdf5File, hdf5_call
+from featstore.sources.hdf5.walk import GROUP, Node, plain_value, read_attrs, walk_all
+from featstore.sources.values import FieldValue, kind_of_value, sample_group
+from featstore.storage.access import open_source
+from featstore.storage.changes import FileVersion
+from featstore.storage.location import Location
+
+LAYOUT_ATTR = "hdf5"  # of a store, and of a sample whose datasets have attributes
+_KEPT_VALUES, _KEPT_BYTES = 2**18, 2**23  # of one dataset outside the samples, and of all
+
+
+class _Hdf5Group(NamedTuple):
+    node: Node
+    members: list[Node | LeftOut]
+
+    def name_of(self, member: Node) -> str:
+        return member.path[len(self.node.path) :].lstrip("/")
+
+
+def scan_groups(file: SourceFile, context: Context) -> Scan:
+    return context.shared(_GroupedFiles).scan(file.location, context.stem(file))
+
+
+class _GroupedFiles:
+    """Scans HDF5 files as samples.
+
+    It first looks at all of them, because an attribute becomes a field only if every group has it.
+    """
+
+    def __init__(self, context: Context) -> None:
+        choices = self._choices = context.choices
+        self._room = _KEPT_BYTES
+        self._kept: dict[str, dict[str, Any]] = {"attrs": {}, "datasets": {}}
+        common: set[tuple[str, FieldKind]] | None = None
+        for location in (file.location for file in context.files if file.kind == "hdf5"):
+            # Scanning the file will report what is wrong with it.
+            with suppress(FeatstoreError), closing(_opened(location)) as file:
+                for group in _grouped(file, choices):
+                    if isinstance(group, _Hdf5Group):
+                        own = {(n, kind_of_value(v)) for n, v in _attribute_values(group).items()}
+                        common = own if common is None else common & own
+        self._attribute_fields = sorted(name for name, _ in common or ())
+        layout = {"samples": choices.samples, "attribute_fields": self._attribute_fields}
+        context.store_attrs[LAYOUT_ATTR] = layout | self._kept  # The scans fill these two dicts.
+
+    def scan(self, location: Location, stem: str) -> Scan:
+        choices, has_any = self._choices, False
+        choices.allow_only("--samples", "samples", "datasets", "id_from", "transpose")
+        with closing(_opened(location)) as file:
+            scanner = DatasetScanner(file, choices)
+            for found in _grouped(file, choices):
+                if isinstance(found, _Hdf5Group):
+                    has_any = True
+                    yield from self._sample(file, scanner, found, stem)
+                elif isinstance(found, LeftOut):
+                    yield found
+                else:
+                    yield from self._keep(file, found, stem)
+            yield from trailing_bytes(file)
+        if not has_any:
+            cause = f"{location}: no group matches --samples {choices.samples}. See --dry-run."
+            yield LeftOut(str(location), cause, is_failure=True)
+
+    def _sample(
+        self, file: Hdf5File, scanner: DatasetScanner, group: _Hdf5Group, stem: str
+    ) -> Scan:
+        id = self._choices.id_of(stem, group.node.path, "path")
+        values: dict[str, FieldValue] = {}
+        versions: dict[FileVersion, None] = {}
+        inner: dict[str, Any] = {}
+        attrs, left_out = read_attrs(group.node.place, group.node.handle)
+        for member in group.members:
+            if isinstance(member, LeftOut):
+                left_out.append(member)
+                continue
+            name = group.name_of(member)
+            if member.kind != GROUP and not self._choices.takes(name):
+                continue
+            try:
+                own, more = read_attrs(member.place, member.handle)
+                if member.kind in ("dense", "text") and not member.shape:
+                    values[name] = _as_value(file.read(member.place, member.path, ())[()])
+                elif member.kind in ("dense", "lilcom"):
+                    own = scanner.attrs(member)[0]
+                    values[name] = scanner.whole(member, own)
+                    versions |= dict.fromkeys(scanner.other_files(member))
+                elif member.kind != GROUP:
+                    own, more = {}, [LeftOut(member.place, f"{member.kind}, which no field holds")]
+            except FeatstoreError as error:
+                own, more = {}, [LeftOut(member.place, str(error), is_failure=True)]
+            is_bare_group = member.kind == GROUP and not len(h5py.Group(member.handle))
+            if own or is_bare_group:
+                inner[name] = own
+            left_out += more
+        yield from left_out
+        if any(one.is_failure for one in left_out):
+            return
+        own_values = _attribute_values(group)
+        for name in self._attribute_fields:
+            values[name] = own_values[name]
+            attrs.pop(name, None)
+        if not values:
+            yield LeftOut(group.node.place, "a group with nothing that a field holds")
+            return
+        if inner:
+            attrs[LAYOUT_ATTR] = inner
+        yield sample_group(id, group.node.place, values, attrs, tuple(versions))
+
+    def _keep(self, file: Hdf5File, node: Node, stem: str) -> Iterator[LeftOut]:
+        """Keeps something that lies outside the samples in the store's attributes, if small."""
+        path = (
+            f"{stem}/{node.path}".rstrip("/") if self._choices.id_from == "stem/path" else node.path
+        )
+        attrs, left_out = read_attrs(node.place, node.handle)
+        yield from left_out
+        kept: dict[str, Any] = {"attrs": attrs} if attrs else {}
+        if node.kind not in (GROUP, "dense", "text") or node.dtype.kind == "c":
+            yield LeftOut(node.place, f"{node.kind}, outside the samples")
+            return
+        if node.kind != GROUP and node.size <= _KEPT_VALUES:
+            dtype = "text" if node.dtype.kind == "O" else node.dtype.str
+            values = _as_json(file.read(node.place, node.path, ()))
+            kept["datasets"] = {"dtype": dtype, "shape": list(node.shape), **values}
+        size = len(json.dumps(kept))
+        if size > self._room or (node.kind != GROUP and "datasets" not in kept):
+            cause = (
+                f"{node.place}: it lies outside the samples, and is too large to keep in the "
+                f"store's attributes. Convert it alone, with --datasets {node.path}."
+            )
+            yield LeftOut(node.place, cause, is_failure=True)
+            return
+        for part, value in kept.items():
+            if (known := self._kept[part].setdefault(path, value)) is value:
+                self._room -= size
+            elif json.dumps(known) != json.dumps(value):
+                yield LeftOut(
+                    node.place,
+                    f"{part} that differ from an earlier file's at {quoted(path)}",
+                    advice="--id-from stem/path keeps both",
+                )
+
+
+def _as_json(values: Any) -> dict[str, Any]:
+    array = np.asarray(values)
+    texts = (
+        [one for one in array.flat if isinstance(one, bytes)] if array.dtype.kind in "SO" else []
+    )
+    try:
+        b" ".join(texts).decode()
+    except UnicodeDecodeError:
+        return {"values": [one.decode("latin-1") for one in texts], "encoding": "latin-1"}
+    return {"values": plain_value(values)}
+
+
+def _opened(location: Location) -> Hdf5File:
+    return Hdf5File(open_source(location), roomy=True)
+
+
+def _grouped(file: Hdf5File, choices: Choices) -> Iterator[_Hdf5Group | Node | LeftOut]:
+    """Yields each matching group with all that is in it, and everything outside such groups."""
+    patterns = [part for part in (choices.samples or "").split("/") if part]
+    group: _Hdf5Group | None = None
+    for found in walk_all(file):
+        path = found.path
+        if group and (not group.node.path or path.startswith(f"{group.node.path}/")):
+            group.members.append(found if isinstance(found, Node) else found.note)
+            continue
+        if group:
+            yield group
+        group, parts = None, path.split("/") if path else []
+        if not isinstance(found, Node):
+            yield found.note
+        elif (
+            found.kind == GROUP
+            and len(parts) == len(patterns)
+            and all(map(fnmatch.fnmatchcase, parts, patterns))
+        ):
+            group = _Hdf5Group(found, [])
+        else:
+            yield found
+    if group:
+        yield group
+
+
+def _attribute_values(group: _Hdf5Group) -> dict[str, FieldValue]:
+    """Returns the attributes of a group that could become fields."""
+    taken = {IDS} | {group.name_of(one) for one in group.members if isinstance(one, Node)}
+    values = {}
+    with hdf5_call(group.node.place):
+        stored = h5py.Group(group.node.handle).attrs
+        for name in stored:
+            if isinstance(name, str) and not {name, name.removesuffix(LENGTHS_SUFFIX)} & taken:
+                with suppress(TypeError, OSError):
+                    values[name] = _as_value(stored[name])
+    return values
+
+
+def _as_value(value: Any) -> FieldValue:
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return bytes(value)
+    if (array := np.asarray(value)).dtype.kind not in "biufc":
+        raise TypeError
+    return array.astype(array.dtype.newbyteorder("="))

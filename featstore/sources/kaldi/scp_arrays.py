@@ -1,0 +1,130 @@
+"""The arrays that an `.scp` file lists: in arks, in HDF5 files, or each in a file of its own."""
+
+import re
+from contextlib import suppress
+from itertools import islice
+
+from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, quoted, without_place
+from featstore.format.blocks import BARE_MAGIC, resembles_header
+from featstore.groups import LeftOut, Scan
+from featstore.sources import foreign, npy
+from featstore.sources.choices import Choices
+from featstore.sources.context import Context, SourceFile, explain_if_empty
+from featstore.sources.dense import Dense, scan_dense
+from featstore.sources.handles import ask_once, borrow_plain
+from featstore.sources.hdf5.signature import is_hdf5
+from featstore.sources.kaldi import ark
+from featstore.sources.kaldi.scp import ScpLine, read_scp
+from featstore.sources.pointers import refuse_pointer
+from featstore.sources.references import References, missing
+from featstore.sources.values import with_versions
+from featstore.storage.changes import FileVersion, blaming_changes
+from featstore.storage.folders import exists
+from featstore.storage.location import Location
+from featstore.storage.source import Source
+
+_MAGICS = {BARE_MAGIC: "lilcom", npy.NPY_MAGIC: "npy", ark.BINARY: "object"}
+_KEYED_OBJECT = re.compile(rb"\s*[^\s\0\[]+(?: \0B|[ \t]+\[)")
+
+
+def scan_scp(file: SourceFile, context: Context) -> Scan:
+    context.choices.allow_only("an scp file", "rows", "time_axis", "transpose")
+    return explain_if_empty(_scan_lines(file.location, context), file, context.choices)
+
+
+def _scan_lines(location: Location, context: Context) -> Scan:
+    for line in read_scp(location):
+        try:
+            yield from scan_line(line, context.choices, context.references)
+        except FeatstoreError as error:
+            cause = f"{line.place}: {without_place(str(error), line.place)}"
+            yield LeftOut(line.id, cause, is_failure=True)
+
+
+def scan_line(line: ScpLine, choices: Choices, references: References) -> Scan:
+    """Yields the array that one line names, or its rows. Raises an error if it cannot be found."""
+    target, ranges = ark.split_ranges(line.target())
+    version, inner = _find(target, references)
+    with blaming_changes([version]):
+        scan = _scan_target(line, version.location, inner, ranges, choices)
+        yield from with_versions(scan, version)
+
+
+def _scan_target(
+    line: ScpLine, location: Location, inner: str | None, ranges: list[int | None], choices: Choices
+) -> Scan:
+    """`inner` is what follows the path and a colon: an offset, or the name of a dataset."""
+    with borrow_plain(location) as source:
+        refuse_pointer(source)
+        if inner is None:
+            kind = _kind_of_whole_file(source)
+        else:
+            kind = "dataset" if ask_once(is_hdf5, source) else "offset"
+    if kind == "dataset" and inner and not ranges:
+        from featstore.sources.hdf5.datasets import scan_dataset
+
+        yield from scan_dataset(line.id, line.place, location, inner, choices)
+        return
+    if kind == "lilcom" and not ranges:
+        yield npy.llc_group(line.id, line.place, location, choices)
+        return
+    if kind == "ark":
+        found = _only_entry(line, location)
+    elif kind == "npy":
+        found = npy.read_matrix(location)
+    elif kind == "offset" and inner and re.fullmatch("[0-9]{1,15}", inner):
+        found = ark.read_object(f"{line.place}: {location}", location, int(inner))
+    elif kind in ("object", "lilcom"):
+        found = ark.read_object(f"{line.place}: {location}", location)
+    else:
+        raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
+    yield from scan_dense(line.id, ark.restrict(found, ranges), choices)
+
+
+def _kind_of_whole_file(source: Source) -> str:
+    """Returns a value of `_MAGICS`, "hdf5" or "ark". A file of a foreign format is refused."""
+    for magic, kind in _MAGICS.items():
+        if source.start.startswith(magic):
+            return kind
+    if is_hdf5(source):
+        return "hdf5"
+    if _KEYED_OBJECT.match(source.read(0, 4096)):
+        return "ark"
+    named = None
+    if b"\0" in source.start and not resembles_header(source.start):
+        named = foreign.kind_by_name(source.location.basename)
+    if source.start.startswith(b"PK") and named != foreign.TORCH:
+        named = "a zip file"
+    if other := foreign.kind_by_content(source) or named:
+        raise WrongKindError(foreign.cannot_read(source.location, other))
+    return "object"  # in text, such as a line of integers
+
+
+def _only_entry(line: ScpLine, location: Location) -> Dense:
+    """Returns the array in an ark that is named without an offset, which must hold only one."""
+    entries = list(islice(ark.read_ark(location), 2))
+    if len(entries) != 1:
+        raise WrongKindError(
+            f"{location}: this ark holds several arrays, and the line does not say at which byte "
+            f"{quoted(line.id)} is, as in file.ark:12. Convert the ark itself."
+        )
+    return entries[0][1]
+
+
+def _find(target: str, references: References) -> tuple[FileVersion, str | None]:
+    """Splits `path:inner`. A path may hold colons too, so each is tried until a file exists."""
+    start = target.find("/", target.index("://") + 3) if "://" in target else 0
+    colons = [at for at in range(max(start, 1), len(target) - 1) if target[at] == ":"]
+    for at in colons:
+        with suppress(MissingFileError, WrongKindError):
+            return references.archive(target[:at]), target[at + 1 :]
+    if not exists(location := references.locate(target)):
+        raise missing(references.locate(target[: colons[-1]]) if colons else location)
+    try:
+        version = references.note(location)
+    except OSError:  # a link that leads nowhere
+        raise missing(location) from None
+    if version is None:
+        with borrow_plain(location) as source:
+            version = FileVersion.of(source)
+    return version, None

@@ -1,0 +1,544 @@
+"""Parquet and Arrow tables, and the numbered `.npy` files that embedding dumps keep beside them.
+
+A table's rows become samples, and a matrix with the same number becomes one more field. With
+`--id-column` and one matrix for each table, the table only gives ids and attributes to its rows.
+"""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from featstore.codecs.decoding import Slice
+from featstore.columns import plain_layout, slice_of_array
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingExtraError,
+    UsageError,
+    WrongKindError,
+    placed,
+    quoted,
+)
+from featstore.extras import require
+from featstore.format.fields import (
+    PLAIN,
+    PLAIN_FIELDS,
+    Field,
+    FieldKind,
+    Fields,
+    listed,
+    make_fields,
+)
+from featstore.format.layout import Array, Layout
+from featstore.format.limits import MAX_ROW_NUMBER
+from featstore.format.row_ids import Strings, is_run
+from featstore.format.text import encode_attrs
+from featstore.groups import Column, Group, LeftOut, Scan
+from featstore.runs import PAGE_BYTES, bounded_runs
+from featstore.sources import npy
+from featstore.sources.choices import Choices
+from featstore.sources.context import Context, SourceFile, array_files
+from featstore.sources.dense import Dense, RowColumn, scan_single_array
+from featstore.sources.foreign import cannot_read
+from featstore.sources.handles import borrow_whole
+from featstore.sources.parquet.columns import Column as Cells
+from featstore.sources.parquet.columns import as_column, flattened, kind_of_column
+from featstore.sources.parquet.files import TableFile, block_rows
+from featstore.sources.parquet.values import (
+    column_values,
+    holds_numbers_in_lists,
+    id_text,
+    json_value,
+    scalar_attrs,
+)
+from featstore.sources.references import References
+from featstore.sources.values import row_groups, with_versions
+from featstore.storage.access import open_source
+from featstore.storage.changes import blaming_changes
+from featstore.storage.location import Location
+from featstore.storage.source import Cursor
+
+NULLS_ATTR = "nulls"
+_NULLS_NOTE = (
+    "nulls, which are stored as NaN, or as empty text or bytes. Each such sample names the column "
+    f"in its attribute {NULLS_ATTR!r}."
+)
+_ROW_GROUPS_AT_ONCE = 256
+
+
+def scan_npy(file: SourceFile, context: Context) -> Scan:
+    """Scans a `.npy` file, which may belong to a parquet file."""
+    pairing = context.shared(_Pairing)
+    if not context.takes(file) or pairing.is_field(file):
+        return
+    found = npy.read_npy(file.location)
+    if isinstance(found, LeftOut) or not context.choices.id_column:
+        yield from scan_single_array(file, context, found)
+        return
+    table = pairing.table_of(file)
+    assert table.version
+    pairing.gave_ids.add(table.location.key)
+    with blaming_changes([table.version]):
+        rows = _scan_embeddings(found, table.location, context.choices)
+        yield from with_versions(rows, table.version)
+
+
+def scan_table(file: SourceFile, context: Context) -> Scan:
+    """Scans a parquet or Arrow file. All `.npy` files must have been scanned before it."""
+    location, choices, pairing = file.location, context.choices, context.shared(_Pairing)
+    partners = pairing.fields.get(location.key, {})
+    is_alone = not context.shared(array_files) and not choices.rows
+    if partners or (is_alone and (file.kind == "arrow" or choices.columns or _has_arrays(file))):
+        matrices = {name: npy.read_matrix(one.location) for name, one in partners.items()}
+        if choices.transpose:
+            matrices = {name: dense.transposed() for name, dense in matrices.items()}
+        versions = [one.version for one in partners.values() if one.version]
+        with blaming_changes(versions):
+            samples = _scan_samples(location, context.stem(file), matrices, choices)
+            yield from with_versions(samples, *versions)
+    elif file.kind == "parquet":
+        yield from _unused_columns(location, choices, location.key in pairing.gave_ids)
+    else:
+        advice = "Convert it to a store of its own, with no --rows"
+        cause = cannot_read(location, "an Arrow file beside other arrays", advice)
+        yield LeftOut(str(location), cause, is_failure=True)
+
+
+def needs_id_column(files: Sequence[SourceFile], choices: Choices) -> bool:
+    """Returns whether there are parquet and `.npy` files that do not pair up by themselves."""
+    pairing = _Pairing(Context(files, choices, References()))
+    return pairing.has_matrices and not (pairing.fields or choices.id_column or choices.rows)
+
+
+def column_names(location: Location) -> list[str]:
+    with _open_parquet(location) as file:
+        return list(file.schema_arrow.names)
+
+
+class _Pairing:
+    """Decides which numbered `.npy` files go with which parquet file."""
+
+    def __init__(self, context: Context) -> None:
+        self._tables: dict[int | None, list[SourceFile]] = {}
+        for file in context.files:
+            if file.kind == "parquet":
+                self._tables.setdefault(_number_in(file.stem), []).append(file)
+        matrices = []
+        if self._tables:
+            matrices = [
+                file for file in context.files if file.kind == "npy" and context.takes(file)
+            ]
+        self.has_matrices = bool(matrices)
+        # For the key of each table, the matrices that become fields of its samples, by name.
+        self.fields = self._as_fields(matrices, context.choices)
+        self._field_keys = {f.location.key for own in self.fields.values() for f in own.values()}
+        self.gave_ids: set[str] = set()  # the keys of the tables that gave a matrix its ids
+
+    def is_field(self, matrix: SourceFile) -> bool:
+        return matrix.location.key in self._field_keys
+
+    def table_of(self, matrix: SourceFile) -> SourceFile:
+        if len(tables := self._closest_tables(matrix)) != 1:
+            raise WrongKindError(
+                f"{matrix.location}: {len(tables)} parquet files have its number, and it needs one."
+            )
+        return tables[0]
+
+    def _as_fields(
+        self, matrices: list[SourceFile], choices: Choices
+    ) -> dict[str, dict[str, SourceFile]]:
+        """Returns nothing unless each matrix has exactly one table, and a name of its own there."""
+        if choices.rows:
+            return {}
+        fields: dict[str, dict[str, SourceFile]] = {}
+        for matrix in matrices:
+            if len(tables := self._closest_tables(matrix)) != 1:
+                return {}
+            own = fields.setdefault(tables[0].location.key, {})
+            if own.setdefault(_field_name(matrix), matrix) is not matrix:
+                return {}
+        is_one_each = all(len(own) == 1 for own in fields.values())
+        return {} if choices.id_column and is_one_each and not choices.columns else fields
+
+    def _closest_tables(self, matrix: SourceFile) -> list[SourceFile]:
+        """Returns the parquet files with the same number whose paths are most like the matrix's."""
+        folders = set(PurePath(matrix.location.path).parents)
+        ranked: dict[tuple[int, bool], list[SourceFile]] = {}
+        for table in self._tables.get(_number_in(matrix.stem), ()):
+            shared = folders & set(PurePath(table.location.path).parents)
+            ranked.setdefault((len(shared), table.stem == matrix.stem), []).append(table)
+        return ranked[max(ranked)] if ranked else []
+
+
+def _number_in(stem: str) -> int | None:
+    """Returns the number that pairs `img_emb_0007` with `metadata_7`. For `part-3-of-9` it is 3."""
+    numbers = re.findall(r"\d+", re.sub(r"[-_]of[-_]\d+", "", stem.rpartition("/")[2]))
+    return int(numbers[-1]) if numbers else None
+
+
+def _field_name(matrix: SourceFile) -> str:
+    """Returns `img_emb` for `img_emb_0007.npy`, and for `img_emb/7.npy`."""
+    name = re.sub(r"[-_.]*\d+(?:[-_]of[-_]\d+)?$", "", matrix.stem.rpartition("/")[2])
+    return name or matrix.location.parent.basename
+
+
+def _check_row_count(dense: Dense, table: Location, count: int) -> None:
+    if dense.shape[:1] != (count,):
+        raise CorruptError(
+            f"{dense.origin} has shape {dense.shape}, but {table} has {count:,} rows. They must "
+            "have one row for each vector."
+        )
+
+
+# Rows as samples
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A range of a table's rows. Its columns are read together, and the open file keeps them."""
+
+    location: Location
+    rows: range
+    columns: tuple[str, ...]
+    fields: Fields  # that those columns give
+
+    def cells(self, field: Field) -> Cells:
+        with borrow_whole(self.location, TableFile) as file:
+            if file.latest_block[0] != self:
+                file.latest_block = None, None  # Free it before the next one is read.
+                try:
+                    file.latest_block = self, self._read(file)
+                except CorruptError as error:  # Otherwise each row would try again.
+                    file.latest_block = self, str(error)
+            found = file.latest_block[1]
+        if isinstance(found, str):
+            raise CorruptError(found)
+        cells: Cells = found[field.name]
+        return cells
+
+    def _read(self, file: TableFile) -> dict[str, Cells]:
+        table = flattened(file.rows(self.columns, self.rows.start, self.rows.stop))
+        return {field.name: as_column(table[field.name], field.kind)[0] for field in self.fields}
+
+
+@dataclass(frozen=True, eq=False)
+class _TableColumn(Column):
+    """One field of some of a block's rows."""
+
+    block: _Block
+    field: Field
+    positions: Array  # within the block, ascending
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def layout(self, item: int) -> Layout | None:
+        return None
+
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        return self._slice(self.block.cells(self.field), int(self.positions[item]), start, stop)
+
+    def select(self, items: Array) -> Column:
+        return replace(self, positions=self.positions[items])
+
+    def fetch_all(self) -> list[Slice | FeatstoreError]:
+        try:
+            cells = self.block.cells(self.field)
+            return [self._slice(cells, at, None, None) for at in self.positions.tolist()]
+        except FeatstoreError:
+            return super().fetch_all()
+
+    def matrix(self) -> Array | Strings | None:
+        cells, positions = self.block.cells(self.field), self.positions
+        if not isinstance(cells, list):
+            return (
+                cells[positions[0] : positions[-1] + 1] if is_run(positions) else cells[positions]
+            )
+        values = [self._cell(cells, position) for position in positions.tolist()]
+        if self.field.is_string:
+            return Strings.of(values)
+        return np.stack(values) if len({value.shape for value in values}) == 1 else None
+
+    def _slice(self, cells: Cells, position: int, start: int | None, stop: int | None) -> Slice:
+        value = self._cell(cells, position)
+        array = np.frombuffer(value, np.uint8) if self.field.is_string else value
+        return slice_of_array(self._origin(position), array, start, stop)
+
+    def _cell(self, cells: Cells, position: int) -> Any:
+        """Returns an array, or the bytes of text or bytes."""
+        value = cells[position] if isinstance(cells, list) else cells[position, ...]
+        if value is None:
+            raise CorruptError(
+                f"{self._origin(position)}: its column {quoted(self.field.name)} has a null, or "
+                "lists of unequal length. To keep the row, choose the other columns with --columns."
+            )
+        return value.encode() if isinstance(value, str) else value
+
+    def _origin(self, position: int) -> str:
+        return f"{self.block.location}, row {self.block.rows[position]}"
+
+
+def _has_arrays(table: SourceFile) -> bool:
+    # Without pyarrow, the file is reported as not opened.
+    with suppress(MissingExtraError), borrow_whole(table.location, TableFile) as file:
+        return any(map(holds_numbers_in_lists, file.schema.types))
+    return False
+
+
+def _scan_samples(
+    location: Location, stem: str, matrices: Mapping[str, Dense], choices: Choices
+) -> Scan:
+    allowed = ["columns", "id_column"] + (["datasets", "transpose"] if matrices else [])
+    choices.allow_only("a table", *allowed)
+    # The scan has a file of its own, so that reading the groups does not move its position.
+    with closing(TableFile(location)) as file:
+        wanted = _wanted_columns(location, [*matrices, *file.schema.names], choices)
+        matrices = {name: dense for name, dense in matrices.items() if name in wanted}
+        row_bytes = file.row_bytes
+        for dense in matrices.values():
+            _check_row_count(dense, location, file.count)
+            row_bytes += plain_layout(dense.shape[1:], dense.dtype).nbytes
+            if dense.rest:
+                yield dense.rest
+        columns = tuple(name for name in wanted if name not in matrices)
+        fields = _fields_of(location, file.schema, columns, matrices)
+        if not file.count:
+            yield LeftOut(str(location), "a table with no rows")
+        table = _SampleTable(file, location, stem, columns, matrices, fields, choices.id_column)
+        step = block_rows(row_bytes)
+        for start in range(0, file.count, step):
+            yield from table.scan(range(start, min(start + step, file.count)))
+
+
+def _wanted_columns(location: Location, known: list[str], choices: Choices) -> list[str]:
+    for name in (*choices.columns, *filter(None, [choices.id_column])):
+        if name not in known:
+            raise UsageError(f"{location}: it has no column {quoted(name)}, only {listed(known)}.")
+    wanted = choices.columns or [name for name in known if name != choices.id_column]
+    if repeated := [name for name, times in Counter(known).items() if times > 1 and name in wanted]:
+        raise CorruptError(f"{location}: it has the column {quoted(repeated[0])} twice.")
+    return list(dict.fromkeys(wanted))
+
+
+def _fields_of(
+    location: Location, schema: Any, columns: Sequence[str], matrices: Mapping[str, Dense]
+) -> Fields:
+    kinds = [
+        (name, FieldKind.ARRAY if len(dense.shape) > 1 else FieldKind.NUMBER)
+        for name, dense in matrices.items()
+    ]
+    empty = flattened(require("pyarrow", "parquet").Table.from_batches([], schema).select(columns))
+    kinds += [(column.name, kind_of_column(column.type)) for column in empty.schema]
+    if repeated := [name for name, times in Counter(n for n, _ in kinds).items() if times > 1]:
+        raise UsageError(
+            f"{location}: two of its columns give the field {quoted(repeated[0])}. Choose one "
+            "with --columns."
+        )
+    try:
+        return make_fields(dict(kinds))
+    except UsageError as error:
+        raise placed(error, str(location), "Choose the columns with --columns.") from None
+
+
+@dataclass
+class _SampleTable:
+    """Makes groups of a table's rows. It reads only the ids and the columns that may have nulls."""
+
+    file: TableFile
+    location: Location
+    stem: str
+    columns: tuple[str, ...]
+    matrices: Mapping[str, Dense]
+    fields: Fields
+    id_column: str | None
+
+    def __post_init__(self) -> None:
+        self._own_fields = tuple(f for f in self.fields if f.name not in self.matrices)
+        self._nullable = [name for name in self.columns if self.file.may_have_nulls(name)]
+        self._reported: set[str] = set()  # the fields whose nulls have been reported
+
+    def scan(self, rows: range) -> Scan:
+        needed = list(dict.fromkeys([*self._nullable, *filter(None, [self.id_column])]))
+        table = self.file.rows(needed, rows.start, rows.stop) if needed else None
+        replaced, is_storable = self._nulls(table, len(rows))
+        for name in replaced:
+            if name not in self._reported:
+                self._reported.add(name)
+                yield LeftOut(f"{self.location}: column {quoted(name)}", _NULLS_NOTE)
+        if table is not None and self.id_column:
+            ids = [id_text(value) or "" for value in column_values(table[self.id_column])]
+        else:
+            ids = [f"{self.stem}/{row}" for row in rows]
+        has_id = np.fromiter(map(bool, ids), bool, len(ids))
+        for position in np.flatnonzero(~has_id).tolist():
+            origin = f"{self.location}, row {rows[position]}"
+            yield LeftOut(origin, f"{origin}: its id is null, empty or too long.", is_failure=True)
+        # The rows that will fail get a group of their own, so that the others can be packed.
+        for mask in (has_id & is_storable, has_id & ~is_storable):
+            if len(positions := np.flatnonzero(mask)):
+                yield from self._groups(rows, positions, ids, replaced)
+
+    def _nulls(self, table: Any, count: int) -> tuple[dict[str, Array], Array]:
+        """Returns masks of the nulls that get a substitute, and of the rows that can be stored."""
+        replaced, is_storable = {}, np.ones(count, bool)
+        if not self._nullable:
+            return {}, is_storable
+        table = flattened(table.select(self._nullable))
+        present = set(table.column_names)
+        for field in self._own_fields:
+            if field.name in present:
+                cells, is_replaced = as_column(table[field.name], field.kind)
+                if is_replaced.any():
+                    replaced[field.name] = is_replaced
+                if isinstance(cells, list):
+                    is_storable &= [cell is not None for cell in cells]
+        return replaced, is_storable
+
+    def _groups(
+        self, rows: range, positions: Array, ids: list[str], replaced: Mapping[str, Array]
+    ) -> Iterator[Group | LeftOut]:
+        block = _Block(self.location, rows, self.columns, self._own_fields)
+        numbers = rows.start + positions
+        columns: dict[str, Column] = {n: RowColumn(d, numbers) for n, d in self.matrices.items()}
+        columns |= {field.name: _TableColumn(block, field, positions) for field in block.fields}
+        attrs: bytes | Strings = b""
+        if replaced:
+            names = ([n for n, mask in replaced.items() if mask[at]] for at in positions.tolist())
+            attrs = Strings.of([encode_attrs({NULLS_ATTR: own} if own else None) for own in names])
+        if len(positions) < len(ids):
+            ids = [ids[position] for position in positions.tolist()]
+        return row_groups(str(self.location), numbers, ids, self.fields, columns, attrs)
+
+
+# Tables that give ids and attributes to the rows of a matrix
+
+
+def _scan_embeddings(dense: Dense, location: Location, choices: Choices) -> Scan:
+    columns = list(dict.fromkeys([choices.id_column, *choices.attr_columns]))
+    dense = dense.transposed() if choices.transpose else dense
+    with _open_parquet(location) as file:
+        if unknown := [name for name in columns if name not in file.schema_arrow.names]:
+            raise UsageError(
+                f"{location}: it has no column {quoted(unknown[0])}, only "
+                f"{', '.join(file.schema_arrow.names)}."
+            )
+        _check_row_count(dense, location, file.metadata.num_rows)
+        start = 0
+        for page in _pages(file, columns, dense.block_rows):
+            values = dict(zip(page.column_names, map(column_values, page.columns), strict=True))
+            numbers = np.arange(start, start + len(page))
+            ids = _plain_ids(values[choices.id_column])
+            attrs = scalar_attrs({name: values[name] for name in choices.attr_columns})
+            if ids is None or attrs is None:
+                numbers, ids, attrs, failures = _row_by_row(location, start, values, choices)
+                yield from failures
+            if len(numbers):
+                column = {PLAIN.name: RowColumn(dense, numbers, choices.time_axis or 0)}
+                yield from row_groups(dense.origin, numbers, ids, PLAIN_FIELDS, column, attrs)
+            start += len(page)
+    if dense.rest:
+        yield dense.rest
+
+
+def _plain_ids(values: list[Any]) -> list[str] | range | None:
+    """Returns None unless all are integers or all are text. A range takes no room in a store."""
+    types = set(map(type, values))
+    if types == {int}:
+        numbers = range(values[0], values[0] + len(values))
+        is_range = 0 <= values[0] <= values[-1] <= MAX_ROW_NUMBER and values == list(numbers)
+        return numbers if is_range else list(map(str, values))
+    return values if types == {str} and all(values) else None
+
+
+def _row_by_row(
+    location: Location, start: int, values: dict[Any, list[Any]], choices: Choices
+) -> tuple[Array, list[str], bytes | Strings, list[LeftOut]]:
+    """Handles a page that has a bad row, or attributes that are not plain values.
+
+    Returns the numbers, ids and attributes of the good rows, and a failure for each bad one.
+    """
+    numbers, ids, attrs, failures = [], [], [], []
+    for number, cells in enumerate(zip(*values.values(), strict=True), start):
+        row, origin = dict(zip(values, cells, strict=True)), f"{location}, row {number}"
+        id = id_text(row[choices.id_column])
+        if unreadable := next((cell for cell in cells if isinstance(cell, Exception)), None):
+            cause = f"{origin}: a value cannot be read: {unreadable}."
+            failures.append(LeftOut(origin, cause, is_failure=True))
+        elif not id:
+            cause = f"{origin}: {quoted(row[choices.id_column])} is not an id."
+            failures.append(LeftOut(origin, cause, is_failure=True))
+        else:
+            try:
+                attrs.append(encode_attrs({n: json_value(row[n]) for n in choices.attr_columns}))
+            except UsageError as error:
+                failures.append(LeftOut(id, f"{origin}: {error}", is_failure=True))
+                continue
+            numbers.append(number)
+            ids.append(id)
+    return np.array(numbers), ids, Strings.of(attrs) if choices.attr_columns else b"", failures
+
+
+def _unused_columns(location: Location, choices: Choices, gave_ids: bool) -> Iterator[LeftOut]:
+    """Reports a parquet file's own arrays, which are not read and must not pass for metadata."""
+    try:
+        with _open_parquet(location) as file:
+            lists = [f.name for f in file.schema_arrow if holds_numbers_in_lists(f.type)]
+    except MissingExtraError as error:
+        yield LeftOut(str(location), f"a parquet file, which was not opened: {error}")
+        return
+    for name in lists:
+        origin = f"{location}: column {quoted(name)}"
+        if not gave_ids:
+            advice = "Convert the table to a store of its own, with no --rows"
+            cause = cannot_read(origin, "a parquet list column beside other arrays", advice)
+            yield LeftOut(origin, cause, is_failure=True)
+        elif name not in choices.attr_columns:
+            yield LeftOut(origin, "a parquet list column, which --attr-column keeps")
+    if not gave_ids and not lists:
+        reason = "a parquet file that gives no .npy file its ids; see --id-column"
+        yield LeftOut(str(location), reason)
+
+
+def _pages(file: Any, columns: list[str | None], most_rows: int) -> Iterator[Any]:
+    """Yields Arrow tables that are small enough to turn into Python objects.
+
+    Row groups are read whole, because a reader that is asked for other pieces keeps far more in
+    memory. Small ones are read together, or their rows would make small packs.
+    """
+
+    def weight(number: int) -> int:
+        group = file.metadata.row_group(number)
+        return int(max(group.num_rows, group.total_byte_size * most_rows // (4 * PAGE_BYTES)))
+
+    numbers = range(file.num_row_groups)
+    for groups in bounded_runs(numbers, weight, _ROW_GROUPS_AT_ONCE, most_rows // 2):
+        yield from _cut(file.read_row_groups(groups, columns, use_threads=False), most_rows)
+
+
+def _cut(table: Any, most_rows: int) -> Iterator[Any]:
+    if len(table) > most_rows or (len(table) > 1 and table.nbytes > PAGE_BYTES):
+        yield from _cut(table.slice(0, len(table) // 2), most_rows)
+        yield from _cut(table.slice(len(table) // 2), most_rows)
+    elif len(table):
+        yield table
+
+
+@contextmanager
+def _open_parquet(location: Location) -> Iterator[Any]:
+    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    with closing(open_source(location)) as source:
+        try:
+            yield parquet.ParquetFile(io.BufferedReader(Cursor(source)), pre_buffer=False)
+        except FeatstoreError:
+            raise
+        except (arrow.ArrowException, OSError) as error:
+            raise CorruptError(f"{location}: the parquet file is damaged: {error}") from None
+        finally:
+            arrow.default_memory_pool().release_unused()
