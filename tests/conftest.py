@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -21,6 +22,28 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
+# By default torch's idle threads spin, which starves the tests that run beside it.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# These files take longest, so they start first, and no core is left to finish one alone.
+LONGEST_FILES = (
+    "test_frameworks.py",
+    "test_upkeep.py",
+    "test_docs.py",
+    "test_faults.py",
+    "test_remote_servers.py",
+    "test_lhotse_writers.py",
+    "test_store_machine.py",
+    "test_torch.py",
+    "test_ray.py",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+    # The imported libraries hold a million objects, which each full collection would visit.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
