@@ -1,25 +1,36 @@
-"""Reads the arrays of each of Lhotse's storage types, without Lhotse."""
+"""Reads the arrays that Lhotse manifests name, for each storage type, without Lhotse."""
 
+import math
 import sqlite3
-import warnings
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from featstore.codecs.decoding import Slice
-from featstore.errors import FeatstoreWarning, UnknownIdError, WrongKindError, quoted
-from featstore.reading.read import KeyedFetch
+from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
+from featstore.columns import plain_layout
+from featstore.errors import FeatstoreError, UnknownIdError, WrongKindError, quoted, warn
+from featstore.format.dtypes import FLOAT32
+from featstore.format.fields import PLAIN, PLAIN_FIELDS
+from featstore.format.layout import Array, Layout
+from featstore.format.row_ids import as_row_ids
+from featstore.groups import PIECE_BYTES, Column, Cutting, Group, LeftOut, Scan
+from featstore.reading.read import KeyedFetch, fetch_together
 from featstore.sources.choices import Choices
-from featstore.sources.items import Fetch, SourceItem
+from featstore.sources.dense import DensePart
 from featstore.sources.kaldi.scp import ScpLine, read_scp
-from featstore.sources.kaldi.scp_items import line_items
+from featstore.sources.kaldi.scp_arrays import scan_line
 from featstore.sources.lhotse.manifests import Stored
 from featstore.sources.lhotse.shar import MEMBER_TYPE, fetch_member
 from featstore.sources.npy import fetch_llc, read_matrix
-from featstore.sources.parts import DensePart
 from featstore.sources.references import References, missing
-from featstore.storage.changes import FileVersion
+from featstore.sources.values import Fetch
+from featstore.storage.changes import FileVersion, versions_now
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
 
@@ -27,25 +38,28 @@ KEYED_TYPES = ("lilcom_chunky", "featstore", "lilcom_hdf5", "chunked_lilcom_hdf5
 FILE_TYPES = ("lilcom_files", "lilcom_url", "numpy_files")
 KNOWN_TYPES = (*KEYED_TYPES, *FILE_TYPES, "kaldiio", MEMBER_TYPE)
 
+_GUESSED_BYTES = PIECE_BYTES // 16  # for an array whose shape the manifest does not give
+
 
 class ArrayFetcher(NamedTuple):
+    """How to read an array, and the files that must not change meanwhile."""
+
     fetch: Fetch
     versions: tuple[FileVersion, ...]
-    unseen: Location | None = None  # a URL whose version would take a request of its own
+    unseen_url: Location | None = None  # Finding its version would take a request of its own.
 
 
 class LhotseArrays:
+    """Finds arrays by their storage fields."""
+
     def __init__(self, files: References) -> None:
         self.files = files
         self.database = sqlite3.connect("")  # a temporary file, which keeps memory flat
         self.database.execute("PRAGMA journal_mode = OFF")
-        self.database.execute("CREATE TABLE scp (file, id, place, text, PRIMARY KEY (file, id))")
-        self._loaded: set[str] = set()
+        self.database.execute("CREATE TABLE scp (file, id, origin, text, PRIMARY KEY (file, id))")
+        self._loaded_scps: set[str] = set()
 
-    def fetcher(self, stored: Stored) -> Fetch:
-        return self.origin(stored).fetch
-
-    def origin(self, stored: Stored) -> ArrayFetcher:
+    def find(self, stored: Stored) -> ArrayFetcher:
         kind, path = str(stored.fields["storage_type"]), str(stored.fields["storage_path"])
         key = str(stored.fields["storage_key"])
         if kind in KEYED_TYPES:
@@ -54,57 +68,184 @@ class LhotseArrays:
         if kind == MEMBER_TYPE:
             tar = self.files.archive(path)
             return ArrayFetcher(partial(fetch_member, tar.location, key), (tar,))
+        if kind in FILE_TYPES:
+            return self._find_file(kind, path, key)
         if kind == "kaldiio":
             scp = (self.files.archive(path),) if path.endswith(".scp") else ()
             line = self._scp_line(path, key) if scp else ScpLine(path, key, path)
-            item = next(line_items(line, Choices(), self.files))
-            if isinstance(item, SourceItem):
-                return ArrayFetcher(partial(_as_float32, item.fetch), item.versions + scp)
-        elif kind in FILE_TYPES:
-            location = self.files.locate(f"{path.rstrip('/')}/{key.lstrip('/')}" if path else key)
-            try:
-                version = self.files.note(location)
-            except OSError:
-                folder = self.files.locate(path or ".")
-                raise missing(location if exists(folder) else folder) from None
-            fetch = partial(_fetch_npy if kind == "numpy_files" else fetch_llc, location)
-            return ArrayFetcher(fetch, (version,)) if version else ArrayFetcher(fetch, (), location)
+            group = next(scan_line(line, Choices(), self.files))
+            if isinstance(group, Group):
+                fetch = partial(_fetch_as_float32, group.column(PLAIN))
+                return ArrayFetcher(fetch, group.versions + scp)
         raise WrongKindError(f"featstore cannot read {quoted(key)} of storage type {quoted(kind)}.")
+
+    origin = find
+
+    def fetcher(self, stored: Stored) -> Fetch:
+        return self.find(stored).fetch
 
     def close(self) -> None:
         self.database.close()
 
+    def _find_file(self, kind: str, folder: str, key: str) -> ArrayFetcher:
+        location = self.files.locate(f"{folder.rstrip('/')}/{key.lstrip('/')}" if folder else key)
+        try:
+            version = self.files.note(location)
+        except OSError:
+            parent = self.files.locate(folder or ".")
+            raise missing(location if exists(parent) else parent) from None
+        fetch = partial(_fetch_npy if kind == "numpy_files" else fetch_llc, location)
+        return ArrayFetcher(fetch, (version,)) if version else ArrayFetcher(fetch, (), location)
+
     def _scp_line(self, path: str, id: str) -> ScpLine:
         location = self.files.archive(path).location
-        if path not in self._loaded:
+        if path not in self._loaded_scps:
             rows = (
-                map(_blob, (path, line.id, line.place, line.text)) for line in read_scp(location)
+                tuple(map(_to_blob, (path, line.id, line.place, line.text)))
+                for line in read_scp(location)
             )
-            self.database.executemany("REPLACE INTO scp VALUES (?, ?, ?, ?)", map(tuple, rows))
-            self._loaded.add(path)
-        query = "SELECT place, text FROM scp WHERE file = ? AND id = ?"
-        row = self.database.execute(query, (_blob(path), _blob(id))).fetchone()
+            self.database.executemany("REPLACE INTO scp VALUES (?, ?, ?, ?)", rows)
+            self._loaded_scps.add(path)
+        query = "SELECT origin, text FROM scp WHERE file = ? AND id = ?"
+        row = self.database.execute(query, (_to_blob(path), _to_blob(id))).fetchone()
         if row is None:
             raise UnknownIdError(f"{location}: it does not list {quoted(id)}.")
-        return ScpLine(
-            row[0].decode(errors="surrogatepass"), id, row[1].decode(errors="surrogatepass")
+        origin, text = (blob.decode(errors="surrogatepass") for blob in row)
+        return ScpLine(origin, id, text)
+
+
+def scan_arrays(manifest: str, arrays: Mapping[str, Stored], finder: LhotseArrays) -> Scan:
+    """Yields the arrays of a page of a manifest, which are given by their ids, in groups."""
+    fetchers = {}
+    for id, stored in arrays.items():
+        try:
+            fetchers[id] = finder.find(stored)
+        except FeatstoreError as error:
+            yield LeftOut(id, str(error), is_failure=True)
+    url_versions = versions_now([one.unseen_url for one in fetchers.values() if one.unseen_url])
+    items = []
+    for id, (fetch, versions, unseen_url) in fetchers.items():
+        try:
+            if unseen_url:
+                version = next(url_versions)
+                if isinstance(version, FeatstoreError):
+                    raise version
+                versions = (version,)
+            items.append(_Item(id, arrays[id], fetch, versions, _layout(arrays[id], fetch)))
+        except FeatstoreError as error:
+            yield LeftOut(id, str(error), is_failure=True)
+    for run in _runs(items):
+        yield _group(manifest, run)
+
+
+class _Item(NamedTuple):
+    id: str
+    stored: Stored
+    fetch: Fetch
+    versions: tuple[FileVersion, ...]
+    layout: Layout | None
+
+
+@dataclass(frozen=True)
+class _ManifestColumn(Column):
+    """The arrays that a manifest names. The layout of a small one is what the manifest claims."""
+
+    fetches: Sequence[Fetch]
+    layouts: Sequence[Layout | None]
+    time_axes: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.fetches)
+
+    def layout(self, item: int) -> Layout | None:
+        return self.layouts[item]
+
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        return self.fetches[item](start, stop)
+
+    def fetch_all(self) -> list[Slice | FeatstoreError]:
+        keyed = [fetch for fetch in self.fetches if isinstance(fetch, KeyedFetch)]
+        if len(keyed) == len(self):
+            with suppress(FeatstoreError):  # Fetching them one by one finds the bad array.
+                return list(fetch_together(keyed))
+        return super().fetch_all()
+
+    def cutting(self, item: int) -> Cutting:
+        return Cutting(self.time_axes[item] or None, LHOTSE_CHUNK_FRAMES)
+
+    def select(self, items: Array) -> Column:
+        chosen = items.tolist()
+        return _ManifestColumn(
+            [self.fetches[item] for item in chosen],
+            [self.layouts[item] for item in chosen],
+            [self.time_axes[item] for item in chosen],
         )
 
 
-def _blob(text: str) -> bytes:
+def _layout(stored: Stored, fetch: Fetch) -> Layout | None:
+    """A large array is read in pieces, for which a manifest's claim is not good enough."""
+    shape = stored.shape
+    if not all(isinstance(size, int) and size >= 0 for size in shape):
+        return None
+    if math.prod(shape) * FLOAT32.itemsize > PIECE_BYTES:
+        return fetch(0, 0).layout
+    return _claimed_layout(shape)
+
+
+@lru_cache(4096)  # Arrays that share a layout also share its pickle.
+def _claimed_layout(shape: tuple[int, ...]) -> Layout:
+    return plain_layout(shape, FLOAT32)
+
+
+def _runs(items: list[_Item]) -> Iterator[list[_Item]]:
+    """Cuts the items into runs of at most `PIECE_BYTES`, or of one larger item."""
+    run: list[_Item] = []
+    total = 0
+    for item in items:
+        size = item.layout.nbytes if item.layout else _GUESSED_BYTES
+        if isinstance(item.fetch, KeyedFetch):  # The key also bounds a shape that is wrong.
+            size = max(size, item.fetch.stored_bytes or 0)
+        if run and total + size > PIECE_BYTES:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size
+    if run:
+        yield run
+
+
+def _group(manifest: str, items: list[_Item]) -> Group:
+    ids, stored, fetches, versions, layouts = zip(*items, strict=True)
+    column = _ManifestColumn(fetches, layouts, [one.time_axis for one in stored])
+    names = {id: one.name for id, one in zip(ids, stored, strict=True) if one.name != id}
+    return Group(
+        as_row_ids(ids),
+        PLAIN_FIELDS,
+        {PLAIN.name: column},
+        describe=partial(_describe, manifest, names),
+        versions=tuple(dict.fromkeys(chain.from_iterable(versions))),
+        item_versions=versions,
+    )
+
+
+def _describe(manifest: str, names: Mapping[str, str], id: str) -> str:
+    return f"{manifest}: {quoted(names.get(id, id))}"
+
+
+def _to_blob(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
 def _fetch_npy(location: Location, start: int | None, stop: int | None) -> Slice:
     dense = read_matrix(location)
-    if dense.rest and dense.rest.is_failure:  # The manifest names the first array, as Lhotse reads.
-        warnings.warn(dense.rest.reason, FeatstoreWarning, stacklevel=2)
+    if dense.rest and dense.rest.is_failure:  # Lhotse too reads only the file's first array.
+        warn(dense.rest.reason)
     return DensePart(dense, None, 0)(start, stop)
 
 
-def _as_float32(fetch: Fetch, start: int | None, stop: int | None) -> Slice:
-    """Lhotse reads every Kaldi matrix as floats."""
-    piece = fetch(start, stop)
+def _fetch_as_float32(column: Column, start: int | None, stop: int | None) -> Slice:
+    """Lhotse reads every Kaldi matrix as float32."""
+    piece = column.fetch(0, start, stop)
     values: Any = piece.values
-    layout = piece.layout._replace(dtype=np.dtype(np.float32))
+    layout = piece.layout._replace(dtype=FLOAT32)
     return piece._replace(layout=layout, values=values.astype(np.float32))

@@ -1,0 +1,187 @@
+"""The items that a conversion will store, and the checks that run before it writes any."""
+
+import io
+import math
+import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from featstore.errors import FeatstoreError, UsageError, storage_error
+from featstore.format import zstd
+from featstore.format.dtypes import is_float
+from featstore.format.fields import PLAIN_FIELDS, Fields, difference
+from featstore.groups import Group, LeftOut, Scan, layout_of
+from featstore.jobs.report import ConversionReport, Failure, Report, log
+from featstore.runs import PAGE_BYTES, PAGE_RECORDS
+from featstore.storage.handles import default_cache
+from featstore.storage.location import Location
+from featstore.storage.posix import read_at
+from featstore.store.catalog import Catalog
+from featstore.store.members import Scope
+from featstore.store.view import View
+
+_DRY_RUN_ITEMS = 10_000  # A dry run describes this many items, and only counts the rest.
+_SAME_FIELDS_ADVICE = (
+    "Everything in a store has the same fields: convert them to separate stores, and use "
+    "featstore.join to read those together. Or choose the fields, with --datasets or --columns."
+)
+
+
+class Plan:
+    """The groups of a scan, kept in a temporary file. It can be iterated many times.
+
+    This way the sources are scanned once, memory stays bounded, and no source is open when the
+    workers fork. The file has no name, so only our own pickles are ever loaded from it.
+    """
+
+    def __init__(self, scan: Scan, report: Report) -> None:
+        """Runs the scan. What it leaves out goes into the report."""
+        self.item_count = 0
+        self._first: Group | None = None
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._pages: list[tuple[int, int]] = []  # each page's number of groups and of bytes
+        try:
+            for count, pickles in _pickled_pages(self._checked_groups(scan, report)):
+                self._write_page(count, pickles)
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> Iterator[Group]:
+        offset = 0
+        for count, size in self._pages:
+            compressed = read_at(self._file.fileno(), offset, size)
+            unpickler = pickle.Unpickler(io.BytesIO(zstd.decompress(compressed, 0, 2**40)))
+            for _ in range(count):
+                yield unpickler.load()
+            offset += size
+
+    @property
+    def fields(self) -> Fields:
+        """The fields that all the items have."""
+        return self._first.fields if self._first else PLAIN_FIELDS
+
+    def largest_float_field(self) -> str | None:
+        """Returns the name of the field that most likely holds features, for use in advice."""
+        sizes = {}
+        for field in self.fields:
+            layout = self._first.column(field).layout(0) if self._first else None
+            if field.is_array and layout and is_float(layout.dtype):
+                sizes[field.name] = layout.nbytes
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+    def check_destination(self, dest: Location) -> None:
+        """Refuses samples whose fields differ from those of the store.
+
+        The job would refuse them too, for coming from other sources, but could not name the field.
+        """
+        if self.fields == PLAIN_FIELDS:
+            return
+        stored_fields = self.fields
+        with suppress(FeatstoreError):  # The job reports or repairs a store that does not open.
+            view = View(Catalog(Scope(dest), is_live=True), default_cache())
+            if len(view):
+                stored_fields = view.fields
+        assert self._first
+        _check_same_fields(self._first, stored_fields, str(dest))
+
+    def describe(self, report: ConversionReport) -> None:
+        """Fills in the report of a dry run."""
+        for group in self:
+            layouts = [group.column(f).common_layout for f in group.fields if f.is_array]
+            if len(report.planned) >= _DRY_RUN_ITEMS and all(layouts):
+                row_values = sum(math.prod(layout.shape) for layout in layouts if layout)
+                report.values += len(group) * row_values
+                continue
+            for item in range(len(group)):
+                try:
+                    _describe_item(group, item, report)
+                except FeatstoreError as error:
+                    report_failure(report, group.id(item), str(error))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _checked_groups(self, scan: Scan, report: Report) -> Iterator[Group]:
+        for group in scan:
+            if isinstance(group, LeftOut):
+                _report_left_out(report, group)
+                continue
+            if self._first is None:
+                self._first = group
+            elif group.fields != self.fields:
+                _check_same_fields(group, self.fields, _origin(self._first))
+            self.item_count += len(group)
+            yield group
+
+    def _write_page(self, count: int, pickles: bytes) -> None:
+        try:
+            self._pages.append((count, self._file.write(zstd.compress(pickles))))
+            self._file.flush()
+        except OSError as error:
+            raise storage_error(tempfile.gettempdir(), "write there", error) from None
+
+
+def report_failure(report: Report, id: str, cause: str) -> None:
+    log.warning("%s", cause)
+    report.failed.append(Failure(id, cause))
+
+
+def _report_left_out(report: Report, left_out: LeftOut) -> None:
+    origin, reason, is_failure, advice = left_out
+    if is_failure:
+        report_failure(report, origin, reason)
+    else:
+        report.left_out.append(Failure(origin, f"{reason}. {advice}." if advice else reason))
+
+
+def _pickled_pages(groups: Iterator[Group]) -> Iterator[tuple[int, bytes]]:
+    """Yields the number of groups in each page, and their pickles.
+
+    A page has one pickler, so an object that its groups share is stored once and stays shared.
+    """
+    for first in groups:
+        buffer, count = io.BytesIO(), 1
+        pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
+        pickler.dump(first)
+        # The first group does not count: it may carry something large that the others refer to.
+        limit = buffer.tell() + PAGE_BYTES
+        for group in groups:
+            pickler.dump(group)
+            count += 1
+            if count == PAGE_RECORDS or buffer.tell() >= limit:
+                break
+        yield count, buffer.getvalue()
+
+
+def _origin(group: Group) -> str:
+    """Returns where the group's first item is, for messages."""
+    return group.describe(group.id(0))
+
+
+def _check_same_fields(group: Group, fields: Fields, owner: str) -> None:
+    if problem := difference(group.fields, fields, owner):
+        raise UsageError(f"{_origin(group)} {problem}. {_SAME_FIELDS_ADVICE}")
+
+
+def _describe_item(group: Group, item: int, report: ConversionReport) -> None:
+    layouts = {f.name: layout_of(group.column(f), item) for f in group.fields if f.is_array}
+    report.values += sum(math.prod(layout.shape) for layout in layouts.values())
+    if len(report.planned) >= _DRY_RUN_ITEMS:
+        return
+    arrays: dict[str, dict[str, Any]] = {
+        name: {"shape": layout.shape, "dtype": str(layout.dtype), "bytes": layout.nbytes}
+        for name, layout in layouts.items()
+    }
+    if group.fields == PLAIN_FIELDS:
+        (description,) = arrays.values()
+    else:
+        description = {
+            "fields": {
+                f.name: {"kind": f.kind.value, **arrays.get(f.name, {})} for f in group.fields
+            },
+            "bytes": sum(layout.nbytes for layout in layouts.values()),
+        }
+    report.planned.append({"id": group.id(item), **description})
