@@ -1,1 +1,1 @@
-"""The archive format of spec/format.md: bytes in, values out, no I/O."""
+"""Packs and parses the bytes of an archive, as spec/format.md defines them. It does no I/O."""

@@ -1,4 +1,4 @@
-"""Index blocks: the ids and keys of the records that come after those of the previous one."""
+"""Index blocks. Each lists the ids and keys of the items written since the previous index."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,21 +33,26 @@ _TARGET_BYTES = 2**22
 
 
 class Link(NamedTuple):
-    """Names an index block. Its checksum covers the previous link, and so every listed record."""
+    """A reference to an index block.
+
+    Its checksum covers the block's own link to the previous index, and so every listed item.
+    """
 
     offset: int = 0
     checksum: int = 0
 
 
 class Entry(NamedTuple):
+    """One record, one sample, or one run of packed rows."""
+
     id: str
     key: str
     frames: int
-    checksum: int  # the locator's, or a sample's seal
+    checksum: int  # the locator's checksum, or the seal of a sample or a pack
 
 
 class Entries(NamedTuple):
-    """Entries as columns, with no object for each."""
+    """Many entries, held as columns so that they need no Python object each."""
 
     frames: Array
     checksums: Array
@@ -68,19 +73,19 @@ class Entries(NamedTuple):
 
     @property
     def fullness(self) -> float:
-        """How much of an index block they take. `in_blocks` starts another at 1."""
+        """The share of an index block that these entries fill. `in_blocks` starts another at 1."""
         return (_ROW_SIZE * len(self.frames) + len(self.text)) / _TARGET_BYTES
 
     @property
     def has_packs(self) -> bool:
-        """Whether any entry is for a run of rows. Its frames are then the number of those."""
+        """Whether any entry is a run of rows. The `frames` of such an entry count its rows."""
         if b"#" not in self.text:
             return False
         keys = (self.starts() + self.id_sizes)[self.key_sizes > 0]
         return bool((np.frombuffer(self.text, np.uint8)[keys] == ord("#")).any())
 
     def starts(self) -> Array:
-        """Where each entry begins in `text`."""
+        """Returns the offset in `text` at which each entry begins."""
         sizes = self.key_sizes.astype(np.int64) + self.id_sizes
         starts: Array = np.cumsum(sizes) - sizes
         return starts
@@ -112,7 +117,7 @@ def in_blocks(entries: Iterable[Entry]) -> Iterator[Entries]:
 def pack_index(
     offset: int, previous: Link, entries: Entries, fields: Fields = (), kind: bytes | None = None
 ) -> bytes:
-    """Give `kind` for a removal."""
+    """Returns an index block for `offset`. Pass `kind` to make a removal."""
     body = zstd.compress(b"".join(column.tobytes() for column in entries[:4]) + entries.text)
     kind = kind or (FIELDS_INDEX if fields or entries.has_packs else INDEX)
     if kind != INDEX:
@@ -125,16 +130,17 @@ def pack_index(
 
 
 def parse_trailer(data: bytes) -> Link:
-    """The link that the last bytes of `data` claim. Only `check_index` can tell if it is one."""
+    """Returns the link in the last bytes of `data`. It is unverified until `check_index` passes."""
     return Link(*_TRAILER.unpack(data[-TRAILER_SIZE:]))
 
 
 def parse_previous(start: bytes) -> Link:
-    """The previous link, from a block's first LINK_SIZE bytes."""
+    """Returns the link to the previous index, given a block's first LINK_SIZE bytes."""
     return Link(*_HEAD.unpack_from(start, LEAD_SIZE)[:2])
 
 
 def check_index(offset: int, block: bytes) -> None:
+    """Raises `CorruptError` unless `block` is an intact index that belongs at `offset`."""
     if (
         len(block) < LINK_SIZE + TRAILER_SIZE
         or parse_lead(offset, block) not in [Lead(kind, len(block)) for kind in INDEXES]
@@ -148,13 +154,13 @@ def kind_of_index(block: bytes) -> bytes:
 
 
 def fields_of_index(block: bytes) -> Fields:
-    """Those of the archive's samples, from a block that passed `check_index`."""
+    """Returns the fields of the archive's samples, from a block that passed `check_index`."""
     start = _entries_start(block)
     return parse_fields(block[LINK_SIZE + 4 : start]) if start > LINK_SIZE else ()
 
 
 def parse_index(block: bytes) -> Entries:
-    """The entries of a block that passed `check_index`."""
+    """Returns the entries of a block that passed `check_index`."""
     count = _HEAD.unpack_from(block, LEAD_SIZE)[2]
     body = zstd.decompress(
         block[_entries_start(block) : -TRAILER_SIZE], count * _ROW_SIZE, MAX_INDEX_BYTES

@@ -15,12 +15,12 @@ _extend: Callable[[int, bytes], int] = google_crc32c.extend
 
 
 def crc32c(data: bytes, start: int = 0) -> int:
-    """The checksum of `data`, continuing from the checksum `start` of earlier bytes."""
+    """Returns the checksum of `data`, continuing from the checksum `start` of earlier bytes."""
     return _extend(start, data)
 
 
 def crc32c_at(offset: int, data: bytes) -> int:
-    """A checksum that also covers a file offset, so the same bytes are invalid anywhere else."""
+    """Returns a checksum that also covers a file offset, so the bytes are invalid elsewhere."""
     return _extend(_extend(0, offset.to_bytes(8, "little")), data)
 
 
@@ -40,6 +40,7 @@ def pack_header(version: int = FORMAT_VERSION) -> bytes:
 
 
 def is_bare(start: bytes) -> bool:
+    """Whether a file that begins with `start` is one of Lhotse's, which has only lilcom chunks."""
     return start.startswith(BARE_MAGIC)
 
 
@@ -71,8 +72,8 @@ SAMPLE = b"S"
 PACK = b"T"
 INDEX = b"I"
 FIELDS_INDEX = b"J"  # an index that also names the fields of its archive, or lists packs
-REMOVAL = b"X"  # an index of earlier entries that no longer count
-PENDING_REMOVAL = b"Y"  # the same, for those whose ids another archive of the store has
+REMOVAL = b"X"  # an index of earlier entries that have been removed
+PENDING_REMOVAL = b"Y"  # a removal that applies only to ids that another archive also has
 REMOVALS = REMOVAL, PENDING_REMOVAL
 INDEXES = INDEX, FIELDS_INDEX, *REMOVALS
 PADDING = b"P"
@@ -86,6 +87,8 @@ LEAD_PATTERN = re.compile(rb"\xf5FS(?=[A-Za-z].{7}\0)", re.DOTALL)
 
 
 class Lead(NamedTuple):
+    """The first bytes of a block, which give its kind and its size."""
+
     kind: bytes
     size: int  # of the whole block
 
@@ -101,7 +104,7 @@ def pack_lead(offset: int, kind: bytes, size: int) -> bytes:
 
 
 def parse_lead(offset: int, data: bytes) -> Lead | None:
-    """The lead that starts `data`, if there is an intact one that belongs at `offset`."""
+    """Returns the lead at the start of `data`, or None unless it is intact and for `offset`."""
     if len(data) < LEAD_SIZE or not LEAD_PATTERN.match(data):
         return None
     _, kind, size, checksum = _LEAD.unpack_from(data)

@@ -1,4 +1,9 @@
-"""The dtypes of spec/format.md, and conversions between torch's tensors and NumPy's arrays."""
+"""The dtypes of spec/format.md, and conversions between torch's tensors and NumPy's arrays.
+
+Nothing here imports torch, and `ml_dtypes` is imported only when one of its dtypes is needed, since
+both are slow to load. torch does not know the bfloat16 and float8 of `ml_dtypes`, so their bits are
+passed as integers. Both libraries give each dtype the same name.
+"""
 
 import sys
 from collections.abc import Collection
@@ -13,7 +18,7 @@ from featstore.format.layout import Array
 
 DType = np.dtype[Any]
 
-# A dtype's code is its position in these two, counted from 1.
+# A dtype's code is its position in these two tuples joined, counted from 1.
 NUMPY_DTYPES: tuple[DType, ...] = tuple(
     np.dtype(name)
     for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
@@ -35,7 +40,7 @@ _NAMES = (*(dtype.name for dtype in NUMPY_DTYPES), *ML_DTYPE_NAMES)
 
 @cache
 def dtype_of(code: int) -> DType | None:
-    """None for an unknown code."""
+    """Returns the dtype with this code, or None if the code is unknown."""
     if 1 <= code <= len(NUMPY_DTYPES):
         return NUMPY_DTYPES[code - 1]
     if not 1 <= code - len(NUMPY_DTYPES) <= len(ML_DTYPE_NAMES):
@@ -46,12 +51,15 @@ def dtype_of(code: int) -> DType | None:
 
 
 def dtype_named(name: str) -> DType | None:
-    """By its full name. NumPy itself knows "bfloat16" only once `ml_dtypes` is loaded."""
+    """Returns the storable dtype with this full name, or None.
+
+    NumPy itself knows names such as "bfloat16" only once `ml_dtypes` is loaded.
+    """
     return dtype_of(_NAMES.index(name) + 1) if name in _NAMES else None
 
 
 def code_of(dtype: DType) -> int:
-    """0 for a dtype that cannot be stored, or that is not in this machine's byte order."""
+    """Returns a dtype's code, or 0 if it cannot be stored or is not in native byte order."""
     if (code := _NUMPY_CODES.get(dtype, 0)) or not (is_ml_dtype(dtype) and dtype.isnative):
         return code
     return len(NUMPY_DTYPES) + 1 + ML_DTYPE_NAMES.index(dtype.type.__name__)
@@ -62,14 +70,15 @@ def is_ml_dtype(dtype: DType) -> bool:
 
 
 def is_float(dtype: DType) -> bool:
-    """A real one. Most of those from `ml_dtypes` have the kind of raw bytes."""
+    """Whether a dtype is a real float. Most of `ml_dtypes` have the `kind` of raw bytes."""
     return dtype.kind == "f" or is_ml_dtype(dtype)
 
 
 def common_dtype(dtypes: Collection[DType]) -> DType:
-    """As `np.result_type`, but beside another dtype, bfloat16 and float8 count as float32.
+    """Returns `np.result_type`, but counts bfloat16 and float8 as float32 beside other dtypes.
 
-    NumPy's own answer for them is an error or loses values, as float8 does for float8 and int8.
+    For those, NumPy raises an error or picks a dtype that loses values: float8 for float8 and int8,
+    for example.
     """
     if len(set(dtypes)) > 1:
         dtypes = [FLOAT32 if is_ml_dtype(dtype) else dtype for dtype in dtypes]
@@ -77,6 +86,7 @@ def common_dtype(dtypes: Collection[DType]) -> DType:
 
 
 def native_order(dtype: DType) -> DType:
+    """Returns the dtype in this machine's byte order. A caller's arrays may have the other."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
@@ -89,12 +99,16 @@ def is_torch_dtype(value: object) -> bool:
 
 
 def numpy_dtype(torch_dtype: object) -> DType | None:
-    """None for one that cannot be stored."""
+    """Returns the NumPy dtype for a torch dtype, or None if it cannot be stored."""
     return dtype_named(str(torch_dtype).removeprefix("torch."))
 
 
 def to_array(tensor: Any) -> Array:
-    """For a dense tensor. It is copied only from another device, or to resolve a lazy sign."""
+    """Returns a dense tensor as an array that shares its memory.
+
+    It is copied only if it is on another device, or if torch has deferred its negation or
+    conjugation.
+    """
     if (dtype := numpy_dtype(tensor.dtype)) is None:
         raise UnsupportedError(
             f"{tensor.dtype} is not a dtype that can be stored. Convert the tensor with `to`, or "
@@ -108,7 +122,7 @@ def to_array(tensor: Any) -> Array:
 
 
 def to_tensor(array: Array) -> Any:
-    """For callers that have loaded torch."""
+    """Returns a tensor that shares the array's memory. The caller must have imported torch."""
     torch = sys.modules["torch"]
     if not is_ml_dtype(array.dtype):
         return torch.from_numpy(array)

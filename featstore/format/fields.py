@@ -9,7 +9,7 @@ from typing import NamedTuple
 from featstore.errors import CorruptError, UnsupportedError, UsageError, VersionError, quoted
 from featstore.format.limits import MAX_FIELD_NAME_BYTES, MAX_FIELDS
 
-IDS = "ids"  # in a batch, as are the lengths
+IDS = "ids"  # A batch of samples has its ids under this name, and lengths under NAME_lengths.
 LENGTHS_SUFFIX = "_lengths"
 
 
@@ -27,7 +27,7 @@ class FieldKind(Enum):
 class Field(NamedTuple):
     name: str
     kind: FieldKind
-    slot: int  # its place in a sample's block
+    slot: int  # its position in a sample's block
 
     @property
     def is_array(self) -> bool:
@@ -35,7 +35,7 @@ class Field(NamedTuple):
 
     @property
     def is_string(self) -> bool:
-        """Text or bytes, which are stored as a run of bytes."""
+        """Whether the field is text or bytes. Both are stored as a run of bytes."""
         return self.kind in (FieldKind.TEXT, FieldKind.BYTES)
 
     def __reduce__(self) -> str | tuple[object, ...]:
@@ -52,7 +52,10 @@ PLAIN_FIELDS: Fields = (PLAIN,)
 
 
 def make_fields(kinds: Mapping[str, FieldKind]) -> Fields:
-    """Slots do not depend on the order given, so they are the same in every archive of a store."""
+    """Returns the fields with these names and kinds, in the order given.
+
+    Their slots do not depend on that order, so they are the same in every archive of a store.
+    """
     if not 1 <= len(kinds) <= MAX_FIELDS:
         raise UsageError(f"a sample has 1 to {MAX_FIELDS:,} fields, not {len(kinds):,}.")
     check_names(kinds)
@@ -82,6 +85,7 @@ def check_names(kinds: Mapping[str, FieldKind]) -> None:
 
 
 def check_known(option: str, names: Iterable[object], known: Collection[str]) -> None:
+    """Raises `UsageError` if the option names a field that is not among `known`."""
     for name in names:
         if not isinstance(name, str) or name not in known:
             raise UsageError(
@@ -90,12 +94,19 @@ def check_known(option: str, names: Iterable[object], known: Collection[str]) ->
 
 
 def listed(names: Collection[str]) -> str:
+    """Returns the first few names, quoted and joined for a message."""
     shown = [quoted(name, 40) for name in list(names)[:20]]
-    return ", ".join(shown + ["..."] * (len(names) > len(shown)))
+    if len(names) > len(shown):
+        shown.append("...")
+    return ", ".join(shown)
 
 
 def difference(fields: Fields, others: Fields, owner: str) -> str | None:
-    """What the first has that does not fit `owner`, as the rest of a sentence. Order is free."""
+    """Says how `fields` differ from `others`, the fields of `owner`, or returns None.
+
+    The text is the predicate of a sentence, such as "lacks the field 'x', which ... has". The order
+    of the fields does not matter.
+    """
     if bool(fields) != bool(others):
         held = (
             f"samples of {listed([field.name for field in others])}" if others else "plain arrays"

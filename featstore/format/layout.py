@@ -1,4 +1,4 @@
-"""How an array is cut into chunks and coded."""
+"""The layout of an array: its shape and dtype, how it is cut into chunks, and their codec."""
 
 import math
 from collections.abc import Callable
@@ -14,21 +14,21 @@ Array = NDArray[Any]
 
 
 class Codec(NamedTuple):
-    """A row of featstore/codecs/table.py. The kernel finds the decoder by `number`."""
+    """A codec, as listed in featstore/codecs/. The kernel finds its decoder by `number`."""
 
     number: int
     name: str  # as users know it
     has_step: bool  # It rounds to multiples of 2**tick_power.
-    holds: Callable[["Layout"], bool]
+    holds: Callable[["Layout"], bool]  # whether it can store this dtype, shape and step
     encode: Callable[[Array, "Layout"], bytes | None]  # None if it cannot keep a value
-    parameters: int = 0  # numbers after the shape; with any, a record keeps a table of its chunks
+    parameters: int = 0  # how many numbers follow the shape. If any, records have a chunk table.
 
 
-FindCodec = Callable[[int], Codec | None]  # by number
+FindCodec = Callable[[int], Codec | None]  # looks up a codec by its number
 
 
 class Arithmetic(IntEnum):
-    """How a lilcom prediction is rounded. Our own chunks decode alike under both ways."""
+    """How a lilcom prediction is rounded. featstore's own chunks decode the same either way."""
 
     EXACT = 0
     SEPARATE = 1  # lilcom's x86 build
@@ -36,6 +36,8 @@ class Arithmetic(IntEnum):
 
 
 class Layout(NamedTuple):
+    """All that is needed, besides its chunks, to decode an array."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # of the values as they read back, whatever the codec stores
     time_axis: int
@@ -51,6 +53,7 @@ class Layout(NamedTuple):
 
     @property
     def has_table(self) -> bool:
+        """Whether the record's payload begins with a table of its chunks."""
         return self.codec.parameters > 0 and self.chunk_count > 1
 
     @property
@@ -64,7 +67,7 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of the whole array, decoded."""
+        """The size of the whole array, decoded."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
@@ -77,18 +80,18 @@ class Layout(NamedTuple):
         return min(self.chunk_frames, self.frames - chunk * self.chunk_frames)
 
     def clip(self, start: int | None, stop: int | None) -> tuple[int, int]:
-        """A slice's ends by NumPy's rules, with `start <= stop`."""
+        """Returns the ends of a slice of the time axis by NumPy's rules, with `start <= stop`."""
         start, stop, _ = slice(start, stop).indices(self.frames)
         return start, max(start, stop)
 
     def chunks_of(self, start: int, stop: int) -> range:
-        """The chunks that hold values of frames `start` to `stop`, which are clipped."""
+        """Returns the chunks that hold frames `start` to `stop`, which must already be clipped."""
         if start == stop or 0 in self.shape:
             return range(0)
         return range(start // self.chunk_frames, (stop - 1) // self.chunk_frames + 1)
 
     def broken_rule(self) -> str | None:
-        """Which rule or limit of the format this layout breaks, if any."""
+        """Describes the first rule or limit of the format that this layout breaks, if any."""
         rank = len(self.shape)
         if rank > limits.MAX_RANK:
             return f"its rank of {rank} is over the limit of {limits.MAX_RANK}"

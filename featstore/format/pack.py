@@ -1,7 +1,8 @@
 """A pack: many small arrays or samples, its *rows*, under one descriptor.
 
-After the lead and the label come a head, which says how the rows are coded and how large each
-is, and a locator, which finds the head. Then each row has a slot for each column.
+After the lead and the label come a head, which gives the codec of each column and the size of each
+slot, and a locator, which finds the head. The payload has one slot for each row and column. The
+*seal* is a checksum of the whole pack, and each slot's checksum includes it.
 """
 
 import math
@@ -49,7 +50,7 @@ _IDS_TAG, _ROW_ATTRS_TAG = 3, 4
 _HEAD = struct.Struct("<III")  # the rows, and the sizes of the layouts and of the parameters
 _LAYOUT = struct.Struct("<BBbBI")  # codec, dtype, tick_power, rank, error
 
-# To older readers it is a record's locator with an unknown codec, so they ask for an upgrade.
+# Older readers take this for a record's locator with an unknown codec, and ask for an upgrade.
 _LOCATOR = struct.Struct("<IIBQI10sI")
 _LOCATOR_END = bytes([1, 0, 0, 0, 6, 6, 0, 0, 0, 1])
 LOCATOR_SIZE = _LOCATOR.size
@@ -59,6 +60,8 @@ _RUN_KEY = re.compile(r"#([0-9]{1,15}),([0-9]{1,15}),([0-9]{1,9})")
 
 
 class PackHead(NamedTuple):
+    """The layout and codec parameters of each column, and the size of each slot."""
+
     layouts: bytes  # for `parse_layouts`
     parameters: bytes  # for `parse_parameters`
     sizes: Array  # of each slot's content: (rows, columns)
@@ -68,7 +71,7 @@ class PackHead(NamedTuple):
         return int(self.sizes.sum()) + CHECKSUM_SIZE * self.sizes.size
 
     def bounds(self) -> Array:
-        """Where each slot starts, counted from the first, and then the end of the last."""
+        """Returns the offset of each slot in the payload, followed by the end of the last."""
         return Strings.sized(b"", self.sizes.reshape(-1) + CHECKSUM_SIZE).bounds
 
 
@@ -81,7 +84,7 @@ class PackLocator(NamedTuple):
 
 class PackDescriptor(NamedTuple):
     ids: RowIds
-    attrs: bytes  # of every row, unless they have their own:
+    attrs: bytes  # shared by all rows, unless there are `row_attrs`
     row_attrs: Strings | None
     head: PackHead
     seal: int
@@ -99,7 +102,7 @@ class PackDescriptor(NamedTuple):
 
 
 class RowRun(NamedTuple):
-    """What an archive's index holds in place of a key, for consecutive rows of a pack."""
+    """Consecutive rows of a pack. An archive's index holds its `key` in place of a record's."""
 
     offset: int  # of the block
     payload: int
@@ -123,12 +126,16 @@ def parse_run_key(key: str) -> RowRun:
 
 
 def format_row_key(payload: int, row: int, column: int, seal: int) -> str:
-    """The zero tells it from a record's key, which it resembles for the sake of older readers."""
+    """Returns the storage key of one column of one row.
+
+    It looks like a record's key, so that older readers go on to ask for an upgrade. The leading
+    zero of the second number tells the two apart.
+    """
     return with_check(f"{payload},0{row + 1},{column + 1}", seal)
 
 
 def parse_row_key(key: str) -> tuple[int, int, int] | None:
-    """The payload's offset, the row and the column. None for any other key."""
+    """Returns the payload's offset, the row and the column, or None if it is not a row's key."""
     if not (match := isinstance(key, str) and _ROW_KEY.fullmatch(split_check(key)[0])):
         return None
     return int(match[1]), int(match[2]) - 1, int(match[3]) - 1
@@ -142,7 +149,10 @@ def make_head(layouts: Sequence[Layout], parameters: Sequence[bytes], sizes: Arr
 def pack_descriptor(
     offset: int, ids: RowIds, attrs: bytes | Strings, described: PackHead, checksum: int
 ) -> tuple[bytes, int]:
-    """Also gives the seal. `checksum` sums up the names of the fields and the slots' contents."""
+    """Returns the descriptor of a pack at `offset`, and the pack's seal.
+
+    `checksum` covers the names of the fields and the contents of the slots.
+    """
     layouts, parameters, sizes = described
     head = _HEAD.pack(len(sizes), len(layouts), len(parameters)) + layouts + parameters
     head += zstd.compress(to_planes(sizes.T))
@@ -158,7 +168,7 @@ def pack_descriptor(
 
 
 def seal_of(offset: int, descriptor: bytes, checksum: int) -> int:
-    """The seal that an intact descriptor would have, had `pack_descriptor` got this `checksum`."""
+    """Returns the seal that `pack_descriptor` would give this descriptor with that `checksum`."""
     locator = parse_pack_locator(offset + len(descriptor), descriptor[-LOCATOR_SIZE:])
     label_end = len(descriptor) - LOCATOR_SIZE - locator.head_size
     ids = parse_label(offset, descriptor, label_end).tagged[_IDS_TAG]
@@ -166,7 +176,7 @@ def seal_of(offset: int, descriptor: bytes, checksum: int) -> int:
 
 
 def parse_pack_locator(payload: int, data: bytes) -> PackLocator:
-    """From the LOCATOR_SIZE bytes before the payload."""
+    """Parses the LOCATOR_SIZE bytes before the payload, whose offset is `payload`."""
     if len(data) == LOCATOR_SIZE:
         head_size, head_checksum, one, seal, size, end, checksum = _LOCATOR.unpack(data)
         if (one, end, checksum) == (1, _LOCATOR_END, crc32c_at(payload, data[:-4])) and (
@@ -197,7 +207,7 @@ def parse_head(payload: int, data: bytes, locator: PackLocator, find_codec: Find
 
 
 def parse_pack_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> PackDescriptor:
-    """The descriptor that is exactly `data`, at `offset`."""
+    """Parses `data`, which must be exactly the descriptor of the pack at `offset`."""
     payload = offset + len(data)
     locator = parse_pack_locator(payload, data[-LOCATOR_SIZE:])
     label_end = len(data) - LOCATOR_SIZE - locator.head_size
@@ -216,18 +226,22 @@ def parse_pack_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Pa
 
 
 def check_columns(pack: PackDescriptor, fields: Fields, find_codec: FindCodec) -> None:
-    """Refuses a pack whose columns are not its archive's fields, or one plain array."""
+    """Raises `CorruptError` unless the pack's columns match its archive's fields.
+
+    If the archive has no fields, the pack must have one column of arrays.
+    """
     layouts = parse_layouts(pack.head.layouts, find_codec)
     found = [(layout.codec.number == STRING_CODEC, not layout.shape) for layout in layouts]
     in_slots = sorted(fields, key=lambda field: field.slot)
     named = [(field.is_string, field.kind is FieldKind.NUMBER) for field in in_slots]
-    if found != named if fields else len(found) > 1 or found[0][0]:
+    matches = found == named if fields else len(found) == 1 and not found[0][0]
+    if not matches:
         raise CorruptError(f"the pack at byte {pack.offset:,} has other fields than its archive.")
 
 
 @lru_cache(64)
 def parse_layouts(data: bytes, find_codec: FindCodec) -> tuple[Layout, ...]:
-    """Each column's. A row is one chunk, with time on axis 0."""
+    """Returns the layout of each column. A row is one chunk, with time on axis 0."""
     layouts: list[Layout] = []
     at = 0
     try:
@@ -253,6 +267,7 @@ def parse_layouts(data: bytes, find_codec: FindCodec) -> tuple[Layout, ...]:
 
 
 def parse_parameters(data: bytes) -> list[bytes]:
+    """Returns the codec parameters of each column."""
     parameters: list[bytes] = []
     at = 0
     while at < len(data) and len(parameters) < limits.MAX_FIELDS:
@@ -271,10 +286,11 @@ def pack_layout(layout: Layout) -> bytes:
 
 def _is_valid(layout: Layout) -> bool:
     number, error = layout.codec.number, layout.relative_error
+    max_tick_power = limits.MAX_TICK_POWER if layout.codec.has_step else 0
     return (
         len(layout.shape) <= limits.MAX_RANK
         and math.prod(size or 1 for size in layout.shape) <= limits.MAX_ROW_VALUES
-        and abs(layout.tick_power) <= limits.MAX_TICK_POWER * layout.codec.has_step
+        and abs(layout.tick_power) <= max_tick_power
         and (0 < error < 1 if number == 4 else error == 0)
         and (not layout.is_rounded or layout.dtype == np.float32)
         and (number != STRING_CODEC or (layout.shape, layout.dtype) == ((0,), np.dtype(np.uint8)))

@@ -1,4 +1,16 @@
-"""A record, which holds one array: its key, its table of chunks, its locator and its descriptor."""
+"""A record, which holds one array: its key, its table of chunks, its locator and its descriptor.
+
+A record is a descriptor followed by a payload. The descriptor is the block's lead, a label with the
+id and attributes, and a locator with all that a read needs. The locator ends where the payload
+begins, so a key is enough to find it.
+
+A storage key is `offset,size,size,...`, perhaps followed by `@` and a checksum of the record, its
+*check*. Indexes hold keys without the check, since they have each record's checksum anyway, and
+Lhotse's own reader parses only that form.
+
+A payload may begin with a table of its chunks, which lets a slice find its own chunks without
+reading about the others. The key and the locator then name only a few large *parts*.
+"""
 
 import re
 import struct
@@ -44,19 +56,19 @@ def with_check(key: str, check: int) -> str:
 
 
 def split_check(key: str) -> tuple[str, int | None]:
-    """The key without its check, and the check if it has one."""
+    """Returns the key without its check, and the check or None."""
     if isinstance(key, str) and _CHECK.fullmatch(key[-_CHECK_SIZE:]):
         return key[:-_CHECK_SIZE], int(key[1 - _CHECK_SIZE :], 16)
     return key, None
 
 
 def is_parsed_by_lhotse(layout: Layout) -> bool:
-    """Whether the array's key goes without a check, so that Lhotse's own reader can take it."""
+    """Whether the array's key omits the check, so that Lhotse's own reader can parse it."""
     return layout.codec.name == "lilcom"
 
 
 def parse_key(key: str) -> list[int]:
-    """The offset of each chunk, then the end of the last."""
+    """Returns the offset of each chunk, followed by the end of the last."""
     parts = split_check(key)[0].split(",", MAX_CHUNKS + 1) if isinstance(key, str) else []
     if len(parts) > MAX_CHUNKS + 1:
         problem = f"it names over {MAX_CHUNKS:,} chunks"
@@ -77,13 +89,13 @@ _PART_BYTES = 2**30
 
 
 class Payload(NamedTuple):
-    """What follows a descriptor, as that describes it."""
+    """What a descriptor says about the bytes that follow it."""
 
     sizes: Sequence[int]  # of each part
     checksums: Sequence[int]
-    part_frames: int  # from which a reader works out how many there are
+    part_frames: int  # frames in each part, from which a reader computes the number of parts
     digest: int = 0
-    table: bytes = b""  # which comes before the chunks
+    table: bytes = b""  # the table of chunks, if any. It comes before them.
 
 
 def describe_payload(
@@ -92,7 +104,10 @@ def describe_payload(
     checksums: Sequence[int],
     chunks: Callable[[], Iterable[bytes]],
 ) -> Payload:
-    """From each chunk's size and checksum."""
+    """Describes a payload, given each chunk's size and checksum.
+
+    `chunks` is called only if the payload has a table, to compute the checksums of its parts.
+    """
     if not layout.has_table:
         return Payload(sizes, checksums, layout.chunk_frames)
     _, *ends = accumulate(sizes, initial=len(sizes) * ENTRY.size)
@@ -108,7 +123,10 @@ def describe_payload(
 
 
 def entries_for(wanted: range) -> tuple[int, int]:
-    """Their offset in the payload, and their size. The one before says where the first starts."""
+    """Returns the offset in the payload and the size of the table entries for these chunks.
+
+    The range includes the entry before them, since that says where the first chunk starts.
+    """
     first = max(wanted.start - 1, 0)
     return first * ENTRY.size, (wanted.stop - first) * ENTRY.size
 
@@ -116,7 +134,7 @@ def entries_for(wanted: range) -> tuple[int, int]:
 def parse_entries(
     data: bytes, wanted: range, layout: Layout, digest: int, payload_size: int
 ) -> tuple[list[int], list[int]]:
-    """Each chunk's offset in the payload and then the last one's end, and their checksums."""
+    """Returns the bounds in the payload of the wanted chunks, and their checksums."""
     entries, table_size = list(ENTRY.iter_unpack(data)), layout.chunk_count * ENTRY.size
     ends = [high << 32 | low for low, high, _ in entries]
     bounds = ends if wanted.start else [table_size, *ends]
@@ -129,6 +147,7 @@ def parse_entries(
 
 
 def _checksums(sizes: Iterable[int], pieces: Iterator[bytes]) -> Iterator[int]:
+    """Yields the checksum of each part, when the joined pieces are cut to these sizes."""
     rest = b""
     for left in sizes:
         checksum = 0
@@ -143,18 +162,20 @@ _TAIL = struct.Struct("<QIIBBbBBBI")
 
 
 class RecordFingerprint(NamedTuple):
-    """What a store's index expects of a record."""
+    """The pair by which a store's index identifies a record."""
 
     id_hash: int
-    checksum: int  # the locator's
+    checksum: int  # the locator's checksum
 
 
-FINGERPRINT = struct.Struct("<QI")  # as many of them travel together
+FINGERPRINT = struct.Struct("<QI")  # a packed RecordFingerprint, for passing many at once
 
 
 class Locator(NamedTuple):
+    """The part of a descriptor that a read needs. It ends where the payload begins."""
+
     layout: Layout
-    sizes: Sequence[int]  # of each part. Without a table of chunks, those are the chunks.
+    sizes: Sequence[int]  # of each part. Without a table, the parts are the chunks.
     checksums: Sequence[int]
     id_hash: int
     descriptor_size: int
@@ -171,12 +192,15 @@ class Locator(NamedTuple):
 
     @property
     def check(self) -> int:
-        """What a key's check must be. A sample's field has no descriptor of its own."""
+        """The check that this array's key must have.
+
+        A field of a sample has no descriptor of its own, and uses the sample's mark.
+        """
         return self.checksum if self.descriptor_size else self.id_hash % 2**32
 
 
 def locator_reach(chunks: int) -> int:
-    """How far before the first chunk the locator can start."""
+    """Returns how far before the payload a locator for this many chunks can start."""
     return 8 * chunks + MAX_SHAPE_BYTES + _TAIL.size
 
 
@@ -187,7 +211,7 @@ def locator_size(layout: Layout, parts: int, digest: int) -> int:
 def pack_locator(
     offset: int, layout: Layout, payload: Payload, id_hash: int, descriptor_size: int
 ) -> bytes:
-    """The locator of a record whose payload is at `offset`."""
+    """Returns the locator of a record whose payload is at `offset`."""
     parts, shape = [0] * (2 * len(payload.sizes)), _pack_shape(layout, payload.digest)
     parts[::2], parts[1::2] = payload.sizes, payload.checksums
     tail = _TAIL.pack(
@@ -211,16 +235,18 @@ def has_room_for_shape(layout: Layout) -> bool:
 
 
 def error_bits(relative_error: float) -> int:
+    """Returns the bits of a relative error as a float32."""
     return int.from_bytes(struct.pack("<f", relative_error), "little")
 
 
 @lru_cache(64)
 def error_of(bits: int) -> float:
+    """Returns the shortest decimal that gives these float32 bits."""
     return float(str(np.frombuffer(bits.to_bytes(4, "little"), "<f4")[0]))
 
 
 def parse_locator(offset: int, before: bytes, find_codec: FindCodec) -> Locator:
-    """The locator at the end of `before`, the bytes that lead up to `offset`."""
+    """Parses the locator at the end of `before`, the bytes that lead up to `offset`."""
     tail_start = len(before) - _TAIL.size
     if tail_start < 0:
         raise _missing(offset)
@@ -243,7 +269,7 @@ def parse_locator(offset: int, before: bytes, find_codec: FindCodec) -> Locator:
     return Locator(layout, sizes, table[1::2], id_hash, descriptor_size, checksum, digest)
 
 
-@lru_cache(1024)  # Arrays of one shape are common, and for small ones this is much of the work.
+@lru_cache(1024)  # Many arrays share a layout, and parsing it dominates small reads.
 def _parse_layout(
     find_codec: FindCodec,
     packed_shape: bytes,
@@ -254,7 +280,11 @@ def _parse_layout(
     arithmetic: int,
     time_axis: int,
 ) -> tuple[Layout | None, int, int, str | None]:
-    """The layout if it is known, the parts (0 for nonsense), the digest, and what is wrong."""
+    """Returns the layout, the number of parts, the digest, and what is wrong, if anything.
+
+    The locator's checksum is not verified yet, so this raises nothing. The layout is None if its
+    codec or dtype is unknown, and the number of parts is 0 if the bytes are malformed.
+    """
     numbers = _parse_shape(packed_shape)
     if numbers is None or part_frames == 0 or time_axis >= max(len(numbers), 1):
         return None, 0, 0, None
@@ -292,7 +322,11 @@ def _parse_layout(
 
 
 def _pack_shape(layout: Layout, digest: int) -> bytes:
-    """With the codec's parameters. None of those is 0, so older readers count the parts right."""
+    """Packs the shape, followed by the codec's parameters.
+
+    No parameter is 0, because an older reader takes them for axes and must still count the parts
+    correctly.
+    """
     if not layout.codec.parameters:
         return _pack_numbers(layout.shape)
     parameters = layout.chunk_frames, digest + 1, error_bits(layout.relative_error)
@@ -318,7 +352,7 @@ def _parse_shape(packed: bytes) -> tuple[int, ...] | None:
     shape, size, shift = [], 0, 0
     for byte in packed:
         if shift and byte == 0:
-            return None  # Not the shortest form.
+            return None  # A number must be in its shortest form.
         size |= (byte & 127) << shift
         shift += 7
         if byte < 128:
@@ -334,15 +368,17 @@ PREFIX_SIZE = LEAD_SIZE + _LABEL.size
 
 
 class Descriptor(NamedTuple):
+    """All that a record says about its array."""
+
     id: str
     attrs: dict[str, Any]
     locator: Locator
     offset: int  # of the first chunk
-    row_key: str = ""  # of a packed row, whose locator is made up from its pack's descriptor
+    row_key: str = ""  # set for a packed row, whose locator is derived from its pack
 
     @property
     def key(self) -> str:
-        """The key that users get. Empty for a sample's number or short text, which has none."""
+        """The key that users get. It is empty for a sample's number or short text."""
         return self.place if is_parsed_by_lhotse(self.locator.layout) else self.checked_key
 
     @property
@@ -351,11 +387,13 @@ class Descriptor(NamedTuple):
 
     @property
     def place(self) -> str:
-        """A record's key without its check."""
+        """The record's key without its check."""
         return format_key(self.offset, self.locator.sizes) if self.locator.sizes else ""
 
 
 class Label(NamedTuple):
+    """The start of a descriptor, which records, samples and packs have in common."""
+
     lead: Lead | None
     id: bytes
     tagged: dict[int, bytes]
@@ -368,7 +406,7 @@ def pack_descriptor(
     layout: Layout,
     payload: Payload,
 ) -> bytes:
-    """The descriptor of a record that starts at `offset`."""
+    """Returns the descriptor of a record that starts at `offset`."""
     rest = locator_size(layout, len(payload.sizes), payload.digest)
     label = pack_label(offset, RECORD, id, {ATTRS_TAG: attrs}, rest, sum(payload.sizes))
     size = len(label) + rest
@@ -378,7 +416,10 @@ def pack_descriptor(
 def pack_label(
     offset: int, kind: bytes, id: bytes, tagged: Mapping[int, bytes], rest: int, body: int
 ) -> bytes:
-    """With the lead. The descriptor has `rest` more bytes, and then the block has `body`."""
+    """Returns a block's lead and label.
+
+    The descriptor has `rest` more bytes after the label, and the block has `body` more after that.
+    """
     extras = b"".join(_TAGGED.pack(tag, len(data)) + data for tag, data in tagged.items() if data)
     size = PREFIX_SIZE + len(id) + len(extras) + 4 + rest
     label = _LABEL.pack(size, len(id)) + id + extras
@@ -387,7 +428,7 @@ def pack_label(
 
 
 def descriptor_size(offset: int, prefix: bytes, record_size: int) -> int:
-    """The size that a record's first PREFIX_SIZE bytes claim for its descriptor."""
+    """Returns the size of a descriptor, according to the block's first PREFIX_SIZE bytes."""
     size = _LABEL.unpack_from(prefix, LEAD_SIZE)[0] if len(prefix) >= PREFIX_SIZE else 0
     if not PREFIX_SIZE < size <= min(record_size, MAX_DESCRIPTOR_BYTES):
         raise damaged(offset)
@@ -395,7 +436,7 @@ def descriptor_size(offset: int, prefix: bytes, record_size: int) -> int:
 
 
 def parse_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Descriptor:
-    """The descriptor that is exactly `data`, at `offset`."""
+    """Parses `data`, which must be exactly the descriptor of the record at `offset`."""
     locator = parse_locator(offset + len(data), data, find_codec)
     label = parse_label(offset, data, len(data) - locator.size)
     if (
@@ -409,7 +450,7 @@ def parse_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Descrip
 
 
 def parse_label(offset: int, descriptor: bytes, end: int) -> Label:
-    """The lead and the label, which are the descriptor's first `end` bytes."""
+    """Parses the lead and the label, which are the descriptor's first `end` bytes."""
     end -= 4
     if end <= PREFIX_SIZE or crc32c_at(offset, descriptor[LEAD_SIZE:end]) != int.from_bytes(
         descriptor[end : end + 4], "little"
@@ -424,13 +465,13 @@ def parse_label(offset: int, descriptor: bytes, end: int) -> Label:
 
 
 def guess_id(prefix: bytes) -> str | None:
-    """The id that a damaged record's first bytes seem to hold. For messages only."""
+    """Returns the id that a damaged block's first bytes seem to hold. Use it only in messages."""
     if len(prefix) <= PREFIX_SIZE:
         return None
     id_size = _LABEL.unpack_from(prefix, LEAD_SIZE)[1]
     id = prefix[PREFIX_SIZE : PREFIX_SIZE + id_size]
     # The locator holds the id's hash, so finding that nearby confirms the guess.
-    # A sample's have its upper half, and then a descriptor size of 0.
+    # A sample's locators hold the upper half of the hash, and then a descriptor size of 0.
     hashed = hash_id(id).to_bytes(8, "little")
     confirmed = id and (hashed in prefix or hashed[4:] + bytes(4) in prefix)
     return id.decode(errors="replace") if confirmed else None
@@ -450,4 +491,5 @@ def _parse_tagged(offset: int, data: bytes) -> dict[int, bytes]:
 
 
 def damaged(offset: int) -> CorruptError:
+    """Returns the error for a damaged descriptor."""
     return CorruptError(f"the descriptor at byte {offset:,} is damaged.")

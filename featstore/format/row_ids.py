@@ -1,4 +1,4 @@
-"""The ids of many rows, with no object for each: a range of numbers, or text end to end."""
+"""The ids of many rows, held without a Python object each: a range, or strings joined together."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -20,8 +20,10 @@ _BASE, _MIXER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
 
 
 class Strings(NamedTuple):
+    """Many byte strings, joined into one."""
+
     data: bytes
-    bounds: Array  # int64: where each starts, then the end of the last
+    bounds: Array  # int64: the offset of each string, then the end of the last
 
     @classmethod
     def of(cls, strings: Sequence[bytes]) -> "Strings":
@@ -46,14 +48,17 @@ class Strings(NamedTuple):
         return [data[start:stop] for start, stop in pairwise(self.bounds.tolist())]
 
     def texts(self) -> list[str]:
-        """For ids."""
+        """Returns the strings decoded as ids."""
         if not self.data.isascii():
             return list(map(decode_id, self.each()))
         text = self.data.decode()
         return [text[start:stop] for start, stop in pairwise(self.bounds.tolist())]
 
     def hashes(self) -> Array:
-        """A uint64 for each, none being empty. Unlike an id's hash, it needs no call for each."""
+        """Returns a uint64 hash of each string. No string may be empty.
+
+        Unlike `hash_id`, this needs no Python call for each string.
+        """
         starts, sizes = self.bounds[:-1], self.sizes
         if not len(sizes):
             return np.empty(0, np.uint64)
@@ -69,7 +74,7 @@ class Strings(NamedTuple):
         return mixed
 
     def numbers(self) -> Array:
-        """The number that each is the plain decimal of, or -1. None is empty."""
+        """Returns the number that each string spells in plain decimal, or -1. None may be empty."""
         digits = np.frombuffer(self.data, np.uint8) - np.uint8(ord("0"))
         starts, stops = self.bounds[:-1], self.bounds[1:]
         numbers = np.full(len(starts), -1, np.int64)
@@ -86,7 +91,7 @@ _POWERS: list[int] = np.cumprod(np.full(256, _BASE)).tolist()
 
 
 def string_hash(id: bytes) -> int:
-    """Returns what `Strings.hashes` does for one id, without the cost of NumPy's calls."""
+    """Returns the same hash as `Strings.hashes` for one id, without NumPy's overhead."""
     if len(id) > len(_POWERS):
         return int(Strings.of([id]).hashes()[0])
     total: int = (sum(map(mul, id, _POWERS)) + len(id)) % 2**64
@@ -94,7 +99,7 @@ def string_hash(id: bytes) -> int:
 
 
 def as_row_ids(ids: Iterable[Any]) -> RowIds:
-    """From what a caller gives. A bad id is refused by its row."""
+    """Checks and converts a caller's ids. The error for a bad id names its row."""
     if isinstance(ids, range):
         if ids.step == 1 and 0 <= ids.start <= ids.stop <= MAX_ROW_NUMBER + 1:
             return ids
@@ -113,7 +118,7 @@ def as_row_ids(ids: Iterable[Any]) -> RowIds:
             encode_id(id)
         except UsageError as error:
             raise placed(error, f"row {row:,}") from None
-    raise AssertionError("One of them is bad.")
+    raise AssertionError("unreachable: one of the ids is invalid")
 
 
 def count_of(ids: RowIds) -> int:
@@ -143,7 +148,7 @@ def parse_row_ids(data: bytes, rows: int) -> RowIds:
         ids = parse_strings(data[1:], rows)
         if 1 <= ids.sizes.min() <= ids.sizes.max() <= MAX_ID_BYTES:
             if not ids.data.isascii():
-                ids.texts()
+                ids.texts()  # This raises if an id is not UTF-8.
             return ids
     elif data[:1] == _NUMBERED and len(data) == 9:
         first = int.from_bytes(data[1:], "little")
@@ -165,7 +170,7 @@ def parse_strings(frame: bytes, count: int) -> Strings:
 
 
 def to_planes(sizes: Array) -> bytes:
-    """Byte by byte, since the high bytes of sizes seldom differ."""
+    """Returns uint32 sizes as byte planes, which compress well since high bytes seldom differ."""
     return sizes.astype("<u4").reshape(-1, 1).view(np.uint8).T.tobytes()
 
 
@@ -175,17 +180,20 @@ def from_planes(planes: bytes) -> Array:
 
 
 def gathered(data: bytes, starts: Array, sizes: Array) -> Strings:
+    """Returns the pieces of `data` with these starts and sizes."""
     spans = map(slice, starts.tolist(), (starts + sizes).tolist())
     return Strings.sized(b"".join(map(data.__getitem__, spans)), sizes)
 
 
 def chosen_strings(strings: Strings, rows: Array) -> Strings:
+    """Returns the strings at `rows`, which are ascending positions."""
     if is_run(rows):
         return strings.part(int(rows[0]), int(rows[-1]) + 1)
     return gathered(strings.data, strings.bounds[rows], strings.sizes[rows])
 
 
 def chosen_ids(ids: RowIds, rows: Array) -> RowIds:
+    """Returns the ids at `rows`, which are ascending positions."""
     if is_run(rows):
         return part_of(ids, int(rows[0]), int(rows[-1]) + 1)
     if isinstance(ids, range):
@@ -194,6 +202,7 @@ def chosen_ids(ids: RowIds, rows: Array) -> RowIds:
 
 
 def spelled(numbers: Sequence[int]) -> Strings:
+    """Returns the numbers as decimal strings."""
     return Strings.of(list(map(b"%d".__mod__, numbers)))
 
 
@@ -203,4 +212,5 @@ def joined(parts: Sequence[Strings]) -> Strings:
 
 
 def is_run(rows: Array) -> bool:
+    """Whether ascending positions are consecutive, and there is at least one."""
     return bool(len(rows) and rows[-1] - rows[0] == len(rows) - 1)

@@ -1,7 +1,8 @@
 """A sample's block: a descriptor, then a slot for each field.
 
-A slot is a cell, or a locator and its payload. The seal sums up the whole sample, and every slot
-repeats it, so a read of one field can tell that it has the sample that its index listed.
+A slot is either a locator and its payload, or a *cell*: a number or a short string, with one byte
+of type and four of checksum. The *seal* is a CRC32C of the whole sample. Every slot includes it, so
+a read of one field can tell that it has found the sample that the index listed.
 """
 
 import re
@@ -36,7 +37,7 @@ _STRING, _INT64 = 0, code_of(np.dtype(np.int64))
 
 
 def number_content(value: Array) -> bytes:
-    """From a 0-d array whose dtype can be stored."""
+    """Returns the content of the cell for a 0-d array, whose dtype must be storable."""
     value = value.astype(native_order(value.dtype), copy=False)
     if (code := code_of(value.dtype)) == _INT64:
         number = int(value)
@@ -54,7 +55,7 @@ def pack_cell(offset: int, content: bytes, seal: int) -> bytes:
 
 
 def parse_cell(offset: int, data: bytes, seal: int) -> Array:
-    """A number as a 0-d array, and text or bytes as a run of uint8."""
+    """Returns a cell's value: a number as a 0-d array, and text or bytes as an array of uint8."""
     content = data[:-CHECKSUM_SIZE]
     if not content or pack_cell(offset, content, seal) != data:
         raise CorruptError(f"its value at byte {offset:,} is damaged.")
@@ -75,11 +76,11 @@ _NUMBERS = re.compile(r"[0-9]{1,15}(?:,[0-9]{1,15})*")
 
 
 class Slot(NamedTuple):
-    """Where one field of a sample lies."""
+    """Where one field of a sample is in the file."""
 
     number: int
     offset: int
-    bounds: list[int]  # as from a storage key. Those of a cell are its start and its end.
+    bounds: list[int]  # as `parse_key` returns them. For a cell, its start and its end.
     frames: int  # 1 for a cell
 
     @property
@@ -92,12 +93,12 @@ class Slot(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The storage key without its check, of one that is no cell."""
+        """The storage key without its check. A cell has no key."""
         return format_key(self.bounds[0], map(int.__sub__, self.bounds[1:], self.bounds))
 
 
 class SampleKey(NamedTuple):
-    """What an index holds for a sample in place of a storage key."""
+    """The offsets of a sample and its slots. An index holds this in place of a storage key."""
 
     offset: int  # of the block
     slots: list[Slot]
@@ -110,16 +111,15 @@ class SampleDescriptor(NamedTuple):
     key: str  # the text of a `SampleKey`
     slots: list[Slot]
     locators: Sequence[Locator | None] = ()  # by slot, once they are read. A cell has none.
-    row_keys: Sequence[
-        str
-    ] = ()  # by slot, for a packed row. It has no `key`, and all slots are cells.
+    # By slot, for a packed row. Such a row has no `key`, and all its slots are cells.
+    row_keys: Sequence[str] = ()
 
     def frames(self, fields: Fields) -> int:
-        """Those of the first array field."""
+        """Returns the length of the first array field, or 1 if there is none."""
         return next((self.slots[field.slot].frames for field in fields if field.is_array), 1)
 
     def record(self, slot: int) -> Descriptor | None:
-        """A field that is no cell, described as a plain array would be."""
+        """Describes a field as if it were a plain array, or returns None for a cell."""
         locator = self.locators[slot]
         offset, row_key = self.slots[slot].bounds[0], self.row_keys[slot] if self.row_keys else ""
         return locator and Descriptor(self.id, self.attrs, locator, offset, row_key)
@@ -139,14 +139,17 @@ def pack_sample(
     fields: Fields,
     contents: Sequence[bytes | tuple[Layout, Payload]],
 ) -> PackedSample:
-    """`contents` has, by slot, a cell's content or what describes a payload."""
+    """Packs all of a sample at `offset` except the payloads of its arrays.
+
+    `contents` has, for each slot, the content of a cell or the layout and payload of an array.
+    """
     seal, sizes = crc32c(id, crc32c(pack_fields(fields))), []
     for content in contents:
         if isinstance(content, bytes):
             sizes.append([len(content) + CHECKSUM_SIZE])
         else:
             layout, payload = content
-            # Less its own checksum, after which any bytes would have the same.
+            # Leave out the locator's checksum: the CRC of data and its own CRC is a constant.
             content = pack_locator(0, layout, payload, 0, 0)[:-CHECKSUM_SIZE]
             sizes.append([layout.frames, len(content) + CHECKSUM_SIZE, *payload.sizes])
         seal = crc32c(len(content).to_bytes(4, "little") + content, seal)
@@ -166,12 +169,12 @@ def pack_sample(
 
 
 def mark(id_hash: int, seal: int) -> int:
-    """What a field's locator has in place of the id's hash."""
+    """Returns the spec's *mark*, which a field's locator holds in place of the id's hash."""
     return id_hash ^ seal
 
 
 def check_of_fields(id: str, seal: int) -> int:
-    """The check in the keys of a sample's fields."""
+    """Returns the check that ends the key of each of a sample's fields."""
     return mark(hash_id(id.encode()), seal) % 2**32
 
 
@@ -204,7 +207,10 @@ def parse_sample_key(key: str) -> SampleKey:
 
 
 def parse_sample_descriptor(offset: int, data: bytes) -> SampleDescriptor:
-    """The descriptor that is exactly `data`, at `offset`. It has no locators yet."""
+    """Parses `data`, which must be exactly the descriptor of the sample at `offset`.
+
+    The locators are in the slots, so the result has none yet.
+    """
     label = parse_label(offset, data, len(data))
     listed = label.tagged.get(_SLOTS_TAG, b"")
     key = f"{offset},{len(data)};{listed[4:].decode('latin-1')}"
@@ -219,7 +225,7 @@ def parse_sample_descriptor(offset: int, data: bytes) -> SampleDescriptor:
 
 
 def parse_slot_locator(slot: Slot, data: bytes, expected: int, find_codec: FindCodec) -> Locator:
-    """From the slot's bytes before its payload. `expected` is the sample's mark."""
+    """Parses the bytes of a slot before its payload. `expected` is the sample's mark."""
     locator = parse_locator(slot.bounds[0], data, find_codec)
     bounds = list(accumulate(locator.sizes, initial=slot.bounds[0]))
     if (bounds, locator.layout.frames, locator.id_hash) != (slot.bounds, slot.frames, expected):

@@ -1,4 +1,4 @@
-"""Ids and JSON attributes, to bytes and back."""
+"""Encodes and decodes ids and JSON attributes."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def decode_id(encoded: bytes) -> str:
 
 
 def encode_attrs(attrs: Mapping[str, Any] | None) -> bytes:
-    """Compact JSON, or nothing for no attributes."""
+    """Returns compact JSON, or no bytes if there are no attributes."""
     if attrs is None:
         return b""
     if not isinstance(attrs, Mapping):
@@ -63,7 +63,7 @@ def decode_attrs(encoded: bytes) -> dict[str, Any]:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    """The value as JSON's own types. What JSON would change is refused."""
+    """Converts a value to JSON's own types, and refuses one that JSON would change."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if value is None or isinstance(value, str | int | float):
@@ -80,7 +80,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def _is_too_deep(text: bytes) -> bool:
-    """Looks before the recursive parser does."""
+    """Whether JSON nests beyond the limit. This runs first, since the parser is recursive."""
     if text.count(b"[") + text.count(b"{") <= MAX_ATTRS_DEPTH:
         return False
     outside_strings = b"".join(_ESCAPE.sub(b"", text).split(b'"')[::2])

@@ -12,7 +12,7 @@ _LEVEL = 3
 
 
 class _Contexts(threading.local):
-    """zstd's contexts are costly to make, and no two threads may share one."""
+    """One pair of zstd contexts for each thread. They are costly to make, and not thread-safe."""
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=_LEVEL)
@@ -27,7 +27,7 @@ def compress(data: bytes) -> bytes:
 
 
 def decompress(frame: bytes, least: int, most: int) -> bytes:
-    """One frame, which must declare a size from `least` to `most` bytes."""
+    """Decompresses one frame, which must declare a size from `least` to `most` bytes."""
     try:
         size = zstandard.frame_content_size(frame)
         if not least <= size <= most:
@@ -38,9 +38,9 @@ def decompress(frame: bytes, least: int, most: int) -> bytes:
 
 
 def decompress_many(frames: list[Any], threads: int) -> list[Any]:
-    """Frames whose sizes were checked. A malformed one gives no bytes."""
+    """Decompresses frames whose sizes are already checked. A malformed one yields no bytes."""
     decompressor = _contexts.decompressor
-    # This gives up the GIL once, and not for each frame. Builds on the system's zstd lack it.
+    # This call releases the GIL once for all frames. Builds on the system's zstd lack it.
     if len(frames) > 1 and "multi_decompress_to_buffer" in zstandard.backend_features:
         with suppress(zstandard.ZstdError):
             contents: Any = decompressor.multi_decompress_to_buffer(frames, threads=threads)

@@ -1,1 +1,1 @@
-"""The native kernel: its loader, and its sources by subject and by instruction set."""
+"""The C++ kernel: its loader, and its sources in a folder for each subject and instruction set."""

@@ -1,4 +1,4 @@
-"""The native kernel; its sources are beside this file. Long calls release the GIL."""
+"""The interface of the C++ kernel, whose sources are in this folder. Long calls release the GIL."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,18 +11,18 @@ _Layout = tuple[Sequence[int], int, int, int, int, int, int, int]
 
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]:
-    """Those that this processor has, the preferred one first."""
+    """Returns the instruction sets that this processor has, the preferred one first."""
 
 def use_instruction_set(name: str, /) -> bool: ...
 def crc32c(data: bytes, start: int, /) -> int: ...
 def encode(values: Array, tick_power: int, /) -> bytes | None:
-    """One chunk of C-contiguous float32 values, or None if lilcom cannot keep one of them."""
+    """Returns a lilcom chunk of C-contiguous float32 values, or None if one does not fit."""
 
 def header(chunk: bytes, /) -> tuple[tuple[int, ...], int, tuple[int, ...]] | None:
-    """A chunk's shape, tick_power and coefficients, or None if it is malformed or too large."""
+    """Returns a lilcom chunk's shape, tick_power and coefficients, or None if it is invalid."""
 
 def decode(tasks: Sequence[tuple[bytes, int, int, bool, Array]], /) -> list[int]:
-    """Runs (chunk, first frame, last frame, fused, out) tasks, and gives each one's outcome."""
+    """Runs (chunk, first frame, last frame, fused, out) tasks, and returns their outcomes."""
 
 def can_cast(dtype: int, to: int, /) -> bool: ...
 
@@ -52,7 +52,7 @@ def read_ranges(
 ) -> tuple[bool, int]: ...
 
 class Survey:
-    """See precision/survey.h. One thread at a time may use it."""
+    """Tests whether a step is safe for an array (precision/survey.h). It is not thread-safe."""
 
     def __init__(
         self,
@@ -70,22 +70,22 @@ class Survey:
     def result(
         self, share: float, least: int, /
     ) -> tuple[float, int | None, int | None, int | None]:
-        """The largest magnitude, and the first small frame, small column and slow column.
+        """Returns the largest magnitude, and the first small frame, small column and slow column.
 
         A column fails if at least `least` of its numbers count, and `share` of those are small.
         """
 
 class RowEncoder:
-    """See rows/encode.h. One thread at a time may use it."""
+    """Encodes the rows of one column of a pack (rows/encode.h). It is not thread-safe."""
 
     def __init__(
         self, dtype: int, values: int, frames: int, tick_power: int | None, error: float, /
     ) -> None: ...
     def encode(self, rows: Array, dtype: int, out: Array, sizes: Array, /) -> tuple[bytes, int]:
-        """Gives the parameters, and the first row that the grid cannot hold, or -1."""
+        """Returns the codec's parameters, and the first row that the grid cannot hold or -1."""
 
 class RowDecoder:
-    """See rows/decode.h. Threads may share one."""
+    """Decodes the rows of one column of a pack (rows/decode.h). Threads may share one."""
 
     nbytes: int
     def __init__(
@@ -105,13 +105,16 @@ def decode_rows(
 ) -> list[int]: ...
 
 class Buffer:
-    """Uninitialised memory that goes back to a small pool when its last user drops it."""
+    """Uninitialised memory that returns to a small pool when its last reference is dropped."""
 
     def __init__(self, size: int, /) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Pipeline:
-    """See pipeline/pipeline.h and python/pipeline.h. One thread at a time may use it."""
+    """Plans, checks and decodes the reads of one batch. It is not thread-safe.
+
+    See pipeline/pipeline.h and python/pipeline.h.
+    """
 
     def __init__(
         self,
@@ -165,7 +168,7 @@ class Pipeline:
 class StaleIndex(Exception): ...
 
 class IndexTables:
-    """See store_index.h. Threads may share one."""
+    """Looks up ids and positions in a store's index (store_index.h). Threads may share one."""
 
     def __init__(
         self,

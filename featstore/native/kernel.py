@@ -1,4 +1,7 @@
-"""Loads the native kernel. `FEATSTORE_KERNEL` may name an instruction set, or be `off` for none."""
+"""Loads the C++ kernel, and allocates batches from its pool of memory.
+
+`FEATSTORE_KERNEL` may name an instruction set to use. `off` selects the plain C++ code.
+"""
 
 import math
 import os
@@ -21,7 +24,7 @@ except ImportError as error:
 
 __all__ = ["POOLED_BYTES", "Memory", "describe", "native", "new_batch"]
 
-Memory = Callable[[int], Array | None]  # from a size to at least so many bytes
+Memory = Callable[[int], Array | None]  # returns a buffer of at least that size, or None
 POOLED_BYTES = 2**20
 
 _SETTING = os.environ.get("FEATSTORE_KERNEL", "").lower()
@@ -39,9 +42,10 @@ def describe() -> str:
 
 
 def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory | None = None) -> Array:
-    """As `np.empty`, but a large one reuses a dropped batch's memory, to spare its page faults.
+    """Returns an uninitialised array, as `np.empty` does.
 
-    It lies in the bytes that `memory` gives, if it gives any.
+    It uses the buffer that `memory` returns, if there is one. Otherwise a large array reuses the
+    memory of a batch that was freed, which avoids page faults.
     """
     size = math.prod(shape) * dtype.itemsize
     if size >= 2**62:
