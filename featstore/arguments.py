@@ -10,6 +10,7 @@ from featstore.errors import UnsupportedError, UsageError
 
 
 def as_integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """Returns the argument as an int, after checking that it lies within the bounds."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -21,7 +22,7 @@ def as_integer(name: str, value: Any, least: int, most: int | None = None) -> in
 
 
 def as_positions(chosen: Any, count: int) -> NDArray[np.int64]:
-    """From positions, which may count from the end, or from a mask, as NumPy indexes."""
+    """Converts a mask, or positions that may count from the end, to non-negative positions."""
     if hasattr(chosen, "tolist") and not isinstance(chosen, np.ndarray):
         chosen = chosen.tolist()  # a tensor, on any device
     array = np.asarray(chosen if isinstance(chosen, np.ndarray | list) else list(chosen))

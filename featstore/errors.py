@@ -71,11 +71,11 @@ class BusyError(StorageError):
 
 
 class FeatstoreWarning(UserWarning):
-    """Any warning that featstore gives."""
+    """Any warning that featstore issues."""
 
 
 class PrecisionWarning(FeatstoreWarning):
-    """The step is coarse beside the spread of an array's values."""
+    """The rounding step is large compared with the spread of an array's values."""
 
 
 class ArithmeticWarning(FeatstoreWarning):
@@ -123,7 +123,7 @@ _BY_ERRNO: dict[int | None, tuple[type[StorageError], str]] = {
 
 
 def storage_error(path: str, action: str, cause: OSError) -> StorageError:
-    """Our error for a failed system call, with its errno."""
+    """Returns the featstore error for a failed system call, with its errno and advice."""
     if isinstance(cause, StorageError):
         return cause
     kind, advice = _BY_ERRNO.get(cause.errno, (StorageError, ""))
@@ -133,23 +133,23 @@ def storage_error(path: str, action: str, cause: OSError) -> StorageError:
 
 
 def placed(error: FeatstoreError, place: str, advice: str = "") -> FeatstoreError:
-    """The same error from a layer that knows more: where it happened, and what to do."""
+    """Returns a copy of the error that also says where it happened and what to do."""
     return type(error)(f"{place}: {error} {advice}".rstrip())
 
 
 def without_place(message: str, place: object) -> str:
-    """For a line that names the place by itself, so that it does not stand there twice."""
+    """Removes the prefix that `placed` added, for a line that already names the origin."""
     return message.removeprefix(f"{place}: ")
 
 
 def quoted(text: object, limit: int = 200) -> str:
-    """An id or key for a message: in quotes, with control characters escaped, and not too long."""
+    """Formats an id or a key for a message: quoted, escaped and shortened."""
     if isinstance(text, str):
         return repr(str(text) if len(text) <= limit else text[:limit] + "...")
     return repr(text)[:limit]
 
 
 def detached(error: FeatstoreError) -> FeatstoreError:
-    """The error without its frames, which would form a cycle with whatever keeps it."""
+    """Drops an error's traceback, whose frames would form a cycle with whatever keeps the error."""
     error.__context__ = error.__cause__ = None
     return error.with_traceback(None)

@@ -29,7 +29,7 @@ DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_fram
 # What a library offers in no other way.
 BORROWED = {
     ("featstore.sources.hdf5.reader", "_objects"),  # h5py's lock, which a fork must wait for
-    ("featstore.storage.remote.other", "_strip_protocol"),  # in fsspec's documented interface
+    ("featstore.storage.remote.transport", "_strip_protocol"),  # in fsspec's documented interface
 }
 
 

@@ -26,8 +26,7 @@ from featstore.format.pack import format_row_key, is_run_key, parse_layouts, par
 from featstore.format.record import parse_key, with_check
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import check_of_fields, is_sample_key, parse_sample_key
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import exists, whole_file
+from featstore.storage.access import backend_of, exists, open_source, whole_file
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
 from featstore.storage.source import Source, run_plan

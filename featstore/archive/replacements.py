@@ -10,8 +10,7 @@ from hashlib import blake2b
 from typing import Literal
 
 from featstore.errors import AccessError, MissingFileError, StorageError
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import exists, remove_folder, whole_file
+from featstore.storage.access import backend_of, exists, open_source, remove_folder, whole_file
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, store_lock
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from featstore.errors import UnsupportedError
-from featstore.extras import load
 from featstore.format.layout import Array
+from featstore.lazy import load
 
 DType = np.dtype[Any]
 

@@ -29,8 +29,7 @@ from featstore.jobs.journal import JOURNALED_SUFFIX, has_journal
 from featstore.jobs.locks import lock_out_jobs
 from featstore.jobs.mending import RelocateReport
 from featstore.jobs.report import log
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import check_writable, exists, walk
+from featstore.storage.access import backend_of, check_writable, exists, open_source, walk
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_folder

@@ -11,8 +11,7 @@ from featstore.format.text import decode_attrs, encode_attrs
 from featstore.jobs.earlier_runs import LAST_RUN, EarlierRuns
 from featstore.jobs.locks import JobLock, lock_job
 from featstore.jobs.shard import Shard
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import check_writable, remove_folder, walk
+from featstore.storage.access import backend_of, check_writable, open_source, remove_folder, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import (
     changes_in,

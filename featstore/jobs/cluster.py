@@ -15,7 +15,6 @@ from itertools import count, islice
 from typing import Any
 
 from featstore.errors import FeatstoreError, MissingFileError, StorageError
-from featstore.extras import require
 from featstore.jobs.blocks import ids_of_items, without_sources
 from featstore.jobs.destination import Destination, move_archive
 from featstore.jobs.pool import run_locally
@@ -23,9 +22,9 @@ from featstore.jobs.registry import Registry
 from featstore.jobs.repeats import check_drafts
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.worker import Item, Work
-from featstore.storage.access import backend_of
-from featstore.storage.files import make_folder
-from featstore.storage.folders import exists, remove_folder, walk, whole_file
+from featstore.lazy import require
+from featstore.storage.access import backend_of, exists, remove_folder, walk, whole_file
+from featstore.storage.durability import make_folder
 from featstore.storage.location import Location
 
 _SMALLEST_GROUP, _LARGEST_GROUP = 8, 4096

@@ -11,8 +11,7 @@ from featstore.jobs.journal import copy_journal, has_journal, hash_of, read_jour
 from featstore.jobs.registry import Registry
 from featstore.jobs.repeats import ids_in
 from featstore.jobs.report import Report
-from featstore.storage.access import backend_of
-from featstore.storage.folders import move_file
+from featstore.storage.access import backend_of, move_file
 from featstore.storage.location import Location
 
 

@@ -11,9 +11,8 @@ from featstore.jobs.journal import has_journal
 from featstore.jobs.repeats import give_way
 from featstore.jobs.report import Failure
 from featstore.jobs.shard import Shard
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.files import wait_for_lock
-from featstore.storage.folders import remove_folder
+from featstore.storage.access import backend_of, open_source, remove_folder
+from featstore.storage.durability import wait_for_lock
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings
 from featstore.store.members import stored_index

@@ -13,8 +13,7 @@ from featstore.jobs.stale_keys import KeyMender, places_of
 from featstore.sources.formats import guess_kind
 from featstore.sources.lhotse.manifests import Manifest, stored_arrays
 from featstore.sources.text import read_lines
-from featstore.storage.access import open_source
-from featstore.storage.folders import walk
+from featstore.storage.access import open_source, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import SETTINGS_NAME
 from featstore.store.members import SUFFIX

@@ -35,8 +35,7 @@ from featstore.jobs.report import Failure, GatheringReport, Report, log
 from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
 from featstore.sources.items import SourceRows
-from featstore.storage.access import backend_of
-from featstore.storage.folders import is_folder, remove_folder, walk
+from featstore.storage.access import backend_of, is_folder, remove_folder, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog

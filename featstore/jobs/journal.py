@@ -14,9 +14,8 @@ import numpy as np
 from featstore.errors import MissingFileError, storage_error
 from featstore.format.blocks import hash_id
 from featstore.format.layout import Array
-from featstore.storage.access import open_source
-from featstore.storage.files import make_folder
-from featstore.storage.folders import whole_file
+from featstore.storage.access import open_source, whole_file
+from featstore.storage.durability import make_folder
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_file, write_at
 

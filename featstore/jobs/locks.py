@@ -7,7 +7,7 @@ from itertools import count
 
 from featstore.errors import BusyError
 from featstore.jobs.shard import Shard
-from featstore.storage.files import LockedFile
+from featstore.storage.durability import LockedFile
 from featstore.storage.location import Location
 from featstore.storage.settings import lock_in, store_lock
 

@@ -8,7 +8,7 @@ import numpy as np
 from featstore.jobs.blocks import ids_of_items
 from featstore.jobs.journal import has_journal
 from featstore.jobs.worker import Item
-from featstore.storage.folders import is_folder
+from featstore.storage.access import is_folder
 from featstore.storage.location import Location
 from featstore.store.losses import Loss, find_losses, refuse_losses
 from featstore.store.members import Scope, stored_index

@@ -19,8 +19,7 @@ from featstore.errors import DuplicateIdError, ExistsError, UsageError, quoted, 
 from featstore.format.fields import Fields, difference, pack_fields, parse_fields
 from featstore.jobs.history import UNKNOWN_SOURCE, History
 from featstore.jobs.journal import Attempt, hash_of
-from featstore.storage.access import open_source
-from featstore.storage.folders import exists, whole_file
+from featstore.storage.access import exists, open_source, whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import lock_process, read_at, unlock_process, write_at
 

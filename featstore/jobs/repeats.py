@@ -13,8 +13,7 @@ from featstore.idset import IdSet
 from featstore.jobs.journal import Attempt, has_journal, hash_of, read_journal
 from featstore.jobs.registry import Registry, taken_error
 from featstore.jobs.report import Failure, Report
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import whole_file
+from featstore.storage.access import backend_of, open_source, whole_file
 from featstore.storage.location import Location
 
 

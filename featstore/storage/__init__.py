@@ -1,1 +1,1 @@
-"""Files of every kind of storage behind one interface, `Backend`, and the handle cache."""
+"""Files on local disks and on servers, behind one interface, with the handle and disk caches."""

@@ -1,4 +1,4 @@
-"""The interface to a kind of storage. Callers ask what it can do, never what it is."""
+"""The interface that each kind of storage implements."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,33 +13,35 @@ Suffixes = str | tuple[str, ...]
 
 
 class FileStatus(NamedTuple):
+    """What a listing of a folder tells about a file."""
+
     size: int
-    stamp: str  # as a source's
-    mtime_ns: int  # Where there are no times, a hash of the version stands in. 0 if unknown.
+    stamp: str  # see `Source.stamp`
+    mtime_ns: int  # On a server, a hash of the version instead. 0 if unknown.
 
 
 class Sink(Protocol):
-    """Where an archive's bytes go. For one thread at a time."""
+    """The destination of an archive's bytes. Only one thread may use it at a time."""
 
     location: Location  # where what was written so far can be read
     spool_folder: str | None  # for temporary files that will be written to it
-    has_moved: bool  # as of the latest write
+    has_moved: bool  # whether the file was renamed or deleted, as of the latest write
 
     def write(self, offset: int, parts: Iterable[bytes]) -> None:
-        """Makes the file end with `parts` at `offset`, dropping whatever lay beyond."""
+        """Writes `parts` at `offset`, and drops whatever the file held from there on."""
 
     def sync(self) -> None: ...
 
     def commit(self) -> None:
-        """Makes the file last, under its name."""
+        """Makes the file durable under its final name."""
 
     def close(self) -> None: ...
 
 
 class Backend(Protocol):
-    """It has no state of a caller's, and threads may share it. `access.backend_of` finds one."""
+    """A kind of storage. It keeps no state for its callers, and threads may share it."""
 
-    can_list: bool  # folders, and so match patterns
+    can_list: bool  # whether it can list folders, and so expand glob patterns
     # Whether its files are on a disk or a mount of this machine. Then they have paths that `os` and
     # other libraries can use, can be locked, grow in place, and are cheap to look at. Other files
     # are written elsewhere, and appear whole.
@@ -52,62 +54,62 @@ class Backend(Protocol):
     # Whether a source has an `fd`, and so takes a place in the handle cache. Otherwise a batch's
     # ranges are fetched together, by `read_each`.
     has_descriptors: bool
-    retries: bool  # Whether a `StorageError` comes only after several attempts.
-    requests_at_once: int  # how many are worth making side by side
-    read_ahead: int  # bytes that are worth one request, for a file that is read in order
-    search_bytes: int  # how much of a file is worth reading for something that may not be there
+    retries: bool  # Whether it raises `StorageError` only after several attempts.
+    requests_at_once: int  # how many requests are worth making in parallel
+    read_ahead: int  # the size of one request, for a file that is read in order
+    search_bytes: int  # how much to read when searching for something that may be absent
 
     # Reading
 
     def open(self, location: Location) -> Source: ...
 
     def refer(self, location: Location, start: bytes = b"") -> Source:
-        """A source that may put off its first request, and then takes `start` on trust.
+        """Returns a source that may delay its first request, and trusts `start` meanwhile.
 
-        Its size and version are known after its first read.
+        The source's size and version are known after its first read.
         """
 
     def read_each(self, wanted: Wanted) -> list[list[bytes] | FeatstoreError]:
-        """Many ranges of many files. A failure costs only its own file."""
+        """Reads many ranges of many files. A file that fails gets its error as its result."""
 
     def download(self, location: Location, file: IO[bytes], limit: int | None = None) -> bool:
-        """Makes `file` a copy, with no need for ranges. False if it has over `limit` bytes."""
+        """Copies a whole file, without ranges. Returns False if it has over `limit` bytes."""
 
     # Looking
 
     def statuses(self, locations: Sequence[Location]) -> list[FileStatus]:
-        """The first failure ends them all."""
+        """Returns the status of each file, or raises the first failure."""
 
     def exists(self, location: Location) -> bool: ...
 
     def is_folder(self, location: Location) -> bool: ...
 
     def may_list(self, folder: Location) -> bool:
-        """As `can_list`, but also asks whether this user is allowed to."""
+        """Returns whether the backend can list folders, and this user may list this one."""
 
     def real_path(self, location: Location) -> str:
-        """What is the same for every way to the file, such as links. It may hold secrets."""
+        """Returns a path that is the same for every link to the file. It may hold secrets."""
 
     def walk(self, folder: Location, suffixes: Suffixes = "") -> Iterator[str]:
-        """The relative names of the files under a folder, but for hidden ones."""
+        """Yields the relative names of the files under a folder, except hidden ones."""
 
     def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
-        """The same files, with their statuses."""
+        """Returns the same files as `walk`, each with its status."""
 
     def glob(self, pattern: Location) -> list[Location]:
-        """In order. Nothing if its special characters are part of a name."""
+        """Returns the matches in order, or none if the special characters are part of a name."""
 
     # Writing
 
     def check_writable(self, location: Location) -> None:
-        """Refuses, with no I/O, a place of a kind that can never be written."""
+        """Raises, without any I/O, for a kind of location that can never be written."""
 
     def open_sink(self, location: Location, mode: str) -> Sink: ...
 
     def whole_file(self, location: Location, replace: bool) -> AbstractContextManager[IO[bytes]]:
-        """A file that becomes `location` if the block ends cleanly, and otherwise never appears."""
+        """Opens a file that appears at `location` only if the `with` block succeeds."""
 
     def move(self, source: Location, target: Location) -> None:
-        """To this backend, from it or from a local file. The target appears whole or not at all."""
+        """Moves a file of this backend, or a local one. The target appears whole or not at all."""
 
     def remove_folder(self, folder: Location) -> None: ...

@@ -1,4 +1,4 @@
-"""Notices that a file has changed since a job first looked at it."""
+"""Detects that a file has changed since a job or a command first looked at it."""
 
 import os
 import time
@@ -20,20 +20,20 @@ from featstore.storage.source import LocalSource, Source
 
 _TICK_NS = 10**7  # File times advance in steps of up to this.
 _NEW_NS = 60 * 10**9
-_AT_ONCE = 64  # requests
+_REQUESTS_AT_ONCE = 64
 
 
 class ChangedError(CorruptError):
-    """What was read may belong to two versions of a file, so none of it can be kept."""
+    """A file changed while it was read, so what was read may mix two versions."""
 
 
 class _Inode(NamedTuple):
-    """What tells a local file from another of its size and time, as `cp -p` or `rsync` leaves."""
+    """Tells a local file from a replacement with the same size and time, as `cp -p` makes."""
 
-    machine: str  # Another may have a copy of its own, or number the same file differently.
+    machine: str  # Another machine may have its own copy, or another inode number.
     number: int
     ctime_ns: int
-    access: tuple[int, ...]  # These change the ctime too, but no byte.
+    access: tuple[int, ...]  # Changing these also changes the ctime, but not the contents.
 
     @classmethod
     def of(cls, status: os.stat_result) -> "_Inode":
@@ -45,12 +45,13 @@ class _Inode(NamedTuple):
             return False
         if self.ctime_ns != now.ctime_ns:
             return self.number != now.number or self.access == now.access
-        # Two files may be made in one tick. But some mounts renumber a file that has lain unused.
+        # Two files may be created in one tick, so compare the numbers too. Do so only for a new
+        # file, since some mounts renumber files that have been idle.
         return self.number != now.number and time.time_ns() - self.ctime_ns < _NEW_NS
 
 
 class FileVersion(NamedTuple):
-    """A file as it was. It pickles, and means the same on every machine that has the file."""
+    """A file's version at one moment. It pickles, and can be checked on another machine."""
 
     location: Location
     size: int
@@ -71,19 +72,19 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def now(cls, location: Location) -> "FileVersion":
-        if backend_of(location).has_paths:
-            with suppress(OSError):  # Opening it names the cause.
+        if backend_of(location).is_local:
+            with suppress(OSError):  # Opening the file below reports the cause.
                 return cls.of_status(location, os.stat(location.path))
         with closing(open_source(location)) as source:
             return cls.of(source)
 
     def check(self) -> None:
-        """Call it after reading, and before keeping what was read."""
+        """Raises if the file has changed. Call it after reading, and before keeping the result."""
         for _, error in changes([self]):
             raise error
 
     def has_same_stamp(self, other: "FileVersion") -> bool:
-        """Whether the two look alike to a later job, which knows only sizes and times."""
+        """Returns whether the sizes and times agree, which is all that a later job can compare."""
         return (self.size, self.stamp) == (other.size, other.stamp)
 
     def _error(self, now: "FileVersion | FeatstoreError") -> FeatstoreError | None:
@@ -104,7 +105,7 @@ class FileVersion(NamedTuple):
 
 
 def changes(versions: Iterable[FileVersion]) -> Iterator[tuple[FileVersion, FeatstoreError]]:
-    """Those that no longer hold, with a `ChangedError`, or the error that kept us from telling."""
+    """Yields each changed file with a `ChangedError`, and each unreachable one with its error."""
     listed = list(versions)
     for version, now in zip(listed, versions_now([v.location for v in listed]), strict=True):
         if error := version._error(now):
@@ -112,16 +113,17 @@ def changes(versions: Iterable[FileVersion]) -> Iterator[tuple[FileVersion, Feat
 
 
 def versions_now(locations: Sequence[Location]) -> Iterator[FileVersion | FeatstoreError]:
-    """In order. Where requests are slow, many are made at a time."""
-    for start in range(0, len(locations), _AT_ONCE):
-        page = locations[start : start + _AT_ONCE]
+    """Yields each file's current version or its error. Remote files are asked in parallel."""
+    for start in range(0, len(locations), _REQUESTS_AT_ONCE):
+        page = locations[start : start + _REQUESTS_AT_ONCE]
         known: dict[str, FileVersion | FeatstoreError] = {}
-        if slow := [at for at in page if not backend_of(at).has_cheap_requests]:
+        if slow := [at for at in page if not backend_of(at).is_local]:
             try:
                 for at, status in zip(slow, statuses(slow), strict=True):
                     known[at.key] = FileVersion(at, status.size, status.stamp)
             except FeatstoreError as error:
-                # An outage has had its retries. Any other error belongs to one of the files.
+                # An outage has been retried already. Any other error concerns only one of the
+                # files, so each is then asked separately.
                 if len(slow) == 1 or type(error) is StorageError:
                     known = {location.key: error for location in slow}
         for location in page:
@@ -154,7 +156,7 @@ def raise_if_changed(error: Exception, found: Iterator[tuple[object, FeatstoreEr
 
 
 def _settled(status: os.stat_result) -> _Inode:
-    """A second write in the tick of the first would leave no trace, so that tick is waited out."""
+    """Waits out the clock tick of the last write, in which a second write would leave no trace."""
     if 0 <= (age := time.time_ns() - status.st_ctime_ns) < _TICK_NS:
         time.sleep((_TICK_NS - age) / 1e9)
     return _Inode.of(status)

@@ -1,8 +1,8 @@
 """The handle cache: a bounded set of open files, closed and reopened every N batches.
 
-Ctrl-C can strike between any two bytecodes, where it would leave a lock held or a count of users
-too high. So there are neither. Every change is one operation on a dict or a set, which is
-atomic, and whatever an interrupt leaves half done is finished by the next thread that needs room.
+Ctrl-C can interrupt any two bytecodes, and would leave a lock held or a reference count too high,
+so the cache uses neither. Every change is one atomic operation on a dict or a set, and the next
+thread that needs room finishes whatever an interrupt left half done.
 """
 
 import threading
@@ -32,21 +32,24 @@ H = TypeVar("H", bound=Handle)
 
 
 class _Entry:
-    """It is retired once the cache does not list it. Then its last user closes it."""
+    """An open file.
+
+    It is retired once the cache no longer lists it, and its last user closes it.
+    """
 
     __slots__ = ("handle", "key", "loans", "unclosed")
 
     def __init__(self, key: str) -> None:
         self.key = key
         self.handle: Any = None
-        # Whoever pops the handle closes it. A dict, since a list cannot be popped without raising
-        # when it is empty, and an interrupt amid that leaves the error as later ones' context.
+        # The thread that pops the handle closes it. This is a dict because popping an empty list
+        # raises, and an interrupt during that would make the error the context of later errors.
         self.unclosed: dict[str, Handle] = {}
         self.loans: set[weakref.ref[Loan[Any]]] = set()
 
 
 class Loan(Generic[H]):
-    """A handle in use, for the length of a `with` block. One that is dropped ends by itself."""
+    """A handle that is in use for a `with` block, or until the loan is garbage collected."""
 
     __slots__ = ("__weakref__", "_cache", "_entry", "_since", "_thread")
 
@@ -66,7 +69,7 @@ class Loan(Generic[H]):
         self._entry.loans.discard(weakref.ref(self))
 
     def _seems_abandoned(self) -> bool:
-        """A traceback that is kept, as notebooks do, can keep an interrupted loan alive."""
+        """Whether an interrupted loan may be kept alive by a traceback, as in a notebook."""
         return self._thread == threading.get_ident() or time.monotonic() > self._since + _PATIENCE
 
 
@@ -173,7 +176,8 @@ class HandleCache:
 
     def _settle(self, entry: _Entry) -> None:
         """Closes the entry and frees its place, if it is retired and not in use."""
-        # The first look is for the thread that opens it, and the second for those that found it.
+        # Test the loans twice: first for the thread that opens the file, and again for threads that
+        # found the entry meanwhile.
         if entry.loans or self._entries.get(entry.key) is entry or entry.loans:
             return
         closing: Loan[Any] = Loan(self, entry)  # so that no other thread frees the place too soon
@@ -186,18 +190,22 @@ class HandleCache:
                 self._places.discard(entry)
 
 
-# What featstore's own readers do with a cache. As methods, these would be part of what users see.
+# These functions are for featstore's own readers. As methods, they would be public.
 
 
 def borrow_handle(
     cache: HandleCache, location: Location, opener: Callable[[Location], H]
 ) -> Loan[H]:
-    """It may wait for a free place, but never for one that this thread has taken."""
+    """Lends the file's handle, opening it if necessary.
+
+    It may wait for a free place in the cache, but never for one that this thread has taken.
+    """
     key = location.key
     if entry := cache._entries.get(key):
         loan: Loan[H] = Loan(cache, entry)
         try:
-            # We lend and then look, and `_retire` unlists and then looks: one sees the other.
+            # We register the loan before testing the entry, and `_retire` removes the entry before
+            # testing the loans, so at least one of the two sees the other.
             if cache._entries.get(key) is entry:
                 if entry.handle.is_current():
                     cache._entries.move_to_end(key)
@@ -213,25 +221,25 @@ def borrow_handle(
 
 
 def discard_handle(cache: HandleCache, location: Location) -> None:
-    """Closes it as soon as it is not in use, and forgets what was remembered of the file."""
+    """Closes the file as soon as it is not in use, and forgets any remembered handle."""
     cache._retire(location.key)
     cache._remembered.pop(location.key, None)
 
 
 def holds_handle(cache: HandleCache, location: Location) -> bool:
-    """Whether `borrow_handle` would find one open."""
+    """Returns whether the file is open in the cache."""
     return location.key in cache._entries
 
 
 def remember_handle(cache: HandleCache, location: Location, handle: Handle) -> None:
-    """For a handle that keeps nothing open, and so needs no place, no loan and no closing."""
+    """Keeps a handle that has nothing open, and so needs no place, loan or closing."""
     if len(cache._remembered) >= _MAX_REMEMBERED:
         cache._remembered.clear()
     cache._remembered[location.key] = handle
 
 
 def recall_handle(cache: HandleCache, location: Location) -> Any:
-    """What `remember_handle` was given, or None."""
+    """Returns the handle that was passed to `remember_handle`, or None."""
     return cache._remembered.get(location.key)
 
 
@@ -242,11 +250,11 @@ def count_read(cache: HandleCache) -> None:
 
 
 def default_cache() -> HandleCache:
-    """The cache that serves every reader that was given no other."""
+    """Returns the cache of all readers that were not given their own."""
     return _default
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     # The loans may be held by threads that do not exist here. Dropped handles close themselves.
     for cache in list(_caches):
         cache._reset()
@@ -254,4 +262,4 @@ def _start_afresh() -> None:
 
 _caches: "weakref.WeakSet[HandleCache]" = weakref.WeakSet()
 _default = HandleCache()
-posix.at_fork(after_in_child=_start_afresh)
+posix.at_fork(after_in_child=_reset_after_fork)

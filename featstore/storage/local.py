@@ -1,20 +1,126 @@
-"""The backend for paths: local disks, and whatever is mounted."""
+"""The backend for local disks and mounts, where an archive grows in place."""
 
+import glob
 import os
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import IO
 
-from featstore.errors import FeatstoreError, MissingFileError, detached, storage_error
+from featstore.errors import (
+    BusyError,
+    ExistsError,
+    FeatstoreError,
+    MissingFileError,
+    detached,
+    storage_error,
+)
+from featstore.storage import posix
 from featstore.storage.backend import FileStatus, Sink, Suffixes, Wanted
-from featstore.storage.files import start_draft
+from featstore.storage.durability import LockedFile, make_folder, start_draft
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_file, sync_folder
-from featstore.storage.sink import LocalSink
 from featstore.storage.source import Cursor, LocalSource, Source
+
+_TAIL_BYTES = 64
+_PATIENCE = 0.05  # seconds, for a reader that is asking whether the archive has a writer
+
+
+class LocalSink:
+    """A local archive under its writer's lock. Nothing is buffered, so a kill loses no byte.
+
+    Opening it never truncates the file. Only one thread may use it at a time.
+    """
+
+    def __init__(self, location: Location, exclusive: bool) -> None:
+        self.location = location
+        self.spool_folder: str | None = os.path.dirname(location.path)
+        taken = ExistsError(
+            f"{location}: the file exists. Use mode='a' to add to it, or mode='w' to replace it."
+        )
+        busy = "another writer has this archive open. Give each writer an archive of its own."
+        try:
+            make_folder(os.path.dirname(location.path))
+            flags = os.O_CREAT | (os.O_EXCL if exclusive else 0)
+            self._file = LockedFile(location, flags, busy, _PATIENCE)
+            # Stat the path, since some network file systems give an open file another inode number.
+            self._opened = os.stat(location.path)
+            status = os.fstat(self._file.fd)
+            self._size, self._time = status.st_size, status.st_mtime_ns
+            self._tail = self._read_tail(min(self._size, _TAIL_BYTES))
+        except FileExistsError:
+            raise taken from None
+        except OSError as error:
+            raise storage_error(str(location), "open it for writing", error) from None
+        self._has_failed = False
+        self.has_moved = False
+        if exclusive and self._size:  # Another writer used the file before we locked it.
+            self.close()
+            raise taken
+
+    def write(self, offset: int, parts: Iterable[bytes]) -> None:
+        fd = self._file.fd
+        try:
+            status = os.fstat(fd)
+            self._check_sole_writer(status)
+            is_unsure, self._has_failed = self._has_failed, True
+            if status.st_size != offset or is_unsure:
+                os.ftruncate(fd, offset)
+                self._size = offset
+                self._tail = self._read_tail(min(offset, _TAIL_BYTES))
+            for part in parts:
+                self._tail = part[-_TAIL_BYTES:]
+                offset = posix.write_at(fd, offset, part)
+            self._size = offset
+            self._notice_move()
+            self._has_failed = False
+        except OSError as error:
+            raise storage_error(str(self.location), "write to it", error) from None
+
+    def sync(self) -> None:
+        try:
+            sync_file(self._file.fd)
+            if not self.has_moved:
+                sync_folder(os.path.dirname(self.location.path))
+        except OSError as error:
+            raise storage_error(str(self.location), "sync it", error) from None
+
+    def commit(self) -> None:
+        self.sync()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _notice_move(self) -> None:
+        try:
+            status = os.stat(self.location.path)
+        except (FileNotFoundError, NotADirectoryError):
+            self.has_moved = True
+        else:
+            self.has_moved = not os.path.samestat(status, self._opened)
+            self._time = status.st_mtime_ns
+
+    def _read_tail(self, size: int) -> bytes:
+        return posix.read_at(self._file.fd, self._size - size, size)
+
+    def _is_unchanged(self, status: os.stat_result) -> bool:
+        """Compares the size and last bytes, since `touch` and NFS also change the time."""
+        return status.st_size == self._size and (
+            status.st_mtime_ns == self._time or self._read_tail(len(self._tail)) == self._tail
+        )
+
+    def _check_sole_writer(self, status: os.stat_result) -> None:
+        """Raises if another program changed the file. Locks are advisory, and may be missing."""
+        if status.st_nlink == 0 or not (self._has_failed or self._is_unchanged(status)):
+            raise BusyError(
+                f"{self.location}: another program changed or deleted the file while it was being "
+                "written. Run `featstore verify` on it, and write to another archive."
+            )
 
 
 class LocalBackend:
+    """The `Backend` for paths."""
+
     is_local = can_list = can_lock = can_append = is_shared = True
     has_paths = has_descriptors = has_cheap_requests = True
     retries = False
@@ -38,8 +144,6 @@ class LocalBackend:
         return replies
 
     def download(self, location: Location, file: IO[bytes], limit: int | None = None) -> bool:
-        import shutil
-
         with closing(LocalSource(location)) as source:
             if limit is not None and source.size > limit:
                 return False
@@ -64,7 +168,7 @@ class LocalBackend:
         return os.path.realpath(location.path)
 
     def walk(self, folder: Location, suffixes: Suffixes = "") -> Iterator[str]:
-        """Links are followed."""
+        """Follows links, but enters each folder only once."""
         pending, seen = [""], set()
         while pending:
             prefix = pending.pop()
@@ -94,18 +198,18 @@ class LocalBackend:
                 except MissingFileError:
                     if os.path.lexists(folder.join(name).path):
                         raise  # It is a broken link.
-                    break  # It has just been deleted, and the names may lack what took its place.
+                    # The file was just deleted, and its replacement may be missing: list the folder
+                    # again.
+                    break
             else:
                 return found
 
     def glob(self, pattern: Location) -> list[Location]:
-        import glob
-
         found = [] if self.exists(pattern) else glob.glob(pattern.name, recursive=True)
         return list(map(Location, sorted(found)))
 
     def check_writable(self, location: Location) -> None:
-        """Only an attempt can tell."""
+        """Does nothing, since only an attempt to write can tell."""
 
     def open_sink(self, location: Location, mode: str) -> Sink:
         return LocalSink(location, mode == "x")
@@ -128,8 +232,6 @@ class LocalBackend:
         sync_folder(target.parent.path)
 
     def remove_folder(self, folder: Location) -> None:
-        import shutil
-
         shutil.rmtree(folder.path, ignore_errors=True)
 
 

@@ -1,10 +1,13 @@
-"""Where a file is: a local path, or a URL with its options."""
+"""Where a file is: a local path or a URL with its options, and the cache to read it through."""
 
 import os
 import re
+import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
+from featstore.arguments import as_integer
 from featstore.errors import UnsupportedError, UsageError
 
 PathLike = str | os.PathLike[str]
@@ -27,12 +30,12 @@ def is_url(path: str) -> bool:
 
 
 def is_relative(path: str) -> bool:
-    """Whether it means something only together with a folder."""
+    """Returns whether the path is neither absolute nor a URL."""
     return not os.path.isabs(path) and not is_url(path)
 
 
 def redact(text: str) -> str:
-    """The text without the passwords and signatures of the URLs in it."""
+    """Returns the text without the passwords and signatures of the URLs in it."""
     if "://" in text:
         text = _PASSWORD.sub("", text)
         for pattern in (_WEB_USER, _WEB_QUERY, _QUERY):
@@ -41,9 +44,7 @@ def redact(text: str) -> str:
 
 
 def _local_path(text: str) -> str:
-    """A file that is really named `~`, or with a percent sign, is still found."""
-    from urllib.parse import unquote
-
+    """Expands `~` and `file://`, unless a file really has the literal name."""
     literal = re.sub("^file://(localhost(?=/))?", "", text)
     meant = (
         os.path.expanduser(text) if literal == text else unquote(literal, errors="surrogateescape")
@@ -52,9 +53,10 @@ def _local_path(text: str) -> str:
 
 
 class Location:
-    """Making one costs next to no I/O. `path` may hold secrets: messages use `str(location)`.
+    """A local path or a URL. Its `path` may hold secrets, so messages use `str(location)`.
 
-    `is_remote` and `is_http` say how it is spelt, and are for this package. Others ask its backend.
+    Creating one does almost no I/O. `is_remote` and `is_http` are for this package: other code asks
+    the location's backend.
     """
 
     __slots__ = ("is_http", "is_remote", "key", "name", "options", "path")
@@ -89,17 +91,17 @@ class Location:
 
     @property
     def given(self) -> str:
-        """What opens it again under the same name. It may hold secrets."""
+        """The text that opens the file again under the same name. It may hold secrets."""
         return self.path if self.is_remote else self.name
 
     @property
     def scheme(self) -> str:
-        """Of a URL, in lower case. That of a chain has all up to its first `://`."""
+        """A URL's scheme in lower case. For a chain of URLs, everything before the first `://`."""
         return self.path.partition("://")[0].lower()
 
     @property
     def version_id(self) -> str | None:
-        """Of the one version of an S3 object that the URL names."""
+        """The version of an S3 object that the URL names, if any."""
         head, mark, version = self.path.partition(_VERSION_MARK)
         return version if mark and head.startswith(("s3://", "s3a://")) else None
 
@@ -113,8 +115,6 @@ class Location:
         name = (redact(self._stem()) if self.is_remote else os.path.abspath(self.path)).rstrip("/")
         name = name.rpartition("/")[2]
         if self.is_http:
-            from urllib.parse import unquote
-
             return unquote(name)
         return name
 
@@ -123,35 +123,33 @@ class Location:
         if self.is_remote:
             folder = self._stem().rstrip("/").rpartition("/")[0]
             is_versioned = self.version_id is not None  # A version holds for one object alone.
-            return Location(folder, self.options) if is_versioned else self._edited(folder)
+            return Location(folder, self.options) if is_versioned else self._with_stem(folder)
         return self._local(os.path.dirname(self.name) or ".", os.path.dirname(self.path))
 
     def join(self, relative: str) -> "Location":
         if not self.is_remote:
             return self._local(os.path.join(self.name, relative), os.path.join(self.path, relative))
         if self.is_http:
-            from urllib.parse import quote
-
             relative = quote(relative)
-        return self._edited(f"{self._stem().rstrip('/')}/{relative}")
+        return self._with_stem(f"{self._stem().rstrip('/')}/{relative}")
 
     def with_suffix(self, suffix: str) -> "Location":
         """Adds the suffix where the name lacks it."""
         if (self._stem() if self.is_remote else self.name).endswith(suffix):
             return self
         if self.is_remote:
-            return self._edited(self._stem().rstrip("/") + suffix)
+            return self._with_stem(self._stem().rstrip("/") + suffix)
         return self._local(self.name.rstrip("/") + suffix, self.path.rstrip("/") + suffix)
 
     def _stem(self) -> str:
-        """A URL up to its query, or in a chain such as `zip://a::s3://b`, up to the outer file."""
+        """Returns a URL without its query, or the first link of a chain like `zip://a::s3://b`."""
         if self.version_id is not None:
             return self.path.partition(_VERSION_MARK)[0]
         head, scheme, rest = self.path.partition("://")
         return head + scheme + rest.partition("?" if self.is_http else "::")[0]
 
-    def _edited(self, stem: str) -> "Location":
-        """Keeps the query, since a token for a folder holds for the files in it."""
+    def _with_stem(self, stem: str) -> "Location":
+        """Replaces the stem but keeps the query, since a folder's token also covers its files."""
         return Location(stem + self.path[len(self._stem()) :], self.options)
 
     @staticmethod
@@ -159,3 +157,40 @@ class Location:
         location = Location(path)
         location.name = name
         return location
+
+
+class CacheOptions(NamedTuple):
+    """The settings of a disk cache."""
+
+    folder: str
+    limit: int | None  # in bytes
+    since: float  # What has been read since this time is in use, and is not evicted.
+
+    @classmethod
+    def of(cls, cache: PathLike | None, cache_bytes: int | None) -> "CacheOptions | None":
+        if cache is None:
+            if cache_bytes is not None:
+                raise UsageError("cache_bytes goes with cache=, the folder to keep the cache in.")
+            return None
+        if (folder := Location(cache)).is_remote:
+            raise UsageError(f"{folder}: a cache is a folder on this machine.")
+        limit = None if cache_bytes is None else as_integer("cache_bytes", cache_bytes, 0)
+        return cls(os.path.normpath(folder.path), limit, time.time())
+
+
+class CachedLocation(Location):
+    """A file that is read through a cache. Derived locations, such as its parent, have none."""
+
+    __slots__ = ("cache", "origin", "store")
+
+    def __init__(self, origin: Location, cache: CacheOptions, store: Location) -> None:
+        """The files of one `store` do not evict each other."""
+        for name in Location.__slots__:
+            setattr(self, name, getattr(origin, name))
+        self.key = f"{origin.key}\0{cache}"
+        self.origin, self.cache, self.store = origin, cache, store
+
+
+def through(cache: CacheOptions | None, file: Location, store: Location | None = None) -> Location:
+    """Returns the file's location as read through the cache, if there is one."""
+    return file if cache is None else CachedLocation(file, cache, store or file.parent)

@@ -1,6 +1,6 @@
-"""Everything that only POSIX systems have, or only Linux. A port would start here.
+"""Everything that only POSIX systems or only Linux have. A port to another system starts here.
 
-Nothing here knows of locations or of featstore's errors: failures are plain `OSError`s.
+This module knows nothing of locations or of featstore's errors: failures are plain `OSError`s.
 """
 
 import errno
@@ -35,12 +35,15 @@ class OwnedFile(io.FileIO):
 
 
 def open_owned(path: str, flags: int) -> OwnedFile:
-    """Ctrl-C cannot leak the descriptor: no bytecode runs between its opening and its adoption."""
+    """Opens a file so that Ctrl-C cannot leak its descriptor.
+
+    No bytecode runs between `os.open` and `OwnedFile`, so no interrupt can be raised there.
+    """
     opened, refused = tee(map(os.open, [path], [flags], [0o666]))
     try:
         return next(map(OwnedFile, opened))
     except OSError:
-        for fd in refused:  # A folder opens, but is not adopted.
+        for fd in refused:  # `os.open` accepts a folder, but `OwnedFile` does not.
             os.close(fd)
         raise
 
@@ -48,12 +51,12 @@ def open_owned(path: str, flags: int) -> OwnedFile:
 def open_for_reading(path: str) -> OwnedFile:
     try:
         return open_owned(path, os.O_RDONLY | NO_WAIT)
-    except BlockingIOError:  # A file server has a lease on it, and has now been told to let go.
+    except BlockingIOError:  # A file server held a lease, and has now been told to release it.
         return open_owned(path, os.O_RDONLY)
 
 
 def read_at(fd: int, offset: int, size: int) -> bytes:
-    """Moves no cursor. Fewer bytes only where the file ends."""
+    """Reads without moving the cursor. Returns fewer bytes only at the end of the file."""
     data = os.pread(fd, size, offset) if size else b""
     while len(data) < size and (more := os.pread(fd, size - len(data), offset + len(data))):
         data += more
@@ -61,12 +64,12 @@ def read_at(fd: int, offset: int, size: int) -> bytes:
 
 
 def read_into(fd: int, offset: int, target: memoryview) -> bool:
-    """Whether one call, with no copy, filled all of it."""
+    """Reads straight into the buffer. Returns whether one system call filled all of it."""
     return _HAS_PREADV and os.preadv(fd, [target], offset) == len(target)
 
 
 def write_at(fd: int, offset: int, data: bytes) -> int:
-    """Writes all of it, and gives the offset of its end."""
+    """Writes all the data, and returns the offset of its end."""
     left = memoryview(data)
     while left:
         written = os.pwrite(fd, left, offset)
@@ -75,7 +78,7 @@ def write_at(fd: int, offset: int, data: bytes) -> int:
 
 
 def lock(fd: int, wait: bool = False) -> None:
-    """An exclusive, advisory lock, which ends with the last copy of the descriptor."""
+    """Takes an exclusive, advisory lock, which ends when the last copy of the descriptor closes."""
     fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
@@ -122,7 +125,7 @@ def sync_folder(path: str) -> None:
 
 
 def open_unnamed(folder: str, mode: int) -> int | None:
-    """A new file that ends with its descriptor. None where the folder cannot have one."""
+    """Creates a file that vanishes with its descriptor. Returns None if that is not supported."""
     if _UNNAMED:
         with suppress(OSError):
             return os.open(folder, _UNNAMED | os.O_RDWR, mode)
@@ -130,14 +133,15 @@ def open_unnamed(folder: str, mode: int) -> int | None:
 
 
 def path_of(fd: int, process: int | None = None) -> str:
-    """What opens the same file again, even if it has no name. It leads nowhere but on Linux."""
+    """Returns a path that reopens the file, even if it has no name. It works only on Linux."""
     return f"/proc/{process or 'self'}/fd/{fd}"
 
 
 def give_name(fd: int, path: str) -> bool:
-    """To a file of `open_unnamed`. False where the file system, or a sandbox, forbids that."""
+    """Names a file from `open_unnamed`. Returns False if the file system or a sandbox refuses."""
     try:
-        # Only with a `src_dir_fd`, which an absolute path ignores, does Python follow /proc.
+        # Python follows the link in /proc only if it gets a `src_dir_fd`, which is otherwise
+        # unused.
         os.link(path_of(fd), path, src_dir_fd=fd)
     except OSError as error:
         if error.errno in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
@@ -156,7 +160,7 @@ def user() -> int:
 
 
 def is_running(process: int) -> bool:
-    """For one of this user's."""
+    """Returns whether a process of this user is running."""
     try:
         os.kill(process, 0)
     except OSError:
@@ -184,7 +188,7 @@ def die_with(parent: int) -> None:
 
 
 def peak_memory() -> int:
-    """Of this process, in bytes."""
+    """Returns the peak resident memory of this process, in bytes."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak * (1 if sys.platform == "darwin" else 1024)
 

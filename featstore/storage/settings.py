@@ -1,4 +1,4 @@
-"""`featstore.json`: a store's attributes, and what the job that fills it must not change."""
+"""A store's `featstore.json`, with its attributes and its job's settings, and the store's lock."""
 
 import json
 import os
@@ -17,18 +17,18 @@ from featstore.errors import (
 )
 from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.text import decode_attrs, encode_attrs
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.files import LockedFile, make_folder, wait_for_lock
-from featstore.storage.folders import real_path, whole_file
+from featstore.storage.access import backend_of, open_source, real_path, whole_file
+from featstore.storage.durability import LockedFile, make_folder, wait_for_lock
 from featstore.storage.location import Location
 
 SETTINGS_NAME = "featstore.json"
 INDEX_NAME = "featstore.index"
 _INDENTED_BYTES = 2**16  # Indenting can make a text 130 times as long.
-_holders: set[tuple[int, int, str]] = set()  # of store locks: the process, thread and folder
+_holders: set[tuple[int, int, str]] = set()  # the process, thread and folder of each store lock
 
 
 def read_settings(root: Location) -> dict[str, Any]:
+    """Returns the contents of the store's `featstore.json`, or an empty dict if it has none."""
     location = root.join(SETTINGS_NAME)
     try:
         with closing(open_source(location)) as source:
@@ -44,7 +44,7 @@ def read_settings(root: Location) -> dict[str, Any]:
 
 
 def pack_settings(root: Location, settings: dict[str, Any]) -> bytes:
-    """Refuses what `read_settings` would: the limits of attributes hold for the file as a whole."""
+    """Encodes the settings. The limits on attributes apply to the whole file, as on reading."""
     try:
         text = encode_attrs(settings)
     except UsageError as error:
@@ -65,24 +65,26 @@ def write_settings(root: Location, settings: dict[str, Any]) -> None:
 
 
 def changes_in(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """For a message, and empty if there are none. A missing attribute counts as None."""
+    """Describes the differences, or returns "". A missing attribute counts as None."""
     changed = [
         f"{name} was {quoted(before.get(name))} and is now {quoted(now.get(name))}"
         for name in {**before, **now}
         if before.get(name) != now.get(name)
         and encode_attrs({"": before.get(name)}) != encode_attrs({"": now.get(name)})
     ]
-    return "; ".join(changed[:3]) + f"; and {len(changed) - 3} more" * (len(changed) > 3)
+    if len(changed) > 3:
+        changed[3:] = [f"and {len(changed) - 3} more"]
+    return "; ".join(changed)
 
 
 @contextmanager
 def store_lock(store: Location) -> Iterator[None]:
-    """Makes the shards and writers of a local store take turns at its settings and its index.
+    """Lets one job or writer at a time change a local store's settings or index.
 
     A thread that holds the lock may take it again.
     """
     holder = os.getpid(), threading.get_ident(), real_path(store)
-    if holder in _holders or not backend_of(store).can_lock:
+    if holder in _holders or not backend_of(store).is_local:
         yield
         return
     with closing(wait_for_lock(lambda: lock_in(store, ".store.lock", ""))):
@@ -94,6 +96,7 @@ def store_lock(store: Location) -> Iterator[None]:
 
 
 def lock_in(store: Location, name: str, busy: str) -> LockedFile:
+    """Takes the lock file with this name in the store's folder, without waiting."""
     try:
         make_folder(store.path)
         return LockedFile(store.join(name), os.O_CREAT, busy)

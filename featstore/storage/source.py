@@ -1,4 +1,4 @@
-"""One small interface that hides where bytes come from."""
+"""`Source`, the interface for reading bytes from a file, with its local version and adapters."""
 
 import io
 import os
@@ -12,7 +12,7 @@ from featstore.storage import posix
 from featstore.storage.location import Location
 
 START_SIZE = 16
-UNKNOWN_SIZE = 2**62  # of a source that has made no request yet
+UNKNOWN_SIZE = 2**62  # the size of a source that has made no request yet
 T = TypeVar("T")
 
 
@@ -21,8 +21,8 @@ class ByteRange(NamedTuple):
     size: int
 
 
-# A read written without I/O: it yields the ranges that it needs next, and is sent their bytes.
-# So one piece of code serves local files one by one, and remote files all at once.
+# A read that does no I/O itself: it yields the ranges that it needs next, and is sent their bytes.
+# The same code can then read local files one at a time, and remote files in parallel.
 Plan = Generator[Sequence[ByteRange], Sequence[bytes], T]
 
 
@@ -38,10 +38,10 @@ class Source(Protocol):
 
     # No cursor: forked workers would share it and move each other's reads.
     def read(self, offset: int, size: int) -> bytes:
-        """Fewer bytes only where the file ends."""
+        """Returns the bytes at an offset, and fewer than `size` only at the end of the file."""
 
     def is_current(self) -> bool:
-        """False if the path is known to lead to other bytes by now."""
+        """Returns False if the file at this location is known to have changed."""
 
     def close(self) -> None: ...
 
@@ -51,7 +51,7 @@ def file_version(status: os.stat_result) -> Hashable:
 
 
 class LocalSource:
-    """One that is dropped closes its file."""
+    """A `Source` for a local file. It closes the file when it is garbage collected."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -91,7 +91,7 @@ class LocalSource:
 
 
 class BlockCache:
-    """A source for other formats' readers, which make many small reads. Archives do without."""
+    """A `Source` that keeps the latest blocks, for libraries that make many small reads."""
 
     fd = -1
 
@@ -116,6 +116,7 @@ class BlockCache:
 
 
 def run_plan(plan: Plan[T], read: Callable[[int, int], bytes]) -> T:
+    """Runs a plan to its end, reading its ranges one at a time."""
     try:
         ranges = next(plan)
         while True:
@@ -126,7 +127,7 @@ def run_plan(plan: Plan[T], read: Callable[[int, int], bytes]) -> T:
 
 
 class Cursor(io.RawIOBase):
-    """A source as a file object with a position of its own, for libraries that need one."""
+    """Wraps a source as a file object with its own position, for libraries that need one."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -155,7 +156,7 @@ class Cursor(io.RawIOBase):
                     self._position = end
                     return len(target)
             except OSError:
-                pass  # The source names the cause.
+                pass  # `Source.read` below reports the cause.
         data = self._source.read(self._position, len(target))
         target[: len(data)] = data
         self._position += len(data)

@@ -10,11 +10,9 @@ from typing import Any, TypeVar
 from featstore.archive.listing import read_chain
 from featstore.errors import CorruptError, MissingFileError, storage_error
 from featstore.format import zstd
-from featstore.storage.access import backend_of, open_source, statuses
+from featstore.storage.access import backend_of, may_list, open_source, statuses
 from featstore.storage.changes import ChangedError
-from featstore.storage.disk_cache.options import CacheOptions, through
-from featstore.storage.folders import may_list
-from featstore.storage.location import Location
+from featstore.storage.location import CacheOptions, Location, through
 from featstore.storage.posix import path_of
 from featstore.store.index.building import replace_index, write_index
 from featstore.store.index.format import Member, StaleIndexError

@@ -16,10 +16,9 @@ from featstore.format.archive_index import Entry
 from featstore.format.blocks import HEADER_SIZE, is_bare
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT
-from featstore.once import cached_property
-from featstore.storage.access import backend_of, open_source, statuses
-from featstore.storage.files import is_locked
-from featstore.storage.folders import may_list
+from featstore.lazy import cached_property
+from featstore.storage.access import backend_of, may_list, open_source, statuses
+from featstore.storage.durability import is_locked
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 from featstore.store.index.format import (

@@ -14,8 +14,16 @@ from featstore.errors import (
 )
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.format.blocks import is_unstarted
-from featstore.storage.access import backend_of, open_source, statuses
-from featstore.storage.folders import exists, is_folder, matches, may_list, walk
+from featstore.storage.access import (
+    backend_of,
+    exists,
+    is_folder,
+    matches,
+    may_list,
+    open_source,
+    statuses,
+    walk,
+)
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.settings import INDEX_NAME
 from featstore.storage.source import Source

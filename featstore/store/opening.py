@@ -3,8 +3,8 @@
 import warnings
 
 from featstore.errors import FeatstoreWarning, MissingFileError
-from featstore.storage.disk_cache.options import CacheOptions
-from featstore.storage.folders import may_list
+from featstore.storage.access import may_list
+from featstore.storage.location import CacheOptions
 from featstore.storage.settings import read_settings
 from featstore.store.catalog import Catalog
 from featstore.store.index.format import MIXED_FEATURES, UNFINISHED_SHARDS

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 
 from featstore.errors import MissingFileError
-from featstore.storage.folders import remove_folder, walk, whole_file
+from featstore.storage.access import remove_folder, walk, whole_file
 from featstore.storage.location import Location
 
 SHARDS_FOLDER = ".shards"

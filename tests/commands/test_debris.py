@@ -17,8 +17,8 @@ from featstore import ExistsError
 from featstore.commands import recover
 from featstore.commands.export import destination as export
 from featstore.commands.export import formats as export_formats
-from featstore.storage import drafts, posix
-from featstore.storage.folders import whole_file
+from featstore.storage import durability, posix
+from featstore.storage.access import whole_file
 from featstore.storage.location import Location
 from featstore.store.index import building as indexing
 from samples import assert_same, fbank, on_grid, run_cli, write_archive
@@ -113,7 +113,7 @@ def test_the_draft_of_another_machine_gets_a_day():
     for path in (young, old, Path(".notes.draft")):
         path.touch()
         os.utime(path, (0, time.time() - (23 if path == young else 25) * 3600))
-    drafts.sweep(".")
+    durability.sweep(".")
     assert files() == [str(young), ".notes.draft", "s/a.lca"]
 
 

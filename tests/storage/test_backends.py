@@ -15,7 +15,7 @@ import pytest
 
 import featstore
 from featstore import ExistsError, MissingFileError, UsageError, WrongKindError
-from featstore.storage import folders, posix, source
+from featstore.storage import access, posix, source
 from featstore.storage.access import backend_of, open_source, read_each, statuses
 from featstore.storage.location import Location
 from featstore.storage.source import ByteRange
@@ -43,7 +43,7 @@ def web(tmp_path, server):
 
 
 def put(location, data=DATA, replace=True):
-    with folders.whole_file(location, replace) as file:
+    with access.whole_file(location, replace) as file:
         file.write(data)
     return location
 
@@ -79,10 +79,10 @@ def test_a_web_server_is_read_but_neither_listed_nor_written(web, server):
     file, backend = web.join("a.bin"), backend_of(web)
     check_reading(file)
     server.requests.clear()
-    assert not backend.can_list and folders.matches(pattern := web.join("*")) == [pattern]
+    assert not backend.can_list and access.matches(pattern := web.join("*")) == [pattern]
     with pytest.raises(MissingFileError, match="cannot list"):
         backend.list_files(web)
-    for write in (put, folders.remove_folder, lambda at: backend.open_sink(at, "w")):
+    for write in (put, access.remove_folder, lambda at: backend.open_sink(at, "w")):
         with pytest.raises(UsageError, match="read-only"):
             write(file)
     assert not server.requests
@@ -93,23 +93,23 @@ def test_listing_leaves_out_hidden_files_but_removing_does_not(folder):
     for name in ("b.LCA", "sub/a.lca", "c.txt", ".d.lca", ".hidden/e.lca"):
         put(inner.join(name))
     listed = backend_of(inner).list_files(inner, ".lca")
-    assert sorted(listed) == sorted(folders.walk(inner, ".lca")) == ["b.LCA", "sub/a.lca"]
+    assert sorted(listed) == sorted(access.walk(inner, ".lca")) == ["b.LCA", "sub/a.lca"]
     assert listed["b.LCA"].size == len(DATA) and listed["b.LCA"].mtime_ns
-    assert [match.basename for match in folders.matches(inner.join("*.txt"))] == ["c.txt"]
-    assert folders.is_folder(inner)
-    folders.remove_folder(inner)
-    assert not folders.exists(inner.join(".hidden/e.lca"))
+    assert [match.basename for match in access.matches(inner.join("*.txt"))] == ["c.txt"]
+    assert access.is_folder(inner)
+    access.remove_folder(inner)
+    assert not access.exists(inner.join(".hidden/e.lca"))
 
 
 def test_a_file_appears_whole_or_not_at_all(folder):
     file = put(folder.join("a.bin"))
-    with pytest.raises(KeyError), folders.whole_file(file) as draft:
+    with pytest.raises(KeyError), access.whole_file(file) as draft:
         draft.write(b"half")
         raise KeyError
     with pytest.raises(ExistsError):
         put(file, b"other", replace=False)
-    folders.move_file(file, moved := folder.join("b.bin"))
-    assert content(moved) == DATA and not folders.exists(file)
+    access.move_file(file, moved := folder.join("b.bin"))
+    assert content(moved) == DATA and not access.exists(file)
 
 
 def test_a_sink_shows_its_bytes_before_the_commit_only_if_it_can_append(folder):

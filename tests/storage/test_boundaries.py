@@ -81,7 +81,7 @@ assert not {{"asyncio", "fsspec", "featstore.storage.remote"}} & set(sys.modules
         (asks_where, "source.location.is_remote"),
         (asks_where, "getattr(location, 'is_http')"),
         (asks_where, "def f():\n    from featstore.storage import remote"),
-        (asks_where, "import featstore.storage.remote.ranges"),
+        (asks_where, "import featstore.storage.remote.client"),
         (asks_where, "name.startswith('s3://')"),
         (needs_posix, "import fcntl"),
         (needs_posix, "from os import pread"),

@@ -12,9 +12,8 @@ import torch
 
 import featstore
 from featstore.lhotse import BatchedFeatures
-from featstore.storage import posix
-from featstore.storage.disk_cache import reading
-from featstore.storage.disk_cache.mirror import mirror_name
+from featstore.storage import caching, posix
+from featstore.storage.cache_folder import mirror_name
 from featstore.storage.location import Location
 from recipes import cuts_with_features
 from samples import assert_same, fbank, flip, offset_of, on_grid, padded, write_archive
@@ -98,7 +97,7 @@ def test_a_file_that_was_replaced_is_fetched_again(server, is_remote, monkeypatc
     assert featstore.Reader(path, cache="cache").read(key) == [2]
     assert featstore.open(path, cache="cache")["a"] == [2]
     write_archive("a", {"a": [3]}, "w")
-    monkeypatch.setattr(reading, "_TRUSTED_SECONDS", 0 if is_remote else 999)
+    monkeypatch.setattr(caching, "_TRUSTED_SECONDS", 0 if is_remote else 999)
     assert reader.read(key) == [3]
 
 

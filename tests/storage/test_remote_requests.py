@@ -12,7 +12,8 @@ import pytest
 
 import featstore
 from featstore import Reader, StorageError
-from featstore.storage.remote import client, presigned, ranges, transport
+from featstore.storage.remote import client, transport
+from featstore.storage.remote import s3 as s3_transport
 from samples import assert_same, fbank, flip, on_grid, padded, run_cli, write_archive, write_store
 from trials.servers import SECRET, s3_options
 
@@ -72,7 +73,7 @@ def test_neighbours_merge_and_bytes_in_flight_are_bounded(tmp_path, server, monk
     ids = ["9", "2", "3", "1", "2", "10"]
     assert_same(reader.read_batch(map(keys.get, ids))[0], padded([arrays[id] for id in ids]))
     assert len(server.requests) == 1 + 2
-    monkeypatch.setattr(ranges, "MAX_REQUEST_BYTES", 10_000)
+    monkeypatch.setattr(client, "MAX_REQUEST_BYTES", 10_000)
     monkeypatch.setattr(client, "MAX_BYTES_IN_FLIGHT", 30_000)
     server.delay, server.most_bytes = 0.02, 0
     assert_same(reader.read_batch(keys.values())[0], padded(list(arrays.values())))
@@ -282,5 +283,5 @@ def test_an_s3_url_is_presigned_once_and_botocore_takes_what_it_is_refused(
     assert len({request.query for request in server.requests}) == 1
     server.fault = lambda number, path: 400 if number == 0 else None  # as for an expired token
     assert are_presigned() == [True, False, True]
-    monkeypatch.setattr(presigned, "_MAX_REFUSALS", 1)  # as under a policy against such URLs
+    monkeypatch.setattr(s3_transport, "_MAX_REFUSALS", 1)  # as under a policy against such URLs
     assert are_presigned() == [True, False, False]

@@ -14,7 +14,7 @@ import featstore
 import featstore.lhotse
 import featstore.torch
 from featstore import Reader, Writer
-from featstore.storage.remote.objects import ObjectStore
+from featstore.storage.remote.backends import ObjectStore
 from recipes import cuts_with_features
 from samples import (
     assert_same,

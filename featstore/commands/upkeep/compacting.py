@@ -19,9 +19,8 @@ from featstore.jobs.inner_manifests import check_inner_manifests
 from featstore.jobs.journal import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
 from featstore.jobs.mending import RelocateReport
 from featstore.jobs.report import Failure, log
-from featstore.storage.access import statuses
-from featstore.storage.files import is_locked
-from featstore.storage.folders import exists, remove_folder, walk
+from featstore.storage.access import exists, remove_folder, statuses, walk
+from featstore.storage.durability import is_locked
 from featstore.storage.location import Location, PathLike
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog

@@ -14,8 +14,7 @@ from featstore.sources.handles import close_all
 from featstore.sources.lhotse.manifests import ManifestEntry, Stored, stored_arrays
 from featstore.sources.lhotse.storage import ARCHIVE_TYPES
 from featstore.sources.references import References
-from featstore.storage.access import backend_of
-from featstore.storage.folders import exists
+from featstore.storage.access import backend_of, exists
 from featstore.storage.location import Location, Options, PathLike
 
 

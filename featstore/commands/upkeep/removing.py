@@ -12,7 +12,7 @@ from featstore.archive.hiding import hide
 from featstore.errors import MissingFileError, UsageError
 from featstore.jobs.changing import archives_holding, archives_to_change, changing, check_store
 from featstore.sources.choices import as_texts, check_text
-from featstore.storage.folders import is_folder
+from featstore.storage.access import is_folder
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location, PathLike
 from featstore.store.catalog import Catalog

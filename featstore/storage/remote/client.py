@@ -1,4 +1,4 @@
-"""One event loop for each process, which bounds and retries all requests."""
+"""The event loop that bounds and retries a process's requests, and remote files as sources."""
 
 import asyncio
 import atexit
@@ -7,39 +7,45 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from itertools import count
 from typing import Any, TypeVar
 
-from featstore.errors import StorageError
+from featstore.errors import CorruptError, FeatstoreError, StorageError, detached
 from featstore.storage import posix
 from featstore.storage.location import Location
-from featstore.storage.remote import http, other, s3
+from featstore.storage.remote.s3 import S3Transport
 from featstore.storage.remote.transport import (
+    LAST_BYTE,
     MAX_REQUESTS,
+    HttpTransport,
+    OtherTransport,
     RangeIgnoredError,
     Reply,
     ThrottledError,
     TransientError,
     Transport,
 )
-from featstore.storage.source import ByteRange
+from featstore.storage.source import START_SIZE, UNKNOWN_SIZE, ByteRange
 
 T = TypeVar("T")
 MAX_BYTES_IN_FLIGHT = 2**26
 ATTEMPTS = 8
 FIRST_DELAY = 0.05  # seconds; it doubles, so all attempts together wait under 7 s
-THROTTLED_ATTEMPTS = 15  # These wait a minute and a half, or as long as the server asks.
+THROTTLED_ATTEMPTS = 15  # These take 90 s in all, or as long as the server asks.
 MAX_RETRY_AFTER = 300
 _RANGE_ATTEMPTS = 3
 _MAX_GROWTH = 400
-_TOLD_SECONDS, _QUIET_SECONDS = 0.75, 10
+_LOGGED_WAIT_SECONDS, _QUIET_SECONDS = 0.75, 10
+
+MAX_REQUEST_BYTES = 2**23
+_MAX_GAP = 512  # Neighbouring records have a descriptor between them.
 
 
 class Client:
-    """Threads may share it. Everything but `run` and `close` is called on its loop."""
+    """Runs requests on its own thread. Only `run` and `close` may be called from other threads."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -64,10 +70,10 @@ class Client:
         key = f"{scheme} {host} {location.key[len(location.path) :]}"
         if key not in self._transports:
             if is_shared:
-                kind = http.HttpTransport if location.is_http else s3.S3Transport
+                kind = HttpTransport if location.is_http else S3Transport
                 self._transports[key] = kind(location.options)
             else:
-                self._transports[key] = other.OtherTransport(location)
+                self._transports[key] = OtherTransport(location)
         return self._transports[key]
 
     async def get(
@@ -76,7 +82,7 @@ class Client:
         part: ByteRange | None,
         start: Callable[[], Callable[[bytes], object]],
     ) -> Reply:
-        """Calls `start` before each attempt, for a function that takes the bytes."""
+        """Fetches a range, with retries. `start` returns a function for each attempt's bytes."""
         for attempt in count(1):
             try:
                 return await self._attempt(location, part, start())
@@ -93,16 +99,16 @@ class Client:
             delay = (
                 FIRST_DELAY * min(2 ** (attempt - 1), _MAX_GROWTH) * self._jitter.uniform(0.5, 1)
             )
-            self._tell_of_wait(location, cause, max(asked, delay))
+            self._log_wait(location, cause, max(asked, delay))
             await asyncio.sleep(max(asked, delay))
         raise StorageError(
             f"{location}: {attempt} attempts failed, the last with {cause}. Check the server and "
             "the network."
         )
 
-    def _tell_of_wait(self, location: Location, cause: str, seconds: float) -> None:
-        """Once for all the requests of a batch, and not for a hiccup."""
-        if seconds >= _TOLD_SECONDS and time.monotonic() >= self._quiet_until:
+    def _log_wait(self, location: Location, cause: str, seconds: float) -> None:
+        """Logs a long wait, only once for all the requests of a batch."""
+        if seconds >= _LOGGED_WAIT_SECONDS and time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
             logging.getLogger("featstore").warning(
                 "%s: waiting %.0f s to try again, after %s.", location, seconds, cause
@@ -130,6 +136,7 @@ class Client:
 
 
 def client() -> Client:
+    """Returns this process's client, and starts it on first use."""
     with _lock:
         if not _clients:
             _clients.append(Client())
@@ -137,7 +144,7 @@ def client() -> Client:
 
 
 def _host_of(location: Location) -> str:
-    """All of a URL, or of a chain of them, but the path: what fsspec makes a file system from."""
+    """Returns a URL or a chain of URLs without the path. It identifies an fsspec file system."""
     caches, _, outer = location.path.partition(location.inner)
     return caches + (outer or location.inner.split("/")[2])
 
@@ -154,7 +161,7 @@ def _seconds(retry_after: str | None) -> float:
     return min(seconds, MAX_RETRY_AFTER)
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.Lock()
     # Finalising the parent's client here would take its sockets out of the epoll set that we share
@@ -170,5 +177,129 @@ def _close() -> None:
 
 _lock = threading.Lock()
 _clients: list[Client] = []
-posix.at_fork(after_in_child=_start_afresh)
+posix.at_fork(after_in_child=_reset_after_fork)
 atexit.register(_close)
+
+
+class RemoteSource:
+    """A `Source` on a server.
+
+    It holds no connection, and checks that the version stays the same.
+    """
+
+    fd = -1
+
+    def __init__(self, location: Location, start: bytes = b"") -> None:
+        """Makes no request: the first reply tells the size and the version."""
+        self.location, self.start = location, start
+        self.size, self.stamp = UNKNOWN_SIZE, ""
+        self.version: Hashable = None
+
+    def read(self, offset: int, size: int) -> bytes:
+        return read_ranges([(self, ByteRange(offset, size))])[0]
+
+    def is_current(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+    async def _fetch(self, part: ByteRange) -> bytes:
+        data, reply = await self._request(part)
+        if reply.size is None and part.offset == 0 and self.version is None:
+            reply = reply._replace(size=(await self._request(LAST_BYTE))[1].size)
+        self._note(reply)
+        pieces, count = [data], len(data)
+        while not reply.has_ended and part.offset + count < self.size:
+            data, reply = await self._request(ByteRange(part.offset + count, part.size - count))
+            self._note(reply)
+            pieces.append(data)
+            count += len(data)
+        return b"".join(pieces)
+
+    async def _request(self, part: ByteRange) -> tuple[bytes, Reply]:
+        pieces: list[bytes] = []
+
+        def start() -> Callable[[bytes], object]:
+            pieces.clear()
+            return pieces.append
+
+        reply = await client().get(self.location, part, start)
+        return b"".join(pieces), reply
+
+    def _note(self, reply: Reply) -> None:
+        is_other_size = self.size != UNKNOWN_SIZE and reply.size not in (None, self.size)
+        if is_other_size or (reply.version and self.stamp not in ("", reply.version)):
+            raise CorruptError(f"{self.location}: it was replaced during the read. Try again.")
+        self.stamp = self.stamp or reply.version
+        if reply.size is not None and self.version is None:
+            self.size, self.version = reply.size, (reply.size, self.stamp)
+
+
+def open_sources(locations: Iterable[Location]) -> list[RemoteSource]:
+    """Opens remote files in parallel, with one request for each."""
+    sources = list(map(RemoteSource, locations))
+    starts = read_ranges([(source, ByteRange(0, START_SIZE)) for source in sources])
+    for source, start in zip(sources, starts, strict=True):
+        source.start = start
+    return sources
+
+
+def read_ranges(wanted: Sequence[tuple[RemoteSource, ByteRange]]) -> list[bytes]:
+    """Reads ranges in parallel, or raises the first failure."""
+    calls = [_fetch_ranges(source, [part]) for source, part in wanted]
+    return [answers[0] for answers in client().run(_gather(calls))] if calls else []
+
+
+def read_each(
+    wanted: Sequence[tuple[RemoteSource, Sequence[ByteRange]]],
+) -> list[list[bytes] | FeatstoreError]:
+    """Reads many ranges of many files in parallel. A file that fails gets its error instead."""
+
+    async def fetch(
+        source: RemoteSource, parts: Sequence[ByteRange]
+    ) -> list[bytes] | FeatstoreError:
+        try:
+            return await _fetch_ranges(source, parts)
+        except FeatstoreError as error:
+            return detached(error)
+
+    return client().run(_gather([fetch(*pair) for pair in wanted])) if wanted else []
+
+
+async def _fetch_ranges(source: RemoteSource, parts: Sequence[ByteRange]) -> list[bytes]:
+    """Fetches a file's ranges. Neighbours share a request, and very long ranges take several."""
+    spans: list[tuple[int, int]] = []
+    places = [(0, 0, 0)] * len(parts)  # each range's span, and its ends in the file
+    for number in sorted(range(len(parts)), key=parts.__getitem__):
+        start, size = parts[number]
+        stop = max(min(start + size, source.size), start)
+        if spans and start <= spans[-1][1] + _MAX_GAP:
+            spans[-1] = spans[-1][0], max(spans[-1][1], stop)
+        else:
+            spans.append((start, stop))
+        places[number] = len(spans) - 1, start, stop
+    calls = [_fetch_span(source, *span) for span in spans]
+    fetched = [await calls[0]] if len(calls) == 1 else await _gather(calls)
+    return [fetched[n][start - spans[n][0] : stop - spans[n][0]] for n, start, stop in places]
+
+
+async def _fetch_span(source: RemoteSource, start: int, stop: int) -> bytes:
+    if stop - start <= MAX_REQUEST_BYTES:
+        return await source._fetch(ByteRange(start, stop - start)) if stop > start else b""
+    # The first part tells the size, which a wrong key may exceed by far.
+    first = await source._fetch(ByteRange(start, MAX_REQUEST_BYTES))
+    stop = min(stop, source.size)
+    starts = range(start + MAX_REQUEST_BYTES, stop, MAX_REQUEST_BYTES)
+    parts = [source._fetch(ByteRange(at, min(MAX_REQUEST_BYTES, stop - at))) for at in starts]
+    return b"".join([first, *await _gather(parts)])
+
+
+async def _gather(calls: list[Coroutine[Any, Any, T]]) -> list[T]:
+    """Awaits the calls in parallel. The first failure cancels the rest."""
+    tasks = list(map(asyncio.ensure_future, calls))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        while tasks:
+            tasks.pop().cancel()

@@ -1,28 +1,120 @@
-"""S3, on the client that s3fs makes from the user's options.
+"""The transport for S3, on the client that s3fs makes from the user's options.
 
 Reads go to a client directly, with its retries off, so that ours are the only ones. Uploads and
-listings go through s3fs on a second client, and have its retries alone.
+listings go through s3fs on a second client, and have only its retries.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from featstore.errors import AccessError, MissingFileError, StorageError, UsageError, quoted
-from featstore.extras import require
+from featstore.lazy import require
 from featstore.storage.location import Location
 from featstore.storage.remote import transport
-from featstore.storage.remote.presigned import PresignedUrls
 from featstore.storage.remote.transport import (
     ExpiredError,
     MissingOrDeniedError,
     Reply,
     TransientError,
     s3_error_of,
+    session_options,
 )
 from featstore.storage.source import ByteRange
 
+Receive = Callable[[int, Any, AsyncIterator[bytes]], Awaitable[Reply]]
+Describe = Callable[[Location], dict[str, Any]]  # returns the arguments of `get_object`
+
+_REUSE_SECONDS = 120  # of a presigned URL. Credentials are renewed minutes before they expire.
+_VALID_SECONDS = 900
+_MAX_OBJECTS = 4096
+_MAX_REFUSALS = 2 * transport.MAX_REQUESTS  # in a row, which is more than one expiry can cause
+_PLAIN_ARGUMENTS = {"Bucket", "Key", "VersionId"}  # The others need headers too.
+
 _CLOSING_SECONDS = 120  # A session that was replaced may still have requests in flight.
+
+
+class PresignedUrls:
+    """Reads objects through presigned URLs, once a request through botocore has worked.
+
+    botocore takes several times as long to build a request as HTTP takes to send it, which would be
+    most of a batch's time. A request that is refused here is left to botocore. Each event loop
+    needs its own instance.
+    """
+
+    def __init__(self) -> None:
+        self._signers: dict[str, tuple[Any, Describe]] = {}  # by bucket
+        self._urls: dict[str, tuple[float, Any]] = {}
+        self._refusals: Counter[str] = Counter()
+        self._session: Any = None
+
+    def allow(self, location: Location, client: Any, describe: Describe) -> None:
+        """Starts presigning for the bucket, unless the client has its own proxy or certificate."""
+        config, bucket = client.meta.config, _bucket_of(location)
+        is_plain = describe(location).keys() <= _PLAIN_ARGUMENTS and not (
+            config.proxies or config.client_cert
+        )
+        if is_plain and self._refusals[bucket] < _MAX_REFUSALS:
+            self._signers[bucket] = client, describe
+
+    def forget(self) -> None:
+        self._signers.clear()
+        self._urls.clear()
+
+    async def get(
+        self, location: Location, part: ByteRange | None, receive: Receive
+    ) -> Reply | None:
+        """Fetches a range, or returns None if botocore must do it."""
+        import aiohttp
+
+        if (bucket := _bucket_of(location)) not in self._signers:
+            return None
+        config = self._signers[bucket][0].meta.config
+        url = await self._url(location, bucket)
+        if self._session is None:
+            timeout = aiohttp.ClientTimeout(
+                sock_connect=config.connect_timeout, sock_read=config.read_timeout
+            )
+            self._session = aiohttp.ClientSession(
+                **dict[str, Any](session_options(), timeout=timeout)
+            )
+        headers = transport.request_headers(part)
+        try:
+            async with self._session.get(url, headers=headers, allow_redirects=False) as reply:
+                if reply.status not in (301, 302, 307, 400, 401, 403):
+                    self._refusals[bucket] = 0
+                    return await receive(reply.status, reply.headers, reply.content.iter_any())
+        except aiohttp.ClientSSLError:  # botocore may have been given other certificates.
+            pass
+        self._refusals[bucket] += 1
+        self._signers.pop(bucket, None)
+        self._urls.pop(location.path, None)
+        return None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _url(self, location: Location, bucket: str) -> Any:
+        from yarl import URL
+
+        signed_at, url = self._urls.get(location.path, (0, None))
+        if not 0 <= time.time() - signed_at < _REUSE_SECONDS:
+            client, describe = self._signers[bucket]
+            text = await client.generate_presigned_url(
+                "get_object", describe(location), _VALID_SECONDS
+            )
+            self._urls.pop(location.path, None)
+            self._urls[location.path] = time.time(), (url := URL(text, encoded=True))
+            if len(self._urls) > _MAX_OBJECTS:
+                del self._urls[next(iter(self._urls))]
+        return url
+
+
+def _bucket_of(location: Location) -> str:
+    return location.path.split("/", 3)[2]
 
 
 class _Session:
@@ -54,6 +146,8 @@ class _Session:
 
 
 class S3Transport:
+    """A `Transport` for S3 that renews expired credentials."""
+
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._retired: set[_Session] = set()
@@ -121,7 +215,7 @@ class S3Transport:
         self._reads, self._calls = _Session(self._options, **config), _Session(self._options)
 
     def _renew(self, expired: _Session) -> None:
-        """A new session reads the environment and the credentials file again."""
+        """Starts new sessions, which read the environment and the credentials file again."""
         if expired is self._reads:
             old = {self._reads, self._calls}
             self._retired |= old
@@ -207,7 +301,7 @@ def _request_for(files: Any, location: Location) -> dict[str, Any]:
 
 
 def _check_version(location: Location, status: int, headers: Any) -> None:
-    """A server that keeps no versions may ignore the request for one, and send the latest."""
+    """Raises if the server ignored the request for a version, and sent the latest."""
     given = headers.get("x-amz-version-id") or "null"  # S3's name for an object without one
     if status in (200, 206) and location.version_id not in (None, given):
         raise MissingFileError(

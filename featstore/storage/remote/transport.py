@@ -1,29 +1,47 @@
-"""What every kind of server must offer: one attempt at one exact request."""
+"""Transports, which make one attempt at one exact request, and the checks of a server's reply."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol
+from urllib.parse import quote
+from urllib.request import getproxies
+
+import fsspec
+from fsspec.implementations.cached import CachingFileSystem
 
 from featstore.errors import (
     AccessError,
     ExistsError,
     FeatstoreError,
+    MissingExtraError,
     MissingFileError,
     StorageError,
+    UsageError,
 )
-from featstore.storage.location import Location
+from featstore.lazy import require
+from featstore.storage.location import Location, redact
 from featstore.storage.source import ByteRange
 
 MAX_REQUESTS = 64
 CONNECT_SECONDS = 15
 READ_SECONDS = 30
-LAST_BYTE = ByteRange(-1, 1)  # Its place tells the size of a file.
+LAST_BYTE = ByteRange(-1, 1)  # The reply to this range tells the size of the file.
 EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,19})-(\d{1,19})|\*)/(\d{1,19}|\*)", re.IGNORECASE)
-_UNCHANGING = {"", "identity", "aws-chunked"}  # S3 keeps the last from an upload that it decoded.
+_UNCHANGING = {"", "identity", "aws-chunked"}  # S3 reports the last for an upload that it decoded.
+
+_URL_CHARACTERS = "%/:=&?~+!$,;'@()*[]"  # A signature must reach the server exactly as given.
+
+_PIECE_BYTES = 2**23  # of one call to another fsspec file system
 
 
 class Reply(NamedTuple):
+    """What a server's reply says, apart from its body."""
+
     size: int | None  # of the whole file, if the server says
     version: str  # empty if the server gives none
     has_ended: bool = True  # Otherwise the server sent only the start of the part.
@@ -38,11 +56,11 @@ class TransientError(Exception):
 
 
 class ThrottledError(TransientError):
-    """The server is there, but asks us to wait."""
+    """The server asks us to wait."""
 
 
 class RangeIgnoredError(TransientError):
-    """A cache may do that once, while it fetches the file."""
+    """The server sent the whole file. A proxy may do that once, while it fetches the file."""
 
 
 class ExpiredError(AccessError):
@@ -50,11 +68,11 @@ class ExpiredError(AccessError):
 
 
 class MissingOrDeniedError(MissingFileError, AccessError):
-    """A bucket that may not be listed does not say which."""
+    """A file is missing or forbidden. A bucket that may not be listed does not say which."""
 
 
 class NotImplementedByServerError(StorageError):
-    """It answered 501."""
+    """The server answered 501 Not Implemented."""
 
 
 class TooLongError(Exception):
@@ -62,13 +80,15 @@ class TooLongError(Exception):
 
 
 class Transport(Protocol):
+    """A connection to one kind of server. Its methods run on the client's event loop."""
+
     async def get(
         self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
     ) -> Reply:
-        """Passes on the part, or the whole file. The reply says if more of it is to be had."""
+        """Passes the bytes of the range, or of the whole file, to `write`."""
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        """A method of the fsspec file system."""
+        """Calls a method of the fsspec file system."""
 
     async def close(self) -> None: ...
 
@@ -113,7 +133,7 @@ async def receive(
     body: AsyncIterator[bytes],
     write: Callable[[bytes], object],
 ) -> Reply:
-    """Checks an HTTP reply against its request before taking its body, and its length after."""
+    """Checks an HTTP reply against its request, passes on its body, and then checks its length."""
     version = headers.get("etag") or headers.get("last-modified") or ""
     declared = int(text) if (text := headers.get("content-length", "")).isdigit() else None
     span = _CONTENT_RANGE.fullmatch(headers.get("content-range", "").strip())
@@ -154,7 +174,7 @@ async def receive(
 
 
 def s3_error_of(error: Exception) -> tuple[str | None, int | None]:
-    """The code and the status, from an error of s3fs's or of botocore's."""
+    """Returns the S3 error code and the HTTP status in an error from s3fs or botocore."""
     response = getattr(error.__cause__ or error, "response", None)
     if not isinstance(response, dict):
         return None, None
@@ -163,7 +183,7 @@ def s3_error_of(error: Exception) -> tuple[str | None, int | None]:
 
 
 def describe_error(location: Location, action: str, error: Exception) -> FeatstoreError:
-    """Our error for one of fsspec's, whose own message may hold a secret."""
+    """Converts an error from fsspec, without its message, which may hold a secret."""
     if isinstance(error, FeatstoreError):
         return error
     kinds: dict[type[Exception], tuple[type[FeatstoreError], str]] = {
@@ -184,3 +204,133 @@ def describe_error(location: Location, action: str, error: Exception) -> Featsto
 def version_in(details: dict[str, Any]) -> str:
     names = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
     return str(next((details[name] for name in names if details.get(name)), ""))
+
+
+def session_options() -> dict[str, Any]:
+    timeout = require("aiohttp", "http").ClientTimeout(
+        sock_connect=CONNECT_SECONDS, sock_read=READ_SECONDS
+    )
+    return {
+        "timeout": timeout,
+        "auto_decompress": False,
+        "requote_redirect_url": False,  # That would break a signature.
+        # Looking for a proxy costs each request a thread switch, so do it only if one is set.
+        "trust_env": not getproxies().keys().isdisjoint(("http", "https")),
+    }
+
+
+class HttpTransport:
+    """HTTP, on the session that fsspec makes from the user's options.
+
+    fsspec's own reads retry nothing, accept short bodies, and report 403 and 503 as "not found".
+    """
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._aiohttp, self._yarl = require("aiohttp", "http"), require("yarl", "http")
+        from fsspec.config import apply_config, conf
+        from fsspec.implementations.http import HTTPFileSystem
+
+        options = apply_config(HTTPFileSystem, options)
+        given = conf.get("http", {}).get("client_kwargs", {}) | options.get("client_kwargs", {})
+        if "trust_env" in options:
+            given.setdefault("trust_env", options.pop("trust_env"))
+        client = session_options() | given
+        self._files = HTTPFileSystem(
+            **options | {"client_kwargs": client, "asynchronous": True, "skip_instance_cache": True}
+        )
+        self._session: asyncio.Future[Any] = asyncio.ensure_future(self._files.set_session())
+
+    async def get(
+        self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
+    ) -> Reply:
+        aiohttp, options = self._aiohttp, dict(self._files.kwargs)
+        headers = {**options.pop("headers", {}), **request_headers(part)}
+        try:
+            session = await asyncio.shield(self._session)
+            url = self._yarl.URL(quote(location.path, _URL_CHARACTERS), encoded=True)
+            async with session.get(url, headers=headers, **options) as reply:
+                body = reply.content.iter_any()
+                return await receive(location, part, reply.status, reply.headers, body, write)
+        except StorageError:
+            raise
+        # These errors' own messages may hold the URL's signature.
+        except (aiohttp.ClientSSLError, aiohttp.TooManyRedirects) as error:
+            raise StorageError(f"{location}: cannot fetch it: {type(error).__name__}.") from None
+        except (ValueError, TypeError) as error:
+            cause = type(error).__name__
+            raise UsageError(
+                f"{location}: the URL or storage_options are invalid ({cause})."
+            ) from None
+        except (aiohttp.ClientError, asyncio.TimeoutError, ConnectionError) as error:
+            raise TransientError(type(error).__name__) from None
+
+    async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        await (await self._session).close()
+
+
+class OtherTransport:
+    """Any other fsspec file system, called on threads. It does its own retries."""
+
+    def __init__(self, location: Location) -> None:
+        try:
+            self._files = fsspec.url_to_fs(location.path, **location.options)[0]
+        except ImportError as error:
+            raise MissingExtraError(f"{location}: {error}") from None
+        except OSError as error:
+            raise describe_error(location, "open it", error) from None
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"{location}: fsspec cannot use this URL: {redact(str(error))}"
+            ) from None
+        # Only asynchronous ones are known to be safe under threads. Tar files have one cursor.
+        threads = MAX_REQUESTS if type(self._files).async_impl else 1
+        self._threads = ThreadPoolExecutor(threads, "featstore-fetch")
+
+    async def get(
+        self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
+    ) -> Reply:
+        path = location.inner
+        try:
+            details = await self.call("info", path)
+            if details["type"] == "directory":
+                raise FileNotFoundError
+            start, size = part or (0, details["size"])
+            stop = min(start + size, details["size"])
+            for at in range(start, stop, _PIECE_BYTES):
+                data = await self.call("cat_file", path, start=at, end=min(at + _PIECE_BYTES, stop))
+                if len(data) != min(_PIECE_BYTES, stop - at):
+                    raise TransientError("a short read")
+                write(data)
+        except (TransientError, TooLongError):
+            raise
+        except Exception as error:
+            raise describe_error(location, "read it", error) from None
+        return Reply(details["size"], version_in(details))
+
+    async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        self._files.invalidate_cache()
+        # A cache would look for a file in its folder's listing, which a web server does not have.
+        is_cache = isinstance(self._files, CachingFileSystem)
+        files = self._files.fs if is_cache and method == "info" else self._files
+        function = self._find if method == "find" else getattr(files, method)
+        call = partial(function, *arguments, **options)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, call)
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
+    def _find(self, root: str, detail: bool) -> dict[str, dict[str, Any]]:
+        """Lists a tree of folders. fsspec's `find` silently skips one that it fails to list."""
+        found, pending, seen = {}, [self._files._strip_protocol(root)], set()
+        while pending:
+            with suppress(FileNotFoundError):
+                for entry in self._files.ls(pending.pop(), detail=detail):
+                    if entry["type"] != "directory":
+                        found[entry["name"]] = entry
+                    elif entry["name"] not in seen:  # Some list a folder within itself.
+                        seen.add(entry["name"])
+                        pending.append(entry["name"])
+        return found

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from featstore.errors import MissingFileError
 from featstore.storage.access import backend_of
-from featstore.storage.drafts import Draft, sweep, temporary_draft
+from featstore.storage.durability import Draft, sweep, temporary_draft
 from featstore.storage.location import Location
 from featstore.store.index.format import HEADER_SIZE, StaleIndexError
 from featstore.store.index.opening import open_index, try_index

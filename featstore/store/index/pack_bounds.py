@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from featstore.format.layout import Array
-from featstore.once import cached_property
+from featstore.lazy import cached_property
 
 Gather = Callable[[Array, Array], Array]  # from offsets and sizes to their bytes, end to end
 

@@ -13,7 +13,7 @@ from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.layout import Array, Layout
 from featstore.format.pack import RowRun, parse_layouts
 from featstore.format.row_ids import RowIds, Strings
-from featstore.once import cached_property
+from featstore.lazy import cached_property
 from featstore.reading.requests import RowCoding, Rows
 from featstore.store.index.format import StaleIndexError
 from featstore.store.index.pack_bounds import Gather, PackBounds

@@ -1,4 +1,4 @@
-"""Reads files through the cache: from their mirrors if it can, and else from their origins."""
+"""The backend that reads through the disk cache, and fetches from the origin what that lacks."""
 
 import os
 import time
@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from featstore.errors import CorruptError, FeatstoreError, detached
 from featstore.format.blocks import MAGIC
 from featstore.storage.backend import Backend, Wanted
-from featstore.storage.disk_cache.folder import Fill, folder_for
-from featstore.storage.disk_cache.mirror import BLOCK, Mirror, mirror_name, split
-from featstore.storage.disk_cache.options import CachedLocation
+from featstore.storage.cache_folder import BLOCK, Fill, Mirror, folder_for, mirror_name, split
+from featstore.storage.location import CachedLocation
 from featstore.storage.source import START_SIZE, UNKNOWN_SIZE, ByteRange, Source
 
 Replies = list[list[bytes] | FeatstoreError]
@@ -26,22 +25,22 @@ class _Version(NamedTuple):
     mirror: Mirror | None  # None if the file is not to be cached
 
 
-_known: dict[str, _Version] = {}  # by location, for reads by id, whose fingerprints vouch for it
+_known: dict[str, _Version] = {}  # by location, for reads by id, which check fingerprints
 
 
 class CachedSource:
-    """It keeps no file open."""
+    """A `Source` that reads through the cache. It keeps no file open."""
 
     fd = -1
 
     def __init__(self, backend: "CachingBackend", location: CachedLocation, start: bytes) -> None:
-        """With `start`, the caller can tell versions apart by itself."""
+        """A caller that passes `start` checks fingerprints, so a known version is trusted."""
         self.backend, self.location, self.start = backend, location, start
         self.size, self.stamp = UNKNOWN_SIZE, ""
         self.version: Hashable = None
         self.mirror: Mirror | None = None
         self.served: list[ByteRange] = []  # the latest ranges, which may prove to be damaged
-        self.is_vouched_for, self.checked_at = bool(start), 0.0
+        self.is_checked_by_caller, self.checked_at = bool(start), 0.0
         if start and (known := _known.get(location.key)):
             self.adopt(known)
 
@@ -57,7 +56,7 @@ class CachedSource:
         return reply[0]
 
     def distrust(self) -> None:
-        """What it gave last is fetched again."""
+        """Drops the latest ranges from the cache, so that they are fetched again."""
         _known.pop(self.location.key, None)
         if self.mirror:
             self.mirror.drop(self.served)
@@ -70,7 +69,7 @@ class CachedSource:
 
 
 class _Miss(NamedTuple):
-    """A range, with the blocks around it that the cache has."""
+    """A range that is not wholly cached, with those of its blocks that are."""
 
     number: int  # among the ranges of its file
     first: int
@@ -83,7 +82,7 @@ class _Miss(NamedTuple):
 
 
 class CachingBackend:
-    """Stands in for the origin's backend, to which it leaves everything but reading."""
+    """Wraps the origin's backend, and passes on every operation except reading."""
 
     has_descriptors = False
 
@@ -104,8 +103,11 @@ class CachingBackend:
     def read_each(
         self, wanted: Sequence[tuple[Any, Sequence[ByteRange]]], checks_all: bool = False
     ) -> Replies:
-        """An archive's own checksums cover its hits, so ours are tested only with `checks_all`."""
-        errors = self._ask_versions([source for source, _ in wanted])
+        """Reads many ranges.
+
+        An archive has checksums, so ours are tested only with `checks_all`.
+        """
+        errors = self._refresh_versions([source for source, _ in wanted])
         replies: Replies = []
         misses: dict[int, list[_Miss]] = {}
         for number, (source, parts) in enumerate(wanted):
@@ -116,26 +118,29 @@ class CachingBackend:
                 source, parts, checks_all or not source.start.startswith(MAGIC)
             )
             replies.append(answers)
-            misses |= {number: missed} if missed else {}
+            if missed:
+                misses[number] = missed
         if misses:
             self._fetch(wanted, misses, replies)
         return replies
 
-    def _ask_versions(self, sources: list[CachedSource]) -> dict[CachedSource, FeatstoreError]:
+    def _refresh_versions(self, sources: list[CachedSource]) -> dict[CachedSource, FeatstoreError]:
         now = time.monotonic()
-        is_near = self._origin.has_cheap_requests
+        is_local = self._origin.is_local
         unsure = [
             source
             for source in sources
             if source.version is None
             or (
-                not source.is_vouched_for
-                and (is_near or now > source.checked_at + _TRUSTED_SECONDS)
+                not source.is_checked_by_caller
+                and (is_local or now > source.checked_at + _TRUSTED_SECONDS)
             )
         ]
         errors = {}
         for source, (origin, reply) in zip(
-            unsure, self._ask(unsure, [[ByteRange(0, START_SIZE)]] * len(unsure)), strict=True
+            unsure,
+            self._read_from_origins(unsure, [[ByteRange(0, START_SIZE)]] * len(unsure)),
+            strict=True,
         ):
             if isinstance(reply, FeatstoreError):
                 errors[source] = reply
@@ -144,7 +149,7 @@ class CachingBackend:
             elif origin:
                 location, mirror = source.location, None
                 # Without a version, only a fingerprint could show that a file has changed.
-                if origin.stamp or source.is_vouched_for:
+                if origin.stamp or source.is_checked_by_caller:
                     path = os.path.join(folder_for(location.cache).path, mirror_name(location))
                     mirror = Mirror(path, origin.size, origin.stamp)
                 if len(_known) >= _MAX_KNOWN:
@@ -163,11 +168,10 @@ class CachingBackend:
         spans = [[_span(miss.lacking) for miss in missed] for missed in misses.values()]
         fills: dict[Any, list[Fill]] = {}
         for number, source, (_, reply) in zip(
-            misses, sources, self._ask(sources, spans), strict=True
+            misses, sources, self._read_from_origins(sources, spans), strict=True
         ):
-            if isinstance(answers := replies[number], FeatstoreError) or isinstance(
-                reply, FeatstoreError
-            ):
+            answers = replies[number]
+            if isinstance(answers, FeatstoreError) or isinstance(reply, FeatstoreError):
                 replies[number] = reply
                 continue
             for miss, data in zip(misses[number], reply, strict=True):
@@ -183,14 +187,12 @@ class CachingBackend:
         for options, own in fills.items():
             folder_for(options).fill(own)
 
-    def _ask(
+    def _read_from_origins(
         self, sources: list[CachedSource], ranges: Sequence[Sequence[ByteRange]]
     ) -> list[tuple[Source | None, list[bytes] | FeatstoreError]]:
-        """The origins, all at once. One that is of another version by now gives an error."""
+        """Reads from the origins. A file whose version has changed gets an error as its result."""
         found: list[tuple[Source | None, list[bytes] | FeatstoreError]] = []
-        step = (
-            len(sources) if self._origin.requests_at_once > 1 else 1
-        )  # Local ones take a descriptor.
+        step = 1 if self._origin.is_local else len(sources)  # Each local file takes a descriptor.
         for start in range(0, len(sources), max(step, 1)):
             group = sources[start : start + step]
             try:
@@ -222,7 +224,7 @@ def _has_changed(source: CachedSource, origin: Source) -> bool:
 def _look_up(
     source: CachedSource, parts: Sequence[ByteRange], checks: bool
 ) -> tuple[list[bytes], list[_Miss]]:
-    """The answers, which are empty for the misses."""
+    """Returns the cached bytes of each range, which are empty for a miss, and the misses."""
     mirror, folder = source.mirror, folder_for(source.location.cache)
     file = mirror.open(folder.since) if mirror and folder.is_usable else None
     answers, misses = [b""] * len(parts), []

@@ -1,0 +1,270 @@
+"""The disk cache's files: a sparse mirror of each cached file, in a folder of limited size.
+
+A full cache keeps what it has of the store that is being read. Under a shuffle an array is next
+needed about an epoch later, so evicting the least recently used would drop most before their turn.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import shutil
+import stat
+import struct
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
+from urllib.parse import parse_qsl, urlsplit
+
+from featstore.errors import BusyError
+from featstore.format.blocks import crc32c
+from featstore.storage import posix
+from featstore.storage.durability import LockedFile
+from featstore.storage.location import CachedLocation, CacheOptions, Location
+from featstore.storage.source import ByteRange
+
+BLOCK = 4096
+_HEADER_BYTES = 32
+_ABSENT = bytes(4)
+_TOUCH_SECONDS = 60
+# The parameters of a signed URL change while the file stays the same. They are ignored only if the
+# URL has a signature, since otherwise they may select the file.
+_SIGNATURE = re.compile(r"(?i)(x-amz-|x-goog-)?signature|sig")
+_SIGNING = re.compile(
+    r"(?i)x-(amz|goog)-[\w-]+|signature|awsaccesskeyid|googleaccessid|expires|policy|key-pair-id"
+    r"|sig|s[eptvr]|spr|sk(oid|tid|[tesv])"
+)
+_TOKENS = ("token", "access_token")  # ignored too, but only if the path names the file
+_FILE_SUFFIXES = (".lca", ".h5", ".hdf5")
+
+
+def mirror_name(location: CachedLocation) -> str:
+    """Returns a mirror's file name: hashes of the store and of the file, without credentials."""
+    file = location.origin
+    return f"{_hash_of(location.store, [])[:16]}-{_hash_of(file, _naming_parameters(file))[:32]}"
+
+
+class Mirror:
+    """A sparse local copy of one version of one file.
+
+    It holds a header, a checksum for each block, and the blocks. A checksum is zero until its block
+    has been written, so a kill cannot leave a partial block that looks valid.
+    """
+
+    def __init__(self, path: str, size: int, stamp: str) -> None:
+        self.path, self._size = path, size
+        self.header = hashlib.sha256(ascii(("featstore", 1, size, stamp)).encode()).digest()
+        self._data = -(-(_HEADER_BYTES + 4 * -(-size // BLOCK)) // BLOCK) * BLOCK
+
+    def open(self, since: float) -> posix.OwnedFile | None:
+        """Opens the mirror and marks it as in use, if it exists and has this version."""
+        with suppress(OSError):
+            file = posix.open_owned(self.path, os.O_RDONLY | posix.NO_LINKS | posix.NO_WAIT)
+            if self.is_in(file.fileno()):
+                with suppress(OSError):  # The disk may be read-only.
+                    if os.fstat(file.fileno()).st_mtime < max(since, time.time() - _TOUCH_SECONDS):
+                        os.utime(file.fileno(), (time.time(), time.time()))
+                return file
+            file.close()
+        return None
+
+    def is_in(self, fd: int) -> bool:
+        return posix.read_at(fd, 0, _HEADER_BYTES) == self.header
+
+    def read_unchecked(self, fd: int, offset: int, size: int) -> bytes | None:
+        """Reads bytes that have their own checksums. Returns None unless all are cached."""
+        first, count = offset // BLOCK, (offset + size - 1) // BLOCK - offset // BLOCK + 1
+        sums = posix.read_at(fd, _HEADER_BYTES + 4 * first, 4 * count)
+        if len(sums) < 4 * count or 0 in sums[3::4]:
+            return None
+        data = posix.read_at(fd, self._data + offset, size)
+        return data if len(data) == size else None
+
+    def read_blocks(self, fd: int | None, blocks: range) -> list[bytes | None]:
+        """Reads and checks blocks. Returns None for each that is absent or damaged."""
+        sums = b"" if fd is None else _checksums(fd, blocks)
+        if fd is None or not any(sums):
+            return [None] * len(blocks)
+        span = self.span_of(blocks)
+        parts = split(posix.read_at(fd, self._data + span.offset, span.size), len(blocks))
+        return [
+            part if sums[4 * n : 4 * n + 4] == _checksum(part, blocks.start + n) else None
+            for n, part in enumerate(parts)
+        ]
+
+    def write_blocks(self, fd: int, first: int, data: bytes) -> None:
+        parts = split(data, -(-len(data) // BLOCK))
+        posix.write_at(fd, self._data + first * BLOCK, data)
+        sums = b"".join(_checksum(part, first + n) for n, part in enumerate(parts))
+        posix.write_at(fd, _HEADER_BYTES + 4 * first, sums)
+
+    def drop(self, ranges: Iterable[ByteRange]) -> None:
+        with suppress(OSError), posix.open_owned(self.path, os.O_RDWR | posix.NO_LINKS) as file:
+            for blocks in map(self.blocks_of, ranges):
+                if any(_checksums(file.fileno(), blocks)):
+                    posix.write_at(
+                        file.fileno(), _HEADER_BYTES + 4 * blocks.start, _ABSENT * len(blocks)
+                    )
+
+    def blocks_of(self, part: ByteRange) -> range:
+        return range(part.offset // BLOCK, -(-min(part.offset + part.size, self._size) // BLOCK))
+
+    def span_of(self, blocks: range) -> ByteRange:
+        start = blocks.start * BLOCK
+        return ByteRange(start, min(blocks.stop * BLOCK, self._size) - start)
+
+
+def split(data: bytes, count: int) -> list[bytes]:
+    return [data[at : at + BLOCK] for at in range(0, count * BLOCK, BLOCK)]
+
+
+def _checksums(fd: int, blocks: range) -> bytes:
+    return posix.read_at(fd, _HEADER_BYTES + 4 * blocks.start, 4 * len(blocks))
+
+
+def _checksum(block: bytes, number: int) -> bytes:
+    """Returns a block's checksum, whose last byte is never 0."""
+    return struct.pack("<I", crc32c(block, number & 0xFFFFFFFF) | 2**31)
+
+
+def _naming_parameters(file: Location) -> list[tuple[str, str]]:
+    url = urlsplit(file.path if file.is_http else "")
+    query = parse_qsl(url.query, keep_blank_values=True, encoding="latin-1")
+    if any(_SIGNATURE.fullmatch(name) for name, _ in query):
+        query = [pair for pair in query if not _SIGNING.fullmatch(pair[0])]
+    if url.path.lower().endswith(_FILE_SUFFIXES):
+        query = [pair for pair in query if pair[0] not in _TOKENS]
+    return query
+
+
+def _hash_of(location: Location, query: list[tuple[str, str]]) -> str:
+    options = location.options
+    endpoint = options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url")
+    place = location.name if location.is_remote else location.path
+    return hashlib.sha256(ascii((place, query, endpoint)).encode()).hexdigest()
+
+
+_MIRROR = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}")
+_USAGE = "usage"
+_OVERHEAD = 4 * BLOCK  # bytes that a write may add: a header, checksums and an extent
+_PAUSE_SECONDS = 30  # Nothing is added for this long after the cache was full or failed.
+_OWN_IDLE_SECONDS = 7 * 86_400
+_LOCK_SECONDS = 1.0
+_FREE_SHARE = 0.1  # the share of the disk that a cache with no limit leaves free
+
+Fill = tuple[Mirror, int, bytes]  # a mirror, the number of a block, and data from there on
+
+
+class CacheFolder:
+    """The folder of mirrors. Processes take turns to write, and count its bytes in a file."""
+
+    def __init__(self, options: CacheOptions) -> None:
+        self._options, self.since = options, options.since
+        self.path = os.path.join(options.folder, f"featstore-{posix.user()}")
+        self._paused_until, self._has_warned, self._has_measured = 0.0, False, False
+        self.is_usable = False
+        with self._pausing_on_errors():
+            os.makedirs(options.folder, 0o700, exist_ok=True)
+            with suppress(FileExistsError):
+                os.mkdir(self.path, 0o700)
+            status = os.lstat(self.path)
+            if not stat.S_ISDIR(status.st_mode) or status.st_uid != posix.user():
+                raise PermissionError(0, "it is not this user's own folder")
+            self.is_usable = True
+
+    def fill(self, fills: Sequence[Fill]) -> None:
+        """Adds as much of the data as fits. It never raises, since reads work without it."""
+        if not (fills and self.is_usable) or time.monotonic() < self._paused_until:
+            return
+        with self._pausing_on_errors(), closing(self._locked()) as lock:
+            usage = lock.fd
+            counted = posix.read_at(usage, 0, 16)
+            used = int.from_bytes(counted[:8], "little")
+            wanted = sum(len(data) + _OVERHEAD for _, _, data in fills)
+            limit = self._limit(used)
+            if not self._has_measured or counted != _counter(used) or used + wanted > limit:
+                used, self._has_measured = self._make_room(fills[0][0], limit, wanted), True
+            # The bytes are counted before they are written, in case this process is killed.
+            posix.write_at(usage, 0, _counter(min(used + wanted, max(limit, used))))
+            for mirror, first, data in fills:
+                if used + len(data) + len(data) // 512 + _OVERHEAD > limit:
+                    self._paused_until = time.monotonic() + _PAUSE_SECONDS
+                else:
+                    used += _write(mirror, first, data)
+            posix.write_at(usage, 0, _counter(max(used, 0)))
+
+    def _limit(self, used: int) -> int:
+        if self._options.limit is not None:
+            return self._options.limit
+        disk = shutil.disk_usage(self.path)
+        return used + max(disk.free - int(_FREE_SHARE * disk.total), 0)
+
+    def _make_room(self, own: Mirror, limit: int, wanted: int) -> int:
+        """Evicts mirrors that were not read since this reader began. Returns the bytes in use."""
+        store, now = os.path.basename(own.path).partition("-")[0], time.time()
+        with os.scandir(self.path) as entries:
+            files = [(entry.stat(), entry) for entry in entries if _MIRROR.fullmatch(entry.name)]
+        used = BLOCK + os.stat(self.path).st_size + sum(_on_disk(status) for status, _ in files)
+        # Evict other stores' files first, and the oldest of those first.
+        files.sort(key=lambda pair: (pair[1].name.startswith(store), pair[0].st_mtime))
+        for status, entry in files:
+            idle_since = now - _OWN_IDLE_SECONDS if entry.name.startswith(store) else self.since
+            is_over = self._options.limit is not None and used > limit
+            if is_over or (used + wanted > limit and status.st_mtime < idle_since):
+                os.unlink(entry.path)
+                used -= _on_disk(status)
+        return used
+
+    def _locked(self) -> LockedFile:
+        os.makedirs(self.path, 0o700, exist_ok=True)  # Users may delete the folder at any time.
+        usage, busy = Location(os.path.join(self.path, _USAGE)), "another process keeps its lock"
+        try:
+            return LockedFile(usage, os.O_CREAT | posix.NO_LINKS, busy, _LOCK_SECONDS)
+        except BusyError:
+            raise BlockingIOError(0, busy) from None
+
+    @contextmanager
+    def _pausing_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            if self._has_warned:
+                return
+            self._has_warned = True
+            logging.getLogger("featstore").warning(
+                "Cannot add to the cache in %s: %s. Reads go on without it.",
+                self.path,
+                error.strerror,
+            )
+
+
+@lru_cache(64)
+def folder_for(options: CacheOptions) -> CacheFolder:
+    return CacheFolder(options)
+
+
+def _write(mirror: Mirror, first: int, data: bytes) -> int:
+    """Writes blocks to a mirror, and returns by how many bytes the folder grew."""
+    flags = os.O_RDWR | os.O_CREAT | posix.NO_LINKS
+    with posix.OwnedFile(os.open(mirror.path, flags, 0o600)) as file:
+        if mirror.is_in(file.fileno()):
+            before = _on_disk(os.fstat(file.fileno()))
+            mirror.write_blocks(file.fileno(), first, data)
+            return _on_disk(os.fstat(file.fileno())) - before
+        freed = _on_disk(os.fstat(file.fileno()))
+    os.unlink(mirror.path)  # A process that is reading the old version keeps its open file.
+    with posix.OwnedFile(os.open(mirror.path, flags | os.O_EXCL, 0o600)) as file:
+        posix.write_at(file.fileno(), 0, mirror.header)
+        mirror.write_blocks(file.fileno(), first, data)
+        return _on_disk(os.fstat(file.fileno())) - freed
+
+
+def _on_disk(status: os.stat_result) -> int:
+    return status.st_blocks * 512
+
+
+def _counter(used: int) -> bytes:
+    """Encodes the count of bytes twice, so that damage can be detected."""
+    return used.to_bytes(8, "little") * 2

@@ -1,0 +1,408 @@
+"""The backends for URLs: web servers, which can only be read, and object stores."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import IO, Any, NoReturn, cast
+
+from fsspec.core import strip_protocol
+from fsspec.registry import known_implementations
+
+from featstore.errors import (
+    AccessError,
+    ExistsError,
+    FeatstoreError,
+    MissingFileError,
+    StorageError,
+    UsageError,
+    storage_error,
+)
+from featstore.format.blocks import hash_id
+from featstore.lazy import load
+from featstore.storage.backend import Backend, FileStatus, Sink, Suffixes, Wanted
+from featstore.storage.durability import Draft, temporary_draft
+from featstore.storage.location import Location
+from featstore.storage.posix import write_at
+from featstore.storage.remote.client import RemoteSource, client, open_sources, read_each
+from featstore.storage.remote.transport import (
+    MAX_REQUESTS,
+    NotImplementedByServerError,
+    TooLongError,
+    describe_error,
+    version_in,
+)
+from featstore.storage.source import ByteRange, Source
+
+_DOWNLOADS = 4
+
+
+class Server:
+    """The reading half of a `Backend`, which is the same for every kind of server."""
+
+    can_list: bool
+    is_local = can_lock = can_append = False
+    has_paths = has_descriptors = has_cheap_requests = False
+    is_shared = retries = True
+    requests_at_once = MAX_REQUESTS
+    read_ahead = search_bytes = 2**22
+
+    def open(self, location: Location) -> Source:
+        return open_sources([location])[0]
+
+    def refer(self, location: Location, start: bytes = b"") -> Source:
+        return RemoteSource(location, start)
+
+    # These two are static, so that servers of several kinds are asked in one round.
+
+    @staticmethod
+    def read_each(wanted: Wanted) -> list[list[bytes] | FeatstoreError]:
+        return read_each(cast("Sequence[tuple[RemoteSource, Sequence[ByteRange]]]", wanted))
+
+    @staticmethod
+    def statuses(locations: Sequence[Location]) -> list[FileStatus]:
+        return [status_of(source.size, source.stamp) for source in open_sources(locations)]
+
+    def download(self, location: Location, file: IO[bytes], limit: int | None = None) -> bool:
+        """Downloads with one plain request, which any server answers."""
+
+        def write(data: bytes) -> None:
+            if limit is not None and file.tell() + len(data) > limit:
+                raise TooLongError
+            file.write(data)
+
+        def start() -> Callable[[bytes], object]:
+            file.truncate(file.seek(0))
+            return write
+
+        for _ in range(_DOWNLOADS):
+            try:
+                reply = client().run(client().get(location, None, start))
+            except TooLongError:
+                return False
+            file.flush()
+            if reply.size is not None or self._size_of(location) in (None, file.tell()):
+                return True
+        raise StorageError(
+            f"{location}: the download was cut short {_DOWNLOADS} times, last after "
+            f"{file.tell():,} bytes. Check the server and the network."
+        )
+
+    def may_list(self, folder: Location) -> bool:
+        return self.can_list
+
+    def _size_of(self, location: Location) -> int | None:
+        """Asks for a range, whose reply tells the size even if a download did not declare one."""
+        with suppress(StorageError):
+            return self.open(location).size
+        return None
+
+    def exists(self, location: Location) -> bool:
+        try:
+            self.open(location)
+        except MissingFileError:
+            return False
+        return True
+
+    def real_path(self, location: Location) -> str:
+        return location.path
+
+
+def status_of(size: int, version: str) -> FileStatus:
+    return FileStatus(size, version, hash_id(version.encode()) >> 1 if version else 0)
+
+
+class WebServer(Server):
+    """A web server, which can neither list folders nor be written to."""
+
+    can_list = False
+
+    def is_folder(self, location: Location) -> bool:
+        return False
+
+    def walk(self, folder: Location, suffixes: Suffixes = "") -> NoReturn:
+        raise MissingFileError(f"{folder}: a web server cannot list folders.")
+
+    list_files = walk
+
+    def glob(self, pattern: Location) -> list[Location]:
+        return []
+
+    def check_writable(self, location: Location) -> NoReturn:
+        raise UsageError(f"{location}: HTTP is read-only. Write to a folder or a bucket.")
+
+    def open_sink(self, location: Location, mode: str) -> NoReturn:
+        self.check_writable(location)
+
+    def whole_file(self, location: Location, replace: bool) -> NoReturn:
+        self.check_writable(location)
+
+    def move(self, source: Location, target: Location) -> NoReturn:
+        self.check_writable(target)
+
+    def remove_folder(self, folder: Location) -> NoReturn:
+        self.check_writable(folder)
+
+
+class UploadSink:
+    """An archive that grows in a temporary draft, and is uploaded when it is committed."""
+
+    has_moved = False
+
+    def __init__(self, target: Location, upload: Callable[[str], None]) -> None:
+        """`upload` is called with the draft's path."""
+        self._target, self._upload = target, upload
+        self.spool_folder: str | None = None
+        try:
+            self._draft = temporary_draft()
+        except OSError as error:
+            raise self._error(error) from None
+        self.location = Location(self._draft.path)
+        self._discard = weakref.finalize(self, _discard, self._draft, os.getpid())
+
+    def write(self, offset: int, parts: Iterable[bytes]) -> None:
+        fd = self._draft.file.fileno()
+        try:
+            if os.fstat(fd).st_size != offset:
+                os.ftruncate(fd, offset)
+            for part in parts:
+                offset = write_at(fd, offset, part)
+        except OSError as error:
+            raise self._error(error) from None
+
+    def sync(self) -> None:
+        """Does nothing, since the draft need not survive a power cut."""
+
+    def commit(self) -> None:
+        try:
+            self._upload(self._draft.path)
+        except StorageError as error:
+            kept = os.path.join(tempfile.gettempdir(), f"featstore-{os.urandom(8).hex()}.lca")
+            try:
+                self._draft.publish(kept, replace=False)
+            except OSError as second:
+                fate = f"Nor could the archive be kept as {kept}: {second.strerror}."
+            else:
+                self._discard.detach()
+                self._draft.close()
+                fate = f"The archive is kept as {kept}."
+            raise type(error)(f"{error} {fate}") from None
+
+    def close(self) -> None:
+        self._discard()
+
+    def _error(self, cause: OSError) -> StorageError:
+        return storage_error(str(self._target), "write its copy in the temporary folder", cause)
+
+
+def _discard(draft: Draft, owner: int) -> None:
+    if os.getpid() != owner:  # A forked child, at its exit, must leave the file as it is.
+        draft.file.close()
+        return
+    with suppress(OSError):
+        draft.file.truncate(0)  # Otherwise a forked child would keep the space in use.
+    draft.close()
+
+
+class ObjectStore(Server):
+    """The backend for any fsspec file system. Those with stronger guarantees have subclasses."""
+
+    can_list = True
+
+    def is_folder(self, location: Location) -> bool:
+        return bool(self._call(location, "list it", "isdir", location.inner))
+
+    def walk(self, folder: Location, suffixes: Suffixes = "") -> Iterator[str]:
+        yield from self.list_files(folder, suffixes)
+
+    def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
+        return {
+            name: status_of(details["size"], version_in(details))
+            for name, details in self._find(folder).items()
+            if name.lower().endswith(suffixes) and "/." not in f"/{name}"
+        }
+
+    def glob(self, pattern: Location) -> list[Location]:
+        head, _, tail = pattern.path.partition(_inner(pattern).lstrip("/"))
+        found = self._call(pattern, "list it", "glob", pattern.inner)
+        return [Location(head + path.lstrip("/") + tail, pattern.options) for path in sorted(found)]
+
+    def check_writable(self, location: Location) -> None:
+        """Does nothing, since only an attempt to write can tell."""
+
+    def open_sink(self, location: Location, mode: str) -> Sink:
+        self.check_writable(location)
+        exclusive = mode != "w"
+        if exclusive and self.exists(location):
+            cause = (
+                "mode 'a' would have to rewrite it" if mode == "a" else "only mode 'w' replaces it"
+            )
+            raise ExistsError(f"{location}: the object exists, and {cause}. Add another archive.")
+        return UploadSink(location, partial(self._upload, target=location, exclusive=exclusive))
+
+    @contextmanager
+    def whole_file(self, location: Location, replace: bool) -> Iterator[IO[bytes]]:
+        with temporary_draft() as spool:
+            yield spool.file
+            spool.file.flush()
+            self._upload(spool.path, location, exclusive=not replace)
+
+    def move(self, source: Location, target: Location) -> None:
+        if source.is_remote:
+            self._rename(source, target)
+        else:
+            self._upload(source.path, target, exclusive=True)
+            os.unlink(source.path)
+
+    def remove_folder(self, folder: Location) -> None:
+        for name in self._find(folder):
+            self._remove(folder.join(name))
+
+    def _find(self, folder: Location) -> dict[str, dict[str, Any]]:
+        """Returns fsspec's details of every file under a folder, by relative name."""
+        with suppress(MissingFileError):
+            found = self._call(folder, "list it", "find", folder.inner.rstrip("/"), detail=True)
+            prefix = _inner(folder).strip("/") + "/"
+            named = {path.lstrip("/"): details for path, details in found.items()}
+            return {
+                path[len(prefix) :]: details
+                for path, details in named.items()
+                if path.startswith(prefix) and not path.endswith("/")
+            }
+        return {}
+
+    def _upload(self, path: str, target: Location, exclusive: bool) -> None:
+        self.check_writable(target)
+        if exclusive and self.exists(target):
+            raise ExistsError(f"{target}: another writer has made this file meanwhile.")
+        self._put(path, target, exclusive)
+
+    def _put(self, path: str, target: Location, exclusive: bool) -> None:
+        """Uploads under a temporary name and renames, so that a failure changes nothing."""
+        draft = target.parent.join(f".{os.urandom(8).hex()}.draft")
+        try:
+            self._call(target, "upload it", "makedirs", target.parent.path, exist_ok=True)
+            self._call(target, "upload it", "put_file", path, draft.path)
+            self._rename(draft, target)
+        except BaseException:
+            with suppress(FeatstoreError):
+                self._remove(draft)
+            raise
+
+    def _rename(self, source: Location, target: Location) -> None:
+        self._call(target, "move a file to it", "mv", source.path, target.path)
+
+    def _remove(self, location: Location) -> None:
+        self._call(location, "delete it", "rm_file", location.path)
+
+    def _call(self, at: Location, action: str, method: str, *arguments: Any, **options: Any) -> Any:
+        async def call() -> Any:
+            return await client().transport(at).call(method, *arguments, **options)
+
+        try:
+            return client().run(call())
+        except Exception as error:
+            raise describe_error(at, action, error) from None
+
+
+def _inner(location: Location) -> str:
+    """Returns the path as its file system spells it."""
+    return str(strip_protocol(location.inner))
+
+
+class Bucket(ObjectStore):
+    """An object store whose uploads are atomic, and so need no temporary name."""
+
+    def _put(self, path: str, target: Location, exclusive: bool) -> None:
+        self._call(target, "upload it", "put_file", path, target.path)
+
+
+class Memory(Bucket):
+    is_shared = False
+
+
+class S3Bucket(ObjectStore):
+    """S3, where a URL may name a read-only version of an object."""
+
+    def is_folder(self, location: Location) -> bool:
+        is_plain = location.version_id is None and self.may_list(location)
+        return is_plain and super().is_folder(location)
+
+    def may_list(self, folder: Location) -> bool:
+        return bool(self._call(folder, "list it", "may_list", folder))
+
+    def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
+        try:
+            return super().list_files(folder, suffixes)
+        except AccessError:
+            if self.may_list(folder):
+                raise
+        raise AccessError(
+            f"{folder}: cannot list it without the permission s3:ListBucket. A store that has a "
+            "featstore.index can be read without that, but a job cannot fill one."
+        )
+
+    def glob(self, pattern: Location) -> list[Location]:
+        return super().glob(pattern) if pattern.version_id is None else []
+
+    def check_writable(self, location: Location) -> None:
+        if location.version_id is not None:
+            raise UsageError(
+                f"{location}: a version is read-only. Write to a URL without versionId."
+            )
+
+    def _put(self, path: str, target: Location, exclusive: bool) -> None:
+        if exclusive:
+            try:
+                # S3 itself then refuses to replace an object, also one that came after we looked.
+                self._call(target, "upload it", "put_file", path, target.path, mode="create")
+                return
+            # The earlier test for the object must then suffice.
+            except NotImplementedByServerError:
+                pass
+            except ExistsError:  # An attempt whose answer was lost may have stored it.
+                if self._is_copy(target, path):
+                    return
+                raise
+        self._call(target, "upload it", "put_file", path, target.path)
+
+    def _is_copy(self, target: Location, path: str) -> bool:
+        with suppress(FeatstoreError), open(path, "rb") as file:
+            source, step = self.open(target), self.read_ahead
+            return source.size == os.path.getsize(path) and all(
+                source.read(at, step) == file.read(step) for at in range(0, source.size, step)
+            )
+        return False
+
+    def _rename(self, source: Location, target: Location) -> None:
+        self._call(target, "move a file to it", "cp_file", source.path, target.path)
+        self._remove(source)
+
+
+_BACKENDS: dict[str, Backend] = {
+    **dict.fromkeys(("http", "https"), WebServer()),
+    **dict.fromkeys(("s3", "s3a"), S3Bucket()),
+    **dict.fromkeys(("gs", "gcs", "abfs", "az"), Bucket()),
+    "memory": Memory(),
+}
+
+_HTTP_LIBRARIES = ("aiohttp", "encodings.idna", "fsspec.implementations.http")
+_LIBRARIES = {
+    **dict.fromkeys(("http", "https"), _HTTP_LIBRARIES),
+    **dict.fromkeys(("s3", "s3a"), (*_HTTP_LIBRARIES, "s3fs")),
+}
+
+
+def backend_for(scheme: str) -> Backend:
+    """Returns a scheme's backend, after importing the libraries that its requests will need."""
+    for module in _LIBRARIES.get(scheme, ()):
+        with suppress(ImportError):  # The first request says what to install.
+            load(module)
+    if scheme not in _LIBRARIES:
+        for protocol in scheme.split("::"):
+            known = known_implementations.get(protocol, {}).get("class", "fsspec.")
+            with suppress(ImportError):
+                load(known.rpartition(".")[0])
+    return _BACKENDS.get(scheme) or ObjectStore()
