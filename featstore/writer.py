@@ -1,12 +1,10 @@
 """`Writer`: arrays in, storage keys out."""
 
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn, overload
+from typing import Any, NoReturn, overload
 
 from numpy.typing import ArrayLike
 
@@ -15,35 +13,36 @@ from featstore.archive.listing import list_archive
 from featstore.archive.moves import replacements_in_store_of, successors_of, was_compacted
 from featstore.archive.packs import ids_of
 from featstore.archive.store_attrs import StoreAttrs
-from featstore.codecs.encoding import Encoding, as_time_axis
-from featstore.codecs.inputs import as_array, as_batch, stacking_advice
-from featstore.codecs.precision import Loss, PrecisionWarnings
-from featstore.codecs.samples import FieldSettings, SampleEncoding, is_sample
-from featstore.codecs.spool import Spool, spool_pieces
-from featstore.codecs.tables import (
+from featstore.codecs.blocks import Block
+from featstore.codecs.inputs import as_batch, stacking_advice
+from featstore.codecs.precision import PrecisionWarnings
+from featstore.encoding.encoder import Encoder
+from featstore.encoding.settings import FieldSettings, Settings
+from featstore.encoding.values import (
     Attrs,
-    EncodedPack,
-    Table,
-    TableEncoding,
-    UnpackableError,
     check_lengths,
     each_row,
+    group_of_pieces,
+    group_of_rows,
+    group_of_value,
+    is_sample,
 )
-from featstore.errors import FeatstoreWarning, PrecisionWarning, UsageError, placed, quoted
+from featstore.errors import (
+    FeatstoreError,
+    FeatstoreWarning,
+    PrecisionWarning,
+    UsageError,
+    placed,
+    quoted,
+    warn,
+)
+from featstore.format.fields import PLAIN
 from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.format.text import encode_attrs, encode_id
+from featstore.groups import Group
 from featstore.storage.access import open_source
 from featstore.storage.folders import exists, walk
 from featstore.storage.location import Location, Options, PathLike
-
-
-class _Changes(NamedTuple):
-    """One array's own settings."""
-
-    codec: str | None
-    tick_power: int | None
-    chunk_frames: int | None
-    relative_error: float | None
 
 
 class Writer:
@@ -78,9 +77,7 @@ class Writer:
         store_attrs: Mapping[str, Any] | None = None,
         storage_options: Options = None,
     ) -> None:
-        self._encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
-        self._samples = SampleEncoding(fields)
-        self._tables = TableEncoding(self._samples)
+        self._settings = Settings(codec, tick_power, chunk_frames, relative_error, fields=fields)
         location = _archive_named(Location(path, storage_options))
         successors, is_compacted = successors_of(location), was_compacted(location)
         if mode == "a" and successors and not exists(location):
@@ -94,6 +91,7 @@ class Writer:
         except BaseException:
             self._archive.close(is_clean=False)
             raise
+        self._encoder = Encoder(self._archive.spool_folder)
         self._precision = PrecisionWarnings()
 
     @property
@@ -144,24 +142,17 @@ class Writer:
         For a sample, it gives the key of each array field, which may be an iterator of pieces.
         `codec`, `tick_power`, `chunk_frames` and `relative_error` override the writer's.
         """
-        changes = _Changes(codec, tick_power, chunk_frames, relative_error)
-        encoding, packed_attrs = self._prepare(id, attrs, changes)
-        if is_sample(array):
-            with ExitStack() as spools:
-                with self._naming(id, "sample"):
-                    spool = partial(self._spool, spools)
-                    sample = self._samples.encode(array, encoding, time_axis, spool)
-                for name, field in sample.records():
-                    self._warn_of_loss(id, name, field.loss)
-                return self._archive.append_sample(id, packed_attrs, sample)
-        with self._naming(id):
-            self._samples.check_plain()
-            values = as_array(array)
-            record = encoding.encode(values, as_time_axis(time_axis, values))
-        if advice := stacking_advice(array):
-            warnings.warn(f"{self.path}: array {quoted(id)}: {advice}", FeatstoreWarning, 2)
-        self._warn_of_loss(id, None, record.loss)
-        return self._archive.append(id, packed_attrs, record)
+        return self._write_one(
+            group_of_value,
+            id,
+            array,
+            attrs,
+            time_axis=time_axis or None,
+            codec=codec,
+            tick_power=tick_power,
+            chunk_frames=chunk_frames,
+            relative_error=relative_error,
+        )
 
     def write_pieces(
         self,
@@ -179,15 +170,18 @@ class Writer:
 
         The values wait in a temporary file beside the archive until the last piece.
         """
-        changes = _Changes(codec, tick_power, chunk_frames, relative_error)
-        encoding, packed_attrs = self._prepare(id, attrs, changes)
-        self._archive.check_file()  # before the pieces are used up
-        with self._naming(id):
-            self._samples.check_plain()
-            spool = spool_pieces(pieces, encoding, time_axis, self._archive.spool_folder)
-        with spool:
-            self._warn_of_loss(id, None, spool.loss)
-            return self._archive.append(id, packed_attrs, spool)
+        key = self._write_one(
+            group_of_pieces,
+            id,
+            pieces,
+            attrs,
+            time_axis=time_axis or None,
+            codec=codec,
+            tick_power=tick_power,
+            chunk_frames=chunk_frames,
+            relative_error=relative_error,
+        )
+        return str(key)
 
     def write_many(
         self,
@@ -205,28 +199,25 @@ class Writer:
         one for each. Rows are exact unless a setting asks for rounding. Returns what `write` would
         for each row. If one is refused, none is written.
         """
+        changes: Any = {"codec": codec, "tick_power": tick_power, "relative_error": relative_error}
         with self._naming_rows():
             rows = as_batch(rows)
-            if isinstance(ids, range):  # before a huge one is turned into text
+            if isinstance(ids, range):  # before a huge range is turned into text
                 check_lengths(rows, max(-((ids.start - ids.stop) // ids.step), 0))
             row_ids = as_row_ids(ids)
-            encoding = self._encoding.changed(
-                codec=codec, tick_power=tick_power, relative_error=relative_error
-            )
-        with self._archive.all_or_none():
-            try:
-                with self._naming_rows():
-                    table = self._tables.table(row_ids, rows, attrs, encoding)
-            except UnpackableError:
-                self._archive.check_new(row_ids)
-                changes: Any = {
-                    "codec": "lossless" if encoding.is_default else codec,
-                    "tick_power": tick_power,
-                    "relative_error": relative_error,
-                }
-                each = zip(texts_of(row_ids), each_row(rows, attrs), strict=False)
-                return [self.write(id, row, attrs=own, **changes) for id, (row, own) in each]
-            return self._archive.append_packs(row_ids, table.fields, self._packs(table, encoding))
+            settings = self._settings.changed(**changes)
+        with self._archive.all_or_none(), ExitStack() as cleanup:
+            with self._naming_rows():
+                group = group_of_rows(row_ids, rows, attrs)
+                if group is not None and not self._encoder.can_pack(group, settings):
+                    group = None
+            if group is not None:
+                return self._archive.append(self._packs(group, settings, cleanup), row_ids)
+            self._archive.check_new(row_ids)
+            if settings.choice(PLAIN).is_default:
+                changes["codec"] = "lossless"
+            each = zip(texts_of(row_ids), each_row(rows, attrs), strict=False)
+            return [self.write(id, row, attrs=own, **changes) for id, (row, own) in each]
 
     def sync(self) -> None:
         """Makes every array written so far survive a power cut."""
@@ -268,29 +259,40 @@ class Writer:
                     ids = ids_of(source, list_archive(source).entries())
                     self._archive.reserved_ids.update(ids)
 
-    def _prepare(
-        self, id: str, attrs: Mapping[str, Any] | None, changes: _Changes
-    ) -> tuple[Encoding, bytes]:
-        """Refuses what it can before any value is encoded."""
-        with self._naming(id):
+    def _write_one(
+        self,
+        make_group: Callable[[str, Any, bytes], Group],
+        id: str,
+        value: Any,
+        attrs: Mapping[str, Any] | None,
+        **changes: Any,
+    ) -> str | dict[str, str]:
+        """Encodes one item outside the archive's lock, so that threads encode side by side."""
+        try:
             encode_id(id)
-            encoding, packed_attrs = (
-                self._encoding.changed(**changes._asdict()),
-                encode_attrs(attrs),
-            )
+            settings, encoded_attrs = self._settings.changed(**changes), encode_attrs(attrs)
+        except UsageError as error:
+            raise self._refusal(error, id, value) from None
         self._archive.check_writable(id)
-        return encoding, packed_attrs
+        with ExitStack() as cleanup:
+            try:
+                group = make_group(id, value, encoded_attrs)
+                if any(column.pieces(0) is not None for column in group.columns.values()):
+                    self._archive.check_file()  # before the pieces are used up
+                (block,) = self._encoder.encode(group, settings, cleanup)
+            except UsageError as error:
+                raise self._refusal(error, id, value) from None
+            if make_group is group_of_value and (advice := stacking_advice(value)):
+                warn(f"{self.path}: array {quoted(id)}: {advice}", FeatstoreWarning, 3)
+            self._warn_of_losses(block)
+            key: str | dict[str, str] = self._archive.append([block])[0]
+            return key
 
-    def _spool(
-        self, spools: ExitStack, pieces: Iterator[Any], encoding: Encoding, time_axis: int
-    ) -> Spool:
-        self._archive.check_file()  # before the pieces are used up
-        folder = self._archive.spool_folder
-        return spools.enter_context(spool_pieces(pieces, encoding, time_axis, folder))
-
-    def _packs(self, table: Table, encoding: Encoding) -> Iterator[EncodedPack]:
+    def _packs(self, group: Group, settings: Settings, cleanup: ExitStack) -> Iterator[Block]:
         with self._naming_rows():
-            yield from self._tables.packs(table, encoding, self._warn_of_loss)
+            for pack in self._encoder.encode(group, settings, cleanup):
+                self._warn_of_losses(pack)
+                yield pack
 
     @contextmanager
     def _naming_rows(self) -> Iterator[None]:
@@ -299,12 +301,9 @@ class Writer:
         except UsageError as error:
             raise placed(error, f"{self.path}: cannot write the rows") from None
 
-    @contextmanager
-    def _naming(self, id: object, noun: str = "array") -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            raise placed(error, f"{self.path}: cannot write {noun} {quoted(id)}") from None
+    def _refusal(self, error: UsageError, id: object, value: Any) -> FeatstoreError:
+        noun = "sample" if is_sample(value) else "array"
+        return placed(error, f"{self.path}: cannot write {noun} {quoted(id)}")
 
     def _close(self, is_clean: bool) -> None:
         was_noticed, was_open = self._archive.has_moved, not self._archive.is_closed
@@ -313,16 +312,17 @@ class Writer:
             self._store_attrs.note_closed()
         # Only a warning: a program may well give an archive its final name before it closes it.
         if self._archive.has_moved and not was_noticed:
-            warnings.warn(
+            warn(
                 f"{self.path}: the file was moved or renamed before its writer closed. It is "
                 "complete, and its keys can be read only under its new name.",
                 FeatstoreWarning,
                 3,
             )
 
-    def _warn_of_loss(self, id: str, field: str | None, loss: Loss | None) -> None:
-        if message := self._precision.message(id, field, loss):
-            warnings.warn(f"{self.path}: {message}", PrecisionWarning, 3)
+    def _warn_of_losses(self, block: Block) -> None:
+        for field, loss in block.losses():
+            if message := self._precision.message(block.first_id, field.name, loss):
+                warn(f"{self.path}: {message}", PrecisionWarning, 4)
 
 
 def _archive_named(path: Location) -> Location:

@@ -1,24 +1,22 @@
 """Appends records to an archive, and an index when it closes."""
 
+import operator
 import os
 import threading
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 from featstore.archive.hiding import removal_blocks
 from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
-from featstore.archive.packed_ids import PackedIds
-from featstore.archive.packs import describe_pack, entry_of_rows, fetch_listed
+from featstore.archive.packs import by_pack, describe_pack, entry_of_rows, read_listed
 from featstore.archive.replacements import noting
-from featstore.archive.row_keys import RowKeys
+from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
 from featstore.codecs.encoding import Encoded
 from featstore.codecs.rows.slots import join_slots
-from featstore.codecs.samples import EncodedSample
-from featstore.codecs.spool import Spool
-from featstore.codecs.tables import EncodedPack
 from featstore.errors import (
     BusyError,
     CorruptError,
@@ -29,11 +27,11 @@ from featstore.errors import (
     quoted,
 )
 from featstore.format.archive_index import Entries, Entry, Link, pack_index, parse_trailer
-from featstore.format.blocks import HEADER_SIZE, REMOVAL, crc32c, pack_header
-from featstore.format.fields import Fields, difference
+from featstore.format.blocks import HEADER_SIZE, REMOVAL, pack_header
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Fields, difference
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
-from featstore.format.pack import PackDescriptor
+from featstore.format.pack import PackDescriptor, format_row_key, is_run_key
 from featstore.format.record import (
     Payload,
     describe_payload,
@@ -42,24 +40,73 @@ from featstore.format.record import (
     pack_descriptor,
     with_check,
 )
-from featstore.format.row_ids import RowIds, count_of, id_at, texts_of
-from featstore.format.sample import Slot, check_of_fields, pack_sample, parse_sample_key
+from featstore.format.row_ids import RowIds, Strings, count_of, id_at, texts_of
+from featstore.format.sample import check_of_fields, pack_sample, parse_sample_key
+from featstore.idset import IdSet
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.folders import exists
 from featstore.storage.location import Location
-from featstore.storage.source import run_plan
 
-_JOINED_BYTES = 2**22  # A record up to this size takes one system call.
+_JOINED_BYTES = 2**22  # Blocks are joined up to this size, so that they take one system call.
 
 
 class UnusableWriterError(UsageError):
     """The writer takes no array at all: it is closed, or is another process's."""
 
 
-class NewRecord(NamedTuple):
-    id: str
-    attrs: bytes
-    record: Encoded
+class Written(NamedTuple):
+    """A block, and what the archive has recorded about where it is."""
+
+    block: Block
+    stored: Entry | PackDescriptor
+
+
+class _PackKeys(NamedTuple):
+    fields: Fields
+    payload: int
+    seal: int
+
+    def of_row(self, row: int) -> dict[str, str]:
+        arrays = (field for field in self.fields if field.is_array)
+        return {one.name: format_row_key(self.payload, row, one.slot, self.seal) for one in arrays}
+
+
+class Keys(Sequence[Any]):
+    """The keys of appended items: a string for an array, and a dict by field for a sample.
+
+    A packed row's key is made only when it is asked for. It equals a list of the same keys.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[dict[str, str] | _PackKeys] = []
+        self._firsts = [0]  # the position of each block's first item, and then the count
+
+    def add(self, keys: dict[str, str] | _PackKeys, count: int = 1) -> None:
+        self._blocks.append(keys)
+        self._firsts.append(self._firsts[-1] + count)
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return [self[one] for one in range(len(self))[position]]
+        position = range(len(self))[position]
+        block = bisect_right(self._firsts, position) - 1
+        keys = self._blocks[block]
+        if isinstance(keys, _PackKeys):
+            keys = keys.of_row(position - self._firsts[block])
+        return keys.get(PLAIN.name, keys)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Keys | list | tuple):
+            return NotImplemented
+        return len(other) == len(self) and all(map(operator.eq, self, other))
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"<keys of {len(self):,} rows>"
 
 
 class Appender:
@@ -75,7 +122,12 @@ class Appender:
         self._replaces = mode == "w" and (not backend_of(location).can_append or exists(location))
         self._sink = backend_of(location).open_sink(location, mode)
         self.spool_folder = self._sink.spool_folder
-        self._packed = PackedIds()
+        self._unwritten: list[bytes] = []  # small blocks, which end at `size`
+        self._written_size = 0
+        # The ids of packed rows. Records' ids are added only when rows must be checked.
+        self._row_ids: IdSet | None = None
+        self._known_entries: int | None = None  # how many of `_new` are in `_row_ids`
+        self._further_rows = 0  # beyond the one row that each index entry counts as
         self.checks_every_key = False  # If not, lilcom's keys are as Lhotse parses them.
         self.reserved_ids: set[str] = set()  # Other archives hold them on this one's behalf.
         try:
@@ -89,18 +141,18 @@ class Appender:
                 self.fields, listing.end = (), HEADER_SIZE
             with self._noting_replacement(backend_of(location).can_append):
                 self._sink.write(listing.end, [] if listing.end else [pack_header()])
-            self.size = listing.end or HEADER_SIZE
+            self.size = self._written_size = listing.end or HEADER_SIZE
         except BaseException:
             self._sink.close()
             raise
 
     def __contains__(self, id: object) -> bool:
-        return (
-            id in self._new or id in self._indexed or id in self._packed or id in self.reserved_ids
-        )
+        if id in self._new or id in self._indexed or id in self.reserved_ids:
+            return True
+        return self._row_ids is not None and id in self._row_ids
 
     def __len__(self) -> int:
-        return self.entry_count + self._packed.further_rows
+        return self.entry_count + self._further_rows
 
     @property
     def entry_count(self) -> int:
@@ -128,8 +180,8 @@ class Appender:
         """Refuses the first row whose id is in the archive, or is that of an earlier row."""
         self.check_writable()
         with self._lock:
-            self._packed.learn_records(self._indexed.entries(), self._new)
-            row = self._packed.ids.repeat_in(ids)
+            is_repeat = self._all_ids().repeats(ids)
+        row = int(is_repeat.argmax()) if is_repeat.any() else None
         if row is None and self.reserved_ids:
             row = next((n for n, id in enumerate(texts_of(ids)) if id in self.reserved_ids), None)
         if row is not None:
@@ -161,109 +213,44 @@ class Appender:
 
     def append(
         self,
-        id: str,
-        attrs: bytes,
-        record: Encoded | Spool,
-        check: Callable[[str], None] | None = None,
-    ) -> str:
-        """Gives the key. After any failure, also one of `check`, the archive is as it was."""
-        payload, chunks = _described(record)
-        with self._adding(id, ()):
-            key = self._write(id, attrs, record.layout, payload, chunks())
-            self.check_in_place()
-            if check:
-                check(key)
-            return key
+        blocks: Iterable[Block],
+        row_ids: RowIds | None = None,
+        check: Callable[[list[Written]], None] | None = None,
+    ) -> Keys:
+        """Appends all the blocks or none. Any failure, even in `check`, leaves the file as it was.
 
-    def append_many(self, records: Sequence[NewRecord], check: Callable[[list[str]], None]) -> None:
-        """As `append`, in one write. The archive keeps all of them or none."""
-        with self._adding(records[0].id, ()):
-            entries: dict[str, Entry] = {}
-            parts: list[bytes] = []
-            end = self.size
-            for id, attrs, record in records:
-                if id in entries or id in self:
-                    raise self._taken(id)
-                payload, _ = _described(record)
-                descriptor, entries[id] = _head(end, id, attrs, record.layout, payload)
-                parts += descriptor, payload.table, *record.chunks
-                end += len(descriptor) + sum(payload.sizes)
-            self._put(filter(None, parts), end - self.size)
-            self.check_in_place()
-            check([entry.key for entry in entries.values()])
-            self._new |= entries
-
-    def append_sample(
-        self,
-        id: str,
-        attrs: bytes,
-        sample: EncodedSample,
-        check: Callable[[dict[str, str]], None] | None = None,
-    ) -> dict[str, str]:
-        """As `append`. Gives the key of each array field.
-
-        `check` also gets those of long text and bytes. Cells have none, and are read back here.
-        """
-        contents: list[bytes | tuple[Layout, Payload]] = []
-        bodies: list[Iterable[bytes]] = []
-        for slot in sample.slots:
-            if isinstance(slot, bytes):
-                contents.append(slot)
-                bodies.append(())
-            else:
-                payload, chunks = _described(slot)
-                contents.append((slot.layout, payload))
-                bodies.append(chain([payload.table], chunks()))
-        with self._adding(id, sample.fields):
-            packed = pack_sample(self.size, id.encode(), attrs, self.fields, contents)
-            if len(packed.descriptor) > MAX_DESCRIPTOR_BYTES:
-                raise UsageError(
-                    f"{self.location}: sample {quoted(id)} has too many chunks. Raise chunk_frames."
-                )
-            slots = parse_sample_key(packed.key).slots
-            parts = chain.from_iterable(map(chain, zip(packed.heads), bodies))
-            self._put(chain([packed.descriptor], parts), slots[-1].end - self.size)
-            frames = next((slots[f.slot].frames for f in self.fields if f.is_array), 1)
-            self._new[id] = Entry(id, packed.key, frames, packed.seal)
-            self.check_in_place()
-            keys, own = {}, check_of_fields(id, packed.seal)
-            for field in sample.fields:
-                if field.is_array and not isinstance(slot := sample.slots[field.slot], bytes):
-                    keys[field.name] = self._key(slots[field.slot].key, slot.layout, own)
-            if check:
-                self._check_cells(id, slots, packed.heads)
-                named = ((field.name, slots[field.slot]) for field in sample.fields)
-                check({name: slot.key for name, slot in named if not slot.is_cell})
-            return keys
-
-    def append_packs(
-        self,
-        ids: RowIds,
-        fields: Fields,
-        packs: Iterable[EncodedPack],
-        check: Callable[[PackDescriptor, EncodedPack], None] | None = None,
-        are_new: bool = False,
-    ) -> RowKeys:
-        """`ids` are those of all the packs. After any failure, the archive is as it was.
-
-        With `are_new`, the caller keeps ids apart, so these are neither checked nor remembered.
+        The ids in packs are checked and remembered only if they are given as `row_ids`. A job keeps
+        its ids apart by itself.
         """
         with self.all_or_none():
-            if not are_new:
-                self.check_new(ids)
-            if fields != self.fields and count_of(ids):
-                self._take_fields(id_at(ids, 0), fields)
-            keys, before = RowKeys(fields), len(self._new)
-            for pack in packs:
-                written = self._write_pack(pack)
-                keys.add_pack(written.payload, written.seal, written.rows)
+            if row_ids is not None:
+                self.check_new(row_ids)
+            keys, written, packs, rows = Keys(), [], 0, 0
+            for block in blocks:
+                if block.fields != (self.fields or PLAIN_FIELDS):
+                    self._take_fields(block.first_id, block.fields)
+                stored: Entry | PackDescriptor
+                if isinstance(block, EncodedPack):
+                    stored = self._put_pack(block)
+                    keys.add(_PackKeys(block.fields, stored.payload, stored.seal), stored.rows)
+                    packs, rows = packs + 1, rows + stored.rows
+                else:
+                    if block.id in self:
+                        raise self._taken(block.id)
+                    put = self._put_sample if self.fields else self._put_array
+                    stored, own_keys = put(block)
+                    self._new[block.id] = stored
+                    keys.add(own_keys)
                 if check:
-                    check(written, pack)
+                    written.append(Written(block, stored))
+            self._flush()
             self.check_in_place()
-            if are_new:
-                self._packed.further_rows += count_of(ids) - (len(self._new) - before)
+            if check:
+                check(written)
+            if packs and row_ids is not None:
+                self._remember_rows(row_ids, packs)
             else:
-                self._packed.add(ids, len(self._new) - before)
+                self._further_rows += rows - packs
             return keys
 
     def hide(self, entry: Entry) -> None:
@@ -276,6 +263,7 @@ class Appender:
                 link = parse_trailer(block)
             for block in removal_blocks(self.size, link, [entry], self.fields, REMOVAL):
                 self._put([block], len(block))
+            self._flush()
             self._indexed.note_removal(new, entry, parse_trailer(block))
             self._new, self.has_removals = {}, True
 
@@ -320,14 +308,6 @@ class Appender:
         self.is_closed = True
         self._sink.close()
 
-    @contextmanager
-    def _adding(self, id: str, fields: Fields) -> Iterator[None]:
-        with self.all_or_none():
-            self.check_writable(id)
-            if fields != self.fields:
-                self._take_fields(id, fields)
-            yield
-
     def _noting_replacement(self, is_now: bool) -> AbstractContextManager[None]:
         """A local archive is replaced when the writer opens, and a remote one when it closes."""
         return noting(self.location, "replaced") if self._replaces and is_now else nullcontext()
@@ -340,9 +320,10 @@ class Appender:
         )
 
     def _take_fields(self, id: str, fields: Fields) -> None:
-        """The first sample's become the archive's."""
+        """Makes the first sample's fields the archive's, and refuses other fields after that."""
         if self.fields or len(self) or self.has_removals:
-            if problem := difference(fields, self.fields, "the archive"):
+            listed = () if fields == PLAIN_FIELDS else fields
+            if problem := difference(listed, self.fields, "the archive"):
                 raise UsageError(
                     f"{self.location}: {quoted(id)} {problem}. Everything in a store has the same "
                     "fields: write it to another, and use featstore.join to read them together."
@@ -354,20 +335,42 @@ class Appender:
             self._put([block], len(block))
         self.fields = fields
 
-    def _check_cells(self, id: str, slots: list[Slot], heads: list[bytes]) -> None:
-        cells = [(slot.offset, heads[slot.number]) for slot in slots if slot.is_cell]
-        if not cells:
-            return
-        with closing(open_source(self._sink.location)) as source:
-            if any(source.read(offset, len(cell)) != cell for offset, cell in cells):
-                raise CorruptError(
-                    f"{self.location}: sample {quoted(id)} does not read back the same. Check the "
-                    "memory and the disk."
-                )
+    def _all_ids(self) -> IdSet:
+        """Returns the set of the rows' ids, after adding those of the records that it lacks."""
+        if self._row_ids is None:
+            self._row_ids = IdSet()
+        entries: Iterable[Entry]
+        if self._known_entries is None:
+            entries = chain(self._indexed.entries(), self._new.values())
+        else:
+            entries = islice(reversed(self._new.values()), len(self._new) - self._known_entries)
+        if ids := [entry.id.encode() for entry in entries if not is_run_key(entry.key)]:
+            self._row_ids.update(Strings.of(ids))
+        self._known_entries = len(self._new)
+        return self._row_ids
+
+    def _remember_rows(self, ids: RowIds, entries: int) -> None:
+        if self._row_ids is None:
+            self._row_ids = IdSet()
+        self._row_ids.update(ids)
+        self._further_rows += count_of(ids) - entries
 
     def _put(self, parts: Iterable[bytes], size: int) -> None:
-        self._sink.write(self.size, [b"".join(parts)] if size <= _JOINED_BYTES else parts)
+        """Adds `size` bytes to the archive. A few may wait in memory until `_flush`."""
+        if size > _JOINED_BYTES:
+            self._flush()
+            self._sink.write(self.size, parts)
+            self._written_size += size
+        else:
+            self._unwritten += parts
         self.size += size
+        if self.size - self._written_size > _JOINED_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._unwritten:
+            self._sink.write(self._written_size, [b"".join(self._unwritten)])
+            self._unwritten, self._written_size = [], self.size
 
     def _resume(self) -> Listing:
         with closing(open_source(self._sink.location)) as source:
@@ -375,32 +378,57 @@ class Appender:
                 listing = list_archive(source, check_new=True)
             except WrongKindError as error:
                 raise WrongKindError(f"{error} Nothing can be appended to it.") from None
-            for entry in listing.runs():
+            for _, runs in by_pack(listing.runs()):
                 with suppress(CorruptError):  # The store lacks these rows too.
-                    self._packed.add(run_plan(fetch_listed(entry), source.read).ids, 1)
+                    self._remember_rows(read_listed(runs, source.read).ids, len(runs))
             return listing
 
-    def _write_pack(self, pack: EncodedPack) -> PackDescriptor:
+    def _put_pack(self, pack: EncodedPack) -> PackDescriptor:
         described, descriptor = describe_pack(self.size, pack, self.fields)
         payload = join_slots(pack.columns, described.payload, described.seal)
-        self._sink.write(self.size, [descriptor, payload])
-        self.size += len(descriptor) + len(payload)
+        self._put([descriptor, payload], len(descriptor) + len(payload))
         entry = entry_of_rows(described, range(described.rows))
         self._new[entry.id] = entry
         return described
 
-    def _write(
-        self,
-        id: str,
-        attrs: bytes,
-        layout: Layout,
-        payload: Payload,
-        chunks: Iterable[bytes],
-    ) -> str:
-        descriptor, entry = _head(self.size, id, attrs, layout, payload)
-        self._put(chain([descriptor, payload.table], chunks), len(descriptor) + sum(payload.sizes))
-        self._new[id] = entry
-        return self._key(entry.key, layout, entry.checksum)
+    def _put_array(self, item: EncodedItem) -> tuple[Entry, dict[str, str]]:
+        """Returns the array's entry in the index, and its key."""
+        (record,) = item.records()
+        layout, payload = record.layout, _payload_of(record)
+        descriptor = pack_descriptor(self.size, item.id.encode(), item.attrs, layout, payload)
+        key = format_key(self.size + len(descriptor), payload.sizes)
+        size = len(descriptor) + sum(payload.sizes)
+        self._put(chain([descriptor, payload.table], record.chunks), size)
+        entry = Entry(item.id, key, layout.frames, int.from_bytes(descriptor[-4:], "little"))
+        return entry, {PLAIN.name: self._key(key, layout, entry.checksum)}
+
+    def _put_sample(self, item: EncodedItem) -> tuple[Entry, dict[str, str]]:
+        """Returns the sample's entry in the index, and the key of each array field."""
+        contents: list[bytes | tuple[Layout, Payload]] = []
+        bodies: list[Iterable[bytes]] = []
+        for content in item.slots:
+            if isinstance(content, bytes):
+                contents.append(content)
+                bodies.append(())
+            else:
+                payload = _payload_of(content)
+                contents.append((content.layout, payload))
+                bodies.append(chain([payload.table], content.chunks))
+        packed = pack_sample(self.size, item.id.encode(), item.attrs, self.fields, contents)
+        if len(packed.descriptor) > MAX_DESCRIPTOR_BYTES:
+            raise UsageError(
+                f"{self.location}: sample {quoted(item.id)} has too many chunks. "
+                "Raise chunk_frames."
+            )
+        slots = parse_sample_key(packed.key).slots
+        parts = chain.from_iterable(map(chain, zip(packed.heads), bodies))
+        self._put(chain([packed.descriptor], parts), slots[-1].end - self.size)
+        keys, check = {}, check_of_fields(item.id, packed.seal)
+        for field in item.fields:
+            if field.is_array and not isinstance(record := item.slots[field.slot], bytes):
+                keys[field.name] = self._key(slots[field.slot].key, record.layout, check)
+        frames = next((slots[field.slot].frames for field in self.fields if field.is_array), 1)
+        return Entry(item.id, packed.key, frames, packed.seal), keys
 
     def _key(self, place: str, layout: Layout, check: int) -> str:
         is_plain = is_parsed_by_lhotse(layout) and not self.checks_every_key
@@ -415,30 +443,19 @@ class Appender:
                 self._sink.sync()
             for block in self._indexed.blocks_to_add(start, self._new.values(), self.fields):
                 self._put([block], len(block))
+            self._flush()
         except BaseException:
             self._roll_back(start)
             raise
 
     def _roll_back(self, size: int) -> None:
-        self.size = size
+        self.size = self._written_size = size
+        self._unwritten = []
         with suppress(FeatstoreError):  # The next write, or the next writer, drops the bytes.
             self._sink.write(size, [])
 
 
-def _head(
-    offset: int, id: str, attrs: bytes, layout: Layout, payload: Payload
-) -> tuple[bytes, Entry]:
-    """A record's descriptor, and its entry in the index."""
-    descriptor = pack_descriptor(offset, id.encode(), attrs, layout, payload)
-    key = format_key(offset + len(descriptor), payload.sizes)
-    return descriptor, Entry(id, key, layout.frames, int.from_bytes(descriptor[-4:], "little"))
-
-
-def _described(record: Encoded | Spool) -> tuple[Payload, Callable[[], Iterable[bytes]]]:
-    chunks: Callable[[], Iterable[bytes]]
-    if isinstance(record, Spool):
-        sizes, checksums, chunks = record.sizes, record.checksums, record.chunks
-    else:
-        sizes, checksums = list(map(len, record.chunks)), list(map(crc32c, record.chunks))
-        chunks = record.chunks.__iter__
-    return describe_payload(record.layout, sizes, checksums, chunks), chunks
+def _payload_of(record: Encoded) -> Payload:
+    return describe_payload(
+        record.layout, record.sizes(), record.checksums(), record.chunks.__iter__
+    )

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.archive.fetch import RECOVER, check_bounds, other_array_error
+from featstore.codecs.blocks import EncodedPack
 from featstore.codecs.decoding import Slice
 from featstore.codecs.rows.coding import RowDecoder, decode_rows
 from featstore.codecs.rows.slots import SLACK, damaged_slots
 from featstore.codecs.rows.strings import decode_string
 from featstore.codecs.table import find_codec
-from featstore.codecs.tables import EncodedPack
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import CHECKSUM_SIZE, crc32c

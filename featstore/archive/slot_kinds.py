@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from featstore.archive.fetch import fetch_record
+from featstore.codecs.blocks import STRING_CHUNK_BYTES
 from featstore.codecs.decoding import try_decoding
-from featstore.codecs.samples import STRING_CHUNK_BYTES
 from featstore.errors import CorruptError
 from featstore.format.fields import FieldKind, Fields, make_fields
 from featstore.format.layout import Layout

@@ -10,6 +10,7 @@ from featstore.archive.appender import Appender
 from featstore.archive.fetch import fetch_descriptor, fetch_record
 from featstore.archive.listing import list_archive
 from featstore.archive.moves import id_of_copy
+from featstore.codecs.blocks import EncodedItem
 from featstore.codecs.encoding import Encoded
 from featstore.errors import CorruptError
 from featstore.format.archive_index import Entry
@@ -49,4 +50,4 @@ class EarlierRecords:
             attrs = run_plan(fetch_descriptor(*record, None), source.read).attrs
             whole = run_plan(fetch_record(*record, None, None, None), source.read)
         copy = Encoded(whole.layout, whole.chunks)
-        self._archive.append(id_of_copy(entry), encode_attrs(attrs), copy)
+        self._archive.append([EncodedItem(id_of_copy(entry), encode_attrs(attrs), [copy])])

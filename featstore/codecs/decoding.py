@@ -28,6 +28,10 @@ class Slice(NamedTuple):
     chunks: Sequence[bytes] = ()  # those that `layout.chunks_of(start, stop)` names
     values: Array | None = None  # the frames themselves, from a file that has no chunks
 
+    def has_chunks_of(self, other: "Slice") -> bool:
+        """Returns whether the two have the same layout and chunks, and so the same values."""
+        return self.layout == other.layout and list(self.chunks) == list(other.chunks)
+
 
 def hand_to_kernel(pipeline: kernel.native.Pipeline, item: int, piece: Slice) -> None:
     """Makes a slice that has chunks an item of the pipeline."""

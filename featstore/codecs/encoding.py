@@ -1,6 +1,7 @@
 """Turns what a caller hands to a writer into a layout and chunks."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.arguments import as_integer
+from featstore.codecs.decoding import Slice
 from featstore.codecs.lilcom.codec import LILCOM, on_grid
 from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.precision import (
@@ -24,12 +26,14 @@ from featstore.codecs.precision import (
 from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE, ZSTD_BYTE
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format import limits
+from featstore.format.blocks import crc32c
 from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, is_ml_dtype, native_order
 from featstore.format.layout import Array, Codec, Layout
 from featstore.format.record import error_bits, error_of, has_room_for_shape
 
 CODEC_NAMES = ("auto", "lilcom", "grid", "lossless")
 LHOTSE_CHUNK_FRAMES = 500
+EXACT_ADVICE = "Use codec='lossless' or 'auto'."
 _LEAST_ROUNDED_WIDTH = 8  # Narrower matrices are boxes, joints or times more often than spectra.
 _VECTOR_CHUNK_FRAMES = 65_536
 _TARGET_CHUNK_BYTES = 8 * 2**20 - 1
@@ -37,10 +41,50 @@ _IMAGE_VALUES = 2**12  # Frames of video are read a few at a time, and each fill
 _ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 15_360, 40_960  # at least; zstd gains from more
 
 
+class StoredChunks(ABC):
+    """Chunks that are not in memory, with the size and checksum that each had when it was made."""
+
+    sizes: list[int]
+    checksums: list[int]
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @abstractmethod
+    def __getitem__(self, number: int) -> bytes: ...
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self.__getitem__, range(len(self)))
+
+
 class Encoded(NamedTuple):
+    """An array as a record: its layout and its chunks."""
+
     layout: Layout
-    chunks: Sequence[bytes]
+    chunks: Sequence[bytes] | StoredChunks
     loss: Loss | None = None
+
+    @property
+    def is_in_memory(self) -> bool:
+        return not isinstance(self.chunks, StoredChunks)
+
+    def sizes(self) -> list[int]:
+        return (
+            self.chunks.sizes
+            if isinstance(self.chunks, StoredChunks)
+            else list(map(len, self.chunks))
+        )
+
+    def checksums(self) -> list[int]:
+        if isinstance(self.chunks, StoredChunks):
+            return self.chunks.checksums
+        return list(map(crc32c, self.chunks))
+
+    def slice(self, origin: str, start: int | None = None, stop: int | None = None) -> Slice:
+        """Returns what fetching these frames of the stored record should return."""
+        start, stop = self.layout.clip(start, stop)
+        chunks = [self.chunks[number] for number in self.layout.chunks_of(start, stop)]
+        return Slice(origin, self.layout, start, stop, chunks)
 
 
 class Plan(NamedTuple):
@@ -54,7 +98,7 @@ class Plan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoding:
+class Choice:
     """A writer's choices. With no `tick_power` and no `relative_error`, each array gets a step."""
 
     codec: str = "auto"
@@ -62,7 +106,7 @@ class Encoding:
     chunk_frames: int | None = None
     relative_error: float | None = None
     is_lenient: bool = False  # What a codec would refuse is then lossless, as a 0-d array is.
-    is_checked: bool = True  # whether to test that the given step or error suits each array
+    tests_step: bool = True  # whether to test that the given step or error suits each array
 
     def __post_init__(self) -> None:
         if self.codec not in CODEC_NAMES:
@@ -81,7 +125,7 @@ class Encoding:
                     "relative_error chooses each frame's step, so leave out tick_power."
                 )
 
-    def changed(self, **given: Any) -> "Encoding":
+    def changed(self, **given: Any) -> "Choice":
         """For one array. None changes nothing, and a choice sets aside those that it rules out."""
         changes = {name: value for name, value in given.items() if value is not None}
         if "relative_error" in changes:
@@ -105,7 +149,7 @@ class Encoding:
         """The codec that may round an array of this shape and dtype, or None if it is exact."""
         if self.codec == "lossless" or not (array.ndim and array.size and is_float(array.dtype)):
             return None
-        if self._uses_grid:
+        if self.uses_grid:
             return GRID if self.relative_error is None else RELATIVE
         is_rounded = self.codec == "lilcom" or not is_ml_dtype(array.dtype)
         return LILCOM if is_rounded and array.ndim <= limits.MAX_LILCOM_RANK else None
@@ -123,7 +167,7 @@ class Encoding:
             ranks = " of rank 1 to 15 with at least one value" if self.codec == "lilcom" else ""
             raise UsageError(
                 f"{self.codec} keeps floats{ranks}, not {array.dtype} of shape {array.shape}. "
-                "Use codec='lossless' or 'auto'."
+                f"{EXACT_ADVICE}"
             )
         if not self._must_round and code_of(dtype):
             layouts.append(self._layout(array, time_axis, dtype, LOSSLESS))
@@ -135,7 +179,7 @@ class Encoding:
 
     def reads_twice(self, layouts: list[Layout]) -> bool:
         """Whether planning and encoding may take more than one pass over the values."""
-        is_surveyed = self.is_checked or self.tick_power is None
+        is_surveyed = self.tests_step or self.tick_power is None
         return len(layouts) > 1 or (layouts[0].is_rounded and is_surveyed)
 
     def plan(self, layouts: list[Layout], blocks: Blocks) -> Plan:
@@ -144,7 +188,7 @@ class Encoding:
         if not preferred.is_rounded:
             return Plan(layouts)
         if self.tick_power is not None or self.relative_error:
-            return Plan(layouts, loss_of(blocks, preferred) if self.is_checked else None)
+            return Plan(layouts, loss_of(blocks, preferred) if self.tests_step else None)
         power, loss = safe_tick_power(blocks), None
         if power is None and self.codec != "lilcom":
             if not exact:
@@ -158,8 +202,8 @@ class Encoding:
 
     def encode(self, array: Array, time_axis: int) -> Encoded:
         is_frameless = not (array.ndim and array.size) and is_float(array.dtype)
-        if is_frameless and self._uses_grid and not self.is_lenient:
-            return Encoding("lossless").encode(self._as_on_grid(array), time_axis)
+        if is_frameless and self.uses_grid and not self.is_lenient:
+            return Choice("lossless").encode(self._as_on_grid(array), time_axis)
         frames = time_first(array, time_axis)
         layouts = self.layouts(array, time_axis)
         check_layout(layouts[0])
@@ -190,10 +234,10 @@ class Encoding:
             cause = (
                 f"it holds {'NaN' if np.isnan(values).any() else 'inf'}, which {name} cannot keep"
             )
-        return UsageError(f"{cause}. Use codec='lossless' or 'auto'.")
+        return UsageError(f"{cause}. {EXACT_ADVICE}")
 
     @property
-    def _uses_grid(self) -> bool:
+    def uses_grid(self) -> bool:
         return self.codec == "grid" or self.relative_error is not None
 
     @property
@@ -302,3 +346,6 @@ def cut(frames: Array, layout: Layout) -> Iterator[Array]:
         return
     for start in range(0, len(frames), layout.chunk_frames):
         yield frames[start : start + layout.chunk_frames]
+
+
+Encoding = Choice

@@ -1,11 +1,12 @@
 """Turns what a caller hands to a writer into NumPy arrays. A value is kept as it is, or refused."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from featstore.errors import UnsupportedError, UsageError, placed, quoted
+from featstore.errors import FeatstoreError, UnsupportedError, UsageError, placed, quoted
 from featstore.format.dtypes import ML_DTYPE_NAMES, common_dtype, is_ml_dtype, is_tensor, to_array
 from featstore.format.layout import Array
 
@@ -55,11 +56,23 @@ def as_batch(batch: Any) -> Any:
         return _as_rows(batch)
     columns = {}
     for name, column in batch.items():
-        try:
+        with naming_field(name):
             columns[name] = _as_rows(column)
-        except UsageError as error:
-            raise placed(error, f"field {quoted(name)}") from None
     return columns
+
+
+def in_field(error: FeatstoreError, name: object) -> FeatstoreError:
+    """Returns the error with the field's name in it. A plain array's field has none to add."""
+    origin = f"field {quoted(name)}"
+    return error if name == "" or origin in str(error) else placed(error, origin)
+
+
+@contextmanager
+def naming_field(name: object) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise in_field(error, name) from None
 
 
 def _as_rows(column: Any) -> Any:

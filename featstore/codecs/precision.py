@@ -143,7 +143,7 @@ class PrecisionWarnings:
             return None
         self._seen.add((field, loss.frame_shape))
         place = f"array {quoted(id)}"
-        if field is not None:
+        if field:
             place += f": field {quoted(field)}"
         return f"{place}: {loss.description}"
 

@@ -55,6 +55,10 @@ class _TemporaryParts:
         self._file.seek(0)
         return (self._file.read(size) for size in self.sizes)
 
+    def chunk(self, number: int) -> bytes:
+        self._file.seek(sum(self.sizes[:number]))
+        return self._file.read(self.sizes[number])
+
     def close(self) -> None:
         self._file.close()
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from featstore.codecs.blocks import EncodedPack as EncodedPack
 from featstore.codecs.encoding import Encoding
 from featstore.codecs.inputs import as_array
 from featstore.codecs.precision import Loss
-from featstore.codecs.rows.coding import EncodedRows, RowEncoder, RowError
+from featstore.codecs.rows.coding import RowEncoder, RowError
 from featstore.codecs.rows.comparison import checked_error
 from featstore.codecs.rows.strings import encode_strings
 from featstore.codecs.samples import SampleEncoding, check_is_for_samples, is_sample, naming_field
@@ -29,12 +30,6 @@ Column = Array | Strings
 # Damage to a descriptor costs its pack, and a pack's parameters should be a small share of it.
 _USUAL_ROWS, _MOST_ROWS, _LEAST_BYTES, _MOST_BYTES = 1024, 16_384, 2**18, 2**26
 _LABEL_BYTES, _STRING_BYTES = 2**22, 2**20
-
-
-class EncodedPack(NamedTuple):
-    ids: RowIds
-    attrs: bytes | Strings  # for all rows, or for each
-    columns: list[EncodedRows]  # by slot
 
 
 class Table(NamedTuple):

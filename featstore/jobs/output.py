@@ -1,33 +1,38 @@
-"""The archives that one worker writes."""
+"""Stores the items of one worker of a job, in as many archives as they need."""
 
-import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import Any
 
-from featstore.archive.appender import Appender, NewRecord
+from featstore.archive.appender import Appender, Written
 from featstore.archive.fetch import fetch_record
+from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import Encoded
+from featstore.codecs.encoding import Encoded, StoredChunks
 from featstore.codecs.precision import Loss, PrecisionWarnings
-from featstore.codecs.samples import EncodedSample
-from featstore.codecs.spool import Spool
-from featstore.codecs.tables import EncodedPack
-from featstore.errors import FeatstoreError, PrecisionWarning, StorageError
-from featstore.format.fields import Fields
+from featstore.encoding.encoder import Encoder
+from featstore.encoding.packing import LEAST_ROWS
+from featstore.encoding.settings import Settings
+from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, UsageError, warn
+from featstore.format.fields import PLAIN_FIELDS, Fields
 from featstore.format.record import parse_key
-from featstore.format.row_ids import count_of, id_at, texts_of
+from featstore.format.row_ids import count_of, texts_of
+from featstore.format.sample import parse_sample_key
+from featstore.groups import Group
 from featstore.jobs.destination import Destination
 from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal, hash_of
-from featstore.jobs.packs import array_values, check_written, part_of_pack, running_sizes
+from featstore.jobs.read_back import read_back
 from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report
-from featstore.reading.read import fetch_just_written
+from featstore.runs import retry_in_parts, singles
 from featstore.storage.access import backend_of, open_source
+from featstore.storage.changes import ChangedError, blaming_changes, changes
 from featstore.storage.location import Location
 from featstore.storage.source import Source, run_plan
 
+ITEM_ERRORS = Exception, SystemExit  # These cost an item, and do not end the job.
 DEFAULT_ARCHIVE_BYTES = 2**30
 _ARCHIVE_ARRAYS = 100_000  # A writer keeps an index entry for each until it closes.
 _LEAST_CUT_ROWS = 256  # A pack is not cut for an archive that has room for fewer.
@@ -49,6 +54,7 @@ class JobWriter:
     def __init__(self, destination: Destination, registry: Registry, worker: int) -> None:
         self.registry = registry
         self.spool_folder = destination.folder.path
+        self.encoder = Encoder(self.spool_folder, is_job=True)
         self.report = Report()
         self.finished: list[Location] = []  # closed, but not yet published
         self._destination, self._worker = destination, worker
@@ -86,10 +92,11 @@ class JobWriter:
         with _EndingTheJob():
             return not self._needs_journal and self.registry.log_own(map(hash_of, ids))
 
-    def agree_on_fields(self, id: str, fields: Fields) -> None:
-        """Ahead of writing, since the first result decides the store's."""
+    def agree_on_fields(self, id: str, fields: Fields) -> Fields:
+        """Returns the store's fields, in its order. The first that a job offers become those."""
         with _EndingTheJob():
-            self.registry.check_fields(id, fields)
+            listed = () if fields == PLAIN_FIELDS else fields
+            return self.registry.check_fields(id, listed) or PLAIN_FIELDS
 
     def end(self) -> None:
         """Notes that the source is finished."""
@@ -100,66 +107,70 @@ class JobWriter:
 
     def add(
         self,
-        id: str,
-        attrs: bytes,
-        record: Encoded | Spool,
-        check: Callable[[str], None] | None = None,
+        group: Group,
+        settings: Settings,
+        on_failure: Callable[[str, BaseException], None] | None = None,
     ) -> None:
-        """`check` gets the key. Its `StorageError` ends the job; others cost only this array."""
-        with self._adding(id, (), len(attrs), [record]) as (archive, _):
-            archive.append(id, attrs, record, check)
+        """Encodes and stores a group's items, and counts them in the report.
 
-    def add_many(self, records: Sequence[NewRecord], check: Callable[[list[Slice]], None]) -> bool:
-        """In one write and one read, whose result goes to `check`. For work with no journal.
-
-        False if they may not all fit in the current archive. Then, as after an error, none is kept.
+        An item that fails costs no other. Its id and error go to `on_failure`, or else into the
+        report. A conversion's blocks are read back before they count as stored.
         """
-        sizes = [
-            2 * len(id) + len(attrs) + sum(map(len, chunks)) + _CHUNK_OVERHEAD * len(chunks)
-            for id, attrs, (_, chunks, _) in records
-        ]
-        with _EndingTheJob():
-            self.registry.check_fields(records[0].id, ())
-            archive = self._archive_for(sum(map(len, records[0].record.chunks)))
-            if not self._has_room(archive, sum(sizes) + _OVERHEAD * len(sizes), len(sizes)):
-                return False
-            before = archive.size
-            archive.append_many(
-                records, lambda keys: check(fetch_just_written(archive.location, keys))
-            )
-        self.report.written += len(records)
-        self.report.values += sum(math.prod(new.record.layout.shape) for new in records)
-        self.report.stored_bytes += archive.size - before
-        return True
+        fail = on_failure or self._report_failure
+        with ExitStack() as cleanup:
 
-    def add_sample(
-        self,
-        id: str,
-        attrs: bytes,
-        sample: EncodedSample,
-        check: Callable[[dict[str, str]], None] | None = None,
-    ) -> None:
-        """As `add`. `check` gets the key of each array field."""
-        cells = sum(len(slot) for slot in sample.slots if isinstance(slot, bytes))
-        records = [slot for slot in sample.slots if not isinstance(slot, bytes)]
-        with self._adding(id, sample.fields, cells + len(attrs), records) as (archive, fields):
-            archive.append_sample(id, attrs, sample._replace(fields=fields), check)
+            def encode(part: Group) -> list[Block] | FeatstoreError:
+                # `extract` has decided already that the rows which it gathered are worth a pack.
+                is_gathered = part is group and not settings.is_conversion
+                return self._encode(part, settings, cleanup, 0 if is_gathered else LEAST_ROWS)
+
+            for part, outcome in retry_in_parts(encode, group, catch=ITEM_ERRORS):
+                if isinstance(outcome, BaseException):
+                    for id in texts_of(part.ids):
+                        fail(id, outcome)
+                    continue
+                blocks = deque(outcome)
+                while blocks:
+                    archive, run = self._take_fitting(blocks)
+                    append = partial(self._append, archive, settings.is_conversion)
+                    for tried, error in retry_in_parts(append, run, singles):
+                        if error is not None:
+                            for id in tried[0].all_ids():
+                                fail(id, error)
+
+    # The next five serve only jobs/conversion/*copying.py, and go with those files.
+
+    def add_record(self, id: str, attrs: bytes, record: Any, check: Any) -> None:
+        self._add_old([EncodedItem(id, attrs, [_old(record)])], lambda w: check(w[0].stored.key))
+
+    def add_many(self, records: Any) -> None:
+        self._add_old([EncodedItem(id, attrs, [record]) for id, attrs, record in records], None)
+
+    def add_sample(self, id: str, attrs: bytes, sample: Any, check: Any) -> None:
+        def old_check(written: Any) -> None:
+            slots = parse_sample_key(written[0].stored.key).slots
+            check({f.name: slots[f.slot].key for f in sample.fields if not slots[f.slot].is_cell})
+
+        item = EncodedItem(id, attrs, list(map(_old, sample.slots)), sample.fields)
+        self._add_old([item], old_check)
 
     def add_pack(self, fields: Fields, pack: EncodedPack, is_read_back: bool = False) -> None:
-        """For work with no journal. It is cut where an archive is full. Failures are reported."""
-        while count := count_of(pack.ids):
-            sizes = running_sizes(pack)
-            with _EndingTheJob():
-                archive = self._archive_for(int(sizes[:_LEAST_CUT_ROWS][-1]))
-            index = _ENTRY_BYTES * (archive.entry_count + 2)
-            room = self._destination.archive_bytes - archive.size - index
-            fitting = max(int(sizes.searchsorted(room, "right")), 1)
-            part = pack if fitting == count else part_of_pack(pack, 0, fitting)
+        fields = self.agree_on_fields(pack.first_id, fields or PLAIN_FIELDS)
+        blocks: deque[Block] = deque([pack._replace(fields=fields)])
+        while blocks:
+            archive, run = self._take_fitting(blocks)
             try:
-                self._append_pack(archive, fields, part, is_read_back)
+                self._append(archive, True, run)
             except FeatstoreError as error:
-                self.report.failed += [Failure.of(id, error) for id in texts_of(part.ids)]
-            pack = part_of_pack(pack, fitting, count)
+                self.report.failed += [Failure.of(id, error) for id in run[0].all_ids()]
+
+    def _add_old(self, items: list[EncodedItem], check: Any) -> None:
+        fields = self.agree_on_fields(items[0].id, items[0].fields)
+        blocks: deque[Block] = deque(item._replace(fields=fields) for item in items)
+        archive, run = self._take_fitting(blocks)
+        if blocks:
+            raise UsageError("they do not all fit.")
+        self._append(archive, True, run, check)
 
     def fetch(self, key: str, start: int | None = None, stop: int | None = None) -> Slice:
         """Reads from the archive that is being written."""
@@ -171,7 +182,7 @@ class JobWriter:
 
     def warn_of_loss(self, id: str, field: str | None, loss: Loss | None) -> None:
         if message := self._precision.message(id, field, loss):
-            warnings.warn(message, PrecisionWarning, stacklevel=2)
+            warn(message, PrecisionWarning)
 
     def take_report(self) -> Report:
         report, self.report = self.report, Report()
@@ -194,39 +205,78 @@ class JobWriter:
         if self._journal:
             self._journal.close()
 
-    @contextmanager
-    def _adding(
-        self, id: str, fields: Fields, size: int, records: list[Encoded | Spool]
-    ) -> Iterator[tuple[Appender, Fields]]:
-        """Gives the archive, and the fields in the store's order.
+    def _encode(
+        self, group: Group, settings: Settings, cleanup: ExitStack, least_rows: int
+    ) -> list[Block] | FeatstoreError:
+        """Returns the blocks, or an error that all the items share. A raised error is retried."""
+        try:
+            with blaming_changes(group.versions):
+                blocks = list(self.encoder.encode(group, settings, cleanup, least_rows))
+            for _, error in changes(group.versions):
+                raise error
+        except ChangedError as error:
+            if group.item_versions:
+                raise
+            return error
+        try:
+            fields = self.agree_on_fields(blocks[0].first_id, group.fields)
+        except UsageError as error:
+            return error
+        for block in blocks:
+            for field, loss in block.losses():
+                self.warn_of_loss(block.first_id, field.name, loss)
+        return blocks if fields == group.fields else [b._replace(fields=fields) for b in blocks]
 
-        `size` is roughly what the item takes besides its id and its records.
-        """
-        for record in records:
-            size += sum(record.sizes if isinstance(record, Spool) else map(len, record.chunks))
-        with _EndingTheJob():
-            fields = self.registry.check_fields(id, fields)
-            archive = self._archive_for(size + 2 * len(id))
-            if self._journal:
-                self._journal.note_id(self._attempt, id)
-            before = archive.size
-            yield archive, fields
-        self.report.written += 1
-        self.report.values += sum(math.prod(record.layout.shape) for record in records)
-        self.report.stored_bytes += archive.size - before
+    def _take_fitting(self, blocks: deque[Block]) -> tuple[Appender, list[Block]]:
+        """Chooses the archive for the first block, and takes as many as that has room for."""
+        first = blocks.popleft()
+        if isinstance(first, EncodedPack):
+            sizes = first.running_sizes()
+            archive = self._archive_for(int(sizes[:_LEAST_CUT_ROWS][-1]))
+            index = _ENTRY_BYTES * (archive.entry_count + 2)
+            room = self._destination.archive_bytes - archive.size - index
+            fitting = max(int(sizes.searchsorted(room, "right")), 1)
+            if fitting < len(sizes):
+                blocks.appendleft(first.part(fitting, len(sizes)))
+                first = first.part(0, fitting)
+            return archive, [first]
+        archive = self._archive_for(_content_size(first))
+        run: list[Block] = [first]
+        size = _most_size(first) if blocks else 0
+        while blocks and isinstance(item := blocks[0], EncodedItem):
+            size += _most_size(item)
+            if not self._has_room(archive, size, len(run) + 1):
+                break
+            run.append(blocks.popleft())
+        return archive, run
 
-    def _append_pack(
-        self, archive: Appender, fields: Fields, pack: EncodedPack, is_read_back: bool
+    def _append(
+        self, archive: Appender, verifies: bool, blocks: list[Block], old_check: Any = None
     ) -> None:
-        before, count = archive.size, count_of(pack.ids)
+        def check(written: list[Written]) -> None:
+            source = self._source_of(archive)
+            source.size = archive.size
+            read_back(source, written)
+            if old_check:
+                old_check(written)
+
+        before = archive.size
         with _EndingTheJob():
-            fields = self.registry.check_fields(id_at(pack.ids, 0), fields)
-            check = partial(check_written, self._source_of(archive)) if is_read_back else None
-            archive.append_packs(pack.ids, fields, [pack], check, are_new=True)
-        self.report.written += count
-        self.report.packed += count
-        self.report.values += count * array_values(fields, [one.layout for one in pack.columns])
+            if self._journal:
+                for block in blocks:
+                    self._journal.note_id(self._attempt, block.first_id)
+            archive.append(blocks, check=check if verifies else None)
         self.report.stored_bytes += archive.size - before
+        for block in blocks:
+            rows = count_of(block.ids) if isinstance(block, EncodedPack) else 0
+            self.report.written += rows or 1
+            self.report.packed += rows
+            self.report.values += block.value_count()
+            for error in block.errors:
+                self.report.note_error(*error)
+
+    def _report_failure(self, id: str, error: BaseException) -> None:
+        self.report.failed.append(Failure.of(id, error))
 
     def _source_of(self, archive: Appender) -> Source:
         self._source = self._source or open_source(archive.location)
@@ -239,24 +289,30 @@ class JobWriter:
         return self._journal
 
     def _archive_for(self, size: int) -> Appender:
-        if self._needs_journal and self._journal is None:
-            self._continued = None
-            self._finish_archive()
-        if self._continued:
-            location, self._continued = self._continued, None
-            with suppress(FeatstoreError):  # A new archive serves as well.
-                self._archive = Appender(location, "a")
-        archive = self._archive
-        if archive is not None and not archive.is_empty and not self._has_room(archive, size, 1):
-            self._finish_archive()
-        if self._archive is None:
-            name = f"{self._destination.prefix}-{self._worker:03d}-{self._opened:05d}"
-            suffix = JOURNALED_SUFFIX if self._needs_journal else ".lca"
-            location = self._destination.folder.join(name + suffix)
-            self._journal = Journal(location) if self._needs_journal else None
-            self._archive = Appender(location, "x")
-            self._opened += 1
-        return self._archive
+        """Returns the archive for a block of about this size, which may be a new one."""
+        with _EndingTheJob():
+            if self._needs_journal and self._journal is None:
+                self._continued = None
+                self._finish_archive()
+            if self._continued:
+                location, self._continued = self._continued, None
+                with suppress(FeatstoreError):  # A new archive serves as well.
+                    self._archive = Appender(location, "a")
+            archive = self._archive
+            if (
+                archive is not None
+                and not archive.is_empty
+                and not self._has_room(archive, size, 1)
+            ):
+                self._finish_archive()
+            if self._archive is None:
+                name = f"{self._destination.prefix}-{self._worker:03d}-{self._opened:05d}"
+                suffix = JOURNALED_SUFFIX if self._needs_journal else ".lca"
+                location = self._destination.folder.join(name + suffix)
+                self._journal = Journal(location) if self._needs_journal else None
+                self._archive = Appender(location, "x")
+                self._opened += 1
+            return self._archive
 
     def _has_room(self, archive: Appender, size: int, records: int) -> bool:
         count = archive.entry_count + records
@@ -280,6 +336,30 @@ class JobWriter:
             if not backend_of(self._destination.store).can_append:
                 self.finished.append(self._archive.location)
             self._archive = None
+
+
+class _OldChunks(StoredChunks):
+    def __init__(self, spool: Any) -> None:
+        self.sizes, self.checksums, self._spool = spool.sizes, spool.checksums, spool
+
+    def __getitem__(self, number: int) -> bytes:
+        return bytes(self._spool.chunk(number))
+
+
+def _old(slot: Any) -> Any:
+    return slot if isinstance(slot, bytes | Encoded) else Encoded(slot.layout, _OldChunks(slot))
+
+
+def _content_size(item: EncodedItem) -> int:
+    """Returns the bytes of an item's id (in the block and in the index), attributes and values."""
+    slots = (len(slot) if isinstance(slot, bytes) else sum(slot.sizes()) for slot in item.slots)
+    return 2 * len(item.id) + len(item.attrs) + sum(slots)
+
+
+def _most_size(item: EncodedItem) -> int:
+    """Returns an upper bound on the bytes that an item takes in an archive."""
+    chunks = sum(len(record.chunks) for record in item.records())
+    return _content_size(item) + _OVERHEAD * len(item.slots) + _CHUNK_OVERHEAD * chunks
 
 
 class _EndingTheJob:

@@ -11,7 +11,7 @@ from lhotse.features import io
 
 from featstore.archive.appender import UnusableWriterError
 from featstore.archive.superseding import EarlierRecords
-from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
+from featstore.codecs.encoding import EXACT_ADVICE, LHOTSE_CHUNK_FRAMES
 from featstore.codecs.inputs import as_array
 from featstore.errors import DuplicateIdError, MissingFileError, UsageError
 from featstore.format.blocks import is_bare
@@ -134,7 +134,8 @@ class FeatstoreWriter(FeatstoreArrayWriter):
         except UnusableWriterError:
             raise
         except UsageError as error:
-            raise type(error)(f"{error} {self._OTHER_CODECS}") from None
+            cause = str(error).removesuffix(f" {EXACT_ADVICE}")  # This class refuses those codecs.
+            raise type(error)(f"{cause} {self._OTHER_CODECS}") from None
 
     def _check_settings(self, location: Location) -> None:
         if self.relative_error is not None:

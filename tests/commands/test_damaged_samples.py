@@ -9,8 +9,9 @@ import pytest
 import featstore
 from featstore.archive.appender import Appender
 from featstore.archive.listing import list_archive
+from featstore.codecs.blocks import EncodedItem
 from featstore.codecs.encoding import Encoding
-from featstore.codecs.samples import EncodedSample, small_slot
+from featstore.codecs.samples import small_slot
 from featstore.format.archive_index import Entries, Link, pack_index
 from featstore.format.fields import FieldKind, make_fields
 from featstore.format.sample import parse_sample_key
@@ -124,7 +125,7 @@ def test_verify_finds_a_value_that_does_not_fit_its_field(path, kind, value, pro
     is_array = isinstance(value, np.ndarray) and value.ndim
     slot = Encoding().encode(value, 0) if is_array else small_slot(value)
     appender = Appender(Location(path), "x")
-    appender.append_sample("s", b"", EncodedSample(make_fields({"x": FieldKind(kind)}), [slot], {}))
+    appender.append([EncodedItem("s", b"", [slot], make_fields({"x": FieldKind(kind)}))])
     appender.close()
     found = verify(path)["damaged"]
     assert named(found) == [("s", "x")] * bool(problem)

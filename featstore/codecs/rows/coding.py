@@ -33,6 +33,10 @@ class EncodedRows(NamedTuple):
     sizes: Array  # int64
     loss: Loss | None = None
 
+    def part(self, start: int, stop: int) -> "EncodedRows":
+        first, sizes = int(self.sizes[:start].sum()), self.sizes[start:stop]
+        return self._replace(data=self.data[first : first + int(sizes.sum())], sizes=sizes)
+
 
 def for_rows(encoding: Encoding) -> Encoding:
     """Rows are embeddings and labels more often than spectra, so by default they are exact."""

@@ -10,7 +10,6 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple, TypeVar, cast
 
-from featstore.archive.appender import NewRecord
 from featstore.codecs.decoding import Slice
 from featstore.codecs.encoding import Encoded, as_time_axis
 from featstore.codecs.rounding import Comparison
@@ -247,29 +246,18 @@ def check_unchanged(item: Convertible) -> None:
 
 
 def _as_slice(place: str, record: Encoded) -> Slice:
-    layout = record.layout
-    return Slice(place, layout, 0, layout.frames, () if 0 in layout.shape else record.chunks)
+    return record.slice(place)
 
 
 def _write_all(group: list[Ready], output: JobWriter) -> None:
     """In one write. If that fails, each is written alone, so that a bad one costs only itself."""
 
-    def read_back(stored: list[Slice]) -> None:
-        for piece, (item, (layout, chunks, _), _) in zip(stored, group, strict=True):
-            if piece.layout != layout or (
-                list(piece.chunks) != list(chunks) and 0 not in layout.shape
-            ):
-                raise _differs(item.origin)
-
     if len(group) > 1:
         with suppress(Exception):
-            new = [
-                NewRecord(item.id, encode_attrs(item.attrs), record) for item, record, _ in group
-            ]
-            if output.add_many(new, read_back):
-                for ready in group:
-                    output.report.note_error(ready.item.id, *ready.errors)
-                return
+            output.add_many([(one.id, encode_attrs(one.attrs), made) for one, made, _ in group])
+            for ready in group:
+                output.report.note_error(ready.item.id, *ready.errors)
+            return
     for ready in group:
         with worker.costing_only(ready.item.id, output):
             _write(ready, output)
@@ -282,7 +270,7 @@ def _write(made: Ready | Spooled, output: JobWriter) -> None:
             check_unchanged(made.item)
         output.report.note_error(made.item.id, *errors)
 
-    output.add(made.item.id, encode_attrs(made.item.attrs), made.record, read_back)
+    output.add_record(made.item.id, encode_attrs(made.item.attrs), made.record, read_back)
 
 
 def _has_same_chunks(stored: Slice, known: Slice) -> bool:

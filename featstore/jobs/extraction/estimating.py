@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from featstore.audio.computing import Computing
 from featstore.audio.ffmpeg import NoAudioError
 from featstore.audio.filterbank import Filterbank
 from featstore.audio.recording import Utterance
-from featstore.codecs.encoding import Encoding
 from featstore.errors import FeatstoreError
 from featstore.jobs.report import Failure
 from featstore.writer import Writer
@@ -61,7 +60,7 @@ class _Reservoir(Generic[One]):
 
 
 def estimate(
-    files: Iterable[list[Utterance]], filterbank: Filterbank, encoding: Encoding
+    files: Iterable[list[Utterance]], filterbank: Filterbank, choice: dict[str, Any]
 ) -> Estimate:
     """`files` gives the utterances of each."""
     found, seconds = Estimate(), 0.0
@@ -82,7 +81,7 @@ def estimate(
     lengths = [_seconds(group, filterbank, found) for group in unmeasured.for_a_while()]
     seconds += sum(lengths) * unmeasured.count / max(len(lengths), 1)
     found.hours, found.hours_are_estimated = seconds / 3600, len(lengths) < unmeasured.count
-    frames, values, size = _encode(examples.for_a_while(), filterbank, encoding, found)
+    frames, values, size = _encode(examples.for_a_while(), filterbank, choice, found)
     scale = seconds / filterbank.attrs["frame_shift"] / max(frames, 1)
     found.values, found.stored_bytes = round(values * scale), round(size * scale)
     return found
@@ -101,14 +100,13 @@ def _seconds(utterances: list[Utterance], filterbank: Filterbank, found: Estimat
 
 
 def _encode(
-    examples: Iterable[Utterance], filterbank: Filterbank, encoding: Encoding, found: Estimate
+    examples: Iterable[Utterance], filterbank: Filterbank, choice: dict[str, Any], found: Estimate
 ) -> tuple[int, int, int]:
     """The frames, values and bytes of an archive of their starts."""
     frames = values = labels = 0
-    settings = {name: value for name, value in encoding.settings().items() if value is not None}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        with Writer(os.path.join(folder, "examples"), **settings) as writer:
+        with Writer(os.path.join(folder, "examples"), **choice) as writer:
             for one in examples:
                 start = one
                 if one.duration is None or one.duration > _ENCODED_SECONDS:

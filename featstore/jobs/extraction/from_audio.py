@@ -14,15 +14,14 @@ from featstore.audio.ffmpeg import NoAudioError
 from featstore.audio.filterbank import Filterbank
 from featstore.audio.lists import RecordingList
 from featstore.audio.recording import Utterance
-from featstore.codecs.encoding import Encoding
 from featstore.codecs.precision import SPEECH_TICK_POWER
-from featstore.codecs.samples import SampleEncoding
+from featstore.encoding.settings import Settings
 from featstore.errors import FeatstoreWarning
 from featstore.extras import require
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extraction.estimating import Estimate, estimate
 from featstore.jobs.extraction.from_function import GIVE_UP_AFTER
-from featstore.jobs.extraction.storing import Storing
+from featstore.jobs.extraction.results import store_value
 from featstore.jobs.job import Job
 from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure, Report, log
@@ -36,8 +35,8 @@ _CLASH_ADVICE = "Rename the files, or give them ids in a wav.scp."
 
 
 class AudioExtraction(Work):
-    def __init__(self, filterbank: Filterbank, storing: Storing) -> None:
-        self.filterbank, self.storing = filterbank, storing
+    def __init__(self, filterbank: Filterbank, settings: Settings) -> None:
+        self.filterbank, self.settings = filterbank, settings
 
     def load(self) -> None:
         for module in ("soundfile", "scipy.fft", "soxr"):
@@ -65,7 +64,7 @@ class AudioExtraction(Work):
             value: Any = computing.features(utterance)
             if utterance.labels:
                 value = {"features": value, **dict(utterance.labels)}
-            self.storing.store(utterance.id, value, output)
+            store_value(utterance.id, value, self.settings, output)
         except NoAudioError:
             if not utterance.recording.is_optional:
                 raise
@@ -95,8 +94,13 @@ class AudioJob:
         if tick_power is None and relative_error is None:
             tick_power = own_step
         is_coarser = tick_power is not None and tick_power > own_step
-        encoding = Encoding(codec, tick_power, chunk_frames, relative_error, is_checked=is_coarser)
-        self._work = AudioExtraction(filterbank, Storing(encoding))
+        self._choice: dict[str, Any] = {
+            "codec": codec,
+            "tick_power": tick_power,
+            "chunk_frames": chunk_frames,
+            "relative_error": relative_error,
+        }
+        self._work = AudioExtraction(filterbank, Settings(**self._choice, tests_step=is_coarser))
         self._work.load()
         self._corpus = Corpus(
             [Location(source, storage_options) for source in sources],
@@ -104,10 +108,10 @@ class AudioJob:
             References(map_prefix, storage_options),
             None if segments is None else Location(segments, storage_options),
         )
-        self._encoding, self._speeds, self._options = encoding, speeds, storage_options
+        self._speeds, self._options = speeds, storage_options
         if self._corpus.labels:
-            fields = SampleEncoding.of({"features": encoding})
-            self._work.storing = Storing(Encoding("lossless"), samples=fields)
+            fields = {"features": self._choice}
+            self._work.settings = Settings("lossless", fields=fields, tests_step=is_coarser)
         self._total = refuse_clashes(lambda: ((u.id, u.origin) for u in self), _CLASH_ADVICE)
         self._left_out = [Failure(*part) for part in self._corpus.left_out]
         self._warn_of_lists()
@@ -119,7 +123,7 @@ class AudioJob:
         """`execution` holds fields of `Job`."""
         job = Job(
             Location(dest, self._options),
-            self._work.filterbank.attrs | self._work.storing.settings(),
+            self._work.filterbank.attrs | self._work.settings.recorded(),
             shard=Shard.of(shard),
             give_up_after=GIVE_UP_AFTER,
             **execution,
@@ -136,7 +140,7 @@ class AudioJob:
         return report
 
     def estimate(self) -> Estimate:
-        found = estimate(_by_file(self), self._work.filterbank, self._encoding)
+        found = estimate(_by_file(self), self._work.filterbank, self._choice)
         found.left_out += self._left_out
         return found
 

@@ -9,15 +9,21 @@ from itertools import islice
 from typing import Any
 
 from featstore.arguments import as_integer
-from featstore.codecs.encoding import Encoding
 from featstore.codecs.inputs import as_batch
-from featstore.codecs.samples import FieldSettings, SampleEncoding, check_is_for_samples, is_sample
+from featstore.encoding.settings import FieldSettings, Settings
+from featstore.encoding.values import is_sample
 from featstore.errors import FeatstoreWarning, UsageError, quoted
 from featstore.format.text import encode_attrs, encode_id
 from featstore.jobs.extraction.gathering import Gathering
-from featstore.jobs.extraction.results import Nothing, Output, Several, classify, rows_of
+from featstore.jobs.extraction.results import (
+    Nothing,
+    Output,
+    Several,
+    classify,
+    rows_of,
+    store_value,
+)
 from featstore.jobs.extraction.seeding import ItemSeeds
-from featstore.jobs.extraction.storing import Storing
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
 from featstore.jobs.report import Failure, Report
@@ -32,7 +38,7 @@ _MAX_POSTPONED = 256  # The parent keeps their sources meanwhile.
 @dataclass
 class Extraction(Work):
     fn: Callable[..., Any]
-    storing: Storing
+    settings: Settings
     batch_size: int | None = None
     model: Callable[[], Any] | None = None
     setup: Callable[[], Any] | None = None
@@ -41,7 +47,7 @@ class Extraction(Work):
     _postponed: list[tuple[str, Nothing]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._gathering = Gathering(self.storing, self._store_one)
+        self._gathering = Gathering(self.settings, self._store_one)
         self._seeds = ItemSeeds()
 
     def load(self) -> None:
@@ -121,7 +127,7 @@ class Extraction(Work):
     def _store_one(self, id: str, value: Any, output: JobWriter) -> None:
         output.begin(id, is_plain=True)
         if output.admit(id, is_output=False):
-            self.storing.store(id, value, output)
+            store_value(id, value, self.settings, output)
         output.end()
 
     def _store_several(self, id: str, outputs: Iterator[Output], output: JobWriter) -> None:
@@ -132,7 +138,8 @@ class Extraction(Work):
             try:
                 encode_id(given.id)
                 if output.admit(given.id, is_output=True):
-                    self.storing.store(given.id, given.value, output, encode_attrs(given.attrs))
+                    attrs = encode_attrs(given.attrs)
+                    store_value(given.id, given.value, self.settings, output, attrs)
                 else:
                     _use_up(given.value)
             except Exception as error:
@@ -192,16 +199,17 @@ def extract(
     if not callable(fn):
         raise UsageError("fn must be a function from a source to an array.")
     size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
-    encoding = Encoding(codec, tick_power, chunk_frames, relative_error)
-    storing = Storing(encoding, time_axis, SampleEncoding(fields))
-    if storing.samples:
-        check_is_for_samples(encoding, time_axis)
-    work = Extraction(fn, storing, size, model, setup)
-    if clash := set(attrs or ()) & set(storing.settings()):
+    settings = Settings(
+        codec, tick_power, chunk_frames, relative_error, time_axis=time_axis, fields=fields
+    )
+    if fields:
+        settings.check_for_samples()
+    work = Extraction(fn, settings, size, model, setup)
+    if clash := set(attrs or ()) & set(settings.recorded()):
         raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")
     job = Job(
         Location(dest, storage_options),
-        {**(attrs or {}), **storing.settings()},
+        {**(attrs or {}), **settings.recorded()},
         jobs=jobs,
         archive_bytes=archive_bytes,
         timeout=timeout,

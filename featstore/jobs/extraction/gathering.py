@@ -1,4 +1,4 @@
-"""Gathers the small, equally shaped results of a batched function, and writes them as packs."""
+"""Gathers the small, equally shaped results of a batched function, so that they can be packed."""
 
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -6,32 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from featstore.codecs.lilcom.codec import LILCOM
-from featstore.codecs.samples import is_sample
-from featstore.codecs.tables import Column, Table, TableEncoding, rounding_errors
-from featstore.errors import FeatstoreError, UsageError
-from featstore.format.dtypes import is_float, is_tensor
-from featstore.format.fields import FieldKind, Fields
+from featstore.columns import column_of
+from featstore.encoding.packing import LEAST_ROWS
+from featstore.encoding.settings import Settings
+from featstore.encoding.values import group_of_rows, is_sample
+from featstore.errors import UsageError
+from featstore.format.dtypes import is_tensor
+from featstore.format.fields import PLAIN, FieldKind, Fields
+from featstore.format.layout import Array
 from featstore.format.row_ids import Strings, as_row_ids, joined
-from featstore.jobs.extraction.storing import Storing
+from featstore.groups import Group
 from featstore.jobs.output import JobWriter
-from featstore.jobs.packs import LEAST_ROWS, is_small
 from featstore.jobs.worker import costing_only
 
-# A kill loses what is gathered, so it waits neither long nor for much.
+# A kill loses what is gathered, so results are written as soon as any of these is reached.
 _ENOUGH_ROWS, _ENOUGH_BYTES, _ENOUGH_SECONDS = 1024, 2**24, 10.0
-_CELLS = np.ndarray, np.generic, int, float, complex, str, bytes
+_ROW_TYPES = np.ndarray, np.generic, int, float, complex, str, bytes
 
 
 class Gathering:
-    def __init__(self, storing: Storing, store_one: Callable[[str, Any, JobWriter], None]) -> None:
-        """`store_one` takes the rows that turn out to need a record each."""
+    """The results that wait in one worker. `store_one` takes those that end up unpacked."""
+
+    def __init__(
+        self, settings: Settings, store_one: Callable[[str, Any, JobWriter], None]
+    ) -> None:
         self.ids: list[str] = []
-        self._storing, self._store_one = storing, store_one
-        self._tables = TableEncoding(storing.samples)
-        self._batches: list[list[Column]] = []
+        self._settings, self._store_one = settings, store_one
+        self._batches: list[list[Array | Strings]] = []  # each with a column for each field
         self._fields: Fields = ()
-        self._form: Hashable = None  # of the rows that are gathered, or were last
+        self._form: Hashable = None  # the fields, shapes and dtypes of the latest rows
         self._packed_form: Hashable = None
         self._bytes, self._since = 0, 0.0
 
@@ -44,27 +47,26 @@ class Gathering:
         )
 
     def take(self, ids: list[str], batch: Any, output: JobWriter) -> bool:
-        """False if the batch is not for a pack. Storing its rows singly names any fault."""
-        if self._storing.time_axis or (values := _as_columns(batch)) is None:
+        """Returns False if the batch cannot be packed. Storing its rows singly names any fault."""
+        if (values := _as_columns(batch)) is None:
             return False
         try:
-            table = self._tables.table(range(len(ids)), values, None, self._storing.encoding)
-            form = table.fields, *(_form_of(column) for column in table.columns)
-            if form != self._form and not self._can_pack(table):
+            if (group := group_of_rows(range(len(ids)), values)) is None:
                 return False
-            output.agree_on_fields(ids[0], table.fields)
+            if not output.encoder.can_pack(group, self._settings):
+                return False
+            output.agree_on_fields(ids[0], group.fields)
         except UsageError:
             return False
+        columns = [_copied(group.column(field).matrix()) for field in group.fields]
+        form = group.fields, *map(_form_of, columns)
         if form != self._form:
             self.flush(output)
         if not self.ids:
-            self._form, self._fields, self._since = form, table.fields, time.monotonic()
+            self._form, self._fields, self._since = form, group.fields, time.monotonic()
         self.ids += ids
-        # The function may use its memory again.
-        self._batches.append([c if isinstance(c, Strings) else c.copy() for c in table.columns])
-        self._bytes += sum(
-            len(c.data) if isinstance(c, Strings) else c.nbytes for c in table.columns
-        )
+        self._batches.append(columns)
+        self._bytes += sum(map(_size_of, columns))
         return True
 
     def flush(self, output: JobWriter) -> None:
@@ -72,63 +74,33 @@ class Gathering:
             return
         ids, columns = self.ids, list(map(_joined, zip(*self._batches, strict=True)))
         self.ids, self._batches, self._bytes = [], [], 0
-        is_worth_it = len(ids) >= LEAST_ROWS or self._form == self._packed_form
-        if is_worth_it and output.admit_rows(ids):
-            self._packed_form = self._form
-            self._pack(ids, columns, output)
-        else:
-            self._singly(ids, columns, output)
+        is_worth_a_pack = len(ids) >= LEAST_ROWS or self._form == self._packed_form
+        if not (is_worth_a_pack and output.admit_rows(ids)):
+            return self._store_singly(ids, columns, output)
+        self._packed_form = self._form
+        named = zip(self._fields, columns, strict=True)
+        by_name = {field.name: column_of(values) for field, values in named}
+        output.add(Group(as_row_ids(ids), self._fields, by_name), self._settings)
 
-    def _can_pack(self, table: Table) -> bool:
-        names = {field.slot: field.name for field in table.fields}
-        for slot, column in enumerate(table.columns):
-            if isinstance(column, Strings):
-                continue
-            encoding = self._storing.encoding
-            if names:
-                encoding = self._storing.samples.for_field(names[slot], encoding).encoding
-            rounds = encoding.codec == "grid" or encoding.relative_error
-            if (
-                not is_small(column.shape[1:], column.dtype)
-                or encoding.chunk_frames
-                or encoding.layouts(column[0, ...], 0)[0].codec == LILCOM
-                or (rounds and column.ndim == 1 and is_float(column.dtype))
-            ):
-                return False
-        return True
-
-    def _pack(self, ids: list[str], columns: list[Column], output: JobWriter) -> None:
-        """What fails is tried again in halves, so that a bad row costs only itself."""
-        try:
-            table = Table(as_row_ids(ids), b"", self._fields, columns)
-            packs = list(self._tables.packs(table, self._storing.encoding, output.warn_of_loss))
-            errors = rounding_errors(table, packs)
-        except FeatstoreError:
-            if len(ids) < 2 * LEAST_ROWS:
-                return self._singly(ids, columns, output)
-            for start, stop in ((0, len(ids) // 2), (len(ids) // 2, len(ids))):
-                self._pack(ids[start:stop], [_part(c, start, stop) for c in columns], output)
-            return
-        for pack in packs:
-            output.add_pack(self._fields, pack)
-        for id, largest, _ in errors:
-            output.report.note_error(id, largest, None)
-
-    def _singly(self, ids: list[str], columns: list[Column], output: JobWriter) -> None:
-        cells = [one.each() if isinstance(one, Strings) else one for one in columns]
+    def _store_singly(
+        self, ids: list[str], columns: list[Array | Strings], output: JobWriter
+    ) -> None:
+        by_name: dict[str, Any] = {}
+        for field, column in zip(self._fields, columns, strict=True):
+            if not isinstance(column, Strings):
+                by_name[field.name] = column
+            elif field.kind is FieldKind.TEXT:
+                by_name[field.name] = [text.decode() for text in column.each()]
+            else:
+                by_name[field.name] = column.each()
         for row, id in enumerate(ids):
-            sample = {
-                name: bytes(cells[slot][row]).decode()
-                if kind is FieldKind.TEXT
-                else cells[slot][row]
-                for name, kind, slot in self._fields
-            }
+            sample = {name: column[row] for name, column in by_name.items()}
             with costing_only(id, output):
-                self._store_one(id, sample or cells[0][row], output)
+                self._store_one(id, sample.get(PLAIN.name, sample), output)
 
 
 def _as_columns(batch: Any) -> Any:
-    """A matrix or a dict of columns, or None if its rows might change by sharing one."""
+    """Returns a matrix or a dict of columns, or None if the rows might change by sharing one."""
     if isinstance(batch, list | tuple) and batch and all(map(is_sample, batch)):
         if len(set(map(tuple, batch))) > 1:
             return None
@@ -140,19 +112,25 @@ def _as_columns(batch: Any) -> Any:
 def _is_column(given: Any) -> bool:
     if isinstance(given, list | tuple):
         is_uniform = len(set(map(type, given))) == 1
-        return is_uniform and (isinstance(given[0], _CELLS) or is_tensor(given[0]))
+        return is_uniform and (isinstance(given[0], _ROW_TYPES) or is_tensor(given[0]))
     if isinstance(given, np.ndarray):
         return not given.dtype.hasobject and not isinstance(given, np.matrix)
     return is_tensor(given)
 
 
-def _form_of(column: Column) -> Hashable:
+def _copied(column: Array | Strings | None) -> Array | Strings:
+    """The function may reuse the memory of its result in the next call."""
+    assert column is not None
+    return column if isinstance(column, Strings) else column.copy()
+
+
+def _size_of(column: Array | Strings) -> int:
+    return len(column.data) if isinstance(column, Strings) else column.nbytes
+
+
+def _form_of(column: Array | Strings) -> Hashable:
     return None if isinstance(column, Strings) else (column.shape[1:], column.dtype)
 
 
-def _joined(parts: tuple[Any, ...]) -> Column:
+def _joined(parts: tuple[Any, ...]) -> Array | Strings:
     return joined(parts) if isinstance(parts[0], Strings) else np.concatenate(parts)
-
-
-def _part(column: Column, start: int, stop: int) -> Column:
-    return column.part(start, stop) if isinstance(column, Strings) else column[start:stop]

@@ -1,11 +1,15 @@
-"""The forms that the result of `extract`'s function may take."""
+"""The forms that the result of `extract`'s function may take, and how one value is stored."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
-from featstore.errors import UsageError, quoted
+from featstore.codecs.inputs import stacking_advice
+from featstore.encoding.settings import Settings
+from featstore.encoding.values import group_of_pieces, group_of_value
+from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
+from featstore.jobs.output import JobWriter
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +57,20 @@ def classify(result: Any) -> Several | Nothing | Any:
             return chain(empty, [first], result)
         empty = [first]
     return Nothing(iter(empty))
+
+
+def store_value(
+    id: str, value: Any, settings: Settings, output: JobWriter, attrs: bytes = b""
+) -> None:
+    """Stores an array, an iterator of an array's pieces, or a sample. Raises if that fails."""
+    make_group = group_of_pieces if isinstance(value, Iterator) else group_of_value
+    output.add(make_group(id, value, attrs), settings, on_failure=_raise)
+    if advice := stacking_advice(value):
+        warn(f"array {quoted(id)}: {advice}", FeatstoreWarning)
+
+
+def _raise(id: str, error: BaseException) -> NoReturn:
+    raise error
 
 
 def rows_of(batch: Any, count: int) -> list[Any]:

@@ -11,6 +11,7 @@ import pytest
 import featstore
 from featstore.archive.appender import Appender
 from featstore.codecs.rows.coding import RowEncoder
+from featstore.jobs.read_back import read_back
 from featstore.sources import dense
 from samples import assert_same, flip, on_grid, run_cli, run_python, write_hdf5
 
@@ -220,7 +221,7 @@ def test_a_row_that_crashes_its_worker_costs_only_itself(table, monkeypatch):
 
 
 def test_a_worker_that_dies_within_a_block_loses_and_repeats_nothing(table, monkeypatch):
-    append = Appender.append_packs
+    append = Appender.append
 
     def dying(self, *arguments, **options):
         append(self, *arguments, **options)
@@ -228,7 +229,7 @@ def test_a_worker_that_dies_within_a_block_loses_and_repeats_nothing(table, monk
             Path("died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    monkeypatch.setattr(Appender, "append_packs", dying)
+    monkeypatch.setattr(Appender, "append", dying)
     report = featstore.convert("x.npy", "store", rows=True)
     assert (report.written, report.failed) == (COUNT, []) and Path("died").exists()
     assert_same(rows_in("store"), table)
@@ -253,16 +254,16 @@ def test_rows_that_do_not_decode_to_their_source_are_never_kept(table, monkeypat
 
 @pytest.mark.parametrize("in_payload", [False, True])
 def test_a_pack_that_does_not_read_back_is_taken_out(table, monkeypatch, in_payload):
-    write, spoiled = Appender._write_pack, []
+    spoiled = []
 
-    def spoiling(self, pack):
-        written = write(self, pack)
+    def spoiling(archive, written):
         if not spoiled:
-            spoiled.extend(range(written.rows))
-            flip(self.location.path, written.payload + (100 if in_payload else -100))
-        return written
+            pack = written[0].stored
+            spoiled.extend(range(pack.rows))
+            flip(archive.location.path, pack.payload + (100 if in_payload else -100))
+        read_back(archive, written)
 
-    monkeypatch.setattr(Appender, "_write_pack", spoiling)
+    monkeypatch.setattr("featstore.jobs.output.read_back", spoiling)
     report = featstore.convert("x.npy", "store", 0, rows=True)
     assert failed_ids(report) == IDS[: len(spoiled)] and "read back" in report.failed[0].cause
     assert_holds_all_but("store", table, spoiled)

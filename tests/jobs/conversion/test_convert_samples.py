@@ -286,6 +286,7 @@ def test_a_field_that_reaches_the_disk_changed_is_not_kept(field, monkeypatch):
 @pytest.mark.parametrize("fields", [None, {"a": {"codec": "grid"}}], ids=["copied", "recoded"])
 def test_a_large_sample_streams(fields, monkeypatch):
     monkeypatch.setattr(copying, "PIECE_BYTES", 2**17)
+    monkeypatch.setattr("featstore.groups.PIECE_BYTES", 2**17)
     monkeypatch.setattr(appender, "_JOINED_BYTES", 2**17)
     noise = np.random.default_rng(0).normal(size=(12_000, 80)).astype(np.float32)
     peaks = []

@@ -1,0 +1,106 @@
+"""Encoded items, as the encoder hands them to an archive: one item, or a pack of rows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from featstore.codecs.encoding import Encoded
+from featstore.codecs.precision import Loss
+from featstore.codecs.rows.coding import EncodedRows
+from featstore.format.blocks import CHECKSUM_SIZE
+from featstore.format.fields import PLAIN_FIELDS, Field, Fields
+from featstore.format.layout import Array
+from featstore.format.row_ids import RowIds, Strings, count_of, id_at, part_of, texts_of
+
+STRING_CHUNK_BYTES = 2**22  # Long text or bytes are a record with chunks of this size.
+
+# Upper bounds on the bytes that describe a pack, each of its columns, and each size in it.
+_PACK_OVERHEAD, _COLUMN_OVERHEAD, _SIZE_BYTES = 512, 160, 5
+
+
+class Rounding(NamedTuple):
+    """How far an item's stored values are from those that were given."""
+
+    id: str
+    largest: float  # of any one value
+    relative: float | None  # the norm of the errors over that of the values, if it was measured
+
+
+class EncodedItem(NamedTuple):
+    """A plain array or a sample."""
+
+    id: str
+    attrs: bytes
+    slots: Sequence[bytes | Encoded]  # A cell's content is bytes.
+    fields: Fields = PLAIN_FIELDS
+    errors: Sequence[Rounding] = ()
+
+    @property
+    def first_id(self) -> str:
+        return self.id
+
+    def all_ids(self) -> list[str]:
+        return [self.id]
+
+    def records(self) -> list[Encoded]:
+        return [slot for slot in self.slots if not isinstance(slot, bytes)]
+
+    def losses(self) -> Iterator[tuple[Field, Loss]]:
+        for field in self.fields:
+            slot = self.slots[field.slot]
+            if not isinstance(slot, bytes) and slot.loss:
+                yield field, slot.loss
+
+    def value_count(self) -> int:
+        return sum(math.prod(record.layout.shape) for record in self.records())
+
+
+class EncodedPack(NamedTuple):
+    """Small items of one shape, which will share a descriptor."""
+
+    ids: RowIds
+    attrs: bytes | Strings  # for all rows, or for each
+    columns: Sequence[EncodedRows]  # by slot
+    fields: Fields = PLAIN_FIELDS
+    errors: Sequence[Rounding] = ()
+
+    @property
+    def first_id(self) -> str:
+        return id_at(self.ids, 0)
+
+    def all_ids(self) -> list[str]:
+        return texts_of(self.ids)
+
+    def losses(self) -> Iterator[tuple[Field, Loss]]:
+        for field in self.fields:
+            if loss := self.columns[field.slot].loss:
+                yield field, loss
+
+    def value_count(self) -> int:
+        shapes = (self.columns[field.slot].layout.shape for field in self.fields if field.is_array)
+        return count_of(self.ids) * sum(map(math.prod, shapes))
+
+    def part(self, start: int, stop: int) -> "EncodedPack":
+        attrs = self.attrs if isinstance(self.attrs, bytes) else self.attrs.part(start, stop)
+        columns = [column.part(start, stop) for column in self.columns]
+        return self._replace(ids=part_of(self.ids, start, stop), attrs=attrs, columns=columns)
+
+    def running_sizes(self) -> Array:
+        """Returns upper bounds on the bytes of a pack of the first row, of the first two, etc."""
+        sizes = np.zeros(count_of(self.ids), np.int64)
+        shared = _PACK_OVERHEAD
+        for column in self.columns:
+            sizes += column.sizes + CHECKSUM_SIZE + _SIZE_BYTES
+            shared += len(column.parameters) + _COLUMN_OVERHEAD
+        for label in (self.ids, self.attrs):
+            if isinstance(label, Strings):
+                sizes += label.sizes + _SIZE_BYTES
+                shared += 2 * int(label.sizes[0])  # The first id also names the pack.
+            elif isinstance(label, bytes):
+                shared += len(label)
+        return shared + np.cumsum(sizes)
+
+
+Block = EncodedItem | EncodedPack

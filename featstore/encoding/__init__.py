@@ -1,0 +1,1 @@
+"""Turns groups of items into the blocks that an archive stores."""

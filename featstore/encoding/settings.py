@@ -1,0 +1,235 @@
+"""The settings of a writer or a job: a codec, a precision and a time axis for each field."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from featstore.arguments import as_integer
+from featstore.codecs.encoding import Choice
+from featstore.codecs.inputs import naming_field
+from featstore.errors import UnsupportedError, UsageError, quoted
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, check_known
+from featstore.format.limits import MAX_RANK
+
+FieldSettings = Mapping[str, Mapping[str, Any]]
+
+_ROUNDING = ("codec", "tick_power", "relative_error")
+_NAMES = (*_ROUNDING, "time_axis", "chunk_frames")
+_EXACT = {"codec": "lossless", "time_axis": 0}  # all that a number or a string may be given
+
+
+class Settings:
+    """What the user chose. The arguments apply to plain arrays, and `fields` to a sample's fields.
+
+    For new values, "auto" rounds feature matrices, and a field without settings is lossless. With
+    `is_conversion`, "auto" leaves every value as it is, and all that is written is verified.
+    Without `tests_step`, a step that was given is not tested against each array's values.
+    """
+
+    def __init__(
+        self,
+        codec: str = "auto",
+        tick_power: int | None = None,
+        chunk_frames: int | None = None,
+        relative_error: float | None = None,
+        *,
+        time_axis: int | None = None,
+        fields: FieldSettings | None = None,
+        is_conversion: bool = False,
+        tests_step: bool = True,
+    ) -> None:
+        self.is_conversion = is_conversion
+        self._plain = self._valid(
+            Choice(codec, tick_power, chunk_frames, relative_error, tests_step=tests_step)
+        )
+        self._time_axis = time_axis
+        if fields is not None and not isinstance(fields, Mapping):
+            raise UnsupportedError(
+                "fields is a dict such as {'hidden': {'relative_error': 0.025}}, not "
+                f"{type(fields).__name__}."
+            )
+        self._given: dict[str, dict[str, Any]] = {}  # by field, as in `fields`
+        self._choices: dict[str, Choice] = {}  # by field, filled as they are needed
+        self._checked: Fields = ()
+        for name, given in (fields or {}).items():
+            with naming_field(name):
+                self._given[name] = _field_settings(given)
+                self._field_choice(name)  # which refuses bad values
+
+    def choice(self, field: Field) -> Choice:
+        if field == PLAIN:
+            return self._plain
+        if not field.is_array:
+            return _AS_IT_IS if self.is_conversion else _LOSSLESS
+        if field.name not in self._choices:
+            self._choices[field.name] = self._field_choice(field.name)
+        return self._choices[field.name]
+
+    def time_axis(self, field: Field) -> int | None:
+        """Returns None if none was given, in which case a value keeps the axis that it has."""
+        if field == PLAIN:
+            return self._time_axis
+        return self._given.get(field.name, {}).get("time_axis")
+
+    def changed(self, time_axis: int | None = None, **given: Any) -> "Settings":
+        """Returns the settings for one call. An argument that is None changes nothing."""
+        plain = self._plain.changed(**given)
+        if plain is self._plain and time_axis is None:
+            return self
+        other = copy.copy(self)
+        other._plain, other._choices, other._checked = self._valid(plain), {}, ()
+        other._time_axis = self._time_axis if time_axis is None else time_axis
+        return other
+
+    def check(self, fields: Fields, example: str = "name") -> None:
+        """Refuses settings that do not suit these fields. Advice names the field `example`."""
+        if fields == self._checked:
+            return
+        if fields == PLAIN_FIELDS:
+            self._check_for_arrays()
+        else:
+            self.check_for_samples(example)
+            check_known("fields=", self._given, [field.name for field in fields])
+            for field in fields:
+                given = self._given.get(field.name, {})
+                if not field.is_array and not given.items() <= _EXACT.items():
+                    raise UsageError(
+                        f"the field {quoted(field.name)} is {field.kind.phrase}, which is always "
+                        "kept exactly. Leave it out of fields=."
+                    )
+        self._checked = fields
+
+    def check_for_samples(self, example: str = "name") -> None:
+        """Refuses a setting for all of a sample's fields, since it would round labels too."""
+        plain = self._plain
+        given: dict[str, Any] = {}
+        if plain.relative_error:
+            given["relative_error"] = plain.relative_error
+        elif plain.codec != "lossless":
+            given = _given_of(plain)
+            given.pop("chunk_frames", None)
+        if self._time_axis or (self.is_conversion and self._time_axis is not None):
+            given["time_axis"] = self._time_axis
+        if not given:
+            return
+        setting = next(iter(given))
+        if not self.is_conversion:
+            raise UsageError(
+                f"{setting} would apply to every field of a sample. Give it only to those that "
+                f"need it, as in fields={ {example: given} }."
+            )
+        option = ",".join(f"{name}={value}" for name, value in given.items())
+        raise UsageError(
+            f"the sources hold samples, and {setting} would apply to every field. Give it only to "
+            f"those that need it, as in fields={ {example: given} }, or --field {example}:{option}."
+        )
+
+    def recorded(self) -> dict[str, Any]:
+        """Returns the settings as a store records them. A rerun of the job must repeat them."""
+        if self.is_conversion:
+            recorded = _given_of(self._plain)
+            fields = {
+                name: _given_of(self._field_choice(name)) | self._given_axis(name)
+                for name in self._given
+            }
+        else:
+            recorded = _all_of(self._plain) | {"time_axis": self._time_axis or 0}
+            fields = {
+                name: _all_of(self._field_choice(name))
+                | {"chunk_frames": given.get("chunk_frames") and int(given["chunk_frames"])}
+                | {"time_axis": given.get("time_axis", 0)}
+                for name, given in self._given.items()
+            }
+        return recorded | {"fields": fields} if fields else recorded
+
+    def store_attrs(self, inherited: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
+        """Returns the attributes of a conversion's sources, updated to describe its result."""
+        attrs = _updated(inherited, self._plain)
+        recorded = attrs.get("fields", {})
+        is_ours = isinstance(recorded, Mapping) and all(
+            isinstance(settings, Mapping) for settings in recorded.values()
+        )
+        if fields == PLAIN_FIELDS or not is_ours:  # A user may have an attribute of that name.
+            return attrs
+        updated = {
+            name: _updated(recorded.get(name, {}), self._field_choice(name))
+            | self._given_axis(name)
+            for name in {**recorded, **self._given}
+        }
+        return attrs | {"fields": updated} if updated else attrs
+
+    def _field_choice(self, name: str) -> Choice:
+        """A field inherits `chunk_frames`, and in a conversion the codec if it names no other."""
+        own = {k: v for k, v in self._given.get(name, {}).items() if k != "time_axis"}
+        if self.is_conversion and name not in self._given:
+            return self._plain
+        if own.keys() & _ROUNDING:
+            codec = "auto"
+        else:
+            codec = self._plain.codec if self.is_conversion else "lossless"
+        inherited: dict[str, Any] = {"codec": codec, "chunk_frames": self._plain.chunk_frames}
+        return self._valid(Choice(**inherited | own, tests_step=self._plain.tests_step))
+
+    def _valid(self, choice: Choice) -> Choice:
+        if not self.is_conversion:
+            return choice
+        if choice.codec == "lossless" and choice.tick_power is not None:
+            raise UsageError("codec='lossless' rounds nothing, so leave out tick_power.")
+        return choice.changed(codec="grid") if choice.relative_error else choice
+
+    def _given_axis(self, name: str) -> dict[str, int]:
+        given = self._given.get(name, {})
+        return {"time_axis": given["time_axis"]} if "time_axis" in given else {}
+
+    def _check_for_arrays(self) -> None:
+        if not self._given:
+            return
+        if self.is_conversion:
+            problem = "the sources hold plain arrays. Give its settings to the whole job."
+        else:
+            problem = "this is a plain array. Give a dict of fields, or leave out fields=."
+        name = quoted(next(iter(self._given)))
+        raise UsageError(f"fields= names the field {name}, but {problem}")
+
+
+_AS_IT_IS, _LOSSLESS = Choice(), Choice("lossless")
+
+
+def _field_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise UnsupportedError(
+            f"its settings are a dict such as {{'codec': 'grid'}}, not {quoted(given)}."
+        )
+    if unknown := [name for name in given if name not in _NAMES]:
+        raise UsageError(f"it has no setting {quoted(unknown[0])}, only {', '.join(_NAMES)}.")
+    settings = {name: value for name, value in given.items() if value is not None}
+    if "time_axis" in settings:
+        settings["time_axis"] = as_integer("time_axis", settings["time_axis"], -MAX_RANK, MAX_RANK)
+    return settings
+
+
+def _all_of(choice: Choice) -> dict[str, Any]:
+    """Returns a choice as `extract` records it."""
+    settings = {name: getattr(choice, name) for name in ("codec", "tick_power", "chunk_frames")}
+    if choice.relative_error:
+        settings |= {"codec": "grid", "relative_error": choice.relative_error}
+    return settings
+
+
+def _given_of(choice: Choice) -> dict[str, Any]:
+    """Returns a choice as `convert` records it, which is without the defaults."""
+    settings = {name: getattr(choice, name) for name in (*_ROUNDING, "chunk_frames")}
+    return {name: value for name, value in settings.items() if value not in (None, "auto")}
+
+
+def _updated(recorded: Mapping[str, Any], choice: Choice) -> dict[str, Any]:
+    """Returns recorded settings without what a conversion makes untrue, and with its own."""
+    outdated = set()
+    if choice.tick_power is not None or choice.codec in ("lilcom", "lossless"):
+        outdated.add("relative_error")
+    if choice.relative_error or choice.codec == "lossless":
+        outdated.add("tick_power")
+    if choice.codec != "auto":
+        outdated.add("chunk_frames")
+    kept = {name: value for name, value in recorded.items() if name not in outdated}
+    return kept | _given_of(choice)

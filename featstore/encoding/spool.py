@@ -1,0 +1,176 @@
+"""Encodes an array that arrives in pieces, keeping its chunks on disk."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from featstore.codecs.encoding import (
+    Choice,
+    Encoded,
+    Plan,
+    StoredChunks,
+    as_time_axis,
+    check_layout,
+    plainest,
+    time_first,
+)
+from featstore.codecs.inputs import as_array
+from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.codecs.precision import Blocks, blocks_of
+from featstore.encoding.measuring import largest_error
+from featstore.errors import UsageError, storage_error
+from featstore.format.blocks import crc32c
+from featstore.format.dtypes import native_order
+from featstore.format.layout import Array, Layout
+
+
+class TemporaryChunks(StoredChunks):
+    """Byte strings in a temporary file that has no name. Closing `cleanup` deletes the file."""
+
+    def __init__(self, folder: str | None, cleanup: ExitStack) -> None:
+        import tempfile
+
+        self.sizes, self.checksums = [], []
+        self._offsets = [0]
+        self._folder = folder or tempfile.gettempdir()
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise storage_error(self._folder, "make a temporary file", error) from None
+        cleanup.callback(self._file.close)
+
+    def __getitem__(self, number: int) -> bytes:
+        self._file.seek(self._offsets[number])
+        return self._file.read(self.sizes[number])
+
+    def append(self, chunk: bytes) -> None:
+        """Adds a chunk. All chunks must be added before any is read."""
+        left = memoryview(chunk)
+        try:
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            raise storage_error(self._folder, "write a temporary file", error) from None
+        self.sizes.append(len(chunk))
+        self.checksums.append(crc32c(chunk))
+        self._offsets.append(self._offsets[-1] + len(chunk))
+
+
+def spool_pieces(
+    pieces: Iterable[Any],
+    choice: Choice,
+    time_axis: int,
+    folder: str | None,
+    cleanup: ExitStack,
+    measures: bool = False,
+) -> tuple[Encoded, float]:
+    """Joins pieces along the time axis, and returns what `Choice.encode` would for the whole.
+
+    The record is valid until `cleanup` is closed. With `measures`, the second result is the
+    largest error that rounding made.
+    """
+    joined = _Joined(pieces, time_axis, choice)
+    if not joined.layouts:
+        return choice.encode(np.empty(joined.shape, joined.dtype), joined.time_axis), 0.0
+    with ExitStack() as raw_file:
+        blocks: Blocks = joined.frames
+        plan = Plan(joined.layouts)
+        if choice.reads_twice(joined.layouts):
+            raw = TemporaryChunks(folder, raw_file)
+            for frames in joined.frames():
+                for block in blocks_of(frames):
+                    raw.append(block.astype(joined.dtype, copy=False).tobytes())
+            blocks = partial(joined.read_back, raw)
+            plan = choice.plan(joined.layouts, blocks)
+        for layout in plan.layouts:
+            check_layout(layout._replace(shape=joined.shape))
+            with ExitStack() as attempt:
+                chunks, error = TemporaryChunks(folder, attempt), 0.0
+                for values in _in_chunks(blocks(), layout.chunk_frames):
+                    if (chunk := layout.codec.encode(values, layout)) is None:
+                        break
+                    chunks.append(chunk)
+                    if measures and layout.is_rounded:
+                        alone = Encoded(layout._replace(shape=values.shape, time_axis=0), [chunk])
+                        error = largest_error(values, alone, error)
+                else:
+                    cleanup.enter_context(attempt.pop_all())
+                    whole = plainest(layout._replace(shape=joined.shape), chunks[0])
+                    return Encoded(whole, chunks, plan.loss_under(layout)), error
+    raise choice.refusal(values, layout)
+
+
+def _in_chunks(blocks: Iterable[Array], chunk_frames: int) -> Iterator[Array]:
+    """Regroups blocks of frames into the values of each chunk."""
+    pending: list[Array] = []
+    room = chunk_frames
+    for frames in blocks:
+        while len(frames) >= room:
+            yield np.concatenate([*pending, frames[:room]]) if pending else frames[:room]
+            pending, frames, room = [], frames[room:], chunk_frames
+        if len(frames):
+            pending.append(frames.copy())  # The caller may reuse its buffer for the next piece.
+            room -= len(frames)
+    if pending:
+        yield np.concatenate(pending)
+
+
+class _Joined:
+    """Checks that pieces fit together, and tracks the shape of those read so far.
+
+    It starts by reading up to the first piece that has values, which decides the `layouts` to try.
+    """
+
+    def __init__(self, pieces: Iterable[Any], time_axis: int, choice: Choice) -> None:
+        self._pieces = map(self._as_piece, count(), pieces)
+        if (piece := next(self._pieces, None)) is None:
+            raise UsageError("there are no pieces, so its shape is unknown.")
+        self.time_axis = as_time_axis(time_axis, piece)
+        self.dtype, self.shape = native_order(piece.dtype), piece.shape
+        self._frame_shape = time_first(piece, self.time_axis).shape[1:]
+        self._taken = 1
+        self.layouts: list[Layout] = []
+        while piece is not None and not piece.size:
+            check_layout(Layout(self.shape, self.dtype, self.time_axis, 1, ZSTD_PLANES))
+            piece = self._next()
+        self._first = piece
+        if piece is not None:
+            self.layouts = choice.layouts(piece, self.time_axis)
+
+    def frames(self) -> Iterator[Array]:
+        """Yields the pieces with time first, once. Limits are checked before each is encoded."""
+        piece, self._first = self._first, None
+        while piece is not None:
+            check_layout(self.layouts[0]._replace(shape=self.shape))
+            if piece.size:
+                yield time_first(piece, self.time_axis)
+            piece = self._next()
+
+    def read_back(self, raw: TemporaryChunks) -> Iterator[Array]:
+        for block in raw:
+            yield np.frombuffer(block, self.dtype).reshape(-1, *self._frame_shape)
+
+    @staticmethod
+    def _as_piece(number: int, given: Any) -> Array:
+        if (piece := as_array(given)).ndim == 0:
+            raise UsageError(f"piece {number} is 0-d, so it has no time axis.")
+        return piece
+
+    def _next(self) -> Array | None:
+        if (piece := next(self._pieces, None)) is None:
+            return None
+        axis, dtype = self.time_axis, native_order(piece.dtype)
+        frames = time_first(piece, axis) if piece.ndim == len(self.shape) else piece
+        if (dtype, frames.shape[1:]) != (self.dtype, self._frame_shape):
+            raise UsageError(
+                f"piece {self._taken} is {dtype} of shape {piece.shape}, but the first has "
+                f"{self.dtype} frames of shape {self._frame_shape}. Pieces may differ only along "
+                "the time axis."
+            )
+        self._taken += 1
+        self.shape = (*self.shape[:axis], self.shape[axis] + len(frames), *self.shape[axis + 1 :])
+        return piece
