@@ -66,6 +66,15 @@ def _lhotses_own_reader():
 
 
 @pytest.fixture
+def no_wait_for_file_times(monkeypatch):
+    """For sweeps that damage a file thousands of times, but never while it is being read.
+
+    A command waits up to 10 ms for a file that was just written, so that it can notice a change.
+    """
+    monkeypatch.setattr("featstore.storage.changes._TICK_NS", 0)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -17,10 +17,12 @@ def test_every_flip_and_truncation_reads_right_or_raises(tmp_path):
     assert set(damage.flips_and_truncations(Ours(), tmp_path)) == {"right", "error"}
 
 
+@pytest.mark.usefixtures("no_wait_for_file_times")
 def test_every_flip_in_samples_reads_right_or_names_the_id_and_field(tmp_path):
     assert set(+sample_faults.flips(tmp_path, 2, is_thorough=False)) == {"right", "error"}
 
 
+@pytest.mark.usefixtures("no_wait_for_file_times")
 def test_a_flip_in_a_pack_costs_its_row_or_at_most_its_pack(tmp_path):
     tally, costs = row_faults.flips(tmp_path, 2, is_thorough=False)
     assert set(+tally) == {"right", "error"}
@@ -65,6 +67,7 @@ for backend in (backends.Ours(), sample_faults.OurSamples(), row_faults.OurRows(
     assert result.stdout == "right\n" * 3, result.stderr
 
 
+@pytest.mark.usefixtures("no_wait_for_file_times")
 def test_a_short_run_of_the_archive_fuzzer_finds_nothing(tmp_path):
     assert sum(fuzz_archive(seed, tmp_path) for seed in range(60)) == 480
     assert sum(fuzz_samples(seed, tmp_path) for seed in range(10)) == 80

@@ -90,6 +90,7 @@ def test_a_payload_in_parts_reads_verifies_and_recovers(tmp_path, monkeypatch, o
 
 @each_codec
 @pytest.mark.parametrize("part_bytes", [2**30, 100])
+@pytest.mark.usefixtures("no_wait_for_file_times")
 def test_no_flipped_byte_gives_a_wrong_value(path, monkeypatch, options, part_bytes):
     monkeypatch.setattr(record_format, "_PART_BYTES", part_bytes)
     key = write_archive(path, {"a": fbank(20, 2)}, chunk_frames=6, **options)["a"]

@@ -156,6 +156,7 @@ def test_keys_outlive_removal_but_not_compaction():
 
 
 @pytest.mark.filterwarnings("ignore:.*Arrays may be missing")
+@pytest.mark.usefixtures("no_wait_for_file_times")
 def test_no_flipped_byte_brings_a_removed_array_back():
     with featstore.Writer("store/a") as writer:
         writer.write("kept", [1])

@@ -40,6 +40,7 @@ def zero(path, start, stop):
     path.write_bytes(data[:start] + bytes(stop - start) + data[stop:])
 
 
+@pytest.mark.usefixtures("no_wait_for_file_times")
 def test_verify_notices_a_flip_of_any_byte_and_names_the_array(path):
     keys = write_archive(path, utterances(3, bins=2, longest=9))
     for at in range(path.stat().st_size):
