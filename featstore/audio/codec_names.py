@@ -31,6 +31,6 @@ def codec_name(file: AudioFile, stream: Stream) -> str:
             if stream.format == "au":
                 return f"AU encoding {int.from_bytes(match[1], 'big')}"
             if stream.format == "matroska":  # The name's length comes first.
-                return quoted(match[1][1 : match[1][0] - 0x7F].decode("latin-1"))
-            return quoted(match[1].decode("latin-1"))
+                return quoted(match[1][1 : match[1][0] - 0x7F].decode(errors="replace"))
+            return quoted(match[1].decode(errors="replace"))
     return "which its header does not name"

@@ -121,10 +121,6 @@ class DataFolder:
             place, id, text = table.one(asker.id, asker.place)
             if not text and field == "speaker":
                 raise CorruptError(f"{place}: there is no speaker after the id {quoted(id)}.")
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise CorruptError(f"{place}: it is not UTF-8. Save the file as UTF-8.") from None
             yield field, text
 
 

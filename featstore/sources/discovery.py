@@ -33,6 +33,7 @@ _NO_FORMAT = (
     "this is none of the formats that featstore converts (HDF5, Kaldi ark or scp, npy, npz, llc, a "
     "Lhotse manifest or a store), or it is empty or damaged."
 )
+_TEXT_ADVICE = "If it is text, save it as UTF-8."
 
 
 def examine_sources(
@@ -132,13 +133,16 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
     if kind == OTHER and is_named and not failure:
         raise WrongKindError(
             f"{location}: this is none of the formats that featstore converts "
-            f"({', '.join(sorted(row.kind for row in FORMATS))}), or it is empty or damaged."
+            f"({', '.join(sorted(row.kind for row in FORMATS))}), or it is empty or damaged. "
+            f"{_TEXT_ADVICE}"
         )
     if kind == OTHER and _kind_by_name(name) in ORIGINAL_KINDS:
         cause = f"{location}: {_NO_FORMAT}"
         if _kind_by_name(name) == "archive":
             cause = f"{location}: it is empty, or its header is damaged. Run `featstore recover`."
         file = unreadable_file(location, name, cause)
+        if not failure and _kind_by_name(name) == "ark":
+            failure = _failure(location, f"{cause} {_TEXT_ADVICE}")
         return file._replace(refusal=failure or file.refusal)
     return SourceFile(location, name, kind, source.size, source.stamp, is_named, version, failure)
 

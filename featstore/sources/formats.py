@@ -29,7 +29,7 @@ from featstore.sources.kaldi.scp import read_scp
 from featstore.sources.lhotse.manifests import Manifest
 from featstore.sources.pointers import POINTER, pointer_cause
 from featstore.sources.references import References
-from featstore.sources.text import encoding_of, open_bytes, read_lines
+from featstore.sources.text import open_bytes, read_lines
 from featstore.sources.values import join_neighbours, with_prefix, with_versions
 from featstore.storage.access import with_block_cache
 from featstore.storage.changes import blaming_changes
@@ -69,11 +69,12 @@ class FileStart:
         sample = b"\0"
         with suppress(CorruptError), open_bytes(self.source) as stream:
             sample = stream.read1(_TEXT_BYTES)
-        text = re.sub("\r\n?", "\n", sample.decode(encoding_of(sample), "replace")).lstrip()
         # Malformed text can pass for another format, so a telling name leads to a better error.
         suffix = _suffix(self.source.location)
-        if "\0" not in text and suffix in _LIST_SUFFIXES:
+        if suffix in _LIST_SUFFIXES and b" " + ark.BINARY not in sample:
             return _LIST_SUFFIXES[suffix]
+        # The sample may end inside a character, or go on with an ark's binary values.
+        text = re.sub("\r\n?", "\n", sample.decode("utf-8-sig", "replace")).lstrip()
         for kind, pattern in _TEXT_PATTERNS.items():
             if re.match(pattern, text, re.MULTILINE):
                 return kind
@@ -210,9 +211,11 @@ def source_kind(source: Source) -> str:
         if any(_NESTED_NUMBERS.fullmatch(line) for _, line in islice(read_lines(location), 1)):
             return "ark"
         has_urls = any("://" in line.replace("\\/", "/") for _, line in read_lines(location))
-        return UNCLEAR if has_urls and not _is_all_list(location, kind) else kind
     except CorruptError:
-        return UNCLEAR
+        if foreign.kind_by_content(source):  # A binary format whose header is text.
+            return OTHER
+        raise
+    return UNCLEAR if has_urls and not _is_all_list(location, kind) else kind
 
 
 def unclear_cause(location: Location) -> str:
@@ -224,7 +227,9 @@ def unclear_cause(location: Location) -> str:
 
 def _is_all_list(location: Location, kind: str) -> bool:
     if kind == "manifest":
-        return sum(1 for _ in Manifest(location).entries()) > 0
+        with suppress(CorruptError):
+            return sum(1 for _ in Manifest(location).entries()) > 0
+        return False
     return all(
         _SCP_TARGET.fullmatch(line.text) and not _NOT_AN_ID.fullmatch(line.id)
         for line in read_scp(location)

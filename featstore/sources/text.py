@@ -1,6 +1,5 @@
 """Text files as people save them: gzipped or not, with any line ends and byte-order mark."""
 
-import codecs
 import gzip
 import io
 import zlib
@@ -35,19 +34,18 @@ def is_gzip(source: Source) -> bool:
     return source.start.startswith(GZIP_MAGIC)
 
 
-def encoding_of(start: bytes) -> str:
-    return "utf-16" if start.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig"
-
-
 @contextmanager
 def open_text(location: Location) -> Iterator[IO[str]]:
-    """Bytes that are not UTF-8 pass through as surrogates, as they do in file names."""
+    """Opens a file of UTF-8 text, which may be gzipped and may have any line ends."""
     with closing(open_source(location)) as source, open_bytes(source) as stream:
         refuse_pointer(source)
         try:
-            yield io.TextIOWrapper(stream, encoding_of(stream.peek(2)), "surrogateescape")
-        except UnicodeError as error:
-            raise CorruptError(f"{location}: its text is truncated or damaged: {error}.") from None
+            yield io.TextIOWrapper(stream, "utf-8-sig")
+        except UnicodeDecodeError as error:
+            nearby = error.object[max(error.start - 20, 0) : error.start + 8]
+            raise CorruptError(
+                f"{location}: it is not UTF-8, near {nearby!r}. Save the file as UTF-8."
+            ) from None
 
 
 def read_lines(location: Location) -> Iterator[tuple[str, str]]:

@@ -124,10 +124,7 @@ def plain_value(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return value.decode("latin-1")  # which keeps every byte
+        return value.decode(errors="surrogateescape")  # as h5py does, which keeps every byte
     if isinstance(value, list | tuple):
         return list(map(plain_value, value))
     if isinstance(value, complex):

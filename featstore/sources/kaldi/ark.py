@@ -24,7 +24,7 @@ from featstore.sources.handles import borrow_plain, read_exactly
 from featstore.sources.kaldi import text as kaldi_text
 from featstore.sources.kaldi.text import not_flat
 from featstore.sources.leftovers import leftover
-from featstore.sources.text import encoding_of, open_bytes, open_text
+from featstore.sources.text import open_bytes, open_text
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source
@@ -84,11 +84,10 @@ def _warning_of_tables(file: SourceFile) -> Iterator[tuple[str, Dense]]:
 def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
     with closing(open_source(location)) as source, open_bytes(source) as stream:
         start = stream.peek(4096)
-        has_bare_returns = b"\r" in start and b"\n" not in start and b"\0" not in start
-        if encoding_of(start) == "utf-16" or has_bare_returns:  # only ever small files
+        if b"\r" in start and b"\n" not in start and b"\0" not in start:
+            # Its lines end in a bare carriage return, which a binary stream does not split at.
             with open_text(location) as text:
-                data = text.read().encode(errors="surrogateescape")
-            stream = io.BufferedReader(io.BytesIO(data))
+                stream = io.BufferedReader(io.BytesIO(text.read().encode()))
         elif start.startswith(codecs.BOM_UTF8):
             stream.read(3)
         while key := _read_key(location, stream):
@@ -149,7 +148,9 @@ def _read_key(location: Location, stream: Any) -> str:
         if len(key) > _MAX_KEY or byte == b"\0":
             raise CorruptError(f"{location}: there is no key at byte {stream.tell() - len(key):,}.")
     if key:
-        raise CorruptError(f"{location}: it ends inside the key {quoted(key.decode('latin-1'))}.")
+        raise CorruptError(
+            f"{location}: it ends inside the key {quoted(key.decode(errors='surrogateescape'))}."
+        )
     return ""
 
 

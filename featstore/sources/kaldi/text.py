@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import closing
 from itertools import chain
 from typing import Any
 
@@ -11,7 +12,8 @@ from featstore.errors import CorruptError, FeatstoreWarning, WrongKindError
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Array
 from featstore.sources.handles import ask_once
-from featstore.sources.text import open_text
+from featstore.sources.text import open_bytes
+from featstore.storage.access import open_source
 from featstore.storage.source import Source
 
 INT32 = np.dtype("<i4")
@@ -20,8 +22,8 @@ _MORE_THAN_FLOAT32 = re.compile(
     rb"[1-9](?:\d{9}|(?=\d*\.)[\d.]{10})"
 )  # Nine digits tell any float32.
 # A line's key, the blanks before its bracket, what that holds, and what follows.
-_VECTOR = re.compile(r"([^\s\[]*)([ \t]*)\[([^\]]*)\](.*)", re.DOTALL)
-_WHOLE, _LONG = re.compile(r"[-+\d\s]*"), re.compile(r"[1-9]\d{7}")
+_VECTOR = re.compile(rb"([^\s\[]*)([ \t]*)\[([^\]]*)\](.*)", re.DOTALL)
+_LONG = re.compile(rb"[1-9]\d{7}")
 
 
 def not_flat(place: str) -> WrongKindError:
@@ -100,16 +102,16 @@ def _type_of_vectors(source: Source) -> np.dtype[Any] | None:
     more blank before a float vector's bracket.
     """
     has_fraction = has_long = has_float_blank = False
-    with open_text(source.location) as lines:
-        for line in lines:
-            if "\0" in line:
+    with closing(open_source(source.location)) as own, open_bytes(own) as stream:
+        for line in chain.from_iterable(map(bytes.splitlines, stream)):
+            if b"\0" in line:
                 break
             if match := _VECTOR.match(line):
                 key, blanks, inner, rest = match.groups()
-                if "[" in rest:
+                if b"[" in rest:
                     return None
                 has_float_blank |= len(blanks) > bool(key)
-                if not _WHOLE.fullmatch(inner):
+                if not _INTEGERS.fullmatch(inner):
                     if has_float_blank:
                         return FLOAT32
                     has_fraction = True

@@ -131,7 +131,6 @@ class Manifest:
 
     def _jsonl(self) -> Iterator[tuple[str, Any, int]]:
         for place, line in read_lines(self.location):
-            _checked(place, line)
             try:
                 entry = json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -160,14 +159,13 @@ class Manifest:
                         raise CorruptError(f"{place}: this entry is not whole JSON.") from None
                     buffer, at = buffer[at:] + more, 0
                     continue
-                _checked(place, buffer[start:end])
                 line, at = line + buffer.count("\n", at, end), end
                 yield place, entry, end - start
 
     def _yaml(self) -> Iterator[tuple[str, Any, int]]:
         yaml = require("yaml", "lhotse")
         with open_text(self.location) as text:
-            content = _checked(str(self.location), text.read())
+            content = text.read()
         try:
             entries = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or []
         except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -245,11 +243,3 @@ def _spans(cut: ManifestEntry, stored: Stored, parent: ManifestEntry) -> bool:
             start, shortest = stored.fields["start"], stored.fields["duration"]
         return bool(cut["start"] < start + _SLACK and cut["duration"] > shortest - _SLACK)
     return True
-
-
-def _checked(place: str, text: str) -> str:
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
-        raise CorruptError(f"{place}: the text is not UTF-8. Save the file as UTF-8.") from None
-    return text

@@ -180,7 +180,7 @@ def test_bad_scp_lines_cost_only_themselves_and_pipes_never_run(tmp_path):
     assert_holds({"utt1": KEYED["utt1"]})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_text_inputs_as_people_save_them(tmp_path, encoding):
     expected, targets = kaldi_files(tmp_path, "text")
     os.rename("a.ark", "my: a.ark")

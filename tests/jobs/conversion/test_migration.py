@@ -190,7 +190,7 @@ def test_no_manifest_is_overwritten():
 
 
 @pytest.mark.parametrize("name", ["cuts.jsonl", "cuts.json", "cuts.yaml"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_manifests_as_windows_saves_them(name, encoding):
     text = Path(save(cuts_with_features("old", "lilcom_chunky"), name)).read_text()
     Path(name).write_bytes(("\n" + text).replace("\n", "\r\n\r\n").rstrip().encode(encoding))

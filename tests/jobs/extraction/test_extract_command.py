@@ -60,7 +60,7 @@ def test_channels():
     assert "no channel 2" in extract("two.wav", "--channel", 2, status=1)["two"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_wav_scp_gives_the_ids_and_its_pipes_never_run(encoding):
     write_audio(Path("my audio/a b.wav"), 9000, subtype="FLOAT")
     lines = ["", "utt-é\tmy audio/a b.wav ", "", "piped touch ran |", "gone no.wav", "alone"]
