@@ -1,18 +1,21 @@
-"""The features of the utterances of one recording."""
+"""Computes the features of one recording's utterances, decoding the recording only once."""
 
-from collections.abc import Iterator, Sequence
+import math
+import sys
+import tempfile
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
+from operator import attrgetter
 
 import numpy as np
 
-from featstore.audio.downloads import Downloaded
-from featstore.audio.excerpts import Excerpts
+from featstore.audio.decoding import Resampler, decode, mono, read_samples, resampled
 from featstore.audio.file import AudioFile
 from featstore.audio.filterbank import Filterbank
-from featstore.audio.recording import Recording, Utterance
-from featstore.audio.samples import read_samples
-from featstore.errors import CorruptError, FeatstoreError
+from featstore.audio.recording import Downloaded, Recording, Side, Utterance
+from featstore.errors import CorruptError, FeatstoreError, UsageError
 from featstore.format.layout import Array
 from featstore.sources.pointers import refuse_pointer
 from featstore.storage.access import backend_of, open_source
@@ -104,3 +107,137 @@ def opened(recording: Recording) -> Iterator[AudioFile]:
             yield AudioFile(source, _BUFFER_BYTES)
         for version in versions:
             version.check()
+
+
+_IN_MEMORY = 2**25
+_BLOCK = 2**18
+_END = sys.maxsize // 8
+_STOP = attrgetter("stop")
+
+
+class Excerpts:
+    """Samples stay at the file's own rate, so that each utterance is resampled once and alone."""
+
+    def __init__(self, utterances: Sequence[Utterance], folder: str | None = None) -> None:
+        self._utterances, self._folder = utterances, folder
+        self._tracks: dict[tuple[int | None, bool], _Track] = {}
+        self._spans: list[range] = []
+        self._rate = 0
+
+    def fill(self, file: AudioFile) -> None:
+        for rate, block in decode(file, self._wanted):
+            self._start(rate)
+            for track in self._tracks.values():
+                track.feed(file.name, rate, block)
+        self._start(1)  # There may have been no block.
+        for track in self._tracks.values():
+            track.finish()
+
+    def close(self) -> None:
+        for track in self._tracks.values():
+            track.close()
+
+    def seconds(self, utterance: Utterance) -> float:
+        """The length of the recording that it is from."""
+        return self._track(utterance).length / self._rate
+
+    def samples(self, utterance: Utterance, rate: int) -> Iterator[Array]:
+        track, span = self._track(utterance), _span(utterance, self._rate)
+        end, seconds = utterance.start + (utterance.duration or 0), self.seconds(utterance)
+        if (span.start and span.start >= track.length) or end > seconds + utterance.overshoot:
+            raise UsageError(
+                f"{utterance.origin}: it reaches {end:,.2f} s, past the end of "
+                f"{utterance.recording.location}, which lasts {seconds:,.2f} s."
+            )
+        return resampled(((self._rate * utterance.speed, b) for b in track.read(span)), rate)
+
+    def _track(self, utterance: Utterance) -> "_Track":
+        track = self._tracks[_channel_of(utterance)]
+        if track.error:
+            raise track.error
+        return track
+
+    def _start(self, rate: int) -> None:
+        if self._rate:
+            return
+        self._rate = rate
+        self._spans = _merged(_span(one, rate) for one in self._utterances)
+        by_channel: dict[tuple[int | None, bool], list[range]] = {}
+        for one in self._utterances:
+            by_channel.setdefault(_channel_of(one), []).append(_span(one, rate))
+        for key, spans in by_channel.items():
+            self._tracks[key] = _Track(key[0], rate, _merged(spans), self._folder)
+
+    def _wanted(self, rate: int, at: int) -> range:
+        self._start(rate)
+        number = bisect_right(self._spans, at, key=_STOP)
+        return self._spans[number] if number < len(self._spans) else range(_END, _END)
+
+
+class _Track:
+    """The wanted spans of one channel, one after another."""
+
+    def __init__(
+        self, channel: int | None, rate: int, spans: list[range], folder: str | None
+    ) -> None:
+        self.length = 0  # of the whole channel so far
+        self.error: FeatstoreError | None = None  # It costs only this channel's utterances.
+        self._channel, self._spans, self._resampler = channel, spans, Resampler(rate)
+        self._offsets = [0, *accumulate(map(len, spans))]
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
+
+    def feed(self, name: str, rate: int, block: Array) -> None:
+        try:
+            samples = mono(name, block, self._channel)
+        except FeatstoreError as error:
+            self.error = error
+        else:
+            self._keep(self._resampler.feed(rate, samples))
+
+    def finish(self) -> None:
+        self._keep(self._resampler.finish())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read(self, span: range) -> Iterator[Array]:
+        stop = min(span.stop, self.length)
+        number = bisect_right(self._spans, span.start, key=_STOP)
+        for at in range(span.start, stop, _BLOCK):
+            self._file.seek(4 * (self._offsets[number] + at - self._spans[number].start))
+            yield np.frombuffer(self._file.read(4 * min(_BLOCK, stop - at)), np.float32)
+
+    def _keep(self, blocks: Iterable[Array]) -> None:
+        for samples in blocks:
+            first, self.length = self.length, self.length + len(samples)
+            for number in range(bisect_right(self._spans, first, key=_STOP), len(self._spans)):
+                if (span := self._spans[number]).start >= self.length:
+                    break
+                self._file.write(samples[max(span.start - first, 0) : span.stop - first].data)
+
+
+def _channel_of(utterance: Utterance) -> tuple[int | None, bool]:
+    channel = utterance.recording.channel
+    return channel, isinstance(channel, Side)
+
+
+def _span(utterance: Utterance, rate: int) -> range:
+    start = _count(utterance.start, rate)
+    if utterance.duration is None:
+        return range(start, _END)
+    return range(start, min(start + _count(utterance.duration, rate), _END))
+
+
+def _count(seconds: float, rate: int) -> int:
+    """Rounded as Lhotse rounds it: halves go up, once the error of binary fractions is gone."""
+    return math.floor(round(min(seconds * rate, _END), 8) + 0.5)
+
+
+def _merged(spans: Iterable[range]) -> list[range]:
+    merged: list[range] = []
+    for span in sorted(filter(None, spans), key=attrgetter("start")):
+        if merged and span.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
+        else:
+            merged.append(span)
+    return merged

@@ -1,16 +1,18 @@
-"""Compares the sizes that a container declares with the file's, before anything is decoded.
+"""Finds the audio streams in a file, and checks that they are whole before anything is decoded.
 
-Neither libsndfile nor FFmpeg reports a file that was cut short, or one with more after its end.
+Neither libsndfile nor FFmpeg reports a file that was cut short, or one with more after its end. So
+this module compares the sizes that each container declares with the size of the file.
 """
 
 import re
+import struct
+import zlib
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from featstore.audio import mpeg, ogg
-from featstore.audio.file import AudioFile, Stream
-from featstore.audio.formats import MAGIC_SIZE, format_of
+from featstore.audio.file import MAGIC_SIZE, MAX_STRAY, AudioFile, Stream, format_of
 
 _NAME = re.compile(rb"[ -~\xa9]{4}")
 _METADATA = re.compile(rb"LIST|id3 |ID3 |cue |bext|iXML|axml|_PMX|JUNK|smpl|ANNO|MARK")
@@ -74,15 +76,15 @@ def find_streams(file: AudioFile) -> list[Stream]:
     file.require(start)
     format = format_of(file.read(start, MAGIC_SIZE))
     if format == "ogg":
-        return ogg.streams(file, start)
+        return _ogg_streams(file, start)
     if format == "flac":
         return _flac(file, start)
     if format is None:
         padded = file.after_zeros(start)
-        if (first := mpeg.find_frames(file, padded)) is not None:
+        if (first := _find_frames(file, padded)) is not None:
             if first > padded:
                 file.left_out.append(f"the {first - padded:,} bytes before its first frame")
-            return mpeg.streams(file, first)
+            return _mpeg_streams(file, first)
     end = _ENDS[format](file, start) if format in _ENDS else file.size
     if end is not None:
         file.account_for_rest(end)
@@ -95,7 +97,7 @@ def resembles_audio(file: AudioFile) -> bool:
     """By its start, for a file whose name does not tell."""
     head = file.read(0, MAGIC_SIZE)
     is_tagged = head.startswith(b"ID3") and file.after_tags(0) > 0
-    return bool(format_of(head)) or is_tagged or mpeg.starts_with_frames(file)
+    return bool(format_of(head)) or is_tagged or _starts_with_frames(file)
 
 
 def _is_placeholder(size: int) -> bool:
@@ -280,3 +282,169 @@ _ENDS: dict[str | None, Callable[[AudioFile, int], int | None]] = {
     "avi": _avi,
     "flv": _flv,
 }
+
+
+_OGG_HEADER = struct.Struct("<5xB8xIIIB")
+_FIRST_PAGE, _LAST_PAGE = 2, 4
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def _ogg_streams(file: AudioFile, at: int) -> list[Stream]:
+    """One for each link of a chain."""
+    found, start = [], at
+    expected: dict[int, int] = {}  # the next page's number, for each unfinished track
+    while file.read(at, 4) == b"OggS":
+        file.require(at + _OGG_HEADER.size)
+        flags, track, number, checksum, count = _OGG_HEADER.unpack(file.read(at, _OGG_HEADER.size))
+        size = _OGG_HEADER.size + count + sum(file.read(at + _OGG_HEADER.size, count))
+        file.require(at + size)
+        page = file.read(at, size)
+        if _ogg_checksum(page[:22] + bytes(4) + page[26:]) != checksum:
+            raise file.damaged(at, "the page's checksum is wrong")
+        if flags & _FIRST_PAGE and track in expected:
+            raise file.truncated(f"the stream before byte {at:,} has no last page")
+        if not flags & _FIRST_PAGE and expected.get(track) != number:
+            raise file.damaged(at, "a page is missing")
+        expected[track], at = number + 1, at + size
+        if flags & _LAST_PAGE:
+            del expected[track]
+        if not expected:
+            found.append(Stream("ogg", [range(start, at)]))
+            start = at = file.after_tags(at)
+    if expected and file.size - at >= _OGG_HEADER.size:
+        raise file.damaged(at, "no page starts there")
+    if expected or (at < file.size and b"OggS".startswith(file.read(at, 4))):
+        raise file.truncated("its last page is missing")
+    file.account_for_rest(at)
+    return found
+
+
+def _ogg_checksum(page: bytes) -> int:
+    """Ogg's CRC is zlib's with the bits in the other order, and nothing inverted."""
+    mirrored = zlib.crc32(page.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return int.from_bytes(mirrored.to_bytes(4, "little").translate(_MIRRORED), "big")
+
+
+_KBPS = {  # by whether it is MPEG-1, and the layer
+    (True, 1): range(32, 449, 32),
+    (True, 2): (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
+    (True, 3): (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
+    (False, 1): (32, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
+    (False, 2): (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+    (False, 3): (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+}
+_HEAD = 64  # holds a frame's header, and the counts of a Xing or VBRI header
+_CONVINCING = 4  # frames in a row, since other data often resembles one
+
+
+class _Frame(NamedTuple):
+    size: int
+    format: str
+    settings: tuple[int, ...]  # which stay the same throughout a stream
+
+
+class _Declared(NamedTuple):
+    """What the first frame of a file says of the rest."""
+
+    frames: int
+    size: int
+
+
+def _find_frames(file: AudioFile, start: int) -> int | None:
+    """A recording of a broadcast starts in the middle of a frame."""
+    count, end = _run(file, start)
+    if count and file.after_tags(end) >= file.size:  # It is too short to be convincing.
+        return start
+    syncs = re.finditer(rb"\xff(?=[\xe0-\xff])", file.read(start, MAX_STRAY))
+    places = (start + sync.start() for sync in syncs)
+    return next((at for at in places if _run(file, at)[0] == _CONVINCING), None)
+
+
+def _starts_with_frames(file: AudioFile) -> bool:
+    return _run(file, 0)[0] == _CONVINCING
+
+
+def _run(file: AudioFile, at: int) -> tuple[int, int]:
+    """How many frames of one kind follow each other, as far as that matters, and their end."""
+    count, settings = 0, None
+    while count < _CONVINCING and (frame := _frame(file.read(at, _HEAD))):
+        if settings not in (None, frame.settings):
+            break
+        count, at, settings = count + 1, at + frame.size, frame.settings
+    return count, at
+
+
+def _mpeg_streams(file: AudioFile, at: int) -> list[Stream]:
+    """Joined files make one stream, as they do for FFmpeg, unless their settings differ."""
+    found: list[Stream] = []
+    spans: list[range] = []
+    settings = None
+    while first := _frame(head := file.read(at, _HEAD)):
+        end = _end_of_part(file, at, first)
+        if first.settings != settings:
+            spans, settings = [], first.settings
+            found.append(Stream(first.format, spans))
+        elif spans[-1].stop < at and _declared(head):
+            at += first.size  # It holds no audio, and FFmpeg drops it with the tag before it.
+        spans.append(range(at, end))
+        at = file.after_tags(end)
+        if at > end and _frame(file.read(padded := file.after_zeros(at), _HEAD)):
+            at = padded
+    rest = file.read(at, _HEAD)
+    if rest[:1] == b"\xff" and len(rest) < 6:
+        raise file.truncated("it ends inside a frame")
+    if rest and _find_frames(file, at) is not None:
+        raise file.damaged(at, "no frame starts there")
+    file.account_for_rest(at)
+    return found
+
+
+def _end_of_part(file: AudioFile, start: int, first: _Frame) -> int:
+    """Of the frames up to a tag, or to the start of another file."""
+    declared = _declared(file.read(start, _HEAD))
+    at, count = start + first.size, 0
+    while frame := _frame(head := file.read(at, _HEAD)):
+        if frame.settings != first.settings or _declared(head):
+            break
+        at, count = at + frame.size, count + 1
+    file.require(at)
+    # Some encoders count the frame that holds the count, and then the size tells.
+    if declared and count + (at - start >= declared.size) < declared.frames:
+        cause = f"it declares {declared.frames:,} frames, and they end after {count:,}"
+        raise file.truncated(cause) if at == file.size else file.damaged(at, cause)
+    return at
+
+
+def _declared(head: bytes) -> _Declared | None:
+    if head[36:40] == b"VBRI":
+        return _Declared(int.from_bytes(head[50:54], "big"), int.from_bytes(head[46:50], "big"))
+    is_mpeg1, is_mono = head[1] & 0x18 == 0x18, head[3] >> 6 == 3
+    at = ((21, 13), (36, 21))[is_mpeg1][is_mono]
+    if head[at : at + 4] not in (b"Xing", b"Info"):
+        return None
+    flags, frames, size = (int.from_bytes(head[at + n : at + n + 4], "big") for n in (4, 8, 12))
+    return _Declared(frames if flags & 1 else 0, size if flags & 2 else 0)
+
+
+def _frame(head: bytes) -> _Frame | None:
+    if len(head) < 6 or head[0] != 0xFF:
+        return None
+    if head[1] & 0xF6 != 0xF0:
+        return _mpeg_frame(head[1], head[2], head[3] >> 6 == 3)
+    size = int.from_bytes(head[3:6], "big") >> 5 & 0x1FFF
+    return _Frame(size, "aac", (head[2] & 0xFD, head[3] >> 6)) if size >= 7 else None
+
+
+@lru_cache(256)
+def _mpeg_frame(second: int, third: int, is_mono: bool) -> _Frame | None:
+    version, layer = second >> 3 & 3, 4 - (second >> 1 & 3)
+    bitrate, rate, padding = third >> 4, third >> 2 & 3, third >> 1 & 1
+    if second < 0xE0 or version == 1 or layer == 4 or bitrate in (0, 15) or rate == 3:
+        return None
+    hertz = (44_100, 48_000, 32_000)[rate] >> (2, 0, 1, 0)[version]
+    bits = _KBPS[version == 3, layer][bitrate - 1] * 1000
+    if layer == 1:
+        size = (12 * bits // hertz + padding) * 4
+    else:
+        size = (72 if layer == 3 and version != 3 else 144) * bits // hertz + padding
+    return _Frame(size, "mp3", (layer, hertz, is_mono))

@@ -6,10 +6,8 @@ from contextlib import closing
 from typing import NamedTuple
 
 from featstore.audio.containers import resembles_audio
-from featstore.audio.data_folder import DataFolder, beside
-from featstore.audio.file import AudioFile
-from featstore.audio.formats import UNNAMED, USUAL, VIDEO, is_playlist, rank_of
-from featstore.audio.lists import RecordingList
+from featstore.audio.file import UNNAMED, USUAL, VIDEO, AudioFile, is_playlist, rank_of
+from featstore.audio.lists import DataFolder, RecordingList, beside
 from featstore.audio.recording import Recording, Utterance
 from featstore.errors import FeatstoreError, MissingFileError, UsageError, quoted, without_place
 from featstore.sources.context import LISTS, UNCLEAR

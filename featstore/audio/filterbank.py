@@ -1,18 +1,21 @@
-"""The features of `featstore extract`, for a program to compute too."""
+"""The features of `featstore extract`: Kaldi's log-mel and MFCC, and Whisper's log-mel."""
 
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from featstore.arguments import as_integer
-from featstore.audio import whisper_frames
-from featstore.audio.kaldi_frames import KaldiFrames
-from featstore.audio.samples import LOWEST_RATE, mono, resampled
+from featstore.audio.decoding import LOWEST_RATE, mono, resampled
 from featstore.codecs.inputs import as_array
 from featstore.errors import UnsupportedError, UsageError, quoted
+from featstore.extras import require
 from featstore.format.dtypes import is_float
 from featstore.format.layout import Array
+from featstore.once import cached_property
 from featstore.storage.settings import changes_in
 
 KINDS = ("fbank", "mfcc", "whisper")
@@ -41,10 +44,12 @@ class Filterbank:
         self.channel = "mean" if channel == "mean" else as_integer("channel", channel, 0)
         if features == "mfcc" and not 1 <= self.coefficients <= self.bins:
             raise UsageError(f"{self.bins} bins give 1 to {self.bins} MFCC coefficients.")
-        if features == "whisper" and (self.bins, self.sample_rate) not in _WHISPERS:
+        if features == "whisper" and (
+            self.bins not in (80, 128) or self.sample_rate != _WHISPER_RATE
+        ):
             raise UsageError("Whisper's features have 80 or 128 bins, from audio at 16,000 Hz.")
         self._frames = (
-            whisper_frames.WhisperFrames(self.bins)
+            WhisperFrames(self.bins)
             if features == "whisper"
             else KaldiFrames(features, self.bins, self.coefficients, self.sample_rate)
         )
@@ -106,9 +111,6 @@ class Filterbank:
         )
 
 
-_WHISPERS = (80, whisper_frames.SAMPLE_RATE), (128, whisper_frames.SAMPLE_RATE)
-
-
 def _as_block(samples: Any) -> Array:
     """Samples by channels."""
     values = as_array(samples)
@@ -122,3 +124,171 @@ def _as_block(samples: Any) -> Array:
     if values.ndim == 1 or not values.size:
         return values.reshape(-1, 1)
     return values.T if len(values) < values.shape[1] else values
+
+
+FRAME_LENGTH = 0.025
+FRAME_SHIFT = 0.01
+_PREEMPHASIS = 0.97
+_LOW_HZ = 20.0
+_BELOW_NYQUIST_HZ = 400.0
+_LIFTER = 22
+_BLOCK_FRAMES = 128  # A block's intermediate arrays stay in the processor's cache.
+
+
+@dataclass(frozen=True)
+class KaldiFrames:
+    kind: str  # "fbank" or "mfcc"
+    bins: int  # mel filters
+    coefficients: int  # of an MFCC frame
+    sample_rate: int
+
+    def settings(self) -> dict[str, Any]:
+        cepstral = {"coefficients": self.coefficients, "lifter": _LIFTER}
+        return {
+            "features": self.kind,
+            "bins": self.bins,
+            **(cepstral if self.kind == "mfcc" else {}),
+            "sample_rate": self.sample_rate,
+            "frame_length": FRAME_LENGTH,
+            "frame_shift": FRAME_SHIFT,
+            "window": "povey",
+            "preemphasis": _PREEMPHASIS,
+            "low_hz": _LOW_HZ,
+            "high_hz": self.sample_rate / 2 - _BELOW_NYQUIST_HZ,
+        }
+
+    def compute(self, blocks: Iterable[Array]) -> Iterator[Array]:
+        """Features in pieces. They do not depend on how the float32 samples are cut into blocks."""
+        length, shift = len(self._window), int(FRAME_SHIFT * self.sample_rate)
+        lead = (length - shift) // 2  # Frames are centred, and the edges are mirrored.
+        pending, is_started, samples, done = np.empty(0, np.float32), False, 0, 0
+        for block in blocks:
+            pending, samples = np.concatenate([pending, block]), samples + len(block)
+            if not is_started and len(pending) >= length:
+                pending, is_started = np.pad(pending, (lead, 0), "symmetric"), True
+            # Whole blocks only, and a frame's worth of samples stays for the mirror at the end.
+            ready = max(len(pending) - length, 0) // shift // _BLOCK_FRAMES * _BLOCK_FRAMES
+            if ready:
+                yield self._frames(pending, ready, shift)
+                pending, done = pending[ready * shift :], done + ready
+        if rest := (samples + shift // 2) // shift - done:
+            pending = np.pad(pending, (0 if is_started else lead, length), "symmetric")
+            yield self._frames(pending, rest, shift)
+
+    def _frames(self, samples: Array, count: int, shift: int) -> Array:
+        fft = require("scipy.fft", "audio")
+        length, size = len(self._window), 2 * (len(self._filters) - 1)
+        windows = sliding_window_view(samples, length)[::shift][:count]
+        padded = np.zeros((_BLOCK_FRAMES, size), np.float32)
+        parts = []
+        for start in range(0, count, _BLOCK_FRAMES):
+            block = windows[start : start + _BLOCK_FRAMES]
+            block = block - block.mean(axis=1, keepdims=True)
+            shaped = padded[: len(block)]
+            # The window is zero at the first sample, which so needs no predecessor.
+            shaped[:, 1:length] = block[:, 1:] - np.float32(_PREEMPHASIS) * block[:, :-1]
+            shaped[:, :length] *= self._window
+            spectrum = fft.rfft(shaped, axis=1)
+            energies = (np.square(spectrum.real) + np.square(spectrum.imag)) @ self._filters
+            logs = np.log(np.maximum(energies, np.finfo(np.float32).eps))
+            parts.append(logs @ self._cepstrum if self.kind == "mfcc" else logs)
+        return np.concatenate(parts)
+
+    @cached_property
+    def _window(self) -> Array:
+        return (np.hanning(int(FRAME_LENGTH * self.sample_rate)) ** 0.85).astype(np.float32)
+
+    @cached_property
+    def _filters(self) -> Array:
+        """Triangles that are evenly spaced in mel: FFT bins by mel bins."""
+        size = 1 << (len(self._window) - 1).bit_length()
+        low, high = _mel(np.array([_LOW_HZ, self.sample_rate / 2 - _BELOW_NYQUIST_HZ]))
+        centres, spacing = np.linspace(low, high, self.bins + 2, retstep=True)
+        distance = _mel(np.fft.rfftfreq(size, 1 / self.sample_rate))[:, None] - centres[1:-1]
+        return np.asarray(np.maximum(1 - np.abs(distance) / spacing, 0), np.float32)
+
+    @cached_property
+    def _cepstrum(self) -> Array:
+        """The orthonormal DCT with the lifter folded in: mel bins by coefficients."""
+        basis = require("scipy.fft", "audio").dct(np.eye(self.bins), norm="ortho")
+        lifter = 1 + _LIFTER / 2 * np.sin(np.pi * np.arange(self.coefficients) / _LIFTER)
+        return np.asarray(basis[:, : self.coefficients] * lifter, np.float32)
+
+
+def _mel(hertz: Array) -> Array:
+    return np.asarray(1127 * np.log1p(hertz / 700))
+
+
+_WHISPER_RATE = 16_000
+_WHISPER_LENGTH, _WHISPER_SHIFT = 400, 160
+_WHISPER_RANGE = 8.0  # Powers of ten that are kept below an utterance's loudest bin.
+_PIECE_FRAMES = 1536
+_IN_MEMORY = 2**24
+_MEL_AT_1000_HZ, _MELS_PER_LOG = 15, 27 / np.log(6.4)  # Slaney's scale is linear below 1 kHz.
+
+
+@dataclass(frozen=True)
+class WhisperFrames:
+    bins: int
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "features": "whisper",
+            "bins": self.bins,
+            "sample_rate": _WHISPER_RATE,
+            "frame_length": _WHISPER_LENGTH / _WHISPER_RATE,
+            "frame_shift": _WHISPER_SHIFT / _WHISPER_RATE,
+            "window": "hann",
+        }
+
+    def compute(self, blocks: Iterable[Array]) -> Iterator[Array]:
+        """Features in pieces. The first comes only when the loudest bin of all is known."""
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY) as spool:
+            loudest = np.float32(-np.inf)
+            for windows in _whisper_windows(blocks):
+                logs = self._logs(windows)
+                loudest = np.maximum(loudest, logs.max())
+                spool.write(logs.tobytes())
+            spool.seek(0)
+            while data := spool.read(_PIECE_FRAMES * self.bins * 4):
+                logs = np.frombuffer(data, np.float32).reshape(-1, self.bins)
+                yield (np.maximum(logs, loudest - np.float32(_WHISPER_RANGE)) + 4) / 4
+
+    def _logs(self, windows: Array) -> Array:
+        spectrum = require("scipy.fft", "audio").rfft(windows * self._window, axis=1)
+        energies = (np.square(spectrum.real) + np.square(spectrum.imag)) @ self._filters
+        return np.asarray(np.log10(np.maximum(energies, 1e-10)), np.float32)
+
+    @cached_property
+    def _window(self) -> Array:
+        return np.hanning(_WHISPER_LENGTH + 1)[:-1].astype(np.float32)
+
+    @cached_property
+    def _filters(self) -> Array:
+        """Triangles of equal area: FFT bins by mel bins."""
+        top = _MEL_AT_1000_HZ + np.log(_WHISPER_RATE / 2000) * _MELS_PER_LOG
+        mels = np.linspace(0, top, self.bins + 2)
+        above = 1000 * np.exp((mels - _MEL_AT_1000_HZ) / _MELS_PER_LOG)
+        edges = np.where(mels < _MEL_AT_1000_HZ, 1000 * mels / _MEL_AT_1000_HZ, above)
+        hertz = np.fft.rfftfreq(_WHISPER_LENGTH, 1 / _WHISPER_RATE)
+        triangles = [
+            np.interp(hertz, corners, [0, 2 / (corners[2] - corners[0]), 0])
+            for corners in sliding_window_view(edges, 3)
+        ]
+        return np.stack(triangles, axis=1).astype(np.float32)
+
+
+def _whisper_windows(blocks: Iterable[Array]) -> Iterator[Array]:
+    """Centred on each shift, with mirrored edges. They do not depend on how blocks are cut."""
+    lead, step = _WHISPER_LENGTH // 2, _BLOCK_FRAMES * _WHISPER_SHIFT
+    pending, is_started, left = np.empty(0, np.float32), False, 0
+    for block in blocks:
+        pending, left = np.concatenate([pending, block]), left + len(block)
+        if not is_started and len(pending) > lead:
+            pending, is_started = np.pad(pending, (lead, 0), "reflect"), True
+        while len(pending) >= step + _WHISPER_LENGTH:
+            yield sliding_window_view(pending, _WHISPER_LENGTH)[:step:_WHISPER_SHIFT]
+            pending, left = pending[step:], left - step
+    if count := left // _WHISPER_SHIFT:
+        pending = np.pad(pending, (0 if is_started else lead, lead), "reflect")
+        yield sliding_window_view(pending, _WHISPER_LENGTH)[::_WHISPER_SHIFT][:count]

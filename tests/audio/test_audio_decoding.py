@@ -10,9 +10,9 @@ import soundfile
 import soxr
 
 from encoded import by_libsndfile, encode, ffmpeg_samples
-from featstore.audio.downloads import Downloaded
+from featstore.audio.decoding import decode, read_samples
 from featstore.audio.file import AudioFile
-from featstore.audio.samples import decode, read_samples
+from featstore.audio.recording import Downloaded
 from featstore.errors import CorruptError, WrongKindError
 from featstore.storage.location import Location
 from samples import assert_same

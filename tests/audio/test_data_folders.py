@@ -12,7 +12,7 @@ import soxr
 
 import featstore
 from encoded import encode, ffmpeg_samples
-from featstore.audio import excerpts
+from featstore.audio import computing
 from featstore.sources.kaldi.pipes import decoded_file
 from samples import assert_same, on_grid, run_cli, voice, write_audio
 
@@ -53,8 +53,8 @@ def expected(name, start, end, channel=0):
 
 
 def test_a_folder_gives_samples_from_one_decoding_of_each_recording(monkeypatch):
-    decoded, decode = [], excerpts.decode
-    monkeypatch.setattr(excerpts, "decode", lambda f, w: decoded.append(f.name) or decode(f, w))
+    decoded, decode = [], computing.decode
+    monkeypatch.setattr(computing, "decode", lambda f, w: decoded.append(f.name) or decode(f, w))
     assert extract() == [{}, {}] and len(decoded) == 2
     store = featstore.open("store")
     assert store.fields == ("features", "text", "speaker")

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from featstore.audio.computing import Computing
-from featstore.audio.ffmpeg import NoAudioError
+from featstore.audio.decoding import NoAudioError
 from featstore.audio.filterbank import Filterbank
 from featstore.audio.recording import Utterance
 from featstore.errors import FeatstoreError

@@ -7,13 +7,11 @@ from itertools import groupby, tee
 from typing import Any
 
 from featstore.audio.computing import Computing
-from featstore.audio.data_folder import beside
+from featstore.audio.decoding import NoAudioError
 from featstore.audio.discovery import Corpus
-from featstore.audio.downloads import fetch_ahead
-from featstore.audio.ffmpeg import NoAudioError
 from featstore.audio.filterbank import Filterbank
-from featstore.audio.lists import RecordingList
-from featstore.audio.recording import Utterance
+from featstore.audio.lists import RecordingList, beside
+from featstore.audio.recording import Utterance, fetch_ahead
 from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.encoding.settings import Settings
 from featstore.errors import FeatstoreWarning

@@ -10,7 +10,7 @@ import soundfile
 import soxr
 
 import featstore
-from featstore.audio import downloads
+from featstore.audio import recording
 from samples import assert_same, run_cli, voice, write_audio
 
 TOLERANCE = 2**-6 + 0.01
@@ -129,13 +129,15 @@ def test_long_audio_streams_in_bounded_memory():
 
 
 def test_urls_are_fetched_at_once_with_retries_and_only_if_missing(server, monkeypatch):
-    monkeypatch.setattr(downloads, "MAX_BYTES", 5000)  # so that the workers fetch the long one
+    monkeypatch.setattr(
+        recording, "MAX_DOWNLOAD_BYTES", 5000
+    )  # so that the workers fetch the long one
     paths = [write_audio(Path(f"{n}.wav"), 9000 if n == 5 else 2000, seed=n) for n in range(40)]
     urls = [f"{server.url}/{path}?token=secret" for path in [*paths, "gone.wav"]]
     server.delay, server.fault = 0.1, lambda number, path: {3: 503, 9: "short"}.get(number)
     causes = extract(*urls, status=1)
     assert list(causes) == ["gone"] and "404" in causes["gone"] and "secret" not in causes["gone"]
-    assert 8 < server.most_busy <= downloads.AT_ONCE + 1
+    assert 8 < server.most_busy <= recording.DOWNLOADS_AT_ONCE + 1
     extract(*paths, dest="local")
     for id, array in featstore.open("local").items():
         assert_same(featstore.open("store")[id], array)
