@@ -23,10 +23,10 @@ from featstore.errors import (
     VersionError,
     WrongKindError,
 )
+from featstore.loading.epochs import Batches
 from featstore.loading.frames import FrameBatches
-from featstore.loading.prefetch import Batches
-from featstore.loading.sampler import BatchSampler
 from featstore.reader import Reader, read_batch
+from featstore.sampler import BatchSampler
 from featstore.storage.handles import HandleCache
 from featstore.store.batches import Batch
 from featstore.store.info import ArrayInfo, SampleInfo

@@ -1,17 +1,18 @@
-"""An input strategy that reads a batch of cuts with one call."""
+"""An input strategy that reads a batch of cuts with one call, and mixes them as Lhotse would."""
 
+import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import lhotse
 import numpy as np
 import torch
+from lhotse.cut import MixedCut, PaddingCut
 from lhotse.dataset import PrecomputedFeatures
-from lhotse.utils import LOG_EPSILON, fastcopy
+from lhotse.utils import EPSILON, LOG_EPSILON, compute_num_frames, fastcopy
 
 from featstore.errors import UsageError
 from featstore.format.layout import Array
-from featstore.lhotse.mixing import Mix, NotOursError, Span, fill, mix_into, mix_of, span_of
 from featstore.lhotse.readers import (
     LILCOM_TYPES,
     FeatstoreReader,
@@ -22,6 +23,143 @@ from featstore.reader import read_apart, read_batch
 from featstore.storage.disk_cache.options import CacheOptions, through
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location, Options, PathLike
+
+_LOG_ENERGIES = ("kaldi-fbank", "fbank", "kaldifeat-fbank")  # Others mix by rules of their own.
+
+
+class LeftToLhotseError(Exception):
+    """Only Lhotse's own code can load this cut, or say what is wrong with it."""
+
+
+class Span(NamedTuple):
+    """The frames of a stored array that one cut takes, and what pads them on the right."""
+
+    item: tuple[str, str]
+    start: int
+    stop: int
+    frames: int  # that the manifest promises
+    pad_value: float = LOG_EPSILON
+
+
+class Constant(NamedTuple):
+    frames: int
+    value: float
+
+
+class Track(NamedTuple):
+    part: Span | Constant
+    offset: int  # in frames
+    snr: float | None
+
+
+class Mix(NamedTuple):
+    tracks: list[Track]
+    reference: Span  # whose energy the ratios refer to
+
+    def spans(self) -> list[Span]:
+        return [self.reference, *(t.part for t in self.tracks if isinstance(t.part, Span))]
+
+
+def span_of(cut: Any) -> Span | None:
+    """Returns the span of a whole, truncated or right-padded cut in one of our files, or None."""
+    pad_value = LOG_EPSILON
+    if type(cut) is MixedCut:
+        first, *rest = cut.tracks
+        if (
+            not rest
+            or first.snr is not None
+            or cut.transforms
+            or any(getattr(track, "mute", False) for track in cut.tracks)
+            or any(type(track.cut) is not PaddingCut for track in rest)
+        ):
+            return None
+        cut, pad_value = first.cut, rest[0].cut.feat_value
+    features = cut.features if type(cut) is lhotse.MonoCut else None
+    if features is None or features.storage_type not in (*LILCOM_TYPES, FeatstoreReader.name):
+        return None
+    if cut.start < features.start - 1e-3:
+        return None  # Lhotse has an error for this.
+    grid = features.frame_shift, features.sampling_rate
+    is_at_start = math.isclose(cut.start, features.start)
+    start = 0 if is_at_start else compute_num_frames(cut.start - features.start, *grid)
+    asked, frames = compute_num_frames(cut.duration, *grid), cut.num_frames
+    if start < 0 or asked > frames + 1:
+        return None
+    item = features.storage_path, features.storage_key
+    return Span(item, start, start + min(asked, frames), frames, pad_value)
+
+
+def mix_of(cut: Any) -> Mix | None:
+    """Returns the tracks of a cut of log energies that is mixed, joined or left-padded, or None."""
+    if type(cut) is not MixedCut or cut.transforms or cut.tracks[0].snr is not None:
+        return None
+    marked = (t for t in cut.tracks if getattr(t, "is_snr_reference", False))
+    unscaled = (t for t in cut.tracks if type(t.cut) is not PaddingCut and t.snr is None)
+    reference = next(marked, None) or next(unscaled, None)
+    if reference is None or reference.cut.features_type not in _LOG_ENERGIES:
+        return None
+    tracks, shift = list[Track](), cut.tracks[0].cut.frame_shift
+    for track in cut.tracks:
+        part: Span | Constant | None = None
+        if type(track.cut) is PaddingCut:
+            part = Constant(track.cut.num_frames, track.cut.feat_value)
+        elif type(track.cut) is not MixedCut:
+            part = span_of(track.cut)
+        if part is None or track.offset < 0 or part.frames < 0 or getattr(track, "mute", False):
+            return None
+        if not tracks:  # Lhotse puts the first at the start, whatever its offset.
+            tracks.append(Track(part, 0, None))
+        elif part.frames:
+            offset = compute_num_frames(track.offset, shift, track.cut.sampling_rate)
+            tracks.append(Track(part, offset, track.snr))
+    own = span_of(reference.cut)
+    return Mix(tracks, own) if own and len(tracks) > 1 else None
+
+
+def fill(row: Array, span: Span, values: Array) -> None:
+    """Fills a batch's row from the span's values, which may already lie at the row's start."""
+    count = len(values)
+    if count == 0 or count < span.frames - 1 or values.shape[1:] != row.shape[1:]:
+        raise LeftToLhotseError
+    if not np.may_share_memory(row, values):
+        row[:count], row[span.frames :] = values, span.pad_value
+    elif span.pad_value != LOG_EPSILON:
+        row[span.frames :] = span.pad_value
+    row[count : span.frames] = values[-1]  # Lhotse repeats the last frame if one is missing.
+
+
+def mix_into(row: Array, mix: Mix, arrays: dict[Span, Array]) -> None:
+    """Adds the tracks' energies into a row, with one `exp` for each track and one `log`."""
+    frames = max(track.offset + track.part.frames for track in mix.tracks)
+    if abs(frames - len(row)) > 1:
+        raise LeftToLhotseError
+    energies = {span: _energies(span, arrays[span], row.shape[1]) for span in set(mix.spans())}
+    is_scaled = any(track.snr is not None for track in mix.tracks)
+    reference = float(energies[mix.reference].sum()) if is_scaled else 0.0
+    total = row[:frames]
+    total[...] = 0
+    for number, (part, offset, snr) in enumerate(mix.tracks):
+        if isinstance(part, Span):
+            own = energies[part]
+        else:
+            own = np.broadcast_to(np.exp(np.float32(part.value)), (part.frames, row.shape[1]))
+        if snr is not None and reference > 0 and (energy := float(own.sum())) > 0:
+            own = own * (reference * 10 ** (-snr / 10) / energy)
+        target = total[offset : offset + part.frames]
+        target += own[: len(target)]
+        if number == 1:  # Lhotse has this floor after each track, and later ones only add.
+            np.maximum(total, EPSILON, out=total)
+    np.log(total, out=total)
+    row[frames:] = total[-1]
+
+
+def _energies(span: Span, values: Array, bins: int) -> Array:
+    if values.dtype != np.float32:  # Lhotse would mix in that dtype.
+        raise LeftToLhotseError
+    if values.shape != (span.frames, bins):
+        fill(whole := np.empty((span.frames, bins), np.float32), span, values)
+        values = whole
+    return np.asarray(np.exp(values))
 
 
 class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
@@ -80,8 +218,8 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
                 elif plan:
                     mix_into(row, plan, arrays)
                 else:
-                    raise NotOursError
-            except NotOursError:
+                    raise LeftToLhotseError
+            except LeftToLhotseError:
                 row[...] = padded(_checked(cut)).load_features()
         return batch
 
@@ -107,7 +245,7 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
         return found
 
     def _ranges(self, spans: list[Span]) -> tuple[Any, Any, Any]:
-        """The items, their starts and their stops."""
+        """Returns the items, their starts and their stops."""
         items, starts, stops, _, _ = zip(*spans, strict=True)
         if self._cache:
             options: Any = (reader_options | self._options).get("storage_options")
@@ -127,14 +265,14 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
 
 
 def _spans_of(plans: list[Span | Mix | None]) -> list[Span]:
-    """One for each cut that is a span, in order, and then those of the mixes, once each."""
+    """Returns the cuts that are spans, in order, and then the distinct spans of the mixes."""
     mixed = {span: None for plan in plans if isinstance(plan, Mix) for span in plan.spans()}
     return [*(plan for plan in plans if isinstance(plan, Span)), *mixed]
 
 
 def _checked(cut: Any) -> Any:
-    """A copy that Lhotse loads through our reader, since its own would not notice damage."""
-    if isinstance(cut, lhotse.cut.MixedCut):
+    """Returns a copy that Lhotse loads through our reader, since its own ignores damage."""
+    if isinstance(cut, MixedCut):
         return fastcopy(cut, tracks=[fastcopy(t, cut=_checked(t.cut)) for t in cut.tracks])
     features = getattr(cut, "features", None)
     if features is None or features.storage_type not in LILCOM_TYPES:

@@ -1,1 +1,1 @@
-"""Shuffled loading: the sampler, crops and prefetch, given a function that reads."""
+"""The order of epochs, and reading ahead. It knows positions, and nothing of what they hold."""

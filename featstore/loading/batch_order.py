@@ -1,59 +1,306 @@
-"""One epoch of a `BatchSampler`: the order of the arrays, its cuts, and the batches' order."""
+"""One epoch of a `BatchSampler`: its arrays, their order, and their cuts into batches."""
 
 import copy
+import heapq
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from featstore.errors import UsageError
+from featstore.format.blocks import crc32c
 from featstore.format.layout import Array
-from featstore.loading.batch_cuts import Cuts, Limits, cut, cuts_for_ranks, fit
 from featstore.loading.lengths import common_length
-from featstore.loading.mixture import Mixture, by_group, draw
-from featstore.loading.rng import random_bits
-from featstore.loading.sorted_positions import SortedPositions
+from featstore.loading.shuffling import SortedPositions, random_bits
 from featstore.once import cached_property
 
 _JITTER = 0.1  # Arrays whose lengths are within this share of each other can swap places.
 _PAGE = 4096  # batches that are looked up at once
+_MAX_DRAWS = 2**31
+_ROUNDING = 1 + 1e-6  # A sum of weights may fall short by rounding.
+_WEIGHTS_ADVICE = (
+    "A weight is how many times its array comes in an epoch, such as 0.5 or 3. For relative "
+    "weights, give `weights * len(weights) / weights.sum()`."
+)
 
 Order = Array | SortedPositions | range
 
 
-class BatchOrder:
-    """The batches of all ranks. Equal batches are counted without any shuffling."""
+class Limits(NamedTuple):
+    """What a batch may hold."""
 
-    tail_cuts: tuple[int, ...] = ()  # places in the order of the arrays
+    max_frames: int | None
+    batch_size: int | None
+    drop_last: bool
+
+    def common_size(self, length: int | None, count: int) -> int | None:
+        """Returns the size of every full batch, if it is fixed. `length` is that of all arrays."""
+        most = self.batch_size or count + 1
+        if self.max_frames is None:
+            return most
+        return None if length is None else min(most, max(self.max_frames // max(length, 1), 1))
+
+
+class Cuts(NamedTuple):
+    """Batch n is `order[starts[n] : stops[n]]`."""
+
+    order: Array
+    starts: Array
+    stops: Array
+
+
+def cut(lengths: Array, edges: Array, limits: Limits) -> tuple[Array, Array]:
+    """Returns the starts and stops of batches that are as full as their limits and groups allow.
+
+    `edges` are the bounds of the groups.
+    """
+    if limits.max_frames is None:
+        size = limits.batch_size or 1
+        counts = np.diff(edges) // size if limits.drop_last else -(-np.diff(edges) // size)
+        groups = np.arange(len(counts)).repeat(counts)
+        within = np.arange(len(groups)) - (np.cumsum(counts) - counts)[groups]
+        firsts = edges[groups] + size * within
+        return firsts, np.minimum(firsts + size, edges[groups + 1])
+    most = limits.batch_size or len(lengths) + 1
+    starts, stops, window = [], [], 64
+    for at, end in pairwise(edges.tolist()):
+        while at < end:
+            own = np.maximum(lengths[at : min(at + min(window, most), end)], 1)
+            longest = np.maximum.accumulate(own)
+            padded = longest * np.arange(1, len(own) + 1)
+            size = max(int(padded.searchsorted(limits.max_frames, "right")), 1)
+            if size < window:
+                has_room = size < most and (size + 1) * longest[size - 1] <= limits.max_frames
+                if not (limits.drop_last and at + size == end and has_room):
+                    starts.append(at)
+                    stops.append(at + size)
+                at += size
+            window = 2 * size + 1
+    return np.array(starts, np.int64), np.array(stops, np.int64)
+
+
+def fit(cuts: Cuts, lengths: Array, edges: Array, limits: Limits, count: int) -> Cuts:
+    """Cuts the same arrays into `count` batches, within the same limits.
+
+    Sorting neighbours saves padding, and so batches. The wholly sorted order has the fewest, so it
+    fits the count of any other epoch of the same arrays. That can fail only if `weights` or
+    `drop_last` change the arrays between epochs, and then the smallest batches are dropped.
+    """
+    order, indices = cuts.order, np.arange(len(cuts.order))
+    group_of, window = np.arange(len(edges) - 1).repeat(np.diff(edges)), 0
+    while len(cuts.starts) > count and limits.max_frames and window < len(order):
+        window = 4 * window or 2 * len(order) // len(cuts.starts) + 1
+        tighter = order[np.lexsort((lengths[order], indices // window, group_of))]
+        cuts = Cuts(tighter, *cut(lengths[tighter], edges, limits))
+    if len(cuts.starts) > count:
+        kept = np.sort(np.argsort(cuts.starts - cuts.stops, kind="stable")[:count])
+        return Cuts(cuts.order, cuts.starts[kept], cuts.stops[kept])
+    return cuts if limits.drop_last and not limits.max_frames else _split(cuts, count)
+
+
+def cuts_for_ranks(starts: Array, stops: Array, ranks: int) -> list[int]:
+    """Returns where to cut the last batches, so that the ranks can get equally many.
+
+    It cuts within the last round if that has enough arrays, and otherwise reaches back no further
+    than it must. It returns no cuts if all the batches together have too few.
+    """
+    count = len(starts)
+    missing = -count % ranks
+    spare = np.cumsum((stops - starts - 1)[::-1])
+    reach = max(int(spare.searchsorted(missing)) + 1, count % ranks)
+    if not missing or reach > count:
+        return []
+    tail = Cuts(np.empty(0, np.int64), starts[-reach:], stops[-reach:])
+    return sorted(set(_split(tail, reach + missing).starts.tolist()) - set(tail.starts.tolist()))
+
+
+def cut_list_for_ranks(batches: Sequence[Any], ranks: int) -> list[Any]:
+    """Applies `cuts_for_ranks` to batches that are lists of positions."""
+    sizes = np.array([len(batch) for batch in batches if len(batch)], np.int64)
+    stops = np.cumsum(sizes)
+    if len(sizes) < len(batches) or not (cuts := cuts_for_ranks(stops - sizes, stops, ranks)):
+        return list(batches)
+    return np.split(np.concatenate(batches), np.union1d(stops[:-1], cuts))
+
+
+def _split(cuts: Cuts, count: int) -> Cuts:
+    """Halves the batches that hold the most arrays, until there are `count`."""
+    heap = list(zip((cuts.starts - cuts.stops).tolist(), cuts.starts.tolist(), strict=True))
+    heapq.heapify(heap)
+    while 0 < len(heap) < count and heap[0][0] < -1:
+        negative_size, start = heapq.heappop(heap)
+        half = -negative_size // 2
+        heapq.heappush(heap, (-half, start))
+        heapq.heappush(heap, (negative_size + half, start + half))
+    negative_sizes, starts = np.array(heap, np.int64).reshape(-1, 2).T
+    in_order = np.argsort(starts)
+    return Cuts(cuts.order, starts[in_order], (starts - negative_sizes)[in_order])
+
+
+class Mixture(NamedTuple):
+    """A sampler's `groups` and `weights`: what may share a batch, and how often each comes."""
+
+    groups: Array | None = None  # int64, numbered from 0 in the order of their first arrays
+    weights: Array | None = None  # float64
+
+    @classmethod
+    def of(cls, groups: ArrayLike | None, weights: ArrayLike | None, count: int) -> "Mixture":
+        return cls(
+            None if groups is None else _as_groups(groups, count),
+            None if weights is None else _as_weights(weights, count),
+        )
+
+    def checksums(self) -> dict[str, int | None]:
+        return {
+            f"{name}_checksum": None if values is None else crc32c(values.tobytes())
+            for name, values in self._asdict().items()
+        }
+
+    def check_fills_a_batch(self, lengths: Array, limits: Limits) -> None:
+        """Refuses weights that shrink an epoch to less than one batch, as probabilities do."""
+        if self.weights is None:
+            return
+        arrays = self.weights.sum() * _ROUNDING
+        frames = self.weights @ np.maximum(lengths, 1) * _ROUNDING
+        is_short = arrays < (limits.batch_size or np.inf) and frames < (limits.max_frames or np.inf)
+        if is_short and arrays < len(lengths):
+            raise UsageError(
+                f"the weights add up to {arrays:.3g}, so an epoch of these {len(lengths):,} arrays "
+                f"would be less than one batch. {_WEIGHTS_ADVICE}"
+            )
+
+    def count_in_small_groups(self, lengths: Array, limits: Limits) -> int:
+        """Counts the arrays whose group can never fill a batch."""
+        if self.groups is None or not len(lengths):
+            return 0
+        times = np.ones(len(lengths)) if self.weights is None else self.weights
+        sizes = np.bincount(self.groups, np.ceil(times))
+        is_small = sizes < (limits.batch_size or np.inf)
+        if limits.max_frames:
+            longest = np.ones(len(sizes), np.int64)
+            np.maximum.at(longest, self.groups, lengths * (times > 0))
+            is_small &= (sizes + 1) * longest <= limits.max_frames
+        return int(np.count_nonzero(is_small[self.groups] & (times > 0)))
+
+
+def draw(weights: Array, seed: int, epoch: int) -> Array:
+    """Returns an epoch's positions, ascending. A weight is rounded up or down to a count.
+
+    The fractional parts are rounded by systematic sampling, in a random order. So the epoch's size
+    is the sum of the weights, to within one.
+    """
+    times = weights.astype(np.int64)
+    fractional = np.flatnonzero(weights != times)
+    fractional = fractional[np.argsort(random_bits("weights", seed, epoch, fractional))]
+    phase = random_bits("comb", seed, epoch, np.zeros(1))[0] / 2**64
+    picks = np.floor(np.cumsum(weights[fractional] - times[fractional]) + phase)
+    times[fractional] += np.diff(picks, prepend=0) > 0
+    return np.arange(len(weights)).repeat(times)
+
+
+def by_group(
+    order: Array, groups: Array | None, rotates: bool, seed: int, epoch: int
+) -> tuple[Array, Array]:
+    """Returns the order with each group's arrays together, and the groups' edges in it.
+
+    With `rotates`, each group starts at a random one of its arrays, and wraps around.
+    """
+    sizes = np.array([len(order)])
+    if groups is not None:
+        order, sizes = order[np.argsort(groups[order], kind="stable")], np.bincount(groups)
+    sizes = sizes[sizes > 0]
+    edges = np.concatenate([[0], np.cumsum(sizes)])
+    if rotates:
+        bits = random_bits("turns", seed, epoch, np.arange(len(sizes)))
+        turn = (bits % sizes.astype(np.uint64)).astype(np.int64).repeat(sizes)
+        firsts = edges[:-1].repeat(sizes)
+        order = order[firsts + (np.arange(len(order)) - firsts + turn) % sizes.repeat(sizes)]
+    return order, edges
+
+
+def _as_groups(given: ArrayLike, count: int) -> Array:
+    try:
+        labels = np.asarray(given)
+    except ValueError:
+        raise UsageError("the rows of groups differ in length. Give each array as many.") from None
+    _check_count("groups", labels, count)
+    if labels.dtype.kind == "O":
+        numbers: dict[object, int] = {}
+        rows = map(tuple, labels.reshape(count, -1).tolist()) if count else ()
+        return np.array([numbers.setdefault(row, len(numbers)) for row in rows], "<i8")
+    groups = np.zeros(count, np.int64)
+    for column in labels.reshape(count, -1).T if count else ():
+        distinct, own = np.unique(column, return_inverse=True)
+        pairs = groups * len(distinct) + own
+        _, firsts, groups = np.unique(pairs, return_index=True, return_inverse=True)
+        groups = np.argsort(np.argsort(firsts))[groups]
+    return groups.astype("<i8", copy=False)
+
+
+def _as_weights(given: ArrayLike, count: int) -> Array:
+    try:
+        weights = np.array(given, "<f8")
+    except (TypeError, ValueError):
+        raise UsageError("weights is a list of numbers, one for each array.") from None
+    _check_count("weights", weights, count)
+    if weights.ndim > 1:
+        raise UsageError(f"weights has the shape {weights.shape}. Give one number for each array.")
+    if len(bad := np.flatnonzero(~((weights >= 0) & np.isfinite(weights)))):
+        raise UsageError(
+            f"the weight at position {bad[0]:,} is {weights[bad[0]]}. A weight is how many times "
+            "its array comes in an epoch: 0 or more."
+        )
+    if count and not 1 - 1e-6 <= (total := weights.sum()) <= _MAX_DRAWS:
+        raise UsageError(
+            f"the weights add up to {total:.3g}, and an epoch holds from 1 to {_MAX_DRAWS:,} "
+            f"arrays. {_WEIGHTS_ADVICE}"
+        )
+    return weights
+
+
+def _check_count(name: str, values: Array, count: int) -> None:
+    if not values.ndim or len(values) != count:
+        entries = f"{len(values):,} entries" if values.ndim else "a single value"
+        raise UsageError(f"{name} has {entries}, and lengths has {count:,}. Give one for each.")
+
+
+class BatchOrder:
+    """One epoch's batches, for all ranks. If they have one size, counting them shuffles nothing."""
+
+    tail_cuts: tuple[int, ...] = ()  # where `evened_out` has cut, as indices into the arrays' order
 
     def __init__(
         self,
         lengths: Array,
         limits: Limits,
         mixture: Mixture,
-        chance: tuple[int, int],
+        seeds: tuple[int, int],
         *,
         shuffle: bool,
         bucketing: bool,
         count: int | None = None,
     ) -> None:
-        """`chance` is the seed and the epoch. `count` is how many batches there should be."""
-        self._chance, self._shuffle, self._bucketing = chance, shuffle, bucketing
+        """`seeds` are the seed and the epoch. `count` is how many batches there should be."""
+        self._seeds, self._shuffle, self._bucketing = seeds, shuffle, bucketing
         groups = mixture.groups
-        self._drawn = None if mixture.weights is None else draw(mixture.weights, *chance)
+        self._drawn = None if mixture.weights is None else draw(mixture.weights, *seeds)
         if self._drawn is not None:
             lengths, groups = lengths[self._drawn], None if groups is None else groups[self._drawn]
         self._lengths, self._length = lengths, common_length(lengths)
         size = limits.common_size(self._length, len(lengths))
         # The last batch of a sorted order would drop the longest arrays from every epoch.
-        turns = limits.drop_last and shuffle and bucketing and self._length is None
+        rotates = limits.drop_last and shuffle and bucketing and self._length is None
         self._starts: Array | range
         self._stops: Array | range
-        if size and groups is None and not turns:
-            stop = len(lengths) - len(lengths) % size * limits.drop_last
+        if size and groups is None and not rotates:
+            stop = len(lengths) - (len(lengths) % size if limits.drop_last else 0)
             self._starts, self._stops = range(0, stop, size), range(size, stop + size, size)
             if count in (None, len(self)):
                 return
-        order, edges = by_group(_part(self._arrays, 0, len(lengths)), groups, turns, *chance)
+        order, edges = by_group(_part(self._arrays, 0, len(lengths)), groups, rotates, *seeds)
         cuts = Cuts(order, *cut(lengths[order], edges, limits))
         self._arrays, self._starts, self._stops = (
             cuts if count is None else fit(cuts, lengths, edges, limits, count)
@@ -63,20 +310,20 @@ class BatchOrder:
         return len(self._starts)
 
     def evened_out(self, earlier_cuts: Sequence[int], first: int, ranks: int) -> "BatchOrder":
-        """This unshuffled order, cut so that the batches from `first` on make whole rounds."""
+        """Returns this unshuffled order, cut so that the batches from `first` make whole rounds."""
         order = self._with_cuts(earlier_cuts)
         if (len(order) - first) % ranks == 0:
             return order
         starts, stops = order._bounds()
         return order._with_cuts(cuts_for_ranks(starts[first:], stops[first:], ranks))
 
-    def _with_cuts(self, places: Sequence[int]) -> "BatchOrder":
-        if not places:
+    def _with_cuts(self, indices: Sequence[int]) -> "BatchOrder":
+        if not indices:
             return self
         order = copy.copy(self)
         vars(order).pop("_batches", None)
-        order._starts, order._stops = (np.union1d(ends, places) for ends in self._bounds())
-        order.tail_cuts = (*self.tail_cuts, *places)
+        order._starts, order._stops = (np.union1d(ends, indices) for ends in self._bounds())
+        order.tail_cuts = (*self.tail_cuts, *indices)
         return order
 
     def _bounds(self) -> tuple[Array, Array]:
@@ -102,16 +349,16 @@ class BatchOrder:
         if not self._shuffle:
             return np.argsort(self._lengths, kind="stable")
         if self._length is None:
-            keys = _jittered(*self._chance, np.maximum(self._lengths, 1), np.arange(count))
+            keys = _jittered(*self._seeds, np.maximum(self._lengths, 1), np.arange(count))
             return np.argsort(keys, kind="stable")
         length = max(self._length, 1)
-        keys_of = partial(_jittered, *self._chance, length)
+        keys_of = partial(_jittered, *self._seeds, length)
         return SortedPositions(count, keys_of, length, length * (1 + _JITTER))
 
     def _shuffled(self, purpose: str, count: int) -> Order:
         if not self._shuffle:
             return range(count)
-        return SortedPositions(count, partial(random_bits, purpose, *self._chance), 0, 2.0**64)
+        return SortedPositions(count, partial(random_bits, purpose, *self._seeds), 0, 2.0**64)
 
 
 def _jittered(seed: int, epoch: int, lengths: Array | int, positions: Array) -> Array:

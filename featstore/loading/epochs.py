@@ -1,31 +1,29 @@
-"""Turns a sampler's batches into requests, pass after pass, and follows what was delivered."""
+"""Turns a sampler's batches into requests, and reads those ahead of the training loop."""
 
-import copy
-import warnings
+import logging
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
-from typing import Any, NamedTuple, Protocol, cast
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import zip_longest
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from featstore.arguments import as_integer, as_positions
-from featstore.errors import FeatstoreWarning, UsageError
+from featstore.arguments import as_positions
+from featstore.errors import UsageError
 from featstore.format.layout import Array
-from featstore.loading.batch_cuts import cut_list_for_ranks
-from featstore.loading.epoch_counter import EpochCounter, OpenPass
-from featstore.loading.progress import Progress
-from featstore.loading.repeats import ObservedRepeats, WeightedRepeats
-from featstore.loading.rng import entropy_of, random_bits
-from featstore.loading.sampler import BatchSampler
-from featstore.loading.shares import Share, process_group_size, too_few_arrays_message
-from featstore.native.kernel import Memory
+from featstore.loading.progress import OpenPass, Share, process_group_size
+from featstore.loading.schedule import ForeignSchedule, Sampler, Schedule, schedule_of
+from featstore.loading.shuffling import entropy_of, random_bits
+from featstore.native.kernel import POOLED_BYTES, Memory, new_batch
 
-Sampler = BatchSampler | Iterable[Sequence[int] | Array]
+DEFAULT_PREFETCH_BYTES = 2**27
+_SPARE_BATCHES = 2  # beyond one for each thread; more would only take memory
+_ABOVE_POSITIONS = 2**62
 
-# The epochs of each sampler that knows none, since a new loader may be made for every pass.
-_counters: "weakref.WeakKeyDictionary[Any, EpochCounter]" = weakref.WeakKeyDictionary()
+Pass = Generator[Any, None, None]
+P = TypeVar("P", bound="Passes")
 
 
 class BatchRequest(NamedTuple):
@@ -75,164 +73,252 @@ class BatchSource(Protocol):
         """Reads a batch. `memory` is asked for each of its arrays."""
 
 
-class EpochPlan:
-    """Each `for` loop is one pass. A crop depends on the seed, the epoch and the position.
+def batch_requests(
+    source: BatchSource, schedule: Schedule | ForeignSchedule, share: Share | None = None
+) -> Iterator[BatchRequest]:
+    """Yields the requests of the pass that has begun. It starts when the first is asked for."""
+    contents, count = source.contents, len(source)
+    seed = schedule.seed if source.seed is None else source.seed
+    repeats: _WeightedRepeats | _ObservedRepeats
+    if isinstance(schedule, Schedule):
+        if len(schedule.lengths) != count:
+            raise UsageError(
+                f"the sampler is for {len(schedule.lengths):,} arrays, and the store has "
+                f"{count:,}. Make it from this store's `lengths`."
+            )
+        batches, epoch = schedule.start(share, source.ids_checksum)
+        repeats = _WeightedRepeats(schedule.mixture.weights)
+    else:
+        batches, epoch = schedule.start(share)
+        is_shared = schedule.has_replacement and process_group_size() > 1
+        repeats = _ObservedRepeats(count, has_crops=source.has_crops, may_come_elsewhere=is_shared)
+    for number, batch in batches:
+        positions = np.asarray(batch)
+        if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
+            raise UsageError("a sampler yields lists of positions in the store.")
+        wrapped = as_positions(positions, count)
+        longest, choices = source.measure(wrapped)
+        starts, entropy = None, 0
+        if choices is not None or source.has_transform:
+            keys = repeats.keys(number, positions)
+            if choices is not None:
+                bits = random_bits("crops", seed, epoch, keys.crops)
+                starts = (bits % np.maximum(choices, 1).astype(np.uint64)).astype(np.int64)
+                starts[choices == 0] = -1
+            if source.has_transform:
+                named = np.append(wrapped, number) if keys.is_repeated_batch else wrapped
+                entropy = entropy_of(seed, epoch, named)
+        yield BatchRequest(wrapped, starts, longest, contents, entropy, number, epoch)
 
-    For an array that comes several times in an epoch, it depends on its place in the epoch instead.
-    A `share` is what a training framework wants of the sampler's batches.
+
+def note_delivery(schedule: Schedule | ForeignSchedule, loaded: Loaded) -> int:
+    """Moves the sampler's state past a batch. Logs the items that it lacks, and counts them."""
+    schedule.note_delivery(loaded.epoch, loaded.number)
+    log_skipped(loaded.skipped)
+    return len(loaded.skipped)
+
+
+def log_skipped(skipped: dict[str, str]) -> None:
+    for cause in skipped.values():
+        logging.getLogger("featstore").warning("Skipped: %s", cause)
+
+
+class _RandomKeys(NamedTuple):
+    """What a batch's random numbers depend on, besides the seed and the epoch.
+
+    A crop's key is normally its array's position, and a transform's is the batch's positions. An
+    array or a batch that comes again within a pass also uses its turn in the epoch.
     """
 
-    def __init__(self, source: BatchSource, sampler: Sampler, is_unshuffled: bool = False) -> None:
-        """A sampler of another kind that `is_unshuffled` loses no batch to a framework's ranks."""
-        self.source = source
-        self.sampler: Any = sampler
-        self._is_unshuffled, self._has_warned_of_ranks = is_unshuffled, False
-        self._counter = EpochCounter(is_shuffled=False)  # A list is a fixed plan.
-        if not isinstance(sampler, BatchSampler):
-            with suppress(TypeError):
-                self._counter = _counters.setdefault(sampler, EpochCounter())
+    crops: Array
+    is_repeated_batch: bool
+
+
+class _WeightedRepeats:
+    """Makes the keys for a `BatchSampler`, which repeats arrays only by their weights.
+
+    It remembers nothing, so the keys are the same after a resume.
+    """
+
+    def __init__(self, weights: Array | None) -> None:
+        self._weights = weights
+
+    def keys(self, number: int, positions: Array) -> _RandomKeys:
+        if self._weights is None:
+            return _RandomKeys(positions, False)
+        is_one_array = (positions == positions[0]).all()
+        may_recur = bool(is_one_array and self._weights[positions[0]] > 1)
+        return _RandomKeys(_turns(number, positions), may_recur)
+
+
+class _ObservedRepeats:
+    """Makes the keys for any other sampler. After one batch, it keeps a byte for each array."""
+
+    def __init__(self, count: int, *, has_crops: bool, may_come_elsewhere: bool) -> None:
+        """Arrays that `may_come_elsewhere`, on other ranks, all count as repeats."""
+        self._count, self._has_crops = count, has_crops
+        self._may_come_elsewhere = may_come_elsewhere
+        self._seen: Array | None = None
+        self._latest: Array | None = None
+
+    def keys(self, number: int, positions: Array) -> _RandomKeys:
+        positions = positions.astype(np.int64)
+        is_repeat = self._came_earlier(positions) | self._may_come_elsewhere
+        is_repeated_batch = bool(is_repeat.all())
+        if self._has_crops and len(set(positions.tolist())) < len(positions):
+            firsts = np.unique(positions, return_index=True)[1]
+            is_repeat[np.delete(np.arange(len(positions)), firsts)] = True
+        if is_repeat.any():
+            turns = _ABOVE_POSITIONS + _turns(number, positions)
+            positions = np.where(is_repeat, turns, positions)
+        return _RandomKeys(positions, is_repeated_batch)
+
+    def _came_earlier(self, positions: Array) -> Array:
+        latest, self._latest = self._latest, positions
+        if latest is None:
+            return np.zeros(len(positions), bool)
+        if self._seen is None:
+            self._seen = np.zeros(self._count, bool)
+        self._seen[latest] = True
+        came: Array = self._seen[positions]
+        return came
+
+
+def _turns(number: int, positions: Array) -> Array:
+    return (number << 32) + np.arange(len(positions))
+
+
+class Passes:
+    """An iterable whose passes run on threads. `next` also works on it, and begins a pass."""
+
+    def __init__(self) -> None:
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._current: Pass | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        batches, self._current = self._current or self._begin(), None
+        return batches
+
+    def __next__(self) -> Any:
+        self._current = self._current or self._begin()
+        return next(self._current)
+
+    def close(self) -> None:
+        for batches in list(self._passes):
+            batches.close()
+
+    def __enter__(self: P) -> P:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _begin(self) -> Pass:
+        self._passes.add(batches := self._new_pass())
+        return batches
+
+    def _new_pass(self) -> Pass:
+        raise NotImplementedError
+
+
+class Batches(Passes):
+    """Made by `store.batches`. Each `for` loop over it is one pass over the sampler.
+
+    Its threads stop when the loop ends or is left. One thread at a time may take batches from it.
+    """
+
+    def __init__(
+        self, source: BatchSource, sampler: Sampler, threads: int, prefetch_bytes: int
+    ) -> None:
+        super().__init__()
+        self._sampler, self._schedule = sampler, schedule_of(sampler)
+        # A pass refers only to the prefetcher, so dropping this object ends one that `next` began.
+        self._prefetcher = _Prefetcher(source, self._schedule, threads, prefetch_bytes)
+
+    @property
+    def skipped(self) -> int:
+        """How many arrays have been left out so far, with on_error="skip"."""
+        return self._prefetcher.skipped
 
     def __len__(self) -> int:
-        return self.length(None)
+        return self._schedule.length(None)
 
-    def begin_pass(self, share: Share | None = None) -> OpenPass:
-        """Called at `iter`. The pass's `requests` may start later."""
-        if isinstance(self.sampler, BatchSampler):
-            return self.sampler._begin_pass(self.sampler._share(share))
-        return self._counter.begin_pass()
+    def __repr__(self) -> str:
+        return f"<Batches of {self._sampler!r:.200}>"
 
-    def length(self, share: Share | None) -> int:
-        if isinstance(self.sampler, BatchSampler):
-            return self.sampler._length(self.sampler._share(share))
-        return len(self._divided(share)[1] if share and self._is_divided(share) else self.sampler)
+    def _new_pass(self) -> Pass:
+        return self._prefetcher.run(self._schedule.begin_pass(None))
 
-    def world_size(self) -> int:
-        """Among how many ranks the sampler itself divides the epoch."""
-        names = "world_size", "num_replicas"
-        return max(getattr(one, name, None) or 1 for one in self._samplers() for name in names)
 
-    def requests(self, share: Share | None = None) -> Iterator[BatchRequest]:
-        sampler, source = self.sampler, self.source
-        contents, count = self.source.contents, len(self.source)
-        seed = getattr(sampler, "seed", 0) if source.seed is None else source.seed
-        batches, epoch = self._start(share)
-        repeats = self._repeats()
-        for number, batch in batches:
-            positions = np.asarray(batch)
-            if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
-                raise UsageError("a sampler yields lists of positions in the store.")
-            wrapped = as_positions(positions, count)
-            longest, choices = source.measure(wrapped)
-            starts, entropy = None, 0
-            if choices is not None or source.has_transform:
-                keys = repeats.keys(number, positions)
-                if choices is not None:
-                    bits = random_bits("crops", seed, epoch, keys.crops)
-                    starts = (bits % np.maximum(choices, 1).astype(np.uint64)).astype(np.int64)
-                    starts[choices == 0] = -1
-                if source.has_transform:
-                    named = np.append(wrapped, number) if keys.is_repeated_batch else wrapped
-                    entropy = entropy_of(seed, epoch, named)
-            yield BatchRequest(wrapped, starts, longest, contents, entropy, number, epoch)
+class _Prefetcher:
+    """Reads ahead on threads, within a bound in bytes, and delivers the batches in order.
 
-    def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
-        """Tells the sampler, or the one that torch's batch sampler wraps, if it cares."""
-        self._counter = EpochCounter()  # Other loaders of the sampler keep counting passes.
-        self._counter.set_epoch(as_integer("epoch", epoch, 0))
-        setters = (getattr(sampler, "set_epoch", None) for sampler in self._samplers())
-        setter = next(filter(None, setters), None)
-        if setter:
-            setter(epoch) if start_batch is None else setter(epoch, start_batch)
-        elif start_batch:
-            raise UsageError("this sampler cannot skip batches. Use featstore.BatchSampler.")
+    No local variable here holds a batch or its future, so the loop's reference is the last.
+    """
 
-    def follow(self, epoch: int, share: Share | None) -> None:
-        """`set_epoch`, as called by a framework."""
-        if isinstance(self.sampler, BatchSampler):
-            self.sampler._follow(epoch, self.sampler._share(share))
-        else:
-            self.set_epoch(epoch)
+    def __init__(
+        self,
+        source: BatchSource,
+        schedule: Schedule | ForeignSchedule,
+        threads: int,
+        prefetch_bytes: int,
+    ) -> None:
+        self._source, self._schedule = source, schedule
+        self._threads, self._bound = threads, prefetch_bytes
+        self._frame_bytes: int | None = None  # unknown until a batch has been read
+        self._array_frame_bytes: list[int] = []
+        self.skipped = 0
 
-    def forget_passes(self) -> None:
-        if isinstance(self.sampler, BatchSampler):
-            self.sampler._forget_passes()
+    def run(self, opened: OpenPass) -> Pass:
+        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="featstore-prefetch")
+        ahead: deque[tuple[Future[Loaded], int]] = deque()
+        ready: list[Loaded] = []
+        try:
+            requests = batch_requests(self._source, self._schedule)
+            request = next(requests, None)
+            while request or ahead or ready:
+                while request and self._has_room(ahead, request):
+                    frames = len(request.positions) * request.longest
+                    work = self._source.load, request
+                    ahead.append((pool.submit(*work, self._memory_for(frames)), frames))
+                    request = next(requests, None)
+                if ready:
+                    self.skipped += note_delivery(self._schedule, ready[0])
+                    yield ready.pop().batch
+                else:
+                    ready.append(ahead.popleft()[0].result())
+                    self._learn(ready[0])
+        finally:
+            pool.shutdown(cancel_futures=True)
+            ahead.clear()
 
-    def fixed_sampler(self) -> Sampler:
-        """A copy of the sampler that gives the same batches in every pass."""
-        if isinstance(self.sampler, BatchSampler):
-            return self.sampler._variant(shuffle=False, bucketing=False)
-        return list(self.sampler)
+    def _has_room(self, ahead: deque[tuple[Any, int]], request: BatchRequest) -> bool:
+        if not ahead:
+            return True  # A batch that is larger than the bound is still read, alone.
+        if self._frame_bytes is None or len(ahead) >= self._threads + _SPARE_BATCHES:
+            return False
+        frames = sum(frames for _, frames in ahead) + len(request.positions) * request.longest
+        return frames * self._frame_bytes <= self._bound
 
-    def complete_sampler(self) -> Sampler:
-        """A copy of the sampler that leaves out no short batch, and no short last round."""
-        if isinstance(self.sampler, BatchSampler):
-            return self.sampler._variant(drop_last=False, equal_ranks=False)
-        sampler: Any = self.sampler
-        if getattr(sampler, "drop_last", False):
-            sampler = copy.copy(sampler)
-            sampler.drop_last = False
-        return cast(Sampler, sampler)
+    def _memory_for(self, frames: int) -> Memory | None:
+        """Reserves a batch's memory as it is queued, so the total does not depend on timing."""
+        sizes = sorted(frames * size for size in self._array_frame_bytes)
+        if sum(sizes) > self._bound:
+            return None
+        large = [size for size in sizes if size >= POOLED_BYTES]
+        blocks = [new_batch((size,), np.dtype(np.uint8)) for size in large]
 
-    def progress(self) -> Progress | None:
-        return self.sampler._progress if isinstance(self.sampler, BatchSampler) else None
+        def take(needed: int) -> Array | None:
+            """A small array gets none, since one label that is kept would keep the whole block."""
+            for number, block in enumerate(blocks):
+                if POOLED_BYTES <= needed <= len(block):
+                    return blocks.pop(number)
+            return None
 
-    def note_delivery(self, skipped: dict[str, str], epoch: int, number: int) -> int:
-        """Moves the sampler's state past the batch, and logs and counts what it lacks."""
-        if isinstance(self.sampler, BatchSampler):
-            self.sampler._progress.advance(epoch, number)
-        else:
-            self._counter.note_delivery(epoch)
-        if skipped:
-            import logging
+        return take
 
-            for cause in skipped.values():
-                logging.getLogger("featstore").warning("Skipped: %s", cause)
-        return len(skipped)
-
-    def _start(self, share: Share | None) -> tuple[Iterator[tuple[int, Any]], int]:
-        """The numbered batches, and their epoch."""
-        sampler = self.sampler
-        if isinstance(sampler, BatchSampler):
-            if len(sampler._lengths) != (count := len(self.source)):
-                raise UsageError(
-                    f"the sampler is for {len(sampler._lengths):,} arrays, and the store has "
-                    f"{count:,}. Make it from this store's `lengths`."
-                )
-            return sampler._start(sampler._share(share), self.source.ids_checksum), sampler.epoch
-        own_epochs = (getattr(one, "epoch", None) for one in self._samplers())
-        epoch = next((int(own) for own in own_epochs if own is not None), self._counter.epoch)
-        if not (share and self._is_divided(share)):
-            return enumerate(sampler), epoch
-        batches, own = self._divided(share)
-        is_uneven = self._is_unshuffled and share.is_equal and len(batches) % share.ranks
-        if is_uneven and not self._has_warned_of_ranks:
-            self._has_warned_of_ranks = True
-            warnings.warn(too_few_arrays_message(share.ranks), FeatstoreWarning, stacklevel=2)
-        return islice(enumerate(batches), own.start, own.stop, own.step), epoch
-
-    def _is_divided(self, share: Share) -> bool:
-        return share.ranks > 1 and self.world_size() == 1
-
-    def _divided(self, share: Share) -> tuple[Any, range]:
-        """All batches of a sampler of another kind, and the numbers of those in the share."""
-        batches = self.sampler
-        if self._is_unshuffled and share.is_equal:
-            share = share._replace(cuts_tail=True)
-            if len(batches) % share.ranks:
-                batches = cut_list_for_ranks(list(batches), share.ranks)
-        return batches, share.numbers(0, len(batches))
-
-    def _repeats(self) -> WeightedRepeats | ObservedRepeats:
-        if isinstance(self.sampler, BatchSampler):
-            return WeightedRepeats(self.sampler._mixture.weights)
-        has_replacement = any(getattr(one, "replacement", False) for one in self._samplers())
-        return ObservedRepeats(
-            len(self.source),
-            has_crops=self.source.has_crops,
-            may_come_elsewhere=has_replacement and process_group_size() > 1,
-        )
-
-    def _samplers(self) -> list[Any]:
-        if isinstance(self.sampler, BatchSampler):
-            return [self.sampler]
-        return [self.sampler, getattr(self.sampler, "sampler", None)]
+    def _learn(self, loaded: Loaded) -> None:
+        pairs = zip_longest(self._array_frame_bytes, loaded.array_frame_bytes, fillvalue=0)
+        self._array_frame_bytes = list(map(max, pairs))
+        if loaded.frame_bytes is not None:
+            self._frame_bytes = max(self._frame_bytes or 0, loaded.frame_bytes)

@@ -1,28 +1,43 @@
-"""The order in which an epoch of single frames reads its runs.
+"""The order of an epoch of single frames.
 
-A *run* is a stretch of one array's frames. The arrays are shuffled, and their runs numbered. The
-epoch steps through those numbers by the golden ratio, so any part of it takes evenly spaced ones.
-It thus meets about as many different arrays as it can.
+A *run* is a stretch of one array's frames, and is read at once. The epoch's runs are cut into
+*windows*, each of which fits in the buffer and makes some whole batches. A window depends on no
+other, so a resumed epoch reads only its own again.
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from featstore.arguments import as_integer
+from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.loading.lengths import BLOCK, blocks, common_length
-from featstore.loading.rng import random_bits, shuffled
+from featstore.loading.progress import DefaultWorldSize
+from featstore.loading.shuffling import random_bits, shuffled
+from featstore.once import cached_property
 
-_PARTS = 16  # A count of runs is kept in these parts of one, so that only some arrays are cut.
+DEFAULT_BUFFER_BYTES = 2**29
+_READ_BYTES, _READ_RUNS = 2**23, 2**13  # at most, so that a read's values stay in the cache
+_ORDER_BYTES = 64  # Shuffling takes nearly this much for a frame, which limits a window's size.
+_FREE_FRAMES = 2**17  # That limit is never below this many frames.
+_LEAST_ARRAYS = 8  # for a batch, even if none would fit in the buffer
+_INDEX_BITS = 24  # for a frame's index in the sort that shuffles it
+_PARTS = 16  # Runs are counted in sixteenths, so that only some arrays need be cut.
 _SAMPLE = 2**14  # lengths that stand for all
 _MOST_RUNS = 8  # of one array in a window. More would only decode its chunks more often.
-# With so many of an array's runs expected in a window, it has at least this chance of one.
+# With this many of an array's runs expected in a window, it has at least this chance of one.
 _EXPECTED, _CHANCE = (0, 0.44, 1, 2), (0, 0.44, 0.85, 1)
+
+Columns = dict[str, Array]
 
 
 class Runs(NamedTuple):
+    """Stretches of frames, each within one array."""
+
     positions: Array
     starts: Array
     lengths: Array
@@ -39,13 +54,13 @@ class Cuts(NamedTuple):
     most_runs: int = 0  # of an array, unless it has more chunks
 
     def parts(self, lengths: Array) -> Array:
-        """Each array's number of runs, in `_PARTS`."""
+        """Returns each array's number of runs, in `_PARTS`."""
         finer = np.minimum(lengths * _PARTS // self.frames, self.most_runs * _PARTS)
         parts: Array = np.maximum(-(-lengths // self.chunk_frames) * _PARTS, finer)
         return parts
 
     def start(self, lengths: Array, counts: Array, numbers: Array) -> Array:
-        """Where each array's run of that number starts."""
+        """Returns where each array's run of that number starts."""
         starts: Array = np.minimum(numbers * self.chunk_frames, lengths)
         if not self.most_runs:
             return starts
@@ -57,7 +72,7 @@ class Cuts(NamedTuple):
 def choose_cuts(
     lengths: Array, chunk_frames: int, window_share: float, batch_share: float, arrays: int
 ) -> Cuts:
-    """The longest runs with which a batch draws on so many `arrays`, or on as many as it can.
+    """Chooses the longest runs with which a batch draws on this many `arrays`, if it can.
 
     The shares are those that a window and a batch have of all frames.
     """
@@ -80,10 +95,16 @@ def choose_cuts(
 
 
 class RunOrder:
-    """It keeps nothing for each array, but for 8 bytes if they differ in length and are cut."""
+    """The order in which an epoch reads its runs.
+
+    The arrays are shuffled, and their runs numbered. The epoch steps through those numbers by the
+    golden ratio, so any part of it takes evenly spaced runs, from about as many arrays as it can.
+
+    It keeps 8 bytes for each array if they differ in length and are cut, and otherwise nothing.
+    """
 
     def __init__(self, lengths: Array, cuts: Cuts, seed: int, epoch: int) -> None:
-        self._lengths, self._cuts, self._chance = lengths, cuts, (seed, epoch)
+        self._lengths, self._cuts, self._seeds = lengths, cuts, (seed, epoch)
         self._length = common_length(lengths)
         longest = np.array([lengths.max() if self._length is None else self._length])
         self._most_parts = int(cuts.parts(longest)[0])
@@ -92,7 +113,7 @@ class RunOrder:
             self._firsts = self._count_runs()
 
     def windows(self, first: int, sizes: Iterator[int]) -> Iterator[Runs]:
-        """From the epoch's frame `first` on, the runs of so many frames, in the store's order."""
+        """Yields the runs of each window in the store's order, from the epoch's frame `first`."""
         source = self._whole_arrays(first) if self._most_parts <= _PARTS else self._runs(first)
         rest = Runs(*np.empty((3, 0), np.int64))
         for size in sizes:
@@ -105,32 +126,34 @@ class RunOrder:
             yield runs.part(np.lexsort((runs.starts, runs.positions)))
 
     def _whole_arrays(self, first: int) -> Iterator[Runs]:
-        place, first = divmod(first, self._length) if self._length else (0, first)
+        index, first = divmod(first, self._length) if self._length else (0, first)
         whole = (
             Runs(positions, np.zeros_like(positions), self._lengths[positions])
-            for positions in self._shuffled_from(place)
+            for positions in self._shuffled_from(index)
         )
         return _skipping(whole, first)
 
     def _runs(self, first: int) -> Iterator[Runs]:
         count = int(self._first_runs(np.array([len(self._lengths)]))[0])
-        offset = int(random_bits("runs", *self._chance, np.arange(1))[0])
+        offset = int(random_bits("runs", *self._seeds, np.arange(1))[0])
         return _skipping(map(self._numbered, _golden_order(count, offset)), first)
 
     def _numbered(self, numbers: Array) -> Runs:
         if self._firsts is None:
-            places = (numbers * _PARTS + _PARTS - 1) // self._most_parts
+            indices = (numbers * _PARTS + _PARTS - 1) // self._most_parts
         else:
-            places = self._firsts.searchsorted(numbers, "right") - 1
-        firsts = self._first_runs(places)
-        counts, numbers = self._first_runs(places + 1) - firsts, numbers - firsts
-        positions = self._shuffled(places)
+            indices = self._firsts.searchsorted(numbers, "right") - 1
+        firsts = self._first_runs(indices)
+        counts, numbers = self._first_runs(indices + 1) - firsts, numbers - firsts
+        positions = self._shuffled(indices)
         lengths = self._lengths[positions]
         starts = self._cuts.start(lengths, counts, numbers)
         return Runs(positions, starts, self._cuts.start(lengths, counts, numbers + 1) - starts)
 
-    def _first_runs(self, places: Array) -> Array:
-        return places * self._most_parts // _PARTS if self._firsts is None else self._firsts[places]
+    def _first_runs(self, indices: Array) -> Array:
+        return (
+            indices * self._most_parts // _PARTS if self._firsts is None else self._firsts[indices]
+        )
 
     def _count_runs(self) -> Array:
         firsts = np.zeros(len(self._lengths) + 1, np.int64)
@@ -140,17 +163,17 @@ class RunOrder:
         firsts //= _PARTS
         return firsts
 
-    def _shuffled_from(self, place: int) -> Iterator[Array]:
+    def _shuffled_from(self, index: int) -> Iterator[Array]:
         count = len(self._lengths)
-        for start in range(place, count, BLOCK):
+        for start in range(index, count, BLOCK):
             yield self._shuffled(np.arange(start, min(start + BLOCK, count)))
 
-    def _shuffled(self, places: Array) -> Array:
-        return shuffled("frames", *self._chance, places, len(self._lengths))
+    def _shuffled(self, indices: Array) -> Array:
+        return shuffled("frames", *self._seeds, indices, len(self._lengths))
 
 
 def _golden_order(count: int, offset: int) -> Iterator[Array]:
-    """Each number below `count` once. Neighbouring Fibonacci numbers share no factor."""
+    """Yields each number below `count` once. Neighbouring Fibonacci numbers share no factor."""
     step, size = 1, 2
     while size < count:
         step, size = size, step + size
@@ -175,3 +198,157 @@ def _before(runs: Runs, frames: int) -> Runs:
 def _after(runs: Runs, frames: int) -> Runs:
     lengths = np.minimum(np.cumsum(runs.lengths) - frames, runs.lengths)
     return Runs(runs.positions, runs.starts + runs.lengths - lengths, lengths).part(lengths > 0)
+
+
+class Frames(Protocol):
+    """Reads runs of frames by position. This is all that an epoch of frames knows of a store."""
+
+    @property
+    def lengths(self) -> Array: ...
+
+    @property
+    def frame_bytes(self) -> int:
+        """The size of one frame of all the fields, as they are stored."""
+
+    @property
+    def chunk_frames(self) -> int: ...
+
+    @property
+    def dtypes(self) -> Mapping[str, DType]:
+        """The dtypes of the batches."""
+
+    def as_batch(self, columns: Columns) -> Any:
+        """Returns the columns in the form that the loop gets."""
+
+    def read(self, runs: Runs) -> Columns:
+        """Returns the runs end to end, each column in its dtype or one that casts to it safely."""
+
+
+@dataclass(frozen=True)
+class FrameOptions:
+    batch_size: int
+    seed: int = 0
+    epoch: int = 0
+    rank: int = 0
+    world_size: int = 1
+    start_batch: int = 0
+    buffer_bytes: int = DEFAULT_BUFFER_BYTES
+
+    def __post_init__(self) -> None:
+        """Checks the options, which come from a user."""
+        least = {"batch_size": 1, "seed": -(2**64), "world_size": 1, "buffer_bytes": 1}
+        for name, value in vars(self).items():
+            if not isinstance(value, DefaultWorldSize):
+                vars(self)[name] = as_integer(name, value, least.get(name, 0))
+        as_integer("rank", self.rank, 0, self.world_size - 1)
+
+
+class Window(NamedTuple):
+    first: int  # the number of its first batch
+    frames: int
+    runs: Runs
+
+
+class FramePlan:
+    """One rank's epoch: what it reads, and which frames each batch gets."""
+
+    def __init__(self, frames: Frames, options: FrameOptions) -> None:
+        self.frames, self.options = frames, options
+        length = common_length(lengths := frames.lengths)
+        self._total = int(lengths.sum()) if length is None else length * len(lengths)
+        self._own = self._total // options.world_size
+        self.batch_size = max(min(options.batch_size, self._own), 1)
+        self._full, self._rest = divmod(self._own, self.batch_size)
+
+    def __len__(self) -> int:
+        return max(self._full + bool(self._rest) - self.options.start_batch, 0)
+
+    @property
+    def capacity(self) -> int:
+        """The frames of the largest window, which is the last."""
+        return self._frames_in(self._windows - 1)
+
+    def windows(self) -> Iterator[Window]:
+        """Yields the windows, starting with the one that holds `start_batch`."""
+        if not len(self):
+            return
+        start = min(self.options.start_batch, self._full - 1)
+        numbers = range(((start + 1) * self._windows - 1) // self._full, self._windows)
+        first = self.options.rank * self._own + self._first_batch(numbers[0]) * self.batch_size
+        each = self._order.windows(first, map(self._frames_in, numbers))
+        for number, runs in zip(numbers, each, strict=True):
+            yield Window(self._first_batch(number), self._frames_in(number), runs)
+
+    def reads(self, window: Window) -> Iterator[Runs]:
+        size = min(_READ_BYTES, self.options.buffer_bytes // 8) // self.frames.frame_bytes
+        ends, start = np.cumsum(window.runs.lengths), 0
+        while start < len(ends):
+            stop = int(ends.searchsorted((ends[start - 1] if start else 0) + size, "right"))
+            stop = min(max(stop, start + 1), start + _READ_RUNS)
+            yield window.runs.part(slice(start, stop))
+            start = stop
+
+    def deal(self, window: Window, slots: Array) -> Iterator[Array]:
+        """Yields the buffer slots of each batch. `slots` has one for each frame, in reading order.
+
+        Each array's frames are shuffled, and then all are dealt in turn like cards, so that every
+        batch gets its share of every array.
+        """
+        positions, _, lengths = window.runs
+        owners = np.cumsum(np.diff(positions, prepend=positions[0]) > 0)
+        deck = slots.take(self._shuffled_within(owners.repeat(lengths), f"window {window.first}"))
+        full, rest = divmod(window.frames, self.batch_size)
+        for_short = np.arange(rest) * window.frames // max(rest, 1)
+        short, deck = deck[for_short], np.delete(deck, for_short) if rest else deck
+        # One order serves all full batches, each rotated by an amount of its own.
+        order = np.argsort(self._bits(f"order {window.first}", self.batch_size))
+        bits = self._bits(f"hands {window.first}", full)
+        for hand in np.argsort(bits).tolist():
+            yield np.roll(deck[hand::full], int(bits[hand]) % self.batch_size).take(order)
+        if rest:
+            yield short[order[order < rest]]
+
+    def _shuffled_within(self, groups: Array, purpose: str) -> Array:
+        """Returns a random order that keeps each group together, the same under any sort."""
+        group_bits = max(int(groups[-1]).bit_length(), 1)
+        index_bits = np.uint64(len(groups).bit_length())
+        keys = self._bits(purpose, len(groups))
+        keys >>= np.uint64(group_bits) + index_bits
+        keys <<= index_bits
+        keys |= np.arange(len(groups), dtype=np.uint64)
+        groups <<= 64 - group_bits
+        keys |= groups.view(np.uint64)
+        keys.sort()
+        keys &= (np.uint64(1) << index_bits) - np.uint64(1)
+        return keys.view(np.int64)
+
+    def _bits(self, purpose: str, count: int) -> Array:
+        options = self.options
+        purpose = f"{purpose} of rank {options.rank}"
+        return random_bits(purpose, options.seed, options.epoch, np.arange(count))
+
+    @cached_property
+    def _windows(self) -> int:
+        """The number of windows. They are about equal, so the last batches are mixed as well."""
+        size = self.options.buffer_bytes
+        by_order = min(max(size // _ORDER_BYTES, _FREE_FRAMES), 2**_INDEX_BITS)
+        frames = min(size // self.frames.frame_bytes, by_order)
+        return -(-self._full // max((frames - self._rest) // self.batch_size, 1))
+
+    @cached_property
+    def _order(self) -> RunOrder:
+        lengths, options = self.frames.lengths, self.options
+        is_even = common_length(lengths) is not None
+        arrays = len(lengths) if is_even else int(sum(map(np.count_nonzero, blocks(lengths))))
+        fitting = options.buffer_bytes * arrays // (self._total * self.frames.frame_bytes)
+        wanted = min(max(fitting, _LEAST_ARRAYS), -(-self.batch_size // 4))
+        shares = self._frames_in(0) / self._total, self.batch_size / self._total
+        cuts = choose_cuts(lengths, self.frames.chunk_frames, *shares, wanted)
+        return RunOrder(lengths, cuts, options.seed, options.epoch)
+
+    def _first_batch(self, window: int) -> int:
+        return window * self._full // self._windows
+
+    def _frames_in(self, window: int) -> int:
+        batches = self._first_batch(window + 1) - self._first_batch(window)
+        return batches * self.batch_size + (self._rest if window == self._windows - 1 else 0)

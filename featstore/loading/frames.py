@@ -1,6 +1,5 @@
 """`FrameBatches`: an epoch of shuffled single frames, made ahead of the loop on a thread."""
 
-import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +9,21 @@ from itertools import chain, islice
 from threading import Event
 from typing import Any
 
+import numpy as np
+
 from featstore.arguments import as_integer
-from featstore.loading.epoch_counter import EpochCounter, OpenPass
-from featstore.loading.frame_buffer import mix
-from featstore.loading.frame_order import Runs
-from featstore.loading.frame_plan import Columns, FrameOptions, FramePlan, Frames
-from featstore.loading.shares import DefaultWorldSize, refuse_in_process_group
+from featstore.format.layout import Array
+from featstore.loading.epochs import Pass, Passes
+from featstore.loading.frame_order import Columns, FrameOptions, FramePlan, Frames, Runs
+from featstore.loading.progress import (
+    DefaultWorldSize,
+    EpochCounter,
+    OpenPass,
+    refuse_in_process_group,
+)
+from featstore.native import kernel
 
 _BATCHES_AHEAD = 2
-
-Pass = Generator[Any, None, None]
 
 
 class FrameEpochs:
@@ -48,15 +52,15 @@ class FrameEpochs:
         return opened
 
     def plan(self) -> FramePlan:
-        """For the pass that has begun."""
+        """Plans the pass that has begun."""
         counter = self.counter
         counter.warn_of_drift(self.options.world_size)
         options = replace(self.options, epoch=counter.epoch, start_batch=counter.pass_first)
         return FramePlan(self.frames, options)
 
     def run(self, plan: FramePlan, reads: Generator[Columns, None, None], opened: OpenPass) -> Pass:
-        """No local variable here holds a batch, so the loop's reference is the last."""
-        steps, is_left = mix(plan, reads), Event()
+        """Yields the batches. No local variable holds one, so the loop's reference is the last."""
+        steps, is_left = _mix(plan, reads), Event()
         count, epoch = len(plan), plan.options.epoch
 
         def next_batch() -> Any:
@@ -79,7 +83,7 @@ class FrameEpochs:
                 pool.shutdown(cancel_futures=True)
 
 
-class FrameBatches:
+class FrameBatches(Passes):
     """Made by `store.frame_batches`. Each `for` loop over it is the next epoch.
 
     Once `set_epoch` has been called, only it changes the epoch.
@@ -87,35 +91,16 @@ class FrameBatches:
     """
 
     def __init__(self, frames: Frames, options: FrameOptions, threads: int) -> None:
+        super().__init__()
         self._epochs, self._threads = FrameEpochs(frames, options), threads
-        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
-        self._current: Pass | None = None
 
     def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
         """Chooses the epoch of the next pass, and how many of its batches to skip."""
         self._epochs.set_epoch(epoch, start_batch)
         self._current = None
 
-    def __iter__(self) -> Iterator[Any]:
-        batches, self._current = self._current or self._begin(), None
-        return batches
-
-    def __next__(self) -> Any:
-        self._current = self._current or self._begin()
-        return next(self._current)
-
     def __len__(self) -> int:
         return len(self._epochs)
-
-    def close(self) -> None:
-        for batches in list(self._passes):
-            batches.close()
-
-    def __enter__(self) -> "FrameBatches":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         options, epoch = self._epochs.options, self._epochs.counter.epoch
@@ -124,18 +109,17 @@ class FrameBatches:
             f"epoch {epoch}, rank {options.rank} of {options.world_size}>"
         )
 
-    def _begin(self) -> Pass:
+    def _new_pass(self) -> Pass:
         opened, plan = self._epochs.begin_pass("frame_batches"), self._epochs.plan()
-        self._passes.add(batches := self._epochs.run(plan, read_all(plan, self._threads), opened))
-        return batches
+        return self._epochs.run(plan, _read_all(plan, self._threads), opened)
 
 
 def reads_of(plan: FramePlan) -> Iterator[Runs]:
     return chain.from_iterable(map(plan.reads, plan.windows()))
 
 
-def read_all(plan: FramePlan, threads: int) -> Generator[Columns, None, None]:
-    """With one thread it is the caller's, whose cache then holds the values."""
+def _read_all(plan: FramePlan, threads: int) -> Generator[Columns, None, None]:
+    """Yields the plan's reads. With one thread, it uses the caller's, which keeps them cached."""
     reads = reads_of(plan)
     if threads == 1:
         yield from map(plan.frames.read, reads)
@@ -148,3 +132,89 @@ def read_all(plan: FramePlan, threads: int) -> Generator[Columns, None, None]:
             yield ahead.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _mix(plan: FramePlan, reads: Iterator[Columns]) -> Iterator[Any]:
+    """Yields the plan's batches from the results of its reads, and None after each read.
+
+    The next window's frames go to the slots that each batch frees. So one buffer serves, and
+    reading goes on at an even pace.
+    """
+    if not len(plan):
+        return
+    buffer = _Buffer(plan, reads)
+    for window in plan.windows():
+        yield from buffer.fill(window.frames)
+        slots = buffer.begin_window(window.frames)
+        for number, chosen in enumerate(plan.deal(window, slots), window.first):
+            if number >= plan.options.start_batch:
+                yield buffer.take(chosen)
+            buffer.release(chosen)
+            yield from buffer.fill(0)
+
+
+class _Buffer:
+    """Holds the frames of a window, each in a slot, until a batch takes them."""
+
+    def __init__(self, plan: FramePlan, reads: Iterator[Columns]) -> None:
+        self._frames, self._reads, self._capacity = plan.frames, reads, plan.capacity
+        self._columns: Columns = {}
+        self._waiting: Columns | None = None  # a read for which there is no room yet
+        # The slots in the order of their use. Those before `_filled` hold the frames to come.
+        self._queue = np.arange(self._capacity)
+        self._filled, self._freed = 0, self._capacity
+
+    def fill(self, least: int) -> Iterator[None]:
+        """Reads until `least` frames are waiting, or for 0, until there is no room."""
+        while self._filled < (least or self._freed):
+            if (read := self._waiting or next(self._reads, None)) is None:
+                return
+            stop = self._filled + len(next(iter(read.values())))
+            self._waiting = read if stop > self._freed else None
+            if self._waiting:
+                return
+            for name, values in read.items():
+                _put(self._column(name, values), self._queue[self._filled : stop], values)
+            self._filled = stop
+            yield None
+
+    def begin_window(self, frames: int) -> Array:
+        """Returns the slots of the next `frames` frames."""
+        assert frames <= self._filled
+        slots = self._queue[:frames].copy()
+        self._filled, self._freed = self._filled - frames, self._freed - frames
+        self._queue[: self._freed] = self._queue[frames : frames + self._freed]
+        return slots
+
+    def take(self, slots: Array) -> Any:
+        batch = {
+            name: _taken(column, slots).astype(self._frames.dtypes[name], copy=False)
+            for name, column in self._columns.items()
+        }
+        return self._frames.as_batch(batch)
+
+    def release(self, slots: Array) -> None:
+        self._queue[self._freed : self._freed + len(slots)] = slots
+        self._freed += len(slots)
+
+    def _column(self, name: str, values: Array) -> Array:
+        """Returns a field's buffer. It has the reads' narrower dtype, until a read has another."""
+        if name not in self._columns:
+            self._columns[name] = kernel.new_batch(
+                (self._capacity, *values.shape[1:]), values.dtype
+            )
+        elif values.dtype != self._columns[name].dtype:
+            with np.errstate(invalid="ignore"):  # Free slots hold anything.
+                wider = self._columns[name].astype(self._frames.dtypes[name], copy=False)
+            self._columns[name] = wider
+        return self._columns[name]
+
+
+def _put(column: Array, slots: Array, values: Array) -> None:
+    kernel.native.put_frames(column, slots, values.astype(column.dtype, copy=False))
+
+
+def _taken(column: Array, slots: Array) -> Array:
+    batch = kernel.new_batch((len(slots), *column.shape[1:]), column.dtype)
+    kernel.native.take_frames(column, slots, batch)
+    return batch

@@ -1,4 +1,4 @@
-"""Arrays' lengths, of which there may be too many to copy."""
+"""Works on the lengths of a store's arrays in blocks, since there may be too many to copy."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ BLOCK = 2**16
 
 
 def common_length(lengths: Array) -> int | None:
-    """The one length that all have, if there is one."""
+    """Returns the length that all have, or None if they differ."""
     if not len(lengths):
         return None
     is_common = lengths.strides == (0,) or all((b == lengths[0]).all() for b in blocks(lengths))
@@ -18,7 +18,7 @@ def common_length(lengths: Array) -> int | None:
 
 
 def repeated(length: int, count: int) -> Array:
-    """It takes no memory."""
+    """Returns `count` equal lengths, in no memory."""
     return np.broadcast_to(np.int64(length), (count,))
 
 

@@ -1,35 +1,157 @@
-"""Where a sampler stands. A place counts the batches of all ranks, so any number can resume it."""
+"""Where a pass over the data stands: its epoch, its rank's share, and the batches delivered."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import sys
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from featstore.arguments import as_integer
-from featstore.errors import UsageError
-from featstore.loading.epoch_counter import EpochCounter, OpenPass
-from featstore.loading.shares import Share
+from featstore.errors import UsageError, warn
+
+
+class DefaultWorldSize(int):
+    """Distinguishes a `world_size` that was left out from an explicit `world_size=1`."""
+
+
+DEFAULT_WORLD_SIZE = DefaultWorldSize(1)
+
+
+class Share(NamedTuple):
+    """Which of an epoch's batches a rank gets. They are dealt in rounds, one to each rank."""
+
+    rank: int | None = 0  # None for the batches of all ranks, if the caller divides them
+    ranks: int = 1
+    is_equal: bool = True  # All ranks should get equally many batches.
+    # For that, the last batches are cut smaller. Otherwise a short last round is left out.
+    cuts_tail: bool = False
+    is_default: bool = False  # No one has said how many ranks there are.
+
+    def numbers(self, first: int, count: int) -> range:
+        """Returns this rank's numbers among the batches from `first` to `count`."""
+        stop = count
+        if self.is_equal and not self.cuts_tail:
+            stop -= (count - first) % self.ranks
+        if self.rank is None:
+            return range(first, stop)
+        return range(first + self.rank, stop, self.ranks)
+
+
+def too_few_arrays_message(ranks: int) -> str:
+    return (
+        f"there are too few arrays to give {ranks} ranks equally many batches, so some get one "
+        "batch fewer. A loop that waits for all ranks at each step would hang. Use larger batches "
+        "or fewer ranks."
+    )
+
+
+def process_group_size() -> int:
+    """Returns the number of ranks in `torch.distributed`, or 1, without importing torch."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return 1
+
+
+def refuse_in_process_group(maker: str) -> None:
+    """Refuses shuffled batches that all ranks would share. `maker` is what takes `world_size`."""
+    if (ranks := process_group_size()) > 1:
+        raise UsageError(
+            f"this process is one of {ranks} ranks, and all of them would get the same batches. "
+            f"Give {maker} rank=torch.distributed.get_rank() and world_size={ranks}. If the ranks "
+            "should get the same batches, give world_size=1."
+        )
+
+
+class OpenPass:
+    """Held by a pass's iterator, so that it lives until the loop ends or is left."""
+
+
+class EpochCounter:
+    """Decides which epoch a pass over the data belongs to, for samplers and frame batches.
+
+    Each pass starts the next epoch, until `set_epoch` is first called. A pass begins at `iter`. If
+    the pass before it has not delivered a batch yet, both share an epoch, which keeps zipped
+    loaders aligned. Unshuffled data stays in its epoch, and only starts again from the first batch.
+    """
+
+    def __init__(self, epoch: int = 0, first: int = 0, *, is_shuffled: bool = True) -> None:
+        self.is_manual = False  # Only `set_epoch` changes the epoch.
+        self.has_advanced = False  # A pass has started an epoch by itself.
+        self._step, self._has_warned = int(is_shuffled), False
+        self._open: weakref.ref[OpenPass] | None = None
+        self.move(epoch, first)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": None}
+
+    def move(self, epoch: int, first: int) -> None:
+        """Sets the next pass's epoch and first batch, which holds until a pass reaches the end."""
+        self.epoch, self.first = epoch, first
+        self.pass_first = first  # `first`, as it was when the latest pass began
+        self.is_finished = self.has_delivered = self._is_empty = False
+
+    def set_epoch(self, epoch: int, first: int = 0) -> None:
+        self.is_manual = True
+        self.move(epoch, first)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a loop is still under way."""
+        return self._open is not None and self._open() is not None
+
+    @property
+    def upcoming_epoch(self) -> int | None:
+        """The epoch that the next pass will start by itself, if no loop is under way."""
+        return self.epoch + self._step if self._is_used_up and not self.is_open else None
+
+    def begin_pass(self) -> OpenPass:
+        shared = self._open() if self._open else None
+        if self._is_used_up:
+            self.move(self.epoch + self._step, 0)
+            self.has_advanced, shared = self._step > 0, None
+        self.pass_first, self.is_finished = self.first, False
+        opened = shared or OpenPass()
+        self._open = weakref.ref(opened)
+        return opened
+
+    def note_empty_pass(self) -> None:
+        """A pass that resumes at the end uses up its epoch, even if `zip` never asks it."""
+        self._is_empty = True
+
+    def note_delivery(self, epoch: int, is_last: bool = False) -> None:
+        """Records a delivered batch, unless its loop is still in an earlier epoch."""
+        if epoch == self.epoch:
+            self.has_delivered = True
+            if is_last:
+                self.first, self.is_finished = 0, True
+
+    def warn_of_drift(self, ranks: int) -> None:
+        if ranks > 1 and self.has_advanced and not (self.is_manual or self._has_warned):
+            self._has_warned = True
+            warn(
+                f"each of the {ranks} ranks counts its own passes as epochs. If one rank makes an "
+                "extra pass, even of one batch, the ranks repeat and skip items from then on. Call "
+                "set_epoch(epoch) before each pass.",
+                stacklevel=4,
+            )
+
+    @property
+    def _is_used_up(self) -> bool:
+        is_used = self.has_delivered or (self._is_empty and not self.is_open)
+        return is_used and not self.is_manual
 
 
 class Progress(EpochCounter):
+    """Where a sampler stands. It counts the batches of all ranks, so any number can resume it."""
+
     due = 0  # the batch after the last round that was delivered
     ranks = 1  # of the latest pass
-    ids_checksum: int | None = None  # of the store that the place was counted in
-    # Lightning and Hugging Face ask for the length once, and lose the end of any longer epoch. For
-    # them, every epoch is cut into as many batches as they were told, and this is that number.
-    count: int | None = None
-    # Where an unshuffled epoch's last batches were cut for the ranks. The place counts the pieces.
+    ids_checksum: int | None = None  # of the store in which the batches were counted
+    count: int | None = None  # If it is set, every epoch is cut into this many batches.
+    # Where an unshuffled epoch's last batches were cut for the ranks. `due` counts the pieces.
     tail_cuts: tuple[int, ...] = ()
-
-    is_chosen = False  # The program has named the epoch or loaded it, and no pass has begun.
-    was_loaded = False  # The same, and it has not named the epoch since it loaded it.
-    was_loaded_by_loader = False
-    is_from_state = False  # the place, which so counts in that state's batches
-    followed: int | None = None  # what a framework has named, until a pass begins
-    has_started = False  # An epoch has been run, or named by a framework.
-    _was_measured = False  # The length was asked for before that.
-    told_count = 0  # of all ranks' batches, when the length was last asked for
-    _told_before_pass = 0
-    _held_count: int | None = None  # becomes `count` when an epoch is next named
-    _shift = 0  # from a framework's numbers to epochs
+    was_loaded = False  # A state was loaded, and since then no epoch was chosen or started.
+    is_from_state = False  # `first` comes from a state, and counts in that state's batches.
     _end = 0  # the batch after the latest pass's last round
 
     def state(self, world_size: int) -> dict[str, Any]:
@@ -49,75 +171,16 @@ class Progress(EpochCounter):
         self.move(as_integer("epoch", state["epoch"], 0), first)
         self.ids_checksum, self.count = state.get("ids_checksum"), state.get("epoch_batches")
         self.tail_cuts = tuple(state.get("tail_cuts", ()))
-        self.is_chosen = self.was_loaded = self.is_from_state = True
+        self.was_loaded = self.is_from_state = True
 
     def choose(self, epoch: int, skipped: int | None) -> None:
-        """The program's own `set_epoch`."""
+        """Chooses the epoch. Choosing the one that was just loaded keeps the loaded position."""
         if not (skipped is None and self.was_loaded and epoch == self.epoch):
             self.move(epoch, (skipped or 0) * self.ranks)
-        self.is_manual, self.is_chosen, self.was_loaded = True, True, False
-
-    def follow(self, number: int, is_at_end: Callable[[], bool]) -> None:
-        """A framework's `set_epoch`.
-
-        The trainers name the true epoch. Fabric and Accelerate count this process's passes, from 0
-        again after a resume. So an epoch that the program has chosen stands unless the framework is
-        further on, and the framework's numbers count on from it.
-        """
-        self.has_started, self.followed = True, number
-        self.count = self._held_count or self.count
-        if not self.is_chosen:
-            self.move(number + self._shift, 0)
-        elif number > self.epoch:
-            self.move(number, 0)
-            self._shift = 0
-        else:
-            is_counter = number < self.epoch or (number == 0 and self.was_loaded_by_loader)
-            if self.was_loaded and is_counter and is_at_end():
-                self.move(self.epoch + 1, 0)
-            self._shift = self.epoch - number
-
-    @property
-    def is_ahead_of_framework(self) -> bool:
-        """Whether a pass has begun a later epoch by itself, before a framework has named any.
-
-        Lightning begins its first pass that early, so it happens if the program has looked at a
-        batch before training.
-        """
-        return self.has_advanced and self.is_open and not (self.is_manual or self.is_chosen)
-
-    def hold_told_count(self, number: int) -> None:
-        """Lightning keeps the smaller of the lengths from before and after it began the pass."""
-        self._held_count = min(self._told_before_pass, self.told_count) or None
-        if self.due and number < self.epoch:  # Workers have begun this epoch, so it stands.
-            self._shift = self.epoch - number
-
-    def is_under_way(self, number: int) -> bool:
-        """Whether a DataLoader's workers have begun the epoch that a framework names."""
-        return not self.is_chosen and self.due > 0 and number + self._shift == self.epoch
-
-    @property
-    def wants_count(self) -> bool:
-        is_pinned = self.is_from_state and self.first > 0
-        return self._was_measured and self.count is None and not (is_pinned or self._held_count)
-
-    @property
-    def has_resumed_uncounted(self) -> bool:
-        """Whether a pass has begun within epoch 0, from a state that had no `count`."""
-        is_resumed = self.is_from_state and self.has_started and not self.is_chosen
-        return is_resumed and self._was_measured and self.count is None and self.epoch == 0
-
-    def measured_from(self) -> int:
-        """The batch from which a length counts. The trainers want that of the whole epoch."""
-        self._was_measured = self._was_measured or not self.has_started
-        return self.first if self.count is None and self.upcoming_epoch is None else 0
-
-    def begin_pass(self) -> OpenPass:
-        self._told_before_pass = self.told_count
-        return super().begin_pass()
+        self.is_manual, self.was_loaded = True, False
 
     def start(self, share: Share, count: int, ids_checksum: int | None) -> range:
-        """The numbers of a pass's batches, once the first is asked for."""
+        """Returns the numbers of a pass's batches. It is called when the first is asked for."""
         first = self.pass_first
         numbers = share.numbers(first, count)
         # Lengths alone cannot tell two orders of equally long arrays apart.
@@ -129,14 +192,13 @@ class Progress(EpochCounter):
             )
         self.warn_of_drift(share.ranks)
         self.due, self.ranks, self.ids_checksum = first, share.ranks, ids_checksum
-        self.is_chosen = self.was_loaded = False
-        self.followed, self.has_started, self._end = None, True, numbers.stop
+        self.was_loaded, self._end = False, numbers.stop
         if not numbers:
             self.note_delivery(self.epoch, is_last=True)
         return numbers
 
     def advance(self, epoch: int, number: int) -> None:
-        """Past the round that holds this batch."""
+        """Moves past the round that holds this batch."""
         if epoch == self.epoch:
             rounds = (number - self.due) // self.ranks + 1
             self.due = min(self.due + rounds * self.ranks, self._end)
@@ -145,4 +207,4 @@ class Progress(EpochCounter):
     def move(self, epoch: int, first: int) -> None:
         super().move(epoch, first)
         self.due, self.ids_checksum, self.tail_cuts = first, None, ()
-        self.was_loaded = self.was_loaded_by_loader = self.is_from_state = False
+        self.was_loaded = self.is_from_state = False

@@ -10,7 +10,7 @@ import numpy as np
 
 from featstore.arguments import as_integer
 from featstore.errors import UnsupportedError, UsageError, placed, quoted
-from featstore.format.fields import PLAIN, FieldKind, check_known, listed
+from featstore.format.fields import PLAIN, Field, FieldKind, check_known, listed
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_VALUES
 from featstore.reading.casts import as_dtype
@@ -106,8 +106,12 @@ def choose_fields(
 
     The options may also name fields that are not chosen, so that one set serves any `fields=`.
     """
+    skips = options.on_error == "skip"
     if PLAIN.name in available:
-        _check_plain(available[PLAIN.name], options)
+        field = available[PLAIN.name].field
+        check_plain(field, options.fields, options.crop, options.pad_value, options.dtype)
+        read = FieldRead(field, dtype=options.dtype, pad_value=options.pad_value, skips=skips)
+        return {PLAIN.name: read}, Crops({PLAIN.name: options.crop}) if options.crop else None
     names = list(available if options.fields is None else dict.fromkeys(options.fields))
     check_known("fields", names, available)
     if not names:
@@ -123,7 +127,6 @@ def choose_fields(
     sizes = _by_field("crop", options.crop, arrays, available)
     pads = _by_field("pad_value", options.pad_value, arrays, available)
     dtypes = _by_field("dtype", options.dtype, arrays, available)
-    skips = options.on_error == "skip"
     chosen = {
         name: available[name]._replace(
             dtype=dtypes.get(name), pad_value=pads.get(name, 0), skips=skips
@@ -133,16 +136,16 @@ def choose_fields(
     return chosen, Crops(sizes) if sizes else None
 
 
-def _check_plain(read: FieldRead, options: ReadOptions) -> None:
-    """Refuses the options that only a store of samples takes."""
-    for option, advice in _FOR_PLAIN_ARRAYS.items():
-        given = getattr(options, option)
+def check_plain(field: Field, fields: Any, crop: Any, pad_value: Any, dtype: Any) -> None:
+    """For a field that is read as plain arrays, refuses the options that only samples take."""
+    options = _as_names(fields), crop, pad_value, dtype
+    for (option, advice), given in zip(_FOR_PLAIN_ARRAYS.items(), options, strict=True):
         if given is not None and (option == "fields" or isinstance(given, Mapping)):
             raise UnsupportedError(
                 f"{option} names fields ({listed(given)}), but the store holds plain arrays. "
                 f"For those, {option} is {advice}."
             )
-    if (field := read.field).is_string:
+    if field.is_string:
         raise UsageError(
             f"the field {quoted(field.name)} is {field.kind.phrase}, which cannot be padded. "
             f"Read it from the store of samples, with fields=[{quoted(field.name)}]."

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from featstore.reading.read import Assemble, read, read_layouts
 from featstore.reading.requests import FieldRead, Requests
 from featstore.runs import PAGE_IDS
 from featstore.storage.access import backend_of
-from featstore.storage.handles import count_read
+from featstore.storage.handles import HandleCache, count_read
 from featstore.store.catalog import changed_error
 from featstore.store.index.reader import Positions
 from featstore.store.info import ArrayInfo, SampleInfo
@@ -25,6 +26,7 @@ from featstore.store.view import View
 
 T = TypeVar("T")
 _LOCAL_ARRAYS, _REMOTE_ARRAYS = 512, 32  # that are looked at to choose a loader's float dtype
+_SURVEY_FILES = 4  # that are open at once for that
 _MAX_THREADS = 4
 
 
@@ -149,7 +151,8 @@ class Samples:
         for _, errors in found.values():
             for item in sorted(errors):
                 causes.setdefault(item, str(errors[item]))
-        return {name: _without(*one, causes) for name, one in found.items()}, causes
+        batch = {name: _without(padded, own, causes) for name, (padded, own) in found.items()}
+        return batch, causes
 
     def info(self, id: str) -> SampleInfo:
         """Where joined stores have attributes of the same name, the first store's value counts."""
@@ -173,11 +176,13 @@ class Samples:
             if not own:
                 continue
             step = max(PAGE_IDS // len(own), 1)
-            for start in range(0, len(positions), step):
-                requests = part.view.by_position(positions[start : start + step], None)
-                page = read_layouts(requests, list(own.values()), part.view.handles)
-                for name, layouts in zip(own, page, strict=True):
-                    found[name] += layouts
+            # A cache of its own, so that the user's holds only the files that batches need.
+            with closing(HandleCache(min(part.view.handles.max_open, _SURVEY_FILES))) as handles:
+                for start in range(0, len(positions), step):
+                    requests = part.view.by_position(positions[start : start + step], None)
+                    page = read_layouts(requests, list(own.values()), handles)
+                    for name, layouts in zip(own, page, strict=True):
+                        found[name] += layouts
         return found
 
     def float_dtypes(self, names: Iterable[str]) -> dict[str, DType | None]:

@@ -13,15 +13,15 @@ from featstore.arguments import as_integer, as_positions
 from featstore.errors import AccessError, UnsupportedError, UsageError, quoted
 from featstore.format.fields import IDS, PLAIN, check_known, listed
 from featstore.format.layout import Array
-from featstore.loading.epochs import EpochPlan, Sampler
-from featstore.loading.frame_plan import DEFAULT_BUFFER_BYTES, FrameOptions
+from featstore.loading.epochs import DEFAULT_PREFETCH_BYTES, Batches, batch_requests, log_skipped
+from featstore.loading.frame_order import DEFAULT_BUFFER_BYTES, FrameOptions
 from featstore.loading.frames import FrameBatches
-from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches
-from featstore.loading.shares import DEFAULT_WORLD_SIZE
+from featstore.loading.progress import DEFAULT_WORLD_SIZE
+from featstore.loading.schedule import Sampler, schedule_of
 from featstore.once import cached_property
 from featstore.reader import EndsLike
-from featstore.reading.assembly import as_values
-from featstore.reading.casts import DTypeLike
+from featstore.reading.assembly import as_padded, as_values
+from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.requests import FieldRead, as_end, as_ends, as_list
 from featstore.runs import PAGE_IDS
 from featstore.storage.disk_cache.options import CacheOptions
@@ -34,7 +34,7 @@ from featstore.store.frames import StoreFrames
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
 from featstore.store.opening import open_catalog
-from featstore.store.options import ReadOptions, Transform, choose_fields
+from featstore.store.options import ReadOptions, Transform, check_plain, choose_fields
 from featstore.store.samples import Samples, as_dict
 from featstore.store.view import Selection, View
 
@@ -175,15 +175,16 @@ class Store(Mapping[str, Any]):
         A sample comes as a dict of its `fields`, by default all.
         """
         samples = self._samples
-        chosen = samples.fields
-        is_sliced = start is not None or stop is not None
-        if is_sliced and not samples.is_plain:
+        chosen, is_default = samples.fields, dtype is None and fields is None
+        if not samples.is_plain:
             _refuse_for_samples(start=start, stop=stop)
-        if is_sliced or dtype is not None or fields is not None:
-            chosen = _choose(samples, dtype=dtype, fields=fields)
-        if is_sliced:
-            starts, stops = [as_end("start", start)], [as_end("stop", stop)]
-            chosen = {PLAIN.name: chosen[PLAIN.name]._replace(starts=starts, stops=stops)}
+            chosen = chosen if is_default else _choose(samples, dtype=dtype, fields=fields)
+        elif not (is_default and start is None and stop is None):
+            field = chosen[PLAIN.name].field
+            if not is_default or field.is_string:
+                check_plain(field, fields, None, None, dtype)
+            ends = [as_end("start", start)], [as_end("stop", stop)]
+            chosen = {PLAIN.name: FieldRead(field, *ends, as_dtype(dtype))}
         found = samples.read(samples.by_id([id]), chosen, as_values, is_single=True)
         if samples.is_plain:
             return found[PLAIN.name][0][0]
@@ -204,20 +205,16 @@ class Store(Mapping[str, Any]):
         """As `Reader.read_batch`, by id. Samples come as the dict that `batches` would give."""
         samples, ids = self._samples, as_list("ids", ids)
         threads = as_integer("threads", threads, 1)
-        chosen = _choose(samples, pad_value=pad_value, dtype=dtype, fields=fields)
+        look_up = samples.by_id(ids)
         if not samples.is_plain:
+            chosen = _choose(samples, pad_value=pad_value, dtype=dtype, fields=fields)
             _refuse_for_samples(starts=starts, stops=stops, out=out)
-            return {
-                IDS: ids,
-                **as_dict(samples.read_padded(samples.by_id(ids), chosen, threads)[0]),
-            }
-        read = chosen[PLAIN.name]._replace(
-            starts=as_ends("starts", starts, len(ids)),
-            stops=as_ends("stops", stops, len(ids)),
-            out=out,
-        )
-        batch = samples.read_padded(samples.by_id(ids), {PLAIN.name: read}, threads)[0]
-        return tuple(batch[PLAIN.name])
+            return {IDS: ids, **as_dict(samples.read_padded(look_up, chosen, threads)[0])}
+        field = samples.fields[PLAIN.name].field
+        check_plain(field, fields, None, pad_value, dtype)
+        ends = as_ends("starts", starts, len(ids)), as_ends("stops", stops, len(ids))
+        read = FieldRead(field, *ends, as_dtype(dtype), pad_value=pad_value, out=out)
+        return tuple(samples.read(look_up, {PLAIN.name: read}, as_padded, threads)[PLAIN.name][0])
 
     def batches(
         self,
@@ -246,11 +243,11 @@ class Store(Mapping[str, Any]):
         field. `crop`, `pad_value` and `dtype` then take a dict, and the crops are aligned in time.
         """
         options = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
-        plan = EpochPlan(BatchReader(self._samples, options), sampler)
+        reader = BatchReader(self._samples, options)
         if threads is None:
             threads = self._samples.default_threads
         threads = as_integer("threads", threads, 1)
-        return Batches(plan, threads, as_integer("prefetch_bytes", prefetch_bytes, 0))
+        return Batches(reader, sampler, threads, as_integer("prefetch_bytes", prefetch_bytes, 0))
 
     def take(
         self,
@@ -267,10 +264,9 @@ class Store(Mapping[str, Any]):
         """The batch that `batches` would give for these positions, or for a mask, read at once."""
         options = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids)
         reader = BatchReader(self._samples, options, is_loader=False)
-        plan = EpochPlan(reader, (as_positions(positions, len(self)),))
-        (request,) = plan.requests()
+        (request,) = batch_requests(reader, schedule_of([as_positions(positions, len(self))]))
         loaded = reader.load(request, None)
-        plan.note_delivery(loaded.skipped, request.epoch, request.number)
+        log_skipped(loaded.skipped)
         return loaded.batch
 
     def frame_batches(

@@ -7,6 +7,6 @@ require("torch", "torch")
 from featstore.torch.batches import Loader, loader  # noqa: E402
 from featstore.torch.dataset import Dataset  # noqa: E402
 from featstore.torch.frames import FrameLoader, frame_loader  # noqa: E402
-from featstore.torch.lightning import move_to_ranks  # noqa: E402
+from featstore.torch.frameworks import move_to_ranks  # noqa: E402
 
 __all__ = ["Dataset", "FrameLoader", "Loader", "frame_loader", "loader", "move_to_ranks"]

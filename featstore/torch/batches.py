@@ -9,15 +9,15 @@ import torch
 from torch.utils import data
 
 from featstore.errors import UsageError
-from featstore.loading.epoch_counter import OpenPass
-from featstore.loading.epochs import Loaded, Sampler
+from featstore.loading.epochs import Loaded
+from featstore.loading.progress import OpenPass
+from featstore.loading.schedule import Sampler
 from featstore.reading.casts import DTypeLike
 from featstore.store.batches import BatchReader
 from featstore.store.options import ReadOptions, Transform
 from featstore.store.store import Store, samples_of
-from featstore.torch.requests import AsBatchSampler, Batches, Requests
-from featstore.torch.shared_blocks import forget_ended_workers
-from featstore.torch.tensors import TAKEN_OPTIONS, unchanged
+from featstore.torch.frameworks import AsBatchSampler, Batches, Requests, torch_schedule
+from featstore.torch.tensors import TAKEN_OPTIONS, forget_ended_workers, unchanged
 
 
 class Loader(data.DataLoader[Any]):
@@ -26,7 +26,7 @@ class Loader(data.DataLoader[Any]):
     sampler: Requests
 
     def __init__(self, dataset: Any, *args: Any, **options: Any) -> None:
-        """Lightning makes a loader anew, with a sampler of its own that shows what it wants."""
+        """Lightning also calls this, to rebuild a loader. Its sampler then shows what it wants."""
         requests, batch_sampler = dataset.requests, options["batch_sampler"]
         given = vars(batch_sampler)["sampler"]
         # To predict, it also wraps the batch sampler in one that records the positions.
@@ -59,30 +59,30 @@ class Loader(data.DataLoader[Any]):
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """As `BatchSampler.set_epoch`."""
-        self.sampler.plan.set_epoch(epoch, start_batch)
-        if self.sampler.plan.progress():
+        self.sampler.schedule.set_epoch(epoch, start_batch)
+        if self.sampler.progress:
             self.sampler.set_epoch(epoch)  # Hugging Face's Trainer calls this method.
 
     def state_dict(self) -> dict[str, Any]:
-        """The sampler's state, which counts the batches that the loop has received."""
+        """Returns the sampler's state, which counts the batches that the loop has received."""
         return self.sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass goes on from there, on any number of ranks and workers."""
+        """Makes the next pass resume from a state, on any number of ranks and workers."""
         self.sampler.load_state_dict(state)
 
     def __len__(self) -> int:
-        return self.sampler.plan.length(self.sampler.share)
+        return self.sampler.schedule.length(self.sampler.share)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        opened = self.sampler.plan.begin_pass(self.sampler.share)
+        opened = self.sampler.schedule.begin_pass(self.sampler.share)
         self.sampler.is_waiting = True
         return map(self.sampler.deliver, chain.from_iterable(self._start(opened)))
 
     def _start(self, opened: OpenPass) -> Iterator[Iterator[Loaded]]:
-        """It waits for the first `next`, since Lightning names the epoch after `iter`."""
+        """Starts the workers at the first `next`, since Lightning names the epoch after `iter`."""
         # torch draws the workers' seed here. An unbroken run made no such draw in mid-epoch.
-        progress = self.sampler.plan.progress()
+        progress = self.sampler.progress
         is_resumed = progress is not None and progress.pass_first > 0
         with self.sampler.for_our_loader(), torch.random.fork_rng([], enabled=is_resumed):
             started = super().__iter__()
@@ -105,7 +105,7 @@ def loader(
     transform: Transform | None = None,
     **options: Any,
 ) -> Loader:
-    """A DataLoader of the batches that `store.batches` gives, as tensors.
+    """Returns a DataLoader of the batches that `store.batches` yields, as tensors.
 
     `transform` gets NumPy arrays, as it does there, and those that it returns become tensors.
     `options`, such as `pin_memory` or `persistent_workers`, go to the DataLoader.
@@ -122,7 +122,7 @@ def loader(
         )
     chosen = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
     reader = BatchReader(samples_of(store), chosen)
-    requests = Requests(reader, sampler)
+    requests = Requests(reader, torch_schedule(sampler))
     return Loader(
         Batches(reader, requests),
         batch_sampler=AsBatchSampler(requests),

@@ -7,13 +7,12 @@ from torch.utils import data
 
 from featstore.arguments import as_positions
 from featstore.errors import UsageError
-from featstore.loading.sampler import follow_accelerate
 from featstore.reading.assembly import as_values
 from featstore.reading.casts import DTypeLike
+from featstore.sampler import follow_accelerate
 from featstore.store.options import ReadOptions, choose_fields
 from featstore.store.store import Store, samples_of
-from featstore.torch.shared_memory import prepare_worker
-from featstore.torch.tensors import as_tensors
+from featstore.torch.tensors import as_tensors, prepare_worker
 
 
 class Dataset(data.Dataset[dict[str, Any]]):

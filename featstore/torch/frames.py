@@ -9,26 +9,24 @@ from torch.utils import data
 
 from featstore.errors import UsageError
 from featstore.format.dtypes import to_array, to_tensor
-from featstore.loading.epoch_counter import OpenPass
-from featstore.loading.frame_order import Runs
-from featstore.loading.frame_plan import (
+from featstore.loading.frame_order import (
     DEFAULT_BUFFER_BYTES,
     Columns,
     FrameOptions,
     FramePlan,
     Frames,
+    Runs,
 )
 from featstore.loading.frames import FrameEpochs, reads_of
-from featstore.loading.shares import DEFAULT_WORLD_SIZE
+from featstore.loading.progress import DEFAULT_WORLD_SIZE, OpenPass
 from featstore.reading.casts import DTypeLike
 from featstore.store.frames import StoreFrames
 from featstore.store.store import Store, samples_of
-from featstore.torch.shared_memory import prepare_worker
-from featstore.torch.tensors import TAKEN_OPTIONS, tensor_over, unchanged
+from featstore.torch.tensors import TAKEN_OPTIONS, prepare_worker, tensor_over, unchanged
 
 
 class _FrameReads(data.Sampler[Runs]):
-    """Runs in the training process, so workers that persist still follow `set_epoch`."""
+    """The loader's sampler. It runs in the training process, so all workers follow `set_epoch`."""
 
     plan: FramePlan  # of the pass that starts
 
@@ -95,7 +93,7 @@ class FrameLoader(data.DataLoader[Any]):
         return self._run(self.sampler.epochs.begin_pass("frame_loader"))
 
     def _run(self, opened: OpenPass) -> Iterator[Any]:
-        """It waits for the first `next`, since Lightning names the epoch after `iter`."""
+        """Starts the workers at the first `next`, since Lightning names the epoch after `iter`."""
         epochs = self.sampler.epochs
         plan = self.sampler.plan = epochs.plan()
         # Workers start here, before there is a thread of ours for a fork to copy.
@@ -124,7 +122,7 @@ def frame_loader(
     pin_memory: bool = False,
     **options: Any,
 ) -> FrameLoader:
-    """A DataLoader of the batches that `store.frame_batches` gives, as tensors.
+    """Returns a DataLoader of the batches that `store.frame_batches` yields, as tensors.
 
     They are the same with any number of workers. `options`, such as `persistent_workers`, go to
     the DataLoader.

@@ -9,10 +9,9 @@ from ml_dtypes import bfloat16
 
 import featstore
 from featstore import CorruptError, FeatstoreError, UsageError
-from featstore.loading.frame_order import Cuts
-from featstore.loading.frame_plan import FrameOptions, FramePlan
+from featstore.loading.frame_order import Cuts, FrameOptions, FramePlan
 from featstore.loading.lengths import repeated
-from featstore.loading.rng import shuffled
+from featstore.loading.shuffling import shuffled
 from featstore.store.frames import StoreFrames
 from samples import assert_same, damage
 

@@ -6,8 +6,7 @@ import pytest
 
 from featstore import BatchSampler
 from featstore.format.blocks import crc32c
-from featstore.loading.rng import random_bits
-from featstore.loading.sorted_positions import SortedPositions
+from featstore.loading.shuffling import SortedPositions, random_bits
 
 
 def plainly(count, length, size, bucketing, seed=3, epoch=2):

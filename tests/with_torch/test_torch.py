@@ -110,7 +110,6 @@ def test_each_batch_counts_once_toward_reopening(tmp_path, arrays, kind):
     store, batches = featstore.open(tmp_path, handles=handles), [[0] * 70] * 4
     if kind == "loader":
         loader = featstore.torch.loader(store, batches)
-        handles.close()  # Making a loader looks at arrays from all over the store.
     else:
         loader = torch.utils.data.DataLoader(featstore.torch.Dataset(store), batch_sampler=batches)
     assert [handles.open_count for _ in loader] == [1, 1, 0, 1]

@@ -1,21 +1,60 @@
-"""An argsort of random keys that keeps no keys, and four bytes for each position."""
+"""Random orders that depend only on their arguments, and not even on NumPy's version."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from featstore.format.blocks import hash_id
 from featstore.format.layout import Array
 
-# A bucket's number and a place in a block make 32 bits, which sort fastest.
+_FEISTEL_ROUNDS = 4
+# A bucket's number and an index within a block make 32 bits, which sort fastest.
 _BUCKET_BITS, _BLOCK_BITS = 16, 16
 _BUCKET_SIZE = 2**13
+
+
+def random_bits(purpose: str, seed: int, epoch: int, positions: Array) -> Array:
+    """Returns a different uint64 for each position, from the SplitMix64 generator."""
+    bits = positions.astype(np.uint64)
+    bits *= np.uint64(0x9E3779B97F4A7C15)
+    bits += np.uint64(hash_id(f"{purpose} {seed} {epoch}".encode()))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    return bits
+
+
+def entropy_of(seed: int, epoch: int, positions: Array) -> int:
+    """Returns a seed for a batch's transform, which depends on its items and not its number."""
+    return hash_id(f"transform {seed} {epoch} ".encode() + positions.astype("<i8").tobytes())
+
+
+def shuffled(purpose: str, seed: int, epoch: int, indices: Array, count: int) -> Array:
+    """Returns these entries of a random permutation of `range(count)`, which is never stored.
+
+    A Feistel network permutes a power of two. What lands past the end goes through it again.
+    """
+    width = max((count - 1).bit_length(), 2)
+    low, high = width // 2, width - width // 2
+    values = indices.astype(np.uint64)
+    for turn in range(_FEISTEL_ROUNDS):
+        right = values & np.uint64(2**low - 1)
+        values >>= np.uint64(low)
+        values ^= random_bits(f"{purpose} {turn}", seed, epoch, right) >> np.uint64(64 - high)
+        values |= right << np.uint64(high)
+    found = values.view(np.int64)
+    if len(outside := np.flatnonzero(found >= count)):
+        found[outside] = shuffled(purpose, seed, epoch, found[outside], count)
+    return found
 
 
 class SortedPositions:
     """Slices of `np.argsort(keys_of(np.arange(count)), kind="stable")`.
 
-    The keys are spread evenly from `low` to `high`. Positions are first dealt to buckets by their
-    keys, and a bucket is sorted when a slice first reaches it.
+    It keeps no keys, and only four bytes for each position. The keys must be spread evenly from
+    `low` to `high`. Positions are first dealt to buckets by their keys, and a bucket is sorted when
+    a slice first reaches it.
     """
 
     def __init__(
@@ -46,7 +85,7 @@ class SortedPositions:
         return self._positions[span].astype(np.int64)
 
     def _blocks(self) -> Iterator[tuple[int, Array]]:
-        """Rounding never reverses two keys, and equal keys share a bucket."""
+        """Yields each block's start and its buckets. Rounding never reverses two keys."""
         for start in range(0, self._count, 2**_BLOCK_BITS):
             keys = self._keys_of(np.arange(start, min(start + 2**_BLOCK_BITS, self._count)))
             if keys.dtype == np.uint64:  # A signed integer becomes a float much faster.
@@ -58,11 +97,11 @@ class SortedPositions:
     def _deal(self) -> None:
         ends = self._edges[:-1].copy()
         for start, buckets in self._blocks():
-            places = np.arange(len(buckets), dtype=np.uint32)
-            pairs = np.sort(buckets.view(np.uint32) << _BLOCK_BITS | places)
+            indices = np.arange(len(buckets), dtype=np.uint32)
+            pairs = np.sort(buckets.view(np.uint32) << _BLOCK_BITS | indices)
             sizes = np.bincount(buckets, minlength=self._buckets)
             ends += sizes
-            targets = (ends - np.cumsum(sizes)).take(pairs >> _BLOCK_BITS) + places
+            targets = (ends - np.cumsum(sizes)).take(pairs >> _BLOCK_BITS) + indices
             chosen = (pairs & 2**_BLOCK_BITS - 1).astype(self._positions.dtype, copy=False)
             self._positions[targets] = chosen + self._positions.dtype.type(start)
 

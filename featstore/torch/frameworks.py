@@ -1,0 +1,367 @@
+"""The sampler and the dataset inside our loader, and how they follow training frameworks.
+
+Accelerate and Lightning take a DataLoader apart, and build their own from its sampler and its
+dataset. So our loader keeps all its logic in those two. `featstore/sampler.py` interprets the epoch
+numbers that frameworks name.
+"""
+
+import copy
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch.utils import data
+
+from featstore.errors import UsageError, warn
+from featstore.loading.epochs import (
+    BatchRequest,
+    BatchSource,
+    Loaded,
+    batch_requests,
+    note_delivery,
+)
+from featstore.loading.progress import Share
+from featstore.loading.schedule import ForeignSchedule, Sampler, schedule_of
+from featstore.sampler import FrameworkProgress, FrameworkSchedule, share_under_accelerate
+from featstore.store.batches import Batch
+from featstore.torch.tensors import as_tensors, prepare_worker
+
+_Schedule = FrameworkSchedule | ForeignSchedule
+_receivers: "weakref.WeakValueDictionary[int, Requests]" = weakref.WeakValueDictionary()
+
+
+def torch_schedule(sampler: Sampler) -> _Schedule:
+    """As `schedule_of`, but it recognises torch's unshuffled samplers."""
+    if isinstance(sampler, data.BatchSampler) and not sampler.drop_last:
+        is_unshuffled = isinstance(sampler.sampler, data.SequentialSampler | range)
+    else:
+        is_unshuffled = isinstance(sampler, list | tuple)
+    return cast(_Schedule, schedule_of(sampler, is_unshuffled))
+
+
+class _Receipt(NamedTuple):
+    """Tells the sampler that a batch has reached the loop, in a loader that Accelerate built.
+
+    That loader reads ahead, and none of our code stands between it and the loop. But it calls a
+    batch's `to` just before it yields the batch. So `to` hands in the batch's receipt.
+    """
+
+    address: int  # in `_receivers`
+    loaded: Loaded  # without the batch itself
+
+
+class _Foreign(NamedTuple):
+    """A request from a loader that a framework built, which hands on whatever the dataset gives."""
+
+    request: BatchRequest
+    address: int  # for the receipt
+
+
+class _Positions(list[int]):
+    """A request in the form that Lightning records for its prediction writers."""
+
+    def __init__(self, request: BatchRequest) -> None:
+        super().__init__(request.positions.tolist())
+        self.request = request
+
+
+@dataclass
+class _Totals:
+    """The state that a loader shares with the copies that frameworks make of it."""
+
+    skipped: int = 0
+    loaded_ranks: int | None = None  # of a state that stood in mid-epoch
+    awaits_receipt: bool = False  # A framework's loader has begun a pass, and none has come.
+    has_loaded: bool = False  # A state has been loaded, and no pass has started from it.
+
+
+class Requests(data.Sampler[Any]):
+    """Our loader's sampler. It runs in the training process, so all workers follow `set_epoch`."""
+
+    share: Share | None = None  # if Lightning made this copy
+    is_waiting = False  # Our loader has made an iterator, and no batch has been asked for.
+    _accelerated: Share | None = None
+    _is_ours = False
+    _is_overfitting = _is_predicting = False
+
+    def __init__(self, source: BatchSource, schedule: _Schedule) -> None:
+        self._source, self.schedule, self.totals = source, schedule, _Totals()
+
+    @property
+    def progress(self) -> FrameworkProgress | None:
+        """That of the sampler, if it is a `BatchSampler`."""
+        return self.schedule.progress if isinstance(self.schedule, FrameworkSchedule) else None
+
+    def meet_accelerate(self) -> None:
+        if share := share_under_accelerate(self.schedule.world_size):
+            if self._accelerated is None and isinstance(self.schedule, FrameworkSchedule):
+                self.schedule.forget_passes()
+            self._accelerated = share
+            self._note_ranks(share)
+
+    def of_rank(self, rank: int, ranks: int, is_equal: bool) -> "Requests":
+        own = copy.copy(self)
+        own.share = Share(rank, ranks, is_equal)
+        self._note_ranks(own.share)
+        return own
+
+    def for_overfitting(self) -> "Requests":
+        """Returns a copy for Lightning's `overfit_batches`, with fixed batches and crops."""
+        if isinstance(self.schedule, ForeignSchedule):
+            own = self._with_schedule(torch_schedule(list(self.schedule.sampler)))
+        else:
+            own = self._with_schedule(self.schedule.variant(shuffle=False, bucketing=False))
+        own._is_overfitting = True
+        return own
+
+    def for_prediction(self) -> "Requests":
+        """Returns a copy for Lightning's `predict`, which leaves out no item."""
+        if isinstance(self.schedule, ForeignSchedule):
+            sampler = self.schedule.sampler
+            if getattr(sampler, "drop_last", False):
+                sampler = copy.copy(sampler)
+                sampler.drop_last = False
+            own = self._with_schedule(torch_schedule(sampler))
+        else:
+            own = self._with_schedule(self.schedule.variant(drop_last=False, equal_ranks=False))
+        own._is_predicting = True
+        return own
+
+    def _with_schedule(self, schedule: _Schedule) -> "Requests":
+        own = Requests(self._source, schedule)
+        own.totals = self.totals
+        return own
+
+    def __len__(self) -> int:
+        return self.schedule.length(self._accelerated or self.share)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.totals.has_loaded = False
+        if self._is_ours:
+            self.totals.awaits_receipt = False
+            requests = batch_requests(self._source, self.schedule, self.share)
+            return map(_Positions, requests) if self._is_predicting else requests
+        _receivers[id(self)], self.totals.awaits_receipt = self, True
+        self.schedule.begin_pass(self._accelerated or self.share)
+        requests = batch_requests(self._source, self.schedule, self._accelerated or self.share)
+        return (_Foreign(request, id(self)) for request in requests)
+
+    @contextmanager
+    def for_our_loader(self) -> Iterator[None]:
+        self._is_ours, self.is_waiting = True, False
+        try:
+            yield
+        finally:
+            self._is_ours = False
+
+    def deliver(self, loaded: Loaded) -> Any:
+        self.totals.skipped += note_delivery(self.schedule, loaded)
+        return loaded.batch
+
+    def receive(self, receipt: _Receipt) -> None:
+        self.totals.awaits_receipt = False
+        self.deliver(receipt.loaded)
+
+    def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
+        """For training frameworks, which call `loader.sampler.set_epoch`."""
+        if start_batch is not None:
+            return self.schedule.set_epoch(epoch, start_batch)
+        if self._is_overfitting:
+            return
+        if self._accelerated and self.totals.has_loaded:
+            self._drop_accelerates_state()
+        if isinstance(self.schedule, ForeignSchedule):
+            self.schedule.set_epoch(epoch)
+        else:
+            self.schedule.follow(epoch, self._accelerated or self.share)
+        before, self.totals.loaded_ranks = self.totals.loaded_ranks, None
+        now = self.share.ranks if self.share else self.schedule.world_size
+        # Only Lightning's Trainer makes the iterator first.
+        progress = self.progress
+        if self.is_waiting and progress and progress.first and before not in (None, now):
+            raise _other_ranks_error(before or 0, now)
+
+    def state_dict(self) -> dict[str, Any]:
+        if isinstance(self.schedule, ForeignSchedule):
+            return {}
+        if self.totals.awaits_receipt:
+            warn(
+                "Accelerate's loader has not told of any batch, so this state may stand before "
+                "batches that were delivered. Leave device_placement on, and let a transform "
+                "return a Batch, a dict or a tuple. Or resume with `skip_first_batches`.",
+                stacklevel=2,
+            )
+        return {**self.schedule.state_dict(), "ranks": self.schedule.progress.ranks}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if isinstance(self.schedule, ForeignSchedule) or not state:
+            warn(
+                "only a featstore.BatchSampler keeps a place, so the epoch starts anew.",
+                stacklevel=2,
+            )
+            return
+        self.schedule.load_state_dict(state)
+        self.schedule.progress.was_loaded_by_loader = True
+        self.totals.loaded_ranks, self.totals.has_loaded = state.get("ranks"), True
+
+    def _drop_accelerates_state(self) -> None:
+        """Stops `use_stateful_dataloader` from skipping the delivered batches a second time."""
+        from accelerate.state import GradientState
+
+        prepared = GradientState().active_dataloader
+        is_stateful = getattr(prepared, "use_stateful_dataloader", False)
+        if is_stateful and getattr(prepared.dataset, "requests", None) is self:
+            prepared.load_state_dict({})  # This drops an iterator that was made in advance.
+            prepared.base_dataloader.next_iter_state = None
+
+    def _note_ranks(self, share: Share) -> None:
+        """Lets a `start_batch` count the batches of one rank, even before the first pass."""
+        if progress := self.progress:
+            progress.ranks = max(share.ranks, self.schedule.world_size)
+
+
+class AsBatchSampler:
+    """The requests in the shape that frameworks can rebuild: a batch sampler around a sampler."""
+
+    def __init__(self, sampler: Any, batch_size: None = None, drop_last: bool = False) -> None:
+        """With a `batch_size`, Accelerate would drop short batches."""
+        vars(self)["sampler"] = sampler
+        self.batch_size, self.drop_last = batch_size, drop_last
+
+    @property
+    def sampler(self) -> Any:
+        """Accelerate looks at this as it rebuilds the loader, which is our only sign of that."""
+        vars(self)["sampler"].meet_accelerate()
+        return vars(self)["sampler"]
+
+    def __len__(self) -> int:
+        return len(vars(self)["sampler"])
+
+    def __iter__(self) -> Iterator[Any]:
+        requests: Iterator[Any] = iter(vars(self)["sampler"])
+        return requests
+
+    def set_epoch(self, epoch: int) -> None:
+        vars(self)["sampler"].set_epoch(epoch)
+
+
+class Batches(data.Dataset[Any]):
+    """Our loader's dataset, which turns a request into a batch of tensors."""
+
+    requests: Requests  # absent in a worker that was spawned
+
+    def __init__(self, source: BatchSource, requests: Requests) -> None:
+        self._source, self.requests = source, requests
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "requests"}
+
+    def with_requests(self, requests: Requests) -> "Batches":
+        return Batches(self._source, requests)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, request: BatchRequest | _Foreign | _Positions) -> Any:
+        if isinstance(request, _Positions):
+            return self[request.request]
+        if isinstance(request, _Foreign):
+            loaded = self[request.request]
+            return _with_receipt(
+                loaded.batch, _Receipt(request.address, loaded._replace(batch=None))
+            )
+        loaded = self._source.load(request, prepare_worker())
+        return loaded._replace(batch=as_tensors(loaded.batch))
+
+    __getitems__ = __getitem__  # A request is a whole batch.
+
+    def set_epoch(self, epoch: int) -> None:
+        """Accelerate turns to this where it has wrapped the sampler too deeply to find it."""
+        self.requests.set_epoch(epoch)
+
+
+def _with_receipt(batch: Any, receipt: _Receipt) -> Any:
+    """Attaches the receipt, unless a transform has returned a type that cannot carry one."""
+    if type(batch) not in _CARRIERS:
+        return batch
+    if type(batch) is Batch:
+        carrier = object.__new__(_Batch)
+        vars(carrier).update(vars(batch))
+    else:
+        carrier = _CARRIERS[type(batch)](batch)
+    vars(carrier)["_receipt"] = receipt
+    return carrier
+
+
+def _hand_in(carrier: Any) -> None:
+    receipt = vars(carrier).pop("_receipt", None)
+    if receipt and (receiver := _receivers.get(receipt.address)) is not None:
+        receiver.receive(receipt)
+
+
+def _moved(value: Any, device: Any, non_blocking: bool) -> Any:
+    from accelerate.utils import send_to_device
+
+    return send_to_device(value, device, non_blocking)
+
+
+class _Batch(Batch[torch.Tensor]):
+    def to(self, *args: Any, **options: Any) -> Batch[torch.Tensor]:
+        _hand_in(self)
+        return super().to(*args, **options)
+
+
+class _Dict(dict[str, Any]):
+    def to(self, device: Any, non_blocking: bool = False) -> Any:
+        _hand_in(self)
+        return _moved(dict(self), device, non_blocking)
+
+
+class _Tuple(tuple[Any, ...]):
+    def pin_memory(self) -> "_Tuple":
+        """Pins the tensors and keeps the receipt, which torch's own pinning would lose."""
+        pinned = _Tuple(one.pin_memory() if hasattr(one, "pin_memory") else one for one in self)
+        vars(pinned).update(vars(self))
+        return pinned
+
+    def to(self, device: Any, non_blocking: bool = False) -> Any:
+        _hand_in(self)
+        return _moved(tuple(self), device, non_blocking)
+
+
+_CARRIERS: dict[type, Any] = {Batch: _Batch, dict: _Dict, tuple: _Tuple}
+
+
+def move_to_ranks(checkpoint: dict[str, Any], world_size: int) -> None:
+    """Lets Lightning's Trainer resume in mid-epoch on another number of ranks.
+
+    Call it in a LightningModule's `on_load_checkpoint`, with `self.trainer.world_size`. The Trainer
+    ends an epoch by its own count of steps. This sets that count to what it would be had the epoch
+    run on `world_size` ranks from the start.
+    """
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    for state in loop.get("state_dict", {}).get("combined_loader", ()):
+        if "epoch_batches" in state and state.get("ranks", world_size) != world_size:
+            count = state["epoch_batches"] + len(state.get("tail_cuts", ()))
+            cuts_tail = not (state["shuffle"] or state.get("drop_last"))
+            share = Share(0, world_size, cuts_tail=cuts_tail)
+            first = state["batch"] * state["world_size"] + state.get("extra_batches", 0)
+            has_ended = count - first < (1 if cuts_tail else state["ranks"])
+            left = 0 if has_ended else len(share.numbers(first, count))
+            steps = loop["epoch_loop.batch_progress"]["current"]
+            change = len(share.numbers(0, count)) - left - steps["ready"]
+            steps.update({name: max(value + change, 0) for name, value in steps.items()})
+            loop["epoch_loop.batch_progress"]["is_last_batch"] |= not left
+            state["ranks"] = world_size
+
+
+def _other_ranks_error(before: int, now: int) -> UsageError:
+    return UsageError(
+        f"the checkpoint is from the middle of an epoch on {before} ranks, and there are now "
+        f"{now}. Lightning would end the epoch at the wrong step. In the module's "
+        "on_load_checkpoint, call featstore.torch.move_to_ranks(checkpoint, "
+        "self.trainer.world_size)."
+    )
