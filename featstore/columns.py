@@ -25,8 +25,11 @@ def slice_of_array(
 ) -> Slice:
     """Returns frames of an array that is in memory, as `Column.fetch` does."""
     layout = plain_layout(array.shape, array.dtype, time_axis)
+    frames = time_first(array, time_axis)
+    if start is None and stop is None:
+        return Slice(origin, layout, 0, len(frames), (), frames)
     start, stop = layout.clip(start, stop)
-    return Slice(origin, layout, start, stop, (), time_first(array, time_axis)[start:stop])
+    return Slice(origin, layout, start, stop, (), frames[start:stop])
 
 
 class ListColumn(Column):

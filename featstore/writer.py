@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from types import TracebackType
 from typing import Any, NoReturn, overload
 
@@ -16,8 +16,10 @@ from featstore.archive.store_attrs import StoreAttrs
 from featstore.codecs.blocks import Block
 from featstore.codecs.inputs import as_batch, stacking_advice
 from featstore.codecs.precision import PrecisionWarnings
+from featstore.columns import StreamColumn
 from featstore.encoding.encoder import Encoder
 from featstore.encoding.settings import FieldSettings, Settings
+from featstore.encoding.spool import Spool
 from featstore.encoding.values import (
     Attrs,
     check_lengths,
@@ -38,7 +40,7 @@ from featstore.errors import (
 )
 from featstore.format.fields import PLAIN
 from featstore.format.row_ids import as_row_ids, texts_of
-from featstore.format.text import encode_attrs, encode_id
+from featstore.format.text import encode_attrs
 from featstore.groups import Group
 from featstore.storage.access import open_source
 from featstore.storage.folders import exists, walk
@@ -91,7 +93,7 @@ class Writer:
         except BaseException:
             self._archive.close(is_clean=False)
             raise
-        self._encoder = Encoder(self._archive.spool_folder)
+        self._encoder = Encoder()
         self._precision = PrecisionWarnings()
 
     @property
@@ -142,17 +144,8 @@ class Writer:
         For a sample, it gives the key of each array field, which may be an iterator of pieces.
         `codec`, `tick_power`, `chunk_frames` and `relative_error` override the writer's.
         """
-        return self._write_one(
-            group_of_value,
-            id,
-            array,
-            attrs,
-            time_axis=time_axis or None,
-            codec=codec,
-            tick_power=tick_power,
-            chunk_frames=chunk_frames,
-            relative_error=relative_error,
-        )
+        changes = codec, tick_power, chunk_frames, relative_error, time_axis or None
+        return self._write_one(group_of_value, id, array, attrs, changes)
 
     def write_pieces(
         self,
@@ -170,18 +163,8 @@ class Writer:
 
         The values wait in a temporary file beside the archive until the last piece.
         """
-        key = self._write_one(
-            group_of_pieces,
-            id,
-            pieces,
-            attrs,
-            time_axis=time_axis or None,
-            codec=codec,
-            tick_power=tick_power,
-            chunk_frames=chunk_frames,
-            relative_error=relative_error,
-        )
-        return str(key)
+        changes = codec, tick_power, chunk_frames, relative_error, time_axis or None
+        return str(self._write_one(group_of_pieces, id, pieces, attrs, changes))
 
     def write_many(
         self,
@@ -206,13 +189,13 @@ class Writer:
                 check_lengths(rows, max(-((ids.start - ids.stop) // ids.step), 0))
             row_ids = as_row_ids(ids)
             settings = self._settings.changed(**changes)
-        with self._archive.all_or_none(), ExitStack() as cleanup:
+        with self._archive.all_or_none(), Spool(self._archive.spool_folder) as spool:
             with self._naming_rows():
                 group = group_of_rows(row_ids, rows, attrs)
                 if group is not None and not self._encoder.can_pack(group, settings):
                     group = None
             if group is not None:
-                return self._archive.append(self._packs(group, settings, cleanup), row_ids)
+                return self._archive.append(self._packs(group, settings, spool), row_ids)
             self._archive.check_new(row_ids)
             if settings.choice(PLAIN).is_default:
                 changes["codec"] = "lossless"
@@ -265,21 +248,20 @@ class Writer:
         id: str,
         value: Any,
         attrs: Mapping[str, Any] | None,
-        **changes: Any,
+        changes: tuple[Any, ...],
     ) -> str | dict[str, str]:
         """Encodes one item outside the archive's lock, so that threads encode side by side."""
         try:
-            encode_id(id)
-            settings, encoded_attrs = self._settings.changed(**changes), encode_attrs(attrs)
+            settings = self._settings.changed(*changes)
+            group = make_group(id, value, encode_attrs(attrs))
         except UsageError as error:
             raise self._refusal(error, id, value) from None
         self._archive.check_writable(id)
-        with ExitStack() as cleanup:
+        if StreamColumn in map(type, group.columns.values()):
+            self._archive.check_file()  # before the pieces are used up
+        with Spool(self._archive.spool_folder) as spool:
             try:
-                group = make_group(id, value, encoded_attrs)
-                if any(column.pieces(0) is not None for column in group.columns.values()):
-                    self._archive.check_file()  # before the pieces are used up
-                (block,) = self._encoder.encode(group, settings, cleanup)
+                (block,) = self._encoder.encode(group, settings, spool)
             except UsageError as error:
                 raise self._refusal(error, id, value) from None
             if make_group is group_of_value and (advice := stacking_advice(value)):
@@ -288,9 +270,9 @@ class Writer:
             key: str | dict[str, str] = self._archive.append([block])[0]
             return key
 
-    def _packs(self, group: Group, settings: Settings, cleanup: ExitStack) -> Iterator[Block]:
+    def _packs(self, group: Group, settings: Settings, spool: Spool) -> Iterator[Block]:
         with self._naming_rows():
-            for pack in self._encoder.encode(group, settings, cleanup):
+            for pack in self._encoder.encode(group, settings, spool):
                 self._warn_of_losses(pack)
                 yield pack
 

@@ -173,7 +173,7 @@ class Appender:
             raise UnusableWriterError(
                 f"{self.location}: the writer is closed. Reopen it with mode='a'."
             )
-        if id in self:
+        if id is not None and id in self:
             raise self._taken(id)
 
     def check_new(self, ids: RowIds) -> None:
@@ -312,7 +312,7 @@ class Appender:
         """A local archive is replaced when the writer opens, and a remote one when it closes."""
         return noting(self.location, "replaced") if self._replaces and is_now else nullcontext()
 
-    def _taken(self, id: str | None) -> DuplicateIdError:
+    def _taken(self, id: str) -> DuplicateIdError:
         holder = "the store" if id in self.reserved_ids else "this archive"
         return DuplicateIdError(
             f"{self.location}: the id {quoted(id)} is already in {holder}. "

@@ -1,10 +1,9 @@
 """Turns what a caller hands to a writer into a layout and chunks."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -41,7 +40,7 @@ _IMAGE_VALUES = 2**12  # Frames of video are read a few at a time, and each fill
 _ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 15_360, 40_960  # at least; zstd gains from more
 
 
-class StoredChunks(ABC):
+class StoredChunks:
     """Chunks that are not in memory, with the size and checksum that each had when it was made."""
 
     sizes: list[int]
@@ -50,8 +49,8 @@ class StoredChunks(ABC):
     def __len__(self) -> int:
         return len(self.sizes)
 
-    @abstractmethod
-    def __getitem__(self, number: int) -> bytes: ...
+    def __getitem__(self, number: int) -> bytes:
+        raise NotImplementedError
 
     def __iter__(self) -> Iterator[bytes]:
         return map(self.__getitem__, range(len(self)))
@@ -90,7 +89,7 @@ class Encoded(NamedTuple):
 class Plan(NamedTuple):
     """How to encode one array."""
 
-    layouts: list[Layout]  # to try in turn
+    layouts: Sequence[Layout]  # to try in turn
     loss: Loss | None = None  # under the first of them, which is the only one that can round
 
     def loss_under(self, layout: Layout) -> Loss | None:
@@ -125,14 +124,28 @@ class Choice:
                     "relative_error chooses each frame's step, so leave out tick_power."
                 )
 
-    def changed(self, **given: Any) -> "Choice":
-        """For one array. None changes nothing, and a choice sets aside those that it rules out."""
-        changes = {name: value for name, value in given.items() if value is not None}
-        if "relative_error" in changes:
-            changes = {"codec": "grid", "tick_power": None} | changes
-        if changes.get("codec") in ("lilcom", "lossless") or "tick_power" in changes:
-            changes.setdefault("relative_error", None)
-        return replace(self, **changes) if changes else self
+    def changed(
+        self,
+        codec: str | None = None,
+        tick_power: int | None = None,
+        chunk_frames: int | None = None,
+        relative_error: float | None = None,
+    ) -> "Choice":
+        """Returns the choice for one call. An argument clears the settings that it rules out."""
+        if codec is tick_power is chunk_frames is relative_error is None:
+            return self
+        if relative_error is not None:
+            codec = "grid" if codec is None else codec
+        elif tick_power is None:
+            tick_power = self.tick_power
+            relative_error = None if codec in ("lilcom", "lossless") else self.relative_error
+        return replace(
+            self,
+            codec=self.codec if codec is None else codec,
+            tick_power=tick_power,
+            chunk_frames=self.chunk_frames if chunk_frames is None else chunk_frames,
+            relative_error=relative_error,
+        )
 
     def settings(self) -> dict[str, Any]:
         """As a store records them."""
@@ -145,44 +158,19 @@ class Choice:
     def is_default(self) -> bool:
         return self.codec == "auto" and self.tick_power is None and self.relative_error is None
 
-    def rounding_codec(self, array: Array) -> Codec | None:
-        """The codec that may round an array of this shape and dtype, or None if it is exact."""
-        if self.codec == "lossless" or not (array.ndim and array.size and is_float(array.dtype)):
-            return None
-        if self.uses_grid:
-            return GRID if self.relative_error is None else RELATIVE
-        is_rounded = self.codec == "lilcom" or not is_ml_dtype(array.dtype)
-        return LILCOM if is_rounded and array.ndim <= limits.MAX_LILCOM_RANK else None
-
-    def layouts(self, array: Array, time_axis: int) -> list[Layout]:
-        """The layouts that the array may get, by its shape and dtype. The preferred one is first.
+    def layouts(self, shape: tuple[int, ...], dtype: DType, time_axis: int) -> Sequence[Layout]:
+        """Returns the layouts that such an array may get, with the preferred one first.
 
         Where the step is still to be chosen, they have the coarsest.
         """
-        dtype, layouts = native_order(array.dtype), []
-        codec = self.rounding_codec(array)
-        if codec and (not self.is_default or _is_feature_matrix(array, time_axis)):
-            layouts.append(self._layout(array, time_axis, FLOAT32, codec))
-        if self._is_strict and not layouts:
-            ranks = " of rank 1 to 15 with at least one value" if self.codec == "lilcom" else ""
-            raise UsageError(
-                f"{self.codec} keeps floats{ranks}, not {array.dtype} of shape {array.shape}. "
-                f"{EXACT_ADVICE}"
-            )
-        if not self._must_round and code_of(dtype):
-            layouts.append(self._layout(array, time_axis, dtype, LOSSLESS))
-            if not (LOSSLESS.holds(layouts[-1]) and has_room_for_shape(layouts[-1])):
-                layouts[-1] = layouts[-1]._replace(codec=ZSTD_PLANES)
-        if not layouts:
-            raise _unportable(dtype)
-        return layouts
+        return _layouts(self, shape, dtype, time_axis)
 
-    def reads_twice(self, layouts: list[Layout]) -> bool:
+    def reads_twice(self, layouts: Sequence[Layout]) -> bool:
         """Whether planning and encoding may take more than one pass over the values."""
         is_surveyed = self.tests_step or self.tick_power is None
         return len(layouts) > 1 or (layouts[0].is_rounded and is_surveyed)
 
-    def plan(self, layouts: list[Layout], blocks: Blocks) -> Plan:
+    def plan(self, layouts: Sequence[Layout], blocks: Blocks) -> Plan:
         """Looks at an array's values, to choose its step or to test the one that was given."""
         preferred, *exact = layouts
         if not preferred.is_rounded:
@@ -205,9 +193,9 @@ class Choice:
         if is_frameless and self.uses_grid and not self.is_lenient:
             return Choice("lossless").encode(self._as_on_grid(array), time_axis)
         frames = time_first(array, time_axis)
-        layouts = self.layouts(array, time_axis)
+        layouts = self.layouts(array.shape, array.dtype, time_axis)
         check_layout(layouts[0])
-        plan = self.plan(layouts, partial(blocks_of, frames))
+        plan = self.plan(layouts, lambda: blocks_of(frames))
         for layout in plan.layouts:
             if layout is not layouts[0]:
                 check_layout(layout)
@@ -222,7 +210,7 @@ class Choice:
 
     def refusal(self, values: Array, layout: Layout) -> UsageError:
         """Why the last layout that was tried cannot keep these values."""
-        if not self._must_round:  # Only a dtype that cannot be lossless runs out of layouts.
+        if not self.must_round:  # Only a dtype that cannot be lossless runs out of layouts.
             return _unportable(values.dtype)
         name = self.codec
         if np.isfinite(values).all():
@@ -241,14 +229,14 @@ class Choice:
         return self.codec == "grid" or self.relative_error is not None
 
     @property
-    def _is_strict(self) -> bool:
+    def is_strict(self) -> bool:
         """Whether an array is refused if the codec does not take its dtype or shape."""
         return self.codec in ("lilcom", "grid") and not (self.relative_error or self.is_lenient)
 
     @property
-    def _must_round(self) -> bool:
+    def must_round(self) -> bool:
         """Whether an array is refused if the codec cannot hold its values."""
-        return self._is_strict and (self.codec == "lilcom" or self.tick_power is not None)
+        return self.is_strict and (self.codec == "lilcom" or self.tick_power is not None)
 
     def _as_on_grid(self, array: Array) -> Array:
         """What the grid codec would give for an array that has no frames to cut."""
@@ -263,35 +251,65 @@ class Choice:
             return array.astype(FLOAT32)
         return np.asarray(on_grid(array, self.tick_power) + np.float32(0))  # Zero has no sign.
 
-    def _layout(self, array: Array, time_axis: int, dtype: DType, codec: Codec) -> Layout:
-        width = max(math.prod(array.shape[:time_axis] + array.shape[time_axis + 1 :]), 1)
-        if self.chunk_frames or array.ndim <= 1:
-            frames = self.chunk_frames or _VECTOR_CHUNK_FRAMES
-        elif codec == LILCOM:
-            frames = min(LHOTSE_CHUNK_FRAMES, max(_TARGET_CHUNK_BYTES // (4 * width), 1))
-        elif (
-            dtype.itemsize == 1 and dtype.kind in "iu" and array.ndim > 2 and width >= _IMAGE_VALUES
-        ):
-            frames = max(_EXACT_CHUNK_VALUES // width, 1)
-        else:
-            frames = _frames_by_size(width, dtype.itemsize, codec == LOSSLESS)
-        tick_power = SPEECH_TICK_POWER if self.tick_power is None else self.tick_power
-        error = error_of(error_bits(self.relative_error or 0)) if codec == RELATIVE else 0.0
-        return Layout(
-            array.shape,
-            dtype,
-            time_axis,
-            frames,
-            codec,
-            tick_power if codec.has_step else 0,
-            relative_error=error,
+
+@lru_cache(1024)  # For a tiny array, working these out would take as long as encoding it.
+def _layouts(
+    choice: Choice, shape: tuple[int, ...], given: DType, time_axis: int
+) -> tuple[Layout, ...]:
+    dtype, layouts = native_order(given), []
+    codec = _rounding_codec(choice, shape, dtype)
+    if codec and (not choice.is_default or _is_feature_matrix(shape, dtype, time_axis)):
+        layouts.append(_layout(choice, shape, FLOAT32, time_axis, codec))
+    if choice.is_strict and not layouts:
+        ranks = " of rank 1 to 15 with at least one value" if choice.codec == "lilcom" else ""
+        raise UsageError(
+            f"{choice.codec} keeps floats{ranks}, not {given} of shape {shape}. {EXACT_ADVICE}"
         )
+    if not choice.must_round and code_of(dtype):
+        exact = _layout(choice, shape, dtype, time_axis, LOSSLESS)
+        fits = LOSSLESS.holds(exact) and has_room_for_shape(exact)
+        layouts.append(exact if fits else exact._replace(codec=ZSTD_PLANES))
+    if not layouts:
+        raise _unportable(dtype)
+    return tuple(layouts)
 
 
-def _is_feature_matrix(array: Array, time_axis: int) -> bool:
-    """Whether an array is of the one kind that is rounded when the user has asked for nothing."""
-    is_wide = array.ndim == 2 and array.shape[1 - time_axis] >= _LEAST_ROUNDED_WIDTH
-    return is_wide and array.dtype.type in (np.float32, np.float64)
+def _rounding_codec(choice: Choice, shape: tuple[int, ...], dtype: DType) -> Codec | None:
+    """Returns the codec that may round such an array, or None if it must be exact."""
+    if choice.codec == "lossless" or not shape or 0 in shape or not is_float(dtype):
+        return None
+    if choice.uses_grid:
+        return GRID if choice.relative_error is None else RELATIVE
+    is_rounded = choice.codec == "lilcom" or not is_ml_dtype(dtype)
+    return LILCOM if is_rounded and len(shape) <= limits.MAX_LILCOM_RANK else None
+
+
+def _is_feature_matrix(shape: tuple[int, ...], dtype: DType, time_axis: int) -> bool:
+    """Returns whether an array is of the one kind that is rounded by default."""
+    is_wide = len(shape) == 2 and shape[1 - time_axis] >= _LEAST_ROUNDED_WIDTH
+    return is_wide and dtype.type in (np.float32, np.float64)
+
+
+def _layout(
+    choice: Choice, shape: tuple[int, ...], dtype: DType, time_axis: int, codec: Codec
+) -> Layout:
+    width = max(math.prod(shape[:time_axis] + shape[time_axis + 1 :]), 1)
+    has_bytes = dtype.itemsize == 1 and dtype.kind in "iu"
+    if choice.chunk_frames or len(shape) <= 1:
+        frames = choice.chunk_frames or _VECTOR_CHUNK_FRAMES
+    elif codec == LILCOM:
+        frames = min(LHOTSE_CHUNK_FRAMES, max(_TARGET_CHUNK_BYTES // (4 * width), 1))
+    elif has_bytes and len(shape) > 2 and width >= _IMAGE_VALUES:
+        frames = max(_EXACT_CHUNK_VALUES // width, 1)
+    else:
+        frames = _frames_by_size(width, dtype.itemsize, codec == LOSSLESS)
+    layout = Layout(shape, dtype, time_axis, frames, codec)
+    if codec == RELATIVE:
+        return layout._replace(relative_error=error_of(error_bits(choice.relative_error or 0)))
+    if codec.has_step:
+        power = SPEECH_TICK_POWER if choice.tick_power is None else choice.tick_power
+        return layout._replace(tick_power=power)
+    return layout
 
 
 def _unportable(dtype: DType) -> UnsupportedError:
@@ -330,6 +348,7 @@ def as_time_axis(time_axis: int, array: Array) -> int:
     return as_integer("time_axis", time_axis, -rank, rank - 1) % rank
 
 
+@lru_cache(1024)
 def check_layout(layout: Layout) -> None:
     is_too_long = layout.codec.parameters and not has_room_for_shape(layout)
     if rule := layout.broken_rule() or (is_too_long and "its shape is too long for this codec"):
@@ -337,7 +356,9 @@ def check_layout(layout: Layout) -> None:
 
 
 def time_first(array: Array, time_axis: int) -> Array:
-    return np.moveaxis(array, time_axis, 0) if time_axis else np.atleast_1d(array)
+    if time_axis:
+        return np.moveaxis(array, time_axis, 0)
+    return array if array.ndim else array.reshape(1)
 
 
 def cut(frames: Array, layout: Layout) -> Iterator[Array]:

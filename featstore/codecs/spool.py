@@ -1,6 +1,6 @@
 """Encodes an array that arrives in pieces, keeping its chunks on disk."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -172,13 +172,13 @@ class _Joined:
         self.dtype, self.shape = native_order(piece.dtype), piece.shape
         self._frame_shape = time_first(piece, self.time_axis).shape[1:]
         self._taken = 1
-        self.layouts: list[Layout] = []
+        self.layouts: Sequence[Layout] = []
         while piece is not None and not piece.size:
             check_layout(Layout(self.shape, self.dtype, self.time_axis, 1, ZSTD_PLANES))
             piece = self._next()
         self._first = piece
         if piece is not None:
-            self.layouts = encoding.layouts(piece, self.time_axis)
+            self.layouts = encoding.layouts(piece.shape, piece.dtype, self.time_axis)
 
     def frames(self) -> Iterator[Array]:
         """The pieces with time first, once. A limit is tested before any work is spent on one."""

@@ -6,7 +6,6 @@ for (recoding.py), and waits in a temporary file if it may be larger than memory
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from featstore.encoding import recoding
 from featstore.encoding.measuring import Comparison, largest_error
 from featstore.encoding.packing import Packer
 from featstore.encoding.settings import Settings
-from featstore.encoding.spool import TemporaryChunks, spool_pieces
+from featstore.encoding.spool import Spool, spool_pieces
 from featstore.errors import FeatstoreError, UsageError
 from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
@@ -49,8 +48,8 @@ class Encoder:
     except to make packs.
     """
 
-    def __init__(self, spool_folder: str | None, is_job: bool = False) -> None:
-        self._spool_folder, self._is_job = spool_folder, is_job
+    def __init__(self, is_job: bool = False) -> None:
+        self._is_job = is_job
         self._packer = Packer(is_job)
         self._largest_error = 0.0  # Once it is half a step, no array needs measuring.
 
@@ -59,9 +58,9 @@ class Encoder:
         return self._packer.rows_of(group, settings, 0) is not None
 
     def encode(
-        self, group: Group, settings: Settings, cleanup: ExitStack, least_rows: int = 0
+        self, group: Group, settings: Settings, spool: Spool, least_rows: int = 0
     ) -> Iterator[Block]:
-        """Yields the group's blocks in order. They are valid until `cleanup` is closed.
+        """Yields the group's blocks in order. They are valid until `spool` is closed.
 
         Fewer than `least_rows` items do not become a new pack. In a conversion, every block is
         known to decode to the right values.
@@ -78,30 +77,31 @@ class Encoder:
         for field in group.fields:
             try:
                 if not settings.is_conversion:
-                    by_slot[field.slot] = self._encode(group, field, settings, cleanup)
-                elif is_large and (slot := self._convert_large(group, field, settings, cleanup)):
+                    by_slot[field.slot] = self._encode(group, field, settings, spool)
+                elif is_large and (slot := self._convert_large(group, field, settings, spool)):
                     by_slot[field.slot] = [slot]
                 else:
                     by_slot[field.slot] = _convert(group, ids, field, settings)
             except our_errors as error:
                 raise in_field(error, field.name) from None
-        each_attrs = [attrs] * len(ids) if isinstance(attrs, bytes) else attrs.each()
-        for id, own_attrs, *slots in zip(ids, each_attrs, *by_slot, strict=True):
-            errors = [Rounding(id, *slot[1:]) for slot in slots if slot.largest_error]
-            yield EncodedItem(id, own_attrs, [slot.content for slot in slots], group.fields, errors)
+        for item, id in enumerate(ids):
+            contents, errors = [], []
+            for slots in by_slot:
+                content, largest, relative = slots[item]
+                contents.append(content)
+                if largest:
+                    errors.append(Rounding(id, largest, relative))
+            own_attrs = attrs if isinstance(attrs, bytes) else attrs.part(item, item + 1).data
+            yield EncodedItem(id, own_attrs, contents, group.fields, errors)
 
-    def _encode(
-        self, group: Group, field: Field, settings: Settings, cleanup: ExitStack
-    ) -> list[_Slot]:
+    def _encode(self, group: Group, field: Field, settings: Settings, spool: Spool) -> list[_Slot]:
         """Encodes one field of a caller's values."""
         column, choice = group.column(field), settings.choice(field)
         axis = settings.time_axis(field) or 0
         slots = []
         for item in range(len(column)):
             if (pieces := column.pieces(item)) is not None:
-                record, error = spool_pieces(
-                    pieces, choice, axis, self._spool_folder, cleanup, measures=self._is_job
-                )
+                record, error = spool_pieces(pieces, choice, axis, spool, measures=self._is_job)
                 slots.append(_Slot(record, error))
                 continue
             values = _array_of(column.fetch(item))
@@ -115,7 +115,7 @@ class Encoder:
         return slots
 
     def _convert_large(
-        self, group: Group, field: Field, settings: Settings, cleanup: ExitStack
+        self, group: Group, field: Field, settings: Settings, spool: Spool
     ) -> _Slot | None:
         """Converts one field of a large item in pieces. Returns None if it must be read whole."""
         column, asked = group.column(field), settings.choice(field)
@@ -137,7 +137,7 @@ class Encoder:
             return map(decode_slice, fetch_pieces(column, 0, layout))
 
         if is_copied:
-            chunks = TemporaryChunks(self._spool_folder, cleanup)
+            chunks = spool.new_file()
             record = Encoded(layout, chunks)
             for piece in fetch_pieces(column, 0, layout):
                 decode_slice(piece)  # A copy must be known to decode.
@@ -146,9 +146,7 @@ class Encoder:
         else:
             frames = column.cutting(0).lilcom_frames
             choice = recoding.record_choice(asked, group.id(0), layout, arrays(), frames)
-            record, _ = spool_pieces(
-                arrays(), choice, layout.time_axis, self._spool_folder, cleanup
-            )
+            record, _ = spool_pieces(arrays(), choice, layout.time_axis, spool)
         origin, comparison = group.describe(group.id(0)), Comparison(record.layout)
         for piece in fetch_pieces(column, 0, layout):
             stored = record.slice(origin, piece.start, piece.stop)

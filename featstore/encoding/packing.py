@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from featstore.codecs.blocks import EncodedPack, Rounding
 from featstore.codecs.encoding import Choice
 from featstore.codecs.inputs import naming_field
@@ -173,8 +171,7 @@ def _is_better_packed(layout: Layout, choice: Choice) -> bool:
         return False
     if choice.uses_grid and not layout.shape and is_float(layout.dtype):
         return False
-    example = np.broadcast_to(np.zeros((), layout.dtype), layout.shape)
-    return choice.layouts(example, 0)[0].codec != LILCOM
+    return choice.layouts(layout.shape, layout.dtype, 0)[0].codec != LILCOM
 
 
 def _spans(group: Group, columns: list[Rows]) -> Iterator[tuple[int, int]]:

@@ -8,7 +8,7 @@ from featstore.arguments import as_integer
 from featstore.codecs.encoding import Choice
 from featstore.codecs.inputs import naming_field
 from featstore.errors import UnsupportedError, UsageError, quoted
-from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, check_known
+from featstore.format.fields import PLAIN_FIELDS, Field, Fields, check_known
 from featstore.format.limits import MAX_RANK
 
 FieldSettings = Mapping[str, Mapping[str, Any]]
@@ -57,7 +57,7 @@ class Settings:
                 self._field_choice(name)  # which refuses bad values
 
     def choice(self, field: Field) -> Choice:
-        if field == PLAIN:
+        if not field.name:
             return self._plain
         if not field.is_array:
             return _AS_IT_IS if self.is_conversion else _LOSSLESS
@@ -67,13 +67,20 @@ class Settings:
 
     def time_axis(self, field: Field) -> int | None:
         """Returns None if none was given, in which case a value keeps the axis that it has."""
-        if field == PLAIN:
+        if not field.name:
             return self._time_axis
         return self._given.get(field.name, {}).get("time_axis")
 
-    def changed(self, time_axis: int | None = None, **given: Any) -> "Settings":
+    def changed(
+        self,
+        codec: str | None = None,
+        tick_power: int | None = None,
+        chunk_frames: int | None = None,
+        relative_error: float | None = None,
+        time_axis: int | None = None,
+    ) -> "Settings":
         """Returns the settings for one call. An argument that is None changes nothing."""
-        plain = self._plain.changed(**given)
+        plain = self._plain.changed(codec, tick_power, chunk_frames, relative_error)
         if plain is self._plain and time_axis is None:
             return self
         other = copy.copy(self)

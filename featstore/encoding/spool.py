@@ -1,7 +1,7 @@
 """Encodes an array that arrives in pieces, keeping its chunks on disk."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import count
 from typing import Any
@@ -28,10 +28,29 @@ from featstore.format.dtypes import native_order
 from featstore.format.layout import Array, Layout
 
 
-class TemporaryChunks(StoredChunks):
-    """Byte strings in a temporary file that has no name. Closing `cleanup` deletes the file."""
+class Spool:
+    """The temporary files in which large values wait to be appended. Use it in a `with` block."""
 
-    def __init__(self, folder: str | None, cleanup: ExitStack) -> None:
+    def __init__(self, folder: str | None) -> None:
+        self._folder = folder
+        self._files: list[TemporaryChunks] = []
+
+    def new_file(self) -> "TemporaryChunks":
+        self._files.append(TemporaryChunks(self._folder))
+        return self._files[-1]
+
+    def __enter__(self) -> "Spool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for file in self._files:
+            file.close()
+
+
+class TemporaryChunks(StoredChunks):
+    """Byte strings in a temporary file that has no name."""
+
+    def __init__(self, folder: str | None) -> None:
         import tempfile
 
         self.sizes, self.checksums = [], []
@@ -41,7 +60,9 @@ class TemporaryChunks(StoredChunks):
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         except OSError as error:
             raise storage_error(self._folder, "make a temporary file", error) from None
-        cleanup.callback(self._file.close)
+
+    def close(self) -> None:
+        self._file.close()
 
     def __getitem__(self, number: int) -> bytes:
         self._file.seek(self._offsets[number])
@@ -61,46 +82,43 @@ class TemporaryChunks(StoredChunks):
 
 
 def spool_pieces(
-    pieces: Iterable[Any],
-    choice: Choice,
-    time_axis: int,
-    folder: str | None,
-    cleanup: ExitStack,
-    measures: bool = False,
+    pieces: Iterable[Any], choice: Choice, time_axis: int, spool: Spool, measures: bool = False
 ) -> tuple[Encoded, float]:
     """Joins pieces along the time axis, and returns what `Choice.encode` would for the whole.
 
-    The record is valid until `cleanup` is closed. With `measures`, the second result is the
-    largest error that rounding made.
+    With `measures`, the second result is the largest error that rounding made.
     """
     joined = _Joined(pieces, time_axis, choice)
     if not joined.layouts:
         return choice.encode(np.empty(joined.shape, joined.dtype), joined.time_axis), 0.0
-    with ExitStack() as raw_file:
-        blocks: Blocks = joined.frames
-        plan = Plan(joined.layouts)
-        if choice.reads_twice(joined.layouts):
-            raw = TemporaryChunks(folder, raw_file)
-            for frames in joined.frames():
-                for block in blocks_of(frames):
-                    raw.append(block.astype(joined.dtype, copy=False).tobytes())
-            blocks = partial(joined.read_back, raw)
-            plan = choice.plan(joined.layouts, blocks)
-        for layout in plan.layouts:
-            check_layout(layout._replace(shape=joined.shape))
-            with ExitStack() as attempt:
-                chunks, error = TemporaryChunks(folder, attempt), 0.0
-                for values in _in_chunks(blocks(), layout.chunk_frames):
-                    if (chunk := layout.codec.encode(values, layout)) is None:
-                        break
-                    chunks.append(chunk)
-                    if measures and layout.is_rounded:
-                        alone = Encoded(layout._replace(shape=values.shape, time_axis=0), [chunk])
-                        error = largest_error(values, alone, error)
-                else:
-                    cleanup.enter_context(attempt.pop_all())
-                    whole = plainest(layout._replace(shape=joined.shape), chunks[0])
-                    return Encoded(whole, chunks, plan.loss_under(layout)), error
+    if not choice.reads_twice(joined.layouts):
+        return _encode(joined, joined.frames, choice, Plan(joined.layouts), spool, measures)
+    with closing(spool.new_file()) as raw:
+        for frames in joined.frames():
+            for block in blocks_of(frames):
+                raw.append(block.astype(joined.dtype, copy=False).tobytes())
+        blocks = partial(joined.read_back, raw)
+        return _encode(joined, blocks, choice, choice.plan(joined.layouts, blocks), spool, measures)
+
+
+def _encode(
+    joined: "_Joined", blocks: Blocks, choice: Choice, plan: Plan, spool: Spool, measures: bool
+) -> tuple[Encoded, float]:
+    """Encodes the blocks under the first of the plan's layouts that can hold their values."""
+    for layout in plan.layouts:
+        check_layout(layout._replace(shape=joined.shape))
+        chunks, error = spool.new_file(), 0.0
+        for values in _in_chunks(blocks(), layout.chunk_frames):
+            if (chunk := layout.codec.encode(values, layout)) is None:
+                chunks.close()
+                break
+            chunks.append(chunk)
+            if measures and layout.is_rounded:
+                alone = Encoded(layout._replace(shape=values.shape, time_axis=0), [chunk])
+                error = largest_error(values, alone, error)
+        else:
+            whole = plainest(layout._replace(shape=joined.shape), chunks[0])
+            return Encoded(whole, chunks, plan.loss_under(layout)), error
     raise choice.refusal(values, layout)
 
 
@@ -133,13 +151,13 @@ class _Joined:
         self.dtype, self.shape = native_order(piece.dtype), piece.shape
         self._frame_shape = time_first(piece, self.time_axis).shape[1:]
         self._taken = 1
-        self.layouts: list[Layout] = []
+        self.layouts: Sequence[Layout] = []
         while piece is not None and not piece.size:
             check_layout(Layout(self.shape, self.dtype, self.time_axis, 1, ZSTD_PLANES))
             piece = self._next()
         self._first = piece
         if piece is not None:
-            self.layouts = choice.layouts(piece, self.time_axis)
+            self.layouts = choice.layouts(piece.shape, piece.dtype, self.time_axis)
 
     def frames(self) -> Iterator[Array]:
         """Yields the pieces with time first, once. Limits are checked before each is encoded."""

@@ -1,8 +1,8 @@
 """Stores the items of one worker of a job, in as many archives as they need."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from featstore.codecs.precision import Loss, PrecisionWarnings
 from featstore.encoding.encoder import Encoder
 from featstore.encoding.packing import LEAST_ROWS
 from featstore.encoding.settings import Settings
+from featstore.encoding.spool import Spool
 from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, UsageError, warn
 from featstore.format.fields import PLAIN_FIELDS, Fields
 from featstore.format.record import parse_key
@@ -28,7 +29,7 @@ from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report
 from featstore.runs import retry_in_parts, singles
 from featstore.storage.access import backend_of, open_source
-from featstore.storage.changes import ChangedError, blaming_changes, changes
+from featstore.storage.changes import ChangedError, FileVersion, blaming_changes, changes
 from featstore.storage.location import Location
 from featstore.storage.source import Source, run_plan
 
@@ -54,7 +55,7 @@ class JobWriter:
     def __init__(self, destination: Destination, registry: Registry, worker: int) -> None:
         self.registry = registry
         self.spool_folder = destination.folder.path
-        self.encoder = Encoder(self.spool_folder, is_job=True)
+        self.encoder = Encoder(is_job=True)
         self.report = Report()
         self.finished: list[Location] = []  # closed, but not yet published
         self._destination, self._worker = destination, worker
@@ -117,12 +118,12 @@ class JobWriter:
         report. A conversion's blocks are read back before they count as stored.
         """
         fail = on_failure or self._report_failure
-        with ExitStack() as cleanup:
+        with Spool(self.spool_folder) as spool:
 
             def encode(part: Group) -> list[Block] | FeatstoreError:
                 # `extract` has decided already that the rows which it gathered are worth a pack.
                 is_gathered = part is group and not settings.is_conversion
-                return self._encode(part, settings, cleanup, 0 if is_gathered else LEAST_ROWS)
+                return self._encode(part, settings, spool, 0 if is_gathered else LEAST_ROWS)
 
             for part, outcome in retry_in_parts(encode, group, catch=ITEM_ERRORS):
                 if isinstance(outcome, BaseException):
@@ -206,14 +207,12 @@ class JobWriter:
             self._journal.close()
 
     def _encode(
-        self, group: Group, settings: Settings, cleanup: ExitStack, least_rows: int
+        self, group: Group, settings: Settings, spool: Spool, least_rows: int
     ) -> list[Block] | FeatstoreError:
         """Returns the blocks, or an error that all the items share. A raised error is retried."""
         try:
-            with blaming_changes(group.versions):
-                blocks = list(self.encoder.encode(group, settings, cleanup, least_rows))
-            for _, error in changes(group.versions):
-                raise error
+            with _unchanged(group.versions) if group.versions else nullcontext():
+                blocks = list(self.encoder.encode(group, settings, spool, least_rows))
         except ChangedError as error:
             if group.item_versions:
                 raise
@@ -348,6 +347,15 @@ class _OldChunks(StoredChunks):
 
 def _old(slot: Any) -> Any:
     return slot if isinstance(slot, bytes | Encoded) else Encoded(slot.layout, _OldChunks(slot))
+
+
+@contextmanager
+def _unchanged(versions: Sequence[FileVersion]) -> Iterator[None]:
+    """Raises if one of the files has changed by the end, in place of any error that this caused."""
+    with blaming_changes(versions):
+        yield
+    for _, error in changes(versions):
+        raise error
 
 
 def _content_size(item: EncodedItem) -> int:

@@ -35,7 +35,7 @@ def test_they_agree_on_chunks_of_the_usual_size(rng, kind):
         ((64, 384), Encoding("lossless"), "bfloat16"),
     ):
         values = random_floats(rng, shape, kind).astype(dtype)
-        layout = encoding.layouts(values, 0)[0]
+        layout = encoding.layouts(values.shape, values.dtype, 0)[0]
         assert decoded_by_all(rng, Case(layout, encoded_by_all(layout, values))) is not None
 
 

@@ -66,7 +66,7 @@ def growth_rows() -> Iterator[Sequence[object]]:
 def checking_share(arrays: Sequence[Array], options: dict[str, Any]) -> float:
     """The processor time of the tests alone, divided by that of the writes that include them."""
     encoding = Encoding(**options)
-    layouts = encoding.layouts(arrays[0], 0)
+    layouts = encoding.layouts(arrays[0].shape, arrays[0].dtype, 0)
     shares = []
     for _ in range(ROUNDS):
         start = time.process_time()

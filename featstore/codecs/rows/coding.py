@@ -80,7 +80,7 @@ class RowEncoder:
                 return [Layout(shape, FLOAT32, 0, frames, LOSSLESS)]
             example = shape or (1,)
         layouts = []
-        for layout in encoding.layouts(np.broadcast_to(np.zeros((), dtype), example), 0):
+        for layout in encoding.layouts(example, dtype, 0):
             codec = layout.codec if layout.is_rounded else LOSSLESS
             codec = GRID if codec.has_step else codec
             layouts.append(layout._replace(shape=shape, chunk_frames=frames, codec=codec))

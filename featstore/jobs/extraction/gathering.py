@@ -53,19 +53,19 @@ class Gathering:
         try:
             if (group := group_of_rows(range(len(ids)), values)) is None:
                 return False
-            if not output.encoder.can_pack(group, self._settings):
+            columns: list[Any] = [group.column(field).matrix() for field in group.fields]
+            form = group.fields, *map(_form_of, columns)
+            if form != self._form and not output.encoder.can_pack(group, self._settings):
                 return False
             output.agree_on_fields(ids[0], group.fields)
         except UsageError:
             return False
-        columns = [_copied(group.column(field).matrix()) for field in group.fields]
-        form = group.fields, *map(_form_of, columns)
         if form != self._form:
             self.flush(output)
         if not self.ids:
             self._form, self._fields, self._since = form, group.fields, time.monotonic()
         self.ids += ids
-        self._batches.append(columns)
+        self._batches.append(list(map(_copied, columns)))
         self._bytes += sum(map(_size_of, columns))
         return True
 
@@ -118,9 +118,8 @@ def _is_column(given: Any) -> bool:
     return is_tensor(given)
 
 
-def _copied(column: Array | Strings | None) -> Array | Strings:
+def _copied(column: Array | Strings) -> Array | Strings:
     """The function may reuse the memory of its result in the next call."""
-    assert column is not None
     return column if isinstance(column, Strings) else column.copy()
 
 
