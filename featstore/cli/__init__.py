@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from featstore.cli.printing import plain
-from featstore.cli.stdout import safe_stdout
+from featstore.cli.printing import plain, safe_stdout
 from featstore.errors import DuplicateIdError, FeatstoreError, FeatstoreWarning, UsageError
 from featstore.jobs.interrupts import noting_interrupts
 from featstore.native import kernel
@@ -46,6 +45,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        if cmd_name in ("info", "ls", "stats", "plot"):
+            return getattr(importlib.import_module("featstore.cli.inspection"), cmd_name)  # type: ignore[no-any-return]
         command: click.Command = importlib.import_module(f"featstore.cli.{cmd_name}").command
         return command
 

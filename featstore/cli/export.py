@@ -3,9 +3,18 @@ from dataclasses import asdict
 import click
 
 from featstore.cli import options, printing
-from featstore.commands.export.destination import TARGETS, SampleExportReport, export
+from featstore.commands.export.exporting import TARGETS, SampleExportReport, export
 from featstore.format.fields import listed
 from featstore.storage.location import Location, Options
+
+_ALTERATIONS = {
+    "other_time_axis": "a time axis other than 0, which {to} drops",
+    "other_dtype": "a dtype that {to} lacks, so their values are in another. Floats are widened "
+    "exactly to float32",
+    "dropped_attrs": "attributes, which {to} drops",
+    "json_attrs": "attributes that {to} has no type for, kept as JSON text",
+    "renamed_attrs": "attributes whose names {to} cannot hold, percent-encoded",
+}
 
 
 @click.command("export")
@@ -51,19 +60,12 @@ def command(
             renamed[:0] = (f"field {own!r} as {new}" for own, new in report.renamed_fields.items())
         else:
             click.echo(printing.plain(f"Wrote {report.written:,} arrays to {report.path}."))
-        for count, remark in (
-            (report.other_time_axis, f"a time axis other than 0, which {to} drops"),
-            (
-                report.other_dtype,
-                f"a dtype that {to} lacks, so their values are in another. Floats are widened "
-                "exactly to float32",
-            ),
-            (report.dropped_attrs, f"attributes, which {to} drops"),
-            (report.json_attrs, f"attributes that {to} has no type for, kept as JSON text"),
-            (report.renamed_attrs, f"attributes whose names {to} cannot hold, percent-encoded"),
-        ):
-            if count:
+        for way, remark in _ALTERATIONS.items():
+            remark = remark.format(to=to)
+            if count := getattr(report, way):
                 click.echo(f"{count:,} have {remark}.")
+            if way in report.store_attrs:
+                click.echo(f"The store itself has {remark}.")
         printing.print_some(printing.plain(f"Renamed (listed in {report.renamed_list})"), renamed)
     printing.end_job(report, as_json)
 

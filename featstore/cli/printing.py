@@ -1,18 +1,20 @@
 """How commands print: plain text on stdout, progress on a terminal's stderr."""
 
+import io
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from featstore.errors import without_place
+from featstore.errors import storage_error, without_place
 
 if TYPE_CHECKING:
-    from featstore.commands.export.destination import ExportReport
+    from featstore.commands.export.exporting import ExportReport
     from featstore.commands.upkeep.compacting import CompactReport
     from featstore.commands.verification.findings import Findings
     from featstore.jobs.mending import RelocateReport
@@ -119,3 +121,49 @@ def print_findings(findings: "Findings", damaged: str) -> None:
     ):
         for line in lines:
             click.echo(plain(f"{title}: {line}"))
+
+
+class _Stdout:
+    """A standard output that takes any text, and whose reader may leave early, as `head` does.
+
+    A broken pipe is ignored, so that the exit status still reports damage.
+    """
+
+    encoding, errors = "utf-8", "strict"  # Any text will do, so click need not wrap it.
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._encoding = stream.encoding or "utf-8"
+        self.is_closed = False
+
+    def write(self, text: str) -> int:
+        escaped = str.encode(text, self._encoding, "backslashreplace").decode(self._encoding)
+        if escaped:  # click tries a stream with empty text, and would hide the error.
+            self._attempt(self._stream.write, escaped)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _attempt(self, call: Callable[..., object], *arguments: str) -> None:
+        try:
+            call(*arguments)
+        except OSError as error:
+            self.is_closed = True
+            # Otherwise Python would flush again when it exits, and print the error.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if not isinstance(error, BrokenPipeError):
+                raise storage_error("standard output", "write to it", error) from None
+
+
+@contextmanager
+def safe_stdout() -> Iterator[None]:
+    with redirect_stdout(_Stdout(sys.stdout or io.StringIO())):  # It is None if it was closed.
+        yield
+
+
+def is_stdout_closed() -> bool:
+    return isinstance(sys.stdout, _Stdout) and sys.stdout.is_closed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from featstore.commands import recover as recovering
-from featstore.commands.export import destination
+from featstore.commands.export import exporting
 from featstore.commands.verification import files
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import MissingFileError
@@ -92,10 +92,10 @@ def export(
     *,
     fields: Iterable[str] = (),
     storage_options: Options = None,
-) -> destination.ExportReport:
+) -> exporting.ExportReport:
     """Writes a store as "hdf5", "npy", "ark", "safetensors" or "parquet". It replaces no file."""
     source = Location(store, storage_options)
-    return destination.export(source, Location(dest), to, fields=as_texts("fields", fields))
+    return exporting.export(source, Location(dest), to, fields=as_texts("fields", fields))
 
 
 def index(

@@ -28,7 +28,7 @@ from featstore.format.blocks import HEADER_SIZE, pack_header
 from featstore.format.fields import Fields
 from featstore.format.pack import is_run_key
 from featstore.format.sample import parse_sample_key
-from featstore.jobs.interrupts import noting_interrupts, raise_if_interrupted
+from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.storage.access import open_source
 from featstore.storage.folders import exists, is_folder, whole_file
 from featstore.storage.location import Location
@@ -51,7 +51,6 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
     findings = Findings()
     entries: dict[str | Entry, Entry] = {}  # by id, but for runs of rows
     with (
-        noting_interrupts(),
         closing(open_source(archive)) as source,
         whole_file(new, replace=False) as file,
         Watch() as watch,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, groupby, pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ import numpy as np
 from featstore.archive.fetch import RECOVER, fetch_descriptor
 from featstore.archive.fetch_sample import fetch_sample_descriptor
 from featstore.archive.listing import list_archive
-from featstore.archive.packs import fetch_listed, fetch_pack
+from featstore.archive.packs import by_pack, fetch_pack, read_listed
 from featstore.codecs.rows.strings import is_as_is
 from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
@@ -33,10 +33,8 @@ from featstore.format.pack import (
     PackDescriptor,
     RowRun,
     check_columns,
-    is_run_key,
     parse_layouts,
     parse_parameters,
-    parse_run_key,
 )
 from featstore.format.record import FINGERPRINT, Descriptor, RecordFingerprint, parse_key
 from featstore.format.row_ids import Strings, id_at, texts_of
@@ -50,7 +48,7 @@ from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location
-from featstore.storage.source import ByteRange, Plan, Source, run_plan
+from featstore.storage.source import ByteRange, Plan, Source
 from featstore.store.index.packed_reader import PackedIndex
 from featstore.store.index.reader import StoreIndex
 from featstore.store.store import Store, samples_of
@@ -84,15 +82,13 @@ def scan(
     `fields` names the fields to include, by default all. Without attributes, a scan of packed
     rows reads nothing but the store's index.
     """
-    parts = samples_of(store).parts
-    stored = {name: field for part in parts for name, field in part.fields.items()}
-    names = list(stored) if fields is None else fields
-    if list(stored) == [PLAIN.name]:
-        shown = PLAIN_FIELDS
-    else:
-        shown = make_fields({name: stored[name].kind for name in names})
+    shown = fields_of(store)
+    names = [field.name for field in shown] if fields is None else fields
+    if shown != PLAIN_FIELDS:
+        kinds = {field.name: field.kind for field in shown}
+        shown = make_fields({name: kinds[name] for name in names})
     scans = []
-    for view, own, _ in parts:
+    for view, own, _ in samples_of(store).parts:
         chosen = {name: own[name] for name in names if name in own}
         if chosen or with_attrs:
             scans.append(_scan_view(view, _Request(shown, chosen, view.handles, with_attrs), takes))
@@ -116,6 +112,13 @@ def scan_archive(version: FileVersion, takes: Takes = None) -> Scan:
         versions = (version,) if listing.is_closed else ()
         for found in _scan_entries(source, listing.entries(), listing.fields, request, takes):
             yield replace(found, versions=versions) if isinstance(found, Group) else found
+
+
+def fields_of(store: Store) -> Fields:
+    """Returns the fields that the groups of a store, a view or a join have."""
+    parts = samples_of(store).parts
+    kinds = {name: field.kind for part in parts for name, field in part.fields.items()}
+    return PLAIN_FIELDS if PLAIN.name in kinds else make_fields(kinds)
 
 
 def archives_of(store: Store) -> list[Location]:
@@ -177,11 +180,9 @@ def _scan_view(view: View, request: _Request, takes: Takes) -> Scan:
 def _scan_entries(
     source: Source, entries: Iterable[Entry], held: Fields, request: _Request, takes: Takes
 ) -> Scan:
-    for is_run, own in groupby(entries, lambda entry: is_run_key(entry.key)):
-        if is_run:
-            # Removals cut a pack into runs, whose keys differ only in the first row.
-            for _, runs in groupby(own, lambda entry: entry.key.rpartition(",")[0]):
-                yield from _scan_pack(source, list(runs), held, request, takes)
+    for is_pack, own in by_pack(entries):
+        if is_pack:
+            yield from _scan_pack(source, own, held, request, takes)
         else:
             records = (
                 _Record(
@@ -410,9 +411,8 @@ def _scan_pack(
 ) -> Scan:
     """Scans the runs that an archive's index lists of one pack."""
     try:
-        descriptor, _ = run_plan(fetch_listed(runs[0]), source.read)
+        descriptor, is_listed = read_listed(runs, source.read)
         check_columns(descriptor, held, find_codec)
-        numbers = np.concatenate([_rows_of_run(descriptor, run) for run in runs])
     except CorruptError as error:
         for run in runs:
             cause = f"{source.location}: {run.frames:,} rows from {quoted(run.id)} on: {error}"
@@ -428,20 +428,12 @@ def _scan_pack(
     rows = PackedRows(
         descriptor.ids, [pack], np.zeros(count, np.int64), np.arange(count), bounds, request.handles
     )
-    numbers = np.unique(numbers)
     if takes:
-        is_taken = np.fromiter(map(takes, texts_of(descriptor.ids)), bool, count)
-        numbers = numbers[is_taken[numbers]]
+        is_listed &= np.fromiter(map(takes, texts_of(descriptor.ids)), bool, count)
+    numbers = np.flatnonzero(is_listed)
     if len(numbers):
         rows = rows.select(numbers)
         yield from _bounded_groups(rows, _attrs_in_pack(descriptor, numbers), request, "")
-
-
-def _rows_of_run(pack: PackDescriptor, entry: Entry) -> Array:
-    first = parse_run_key(entry.key).first
-    if entry.checksum != pack.seal or not 0 < entry.frames <= pack.rows - first:
-        raise CorruptError(f"the pack at byte {pack.offset:,} lacks rows that an index lists.")
-    return np.arange(first, first + entry.frames)
 
 
 def _row_groups(rows: PackedRows, request: _Request, root: str) -> Scan:

@@ -24,7 +24,7 @@ from featstore.format.row_ids import RowIds, Strings, chosen_ids, id_at
 from featstore.groups import Column
 from featstore.reading.fetching import Failures, Fetching
 from featstore.reading.files import Kind, OpenFile
-from featstore.reading.read import fetch_each
+from featstore.reading.read import fetch_each, without_errors
 from featstore.reading.requests import Requests, Rows
 from featstore.reading.row_pipeline import RowFetch
 from featstore.storage.handles import HandleCache
@@ -80,10 +80,7 @@ class RecordColumn(Column):
         return self.values[item].layout
 
     def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        fetched = self._fetch([self.values[item]], start, stop)
-        if isinstance(fetched[0], FeatstoreError):
-            raise fetched.pop()  # An error that its own frames can reach would form a cycle.
-        return fetched[0]
+        return without_errors(self._fetch([self.values[item]], start, stop))[0]
 
     def fetch_all(self) -> list[Slice | FeatstoreError]:
         return self._fetch(self.values, None, None)
@@ -400,7 +397,8 @@ class RowColumn(Column):
         assert self._layout
         values = np.empty((len(self), *self._layout.shape), self._layout.dtype)
         codings, coding_of = self._codings()
-        decoders, decoder_of = [], np.zeros(len(codings), np.int64)
+        decoders: list[RowDecoder] = []
+        decoder_of = np.zeros(len(codings), np.int64)
         for number, coding in enumerate(codings):
             try:
                 decoder_of[number] = len(decoders)

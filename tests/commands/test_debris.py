@@ -15,8 +15,10 @@ import pytest
 
 from featstore import ExistsError
 from featstore.commands import recover
-from featstore.commands.export import destination as export
-from featstore.commands.export import formats as export_formats
+from featstore.commands.contents import read_frames
+from featstore.commands.export import exporting as export
+from featstore.commands.export import hdf5 as export_formats
+from featstore.jobs.interrupts import noting_interrupts
 from featstore.storage import durability, posix
 from featstore.storage.access import whole_file
 from featstore.storage.location import Location
@@ -69,9 +71,12 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def dying_pieces(info, read):
-    yield slice(0, 100), read(0, 100)
-    die()
+def dying_pieces(column):
+    def pieces():
+        yield slice(0, 100), read_frames(column, 0, 0, 100)
+        die()
+
+    yield pieces()
 
 
 @pytest.mark.parametrize(
@@ -86,7 +91,7 @@ def dying_pieces(info, read):
 )
 def test_a_kill_leaves_nothing_that_outlasts_a_rerun(command, made, kind):
     def killed():
-        export.read_in_pieces, recover._copy = dying_pieces, die
+        export.read_pieces, recover._copy = dying_pieces, die
         if "index" in command:
             indexing._write_buckets = die
         return run_cli(*command.split()).exit_code
@@ -170,7 +175,8 @@ def test_ctrl_c_at_any_call_of_an_hdf5_export_ends_it():
 
         sys.setprofile(profile)
         try:
-            export.export(Location("s"), Location("out"), "hdf5")
+            with noting_interrupts():
+                export.export(Location("s"), Location("out"), "hdf5")
         finally:
             sys.setprofile(None)
         return calls

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.commands import pieces
+from featstore import groups
+from featstore.commands import contents
+from featstore.store import scan
 from samples import assert_same, damage, fbank, on_grid, run_cli, write_archive
 
 ODD_IDS = [
@@ -41,7 +43,8 @@ ODD_IDS = [
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pieces, "_PIECE_BYTES", 50_000)
+    for module in (groups, scan):
+        monkeypatch.setattr(module, "PIECE_BYTES", 50_000)
 
 
 def export(to, dest, status=0):
@@ -193,9 +196,9 @@ def test_a_long_array_with_another_time_axis_goes_in_pieces(to, rng, monkeypatch
     with featstore.Writer("a", codec="lossless", chunk_frames=500) as writer:
         writer.write("a", values, time_axis=values.shape.index(9001))
         writer.write("b", np.ones((2, 2), "f4"))
-    sizes, read = [], featstore.Store.read
+    sizes, decode = [], contents.decode_slice
     monkeypatch.setattr(
-        featstore.Store, "read", lambda *a: sizes.append((x := read(*a)).nbytes) or x
+        contents, "decode_slice", lambda s: sizes.append((x := decode(s)).nbytes) or x
     )
     export(to, "out")
     assert_same(read_back(to, "out", "a"), values)
@@ -210,3 +213,15 @@ def test_names_too_long_for_hdf5_do_not_crash_it():
     report = export("hdf5", "out", 1)
     assert [failure["id"] for failure in report["failed"]] == ["a"]
     assert read_back("hdf5", "out", *report["renamed"].values()).tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("to", "way"), [("safetensors", "json_attrs"), ("hdf5", "json_attrs"), ("npy", "dropped_attrs")]
+)
+def test_the_attributes_of_the_store_are_not_counted_as_those_of_an_array(to, way):
+    sources = {f"u{n}": n for n in range(5)}
+    featstore.extract(sources, lambda n: np.ones((5, 4)), "s", jobs=0, attrs={"a": {"b": 1}})
+    report = featstore.export("s", "out", to)
+    assert (report.dropped_attrs, report.json_attrs, report.store_attrs) == (0, 0, [way])
+    text = run_cli("export", "s", "-o", "again", "--to", to).stdout
+    assert "The store itself has attributes" in text and "have attributes" not in text

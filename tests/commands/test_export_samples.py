@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.commands import pieces
-from featstore.commands.export import sample_formats
+from featstore import groups
+from featstore.commands.export import targets
+from featstore.store import scan
 from samples import assert_same, fbank, flip, offset_of, run_cli
 
 SAMPLES = {
@@ -44,7 +45,8 @@ ODD = [
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pieces, "_PIECE_BYTES", 5000)
+    for module in (groups, scan):
+        monkeypatch.setattr(module, "PIECE_BYTES", 5000)
 
 
 def write(samples, attrs=None, **options):
@@ -157,7 +159,7 @@ def test_odd_ids_and_names_stay_apart_and_inside(to):
 
 @pytest.mark.parametrize("to", ["hdf5", "npy"])
 def test_what_the_format_lacks_is_kept_exactly_and_counted(to, monkeypatch):
-    monkeypatch.setattr(sample_formats, "MAX_STRING_BYTES", 1000)
+    monkeypatch.setattr(targets, "MAX_STRING_BYTES", 1000)
     texts = {"nul": "é\0", "long": "é" * 501, "fits": "é" * 500}
     half = np.array([1.5, -3], ml_dtypes.bfloat16)
     write({id: {"text": text, "h": half, "n": half[0]} for id, text in texts.items()})

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.commands import stored_rows
+from featstore.store import scan
 from samples import assert_same, flip, run_cli
 from trials.row_faults import packs_of
 
@@ -32,7 +32,7 @@ def part(values, rows):
 @pytest.fixture(params=[VECTORS, COLUMNS], ids=["arrays", "samples"])
 def stores(request, tmp_path, monkeypatch):
     """The same values as packs among records, and as records alone."""
-    monkeypatch.setattr(stored_rows, "_PAGE", 16)
+    monkeypatch.setattr(scan, "_GROUP_ROWS", 16)
     for name in ("packed", "records"):
         for file, spans in (("a", [(0, 9), (9, 10), (10, 20)]), ("b", [(20, 21), (21, 30)])):
             with featstore.Writer(tmp_path / name / file, codec="lossless") as writer:

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.commands import pieces
+from featstore import groups
 from featstore.format.dtypes import ML_DTYPE_NAMES
+from featstore.store import scan
 from samples import assert_same, end_of, fbank, flip, offset_of, run_cli, write_archive
 
 
@@ -56,7 +57,8 @@ def test_stats_and_plot_see_the_numbers(name):
 @pytest.mark.parametrize("to", ["hdf5", "npy", "ark"])
 @pytest.mark.parametrize("name", ML_DTYPE_NAMES)
 def test_export_widens_every_value_exactly_and_says_so(name, to, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_BYTES", 100)
+    for module in (groups, scan):
+        monkeypatch.setattr(module, "PIECE_BYTES", 100)
     values = every_value(name)
     with featstore.Writer("a") as writer:
         writer.write("a", values, time_axis=1, chunk_frames=3)

@@ -12,9 +12,9 @@ from numpy.random import Generator
 
 import featstore
 from featstore.archive.scan import Block, Scanner
-from featstore.commands.inspection.arrays import Contents
-from featstore.commands.inspection.moments import measure
-from featstore.commands.inspection.totals import summarise, summarise_samples
+from featstore.commands.contents import Contents
+from featstore.commands.info import summarise
+from featstore.commands.stats import measure
 from featstore.format.blocks import crc32c, crc32c_at
 from featstore.format.pack import LOCATOR_SIZE, PackDescriptor, pack_descriptor, parse_pack_locator
 from featstore.format.sample import pack_cell
@@ -201,5 +201,5 @@ def _exercise(
 
 def _inspect(root: Location) -> None:
     contents = Contents(root)
-    (summarise_samples if contents.fields else summarise)(contents)
+    summarise(contents)
     measure(contents, contents.numeric_fields(None), None, False)

@@ -27,7 +27,6 @@ from featstore.format.archive_index import Entry
 from featstore.format.blocks import is_bare, resembles_header
 from featstore.format.fields import Fields, difference
 from featstore.format.pack import is_run_key
-from featstore.jobs.interrupts import noting_interrupts
 from featstore.sources.formats import source_kind
 from featstore.sources.handles import close_all
 from featstore.sources.hdf5.signature import is_hdf5
@@ -55,16 +54,15 @@ def verify(
     What cannot be read at all counts as damage, and so does a file that changes meanwhile.
     """
     findings, watch = Findings(), Watch()
-    with noting_interrupts():
-        for location in (match for path in paths for match in matches(path)):
-            if is_store(location):
-                _verify_store(location, findings, progress, watch)
-            elif _is_manifest(location):
-                findings.add(_manifest_findings(location, progress, files or References()))
-            else:
-                findings.add(_file_findings(location, progress, watch, Expected()))
-        findings.damaged += _changed(watch)  # since they had their turn
-        close_all()
+    for location in (match for path in paths for match in matches(path)):
+        if is_store(location):
+            _verify_store(location, findings, progress, watch)
+        elif _is_manifest(location):
+            findings.add(_manifest_findings(location, progress, files or References()))
+        else:
+            findings.add(_file_findings(location, progress, watch, Expected()))
+    findings.damaged += _changed(watch)  # since they had their turn
+    close_all()
     return findings
 
 

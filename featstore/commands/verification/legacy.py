@@ -8,12 +8,14 @@ from featstore.codecs.lilcom import codec as lilcom
 from featstore.codecs.lilcom.header import read_header
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import CorruptError, FeatstoreError
-from featstore.format.layout import Arithmetic
-from featstore.jobs.conversion.copying import PIECE_BYTES, fetch_pieces
+from featstore.format.fields import PLAIN
+from featstore.format.layout import Arithmetic, Layout
+from featstore.format.row_ids import texts_of
+from featstore.groups import PIECE_BYTES, Column, LeftOut, fetch_pieces
+from featstore.jobs.conversion.source_files import find_files
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.reading.read import decode_slice
-from featstore.sources.choices import Choices
-from featstore.sources.items import LeftOut, SourceItem
+from featstore.sources.formats import scan_files
 from featstore.sources.lhotse.arithmetic import verdict_on
 from featstore.sources.lhotse.bare import find_chunks
 from featstore.storage.location import Location
@@ -42,35 +44,38 @@ def verify_bare(source: Source, findings: Findings, progress: Callable[[int], ob
 
 
 def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
-    from featstore.sources.hdf5.items import hdf5_items
-
     findings.files += 1
-    for item in hdf5_items(location, "", Choices()):
-        if isinstance(item, SourceItem):
+    for group in scan_files(find_files([location], None)):
+        if isinstance(group, LeftOut):
+            if group.is_failure:
+                findings.damaged.append(Finding(str(location), None, None, group.reason))
+            continue
+        watch.add_versions(group.versions)  # The values may lie in other files.
+        column = group.column(PLAIN)
+        for item, id in enumerate(texts_of(group.ids)):
             raise_if_interrupted()
-            watch.add_versions(item.versions)  # Its values may lie in other files.
             try:
-                read_through(item)
+                read_through(column, item, column.layout(item))
                 findings.intact += 1
             except FeatstoreError as error:
-                findings.damaged.append(Finding(str(location), None, item.id, str(error)))
-        elif isinstance(item, LeftOut) and item.is_failure:
-            findings.damaged.append(Finding(str(location), None, None, item.reason))
+                findings.damaged.append(Finding(str(location), None, id, str(error)))
     findings.notes.append(
         f"{location}: every dataset was read, but HDF5 keeps no checksums unless its writer asked "
         "for them, so changed values may have passed."
     )
 
 
-def read_through(item: SourceItem) -> tuple[tuple[int, ...], int]:
-    """Decodes it, in pieces if it is large. Gives its shape, and the size of its chunks."""
-    if (item.nbytes or 0) <= PIECE_BYTES:
-        piece = item.fetch(None, None)
-        return decode_slice(piece).shape, sum(map(len, piece.chunks))
-    layout = item.fetch(0, 0).layout
-    if layout.nbytes <= PIECE_BYTES:
-        return read_through(item._replace(shape=None))
-    return layout.shape, sum(sum(map(len, p.chunks)) for p, _ in fetch_pieces(item, layout))
+def read_through(column: Column, item: int, claimed: Layout | None) -> tuple[tuple[int, ...], int]:
+    """Decodes a value, and returns its shape and the size of its chunks.
+
+    `claimed` is what the value is said to be, which only decides whether it is read in pieces.
+    """
+    is_large = claimed is not None and claimed.nbytes > PIECE_BYTES
+    size = 0
+    for piece in fetch_pieces(column, item) if is_large else [column.fetch(item)]:
+        decode_slice(piece)
+        size += sum(map(len, piece.chunks))
+    return piece.layout.shape, size
 
 
 def _sample(source: Source) -> Iterator[bytes]:

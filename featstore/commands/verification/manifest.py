@@ -5,15 +5,16 @@ from collections.abc import Callable
 from contextlib import closing
 
 from featstore.archive.watch import Watch
+from featstore.columns import plain_layout
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.legacy import read_through
 from featstore.errors import FeatstoreError
 from featstore.format.dtypes import FLOAT32
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.jobs.interrupts import raise_if_interrupted
-from featstore.sources.items import SourceItem
 from featstore.sources.lhotse.manifests import Manifest, Stored, name_of, stored_arrays
 from featstore.sources.references import References
+from featstore.sources.values import Value, ValueColumn
 from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location
 
@@ -33,11 +34,11 @@ def verify_manifest(
 
         def read(stored: Stored) -> tuple[int, ...] | str:
             try:
-                origin = arrays.origin(stored)
-                watch.add_versions(origin.versions)
-                # The manifest's shape only says whether to read it in pieces.
-                shape = stored.shape if all(type(n) is int for n in stored.shape) else None
-                found, size = read_through(SourceItem("", "", origin.fetch, shape, FLOAT32))
+                fetch, versions, _ = arrays.find(stored)
+                watch.add_versions(versions)
+                is_claimed = all(type(size) is int for size in stored.shape)
+                claimed = plain_layout(stored.shape, FLOAT32) if is_claimed else None
+                found, size = read_through(ValueColumn([Value(fetch)]), 0, claimed)
             except ChangedError:
                 raise
             except (FeatstoreError, MemoryError) as error:

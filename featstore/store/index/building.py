@@ -1,7 +1,6 @@
 """Builds a store index from the archives' own indexes, with no Python object kept for each id."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
@@ -13,7 +12,7 @@ import numpy as np
 from featstore.archive.listing import Listing, list_archive
 from featstore.archive.packs import ListedPack, by_pack
 from featstore.archive.removals import chosen_entries
-from featstore.errors import DuplicateIdError, FeatstoreWarning, UsageError, quoted
+from featstore.errors import DuplicateIdError, UsageError, quoted, warn
 from featstore.format.archive_index import Entries, Entry
 from featstore.format.blocks import crc32c, hash_id, is_bare
 from featstore.format.fields import difference
@@ -308,7 +307,7 @@ def _list(location: Location, size: int) -> Listing:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, FeatstoreWarning, stacklevel=2)
+    warn(message, stacklevel=2)
 
 
 def _rows(block: Entries, archive: int) -> Array:

@@ -1,4 +1,4 @@
-"""The work behind `featstore plot`."""
+"""`plot`: draws one array as a line or as an image."""
 
 import math
 import warnings
@@ -7,11 +7,11 @@ from typing import IO
 import numpy as np
 
 from featstore.codecs.encoding import time_first
-from featstore.commands.inspection.arrays import Listed
+from featstore.commands.contents import read_frames
 from featstore.errors import UsageError, quoted
 from featstore.extras import require
 from featstore.format.layout import Array
-from featstore.reading.read import decode_slice
+from featstore.groups import Column, layout_of
 
 MAX_FRAMES = 5000
 _MAX_VALUES = 2**25  # with no `stop`; drawing makes several copies of them
@@ -19,37 +19,43 @@ _EXTREME = 100  # Beyond this power of ten, either way, matplotlib's arithmetic 
 
 
 def draw(
-    array: Listed,
+    column: Column,
+    id: str,
+    field: str,
     start: int | None,
     stop: int | None,
     frame_shift: float | None,
     file: IO[bytes],
     format: str,
 ) -> None:
-    """Time runs across, in seconds if `frame_shift` is known. With no `stop`, up to MAX_FRAMES."""
+    """Draws a column's only value. With no `stop`, it draws at most `MAX_FRAMES`.
+
+    Time runs across, in seconds if `frame_shift` is known.
+    """
     figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 3.6), layout="constrained")
-    layout = array.layout
+    layout = layout_of(column, 0)
     first, last = layout.clip(start, stop)
     most = min(MAX_FRAMES, max(_MAX_VALUES // max(math.prod(layout.frame_shape), 1), 1))
     last = min(last, first + most) if stop is None else last
     if frame_shift is not None and not 10.0**-_EXTREME < frame_shift < 10.0**_EXTREME:
         frame_shift = None
     if first == last or 0 in layout.shape or not layout.shape:
-        owner = f"the field {quoted(array.field)} of " if array.field else ""
+        owner = f"the field {quoted(field)} of " if field else ""
         raise UsageError(
-            f"{owner}{quoted(array.id)} has shape {layout.shape}, and no frames to draw here."
+            f"{owner}{quoted(id)} has shape {layout.shape}, and no frames to draw here."
         )
-    frames = time_first(decode_slice(array.fetch(first, last)), layout.time_axis)
+    frames = time_first(read_frames(column, 0, first, last), layout.time_axis)
     is_complex = frames.dtype.kind == "c"
     values, power = _drawable(frames.reshape(len(frames), -1))
-    label = ("magnitude" if is_complex else "value") + f" / 1e{power}" * bool(power)
+    label = "magnitude" if is_complex else "value"
+    if power:
+        label += f" / 1e{power}"
     scale = frame_shift or 1
 
     axes = figure.subplots()
     if values.shape[1] == 1:
-        axes.plot(
-            np.arange(first, last) * scale, values, linewidth=0.8, marker="." * (len(values) < 50)
-        )
+        marker = "." if len(values) < 50 else ""
+        axes.plot(np.arange(first, last) * scale, values, linewidth=0.8, marker=marker)
         axes.set_ylabel(label)
     else:
         extent = (first - 0.5) * scale, (last - 0.5) * scale, -0.5, values.shape[1] - 0.5
@@ -59,7 +65,7 @@ def draw(
     axes.set_xlabel("time (s)" if frame_shift else "frame")
     part = "" if last - first == layout.frames else f", frames {first:,} to {last:,}"
     # An id is never markup: dollar signs would otherwise start a formula.
-    name = quoted(array.id, 80) + (f", field {quoted(array.field, 40)}" if array.field else "")
+    name = quoted(id, 80) + (f", field {quoted(field, 40)}" if field else "")
     title = f"{name}: {layout.dtype} of shape {layout.shape}{part}"
     axes.set_title(title, parse_math=False, usetex=False)
     with warnings.catch_warnings():
@@ -68,9 +74,10 @@ def draw(
 
 
 def _drawable(frames: Array) -> tuple[Array, int]:
-    """Real values, in units of the power of ten that comes with them."""
+    """Returns real values, and the power of ten by which they were divided."""
     is_complex = frames.dtype.kind == "c"
-    parts = [part.astype(np.float64) for part in (frames.real, frames.imag)[: 1 + is_complex]]
+    parts = [frames.real, frames.imag] if is_complex else [frames]
+    parts = [part.astype(np.float64) for part in parts]
     largest = max(np.abs(part[np.isfinite(part)]).max(initial=0) for part in parts)
     power = math.floor(math.log10(largest)) if largest else 0
     if abs(power) < _EXTREME:

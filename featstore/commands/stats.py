@@ -1,18 +1,19 @@
-"""The work behind `featstore stats`, in bounded memory."""
+"""`stats`: the mean and variance of each bin, in bounded memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from featstore.commands.inspection.arrays import Contents, Listed
-from featstore.commands.stored_rows import RowBlock
+from featstore.codecs.encoding import time_first
+from featstore.commands.contents import Contents, Pieces, join_pieces, read_pieces
 from featstore.errors import FeatstoreError, UsageError, placed, quoted
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array, Layout
+from featstore.format.row_ids import RowIds, part_of, texts_of
+from featstore.groups import Column, Group, layout_of
 from featstore.jobs.interrupts import raise_if_interrupted
-from featstore.reading.read import decode_slice
 
 Shape = tuple[int, ...]
 MAX_NAMED = 1000
@@ -44,7 +45,7 @@ class Moments:
         # Narrow values take up to eight times their size as float64.
         bins = max(self.mean.size, 1)
         step = max(_CACHED_VALUES // bins, min(_STEP_VALUES // bins, 32), 1)
-        with np.errstate(over="ignore", invalid="ignore"):  # `result` looks for it.
+        with np.errstate(over="ignore", invalid="ignore"):  # `result` reports an overflow.
             for start in range(0, len(frames), step):
                 self._add(frames[start : start + step])
 
@@ -72,52 +73,58 @@ class Moments:
 
 
 class Measurement:
-    """One pass, over the arrays whose frames have `shape`, by default that of the first frame.
+    """One pass over a field's arrays whose frames have `shape`, by default the first frame's.
 
-    A table is measured by column, so each of its vectors is one frame. It is a table if all its
-    arrays are vectors of one length, and some are packed rows. With `as_vectors=None`, the pass
-    guesses that from the first array, and `another_pass` tells if the guess was wrong.
+    A table is measured by column, so each of its vectors is one frame. A field is a table if all
+    its arrays are vectors of one length, and some come as a matrix. With `as_vectors=None`, the
+    pass guesses that from the first array, and `another_pass` tells if the guess was wrong.
     """
 
     def __init__(self, as_vectors: bool | None, shape: Shape | None = None) -> None:
         self._as_vectors, self._is_guess = as_vectors, as_vectors is None
         self._first_shapes: set[Shape] = set()  # of whole arrays; two are enough to tell
-        self._has_rows = False
+        self._has_matrix = False
         self.moments = None if shape is None else Moments(shape)
         self.groups: dict[str, Moments] = {}
         self.arrays_left_out = 0
-        self.misfits: list[Misfit] = []  # the first MAX_NAMED of those
+        self.misfits: list[Misfit] = []  # the first MAX_NAMED arrays that were left out
         self.needs_another_pass = False
         self._arrays: Counter[Shape] = Counter()  # of each shape of frame
         self._values: Counter[Shape] = Counter()
         self._examples: dict[Shape, str] = {}
 
-    def add(self, array: Listed) -> None:
-        if not (moments := self._moments_for(array.layout, 1, lambda _: [array.id])):
+    def add(self, id: str, layout: Layout, pieces: Pieces, label: str | None) -> None:
+        """Adds one array. With a label, it also counts toward the figures of that label."""
+        if not (moments := self._moments_for(layout, 1, lambda _: [id])):
             return
-        own = moments if array.group is None else Moments(moments.mean.shape)
+        own = moments if label is None else Moments(moments.mean.shape)
         if self._as_vectors:
-            own.add(decode_slice(array.fetch(None, None))[None])
-        for frames in () if self._as_vectors else array.frames():
-            own.add(frames)
+            own.add(join_pieces(pieces, layout.time_axis)[None])
+        else:
+            for _, values in pieces:
+                own.add(time_first(values, layout.time_axis))
         own.arrays += 1
-        if array.group is not None:
+        if label is not None:
             moments.merge(own)
-            if (known := self.groups.setdefault(array.group, own)) is not own:
+            if (known := self.groups.setdefault(label, own)) is not own:
                 known.merge(own)
 
-    def add_rows(self, block: RowBlock, field: Field | None) -> None:
-        layout = block.layout(field)
-        self._has_rows = True
-        if moments := self._moments_for(layout, len(block), lambda n: block.ids_of(slice(n))):
-            frames = len(block) * (1 if self._as_vectors else layout.frames)
-            moments.add(block.matrix(field).reshape(frames, *moments.mean.shape))
-            moments.arrays += len(block)
+    def add_matrix(self, ids: RowIds, column: Column) -> None:
+        """Adds a column whose values all have one layout, with no Python for each value."""
+        layout, count = column.common_layout, len(column)
+        assert layout
+        self._has_matrix = True
+        if moments := self._moments_for(layout, count, lambda n: texts_of(part_of(ids, 0, n))):
+            matrix = column.matrix()
+            assert isinstance(matrix, np.ndarray)
+            frames = count * (1 if self._as_vectors else layout.frames)
+            moments.add(matrix.reshape(frames, *moments.mean.shape))
+            moments.arrays += count
 
     def _moments_for(
         self, layout: Layout, count: int, first_ids: Callable[[int], Sequence[str]]
     ) -> Moments | None:
-        """Notes `count` arrays of one layout. None if they are left out."""
+        """Notes `count` arrays of one layout. Returns where to add them, or None if they misfit."""
         if len(self._first_shapes) < 2:
             self._first_shapes.add(layout.shape)
         if self._as_vectors is None:
@@ -141,10 +148,10 @@ class Measurement:
 
     @property
     def _is_table(self) -> bool:
-        return self._has_rows and list(map(len, self._first_shapes)) == [1]
+        return self._has_matrix and list(map(len, self._first_shapes)) == [1]
 
     def usual_shape(self) -> Shape | None:
-        """That of most arrays. Where no kind has most, only the user knows which one is meant."""
+        """Returns the shape of most arrays. If there is none, only the user can choose."""
         ranked = sorted(self._arrays, key=lambda s: (-self._arrays[s], -self._values[s]))
         most = max(self._arrays.values(), default=0)
         if self._arrays.total() - most >= max(most, 2):
@@ -158,7 +165,7 @@ class Measurement:
         return ranked[0] if ranked else None
 
     def another_pass(self) -> "Measurement | None":
-        """None if this one has measured the arrays of the usual shape."""
+        """Returns the pass to make next, or None if this one measured the right arrays."""
         if self._is_guess and bool(self._as_vectors) != self._is_table:
             return Measurement(self._is_table)
         shape = self.usual_shape()
@@ -187,82 +194,80 @@ def measure(
     as_vectors: bool,
     progress: Callable[[int], object] = int,
     by: Field | None = None,
-) -> dict[str | None, Measurement | FeatstoreError]:
-    """By field, or under None for plain arrays. With `as_vectors`, each whole array is one frame.
+) -> dict[str, Measurement | FeatstoreError]:
+    """Measures each field, and returns the results by its name.
 
-    With `by`, each value of that field also gets figures of its own, as a group.
-    A field that has no figures, as a complex one, gets its cause. It raises if all are so.
+    With `as_vectors`, each whole array is one frame. With `by`, each value of that field also gets
+    figures of its own. A field that has no figures, such as a complex one, gets an error, which is
+    raised if no field has any.
     """
-
-    def run(measurements: dict[str | None, Measurement]) -> None:
-        chosen = tuple(field for field in fields if field.name in measurements)
-        for arrays in (
-            _grouped(contents, chosen, pattern, by) if by else _by_id(contents, chosen, pattern)
-        ):
-            raise_if_interrupted()
-            if isinstance(arrays, RowBlock):
-                for field in chosen or [None]:
-                    try:
-                        measurements[field.name if field else None].add_rows(arrays, field)
-                    except FeatstoreError as error:
-                        contents.fail_rows(arrays, field, error)
-                progress(len(arrays))
-                continue
-            try:
-                for array in arrays:
-                    measurements[array.field].add(array)
-            except FeatstoreError as error:
-                contents.fail(arrays[0].id, str(error))
-            progress(1)
-        if contents.failed:
-            raise FeatstoreError(
-                f"{len({failure.id for failure in contents.failed}):,} "
-                f"{'samples' if fields else 'arrays'} failed, so there are no statistics."
-            )
-
-    names: list[str | None] = [field.name for field in fields] or [None]
-    pending = {name: Measurement(as_vectors or None) for name in names}
-    found: dict[str | None, Measurement | FeatstoreError] = {**pending}
+    pending = {field: Measurement(as_vectors or None) for field in fields}
+    found: dict[str, Measurement | FeatstoreError] = {}
     with contents.watch:
         for is_last in (False, False, True):
             if pending:
-                run(pending)
+                _run_pass(contents, pattern, pending, by, progress)
             measured, pending = pending, {}
-            for name, measurement in measured.items():
+            for field, measurement in measured.items():
+                found[field.name] = measurement
                 try:
                     if not is_last and (again := measurement.another_pass()):
-                        found[name] = pending[name] = again
+                        pending[field] = again
                     else:
                         measurement.result()
                 except FeatstoreError as error:
-                    found[name] = placed(error, f"field {quoted(name)}") if name else error
+                    named = placed(error, f"field {quoted(field.name)}") if field.name else error
+                    found[field.name] = named
         errors = [one for one in found.values() if isinstance(one, FeatstoreError)]
         if len(errors) == len(found):
             raise errors[0]
     return found
 
 
-def _grouped(
-    contents: Contents, fields: Fields, pattern: str | None, by: Field
-) -> Iterable[list[Listed]]:
-    for sample in contents.samples(tuple(dict.fromkeys((*fields, by))), pattern):
-        own = {stored.field: stored for stored in sample.fields}
-        try:
-            value = own[by].read()
-        except FeatstoreError as error:
-            contents.fail(sample.id, str(error))
+def _run_pass(
+    contents: Contents,
+    pattern: str | None,
+    measurements: Mapping[Field, Measurement],
+    by: Field | None,
+    progress: Callable[[int], object],
+) -> None:
+    fields = tuple(dict.fromkeys([*measurements, by] if by else measurements))
+    for group in contents.groups(pattern, fields):
+        if by or not all(group.column(field).common_layout for field in fields):
+            _add_items(contents, group, measurements, by, progress)
             continue
-        group = value.tobytes().decode(errors="backslashreplace") if by.is_string else str(value)
-        yield [Listed.of(sample, own[field])._replace(group=group) for field in fields]
+        raise_if_interrupted()
+        for field, measurement in measurements.items():
+            try:
+                measurement.add_matrix(group.ids, group.column(field))
+            except FeatstoreError as error:
+                contents.fail_column(group, field, error)
+        progress(len(group))
+    if contents.failed:
+        count = len({failure.id for failure in contents.failed})
+        raise FeatstoreError(f"{count:,} {contents.noun} failed, so there are no statistics.")
 
 
-def _by_id(
-    contents: Contents, fields: Fields, pattern: str | None
-) -> Iterable[list[Listed] | RowBlock]:
-    if not fields:
-        arrays = contents.arrays_and_rows(pattern)
-        return (one if isinstance(one, RowBlock) else [one] for one in arrays)
-    return (
-        one if isinstance(one, RowBlock) else [Listed.of(one, stored) for stored in one.fields]
-        for one in contents.samples_and_rows(fields, pattern)
-    )
+def _add_items(
+    contents: Contents,
+    group: Group,
+    measurements: Mapping[Field, Measurement],
+    by: Field | None,
+    progress: Callable[[int], object],
+) -> None:
+    values = zip(*(read_pieces(group.column(field)) for field in measurements), strict=True)
+    labels = read_pieces(group.column(by)) if by else None
+    for item, (id, pieces) in enumerate(zip(texts_of(group.ids), values, strict=True)):
+        raise_if_interrupted()
+        try:
+            label = _as_label(by, next(labels)) if by and labels else None
+            for (field, measurement), own in zip(measurements.items(), pieces, strict=True):
+                measurement.add(id, layout_of(group.column(field), item), own, label)
+        except FeatstoreError as error:
+            contents.fail(id, str(error))
+        progress(1)
+
+
+def _as_label(field: Field, pieces: Pieces) -> str:
+    value = join_pieces(pieces, 0)
+    return value.tobytes().decode(errors="backslashreplace") if field.is_string else str(value)

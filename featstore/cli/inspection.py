@@ -1,0 +1,383 @@
+"""The commands that look inside data: `info`, `ls`, `stats` and `plot`."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import click
+import numpy as np
+
+from featstore.cli import options, printing
+from featstore.commands.contents import Contents, read_frames
+from featstore.commands.info import FieldSummary, Summary, bits_per_value, summarise
+from featstore.commands.plot import MAX_FRAMES, draw
+from featstore.commands.stats import Measurement, Moments, measure
+from featstore.errors import FeatstoreError, quoted
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind
+from featstore.format.limits import MAX_FIELD_NAME_BYTES
+from featstore.format.row_ids import texts_of
+from featstore.groups import Column, Group, layout_of
+from featstore.jobs.report import log
+from featstore.storage.folders import whole_file
+from featstore.storage.location import Location, Options
+
+_MISFITS_NAMED = 20
+# How much of a long text or of bytes `ls` shows.
+_JSON_BYTES = 512
+_SHOWN_CHARACTERS = 40
+_SHOWN_BYTES = 16
+
+
+@click.command("info")
+@click.argument("path")
+@options.storage_options
+@options.as_json
+def info(path: str, storage_options: Options, as_json: bool) -> None:
+    """Show counts, size, codecs and settings.
+
+    PATH is a store, an archive, or anything that convert takes. For samples, each field is shown.
+    """
+    contents = Contents(Location(path, storage_options))
+    with printing.progress_bar(f" {contents.noun}") as bar:
+        summary = summarise(contents, bar.update)
+    if as_json:
+        printing.print_json(_summary_as_json(contents, summary))
+    else:
+        _print_summary(contents, summary)
+    click.get_current_context().exit(1 if contents.failed else 0)
+
+
+def _summary_as_json(contents: Contents, summary: Summary) -> dict[str, Any]:
+    report: dict[str, Any] = {"kind": contents.kind, "files": contents.files}
+    report |= {"bytes": contents.size, contents.noun: summary.items, "frames": summary.frames}
+    if arrays := summary.fields.get(PLAIN.name):
+        report["values"] = arrays.values
+        report["bits_per_value"] = bits_per_value(contents.size, arrays.values)
+        report |= {name: vars(arrays)[name] for name in ("codecs", "dtypes", "frame_shapes")}
+    else:
+        report["fields"] = {name: vars(field) for name, field in summary.fields.items()}
+    return report | {"attrs": contents.attrs, "failed": list(map(asdict, contents.failed))}
+
+
+def _print_summary(contents: Contents, summary: Summary) -> None:
+    noun = "chunks" if contents.kind == "bare archive" else contents.noun
+    lines = {"kind": contents.kind, "files": f"{contents.files:,}", noun: f"{summary.items:,}"}
+    arrays = summary.fields.get(PLAIN.name)
+    if arrays or summary.frames:
+        lines["frames"] = f"{summary.frames:,}"
+        if isinstance(shift := contents.attrs.get("frame_shift"), float):
+            lines["frames"] += f" ({summary.frames * shift / 3600:,.2f} hours)"
+    if arrays:
+        lines["size"] = _size(contents.size, bits_per_value(contents.size, arrays.values))
+        lines |= {"codecs": _counts(arrays.codecs), "dtypes": _counts(arrays.dtypes)}
+        printing.print_fields(lines | {"frame shapes": _counts(arrays.frame_shapes)})
+    else:
+        printing.print_fields(lines | {"size": printing.size(contents.size)})
+        for name, field in summary.fields.items():
+            _print_section(f"field {quoted(name, MAX_FIELD_NAME_BYTES)}", _field_lines(field))
+    _print_section("settings", contents.attrs)
+
+
+def _field_lines(field: FieldSummary) -> dict[str, str]:
+    is_array = field.kind == "array"
+    lines = {
+        "kind": field.kind,
+        "size": _size(field.bytes, field.bits_per_value if is_array else None),
+        "codecs": _counts(field.codecs),
+    }
+    for title, counts in (("dtypes", field.dtypes), ("shapes", field.shapes)):
+        if counts:
+            lines[title] = _counts(counts)
+    if field.kind != "number" and field.longest is not None:
+        each = f"{field.longest:,}"
+        if field.shortest != field.longest:
+            each = f"{field.shortest:,} to {each}"
+        lines["frames" if is_array else "bytes"] = f"{field.frames:,}; {each} a sample"
+    return lines
+
+
+def _print_section(title: str, lines: dict[str, Any]) -> None:
+    if lines:
+        click.echo(f"{title}:")
+        printing.print_fields({f"  {name}": value for name, value in lines.items()})
+
+
+def _size(count: int, bits: float | None) -> str:
+    return printing.size(count) + (f", {bits:.2f} bits a value" if bits else "")
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return "; ".join(f"{name}: {count:,}" for name, count in counts.items()) or "none"
+
+
+@click.command("ls")
+@click.argument("path")
+@click.argument("pattern", required=False)
+@options.storage_options
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object on each line.")
+def ls(path: str, pattern: str | None, storage_options: Options, as_json: bool) -> None:
+    """List arrays: id, shape, dtype, key and file, between tabs.
+
+    PATH is a store, an archive, or anything that convert takes. PATTERN, such as 'spk7/*', chooses
+    ids. A bare archive has none, so its chunks are listed. A sample has its id, a column for each
+    field, and its file. Long text and bytes are shortened.
+    """
+    contents = Contents(Location(path, storage_options))
+    for line in _listing(contents, pattern, as_json):
+        sys.stdout.write(line + "\n")
+        if printing.is_stdout_closed():
+            break
+    sys.stdout.flush()
+    click.get_current_context().exit(1 if contents.failed else 0)
+
+
+def _listing(contents: Contents, pattern: str | None, as_json: bool) -> Iterator[str]:
+    line_of = _array_line if contents.fields == PLAIN_FIELDS else _sample_line
+    for group in contents.groups(pattern):
+        for item, id in enumerate(texts_of(group.ids)):
+            try:
+                yield line_of(group, item, id, as_json)
+            except FeatstoreError as error:
+                contents.fail(id, str(error))
+
+
+def _array_line(group: Group, item: int, id: str, as_json: bool) -> str:
+    column = group.column(PLAIN)
+    layout = layout_of(column, item)
+    parts: dict[str, object] = {"id": id, "shape": layout.shape, "dtype": layout.dtype.name}
+    parts |= {"key": column.key(item), "path": group.path}
+    if as_json:
+        return json.dumps(parts)
+    return "\t".join("-" if part is None else printing.plain(part) for part in parts.values())
+
+
+def _sample_line(group: Group, item: int, id: str, as_json: bool) -> str:
+    show = _value_as_json if as_json else _value_as_text
+    fields = {field.name: show(field, group.column(field), item) for field in group.fields}
+    if as_json:
+        return json.dumps({"id": id, "fields": fields, "path": group.path})
+    parts = (f"{name}={text}" for name, text in fields.items())
+    return "\t".join(map(printing.plain, (id, *parts, group.path)))
+
+
+def _value_as_json(field: Field, column: Column, item: int) -> dict[str, Any]:
+    layout = layout_of(column, item)
+    entry: dict[str, Any] = {"kind": field.kind.value}
+    if field.is_array:
+        return entry | {"shape": layout.shape, "dtype": layout.dtype.name, "key": column.key(item)}
+    if not field.is_string:
+        value = read_frames(column, item, None, None).item()
+        # JSON has no NaN, inf or complex numbers.
+        fits = not isinstance(value, complex) and math.isfinite(value)
+        return entry | {"dtype": layout.dtype.name, "value": value if fits else str(value)}
+    start = _start_of_string(field, column, item)
+    return entry | {
+        "bytes": layout.frames,
+        "value": start if isinstance(start, str) else start.hex(),
+        "shortened": layout.frames > _JSON_BYTES,
+    }
+
+
+def _value_as_text(field: Field, column: Column, item: int) -> str:
+    if field.is_array:
+        layout = layout_of(column, item)
+        return f"{layout.shape} {layout.dtype.name}"
+    if not field.is_string:
+        return str(read_frames(column, item, None, None))
+    if isinstance(start := _start_of_string(field, column, item), str):
+        return quoted(start, _SHOWN_CHARACTERS)
+    return repr(start[:_SHOWN_BYTES] + b"..." if len(start) > _SHOWN_BYTES else start)
+
+
+def _start_of_string(field: Field, column: Column, item: int) -> str | bytes:
+    data = read_frames(column, item, 0, _JSON_BYTES).tobytes()
+    # The cut may fall inside a character.
+    return data.decode(errors="ignore") if field.kind is FieldKind.TEXT else data
+
+
+@click.command("stats")
+@click.argument("path")
+@click.argument("pattern", required=False)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=options.Suffixed(".npz", ".json"),
+    help="Save mean, variance, std and frames in this .npz or .json file.",
+)
+@click.option(
+    "--field",
+    metavar="NAME",
+    help="Of samples.  [default: every array and number; with -o, the first array field]",
+)
+@click.option("--by", metavar="FIELD", help="Give figures for each value of this, such as speaker.")
+@click.option("--vectors", is_flag=True, help="Take each array as one frame, as for embeddings.")
+@options.storage_options
+@options.as_json
+def stats(
+    path: str,
+    pattern: str | None,
+    output: str | None,
+    field: str | None,
+    by: str | None,
+    vectors: bool,
+    storage_options: Options,
+    as_json: bool,
+) -> None:
+    """Compute each bin's mean and variance, for normalisation.
+
+    PATH is a store, an archive, or anything that convert takes. PATTERN chooses ids. Frames with
+    NaN or inf are left out, and counted. Arrays whose frames have another shape than most are
+    left out, and named. A table of packed vectors is measured by column.
+    """
+    contents = Contents(Location(path, storage_options), is_watched=True)
+    one = contents.one_field(field)
+    takes_one = one == PLAIN or field is not None or output is not None or by is not None
+    label = None if by is None else contents.label_field(by)
+    fields = (one,) if takes_one else contents.numeric_fields(field)
+    with printing.progress_bar(f" {contents.noun}") as bar:
+        found = measure(contents, fields, pattern, vectors, bar.update, label)
+    measured = {name: it for name, it in found.items() if isinstance(it, Measurement)}
+    causes = {name: str(it) for name, it in found.items() if isinstance(it, FeatstoreError)}
+    for cause in causes.values():
+        log.warning("Warning: no figures for the %s", cause)
+    for name, measurement in measured.items():
+        _warn_of_misfits(name, measurement)
+    first = next(iter(measured.items()))
+    if output:
+        with whole_file(Location(output, storage_options)) as file:
+            if output.endswith(".json"):
+                file.write(json.dumps(_figures_as_json(*first)).encode())
+            else:
+                np.savez(file, **_figures(*first) | _stacked(first[1].groups))
+    if not as_json:
+        for name, measurement in measured.items():
+            _print_figures(name, measurement, Location(output) if output else None)
+    elif takes_one:
+        printing.print_json(_figures_as_json(*first))
+    else:
+        each = {name: _figures_as_json(name, measurement) for name, measurement in measured.items()}
+        printing.print_json({"fields": each, "not_measured": causes})
+
+
+def _warn_of_misfits(field: str, found: Measurement) -> None:
+    if found.arrays_left_out:
+        first = found.misfits[:_MISFITS_NAMED]
+        named = ", ".join(f"{quoted(one.id)} ({one.dtype}, {one.shape})" for one in first)
+        if found.arrays_left_out > len(first):
+            named += " and more; see --json"
+        log.warning(
+            "Warning: %sleft out %s array(s) without real frames of shape %s: %s",
+            _heading(field),
+            f"{found.arrays_left_out:,}",
+            found.result().mean.shape,
+            named,
+        )
+
+
+def _figures(field: str, found: Measurement) -> dict[str, Any]:
+    named = {"field": field} if field else {}
+    return named | _moment_figures(found.result()) | {"arrays_left_out": found.arrays_left_out}
+
+
+def _moment_figures(moments: Moments) -> dict[str, Any]:
+    """Returns the counts and the moments, which are NaN if no frame was finite."""
+    unknown = 0 if moments.frames else np.nan
+    return {
+        "arrays": moments.arrays,
+        "frames": moments.frames,
+        "left_out": moments.left_out,
+        "mean": np.asarray(moments.mean + unknown),
+        "variance": np.asarray(moments.variance + unknown),
+        "std": np.asarray(np.sqrt(moments.variance) + unknown),
+    }
+
+
+def _stacked(groups: dict[str, Moments]) -> dict[str, Any]:
+    """Returns the figures with a row for each group. They replace those of all the groups."""
+    if not groups:
+        return {}
+    each = list(map(_moment_figures, groups.values()))
+    return {name: np.stack([one[name] for one in each]) for name in each[0]} | {"groups": [*groups]}
+
+
+def _figures_as_json(field: str, found: Measurement) -> dict[str, Any]:
+    def as_lists(figures: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: (one.tolist() if figures["frames"] else None)
+            if isinstance(one, np.ndarray)
+            else one
+            for name, one in figures.items()
+        }
+
+    groups = {name: as_lists(_moment_figures(moments)) for name, moments in found.groups.items()}
+    listed = as_lists(_figures(field, found)) | {"misfits": list(map(asdict, found.misfits))}
+    return listed | ({"groups": groups} if groups else {})
+
+
+def _print_figures(field: str, found: Measurement, saved: Location | None) -> None:
+    moments = found.result()
+    unit = "samples" if field else "arrays"
+    counts = [f"{moments.frames:,} frames of {moments.arrays:,} {unit}"]
+    if moments.left_out:
+        counts.append(f"{moments.left_out:,} with NaN or inf left out")
+    if found.arrays_left_out:
+        counts.append(f"{found.arrays_left_out:,} other array(s) left out")
+    click.echo(_heading(field) + "; ".join(counts))
+    if saved:
+        groups = f" for each of {len(found.groups):,} groups" if found.groups else ""
+        click.echo(printing.plain(f"Saved {moments.mean.size:,} bins{groups} in {saved}."))
+        return
+    click.echo("group\tbin\tmean\tvariance" if found.groups else "bin\tmean\tvariance")
+    rows = {f"{printing.plain(name)}\t": one for name, one in found.groups.items()} or {"": moments}
+    for start, figures in zip(rows, map(_moment_figures, rows.values()), strict=True):
+        pairs = zip(figures["mean"].flat, figures["variance"].flat, strict=True)
+        for number, (mean, variance) in enumerate(pairs):
+            click.echo(f"{start}{number}\t{mean:.6g}\t{variance:.6g}")
+
+
+def _heading(field: str) -> str:
+    return f"field {quoted(field)}: " if field else ""
+
+
+@click.command("plot")
+@click.argument("path")
+@click.argument("id")
+@click.option(
+    "-o",
+    "--output",
+    default="plot.png",
+    show_default=True,
+    metavar="FILE",
+    type=options.Suffixed(".png", ".svg", ".pdf"),
+    help="A .png, .svg or .pdf file.",
+)
+@click.option("--start", type=int, metavar="FRAME", help="The first frame to draw.")
+@click.option("--stop", type=int, metavar="FRAME", help=f"[default: {MAX_FRAMES:,} frames on]")
+@click.option("--field", metavar="NAME", help="Of a sample.  [default: the first array field]")
+@options.storage_options
+def plot(
+    path: str,
+    id: str,
+    output: str,
+    start: int | None,
+    stop: int | None,
+    field: str | None,
+    storage_options: Options,
+) -> None:
+    """Draw one array.
+
+    PATH is a store, an archive, or anything that convert takes. For a bare archive, ID is a key.
+    """
+    contents, picture = Contents(Location(path, storage_options)), Location(output, storage_options)
+    chosen = contents.one_field(field)
+    column = contents.find(id, chosen)
+    shift = contents.attrs.get("frame_shift") if chosen == contents.timed_field else None
+    with whole_file(picture) as file:
+        frame_shift = shift if isinstance(shift, float) else None
+        draw(column, id, chosen.name, start, stop, frame_shift, file, output[-3:])
+    origin = f", from the field {quoted(chosen.name)}" if chosen.name else ""
+    click.echo(printing.plain(f"Wrote {picture}{origin}."))

@@ -1,0 +1,322 @@
+"""How commands read: opening whatever a path holds, scanning it, and decoding its values."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from featstore.archive.watch import Watch
+from featstore.codecs.decoding import Slice
+from featstore.errors import (
+    FeatstoreError,
+    MissingFileError,
+    UnknownIdError,
+    UsageError,
+    WrongKindError,
+    collecting_warnings,
+    quoted,
+    warn,
+)
+from featstore.format.blocks import is_unstarted, resembles_header
+from featstore.format.fields import PLAIN_FIELDS, Field, Fields, check_known, listed
+from featstore.format.layout import Array
+from featstore.format.row_ids import texts_of
+from featstore.groups import Column, Group, LeftOut, Scan, fetch_pieces
+from featstore.jobs.conversion.migration import Migration
+from featstore.jobs.conversion.source_files import find_files
+from featstore.jobs.report import Failure, log
+from featstore.reading.read import KeyedFetch, decode_apart, decode_slice
+from featstore.runs import retry_in_parts
+from featstore.sources.choices import Choices
+from featstore.sources.context import Context, ScanFile, SourceFile
+from featstore.sources.formats import scan_files
+from featstore.sources.handles import close_all
+from featstore.sources.lhotse.bare import find_chunks
+from featstore.sources.references import References
+from featstore.sources.values import Value, array_group
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.changes import FileVersion
+from featstore.storage.folders import matches
+from featstore.storage.location import Location
+from featstore.store.members import SUFFIX, find_scope, is_store
+from featstore.store.scan import Takes, fields_of, scan, scan_archive
+from featstore.store.store import Store, view_of
+from featstore.store.store import open as open_store
+
+Pieces = Iterable[tuple[slice, Array]]  # the parts of one value, each with its frames
+_BARE = "bare archive"
+
+
+class Contents:
+    """The items of a store, an archive, or any files that `convert` reads.
+
+    An item that cannot be read is logged and noted in `failed`, and the others are still read.
+    """
+
+    def __init__(self, location: Location, is_watched: bool = False) -> None:
+        """With `is_watched`, `watch` gets every file that the items come from."""
+        self.watch, self._is_watched = Watch(), is_watched
+        self.failed: list[Failure] = []
+        self.attrs: dict[str, Any] = {}
+        self.fields = PLAIN_FIELDS
+        self._location, self._files = location, list[SourceFile]()
+        if is_watched:
+            watch_archives(location, self.watch)
+        self._store = _open_if_store(location)
+        if self._store is None:
+            self._files = find_files([location], None)
+            kinds = {_BARE if _is_bare(file) else file.kind for file in self._files}
+            self.kind = ", ".join(sorted(kinds - {"other"})) or "folder"
+            self.files, self.size = len(self._files), sum(file.size for file in self._files)
+            return
+        members = view_of(self._store).catalog.members()
+        is_archive = location.basename.endswith(SUFFIX) and len(members) == 1
+        self.kind = "archive" if is_archive and not is_store(location) else "store"
+        self.files, self.size = len(members), sum(member.size for member in members)
+        self.attrs, self.fields = self._store.attrs, fields_of(self._store)
+        if is_watched:
+            watch_opened(self._store, self.watch)
+
+    @property
+    def noun(self) -> str:
+        """What the items are called in messages."""
+        return "arrays" if self.fields == PLAIN_FIELDS else "samples"
+
+    def groups(self, pattern: str | None = None, fields: Fields | None = None) -> Iterator[Group]:
+        """Yields the items whose ids match a glob pattern, without their attributes."""
+        takes = None if pattern is None else re.compile(fnmatch.translate(pattern)).match
+        if self._store is None:
+            return self._noting_failures(self._scan_files(takes))
+        names = [field.name for field in fields or self.fields]
+        return self._noting_failures(scan(self._store, takes, names, with_attrs=False))
+
+    def find(self, id: str, field: Field) -> Column:
+        """Returns a column that holds one field of one item. In a bare archive, ids are keys."""
+        found: Iterable[Group | LeftOut]
+        if self._store is not None:
+            found = scan(self._store.select([id]), fields=[field.name], with_attrs=False)
+        elif self.kind == _BARE and self.files == 1:
+            found = [array_group("chunks", id, Value(KeyedFetch(self._location, id)))]
+        else:
+            found = self._noting_failures(self._scan_files(id.__eq__))
+        for group in found:
+            if isinstance(group, LeftOut):
+                raise FeatstoreError(group.reason)
+            return group.column(field)
+        raise UnknownIdError(f"{self._location}: it has no array {quoted(id)}. See `featstore ls`.")
+
+    def fail(self, id: str, cause: str) -> None:
+        log.warning("%s: %s", quoted(id), cause)
+        self.failed.append(Failure(id, cause))
+
+    def fail_column(self, group: Group, field: Field, error: FeatstoreError) -> None:
+        """Notes each item that is at fault, after a read of a whole column has raised `error`."""
+        fetched = enumerate(group.column(field).fetch_all())
+        causes = [(item, cause) for item, cause in fetched if isinstance(cause, FeatstoreError)]
+        for item, cause in causes or [(0, error)]:
+            self.fail(group.id(item), str(cause))
+
+    @property
+    def timed_field(self) -> Field | None:
+        """The first array field. A store's `lengths` and `frame_shift` are about its frames."""
+        return next((field for field in self.fields if field.is_array), None)
+
+    def numeric_fields(self, name: str | None) -> Fields:
+        """Returns the field that `--field` names, or else all arrays and numbers."""
+        chosen = named_fields(self.fields, [] if name is None else [name], self._location)
+        if numeric := tuple(field for field in chosen if not field.is_string):
+            return numeric
+        if others := [field.name for field in self.fields if not field.is_string]:
+            raise UsageError(
+                f"the field {quoted(name)} is {chosen[0].kind.phrase}. Choose an array or a "
+                f"number: {listed(others)}."
+            )
+        raise UsageError(
+            f"{self._location}: its fields are text or bytes only: "
+            f"{listed([field.name for field in self.fields])}. See `featstore ls`."
+        )
+
+    def one_field(self, name: str | None) -> Field:
+        """Returns the field that `--field` names, or the first array, or else the first number."""
+        return min(self.numeric_fields(name), key=lambda field: not field.is_array)
+
+    def label_field(self, name: str) -> Field:
+        """Returns the field that `--by` names."""
+        labels = {field.name: field for field in self.fields if not field.is_array}
+        if name not in labels:
+            has = f"Those are {listed(list(labels))}." if labels else "It has none."
+            raise UsageError(
+                f"{self._location}: --by takes a field of text or numbers, not {quoted(name)}. "
+                + has
+            )
+        return labels[name]
+
+    def _noting_failures(self, found: Scan) -> Iterator[Group]:
+        for group in found:
+            if isinstance(group, Group):
+                yield group
+            elif group.is_failure:
+                self.fail(group.origin, group.reason)
+
+    def _scan_files(self, takes: Takes) -> Scan:
+        references = References(None, self._location.options)
+        with closing(Migration([], self._location, references)) as migration:
+            scanners: dict[str, ScanFile] = {
+                "archive": _scan_archive_file,
+                "manifest": lambda file, _: migration.scan(file.location),
+            }
+            for file in self._files:
+                if _is_bare(file):
+                    found = _scan_chunks(file)
+                else:
+                    found = scan_files([file], Choices(), references, scanners=scanners)
+                for group in found:
+                    if isinstance(group, LeftOut):
+                        yield group
+                    else:
+                        yield from self._single_arrays(group, file, takes)
+        self.size += references.size
+        close_all()
+
+    def _single_arrays(self, group: Group, file: SourceFile, takes: Takes) -> Scan:
+        """Yields each array of a foreign group alone, since only reading may tell its size.
+
+        Files need not agree on their fields, so a sample's array is listed as `ID/FIELD`.
+        """
+        arrays = [field for field in group.fields if field.is_array]
+        for item, own_id in enumerate(texts_of(group.ids)):
+            for field in arrays:
+                id, column = f"{own_id}/{field.name}" if field.name else own_id, group.column(field)
+                if takes and not takes(id):
+                    continue
+                if self._is_watched:
+                    self.watch.add_versions(group.versions)
+                try:
+                    layout = column.fetch(item, 0, 0).layout
+                except FeatstoreError as error:
+                    yield LeftOut(id, str(error), is_failure=True)
+                    continue
+                value = Value(partial(column.fetch, item), layout, column.key(item))
+                single = array_group(id, group.path, value)
+                yield (
+                    replace(single, path=str(file.location))
+                    if isinstance(single, Group)
+                    else single
+                )
+
+
+def _open_if_store(location: Location) -> Store | None:
+    """Returns None for a file of another format, or a folder of such files."""
+    found = matches(location)
+    if not (is_store(location) or (found != [location] and found[0].basename.endswith(SUFFIX))):
+        with closing(open_source(location)) as source:
+            is_archive = resembles_header(source.start) or is_unstarted(source.start)
+        return open_store(location.given, storage_options=location.options) if is_archive else None
+    store = None
+    with suppress(MissingFileError, WrongKindError), collecting_warnings() as caught:
+        store = open_store(location.given, storage_options=location.options)
+    for warning in caught:
+        if _BARE not in str(warning):
+            warn(str(warning), type(warning))
+    return store if store is not None and (len(store) or store.attrs) else None
+
+
+def _is_bare(file: SourceFile) -> bool:
+    return file.kind == "lilcom" and not file.name.endswith(".llc")
+
+
+def _scan_archive_file(file: SourceFile, context: Context) -> Scan:
+    assert file.version
+    return scan_archive(file.version)
+
+
+def _scan_chunks(file: SourceFile) -> Scan:
+    """A bare archive does not say where arrays end, so each chunk is an item, under its key."""
+    with closing(open_source(file.location)) as source:
+        versions = (FileVersion.of(source),)
+        for offset, chunk in find_chunks(source):
+            key = f"{offset},{len(chunk)}"
+            value = Value(KeyedFetch(file.location, key), key=key)
+            yield array_group(key, str(file.location), value, versions=versions)
+
+
+def named_fields(fields: Fields, names: Sequence[str], location: Location) -> Fields:
+    """Returns the fields that `--field` names, or all of them if it names none."""
+    if names and fields == PLAIN_FIELDS:
+        raise UsageError(
+            f"{location} holds plain arrays, so it has no field {quoted(names[0])}. "
+            "Leave out --field."
+        )
+    by_name = {field.name: field for field in fields}
+    check_known("--field", names, by_name)
+    return tuple(by_name[name] for name in dict.fromkeys(names)) or fields
+
+
+def watch_archives(location: Location, watch: Watch) -> None:
+    """Watches a local store before it is opened, so that a replacement meanwhile is noticed."""
+    if backend_of(location).is_local:
+        with suppress(FeatstoreError):  # Opening the store will name the cause.
+            scope = find_scope(location.given, None)
+            watch.add(scope.locate(member.name) for member in scope.members())
+
+
+def watch_opened(store: Store, watch: Watch) -> None:
+    """Watches the archives, and the records, that were added while the store was being opened."""
+    watch.check()
+    catalog = view_of(store).catalog
+    watch.add(map(catalog.location, catalog.members()))
+
+
+def read_frames(column: Column, item: int, start: int | None, stop: int | None) -> Array:
+    """Returns frames of one value, decoded, with the axes as they were written."""
+    return _decoded(column.fetch(item, start, stop))
+
+
+def read_pieces(column: Column) -> Iterator[Pieces]:
+    """Yields each value of a group's column, decoded, as its pieces.
+
+    Only an item that is alone in its group can be large, so any others are read together. A value
+    that cannot be read raises its error when its pieces are iterated.
+    """
+    if len(column) == 1:
+        yield _large_pieces(column)
+        return
+    fetched = column.fetch_all()
+    for _, arrays in retry_in_parts(_decode_all, fetched, catch=FeatstoreError):
+        yield from map(_one_piece, [arrays] if isinstance(arrays, BaseException) else arrays)
+
+
+def _large_pieces(column: Column) -> Pieces:
+    for piece in fetch_pieces(column, 0):
+        yield slice(piece.start, piece.stop), _decoded(piece)
+
+
+def _one_piece(value: Array | BaseException) -> Pieces:
+    if isinstance(value, BaseException):
+        raise value
+    yield slice(None), value
+
+
+def _decode_all(fetched: list[Slice | FeatstoreError]) -> list[Array | FeatstoreError]:
+    coded = {n: one for n, one in enumerate(fetched) if isinstance(one, Slice) and one.chunks}
+    decoded = dict(zip(coded, decode_apart(list(coded.values())), strict=True))
+    return [
+        decoded[n] if n in decoded else _decoded(one) if isinstance(one, Slice) else one
+        for n, one in enumerate(fetched)
+    ]
+
+
+def _decoded(piece: Slice) -> Array:
+    if piece.values is None or piece.layout.time_axis or piece.values.dtype != piece.layout.dtype:
+        return decode_slice(piece)
+    return piece.values if piece.layout.shape else piece.values.reshape(())
+
+
+def join_pieces(pieces: Pieces, time_axis: int) -> Array:
+    parts = [values for _, values in pieces]
+    return np.concatenate(parts, time_axis) if len(parts) > 1 else parts[0]

@@ -1,0 +1,221 @@
+"""`export`: scans a store, and hands each item to the target of one format."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from featstore.archive.watch import Watch
+from featstore.commands.contents import (
+    Pieces,
+    named_fields,
+    read_pieces,
+    watch_archives,
+    watch_opened,
+)
+from featstore.commands.export import flat_files, hdf5
+from featstore.commands.export.targets import Item, Outputs, Target, Value, field_name
+from featstore.errors import (
+    ExistsError,
+    FeatstoreError,
+    FeatstoreWarning,
+    UsageError,
+    collecting_warnings,
+    storage_error,
+    warn,
+)
+from featstore.format.blocks import crc32c
+from featstore.format.fields import Fields
+from featstore.format.row_ids import texts_of
+from featstore.groups import Group, LeftOut, Scan, layout_of
+from featstore.jobs.interrupts import raise_if_interrupted
+from featstore.jobs.report import Failure
+from featstore.storage.access import backend_of
+from featstore.storage.changes import ChangedError
+from featstore.storage.drafts import sweep
+from featstore.storage.location import Location
+from featstore.store.losses import find_losses, refuse_losses
+from featstore.store.members import find_scope
+from featstore.store.scan import fields_of, scan
+from featstore.store.store import Store
+from featstore.store.store import open as open_store
+
+TARGETS: dict[str, Callable[[Location, Store, Outputs], Target]] = {
+    "hdf5": hdf5.hdf5_target,
+    "npy": flat_files.NpyTarget,
+    "ark": flat_files.ArkTarget,
+    "safetensors": flat_files.SafetensorsTarget,
+    "parquet": flat_files.ParquetTarget,
+}
+
+
+@dataclass
+class ExportReport:
+    path: str
+    written: int = 0
+    failed: list[Failure] = field(default_factory=list)
+    # How many items the format has altered in each way:
+    other_time_axis: int = 0  # It cannot record their time axis.
+    other_dtype: int = 0  # It holds their values in the nearest type that it has.
+    dropped_attrs: int = 0  # It has no place for their attributes.
+    json_attrs: int = 0  # It has no type for an attribute, and so holds JSON text.
+    renamed_attrs: int = 0  # It holds an attribute under another name.
+    # Which of the last three happened to the store's own attributes, such as its settings.
+    store_attrs: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)  # ids that the format cannot hold
+    renamed_list: str | None = None  # the file that lists them
+
+
+@dataclass
+class SampleExportReport(ExportReport):
+    fields: list[str] = field(default_factory=list)
+    left_out_fields: list[str] = field(default_factory=list)
+    renamed_fields: dict[str, str] = field(default_factory=dict)
+    text_as_bytes: int = 0  # samples with text that has a NUL or is very long, kept as its UTF-8
+
+
+def export(
+    source: Location,
+    dest: Location,
+    to: str,
+    progress: Callable[[int], object] = int,
+    fields: Sequence[str] = (),
+) -> ExportReport:
+    """Exports the named fields, or all. It replaces no file, and keeps nothing if it raises."""
+    if to not in TARGETS:
+        raise UsageError(f"export writes {', '.join(TARGETS)}, not {to!r}.")
+    if to == "ark" and not dest.name.endswith(".ark"):
+        dest = dest.join("feats.ark")
+    listing = dest.join("renamed.jsonl") if to == "npy" else dest.with_suffix(".renamed.jsonl")
+    _check_destination(dest, listing, to)
+    watch = Watch()
+    watch_archives(source, watch)
+    store, losses = _open_what_is_left(source)
+    watch_opened(store, watch)
+    chosen = named_fields(fields_of(store), fields, source)
+    if to == "ark":
+        flat_files.check_fits_ark(chosen, fields_of(store))
+    report = _new_report(store, chosen, dest, to)
+    report.failed += [Failure(str(source), cause) for cause in losses]
+    scan_store = partial(scan, store, fields=[one.name for one in chosen])
+    try:
+        with Outputs() as outputs:
+            with watch:
+                target = TARGETS[to](dest, store, outputs)
+                report.store_attrs = sorted(target.store_alterations)
+                attrs_checksum = _export_all(scan_store(), target, report, progress)
+            # An archive that was rewritten with the same values, and more, looks appended to.
+            if watch.has_grown and _attrs_checksum(scan_store()) != attrs_checksum:
+                raise ChangedError(
+                    f"{source}: attributes changed while it was being read. Wait until nothing "
+                    "writes to it, then try again."
+                )
+            _list_renamed(report, listing, outputs)
+            raise_if_interrupted()
+            target.finish()
+            outputs.publish()
+    except OSError as error:
+        raise storage_error(str(dest), "write it", error) from None
+    return report
+
+
+def _check_destination(dest: Location, listing: Location, to: str) -> None:
+    if not backend_of(dest).is_local:
+        raise UsageError(f"{dest}: export writes local files only.")
+    sweep(dest.path)
+    paths = [dest, listing, flat_files.scp_beside(dest)] if to == "ark" else [dest, listing]
+    for path in paths:
+        is_empty_folder = to == "npy" and os.path.isdir(path.path) and not os.listdir(path.path)
+        if os.path.lexists(path.path) and not is_empty_folder:
+            raise ExistsError(f"{path} exists, and export replaces nothing. Choose another name.")
+
+
+def _open_what_is_left(location: Location) -> tuple[Store, list[str]]:
+    """Returns a store, and a message for each loss and for any damage that `open` warns of."""
+    found = find_losses(find_scope(location.given, location.options))
+    refuse_losses(loss for loss in found if not loss.is_damage)  # This only warns of them.
+    losses = [loss.message for loss in found if loss.is_damage]
+    with collecting_warnings() as caught:
+        store = open_store(
+            location.given, storage_options=location.options, allow_missing=bool(found)
+        )
+    for warning in caught:
+        if type(warning) is FeatstoreWarning:
+            losses.append(str(warning))
+        else:
+            warn(str(warning), type(warning))
+    return store, losses
+
+
+def _new_report(store: Store, chosen: Fields, dest: Location, to: str) -> ExportReport:
+    if not store.fields:
+        return ExportReport(str(dest))
+    report = SampleExportReport(str(dest), fields=[one.name for one in chosen])
+    report.left_out_fields = [name for name in store.fields if name not in report.fields]
+    if to == "npy" or (to == "hdf5" and not hdf5.has_source_layout(store)):
+        names = {name: field_name(name) for name in report.fields}
+        report.renamed_fields = {name: new for name, new in names.items() if new != name}
+    return report
+
+
+def _export_all(
+    found: Scan, target: Target, report: ExportReport, progress: Callable[[int], object]
+) -> int:
+    """Writes every item, and returns a checksum of their attributes."""
+    checksum = 0
+    for group in found:
+        if isinstance(group, LeftOut):
+            report.failed.append(Failure(group.origin, group.reason))
+            progress(1)
+            continue
+        checksum = _add_attrs(checksum, group)
+        values = zip(*(read_pieces(group.column(one)) for one in group.fields), strict=True)
+        for position, (id, pieces) in enumerate(zip(texts_of(group.ids), values, strict=True)):
+            raise_if_interrupted()
+            try:
+                name, alterations = target.add(_item(group, position, id, pieces))
+            except FeatstoreError as error:
+                report.failed.append(Failure.of(id, error))
+            else:
+                report.written += 1
+                _count(alterations, report)
+                if name != id:
+                    report.renamed[id] = name
+            progress(1)
+    return checksum
+
+
+def _item(group: Group, position: int, id: str, pieces: Sequence[Pieces]) -> Item:
+    values = []
+    for one, own in zip(group.fields, pieces, strict=True):
+        layout = layout_of(group.column(one), position)
+        values.append(Value(one, layout.shape, layout.dtype, layout.time_axis, own))
+    return Item(id, group.attrs(position), values)
+
+
+def _count(alterations: set[str], report: ExportReport) -> None:
+    for name in alterations:
+        setattr(report, name, getattr(report, name) + 1)
+
+
+def _attrs_checksum(found: Scan) -> int:
+    checksum = 0
+    for group in found:
+        if isinstance(group, Group):
+            checksum = _add_attrs(checksum, group)
+    return checksum
+
+
+def _add_attrs(checksum: int, group: Group) -> int:
+    attrs = group.encoded_attrs
+    return crc32c(attrs if isinstance(attrs, bytes) else attrs.data, checksum)
+
+
+def _list_renamed(report: ExportReport, listing: Location, outputs: Outputs) -> None:
+    fields = report.renamed_fields if isinstance(report, SampleExportReport) else {}
+    if report.renamed or fields:
+        report.renamed_list, file = str(listing), outputs.open(listing)
+        for kind, renamed in (("field", fields), ("id", report.renamed)):
+            for own, name in renamed.items():
+                file.write(json.dumps({kind: own, "name": name}).encode() + b"\n")

@@ -1,1 +1,0 @@
-"""The work behind `featstore info`, `ls`, `stats` and `plot`."""
