@@ -5,10 +5,12 @@ thread drops the batch, and the training loop waits for it for ever. So we pickl
 and send each in a reusable block, in new shared memory, or through the pipe.
 """
 
+import atexit
 import io
 import logging
 import os
 import threading
+import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,6 +32,7 @@ from featstore.store.batches import Batch, map_arrays
 TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
 
 _SMALL_BYTES = 2**17  # Up to this size, a pipe is quicker than passing a descriptor.
+_SENDER_SECONDS = 1.0  # A worker waits this long at exit. torch kills it after five.
 _HEADER = 64  # It starts with the number of loans that have come back.
 _MAX_AGE = 64  # in requests. It bounds the blocks, however many batches the loop keeps.
 _MAX_KEPT = 2**26  # A larger block's descriptor costs little beside its batch.
@@ -214,7 +217,21 @@ def prepare_worker() -> Memory | None:
 def _blocks_of(process: int) -> _Blocks:
     blocks = _Blocks()
     ForkingPickler.register(torch.Tensor, partial(_reduce, blocks))
+    atexit.register(_wait_for_sender)
     return blocks
+
+
+def _wait_for_sender() -> None:
+    """Lets a spawned worker's queue finish pickling before Python shuts down.
+
+    torch does not wait for that thread when a loop is left early. If Python stops the thread while
+    it frees a tensor over a NumPy array, the worker aborts. A thread that outlasts the wait is
+    normally blocked on a full pipe, where stopping it is harmless.
+    """
+    deadline = time.monotonic() + _SENDER_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == "QueueFeederThread":
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _reduce(blocks: _Blocks, tensor: torch.Tensor) -> Any:

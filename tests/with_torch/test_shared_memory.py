@@ -1,6 +1,8 @@
 import multiprocessing
 import os
 import resource
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -130,3 +132,40 @@ def test_so_does_a_batch_that_ones_own_collate_fn_makes(store):
     assert batch.dtype == torch.bfloat16 and torch.equal(
         batch, as_bfloat16(dataset[n] for n in range(4))
     )
+
+
+LEAVES_A_BUSY_WORKER = """
+import sys, time, numpy, torch, featstore, featstore.torch
+
+
+class SlowToPickle:
+    def __reduce__(self):
+        deadline = time.monotonic() + 0.2
+        while time.monotonic() < deadline:
+            torch.from_numpy(numpy.ones(10))  # It is freed at once, on the sending thread.
+        return int, ()
+
+
+def transform(batch, rng):
+    return SlowToPickle()
+
+
+if __name__ == "__main__":
+    store, options = featstore.open(sys.argv[1]), {"multiprocessing_context": "spawn"}
+    batches = iter(featstore.torch.loader(store, [[0]] * 9, 1, transform=transform, **options))
+    next(batches)
+    (worker,) = torch.multiprocessing.active_children()
+    del batches
+    worker.join()
+    print(worker.exitcode)
+"""
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_that_is_still_sending_exits_cleanly(tmp_path):
+    with featstore.Writer(tmp_path / "a") as writer:
+        writer.write("a", ARRAYS[0])
+    (script := tmp_path / "train.py").write_text(LEAVES_A_BUSY_WORKER)
+    command = [sys.executable, script, writer.path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (done.stdout, done.stderr) == ("0\n", "")
