@@ -1,6 +1,9 @@
-"""Working on many items in parts: how large a part is, and how a failed part is retried."""
+"""Working on many items in parts: their sizes, retrying them, and running them on threads."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -78,3 +81,27 @@ def retry_in_parts(
     # Outside the `except` clause, so that the failed attempt's frames and memory are freed first.
     for part in split(items):
         yield from retry_in_parts(step, part, split, catch)
+
+
+@cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """Returns the pool of one process, since a fork keeps a pool but not its threads."""
+    return ThreadPoolExecutor(64, thread_name_prefix="featstore-batch")
+
+
+def run_all(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+    """Runs the first call on this thread and the others beside it."""
+    if len(calls) == 1:
+        return [calls[0]()]
+    futures = [_pool(os.getpid()).submit(call) for call in calls[1:]]
+    try:
+        results = [calls[0]()]
+        while futures:
+            results.append(futures[0].result())
+            del futures[0]
+        return results
+    finally:
+        # No thread may write to the caller's buffer after this returns. A future that stayed in
+        # this frame would form a cycle with its exception's traceback.
+        while futures:
+            futures.pop().exception()

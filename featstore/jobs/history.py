@@ -11,7 +11,7 @@ from featstore.format.fields import Fields
 from featstore.format.layout import Array
 from featstore.format.row_ids import RowIds, count_of, texts_of
 from featstore.jobs.journal import JournalEntries, has_journal, hash_of, read_journal
-from featstore.reading.threads import run_all
+from featstore.runs import run_all
 from featstore.storage.access import backend_of
 from featstore.storage.handles import default_cache
 from featstore.store.catalog import Catalog

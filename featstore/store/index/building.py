@@ -17,7 +17,7 @@ from featstore.format.archive_index import Entries, Entry
 from featstore.format.blocks import crc32c, hash_id, is_bare
 from featstore.format.fields import difference
 from featstore.format.layout import Array
-from featstore.reading.threads import run_all
+from featstore.runs import run_all
 from featstore.storage.access import backend_of, open_source, whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import read_at
