@@ -1,1 +1,1 @@
-"""Archives as files: fetching a record, scanning, listing and appending."""
+"""Single archives as files: fetching a record, scanning, listing, appending and removing."""

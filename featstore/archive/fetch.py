@@ -1,13 +1,16 @@
-"""Fetches a slice of a record by its key, checking everything before it is decoded."""
+"""Plans that fetch a record, or one field of a sample, and check it before it is decoded."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 from featstore.codecs.decoding import Slice
+from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.table import find_codec
-from featstore.errors import CorruptError, FeatstoreError, UsageError, placed
+from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
 from featstore.format.blocks import crc32c
-from featstore.format.limits import MAX_DESCRIPTOR_BYTES
+from featstore.format.fields import Field, Fields
+from featstore.format.layout import Array, Layout
+from featstore.format.limits import MAX_CELL_BYTES, MAX_DESCRIPTOR_BYTES
 from featstore.format.record import (
     ENTRY,
     Descriptor,
@@ -20,11 +23,20 @@ from featstore.format.record import (
     parse_entries,
     parse_locator,
 )
-from featstore.format.sample import Slot, mark, parse_slot_locator
+from featstore.format.sample import (
+    SampleDescriptor,
+    SampleKey,
+    Slot,
+    mark,
+    parse_cell,
+    parse_sample_descriptor,
+    parse_sample_key,
+    parse_slot_locator,
+)
 from featstore.storage.source import ByteRange, Plan
 
-# A slice of a record with one part takes all of it at once if it is this small. Otherwise it takes
-# this much with the locator, which is most often the whole table of chunks.
+# For a slice of a record that has one part, the whole record is read if it is below the first size.
+# Otherwise the second size is read with the locator, which usually covers the table of chunks.
 _WHOLE_BYTES, _TABLE_BYTES = 2**14, 2**10
 
 RECOVER = "Restore the file from a copy, or run `featstore recover`."
@@ -32,7 +44,7 @@ _VERIFY = "Check that the key belongs to this file, or run `featstore verify`."
 
 
 def fetch_record(
-    place: str,
+    origin: str,
     file_size: int,
     bounds: Sequence[int],
     start: int | None,
@@ -41,11 +53,13 @@ def fetch_record(
     slot: Slot | None = None,
     check: int | None = None,
 ) -> Plan[Slice]:
-    """One read for a whole array, and for a slice two, or three with a long table of chunks.
+    """Fetches and checks the chunks that hold a slice of a record.
 
-    With `slot`, the array is that field of the expected sample. `check` is the key's.
+    A whole array takes one read. A slice takes two, or three if its table of chunks is long.
+    `origin` names the array in messages. With `slot`, the array is that field of the expected
+    sample. `check` is the checksum at the end of the key, if it has one.
     """
-    check_bounds(place, bounds, file_size)
+    check_bounds(origin, bounds, file_size)
     first, total = bounds[0], bounds[-1] - bounds[0]
     reach = first - slot.offset if slot else min(locator_reach(len(bounds) - 1), first)
     ahead = 0
@@ -55,109 +69,214 @@ def fetch_record(
         ahead = _TABLE_BYTES
     (head,) = yield [ByteRange(first - reach, reach + ahead)]
     if len(head) < reach + ahead:  # A remote file's size may be unknown until now.
-        check_bounds(place, bounds, first - reach + len(head))
+        check_bounds(origin, bounds, first - reach + len(head))
     if slot and expected:
-        locator = check_slot_locator(place, slot, head[:reach], expected)
+        locator = check_slot_locator(origin, slot, head[:reach], expected)
     else:
-        locator = _check_locator(place, bounds, head[:reach], expected)
+        locator = _check_locator(origin, bounds, head[:reach], expected)
     if check not in (None, locator.check):
-        raise other_array_error(place)
+        raise other_array_error(origin)
     layout = locator.layout
     start, stop = layout.clip(start, stop)
     if not (wanted := layout.chunks_of(start, stop)):
-        return Slice(place, layout, start, stop)
+        return Slice(origin, layout, start, stop)
 
     def fetch(offset: int, size: int) -> Plan[bytes]:
         if offset + size <= ahead:
             return head[reach + offset : reach + offset + size]
         (data,) = yield [ByteRange(first + offset, size)]
         if len(data) < size:
-            check_bounds(place, bounds, first + offset + len(data))
+            check_bounds(origin, bounds, first + offset + len(data))
         return data
 
     checksums = locator.checksums[wanted.start : wanted.stop]
     edges = [bound - first for bound in bounds[wanted.start : wanted.stop + 1]]
     if layout.has_table:
         if layout.chunk_count * ENTRY.size >= total:
-            raise CorruptError(f"{place}: the record is smaller than its table of chunks.")
+            raise CorruptError(f"{origin}: the record is smaller than its table of chunks.")
         entries = yield from fetch(*entries_for(wanted))
         try:
             edges, checksums = parse_entries(entries, wanted, layout, locator.digest, total)
         except CorruptError as error:
-            raise placed(error, place, RECOVER) from None
+            raise placed(error, origin, RECOVER) from None
     data = yield from fetch(edges[0], edges[-1] - edges[0])
     chunks = [data[begin - edges[0] : end - edges[0]] for begin, end in pairwise(edges)]
     for number, chunk, at, checksum in zip(wanted, chunks, edges, checksums, strict=False):
         if (found := crc32c(chunk)) != checksum:
             raise CorruptError(
-                f"{place}: chunk {number} at byte {first + at:,} is damaged: its checksum is "
+                f"{origin}: chunk {number} at byte {first + at:,} is damaged: its checksum is "
                 f"{found:08x}, not {checksum:08x}. {RECOVER}"
             )
-    return Slice(place, layout, start, stop, chunks)
+    return Slice(origin, layout, start, stop, chunks)
 
 
 def fetch_descriptor(
-    place: str, file_size: int, bounds: Sequence[int], expected: RecordFingerprint | None
+    origin: str, file_size: int, bounds: Sequence[int], expected: RecordFingerprint | None
 ) -> Plan[Descriptor]:
-    check_bounds(place, bounds, file_size)
-    reach = min(locator_reach(len(bounds) - 1) + 512, bounds[0])  # Most labels fit in 512 bytes.
+    """Fetches a record's id, attributes and locator."""
+    check_bounds(origin, bounds, file_size)
+    # Most ids and attributes fit in 512 bytes.
+    reach = min(locator_reach(len(bounds) - 1) + 512, bounds[0])
     (data,) = yield [ByteRange(bounds[0] - reach, reach)]
-    size = _check_locator(place, bounds, data, expected).descriptor_size
+    size = _check_locator(origin, bounds, data, expected).descriptor_size
     if not size:
-        raise UsageError(f"{place}: this is a field of a sample. Open its store to describe it.")
+        raise UsageError(f"{origin}: this is a field of a sample. Open its store to describe it.")
     if reach < size <= min(MAX_DESCRIPTOR_BYTES, bounds[0]):
         (data,) = yield [ByteRange(bounds[0] - size, size)]
     data = data[-size:]
     try:
         return parse_descriptor(bounds[0] - len(data), data, find_codec)
     except FeatstoreError as error:
-        raise placed(error, place, "Run `featstore verify`.") from None
+        raise placed(error, origin, "Run `featstore verify`.") from None
 
 
-def other_array_error(place: str) -> CorruptError:
-    """For a key whose check fails."""
+def other_array_error(origin: str) -> CorruptError:
+    """Returns the error for a key whose checksum belongs to another array."""
     return CorruptError(
-        f"{place}: another array lies where this key points, so the file was written again after "
+        f"{origin}: another array lies where this key points, so the file was written again after "
         "the key was made. Use the keys or the manifest of the later run, or read by id."
     )
 
 
-def check_bounds(place: str, bounds: Sequence[int], file_size: int) -> None:
+def check_bounds(origin: str, bounds: Sequence[int], file_size: int) -> None:
+    """Raises if the chunks with these offsets do not all lie within the file."""
     if bounds[-1] <= file_size:
         return
     number = next(i for i, end in enumerate(bounds[1:]) if end > file_size)
     raise CorruptError(
-        f"{place}: chunk {number} at byte {bounds[number]:,} needs "
+        f"{origin}: chunk {number} at byte {bounds[number]:,} needs "
         f"{bounds[number + 1] - bounds[number]:,} bytes, which is past the end of the file at byte "
         f"{file_size:,}. Check that the key belongs to this file and that the copy finished, or "
         "run `featstore recover`."
     )
 
 
-def check_slot_locator(place: str, slot: Slot, data: bytes, expected: RecordFingerprint) -> Locator:
+def check_slot_locator(
+    origin: str, slot: Slot, data: bytes, expected: RecordFingerprint
+) -> Locator:
     try:
         return parse_slot_locator(slot, data, mark(*expected), find_codec)
     except FeatstoreError as error:
-        raise placed(error, place, RECOVER if isinstance(error, CorruptError) else "") from None
+        raise placed(error, origin, RECOVER if isinstance(error, CorruptError) else "") from None
 
 
 def _check_locator(
-    place: str, bounds: Sequence[int], before: bytes, expected: RecordFingerprint | None
+    origin: str, bounds: Sequence[int], before: bytes, expected: RecordFingerprint | None
 ) -> Locator:
     try:
         locator = parse_locator(bounds[0], before, find_codec)
     except CorruptError as error:
-        raise CorruptError(f"{place}: the key matches no record: {error} {_VERIFY}") from None
+        raise CorruptError(f"{origin}: the key matches no record: {error} {_VERIFY}") from None
     except FeatstoreError as error:
-        raise placed(error, place) from None
+        raise placed(error, origin) from None
     if list(locator.sizes) != [end - begin for begin, end in pairwise(bounds)]:
         key = format_key(bounds[0], locator.sizes[:8])
         raise CorruptError(
-            f"{place}: the key matches no record: the one at its offset has key {key}. {_VERIFY}"
+            f"{origin}: the key matches no record: the one at its offset has key {key}. {_VERIFY}"
         )
     if expected is not None and expected != locator.fingerprint:
         raise CorruptError(
-            f"{place}: another array lies at byte {bounds[0]:,}, so the file was rewritten. "
+            f"{origin}: another array lies at byte {bounds[0]:,}, so the file was rewritten. "
             "Open the store again."
         )
     return locator
+
+
+def fetch_field(
+    origin: str,
+    file_size: int,
+    key: str,
+    field: Field,
+    ends: tuple[int | None, int | None],
+    expected: RecordFingerprint,
+) -> Plan[Slice]:
+    """Fetches a slice of one field of a sample, without the bytes of the other fields."""
+    slot = _parse_key(origin, key, field.slot + 1).slots[field.slot]
+    if not slot.is_cell:
+        return (yield from fetch_record(origin, file_size, slot.bounds, *ends, expected, slot))
+    check_bounds(origin, slot.bounds, file_size)
+    (data,) = yield [ByteRange(slot.offset, slot.end - slot.offset)]
+    value = _cell(origin, slot, data, expected)
+    layout = _layout_of(value)
+    start, stop = layout.clip(*ends)
+    return Slice(origin, layout, start, stop, values=value.reshape(-1)[start:stop])
+
+
+def fetch_field_descriptor(
+    origin: str, file_size: int, key: str, field: Field, expected: RecordFingerprint
+) -> Plan[Descriptor]:
+    """Describes one field of a sample.
+
+    A cell has no key, and is described as a lossless array with no parts.
+    """
+    parsed = _parse_key(origin, key, field.slot + 1)
+    slot = parsed.slots[field.slot]
+    check_bounds(origin, slot.bounds, file_size)
+    size = (slot.end if slot.is_cell else slot.bounds[0]) - slot.offset
+    descriptor, head = yield [_descriptor_range(origin, parsed), ByteRange(slot.offset, size)]
+    sample = _parse_descriptor(origin, key, parsed, descriptor, expected)
+    if slot.is_cell:
+        layout = _layout_of(_cell(origin, slot, head, expected))
+        locator = Locator(layout, (), (), mark(*expected), 0, 0, 0)
+    else:
+        locator = check_slot_locator(origin, slot, head, expected)
+    return Descriptor(sample.id, sample.attrs, locator, slot.bounds[0])
+
+
+def fetch_sample_descriptor(
+    origin: str, file_size: int, key: str, fields: Fields, expected: RecordFingerprint
+) -> Plan[SampleDescriptor]:
+    """Fetches a sample's id and attributes, and the locator of each array field."""
+    parsed = _parse_key(origin, key, len(fields))
+    check_bounds(origin, parsed.slots[-1].bounds, file_size)
+    slots = [slot for slot in parsed.slots if not slot.is_cell]
+    ranges = [ByteRange(slot.offset, slot.bounds[0] - slot.offset) for slot in slots]
+    descriptor, *heads = yield [_descriptor_range(origin, parsed), *ranges]
+    sample = _parse_descriptor(origin, key, parsed, descriptor, expected)
+    names = {field.slot: field.name for field in fields}
+    locators: list[Locator | None] = [None] * len(parsed.slots)
+    for slot, head in zip(slots, heads, strict=True):
+        named = f"{origin}, field {quoted(names.get(slot.number))}"
+        locators[slot.number] = check_slot_locator(named, slot, head, expected)
+    return sample._replace(locators=locators)
+
+
+def _parse_key(origin: str, key: str, least_slots: int) -> SampleKey:
+    try:
+        if len((parsed := parse_sample_key(key)).slots) < least_slots:
+            raise CorruptError("its index entry has too few fields.")
+    except CorruptError as error:
+        raise placed(error, origin, RECOVER) from None
+    return parsed
+
+
+def _descriptor_range(origin: str, key: SampleKey) -> ByteRange:
+    if not 0 < (size := key.slots[0].offset - key.offset) <= MAX_DESCRIPTOR_BYTES:
+        raise CorruptError(f"{origin}: its index entry is malformed. {RECOVER}")
+    return ByteRange(key.offset, size)
+
+
+def _parse_descriptor(
+    origin: str, key: str, parsed: SampleKey, descriptor: bytes, expected: RecordFingerprint
+) -> SampleDescriptor:
+    try:
+        sample = parse_sample_descriptor(parsed.offset, descriptor)
+    except CorruptError as error:
+        raise placed(error, origin, "Run `featstore verify`.") from None
+    if (sample.key, sample.seal) != (key, expected.checksum):
+        raise CorruptError(
+            f"{origin}: another sample lies at byte {parsed.offset:,}, so the file was rewritten. "
+            "Open the store again."
+        )
+    return sample
+
+
+def _cell(origin: str, slot: Slot, data: bytes, expected: RecordFingerprint) -> Array:
+    try:
+        return parse_cell(slot.offset, data, expected.checksum)
+    except FeatstoreError as error:
+        raise placed(error, origin, RECOVER if isinstance(error, CorruptError) else "") from None
+
+
+def _layout_of(cell: Array) -> Layout:
+    return Layout(cell.shape, cell.dtype, 0, MAX_CELL_BYTES, ZSTD_PLANES)

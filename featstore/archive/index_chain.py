@@ -1,11 +1,16 @@
-"""A writer's view of its archive's index blocks: which ids they list, and how to add to them."""
+"""Extends an archive's chain of index blocks, with new entries or with removals."""
 
+import os
+import stat
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
 from itertools import chain
 
 import numpy as np
 
-from featstore.archive.listing import Listing
+from featstore.archive.listing import Listing, Takes, chosen_entries, count_ids, list_archive
+from featstore.errors import CorruptError, UsageError, storage_error
+from featstore.format import blocks
 from featstore.format.archive_index import (
     Entries,
     Entry,
@@ -17,17 +22,22 @@ from featstore.format.archive_index import (
 )
 from featstore.format.blocks import REMOVALS
 from featstore.format.fields import Fields
+from featstore.storage.access import backend_of, open_source
+from featstore.storage.location import Location
 
-_MERGED = 4  # This many blocks of like size become one, so a chain grows with the logarithm.
-_SEARCHES = 16  # After this many, a set of all ids is worth making.
+# This many blocks of similar size are merged, so that a chain's length grows logarithmically.
+_MERGED = 4
+_SEARCHES = 16  # After this many searches, a set of all ids is worth making.
 
 
 class IndexChain:
+    """An archive's index blocks for a writer: which ids they list, and how to add to them."""
+
     def __init__(self, listing: Listing) -> None:
         self._blocks = list(listing.indexed())
         self._links = [Link(), *map(parse_trailer, listing.chain)]
         self._count = sum(len(block.frames) for block in self._blocks)
-        # A removal stays in the chain, and with it all that came before.
+        # A removal block must stay in the chain, and so must all blocks before it.
         kinds = enumerate(map(kind_of_index, listing.chain), 1)
         self._fixed = max((number for number, kind in kinds if kind in REMOVALS), default=0)
         if not (self._count or self._fixed):
@@ -58,7 +68,7 @@ class IndexChain:
     def blocks_to_add(
         self, offset: int, entries: Collection[Entry], fields: Fields
     ) -> Iterator[bytes]:
-        """The index blocks that list `entries` too, when written back to back from `offset`."""
+        """Yields the index blocks that add `entries`, to be written from `offset` on."""
         kept = self._blocks_to_keep(len(entries))
         link = self._links[kept]
         earlier = (entry for block in self._blocks[kept:] for entry in block.each())
@@ -79,7 +89,10 @@ class IndexChain:
         self._fixed = len(self._blocks)
 
     def _blocks_to_keep(self, count: int) -> int:
-        """The blocks after these are listed again with `count` new entries, and leave the chain."""
+        """Returns how many blocks stay in the chain.
+
+        The rest are merged with the `count` new entries.
+        """
         kept = len(self._blocks)
         while count:
             first, total = kept, count
@@ -94,7 +107,7 @@ class IndexChain:
         return kept
 
     def _search(self, id: bytes) -> bool:
-        """Spares a writer that adds a few arrays an object for each earlier one."""
+        """Searches the blocks' bytes, so that adding a few arrays needs no set of all ids."""
         for block in (block for block in self._blocks if id in block.text):
             text = np.frombuffer(block.text, np.uint8)
             starts = block.starts()[block.id_sizes == len(id)]
@@ -108,5 +121,64 @@ class IndexChain:
 
 
 def _magnitude(count: int) -> int:
-    """The logarithm to the base `_MERGED`, rounded down."""
+    """Returns the logarithm to the base `_MERGED`, rounded down."""
     return (count.bit_length() - 1) // (_MERGED.bit_length() - 1)
+
+
+def check_changeable(archive: Location) -> None:
+    """Raises unless the archive is a writable file that shares its bytes with no other."""
+    try:
+        status = os.lstat(archive.path)
+        os.close(os.open(archive.path, os.O_WRONLY))
+    except OSError as error:
+        raise storage_error(str(archive), "add to it", error) from None
+    if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+        raise UsageError(
+            f"{archive}: it is a link, so its bytes may be a snapshot's or a cache's too, which "
+            "would change with it. Put a copy of the file in its place first."
+        )
+
+
+def check_hideable(archive: Location, takes: Takes, count: int) -> None:
+    """Raises unless `hide` would find all `count` ids that the store's index lists here."""
+    check_changeable(archive)
+    with closing(open_source(archive)) as source:
+        found = count_ids(chosen_entries(source, list_archive(source).entries(), takes))
+    if found < count:
+        raise CorruptError(
+            f"{archive}: {count - found:,} of these ids are in a pack whose descriptor is damaged, "
+            "so they cannot be removed or replaced. The store's index still reads that pack: copy "
+            "out the rows that you need, which `featstore verify` lists, and then drop them all "
+            "with `featstore index STORE --accept-loss`."
+        )
+
+
+def hide(archive: Location, takes: Takes, kind: bytes = blocks.REMOVAL) -> int:
+    """Appends a removal of the ids that `takes` chooses, in one write, and returns their number."""
+    with (
+        closing(backend_of(archive).open_sink(archive, "a")) as sink,
+        closing(open_source(archive)) as source,
+    ):
+        listing = list_archive(source)
+        if not (chosen := list(chosen_entries(source, listing.entries(), takes))):
+            return 0
+        parts = list(
+            IndexChain(listing).blocks_to_add(listing.end, listing.unindexed, listing.fields)
+        )
+        link = parse_trailer(parts[-1]) if parts else listing.link
+        offset = listing.end + sum(map(len, parts))
+        parts += removal_blocks(offset, link, chosen, listing.fields, kind)
+        # Readers trust an index block, so its records must reach the disk before it does.
+        sink.sync()
+        sink.write(listing.end, [b"".join(parts)])
+        sink.sync()
+        return count_ids(chosen)
+
+
+def removal_blocks(
+    offset: int, link: Link, entries: Sequence[Entry], fields: Fields, kind: bytes
+) -> Iterator[bytes]:
+    """Yields each removal block twice, so that damage to one does not bring an array back."""
+    for group in list(in_blocks(entries)) * 2:
+        yield (block := pack_index(offset, link, group, fields, kind))
+        link, offset = parse_trailer(block), offset + len(block)

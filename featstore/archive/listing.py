@@ -1,43 +1,127 @@
-"""What an archive holds: from its chain of indexes, and by a scan where those do not reach."""
+"""Lists an archive's entries, from its index blocks or by a scan, and applies its removals."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import compress
 
-from featstore.archive.packs import entries_of_kept, entry_of_rows, fetch_listed
-from featstore.archive.removals import Removals
+import numpy as np
+
+from featstore.archive.packs import (
+    by_pack,
+    entries_of_kept,
+    entry_of_rows,
+    fetch_listed,
+    read_listed,
+)
 from featstore.archive.scan import Gap, Scanner
 from featstore.errors import CorruptError, FeatstoreError, WrongKindError, placed
 from featstore.format import archive_index as index
 from featstore.format import blocks
 from featstore.format.archive_index import Entries, Entry, Link
 from featstore.format.fields import Fields
+from featstore.format.layout import Array
 from featstore.format.limits import MAX_INDEX_BYTES
-from featstore.format.pack import is_run_key
+from featstore.format.pack import is_run_key, parse_run_key
 from featstore.format.record import Descriptor
+from featstore.format.row_ids import texts_of
 from featstore.format.sample import SampleDescriptor
 from featstore.idset import IdSet
 from featstore.storage.source import Source, run_plan
 
+Takes = Callable[[list[str]], Sequence[bool] | Array]  # returns a mask of the ids to choose
+
 RECOVER = "Run `featstore recover` to save its records."
+
+
+class Removals:
+    """The records and rows that removal blocks list (spec/upkeep.md).
+
+    They are identified by offset and not by id, so an id that is written again is not hidden.
+    """
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._keys: set[str] = set()
+        self._rows: dict[int, set[range]] = {}  # by the pack's offset
+        checksums = []
+        for entry in entries:
+            checksums.append(entry.checksum)
+            if is_run_key(entry.key):
+                run = parse_run_key(entry.key)
+                rows = range(run.first, run.first + entry.frames)
+                self._rows.setdefault(run.offset, set()).add(rows)
+            else:
+                self._keys.add(entry.key)
+        self._checksums = frozenset(checksums)
+
+    def may_touch(self, block: Entries) -> bool:
+        """Returns False if none of the block's entries is removed, without parsing them."""
+        return not self._checksums.isdisjoint(block.checksums.tolist())
+
+    def split(self, source: Source, entries: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
+        """Returns the entries that remain and those that are removed. A run of rows may be cut."""
+        others: list[Entry] = []
+        among: list[Entry] = []
+        for is_pack, part in by_pack(entries):
+            if not is_pack:
+                for entry in part:
+                    (among if entry.key in self._keys else others).append(entry)
+                continue
+            try:
+                spans = self._rows.get(parse_run_key(part[0].key).offset)
+                listed = read_listed(part, source.read) if spans else None
+            except CorruptError:  # None of its rows can be read by id.
+                listed = None
+            if not (listed and spans):
+                others += part
+                continue
+            is_among = np.zeros(listed.pack.rows, bool)
+            for span in spans:
+                is_among[span.start : span.stop] = True
+            others += entries_of_kept(listed.pack, listed.is_listed & ~is_among)
+            among += entries_of_kept(listed.pack, listed.is_listed & is_among)
+        return others, among
+
+
+def chosen_entries(source: Source, entries: Iterable[Entry], takes: Takes) -> Iterator[Entry]:
+    """Yields the entries whose ids `takes` chooses, with runs cut down to the chosen rows."""
+    for is_pack, part in by_pack(entries):
+        if not is_pack:
+            yield from compress(part, takes([entry.id for entry in part]))
+            continue
+        with suppress(CorruptError):  # The store lacks these rows anyway.
+            listed = read_listed(part, source.read)
+            is_chosen = listed.is_listed.copy()
+            is_chosen[listed.is_listed] = takes(texts_of(listed.ids))
+            yield from entries_of_kept(listed.pack, is_chosen)
+
+
+def count_ids(entries: Iterable[Entry]) -> int:
+    """Returns the number of records and rows that the entries stand for."""
+    return sum(entry.frames if is_run_key(entry.key) else 1 for entry in entries)
 
 
 @dataclass
 class Listing:
+    """The entries of one archive, and the state in which its writer left it."""
+
     name: str
     end: int  # where the next block goes: the file's end, less a torn tail
     link: Link = field(default_factory=Link)  # the last index whose chain is intact
     chain: list[bytes] = field(default_factory=list)  # its blocks, oldest first
     unindexed: list[Entry] = field(default_factory=list)
-    damage: Gap | None = None  # the first that a scan met beyond the chain
+    damage: Gap | None = None  # the first damage that the scan found beyond the chain
     is_closed: bool = False
     fields: Fields = ()
     has_removals: bool = False
-    hidden: list[Entry] = field(default_factory=list)  # what was removed, and is not listed
-    pending: list[Entry] = field(default_factory=list)  # listed, but to give way to other archives
-    _shown: dict[int, Entries] = field(default_factory=dict)  # in place of blocks of the chain
+    hidden: list[Entry] = field(default_factory=list)  # the entries that were removed
+    # removed only if another archive has their ids
+    pending: list[Entry] = field(default_factory=list)
+    # what remains of a block after removals
+    _shown: dict[int, Entries] = field(default_factory=dict)
 
     def indexed(self) -> Iterator[Entries]:
-        """For each block of the chain."""
+        """Yields the entries of each block of the chain."""
         for number, block in enumerate(self.chain):
             if index.kind_of_index(block) in blocks.REMOVALS:
                 yield Entries.of([])
@@ -45,6 +129,7 @@ class Listing:
                 yield self._shown.get(number) or self._parsed(block)
 
     def hide(self, source: Source, entries: Iterable[Entry]) -> None:
+        """Moves these entries to `hidden`."""
         removals = Removals(entries)
         for number, block in enumerate(self.indexed()):
             if removals.may_touch(block):
@@ -55,15 +140,15 @@ class Listing:
         self.hidden += gone
 
     def apply_removals(self, source: Source, found: Iterable[bytes]) -> "Listing":
-        """Those among these index blocks."""
+        """Applies the removal blocks among these index blocks, and returns the listing."""
         listed: dict[bytes, set[Entry]] = {kind: set() for kind in blocks.REMOVALS}
         for block in found:
             if (kind := index.kind_of_index(block)) in listed:
                 self.has_removals = True
                 listed[kind].update(self._parsed(block).each())
-        if firm := listed[blocks.REMOVAL]:
-            self.hide(source, firm)
-        if pending := listed[blocks.PENDING_REMOVAL] - firm:
+        if final := listed[blocks.REMOVAL]:
+            self.hide(source, final)
+        if pending := listed[blocks.PENDING_REMOVAL] - final:
             self.pending = Removals(pending).split(source, self.entries())[1]
         return self
 
@@ -74,17 +159,17 @@ class Listing:
             raise placed(error, self.name, RECOVER) from None
 
     def blocks(self) -> Iterator[Entries]:
-        """All entries, in the order written."""
+        """Yields all entries in blocks, in the order in which they were written."""
         yield from self.indexed()
         yield from index.in_blocks(self.unindexed)
 
     def runs(self) -> Iterator[Entry]:
-        """The entries for packed rows."""
+        """Yields the entries for packed rows."""
         blocks = (block for block in self.blocks() if block.has_packs)
         return (entry for block in blocks for entry in block.each() if is_run_key(entry.key))
 
     def entries(self) -> Iterator[Entry]:
-        """One stands for a whole run of packed rows, and has the id of the first."""
+        """Yields all entries. A run of packed rows has one, with the id of its first row."""
         return (entry for block in self.blocks() for entry in block.each())
 
 
@@ -129,7 +214,10 @@ def list_archive(source: Source, end: int | None = None, check_new: bool = False
 
 
 def read_chain(source: Source, end: int) -> list[bytes]:
-    """The index that ends at `end` and all before it, oldest first. None at all if one is bad."""
+    """Returns the index block that ends at `end` and all earlier ones, oldest first.
+
+    The list is empty if any of them is damaged.
+    """
     if end < blocks.HEADER_SIZE + index.LINK_SIZE + index.TRAILER_SIZE:
         return []
     trailer = source.read(end - index.TRAILER_SIZE, index.TRAILER_SIZE)

@@ -45,7 +45,7 @@ class KeyOwner(NamedTuple):
 
 
 def record_moves(archive: Location, successors: Sequence[Location]) -> None:
-    """Writes the record durably. Call it before the successors move in."""
+    """Writes the record durably. Call it before the successors are moved into the store."""
     record, names = _record_of(archive), [successor.basename for successor in successors]
     lines = _lines_of_archive(archive)
     head = {"version": _VERSION, "successors": _successor_names(archive) + names} | next(lines)
@@ -60,12 +60,12 @@ def record_moves(archive: Location, successors: Sequence[Location]) -> None:
 
 
 def was_compacted(archive: Location) -> bool:
-    """Whether a local archive of this name has a record. A file may have the name again."""
-    return backend_of(archive).has_paths and exists(_record_of(archive))
+    """Returns whether a local archive of this name has a record of moves."""
+    return backend_of(archive).is_local and exists(_record_of(archive))
 
 
 def successors_of(archive: Location) -> list[Location]:
-    """The archives that now hold what was written under this name, oldest first."""
+    """Returns the archives that now hold what was written under this name, oldest first."""
     found, seen = [], {archive.basename}
     pending = _successor_names(archive)
     while pending:
@@ -79,20 +79,20 @@ def successors_of(archive: Location) -> list[Location]:
 
 
 def replacements_in_store_of(archive: Location) -> list[Location]:
-    """The archives that `--replace` has added to the store. They may hold ids that this one had."""
+    """Returns the archives that `--replace` added to the store, which may hold this one's ids."""
     if (store := store_of(Path(os.path.realpath(archive.path)))) is None:
         return []
     return [Location(one) for one in store.glob(f"part-*-{REPLACEMENT_TAG}-*.lca")]
 
 
 def store_of(archive: Path) -> Path | None:
-    """The store of an archive that upkeep has changed, which leaves an index or settings on top."""
+    """Returns the nearest folder above the archive that has a store index or settings."""
     names = INDEX_NAME, SETTINGS_NAME
     return next((top for top in archive.parents if any((top / n).exists() for n in names)), None)
 
 
 def compacted_error(archive: Location) -> MissingFileError:
-    """For a read by key, where the archive is gone and `was_compacted`."""
+    """Returns the error for a read by key from an archive that `compact` has deleted."""
     return MissingFileError(
         f"{archive}: `featstore compact` has moved its arrays to another archive, where they have "
         "other keys. Mend a Lhotse manifest with `featstore relocate MANIFEST`, or read by id."
@@ -100,12 +100,12 @@ def compacted_error(archive: Location) -> MissingFileError:
 
 
 def id_of_copy(entry: Entry) -> str:
-    """The id that a record's copy gets when a Lhotse writer gives its own id to a new array."""
+    """Returns the id under which a record is kept when a Lhotse writer reuses its id."""
     return f"{entry.id}@{entry.key.partition(',')[0]}"
 
 
 def key_owners(archive: Location) -> Iterator[KeyOwner]:
-    """Every key that an archive of this name has or had, those of the newest archive first."""
+    """Yields every key that an archive of this name has or had, newest archive first."""
     if exists(archive):
         yield from _owners(_lines_of_archive(archive))
     if was_compacted(archive):
@@ -152,7 +152,7 @@ def _lines_of_record(archive: Location) -> Iterator[Iterator[Any]]:
 
 
 def _lines_of_archive(archive: Location) -> Iterator[Any]:
-    """The names of its fields, and then a line for each record, sample or pack, removed or not."""
+    """Yields the field names, then a line for each record, sample or pack, removed or not."""
     with closing(open_source(archive)) as source:
         listing, packs = list_archive(source), set()
         in_slots = sorted(listing.fields, key=lambda field: field.slot)
@@ -172,7 +172,7 @@ def _lines_of_archive(archive: Location) -> Iterator[Any]:
 
 
 def _shapes(source: Source, key: str) -> list[tuple[int, ...] | None]:
-    """The shape of a record, or of each slot of a sample. A cell has none."""
+    """Returns the shape of a record, or of each slot of a sample. A cell has none."""
 
     def shape_at(bounds: list[int]) -> tuple[int, ...] | None:
         with suppress(CorruptError):

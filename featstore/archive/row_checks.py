@@ -18,7 +18,7 @@ from featstore.format.layout import Array, Layout
 from featstore.format.pack import STRING_CODEC, PackDescriptor, parse_layouts, parse_parameters
 from featstore.format.sample import pack_cell
 
-# `recover` cannot take a row out of a pack, so it XORs the row's checksums with this.
+# `recover` cannot take a row out of a pack, so it marks the row by XORing its checksums with this.
 LEFT_OUT = int.from_bytes(b"lost", "little")
 SOUND, DAMAGED, MALFORMED, GARBLED, MISSING = range(5)
 _CAUSES = "", "is damaged", "does not decode", "is not valid UTF-8", "is past the end of the file"
@@ -26,12 +26,14 @@ _STEP_VALUES = 2**18
 
 
 class CheckedPack(NamedTuple):
+    """A pack with the result of checking and decoding each of its slots."""
+
     pack: PackDescriptor
     payload: Array  # zeros where the file has ended
     starts: Array  # of the slots, in the payload: (rows, columns)
     faults: Array  # of each slot. A row that was left out has none.
     is_left_out: Array  # for each row
-    kinds: list[Kinds]  # that each column could be
+    kinds: list[Kinds]  # the kinds of field that each column could be
 
     @property
     def is_intact(self) -> Array:
@@ -48,7 +50,7 @@ class CheckedPack(NamedTuple):
         return f"its row at byte {self.offset_of(row, slot):,} {_CAUSES[self.faults[row, slot]]}."
 
     def leave_out_faulty(self) -> None:
-        """Marks their slots in `payload`. No key reads them then, and no check reports them."""
+        """Marks the faulty rows in `payload`, so that they are neither read nor reported."""
         rows, seal = self.faults.any(axis=1), self.pack.seal ^ LEFT_OUT
         starts, sizes = self.starts[rows].ravel(), self.pack.head.sizes[rows].ravel()
         payload = self.payload.data
@@ -58,7 +60,7 @@ class CheckedPack(NamedTuple):
 
 
 def check_pack(pack: PackDescriptor, data: bytes, fields: Fields) -> CheckedPack:
-    """`data` is as much of the payload as the file has."""
+    """Checks and decodes all rows of a pack. `data` is as much of its payload as the file has."""
     sizes, bounds = np.ascontiguousarray(pack.head.sizes), pack.head.bounds()
     buffer = np.zeros(bounds[-1] + 2 * SLACK, np.uint8)
     buffer[SLACK : SLACK + len(data)] = np.frombuffer(data, np.uint8)
@@ -87,7 +89,7 @@ def check_pack(pack: PackDescriptor, data: bytes, fields: Fields) -> CheckedPack
             continue
         found = _string_faults(parameters, buffer, *spans, slot in texts or not fields)
         kinds.append({FieldKind.BYTES} if GARBLED in found else {FieldKind.BYTES, FieldKind.TEXT})
-        faults[rows, slot] = found if fields else found * (found != GARBLED)
+        faults[rows, slot] = found if fields else np.where(found == GARBLED, SOUND, found)
     faults[is_left_out] = SOUND
     return CheckedPack(pack, payload, starts, faults, is_left_out, kinds)
 
@@ -127,7 +129,7 @@ def _string_faults(
 
 
 def _are_all_text(buffer: Array, starts: Array, sizes: Array) -> bool:
-    """They are if they are so end to end, and none starts inside a character."""
+    """Strings are all UTF-8 if their concatenation is, and none starts inside a character."""
     is_cut = (buffer[starts[sizes > 0]] >> 6 == 0b10).any()
     return not is_cut and _is_text(_joined(buffer, starts, sizes))
 

@@ -38,13 +38,14 @@ from featstore.format.sample import (
     parse_sample_descriptor,
     parse_slot_locator,
 )
+from featstore.runs import PAGE_BYTES
 from featstore.storage.access import backend_of
 from featstore.storage.source import Source
 
-_STEP = 2**20
-
 
 class Block(NamedTuple):
+    """An intact block, with its parsed descriptor if it has one."""
+
     offset: int
     end: int
     kind: bytes
@@ -59,7 +60,7 @@ class Gap(NamedTuple):
     offset: int
     end: int
     cause: str
-    id: str | None = None  # of the record that it starts with, where that can be told
+    id: str | None = None  # of the record that it starts with, if that can be read
     is_torn: bool = False  # the start of a block whose write was cut off
     field: str | None = None  # of a sample, if the damage is in one
 
@@ -107,8 +108,8 @@ class Scanner:
     def _check_chunks(self, at: int, locator: Locator) -> None:
         for number, size in enumerate(locator.sizes):
             checksum = 0
-            for part in range(at, at + size, _STEP):
-                checksum = crc32c(self._read(part, min(_STEP, at + size - part)), checksum)
+            for part in range(at, at + size, PAGE_BYTES):
+                checksum = crc32c(self._read(part, min(PAGE_BYTES, at + size - part)), checksum)
             if checksum != locator.checksums[number]:
                 if locator.layout.has_table:  # One checksum then covers many chunks.
                     span = f"bytes {at:,} to {at + size - 1:,}"
@@ -230,11 +231,11 @@ class Scanner:
                 found = match.start()
                 if parse_lead(at + found, data[found : found + LEAD_SIZE]):
                     return at + found
-            at, step = at + step, min(2 * step, _STEP)
+            at, step = at + step, min(2 * step, PAGE_BYTES)
         return end
 
     def _guess_id(self, at: int, end: int) -> str | None:
-        return guess_id(self._read(at, min(end - at, _STEP)))
+        return guess_id(self._read(at, min(end - at, PAGE_BYTES)))
 
     def _read(self, offset: int, size: int) -> bytes:
         size = min(size, self._end - offset)

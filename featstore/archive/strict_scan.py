@@ -39,11 +39,15 @@ from featstore.format.sample import (
 )
 from featstore.storage.source import Source
 
-_MOST_MISSING = 2**28  # bytes of a cut pack. Writers make none so large.
+_MAX_MISSING_BYTES = 2**28  # of a pack that was cut short. No writer makes one this large.
 
 
 class StrictScanner(Scanner):
-    """It tests each slot while the scan has its bytes at hand, so a URL is fetched only once."""
+    """A deep scan that also tests what no checksum shows: that blocks fit the archive's fields.
+
+    It tests each slot while the scan has its bytes in memory, so a remote file is fetched only
+    once.
+    """
 
     def __init__(self, source: Source) -> None:
         super().__init__(source, deep=True)
@@ -51,13 +55,14 @@ class StrictScanner(Scanner):
         self.spoiled: list[Entry] = []  # damaged samples whose descriptors are intact
         self.checked: CheckedPack | None = None  # the last pack. Its rows may be damaged.
         self._by_slot: dict[int, Field] = {}
-        # While the names are lost: what each slot could be in all samples so far, and in this one.
+        # If the field names are lost: the kinds that each slot could be in all samples so far, and
+        # in the current one.
         self._possible: list[Kinds] = []
         self._kinds: list[Kinds] = []
 
     @property
     def made_up(self) -> Fields:
-        """Fields that fit the intact samples, if no block names them."""
+        """Invented fields that fit the intact samples, if no block names the real ones."""
         return () if self.fields else made_up_fields(self._possible)
 
     @property
@@ -72,9 +77,9 @@ class StrictScanner(Scanner):
         return parse_pack_descriptor(at, self._read(at, size), find_codec)
 
     def cut_pack(self, tail: Gap) -> CheckedPack | None:
-        """The pack that a torn tail is the start of, if it fits the archive."""
+        """Returns the pack that a torn tail begins, if it fits the archive."""
         lead = parse_lead(tail.offset, self._read(tail.offset, LEAD_SIZE))
-        if lead and lead.kind == PACK and tail.offset + lead.size - tail.end <= _MOST_MISSING:
+        if lead and lead.kind == PACK and tail.offset + lead.size - tail.end <= _MAX_MISSING_BYTES:
             with suppress(CorruptError, VersionError):
                 if isinstance(self._examine_pack(tail.offset, lead), Block):
                     return self.checked
@@ -86,7 +91,7 @@ class StrictScanner(Scanner):
         return self._by_slot.get(slot.number)
 
     def faults(self, entry: Entry, key: SampleKey) -> Iterator[tuple[Slot | None, str]]:
-        """Each damaged part of a sample and the cause. The descriptor is no slot."""
+        """Yields each damaged slot of a sample with the cause, and None for its descriptor."""
         try:
             if (lead := parse_lead(key.offset, self._read(key.offset, LEAD_SIZE))) is None:
                 raise CorruptError(f"no intact block starts at byte {key.offset:,}.")
@@ -142,7 +147,7 @@ class StrictScanner(Scanner):
         return Block(at, end, lead.kind, None, None, pack)
 
     def _is_plain(self, checked: CheckedPack) -> bool:
-        """For a first pack, where no block names fields. Its seal covers any names."""
+        """Tells whether a first pack has no field names, from its checksum, which covers them."""
         pack, kinds = checked.pack, checked.kinds
         if len(kinds) > 1 or FieldKind.BYTES in kinds[0]:
             return False
@@ -153,7 +158,7 @@ class StrictScanner(Scanner):
         return seal_of(pack.offset, descriptor, checksum) == pack.seal
 
     def _narrow(self, kinds: list[Kinds]) -> bool:
-        """Whether some fields fit these slots and all before them."""
+        """Narrows the possible kinds by these slots. Returns False if no fields fit them all."""
         before = self._possible or kinds
         possible = list(map(set.intersection, before, kinds))
         if len(before) != len(kinds) or not (

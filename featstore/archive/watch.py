@@ -1,4 +1,4 @@
-"""Notices files that change under a command. An archive may grow, as under a live writer."""
+"""Watches the files that a command reads. An archive may grow, as it does under a live writer."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -21,15 +21,15 @@ from featstore.storage.location import Location
 from featstore.storage.source import Source
 
 _WRITE_SECONDS = 0.1
-_MAX_BRIEF = 4096
+_MAX_SHORT_LIVED = 4096
 
 
 class _Records(NamedTuple):
-    """Stands for the ids, keys and checksums of the records in the first `end` bytes."""
+    """A summary of the ids, keys and checksums of the records in an archive's first `end` bytes."""
 
     end: int
     link: Link
-    unindexed: int  # a checksum
+    unindexed: int  # a checksum of the entries that no index block lists
 
     @classmethod
     def of(cls, listing: Listing) -> "_Records":
@@ -45,28 +45,31 @@ class _Records(NamedTuple):
 
 class _Seen(NamedTuple):
     version: FileVersion
-    records: _Records | None = None  # of a local archive; nothing else is appended to
+    records: _Records | None = None  # only for a local archive, since nothing else is appended to
 
 
 class Watch:
-    """Add each file before reading it, and check before keeping what was read.
+    """A set of files to check for changes, on top of `storage.changes`.
 
-    As a context manager it checks at the end. It does so after an error too, since a file that
-    changes looks damaged.
+    Add each file before reading it, and check before keeping what was read. As a context manager it
+    checks on exit, even after an error, since a file that changes looks damaged.
     """
 
     def __init__(self) -> None:
         self._seen: dict[str, _Seen] = {}
-        self._brief: list[str] = []
+        self._short_lived: list[str] = []
         self.has_grown = False  # whether a check found an archive appended to
 
     def add(self, locations: Iterable[Location]) -> None:
-        """A file that cannot be opened is passed over: reading it will name the cause."""
+        """Starts watching files.
+
+        One that cannot be opened is skipped, since reading it will fail.
+        """
         new = [location for location in locations if location.key not in self._seen]
-        for version in versions_now([at for at in new if not backend_of(at).can_append]):
+        for version in versions_now([at for at in new if not backend_of(at).is_local]):
             if isinstance(version, FileVersion):
                 self._seen[version.location.key] = _Seen(version)
-        for location in (at for at in new if backend_of(at).can_append):
+        for location in (at for at in new if backend_of(at).is_local):
             with suppress(FeatstoreError), closing(open_source(location)) as source:
                 self.add_open(source)
 
@@ -74,34 +77,34 @@ class Watch:
         self._seen[source.location.key] = _look_at(source)
 
     def add_versions(self, versions: Iterable[FileVersion]) -> None:
-        """For the files of the one array that is read next.
+        """Starts watching the files of the array that is read next.
 
-        Each array may have a file of its own, so earlier ones are checked and let go in time.
+        Each array may have a file of its own, so earlier files are regularly checked and forgotten.
         """
-        if len(self._brief) >= _MAX_BRIEF:
-            for _, error in self._changes(self._brief):
+        if len(self._short_lived) >= _MAX_SHORT_LIVED:
+            for _, error in self._changes(self._short_lived):
                 raise error
-            for key in self._brief:
+            for key in self._short_lived:
                 self._seen.pop(key, None)
-            self._brief.clear()
+            self._short_lived.clear()
         for version in versions:
             location = version.location
             if location.key in self._seen:
                 continue
-            if location.basename.endswith(".lca") and backend_of(location).can_append:
+            if location.basename.endswith(".lca") and backend_of(location).is_local:
                 self.add([location])
             seen = self._seen.get(location.key)
             if seen is None or seen.records is None:
                 self._seen[location.key] = _Seen(version)
-                self._brief.append(location.key)
+                self._short_lived.append(location.key)
 
     def settled_size(self, location: Location) -> int | None:
-        """How much of an archive no writer will touch again: all but a torn tail."""
+        """Returns how much of an archive no writer will change: everything except a torn tail."""
         seen = self._seen.get(location.key)
         return seen.records.end if seen and seen.records else None
 
     def changes(self, only: Location | None = None) -> Iterator[tuple[Location, FeatstoreError]]:
-        """Each file that has changed, once. Of one that grew, the new part is watched too."""
+        """Yields each changed file once. An archive that only grew is watched at its new size."""
         return self._changes([only.key] if only else list(self._seen))
 
     def _changes(self, keys: list[str]) -> Iterator[tuple[Location, FeatstoreError]]:
@@ -147,7 +150,7 @@ class Watch:
 def _look_at(source: Source) -> _Seen:
     version = FileVersion.of(source)
     is_archive = resembles_header(source.start) or is_unstarted(source.start)
-    if is_archive and backend_of(source.location).can_append:
+    if is_archive and backend_of(source.location).is_local:
         with suppress(FeatstoreError):
             listing = list_archive(source)
             records = _Records.of(listing)

@@ -1,1 +1,1 @@
-"""The engine of every job that fills a store: locks, resuming, workers, Ray and the report."""
+"""The jobs that fill a store, `extract` and `convert`, and the engine that they share."""

@@ -1,8 +1,9 @@
-"""The way into a store for the commands that change it: lock, check, change, commit.
+"""The steps of every command that changes a store: lock, check, change, commit.
 
-Each id has its old or its new value, whenever the process dies. New archives are made in a hidden
-folder. Then the old arrays get a pending removal, which holds only for ids that another archive
-has. So the rename of a new archive is the commit point. The removal is made firm afterwards.
+Each id has either its old or its new value, whenever the process dies. New archives are made in a
+hidden folder. Then the old arrays get a pending removal, which applies only to ids that another
+archive has. So the rename of a new archive is the commit point. The removal is made final
+afterwards.
 """
 
 import os
@@ -13,22 +14,20 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from featstore.archive.hiding import check_hideable, hide
-from featstore.archive.listing import list_archive
+from featstore.archive.index_chain import check_hideable, hide
+from featstore.archive.listing import Takes, list_archive
 from featstore.archive.moves import REPLACEMENT_TAG
-from featstore.archive.removals import Takes
 from featstore.archive.replacements import clear_notes, write_note
 from featstore.errors import DuplicateIdError, FeatstoreError, UsageError, quoted, storage_error
 from featstore.format import blocks
 from featstore.format.fields import difference
 from featstore.format.layout import Array
+from featstore.jobs.claim import lock_out_jobs, next_run
 from featstore.jobs.destination import move_archive
-from featstore.jobs.earlier_runs import next_run
-from featstore.jobs.inner_manifests import mend_inner_manifests
-from featstore.jobs.journal import JOURNALED_SUFFIX, has_journal
-from featstore.jobs.locks import lock_out_jobs
-from featstore.jobs.mending import RelocateReport
+from featstore.jobs.history import JOURNALED_SUFFIX, has_journal
+from featstore.jobs.manifest_repair import RelocateReport, mend_inner_manifests
 from featstore.jobs.report import log
+from featstore.runs import PAGE_ROWS
 from featstore.storage.access import backend_of, check_writable, exists, open_source, walk
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
@@ -39,12 +38,10 @@ from featstore.store.index.building import replace_index, update_index
 from featstore.store.index.format import spans_of
 from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.losses import Loss, find_losses, refuse_losses
-from featstore.store.members import SUFFIX, Scope, stored_index
-from featstore.store.shards import forget_shards
+from featstore.store.members import SUFFIX, Scope, forget_shards, stored_index
 from featstore.store.store import Store
 
 STAGING = ".changing"
-_PAGE = 2**16
 
 
 @contextmanager
@@ -55,10 +52,11 @@ def changing(
     on_duplicates: Callable[[], None] | None = None,
     may_refill: bool = False,
 ) -> Iterator[None]:
-    """Keeps jobs out, checks the store, finishes what a killed change left, and indexes at the end.
+    """Locks and checks the store for the `with` block, and indexes it afterwards.
 
-    Then it mends the manifests inside the store, and adds a report on each to `mended`.
-    `on_duplicates` mends ids that are stored twice. With `may_refill`, the caller checks losses.
+    It first finishes any change that was killed. At the end it repairs the manifests inside the
+    store, and adds their reports to `mended`. `on_duplicates` is called to fix ids that are stored
+    twice. With `may_refill`, the caller checks for losses itself.
     """
     _check_is_local(store)
     _check_is_one_store(store)
@@ -66,12 +64,12 @@ def changing(
         if not may_refill:
             refuse_losses(find_losses(Scope(store), is_thorough=True))
         try:
-            _settle(store)
+            _finish_pending_removals(store)
         except DuplicateIdError:
             if on_duplicates is None:
                 raise
             on_duplicates()
-            _settle(store)
+            _finish_pending_removals(store)
         yield
         commit_index(store)
         reports = mend_inner_manifests(store)
@@ -80,7 +78,7 @@ def changing(
 
 
 def check_store(store: Location) -> None:
-    """The checks of `changing`, for a dry run."""
+    """Makes the checks of `changing`, for a dry run."""
     _check_is_local(store)
     _check_is_one_store(store)
     refuse_losses(find_losses(Scope(store), is_thorough=True))
@@ -100,7 +98,7 @@ def commit_index(store: Location) -> int:
 
 
 def index_anew(store: Location, accept_loss: bool) -> int:
-    """As `commit_index`, but it lists every archive again. Jobs may run meanwhile."""
+    """Does what `commit_index` does, but lists every archive again. Jobs may run meanwhile."""
     # Until there is an index there are no notes, so a folder of plain archives gets no lock file.
     is_shared = exists(store.join(INDEX_NAME)) or exists(store.join(SETTINGS_NAME))
     with store_lock(store) if is_shared else nullcontext():
@@ -120,7 +118,10 @@ def index_anew(store: Location, accept_loss: bool) -> int:
 
 
 def archives_to_change(catalog: Catalog, holders: Array, takes: Takes) -> list[Location]:
-    """The archives with these numbers, one for each id that it takes. Raises if one must stay."""
+    """Returns the archives that hold the chosen ids, or raises if one cannot be changed.
+
+    `holders` has the number of each chosen id's archive.
+    """
     archives = []
     for number, count in zip(*np.unique(holders[holders >= 0], return_counts=True), strict=True):
         archives.append(catalog.location(catalog.members()[number]))
@@ -129,19 +130,19 @@ def archives_to_change(catalog: Catalog, holders: Array, takes: Takes) -> list[L
 
 
 def archives_holding(catalog: Catalog, ids: list[str]) -> Array:
-    """For each id, its archive's place among the members, or -1."""
+    """Returns the number of each id's archive among the store's members, or -1."""
     positions = np.array(catalog.ask(lambda index: index.find(ids)), np.int64)
     ends = np.cumsum([member.arrays for member in catalog.members()], dtype=np.int64)
     return np.where(positions < 0, -1, ends.searchsorted(positions, "right"))
 
 
 def change_of_storage(staging: Location, store: Location) -> str | None:
-    """A warning, if the first new value is rounded or laid out otherwise than its old one."""
+    """Returns a warning if the first new value is rounded or laid out unlike its old one."""
     with suppress(FeatstoreError, StopIteration):  # Nothing may be replaced, or only damage.
         new, old = (Store(Catalog(Scope(root)), default_cache()) for root in (staging, store))
         if "tick_power" in new.attrs and new.attrs.items() <= old.attrs.items():
             return None  # The settings are the same, and may choose a step for each array.
-        id = next(id for id in islice(new, _PAGE) if id in old)
+        id = next(id for id in islice(new, PAGE_ROWS) if id in old)
         before = _arrays_of(old.info(id))
         for field, now in _arrays_of(new.info(id)).items():
             if field in before and (changes := _changes(before[field], now)):
@@ -167,14 +168,14 @@ def _changes(before: ArrayInfo, now: ArrayInfo) -> str:
 
 
 def replace_from(staging: Location, store: Location) -> int:
-    """Moves all the archives of one store into another. Gives how many ids that one had."""
+    """Moves all archives of `staging` into the store. Returns how many ids they replaced."""
     new, old = Catalog(Scope(staging)), Catalog(Scope(store))
     problem = difference(new.index().fields, old.index().fields, str(store))
     if problem and new.index().count and old.index().count:  # as when a killed run had made them
         raise UsageError(f"each new value {problem}, so nothing was replaced.")
     holders = [np.empty(0, np.int64)]
-    for start in range(0, new.index().count, _PAGE):
-        ids = new.index().ids_at(range(start, min(start + _PAGE, new.index().count)))
+    for start in range(0, new.index().count, PAGE_ROWS):
+        ids = new.index().ids_at(range(start, min(start + PAGE_ROWS, new.index().count)))
         holders.append(archives_holding(old, ids))
 
     def is_new(ids: list[str]) -> Array:
@@ -193,11 +194,11 @@ def replace_from(staging: Location, store: Location) -> int:
 
 
 def swap(old: list[Location], takes: Takes, moves: Mapping[Location, Location]) -> None:
-    """The ids that it takes in the old archives are those of the archives that move in."""
+    """Moves new archives in. They replace the ids that `takes` chooses in the old ones."""
     for archive in old:
         hide(archive, takes, blocks.PENDING_REMOVAL)
     for archive, target in moves.items():
-        delete(archive.parent.join(INDEX_NAME))  # It would call the archive lost.
+        delete(archive.parent.join(INDEX_NAME))  # It would report the archive as lost.
         move_archive(archive, target)
         sync_folder(target.parent.path)
 
@@ -212,7 +213,7 @@ def delete(file: Location) -> None:
 
 def _check_is_local(store: Location) -> None:
     check_writable(store)
-    if not backend_of(store).can_append:
+    if not backend_of(store).is_local:
         raise UsageError(
             f"{store}: arrays can be removed or replaced only in a local folder. Change a local "
             "copy and upload that, or convert the store to a new one with --exclude."
@@ -220,7 +221,7 @@ def _check_is_local(store: Location) -> None:
 
 
 def _check_is_one_store(store: Location) -> None:
-    """The archives of a linked folder, or of a store inside this one, are not ours to change."""
+    """Refuses a store that contains a linked folder or another store, which are not ours."""
     folders = {str(at) for name in walk(store, SUFFIX) for at in PurePosixPath(name).parents[:-1]}
     for folder in map(store.join, sorted(folders)):
         if os.path.islink(folder.path):
@@ -249,8 +250,8 @@ def _check_refills(store: Location, is_new: Takes) -> None:
             refuse_losses([loss])
 
 
-def _settle(store: Location) -> None:
-    """Otherwise an old value would come back when its new one is removed."""
+def _finish_pending_removals(store: Location) -> None:
+    """Makes a killed change's removals final, so that no old value can come back later."""
     catalog = Catalog(Scope(store))
     for number, member in enumerate(catalog.members()):
         if member.has_removals and member.checksum is None:

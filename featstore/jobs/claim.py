@@ -1,33 +1,251 @@
-"""Takes a store for a job: its lock, its settings, and what earlier runs left behind."""
+"""Claims a store for a job: locks it, agrees on its settings, and tidies after earlier runs."""
 
+import os
+import re
+import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count
 from typing import Any, NamedTuple
 
+from featstore.archive.listing import list_archive, read_chain
 from featstore.codecs.precision import SPEECH_TICK_POWER
-from featstore.errors import UsageError
+from featstore.errors import BusyError, UsageError
 from featstore.format.blocks import is_bare
 from featstore.format.text import decode_attrs, encode_attrs
-from featstore.jobs.earlier_runs import LAST_RUN, EarlierRuns
-from featstore.jobs.locks import JobLock, lock_job
-from featstore.jobs.shard import Shard
+from featstore.jobs.destination import close_abandoned, drop_repeated_ids
+from featstore.jobs.history import has_journal
+from featstore.jobs.report import Failure
 from featstore.storage.access import backend_of, check_writable, open_source, remove_folder, walk
+from featstore.storage.durability import LockedFile, wait_for_lock
 from featstore.storage.location import Location
 from featstore.storage.settings import (
     changes_in,
+    lock_in,
     pack_settings,
     read_settings,
     store_lock,
     write_settings,
 )
-from featstore.store.members import SUFFIX
-from featstore.store.shards import SHARDS_FOLDER
+from featstore.store.members import SHARDS_FOLDER, SUFFIX, stored_index
+
+LAST_RUN = "last_run"  # in the store's settings, once `compact` has deleted archives
+_ARCHIVE = re.compile(r"part-(?:(\d+)of(\d+)-)?(\d+)-.*\.lca")
+_DRAFTS = re.compile(r"\.drafts-part-(?:(\d+)of(\d+)-)?\d+")  # of a job on Ray
+_SEPARATE_RUNS = 8  # Until a shard has had this many, no run touches an archive that is closed.
+_SMALL_BYTES = 2**26
+_ORPHAN_SECONDS = 5  # A killed parent's workers may take a moment to follow it.
 
 # Attributes that say how arrays were brought in and stored, not what they are.
 OF_STORAGE = {
     "conversion", "codec", "tick_power", "relative_error", "chunk_frames", "time_axis", "fields",
     "hdf5",
 }  # fmt: skip
+
+
+class Shard(NamedTuple):
+    """One of several jobs that divide the same items among them."""
+
+    number: int = 0
+    total: int = 1
+
+    @classmethod
+    def of(cls, shard: "tuple[int, int] | str | None") -> "Shard":
+        """Parses K/N. K may count from 0 or from 1, since N/N is the same shard as 0/N."""
+        try:
+            number, total = map(
+                int, shard.split("/") if isinstance(shard, str) else shard or (0, 1)
+            )
+        except (TypeError, ValueError):
+            number = total = -1
+        if not 0 <= number <= total or total < 1:
+            raise UsageError(f"a shard is K/N with K from 0 to N, such as 3/16, not {shard!r}.")
+        return cls(number % total, total)
+
+
+_LOCK = re.compile(r"\.job-(\d+)of(\d+)\.lock")
+_UPKEEP = Shard(0, 0)
+_BUSY = (
+    "another job is writing this store. Wait for it to end. Jobs can run side by side only if all "
+    "have their own sources, or all have the same sources and their own --shard K/N."
+)
+
+
+class JobLock:
+    """The lock of one running job, whose owner also determines the names of the job's archives.
+
+    A job without shards takes the first free number K of "K of 1", so several can run at once.
+    """
+
+    def __init__(self, store: Location, shard: Shard) -> None:
+        self._store = store
+        self.owner, self._file = _first_free(store) if shard.total == 1 else _exactly(store, shard)
+        try:
+            os.ftruncate(self._file.fd, 0)
+            for other in self._others():
+                if other.total != shard.total:  # Their shards overlap.
+                    _lock(store, other).close()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    def announce(self, first_id: int) -> None:
+        """Refuses the job as a duplicate if another running job began with the same id."""
+        first = b"%016x" % first_id
+        with store_lock(self._store):
+            for other in self._others() if self.owner.total == 1 else ():
+                with open(self._store.join(_name(other)).path, "rb") as file:
+                    if file.read() == first:
+                        _lock(self._store, other).close()
+            os.write(self._file.fd, first)
+
+    def idle_others(self) -> list[Shard]:
+        """Returns the other numbers that no running job has. Call it under the store's lock."""
+        idle = []
+        for other in self._others():
+            if other.total == self.owner.total == 1:
+                with suppress(BusyError):
+                    _lock(self._store, other).close()
+                    idle.append(other)
+        return idle
+
+    def _others(self) -> list[Shard]:
+        found = filter(None, map(_LOCK.fullmatch, os.listdir(self._store.path)))
+        return [one for m in found if (one := Shard(int(m[1]), int(m[2]))) != self.owner]
+
+
+def lock_job(store: Location, shard: Shard) -> JobLock:
+    # Two jobs that start at once would otherwise see the locks that each takes briefly to test
+    # them.
+    with store_lock(store):
+        return JobLock(store, shard)
+
+
+def lock_out_jobs(store: Location) -> JobLock:
+    """Takes a lock that conflicts with every job, for a command that changes the store."""
+    return lock_job(store, _UPKEEP)
+
+
+def _first_free(store: Location) -> tuple[Shard, LockedFile]:
+    for number in count():
+        try:
+            return _exactly(store, Shard(number, 1))
+        except BusyError:
+            continue
+    raise AssertionError
+
+
+def _exactly(store: Location, shard: Shard) -> tuple[Shard, LockedFile]:
+    return shard, _lock(store, shard)
+
+
+def _lock(store: Location, shard: Shard) -> LockedFile:
+    what = f"shard {shard.number}/{shard.total} of this store" if shard.total > 1 else "this store"
+    return lock_in(store, _name(shard), _BUSY.replace("this store", what))
+
+
+def _name(shard: Shard) -> str:
+    return f".job-{shard.number}of{shard.total}.lock"
+
+
+class EarlierRuns:
+    """The files that earlier runs left in a store, as seen by a job that holds its shard's lock."""
+
+    def __init__(self, store: Location, shard: Shard, archives: list[str]) -> None:
+        self._store, self._shard = store, shard
+        self._archives = list(filter(None, map(_ARCHIVE.fullmatch, archives)))
+
+    def next_prefix(self) -> str:
+        """Returns the start of the names of this run's archives."""
+        tag = f"{self._shard.number}of{self._shard.total}-" if self._shard != Shard() else ""
+        return f"part-{tag}{next_run(self._store, [name[0] for name in self._archives]):03d}"
+
+    def tidy(self) -> None:
+        """Closes the archives, and removes the drafts, of runs that were killed."""
+        store = self._store
+        if not backend_of(store).is_local:  # Only a lock shows that a run has ended.
+            return
+        for name in filter(None, map(_DRAFTS.fullmatch, os.listdir(store.path))):
+            if self._has_ended(name):
+                remove_folder(store.join(name[0]))
+        index = stored_index(store) if self._archives else None
+        members = {member.name: member for member in (index.members if index else ())}
+        for name in filter(self._has_ended, self._archives):
+            is_indexed = False
+            with suppress(KeyError, OSError):
+                listed, status = members[name[0]], os.stat(os.path.join(store.path, name[0]))
+                is_indexed = listed.size == status.st_size
+                if (
+                    is_indexed
+                    and listed.checksum is not None
+                    and listed.mtime_ns == status.st_mtime_ns
+                ):
+                    continue
+            _close_if_abandoned(store.join(name[0]), is_indexed)
+
+    def archive_to_continue(self) -> Location | None:
+        """Returns a small archive to append to, once the shard has had many runs.
+
+        Otherwise each small run would leave a file that slows all later runs and readers. It is the
+        last archive, so the store's order is the same as with a new one.
+        """
+        own = [name for name in self._archives if _owner(name) == self._shard]
+        if not backend_of(self._store).is_local or len({name[3] for name in own}) < _SEPARATE_RUNS:
+            return None
+        archive = self._store.join(max(name[0] for name in own))
+        with suppress(OSError):
+            status = os.lstat(archive.path)
+            # A link may share its bytes with a snapshot or a cache, and a read-only file is meant
+            # to stay as it is.
+            is_ours = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+            is_writable = status.st_mode & stat.S_IWUSR and os.access(archive.path, os.W_OK)
+            is_small = status.st_size < _SMALL_BYTES
+            if is_ours and is_writable and is_small and not has_journal(archive.basename):
+                return archive
+        return None
+
+    def drop_repeats(self) -> list[Failure] | None:
+        """Drops the ids that another job also wrote. Returns None if no other job can have."""
+        parts = self._archives
+        if not any(_owner(name).total == 1 and _owner(name).number for name in parts):
+            # No jobs with different sources have run side by side, and shards share only `Output`s.
+            parts = [name for name in parts if _owner(name).total > 1]
+            if not any(has_journal(name[0]) for name in parts):
+                return None
+        own = {name[0] for name in parts if self._has_ended(name)}
+        others = (name[0] for name in self._archives if name[0] not in own)
+        return drop_repeated_ids(map(self._store.join, sorted(own)), map(self._store.join, others))
+
+    def _has_ended(self, name: re.Match[str]) -> bool:
+        """Returns whether this shard's lock excludes the job that made the file."""
+        owner = _owner(name)
+        return owner == self._shard or owner.total != self._shard.total
+
+
+def next_run(store: Location, archives: list[str]) -> int:
+    """Returns a run number that no archive of the store has or ever had in its name."""
+    index = stored_index(store)  # It also lists the archives that were lost.
+    names = [*archives, *(member.name for member in (index.members if index else ()))]
+    runs = [int(name[3]) for name in map(_ARCHIVE.fullmatch, names) if name]
+    last = read_settings(store).get(LAST_RUN)
+    return max([*runs, last if isinstance(last, int) else -1]) + 1
+
+
+def _owner(name: re.Match[str]) -> Shard:
+    return Shard(int(name[1] or 0), int(name[2] or 1))
+
+
+def _close_if_abandoned(archive: Location, is_indexed: bool) -> None:
+    with closing(open_source(archive)) as source:
+        is_closed = bool(read_chain(source, source.size))
+        # Closing it would leave out each damaged pack, whose other rows the store index reads.
+        if is_indexed and not is_closed and list_archive(source).damage:
+            return
+    if not is_closed:
+        wait_for_lock(lambda: close_abandoned(archive), _ORPHAN_SECONDS)
 
 
 class Terms(NamedTuple):
@@ -42,6 +260,8 @@ Negotiate = Callable[[dict[str, Any], Terms], Terms]  # given the store's settin
 
 
 class Claim(NamedTuple):
+    """What a job gets by claiming a store."""
+
     prefix: str  # for this run's archives
     continued: Location | None  # an earlier run's archive, which this one should add to
     lock: JobLock | None  # A remote store has none.
@@ -51,12 +271,13 @@ class Claim(NamedTuple):
 def claim(
     store: Location, shard: Shard, terms: Terms, negotiate: Negotiate | None = None
 ) -> Iterator[Claim]:
+    """Locks the store for the block, records the job's terms, and tidies after killed runs."""
     check_writable(store)
     terms = terms._replace(attrs=decode_attrs(encode_attrs(terms.attrs)))
     pack_settings(store, {"attrs": terms.attrs, "sources": terms.sources})  # before any is made
     with ExitStack() as stack:
         lock = None
-        if backend_of(store).can_lock:
+        if backend_of(store).is_local:
             lock = stack.enter_context(closing(lock_job(store, shard)))
         owner = lock.owner if lock else shard
         with store_lock(store):
@@ -70,12 +291,12 @@ def claim(
 
 
 def fields_file(store: Location) -> Location:
-    """Where shards agree on the fields, before any of them has an archive to show."""
+    """Returns the file in which shards agree on the fields, before any has written an archive."""
     return store.join(SHARDS_FOLDER).join("fields.json")
 
 
 def agreed_settings(store: Location, earlier: dict[str, Any], terms: Terms) -> dict[str, Any]:
-    """The store's settings with this job's added. Raises if they do not go together."""
+    """Returns the store's settings with this job's added, or raises if they conflict."""
     before, known = earlier.get("attrs", {}), earlier.get("sources", {})
     attrs = compared = dict(terms.attrs)
     before = _without_old_default_step(before, attrs)
@@ -125,7 +346,7 @@ def _record(
         )
     else:
         wanted = earlier | {"attrs": terms.attrs, "sources": dict(terms.sources)}
-        if backend_of(store).can_lock:  # Otherwise another shard may just have started.
+        if backend_of(store).is_local:  # Otherwise another shard may just have started.
             remove_folder(store.join(SHARDS_FOLDER))
     if wanted != earlier:
         write_settings(store, wanted)

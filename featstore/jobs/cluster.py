@@ -1,8 +1,8 @@
-"""Runs a job on Ray. Ray places and retries the tasks; each runs a group of items as a local job.
+"""Runs a job on Ray, which places and retries the tasks. Each task runs its items as a local job.
 
-Every attempt writes into a hidden folder of its own. Only the archives of an attempt whose result
-arrived are moved into the store, so a task that is retried can never add an id twice. A task
-knows none of the store's ids, so those that a function chose are checked before that move.
+Every attempt writes into its own hidden folder. Only the archives of an attempt whose result
+arrived are moved into the store, so a retried task can never add an id twice. A task does not know
+the store's ids, so the ids that a function chose are checked before that move.
 """
 
 import os
@@ -16,10 +16,9 @@ from typing import Any
 
 from featstore.errors import FeatstoreError, MissingFileError, StorageError
 from featstore.jobs.blocks import ids_of_items, without_sources
-from featstore.jobs.destination import Destination, move_archive
+from featstore.jobs.destination import Destination, check_drafts, move_archive
 from featstore.jobs.pool import run_locally
 from featstore.jobs.registry import Registry
-from featstore.jobs.repeats import check_drafts
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.worker import Item, Work
 from featstore.lazy import require
@@ -30,7 +29,7 @@ from featstore.storage.location import Location
 _SMALLEST_GROUP, _LARGEST_GROUP = 8, 4096
 _GROUP_BYTES = 2**25  # of pickled items, for each worker of a task
 _RETRIES = 3
-_MARK = "run"
+_PROBE_FILE = "run"
 _loaded: dict[str, Work] = {}  # in a Ray worker: its latest job's work, which holds the model
 
 
@@ -42,6 +41,7 @@ def run_on_ray(
     jobs: int,
     timeout: float | None,
 ) -> Iterator[Report]:
+    """Yields each task's report once its archives are in the store."""
     ray = require("ray", "ray")
     drafts = destination.store.join(f".drafts-{destination.prefix}")
     running: dict[Any, list[Item]] = {}
@@ -51,8 +51,8 @@ def run_on_ray(
             stack.callback(ray.shutdown)
         stack.callback(remove_folder, drafts)
         stack.callback(lambda: [ray.cancel(task, force=True) for task in running])
-        with whole_file(drafts.join(_MARK)) as mark:
-            mark.write(b"Archives wait here until their task has reported. Safe to delete.\n")
+        with whole_file(drafts.join(_PROBE_FILE)) as probe:
+            probe.write(b"Archives wait here until their task has reported. Safe to delete.\n")
         registry = None
         if work.is_unforeseen:
             registry = stack.enter_context(closing(Registry(destination.history)))
@@ -90,23 +90,23 @@ def run_on_ray(
 
 
 def next_group(ray: Any, items: Iterator[Item], count: int, cores: int) -> list[Item]:
-    """Up to `count` items: fewer if they are large, as waveforms are, but one for each core."""
-    group, meter, allowed = [], _Meter(), _GROUP_BYTES * cores
-    # One pickler takes them all, as Ray's will, so that what they share counts once.
-    pickler = ray.cloudpickle.CloudPickler(meter, pickle.HIGHEST_PROTOCOL)
+    """Takes up to `count` items: fewer if they are large, but at least one for each core."""
+    group, counter, allowed = [], _ByteCounter(), _GROUP_BYTES * cores
+    # Use one pickler for all the items, as Ray will, so that objects they share count once.
+    pickler = ray.cloudpickle.CloudPickler(counter, pickle.HIGHEST_PROTOCOL)
     for item in islice(items, count):
         group.append(item)
-        with suppress(Exception):  # Ray names the cause when it is given the group.
+        with suppress(Exception):  # Ray reports the cause when it gets the group.
             pickler.dump(item)
         if len(group) == 1:  # It may carry something large that all the others refer to.
-            meter.size = 0
-        if meter.size >= allowed and len(group) >= cores:
+            counter.size = 0
+        if counter.size >= allowed and len(group) >= cores:
             break
     return group
 
 
-class _Meter:
-    """A file that only counts."""
+class _ByteCounter:
+    """A file that only counts the bytes written to it."""
 
     size = 0
 
@@ -157,13 +157,13 @@ def _run_group(
         _loaded[token] = work[0]
     attempt, report = destination.store.join(os.urandom(8).hex()), Report()
     try:
-        if not exists(destination.store.join(_MARK)):
+        if not exists(destination.store.join(_PROBE_FILE)):
             raise MissingFileError(
                 f"{destination.store.parent}: a Ray node does not see this store. The destination "
                 "must be a bucket, or a folder that every node has under the same path."
             )
         with tempfile.TemporaryDirectory() as spool:
-            folder = attempt if backend_of(attempt).can_append else Location(spool)
+            folder = attempt if backend_of(attempt).is_local else Location(spool)
             make_folder(folder.path)
             destination = replace(destination, folder=folder, store=attempt)
             for part in run_locally(_loaded[token], iter(items), destination, jobs, timeout):

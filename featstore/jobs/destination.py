@@ -1,29 +1,43 @@
-"""Where a run's archives go, and what becomes of those of a worker that died."""
+"""A run's archives: where they go, saving those of a dead worker, and dropping repeated ids."""
 
 import os
-from collections.abc import Collection
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
 from featstore.archive.appender import Appender
-from featstore.jobs.history import History
-from featstore.jobs.journal import copy_journal, has_journal, hash_of, read_journal
-from featstore.jobs.registry import Registry
-from featstore.jobs.repeats import ids_in
-from featstore.jobs.report import Report
-from featstore.storage.access import backend_of, move_file
+from featstore.archive.index_chain import hide
+from featstore.archive.listing import list_archive
+from featstore.archive.packs import ids_of
+from featstore.errors import DuplicateIdError
+from featstore.idset import IdSet
+from featstore.jobs.history import (
+    Attempt,
+    History,
+    copy_journal,
+    has_journal,
+    hash_of,
+    read_journal,
+)
+from featstore.jobs.registry import Registry, taken_error
+from featstore.jobs.report import Failure, Report
+from featstore.storage.access import backend_of, move_file, open_source, whole_file
 from featstore.storage.location import Location
 
 
 @dataclass(frozen=True)
 class Destination:
+    """Where a run's workers write their archives, and what the store held before."""
+
     folder: Location  # local; for a remote store, archives wait here until they are whole
     store: Location
     prefix: str  # of this run's archive names
     archive_bytes: int
     history: History
     continued: Location | None = None  # a small archive of an earlier run, for worker 0 to add to
-    fields_file: Location | None = None  # as a registry's
+    fields_file: Location | None = None  # see `Registry`
 
     def archives(self, worker: int) -> list[Location]:
         start = f"{self.prefix}-{worker:03d}-"
@@ -32,13 +46,14 @@ class Destination:
         return [*continued, *map(self.folder.join, names)]
 
     def publish(self, archive: Location) -> None:
-        if not backend_of(self.store).can_append:
+        """Uploads a finished archive, if the store is remote."""
+        if not backend_of(self.store).is_local:
             move_archive(archive, self.store.join(archive.basename))
 
     def salvage(
         self, worker: int, ids: Collection[str], registry: Registry
     ) -> tuple[set[str], Report]:
-        """Closes a dead worker's archives. Gives which of its sources it finished, and a count."""
+        """Closes a dead worker's archives. Returns the sources that it finished, and a report."""
         sources, finished, report = {hash_of(id): id for id in ids}, set(), Report()
         for archive in filter(close_abandoned, self.archives(worker)):
             if has_journal(archive.basename):
@@ -67,9 +82,9 @@ def move_archive(archive: Location, target: Location) -> None:
 
 
 def close_abandoned(archive: Location) -> bool:
-    """Drops a torn tail and appends the index. An archive with no record is deleted: False.
+    """Drops a torn tail and appends the index. Returns False if it deleted an empty archive.
 
-    One with a journal stays, since that may list sources that gave nothing.
+    An empty archive with a journal stays, since the journal may list sources that gave nothing.
     """
     with closing(Appender(archive, "a")) as appender:
         if appender.is_empty and not has_journal(archive.basename):
@@ -77,3 +92,58 @@ def close_abandoned(archive: Location) -> bool:
             appender.abandon()
             return False
         return True
+
+
+def ids_in(archive: Location) -> Iterator[str]:
+    with closing(open_source(archive)) as source:
+        yield from ids_of(source, list_archive(source).entries())
+
+
+def check_drafts(
+    archives: Iterable[Location], sources: Iterable[str], registry: Registry, report: Report
+) -> None:
+    """Drops repeated ids from a Ray task's archives, and corrects the task's report."""
+    names = {hash_of(id): id for id in sources}
+    failed = {failure.id for failure in report.failed}
+    for archive in archives:
+        given_by = read_journal(archive).sources_by_id() if has_journal(archive.basename) else {}
+        dropped = set()
+        for id in ids_in(archive):
+            source = names[given_by.get(id_hash := hash_of(id), id_hash)]
+            try:
+                if registry.take(id, Attempt.at(source)):
+                    continue
+                report.skipped += 1
+            except DuplicateIdError as error:
+                if source not in failed:
+                    report.failed.append(Failure.of(source, error))
+                failed.add(source)
+            dropped.add(id)
+        if dropped:
+            report.written -= len(dropped)
+            report.packed = min(report.packed, report.written)
+            _drop(archive, dropped)
+
+
+def drop_repeated_ids(own: Iterable[Location], others: Iterable[Location]) -> list[Failure]:
+    """Drops from a shard's archives the ids that others have, and returns them as failures."""
+    seen, failed = IdSet(), []
+    for archive in others:
+        for id in ids_in(archive):
+            seen.add(id)
+    for archive in own:
+        if repeated := [id for id in ids_in(archive) if not seen.add(id)]:
+            _drop(archive, set(repeated))
+            failed += [Failure.of(id, taken_error(id)) for id in repeated]
+    return failed
+
+
+def _drop(archive: Location, ids: Collection[str]) -> None:
+    if (backend := backend_of(archive)).is_local:
+        hide(archive, lambda page: [id in ids for id in page])
+        return
+    with tempfile.NamedTemporaryFile() as copy, whole_file(archive) as file:
+        backend.download(archive, copy)
+        _drop(Location(copy.name), ids)
+        copy.seek(0)
+        shutil.copyfileobj(copy, file)

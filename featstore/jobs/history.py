@@ -1,25 +1,136 @@
-"""What a store held when a run started: its fields, its ids, and the sources that gave them."""
+"""What a store held when a run started, and the journals that say which source gave each id.
 
+An archive of `Output`s has a journal beside it, as the archive's name shows. A journal is always
+compared with what the store holds, so one that is cut short, damaged or lost only makes a rerun
+compute more.
+"""
+
+import os
+import struct
 from collections.abc import Collection, Container
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
+from featstore.errors import MissingFileError, storage_error
+from featstore.format.blocks import hash_id
 from featstore.format.fields import Fields
 from featstore.format.layout import Array
 from featstore.format.row_ids import RowIds, count_of, texts_of
-from featstore.jobs.journal import JournalEntries, has_journal, hash_of, read_journal
 from featstore.runs import run_all
-from featstore.storage.access import backend_of
+from featstore.storage.access import backend_of, open_source, whole_file
+from featstore.storage.durability import make_folder
 from featstore.storage.handles import default_cache
+from featstore.storage.location import Location
+from featstore.storage.posix import sync_file, write_at
 from featstore.store.catalog import Catalog
 from featstore.store.store import Store
 
-UNKNOWN_SOURCE = 0  # of an id whose journal was lost. The first source to give it again takes it.
+JOURNALED_SUFFIX = "-outputs.lca"
+_FOLDER = ".sources"
+_ENTRY = struct.Struct("<4Q")
+_ENTRY_DTYPE = np.dtype([(name, "<u8") for name in ("source", "attempt", "value", "check")])
+# The XOR of an entry's four words is its kind, and also serves as its checksum.
+_GAVE_ID, _FINISHED = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
+
+# The source of an id whose journal was lost. The first source to give the id again gets it.
+UNKNOWN_SOURCE = 0
 _MAX_READS = 16
 _MAX_COPIED = 20_000
+
+
+def hash_of(id: str) -> int:
+    return hash_id(id.encode())
+
+
+class Attempt(NamedTuple):
+    """One call of the function for one source."""
+
+    source: int  # the hash of its id
+    tag: int
+
+    @classmethod
+    def at(cls, source_id: str) -> "Attempt":
+        return cls(hash_of(source_id), int.from_bytes(os.urandom(8), "little"))
+
+
+class JournalEntries(NamedTuple):
+    """The intact entries of a journal, as structured arrays."""
+
+    gave: Array  # `value` is the hash of an id
+    finished: Array  # `value` is the number of ids that the attempt gave
+
+    def sources_by_id(self) -> dict[int, int]:
+        return dict(zip(self.gave["value"].tolist(), self.gave["source"].tolist(), strict=True))
+
+
+def has_journal(archive_name: str) -> bool:
+    return archive_name.endswith(JOURNALED_SUFFIX)
+
+
+def journal_of(archive: Location) -> Location:
+    return archive.parent.join(_FOLDER).join(archive.basename.removesuffix(JOURNALED_SUFFIX))
+
+
+def read_journal(archive: Location) -> JournalEntries:
+    data = b""
+    with suppress(MissingFileError), closing(open_source(journal_of(archive))) as source:
+        data = source.read(0, source.size)
+    rows = np.frombuffer(data, _ENTRY_DTYPE, len(data) // _ENTRY.size)
+    kinds = rows["source"] ^ rows["attempt"] ^ rows["value"] ^ rows["check"]
+    return JournalEntries(rows[kinds == np.uint64(_GAVE_ID)], rows[kinds == np.uint64(_FINISHED)])
+
+
+def copy_journal(archive: Location, target: Location) -> None:
+    """Copies the journal of an archive that is about to move, replacing any stale one."""
+    with (
+        closing(open_source(journal_of(archive))) as source,
+        whole_file(journal_of(target)) as file,
+    ):
+        file.write(source.read(0, source.size))
+
+
+class Journal:
+    """Writes an archive's journal. Nothing is buffered, so a kill loses no entry."""
+
+    def __init__(self, archive: Location) -> None:
+        self._location, self._size = journal_of(archive), 0
+        try:
+            make_folder(self._location.parent.path)
+            # Unlink a deleted archive's journal, since a snapshot may share its bytes.
+            with suppress(FileNotFoundError):
+                os.unlink(self._location.path)
+            self._file = open(self._location.path, "xb", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise storage_error(str(self._location), "open it for writing", error) from None
+
+    def note_id(self, attempt: Attempt, id: str) -> None:
+        """Records that the attempt gave this id. Call it before writing the array."""
+        self._append(attempt, hash_of(id), _GAVE_ID)
+
+    def note_end(self, attempt: Attempt, ids: int) -> None:
+        """Records that the attempt finished, after giving this many ids."""
+        self._append(attempt, ids, _FINISHED)
+
+    def sync(self) -> None:
+        try:
+            sync_file(self._file.fileno())
+        except OSError as error:
+            raise storage_error(str(self._location), "sync it", error) from None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _append(self, attempt: Attempt, value: int, kind: int) -> None:
+        entry = _ENTRY.pack(*attempt, value, attempt.source ^ attempt.tag ^ value ^ kind)
+        try:
+            self._size = write_at(self._file.fileno(), self._size, entry)
+        except OSError as error:
+            raise storage_error(str(self._location), "write to it", error) from None
 
 
 def _no_hashes() -> Array:
@@ -28,12 +139,12 @@ def _no_hashes() -> Array:
 
 @dataclass
 class History:
-    """Ids and sources are known by their hashes."""
+    """The fields and ids that a store had when a run started, and the hash of each id's source."""
 
     count: int = 0
     fields: Fields | None = None  # None while the store is empty
     has_outputs: bool = False
-    _stored: Container[str] = ()  # Without a journal, each id is that of its own source.
+    _stored: Container[str] = ()  # Without a journal, an id is the same as its source's id.
     _outputs: Array = field(default_factory=_no_hashes)  # sorted
     _sources: Array = field(default_factory=_no_hashes)  # of each of those
     _finished: Array = field(default_factory=_no_hashes)  # sorted
@@ -56,36 +167,41 @@ class History:
                 np.fromiter(map(hash_of, ids[end - member.arrays : end]), np.uint64)
                 for member, end in journaled
             ]
-            history._take_in(held, journals)
+            history._read_sources(held, journals)
         return history
 
     def without_ids(self) -> "History":
-        """Small enough to send to another machine."""
+        """Returns a copy that is small enough to send to another machine."""
         return History(0, self.fields, self.has_outputs)
 
     def is_finished(self, source_id: str, source: int) -> bool:
-        if _place(self._finished, source) is not None:
+        """Returns whether the store has everything that this source gives."""
+        if _position_in(self._finished, source) is not None:
             return True
-        return source_id in self._stored and _place(self._outputs, source) is None
+        return source_id in self._stored and _position_in(self._outputs, source) is None
 
     def lacks(self, ids: RowIds) -> Array:
-        """A mask. For rows, whose ids are their own sources'."""
+        """Returns a mask of the ids that the store lacks, for items that are their own sources."""
         if not (self._catalog and self.count):
             return np.ones(count_of(ids), bool)
         return np.array(self._catalog.ask(lambda index: index.find(texts_of(ids)))) < 0
 
     def source_of(self, id: str, id_hash: int, is_own: bool = False) -> int | None:
-        """None if the store lacks the id. `is_own`: it is also that of an unfinished source."""
-        if (at := _place(self._outputs, id_hash)) is not None:
+        """Returns the hash of the source that gave the id, or None if the store lacks the id.
+
+        `is_own` says that the id is also that of the unfinished source which is giving it now.
+        """
+        if (at := _position_in(self._outputs, id_hash)) is not None:
             return int(self._sources[at])
         return id_hash if not is_own and id in self._stored else None
 
-    def _take_in(self, held: list[Array], journals: list[JournalEntries]) -> None:
-        """`held` has the ids of each journal's archive."""
+    def _read_sources(self, held: list[Array], journals: list[JournalEntries]) -> None:
+        """Learns each id's source. `held` has the hashes of the ids in each journal's archive."""
         self._outputs = np.sort(np.concatenate(held))
         self._sources = np.full(len(self._outputs), UNKNOWN_SOURCE, np.uint64)
         present = [j.gave[_are_in(self._outputs, j.gave["value"])] for j in journals]
-        # An archive's own journal has the last word. Others tell who took an unknown id.
+        # An archive's own journal takes precedence. The others tell which source later claimed an
+        # id whose journal was lost.
         own = (
             gave[np.isin(gave["value"], hashes)] for gave, hashes in zip(present, held, strict=True)
         )
@@ -99,14 +215,17 @@ class History:
         self._finished = np.unique(ends["source"][counts.astype(np.uint64) == ends["value"]])
 
     def _attempts_kept(self, gave: Array) -> Array:
-        """For each id that the store has from the source that gave it here."""
+        """Returns the attempt of each entry whose id the store still has from the same source."""
         is_kept = self._sources[self._outputs.searchsorted(gave["value"])] == gave["source"]
         attempts: Array = gave["attempt"][is_kept]
         return attempts
 
 
 class _StoredIds:
-    """A rerun asks for nearly every id, and listing a store costs a tenth of looking each up."""
+    """A store's ids, which are copied to a set if they are few and often asked for.
+
+    A rerun asks for nearly every id, and listing a store costs a tenth of looking up each id.
+    """
 
     def __init__(self, ids: Collection[str]) -> None:
         self._ids = ids
@@ -120,7 +239,7 @@ class _StoredIds:
         return id in self._ids
 
 
-def _place(hashes: Array, value: int) -> int | None:
+def _position_in(hashes: Array, value: int) -> int | None:
     if not len(hashes):
         return None
     at = int(hashes.searchsorted(np.uint64(value)))
@@ -128,6 +247,6 @@ def _place(hashes: Array, value: int) -> int | None:
 
 
 def _are_in(hashes: Array, values: Array) -> Array:
-    """As `np.isin`, which would sort the hashes again for each call."""
+    """Does what `np.isin` does, without sorting the hashes again for each call."""
     found: Array = hashes.searchsorted(values, "right") > hashes.searchsorted(values)
     return found

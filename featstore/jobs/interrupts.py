@@ -1,8 +1,9 @@
-"""Makes sure that Ctrl-C ends a job.
+"""Makes sure that Ctrl-C ends a command of the command line.
 
 Python ignores a `KeyboardInterrupt` that is raised in a finaliser or a weak reference's callback,
-where h5py spends much of its time. One that is raised in a call back from HDF5 becomes some other
-error. So each is noted too, and raised again at the next safe place.
+where h5py spends much of its time, and HDF5 turns one that is raised in its callbacks into another
+error. So each interrupt is also recorded, and raised again at the next safe point. Library calls
+never install the handler, and outside it the other functions here do nothing.
 """
 
 import signal
@@ -14,7 +15,7 @@ from typing import Any
 
 
 class _State(threading.local):
-    """Only the main thread, which runs signal handlers, ever has one pending."""
+    """The interrupt state of a thread. Only the main thread runs signal handlers."""
 
     is_pending = False
     is_held = False
@@ -25,7 +26,7 @@ _state = _State()
 
 @contextmanager
 def noting_interrupts() -> Iterator[None]:
-    """After Ctrl-C, the block ends with `KeyboardInterrupt`. A program's own handler is left be."""
+    """Makes the block end with `KeyboardInterrupt` after Ctrl-C. Only the command line uses it."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -53,7 +54,7 @@ def noting_interrupts() -> Iterator[None]:
 
 @contextmanager
 def holding_interrupts() -> Iterator[None]:
-    """Within `noting_interrupts`, the first Ctrl-C waits for the end of this short block."""
+    """Delays the first Ctrl-C until this short block has ended."""
     was_held, _state.is_held = _state.is_held, True
     try:
         yield
@@ -63,6 +64,7 @@ def holding_interrupts() -> Iterator[None]:
 
 
 def raise_if_interrupted() -> None:
+    """Raises `KeyboardInterrupt` for a Ctrl-C that Python ignored."""
     if _state.is_pending and not _state.is_held:
         raise KeyboardInterrupt
 

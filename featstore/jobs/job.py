@@ -1,19 +1,29 @@
-"""One design for every job that fills a store: resume, run, report, index."""
+"""The engine of every job that fills a store: it resumes, runs the workers, reports and indexes."""
 
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from featstore import errors
 from featstore.arguments import as_integer
-from featstore.errors import DuplicateIdError, FeatstoreError, StorageError, UsageError, quoted
+from featstore.errors import (
+    DuplicateIdError,
+    FeatstoreError,
+    StorageError,
+    UsageError,
+    quoted,
+    warn,
+)
 from featstore.format.blocks import hash_id
 from featstore.format.fields import Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
 from featstore.idset import IdSet
+from featstore.jobs.blocks import ids_of_items
 from featstore.jobs.changing import (
     STAGING,
     change_of_storage,
@@ -22,25 +32,39 @@ from featstore.jobs.changing import (
     refused_losses,
     replace_from,
 )
-from featstore.jobs.claim import Negotiate, Terms, agreed_settings, claim, fields_file
+from featstore.jobs.claim import (
+    EarlierRuns,
+    JobLock,
+    Negotiate,
+    Shard,
+    Terms,
+    agreed_settings,
+    claim,
+    fields_file,
+)
 from featstore.jobs.cluster import run_on_ray
 from featstore.jobs.destination import Destination
-from featstore.jobs.earlier_runs import EarlierRuns
-from featstore.jobs.history import History
-from featstore.jobs.locks import JobLock
+from featstore.jobs.history import History, has_journal
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
-from featstore.jobs.refilling import check_before_job
 from featstore.jobs.report import Failure, GatheringReport, Report, log
-from featstore.jobs.shard import Shard
 from featstore.jobs.worker import Item, Work
 from featstore.sources.items import SourceRows
 from featstore.storage.access import backend_of, is_folder, remove_folder, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog
-from featstore.store.members import SUFFIX, Scope
-from featstore.store.shards import forget_shards, note_finished, note_started
+from featstore.store.losses import Loss, find_losses, refuse_losses
+from featstore.store.members import (
+    SUFFIX,
+    Scope,
+    forget_shards,
+    note_finished,
+    note_started,
+    stored_index,
+)
+
+_ITEMS_AHEAD = 256  # Their sources are kept in memory.
 
 
 @dataclass
@@ -86,7 +110,7 @@ class Job:
             if self.shard.total > 1:
                 note_started(self.store, *self.shard)
             folder = self.store
-            if not backend_of(folder).can_append:
+            if not backend_of(folder).is_local:
                 folder = Location(stack.enter_context(tempfile.TemporaryDirectory()))
             history = self._history()
             destination = Destination(
@@ -118,7 +142,7 @@ class Job:
                 "or deleted archives. Run the job again to write them anew."
             )
         for name, message in report.warnings.items():
-            warnings.warn(message, getattr(errors, name, errors.FeatstoreWarning), stacklevel=3)
+            warn(message, getattr(errors, name, errors.FeatstoreWarning), stacklevel=3)
         if problems:
             raise problems.pop()
 
@@ -150,7 +174,7 @@ class Job:
             remove_folder(staging)
         if change:
             report.warnings.setdefault(errors.FeatstoreWarning.__name__, change)
-            warnings.warn(change, errors.FeatstoreWarning, stacklevel=4)
+            warn(change, errors.FeatstoreWarning, stacklevel=4)
 
     def _note_finished(self, report: Report, history: History) -> None:
         if self.shard.total > 1:
@@ -264,3 +288,37 @@ def _until_error(items: Iterator[Item], problems: list[Exception]) -> Iterator[I
         yield from items
     except Exception as error:
         problems.append(error)
+
+
+def check_before_job(store: Location, items: Iterable[Item]) -> Iterable[Item]:
+    """Returns the same items. If a loss remains after the job, the index is kept as it is."""
+    found = find_losses(Scope(store)) if is_folder(store) else []
+    losses = [loss for loss in found if loss.name]  # It may be one of the unfinished shards.
+    refused = [loss for loss in losses if loss.is_refused]
+    if not refused or not all(one.is_refillable and one.root.key == store.key for one in refused):
+        refuse_losses(losses)
+        return items
+    if any(has_journal(loss.place.basename) for loss in refused):
+        return items  # The lost ids are those of `Output`s, which the items do not show.
+    rest, ahead = iter(items), list[Item]()
+    if not _is_rerun(store, refused, rest, ahead):
+        refuse_losses(refused)
+    return chain(ahead, rest)
+
+
+def _is_rerun(
+    store: Location, losses: list[Loss], items: Iterator[Item], ahead: list[Item]
+) -> bool:
+    """Whether an item has a lost id or, in a job too long to look through, any of the store's."""
+    index, has_known_id = stored_index(store), False
+    lost = np.concatenate([loss.positions for loss in losses])
+    for item in items:
+        ahead.append(item)
+        if index and isinstance(item, tuple | list) and len(item) == 2:
+            positions = np.array(index.find(ids_of_items([item])))
+            if np.isin(positions, lost).any():
+                return True
+            has_known_id |= bool((positions >= 0).any())
+        if len(ahead) == _ITEMS_AHEAD:
+            return has_known_id
+    return has_known_id and not len(lost)  # Then an archive only needs closing.

@@ -27,13 +27,13 @@ _GATHERED_BYTES = 2**25  # of a worker's pickled sources, which stay here until 
 
 
 class _Retry(list[Item]):
-    """A task whose results are written at once, so that no second death can lose them."""
+    """A task whose results are written at once, so that another crash cannot lose them."""
 
 
 def run_locally(
     work: Work, items: Iterator[Item], destination: Destination, jobs: int, timeout: float | None
 ) -> Iterator[Report]:
-    """Gives each task's report as it ends. With no `jobs`, the work runs in this process."""
+    """Yields each task's report as it ends. If `jobs` is 0, the work runs in this process."""
     tasks = work.tasks(items)
     with closing(Registry(destination.history, destination.fields_file)) as registry:
         if not jobs:
@@ -65,7 +65,11 @@ def _run_here(work: Work, tasks: Iterator[Task], output: JobWriter) -> Iterator[
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """A child that freed its parent's garbage, such as a decoder, could wait for its threads."""
+    """Pauses the garbage collector during a fork.
+
+    A child that freed its parent's garbage, such as a decoder, could wait for threads that it
+    lacks.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -76,7 +80,10 @@ def _no_collection() -> Iterator[None]:
 
 
 class _Worker:
-    """It holds one task at a time, so the work in flight is bounded and a death has one suspect."""
+    """A worker process.
+
+    It has one task at a time, which bounds memory and tells which task crashed it.
+    """
 
     def __init__(
         self, work: Work, destination: Destination, registry: Registry, number: int
@@ -147,7 +154,8 @@ class _Pool:
             if not is_exhausted and len(self._waiting) < self._jobs:
                 task = next(tasks, None)
                 is_exhausted = task is None
-                self._waiting.extend([task] if task else [])
+                if task:
+                    self._waiting.append(task)
             self._start_workers()
             for worker in self._workers:
                 if worker.is_ready and self._waiting:
@@ -167,7 +175,7 @@ class _Pool:
             self._workers.pop().end()
 
     def _is_free(self, worker: _Worker) -> bool:
-        """For a task, or else to stop."""
+        """Returns whether the worker may be given a task, or be told to stop."""
         must_wait = worker.postponed and not self._waiting
         return worker.is_ready and not (must_wait and any(other.task for other in self._workers))
 
@@ -187,7 +195,7 @@ class _Pool:
             message = ForkingPickler.dumps((list(task), flush))
         except Exception as error:
             cause = f"it cannot be sent to a worker: {Failure.of('', error).cause}"
-            yield self._blame(task, cause, is_certain=is_single(task))
+            yield self._fail_or_split(task, cause, is_certain=is_single(task))
             return
         worker.task = task
         worker.gathered_bytes += len(message)
@@ -197,10 +205,12 @@ class _Pool:
 
     def _listen(self, seconds: float) -> Iterator[Report]:
         soonest = min((worker.deadline for worker in self._workers), default=0.0)
-        signs = [w.pipe for w in self._workers], [w.process.sentinel for w in self._workers]
-        wait([*signs[0], *signs[1]], max(min(seconds, soonest - time.monotonic()), 0))
+        pipes = [worker.pipe for worker in self._workers]
+        sentinels = [worker.process.sentinel for worker in self._workers]
+        wait([*pipes, *sentinels], max(min(seconds, soonest - time.monotonic()), 0))
         for worker in list(self._workers):
-            is_dead = not worker.process.is_alive()  # First, so that its last words are heard.
+            # Test this first, so that its last messages are still read.
+            is_dead = not worker.process.is_alive()
             for message in worker.receive():
                 if message.error:
                     raise message.error
@@ -212,11 +222,14 @@ class _Pool:
                     worker.task, worker.deadline = [], float("inf")
                     yield message.report
             if is_dead:
-                yield self._bury(worker, worker.cause_of_death())
+                yield self._recover_from_death(worker, worker.cause_of_death())
             elif time.monotonic() > worker.deadline:
-                yield self._bury(worker, f"it ran past the timeout of {self._timeout:g} s.")
+                yield self._recover_from_death(
+                    worker, f"it ran past the timeout of {self._timeout:g} s."
+                )
 
-    def _bury(self, worker: _Worker, cause: str) -> Report:
+    def _recover_from_death(self, worker: _Worker, cause: str) -> Report:
+        """Saves what a dead or killed worker wrote, and queues its unfinished items again."""
         self._workers.remove(worker)
         worker.end()
         if worker.is_stopping and worker.process.exitcode == 0:
@@ -227,14 +240,14 @@ class _Pool:
         finished, report = self._destination.salvage(worker.number, ids, self._registry)
         rest = unfinished(worker.task, finished)
         self._waiting.extend([item] for item in worker.postponed if item[0] not in finished)
-        report.add(self._blame(rest, cause, is_certain=is_single(worker.task)))
+        report.add(self._fail_or_split(rest, cause, is_certain=is_single(worker.task)))
         if lost := unfinished(worker.gathered, finished):
             again = list(map(_Retry, self._work.tasks(iter(lost))))
             self._waiting.extendleft(reversed(again))
         return report
 
-    def _blame(self, task: Task, cause: str, is_certain: bool) -> Report:
-        """Items that shared a task each get a try of their own."""
+    def _fail_or_split(self, task: Task, cause: str, is_certain: bool) -> Report:
+        """Fails the task's item if it must be the cause, or else retries the task in parts."""
         if task and is_certain:
             return Report(failed=[Failure(task[0][0], cause)])
         self._waiting.extendleft(map(_Retry, reversed(split(task))))

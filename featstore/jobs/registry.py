@@ -1,10 +1,10 @@
-"""What the workers of a run must agree on: the store's fields, and which source has each id.
+"""What the workers of a run must agree on: the store's fields, and which source owns each id.
 
-They share it through temporary files with no name, under a lock that ends with its holder. So
-none waits for the parent, and none keeps anything in memory for each id.
+They share it through unnamed temporary files, under a lock that ends with its holder. So no worker
+waits for the parent, and none keeps anything in memory for each id.
 
-Sources that give only their own ids cannot clash, so those ids just go to a log. The first other
-use of the table of ids moves the log into it.
+Sources that give only their own ids cannot clash, so those ids are only appended to a log. The
+first time that the hash table of ids is needed, the log is moved into it.
 """
 
 import errno
@@ -17,8 +17,7 @@ from itertools import count
 
 from featstore.errors import DuplicateIdError, ExistsError, UsageError, quoted, storage_error
 from featstore.format.fields import Fields, difference, pack_fields, parse_fields
-from featstore.jobs.history import UNKNOWN_SOURCE, History
-from featstore.jobs.journal import Attempt, hash_of
+from featstore.jobs.history import UNKNOWN_SOURCE, Attempt, History, hash_of
 from featstore.storage.access import exists, open_source, whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import lock_process, read_at, unlock_process, write_at
@@ -33,6 +32,8 @@ _LOG_STEP = 2**16
 
 
 class Registry:
+    """The state that a run's workers share. They inherit it through a fork."""
+
     def __init__(self, history: History, fields_file: Location | None = None) -> None:
         """`fields_file` is where jobs that run side by side agree on the fields."""
         self.history = history
@@ -56,7 +57,10 @@ class Registry:
         self._log.close()
 
     def check_fields(self, id: str, fields: Fields) -> Fields:
-        """The first to be offered become the store's. Gives those, since their order counts."""
+        """Checks an item's fields, and returns them in the store's order.
+
+        The first item sets them.
+        """
         if self._fields is None:
             self._fields = self._agree_on(fields)
         if fields != self._fields and (
@@ -75,7 +79,7 @@ class Registry:
             self._has_outputs = True
 
     def has_only_plain_results(self) -> bool | None:
-        """Whether each source so far gave one plain array. None until one has given anything."""
+        """Returns whether every result so far was one plain array, or None before the first."""
         if self._has_outputs or self._fields:
             return False
         with self._locked():
@@ -88,17 +92,17 @@ class Registry:
         return self._fields == () or facts[1:] == pack_fields(())
 
     def take_own(self, id: str, attempt: Attempt) -> bool:
-        """As `take`, for a source that gives one value under its own id."""
+        """Does what `take` does, more quickly, for a source that gives only its own id."""
         return self.log_own([attempt.source]) or self.take(id, attempt)
 
     def log_own(self, id_hashes: Iterable[int]) -> bool:
-        """For sources that give one value under their own ids. False if each needs `take`."""
+        """Logs the ids of sources that give only their own. Returns False if each needs `take`."""
         if self._uses_table or self.history.has_outputs:
             return False
         packed = b"".join(map(_HASH.pack, id_hashes))
         try:
-            # Workers share the file's cursor. The state is read last, so either the one who
-            # moves the log finds these ids there, or this worker learns of the move.
+            # Workers share the file's cursor. The state is read after the write, so either the
+            # worker that moves the log finds these ids in it, or this worker learns of the move.
             if self._log.write(packed) != len(packed):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return read_at(self._log.fileno(), 0, 1) not in (_MOVING, _MOVED)
@@ -106,7 +110,10 @@ class Registry:
             raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
 
     def take(self, id: str, attempt: Attempt) -> bool:
-        """Gives the id to the attempt's source. False if the store has it from there already."""
+        """Claims the id for the attempt's source.
+
+        Returns False if that source has stored it already.
+        """
         id_hash = hash_of(id)
         stored_by = self.history.source_of(id, id_hash, id_hash == attempt.source)
         if stored_by not in (None, UNKNOWN_SOURCE, attempt.source):
@@ -123,14 +130,17 @@ class Registry:
         return stored_by is None and not (entry and entry[2] == _WRITTEN)
 
     def note_written(self, id_hash: int, source: int) -> None:
-        """For what a dead worker left, which its source's next attempt must not write again."""
+        """Records an id that a dead worker wrote, so that the next attempt skips it."""
         with self._locked():
             self._use_table()
             entry = _ENTRY.pack(id_hash, source & _LOW_BITS, _WRITTEN)
             write_at(self._ids.fileno(), self._find(id_hash)[0], entry)
 
     def _use_table(self) -> None:
-        """Under the lock. If a worker dies halfway, the next starts again."""
+        """Moves the log into the table, under the lock.
+
+        If a worker dies in here, the next restarts.
+        """
         log = self._log.fileno()
         if not self._uses_table and read_at(log, 0, 1) != _MOVED:
             write_at(log, 0, _MOVING)
@@ -144,7 +154,10 @@ class Registry:
         self._uses_table = True
 
     def _find(self, id_hash: int) -> tuple[int, tuple[int, ...] | None]:
-        """Its entry's place. A full bucket overflows into the next level, four times as big."""
+        """Returns the offset for an id's entry, and the entry if it exists.
+
+        A full bucket overflows into the next level of the table, which is four times as large.
+        """
         wanted = id_hash.to_bytes(8, "little")
         for bits in count(2, 2):
             start = ((2**bits - 4) // 3 + (id_hash >> (64 - bits))) * _BUCKET_BYTES

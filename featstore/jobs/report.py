@@ -1,4 +1,4 @@
-"""What a job did."""
+"""The reports that jobs return."""
 
 import logging
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ log = logging.getLogger("featstore")
 
 @dataclass(frozen=True)
 class Failure:
+    """An item that was not stored, and why."""
+
     id: str  # or the file, where a source could not even be listed
     cause: str
 
@@ -38,6 +40,8 @@ class _Tally:
 
 @dataclass
 class Report(_Tally):
+    """What a job wrote, skipped and failed to write."""
+
     # Give a new field `kw_only`, or it would move those of `ConversionReport`.
     left_out: list[Failure] = field(default_factory=list)  # input that holds no array, and why
     other_shards: int = field(default=0, kw_only=True)  # items that were left to them
@@ -66,8 +70,11 @@ class Report(_Tally):
         self.warnings = other.warnings | self.warnings
 
     def __repr__(self) -> str:
-        others = f", {self.other_shards:,} left to other shards" * bool(self.other_shards)
-        others += f", {self.no_output:,} with no output" * bool(self.no_output)
+        others = ""
+        if self.other_shards:
+            others += f", {self.other_shards:,} left to other shards"
+        if self.no_output:
+            others += f", {self.no_output:,} with no output"
         return (
             f"<{type(self).__name__}: {self.written:,} written, {self.skipped:,} skipped, "
             f"{len(self.failed):,} failed{others}>"
@@ -75,18 +82,20 @@ class Report(_Tally):
 
 
 class GatheringReport(Report):
-    """Of a task whose worker holds good results that it has not written yet."""
+    """The report of a task whose worker holds good results that it has not yet written."""
 
 
 @dataclass(repr=False)
 class _SourceTally(_Tally):
-    """A base of its own, because `source_bytes` comes before `left_out` among the arguments."""
+    """A separate base class, since `source_bytes` precedes `left_out` among the arguments."""
 
     source_bytes: int = 0  # of the sources, and of the archives that they name
 
 
 @dataclass(repr=False)
 class ConversionReport(Report, _SourceTally):
+    """What a conversion did."""
+
     manifests: list[str] = field(default_factory=list)  # those written
     need_featstore: int = 0  # their arrays that Lhotse's own reader cannot read
     planned: list[dict[str, Any]] = field(default_factory=list)  # a dry run's first 10,000 arrays

@@ -1,24 +1,26 @@
-"""Keeps a store supplied with a sound index: the stored one if it is fresh, or else its own."""
+"""Supplies a store with a valid index: the stored one if it is current, and otherwise a new one."""
 
 import json
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from featstore.archive.listing import read_chain
-from featstore.errors import CorruptError, MissingFileError, storage_error
+from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, storage_error, warn
 from featstore.format import zstd
 from featstore.storage.access import backend_of, may_list, open_source, statuses
 from featstore.storage.changes import ChangedError
 from featstore.storage.location import CacheOptions, Location, through
 from featstore.storage.posix import path_of
+from featstore.storage.settings import read_settings
 from featstore.store.index.building import replace_index, write_index
-from featstore.store.index.format import Member, StaleIndexError
-from featstore.store.index.opening import open_index, try_index
-from featstore.store.index.reader import StoreIndex
-from featstore.store.members import Scope, has_listed_end, stored_index
+from featstore.store.index.format import MIXED_FEATURES, UNFINISHED_SHARDS, Member, StaleIndexError
+from featstore.store.index.reader import StoreIndex, open_index, try_index
+from featstore.store.losses import find_losses, refuse_losses, unclosed_warnings
+from featstore.store.members import Scope, has_listed_end, mixture_warning, stored_index
 
 T = TypeVar("T")
 _TRIES = 8
@@ -35,9 +37,9 @@ class Catalog:
         cache: CacheOptions | None = None,
         check: Callable[[], None] | None = None,
     ) -> None:
-        """A remote store's index is believed as it is, unless `is_live` asks for a listing.
+        """A remote store's index is trusted as it is, unless `is_live` asks for a listing.
 
-        `check` is called before an index is built, because the stored one is not fresh.
+        If the stored index is out of date, `check` is called before a new one is built.
         """
         self.scope, self.cache = scope, cache
         self._index: StoreIndex | None = _load(scope, is_live, check)
@@ -51,16 +53,21 @@ class Catalog:
         self._locations: dict[str, Location] = {}
         self._successor: tuple[Catalog, dict[str, Member]] | None = None
         self._replaced: dict[str, tuple[Hashable, bool]] = {}
-        # A pickled catalog finds its index by these: paths where it may be, and its archives.
+        # An unpickled catalog finds its index from paths where it may be, or rebuilds it from the
+        # names and sizes of its archives.
         self._hints: tuple[str, ...] = ()
         self._sizes = b""
 
     def index(self) -> StoreIndex:
-        """For what was read when it was opened. For anything else, use `ask`."""
+        """Returns the index, for the attributes that it read on opening. Use `ask` for lookups."""
         return self._index or self._replace(None)
 
     def ask(self, question: Callable[[StoreIndex], T], contents: int | None = None) -> T:
-        """With `contents`, the positions in the question refer to an index that has those."""
+        """Runs a lookup, and repeats it on a rebuilt index if this one proves to be damaged.
+
+        With `contents`, it raises unless the index still has that checksum, and so the same
+        positions.
+        """
         index = self._index or self._replace(None)
         for is_last in (False, True):
             if contents is not None and contents != index.contents:
@@ -85,18 +92,18 @@ class Catalog:
         return location
 
     def pinned(self) -> "Catalog":
-        """A copy that has no successors: a read of an archive that has changed fails."""
+        """Returns a copy that has no successors, so that reading a changed archive fails."""
         copy = Catalog.__new__(Catalog)
         copy.__setstate__({"_index": self.index(), **self._identity(), "_is_pinned": True})
         return copy
 
     def successor(self, suspects: Collection[Member]) -> "Catalog | None":
-        """A catalog of the archives as they are now, if one of these has changed.
+        """Returns a catalog of the archives as they are now, if one of these has changed.
 
-        It looks at those alone, since listing the store for each damaged array would add up.
+        It looks only at these, since listing the whole store for each damaged array would be slow.
         """
-        may_look = backend_of(self.scope.root).has_cheap_requests
-        if self._is_pinned or not may_look or all(map(self._is_current, suspects)):
+        is_local = backend_of(self.scope.root).is_local
+        if self._is_pinned or not is_local or all(map(self._is_current, suspects)):
             return None
         if self._successor:
             catalog, members = self._successor
@@ -107,7 +114,7 @@ class Catalog:
         return catalog
 
     def was_replaced(self, member: Member) -> bool:
-        """Whether the file is a whole archive, but not the one that was listed, nor that grown."""
+        """Returns whether the file is an intact archive that does not continue the listed one."""
         with closing(open_source(self.scope.locate(member.name))) as source:
             known = self._replaced.get(member.name)
             if known is None or known[0] != source.version:
@@ -119,7 +126,7 @@ class Catalog:
     def __getstate__(self) -> dict[str, Any]:
         hints, sizes = self._hints, self._sizes
         if self._index:
-            # By this path, a worker shares this very file, even if it has no name by now.
+            # Through this path a worker shares the same file, even if that no longer has a name.
             hints = (path_of(self._index.fd, os.getpid()),)
             sizes = zstd.compress(json.dumps([m[:2] for m in self._index.members]).encode())
             sizes = sizes if len(sizes) <= _MAX_PICKLED_BYTES else b""
@@ -142,21 +149,21 @@ class Catalog:
     def _replace(self, bad: StoreIndex | None) -> StoreIndex:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._index is bad:
-                self._index = self._rebuilt(bad) if bad else self._found_again()
+                self._index = self._rebuild(bad) if bad else self._find_again()
                 self.contents = self._index.contents
             assert self._index is not None
             return self._index
 
-    def _rebuilt(self, bad: StoreIndex) -> StoreIndex:
-        is_copy = not backend_of(self.scope.root).has_paths and not self.scope.files
+    def _rebuild(self, bad: StoreIndex) -> StoreIndex:
+        is_copy = not backend_of(self.scope.root).is_local and not self.scope.files
         index = stored_index(self.scope.root, is_suspect=True) if is_copy else None
         # The same sizes give the same positions, also if archives have grown.
         return (
             index if index and index.contents == bad.contents else _build(self.scope, bad.members)
         )
 
-    def _found_again(self) -> StoreIndex:
-        """The index of the catalog that was pickled, which may be gone by now."""
+    def _find_again(self) -> StoreIndex:
+        """Finds or rebuilds the index that the catalog had when it was pickled."""
 
         def candidates() -> Iterator[StoreIndex | None]:
             yield from map(try_index, self._hints)
@@ -188,16 +195,16 @@ def save_index(root: Location) -> int:
 def _load(
     scope: Scope, is_live: bool = False, check: Callable[[], None] | None = None
 ) -> StoreIndex:
-    is_slow = not backend_of(scope.root).has_cheap_requests
-    index = None if is_slow and scope.files else stored_index(scope.root)
-    if index and is_slow and not is_live:
+    is_remote_store = not backend_of(scope.root).is_local
+    index = None if is_remote_store and scope.files else stored_index(scope.root)
+    if index and is_remote_store and not is_live:
         return index
     now = scope.members()
     if index and _is_fresh(scope, index.members, now):
         return index
     if check:
         check()
-    if is_slow or scope.files:
+    if is_remote_store or scope.files:
         return _build(scope, now)
     for _ in range(_TRIES):
         with suppress(MissingFileError):  # `compact` has deleted one meanwhile.
@@ -206,7 +213,10 @@ def _load(
 
 
 def _steady_members(scope: Scope, before: list[Member]) -> list[Member]:
-    """Listing takes time. If an archive moves in meanwhile, its ids could show twice or never."""
+    """Lists until the names are stable.
+
+    An archive that arrives meanwhile could repeat or hide ids.
+    """
     now = scope.members()
     for _ in range(_TRIES):
         after = scope.members()
@@ -223,9 +233,7 @@ def _is_fresh(scope: Scope, listed: Sequence[Member], now: Sequence[Member]) -> 
 
 
 def _build(scope: Scope, members: Sequence[Member]) -> StoreIndex:
-    """In a temporary file with no name, since the store's folder may be read-only."""
-    import tempfile
-
+    """Builds an index in an unnamed temporary file, since the store's folder may be read-only."""
     try:
         with tempfile.TemporaryFile() as file:
             write_index(file, scope, members)
@@ -234,3 +242,38 @@ def _build(scope: Scope, members: Sequence[Member]) -> StoreIndex:
         raise storage_error(
             str(scope.root), "build its index in the temporary folder", error
         ) from None
+
+
+class DoubtWarning(FeatstoreWarning):
+    """A store may not be what was meant, although no array is known to be lost."""
+
+
+def open_catalog(scope: Scope, cache: CacheOptions | None, allow_missing: bool) -> Catalog:
+    """Opens a store's catalog with the checks of `featstore.open`.
+
+    If the index is current and has no flag set, nothing else is read.
+    """
+    is_stale = False
+
+    def check() -> None:
+        nonlocal is_stale
+        is_stale = True
+        if not allow_missing:
+            refuse_losses(find_losses(scope))
+
+    catalog = Catalog(scope, allow_missing and may_list(scope.root), cache, check)
+    members, flags = catalog.members(), catalog.index().flags
+    if not members and not read_settings(scope.root):
+        raise MissingFileError(
+            f"{scope.root}: there are no archives (*.lca) here. Check the path, or make a "
+            "store with `featstore extract` or `featstore convert`."
+        )
+    if is_stale and not allow_missing:
+        for message in unclosed_warnings(scope, members):
+            warn(message, DoubtWarning, stacklevel=3)
+    if flags & UNFINISHED_SHARDS and not allow_missing:
+        refuse_losses(find_losses(scope))
+    may_be_mixed = is_stale or flags & MIXED_FEATURES
+    if may_be_mixed and (mixture := mixture_warning(scope, (member.name for member in members))):
+        warn(mixture, DoubtWarning, stacklevel=3)
+    return catalog

@@ -1,6 +1,5 @@
-"""Compares what a store should hold, by its index and its record of shards, with what is there."""
+"""Finds losses: compares what a store's index and record of shards promise with what is there."""
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -8,15 +7,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from featstore.archive.listing import Listing, check_is_archive, list_archive, read_chain
-from featstore.archive.removals import chosen_entries
+from featstore.archive.listing import (
+    Listing,
+    check_is_archive,
+    chosen_entries,
+    list_archive,
+    read_chain,
+)
 from featstore.archive.replacements import has_note, index_header
-from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, quoted
+from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, quoted, warn
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import HEADER_SIZE, is_bare
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT
 from featstore.lazy import cached_property
+from featstore.runs import PAGE_IDS
 from featstore.storage.access import backend_of, may_list, open_source, statuses
 from featstore.storage.durability import is_locked
 from featstore.storage.location import Location
@@ -29,11 +34,15 @@ from featstore.store.index.format import (
     spans_of,
 )
 from featstore.store.index.reader import StoreIndex
-from featstore.store.members import Scope, has_listed_end, stored_index, stores_inside
-from featstore.store.shards import unfinished_shards
+from featstore.store.members import (
+    Scope,
+    has_listed_end,
+    stored_index,
+    stores_inside,
+    unfinished_shards,
+)
 
 _TRIES = 8
-_PAGE = 2**14
 _SHOWN_SHARDS = 8
 
 
@@ -44,7 +53,7 @@ class Loss:
     root: Location  # of the store
     name: str | None  # of the archive, and None for shards
     cause: str
-    advice: str  # It names the command that mends the loss.
+    advice: str  # It names the command that fixes the loss.
     # False for shards, and with an index from an older release. A warning is given then.
     is_refused: bool = False
     # False if an older release may have replaced the archive on purpose. It fails no command then.
@@ -63,16 +72,16 @@ class Loss:
 
 
 def find_losses(scope: Scope, is_thorough: bool = False) -> list[Loss]:
-    """Covers each folder that the scope names, and the stores inside those.
+    """Returns the losses in each folder that the scope names, and in the stores inside those.
 
-    `is_thorough` also opens the archives that look unchanged, to find ids that only the stored
-    index still leads to.
+    `is_thorough` also opens the archives that look unchanged, to find ids that can be reached only
+    through the stored index.
     """
     found: dict[str, Loss] = {}
     for folder in scope.folders if scope.files else [scope.root]:
-        inner = stores_inside(folder) if backend_of(folder).has_cheap_requests else []
+        inner = stores_inside(folder) if backend_of(folder).is_local else []
         for root in [*inner, folder]:
-            for loss in _settled_losses(root, is_thorough):
+            for loss in _confirmed_losses(root, is_thorough):
                 found.setdefault(loss.place.key, loss)
     return list(found.values())
 
@@ -84,17 +93,17 @@ def refuse_losses(losses: Iterable[Loss]) -> None:
         more = f" `featstore verify` lists {len(refused) - 1:,} more." if refused[1:] else ""
         raise CorruptError(refused[0].message + more)
     for loss in losses:
-        warnings.warn(loss.message, FeatstoreWarning, stacklevel=2)
+        warn(loss.message, FeatstoreWarning, stacklevel=2)
 
 
 def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:
-    """Without an index, the only sign of a copy that was cut short is that it is not closed."""
+    """Warns of unclosed archives, the only sign of a cut copy in a store without an index."""
     unclosed = [one for one in members if one.checksum is None and one.size != HEADER_SIZE]
     index = stored_index(scope.root) if unclosed and not scope.files else None
     listed = {(one.name, one.size) for one in index.members} if index else set()
     for member in (one for one in unclosed if (one.name, one.size) not in listed):
         archive = scope.locate(member.name)
-        if backend_of(archive).can_lock and is_locked(archive):
+        if backend_of(archive).is_local and is_locked(archive):
             continue
         with suppress(MissingFileError), closing(open_source(archive)) as source:
             listing = _listing(source)  # Damage has had its own warning.
@@ -107,17 +116,17 @@ def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:
 
 
 def is_closed(archive: Location) -> bool:
-    """Whether it has an intact header, and ends with an intact chain of indexes."""
+    """Returns whether the archive's header and its final chain of indexes are intact."""
     with closing(open_source(archive)) as source, suppress(CorruptError):
         check_is_archive(source)
         return bool(read_chain(source, source.size))
     return False
 
 
-def _settled_losses(root: Location, is_thorough: bool) -> list[Loss]:
-    """The index and the archives cannot be read at one instant, and `compact` may change both.
+def _confirmed_losses(root: Location, is_thorough: bool) -> list[Loss]:
+    """Returns the losses that two comparisons in a row find, under the same index.
 
-    So a loss counts only if two comparisons in a row find it, under the same index.
+    The index and the archives cannot be read at one instant, and `compact` may change both.
     """
     previous, losses = None, []
     for _ in range(_TRIES):
@@ -160,7 +169,7 @@ def _unfinished(root: Location, index: StoreIndex | None, now: list[Member]) -> 
 
 
 class _Comparison:
-    """Ids are compared, not files. So renaming an archive, or writing its ids again, is no loss."""
+    """Compares an index with the archives by id, so renaming or rewriting an archive is no loss."""
 
     def __init__(
         self, root: Location, index: StoreIndex, now: list[Member], is_thorough: bool
@@ -217,11 +226,11 @@ class _Comparison:
         return self._described(listed, "its end is missing", missing) if is_cut else None
 
     def _revived_id(self, listed: Member, source: Source, listing: Listing) -> str | None:
-        """One whose array had been removed or overwritten when the store was indexed."""
+        """Returns an id whose removed or overwritten array has come back, if there is one."""
         span, time = self._spans[listed.name], self._now[listed.name].mtime_ns
         # A file with other arrays may be an update, so only its time shows that it is older.
         is_older = (
-            backend_of(self._root).has_paths and time < listed.mtime_ns and not listing.pending
+            backend_of(self._root).is_local and time < listed.mtime_ns and not listing.pending
         )
         had_removals = listed.has_removals and (
             listed.checksum is not None or not listing.has_removals
@@ -236,9 +245,10 @@ class _Comparison:
 
     @cached_property
     def _is_present(self) -> Array:
-        """For each listed id, whether a changed archive has it, or it was removed since.
+        """A mask of the indexed ids that a changed archive has, or that were removed since.
 
-        An id that another listed archive hides may be one that was replaced long ago.
+        An id that another indexed archive hides does not count, as it may have been replaced long
+        ago.
         """
         is_present = np.zeros(self._index.count, bool)
         for name in self._now.keys() - self._unchanged:
@@ -251,22 +261,22 @@ class _Comparison:
                     (removed, self._spans.get(name, range(self._index.count))),
                 ):
 
-                    def mark(positions: Array, span: range = span) -> Array:
+                    def note_present(positions: Array, span: range = span) -> Array:
                         is_present[positions[_in(span, positions)]] = True
                         return np.zeros(len(positions), bool)
 
-                    list(self._entries(source, entries, mark))
+                    list(self._entries(source, entries, note_present))
         return is_present
 
     def _entries(
         self, source: Source, entries: Iterable[Entry], takes: Callable[[Array], Array]
     ) -> Iterator[Entry]:
-        """Those that it takes, given their ids' positions in the index, or -1."""
+        """Yields the entries that `takes` chooses by their positions in the index, or -1."""
         self._index.check_all()
         return chosen_entries(source, entries, lambda ids: takes(np.array(self._index.find(ids))))
 
     def _described(self, listed: Member, effect: str, missing: Array | None = None) -> Loss:
-        """A job can mend only a loss whose `missing` positions are known."""
+        """Describes a loss. A job can fix it only if the `missing` positions are known."""
         root, now = self._root, self._now.get(listed.name)
         if now is None:
             state = "is gone"
@@ -295,10 +305,10 @@ def _listing(source: Source) -> Listing:
 
 
 def _checksums(index: StoreIndex, span: range) -> set[int]:
-    """Those that the archive's own entries have for these positions: a pack's rows share one."""
+    """Returns the checksums of the entries at these positions. A pack's rows share one."""
     found: set[int] = set()
-    for start in span[::_PAGE]:
-        entries = index.entries_at(range(start, min(start + _PAGE, span.stop)))
+    for start in span[::PAGE_IDS]:
+        entries = index.entries_at(range(start, min(start + PAGE_IDS, span.stop)))
         found.update(
             checksum for _, checksum in FINGERPRINT.iter_unpack(entries.fingerprints or b"")
         )

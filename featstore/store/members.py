@@ -1,9 +1,10 @@
-"""Which archives make up a store."""
+"""What makes up a store: its archives, the shards of its job, and the stores that it combines."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from featstore.archive.listing import check_is_archive
 from featstore.errors import (
@@ -11,6 +12,7 @@ from featstore.errors import (
     FeatstoreError,
     MissingFileError,
     UsageError,
+    quoted,
 )
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.format.blocks import is_unstarted
@@ -21,20 +23,34 @@ from featstore.storage.access import (
     matches,
     may_list,
     open_source,
+    remove_folder,
     statuses,
     walk,
+    whole_file,
 )
 from featstore.storage.location import Location, Options, PathLike
-from featstore.storage.settings import INDEX_NAME
+from featstore.storage.settings import INDEX_NAME, read_settings
 from featstore.storage.source import Source
 from featstore.store.index.format import Member
-from featstore.store.index.opening import try_index
-from featstore.store.index.reader import StoreIndex
+from featstore.store.index.reader import StoreIndex, open_remote_index, try_index
 
 SUFFIX = ".lca"
 
+SHARDS_FOLDER = ".shards"
+_SHARD_RECORD = re.compile(r"(\d+)/(\d+)\.(started|finished)")
+_ARCHIVE = re.compile(r"part-(\d+)of(\d+)-")
+
+# Arrays that differ in one of these cannot be trained on together. Lhotse's names are here too.
+_FEATURE_ATTRS = {
+    "features", "bins", "coefficients", "sample_rate", "frame_length", "frame_shift", "window",
+    "preemphasis", "lifter", "low_hz", "high_hz", "layer", "layers", "sampling_rate",
+    "num_features", "num_mel_bins", "checkpoint", "revision", "encoder", "tokenizer", "vae",
+}  # fmt: skip
+
 
 class Scope(NamedTuple):
+    """The archives that make up a store: all those in a folder, or a list of files."""
+
     root: Location
     files: Mapping[str, Location] | None = None  # None for every archive under the root
     folders: tuple[Location, ...] = ()  # those that were named, and gave some of the files
@@ -43,7 +59,7 @@ class Scope(NamedTuple):
         return self.files[name] if self.files else self.root.join(name)
 
     def members(self) -> list[Member]:
-        """The archives as they are now, in the store's order."""
+        """Lists the archives as they are now, in the store's order."""
         backend = backend_of(self.root)
         if self.files is not None:
             found = dict(zip(self.files, statuses(list(self.files.values())), strict=True))
@@ -58,7 +74,7 @@ class Scope(NamedTuple):
         return [Member(name, found[name].size, found[name].mtime_ns) for name in sorted(found)]
 
     def is_unchanged(self, listed: Member, now: Member) -> bool:
-        """Only an archive whose time has changed, as in a copy, is opened to tell."""
+        """Compares two listings of an archive. It opens the file only if just the time differs."""
         if (listed.name, listed.size) != (now.name, now.size):
             return False
         if listed.mtime_ns == now.mtime_ns != 0:
@@ -71,7 +87,7 @@ class Scope(NamedTuple):
 
 
 def has_listed_end(archive: Source, listed: Member) -> bool:
-    """Whether the index block that ended the archive when it was listed is still in its place.
+    """Returns whether the index block that ended the archive when it was listed is still there.
 
     If so, the archive is unchanged or has only grown.
     """
@@ -80,7 +96,7 @@ def has_listed_end(archive: Source, listed: Member) -> bool:
 
 
 def find_scope(source: PathLike | Iterable[PathLike], options: Options) -> Scope:
-    """From a folder, an archive, a glob pattern, a URL, or a list of those."""
+    """Resolves a folder, an archive, a glob pattern, a URL, or a list of those."""
     if isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable):
         named = [Location(source, options)]
         if _names_a_folder(named[0]):
@@ -100,9 +116,9 @@ def _scope_of(files: list[Location]) -> Scope:
             if not is_unstarted(file.start):
                 check_is_archive(file)
         return Scope(files[0].parent, {files[0].basename: files[0]})
-    if len({backend_of(file).has_paths for file in files}) > 1:
+    if len({backend_of(file).is_local for file in files}) > 1:
         raise UsageError("a store's archives must be all local or all remote.")
-    if not backend_of(files[0]).has_paths:  # Each URL may have a signature of its own.
+    if not backend_of(files[0]).is_local:  # Each URL may have a signature of its own.
         return Scope(files[0].parent, {file.name.replace("://", "/"): file for file in files})
     paths = {os.path.abspath(file.path): file for file in files}
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
@@ -111,7 +127,7 @@ def _scope_of(files: list[Location]) -> Scope:
 
 def _names_a_folder(location: Location) -> bool:
     backend = backend_of(location)
-    if backend.has_cheap_requests:
+    if backend.is_local:
         return is_folder(location)
     is_pattern = backend.can_list and set("*?[") & set(location.path)
     return not is_pattern and not location.basename.endswith(SUFFIX)
@@ -126,7 +142,7 @@ def _expand(location: Location, folders: list[Location]) -> Iterator[Location]:
         for match in found:
             if match.basename.endswith(SUFFIX) or is_folder(match):
                 yield from _expand(match, folders)
-    elif not backend_of(location).has_cheap_requests or exists(location):
+    elif not backend_of(location).is_local or exists(location):
         yield location
     elif exists(location.with_suffix(SUFFIX)):  # as a writer names it
         yield location.with_suffix(SUFFIX)
@@ -135,19 +151,19 @@ def _expand(location: Location, folders: list[Location]) -> Iterator[Location]:
 
 
 def archives_in(folder: Location) -> list[str]:
-    """On a web server, those that its index lists."""
+    """Returns the names of a folder's archives. On a web server they come from its index."""
     index = None if may_list(folder) else stored_index(folder)
     return [member.name for member in (index.members if index else Scope(folder).members())]
 
 
-def stores_inside(folder: Location, marks: tuple[str, ...] = (INDEX_NAME,)) -> list[Location]:
-    """The folders below this one that have one of these files."""
-    paths = (name.rpartition("/") for name in walk(folder, marks))
-    return list(map(folder.join, sorted({at for at, _, name in paths if at and name in marks})))
+def stores_inside(folder: Location, names: tuple[str, ...] = (INDEX_NAME,)) -> list[Location]:
+    """Returns the folders below this one that have a file with one of these names."""
+    paths = (name.rpartition("/") for name in walk(folder, names))
+    return list(map(folder.join, sorted({at for at, _, name in paths if at and name in names})))
 
 
 def is_store(location: Location) -> bool:
-    """Whether it is a folder. On a web server, only an index shows that."""
+    """Returns whether the location is a folder. On a web server, only an index shows that."""
     if may_list(location):
         return is_folder(location)
     with suppress(AccessError):
@@ -156,9 +172,85 @@ def is_store(location: Location) -> bool:
 
 
 def stored_index(root: Location, is_suspect: bool = False) -> StoreIndex | None:
-    """`is_suspect` distrusts the local copy of a remote one."""
-    if backend_of(root).has_paths:
+    """Opens a store's index, if it is valid. `is_suspect` downloads a remote one again."""
+    if backend_of(root).is_local:
         return try_index(root.join(INDEX_NAME).path)
-    from featstore.store.index.local_copy import copy_of
+    return open_remote_index(root.join(INDEX_NAME), is_suspect)
 
-    return copy_of(root.join(INDEX_NAME), is_suspect)
+
+def note_started(root: Location, number: int, total: int) -> None:
+    """Records that a shard has started. A job that is split differently replaces the record.
+
+    Each record is an empty file, since the shards of a remote store share no lock.
+    """
+    for other in {record[0] for record in _shard_records(root)} - {total}:
+        remove_folder(root.join(f"{SHARDS_FOLDER}/{other}"))
+    with whole_file(root.join(f"{SHARDS_FOLDER}/{total}/{number}.started")):
+        pass
+
+
+def note_finished(root: Location, number: int, total: int) -> None:
+    with whole_file(root.join(f"{SHARDS_FOLDER}/{total}/{number}.finished")):
+        pass
+
+
+def forget_shards(root: Location) -> None:
+    for total in {record[0] for record in _shard_records(root)}:
+        remove_folder(root.join(f"{SHARDS_FOLDER}/{total}"))
+
+
+def unfinished_shards(root: Location, archives: list[str]) -> list[str]:
+    """Returns each unfinished shard as "K/N".
+
+    A shard that has archives but no record was run by an older release, and counts as finished.
+    """
+    records = _shard_records(root)
+    stored = {(int(name[2]), int(name[1])) for name in map(_ARCHIVE.match, archives) if name}
+    return [
+        f"{number}/{total}"
+        for total in sorted({record[0] for record in records})
+        for number in range(total)
+        if (total, number, "finished") not in records
+        and ((total, number, "started") in records or (total, number) not in stored)
+    ]
+
+
+def _shard_records(root: Location) -> set[tuple[int, int, str]]:
+    with suppress(MissingFileError):
+        names = filter(None, map(_SHARD_RECORD.fullmatch, walk(root.join(SHARDS_FOLDER))))
+        return {(int(name[1]), int(name[2]), name[3]) for name in names}
+    return set()
+
+
+def describes_features(attribute: str) -> bool:
+    return attribute in _FEATURE_ATTRS or "model" in attribute.split("_")
+
+
+def disagreement(name: str, values: dict[str, Any]) -> str | None:
+    """Describes the first difference among the values, which are given by store."""
+    pairs = iter(values.items())
+    for first, value in pairs:
+        for second, other in pairs:
+            if other != value and quoted(other) != "nan":
+                return f"{name} is {quoted(value)} in {first} and {quoted(other)} in {second}"
+    return None
+
+
+def mixture_warning(scope: Scope, archives: Iterable[str]) -> str | None:
+    """Returns a warning if the scope combines stores that hold different features."""
+    folders = {str(folder): folder for folder in scope.folders}
+    if scope.files is None or backend_of(scope.root).is_local:
+        one_in_each = {name.rpartition("/")[0]: name for name in archives}
+        folders |= {str(at.parent): at.parent for at in map(scope.locate, one_in_each.values())}
+    values: dict[str, dict[str, Any]] = {}
+    for place, folder in folders.items() if len(folders) > 1 else ():
+        with suppress(FeatstoreError):  # Reading arrays does not need the settings.
+            for name, value in read_settings(folder).get("attrs", {}).items():
+                if describes_features(name):
+                    values.setdefault(name, {})[place] = value
+    if causes := list(filter(None, map(disagreement, values, values.values()))):
+        return (
+            f"{scope.root}: these stores hold different features, and are opened as one: "
+            f"{'; '.join(causes[:3])}. If that is not meant, open them separately."
+        )
+    return None

@@ -148,8 +148,8 @@ def test_a_worker_that_dies_while_it_adds_to_an_archive_leaves_it_closed(tmp_pat
 
 
 def test_an_updated_index_equals_a_new_one_after_any_changes(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr("featstore.store.index.reuse._STEP_ROWS", 3)
-    monkeypatch.setattr("featstore.store.index.reuse._STEP_BYTES", 25)
+    monkeypatch.setattr("featstore.store.index.building.PAGE_ROWS", 3)
+    monkeypatch.setattr("featstore.store.index.building.PAGE_BYTES", 25)
     index = tmp_path / "featstore.index"
     for turn in range(120):
         path = tmp_path / f"{rng.integers(8)}.lca"

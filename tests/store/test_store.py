@@ -176,7 +176,7 @@ def test_no_flip_or_truncation_of_the_index_gives_a_wrong_answer(folder):
 def small_blocks(monkeypatch):
     monkeypatch.setattr("featstore.store.index.format.BLOCK_BITS", 7)
     monkeypatch.setattr(index, "BLOCK_BITS", 7)
-    monkeypatch.setattr("featstore.store.index.checked_bytes.BLOCK_BITS", 7)
+    monkeypatch.setattr("featstore.store.index.reader.BLOCK_BITS", 7)
 
 
 def test_blocks_are_checked_on_first_use(folder, small_blocks, builds):

@@ -226,7 +226,7 @@ def test_rows_that_cannot_be_packed_are_written_one_by_one(path):
 
 @pytest.mark.parametrize("room", [0, 2**26])
 def test_rows_are_the_same_whether_or_not_their_bounds_are_kept(path, rng, monkeypatch, room):
-    monkeypatch.setattr("featstore.store.index.pack_bounds.MAX_KEPT_BYTES", room)
+    monkeypatch.setattr("featstore.store.index.pack_tables.MAX_KEPT_BYTES", room)
     with Writer(path) as writer:
         writer.write_many(range(COUNT), {"x": matrix(), "label": np.arange(COUNT)})
     store = featstore.open(path)

@@ -6,18 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
-from featstore.archive.hiding import check_changeable
+from featstore.archive.index_chain import check_changeable
 from featstore.archive.moves import record_moves
 from featstore.archive.replacements import noting
 from featstore.commands.upkeep.duplicates import drop_duplicates
 from featstore.commands.upkeep.removing import existing_folder
 from featstore.errors import BusyError, MissingFileError, UsageError, quoted
 from featstore.jobs.changing import STAGING, changing, commit_index, delete, swap
+from featstore.jobs.claim import LAST_RUN, next_run
 from featstore.jobs.conversion.planning import convert
-from featstore.jobs.earlier_runs import LAST_RUN, next_run
-from featstore.jobs.inner_manifests import check_inner_manifests
-from featstore.jobs.journal import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
-from featstore.jobs.mending import RelocateReport
+from featstore.jobs.history import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
+from featstore.jobs.manifest_repair import RelocateReport, check_inner_manifests
 from featstore.jobs.report import Failure, log
 from featstore.storage.access import exists, remove_folder, statuses, walk
 from featstore.storage.durability import is_locked
@@ -32,8 +31,11 @@ _ENDING = re.compile(r"(\.c\d+(_\d+)?)?(-outputs)?\.lca$", re.IGNORECASE)
 
 @dataclass
 class CompactReport:
+    """What `compact` did."""
+
     store: str
-    archives: list[str] = field(default_factory=list)  # those that are gone, with all their keys
+    # the deleted archives, whose keys no longer work
+    archives: list[str] = field(default_factory=list)
     freed_bytes: int = 0
     manifests: list[str] = field(default_factory=list)  # those rewritten
     dropped: list[Failure] = field(default_factory=list)  # their entries whose arrays are gone
@@ -95,7 +97,7 @@ def _compact(root: Location, members: list[Member], report: CompactReport) -> No
 
 
 def _move_out(root: Location, member: Member, run: int, report: CompactReport) -> bool:
-    """Whether other archives now have all its arrays."""
+    """Copies an archive's remaining arrays to new archives. Returns False if any copy failed."""
     name = member.name
     old, staging = root.join(name), root.join(STAGING)
     remove_folder(staging)
@@ -119,7 +121,7 @@ def _move_out(root: Location, member: Member, run: int, report: CompactReport) -
 
 
 def _check_has_no_writer(root: Location, member: Member) -> None:
-    """What a writer adds to an archive after it was listed would be deleted with it."""
+    """Raises if a writer is adding to the archive, since its arrays would be deleted too."""
     archive = root.join(member.name)
     if is_locked(archive) or statuses([archive])[0].size != member.size:
         raise BusyError(f"{archive}: a writer is adding to it. Compact once that has closed.")

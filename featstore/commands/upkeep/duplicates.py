@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from featstore.archive.hiding import check_changeable, hide
+from featstore.archive.index_chain import check_changeable, hide
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import by_pack, ids_of
 from featstore.errors import CorruptError, DuplicateIdError, quoted
@@ -25,10 +25,10 @@ _OPEN_ARCHIVES = 8
 
 
 def drop_duplicates(root: Location, keep: str | None) -> int:
-    """Returns the number of ids that it mended. If one is refused, nothing is changed.
+    """Hides all copies but one of each repeated id, and returns the number of such ids.
 
-    `keep` chooses among different values, by the store's order. A damaged copy is never chosen
-    over one that can be read.
+    `keep` chooses among different values, by the store's order. A damaged copy is never chosen over
+    one that can be read. If any id is refused, nothing is changed.
     """
 
     @lru_cache(_OPEN_ARCHIVES)
@@ -59,7 +59,7 @@ def drop_duplicates(root: Location, keep: str | None) -> int:
 
 
 def _holders(root: Location) -> dict[str, list[str]]:
-    """The archives of each repeated id, in the store's order."""
+    """Returns the archives of each repeated id, in the store's order."""
     names, seen = [member.name for member in Scope(root).members()], IdSet()
     holders: dict[str, list[str]] = {
         id: [] for name in names for id in _ids_in(root.join(name)) if not seen.add(id)
@@ -71,7 +71,7 @@ def _holders(root: Location) -> dict[str, list[str]]:
 
 
 def _ids_in(archive: Location) -> Iterator[str]:
-    """An id with a pending removal gives way to another archive's, so it is no duplicate."""
+    """Yields an archive's ids, except those with a pending removal, which are no duplicates."""
     with closing(open_source(archive)) as source:
         if not is_bare(source.start):
             listing = list_archive(source)
@@ -82,7 +82,7 @@ def _ids_in(archive: Location) -> Iterator[str]:
 
 
 def _comparable(value: Any) -> object:
-    """Values are compared by their bytes, so that NaN equals NaN."""
+    """Converts a value to a form that compares by its bytes, so that NaN equals NaN."""
     if isinstance(value, dict):
         return {name: _comparable(field) for name, field in value.items()}
     if isinstance(value, str | bytes):

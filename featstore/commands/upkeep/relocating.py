@@ -7,9 +7,8 @@ from typing import Any
 
 from featstore.errors import CorruptError, MissingFileError
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
-from featstore.jobs.mending import RelocateReport, mend_manifest
+from featstore.jobs.manifest_repair import KeyMender, RelocateReport, files_meant_by, mend_manifest
 from featstore.jobs.report import log
-from featstore.jobs.stale_keys import KeyMender, places_of
 from featstore.sources.handles import close_all
 from featstore.sources.lhotse.manifests import ManifestEntry, Stored, stored_arrays
 from featstore.sources.lhotse.storage import ARCHIVE_TYPES
@@ -40,6 +39,8 @@ def relocate(
 
 
 class _Mover:
+    """Updates and checks the paths and keys in a manifest's entries."""
+
     def __init__(
         self, manifest: Location, prefixes: Mapping[str, str] | None, options: Options
     ) -> None:
@@ -82,7 +83,7 @@ class _Mover:
             raise MissingFileError(f"{self._plain.locate(path)}: it is not there.")
 
     def _check_shape(self, stored: Stored) -> None:
-        """By its descriptor, so a file of the same name with other arrays does not pass."""
+        """Checks the stored shape, so that another file with the same name does not pass."""
         path = stored.fields["storage_path"]
         if stored.fields["storage_type"] not in KNOWN_TYPES:
             self._check_exists(path)
@@ -92,7 +93,7 @@ class _Mover:
             raise CorruptError(f"{path}: its array has the shape {shape}, not {stored.shape}.")
 
     def _check_key(self, stored: Stored) -> None:
-        """Fails for a key into a local archive that is stale for any other reason than upkeep."""
+        """Raises for a key into a local archive that no longer leads to its array."""
         fields = stored.fields
         if fields["storage_type"] not in ARCHIVE_TYPES or not stored.shape:
             return
@@ -100,10 +101,10 @@ class _Mover:
             self._arrays.fetcher(stored._replace(fields=fields | {"storage_path": path}))(0, 0)
 
     def _find(self, path: str) -> str | None:
-        """None for a URL."""
-        if not backend_of(self._plain.locate(path)).has_paths:
+        """Returns the local file that a manifest's path means, or None for a URL."""
+        if not backend_of(self._plain.locate(path)).is_local:
             return None
-        return str(next(places_of(path, self._manifest), path))
+        return str(next(files_meant_by(path, self._manifest), path))
 
 
 def _audio_sources(node: Any) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from featstore.archive.hiding import hide
+from featstore.archive.index_chain import hide
 from featstore.errors import MissingFileError, UsageError
 from featstore.jobs.changing import archives_holding, archives_to_change, changing, check_store
 from featstore.sources.choices import as_texts, check_text
@@ -22,6 +22,8 @@ from featstore.store.store import Store
 
 @dataclass
 class RemoveReport:
+    """What `remove` did, or would do."""
+
     store: str
     removed: int = 0
     remaining: int = 0

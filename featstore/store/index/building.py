@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, groupby
 from typing import IO, NamedTuple
@@ -17,7 +18,7 @@ from featstore.format.archive_index import Entries, Entry
 from featstore.format.blocks import crc32c, hash_id, is_bare
 from featstore.format.fields import difference
 from featstore.format.layout import Array
-from featstore.runs import run_all
+from featstore.runs import PAGE_BYTES, PAGE_ROWS, run_all
 from featstore.storage.access import backend_of, open_source, whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import read_at
@@ -35,18 +36,79 @@ from featstore.store.index.format import (
     StaleIndexError,
     pack_header,
     pack_members,
+    parse_header,
 )
 from featstore.store.index.opening import open_index
 from featstore.store.index.pack_building import IndexedRows, PackSection, read_packs, rows_in_index
 from featstore.store.index.packed_reader import PackedIndex
-from featstore.store.index.reuse import EarlierIndex, RecordRun
+from featstore.store.index.reader import StoreIndex
 from featstore.store.members import Scope, stored_index
 from featstore.store.mixtures import mixture_warning
 from featstore.store.shards import unfinished_shards
 
-_STEP = 2**20
 _MAX_LISTINGS = 16
-_Yielding = dict[str, list[Entry]]  # by archive: entries with a pending removal that are left out
+_LeftOut = dict[str, list[Entry]]  # by archive: entries with a pending removal that are left out
+
+
+@dataclass(frozen=True)
+class RecordRun:
+    """Consecutive arrays of a store index. The rows' offsets count from the start of `text`."""
+
+    text: bytes
+    rows: Array
+    frames: Array
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+class EarlierIndex:
+    """The parts of a stored index that are still true, and save opening their archives."""
+
+    def __init__(self, scope: Scope, index: StoreIndex) -> None:
+        self._scope, self._index = scope, index
+        self.members = index.members
+        self._numbers = {member.name: number for number, member in enumerate(index.members)}
+
+    def number_of(self, archive: Member) -> int | None:
+        """Returns the archive's number in `members`, if it was closed then and is unchanged."""
+        number = self._numbers.get(archive.name)
+        if number is None or self.members[number].checksum is None:
+            return None
+        return number if self._scope.is_unchanged(self.members[number], archive) else None
+
+    def check(self) -> None:
+        self._index.check_file()
+        self._index.check_all()
+
+    def parts(self, start: int, stop: int) -> Iterator[RecordRun]:
+        """Yields the arrays at these positions. Damage raises `StaleIndexError`."""
+        self.check()
+        size = os.fstat(self._index.fd).st_size
+        at = parse_header(self._read(0, HEADER_SIZE), size).sections()
+        while start < stop:
+            count = min(stop - start, PAGE_ROWS)
+            data = self._read(at.rows + ROW.size * start, ROW.size * count)
+            rows = np.frombuffer(data, ROW_DTYPE)
+            sizes = rows["key_size"].astype(np.int64) + rows["id_size"]
+            ends = np.cumsum(sizes)
+            count = max(int(np.searchsorted(ends, PAGE_BYTES)), 1)
+            rows, first = rows[:count].copy(), int(rows["text"][0])
+            rows["text"] -= np.uint64(first)
+            if first + int(ends[count - 1]) > at.rows or not np.array_equal(
+                rows["text"], (ends - sizes)[:count]
+            ):
+                raise StaleIndexError("its text is not in the order of its rows.")
+            frames = np.frombuffer(self._read(at.lengths + 8 * start, 8 * count), "<u8")
+            yield RecordRun(self._read(first, int(ends[count - 1])), rows, frames)
+            start += count
+        self.check()
+
+    def _read(self, offset: int, size: int) -> bytes:
+        data = read_at(self._index.fd, offset, size)
+        if len(data) < size:
+            raise StaleIndexError("it was cut short.")
+        return data
 
 
 class _Build(NamedTuple):
@@ -65,16 +127,17 @@ def write_index(
     flags: int = 0,
     keeps_rows: bool = True,
 ) -> int:
-    """Indexes the first `size` bytes of each archive. `file` is empty, and readable too.
+    """Indexes the first `size` bytes of each archive, and returns the number of arrays.
 
-    Archives that have not changed since the `earlier` index are copied from it, and not opened.
-    With `keeps_rows`, the rows of a pack whose descriptor is damaged come from the stored index.
-    Returns the number of arrays.
+    `file` must be empty and readable. Archives that are unchanged since the `earlier` index are
+    copied from it without being opened. With `keeps_rows`, the rows of a pack whose descriptor is
+    damaged are taken from the stored index.
     """
     build = _Build(scope, archives, earlier, flags, keeps_rows)
-    pending: _Yielding = {}
+    pending: _LeftOut = {}
     total = _write_checked(file, build, pending)
-    if pending:  # All of these were left out, but only those whose ids are elsewhere give way.
+    # All pending removals were applied, but only those whose ids are in other archives should be.
+    if pending:
         index, replaced = open_index(os.dup(file.fileno())), {}
         for name, entries in pending.items():
             with closing(open_source(scope.locate(name))) as source:
@@ -86,10 +149,10 @@ def write_index(
     return total
 
 
-def _write_checked(file: IO[bytes], build: _Build, yielding: _Yielding) -> int:
+def _write_checked(file: IO[bytes], build: _Build, left_out: _LeftOut) -> int:
     with closing(PackSection()) as packs:
         members: list[Member] = []
-        total = _write(file, build, _parts(build, members, yielding), members, packs)
+        total = _write(file, build, _parts(build, members, left_out), members, packs)
     if packs.rows:
         index = PackedIndex(os.dup(file.fileno()))
         for pair in index.repeats(packs.suspects):
@@ -106,7 +169,7 @@ def _write(
     members: list[Member],
     packs: PackSection,
 ) -> int:
-    """`members` fills as the parts are taken."""
+    """Writes the index. Iterating over `parts` is what fills `members`."""
     scope = build.scope
     file.write(bytes(HEADER_SIZE))
     rows, lengths, contents, ids_checksum, total = [], [], 0, 0, 0
@@ -123,15 +186,10 @@ def _write(
             file.write(found.text)
             rows.append(found.rows)
             lengths.append(found.frames)
-            hashes, checksums, total = (
-                found.rows["id_hash"],
-                found.rows["checksum"],
-                total + len(found.rows),
-            )
-        contents, ids_checksum = (
-            crc32c(checksums.tobytes(), contents),
-            crc32c(hashes.tobytes(), ids_checksum),
-        )
+            hashes, checksums = found.rows["id_hash"], found.rows["checksum"]
+            total += len(found)
+        contents = crc32c(checksums.tobytes(), contents)
+        ids_checksum = crc32c(hashes.tobytes(), ids_checksum)
 
     packed_members = pack_members(members)
     is_plain = not packs.rows and not any(m.fields or m.has_removals for m in members)
@@ -169,7 +227,7 @@ def _write(
 
 
 def update_index(root: Location) -> int:
-    """As `save_index`, but opens only the archives that are new or changed since the stored one."""
+    """Updates the stored index, opening only the archives that are new or changed."""
     scope = Scope(root)
     archives = scope.members()
     if index := stored_index(root):
@@ -193,14 +251,14 @@ def replace_index(
     earlier: EarlierIndex | None = None,
     keeps_rows: bool = True,
 ) -> int:
-    """Atomically. It forgets any loss, so commands go through `commit_index`, which checks."""
+    """Replaces the stored index atomically. That forgets losses, so commands use `commit_index`."""
     with whole_file(root.join(INDEX_NAME)) as file:
         flags = _flags(Scope(root), archives)
         return write_index(file, Scope(root), archives, earlier, flags, keeps_rows)
 
 
 def _flags(scope: Scope, archives: Sequence[Member]) -> int:
-    """They spare `open` from looking for these things in a store whose index is fresh."""
+    """Returns the header's flags, which save `open` from looking for these problems itself."""
     names, flags = [archive.name for archive in archives], TRACKS_LOSSES
     if unfinished_shards(scope.root, names):
         flags |= UNFINISHED_SHARDS
@@ -210,9 +268,9 @@ def _flags(scope: Scope, archives: Sequence[Member]) -> int:
 
 
 def _parts(
-    build: _Build, members: list[Member], yielding: _Yielding
+    build: _Build, members: list[Member], left_out: _LeftOut
 ) -> Iterator[RecordRun | IndexedRows]:
-    """All arrays in the store's order. Adds each archive to `members`, with what was learnt."""
+    """Yields all arrays in the store's order, and appends each finished archive to `members`."""
     scope, archives, earlier = build.scope, build.archives, build.earlier
     stored = cache(partial(stored_index, scope.root))
 
@@ -222,7 +280,7 @@ def _parts(
     known = [earlier.number_of(archive) if earlier else None for archive in archives]
     listings = _listings(scope, [a for a, old in zip(archives, known, strict=True) if old is None])
     starts = [0, *accumulate(member.arrays for member in earlier.members)] if earlier else []
-    # Neighbours that were neighbours before have moved alike, and are copied together.
+    # Archives that were also neighbours in the earlier index are copied together.
     shifts = (None if old is None else new - old for new, old in enumerate(known))
     for shift, run in groupby(shifts):
         numbers = range(len(members), len(members) + len(list(run)))
@@ -238,7 +296,7 @@ def _parts(
             count, location = 0, scope.locate(name := archives[number].name)
             if listing.pending:
                 with closing(open_source(location)) as source:
-                    listing.hide(source, yielding.setdefault(name, listing.pending))
+                    listing.hide(source, left_out.setdefault(name, listing.pending))
             for found in _listed(location, listing, number, partial(kept_rows, name)):
                 yield found
                 count += len(found)
@@ -277,7 +335,7 @@ def _listed(
                 else:
                     for entry in part:
                         if not (kept := kept_rows(entry)):
-                            _warn(
+                            warn(
                                 f"{location}: {listed} The store lacks its {entry.frames:,} rows, "
                                 f"from {quoted(entry.id)} on. Run `featstore verify`."
                             )
@@ -285,7 +343,7 @@ def _listed(
 
 
 def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
-    """Remote archives are listed several at a time, since each takes a few round trips."""
+    """Lists the archives, several at a time if remote, since each takes a few round trips."""
     calls = [partial(_list, scope.locate(member.name), member.size) for member in archives]
     step = min(backend_of(scope.root).requests_at_once, _MAX_LISTINGS)
     for start in range(0, len(calls), step):
@@ -295,19 +353,15 @@ def _listings(scope: Scope, archives: Sequence[Member]) -> Iterator[Listing]:
 def _list(location: Location, size: int) -> Listing:
     with closing(open_source(location)) as source:
         if is_bare(source.start):
-            _warn(f"{location} is a bare archive, which has no ids, so the store leaves it out.")
+            warn(f"{location} is a bare archive, which has no ids, so the store leaves it out.")
             return Listing(str(location), size)
         listing = list_archive(source, size)
     if listing.damage:
-        _warn(
+        warn(
             f"{location}: {listing.damage.cause} Arrays may be missing from the store. "
             "Run `featstore verify`."
         )
     return listing
-
-
-def _warn(message: str) -> None:
-    warn(message, stacklevel=2)
 
 
 def _rows(block: Entries, archive: int) -> Array:
@@ -322,16 +376,16 @@ def _rows(block: Entries, archive: int) -> Array:
 
 
 def _drain(parts: list[Array]) -> Iterator[Array]:
-    """Frees each part as the next is taken."""
+    """Yields the parts while emptying the list, so that each is freed after its use."""
     parts.reverse()
     while parts:
         yield parts.pop()
 
 
 def _write_buckets(file: IO[bytes], hashes: Array, bits: int) -> None:
-    """For each value of a hash's top bits, where it starts among the sorted hashes."""
-    for start in range(0, 2**bits, _STEP):
-        tops = np.arange(start, min(start + _STEP, 2**bits), dtype=np.uint64)
+    """Writes, for each value of a hash's top bits, where it starts among the sorted hashes."""
+    for start in range(0, 2**bits, PAGE_ROWS):
+        tops = np.arange(start, min(start + PAGE_ROWS, 2**bits), dtype=np.uint64)
         firsts = tops << np.uint64(min(64 - bits, 63))
         file.write(np.searchsorted(hashes, firsts).astype("<u4").data)
     file.write(len(hashes).to_bytes(4, "little"))

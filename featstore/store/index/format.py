@@ -1,4 +1,8 @@
-"""The bytes of a store index (spec/format.md)."""
+"""The bytes of a store index (spec/format.md), and of its section for packs (spec/packs.md).
+
+The section for packs copies what a read needs from each pack's descriptor, so that a row takes one
+read of its archive. Offsets in that section count from its start.
+"""
 
 import json
 import struct
@@ -6,9 +10,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from featstore.errors import CorruptError
 from featstore.format.blocks import crc32c
 from featstore.format.fields import Fields, pack_fields, parse_fields
+from featstore.format.layout import Array
 
 BLOCK_BITS = 16
 ROW = struct.Struct("<QQIIIH2x")  # text offset, id hash, key size, checksum, archive, id size
@@ -29,9 +36,32 @@ _HEADER = struct.Struct("<8sIIQQQIQI4xI")
 HEADER_SIZE = _HEADER.size
 
 # The header's flags
-TRACKS_LOSSES = 1  # Its writer notes what it replaces, so any other change to an archive is a loss.
+TRACKS_LOSSES = 1  # Replaced archives get notes, so any other change to an archive is a loss.
 UNFINISHED_SHARDS = 2
 MIXED_FEATURES = 4
+
+NUMBERED, VARIED = 0, 2**16  # in place of the size that all ids of a run have
+RUN_DTYPE = np.dtype(
+    [
+        ("position", "<u4"),  # of its first row, in the store
+        ("rows", "<u4"),
+        ("first", "<u4"),  # its first row's number in the pack
+        ("archive", "<u4"),
+        ("seal", "<u4"),
+        ("id_size", "<u4"),
+        ("has_attrs", "<u4"),
+        ("descriptor_size", "<u4"),
+        ("payload", "<u8"),
+        ("bounds", "<u8"),  # the offset of its slots' bounds
+        ("ids", "<u8"),  # the offset of its ids, or the first number
+    ]
+)
+COLUMN_DTYPE = np.dtype(
+    [("offset", "<u8"), ("layout_size", "<u4"), ("parameters_size", "<u4"), ("frames", "<u4")]
+)
+NAME_DTYPE = np.dtype([("tag", "u1"), ("position", "<u4")])
+_TRAILER = struct.Struct("<QQQQII")
+TRAILER_SIZE = _TRAILER.size
 
 
 class StaleIndexError(CorruptError):
@@ -51,7 +81,7 @@ class Member(NamedTuple):
 
 
 def spans_of(members: Sequence[Member]) -> dict[str, range]:
-    """The positions of each archive's arrays, by its name."""
+    """Returns the range of positions of each archive, by its name."""
     ends = accumulate(member.arrays for member in members)
     return {one.name: range(end - one.arrays, end) for one, end in zip(members, ends, strict=True)}
 
@@ -83,7 +113,7 @@ class Header(NamedTuple):
 
 
 class Sections(NamedTuple):
-    """Where each part starts. The text comes first, at HEADER_SIZE."""
+    """The offset of each section. The text comes first, at HEADER_SIZE."""
 
     rows: int
     lengths: int
@@ -101,9 +131,8 @@ class Sections(NamedTuple):
 
 
 def pack_header(header: Header) -> bytes:
-    start = _HEADER.pack(_MAGIC, _PLAIN_VERSION if header.is_plain else _VERSION, *header[:-1], 0)[
-        :-4
-    ]
+    version = _PLAIN_VERSION if header.is_plain else _VERSION
+    start = _HEADER.pack(_MAGIC, version, *header[:-1], 0)[:-4]
     return start + crc32c(start).to_bytes(4, "little")
 
 
@@ -125,7 +154,10 @@ def parse_header(data: bytes, file_size: int) -> Header:
 
 
 def pack_members(members: list[Member]) -> bytes:
-    """Each list of fields stands once. A member that has one ends with its number."""
+    """Encodes the archives.
+
+    Each list of fields is stored once, and members refer to it by number.
+    """
     lists = {
         fields: n for n, fields in enumerate(dict.fromkeys(m.fields for m in members if m.fields))
     }
@@ -157,3 +189,45 @@ def parse_members(data: bytes) -> list[Member]:
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
         pass
     raise StaleIndexError("its list of archives is malformed.")
+
+
+class PackTrailer(NamedTuple):
+    """The end of the section for packs, which says how large its parts are."""
+
+    data_size: int
+    runs: int
+    columns: int
+    names: int  # the rows whose ids are text
+    slots: int  # in each row
+    ids_checksum: int
+
+    @property
+    def bucket_bits(self) -> int:
+        return min(max(self.names.bit_length() - 4, 0), 24)
+
+    def sizes(self) -> list[int]:
+        """Returns the sizes of the data, runs, each run's columns, columns, buckets and names."""
+        return [
+            self.data_size,
+            RUN_DTYPE.itemsize * self.runs,
+            4 * self.runs * self.slots,
+            COLUMN_DTYPE.itemsize * self.columns,
+            4 * (2**self.bucket_bits + 1),
+            NAME_DTYPE.itemsize * self.names,
+        ]
+
+
+def pack_trailer(trailer: PackTrailer) -> bytes:
+    return _TRAILER.pack(*trailer)
+
+
+def parse_trailer(data: bytes) -> PackTrailer:
+    return PackTrailer(*_TRAILER.unpack(data))
+
+
+def buckets_of(hashes: Array, bits: int) -> Array:
+    return (hashes >> np.uint64(32) >> np.uint64(32 - bits)).astype(np.int64)
+
+
+def tags_of(hashes: Array) -> Array:
+    return (hashes >> np.uint64(32)).astype(np.uint8)

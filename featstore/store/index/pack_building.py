@@ -25,10 +25,10 @@ from featstore.format.pack import (
     parse_run_key,
 )
 from featstore.format.row_ids import RowIds, count_of, part_of
-from featstore.runs import bounded_runs
+from featstore.runs import PAGE_ROWS, bounded_runs
 from featstore.storage.access import read_each
 from featstore.storage.source import ByteRange, Source
-from featstore.store.index.pack_format import (
+from featstore.store.index.format import (
     COLUMN_DTYPE,
     NAME_DTYPE,
     NUMBERED,
@@ -39,10 +39,8 @@ from featstore.store.index.pack_format import (
     pack_trailer,
     tags_of,
 )
-from featstore.store.index.packed_reader import PackedIndex
-from featstore.store.index.reader import StoreIndex
+from featstore.store.index.reader import PackedIndex, StoreIndex
 
-_STEP = 2**20
 _AT_ONCE, _BYTES_AT_ONCE = 256, 2**24  # descriptors that are fetched together
 _POSITION = np.uint64(2**32 - 1)
 
@@ -83,14 +81,14 @@ class IndexedRows:
 
 
 class PackSection:
-    """It keeps 8 bytes in memory for each row whose id is text, and the rest in a file."""
+    """Builds the section, keeping 8 bytes in memory for each text id and the rest in a file."""
 
     def __init__(self) -> None:
         self.rows = 0
         self._data: IO[bytes] | None = None
         self._runs, self._columns_of, self._names = bytearray(), bytearray(), bytearray()
         self._columns: list[tuple[int, int, int, int]] = []
-        self._numbers: dict[bytes, int] = {}  # of the columns, by a digest
+        self._numbers: dict[bytes, int] = {}  # of the columns, by a hash of their bytes
         self._slots = 0
         self.suspects: Array = np.empty(0, np.uint64)
 
@@ -99,7 +97,7 @@ class PackSection:
             self._data.close()
 
     def add(self, position: int, archive: int, listed: IndexedRows) -> Array:
-        """Gives what stands for each row's id in the checksum of all ids."""
+        """Adds a pack's listed rows. Returns what stands for each id in the checksum of all ids."""
         self._slots = slots = len(listed.columns)
         columns = [
             self._column(pack_layout(layout), parameters, layout.frames)
@@ -131,26 +129,26 @@ class PackSection:
         )
 
     def write(self, file: IO[bytes], ids_checksum: int) -> None:
-        """Leaves in `suspects` the names that share their hash with a neighbour."""
+        """Writes the section, and sets `suspects` to the names whose hashes are not unique."""
         if self._data is None:
             return
         trailer = self._trailer(ids_checksum)
         self._data.seek(0)
-        shutil.copyfileobj(self._data, file, _STEP)
+        shutil.copyfileobj(self._data, file)
         file.write(self._runs + self._columns_of + np.array(self._columns, COLUMN_DTYPE).tobytes())
         names = np.frombuffer(self._names, np.uint64)
         names.sort()
         counts, suspects = np.zeros(2**trailer.bucket_bits + 1, "<u4"), [self.suspects]
-        for start in range(0, len(names), _STEP):
-            buckets = buckets_of(names[start : start + _STEP], trailer.bucket_bits)
+        for start in range(0, len(names), PAGE_ROWS):
+            buckets = buckets_of(names[start : start + PAGE_ROWS], trailer.bucket_bits)
             found = np.bincount(buckets - buckets[0]).astype("<u4")
             counts[buckets[0] + 1 : buckets[-1] + 2] += found
-            part = names[start : start + _STEP + 1]
+            part = names[start : start + PAGE_ROWS + 1]
             twins = np.flatnonzero(part[1:] ^ part[:-1] <= _POSITION)
             suspects += [part[twins], part[twins + 1]]
         file.write(np.cumsum(counts, dtype="<u4").data)
-        for start in range(0, len(names), _STEP):
-            part = names[start : start + _STEP]
+        for start in range(0, len(names), PAGE_ROWS):
+            part = names[start : start + PAGE_ROWS]
             entries = np.empty(len(part), NAME_DTYPE)
             entries["tag"], entries["position"] = tags_of(part), part & _POSITION
             file.write(entries.tobytes())
@@ -162,9 +160,9 @@ class PackSection:
         return PackTrailer(self._put(b""), *counts, self._slots, ids_checksum)
 
     def _column(self, layout: bytes, parameters: bytes, frames: int) -> int:
-        digest = blake2b(layout + parameters, digest_size=16).digest()
-        if (number := self._numbers.get(digest)) is None:
-            number = self._numbers[digest] = len(self._columns)
+        key = blake2b(layout + parameters, digest_size=16).digest()
+        if (number := self._numbers.get(key)) is None:
+            number = self._numbers[key] = len(self._columns)
             self._columns.append(
                 (self._put(layout + parameters), len(layout), len(parameters), frames)
             )
@@ -208,7 +206,7 @@ def read_packs(
 
 
 def rows_in_index(index: StoreIndex | None, archive: str, entry: Entry) -> list[IndexedRows]:
-    """The rows of an archive's entry, as an index that was built before its pack was damaged."""
+    """Returns an entry's rows from an index that was built before their pack was damaged."""
     numbers = [
         n for n, member in enumerate(index.members if index else ()) if member.name == archive
     ]

@@ -1,7 +1,7 @@
-"""Looks packed rows up in a store index, with nothing in Python for each."""
+"""Looks up packed rows in a store index, without any Python code for each row."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,39 +15,79 @@ from featstore.format.pack import RowRun, parse_layouts
 from featstore.format.row_ids import RowIds, Strings
 from featstore.lazy import cached_property
 from featstore.reading.requests import RowCoding, Rows
-from featstore.store.index.format import StaleIndexError
-from featstore.store.index.pack_bounds import Gather, PackBounds
-from featstore.store.index.pack_format import (
+from featstore.store.index.format import (
     COLUMN_DTYPE,
     NAME_DTYPE,
     NUMBERED,
     RUN_DTYPE,
     TRAILER_SIZE,
     VARIED,
+    StaleIndexError,
     buckets_of,
     parse_trailer,
     tags_of,
 )
 
+Gather = Callable[[Array, Array], Array]  # reads ranges, given their offsets and sizes
+
+# Reading a scattered row's bounds takes a system call, just as reading its values does. So a
+# process that reads many rows at a time keeps the bounds in memory, if they all fit in this.
+MAX_KEPT_BYTES = 2**26
+_MANY_ROWS = 256
+
 _CACHED_BYTES = 2**23  # of coding parameters. Their decoders take a few times as much.
 
 
+class PackBounds:
+    """The offsets of packed rows' slots, which every read of a row needs.
+
+    Threads may share one: two that load the same run write the same numbers.
+    """
+
+    def __init__(self, gather: Gather, offsets: Array, rows: Array, slots: int) -> None:
+        """`offsets` has the offset of each run's bounds, and `rows` its number of rows."""
+        self._gather, self._offsets, self._slots = gather, offsets, slots
+        self._counts = rows * slots + 1
+        self._starts = np.concatenate([[0], np.cumsum(self._counts)])
+
+    def of(self, runs: Array, rows: Array) -> Array:
+        """Returns offsets within each row's payload, in the shape (rows, slots + 1)."""
+        each = self._slots + 1
+        if len(runs) < _MANY_ROWS or 4 * self._starts[-1] > MAX_KEPT_BYTES:
+            offsets = self._offsets[runs] + 4 * self._slots * rows
+            found = self._gather(offsets, np.full(len(runs), 4 * each)).view("<u4")
+            return found.reshape(-1, each).astype(np.int64)
+        kept, is_loaded = self._kept
+        for run in np.unique(runs[~is_loaded[runs]]).tolist():
+            one = slice(run, run + 1)
+            numbers = self._gather(self._offsets[one], 4 * self._counts[one]).view("<u4")
+            kept[self._starts[run] : self._starts[run + 1]] = numbers
+            is_loaded[run] = True
+        firsts = self._starts[runs] + self._slots * rows
+        by_slot: Array = kept.take(firsts + np.arange(each)[:, None])
+        return by_slot.astype(np.int64).T
+
+    @cached_property
+    def _kept(self) -> tuple[Array, Array]:
+        return np.empty(self._starts[-1], np.uint32), np.zeros(len(self._offsets), bool)
+
+
 class Found(NamedTuple):
-    """What some positions hold."""
+    """Which record or packed row is at each of some positions."""
 
     is_row: Array
-    runs: Array  # each one's, or for a record, the run before it
+    runs: Array  # each row's run, or for a record the run before it
     rows: Array  # within the run
     records: Array  # the numbers of those that are records, among all records
 
 
 class PackTables:
-    """Threads may share one."""
+    """The section of a store index that lists packed rows. Threads may share one."""
 
     def __init__(
         self, gather: Gather, start: int, size: int, records: int, archives: Array
     ) -> None:
-        """`archives` has the size of each."""
+        """`archives` has the size of each archive, in bytes."""
         self._gather, self._start = gather, start
         self._trailer = trailer = parse_trailer(self._read(size - TRAILER_SIZE, TRAILER_SIZE))
         if sum(sizes := trailer.sizes()) + TRAILER_SIZE != size or not trailer.runs * trailer.slots:
@@ -68,7 +108,7 @@ class PackTables:
             or self._column_of.max() >= trailer.columns
         ):
             raise _malformed()
-        # What a run's rows may span, so that no size from here is allocated unchecked.
+        # The bytes that each run may span, to check sizes against before allocating them.
         self._room = archives[self._runs["archive"]] - np.maximum(self._runs["payload"], 0)
         self._room[self._runs["payload"] < 0] = 0
         self._is_uniform = (self._column_of == self._column_of[:, :1]).all(axis=1).tolist()
@@ -84,7 +124,7 @@ class PackTables:
         return Found(is_row, runs, rows, positions[others] - self._rows_before[runs[others] + 1])
 
     def positions_of_records(self, numbers: Array) -> Array:
-        """-1 stays."""
+        """Converts numbers among the records to positions in the store. -1 stays -1."""
         before = self._rows_before[self._records_before.searchsorted(numbers, "right")]
         positions: Array = numbers + before
         return positions
@@ -93,7 +133,7 @@ class PackTables:
         return self._runs["archive"][found.runs]
 
     def run(self, number: int) -> tuple[RowRun, bool]:
-        """Also whether its pack has attributes."""
+        """Returns where a run is, and whether its pack has attributes."""
         names = "payload", "descriptor_size", "first", "has_attrs"
         payload, size, first, has_attrs = (int(self._runs[name][number]) for name in names)
         return RowRun(payload - size, payload, first), bool(has_attrs)
@@ -107,7 +147,7 @@ class PackTables:
         return numbers
 
     def contents_of(self, run: int) -> tuple[RowIds, list[tuple[Layout, bytes]], Array]:
-        """A run's ids, the layout and parameters of each column, and the bounds of its slots."""
+        """Returns a run's ids, each column's layout and parameters, and its slots' bounds."""
         rows, first = np.arange(self._counts[run]), int(self._runs["ids"][run])
         runs = np.full(len(rows), run)
         is_numbered = self._runs["id_size"][run] == NUMBERED
@@ -160,7 +200,7 @@ class PackTables:
         return Strings.of(list(map(str.encode, self.ids(runs, rows))))
 
     def find_numbered(self, ids: Strings) -> Array:
-        """Each id's position among the numbered rows, or -1."""
+        """Returns the position of each id that is a numbered row's, and otherwise -1."""
         starts, runs = self._numbered
         if not len(runs):
             return np.full(len(ids.sizes), -1)
@@ -170,7 +210,7 @@ class PackTables:
         return np.where((before >= 0) & (rows < self._counts[runs]), self._firsts[runs] + rows, -1)
 
     def find(self, ids: Strings) -> Array:
-        """Each id's position among all rows, or -1. None is empty."""
+        """Returns the position of each id that is a row's, and otherwise -1. No id may be empty."""
         positions = self.find_numbered(ids)
         if not self._trailer.names:
             return positions
@@ -195,7 +235,7 @@ class PackTables:
         return positions
 
     def overlap(self) -> tuple[int, int] | None:
-        """The positions of two numbered rows with one number, if there are any."""
+        """Returns the positions of two numbered rows with the same number, if there are any."""
         starts, runs = self._numbered
         for at in np.flatnonzero(np.diff(starts) < self._counts[runs[:-1]])[:1]:
             first = self._firsts[runs[at]] + starts[at + 1] - starts[at]
@@ -203,13 +243,13 @@ class PackTables:
         return None
 
     def named_beside_numbered(self) -> list[range]:
-        """The positions of the rows whose ids are text, if other rows are numbered."""
+        """Returns the positions of the rows whose ids are text, if other rows are numbered."""
         is_named = (self._runs["id_size"] != NUMBERED) & bool(len(self._numbered[1]))
         firsts = self._firsts[is_named]
         return list(map(range, firsts.tolist(), (firsts + self._counts[is_named]).tolist()))
 
     def lengths(self, slot: int, of_records: Array) -> Array:
-        """If all are equal, they take no memory."""
+        """Returns one slot's length in every item. If all are equal, the array takes no memory."""
         frames = self._columns["frames"][self._column_of[slot]].astype(np.int64)
         count = self.rows + len(of_records)
         if (frames == frames[0]).all() and (of_records == frames[0]).all():
@@ -272,7 +312,7 @@ class PackTables:
 
 
 def distinct(numbers: Array, limit: int) -> tuple[list[int], Array]:
-    """Those that occur, ascending, and each one's place among them. All are below `limit`."""
+    """Returns the distinct numbers, all below `limit`, and each number's position among them."""
     if limit > 8 * len(numbers):
         used, places = np.unique(numbers, return_inverse=True)
         return used.tolist(), places

@@ -1,22 +1,33 @@
-"""Reads a store index from its file, so that all processes share the page cache's one copy.
+"""Opens and reads a store index. The lookups of records are in native/store_index.h.
 
-It is not mapped: a mapped file that someone copies over kills its readers.
+It is read from its file, so that all processes share the one copy in the page cache. It is not
+mapped, since a mapped file that is overwritten kills its readers.
 """
 
+import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from featstore.errors import MissingFileError
 from featstore.format.blocks import crc32c, hash_id
 from featstore.format.layout import Array
+from featstore.format.record import FINGERPRINT
+from featstore.format.row_ids import Strings
 from featstore.format.sample import parse_sample_key
 from featstore.native import kernel
 from featstore.reading.requests import Rows
+from featstore.runs import PAGE_IDS, PAGE_ROWS
+from featstore.storage.access import backend_of
+from featstore.storage.durability import Draft, sweep, temporary_draft
+from featstore.storage.location import Location
 from featstore.storage.posix import OwnedFile, read_at
-from featstore.store.index.checked_bytes import IndexBytes
 from featstore.store.index.format import (
     BLOCK_BITS,
     HEADER_SIZE,
@@ -24,33 +35,72 @@ from featstore.store.index.format import (
     ROW_DTYPE,
     Header,
     StaleIndexError,
+    lists_packs,
     parse_header,
     parse_members,
 )
+from featstore.store.index.pack_tables import PackTables, distinct, merged
+
+_U32 = struct.Struct("<I")
 
 T = TypeVar("T")
 Positions = Sequence[int] | Array
-_ROWS_AT_ONCE = 2**15
+
+
+class IndexBytes:
+    """Reads the index file, and checks each block before its first use."""
+
+    def __init__(self, fd: int, header: Header) -> None:
+        self._fd, self.at = fd, header.sections()
+        self.table = self._read(self.at.table, self.at.end)
+        if crc32c(self.table) != header.table_checksum:
+            raise StaleIndexError("its table of checksums is damaged.")
+        self._is_tested = bytearray(len(self.table) // 4)
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.test(offset, size)
+        return self._read(offset, offset + size)
+
+    def test(self, offset: int, size: int) -> None:
+        if offset < HEADER_SIZE or offset + size > self.at.table:
+            raise StaleIndexError("it points outside itself.")
+        for number in range(offset >> BLOCK_BITS, ((offset + size - 1) >> BLOCK_BITS) + 1):
+            if not self._is_tested[number]:
+                block = self.at.block(number)
+                (expected,) = _U32.unpack_from(self.table, 4 * number)
+                if crc32c(self._read(block.start, block.stop)) != expected:
+                    raise StaleIndexError(f"its block {number} is damaged.")
+                self._is_tested[number] = 1
+
+    def _read(self, start: int, stop: int) -> bytes:
+        try:
+            data = read_at(self._fd, start, stop - start)
+            if len(data) < stop - start:
+                raise StaleIndexError("it was cut short.")
+        except OSError:  # On NFS, a replaced file's descriptors go stale.
+            raise StaleIndexError("it was replaced.") from None
+        return data
 
 
 class IndexEntries(NamedTuple):
-    """Where some arrays lie."""
+    """The archives and keys of some items."""
 
-    archives: list[int]  # each once, as a place among the store's members
-    file_of: list[int]  # for each array, a place in `archives`
+    archives: list[int]  # the distinct archives, by their number among the store's members
+    file_of: list[int]  # for each item, its archive's position in `archives`
     keys: list[str]
-    fingerprints: bytes | None  # if any is a record
+    fingerprints: bytes | None  # None if every item is a packed row
     rows: Rows | None = None
 
 
 class StoreIndex:
-    """Threads may share one. Every method raises `StaleIndexError` rather than trust a bad byte.
+    """An open store index that lists only records. Threads may share one.
 
-    Call `check_file` after each use, since a block is tested only the first time.
+    Every method raises `StaleIndexError` if it meets damage. Call `check_file` after each use,
+    since a block is checked only the first time.
     """
 
     def __init__(self, fd: int) -> None:
-        """Takes over the descriptor."""
+        """Takes ownership of the file descriptor."""
         self.fd, self._owner = fd, OwnedFile(fd)
         self._version = self._file_version()
         self.header = read_at(fd, 0, HEADER_SIZE)
@@ -63,7 +113,7 @@ class StoreIndex:
         sizes = self.records, len(self.members), header.bucket_bits, BLOCK_BITS
         sections = at.rows, at.order, at.buckets, at.table
         self._tables = _call(kernel.native.IndexTables, fd, *sizes, sections, self._data.table)
-        # Not a method: its holders would form a cycle with the index, and keep the file open.
+        # This is not a bound method, which would form a reference cycle and keep the file open.
         self.gather = partial(_gather, self._tables, at.table)
         self.count = self.records + self._count_rows(header)
         if sum(member.arrays for member in self.members) != self.count:
@@ -77,7 +127,7 @@ class StoreIndex:
             raise StaleIndexError("it was changed in place.")
 
     def find(self, ids: Iterable[object]) -> list[int]:
-        """Each id's position, or -1."""
+        """Returns each id's position, or -1."""
         encoded = [id.encode(errors="surrogatepass") if isinstance(id, str) else b"" for id in ids]
         return _call(self._tables.find, encoded, list(map(hash_id, encoded)))
 
@@ -88,21 +138,21 @@ class StoreIndex:
         return IndexEntries(*_call(self._tables.entries, _listed(positions)))
 
     def lengths(self) -> Array:
-        """A read-only copy."""
+        """Returns the length of every item, as a read-only array."""
         return np.frombuffer(self._data.read(self._data.at.lengths, 8 * self.records), "<i8")
 
     def frames_in_slot(self, slot: int) -> Array:
-        """The lengths of one field of all samples."""
+        """Returns the length of one field in every sample."""
         frames = np.empty(self.records, np.int64)
         _call(self._tables.frames_in_slot, slot, frames)
         return frames
 
     def have_equal_frames(self, slots: Sequence[int]) -> bool:
-        """Whether these fields are equally long in every sample."""
+        """Returns whether these fields are equally long in every sample."""
         return _call(self._tables.have_equal_frames, slots, self.records)
 
     def lengths_at(self, position: int) -> list[int]:
-        """That of the array, or of each array field by slot."""
+        """Returns the length of each of an item's array fields, in the order of their slots."""
         if not self.fields:
             return [
                 int.from_bytes(self._data.read(self._data.at.lengths + 8 * position, 8), "little")
@@ -112,10 +162,10 @@ class StoreIndex:
         return [slots[n].frames for n in sorted(f.slot for f in self.fields if f.is_array)]
 
     def ids_checksum(self, positions: Array | None) -> int:
-        """Equal for the same ids in the same order, whichever archives hold them."""
+        """Returns a checksum of the ids and their order, whichever archives hold them."""
         hashes = np.empty(self.count, "<u8")
-        for start in range(0, self.count, _ROWS_AT_ONCE):
-            part = hashes[start : start + _ROWS_AT_ONCE]
+        for start in range(0, self.count, PAGE_ROWS):
+            part = hashes[start : start + PAGE_ROWS]
             rows = self._data.read(self._data.at.rows + ROW.size * start, ROW.size * len(part))
             part[:] = np.frombuffer(rows, ROW_DTYPE)["id_hash"]
         return crc32c((hashes if positions is None else hashes[positions]).tobytes())
@@ -150,3 +200,155 @@ def _call(function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
     except kernel.native.StaleIndex as error:
         raise StaleIndexError(str(error)) from None
+
+
+class PackedIndex(StoreIndex):
+    """An open store index that lists packed rows, and perhaps records among them.
+
+    The methods of the base class number only the records, while the overrides number all items.
+    """
+
+    def _count_rows(self, header: Header) -> int:
+        start = header.sections().packs
+        sizes = np.array([min(member.size, 2**62) for member in self.members], np.int64)
+        self.packs = PackTables(self.gather, start, header.packs_size, header.arrays, sizes)
+        return self.packs.rows
+
+    def find(self, ids: Iterable[object]) -> list[int]:
+        ids = list(ids)
+        positions = self.packs.find(_as_strings(ids))
+        if self.records:
+            positions = np.maximum(positions, self._find_records(ids))
+        found: list[int] = positions.tolist()
+        return found
+
+    def ids_at(self, positions: Positions) -> list[str]:
+        is_row, runs, rows, records = self.packs.at(np.asarray(positions, np.int64))
+        return merged(~is_row, super().ids_at(records), self.packs.ids(runs[is_row], rows[is_row]))
+
+    def entries_at(self, positions: Positions) -> IndexEntries:
+        wanted = np.asarray(positions, np.int64)
+        found = self.packs.at(wanted)
+        records = super().entries_at(found.records)
+        if len(found.records) == len(wanted):
+            return records
+        archives, keys = self.packs.archives(found), [""] * len(wanted)
+        fingerprints = None
+        if records.keys:
+            archives[~found.is_row] = np.take(records.archives, records.file_of)
+            keys = merged(~found.is_row, records.keys, keys[len(records.keys) :])
+            packed = np.zeros(len(wanted), f"V{FINGERPRINT.size}")
+            packed[~found.is_row] = np.frombuffer(records.fingerprints or b"", packed.dtype)
+            fingerprints = packed.tobytes()
+        used, file_of = distinct(archives, len(self.members))
+        rows = self.packs.rows_at(wanted, found, file_of)
+        return IndexEntries(used, file_of.tolist(), keys, fingerprints, rows)
+
+    def lengths(self) -> Array:
+        return self.packs.lengths(0, super().lengths())
+
+    def frames_in_slot(self, slot: int) -> Array:
+        return self.packs.lengths(slot, super().frames_in_slot(slot))
+
+    def have_equal_frames(self, slots: Sequence[int]) -> bool:
+        return self.packs.have_equal_frames(slots) and super().have_equal_frames(slots)
+
+    def lengths_at(self, position: int) -> list[int]:
+        if rows := self.entries_at([position]).rows:
+            slots = [field.slot for field in self.fields if field.is_array] if self.fields else [0]
+            return [rows.columns[slot][0][0].layout.frames for slot in sorted(slots)]
+        return super().lengths_at(int(self.packs.at(np.array([position])).records[0]))
+
+    def ids_checksum(self, positions: Array | None) -> int:
+        chosen = b"" if positions is None else positions.astype("<u4").tobytes()
+        return crc32c(chosen, self.packs.ids_checksum)
+
+    def repeats(self, suspects: Array) -> Iterator[tuple[int, int]]:
+        """Yields pairs of positions that have the same id, of which at least one is a row.
+
+        `suspects` comes from the `PackSection` that built the index.
+        """
+        if overlap := self.packs.overlap():
+            yield overlap
+        hashes, positions = suspects >> np.uint64(32), suspects.astype(np.uint32).astype(np.int64)
+        start = 0
+        while start < len(suspects):
+            stop = int(hashes.searchsorted(hashes[start : start + PAGE_IDS][-1], "right"))
+            seen: dict[str, int] = {}
+            for id, position in zip(
+                self.ids_at(positions[start:stop]), positions[start:stop].tolist(), strict=True
+            ):
+                if seen.setdefault(id, position) != position:
+                    yield seen[id], position
+            start = stop
+        records = (
+            np.arange(at, min(at + PAGE_IDS, self.records))
+            for at in range(0, self.records, PAGE_IDS)
+        )
+        for page, find in chain(
+            ((self.packs.positions_of_records(numbers), self.packs.find) for numbers in records),
+            (
+                (np.array(run), self.packs.find_numbered)
+                for run in self.packs.named_beside_numbered()
+            ),
+        ):
+            others = find(_as_strings(self.ids_at(page)))
+            yield from zip(page[others >= 0].tolist(), others[others >= 0].tolist(), strict=True)
+
+    def _find_records(self, ids: list[object]) -> Array:
+        return self.packs.positions_of_records(np.array(super().find(ids), np.int64))
+
+
+def _as_strings(ids: Iterable[object]) -> Strings:
+    """Encodes ids. Anything that cannot be an id becomes a byte that no id contains."""
+    return Strings.of(
+        [id.encode(errors="surrogatepass") if isinstance(id, str) and id else b"\xff" for id in ids]
+    )
+
+
+def open_index(fd: int) -> StoreIndex:
+    """Opens an index of either kind, and takes ownership of the file descriptor."""
+    has_packs = False
+    with suppress(OSError):  # The constructor reports the error, once it owns the descriptor.
+        has_packs = lists_packs(read_at(fd, 0, HEADER_SIZE))
+    return PackedIndex(fd) if has_packs else StoreIndex(fd)
+
+
+def try_index(path: str) -> StoreIndex | None:
+    """Opens the index at this path, or returns None if it is missing or damaged."""
+    with suppress(OSError, StaleIndexError):
+        if os.path.isfile(path):
+            return open_index(os.open(path, os.O_RDONLY))
+    return None
+
+
+def open_remote_index(location: Location, is_suspect: bool = False) -> StoreIndex | None:
+    """Opens a remote index through a local copy, which all processes of a user share.
+
+    It takes one request if the copy is current, and otherwise two. Returns None if the index is
+    missing or damaged.
+    """
+    try:
+        header = backend_of(location).refer(location).read(0, HEADER_SIZE)
+    except MissingFileError:
+        return None
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.path.join(cache, "featstore")
+    path = os.path.join(folder, hashlib.sha256(location.name.encode()).hexdigest()[:32] + ".index")
+    index = None if is_suspect else try_index(path)
+    if index and index.header == header:
+        return index
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        sweep(folder)
+        draft = Draft(folder, 0o600)
+    except OSError:  # With no cache folder, workers still share it through their parent.
+        draft = temporary_draft()
+    with draft, suppress(StaleIndexError):
+        backend_of(location).download(location, draft.file)
+        index = open_index(os.dup(draft.file.fileno()))
+        index.check_all()
+        with suppress(OSError):
+            draft.publish(path)
+        return index
+    return None

@@ -14,8 +14,7 @@ import pytest
 import featstore
 from featstore import Output, extract
 from featstore.jobs import output, registry
-from featstore.jobs.history import History
-from featstore.jobs.journal import Attempt, Journal
+from featstore.jobs.history import Attempt, History, Journal
 from samples import run_cli
 
 ITEMS = [(f"u{n}", n) for n in range(1, 13)]

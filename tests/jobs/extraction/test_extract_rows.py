@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.jobs.history import History
-from featstore.jobs.journal import Attempt
+from featstore.jobs.destination import check_drafts
+from featstore.jobs.history import Attempt, History
 from featstore.jobs.registry import Registry
-from featstore.jobs.repeats import check_drafts
 from featstore.storage.location import Location
 from samples import assert_same, on_grid, run_cli, run_python
 
