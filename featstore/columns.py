@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from featstore.codecs.arrays import time_first
+from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import time_first
-from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.errors import UsageError
 from featstore.format.dtypes import DType, native_order
 from featstore.format.layout import Array, Layout

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.codecs.decoding import Slice
-from featstore.codecs.rows.coding import EncodedRows
+from featstore.codecs.rows import EncodedRows
 from featstore.errors import FeatstoreError, quoted
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array, Layout

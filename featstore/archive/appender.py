@@ -14,9 +14,9 @@ from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
 from featstore.archive.packs import by_pack, describe_pack, entry_of_rows, read_listed
 from featstore.archive.replacements import noting
+from featstore.codecs.arrays import Encoded
 from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
-from featstore.codecs.encoding import Encoded
-from featstore.codecs.rows.slots import join_slots
+from featstore.codecs.rows import join_slots
 from featstore.errors import (
     BusyError,
     CorruptError,

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from featstore.codecs.chunks import ZSTD_PLANES, find_codec
 from featstore.codecs.decoding import Slice
-from featstore.codecs.lossless import ZSTD_PLANES
-from featstore.codecs.table import find_codec
 from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
 from featstore.format.blocks import crc32c
 from featstore.format.fields import Field, Fields

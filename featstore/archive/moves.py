@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from featstore.archive.fetch import fetch_record
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import fetch_pack
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
 from featstore.errors import CorruptError, MissingFileError, VersionError, storage_error
 from featstore.format.archive_index import Entry
 from featstore.format.pack import format_row_key, is_run_key, parse_layouts, parse_run_key

@@ -10,11 +10,9 @@ import numpy as np
 
 from featstore.archive.fetch import RECOVER, check_bounds, other_array_error
 from featstore.codecs.blocks import EncodedPack
+from featstore.codecs.chunks import find_codec
 from featstore.codecs.decoding import Slice
-from featstore.codecs.rows.coding import RowDecoder, decode_rows
-from featstore.codecs.rows.slots import SLACK, damaged_slots
-from featstore.codecs.rows.strings import decode_string
-from featstore.codecs.table import find_codec
+from featstore.codecs.rows import SLACK, RowDecoder, damaged_slots, decode_rows, decode_string
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import CHECKSUM_SIZE, crc32c

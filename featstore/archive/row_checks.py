@@ -7,10 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.archive.slot_kinds import Kinds
-from featstore.codecs.rows.coding import RowDecoder, decode_rows
-from featstore.codecs.rows.slots import SLACK, damaged_slots
-from featstore.codecs.rows.strings import decode_string, is_as_is
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
+from featstore.codecs.rows import (
+    SLACK,
+    RowDecoder,
+    damaged_slots,
+    decode_rows,
+    decode_string,
+    is_as_is,
+)
 from featstore.errors import CorruptError
 from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.fields import FieldKind, Fields

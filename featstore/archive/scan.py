@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from featstore.archive.packs import damaged_rows
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
 from featstore.errors import CorruptError, VersionError, placed, quoted
 from featstore.format import blocks
 from featstore.format.archive_index import check_index, fields_of_index

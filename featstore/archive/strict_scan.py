@@ -12,7 +12,7 @@ from featstore.archive.slot_kinds import (
     kinds_of_record,
     made_up_fields,
 )
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
 from featstore.errors import CorruptError, VersionError
 from featstore.format.archive_index import Entry, parse_index
 from featstore.format.blocks import (

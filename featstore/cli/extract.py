@@ -6,8 +6,7 @@ import click
 from featstore.audio.filterbank import KINDS, Filterbank
 from featstore.cli import options, printing
 from featstore.codecs.precision import SPEECH_TICK_POWER
-from featstore.jobs.extraction.estimating import Estimate
-from featstore.jobs.extraction.from_audio import WHISPER_TICK_POWER, AudioJob
+from featstore.jobs.extraction.from_audio import WHISPER_TICK_POWER, AudioJob, Estimate
 from featstore.jobs.report import Report
 
 _EXECUTION = ("jobs", "timeout", "shard", "archive_bytes", "ray", "replace")

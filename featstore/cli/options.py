@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from featstore.codecs.encoding import CODEC_NAMES
+from featstore.codecs.arrays import CODEC_NAMES
 from featstore.format.limits import MAX_TICK_POWER
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs.encoding import Encoded
+from featstore.codecs.arrays import Encoded
 from featstore.codecs.precision import Loss
-from featstore.codecs.rows.coding import EncodedRows
+from featstore.codecs.rows import EncodedRows
 from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.fields import PLAIN_FIELDS, Field, Fields
 from featstore.format.layout import Array

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs.lilcom.codec import LILCOM, decode_whole, has_diverged
-from featstore.codecs.lilcom.header import read_header
-from featstore.codecs.rice.codec import GRID, LILCOM_BYTE, ZSTD_BYTE
+from featstore.codecs.chunks import GRID, LILCOM_BYTE, ZSTD_BYTE
+from featstore.codecs.lilcom import LILCOM, decode_whole, has_diverged, read_header
 from featstore.errors import CorruptError
 from featstore.format import zstd
 from featstore.format.dtypes import code_of

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs.lilcom.codec import on_grid
+from featstore.codecs.lilcom import on_grid
 from featstore.errors import quoted
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_TICK_POWER

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from featstore.codecs.encoding import time_first
-from featstore.codecs.lilcom.codec import on_grid
+from featstore.codecs.arrays import time_first
+from featstore.codecs.lilcom import on_grid
 from featstore.format.layout import Array, Layout
 
 _BLOCK_VALUES = 2**16

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.arguments import as_integer
-from featstore.codecs.encoding import Encoded, Encoding, as_time_axis, cut
+from featstore.codecs.arrays import Encoded, Encoding, as_time_axis, cut
+from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.inputs import as_array
-from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.spool import Spool
 from featstore.errors import UnsupportedError, UsageError, placed, quoted
 from featstore.format.dtypes import code_of, native_order

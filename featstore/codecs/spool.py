@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from featstore.codecs.encoding import (
+from featstore.codecs.arrays import (
     Encoded,
     Encoding,
     Plan,
@@ -17,8 +17,8 @@ from featstore.codecs.encoding import (
     plainest,
     time_first,
 )
+from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.inputs import as_array
-from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.precision import Blocks, Loss, blocks_of
 from featstore.errors import UsageError, storage_error
 from featstore.format.blocks import crc32c

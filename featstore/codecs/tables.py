@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from featstore.codecs.arrays import Encoding
 from featstore.codecs.blocks import EncodedPack as EncodedPack
-from featstore.codecs.encoding import Encoding
 from featstore.codecs.inputs import as_array
 from featstore.codecs.precision import Loss
-from featstore.codecs.rows.coding import RowEncoder, RowError
-from featstore.codecs.rows.comparison import checked_error
-from featstore.codecs.rows.strings import encode_strings
+from featstore.codecs.rows import RowEncoder, RowError, checked_error, encode_strings
 from featstore.codecs.samples import SampleEncoding, check_is_for_samples, is_sample, naming_field
 from featstore.errors import UnsupportedError, UsageError, placed, quoted
 from featstore.format.dtypes import is_tensor

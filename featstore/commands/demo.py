@@ -12,7 +12,7 @@ import lilcom
 import ml_dtypes
 import numpy as np
 
-from featstore.codecs.lilcom.codec import on_grid
+from featstore.codecs.lilcom import on_grid
 from featstore.errors import CorruptError
 from featstore.format.layout import Array
 from featstore.jobs.conversion.planning import convert

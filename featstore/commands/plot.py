@@ -6,7 +6,7 @@ from typing import IO
 
 import numpy as np
 
-from featstore.codecs.encoding import time_first
+from featstore.codecs.arrays import time_first
 from featstore.commands.contents import read_frames
 from featstore.errors import UsageError, quoted
 from featstore.extras import require

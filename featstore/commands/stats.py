@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from featstore.codecs.encoding import time_first
+from featstore.codecs.arrays import time_first
 from featstore.commands.contents import Contents, Pieces, join_pieces, read_pieces
 from featstore.errors import FeatstoreError, UsageError, placed, quoted
 from featstore.format.fields import Field, Fields

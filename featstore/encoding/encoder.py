@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore import groups
+from featstore.codecs.arrays import Encoded, as_time_axis, cut
 from featstore.codecs.blocks import STRING_CHUNK_BYTES, Block, EncodedItem, Rounding
+from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import Encoded, as_time_axis, cut
 from featstore.codecs.inputs import in_field
-from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.encoding import recoding
 from featstore.encoding.measuring import Comparison, largest_error
 from featstore.encoding.packing import Packer

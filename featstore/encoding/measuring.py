@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from featstore.codecs.encoding import Encoded, time_first
-from featstore.codecs.lilcom.codec import on_grid
+from featstore.codecs.arrays import Encoded, time_first
+from featstore.codecs.lilcom import on_grid
 from featstore.errors import CorruptError
 from featstore.format.dtypes import is_float
 from featstore.format.layout import Array, Layout

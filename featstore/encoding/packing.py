@@ -4,13 +4,18 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from featstore.codecs.arrays import Choice
 from featstore.codecs.blocks import EncodedPack, Rounding
-from featstore.codecs.encoding import Choice
 from featstore.codecs.inputs import naming_field
-from featstore.codecs.lilcom.codec import LILCOM
-from featstore.codecs.rows.coding import EncodedRows, RowEncoder, RowError
-from featstore.codecs.rows.comparison import checked_error, decode_column
-from featstore.codecs.rows.strings import encode_strings
+from featstore.codecs.lilcom import LILCOM
+from featstore.codecs.rows import (
+    EncodedRows,
+    RowEncoder,
+    RowError,
+    checked_error,
+    decode_column,
+    encode_strings,
+)
 from featstore.columns import plain_layout
 from featstore.encoding import recoding
 from featstore.encoding.settings import Settings

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from featstore.codecs.arrays import Choice
+from featstore.codecs.chunks import GRID
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import Choice
-from featstore.codecs.lilcom.codec import on_grid
-from featstore.codecs.rice.codec import GRID
+from featstore.codecs.lilcom import on_grid
 from featstore.errors import FeatstoreWarning, quoted
 from featstore.format.dtypes import is_float, is_ml_dtype
 from featstore.format.layout import Array, Layout

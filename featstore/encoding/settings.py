@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from featstore.arguments import as_integer
-from featstore.codecs.encoding import Choice
+from featstore.codecs.arrays import Choice
 from featstore.codecs.inputs import naming_field
 from featstore.errors import UnsupportedError, UsageError, quoted
 from featstore.format.fields import PLAIN_FIELDS, Field, Fields, check_known

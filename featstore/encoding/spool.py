@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from featstore.codecs.encoding import (
+from featstore.codecs.arrays import (
     Choice,
     Encoded,
     Plan,
@@ -18,8 +18,8 @@ from featstore.codecs.encoding import (
     plainest,
     time_first,
 )
+from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.inputs import as_array
-from featstore.codecs.lossless import ZSTD_PLANES
 from featstore.codecs.precision import Blocks, blocks_of
 from featstore.encoding.measuring import largest_error
 from featstore.errors import UsageError, storage_error

@@ -8,9 +8,9 @@ from typing import Any
 
 from featstore.archive.appender import Appender, Written
 from featstore.archive.fetch import fetch_record
+from featstore.codecs.arrays import Encoded, StoredChunks
 from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import Encoded, StoredChunks
 from featstore.codecs.precision import Loss, PrecisionWarnings
 from featstore.encoding.encoder import Encoder
 from featstore.encoding.packing import LEAST_ROWS

@@ -7,9 +7,9 @@ from featstore import groups
 from featstore.archive.appender import Written
 from featstore.archive.fetch import fetch_record
 from featstore.archive.packs import fetch_pack
+from featstore.codecs.arrays import Encoded
 from featstore.codecs.blocks import EncodedItem, EncodedPack
-from featstore.codecs.encoding import Encoded
-from featstore.codecs.rows.slots import join_slots
+from featstore.codecs.rows import join_slots
 from featstore.encoding.measuring import mismatch_error
 from featstore.errors import CorruptError, quoted
 from featstore.format.archive_index import Entry

@@ -1,6 +1,7 @@
 """Lhotse's writer interface, on our archives."""
 
 import copy
+import threading
 from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
@@ -9,14 +10,22 @@ from typing import Any, ClassVar
 import numpy as np
 from lhotse.features import io
 
-from featstore.archive.appender import UnusableWriterError
-from featstore.archive.superseding import EarlierRecords
-from featstore.codecs.encoding import EXACT_ADVICE, LHOTSE_CHUNK_FRAMES
+from featstore.archive.appender import Appender, UnusableWriterError
+from featstore.archive.fetch import fetch_descriptor, fetch_record
+from featstore.archive.listing import list_archive
+from featstore.archive.moves import id_of_copy
+from featstore.codecs.arrays import EXACT_ADVICE, LHOTSE_CHUNK_FRAMES, Encoded
+from featstore.codecs.blocks import EncodedItem
 from featstore.codecs.inputs import as_array
-from featstore.errors import DuplicateIdError, MissingFileError, UsageError
+from featstore.errors import CorruptError, DuplicateIdError, MissingFileError, UsageError
+from featstore.format.archive_index import Entry
 from featstore.format.blocks import is_bare
+from featstore.format.pack import is_run_key
+from featstore.format.record import parse_key
+from featstore.format.text import encode_attrs
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location, Options, PathLike
+from featstore.storage.source import run_plan
 from featstore.writer import Writer, appender_of
 
 _MAX_NAME = 1000  # Lhotse may pass a long array's old storage key as its name.
@@ -69,7 +78,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
         )
         archive = appender_of(self._writer)
         archive.checks_every_key = self.name != FeatstoreWriter.name
-        self._earlier = EarlierRecords(archive)
+        self._earlier = _EarlierRecords(archive)
         self._uses: Counter[str] = Counter()
         self.storage_path_ = Path(self._writer.path)
 
@@ -150,3 +159,35 @@ def _is_bare_archive(location: Location) -> bool:
     with suppress(MissingFileError), closing(open_source(location)) as source:
         return is_bare(source.start)
     return False
+
+
+class _EarlierRecords:
+    """The records that an archive had when it was opened. Threads may share one."""
+
+    def __init__(self, archive: Appender) -> None:
+        self._archive, self._end = archive, archive.size
+        self._entries: dict[str, Entry] | None = {} if archive.fields or not len(archive) else None
+        self._lock = threading.Lock()
+
+    def set_aside(self, id: str) -> None:
+        """Does nothing for an id that is not among them."""
+        self._archive.check_writable()
+        with self._lock:
+            if self._entries is None:
+                with closing(open_source(self._archive.location)) as source:
+                    entries = list_archive(source, self._end).entries()
+                    self._entries = {one.id: one for one in entries if not is_run_key(one.key)}
+            if entry := self._entries.get(id):
+                if id_of_copy(entry) not in self._archive:  # A killed writer may have made it.
+                    with suppress(CorruptError):  # A damaged array has nothing to keep.
+                        self._copy(entry)
+                self._archive.hide(entry)
+                del self._entries[id]
+
+    def _copy(self, entry: Entry) -> None:
+        with closing(open_source(self._archive.location)) as source:
+            record = str(source.location), source.size, parse_key(entry.key)
+            attrs = run_plan(fetch_descriptor(*record, None), source.read).attrs
+            whole = run_plan(fetch_record(*record, None, None, None), source.read)
+        copy = Encoded(whole.layout, whole.chunks)
+        self._archive.append([EncodedItem(id_of_copy(entry), encode_attrs(attrs), [copy])])

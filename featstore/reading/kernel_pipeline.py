@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+from featstore.codecs.chunks import find_codec
 from featstore.codecs.decoding import Slice, decoding_error, hand_to_kernel
-from featstore.codecs.table import find_codec
 from featstore.errors import FeatstoreError, detached, storage_error
 from featstore.format import zstd
 from featstore.format.dtypes import DType, code_of, dtype_of

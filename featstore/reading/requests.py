@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from featstore.codecs.rows.coding import RowDecoder
+from featstore.codecs.rows import RowDecoder
 from featstore.errors import CorruptError, UnsupportedError, UsageError, quoted
 from featstore.format.dtypes import DType
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind, Fields

@@ -7,9 +7,14 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from featstore.archive.fetch import RECOVER
-from featstore.codecs.rows.coding import can_cast, decode_rows
-from featstore.codecs.rows.slots import SLACK, damaged_slots
-from featstore.codecs.rows.strings import decode_string, is_as_is
+from featstore.codecs.rows import (
+    SLACK,
+    can_cast,
+    damaged_slots,
+    decode_rows,
+    decode_string,
+    is_as_is,
+)
 from featstore.errors import CorruptError, UsageError, WrongKindError, storage_error
 from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.dtypes import DType

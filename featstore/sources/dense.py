@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from featstore.codecs.arrays import time_first
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import time_first
 from featstore.columns import plain_layout
 from featstore.errors import FeatstoreError, UsageError
 from featstore.format.fields import PLAIN, PLAIN_FIELDS

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from featstore.codecs.arrays import time_first
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import time_first
 from featstore.errors import UsageError
 from featstore.format.fields import Fields
 from featstore.format.layout import Array, Layout

@@ -21,8 +21,8 @@ from featstore.archive.fetch import RECOVER, fetch_descriptor
 from featstore.archive.fetch_sample import fetch_sample_descriptor
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import by_pack, fetch_pack, read_listed
-from featstore.codecs.rows.strings import is_as_is
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
+from featstore.codecs.rows import is_as_is
 from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import hash_id

@@ -9,11 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.archive.fetch import RECOVER
+from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.decoding import Slice
-from featstore.codecs.lossless import ZSTD_PLANES
-from featstore.codecs.rows.coding import EncodedRows, RowDecoder, decode_rows
-from featstore.codecs.rows.slots import damaged_slots
-from featstore.codecs.rows.strings import decode_string, is_as_is
+from featstore.codecs.rows import (
+    EncodedRows,
+    RowDecoder,
+    damaged_slots,
+    decode_rows,
+    decode_string,
+    is_as_is,
+)
 from featstore.errors import CorruptError, FeatstoreError, WrongKindError, quoted
 from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.fields import PLAIN, Field

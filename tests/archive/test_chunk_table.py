@@ -7,7 +7,7 @@ import pytest
 
 import featstore
 from featstore import CorruptError, FeatstoreError, Reader
-from featstore.codecs.encoding import Encoded, Encoding
+from featstore.codecs.arrays import Encoded, Encoding
 from featstore.commands.recover import recover
 from featstore.commands.verification.files import verify
 from featstore.format import record as record_format

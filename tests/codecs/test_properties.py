@@ -6,8 +6,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import featstore
-from featstore.codecs.encoding import Encoding, cut, time_first
-from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.codecs.arrays import Encoding, cut, time_first
+from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.format.record import describe_payload, locator_size
 from samples import assert_same, on_grid
 from trials.arrays import DTYPES, KINDS, random_array, random_floats, random_shape

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from featstore.codecs.encoding import Encoding
-from featstore.codecs.rows.coding import RowDecoder, RowEncoder, RowError, can_cast
+from featstore.codecs.arrays import Encoding
+from featstore.codecs.rows import RowDecoder, RowEncoder, RowError, can_cast
 from featstore.format.dtypes import dtype_of, is_float
 from trials.fuzz_rows import decoded, decoded_by_all, fuzz_rows, round_trip
 

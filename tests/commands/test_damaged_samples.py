@@ -9,8 +9,8 @@ import pytest
 import featstore
 from featstore.archive.appender import Appender
 from featstore.archive.listing import list_archive
+from featstore.codecs.arrays import Encoding
 from featstore.codecs.blocks import EncodedItem
-from featstore.codecs.encoding import Encoding
 from featstore.codecs.samples import small_slot
 from featstore.format.archive_index import Entries, Link, pack_index
 from featstore.format.fields import FieldKind, make_fields

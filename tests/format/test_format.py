@@ -9,7 +9,7 @@ import pytest
 
 import featstore
 from featstore import CorruptError, Reader, VersionError
-from featstore.codecs.rice.codec import GRID
+from featstore.codecs.chunks import GRID
 from featstore.format.blocks import crc32c, crc32c_at, pack_header, pack_lead
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Layout

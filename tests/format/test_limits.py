@@ -10,8 +10,8 @@ import zstandard
 import featstore
 import other_processor
 from featstore.archive.scan import Scanner
-from featstore.codecs.lilcom.codec import LILCOM
-from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.codecs.chunks import ZSTD_PLANES
+from featstore.codecs.lilcom import LILCOM
 from featstore.format import blocks
 from featstore.format.blocks import crc32c, crc32c_at, pack_header
 from featstore.format.dtypes import FLOAT32

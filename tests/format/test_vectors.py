@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
 from featstore.format.pack import parse_layouts
 from featstore.store import catalog
 from samples import place_of

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import other_processor
-from featstore.codecs.lilcom.codec import local_arithmetic
-from featstore.codecs.lilcom.header import read_header
+from featstore.codecs.lilcom import local_arithmetic, read_header
 from featstore.format.layout import Arithmetic
 from featstore.native import kernel
 from samples import assert_same, fbank, on_grid, run_python

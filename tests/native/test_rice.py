@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+from featstore.codecs.arrays import Encoding
+from featstore.codecs.chunks import GRID
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import Encoding
-from featstore.codecs.rice.codec import GRID
 from featstore.format.dtypes import FLOAT32, code_of
 from featstore.format.layout import Layout
 from featstore.reading.kernel_pipeline import KernelPipeline

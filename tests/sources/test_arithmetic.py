@@ -11,7 +11,7 @@ import pytest
 import featstore
 import other_processor
 from featstore import ArithmeticWarning, Reader
-from featstore.codecs.lilcom.codec import local_arithmetic
+from featstore.codecs.lilcom import local_arithmetic
 from featstore.format.layout import Arithmetic
 from featstore.sources.lhotse import arithmetic
 from featstore.storage.handles import default_cache

@@ -13,7 +13,7 @@ import numpy as np
 
 import featstore
 from benchmarks.measure import pinned, print_machine, print_table
-from featstore.codecs.encoding import Encoding
+from featstore.codecs.arrays import Encoding
 from featstore.codecs.precision import blocks_of
 from featstore.format.layout import Array
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from featstore.codecs.lilcom.codec import Outcome, local_arithmetic
+from featstore.codecs.lilcom import Outcome, local_arithmetic
 from featstore.format.layout import Arithmetic, Array
 from featstore.native import kernel
 from trials.chunks import mutate, random_chunk, random_frame_shape, random_values

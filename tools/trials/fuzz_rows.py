@@ -8,8 +8,8 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from featstore.codecs.encoding import Encoding
-from featstore.codecs.rows.coding import EncodedRows, RowDecoder, RowEncoder, can_cast, decode_rows
+from featstore.codecs.arrays import Encoding
+from featstore.codecs.rows import EncodedRows, RowDecoder, RowEncoder, can_cast, decode_rows
 from featstore.format.dtypes import DType, is_float
 from featstore.format.layout import Array
 from trials.arrays import DTYPES, random_array, random_floats, random_shape

@@ -9,7 +9,7 @@ from pathlib import Path
 import lilcom
 import numpy as np
 
-from featstore.codecs.lilcom.codec import local_arithmetic
+from featstore.codecs.lilcom import local_arithmetic
 from featstore.format.layout import Arithmetic, Array
 from featstore.reading.read import fetch_slice
 from featstore.storage.location import Location

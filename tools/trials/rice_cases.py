@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.random import Generator
 
-from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE
+from featstore.codecs.chunks import GRID, LOSSLESS, RELATIVE
 from featstore.format.dtypes import DType, code_of, is_float
 from featstore.format.layout import Array, Layout
 from featstore.native import kernel

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from featstore.codecs.chunks import GRID, LOSSLESS, RELATIVE
 from featstore.codecs.decoding import Slice
-from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE
 from featstore.errors import CorruptError
 from featstore.format.dtypes import FLOAT32, DType
 from featstore.format.layout import Array, Layout

@@ -4,8 +4,8 @@ import struct
 
 import numpy as np
 
-from featstore.codecs.rice.codec import error_with_margin
-from featstore.codecs.rows.coding import EncodedRows, RowEncoder
+from featstore.codecs.chunks import error_with_margin
+from featstore.codecs.rows import EncodedRows, RowEncoder
 from featstore.format.dtypes import code_of
 from trials.fuzz_rows import decoded, mutant, random_rows
 

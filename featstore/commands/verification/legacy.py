@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from featstore.archive.watch import Watch
-from featstore.codecs.lilcom import codec as lilcom
-from featstore.codecs.lilcom.header import read_header
+from featstore.codecs import lilcom
+from featstore.codecs.lilcom import read_header
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.format.fields import PLAIN

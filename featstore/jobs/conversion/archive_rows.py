@@ -8,9 +8,8 @@ import numpy as np
 
 from featstore.archive.fetch import RECOVER
 from featstore.archive.packs import fetch_listed, fetch_pack
-from featstore.codecs.rows.coding import EncodedRows
-from featstore.codecs.rows.slots import damaged_slots
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
+from featstore.codecs.rows import EncodedRows, damaged_slots
 from featstore.errors import CorruptError, FeatstoreError, UsageError, quoted
 from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields

@@ -10,8 +10,8 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple, TypeVar, cast
 
+from featstore.codecs.arrays import Encoded, as_time_axis
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import Encoded, as_time_axis
 from featstore.codecs.rounding import Comparison
 from featstore.codecs.spool import Spool, spool_pieces
 from featstore.errors import CorruptError, FeatstoreError, StorageError

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from featstore.codecs.arrays import LHOTSE_CHUNK_FRAMES
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
 from featstore.columns import plain_layout
 from featstore.errors import FeatstoreError, UnknownIdError, WrongKindError, quoted, warn
 from featstore.format.dtypes import FLOAT32

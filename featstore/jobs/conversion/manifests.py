@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 
-from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
+from featstore.codecs.arrays import LHOTSE_CHUNK_FRAMES
 from featstore.errors import FeatstoreError, UnknownIdError, UsageError, quoted
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Layout

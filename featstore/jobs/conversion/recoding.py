@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from featstore.codecs.arrays import Encoding
 from featstore.codecs.decoding import Slice
-from featstore.codecs.encoding import Encoding
-from featstore.codecs.lilcom.codec import on_grid
+from featstore.codecs.lilcom import on_grid
 from featstore.errors import FeatstoreWarning, UsageError, quoted
 from featstore.format.dtypes import is_float, is_ml_dtype
 from featstore.format.layout import Array, Layout

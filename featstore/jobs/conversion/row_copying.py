@@ -9,9 +9,8 @@ from itertools import groupby
 import numpy as np
 
 from featstore.archive.fetch import RECOVER
-from featstore.codecs.encoding import Encoding
-from featstore.codecs.rows.coding import EncodedRows, RowEncoder
-from featstore.codecs.rows.comparison import checked_error, decode_column
+from featstore.codecs.arrays import Encoding
+from featstore.codecs.rows import EncodedRows, RowEncoder, checked_error, decode_column
 from featstore.codecs.samples import SampleEncoding
 from featstore.codecs.tables import EncodedPack, Table, TableEncoding
 from featstore.errors import FeatstoreError

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from featstore.codecs.encoding import Encoded
+from featstore.codecs.arrays import Encoded
 from featstore.codecs.samples import EncodedSample, small_slot
 from featstore.codecs.spool import Spool
 from featstore.errors import FeatstoreError, placed, quoted

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from featstore.codecs.encoding import Encoding
+from featstore.codecs.arrays import Encoding
 from featstore.codecs.samples import SampleEncoding
 from featstore.codecs.tables import EncodedPack, TableEncoding, rounding_errors
 from featstore.errors import FeatstoreError, quoted

@@ -1,15 +1,30 @@
-"""The forms that the result of `extract`'s function may take, and how one value is stored."""
+"""The forms that a result of `extract`'s function may take, and how results are stored."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NoReturn
 
+import numpy as np
+
 from featstore.codecs.inputs import stacking_advice
+from featstore.columns import column_of
+from featstore.encoding.packing import LEAST_ROWS
 from featstore.encoding.settings import Settings
-from featstore.encoding.values import group_of_pieces, group_of_value
+from featstore.encoding.values import group_of_pieces, group_of_rows, group_of_value, is_sample
 from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
+from featstore.format.dtypes import is_tensor
+from featstore.format.fields import PLAIN, FieldKind, Fields
+from featstore.format.layout import Array
+from featstore.format.row_ids import Strings, as_row_ids, joined
+from featstore.groups import Group
 from featstore.jobs.output import JobWriter
+from featstore.jobs.worker import costing_only
+
+# A kill loses what is gathered, so results are written as soon as any of these is reached.
+_ENOUGH_ROWS, _ENOUGH_BYTES, _ENOUGH_SECONDS = 1024, 2**24, 10.0
+_ROW_TYPES = np.ndarray, np.generic, int, float, complex, str, bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,3 +140,114 @@ def _flattened(values: Iterable[Any]) -> Iterator[Output]:
                 f"fn gave a {type(value).__name__} among its Outputs. Give it an id too, with "
                 "featstore.Output(id, value)."
             )
+
+
+class Gathering:
+    """The results that wait in one worker. `store_one` takes those that end up unpacked."""
+
+    def __init__(
+        self, settings: Settings, store_one: Callable[[str, Any, JobWriter], None]
+    ) -> None:
+        self.ids: list[str] = []
+        self._settings, self._store_one = settings, store_one
+        self._batches: list[list[Array | Strings]] = []  # each with a column for each field
+        self._fields: Fields = ()
+        self._form: Hashable = None  # the fields, shapes and dtypes of the latest rows
+        self._packed_form: Hashable = None
+        self._bytes, self._since = 0, 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self.ids) and (
+            len(self.ids) >= _ENOUGH_ROWS
+            or self._bytes >= _ENOUGH_BYTES
+            or time.monotonic() - self._since >= _ENOUGH_SECONDS
+        )
+
+    def take(self, ids: list[str], batch: Any, output: JobWriter) -> bool:
+        """Returns False if the batch cannot be packed. Storing its rows singly names any fault."""
+        if (values := _as_columns(batch)) is None:
+            return False
+        try:
+            if (group := group_of_rows(range(len(ids)), values)) is None:
+                return False
+            columns: list[Any] = [group.column(field).matrix() for field in group.fields]
+            form = group.fields, *map(_form_of, columns)
+            if form != self._form and not output.encoder.can_pack(group, self._settings):
+                return False
+            output.agree_on_fields(ids[0], group.fields)
+        except UsageError:
+            return False
+        if form != self._form:
+            self.flush(output)
+        if not self.ids:
+            self._form, self._fields, self._since = form, group.fields, time.monotonic()
+        self.ids += ids
+        self._batches.append(list(map(_copied, columns)))
+        self._bytes += sum(map(_size_of, columns))
+        return True
+
+    def flush(self, output: JobWriter) -> None:
+        if not self.ids:
+            return
+        ids, columns = self.ids, list(map(_joined, zip(*self._batches, strict=True)))
+        self.ids, self._batches, self._bytes = [], [], 0
+        is_worth_a_pack = len(ids) >= LEAST_ROWS or self._form == self._packed_form
+        if not (is_worth_a_pack and output.admit_rows(ids)):
+            return self._store_singly(ids, columns, output)
+        self._packed_form = self._form
+        named = zip(self._fields, columns, strict=True)
+        by_name = {field.name: column_of(values) for field, values in named}
+        output.add(Group(as_row_ids(ids), self._fields, by_name), self._settings)
+
+    def _store_singly(
+        self, ids: list[str], columns: list[Array | Strings], output: JobWriter
+    ) -> None:
+        by_name: dict[str, Any] = {}
+        for field, column in zip(self._fields, columns, strict=True):
+            if not isinstance(column, Strings):
+                by_name[field.name] = column
+            elif field.kind is FieldKind.TEXT:
+                by_name[field.name] = [text.decode() for text in column.each()]
+            else:
+                by_name[field.name] = column.each()
+        for row, id in enumerate(ids):
+            sample = {name: column[row] for name, column in by_name.items()}
+            with costing_only(id, output):
+                self._store_one(id, sample.get(PLAIN.name, sample), output)
+
+
+def _as_columns(batch: Any) -> Any:
+    """Returns a matrix or a dict of columns, or None if the rows might change by sharing one."""
+    if isinstance(batch, list | tuple) and batch and all(map(is_sample, batch)):
+        if len(set(map(tuple, batch))) > 1:
+            return None
+        batch = {name: [sample[name] for sample in batch] for name in batch[0]}
+    columns = batch.values() if isinstance(batch, Mapping) else [batch]
+    return batch if all(map(_is_column, columns)) else None
+
+
+def _is_column(given: Any) -> bool:
+    if isinstance(given, list | tuple):
+        is_uniform = len(set(map(type, given))) == 1
+        return is_uniform and (isinstance(given[0], _ROW_TYPES) or is_tensor(given[0]))
+    if isinstance(given, np.ndarray):
+        return not given.dtype.hasobject and not isinstance(given, np.matrix)
+    return is_tensor(given)
+
+
+def _copied(column: Array | Strings) -> Array | Strings:
+    """The function may reuse the memory of its result in the next call."""
+    return column if isinstance(column, Strings) else column.copy()
+
+
+def _size_of(column: Array | Strings) -> int:
+    return len(column.data) if isinstance(column, Strings) else column.nbytes
+
+
+def _form_of(column: Array | Strings) -> Hashable:
+    return None if isinstance(column, Strings) else (column.shape[1:], column.dtype)
+
+
+def _joined(parts: tuple[Any, ...]) -> Array | Strings:
+    return joined(parts) if isinstance(parts[0], Strings) else np.concatenate(parts)

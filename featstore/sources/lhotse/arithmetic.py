@@ -13,8 +13,8 @@ from itertools import accumulate, islice
 
 import numpy as np
 
-from featstore.codecs.lilcom import codec as lilcom
-from featstore.codecs.lilcom.header import ChunkHeader, read_header
+from featstore.codecs import lilcom
+from featstore.codecs.lilcom import ChunkHeader, read_header
 from featstore.errors import ArithmeticWarning, CorruptError
 from featstore.format.layout import Arithmetic, Array
 from featstore.native import kernel

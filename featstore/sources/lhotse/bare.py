@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from featstore.archive.fetch import check_bounds
 from featstore.codecs.decoding import Slice
-from featstore.codecs.lilcom.codec import LILCOM
-from featstore.codecs.lilcom.header import MAX_HEADER_BYTES, read_header
+from featstore.codecs.lilcom import LILCOM, MAX_HEADER_BYTES, read_header
 from featstore.errors import CorruptError
 from featstore.format.blocks import BARE_MAGIC
 from featstore.format.dtypes import FLOAT32

@@ -1,7 +1,7 @@
 """The storage type under which a Lhotse manifest names an array in one of our archives."""
 
-from featstore.codecs.encoding import LHOTSE_CHUNK_FRAMES
-from featstore.codecs.lilcom.codec import LILCOM, local_arithmetic
+from featstore.codecs.arrays import LHOTSE_CHUNK_FRAMES
+from featstore.codecs.lilcom import LILCOM, local_arithmetic
 from featstore.format.layout import Arithmetic, Layout
 
 ARCHIVE_TYPES = ("lilcom_chunky", "featstore")

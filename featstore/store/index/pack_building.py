@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from featstore.archive.packs import ListedPack, read_listed, runs_in
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
 from featstore.errors import CorruptError, FeatstoreError, placed
 from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs.table import find_codec
+from featstore.codecs.chunks import find_codec
 from featstore.errors import CorruptError
 from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.layout import Array, Layout

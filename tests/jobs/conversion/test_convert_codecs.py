@@ -9,7 +9,7 @@ import pytest
 
 import featstore
 from featstore import FeatstoreWarning, UsageError
-from featstore.codecs.encoding import Encoding
+from featstore.codecs.arrays import Encoding
 from featstore.jobs.conversion import copying
 from samples import assert_same, fbank, on_grid, run_cli, write_archive, write_hdf5
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.codecs.encoding import Encoding
+from featstore.codecs.arrays import Encoding
 from featstore.jobs.conversion import copying as conversion
 from featstore.sources import dense
 from samples import (

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.arguments import as_integer
+from featstore.codecs.chunks import GRID, LOSSLESS, RELATIVE, ZSTD_BYTE, ZSTD_PLANES
 from featstore.codecs.decoding import Slice
-from featstore.codecs.lilcom.codec import LILCOM, on_grid
-from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.codecs.lilcom import LILCOM, on_grid
 from featstore.codecs.precision import (
     SPEECH_TICK_POWER,
     Blocks,
@@ -22,7 +22,6 @@ from featstore.codecs.precision import (
     loss_of,
     safe_tick_power,
 )
-from featstore.codecs.rice.codec import GRID, LOSSLESS, RELATIVE, ZSTD_BYTE
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format import limits
 from featstore.format.blocks import crc32c
@@ -132,7 +131,7 @@ class Choice:
         relative_error: float | None = None,
     ) -> "Choice":
         """Returns the choice for one call. An argument clears the settings that it rules out."""
-        if codec is tick_power is chunk_frames is relative_error is None:
+        if codec is None and tick_power is None and chunk_frames is None and relative_error is None:
             return self
         if relative_error is not None:
             codec = "grid" if codec is None else codec

@@ -1,10 +1,9 @@
-"""The three codecs that use Rice chunks. A chunk's first byte says which method made it."""
+"""The codecs that encode one chunk of a record, and their table. native/codecs.h has the same."""
 
 import numpy as np
 
-from featstore.codecs.lilcom.codec import as_float32
-from featstore.codecs.lossless import ZSTD_PLANES
-from featstore.format import limits
+from featstore.codecs.lilcom import LILCOM, as_float32
+from featstore.format import limits, zstd
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Array, Codec, Layout
 from featstore.native import kernel
@@ -22,6 +21,18 @@ _FRACTION_BITS = {
     "float8_e5m2": 3,
     "float8_e5m2fnuz": 3,
 }
+
+
+def _holds_anything(layout: Layout) -> bool:
+    return True
+
+
+def _encode_planes(values: Array, layout: Layout) -> bytes:
+    flat = np.ascontiguousarray(values, layout.dtype).reshape(-1)
+    return zstd.compress(flat.view(np.uint8).reshape(-1, flat.itemsize).T.tobytes())
+
+
+ZSTD_PLANES = Codec(2, "lossless", False, _holds_anything, _encode_planes)
 
 
 def _encode_grid(values: Array, layout: Layout) -> bytes | None:
@@ -79,3 +90,9 @@ def _has_step(layout: Layout) -> bool:
 GRID = Codec(3, "grid", True, _has_step, _encode_grid, parameters=2)
 RELATIVE = Codec(4, "grid", False, _has_floats, _encode_relative, parameters=3)
 LOSSLESS = Codec(5, "lossless", False, _has_frames, _encode_exact, parameters=2)
+
+_BY_NUMBER = {codec.number: codec for codec in (LILCOM, ZSTD_PLANES, GRID, RELATIVE, LOSSLESS)}
+
+
+def find_codec(number: int) -> Codec | None:
+    return _BY_NUMBER.get(number)

@@ -1,21 +1,32 @@
-"""Codes one column of a pack (spec/rows.md)."""
+"""The codecs of packed rows (spec/rows.md). Each row decodes alone, from shared parameters."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs.encoding import Encoding, check_layout
-from featstore.codecs.lilcom.codec import as_float32
-from featstore.codecs.lossless import ZSTD_PLANES
+from featstore.codecs.arrays import Encoding, check_layout
+from featstore.codecs.chunks import GRID, LOSSLESS, ZSTD_PLANES, error_with_margin
+from featstore.codecs.lilcom import as_float32, on_grid
 from featstore.codecs.precision import Loss, blocks_of
-from featstore.codecs.rice.codec import GRID, LOSSLESS, error_with_margin
-from featstore.errors import UsageError
+from featstore.errors import CorruptError, UsageError
+from featstore.format import zstd
 from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, native_order
 from featstore.format.layout import Array, Layout
+from featstore.format.row_ids import Strings
 from featstore.native import kernel
+
+LAYOUT = Layout((0,), np.dtype(np.uint8), 0, 1, ZSTD_PLANES)
+_AS_IS, _ZSTD = b"", b"\1"
+_WORTH_TRYING = 128  # bytes in the average row
+_MOST_BYTES = 2**24
+
+SLACK = 64  # spare bytes at each end of a buffer of slots, for the decoders' wide loads
+
+_BLOCK_VALUES = 2**16  # so that each step finds the last one's result in the cache
+_SAFE_SQUARES = 1e-30, 1e30
 
 
 class RowError(UsageError):
@@ -162,3 +173,120 @@ def decode_rows(
     return kernel.native.decode_rows(
         natives, decoder_of, buffer, starts, sizes, flat, places, code_of(out.dtype)
     )
+
+
+def encode_strings(strings: Strings) -> EncodedRows:
+    parameters = _AS_IS
+    if len(strings.data) >= _WORTH_TRYING * len(strings.sizes):
+        frames = Strings.of(list(map(zstd.compress, strings.each())))
+        if len(frames.data) < 0.9 * len(strings.data):
+            strings, parameters = frames, _ZSTD
+    return EncodedRows(LAYOUT, parameters, np.frombuffer(strings.data, np.uint8), strings.sizes)
+
+
+def is_as_is(parameters: bytes) -> bool:
+    return parameters == _AS_IS
+
+
+def decode_string(parameters: bytes, content: bytes) -> bytes:
+    if parameters not in (_AS_IS, _ZSTD):
+        raise CorruptError("its column's parameters are malformed.")
+    return zstd.decompress(content, 0, _MOST_BYTES) if parameters == _ZSTD else content
+
+
+def join_slots(columns: Sequence[EncodedRows], offset: int, seal: int) -> bytes:
+    """A pack's payload, which starts at `offset`."""
+    sizes = [np.ascontiguousarray(column.sizes, np.int64) for column in columns]
+    return kernel.native.join_slots([column.data for column in columns], sizes, offset, seal)
+
+
+def damaged_slots(
+    buffer: Array, starts: Array, sizes: Array, offsets: Array, seals: Array
+) -> list[int]:
+    """Slot n has `sizes[n]` bytes of content at `buffer[starts[n]]`. All four are int64."""
+    return kernel.native.damaged_slots(buffer, starts, sizes, offsets, seals)
+
+
+def decode_column(coded: EncodedRows) -> Array:
+    layout, parameters, data, sizes, _ = coded
+    buffer = np.zeros(len(data) + 2 * SLACK, np.uint8)
+    buffer[SLACK:-SLACK] = data
+    sizes = np.ascontiguousarray(sizes, np.int64)
+    starts, values = (
+        SLACK + np.cumsum(sizes) - sizes,
+        np.empty(len(sizes), (layout.dtype, layout.shape)),
+    )
+    places = np.arange(len(sizes), dtype=np.int64) * math.prod(layout.shape)
+    decoders = [RowDecoder(layout, parameters)]
+    if decode_rows(decoders, np.zeros_like(sizes), buffer, starts, sizes, values, places):
+        raise CorruptError("its row is malformed.")
+    return values
+
+
+def checked_error(coded: EncodedRows, rows: Array) -> tuple[float, float, int]:
+    """The most that the coding changes a value by, and a row in relative terms, and that row.
+
+    Raises if either is more than it may be.
+    """
+    layout, got = coded.layout, decode_column(coded)
+    step = max(_BLOCK_VALUES // max(math.prod(layout.shape), 1), 1)
+    relative = np.zeros(len(got))
+    parts = (slice(at, at + step) for at in range(0, len(got), step))
+    errors = [_error(layout, got[part], rows[part], relative[part]) for part in parts]
+    if got.shape != rows.shape or math.inf in errors:
+        raise CorruptError("its row does not decode to the values that it was made from.")
+    return max(errors), math.sqrt(relative.max()), int(relative.argmax())
+
+
+def _error(layout: Layout, got: Array, rows: Array, relative: Array) -> float:
+    """Infinite if a row is neither exact nor rounded as the layout says.
+
+    `relative` gets the square of each row's relative error.
+    """
+    if not layout.is_rounded:
+        return 0.0 if got.tobytes() == rows.astype(got.dtype, copy=False).tobytes() else math.inf
+    got = got.reshape(len(got), -1)
+    rows = _widened(rows).reshape(len(got), -1)
+    with np.errstate(all="ignore"):
+        errors = got - rows
+        if layout.codec.has_step:
+            holds = (got == on_grid(rows, layout.tick_power)).all(axis=1)
+        else:
+            frames = len(got) * (layout.frames if len(layout.shape) > 1 else 1)
+            within = _are_within(errors.reshape(frames, -1), rows.reshape(frames, -1), layout)
+            holds = within.reshape(len(got), -1).all(axis=1)
+    if len(others := np.flatnonzero(~holds)):
+        if not np.array_equal(got[others], rows[others], equal_nan=True):
+            return math.inf
+        errors[others] = 0
+    with np.errstate(all="ignore"):
+        relative[:] = np.nan_to_num(_squares(errors) / _squares(rows), posinf=0)
+    return max(float(np.fmax.reduce(np.abs(errors, out=errors), axis=None, initial=0)), 0.0)
+
+
+def _widened(rows: Array) -> Array:
+    if rows.dtype == np.float16:  # NumPy's own cast takes twice as long.
+        return _every_float16().take(rows.view(np.uint16), mode="clip")
+    return rows.astype(np.float32 if rows.itemsize <= 4 else np.float64, copy=False)
+
+
+@cache
+def _every_float16() -> Array:
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def _are_within(errors: Array, frames: Array, layout: Layout) -> Array:
+    """Only the frames that are near their bound take the time of float64."""
+    lost, allowed = _squares(errors), layout.relative_error**2 * _squares(frames)
+    least, most = _SAFE_SQUARES
+    margin = 1 - (frames.shape[1] + 4) * 2.0**-22  # wider than the rounding of both sums
+    within: Array = (lost < margin * allowed) & (least < allowed) & (allowed < most)
+    if len(near := np.flatnonzero(~within)):
+        lost, whole = (_squares(one[near].astype(np.float64)) for one in (errors, frames))
+        within[near] = lost <= layout.relative_error**2 * whole
+    return within
+
+
+def _squares(frames: Array) -> Array:
+    sums: Array = np.einsum("ij,ij->i", frames, frames)
+    return sums

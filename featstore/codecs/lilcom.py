@@ -1,20 +1,45 @@
-"""The lilcom codec."""
+"""The lilcom codec: the headers of its chunks (spec/lilcom.md), and the calls to the kernel."""
 
 from enum import IntEnum
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from featstore.codecs.lilcom.header import ChunkHeader
+from featstore.errors import CorruptError
 from featstore.extras import load
 from featstore.format import limits
+from featstore.format.blocks import BARE_MAGIC
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Arithmetic, Array, Codec, Layout
 from featstore.native import kernel
 
+MAX_HEADER_BYTES = 160
+
 # Shape (4, 4), coefficients (255, 177). Its last value tells the two arithmetics apart.
 _PROBE = bytes.fromhex("4c0066e2c408f98f9058083572af52983ebc480aee3ea7aac300")
 _LAST_IF_FUSED = -0.7325806617736816
+
+
+class ChunkHeader(NamedTuple):
+    shape: tuple[int, ...]
+    tick_power: int
+    coefficients: tuple[int, ...]
+
+    @property
+    def is_unstable(self) -> bool:
+        """Whether a rounding difference can grow from value to value."""
+        return sum(map(abs, self.coefficients)) > 256
+
+
+def read_header(chunk: bytes) -> ChunkHeader:
+    if fields := kernel.native.header(chunk):
+        return ChunkHeader(*fields)
+    if not chunk.startswith(BARE_MAGIC):
+        raise CorruptError("the bytes are not a lilcom chunk.")
+    raise CorruptError(
+        "a lilcom chunk's header is malformed, or gives a shape over the limit of 1 GiB decoded."
+    )
 
 
 class Outcome(IntEnum):

@@ -1,1 +1,0 @@
-"""The lilcom codec: chunk headers, and the calls to the kernel."""

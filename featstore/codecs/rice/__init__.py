@@ -1,1 +1,0 @@
-"""The codecs that use Rice chunks (spec/rice.md)."""
