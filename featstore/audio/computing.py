@@ -27,25 +27,29 @@ _ROUNDED_TIME = 0.01  # Lists give times in hundredths of a second.
 
 
 class Computing:
-    """For utterances of one file, of which the first has any data that was fetched ahead."""
+    """Computes features for the utterances of one audio file.
+
+    The first utterance's recording holds the file's data, if that was downloaded ahead.
+    """
 
     def __init__(
         self, filterbank: Filterbank, utterances: Sequence[Utterance], folder: str | None = None
     ) -> None:
-        """`folder` takes the samples that do not fit in memory."""
+        """`folder` is for the temporary file of samples that do not fit in memory."""
         self.left_out: list[tuple[str, str]] = []  # what was not used, and why
         self._filterbank, self._recording = filterbank, utterances[0].recording
-        self._streams = len(utterances) == 1 and utterances[0].is_whole
+        self._is_streamed = len(utterances) == 1 and utterances[0].is_whole
         self._excerpts = Excerpts([one for one in utterances if not one.refusal], folder)
-        self._outcome: Exception | bool = False  # of decoding into the excerpts
+        self._outcome: Exception | bool = False  # False until the recording has been decoded
 
     def close(self) -> None:
         self._excerpts.close()
 
     def features(self, utterance: Utterance) -> Array | Iterator[Array]:
+        """Returns an utterance's features: as one array or, if it is long, in pieces."""
         if utterance.refusal:
             raise FeatstoreError(utterance.refusal)
-        pieces = self._streamed(utterance) if self._streams else self._excerpted(utterance)
+        pieces = self._streamed(utterance) if self._is_streamed else self._excerpted(utterance)
         start = list(islice(pieces, _JOINED_PIECES))
         if not start:
             raise CorruptError(
@@ -54,7 +58,7 @@ class Computing:
         return np.concatenate(start) if len(start) < _JOINED_PIECES else chain(start, pieces)
 
     def seconds(self, utterance: Utterance) -> float:
-        """The length of the whole recording."""
+        """Returns the length of the whole recording, which it decodes on the first call."""
         if self._outcome is False:
             try:
                 with self._opened() as file:
@@ -72,16 +76,16 @@ class Computing:
             yield from self._frames(utterance, read_samples(file, rate, channel))
 
     def _excerpted(self, utterance: Utterance) -> Iterator[Array]:
-        lacking = utterance.start + (utterance.duration or 0) - self.seconds(utterance)
+        missing = utterance.start + (utterance.duration or 0) - self.seconds(utterance)
         samples = self._excerpts.samples(utterance, self._filterbank.sample_rate)
         yield from self._frames(utterance, samples)
-        remark = utterance.origin, f"its last {lacking:.2f} s, which lie past its recording's end."
-        if lacking > _ROUNDED_TIME and remark not in self.left_out[-1:]:
+        remark = utterance.origin, f"its last {missing:.2f} s, which lie past its recording's end."
+        if missing > _ROUNDED_TIME and remark not in self.left_out[-1:]:
             self.left_out.append(remark)
 
     def _frames(self, utterance: Utterance, samples: Iterator[Array]) -> Iterator[Array]:
         for piece in self._filterbank.pieces(samples):
-            if not np.isfinite(piece).all():  # A lossless record would keep it without a word.
+            if not np.isfinite(piece).all():  # A lossless record would keep them silently.
                 raise CorruptError(f"{utterance.origin}: its samples give NaN or inf.")
             yield piece
 
@@ -94,7 +98,7 @@ class Computing:
 
 @contextmanager
 def opened(recording: Recording) -> Iterator[AudioFile]:
-    """It raises at the end if the file has changed meanwhile."""
+    """Opens a recording's file. On leaving, it raises an error if the file has changed."""
     location = recording.location
     if location is None:
         raise FeatstoreError(recording.refusal)
@@ -116,7 +120,10 @@ _STOP = attrgetter("stop")
 
 
 class Excerpts:
-    """Samples stay at the file's own rate, so that each utterance is resampled once and alone."""
+    """The samples that a recording's utterances need, kept on disk if there are many.
+
+    They stay at the file's own rate, so that each utterance is resampled once, and on its own.
+    """
 
     def __init__(self, utterances: Sequence[Utterance], folder: str | None = None) -> None:
         self._utterances, self._folder = utterances, folder
@@ -138,7 +145,7 @@ class Excerpts:
             track.close()
 
     def seconds(self, utterance: Utterance) -> float:
-        """The length of the recording that it is from."""
+        """Returns the length of the recording that the utterance comes from."""
         return self._track(utterance).length / self._rate
 
     def samples(self, utterance: Utterance, rate: int) -> Iterator[Array]:
@@ -175,13 +182,13 @@ class Excerpts:
 
 
 class _Track:
-    """The wanted spans of one channel, one after another."""
+    """The needed spans of one channel, stored one after another."""
 
     def __init__(
         self, channel: int | None, rate: int, spans: list[range], folder: str | None
     ) -> None:
         self.length = 0  # of the whole channel so far
-        self.error: FeatstoreError | None = None  # It costs only this channel's utterances.
+        self.error: FeatstoreError | None = None  # It fails only this channel's utterances.
         self._channel, self._spans, self._resampler = channel, spans, Resampler(rate)
         self._offsets = [0, *accumulate(map(len, spans))]
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
@@ -229,7 +236,7 @@ def _span(utterance: Utterance, rate: int) -> range:
 
 
 def _count(seconds: float, rate: int) -> int:
-    """Rounded as Lhotse rounds it: halves go up, once the error of binary fractions is gone."""
+    """Converts seconds to samples as Lhotse does: halves round up, ignoring float error."""
     return math.floor(round(min(seconds * rate, _END), 8) + 0.5)
 
 

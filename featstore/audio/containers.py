@@ -36,15 +36,15 @@ class _Chunks(NamedTuple):
         return self.name_bytes + self.size_bytes
 
     def size(self, file: AudioFile, at: int) -> int:
-        """Of the content."""
+        """Returns the size of the content of the chunk that starts at this offset."""
         size = file.number(at + self.name_bytes, self.size_bytes, self.order)
-        return max(size - self.header * self.counts_header, 0)
+        return max(size - self.header, 0) if self.counts_header else size
 
     def padded(self, at: int, size: int) -> int:
         return at + size + -size % self.alignment
 
     def find(self, file: AudioFile, at: int, name: bytes) -> tuple[int, int]:
-        """Where that chunk's content starts, and its size."""
+        """Returns the offset and the size of the content of the first chunk with this name."""
         while (found := file.read(at, 4)) != name:
             if len(found) == 4 and not _NAME.match(found):
                 raise file.damaged(at, "no chunk starts there")
@@ -55,7 +55,7 @@ class _Chunks(NamedTuple):
         return at + self.header, self.size(file, at)
 
     def after(self, file: AudioFile, at: int) -> int:
-        """The end of the whole chunks that start here, such as tags and cue points."""
+        """Returns the end of the run of whole chunks, such as tags, that starts at this offset."""
         while at + self.header <= file.size:
             head, size = file.read(at, MAGIC_SIZE), self.size(file, at)
             is_audio = format_of(head) or head.startswith((b"data", b"SSND"))
@@ -72,6 +72,7 @@ _CAF = _Chunks(4, 8, "big", 1)
 
 
 def find_streams(file: AudioFile) -> list[Stream]:
+    """Returns the streams in a file. Raises an error if the file is truncated or damaged."""
     start = file.after_tags(0)
     file.require(start)
     format = format_of(file.read(start, MAGIC_SIZE))
@@ -89,25 +90,28 @@ def find_streams(file: AudioFile) -> list[Stream]:
     if end is not None:
         file.account_for_rest(end)
     elif format == "w64":
-        return [_mended_w64(file, start)]
+        return [_repaired_w64(file, start)]
     return [Stream(format, [range(start, file.size)], is_open_ended=end is None)]
 
 
 def resembles_audio(file: AudioFile) -> bool:
-    """By its start, for a file whose name does not tell."""
+    """Returns whether a file starts as audio does. It is for files whose names do not tell."""
     head = file.read(0, MAGIC_SIZE)
     is_tagged = head.startswith(b"ID3") and file.after_tags(0) > 0
     return bool(format_of(head)) or is_tagged or _starts_with_frames(file)
 
 
 def _is_placeholder(size: int) -> bool:
-    """What FFmpeg, SoX, arecord and others declare when they write to a pipe."""
+    """Returns whether it is a size that FFmpeg, SoX or arecord declare when writing to a pipe."""
     near = (0x7F000000, 2**31, 2**32)
-    return size == 0 or size >= 2**62 or any(abs(size - mark) <= 2**16 for mark in near)
+    return size == 0 or size >= 2**62 or any(abs(size - limit) <= 2**16 for limit in near)
 
 
 def _end(file: AudioFile, at: int, size: int, chunks: _Chunks | None = None) -> int | None:
-    """Of `size` bytes of samples and the chunks after them. None if that is no true size."""
+    """Returns the end of `size` bytes of samples and of any chunks that follow them.
+
+    Returns None if the size is only a placeholder.
+    """
     end = at + size
     if chunks and end < file.size:
         end = max(chunks.after(file, end), chunks.after(file, chunks.padded(at, size)))
@@ -133,8 +137,8 @@ def _w64(file: AudioFile, start: int) -> int | None:
     return _end(file, *_W64.find(file, start + 40, b"data"), _W64)
 
 
-def _mended_w64(file: AudioFile, start: int) -> Stream:
-    """Neither decoder takes the placeholders in this format."""
+def _repaired_w64(file: AudioFile, start: int) -> Stream:
+    """Returns a W64 stream with real sizes in its header. Neither decoder takes placeholders."""
     at, _ = _W64.find(file, start + 40, b"data")
     header = bytearray(file.read(start, at - start))
     header[16:24] = (file.size - start).to_bytes(8, "little")
@@ -195,7 +199,10 @@ def _mp4(file: AudioFile, at: int) -> int:
 
 
 def _matroska(file: AudioFile, start: int) -> int:
-    """A live recording gives no size for its segment or clusters, but does for each block."""
+    """Returns the end of a Matroska file.
+
+    A live recording declares no size for its segment or clusters, but it does for each block.
+    """
     at, end = start, None
     while at < (end or file.size):
         name, name_bytes = _ebml_number(file, at)
@@ -215,7 +222,7 @@ def _matroska(file: AudioFile, start: int) -> int:
 
 
 def _ebml_number(file: AudioFile, at: int) -> tuple[int, int]:
-    """Its value with the bit that marks its length, and that length."""
+    """Returns a number, including the bit that marks its length, and its length in bytes."""
     length = 9 - file.number(at, 1).bit_length()
     if length > 8:
         raise file.damaged(at, "no element starts there")
@@ -248,7 +255,7 @@ def _flv(file: AudioFile, start: int) -> int:
 
 
 def _flac(file: AudioFile, start: int) -> list[Stream]:
-    """Nothing gives a FLAC stream's size in bytes, so only a search finds a second one."""
+    """Returns a FLAC file's streams. They declare no size in bytes, so it searches for starts."""
     starts = [
         at + match.start()
         for at in range(start, file.size, _SCAN)
@@ -260,7 +267,7 @@ def _flac(file: AudioFile, start: int) -> list[Stream]:
 def _flac_stream(file: AudioFile, at: int, end: int) -> Stream:
     fields = file.number(at + 18, 8, "big")
     count, bits, channels = fields % 2**36, (fields >> 36 & 31) + 1, (fields >> 41 & 7) + 1
-    # The MD5 is written last. Without it, the count of samples is one that was given in advance.
+    # The MD5 is written last. Without it, the count of samples is only a forecast.
     if count and file.number(at + 26, 16, "big") not in (0, _MD5_OF_NOTHING):
         return Stream("flac", [range(at, end)])
     header = file.read(at, 18) + (fields - count).to_bytes(8, "big")
@@ -290,7 +297,10 @@ _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def _ogg_streams(file: AudioFile, at: int) -> list[Stream]:
-    """One for each link of a chain."""
+    """Returns a stream for each link of an Ogg chain.
+
+    It checks every page, because decoders skip pages that are lost or damaged.
+    """
     found, start = [], at
     expected: dict[int, int] = {}  # the next page's number, for each unfinished track
     while file.read(at, 4) == b"OggS":
@@ -320,7 +330,7 @@ def _ogg_streams(file: AudioFile, at: int) -> list[Stream]:
 
 
 def _ogg_checksum(page: bytes) -> int:
-    """Ogg's CRC is zlib's with the bits in the other order, and nothing inverted."""
+    """Returns Ogg's CRC, which is zlib's with the bits mirrored and nothing inverted."""
     mirrored = zlib.crc32(page.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
     return int.from_bytes(mirrored.to_bytes(4, "little").translate(_MIRRORED), "big")
 
@@ -338,26 +348,31 @@ _CONVINCING = 4  # frames in a row, since other data often resembles one
 
 
 class _Frame(NamedTuple):
+    """A frame of MP3 or ADTS AAC."""
+
     size: int
     format: str
     settings: tuple[int, ...]  # which stay the same throughout a stream
 
 
 class _Declared(NamedTuple):
-    """What the first frame of a file says of the rest."""
+    """The counts that a Xing or VBRI header declares for the rest of its file."""
 
     frames: int
     size: int
 
 
 def _find_frames(file: AudioFile, start: int) -> int | None:
-    """A recording of a broadcast starts in the middle of a frame."""
+    """Returns the offset of the first MPEG frame near `start`, or None.
+
+    It must search, because a recording of a broadcast starts in the middle of a frame.
+    """
     count, end = _run(file, start)
-    if count and file.after_tags(end) >= file.size:  # It is too short to be convincing.
+    if count and file.after_tags(end) >= file.size:  # The whole file is only a few frames.
         return start
     syncs = re.finditer(rb"\xff(?=[\xe0-\xff])", file.read(start, MAX_STRAY))
-    places = (start + sync.start() for sync in syncs)
-    return next((at for at in places if _run(file, at)[0] == _CONVINCING), None)
+    offsets = (start + sync.start() for sync in syncs)
+    return next((at for at in offsets if _run(file, at)[0] == _CONVINCING), None)
 
 
 def _starts_with_frames(file: AudioFile) -> bool:
@@ -365,7 +380,7 @@ def _starts_with_frames(file: AudioFile) -> bool:
 
 
 def _run(file: AudioFile, at: int) -> tuple[int, int]:
-    """How many frames of one kind follow each other, as far as that matters, and their end."""
+    """Returns how many alike frames follow one another, up to `_CONVINCING`, and their end."""
     count, settings = 0, None
     while count < _CONVINCING and (frame := _frame(file.read(at, _HEAD))):
         if settings not in (None, frame.settings):
@@ -375,7 +390,11 @@ def _run(file: AudioFile, at: int) -> tuple[int, int]:
 
 
 def _mpeg_streams(file: AudioFile, at: int) -> list[Stream]:
-    """Joined files make one stream, as they do for FFmpeg, unless their settings differ."""
+    """Returns the streams of an MP3 or ADTS AAC file, which has no container.
+
+    It walks the frames, because FFmpeg skips damage between them and takes a picture in a tag for
+    audio. Files that were joined make one stream, as for FFmpeg, unless their settings differ.
+    """
     found: list[Stream] = []
     spans: list[range] = []
     settings = None
@@ -400,7 +419,7 @@ def _mpeg_streams(file: AudioFile, at: int) -> list[Stream]:
 
 
 def _end_of_part(file: AudioFile, start: int, first: _Frame) -> int:
-    """Of the frames up to a tag, or to the start of another file."""
+    """Returns the end of the frames that come before a tag or the start of another file."""
     declared = _declared(file.read(start, _HEAD))
     at, count = start + first.size, 0
     while frame := _frame(head := file.read(at, _HEAD)):

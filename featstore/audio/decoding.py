@@ -53,17 +53,18 @@ def resampled(blocks: Iterable[tuple[float, Array]], rate: int) -> Iterator[Arra
 
 
 def read_samples(file: AudioFile, rate: int, channel: int | None) -> Iterator[Array]:
-    """`channel` None takes the mean of all channels.
+    """Yields blocks of one channel at this rate. A `channel` of None takes the mean of all.
 
-    Damage may show only at the end, so keep nothing until the blocks have run out.
+    Damage may show only at the end, so keep nothing until the last block has arrived.
     """
     return resampled(((own, mono(file.name, block, channel)) for own, block in decode(file)), rate)
 
 
 def decode(file: AudioFile, wanted: Wanted | None = None) -> Iterator[tuple[int, Array]]:
-    """Each block's rate, and its samples by channels. Both may change where files were joined.
+    """Yields each block's sample rate, and its values as a matrix of samples by channels.
 
-    With `wanted`, zeros may stand for the other samples.
+    The rate and the channels may change where files were joined. With `wanted`, samples that are
+    not needed may be zeros.
     """
     if not file.size:
         raise CorruptError(f"{file.name}: the file is empty.")
@@ -71,8 +72,8 @@ def decode(file: AudioFile, wanted: Wanted | None = None) -> Iterator[tuple[int,
         raise WrongKindError(
             f"{file.name}: this is a playlist, not audio. Put the files that it names in a wav.scp."
         )
-    streams = list(find_streams(file)) if wanted else find_streams(file)
-    if isinstance(streams, list) and len(streams) > 1:
+    streams = find_streams(file)
+    if len(streams) > 1:
         wanted = None
     for stream in streams:
         blocks = _decode_with_sndfile(file, stream, wanted)
@@ -89,10 +90,11 @@ def decode(file: AudioFile, wanted: Wanted | None = None) -> Iterator[tuple[int,
 
 
 def mono(name: str, block: Array, channel: int | None) -> Array:
+    """Returns one channel of a block or, for None, the mean of all. `name` is for messages."""
     if isinstance(channel, Side) and block.shape[1] == 1:
         channel = 0
     if channel is not None and channel >= block.shape[1]:
-        raise UsageError(f"{name}: it has no channel {channel}; the first of its is 0.")
+        raise UsageError(f"{name}: it has no channel {channel}; channels count from 0.")
     one: Array = block.mean(axis=1) if channel is None else np.ascontiguousarray(block[:, channel])
     if not np.isfinite(one).all():
         raise CorruptError(f"{name}: the audio holds NaN or inf.")
@@ -111,7 +113,7 @@ _LEAST_SEEK = 2**14  # samples. A seek in FLAC decodes a few frames too.
 def _decode_with_sndfile(
     file: AudioFile, stream: Stream, wanted: Wanted | None = None
 ) -> Iterator[tuple[int, Array]] | None:
-    """Each block's rate, and its samples by channels. None if this is work for FFmpeg."""
+    """Returns blocks as `decode` does, or None if FFmpeg must decode this stream."""
     if stream.format not in (*_SNDFILE_FORMATS, None):
         return None
     # libsndfile stops at the length that a placeholder gives, and without a count of samples
@@ -155,14 +157,16 @@ def _sndfile_blocks(
         except RuntimeError as error:
             raise CorruptError(f"{file.name}: the audio is truncated or damaged: {error}") from None
         expected = stream.least_samples or audio.frames
-        if count < expected or (not stream.format and _says_short(audio.extra_info, count)):
+        if count < expected or (
+            not stream.format and _log_reports_truncation(audio.extra_info, count)
+        ):
             raise file.truncated(f"it ends after {count:,} samples")
         if audio.format in ("FLAC", "MP3"):  # Only the decoder knows where their frames end.
             span = stream.spans[0]
             file.account_for_rest(span.start + data.tell() - len(stream.header), span.stop)
 
 
-def _says_short(log: str, count: int) -> bool:
+def _log_reports_truncation(log: str, count: int) -> bool:
     return (
         "be truncated" in log
         or "a truncated file" in log
@@ -174,7 +178,7 @@ def _says_short(log: str, count: int) -> bool:
 @cache
 def _sequential() -> Any:
     def seekable(_: object) -> bool:
-        """Otherwise soundfile seeks after each read, which resets a decoder."""
+        """Stops soundfile from seeking after each read, which would reset the decoder."""
         return False
 
     return type("Sequential", (require("soundfile", "audio").SoundFile,), {"seekable": seekable})
@@ -185,7 +189,7 @@ _BLOCK_SAMPLES = 2**16
 # An MP4's or a CAF's may include the encoder's delay.
 _SLACK_SECONDS = {"mov": 0.05, "caf": 0.3}
 _SLACK_SECONDS |= dict.fromkeys(("flac", "nistsphere", "wv", "ape", "tta"), 1e-4)
-# Their packets have sizes. Other demuxers read a fixed amount, and so call the last read corrupt.
+# These formats' packets have sizes. Other demuxers report a short last read as corrupt.
 _FRAMED = ("mov", "aac", "amr", "wv", "ape", "tta")
 
 
@@ -194,7 +198,7 @@ class NoAudioError(WrongKindError):
 
 
 def _decode_with_ffmpeg(file: AudioFile, stream: Stream) -> Iterator[tuple[int, Array]]:
-    """Each block's rate, and its samples by channels."""
+    """Yields blocks as `decode` does."""
     av = require("av", "audio")
     options = {"protocol_whitelist": "none"}
     if stream.is_open_ended and stream.format == "wav":
@@ -223,10 +227,10 @@ def _decode_with_ffmpeg(file: AudioFile, stream: Stream) -> Iterator[tuple[int, 
 
 
 def _track(file: AudioFile, stream: Stream, container: Any) -> Any:
+    """Returns the audio track that the program ffmpeg would choose."""
     tracks = container.streams.audio
     if not tracks:
         raise NoAudioError(f"{file.name}: it has no audio track.")
-    # As the program ffmpeg chooses.
     track = max(tracks, key=lambda t: (t.disposition.value & 1, getattr(t, "channels", 0)))
     if track.codec_context is None:
         raise WrongKindError(
@@ -238,12 +242,13 @@ def _track(file: AudioFile, stream: Stream, container: Any) -> Any:
             f"all but number {tracks.index(track) + 1} of its {len(tracks)} audio tracks"
         )
     track.codec_context.thread_count = 1
-    if track.codec_context.codec.lossless:  # Their checksums are not looked at otherwise.
+    if track.codec_context.codec.lossless:  # Otherwise FFmpeg ignores the checksums.
         track.codec_context.options = {"err_detect": "crccheck+explode"}
     return track
 
 
 def _ffmpeg_frames(file: AudioFile, stream: Stream, track: Any) -> Iterator[Any]:
+    """Yields a track's frames, and raises an error if any are missing."""
     end, sizes, seconds = None, (0, 0), 0.0
     for packet in track.container.demux(track):
         if packet.is_corrupt and stream.format in _FRAMED:
@@ -274,7 +279,7 @@ def _settings(frame: Any) -> tuple[int, str, str]:
 
 
 def _as_floats(av: Any, frames: Iterator[Any]) -> Iterator[Array]:
-    """Only the samples' type changes: the rate and the channels stay."""
+    """Converts frames to float32, keeping their rate and channels."""
     converter = av.AudioResampler("flt", frame_size=_BLOCK_SAMPLES)
     for frame in frames:
         frame.pts = None
@@ -291,7 +296,7 @@ def _refuse_to_open(*_: object) -> NoReturn:
 
 
 class _Nameless:
-    """PyAV would take a name for a URL, and close the file."""
+    """A file object without a name, which PyAV would take for a URL, and without `close`."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.read, self.tell, self._seek = file.read, file.tell, file.seek
@@ -319,7 +324,7 @@ _CODEC_FIELDS = {
 
 
 def _codec_name(file: AudioFile, stream: Stream) -> str:
-    """As the header spells it."""
+    """Returns the name of a codec as the header spells it. PyAV says only that it has none."""
     span, pattern = stream.spans[0], _CODEC_FIELDS.get(stream.format or "")
     for window in (span[:_CODEC_SEARCH_BYTES], span[-_CODEC_SEARCH_BYTES:]):
         data = file.read(window.start, len(window))

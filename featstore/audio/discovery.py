@@ -1,4 +1,4 @@
-"""Finds the utterances that the arguments of `featstore extract` name, and what they do not."""
+"""Finds the utterances that the arguments of `featstore extract` name."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -38,9 +38,9 @@ _List = RecordingList | DataFolder
 
 
 class Corpus:
-    """In files, folders, globs, URLs, Kaldi's lists and data folders, and Lhotse's manifests.
+    """The utterances in files, folders, globs, URLs, Kaldi lists and Lhotse manifests.
 
-    Every iteration gives the same ones: folders are listed once, and a list may not change.
+    Every iteration yields the same utterances: folders are listed once, and a list must not change.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Corpus:
         if segments and (len(self._parts), len(folders)) != (1, 1):
             raise UsageError("--segments goes with one source: a wav.scp, or a data folder.")
         self.labels = self._common_labels()  # the fields beside the features
-        self.left_out += [remark for folder in folders for remark in folder.remarks()]
+        self.left_out += [line for folder in folders for line in folder.unused_lines()]
         self._outranked = self._find_outranked()
 
     @property
@@ -88,7 +88,7 @@ class Corpus:
         return next(iter(given), ())
 
     def _part(self, location: Location) -> Recording | _List | _Folder:
-        """It spares a request for each of many URLs, by trusting their names."""
+        """Returns what one argument names. A URL is judged by its name, which saves a request."""
         rank, may_look = rank_of(location.name), backend_of(location).has_cheap_requests
         if rank != UNNAMED and (not may_look or not is_folder(location)):
             return _file(location, self._channel, rank)
@@ -130,7 +130,7 @@ class Corpus:
         return _Folder(folder, names, self._channel)
 
     def _find_outranked(self) -> set[str]:
-        """The origins of files such as `a.m4a` and `a.wav.bak`, where there is an `a.wav`."""
+        """Returns the origins of files such as `a.m4a` and `a.wav.bak` that lose to an `a.wav`."""
         unusual = [
             found
             for part in self._parts
@@ -148,7 +148,7 @@ class Corpus:
         outranked = set()
         for found in unusual:
             rank, origin = best[id := _plain_id(found)]
-            # Two files of one rank stop the job instead, unless only their content says audio.
+            # Two files of one rank are a repeated id, unless neither has an audio suffix.
             if origin != found.origin and (rank < found.rank or rank == UNNAMED):
                 outranked.add(found.origin)
                 self.left_out.append((found.origin, f"{origin} already gives the id {quoted(id)}."))
@@ -166,6 +166,7 @@ def _unusual(folder: _Folder) -> Iterator[Recording]:
 
 
 def _plain_id(found: Recording) -> str:
+    """Returns the id without any audio suffix, so that `a.wav.bak` competes with `a.wav`."""
     is_copy = found.rank == UNNAMED and rank_of(found.id) != UNNAMED
     return os.path.splitext(found.id)[0] if is_copy else found.id
 

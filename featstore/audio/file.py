@@ -52,7 +52,7 @@ _MAGIC = re.compile(
 
 
 def format_of(start: bytes) -> str | None:
-    """MP3 and AAC have no magic: `mpeg` finds their frames."""
+    """Returns the format that starts with these bytes. MP3 and AAC have no magic, so get None."""
     match = _MAGIC.match(start)
     return match.lastgroup if match else None
 
@@ -62,6 +62,7 @@ def is_playlist(start: bytes) -> bool:
 
 
 def rank_of(name: str) -> int:
+    """Returns the position in `SUFFIXES` of a file name's group of suffixes, or `UNNAMED`."""
     name = name.lower()
     return next((rank for rank, group in enumerate(SUFFIXES) if name.endswith(group)), UNNAMED)
 
@@ -77,12 +78,12 @@ class Stream(NamedTuple):
     format: str | None
     spans: Sequence[range]  # of the file's bytes
     is_open_ended: bool = False  # Its encoder could not seek back to write the true length.
-    header: bytes = b""  # a mended one, which goes before the spans
-    least_samples: int = 0  # what the header declared before it was mended
+    header: bytes = b""  # a repaired header, which goes before the spans
+    least_samples: int = 0  # the count that the original header declared
 
 
 class AudioFile:
-    """It has one position, so only one reader may use it at a time."""
+    """An open audio file. It has one position, so only one reader may use it at a time."""
 
     def __init__(self, source: Source, buffer_size: int = 2**12) -> None:
         self.name, self.size = str(source.location), source.size
@@ -94,7 +95,7 @@ class AudioFile:
         return self._file.read(size)
 
     def number(self, at: int, size: int, order: Any = "little") -> int:
-        """A field of a header, which must be there."""
+        """Reads an integer from a header. Raises an error if the file ends before it."""
         self.require(at + size)
         return int.from_bytes(self.read(at, size), order)
 
@@ -105,6 +106,7 @@ class AudioFile:
         return io.BufferedReader(_Spliced(self, stream))
 
     def require(self, end: int) -> None:
+        """Raises an error if the file ends before this offset."""
         if end > self.size:
             raise self.truncated(f"it needs at least {end:,} bytes, and has {self.size:,}")
 
@@ -115,7 +117,7 @@ class AudioFile:
         return CorruptError(f"{self.name}: the audio is damaged at byte {at:,}: {cause}.")
 
     def after_tags(self, at: int) -> int:
-        """ID3 and APE tags, which programs put around audio of any format."""
+        """Returns the offset after any ID3 and APE tags, which any format may have."""
         while True:
             head = self.read(at, 32)
             if _ID3.match(head):
@@ -131,7 +133,7 @@ class AudioFile:
                 return at
 
     def before_tags(self, end: int) -> int:
-        """The kinds that can be found from their end."""
+        """Returns the offset before any tags that can be recognised from their end."""
         if end >= 128 and self.read(end - 128, 3) == b"TAG":
             end -= 128
         if end >= 32 and (footer := self.read(end - 32, 32)).startswith(b"APETAGEX"):
@@ -146,7 +148,7 @@ class AudioFile:
         return at
 
     def account_for_rest(self, end: int, stop: int | None = None) -> None:
-        """Fails unless what follows the audio is tags, padding or a few stray bytes."""
+        """Raises an error unless only tags, padding or a few stray bytes follow the audio."""
         stop = self.size if stop is None else stop
         if end >= stop or (end := self.after_tags(end)) >= (stop := self.before_tags(stop)):
             return
@@ -164,6 +166,8 @@ class AudioFile:
 
 
 class _Spliced(io.RawIOBase):
+    """A stream's header and spans as one file."""
+
     def __init__(self, file: AudioFile, stream: Stream) -> None:
         self._file, self._position = file, 0
         self._parts: list[bytes | range] = [stream.header, *stream.spans]

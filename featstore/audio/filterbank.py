@@ -56,12 +56,12 @@ class Filterbank:
 
     @classmethod
     def from_attrs(cls, attrs: Mapping[str, Any]) -> "Filterbank":
-        """The one that made a store, from `store.attrs`."""
+        """Returns the filterbank that made a store, given `store.attrs`."""
         if not isinstance(attrs, Mapping):
             raise UnsupportedError(f"from_attrs takes `store.attrs`, not {type(attrs).__name__}.")
-        if lacking := [name for name in ("features", "bins", "sample_rate") if name not in attrs]:
+        if missing := [name for name in ("features", "bins", "sample_rate") if name not in attrs]:
             raise UsageError(
-                f"these attributes have no {quoted(lacking[0])}, so they are not those of a store "
+                f"these attributes have no {quoted(missing[0])}, so they are not those of a store "
                 "that `featstore extract` made, or one that was given a filterbank's `attrs`."
             )
         names = "features", "bins", "sample_rate", "coefficients", "channel"
@@ -73,16 +73,16 @@ class Filterbank:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """Give these to `extract` or a `Writer`, so that `from_attrs` works on your store."""
+        """The settings. Pass them to `extract` or a `Writer`, so that `from_attrs` works later."""
         return self._frames.settings() | {"channel": self.channel}
 
     @property
     def chosen_channel(self) -> int | None:
-        """None for the mean of all."""
+        """The number of the channel, or None for the mean of all."""
         return None if isinstance(self.channel, str) else self.channel
 
     def __call__(self, samples: Any, sample_rate: int | None = None) -> Array:
-        """Frames by bins, as float32. With `sample_rate`, the samples are resampled from it.
+        """Returns float32 frames by bins. With `sample_rate`, it resamples from that rate.
 
         Samples are floats from -1 to 1, or int16 or int32 at full scale. Of two axes, the shorter
         is the channels.
@@ -100,11 +100,11 @@ class Filterbank:
         return np.concatenate([np.empty((0, width), np.float32), *pieces])
 
     def pieces(self, blocks: Iterable[Array]) -> Iterator[Array]:
-        """The same frames in bounded memory, from blocks of mono float32 at this one's rate."""
+        """Yields the frames in bounded memory, from blocks of mono float32 at `sample_rate`."""
         return self._frames.compute(blocks)
 
     def __repr__(self) -> str:
-        cepstral = f", coefficients={self.coefficients}" * (self.features == "mfcc")
+        cepstral = f", coefficients={self.coefficients}" if self.features == "mfcc" else ""
         return (
             f"Filterbank({self.features!r}, bins={self.bins}, sample_rate={self.sample_rate}"
             f"{cepstral}, channel={self.channel!r})"
@@ -112,7 +112,7 @@ class Filterbank:
 
 
 def _as_block(samples: Any) -> Array:
-    """Samples by channels."""
+    """Returns the samples as a float32 matrix of samples by channels."""
     values = as_array(samples)
     if values.ndim not in (1, 2):
         raise UsageError(f"samples have one axis, or two with channels, not shape {values.shape}.")
@@ -137,6 +137,8 @@ _BLOCK_FRAMES = 128  # A block's intermediate arrays stay in the processor's cac
 
 @dataclass(frozen=True)
 class KaldiFrames:
+    """Log-mel and MFCC features as Lhotse's `Fbank` and `Mfcc` define them."""
+
     kind: str  # "fbank" or "mfcc"
     bins: int  # mel filters
     coefficients: int  # of an MFCC frame
@@ -158,7 +160,7 @@ class KaldiFrames:
         }
 
     def compute(self, blocks: Iterable[Array]) -> Iterator[Array]:
-        """Features in pieces. They do not depend on how the float32 samples are cut into blocks."""
+        """Yields features in pieces. They do not depend on how the samples are cut into blocks."""
         length, shift = len(self._window), int(FRAME_SHIFT * self.sample_rate)
         lead = (length - shift) // 2  # Frames are centred, and the edges are mirrored.
         pending, is_started, samples, done = np.empty(0, np.float32), False, 0, 0
@@ -185,7 +187,7 @@ class KaldiFrames:
             block = windows[start : start + _BLOCK_FRAMES]
             block = block - block.mean(axis=1, keepdims=True)
             shaped = padded[: len(block)]
-            # The window is zero at the first sample, which so needs no predecessor.
+            # The window is zero at the first sample, so that one needs no predecessor.
             shaped[:, 1:length] = block[:, 1:] - np.float32(_PREEMPHASIS) * block[:, :-1]
             shaped[:, :length] *= self._window
             spectrum = fft.rfft(shaped, axis=1)
@@ -200,7 +202,7 @@ class KaldiFrames:
 
     @cached_property
     def _filters(self) -> Array:
-        """Triangles that are evenly spaced in mel: FFT bins by mel bins."""
+        """Triangular filters that are evenly spaced in mel, as FFT bins by mel bins."""
         size = 1 << (len(self._window) - 1).bit_length()
         low, high = _mel(np.array([_LOW_HZ, self.sample_rate / 2 - _BELOW_NYQUIST_HZ]))
         centres, spacing = np.linspace(low, high, self.bins + 2, retstep=True)
@@ -229,6 +231,8 @@ _MEL_AT_1000_HZ, _MELS_PER_LOG = 15, 27 / np.log(6.4)  # Slaney's scale is linea
 
 @dataclass(frozen=True)
 class WhisperFrames:
+    """Whisper's log-mel features."""
+
     bins: int
 
     def settings(self) -> dict[str, Any]:
@@ -242,7 +246,7 @@ class WhisperFrames:
         }
 
     def compute(self, blocks: Iterable[Array]) -> Iterator[Array]:
-        """Features in pieces. The first comes only when the loudest bin of all is known."""
+        """Yields features in pieces, after reading all samples to find the loudest bin."""
         with tempfile.SpooledTemporaryFile(_IN_MEMORY) as spool:
             loudest = np.float32(-np.inf)
             for windows in _whisper_windows(blocks):
@@ -265,7 +269,7 @@ class WhisperFrames:
 
     @cached_property
     def _filters(self) -> Array:
-        """Triangles of equal area: FFT bins by mel bins."""
+        """Triangular filters of equal area, as FFT bins by mel bins."""
         top = _MEL_AT_1000_HZ + np.log(_WHISPER_RATE / 2000) * _MELS_PER_LOG
         mels = np.linspace(0, top, self.bins + 2)
         above = 1000 * np.exp((mels - _MEL_AT_1000_HZ) / _MELS_PER_LOG)
@@ -279,7 +283,7 @@ class WhisperFrames:
 
 
 def _whisper_windows(blocks: Iterable[Array]) -> Iterator[Array]:
-    """Centred on each shift, with mirrored edges. They do not depend on how blocks are cut."""
+    """Yields windows centred on each shift, with mirrored edges, however the blocks are cut."""
     lead, step = _WHISPER_LENGTH // 2, _BLOCK_FRAMES * _WHISPER_SHIFT
     pending, is_started, left = np.empty(0, np.float32), False, 0
     for block in blocks:

@@ -22,7 +22,10 @@ from featstore.storage.location import Location
 
 
 class Grouped:
-    """Values are what JSON holds. Keys and values keep the order in which they first came."""
+    """JSON values grouped by key, on disk, because a corpus's lists may not fit in memory.
+
+    Keys and values keep the order in which they first came.
+    """
 
     def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)  # a temporary file
@@ -34,7 +37,7 @@ class Grouped:
             self._database.execute("CREATE INDEX by_key ON lines (key)")
 
     def __getitem__(self, key: str) -> list[Any]:
-        """Empty for an unknown key."""
+        """Returns the values that have this key, which may be none."""
         query = "SELECT value FROM lines WHERE key = ? ORDER BY rowid"
         return [json.loads(value) for (value,) in self._database.execute(query, [json.dumps(key)])]
 
@@ -55,11 +58,13 @@ def _temporary_space() -> Iterator[None]:
         ) from None
 
 
-_PAGE = 4096  # entries that are read between two looks at the file's version
+_PAGE = 4096  # entries that are read between two checks of the file's version
 _CUT_KEYS = ("id", "type", "start", "duration", "channel", "recording")
 
 
 class RecordingList:
+    """A `wav.scp`, or a Lhotse manifest of recordings or cuts."""
+
     def __init__(
         self, version: FileVersion, kind: str, channel: int | None, files: References
     ) -> None:
@@ -69,7 +74,7 @@ class RecordingList:
         self._cuts: Grouped | None = None
 
     def utterances(self) -> Iterator[Utterance]:
-        """Only those of the version that the job first saw. A change raises `ChangedError`."""
+        """Yields the utterances. Raises `ChangedError` if the list changes."""
         found = self._of_scp() if self.kind == "scp" else self._of_manifest()
         while True:
             with blaming_changes([self._version]):
@@ -125,8 +130,11 @@ class RecordingList:
         return Utterance.refused(id, origin, f"{origin}: {cause}.")
 
     def _channel_of(self, cut: ManifestEntry) -> int | None:
-        """Among its recording's channels. `--channel` chooses among those of a `MultiCut`."""
-        known = [place[0] for place in _places(cut["recording"])]
+        """Returns the position of a cut's channel among its recording's channels.
+
+        `--channel` chooses among the channels of a `MultiCut`.
+        """
+        known = [channel[0] for channel in _channels(cut["recording"])]
         own = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
         if len(own) == 1:
             return known.index(own[0])
@@ -135,17 +143,20 @@ class RecordingList:
         return known.index(own[self._channel]) if self._channel < len(own) else len(known)
 
     def _recording(self, entry: ManifestEntry, origin: str, channel: int | None) -> Recording:
-        """`channel` counts among all of a recording's channels, in whichever file."""
+        """Returns a manifest's recording. `channel` counts across all of its files."""
         id, cause = str(entry.get("id")), "its sources are malformed"
         with suppress(KeyError, TypeError):
-            places, sources = _places(entry), entry["sources"]
+            channels, sources = _channels(entry), entry["sources"]
             if entry.get("transforms"):
                 cause = "it has transforms, such as a change of speed, which only Lhotse applies"
-            elif (channel or 0) >= len(places) or (channel is None and len(sources) > 1):
+            elif (channel or 0) >= len(channels) or (channel is None and len(sources) > 1):
                 cause = "it lacks that channel, or has its channels in several files"
             else:
-                source = sources[places[channel or 0][2]]
-                path, inner = str(source["source"]), None if channel is None else places[channel][1]
+                source = sources[channels[channel or 0][2]]
+                path, inner = (
+                    str(source["source"]),
+                    None if channel is None else channels[channel][1],
+                )
                 if source["type"] in ("file", "url"):
                     return Recording(id, origin, self._files.locate(path), inner)
                 if source["type"] == "command" and (pipe := decoded_file(path)):
@@ -156,7 +167,7 @@ class RecordingList:
 
 
 def listed_recording(line: ScpLine, channel: int | None, files: References) -> Recording:
-    """From a line of a `wav.scp`."""
+    """Returns the recording that a line of a `wav.scp` names."""
     try:
         pipe = decoded_file(line.text[:-1]) if line.text.endswith("|") else None
         found = Recording(
@@ -173,8 +184,8 @@ def _is_cut(entry: ManifestEntry) -> bool:
     return "id" in entry and ("recording" in entry or str(entry.get("type")).endswith("Cut"))
 
 
-def _places(recording: ManifestEntry) -> list[Any]:
-    """Each channel's number, its place in its file, and that file's place among the sources."""
+def _channels(recording: ManifestEntry) -> list[Any]:
+    """Returns each channel's number, its position in its file, and that file's position."""
     return sorted(
         (number, at, n)
         for n, source in enumerate(recording["sources"])
@@ -184,7 +195,7 @@ def _places(recording: ManifestEntry) -> list[Any]:
 
 _LABEL_FILES = {"text": "text", "speaker": "utt2spk"}
 _SIDES = {"A": 0, "1": 0, "B": 1, "2": 1}
-_NAMED = 100  # unused lines of one file
+_MAX_REPORTED = 100  # the most unused lines of one file that are reported one by one
 
 
 class _Table:
@@ -206,10 +217,11 @@ class _Table:
     def all(self, key: str) -> list[ScpLine]:
         return [ScpLine(*line) for line in self._lines[key]]
 
-    def one(self, id: str, asker: str) -> ScpLine:
+    def one(self, id: str, needed_at: str) -> ScpLine:
+        """Returns the one line with this id. `needed_at` is the line that needs it."""
         lines = self.all(id)
         if not lines:
-            raise CorruptError(f"{asker}: {quoted(id)} has no line in {self.location}.")
+            raise CorruptError(f"{needed_at}: {quoted(id)} has no line in {self.location}.")
         if other := next((line for line in lines if line.text != lines[0].text), None):
             raise CorruptError(
                 f"{other.place}: {quoted(id)} has another value at {lines[0].place}. Keep one."
@@ -218,7 +230,10 @@ class _Table:
 
 
 class DataFolder:
-    """Its utterances come recording by recording, so that each is decoded once."""
+    """A Kaldi or ESPnet data folder, or a `wav.scp` with its `segments`.
+
+    The utterances come recording by recording, so that each recording is decoded once.
+    """
 
     def __init__(
         self,
@@ -254,8 +269,8 @@ class DataFolder:
                 except FeatstoreError as error:
                     yield Utterance.refused(line.id, line.place, str(error))
 
-    def remarks(self) -> Iterator[tuple[str, str]]:
-        """The place of each line that gives nothing, and why."""
+    def unused_lines(self) -> Iterator[tuple[str, str]]:
+        """Yields the origin of each line that is not used, and the reason."""
         listing = self._segments or self._recordings
         if self._segments:
             yield from _unused(self._recordings, self._segments.all, "no segment is cut from")
@@ -265,7 +280,7 @@ class DataFolder:
                 yield from _unused(table, ids.__getitem__, "there is no utterance")
 
     def _recording(self, id: str) -> Recording:
-        """Without an origin if the `wav.scp` does not have it."""
+        """Returns the recording with this id. Its origin is empty if the `wav.scp` lacks it."""
         if not self._recordings.all(id):
             return Recording(id, "", None, 0)
         try:
@@ -282,15 +297,16 @@ class DataFolder:
             channel = Side(_SIDES[words[1].upper()])
         return listed_recording(line, channel, self._files)
 
-    def _labels_of(self, asker: ScpLine) -> Iterator[tuple[str, str]]:
+    def _labels_of(self, needed_at: ScpLine) -> Iterator[tuple[str, str]]:
         for field, table in self._labels.items():
-            place, id, text = table.one(asker.id, asker.place)
+            place, id, text = table.one(needed_at.id, needed_at.place)
             if not text and field == "speaker":
                 raise CorruptError(f"{place}: there is no speaker after the id {quoted(id)}.")
             yield field, text
 
 
 def beside(scp: Location, name: str) -> Location | None:
+    """Returns the file with this name in the folder of a `wav.scp`, if there is one."""
     file = scp.parent.join(name)
     with suppress(FeatstoreError):  # A server need not say what else it has.
         if exists(file):
@@ -331,7 +347,7 @@ def _segment(line: ScpLine, recording: Recording, scp: Location) -> Utterance:
 
 def _unused(table: _Table, users: Callable[[str], object], cause: str) -> Iterator[tuple[str, str]]:
     unused = (id for id in table if not users(id))
-    for id in islice(unused, _NAMED):
+    for id in islice(unused, _MAX_REPORTED):
         yield table.all(id)[0].place, f"{cause} {quoted(id)}."
     if more := sum(1 for _ in unused):
         yield str(table.location), f"{cause} {more:,} more of its ids."

@@ -21,6 +21,8 @@ class Side(int):
 
 
 class Recording(NamedTuple):
+    """An audio file, and the channel to take from it."""
+
     id: str
     origin: str  # where it was named, for messages
     location: Location | None
@@ -28,8 +30,8 @@ class Recording(NamedTuple):
     refusal: str = ""  # why there is no location
     data: bytes | None = None  # the file, if it was fetched ahead
     rank: int = USUAL  # of its file's name, where that gave the id
-    is_optional: bool = False  # It is a video that lay in a folder, so it need hold no audio.
-    is_one_channel: bool = False  # Its list's command gives `channel` alone.
+    is_optional: bool = False  # It is a video found in a folder, so it may lack audio.
+    is_one_channel: bool = False  # Its list's command yields only `channel`.
 
 
 class Utterance(NamedTuple):
@@ -58,11 +60,11 @@ class Utterance(NamedTuple):
         return not self.start and self.duration is None and self.speed == 1
 
     def at_speed(self, speed: float) -> "Utterance":
-        """Named as Kaldi's `perturb_data_dir_speed_3way.sh` names it, and its speaker."""
+        """Returns it at another speed, with the id and speaker that Kaldi's recipes would give."""
         if speed == 1:
             return self
         prefix = f"sp{speed}-"
-        labels = tuple((name, prefix * (name == "speaker") + text) for name, text in self.labels)
+        labels = tuple((n, prefix + text if n == "speaker" else text) for n, text in self.labels)
         return self._replace(id=prefix + self.id, speed=speed, labels=labels)
 
 
@@ -73,14 +75,14 @@ MAX_DOWNLOAD_BYTES = (
 
 
 class Downloaded:
-    """A source for the copy of a remote file. It came in one reply, so it is of one version."""
+    """A `Source` for the local copy of a remote file, which came in a single response."""
 
     fd = -1
     version: Hashable = None
     stamp = ""
 
     def __init__(self, location: Location, data: bytes | None) -> None:
-        """Without `data`, it fetches the file to disk."""
+        """Without `data`, it downloads the file to a temporary file."""
         self._file: IO[bytes]
         if data is None:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -102,7 +104,7 @@ class Downloaded:
 
 
 def fetch_ahead(recordings: Iterator[Recording]) -> Iterator[Recording]:
-    """Keeps their order. Local files pass through."""
+    """Yields the recordings in order, while it downloads many of the remote ones at once."""
     ahead: deque[Recording | Future[Recording]] = deque()
     pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE, "featstore-download")
     try:
