@@ -84,3 +84,17 @@ def test_rows_with_a_null_that_no_field_holds_are_kept_apart(write):
     assert good.columns["text"].matrix().each() == [b"a", b""]
     assert [good.attrs(0), good.attrs(1)] == [{}, {"nulls": ["text"]}]
     assert "row 1: its column 'v' has a null" in str(bad.columns["v"].fetch_all()[0])
+
+
+def test_compressed_feather_keeps_one_batch_in_memory_however_many_it_has():
+    width, batch_rows, count = 2048, 3000, 12_000
+    values = pa.FixedSizeListArray.from_arrays(np.arange(count * width, dtype="i4") // 999, width)
+    table = pa.table({"x": values, "n": np.arange(count)})
+    pyarrow.feather.write_feather(table, "table", compression="lz4", chunksize=batch_rows)
+    groups, _ = scanned("table")
+    before, numbers, most = pa.total_allocated_bytes(), [], 0
+    for group in groups:
+        numbers += group.columns["n"].matrix().tolist()
+        most = max(most, pa.total_allocated_bytes() - before)
+    assert numbers == list(range(count))
+    assert 1 <= most / (batch_rows * width * 4) < 1.5

@@ -9,8 +9,6 @@ from itertools import accumulate, islice
 from operator import methodcaller
 from typing import Any
 
-import numpy as np
-
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.extras import require
 from featstore.storage.access import open_source
@@ -74,7 +72,7 @@ class TableFile:
                 if self._first + len(self._batch) >= stop:
                     return self._arrow.Table.from_batches(parts)
                 # A view would keep all of a large batch while the next is unpacked.
-                parts[-1:] = [part.take(np.arange(len(part))) for part in parts[-1:]]
+                parts[-1:] = map(self._copied, parts[-1:])
                 self._batch = ()
                 self._release()
                 self._first, self._batch = next(self._batches)
@@ -160,6 +158,10 @@ class TableFile:
         return (ipc.open_file if is_file else ipc.open_stream)(
             data, options=ipc.IpcReadOptions(use_threads=False)
         )
+
+    def _copied(self, batch: Any) -> Any:
+        columns = [self._arrow.concat_arrays([column]) for column in batch.columns]
+        return self._arrow.RecordBatch.from_arrays(columns, schema=batch.schema)
 
     def _release(self) -> None:
         self._arrow.default_memory_pool().release_unused()
