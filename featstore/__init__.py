@@ -23,8 +23,8 @@ from featstore.errors import (
     VersionError,
     WrongKindError,
 )
-from featstore.loading.epochs import Batches
-from featstore.loading.frames import FrameBatches
+from featstore.loading.frame_batches import FrameBatches
+from featstore.loading.prefetch import Batches
 from featstore.reader import Reader, read_batch
 from featstore.sampler import BatchSampler
 from featstore.storage.handles import HandleCache

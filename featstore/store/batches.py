@@ -11,7 +11,7 @@ import numpy as np
 from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError, quoted
 from featstore.format.fields import IDS, PLAIN
 from featstore.format.layout import Array
-from featstore.loading.epochs import BatchRequest, Loaded
+from featstore.loading.prefetch import BatchRequest, Loaded
 from featstore.native.kernel import Memory
 from featstore.reading.assembly import MisfitError, Padded
 from featstore.reading.requests import FieldRead

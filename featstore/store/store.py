@@ -13,9 +13,9 @@ from featstore.arguments import as_integer, as_positions
 from featstore.errors import AccessError, UnsupportedError, UsageError, quoted
 from featstore.format.fields import IDS, PLAIN, check_known, listed
 from featstore.format.layout import Array
-from featstore.loading.epochs import DEFAULT_PREFETCH_BYTES, Batches, batch_requests, log_skipped
+from featstore.loading.frame_batches import FrameBatches
 from featstore.loading.frame_order import DEFAULT_BUFFER_BYTES, FrameOptions
-from featstore.loading.frames import FrameBatches
+from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches, batch_requests, log_skipped
 from featstore.loading.progress import DEFAULT_WORLD_SIZE
 from featstore.loading.schedule import Sampler, schedule_of
 from featstore.once import cached_property

@@ -16,7 +16,7 @@ import torch
 from torch.utils import data
 
 from featstore.errors import UsageError, warn
-from featstore.loading.epochs import (
+from featstore.loading.prefetch import (
     BatchRequest,
     BatchSource,
     Loaded,

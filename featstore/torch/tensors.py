@@ -29,8 +29,6 @@ from featstore.native.kernel import Memory
 from featstore.storage.posix import SHARED_MEMORY, at_fork, fits_in_shared_memory, is_running
 from featstore.store.batches import Batch, map_arrays
 
-TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
-
 _SMALL_BYTES = 2**17  # Up to this size, a pipe is quicker than passing a descriptor.
 _SENDER_SECONDS = 1.0  # A worker waits this long at exit. torch kills it after five.
 _HEADER = 64  # It starts with the number of loans that have come back.
@@ -62,10 +60,6 @@ def as_tensors(value: Any) -> Any:
     if type(value) is list and value and not isinstance(value[-1], str | bytes):
         return list(map(as_tensors, value))
     return value
-
-
-def unchanged(batch: Any) -> Any:
-    return batch
 
 
 @dataclass

@@ -21,7 +21,7 @@ from benchmarks.measure import (
     private_megabytes,
     reset_peak,
 )
-from featstore.loading.epochs import DEFAULT_PREFETCH_BYTES
+from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES
 
 WIDE, WIDE_BATCH = 19_357, 4096
 FILES, DATASETS = 30, 2400

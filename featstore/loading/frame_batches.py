@@ -13,8 +13,8 @@ import numpy as np
 
 from featstore.arguments import as_integer
 from featstore.format.layout import Array
-from featstore.loading.epochs import Pass, Passes
 from featstore.loading.frame_order import Columns, FrameOptions, FramePlan, Frames, Runs
+from featstore.loading.prefetch import Pass, Passes
 from featstore.loading.progress import (
     DefaultWorldSize,
     EpochCounter,

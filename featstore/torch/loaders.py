@@ -1,0 +1,273 @@
+"""The ready DataLoaders: `loader` for padded batches, and `frame_loader` for shuffled frames."""
+
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from featstore.errors import UsageError
+from featstore.format.dtypes import to_array, to_tensor
+from featstore.loading.frame_batches import FrameEpochs, reads_of
+from featstore.loading.frame_order import (
+    DEFAULT_BUFFER_BYTES,
+    Columns,
+    FrameOptions,
+    FramePlan,
+    Frames,
+    Runs,
+)
+from featstore.loading.prefetch import Loaded
+from featstore.loading.progress import DEFAULT_WORLD_SIZE, OpenPass
+from featstore.loading.schedule import Sampler
+from featstore.reading.casts import DTypeLike
+from featstore.store.batches import BatchReader
+from featstore.store.frames import StoreFrames
+from featstore.store.options import ReadOptions, Transform
+from featstore.store.store import Store, samples_of
+from featstore.torch.frameworks import AsBatchSampler, Batches, Requests, torch_schedule
+from featstore.torch.tensors import forget_ended_workers, prepare_worker, tensor_over
+
+_TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
+
+
+class Loader(data.DataLoader[Any]):
+    """Made by `loader`. `skipped` counts the arrays left out so far, with on_error="skip"."""
+
+    sampler: Requests
+
+    def __init__(self, dataset: Any, *args: Any, **options: Any) -> None:
+        """Lightning also calls this, to rebuild a loader. Its sampler then shows what it wants."""
+        requests, batch_sampler = dataset.requests, options["batch_sampler"]
+        given = vars(batch_sampler)["sampler"]
+        # To predict, it also wraps the batch sampler in one that records the positions.
+        is_predicting = not isinstance(batch_sampler, AsBatchSampler)
+        if is_predicting:
+            requests = requests.for_prediction()
+        elif isinstance(given, data.SequentialSampler):
+            requests = requests.for_overfitting()
+            dataset = dataset.with_requests(requests)  # It may be rebuilt again, for the ranks.
+        if isinstance(given, data.DistributedSampler):
+            requests = requests.of_rank(given.rank, given.num_replicas, not is_predicting)
+        ours = AsBatchSampler(requests)
+        options["batch_sampler"] = type(batch_sampler)(ours) if is_predicting else ours
+        super().__init__(dataset, *args, **options)
+        # Fabric's wrapper has a loader's attributes, but not its methods.
+        methods = {name: getattr(requests, name) for name in ("state_dict", "load_state_dict")}
+        vars(self).update(methods, sampler=requests)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        state["dataset"].requests = self.sampler
+
+    @property
+    def skipped(self) -> int:
+        return self.sampler.totals.skipped
+
+    @skipped.setter
+    def skipped(self, count: int) -> None:
+        self.sampler.totals.skipped = count
+
+    def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
+        """As `BatchSampler.set_epoch`."""
+        self.sampler.schedule.set_epoch(epoch, start_batch)
+        if self.sampler.progress:
+            self.sampler.set_epoch(epoch)  # Hugging Face's Trainer calls this method.
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the sampler's state, which counts the batches that the loop has received."""
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass resume from a state, on any number of ranks and workers."""
+        self.sampler.load_state_dict(state)
+
+    def __len__(self) -> int:
+        return self.sampler.schedule.length(self.sampler.share)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        opened = self.sampler.schedule.begin_pass(self.sampler.share)
+        self.sampler.is_waiting = True
+        return map(self.sampler.deliver, chain.from_iterable(self._start(opened)))
+
+    def _start(self, opened: OpenPass) -> Iterator[Iterator[Loaded]]:
+        """Starts the workers at the first `next`, since Lightning names the epoch after `iter`."""
+        # torch draws the workers' seed here. An unbroken run made no such draw in mid-epoch.
+        progress = self.sampler.progress
+        is_resumed = progress is not None and progress.pass_first > 0
+        with self.sampler.for_our_loader(), torch.random.fork_rng([], enabled=is_resumed):
+            started = super().__iter__()
+        weakref.finalize(started, forget_ended_workers).atexit = False
+        yield started
+
+
+def loader(
+    store: Store,
+    sampler: Sampler,
+    num_workers: int = 0,
+    *,
+    crop: int | Mapping[str, int] | None = None,
+    seed: int | None = None,
+    pad_value: Any = 0.0,
+    dtype: DTypeLike = None,
+    on_error: str = "raise",
+    fields: Iterable[str] | None = None,
+    ids: bool = True,
+    transform: Transform | None = None,
+    **options: Any,
+) -> Loader:
+    """Returns a DataLoader of the batches that `store.batches` yields, as tensors.
+
+    `transform` gets NumPy arrays, as it does there, and those that it returns become tensors.
+    `options`, such as `pin_memory` or `persistent_workers`, go to the DataLoader.
+    """
+    if taken := (_TAKEN_OPTIONS | {"sampler"}) & options.keys():
+        raise UsageError(
+            f"the loader takes no {min(taken)}: its sampler chooses the batches, and it pads them "
+            "itself. For a DataLoader of your own, use featstore.torch.Dataset."
+        )
+    if not options.get("in_order", True):
+        raise UsageError(
+            "the loader takes no in_order=False: its state is a place in the sampler's order, so a "
+            "resumed run would lose some batches and repeat others."
+        )
+    chosen = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
+    reader = BatchReader(samples_of(store), chosen)
+    requests = Requests(reader, torch_schedule(sampler))
+    return Loader(
+        Batches(reader, requests),
+        batch_sampler=AsBatchSampler(requests),
+        num_workers=num_workers,
+        collate_fn=_unchanged,
+        **options,
+    )
+
+
+class _FrameReads(data.Sampler[Runs]):
+    """The loader's sampler. It runs in the training process, so all workers follow `set_epoch`."""
+
+    plan: FramePlan  # of the pass that starts
+
+    def __init__(self, epochs: FrameEpochs) -> None:
+        self.epochs = epochs
+
+    def __len__(self) -> int:
+        """Lightning asks for it before it rebuilds the loader, which is then refused."""
+        return len(self.epochs)
+
+    def __iter__(self) -> Iterator[Runs]:
+        return reads_of(self.plan)
+
+    def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
+        """For training frameworks, which call `loader.sampler.set_epoch`."""
+        counter = self.epochs.counter
+        if counter.is_open and not counter.has_delivered and counter.first and not start_batch:
+            raise UsageError(
+                "Lightning's Trainer cannot resume a frame loader from a start_batch: it would "
+                "start the epoch anew, and cut every epoch short. Resume at the start of an epoch."
+            )
+        self.epochs.set_epoch(epoch, start_batch)
+
+
+class _FrameRuns(data.Dataset[dict[str, Any]]):
+    def __init__(self, frames: Frames) -> None:
+        self._frames = frames
+
+    def __getitem__(self, runs: Runs) -> dict[str, Any]:
+        prepare_worker()
+        return {name: to_tensor(values) for name, values in self._frames.read(runs).items()}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Only a loader that Accelerate has rebuilt calls this."""
+        raise UsageError(
+            "the frame loader cannot go through `accelerator.prepare`. Give it rank= and "
+            "world_size=, and move its batches to the device yourself."
+        )
+
+
+class FrameLoader(data.DataLoader[Any]):
+    """Made by `frame_loader`. Workers read and decode, and this process shuffles in one buffer."""
+
+    sampler: _FrameReads
+    pins = False
+
+    def __init__(self, dataset: Any, *args: Any, **options: Any) -> None:
+        if not isinstance(options["sampler"], _FrameReads):
+            raise UsageError(
+                "Lightning tried to rebuild the frame loader around a sampler of its own. Give "
+                "the loader rank= and world_size=, and pass use_distributed_sampler=False to "
+                "Lightning. It cannot be used with overfit_batches."
+            )
+        super().__init__(dataset, *args, **options)
+
+    def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
+        """Chooses the epoch of the next pass, and how many of its batches to skip."""
+        self.sampler.epochs.set_epoch(epoch, start_batch)
+
+    def __len__(self) -> int:
+        return len(self.sampler.epochs)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._run(self.sampler.epochs.begin_pass("frame_loader"))
+
+    def _run(self, opened: OpenPass) -> Iterator[Any]:
+        """Starts the workers at the first `next`, since Lightning names the epoch after `iter`."""
+        epochs = self.sampler.epochs
+        plan = self.sampler.plan = epochs.plan()
+        # Workers start here, before there is a thread of ours for a fork to copy.
+        with closing(epochs.run(plan, _as_columns(super().__iter__()), opened)) as batches:
+            yield from map(self._deliver, batches)
+
+    def _deliver(self, batch: Any) -> Any:
+        if isinstance(batch, dict):
+            return {name: self._deliver(values) for name, values in batch.items()}
+        return to_tensor(batch).pin_memory() if self.pins else tensor_over(batch)
+
+
+def frame_loader(
+    store: Store,
+    batch_size: int,
+    num_workers: int = 0,
+    *,
+    seed: int = 0,
+    epoch: int = 0,
+    rank: int = 0,
+    world_size: int = DEFAULT_WORLD_SIZE,
+    start_batch: int = 0,
+    buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    fields: Iterable[str] | None = None,
+    dtype: DTypeLike = None,
+    pin_memory: bool = False,
+    **options: Any,
+) -> FrameLoader:
+    """Returns a DataLoader of the batches that `store.frame_batches` yields, as tensors.
+
+    They are the same with any number of workers. `options`, such as `persistent_workers`, go to
+    the DataLoader.
+    """
+    if taken := (_TAKEN_OPTIONS | {"sampler", "in_order"}) & options.keys():
+        raise UsageError(f"the frame loader takes no {min(taken)}: it makes the batches itself.")
+    chosen = FrameOptions(batch_size, seed, epoch, rank, world_size, start_batch, buffer_bytes)
+    frames = StoreFrames(samples_of(store), fields, dtype)
+    made = FrameLoader(
+        _FrameRuns(frames),
+        batch_size=None,
+        sampler=_FrameReads(FrameEpochs(frames, chosen)),
+        num_workers=num_workers,
+        collate_fn=_unchanged,
+        **options,
+    )
+    made.pins = pin_memory and torch.cuda.is_available()
+    return made
+
+
+def _as_columns(reads: Iterator[dict[str, Any]]) -> Generator[Columns, None, None]:
+    for read in reads:
+        yield {name: to_array(values) for name, values in read.items()}
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
