@@ -53,7 +53,7 @@ class Reader:
         *,
         dtype: DTypeLike = None,
     ) -> Array:
-        """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis.
+        """Returns frames `start` to `stop` of an array's time axis, by NumPy's slice rules.
 
         `dtype` casts them, as in `read_batch`.
         """
@@ -75,7 +75,7 @@ class Reader:
         dtype: DTypeLike = None,
         threads: int = 1,
     ) -> tuple[Array, Array]:
-        """A padded batch of shape `(len(keys), longest, ...)`, and each array's length.
+        """Returns a padded batch of shape `(len(keys), longest, ...)`, and each array's length.
 
         `starts` and `stops` give one end for each array, or one for all. `out`, an array or a CPU
         tensor, receives the batch and is returned; it may be longer on axis 1, and is then padded
@@ -124,7 +124,7 @@ def read_apart(
     handles: HandleCache | None,
     storage_options: Options,
 ) -> list[Array]:
-    """As `read_batch`, but each array comes alone, in its own dtype."""
+    """As `read_batch`, but returns each array separately, in its own dtype."""
     handles = handles or default_cache()
     try:
         return read_arrays(_in_files(items, starts, stops, storage_options), handles)

@@ -139,7 +139,7 @@ class BatchSampler(Scheduled):
         return self._schedule.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on with the batches that had not been delivered, on any number of ranks."""
+        """Resumes with the batches that had not been delivered, on any number of ranks."""
         self._schedule.load_state_dict(state)
 
     def __len__(self) -> int:
@@ -211,6 +211,7 @@ class FrameworkProgress(Progress):
         return numbers
 
     def note_length(self, count: int) -> None:
+        """Records that the length was asked for, when the epoch had `count` batches in all."""
         self._was_measured = self._was_measured or not self.has_started
         self._told_count = count
 
@@ -244,7 +245,7 @@ class FrameworkProgress(Progress):
         return self.has_advanced and self.is_open and not (self.is_manual or self.is_chosen)
 
     def hold_told_count(self, number: int) -> None:
-        """Lightning keeps the smaller of the lengths from before and after it began the pass."""
+        """Holds the smaller of the lengths before and after the pass began, as Lightning does."""
         self._held_count = min(self._told_before_pass, self._told_count) or None
         if self.due and number < self.epoch:  # Workers have begun this epoch, so it stands.
             self._shift = self.epoch - number
@@ -255,6 +256,7 @@ class FrameworkProgress(Progress):
 
     @property
     def wants_count(self) -> bool:
+        """Whether `count` should be fixed now. A state from mid-epoch has its own batches."""
         is_pinned = self.is_from_state and self.first > 0
         return self._was_measured and self.count is None and not (is_pinned or self._held_count)
 

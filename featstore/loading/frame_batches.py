@@ -84,7 +84,7 @@ class FrameEpochs:
 
 
 class FrameBatches(Passes):
-    """Made by `store.frame_batches`. Each `for` loop over it is the next epoch.
+    """The batches of `store.frame_batches`. Each `for` loop over it is the next epoch.
 
     Once `set_epoch` has been called, only it changes the epoch.
     Its threads stop when the loop ends or is left. One thread at a time may take batches from it.

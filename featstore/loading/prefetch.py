@@ -222,7 +222,7 @@ class Passes:
 
 
 class Batches(Passes):
-    """Made by `store.batches`. Each `for` loop over it is one pass over the sampler.
+    """The batches of `store.batches`. Each `for` loop over it is one pass over the sampler.
 
     Its threads stop when the loop ends or is left. One thread at a time may take batches from it.
     """

@@ -107,7 +107,7 @@ def _cast_the_rest(arrays: list[Array], dtype: DType, requests: Requests) -> Non
         if values.dtype != dtype:
             arrays[item] = np.empty(values.shape, dtype)
             if cause := cast(values, arrays[item]):
-                raise refusal(requests.place(item), cause)
+                raise refusal(requests.origin(item), cause)
 
 
 def _in_one_block(kinds: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Array]:
@@ -156,7 +156,7 @@ def _check_kind(fetched: Fetched, pipeline: Pipeline, read: FieldRead) -> None:
 
 def _wrong_kind(pipeline: Pipeline, item: int, read: FieldRead) -> CorruptError:
     return CorruptError(
-        f"{pipeline.requests.place(item)}: its value is not {read.kind.phrase}. "
+        f"{pipeline.requests.origin(item)}: its value is not {read.kind.phrase}. "
         "Run `featstore verify`."
     )
 
@@ -216,7 +216,7 @@ def _intact_items(fetched: Fetched, count: int, skips: bool) -> Sequence[int]:
 
 def _is_skippable(fetched: Fetched, item: int) -> bool:
     """Whether the fault lies in the item itself, and not in an outage or a replaced file."""
-    error, store = fetched.errors[item], fetched.requests.origin
+    error, store = fetched.errors[item], fetched.requests.lookup
     if isinstance(error, CorruptError) and not isinstance(error, ChangedError):
         return not (store and store.was_replaced(item))
     return isinstance(error, MisfitError)
@@ -227,17 +227,17 @@ def _misfits(requests: Requests, measures: Measures, items: Sequence[int], skips
     shapes = {item: measures.forms[measures.form_of[item]].frame_shape for item in items}
     kept = shapes[items[0]]
     if skips:
-        usual = requests.origin and requests.origin.usual_form(requests.field)
+        usual = requests.lookup and requests.lookup.usual_form(requests.field)
         counts = Counter(shapes.values())
         kept = (
             usual.frame_shape
             if usual and usual.frame_shape in counts
             else counts.most_common(1)[0][0]
         )
-    example = requests.place(next(item for item in items if shapes[item] == kept))
+    example = requests.origin(next(item for item in items if shapes[item] == kept))
     return {
         item: MisfitError(
-            f"{example} has frames of shape {kept}, but {requests.place(item)} has {shape}. The "
+            f"{example} has frames of shape {kept}, but {requests.origin(item)} has {shape}. The "
             "arrays of a batch may differ only in length: read these separately."
         )
         for item, shape in shapes.items()
@@ -308,10 +308,10 @@ def _cast_rows(
         out = batch[row, : len(values)]
         if read.dtype is not None:
             if cause := cast(values, out, common):
-                raise refusal(requests.place(item), cause)
+                raise refusal(requests.origin(item), cause)
         elif not promote(values, out):
             misfits[item] = MisfitError(
-                f"{requests.place(item)} has {values.dtype} values that would change as "
+                f"{requests.origin(item)} has {values.dtype} values that would change as "
                 f"{batch.dtype}, the batch's common dtype. Read it separately, or give a dtype."
             )
     return misfits
@@ -328,7 +328,7 @@ def _empty_batch(requests: Requests, handles: HandleCache, read: FieldRead) -> A
 
 def _form_of_skipped(requests: Requests, handles: HandleCache) -> Form | None:
     """Returns the form of a skipped item whose descriptor is intact, or else the store's usual."""
-    if not requests.origin:
+    if not requests.lookup:
         return None
     known, layouts, layout_of = requests.known_layouts(requests.field)
     if len(known):
@@ -337,7 +337,7 @@ def _form_of_skipped(requests: Requests, handles: HandleCache) -> Form | None:
     descriptors = fetched.fetchers[0].results
     if intact := descriptors.keys() - fetched.errors.keys():
         return Form.of(descriptors[min(intact)].locator.layout)
-    return requests.origin.usual_form(requests.field)
+    return requests.lookup.usual_form(requests.field)
 
 
 # Frames end to end
@@ -354,13 +354,13 @@ def as_joined(fetched: Fetched, pipeline: Pipeline, read: FieldRead) -> Array:
     Without a `dtype`, it has that of the `usual_form`, which must hold every value. A safe cast to
     a wider dtype is left to the caller, who may keep the frames in memory for a long time.
     """
-    usual, dtype, place = read.usual_form, read.dtype, pipeline.requests.place
+    usual, dtype, origin = read.usual_form, read.dtype, pipeline.requests.origin
     assert usual
     used, form_of, lengths = _forms_in_use(fetched, pipeline, read)
     for number, form in used.items():
         if form.frame_shape != usual.frame_shape:
             raise UsageError(
-                f"{place(int((form_of == number).argmax()))} has frames of shape "
+                f"{origin(int((form_of == number).argmax()))} has frames of shape "
                 f"{form.frame_shape}, but others have {usual.frame_shape}. Frames of one shape "
                 "make a batch: choose those with `store.select`."
             )
@@ -383,7 +383,7 @@ def as_joined(fetched: Fetched, pipeline: Pipeline, read: FieldRead) -> Array:
             ends = np.cumsum(lengths[items]).tolist()
             for item, start, stop in zip(items.tolist(), [0, *ends], ends, strict=False):
                 if cause := _cast_frames(values[start:stop], out[start:stop], read):
-                    raise refusal(place(item), cause)
+                    raise refusal(origin(item), cause)
         joined[is_own.repeat(lengths)] = out
     return joined
 

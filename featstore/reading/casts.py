@@ -73,8 +73,8 @@ def cast(values: Array, out: Array, via: DType | None = None) -> str | None:
     return None
 
 
-def refusal(place: str, cause: str) -> UsageError:
-    return UsageError(f"{place} {cause}. Ask for another dtype, or convert the result yourself.")
+def refusal(origin: str, cause: str) -> UsageError:
+    return UsageError(f"{origin} {cause}. Ask for another dtype, or convert the result yourself.")
 
 
 def promote(values: Array, out: Array) -> bool:

@@ -253,7 +253,7 @@ class Fetching(Generic[F]):
             self._fetch(stale)
 
     def _follow_moved_items(self) -> None:
-        store = self.requests.origin
+        store = self.requests.lookup
         if store and self._renewals < _MAX_RENEWALS:
             kinds = CorruptError, MissingFileError
             lost = [item for item, error in self.errors.items() if isinstance(error, kinds)]
@@ -287,7 +287,7 @@ class _RemoteFetch:
 
     def run(self, numbers: Sequence[int]) -> list[int]:
         """Returns the HDF5 files, which it only opens, since they are read item by item."""
-        if self._requests.origin:
+        if self._requests.lookup:
             self._open_by_id(numbers)
         else:
             self._open_by_key(numbers)
@@ -297,9 +297,9 @@ class _RemoteFetch:
 
     def _open_by_id(self, numbers: Sequence[int]) -> None:
         """Fingerprints identify the records, so no request waits for the file's header."""
-        files, origin = self._requests.files, self._requests.origin
-        assert origin
-        self._unchecked = {n for n in numbers if files[n].key not in origin.known_headers}
+        files, lookup = self._requests.files, self._requests.lookup
+        assert lookup
+        self._unchecked = {n for n in numbers if files[n].key not in lookup.known_headers}
         for number in numbers:
             location = files[number]
             self._begin(number, OpenFile(backend_of(location).refer(location, pack_header())))
@@ -360,9 +360,9 @@ class _RemoteFetch:
                 self.errors[number] = detached(error)
 
     def _check_header(self, number: int, start: bytes) -> None:
-        source, origin = self.sources[number], self._requests.origin
-        assert origin
+        source, lookup = self.sources[number], self._requests.lookup
+        assert lookup
         source.start = start[:START_SIZE]
         check_is_archive(source)
         self._unchecked.remove(number)
-        origin.known_headers.add(source.location.key)
+        lookup.known_headers.add(source.location.key)

@@ -93,46 +93,54 @@ class OpenFile:
             raise
 
     def fetch(self, requests: Requests, item: int) -> Plan[Slice]:
-        place, key = requests.place(item), requests.keys[item]
+        origin, key = requests.origin(item), requests.keys[item]
         start, stop = requests.ends(item)
         expected, check = requests.fingerprint(item), split_check(key)[1]
         if expected and self.kind != Kind.ARCHIVE:
-            raise WrongKindError(f"{place}: the archive was replaced by a {self.kind.value}.")
+            raise WrongKindError(f"{origin}: the archive was replaced by a {self.kind.value}.")
         if self._hdf5:
-            piece = self._hdf5.fetch(place, key, start, stop)
+            piece = self._hdf5.fetch(origin, key, start, stop)
         elif self.kind == Kind.BARE:
             if check is not None:
-                raise other_array_error(place)
-            piece = yield from fetch_bare(place, self.source, self.bounds(key), start, stop)
+                raise other_array_error(origin)
+            piece = yield from fetch_bare(origin, self.source, self.bounds(key), start, stop)
         elif row := parse_row_key(key):
-            piece = yield from fetch_row(place, self.source.size, row, (start, stop), check)
+            piece = yield from fetch_row(origin, self.source.size, row, (start, stop), check)
         elif expected and (field := requests.field) != PLAIN:
             piece = yield from fetch_field(
-                place, self.source.size, key, field, (start, stop), expected
+                origin, self.source.size, key, field, (start, stop), expected
             )
         else:
             piece = yield from fetch_record(
-                place, self.source.size, self.bounds(key), start, stop, expected, check=check
+                origin, self.source.size, self.bounds(key), start, stop, expected, check=check
             )
         if not piece.layout.shape and (start or stop is not None):
-            raise UsageError(f"{place}: a 0-d array has no time axis to slice.")
+            raise UsageError(f"{origin}: a 0-d array has no time axis to slice.")
         return piece
 
     def describe(self, requests: Requests, item: int) -> Plan[Descriptor]:
-        place, key, expected = requests.place(item), requests.keys[item], requests.fingerprint(item)
+        origin, key, expected = (
+            requests.origin(item),
+            requests.keys[item],
+            requests.fingerprint(item),
+        )
         if expected and requests.field != PLAIN:
             return (
                 yield from fetch_field_descriptor(
-                    place, self.source.size, key, requests.field, expected
+                    origin, self.source.size, key, requests.field, expected
                 )
             )
-        return (yield from fetch_descriptor(place, self.source.size, self.bounds(key), expected))
+        return (yield from fetch_descriptor(origin, self.source.size, self.bounds(key), expected))
 
     def describe_sample(self, requests: Requests, item: int) -> Plan[SampleDescriptor]:
-        place, key, expected = requests.place(item), requests.keys[item], requests.fingerprint(item)
-        assert expected and requests.origin
+        origin, key, expected = (
+            requests.origin(item),
+            requests.keys[item],
+            requests.fingerprint(item),
+        )
+        assert expected and requests.lookup
         return fetch_sample_descriptor(
-            place, self.source.size, key, requests.origin.fields, expected
+            origin, self.source.size, key, requests.lookup.fields, expected
         )
 
     def bounds(self, key: str) -> list[int]:

@@ -118,7 +118,7 @@ class KernelPipeline:
             return self._adopted[item]
         fields, start, stop, chunks = self._kernel.slice_of(item)
         return Slice(
-            self.requests.place(item), _as_layout(*fields[1:], *fields[0]), start, stop, chunks
+            self.requests.origin(item), _as_layout(*fields[1:], *fields[0]), start, stop, chunks
         )
 
     def measure(self) -> Measures:
@@ -165,7 +165,7 @@ class KernelPipeline:
         requests = self.requests
         if error_number:
             cause = OSError(error_number, os.strerror(error_number))
-            return storage_error(requests.place(item), "read it", cause)
+            return storage_error(requests.origin(item), "read it", cause)
         try:
             if (piece := self._adopted.get(item)) is None:
                 piece = run_plan(self._files[requests.file_of[item]].fetch(requests, item), recall)

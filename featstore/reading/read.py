@@ -54,7 +54,7 @@ def read(
                 results.clear()  # The earlier fields still hold those items, or an older version.
     except MemoryError:
         raise TooLargeError(
-            f"{requests.place(0)}: the result does not fit in memory. Read a slice or a smaller "
+            f"{requests.origin(0)}: the result does not fit in memory. Read a slice or a smaller "
             "batch; if the array should be small, run `featstore verify`."
         ) from None
     return results, fetched.errors

@@ -92,7 +92,7 @@ class Rows(NamedTuple):
     columns: list[tuple[list[RowCoding], Array]]
 
 
-class Origin(Protocol):
+class Lookup(Protocol):
     """The store in which the items were looked up. A read asks it when something goes wrong."""
 
     fields: Fields
@@ -118,7 +118,7 @@ class Requests(NamedTuple):
     starts: Ends = None
     stops: Ends = None
     fingerprints: bytes | None = None
-    origin: Origin | None = None
+    lookup: Lookup | None = None
     ids: Sequence[str] | None = None  # for messages, if there is no store to ask
     field: Field = PLAIN  # For any other field, the keys are those of samples.
     rows: Rows | None = None  # for the items of a store that are packed. Their keys are empty.
@@ -170,9 +170,9 @@ class Requests(NamedTuple):
             *FINGERPRINT.unpack_from(self.fingerprints, FINGERPRINT.size * item)
         )
 
-    def place(self, item: int) -> str:
+    def origin(self, item: int) -> str:
         """Names the item's file and its id or key, for messages."""
-        store = self.origin
+        store = self.lookup
         if id := store.id_of(item) if store else self.ids and self.ids[item]:
             noun = "sample" if store and store.fields != PLAIN_FIELDS else "array"
             field = f", field {quoted(self.field.name)}" if self.field.name else ""

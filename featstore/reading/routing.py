@@ -57,7 +57,7 @@ def new_pipelines(fields: Sequence[Requests], threads: int) -> Sequence[Pipeline
         if len(first.rows.order) == len(first.keys):
             return rows
         is_row = _is_row(first.rows)
-    elif first.origin or (has_row_key := _row_keys(first.keys)) is None:
+    elif first.lookup or (has_row_key := _row_keys(first.keys)) is None:
         return kernel_pipelines(fields, threads)
     else:
         is_row = has_row_key

@@ -189,7 +189,7 @@ class RowPipeline:
                 b"".join(map(self._read_strings().__getitem__, items)), np.uint8
             )
             return
-        chosen = _as_numbers(items)
+        chosen = _as_indices(items)
         lengths = self._lengths[chosen]
         self._decode_into(chosen, joined, np.cumsum(lengths) - lengths)
 
@@ -202,7 +202,7 @@ class RowPipeline:
         cast_to: DType | None = None,
     ) -> None:
         if batch is not None and len(rows):
-            items = _as_numbers(rows)
+            items = _as_indices(rows)
             numbers = np.flatnonzero(items >= 0)
             items = items[numbers]
             batch[numbers[self._lengths[items] < batch.shape[1]]] = padding
@@ -212,7 +212,7 @@ class RowPipeline:
             for item, out in apart.items():
                 out[:] = np.frombuffer(self._read_strings()[item], np.uint8)
             return
-        for items, values in self._decoded(_as_numbers(list(apart)), cast_to):
+        for items, values in self._decoded(_as_indices(list(apart)), cast_to):
             for item, frames in zip(items.tolist(), values, strict=True):
                 start = self._starts[item]
                 apart[item][...] = frames[start : start + self._lengths[item]]
@@ -243,15 +243,16 @@ class RowPipeline:
                 yield some, values
 
     def _decode(self, items: Array, out: Array, targets: Array) -> None:
+        """Checks whole rows, and decodes each to its entry of `targets` in the flat `out`."""
         starts, sizes, _ = columns = [column[items] for column in self._slots]
         damaged, coding_of = self._check(items, columns), self._coding_of[items]
         decoders = [decoder for coding in self._codings if (decoder := coding.decoder)]
         if len(decoders) < len(self._codings):
-            is_sound = np.array([coding.decoder is not None for coding in self._codings])
-            for at in np.flatnonzero(~is_sound[coding_of]).tolist():
+            is_valid = np.array([coding.decoder is not None for coding in self._codings])
+            for at in np.flatnonzero(~is_valid[coding_of]).tolist():
                 self._fail(int(items[at]), "is in a malformed pack")
                 damaged.append(at)
-            coding_of = (np.cumsum(is_sound) - 1)[coding_of]
+            coding_of = (np.cumsum(is_valid) - 1)[coding_of]
         if damaged:
             kept = items, coding_of, starts, sizes, targets
             items, coding_of, starts, sizes, targets = (np.delete(one, damaged) for one in kept)
@@ -260,6 +261,7 @@ class RowPipeline:
             self._fail(int(items[failed]), "is malformed")
 
     def _check(self, items: Array, columns: Sequence[Array]) -> list[int]:
+        """Fails the items whose checksums are wrong, and returns their indices in `items`."""
         starts, sizes, offsets = columns
         damaged = damaged_slots(self._fetch.buffer, starts, sizes, offsets, self._rows.seals[items])
         for at in damaged:
@@ -292,15 +294,15 @@ class RowPipeline:
         for item in rows.order[rows.file_of[rows.order] == file].tolist():
             start, stop = requests.ends(item)
             if not self._layouts[self._coding_of[item]].shape and (start or stop is not None):
-                message = f"{requests.place(item)}: a 0-d array has no time axis to slice."
+                message = f"{requests.origin(item)}: a 0-d array has no time axis to slice."
                 self._failures[item] = UsageError(message)
 
     def _fail(self, item: int, cause: str) -> None:
-        message = f"{self.requests.place(item)}: its row at byte {self._slots[2][item]:,} {cause}."
+        message = f"{self.requests.origin(item)}: its row at byte {self._slots[2][item]:,} {cause}."
         self._failures.setdefault(item, CorruptError(f"{message} {RECOVER}"))
 
 
-def _as_numbers(items: Sequence[int]) -> Array:
+def _as_indices(items: Sequence[int]) -> Array:
     if isinstance(items, range):
         return np.arange(items.start, items.stop, items.step)
     return np.asarray(items, np.int64)

@@ -1,6 +1,5 @@
 """Padded batches by position, for `store.batches`, `store.take` and the torch loader."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError, quoted
+from featstore.errors import UnsupportedError, UsageError, quoted, warn
 from featstore.format.fields import IDS, PLAIN
 from featstore.format.layout import Array
 from featstore.loading.prefetch import BatchRequest, Loaded
@@ -87,7 +86,7 @@ class BatchReader:
         self.seed = options.seed
         self.has_crops, self.has_transform = bool(self._crops), bool(options.transform)
         if advice := self._crops and self._crops.advice():
-            warnings.warn(advice, FeatstoreWarning, stacklevel=3)
+            warn(advice, stacklevel=3)
         if is_loader:
             undecided = [name for name, read in self._fields.items() if read.dtype is None]
             for name, dtype in samples.float_dtypes(undecided).items():
@@ -118,11 +117,11 @@ class BatchReader:
         if self._crops and starts is not None and (is_misaligned := starts < 0).any():
             skipped = self._skip_misaligned(positions[is_misaligned], self._crops)
             positions, starts = positions[~is_misaligned], starts[~is_misaligned]
-        look_up = samples.by_position(positions, request.contents, starts is not None)
+        locate = samples.by_position(positions, request.contents, starts is not None)
         fields = {
             name: self._field_read(name, starts, request.longest, memory) for name in self._fields
         }
-        padded, causes = samples.read_padded(look_up, fields)
+        padded, causes = samples.read_padded(locate, fields)
         if lost := list(causes):
             skipped.update(zip(samples.first.ids_at(positions[lost]), causes.values(), strict=True))
             positions = np.delete(positions, lost)

@@ -70,10 +70,10 @@ class StoreFrames:
         if ends := _ends(runs, self.lengths):
             for name in self._arrays:
                 fields[name] = fields[name]._replace(starts=ends[0], stops=ends[1])
-        look_up = self._samples.by_position(runs.positions, self._contents, is_cropped=True)
+        locate = self._samples.by_position(runs.positions, self._contents, is_cropped=True)
         return {
             name: values if name in self._arrays else values.repeat(runs.lengths)
-            for name, (values, _) in self._samples.read(look_up, fields, as_joined).items()
+            for name, (values, _) in self._samples.read(locate, fields, as_joined).items()
         }
 
     def as_batch(self, columns: Columns) -> Any:

@@ -129,7 +129,7 @@ def describe_rows(
                     yield item, describe(item, run, pack)
                 except FeatstoreError as error:
                     advice = RECOVER if isinstance(error, CorruptError) else ""
-                    yield item, placed(error, requests.place(item), advice)
+                    yield item, placed(error, requests.origin(item), advice)
 
 
 def _fetch_packs(

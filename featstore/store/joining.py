@@ -15,7 +15,7 @@ from featstore.store.view import View
 
 
 def join(*parts: Store | Mapping[str, Store], how: str = "left") -> Store:
-    """One store of samples, in the order of the first part. Nothing is rewritten.
+    """Returns one store of samples, in the order of the first part. Nothing is rewritten.
 
     A part is a store of samples, or a dict from a field's name to a store of plain arrays.
     An id of the first that another lacks is an error, or with `how="inner"`, is left out.

@@ -38,7 +38,7 @@ class Part(NamedTuple):
     contents: int | None = None  # of the store, when a join aligned its positions with others'
 
 
-LookUp = Callable[[Part], Requests]
+Locate = Callable[[Part], Requests]  # finds the items of a read in one part
 
 
 class Samples:
@@ -105,10 +105,10 @@ class Samples:
         view, field = self.source_of(name)
         return Samples([Part(view, {PLAIN.name: field})])
 
-    def by_id(self, ids: Sequence[str]) -> LookUp:
+    def by_id(self, ids: Sequence[str]) -> Locate:
         return lambda part: part.view.by_id(ids)
 
-    def by_position(self, positions: Positions, contents: int, is_cropped: bool = False) -> LookUp:
+    def by_position(self, positions: Positions, contents: int, is_cropped: bool = False) -> Locate:
         if len(self.parts) == 1:
             return lambda part: part.view.by_position(positions, contents, is_cropped)
         if self.contents != contents:
@@ -117,7 +117,7 @@ class Samples:
 
     def read(
         self,
-        look_up: LookUp,
+        locate: Locate,
         fields: Mapping[str, FieldRead],
         assemble: Assemble[T],
         threads: int = 1,
@@ -131,7 +131,7 @@ class Samples:
         try:
             for part in self.parts:
                 if own := [one for one in fields.values() if one.name in part.fields]:
-                    results, errors = read(look_up(part), own, part.view.handles, assemble, threads)
+                    results, errors = read(locate(part), own, part.view.handles, assemble, threads)
                     for one, result in zip(own, results, strict=True):
                         found[one.name] = result, errors
         finally:
@@ -143,10 +143,10 @@ class Samples:
         return found
 
     def read_padded(
-        self, look_up: LookUp, fields: Mapping[str, FieldRead], threads: int = 1
+        self, locate: Locate, fields: Mapping[str, FieldRead], threads: int = 1
     ) -> tuple[dict[str, Padded], dict[int, str]]:
         """Returns a batch of each field, and why each item that they all lack was left out."""
-        found = self.read(look_up, fields, as_padded, threads)
+        found = self.read(locate, fields, as_padded, threads)
         causes: dict[int, str] = {}
         for _, errors in found.values():
             for item in sorted(errors):
@@ -192,7 +192,7 @@ class Samples:
         step. The index has no dtypes, so the choice comes from evenly spaced arrays.
         """
         backends = [backend_of(part.view.catalog.scope.root) for part in self.parts]
-        is_local = all(backend.has_cheap_requests for backend in backends)
+        is_local = all(backend.is_local for backend in backends)
         count = min(len(self), _LOCAL_ARRAYS if is_local else _REMOTE_ARRAYS)
         positions = np.arange(count) * len(self) // max(count, 1)
         arrays = [name for name in names if self.fields[name].field.is_array]

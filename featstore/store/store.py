@@ -97,9 +97,10 @@ class Ids(Sequence[str]):
 
 
 class Store(Mapping[str, Any]):
-    """Made by `featstore.open`. Its ids are a snapshot: open it again to see later additions.
+    """A read-only mapping from ids to arrays or samples, made by `featstore.open`.
 
-    Threads may share one. It pickles small, and its copies in workers share one index.
+    Its ids are a snapshot: open it again to see later additions. Threads may share one. It pickles
+    small, and its copies in workers share one index.
     """
 
     def __init__(
@@ -119,7 +120,7 @@ class Store(Mapping[str, Any]):
         return () if self._samples.is_plain else tuple(self._samples.fields)
 
     def field(self, name: str) -> "Store":
-        """A view of one field of the samples, as a store of plain arrays."""
+        """Returns a view of one field of the samples, as a store of plain arrays."""
         if self._samples.is_plain:
             raise UsageError(f"{self!r} holds plain arrays, so it has no field {quoted(name)}.")
         check_known("store.field", [name], self._samples.fields)
@@ -127,7 +128,7 @@ class Store(Mapping[str, Any]):
 
     @property
     def ids(self) -> Ids:
-        """In the store's order: archives by relative path, then as written."""
+        """The ids in the store's order: by their archives' relative paths, and then as written."""
         return Ids(self._samples.first)
 
     @property
@@ -169,10 +170,10 @@ class Store(Mapping[str, Any]):
         dtype: DTypeLike = None,
         fields: Iterable[str] | None = None,
     ) -> Any:
-        """Frames `start` to `stop` of the array, by NumPy's slice rules, on its time axis.
+        """Returns frames `start` to `stop` of an array's time axis, by NumPy's slice rules.
 
-        `dtype` casts them, as in `read_batch`.
-        A sample comes as a dict of its `fields`, by default all.
+        `dtype` casts them, as in `read_batch`. A sample is returned as a dict of its `fields`, by
+        default all.
         """
         samples = self._samples
         chosen, is_default = samples.fields, dtype is None and fields is None
@@ -202,19 +203,19 @@ class Store(Mapping[str, Any]):
         threads: int = 1,
         fields: Iterable[str] | None = None,
     ) -> Any:
-        """As `Reader.read_batch`, by id. Samples come as the dict that `batches` would give."""
+        """As `Reader.read_batch`, by id. For samples, it returns a dict, as `batches` yields."""
         samples, ids = self._samples, as_list("ids", ids)
         threads = as_integer("threads", threads, 1)
-        look_up = samples.by_id(ids)
+        locate = samples.by_id(ids)
         if not samples.is_plain:
             chosen = _choose(samples, pad_value=pad_value, dtype=dtype, fields=fields)
             _refuse_for_samples(starts=starts, stops=stops, out=out)
-            return {IDS: ids, **as_dict(samples.read_padded(look_up, chosen, threads)[0])}
+            return {IDS: ids, **as_dict(samples.read_padded(locate, chosen, threads)[0])}
         field = samples.fields[PLAIN.name].field
         check_plain(field, fields, None, pad_value, dtype)
         ends = as_ends("starts", starts, len(ids)), as_ends("stops", stops, len(ids))
         read = FieldRead(field, *ends, as_dtype(dtype), pad_value=pad_value, out=out)
-        return tuple(samples.read(look_up, {PLAIN.name: read}, as_padded, threads)[PLAIN.name][0])
+        return tuple(samples.read(locate, {PLAIN.name: read}, as_padded, threads)[PLAIN.name][0])
 
     def batches(
         self,
@@ -231,7 +232,7 @@ class Store(Mapping[str, Any]):
         ids: bool = True,
         transform: Transform | None = None,
     ) -> Batches:
-        """Padded batches in the sampler's order, read ahead on background threads.
+        """Returns padded batches in the sampler's order, read ahead on background threads.
 
         `crop` takes that many frames of each array from a random start, which depends on `seed`
         (by default the sampler's) and the epoch. With `on_error="skip"`, an array that is damaged
@@ -261,7 +262,7 @@ class Store(Mapping[str, Any]):
         fields: Iterable[str] | None = None,
         ids: bool = True,
     ) -> Any:
-        """The batch that `batches` would give for these positions, or for a mask, read at once."""
+        """Reads the batch that `batches` would yield for these positions, or for a mask."""
         options = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids)
         reader = BatchReader(self._samples, options, is_loader=False)
         (request,) = batch_requests(reader, schedule_of([as_positions(positions, len(self))]))
@@ -282,11 +283,11 @@ class Store(Mapping[str, Any]):
         fields: Iterable[str] | None = None,
         dtype: DTypeLike = None,
     ) -> FrameBatches:
-        """Every frame of every array once, shuffled, in batches of shape (batch_size, ...).
+        """Returns every frame of every array once, shuffled, in batches of `batch_size` frames.
 
         Runs of frames are read in a random order into a buffer of `buffer_bytes`, and drawn from
         there. The last batch may be short. Ranks get equally many frames, so up to
-        `world_size - 1` are left out. `start_batch` skips so many of this rank's batches.
+        `world_size - 1` are left out. `start_batch` skips that many of this rank's batches.
         Each pass starts the next epoch, until `set_epoch` is called.
 
         A batch of samples is a dict of the `fields`, by default all arrays and numbers. A sample's
@@ -297,14 +298,14 @@ class Store(Mapping[str, Any]):
         return FrameBatches(frames, options, self._samples.default_threads)
 
     def info(self, id: str) -> Any:
-        """An `ArrayInfo`, or for a sample a `SampleInfo`."""
+        """Returns an `ArrayInfo`, or for a sample a `SampleInfo`."""
         if not self._samples.is_plain:
             return self._samples.info(id)
         view, field = self._samples.source_of(PLAIN.name)
         return ArrayInfo.of(*view.describe_all([id], field)[0])
 
     def select(self, ids: Iterable[str] | str) -> "Store":
-        """A view of the given ids, in their order, or of those that match a glob pattern."""
+        """Returns a view of these ids, in their order, or of those that match a glob pattern."""
         if isinstance(ids, str):
             matches = re.compile(fnmatch.translate(ids)).match
             positions = np.flatnonzero(np.fromiter(map(matches, self), bool, len(self)))
@@ -349,7 +350,9 @@ class Store(Mapping[str, Any]):
         parts = self._samples.parts
         view, fields, join_contents = parts[0]
         archives = sum(len(part.view.catalog.members()) for part in parts)
-        kind = "joined " if join_contents is not None else "view of " if view.selection else ""
+        kind = "view of " if view.selection else ""
+        if join_contents is not None:
+            kind = "joined "
         if (field := fields.get(PLAIN.name, PLAIN)) != PLAIN:
             kind = f"field {quoted(field.name)} of {kind}"
         held = f"samples of {listed(self.fields)}" if self.fields else "arrays"

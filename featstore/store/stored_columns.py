@@ -129,7 +129,7 @@ class RecordColumn(Column):
             return fetched
         # A read by key takes each field for a plain array, and names it as one.
         return [
-            _with_origin(one, requests.place(n), self._origin(records[n]))
+            _with_origin(one, requests.origin(n), self._origin(records[n]))
             for n, one in enumerate(fetched)
         ]
 

@@ -1,6 +1,5 @@
 """`View`: finds the items of one store, or of a selection from it, by id and by position."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from featstore.errors import FeatstoreError, FeatstoreWarning, UnknownIdError, quoted
+from featstore.errors import FeatstoreError, UnknownIdError, quoted, warn
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT, Descriptor
@@ -169,7 +168,7 @@ class View:
             nonlocal shapes
             if (more := max(map(len, distinct)) - shapes.shape[1]) > 0:
                 shapes = np.pad(shapes, ((0, 0), (0, more)), constant_values=-1)
-            padded = [(*shape, *[-1] * (shapes.shape[1] - len(shape))) for shape in distinct]
+            padded = [shape + (-1,) * (shapes.shape[1] - len(shape)) for shape in distinct]
             shapes[positions] = np.array(padded, np.int64)[which]
 
         for start in range(0, len(self), PAGE_ROWS):
@@ -231,7 +230,7 @@ class View:
         if fields != self.fields and set(fields) != set(self.fields):
             raise changed_error(self.catalog.scope.root)
         entries = index.entries_at(found)
-        return StoreOrigin(self, index, found, entries, is_cropped).located(
+        return StoreLookup(self, index, found, entries, is_cropped).located(
             self.catalog, index, entries
         )
 
@@ -276,8 +275,8 @@ class View:
         )
 
 
-class StoreOrigin:
-    """The `Origin` of one read: it remembers where the items were, and can look them up again."""
+class StoreLookup:
+    """The `Lookup` of one read: it remembers where the items were, and can look them up again."""
 
     def __init__(
         self,
@@ -320,10 +319,9 @@ class StoreOrigin:
         renewed = successor.ask(lambda index: self._look_up_again(requests, ids, successor, index))
         if all(renewed.identity(item) == requests.identity(item) for item in failed):
             return None
-        warnings.warn(
+        warn(
             f"{self._catalog.scope.root}: archives were replaced after the store was opened, and "
             "reads now give their new arrays. Open the store again.",
-            FeatstoreWarning,
             stacklevel=2,
         )
         return renewed.for_field(requests.field, requests.starts, requests.stops)
@@ -337,7 +335,7 @@ class StoreOrigin:
             before = self._index.lengths_at(int(self._positions[item]))
             if position >= 0 and index.lengths_at(position) != before:
                 raise ChangedError(
-                    f"{requests.place(item)}: it was replaced by one of another length, so its "
+                    f"{requests.origin(item)}: it was replaced by one of another length, so its "
                     "crop no longer fits. Open the store again."
                 )
         entries = index.entries_at([position for position in positions if position >= 0])

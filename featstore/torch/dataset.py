@@ -52,8 +52,8 @@ class Dataset(data.Dataset[dict[str, Any]]):
         prepare_worker()
         samples = samples_of(self.store)
         chosen = as_positions(positions, len(samples)).tolist()
-        look_up = samples.by_position(chosen, self._contents)
-        found = samples.read(look_up, self._fields, as_values, is_single=is_single)
+        locate = samples.by_position(chosen, self._contents)
+        found = samples.read(locate, self._fields, as_values, is_single=is_single)
         columns = {name or "features": values for name, (values, _) in found.items()}
         return [
             {"id": id} | {name: as_tensors(values[item]) for name, values in columns.items()}

@@ -54,7 +54,7 @@ class _Receipt(NamedTuple):
 
 
 class _Foreign(NamedTuple):
-    """A request from a loader that a framework built, which hands on whatever the dataset gives."""
+    """A request from a framework's loader, which passes on whatever the dataset returns."""
 
     request: BatchRequest
     address: int  # for the receipt

@@ -35,7 +35,7 @@ _TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shu
 
 
 class Loader(data.DataLoader[Any]):
-    """Made by `loader`. `skipped` counts the arrays left out so far, with on_error="skip"."""
+    """The DataLoader that `loader` returns. `skipped` counts the items that it has left out."""
 
     sampler: Requests
 
@@ -189,7 +189,7 @@ class _FrameRuns(data.Dataset[dict[str, Any]]):
 
 
 class FrameLoader(data.DataLoader[Any]):
-    """Made by `frame_loader`. Workers read and decode, and this process shuffles in one buffer."""
+    """The DataLoader that `frame_loader` returns. Workers read, and this process shuffles."""
 
     sampler: _FrameReads
     pins = False

@@ -14,7 +14,7 @@ import featstore.lhotse
 from featstore.commands.upkeep import compacting
 from featstore.jobs import changing
 from featstore.storage.local import LocalBackend
-from featstore.store.view import StoreOrigin
+from featstore.store.view import StoreLookup
 from samples import assert_same, flip, offset_of, run_cli, write_audio
 
 KINDS = ["records", "samples", "rows", "rows of samples"]
@@ -271,7 +271,7 @@ def test_compact_keeps_archives_of_one_stem_apart_and_private():
 def test_a_batch_follows_archives_that_move_one_after_another(monkeypatch):
     for name in "abc":
         write(f"store/{name}", name)
-    handles, waiting, renewed = featstore.HandleCache(), ["b", "c"], StoreOrigin.renewed
+    handles, waiting, renewed = featstore.HandleCache(), ["b", "c"], StoreLookup.renewed
     store = featstore.open("store", handles=handles)
 
     def renew_and_move(*args):
@@ -281,7 +281,7 @@ def test_a_batch_follows_archives_that_move_one_after_another(monkeypatch):
             handles.close()
         return found
 
-    monkeypatch.setattr(StoreOrigin, "renewed", renew_and_move)
+    monkeypatch.setattr(StoreLookup, "renewed", renew_and_move)
     os.rename("store/a.lca", "store/a.moved.lca")
     with pytest.warns(featstore.FeatstoreWarning, match="replaced"):
         assert store.take([0, 1, 2]).features[:, 0, 0].tolist() == [97, 98, 99]

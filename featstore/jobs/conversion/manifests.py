@@ -197,7 +197,7 @@ class Migration:
 def _records(store: Store, ids: list[str]) -> list[tuple[Location, str, Layout]]:
     """Each key has its check. An empty slice tests a locator against the index, and no chunk."""
     view = view_of(store)
-    requests = view.by_id(ids)._replace(starts=[0] * len(ids), stops=[0] * len(ids), origin=None)
+    requests = view.by_id(ids)._replace(starts=[0] * len(ids), stops=[0] * len(ids), lookup=None)
     # A 0-d array has no slice. Descriptors also follow arrays that moved, and name what failed.
     with suppress(FeatstoreError):
         pieces = fetch_slices(requests)

@@ -275,7 +275,7 @@ def _find_records(store: Store, ids: list[str]) -> list[tuple[Location, str, Lay
     """Returns each array's archive, its key with the check at the end, and its layout."""
     view = view_of(store)
     # Empty slices are quickest: they check each locator against the index, and read no chunk.
-    requests = view.by_id(ids)._replace(starts=[0] * len(ids), stops=[0] * len(ids), origin=None)
+    requests = view.by_id(ids)._replace(starts=[0] * len(ids), stops=[0] * len(ids), lookup=None)
     with suppress(FeatstoreError):
         pieces = fetch_slices(requests)
         checks = (check for _, check in FINGERPRINT.iter_unpack(requests.fingerprints or b""))
