@@ -17,6 +17,8 @@ ID_RULES = ("path", "stem", "group", "stem/path", "source/path")
 
 @dataclass(frozen=True)
 class Choices:
+    """The layout options of `convert`, under their Python names."""
+
     datasets: Sequence[str] = ()  # glob patterns; none takes all
     id_from: str | None = None  # one of ID_RULES
     names: str | None = None  # a dataset with an id for each part
@@ -65,12 +67,12 @@ class Choices:
         return self.lengths or self.bounds or self.ends
 
     def allow_only(self, source: str, *names: str) -> None:
-        """An option that a source cannot follow is refused, not ignored."""
+        """Refuses any option but the named ones, so that none is silently ignored."""
         for name in self._given_names.difference(names):
             raise UsageError(f"--{name.replace('_', '-')} does not apply to {source}.")
 
     def warn_of_lilcom(self) -> None:
-        """A lilcom array may lie among others, for which these options are meant."""
+        """Warns that lilcom arrays are not cut. It is no error, since the file may have others."""
         if self.rows or self.ranges or self.transpose:
             warnings.warn(
                 "lilcom arrays are converted whole and as they are: --transpose, --rows and the "
@@ -84,12 +86,13 @@ class Choices:
         return frozenset(self.given())
 
     def given(self) -> dict[str, Any]:
+        """Returns the options that differ from their defaults."""
         return {
             f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
         }
 
     def takes(self, path: str) -> bool:
-        """A pattern matches a dataset's whole path, or its last part."""
+        """Returns whether a pattern of `datasets` matches this path, or its last part."""
         if not self.datasets:
             return True
         names = path, posixpath.basename(path)
@@ -97,7 +100,7 @@ class Choices:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names)
 
     def id_of(self, stem: str, path: str, default: str) -> str:
-        """The id of the dataset at `path` in the file `stem`."""
+        """Returns the id of the dataset at `path` in the file `stem`. `default` is an id rule."""
         ids = {"path": path, "stem": stem, "stem/path": f"{stem}/{path}".rstrip("/")}
         return (ids | {"group": posixpath.dirname(path)})[self.id_from or default] or stem
 
@@ -108,7 +111,7 @@ def check_text(name: str, value: Any) -> None:
 
 
 def as_texts(name: str, value: Any) -> list[str]:
-    """One text stands for a list of it, not for its letters."""
+    """Returns an option's value as a list of text. A single string is a list of one."""
     texts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     for text in texts:
         if not isinstance(text, str):

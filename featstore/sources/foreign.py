@@ -1,4 +1,4 @@
-"""Names the kinds of data that featstore does not read, so that none passes for clutter."""
+"""Recognises formats that featstore does not read, so that they fail instead of being ignored."""
 
 import os
 import re
@@ -73,7 +73,7 @@ def kind_by_name(name: str) -> str | None:
 
 
 def kind_in_zip(name: str) -> str | None:
-    """For a member that is not a NumPy array."""
+    """Returns the kind of a zip file's member that is not a NumPy array, by its name."""
     kind = kind_by_name(name)
     return _ZIPPED if kind == MISNAMED and not name.endswith(".npy") else kind
 
@@ -100,7 +100,7 @@ def is_safetensors(head: bytes) -> bool:
 
 
 def is_arrow(head: bytes) -> bool:
-    """Feather's first version is not Arrow's format, and is not read."""
+    """Returns whether it starts as Arrow's file or stream does. Feather version 1 is neither."""
     return bool(re.match(_MAGICS[ARROW], head, re.DOTALL)) and not head.startswith(b"FEA1")
 
 
@@ -112,7 +112,7 @@ def kind_of_zip(members: Iterable[str]) -> str | None:
 
 
 def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Location, str]]:
-    """For each file that is a piece of a foreign dataset: the dataset's folder, and its kind."""
+    """Returns, for each file that belongs to a Zarr or Lance dataset, its folder and its kind."""
     listed = set(names)
 
     @cache
@@ -133,6 +133,7 @@ def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Loc
 
 
 def cannot_read(place: object, kind: str, advice: str = "") -> str:
+    """Returns the message for a file of a kind that is not read."""
     advice = advice or {
         TORCH: "Loading it is unpickling, so add --trust-pt if you trust whoever made it",
         _OF_SHAR: "Give the folder that holds both",

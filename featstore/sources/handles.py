@@ -26,7 +26,7 @@ _MAX_REMEMBERED = 10_000
 
 
 class ZipArchive:
-    """A deflated member can only be read forward, so the latest one stays open."""
+    """An open zip file. A deflated member can only be read forward, so the latest stays open."""
 
     def __init__(self, location: Location) -> None:
         source = self.source = open_source(location)
@@ -38,13 +38,14 @@ class ZipArchive:
     def read(self, name: str, offset: int, size: int) -> bytes:
         if name != self._name or offset < self._member.tell():
             self._name, self._member = name, self.file.open(name)
-        # Reading on, rather than seeking, keeps zipfile's checksum in play.
+        # zipfile checks a member's CRC only if we read through it rather than seek.
         while (gap := offset - self._member.tell()) and self._member.read(min(gap, 2**22)):
             pass
         return self._member.read(size)
 
 
 def read_exactly(place: str, location: Location, offset: int, size: int) -> bytes:
+    """Reads bytes through the cache of open files. Raises an error if the file ends too soon."""
     with borrow_plain(location) as source:
         data = source.read(offset, size)
     if len(data) < size:
@@ -74,11 +75,12 @@ def borrow_zip(location: Location) -> Loan[ZipArchive]:
 
 
 def borrow_whole(location: Location, opener: Callable[[Location], H]) -> Loan[H]:
+    """Lends `opener(location)`, from a small cache of such objects."""
     return borrow_handle(_whole[opener], location, opener)
 
 
 def ask_once(question: Callable[[Source], T], source: Source) -> T:
-    """For what is true of a whole file, and would be worked out again for each of its arrays."""
+    """Returns `question(source)`, computed once for each version of the file."""
     key = question, source.location.key, source.version
     if key not in _remembered:
         if len(_remembered) >= _MAX_REMEMBERED:
@@ -89,6 +91,7 @@ def ask_once(question: Callable[[Source], T], source: Source) -> T:
 
 
 def close_all() -> None:
+    """Closes every source file that this process has kept open."""
     _remembered.clear()
     for cache in (_plain, _hdf5, *_whole.values()):
         cache.close()

@@ -10,13 +10,13 @@ _KALDI_TABLE = re.compile(r"(.+\.scp|(utt|spk|reco)2[a-z_]+|segments|text)(\.gz)
 
 
 class ListedId(str):
-    """A whole line of a file of ids. The blanks around it may be an accident."""
+    """An id that is a whole line of a file, so that any blanks around it may be an accident."""
 
     __slots__ = ()
 
 
 def read_ids(location: Location) -> list[str]:
-    """Each line is one whole id, blanks included. In a Kaldi table, the id is the first word."""
+    """Reads a file with one id on each line. In a Kaldi table, the id is the first word."""
     if _KALDI_TABLE.fullmatch(location.basename):
         return [line.split(maxsplit=1)[0] for _, line in read_lines(location) if line.strip()]
     with open_text(location) as text:
@@ -26,7 +26,7 @@ def read_ids(location: Location) -> list[str]:
 
 
 def read_renames(location: Location) -> dict[str, str]:
-    """A tab parts the old id from the new one. Without a tab, a blank does."""
+    """Reads a file with an old and a new id on each line, separated by a tab or else a blank."""
     renames: dict[str, str] = {}
     for place, line in read_lines(location):
         words = (

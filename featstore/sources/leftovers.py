@@ -10,7 +10,10 @@ _MAX_PADDING = 2**20
 def leftover(
     place: str, read: Callable[[int, int], bytes], start: int, stop: int, what: str
 ) -> LeftOut | None:
-    """Padding is only listed. Anything else may be more arrays, and so is a failure."""
+    """Reports the bytes from `start` to `stop`, which lie outside the object that was read.
+
+    Blank padding is only listed. Anything else may be more arrays, and so is a failure.
+    """
     if stop <= start:
         return None
     span = f"{stop - start:,} bytes at byte {start:,}"

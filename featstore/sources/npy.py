@@ -67,7 +67,7 @@ def llc_group(id: str, origin: str, location: Location, choices: Choices) -> Gro
 
 
 def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
-    """`span` gives its bytes, if it lies in a larger file."""
+    """Describes a `.npy` file. `span` is its range of bytes, if it lies inside a larger file."""
     place, base = (
         (f"{location}, at byte {span.start:,}", span.start) if span else (str(location), 0)
     )
@@ -81,14 +81,14 @@ def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
 
 
 def read_matrix(location: Location, span: range | None = None) -> Dense:
-    """For a file that must hold numbers."""
+    """Like `read_npy`, but raises an error unless the file holds numbers."""
     if isinstance(found := read_npy(location, span), LeftOut):
         raise WrongKindError(f"{found.origin}: it holds {found.reason}.")
     return found
 
 
 def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]:
-    """By name. What lies outside the members has none."""
+    """Yields the arrays of a `.npz` file by name, and any bytes that lie outside its members."""
     with _zip_errors(str(location)), borrow_zip(location) as archive:
         members, outside = archive.file.infolist(), list(_outside(archive))
     if kind := foreign.kind_of_zip(member.filename for member in members):
@@ -128,7 +128,7 @@ def fetch_llc(
 
 @lru_cache(256)
 def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """NumPy compiles each header as Python, and a corpus has few that differ."""
+    """Parses a `.npy` header. It is cached, because NumPy compiles each header as Python."""
     npy: Any = np.lib.format
     stream = io.BytesIO(header)
     is_first_version = npy.read_magic(stream) == (1, 0)
@@ -145,9 +145,10 @@ def _describe(
     try:
         shape, is_fortran, dtype = _parse_header(start[:offset])
     except Exception as error:  # NumPy lets its parser's errors through.
-        if b"'descr': '<f1'" in start[:offset]:  # It saves float8_e5m2 so, and cannot load that.
+        # NumPy saves float8_e5m2 like this, but cannot load it.
+        if b"'descr': '<f1'" in start[:offset]:
             return raw_floats(place, _SKIP_THE_HEADER)
-        raise WrongKindError(f"{place}: it has no sound .npy header: {error}.") from None
+        raise WrongKindError(f"{place}: it has no valid .npy header: {error}.") from None
     if dtype.hasobject:
         return LeftOut(place, "a pickle, which is never loaded")
     if may_be_raw_floats(dtype):
@@ -165,7 +166,7 @@ def _describe(
 
 
 def _outside(archive: ZipArchive) -> Iterator[LeftOut | None]:
-    """Of two zip files in one, zipfile sees only the last."""
+    """Yields any bytes before and after a zip file. Of two joined ones, zipfile sees the last."""
     source, place = archive.source, str(archive.source.location)
     first = min((member.header_offset for member in archive.file.infolist()), default=0)
     yield leftover(place, source.read, 0, first, "zip file")

@@ -12,7 +12,7 @@ _LFS = re.compile(rb"version \S+\s+(?:ext-\S+ \S+\s+)*oid sha256:")
 
 
 def pointer_cause(source: Source) -> str | None:
-    """What to say, if the file is a pointer."""
+    """Returns an error message if the file is a Git LFS or git-annex pointer, and else None."""
     if source.size > _MAX_BYTES or not source.start.startswith(_STARTS):
         return None
     if source.start.startswith(b"/annex/"):

@@ -1,4 +1,4 @@
-"""Files that `torch.save` wrote. They are pickles, so only `--trust-pt` leads here."""
+"""Files that `torch.save` wrote. They are pickles, so they are read only with `--trust-pt`."""
 
 import io
 import re
@@ -35,6 +35,8 @@ def scan(file: SourceFile, context: Context) -> Scan:
 
 
 class _Loaded:
+    """An open PyTorch file, with its values by their paths through dicts and lists."""
+
     def __init__(self, location: Location) -> None:
         torch = require("torch", "torch")
         if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _SAFE_SINCE:
@@ -65,7 +67,7 @@ class _Loaded:
 
 
 def read_pt(location: Location) -> tuple[dict[str, Any], list[tuple[str | None, Dense | LeftOut]]]:
-    """Its numbers and text, and its tensors, by their paths through dicts and lists."""
+    """Returns a file's numbers and text, and its tensors, by their paths in dicts and lists."""
     plain: dict[str, Any] = {}
     found: list[tuple[str | None, Dense | LeftOut]] = []
     with borrow_whole(location, _Loaded) as file:

@@ -18,11 +18,14 @@ _MAX_STAMPS = 20_000  # They are kept in the store's settings.
 
 
 class References:
-    """Relative paths resolve against the working directory, as in Kaldi and Lhotse."""
+    """Finds the files that lists name, and records their versions for a rerun to compare.
+
+    Relative paths resolve against the working directory, as in Kaldi and Lhotse.
+    """
 
     def __init__(self, prefixes: Mapping[str, str] | None = None, options: Options = None) -> None:
         self._stamps: dict[str, str] = {}  # of each file that holds many arrays
-        self._singles = self._digest = 0  # the count, and one fingerprint, of those that hold one
+        self._singles = self._checksum = 0  # the count and checksum of those that hold one
         self.size = 0  # of those files
         self._prefixes = sorted(_as_paths(prefixes or {}), key=lambda pair: -len(pair[0]))
         self._options = options
@@ -32,27 +35,37 @@ class References:
 
     @property
     def versions(self) -> list[FileVersion]:
-        """Of the files that hold many arrays, as they were first seen."""
+        """The first versions seen of the files that hold many arrays."""
         return list(self._found.values())
 
     @property
     def stamps(self) -> dict[str, str]:
-        """Fingerprints by name. The count is in one name, so that a rerun may find more files."""
-        singles = {f"one of {self._singles} files that are listed": f"{self._digest % 2**64:016x}"}
+        """What a store records of these files, by name.
+
+        The files that hold one array share an entry. Their count is part of its name, so that a
+        rerun may find more of them.
+        """
+        singles = {
+            f"one of {self._singles} files that are listed": f"{self._checksum % 2**64:016x}"
+        }
         return self._stamps | (singles if self._singles else {})
 
     def note(self, location: Location) -> FileVersion | None:
-        """For a file that holds one array. Raises `OSError` if it is local and missing."""
+        """Records a file that holds one array. Returns its version, or None if it is remote.
+
+        Raises `OSError` if it is local and missing.
+        """
         if not backend_of(location).has_paths:
             return None
         status = os.stat(location.path)
         self.size, self._singles = self.size + status.st_size, self._singles + 1
-        self._digest += hash_id(
+        self._checksum += hash_id(
             ascii((location.basename, status.st_size, status.st_mtime_ns)).encode()
         )
         return FileVersion.of_status(location, status)
 
     def mapped(self, path: str) -> str:
+        """Returns the path after applying `--map-prefix`."""
         for old, new in self._prefixes:
             stem = old.rstrip("/")
             if old in ("", ".") and is_relative(path):
@@ -65,7 +78,7 @@ class References:
         return Location(self.mapped(path), self._options)
 
     def archive(self, path: str) -> FileVersion:
-        """For a file that must exist, and must not change during a job or before a rerun."""
+        """Records a file that holds many arrays, and returns its version. The file must exist."""
         return self._found.get(path) or self._look(path)
 
     def remember(self, path: str, version: FileVersion) -> None:
@@ -73,8 +86,8 @@ class References:
         if path not in self._found and len(self._found) < _MAX_STAMPS:
             self._found[path] = version
             self.size += version.size
-            digest = hashlib.sha256(os.fsencode(str(Location(path)))).hexdigest()[:12]
-            name = f"{version.location.basename} {digest}"
+            checksum = hashlib.sha256(os.fsencode(str(Location(path)))).hexdigest()[:12]
+            name = f"{version.location.basename} {checksum}"
             self._stamps[name] = f"{version.size} {version.stamp}"
 
     def _first_look(self, path: str) -> FileVersion:

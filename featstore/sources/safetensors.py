@@ -1,4 +1,4 @@
-"""safetensors files. Their library reads only whole local tensors, so we parse the short header."""
+"""safetensors files. We parse the header, because their library reads only whole local tensors."""
 
 import json
 import math
@@ -40,7 +40,7 @@ def scan(file: SourceFile, context: Context) -> Scan:
 def read_safetensors(
     location: Location,
 ) -> tuple[dict[str, Any], Iterator[tuple[str | None, Dense | LeftOut]]]:
-    """Its metadata, and its tensors by name, in the file's order."""
+    """Returns a file's metadata, and its tensors by name in the file's order."""
     read = partial(read_exactly, str(location), location)
     try:
         if (size := int.from_bytes(read(0, 8), "little")) > MAX_HEADER_BYTES:

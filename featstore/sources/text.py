@@ -19,7 +19,7 @@ _BLANKS = " \t\r\n\f\v\ufeff\xa0\x1a"  # Joined files leave a byte-order mark at
 
 @contextmanager
 def open_bytes(source: Source) -> Iterator[Any]:
-    """A buffered stream of the content, unpacked if it is gzip."""
+    """Opens a buffered stream of a file's content, which is decompressed if it is gzip."""
     ahead = 0 if isinstance(source, BlockCache) else backend_of(source.location).read_ahead
     buffered = io.BufferedReader(Cursor(source), min(max(ahead, 2**13), 2**20))
     try:
@@ -49,7 +49,7 @@ def open_text(location: Location) -> Iterator[IO[str]]:
 
 
 def read_lines(location: Location) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, stripped, after its place for messages."""
+    """Yields the origin and the stripped text of each line that is not blank."""
     name = str(location)
     with open_text(location) as text:
         for number, line in enumerate(text, 1):

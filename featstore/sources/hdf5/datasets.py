@@ -203,6 +203,7 @@ class DatasetScanner:
             yield array_group(name, f"{node.place}, row {start}", value, attrs)
 
     def _ids(self, node: Node, id: str, total: int) -> Iterator[str]:
+        """Yields an id for each of a dataset's parts: from `--names`, or else numbered."""
         if not self._choices.names:
             yield from numbered_ids(id)
             return
@@ -229,6 +230,7 @@ class DatasetScanner:
                 yield f"{text}{suffix}"
 
     def _has_sibling(self, node: Node) -> bool:
+        """Returns whether another chosen dataset in the same group would get the same names."""
         folder = posixpath.dirname(node.path)
         with hdf5_call(node.place):
             group = self._file.open(f"/{folder}".encode(errors="surrogateescape"))
@@ -248,7 +250,7 @@ class DatasetScanner:
         raise UsageError(f"{node.place}: there is no dataset {quoted(name)} beside or above it.")
 
     def _table_if_any(self, node: Node, name: str) -> Node | None:
-        """Looks beside the dataset, then in each group above it."""
+        """Returns the dataset with this name beside the node or in a group above it, if any."""
         folder = node.path
         while folder:
             folder = posixpath.dirname(folder)

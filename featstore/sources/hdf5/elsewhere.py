@@ -21,7 +21,10 @@ _MAX_NESTING = 16
 
 
 def unlocked_if_possible(use: Callable[[bool], T]) -> T:
-    """HDF5 refuses to open without a lock a file that this process has open with one."""
+    """Calls `use(locking)` without a lock if it can.
+
+    HDF5 refuses to open a file without a lock if this process already has it open with one.
+    """
     try:
         return use(False)
     except (OSError, KeyError, RuntimeError) as error:
@@ -31,7 +34,10 @@ def unlocked_if_possible(use: Callable[[bool], T]) -> T:
 
 
 def link_access(location: Location, locking: bool) -> Any:
-    """Left alone, HDF5 would look for an external link's target in our source, the same file."""
+    """Returns settings under which HDF5 opens an external link's target by its name.
+
+    By default it would look for the target through our source, which is the linking file.
+    """
     by_name = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     by_name.set_fapl_sec2()
     if not locking:
@@ -45,7 +51,10 @@ def link_access(location: Location, locking: bool) -> Any:
 
 
 def check_parts(place: str, location: Location, key: str, dataset: Any) -> None:
-    """Refuses a dataset whose values are in other files, unless they are all there."""
+    """Refuses a dataset whose values are in other files, unless all those files are there.
+
+    HDF5 would silently return fill values for whatever it cannot find.
+    """
     if not (dataset.is_virtual or dataset.external):
         return
     if not backend_of(location).has_paths:
@@ -54,7 +63,7 @@ def check_parts(place: str, location: Location, key: str, dataset: Any) -> None:
 
 
 def other_files(place: str, location: Location, key: str, home: Any, handle: Any) -> list[str]:
-    """The paths of the other files that a low-level dataset's values come from.
+    """Returns the paths of the other files that a low-level dataset's values come from.
 
     `home` is the `fileno` of the file at `location`.
     """
@@ -79,7 +88,7 @@ def _by_name(path: str, use: Callable[[Any], T]) -> T:
 
 
 def _check(place: str, dataset: Any, levels: int) -> list[str]:
-    """Gives the paths of the files that it found."""
+    """Checks that a dataset's raw files and virtual parts exist, and returns their paths."""
     paths = [dataset.file.filename]
     if not levels:
         raise CorruptError(f"{place}: it is a virtual dataset that is a part of itself.")
@@ -89,7 +98,8 @@ def _check(place: str, dataset: Any, levels: int) -> list[str]:
         path, size = os.path.join(folder, name), min(size, left)
         if size and (not os.path.isfile(path) or os.path.getsize(path) < offset + size):
             raise CorruptError(f"{place}: its raw file {quoted(path)} is missing or cut short.")
-        paths += [path] * bool(size)
+        if size:
+            paths.append(path)
         left -= size
     for part in dataset.virtual_sources() if dataset.is_virtual else ():
         paths += _check_part(place, dataset.file.filename, part, levels - 1)
@@ -97,11 +107,13 @@ def _check(place: str, dataset: Any, levels: int) -> list[str]:
 
 
 def _find_part(owner: str, name: str) -> str:
-    """In the order in which HDF5 looks. An absolute path that is gone counts by its last part."""
+    """Returns the path of a virtual dataset's part, searching in the order that HDF5 does."""
     folder, short = os.path.dirname(owner), os.path.basename(name) if os.path.isabs(name) else name
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder or ".").split(":")
-    places = [os.path.join(at, short) for at in (*filter(None, prefixes), folder, "")]
-    return next(filter(os.path.exists, [name] * os.path.isabs(name) + places), name)
+    candidates = [os.path.join(at, short) for at in (*filter(None, prefixes), folder, "")]
+    if os.path.isabs(name):
+        candidates.insert(0, name)
+    return next(filter(os.path.exists, candidates), name)
 
 
 def _check_part(place: str, owner: str, part: Any, levels: int) -> list[str]:

@@ -158,6 +158,10 @@ class _GroupedFiles:
 
 
 def _as_json(values: Any) -> dict[str, Any]:
+    """Returns a dataset's values for JSON. Bytes that are not text are marked as Latin-1.
+
+    That encoding maps each byte to one character, so `export` can restore them exactly.
+    """
     array = np.asarray(values)
     texts = (
         [one for one in array.flat if isinstance(one, bytes)] if array.dtype.kind in "SO" else []
@@ -213,6 +217,7 @@ def _attribute_values(group: _Hdf5Group) -> dict[str, FieldValue]:
 
 
 def _as_value(value: Any) -> FieldValue:
+    """Returns a scalar or an attribute as a field's value: text, bytes or numbers."""
     if isinstance(value, str):
         value = value.encode(errors="surrogateescape")
     if isinstance(value, bytes):

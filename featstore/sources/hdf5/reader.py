@@ -58,15 +58,15 @@ _open_files: "weakref.WeakSet[Hdf5File]" = weakref.WeakSet()
 
 @atexit.register
 def _close_at_exit() -> None:
-    """HDF5 would close them after Python has ended, by calling into Python, and crash."""
-    _lock.acquire()  # For good, so that no daemon thread opens another.
+    """Closes all open files. HDF5 would do so after Python has ended, call into it, and crash."""
+    _lock.acquire()  # It is never released, so that no daemon thread opens another.
     for file in list(_open_files):
         file.close()
 
 
 @contextmanager
 def hdf5_call(place: str) -> Iterator[None]:
-    """Turns h5py's many errors into ours."""
+    """Holds the lock around calls into h5py, and turns its many kinds of error into ours."""
     try:
         with _lock:
             yield
@@ -96,11 +96,11 @@ def _fit_metadata_cache(file: Any, least: int, is_chunked: bool) -> None:
 
 
 class Hdf5File:
-    """Threads may share one.
+    """An open HDF5 file, which threads may share.
 
     HDF5 reads through our source rather than by name. So it takes no lock, reads positionally, and
-    shares no state with another handle on the file, such as Lhotse's or one from before a fork.
-    A job that has few files open, and reads them in order, may ask for `roomy` caches.
+    shares no state with another handle on the file, such as Lhotse's or one from before a fork. A
+    job that has few files open, and reads them in order, may ask for `roomy` caches.
     """
 
     def __init__(self, source: Source, roomy: bool = False) -> None:
@@ -123,12 +123,12 @@ class Hdf5File:
             self._links = [link_access(source.location, locking) for locking in (False, True)]
 
     def open(self, name: bytes, parent: Any = None) -> Any:
-        """A low-level object, through any links, or None if absent. Call it in `hdf5_call`."""
+        """Returns a low-level object, following links, or None. Call it inside `hdf5_call`."""
         if self._opens % _OPENS_PER_FIT == 0:
             _fit_metadata_cache(self.file, self._least_metadata, self.is_chunked)
         self._opens += 1
         try:
-            parent = self._root if parent is None else parent  # Its truth is a call into HDF5.
+            parent = self._root if parent is None else parent  # `or` would call into HDF5.
             return unlocked_if_possible(lambda lock: h5py.h5o.open(parent, name, self._links[lock]))
         except (KeyError, ValueError, RuntimeError) as error:
             if isinstance(error, FeatstoreError) or not _ABSENT.search(str(error)):
@@ -136,7 +136,7 @@ class Hdf5File:
             return None
 
     def type_of(self, dataset: Any) -> ValueType:
-        """A file's datasets mostly share theirs. Call it in `hdf5_call`."""
+        """Returns a dataset's type, reusing the last one if equal. Call it inside `hdf5_call`."""
         stored = dataset.get_type()
         if (encoded := stored.encode()) != self._latest_type[0]:
             self._latest_type = encoded, ValueType(stored)
@@ -144,12 +144,13 @@ class Hdf5File:
         return kind
 
     def is_lilcom(self, dataset: Any, kind: ValueType) -> bool:
-        """Audio bytes come in the same HDF5 types, so the content decides."""
+        """Returns whether a dataset holds lilcom chunks. Audio bytes have the same HDF5 types."""
         if kind.hdf5_class == h5py.h5t.OPAQUE and dataset.shape == ():
             return kind.read(dataset, None, ()).tobytes().startswith(BARE_MAGIC)
         return self.is_chunked and kind.hdf5_class == h5py.h5t.VLEN and dataset.rank == 1
 
     def fetch(self, place: str, key: str, start: int | None, stop: int | None) -> Slice:
+        """Fetches frames of an array by its key, in any of Lhotse's three kinds of HDF5 file."""
         with hdf5_call(place):
             dataset = self._open_dataset(place, key)
             if (chunks := self._lilcom_chunks(dataset, kind := self.type_of(dataset))) is None:
@@ -165,7 +166,7 @@ class Hdf5File:
         return Slice(place, layout._replace(arithmetic=arithmetic), start, stop, chunks)
 
     def read(self, place: str, key: str, index: tuple[slice | int, ...]) -> Array:
-        """Part of a dataset. The latest stays open, and with it its cache of HDF5 chunks."""
+        """Reads part of a dataset. The latest dataset stays open, with its cache of chunks."""
         with hdf5_call(place):
             if self._latest[0] != key:
                 dataset = h5py.Dataset(self._open_dataset(place, key), readonly=True)
@@ -225,7 +226,7 @@ class Hdf5File:
         return Slice(place, layout, start, stop, values=np.atleast_1d(values)[: stop - start])
 
     def _search(self) -> Iterator[bytes]:
-        """The first chunk of many arrays, in any group."""
+        """Yields the first lilcom chunk of many arrays, from any group."""
         names: list[bytes] = []
 
         def note(name: bytes) -> bool | None:
@@ -243,7 +244,7 @@ class Hdf5File:
 
 
 def mend_vlen(values: Array, element: np.dtype[Any]) -> Array:
-    """h5py hands over a vlen element of the other byte order unswapped, but labelled as native."""
+    """Fixes a variable-length element of the other byte order, which h5py labels as native."""
     return values.view(element) if not element.isnative and _mislabels_vlen() else values
 
 

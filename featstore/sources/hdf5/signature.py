@@ -10,7 +10,7 @@ def is_hdf5(source: Source) -> bool:
 
 
 def end_of_hdf5(source: Source) -> int:
-    """Where the file ends by its own account. HDF5 has no call that tells."""
+    """Returns where the superblock says that the file ends. HDF5 has no call for this."""
     if (start := _superblock(source)) is None:
         return source.size
     block = source.read(start, 128).ljust(128, b"\0")
@@ -21,7 +21,7 @@ def end_of_hdf5(source: Source) -> int:
 
 
 def _superblock(source: Source) -> int | None:
-    """The signature is at 0, or after a user block of 512 bytes times a power of two."""
+    """Returns the offset of the superblock: 0, or 512 times a power of two. None if it has none."""
     if source.start.startswith(_HDF5_MAGIC):
         return 0
     offsets = (512 << shift for shift in range(12))

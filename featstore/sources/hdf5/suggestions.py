@@ -23,7 +23,7 @@ _MAX_TABLE = 10**8
 
 
 def suggest_options(files: Sequence[Location]) -> list[str]:
-    """From the first two files. Each suggestion is options, a colon, and what they mean."""
+    """Returns options that suit the first two files, each with a colon and what they mean."""
     found: list[str] = []
     paths = []
     with suppress(FeatstoreError):
@@ -45,9 +45,9 @@ def suggest_options(files: Sequence[Location]) -> list[str]:
 
 
 def suggest_samples(files: Sequence[Location]) -> str | None:
-    """A pattern of groups that hold the same several datasets, as robomimic's do.
+    """Returns a pattern for groups that each hold the same datasets, as robomimic's do.
 
-    Or "/" for files that do, as CLAM's `features` and `coords`.
+    It returns "/" if the files themselves do, as with CLAM's `features` and `coords`.
     """
     listed: list[list[str]] = []
     with suppress(FeatstoreError):
@@ -115,6 +115,9 @@ def _splits(table: Node) -> Iterator[dict[str, Any]]:
 def _options(**values: Any) -> str:
     words = []
     for name, value in values.items():
-        if value is not None and value is not False:
-            words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value is not None and value is not False:
+            words += [flag, str(value)]
     return shlex.join(words)

@@ -10,11 +10,12 @@ from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.once import cached_property
 
-_FLOAT8_E4M3_FIELDS = 7, 3, 4, 0, 3  # the sign's place; the exponent's and the mantissa's, and size
+# the sign's bit; the first bit and size of exponent and mantissa
+_FLOAT8_E4M3_FIELDS = 7, 3, 4, 0, 3
 
 
 class ValueType:
-    """A type of dataset, with all that h5py would work out again for each read."""
+    """A dataset's type, with what h5py's high level would work out again for each read."""
 
     def __init__(self, stored: Any) -> None:
         self.hdf5_class: int = stored.get_class()
@@ -27,7 +28,7 @@ class ValueType:
         return h5py.h5t.py_create(self.dtype)
 
     def read(self, dataset: Any, start: int | None, shape: tuple[int, ...]) -> Array:
-        """Whole rows from `start` on, or with None, the whole dataset."""
+        """Reads whole rows from `start` on or, for None, the whole dataset."""
         values = np.zeros(shape, self.dtype)  # HDF5 may leave unwritten parts as they are.
         if values.size and start is None:
             dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, self._in_memory)
@@ -39,14 +40,14 @@ class ValueType:
 
 
 def is_self_contained(place: str, dataset: Any) -> bool:
-    """Whether a low-level dataset's values are in its own file. It can then be read."""
+    """Returns whether a low-level dataset's values are in its own file. Loads its filters too."""
     settings = dataset.get_create_plist()
     load_filters(place, settings)
     return settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count()
 
 
 def load_filters(place: str, settings: Any) -> None:
-    """Without this, HDF5 reports a missing plugin as a folder that it cannot open."""
+    """Loads any plugin that a dataset needs. HDF5 would report only a folder it cannot open."""
     for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
         if h5py.h5z.filter_avail(code):
             continue

@@ -18,6 +18,8 @@ GROUP_ATTRS = "a group's attributes, which --id-from group keeps"
 
 
 class Node(NamedTuple):
+    """A dataset or a group."""
+
     path: str  # with no leading slash
     place: str
     kind: str  # "dense", "vlen", "lilcom", "text", or why it holds no array
@@ -31,11 +33,14 @@ class Node(NamedTuple):
 
 
 class Unread(NamedTuple):
+    """Something in the file that cannot be described, such as a broken link."""
+
     path: str
     note: LeftOut
 
 
 def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
+    """Yields the datasets, and notes of everything else that is not converted."""
     for found in walk_all(file):
         if isinstance(found, Unread):
             yield found.note
@@ -49,7 +54,7 @@ def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
 
 
 def walk_all(file: Hdf5File) -> Iterator[Node | Unread]:
-    """In name order. A dataset that has several links comes once under each of its paths."""
+    """Yields every group and dataset by name. One with several links comes once for each path."""
     with hdf5_call(str(file.source.location)):
         root = file.open(b"/")
         pending = [("", root, iter(_names(root)))]
@@ -95,6 +100,7 @@ def place_of(file: Hdf5File, path: str) -> str:
 
 
 def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
+    """Returns the attributes that JSON can keep, and a note for each of the others."""
     attrs, left_out = {}, []
     with hdf5_call(place):
         if h5py.h5a.get_num_attrs(handle) == 0:
@@ -121,6 +127,7 @@ def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
 
 
 def plain_value(value: Any) -> Any:
+    """Returns an attribute's value in JSON's types. Raises `TypeError` if it has no such form."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, bytes):
@@ -177,7 +184,7 @@ def _describe(file: Hdf5File, path: str, place: str, handle: Any) -> Node:
 
 
 def _matlab_kind(handle: Any) -> str | None:
-    """MATLAB stores characters, and an empty array's shape, as numbers."""
+    """Returns why a MATLAB dataset is no array: text and empty arrays are stored as numbers."""
     if not h5py.h5a.exists(handle, b"MATLAB_class"):
         return None
     attrs = h5py.Dataset(handle).attrs

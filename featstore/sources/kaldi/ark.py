@@ -43,7 +43,7 @@ _ROW_SLACK = 3  # Kaldi lets a row range end this far past the matrix, for round
 
 
 class _Span(NamedTuple):
-    """An object's bytes: in its file, or at hand if that is gzip and so cannot be entered."""
+    """The bytes of one object. They are kept in memory if the file is gzip, which cannot seek."""
 
     place: str
     location: Location
@@ -82,6 +82,7 @@ def _warning_of_tables(file: SourceFile) -> Iterator[tuple[str, Dense]]:
 
 
 def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
+    """Yields the key and the array of each entry in an ark."""
     with closing(open_source(location)) as source, open_bytes(source) as stream:
         start = stream.peek(4096)
         if b"\r" in start and b"\n" not in start and b"\0" not in start:
@@ -95,7 +96,7 @@ def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
 
 
 def read_object(place: str, location: Location, offset: int | None = None) -> Dense:
-    """With no offset, the object should be all that the file holds."""
+    """Describes the object at an offset. Without one, it should be all that the file holds."""
     with borrow_plain(location) as source, open_bytes(source) as stream:
         stream.seek(offset or 0)
         dense = _read_object(place, source, stream)
@@ -111,7 +112,7 @@ def read_object(place: str, location: Location, offset: int | None = None) -> De
 
 
 def split_ranges(target: str) -> tuple[str, list[int | None]]:
-    """Takes `[first:last]` or `[first:last,first:last]` off an scp entry."""
+    """Splits `[first:last]` or `[first:last,first:last]` off the end of an scp entry."""
     match = _RANGES.fullmatch(target)
     return (
         (match[1], [int(n) if n else None for n in match.groups()[1:]]) if match else (target, [])
@@ -119,7 +120,7 @@ def split_ranges(target: str) -> tuple[str, list[int | None]]:
 
 
 def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
-    """Kaldi's ranges include their ends."""
+    """Returns the part of an array that Kaldi's ranges select. They include their ends."""
     if not ranges:
         return dense
     origin, shape = [0] * len(dense.shape), list(dense.shape)
@@ -136,7 +137,7 @@ def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
 
 
 def _read_key(location: Location, stream: Any) -> str:
-    """Empty at the end of the ark. It takes the blank after the key, unless that ends a line."""
+    """Reads a key, and the blank after it unless that ends a line. Returns "" at the end."""
     key = bytearray()
     while byte := stream.read(1):
         if not byte.isspace():
@@ -155,7 +156,7 @@ def _read_key(location: Location, stream: Any) -> str:
 
 
 def _read_object(place: str, source: Source, stream: Any) -> Dense:
-    """Leaves the stream after the object."""
+    """Describes the object at the stream's position, and moves the stream past it."""
     start, first = stream.tell(), stream.read(1)
     if first != BINARY[:1]:
         text = first if first == b"\n" else first + stream.readline()
@@ -203,7 +204,7 @@ def _read_object(place: str, source: Source, stream: Any) -> Dense:
         stream.seek(size, 1)
     if (source.size - start if data is None else len(data)) < len(head) + size:
         raise CorruptError(f"{place}: the file ends inside its values of shape {shape}.")
-    # Posteriors, pairs and nested vectors start as an alignment does, and only go on for longer.
+    # Posteriors, pairs and nested vectors start as an alignment does, but are longer.
     if dtype == INT32 and stream.peek(3).startswith(_MORE_WORDS):
         raise not_flat(place)
     span = _Span(place, source.location, start, len(head) + size, data)
@@ -226,7 +227,7 @@ def _read_text(place: str, source: Source, stream: Any, start: int, line: bytes)
 
 
 def _is_unpacked(stream: Any) -> bool:
-    """Whether the stream's positions are not the file's."""
+    """Returns whether offsets in the stream differ from offsets in the file."""
     return not isinstance(getattr(stream, "raw", None), Cursor)
 
 

@@ -15,7 +15,11 @@ class Decoded(NamedTuple):
 
 
 def decoded_file(command: str) -> Decoded | None:
-    """For `flac -c -d -s FILE` and `sph2pipe -f wav [-p] [-c N] FILE`. None for any other."""
+    """Returns the file that a `flac` or `sph2pipe` command would decode, or None for any other.
+
+    Kaldi's recipes put `flac -c -d -s FILE` and `sph2pipe -f wav [-p] [-c N] FILE` in a `wav.scp`
+    only to decode a file. We read that file ourselves, and run nothing.
+    """
     lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     try:

@@ -17,7 +17,7 @@ class ScpLine(NamedTuple):
     text: str
 
     def target(self) -> str:
-        """The rest of the line, which may hold spaces. A command is refused, never run."""
+        """Returns the rest of the line, which may hold spaces. A command is refused, not run."""
         if not self.text:
             raise CorruptError(f"{self.place}: there is no path after the id {quoted(self.id)}.")
         if self.text == "-" or "|" in (self.text[0], self.text[-1]):

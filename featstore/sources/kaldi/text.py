@@ -36,7 +36,7 @@ def not_flat(place: str) -> WrongKindError:
 def describe(
     place: str, source: Source, text: bytes, is_matrix: bool
 ) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """The shape and dtype of one object in `source`."""
+    """Returns the shape and dtype of one object in text, which does not state its type."""
     if b";" in text or text.count(b"[") > 1:
         raise not_flat(place)
     rows = _rows(text)
@@ -80,7 +80,7 @@ def _rows(text: bytes) -> list[bytes]:
 
 
 def _first_rounded(words: Array, exact: Array, values: Array) -> bytes | None:
-    """A number that cannot be a float32 in print: whole, tiny, or with too many digits."""
+    """Returns a number that cannot be a printed float32: too large, too small or too precise."""
     size = np.abs(exact)
     for word in words[size > 2**24].tolist():
         if _INTEGERS.fullmatch(word) and float(word) != float(np.float32(word)):
@@ -96,7 +96,7 @@ def _first_rounded(words: Array, exact: Array, values: Array) -> bytes | None:
 
 
 def _type_of_vectors(source: Source) -> np.dtype[Any] | None:
-    """One type for all the `[ 1 2 ]` of a file. None for posteriors, whose frames look the same.
+    """Returns one dtype for all the `[ 1 2 ]` in a file, or None if they are posteriors.
 
     Kaldi prints a whole float as it does an integer, but with at most seven digits, and it puts one
     more blank before a float vector's bracket.
@@ -120,7 +120,7 @@ def _type_of_vectors(source: Source) -> np.dtype[Any] | None:
     if has_long or not (has_fraction or has_float_blank):
         return INT32
     if not has_fraction:
-        # With no file's name, so that it shows once even for a corpus of such files.
+        # The message names no file, so that it shows only once for a corpus of such files.
         warnings.warn(
             "some text vectors hold only whole numbers, but are spaced as Kaldi's float vectors "
             "are, so they become float32. No value changes. For integers, drop the brackets.",

@@ -31,7 +31,12 @@ Chunk = tuple[bytes, ChunkHeader]
 
 @dataclass
 class Verdict:
-    """What is known of one file. It outlives the file's handles."""
+    """What is known about which processor's arithmetic a file's lilcom chunks need.
+
+    Stock chunks predict with weights that sum to more than one, so the wrong rounding grows from
+    frame to frame (see spec/lilcom.md). A long chunk then blows up, which is evidence. A short one
+    may look fine, which is not. A verdict outlives the file's handles.
+    """
 
     arithmetic: Arithmetic | None = None
     has_searched: bool = False
@@ -40,7 +45,7 @@ class Verdict:
     def settle(
         self, name: str, chunks: Sequence[bytes], search: Callable[[], Iterable[bytes]]
     ) -> Arithmetic:
-        """The arithmetic for these chunks. If they do not tell, `search` gives others."""
+        """Returns the arithmetic for these chunks. If they do not tell, it tries `search`'s."""
         if self.arithmetic:
             return self.arithmetic
         unstable = list(_unstable(chunks))
@@ -70,7 +75,7 @@ def _unstable(chunks: Iterable[bytes]) -> Iterator[Chunk]:
     for chunk in chunks:
         try:
             header = read_header(chunk)
-        except CorruptError:  # Whoever decodes it will say so.
+        except CorruptError:  # Decoding the chunk will report it.
             continue
         if header.is_unstable:
             yield chunk, header
@@ -100,7 +105,7 @@ def _has_doubt(chunks: Sequence[Chunk]) -> bool:
 
 
 def _that_differ(chunks: Sequence[Chunk]) -> list[Chunk]:
-    """All that may be in doubt. Decoding them side by side is quick, and most are not."""
+    """Returns the chunks that may be in doubt. It decodes all of them at once, which is quick."""
     *starts, end = accumulate((math.prod(header.shape) for _, header in chunks), initial=0)
     both = np.zeros((2, end), np.float32)
     spans = list(zip(chunks, map(slice, starts, [*starts[1:], end]), strict=True))
@@ -114,7 +119,7 @@ def _that_differ(chunks: Sequence[Chunk]) -> list[Chunk]:
 
 
 def _is_in_doubt(chunk: Chunk) -> bool:
-    """Whether the two arithmetics differ by over half a step."""
+    """Returns whether the two arithmetics differ by more than half a step."""
     half_step = 2.0 ** chunk[1].tick_power / 2
     if (own := lilcom.decode_whole(*chunk, lilcom.local_arithmetic())) is None:
         return False

@@ -17,7 +17,7 @@ _STEP = 2**20
 
 
 def chunked_layout(place: str, first: bytes, last: bytes, count: int) -> Layout:
-    """An array's layout, from the starts of its first and last chunks.
+    """Returns an array's layout, from the headers of its first and last chunks.
 
     The frames in a chunk are read, not assumed to be 500, so slices are right for any length.
     """
@@ -39,6 +39,7 @@ def chunked_layout(place: str, first: bytes, last: bytes, count: int) -> Layout:
 def fetch_bare(
     place: str, source: Source, bounds: Sequence[int], start: int | None, stop: int | None
 ) -> Plan[Slice]:
+    """Plans the reads for frames of an array. `bounds` are its chunks' offsets, and their end."""
     check_bounds(place, bounds, source.size)
     origin, whole = bounds[0], len(bounds) == 2 or (not start and stop is None)
     heads = [ByteRange(a, min(b - a, MAX_HEADER_BYTES)) for a, b in (bounds[:2], bounds[-2:])]
@@ -59,7 +60,7 @@ def fetch_bare(
 
 
 def arithmetic_of(source: Source, chunks: Callable[[], Sequence[bytes]]) -> Arithmetic:
-    """For the chunks that were just read, which are looked at only while it is unknown."""
+    """Returns a file's arithmetic. It calls `chunks` for evidence only while that is unknown."""
     verdict = verdict_on(source.location.path, source.version)
     limit = backend_of(source.location).search_bytes
     return verdict.arithmetic or verdict.settle(
@@ -72,10 +73,10 @@ def arithmetic_of(source: Source, chunks: Callable[[], Sequence[bytes]]) -> Arit
 def find_chunks(
     source: Source, limit: int | None = None, least_frames: int = 0
 ) -> Iterator[tuple[int, bytes]]:
-    """Cuts the file, with offsets, wherever a valid chunk header starts.
+    """Yields the offset and bytes of each chunk, cutting wherever a valid header starts.
 
-    Chance can put such a header inside a chunk, which is then cut in two. After the first,
-    those with under `least_frames` are left out.
+    A chunk that holds such a header by chance is cut in two. After the first chunk, those with
+    fewer than `least_frames` are skipped.
     """
     end = source.size if limit is None else min(limit, source.size)
     previous, is_wanted = 0, True
@@ -93,7 +94,7 @@ def find_chunks(
 
 
 def _frames_in(start: bytes) -> int:
-    """0 if no chunk starts so."""
+    """Returns the frames in the chunk that starts with these bytes, or 0 if none does."""
     try:
         return read_header(start).shape[0]
     except CorruptError:

@@ -29,7 +29,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
 class Stored(NamedTuple):
-    """A place in an entry that names a stored array."""
+    """The part of a manifest's entry that names a stored array."""
 
     fields: ManifestEntry  # holds the storage fields
     name: str  # its cut's id, and for a custom array the field's name
@@ -45,18 +45,20 @@ class Stored(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """What the manifest promises. Features of several channels have a further axis."""
+        """The shape that the manifest states. Features of several channels have one more axis."""
         if "shape" in self.fields:
             shape = self.fields["shape"]
             return tuple(shape) if isinstance(shape, list) else (-1,)
         return self.fields.get("num_frames", -1), self.fields.get("num_features", -1)
 
     def comparable(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The part of an array's shape that the manifest makes a promise about."""
+        """Returns the part of an array's real shape that the manifest states."""
         return shape if "shape" in self.fields else shape[:2]
 
 
 class Manifest:
+    """A manifest file in JSON lines, JSON or YAML, which may be gzipped."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
         with closing(open_source(location)) as source:
@@ -71,11 +73,11 @@ class Manifest:
         )
 
     def entries(self) -> Iterator[ManifestEntry]:
-        """JSON and JSON lines stream. YAML is loaded whole."""
+        """Yields the entries. JSON and JSON lines are streamed, and YAML is loaded whole."""
         return (entry for entry, _ in self._sized_entries())
 
     def pages(self) -> Iterator[list[ManifestEntry]]:
-        """Few enough to hold, even with audio inline. An error follows the entries before it."""
+        """Yields the entries in small lists. If one is bad, those before it come first."""
         return _paged(self._sized_entries())
 
     @property
@@ -83,7 +85,7 @@ class Manifest:
         return self._syntax == "jsonl"
 
     def line_pages(self) -> Iterator[list[str]]:
-        """The same pages, unparsed, if it `has_lines`."""
+        """Yields the same pages as unparsed lines. The manifest must be in JSON lines."""
         return _paged((line, len(line)) for _, line in read_lines(self.location))
 
     def save(self, target: Location, pieces: Iterable[str]) -> None:
@@ -106,7 +108,7 @@ class Manifest:
                     stream.write(piece.encode(errors="backslashreplace"))
 
     def serialise(self, entries: Iterable[ManifestEntry]) -> Iterator[str]:
-        """In this manifest's syntax."""
+        """Yields the text of these entries, in this manifest's syntax."""
         count = 0
         for count, entry in enumerate(entries, 1):
             if self._syntax == "yaml":
@@ -170,7 +172,7 @@ class Manifest:
             entries = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or []
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             cause = " ".join(str(error).split())
-            raise CorruptError(f"{self.location}: this is not sound YAML: {cause}") from None
+            raise CorruptError(f"{self.location}: this is not valid YAML: {cause}") from None
         if not isinstance(entries, list):
             raise CorruptError(f"{self.location}: a Lhotse manifest is a list of entries.")
         return ((f"{self.location}, entry {n}", entry, 0) for n, entry in enumerate(entries, 1))
@@ -194,12 +196,12 @@ def _paged(sized: Iterator[tuple[T, int]]) -> Iterator[list[T]]:
 
 
 def stored_arrays(entry: ManifestEntry) -> list[Stored]:
-    """Every stored array of a cut or of features, wherever it sits. Not images or inline data."""
+    """Returns every array that an entry keeps in a file, but no images or inline data."""
     return [stored for stored in named_data(entry) if stored.is_array_in_a_file]
 
 
 def named_data(entry: ManifestEntry) -> list[Stored]:
-    """Everything that has storage fields."""
+    """Returns every part of an entry that has storage fields."""
     found: list[Stored] = []
     _walk(entry, name_of(entry), entry, {}, found)
     if "tracks" in entry:  # A track may have kept the id that the mix has too.
@@ -234,7 +236,7 @@ def _walk(
 
 
 def _spans(cut: ManifestEntry, stored: Stored, parent: ManifestEntry) -> bool:
-    """Whether the cut takes the whole array. It does if either of the two has no times."""
+    """Returns whether the cut covers the whole array, as it does if either has no times."""
     with suppress(LookupError, TypeError):
         if "temporal_dim" in parent:  # Such an array often has one frame more than its cut.
             start = parent["start"]

@@ -41,13 +41,13 @@ def shar_name(location: Location) -> SharName | None:
 
 
 class SharFolders:
-    """Lists each folder once, however many shards it has."""
+    """Opens manifests that may be Shar shards. It lists each folder only once."""
 
     def __init__(self) -> None:
         self._shards: dict[str, dict[str, list[Location]]] = {}
 
     def manifest(self, location: Location) -> Manifest:
-        """An ordinary one, unless it is a shard of cuts with a tar file beside it."""
+        """Returns an ordinary manifest, unless it is a shard of cuts with a tar file beside it."""
         name = shar_name(location)
         others = self._beside(location, name.shard) if name and name.is_cuts else []
         has_tar = any(other.basename.endswith(".tar") for other in others)
@@ -66,7 +66,7 @@ class SharFolders:
 
 
 class SharCuts(Manifest):
-    """The cuts as Lhotse's reader joins them, with each array's place in its tar file."""
+    """A shard's cuts as Lhotse's reader joins them, with each array's offset in its tar file."""
 
     def __init__(self, location: Location, others: list[Location]) -> None:
         super().__init__(location)
@@ -99,23 +99,23 @@ class SharCuts(Manifest):
         )
 
     def _values(self, file: Location) -> Any:
-        """Each cut's id, and a function that adds the file's field to that cut."""
+        """Yields each cut's id, and a function that adds the file's field to that cut."""
         name = shar_name(file)
         assert name
         if not name.is_tar:
             for line in Manifest(file).entries():
-                yield line.get("cut_id"), _setting(name.field, line.get(name.field))
+                yield line.get("cut_id"), _field_setter(name.field, line.get(name.field))
             return
         for data, description in _pairs(file):
             id, _, suffix = data.name.rpartition(".")
             if suffix in ("llc", "npy"):
                 key = f"{data.offset_data},{data.size},{suffix}"
-                yield id, _placing(name.field, description, file, key)
+                yield id, _array_setter(name.field, description, file, key)
                 continue
             if suffix != "nodata":
                 cause = "audio or other data that is no array, which the new cuts cannot load"
                 self.left_out[str(file)] = LeftOut(str(file), cause)
-            yield id, _setting(name.field, None)
+            yield id, _field_setter(name.field, None)
 
 
 def fetch_member(tar: Location, key: str, start: int | None, stop: int | None) -> Slice:
@@ -128,7 +128,7 @@ def fetch_member(tar: Location, key: str, start: int | None, stop: int | None) -
 
 
 def _pairs(file: Location) -> Iterator[tuple[tarfile.TarInfo, Any]]:
-    """Each member with data, and the JSON in the one after it."""
+    """Yields each member of a tar file that has data, with the JSON of the member after it."""
     with closing(open_source(file)) as source:
         stream = io.BufferedReader(Cursor(with_block_cache(source)), 2**12)
         try:
@@ -146,7 +146,7 @@ def _pairs(file: Location) -> Iterator[tuple[tarfile.TarInfo, Any]]:
             ) from None
 
 
-def _setting(field: str, value: Any) -> Callable[[ManifestEntry], None]:
+def _field_setter(field: str, value: Any) -> Callable[[ManifestEntry], None]:
     def add_to(cut: ManifestEntry) -> None:
         if value is not None and field == "features":
             cut[field] = value
@@ -156,7 +156,9 @@ def _setting(field: str, value: Any) -> Callable[[ManifestEntry], None]:
     return add_to
 
 
-def _placing(field: str, found: Any, tar: Location, key: str) -> Callable[[ManifestEntry], None]:
+def _array_setter(
+    field: str, found: Any, tar: Location, key: str
+) -> Callable[[ManifestEntry], None]:
     def add_to(cut: ManifestEntry) -> None:
         try:
             array = found.get("array", found)
@@ -172,6 +174,6 @@ def _placing(field: str, found: Any, tar: Location, key: str) -> Callable[[Manif
             raise CorruptError(
                 f"{tar}: the description of {quoted(cut.get('id'))} is not that of an array."
             ) from None
-        _setting(field, found)(cut)
+        _field_setter(field, found)(cut)
 
     return add_to

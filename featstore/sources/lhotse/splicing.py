@@ -14,32 +14,34 @@ _ESCAPED_LETTER = re.compile(r"\\u00[5-7]")  # It could hide a field's name.
 
 
 def storage_hash(found: Sequence[Stored]) -> int:
-    """Of all that the parsed lines name, in order. It holds for this process only."""
+    """Returns a hash of all these storage fields, in order. It is valid in this process only."""
     fields = (f"storage_{name}" for name in _NAMES)
     return hash(tuple(tuple([str(stored.fields[f]) for stored in found]) for f in fields))
 
 
 class Splice:
-    """The pattern may also match what is no array's field, or only a part of a value.
+    """JSON lines whose storage fields are replaced as text, which is faster than parsing them.
 
-    So use it only if it `agrees` with the parser.
+    The pattern may match something that is no array's field, or only a part of a value. So use a
+    splice only if it `agrees` with the parser.
     """
 
     def __init__(self, text: str) -> None:
         self._has_escapes = _ESCAPED_LETTER.search(text) is not None
         self._parts = _FIELD.split(text)
-        places: dict[str, list[int]] = {name: [] for name in _NAMES}
+        positions: dict[str, list[int]] = {name: [] for name in _NAMES}
         for at in range(2, len(self._parts), _STRIDE):
-            places[self._parts[at]].append(at + 2)
-        self._types, self._paths, self._keys = places.values()
+            positions[self._parts[at]].append(at + 2)
+        self._types, self._paths, self._keys = positions.values()
 
     def agrees(self, parsed_hash: int) -> bool:
+        """Returns whether the pattern found exactly the fields that have this `storage_hash`."""
         columns = self._types, self._paths, self._keys
-        values = tuple(tuple(map(self._parts.__getitem__, places)) for places in columns)
+        values = tuple(tuple(map(self._parts.__getitem__, positions)) for positions in columns)
         return not self._has_escapes and hash(values) == parsed_hash
 
     def put(self, number: int, kind: str, path: str, key: str) -> None:
-        """The type and the key need no escapes."""
+        """Replaces the storage fields of one array. The type and the key need no escapes."""
         parts = self._parts
         parts[self._types[number]], parts[self._keys[number]] = kind, key
         parts[self._paths[number]] = _escaped(path)

@@ -8,7 +8,7 @@ ARCHIVE_TYPES = ("lilcom_chunky", "featstore")
 
 
 def lhotse_reads(layout: Layout) -> bool:
-    """Whether Lhotse's own reader, on this kind of processor, is right for every slice."""
+    """Returns whether Lhotse's own reader, on this kind of processor, is right for all slices."""
     return (
         layout.codec == LILCOM
         and layout.time_axis == 0

@@ -10,12 +10,15 @@ from featstore.format.fields import FieldKind
 from featstore.format.layout import Array
 from featstore.sources.parquet.values import column_values, json_value
 
-# A matrix with a row for each, or a list in which None stands for what no field can hold.
+# A column's values: a matrix with a row for each, or a list with None for what no field can hold.
 Column = Array | list[Any]
 
 
 def kind_of_column(kind: Any) -> FieldKind:
-    """What is no number, array of numbers or bytes becomes text, as JSON if it is nested."""
+    """Returns the kind of field for an Arrow type.
+
+    Anything but a number, an array of numbers or bytes becomes text, as JSON if it is nested.
+    """
     types = require("pyarrow", "parquet").types
     if getattr(kind, "extension_name", "") == "arrow.uuid":
         return FieldKind.TEXT
@@ -30,7 +33,7 @@ def kind_of_column(kind: Any) -> FieldKind:
 
 
 def flattened(table: Any) -> Any:
-    """A struct gives a column for each of its parts, named as in `audio.path`."""
+    """Returns a table with a column for each part of a struct, named as in `audio.path`."""
     types = require("pyarrow", "parquet").types
     while any(types.is_struct(kind) and kind.num_fields for kind in table.schema.types):
         table = table.flatten()
@@ -38,7 +41,7 @@ def flattened(table: Any) -> Any:
 
 
 def as_column(chunks: Any, kind: FieldKind) -> tuple[Column, Array]:
-    """With a mask of the nulls that have a stand-in: NaN, or empty text or bytes."""
+    """Returns a column's cells, and a mask of the nulls that became NaN or empty text or bytes."""
     array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
     array = array.dictionary_decode() if hasattr(array, "dictionary") else array
     is_null = array.is_null().to_numpy(zero_copy_only=False)
@@ -56,7 +59,7 @@ def as_column(chunks: Any, kind: FieldKind) -> tuple[Column, Array]:
 
 
 def _stacked(array: Any) -> Array | None:
-    """None if there is a null, or lists differ in length."""
+    """Returns an Arrow array as one NumPy array, or None if it has nulls or is ragged."""
     if array.null_count:
         return None
     if hasattr(array, "to_numpy_ndarray"):  # A tensor knows its shape and the order of its axes.

@@ -20,7 +20,10 @@ _BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
 
 
 class TableFile:
-    """Reading on from where the last read ended is cheap, and anything else starts a group anew."""
+    """An open parquet or Arrow file, from which ranges of rows are read in bounded memory.
+
+    Reading on from the end of the last read is cheap. Any other read starts its row group again.
+    """
 
     def __init__(self, location: Location) -> None:
         self._arrow, self._source = require("pyarrow", "parquet"), open_source(location)
@@ -52,7 +55,7 @@ class TableFile:
         return column in self._with_nulls
 
     def rows(self, columns: Sequence[str], start: int, stop: int) -> Any:
-        """An Arrow table. The range is not empty."""
+        """Returns a range of rows, which must not be empty, as an Arrow table."""
         group, end = bisect_right(self._starts, start) - 1, self._first + len(self._batch)
         with self._errors():
             if (
@@ -78,7 +81,7 @@ class TableFile:
                 self._first, self._batch = next(self._batches)
 
     def _survey(self) -> tuple[Any, list[int], int]:
-        """The schema, the rows in each group, and about the most bytes that a row takes."""
+        """Returns the schema, the rows in each group, and about the most bytes in a row."""
         if self._source.start.startswith(b"PAR1"):
             stream, parquet = (
                 io.BufferedReader(Cursor(self._source)),
@@ -195,4 +198,5 @@ def _has_nulls(array: Any) -> bool:
 
 
 def block_rows(row_bytes: int) -> int:
+    """Returns how many rows of this size are read at once."""
     return min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _BATCH_ROWS)

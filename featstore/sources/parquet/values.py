@@ -13,7 +13,7 @@ _SCALARS = {str, int, float, bool, type(None)}
 
 
 def column_values(column: Any) -> list[Any]:
-    """A value that has no form in Python is given as its error."""
+    """Returns a column's values for Python. One that Python cannot hold becomes its error."""
     if "[ns" not in str(column.type):
         try:
             return list(column.to_pylist())
@@ -29,6 +29,7 @@ def column_values(column: Any) -> list[Any]:
 
 
 def json_value(value: Any) -> Any:
+    """Returns a value in JSON's types. Dates, times, decimals and bytes become text."""
     if isinstance(value, dict):
         return {str(name): json_value(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -39,7 +40,7 @@ def json_value(value: Any) -> Any:
 
 
 def id_text(value: Any) -> str | None:
-    """None for what is no id. Bytes that are not printable text are given in hexadecimal."""
+    """Returns a value as an id, or None. Bytes that are not printable text become hexadecimal."""
     if isinstance(value, bytes):
         text = value.decode(errors="surrogateescape")
         return text if text.isprintable() else value.hex()
@@ -47,7 +48,10 @@ def id_text(value: Any) -> str | None:
 
 
 def scalar_attrs(columns: Mapping[str, list[Any]]) -> bytes | Strings | None:
-    """What `encode_attrs` gives for each row. None unless all values are JSON's own scalars."""
+    """Encodes each row's attributes as `encode_attrs` would, but a whole column at a time.
+
+    Returns None unless all the values are JSON's own scalars.
+    """
     if not columns:
         return b""
     if any(set(map(type, values)) - _SCALARS for values in columns.values()):
@@ -60,7 +64,7 @@ def scalar_attrs(columns: Mapping[str, list[Any]]) -> bytes | Strings | None:
 
 
 def holds_numbers_in_lists(kind: Any) -> bool:
-    """Whether a column of this type is arrays, rather than facts about them."""
+    """Returns whether a column of this type holds arrays, rather than metadata."""
     types = require("pyarrow", "parquet").types
     kind = getattr(kind, "storage_type", kind)  # as of a tensor
     if types.is_struct(kind):
@@ -72,7 +76,7 @@ def holds_numbers_in_lists(kind: Any) -> bool:
 
 
 def _value(scalar: Any) -> Any:
-    """Python's times end at microseconds and at the year 9999, so Arrow spells out the others."""
+    """Converts one value. Arrow formats the times that are too fine or too late for Python."""
     arrow, kind = require("pyarrow", "parquet"), scalar.type
     if not scalar.is_valid:
         return None
