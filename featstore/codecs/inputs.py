@@ -1,6 +1,7 @@
 """Turns what a caller hands to a writer into NumPy arrays. A value is kept as it is, or refused."""
 
-from collections.abc import Iterator, Mapping
+from array import ArrayType
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 from featstore.errors import FeatstoreError, UnsupportedError, UsageError, placed, quoted
 from featstore.format.dtypes import ML_DTYPE_NAMES, common_dtype, is_ml_dtype, is_tensor, to_array
 from featstore.format.layout import Array
+from featstore.format.limits import MAX_RANK
 
 _USE_A_DICT = "To keep several arrays under one id, give a dict, such as {'x': x, 'y': y}."
+_SCALARS = int, float, complex, str, bytes, np.generic
+_TYPED_SEQUENCES = str, bytes, bytearray, memoryview, ArrayType, range
 _EXACT_INTEGERS = 2**53  # A float64 holds every integer up to this.
 
 
@@ -95,7 +99,7 @@ def _converted(value: Any) -> Array:
     """Converts with NumPy, and refuses what that conversion would change without a word."""
     if is_tensor(value):
         return _from_tensor(value)
-    if isinstance(value, list | tuple):
+    if _is_sequence(value):
         return _from_sequence(value)
     if isinstance(value, dict):
         raise UnsupportedError("it is a dict, and one array is needed here. `write` takes samples.")
@@ -113,13 +117,16 @@ def _converted(value: Any) -> Array:
     return _by_numpy(value)
 
 
-def _from_sequence(values: list[Any] | tuple[Any, ...]) -> Array:
-    dtype = None
-    if values and all(map(_is_array, values)):
-        values = list(map(as_array, values))
-        dtype = common_dtype({row.dtype for row in values})
-    elif values and isinstance(values[0], list | tuple) and _holds_arrays(values[0]):
-        return _from_sequence(list(map(as_array, values)))
+def _from_sequence(given: Sequence[Any], depth: int = 0) -> Array:
+    values, dtype = list(given), None
+    if not all(issubclass(kind, _SCALARS) for kind in set(map(type, values))):
+        if depth > MAX_RANK:
+            raise UsageError(f"its lists are nested over the limit of {MAX_RANK} axes.")
+        values = [
+            _from_sequence(one, depth + 1) if _is_sequence(one) else as_array(one) for one in values
+        ]
+        if all(row.dtype.kind not in "OSU" for row in values):
+            dtype = common_dtype({row.dtype for row in values})
     array = _by_numpy(values, dtype)
     if array.dtype.kind in "fc" and array.itemsize >= 8:
         is_large = np.abs(array.real) >= _EXACT_INTEGERS
@@ -146,11 +153,9 @@ def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
 
 
-def _holds_arrays(values: Any) -> bool:
-    """Whether nested lists begin with an array rather than a number."""
-    while isinstance(values, list | tuple) and values:
-        values = values[0]
-    return _is_array(values)
+def _is_sequence(value: object) -> bool:
+    """Whether it holds Python objects, for which NumPy would have to choose one dtype."""
+    return isinstance(value, Sequence) and not isinstance(value, _TYPED_SEQUENCES)
 
 
 def _is_sparse(value: object) -> bool:

@@ -26,7 +26,8 @@ BLOCK_VALUES = 2**18
 _FRAME_STEPS = 16  # to the root mean square of each frame
 _VALUE_STEPS = 8  # to each column's median magnitude
 _CHANGE_STEPS = 2  # to each column's median change from frame to frame
-_NOISE = {4: 2.0**-21, 8: 2.0**-50}  # by the size of a float: the last few bits of a value
+_NOISE = {4: 2.0**-20, 8: 2.0**-49}  # by the size of a float: the last few bits of a value
+_DRIFT = 4  # Such changes are no noise if they add up to this many times that.
 _FLOOR_REPEATS = 16  # A floor has more values than this.
 
 _RANGE_BITS = 23  # lilcom and the grid codec hold values below 2**23 steps.
@@ -42,6 +43,16 @@ class Loss(NamedTuple):
 
     frame_shape: tuple[int, ...]
     description: str
+
+
+class _Exceptions(NamedTuple):
+    """The small changes from frame to frame that carry no signal."""
+
+    floor: float = -math.inf  # those to or from this value
+    has_noise: bool = False  # those in the last few bits of a value
+
+
+_NO_EXCEPTIONS = _Exceptions()
 
 
 class _Survey(NamedTuple):
@@ -72,14 +83,14 @@ def blocks_of(frames: Array) -> Iterator[Array]:
 
 def safe_tick_power(blocks: Blocks) -> int | None:
     """The coarsest step, from 2**-5 down, that passes the three tests. None if there is none."""
-    survey, floor = _first_survey(blocks, SPEECH_TICK_POWER)
+    survey, exceptions = _first_survey(blocks, SPEECH_TICK_POWER)
     if not _holds(survey.largest, SPEECH_TICK_POWER):
         return None
     if survey.passes:
         return SPEECH_TICK_POWER
 
     def passes(power: int) -> bool:
-        return _survey_step(blocks, power, floor).passes
+        return _survey_step(blocks, power, exceptions).passes
 
     finest = max(math.frexp(survey.largest)[1] - _WORTHWHILE_BITS, -MAX_TICK_POWER)
     finer = range(SPEECH_TICK_POWER - 1, finest - 1, -1)
@@ -166,12 +177,30 @@ def _relative_loss(blocks: Blocks, error: float) -> Loss | None:
     return Loss(survey.frame_shape, description)
 
 
-def _first_survey(blocks: Blocks, tick_power: int) -> tuple[_Survey, float]:
-    """Also returns the array's floor, which is looked for only where it can matter."""
-    survey, floor = _survey_step(blocks, tick_power), -math.inf
-    if survey.slow_column is not None and (floor := _floor_of(blocks)) > -math.inf:
-        survey = _survey_step(blocks, tick_power, floor)
-    return survey, floor
+def _first_survey(blocks: Blocks, tick_power: int) -> tuple[_Survey, _Exceptions]:
+    """Also returns the array's exceptions, which are looked for only where they can matter."""
+    survey, exceptions = _survey_step(blocks, tick_power), _NO_EXCEPTIONS
+    if survey.slow_column is not None and _holds(survey.largest, MAX_TICK_POWER):
+        exceptions = _Exceptions(_floor_of(blocks), not _drifts(blocks))
+        if exceptions != _NO_EXCEPTIONS:
+            survey = _survey_step(blocks, tick_power, exceptions)
+    return survey, exceptions
+
+
+def _drifts(blocks: Blocks) -> bool:
+    """Whether changes that look like float noise add up in some column, as a slow track's do."""
+    last, drift = None, 0.0
+    for block in blocks():
+        frames = _widened(block)
+        changes = np.diff(frames, axis=0, prepend=frames[:1] if last is None else last)
+        noise, last = _NOISE[frames.itemsize] * np.abs(frames), frames[-1:].copy()
+        is_noise = (np.abs(changes) <= noise) & (changes != 0)
+        if is_noise.any():
+            sums = drift + np.cumsum(changes * is_noise, axis=0, dtype=np.float64)
+            if (is_noise & (np.abs(sums) > _DRIFT * noise)).any():
+                return True
+            drift = sums[-1]
+    return False
 
 
 def _floor_of(blocks: Blocks) -> float:
@@ -187,13 +216,17 @@ def _floor_of(blocks: Blocks) -> float:
     return lowest if lowest < 0 and repeats > max(frames // 2, _FLOOR_REPEATS) else -math.inf
 
 
-def _survey_step(blocks: Blocks, tick_power: int, floor: float = -math.inf) -> _Survey:
+def _survey_step(
+    blocks: Blocks, tick_power: int, exceptions: _Exceptions = _NO_EXCEPTIONS
+) -> _Survey:
     step = 2.0**tick_power
     limits = _FRAME_STEPS * step, _VALUE_STEPS * step, _CHANGE_STEPS * step
-    return _survey(
-        blocks,
-        lambda width, size: kernel.native.Survey(width, *limits, _NOISE[size], floor, 0, False),
-    )
+
+    def start(width: int, value_size: int) -> kernel.native.Survey:
+        noise = _NOISE[value_size] if exceptions.has_noise else 0
+        return kernel.native.Survey(width, *limits, noise, exceptions.floor, 0, False)
+
+    return _survey(blocks, start)
 
 
 def _survey(
@@ -205,11 +238,15 @@ def _survey(
     """`start` takes the values in a frame and the size of one. See `Survey.result` for the rest."""
     survey = None
     for block in blocks():
-        values = np.ascontiguousarray(block, np.float64 if block.itemsize > 4 else np.float32)
+        values = _widened(block)
         survey = survey or start(values.size // len(values), values.itemsize)
         survey.add(values if values.flags.aligned else values.copy(), values.itemsize)
     assert survey is not None
     return _Survey(values.shape[1:], *survey.result(share, least))
+
+
+def _widened(block: Array) -> Array:
+    return np.ascontiguousarray(block, np.float64 if block.itemsize > 4 else np.float32)
 
 
 def _holds(largest: float, tick_power: int) -> bool:

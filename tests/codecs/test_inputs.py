@@ -1,5 +1,7 @@
 """What a caller hands to a writer is kept as it is, or refused."""
 
+from collections import deque
+
 import numpy as np
 import pandas
 import polars
@@ -35,8 +37,10 @@ def extract(folder, ids, rows):
         (2**63 + 1, -1),
         [np.array([LARGE]), np.array([0.5], "f4")],
         [[np.array([2**63 + 1], "u8")], [np.array([-1])]],
+        deque([LARGE, 0.5]),
+        [[0.5], pandas.Series([LARGE])],
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_numbers_that_fit_no_one_dtype_are_refused(writer, value):
     for write in (writer.write, lambda id, v: writer.write(id, {"x": v})):
@@ -47,6 +51,26 @@ def test_numbers_that_fit_no_one_dtype_are_refused(writer, value):
     with pytest.raises(UsageError, match="'b'.*fit no one dtype"):
         writer.write_many(["a", "b"], [[1, 2], value])
     assert "a" not in writer
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (pandas.DataFrame({"a": [LARGE, 1]}), "names and types"),
+        (pyarrow.array([LARGE, None]), "nulls"),
+        (np.ma.array([1.0, 2], mask=[0, 1]), "mask"),
+    ],
+    ids=range(3),
+)
+def test_a_list_hides_nothing_that_is_refused_alone(writer, value, cause):
+    with pytest.raises(UsageError, match=cause):
+        writer.write("a", [[[1.0, 2]], [value]])
+
+
+def test_a_list_that_holds_itself_is_refused(writer):
+    (endless := []).append(endless)
+    with pytest.raises(UsageError, match="nested over the limit"):
+        writer.write("a", endless)
 
 
 def test_large_numbers_that_a_float_holds_are_kept(writer, reader):

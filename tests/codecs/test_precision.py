@@ -22,7 +22,7 @@ def beside(column):
 
 def passes_the_three_tests(values, tick_power):
     """The rule of docs/step.md, by sorting. A median of an even count is the lower one."""
-    step, noise_share = 2.0**tick_power, 2.0 ** (-50 if values.itemsize == 8 else -21)
+    step, noise_share = 2.0**tick_power, 2.0 ** (-49 if values.itemsize == 8 else -20)
     wide = values.astype(np.float64 if values.itemsize == 8 else np.float32)
     frames = wide.reshape(len(values), -1)
     rows = frames.T if frames.shape[1] == 1 else frames
@@ -34,9 +34,12 @@ def passes_the_three_tests(values, tick_power):
     def median(numbers):
         return np.sort(numbers)[(len(numbers) - 1) // 2] if len(numbers) else np.inf
 
-    for column in frames.T:
-        changes = abs(np.diff(column))
-        changes = changes[changes > noise_share * abs(column[1:])]
+    moves, noise = np.diff(frames, axis=0), noise_share * abs(frames[1:])
+    is_noise = (moves != 0) & (abs(moves) <= noise)
+    if (is_noise & (abs(np.cumsum(moves * is_noise, 0, "f8")) > 4 * noise)).any():
+        is_noise[:] = False  # They add up, so they are a drift.
+    for column, changes, counts in zip(frames.T, abs(moves).T, ~is_noise.T, strict=True):
+        changes = changes[counts & (changes != 0)]
         if median(abs(column[column != 0])) < 8 * step or median(changes) < 2 * step:
             return False
     return True
@@ -185,6 +188,9 @@ KINDS = {
     "column of times": (beside(1 + np.arange(900) / 100), -8),
     "times since 1970": (beside(1.7e9 + np.arange(900) / 100), None),
     "mostly still joint": (beside(np.r_[np.full(200, -1.0), noise(100) / 100 - 1]), -8),
+    "latitude": (beside(48.8566 + np.arange(200) * 1e-5).astype("f4"), None),
+    "time of day": (beside(43_200 + np.arange(200) / 100).astype("f4"), None),
+    "float noise": (beside(np.float32(-76.46) * (1 + noise(900) * 1e-7)).astype("f4"), -5),
     "with a NaN": (beside(np.r_[noise(99), np.nan]), None),
 }
 

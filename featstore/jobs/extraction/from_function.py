@@ -48,7 +48,8 @@ class ItemSeeds:
     """Derives the global random states of Python, NumPy and torch from the caller's and an id.
 
     Each library's state depends only on the caller's state of the same library, so seeding the one
-    that a function uses repeats a run. Making this object draws no number and imports no torch.
+    that a function uses repeats a run. Making this object draws one number from each, so
+    that the next extraction gets other states. It does not import torch.
     """
 
     def __init__(self) -> None:
@@ -58,6 +59,10 @@ class ItemSeeds:
             self._numpy = _digest(repr(np.random.get_state(legacy=False)).encode())
         states = [generator.get_state().numpy().tobytes() for generator in _torch_generators()]
         self._torch = _digest(states[0] if states else self._numpy + self._python)
+        random.getrandbits(62)
+        np.random.randint(2**62)
+        if states:
+            sys.modules["torch"].randint(2**62, (), device="cpu")
 
     def seed(self, ids: Sequence[str]) -> None:
         """Seeds the global generators for one call of the function, on one item or a batch."""

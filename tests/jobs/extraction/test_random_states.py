@@ -50,6 +50,11 @@ def test_no_two_items_share_their_draws_even_across_reruns(tmp_path, jobs, fn, s
     assert [len(set(values)) for values in draws.values()] == [24] * 3
 
 
+def test_extracting_the_same_ids_again_gives_other_draws(tmp_path):
+    first, second = (extracted(tmp_path / name, jobs=0) for name in ("first", "second"))
+    assert all(set(first[name]).isdisjoint(second[name]) for name in LIBRARIES)
+
+
 def test_the_callers_seed_repeats_a_run_with_any_jobs_and_order(tmp_path):
     seed_all(1)
     first = extracted(tmp_path / "first", jobs=0)
@@ -63,9 +68,9 @@ def test_the_callers_seed_repeats_a_run_with_any_jobs_and_order(tmp_path):
 
 
 @pytest.mark.parametrize("jobs", [0, 1])
-def test_the_callers_own_draws_are_not_disturbed(tmp_path, jobs):
+def test_the_callers_generators_move_on_by_one_draw(tmp_path, jobs):
     seed_all(3)
-    expected = [draw() for _ in range(len(ITEMS) + 1)]
+    expected = [draw() for _ in range(len(ITEMS) + 2)][1:]  # `extract` takes the first.
     seed_all(3)
     drawn = []
     extracted(tmp_path, items=(drawn.append(draw()) or item for item in ITEMS), jobs=jobs)
