@@ -118,8 +118,10 @@ _BY_ERRNO: dict[int | None, tuple[type[StorageError], str]] = {
     errno.ENOSPC: (StorageError, "Free some space, then try again."),
     errno.EDQUOT: (StorageError, "Free some of your quota, then try again."),
     errno.EFBIG: (StorageError, "Raise the file-size limit, or start another archive."),
-    errno.EMFILE: (StorageError, "Raise `ulimit -n`, or lower HandleCache's max_open."),
+    errno.EMFILE: (StorageError, "Raise the limit with `ulimit -n`, then try again."),
 }
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_OUT_OF_RESOURCES = (*_OUT_OF_SPACE, errno.EMFILE, errno.ENFILE)
 
 
 def storage_error(path: str, action: str, cause: OSError) -> StorageError:
@@ -127,14 +129,28 @@ def storage_error(path: str, action: str, cause: OSError) -> StorageError:
     if isinstance(cause, StorageError):
         return cause
     kind, advice = _BY_ERRNO.get(cause.errno, (StorageError, ""))
+    if cause.errno in _OUT_OF_SPACE and "temporary" in action:
+        advice = "Free some space in the temporary folder, or set TMPDIR to another one."
     error = kind(f"{path}: cannot {action}: {cause.strerror or cause}. {advice}".rstrip())
     error.errno = cause.errno
     return error
 
 
+def raise_if_out_of_resources(error: BaseException) -> None:
+    """Raises the error if the system has run out of disk space or of open files.
+
+    Call this before blaming an item or a file, since such an error says nothing about either.
+    """
+    if isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES:
+        raise error
+
+
 def placed(error: FeatstoreError, place: str, advice: str = "") -> FeatstoreError:
     """Returns a copy of the error that also says where it happened and what to do."""
-    return type(error)(f"{place}: {error} {advice}".rstrip())
+    copy = type(error)(f"{place}: {error} {advice}".rstrip())
+    if isinstance(error, OSError) and isinstance(copy, OSError):
+        copy.errno = error.errno
+    return copy
 
 
 def without_place(message: str, place: object) -> str:

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sqlite3
 import sys
 import warnings
 from typing import Any
@@ -9,7 +10,13 @@ from typing import Any
 import click
 
 from featstore.cli.printing import plain, safe_stdout
-from featstore.errors import DuplicateIdError, FeatstoreError, FeatstoreWarning, UsageError
+from featstore.errors import (
+    DuplicateIdError,
+    FeatstoreError,
+    FeatstoreWarning,
+    UsageError,
+    storage_error,
+)
 from featstore.jobs.interrupts import noting_interrupts
 from featstore.native import kernel
 from featstore.storage.location import redact
@@ -62,7 +69,12 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             _tell(f"Interrupted. {_AFTER_INTERRUPT.get(ctx.invoked_subcommand or '', '')}".strip())
             ctx.exit(130)
+        except sqlite3.OperationalError as error:  # Only temporary files are databases.
+            _tell(f"Error: cannot use a temporary file: {error}. Set TMPDIR to a folder with room.")
+            ctx.exit(1)
         except (FeatstoreError, OSError, MemoryError) as error:
+            if isinstance(error, OSError) and error.filename:
+                error = storage_error(str(error.filename), "use it", error)
             _tell(f"Error: {str(error) or 'out of memory.'}")
             is_usage = isinstance(error, UsageError) and not isinstance(error, DuplicateIdError)
             ctx.exit(2 if is_usage else 1)

@@ -141,7 +141,7 @@ def _listing(contents: Contents, pattern: str | None, as_json: bool) -> Iterator
             try:
                 yield line_of(group, item, id, as_json)
             except FeatstoreError as error:
-                contents.fail(id, str(error))
+                contents.fail(id, error)
 
 
 def _array_line(group: Group, item: int, id: str, as_json: bool) -> str:

@@ -20,6 +20,7 @@ from featstore.errors import (
     WrongKindError,
     collecting_warnings,
     quoted,
+    raise_if_out_of_resources,
     warn,
 )
 from featstore.format.blocks import is_unstarted, resembles_header
@@ -110,16 +111,18 @@ class Contents:
             return group.column(field)
         raise UnknownIdError(f"{self._location}: it has no array {quoted(id)}. See `featstore ls`.")
 
-    def fail(self, id: str, cause: str) -> None:
+    def fail(self, id: str, cause: str | FeatstoreError) -> None:
+        if isinstance(cause, FeatstoreError):
+            raise_if_out_of_resources(cause)
         log.warning("%s: %s", quoted(id), cause)
-        self.failed.append(Failure(id, cause))
+        self.failed.append(Failure(id, str(cause)))
 
     def fail_column(self, group: Group, field: Field, error: FeatstoreError) -> None:
         """Notes each item that is at fault, after a read of a whole column has raised `error`."""
         fetched = enumerate(group.column(field).fetch_all())
         causes = [(item, cause) for item, cause in fetched if isinstance(cause, FeatstoreError)]
         for item, cause in causes or [(0, error)]:
-            self.fail(group.id(item), str(cause))
+            self.fail(group.id(item), cause)
 
     @property
     def timed_field(self) -> Field | None:
@@ -199,7 +202,7 @@ class Contents:
                 try:
                     layout = column.fetch(item, 0, 0).layout
                 except FeatstoreError as error:
-                    yield LeftOut(id, str(error), is_failure=True)
+                    self.fail(id, error)
                     continue
                 value = Value(partial(column.fetch, item), layout, column.key(item))
                 single = array_group(id, group.path, value)

@@ -264,7 +264,7 @@ def _add_items(
             for (field, measurement), own in zip(measurements.items(), pieces, strict=True):
                 measurement.add(id, layout_of(group.column(field), item), own, label)
         except FeatstoreError as error:
-            contents.fail(id, str(error))
+            contents.fail(id, error)
         progress(1)
 
 

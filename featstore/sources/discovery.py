@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import takewhile
 from pathlib import PurePosixPath
 
-from featstore.errors import FeatstoreError, UsageError, WrongKindError
+from featstore.errors import FeatstoreError, UsageError, WrongKindError, raise_if_out_of_resources
 from featstore.groups import LeftOut
 from featstore.sources import foreign
 from featstore.sources.context import (
@@ -126,6 +126,7 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
             kind = source_kind(source) if is_named else guess_kind(source)
             cause = _why_not_read(source, kind, is_named)
     except FeatstoreError as error:
+        raise_if_out_of_resources(error)
         if is_named:
             raise
         return unreadable_file(location, name, str(error))

@@ -7,7 +7,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from featstore.errors import CorruptError, FeatstoreError, MissingExtraError, UsageError
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingExtraError,
+    UsageError,
+    raise_if_out_of_resources,
+)
 from featstore.format.blocks import BARE_MAGIC, resembles_header
 from featstore.groups import Group, LeftOut, Scan
 from featstore.once import cached_property
@@ -168,6 +174,7 @@ def scan_files(
         except (UsageError, MissingExtraError):
             raise
         except FeatstoreError as error:
+            raise_if_out_of_resources(error)
             yield LeftOut(str(file.location), str(error), is_failure=True)
 
 

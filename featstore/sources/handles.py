@@ -10,6 +10,7 @@ from featstore.errors import CorruptError
 from featstore.storage.access import open_source, with_block_cache
 from featstore.storage.handles import Handle, HandleCache, Loan, borrow_handle
 from featstore.storage.location import Location
+from featstore.storage.posix import share_of_open_files
 from featstore.storage.source import Cursor, Source
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
-_plain = HandleCache(max_open=16, reopen_every=None)
+_plain = HandleCache(max_open=share_of_open_files(16), reopen_every=None)
 _hdf5 = HandleCache(max_open=2, reopen_every=None)
 # For each kind of file that is opened as a whole: zip files, tables and PyTorch files.
 _whole: dict[object, HandleCache] = defaultdict(lambda: HandleCache(max_open=2, reopen_every=None))

@@ -261,5 +261,5 @@ def _reset_after_fork() -> None:
 
 
 _caches: "weakref.WeakSet[HandleCache]" = weakref.WeakSet()
-_default = HandleCache()
+_default = HandleCache(posix.share_of_open_files(64))
 posix.at_fork(after_in_child=_reset_after_fork)

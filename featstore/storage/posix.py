@@ -187,6 +187,12 @@ def die_with(parent: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+def share_of_open_files(wanted: int) -> int:
+    """Returns how many files a cache may keep open: `wanted`, or a quarter of a low limit."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return wanted if limit == resource.RLIM_INFINITY else max(min(wanted, limit // 4), 1)
+
+
 def peak_memory() -> int:
     """Returns the peak resident memory of this process, in bytes."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

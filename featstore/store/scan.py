@@ -23,7 +23,14 @@ from featstore.archive.listing import list_archive
 from featstore.archive.packs import by_pack, fetch_pack, read_listed
 from featstore.codecs.chunks import find_codec
 from featstore.codecs.rows import is_as_is
-from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    UsageError,
+    placed,
+    quoted,
+    raise_if_out_of_resources,
+)
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import hash_id
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, make_fields
@@ -269,7 +276,8 @@ def _record_groups(records: Iterable[_Record], held: Fields, request: _Request) 
             if found:
                 pending.append(found)
                 pending_bytes += size
-            else:
+            elif isinstance(result, FeatstoreError):
+                raise_if_out_of_resources(result)
                 yield LeftOut(record.id, str(result), is_failure=True)
         if pending:
             yield _record_group(pending, request)
@@ -496,6 +504,7 @@ def _read_attrs(rows: PackedRows) -> tuple[_RowAttrs, dict[int, FeatstoreError]]
         results = run_plans(requests, rows.handles, partial(_fetch_pack, packs))
         for (number, _), result in zip(page, results, strict=True):
             if isinstance(result, FeatstoreError):
+                raise_if_out_of_resources(result)
                 errors[number] = result
             else:
                 found[number] = _attrs_in_pack(result[1], rows.numbers[rows_of[number]])

@@ -19,7 +19,13 @@ from featstore.codecs.rows import (
     decode_string,
     is_as_is,
 )
-from featstore.errors import CorruptError, FeatstoreError, WrongKindError, quoted
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    WrongKindError,
+    quoted,
+    raise_if_out_of_resources,
+)
 from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.fields import PLAIN, Field
 from featstore.format.layout import Array, Layout
@@ -235,6 +241,8 @@ class PackedRows:
         requests = Requests(list(files.values()), file_of.tolist(), [""] * len(self))
         make = partial(_FieldFetcher, self, field, slots, file_of)
         fetching = Fetching(requests, self.handles, lambda found: [make(found)])
+        for error in fetching.errors.values():
+            raise_if_out_of_resources(error)
         if len(slots) > 1 and not fetching.errors:
             self._whole_rows = fetching.fetchers[0].fetch
         return fetching.fetchers[0].fetch, fetching.errors

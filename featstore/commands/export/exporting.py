@@ -22,6 +22,7 @@ from featstore.errors import (
     FeatstoreWarning,
     UsageError,
     collecting_warnings,
+    raise_if_out_of_resources,
     storage_error,
     warn,
 )
@@ -176,6 +177,7 @@ def _export_all(
             try:
                 name, alterations = target.add(_item(group, position, id, pieces))
             except FeatstoreError as error:
+                raise_if_out_of_resources(error)
                 report.failed.append(Failure.of(id, error))
             else:
                 report.written += 1

@@ -26,12 +26,13 @@ from featstore.commands.export.targets import (
     kaldi_key,
     widened,
 )
-from featstore.errors import UnsupportedError, UsageError, placed, quoted
+from featstore.errors import UnsupportedError, UsageError, placed, quoted, storage_error
 from featstore.extras import require
 from featstore.format.dtypes import DType
 from featstore.format.fields import FieldKind, Fields, listed
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import holding_interrupts
+from featstore.runs import PAGE_BYTES
 from featstore.sources.kaldi import ark as kaldi
 from featstore.sources.safetensors import DTYPE_NAMES, MAX_HEADER_BYTES, METADATA
 from featstore.storage.drafts import Draft
@@ -51,7 +52,7 @@ class OutputFolder:
         self._is_new = not os.path.isdir(dest.path)
         make_folder(dest.path)
         # The names of the files that were written. There may be millions.
-        self._written = outputs.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._written = outputs.enter_context(tempfile.SpooledTemporaryFile(PAGE_BYTES))  # noqa: SIM115
         outputs.callback(self._remove_all)
 
     def free_name(self, id: str, first_field: str = "") -> str:
@@ -70,7 +71,11 @@ class OutputFolder:
             if "/" in name:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             draft.publish(path, replace=False)
-            self._written.write(name.encode() + b"\n")
+            try:
+                self._written.write(name.encode() + b"\n")
+            except OSError as error:
+                self.remove(name.encode())
+                raise storage_error(path, "note it in a temporary file", error) from None
 
     def remove(self, name: bytes) -> None:
         """Removes a file, and the folders that this leaves empty."""

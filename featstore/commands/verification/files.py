@@ -22,6 +22,7 @@ from featstore.errors import (
     MissingFileError,
     StorageError,
     VersionError,
+    raise_if_out_of_resources,
 )
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import is_bare, resembles_header
@@ -67,7 +68,13 @@ def verify(
 
 
 def _changed(watch: Watch, only: Location | None = None) -> list[Finding]:
-    return [Finding(str(file), None, None, str(error)) for file, error in watch.changes(only)]
+    return [_unreadable(file, error) for file, error in watch.changes(only)]
+
+
+def _unreadable(file: Location, error: FeatstoreError) -> Finding:
+    """Returns the finding for a file that could not be checked, unless the system is at fault."""
+    raise_if_out_of_resources(error)
+    return Finding(str(file), None, None, str(error))
 
 
 def _manifest_findings(location: Location, progress: Progress, files: References) -> Findings:
@@ -78,7 +85,7 @@ def _manifest_findings(location: Location, progress: Progress, files: References
     except ChangedError as error:
         return Findings(files=1, damaged=[Finding(str(location), None, None, str(error))])
     except FeatstoreError as error:
-        findings.damaged.append(Finding(str(location), None, None, str(error)))
+        findings.damaged.append(_unreadable(location, error))
     return Findings(files=1, damaged=changed) if (changed := _changed(watch)) else findings
 
 
@@ -117,7 +124,7 @@ def _file_findings(
                 if survey.removals:
                     _discount_removed(source, findings)
     except FeatstoreError as error:
-        findings.damaged.append(Finding(str(location), None, None, str(error)))
+        findings.damaged.append(_unreadable(location, error))
         if isinstance(error, MissingFileError):
             findings.damaged += _missing(str(location), expected)
     if changed := _changed(watch, location):
@@ -183,7 +190,7 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
             warnings.simplefilter("ignore")
             Catalog(Scope(root), is_live=may_list(root))  # refuses an id held twice
     except FeatstoreError as error:
-        findings.damaged.append(Finding(str(root), None, None, str(error)))
+        findings.damaged.append(_unreadable(root, error))
 
 
 def _misfits(root: Location, fields: dict[str, Fields]) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from featstore.archive.watch import Watch
 from featstore.codecs import lilcom
 from featstore.codecs.lilcom import read_header
 from featstore.commands.verification.findings import Finding, Findings
-from featstore.errors import CorruptError, FeatstoreError
+from featstore.errors import CorruptError, FeatstoreError, raise_if_out_of_resources
 from featstore.format.fields import PLAIN
 from featstore.format.layout import Arithmetic, Layout
 from featstore.format.row_ids import texts_of
@@ -58,6 +58,7 @@ def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
                 read_through(column, item, column.layout(item))
                 findings.intact += 1
             except FeatstoreError as error:
+                raise_if_out_of_resources(error)
                 findings.damaged.append(Finding(str(location), None, id, str(error)))
     findings.notes.append(
         f"{location}: every dataset was read, but HDF5 keeps no checksums unless its writer asked "

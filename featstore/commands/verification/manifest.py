@@ -8,7 +8,7 @@ from featstore.archive.watch import Watch
 from featstore.columns import plain_layout
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.legacy import read_through
-from featstore.errors import FeatstoreError
+from featstore.errors import FeatstoreError, raise_if_out_of_resources
 from featstore.format.dtypes import FLOAT32
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.jobs.interrupts import raise_if_interrupted
@@ -42,6 +42,7 @@ def verify_manifest(
             except ChangedError:
                 raise
             except (FeatstoreError, MemoryError) as error:
+                raise_if_out_of_resources(error)
                 return str(error) or "it does not fit in memory."
             progress(size)
             findings.intact += 1

@@ -121,7 +121,7 @@ class Plan:
             self._pages.append((count, self._file.write(zstd.compress(pickles))))
             self._file.flush()
         except OSError as error:
-            raise storage_error(tempfile.gettempdir(), "write there", error) from None
+            raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
 
 
 def report_failure(report: Report, id: str, cause: str) -> None:
