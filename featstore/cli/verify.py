@@ -4,7 +4,7 @@ import click
 
 from featstore.cli import options, printing
 from featstore.commands.functions import VerifyReport
-from featstore.commands.verification.files import verify
+from featstore.commands.verification.verifying import verify
 from featstore.sources.references import References
 from featstore.storage.location import Location, Options
 

@@ -12,8 +12,8 @@ from featstore.archive.removals import Removals
 from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block
 from featstore.archive.watch import Watch
-from featstore.commands.verification.damage import Survey
 from featstore.commands.verification.findings import Finding, Findings
+from featstore.commands.verification.survey import Survey
 from featstore.errors import ExistsError, FeatstoreWarning, UsageError
 from featstore.format import blocks
 from featstore.format.archive_index import (

@@ -9,7 +9,7 @@ import featstore
 from featstore import CorruptError, FeatstoreError, Reader
 from featstore.codecs.arrays import Encoded, Encoding
 from featstore.commands.recover import recover
-from featstore.commands.verification.files import verify
+from featstore.commands.verification.verifying import verify
 from featstore.format import record as record_format
 from featstore.storage.location import Location
 from samples import assert_same, end_of, fbank, flip, offset_of, padded, write_archive

@@ -1,8 +1,23 @@
-"""What `verify` and `recover` find."""
+"""What `verify` and `recover` find, and what they need to name the items that damage has hit."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from featstore.errors import without_place
+import numpy as np
+
+from featstore.archive.row_checks import CheckedPack
+from featstore.errors import CorruptError, without_place
+from featstore.format.archive_index import Entry
+from featstore.format.fields import Fields
+from featstore.format.layout import Array
+from featstore.format.pack import parse_run_key
+from featstore.format.record import FINGERPRINT
+from featstore.format.row_ids import id_at
+from featstore.once import cached_property
+from featstore.store.index.format import StaleIndexError
+from featstore.store.index.packed_reader import PackedIndex
+from featstore.store.index.reader import StoreIndex
 
 
 @dataclass(frozen=True)
@@ -48,3 +63,116 @@ class Findings:
         self.damaged += other.damaged
         self.torn += other.torn
         self.notes += other.notes
+
+
+_PAGE = 2**14
+
+
+class Expected:
+    """Nothing, without an index."""
+
+    def __init__(
+        self, index: StoreIndex | None = None, positions: range = range(0), may_lack: bool = False
+    ) -> None:
+        """Unless the archive `may_lack` something, the index only supplies the ids of rows."""
+        self._index, self._positions, self.may_lack = index, positions, may_lack
+        self.has_samples = bool(index and index.fields)
+
+    def entries(self) -> Iterator[Entry]:
+        """A record's frames are not given."""
+        index = self._index
+        if not (index and self.may_lack):
+            return
+        with suppress(StaleIndexError):  # Nothing more can be expected of one that is malformed.
+            for page in self._pages():
+                if isinstance(index, PackedIndex):
+                    page = page[~index.packs.at(page).is_row]
+                ids, entries = index.ids_at(page), index.entries_at(page)
+                fingerprints = FINGERPRINT.iter_unpack(entries.fingerprints or b"")
+                for id, key, (_, checksum) in zip(ids, entries.keys, fingerprints, strict=True):
+                    yield Entry(id, key, 0, checksum)
+        yield from self._runs
+
+    def ids_of(self, run: Entry) -> Sequence[str]:
+        """Removals may have cut the run into several, which the index lists separately."""
+        with suppress(CorruptError):
+            first = parse_run_key(run.key).first
+            positions = [
+                position
+                for part in self._runs_by_seal.get(run.checksum, ())
+                if first <= parse_run_key(part.key).first < first + run.frames
+                for position in range(self._runs[part], self._runs[part] + part.frames)
+            ]
+            return self._index.ids_at(positions) if self._index else ()
+        return ()
+
+    @cached_property
+    def _runs_by_seal(self) -> dict[int, list[Entry]]:
+        runs: dict[int, list[Entry]] = {}
+        for run in self._runs:
+            runs.setdefault(run.checksum, []).append(run)
+        return runs
+
+    @cached_property
+    def _runs(self) -> dict[Entry, int]:
+        """Each with the position of its first row."""
+        index, runs = self._index, dict[Entry, int]()
+        if not isinstance(index, PackedIndex):
+            return runs
+        firsts: dict[int, int] = {}
+        counts: dict[int, int] = {}
+        with suppress(StaleIndexError):
+            for page in self._pages():
+                found = index.packs.at(page)
+                numbers, places, sizes = np.unique(
+                    found.runs[found.is_row], return_index=True, return_counts=True
+                )
+                starts = page[found.is_row][places].tolist()
+                for number, start, size in zip(numbers.tolist(), starts, sizes, strict=True):
+                    firsts.setdefault(number, start)
+                    counts[number] = counts.get(number, 0) + int(size)
+            for number, first in firsts.items():
+                (id,), rows = index.ids_at([first]), index.entries_at([first]).rows
+                assert rows
+                key = index.packs.run(number)[0].key
+                runs[Entry(id, key, counts[number], int(rows.seals[0]))] = first
+        return runs
+
+    def _pages(self) -> Iterator[Array]:
+        stop = self._positions.stop
+        return (np.arange(at, min(at + _PAGE, stop)) for at in self._positions[::_PAGE])
+
+
+MAX_NAMED = 100_000  # in one file
+IdsOfRun = Callable[[Entry], Sequence[str]]  # none if they are not known
+
+
+class RowNamer:
+    def __init__(self, path: str, ids_of: IdsOfRun) -> None:
+        self._path, self._ids_of, self._room = path, ids_of, MAX_NAMED
+
+    def damaged(self, checked: CheckedPack, fields: Fields) -> Iterator[Finding]:
+        """One for each damaged field, or one for the row if all of several are."""
+        rows = np.flatnonzero(checked.faults.any(axis=1)).tolist()
+        names = {field.slot: field.name for field in fields}
+        is_sample = bool(fields) or checked.faults.shape[1] > 1
+        for number, row in enumerate(rows):
+            id, slots = id_at(checked.pack.ids, row), np.flatnonzero(checked.faults[row]).tolist()
+            if self._room <= 0 and (others := len(rows) - number - 1):
+                cause = f"it is damaged, and so are {others:,} later rows of its pack."
+                at = checked.offset_of(row, slots[0])
+                yield Finding(self._path, at, id, cause, None, is_sample)
+                return
+            is_whole = len(slots) == checked.faults.shape[1] > 1
+            for slot in slots[:1] if is_whole else slots:
+                self._room -= 1
+                at, field = checked.offset_of(row, slot), None if is_whole else names.get(slot)
+                yield Finding(self._path, at, id, checked.cause(row, slot), field, is_sample)
+
+    def lost(self, entry: Entry, at: int | None, cause: str, is_sample: bool) -> Iterator[Finding]:
+        """For a run whose pack no longer says what its ids are."""
+        ids = self._ids_of(entry) if self._room > 0 else ()
+        self._room -= len(ids)
+        if not ids and entry.frames > 1:
+            cause += f" The same goes for the {entry.frames - 1:,} rows after it."
+        return (Finding(self._path, at, id, cause, None, is_sample) for id in ids or [entry.id])

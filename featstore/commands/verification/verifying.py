@@ -1,4 +1,4 @@
-"""The work behind `featstore verify`."""
+"""`verify`: checks stores, archives, manifests and files of other formats."""
 
 import warnings
 from collections import Counter
@@ -10,12 +10,9 @@ from featstore.archive.listing import list_archive
 from featstore.archive.packs import ids_of
 from featstore.archive.removals import chosen_entries, count_ids
 from featstore.archive.watch import Watch
-from featstore.commands.verification.damage import Survey
-from featstore.commands.verification.expected import Expected
-from featstore.commands.verification.findings import Finding, Findings
-from featstore.commands.verification.legacy import verify_bare, verify_hdf5
-from featstore.commands.verification.manifest import verify_manifest
-from featstore.commands.verification.rows import RowNamer
+from featstore.commands.verification.findings import Expected, Finding, Findings, RowNamer
+from featstore.commands.verification.other_formats import verify_bare, verify_hdf5, verify_manifest
+from featstore.commands.verification.survey import Survey
 from featstore.errors import (
     CorruptError,
     FeatstoreError,

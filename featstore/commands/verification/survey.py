@@ -1,4 +1,4 @@
-"""Reads all of an archive, and names what its damage has hit."""
+"""Reads all of one archive, block by block, and names the items that its damage has hit."""
 
 from array import array
 from bisect import bisect_left, bisect_right
@@ -12,9 +12,7 @@ from featstore.archive.packs import entry_of_rows
 from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block, Gap
 from featstore.archive.strict_scan import StrictScanner
-from featstore.commands.verification.expected import Expected
-from featstore.commands.verification.findings import Finding, Findings
-from featstore.commands.verification.rows import RowNamer
+from featstore.commands.verification.findings import Expected, Finding, Findings, RowNamer
 from featstore.errors import CorruptError
 from featstore.format import blocks
 from featstore.format.archive_index import Entry
