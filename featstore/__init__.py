@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from featstore.commands.upkeep.compacting import compact
     from featstore.commands.upkeep.relocating import relocate
     from featstore.commands.upkeep.removing import remove
-    from featstore.jobs.conversion.planning import convert
+    from featstore.jobs.conversion.converting import convert
     from featstore.jobs.extraction.from_function import extract
     from featstore.jobs.extraction.results import Output
     from featstore.jobs.report import ConversionReport, Failure, Report
@@ -53,7 +53,7 @@ _LAZY = {
     "Filterbank": "audio.filterbank",
     "Output": "jobs.extraction.results",
     "Report": "jobs.report",
-    "convert": "jobs.conversion.planning",
+    "convert": "jobs.conversion.converting",
     "extract": "jobs.extraction.from_function",
     "export": "commands.functions",
     "index": "commands.functions",

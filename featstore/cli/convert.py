@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from featstore.cli import options, printing
-from featstore.jobs.conversion.planning import convert
+from featstore.jobs.conversion.converting import convert
 from featstore.jobs.report import ConversionReport
 from featstore.sources.choices import ID_RULES
 from featstore.sources.id_lists import read_ids

@@ -15,7 +15,7 @@ import numpy as np
 from featstore.codecs.lilcom import on_grid
 from featstore.errors import CorruptError
 from featstore.format.layout import Array
-from featstore.jobs.conversion.planning import convert
+from featstore.jobs.conversion.converting import convert
 from featstore.reader import Reader
 from featstore.storage.posix import peak_memory
 from featstore.store.store import open as open_store

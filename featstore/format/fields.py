@@ -107,6 +107,7 @@ def difference(fields: Fields, others: Fields, owner: str) -> str | None:
     The text is the predicate of a sentence, such as "lacks the field 'x', which ... has". The order
     of the fields does not matter.
     """
+    fields, others = (() if one == PLAIN_FIELDS else one for one in (fields, others))
     if bool(fields) != bool(others):
         held = (
             f"samples of {listed([field.name for field in others])}" if others else "plain arrays"

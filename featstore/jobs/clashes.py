@@ -1,77 +1,54 @@
-"""Stops a job whose sources give one id twice, before it writes."""
+"""Stops a job before it writes anything if its sources give the same id twice."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, pairwise
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from featstore.errors import DuplicateIdError, quoted
-from featstore.format.layout import Array
-from featstore.format.row_ids import Strings, id_at, spelled
-from featstore.runs import bounded_runs
-from featstore.sources.items import SourceRows
+from featstore.format.row_ids import texts_of
+from featstore.groups import Group
+from featstore.idset import IdSet
 
-Named = tuple[str, str] | SourceRows  # an id and where it comes from, or many of them
-_Page = list[tuple[str, str]] | SourceRows
+Entry = Group | tuple[str, str]  # many items, or one item's id and origin
 
-_SHOWN, _SUSPECTS = 5, 4096
-_PAGE_IDS, _PAGE_BYTES = 4096, 2**18
+_SHOWN = 5  # ids in the message, and origins for each
 
 
-def refuse_clashes(named: Callable[[], Iterable[Named]], advice: str) -> int:
-    """Gives the number of ids. It takes 8 bytes for each, and none if all are numbered rows."""
-    found, ranges = bytearray(), []
-    for page in _pages(named()):
-        if isinstance(page, SourceRows) and isinstance(page.ids, range):
-            ranges.append(page.ids)
-        else:
-            found += _hashes(page).tobytes()
-    ranges.sort(key=lambda ids: ids.start)
-    if not found and all(one.stop <= other.start for one, other in pairwise(ranges)):
-        return sum(map(len, ranges))
-    for ids in ranges:
-        found += spelled(ids).hashes().tobytes()
-    hashes = np.frombuffer(found, np.uint64)
-    hashes.sort()
-    repeats = hashes[1:][hashes[1:] == hashes[:-1]]
-    if len(repeats) and (origins := _origins(named(), repeats)):
-        clashes = "; ".join(f"{quoted(id)} from {' and '.join(at)}" for id, at in origins)
-        raise DuplicateIdError(
-            f"{len(repeats):,} of the ids would be repeated: {clashes}. {advice}"
-        )
-    return len(hashes)
+def refuse_clashes(list_entries: Callable[[], Iterable[Entry]], advice: str) -> int:
+    """Returns the number of ids, or raises `DuplicateIdError` if any occurs twice.
 
-
-def _origins(named: Iterable[Named], repeats: Array) -> list[tuple[str, list[str]]]:
-    """Of the first few ids that are repeated, and do not only share a hash."""
+    The entries are listed a second time only to find where the repeated ids come from.
+    """
+    seen, total, repeats = IdSet(), 0, 0
     origins: dict[str, list[str]] = {}
-    for page in _pages(named):
-        hashes = _hashes(page)
-        is_suspect = repeats.take(repeats.searchsorted(hashes), mode="clip") == hashes
-        for row in np.flatnonzero(is_suspect).tolist():
-            id, origin = page[row] if isinstance(page, list) else _named_row(page, row)
-            if len(origins) < _SUSPECTS:
-                origins.setdefault(id, [])
-            if id in origins and len(origins[id]) < _SHOWN:
-                origins[id].append(origin)
-    return [(id, at) for id, at in origins.items() if len(at) > 1][:_SHOWN]
-
-
-def _named_row(block: SourceRows, row: int) -> tuple[str, str]:
-    id = id_at(block.ids, row)
-    return id, block.table.origin(id, int(block.numbers[row]))
-
-
-def _pages(named: Iterable[Named]) -> Iterator[_Page]:
-    for is_block, group in groupby(named, lambda one: isinstance(one, SourceRows)):
-        if is_block:
-            yield from (one for one in group if isinstance(one, SourceRows))
+    for entry in list_entries():
+        if isinstance(entry, Group):
+            positions = np.flatnonzero(seen.repeats(entry.ids)).tolist()
+            repeated = list(map(entry.id, positions))
+            seen.update(entry.ids)
+            total += len(entry)
         else:
-            pairs = (one for one in group if isinstance(one, tuple))
-            yield from bounded_runs(pairs, lambda pair: len(pair[0]), _PAGE_IDS, _PAGE_BYTES)
+            id = entry[0]
+            repeated = [id] if id and not seen.add(id) else []  # The job reports an empty id.
+            total += 1
+        repeats += len(repeated)
+        for id in repeated:
+            if len(origins) < _SHOWN:
+                origins[id] = []
+    if not repeats:
+        return total
+    _find_origins(list_entries(), origins)
+    clashes = "; ".join(f"{quoted(id)} from {' and '.join(at)}" for id, at in origins.items())
+    raise DuplicateIdError(f"{repeats:,} of the ids would be repeated: {clashes}. {advice}")
 
 
-def _hashes(page: _Page) -> Array:
-    if isinstance(page, SourceRows):
-        return (spelled(page.ids) if isinstance(page.ids, range) else page.ids).hashes()
-    return Strings.of([id.encode(errors="surrogatepass") or b"\xff" for id, _ in page]).hashes()
+def _find_origins(entries: Iterable[Entry], origins: dict[str, list[str]]) -> None:
+    """Fills in the lists of origins."""
+    for entry in entries:
+        if isinstance(entry, Group):
+            found = [(id, entry.describe(id)) for id in texts_of(entry.ids) if id in origins]
+        else:
+            found = [entry] if entry[0] in origins else []
+        for id, origin in found:
+            if len(origins[id]) < _SHOWN:
+                origins[id].append(origin)

@@ -11,11 +11,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
 from featstore.errors import FeatstoreError, MissingFileError, StorageError
-from featstore.jobs.blocks import ids_of_items, without_sources
+from featstore.jobs.blocks import ids_of_items, size_of, without_sources
 from featstore.jobs.destination import Destination, check_drafts, move_archive
 from featstore.jobs.pool import run_locally
 from featstore.jobs.registry import Registry
@@ -81,7 +81,8 @@ def run_on_ray(
             if len(running) < 2 * slots and (group := next_group(ray, items, size, cores)):
                 target = replace(in_task, prefix=f"{destination.prefix}-{next(numbers):06d}")
                 task = remote.remote(token, shared, group, target, cores, timeout)
-                running[task], submitted = without_sources(group), submitted + len(group)
+                running[task] = without_sources(group)
+                submitted += sum(map(_weight, group))
             elif not running:
                 return
             else:
@@ -94,15 +95,22 @@ def next_group(ray: Any, items: Iterator[Item], count: int, cores: int) -> list[
     group, counter, allowed = [], _ByteCounter(), _GROUP_BYTES * cores
     # Use one pickler for all the items, as Ray will, so that objects they share count once.
     pickler = ray.cloudpickle.CloudPickler(counter, pickle.HIGHEST_PROTOCOL)
-    for item in islice(items, count):
+    weight = 0
+    for item in items:
         group.append(item)
+        weight += _weight(item)
         with suppress(Exception):  # Ray reports the cause when it gets the group.
             pickler.dump(item)
         if len(group) == 1:  # It may carry something large that all the others refer to.
             counter.size = 0
-        if counter.size >= allowed and len(group) >= cores:
+        if weight >= count or (counter.size >= allowed and len(group) >= cores):
             break
     return group
+
+
+def _weight(item: Item) -> int:
+    """Returns how many items an item counts as. A `Group` is enough work for one core."""
+    return min(size_of(item), _SMALLEST_GROUP)
 
 
 class _ByteCounter:

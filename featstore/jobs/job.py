@@ -22,6 +22,7 @@ from featstore.errors import (
 from featstore.format.blocks import hash_id
 from featstore.format.fields import Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
+from featstore.groups import Group
 from featstore.idset import IdSet
 from featstore.jobs.blocks import ids_of_items
 from featstore.jobs.changing import (
@@ -49,7 +50,6 @@ from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
 from featstore.jobs.report import Failure, GatheringReport, Report, log
 from featstore.jobs.worker import Item, Work
-from featstore.sources.items import SourceRows
 from featstore.storage.access import backend_of, is_folder, remove_folder, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings, store_lock, write_settings
@@ -235,8 +235,8 @@ class Job:
             id, source = item
             if self._lock and not number:
                 self._lock.announce(hash_id(ascii(id).encode()))
-            if isinstance(source, SourceRows):
-                yield from self._missing_rows(source, history, report)
+            if isinstance(source, Group):
+                yield from self._missing_in_group(source, history, report)
                 continue
             try:
                 id_hash = hash_id(encode_id(id))
@@ -259,14 +259,14 @@ class Job:
             else:
                 yield id, source
 
-    def _missing_rows(self, block: SourceRows, history: History, report: Report) -> Iterator[Item]:
-        """Whoever gives blocks has refused repeated ids, and runs no shards."""
+    def _missing_in_group(self, group: Group, history: History, report: Report) -> Iterator[Item]:
+        """A job whose items are groups has refused repeated ids already, and has no shards."""
         assert self.shard.total == 1
-        rest = block.where(history.lacks(block.ids))
-        if len(rest) < len(block):
-            self._note(report, Report(skipped=len(block) - len(rest)))
-        if rest:
-            yield rest.id, rest
+        missing = group.select(history.lacks(group.ids))
+        if len(missing) < len(group):
+            self._note(report, Report(skipped=len(group) - len(missing)))
+        if missing:
+            yield missing.id(0), missing
 
     def _has_only_failed(self, report: Report) -> bool:
         if self.give_up_after is None or report.written or report.no_output or self._has_gathered:

@@ -14,7 +14,7 @@ from featstore.commands.upkeep.removing import existing_folder
 from featstore.errors import BusyError, MissingFileError, UsageError, quoted
 from featstore.jobs.changing import STAGING, changing, commit_index, delete, swap
 from featstore.jobs.claim import LAST_RUN, next_run
-from featstore.jobs.conversion.planning import convert
+from featstore.jobs.conversion.converting import convert
 from featstore.jobs.history import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
 from featstore.jobs.manifest_repair import RelocateReport, check_inner_manifests
 from featstore.jobs.report import Failure, log

@@ -88,7 +88,7 @@ class _Mover:
         if stored.fields["storage_type"] not in KNOWN_TYPES:
             self._check_exists(path)
             return
-        shape = self._arrays.fetcher(stored)(0, 0).layout.shape if stored.shape else ()
+        shape = self._arrays.find(stored).fetch(0, 0).layout.shape if stored.shape else ()
         if stored.comparable(shape) != stored.shape:
             raise CorruptError(f"{path}: its array has the shape {shape}, not {stored.shape}.")
 
@@ -98,7 +98,8 @@ class _Mover:
         if fields["storage_type"] not in ARCHIVE_TYPES or not stored.shape:
             return
         if path := self._found(str(fields["storage_path"])):
-            self._arrays.fetcher(stored._replace(fields=fields | {"storage_path": path}))(0, 0)
+            moved = stored._replace(fields=fields | {"storage_path": path})
+            self._arrays.find(moved).fetch(0, 0)
 
     def _find(self, path: str) -> str | None:
         """Returns the local file that a manifest's path means, or None for a URL."""

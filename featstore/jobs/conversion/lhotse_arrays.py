@@ -30,8 +30,8 @@ from featstore.sources.lhotse.shar import MEMBER_TYPE, fetch_member
 from featstore.sources.npy import fetch_llc, read_matrix
 from featstore.sources.references import References, missing
 from featstore.sources.values import Fetch
+from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, versions_now
-from featstore.storage.folders import exists
 from featstore.storage.location import Location
 
 KEYED_TYPES = ("lilcom_chunky", "featstore", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5")
@@ -78,11 +78,6 @@ class LhotseArrays:
                 fetch = partial(_fetch_as_float32, group.column(PLAIN))
                 return ArrayFetcher(fetch, group.versions + scp)
         raise WrongKindError(f"featstore cannot read {quoted(key)} of storage type {quoted(kind)}.")
-
-    origin = find
-
-    def fetcher(self, stored: Stored) -> Fetch:
-        return self.find(stored).fetch
 
     def close(self) -> None:
         self.database.close()

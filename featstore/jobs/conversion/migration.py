@@ -65,13 +65,29 @@ class Migration:
         self._shar = SharFolders()
 
     def scan(self, manifest: Location) -> Scan:
-        """Yields the arrays that no earlier entry has named. Each problem is reported once."""
-        for found in self._scan_pages(manifest):
-            if isinstance(found, LeftOut):
-                if found.reason in self._reported_reasons:
-                    continue
-                self._reported_reasons.add(found.reason)
-            yield found
+        """Yields the arrays that no earlier entry has named."""
+        has_entries = has_arrays = has_shar = False
+        source = self._shar.manifest(manifest)
+        for number, entries in enumerate(source.pages()):
+            page = list(chain.from_iterable(map(named_data, entries)))
+            has_entries = True
+            has_shar |= any(stored.fields["storage_type"] == "shar" for stored in page)
+            # Anything else, such as an image, goes into the new manifest as it is.
+            positions = [n for n, stored in enumerate(page) if stored.is_array_in_a_file]
+            has_arrays |= bool(positions)
+            yield from self._without_repeats(self._scan_page(manifest, number, page, positions))
+        if isinstance(source, SharCuts):
+            yield from source.left_out.values()
+        if not has_entries:
+            log.warning("%s is empty: it lists no array.", manifest)
+        elif has_shar and (isinstance(source, SharCuts) or not has_arrays):
+            cause = (
+                f"{manifest}: it has arrays of Lhotse Shar whose tar file is not beside it. Keep "
+                "the names that Lhotse gave, as in cuts.000000.jsonl.gz and features.000000.tar."
+            )
+            yield LeftOut(str(manifest), cause, is_failure=True)
+        elif not has_arrays:
+            yield LeftOut(str(manifest), "a manifest that names no array in a file")
 
     def write_manifests(self, report: ConversionReport) -> None:
         """Writes the new version of each manifest whose arrays are all in the store."""
@@ -94,30 +110,6 @@ class Migration:
     def close(self) -> None:
         self._arrays.close()
 
-    def _scan_pages(self, manifest: Location) -> Scan:
-        has_entries = has_arrays = has_shar = False
-        source = self._shar.manifest(manifest)
-        for number, entries in enumerate(source.pages()):
-            page = list(chain.from_iterable(map(named_data, entries)))
-            has_entries = True
-            has_shar |= any(stored.fields["storage_type"] == "shar" for stored in page)
-            # Anything else, such as an image, goes into the new manifest as it is.
-            positions = [n for n, stored in enumerate(page) if stored.is_array_in_a_file]
-            has_arrays |= bool(positions)
-            yield from self._scan_page(manifest, number, page, positions)
-        if isinstance(source, SharCuts):
-            yield from source.left_out.values()
-        if not has_entries:
-            log.warning("%s is empty: it lists no array.", manifest)
-        elif has_shar and (isinstance(source, SharCuts) or not has_arrays):
-            cause = (
-                f"{manifest}: it has arrays of Lhotse Shar whose tar file is not beside it. Keep "
-                "the names that Lhotse gave, as in cuts.000000.jsonl.gz and features.000000.tar."
-            )
-            yield LeftOut(str(manifest), cause, is_failure=True)
-        elif not has_arrays:
-            yield LeftOut(str(manifest), "a manifest that names no array in a file")
-
     def _scan_page(
         self, manifest: Location, number: int, page: list[Stored], positions: list[int]
     ) -> Scan:
@@ -136,6 +128,15 @@ class Migration:
             (ascii(manifest.name), number, storage_hash(page), *map(json.dumps, (readable, ids))),
         )
         yield from scan_arrays(manifest.name, new_arrays, self._arrays)
+
+    def _without_repeats(self, scan: Scan) -> Scan:
+        """Passes on each reason only once, since one missing file may hold a million arrays."""
+        for found in scan:
+            if isinstance(found, LeftOut):
+                if found.reason in self._reported_reasons:
+                    continue
+                self._reported_reasons.add(found.reason)
+            yield found
 
     def _write_manifest(self, manifest: FileVersion, store: Store) -> Location:
         target = self._dest.join(manifest.location.basename)

@@ -63,14 +63,15 @@ class Plan:
         """The fields that all the items have."""
         return self._first.fields if self._first else PLAIN_FIELDS
 
-    def largest_float_field(self) -> str | None:
-        """Returns the name of the field that most likely holds features, for use in advice."""
+    def example_field(self) -> str:
+        """Returns a field for advice on rounding to name: the largest that holds floats."""
         sizes = {}
         for field in self.fields:
-            layout = self._first.column(field).layout(0) if self._first else None
-            if field.is_array and layout and is_float(layout.dtype):
-                sizes[field.name] = layout.nbytes
-        return max(sizes, key=sizes.__getitem__, default=None)
+            if self._first and field.is_array:
+                layout = self._first.column(field).layout(0)
+                if layout is None or is_float(layout.dtype):
+                    sizes[field.name] = layout.nbytes if layout else 0
+        return max(sizes, key=sizes.__getitem__, default="NAME")
 
     def check_destination(self, dest: Location) -> None:
         """Refuses samples whose fields differ from those of the store.

@@ -9,7 +9,7 @@ from featstore.sources.discovery import (
     refuse_overlap,
     unreadable_file,
 )
-from featstore.storage.folders import may_list, walk
+from featstore.storage.access import may_list, walk
 from featstore.storage.location import Location
 from featstore.store.losses import find_losses, refuse_losses
 from featstore.store.members import Scope, archives_in, is_store

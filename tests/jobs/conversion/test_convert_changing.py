@@ -12,8 +12,9 @@ import pyarrow.parquet
 import pytest
 
 import featstore
-from featstore.jobs.conversion import copying as conversion
-from featstore.jobs.conversion import source_files
+from featstore import runs
+from featstore.encoding import encoder
+from featstore.jobs.conversion import converting, source_files
 from featstore.sources.discovery import fingerprint
 from featstore.storage.location import Location
 from samples import write_hdf5
@@ -25,7 +26,17 @@ OLD = np.arange(6 * 4 * 3, dtype=np.float32).reshape(6, 4, 3)
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(conversion, "TASK_ITEMS", 2)
+    cut_tasks(monkeypatch, 2)
+
+
+def cut_tasks(monkeypatch, size):
+    """Makes tasks of so many items, so that a test can change a source between two of them."""
+
+    def tasks(work, items):
+        singles = [(one.id(0), one) for _, group in items for one in runs.singles(group)]
+        return (singles[start : start + size] for start in range(0, len(singles), size))
+
+    monkeypatch.setattr(converting._Conversion, "tasks", tasks)
 
 
 def ark(folder, values, url=""):
@@ -174,16 +185,32 @@ def test_a_source_that_is_replaced_on_its_server_is_noticed(server, make):
         featstore.convert(f"{server.url}/{source}", "store", 0)
 
 
-def test_a_streamed_array_whose_file_changes_is_not_kept(monkeypatch):
+@pytest.mark.parametrize("make", [npy_files, scp_of_files, manifest_of_files])
+def test_a_file_that_changes_fails_only_its_own_array(monkeypatch, make):
+    source, _ = two_versions(make)
+
+    def one_task(work, items):
+        task = list(items)
+        assert len(task) == 1, "the six files are in one group"
+        os.replace("new/u3.npy", "in/u3.npy")
+        yield task
+
+    monkeypatch.setattr(converting._Conversion, "tasks", one_task)
+    report = featstore.convert(source, "store", 0)
+    assert report.failed[0].id == "u3" and "changed while" in report.failed[0].cause
+    assert list(featstore.open("store")) == ["u0", "u1", "u2", "u4", "u5"]
+
+
+def test_a_streamed_array_whose_file_changes_is_not_kept(monkeypatch, set_piece_bytes):
     np.save("a.npy", np.zeros((100, 10)))
-    monkeypatch.setattr(conversion, "PIECE_BYTES", 800)
-    spool = conversion.spool_pieces
+    set_piece_bytes(800)
+    spool = encoder.spool_pieces
 
     def changing(*arguments):
         np.save("a.npy", np.ones((100, 10)))
         return spool(*arguments)
 
-    monkeypatch.setattr(conversion, "spool_pieces", changing)
+    monkeypatch.setattr(encoder, "spool_pieces", changing)
     (failure,) = featstore.convert("a.npy", "store", 0).failed
     assert "changed while" in failure.cause and len(featstore.open("store")) == 0
 
@@ -195,7 +222,7 @@ def test_a_list_that_changes_is_noticed(make):
 
 
 def test_a_manifest_that_changes_after_its_arrays_are_read_is_not_rewritten(monkeypatch):
-    monkeypatch.setattr(conversion, "TASK_ITEMS", 6)
+    cut_tasks(monkeypatch, 6)
     source, _ = two_versions(manifest_of_hdf5)
     report = convert_while(lambda: Path(source).write_text('{"id": "other"}'), source)
     assert report.written == 6 and "changed while" in report.failed[0].cause
@@ -203,7 +230,7 @@ def test_a_manifest_that_changes_after_its_arrays_are_read_is_not_rewritten(monk
 
 
 def test_a_change_after_the_last_read_only_warns(monkeypatch):
-    monkeypatch.setattr(conversion, "TASK_ITEMS", 6)
+    cut_tasks(monkeypatch, 6)
     source, _ = two_versions(ark)
     with pytest.warns(featstore.FeatstoreWarning, match="holds them as they were"):
         report = convert_while(lambda: os.unlink(source), source, jobs=1)

@@ -9,8 +9,7 @@ import pytest
 
 import featstore
 from featstore import FeatstoreWarning, UsageError
-from featstore.codecs.arrays import Encoding
-from featstore.jobs.conversion import copying
+from featstore.codecs.arrays import Choice
 from samples import assert_same, fbank, on_grid, run_cli, write_archive, write_hdf5
 
 VALUES = fbank(1203, 20)
@@ -22,9 +21,9 @@ def _in_tmp_path(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["whole", "streamed"])
-def _any_size(request, monkeypatch):
+def _any_size(request, set_piece_bytes):
     if request.param == "streamed":
-        monkeypatch.setattr(copying, "PIECE_BYTES", 3000)
+        set_piece_bytes(3000)
 
 
 def convert(source, dest="new", **options):
@@ -107,7 +106,7 @@ def test_a_relative_error_holds_and_is_reported(dtype, axis, shape):
 @pytest.mark.parametrize("shape", [(-1, 20), (-1,)])
 @pytest.mark.parametrize("options", [GRID, RELATIVE, EXACT], ids=str)
 def test_reading_back_catches_an_encoder_that_breaks_its_promise(monkeypatch, options, shape):
-    layouts = Encoding.layouts
+    layouts = Choice.layouts
 
     def faulty(layout):
         def encode(values, _):
@@ -115,7 +114,7 @@ def test_reading_back_catches_an_encoder_that_breaks_its_promise(monkeypatch, op
 
         return layout._replace(codec=layout.codec._replace(encode=encode))
 
-    monkeypatch.setattr(Encoding, "layouts", lambda *given: list(map(faulty, layouts(*given))))
+    monkeypatch.setattr(Choice, "layouts", lambda *given: list(map(faulty, layouts(*given))))
     np.save("a.npy", (VALUES + 8).reshape(shape))
     report = featstore.convert("a.npy", "new", 0, **options)
     assert "does not read back the same" in report.failed[0].cause

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.codecs.arrays import Encoding
-from featstore.jobs.conversion import copying as conversion
+from featstore.codecs.arrays import Choice
+from featstore.encoding import encoder
+from featstore.jobs.output import JobWriter
 from featstore.sources import dense
 from samples import (
     assert_same,
@@ -68,15 +69,16 @@ featstore.convert("a.h5", "store", progress=lambda r: r.written and os.kill(os.g
 
 
 def test_an_item_that_crashes_its_worker_costs_only_itself(arrays, monkeypatch):
-    write = conversion._write_all
+    add = JobWriter.add
 
-    def crashing(group, output):
-        before = list(takewhile(lambda ready: ready.item.id != "u100", group))
-        write(before, output)
-        if len(before) < len(group):
+    def crashing(output, group, settings):
+        ids = [group.id(item) for item in range(len(group))]
+        before = len(list(takewhile(lambda id: id != "u100", ids)))
+        add(output, group.select(np.arange(len(group)) < before), settings)
+        if before < len(group):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    monkeypatch.setattr(conversion, "_write_all", crashing)
+    monkeypatch.setattr(JobWriter, "add", crashing)
     report = featstore.convert("a.h5", "store")
     assert ([failure.id for failure in report.failed], report.written) == (["u100"], 599)
     del arrays["u100"]
@@ -92,7 +94,7 @@ def test_neighbouring_rows_are_read_together_and_keep_their_order(monkeypatch, o
     rows = {f"x/{n}": values[n].astype(np.int32) for n in range(600) if n not in (7, 9)}
     featstore.convert("x.npy", "store", 0, rows=True, time_axis=1, ids=rows)
     spans = [(at[0].start, at[0].stop) for at in boxes]
-    assert spans == [(0, 7), (8, 9), (10, 258), (258, 514), (514, 600)]
+    assert spans == [(0, 600)]
     assert list(featstore.open("store")) == list(rows)
     assert featstore.open("store").info("x/599").time_axis == 1
     assert_holds("store", rows)
@@ -110,9 +112,9 @@ def test_an_unreadable_row_costs_only_itself():
 
 
 def test_an_array_that_is_encoded_wrong_is_reported_and_never_written(arrays, monkeypatch):
-    encode, wrong = Encoding.encode, arrays.pop("u100")
+    encode, wrong = Choice.encode, arrays.pop("u100")
     monkeypatch.setattr(
-        Encoding, "encode", lambda self, v, axis: encode(self, v + np.array_equal(v, wrong), axis)
+        Choice, "encode", lambda self, v, axis: encode(self, v + np.array_equal(v, wrong), axis)
     )
     report = featstore.convert("a.h5", "store")
     assert [failure.id for failure in report.failed] == ["u100"]
@@ -120,13 +122,14 @@ def test_an_array_that_is_encoded_wrong_is_reported_and_never_written(arrays, mo
     assert_holds("store", arrays)
 
 
-def test_arrays_of_unknown_size_are_not_held_many_at_once(monkeypatch):
+def test_arrays_of_unknown_size_are_not_held_many_at_once(monkeypatch, set_piece_bytes):
     for number in range(12):
         Path(f"{number}.llc").write_bytes(lilcom.compress(fbank(100, seed=number), tick_power=-5))
-    monkeypatch.setattr(conversion, "PIECE_BYTES", 2.5 * fbank(100).nbytes)
-    counts, decode = [], conversion.decode_apart
+    monkeypatch.setattr("featstore.sources.values._GUESSED_BYTES", 1)
+    set_piece_bytes(int(2.5 * fbank(100).nbytes))
+    counts, decode = [], encoder.decode_apart
     monkeypatch.setattr(
-        conversion, "decode_apart", lambda s, **how: counts.append(len(s)) or decode(s, **how)
+        encoder, "decode_apart", lambda s, **how: counts.append(len(s)) or decode(s, **how)
     )
     assert featstore.convert(os.listdir(), "store", 0).written == 12
     assert max(counts) == 3
@@ -150,7 +153,7 @@ def test_a_rerun_with_other_settings_or_sources_is_refused(arrays):
 @pytest.mark.parametrize("tick_power", [None, -3])
 @pytest.mark.parametrize("time_axis", [0, 1])
 @pytest.mark.parametrize("kind", ["hdf5", "npy", "fortran", "npz", "store"])
-def test_large_arrays_stream_in_pieces(monkeypatch, kind, time_axis, tick_power):
+def test_large_arrays_stream_in_pieces(monkeypatch, set_piece_bytes, kind, time_axis, tick_power):
     values = np.moveaxis(on_grid(fbank(3000, 8)), 0, time_axis).copy()
     if kind == "store":
         with featstore.Writer("x") as writer:
@@ -161,11 +164,11 @@ def test_large_arrays_stream_in_pieces(monkeypatch, kind, time_axis, tick_power)
         np.savez_compressed("x.npz", x=values)
     else:
         np.save("x.npy", values if kind == "npy" else np.asfortranarray(values))
-    monkeypatch.setattr(conversion, "PIECE_BYTES", 20_000)
+    set_piece_bytes(20_000)
     monkeypatch.setattr(dense, "PAGE_BYTES", 3000)
-    sizes, decode = [], conversion.decode_slice
+    sizes, decode = [], encoder.decode_slice
     monkeypatch.setattr(
-        conversion, "decode_slice", lambda s: sizes.append(s.stop - s.start) or decode(s)
+        encoder, "decode_slice", lambda s: sizes.append(s.stop - s.start) or decode(s)
     )
     options = {} if kind == "store" else {"time_axis": time_axis}
     report = featstore.convert(os.listdir()[0], "store", 0, tick_power=tick_power, **options)

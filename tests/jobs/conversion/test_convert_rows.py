@@ -318,3 +318,36 @@ def test_a_damaged_row_of_a_store_costs_only_itself(table):
     (lost,) = failed_ids(report)
     assert "damaged" in report.failed[0].cause and report.packed == 499
     assert_holds_all_but("new", table[:500], [IDS.index(lost)])
+
+
+def archive_bytes(store):
+    return sum(path.stat().st_size for path in Path(store).glob("*.lca"))
+
+
+def test_a_compacted_table_is_as_small_as_a_new_one(table, rng):
+    is_kept = rng.random(COUNT) > 0.1
+    for store, rows in (("store", np.arange(COUNT)), ("fresh", np.flatnonzero(is_kept))):
+        with featstore.Writer(f"{store}/0", codec="lossless") as writer:
+            writer.write_many([IDS[row] for row in rows], table[rows])
+    featstore.remove("store", [IDS[row] for row in np.flatnonzero(~is_kept)])
+    featstore.compact("store")
+    assert archive_bytes("store") < 1.02 * archive_bytes("fresh")
+    assert_holds_all_but("store", table, np.flatnonzero(~is_kept))
+
+
+@pytest.mark.parametrize("drifts", [False, True])
+@pytest.mark.parametrize(
+    "settings", [{}, {"relative_error": 0.01}, {"codec": "grid", "tick_power": -6}], ids=str
+)
+def test_a_shuffled_view_of_a_table_is_packed_again(rng, settings, drifts):
+    """Rows that drift are stored in packs with different parameters."""
+    for number in range(5):
+        rows = rng.normal(size=(1000, 128)) + drifts * rng.normal(size=128)
+        with featstore.Writer(f"old/{number}", **settings) as writer:
+            writer.write_many(IDS[number::5], rows.astype(np.float32))
+    order = rng.permutation(IDS).tolist()
+    report = featstore.convert(featstore.open("old").select(order), "new", 0)
+    assert (report.packed, report.largest_error) == (COUNT, 0)
+    assert list(featstore.open("new")) == order
+    assert_same(rows_in("new"), rows_in("old"))
+    assert archive_bytes("new") < 1.2 * archive_bytes("old")

@@ -11,17 +11,9 @@ import pytest
 import featstore
 from featstore import FeatstoreWarning, PrecisionWarning, UsageError
 from featstore.archive import appender
-from featstore.format.fields import FieldKind, make_fields
-from featstore.jobs.conversion import copying, sample_copying
-from featstore.jobs.conversion.field_recoding import FieldRecoding
-from featstore.jobs.conversion.recoding import Recoding
-from featstore.jobs.job import Job
-from featstore.jobs.report import Report
-from featstore.sources.items import SourceItem, SourceSample, slice_of_array
 from featstore.storage import posix
-from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME
-from samples import assert_same, fbank, flip, offset_of, on_grid, run_cli, write_archive
+from samples import assert_same, fbank, flip, offset_of, on_grid, run_cli, write_archive, write_hdf5
 
 SETTINGS = {"mel": {"codec": "grid", "chunk_frames": 50}, "codes": {"time_axis": 1}}
 
@@ -32,10 +24,9 @@ def _in_tmp_path(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["whole", "streamed"])
-def _any_size(request, monkeypatch):
+def _any_size(request, set_piece_bytes):
     if request.param == "streamed":
-        monkeypatch.setattr(copying, "PIECE_BYTES", 3000)
-        monkeypatch.setattr(sample_copying, "_SPOOLED_BYTES", 1000)
+        set_piece_bytes(3000)
 
 
 def sample(n):
@@ -284,9 +275,8 @@ def test_a_field_that_reaches_the_disk_changed_is_not_kept(field, monkeypatch):
 
 
 @pytest.mark.parametrize("fields", [None, {"a": {"codec": "grid"}}], ids=["copied", "recoded"])
-def test_a_large_sample_streams(fields, monkeypatch):
-    monkeypatch.setattr(copying, "PIECE_BYTES", 2**17)
-    monkeypatch.setattr("featstore.groups.PIECE_BYTES", 2**17)
+def test_a_large_sample_streams(fields, monkeypatch, set_piece_bytes):
+    set_piece_bytes(2**17)
     monkeypatch.setattr(appender, "_JOINED_BYTES", 2**17)
     noise = np.random.default_rng(0).normal(size=(12_000, 80)).astype(np.float32)
     peaks = []
@@ -330,12 +320,8 @@ def test_a_dry_run_shows_the_fields():
 
 def test_a_source_may_give_fields_as_plain_values():
     values, text = fbank(30), "long " * 500
-    kinds = {"x": FieldKind.ARRAY, "n": FieldKind.NUMBER, "t": FieldKind.TEXT}
-    item = SourceItem("a", "here", lambda *ends: slice_of_array("here", values, *ends))
-    given = {"x": item, "n": np.array(0.1), "t": text.encode()}
-    work = sample_copying.SampleConversion(FieldRecoding(Recoding(), None))
-    source = SourceSample("a", "here", make_fields(kinds), given)
-    Job(Location("new"), {}, jobs=0).run(work, [("a", source)], Report())
+    write_hdf5("a.h5", {"a/x": values, "a/n": 0.1, "a/t": text})
+    convert("a.h5", samples="*")
     got = featstore.open("new")["a"]
     assert_same(got.pop("x"), values)
     assert got == {"n": 0.1, "t": text}

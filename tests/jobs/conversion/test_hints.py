@@ -150,3 +150,9 @@ def test_a_job_gives_the_same_advice_on_a_writers_store_after_compact():
         featstore.extract({"new": 1}, np.array, "s", jobs=0)
     assert featstore.extract({"new": 1}, np.array, "s", jobs=0, replace=True).written == 1
     assert sorted(featstore.open("s").ids) == ["a", "c", "new"]
+
+
+def test_the_hint_for_rounding_samples_names_the_features_and_not_the_labels():
+    write_hdf5("a.h5", {"u/ali": np.arange(500), "u/f0": np.ones(5), "u/fbank": np.ones((5, 80))})
+    error = run_cli("convert", "a.h5", "-o", "store", "--samples", "*", "--codec", "grid").stderr
+    assert "--field fbank:codec=grid" in error

@@ -1,0 +1,234 @@
+"""`featstore.convert`: copies other formats, Lhotse manifests and other stores into a store.
+
+A conversion scans its sources into a `Plan`, checks the plan, and runs a job that hands each group
+to a `JobWriter`, which encodes it, appends it and reads it back.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from featstore.arguments import as_integer
+from featstore.encoding.packing import would_pack
+from featstore.encoding.settings import FieldSettings, Settings
+from featstore.errors import DuplicateIdError, FeatstoreWarning, UnsupportedError, UsageError, warn
+from featstore.format.fields import PLAIN, PLAIN_FIELDS
+from featstore.groups import PIECE_BYTES, Group
+from featstore.jobs.claim import Terms
+from featstore.jobs.clashes import refuse_clashes
+from featstore.jobs.conversion.inputs import Inputs
+from featstore.jobs.conversion.merging import Merge
+from featstore.jobs.conversion.migration import Migration
+from featstore.jobs.conversion.plan import Plan, report_failure
+from featstore.jobs.conversion.reruns import NAMED_FILES, check_sources_after_job, terms_for_store
+from featstore.jobs.conversion.selection import Selection
+from featstore.jobs.job import Job
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
+from featstore.jobs.report import ConversionReport, Failure, Report, log
+from featstore.jobs.worker import Item, Task, Work
+from featstore.runs import bounded_runs
+from featstore.sources.choices import Choices
+from featstore.sources.discovery import fingerprint
+from featstore.sources.handles import close_all
+from featstore.sources.id_lists import read_renames
+from featstore.sources.references import References
+from featstore.storage.location import Location, Options, PathLike
+from featstore.storage.settings import read_settings
+from featstore.store.members import is_store
+from featstore.store.store import Store
+
+TASK_ITEMS = 256  # Smaller groups are sent to a worker together, up to this many items.
+_ATTRS_COPIES = 8  # how much more memory attributes take on their way than their JSON does
+_PACKING_ADVICE = (
+    "Each row is a lilcom record, which Lhotse can read. --codec grid packs the rows, with the "
+    "same values, which is smaller and much faster."
+)
+
+
+def convert(
+    sources: PathLike | Iterable[PathLike] | Store,
+    dest: PathLike | None,
+    jobs: int = 1,
+    *,
+    codec: str = "auto",
+    tick_power: int | None = None,
+    relative_error: float | None = None,
+    chunk_frames: int | None = None,
+    fields: FieldSettings | None = None,
+    dry_run: bool = False,
+    ids: Iterable[str] | None = None,
+    select: str | None = None,
+    exclude: Iterable[str] = (),
+    rename: Mapping[str, str] | PathLike | None = None,
+    replace: bool = False,
+    trust_pt: bool = False,
+    map_prefix: Mapping[str, str] | None = None,
+    archive_bytes: int = DEFAULT_ARCHIVE_BYTES,
+    ray: str | None = None,
+    storage_options: Options = None,
+    progress: Callable[[Report], None] | None = None,
+    **layout: Any,
+) -> ConversionReport:
+    """Converts every item that `dest` does not hold yet, and reads each back.
+
+    `sources` are files, folders or URLs, or an open store or view. No value changes unless
+    `tick_power`, `relative_error`, or the `codec` "lilcom" or "grid" is given. With only a codec,
+    an array keeps the step that it has, or gets the default one. Samples stay samples, and `fields`
+    gives such settings to single fields, as in `{"hidden": {"relative_error": 0.025}}`.
+
+    `ids`, the pattern `select` and the patterns `exclude` take a subset, and `rename` gives new
+    ids. With `replace`, new values take the place of those that `dest` has under the same ids.
+
+    `layout` holds the command's options for ids and splitting, under their Python names:
+    `datasets`, `id_from`, `names`, `rows`, `lengths`, `length_column`, `bounds`, `ends`,
+    `inclusive_ends`, `time_axis`, `transpose`, `id_column`, `attr_columns`, `samples` and
+    `columns`.
+    """
+    if dest is None and not dry_run:
+        raise UsageError("a conversion needs a destination: give -o STORE.")
+    if progress is not None and not callable(progress):
+        raise UnsupportedError("progress is a function, which is called with the report.")
+    store = Location(dest or "STORE", storage_options)
+    choices = Choices.of(layout)
+    settings = Settings(
+        codec,
+        tick_power,
+        chunk_frames,
+        relative_error,
+        time_axis=choices.time_axis,
+        fields=fields,
+        is_conversion=True,
+    )
+    if isinstance(rename, str | os.PathLike):
+        rename = read_renames(Location(rename, storage_options))
+    selection = Selection(ids, select, exclude, rename)
+    references = References(map_prefix, storage_options)
+    inputs = Inputs(sources, None if dest is None else store, choices, references, storage_options)
+    if inputs.manifests and (selection or choices != Choices()):
+        raise UsageError("a manifest is converted whole, so it takes no options for ids or layout.")
+    if not dry_run:
+        inputs.check_id_column()
+
+    report = ConversionReport(largest_relative_error=0.0)
+    with ExitStack() as stack:
+        stack.callback(close_all)
+        migration = stack.enter_context(closing(Migration(inputs.manifests, store, references)))
+        merge = Merge(inputs.locations, inputs.files)
+        selection.strip_ids(lambda: inputs.scan(migration, trust_pt))
+        scan = merge.watch(selection.apply(inputs.scan(migration, trust_pt)))
+        plan = stack.enter_context(closing(Plan(scan, report)))
+        report.total, report.source_bytes = plan.item_count, inputs.size
+        if plan.item_count:
+            settings.check(plan.fields, plan.example_field())
+        elif not report.failed:
+            _explain_empty_plan(inputs, selection, report)
+        if not dry_run:
+            plan.check_destination(store)
+        _check_ids(plan, inputs, report if dry_run else None)
+        close_all()  # No source may be open when the workers fork.
+        if mixture := merge.warning():
+            warn(mixture, stacklevel=2)
+
+        if dry_run:
+            plan.describe(report)
+            report.suggestions = inputs.suggestions()
+        else:
+            attrs = settings.store_attrs(inputs.attrs(merge), plan.fields)
+            attrs["conversion"] = inputs.recorded() | settings.recorded() | selection.recorded()
+            terms = Terms(attrs, {NAMED_FILES: fingerprint(inputs.files), **references.stamps})
+            if inputs.has_tables and plan.fields != PLAIN_FIELDS:
+                # Several workers would each write their own archives, and so mix the rows.
+                jobs = min(as_integer("jobs", jobs, 0), 1)
+            job = Job(store, attrs, terms.sources, jobs, archive_bytes, ray=ray, progress=progress)
+            job.replace = replace
+            job.negotiate = partial(terms_for_store, store, None if replace else plan)
+            job.run(_Conversion(settings), ((group.id(0), group) for group in plan), report)
+            migration.write_manifests(report)
+            check_sources_after_job(store, terms, inputs.versions, plan, report)
+            if _grid_would_pack(plan, settings, report):
+                report.suggestions.append(_PACKING_ADVICE)
+        if mixture:
+            report.warnings.setdefault(FeatstoreWarning.__name__, mixture)
+    return report
+
+
+@dataclass
+class _Conversion(Work):
+    """What the workers of a conversion do. Each of their items is a group, under its first id."""
+
+    settings: Settings
+    uses_thread_pools = False
+
+    def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
+        return bounded_runs(items, lambda item: _task_share(item[1]), TASK_ITEMS, PIECE_BYTES)
+
+    def start(self) -> None:
+        # glibc keeps freed memory up to twice the largest block that was ever freed. Without this
+        # one, which is never touched, page faults take a fifth of the time of converting a table.
+        np.empty(2 * PIECE_BYTES, np.uint8)
+
+    def run(self, task: Task, output: JobWriter) -> None:
+        for _, group in task:
+            output.add(group, self.settings)
+
+
+def _task_share(group: Group) -> int:
+    """Returns how much of a task a group fills, by its items or its bytes. All is `PIECE_BYTES`."""
+    if len(group) >= TASK_ITEMS:
+        return PIECE_BYTES
+    attrs = group.encoded_attrs
+    size = _ATTRS_COPIES * len(attrs if isinstance(attrs, bytes) else attrs.data)
+    for column in group.columns.values():
+        layouts = map(column.layout, range(len(group)))
+        size += sum(layout.nbytes if layout else PIECE_BYTES // 16 for layout in layouts)
+    return max(size, len(group) * PIECE_BYTES // TASK_ITEMS)
+
+
+def _check_ids(plan: Plan, inputs: Inputs, dry_run_report: Report | None) -> None:
+    """Refuses ids that occur twice. A dry run reports them instead."""
+    if len(inputs.manifests) == len(inputs.files):  # A migration makes its ids unique.
+        return
+    try:
+        refuse_clashes(lambda: plan, "")
+    except DuplicateIdError as error:
+        message = f"{error}{inputs.advice_on_repeated_ids()}"
+        if dry_run_report is None:
+            raise DuplicateIdError(message) from None
+        dry_run_report.failed.append(Failure("ids", message))
+
+
+def _explain_empty_plan(inputs: Inputs, selection: Selection, report: Report) -> None:
+    """An empty list or an empty store is only worth a warning. Input of no use is a failure."""
+    locations = inputs.locations
+    names = ", ".join(map(str, locations[:3])) + (", ..." if len(locations) > 3 else "")
+    if selection.ids == {}:
+        log.warning("The list of ids is empty, so there is no array to convert.")
+    elif inputs.choices.datasets:
+        report_failure(report, names, f"{names}: no array matches --datasets. See `featstore ls`.")
+    elif (inputs.files and not report.left_out) or all(
+        is_store(location) and read_settings(location) for location in locations
+    ):
+        log.warning("The sources hold no array to convert.")
+    elif inputs.files:
+        cause = f"{names}: there is no array to convert. See what was left out."
+        report_failure(report, names, cause)
+    else:
+        cause = f"{names}: there is no array to convert. There are no files, but for hidden ones."
+        report_failure(report, names, cause)
+
+
+def _grid_would_pack(plan: Plan, settings: Settings, report: Report) -> bool:
+    """Returns whether rows were stored as records only because lilcom has no packs."""
+    choice = settings.choice(PLAIN)
+    is_lilcom = choice.codec == "lilcom" or (
+        choice.codec == "auto" and choice.tick_power is not None
+    )
+    if not is_lilcom or report.packed:
+        return False
+    on_grid = settings.changed(codec="grid")
+    return any(would_pack(group, on_grid) for group in plan)

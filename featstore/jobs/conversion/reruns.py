@@ -1,0 +1,117 @@
+"""Decides what a second conversion into the same store may do.
+
+It may resume the first, or add new sources whose ids the store lacks. It may never mix values from
+two versions of a source. A store's settings record what is needed to tell these cases apart.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
+from featstore.format.row_ids import texts_of
+from featstore.groups import Group
+from featstore.jobs.claim import Terms
+from featstore.jobs.report import Report
+from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
+from featstore.storage.location import Location
+from featstore.storage.settings import changes_in, read_settings, store_lock, write_settings
+from featstore.store.catalog import Catalog
+from featstore.store.members import Scope
+
+# Under this name, a store's settings hold the checksum of its first conversion's files.
+NAMED_FILES = "the files that were named"
+
+
+def terms_for_store(
+    dest: Location, groups: Iterable[Group] | None, settings: dict[str, Any], terms: Terms
+) -> Terms:
+    """Returns the terms on which a conversion writes to a store that has these settings.
+
+    A rerun keeps its terms. Other sources are added to the store, unless it has one of the ids in
+    `groups`. Pass None for `groups` if they are to replace such ids.
+    """
+    recorded_sources = settings.get("sources", {})
+    recorded_options = settings.get("attrs", {}).get("conversion")
+    has_same_files = recorded_sources.get(NAMED_FILES) == terms.sources[NAMED_FILES]
+    if (
+        has_same_files
+        and isinstance(recorded_options, dict)
+        and not changes_in(recorded_options, terms.attrs["conversion"])
+    ):
+        return terms
+    name = _name_of_addition(terms)
+    if name not in recorded_sources and groups is not None:
+        id = _first_stored_id(dest, groups)
+        if id is not None and has_same_files:
+            return terms  # The job will refuse them, and name the option that differs.
+        if id is not None:
+            raise UsageError(
+                f"{dest}: it has {quoted(id)} already, so its sources have changed since it was "
+                "started, or these repeat its ids. Add --replace to store the new values, or "
+                "choose another destination."
+            )
+    others = {file: version for file, version in terms.sources.items() if file != NAMED_FILES}
+    return Terms(terms.attrs, others | {name: ""}, is_guest=True)
+
+
+def check_sources_after_job(
+    dest: Location,
+    terms: Terms,
+    recorded_versions: Sequence[FileVersion],
+    groups: Iterable[Group],
+    report: Report,
+) -> None:
+    """Warns of a source that changed during the job, and makes sure that a rerun is refused.
+
+    What the job stored is right, because it checked each item's files before keeping the item.
+    `recorded_versions` are those of the files whose size and time a rerun compares.
+    """
+    versions = list(recorded_versions)
+    failed_ids = {failure.id for failure in report.failed}
+    if failed_ids:
+        failed = (group for group in groups if not failed_ids.isdisjoint(texts_of(group.ids)))
+        versions += {version for group in failed for version in group.versions}
+    changed = [version for version, error in changes(versions) if isinstance(error, ChangedError)]
+    recorded = {version.location.key for version in recorded_versions}
+    for old, new in zip(changed, versions_now([old.location for old in changed]), strict=True):
+        if isinstance(new, FileVersion) and (
+            old.has_same_stamp(new) or old.location.key not in recorded
+        ):
+            _forbid_resuming(dest, terms)  # A rerun would not see this change for itself.
+            break
+    if changed and not failed_ids:
+        message = (
+            f"{changed[0].location} was changed or deleted during the job, after its arrays were "
+            "read. The store holds them as they were."
+        )
+        report.warnings.setdefault(FeatstoreWarning.__name__, message)
+        warn(message, stacklevel=3)
+
+
+def _name_of_addition(terms: Terms) -> str:
+    """Returns the name under which a store records a later conversion's sources and options."""
+    text = json.dumps([terms.sources[NAMED_FILES], terms.attrs["conversion"]], sort_keys=True)
+    return f"added {hashlib.sha256(text.encode()).hexdigest()[:32]}"
+
+
+def _first_stored_id(dest: Location, groups: Iterable[Group]) -> str | None:
+    index = Catalog(Scope(dest), is_live=True).index()
+    if not index.count:
+        return None
+    for group in groups:
+        stored = np.flatnonzero(np.array(index.find(texts_of(group.ids))) >= 0)
+        if len(stored):
+            return group.id(int(stored[0]))
+    return None
+
+
+def _forbid_resuming(dest: Location, terms: Terms) -> None:
+    with store_lock(dest):
+        settings = read_settings(dest)
+        if settings.setdefault("sources", {}).pop(_name_of_addition(terms), None) is None:
+            settings["sources"][NAMED_FILES] = "replaced while they were read"
+        write_settings(dest, settings)
