@@ -379,7 +379,9 @@ def as_joined(fetched: Fetched, pipeline: Pipeline, read: FieldRead) -> Array:
         pipeline.decode_joined(values, items.tolist())
         fetched.confirm(pipeline)
         out = np.empty(values.shape, target)
-        if _cast_frames(values, out, read):
+        # Whether narrowing ruins an array is judged for each array by itself.
+        is_narrowed = dtype is None and out.itemsize < values.itemsize
+        if is_narrowed or _cast_frames(values, out, read):
             ends = np.cumsum(lengths[items]).tolist()
             for item, start, stop in zip(items.tolist(), [0, *ends], ends, strict=False):
                 if cause := _cast_frames(values[start:stop], out[start:stop], read):

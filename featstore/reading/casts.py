@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.errors import UnsupportedError, UsageError
 from featstore.format.dtypes import (
     FLOAT32,
@@ -24,7 +23,6 @@ from featstore.format.dtypes import (
 from featstore.format.layout import Array
 
 DTypeLike = Any  # a name, or a dtype of NumPy, ml_dtypes or torch
-_HALF_STEP = 2.0 ** (SPEECH_TICK_POWER - 1)
 
 
 class PaddingError(UsageError):
@@ -98,14 +96,18 @@ def promote(values: Array, out: Array) -> bool:
 def is_narrowed_well(values: Array, out: Array) -> bool:
     """Whether a loader may return these float64 frames as `out`, beside rounded arrays.
 
-    It may unless a value overflows, or most of a column moves by more than the default step would
-    move it, as times since 1970 do.
+    It may unless a value overflows, or a column loses its changes from frame to frame, as a column
+    of times does. That is so if most of its changes are under four times their rounding error.
     """
     if (values.dtype, out.dtype) != (FLOAT64, FLOAT32):
         return False
-    with np.errstate(invalid="ignore"):
-        errors = np.abs(out - values)
-    return not (np.isinf(errors).any() or ((errors > _HALF_STEP).mean(0) > 0.5).any())
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors, changes = np.abs(out - values), np.abs(np.diff(values, axis=0))
+    if np.isinf(errors).any():
+        return False
+    is_change = changes > 0
+    is_lost = is_change & (changes < 4 * np.maximum(errors[:-1], errors[1:]))
+    return not (2 * is_lost.sum(0) > is_change.sum(0)).any()
 
 
 def _first_changed(values: Array, out: Array) -> int | float | None:

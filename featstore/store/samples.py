@@ -25,7 +25,8 @@ from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.view import View
 
 T = TypeVar("T")
-_LOCAL_ARRAYS, _REMOTE_ARRAYS = 512, 32  # that are looked at to choose a loader's float dtype
+# The items that are looked at to choose a loader's float dtype. Several fields share the most.
+_MOST_LOCAL_ITEMS, _LEAST_LOCAL_ITEMS, _REMOTE_ITEMS = 2048, 512, 32
 _SURVEY_FILES = 4  # that are open at once for that
 _MAX_THREADS = 4
 
@@ -191,11 +192,12 @@ class Samples:
         A float64 array reads back as float32 if it was rounded, and stays float64 if it had no safe
         step. The index has no dtypes, so the choice comes from evenly spaced arrays.
         """
-        backends = [backend_of(part.view.catalog.scope.root) for part in self.parts]
-        is_local = all(backend.is_local for backend in backends)
-        count = min(len(self), _LOCAL_ARRAYS if is_local else _REMOTE_ARRAYS)
-        positions = np.arange(count) * len(self) // max(count, 1)
         arrays = [name for name in names if self.fields[name].field.is_array]
+        most = _REMOTE_ITEMS
+        if all(backend_of(part.view.catalog.scope.root).is_local for part in self.parts):
+            most = max(_MOST_LOCAL_ITEMS // max(len(arrays), 1), _LEAST_LOCAL_ITEMS)
+        count = min(len(self), most)
+        positions = np.arange(count) * len(self) // max(count, 1)
         return {name: _float_dtype(own) for name, own in self.layouts(positions, arrays).items()}
 
 

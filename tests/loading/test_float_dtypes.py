@@ -46,17 +46,31 @@ def test_loaders_give_float64_and_every_value(path, as_samples, exact):
 def test_a_rare_exact_array_in_a_large_store_comes_as_float32(path, as_samples):
     odd = tiny()
     odd[3], odd[4, 0] = -1e30, np.nan
-    store = store_of(path, 1100, {1: odd}, as_samples)
+    store = store_of(path, 4100, {1: odd}, as_samples)
     for batches in epochs(store):
         assert {batch.dtype.name for batch in batches} == {"float32"}
         assert np.isin(odd[5:].astype("f4"), np.vstack(batches)).all()
 
 
-@pytest.mark.parametrize("odd", [1.7e9 + tiny() * 1e9, np.r_[tiny(), np.full((1, 8), 1e300)]])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        1.7e9 + tiny() * 1e9,
+        np.r_[tiny(), np.full((1, 8), 1e300)],
+        np.c_[43200 + np.arange(12) * 0.001, fbank(12, 7, 0)],
+    ],
+    ids=["times since 1970", "overflow", "seconds of the day"],
+)
 def test_a_rare_array_that_float32_would_ruin_is_named(path, odd):
-    store = store_of(path, 1100, {1: odd})
+    store = store_of(path, 4100, {1: odd, 3: tiny(), 5: tiny()})
     for batches in (store.batches([[0, 1]]), store.frame_batches(50)):
         with pytest.raises(featstore.UsageError, match="'1' has float64 values that would change"):
             list(batches)
     (batch,) = store.batches([[1]], dtype="float64")
     assert np.array_equal(batch.features[0], odd)
+
+
+def test_large_values_whose_changes_survive_are_cast(path):
+    odd = tiny() * 1e18
+    (batch,) = store_of(path, 4100, {1: odd}).batches([[1]])
+    assert batch.features.dtype == "f4" and np.array_equal(batch.features[0], odd.astype("f4"))
