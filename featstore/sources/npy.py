@@ -28,7 +28,6 @@ from featstore.sources.dense import (
     scan_named_arrays,
 )
 from featstore.sources.handles import ZipArchive, borrow_plain, borrow_zip, read_from
-from featstore.sources.items import SourceItem
 from featstore.sources.leftovers import leftover
 from featstore.sources.lhotse.bare import fetch_bare
 from featstore.sources.pointers import refuse_pointer
@@ -109,11 +108,6 @@ def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]
         except CorruptError as error:
             found = LeftOut(place, str(error), is_failure=True)
         yield member.filename.removesuffix(".npy"), found
-
-
-def llc_item(id: str, origin: str, location: Location, choices: Choices) -> SourceItem:
-    choices.warn_of_lilcom()
-    return SourceItem(id, origin, partial(fetch_llc, location), time_axis=choices.time_axis)
 
 
 def fetch_llc(
