@@ -17,7 +17,7 @@ from featstore.audio.filterbank import Filterbank
 from featstore.audio.recording import Downloaded, Recording, Side, Utterance
 from featstore.errors import CorruptError, FeatstoreError, UsageError
 from featstore.format.layout import Array
-from featstore.sources.pointers import refuse_pointer
+from featstore.sources.files import refuse_pointer
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion, blaming_changes
 

@@ -11,8 +11,7 @@ from typing import Any
 
 from featstore.audio.recording import Recording, Side, Utterance
 from featstore.errors import CorruptError, FeatstoreError, StorageError, WrongKindError, quoted
-from featstore.sources.kaldi.pipes import decoded_file
-from featstore.sources.kaldi.scp import ScpLine, read_scp
+from featstore.sources.kaldi_scp import ScpLine, decoded_file, read_scp
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
 from featstore.sources.references import References
 from featstore.storage.access import open_source

@@ -7,8 +7,7 @@ import click
 from featstore.cli import options, printing
 from featstore.jobs.conversion.converting import convert
 from featstore.jobs.report import ConversionReport
-from featstore.sources.choices import ID_RULES
-from featstore.sources.id_lists import read_ids
+from featstore.sources.choices import ID_RULES, read_ids
 from featstore.storage.location import Location
 
 _SUBSETS = ("select", "exclude", "datasets", "columns")

@@ -5,7 +5,7 @@ import click
 from featstore.cli import options, printing
 from featstore.commands.upkeep.removing import remove
 from featstore.errors import quoted
-from featstore.sources.id_lists import read_ids
+from featstore.sources.choices import read_ids
 from featstore.storage.location import Location
 
 

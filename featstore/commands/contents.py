@@ -35,8 +35,8 @@ from featstore.reading.read import KeyedFetch, decode_apart, decode_slice
 from featstore.runs import retry_in_parts
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, ScanFile, SourceFile
+from featstore.sources.files import close_all
 from featstore.sources.formats import scan_files
-from featstore.sources.handles import close_all
 from featstore.sources.lhotse.bare import find_chunks
 from featstore.sources.references import References
 from featstore.sources.values import Value, array_group

@@ -26,16 +26,17 @@ from featstore.errors import (
 from featstore.format.blocks import resembles_header
 from featstore.format.record import split_check, with_check
 from featstore.jobs.report import Failure, log
+from featstore.sources.files import read_lines
 from featstore.sources.formats import guess_kind
 from featstore.sources.lhotse.manifests import (
+    ARCHIVE_TYPES,
     Manifest,
     ManifestEntry,
     Stored,
+    lhotse_reads,
     name_of,
     stored_arrays,
 )
-from featstore.sources.lhotse.storage import ARCHIVE_TYPES, lhotse_reads
-from featstore.sources.text import read_lines
 from featstore.storage.access import backend_of, open_source, walk
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location

@@ -1,16 +1,19 @@
-"""The options that say how a source's contents become arrays and ids."""
+"""The options that say how a source's contents become arrays and ids, and files that list ids."""
 
 import fnmatch
 import posixpath
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from featstore.arguments import as_integer
-from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError
+from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError, quoted
 from featstore.format.limits import MAX_RANK
 from featstore.once import cached_property
+from featstore.sources.files import open_text, read_lines
+from featstore.storage.location import Location
 
 ID_RULES = ("path", "stem", "group", "stem/path", "source/path")
 
@@ -117,3 +120,39 @@ def as_texts(name: str, value: Any) -> list[str]:
         if not isinstance(text, str):
             raise UnsupportedError(f"{name} is a list of text, not of {type(text).__name__}.")
     return texts
+
+
+_KALDI_TABLE = re.compile(r"(.+\.scp|(utt|spk|reco)2[a-z_]+|segments|text)(\.gz)?")
+
+
+class ListedId(str):
+    """An id that is a whole line of a file, so that any blanks around it may be an accident."""
+
+    __slots__ = ()
+
+
+def read_ids(location: Location) -> list[str]:
+    """Reads a file with one id on each line. In a Kaldi table, the id is the first word."""
+    if _KALDI_TABLE.fullmatch(location.basename):
+        return [line.split(maxsplit=1)[0] for _, line in read_lines(location) if line.strip()]
+    with open_text(location) as text:
+        # Files that were joined leave a byte-order mark at the start of a line.
+        lines = (line.removeprefix("\ufeff").removesuffix("\n") for line in text)
+        return [ListedId(line) for line in lines if line.strip()]
+
+
+def read_renames(location: Location) -> dict[str, str]:
+    """Reads a file with an old and a new id on each line, separated by a tab or else a blank."""
+    renames: dict[str, str] = {}
+    for place, line in read_lines(location):
+        words = (
+            [word.strip() for word in line.split("\t") if word] if "\t" in line else line.split()
+        )
+        if len(words) != 2:
+            raise UsageError(
+                f"{place}: a line has an old id and a new one. If they hold blanks, put a tab "
+                "between them."
+            )
+        if renames.setdefault(*words) != words[1]:
+            raise UsageError(f"{place}: an earlier line gives {quoted(words[0])} another new id.")
+    return renames

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from featstore.groups import Group, LeftOut, Scan
 from featstore.sources.choices import Choices
-from featstore.sources.pointers import POINTER
+from featstore.sources.files import POINTER
 from featstore.sources.references import References
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location

@@ -18,9 +18,9 @@ from featstore.sources.context import (
     UNREADABLE,
     SourceFile,
 )
+from featstore.sources.files import POINTER, pointer_cause
 from featstore.sources.formats import FORMATS, guess_kind, source_kind, unclear_cause
 from featstore.sources.lhotse.shar import shar_name
-from featstore.sources.pointers import POINTER, pointer_cause
 from featstore.storage.access import backend_of, open_source, with_block_cache
 from featstore.storage.changes import FileVersion
 from featstore.storage.folders import matches, real_path

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from featstore.errors import CorruptError
-from featstore.sources.text import is_gzip, open_bytes
+from featstore.sources.files import is_gzip, open_bytes
 from featstore.storage.access import backend_of
 from featstore.storage.folders import exists
 from featstore.storage.location import Location

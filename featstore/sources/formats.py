@@ -17,7 +17,7 @@ from featstore.errors import (
 from featstore.format.blocks import BARE_MAGIC, resembles_header
 from featstore.groups import Group, LeftOut, Scan
 from featstore.once import cached_property
-from featstore.sources import foreign, npy, pytorch, safetensors, tables
+from featstore.sources import foreign, kaldi_ark, kaldi_scp, npy, pytorch, safetensors, tables
 from featstore.sources.choices import Choices
 from featstore.sources.context import (
     LISTS,
@@ -29,13 +29,10 @@ from featstore.sources.context import (
     SourceFile,
     array_files,
 )
+from featstore.sources.files import POINTER, open_bytes, pointer_cause, read_lines
 from featstore.sources.hdf5.signature import is_hdf5
-from featstore.sources.kaldi import ark, scp_arrays
-from featstore.sources.kaldi.scp import read_scp
 from featstore.sources.lhotse.manifests import Manifest
-from featstore.sources.pointers import POINTER, pointer_cause
 from featstore.sources.references import References
-from featstore.sources.text import open_bytes, read_lines
 from featstore.sources.values import join_neighbours, with_prefix, with_versions
 from featstore.storage.access import with_block_cache
 from featstore.storage.changes import blaming_changes
@@ -77,7 +74,7 @@ class FileStart:
             sample = stream.read1(_TEXT_BYTES)
         # Malformed text can pass for another format, so a telling name leads to a better error.
         suffix = _suffix(self.source.location)
-        if suffix in _LIST_SUFFIXES and b" " + ark.BINARY not in sample:
+        if suffix in _LIST_SUFFIXES and b" " + kaldi_ark.BINARY not in sample:
             return _LIST_SUFFIXES[suffix]
         # The sample may end inside a character, or go on with an ark's binary values.
         text = re.sub("\r\n?", "\n", sample.decode("utf-8-sig", "replace")).lstrip()
@@ -106,9 +103,9 @@ def _is_text_of(kind: str) -> Callable[[FileStart], bool]:
 
 
 def _scan_hdf5(file: SourceFile, context: Context) -> Scan:
-    from featstore.sources.hdf5 import datasets, grouped  # They import h5py, which is slow.
+    from featstore.sources.hdf5 import datasets, samples  # They import h5py, which is slow.
 
-    scan = grouped.scan_groups if context.choices.samples else datasets.scan_datasets
+    scan = samples.scan_groups if context.choices.samples else datasets.scan_datasets
     return datasets.remembering_links(scan(file, context), context.references)
 
 
@@ -132,11 +129,13 @@ FORMATS = [
     Format("npz", (".npz",), starts_with(b"PK\3\4", b"PK\5\6"), npy.scan_npz),
     Format("parquet", (".parquet",), starts_with(b"PAR1"), tables.scan_table),
     Format("lilcom", (".llc",), starts_with(BARE_MAGIC), npy.scan_llc, is_certain=False),
-    Format("kaldi object", (), starts_with(ark.BINARY), ark.scan_object, is_certain=False),
+    Format(
+        "kaldi object", (), starts_with(kaldi_ark.BINARY), kaldi_ark.scan_object, is_certain=False
+    ),
     Format("hdf5", (".h5", ".hdf5"), lambda start: is_hdf5(start.source), _scan_hdf5),
     Format("manifest", (), _is_text_of("manifest"), None, is_certain=False),
-    Format("ark", (".ark",), _is_text_of("ark"), ark.scan_ark, is_certain=False),
-    Format("scp", (), _is_text_of("scp"), scp_arrays.scan_scp, is_certain=False),
+    Format("ark", (".ark",), _is_text_of("ark"), kaldi_ark.scan_ark, is_certain=False),
+    Format("scp", (), _is_text_of("scp"), kaldi_scp.scan_scp, is_certain=False),
 ]
 
 
@@ -239,7 +238,7 @@ def _is_all_list(location: Location, kind: str) -> bool:
         return False
     return all(
         _SCP_TARGET.fullmatch(line.text) and not _NOT_AN_ID.fullmatch(line.id)
-        for line in read_scp(location)
+        for line in kaldi_scp.read_scp(location)
     )
 
 

@@ -27,10 +27,15 @@ from featstore.sources.dense import (
     read_raw,
     scan_named_arrays,
 )
-from featstore.sources.handles import ZipArchive, borrow_plain, borrow_zip, read_from
-from featstore.sources.leftovers import leftover
+from featstore.sources.files import (
+    ZipArchive,
+    borrow_plain,
+    borrow_zip,
+    leftover,
+    read_from,
+    refuse_pointer,
+)
 from featstore.sources.lhotse.bare import fetch_bare
-from featstore.sources.pointers import refuse_pointer
 from featstore.sources.values import Value, array_group
 from featstore.storage.location import Location
 from featstore.storage.source import run_plan

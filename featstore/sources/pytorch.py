@@ -16,8 +16,8 @@ from featstore.format.layout import Array
 from featstore.groups import LeftOut, Scan
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Box, Dense, scan_named_arrays
+from featstore.sources.files import borrow_whole
 from featstore.sources.foreign import TORCH, cannot_read
-from featstore.sources.handles import borrow_whole
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor

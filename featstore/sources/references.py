@@ -9,7 +9,7 @@ from functools import lru_cache
 from featstore.archive.moves import compacted_error, was_compacted
 from featstore.errors import CorruptError, MissingFileError, UnsupportedError
 from featstore.format.blocks import hash_id
-from featstore.sources.pointers import pointer_cause
+from featstore.sources.files import pointer_cause
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location, Options, is_relative

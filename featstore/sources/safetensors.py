@@ -11,8 +11,7 @@ from featstore.format.dtypes import dtype_named
 from featstore.groups import LeftOut, Scan
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Dense, read_raw, scan_named_arrays
-from featstore.sources.handles import borrow_plain, read_exactly
-from featstore.sources.leftovers import leftover
+from featstore.sources.files import borrow_plain, leftover, read_exactly
 from featstore.storage.location import Location
 
 MAX_HEADER_BYTES = 10**8

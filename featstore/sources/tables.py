@@ -43,21 +43,24 @@ from featstore.format.text import encode_attrs
 from featstore.groups import Column, Group, LeftOut, Scan
 from featstore.runs import PAGE_BYTES, bounded_runs
 from featstore.sources import npy
-from featstore.sources.choices import Choices
-from featstore.sources.context import Context, SourceFile, array_files
-from featstore.sources.dense import Dense, RowColumn, scan_single_array
-from featstore.sources.foreign import cannot_read
-from featstore.sources.handles import borrow_whole
-from featstore.sources.parquet.columns import Column as Cells
-from featstore.sources.parquet.columns import as_column, flattened, kind_of_column
-from featstore.sources.parquet.files import TableFile, block_rows
-from featstore.sources.parquet.values import (
+from featstore.sources.arrow import (
+    Cells,
+    TableFile,
+    as_cells,
+    block_rows,
     column_values,
+    flattened,
     holds_numbers_in_lists,
     id_text,
     json_value,
+    kind_of_column,
     scalar_attrs,
 )
+from featstore.sources.choices import Choices
+from featstore.sources.context import Context, SourceFile, array_files
+from featstore.sources.dense import Dense, RowColumn, scan_single_array
+from featstore.sources.files import borrow_whole
+from featstore.sources.foreign import cannot_read
 from featstore.sources.references import References
 from featstore.sources.values import row_groups, with_versions
 from featstore.storage.access import open_source
@@ -225,7 +228,7 @@ class _Block:
 
     def _read(self, file: TableFile) -> dict[str, Cells]:
         table = flattened(file.rows(self.columns, self.rows.start, self.rows.stop))
-        return {field.name: as_column(table[field.name], field.kind)[0] for field in self.fields}
+        return {field.name: as_cells(table[field.name], field.kind)[0] for field in self.fields}
 
 
 @dataclass(frozen=True, eq=False)
@@ -394,7 +397,7 @@ class _SampleTable:
         present = set(table.column_names)
         for field in self._own_fields:
             if field.name in present:
-                cells, is_replaced = as_column(table[field.name], field.kind)
+                cells, is_replaced = as_cells(table[field.name], field.kind)
                 if is_replaced.any():
                     replaced[field.name] = is_replaced
                 if isinstance(cells, list):

@@ -13,7 +13,7 @@ import other_processor
 from featstore import ArithmeticWarning, Reader
 from featstore.codecs.lilcom import local_arithmetic
 from featstore.format.layout import Arithmetic
-from featstore.sources.lhotse import arithmetic
+from featstore.sources.lhotse import bare
 from featstore.storage.handles import default_cache
 from samples import assert_same, fbank, run_cli, write_bare, write_hdf5
 from trials.references import lilcom_decode
@@ -57,8 +57,8 @@ def test_a_short_array_is_read_by_the_evidence_of_a_long_one(path, kind, is_fore
 
 
 def test_the_answer_is_kept_across_reopens_but_not_for_a_new_file(path, monkeypatch):
-    probes, evidence = [], arithmetic._evidence
-    monkeypatch.setattr(arithmetic, "_evidence", lambda c: probes.append(c) or evidence(c))
+    probes, evidence = [], bare._evidence
+    monkeypatch.setattr(bare, "_evidence", lambda c: probes.append(c) or evidence(c))
     for count, frames in enumerate((100, 90), 1):
         (key,) = write_bare(path, [[made(frames, False)[0]]])
         for _ in range(3):
@@ -116,7 +116,7 @@ def test_a_slice_that_waits_for_the_disk_while_the_file_is_settled_is_never_wron
     with open(path, "rb") as file:
         os.fsync(fd := file.fileno())
         for _ in range(20):
-            arithmetic.verdict_on.cache_clear()
+            bare.verdict_on.cache_clear()
             for advice in (os.POSIX_FADV_DONTNEED, os.POSIX_FADV_RANDOM):
                 os.posix_fadvise(fd, 0, 0, advice)
             os.pread(fd, 200, 0)  # The header is cached, and the slice is not.

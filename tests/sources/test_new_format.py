@@ -10,8 +10,8 @@ import pytest
 
 import featstore
 from featstore.sources.dense import Dense, read_raw, scan_named_arrays
+from featstore.sources.files import read_exactly
 from featstore.sources.formats import FORMATS, Format, starts_with
-from featstore.sources.handles import read_exactly
 from samples import assert_same, run_cli
 
 ARRAYS = {"a": np.arange(60, dtype="f4").reshape(20, 3), "b": np.ones((2, 3), "f4")}

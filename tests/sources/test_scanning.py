@@ -13,8 +13,8 @@ from featstore.format.fields import PLAIN
 from featstore.groups import PIECE_BYTES, Group, LeftOut
 from featstore.jobs.conversion.source_files import find_files
 from featstore.sources.choices import Choices
+from featstore.sources.files import close_all
 from featstore.sources.formats import scan_files
-from featstore.sources.handles import close_all
 from featstore.storage.location import Location
 from samples import write_hdf5
 

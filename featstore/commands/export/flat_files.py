@@ -33,7 +33,7 @@ from featstore.format.fields import FieldKind, Fields, listed
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import holding_interrupts
 from featstore.runs import PAGE_BYTES
-from featstore.sources.kaldi import ark as kaldi
+from featstore.sources import kaldi_ark as kaldi
 from featstore.sources.safetensors import DTYPE_NAMES, MAX_HEADER_BYTES, METADATA
 from featstore.storage.drafts import Draft
 from featstore.storage.files import make_folder

@@ -26,8 +26,8 @@ from featstore.commands.export.targets import (
 from featstore.errors import CorruptError, UnsupportedError
 from featstore.format.fields import FieldKind
 from featstore.jobs.interrupts import holding_interrupts
-from featstore.sources.hdf5.grouped import LAYOUT_ATTR
 from featstore.sources.hdf5.reader import TIME_AXIS_ATTR
+from featstore.sources.hdf5.samples import LAYOUT_ATTR
 from featstore.storage.location import Location
 from featstore.store.store import Store
 

@@ -9,9 +9,8 @@ from featstore.errors import CorruptError, MissingFileError
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.jobs.manifest_repair import KeyMender, RelocateReport, files_meant_by, mend_manifest
 from featstore.jobs.report import log
-from featstore.sources.handles import close_all
-from featstore.sources.lhotse.manifests import ManifestEntry, Stored, stored_arrays
-from featstore.sources.lhotse.storage import ARCHIVE_TYPES
+from featstore.sources.files import close_all
+from featstore.sources.lhotse.manifests import ARCHIVE_TYPES, ManifestEntry, Stored, stored_arrays
 from featstore.sources.references import References
 from featstore.storage.access import backend_of, exists
 from featstore.storage.location import Location, Options, PathLike

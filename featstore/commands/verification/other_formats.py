@@ -21,8 +21,7 @@ from featstore.jobs.conversion.source_files import find_files
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.reading.read import decode_slice
 from featstore.sources.formats import scan_files
-from featstore.sources.lhotse.arithmetic import verdict_on
-from featstore.sources.lhotse.bare import find_chunks
+from featstore.sources.lhotse.bare import find_chunks, verdict_on
 from featstore.sources.lhotse.manifests import Manifest, Stored, name_of, stored_arrays
 from featstore.sources.references import References
 from featstore.sources.values import Value, ValueColumn

@@ -25,8 +25,8 @@ from featstore.format.archive_index import Entry
 from featstore.format.blocks import is_bare, resembles_header
 from featstore.format.fields import Fields, difference
 from featstore.format.pack import is_run_key
+from featstore.sources.files import close_all
 from featstore.sources.formats import source_kind
-from featstore.sources.handles import close_all
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.references import References
 from featstore.storage.access import open_source

@@ -32,10 +32,9 @@ from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
 from featstore.jobs.report import ConversionReport, Failure, Report, log
 from featstore.jobs.worker import Item, Task, Work
 from featstore.runs import bounded_runs
-from featstore.sources.choices import Choices
+from featstore.sources.choices import Choices, read_renames
 from featstore.sources.discovery import fingerprint
-from featstore.sources.handles import close_all
-from featstore.sources.id_lists import read_renames
+from featstore.sources.files import close_all
 from featstore.sources.references import References
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.settings import read_settings

@@ -23,8 +23,7 @@ from featstore.groups import PIECE_BYTES, Column, Cutting, Group, LeftOut, Scan
 from featstore.reading.read import KeyedFetch, fetch_together
 from featstore.sources.choices import Choices
 from featstore.sources.dense import DensePart
-from featstore.sources.kaldi.scp import ScpLine, read_scp
-from featstore.sources.kaldi.scp_arrays import scan_line
+from featstore.sources.kaldi_scp import ScpLine, read_scp, scan_line
 from featstore.sources.lhotse.manifests import Stored
 from featstore.sources.lhotse.shar import MEMBER_TYPE, fetch_member
 from featstore.sources.npy import fetch_llc, read_matrix

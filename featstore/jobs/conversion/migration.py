@@ -26,13 +26,14 @@ from featstore.reading.read import fetch_slices
 from featstore.sources.lhotse.manifests import (
     Manifest,
     ManifestEntry,
+    Splice,
     Stored,
+    lhotse_reads,
     named_data,
+    storage_hash,
     stored_arrays,
 )
 from featstore.sources.lhotse.shar import MEMBER_TYPE, SharCuts, SharFolders
-from featstore.sources.lhotse.splicing import Splice, storage_hash
-from featstore.sources.lhotse.storage import lhotse_reads
 from featstore.sources.references import References
 from featstore.storage.access import backend_of
 from featstore.storage.changes import ChangedError, FileVersion, blaming_changes

@@ -9,8 +9,7 @@ from featstore.format.blocks import hash_id
 from featstore.format.row_ids import texts_of
 from featstore.format.text import encode_id
 from featstore.groups import Group, LeftOut, Scan
-from featstore.sources.choices import as_texts, check_text
-from featstore.sources.id_lists import ListedId
+from featstore.sources.choices import ListedId, as_texts, check_text
 
 
 class Selection:

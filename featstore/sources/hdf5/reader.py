@@ -1,15 +1,20 @@
-"""Reads Lhotse's three kinds of HDF5 file by key, telling them apart by content."""
+"""Reads an HDF5 file's datasets by key, including Lhotse's three kinds of file.
+
+It also finds what a file keeps in other files: links, virtual datasets and external raw values.
+"""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401
 import io
+import math
+import os
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
@@ -19,22 +24,21 @@ from featstore.columns import plain_layout, slice_of_array
 from featstore.errors import (
     CorruptError,
     FeatstoreError,
+    MissingExtraError,
+    MissingFileError,
     UnknownIdError,
     WrongKindError,
+    placed,
+    quoted,
 )
+from featstore.extras import require
 from featstore.format.blocks import BARE_MAGIC
 from featstore.format.layout import Array
-from featstore.sources.hdf5.elsewhere import (
-    check_parts,
-    link_access,
-    read_virtual,
-    unlocked_if_possible,
-)
-from featstore.sources.hdf5.values import ValueType, is_self_contained, load_filters
-from featstore.sources.lhotse.arithmetic import verdict_on
-from featstore.sources.lhotse.bare import chunked_layout
+from featstore.once import cached_property
+from featstore.sources.lhotse.bare import chunked_layout, verdict_on
 from featstore.storage import posix
-from featstore.storage.access import with_block_cache
+from featstore.storage.access import backend_of, with_block_cache
+from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
@@ -93,6 +97,35 @@ def _fit_metadata_cache(file: Any, least: int, is_chunked: bool) -> None:
     config.flash_incr_mode, config.flash_threshold = 1, 1.0  # but grows for what would not fit.
     config.flash_multiple = 1.5 if is_chunked else 1.02  # lilcom chunks pass through it too.
     file.id.set_mdc_config(config)
+
+
+# the sign's bit; the first bit and size of exponent and mantissa
+_FLOAT8_E4M3_FIELDS = 7, 3, 4, 0, 3
+
+
+class ValueType:
+    """A dataset's type, with what h5py's high level would work out again for each read."""
+
+    def __init__(self, stored: Any) -> None:
+        self.hdf5_class: int = stored.get_class()
+        if self.hdf5_class == h5py.h5t.FLOAT and stored.get_fields() == _FLOAT8_E4M3_FIELDS:
+            raise TypeError("it would take the largest values of float8_e4m3fn for inf and NaN")
+        self.dtype: np.dtype[Any] = stored.dtype
+
+    @cached_property
+    def _in_memory(self) -> Any:
+        return h5py.h5t.py_create(self.dtype)
+
+    def read(self, dataset: Any, start: int | None, shape: tuple[int, ...]) -> Array:
+        """Reads whole rows from `start` on or, for None, the whole dataset."""
+        values = np.zeros(shape, self.dtype)  # HDF5 may leave unwritten parts as they are.
+        if values.size and start is None:
+            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, self._in_memory)
+        elif values.size:
+            space = dataset.get_space()
+            space.select_hyperslab((start, *[0] * (len(shape) - 1)), shape)
+            dataset.read(h5py.h5s.create_simple(shape), space, values, self._in_memory)
+        return values
 
 
 class Hdf5File:
@@ -255,3 +288,140 @@ def _mislabels_vlen() -> bool:
         dataset = file.create_dataset("probe", (1,), h5py.vlen_dtype(foreign))
         dataset[0] = np.ones(1, foreign)
         return bool(dataset[0][0] != 1)
+
+
+def is_self_contained(place: str, dataset: Any) -> bool:
+    """Returns whether a low-level dataset's values are in its own file. Loads its filters too."""
+    settings = dataset.get_create_plist()
+    load_filters(place, settings)
+    return settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count()
+
+
+def load_filters(place: str, settings: Any) -> None:
+    """Loads any plugin that a dataset needs. HDF5 would report only a folder it cannot open."""
+    for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+        if h5py.h5z.filter_avail(code):
+            continue
+        needs = f"{place}: it is compressed with the HDF5 filter {code} ({quoted(name.decode())})"
+        try:
+            require("hdf5plugin", "hdf5-plugins")
+        except MissingExtraError as error:
+            raise placed(error, needs) from None
+        if not h5py.h5z.filter_avail(code):
+            raise WrongKindError(f"{needs}, which hdf5plugin lacks. Set HDF5_PLUGIN_PATH.")
+
+
+T = TypeVar("T")
+_MAX_NESTING = 16
+
+
+def unlocked_if_possible(use: Callable[[bool], T]) -> T:
+    """Calls `use(locking)` without a lock if it can.
+
+    HDF5 refuses to open a file without a lock if this process already has it open with one.
+    """
+    try:
+        return use(False)
+    except (OSError, KeyError, RuntimeError) as error:
+        if "file locking" not in str(error):
+            raise
+    return use(True)
+
+
+def link_access(location: Location, locking: bool) -> Any:
+    """Returns settings under which HDF5 opens an external link's target by its name.
+
+    By default it would look for the target through our source, which is the linking file.
+    """
+    by_name = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    by_name.set_fapl_sec2()
+    if not locking:
+        by_name.set_file_locking(False, ignore_when_disabled=True)
+    access = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
+    access.set_elink_fapl(by_name)
+    access.set_elink_acc_flags(h5py.h5f.ACC_RDONLY)
+    if backend_of(location).has_paths:
+        access.set_elink_prefix(os.fsencode(location.parent.path))
+    return access
+
+
+def check_parts(place: str, location: Location, key: str, dataset: Any) -> None:
+    """Refuses a dataset whose values are in other files, unless all those files are there.
+
+    HDF5 would silently return fill values for whatever it cannot find.
+    """
+    if not (dataset.is_virtual or dataset.external):
+        return
+    if not backend_of(location).has_paths:
+        raise WrongKindError(f"{place}: its values are in other files. Download it with those.")
+    _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))
+
+
+def other_files(place: str, location: Location, key: str, home: Any, handle: Any) -> list[str]:
+    """Returns the paths of the other files that a low-level dataset's values come from.
+
+    `home` is the `fileno` of the file at `location`.
+    """
+    paths = [] if handle.fileno == home else [os.fsdecode(h5py.h5f.get_name(handle))]
+    if handle.get_offset() is None and backend_of(location).has_paths:
+        settings = handle.get_create_plist()
+        if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
+            paths += _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))
+    return [path for path in paths if path != location.path]
+
+
+def read_virtual(location: Location, key: str, index: tuple[Any, ...]) -> Array:
+    return _by_name(location.path, lambda file: np.asarray(file[key][index]))
+
+
+def _by_name(path: str, use: Callable[[Any], T]) -> T:
+    def attempt(locking: bool) -> T:
+        with h5py.File(path, "r", locking=None if locking else False) as file:
+            return use(file)
+
+    return unlocked_if_possible(attempt)
+
+
+def _check(place: str, dataset: Any, levels: int) -> list[str]:
+    """Checks that a dataset's raw files and virtual parts exist, and returns their paths."""
+    paths = [dataset.file.filename]
+    if not levels:
+        raise CorruptError(f"{place}: it is a virtual dataset that is a part of itself.")
+    left = dataset.id.get_type().get_size() * math.prod(dataset.shape)
+    folder = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
+    for name, offset, size in dataset.external or ():
+        path, size = os.path.join(folder, name), min(size, left)
+        if size and (not os.path.isfile(path) or os.path.getsize(path) < offset + size):
+            raise CorruptError(f"{place}: its raw file {quoted(path)} is missing or cut short.")
+        if size:
+            paths.append(path)
+        left -= size
+    for part in dataset.virtual_sources() if dataset.is_virtual else ():
+        paths += _check_part(place, dataset.file.filename, part, levels - 1)
+    return paths
+
+
+def _find_part(owner: str, name: str) -> str:
+    """Returns the path of a virtual dataset's part, searching in the order that HDF5 does."""
+    folder, short = os.path.dirname(owner), os.path.basename(name) if os.path.isabs(name) else name
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder or ".").split(":")
+    candidates = [os.path.join(at, short) for at in (*filter(None, prefixes), folder, "")]
+    if os.path.isabs(name):
+        candidates.insert(0, name)
+    return next(filter(os.path.exists, candidates), name)
+
+
+def _check_part(place: str, owner: str, part: Any, levels: int) -> list[str]:
+    path = owner if part.file_name == "." else _find_part(owner, part.file_name)
+    missing = MissingFileError(
+        f"{place}: its part {quoted(part.dset_name)} in {quoted(part.file_name)} is missing."
+    )
+
+    def check(file: Any) -> list[str]:
+        if not isinstance(dataset := file.get(part.dset_name), h5py.Dataset):
+            raise missing
+        return _check(place, dataset, levels)
+
+    if not os.path.exists(path):
+        raise missing
+    return _by_name(path, check)

@@ -11,9 +11,8 @@ from typing import Any
 
 from featstore.errors import FeatstoreError, UsageError
 from featstore.sources.choices import Choices
-from featstore.sources.hdf5.datasets import row_ranges
+from featstore.sources.hdf5.datasets import Node, row_ranges, walk_datasets
 from featstore.sources.hdf5.reader import Hdf5File
-from featstore.sources.hdf5.walk import Node, walk_datasets
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 

@@ -1,15 +1,24 @@
-"""Bare archives: lilcom chunks back to back, as Lhotse's `lilcom_chunky` writes them."""
+"""Bare archives, which are lilcom chunks back to back, and which arithmetic decodes them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, islice
+
+import numpy as np
 
 from featstore.archive.fetch import check_bounds
+from featstore.codecs import lilcom
 from featstore.codecs.decoding import Slice
-from featstore.codecs.lilcom import LILCOM, MAX_HEADER_BYTES, read_header
-from featstore.errors import CorruptError
+from featstore.codecs.lilcom import LILCOM, MAX_HEADER_BYTES, ChunkHeader, read_header
+from featstore.errors import ArithmeticWarning, CorruptError
 from featstore.format.blocks import BARE_MAGIC
 from featstore.format.dtypes import FLOAT32
-from featstore.format.layout import Arithmetic, Layout
-from featstore.sources.lhotse.arithmetic import LONG_FRAMES, verdict_on
+from featstore.format.layout import Arithmetic, Array, Layout
+from featstore.native import kernel
+from featstore.runs import bounded_runs
 from featstore.storage.access import backend_of
 from featstore.storage.source import ByteRange, Plan, Source
 
@@ -99,3 +108,116 @@ def _frames_in(start: bytes) -> int:
         return read_header(start).shape[0]
     except CorruptError:
         return 0
+
+
+LONG_FRAMES = 40
+_MAX_PROBES = 64
+_RUN_CHUNKS, _RUN_VALUES = 256, 2**18
+_BLOWN_UP = 16  # times the other arithmetic's largest value
+_OTHER = {Arithmetic.SEPARATE: Arithmetic.FUSED, Arithmetic.FUSED: Arithmetic.SEPARATE}
+
+Chunk = tuple[bytes, ChunkHeader]
+
+
+@dataclass
+class Verdict:
+    """What is known about which processor's arithmetic a file's lilcom chunks need.
+
+    Stock chunks predict with weights that sum to more than one, so the wrong rounding grows from
+    frame to frame (see spec/lilcom.md). A long chunk then blows up, which is evidence. A short one
+    may look fine, which is not. A verdict outlives the file's handles.
+    """
+
+    arithmetic: Arithmetic | None = None
+    has_searched: bool = False
+    has_warned: bool = False
+
+    def settle(
+        self, name: str, chunks: Sequence[bytes], search: Callable[[], Iterable[bytes]]
+    ) -> Arithmetic:
+        """Returns the arithmetic for these chunks. If they do not tell, it tries `search`'s."""
+        if self.arithmetic:
+            return self.arithmetic
+        unstable = list(_unstable(chunks))
+        found = _first_evidence(unstable)
+        if unstable and not found and not self.has_searched:
+            found = _first_evidence(_unstable(search()))
+            self.has_searched = True
+        self.arithmetic = self.arithmetic or found
+        if not self.arithmetic and not self.has_warned and _has_doubt(unstable):
+            self.has_warned = True
+            warnings.warn(
+                f"{name}: its lilcom chunks decode differently on x86 and on Arm, and none shows "
+                "which wrote them. This machine's way is used: if the file comes from the other "
+                "kind of processor, convert it there.",
+                ArithmeticWarning,
+                stacklevel=2,
+            )
+        return self.arithmetic or lilcom.local_arithmetic()
+
+
+@lru_cache(maxsize=65_536)
+def verdict_on(path: str, version: Hashable) -> Verdict:
+    return Verdict()
+
+
+def _unstable(chunks: Iterable[bytes]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        try:
+            header = read_header(chunk)
+        except CorruptError:  # Decoding the chunk will report it.
+            continue
+        if header.is_unstable:
+            yield chunk, header
+
+
+def _first_evidence(chunks: Iterable[Chunk]) -> Arithmetic | None:
+    long = (chunk for chunk in chunks if chunk[1].shape[0] >= LONG_FRAMES)
+    return next(filter(None, map(_evidence, islice(long, _MAX_PROBES))), None)
+
+
+def _evidence(chunk: Chunk) -> Arithmetic | None:
+    step, own = 2.0 ** chunk[1].tick_power, lilcom.local_arithmetic()
+    if (values := lilcom.decode_whole(*chunk, own)) is None:
+        return None
+    peak = _peak(values)
+    other_peak = _peak(lilcom.decode_whole(*chunk, _OTHER[own]))
+    if min(peak, other_peak) > step * 2**36:
+        return None  # Both blow up: the chunk is damaged.
+    if other_peak > _BLOWN_UP * max(peak, step):
+        return own
+    return _OTHER[own] if peak > _BLOWN_UP * max(other_peak, step) else None
+
+
+def _has_doubt(chunks: Sequence[Chunk]) -> bool:
+    runs = bounded_runs(chunks, lambda chunk: math.prod(chunk[1].shape), _RUN_CHUNKS, _RUN_VALUES)
+    return any(_is_in_doubt(chunk) for run in runs for chunk in _that_differ(run))
+
+
+def _that_differ(chunks: Sequence[Chunk]) -> list[Chunk]:
+    """Returns the chunks that may be in doubt. It decodes all of them at once, which is quick."""
+    *starts, end = accumulate((math.prod(header.shape) for _, header in chunks), initial=0)
+    both = np.zeros((2, end), np.float32)
+    spans = list(zip(chunks, map(slice, starts, [*starts[1:], end]), strict=True))
+    for is_fused, out in zip((False, True), both, strict=True):
+        tasks = [(chunk, 0, header.shape[0], is_fused, out[at]) for (chunk, header), at in spans]
+        kernel.native.decode(tasks)
+    with np.errstate(invalid="ignore", over="ignore"):
+        peaks = np.maximum.reduceat(np.abs(both[0] - both[1]), starts).tolist()
+    pairs = zip(chunks, peaks, strict=True)
+    return [chunk for chunk, peak in pairs if not peak <= 2.0 ** chunk[1].tick_power / 2]
+
+
+def _is_in_doubt(chunk: Chunk) -> bool:
+    """Returns whether the two arithmetics differ by more than half a step."""
+    half_step = 2.0 ** chunk[1].tick_power / 2
+    if (own := lilcom.decode_whole(*chunk, lilcom.local_arithmetic())) is None:
+        return False
+    other = lilcom.decode_whole(*chunk, _OTHER[lilcom.local_arithmetic()])
+    with np.errstate(invalid="ignore", over="ignore"):
+        return other is not None and _peak(own - other) > half_step
+
+
+def _peak(values: Array | None) -> float:
+    peak = math.nan if values is None else float(np.abs(values).max())
+    return math.inf if math.isnan(peak) else peak

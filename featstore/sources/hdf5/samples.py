@@ -14,9 +14,16 @@ from featstore.format.fields import IDS, LENGTHS_SUFFIX, FieldKind
 from featstore.groups import LeftOut, Scan
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile
-from featstore.sources.hdf5.datasets import DatasetScanner, trailing_bytes
+from featstore.sources.hdf5.datasets import (
+    GROUP,
+    DatasetScanner,
+    Node,
+    plain_value,
+    read_attrs,
+    trailing_bytes,
+    walk_all,
+)
 from featstore.sources.hdf5.reader import Hdf5File, hdf5_call
-from featstore.sources.hdf5.walk import GROUP, Node, plain_value, read_attrs, walk_all
 from featstore.sources.values import FieldValue, kind_of_value, sample_group
 from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion

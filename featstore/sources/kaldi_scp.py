@@ -1,29 +1,68 @@
-"""The arrays that an `.scp` file lists: in arks, in HDF5 files, or each in a file of its own."""
+"""Kaldi's script files, which have an id on each line and then where its data is.
 
+That may be an ark, an HDF5 dataset, a file of its own or, in a `wav.scp`, a command.
+"""
+
+import posixpath
 import re
+import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
-from featstore.errors import FeatstoreError, MissingFileError, WrongKindError, quoted, without_place
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingFileError,
+    WrongKindError,
+    quoted,
+    without_place,
+)
 from featstore.format.blocks import BARE_MAGIC, resembles_header
 from featstore.groups import LeftOut, Scan
-from featstore.sources import foreign, npy
+from featstore.sources import foreign, kaldi_ark, npy
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile, explain_if_empty
 from featstore.sources.dense import Dense, scan_dense
-from featstore.sources.handles import ask_once, borrow_plain
+from featstore.sources.files import ask_once, borrow_plain, read_lines, refuse_pointer
 from featstore.sources.hdf5.signature import is_hdf5
-from featstore.sources.kaldi import ark
-from featstore.sources.kaldi.scp import ScpLine, read_scp
-from featstore.sources.pointers import refuse_pointer
 from featstore.sources.references import References, missing
 from featstore.sources.values import with_versions
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.folders import exists
-from featstore.storage.location import Location
+from featstore.storage.location import Location, redact
 from featstore.storage.source import Source
 
-_MAGICS = {BARE_MAGIC: "lilcom", npy.NPY_MAGIC: "npy", ark.BINARY: "object"}
+_FIELDS = re.compile(r"([^ \t\xa0]+)[ \t\xa0]*(.*)", re.DOTALL)
+
+
+class ScpLine(NamedTuple):
+    place: str
+    id: str
+    text: str
+
+    def target(self) -> str:
+        """Returns the rest of the line, which may hold spaces. A command is refused, not run."""
+        if not self.text:
+            raise CorruptError(f"{self.place}: there is no path after the id {quoted(self.id)}.")
+        if self.text == "-" or "|" in (self.text[0], self.text[-1]):
+            raise WrongKindError(
+                f"{self.place}: {quoted(redact(self.text))} is a shell pipe, and featstore runs no "
+                "commands. Run it yourself, and list the files that it writes."
+            )
+        if "\0" in self.text:
+            raise CorruptError(f"{self.place}: this is not text.")
+        return self.text
+
+
+def read_scp(location: Location) -> Iterator[ScpLine]:
+    for place, line in read_lines(location):
+        if match := _FIELDS.match(line):
+            yield ScpLine(place, match[1], match[2])
+
+
+_MAGICS = {BARE_MAGIC: "lilcom", npy.NPY_MAGIC: "npy", kaldi_ark.BINARY: "object"}
 _KEYED_OBJECT = re.compile(rb"\s*[^\s\0\[]+(?: \0B|[ \t]+\[)")
 
 
@@ -43,7 +82,7 @@ def _scan_lines(location: Location, context: Context) -> Scan:
 
 def scan_line(line: ScpLine, choices: Choices, references: References) -> Scan:
     """Yields the array that one line names, or its rows. Raises an error if it cannot be found."""
-    target, ranges = ark.split_ranges(line.target())
+    target, ranges = kaldi_ark.split_ranges(line.target())
     version, inner = _find(target, references)
     with blaming_changes([version]):
         scan = _scan_target(line, version.location, inner, ranges, choices)
@@ -73,12 +112,12 @@ def _scan_target(
     elif kind == "npy":
         found = npy.read_matrix(location)
     elif kind == "offset" and inner and re.fullmatch("[0-9]{1,15}", inner):
-        found = ark.read_object(f"{line.place}: {location}", location, int(inner))
+        found = kaldi_ark.read_object(f"{line.place}: {location}", location, int(inner))
     elif kind in ("object", "lilcom"):
-        found = ark.read_object(f"{line.place}: {location}", location)
+        found = kaldi_ark.read_object(f"{line.place}: {location}", location)
     else:
         raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
-    yield from scan_dense(line.id, ark.restrict(found, ranges), choices)
+    yield from scan_dense(line.id, kaldi_ark.restrict(found, ranges), choices)
 
 
 def _kind_of_whole_file(source: Source) -> str:
@@ -102,7 +141,7 @@ def _kind_of_whole_file(source: Source) -> str:
 
 def _only_entry(line: ScpLine, location: Location) -> Dense:
     """Returns the array in an ark that is named without an offset, which must hold only one."""
-    entries = list(islice(ark.read_ark(location), 2))
+    entries = list(islice(kaldi_ark.read_ark(location), 2))
     if len(entries) != 1:
         raise WrongKindError(
             f"{location}: this ark holds several arrays, and the line does not say at which byte "
@@ -128,3 +167,48 @@ def _find(target: str, references: References) -> tuple[FileVersion, str | None]
         with borrow_plain(location) as source:
             version = FileVersion.of(source)
     return version, None
+
+
+_FLAC_FLAGS = {"--stdout": "-c", "--decode": "-d", "--silent": "-s", "--totally-silent": "-s"}
+_SPHERE_FLAG = re.compile(r"-p|-f ?(?P<format>wav|rif)|-c ?(?P<channel>[12])")
+
+
+class Decoded(NamedTuple):
+    path: str
+    channel: int | None  # from 0, where the command chooses one
+
+
+def decoded_file(command: str) -> Decoded | None:
+    """Returns the file that a `flac` or `sph2pipe` command would decode, or None for any other.
+
+    Kaldi's recipes put `flac -c -d -s FILE` and `sph2pipe -f wav [-p] [-c N] FILE` in a `wav.scp`
+    only to decode a file. We read that file ourselves, and run nothing.
+    """
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        program, *flags, path = lexer
+    except ValueError:
+        return None
+    if re.search(r"[$`\0]", command) or re.match(r"-|[();<>|&]*$", path):
+        return None
+    if posixpath.basename(program) == "flac" and _only_decodes(flags):
+        return Decoded(path, None)
+    if posixpath.basename(program) == "sph2pipe":
+        return _from_sphere(path, " ".join(flags))
+    return None
+
+
+def _only_decodes(flags: list[str]) -> bool:
+    short = [_FLAC_FLAGS.get(flag, flag) for flag in flags]
+    is_known = all(re.fullmatch("-[cds]+", flag) for flag in short)
+    return is_known and {"c", "d"} <= set("".join(short))
+
+
+def _from_sphere(path: str, flags: str) -> Decoded | None:
+    found = list(_SPHERE_FLAG.finditer(flags))
+    channels = [int(match["channel"]) - 1 for match in found if match["channel"]]
+    if " ".join(match[0] for match in found) != flags or len(channels) > 1:
+        return None
+    is_wav = any(match["format"] for match in found)
+    return Decoded(path, channels[0] if channels else None) if is_wav else None

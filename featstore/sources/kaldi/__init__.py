@@ -1,1 +1,0 @@
-"""Kaldi's arks and script files."""

@@ -1,1 +1,0 @@
-"""Parquet and Arrow tables: as samples, or as the ids of the rows of embedding dumps."""
