@@ -36,7 +36,8 @@ def as_positions(chosen: Any, count: int) -> NDArray[np.int64]:
         raise UnsupportedError(
             f"positions are a list of whole numbers, not {array.dtype} of shape {array.shape}."
         )
-    if array.size and not -count <= int(array.min()) <= int(array.max()) < count:
+    least = int(array.min()) if array.size else 0
+    if array.size and not -count <= least <= int(array.max()) < count:
         raise IndexError(f"a position is outside the store's {count:,} arrays")
     positions = array.astype(np.int64)
-    return positions % count if array.size and array.min() < 0 else positions
+    return positions % count if least < 0 else positions

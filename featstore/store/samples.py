@@ -131,7 +131,10 @@ class Samples:
         found: dict[str, Any] = dict.fromkeys(fields)
         try:
             for part in self.parts:
-                if own := [one for one in fields.values() if one.name in part.fields]:
+                own = list(fields.values())
+                if len(self.parts) > 1:
+                    own = [one for one in own if one.name in part.fields]
+                if own:
                     results, errors = read(locate(part), own, part.view.handles, assemble, threads)
                     for one, result in zip(own, results, strict=True):
                         found[one.name] = result, errors
