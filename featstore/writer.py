@@ -89,7 +89,7 @@ class Writer:
         )
         self._archive = attrs.open_archive(mode) if attrs else Appender(location, mode)
         try:
-            self._answer_for(successors, mode, is_compacted)
+            self._inherit_moved_ids(successors, mode, is_compacted)
         except BaseException:
             self._archive.close(is_clean=False)
             raise
@@ -98,7 +98,7 @@ class Writer:
 
     @property
     def path(self) -> str:
-        """The archive's path, with its `.lca`. A URL is given without its credentials."""
+        """The archive's path, with its `.lca`. A URL is shown without its credentials."""
         return str(self._archive.location)
 
     @overload
@@ -139,9 +139,9 @@ class Writer:
         chunk_frames: int | None = None,
         relative_error: float | None = None,
     ) -> str | dict[str, str]:
-        """Stores the array and gives its key, which any process can read from then on.
+        """Stores the array and returns its key, which any process can read from then on.
 
-        For a sample, it gives the key of each array field, which may be an iterator of pieces.
+        For a sample, it returns each array field's key. A field may be an iterator of pieces.
         `codec`, `tick_power`, `chunk_frames` and `relative_error` override the writer's.
         """
         changes = codec, tick_power, chunk_frames, relative_error, time_axis or None
@@ -159,7 +159,7 @@ class Writer:
         chunk_frames: int | None = None,
         relative_error: float | None = None,
     ) -> str:
-        """As `write`, for an array larger than memory: the pieces joined along the time axis.
+        """Stores an array that may be larger than memory, as pieces along its time axis.
 
         The values wait in a temporary file beside the archive until the last piece.
         """
@@ -231,8 +231,8 @@ class Writer:
         state = ", closed" if self._archive.is_closed else ""
         return f"<Writer {self.path!r}: {len(self._archive):,} arrays{state}>"
 
-    def _answer_for(self, successors: list[Location], mode: str, is_compacted: bool) -> None:
-        """What upkeep has moved out of an archive of this name still counts as written here."""
+    def _inherit_moved_ids(self, successors: list[Location], mode: str, is_compacted: bool) -> None:
+        """Treats the ids that upkeep has moved out of an archive of this name as this one's."""
         if mode == "w":
             for successor in successors:
                 Writer(successor.path, "w").close()
@@ -320,5 +320,5 @@ def _archive_named(path: Location) -> Location:
 
 
 def appender_of(writer: Writer) -> Appender:
-    """For the package's own use."""
+    """Returns a writer's archive, for the package's own use."""
     return writer._archive

@@ -1,4 +1,4 @@
-"""Appends records to an archive, and an index when it closes."""
+"""Appends blocks to an archive, and an index when it closes."""
 
 import operator
 import os
@@ -51,7 +51,7 @@ _JOINED_BYTES = 2**22  # Blocks are joined up to this size, so that they take on
 
 
 class UnusableWriterError(UsageError):
-    """The writer takes no array at all: it is closed, or is another process's."""
+    """The writer cannot be used at all, because it is closed or belongs to another process."""
 
 
 class Written(NamedTuple):
@@ -110,7 +110,7 @@ class Keys(Sequence[Any]):
 
 
 class Appender:
-    """Threads may share one. A forked child cannot use its parent's."""
+    """An archive that is open for writing. It is thread-safe, but a forked child cannot use it."""
 
     def __init__(self, location: Location, mode: str) -> None:
         if mode not in ("x", "a", "w"):
@@ -128,8 +128,8 @@ class Appender:
         self._row_ids: IdSet | None = None
         self._known_entries: int | None = None  # how many of `_new` are in `_row_ids`
         self._further_rows = 0  # beyond the one row that each index entry counts as
-        self.checks_every_key = False  # If not, lilcom's keys are as Lhotse parses them.
-        self.reserved_ids: set[str] = set()  # Other archives hold them on this one's behalf.
+        self.checks_every_key = False  # Otherwise, a key that Lhotse could parse has no check.
+        self.reserved_ids: set[str] = set()  # ids that upkeep has moved to other archives
         try:
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
             self._indexed = IndexChain(listing)
@@ -137,7 +137,7 @@ class Appender:
             self.fields = listing.fields
             self.has_removals = listing.has_removals
             if self.fields and not (len(self) or listing.damage or listing.has_removals):
-                # It died in its first sample.
+                # The last writer was killed during its first sample, so the fields are still open.
                 self.fields, listing.end = (), HEADER_SIZE
             with self._noting_replacement(backend_of(location).can_append):
                 self._sink.write(listing.end, [] if listing.end else [pack_header()])
@@ -156,7 +156,7 @@ class Appender:
 
     @property
     def entry_count(self) -> int:
-        """In its index, where a run of rows has one."""
+        """The number of entries in the index, where a run of rows is one entry."""
         return len(self._new) + len(self._indexed)
 
     @property
@@ -164,6 +164,7 @@ class Appender:
         return self.size == HEADER_SIZE
 
     def check_writable(self, id: str | None = None) -> None:
+        """Raises if the archive cannot be appended to, or if it has this id already."""
         if os.getpid() != self._pid:
             raise UnusableWriterError(
                 f"{self.location}: this writer belongs to the process that this one was forked "
@@ -193,7 +194,7 @@ class Appender:
 
     @property
     def has_moved(self) -> bool:
-        """Whether the path had stopped leading to this file when it was last written."""
+        """Whether the file was no longer at its path when it was last written."""
         return self._sink.has_moved
 
     def check_in_place(self) -> None:
@@ -256,7 +257,7 @@ class Appender:
     def hide(self, entry: Entry) -> None:
         """Removes one of the archive's records, so that its id can be written again."""
         with self.all_or_none():
-            self._sink.sync()  # An index vouches for its records, so they go to the disk first.
+            self._sink.sync()  # Records must be on disk before an index lists them.
             link, new = self._indexed.last_link, list(self._new.values())
             for block in self._indexed.blocks_to_add(self.size, new, self.fields):
                 self._put([block], len(block))
@@ -269,7 +270,7 @@ class Appender:
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
-        """Other threads wait meanwhile."""
+        """Undoes everything that a `with` block appended if it fails. Other threads wait."""
         self.check_writable()  # A forked child must not wait for a lock that its parent held.
         with self._lock:
             self.check_writable()
@@ -290,7 +291,7 @@ class Appender:
             self._sink.sync()
 
     def close(self, is_clean: bool = True) -> None:
-        """Ends the writer, also if it raises. An unclean end leaves a remote archive unwritten."""
+        """Closes the archive, even if this raises. Without `is_clean`, nothing is uploaded."""
         if os.getpid() != self._pid:
             return
         with self._lock:
@@ -304,7 +305,7 @@ class Appender:
                         self._sink.commit()
 
     def abandon(self) -> None:
-        """Ends the writer without touching the file again."""
+        """Closes the archive without writing anything more."""
         self.is_closed = True
         self._sink.close()
 
@@ -329,7 +330,8 @@ class Appender:
                     "fields: write it to another, and use featstore.join to read them together."
                 )
             return
-        # Twice, since no sample holds a name, and a killed writer adds no index to repeat them.
+        # Samples do not store the names, and a killed writer adds no index to repeat them. So they
+        # are written twice, in case one copy is damaged.
         for _ in range(2):
             block = pack_index(self.size, Link(), Entries.of([]), fields)
             self._put([block], len(block))
@@ -430,16 +432,17 @@ class Appender:
         frames = next((slots[field.slot].frames for field in self.fields if field.is_array), 1)
         return Entry(item.id, packed.key, frames, packed.seal), keys
 
-    def _key(self, place: str, layout: Layout, check: int) -> str:
+    def _key(self, key: str, layout: Layout, check: int) -> str:
+        """Returns the key that the caller gets, which has a check unless Lhotse must parse it."""
         is_plain = is_parsed_by_lhotse(layout) and not self.checks_every_key
-        return place if is_plain else with_check(place, check)
+        return key if is_plain else with_check(key, check)
 
     def _write_index(self) -> None:
         start = self.size
         try:
             self._sink.write(start, [])  # A failed write may have left bytes behind.
             if self._new:
-                # An index vouches for its records, so they must reach the disk before it does.
+                # Readers trust an index, so the records that it lists must reach the disk first.
                 self._sink.sync()
             for block in self._indexed.blocks_to_add(start, self._new.values(), self.fields):
                 self._put([block], len(block))

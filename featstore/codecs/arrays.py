@@ -1,4 +1,4 @@
-"""Turns what a caller hands to a writer into a layout and chunks."""
+"""Encodes one array as a record: chooses its codec, step and chunk size, and encodes its chunks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -35,8 +35,8 @@ EXACT_ADVICE = "Use codec='lossless' or 'auto'."
 _LEAST_ROUNDED_WIDTH = 8  # Narrower matrices are boxes, joints or times more often than spectra.
 _VECTOR_CHUNK_FRAMES = 65_536
 _TARGET_CHUNK_BYTES = 8 * 2**20 - 1
-_IMAGE_VALUES = 2**12  # Frames of video are read a few at a time, and each fills a chunk well.
-_ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 15_360, 40_960  # at least; zstd gains from more
+_IMAGE_VALUES = 2**12  # Video is read a few frames at a time, and one frame fills a chunk well.
+_ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 15_360, 40_960  # the least in a chunk
 
 
 class StoredChunks:
@@ -67,11 +67,9 @@ class Encoded(NamedTuple):
         return not isinstance(self.chunks, StoredChunks)
 
     def sizes(self) -> list[int]:
-        return (
-            self.chunks.sizes
-            if isinstance(self.chunks, StoredChunks)
-            else list(map(len, self.chunks))
-        )
+        if isinstance(self.chunks, StoredChunks):
+            return self.chunks.sizes
+        return list(map(len, self.chunks))
 
     def checksums(self) -> list[int]:
         if isinstance(self.chunks, StoredChunks):
@@ -89,7 +87,7 @@ class Plan(NamedTuple):
     """How to encode one array."""
 
     layouts: Sequence[Layout]  # to try in turn
-    loss: Loss | None = None  # under the first of them, which is the only one that can round
+    loss: Loss | None = None  # under the first layout, which is the only one that can round
 
     def loss_under(self, layout: Layout) -> Loss | None:
         return self.loss if layout.is_rounded else None
@@ -97,13 +95,16 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
-    """A writer's choices. With no `tick_power` and no `relative_error`, each array gets a step."""
+    """The codec, precision and chunk size that were chosen for one field.
+
+    With no `tick_power` and no `relative_error`, each array that is rounded gets a step of its own.
+    """
 
     codec: str = "auto"
     tick_power: int | None = None
     chunk_frames: int | None = None
     relative_error: float | None = None
-    is_lenient: bool = False  # What a codec would refuse is then lossless, as a 0-d array is.
+    is_lenient: bool = False  # whether to store losslessly what the codec would refuse
     tests_step: bool = True  # whether to test that the given step or error suits each array
 
     def __post_init__(self) -> None:
@@ -160,12 +161,12 @@ class Choice:
     def layouts(self, shape: tuple[int, ...], dtype: DType, time_axis: int) -> Sequence[Layout]:
         """Returns the layouts that such an array may get, with the preferred one first.
 
-        Where the step is still to be chosen, they have the coarsest.
+        If the step is still to be chosen, a layout has the coarsest step that may be chosen.
         """
         return _layouts(self, shape, dtype, time_axis)
 
     def reads_twice(self, layouts: Sequence[Layout]) -> bool:
-        """Whether planning and encoding may take more than one pass over the values."""
+        """Returns whether planning and encoding may take more than one pass over the values."""
         is_surveyed = self.tests_step or self.tick_power is None
         return len(layouts) > 1 or (layouts[0].is_rounded and is_surveyed)
 
@@ -188,6 +189,7 @@ class Choice:
         return Plan(layouts, loss)
 
     def encode(self, array: Array, time_axis: int) -> Encoded:
+        """Encodes the array under the first layout that can hold all its values."""
         is_frameless = not (array.ndim and array.size) and is_float(array.dtype)
         if is_frameless and self.uses_grid and not self.is_lenient:
             return Choice("lossless").encode(self._as_on_grid(array), time_axis)
@@ -204,11 +206,11 @@ class Choice:
                     break
                 chunks.append(chunk)
             else:
-                return Encoded(plainest(layout, chunks[0]), chunks, plan.loss_under(layout))
+                return Encoded(simplest_layout(layout, chunks[0]), chunks, plan.loss_under(layout))
         raise self.refusal(array, layout)
 
     def refusal(self, values: Array, layout: Layout) -> UsageError:
-        """Why the last layout that was tried cannot keep these values."""
+        """Returns the error for values that the last layout in the plan could not hold."""
         if not self.must_round:  # Only a dtype that cannot be lossless runs out of layouts.
             return _unportable(values.dtype)
         name = self.codec
@@ -238,7 +240,7 @@ class Choice:
         return self.is_strict and (self.codec == "lilcom" or self.tick_power is not None)
 
     def _as_on_grid(self, array: Array) -> Array:
-        """What the grid codec would give for an array that has no frames to cut."""
+        """Rounds a 0-d or empty array as the grid codec would, though that codec cannot hold it."""
         if not array.size:
             return array.astype(FLOAT32)
         # A step of its own would cost one value its precision, and save nothing.
@@ -316,7 +318,11 @@ def _unportable(dtype: DType) -> UnsupportedError:
 
 
 def _frames_by_size(width: int, value_size: int, is_exact: bool) -> int:
-    """A slice pays for whole chunks, and a chunk pays for the parameters of its columns."""
+    """Returns the frames in a chunk.
+
+    Small chunks make slices cheap, since a slice decodes whole chunks. Large chunks compress
+    better, since each chunk stores parameters for every column.
+    """
     frames = max(
         (_EXACT_CHUNK_VALUES if is_exact else _ROUNDED_CHUNK_VALUES) // width,
         min(256 if is_exact else 192, 2**17 // width),
@@ -336,31 +342,35 @@ def _as_error(error: Any, codec: str) -> float:
     return float(error)
 
 
-def plainest(layout: Layout, first_chunk: bytes) -> Layout:
-    """A record of one zstd chunk needs no parameters, and then every release reads it."""
+def simplest_layout(layout: Layout, first_chunk: bytes) -> Layout:
+    """Relabels a lossless record of one zstd chunk, so that older releases can read it."""
     is_plain = layout.codec == LOSSLESS and not layout.has_table and first_chunk[0] == ZSTD_BYTE
     return layout._replace(codec=ZSTD_PLANES) if is_plain else layout
 
 
 def as_time_axis(time_axis: int, array: Array) -> int:
+    """Checks an axis that may count from the end, and returns it counted from the start."""
     rank = max(array.ndim, 1)
     return as_integer("time_axis", time_axis, -rank, rank - 1) % rank
 
 
 @lru_cache(1024)
 def check_layout(layout: Layout) -> None:
+    """Refuses a layout that breaks a limit of the format."""
     is_too_long = layout.codec.parameters and not has_room_for_shape(layout)
     if rule := layout.broken_rule() or (is_too_long and "its shape is too long for this codec"):
         raise UsageError(f"{rule}. Change its shape, time_axis or chunk_frames.")
 
 
 def time_first(array: Array, time_axis: int) -> Array:
+    """Returns a view whose first axis is time. A 0-d array becomes one frame."""
     if time_axis:
         return np.moveaxis(array, time_axis, 0)
     return array if array.ndim else array.reshape(1)
 
 
 def cut(frames: Array, layout: Layout) -> Iterator[Array]:
+    """Yields the frames of each chunk. An empty array has one chunk."""
     if frames.size == 0:
         yield frames
         return

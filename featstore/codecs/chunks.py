@@ -8,9 +8,9 @@ from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Array, Codec, Layout
 from featstore.native import kernel
 
-ZSTD_BYTE, LILCOM_BYTE = 0x28, 0x4C
-_PARAMETER_BYTES = 5  # that a record of one zstd chunk can do without
-# Of a float's top 16 bits, or of all 8, those that are not the exponent's.
+ZSTD_BYTE, LILCOM_BYTE = 0x28, 0x4C  # A chunk's first byte says which method made it.
+_PARAMETER_BYTES = 5  # that a record saves if it is one zstd chunk
+# How many of a float's top 16 bits (or of all its 8) are not part of the exponent.
 _FRACTION_BITS = {
     "float64": 5,
     "float32": 8,
@@ -28,6 +28,7 @@ def _holds_anything(layout: Layout) -> bool:
 
 
 def _encode_planes(values: Array, layout: Layout) -> bytes:
+    """Compresses the first byte of every value, then the second, and so on."""
     flat = np.ascontiguousarray(values, layout.dtype).reshape(-1)
     return zstd.compress(flat.view(np.uint8).reshape(-1, flat.itemsize).T.tobytes())
 
@@ -41,7 +42,11 @@ def _encode_grid(values: Array, layout: Layout) -> bytes | None:
 
 
 def error_with_margin(layout: Layout) -> float:
-    """The margin is for narrowing, for the float32 in the locator, and for checks in float32."""
+    """Returns the error to aim for, which is a little under the layout's.
+
+    The margin allows for narrowing to float32, for the float32 in the locator, and for checks that
+    are made in float32.
+    """
     return layout.relative_error * (1 - 2**-16) - 2**-23
 
 
@@ -58,7 +63,7 @@ def _encode_relative(values: Array, layout: Layout) -> bytes | None:
 
 
 def _is_narrowed_well(values: Array, narrow: Array) -> bool:
-    """Whether each frame is large enough for float32 to keep it to its usual precision."""
+    """Returns whether each frame is large enough for float32's full precision."""
     if values.itemsize <= 4:
         return True
     largest = np.abs(values).reshape(len(values) if values.ndim > 1 else 1, -1).max(1)
@@ -66,13 +71,14 @@ def _is_narrowed_well(values: Array, narrow: Array) -> bool:
 
 
 def _encode_exact(values: Array, layout: Layout) -> bytes | None:
+    """Returns the smaller of a Rice chunk and a zstd chunk."""
     zstd = ZSTD_PLANES.encode(values, layout)
     if layout.dtype.kind == "c" or zstd is None:
         return zstd
     words = np.require(values, layout.dtype, ["C", "A"]).view(f"u{values.itemsize}")
     kind = layout.dtype.kind == "i", _FRACTION_BITS.get(layout.dtype.type.__name__, 0)
-    ours = kernel.native.encode_exact(words, words.shape, words.itemsize, *kind)
-    return ours if len(ours) + _PARAMETER_BYTES <= len(zstd) else zstd
+    rice = kernel.native.encode_exact(words, words.shape, words.itemsize, *kind)
+    return rice if len(rice) + _PARAMETER_BYTES <= len(zstd) else zstd
 
 
 def _has_frames(layout: Layout) -> bool:

@@ -1,4 +1,4 @@
-"""A fetched slice, and decoding one on its own. Batches are decoded in featstore/reading."""
+"""A fetched slice, and how to decode one on its own. Batches are decoded in featstore/reading."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,7 +41,7 @@ def hand_to_kernel(pipeline: kernel.native.Pipeline, item: int, piece: Slice) ->
 
 
 def try_decoding(piece: Slice) -> Array | None:
-    """The frames of a slice that has chunks, time first. None if a chunk is malformed."""
+    """Decodes a slice that has chunks, with time first. Returns None if a chunk is malformed."""
     out = np.empty((piece.stop - piece.start, *piece.layout.frame_shape), piece.layout.dtype)
     pipeline = kernel.native.Pipeline([0], [""], None, None, None, None, 1)
     hand_to_kernel(pipeline, 0, piece)
@@ -50,7 +50,7 @@ def try_decoding(piece: Slice) -> Array | None:
 
 
 def decoding_error(piece: Slice) -> CorruptError:
-    """For a slice that the kernel failed to decode: names the first bad chunk, and the cause."""
+    """Returns the error for a slice that did not decode, naming the first bad chunk and why."""
     layout = piece.layout
     for number, chunk in zip(layout.chunks_of(piece.start, piece.stop), piece.chunks, strict=False):
         start = number * layout.chunk_frames

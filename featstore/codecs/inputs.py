@@ -19,7 +19,7 @@ _EXACT_INTEGERS = 2**53  # A float64 holds every integer up to this.
 
 
 def stacking_advice(value: object) -> str | None:
-    """A function that returns `features, labels` seldom means them to become one array."""
+    """Returns a warning for a tuple like `features, labels`, which is seldom meant as one array."""
     if isinstance(value, tuple) and len(value) > 1 and all(map(_is_array, value)):
         return (
             f"a tuple of {len(value)} arrays was stacked into one. {_USE_A_DICT} To stack them "
@@ -29,7 +29,7 @@ def stacking_advice(value: object) -> str | None:
 
 
 def as_array(value: Any) -> Array:
-    """The one array that a value stands for."""
+    """Returns the one array that a value stands for."""
     array = value if type(value) is np.ndarray else _converted(value)
     if array.dtype.type.__module__ == "ml_dtypes" and not is_ml_dtype(array.dtype):
         raise UnsupportedError(
@@ -96,7 +96,7 @@ def _has_rows(value: Any, count: int) -> bool:
 
 
 def _converted(value: Any) -> Array:
-    """Converts with NumPy, and refuses what that conversion would change without a word."""
+    """Converts with NumPy, and refuses what that conversion would change silently."""
     if is_tensor(value):
         return _from_tensor(value)
     if _is_sequence(value):
@@ -164,7 +164,7 @@ def _is_sparse(value: object) -> bool:
 
 
 def _column_names(value: Any) -> list[Any] | None:
-    """Those of an Arrow table or of a pandas or Polars DataFrame. None for any other value."""
+    """Returns the column names of an Arrow table or a DataFrame, and None for any other value."""
     for attribute in ("column_names", "columns"):
         if hasattr(type(value), attribute):
             return list(getattr(value, attribute))
@@ -188,7 +188,7 @@ def _has_nulls(column: Any) -> bool:
 
 
 def _from_tensor(tensor: Any) -> Array:
-    """The values that it stands for, however torch keeps them."""
+    """Returns a tensor's values, whatever its device, layout or quantization."""
     if tensor.is_meta:
         raise UnsupportedError("a tensor on the meta device has no values.")
     if tensor.is_nested:

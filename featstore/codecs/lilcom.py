@@ -49,12 +49,12 @@ class Outcome(IntEnum):
 
 
 def encode(values: Array, tick_power: int) -> bytes | None:
-    """One chunk of floats, or None if one is NaN, infinite, or 2**23 steps or more from zero."""
+    """Encodes one chunk. Returns None if a value is NaN, infinite, or 2**23 steps or more."""
     return kernel.native.encode(as_float32(values, tick_power), tick_power)
 
 
 def as_float32(values: Array, tick_power: int) -> Array:
-    """Contiguous and aligned, and rounding to the same ticks."""
+    """Returns contiguous, aligned float32 values that round to the same multiples of the step."""
     if values.dtype.itemsize > 4:
         # Narrowing first would round twice.
         with np.errstate(over="ignore", invalid="ignore"):
@@ -64,14 +64,14 @@ def as_float32(values: Array, tick_power: int) -> Array:
 
 
 def on_grid(values: Array, tick_power: int) -> Array:
-    """What lilcom gives back for these values."""
+    """Rounds to multiples of the step, which is what lilcom and the grid codec decode to."""
     wide = values.astype(values.dtype if values.itemsize > 4 else np.float32, copy=False)
     step = wide.dtype.type(2.0**tick_power)
     return np.asarray(np.rint(wide / step) * step, np.float32)
 
 
 def decode_whole(chunk: bytes, header: ChunkHeader, arithmetic: Arithmetic) -> Array | None:
-    """All of a chunk's values, even if they diverge. None if the chunk is malformed."""
+    """Returns all of a chunk's values, even if they diverge, or None if it is malformed."""
     out = np.empty(header.shape, np.float32)
     task = chunk, 0, header.shape[0], arithmetic == Arithmetic.FUSED, out
     (outcome,) = kernel.native.decode([task])
@@ -84,7 +84,7 @@ def has_diverged(values: Array, tick_power: int) -> bool:
 
 @cache
 def local_arithmetic() -> Arithmetic:
-    """The arithmetic of the `lilcom` package on this machine, and so of Lhotse's reader."""
+    """Returns the arithmetic that the `lilcom` package, and so Lhotse, uses on this machine."""
     lilcom = load("lilcom")  # Only legacy files need it.
     is_fused = lilcom.decompress(_PROBE)[-1, -1] == _LAST_IF_FUSED
     return Arithmetic.FUSED if is_fused else Arithmetic.SEPARATE

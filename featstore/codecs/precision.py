@@ -144,7 +144,7 @@ def loss_of(blocks: Blocks, layout: Layout) -> Loss | None:
 
 
 class PrecisionWarnings:
-    """Words one warning for each field and shape of frame. Threads may share one."""
+    """Makes one warning for each field and shape of frame. It is thread-safe."""
 
     def __init__(self) -> None:
         self._seen: set[Hashable] = set()

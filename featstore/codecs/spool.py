@@ -14,7 +14,7 @@ from featstore.codecs.arrays import (
     Plan,
     as_time_axis,
     check_layout,
-    plainest,
+    simplest_layout,
     time_first,
 )
 from featstore.codecs.chunks import ZSTD_PLANES
@@ -149,7 +149,7 @@ def spool_pieces(
                 check_layout(layout._replace(shape=joined.shape))
                 spool = unless_kept.enter_context(Spool(layout, folder, measure))
                 if all(map(spool.add, blocks())) and spool.flush():
-                    spool.layout = plainest(
+                    spool.layout = simplest_layout(
                         layout._replace(shape=joined.shape), next(spool.chunks())
                     )
                     spool.loss = plan.loss_under(layout)

@@ -12,8 +12,9 @@ from featstore.codecs.arrays import Encoding
 from featstore.codecs.blocks import EncodedPack as EncodedPack
 from featstore.codecs.inputs import as_array
 from featstore.codecs.precision import Loss
-from featstore.codecs.rows import RowEncoder, RowError, checked_error, encode_strings
+from featstore.codecs.rows import RowEncoder, RowError, encode_strings
 from featstore.codecs.samples import SampleEncoding, check_is_for_samples, is_sample, naming_field
+from featstore.encoding.measuring import checked_row_errors
 from featstore.errors import UnsupportedError, UsageError, placed, quoted
 from featstore.format.dtypes import is_tensor
 from featstore.format.fields import FieldKind, Fields
@@ -119,7 +120,7 @@ def rounding_errors(table: Table, packs: Iterable[EncodedPack]) -> list[tuple[st
         stop = start + count_of(pack.ids)
         for coded, column in zip(pack.columns, table.columns, strict=True):
             if not isinstance(column, Strings):
-                largest, relative, row = checked_error(coded, column[start:stop])
+                largest, relative, row = checked_row_errors(coded, column[start:stop])
                 errors.append((id_at(pack.ids, row), largest, relative))
         start = stop
     return errors

@@ -1,15 +1,20 @@
-"""Measures what rounding changes in an array, and checks it against what the codec promises."""
+"""Measures what rounding changes in records and rows, and checks it against the codec's bound."""
+
+import math
+from functools import cache
 
 import numpy as np
 
 from featstore.codecs.arrays import Encoded, time_first
 from featstore.codecs.lilcom import on_grid
+from featstore.codecs.rows import EncodedRows, decode_column
 from featstore.errors import CorruptError
 from featstore.format.dtypes import is_float
 from featstore.format.layout import Array, Layout
 from featstore.reading.read import decode_slice
 
-_BLOCK_VALUES = 2**16
+_BLOCK_VALUES = 2**16  # so that each step finds the last one's result in the processor's cache
+_SAFE_SQUARES = 1e-30, 1e30  # Sums of squares between these neither underflow nor overflow.
 
 
 def largest_error(values: Array, record: Encoded, known: float = 0.0) -> float:
@@ -46,7 +51,7 @@ class Comparison:
     def __init__(self, layout: Layout) -> None:
         self.largest_error = 0.0
         self._layout, self._holds = layout, True
-        self._lost = self._energy = 0.0
+        self._lost = self._energy = 0.0  # the sums of squares of the errors and of the values
         # A 1-D array has a bound for each chunk, and a piece may end inside one.
         is_by_chunk = layout.relative_error and len(layout.shape) == 1
         self._excess = np.zeros(layout.chunk_count if is_by_chunk else 0)
@@ -70,11 +75,9 @@ class Comparison:
             return
         errors = got - values
         self.largest_error = max(self.largest_error, float(np.abs(errors).max()))
-        lost, energy = self._squares(errors), self._squares(values)
-        self._lost, self._energy = (
-            self._lost + float(lost.sum()),
-            self._energy + float(energy.sum()),
-        )
+        lost, energy = self._frame_squares(errors), self._frame_squares(values)
+        self._lost += float(lost.sum())
+        self._energy += float(energy.sum())
         if layout.codec.has_step:
             self._holds &= np.array_equal(got, on_grid(values, layout.tick_power))
             return
@@ -85,9 +88,76 @@ class Comparison:
         else:
             self._holds &= bool((excess <= 0).all())
 
-    def _squares(self, values: Array) -> Array:
+    def _frame_squares(self, values: Array) -> Array:
         """Returns the sum of squares of each frame."""
         frames = time_first(values, self._layout.time_axis)
-        rows = frames.astype(np.float64, order="C").reshape(len(frames), -1)
-        sums: Array = np.einsum("ij,ij->i", rows, rows)
-        return sums
+        return _squares(frames.astype(np.float64, order="C").reshape(len(frames), -1))
+
+
+def checked_row_errors(coded: EncodedRows, rows: Array) -> tuple[float, float, int]:
+    """Returns the largest error of a value, the largest relative error of a row, and that row.
+
+    Raises if the column does not decode to what its codec promises for these rows.
+    """
+    layout, got = coded.layout, decode_column(coded)
+    step = max(_BLOCK_VALUES // max(math.prod(layout.shape), 1), 1)
+    relative = np.zeros(len(got))
+    parts = (slice(at, at + step) for at in range(0, len(got), step))
+    errors = [_largest_in_rows(layout, got[part], rows[part], relative[part]) for part in parts]
+    if got.shape != rows.shape or math.inf in errors:
+        raise CorruptError("its row does not decode to the values that it was made from.")
+    return max(errors), math.sqrt(relative.max()), int(relative.argmax())
+
+
+def _largest_in_rows(layout: Layout, got: Array, rows: Array, relative: Array) -> float:
+    """Returns the largest error, or infinity if a row is neither exact nor rounded as promised.
+
+    It fills `relative` with the square of each row's relative error.
+    """
+    if not layout.is_rounded:
+        return 0.0 if got.tobytes() == rows.astype(got.dtype, copy=False).tobytes() else math.inf
+    got = got.reshape(len(got), -1)
+    rows = _widened(rows).reshape(len(got), -1)
+    with np.errstate(all="ignore"):
+        errors = got - rows
+        if layout.codec.has_step:
+            holds = (got == on_grid(rows, layout.tick_power)).all(axis=1)
+        else:
+            frames = len(got) * (layout.frames if len(layout.shape) > 1 else 1)
+            within = _are_within(errors.reshape(frames, -1), rows.reshape(frames, -1), layout)
+            holds = within.reshape(len(got), -1).all(axis=1)
+    if len(others := np.flatnonzero(~holds)):
+        if not np.array_equal(got[others], rows[others], equal_nan=True):
+            return math.inf
+        errors[others] = 0
+    with np.errstate(all="ignore"):
+        relative[:] = np.nan_to_num(_squares(errors) / _squares(rows), posinf=0)
+    return max(float(np.fmax.reduce(np.abs(errors, out=errors), axis=None, initial=0)), 0.0)
+
+
+def _widened(rows: Array) -> Array:
+    if rows.dtype == np.float16:  # NumPy's own cast takes twice as long.
+        return _every_float16().take(rows.view(np.uint16), mode="clip")
+    return rows.astype(np.float32 if rows.itemsize <= 4 else np.float64, copy=False)
+
+
+@cache
+def _every_float16() -> Array:
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def _are_within(errors: Array, frames: Array, layout: Layout) -> Array:
+    """Returns which frames are within the relative error. Only close calls use float64."""
+    lost, allowed = _squares(errors), layout.relative_error**2 * _squares(frames)
+    least, most = _SAFE_SQUARES
+    margin = 1 - (frames.shape[1] + 4) * 2.0**-22  # wider than the rounding of both sums
+    within: Array = (lost < margin * allowed) & (least < allowed) & (allowed < most)
+    if len(near := np.flatnonzero(~within)):
+        lost, whole = (_squares(one[near].astype(np.float64)) for one in (errors, frames))
+        within[near] = lost <= layout.relative_error**2 * whole
+    return within
+
+
+def _squares(frames: Array) -> Array:
+    sums: Array = np.einsum("ij,ij->i", frames, frames)
+    return sums

@@ -12,12 +12,12 @@ from featstore.codecs.rows import (
     EncodedRows,
     RowEncoder,
     RowError,
-    checked_error,
     decode_column,
     encode_strings,
 )
 from featstore.columns import plain_layout
 from featstore.encoding import recoding
+from featstore.encoding.measuring import checked_row_errors
 from featstore.encoding.settings import Settings
 from featstore.errors import UsageError, quoted
 from featstore.format.dtypes import DType, code_of, is_float, native_order
@@ -82,7 +82,7 @@ class Packer:
                 with naming_field(rows.field.name):
                     coded, values = self._encode(rows, ids, start, stop)
                     if self._is_job and values is not None:
-                        largest, relative, row = checked_error(coded, values)
+                        largest, relative, row = checked_row_errors(coded, values)
                         measured = relative if settings.is_conversion else None
                         errors.append(Rounding(id_at(ids, row), largest, measured))
                 encoded.append(coded)

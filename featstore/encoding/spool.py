@@ -15,7 +15,7 @@ from featstore.codecs.arrays import (
     StoredChunks,
     as_time_axis,
     check_layout,
-    plainest,
+    simplest_layout,
     time_first,
 )
 from featstore.codecs.chunks import ZSTD_PLANES
@@ -117,7 +117,7 @@ def _encode(
                 alone = Encoded(layout._replace(shape=values.shape, time_axis=0), [chunk])
                 error = largest_error(values, alone, error)
         else:
-            whole = plainest(layout._replace(shape=joined.shape), chunks[0])
+            whole = simplest_layout(layout._replace(shape=joined.shape), chunks[0])
             return Encoded(whole, chunks, plan.loss_under(layout)), error
     raise choice.refusal(values, layout)
 

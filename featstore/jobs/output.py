@@ -1,8 +1,8 @@
 """Stores the items of one worker of a job, in as many archives as they need."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report
 from featstore.runs import retry_in_parts, singles
 from featstore.storage.access import backend_of, open_source
-from featstore.storage.changes import ChangedError, FileVersion, blaming_changes, changes
+from featstore.storage.changes import ChangedError, blaming_changes, changes
 from featstore.storage.location import Location
 from featstore.storage.source import Source, run_plan
 
@@ -37,8 +37,8 @@ ITEM_ERRORS = Exception, SystemExit  # These cost an item, and do not end the jo
 DEFAULT_ARCHIVE_BYTES = 2**30
 _ARCHIVE_ARRAYS = 100_000  # A writer keeps an index entry for each until it closes.
 _LEAST_CUT_ROWS = 256  # A pack is not cut for an archive that has room for fewer.
-_ENTRY_BYTES = 64  # in an index
-_OVERHEAD, _CHUNK_OVERHEAD = 256, 32  # more than describing a record, and each chunk, takes
+_ENTRY_BYTES = 64  # roughly, for each entry in an index
+_OVERHEAD, _CHUNK_OVERHEAD = 256, 32  # upper bounds on the bytes that describe a slot, and a chunk
 
 
 class DestinationError(BaseException):
@@ -46,7 +46,7 @@ class DestinationError(BaseException):
 
 
 class JobWriter:
-    """Starts a new archive whenever a record would take the current one past its size.
+    """One worker's output. It starts a new archive whenever the current one is full.
 
     Work whose ids are not known ahead brackets each source with `begin` and `end`, and calls
     `admit` before it adds an id. From the first source that needs it, archives have journals.
@@ -69,12 +69,12 @@ class JobWriter:
         self._attempt, self._admitted = Attempt(0, 0), 0
 
     def begin(self, source_id: str, is_plain: bool) -> None:
-        """A plain source gives one value, under its own id."""
+        """Notes that a source is started. A plain source has one value, under its own id."""
         self._attempt, self._admitted = Attempt.at(source_id), 0
         self._needs_journal |= not is_plain
 
     def admit(self, id: str, is_output: bool) -> bool:
-        """False if an earlier attempt at this source has stored the id."""
+        """Claims an id. Returns False if an earlier attempt at this source has stored it."""
         with _EndingTheJob():
             if is_output:
                 self.registry.note_outputs()
@@ -89,7 +89,7 @@ class JobWriter:
         return is_new
 
     def admit_rows(self, ids: Sequence[str]) -> bool:
-        """For plain sources. False if each must be admitted alone, as it must among `Output`s."""
+        """Claims plain sources' ids. Returns False if each needs `admit`, as among `Output`s."""
         with _EndingTheJob():
             return not self._needs_journal and self.registry.log_own(map(hash_of, ids))
 
@@ -210,13 +210,18 @@ class JobWriter:
         self, group: Group, settings: Settings, spool: Spool, least_rows: int
     ) -> list[Block] | FeatstoreError:
         """Returns the blocks, or an error that all the items share. A raised error is retried."""
+        failure: FeatstoreError | None = None
         try:
-            with _unchanged(group.versions) if group.versions else nullcontext():
+            with blaming_changes(group.versions) if group.versions else nullcontext():
                 blocks = list(self.encoder.encode(group, settings, spool, least_rows))
         except ChangedError as error:
-            if group.item_versions:
-                raise
-            return error
+            failure = error
+        if group.versions and not failure:
+            failure = next((error for _, error in changes(group.versions)), None)
+        if failure and group.item_versions:
+            raise failure  # Only the items of that one file are to fail.
+        if failure:
+            return failure
         try:
             fields = self.agree_on_fields(blocks[0].first_id, group.fields)
         except UsageError as error:
@@ -295,7 +300,7 @@ class JobWriter:
                 self._finish_archive()
             if self._continued:
                 location, self._continued = self._continued, None
-                with suppress(FeatstoreError):  # A new archive serves as well.
+                with suppress(FeatstoreError):  # A new archive will do instead.
                     self._archive = Appender(location, "a")
             archive = self._archive
             if (
@@ -349,15 +354,6 @@ def _old(slot: Any) -> Any:
     return slot if isinstance(slot, bytes | Encoded) else Encoded(slot.layout, _OldChunks(slot))
 
 
-@contextmanager
-def _unchanged(versions: Sequence[FileVersion]) -> Iterator[None]:
-    """Raises if one of the files has changed by the end, in place of any error that this caused."""
-    with blaming_changes(versions):
-        yield
-    for _, error in changes(versions):
-        raise error
-
-
 def _content_size(item: EncodedItem) -> int:
     """Returns the bytes of an item's id (in the block and in the index), attributes and values."""
     slots = (len(slot) if isinstance(slot, bytes) else sum(slot.sizes()) for slot in item.slots)
@@ -371,7 +367,10 @@ def _most_size(item: EncodedItem) -> int:
 
 
 class _EndingTheJob:
-    """A class, since a generator's set-up would be a good part of a tiny item's time."""
+    """Turns a `StorageError` in a `with` block into a `DestinationError`.
+
+    It is a class because `contextmanager` would take a good part of a tiny item's time.
+    """
 
     def __enter__(self) -> None:
         pass

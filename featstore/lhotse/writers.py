@@ -57,7 +57,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
         *args: Any,
         **options: Any,
     ) -> None:
-        """Like Lhotse's writers, it ignores arguments that it does not know."""
+        """Opens the archive. Like Lhotse's writers, it ignores unknown arguments."""
         if mode not in ("w", "wb", "a", "ab"):
             raise UsageError(f"mode is 'w', 'wb', 'a' or 'ab', not {mode!r}.")
         self.tick_power = self.tick_power if tick_power is None else tick_power
@@ -105,7 +105,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
         temporal_dim: int | None = None,
         start: float = 0,
     ) -> Any:
-        # Lhotse's method does not pass `temporal_dim` on to `write`, and threads may share us.
+        # Lhotse's method does not pass `temporal_dim` on to `write`, and threads may share `self`.
         view = copy.copy(self)
         view._time_axis = temporal_dim or 0
         return io.FeaturesWriter.store_array(view, key, value, frame_shift, temporal_dim, start)
@@ -162,7 +162,11 @@ def _is_bare_archive(location: Location) -> bool:
 
 
 class _EarlierRecords:
-    """The records that an archive had when it was opened. Threads may share one."""
+    """The records that an archive had when it was opened. It is thread-safe.
+
+    A Lhotse writer may give one of their ids to a new array. An older manifest may still name the
+    earlier array, so that is kept, as a copy under another id.
+    """
 
     def __init__(self, archive: Appender) -> None:
         self._archive, self._end = archive, archive.size
@@ -170,7 +174,7 @@ class _EarlierRecords:
         self._lock = threading.Lock()
 
     def set_aside(self, id: str) -> None:
-        """Does nothing for an id that is not among them."""
+        """Frees the id for a new array. Does nothing if no earlier record has it."""
         self._archive.check_writable()
         with self._lock:
             if self._entries is None:

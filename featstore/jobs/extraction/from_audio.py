@@ -46,6 +46,8 @@ _CLASH_ADVICE = "Rename the files, or give them ids in a wav.scp."
 
 @dataclass
 class Estimate:
+    """What a dry run expects of a job."""
+
     total: int = 0  # utterances
     hours: float = 0.0
     hours_are_estimated: bool = False  # from some of the files, where no list gives lengths
@@ -56,7 +58,7 @@ class Estimate:
 
 
 class _Reservoir(Generic[One]):
-    """An even choice from a stream, which is the same each time."""
+    """A uniform random sample of a stream, which is the same in every run."""
 
     def __init__(self, size: int) -> None:
         self.count, self._size, self._random = 0, size, random.Random(0)
@@ -66,10 +68,11 @@ class _Reservoir(Generic[One]):
         self.count += 1
         if self.count <= self._size:
             self._kept.append(one)
-        elif (place := self._random.randrange(self.count)) < self._size:
-            self._kept[place] = one
+        elif (position := self._random.randrange(self.count)) < self._size:
+            self._kept[position] = one
 
-    def for_a_while(self) -> Iterator[One]:
+    def until_timeout(self) -> Iterator[One]:
+        """Yields the sample in random order, until the time for measuring is used up."""
         end = time.monotonic() + _MEASURING_SECONDS
         for one in self._random.sample(self._kept, len(self._kept)):
             yield one
@@ -80,12 +83,10 @@ class _Reservoir(Generic[One]):
 def estimate(
     files: Iterable[list[Utterance]], filterbank: Filterbank, choice: dict[str, Any]
 ) -> Estimate:
-    """`files` gives the utterances of each."""
+    """Estimates a job from some of its files. `files` yields each file's utterances."""
     found, seconds = Estimate(), 0.0
-    unmeasured, examples = (
-        _Reservoir[list[Utterance]](_MEASURED_FILES),
-        _Reservoir[Utterance](_ENCODED),
-    )
+    unmeasured = _Reservoir[list[Utterance]](_MEASURED_FILES)
+    examples = _Reservoir[Utterance](_ENCODED)
     for utterances in files:
         found.total += len(utterances)
         if refusal := utterances[0].recording.refusal:
@@ -96,10 +97,10 @@ def estimate(
             seconds += (one.duration or 0) / one.speed
         if open_ended := [one for one in utterances if one.duration is None]:
             unmeasured.add(open_ended)
-    lengths = [_seconds(group, filterbank, found) for group in unmeasured.for_a_while()]
+    lengths = [_seconds(group, filterbank, found) for group in unmeasured.until_timeout()]
     seconds += sum(lengths) * unmeasured.count / max(len(lengths), 1)
     found.hours, found.hours_are_estimated = seconds / 3600, len(lengths) < unmeasured.count
-    frames, values, size = _encode(examples.for_a_while(), filterbank, choice, found)
+    frames, values, size = _encode(examples.until_timeout(), filterbank, choice, found)
     scale = seconds / filterbank.attrs["frame_shift"] / max(frames, 1)
     found.values, found.stored_bytes = round(values * scale), round(size * scale)
     return found
@@ -112,7 +113,7 @@ def _seconds(utterances: list[Utterance], filterbank: Filterbank, found: Estimat
             length = computing.seconds(nothing)
     except FeatstoreError as error:
         for one in utterances:
-            _note(found, one, error)
+            _note_failure(found, one, error)
         return 0.0
     return sum(max(length - one.start, 0) / one.speed for one in utterances)
 
@@ -120,7 +121,7 @@ def _seconds(utterances: list[Utterance], filterbank: Filterbank, found: Estimat
 def _encode(
     examples: Iterable[Utterance], filterbank: Filterbank, choice: dict[str, Any], found: Estimate
 ) -> tuple[int, int, int]:
-    """The frames, values and bytes of an archive of their starts."""
+    """Writes the start of each example to an archive. Returns its frames, values and bytes."""
     frames = values = labels = 0
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -133,7 +134,7 @@ def _encode(
                     with closing(Computing(filterbank, [start])) as computing:
                         array = np.vstack(list(computing.features(start)))
                 except FeatstoreError as error:
-                    _note(found, one, error)
+                    _note_failure(found, one, error)
                     continue
                 writer.write(one.id, array)
                 frames, values = frames + len(array), values + array.size
@@ -141,7 +142,7 @@ def _encode(
         return frames, values, os.path.getsize(writer.path) + labels
 
 
-def _note(found: Estimate, utterance: Utterance, error: FeatstoreError) -> None:
+def _note_failure(found: Estimate, utterance: Utterance, error: FeatstoreError) -> None:
     is_excused = isinstance(error, NoAudioError) and utterance.recording.is_optional
     listed = found.left_out if is_excused else found.failed
     if all(known.id != utterance.id for known in listed):
@@ -149,6 +150,8 @@ def _note(found: Estimate, utterance: Utterance, error: FeatstoreError) -> None:
 
 
 class AudioExtraction(Work):
+    """Computes and stores features. A task is the utterances of one file."""
+
     def __init__(self, filterbank: Filterbank, settings: Settings) -> None:
         self.filterbank, self.settings = filterbank, settings
 
@@ -186,7 +189,7 @@ class AudioExtraction(Work):
 
 
 class AudioJob:
-    """It reads the lists and checks the ids at once, before anything is written."""
+    """A job over audio files. Making one reads the lists and checks the ids, and writes nothing."""
 
     def __init__(
         self,
@@ -234,7 +237,7 @@ class AudioJob:
         return (found.at_speed(speed) for found in self._corpus for speed in self._speeds)
 
     def run(self, dest: str, shard: str | None = None, **execution: Any) -> Report:
-        """`execution` holds fields of `Job`."""
+        """Runs the job. `execution` holds further arguments of `Job`."""
         job = Job(
             Location(dest, self._options),
             self._work.filterbank.attrs | self._work.settings.recorded(),
@@ -244,10 +247,8 @@ class AudioJob:
         )
         report = Report(total=self._total // job.shard.total, left_out=list(self._left_out))
         job.run(self._work, ((utterance.id, utterance) for utterance in self), report)
-        known, silent = (
-            report.left_out[: len(self._left_out)],
-            report.left_out[len(self._left_out) :],
-        )
+        known = report.left_out[: len(self._left_out)]
+        silent = report.left_out[len(self._left_out) :]
         if not (report.written or report.skipped or report.failed) and len(silent) == self._total:
             # Videos without sound were all that there was.
             report.failed, report.left_out = silent, known

@@ -47,6 +47,7 @@ _MAX_POSTPONED = 256  # The parent keeps their sources meanwhile.
 class ItemSeeds:
     """Derives the global random states of Python, NumPy and torch from the caller's and an id.
 
+    Forked workers would otherwise all continue from the parent's state, and draw the same numbers.
     Each library's state depends only on the caller's state of the same library, so seeding the one
     that a function uses repeats a run. Making this object draws one number from each, so
     that the next extraction gets other states. It does not import torch.
@@ -54,11 +55,11 @@ class ItemSeeds:
 
     def __init__(self) -> None:
         self._caller = os.getpid()
-        self._python = _digest(repr(random.getstate()).encode())
+        self._python = _derive_bytes(repr(random.getstate()).encode())
         with np.printoptions(threshold=sys.maxsize):
-            self._numpy = _digest(repr(np.random.get_state(legacy=False)).encode())
+            self._numpy = _derive_bytes(repr(np.random.get_state(legacy=False)).encode())
         states = [generator.get_state().numpy().tobytes() for generator in _torch_generators()]
-        self._torch = _digest(states[0] if states else self._numpy + self._python)
+        self._torch = _derive_bytes(states[0] if states else self._numpy + self._python)
         random.getrandbits(62)
         np.random.randint(2**62)
         if states:
@@ -67,8 +68,8 @@ class ItemSeeds:
     def seed(self, ids: Sequence[str]) -> None:
         """Seeds the global generators for one call of the function, on one item or a batch."""
         name = repr(list(ids)).encode()
-        random.seed(int.from_bytes(_digest(b"python" + self._python + name), "little"))
-        np.random.seed(np.frombuffer(_digest(b"numpy" + self._numpy + name), "<u4"))
+        random.seed(int.from_bytes(_derive_bytes(b"python" + self._python + name), "little"))
+        np.random.seed(np.frombuffer(_derive_bytes(b"numpy" + self._numpy + name), "<u4"))
         for generator in _torch_generators():
             _seed_torch(generator, b"torch" + self._torch + name)
 
@@ -89,28 +90,30 @@ class ItemSeeds:
                 generator.set_state(state)
 
 
-def _digest(data: bytes, size: int = 16) -> bytes:
+def _derive_bytes(data: bytes, size: int = 16) -> bytes:
     return hashlib.shake_128(data).digest(size)
 
 
 def _torch_generators() -> list[Any]:
-    """The CPU's generator, then one for each GPU once CUDA is in use. Empty without torch."""
+    """Returns the CPU's generator, and each GPU's once CUDA is in use. Empty without torch."""
     torch = sys.modules.get("torch")
     return [torch.default_generator, *torch.cuda.default_generators] if torch else []
 
 
 def _seed_torch(generator: Any, key: bytes) -> None:
-    generator.manual_seed(int.from_bytes(_digest(key, 8), "little") >> 1)
+    generator.manual_seed(int.from_bytes(_derive_bytes(key, 8), "little") >> 1)
     if generator.device.type == "cpu":
         # It uses only 32 bits of a seed, so about 200 of a million items would share their draws.
         state = generator.get_state()
         words = np.ndarray(_TWISTER_WORDS, np.uint64, state.numpy(), _TWISTER_OFFSET)
-        words[:] = np.frombuffer(_digest(key, 4 * _TWISTER_WORDS), "<u4")
+        words[:] = np.frombuffer(_derive_bytes(key, 4 * _TWISTER_WORDS), "<u4")
         generator.set_state(state)
 
 
 @dataclass
 class Extraction(Work):
+    """Calls the user's function for each task, and stores its results."""
+
     fn: Callable[..., Any]
     settings: Settings
     batch_size: int | None = None
@@ -155,16 +158,16 @@ class Extraction(Work):
         for id, result in together_or_alone(call, task, lambda item: costing_only(item[0], output)):
             self._gathering.flush(output)  # The store keeps the order of the items.
             with costing_only(id, output):
-                self._take(id, classify(result), output)
+                self._store_result(id, classify(result), output)
         if self._gathering.is_due:
             self._gathering.flush(output)
         if self._postponed:
             is_plain = output.registry.has_only_plain_results()
             if is_plain is not None or not task or len(self._postponed) >= _MAX_POSTPONED:
-                self._settle(is_plain, output)
+                self._store_postponed(is_plain, output)
 
     def _call(self, output: JobWriter, task: Sequence[Item]) -> list[tuple[str, Any]]:
-        """Gives the results that were not gathered for a pack."""
+        """Calls the function, and returns the results that were not gathered for a pack."""
         self._seeds.seed([id for id, _ in task])
         if self.batch_size is None:
             return [(id, self.fn(source, *self._arguments)) for id, source in task]
@@ -174,20 +177,22 @@ class Extraction(Work):
             return []
         return list(zip(ids, rows_of(batch, len(task)), strict=True))
 
-    def _take(self, id: str, result: Any, output: JobWriter) -> None:
+    def _store_result(self, id: str, result: Any, output: JobWriter) -> None:
         if isinstance(result, Nothing):
             self._postponed.append((id, result))
             return
         if self._postponed:
             is_plain = not (isinstance(result, Several) or is_sample(result))
-            self._settle(is_plain and output.registry.has_only_plain_results() is not False, output)
+            self._store_postponed(
+                is_plain and output.registry.has_only_plain_results() is not False, output
+            )
         if isinstance(result, Several):
             self._store_several(id, result.outputs, output)
         else:
             self._store_one(id, result, output)
 
-    def _settle(self, is_plain: bool | None, output: JobWriter) -> None:
-        """An empty list is an array if other results are, and otherwise a list of no `Output`s."""
+    def _store_postponed(self, is_plain: bool | None, output: JobWriter) -> None:
+        """Stores the postponed empty results: as arrays if others are, and else as no `Output`s."""
         postponed, self._postponed = self._postponed, []
         for id, nothing in postponed:
             with costing_only(id, output):
@@ -205,7 +210,7 @@ class Extraction(Work):
         output.end()
 
     def _store_several(self, id: str, outputs: Iterator[Output], output: JobWriter) -> None:
-        """A bad output costs only itself, but leaves its source unfinished."""
+        """Stores a source's outputs. A bad one fails alone, but leaves the source unfinished."""
         output.begin(id, is_plain=False)
         cause, failures = "", 0
         for given in outputs:
@@ -219,15 +224,15 @@ class Extraction(Work):
             except Exception as error:
                 cause = cause or f"output {quoted(given.id)}: {Failure.of(id, error).cause}"
                 failures += 1
+        if failures > 1:
+            cause += f" {failures - 1:,} more of its outputs failed."
         if failures:
-            raise UsageError(
-                cause + f" {failures - 1:,} more of its outputs failed." * (failures > 1)
-            )
+            raise UsageError(cause)
         output.end()
 
 
 def _use_up(value: Any) -> None:
-    """The next output may go on from where this one's pieces leave a stream."""
+    """Exhausts a skipped value's iterators, since the next output may share their stream."""
     for part in value.values() if is_sample(value) else [value]:
         if isinstance(part, Iterator):
             deque(part, 0)
@@ -260,10 +265,10 @@ def extract(
 ) -> Report:
     """Stores `fn(source)` under `id` for each `(id, source)` that `dest` does not hold yet.
 
-    `fn` runs in `jobs` forked workers, or in this process if `jobs` is 0. It gives an array or a
-    dict of fields, or yields an array in pieces. For other ids than the source's, it returns or
-    yields `Output`s. With `batch_size`, it takes a list of sources and gives as many results, or a
-    dict of columns. Small results of one shape are then packed, unless they are lilcom records.
+    `fn` runs in `jobs` forked workers, or in this process if `jobs` is 0. It returns an array or
+    a dict of fields, or yields an array in pieces. For other ids than the source's, it returns or
+    yields `Output`s. With `batch_size`, it takes a list of sources and returns as many results, or
+    a dict of columns. Small results of one shape are then packed, unless they are lilcom records.
     `model()` runs once on each machine and `setup()` once in each worker; their results, where
     given, are `fn`'s further arguments, in that order. `attrs` are settings of your own, which the
     store records and a rerun must repeat. A failed item is logged and listed in the report.

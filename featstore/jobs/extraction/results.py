@@ -41,18 +41,23 @@ class Output:
 
 @dataclass(frozen=True)
 class Several:
+    """A result that consists of `Output`s."""
+
     outputs: Iterator[Output]
 
 
 @dataclass(frozen=True)
 class Nothing:
-    """No `Output`s. But among plain arrays, it is an empty list of values or of pieces."""
+    """An empty result. It means no `Output`s, unless the other results are plain arrays."""
 
     value: Any
 
 
 def classify(result: Any) -> Several | Nothing | Any:
-    """Any other result is the source's one value. An iterator is started, and so replaced."""
+    """Returns `Several`, `Nothing`, or else the source's one value.
+
+    An iterator must be started to tell which it is, so an equal one is returned in its place.
+    """
     if _has_outputs(result):
         return Several(_flattened([result]))
     if _is_empty(result):
@@ -89,7 +94,7 @@ def _raise(id: str, error: BaseException) -> NoReturn:
 
 
 def rows_of(batch: Any, count: int) -> list[Any]:
-    """A batched function's result for each of its sources."""
+    """Splits a batched function's result into one for each of its sources."""
     if isinstance(batch, Mapping):
         columns = {name: _column(name, column, count) for name, column in batch.items()}
         return [{name: column[row] for name, column in columns.items()} for row in range(count)]
@@ -119,7 +124,7 @@ def _column(name: object, column: Any, count: int) -> list[Any]:
 
 
 def _has_outputs(value: Any) -> bool:
-    """A long list of numbers is told by its ends."""
+    """Looks only at the ends of a list, since it may be a long list of numbers."""
     if isinstance(value, list | tuple):
         return any(map(_has_outputs, value[:1] + value[-1:]))  # type: ignore[operator]
     return isinstance(value, Output)
@@ -237,7 +242,7 @@ def _is_column(given: Any) -> bool:
 
 
 def _copied(column: Array | Strings) -> Array | Strings:
-    """The function may reuse the memory of its result in the next call."""
+    """Copies a column, since the function may reuse its memory in the next call."""
     return column if isinstance(column, Strings) else column.copy()
 
 

@@ -1,0 +1,102 @@
+"""Any group goes through one encoder and one append, whatever columns it has."""
+
+import numpy as np
+import pytest
+
+import featstore
+from featstore.archive.appender import Appender
+from featstore.codecs.arrays import Choice
+from featstore.codecs.blocks import EncodedItem, EncodedPack
+from featstore.columns import ListColumn, MatrixColumn, StringColumn
+from featstore.encoding.encoder import Encoder
+from featstore.encoding.settings import Settings
+from featstore.encoding.spool import Spool
+from featstore.errors import DuplicateIdError
+from featstore.format.fields import PLAIN_FIELDS
+from featstore.format.row_ids import Strings, as_row_ids
+from featstore.groups import Group
+from featstore.storage.location import Location
+from samples import assert_same, on_grid
+
+ROWS = np.random.default_rng(0).normal(0, 3, (40, 12)).astype(np.float32)
+TEXTS = [b"", b"one", b"three", "zwölf".encode()]
+
+
+def encode(column, settings, ids=None, least_rows=0):
+    group = Group(as_row_ids(ids or range(len(column))), PLAIN_FIELDS, {"": column})
+    with Spool(None) as spool:
+        return list(Encoder(is_job=True).encode(group, settings, spool, least_rows))
+
+
+def store_of(path, blocks):
+    archive = Appender(Location(path), "x")
+    archive.append(blocks)
+    archive.close()
+    return featstore.open(path)
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        (MatrixColumn(ROWS), list(ROWS)),
+        (ListColumn(list(ROWS)), list(ROWS)),
+        (ListColumn(TEXTS), [np.frombuffer(text, np.uint8) for text in TEXTS]),
+        (StringColumn(Strings.of(TEXTS)), [np.frombuffer(text, np.uint8) for text in TEXTS]),
+    ],
+)
+@pytest.mark.parametrize("items", [[1, 2], [0, 2, 3]])
+def test_a_selection_of_a_column_has_the_chosen_values(column, values, items):
+    chosen = column.select(np.array(items))
+    assert len(chosen) == len(items)
+    for position, item in enumerate(items):
+        assert chosen.layout(position).shape == values[item].shape
+        assert_same(chosen.fetch(position).values, values[item])
+        assert_same(chosen.fetch(position, 1, -1).values, values[item][1:-1])
+
+
+@pytest.mark.parametrize("is_conversion", [False, True])
+def test_packs_and_records_hold_the_same_values(tmp_path, is_conversion):
+    settings = Settings("grid", -4, is_conversion=is_conversion)
+    packs = encode(MatrixColumn(ROWS), settings)
+    records = encode(ListColumn(list(ROWS)), settings)
+    assert list(map(type, packs)) == [EncodedPack]
+    assert list(map(type, records)) == [EncodedItem] * len(ROWS)
+    for name, blocks in {"packs.lca": packs, "records.lca": records}.items():
+        store = store_of(tmp_path / name, blocks)
+        stored = np.stack([store[str(row)] for row in range(len(ROWS))])
+        np.testing.assert_array_equal(stored, on_grid(ROWS, -4), strict=True)
+        largest = max(error.largest for block in blocks for error in block.errors)
+        assert largest == np.abs(stored - ROWS).max()
+
+
+def test_too_few_rows_become_records():
+    blocks = encode(MatrixColumn(ROWS[:3]), Settings(is_conversion=True), least_rows=4)
+    assert list(map(type, blocks)) == [EncodedItem] * 3
+
+
+def test_a_conversion_rounds_nothing_by_default(tmp_path):
+    store = store_of(tmp_path / "a.lca", encode(ListColumn([ROWS]), Settings(is_conversion=True)))
+    assert_same(store["0"], ROWS)
+    (rounded,) = encode(ListColumn([ROWS]), Settings())
+    assert rounded.slots[0].layout.is_rounded
+
+
+@pytest.mark.parametrize("size", [10, 2**23], ids=["buffered", "written"])
+def test_an_append_that_fails_keeps_none_of_its_blocks(tmp_path, size):
+    noise = np.random.default_rng(0).integers(0, 256, size, np.uint8)
+    first = EncodedItem("first", b"", [Choice().encode(ROWS[0], 0)])
+    second = EncodedItem("second", b"", [Choice().encode(noise, 0)])
+    pack = encode(MatrixColumn(ROWS), Settings())[0]
+    archive = Appender(Location(tmp_path / "a.lca"), "x")
+    archive.append([first])
+    before = (tmp_path / "a.lca").read_bytes()
+    with pytest.raises(DuplicateIdError):
+        archive.append([second, pack, first])
+    assert (tmp_path / "a.lca").read_bytes() == before
+    assert len(archive) == 1 and "second" not in archive
+    keys = archive.append([second, pack])
+    archive.close()
+    assert len(keys) == 1 + len(ROWS)
+    with featstore.Reader(tmp_path / "a.lca") as reader:
+        assert_same(reader.read(keys[0]), noise)
+        assert_same(reader.read(keys[-1]), ROWS[-1])
