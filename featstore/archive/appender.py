@@ -323,8 +323,7 @@ class Appender:
     def _take_fields(self, id: str, fields: Fields) -> None:
         """Makes the first sample's fields the archive's, and refuses other fields after that."""
         if self.fields or len(self) or self.has_removals:
-            listed = () if fields == PLAIN_FIELDS else fields
-            if problem := difference(listed, self.fields, "the archive"):
+            if problem := difference(fields, self.fields, "the archive"):
                 raise UsageError(
                     f"{self.location}: {quoted(id)} {problem}. Everything in a store has the same "
                     "fields: write it to another, and use featstore.join to read them together."

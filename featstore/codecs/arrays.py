@@ -147,13 +147,6 @@ class Choice:
             relative_error=relative_error,
         )
 
-    def settings(self) -> dict[str, Any]:
-        """As a store records them."""
-        settings = {name: getattr(self, name) for name in ("codec", "tick_power", "chunk_frames")}
-        if self.relative_error:
-            settings |= {"codec": "grid", "relative_error": self.relative_error}
-        return settings
-
     @property
     def is_default(self) -> bool:
         return self.codec == "auto" and self.tick_power is None and self.relative_error is None
@@ -376,6 +369,3 @@ def cut(frames: Array, layout: Layout) -> Iterator[Array]:
         return
     for start in range(0, len(frames), layout.chunk_frames):
         yield frames[start : start + layout.chunk_frames]
-
-
-Encoding = Choice

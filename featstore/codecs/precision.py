@@ -149,8 +149,8 @@ class PrecisionWarnings:
     def __init__(self) -> None:
         self._seen: set[Hashable] = set()
 
-    def message(self, id: str, field: str | None, loss: Loss | None) -> str | None:
-        if loss is None or (field, loss.frame_shape) in self._seen:
+    def message(self, id: str, field: str, loss: Loss) -> str | None:
+        if (field, loss.frame_shape) in self._seen:
             return None
         self._seen.add((field, loss.frame_shape))
         place = f"array {quoted(id)}"

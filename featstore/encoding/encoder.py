@@ -223,8 +223,11 @@ def _array_of(piece: Slice) -> Array:
 
 
 def _encode_number_or_string(field: Field, values: Array) -> bytes | Encoded:
-    if not field.is_string:
-        return number_content(values)
+    return encode_string(values) if field.is_string else number_content(values)
+
+
+def encode_string(values: Array) -> bytes | Encoded:
+    """Encodes a run of uint8 that holds text or bytes: as a cell if short, and else as a record."""
     if len(values) <= _CELL_BYTES:
         return string_content(values.tobytes())
     layout = Layout(values.shape, values.dtype, 0, STRING_CHUNK_BYTES, ZSTD_PLANES)

@@ -4,23 +4,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import partial
-from typing import Any
 
 from featstore.archive.appender import Appender, Written
-from featstore.archive.fetch import fetch_record
-from featstore.codecs.arrays import Encoded, StoredChunks
 from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
-from featstore.codecs.decoding import Slice
-from featstore.codecs.precision import Loss, PrecisionWarnings
+from featstore.codecs.precision import PrecisionWarnings
 from featstore.encoding.encoder import Encoder
 from featstore.encoding.packing import LEAST_ROWS
 from featstore.encoding.settings import Settings
 from featstore.encoding.spool import Spool
 from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, UsageError, warn
 from featstore.format.fields import PLAIN_FIELDS, Fields
-from featstore.format.record import parse_key
 from featstore.format.row_ids import count_of, texts_of
-from featstore.format.sample import parse_sample_key
 from featstore.groups import Group
 from featstore.jobs.destination import Destination
 from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal, hash_of
@@ -31,7 +25,9 @@ from featstore.runs import retry_in_parts, singles
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import ChangedError, blaming_changes, changes
 from featstore.storage.location import Location
-from featstore.storage.source import Source, run_plan
+from featstore.storage.source import Source
+
+OnFailure = Callable[[str, BaseException], None]  # takes an item's id and its error
 
 ITEM_ERRORS = Exception, SystemExit  # These cost an item, and do not end the job.
 DEFAULT_ARCHIVE_BYTES = 2**30
@@ -106,12 +102,7 @@ class JobWriter:
                 self._current_journal().note_end(self._attempt, self._admitted)
         self.report.no_output += not self._admitted
 
-    def add(
-        self,
-        group: Group,
-        settings: Settings,
-        on_failure: Callable[[str, BaseException], None] | None = None,
-    ) -> None:
+    def add(self, group: Group, settings: Settings, on_failure: OnFailure | None = None) -> None:
         """Encodes and stores a group's items, and counts them in the report.
 
         An item that fails costs no other. Its id and error go to `on_failure`, or else into the
@@ -129,61 +120,8 @@ class JobWriter:
                 if isinstance(outcome, BaseException):
                     for id in texts_of(part.ids):
                         fail(id, outcome)
-                    continue
-                blocks = deque(outcome)
-                while blocks:
-                    archive, run = self._take_fitting(blocks)
-                    append = partial(self._append, archive, settings.is_conversion)
-                    for tried, error in retry_in_parts(append, run, singles):
-                        if error is not None:
-                            for id in tried[0].all_ids():
-                                fail(id, error)
-
-    # The next five serve only jobs/conversion/*copying.py, and go with those files.
-
-    def add_record(self, id: str, attrs: bytes, record: Any, check: Any) -> None:
-        self._add_old([EncodedItem(id, attrs, [_old(record)])], lambda w: check(w[0].stored.key))
-
-    def add_many(self, records: Any) -> None:
-        self._add_old([EncodedItem(id, attrs, [record]) for id, attrs, record in records], None)
-
-    def add_sample(self, id: str, attrs: bytes, sample: Any, check: Any) -> None:
-        def old_check(written: Any) -> None:
-            slots = parse_sample_key(written[0].stored.key).slots
-            check({f.name: slots[f.slot].key for f in sample.fields if not slots[f.slot].is_cell})
-
-        item = EncodedItem(id, attrs, list(map(_old, sample.slots)), sample.fields)
-        self._add_old([item], old_check)
-
-    def add_pack(self, fields: Fields, pack: EncodedPack, is_read_back: bool = False) -> None:
-        fields = self.agree_on_fields(pack.first_id, fields or PLAIN_FIELDS)
-        blocks: deque[Block] = deque([pack._replace(fields=fields)])
-        while blocks:
-            archive, run = self._take_fitting(blocks)
-            try:
-                self._append(archive, True, run)
-            except FeatstoreError as error:
-                self.report.failed += [Failure.of(id, error) for id in run[0].all_ids()]
-
-    def _add_old(self, items: list[EncodedItem], check: Any) -> None:
-        fields = self.agree_on_fields(items[0].id, items[0].fields)
-        blocks: deque[Block] = deque(item._replace(fields=fields) for item in items)
-        archive, run = self._take_fitting(blocks)
-        if blocks:
-            raise UsageError("they do not all fit.")
-        self._append(archive, True, run, check)
-
-    def fetch(self, key: str, start: int | None = None, stop: int | None = None) -> Slice:
-        """Reads from the archive that is being written."""
-        assert self._archive is not None
-        source = self._source_of(self._archive)
-        source.size = self._archive.size
-        plan = fetch_record(str(source.location), source.size, parse_key(key), start, stop, None)
-        return run_plan(plan, source.read)
-
-    def warn_of_loss(self, id: str, field: str | None, loss: Loss | None) -> None:
-        if message := self._precision.message(id, field, loss):
-            warn(message, PrecisionWarning)
+                else:
+                    self._store(deque(outcome), settings.is_conversion, fail)
 
     def take_report(self) -> Report:
         report, self.report = self.report, Report()
@@ -228,8 +166,21 @@ class JobWriter:
             return error
         for block in blocks:
             for field, loss in block.losses():
-                self.warn_of_loss(block.first_id, field.name, loss)
-        return blocks if fields == group.fields else [b._replace(fields=fields) for b in blocks]
+                if message := self._precision.message(block.first_id, field.name, loss):
+                    warn(message, PrecisionWarning)
+        if fields != group.fields:  # The store lists the same fields in another order.
+            return [block._replace(fields=fields) for block in blocks]
+        return blocks
+
+    def _store(self, blocks: deque[Block], verifies: bool, fail: OnFailure) -> None:
+        """Appends many blocks with each write. If that fails, it tries each of them alone."""
+        while blocks:
+            archive, run = self._take_fitting(blocks)
+            append = partial(self._append, archive, verifies)
+            for tried, error in retry_in_parts(append, run, singles):
+                if error is not None:
+                    for id in tried[0].all_ids():
+                        fail(id, error)
 
     def _take_fitting(self, blocks: deque[Block]) -> tuple[Appender, list[Block]]:
         """Chooses the archive for the first block, and takes as many as that has room for."""
@@ -254,15 +205,11 @@ class JobWriter:
             run.append(blocks.popleft())
         return archive, run
 
-    def _append(
-        self, archive: Appender, verifies: bool, blocks: list[Block], old_check: Any = None
-    ) -> None:
+    def _append(self, archive: Appender, verifies: bool, blocks: list[Block]) -> None:
         def check(written: list[Written]) -> None:
-            source = self._source_of(archive)
-            source.size = archive.size
-            read_back(source, written)
-            if old_check:
-                old_check(written)
+            self._source = self._source or open_source(archive.location)
+            self._source.size = archive.size
+            read_back(self._source, written)
 
         before = archive.size
         with _EndingTheJob():
@@ -281,10 +228,6 @@ class JobWriter:
 
     def _report_failure(self, id: str, error: BaseException) -> None:
         self.report.failed.append(Failure.of(id, error))
-
-    def _source_of(self, archive: Appender) -> Source:
-        self._source = self._source or open_source(archive.location)
-        return self._source
 
     def _current_journal(self) -> Journal:
         if self._journal is None:
@@ -340,18 +283,6 @@ class JobWriter:
             if not backend_of(self._destination.store).can_append:
                 self.finished.append(self._archive.location)
             self._archive = None
-
-
-class _OldChunks(StoredChunks):
-    def __init__(self, spool: Any) -> None:
-        self.sizes, self.checksums, self._spool = spool.sizes, spool.checksums, spool
-
-    def __getitem__(self, number: int) -> bytes:
-        return bytes(self._spool.chunk(number))
-
-
-def _old(slot: Any) -> Any:
-    return slot if isinstance(slot, bytes | Encoded) else Encoded(slot.layout, _OldChunks(slot))
 
 
 def _content_size(item: EncodedItem) -> int:

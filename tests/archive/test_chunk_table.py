@@ -7,7 +7,7 @@ import pytest
 
 import featstore
 from featstore import CorruptError, FeatstoreError, Reader
-from featstore.codecs.arrays import Encoded, Encoding
+from featstore.codecs.arrays import Choice, Encoded
 from featstore.commands.recover import recover
 from featstore.commands.verification.verifying import verify
 from featstore.format import record as record_format
@@ -29,7 +29,7 @@ def cost_of(server, call):
 def test_a_slice_costs_two_requests_and_only_its_own_chunks(path, server, options):
     values, options = fbank(3000, 40), options | {"chunk_frames": 50}
     key = write_archive(path, {"a": values}, **options)["a"]
-    sizes = [*map(len, Encoding(**options).encode(values, 0).chunks)]
+    sizes = [*map(len, Choice(**options).encode(values, 0).chunks)]
     reader = Reader(f"{server.url}/a.lca")
     whole = reader.read(key)
     assert len(cost_of(server, lambda: reader.read(key))[1]) == 1
@@ -43,9 +43,9 @@ def test_a_slice_costs_two_requests_and_only_its_own_chunks(path, server, option
 @pytest.mark.parametrize("by_id", [False, True])
 def test_a_slice_among_100_000_chunks_costs_no_more_bytes(path, server, monkeypatch, by_id):
     values = np.arange(700, dtype=np.float32).reshape(100, 7)
-    layout, chunks, _ = Encoding("grid", chunk_frames=1).encode(values, 0)
+    layout, chunks, _ = Choice("grid", chunk_frames=1).encode(values, 0)
     record = Encoded(layout._replace(shape=(100_000, 7)), chunks * 1000)
-    monkeypatch.setattr(Encoding, "encode", lambda *_: record)  # which would take seconds
+    monkeypatch.setattr(Choice, "encode", lambda *_: record)  # which would take seconds
     key = write_archive(path, {"a": np.tile(values, (1000, 1))}, codec="grid")["a"]
     assert key.count(",") == 1
     store, reader = featstore.open(f"{server.url}/a.lca"), Reader(f"{server.url}/a.lca")

@@ -6,7 +6,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import featstore
-from featstore.codecs.arrays import Encoding, cut, time_first
+from featstore.codecs.arrays import Choice, cut, time_first
 from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.format.record import describe_payload, locator_size
 from samples import assert_same, on_grid
@@ -91,7 +91,7 @@ def test_grid_is_never_over_two_percent_larger_than_lilcom(rng, kind):
             # What these cost depends on where the chunks are cut, and grid's are shorter.
             frames = 500 if kind in ("ramp", "repeated frame") else None
             ours, theirs = (
-                Encoding(codec, -5, frames).encode(values, 0) for codec in ("grid", "lilcom")
+                Choice(codec, -5, frames).encode(values, 0) for codec in ("grid", "lilcom")
             )
             # The parameters and the table take a few bytes, which only a tiny record notices.
             parameters = 12 + 2 * len(ours.chunks) if ours.layout.has_table else 4
@@ -168,7 +168,7 @@ def test_lossless_keeps_every_pattern_among_ordinary_values(round_trip, rng, dty
 def test_lossless_is_at_most_a_few_bytes_a_chunk_larger_than_zstd(rng, dtype):
     for shape in [*TINY_SHAPES, (1200, 80), *(random_shape(rng, 20_000) for _ in range(12))]:
         values = random_array(rng, shape, dtype)
-        layout, chunks, _ = Encoding("lossless").encode(values, 0)
+        layout, chunks, _ = Choice("lossless").encode(values, 0)
         plain = layout._replace(codec=ZSTD_PLANES)
         zstd = [ZSTD_PLANES.encode(part, plain) for part in cut(time_first(values, 0), plain)]
         table = 16 + 2 * len(chunks) if layout.has_table else 0
@@ -198,5 +198,5 @@ def test_the_size_does_not_depend_on_which_columns_are_sampled(rng):
     for first in range(3):
         holed = values.copy()
         holed[:, first:24:3] = 0
-        sizes.append(len(Encoding("lossless", chunk_frames=192).encode(holed, 0).chunks[0]))
+        sizes.append(len(Choice("lossless", chunk_frames=192).encode(holed, 0).chunks[0]))
     assert max(sizes) < 1.005 * min(sizes) and max(sizes) * 8 < 10.8 * values.size

@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from featstore.codecs.arrays import Encoding
+from featstore.codecs.arrays import Choice
 from featstore.codecs.rows import RowDecoder, RowEncoder, RowError, can_cast
 from featstore.format.dtypes import dtype_of, is_float
 from trials.fuzz_rows import decoded, decoded_by_all, fuzz_rows, round_trip
 
-LOSSLESS, GRID, AUTO = Encoding("lossless"), Encoding("grid", -5), Encoding("auto", -5)
-RELATIVE = Encoding(relative_error=0.01)
+LOSSLESS, GRID, AUTO = Choice("lossless"), Choice("grid", -5), Choice("auto", -5)
+RELATIVE = Choice(relative_error=0.01)
 DTYPES = [dtype_of(code) for code in range(1, 21)]
 
 
@@ -72,13 +72,13 @@ def test_rounded_rows_keep_their_promise(rng, dtype, shape):
     for rows in floats(rng, shape, dtype):
         wide = rows.astype(np.float64)
         for power in (-8, 2):
-            values = round_trip(rows, Encoding("grid", power))[1]
+            values = round_trip(rows, Choice("grid", power))[1]
             assert values.dtype == np.float32
             assert np.array_equal(values, np.rint(wide / 2.0**power) * 2.0**power)
         frames = wide.reshape(-1, shape[-1] if shape else 1)
         for error in (0.3, 0.01, 1e-6, 1e-9):
             errors = (
-                round_trip(rows, Encoding(relative_error=error))[1].reshape(frames.shape) - frames
+                round_trip(rows, Choice(relative_error=error))[1].reshape(frames.shape) - frames
             )
             assert (np.linalg.norm(errors, axis=1) <= error * np.linalg.norm(frames, axis=1)).all()
 
@@ -154,7 +154,7 @@ def test_the_examples_of_the_spec_decode_as_it_says():
     for content, wanted in ((shared, [0.25, -0.5, 0, 1.75]), (sparse, [0] * 6 + [3, 0, 0, 5])):
         wanted = np.array(wanted, np.float32)
         coded = (
-            RowEncoder(Encoding("grid", -2))
+            RowEncoder(Choice("grid", -2))
             .encode(wanted[None])
             ._replace(
                 parameters=parameters,

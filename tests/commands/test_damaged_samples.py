@@ -9,12 +9,12 @@ import pytest
 import featstore
 from featstore.archive.appender import Appender
 from featstore.archive.listing import list_archive
-from featstore.codecs.arrays import Encoding
+from featstore.codecs.arrays import Choice
 from featstore.codecs.blocks import EncodedItem
-from featstore.codecs.samples import small_slot
+from featstore.encoding.encoder import encode_string
 from featstore.format.archive_index import Entries, Link, pack_index
 from featstore.format.fields import FieldKind, make_fields
-from featstore.format.sample import parse_sample_key
+from featstore.format.sample import number_content, parse_sample_key
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.store.catalog import save_index
@@ -122,8 +122,10 @@ def test_verify_by_url_costs_no_request_for_each_sample(path, server):
     ids=lambda value: repr(value)[:12],
 )
 def test_verify_finds_a_value_that_does_not_fit_its_field(path, kind, value, problem):
-    is_array = isinstance(value, np.ndarray) and value.ndim
-    slot = Encoding().encode(value, 0) if is_array else small_slot(value)
+    if isinstance(value, bytes):
+        slot = encode_string(np.frombuffer(value, np.uint8))
+    else:
+        slot = Choice().encode(value, 0) if value.ndim else number_content(value)
     appender = Appender(Location(path), "x")
     appender.append([EncodedItem("s", b"", [slot], make_fields({"x": FieldKind(kind)}))])
     appender.close()

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from featstore.codecs.arrays import Encoding
+from featstore.codecs.arrays import Choice
 from featstore.codecs.chunks import GRID
 from featstore.codecs.decoding import Slice
 from featstore.format.dtypes import FLOAT32, code_of
@@ -30,9 +30,9 @@ def test_all_encoders_give_the_same_bytes_and_all_decoders_the_same_values(seed)
 @pytest.mark.parametrize("kind", KINDS)
 def test_they_agree_on_chunks_of_the_usual_size(rng, kind):
     for shape, encoding, dtype in (
-        ((192, 80), Encoding("grid", -5), "float32"),
-        ((64, 384), Encoding(relative_error=0.025), "float32"),
-        ((64, 384), Encoding("lossless"), "bfloat16"),
+        ((192, 80), Choice("grid", -5), "float32"),
+        ((64, 384), Choice(relative_error=0.025), "float32"),
+        ((64, 384), Choice("lossless"), "bfloat16"),
     ):
         values = random_floats(rng, shape, kind).astype(dtype)
         layout = encoding.layouts(values.shape, values.dtype, 0)[0]
@@ -50,7 +50,7 @@ def test_all_decoders_agree_on_valid_chunks_that_our_encoder_would_not_write(see
 def test_chunks_past_the_widest_block_and_the_longest_sum_keep_their_values(native, rng, shape):
     values = on_grid(np.cumsum(rng.normal(size=shape), -1) % 900)
     for codec, array in (("grid", values), ("lossless", values), ("lossless", values.astype("i2"))):
-        layout, (chunk,), _ = Encoding(codec, -5, len(array)).encode(array, 0)
+        layout, (chunk,), _ = Choice(codec, -5, len(array)).encode(array, 0)
         assert np.array_equal(decoded(Case(layout, chunk), 1), array[1:])
 
 
@@ -68,7 +68,7 @@ def test_a_code_in_a_list_has_32_bits_at_most(rng, code, value):
     assert (got if got is None else got.item()) == value
 
 
-def cast_by_the_kernel(values, to, encoding=Encoding("lossless"), start=0):  # noqa: B008
+def cast_by_the_kernel(values, to, encoding=Choice("lossless"), start=0):  # noqa: B008
     layout, chunks, _ = encoding.encode(values, 0)
     pipeline = KernelPipeline(Requests([Location("/")], [0], [""]), 1)
     pipeline.adopt(0, Slice("values", layout, start, len(values), chunks))
@@ -96,6 +96,6 @@ def test_every_cast_equals_astype(native, rng):
 def test_a_cast_of_any_length_follows_each_codec(native, rng, codec, to):
     for shape in [*((length,) for length in range(2, 40)), (200, 33), (3, 5000)]:
         values = random_floats(rng, shape, "spectra").astype(np.float32)
-        plain = cast_by_the_kernel(values, "float32", Encoding(codec, -5), 1)
-        got = cast_by_the_kernel(values, to, Encoding(codec, -5), 1)
+        plain = cast_by_the_kernel(values, "float32", Choice(codec, -5), 1)
+        got = cast_by_the_kernel(values, to, Choice(codec, -5), 1)
         assert got.tobytes() == plain.astype(to).tobytes()

@@ -13,7 +13,7 @@ import numpy as np
 
 import featstore
 from benchmarks.measure import pinned, print_machine, print_table
-from featstore.codecs.arrays import Encoding
+from featstore.codecs.arrays import Choice
 from featstore.codecs.precision import blocks_of
 from featstore.format.layout import Array
 
@@ -65,7 +65,7 @@ def growth_rows() -> Iterator[Sequence[object]]:
 
 def checking_share(arrays: Sequence[Array], options: dict[str, Any]) -> float:
     """The processor time of the tests alone, divided by that of the writes that include them."""
-    encoding = Encoding(**options)
+    encoding = Choice(**options)
     layouts = encoding.layouts(arrays[0].shape, arrays[0].dtype, 0)
     shares = []
     for _ in range(ROUNDS):

@@ -6,7 +6,7 @@ Every instruction set and spec/reader.py must all refuse a chunk, or give the sa
 import numpy as np
 from numpy.random import Generator
 
-from featstore.codecs.rounding import Comparison
+from featstore.encoding.measuring import Comparison
 from featstore.format.layout import Array, Layout
 from trials.chunks import mutate
 from trials.references import spec_reader

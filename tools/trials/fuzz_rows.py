@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from featstore.codecs.arrays import Encoding
+from featstore.codecs.arrays import Choice
 from featstore.codecs.rows import EncodedRows, RowDecoder, RowEncoder, can_cast, decode_rows
 from featstore.format.dtypes import DType, is_float
 from featstore.format.layout import Array
@@ -34,19 +34,19 @@ def fuzz_rows(seed: int) -> int:
     return 5 * len(rows)
 
 
-def random_rows(rng: Generator, most: int) -> tuple[Array, Encoding]:
+def random_rows(rng: Generator, most: int) -> tuple[Array, Choice]:
     shape = int(rng.choice([1, 5, 40, 40])), *(random_shape(rng, most) * (rng.random() < 0.9))
     shape = shape[: getattr(np, "MAXDIMS", None)]  # NumPy 1 has 32 axes at most.
     if rng.random() < 0.5:
         rows = random_array(rng, shape, DTYPES[rng.integers(len(DTYPES))])
-        encoding = Encoding("lossless")
+        encoding = Choice("lossless")
     else:
         with np.errstate(all="ignore"):
             narrow = random_floats(rng, shape).astype(rng.choice(["f2", "f4", "f4", "f8"]))
             rows = narrow.astype(rng.choice([narrow.dtype.str, "f4", "f8"]))
         error = float(rng.choice([0.9, 0.025, 0.025, 1e-3, 1e-6]))
         choices = {"codec": "lossless"}, {"tick_power": int(rng.integers(-20, 9))}
-        encoding = Encoding(**(*choices, {"relative_error": error})[rng.integers(3)])
+        encoding = Choice(**(*choices, {"relative_error": error})[rng.integers(3)])
     rows = rows.copy()
     if rng.random() < 0.3:
         rows[rng.random(shape) < rng.choice([0.5, 0.92, 0.999])] = 0
@@ -55,7 +55,7 @@ def random_rows(rng: Generator, most: int) -> tuple[Array, Encoding]:
     return rows, encoding
 
 
-def round_trip(rows: Array, encoding: Encoding) -> tuple[EncodedRows, Array]:
+def round_trip(rows: Array, encoding: Choice) -> tuple[EncodedRows, Array]:
     """Instruction sets must write the same bytes, apart from the payloads of NaNs."""
     coded = RowEncoder(encoding).encode(rows)
     values, failed = decoded_by_all(coded)
