@@ -102,7 +102,7 @@ def opened(recording: Recording) -> Iterator[AudioFile]:
     location = recording.location
     if location is None:
         raise FeatstoreError(recording.refusal)
-    is_copy = not backend_of(location).has_cheap_requests
+    is_copy = not backend_of(location).is_local
     source = Downloaded(location, recording.data) if is_copy else open_source(location)
     with closing(source):
         versions = [] if is_copy else [FileVersion.of(source)]

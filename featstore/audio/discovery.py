@@ -89,7 +89,7 @@ class Corpus:
 
     def _part(self, location: Location) -> Recording | _List | _Folder:
         """Returns what one argument names. A URL is judged by its name, which saves a request."""
-        rank, may_look = rank_of(location.name), backend_of(location).has_cheap_requests
+        rank, may_look = rank_of(location.name), backend_of(location).is_local
         if rank != UNNAMED and (not may_look or not is_folder(location)):
             return _file(location, self._channel, rank)
         if is_folder(location):
@@ -174,7 +174,7 @@ def _plain_id(found: Recording) -> str:
 def _why_not_audio(location: Location) -> str | None:
     if location.name.lower().endswith(".scp"):
         return "a list is read only where the command names it, or a folder with no audio."
-    if not backend_of(location).has_cheap_requests:
+    if not backend_of(location).is_local:
         return "its name is not that of an audio file."
     try:
         with closing(open_source(location)) as source:

@@ -170,10 +170,10 @@ def listed_recording(line: ScpLine, channel: int | None, files: References) -> R
     try:
         pipe = decoded_file(line.text[:-1]) if line.text.endswith("|") else None
         found = Recording(
-            line.id, line.place, files.locate(pipe.path if pipe else line.target()), channel
+            line.id, line.origin, files.locate(pipe.path if pipe else line.target()), channel
         )
     except FeatstoreError as error:
-        return Recording(line.id, line.place, None, channel, str(error))
+        return Recording(line.id, line.origin, None, channel, str(error))
     if pipe and pipe.channel is not None:
         return found._replace(channel=pipe.channel, is_one_channel=True)
     return found
@@ -223,7 +223,7 @@ class _Table:
             raise CorruptError(f"{needed_at}: {quoted(id)} has no line in {self.location}.")
         if other := next((line for line in lines if line.text != lines[0].text), None):
             raise CorruptError(
-                f"{other.place}: {quoted(id)} has another value at {lines[0].place}. Keep one."
+                f"{other.origin}: {quoted(id)} has another value at {lines[0].origin}. Keep one."
             )
         return lines[0]
 
@@ -266,7 +266,7 @@ class DataFolder:
                         found = _segment(line, recording, self._recordings.location)
                     yield found._replace(labels=tuple(self._labels_of(line)))
                 except FeatstoreError as error:
-                    yield Utterance.refused(line.id, line.place, str(error))
+                    yield Utterance.refused(line.id, line.origin, str(error))
 
     def unused_lines(self) -> Iterator[tuple[str, str]]:
         """Yields the origin of each line that is not used, and the reason."""
@@ -290,17 +290,17 @@ class DataFolder:
     def _listed(self, line: ScpLine) -> Recording:
         channel = self._channel
         if self._sides and self._sides.all(line.id):
-            place, _, text = self._sides.one(line.id, line.place)
+            origin, _, text = self._sides.one(line.id, line.origin)
             if len(words := text.split()) != 2 or words[1].upper() not in _SIDES:
-                raise CorruptError(f"{place}: a line has a recording, a file, and A, B, 1 or 2.")
+                raise CorruptError(f"{origin}: a line has a recording, a file, and A, B, 1 or 2.")
             channel = Side(_SIDES[words[1].upper()])
         return listed_recording(line, channel, self._files)
 
     def _labels_of(self, needed_at: ScpLine) -> Iterator[tuple[str, str]]:
         for field, table in self._labels.items():
-            place, id, text = table.one(needed_at.id, needed_at.place)
+            origin, id, text = table.one(needed_at.id, needed_at.origin)
             if not text and field == "speaker":
-                raise CorruptError(f"{place}: there is no speaker after the id {quoted(id)}.")
+                raise CorruptError(f"{origin}: there is no speaker after the id {quoted(id)}.")
             yield field, text
 
 
@@ -326,27 +326,29 @@ def _segment(line: ScpLine, recording: Recording, scp: Location) -> Utterance:
         channel = int(rest[0]) if rest else None
     except ValueError:
         raise CorruptError(
-            f"{line.place}: a segment has an id, a recording, a start and an end in seconds, and "
+            f"{line.origin}: a segment has an id, a recording, a start and an end in seconds, and "
             "perhaps a channel."
         ) from None
     if not (0 <= start < math.inf and (end == -1 or start < end < math.inf)):
         raise CorruptError(
-            f"{line.place}: a segment starts at 0 or later and ends after that, or at -1 for the "
+            f"{line.origin}: a segment starts at 0 or later and ends after that, or at -1 for the "
             f"recording's end. This one goes from {first} to {last}."
         )
     if not recording.origin:
-        raise CorruptError(f"{line.place}: its recording, {quoted(recording.id)}, is not in {scp}.")
+        raise CorruptError(
+            f"{line.origin}: its recording, {quoted(recording.id)}, is not in {scp}."
+        )
     if channel is not None:
         if not recording.is_one_channel:
             recording = recording._replace(channel=channel)
         elif channel:
-            raise CorruptError(f"{line.place}: {recording.origin} gives only channel 0.")
-    return Utterance(line.id, line.place, recording, start, None if end == -1 else end - start)
+            raise CorruptError(f"{line.origin}: {recording.origin} gives only channel 0.")
+    return Utterance(line.id, line.origin, recording, start, None if end == -1 else end - start)
 
 
 def _unused(table: _Table, users: Callable[[str], object], cause: str) -> Iterator[tuple[str, str]]:
     unused = (id for id in table if not users(id))
     for id in islice(unused, _MAX_REPORTED):
-        yield table.all(id)[0].place, f"{cause} {quoted(id)}."
+        yield table.all(id)[0].origin, f"{cause} {quoted(id)}."
     if more := sum(1 for _ in unused):
         yield str(table.location), f"{cause} {more:,} more of its ids."

@@ -3,13 +3,12 @@
 import fnmatch
 import posixpath
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from featstore.arguments import as_integer
-from featstore.errors import FeatstoreWarning, UnsupportedError, UsageError, quoted
+from featstore.errors import UnsupportedError, UsageError, quoted, warn
 from featstore.format.limits import MAX_RANK
 from featstore.once import cached_property
 from featstore.sources.files import open_text, read_lines
@@ -77,10 +76,9 @@ class Choices:
     def warn_of_lilcom(self) -> None:
         """Warns that lilcom arrays are not cut. It is no error, since the file may have others."""
         if self.rows or self.ranges or self.transpose:
-            warnings.warn(
+            warn(
                 "lilcom arrays are converted whole and as they are: --transpose, --rows and the "
                 "other options that cut arrays do not apply to them.",
-                FeatstoreWarning,
                 stacklevel=1,
             )
 
@@ -144,15 +142,15 @@ def read_ids(location: Location) -> list[str]:
 def read_renames(location: Location) -> dict[str, str]:
     """Reads a file with an old and a new id on each line, separated by a tab or else a blank."""
     renames: dict[str, str] = {}
-    for place, line in read_lines(location):
+    for origin, line in read_lines(location):
         words = (
             [word.strip() for word in line.split("\t") if word] if "\t" in line else line.split()
         )
         if len(words) != 2:
             raise UsageError(
-                f"{place}: a line has an old id and a new one. If they hold blanks, put a tab "
+                f"{origin}: a line has an old id and a new one. If they hold blanks, put a tab "
                 "between them."
             )
         if renames.setdefault(*words) != words[1]:
-            raise UsageError(f"{place}: an earlier line gives {quoted(words[0])} another new id.")
+            raise UsageError(f"{origin}: an earlier line gives {quoted(words[0])} another new id.")
     return renames

@@ -45,7 +45,7 @@ def examine_sources(
     folder may be a store, whose index tells what it should hold.
     """
     found = [match for source in sources for match in matches(source)]
-    paths = [PurePosixPath(real_path(at) if backend_of(at).has_paths else str(at)) for at in found]
+    paths = [PurePosixPath(real_path(at) if backend_of(at).is_local else str(at)) for at in found]
     levels = zip(*(path.parent.parts for path in paths), strict=False)
     shared_levels = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     files: list[SourceFile] = []

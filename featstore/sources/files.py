@@ -53,20 +53,20 @@ class ZipArchive:
         return self._member.read(size)
 
 
-def read_exactly(place: str, location: Location, offset: int, size: int) -> bytes:
+def read_exactly(origin: str, location: Location, offset: int, size: int) -> bytes:
     """Reads bytes through the cache of open files. Raises an error if the file ends too soon."""
     with borrow_plain(location) as source:
         data = source.read(offset, size)
     if len(data) < size:
         raise CorruptError(
-            f"{place}: it needs {size:,} bytes at byte {offset:,}, but the file ends after "
+            f"{origin}: it needs {size:,} bytes at byte {offset:,}, but the file ends after "
             f"{len(data):,} of them. Check that the copy finished."
         )
     return data
 
 
-def read_from(place: str, location: Location, base: int, offset: int, size: int) -> bytes:
-    return read_exactly(place, location, base + offset, size)
+def read_from(origin: str, location: Location, base: int, offset: int, size: int) -> bytes:
+    return read_exactly(origin, location, base + offset, size)
 
 
 def borrow_plain(location: Location) -> Loan[Source]:
@@ -181,7 +181,7 @@ _MAX_PADDING = 2**20
 
 
 def leftover(
-    place: str, read: Callable[[int, int], bytes], start: int, stop: int, what: str
+    origin: str, read: Callable[[int, int], bytes], start: int, stop: int, what: str
 ) -> LeftOut | None:
     """Reports the bytes from `start` to `stop`, which lie outside the object that was read.
 
@@ -191,9 +191,9 @@ def leftover(
         return None
     span = f"{stop - start:,} bytes at byte {start:,}"
     if stop - start <= _MAX_PADDING and not read(start, stop - start).strip(b"\0 \t\r\n\x1a"):
-        return LeftOut(place, f"{span}, which are blank and no part of its {what}")
+        return LeftOut(origin, f"{span}, which are blank and no part of its {what}")
     cause = (
-        f"{place}: {span} are no part of its {what}, and were not converted. If several were "
+        f"{origin}: {span} are no part of its {what}, and were not converted. If several were "
         "saved into this file, give each a file of its own."
     )
-    return LeftOut(place, cause, is_failure=True)
+    return LeftOut(origin, cause, is_failure=True)

@@ -127,12 +127,12 @@ def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Loc
 
     def has(folder: str, mark: str) -> bool:
         name = os.path.join(folder, mark)
-        return exists(root.join(name)) if backend_of(root).has_cheap_requests else name in listed
+        return exists(root.join(name)) if backend_of(root).is_local else name in listed
 
     return {name: found for name in listed if (found := dataset_of(name.rpartition("/")[0]))}
 
 
-def cannot_read(place: object, kind: str, advice: str = "") -> str:
+def cannot_read(origin: object, kind: str, advice: str = "") -> str:
     """Returns the message for a file of a kind that is not read."""
     advice = advice or {
         TORCH: "Loading it is unpickling, so add --trust-pt if you trust whoever made it",
@@ -141,6 +141,6 @@ def cannot_read(place: object, kind: str, advice: str = "") -> str:
         **dict.fromkeys((_PACKED, _TAR, _ZIPPED), "Unpack it first"),
     }.get(kind, "Load its arrays yourself, and store them with featstore.Writer")
     return (
-        f"{place}: featstore cannot convert it: it is {kind}. {advice}; or leave it out of the "
+        f"{origin}: featstore cannot convert it: it is {kind}. {advice}; or leave it out of the "
         "sources."
     )

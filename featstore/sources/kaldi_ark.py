@@ -6,7 +6,6 @@ import math
 import re
 import struct
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featstore.errors import CorruptError, FeatstoreWarning, WrongKindError, quoted, warn
+from featstore.errors import CorruptError, WrongKindError, quoted, warn
 from featstore.extras import require
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Array
@@ -50,7 +49,7 @@ _ROW_SLACK = 3  # Kaldi lets a row range end this far past the matrix, for round
 class _Span(NamedTuple):
     """The bytes of one object. They are kept in memory if the file is gzip, which cannot seek."""
 
-    place: str
+    origin: str
     location: Location
     offset: int
     size: int
@@ -60,7 +59,7 @@ class _Span(NamedTuple):
         size = self.size - offset if size is None else size
         if self.data is not None:
             return self.data[offset : offset + size]
-        return read_exactly(self.place, self.location, self.offset + offset, size)
+        return read_exactly(self.origin, self.location, self.offset + offset, size)
 
 
 def scan_ark(file: SourceFile, context: Context) -> Scan:
@@ -100,11 +99,11 @@ def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
             yield key, _read_object(f"{location}: key {quoted(key)}", source, stream)
 
 
-def read_object(place: str, location: Location, offset: int | None = None) -> Dense:
+def read_object(origin: str, location: Location, offset: int | None = None) -> Dense:
     """Describes the object at an offset. Without one, it should be all that the file holds."""
     with borrow_plain(location) as source, open_bytes(source) as stream:
         stream.seek(offset or 0)
-        dense = _read_object(place, source, stream)
+        dense = _read_object(origin, source, stream)
         if offset is not None:
             return dense
 
@@ -113,7 +112,7 @@ def read_object(place: str, location: Location, offset: int | None = None) -> De
             return bytes(stream.read(size))
 
         end, size = stream.tell(), stream.seek(0, io.SEEK_END)
-        return dense._replace(rest=leftover(place, read, end, size, "Kaldi object"))
+        return dense._replace(rest=leftover(origin, read, end, size, "Kaldi object"))
 
 
 def split_ranges(target: str) -> tuple[str, list[int | None]]:
@@ -128,7 +127,7 @@ def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
     """Returns the part of an array that Kaldi's ranges select. They include their ends."""
     if not ranges:
         return dense
-    origin, shape = [0] * len(dense.shape), list(dense.shape)
+    corner, shape = [0] * len(dense.shape), list(dense.shape)
     for axis, (first, last) in enumerate((ranges[:2], ranges[2:])):
         if first is None or last is None:
             continue
@@ -137,8 +136,8 @@ def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
             raise CorruptError(
                 f"{dense.origin}: {first}:{last} is outside its shape {dense.shape}."
             )
-        origin[axis], shape[axis] = first, min(last + 1, size) - first
-    return dense._replace(shape=tuple(shape), read=partial(_read_shifted, dense, origin))
+        corner[axis], shape[axis] = first, min(last + 1, size) - first
+    return dense._replace(shape=tuple(shape), read=partial(_read_shifted, dense, corner))
 
 
 def _read_key(location: Location, stream: Any) -> str:
@@ -160,19 +159,19 @@ def _read_key(location: Location, stream: Any) -> str:
     return ""
 
 
-def _read_object(place: str, source: Source, stream: Any) -> Dense:
+def _read_object(origin: str, source: Source, stream: Any) -> Dense:
     """Describes the object at the stream's position, and moves the stream past it."""
     start, first = stream.tell(), stream.read(1)
     if first != BINARY[:1]:
         text = first if first == b"\n" else first + stream.readline()
-        return _read_text(place, source, stream, start, text)
+        return _read_text(origin, source, stream, start, text)
     head = first + stream.read(4)
 
     def more(size: int) -> bytes:
         nonlocal head
         head += stream.read(max(size - len(head), 0))
         if len(head) < size:
-            raise CorruptError(f"{place}: the file ends inside its header.")
+            raise CorruptError(f"{origin}: the file ends inside its header.")
         return bytes(head)
 
     token = more(6)[2:6] if more(5)[2:5] in (b"CM2", b"CM3") else head[2:5]
@@ -196,9 +195,9 @@ def _read_object(place: str, source: Source, stream: Any) -> Dense:
         shape, dtype = struct.unpack("<i", more(7)[3:]), INT32
         size, read = 5 * shape[0], partial(_read_integers, len(head))
     else:
-        raise CorruptError(f"{place}: {head[:5]!r} starts no Kaldi matrix, vector or alignment.")
+        raise CorruptError(f"{origin}: {head[:5]!r} starts no Kaldi matrix, vector or alignment.")
     if min(shape) < 0 or any(entry["size"] != 4 for entry in sizes):
-        raise CorruptError(f"{place}: its header is damaged.")
+        raise CorruptError(f"{origin}: its header is damaged.")
 
     data = None
     if _is_unpacked(stream):
@@ -208,27 +207,27 @@ def _read_object(place: str, source: Source, stream: Any) -> Dense:
     else:
         stream.seek(size, 1)
     if (source.size - start if data is None else len(data)) < len(head) + size:
-        raise CorruptError(f"{place}: the file ends inside its values of shape {shape}.")
+        raise CorruptError(f"{origin}: the file ends inside its values of shape {shape}.")
     # Posteriors, pairs and nested vectors start as an alignment does, but are longer.
     if dtype == INT32 and stream.peek(3).startswith(_MORE_WORDS):
-        raise _not_flat(place)
-    span = _Span(place, source.location, start, len(head) + size, data)
-    return Dense(place, shape, dtype, partial(read, span))
+        raise _not_flat(origin)
+    span = _Span(origin, source.location, start, len(head) + size, data)
+    return Dense(origin, shape, dtype, partial(read, span))
 
 
-def _read_text(place: str, source: Source, stream: Any, start: int, line: bytes) -> Dense:
+def _read_text(origin: str, source: Source, stream: Any, start: int, line: bytes) -> Dense:
     lines = [line]
     if not line:
-        raise CorruptError(f"{place}: the file ends before its values.")
+        raise CorruptError(f"{origin}: the file ends before its values.")
     if line.lstrip().startswith(b"["):
         while b"]" not in lines[-1]:
             lines.append(stream.readline())
             if not lines[-1] or b"[" in lines[-1]:
-                raise CorruptError(f"{place}: its '[' is never closed.")
+                raise CorruptError(f"{origin}: its '[' is never closed.")
     text = b"".join(lines)
-    shape, dtype = _describe_text(place, source, text, is_matrix=len(lines) > 1)
-    span = _Span(place, source.location, start, len(text), text if _is_unpacked(stream) else None)
-    return Dense(place, shape, dtype, partial(_parse_text, shape, dtype, span))
+    shape, dtype = _describe_text(origin, source, text, is_matrix=len(lines) > 1)
+    span = _Span(origin, source.location, start, len(text), text if _is_unpacked(stream) else None)
+    return Dense(origin, shape, dtype, partial(_parse_text, shape, dtype, span))
 
 
 def _is_unpacked(stream: Any) -> bool:
@@ -237,7 +236,7 @@ def _is_unpacked(stream: Any) -> bool:
 
 
 def _parse_text(shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box) -> Array:
-    return _parse_numbers(span.place, span.read(), shape, dtype)[box]
+    return _parse_numbers(span.origin, span.read(), shape, dtype)[box]
 
 
 def _read_plain(
@@ -249,7 +248,7 @@ def _read_plain(
 def _read_integers(header: int, span: _Span, box: Box) -> Array:
     entries = read_raw(span.read, header, ((span.size - header) // 5,), SIZED_INT32, box)
     if (entries["size"] != 4).any():
-        raise CorruptError(f"{span.place}: it is not a vector of 32-bit integers.")
+        raise CorruptError(f"{span.origin}: it is not a vector of 32-bit integers.")
     return np.array(entries["value"])
 
 
@@ -265,8 +264,8 @@ def _read_compressed(shape: tuple[int, ...], span: _Span, box: Box) -> Array:
         return np.array(matrix.numpy()[box])
 
 
-def _read_shifted(dense: Dense, origin: list[int], box: Box) -> Array:
-    pairs = zip(box, origin, strict=True)
+def _read_shifted(dense: Dense, corner: list[int], box: Box) -> Array:
+    pairs = zip(box, corner, strict=True)
     return dense.box(tuple(slice(part.start + by, part.stop + by) for part, by in pairs))
 
 
@@ -281,19 +280,19 @@ _VECTOR = re.compile(rb"([^\s\[]*)([ \t]*)\[([^\]]*)\](.*)", re.DOTALL)
 _LONG = re.compile(rb"[1-9]\d{7}")
 
 
-def _not_flat(place: str) -> WrongKindError:
+def _not_flat(origin: str) -> WrongKindError:
     return WrongKindError(
-        f"{place}: this is Kaldi's form for posteriors, pairs or nested vectors, which are no "
+        f"{origin}: this is Kaldi's form for posteriors, pairs or nested vectors, which are no "
         "arrays. Turn them into matrices or alignments first, as post-to-feats does."
     )
 
 
 def _describe_text(
-    place: str, source: Source, text: bytes, is_matrix: bool
+    origin: str, source: Source, text: bytes, is_matrix: bool
 ) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """Returns the shape and dtype of one object in text, which does not state its type."""
     if b";" in text or text.count(b"[") > 1:
-        raise _not_flat(place)
+        raise _not_flat(origin)
     rows = _rows(text)
     if is_matrix:
         return (len(rows), len(rows[0].split()) if rows else 0), FLOAT32
@@ -301,29 +300,28 @@ def _describe_text(
     if b"[" not in text:
         return shape, INT32 if _INTEGERS.fullmatch(text) else FLOAT32
     if (dtype := ask_once(_type_of_vectors, source)) is None:
-        raise _not_flat(place)
+        raise _not_flat(origin)
     return shape, dtype if _INTEGERS.fullmatch(b"".join(rows)) else FLOAT32
 
 
-def _parse_numbers(place: str, text: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def _parse_numbers(origin: str, text: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     rows = [row.split() for row in _rows(text)]
     if any(len(row) != shape[-1] for row in rows):
-        raise CorruptError(f"{place}: its rows differ in length.")
+        raise CorruptError(f"{origin}: its rows differ in length.")
     words = list(chain.from_iterable(rows))
     number: Any = int if dtype == INT32 else float
     try:
         exact = np.fromiter(map(number, words), number, len(words))
     except (ValueError, OverflowError) as error:
-        raise CorruptError(f"{place}: a value is not a number: {error}.") from None
+        raise CorruptError(f"{origin}: a value is not a number: {error}.") from None
     with np.errstate(over="ignore"):
         values = exact.astype(dtype)
     if (values != exact if dtype == INT32 else np.isinf(values) != np.isinf(exact)).any():
-        raise CorruptError(f"{place}: a value does not fit in 32 bits.")
+        raise CorruptError(f"{origin}: a value does not fit in 32 bits.")
     if dtype == FLOAT32 and (word := _first_rounded(np.array(words, "S"), exact, values)):
-        warnings.warn(
-            f"{place}: Kaldi's text is read as float32, which cannot hold {word.decode()} exactly. "
+        warn(
+            f"{origin}: Kaldi's text is read as float32, which cannot hold {word.decode()} exactly. "
             "To keep such values, write the ark in binary.",
-            FeatstoreWarning,
             stacklevel=2,
         )
     return values.reshape(shape)
@@ -376,10 +374,9 @@ def _type_of_vectors(source: Source) -> np.dtype[Any] | None:
         return INT32
     if not has_fraction:
         # The message names no file, so that it shows only once for a corpus of such files.
-        warnings.warn(
+        warn(
             "some text vectors hold only whole numbers, but are spaced as Kaldi's float vectors "
             "are, so they become float32. No value changes. For integers, drop the brackets.",
-            FeatstoreWarning,
             stacklevel=2,
         )
     return FLOAT32

@@ -38,28 +38,28 @@ _FIELDS = re.compile(r"([^ \t\xa0]+)[ \t\xa0]*(.*)", re.DOTALL)
 
 
 class ScpLine(NamedTuple):
-    place: str
+    origin: str
     id: str
     text: str
 
     def target(self) -> str:
         """Returns the rest of the line, which may hold spaces. A command is refused, not run."""
         if not self.text:
-            raise CorruptError(f"{self.place}: there is no path after the id {quoted(self.id)}.")
+            raise CorruptError(f"{self.origin}: there is no path after the id {quoted(self.id)}.")
         if self.text == "-" or "|" in (self.text[0], self.text[-1]):
             raise WrongKindError(
-                f"{self.place}: {quoted(redact(self.text))} is a shell pipe, and featstore runs no "
+                f"{self.origin}: {quoted(redact(self.text))} is a shell pipe, and featstore runs no "
                 "commands. Run it yourself, and list the files that it writes."
             )
         if "\0" in self.text:
-            raise CorruptError(f"{self.place}: this is not text.")
+            raise CorruptError(f"{self.origin}: this is not text.")
         return self.text
 
 
 def read_scp(location: Location) -> Iterator[ScpLine]:
-    for place, line in read_lines(location):
+    for origin, line in read_lines(location):
         if match := _FIELDS.match(line):
-            yield ScpLine(place, match[1], match[2])
+            yield ScpLine(origin, match[1], match[2])
 
 
 _MAGICS = {BARE_MAGIC: "lilcom", npy.NPY_MAGIC: "npy", kaldi_ark.BINARY: "object"}
@@ -76,7 +76,7 @@ def _scan_lines(location: Location, context: Context) -> Scan:
         try:
             yield from scan_line(line, context.choices, context.references)
         except FeatstoreError as error:
-            cause = f"{line.place}: {without_place(str(error), line.place)}"
+            cause = f"{line.origin}: {without_place(str(error), line.origin)}"
             yield LeftOut(line.id, cause, is_failure=True)
 
 
@@ -102,19 +102,19 @@ def _scan_target(
     if kind == "dataset" and inner and not ranges:
         from featstore.sources.hdf5.datasets import scan_dataset
 
-        yield from scan_dataset(line.id, line.place, location, inner, choices)
+        yield from scan_dataset(line.id, line.origin, location, inner, choices)
         return
     if kind == "lilcom" and not ranges:
-        yield npy.llc_group(line.id, line.place, location, choices)
+        yield npy.llc_group(line.id, line.origin, location, choices)
         return
     if kind == "ark":
         found = _only_entry(line, location)
     elif kind == "npy":
         found = npy.read_matrix(location)
     elif kind == "offset" and inner and re.fullmatch("[0-9]{1,15}", inner):
-        found = kaldi_ark.read_object(f"{line.place}: {location}", location, int(inner))
+        found = kaldi_ark.read_object(f"{line.origin}: {location}", location, int(inner))
     elif kind in ("object", "lilcom"):
-        found = kaldi_ark.read_object(f"{line.place}: {location}", location)
+        found = kaldi_ark.read_object(f"{line.origin}: {location}", location)
     else:
         raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
     yield from scan_dense(line.id, kaldi_ark.restrict(found, ranges), choices)

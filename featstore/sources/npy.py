@@ -72,15 +72,15 @@ def llc_group(id: str, origin: str, location: Location, choices: Choices) -> Gro
 
 def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
     """Describes a `.npy` file. `span` is its range of bytes, if it lies inside a larger file."""
-    place, base = (
+    origin, base = (
         (f"{location}, at byte {span.start:,}", span.start) if span else (str(location), 0)
     )
     with borrow_plain(location) as source:
         refuse_pointer(source)
         start, size = source.read(base, _MAX_HEADER), source.size if span is None else len(span)
-    found = _describe(place, start[:size], size, partial(read_from, place, location, base))
+    found = _describe(origin, start[:size], size, partial(read_from, origin, location, base))
     if isinstance(found, LeftOut) and found.reason != _TEXT:
-        raise WrongKindError(foreign.cannot_read(place, found.reason, found.advice))
+        raise WrongKindError(foreign.cannot_read(origin, found.reason, found.advice))
     return found
 
 
@@ -99,19 +99,19 @@ def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]
         raise WrongKindError(foreign.cannot_read(location, kind))
     yield from ((None, rest) for rest in outside if rest)
     for member in (member for member in members if not member.is_dir()):
-        place = f"{location}: member {quoted(member.filename)}"
-        read = partial(_read_member, place, location, member.filename)
+        origin = f"{location}: member {quoted(member.filename)}"
+        read = partial(_read_member, origin, location, member.filename)
         try:
             start = read(0, min(_MAX_HEADER, member.file_size))
             if start.startswith(NPY_MAGIC):
                 read(member.file_size - 1, 1)  # The checksum is tested only at a member's end.
-                found = _describe(place, start, member.file_size, read)
+                found = _describe(origin, start, member.file_size, read)
             elif kind := foreign.kind_by_magic(start) or foreign.kind_in_zip(member.filename):
-                raise WrongKindError(foreign.cannot_read(place, kind))
+                raise WrongKindError(foreign.cannot_read(origin, kind))
             else:
-                found = LeftOut(place, "not a NumPy array")
+                found = LeftOut(origin, "not a NumPy array")
         except CorruptError as error:
-            found = LeftOut(place, str(error), is_failure=True)
+            found = LeftOut(origin, str(error), is_failure=True)
         yield member.filename.removesuffix(".npy"), found
 
 
@@ -137,7 +137,7 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def _describe(
-    place: str, start: bytes, size: int, read: Callable[[int, int], bytes]
+    origin: str, start: bytes, size: int, read: Callable[[int, int], bytes]
 ) -> Dense | LeftOut:
     text_at = 10 if start[6:8] == b"\1\0" else 12  # after the magic, the version and the length
     offset = text_at + int.from_bytes(start[8:text_at], "little")
@@ -146,47 +146,47 @@ def _describe(
     except Exception as error:  # NumPy lets its parser's errors through.
         # NumPy saves float8_e5m2 like this, but cannot load it.
         if b"'descr': '<f1'" in start[:offset]:
-            return raw_floats(place, _SKIP_THE_HEADER)
-        raise WrongKindError(f"{place}: it has no valid .npy header: {error}.") from None
+            return raw_floats(origin, _SKIP_THE_HEADER)
+        raise WrongKindError(f"{origin}: it has no valid .npy header: {error}.") from None
     if dtype.hasobject:
-        return LeftOut(place, "a pickle, which is never loaded")
+        return LeftOut(origin, "a pickle, which is never loaded")
     if may_be_raw_floats(dtype):
-        return raw_floats(place)
+        return raw_floats(origin)
     if dtype.kind not in "biufc":
-        return LeftOut(place, _TEXT if dtype.kind in "SU" else f"an array of {dtype}")
+        return LeftOut(origin, _TEXT if dtype.kind in "SU" else f"an array of {dtype}")
     end = offset + math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or end > size:
-        raise CorruptError(f"{place}: the file ends inside its values of shape {shape}.")
+        raise CorruptError(f"{origin}: the file ends inside its values of shape {shape}.")
     stored = shape[::-1] if is_fortran else shape
     read_box: Callable[[Box], Array] = partial(read_raw, read, offset, stored, dtype)
     return Dense(
-        place, shape, dtype, read_box, is_fortran, leftover(place, read, end, size, "array")
+        origin, shape, dtype, read_box, is_fortran, leftover(origin, read, end, size, "array")
     )
 
 
 def _outside(archive: ZipArchive) -> Iterator[LeftOut | None]:
     """Yields any bytes before and after a zip file. Of two joined ones, zipfile sees the last."""
-    source, place = archive.source, str(archive.source.location)
+    source, origin = archive.source, str(archive.source.location)
     first = min((member.header_offset for member in archive.file.infolist()), default=0)
-    yield leftover(place, source.read, 0, first, "zip file")
+    yield leftover(origin, source.read, 0, first, "zip file")
     end_size = _ZIP_END_SIZE + len(archive.file.comment)
     if source.read(source.size - end_size, len(_ZIP_END)) != _ZIP_END:
         start = max(source.size - _ZIP_END_SIZE - _MAX_ZIP_COMMENT, 0)
         end = start + source.read(start, source.size - start).rfind(_ZIP_END) + end_size
-        yield leftover(place, source.read, end, source.size, "zip file")
+        yield leftover(origin, source.read, end, source.size, "zip file")
 
 
-def _read_member(place: str, location: Location, name: str, offset: int, size: int) -> bytes:
-    with _zip_errors(place), borrow_zip(location) as archive:
+def _read_member(origin: str, location: Location, name: str, offset: int, size: int) -> bytes:
+    with _zip_errors(origin), borrow_zip(location) as archive:
         data = archive.read(name, offset, size)
     if len(data) < size:
-        raise CorruptError(f"{place}: it is truncated.")
+        raise CorruptError(f"{origin}: it is truncated.")
     return data
 
 
 @contextmanager
-def _zip_errors(place: str) -> Iterator[None]:
+def _zip_errors(origin: str) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
-        raise CorruptError(f"{place}: the zip file is truncated or damaged: {error}.") from None
+        raise CorruptError(f"{origin}: the zip file is truncated or damaged: {error}.") from None

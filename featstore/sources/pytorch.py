@@ -46,7 +46,7 @@ class _Loaded:
             )
         source = open_source(location)
         self.is_current, self.close = source.is_current, source.close
-        is_mapped = backend_of(location).has_paths and source.start.startswith(b"PK")
+        is_mapped = backend_of(location).is_local and source.start.startswith(b"PK")
         file = location.path if is_mapped else io.BufferedReader(Cursor(source))
         try:
             with warnings.catch_warnings():
@@ -72,17 +72,17 @@ def read_pt(location: Location) -> tuple[dict[str, Any], list[tuple[str | None, 
     found: list[tuple[str | None, Dense | LeftOut]] = []
     with borrow_whole(location, _Loaded) as file:
         for name, value in file.values.items():
-            place = f"{location}: {quoted(name)}" if name else str(location)
+            origin = f"{location}: {quoted(name)}" if name else str(location)
             if _is_plain(value):
                 plain[name] = value
             elif not is_tensor(value):
-                found.append((name, LeftOut(place, f"a value of the type {type(value).__name__}")))
+                found.append((name, LeftOut(origin, f"a value of the type {type(value).__name__}")))
             elif (dtype := numpy_dtype(value.dtype)) is None or "strided" not in str(value.layout):
-                cause = f"{place}: featstore cannot store {value.dtype} in {value.layout}."
-                found.append((name, LeftOut(place, cause, is_failure=True)))
+                cause = f"{origin}: featstore cannot store {value.dtype} in {value.layout}."
+                found.append((name, LeftOut(origin, cause, is_failure=True)))
             else:
                 read = partial(_read_box, location, name)
-                found.append((name, Dense(place, tuple(value.shape), dtype, read)))
+                found.append((name, Dense(origin, tuple(value.shape), dtype, read)))
     return plain, found
 
 

@@ -55,7 +55,7 @@ class References:
 
         Raises `OSError` if it is local and missing.
         """
-        if not backend_of(location).has_paths:
+        if not backend_of(location).is_local:
             return None
         status = os.stat(location.path)
         self.size, self._singles = self.size + status.st_size, self._singles + 1

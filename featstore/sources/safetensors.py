@@ -68,7 +68,7 @@ def _tensors(
     with borrow_plain(location) as source:
         size, end = source.size, 0
     for start, stop, name, kind, shape in tensors:
-        place, dtype, cause = (
+        origin, dtype, cause = (
             f"{location}: tensor {quoted(name)}",
             dtype_named(DTYPE_NAMES.get(kind, "")),
             "",
@@ -81,12 +81,12 @@ def _tensors(
             cause = "the file ends inside it. Check that the copy finished"
         end = stop
         if cause or dtype is None:
-            yield name, LeftOut(place, f"{place}: {cause}.", is_failure=True)
+            yield name, LeftOut(origin, f"{origin}: {cause}.", is_failure=True)
         else:
             read = partial(
-                read_raw, partial(read_exactly, place, location), base + start, shape, dtype
+                read_raw, partial(read_exactly, origin, location), base + start, shape, dtype
             )
-            yield name, Dense(place, shape, dtype, read)
+            yield name, Dense(origin, shape, dtype, read)
     read_rest = partial(read_exactly, str(location), location)
     if base + end < size and (
         rest := leftover(str(location), read_rest, base + end, size, "tensors")

@@ -95,7 +95,7 @@ class LhotseArrays:
         location = self.files.archive(path).location
         if path not in self._loaded_scps:
             rows = (
-                tuple(map(_to_blob, (path, line.id, line.place, line.text)))
+                tuple(map(_to_blob, (path, line.id, line.origin, line.text)))
                 for line in read_scp(location)
             )
             self.database.executemany("REPLACE INTO scp VALUES (?, ?, ?, ?)", rows)

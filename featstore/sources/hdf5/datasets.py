@@ -52,7 +52,7 @@ class Node(NamedTuple):
     """A dataset or a group."""
 
     path: str  # with no leading slash
-    place: str
+    origin: str
     kind: str  # "dense", "vlen", "lilcom", "text", or why it holds no array
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -78,10 +78,10 @@ def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
         elif found.kind != GROUP:
             yield found
         else:
-            with hdf5_call(found.place):
+            with hdf5_call(found.origin):
                 has_attrs = h5py.h5a.get_num_attrs(found.handle)
             if has_attrs:
-                yield LeftOut(found.place, GROUP_ATTRS if found.path else FILE_ATTRS)
+                yield LeftOut(found.origin, GROUP_ATTRS if found.path else FILE_ATTRS)
 
 
 def walk_all(file: Hdf5File) -> Iterator[Node | Unread]:
@@ -96,44 +96,44 @@ def walk_all(file: Hdf5File) -> Iterator[Node | Unread]:
             pending.pop()
             continue
         path = prefix + name.decode(errors="surrogateescape")
-        place = place_of(file, path)
+        origin = _origin_of(file, path)
         found: Node | LeftOut | None = None
         try:
-            with hdf5_call(place):
+            with hdf5_call(origin):
                 handle = _follow(file, group, name)
                 if handle is None:
-                    found = LeftOut(place, "a broken link")
+                    found = LeftOut(origin, "a broken link")
                 elif isinstance(handle, h5py.h5d.DatasetID) and path != CHUNK_SIZE_KEY:
-                    found = _describe(file, path, place, handle)
+                    found = _describe(file, path, origin, handle)
                 elif isinstance(handle, h5py.h5g.GroupID):
                     if any(handle == ancestor for _, ancestor, _ in pending):
-                        found = LeftOut(place, "a link to a group that holds it")
+                        found = LeftOut(origin, "a link to a group that holds it")
                     else:
                         pending.append((path + "/", handle, iter(_names(handle))))
-                        place = f"{file.source.location}: group {quoted(path)}"
-                        found = Node(path, place, GROUP, (), np.dtype(object), handle)
+                        origin = f"{file.source.location}: group {quoted(path)}"
+                        found = Node(path, origin, GROUP, (), np.dtype(object), handle)
         except CorruptError as error:
-            found = LeftOut(place, str(error), is_failure=True)
+            found = LeftOut(origin, str(error), is_failure=True)
         if found:
             yield found if isinstance(found, Node) else Unread(path, found)
 
 
 def find_dataset(file: Hdf5File, path: str) -> Node | None:
-    place = place_of(file, path)
-    with hdf5_call(place):
+    origin = _origin_of(file, path)
+    with hdf5_call(origin):
         handle = file.open(path.encode(errors="surrogateescape"))
         is_dataset = isinstance(handle, h5py.h5d.DatasetID)
-        return _describe(file, path, place, handle) if is_dataset else None
+        return _describe(file, path, origin, handle) if is_dataset else None
 
 
-def place_of(file: Hdf5File, path: str) -> str:
+def _origin_of(file: Hdf5File, path: str) -> str:
     return f"{file.source.location}: dataset {quoted(path)}"
 
 
-def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
+def read_attrs(origin: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
     """Returns the attributes that JSON can keep, and a note for each of the others."""
     attrs, left_out = {}, []
-    with hdf5_call(place):
+    with hdf5_call(origin):
         if h5py.h5a.get_num_attrs(handle) == 0:
             return {}, []
         is_dataset = isinstance(handle, h5py.h5d.DatasetID)
@@ -148,12 +148,12 @@ def read_attrs(place: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
                     reason = (
                         f"the names {', '.join(fields)} of its values, which are kept as a list"
                     )
-                    left_out.append(LeftOut(f"{place}, attribute {quoted(name)}", reason))
+                    left_out.append(LeftOut(f"{origin}, attribute {quoted(name)}", reason))
             except FeatstoreError:
                 raise
             except (TypeError, OSError):
                 reason = "an attribute of a type that JSON cannot keep"
-                left_out.append(LeftOut(f"{place}, attribute {quoted(name)}", reason))
+                left_out.append(LeftOut(f"{origin}, attribute {quoted(name)}", reason))
     return attrs, left_out
 
 
@@ -187,11 +187,11 @@ def _follow(file: Hdf5File, group: Any, name: bytes) -> Any:
     return handle
 
 
-def _describe(file: Hdf5File, path: str, place: str, handle: Any) -> Node:
+def _describe(file: Hdf5File, path: str, origin: str, handle: Any) -> Node:
     try:
         stored = file.type_of(handle)
     except (TypeError, ValueError):
-        return Node(path, place, "a type that NumPy lacks", (), np.dtype(object), handle)
+        return Node(path, origin, "a type that NumPy lacks", (), np.dtype(object), handle)
     dtype, extent = stored.dtype, handle.shape
     shape = (*(extent or ()), *dtype.shape)
     element = h5py.check_vlen_dtype(dtype)
@@ -211,7 +211,7 @@ def _describe(file: Hdf5File, path: str, place: str, handle: Any) -> Node:
         kind = RAW_FLOATS
     else:
         kind = "a compound type" if dtype.names else "opaque bytes that are not lilcom"
-    return Node(path, place, kind, shape, dtype.base, handle)
+    return Node(path, origin, kind, shape, dtype.base, handle)
 
 
 def _matlab_kind(handle: Any) -> str | None:
@@ -289,23 +289,23 @@ class DatasetScanner:
 
     def scan(self, node: Node, id: str) -> Scan:
         if node.kind == RAW_FLOATS:
-            yield raw_floats(node.place)
+            yield raw_floats(node.origin)
         elif node.kind not in ("dense", "vlen", "lilcom"):
-            yield LeftOut(node.place, node.kind)
+            yield LeftOut(node.origin, node.kind)
         else:
             is_empty = True
             for found in with_versions(self._scan_arrays(node, id), *self.other_files(node)):
                 is_empty = False
                 yield found
             if is_empty:
-                yield LeftOut(node.place, "a dataset with no rows")
+                yield LeftOut(node.origin, "a dataset with no rows")
 
     def whole(self, node: Node, attrs: dict[str, Any]) -> Value:
         """Returns a dataset as one value. A time axis that `export` recorded leaves `attrs`."""
         choices, key = self._choices, None if self._listed_at else node.path
         if node.kind == "lilcom":
             choices.warn_of_lilcom()
-            fetch = partial(_fetch_lilcom, node.place, self._location, node.path)
+            fetch = partial(_fetch_lilcom, node.origin, self._location, node.path)
             return Value(fetch, None, key, choices.time_axis)
         time_axis = choices.time_axis
         if isinstance(attrs.get(TIME_AXIS_ATTR), int) and not choices.transpose:
@@ -319,9 +319,9 @@ class DatasetScanner:
         found = {}
         for node in [dataset, *filter(None, tables)]:
             # Reading the dataset reports a missing file.
-            with suppress(FeatstoreError), hdf5_call(node.place):
+            with suppress(FeatstoreError), hdf5_call(node.origin):
                 home = self._file.number
-                for path in other_files(node.place, self._location, node.path, home, node.handle):
+                for path in other_files(node.origin, self._location, node.path, home, node.handle):
                     if path not in self._versions:
                         self._versions[path] = FileVersion.now(Location(path))
                     found[path] = self._versions[path]
@@ -339,18 +339,18 @@ class DatasetScanner:
             raise UsageError("--names needs --rows, --lengths, --bounds or --ends.")
         else:
             value = self.whole(node, attrs)
-            yield array_group(id, self._listed_at or node.place, value, attrs)
+            yield array_group(id, self._listed_at or node.origin, value, attrs)
 
     def attrs(self, node: Node) -> tuple[dict[str, Any], list[LeftOut]]:
         """Returns a dataset's attributes, with those of the group or file that gives its id."""
-        attrs, left_out = read_attrs(node.place, node.handle)
+        attrs, left_out = read_attrs(node.origin, node.handle)
         owner = {"group": posixpath.dirname(node.path), "stem": ""}.get(self._choices.id_from or "")
         if owner is not None:
-            with hdf5_call(node.place):
+            with hdf5_call(node.origin):
                 group = self._file.open(f"/{owner}".encode(errors="surrogateescape"))
-            inherited, more = read_attrs(node.place, group)
+            inherited, more = read_attrs(node.origin, group)
             more += [
-                LeftOut(f"{node.place}, attribute {quoted(name)}", _HIDDEN_ATTR)
+                LeftOut(f"{node.origin}, attribute {quoted(name)}", _HIDDEN_ATTR)
                 for name in inherited.keys() & attrs
                 if repr(inherited[name]) != repr(attrs[name])
             ]
@@ -358,16 +358,16 @@ class DatasetScanner:
         return attrs, left_out
 
     def _dense(self, node: Node) -> Dense:
-        read = partial(_read_box, node.place, self._location, node.path)
-        dense = Dense(node.place, node.shape, node.dtype, read)
+        read = partial(_read_box, node.origin, self._location, node.path)
+        dense = Dense(node.origin, node.shape, node.dtype, read)
         return dense.transposed() if self._choices.transpose else dense
 
     def _elements(self, node: Node, id: str, attrs: dict[str, Any]) -> Scan:
         ids = self._ids(node, id, node.size) if node.shape else iter([id])
         for index, name in zip(np.ndindex(node.shape), ids, strict=False):
-            place = f"{node.place}, element {','.join(map(str, index))}"
-            fetch = partial(_fetch_element, place, self._location, node.path, index, node.dtype)
-            yield array_group(name, place, Value(fetch), attrs)
+            origin = f"{node.origin}, element {','.join(map(str, index))}"
+            fetch = partial(_fetch_element, origin, self._location, node.path, index, node.dtype)
+            yield array_group(name, origin, Value(fetch), attrs)
 
     def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> Scan:
         dense, choices = self._dense(node), self._choices
@@ -376,12 +376,12 @@ class DatasetScanner:
             yield from scan_rows(ids, dense, choices.time_axis, attrs)
             return
         table = self._table(node, choices.ranges)
-        values = self._file.read(table.place, table.path, ())
+        values = self._file.read(table.origin, table.path, ())
         values = values.T if choices.transpose else values
-        ranges = row_ranges(node.place, values, dense.shape[0], choices)
+        ranges = row_ranges(node.origin, values, dense.shape[0], choices)
         for (start, stop), name in zip(ranges, self._ids(node, id, len(ranges)), strict=False):
             value = dense_value(dense, choices.time_axis, (int(start), int(stop)))
-            yield array_group(name, f"{node.place}, row {start}", value, attrs)
+            yield array_group(name, f"{node.origin}, row {start}", value, attrs)
 
     def _ids(self, node: Node, id: str, total: int) -> Iterator[str]:
         """Yields an id for each of a dataset's parts: from `--names`, or else numbered."""
@@ -395,7 +395,7 @@ class DatasetScanner:
             or (table.kind != "text" and table.dtype.kind not in "iu")
         ):
             raise UsageError(
-                f"{node.place}: it has {total:,} parts, but {table.path} is not {total:,} names: "
+                f"{node.origin}: it has {total:,} parts, but {table.path} is not {total:,} names: "
                 f"it is {table.dtype} of shape {table.shape}. Choose datasets with --datasets."
             )
         # Several datasets may share the names, unless the user chose this one alone.
@@ -405,7 +405,7 @@ class DatasetScanner:
         if not is_alone and self._has_sibling(node):
             suffix = f"/{posixpath.basename(node.path)}"
         for start in range(0, table.shape[0], PAGE_IDS):
-            names = self._file.read(table.place, table.path, (slice(start, start + PAGE_IDS),))
+            names = self._file.read(table.origin, table.path, (slice(start, start + PAGE_IDS),))
             for name in names.reshape(-1).tolist():
                 text = name.decode(errors="surrogateescape") if isinstance(name, bytes) else name
                 yield f"{text}{suffix}"
@@ -413,7 +413,7 @@ class DatasetScanner:
     def _has_sibling(self, node: Node) -> bool:
         """Returns whether another chosen dataset in the same group would get the same names."""
         folder = posixpath.dirname(node.path)
-        with hdf5_call(node.place):
+        with hdf5_call(node.origin):
             group = self._file.open(f"/{folder}".encode(errors="surrogateescape"))
             paths = [posixpath.join(folder, n.decode(errors="surrogateescape")) for n in group]
         others = (find_dataset(self._file, p) for p in paths if self._choices.takes(p))
@@ -428,7 +428,7 @@ class DatasetScanner:
     def _table(self, node: Node, name: str) -> Node:
         if table := self._table_if_any(node, name):
             return table
-        raise UsageError(f"{node.place}: there is no dataset {quoted(name)} beside or above it.")
+        raise UsageError(f"{node.origin}: there is no dataset {quoted(name)} beside or above it.")
 
     def _table_if_any(self, node: Node, name: str) -> Node | None:
         """Returns the dataset with this name beside the node or in a group above it, if any."""
@@ -480,20 +480,20 @@ def row_ranges(origin: str, table: Array, total: int, choices: Choices) -> Array
     return np.stack([starts, stops], axis=1)
 
 
-def _read_box(place: str, location: Location, path: str, box: tuple[slice, ...]) -> Array:
+def _read_box(origin: str, location: Location, path: str, box: tuple[slice, ...]) -> Array:
     with borrow_hdf5(location) as file:
-        return file.read(place, path, box)
+        return file.read(origin, path, box)
 
 
 def _fetch_lilcom(
-    place: str, location: Location, path: str, start: int | None, stop: int | None
+    origin: str, location: Location, path: str, start: int | None, stop: int | None
 ) -> Slice:
     with borrow_hdf5(location) as file:
-        return file.fetch(place, path, start, stop)
+        return file.fetch(origin, path, start, stop)
 
 
 def _fetch_element(
-    place: str,
+    origin: str,
     location: Location,
     path: str,
     index: tuple[int, ...],
@@ -502,4 +502,6 @@ def _fetch_element(
     stop: int | None,
 ) -> Slice:
     with borrow_hdf5(location) as file:
-        return slice_of_array(place, mend_vlen(file.read(place, path, index), element), start, stop)
+        return slice_of_array(
+            origin, mend_vlen(file.read(origin, path, index), element), start, stop
+        )

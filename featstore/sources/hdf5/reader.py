@@ -69,7 +69,7 @@ def _close_at_exit() -> None:
 
 
 @contextmanager
-def hdf5_call(place: str) -> Iterator[None]:
+def hdf5_call(origin: str) -> Iterator[None]:
     """Holds the lock around calls into h5py, and turns its many kinds of error into ours."""
     try:
         with _lock:
@@ -78,7 +78,7 @@ def hdf5_call(place: str) -> Iterator[None]:
         raise
     except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
         raise CorruptError(
-            f"{place}: HDF5 cannot read it: {error}. Check that the copy finished, and that no "
+            f"{origin}: HDF5 cannot read it: {error}. Check that the copy finished, and that no "
             "program is still writing the file."
         ) from None
 
@@ -182,29 +182,29 @@ class Hdf5File:
             return kind.read(dataset, None, ()).tobytes().startswith(BARE_MAGIC)
         return self.is_chunked and kind.hdf5_class == h5py.h5t.VLEN and dataset.rank == 1
 
-    def fetch(self, place: str, key: str, start: int | None, stop: int | None) -> Slice:
+    def fetch(self, origin: str, key: str, start: int | None, stop: int | None) -> Slice:
         """Fetches frames of an array by its key, in any of Lhotse's three kinds of HDF5 file."""
-        with hdf5_call(place):
-            dataset = self._open_dataset(place, key)
+        with hdf5_call(origin):
+            dataset = self._open_dataset(origin, key)
             if (chunks := self._lilcom_chunks(dataset, kind := self.type_of(dataset))) is None:
-                return self._fetch_plain(place, key, dataset, kind, start, stop)
+                return self._fetch_plain(origin, key, dataset, kind, start, stop)
         if not chunks:  # Lhotse keeps no shape for an array without frames.
-            return slice_of_array(place, np.empty(0, np.float32), start, stop)
-        layout = chunked_layout(place, chunks[0], chunks[-1], len(chunks))
+            return slice_of_array(origin, np.empty(0, np.float32), start, stop)
+        layout = chunked_layout(origin, chunks[0], chunks[-1], len(chunks))
         start, stop = layout.clip(start, stop)
         chunks = [chunks[number] for number in layout.chunks_of(start, stop)]
         location = self.source.location
         verdict = verdict_on(location.path, self.source.version)
         arithmetic = verdict.settle(str(location), chunks, self._search)
-        return Slice(place, layout._replace(arithmetic=arithmetic), start, stop, chunks)
+        return Slice(origin, layout._replace(arithmetic=arithmetic), start, stop, chunks)
 
-    def read(self, place: str, key: str, index: tuple[slice | int, ...]) -> Array:
+    def read(self, origin: str, key: str, index: tuple[slice | int, ...]) -> Array:
         """Reads part of a dataset. The latest dataset stays open, with its cache of chunks."""
-        with hdf5_call(place):
+        with hdf5_call(origin):
             if self._latest[0] != key:
-                dataset = h5py.Dataset(self._open_dataset(place, key), readonly=True)
-                load_filters(place, dataset.id.get_create_plist())
-                check_parts(place, self.source.location, key, dataset)
+                dataset = h5py.Dataset(self._open_dataset(origin, key), readonly=True)
+                load_filters(origin, dataset.id.get_create_plist())
+                check_parts(origin, self.source.location, key, dataset)
                 self._latest = key, dataset
             if self._latest[1].is_virtual:
                 return read_virtual(self.source.location, key, index)
@@ -218,12 +218,12 @@ class Hdf5File:
             self.file.close()
         self.source.close()
 
-    def _open_dataset(self, place: str, key: str) -> Any:
+    def _open_dataset(self, origin: str, key: str) -> Any:
         found = None
         if isinstance(key, str) and key and "\0" not in key:
             found = self.open(key.encode(errors="surrogateescape"))
         if not isinstance(found, h5py.h5d.DatasetID):
-            raise UnknownIdError(f"{place}: the file has no such dataset. See `featstore ls`.")
+            raise UnknownIdError(f"{origin}: the file has no such dataset. See `featstore ls`.")
         return found
 
     def _lilcom_chunks(self, dataset: Any, kind: ValueType) -> list[bytes] | None:
@@ -234,7 +234,7 @@ class Hdf5File:
 
     def _fetch_plain(
         self,
-        place: str,
+        origin: str,
         key: str,
         dataset: Any,
         kind: ValueType,
@@ -244,19 +244,19 @@ class Hdf5File:
         shape, dtype = dataset.shape, kind.dtype
         if shape is None or dtype.kind not in "biufc":
             raise WrongKindError(
-                f"{place}: the dataset holds neither numbers nor lilcom chunks. Run "
+                f"{origin}: the dataset holds neither numbers nor lilcom chunks. Run "
                 "`featstore convert --dry-run` to see what can be taken from this file."
             )
         layout = plain_layout(shape, dtype)
         start, stop = layout.clip(start, stop)
         # With an offset, the values need no filter and no other file.
-        if dataset.get_offset() is None and not is_self_contained(place, dataset):
-            values = self.read(place, key, (slice(start, stop),) if shape else ())
+        if dataset.get_offset() is None and not is_self_contained(origin, dataset):
+            values = self.read(origin, key, (slice(start, stop),) if shape else ())
         elif stop - start == layout.frames:
             values = kind.read(dataset, None, shape)
         else:
             values = kind.read(dataset, start, (stop - start, *shape[1:]))
-        return Slice(place, layout, start, stop, values=np.atleast_1d(values)[: stop - start])
+        return Slice(origin, layout, start, stop, values=np.atleast_1d(values)[: stop - start])
 
     def _search(self) -> Iterator[bytes]:
         """Yields the first lilcom chunk of many arrays, from any group."""
@@ -290,19 +290,19 @@ def _mislabels_vlen() -> bool:
         return bool(dataset[0][0] != 1)
 
 
-def is_self_contained(place: str, dataset: Any) -> bool:
+def is_self_contained(origin: str, dataset: Any) -> bool:
     """Returns whether a low-level dataset's values are in its own file. Loads its filters too."""
     settings = dataset.get_create_plist()
-    load_filters(place, settings)
+    load_filters(origin, settings)
     return settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count()
 
 
-def load_filters(place: str, settings: Any) -> None:
+def load_filters(origin: str, settings: Any) -> None:
     """Loads any plugin that a dataset needs. HDF5 would report only a folder it cannot open."""
     for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
         if h5py.h5z.filter_avail(code):
             continue
-        needs = f"{place}: it is compressed with the HDF5 filter {code} ({quoted(name.decode())})"
+        needs = f"{origin}: it is compressed with the HDF5 filter {code} ({quoted(name.decode())})"
         try:
             require("hdf5plugin", "hdf5-plugins")
         except MissingExtraError as error:
@@ -340,33 +340,33 @@ def link_access(location: Location, locking: bool) -> Any:
     access = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
     access.set_elink_fapl(by_name)
     access.set_elink_acc_flags(h5py.h5f.ACC_RDONLY)
-    if backend_of(location).has_paths:
+    if backend_of(location).is_local:
         access.set_elink_prefix(os.fsencode(location.parent.path))
     return access
 
 
-def check_parts(place: str, location: Location, key: str, dataset: Any) -> None:
+def check_parts(origin: str, location: Location, key: str, dataset: Any) -> None:
     """Refuses a dataset whose values are in other files, unless all those files are there.
 
     HDF5 would silently return fill values for whatever it cannot find.
     """
     if not (dataset.is_virtual or dataset.external):
         return
-    if not backend_of(location).has_paths:
-        raise WrongKindError(f"{place}: its values are in other files. Download it with those.")
-    _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))
+    if not backend_of(location).is_local:
+        raise WrongKindError(f"{origin}: its values are in other files. Download it with those.")
+    _by_name(location.path, lambda file: _check(origin, file[key], _MAX_NESTING))
 
 
-def other_files(place: str, location: Location, key: str, home: Any, handle: Any) -> list[str]:
+def other_files(origin: str, location: Location, key: str, home: Any, handle: Any) -> list[str]:
     """Returns the paths of the other files that a low-level dataset's values come from.
 
     `home` is the `fileno` of the file at `location`.
     """
     paths = [] if handle.fileno == home else [os.fsdecode(h5py.h5f.get_name(handle))]
-    if handle.get_offset() is None and backend_of(location).has_paths:
+    if handle.get_offset() is None and backend_of(location).is_local:
         settings = handle.get_create_plist()
         if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
-            paths += _by_name(location.path, lambda file: _check(place, file[key], _MAX_NESTING))
+            paths += _by_name(location.path, lambda file: _check(origin, file[key], _MAX_NESTING))
     return [path for path in paths if path != location.path]
 
 
@@ -382,22 +382,22 @@ def _by_name(path: str, use: Callable[[Any], T]) -> T:
     return unlocked_if_possible(attempt)
 
 
-def _check(place: str, dataset: Any, levels: int) -> list[str]:
+def _check(origin: str, dataset: Any, levels: int) -> list[str]:
     """Checks that a dataset's raw files and virtual parts exist, and returns their paths."""
     paths = [dataset.file.filename]
     if not levels:
-        raise CorruptError(f"{place}: it is a virtual dataset that is a part of itself.")
+        raise CorruptError(f"{origin}: it is a virtual dataset that is a part of itself.")
     left = dataset.id.get_type().get_size() * math.prod(dataset.shape)
     folder = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
     for name, offset, size in dataset.external or ():
         path, size = os.path.join(folder, name), min(size, left)
         if size and (not os.path.isfile(path) or os.path.getsize(path) < offset + size):
-            raise CorruptError(f"{place}: its raw file {quoted(path)} is missing or cut short.")
+            raise CorruptError(f"{origin}: its raw file {quoted(path)} is missing or cut short.")
         if size:
             paths.append(path)
         left -= size
     for part in dataset.virtual_sources() if dataset.is_virtual else ():
-        paths += _check_part(place, dataset.file.filename, part, levels - 1)
+        paths += _check_part(origin, dataset.file.filename, part, levels - 1)
     return paths
 
 
@@ -411,16 +411,16 @@ def _find_part(owner: str, name: str) -> str:
     return next(filter(os.path.exists, candidates), name)
 
 
-def _check_part(place: str, owner: str, part: Any, levels: int) -> list[str]:
+def _check_part(origin: str, owner: str, part: Any, levels: int) -> list[str]:
     path = owner if part.file_name == "." else _find_part(owner, part.file_name)
     missing = MissingFileError(
-        f"{place}: its part {quoted(part.dset_name)} in {quoted(part.file_name)} is missing."
+        f"{origin}: its part {quoted(part.dset_name)} in {quoted(part.file_name)} is missing."
     )
 
     def check(file: Any) -> list[str]:
         if not isinstance(dataset := file.get(part.dset_name), h5py.Dataset):
             raise missing
-        return _check(place, dataset, levels)
+        return _check(origin, dataset, levels)
 
     if not os.path.exists(path):
         raise missing

@@ -92,7 +92,7 @@ class _GroupedFiles:
         values: dict[str, FieldValue] = {}
         versions: dict[FileVersion, None] = {}
         inner: dict[str, Any] = {}
-        attrs, left_out = read_attrs(group.node.place, group.node.handle)
+        attrs, left_out = read_attrs(group.node.origin, group.node.handle)
         for member in group.members:
             if isinstance(member, LeftOut):
                 left_out.append(member)
@@ -101,17 +101,17 @@ class _GroupedFiles:
             if member.kind != GROUP and not self._choices.takes(name):
                 continue
             try:
-                own, more = read_attrs(member.place, member.handle)
+                own, more = read_attrs(member.origin, member.handle)
                 if member.kind in ("dense", "text") and not member.shape:
-                    values[name] = _as_value(file.read(member.place, member.path, ())[()])
+                    values[name] = _as_value(file.read(member.origin, member.path, ())[()])
                 elif member.kind in ("dense", "lilcom"):
                     own = scanner.attrs(member)[0]
                     values[name] = scanner.whole(member, own)
                     versions |= dict.fromkeys(scanner.other_files(member))
                 elif member.kind != GROUP:
-                    own, more = {}, [LeftOut(member.place, f"{member.kind}, which no field holds")]
+                    own, more = {}, [LeftOut(member.origin, f"{member.kind}, which no field holds")]
             except FeatstoreError as error:
-                own, more = {}, [LeftOut(member.place, str(error), is_failure=True)]
+                own, more = {}, [LeftOut(member.origin, str(error), is_failure=True)]
             is_bare_group = member.kind == GROUP and not len(h5py.Group(member.handle))
             if own or is_bare_group:
                 inner[name] = own
@@ -124,41 +124,41 @@ class _GroupedFiles:
             values[name] = own_values[name]
             attrs.pop(name, None)
         if not values:
-            yield LeftOut(group.node.place, "a group with nothing that a field holds")
+            yield LeftOut(group.node.origin, "a group with nothing that a field holds")
             return
         if inner:
             attrs[LAYOUT_ATTR] = inner
-        yield sample_group(id, group.node.place, values, attrs, tuple(versions))
+        yield sample_group(id, group.node.origin, values, attrs, tuple(versions))
 
     def _keep(self, file: Hdf5File, node: Node, stem: str) -> Iterator[LeftOut]:
         """Keeps something that lies outside the samples in the store's attributes, if small."""
         path = (
             f"{stem}/{node.path}".rstrip("/") if self._choices.id_from == "stem/path" else node.path
         )
-        attrs, left_out = read_attrs(node.place, node.handle)
+        attrs, left_out = read_attrs(node.origin, node.handle)
         yield from left_out
         kept: dict[str, Any] = {"attrs": attrs} if attrs else {}
         if node.kind not in (GROUP, "dense", "text") or node.dtype.kind == "c":
-            yield LeftOut(node.place, f"{node.kind}, outside the samples")
+            yield LeftOut(node.origin, f"{node.kind}, outside the samples")
             return
         if node.kind != GROUP and node.size <= _KEPT_VALUES:
             dtype = "text" if node.dtype.kind == "O" else node.dtype.str
-            values = _as_json(file.read(node.place, node.path, ()))
+            values = _as_json(file.read(node.origin, node.path, ()))
             kept["datasets"] = {"dtype": dtype, "shape": list(node.shape), **values}
         size = len(json.dumps(kept))
         if size > self._room or (node.kind != GROUP and "datasets" not in kept):
             cause = (
-                f"{node.place}: it lies outside the samples, and is too large to keep in the "
+                f"{node.origin}: it lies outside the samples, and is too large to keep in the "
                 f"store's attributes. Convert it alone, with --datasets {node.path}."
             )
-            yield LeftOut(node.place, cause, is_failure=True)
+            yield LeftOut(node.origin, cause, is_failure=True)
             return
         for part, value in kept.items():
             if (known := self._kept[part].setdefault(path, value)) is value:
                 self._room -= size
             elif json.dumps(known) != json.dumps(value):
                 yield LeftOut(
-                    node.place,
+                    node.origin,
                     f"{part} that differ from an earlier file's at {quoted(path)}",
                     advice="--id-from stem/path keeps both",
                 )
@@ -214,7 +214,7 @@ def _attribute_values(group: _Hdf5Group) -> dict[str, FieldValue]:
     """Returns the attributes of a group that could become fields."""
     taken = {IDS} | {group.name_of(one) for one in group.members if isinstance(one, Node)}
     values = {}
-    with hdf5_call(group.node.place):
+    with hdf5_call(group.node.origin):
         stored = h5py.Group(group.node.handle).attrs
         for name in stored:
             if isinstance(name, str) and not {name, name.removesuffix(LENGTHS_SUFFIX)} & taken:

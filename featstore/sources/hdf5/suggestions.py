@@ -90,7 +90,7 @@ def _for_one_matrix(file: Hdf5File, nodes: list[Node], matrix: Node) -> Iterator
             continue
         if not 1 <= len(table.shape) <= 2 or not 1 < table.size <= _MAX_TABLE:
             continue
-        values = file.read(table.place, table.path, ())
+        values = file.read(table.origin, table.path, ())
         for split in _splits(table):
             with suppress(UsageError):
                 count = len(row_ranges("", values, matrix.shape[0], Choices(**split)))

@@ -1,7 +1,6 @@
 """Bare archives, which are lilcom chunks back to back, and which arithmetic decodes them."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +12,7 @@ from featstore.archive.fetch import check_bounds
 from featstore.codecs import lilcom
 from featstore.codecs.decoding import Slice
 from featstore.codecs.lilcom import LILCOM, MAX_HEADER_BYTES, ChunkHeader, read_header
-from featstore.errors import ArithmeticWarning, CorruptError
+from featstore.errors import ArithmeticWarning, CorruptError, warn
 from featstore.format.blocks import BARE_MAGIC
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Arithmetic, Array, Layout
@@ -25,7 +24,7 @@ from featstore.storage.source import ByteRange, Plan, Source
 _STEP = 2**20
 
 
-def chunked_layout(place: str, first: bytes, last: bytes, count: int) -> Layout:
+def chunked_layout(origin: str, first: bytes, last: bytes, count: int) -> Layout:
     """Returns an array's layout, from the headers of its first and last chunks.
 
     The frames in a chunk are read, not assumed to be 500, so slices are right for any length.
@@ -40,32 +39,32 @@ def chunked_layout(place: str, first: bytes, last: bytes, count: int) -> Layout:
             raise CorruptError(f"{rule}.")
     except CorruptError as error:
         raise CorruptError(
-            f"{place}: the key matches no array: {error} Check that the key belongs to this file."
+            f"{origin}: the key matches no array: {error} Check that the key belongs to this file."
         ) from None
     return layout
 
 
 def fetch_bare(
-    place: str, source: Source, bounds: Sequence[int], start: int | None, stop: int | None
+    origin: str, source: Source, bounds: Sequence[int], start: int | None, stop: int | None
 ) -> Plan[Slice]:
     """Plans the reads for frames of an array. `bounds` are its chunks' offsets, and their end."""
-    check_bounds(place, bounds, source.size)
-    origin, whole = bounds[0], len(bounds) == 2 or (not start and stop is None)
+    check_bounds(origin, bounds, source.size)
+    base, whole = bounds[0], len(bounds) == 2 or (not start and stop is None)
     heads = [ByteRange(a, min(b - a, MAX_HEADER_BYTES)) for a, b in (bounds[:2], bounds[-2:])]
     if whole:
-        (data,) = yield [ByteRange(origin, bounds[-1] - origin)]
-        first, last = (data[at - origin : at - origin + size] for at, size in heads)
+        (data,) = yield [ByteRange(base, bounds[-1] - base)]
+        first, last = (data[at - base : at - base + size] for at, size in heads)
     else:
         first, last = yield heads
-    layout = chunked_layout(place, first, last, len(bounds) - 1)
+    layout = chunked_layout(origin, first, last, len(bounds) - 1)
     start, stop = layout.clip(start, stop)
     wanted = layout.chunks_of(start, stop)
     if wanted and not whole:
-        origin = bounds[wanted.start]
-        (data,) = yield [ByteRange(origin, bounds[wanted.stop] - origin)]
-    chunks = [data[bounds[i] - origin : bounds[i + 1] - origin] for i in wanted]
+        base = bounds[wanted.start]
+        (data,) = yield [ByteRange(base, bounds[wanted.stop] - base)]
+    chunks = [data[bounds[i] - base : bounds[i + 1] - base] for i in wanted]
     arithmetic = arithmetic_of(source, lambda: chunks)
-    return Slice(place, layout._replace(arithmetic=arithmetic), start, stop, chunks)
+    return Slice(origin, layout._replace(arithmetic=arithmetic), start, stop, chunks)
 
 
 def arithmetic_of(source: Source, chunks: Callable[[], Sequence[bytes]]) -> Arithmetic:
@@ -146,7 +145,7 @@ class Verdict:
         self.arithmetic = self.arithmetic or found
         if not self.arithmetic and not self.has_warned and _has_doubt(unstable):
             self.has_warned = True
-            warnings.warn(
+            warn(
                 f"{name}: its lilcom chunks decode differently on x86 and on Arm, and none shows "
                 "which wrote them. This machine's way is used: if the file comes from the other "
                 "kind of processor, convert it there.",

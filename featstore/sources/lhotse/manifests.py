@@ -97,7 +97,7 @@ class Manifest:
         A file that is replaced keeps its mode, and a link keeps pointing at its file. If `pieces`
         raises, nothing changes.
         """
-        is_local = backend_of(target).has_paths
+        is_local = backend_of(target).is_local
         if is_local and os.path.islink(target.path):
             target = Location(os.path.realpath(target.path))
         with whole_file(target) as file:
@@ -129,19 +129,19 @@ class Manifest:
 
     def _sized_entries(self) -> Iterator[tuple[ManifestEntry, int]]:
         read = {"jsonl": self._jsonl, "json": self._json, "yaml": self._yaml}[self._syntax]
-        for place, entry, size in read():
+        for origin, entry, size in read():
             if not isinstance(entry, dict):
-                raise CorruptError(f"{place}: this is not an entry of a Lhotse manifest.")
+                raise CorruptError(f"{origin}: this is not an entry of a Lhotse manifest.")
             yield entry, size
 
     def _jsonl(self) -> Iterator[tuple[str, Any, int]]:
-        for place, line in read_lines(self.location):
+        for origin, line in read_lines(self.location):
             try:
                 entry = json.loads(line)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "a number or the nesting is too large")
-                raise CorruptError(f"{place}: this is not whole JSON: {cause}.") from None
-            yield place, entry, len(line)
+                raise CorruptError(f"{origin}: this is not whole JSON: {cause}.") from None
+            yield origin, entry, len(line)
 
     def _json(self) -> Iterator[tuple[str, Any, int]]:
         decoder, buffer, at, line = json.JSONDecoder(), "", 0, 1
@@ -150,22 +150,22 @@ class Manifest:
                 line += first == "\n"
             while True:
                 start = _BETWEEN.match(buffer, at).end()  # type: ignore[union-attr]
-                place = f"{self.location}, line {line + buffer.count(chr(10), at, start)}"
+                origin = f"{self.location}, line {line + buffer.count(chr(10), at, start)}"
                 if buffer.startswith("]", start):
                     rest = chain([buffer[start + 1 :]], iter(partial(text.read, 2**16), ""))
                     if any(piece.strip(" \t\n\x1a") for piece in rest):
-                        raise CorruptError(f"{place}: more follows the end of the JSON list.")
+                        raise CorruptError(f"{origin}: more follows the end of the JSON list.")
                     return
                 try:
                     entry, end = decoder.raw_decode(buffer, start)
                 except (ValueError, RecursionError):
                     more = text.read(max(2**16, len(buffer) - at))
                     if not more or len(buffer) - at > _MAX_ENTRY:
-                        raise CorruptError(f"{place}: this entry is not whole JSON.") from None
+                        raise CorruptError(f"{origin}: this entry is not whole JSON.") from None
                     buffer, at = buffer[at:] + more, 0
                     continue
                 line, at = line + buffer.count("\n", at, end), end
-                yield place, entry, end - start
+                yield origin, entry, end - start
 
     def _yaml(self) -> Iterator[tuple[str, Any, int]]:
         yaml = require("yaml", "lhotse")
