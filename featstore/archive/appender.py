@@ -119,7 +119,7 @@ class Appender:
         self.is_closed = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._replaces = mode == "w" and (not backend_of(location).can_append or exists(location))
+        self._replaces = mode == "w" and (not backend_of(location).is_local or exists(location))
         self._sink = backend_of(location).open_sink(location, mode)
         self.spool_folder = self._sink.spool_folder
         self._unwritten: list[bytes] = []  # small blocks, which end at `size`
@@ -139,7 +139,7 @@ class Appender:
             if self.fields and not (len(self) or listing.damage or listing.has_removals):
                 # The last writer was killed during its first sample, so the fields are still open.
                 self.fields, listing.end = (), HEADER_SIZE
-            with self._noting_replacement(backend_of(location).can_append):
+            with self._noting_replacement(backend_of(location).is_local):
                 self._sink.write(listing.end, [] if listing.end else [pack_header()])
             self.size = self._written_size = listing.end or HEADER_SIZE
         except BaseException:
@@ -299,9 +299,9 @@ class Appender:
                 return
             self.is_closed = True
             with closing(self._sink):
-                if is_clean or backend_of(self.location).can_append:
+                if is_clean or backend_of(self.location).is_local:
                     self._write_index()
-                    with self._noting_replacement(not backend_of(self.location).can_append):
+                    with self._noting_replacement(not backend_of(self.location).is_local):
                         self._sink.commit()
 
     def abandon(self) -> None:

@@ -72,7 +72,7 @@ class Encoder:
         ids, attrs = texts_of(group.ids), group.encoded_attrs
         by_slot: list[list[_Slot]] = [[]] * len(group.fields)
         is_large = settings.is_conversion and _is_one_large_item(group)
-        # Other errors come from the caller's own iterator, and are left as they are.
+        # For a caller's values, other errors come from the caller's iterator and stay as they are.
         our_errors = FeatstoreError if settings.is_conversion else UsageError
         for field in group.fields:
             try:
@@ -147,6 +147,7 @@ class Encoder:
             frames = column.cutting(0).lilcom_frames
             choice = recoding.record_choice(asked, group.id(0), layout, arrays(), frames)
             record, _ = spool_pieces(arrays(), choice, layout.time_axis, spool)
+        # A second reading shows damage to the temporary file, and a source that has changed.
         origin, comparison = group.describe(group.id(0)), Comparison(record.layout)
         for piece in fetch_pieces(column, 0, layout):
             stored = record.slice(origin, piece.start, piece.stop)
@@ -158,7 +159,8 @@ class Encoder:
 def _convert(group: Group, ids: list[str], field: Field, settings: Settings) -> list[_Slot]:
     """Converts one field of all the items. Many are decoded in one call, which is faster."""
     column, asked = group.column(field), settings.choice(field)
-    axis, fetched = settings.time_axis(field), []
+    axis = settings.time_axis(field)
+    fetched = []
     for piece in column.fetch_all():
         if isinstance(piece, FeatstoreError):
             raise piece
@@ -178,7 +180,8 @@ def _convert(group: Group, ids: list[str], field: Field, settings: Settings) -> 
                 continue
             frames = column.cutting(item).lilcom_frames
             choice = recoding.record_choice(asked, ids[item], piece.layout, [values], frames)
-            slots.append(_Slot(record := choice.encode(values, time_axis)))
+            record = choice.encode(values, time_axis)
+            slots.append(_Slot(record))
             unverified.append((item, values, record.slice(group.describe(ids[item]))))
         decoded = _arrays_of([stored for _, _, stored in unverified])
         for (item, values, stored), got in zip(unverified, decoded, strict=True):

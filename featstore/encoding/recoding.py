@@ -4,7 +4,6 @@
 rounds. Otherwise they are copied as they are, or encoded in a way that keeps them exactly.
 """
 
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,7 +12,7 @@ from featstore.codecs.arrays import Choice
 from featstore.codecs.chunks import GRID
 from featstore.codecs.decoding import Slice
 from featstore.codecs.lilcom import on_grid
-from featstore.errors import FeatstoreWarning, quoted
+from featstore.errors import quoted, warn
 from featstore.format.dtypes import is_float, is_ml_dtype
 from featstore.format.layout import Array, Layout
 from featstore.format.record import error_bits
@@ -46,12 +45,10 @@ def record_choice(
         return Choice(codec, _step(asked, layout), frames, asked.relative_error, is_lenient=True)
     # An array with a relative error gets here only if its chunks or its time axis are to change.
     if layout.is_rounded and codec != "lossless" and (asked.chunk_frames or layout.relative_error):
-        warnings.warn(
+        warn(
             f"array {quoted(id)}: cutting it into other chunks would round it again, so it is "
             "stored lossless, which is larger. Give a tick_power or a relative_error to allow the "
-            "rounding.",
-            FeatstoreWarning,
-            stacklevel=2,
+            "rounding."
         )
     return Choice("lossless", chunk_frames=asked.chunk_frames)
 

@@ -280,7 +280,7 @@ class JobWriter:
         if self._archive is not None:
             self._archive.close()
             self._archive.check_in_place()
-            if not backend_of(self._destination.store).can_append:
+            if not backend_of(self._destination.store).is_local:
                 self.finished.append(self._archive.location)
             self._archive = None
 

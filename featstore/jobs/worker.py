@@ -5,24 +5,21 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from featstore.errors import FeatstoreError, FeatstoreWarning
 from featstore.jobs.destination import Destination
-from featstore.jobs.output import DestinationError, JobWriter
+from featstore.jobs.output import ITEM_ERRORS, DestinationError, JobWriter
 from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, GatheringReport, Report
 from featstore.storage.posix import die_with
 
 Item = tuple[str, Any]
 Task = list[Item]
-One = TypeVar("One")
-Result = TypeVar("Result")
 
-_ITEM_ERRORS = Exception, SystemExit
 _THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 
 
@@ -82,34 +79,8 @@ class Message(NamedTuple):
 def costing_only(id: str, output: JobWriter) -> Iterator[None]:
     try:
         yield
-    except _ITEM_ERRORS as error:
+    except ITEM_ERRORS as error:
         output.report.failed.append(Failure.of(id, error))
-
-
-def together_or_alone(
-    step: Callable[[Sequence[One]], list[Result]],
-    group: Sequence[One],
-    costing: Callable[[One], AbstractContextManager[None]],
-) -> Iterator[Result]:
-    """If the step fails, it runs again for each alone, so that a bad item costs only itself.
-
-    Each result of those is given before the next call, which may reuse its memory.
-    """
-    results = None
-    if len(group) > 1:
-        with suppress(*_ITEM_ERRORS):
-            results = step(group)
-    if results is not None:
-        yield from results
-        return
-    for one in group:
-        try:
-            results = step([one])
-        except _ITEM_ERRORS:
-            with costing(one):  # Entered only now, since an item may be one short row.
-                raise
-        else:
-            yield from results
 
 
 def run_task(work: Work, task: Task, output: JobWriter, flush: bool = False) -> Report:

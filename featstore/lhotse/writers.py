@@ -68,7 +68,7 @@ class FeatstoreArrayWriter(io.FeaturesWriter):  # type: ignore[misc]
         while mode[0] == "a" and _is_bare_archive(location):
             location = location.parent.join(location.basename[:-3] + "featstore.lca")
         settings = self.tick_power, self.chunk_frames, self.codec
-        path = str(Path(location.name)) if backend_of(location).has_paths else location.path
+        path = str(Path(location.name)) if backend_of(location).is_local else location.path
         self._writer = Writer(
             path,
             mode[0],
@@ -151,7 +151,7 @@ class FeatstoreWriter(FeatstoreArrayWriter):
             raise UsageError(f"Lhotse's reader cannot read a relative_error. {self._OTHER}")
         if (self.codec, self.chunk_frames) != ("lilcom", LHOTSE_CHUNK_FRAMES):
             raise UsageError(f"Lhotse's reader needs lilcom chunks of 500 frames. {self._OTHER}")
-        if not backend_of(location).has_paths:
+        if not backend_of(location).is_local:
             raise UsageError(f"Lhotse's reader opens only local files. {self._OTHER}")
 
 

@@ -4,7 +4,6 @@ import os
 import random
 import tempfile
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from featstore.audio.lists import RecordingList, beside
 from featstore.audio.recording import Utterance, fetch_ahead
 from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.encoding.settings import Settings
-from featstore.errors import FeatstoreError, FeatstoreWarning
+from featstore.errors import FeatstoreError, FeatstoreWarning, collecting_warnings, warn
 from featstore.extras import require
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extraction.from_function import GIVE_UP_AFTER
@@ -123,8 +122,7 @@ def _encode(
 ) -> tuple[int, int, int]:
     """Writes the start of each example to an archive. Returns its frames, values and bytes."""
     frames = values = labels = 0
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder, collecting_warnings():
         with Writer(os.path.join(folder, "examples"), **choice) as writer:
             for one in examples:
                 start = one
@@ -270,7 +268,7 @@ class AudioJob:
                     f"To cut them, add --segments {segments}, or give the folder."
                 )
                 self._left_out.append(Failure(str(segments), cause))
-                warnings.warn(f"{segments}: {cause}", FeatstoreWarning, stacklevel=3)
+                warn(f"{segments}: {cause}", FeatstoreWarning, stacklevel=3)
 
 
 def _by_file(utterances: Iterable[Utterance]) -> Iterator[list[Utterance]]:

@@ -4,7 +4,6 @@ import hashlib
 import os
 import random
 import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from featstore.arguments import as_integer
 from featstore.codecs.inputs import as_batch
 from featstore.encoding.settings import FieldSettings, Settings
 from featstore.encoding.values import is_sample
-from featstore.errors import FeatstoreWarning, UsageError, quoted
+from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
 from featstore.format.text import encode_attrs, encode_id
 from featstore.jobs.extraction.results import (
     Gathering,
@@ -31,10 +30,11 @@ from featstore.jobs.extraction.results import (
     store_value,
 )
 from featstore.jobs.job import Job
-from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
+from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, ITEM_ERRORS, JobWriter
 from featstore.jobs.report import Failure, Report
 from featstore.jobs.shard import Shard
-from featstore.jobs.worker import Item, Task, Work, costing_only, together_or_alone
+from featstore.jobs.worker import Item, Task, Work, costing_only
+from featstore.runs import retry_in_parts, singles
 from featstore.storage.location import Location, Options, PathLike
 
 # Where the 624 words of the Mersenne Twister lie in the state of torch's CPU generator.
@@ -155,10 +155,14 @@ class Extraction(Work):
 
     def _run(self, task: Task, output: JobWriter) -> None:
         call = partial(self._call, output)
-        for id, result in together_or_alone(call, task, lambda item: costing_only(item[0], output)):
-            self._gathering.flush(output)  # The store keeps the order of the items.
-            with costing_only(id, output):
-                self._store_result(id, classify(result), output)
+        for items, results in retry_in_parts(call, task, singles, ITEM_ERRORS):
+            if isinstance(results, BaseException):
+                output.report.failed += [Failure.of(id, results) for id, _ in items]
+                continue
+            for id, result in results:
+                self._gathering.flush(output)  # The store keeps the order of the items.
+                with costing_only(id, output):
+                    self._store_result(id, classify(result), output)
         if self._gathering.is_due:
             self._gathering.flush(output)
         if self._postponed:
@@ -303,5 +307,5 @@ def extract(
     met = report.written + report.skipped + report.no_output + report.other_shards
     if not (met or report.failed):
         message = f"{job.store}: there were no items to extract. An iterator can be used only once."
-        warnings.warn(message, FeatstoreWarning, stacklevel=2)
+        warn(message, FeatstoreWarning, stacklevel=2)
     return report
