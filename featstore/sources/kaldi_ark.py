@@ -320,8 +320,8 @@ def _parse_numbers(origin: str, text: bytes, shape: tuple[int, ...], dtype: np.d
         raise CorruptError(f"{origin}: a value does not fit in 32 bits.")
     if dtype == FLOAT32 and (word := _first_rounded(np.array(words, "S"), exact, values)):
         warn(
-            f"{origin}: Kaldi's text is read as float32, which cannot hold {word.decode()} exactly. "
-            "To keep such values, write the ark in binary.",
+            f"{origin}: Kaldi's text is read as float32, which cannot hold {word.decode()} "
+            "exactly. To keep such values, write the ark in binary.",
             stacklevel=2,
         )
     return values.reshape(shape)

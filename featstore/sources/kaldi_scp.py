@@ -48,8 +48,8 @@ class ScpLine(NamedTuple):
             raise CorruptError(f"{self.origin}: there is no path after the id {quoted(self.id)}.")
         if self.text == "-" or "|" in (self.text[0], self.text[-1]):
             raise WrongKindError(
-                f"{self.origin}: {quoted(redact(self.text))} is a shell pipe, and featstore runs no "
-                "commands. Run it yourself, and list the files that it writes."
+                f"{self.origin}: {quoted(redact(self.text))} is a shell pipe, and featstore runs "
+                "no commands. Run it yourself, and list the files that it writes."
             )
         if "\0" in self.text:
             raise CorruptError(f"{self.origin}: this is not text.")
