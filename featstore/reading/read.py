@@ -10,7 +10,7 @@ from featstore.errors import FeatstoreError, TooLargeError
 from featstore.format.dtypes import DType
 from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
-from featstore.format.record import FINGERPRINT, Descriptor, RecordFingerprint, split_check
+from featstore.format.record import FINGERPRINT, RecordFingerprint, split_check
 from featstore.reading.assembly import Padded, as_padded, as_values, decode_each, restore_axes
 from featstore.reading.fetching import Failures, Fetching, ItemsFailed, Plans
 from featstore.reading.files import OpenFile
@@ -196,13 +196,6 @@ def read_layouts(
                 known[item] = pipeline.slice_of(item).layout
         results.append(list(map(known.get, range(len(no_frames)))))
     return results
-
-
-def read_descriptors(
-    requests: Requests, handles: HandleCache
-) -> list[tuple[Location, Descriptor] | FeatstoreError]:
-    """Returns each item's archive and descriptor, or its error."""
-    return run_plans(requests, handles, OpenFile.describe)
 
 
 def run_plans(

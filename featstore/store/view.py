@@ -11,7 +11,6 @@ from featstore.errors import FeatstoreError, UnknownIdError, quoted, warn
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT, Descriptor
-from featstore.format.sample import SampleDescriptor
 from featstore.once import cached_property
 from featstore.reading.files import OpenFile
 from featstore.reading.read import run_plans, without_errors
@@ -194,19 +193,15 @@ class View:
         """As `describe`, but raises the first error."""
         return without_errors(self.describe(ids, field))
 
-    def describe_samples(
-        self, ids: Sequence[str]
-    ) -> list[tuple[Location, SampleDescriptor] | FeatstoreError]:
-        return self._describe(
-            ids, PLAIN, OpenFile.describe_sample, lambda row: row.as_sample(self.fields)
-        )
-
     def describe_item(self, id: str) -> tuple[Location, dict[str, Any], list[Descriptor | None]]:
         """Returns an item's archive, its attributes, and by slot the descriptors of its arrays."""
         if self.fields == PLAIN_FIELDS:
             ((location, record),) = self.describe_all([id])
             return location, record.attrs, [record]
-        ((location, sample),) = without_errors(self.describe_samples([id]))
+        found = self._describe(
+            [id], PLAIN, OpenFile.describe_sample, lambda row: row.as_sample(self.fields)
+        )
+        ((location, sample),) = without_errors(found)
         return location, sample.attrs, list(map(sample.record, range(len(self.fields))))
 
     def usual_form(self, field: Field) -> Form | None:
