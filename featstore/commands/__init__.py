@@ -1,1 +1,1 @@
-"""The work behind the commands that check, export or look inside data."""
+"""What the commands do, apart from parsing and printing, which are in `featstore.cli`."""

@@ -1,4 +1,4 @@
-"""The commands that check, save or export data, as functions. Each returns what `--json` prints."""
+"""The public `verify`, `recover`, `export` and `index`. Each returns what `--json` prints."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from featstore.commands import recover as recovering
 from featstore.commands.export import exporting
-from featstore.commands.verification import files
+from featstore.commands.verification import verifying
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import MissingFileError
 from featstore.jobs.changing import index_anew
@@ -23,7 +23,7 @@ from featstore.store.members import Scope
 class Damage:
     path: str
     offset: int | None  # in bytes
-    id: str | None  # None where no array is hit, or its id is lost too
+    id: str | None  # None if no item is affected, or if its id is lost too
     field: str | None
     cause: str
 
@@ -39,7 +39,11 @@ class VerifyReport:
     @classmethod
     def of(cls, found: Findings) -> "VerifyReport":
         return cls(
-            found.files, found.intact, _plain(found.damaged), _plain(found.torn), found.notes
+            found.files,
+            found.intact,
+            _as_damage(found.damaged),
+            _as_damage(found.torn),
+            found.notes,
         )
 
 
@@ -52,7 +56,7 @@ class RecoverReport:
 
     @classmethod
     def of(cls, new: Location, found: Findings) -> "RecoverReport":
-        return cls(str(new), found.intact, _plain(found.damaged), _plain(found.torn))
+        return cls(str(new), found.intact, _as_damage(found.damaged), _as_damage(found.torn))
 
 
 @dataclass
@@ -76,7 +80,9 @@ def verify(
     """Checks archives, stores, legacy files and manifests. Damage is reported, not raised."""
     each: Any = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
     locations = [Location(path, storage_options) for path in each]
-    return VerifyReport.of(files.verify(locations, files=References(map_prefix, storage_options)))
+    return VerifyReport.of(
+        verifying.verify(locations, files=References(map_prefix, storage_options))
+    )
 
 
 def recover(archive: PathLike, dest: PathLike, *, storage_options: Options = None) -> RecoverReport:
@@ -114,5 +120,5 @@ def index(
     return SampleIndexReport(str(root), count) if has_fields else IndexReport(str(root), count)
 
 
-def _plain(findings: list[Finding]) -> list[Damage]:
+def _as_damage(findings: list[Finding]) -> list[Damage]:
     return [Damage(one.path, one.offset, one.id, one.field, one.cause) for one in findings]

@@ -1,7 +1,6 @@
-"""The work behind `featstore recover`."""
+"""`recover`: copies what is intact in a damaged archive to a new one."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import IO
 
@@ -14,7 +13,7 @@ from featstore.archive.scan import Block
 from featstore.archive.watch import Watch
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.survey import Survey
-from featstore.errors import ExistsError, FeatstoreWarning, UsageError
+from featstore.errors import ExistsError, UsageError, warn
 from featstore.format import blocks
 from featstore.format.archive_index import (
     Entries,
@@ -34,11 +33,11 @@ from featstore.storage.folders import exists, is_folder, whole_file
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 
-_STEP = 2**22
+_COPY_BYTES = 2**22
 
 
 def recover(archive: Location, new: Location, progress: Callable[[int], object] = int) -> Findings:
-    """Copies each intact record, sample or row to the same offset of a new file, so keys hold."""
+    """Copies each intact item to the same offset of a new file, so that its key stays valid."""
     if is_folder(archive):
         raise UsageError(
             f"{archive}: this is a folder, and recover takes one archive. `featstore verify` "
@@ -49,7 +48,6 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
             f"{new}: the file exists, and recover replaces none. Choose another name."
         )
     findings = Findings()
-    entries: dict[str | Entry, Entry] = {}  # by id, but for runs of rows
     with (
         closing(open_source(archive)) as source,
         whole_file(new, replace=False) as file,
@@ -57,65 +55,77 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
     ):
         watch.add_open(source)
         file.write(pack_header())
-        survey, first = Survey(source, findings, checks_entries=False), 0
-        for block in survey:
-            progress(block.end - block.offset)
-            if (own := block.descriptor or block.sample) or block.kind.islower():
-                first = first or block.offset
-                _pad_to(block.offset, file)
-                _copy(source, block, file)
-            if own:
-                entries.pop(own.id, None)
-                entries[own.id] = entry_of(own)
-            elif block.pack and survey.checked.is_intact.any():
-                first = first or block.offset
-                _copy_pack(source, survey.checked, file)
-                entries |= {
-                    run: run for run in entries_of_kept(block.pack, survey.checked.is_intact)
-                }
-        if (cut := survey.cut) and cut.is_intact.any():
-            first = first or cut.pack.offset
-            survey.count_rows(cut)
-            _copy_pack(source, cut, file)
-            entries |= {run: run for run in entries_of_kept(cut.pack, cut.is_intact)}
-        # A lost record's place stays taken, so that its key can never name a later one.
+        survey = Survey(source, findings, checks_entries=False)
+        entries, first_offset = _copy_intact(source, survey, file, progress)
+        # The offset of a lost record stays taken, so that its key can never name a later one.
         if findings.damaged and source.size - file.tell() >= blocks.LEAD_SIZE:
             _pad_to(source.size, file)
-        link, fields = Link(), survey.fields
-        if fields and entries:
-            _write_names(fields, first, file)
-        saved: Iterable[Entry] = entries.values()
-        if any(is_run_key(entry.key) for entry in saved):
-            saved = without_repeats(source, saved)
-        for group in in_blocks(listed := list(_listed(saved, fields))):
-            index = pack_index(file.tell(), link, group, fields)
-            file.write(index)
-            link = parse_trailer(index)
-        for kind, removed in survey.removals.items():  # Their keys still hold, but not their ids.
-            hidden = Removals(removed).split(source, listed)[1]
-            for index in removal_blocks(file.tell(), link, hidden, fields, kind):
-                file.write(index)
-                link = parse_trailer(index)
+        if survey.fields and entries:
+            _write_field_names(survey.fields, first_offset, file)
+        _write_indexes(source, survey, entries, file)
         raise_if_interrupted()
     if survey.has_lost_names:
-        kinds = ", ".join(f"{field.name} ({field.kind.value})" for field in fields)
+        kinds = ", ".join(f"{field.name} ({field.kind.value})" for field in survey.fields)
         cause = (
             f"every copy of the fields' names is lost, so {new} has made-up ones: {kinds}. "
             "Arrays come last, and each of the two groups is in the order of the real names."
         )
         findings.damaged.append(Finding(str(archive), None, None, cause))
     if watch.has_grown:
-        warnings.warn(
+        warn(
             f"{archive}: a writer has added to it meanwhile, and {new} lacks what was added. "
             "Recover it again once the writer has ended.",
-            FeatstoreWarning,
             stacklevel=2,
         )
     return findings
 
 
-def _write_names(fields: Fields, first: int, file: IO[bytes]) -> None:
-    """Twice before the first block, as a writer does. Where they do not fit, they come last."""
+def _copy_intact(
+    source: Source, survey: Survey, file: IO[bytes], progress: Callable[[int], object]
+) -> tuple[list[Entry], int]:
+    """Copies the intact blocks. Returns their index entries, and the offset of the first."""
+    entries: dict[str | Entry, Entry] = {}  # by id, except that a run of rows is its own key
+    first_offset = 0
+    for block in survey:
+        progress(block.end - block.offset)
+        item = block.descriptor or block.sample
+        if item or block.kind.islower():  # A lower-case kind is one that readers may skip.
+            first_offset = first_offset or block.offset
+            _pad_to(block.offset, file)
+            _copy(source, block, file)
+        if item:
+            entries.pop(item.id, None)
+            entries[item.id] = entry_of(item)
+        elif block.pack and survey.checked.is_intact.any():
+            first_offset = first_offset or block.offset
+            entries |= {run: run for run in _copy_pack(source, survey.checked, file)}
+    if (cut := survey.cut) and cut.is_intact.any():
+        first_offset = first_offset or cut.pack.offset
+        survey.count_rows(cut)
+        entries |= {run: run for run in _copy_pack(source, cut, file)}
+    return list(entries.values()), first_offset
+
+
+def _write_indexes(source: Source, survey: Survey, entries: list[Entry], file: IO[bytes]) -> None:
+    link, fields = Link(), survey.fields
+    if any(is_run_key(entry.key) for entry in entries):
+        entries = without_repeats(source, entries)
+    if fields:
+        # If the names were lost, only now is it known which field gives a sample's length.
+        entries = [one if is_run_key(one.key) else _with_frames(one, fields) for one in entries]
+    for part in in_blocks(entries):
+        index = pack_index(file.tell(), link, part, fields)
+        file.write(index)
+        link = parse_trailer(index)
+    for kind, removed in survey.removals.items():  # Removed items keep their keys, but not ids.
+        hidden = Removals(removed).split(source, entries)[1]
+        for index in removal_blocks(file.tell(), link, hidden, fields, kind):
+            file.write(index)
+            link = parse_trailer(index)
+
+
+def _write_field_names(fields: Fields, first: int, file: IO[bytes]) -> None:
+    """Writes the names twice: before the `first` block, as a writer does, or else at the end."""
     end = file.tell()
     size = len(pack_index(0, Link(), Entries.of([]), fields))
     spare = first - HEADER_SIZE - 2 * size
@@ -124,14 +134,9 @@ def _write_names(fields: Fields, first: int, file: IO[bytes]) -> None:
     for _ in range(2):
         file.write(pack_index(file.tell(), Link(), Entries.of([]), fields))
     if fits:
-        file.write(blocks.pack_lead(file.tell(), blocks.PADDING, spare) if spare else b"")
+        if spare:
+            file.write(blocks.pack_lead(file.tell(), blocks.PADDING, spare))
         file.seek(end)
-
-
-def _listed(entries: Iterable[Entry], fields: Fields) -> Iterator[Entry]:
-    for entry in entries:
-        # If the names were lost, only now is it known which field gives a sample's length.
-        yield _with_frames(entry, fields) if fields and not is_run_key(entry.key) else entry
 
 
 def _with_frames(entry: Entry, fields: Fields) -> Entry:
@@ -146,14 +151,16 @@ def _pad_to(offset: int, file: IO[bytes]) -> None:
         file.seek(offset)
 
 
-def _copy_pack(source: Source, checked: CheckedPack, file: IO[bytes]) -> None:
+def _copy_pack(source: Source, checked: CheckedPack, file: IO[bytes]) -> Iterator[Entry]:
+    """Copies a pack without its damaged rows, and returns the entries of the others."""
     pack = checked.pack
     _pad_to(pack.offset, file)
     checked.leave_out_faulty()
     file.write(source.read(pack.offset, pack.payload - pack.offset))
     file.write(checked.payload.data)
+    return entries_of_kept(pack, checked.is_intact)
 
 
 def _copy(source: Source, block: Block, file: IO[bytes]) -> None:
-    for at in range(block.offset, block.end, _STEP):
-        file.write(source.read(at, min(_STEP, block.end - at)))
+    for at in range(block.offset, block.end, _COPY_BYTES):
+        file.write(source.read(at, min(_COPY_BYTES, block.end - at)))

@@ -30,7 +30,7 @@ class Misfit:
 
 
 class Moments:
-    """Each bin's mean and variance. Pieces are centred before they are merged, to stay accurate."""
+    """The mean and variance of each bin. Pieces are centred before merging, for accuracy."""
 
     def __init__(self, frame_shape: Shape) -> None:
         self.arrays = self.frames = 0

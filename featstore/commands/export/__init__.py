@@ -1,1 +1,1 @@
-"""The work behind `featstore export`."""
+"""Writing a store in other formats."""

@@ -1,1 +1,1 @@
-"""The work behind `featstore verify`."""
+"""Finding damage, for `verify` and `recover`."""

@@ -15,18 +15,24 @@ from featstore.format.pack import parse_run_key
 from featstore.format.record import FINGERPRINT
 from featstore.format.row_ids import id_at
 from featstore.once import cached_property
+from featstore.runs import PAGE_ROWS
 from featstore.store.index.format import StaleIndexError
 from featstore.store.index.packed_reader import PackedIndex
 from featstore.store.index.reader import StoreIndex
 
+MAX_NAMED = 100_000  # damaged rows that are named one by one, in each file
+IdsOfRun = Callable[[Entry], Sequence[str]]  # It returns no ids if they are unknown.
+
 
 @dataclass(frozen=True)
 class Finding:
+    """One damaged item, or a damaged part of a file."""
+
     path: str
     offset: int | None  # in bytes
-    id: str | None  # None where no array is hit, or its id is lost too
+    id: str | None  # None if no item is affected, or if its id is lost too
     cause: str
-    field: str | None = None  # of a sample, where the damage is in one
+    field: str | None = None  # if the damage is in one field of a sample
     is_sample: bool = False
 
     def __str__(self) -> str:
@@ -44,7 +50,7 @@ class Finding:
 class Findings:
     files: int = 0
     intact: int = 0  # arrays and samples
-    samples: int = 0  # of those
+    samples: int = 0  # how many of the intact items are samples
     damaged: list[Finding] = field(default_factory=list)
     torn: list[Finding] = field(default_factory=list)  # tails of writes that never returned
     notes: list[str] = field(default_factory=list)
@@ -65,25 +71,22 @@ class Findings:
         self.notes += other.notes
 
 
-_PAGE = 2**14
-
-
 class Expected:
-    """Nothing, without an index."""
+    """What a store index lists for one of its archives. Without an index, it lists nothing."""
 
     def __init__(
         self, index: StoreIndex | None = None, positions: range = range(0), may_lack: bool = False
     ) -> None:
-        """Unless the archive `may_lack` something, the index only supplies the ids of rows."""
+        """Unless the archive `may_lack` items, the index is only used to name damaged rows."""
         self._index, self._positions, self.may_lack = index, positions, may_lack
         self.has_samples = bool(index and index.fields)
 
     def entries(self) -> Iterator[Entry]:
-        """A record's frames are not given."""
+        """Yields the entries that the archive should have. A record's `frames` is always 0."""
         index = self._index
         if not (index and self.may_lack):
             return
-        with suppress(StaleIndexError):  # Nothing more can be expected of one that is malformed.
+        with suppress(StaleIndexError):  # A malformed index has nothing more to tell.
             for page in self._pages():
                 if isinstance(index, PackedIndex):
                     page = page[~index.packs.at(page).is_row]
@@ -94,7 +97,7 @@ class Expected:
         yield from self._runs
 
     def ids_of(self, run: Entry) -> Sequence[str]:
-        """Removals may have cut the run into several, which the index lists separately."""
+        """Returns the ids of a run, which removals may have cut into several in the index."""
         with suppress(CorruptError):
             first = parse_run_key(run.key).first
             positions = [
@@ -115,7 +118,7 @@ class Expected:
 
     @cached_property
     def _runs(self) -> dict[Entry, int]:
-        """Each with the position of its first row."""
+        """The archive's runs of rows, each with the position of its first row in the store."""
         index, runs = self._index, dict[Entry, int]()
         if not isinstance(index, PackedIndex):
             return runs
@@ -124,10 +127,10 @@ class Expected:
         with suppress(StaleIndexError):
             for page in self._pages():
                 found = index.packs.at(page)
-                numbers, places, sizes = np.unique(
+                numbers, examples, sizes = np.unique(
                     found.runs[found.is_row], return_index=True, return_counts=True
                 )
-                starts = page[found.is_row][places].tolist()
+                starts = page[found.is_row][examples].tolist()
                 for number, start, size in zip(numbers.tolist(), starts, sizes, strict=True):
                     firsts.setdefault(number, start)
                     counts[number] = counts.get(number, 0) + int(size)
@@ -140,39 +143,37 @@ class Expected:
 
     def _pages(self) -> Iterator[Array]:
         stop = self._positions.stop
-        return (np.arange(at, min(at + _PAGE, stop)) for at in self._positions[::_PAGE])
-
-
-MAX_NAMED = 100_000  # in one file
-IdsOfRun = Callable[[Entry], Sequence[str]]  # none if they are not known
+        return (np.arange(at, min(at + PAGE_ROWS, stop)) for at in self._positions[::PAGE_ROWS])
 
 
 class RowNamer:
+    """Makes findings for rows. After `MAX_NAMED` it names whole runs, to keep memory flat."""
+
     def __init__(self, path: str, ids_of: IdsOfRun) -> None:
-        self._path, self._ids_of, self._room = path, ids_of, MAX_NAMED
+        self._path, self._ids_of, self._names_left = path, ids_of, MAX_NAMED
 
     def damaged(self, checked: CheckedPack, fields: Fields) -> Iterator[Finding]:
-        """One for each damaged field, or one for the row if all of several are."""
+        """Yields a finding for each damaged field, or one for a row whose fields all are."""
         rows = np.flatnonzero(checked.faults.any(axis=1)).tolist()
         names = {field.slot: field.name for field in fields}
         is_sample = bool(fields) or checked.faults.shape[1] > 1
         for number, row in enumerate(rows):
             id, slots = id_at(checked.pack.ids, row), np.flatnonzero(checked.faults[row]).tolist()
-            if self._room <= 0 and (others := len(rows) - number - 1):
+            if self._names_left <= 0 and (others := len(rows) - number - 1):
                 cause = f"it is damaged, and so are {others:,} later rows of its pack."
                 at = checked.offset_of(row, slots[0])
                 yield Finding(self._path, at, id, cause, None, is_sample)
                 return
             is_whole = len(slots) == checked.faults.shape[1] > 1
             for slot in slots[:1] if is_whole else slots:
-                self._room -= 1
+                self._names_left -= 1
                 at, field = checked.offset_of(row, slot), None if is_whole else names.get(slot)
                 yield Finding(self._path, at, id, checked.cause(row, slot), field, is_sample)
 
     def lost(self, entry: Entry, at: int | None, cause: str, is_sample: bool) -> Iterator[Finding]:
-        """For a run whose pack no longer says what its ids are."""
-        ids = self._ids_of(entry) if self._room > 0 else ()
-        self._room -= len(ids)
+        """Returns the findings for a run of rows whose pack's descriptor is lost."""
+        ids = self._ids_of(entry) if self._names_left > 0 else ()
+        self._names_left -= len(ids)
         if not ids and entry.frames > 1:
             cause += f" The same goes for the {entry.frames - 1:,} rows after it."
         return (Finding(self._path, at, id, cause, None, is_sample) for id in ids or [entry.id])

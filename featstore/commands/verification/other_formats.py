@@ -30,14 +30,16 @@ from featstore.storage.location import Location
 from featstore.storage.source import Source
 
 _SAMPLE_BYTES = 2**25
+_MAX_REMEMBERED = 65_536  # arrays of a manifest
 
 
 def verify_bare(source: Source, findings: Findings, progress: Callable[[int], object]) -> None:
+    """Decodes every chunk of a bare archive, which is all that can be checked of one."""
     name, intact = str(source.location), 0
     findings.files += 1
-    sample = list(_sample(source))
+    sample = list(_first_chunks(source))
     arithmetic = verdict_on(source.location.path, source.version).settle(name, sample, tuple)
-    for offset, size, is_sound in _judged_chunks(source, arithmetic):
+    for offset, size, is_sound in _checked_chunks(source, arithmetic):
         raise_if_interrupted()
         progress(size)
         intact += is_sound
@@ -63,7 +65,7 @@ def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
         for item, id in enumerate(texts_of(group.ids)):
             raise_if_interrupted()
             try:
-                read_through(column, item, column.layout(item))
+                _read_whole(column, item, column.layout(item))
                 findings.intact += 1
             except FeatstoreError as error:
                 raise_if_out_of_resources(error)
@@ -74,7 +76,7 @@ def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
     )
 
 
-def read_through(column: Column, item: int, claimed: Layout | None) -> tuple[tuple[int, ...], int]:
+def _read_whole(column: Column, item: int, claimed: Layout | None) -> tuple[tuple[int, ...], int]:
     """Decodes a value, and returns its shape and the size of its chunks.
 
     `claimed` is what the value is said to be, which only decides whether it is read in pieces.
@@ -87,7 +89,8 @@ def read_through(column: Column, item: int, claimed: Layout | None) -> tuple[tup
     return piece.layout.shape, size
 
 
-def _sample(source: Source) -> Iterator[bytes]:
+def _first_chunks(source: Source) -> Iterator[bytes]:
+    """Yields enough chunks to tell which processor's arithmetic wrote the archive."""
     size = 0
     for _, chunk in islice(find_chunks(source), 1000):
         yield chunk
@@ -95,21 +98,25 @@ def _sample(source: Source) -> Iterator[bytes]:
             return
 
 
-def _judged_chunks(source: Source, arithmetic: Arithmetic) -> Iterator[tuple[int, int, bool]]:
-    """Offset, size and soundness. A piece that fails may be half of a chunk that chance cut."""
-    held: tuple[int, bytes] | None = None
+def _checked_chunks(source: Source, arithmetic: Arithmetic) -> Iterator[tuple[int, int, bool]]:
+    """Yields each chunk's offset and size, and whether it decodes.
+
+    Chunks are found by their first bytes, which may also occur inside one. So a chunk that does
+    not decode is tried again, joined to the next.
+    """
+    undecoded: tuple[int, bytes] | None = None
     for offset, chunk in find_chunks(source):
-        if held and _is_sound(held[1] + chunk, arithmetic):
-            yield held[0], len(held[1]) + len(chunk), True
-            held = None
+        if undecoded and _is_sound(undecoded[1] + chunk, arithmetic):
+            yield undecoded[0], len(undecoded[1]) + len(chunk), True
+            undecoded = None
             continue
-        if held:
-            yield held[0], len(held[1]), False
-        held = None if _is_sound(chunk, arithmetic) else (offset, chunk)
-        if not held:
+        if undecoded:
+            yield undecoded[0], len(undecoded[1]), False
+        undecoded = None if _is_sound(chunk, arithmetic) else (offset, chunk)
+        if not undecoded:
             yield offset, len(chunk), True
-    if held:
-        yield held[0], len(held[1]), False
+    if undecoded:
+        yield undecoded[0], len(undecoded[1]), False
 
 
 def _is_sound(chunk: bytes, arithmetic: Arithmetic) -> bool:
@@ -121,9 +128,6 @@ def _is_sound(chunk: bytes, arithmetic: Arithmetic) -> bool:
     return values is not None and not lilcom.has_diverged(values, header.tick_power)
 
 
-_MAX_REMEMBERED = 65_536
-
-
 def verify_manifest(
     location: Location,
     findings: Findings,
@@ -131,17 +135,19 @@ def verify_manifest(
     files: References,
     watch: Watch,
 ) -> None:
+    """Reads every array that a Lhotse manifest names, and compares its shape with the claim."""
     findings.files += 1
     kinds: set[str] = set()
     with closing(LhotseArrays(files)) as arrays:
 
         def read(stored: Stored) -> tuple[int, ...] | str:
+            """Returns the array's shape, or the reason why it cannot be read."""
             try:
                 fetch, versions, _ = arrays.find(stored)
                 watch.add_versions(versions)
                 is_claimed = all(type(size) is int for size in stored.shape)
                 claimed = plain_layout(stored.shape, FLOAT32) if is_claimed else None
-                found, size = read_through(ValueColumn([Value(fetch)]), 0, claimed)
+                found, size = _read_whole(ValueColumn([Value(fetch)]), 0, claimed)
             except ChangedError:
                 raise
             except (FeatstoreError, MemoryError) as error:
@@ -151,7 +157,7 @@ def verify_manifest(
             findings.intact += 1
             return found
 
-        # Many cuts may share one array. It is known by a digest, since a key may be very long.
+        # Many cuts may share one array. It is remembered by a hash, since a key may be very long.
         known: dict[bytes, tuple[int, ...] | str] = {}
         for entry in Manifest(location).entries():
             raise_if_interrupted()
@@ -160,11 +166,11 @@ def verify_manifest(
                 kinds.add(name[0])
                 if name[0] not in KNOWN_TYPES:
                     continue
-                if (digest := hashlib.sha256(ascii(name).encode()).digest()) not in known:
+                if (hashed := hashlib.sha256(ascii(name).encode()).digest()) not in known:
                     if len(known) == _MAX_REMEMBERED:
                         known.clear()
-                    known[digest] = read(stored)
-                if cause := _fault(stored, known[digest]):
+                    known[hashed] = read(stored)
+                if cause := _fault(stored, known[hashed]):
                     findings.damaged.append(Finding(str(location), None, name_of(entry), cause))
     if unknown := kinds.difference(KNOWN_TYPES):
         findings.notes.append(f"{location}: arrays of {', '.join(sorted(unknown))} were not read.")

@@ -23,11 +23,11 @@ from featstore.format.sample import is_sample_key, parse_sample_key
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.storage.source import Source
 
-_Hits = dict[tuple[int, str], Entry]  # by offset and id
+_Hits = dict[tuple[int, str], Entry]  # the entries that point into a gap, by offset and id
 
 
 class Survey:
-    """Gives each intact block, and adds the rest to `findings` when the last has been taken."""
+    """Iterates over the intact blocks of an archive, and then adds its damage to `findings`."""
 
     def __init__(
         self,
@@ -42,21 +42,22 @@ class Survey:
         self._rows = RowNamer(self._name, self._expected.ids_of)
         self._scanner = StrictScanner(source)
         self._gaps: list[Gap] = []
-        self._offsets, self._digests = array("q"), array("q")  # of the intact blocks' entries
-        self._left_out: dict[int, Array] = {}  # of each pack's rows, where any is, by its offset
+        # The offset and the hash of the index entry that each intact block should have.
+        self._offsets, self._hashes = array("q"), array("q")
+        self._left_out: dict[int, Array] = {}  # a mask of the rows that `recover` left out, by pack
         self._pack_at = lru_cache(1)(self._scanner.pack_at)
         self.removals: dict[bytes, set[Entry]] = {}  # by the kind of their blocks
         self.cut: CheckedPack | None = None  # the pack in which the file ends
 
     @property
     def checked(self) -> CheckedPack:
-        """The pack that was given last. Its descriptor is intact, but not always its rows."""
+        """The pack that was yielded last. Its descriptor is intact, but its rows may not be."""
         assert self._scanner.checked
         return self._scanner.checked
 
     @property
     def fields(self) -> Fields:
-        """Made up if `has_lost_names`."""
+        """The archive's fields. Their names are invented if `has_lost_names`."""
         return self._scanner.fields or self._scanner.made_up
 
     @property
@@ -76,17 +77,18 @@ class Survey:
             last = found
             if own := found.descriptor or found.sample:
                 findings.intact += 1
-                findings.samples += bool(found.sample)
+                findings.samples += 1 if found.sample else 0
                 entry = entry_of(own, self._scanner.fields)
                 self._offsets.append(_offset_of(entry))
-                self._digests.append(hash(entry))
+                self._hashes.append(hash(entry))
             elif found.pack:
                 self._note_pack(self.checked)
             elif found.kind in blocks.INDEXES:
                 indexes.append(found)
                 if found.kind in blocks.REMOVALS:
                     self.removals.setdefault(found.kind, set()).update(self._indexed([found]))
-                mislisted += self._mislisted(found) if self._checks_entries else ()
+                if self._checks_entries:
+                    mislisted += self._mislisted(found)
             yield found
         if header_error:
             if last is None and not blocks.resembles_header(self._source.start):
@@ -95,21 +97,24 @@ class Survey:
         self._report_gaps(indexes)
         findings.damaged += mislisted
         # The blocks that come before an archive's first sample are indexes too.
-        is_closed = last is None or (last.kind in blocks.INDEXES and not self._names_only(last))
+        is_closed = last is None or (
+            last.kind in blocks.INDEXES and not self._only_names_fields(last)
+        )
         if not self._gaps and not is_closed:
             findings.notes.append(f"{self._name}: it was not closed, or is still being written.")
 
     def count_rows(self, checked: CheckedPack) -> None:
         count = int(checked.is_intact.sum())
         self._findings.intact += count
-        self._findings.samples += count * self._scanner.has_samples
+        if self._scanner.has_samples:
+            self._findings.samples += count
 
     def _note_pack(self, checked: CheckedPack) -> None:
         pack = checked.pack
         self.count_rows(checked)
         self._findings.damaged += self._rows.damaged(checked, self._scanner.fields)
         self._offsets.append(pack.offset)
-        self._digests.append(hash(entry_of_rows(pack, range(pack.rows))))
+        self._hashes.append(hash(entry_of_rows(pack, range(pack.rows))))
         if checked.is_left_out.any():
             self._left_out[pack.offset] = checked.is_left_out
 
@@ -124,11 +129,11 @@ class Survey:
             return error
         return None
 
-    def _names_only(self, index: Block) -> bool:
+    def _only_names_fields(self, index: Block) -> bool:
         return index.kind == blocks.FIELDS_INDEX and not self._offsets
 
     def _mislisted(self, index: Block) -> Iterator[Finding]:
-        """The entries that name neither their own block nor a damaged one."""
+        """Yields a finding for each entry that matches neither an intact nor a damaged block."""
         advice = "`featstore recover` writes a new one."
         try:
             for entry in self._scanner.entries_of(index):
@@ -139,10 +144,11 @@ class Survey:
             yield self._finding(index.offset, None, f"{error} {advice}")
 
     def _matches(self, entry: Entry) -> bool:
-        place = bisect_left(self._offsets, at := _offset_of(entry))
-        if hash(entry) in self._digests[place : place + 1] and at not in self._left_out:
+        at = _offset_of(entry)
+        number = bisect_left(self._offsets, at)
+        if hash(entry) in self._hashes[number : number + 1] and at not in self._left_out:
             return True
-        if is_run_key(entry.key) and at in self._offsets[place : place + 1]:
+        if is_run_key(entry.key) and at in self._offsets[number : number + 1]:
             with suppress(CorruptError):  # It may list only some rows of its pack.
                 pack, first = self._pack_at(at), parse_run_key(entry.key).first
                 stop, left_out = first + entry.frames, self._left_out.get(at)
@@ -156,23 +162,24 @@ class Survey:
     def _report_gaps(self, indexes: list[Block]) -> None:
         size, findings = self._source.size, self._findings
         listed = self._indexed(indexes) if self._gaps else ()
-        hits: dict[Gap | None, _Hits] = {}  # None is beyond the end
+        hits: dict[Gap | None, _Hits] = {}  # None stands for what lies beyond the end of the file.
         for entry in chain(listed, self._expected.entries(), self._scanner.spoiled):
             if (gap := self._gap_at(at := _offset_of(entry))) or at >= size:
                 hits.setdefault(gap, {})[at, entry.id] = entry
         for gap in self._gaps:
             if gap in hits:
-                findings.damaged += self._hit(gap, hits[gap])
+                findings.damaged += self._findings_in_gap(gap, hits[gap])
             elif gap.is_torn:
                 cause = f"a torn tail of {gap.end - gap.offset:,} bytes, which mode 'a' drops."
                 findings.torn.append(self._finding(gap.offset, gap.id, cause))
             else:
                 findings.damaged.append(self._finding(gap.offset, gap.id, gap.cause))
         for (at, _), entry in hits.get(None, {}).items():
-            findings.damaged += self._cut(at, entry)
+            findings.damaged += self._cut_off(at, entry)
         findings.damaged.sort(key=lambda finding: finding.offset or 0)
 
-    def _hit(self, gap: Gap, hits: _Hits) -> Iterator[Finding]:
+    def _findings_in_gap(self, gap: Gap, hits: _Hits) -> Iterator[Finding]:
+        """Yields the findings for the entries that point into one damaged stretch."""
         hole = f"bytes {gap.offset:,} to {gap.end:,} are damaged."
         checked = 0  # Entries that overlap must not have the same bytes read again and again.
         if gap.is_torn and self.cut:
@@ -181,7 +188,8 @@ class Survey:
         for (at, id), entry in sorted(hits.items()):
             own: list[Finding] = []
             if gap.is_torn:
-                yield from () if self.cut and at == gap.offset else self._cut(at, entry)
+                if not (self.cut and at == gap.offset):
+                    yield from self._cut_off(at, entry)
                 continue
             if is_run_key(entry.key):
                 cause = f"its pack's descriptor is lost: {gap.cause if at == gap.offset else hole}"
@@ -192,7 +200,7 @@ class Survey:
             yield from own or [self._finding(at, id, gap.cause if gap.id == id else hole)]
 
     def _damaged_fields(self, entry: Entry) -> tuple[int, list[Finding]]:
-        """Where a sample ends, and a finding for each damaged part, unless all of them are."""
+        """Returns where a sample ends, and a finding for each damaged part unless all are."""
         key, found = parse_sample_key(entry.key), []
         if key.slots[-1].end <= self._source.size:
             for slot, cause in self._scanner.faults(entry, key):
@@ -210,7 +218,8 @@ class Survey:
         number = bisect_right(self._gaps, offset, key=lambda gap: gap.offset) - 1
         return self._gaps[number] if number >= 0 and offset < self._gaps[number].end else None
 
-    def _cut(self, at: int, entry: Entry) -> Iterator[Finding]:
+    def _cut_off(self, at: int, entry: Entry) -> Iterator[Finding]:
+        """Returns the findings for an entry that lies beyond the end of the file."""
         size, noun = self._source.size, "sample" if self._scanner.has_samples else "array"
         cause = f"the file ends at byte {size:,}, but the store index lists this {noun}."
         if is_run_key(entry.key):
@@ -222,6 +231,6 @@ class Survey:
 
 
 def _offset_of(entry: Entry) -> int:
-    """Of a record's payload, or of another block. Negative for a malformed key."""
+    """Returns the offset of a record's payload or of another block, or -1 for a malformed key."""
     number = entry.key.removeprefix("#").partition(",")[0]
     return int(number) if len(number) <= 15 and number.isascii() and number.isdigit() else -1

@@ -1,6 +1,5 @@
 """`verify`: checks stores, archives, manifests and files of other formats."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -19,6 +18,7 @@ from featstore.errors import (
     MissingFileError,
     StorageError,
     VersionError,
+    collecting_warnings,
     raise_if_out_of_resources,
 )
 from featstore.format.archive_index import Entry
@@ -47,9 +47,10 @@ Progress = Callable[[int], object]  # takes the number of bytes just checked
 def verify(
     paths: Sequence[Location], progress: Progress = int, files: References | None = None
 ) -> Findings:
-    """Checks archives, stores and legacy files.
+    """Checks archives, stores, manifests and files of other formats.
 
-    What cannot be read at all counts as damage, and so does a file that changes meanwhile.
+    A file that cannot be read counts as damaged, and so does one that changes meanwhile. A lack
+    of open files or of temporary space is raised instead.
     """
     findings, watch = Findings(), Watch()
     for location in (match for path in paths for match in matches(path)):
@@ -59,7 +60,7 @@ def verify(
             findings.add(_manifest_findings(location, progress, files or References()))
         else:
             findings.add(_file_findings(location, progress, watch, Expected()))
-    findings.damaged += _changed(watch)  # since they had their turn
+    findings.damaged += _changed(watch)  # A file may have changed after it was checked.
     close_all()
     return findings
 
@@ -99,7 +100,7 @@ def _file_findings(
     expected: Expected,
     note_fields: Callable[[Fields], object] = len,
 ) -> Findings:
-    """Nothing that was found in a file that changed says anything of it, so all that is dropped."""
+    """Checks one file. If it changes meanwhile, the change is the only finding."""
     findings, settled = Findings(), None
     watch.has_grown = False
     try:
@@ -135,7 +136,7 @@ def _file_findings(
 
 
 def _discount_removed(source: Source, findings: Findings) -> None:
-    """No read by id meets damage in an array that was removed, so that is only a note."""
+    """Turns damage in removed items into notes, since no read by id can meet it."""
     listing, damaged = list_archive(source), {finding.id for finding in findings.damaged}
 
     def damaged_among(entries: Iterable[Entry]) -> set[str]:
@@ -179,19 +180,29 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
     findings.damaged += (misfits := list(_misfits(root, fields)))
     try:
         read_settings(root)
-        if misfits:  # A catalog would only name the first again.
-            return
-        # After damage, a catalog's other errors would only repeat it.
-        repeats = (CorruptError, StorageError, VersionError) * (len(findings.damaged) > before)
-        with warnings.catch_warnings(), suppress(*repeats):
-            warnings.simplefilter("ignore")
-            Catalog(Scope(root), is_live=may_list(root))  # refuses an id held twice
     except FeatstoreError as error:
         findings.damaged.append(_unreadable(root, error))
+        return
+    if not misfits:  # Opening the store would only name the first misfit again.
+        _check_that_it_opens(root, findings, has_damage=len(findings.damaged) > before)
+
+
+def _check_that_it_opens(root: Location, findings: Findings, has_damage: bool) -> None:
+    """Finds what only the store as a whole shows, such as an id that is stored twice."""
+    try:
+        with collecting_warnings():  # They are about damage that has already been reported.
+            Catalog(Scope(root), is_live=may_list(root))
+    except FeatstoreError as error:
+        finding = _unreadable(root, error)
+        repeats_damage = has_damage and isinstance(
+            error, CorruptError | StorageError | VersionError
+        )
+        if not repeats_damage:
+            findings.damaged.append(finding)
 
 
 def _misfits(root: Location, fields: dict[str, Fields]) -> Iterator[Finding]:
-    """The archives whose fields are not those that most have."""
+    """Yields a finding for each archive whose fields differ from those of most archives."""
     counts = Counter(map(frozenset, fields.values()))
     usual = max(fields, key=lambda name: counts[frozenset(fields[name])], default="")
     for name, own in fields.items():
@@ -205,6 +216,7 @@ def _finding(loss: Loss) -> Finding:
 
 
 def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
+    """Returns the store's index if it has an intact one. A damaged one is a finding."""
     location, index = root.join(INDEX_NAME), stored_index(root, is_suspect=True)
     try:
         if index:
@@ -221,6 +233,7 @@ def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
 
 
 def _missing(path: str, expected: Expected) -> Iterator[Finding]:
+    """Yields a finding for each item of an archive that is gone."""
     cause = "the store index lists it, and its archive is gone."
     rows = RowNamer(path, expected.ids_of)
     for entry in expected.entries():
