@@ -1,4 +1,4 @@
-"""The `featstore` command. One file for each subcommand, which only parses and prints."""
+"""The `featstore` command. Its subcommands only parse arguments and print results."""
 
 import importlib
 import logging
@@ -22,22 +22,23 @@ from featstore.native import kernel
 from featstore.storage.location import redact
 from featstore.version import VERSION
 
-COMMANDS = (
-    "demo",
-    "extract",
-    "convert",
-    "export",
-    "verify",
-    "recover",
-    "index",
-    "remove",
-    "compact",
-    "relocate",
-    "info",
-    "ls",
-    "stats",
-    "plot",
-)
+# The module that defines each command, as the function `NAME_command`. It is imported on use.
+COMMANDS = {
+    "demo": "featstore.cli.demo",
+    "extract": "featstore.cli.jobs",
+    "convert": "featstore.cli.jobs",
+    "export": "featstore.cli.stores",
+    "verify": "featstore.cli.stores",
+    "recover": "featstore.cli.stores",
+    "index": "featstore.cli.stores",
+    "remove": "featstore.cli.upkeep",
+    "compact": "featstore.cli.upkeep",
+    "relocate": "featstore.cli.upkeep",
+    "info": "featstore.cli.inspection",
+    "ls": "featstore.cli.inspection",
+    "stats": "featstore.cli.inspection",
+    "plot": "featstore.cli.inspection",
+}
 _AFTER_INTERRUPT = {
     **dict.fromkeys(("extract", "convert"), "What was written is kept: the same command resumes."),
     **dict.fromkeys(("remove", "compact"), "The store is sound: the same command finishes."),
@@ -52,13 +53,12 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        if cmd_name in ("info", "ls", "stats", "plot"):
-            return getattr(importlib.import_module("featstore.cli.inspection"), cmd_name)  # type: ignore[no-any-return]
-        command: click.Command = importlib.import_module(f"featstore.cli.{cmd_name}").command
+        module = importlib.import_module(COMMANDS[cmd_name])
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Bad input ends in one line, never in a traceback."""
+        """Runs a subcommand. An expected error ends in one line, never in a traceback."""
         log, handler = logging.getLogger("featstore"), _LogHandler()
         log.addHandler(handler)
         try:

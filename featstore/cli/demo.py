@@ -1,3 +1,5 @@
+"""The `demo` command."""
+
 import tempfile
 from dataclasses import asdict
 
@@ -10,7 +12,7 @@ from featstore.native import kernel
 
 @click.command("demo")
 @options.as_json
-def command(as_json: bool) -> None:
+def demo_command(as_json: bool) -> None:
     """Write, read shuffled, convert HDF5 and compare codecs, on generated data."""
     from featstore.commands.demo import BATCH_SIZE, EPOCHS, RELATIVE_ERROR, Demo
 

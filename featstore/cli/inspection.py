@@ -35,7 +35,7 @@ _SHOWN_BYTES = 16
 @click.argument("path")
 @options.storage_options
 @options.as_json
-def info(path: str, storage_options: Options, as_json: bool) -> None:
+def info_command(path: str, storage_options: Options, as_json: bool) -> None:
     """Show counts, size, codecs and settings.
 
     PATH is a store, an archive, or anything that convert takes. For samples, each field is shown.
@@ -118,7 +118,7 @@ def _counts(counts: dict[str, int]) -> str:
 @click.argument("pattern", required=False)
 @options.storage_options
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object on each line.")
-def ls(path: str, pattern: str | None, storage_options: Options, as_json: bool) -> None:
+def ls_command(path: str, pattern: str | None, storage_options: Options, as_json: bool) -> None:
     """List arrays: id, shape, dtype, key and file, between tabs.
 
     PATH is a store, an archive, or anything that convert takes. PATTERN, such as 'spk7/*', chooses
@@ -217,7 +217,7 @@ def _start_of_string(field: Field, column: Column, item: int) -> str | bytes:
 @click.option("--vectors", is_flag=True, help="Take each array as one frame, as for embeddings.")
 @options.storage_options
 @options.as_json
-def stats(
+def stats_command(
     path: str,
     pattern: str | None,
     output: str | None,
@@ -359,7 +359,7 @@ def _heading(field: str) -> str:
 @click.option("--stop", type=int, metavar="FRAME", help=f"[default: {MAX_FRAMES:,} frames on]")
 @click.option("--field", metavar="NAME", help="Of a sample.  [default: the first array field]")
 @options.storage_options
-def plot(
+def plot_command(
     path: str,
     id: str,
     output: str,

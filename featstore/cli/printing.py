@@ -24,7 +24,7 @@ _SHOWN = 20
 
 
 def plain(text: object) -> str:
-    """Text from a file, with everything that a terminal would act on spelled out."""
+    """Returns text with every character that a terminal would act on escaped."""
     text = str(text)
     if text.isprintable():
         return text
@@ -32,13 +32,12 @@ def plain(text: object) -> str:
 
 
 def size(count: float) -> str:
+    """Returns a number of bytes in decimal units, such as "1.50 MB"."""
     from tqdm import tqdm
 
-    return (
-        f"{count:.0f} B"
-        if count < 1000
-        else re.sub("(?=[kMGTP]?B)", " ", tqdm.format_sizeof(count, "B"), count=1)
-    )
+    if count < 1000:
+        return f"{count:.0f} B"
+    return re.sub("(?=[kMGTP]?B)", " ", tqdm.format_sizeof(count, "B"), count=1)
 
 
 def print_json(value: Any) -> None:
@@ -46,12 +45,14 @@ def print_json(value: Any) -> None:
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
+    """Prints names and values in two aligned columns."""
     width = max(map(len, fields)) + 1
     for name, value in fields.items():
         click.echo(f"{plain(name) + ':':{width}} {plain(value)}")
 
 
 def print_some(title: str, lines: list[str]) -> None:
+    """Prints the first few lines under a title, or nothing if there are no lines."""
     if lines:
         click.echo(f"{title}:")
     for line in lines[:_SHOWN]:
@@ -64,7 +65,7 @@ def print_some(title: str, lines: list[str]) -> None:
 def progress_bar(unit: str, total: int | None = None) -> Iterator[Any]:
     from tqdm import tqdm
 
-    tqdm.monitor_interval = 0  # It would be a thread, and jobs fork.
+    tqdm.monitor_interval = 0  # Its monitor would be a thread, and jobs fork.
     with tqdm(
         total=total, unit=unit, unit_scale=True, file=sys.stderr, disable=None, leave=False
     ) as bar:
@@ -83,12 +84,15 @@ def job_progress() -> Iterator[Callable[["Report"], None]]:
 
 
 def job_fields(report: "Report") -> dict[str, str]:
+    """Returns the lines that `extract` and `convert` both print, for `print_fields`."""
     bits = f", {8 * report.stored_bytes / report.values:.2f} bits a value" if report.values else ""
     fields = {
         "written": f"{report.written:,} arrays, {size(report.stored_bytes)}{bits}",
         "already there": f"{report.skipped:,}",
-        "failed": f"{len(report.failed):,}" + ", then stopped early" * report.stopped_early,
+        "failed": f"{len(report.failed):,}",
     }
+    if report.stopped_early:
+        fields["failed"] += ", then stopped early"
     if report.replaced:
         fields["replaced"] = f"{report.replaced:,}"
     if report.packed:
@@ -114,6 +118,7 @@ def end_job(
 
 
 def print_findings(findings: "Findings", damaged: str) -> None:
+    """Prints a line for each finding. `damaged` is the word that starts those about damage."""
     for title, lines in (
         (damaged, findings.damaged),
         ("torn", findings.torn),

@@ -1,4 +1,4 @@
-"""The work behind `featstore demo`: writes, shuffled epochs and a conversion, all measured."""
+"""`demo`: measures writes, shuffled epochs and a conversion, on generated data."""
 
 import os
 import time
@@ -72,7 +72,7 @@ class States:
 
 
 class Demo:
-    """Every value that it reads is compared with what it wrote."""
+    """The demo's steps. Every value that they read is compared with what was written."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -95,7 +95,7 @@ class Demo:
         return Epoch(self._speed(self._reader, self._keys), peak_memory())
 
     def grid(self) -> OnGrid:
-        """The same utterances, which must read back as the same values."""
+        """Writes the same utterances with the grid codec, which must give the same values."""
         with Writer(os.path.join(self._folder, "grid"), codec="grid") as writer:
             keys = {id: writer.write(id, array) for id, array in self._arrays.items()}
         speed = max(self._speed(Reader(writer.path), keys) for _ in range(EPOCHS))
@@ -122,7 +122,7 @@ class Demo:
         return States(len(arrays), _WIDTH, exact_bits, bits, largest)
 
     def convert(self) -> Converted:
-        """From a file such as Lhotse's `lilcom_hdf5` writes."""
+        """Converts an HDF5 file such as Lhotse's `lilcom_hdf5` writes."""
         source, dest = (os.path.join(self._folder, name) for name in ("legacy.h5", "converted"))
         with h5py.File(source, "w") as file:
             for id in list(self._arrays)[:_CONVERTED]:
@@ -151,7 +151,7 @@ class Demo:
         return self._values / seconds
 
     def _generate_states(self) -> dict[str, Array]:
-        """As in a language model: a mean and a scale for each column, and a huge first token."""
+        """Returns arrays like a language model's: columns of many scales, a huge first token."""
         means, scales = self._random.normal(0, 1, _WIDTH), self._random.lognormal(1, 0.3, _WIDTH)
         arrays = {}
         for number in range(_TEXTS):
@@ -161,7 +161,7 @@ class Demo:
         return arrays
 
     def _generate(self) -> Array:
-        """Noise that is smooth in time and across bins, as log-mel features are."""
+        """Returns noise that is smooth in time and across bins, as log-mel features are."""
         values = self._random.standard_normal((self._random.integers(300, 1600), BINS), np.float32)
         for shift in (1, 2, 4, 8):
             values[shift:] += 0.85**shift * values[:-shift]

@@ -14,8 +14,8 @@ from featstore.commands.contents import (
     watch_archives,
     watch_opened,
 )
-from featstore.commands.export import flat_files, hdf5
-from featstore.commands.export.targets import Item, Outputs, Target, Value, field_name
+from featstore.commands.export import flat_files
+from featstore.commands.export.targets import Item, Outputs, Target, Value
 from featstore.errors import (
     ExistsError,
     FeatstoreError,
@@ -42,8 +42,15 @@ from featstore.store.scan import fields_of, scan
 from featstore.store.store import Store
 from featstore.store.store import open as open_store
 
+
+def _hdf5_target(dest: Location, store: Store, outputs: Outputs) -> Target:
+    from featstore.commands.export.hdf5 import hdf5_target  # Importing h5py is slow.
+
+    return hdf5_target(dest, store, outputs)
+
+
 TARGETS: dict[str, Callable[[Location, Store, Outputs], Target]] = {
-    "hdf5": hdf5.hdf5_target,
+    "hdf5": _hdf5_target,
     "npy": flat_files.NpyTarget,
     "ark": flat_files.ArkTarget,
     "safetensors": flat_files.SafetensorsTarget,
@@ -97,13 +104,13 @@ def export(
     chosen = named_fields(fields_of(store), fields, source)
     if to == "ark":
         flat_files.check_fits_ark(chosen, fields_of(store))
-    report = _new_report(store, chosen, dest, to)
-    report.failed += [Failure(str(source), cause) for cause in losses]
     scan_store = partial(scan, store, fields=[one.name for one in chosen])
     try:
         with Outputs() as outputs:
             with watch:
                 target = TARGETS[to](dest, store, outputs)
+                report = _new_report(store, chosen, dest, target)
+                report.failed += [Failure(str(source), cause) for cause in losses]
                 report.store_attrs = sorted(target.store_alterations)
                 attrs_checksum = _export_all(scan_store(), target, report, progress)
             # An archive that was rewritten with the same values, and more, looks appended to.
@@ -149,14 +156,13 @@ def _open_what_is_left(location: Location) -> tuple[Store, list[str]]:
     return store, losses
 
 
-def _new_report(store: Store, chosen: Fields, dest: Location, to: str) -> ExportReport:
+def _new_report(store: Store, chosen: Fields, dest: Location, target: Target) -> ExportReport:
     if not store.fields:
         return ExportReport(str(dest))
     report = SampleExportReport(str(dest), fields=[one.name for one in chosen])
     report.left_out_fields = [name for name in store.fields if name not in report.fields]
-    if to == "npy" or (to == "hdf5" and not hdf5.has_source_layout(store)):
-        names = {name: field_name(name) for name in report.fields}
-        report.renamed_fields = {name: new for name, new in names.items() if new != name}
+    names = {name: target.field_name(name) for name in report.fields}
+    report.renamed_fields = {name: new for name, new in names.items() if new != name}
     return report
 
 

@@ -15,11 +15,12 @@ from featstore.commands.export.targets import (
     Alterations,
     Item,
     Outputs,
+    Target,
     Value,
     as_numpy_value,
     dropped_attrs,
     dropped_metadata,
-    field_name,
+    field_file_name,
     file_name,
     hashed,
     joined_name,
@@ -99,7 +100,7 @@ class OutputFolder:
                 os.rmdir(self._folder)
 
 
-class NpyTarget:
+class NpyTarget(Target):
     """Writes `ID.npy` for a plain array, and `ID/FIELD.npy` for each field of a sample."""
 
     def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
@@ -107,7 +108,7 @@ class NpyTarget:
         self._folder = OutputFolder(dest, ".npy", outputs)
 
     def add(self, item: Item) -> tuple[str, Alterations]:
-        parts = [field_name(value.field.name) for value in item.values]
+        parts = [field_file_name(value.field.name) for value in item.values]
         name = self._folder.free_name(item.id, parts[0])
         altered, written = dropped_metadata(item), []
         try:
@@ -122,8 +123,8 @@ class NpyTarget:
             raise
         return name, altered
 
-    def finish(self) -> None:
-        pass
+    def field_name(self, name: str) -> str:
+        return field_file_name(name)
 
     def _write(self, name: str, value: Value) -> None:
         header = {"descr": value.dtype.str, "fortran_order": False, "shape": value.shape}
@@ -133,7 +134,7 @@ class NpyTarget:
             self._folder.publish(draft, name)
 
 
-class ArkTarget:
+class ArkTarget(Target):
     """Writes the one field of each item to a binary Kaldi ark, and its offset to an scp."""
 
     def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
@@ -157,9 +158,6 @@ class ArkTarget:
                 raise
             raise placed(error, f"field {quoted(value.field.name)}") from None
         return key, altered | dropped_metadata(item)
-
-    def finish(self) -> None:
-        pass
 
     def _write(self, key: str, value: Value) -> DType:
         """Returns the dtype in which the value was written."""
@@ -223,7 +221,7 @@ def _kaldi_integers(values: Array) -> bytes:
     return entries.tobytes()
 
 
-class SafetensorsTarget:
+class SafetensorsTarget(Target):
     """Writes the tensors `ID` or `ID/FIELD`. Their values are spooled until the header is known."""
 
     def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
@@ -286,7 +284,7 @@ class SafetensorsTarget:
         return self._spools[size]
 
 
-class ParquetTarget:
+class ParquetTarget(Target):
     """Writes a row for each id, with arrays as nested lists. The first row decides the types."""
 
     def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:

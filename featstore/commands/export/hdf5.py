@@ -19,7 +19,7 @@ from featstore.commands.export.targets import (
     Value,
     as_numpy_value,
     dropped_attrs,
-    field_name,
+    field_file_name,
     hdf5_name,
     joined_name,
 )
@@ -37,7 +37,7 @@ _MAX_RANK = 32
 _DTYPES = {bool: ("?",), int: ("i8", "u8"), float: ("f8",)}
 
 
-def has_source_layout(store: Store) -> bool:
+def _has_source_layout(store: Store) -> bool:
     """Returns whether the store holds samples that `convert --samples` made from HDF5."""
     layout = store.attrs.get(LAYOUT_ATTR)
     kinds = {"samples": str, "attribute_fields": list, "attrs": dict, "datasets": dict}
@@ -50,14 +50,14 @@ def has_source_layout(store: Store) -> bool:
 
 def hdf5_target(dest: Location, store: Store, outputs: Outputs) -> Target:
     """Chooses the layout. A sample that was a file is one again, unless `dest` names a file."""
-    if not has_source_layout(store):
+    if not _has_source_layout(store):
         return _File(dest, store, outputs, store.attrs)
     if store.attrs[LAYOUT_ATTR]["samples"] == "/" and not dest.name.endswith(_SUFFIXES):
         return _FolderInSourceLayout(dest, store, outputs)
     return _FileInSourceLayout(dest, store, outputs, _own_attrs(store))
 
 
-class _File:
+class _File(Target):
     """Writes the dataset `ID` for a plain array, and `ID/FIELD` for each field of a sample."""
 
     def __init__(
@@ -76,7 +76,7 @@ class _File:
         attrs, altered = _hdf5_attrs(item.attrs, {*ours, TIME_AXIS_ATTR})
         with self._removing_on_failure(name):
             for value in item.values:
-                field, part = value.field, field_name(value.field.name)
+                field, part = value.field, field_file_name(value.field.name)
                 labels = {"featstore_field": field.name} if part != field.name else {}
                 if field.is_string:
                     labels["featstore_kind"] = field.kind.value
@@ -87,6 +87,9 @@ class _File:
                 with holding_interrupts():
                     self._file[name].attrs.update(attrs | _hdf5_attrs(ours)[0])
         return name, altered
+
+    def field_name(self, name: str) -> str:
+        return field_file_name(name)
 
     def finish(self) -> None:
         self._close()
@@ -110,6 +113,8 @@ class _File:
 
 
 class _FileInSourceLayout(_File):
+    """Writes a group for each sample, with the datasets and attributes that the source had."""
+
     def __init__(
         self, dest: Location, store: Store, outputs: Outputs, attrs: dict[str, Any]
     ) -> None:
@@ -124,6 +129,9 @@ class _FileInSourceLayout(_File):
                 group.attrs.update(_id_attrs(item, name))
             return name, _fill_group(group, item, self._layout["attribute_fields"])
 
+    def field_name(self, name: str) -> str:
+        return name
+
     def finish(self) -> None:
         try:
             with holding_interrupts():
@@ -137,7 +145,9 @@ class _FileInSourceLayout(_File):
         super().finish()
 
 
-class _FolderInSourceLayout:
+class _FolderInSourceLayout(Target):
+    """Writes a file for each sample, as in the source."""
+
     def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
         self.store_alterations = dropped_attrs(_own_attrs(store))
         self._folder = OutputFolder(dest, ".h5", outputs)
@@ -150,9 +160,6 @@ class _FolderInSourceLayout:
                 altered = _fill_group(file, item, self._attribute_fields)
             self._folder.publish(draft, name)
         return name, altered
-
-    def finish(self) -> None:
-        pass
 
 
 def _id_attrs(item: Item, name: str) -> dict[str, str]:

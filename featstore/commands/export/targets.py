@@ -3,10 +3,11 @@
 import hashlib
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Container
 from contextlib import ExitStack
 from itertools import accumulate
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -63,15 +64,20 @@ class Item(NamedTuple):
     values: list[Value]
 
 
-class Target(Protocol):
+class Target(ABC):
     """A format that is being written. It is made from a destination, a store and `Outputs`."""
 
     store_alterations: Alterations  # of the store's own attributes
 
+    @abstractmethod
     def add(self, item: Item) -> tuple[str, Alterations]:
         """Writes an item and returns its name. A failure leaves no part of the item behind."""
 
-    def finish(self) -> None:
+    def field_name(self, name: str) -> str:
+        """Returns the name under which a field is written."""
+        return name
+
+    def finish(self) -> None:  # noqa: B027
         """Writes whatever has been held back."""
 
 
@@ -165,7 +171,7 @@ def file_name(id: str, is_folder: bool = False) -> str:
     return _one_part(id)
 
 
-def field_name(name: str) -> str:
+def field_file_name(name: str) -> str:
     """Returns the name of a field's dataset or file. A slash in it makes no group or folder."""
     if not name:
         return name
