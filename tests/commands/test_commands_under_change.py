@@ -243,7 +243,7 @@ def test_a_legacy_file_that_changes_is_noticed(run, command, kind):
 
 
 def test_files_of_one_array_each_are_checked_before_they_are_let_go(run, monkeypatch):
-    monkeypatch.setattr(watch, "_MAX_BRIEF", 2)
+    monkeypatch.setattr(watch, "_MAX_SHORT_LIVED", 2)
     os.mkdir("x")
     for id, values in OLD.items():
         np.save(f"x/{id}", values)
