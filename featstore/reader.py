@@ -10,9 +10,8 @@ from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.files import import_libraries
 from featstore.reading.read import read_arrays, read_padded
 from featstore.reading.requests import Requests, as_end, as_ends, as_list
-from featstore.storage.disk_cache.options import CacheOptions, through
 from featstore.storage.handles import HandleCache, count_read, default_cache, discard_handle
-from featstore.storage.location import Location, Options, PathLike
+from featstore.storage.location import CacheOptions, Location, Options, PathLike, through
 
 EndsLike = Sequence[int | None] | Array | int | None
 

@@ -42,8 +42,7 @@ from featstore.format.fields import PLAIN
 from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.format.text import encode_attrs
 from featstore.groups import Group
-from featstore.storage.access import open_source
-from featstore.storage.folders import exists, walk
+from featstore.storage.access import exists, open_source, walk
 from featstore.storage.location import Location, Options, PathLike
 
 

@@ -9,8 +9,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from featstore.archive.hiding import removal_blocks
-from featstore.archive.index_chain import IndexChain
+from featstore.archive.index_chain import IndexChain, removal_blocks
 from featstore.archive.listing import Listing, list_archive
 from featstore.archive.packs import by_pack, describe_pack, entry_of_rows, read_listed
 from featstore.archive.replacements import noting
@@ -43,8 +42,7 @@ from featstore.format.record import (
 from featstore.format.row_ids import RowIds, Strings, count_of, id_at, texts_of
 from featstore.format.sample import check_of_fields, pack_sample, parse_sample_key
 from featstore.idset import IdSet
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import exists
+from featstore.storage.access import backend_of, exists, open_source
 from featstore.storage.location import Location
 
 _JOINED_BYTES = 2**22  # Blocks are joined up to this size, so that they take one system call.

@@ -11,7 +11,6 @@ from featstore.archive.packs import (
     by_pack,
     entries_of_kept,
     entry_of_rows,
-    fetch_listed,
     read_listed,
 )
 from featstore.archive.scan import Gap, Scanner
@@ -27,7 +26,7 @@ from featstore.format.record import Descriptor
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import SampleDescriptor
 from featstore.idset import IdSet
-from featstore.storage.source import Source, run_plan
+from featstore.storage.source import Source
 
 Takes = Callable[[list[str]], Sequence[bool] | Array]  # returns a mask of the ids to choose
 
@@ -287,8 +286,8 @@ def without_repeats(source: Source, entries: Iterable[Entry]) -> list[Entry]:
     kept: list[Entry] = []
     for entry in reversed(list(entries)):
         if is_run_key(entry.key):
-            listed = run_plan(fetch_listed(entry), source.read)
-            runs = entries_of_kept(listed.pack, ~later.repeats(listed.ids), listed.rows.start)
+            listed = read_listed([entry], source.read)
+            runs = entries_of_kept(listed.pack, listed.is_listed & ~later.repeats(listed.pack.ids))
             kept += reversed(list(runs))
             later.update(listed.ids)
         elif later.add(entry.id):

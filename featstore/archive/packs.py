@@ -1,4 +1,4 @@
-"""Reads what describes a pack, and single rows by their keys."""
+"""Reads a pack's descriptor, the rows that an index lists, and single rows by their keys."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,28 +34,17 @@ from featstore.format.pack import (
     parse_parameters,
     parse_run_key,
 )
-from featstore.format.row_ids import RowIds, chosen_ids, id_at, part_of, texts_of
+from featstore.format.row_ids import RowIds, chosen_ids, id_at, texts_of
 from featstore.native import kernel
 from featstore.runs import PAGE_IDS
 from featstore.storage.source import ByteRange, Plan, Source, run_plan
 
 _CACHED_HEADS = 64
-_heads: dict[tuple[int, bytes], tuple[bytes, bytes, Array]] = {}  # by a locator and its place
-
-
-class ListedRows(NamedTuple):
-    """The rows of one index entry."""
-
-    pack: PackDescriptor
-    rows: range
-
-    @property
-    def ids(self) -> RowIds:
-        return part_of(self.pack.ids, self.rows.start, self.rows.stop)
+_heads: dict[tuple[int, bytes], tuple[bytes, bytes, Array]] = {}  # by a locator's offset and bytes
 
 
 def describe_pack(offset: int, pack: EncodedPack, fields: Fields) -> tuple[PackDescriptor, bytes]:
-    """The descriptor of a pack that starts at `offset`, and its bytes."""
+    """Returns the descriptor of a pack that starts at `offset`, parsed and as bytes."""
     layouts, parameters, contents, sizes, _ = zip(*pack.columns, strict=True)
     head = make_head(layouts, parameters, np.stack(sizes, axis=1))
     checksum = crc32c(pack_fields(fields))
@@ -77,27 +66,21 @@ def runs_in(mask: Array) -> list[range]:
     return list(map(range, edges[::2], edges[1::2]))
 
 
-def entries_of_kept(pack: PackDescriptor, is_kept: Array, first: int = 0) -> Iterator[Entry]:
-    """Yields an entry for each run of kept rows. The mask starts at the row `first`."""
-    runs = [range(first + run.start, first + run.stop) for run in runs_in(is_kept)]
+def entries_of_kept(pack: PackDescriptor, is_kept: Array) -> Iterator[Entry]:
+    """Yields an entry for each run of kept rows."""
+    runs = runs_in(is_kept)
     ids = texts_of(chosen_ids(pack.ids, np.array([rows.start for rows in runs], np.int64)))
     for id, rows in zip(ids, runs, strict=True):
         yield Entry(id, RowRun(pack.offset, pack.payload, rows.start).key, len(rows), pack.seal)
 
 
 def fetch_pack(run: RowRun, seal: int) -> Plan[PackDescriptor]:
-    """Its errors name no file."""
+    """Fetches and checks a pack's descriptor. The caller adds the file's name to any error."""
     (data,) = yield [ByteRange(run.offset, run.payload - run.offset)]
     pack = parse_pack_descriptor(run.offset, data, find_codec)
     if (pack.payload, pack.seal) != (run.payload, seal):
         raise CorruptError(f"another pack lies at byte {run.offset:,}, so the file was rewritten.")
     return pack
-
-
-def fetch_listed(entry: Entry) -> Plan[ListedRows]:
-    """For an entry that has the key of a run."""
-    pack = yield from fetch_pack(parse_run_key(entry.key), entry.checksum)
-    return ListedRows(pack, _rows_of(entry, pack))
 
 
 class ListedPack(NamedTuple):
@@ -127,19 +110,14 @@ def by_pack(entries: Iterable[Entry]) -> Iterator[tuple[bool, list[Entry]]]:
 
 def read_listed(runs: Sequence[Entry], read: Callable[[int, int], bytes]) -> ListedPack:
     """Reads the descriptor of one pack, given the entries of its runs."""
-    pack = run_plan(fetch_listed(runs[0]), read).pack
+    pack = run_plan(fetch_pack(parse_run_key(runs[0].key), runs[0].checksum), read)
     is_listed = np.zeros(pack.rows, bool)
     for entry in runs:
-        rows = _rows_of(entry, pack)
-        is_listed[rows.start : rows.stop] = True
+        first = parse_run_key(entry.key).first
+        if not 0 < entry.frames <= pack.rows - first:
+            raise CorruptError(f"the pack at byte {pack.offset:,} lacks rows that an index lists.")
+        is_listed[first : first + entry.frames] = True
     return ListedPack(pack, is_listed)
-
-
-def _rows_of(entry: Entry, pack: PackDescriptor) -> range:
-    first = parse_run_key(entry.key).first
-    if not 0 < entry.frames <= pack.rows - first:
-        raise CorruptError(f"the pack at byte {pack.offset:,} lacks rows that an index lists.")
-    return range(first, first + entry.frames)
 
 
 def ids_of(source: Source, entries: Iterable[Entry]) -> Iterator[str]:
@@ -155,7 +133,7 @@ def ids_of(source: Source, entries: Iterable[Entry]) -> Iterator[str]:
 
 
 def damaged_rows(pack: PackDescriptor, payload: bytes) -> list[tuple[int, int]]:
-    """The row and the column of each slot that fails its checksum."""
+    """Returns the row and the column of each slot that fails its checksum."""
     starts = pack.head.bounds()[:-1]
     sizes, seals = (
         np.ascontiguousarray(pack.head.sizes).reshape(-1),
@@ -168,13 +146,13 @@ def damaged_rows(pack: PackDescriptor, payload: bytes) -> list[tuple[int, int]]:
 
 
 def fetch_row(
-    place: str,
+    origin: str,
     file_size: int,
     key: tuple[int, int, int],
     ends: tuple[int | None, int | None],
     check: int | None,
 ) -> Plan[Slice]:
-    """By a row's key: two reads, and one more for the first of its pack."""
+    """Fetches a row by its key. That takes two reads, and a third for the first row of a pack."""
     payload, row, column = key
     try:
         if not LOCATOR_SIZE < payload <= file_size:
@@ -192,20 +170,20 @@ def fetch_row(
             raise CorruptError(f"the pack at byte {payload:,} has no such row.")
     except CorruptError as error:
         advice = "Check that the key belongs to this file, or run `featstore verify`."
-        raise CorruptError(f"{place}: the key matches no row: {error} {advice}") from None
+        raise CorruptError(f"{origin}: the key matches no row: {error} {advice}") from None
     except FeatstoreError as error:
-        raise placed(error, place) from None
+        raise placed(error, origin) from None
     if check not in (None, locator.seal):
-        raise other_array_error(place)
+        raise other_array_error(origin)
     start, stop = (payload + int(bound) for bound in bounds[slot : slot + 2])
-    check_bounds(place, [start, stop], file_size)
+    check_bounds(origin, [start, stop], file_size)
     (data,) = yield [ByteRange(start, stop - start)]
     try:
         layout, values = _decoded(data, start, locator.seal, layouts, parameters, column)
     except CorruptError as error:
-        raise placed(error, place, RECOVER) from None
+        raise placed(error, origin, RECOVER) from None
     first, last = layout.clip(*ends)
-    return Slice(place, layout, first, last, values=np.atleast_1d(values)[first:last])
+    return Slice(origin, layout, first, last, values=np.atleast_1d(values)[first:last])
 
 
 def _remembered(key: tuple[int, bytes], head: PackHead) -> tuple[bytes, bytes, Array]:

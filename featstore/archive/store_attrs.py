@@ -19,9 +19,15 @@ from featstore.errors import (
     placed,
 )
 from featstore.format.text import decode_attrs, encode_attrs
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.files import wait_for_lock
-from featstore.storage.folders import check_writable, remove_folder, walk, whole_file
+from featstore.storage.access import (
+    backend_of,
+    check_writable,
+    open_source,
+    remove_folder,
+    walk,
+    whole_file,
+)
+from featstore.storage.durability import wait_for_lock
 from featstore.storage.location import Location
 from featstore.storage.settings import (
     SETTINGS_NAME,
@@ -53,7 +59,7 @@ class StoreAttrs:
         check_writable(self._root)
         if not self._attrs:
             return Appender(self._archive, mode)
-        is_local = backend_of(self._root).can_append
+        is_local = backend_of(self._root).is_local
         # Locally the lock is held until the archive exists, for the next writer to see.
         if not is_local and self._merged(mode == "w") is None:
             return Appender(self._archive, mode)
@@ -102,13 +108,13 @@ class StoreAttrs:
 
     def _may_describe_arrays(self, is_replacing: bool) -> bool:
         names, own = list(walk(self._root, ".lca")), self._archive.basename
-        if not backend_of(self._root).can_append:  # There, an open writer's archive is not seen.
+        if not backend_of(self._root).is_local:  # There, an open writer's archive is not seen.
             return not (is_replacing and names == [own])
         others = (name for name in names if not (is_replacing and name == own))
         return not all(_has_ended_empty(self._root.join(name)) for name in others)
 
     def _lock(self) -> AbstractContextManager[None]:
-        return store_lock(self._root) if backend_of(self._root).can_lock else _lease(self._root)
+        return store_lock(self._root) if backend_of(self._root).is_local else _lease(self._root)
 
 
 def _has_ended_empty(archive: Location) -> bool:

@@ -16,8 +16,8 @@ from featstore.audio.containers import find_streams
 from featstore.audio.file import MAGIC_SIZE, AudioFile, Stream, is_playlist
 from featstore.audio.recording import Side
 from featstore.errors import CorruptError, FeatstoreError, UsageError, WrongKindError, quoted
-from featstore.extras import require
 from featstore.format.layout import Array
+from featstore.lazy import require
 
 LOWEST_RATE = 100  # Below it, one block would be resampled to gigabytes.
 

@@ -13,9 +13,8 @@ from featstore.errors import FeatstoreError, MissingFileError, UsageError, quote
 from featstore.sources.context import LISTS, UNCLEAR
 from featstore.sources.formats import source_kind, unclear_cause
 from featstore.sources.references import References
-from featstore.storage.access import backend_of, open_source
+from featstore.storage.access import backend_of, is_folder, matches, open_source, walk
 from featstore.storage.changes import FileVersion
-from featstore.storage.folders import is_folder, matches, walk
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 

@@ -12,10 +12,9 @@ from featstore.arguments import as_integer
 from featstore.audio.decoding import LOWEST_RATE, mono, resampled
 from featstore.codecs.inputs import as_array
 from featstore.errors import UnsupportedError, UsageError, quoted
-from featstore.extras import require
 from featstore.format.dtypes import is_float
 from featstore.format.layout import Array
-from featstore.once import cached_property
+from featstore.lazy import cached_property, require
 from featstore.storage.settings import changes_in
 
 KINDS = ("fbank", "mfcc", "whisper")

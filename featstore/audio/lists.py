@@ -11,12 +11,12 @@ from typing import Any
 
 from featstore.audio.recording import Recording, Side, Utterance
 from featstore.errors import CorruptError, FeatstoreError, StorageError, WrongKindError, quoted
+from featstore.runs import PAGE_IDS
 from featstore.sources.kaldi_scp import ScpLine, decoded_file, read_scp
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
 from featstore.sources.references import References
-from featstore.storage.access import open_source
+from featstore.storage.access import exists, open_source
 from featstore.storage.changes import FileVersion, blaming_changes
-from featstore.storage.folders import exists
 from featstore.storage.location import Location
 
 
@@ -57,7 +57,6 @@ def _temporary_space() -> Iterator[None]:
         ) from None
 
 
-_PAGE = 4096  # entries that are read between two checks of the file's version
 _CUT_KEYS = ("id", "type", "start", "duration", "channel", "recording")
 
 
@@ -77,7 +76,7 @@ class RecordingList:
         found = self._of_scp() if self.kind == "scp" else self._of_manifest()
         while True:
             with blaming_changes([self._version]):
-                page = list(islice(found, _PAGE))
+                page = list(islice(found, PAGE_IDS))
             self._version.check()
             if not page:
                 return

@@ -79,7 +79,7 @@ class Downloaded:
 
     fd = -1
     version: Hashable = None
-    stamp = ""
+    version_tag = ""
 
     def __init__(self, location: Location, data: bytes | None) -> None:
         """Without `data`, it downloads the file to a temporary file."""

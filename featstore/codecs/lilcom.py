@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.errors import CorruptError
-from featstore.extras import load
 from featstore.format import limits
 from featstore.format.blocks import BARE_MAGIC
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Arithmetic, Array, Codec, Layout
+from featstore.lazy import load
 from featstore.native import kernel
 
 MAX_HEADER_BYTES = 160

@@ -40,9 +40,8 @@ from featstore.sources.formats import scan_files
 from featstore.sources.lhotse.bare import find_chunks
 from featstore.sources.references import References
 from featstore.sources.values import Value, array_group
-from featstore.storage.access import backend_of, open_source
+from featstore.storage.access import backend_of, matches, open_source
 from featstore.storage.changes import FileVersion
-from featstore.storage.folders import matches
 from featstore.storage.location import Location
 from featstore.store.members import SUFFIX, find_scope, is_store
 from featstore.store.scan import Takes, fields_of, scan, scan_archive

@@ -9,9 +9,9 @@ import numpy as np
 from featstore.codecs.arrays import time_first
 from featstore.commands.contents import read_frames
 from featstore.errors import UsageError, quoted
-from featstore.extras import require
 from featstore.format.layout import Array
 from featstore.groups import Column, layout_of
+from featstore.lazy import require
 
 MAX_FRAMES = 5000
 _MAX_VALUES = 2**25  # with no `stop`; drawing makes several copies of them

@@ -253,10 +253,11 @@ class Terms(NamedTuple):
 
     attrs: Mapping[str, Any]
     sources: Mapping[str, str]  # fingerprints by name
-    is_guest: bool = False  # It adds to another job's store, so only shared attributes must agree.
+    only_adds: bool = False  # It adds to another job's store, so only shared attributes must agree.
 
 
-Negotiate = Callable[[dict[str, Any], Terms], Terms]  # given the store's settings
+# changes a job's terms to suit the store's settings
+AdaptTerms = Callable[[dict[str, Any], Terms], Terms]
 
 
 class Claim(NamedTuple):
@@ -269,7 +270,7 @@ class Claim(NamedTuple):
 
 @contextmanager
 def claim(
-    store: Location, shard: Shard, terms: Terms, negotiate: Negotiate | None = None
+    store: Location, shard: Shard, terms: Terms, adapt_terms: AdaptTerms | None = None
 ) -> Iterator[Claim]:
     """Locks the store for the block, records the job's terms, and tidies after killed runs."""
     check_writable(store)
@@ -282,7 +283,7 @@ def claim(
         owner = lock.owner if lock else shard
         with store_lock(store):
             names = list(walk(store, SUFFIX))
-            _record(store, names, owner, terms, negotiate)
+            _record(store, names, owner, terms, adapt_terms)
             for other in lock.idle_others() if lock else ():
                 EarlierRuns(store, other, names).tidy()
         earlier = EarlierRuns(store, owner, names)
@@ -300,7 +301,7 @@ def agreed_settings(store: Location, earlier: dict[str, Any], terms: Terms) -> d
     before, known = earlier.get("attrs", {}), earlier.get("sources", {})
     attrs = compared = dict(terms.attrs)
     before = _without_old_default_step(before, attrs)
-    if terms.is_guest or ("conversion" in before and "conversion" not in attrs):
+    if terms.only_adds or ("conversion" in before and "conversion" not in attrs):
         own = {name: value for name, value in attrs.items() if name not in OF_STORAGE}
         attrs, compared = own | before, own | before | own
         before = attrs
@@ -333,12 +334,14 @@ def _without_old_default_step(recorded: Any, now: Any) -> Any:
 
 
 def _record(
-    store: Location, names: list[str], owner: Shard, terms: Terms, negotiate: Negotiate | None
+    store: Location, names: list[str], owner: Shard, terms: Terms, adapt_terms: AdaptTerms | None
 ) -> None:
     earlier = read_settings(store)
     was_made_by_a_job = bool(earlier.keys() - {LAST_RUN})  # `compact` notes that in any store.
     if was_made_by_a_job and (names or owner != Shard()):
-        wanted = agreed_settings(store, earlier, negotiate(earlier, terms) if negotiate else terms)
+        wanted = agreed_settings(
+            store, earlier, adapt_terms(earlier, terms) if adapt_terms else terms
+        )
     elif any(_has_ids(store.join(name)) for name in names):
         raise UsageError(
             f"{store}: it holds archives that no such job wrote. Add --replace to write to it all "

@@ -15,12 +15,11 @@ from itertools import count
 from typing import Any
 
 from featstore.errors import FeatstoreError, MissingFileError, StorageError
-from featstore.jobs.blocks import ids_of_items, size_of, without_sources
 from featstore.jobs.destination import Destination, check_drafts, move_archive
 from featstore.jobs.pool import run_locally
 from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report, log
-from featstore.jobs.worker import Item, Work
+from featstore.jobs.worker import Item, Work, ids_of_items, size_of, without_sources
 from featstore.lazy import require
 from featstore.storage.access import backend_of, exists, remove_folder, walk, whole_file
 from featstore.storage.durability import make_folder
@@ -54,7 +53,7 @@ def run_on_ray(
         with whole_file(drafts.join(_PROBE_FILE)) as probe:
             probe.write(b"Archives wait here until their task has reported. Safe to delete.\n")
         registry = None
-        if work.is_unforeseen:
+        if work.chooses_ids:
             registry = stack.enter_context(closing(Registry(destination.history)))
         in_task = replace(
             destination,

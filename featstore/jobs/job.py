@@ -24,7 +24,6 @@ from featstore.format.fields import Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
 from featstore.groups import Group
 from featstore.idset import IdSet
-from featstore.jobs.blocks import ids_of_items
 from featstore.jobs.changing import (
     STAGING,
     change_of_storage,
@@ -34,9 +33,9 @@ from featstore.jobs.changing import (
     replace_from,
 )
 from featstore.jobs.claim import (
+    AdaptTerms,
     EarlierRuns,
     JobLock,
-    Negotiate,
     Shard,
     Terms,
     agreed_settings,
@@ -49,7 +48,7 @@ from featstore.jobs.history import History, has_journal
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
 from featstore.jobs.report import Failure, GatheringReport, Report, log
-from featstore.jobs.worker import Item, Work
+from featstore.jobs.worker import Item, Work, ids_of_items
 from featstore.storage.access import backend_of, is_folder, remove_folder, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings, store_lock, write_settings
@@ -80,7 +79,7 @@ class Job:
     ray: str | None = None
     progress: Callable[[Report], None] | None = None
     replace: bool = False
-    negotiate: Negotiate | None = None
+    adapt_terms: AdaptTerms | None = None
     fields: Fields | None = None  # of the store that this one's archives will move into
     _lock: JobLock | None = field(default=None, init=False)
     _has_gathered: bool = field(default=False, init=False)
@@ -105,7 +104,7 @@ class Job:
             return
         with ExitStack() as stack:
             prefix, continued, self._lock = stack.enter_context(
-                claim(self.store, self.shard, Terms(self.attrs, self.sources), self.negotiate)
+                claim(self.store, self.shard, Terms(self.attrs, self.sources), self.adapt_terms)
             )
             if self.shard.total > 1:
                 note_started(self.store, *self.shard)
@@ -120,7 +119,7 @@ class Job:
                 self.archive_bytes,
                 history,
                 None if self.ray else continued,
-                fields_file(self.store) if self.shard.total > 1 and work.is_unforeseen else None,
+                fields_file(self.store) if self.shard.total > 1 and work.chooses_ids else None,
             )
             least = history.count - report.written
             problems: list[Exception] = []
@@ -152,10 +151,10 @@ class Job:
         own = Terms(decode_attrs(encode_attrs(self.attrs)), self.sources)
         with changing(self.store, may_refill=True):
             settings = read_settings(self.store)
-            terms = self.negotiate(settings, own) if self.negotiate else own
+            terms = self.adapt_terms(settings, own) if self.adapt_terms else own
             # Where `extract` has recorded how it stores values, it must go on in that way.
-            is_guest = "conversion" in own.attrs or "codec" not in settings.get("attrs", {})
-            settings = agreed_settings(self.store, settings, Terms(terms.attrs, {}, is_guest))
+            only_adds = "conversion" in own.attrs or "codec" not in settings.get("attrs", {})
+            settings = agreed_settings(self.store, settings, Terms(terms.attrs, {}, only_adds))
             # Only fingerprints show that what a killed run left is from these very sources.
             if not own.sources or read_settings(staging) != {
                 "attrs": own.attrs,
@@ -163,7 +162,7 @@ class Job:
             }:
                 remove_folder(staging)
             fields = self._history().fields
-            staged = replace(self, store=staging, replace=False, negotiate=None, fields=fields)
+            staged = replace(self, store=staging, replace=False, adapt_terms=None, fields=fields)
             staged.run(work, items, report)
             change = change_of_storage(staging, self.store)
             report.replaced = replace_from(staging, self.store)

@@ -17,7 +17,7 @@ from featstore.format.fields import PLAIN_FIELDS, Fields
 from featstore.format.row_ids import count_of, texts_of
 from featstore.groups import Group
 from featstore.jobs.destination import Destination
-from featstore.jobs.journal import JOURNALED_SUFFIX, Attempt, Journal, hash_of
+from featstore.jobs.history import JOURNALED_SUFFIX, Attempt, Journal, hash_of
 from featstore.jobs.read_back import read_back
 from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report

@@ -15,12 +15,22 @@ from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 
 from featstore.errors import FeatstoreError
-from featstore.jobs.blocks import ids_of_items, is_single, split, unfinished
 from featstore.jobs.destination import Destination
 from featstore.jobs.output import DestinationError, JobWriter
 from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report
-from featstore.jobs.worker import Item, Message, Task, Work, run_task, serve
+from featstore.jobs.worker import (
+    Item,
+    Message,
+    Task,
+    Work,
+    ids_of_items,
+    is_single,
+    run_task,
+    serve,
+    split,
+    unfinished,
+)
 
 _POLL_SECONDS = 0.5
 _GATHERED_BYTES = 2**25  # of a worker's pickled sources, which stay here until it has written them

@@ -18,6 +18,7 @@ from itertools import count
 from featstore.errors import DuplicateIdError, ExistsError, UsageError, quoted, storage_error
 from featstore.format.fields import Fields, difference, pack_fields, parse_fields
 from featstore.jobs.history import UNKNOWN_SOURCE, Attempt, History, hash_of
+from featstore.runs import PAGE_BYTES
 from featstore.storage.access import exists, open_source, whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import lock_process, read_at, unlock_process, write_at
@@ -28,7 +29,6 @@ _LOW_BITS = 2**32 - 1
 _BUCKET_BYTES = 2**10
 _HASH = struct.Struct("<Q")
 _MOVING, _MOVED = b"\1", b"\2"  # the log's first byte, once the table is in use
-_LOG_STEP = 2**16
 
 
 class Registry:
@@ -144,8 +144,8 @@ class Registry:
         log = self._log.fileno()
         if not self._uses_table and read_at(log, 0, 1) != _MOVED:
             write_at(log, 0, _MOVING)
-            for start in range(_HASH.size, os.fstat(log).st_size, _LOG_STEP):
-                for (id_hash,) in _HASH.iter_unpack(read_at(log, start, _LOG_STEP)):
+            for start in range(_HASH.size, os.fstat(log).st_size, PAGE_BYTES):
+                for (id_hash,) in _HASH.iter_unpack(read_at(log, start, PAGE_BYTES)):
                     offset, entry = self._find(id_hash)
                     if not entry:
                         packed = _ENTRY.pack(id_hash, id_hash & _LOW_BITS, 0)

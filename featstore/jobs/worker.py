@@ -1,16 +1,17 @@
-"""What runs in a worker process."""
+"""A job's work and its tasks, and the loop that runs them in a worker process."""
 
 import gc
 import os
 import signal
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from featstore.errors import FeatstoreError, FeatstoreWarning
+from featstore.errors import FeatstoreError, collecting_warnings
+from featstore.format.row_ids import texts_of
+from featstore.groups import Group
 from featstore.jobs.destination import Destination
 from featstore.jobs.output import ITEM_ERRORS, DestinationError, JobWriter
 from featstore.jobs.registry import Registry
@@ -27,13 +28,13 @@ class Work:
     """What a job does with its items. Workers inherit it through a fork."""
 
     uses_thread_pools = True  # of BLAS or OpenMP, which take a while to find and to limit
-    is_unforeseen = False  # Whether ids and fields are known only once an item has run.
+    chooses_ids = False  # Whether ids and fields are known only once an item has run.
 
     def load(self) -> None:
         """Runs once on each machine, before its workers start."""
 
     def shard_id(self, id: str, source: Any) -> str:
-        """Items that give the same one fall to the same shard."""
+        """Returns the text that decides an item's shard. Items with the same text share one."""
         return id
 
     def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
@@ -49,9 +50,10 @@ class Work:
 
     @property
     def postponed(self) -> list[str]:
-        """The ids of items that this worker keeps, since their fate depends on what others give.
+        """The ids of items that this worker holds back until others' results are known.
 
-        If there are any, its last task is an empty one, after all the other workers' tasks.
+        If there are any, the worker gets a last, empty task after all other workers' tasks have
+        ended.
         """
         return []
 
@@ -61,22 +63,23 @@ class Work:
         return ()
 
     def flush(self, output: JobWriter) -> None:
-        """Writes all that is gathered."""
+        """Writes all gathered results."""
 
 
 class Message(NamedTuple):
-    """From a worker to its parent."""
+    """A message from a worker to its parent."""
 
-    report: Report | None = None  # of the task that it held
-    is_ready: bool = True  # for another
+    report: Report | None = None  # of the task that has just ended
+    is_ready: bool = True  # for another task
     error: FeatstoreError | None = None  # which ends the job
     postponed: Sequence[str] = ()
     gathered: int = 0  # results that wait in the worker
-    latest: Sequence[str] = ()  # the ids of the last of those: at least all from this task
+    latest: Sequence[str] = ()  # the ids of the newest of those, including all from this task
 
 
 @contextmanager
-def costing_only(id: str, output: JobWriter) -> Iterator[None]:
+def failing_alone(id: str, output: JobWriter) -> Iterator[None]:
+    """Reports an error in the `with` block as the failure of one item, so that the job goes on."""
     try:
         yield
     except ITEM_ERRORS as error:
@@ -84,24 +87,13 @@ def costing_only(id: str, output: JobWriter) -> Iterator[None]:
 
 
 def run_task(work: Work, task: Task, output: JobWriter, flush: bool = False) -> Report:
-    """Our own warnings travel in the report, since a worker's would not reach the caller."""
-    show = warnings.showwarning
-
-    def note(message: Any, category: type[Warning], *place: Any, **rest: Any) -> None:
-        if issubclass(category, FeatstoreWarning):
-            output.report.warnings.setdefault(category.__name__, str(message))
-        else:
-            show(message, category, *place, **rest)
-
-    filters = warnings.filters
-    warnings.showwarning = note
-    warnings.filters = [("always", None, FeatstoreWarning, None, 0), *filters]
-    try:
+    """Runs a task. Our warnings go into its report, since a worker's would not reach the caller."""
+    with collecting_warnings() as caught:
         work.run(task, output)
         if flush:
             work.flush(output)
-    finally:
-        warnings.showwarning, warnings.filters = show, filters
+    for warning in caught:
+        output.report.warnings.setdefault(type(warning).__name__, str(warning))
     report = output.take_report()
     return GatheringReport(**vars(report)) if work.gathered else report
 
@@ -114,6 +106,7 @@ def serve(
     number: int,
     parent: int,
 ) -> None:
+    """The main function of a worker process, which runs tasks until it is sent None."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with(parent)
@@ -146,7 +139,10 @@ def serve(
 
 
 def _use_one_thread() -> None:
-    """Workers fill the cores already, and an OpenMP pool that the parent has used hangs here."""
+    """Limits libraries to one thread.
+
+    Workers fill the cores, and an inherited OpenMP pool hangs.
+    """
     from threadpoolctl import threadpool_limits
 
     os.environ.update({f"{name}_NUM_THREADS": "1" for name in _THREAD_VARIABLES})
@@ -154,3 +150,40 @@ def _use_one_thread() -> None:
     threadpool_limits(1)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
+
+
+def size_of(item: Item) -> int:
+    """Returns the number of ids that an item stands for."""
+    return len(item[1]) if isinstance(item[1], Group) else 1
+
+
+def ids_of_items(items: Iterable[Item]) -> Iterator[str]:
+    for id, source in items:
+        yield from texts_of(source.ids) if isinstance(source, Group) else [id]
+
+
+def without_sources(items: Iterable[Item]) -> list[Item]:
+    """Returns items that take little memory, and are still enough for `ids_of_items`."""
+    return [(id, source if isinstance(source, Group) else None) for id, source in items]
+
+
+def unfinished(items: Iterable[Item], finished: Container[str]) -> Task:
+    rest: Task = []
+    for id, source in items:
+        if isinstance(source, Group):
+            if group := source.select([own not in finished for own in texts_of(source.ids)]):
+                rest.append((group.id(0), group))
+        elif id not in finished:
+            rest.append((id, source))
+    return rest
+
+
+def is_single(task: Task) -> bool:
+    return sum(map(size_of, task)) == 1
+
+
+def split(task: Task) -> list[Task]:
+    """Returns smaller tasks, so that a bad item takes fewer others with it."""
+    if len(task) == 1 and not is_single(task):
+        return [[(half.id(0), half)] for half in task[0][1].halves()]
+    return [[item] for item in task]

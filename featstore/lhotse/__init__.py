@@ -4,7 +4,7 @@ Importing this registers the `featstore` storage type, and makes Lhotse read `li
 through featstore's reader, which checks checksums.
 """
 
-from featstore.extras import require
+from featstore.lazy import require
 
 require("lhotse", "lhotse")
 

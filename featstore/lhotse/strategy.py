@@ -20,9 +20,8 @@ from featstore.lhotse.readers import (
     use_featstore_readers,
 )
 from featstore.reader import read_apart, read_batch
-from featstore.storage.disk_cache.options import CacheOptions, through
 from featstore.storage.handles import HandleCache
-from featstore.storage.location import Location, Options, PathLike
+from featstore.storage.location import CacheOptions, Location, Options, PathLike, through
 
 _LOG_ENERGIES = ("kaldi-fbank", "fbank", "kaldifeat-fbank")  # Others mix by rules of their own.
 

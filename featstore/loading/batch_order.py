@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 from featstore.errors import UsageError
 from featstore.format.blocks import crc32c
 from featstore.format.layout import Array
+from featstore.lazy import cached_property
 from featstore.loading.lengths import common_length
 from featstore.loading.shuffling import SortedPositions, random_bits
-from featstore.once import cached_property
+from featstore.runs import PAGE_IDS
 
 _JITTER = 0.1  # Arrays whose lengths are within this share of each other can swap places.
-_PAGE = 4096  # batches that are looked up at once
 _MAX_DRAWS = 2**31
 _ROUNDING = 1 + 1e-6  # A sum of weights may fall short by rounding.
 _WEIGHTS_ADVICE = (
@@ -331,8 +331,8 @@ class BatchOrder:
         return _part(self._starts, 0, len(self)), stops
 
     def batches(self, numbers: range) -> Iterator[Array]:
-        for first in range(0, len(numbers), _PAGE):
-            page = numbers[first : first + _PAGE]
+        for first in range(0, len(numbers), PAGE_IDS):
+            page = numbers[first : first + PAGE_IDS]
             for batch in _part(self._batches, page.start, page.stop)[:: page.step].tolist():
                 items = _part(self._arrays, self._starts[batch], self._stops[batch])
                 yield items if self._drawn is None else self._drawn[items]

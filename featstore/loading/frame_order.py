@@ -15,10 +15,10 @@ import numpy as np
 from featstore.arguments import as_integer
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
+from featstore.lazy import cached_property
 from featstore.loading.lengths import BLOCK, blocks, common_length
 from featstore.loading.progress import DefaultWorldSize
 from featstore.loading.shuffling import random_bits, shuffled
-from featstore.once import cached_property
 
 DEFAULT_BUFFER_BYTES = 2**29
 _READ_BYTES, _READ_RUNS = 2**23, 2**13  # at most, so that a read's values stay in the cache

@@ -18,6 +18,7 @@ from featstore.arguments import as_integer
 from featstore.errors import UsageError, warn
 from featstore.format.blocks import crc32c
 from featstore.format.layout import Array
+from featstore.lazy import cached_property
 from featstore.loading.batch_order import BatchOrder, Limits, Mixture, cut_list_for_ranks
 from featstore.loading.lengths import blocks, common_length, repeated
 from featstore.loading.progress import (
@@ -29,7 +30,6 @@ from featstore.loading.progress import (
     refuse_in_process_group,
     too_few_arrays_message,
 )
-from featstore.once import cached_property
 
 Sampler = Iterable[Sequence[int] | Array]
 NumberedBatches = Iterator[tuple[int, Any]]  # each batch's number in its epoch, and its positions

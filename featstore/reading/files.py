@@ -3,23 +3,25 @@
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from featstore.archive.fetch import fetch_descriptor, fetch_record, other_array_error
-from featstore.archive.fetch_sample import (
+from featstore.archive.fetch import (
+    fetch_descriptor,
     fetch_field,
     fetch_field_descriptor,
+    fetch_record,
     fetch_sample_descriptor,
+    other_array_error,
 )
 from featstore.archive.listing import check_is_archive
 from featstore.archive.moves import compacted_error, was_compacted
 from featstore.archive.packs import fetch_row
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, MissingFileError, UsageError, WrongKindError, placed
-from featstore.extras import load
 from featstore.format import blocks
 from featstore.format.fields import PLAIN
 from featstore.format.pack import parse_row_key
 from featstore.format.record import Descriptor, parse_key, split_check
 from featstore.format.sample import SampleDescriptor
+from featstore.lazy import load
 from featstore.reading.requests import Requests
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.lhotse.bare import fetch_bare

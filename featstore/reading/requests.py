@@ -12,8 +12,8 @@ from featstore.format.dtypes import DType
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind, Fields
 from featstore.format.layout import Array, Layout
 from featstore.format.record import FINGERPRINT, RecordFingerprint
+from featstore.lazy import cached_property
 from featstore.native.kernel import Memory
-from featstore.once import cached_property
 from featstore.storage.location import Location
 
 Ends = Sequence[int | None] | None  # the start or the stop of each item's slice

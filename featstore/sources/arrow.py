@@ -14,11 +14,11 @@ from uuid import UUID
 import numpy as np
 
 from featstore.errors import CorruptError, FeatstoreError
-from featstore.extras import require
 from featstore.format.fields import FieldKind
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.row_ids import Strings
+from featstore.lazy import require
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor

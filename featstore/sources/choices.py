@@ -10,7 +10,7 @@ from typing import Any
 from featstore.arguments import as_integer
 from featstore.errors import UnsupportedError, UsageError, quoted, warn
 from featstore.format.limits import MAX_RANK
-from featstore.once import cached_property
+from featstore.lazy import cached_property
 from featstore.sources.files import open_text, read_lines
 from featstore.storage.location import Location
 

@@ -34,7 +34,7 @@ class SourceFile(NamedTuple):
     name: str  # its path within that folder, or its base name
     kind: str  # of a row in the table of formats, or one of the kinds above
     size: int
-    stamp: str  # It changes when the file does.
+    version_tag: str  # It changes when the file does.
     is_named: bool  # rather than found in a folder
     version: FileVersion | None = None  # None if it could not be opened
     refusal: LeftOut | None = None  # why it is not read

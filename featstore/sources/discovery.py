@@ -21,9 +21,8 @@ from featstore.sources.context import (
 from featstore.sources.files import POINTER, pointer_cause
 from featstore.sources.formats import FORMATS, guess_kind, source_kind, unclear_cause
 from featstore.sources.lhotse.shar import shar_name
-from featstore.storage.access import backend_of, open_source, with_block_cache
+from featstore.storage.access import backend_of, matches, open_source, real_path, with_block_cache
 from featstore.storage.changes import FileVersion
-from featstore.storage.folders import matches, real_path
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
 from featstore.storage.source import Source
@@ -90,7 +89,7 @@ def fingerprint(files: Sequence[SourceFile]) -> str:
     used = [file for file in files if not file.is_clutter]
     original = [file for file in used if not file.is_newer_kind]  # `References` has the others.
     for file in original or used:  # in order, which decides the suffixes of repeated names
-        checksum.update(ascii((file.name, file.size, file.read_error or file.stamp)).encode())
+        checksum.update(ascii((file.name, file.size, file.read_error or file.version_tag)).encode())
     return checksum.hexdigest()[:32]
 
 
@@ -145,7 +144,9 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
         if not failure and _kind_by_name(name) == "ark":
             failure = _failure(location, f"{cause} {_TEXT_ADVICE}")
         return file._replace(refusal=failure or file.refusal)
-    return SourceFile(location, name, kind, source.size, source.stamp, is_named, version, failure)
+    return SourceFile(
+        location, name, kind, source.size, source.version_tag, is_named, version, failure
+    )
 
 
 def _why_not_read(source: Source, kind: str, is_named: bool) -> str | None:

@@ -8,8 +8,7 @@ from functools import cache
 
 from featstore.errors import CorruptError
 from featstore.sources.files import is_gzip, open_bytes
-from featstore.storage.access import backend_of
-from featstore.storage.folders import exists
+from featstore.storage.access import backend_of, exists
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 

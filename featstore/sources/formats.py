@@ -16,7 +16,7 @@ from featstore.errors import (
 )
 from featstore.format.blocks import BARE_MAGIC, resembles_header
 from featstore.groups import Group, LeftOut, Scan
-from featstore.once import cached_property
+from featstore.lazy import cached_property
 from featstore.sources import foreign, kaldi_ark, kaldi_scp, npy, pytorch, safetensors, tables
 from featstore.sources.choices import Choices
 from featstore.sources.context import (

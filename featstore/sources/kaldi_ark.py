@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.errors import CorruptError, WrongKindError, quoted, warn
-from featstore.extras import require
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Array
 from featstore.groups import Scan
+from featstore.lazy import require
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Box, Dense, read_raw, scan_named_arrays, scan_single_array
 from featstore.sources.files import (

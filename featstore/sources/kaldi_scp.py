@@ -29,8 +29,8 @@ from featstore.sources.files import ask_once, borrow_plain, read_lines, refuse_p
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.references import References, missing
 from featstore.sources.values import with_versions
+from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, blaming_changes
-from featstore.storage.folders import exists
 from featstore.storage.location import Location, redact
 from featstore.storage.source import Source
 

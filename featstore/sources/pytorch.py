@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from featstore.errors import FeatstoreError, MissingExtraError, WrongKindError, quoted
-from featstore.extras import require
 from featstore.format.dtypes import is_tensor, numpy_dtype, to_array
 from featstore.format.layout import Array
 from featstore.groups import LeftOut, Scan
+from featstore.lazy import require
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Box, Dense, scan_named_arrays
 from featstore.sources.files import borrow_whole

@@ -88,7 +88,7 @@ class References:
             self.size += version.size
             checksum = hashlib.sha256(os.fsencode(str(Location(path)))).hexdigest()[:12]
             name = f"{version.location.basename} {checksum}"
-            self._stamps[name] = f"{version.size} {version.stamp}"
+            self._stamps[name] = f"{version.size} {version.version_tag}"
 
     def _first_look(self, path: str) -> FileVersion:
         location = self.locate(path)

@@ -26,7 +26,6 @@ from featstore.errors import (
     placed,
     quoted,
 )
-from featstore.extras import require
 from featstore.format.fields import (
     PLAIN,
     PLAIN_FIELDS,
@@ -41,6 +40,7 @@ from featstore.format.limits import MAX_ROW_NUMBER
 from featstore.format.row_ids import Strings, is_run
 from featstore.format.text import encode_attrs
 from featstore.groups import Column, Group, LeftOut, Scan
+from featstore.lazy import require
 from featstore.runs import PAGE_BYTES, bounded_runs
 from featstore.sources import npy
 from featstore.sources.arrow import (

@@ -21,7 +21,7 @@ from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import RowIds, Strings, as_row_ids, chosen_strings, texts_of
 from featstore.format.text import encode_attrs, encode_id
 from featstore.groups import PIECE_BYTES, Column, Cutting, Group, LeftOut, Scan
-from featstore.once import cached_property
+from featstore.lazy import cached_property
 from featstore.storage.changes import FileVersion
 
 # Returns frames `start` to `stop`, or all of them for two Nones. It is pickled for a worker.

@@ -16,7 +16,7 @@ class FileStatus(NamedTuple):
     """What a listing of a folder tells about a file."""
 
     size: int
-    stamp: str  # see `Source.stamp`
+    version_tag: str  # see `Source.version_tag`
     mtime_ns: int  # On a server, a hash of the version instead. 0 if unknown.
 
 
@@ -46,10 +46,6 @@ class Backend(Protocol):
     # other libraries can use, can be locked, grow in place, and are cheap to look at. Other files
     # are written elsewhere, and appear whole.
     is_local: bool
-    can_lock: bool
-    can_append: bool
-    has_paths: bool
-    has_cheap_requests: bool
     is_shared: bool  # Whether other processes see what this one writes.
     # Whether a source has an `fd`, and so takes a place in the handle cache. Otherwise a batch's
     # ranges are fetched together, by `read_each`.

@@ -52,9 +52,9 @@ class Mirror:
     has been written, so a kill cannot leave a partial block that looks valid.
     """
 
-    def __init__(self, path: str, size: int, stamp: str) -> None:
+    def __init__(self, path: str, size: int, version_tag: str) -> None:
         self.path, self._size = path, size
-        self.header = hashlib.sha256(ascii(("featstore", 1, size, stamp)).encode()).digest()
+        self.header = hashlib.sha256(ascii(("featstore", 1, size, version_tag)).encode()).digest()
         self._data = -(-(_HEADER_BYTES + 4 * -(-size // BLOCK)) // BLOCK) * BLOCK
 
     def open(self, since: float) -> posix.OwnedFile | None:

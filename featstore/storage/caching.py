@@ -20,7 +20,7 @@ _MAX_KNOWN = 2**16
 
 class _Version(NamedTuple):
     size: int
-    stamp: str
+    version_tag: str
     start: bytes
     mirror: Mirror | None  # None if the file is not to be cached
 
@@ -36,7 +36,7 @@ class CachedSource:
     def __init__(self, backend: "CachingBackend", location: CachedLocation, start: bytes) -> None:
         """A caller that passes `start` checks fingerprints, so a known version is trusted."""
         self.backend, self.location, self.start = backend, location, start
-        self.size, self.stamp = UNKNOWN_SIZE, ""
+        self.size, self.version_tag = UNKNOWN_SIZE, ""
         self.version: Hashable = None
         self.mirror: Mirror | None = None
         self.served: list[ByteRange] = []  # the latest ranges, which may prove to be damaged
@@ -45,8 +45,8 @@ class CachedSource:
             self.adopt(known)
 
     def adopt(self, found: _Version) -> None:
-        self.size, self.stamp, start, self.mirror = found
-        self.start, self.version = self.start or start, (found.size, found.stamp)
+        self.size, self.version_tag, start, self.mirror = found
+        self.start, self.version = self.start or start, (found.size, found.version_tag)
         self.checked_at = time.monotonic()
 
     def read(self, offset: int, size: int) -> bytes:
@@ -149,13 +149,13 @@ class CachingBackend:
             elif origin:
                 location, mirror = source.location, None
                 # Without a version, only a fingerprint could show that a file has changed.
-                if origin.stamp or source.is_checked_by_caller:
+                if origin.version_tag or source.is_checked_by_caller:
                     path = os.path.join(folder_for(location.cache).path, mirror_name(location))
-                    mirror = Mirror(path, origin.size, origin.stamp)
+                    mirror = Mirror(path, origin.size, origin.version_tag)
                 if len(_known) >= _MAX_KNOWN:
                     _known.clear()
-                _known[location.key] = _Version(origin.size, origin.stamp, reply[0], mirror)
-                source.adopt(_Version(origin.size, origin.stamp, reply[0], mirror))
+                _known[location.key] = _Version(origin.size, origin.version_tag, reply[0], mirror)
+                source.adopt(_Version(origin.size, origin.version_tag, reply[0], mirror))
         return errors
 
     def _fetch(
@@ -218,7 +218,10 @@ class CachingBackend:
 def _has_changed(source: CachedSource, origin: Source) -> bool:
     if source.version is None:
         return False
-    return origin.stamp not in ("", source.stamp) or origin.size not in (UNKNOWN_SIZE, source.size)
+    return origin.version_tag not in ("", source.version_tag) or origin.size not in (
+        UNKNOWN_SIZE,
+        source.size,
+    )
 
 
 def _look_up(

@@ -55,7 +55,7 @@ class FileVersion(NamedTuple):
 
     location: Location
     size: int
-    stamp: str
+    version_tag: str
     inode: _Inode | None = None
 
     @classmethod
@@ -64,7 +64,7 @@ class FileVersion(NamedTuple):
         if isinstance(source, LocalSource):
             with suppress(OSError):
                 inode = _settled(os.stat(source.fd if source.fd >= 0 else source.location.path))
-        return cls(source.location, source.size, source.stamp, inode)
+        return cls(source.location, source.size, source.version_tag, inode)
 
     @classmethod
     def of_status(cls, location: Location, status: os.stat_result) -> "FileVersion":
@@ -83,16 +83,16 @@ class FileVersion(NamedTuple):
         for _, error in changes([self]):
             raise error
 
-    def has_same_stamp(self, other: "FileVersion") -> bool:
+    def has_same_tag(self, other: "FileVersion") -> bool:
         """Returns whether the sizes and times agree, which is all that a later job can compare."""
-        return (self.size, self.stamp) == (other.size, other.stamp)
+        return (self.size, self.version_tag) == (other.size, other.version_tag)
 
     def _error(self, now: "FileVersion | FeatstoreError") -> FeatstoreError | None:
         if isinstance(now, MissingFileError | WrongKindError):
             event = "was deleted"
         elif isinstance(now, FeatstoreError):
             return now
-        elif not self.has_same_stamp(now) or (
+        elif not self.has_same_tag(now) or (
             self.inode and now.inode and self.inode.is_other_than(now.inode)
         ):
             event = "changed"
@@ -120,7 +120,7 @@ def versions_now(locations: Sequence[Location]) -> Iterator[FileVersion | Featst
         if slow := [at for at in page if not backend_of(at).is_local]:
             try:
                 for at, status in zip(slow, statuses(slow), strict=True):
-                    known[at.key] = FileVersion(at, status.size, status.stamp)
+                    known[at.key] = FileVersion(at, status.size, status.version_tag)
             except FeatstoreError as error:
                 # An outage has been retried already. Any other error concerns only one of the
                 # files, so each is then asked separately.

@@ -121,8 +121,7 @@ class LocalSink:
 class LocalBackend:
     """The `Backend` for paths."""
 
-    is_local = can_list = can_lock = can_append = is_shared = True
-    has_paths = has_descriptors = has_cheap_requests = True
+    is_local = can_list = is_shared = has_descriptors = True
     retries = False
     requests_at_once = 1
     read_ahead = 2**12  # The system reads ahead by itself.

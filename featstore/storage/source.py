@@ -33,7 +33,7 @@ class Source(Protocol):
     fd: int  # for the kernel, or -1 for a file that is not local
     size: int  # when it was opened
     version: Hashable  # changes when the file does
-    stamp: str  # likewise, but the same on every machine
+    version_tag: str  # likewise, but the same on every machine
     start: bytes  # its first START_SIZE bytes
 
     # No cursor: forked workers would share it and move each other's reads.
@@ -70,7 +70,7 @@ class LocalSource:
             raise WrongKindError(f"{location}: this is not a plain file.")
         self.size = status.st_size
         self.version = file_version(status)
-        self.stamp = str(status.st_mtime_ns)
+        self.version_tag = str(status.st_mtime_ns)
         self.start = self.read(0, START_SIZE)
 
     def read(self, offset: int, size: int) -> bytes:
@@ -97,7 +97,7 @@ class BlockCache:
 
     def __init__(self, source: Source, block_size: int, blocks: int) -> None:
         self.location, self.size, self.start = source.location, source.size, source.start
-        self.version, self.stamp = source.version, source.stamp
+        self.version, self.version_tag = source.version, source.version_tag
         self._source, self._block_size = source, block_size
         self._block = lru_cache(blocks)(lambda n: source.read(n * block_size, block_size))
 

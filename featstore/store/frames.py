@@ -11,9 +11,9 @@ from featstore.errors import UsageError, quoted
 from featstore.format.dtypes import DType, common_dtype
 from featstore.format.fields import PLAIN, FieldKind
 from featstore.format.layout import Array, Layout
+from featstore.lazy import cached_property
 from featstore.loading.frame_order import Columns, Runs
 from featstore.loading.lengths import BLOCK, blocks, common_length
-from featstore.once import cached_property
 from featstore.reading.assembly import as_forms, as_joined
 from featstore.reading.casts import DTypeLike
 from featstore.reading.requests import Ends, FieldRead, Form

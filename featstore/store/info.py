@@ -22,7 +22,7 @@ from featstore.runs import bounded_runs
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
 from featstore.storage.source import Plan
-from featstore.store.index.packed_reader import PackedIndex
+from featstore.store.index.reader import PackedIndex
 
 _PACKS_AT_ONCE, _BYTES_AT_ONCE = 256, 2**22
 

@@ -8,7 +8,7 @@ from featstore.errors import UnknownIdError, UnsupportedError, UsageError, quote
 from featstore.format.fields import PLAIN, check_names
 from featstore.format.layout import Array
 from featstore.runs import PAGE_IDS
-from featstore.storage.folders import real_path
+from featstore.storage.access import real_path
 from featstore.store.samples import Part, Samples
 from featstore.store.store import Store, samples_of
 from featstore.store.view import View

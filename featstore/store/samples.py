@@ -11,7 +11,7 @@ from featstore.format.blocks import crc32c
 from featstore.format.dtypes import FLOAT32, FLOAT64, DType
 from featstore.format.fields import LENGTHS_SUFFIX, PLAIN, Field, FieldKind
 from featstore.format.layout import Array, Layout
-from featstore.once import cached_property
+from featstore.lazy import cached_property
 from featstore.reading.assembly import Padded, as_padded
 from featstore.reading.fetching import Failures
 from featstore.reading.read import Assemble, read, read_layouts

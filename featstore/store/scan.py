@@ -17,8 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from featstore.archive.fetch import RECOVER, fetch_descriptor
-from featstore.archive.fetch_sample import fetch_sample_descriptor
+from featstore.archive.fetch import RECOVER, fetch_descriptor, fetch_sample_descriptor
 from featstore.archive.listing import list_archive
 from featstore.archive.packs import by_pack, fetch_pack, read_listed
 from featstore.codecs.chunks import find_codec
@@ -56,8 +55,7 @@ from featstore.storage.changes import FileVersion
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location
 from featstore.storage.source import ByteRange, Plan, Source
-from featstore.store.index.packed_reader import PackedIndex
-from featstore.store.index.reader import StoreIndex
+from featstore.store.index.reader import PackedIndex, StoreIndex
 from featstore.store.store import Store, samples_of
 from featstore.store.stored_columns import (
     Coding,

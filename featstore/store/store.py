@@ -13,27 +13,25 @@ from featstore.arguments import as_integer, as_positions
 from featstore.errors import AccessError, UnsupportedError, UsageError, quoted
 from featstore.format.fields import IDS, PLAIN, check_known, listed
 from featstore.format.layout import Array
+from featstore.lazy import cached_property
 from featstore.loading.frame_batches import FrameBatches
 from featstore.loading.frame_order import DEFAULT_BUFFER_BYTES, FrameOptions
 from featstore.loading.prefetch import DEFAULT_PREFETCH_BYTES, Batches, batch_requests, log_skipped
 from featstore.loading.progress import DEFAULT_WORLD_SIZE
 from featstore.loading.schedule import Sampler, schedule_of
-from featstore.once import cached_property
 from featstore.reader import EndsLike
 from featstore.reading.assembly import as_padded, as_values
 from featstore.reading.casts import DTypeLike, as_dtype
 from featstore.reading.requests import FieldRead, as_end, as_ends, as_list
 from featstore.runs import PAGE_IDS
-from featstore.storage.disk_cache.options import CacheOptions
 from featstore.storage.handles import HandleCache, default_cache, discard_handle
-from featstore.storage.location import Options, PathLike
+from featstore.storage.location import CacheOptions, Options, PathLike
 from featstore.storage.settings import read_settings
 from featstore.store.batches import BatchReader
-from featstore.store.catalog import Catalog
+from featstore.store.catalog import Catalog, open_catalog
 from featstore.store.frames import StoreFrames
 from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
-from featstore.store.opening import open_catalog
 from featstore.store.options import ReadOptions, Transform, check_plain, choose_fields
 from featstore.store.samples import Samples, as_dict
 from featstore.store.view import Selection, View

@@ -11,7 +11,7 @@ from featstore.errors import FeatstoreError, UnknownIdError, quoted, warn
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT, Descriptor
-from featstore.once import cached_property
+from featstore.lazy import cached_property
 from featstore.reading.files import OpenFile
 from featstore.reading.read import run_plans, without_errors
 from featstore.reading.requests import Form, Requests
@@ -22,8 +22,7 @@ from featstore.storage.location import Location
 from featstore.storage.source import Plan
 from featstore.store.catalog import Catalog, changed_error
 from featstore.store.index.format import Member
-from featstore.store.index.packed_reader import PackedIndex
-from featstore.store.index.reader import IndexEntries, Positions, StoreIndex
+from featstore.store.index.reader import IndexEntries, PackedIndex, Positions, StoreIndex
 from featstore.store.info import DescribedRow, describe_rows
 
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """PyTorch: a ready DataLoader of padded batches, and a dataset for a DataLoader of your own."""
 
-from featstore.extras import require
+from featstore.lazy import require
 
 require("torch", "torch")
 

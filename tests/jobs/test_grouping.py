@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.archive.descriptor_pages import descriptor_pages
 from featstore.jobs import cluster
-from featstore.runs import bounded_runs, halves, retry_in_parts, singles
+from featstore.runs import PAGE_BYTES, PAGE_RECORDS, bounded_runs, halves, retry_in_parts, singles
+from featstore.store import scan
 
 
 def test_a_run_ends_by_count_or_by_size_and_takes_nothing_ahead():
@@ -53,7 +53,9 @@ def test_the_room_between_two_keys_bounds_a_page():
         ("of another archive", None, "100,9"),
     ]
     names = [name for name, _, _ in records]
-    assert list(descriptor_pages(records)) == [names[:3], names[3:4], names[4:]]
+    listed = [scan._Record(name, None, key, None, before) for name, before, key in records]
+    pages = bounded_runs(listed, scan._record_descriptor_size, PAGE_RECORDS, PAGE_BYTES)
+    assert [[record.id for record in page] for page in pages] == [names[:3], names[3:4], names[4:]]
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ def convert(
                 jobs = min(as_integer("jobs", jobs, 0), 1)
             job = Job(store, attrs, terms.sources, jobs, archive_bytes, ray=ray, progress=progress)
             job.replace = replace
-            job.negotiate = partial(terms_for_store, store, None if replace else plan)
+            job.adapt_terms = partial(terms_for_store, store, None if replace else plan)
             job.run(_Conversion(settings), ((group.id(0), group) for group in plan), report)
             migration.write_manifests(report)
             check_sources_after_job(store, terms, inputs.versions, plan, report)

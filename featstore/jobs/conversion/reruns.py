@@ -55,7 +55,7 @@ def terms_for_store(
                 "choose another destination."
             )
     others = {file: version for file, version in terms.sources.items() if file != NAMED_FILES}
-    return Terms(terms.attrs, others | {name: ""}, is_guest=True)
+    return Terms(terms.attrs, others | {name: ""}, only_adds=True)
 
 
 def check_sources_after_job(
@@ -79,7 +79,7 @@ def check_sources_after_job(
     recorded = {version.location.key for version in recorded_versions}
     for old, new in zip(changed, versions_now([old.location for old in changed]), strict=True):
         if isinstance(new, FileVersion) and (
-            old.has_same_stamp(new) or old.location.key not in recorded
+            old.has_same_tag(new) or old.location.key not in recorded
         ):
             _forbid_resuming(dest, terms)  # A rerun would not see this change for itself.
             break

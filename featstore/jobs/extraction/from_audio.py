@@ -21,15 +21,15 @@ from featstore.audio.recording import Utterance, fetch_ahead
 from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.encoding.settings import Settings
 from featstore.errors import FeatstoreError, FeatstoreWarning, collecting_warnings, warn
-from featstore.extras import require
+from featstore.jobs.claim import Shard
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extraction.from_function import GIVE_UP_AFTER
 from featstore.jobs.extraction.results import store_value
 from featstore.jobs.job import Job
 from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure, Report, log
-from featstore.jobs.shard import Shard
-from featstore.jobs.worker import Item, Task, Work, costing_only
+from featstore.jobs.worker import Item, Task, Work, failing_alone
+from featstore.lazy import require
 from featstore.sources.references import References
 from featstore.storage.location import Location, Options
 from featstore.writer import Writer
@@ -170,7 +170,7 @@ class AudioExtraction(Work):
         utterances: list[Utterance] = [utterance for _, utterance in task]
         with closing(Computing(self.filterbank, utterances, output.spool_folder)) as computing:
             for utterance in utterances:
-                with costing_only(utterance.id, output):
+                with failing_alone(utterance.id, output):
                     self._store(utterance, computing, output)
         output.report.left_out += [Failure(*part) for part in computing.left_out]
 

@@ -20,6 +20,7 @@ from featstore.encoding.settings import FieldSettings, Settings
 from featstore.encoding.values import is_sample
 from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
 from featstore.format.text import encode_attrs, encode_id
+from featstore.jobs.claim import Shard
 from featstore.jobs.extraction.results import (
     Gathering,
     Nothing,
@@ -32,8 +33,7 @@ from featstore.jobs.extraction.results import (
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, ITEM_ERRORS, JobWriter
 from featstore.jobs.report import Failure, Report
-from featstore.jobs.shard import Shard
-from featstore.jobs.worker import Item, Task, Work, costing_only
+from featstore.jobs.worker import Item, Task, Work, failing_alone
 from featstore.runs import retry_in_parts, singles
 from featstore.storage.location import Location, Options, PathLike
 
@@ -119,7 +119,7 @@ class Extraction(Work):
     batch_size: int | None = None
     model: Callable[[], Any] | None = None
     setup: Callable[[], Any] | None = None
-    is_unforeseen = True
+    chooses_ids = True
     _arguments: list[Any] = field(default_factory=list)
     _postponed: list[tuple[str, Nothing]] = field(default_factory=list)
 
@@ -157,11 +157,11 @@ class Extraction(Work):
         call = partial(self._call, output)
         for items, results in retry_in_parts(call, task, singles, ITEM_ERRORS):
             if isinstance(results, BaseException):
-                output.report.failed += [Failure.of(id, results) for id, _ in items]
+                output.report.failed.append(Failure.of(items[0][0], results))
                 continue
             for id, result in results:
                 self._gathering.flush(output)  # The store keeps the order of the items.
-                with costing_only(id, output):
+                with failing_alone(id, output):
                     self._store_result(id, classify(result), output)
         if self._gathering.is_due:
             self._gathering.flush(output)
@@ -199,7 +199,7 @@ class Extraction(Work):
         """Stores the postponed empty results: as arrays if others are, and else as no `Output`s."""
         postponed, self._postponed = self._postponed, []
         for id, nothing in postponed:
-            with costing_only(id, output):
+            with failing_alone(id, output):
                 if is_plain:
                     self._store_one(id, nothing.value, output)
                 elif is_plain is None and not output.registry.is_alone:

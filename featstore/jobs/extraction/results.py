@@ -20,7 +20,7 @@ from featstore.format.layout import Array
 from featstore.format.row_ids import Strings, as_row_ids, joined
 from featstore.groups import Group
 from featstore.jobs.output import JobWriter
-from featstore.jobs.worker import costing_only
+from featstore.jobs.worker import failing_alone
 
 # A kill loses what is gathered, so results are written as soon as any of these is reached.
 _ENOUGH_ROWS, _ENOUGH_BYTES, _ENOUGH_SECONDS = 1024, 2**24, 10.0
@@ -218,7 +218,7 @@ class Gathering:
                 by_name[field.name] = column.each()
         for row, id in enumerate(ids):
             sample = {name: column[row] for name, column in by_name.items()}
-            with costing_only(id, output):
+            with failing_alone(id, output):
                 self._store_one(id, sample.get(PLAIN.name, sample), output)
 
 

@@ -31,10 +31,9 @@ from featstore.errors import (
     placed,
     quoted,
 )
-from featstore.extras import require
 from featstore.format.blocks import BARE_MAGIC
 from featstore.format.layout import Array
-from featstore.once import cached_property
+from featstore.lazy import cached_property, require
 from featstore.sources.lhotse.bare import chunked_layout, verdict_on
 from featstore.storage import posix
 from featstore.storage.access import backend_of, with_block_cache

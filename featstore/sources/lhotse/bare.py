@@ -17,11 +17,9 @@ from featstore.format.blocks import BARE_MAGIC
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Arithmetic, Array, Layout
 from featstore.native import kernel
-from featstore.runs import bounded_runs
+from featstore.runs import PAGE_BYTES, bounded_runs
 from featstore.storage.access import backend_of
 from featstore.storage.source import ByteRange, Plan, Source
-
-_STEP = 2**20
 
 
 def chunked_layout(origin: str, first: bytes, last: bytes, count: int) -> Layout:
@@ -88,10 +86,10 @@ def find_chunks(
     """
     end = source.size if limit is None else min(limit, source.size)
     previous, is_wanted = 0, True
-    for offset in range(0, end, _STEP):
-        data = source.read(offset, _STEP + MAX_HEADER_BYTES)
+    for offset in range(0, end, PAGE_BYTES):
+        data = source.read(offset, PAGE_BYTES + MAX_HEADER_BYTES)
         at = data.find(BARE_MAGIC, 0 if offset else 1)
-        while 0 <= at < _STEP:
+        while 0 <= at < PAGE_BYTES:
             if frames := _frames_in(data[at : at + MAX_HEADER_BYTES]):
                 if is_wanted:
                     yield previous, source.read(previous, offset + at - previous)

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 from featstore.codecs.arrays import LHOTSE_CHUNK_FRAMES
 from featstore.codecs.lilcom import LILCOM, local_arithmetic
 from featstore.errors import CorruptError, FeatstoreError
-from featstore.extras import require
 from featstore.format.layout import Arithmetic, Layout
+from featstore.lazy import require
 from featstore.sources.files import is_gzip, open_text, read_lines
-from featstore.storage.access import backend_of, open_source
-from featstore.storage.folders import whole_file
+from featstore.storage.access import backend_of, open_source, whole_file
 from featstore.storage.location import Location
 
 T = TypeVar("T")

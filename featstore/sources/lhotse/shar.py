@@ -14,8 +14,7 @@ from featstore.groups import LeftOut
 from featstore.sources import npy
 from featstore.sources.dense import DensePart
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
-from featstore.storage.access import open_source, with_block_cache
-from featstore.storage.folders import exists, may_list, walk
+from featstore.storage.access import exists, may_list, open_source, walk, with_block_cache
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 

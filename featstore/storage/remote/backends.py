@@ -43,8 +43,7 @@ class Server:
     """The reading half of a `Backend`, which is the same for every kind of server."""
 
     can_list: bool
-    is_local = can_lock = can_append = False
-    has_paths = has_descriptors = has_cheap_requests = False
+    is_local = has_descriptors = False
     is_shared = retries = True
     requests_at_once = MAX_REQUESTS
     read_ahead = search_bytes = 2**22
@@ -63,7 +62,7 @@ class Server:
 
     @staticmethod
     def statuses(locations: Sequence[Location]) -> list[FileStatus]:
-        return [status_of(source.size, source.stamp) for source in open_sources(locations)]
+        return [status_of(source.size, source.version_tag) for source in open_sources(locations)]
 
     def download(self, location: Location, file: IO[bytes], limit: int | None = None) -> bool:
         """Downloads with one plain request, which any server answers."""

@@ -192,7 +192,7 @@ class RemoteSource:
     def __init__(self, location: Location, start: bytes = b"") -> None:
         """Makes no request: the first reply tells the size and the version."""
         self.location, self.start = location, start
-        self.size, self.stamp = UNKNOWN_SIZE, ""
+        self.size, self.version_tag = UNKNOWN_SIZE, ""
         self.version: Hashable = None
 
     def read(self, offset: int, size: int) -> bytes:
@@ -229,11 +229,11 @@ class RemoteSource:
 
     def _note(self, reply: Reply) -> None:
         is_other_size = self.size != UNKNOWN_SIZE and reply.size not in (None, self.size)
-        if is_other_size or (reply.version and self.stamp not in ("", reply.version)):
+        if is_other_size or (reply.version and self.version_tag not in ("", reply.version)):
             raise CorruptError(f"{self.location}: it was replaced during the read. Try again.")
-        self.stamp = self.stamp or reply.version
+        self.version_tag = self.version_tag or reply.version
         if reply.size is not None and self.version is None:
-            self.size, self.version = reply.size, (reply.size, self.stamp)
+            self.size, self.version = reply.size, (reply.size, self.version_tag)
 
 
 def open_sources(locations: Iterable[Location]) -> list[RemoteSource]:

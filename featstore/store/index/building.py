@@ -10,9 +10,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from featstore.archive.listing import Listing, list_archive
+from featstore.archive.listing import Listing, chosen_entries, list_archive
 from featstore.archive.packs import ListedPack, by_pack
-from featstore.archive.removals import chosen_entries
 from featstore.errors import DuplicateIdError, UsageError, quoted, warn
 from featstore.format.archive_index import Entries, Entry
 from featstore.format.blocks import crc32c, hash_id, is_bare
@@ -38,13 +37,9 @@ from featstore.store.index.format import (
     pack_members,
     parse_header,
 )
-from featstore.store.index.opening import open_index
 from featstore.store.index.pack_building import IndexedRows, PackSection, read_packs, rows_in_index
-from featstore.store.index.packed_reader import PackedIndex
-from featstore.store.index.reader import StoreIndex
-from featstore.store.members import Scope, stored_index
-from featstore.store.mixtures import mixture_warning
-from featstore.store.shards import unfinished_shards
+from featstore.store.index.reader import PackedIndex, StoreIndex, open_index
+from featstore.store.members import Scope, mixture_warning, stored_index, unfinished_shards
 
 _MAX_LISTINGS = 16
 _LeftOut = dict[str, list[Entry]]  # by archive: entries with a pending removal that are left out

@@ -148,7 +148,7 @@ def test_a_recording_that_changes_while_it_is_read_is_not_kept(monkeypatch, even
 
 
 def test_no_entry_is_taken_from_a_second_version_of_a_list(monkeypatch):
-    monkeypatch.setattr(lists, "_PAGE", 2)
+    monkeypatch.setattr(lists, "PAGE_IDS", 2)
     old, new = write_audio(Path("old.wav"), 1600), write_audio(Path("new.wav"), 3200)
     Path("wav.scp").write_text("".join(f"{n}{' ' * 9000}{old}\n" for n in range(8)))
 

@@ -296,7 +296,7 @@ def test_the_registry_remembers_ids_whose_buckets_overflow():
 
 
 def test_plain_ids_that_another_worker_logged_are_refused_to_outputs(monkeypatch):
-    monkeypatch.setattr(registry, "_LOG_STEP", 64)
+    monkeypatch.setattr(registry, "PAGE_BYTES", 64)
     ids = [str(n) for n in range(100)]
     with closing(registry.Registry(History())) as shared:
         worker = multiprocessing.get_context("fork").Process(
