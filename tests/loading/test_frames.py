@@ -239,14 +239,14 @@ def with_odd_array(path, odd, count=100):
 
 
 def test_rare_dtype_is_kept_exactly_or_refused_by_name(tmp_path):
-    fitting = with_odd_array(tmp_path / "a", np.array([[np.nan, 0.5]]), 1024)
-    frames = np.concatenate(list(fitting.frame_batches(16, buffer_bytes=500)))
-    assert (frames.dtype, np.isnan(frames).sum(), np.nansum(frames)) == (np.float32, 1, 6138.5)
-    store = with_odd_array(tmp_path / "b", np.array([[0.1, 0.1]]), 1024)
+    fitting = with_odd_array(tmp_path / "a", np.array([[np.nan, 0.5]]), 4096)
+    frames = np.concatenate(list(fitting.frame_batches(64, buffer_bytes=2000)))
+    assert (frames.dtype, np.isnan(frames).sum(), np.nansum(frames)) == (np.float32, 1, 24570.5)
+    store = with_odd_array(tmp_path / "b", np.array([[0.1, 0.1]]), 4096)
     with pytest.raises(UsageError, match="'41' has float64 values that would change as float32"):
         list(store.frame_batches(16))
-    wide = np.concatenate(list(store.frame_batches(16, buffer_bytes=500, dtype="float64")))
-    assert sorted(wide[:, 0]) == [0.1] + [1] * 3069
+    wide = np.concatenate(list(store.frame_batches(64, buffer_bytes=2000, dtype="float64")))
+    assert sorted(wide[:, 0]) == [0.1] + [1] * 12285
     with pytest.raises(UsageError, match="'41' has the float64 value 0.1, which int64 cannot"):
         list(store.frame_batches(16, dtype="int64"))
 
