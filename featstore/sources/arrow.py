@@ -241,7 +241,7 @@ def flattened(table: Any) -> Any:
 
 
 def as_cells(chunks: Any, kind: FieldKind) -> tuple[Cells, Array]:
-    """Returns a column's cells, and a mask of the nulls that became NaN or empty text or bytes."""
+    """Returns a column's cells, with text as UTF-8, and a mask of the nulls that were replaced."""
     array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
     array = array.dictionary_decode() if hasattr(array, "dictionary") else array
     is_null = array.is_null().to_numpy(zero_copy_only=False)
@@ -249,7 +249,7 @@ def as_cells(chunks: Any, kind: FieldKind) -> tuple[Cells, Array]:
         values = column_values(array)
         if kind is FieldKind.BYTES:
             return [value or b"" for value in values], is_null
-        return [value if isinstance(value, str) else _as_text(value) for value in values], is_null
+        return [one.encode() if isinstance(one, str) else _as_utf8(one) for one in values], is_null
     if require("pyarrow", "parquet").types.is_floating(array.type):
         return array.to_numpy(zero_copy_only=False), is_null
     if (whole := _stacked(array)) is not None:
@@ -274,11 +274,11 @@ def _stacked(array: Any) -> Array | None:
     return inner.reshape(len(array), length, *inner.shape[1:])
 
 
-def _as_text(value: Any) -> str | None:
+def _as_utf8(value: Any) -> bytes | None:
     if isinstance(value, Exception):
         return None
     plain = "" if value is None else json_value(value)
-    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+    return (plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)).encode()
 
 
 _SCALARS = {str, int, float, bool, type(None)}

@@ -8,6 +8,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ from featstore.sources import foreign, kaldi_ark, npy
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile, explain_if_empty
 from featstore.sources.dense import Dense, scan_dense
-from featstore.sources.files import ask_once, borrow_plain, read_lines, refuse_pointer
+from featstore.sources.files import borrow_plain, read_lines, refuse_pointer
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.references import References, missing
 from featstore.sources.values import with_versions
@@ -85,20 +86,25 @@ def scan_line(line: ScpLine, choices: Choices, references: References) -> Scan:
     target, ranges = kaldi_ark.split_ranges(line.target())
     version, inner = _find(target, references)
     with blaming_changes([version]):
-        scan = _scan_target(line, version.location, inner, ranges, choices)
+        scan = _scan_target(line, version, inner, ranges, choices)
         yield from with_versions(scan, version)
 
 
 def _scan_target(
-    line: ScpLine, location: Location, inner: str | None, ranges: list[int | None], choices: Choices
+    line: ScpLine,
+    version: FileVersion,
+    inner: str | None,
+    ranges: list[int | None],
+    choices: Choices,
 ) -> Scan:
     """`inner` is what follows the path and a colon: an offset, or the name of a dataset."""
-    with borrow_plain(location) as source:
-        refuse_pointer(source)
-        if inner is None:
+    location = version.location
+    if inner is None:
+        with borrow_plain(location) as source:
+            refuse_pointer(source)
             kind = _kind_of_whole_file(source)
-        else:
-            kind = "dataset" if ask_once(is_hdf5, source) else "offset"
+    else:
+        kind = "dataset" if _is_hdf5_file(version) else "offset"
     if kind == "dataset" and inner and not ranges:
         from featstore.sources.hdf5.datasets import scan_dataset
 
@@ -118,6 +124,12 @@ def _scan_target(
     else:
         raise WrongKindError(f"{location}: expected file.ark:offset, file.h5:dataset or a file.")
     yield from scan_dense(line.id, kaldi_ark.restrict(found, ranges), choices)
+
+
+@lru_cache(256)
+def _is_hdf5_file(version: FileVersion) -> bool:
+    with borrow_plain(version.location) as source:
+        return is_hdf5(source)
 
 
 def _kind_of_whole_file(source: Source) -> str:

@@ -264,25 +264,26 @@ class _TableColumn(Column):
             return (
                 cells[positions[0] : positions[-1] + 1] if is_run(positions) else cells[positions]
             )
-        values = [self._cell(cells, position) for position in positions.tolist()]
+        values = [cells[position] for position in positions.tolist()]
+        for position, value in zip(positions.tolist(), values, strict=True):
+            if value is None:
+                raise self._unstorable(position)
         if self.field.is_string:
             return Strings.of(values)
         return np.stack(values) if len({value.shape for value in values}) == 1 else None
 
     def _slice(self, cells: Cells, position: int, start: int | None, stop: int | None) -> Slice:
-        value = self._cell(cells, position)
+        value = cells[position] if isinstance(cells, list) else cells[position, ...]
+        if value is None:
+            raise self._unstorable(position)
         array = np.frombuffer(value, np.uint8) if self.field.is_string else value
         return slice_of_array(self._origin(position), array, start, stop)
 
-    def _cell(self, cells: Cells, position: int) -> Any:
-        """Returns an array, or the bytes of text or bytes."""
-        value = cells[position] if isinstance(cells, list) else cells[position, ...]
-        if value is None:
-            raise CorruptError(
-                f"{self._origin(position)}: its column {quoted(self.field.name)} has a null, or "
-                "lists of unequal length. To keep the row, choose the other columns with --columns."
-            )
-        return value.encode() if isinstance(value, str) else value
+    def _unstorable(self, position: int) -> CorruptError:
+        return CorruptError(
+            f"{self._origin(position)}: its column {quoted(self.field.name)} has a null, or lists "
+            "of unequal length. To keep the row, choose the other columns with --columns."
+        )
 
     def _origin(self, position: int) -> str:
         return f"{self.block.location}, row {self.block.rows[position]}"
