@@ -4,6 +4,7 @@ import hashlib
 import json
 import platform
 import sys
+import warnings
 from pathlib import Path
 
 import ml_dtypes
@@ -57,4 +58,5 @@ def check(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", featstore.PrecisionWarning)  # Only the bits matter here.
     {"write": write, "check": check}[sys.argv[1]](Path(sys.argv[2]))
