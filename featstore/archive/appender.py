@@ -27,7 +27,7 @@ from featstore.errors import (
 )
 from featstore.format.archive_index import Entries, Entry, Link, pack_index, parse_trailer
 from featstore.format.blocks import HEADER_SIZE, REMOVAL, pack_header
-from featstore.format.fields import PLAIN, PLAIN_FIELDS, Fields, difference
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Fields, as_stored, difference
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
 from featstore.format.pack import PackDescriptor, format_row_key, is_run_key
@@ -132,7 +132,7 @@ class Appender:
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
             self._indexed = IndexChain(listing)
             self._new = {entry.id: entry for entry in listing.unindexed}
-            self.fields = listing.fields
+            self.fields = as_stored(listing.fields)
             self.has_removals = listing.has_removals
             if self.fields and not (len(self) or listing.damage or listing.has_removals):
                 # The last writer was killed during its first sample, so the fields are still open.

@@ -18,7 +18,7 @@ from featstore.errors import CorruptError, FeatstoreError, WrongKindError, place
 from featstore.format import archive_index as index
 from featstore.format import blocks
 from featstore.format.archive_index import Entries, Entry, Link
-from featstore.format.fields import Fields
+from featstore.format.fields import PLAIN_FIELDS, Fields, as_stored
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_INDEX_BYTES
 from featstore.format.pack import is_run_key, parse_run_key
@@ -111,7 +111,7 @@ class Listing:
     unindexed: list[Entry] = field(default_factory=list)
     damage: Gap | None = None  # the first damage that the scan found beyond the chain
     is_closed: bool = False
-    fields: Fields = ()
+    fields: Fields = PLAIN_FIELDS
     has_removals: bool = False
     hidden: list[Entry] = field(default_factory=list)  # the entries that were removed
     # removed only if another archive has their ids
@@ -251,7 +251,7 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
     entries: dict[str | int, Entry] = {}  # by id, and packs by offset
     removals = list(listing.chain)
     packed_ids, has_packs, has_repeats = IdSet(), False, False
-    scanner = Scanner(source, listing.end, deep=check_new, start=resume, fields=listing.fields)
+    scanner = Scanner(source, listing.end, check_new, resume, as_stored(listing.fields))
     for item in scanner:
         if isinstance(item, Gap):
             if item.is_torn:
@@ -271,7 +271,7 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
             entries[found.id] = entry_of(found, scanner.fields)
             if item.sample and not scanner.fields:
                 raise CorruptError(f"{listing.name}: the names of its fields are lost. {RECOVER}")
-    listing.unindexed, listing.fields = list(entries.values()), scanner.fields
+    listing.unindexed, listing.fields = list(entries.values()), scanner.fields or PLAIN_FIELDS
     if has_repeats or (has_packs and any(id in packed_ids for id in entries)):
         listing.unindexed = without_repeats(source, listing.unindexed)
     return listing.apply_removals(source, removals)
@@ -297,6 +297,6 @@ def without_repeats(source: Source, entries: Iterable[Entry]) -> list[Entry]:
 
 def _fields_of(name: str, block: bytes) -> Fields:
     try:
-        return index.fields_of_index(block)
+        return index.fields_of_index(block) or PLAIN_FIELDS
     except FeatstoreError as error:
         raise placed(error, name, RECOVER if isinstance(error, CorruptError) else "") from None

@@ -22,6 +22,7 @@ from featstore.archive.packs import fetch_pack
 from featstore.codecs.chunks import find_codec
 from featstore.errors import CorruptError, MissingFileError, VersionError, storage_error
 from featstore.format.archive_index import Entry
+from featstore.format.fields import as_stored
 from featstore.format.pack import format_row_key, is_run_key, parse_layouts, parse_run_key
 from featstore.format.record import parse_key, with_check
 from featstore.format.row_ids import texts_of
@@ -155,7 +156,7 @@ def _lines_of_archive(archive: Location) -> Iterator[Any]:
     """Yields the field names, then a line for each record, sample or pack, removed or not."""
     with closing(open_source(archive)) as source:
         listing, packs = list_archive(source), set()
-        in_slots = sorted(listing.fields, key=lambda field: field.slot)
+        in_slots = sorted(as_stored(listing.fields), key=lambda field: field.slot)
         yield {"fields": [field.name if field.is_array else None for field in in_slots]}
         copies = {one.id for one in chain(listing.entries(), listing.hidden) if "@" in one.id}
         for entry in chain(listing.entries(), listing.hidden):

@@ -21,7 +21,7 @@ from featstore.format.limits import MAX_FIELD_NAME_BYTES
 from featstore.format.row_ids import texts_of
 from featstore.groups import Column, Group, layout_of
 from featstore.jobs.report import log
-from featstore.storage.folders import whole_file
+from featstore.storage.access import whole_file
 from featstore.storage.location import Location, Options
 
 _MISFITS_NAMED = 20

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from featstore.commands.export.exporting import ExportReport
     from featstore.commands.upkeep.compacting import CompactReport
     from featstore.commands.verification.findings import Findings
-    from featstore.jobs.mending import RelocateReport
+    from featstore.jobs.manifest_repair import RelocateReport
     from featstore.jobs.report import Report
 
 _SHOWN = 20

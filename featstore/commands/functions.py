@@ -10,10 +10,11 @@ from featstore.commands.export import exporting
 from featstore.commands.verification import verifying
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import MissingFileError
+from featstore.format.fields import PLAIN_FIELDS
 from featstore.jobs.changing import index_anew
 from featstore.sources.choices import as_texts
 from featstore.sources.references import References
-from featstore.storage.folders import check_writable, is_folder
+from featstore.storage.access import check_writable, is_folder
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.catalog import Catalog
 from featstore.store.members import Scope
@@ -116,7 +117,7 @@ def index(
     if not is_folder(root):
         raise MissingFileError(f"{root}: there is no such folder. A store is a folder of archives.")
     count = index_anew(root, accept_loss)
-    has_fields = count and Catalog(Scope(root)).index().fields
+    has_fields = count and Catalog(Scope(root)).index().fields != PLAIN_FIELDS
     return SampleIndexReport(str(root), count) if has_fields else IndexReport(str(root), count)
 
 

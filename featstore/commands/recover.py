@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import IO
 
-from featstore.archive.hiding import removal_blocks
-from featstore.archive.listing import entry_of, without_repeats
+from featstore.archive.index_chain import removal_blocks
+from featstore.archive.listing import Removals, entry_of, without_repeats
 from featstore.archive.packs import entries_of_kept
-from featstore.archive.removals import Removals
-from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block
+from featstore.archive.strict_scan import CheckedPack
 from featstore.archive.watch import Watch
 from featstore.commands.verification.findings import Finding, Findings
 from featstore.commands.verification.survey import Survey
@@ -28,8 +27,7 @@ from featstore.format.fields import Fields
 from featstore.format.pack import is_run_key
 from featstore.format.sample import parse_sample_key
 from featstore.jobs.interrupts import raise_if_interrupted
-from featstore.storage.access import open_source
-from featstore.storage.folders import exists, is_folder, whole_file
+from featstore.storage.access import exists, is_folder, open_source, whole_file
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 

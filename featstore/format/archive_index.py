@@ -18,7 +18,7 @@ from featstore.format.blocks import (
     pack_lead,
     parse_lead,
 )
-from featstore.format.fields import Fields, pack_fields, parse_fields
+from featstore.format.fields import Fields, as_stored, pack_fields, parse_fields
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_INDEX_BYTES, MAX_VALUES
 from featstore.format.text import decode_id
@@ -119,7 +119,7 @@ def pack_index(
 ) -> bytes:
     """Returns an index block for `offset`. Pass `kind` to make a removal."""
     body = zstd.compress(b"".join(column.tobytes() for column in entries[:4]) + entries.text)
-    kind = kind or (FIELDS_INDEX if fields or entries.has_packs else INDEX)
+    kind = kind or (FIELDS_INDEX if as_stored(fields) or entries.has_packs else INDEX)
     if kind != INDEX:
         names = pack_fields(fields)
         body = len(names).to_bytes(4, "little") + names + body

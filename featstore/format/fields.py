@@ -51,6 +51,11 @@ PLAIN = Field("", FieldKind.ARRAY, 0)
 PLAIN_FIELDS: Fields = (PLAIN,)
 
 
+def as_stored(fields: Fields) -> Fields:
+    """Returns the fields as a file lists them, which is not at all for plain arrays."""
+    return () if fields == PLAIN_FIELDS else fields
+
+
 def make_fields(kinds: Mapping[str, FieldKind]) -> Fields:
     """Returns the fields with these names and kinds, in the order given.
 
@@ -107,7 +112,7 @@ def difference(fields: Fields, others: Fields, owner: str) -> str | None:
     The text is the predicate of a sentence, such as "lacks the field 'x', which ... has". The order
     of the fields does not matter.
     """
-    fields, others = (() if one == PLAIN_FIELDS else one for one in (fields, others))
+    fields, others = as_stored(fields), as_stored(others)
     if bool(fields) != bool(others):
         held = (
             f"samples of {listed([field.name for field in others])}" if others else "plain arrays"
@@ -129,7 +134,7 @@ def difference(fields: Fields, others: Fields, owner: str) -> str | None:
 
 @lru_cache(16)
 def pack_fields(fields: Fields) -> bytes:
-    kinds = {field.name: field.kind.value for field in fields}
+    kinds = {field.name: field.kind.value for field in as_stored(fields)}
     return json.dumps(kinds, separators=(",", ":"), ensure_ascii=False).encode()
 
 

@@ -18,7 +18,7 @@ from featstore.errors import CorruptError, VersionError
 from featstore.format import limits, zstd
 from featstore.format.blocks import CHECKSUM_SIZE, PACK, crc32c, crc32c_at
 from featstore.format.dtypes import code_of, dtype_of
-from featstore.format.fields import FieldKind, Fields
+from featstore.format.fields import FieldKind, Fields, as_stored
 from featstore.format.layout import Array, FindCodec, Layout
 from featstore.format.record import (
     ATTRS_TAG,
@@ -228,9 +228,9 @@ def parse_pack_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Pa
 def check_columns(pack: PackDescriptor, fields: Fields, find_codec: FindCodec) -> None:
     """Raises `CorruptError` unless the pack's columns match its archive's fields.
 
-    If the archive has no fields, the pack must have one column of arrays.
+    In an archive of plain arrays, the pack must have one column of arrays.
     """
-    layouts = parse_layouts(pack.head.layouts, find_codec)
+    layouts, fields = parse_layouts(pack.head.layouts, find_codec), as_stored(fields)
     found = [(layout.codec.number == STRING_CODEC, not layout.shape) for layout in layouts]
     in_slots = sorted(fields, key=lambda field: field.slot)
     named = [(field.is_string, field.kind is FieldKind.NUMBER) for field in in_slots]

@@ -13,7 +13,7 @@ from featstore.encoding.packing import LEAST_ROWS
 from featstore.encoding.settings import Settings
 from featstore.encoding.spool import Spool
 from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, UsageError, warn
-from featstore.format.fields import PLAIN_FIELDS, Fields
+from featstore.format.fields import Fields
 from featstore.format.row_ids import count_of, texts_of
 from featstore.groups import Group
 from featstore.jobs.destination import Destination
@@ -92,8 +92,7 @@ class JobWriter:
     def agree_on_fields(self, id: str, fields: Fields) -> Fields:
         """Returns the store's fields, in its order. The first that a job offers become those."""
         with _EndingTheJob():
-            listed = () if fields == PLAIN_FIELDS else fields
-            return self.registry.check_fields(id, listed) or PLAIN_FIELDS
+            return self.registry.check_fields(id, fields)
 
     def end(self) -> None:
         """Notes that the source is finished."""

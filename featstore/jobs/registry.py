@@ -16,7 +16,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import count
 
 from featstore.errors import DuplicateIdError, ExistsError, UsageError, quoted, storage_error
-from featstore.format.fields import Fields, difference, pack_fields, parse_fields
+from featstore.format.fields import PLAIN_FIELDS, Fields, difference, pack_fields, parse_fields
 from featstore.jobs.history import UNKNOWN_SOURCE, Attempt, History, hash_of
 from featstore.runs import PAGE_BYTES
 from featstore.storage.access import exists, open_source, whole_file
@@ -80,7 +80,7 @@ class Registry:
 
     def has_only_plain_results(self) -> bool | None:
         """Returns whether every result so far was one plain array, or None before the first."""
-        if self._has_outputs or self._fields:
+        if self._has_outputs or self._fields not in (None, PLAIN_FIELDS):
             return False
         with self._locked():
             facts = read_at(self._facts.fileno(), 0, 4)
@@ -89,7 +89,7 @@ class Registry:
             return False
         if self._fields is None and not facts[1:]:
             return None
-        return self._fields == () or facts[1:] == pack_fields(())
+        return self._fields == PLAIN_FIELDS or facts[1:] == pack_fields(PLAIN_FIELDS)
 
     def take_own(self, id: str, attempt: Attempt) -> bool:
         """Does what `take` does, more quickly, for a source that gives only its own id."""
@@ -182,7 +182,7 @@ class Registry:
             fd = self._facts.fileno()
             if not (agreed := read_at(fd, 1, os.fstat(fd).st_size)):
                 write_at(fd, 1, agreed := packed)
-        return parse_fields(agreed)
+        return parse_fields(agreed) or PLAIN_FIELDS
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ class References:
     """
 
     def __init__(self, prefixes: Mapping[str, str] | None = None, options: Options = None) -> None:
-        self._stamps: dict[str, str] = {}  # of each file that holds many arrays
+        self._version_tags: dict[str, str] = {}  # of each file that holds many arrays
         self._singles = self._checksum = 0  # the count and checksum of those that hold one
         self.size = 0  # of those files
         self._prefixes = sorted(_as_paths(prefixes or {}), key=lambda pair: -len(pair[0]))
@@ -39,7 +39,7 @@ class References:
         return list(self._found.values())
 
     @property
-    def stamps(self) -> dict[str, str]:
+    def version_tags(self) -> dict[str, str]:
         """What a store records of these files, by name.
 
         The files that hold one array share an entry. Their count is part of its name, so that a
@@ -48,7 +48,7 @@ class References:
         singles = {
             f"one of {self._singles} files that are listed": f"{self._checksum % 2**64:016x}"
         }
-        return self._stamps | (singles if self._singles else {})
+        return self._version_tags | (singles if self._singles else {})
 
     def note(self, location: Location) -> FileVersion | None:
         """Records a file that holds one array. Returns its version, or None if it is remote.
@@ -88,7 +88,7 @@ class References:
             self.size += version.size
             checksum = hashlib.sha256(os.fsencode(str(Location(path)))).hexdigest()[:12]
             name = f"{version.location.basename} {checksum}"
-            self._stamps[name] = f"{version.size} {version.version_tag}"
+            self._version_tags[name] = f"{version.size} {version.version_tag}"
 
     def _first_look(self, path: str) -> FileVersion:
         location = self.locate(path)

@@ -111,11 +111,11 @@ def scan_archive(version: FileVersion, takes: Takes = None) -> Scan:
         if listing.end < source.size:
             torn = f"its last {source.size - listing.end:,} bytes, a write that has not ended"
             yield LeftOut(str(location), torn)
-        fields = listing.fields or PLAIN_FIELDS
+        fields = listing.fields
         request = _Request(fields, {field.name: field for field in fields}, default_cache(), True)
         # An archive that its writer has open may grow. Fingerprints vouch for its records.
         versions = (version,) if listing.is_closed else ()
-        for found in _scan_entries(source, listing.entries(), listing.fields, request, takes):
+        for found in _scan_entries(source, listing.entries(), fields, request, takes):
             yield replace(found, versions=versions) if isinstance(found, Group) else found
 
 
@@ -165,7 +165,7 @@ def _scan_view(view: View, request: _Request, takes: Takes) -> Scan:
         for start in range(0, len(positions), PAGE_RECORDS):
             yield from ask(partial(_look_up_records, view, positions[start : start + PAGE_RECORDS]))
 
-    step = min(_GROUP_ROWS, MAX_PACK_SLOTS // max(len(held), 1))
+    step = min(_GROUP_ROWS, MAX_PACK_SLOTS // len(held))
     for start in range(0, len(view), step):
         positions = np.arange(start, min(start + step, len(view)))
         if view.selection:
@@ -254,8 +254,8 @@ def _look_up_records(view: View, positions: Array, index: StoreIndex) -> list[_R
 
 
 def _record_groups(records: Iterable[_Record], held: Fields, request: _Request) -> Scan:
-    """`held` is every field of the samples, and empty for plain arrays, as in an archive."""
-    size_of = _sample_descriptor_size if held else _record_descriptor_size
+    """`held` is every field that the records have, of which the request may want only some."""
+    size_of = _record_descriptor_size if held == PLAIN_FIELDS else _sample_descriptor_size
     for page in bounded_runs(records, size_of, PAGE_RECORDS, PAGE_BYTES):
         requests = Requests.in_files([one.location for one in page], [one.key for one in page])
         results = run_plans(requests, request.handles, partial(_describe, page, held, request))
@@ -322,7 +322,7 @@ def _describe(
     page: list[_Record], held: Fields, request: _Request, file: OpenFile, _: Requests, item: int
 ) -> Plan[_Described]:
     record = page[item]
-    if held:
+    if held != PLAIN_FIELDS:
         attrs, values = yield from _describe_sample(record, held, request, file.source.size)
     else:
         origin = describe_item(str(record.location), "array", record.id)

@@ -75,7 +75,7 @@ class View:
     ) -> None:
         """`fields` spares a copy of a view from asking the index for them."""
         self.catalog, self.handles, self.selection = catalog, handles, selection
-        self.fields = fields or catalog.index().fields or PLAIN_FIELDS
+        self.fields = fields or catalog.index().fields
         self._lengths: dict[Field, Array] = {}
         self._usual_forms: dict[Field, Form | None] = {}
 
@@ -220,7 +220,7 @@ class View:
         return self._usual_forms[field]
 
     def _requests(self, index: StoreIndex, found: Positions, is_cropped: bool = False) -> Requests:
-        fields = index.fields or PLAIN_FIELDS
+        fields = index.fields
         if fields != self.fields and set(fields) != set(self.fields):
             raise changed_error(self.catalog.scope.root)
         entries = index.entries_at(found)
@@ -307,7 +307,7 @@ class StoreLookup:
         failed, successor = list(failed), None
         with suppress(FeatstoreError):
             successor = self._catalog.successor({self._member(item) for item in failed})
-        if successor is None or set(successor.index().fields or PLAIN_FIELDS) != set(self.fields):
+        if successor is None or set(successor.index().fields) != set(self.fields):
             return None
         ids = list(map(self.id_of, range(len(requests.keys))))
         renewed = successor.ask(lambda index: self._look_up_again(requests, ids, successor, index))

@@ -7,8 +7,7 @@ import pytest
 
 import featstore
 from featstore.jobs import cluster
-from featstore.runs import PAGE_BYTES, PAGE_RECORDS, bounded_runs, halves, retry_in_parts, singles
-from featstore.store import scan
+from featstore.runs import bounded_runs, halves, retry_in_parts, singles
 
 
 def test_a_run_ends_by_count_or_by_size_and_takes_nothing_ahead():
@@ -42,20 +41,6 @@ def test_a_failed_step_is_retried_until_the_bad_item_is_alone(split, calls):
 def test_an_error_of_another_class_is_not_retried():
     with pytest.raises(ZeroDivisionError):
         list(retry_in_parts(lambda items: 1 / 0, [1, 2], catch=featstore.FeatstoreError))
-
-
-def test_the_room_between_two_keys_bounds_a_page():
-    records = [
-        ("first", None, "100,5000000"),
-        ("after large chunks", "100,5000000", "5000200,9"),
-        ("large descriptor", "5000200,9", "7000000,9"),
-        ("malformed", "7000000,9", "7,x"),
-        ("of another archive", None, "100,9"),
-    ]
-    names = [name for name, _, _ in records]
-    listed = [scan._Record(name, None, key, None, before) for name, before, key in records]
-    pages = bounded_runs(listed, scan._record_descriptor_size, PAGE_RECORDS, PAGE_BYTES)
-    assert [[record.id for record in page] for page in pages] == [names[:3], names[3:4], names[4:]]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.jobs.report import Failure
 from featstore.storage.access import backend_of
 from featstore.storage.changes import ChangedError
-from featstore.storage.drafts import sweep
+from featstore.storage.durability import sweep
 from featstore.storage.location import Location
 from featstore.store.losses import find_losses, refuse_losses
 from featstore.store.members import find_scope

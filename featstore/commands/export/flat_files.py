@@ -28,16 +28,15 @@ from featstore.commands.export.targets import (
     widened,
 )
 from featstore.errors import UnsupportedError, UsageError, placed, quoted, storage_error
-from featstore.extras import require
 from featstore.format.dtypes import DType
 from featstore.format.fields import FieldKind, Fields, listed
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import holding_interrupts
+from featstore.lazy import require
 from featstore.runs import PAGE_BYTES
 from featstore.sources import kaldi_ark as kaldi
 from featstore.sources.safetensors import DTYPE_NAMES, MAX_HEADER_BYTES, METADATA
-from featstore.storage.drafts import Draft
-from featstore.storage.files import make_folder
+from featstore.storage.durability import Draft, make_folder
 from featstore.storage.location import Location
 from featstore.store.store import Store
 

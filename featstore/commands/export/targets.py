@@ -18,8 +18,7 @@ from featstore.format.dtypes import FLOAT32, DType, is_ml_dtype
 from featstore.format.fields import Field, FieldKind
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import holding_interrupts
-from featstore.storage.drafts import Draft
-from featstore.storage.files import start_draft
+from featstore.storage.durability import Draft, start_draft
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_file, sync_folder
 

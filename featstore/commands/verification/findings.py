@@ -6,19 +6,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from featstore.archive.row_checks import CheckedPack
+from featstore.archive.strict_scan import CheckedPack
 from featstore.errors import CorruptError, without_place
 from featstore.format.archive_index import Entry
-from featstore.format.fields import Fields
+from featstore.format.fields import PLAIN_FIELDS, Fields
 from featstore.format.layout import Array
 from featstore.format.pack import parse_run_key
 from featstore.format.record import FINGERPRINT
 from featstore.format.row_ids import id_at
-from featstore.once import cached_property
+from featstore.lazy import cached_property
 from featstore.runs import PAGE_ROWS
 from featstore.store.index.format import StaleIndexError
-from featstore.store.index.packed_reader import PackedIndex
-from featstore.store.index.reader import StoreIndex
+from featstore.store.index.reader import PackedIndex, StoreIndex
 
 MAX_NAMED = 100_000  # damaged rows that are named one by one, in each file
 IdsOfRun = Callable[[Entry], Sequence[str]]  # It returns no ids if they are unknown.
@@ -79,7 +78,7 @@ class Expected:
     ) -> None:
         """Unless the archive `may_lack` items, the index is only used to name damaged rows."""
         self._index, self._positions, self.may_lack = index, positions, may_lack
-        self.has_samples = bool(index and index.fields)
+        self.has_samples = index is not None and index.fields != PLAIN_FIELDS
 
     def entries(self) -> Iterator[Entry]:
         """Yields the entries that the archive should have. A record's `frames` is always 0."""

@@ -9,9 +9,8 @@ from itertools import chain
 
 from featstore.archive.listing import check_is_archive, entry_of
 from featstore.archive.packs import entry_of_rows
-from featstore.archive.row_checks import CheckedPack
 from featstore.archive.scan import Block, Gap
-from featstore.archive.strict_scan import StrictScanner
+from featstore.archive.strict_scan import CheckedPack, StrictScanner
 from featstore.commands.verification.findings import Expected, Finding, Findings, RowNamer
 from featstore.errors import CorruptError
 from featstore.format import blocks

@@ -139,7 +139,9 @@ def convert(
         else:
             attrs = settings.store_attrs(inputs.attrs(merge), plan.fields)
             attrs["conversion"] = inputs.recorded() | settings.recorded() | selection.recorded()
-            terms = Terms(attrs, {NAMED_FILES: fingerprint(inputs.files), **references.stamps})
+            terms = Terms(
+                attrs, {NAMED_FILES: fingerprint(inputs.files), **references.version_tags}
+            )
             if inputs.has_tables and plan.fields != PLAIN_FIELDS:
                 # Several workers would each write their own archives, and so mix the rows.
                 jobs = min(as_integer("jobs", jobs, 0), 1)

@@ -15,7 +15,7 @@ from featstore.archive.packs import ListedPack, by_pack
 from featstore.errors import DuplicateIdError, UsageError, quoted, warn
 from featstore.format.archive_index import Entries, Entry
 from featstore.format.blocks import crc32c, hash_id, is_bare
-from featstore.format.fields import difference
+from featstore.format.fields import PLAIN_FIELDS, as_stored, difference
 from featstore.format.layout import Array
 from featstore.runs import PAGE_BYTES, PAGE_ROWS, run_all
 from featstore.storage.access import backend_of, open_source, whole_file
@@ -187,7 +187,7 @@ def _write(
         ids_checksum = crc32c(hashes.tobytes(), ids_checksum)
 
     packed_members = pack_members(members)
-    is_plain = not packs.rows and not any(m.fields or m.has_removals for m in members)
+    is_plain = not packs.rows and not any(as_stored(m.fields) or m.has_removals for m in members)
     _refuse_other_fields(scope, members)
     sizes = file.tell() - HEADER_SIZE, len(packed_members)
     header = Header(contents, total, *sizes, 0, packs.size(), build.flags, is_plain)
@@ -297,7 +297,7 @@ def _parts(
                 count += len(found)
             # What is pending depends on the other archives, so no later index may copy it.
             checksum = listing.link.checksum if listing.is_closed and not listing.pending else None
-            fields = listing.fields if count else ()
+            fields = listing.fields if count else PLAIN_FIELDS
             members.append(
                 archives[number]._replace(
                     checksum=checksum,

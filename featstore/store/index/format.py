@@ -14,7 +14,7 @@ import numpy as np
 
 from featstore.errors import CorruptError
 from featstore.format.blocks import crc32c
-from featstore.format.fields import Fields, pack_fields, parse_fields
+from featstore.format.fields import PLAIN_FIELDS, Fields, pack_fields, parse_fields
 from featstore.format.layout import Array
 
 BLOCK_BITS = 16
@@ -76,7 +76,7 @@ class Member(NamedTuple):
     mtime_ns: int = 0
     checksum: int | None = None  # of its last index block, if it was closed
     arrays: int = 0
-    fields: Fields = ()
+    fields: Fields = PLAIN_FIELDS
     has_removals: bool = False
 
 
@@ -158,10 +158,9 @@ def pack_members(members: list[Member]) -> bytes:
 
     Each list of fields is stored once, and members refer to it by number.
     """
-    lists = {
-        fields: n for n, fields in enumerate(dict.fromkeys(m.fields for m in members if m.fields))
-    }
-    rows = [[*m[:5], lists[m.fields]] if m.fields else m[:5] for m in members]
+    named = dict.fromkeys(member.fields for member in members if member.fields != PLAIN_FIELDS)
+    lists = {fields: number for number, fields in enumerate(named)}
+    rows = [[*m[:5], lists[m.fields]] if m.fields in lists else m[:5] for m in members]
     packed: dict[str, object] = {
         "fields": [pack_fields(fields).decode() for fields in lists],
         "members": rows,
@@ -176,7 +175,8 @@ def parse_members(data: bytes) -> list[Member]:
         rows, lists, removals = json.loads(data), [], []
         if isinstance(rows, dict):
             removals = rows.get("removals", [])
-            rows, lists = rows["members"], [parse_fields(text.encode()) for text in rows["fields"]]
+            lists = [parse_fields(text.encode()) or PLAIN_FIELDS for text in rows["fields"]]
+            rows = rows["members"]
         members = [Member(*row[:5], *(lists[number] for number in row[5:])) for row in rows]
         for number in removals:
             members[number] = members[number]._replace(has_removals=True)

@@ -17,6 +17,7 @@ import numpy as np
 
 from featstore.errors import MissingFileError
 from featstore.format.blocks import crc32c, hash_id
+from featstore.format.fields import PLAIN_FIELDS
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT
 from featstore.format.row_ids import Strings
@@ -109,7 +110,9 @@ class StoreIndex:
         self._data, at = IndexBytes(fd, header), header.sections()
         self.contents, self.records = header.contents, header.arrays
         self.members = parse_members(self._data.read(at.members, header.members_size))
-        self.fields = next((member.fields for member in self.members if member.arrays), ())
+        self.fields = next(
+            (member.fields for member in self.members if member.arrays), PLAIN_FIELDS
+        )
         sizes = self.records, len(self.members), header.bucket_bits, BLOCK_BITS
         sections = at.rows, at.order, at.buckets, at.table
         self._tables = _call(kernel.native.IndexTables, fd, *sizes, sections, self._data.table)
@@ -153,7 +156,7 @@ class StoreIndex:
 
     def lengths_at(self, position: int) -> list[int]:
         """Returns the length of each of an item's array fields, in the order of their slots."""
-        if not self.fields:
+        if self.fields == PLAIN_FIELDS:
             return [
                 int.from_bytes(self._data.read(self._data.at.lengths + 8 * position, 8), "little")
             ]
@@ -255,7 +258,7 @@ class PackedIndex(StoreIndex):
 
     def lengths_at(self, position: int) -> list[int]:
         if rows := self.entries_at([position]).rows:
-            slots = [field.slot for field in self.fields if field.is_array] if self.fields else [0]
+            slots = [field.slot for field in self.fields if field.is_array]
             return [rows.columns[slot][0][0].layout.frames for slot in sorted(slots)]
         return super().lengths_at(int(self.packs.at(np.array([position])).records[0]))
 
