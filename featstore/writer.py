@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, NoReturn, overload
 
 from numpy.typing import ArrayLike
 
 from featstore.archive.appender import Appender
-from featstore.archive.listing import list_archive
-from featstore.archive.moves import replacements_in_store_of, successors_of, was_compacted
-from featstore.archive.packs import ids_of
+from featstore.archive.moves import ids_held_elsewhere, successors_of, was_compacted
 from featstore.archive.store_attrs import StoreAttrs
 from featstore.codecs.blocks import Block
 from featstore.codecs.inputs import as_batch, stacking_advice
@@ -42,7 +40,7 @@ from featstore.format.fields import PLAIN
 from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.format.text import encode_attrs
 from featstore.groups import Group
-from featstore.storage.access import exists, open_source, walk
+from featstore.storage.access import exists, walk
 from featstore.storage.location import Location, Options, PathLike
 
 
@@ -80,7 +78,7 @@ class Writer:
     ) -> None:
         self._settings = Settings(codec, tick_power, chunk_frames, relative_error, fields=fields)
         location = _archive_named(Location(path, storage_options))
-        successors, is_compacted = successors_of(location), was_compacted(location)
+        named, successors = location, successors_of(location)
         if mode == "a" and successors and not exists(location):
             location = successors.pop()
         self._store_attrs = attrs = (
@@ -88,7 +86,7 @@ class Writer:
         )
         self._archive = attrs.open_archive(mode) if attrs else Appender(location, mode)
         try:
-            self._inherit_moved_ids(successors, mode, is_compacted)
+            self._inherit_moved_ids(named, successors, mode)
         except BaseException:
             self._archive.close(is_clean=False)
             raise
@@ -230,16 +228,13 @@ class Writer:
         state = ", closed" if self._archive.is_closed else ""
         return f"<Writer {self.path!r}: {len(self._archive):,} arrays{state}>"
 
-    def _inherit_moved_ids(self, successors: list[Location], mode: str, is_compacted: bool) -> None:
+    def _inherit_moved_ids(self, named: Location, successors: list[Location], mode: str) -> None:
         """Treats the ids that upkeep has moved out of an archive of this name as this one's."""
         if mode == "w":
             for successor in successors:
                 Writer(successor.path, "w").close()
-        elif is_compacted or self._archive.has_removals:
-            for other in successors + replacements_in_store_of(self._archive.location):
-                with closing(open_source(other)) as source:
-                    ids = ids_of(source, list_archive(source).entries())
-                    self._archive.reserved_ids.update(ids)
+        elif was_compacted(named) or self._archive.has_removals:
+            self._archive.reserved_ids.update(ids_held_elsewhere(named, self._archive.location))
 
     def _write_one(
         self,

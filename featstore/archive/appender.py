@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from featstore.archive.index_chain import IndexChain, removal_blocks
 from featstore.archive.listing import Listing, list_archive
+from featstore.archive.moves import was_compacted
 from featstore.archive.packs import by_pack, describe_pack, entry_of_rows, read_listed
-from featstore.archive.replacements import noting
+from featstore.archive.replacements import Note, noting
 from featstore.codecs.arrays import Encoded
 from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
 from featstore.codecs.rows import join_slots
@@ -117,7 +118,10 @@ class Appender:
         self.is_closed = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._replaces = mode == "w" and (not backend_of(location).is_local or exists(location))
+        if backend_of(location).is_local and not exists(location):
+            self._replaces = was_compacted(location)  # Otherwise it would pass for the deleted one.
+        else:
+            self._replaces = mode == "w"
         self._sink = backend_of(location).open_sink(location, mode)
         self.spool_folder = self._sink.spool_folder
         self._unwritten: list[bytes] = []  # small blocks, which end at `size`
@@ -298,8 +302,8 @@ class Appender:
             self.is_closed = True
             with closing(self._sink):
                 if is_clean or backend_of(self.location).is_local:
-                    self._write_index()
-                    with self._noting_replacement(not backend_of(self.location).is_local):
+                    checksum = self._write_index()
+                    with self._noting_replacement(True, Note(self.size, checksum)):
                         self._sink.commit()
 
     def abandon(self) -> None:
@@ -307,9 +311,13 @@ class Appender:
         self.is_closed = True
         self._sink.close()
 
-    def _noting_replacement(self, is_now: bool) -> AbstractContextManager[None]:
+    def _noting_replacement(
+        self, is_now: bool, note: Note | None = None
+    ) -> AbstractContextManager[None]:
         """A local archive is replaced when the writer opens, and a remote one when it closes."""
-        return noting(self.location, "replaced") if self._replaces and is_now else nullcontext()
+        if self._replaces and is_now:
+            return noting(self.location, "replaced", note=note)
+        return nullcontext()
 
     def _taken(self, id: str) -> DuplicateIdError:
         holder = "the store" if id in self.reserved_ids else "this archive"
@@ -434,8 +442,9 @@ class Appender:
         is_plain = is_parsed_by_lhotse(layout) and not self.checks_every_key
         return key if is_plain else with_check(key, check)
 
-    def _write_index(self) -> None:
-        start = self.size
+    def _write_index(self) -> int | None:
+        """Returns the checksum of the last block that it wrote, if it wrote any."""
+        start, checksum = self.size, None
         try:
             self._sink.write(start, [])  # A failed write may have left bytes behind.
             if self._new:
@@ -443,10 +452,12 @@ class Appender:
                 self._sink.sync()
             for block in self._indexed.blocks_to_add(start, self._new.values(), self.fields):
                 self._put([block], len(block))
+                checksum = parse_trailer(block).checksum
             self._flush()
         except BaseException:
             self._roll_back(start)
             raise
+        return checksum
 
     def _roll_back(self, size: int) -> None:
         self.size = self._written_size = size

@@ -12,27 +12,33 @@ import stat
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from featstore.archive.fetch import fetch_record
 from featstore.archive.listing import list_archive
-from featstore.archive.packs import fetch_pack
+from featstore.archive.packs import fetch_pack, ids_of
 from featstore.codecs.chunks import find_codec
-from featstore.errors import CorruptError, MissingFileError, VersionError, storage_error
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingFileError,
+    VersionError,
+    WrongKindError,
+    storage_error,
+)
 from featstore.format.archive_index import Entry
 from featstore.format.fields import as_stored
 from featstore.format.pack import format_row_key, is_run_key, parse_layouts, parse_run_key
 from featstore.format.record import parse_key, with_check
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import check_of_fields, is_sample_key, parse_sample_key
-from featstore.storage.access import backend_of, exists, open_source, whole_file
+from featstore.storage.access import backend_of, exists, open_source, walk, whole_file
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
 from featstore.storage.source import Source, run_plan
 
-REPLACEMENT_TAG = "new"  # in the names of the archives that `--replace` adds
 _VERSION = 1
 
 
@@ -65,25 +71,63 @@ def was_compacted(archive: Location) -> bool:
     return backend_of(archive).is_local and exists(_record_of(archive))
 
 
+def is_in_record(archive: Location) -> bool:
+    """Returns whether the file starts as one that `compact` recorded under its name did."""
+    with suppress(CorruptError, WrongKindError):  # `verify` reports that by itself.
+        first = [line[1:3] for line in islice(_lines_of_archive(archive), 1, 2)]
+        with _lines_of_record(archive) as lines:
+            return any(isinstance(line, list) and line[1:3] in first for line in lines)
+    return False
+
+
 def successors_of(archive: Location) -> list[Location]:
     """Returns the archives that now hold what was written under this name, oldest first."""
+    # Some were compacted in turn, and a compaction that was killed may never have moved one in.
+    return list(filter(exists, _later_names(archive)))
+
+
+def ids_held_elsewhere(archive: Location, current: Location) -> Iterator[str]:
+    """Yields the ids that were written under this name, and that upkeep left to other archives.
+
+    Those are its successors, and whichever have an id that was replaced or dropped as a duplicate.
+    `current` is the one that a writer has open.
+    """
+    names, taken_out = [archive, *_later_names(archive)], set[str]()
+    for name in filter(was_compacted, names):
+        with _lines_of_record(name) as lines:
+            for line in lines:
+                if isinstance(line, list):
+                    taken_out.update(_ids_of_line(line))
+    for own in filter(exists, names):
+        with closing(open_source(own)) as source:
+            taken_out.update(ids_of(source, list_archive(source).hidden))
+    for own in filter(exists, names):
+        for id in _ids_in(own):
+            taken_out.discard(id)
+            if own.key != current.key:
+                yield id
+    is_local = backend_of(archive).is_local
+    if taken_out and is_local and (store := store_of(Path(os.path.realpath(archive.path)))):
+        for name_in_store in walk(Location(store), ".lca"):
+            with suppress(FeatstoreError):  # The store lacks the ids of such an archive too.
+                yield from filter(taken_out.__contains__, _ids_in(Location(store / name_in_store)))
+
+
+def _ids_in(archive: Location) -> Iterator[str]:
+    with closing(open_source(archive)) as source:
+        yield from ids_of(source, list_archive(source).entries())
+
+
+def _later_names(archive: Location) -> list[Location]:
+    """Returns an archive's successors and theirs, oldest first, whether they exist or not."""
     found, seen = [], {archive.basename}
     pending = _successor_names(archive)
     while pending:
         if (name := pending.pop()) not in seen:
             seen.add(name)
-            successor = archive.parent.join(name)
-            if exists(successor):  # A compaction that was killed may never have moved it in.
-                found.append(successor)
-            pending += _successor_names(successor)
+            found.append(archive.parent.join(name))
+            pending += _successor_names(found[-1])
     return found[::-1]
-
-
-def replacements_in_store_of(archive: Location) -> list[Location]:
-    """Returns the archives that `--replace` added to the store, which may hold this one's ids."""
-    if (store := store_of(Path(os.path.realpath(archive.path)))) is None:
-        return []
-    return [Location(one) for one in store.glob(f"part-*-{REPLACEMENT_TAG}-*.lca")]
 
 
 def store_of(archive: Path) -> Path | None:
@@ -186,6 +230,13 @@ def _shapes(source: Source, key: str) -> list[tuple[int, ...] | None]:
     return [None if one.is_cell else shape_at(one.bounds) for one in parse_sample_key(key).slots]
 
 
+def _ids_of_line(line: list[Any]) -> list[str]:
+    ids, key = line[:2]
+    if not isinstance(key, list):
+        return [ids]
+    return list(map(str, range(ids, ids + key[1]) if isinstance(ids, int) else ids))
+
+
 def _owners(lines: Iterator[Any]) -> Iterator[KeyOwner]:
     arrays: dict[int, str | None] = {}  # the array fields by slot, or one without a name
     for line in lines:
@@ -197,11 +248,8 @@ def _owners(lines: Iterator[Any]) -> Iterator[KeyOwner]:
         for slot, name in arrays.items():
             shape = json.dumps(shapes[slot])
             if isinstance(key, list):
-                payload, rows = key
-                for row, own in enumerate(range(id, id + rows) if isinstance(id, int) else id):
-                    yield KeyOwner(
-                        format_row_key(payload, row, slot, checksum), str(own), name, shape
-                    )
+                for row, own in enumerate(_ids_of_line(line)):
+                    yield KeyOwner(format_row_key(key[0], row, slot, checksum), own, name, shape)
             elif is_sample_key(key):
                 place = parse_sample_key(key).slots[slot].key
                 yield KeyOwner(with_check(place, check_of_fields(id, checksum)), id, name, shape)

@@ -1,22 +1,33 @@
 """Notes that featstore itself replaced or dropped an archive, which is therefore no loss.
 
-A note is an empty file whose name depends on the store index, so it expires with that index.
+A note is a small file whose name depends on the store index, so it expires with that index. It is
+not hidden, so that whatever copies the index copies the note too.
 """
 
 import os
+import re
+import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import blake2b
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from featstore.errors import AccessError, MissingFileError, StorageError
-from featstore.storage.access import backend_of, exists, open_source, remove_folder, whole_file
+from featstore.storage.access import backend_of, exists, open_source, remove_file, walk, whole_file
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, store_lock
 
 Event = Literal["replaced", "dropped"]
-_FOLDER = ".replaced"
+_NAME = re.compile(re.escape(INDEX_NAME) + r"\.[0-9a-f]{32}\.(replaced|dropped)")
 _INDEX_HEADER_SIZE = 64
+_END = struct.Struct("<QI")
+
+
+class Note(NamedTuple):
+    """The size of the new archive and the checksum of its last index block, once it is closed."""
+
+    size: int = 0
+    checksum: int | None = None
 
 
 def index_header(root: Location) -> bytes:
@@ -26,24 +37,35 @@ def index_header(root: Location) -> bytes:
     return b""
 
 
-def write_note(root: Location, name: str, event: Event) -> None:
+def write_note(root: Location, name: str, event: Event, note: Note | None = None) -> None:
     """Writes a note. The caller must hold the store's lock."""
-    with whole_file(_note(root, index_header(root), name, event)):
-        pass
+    with whole_file(_note(root, index_header(root), name, event)) as file:
+        if note and note.checksum is not None:
+            file.write(_END.pack(*note))
 
 
-def has_note(root: Location, header: bytes, name: str, event: Event) -> bool:
-    with suppress(AccessError):  # Some servers answer 403 for a missing file.
-        return exists(_note(root, header, name, event))
-    return False
+def read_note(root: Location, header: bytes, name: str, event: Event) -> Note | None:
+    with (
+        suppress(MissingFileError, AccessError),  # Some servers answer 403 for a missing file.
+        closing(open_source(_note(root, header, name, event))) as source,
+    ):
+        return Note(*_END.unpack(source.read(0, _END.size))) if source.size == _END.size else Note()
+    return None
+
+
+def is_note(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
 
 
 def clear_notes(root: Location) -> None:
-    remove_folder(root.join(_FOLDER))
+    for name in list(filter(is_note, walk(root, (".replaced", ".dropped")))):
+        remove_file(root.join(name))
 
 
 @contextmanager
-def noting(archive: Location, event: Event, inside: Location | None = None) -> Iterator[None]:
+def noting(
+    archive: Location, event: Event, inside: Location | None = None, note: Note | None = None
+) -> Iterator[None]:
     """Writes a note in each indexed folder above the archive, or above the store `inside`.
 
     Those folders stay locked until the `with` block, which changes the archive, has ended.
@@ -57,7 +79,7 @@ def noting(archive: Location, event: Event, inside: Location | None = None) -> I
             with suppress(StorageError):
                 if exists(root.join(INDEX_NAME)):
                     locks.enter_context(store_lock(root))
-                    write_note(root, name, event)
+                    write_note(root, name, event, note)
         yield
 
 
@@ -77,4 +99,4 @@ def _normal(location: Location) -> Location:
 
 def _note(root: Location, header: bytes, name: str, event: Event) -> Location:
     hashed = blake2b(header + name.encode(errors="surrogateescape"), digest_size=16).hexdigest()
-    return root.join(_FOLDER).join(f"{hashed}.{event}")
+    return root.join(f"{INDEX_NAME}.{hashed}.{event}")

@@ -9,6 +9,7 @@ afterwards.
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import PurePosixPath
 
@@ -16,9 +17,14 @@ import numpy as np
 
 from featstore.archive.index_chain import check_hideable, hide
 from featstore.archive.listing import Takes, list_archive
-from featstore.archive.moves import REPLACEMENT_TAG
 from featstore.archive.replacements import clear_notes, write_note
-from featstore.errors import DuplicateIdError, FeatstoreError, UsageError, quoted, storage_error
+from featstore.errors import (
+    CorruptError,
+    DuplicateIdError,
+    FeatstoreError,
+    UsageError,
+    quoted,
+)
 from featstore.format import blocks
 from featstore.format.fields import difference
 from featstore.format.layout import Array
@@ -28,7 +34,14 @@ from featstore.jobs.history import JOURNALED_SUFFIX, has_journal
 from featstore.jobs.manifest_repair import RelocateReport, mend_inner_manifests
 from featstore.jobs.report import log
 from featstore.runs import PAGE_ROWS
-from featstore.storage.access import backend_of, check_writable, exists, open_source, walk
+from featstore.storage.access import (
+    backend_of,
+    check_writable,
+    exists,
+    open_source,
+    remove_file,
+    walk,
+)
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_folder
@@ -37,7 +50,7 @@ from featstore.store.catalog import Catalog
 from featstore.store.index.building import replace_index, update_index
 from featstore.store.index.format import spans_of
 from featstore.store.info import ArrayInfo, SampleInfo
-from featstore.store.losses import Loss, find_losses, refuse_losses
+from featstore.store.losses import Loss, find_losses, refuse_losses, unclosed_warnings
 from featstore.store.members import SUFFIX, Scope, forget_shards, stored_index
 from featstore.store.store import Store
 
@@ -56,13 +69,12 @@ def changing(
 
     It first finishes any change that was killed. At the end it repairs the manifests inside the
     store, and adds their reports to `mended`. `on_duplicates` is called to fix ids that are stored
-    twice. With `may_refill`, the caller checks for losses itself.
+    twice. With `may_refill`, the caller checks for lost arrays itself.
     """
     _check_is_local(store)
     _check_is_one_store(store)
     with closing(lock_out_jobs(store)):
-        if not may_refill:
-            refuse_losses(find_losses(Scope(store), is_thorough=True))
+        _check_has_no_loss(store, may_refill)
         try:
             _finish_pending_removals(store)
         except DuplicateIdError:
@@ -81,11 +93,17 @@ def check_store(store: Location) -> None:
     """Makes the checks of `changing`, for a dry run."""
     _check_is_local(store)
     _check_is_one_store(store)
-    refuse_losses(find_losses(Scope(store), is_thorough=True))
+    _check_has_no_loss(store, may_refill=False)
+
+
+def losses_before_change(store: Location, is_thorough: bool = False) -> list[Loss]:
+    """Returns the store's losses. A damaged index is refused, since a change would replace it."""
+    losses = find_losses(Scope(store), is_thorough)
+    return [replace(loss, is_refused=True) if loss.is_of_index else loss for loss in losses]
 
 
 def refused_losses(store: Location) -> list[Loss]:
-    return [loss for loss in find_losses(Scope(store)) if loss.is_refused]
+    return [loss for loss in losses_before_change(store) if loss.is_refused]
 
 
 def commit_index(store: Location) -> int:
@@ -102,7 +120,12 @@ def index_anew(store: Location, accept_loss: bool) -> int:
     # Until there is an index there are no notes, so a folder of plain archives gets no lock file.
     is_shared = exists(store.join(INDEX_NAME)) or exists(store.join(SETTINGS_NAME))
     with store_lock(store) if is_shared else nullcontext():
-        losses = find_losses(Scope(store), is_thorough=True)
+        losses = []
+        for loss in find_losses(Scope(store), is_thorough=True):
+            if loss.is_of_index and loss.root.key == store.key:
+                log.warning("Warning: %s The new index lists what is there now.", loss.cause)
+            else:
+                losses.append(loss)
         if accept_loss:
             # The notes hold even if no index can be written yet, because an id is stored twice.
             for loss in losses:
@@ -183,12 +206,17 @@ def replace_from(staging: Location, store: Location) -> int:
 
     _check_refills(store, is_new)
     affected = archives_to_change(old, np.concatenate(holders), is_new)
+    for archive in affected:
+        if archive.parent.key != store.join(INDEX_NAME).parent.key:
+            raise UsageError(
+                f"{archive.parent} has some of these ids, and may be a store of its own. Their new "
+                f"values would be in {store} instead, so nothing was replaced. Run the command on "
+                "that folder."
+            )
     run, moves = next_run(store, list(walk(store, SUFFIX))), {}
     for number, member in enumerate(new.members()):
         suffix = JOURNALED_SUFFIX if has_journal(member.name) else SUFFIX
-        moves[new.location(member)] = store.join(
-            f"part-{run:03d}-{REPLACEMENT_TAG}-{number:05d}{suffix}"
-        )
+        moves[new.location(member)] = store.join(f"part-{run:03d}-new-{number:05d}{suffix}")
     swap(affected, is_new, moves)
     return sum(hide(archive, is_new) for archive in affected)
 
@@ -198,17 +226,9 @@ def swap(old: list[Location], takes: Takes, moves: Mapping[Location, Location]) 
     for archive in old:
         hide(archive, takes, blocks.PENDING_REMOVAL)
     for archive, target in moves.items():
-        delete(archive.parent.join(INDEX_NAME))  # It would report the archive as lost.
+        remove_file(archive.parent.join(INDEX_NAME))  # It would report the archive as lost.
         move_archive(archive, target)
         sync_folder(target.parent.path)
-
-
-def delete(file: Location) -> None:
-    try:
-        with suppress(FileNotFoundError):
-            os.unlink(file.path)
-    except OSError as error:
-        raise storage_error(str(file), "delete it", error) from None
 
 
 def _check_is_local(store: Location) -> None:
@@ -235,6 +255,16 @@ def _check_is_one_store(store: Location) -> None:
                     f"{folder} is a store of its own, since it has a {name}, and a command changes "
                     f"only one store. Run it on that folder, or move that folder out of {store}."
                 )
+
+
+def _check_has_no_loss(store: Location, may_refill: bool) -> None:
+    """Raises for a loss, and for an unclosed archive, which a new index would call complete."""
+    losses = losses_before_change(store, is_thorough=True)
+    refuse_losses(loss for loss in losses if loss.is_of_index or not may_refill)
+    reported = {loss.place.key for loss in losses}
+    others = [one for one in Scope(store).members() if store.join(one.name).key not in reported]
+    if message := next(unclosed_warnings(Scope(store), others), None):
+        raise CorruptError(message)
 
 
 def _check_refills(store: Location, is_new: Takes) -> None:

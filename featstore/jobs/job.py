@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -29,6 +30,7 @@ from featstore.jobs.changing import (
     change_of_storage,
     changing,
     commit_index,
+    losses_before_change,
     refused_losses,
     replace_from,
 )
@@ -53,13 +55,12 @@ from featstore.storage.access import backend_of, is_folder, remove_folder, walk
 from featstore.storage.location import Location
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog
-from featstore.store.losses import Loss, find_losses, refuse_losses
+from featstore.store.losses import Loss, refuse_losses
 from featstore.store.members import (
     SUFFIX,
     Scope,
+    ShardRun,
     forget_shards,
-    note_finished,
-    note_started,
     stored_index,
 )
 
@@ -82,6 +83,7 @@ class Job:
     adapt_terms: AdaptTerms | None = None
     fields: Fields | None = None  # of the store that this one's archives will move into
     _lock: JobLock | None = field(default=None, init=False)
+    _shard_run: ShardRun | None = field(default=None, init=False)
     _has_gathered: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -107,7 +109,7 @@ class Job:
                 claim(self.store, self.shard, Terms(self.attrs, self.sources), self.adapt_terms)
             )
             if self.shard.total > 1:
-                note_started(self.store, *self.shard)
+                self._shard_run = ShardRun(self.store, *self.shard)
             folder = self.store
             if not backend_of(folder).is_local:
                 folder = Location(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -176,8 +178,8 @@ class Job:
             warn(change, errors.FeatstoreWarning, stacklevel=4)
 
     def _note_finished(self, report: Report, history: History) -> None:
-        if self.shard.total > 1:
-            note_finished(self.store, *self.shard)
+        if self._shard_run:
+            self._shard_run.note_finished()
         elif report.skipped or not history.count:  # It is the same job, run without shards.
             forget_shards(self.store)
 
@@ -243,7 +245,11 @@ class Job:
                 shard_hash = (
                     id_hash if shard_id == id else hash_id(shard_id.encode(errors="replace"))
                 )
-                if shard_hash % self.shard.total != self.shard.number:
+                owner = shard_hash % self.shard.total
+                if self._shard_run:
+                    is_stored = partial(history.is_finished, id, id_hash)
+                    self._shard_run.note_item(owner, id_hash, is_stored)
+                if owner != self.shard.number:
                     report.other_shards += 1
                     continue
                 if not seen.add(id):
@@ -291,7 +297,7 @@ def _until_error(items: Iterator[Item], problems: list[Exception]) -> Iterator[I
 
 def check_before_job(store: Location, items: Iterable[Item]) -> Iterable[Item]:
     """Returns the same items. If a loss remains after the job, the index is kept as it is."""
-    found = find_losses(Scope(store)) if is_folder(store) else []
+    found = losses_before_change(store) if is_folder(store) else []
     losses = [loss for loss in found if loss.name]  # It may be one of the unfinished shards.
     refused = [loss for loss in losses if loss.is_refused]
     if not refused or not all(one.is_refillable and one.root.key == store.key for one in refused):

@@ -6,6 +6,7 @@ from contextlib import closing
 from itertools import takewhile
 from pathlib import PurePosixPath
 
+from featstore.archive.replacements import is_note
 from featstore.errors import FeatstoreError, UsageError, WrongKindError, raise_if_out_of_resources
 from featstore.groups import LeftOut
 from featstore.sources import foreign
@@ -58,7 +59,7 @@ def examine_sources(
 
 def examine_folder(folder: Location, names: Iterable[str]) -> Iterator[SourceFile]:
     """Yields the files that have these paths within a folder, in order."""
-    names = sorted(set(names) - {INDEX_NAME, SETTINGS_NAME})
+    names = sorted(name for name in set(names) - {INDEX_NAME, SETTINGS_NAME} if not is_note(name))
     datasets, refused = foreign.foreign_folders(folder, names), set()
     for name in names:
         file = _examine(folder.join(name), name, is_named=False)

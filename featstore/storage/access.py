@@ -119,5 +119,9 @@ def move_file(source: Location, target: Location) -> None:
         raise storage_error(str(target), "move a file to it", error) from None
 
 
+def remove_file(file: Location) -> None:
+    backend_of(file).remove_file(file)
+
+
 def remove_folder(folder: Location) -> None:
     backend_of(folder).remove_folder(folder)

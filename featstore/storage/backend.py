@@ -108,4 +108,7 @@ class Backend(Protocol):
     def move(self, source: Location, target: Location) -> None:
         """Moves a file of this backend, or a local one. The target appears whole or not at all."""
 
+    def remove_file(self, file: Location) -> None:
+        """Deletes a file, if there is one."""
+
     def remove_folder(self, folder: Location) -> None: ...

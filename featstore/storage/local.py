@@ -4,7 +4,7 @@ import glob
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import IO
 
 from featstore.errors import (
@@ -229,6 +229,13 @@ class LocalBackend:
     def move(self, source: Location, target: Location) -> None:
         os.replace(source.path, target.path)
         sync_folder(target.parent.path)
+
+    def remove_file(self, file: Location) -> None:
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(file.path)
+        except OSError as error:
+            raise storage_error(str(file), "delete it", error) from None
 
     def remove_folder(self, folder: Location) -> None:
         shutil.rmtree(folder.path, ignore_errors=True)

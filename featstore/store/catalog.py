@@ -20,7 +20,13 @@ from featstore.store.index.building import replace_index, write_index
 from featstore.store.index.format import MIXED_FEATURES, UNFINISHED_SHARDS, Member, StaleIndexError
 from featstore.store.index.reader import StoreIndex, open_index, try_index
 from featstore.store.losses import find_losses, refuse_losses, unclosed_warnings
-from featstore.store.members import Scope, has_listed_end, mixture_warning, stored_index
+from featstore.store.members import (
+    Scope,
+    has_listed_end,
+    mixture_warning,
+    shadowing_warning,
+    stored_index,
+)
 
 T = TypeVar("T")
 _TRIES = 8
@@ -273,6 +279,10 @@ def open_catalog(scope: Scope, cache: CacheOptions | None, allow_missing: bool) 
             warn(message, DoubtWarning, stacklevel=3)
     if flags & UNFINISHED_SHARDS and not allow_missing:
         refuse_losses(find_losses(scope))
+    for message in filter(
+        None, map(shadowing_warning, scope.folders if scope.files else [scope.root])
+    ):
+        warn(message, DoubtWarning, stacklevel=3)
     may_be_mixed = is_stale or flags & MIXED_FEATURES
     if may_be_mixed and (mixture := mixture_warning(scope, (member.name for member in members))):
         warn(mixture, DoubtWarning, stacklevel=3)

@@ -1,9 +1,13 @@
 """Finds losses: compares what a store's index and record of shards promise with what is there."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import dropwhile
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -14,17 +18,26 @@ from featstore.archive.listing import (
     list_archive,
     read_chain,
 )
-from featstore.archive.replacements import has_note, index_header
-from featstore.errors import CorruptError, FeatstoreWarning, MissingFileError, quoted, warn
+from featstore.archive.moves import is_in_record, was_compacted
+from featstore.archive.replacements import Event, Note, index_header, read_note
+from featstore.errors import (
+    AccessError,
+    CorruptError,
+    FeatstoreWarning,
+    MissingFileError,
+    quoted,
+    warn,
+)
 from featstore.format.archive_index import Entry
-from featstore.format.blocks import HEADER_SIZE, is_bare
+from featstore.format.blocks import HEADER_SIZE, LEAD_SIZE, REMOVALS, is_bare, parse_lead
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT
 from featstore.lazy import cached_property
 from featstore.runs import PAGE_IDS
-from featstore.storage.access import backend_of, may_list, open_source, statuses
+from featstore.storage.access import backend_of, exists, may_list, open_source, statuses
 from featstore.storage.durability import is_locked
 from featstore.storage.location import Location
+from featstore.storage.settings import INDEX_NAME
 from featstore.storage.source import Source
 from featstore.store.index.format import (
     TRACKS_LOSSES,
@@ -35,7 +48,9 @@ from featstore.store.index.format import (
 )
 from featstore.store.index.reader import StoreIndex
 from featstore.store.members import (
+    FinishedShards,
     Scope,
+    finished_shards,
     has_listed_end,
     stored_index,
     stores_inside,
@@ -48,13 +63,13 @@ _SHOWN_SHARDS = 8
 
 @dataclass(frozen=True)
 class Loss:
-    """An archive that is missing, cut or older than its store's index, or unfinished shards."""
+    """An archive that is not what its store's index says, a damaged index, or unfinished shards."""
 
     root: Location  # of the store
-    name: str | None  # of the archive, and None for shards
+    name: str | None  # of the file, and None for shards
     cause: str
     advice: str  # It names the command that fixes the loss.
-    # False for shards, and with an index from an older release. A warning is given then.
+    # False for shards, and if the index is damaged or from an older release. Readers only warn.
     is_refused: bool = False
     # False if an older release may have replaced the archive on purpose. It fails no command then.
     is_damage: bool = True
@@ -67,6 +82,10 @@ class Loss:
         return f"{self.cause} {self.advice}"
 
     @property
+    def is_of_index(self) -> bool:
+        return self.name == INDEX_NAME
+
+    @property
     def place(self) -> Location:
         return self.root.join(self.name) if self.name else self.root
 
@@ -77,12 +96,14 @@ def find_losses(scope: Scope, is_thorough: bool = False) -> list[Loss]:
     `is_thorough` also opens the archives that look unchanged, to find ids that can be reached only
     through the stored index.
     """
-    found: dict[str, Loss] = {}
+    roots: list[Location] = []
     for folder in scope.folders if scope.files else [scope.root]:
-        inner = stores_inside(folder) if backend_of(folder).is_local else []
-        for root in [*inner, folder]:
-            for loss in _confirmed_losses(root, is_thorough):
-                found.setdefault(loss.place.key, loss)
+        roots += [*(stores_inside(folder) if backend_of(folder).is_local else []), folder]
+    records = cache(lambda: finished_shards(roots))
+    found: dict[str, Loss] = {}
+    for root in roots:
+        for loss in _confirmed_losses(root, is_thorough, records):
+            found.setdefault(loss.place.key, loss)
     return list(found.values())
 
 
@@ -107,12 +128,20 @@ def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:
             continue
         with suppress(MissingFileError), closing(open_source(archive)) as source:
             listing = _listing(source)  # Damage has had its own warning.
-            if not (is_bare(source.start) or listing.is_closed or listing.damage):
+            if is_bare(source.start) or listing.is_closed or listing.damage:
+                continue
+            if not _ends_in_torn_removal(source, listing):
                 yield (
                     f"{archive} was never closed, so arrays may be missing: its writer was killed, "
                     "or a copy was cut short. Finish the job or the copy. If the archive is "
-                    "complete, `featstore index` on its folder ends this warning."
+                    "complete, run `featstore index` on its folder."
                 )
+
+
+def _ends_in_torn_removal(source: Source, listing: Listing) -> bool:
+    """Returns whether the archive was closed, and then a command was killed while changing it."""
+    lead = parse_lead(listing.end, source.read(listing.end, LEAD_SIZE))
+    return lead is not None and lead.kind in REMOVALS and not listing.unindexed
 
 
 def is_closed(archive: Location) -> bool:
@@ -123,7 +152,7 @@ def is_closed(archive: Location) -> bool:
     return False
 
 
-def _confirmed_losses(root: Location, is_thorough: bool) -> list[Loss]:
+def _confirmed_losses(root: Location, is_thorough: bool, finished: FinishedShards) -> list[Loss]:
     """Returns the losses that two comparisons in a row find, under the same index.
 
     The index and the archives cannot be read at one instant, and `compact` may change both.
@@ -133,12 +162,27 @@ def _confirmed_losses(root: Location, is_thorough: bool) -> list[Loss]:
         with suppress(MissingFileError):  # An archive was deleted after it was listed.
             index = stored_index(root)
             now = _archives_now(root, index)
-            losses = list(_Comparison(root, index, now, is_thorough).losses()) if index else []
-            state = index and index.header, [loss.name for loss in losses]
+            if index is None:
+                return _damaged_index(root) + _unfinished(root, None, now, finished)
+            losses = list(_Comparison(root, index, now, is_thorough).losses())
+            state = index.header, [loss.name for loss in losses]
             if not losses or (state == previous and state[0] == index_header(root)):
-                return losses + _unfinished(root, index, now)
+                return losses + _unfinished(root, index, now, finished)
             previous = state
     return losses
+
+
+def _damaged_index(root: Location) -> list[Loss]:
+    """Tells a damaged index from none, for a store whose index could not be opened."""
+    with suppress(AccessError):  # Some servers answer 403 for a missing file.
+        # The first index may have been written since the last attempt.
+        if exists(file := root.join(INDEX_NAME)) and stored_index(root) is None:
+            cause = f"{file} is damaged or cannot be read, so a lost archive would go unnoticed."
+            advice = (
+                f"Restore it, or check that all archives are here and run `featstore index {root}`."
+            )
+            return [Loss(root, INDEX_NAME, cause, advice, is_damage=False)]
+    return []
 
 
 def _archives_now(root: Location, index: StoreIndex | None) -> list[Member]:
@@ -152,10 +196,12 @@ def _archives_now(root: Location, index: StoreIndex | None) -> list[Member]:
     return now
 
 
-def _unfinished(root: Location, index: StoreIndex | None, now: list[Member]) -> list[Loss]:
+def _unfinished(
+    root: Location, index: StoreIndex | None, now: list[Member], finished: FinishedShards
+) -> list[Loss]:
     if not may_list(root):
         shards = ["some shards"] if index and index.flags & UNFINISHED_SHARDS else []
-    elif shards := unfinished_shards(root, [member.name for member in now]):
+    elif shards := unfinished_shards(root, [member.name for member in now], finished):
         shards[0] = f"the shard(s) {shards[0]}"
     if not shards:
         return []
@@ -197,10 +243,43 @@ class _Comparison:
                 loss = self._described(listed, "arrays may be missing") if is_less else None
             if loss:
                 yield loss
+        yield from map(self._returned, filter(self._has_returned, self._now))
+
+    def _has_returned(self, name: str) -> bool:
+        """Returns whether this is an archive that `compact` deleted, and no writer made anew."""
+        if name in self._listed or not was_compacted(archive := self._root.join(name)):
+            return False
+        if self._is_in_linked_store(name) or self._note(name, "dropped") is not None:
+            return False
+        return self._note(name, "replaced") is None and is_in_record(archive)
+
+    def _returned(self, name: str) -> Loss:
+        cause = (
+            f"{self._root.join(name)} is back after `featstore compact` deleted it, with arrays "
+            "that were removed, replaced or moved."
+        )
+        advice = (
+            "Delete the file. If you want those arrays back, run "
+            f"`featstore index {self._root} --accept-loss`."
+        )
+        return Loss(self._root, name, cause, advice, is_refused=True)
+
+    def _is_in_linked_store(self, name: str) -> bool:
+        """Changes to a linked store leave no note here, so only its own index can judge it."""
+        if not backend_of(self._root).is_local:
+            return False
+        folders = (self._root.join(str(at)) for at in reversed(PurePosixPath(name).parents[:-1]))
+        linked = dropwhile(lambda folder: not os.path.islink(folder.path), folders)
+        return any(exists(folder.join(INDEX_NAME)) for folder in linked)
+
+    def _note(self, name: str, event: Event) -> Note | None:
+        return read_note(self._root, self._index.header, name, event)
 
     def _is_suspect(self, listed: Member) -> bool:
-        name, header = listed.name, self._index.header
-        if name in self._unchanged or has_note(self._root, header, name, "dropped"):
+        name = listed.name
+        if name in self._unchanged or self._is_in_linked_store(name):
+            return False
+        if self._note(name, "dropped") is not None:
             return False
         if name not in self._now:
             return listed.arrays > 0
@@ -208,7 +287,12 @@ class _Comparison:
             with closing(open_source(self._root.join(name))) as source:
                 if has_listed_end(source, listed):
                     return False  # It has only grown.
-        return not has_note(self._root, header, name, "replaced")
+        if (note := self._note(name, "replaced")) is None:
+            return True
+        if note.checksum is None:  # The writer has not closed the new archive.
+            return False
+        with closing(open_source(self._root.join(name))) as source:
+            return not has_listed_end(source, Member(name, note.size, checksum=note.checksum))
 
     def _loss_of(self, listed: Member) -> Loss | None:
         span, now, is_cut = self._spans[listed.name], self._now.get(listed.name), False
@@ -217,7 +301,8 @@ class _Comparison:
                 listing = _listing(source)
                 if id := self._revived_id(listed, source, listing):
                     return self._described(listed, f"earlier arrays are back, such as {quoted(id)}")
-            is_shorter = listed.checksum is not None and now.size < listed.size
+            note = self._note(now.name, "replaced") or Note(listed.size, listed.checksum)
+            is_shorter = note.checksum is not None and now.size < note.size
             is_cut = is_shorter and not listing.is_closed and any(listing.entries())
         if len(missing := span.start + np.flatnonzero(~self._is_present[span.start : span.stop])):
             (first,) = self._index.ids_at(missing[:1])

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -23,13 +23,14 @@ from featstore.storage.access import (
     matches,
     may_list,
     open_source,
+    remove_file,
     remove_folder,
     statuses,
     walk,
     whole_file,
 )
 from featstore.storage.location import Location, Options, PathLike
-from featstore.storage.settings import INDEX_NAME, read_settings
+from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME, read_settings
 from featstore.storage.source import Source
 from featstore.store.index.format import Member
 from featstore.store.index.reader import StoreIndex, open_remote_index, try_index
@@ -37,7 +38,7 @@ from featstore.store.index.reader import StoreIndex, open_remote_index, try_inde
 SUFFIX = ".lca"
 
 SHARDS_FOLDER = ".shards"
-_SHARD_RECORD = re.compile(r"(\d+)/(\d+)\.(started|finished)")
+_SHARD_RECORD = re.compile(r"(\d+)/(\d+)\.(started|finished|due)(?:\.(\w+))?")
 _ARCHIVE = re.compile(r"part-(\d+)of(\d+)-")
 
 # Arrays that differ in one of these cannot be trained on together. Lhotse's names are here too.
@@ -178,48 +179,132 @@ def stored_index(root: Location, is_suspect: bool = False) -> StoreIndex | None:
     return open_remote_index(root.join(INDEX_NAME), is_suspect)
 
 
-def note_started(root: Location, number: int, total: int) -> None:
-    """Records that a shard has started. A job that is split differently replaces the record.
+class ShardRecord(NamedTuple):
+    """An empty file about one shard. They are separate since remote shards share no lock."""
 
-    Each record is an empty file, since the shards of a remote store share no lock.
+    total: int
+    number: int
+    event: str  # "started", "finished" or "due"
+    job: str = ""  # a checksum of the ids of all the job's items
+
+    def file(self, root: Location) -> Location:
+        name = f"{self.number}.{self.event}.{self.job}".rstrip(".")
+        return root.join(f"{SHARDS_FOLDER}/{self.total}/{name}")
+
+
+FinishedShards = Callable[[], set[ShardRecord]]  # returns the result of `finished_shards`
+
+
+class ShardRun:
+    """Records the progress of one shard. A job that is split differently replaces the records.
+
+    A shard that has finished becomes due again when any shard finds new items for it.
     """
-    for other in {record[0] for record in _shard_records(root)} - {total}:
-        remove_folder(root.join(f"{SHARDS_FOLDER}/{other}"))
-    with whole_file(root.join(f"{SHARDS_FOLDER}/{total}/{number}.started")):
-        pass
 
+    def __init__(self, root: Location, number: int, total: int) -> None:
+        self._root, self._number, self._total = root, number, total
+        records = _shard_records(root)
+        for other in {record.total for record in records} - {total}:
+            remove_folder(root.join(f"{SHARDS_FOLDER}/{other}"))
+        self._earlier = {one for one in records if (one.total, one.event) == (total, "finished")}
+        self._finished = {record.number for record in self._earlier}
+        self._lacking: set[int] = set()  # finished shards, of whose items the store lacks some
+        self._sum_of_hashes = 0
+        self._write(number, "started")
 
-def note_finished(root: Location, number: int, total: int) -> None:
-    with whole_file(root.join(f"{SHARDS_FOLDER}/{total}/{number}.finished")):
-        pass
+    def note_item(self, number: int, id_hash: int, is_stored: Callable[[], bool]) -> None:
+        """Takes each of the job's items, with the number of the shard that it falls to."""
+        self._sum_of_hashes += id_hash
+        if number in self._finished and number not in self._lacking and not is_stored():
+            self._lacking.add(number)
+            if number == self._number:
+                self._write(number, "due")
+
+    def note_finished(self) -> None:
+        job = f"{self._sum_of_hashes % 2**64:016x}"
+        self._write(self._number, "finished", job)
+        records = _shard_records(self._root)
+        # A shard that has finished these very items lacks only those that failed or were removed.
+        settled = {
+            one.number
+            for one in records
+            if one.event == "finished" and (one.job == job or one not in self._earlier)
+        }
+        for number in self._lacking - settled:
+            if ShardRecord(self._total, number, "due", job) not in records:
+                self._write(number, "due", job)
+        for record in records:
+            if record[:3] == (self._total, self._number, "due"):
+                remove_file(record.file(self._root))
+
+    def _write(self, number: int, event: str, job: str = "") -> None:
+        with whole_file(ShardRecord(self._total, number, event, job).file(self._root)):
+            pass
 
 
 def forget_shards(root: Location) -> None:
-    for total in {record[0] for record in _shard_records(root)}:
+    for total in {record.total for record in _shard_records(root)}:
         remove_folder(root.join(f"{SHARDS_FOLDER}/{total}"))
 
 
-def unfinished_shards(root: Location, archives: list[str]) -> list[str]:
+def finished_shards(roots: Iterable[Location]) -> set[ShardRecord]:
+    """Returns the records of the shards that have finished in any of these folders."""
+    records = (record for root in filter(may_list, roots) for record in _shard_records(root))
+    return {record for record in records if record.event == "finished"}
+
+
+def unfinished_shards(
+    root: Location, archives: list[str], elsewhere: FinishedShards = set
+) -> list[str]:
     """Returns each unfinished shard as "K/N".
 
-    A shard that has archives but no record was run by an older release, and counts as finished.
+    A shard with no record here has finished if it has archives, as an older release leaves them,
+    or if it has finished the same jobs in one of the folders that are opened with this one.
     """
     records = _shard_records(root)
     stored = {(int(name[2]), int(name[1])) for name in map(_ARCHIVE.match, archives) if name}
+    known = {record[:2] for record in records}
+    finished = {record[:2] for record in records if record.event == "finished"}
+    jobs = {record.job for record in records if record.event == "finished"}
+    due = {
+        record[:2]
+        for record in records
+        if record.event == "due" and record._replace(event="finished") not in records
+    }
+
+    def is_finished(total: int, number: int) -> bool:
+        if (total, number) in known:
+            return (total, number) in finished and (total, number) not in due
+        needed = {ShardRecord(total, number, "finished", job) for job in jobs}
+        return (total, number) in stored or (bool(needed) and needed <= elsewhere())
+
     return [
         f"{number}/{total}"
-        for total in sorted({record[0] for record in records})
+        for total in sorted({record.total for record in records})
         for number in range(total)
-        if (total, number, "finished") not in records
-        and ((total, number, "started") in records or (total, number) not in stored)
+        if not is_finished(total, number)
     ]
 
 
-def _shard_records(root: Location) -> set[tuple[int, int, str]]:
+def _shard_records(root: Location) -> set[ShardRecord]:
     with suppress(MissingFileError):
         names = filter(None, map(_SHARD_RECORD.fullmatch, walk(root.join(SHARDS_FOLDER))))
-        return {(int(name[1]), int(name[2]), name[3]) for name in names}
+        return {ShardRecord(int(name[1]), int(name[2]), name[3], name[4] or "") for name in names}
     return set()
+
+
+def shadowing_warning(folder: Location) -> str | None:
+    """Returns a warning if a local folder's name also stands for an archive beside it."""
+    if not backend_of(folder).is_local or not os.path.isfile(archive := folder.path + SUFFIX):
+        return None
+    with suppress(FeatstoreError, OSError):  # as after `featstore convert NAME.lca -o NAME`
+        is_newer = os.path.getmtime(folder.join(SETTINGS_NAME).path) >= os.path.getmtime(archive)
+        if is_newer and "conversion" in read_settings(folder).get("attrs", {}):
+            return None
+    return (
+        f"there is both a folder {folder} and an archive {folder}{SUFFIX}, and only the folder is "
+        f"opened. Say which you mean with '{folder}/' or '{folder}{SUFFIX}'."
+    )
 
 
 def describes_features(attribute: str) -> bool:

@@ -190,7 +190,7 @@ def test_what_a_writer_replaces_is_no_loss(archive, options, tmp_path):
     write(archive, ["new"], 1, "w", **options)
     assert not featstore.verify(store).damaged
     featstore.index(store)
-    assert held(store) == {"new": 1} and not os.path.exists("s/.replaced")
+    assert held(store) == {"new": 1} and not list(Path("s").glob("*.replaced"))
 
 
 def test_a_replacement_excuses_no_other_loss():
@@ -525,3 +525,206 @@ def test_a_reader_is_told_of_no_loss_while_the_store_is_changed():
         is_done.set()
         reader.join()
     assert errors == []
+
+
+def test_compact_takes_an_id_out_of_a_folder_only_when_told_to():
+    write("all/train/0", "abc"), write("all/debug/0", "a")
+    before = files()
+    with pytest.raises(featstore.DuplicateIdError, match="each folder separately") as caught:
+        featstore.open("all")
+    assert "featstore compact" not in str(caught.value)
+    with pytest.raises(featstore.DuplicateIdError, match="may be separate stores"):
+        featstore.compact("all")
+    assert files() == before
+    assert featstore.compact("all", keep="last").duplicates == 1
+    assert list(held("all/train")) == list(held("all")) == list("abc")
+
+
+@pytest.mark.parametrize("store", ["all", "all/", "./all"])
+def test_a_replacement_takes_no_id_out_of_a_subfolder(store):
+    write("all/train/0", "ab"), write("all/own", "c")
+    with pytest.raises(featstore.UsageError, match="train has some of these ids"):
+        fill(store, "ac", 1, replace=True)
+    assert held("all/train") == {"a": 0, "b": 0} and held("all")["c"] == 0
+    fill(store, "c", 1, replace=True), fill("all/train", "a", 1, replace=True)
+    assert held("all") == {"a": 1, "b": 0, "c": 1}
+
+
+@pytest.mark.parametrize("removed", [IDS[:1], IDS[:5]], ids=["some", "all"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_an_archive_that_compact_deleted_is_refused_if_it_comes_back(removed, is_packed):
+    if is_packed:
+        with featstore.Writer("s/a") as writer:
+            writer.write_many(IDS[:5], np.zeros((5, 4), int))
+    else:
+        write("s/a", IDS[:5])
+    write("s/b", ["u39"])
+    shutil.copy("s/a.lca", "backup")
+    featstore.remove("s", removed), featstore.compact("s")
+    left = held()
+    shutil.copy("backup", "s/a.lca")
+    for refused in (held, *CHANGES.values()):
+        with pytest.raises(featstore.CorruptError, match=r"a\.lca is back.*Delete the file"):
+            refused()
+    assert "is back" in featstore.verify("s").damaged[0].cause
+    shutil.copytree("s", "accepted")
+    run_cli("index", "accepted", "--accept-loss"), featstore.compact("accepted")
+    assert held("accepted").keys() == {*IDS[:5], "u39"}
+    os.remove("s/a.lca")
+    assert held() == left
+
+
+@pytest.mark.parametrize("mode", ["x", "a", "w", "moved in"])
+def test_the_name_of_a_compacted_archive_can_be_used_again(mode):
+    write("s/a", "ab"), write("s/b", "c")
+    featstore.remove("s", ["a", "b"]), featstore.compact("s")
+    if mode == "moved in":
+        write("new", "ab", 1)
+        os.rename("new.lca", "s/a.lca")
+    else:
+        write("s/a", "ab", mode=mode)  # the same bytes as before
+    assert list(held()) == list("abc") and not featstore.verify("s").damaged
+
+
+@pytest.mark.parametrize("accident", list(ACCIDENTS)[1:])
+def test_only_the_index_command_replaces_a_damaged_index(accident):
+    fill()
+    archives()[0].unlink()
+    ACCIDENTS[accident](Path("s/featstore.index"))
+    before = files()
+    with pytest.warns(featstore.FeatstoreWarning, match="lost archive would go unnoticed"):
+        left = held()
+    (damage,) = featstore.verify("s").damaged
+    assert "lost archive may go unnoticed" in damage.cause
+    for name in CHANGES.keys() - {"index"}:
+        with pytest.raises(featstore.CorruptError, match="featstore index s"):
+            CHANGES[name]()
+    assert files() == before
+    result = run_cli("index", "s")
+    assert result.exit_code == 0 and "is damaged" in result.stderr and held() == left
+
+
+@pytest.mark.parametrize("change", ["remove", "dry run", "compact", "replace"])
+@pytest.mark.parametrize("has_index", [False, True])
+def test_upkeep_keeps_the_only_sign_of_a_cut_archive(change, has_index):
+    write("s/a", ["u39"])
+    if has_index:
+        featstore.index("s")
+    write("s/b", IDS[:20])
+    ACCIDENTS["halved"](Path("s/b.lca"))
+    before = files()
+    with pytest.raises(featstore.CorruptError, match=r"b\.lca was never closed"):
+        CHANGES[change]()
+    assert files() == before
+    featstore.index("s")
+    CHANGES[change]()
+
+
+def test_a_removal_that_was_cut_off_is_finished_by_running_it_again():
+    write("s/a", "ab")
+    size = os.path.getsize("s/a.lca")
+    featstore.remove("s", ["a"])
+    os.remove("s/featstore.index")
+    os.truncate("s/a.lca", size + 30)
+    assert featstore.remove("s", ["a"]).removed == 1 and list(held()) == ["b"]
+
+
+@pytest.mark.parametrize("accident", ["halved", "a byte short", "backup"])
+def test_rewriting_an_archive_excuses_only_what_the_writer_wrote(accident):
+    write("s/a", IDS[:5])
+    shutil.copy("s/a.lca", "backup")
+    featstore.remove("s", ["u1"])
+    write("s/a", ["u0", *IDS[2:]], 1, "w")
+    shutil.copytree("s", "grown")
+    write("grown/a", ["more"], mode="a")
+    assert len(held("grown")) == 40
+    if accident == "backup":
+        shutil.copy("backup", "s/a.lca")
+    else:
+        ACCIDENTS[accident](Path("s/a.lca"))
+    for refused in (held, CHANGES["compact"]):
+        with pytest.raises(featstore.CorruptError, match="--accept-loss"):
+            refused()
+    assert featstore.verify("s").damaged
+
+
+def test_a_rewritten_archive_is_no_loss_in_a_copy_without_hidden_files():
+    write("s/a", "ab")
+    featstore.index("s")
+    write("s/a", "c", mode="w")
+    shutil.copytree("s", "copy", ignore=shutil.ignore_patterns(".*"), copy_function=shutil.copy)
+    assert list(held("copy")) == ["c"]
+    report = featstore.convert("copy", "converted", 0)
+    assert (report.written, report.failed) == (1, [])
+
+
+@pytest.mark.parametrize("store", ["s", "memory://second/s"])
+def test_the_shards_of_a_second_job_must_all_finish_too(store, tmp_path):
+    store = store.replace("second", tmp_path.name)
+    for number in range(3):
+        fill(store, IDS[:20], shard=(number, 3))
+    for number, missing in enumerate(["1/3, 2/3", "2/3"]):
+        fill(store, shard=(number, 3))
+        with pytest.warns(featstore.FeatstoreWarning, match=rf"\(s\) {missing} of its job"):
+            featstore.open(store)
+        assert featstore.verify(store).damaged
+    fill(store, shard=(2, 3))
+    assert len(held(store)) == 40 and not featstore.verify(store).damaged
+
+
+def test_a_second_job_that_stops_in_its_first_shard_is_reported():
+    fill(ids=IDS[:9], shard="0/2"), fill(ids=IDS[:9], shard="1/2")
+    with pytest.raises(ZeroDivisionError):
+        featstore.extract(((id, 1 // (id != "u39")) for id in IDS), np.ones, "s", 0, shard="0/2")
+    assert "0/2" in featstore.verify("s").damaged[0].cause
+
+
+def test_running_one_shard_again_leaves_a_finished_job_complete():
+    def run(number, ids=IDS):
+        items = {id: int(id[1:]) % 4 for id in ids}
+        return featstore.extract(items, lambda n: np.full(4, 6 // n), "s", 0, shard=(number, 2))
+
+    assert run(0).failed and run(1).failed
+    for ids in (IDS, IDS[::-1], IDS[1:4]):
+        assert not run(0, ids).written
+        assert len(held()) == 30 and not featstore.verify("s").damaged
+
+
+def test_shards_may_each_fill_a_folder_of_their_own():
+    fill("all/0", shard="0/2"), fill("all/1", shard="1/2")
+    assert len(held("all")) == len(held(["all/0", "all/1"])) == 40
+    assert not featstore.verify("all").damaged
+    fill("all/other", [f"other{number}" for number in range(9)], shard="0/2")
+    (damage,) = featstore.verify("all").damaged
+    assert "all/other is incomplete" in damage.cause
+
+
+@pytest.mark.parametrize("own", ["b", ""])
+def test_a_resumed_writer_does_not_store_a_dropped_duplicate_again(own):
+    write("s/0", "ax"), write("s/1", own + "xy")
+    featstore.compact("s"), featstore.remove("s", ["y"]), featstore.compact("s")
+    with featstore.Writer("s/1", "a") as writer:
+        assert [id for id in "abxy" if id in writer] == [*own, "x"]
+    assert held().keys() == {*own, "a", "x"}
+
+
+def test_a_linked_store_is_judged_by_its_own_index():
+    fill("x")
+    os.mkdir("all")
+    os.symlink("../x", "all/x")
+    featstore.index("all")
+    featstore.remove("x", ["u1"]), featstore.compact("x")
+    assert len(held("all")) == 39 and not featstore.verify("all").damaged
+    archives("x")[-1].unlink()
+    with pytest.raises(featstore.CorruptError, match="is gone"):
+        featstore.open("all")
+
+
+def test_a_folder_that_hides_an_archive_of_its_name_gives_a_warning():
+    write("cache", "a"), write("cache/0", "b")
+    with pytest.warns(featstore.FeatstoreWarning, match=r"folder cache and an archive cache\.lca"):
+        assert list(held("cache")) == ["b"]
+    assert list(held("cache/")) == ["b"] and list(held("cache.lca")) == ["a"]
+    write("old", "a")
+    featstore.convert("old.lca", "old", 0)
+    assert list(held("old")) == ["a"]

@@ -113,7 +113,7 @@ def test_a_change_that_stops_at_any_step_leaves_old_or_new_values(kind, action, 
             for module, name in (
                 (changing, "hide"),
                 (changing, "move_archive"),
-                (compacting, "delete"),
+                (compacting, "remove_file"),
             ):
                 patch.setattr(module, name, stopping(getattr(module, name)))
             try:

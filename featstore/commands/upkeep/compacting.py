@@ -12,13 +12,13 @@ from featstore.archive.replacements import noting
 from featstore.commands.upkeep.duplicates import drop_duplicates
 from featstore.commands.upkeep.removing import existing_folder
 from featstore.errors import BusyError, MissingFileError, UsageError, quoted
-from featstore.jobs.changing import STAGING, changing, commit_index, delete, swap
+from featstore.jobs.changing import STAGING, changing, commit_index, swap
 from featstore.jobs.claim import LAST_RUN, next_run
 from featstore.jobs.conversion.converting import convert
 from featstore.jobs.history import JOURNALED_SUFFIX, copy_journal, has_journal, journal_of
 from featstore.jobs.manifest_repair import RelocateReport, check_inner_manifests
 from featstore.jobs.report import Failure, log
-from featstore.storage.access import exists, remove_folder, statuses, walk
+from featstore.storage.access import exists, remove_file, remove_folder, statuses, walk
 from featstore.storage.durability import is_locked
 from featstore.storage.location import Location, PathLike
 from featstore.storage.settings import read_settings, store_lock, write_settings
@@ -46,8 +46,8 @@ class CompactReport:
 def compact(store: PathLike, *, keep: str | None = None) -> CompactReport:
     """Copies what is left of each archive with removed arrays to a new one, and deletes it.
 
-    Of an id that several archives hold, one copy is kept. If their values differ, `keep` must say
-    which: "first" or "last", in the store's order.
+    Of an id that several archives hold, one copy is kept. If their values or their folders differ,
+    `keep` must say which: "first" or "last", in the store's order.
     """
     if keep not in (None, "first", "last"):
         raise UsageError(f"keep is 'first' or 'last', not {quoted(keep)}.")
@@ -129,7 +129,7 @@ def _check_has_no_writer(root: Location, member: Member) -> None:
 
 def _delete(root: Location, name: str, report: CompactReport) -> None:
     with noting(archive := root.join(name), "dropped", inside=root):
-        delete(archive)
+        remove_file(archive)
     if has_journal(name):
-        delete(journal_of(archive))
+        remove_file(journal_of(archive))
     report.archives.append(str(archive))

@@ -27,8 +27,8 @@ _OPEN_ARCHIVES = 8
 def drop_duplicates(root: Location, keep: str | None) -> int:
     """Hides all copies but one of each repeated id, and returns the number of such ids.
 
-    `keep` chooses among different values, by the store's order. A damaged copy is never chosen over
-    one that can be read. If any id is refused, nothing is changed.
+    `keep` chooses, by the store's order, among copies that differ or are in different folders. A
+    damaged copy is never chosen over one that can be read. If any id is refused, nothing changes.
     """
 
     @lru_cache(_OPEN_ARCHIVES)
@@ -37,6 +37,8 @@ def drop_duplicates(root: Location, keep: str | None) -> int:
 
     holders, losers = _holders(root), defaultdict[str, set[str]](set)
     for id, names in sorted(holders.items(), key=lambda item: item[1]):
+        if keep is None:
+            _check_is_in_one_folder(root, id, names)
         kept, kept_value = None, None
         for name in reversed(names) if keep == "last" else names:
             with suppress(CorruptError):
@@ -56,6 +58,17 @@ def drop_duplicates(root: Location, keep: str | None) -> int:
     for name, ids in losers.items():
         hide(root.join(name), lambda page, ids=ids: [id in ids for id in page])  # type: ignore[misc]
     return len(holders)
+
+
+def _check_is_in_one_folder(root: Location, id: str, names: list[str]) -> None:
+    """Each folder may be a store of its own, even if it has no index or settings to show that."""
+    first, *others = dict.fromkeys(str(root.join(name).parent) for name in names)
+    if others:
+        raise DuplicateIdError(
+            f"the id {quoted(id)} is in both {first} and {others[0]}, which may be separate "
+            "stores, so nothing was changed. Run the command on each folder. If they are one "
+            "store, --keep first or --keep last deletes each such id from all folders but one."
+        )
 
 
 def _holders(root: Location) -> dict[str, list[str]]:

@@ -151,9 +151,9 @@ def _discount_removed(source: Source, findings: Findings) -> None:
 
 
 def _verify_store(root: Location, findings: Findings, progress: Progress, watch: Watch) -> None:
-    index = _sound_index(root, findings)
+    index, index_file = _sound_index(root, findings), root.join(INDEX_NAME)
     before = len(findings.damaged)
-    all_losses = find_losses(Scope(root))
+    all_losses = [one for one in find_losses(Scope(root)) if one.place.key != index_file.key]
     findings.notes += [loss.message for loss in all_losses if not loss.is_damage]
     losses = {loss.place.key: loss for loss in all_losses if loss.is_damage}
     names = set(archives_in(root))
@@ -227,7 +227,10 @@ def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
         return None
     except StaleIndexError:
         pass
-    cause = "the store index is damaged. No array is lost: run `featstore index`."
+    cause = (
+        "the store index is damaged, so a lost archive may go unnoticed. Restore it, or check that "
+        "all archives are here and run `featstore index`."
+    )
     findings.damaged.append(Finding(str(location), None, None, cause))
     return None
 

@@ -141,6 +141,9 @@ class WebServer(Server):
     def move(self, source: Location, target: Location) -> NoReturn:
         self.check_writable(target)
 
+    def remove_file(self, file: Location) -> NoReturn:
+        self.check_writable(file)
+
     def remove_folder(self, folder: Location) -> NoReturn:
         self.check_writable(folder)
 
@@ -254,6 +257,10 @@ class ObjectStore(Server):
         else:
             self._upload(source.path, target, exclusive=True)
             os.unlink(source.path)
+
+    def remove_file(self, file: Location) -> None:
+        with suppress(MissingFileError):
+            self._remove(file)
 
     def remove_folder(self, folder: Location) -> None:
         for name in self._find(folder):

@@ -415,8 +415,13 @@ def _refuse_repeats(
 
 
 def _repeated(id: str, first: Location, second: Location) -> DuplicateIdError:
+    advice = "Open each folder separately."
+    if first.parent.key == second.parent.key:
+        advice = (
+            "In a local folder, `featstore compact` keeps one copy of each. Or open the archives "
+            "separately."
+        )
     return DuplicateIdError(
-        f"the id {quoted(id)} is in both {first} and {second}. "
-        "Ids must be unique in a store. In a local folder, `featstore compact` keeps one copy of "
-        "each. Or open the archives separately."
+        f"the id {quoted(id)} is in both {first} and {second}. Ids must be unique in a store. "
+        + advice
     )
