@@ -8,10 +8,10 @@ import time
 import numpy as np
 import psutil
 import pytest
-from featstore.jobs.idset import IdSet
 
 import featstore
 from featstore import extract
+from featstore.idset import IdSet
 from samples import assert_same, fbank, on_grid, run_cli, run_python
 
 ITEMS = [(f"u{n}", n) for n in range(1, 41)]
