@@ -163,6 +163,7 @@ def test_a_stale_index_is_not_believed(folder, change):
     assert sorted(os.listdir(folder)) == before  # so a read-only folder works too
 
 
+@pytest.mark.filterwarnings("ignore:.*a lost archive would go unnoticed")
 def test_no_flip_or_truncation_of_the_index_gives_a_wrong_answer(folder):
     arrays = indexed(folder, archives=2, each=2)
     data = (folder / INDEX).read_bytes()
