@@ -1,1 +1,1 @@
-"""Audio files to filterbank features."""
+"""Finds and decodes audio files, and computes filterbank features from them."""

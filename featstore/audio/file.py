@@ -73,7 +73,7 @@ _SCAN = 2**16
 
 
 class Stream(NamedTuple):
-    """What one decoder reads from start to end. A file holds several if they were joined."""
+    """The bytes that one decoder reads. A file has several streams if files were joined."""
 
     format: str | None
     spans: Sequence[range]  # of the file's bytes

@@ -1,1 +1,1 @@
-"""Other programs' formats, a folder or file for each, and what their readers share."""
+"""Other programs' formats. `formats.py` has the table of them, and `scan_files`."""

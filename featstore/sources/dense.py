@@ -88,7 +88,7 @@ class DensePart:
 
     @property
     def layout(self) -> Layout | None:
-        """None if it has no such time axis, which fetching reports."""
+        """The part's layout, or None if it has no such time axis, which fetching reports."""
         shape = self.shape
         rank = max(len(shape), 1)
         if not -rank <= self.time_axis < rank:

@@ -40,7 +40,7 @@ class References:
 
     @property
     def version_tags(self) -> dict[str, str]:
-        """What a store records of these files, by name.
+        """The versions that a store records of these files, by name.
 
         The files that hold one array share an entry. Their count is part of its name, so that a
         rerun may find more of them.

@@ -1,1 +1,1 @@
-"""HDF5 files: Lhotse's by key, and anyone's as a source."""
+"""HDF5 files: reading Lhotse's by key, and scanning any of them as a source."""

@@ -152,7 +152,7 @@ class Hdf5File:
             self._root = self.file.id
             self.number = self._root.fileno  # which objects in other files do not share
             self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())
-            self._links = [link_access(source.location, locking) for locking in (False, True)]
+            self._links = [_link_access(source.location, locking) for locking in (False, True)]
 
     def open(self, name: bytes, parent: Any = None) -> Any:
         """Returns a low-level object, following links, or None. Call it inside `hdf5_call`."""
@@ -161,7 +161,9 @@ class Hdf5File:
         self._opens += 1
         try:
             parent = self._root if parent is None else parent  # `or` would call into HDF5.
-            return unlocked_if_possible(lambda lock: h5py.h5o.open(parent, name, self._links[lock]))
+            return _unlocked_if_possible(
+                lambda lock: h5py.h5o.open(parent, name, self._links[lock])
+            )
         except (KeyError, ValueError, RuntimeError) as error:
             if isinstance(error, FeatstoreError) or not _ABSENT.search(str(error)):
                 raise
@@ -202,11 +204,11 @@ class Hdf5File:
         with hdf5_call(origin):
             if self._latest[0] != key:
                 dataset = h5py.Dataset(self._open_dataset(origin, key), readonly=True)
-                load_filters(origin, dataset.id.get_create_plist())
-                check_parts(origin, self.source.location, key, dataset)
+                _load_filters(origin, dataset.id.get_create_plist())
+                _check_parts(origin, self.source.location, key, dataset)
                 self._latest = key, dataset
             if self._latest[1].is_virtual:
-                return read_virtual(self.source.location, key, index)
+                return _read_virtual(self.source.location, key, index)
             # An HDF5 array type adds axes that a selection cannot reach.
             rank = self._latest[1].ndim
             return np.asarray(np.asarray(self._latest[1][index[:rank]])[(..., *index[rank:])])
@@ -249,7 +251,7 @@ class Hdf5File:
         layout = plain_layout(shape, dtype)
         start, stop = layout.clip(start, stop)
         # With an offset, the values need no filter and no other file.
-        if dataset.get_offset() is None and not is_self_contained(origin, dataset):
+        if dataset.get_offset() is None and not _is_self_contained(origin, dataset):
             values = self.read(origin, key, (slice(start, stop),) if shape else ())
         elif stop - start == layout.frames:
             values = kind.read(dataset, None, shape)
@@ -289,14 +291,14 @@ def _mislabels_vlen() -> bool:
         return bool(dataset[0][0] != 1)
 
 
-def is_self_contained(origin: str, dataset: Any) -> bool:
+def _is_self_contained(origin: str, dataset: Any) -> bool:
     """Returns whether a low-level dataset's values are in its own file. Loads its filters too."""
     settings = dataset.get_create_plist()
-    load_filters(origin, settings)
+    _load_filters(origin, settings)
     return settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count()
 
 
-def load_filters(origin: str, settings: Any) -> None:
+def _load_filters(origin: str, settings: Any) -> None:
     """Loads any plugin that a dataset needs. HDF5 would report only a folder it cannot open."""
     for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
         if h5py.h5z.filter_avail(code):
@@ -314,7 +316,7 @@ T = TypeVar("T")
 _MAX_NESTING = 16
 
 
-def unlocked_if_possible(use: Callable[[bool], T]) -> T:
+def _unlocked_if_possible(use: Callable[[bool], T]) -> T:
     """Calls `use(locking)` without a lock if it can.
 
     HDF5 refuses to open a file without a lock if this process already has it open with one.
@@ -327,7 +329,7 @@ def unlocked_if_possible(use: Callable[[bool], T]) -> T:
     return use(True)
 
 
-def link_access(location: Location, locking: bool) -> Any:
+def _link_access(location: Location, locking: bool) -> Any:
     """Returns settings under which HDF5 opens an external link's target by its name.
 
     By default it would look for the target through our source, which is the linking file.
@@ -344,7 +346,7 @@ def link_access(location: Location, locking: bool) -> Any:
     return access
 
 
-def check_parts(origin: str, location: Location, key: str, dataset: Any) -> None:
+def _check_parts(origin: str, location: Location, key: str, dataset: Any) -> None:
     """Refuses a dataset whose values are in other files, unless all those files are there.
 
     HDF5 would silently return fill values for whatever it cannot find.
@@ -353,7 +355,7 @@ def check_parts(origin: str, location: Location, key: str, dataset: Any) -> None
         return
     if not backend_of(location).is_local:
         raise WrongKindError(f"{origin}: its values are in other files. Download it with those.")
-    _by_name(location.path, lambda file: _check(origin, file[key], _MAX_NESTING))
+    _by_name(location.path, lambda file: _files_of(origin, file[key], _MAX_NESTING))
 
 
 def other_files(origin: str, location: Location, key: str, home: Any, handle: Any) -> list[str]:
@@ -365,11 +367,13 @@ def other_files(origin: str, location: Location, key: str, home: Any, handle: An
     if handle.get_offset() is None and backend_of(location).is_local:
         settings = handle.get_create_plist()
         if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
-            paths += _by_name(location.path, lambda file: _check(origin, file[key], _MAX_NESTING))
+            paths += _by_name(
+                location.path, lambda file: _files_of(origin, file[key], _MAX_NESTING)
+            )
     return [path for path in paths if path != location.path]
 
 
-def read_virtual(location: Location, key: str, index: tuple[Any, ...]) -> Array:
+def _read_virtual(location: Location, key: str, index: tuple[Any, ...]) -> Array:
     return _by_name(location.path, lambda file: np.asarray(file[key][index]))
 
 
@@ -378,10 +382,10 @@ def _by_name(path: str, use: Callable[[Any], T]) -> T:
         with h5py.File(path, "r", locking=None if locking else False) as file:
             return use(file)
 
-    return unlocked_if_possible(attempt)
+    return _unlocked_if_possible(attempt)
 
 
-def _check(origin: str, dataset: Any, levels: int) -> list[str]:
+def _files_of(origin: str, dataset: Any, levels: int) -> list[str]:
     """Checks that a dataset's raw files and virtual parts exist, and returns their paths."""
     paths = [dataset.file.filename]
     if not levels:
@@ -396,7 +400,7 @@ def _check(origin: str, dataset: Any, levels: int) -> list[str]:
             paths.append(path)
         left -= size
     for part in dataset.virtual_sources() if dataset.is_virtual else ():
-        paths += _check_part(origin, dataset.file.filename, part, levels - 1)
+        paths += _files_of_part(origin, dataset.file.filename, part, levels - 1)
     return paths
 
 
@@ -410,7 +414,7 @@ def _find_part(owner: str, name: str) -> str:
     return next(filter(os.path.exists, candidates), name)
 
 
-def _check_part(origin: str, owner: str, part: Any, levels: int) -> list[str]:
+def _files_of_part(origin: str, owner: str, part: Any, levels: int) -> list[str]:
     path = owner if part.file_name == "." else _find_part(owner, part.file_name)
     missing = MissingFileError(
         f"{origin}: its part {quoted(part.dset_name)} in {quoted(part.file_name)} is missing."
@@ -419,7 +423,7 @@ def _check_part(origin: str, owner: str, part: Any, levels: int) -> list[str]:
     def check(file: Any) -> list[str]:
         if not isinstance(dataset := file.get(part.dset_name), h5py.Dataset):
             raise missing
-        return _check(origin, dataset, levels)
+        return _files_of(origin, dataset, levels)
 
     if not os.path.exists(path):
         raise missing
