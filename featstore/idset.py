@@ -35,7 +35,7 @@ class IdSet:
     """
 
     def __init__(self) -> None:
-        self._recent: set[str] = set()  # added one at a time, and not yet compressed
+        self._recent: dict[str, None] = {}  # added one at a time, in order, and not yet compressed
         self._range_starts: list[int] = []  # ascending
         self._range_stops: list[int] = []
         self._numbers = _SortedNumbers()
@@ -47,7 +47,7 @@ class IdSet:
             return False
         if id in self._recent:
             return True
-        if _DECIMAL.fullmatch(id):
+        if id.isdigit() and _DECIMAL.fullmatch(id):
             number = int(id)
             at = bisect_right(self._range_starts, number)
             if at and number < self._range_stops[at - 1]:
@@ -62,7 +62,7 @@ class IdSet:
         """Adds one id. Returns False if the set had it already."""
         if id in self:
             return False
-        self._recent.add(id)
+        self._recent[id] = None
         if len(self._recent) >= PAGE_IDS:
             self._compress_recent()
         return True
@@ -87,8 +87,8 @@ class IdSet:
 
     def _compress_recent(self) -> None:
         if self._recent:
-            self._add_strings(Strings.of(list(map(_encoded, sorted(self._recent)))))
-            self._recent = set()
+            self._add_strings(Strings.of(list(map(_encoded, self._recent))))
+            self._recent = {}
 
     def _add_range(self, ids: range) -> None:
         """Merges the range with those that it overlaps or touches."""
@@ -159,21 +159,23 @@ class _SortedNumbers:
 
     def __init__(self) -> None:
         self._levels: list[Array] = []
+        self._views: list[memoryview] = []  # of the levels, which `bisect` searches quickly
 
     def add(self, numbers: Array) -> None:
         if not len(numbers):
             return
         level = np.sort(numbers)
+        self._views = []  # They would keep the merged levels in memory.
         while self._levels and len(self._levels[-1]) <= _GROWTH * len(level):
             level = np.concatenate([self._levels.pop(), level])
             level.sort(kind="stable")  # This sort merges runs that are in order already.
         self._levels.append(level)
+        self._views = [level.data for level in self._levels]
 
     def between(self, low: int, high: int) -> list[int]:
         """Returns the members from `low` to `high`, both included."""
         found: list[int] = []
-        for level in self._levels:
-            values = level.data
+        for values in self._views:
             first = bisect_left(values, low)
             if first < len(values) and values[first] <= high:
                 found += values[first : bisect_right(values, high, first)]
