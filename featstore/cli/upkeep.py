@@ -1,13 +1,13 @@
-"""The commands that change a store or a manifest: `remove`, `compact` and `relocate`."""
+"""The commands that change a store or a manifest: `remove`, `compact` and `relocate`.
+
+Each imports its work when it runs, so that none waits for the imports of the others.
+"""
 
 from dataclasses import asdict
 
 import click
 
 from featstore.cli import options, printing
-from featstore.commands.upkeep.compacting import compact
-from featstore.commands.upkeep.relocating import relocate
-from featstore.commands.upkeep.removing import remove
 from featstore.errors import quoted
 from featstore.sources.choices import read_ids
 from featstore.storage.location import Location, Options
@@ -30,6 +30,8 @@ def remove_command(
 
     Their keys still read, until `featstore compact` frees their space.
     """
+    from featstore.commands.upkeep.removing import remove
+
     listed = None if ids is None else read_ids(Location(ids))
     report = remove(store, listed, select=select, dry_run=dry_run)
     if as_json:
@@ -65,6 +67,8 @@ def compact_command(store: str, keep: str | None, as_json: bool) -> None:
     Archives that hold any are copied under new names, so their keys change. Manifests inside the
     store are rewritten, and `featstore relocate MANIFEST` mends any other.
     """
+    from featstore.commands.upkeep.compacting import compact
+
     report = compact(store, keep=keep)
     if as_json:
         printing.print_json(asdict(report))
@@ -91,6 +95,8 @@ def relocate_command(
     It follows arrays that were replaced or compacted, and drops the cuts whose arrays were removed.
     If folders have moved, add --map-prefix. If any array is not found, the manifest stays as it is.
     """
+    from featstore.commands.upkeep.relocating import relocate
+
     report = relocate(manifest, map_prefix, storage_options=storage_options)
     if as_json:
         printing.print_json(asdict(report))

@@ -56,6 +56,7 @@ from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location
 from featstore.storage.source import ByteRange, Plan, Source
 from featstore.store.index.reader import PackedIndex, StoreIndex
+from featstore.store.samples import Part
 from featstore.store.store import Store, samples_of
 from featstore.store.stored_columns import (
     Coding,
@@ -71,8 +72,9 @@ from featstore.store.view import View
 
 T = TypeVar("T")
 Takes = Callable[[str], object] | None  # whether an id is wanted; None takes them all
-_GROUP_ROWS = 2**14  # the most that a pack is given
-_TEXT_RATIO = 32  # assumed of compressed text, whose size only reading it tells
+_RowAttrs = bytes | list[bytes]  # JSON, for all the rows or for each
+_GROUP_ROWS = 2**14  # as many as the largest pack that a writer makes
+_TEXT_RATIO = 32  # the assumed ratio of compressed text, whose true size is not listed
 _COMPACT_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -93,10 +95,11 @@ def scan(
         kinds = {field.name: field.kind for field in shown}
         shown = make_fields({name: kinds[name] for name in names})
     scans = []
-    for view, own, _ in samples_of(store).parts:
-        chosen = {name: own[name] for name in names if name in own}
+    for part in samples_of(store).parts:
+        chosen = {name: part.fields[name] for name in names if name in part.fields}
         if chosen or with_attrs:
-            scans.append(_scan_view(view, _Request(shown, chosen, view.handles, with_attrs), takes))
+            request = _Request(shown, chosen, part.view.handles, with_attrs)
+            scans.append(_scan_part(part, request, takes))
     return scans[0] if len(scans) == 1 else _side_by_side(scans)
 
 
@@ -113,7 +116,7 @@ def scan_archive(version: FileVersion, takes: Takes = None) -> Scan:
             yield LeftOut(str(location), torn)
         fields = listing.fields
         request = _Request(fields, {field.name: field for field in fields}, default_cache(), True)
-        # An archive that its writer has open may grow. Fingerprints vouch for its records.
+        # An archive that its writer has open may grow. Its records are checked by fingerprint.
         versions = (version,) if listing.is_closed else ()
         for found in _scan_entries(source, listing.entries(), fields, request, takes):
             yield replace(found, versions=versions) if isinstance(found, Group) else found
@@ -149,14 +152,15 @@ class _Request:
     def group(
         self, path: str, ids: range | Strings, columns: Mapping[str, Column], attrs: bytes | Strings
     ) -> Group:
-        return Group(
-            ids, self.fields, columns, attrs, path, partial(describe_item, path, self.noun)
-        )
+        describe = partial(describe_item, path, self.noun)
+        return Group(ids, self.fields, columns, attrs, path, describe)
 
 
-def _scan_view(view: View, request: _Request, takes: Takes) -> Scan:
-    contents = view.contents
-    held = view.catalog.index().fields
+def _scan_part(part: Part, request: _Request, takes: Takes) -> Scan:
+    """Scans one store of a join, or the only one, by the positions in its index."""
+    view = part.view
+    contents = view.contents if part.contents is None else part.contents
+    archive_fields = view.catalog.index().fields
 
     def ask(question: Callable[[Any], T]) -> T:
         return view.catalog.ask(question, contents)
@@ -165,7 +169,7 @@ def _scan_view(view: View, request: _Request, takes: Takes) -> Scan:
         for start in range(0, len(positions), PAGE_RECORDS):
             yield from ask(partial(_look_up_records, view, positions[start : start + PAGE_RECORDS]))
 
-    step = min(_GROUP_ROWS, MAX_PACK_SLOTS // len(held))
+    step = min(_GROUP_ROWS, MAX_PACK_SLOTS // len(archive_fields))
     for start in range(0, len(view), step):
         positions = np.arange(start, min(start + step, len(view)))
         if view.selection:
@@ -179,15 +183,19 @@ def _scan_view(view: View, request: _Request, takes: Takes) -> Scan:
                 rows = ask(partial(_look_up_rows, view, positions[first:end]))
                 yield from _row_groups(rows, request, str(view.catalog.scope.root))
             else:
-                yield from _record_groups(records_at(positions[first:end]), held, request)
+                yield from _record_groups(records_at(positions[first:end]), archive_fields, request)
 
 
 def _scan_entries(
-    source: Source, entries: Iterable[Entry], held: Fields, request: _Request, takes: Takes
+    source: Source,
+    entries: Iterable[Entry],
+    archive_fields: Fields,
+    request: _Request,
+    takes: Takes,
 ) -> Scan:
     for is_pack, own in by_pack(entries):
         if is_pack:
-            yield from _scan_pack(source, own, held, request, takes)
+            yield from _scan_pack(source, own, archive_fields, request, takes)
         else:
             records = (
                 _Record(
@@ -200,7 +208,7 @@ def _scan_entries(
                 for before, entry in pairwise(chain([None], own))
                 if entry and (takes is None or takes(entry.id))
             )
-            yield from _record_groups(records, held, request)
+            yield from _record_groups(records, archive_fields, request)
 
 
 def _ids_at(positions: Array, index: StoreIndex) -> list[str]:
@@ -253,12 +261,14 @@ def _look_up_records(view: View, positions: Array, index: StoreIndex) -> list[_R
     return records
 
 
-def _record_groups(records: Iterable[_Record], held: Fields, request: _Request) -> Scan:
-    """`held` is every field that the records have, of which the request may want only some."""
-    size_of = _record_descriptor_size if held == PLAIN_FIELDS else _sample_descriptor_size
+def _record_groups(records: Iterable[_Record], archive_fields: Fields, request: _Request) -> Scan:
+    """Describes records, a page at a time. The request may want only some of `archive_fields`."""
+    size_of = _record_descriptor_size if archive_fields == PLAIN_FIELDS else _sample_descriptor_size
     for page in bounded_runs(records, size_of, PAGE_RECORDS, PAGE_BYTES):
         requests = Requests.in_files([one.location for one in page], [one.key for one in page])
-        results = run_plans(requests, request.handles, partial(_describe, page, held, request))
+        results = run_plans(
+            requests, request.handles, partial(_describe, page, archive_fields, request)
+        )
         pending: list[_Described] = []
         pending_bytes = 0
         for record, result in zip(page, results, strict=True):
@@ -319,11 +329,18 @@ def _sample_descriptor_size(record: _Record) -> int:
 
 
 def _describe(
-    page: list[_Record], held: Fields, request: _Request, file: OpenFile, _: Requests, item: int
+    page: list[_Record],
+    archive_fields: Fields,
+    request: _Request,
+    file: OpenFile,
+    _: Requests,
+    item: int,
 ) -> Plan[_Described]:
     record = page[item]
-    if held != PLAIN_FIELDS:
-        attrs, values = yield from _describe_sample(record, held, request, file.source.size)
+    if archive_fields != PLAIN_FIELDS:
+        attrs, values = yield from _describe_sample(
+            record, archive_fields, request, file.source.size
+        )
     else:
         origin = describe_item(str(record.location), "array", record.id)
         bounds = file.bounds(record.key)
@@ -333,12 +350,14 @@ def _describe(
 
 
 def _describe_sample(
-    record: _Record, held: Fields, request: _Request, file_size: int
+    record: _Record, archive_fields: Fields, request: _Request, file_size: int
 ) -> Plan[tuple[dict[str, Any], list[StoredValue]]]:
-    """The cells follow the descriptor, so asking for them together costs no further request."""
+    """Reads a sample's descriptor and its cells, which follow it, with one request."""
     path = str(record.location)
     origin = describe_item(path, "sample", record.id)
-    describing = fetch_sample_descriptor(origin, file_size, record.key, held, record.fingerprint)
+    describing = fetch_sample_descriptor(
+        origin, file_size, record.key, archive_fields, record.fingerprint
+    )
     heads = next(describing)  # This has checked the key.
     all_slots = parse_sample_key(record.key).slots
     slots = [all_slots[field.slot] for field in request.stored.values()]
@@ -413,12 +432,12 @@ def _look_up_rows(view: View, positions: Array, index: PackedIndex) -> PackedRow
 
 
 def _scan_pack(
-    source: Source, runs: list[Entry], held: Fields, request: _Request, takes: Takes
+    source: Source, runs: list[Entry], archive_fields: Fields, request: _Request, takes: Takes
 ) -> Scan:
     """Scans the runs that an archive's index lists of one pack."""
     try:
         descriptor, is_listed = read_listed(runs, source.read)
-        check_columns(descriptor, held, find_codec)
+        check_columns(descriptor, archive_fields, find_codec)
     except CorruptError as error:
         for run in runs:
             cause = f"{source.location}: {run.frames:,} rows from {quoted(run.id)} on: {error}"
@@ -484,15 +503,12 @@ def _has_compressed_text(pack: Pack, request: _Request) -> bool:
     return not all(is_as_is(pack.codings[field.slot].parameters) for field in strings)
 
 
-_RowAttrs = bytes | list[bytes]  # of all the rows, or of each
-
-
 def _read_attrs(rows: PackedRows) -> tuple[_RowAttrs, dict[int, FeatstoreError]]:
     """Returns the rows' attributes, and the error of each pack that could not be read."""
     found: dict[int, _RowAttrs] = {}
     errors = {}
-    by_pack = np.argsort(rows.pack_of, kind="stable")
-    rows_of = np.split(by_pack, np.flatnonzero(np.diff(rows.pack_of[by_pack])) + 1)
+    order = np.argsort(rows.pack_of, kind="stable")
+    rows_of = np.split(order, np.flatnonzero(np.diff(rows.pack_of[order])) + 1)
     numbered = ((number, pack) for number, pack in enumerate(rows.packs) if pack.has_attrs)
     for page in bounded_runs(
         numbered, lambda one: one[1].run.payload - one[1].run.offset, PAGE_RECORDS, PAGE_BYTES
@@ -569,7 +585,7 @@ def _side_by_side(scans: list[Scan]) -> Scan:
 
 
 def _joined(groups: list[Group]) -> Group:
-    """Where the groups have attributes of one name, the first group's value counts."""
+    """Merges groups that have the same ids. The first wins where attributes have one name."""
     columns = {name: column for group in groups for name, column in group.columns.items()}
     with_attrs = [group for group in groups if group.encoded_attrs != b""] or groups[:1]
     attrs = with_attrs[0].encoded_attrs

@@ -11,6 +11,7 @@ import featstore
 from featstore.format.row_ids import Strings, texts_of
 from featstore.groups import PIECE_BYTES, Group, LeftOut, fetch_pieces
 from featstore.reading.read import decode_slice
+from featstore.runs import PAGE_BYTES
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 from featstore.store.scan import scan, scan_archive
@@ -158,3 +159,26 @@ def test_damage_costs_only_its_own_item(tmp_path):
     }
     assert list(errors) == ["0"]
     assert "a.lca: array '0': its row at byte" in errors["0"]
+
+
+def test_the_room_between_two_records_bounds_a_page_of_descriptors(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, 2 * PAGE_BYTES, np.uint8)
+    with featstore.Writer(tmp_path / "a.lca") as writer:
+        writer.write("large chunks", noise)
+        writer.write("after large chunks", [1])
+        for id in ("large descriptor", "another"):
+            writer.write(id, [1], attrs={"text": "x" * (PAGE_BYTES // 2)})
+        writer.write("last", [1])
+    version = FileVersion.now(Location(tmp_path / "a.lca"))
+    for found in (scan(featstore.open(tmp_path)), scan_archive(version)):
+        assert list(map(len, found)) == [4, 1]
+
+
+def test_a_damaged_item_of_a_join_is_left_out_once_and_the_rest_stay_aligned(tmp_path):
+    first, second = write_arrays(tmp_path / "first"), write_arrays(tmp_path / "second")
+    flip(tmp_path / "second" / "a.lca", int(second.info("record-2").key.split(",")[0]) - 2)
+    joined = featstore.join({"x": first, "y": second})
+    found = list(scan(joined))
+    assert [one.origin for one in found if isinstance(one, LeftOut)] == ["record-2"]
+    rest = joined.select([id for id in joined.ids if id != "record-2"])
+    assert_gives((one for one in found if isinstance(one, Group)), rest)
