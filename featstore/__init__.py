@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from featstore.jobs.extraction.results import Output
     from featstore.jobs.report import ConversionReport, Failure, Report
 
-# Jobs bring in multiprocessing and logging, which a dataloader's worker should not wait for.
+# These are imported on first use, so that a program that only reads does not load the jobs.
 _LAZY = {
     "ConversionReport": "jobs.report",
     "Failure": "jobs.report",

@@ -90,7 +90,7 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 
 
 def run_all(calls: Sequence[Callable[[], Result]]) -> list[Result]:
-    """Runs the first call on this thread and the others beside it."""
+    """Runs the calls in parallel, the first on this thread, and returns their results."""
     if len(calls) == 1:
         return [calls[0]()]
     futures = [_pool(os.getpid()).submit(call) for call in calls[1:]]

@@ -76,7 +76,7 @@ class Scanner:
         start: int = HEADER_SIZE,
         fields: Fields = (),
     ) -> None:
-        """`fields` are the archive's, for a scan that starts after the blocks that name them."""
+        """Pass the archive's `fields` if the scan starts after the blocks that name them."""
         self.fields, self._has_sought_fields = fields, False
         self._start = start
         self._source = source
@@ -86,20 +86,20 @@ class Scanner:
         self._window, self._window_offset = b"", 0
 
     def __iter__(self) -> Iterator[Block | Gap]:
-        at, doubted = self._start, 0
+        at, damage_end = self._start, 0
         while at < self._end:
             lead = parse_lead(at, self._read(at, LEAD_SIZE))
             if lead is None:
                 found: Block | Gap = self._gap_without_lead(at)
             else:
-                found = self._examine(at, lead, is_doubted=at < doubted)
+                found = self._examine(at, lead, is_inside_damage=at < damage_end)
                 if isinstance(found, Gap):
-                    doubted = max(doubted, at + lead.size)
+                    damage_end = max(damage_end, at + lead.size)
             yield found
             at = found.end
 
     def end_of_last_index(self) -> int:
-        """By the leads alone. Zero if there is no index."""
+        """Returns the end of the last index block, or 0. It reads only the leads."""
         ends = (
             at + lead.size for at, lead in self._leads(self._start) if lead.kind in blocks.INDEXES
         )
@@ -123,12 +123,12 @@ class Scanner:
         end = self._next_lead(at + LEAD_SIZE, self._end)
         return Gap(at, end, f"no intact block starts at byte {at:,}.", self._guess_id(at, end))
 
-    def _examine(self, at: int, lead: Lead, is_doubted: bool) -> Block | Gap:
+    def _examine(self, at: int, lead: Lead, is_inside_damage: bool) -> Block | Gap:
         end = min(at + lead.size, self._end)
         is_cut = end < at + lead.size
         # Inside a block that failed, look for a later lead first: otherwise leads that overlap
         # could have the same bytes checksummed again and again.
-        if is_cut or is_doubted:
+        if is_cut or is_inside_damage:
             if (inner := self._next_lead(at + LEAD_SIZE, end)) < end:
                 cause = f"the block at byte {at:,} is cut off by another."
                 return Gap(at, inner, cause, self._guess_id(at, inner))
@@ -208,7 +208,7 @@ class Scanner:
         return fields_of_index(block)
 
     def _later_fields(self, start: int) -> Fields:
-        """For an archive that has lost its start: every index names the fields again."""
+        """Finds the fields in a later index block, for an archive whose start is lost."""
         for at, lead in self._leads(start):
             with suppress(CorruptError):
                 if lead.kind in (blocks.FIELDS_INDEX, *blocks.REMOVALS):
@@ -216,14 +216,14 @@ class Scanner:
         return ()
 
     def _leads(self, at: int) -> Iterator[tuple[int, Lead]]:
-        """Hops from lead to lead, checking nothing else."""
+        """Yields the offset and lead of each block, without checking anything else."""
         while at < self._end:
             if lead := parse_lead(at, self._read(at, LEAD_SIZE)):
                 yield at, lead
             at = at + lead.size if lead else self._next_lead(at + LEAD_SIZE, self._end)
 
     def _next_lead(self, at: int, end: int) -> int:
-        """The offset of the first intact lead from `at` on, or `end`."""
+        """Returns the offset of the first intact lead from `at` on, or `end`."""
         step = 64  # It doubles, so that a search costs no more than the distance that it covers.
         while at < end:
             data = self._read(at, min(step, end - at) + LEAD_SIZE - 1)

@@ -259,8 +259,8 @@ class StrictScanner(Scanner):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source, deep=True)
-        self.holds: bytes | None = None  # RECORD or SAMPLE, from the first intact one on
-        self.spoiled: list[Entry] = []  # damaged samples whose descriptors are intact
+        self.holds: bytes | None = None  # RECORD or SAMPLE, once an intact one is found
+        self.damaged_samples: list[Entry] = []  # those whose descriptors are intact
         self.checked: CheckedPack | None = None  # the last pack. Its rows may be damaged.
         self._by_slot: dict[int, Field] = {}
         # If the field names are lost: the kinds that each slot could be in all samples so far, and
@@ -275,7 +275,7 @@ class StrictScanner(Scanner):
 
     @property
     def has_samples(self) -> bool:
-        return bool(self.fields or self.spoiled) or self.holds == SAMPLE
+        return bool(self.fields or self.damaged_samples) or self.holds == SAMPLE
 
     def entries_of(self, index: Block) -> Iterator[Entry]:
         return parse_index(self._read(index.offset, index.end - index.offset)).each()
@@ -327,7 +327,7 @@ class StrictScanner(Scanner):
         self._kinds = []
         found = super()._examine_sample(at, lead)
         if isinstance(found, Gap):
-            self.spoiled.append(entry_of(self._descriptor_at(at, lead)))
+            self.damaged_samples.append(entry_of(self._descriptor_at(at, lead)))
         elif found.sample and not (
             self.fields or self.holds == RECORD or self._narrow(self._kinds)
         ):

@@ -32,7 +32,7 @@ from featstore.store.members import SHARDS_FOLDER, SUFFIX, stored_index
 LAST_RUN = "last_run"  # in the store's settings, once `compact` has deleted archives
 _ARCHIVE = re.compile(r"part-(?:(\d+)of(\d+)-)?(\d+)-.*\.lca")
 _DRAFTS = re.compile(r"\.drafts-part-(?:(\d+)of(\d+)-)?\d+")  # of a job on Ray
-_SEPARATE_RUNS = 8  # Until a shard has had this many, no run touches an archive that is closed.
+_SEPARATE_RUNS = 8  # A shard's first runs each start new archives. Later ones may append.
 _SMALL_BYTES = 2**26
 _ORPHAN_SECONDS = 5  # A killed parent's workers may take a moment to follow it.
 
@@ -275,7 +275,8 @@ def claim(
     """Locks the store for the block, records the job's terms, and tidies after killed runs."""
     check_writable(store)
     terms = terms._replace(attrs=decode_attrs(encode_attrs(terms.attrs)))
-    pack_settings(store, {"attrs": terms.attrs, "sources": terms.sources})  # before any is made
+    # Refuse settings that cannot be stored before creating any file.
+    pack_settings(store, {"attrs": terms.attrs, "sources": terms.sources})
     with ExitStack() as stack:
         lock = None
         if backend_of(store).is_local:

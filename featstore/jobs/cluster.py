@@ -100,7 +100,8 @@ def next_group(ray: Any, items: Iterator[Item], count: int, cores: int) -> list[
         weight += _weight(item)
         with suppress(Exception):  # Ray reports the cause when it gets the group.
             pickler.dump(item)
-        if len(group) == 1:  # It may carry something large that all the others refer to.
+        # The first item may carry a large object that all the others share, so it does not count.
+        if len(group) == 1:
             counter.size = 0
         if weight >= count or (counter.size >= allowed and len(group) >= cores):
             break

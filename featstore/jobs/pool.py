@@ -116,7 +116,7 @@ class _Worker:
 
     def send(self, message: bytes | memoryview) -> None:
         self.is_ready = False
-        with suppress(OSError):  # It has died, which the next wait shows.
+        with suppress(OSError):  # The worker has died, which `_listen` will notice.
             self.pipe.send_bytes(message)
 
     def receive(self) -> Iterator[Message]:

@@ -44,11 +44,11 @@ class Report(_Tally):
 
     # Give a new field `kw_only`, or it would move those of `ConversionReport`.
     left_out: list[Failure] = field(default_factory=list)  # input that holds no array, and why
-    other_shards: int = field(default=0, kw_only=True)  # items that were left to them
+    other_shards: int = field(default=0, kw_only=True)  # items that belong to other shards
     no_output: int = field(default=0, kw_only=True)  # sources for which `fn` gave no `Output`
     packed: int = field(default=0, kw_only=True)  # of those written, as rows of packs
     replaced: int = field(default=0, kw_only=True)  # of those written, the ids that the store had
-    # The largest norm of an array's error over its own, and that array. Only `convert` measures it.
+    # The largest ratio of an error's norm to its array's, and that array's id. Only for `convert`.
     largest_relative_error: float | None = field(default=None, kw_only=True)
     worst_id: str | None = field(default=None, kw_only=True)
 

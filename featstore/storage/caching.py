@@ -14,7 +14,8 @@ from featstore.storage.location import CachedLocation
 from featstore.storage.source import START_SIZE, UNKNOWN_SIZE, ByteRange, Source
 
 Replies = list[list[bytes] | FeatstoreError]
-_TRUSTED_SECONDS = 5  # A key does not tell versions apart, so the origin is asked again after this.
+# A key does not identify a version, so a read by key asks the origin again after this long.
+_TRUSTED_SECONDS = 5
 _MAX_KNOWN = 2**16
 
 

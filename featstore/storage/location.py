@@ -122,7 +122,8 @@ class Location:
     def parent(self) -> "Location":
         if self.is_remote:
             folder = self._stem().rstrip("/").rpartition("/")[0]
-            is_versioned = self.version_id is not None  # A version holds for one object alone.
+            # A version identifies one object, so the parent must not keep it.
+            is_versioned = self.version_id is not None
             return Location(folder, self.options) if is_versioned else self._with_stem(folder)
         return self._local(os.path.dirname(self.name) or ".", os.path.dirname(self.path))
 
@@ -164,7 +165,7 @@ class CacheOptions(NamedTuple):
 
     folder: str
     limit: int | None  # in bytes
-    since: float  # What has been read since this time is in use, and is not evicted.
+    since: float  # Files read since this time are in use, and are not evicted.
 
     @classmethod
     def of(cls, cache: PathLike | None, cache_bytes: int | None) -> "CacheOptions | None":

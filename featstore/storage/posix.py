@@ -30,7 +30,7 @@ _PR_SET_PDEATHSIG = 1
 class OwnedFile(io.FileIO):
     """Owns a descriptor, and closes it without a warning when it is dropped."""
 
-    # Not a Python function: an interrupt that came while one ran as a finaliser would be ignored.
+    # This is not a Python function, since an interrupt during a Python finaliser is ignored.
     __del__ = io.FileIO.close
 
 
@@ -101,7 +101,8 @@ def unlock_process(fd: int) -> None:
 
 
 def sync_file(fd: int) -> None:
-    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # On macOS, fsync stops at the drive.
+    # On macOS, fsync does not flush the drive's own cache.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
         with suppress(OSError):
             fcntl.fcntl(fd, full_sync)
             return
@@ -116,7 +117,7 @@ def sync_folder(path: str) -> None:
         finally:
             os.close(fd)
     except OSError as error:
-        # Some file systems cannot sync a folder, and a drop box cannot be opened.
+        # Some file systems cannot sync a folder, and a write-only folder cannot be opened.
         if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES):
             raise
 

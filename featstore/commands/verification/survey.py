@@ -162,7 +162,7 @@ class Survey:
         size, findings = self._source.size, self._findings
         listed = self._indexed(indexes) if self._gaps else ()
         hits: dict[Gap | None, _Hits] = {}  # None stands for what lies beyond the end of the file.
-        for entry in chain(listed, self._expected.entries(), self._scanner.spoiled):
+        for entry in chain(listed, self._expected.entries(), self._scanner.damaged_samples):
             if (gap := self._gap_at(at := _offset_of(entry))) or at >= size:
                 hits.setdefault(gap, {})[at, entry.id] = entry
         for gap in self._gaps:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from featstore.archive.listing import list_archive
+from featstore.archive.listing import chosen_entries, count_ids, list_archive
 from featstore.archive.packs import ids_of
-from featstore.archive.removals import chosen_entries, count_ids
 from featstore.archive.watch import Watch
 from featstore.commands.verification.findings import Expected, Finding, Findings, RowNamer
 from featstore.commands.verification.other_formats import verify_bare, verify_hdf5, verify_manifest
@@ -29,9 +28,8 @@ from featstore.sources.files import close_all
 from featstore.sources.formats import source_kind
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.references import References
-from featstore.storage.access import open_source
+from featstore.storage.access import matches, may_list, open_source
 from featstore.storage.changes import ChangedError
-from featstore.storage.folders import matches, may_list
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, read_settings
 from featstore.storage.source import Source

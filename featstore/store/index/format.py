@@ -31,7 +31,8 @@ ROW_DTYPE = [
 MAX_ARRAYS = 2**32 - 1
 
 _MAGIC = b"\x89FSX\r\n\x1a\n"
-_PLAIN_VERSION, _VERSION = 1, 2  # Release 1 must not take the keys of samples for its own.
+# Version 2 keeps release 1 from reading the keys of samples as those of plain arrays.
+_PLAIN_VERSION, _VERSION = 1, 2
 _HEADER = struct.Struct("<8sIIQQQIQI4xI")
 HEADER_SIZE = _HEADER.size
 

@@ -265,7 +265,7 @@ class PackTables:
 
     @cached_property
     def _numbered(self) -> tuple[Array, Array]:
-        """The first number of each numbered run, ascending, and those runs."""
+        """The first number of each numbered run in ascending order, and the runs in that order."""
         runs = np.flatnonzero(self._runs["id_size"] == NUMBERED)
         runs = runs[np.argsort(self._runs["ids"][runs], kind="stable")]
         return self._runs["ids"][runs], runs

@@ -1,5 +1,0 @@
-"""Moved to lazy."""
-
-from featstore.lazy import load, require
-
-__all__ = ["load", "require"]
