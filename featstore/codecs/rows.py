@@ -98,17 +98,36 @@ class RowEncoder:
 
     def _encode(self, rows: Array, layout: Layout) -> tuple[EncodedRows, int]:
         """Returns the column, and the first row that the grid could not hold, or -1."""
-        sizes = np.zeros(len(rows), np.int64)
         if not rows.size:
+            sizes = np.zeros(len(rows), np.int64)
             return EncodedRows(layout, b"", np.empty(0, np.uint8), sizes), -1
         error = max(error_with_margin(layout), 0.0)
         if layout not in self._native:
             tick_power = layout.tick_power if layout.codec.has_step else None
             self._native[layout] = kernel.native.RowEncoder(*_row_type(layout), tick_power, error)
-        room = np.empty(len(rows) * layout.nbytes, np.uint8)
-        values = rows.reshape(-1).view(np.uint8)
-        parameters, off_grid = self._native[layout].encode(values, code_of(rows.dtype), room, sizes)
-        return EncodedRows(layout, parameters, room[: sizes.sum()].copy(), sizes), off_grid
+        return _encode_with(self._native[layout], rows, layout)
+
+
+def encode_again(rows: Array, layout: Layout) -> EncodedRows:
+    """Encodes rows that were decoded from columns with this layout, which has a relative error.
+
+    Each frame keeps its step, so no value changes, and the rows stay as small as they were.
+    """
+    _, values, frames = _row_type(layout)
+    encoder = kernel.native.RowEncoder.keeping_steps(values, frames)
+    coded, _ = _encode_with(encoder, np.require(rows, FLOAT32, ["C", "A"]), layout)
+    if decode_column(coded).tobytes() != rows.tobytes():
+        raise CorruptError("its row does not decode to the values that it was made from.")
+    return coded
+
+
+def _encode_with(
+    encoder: kernel.native.RowEncoder, rows: Array, layout: Layout
+) -> tuple[EncodedRows, int]:
+    sizes, room = np.zeros(len(rows), np.int64), np.empty(len(rows) * layout.nbytes, np.uint8)
+    values = rows.reshape(-1).view(np.uint8)
+    parameters, off_grid = encoder.encode(values, code_of(rows.dtype), room, sizes)
+    return EncodedRows(layout, parameters, room[: sizes.sum()].copy(), sizes), off_grid
 
 
 def _row_type(layout: Layout) -> tuple[int, int, int]:

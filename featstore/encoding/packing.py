@@ -13,6 +13,7 @@ from featstore.codecs.rows import (
     RowEncoder,
     RowError,
     decode_column,
+    encode_again,
     encode_strings,
 )
 from featstore.columns import plain_layout
@@ -122,8 +123,12 @@ class Packer:
             fits = values.sizes.max(initial=0) <= _STRING_BYTES
             return Rows(field, values, None) if fits else None
         layout = layout or plain_layout(values.shape[1:], values.dtype)
-        choice = self.choice(group, field, layout, settings, is_packed=False)
-        return Rows(field, values, choice) if choice else None
+        if (choice := self.choice(group, field, layout, settings, is_packed=False)) is None:
+            return None
+        if layout.relative_error and recoding.copies_rows(settings.choice(field), layout):
+            # They come from packs with different parameters, so their bytes cannot be copied.
+            return Rows(field, encode_again(values, layout), None)
+        return Rows(field, values, choice)
 
     def _stored_rows(
         self, group: Group, field: Field, stored: EncodedRows, settings: Settings

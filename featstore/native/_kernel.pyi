@@ -81,6 +81,10 @@ class RowEncoder:
     def __init__(
         self, dtype: int, values: int, frames: int, tick_power: int | None, error: float, /
     ) -> None: ...
+    @staticmethod
+    def keeping_steps(values: int, frames: int, /) -> RowEncoder:
+        """Returns an exact encoder for float32 rows that were rounded by a relative error."""
+
     def encode(self, rows: Array, dtype: int, out: Array, sizes: Array, /) -> tuple[bytes, int]:
         """Returns the codec's parameters, and the first row that the grid cannot hold or -1."""
 

@@ -31,7 +31,7 @@ from featstore.format.fields import PLAIN, Field
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_CELL_BYTES
 from featstore.format.pack import RowRun, format_row_key
-from featstore.format.row_ids import RowIds, Strings, chosen_ids, id_at
+from featstore.format.row_ids import RowIds, Strings, chosen_ids, gathered, id_at
 from featstore.groups import Column
 from featstore.reading.fetching import Failures, Fetching
 from featstore.reading.files import Kind, OpenFile
@@ -349,7 +349,7 @@ class RowColumn(Column):
         fetch, failures = self._rows.fetch(self._field)
         _raise_first(failures)
         starts, sizes, _ = fetch.slots(self._field.slot)
-        data = _joined(fetch.buffer, starts, sizes).data
+        data = gathered(fetch.buffer.tobytes(), starts, sizes).data
         return EncodedRows(*codings[0], np.frombuffer(data, np.uint8), sizes)
 
     def key(self, item: int) -> str | None:
@@ -394,7 +394,8 @@ class RowColumn(Column):
 
     def _decode_strings(self, fetch: RowFetch, failures: Failures) -> Strings:
         starts, sizes, _ = fetch.slots(self._field.slot)
-        stored, (codings, coding_of) = _joined(fetch.buffer, starts, sizes), self._codings()
+        stored = gathered(fetch.buffer.tobytes(), starts, sizes)
+        codings, coding_of = self._codings()
         if all(is_as_is(coding.parameters) for coding in codings):
             return stored
         strings = stored.each()
@@ -427,11 +428,6 @@ class RowColumn(Column):
         for at in decode_rows(decoders, used, fetch.buffer, starts, sizes, values, offsets):
             failures[int(rows[at])] = self._rows.error(rows[at], self._field, "is malformed")
         return values
-
-
-def _joined(buffer: Array, starts: Array, sizes: Array) -> Strings:
-    spans = map(slice, starts.tolist(), (starts + sizes).tolist())
-    return Strings.sized(b"".join(map(buffer.data.__getitem__, spans)), sizes)
 
 
 def _raise_first(failures: Failures) -> None:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -168,14 +168,20 @@ class _Conversion(Work):
     def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
         return bounded_runs(items, lambda item: _task_share(item[1]), TASK_ITEMS, PIECE_BYTES)
 
-    def start(self) -> None:
-        # glibc keeps freed memory up to twice the largest block that was ever freed. Without this
-        # one, which is never touched, page faults take a fifth of the time of converting a table.
-        np.empty(2 * PIECE_BYTES, np.uint8)
-
     def run(self, task: Task, output: JobWriter) -> None:
         for _, group in task:
+            if len(group) > TASK_ITEMS:
+                _keep_freed_memory()
             output.add(group, self.settings)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Keeps the memory of one block of rows for the next, which saves a fifth of a table's time.
+
+    glibc keeps freed memory up to twice the largest allocation so far. This one is never touched.
+    """
+    np.empty(2 * PIECE_BYTES, np.uint8)
 
 
 def _task_share(group: Group) -> int:

@@ -91,6 +91,12 @@ inline void BindRows(py::module_& module) {
         return std::make_unique<rows::Encoder>(rows::Settings{
             RowTypeOf(dtype, values, frames, tick_power.value_or(0)), rounding, error});
       }))
+      .def_static("keeping_steps",
+                  [](size_t values, size_t frames) {
+                    const auto dtype = static_cast<uint8_t>(DType::kFloat32);
+                    return std::make_unique<rows::Encoder>(rows::Settings{
+                        RowTypeOf(dtype, values, frames, 0), rows::Rounding::kKeptSteps, 0});
+                  })
       .def("encode", EncodeRows);
   py::class_<rows::Decoder>(module, "RowDecoder", py::module_local())
       .def(py::init([](uint8_t dtype, size_t values, size_t frames, int tick_power,

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "rice/chunk.h"
 #include "rice/encode.h"
 
 namespace featstore::rows {
@@ -15,6 +16,34 @@ bool Narrow(const double* values, size_t count, float* out) {
     if (out[i] != values[i]) return false;
   }
   return true;
+}
+
+uint32_t BitsOf(float value) { return Load<uint32_t>(reinterpret_cast<const uint8_t*>(&value)); }
+
+// Fills `ticks`, and returns whether a decoder gets exactly the values back from them.
+bool AreMultiples(const float* values, size_t count, float step, int32_t* ticks) {
+  for (size_t i = 0; i < count; ++i) {
+    const float quotient = values[i] / step;
+    if (!(std::abs(quotient) < 0x1p22F)) return false;
+    ticks[i] = static_cast<int32_t>(quotient + std::copysign(0.5F, quotient));
+    if (BitsOf(static_cast<float>(ticks[i]) * step) != BitsOf(values[i])) return false;
+  }
+  return true;
+}
+
+// Returns the code of the largest step that all the values are multiples of, or 0 if none is found.
+// No step exceeds the smallest value, and a wrong step nearly always fails at the first value.
+int32_t FindStep(const float* values, size_t count, int32_t* ticks) {
+  constexpr int32_t kTriedCodes = 16 * kLeastStep;  // 16 octaves
+  float least = StepOf(kMostStep);
+  for (size_t i = 0; i < count; ++i) {
+    if (values[i] != 0) least = std::min(least, std::abs(values[i]));
+  }
+  const auto first = static_cast<int32_t>(BitsOf(least) >> kStepShift);
+  for (int32_t code = first; code >= kLeastStep && code > first - kTriedCodes; --code) {
+    if (AreMultiples(values, count, StepOf(code), ticks)) return code;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -39,6 +68,7 @@ FormedRow Former::FormOf(const uint8_t* row) const {
   const auto* floats = reinterpret_cast<const float*>(row);
   if (settings_.rounding == Rounding::kGrid && RoundToGrid(floats, &formed)) return formed;
   if (settings_.rounding == Rounding::kRelative && RoundToSteps(floats, &formed)) return formed;
+  if (settings_.rounding == Rounding::kKeptSteps && KeepSteps(floats, &formed)) return formed;
   formed.is_off_grid = settings_.rounding == Rounding::kGrid;
   if (dtype == DType::kFloat32) {
     KeepFloats(floats, &formed);
@@ -78,6 +108,19 @@ bool Former::RoundToSteps(const float* values, FormedRow* row) const {
   row->steps = RoundFrames(values, frames, count_ / frames, error, ticks, kernels_);
   if (row->steps.empty()) return false;
   return Set(Form::kSteps, ticks, row), true;
+}
+
+bool Former::KeepSteps(const float* values, FormedRow* row) const {
+  auto* const ticks = ticks_.As<int32_t>();
+  const size_t span = count_ / settings_.type.frames;
+  List steps;
+  for (size_t at = 0; at < count_; at += span) {
+    steps.push_back(FindStep(values + at, span, ticks + at));
+    if (steps.back() == 0) return false;
+  }
+  row->steps = std::move(steps);
+  Set(Form::kSteps, ticks, row);
+  return true;
 }
 
 void Former::KeepFloats(const float* values, FormedRow* row) const {

@@ -6,7 +6,9 @@
 
 namespace featstore::rows {
 
-enum class Rounding : uint8_t { kNone, kGrid, kRelative };
+// kKeptSteps rounds nothing. It is for rows that kRelative once rounded, whose steps it finds
+// again.
+enum class Rounding : uint8_t { kNone, kGrid, kRelative, kKeptSteps };
 
 struct Settings {
   RowType type;
@@ -40,6 +42,7 @@ class Former {
  private:
   bool RoundToGrid(const float* values, FormedRow* row) const;
   bool RoundToSteps(const float* values, FormedRow* row) const;
+  bool KeepSteps(const float* values, FormedRow* row) const;
   void KeepFloats(const float* values, FormedRow* row) const;
   void Set(Form form, const void* words, FormedRow* row) const;
 

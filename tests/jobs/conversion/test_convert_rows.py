@@ -351,3 +351,17 @@ def test_a_shuffled_view_of_a_table_is_packed_again(rng, settings, drifts):
     assert list(featstore.open("new")) == order
     assert_same(rows_in("new"), rows_in("old"))
     assert archive_bytes("new") < 1.2 * archive_bytes("old")
+
+
+@pytest.mark.parametrize("error", [1e-4, 0.05])
+def test_rows_that_are_packed_again_keep_their_bits_and_their_size(rng, error):
+    for number in range(2):
+        rows = (rng.normal(size=(200, 3, 40)) + rng.normal(size=40)).astype(np.float32)
+        rows[0], rows[1, 1], rows[2, 0, 0], rows[3, 0, 0], rows[4] = 0, 0, np.nan, 1e9, -0.0
+        rows[5] *= 1e-35
+        with featstore.Writer(f"old/{number}", relative_error=error) as writer:
+            writer.write_many(IDS[number:400:2], rows)
+    featstore.convert(featstore.open("old").select(IDS[:400]), "new", 0)
+    assert rows_in("new", IDS[:400]).tobytes() == rows_in("old", IDS[:400]).tobytes()
+    assert featstore.open("new").info(IDS[20]).relative_error == pytest.approx(error)
+    assert archive_bytes("new") < 1.2 * archive_bytes("old")
