@@ -12,6 +12,7 @@ from featstore.errors import CorruptError
 from featstore.format.dtypes import is_float
 from featstore.format.layout import Array, Layout
 from featstore.reading.read import decode_slice
+from featstore.runs import PAGE_BYTES
 
 _BLOCK_VALUES = 2**16  # so that each step finds the last one's result in the processor's cache
 _SAFE_SQUARES = 1e-30, 1e30  # Sums of squares between these neither underflow nor overflow.
@@ -71,7 +72,7 @@ class Comparison:
         """Compares two pieces that begin at frame `start`, and have their axes as written."""
         layout = self._layout
         if got.shape != values.shape or not layout.is_rounded:
-            self._holds &= got.shape == values.shape and got.tobytes() == values.tobytes()
+            self._holds &= got.shape == values.shape and _has_same_bits(got, values)
             return
         errors = got - values
         self.largest_error = max(self.largest_error, float(np.abs(errors).max()))
@@ -92,6 +93,13 @@ class Comparison:
         """Returns the sum of squares of each frame."""
         frames = time_first(values, self._layout.time_axis)
         return _squares(frames.astype(np.float64, order="C").reshape(len(frames), -1))
+
+
+def _has_same_bits(got: Array, values: Array) -> bool:
+    if got.nbytes < PAGE_BYTES or got.itemsize != values.itemsize or got.itemsize > 8:
+        return got.tobytes() == values.tobytes()
+    bits = np.dtype(f"u{got.itemsize}")  # Copying a large array would take longer than comparing.
+    return np.array_equal(got.view(bits), values.view(bits))
 
 
 def checked_row_errors(coded: EncodedRows, rows: Array) -> tuple[float, float, int]:

@@ -128,7 +128,8 @@ def convert(
             _explain_empty_plan(inputs, selection, report)
         if not dry_run:
             plan.check_destination(store)
-        _check_ids(plan, inputs, report if dry_run else None)
+        if selection.renames or not inputs.has_unique_ids:
+            _check_ids(plan, inputs, report if dry_run else None)
         close_all()  # No source may be open when the workers fork.
         if mixture := merge.warning():
             warn(mixture, stacklevel=2)
@@ -198,8 +199,6 @@ def _task_share(group: Group) -> int:
 
 def _check_ids(plan: Plan, inputs: Inputs, dry_run_report: Report | None) -> None:
     """Refuses ids that occur twice. A dry run reports them instead."""
-    if len(inputs.manifests) == len(inputs.files):  # A migration makes its ids unique.
-        return
     try:
         refuse_clashes(lambda: plan, "")
     except DuplicateIdError as error:

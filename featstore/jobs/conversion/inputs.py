@@ -89,6 +89,13 @@ class Inputs:
     def has_tables(self) -> bool:
         return any(file.kind in ("parquet", "arrow") for file in self.files)
 
+    @property
+    def has_unique_ids(self) -> bool:
+        """Whether the sources are of a kind that cannot give an id twice."""
+        kinds = [file.kind for file in self.files]
+        is_one_archive = kinds == ["archive"] and self.choices.id_from is None
+        return self._store is not None or is_one_archive or len(self.manifests) == len(kinds)
+
     def recorded(self) -> dict[str, Any]:
         """Returns what decides the items besides the files, which a rerun must repeat."""
         if self._store is None:

@@ -36,6 +36,10 @@ class Selection:
         """Whether any of the options was given."""
         return bool(self.ids is not None or self._select or self._exclude or self._rename)
 
+    @property
+    def renames(self) -> bool:
+        return bool(self._rename)
+
     def recorded(self) -> dict[str, Any]:
         """Returns the options that were given, which a rerun must repeat."""
         given = {
