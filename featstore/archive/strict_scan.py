@@ -314,8 +314,8 @@ class StrictScanner(Scanner):
             except CorruptError as error:
                 yield slot, str(error)
 
-    def _examine(self, at: int, lead: Lead, is_doubted: bool) -> Block | Gap:
-        found = super()._examine(at, lead, is_doubted)
+    def _examine(self, at: int, lead: Lead, is_inside_damage: bool) -> Block | Gap:
+        found = super()._examine(at, lead, is_inside_damage)
         if isinstance(found, Block) and found.kind in (RECORD, SAMPLE):
             self.holds = self.holds or found.kind
             if found.kind != self.holds and (own := found.descriptor or found.sample):
