@@ -295,7 +295,9 @@ def _shard_records(root: Location) -> set[ShardRecord]:
 
 def shadowing_warning(folder: Location) -> str | None:
     """Returns a warning if a local folder's name also stands for an archive beside it."""
-    if not backend_of(folder).is_local or not os.path.isfile(archive := folder.path + SUFFIX):
+    archive = folder.path + SUFFIX
+    # Every `open` asks this, and `access` is the quickest way to learn that there is no such file.
+    if not (backend_of(folder).is_local and os.access(archive, os.F_OK)) or os.path.isdir(archive):
         return None
     with suppress(FeatstoreError, OSError):  # as after `featstore convert NAME.lca -o NAME`
         is_newer = os.path.getmtime(folder.join(SETTINGS_NAME).path) >= os.path.getmtime(archive)

@@ -77,7 +77,7 @@ def given_by(manifest):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_stores_own_manifest_follows_each_change_at_once(kind):
-    fill(kind, "s/deep/f", 5, "s/cuts.jsonl")
+    fill(kind, "s/f", 5, "s/cuts.jsonl")
     featstore.remove("s", ["1"])
     assert given_by("s/cuts.jsonl") == {"0": 0, "2": 2, "3": 3, "4": 4}
     replace(kind, "s", {"3": 33})
@@ -88,7 +88,7 @@ def test_the_stores_own_manifest_follows_each_change_at_once(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_relocate_follows_several_compactions_a_replacement_and_a_move(kind):
-    fill(kind, "s/deep/f", 6, "cuts.jsonl")
+    fill(kind, "s/f", 6, "cuts.jsonl")
     featstore.remove("s", ["1"])
     featstore.compact("s")
     replace(kind, "s", {"3": 33, "4": 44})
@@ -109,6 +109,18 @@ def test_relocate_follows_several_compactions_a_replacement_and_a_move(kind):
     assert "--map-prefix" in featstore.relocate("later.jsonl").failed[0].cause
     assert not featstore.relocate("later.jsonl", {"s": "moved"}).failed
     assert given_by("later.jsonl") == {"2": 2, "3": 33, "5": 5}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("manifest", ["s/cuts.jsonl", "cuts.jsonl"])
+def test_a_manifest_follows_an_archive_in_a_subfolder(kind, manifest):
+    fill(kind, "s/deep/f", 4, manifest)
+    for id in ("1", "2"):
+        featstore.remove("s", [id])
+        featstore.compact("s")
+    if manifest == "cuts.jsonl":
+        assert not featstore.relocate(manifest).failed
+    assert given_by(manifest) == {"0": 0, "3": 3}
 
 
 def test_relocate_follows_a_replacement_that_is_not_compacted_yet():
