@@ -179,13 +179,12 @@ class Writer:
         one for each. Rows are exact unless a setting asks for rounding. Returns what `write` would
         for each row. If one is refused, none is written.
         """
-        changes: Any = {"codec": codec, "tick_power": tick_power, "relative_error": relative_error}
         with self._naming_rows():
             rows = as_batch(rows)
             if isinstance(ids, range):  # before a huge range is turned into text
                 check_lengths(rows, max(-((ids.start - ids.stop) // ids.step), 0))
             row_ids = as_row_ids(ids)
-            settings = self._settings.changed(**changes)
+            settings = self._settings.changed(codec, tick_power, None, relative_error)
         with self._archive.all_or_none(), Spool(self._archive.spool_folder) as spool:
             with self._naming_rows():
                 group = group_of_rows(row_ids, rows, attrs)
@@ -195,9 +194,11 @@ class Writer:
                 return self._archive.append(self._packs(group, settings, spool), row_ids)
             self._archive.check_new(row_ids)
             if settings.choice(PLAIN).is_default:
-                changes["codec"] = "lossless"
-            each = zip(texts_of(row_ids), each_row(rows, attrs), strict=False)
-            return [self.write(id, row, attrs=own, **changes) for id, (row, own) in each]
+                codec = "lossless"  # as the rows of a pack are
+            keys, changes = [], (codec, tick_power, None, relative_error)
+            for id, (row, own_attrs) in zip(texts_of(row_ids), each_row(rows, attrs), strict=False):
+                keys.append(self._write_one(group_of_value, id, row, own_attrs, changes))
+            return keys
 
     def sync(self) -> None:
         """Makes every array written so far survive a power cut."""
@@ -244,7 +245,10 @@ class Writer:
         attrs: Mapping[str, Any] | None,
         changes: tuple[Any, ...],
     ) -> str | dict[str, str]:
-        """Encodes one item outside the archive's lock, so that threads encode side by side."""
+        """Stores one item. `changes` are the arguments of `Settings.changed`.
+
+        It encodes outside the archive's lock, so that threads encode side by side.
+        """
         try:
             settings = self._settings.changed(*changes)
             group = make_group(id, value, encode_attrs(attrs))
@@ -260,14 +264,14 @@ class Writer:
                 raise self._refusal(error, id, value) from None
             if make_group is group_of_value and (advice := stacking_advice(value)):
                 warn(f"{self.path}: array {quoted(id)}: {advice}", FeatstoreWarning, 3)
-            self._warn_of_losses(block)
+            self._warn_of_losses(block, stacklevel=4)
             key: str | dict[str, str] = self._archive.append([block])[0]
             return key
 
     def _packs(self, group: Group, settings: Settings, spool: Spool) -> Iterator[Block]:
         with self._naming_rows():
             for pack in self._encoder.encode(group, settings, spool):
-                self._warn_of_losses(pack)
+                self._warn_of_losses(pack, stacklevel=5)  # `Appender.append` is a level too.
                 yield pack
 
     @contextmanager
@@ -295,10 +299,10 @@ class Writer:
                 3,
             )
 
-    def _warn_of_losses(self, block: Block) -> None:
+    def _warn_of_losses(self, block: Block, stacklevel: int) -> None:
         for field, loss in block.losses():
             if message := self._precision.message(block.first_id, field.name, loss):
-                warn(f"{self.path}: {message}", PrecisionWarning, 4)
+                warn(f"{self.path}: {message}", PrecisionWarning, stacklevel)
 
 
 def _archive_named(path: Location) -> Location:

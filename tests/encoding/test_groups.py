@@ -100,3 +100,22 @@ def test_an_append_that_fails_keeps_none_of_its_blocks(tmp_path, size):
     with featstore.Reader(tmp_path / "a.lca") as reader:
         assert_same(reader.read(keys[0]), noise)
         assert_same(reader.read(keys[-1]), ROWS[-1])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda writer, small: writer.write("a", small),
+        lambda writer, small: writer.write_pieces("a", [small]),
+        lambda writer, small: writer.write_many(range(len(small)), small),
+        lambda writer, small: writer.write_many(["a", "b"], [small, small[1:]]),
+    ],
+    ids=["write", "pieces", "packed rows", "ragged rows"],
+)
+def test_a_precision_warning_points_at_the_callers_line(tmp_path, write):
+    with (
+        featstore.Writer(tmp_path / "a", codec="grid", tick_power=-5) as writer,
+        pytest.warns(featstore.PrecisionWarning) as caught,
+    ):
+        write(writer, ROWS / 100)
+    assert [warning.filename for warning in caught] == [__file__]
