@@ -1,7 +1,9 @@
 """Measures what rounding changes in records and rows, and checks it against the codec's bound."""
 
 import math
+from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +33,10 @@ def largest_error(values: Array, record: Encoded, known: float = 0.0) -> float:
 
 
 def _largest_step_error(values: Array, tick_power: int, known: float) -> float:
-    for block in np.nditer(values, ["external_loop", "buffered"], buffersize=_BLOCK_VALUES):
+    blocks: Iterable[Any] = [values]
+    if values.size > _BLOCK_VALUES:
+        blocks = np.nditer(values, ["external_loop", "buffered"], buffersize=_BLOCK_VALUES)
+    for block in blocks:
         if known >= 2.0 ** (tick_power - 1):  # No error is over half a step.
             break
         part = np.asarray(block)
