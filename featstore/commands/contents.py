@@ -203,6 +203,9 @@ class Contents:
                 except FeatstoreError as error:
                     self.fail(id, error)
                     continue
+                if len(group) == 1 and id == own_id and layout == column.layout(item):
+                    yield group
+                    continue
                 value = Value(partial(column.fetch, item), layout, column.key(item))
                 single = array_group(id, group.path, value)
                 yield (

@@ -242,7 +242,7 @@ class _Record(NamedTuple):
 class _Described(NamedTuple):
     id: str
     location: Location
-    attrs: dict[str, Any]
+    encoded_attrs: bytes
     values: list[StoredValue]  # in the order of the request's fields
 
 
@@ -297,9 +297,8 @@ def _record_group(items: list[_Described], request: _Request) -> Group:
         name: RecordColumn(location, request.handles, field, [item.values[n] for item in items])
         for n, (name, field) in enumerate(request.stored.items())
     }
-    attrs: bytes | Strings = b""
-    if any(item.attrs for item in items):
-        attrs = Strings.of([_encoded_attrs(item.attrs) for item in items])
+    each = [item.encoded_attrs for item in items]
+    attrs = each[0] if each.count(each[0]) == len(each) else Strings.of(each)
     ids = Strings.of([item.id.encode() for item in items])
     return request.group(str(location), ids, columns, attrs)
 
@@ -346,7 +345,8 @@ def _describe(
         bounds = file.bounds(record.key)
         found = yield from fetch_descriptor(origin, file.source.size, bounds, record.fingerprint)
         attrs, values = found.attrs, [_stored_value(found, bounds[-1] - bounds[0])]
-    return _Described(record.id, record.location, attrs if request.with_attrs else {}, values)
+    encoded_attrs = _encoded_attrs(attrs) if request.with_attrs else b""
+    return _Described(record.id, record.location, encoded_attrs, values)
 
 
 def _describe_sample(

@@ -91,10 +91,18 @@ class RecordColumn(Column):
         return self.values[item].layout
 
     def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        return without_errors(self._fetch([self.values[item]], start, stop))[0]
+        value = self.values[item]
+        if value.cell is not None:
+            return _slice_of(self._origin(value), value.layout, value.cell, start, stop)
+        return without_errors(self._fetch_records([value], start, stop))[0]
 
     def fetch_all(self) -> list[Slice | FeatstoreError]:
-        return self._fetch(self.values, None, None)
+        records = [value for value in self.values if value.cell is None]
+        fetched = iter(self._fetch_records(records, None, None) if records else ())
+        return [
+            next(fetched) if value.cell is None else self.fetch(item)
+            for item, value in enumerate(self.values)
+        ]
 
     def select(self, items: Array) -> "RecordColumn":
         return replace(self, values=[self.values[item] for item in items.tolist()])
@@ -104,18 +112,6 @@ class RecordColumn(Column):
 
     def stored_sizes(self) -> Array:
         return np.array([value.size for value in self.values], np.int64)
-
-    def _fetch(
-        self, values: Sequence[StoredValue], start: int | None, stop: int | None
-    ) -> list[Slice | FeatstoreError]:
-        records = [value for value in values if value.cell is None]
-        fetched = iter(self._fetch_records(records, start, stop) if records else ())
-        return [
-            next(fetched)
-            if value.cell is None
-            else _slice_of(self._origin(value), value.layout, value.cell, start, stop)
-            for value in values
-        ]
 
     def _fetch_records(
         self, records: Sequence[StoredValue], start: int | None, stop: int | None
@@ -201,6 +197,8 @@ class PackedRows:
 
         A group passes the same array to each of its columns, and they get one result to share.
         """
+        if len(items) == len(self):
+            return self
         if self._last_selection is None or self._last_selection[0] is not items:
             used, pack_of = np.unique(self.pack_of[items], return_inverse=True)
             chosen = replace(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 
 from featstore.archive.watch import Watch
 from featstore.commands.contents import (
@@ -217,7 +218,9 @@ def _attrs_checksum(found: Scan) -> int:
 
 def _add_attrs(checksum: int, group: Group) -> int:
     attrs = group.encoded_attrs
-    return crc32c(attrs if isinstance(attrs, bytes) else attrs.data, checksum)
+    for own in repeat(attrs, len(group)) if isinstance(attrs, bytes) else [attrs.data]:
+        checksum = crc32c(own, checksum)
+    return checksum
 
 
 def _list_renamed(report: ExportReport, listing: Location, outputs: Outputs) -> None:
