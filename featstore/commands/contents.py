@@ -28,8 +28,8 @@ from featstore.format.fields import PLAIN_FIELDS, Field, Fields, check_known, li
 from featstore.format.layout import Array
 from featstore.format.row_ids import texts_of
 from featstore.groups import Column, Group, LeftOut, Scan, fetch_pieces
+from featstore.jobs.conversion.inputs import find_files
 from featstore.jobs.conversion.migration import Migration
-from featstore.jobs.conversion.source_files import find_files
 from featstore.jobs.report import Failure, log
 from featstore.reading.read import KeyedFetch, decode_apart, decode_slice
 from featstore.runs import retry_in_parts

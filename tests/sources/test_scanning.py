@@ -11,7 +11,7 @@ import pytest
 
 from featstore.format.fields import PLAIN
 from featstore.groups import PIECE_BYTES, Group, LeftOut
-from featstore.jobs.conversion.source_files import find_files
+from featstore.jobs.conversion.inputs import find_files
 from featstore.sources.choices import Choices
 from featstore.sources.files import close_all
 from featstore.sources.formats import scan_files

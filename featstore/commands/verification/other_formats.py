@@ -16,8 +16,8 @@ from featstore.format.fields import PLAIN
 from featstore.format.layout import Arithmetic, Layout
 from featstore.format.row_ids import texts_of
 from featstore.groups import PIECE_BYTES, Column, LeftOut, fetch_pieces
+from featstore.jobs.conversion.inputs import find_files
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
-from featstore.jobs.conversion.source_files import find_files
 from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.reading.read import decode_slice
 from featstore.sources.formats import scan_files

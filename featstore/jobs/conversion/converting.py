@@ -21,8 +21,7 @@ from featstore.format.fields import PLAIN, PLAIN_FIELDS
 from featstore.groups import PIECE_BYTES, Group
 from featstore.jobs.claim import Terms
 from featstore.jobs.clashes import refuse_clashes
-from featstore.jobs.conversion.inputs import Inputs
-from featstore.jobs.conversion.merging import Merge
+from featstore.jobs.conversion.inputs import Inputs, Merge
 from featstore.jobs.conversion.migration import Migration
 from featstore.jobs.conversion.plan import Plan, report_failure
 from featstore.jobs.conversion.reruns import NAMED_FILES, check_sources_after_job, terms_for_store

@@ -14,7 +14,7 @@ import pytest
 import featstore
 from featstore import runs
 from featstore.encoding import encoder
-from featstore.jobs.conversion import converting, source_files
+from featstore.jobs.conversion import converting, inputs
 from featstore.sources.discovery import fingerprint
 from featstore.storage.location import Location
 from samples import write_hdf5
@@ -252,5 +252,5 @@ def test_the_fingerprint_of_sources_is_that_of_release_1():
     for name, data in {"b.pkl": b"\x80\2}.", "c.h5": b"\0", "d.txt": b"some words"}.items():
         Path("in", name).write_bytes(data)
     os.utime("in/a.npy", ns=(5, 5))
-    files = source_files.find_files([Location("in")], None)
+    files = inputs.find_files([Location("in")], None)
     assert fingerprint(files) == "4768b8a5bb3609d307e73d50decc4c79"
