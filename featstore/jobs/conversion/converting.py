@@ -24,7 +24,7 @@ from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.conversion.inputs import Inputs, Merge
 from featstore.jobs.conversion.migration import Migration
 from featstore.jobs.conversion.plan import Plan, report_failure
-from featstore.jobs.conversion.reruns import NAMED_FILES, check_sources_after_job, terms_for_store
+from featstore.jobs.conversion.reruns import check_sources_after_job, terms_for_store
 from featstore.jobs.conversion.selection import Selection
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
@@ -32,7 +32,6 @@ from featstore.jobs.report import ConversionReport, Failure, Report, log
 from featstore.jobs.worker import Item, Task, Work
 from featstore.runs import bounded_runs
 from featstore.sources.choices import Choices, read_renames
-from featstore.sources.discovery import fingerprint
 from featstore.sources.files import close_all
 from featstore.sources.references import References
 from featstore.storage.location import Location, Options, PathLike
@@ -41,7 +40,7 @@ from featstore.store.members import is_store
 from featstore.store.store import Store
 
 TASK_ITEMS = 256  # Smaller groups are sent to a worker together, up to this many items.
-_ATTRS_COPIES = 8  # how much more memory attributes take on their way than their JSON does
+_ATTRS_COPIES = 8  # Attributes take about this many times the size of their JSON in memory.
 _PACKING_ADVICE = (
     "Each row is a lilcom record, which Lhotse can read. --codec grid packs the rows, with the "
     "same values, which is smaller and much faster."
@@ -139,9 +138,7 @@ def convert(
         else:
             attrs = settings.store_attrs(inputs.attrs(merge), plan.fields)
             attrs["conversion"] = inputs.recorded() | settings.recorded() | selection.recorded()
-            terms = Terms(
-                attrs, {NAMED_FILES: fingerprint(inputs.files), **references.version_tags}
-            )
+            terms = Terms(attrs, inputs.version_tags())
             if inputs.has_tables and plan.fields != PLAIN_FIELDS:
                 # Several workers would each write their own archives, and so mix the rows.
                 jobs = min(as_integer("jobs", jobs, 0), 1)
@@ -160,7 +157,7 @@ def convert(
 
 @dataclass
 class _Conversion(Work):
-    """What the workers of a conversion do. Each of their items is a group, under its first id."""
+    """The work of a conversion. Each item of its job is a whole group, under the first id."""
 
     settings: Settings
     uses_thread_pools = False
@@ -185,7 +182,10 @@ def _keep_freed_memory() -> None:
 
 
 def _task_share(group: Group) -> int:
-    """Returns how much of a task a group fills, by its items or its bytes. All is `PIECE_BYTES`."""
+    """Returns how much of a task a group fills, by its items or by its bytes, whichever is more.
+
+    The result is in bytes, and a task is full at `PIECE_BYTES`.
+    """
     if len(group) >= TASK_ITEMS:
         return PIECE_BYTES
     attrs = group.encoded_attrs
@@ -208,7 +208,7 @@ def _check_ids(plan: Plan, inputs: Inputs, dry_run_report: Report | None) -> Non
 
 
 def _explain_empty_plan(inputs: Inputs, selection: Selection, report: Report) -> None:
-    """An empty list or an empty store is only worth a warning. Input of no use is a failure."""
+    """Says why there is nothing to convert. That is a failure unless the sources are just empty."""
     locations = inputs.locations
     names = ", ".join(map(str, locations[:3])) + (", ..." if len(locations) > 3 else "")
     if selection.ids == {}:
@@ -230,10 +230,8 @@ def _explain_empty_plan(inputs: Inputs, selection: Selection, report: Report) ->
 def _grid_would_pack(plan: Plan, settings: Settings, report: Report) -> bool:
     """Returns whether rows were stored as records only because lilcom has no packs."""
     choice = settings.choice(PLAIN)
-    is_lilcom = choice.codec == "lilcom" or (
-        choice.codec == "auto" and choice.tick_power is not None
-    )
-    if not is_lilcom or report.packed:
+    has_only_a_step = choice.codec == "auto" and choice.tick_power is not None
+    if report.packed or not (choice.codec == "lilcom" or has_only_a_step):
         return False
     on_grid = settings.changed(codec="grid")
     return any(would_pack(group, on_grid) for group in plan)

@@ -1,4 +1,4 @@
-"""The sources of a conversion: their files, and one scan of all their items."""
+"""The sources of a conversion: their files, one scan of their items, and how they differ."""
 
 import os
 import shlex
@@ -11,12 +11,14 @@ from featstore.format.fields import PLAIN, Field
 from featstore.groups import Group, Scan
 from featstore.jobs.claim import OF_STORAGE
 from featstore.jobs.conversion.migration import Migration
+from featstore.jobs.conversion.reruns import NAMED_FILES
 from featstore.jobs.report import log
 from featstore.sources.choices import Choices
 from featstore.sources.context import OTHER, Context, SourceFile
 from featstore.sources.discovery import (
     examine_folder,
     examine_sources,
+    fingerprint,
     refuse_overlap,
     unreadable_file,
 )
@@ -57,6 +59,7 @@ class Inputs:
         self._attrs_of_files: dict[str, Any] = {}
 
     def scan(self, migration: Migration, trust_pt: bool) -> Scan:
+        """Returns a scan of all the items. Manifests are read through `migration`."""
         if self._store is not None:
             self.choices.allow_only("an open store")
             field = samples_of(self._store).parts[0].fields.get(PLAIN.name)
@@ -77,7 +80,7 @@ class Inputs:
         )
         return join_neighbours(found)  # A folder may have a file for each array.
 
-    # A scan finds the files that lists and links name, so ask for the next three after it.
+    # A scan finds the files that lists and links name, so ask for the next four after it.
 
     @property
     def size(self) -> int:
@@ -90,7 +93,11 @@ class Inputs:
         own = [file.version for file in self.files if file.version and not file.is_clutter]
         return own + self._references.versions
 
-    def attrs(self, merge: Merge) -> dict[str, Any]:
+    def version_tags(self) -> dict[str, str]:
+        """Returns what a store records of the files' versions, by name."""
+        return {NAMED_FILES: fingerprint(self.files), **self._references.version_tags}
+
+    def attrs(self, merge: "Merge") -> dict[str, Any]:
         """Returns the attributes that the new store inherits."""
         of_stores = merge.shared_attrs() if self._store is None else self._store.attrs
         return {**of_stores, **self._attrs_of_files}
@@ -198,7 +205,7 @@ class Merge:
         }
 
     def watch(self, scan: Scan) -> Scan:
-        """Passes a scan on, and notes the shapes of frame, which show what no attribute may."""
+        """Passes a scan on, and notes the shapes of frames, since attributes may not tell them."""
         has_several_stores = len(set(self._store_by_archive.values())) > 1
         for group in scan:
             if has_several_stores and isinstance(group, Group):
@@ -278,7 +285,7 @@ def _locations(sources: Any, dest: Location | None, options: Options) -> list[Lo
 
 
 def _scan_archive_file(file: SourceFile, context: Context) -> Scan:
-    """Scans a featstore archive. The table of formats lies in a layer that cannot read one."""
+    """Scans a featstore archive, which `sources/` cannot do because it lies below `store/`."""
     choices, stem = context.choices, context.stem(file)
     choices.allow_only("a store", "datasets", "id_from", "time_axis")
     assert file.version

@@ -177,7 +177,10 @@ class _ManifestColumn(Column):
 
 
 def _layout(stored: Stored, fetch: Fetch) -> Layout | None:
-    """A large array is read in pieces, for which a manifest's claim is not good enough."""
+    """Returns the layout that the manifest claims, or None if it claims none.
+
+    A large array is read in pieces, which needs its true layout, so that is read from its file.
+    """
     shape = stored.shape
     if not all(isinstance(size, int) and size >= 0 for size in shape):
         return None

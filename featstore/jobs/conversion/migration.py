@@ -236,7 +236,7 @@ class _ArrayIds:
         return list(map(known.__getitem__, identities)), dict(zip(ids, new.values(), strict=True))
 
     def _identity(self, stored: Stored) -> bytes:
-        """The file comes first, so that neighbours in a file share pages of the database."""
+        """Returns an identity. It starts with the file, so neighbours share database pages."""
         fields = stored.fields
         kind, path = str(fields["storage_type"]), str(fields["storage_path"])
         key = str(fields["storage_key"]).encode(errors="surrogatepass")
@@ -267,7 +267,7 @@ class _ArrayIds:
 
 
 def _preferred_id(stored: Stored) -> str:
-    """A cut's id must give only that cut, and not the whole recording that it is a window of."""
+    """Returns the cut's id, with a suffix if the cut is only a window of the array."""
     name = stored.name[:_MAX_NAME].encode(errors="backslashreplace").decode() or "array"
     is_shar = stored.fields["storage_type"] == MEMBER_TYPE  # Shar stores each cut's own frames.
     return name if stored.is_all_of_cut or is_shar else f"{name}#whole"
