@@ -92,8 +92,9 @@ def test_floats_of_any_rank_come_in_500_frame_chunks(tmp_path, rng, shape):
 def test_what_lhotses_reader_would_get_wrong_is_refused(tmp_path):
     with FeatstoreWriter(tmp_path / "a") as writer:
         for values in (np.arange(5), np.array([np.nan]), np.empty((0, 3)), np.array(1.0)):
-            with pytest.raises(featstore.UsageError, match="FeatstoreArrayWriter"):
+            with pytest.raises(featstore.UsageError, match="FeatstoreArrayWriter") as caught:
                 writer.write("a", values)
+            assert "codec=" not in str(caught.value), "this writer refuses every other codec"
         with pytest.raises(featstore.UsageError, match="axis 0.*FeatstoreArrayWriter"):
             writer.store_array("a", fbank(9), frame_shift=0.01, temporal_dim=1)
     with pytest.raises(featstore.UsageError, match=r"closed. Reopen it with mode='a'\.$"):
