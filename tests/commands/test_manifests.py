@@ -177,8 +177,9 @@ def test_a_path_through_a_linked_folder_is_mended():
     fill("records", "s/deep/f", 2, "cuts.jsonl")
     os.symlink("s/deep", "link")
     Path("cuts.jsonl").write_text(Path("cuts.jsonl").read_text().replace("s/deep", "link"))
-    replace("records", "s", {"1": 11})
-    featstore.compact("s")
+    with featstore.Writer("s/new") as writer:
+        writer.write("1", value_of("records", 11))
+    featstore.compact("s", keep="last")
     featstore.relocate("cuts.jsonl")
     assert given_by("cuts.jsonl") == {"0": 0, "1": 11}
 
