@@ -38,9 +38,7 @@ from featstore.writer import Writer
 if TYPE_CHECKING:
     from featstore.audio.filterbank import Filterbank
     from featstore.commands.functions import export, index, recover, verify
-    from featstore.commands.upkeep.compacting import compact
-    from featstore.commands.upkeep.relocating import relocate
-    from featstore.commands.upkeep.removing import remove
+    from featstore.commands.upkeep import compact, relocate, remove
     from featstore.jobs.conversion.converting import convert
     from featstore.jobs.extraction.from_function import extract
     from featstore.jobs.extraction.results import Output
@@ -59,9 +57,9 @@ _LAZY = {
     "index": "commands.functions",
     "recover": "commands.functions",
     "verify": "commands.functions",
-    "compact": "commands.upkeep.compacting",
-    "relocate": "commands.upkeep.relocating",
-    "remove": "commands.upkeep.removing",
+    "compact": "commands.upkeep",
+    "relocate": "commands.upkeep",
+    "remove": "commands.upkeep",
 }
 
 __all__ = [

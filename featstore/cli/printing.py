@@ -15,7 +15,7 @@ from featstore.errors import storage_error, without_place
 
 if TYPE_CHECKING:
     from featstore.commands.export.exporting import ExportReport
-    from featstore.commands.upkeep.compacting import CompactReport
+    from featstore.commands.upkeep import CompactReport
     from featstore.commands.verification.findings import Findings
     from featstore.jobs.manifest_repair import RelocateReport
     from featstore.jobs.report import Report

@@ -30,7 +30,7 @@ def remove_command(
 
     Their keys still read, until `featstore compact` frees their space.
     """
-    from featstore.commands.upkeep.removing import remove
+    from featstore.commands.upkeep import remove
 
     listed = None if ids is None else read_ids(Location(ids))
     report = remove(store, listed, select=select, dry_run=dry_run)
@@ -67,7 +67,7 @@ def compact_command(store: str, keep: str | None, as_json: bool) -> None:
     Archives that hold any are copied under new names, so their keys change. Manifests inside the
     store are rewritten, and `featstore relocate MANIFEST` mends any other.
     """
-    from featstore.commands.upkeep.compacting import compact
+    from featstore.commands.upkeep import compact
 
     report = compact(store, keep=keep)
     if as_json:
@@ -95,7 +95,7 @@ def relocate_command(
     It follows arrays that were replaced or compacted, and drops the cuts whose arrays were removed.
     If folders have moved, add --map-prefix. If any array is not found, the manifest stays as it is.
     """
-    from featstore.commands.upkeep.relocating import relocate
+    from featstore.commands.upkeep import relocate
 
     report = relocate(manifest, map_prefix, storage_options=storage_options)
     if as_json:

@@ -161,7 +161,8 @@ def archives_holding(catalog: Catalog, ids: list[str]) -> Array:
 
 def change_of_storage(staging: Location, store: Location) -> str | None:
     """Returns a warning if the first new value is rounded or laid out unlike its old one."""
-    with suppress(FeatstoreError, StopIteration):  # Nothing may be replaced, or only damage.
+    # There may be no replaced value, or only a damaged one.
+    with suppress(FeatstoreError, StopIteration):
         new, old = (Store(Catalog(Scope(root)), default_cache()) for root in (staging, store))
         if "tick_power" in new.attrs and new.attrs.items() <= old.attrs.items():
             return None  # The settings are the same, and may choose a step for each array.
@@ -194,7 +195,8 @@ def replace_from(staging: Location, store: Location) -> int:
     """Moves all archives of `staging` into the store. Returns how many ids they replaced."""
     new, old = Catalog(Scope(staging)), Catalog(Scope(store))
     problem = difference(new.index().fields, old.index().fields, str(store))
-    if problem and new.index().count and old.index().count:  # as when a killed run had made them
+    # A killed run may have staged values with other fields.
+    if problem and new.index().count and old.index().count:
         raise UsageError(f"each new value {problem}, so nothing was replaced.")
     holders = [np.empty(0, np.int64)]
     for start in range(0, new.index().count, PAGE_ROWS):

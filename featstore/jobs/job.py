@@ -69,6 +69,8 @@ _ITEMS_AHEAD = 256  # Their sources are kept in memory.
 
 @dataclass
 class Job:
+    """The settings of one run of a job on a store."""
+
     store: Location
     attrs: Mapping[str, Any]
     sources: Mapping[str, str] = field(default_factory=dict)
@@ -89,7 +91,7 @@ class Job:
     def __post_init__(self) -> None:
         as_integer("jobs", self.jobs, 0)
         if not backend_of(self.store).is_shared:
-            self.jobs = 0  # A worker would write into its own memory.
+            self.jobs = 0  # A worker's files would exist only in the worker's memory.
         if self.replace and self.shard.total > 1:
             raise UsageError("--replace changes the store in one step, so it takes no --shard.")
         as_integer("archive_bytes", self.archive_bytes, 1)
@@ -99,8 +101,11 @@ class Job:
             )
 
     def run(self, work: Work, items: Iterable[Item], report: Report) -> None:
-        """Adds to `report` as it goes. If `items` raises, what was started is finished first."""
-        items = check_before_job(self.store, items)
+        """Runs the job, and adds to `report` as it goes.
+
+        If `items` raises, started work ends first.
+        """
+        items = _check_for_losses(self.store, items)
         if self.replace and is_folder(self.store) and next(walk(self.store, SUFFIX), None):
             self._replace(work, items, report)
             return
@@ -132,7 +137,8 @@ class Job:
             if not (problems or report.stopped_early):
                 self._note_finished(report, history)
             stored = self._index(report)
-        # Another shard's last record may be seen before its writer takes it back.
+        # With shards the count proves nothing: it may include a record that another shard then
+        # truncates.
         if (
             self.shard.total == 1
             and stored is not None
@@ -148,7 +154,7 @@ class Job:
             raise problems.pop()
 
     def _replace(self, work: Work, items: Iterable[Item], report: Report) -> None:
-        """Runs the job into a hidden store, whose archives then move in."""
+        """Runs the job into a hidden store, and then moves its archives into this one."""
         staging = self.store.join(STAGING)
         own = Terms(decode_attrs(encode_attrs(self.attrs)), self.sources)
         with changing(self.store, may_refill=True):
@@ -157,7 +163,7 @@ class Job:
             # Where `extract` has recorded how it stores values, it must go on in that way.
             only_adds = "conversion" in own.attrs or "codec" not in settings.get("attrs", {})
             settings = agreed_settings(self.store, settings, Terms(terms.attrs, {}, only_adds))
-            # Only fingerprints show that what a killed run left is from these very sources.
+            # Keep what a killed run left only if it is known to come from the same sources.
             if not own.sources or read_settings(staging) != {
                 "attrs": own.attrs,
                 "sources": own.sources,
@@ -186,7 +192,7 @@ class Job:
     def _history(self) -> History:
         try:
             catalog = Catalog(Scope(self.store), is_live=True)
-        except DuplicateIdError:  # A shard may have been killed before it could drop them.
+        except DuplicateIdError:  # A shard may have been killed before it dropped its repeated ids.
             with store_lock(self.store):
                 if self._drop_repeats() is None:
                     raise
@@ -196,10 +202,11 @@ class Job:
         return history
 
     def _index(self, report: Report) -> int | None:
-        """Gives the number of arrays, unless another job gave some of the same ids."""
+        """Indexes the store. Returns its number of arrays, or None if that is not yet certain."""
         with store_lock(self.store):
             if self.shard.total > 1 and (losses := refused_losses(self.store)):
-                # They may be other shards', and the last of those to run will index the store.
+                # The losses may be other shards' to refill, and the last shard to run indexes the
+                # store.
                 report.warnings.setdefault(errors.FeatstoreWarning.__name__, losses[0].message)
                 return None
             try:
@@ -207,7 +214,7 @@ class Job:
             except DuplicateIdError:
                 if (failed := self._drop_repeats()) is None:
                     raise
-            # Repeats between other shards are theirs to drop, and the last to do so indexes.
+            # Other shards drop their own repeated ids, and the last to do so indexes the store.
             with suppress(DuplicateIdError):
                 commit_index(self.store)
         self._note(report, Report(written=-min(len(failed), report.written), failed=failed))
@@ -225,6 +232,7 @@ class Job:
     def _missing(
         self, work: Work, items: Iterable[Item], history: History, report: Report
     ) -> Iterator[Item]:
+        """Yields the items of this shard that the store lacks, and reports the rest."""
         seen = IdSet()
         for number, item in enumerate(items):
             if not isinstance(item, tuple | list) or len(item) != 2:
@@ -295,10 +303,13 @@ def _until_error(items: Iterator[Item], problems: list[Exception]) -> Iterator[I
         problems.append(error)
 
 
-def check_before_job(store: Location, items: Iterable[Item]) -> Iterable[Item]:
-    """Returns the same items. If a loss remains after the job, the index is kept as it is."""
+def _check_for_losses(store: Location, items: Iterable[Item]) -> Iterable[Item]:
+    """Refuses a store with losses, unless this job may write them again. Returns the same items.
+
+    If a loss remains after the job, the index is kept as it is.
+    """
     found = losses_before_change(store) if is_folder(store) else []
-    losses = [loss for loss in found if loss.name]  # It may be one of the unfinished shards.
+    losses = [loss for loss in found if loss.name]  # This job may be one of the unfinished shards.
     refused = [loss for loss in losses if loss.is_refused]
     if not refused or not all(one.is_refillable and one.root.key == store.key for one in refused):
         refuse_losses(losses)
@@ -314,7 +325,7 @@ def check_before_job(store: Location, items: Iterable[Item]) -> Iterable[Item]:
 def _is_rerun(
     store: Location, losses: list[Loss], items: Iterator[Item], ahead: list[Item]
 ) -> bool:
-    """Whether an item has a lost id or, in a job too long to look through, any of the store's."""
+    """Returns whether an item has a lost id. In a long job, any id of the store is enough."""
     index, has_known_id = stored_index(store), False
     lost = np.concatenate([loss.positions for loss in losses])
     for item in items:

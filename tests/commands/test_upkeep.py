@@ -11,7 +11,7 @@ import pytest
 
 import featstore
 import featstore.lhotse
-from featstore.commands.upkeep import compacting
+from featstore.commands import upkeep
 from featstore.jobs import changing
 from featstore.storage.local import LocalBackend
 from featstore.store.view import StoreLookup
@@ -113,7 +113,7 @@ def test_a_change_that_stops_at_any_step_leaves_old_or_new_values(kind, action, 
             for module, name in (
                 (changing, "hide"),
                 (changing, "move_archive"),
-                (compacting, "remove_file"),
+                (upkeep, "remove_file"),
             ):
                 patch.setattr(module, name, stopping(getattr(module, name)))
             try:

@@ -1,1 +1,0 @@
-"""Changing a store that exists: remove, compact and relocate."""
