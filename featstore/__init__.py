@@ -29,8 +29,8 @@ from featstore.reader import Reader, read_batch
 from featstore.sampler import BatchSampler
 from featstore.storage.handles import HandleCache
 from featstore.store.batches import Batch
-from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.joining import join
+from featstore.store.samples import ArrayInfo, SampleInfo
 from featstore.store.store import Store, open
 from featstore.version import VERSION as __version__
 from featstore.writer import Writer

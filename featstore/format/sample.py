@@ -111,8 +111,6 @@ class SampleDescriptor(NamedTuple):
     key: str  # the text of a `SampleKey`
     slots: list[Slot]
     locators: Sequence[Locator | None] = ()  # by slot, once they are read. A cell has none.
-    # By slot, for a packed row. Such a row has no `key`, and all its slots are cells.
-    row_keys: Sequence[str] = ()
 
     def frames(self, fields: Fields) -> int:
         """Returns the length of the first array field, or 1 if there is none."""
@@ -121,8 +119,7 @@ class SampleDescriptor(NamedTuple):
     def record(self, slot: int) -> Descriptor | None:
         """Describes a field as if it were a plain array, or returns None for a cell."""
         locator = self.locators[slot]
-        offset, row_key = self.slots[slot].bounds[0], self.row_keys[slot] if self.row_keys else ""
-        return locator and Descriptor(self.id, self.attrs, locator, offset, row_key)
+        return locator and Descriptor(self.id, self.attrs, locator, self.slots[slot].bounds[0])
 
 
 class PackedSample(NamedTuple):

@@ -49,9 +49,9 @@ from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME, changes_in, st
 from featstore.store.catalog import Catalog
 from featstore.store.index.building import replace_index, update_index
 from featstore.store.index.format import spans_of
-from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.losses import Loss, find_losses, refuse_losses, unclosed_warnings
 from featstore.store.members import SUFFIX, Scope, forget_shards, stored_index
+from featstore.store.samples import ArrayInfo, SampleInfo
 from featstore.store.store import Store
 
 STAGING = ".changing"

@@ -105,7 +105,7 @@ class KeyMender:
         if field is None:
             raise ArrayGoneError("its array was removed")
         try:
-            ((location, record),) = view.describe_all([id], field)
+            ((location, record),) = view.describe([id], field)
         except UnknownIdError:
             raise ArrayGoneError("its array was removed") from None
         if location.path == str(archive) and split_check(record.key)[0] == split_check(key)[0]:

@@ -1,9 +1,12 @@
 """An open file of any kind that is read by key. The handle cache holds these."""
 
+from collections.abc import Sequence
 from enum import Enum
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 from featstore.archive.fetch import (
+    RECOVER,
     fetch_descriptor,
     fetch_field,
     fetch_field_descriptor,
@@ -13,14 +16,20 @@ from featstore.archive.fetch import (
 )
 from featstore.archive.listing import check_is_archive
 from featstore.archive.moves import compacted_error, was_compacted
-from featstore.archive.packs import fetch_row
+from featstore.archive.packs import fetch_pack, fetch_row
 from featstore.codecs.decoding import Slice
-from featstore.errors import CorruptError, MissingFileError, UsageError, WrongKindError, placed
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingFileError,
+    UsageError,
+    WrongKindError,
+    placed,
+)
 from featstore.format import blocks
 from featstore.format.fields import PLAIN
-from featstore.format.pack import parse_row_key
-from featstore.format.record import Descriptor, parse_key, split_check
-from featstore.format.sample import SampleDescriptor
+from featstore.format.pack import format_row_key, parse_row_key
+from featstore.format.record import Descriptor, Locator, parse_key, split_check
 from featstore.lazy import load
 from featstore.reading.requests import Requests
 from featstore.sources.hdf5.signature import is_hdf5
@@ -32,6 +41,8 @@ from featstore.storage.source import Plan, Source
 if TYPE_CHECKING:
     from featstore.sources.hdf5.reader import Hdf5File
 
+# A sample's attributes, and the descriptor of each slot. A cell has none.
+DescribedSample = tuple[dict[str, Any], Sequence[Descriptor | None]]
 _HDF5_READER = "featstore.sources.hdf5.reader"
 
 
@@ -121,29 +132,25 @@ class OpenFile:
         return piece
 
     def describe(self, requests: Requests, item: int) -> Plan[Descriptor]:
-        origin, key, expected = (
-            requests.origin(item),
-            requests.keys[item],
-            requests.fingerprint(item),
-        )
-        if expected and requests.field != PLAIN:
-            return (
-                yield from fetch_field_descriptor(
-                    origin, self.source.size, key, requests.field, expected
-                )
-            )
-        return (yield from fetch_descriptor(origin, self.source.size, self.bounds(key), expected))
+        """Describes the field that the requests name."""
+        origin, key, field = requests.origin(item), requests.keys[item], requests.field
+        if requests.rows and not key:
+            return (yield from _describe_row(requests, item))[field.slot]
+        expected, size = requests.fingerprint(item), self.source.size
+        if expected and field != PLAIN:
+            return (yield from fetch_field_descriptor(origin, size, key, field, expected))
+        return (yield from fetch_descriptor(origin, size, self.bounds(key), expected))
 
-    def describe_sample(self, requests: Requests, item: int) -> Plan[SampleDescriptor]:
-        origin, key, expected = (
-            requests.origin(item),
-            requests.keys[item],
-            requests.fingerprint(item),
+    def describe_sample(self, requests: Requests, item: int) -> Plan[DescribedSample]:
+        if not (key := requests.keys[item]) and requests.rows:
+            records = yield from _describe_row(requests, item)
+            return records[0].attrs, records
+        expected, store = requests.fingerprint(item), requests.lookup
+        assert expected and store
+        sample = yield from fetch_sample_descriptor(
+            requests.origin(item), self.source.size, key, store.fields, expected
         )
-        assert expected and requests.lookup
-        return fetch_sample_descriptor(
-            origin, self.source.size, key, requests.lookup.fields, expected
-        )
+        return sample.attrs, list(map(sample.record, range(len(store.fields))))
 
     def bounds(self, key: str) -> list[int]:
         try:
@@ -157,3 +164,24 @@ class OpenFile:
                 self._hdf5.close()
         finally:
             self.source.close()
+
+
+def _describe_row(requests: Requests, item: int) -> Plan[list[Descriptor]]:
+    """Describes each slot of a packed row as if it were a record. Only attributes cost a read."""
+    rows, store = requests.rows, requests.lookup
+    assert rows and rows.place_of and store
+    (row, has_attrs), seal, attrs = rows.place_of(item), int(rows.seals[item]), {}
+    try:
+        if has_attrs:
+            attrs = (yield from fetch_pack(row, seal)).attrs_of(row.first)
+    except FeatstoreError as error:
+        advice = RECOVER if isinstance(error, CorruptError) else ""
+        raise placed(error, requests.origin(item), advice) from None
+    records = []
+    for slot, (start, stop) in enumerate(pairwise(rows.bounds[item].tolist())):
+        codings, coding_of = rows.columns[slot]
+        size, layout = stop - start - blocks.CHECKSUM_SIZE, codings[coding_of[item]].layout
+        locator = Locator(layout, [size], [], 0, 0, seal, 0)
+        key = format_row_key(row.payload, row.first, slot, seal)
+        records.append(Descriptor(store.id_of(item), attrs, locator, start, key))
+    return records

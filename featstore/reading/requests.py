@@ -1,7 +1,7 @@
 """What a read asks for: where its items are stored, and which frames of which field it wants."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from featstore.errors import CorruptError, UnsupportedError, UsageError, quoted
 from featstore.format.dtypes import DType
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind, Fields
 from featstore.format.layout import Array, Layout
+from featstore.format.pack import RowRun
 from featstore.format.record import FINGERPRINT, RecordFingerprint
 from featstore.lazy import cached_property
 from featstore.native.kernel import Memory
@@ -90,6 +91,8 @@ class Rows(NamedTuple):
     seals: Array
     # For each slot: the codings that occur, and each item's index among them.
     columns: list[tuple[list[RowCoding], Array]]
+    # From an item to its place in its pack, and whether the pack has attributes.
+    place_of: Callable[[int], tuple[RowRun, bool]] | None = None
 
 
 class Lookup(Protocol):

@@ -106,7 +106,7 @@ class StoreFrames:
         def described(name: str, position: int) -> Layout:
             """Returns the layout of a 0-d array, or raises the error of a damaged one."""
             view, field = self._samples.source_of(name)
-            return view.describe_all(view.ids_at([position]), field)[0][1].locator.layout
+            return view.describe(view.ids_at([position]), field)[0][1].locator.layout
 
         return {
             name: [

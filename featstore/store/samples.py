@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from featstore.format.blocks import crc32c
 from featstore.format.dtypes import FLOAT32, FLOAT64, DType
 from featstore.format.fields import LENGTHS_SUFFIX, PLAIN, Field, FieldKind
 from featstore.format.layout import Array, Layout
+from featstore.format.record import Descriptor
 from featstore.lazy import cached_property
 from featstore.reading.assembly import Padded, as_padded
 from featstore.reading.fetching import Failures
@@ -19,9 +21,9 @@ from featstore.reading.requests import FieldRead, Requests
 from featstore.runs import PAGE_IDS
 from featstore.storage.access import backend_of
 from featstore.storage.handles import HandleCache, count_read
+from featstore.storage.location import Location
 from featstore.store.catalog import changed_error
 from featstore.store.index.reader import Positions
-from featstore.store.info import ArrayInfo, SampleInfo
 from featstore.store.view import View
 
 T = TypeVar("T")
@@ -29,6 +31,46 @@ T = TypeVar("T")
 _MOST_LOCAL_ITEMS, _LEAST_LOCAL_ITEMS, _REMOTE_ITEMS = 2048, 512, 32
 _SURVEY_FILES = 4  # that are open at once for that
 _MAX_THREADS = 4
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    id: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # as it reads back
+    codec: str  # "lilcom", "grid" or "lossless"
+    path: str  # a URL is given without its credentials
+    key: str
+    attrs: dict[str, Any]
+    time_axis: int
+    tick_power: int | None  # None for a lossless array, or one with a relative error
+    chunk_frames: int
+    relative_error: float | None = None
+
+    @classmethod
+    def of(cls, archive: Location, record: Descriptor) -> "ArrayInfo":
+        layout = record.locator.layout
+        return cls(
+            record.id,
+            layout.shape,
+            layout.dtype,
+            layout.codec.name,
+            str(archive),
+            record.key,
+            record.attrs,
+            layout.time_axis,
+            layout.tick_power if layout.codec.has_step else None,
+            layout.chunk_frames,
+            layout.relative_error or None,
+        )
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    id: str
+    path: str
+    attrs: dict[str, Any]
+    fields: dict[str, ArrayInfo]  # the array fields
 
 
 class Part(NamedTuple):
@@ -164,7 +206,7 @@ class Samples:
         arrays: dict[str, ArrayInfo] = {}
         attrs: dict[str, Any] = {}
         for part in self.parts:
-            location, own_attrs, records = part.view.describe_item(id)
+            location, (own_attrs, records) = part.view.describe_sample(id)
             attrs = own_attrs | attrs
             paths.append(str(location))
             for name, field in part.fields.items():

@@ -30,10 +30,9 @@ from featstore.storage.settings import read_settings
 from featstore.store.batches import BatchReader
 from featstore.store.catalog import Catalog, open_catalog
 from featstore.store.frames import StoreFrames
-from featstore.store.info import ArrayInfo
 from featstore.store.members import find_scope
 from featstore.store.options import ReadOptions, Transform, check_plain, choose_fields
-from featstore.store.samples import Samples, as_dict
+from featstore.store.samples import ArrayInfo, Samples, as_dict
 from featstore.store.view import Selection, View
 
 
@@ -300,7 +299,7 @@ class Store(Mapping[str, Any]):
         if not self._samples.is_plain:
             return self._samples.info(id)
         view, field = self._samples.source_of(PLAIN.name)
-        return ArrayInfo.of(*view.describe_all([id], field)[0])
+        return ArrayInfo.of(*view.describe([id], field)[0])
 
     def select(self, ids: Iterable[str] | str) -> "Store":
         """Returns a view of these ids, in their order, or of those that match a glob pattern."""

@@ -12,18 +12,16 @@ from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT, Descriptor
 from featstore.lazy import cached_property
-from featstore.reading.files import OpenFile
+from featstore.reading.files import DescribedSample, OpenFile
 from featstore.reading.read import run_plans, without_errors
 from featstore.reading.requests import Form, Requests
 from featstore.runs import PAGE_ROWS
 from featstore.storage.changes import ChangedError
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
-from featstore.storage.source import Plan
 from featstore.store.catalog import Catalog, changed_error
 from featstore.store.index.format import Member
-from featstore.store.index.reader import IndexEntries, PackedIndex, Positions, StoreIndex
-from featstore.store.info import DescribedRow, describe_rows
+from featstore.store.index.reader import IndexEntries, Positions, StoreIndex
 
 T = TypeVar("T")
 Described = tuple[Location, Descriptor]
@@ -177,43 +175,31 @@ class View:
             page = np.delete(page, known)
             for first in range(0, len(page), _DESCRIPTORS_AT_ONCE):
                 some = page[first : first + _DESCRIPTORS_AT_ONCE]
-                records = self.describe_all(self.ids_at(some, contents), field)
+                records = self.describe(self.ids_at(some, contents), field)
                 fill(some, [record.locator.layout.shape for _, record in records], slice(None))
         shapes.flags.writeable = False
         return shapes
 
-    def describe(
-        self, ids: Sequence[str], field: Field = PLAIN
-    ) -> list[Described | FeatstoreError]:
-        """Returns each item's archive and the descriptor of one of its fields, or its error."""
-        return self._describe(ids, field, OpenFile.describe, lambda row: row.as_record(field.slot))
+    def describe(self, ids: Sequence[str], field: Field = PLAIN) -> list[Described]:
+        """Returns each item's archive, and the descriptor of one of its fields."""
+        requests = self.by_id(ids).for_field(field)
+        return without_errors(run_plans(requests, self.handles, OpenFile.describe))
 
-    def describe_all(self, ids: Sequence[str], field: Field = PLAIN) -> list[Described]:
-        """As `describe`, but raises the first error."""
-        return without_errors(self.describe(ids, field))
-
-    def describe_item(self, id: str) -> tuple[Location, dict[str, Any], list[Descriptor | None]]:
-        """Returns an item's archive, its attributes, and by slot the descriptors of its arrays."""
-        if self.fields == PLAIN_FIELDS:
-            ((location, record),) = self.describe_all([id])
-            return location, record.attrs, [record]
-        found = self._describe(
-            [id], PLAIN, OpenFile.describe_sample, lambda row: row.as_sample(self.fields)
-        )
-        ((location, sample),) = without_errors(found)
-        return location, sample.attrs, list(map(sample.record, range(len(self.fields))))
+    def describe_sample(self, id: str) -> tuple[Location, DescribedSample]:
+        if self.fields == PLAIN_FIELDS:  # A join shows plain arrays as a field.
+            ((location, record),) = self.describe([id])
+            return location, (record.attrs, [record])
+        found = run_plans(self.by_id([id]), self.handles, OpenFile.describe_sample)
+        return without_errors(found)[0]
 
     def usual_form(self, field: Field) -> Form | None:
         """Returns the commonest form among evenly spaced items, or None if none can be read."""
         if self._usual_forms.get(field) is None:
             positions = range(0, len(self), max(len(self) // _ARRAYS_FOR_USUAL_FORM, 1))
-            # One at a time, since each may have megabytes of attributes.
-            found = (self.describe([id], field)[0] for id in self.ids_at(positions))
-            forms = Counter(
-                Form.of(one[1].locator.layout)
-                for one in found
-                if not isinstance(one, FeatstoreError)
-            )
+            forms = Counter[Form]()
+            for id in self.ids_at(positions):  # One at a time: each may have large attributes.
+                with suppress(FeatstoreError):
+                    forms[Form.of(self.describe([id], field)[0][1].locator.layout)] += 1
             self._usual_forms[field] = max(
                 forms, key=lambda f: (f.has_values, forms[f]), default=None
             )
@@ -227,30 +213,6 @@ class View:
         return StoreLookup(self, index, found, entries, is_cropped).located(
             self.catalog, index, entries
         )
-
-    def _describe(
-        self,
-        ids: Sequence[str],
-        field: Field,
-        planner: Callable[[OpenFile, Requests, int], Plan[T]],
-        of_row: Callable[[DescribedRow], tuple[Location, T]],
-    ) -> list[tuple[Location, T] | FeatstoreError]:
-        requests = self.by_id(ids).for_field(field)
-        if not requests.rows:
-            return run_plans(requests, self.handles, planner)
-
-        def look_up(index: StoreIndex) -> dict[int, DescribedRow | FeatstoreError]:
-            positions = np.array(index.find(ids))
-            if not isinstance(index, PackedIndex) or (positions < 0).any():
-                raise changed_error(self.catalog.scope.root)
-            own = self._requests(index, positions).for_field(field)
-            return dict(describe_rows(index, own, positions, list(ids), self.handles))
-
-        rows = self._ask(look_up)
-        others = [id for item, id in enumerate(ids) if item not in rows]
-        records = iter(run_plans(self.by_id(others).for_field(field), self.handles, planner))
-        found = (rows.get(item) or next(records) for item in range(len(ids)))
-        return [of_row(one) if isinstance(one, DescribedRow) else one for one in found]
 
     def _in_index(self, positions: Positions) -> Positions:
         if self.selection:

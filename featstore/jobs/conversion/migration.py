@@ -284,7 +284,7 @@ def _find_records(store: Store, ids: list[str]) -> list[tuple[Location, str, Lay
         found = zip(requests.file_of, map(with_check, requests.keys, checks), pieces, strict=True)
         return [(requests.files[file], key, piece.layout) for file, key, piece in found]
     # Descriptors also work for 0-d arrays and for arrays that have moved, and name what failed.
-    described = view.describe_all(ids)
+    described = view.describe(ids)
     return [(path, record.checked_key, record.locator.layout) for path, record in described]
 
 

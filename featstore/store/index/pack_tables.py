@@ -176,7 +176,12 @@ class PackTables:
         bounds = np.zeros((len(positions), slots + 1), np.int64)
         bounds[order] = stored + self._runs["payload"][own, None]
         columns = [self._columns_in(slot, runs) for slot in range(slots)]
-        return Rows(order, file_of, bounds, self._runs["seal"][runs], columns)
+
+        def place_of(item: int) -> tuple[RowRun, bool]:
+            run, has_attrs = self.run(int(runs[item]))
+            return run._replace(first=run.first + int(found.rows[item])), has_attrs
+
+        return Rows(order, file_of, bounds, self._runs["seal"][runs], columns, place_of)
 
     def ids(self, runs: Array, rows: Array) -> list[str]:
         is_numbered = self._runs["id_size"][runs] == NUMBERED
