@@ -5,11 +5,20 @@ from typing import Any
 
 from featstore.arguments import as_integer
 from featstore.errors import UsageError
+from featstore.format.fields import PLAIN
 from featstore.format.layout import Array
-from featstore.reading.casts import DTypeLike, as_dtype
+from featstore.reading.assembly import as_padded, as_values
 from featstore.reading.files import import_libraries
-from featstore.reading.read import read_arrays, read_padded
-from featstore.reading.requests import Requests, as_end, as_ends, as_list
+from featstore.reading.read import read
+from featstore.reading.requests import (
+    DTypeLike,
+    FieldRead,
+    Requests,
+    as_dtype,
+    as_end,
+    as_list,
+    plain_read,
+)
 from featstore.storage.handles import HandleCache, count_read, default_cache, discard_handle
 from featstore.storage.location import CacheOptions, Location, Options, PathLike, through
 
@@ -57,9 +66,11 @@ class Reader:
         `dtype` casts them, as in `read_batch`.
         """
         ends = [as_end("start", start)], [as_end("stop", stop)]
-        requests, wanted = Requests([self._location], [0], [key], *ends), as_dtype(dtype)
+        requests = Requests([self._location], [0], [key])
+        field = FieldRead(PLAIN, *ends, as_dtype(dtype))
         try:
-            return read_arrays(requests, self._handles, wanted)[0]
+            array: Array = read(requests, [field], self._handles, as_values)[0][0][0]
+            return array
         finally:
             count_read(self._handles)
 
@@ -81,9 +92,9 @@ class Reader:
         to its end. `dtype` casts as `astype` does, but to integers only where that is exact.
         """
         keys = as_list("keys", keys)
-        ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
-        requests = Requests([self._location][: len(keys)], [0] * len(keys), keys, *ends)
-        return _read_batch(requests, self._handles, pad_value, out, dtype, threads)
+        requests = Requests([self._location][: len(keys)], [0] * len(keys), keys)
+        field = plain_read(PLAIN, len(keys), starts, stops, dtype, pad_value, out)
+        return _read_batch(requests, field, self._handles, threads)
 
     def close(self) -> None:
         """Closes the file now. A later read reopens it."""
@@ -112,8 +123,9 @@ def read_batch(
     storage_options: Options = None,
 ) -> tuple[Array, Array]:
     """As `Reader.read_batch`, for `(path, key)` pairs in any number of files."""
-    requests = _in_files(items, starts, stops, storage_options)
-    return _read_batch(requests, handles or default_cache(), pad_value, out, dtype, threads)
+    requests = _in_files(items, storage_options)
+    field = plain_read(PLAIN, len(requests.keys), starts, stops, dtype, pad_value, out)
+    return _read_batch(requests, field, handles or default_cache(), threads)
 
 
 def read_apart(
@@ -124,16 +136,15 @@ def read_apart(
     storage_options: Options,
 ) -> list[Array]:
     """As `read_batch`, but returns each array separately, in its own dtype."""
-    handles = handles or default_cache()
+    requests, handles = _in_files(items, storage_options), handles or default_cache()
+    field = plain_read(PLAIN, len(requests.keys), starts, stops, None, None, None)
     try:
-        return read_arrays(_in_files(items, starts, stops, storage_options), handles)
+        return read(requests, [field], handles, as_values)[0][0]
     finally:
         handles.end_batch()
 
 
-def _in_files(
-    items: Iterable[tuple[PathLike, str]], starts: EndsLike, stops: EndsLike, options: Options
-) -> Requests:
+def _in_files(items: Iterable[tuple[PathLike, str]], options: Options) -> Requests:
     pairs = as_list("items", items)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise UsageError("each item of a batch is a (path, key) pair.")
@@ -141,24 +152,15 @@ def _in_files(
         path: path if isinstance(path, Location) else Location(path, options)
         for path in {path for path, _ in pairs}
     }
-    locations, keys = [files[path] for path, _ in pairs], [key for _, key in pairs]
-    ends = as_ends("starts", starts, len(keys)), as_ends("stops", stops, len(keys))
-    return Requests.in_files(locations, keys, *ends)
+    return Requests.in_files([files[path] for path, _ in pairs], [key for _, key in pairs])
 
 
 def _read_batch(
-    requests: Requests,
-    handles: HandleCache,
-    pad_value: Any,
-    out: Any,
-    dtype: DTypeLike,
-    threads: int,
+    requests: Requests, field: FieldRead, handles: HandleCache, threads: int
 ) -> tuple[Array, Array]:
-    dtype, threads = as_dtype(dtype), as_integer("threads", threads, 1)
+    threads = as_integer("threads", threads, 1)
     try:
-        values, lengths = read_padded(
-            requests, handles, threads, pad_value=pad_value, out=out, dtype=dtype
-        )
+        values, lengths = read(requests, [field], handles, as_padded, threads)[0][0]
     finally:
         handles.end_batch()
     assert lengths is not None

@@ -17,21 +17,20 @@ from featstore.format.dtypes import FLOAT32, FLOAT64, DType, common_dtype
 from featstore.format.fields import FieldKind
 from featstore.format.layout import Array
 from featstore.native import kernel
-from featstore.reading.casts import (
+from featstore.reading.casts import cast, is_narrowed_well, promote, refusal
+from featstore.reading.fetching import Failures, Fetching, Pipeline, Plans
+from featstore.reading.files import OpenFile
+from featstore.reading.requests import (
+    FieldRead,
+    Form,
+    Measures,
     PaddingError,
+    Requests,
     as_out,
     as_padding,
-    cast,
     check_out,
     check_out_dtype,
-    is_narrowed_well,
-    promote,
-    refusal,
 )
-from featstore.reading.fetching import Failures, Fetching, Plans
-from featstore.reading.files import OpenFile
-from featstore.reading.requests import FieldRead, Form, Measures, Requests
-from featstore.reading.routing import Pipeline
 from featstore.storage.changes import ChangedError
 from featstore.storage.handles import HandleCache
 
@@ -330,9 +329,6 @@ def _form_of_skipped(requests: Requests, handles: HandleCache) -> Form | None:
     """Returns the form of a skipped item whose descriptor is intact, or else the store's usual."""
     if not requests.lookup:
         return None
-    known, layouts, layout_of = requests.known_layouts(requests.field)
-    if len(known):
-        return Form.of(layouts[layout_of[known.argmin()]])
     fetched = Fetching(requests, handles, lambda own: [Plans(own, OpenFile.describe)])
     descriptors = fetched.fetchers[0].results
     if intact := descriptors.keys() - fetched.errors.keys():

@@ -1,50 +1,14 @@
-"""Checks `dtype=`, `out=` and `pad_value=`, and makes the casts that the kernel leaves to NumPy."""
-
-import sys
-from typing import Any
+"""The casts that the kernel leaves to NumPy, and the checks that they change no value."""
 
 import numpy as np
 
-from featstore.errors import UnsupportedError, UsageError
+from featstore.errors import UsageError
 from featstore.format.dtypes import (
     FLOAT32,
     FLOAT64,
-    ML_DTYPE_NAMES,
     DType,
-    code_of,
-    dtype_named,
-    dtype_of,
-    is_ml_dtype,
-    is_tensor,
-    is_torch_dtype,
-    numpy_dtype,
-    to_array,
 )
 from featstore.format.layout import Array
-
-DTypeLike = Any  # a name, or a dtype of NumPy, ml_dtypes or torch
-
-
-class PaddingError(UsageError):
-    """The pad value does not suit the batch."""
-
-
-def as_dtype(given: DTypeLike) -> DType | None:
-    if given is None:
-        return None
-    if is_torch_dtype(given):
-        dtype = numpy_dtype(given)
-    elif not isinstance(given, str) or (dtype := dtype_named(given)) is None:
-        try:
-            dtype = np.dtype(given)
-        except (TypeError, ValueError, SyntaxError):
-            dtype = None
-    if dtype is None or not code_of(dtype):
-        raise UnsupportedError(
-            f"dtype is a bool, integer, float or complex type in this machine's byte order, such "
-            f"as 'float32' or 'int64', or one of {', '.join(ML_DTYPE_NAMES)}; not {given!r:.80}."
-        )
-    return dtype_of(code_of(dtype))  # not an alias, such as ulonglong, which torch may not know
 
 
 def cast(values: Array, out: Array, via: DType | None = None) -> str | None:
@@ -127,78 +91,3 @@ def _first_changed(values: Array, out: Array) -> int | float | None:
     if is_integer or not (is_changed := np.trunc(values) != values).any():
         return None
     return float(values.flat[is_changed.argmax()])
-
-
-def as_out(out: Any) -> Array:
-    """Returns the memory of an array or a tensor, which is about to be overwritten."""
-    if is_tensor(out):
-        return _memory_of(out)
-    if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):
-        raise UsageError("out must be a writable, C-contiguous NumPy array, or a CPU tensor.")
-    return out
-
-
-def check_out(out: Array, shape: tuple[int, ...], dtype: DType) -> None:
-    if (
-        out.ndim < 2
-        or (len(out), *out.shape[2:]) != (shape[0], *shape[2:])
-        or out.shape[1] < shape[1]
-    ):
-        raise UsageError(
-            f"out has shape {out.shape}; the batch needs {shape}, or longer on axis 1."
-        )
-    check_out_dtype(out, dtype)
-
-
-def check_out_dtype(out: Array, dtype: DType) -> None:
-    if out.dtype != dtype:
-        raise UsageError(
-            f"out has dtype {out.dtype}, and the batch needs {dtype}. To cast the batch, give "
-            f"dtype='{out.dtype}'."
-        )
-
-
-def as_padding(pad_value: Any, dtype: DType) -> Array:
-    """Returns the pad value in the batch's dtype. A float is rounded, and any other is exact."""
-    if type(pad_value) in (int, float) and pad_value == 0 and str(pad_value) != "-0.0":
-        return np.zeros((), dtype)  # The checks below cost as much as a small field does.
-    try:
-        value = pad_value.tolist() if is_tensor(pad_value) else pad_value
-        with np.errstate(over="ignore", invalid="raise"):
-            padding = np.array(value, np.float64 if is_ml_dtype(dtype) else dtype)
-        if padding.ndim == 0 and value is not None:
-            if is_ml_dtype(dtype):
-                return _as_small_float(float(padding), dtype)
-            if dtype.kind in "fc" or padding == value:
-                return padding
-    except (TypeError, ValueError, ArithmeticError):
-        pass
-    raise PaddingError(f"pad_value {pad_value!r} is not a value of the batch's dtype, {dtype}.")
-
-
-def _as_small_float(value: float, dtype: DType) -> Array:
-    with np.errstate(all="ignore"):
-        padding = np.array(value, dtype)
-        if np.isnan(value) or not np.isnan(padding):
-            return padding
-    if value == 0:  # float8_e8m0fnu has no zero. This is its nearest value, 2**-127.
-        return np.zeros((), dtype)
-    raise ValueError  # Most float8 types have no inf, and give NaN past their range.
-
-
-def _memory_of(tensor: Any) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.device.type != "cpu":
-        raise UsageError(f"out is on the device {tensor.device}. Give a CPU tensor, and move that.")
-    if tensor.requires_grad:
-        raise UsageError("out requires a gradient, so it cannot be overwritten. Give out.detach().")
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    if not (is_dense and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        raise UsageError(
-            "out must be a dense, contiguous tensor, and no conjugate or negative view."
-        )
-    array = to_array(tensor)
-    # A backward pass that needs the old values then fails, rather than use the new ones.
-    if not tensor.is_inference() and hasattr(torch.autograd.graph, "increment_version"):
-        torch.autograd.graph.increment_version(tensor)
-    return array

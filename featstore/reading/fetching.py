@@ -8,8 +8,10 @@ from typing import Generic, NoReturn, Protocol, TypeVar
 from featstore.archive.listing import check_is_archive
 from featstore.errors import CorruptError, FeatstoreError, MissingFileError, StorageError, detached
 from featstore.format.blocks import HEADER_SIZE, pack_header
+from featstore.format.dtypes import DType
+from featstore.format.layout import Array
 from featstore.reading.files import Kind, OpenFile, kind_of
-from featstore.reading.requests import Requests
+from featstore.reading.requests import Measures, Requests
 from featstore.storage.access import backend_of, distrust, open_source, read_each
 from featstore.storage.handles import (
     HandleCache,
@@ -51,6 +53,34 @@ class Fetcher(Protocol):
 
     def take_failures(self) -> Failures:
         """Returns the failures since the last call."""
+
+
+class Pipeline(Fetcher, Protocol):
+    """Fetches, checks and decodes one field of some items."""
+
+    requests: Requests
+
+    def can_cast(self, dtype: DType, to: DType) -> bool:
+        """Whether decoding can cast items of the first dtype to the second."""
+
+    def measure(self) -> Measures: ...
+
+    def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
+        """Decodes the items end to end. `joined` has their dtype, or one that `can_cast` allows."""
+
+    def decode(
+        self,
+        batch: Array | None,
+        rows: Sequence[int],
+        padding: Array | None,
+        apart: dict[int, Array],
+        cast_to: DType | None = None,
+    ) -> None:
+        """Decodes and pads item `rows[n]` into row n of `batch`. For -1, the row is left alone.
+
+        Each item in `apart` is decoded into its array there, which has the item's shape and dtype.
+        Without a batch, these may all have the dtype `cast_to` instead, if `can_cast` allows it.
+        """
 
 
 class SideBySide(Generic[F]):

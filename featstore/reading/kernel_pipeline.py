@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 from featstore.codecs.chunks import find_codec
 from featstore.codecs.decoding import Slice, decoding_error, hand_to_kernel
@@ -83,7 +83,7 @@ class KernelPipeline:
             self._choose_arithmetic(file, source)
         return False
 
-    def wanted(self, file: int) -> list[tuple[int, int]]:
+    def wanted(self, file: int) -> Sequence[tuple[int, int]]:
         return self._kernel.wanted(file)
 
     def feed(self, file: int, answers: Sequence[bytes]) -> None:
@@ -174,30 +174,18 @@ class KernelPipeline:
         return decoding_error(piece)
 
 
-class RowKeyPipeline(KernelPipeline):
+class RowKeyPipeline(Plans[Slice], KernelPipeline):
     """Reads by key with Python's planners, since the kernel cannot parse a packed row's key."""
 
     def __init__(self, requests: Requests) -> None:
-        super().__init__(requests, 1)
-        self._plans = Plans(requests, OpenFile.fetch)
-
-    def begin(self, file: int, opened: OpenFile) -> None:
-        self._plans.begin(file, opened)
-
-    def read(self, file: int, source: Source, must_wait: bool) -> bool:
-        return self._plans.read(file, source, must_wait)
-
-    def wanted(self, file: int) -> list[tuple[int, int]]:
-        return list(self._plans.wanted(file))
-
-    def feed(self, file: int, answers: Sequence[bytes]) -> None:
-        self._plans.feed(file, answers)
+        KernelPipeline.__init__(self, requests, 1)
+        Plans.__init__(self, requests, OpenFile.fetch)
 
     def take_failures(self) -> Failures:
         """Every fetch ends with this call, so it also adopts the slices that have arrived."""
-        while self._plans.results:
-            self.adopt(*self._plans.results.popitem())
-        return self._plans.take_failures() | super().take_failures()
+        while self.results:
+            self.adopt(*self.results.popitem())
+        return KernelPipeline.take_failures(self)
 
 
 def _add_measures(measures: Measures, slices: dict[int, Slice]) -> Measures:
@@ -220,12 +208,6 @@ def _pad_rows(
     return outs
 
 
-def _dtype_with_code(code: int) -> DType:
-    dtype = dtype_of(code)
-    assert dtype is not None  # The kernel has the same table.
-    return dtype
-
-
 @lru_cache(1024)
 def _as_layout(
     dtype: int,
@@ -238,9 +220,9 @@ def _as_layout(
     *shape: int,
 ) -> Layout:
     coding: Any = find_codec(codec), tick_power, Arithmetic(arithmetic), error_of(error)
-    return Layout(shape, _dtype_with_code(dtype), time_axis, chunk_frames, *coding)
+    return Layout(shape, cast(DType, dtype_of(dtype)), time_axis, chunk_frames, *coding)
 
 
 @lru_cache(1024)
 def _as_form(fields: tuple[int, tuple[int, ...], int, bool, bool]) -> Form:
-    return Form(_dtype_with_code(fields[0]), *fields[1:])
+    return Form(cast(DType, dtype_of(fields[0])), *fields[1:])

@@ -1,6 +1,7 @@
 """What a read asks for: where its items are stored, and which frames of which field it wants."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +9,18 @@ import numpy as np
 
 from featstore.codecs.rows import RowDecoder
 from featstore.errors import CorruptError, UnsupportedError, UsageError, quoted
-from featstore.format.dtypes import DType
+from featstore.format.dtypes import (
+    ML_DTYPE_NAMES,
+    DType,
+    code_of,
+    dtype_named,
+    dtype_of,
+    is_ml_dtype,
+    is_tensor,
+    is_torch_dtype,
+    numpy_dtype,
+    to_array,
+)
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind, Fields
 from featstore.format.layout import Array, Layout
 from featstore.format.pack import RowRun
@@ -17,6 +29,7 @@ from featstore.lazy import cached_property
 from featstore.native.kernel import Memory
 from featstore.storage.location import Location
 
+DTypeLike = Any  # a name, or a dtype of NumPy, ml_dtypes or torch
 Ends = Sequence[int | None] | None  # the start or the stop of each item's slice
 FARTHEST_END = 2**62  # Any end beyond this clips the same way, and this fits the kernel's integers.
 
@@ -183,6 +196,39 @@ class Requests(NamedTuple):
         return f"{self.location(item)}: key {quoted(self.keys[item], 80)}"
 
 
+# Checks of a user's options
+
+
+class PaddingError(UsageError):
+    """The pad value does not suit the batch."""
+
+
+def as_dtype(given: DTypeLike) -> DType | None:
+    if given is None:
+        return None
+    if is_torch_dtype(given):
+        dtype = numpy_dtype(given)
+    elif not isinstance(given, str) or (dtype := dtype_named(given)) is None:
+        try:
+            dtype = np.dtype(given)
+        except (TypeError, ValueError, SyntaxError):
+            dtype = None
+    if dtype is None or not code_of(dtype):
+        raise UnsupportedError(
+            f"dtype is a bool, integer, float or complex type in this machine's byte order, such "
+            f"as 'float32' or 'int64', or one of {', '.join(ML_DTYPE_NAMES)}; not {given!r:.80}."
+        )
+    return dtype_of(code_of(dtype))  # not an alias, such as ulonglong, which torch may not know
+
+
+def plain_read(
+    field: Field, count: int, starts: Any, stops: Any, dtype: DTypeLike, pad_value: Any, out: Any
+) -> FieldRead:
+    """Checks a user's options for a batch of `count` plain arrays."""
+    ends = _as_ends("starts", starts, count), _as_ends("stops", stops, count)
+    return FieldRead(field, *ends, as_dtype(dtype), pad_value=pad_value, out=out)
+
+
 def as_list(name: str, items: Iterable[Any]) -> list[Any]:
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise UnsupportedError(f"{name} is a list, not {type(items).__name__}.")
@@ -198,7 +244,7 @@ def as_end(name: str, end: Any) -> int | None:
         ) from None
 
 
-def as_ends(name: str, ends: Any, count: int) -> Ends:
+def _as_ends(name: str, ends: Any, count: int) -> Ends:
     """Returns one end for each array, from a sequence of them or from one for all."""
     if ends is None:
         return None
@@ -212,3 +258,78 @@ def as_ends(name: str, ends: Any, count: int) -> Ends:
     if len(given) != count:
         raise UsageError(f"{name} has {len(given)} entries for {count} arrays.")
     return given
+
+
+def as_out(out: Any) -> Array:
+    """Returns the memory of an array or a tensor, which is about to be overwritten."""
+    if is_tensor(out):
+        return _memory_of(out)
+    if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):
+        raise UsageError("out must be a writable, C-contiguous NumPy array, or a CPU tensor.")
+    return out
+
+
+def check_out(out: Array, shape: tuple[int, ...], dtype: DType) -> None:
+    if (
+        out.ndim < 2
+        or (len(out), *out.shape[2:]) != (shape[0], *shape[2:])
+        or out.shape[1] < shape[1]
+    ):
+        raise UsageError(
+            f"out has shape {out.shape}; the batch needs {shape}, or longer on axis 1."
+        )
+    check_out_dtype(out, dtype)
+
+
+def check_out_dtype(out: Array, dtype: DType) -> None:
+    if out.dtype != dtype:
+        raise UsageError(
+            f"out has dtype {out.dtype}, and the batch needs {dtype}. To cast the batch, give "
+            f"dtype='{out.dtype}'."
+        )
+
+
+def as_padding(pad_value: Any, dtype: DType) -> Array:
+    """Returns the pad value in the batch's dtype. A float is rounded, and any other is exact."""
+    if type(pad_value) in (int, float) and pad_value == 0 and str(pad_value) != "-0.0":
+        return np.zeros((), dtype)  # The checks below cost as much as a small field does.
+    try:
+        value = pad_value.tolist() if is_tensor(pad_value) else pad_value
+        with np.errstate(over="ignore", invalid="raise"):
+            padding = np.array(value, np.float64 if is_ml_dtype(dtype) else dtype)
+        if padding.ndim == 0 and value is not None:
+            if is_ml_dtype(dtype):
+                return _as_small_float(float(padding), dtype)
+            if dtype.kind in "fc" or padding == value:
+                return padding
+    except (TypeError, ValueError, ArithmeticError):
+        pass
+    raise PaddingError(f"pad_value {pad_value!r} is not a value of the batch's dtype, {dtype}.")
+
+
+def _as_small_float(value: float, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        padding = np.array(value, dtype)
+        if np.isnan(value) or not np.isnan(padding):
+            return padding
+    if value == 0:  # float8_e8m0fnu has no zero. This is its nearest value, 2**-127.
+        return np.zeros((), dtype)
+    raise ValueError  # Most float8 types have no inf, and give NaN past their range.
+
+
+def _memory_of(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu":
+        raise UsageError(f"out is on the device {tensor.device}. Give a CPU tensor, and move that.")
+    if tensor.requires_grad:
+        raise UsageError("out requires a gradient, so it cannot be overwritten. Give out.detach().")
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not (is_dense and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        raise UsageError(
+            "out must be a dense, contiguous tensor, and no conjugate or negative view."
+        )
+    array = to_array(tensor)
+    # A backward pass that needs the old values then fails, rather than use the new ones.
+    if not tensor.is_inference() and hasattr(torch.autograd.graph, "increment_version"):
+        torch.autograd.graph.increment_version(tensor)
+    return array

@@ -15,8 +15,7 @@ from featstore.lazy import cached_property
 from featstore.loading.frame_order import Columns, Runs
 from featstore.loading.lengths import BLOCK, blocks, common_length
 from featstore.reading.assembly import as_forms, as_joined
-from featstore.reading.casts import DTypeLike
-from featstore.reading.requests import Ends, FieldRead, Form
+from featstore.reading.requests import DTypeLike, Ends, FieldRead, Form
 from featstore.store.options import ReadOptions, choose_fields
 from featstore.store.samples import Samples
 

@@ -13,8 +13,7 @@ from featstore.errors import UnsupportedError, UsageError, placed, quoted
 from featstore.format.fields import PLAIN, Field, FieldKind, check_known, listed
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_VALUES
-from featstore.reading.casts import as_dtype
-from featstore.reading.requests import FieldRead
+from featstore.reading.requests import FieldRead, as_dtype
 
 Transform = Callable[[Any, "np.random.Generator"], Any]
 

@@ -21,8 +21,14 @@ from featstore.loading.progress import DEFAULT_WORLD_SIZE
 from featstore.loading.schedule import Sampler, schedule_of
 from featstore.reader import EndsLike
 from featstore.reading.assembly import as_padded, as_values
-from featstore.reading.casts import DTypeLike, as_dtype
-from featstore.reading.requests import FieldRead, as_end, as_ends, as_list
+from featstore.reading.requests import (
+    DTypeLike,
+    FieldRead,
+    as_dtype,
+    as_end,
+    as_list,
+    plain_read,
+)
 from featstore.runs import PAGE_IDS
 from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import CacheOptions, Options, PathLike
@@ -210,8 +216,7 @@ class Store(Mapping[str, Any]):
             return {IDS: ids, **as_dict(samples.read_padded(locate, chosen, threads)[0])}
         field = samples.fields[PLAIN.name].field
         check_plain(field, fields, None, pad_value, dtype)
-        ends = as_ends("starts", starts, len(ids)), as_ends("stops", stops, len(ids))
-        read = FieldRead(field, *ends, as_dtype(dtype), pad_value=pad_value, out=out)
+        read = plain_read(field, len(ids), starts, stops, dtype, pad_value, out)
         return tuple(samples.read(locate, {PLAIN.name: read}, as_padded, threads)[PLAIN.name][0])
 
     def batches(

@@ -8,7 +8,7 @@ from torch.utils import data
 from featstore.arguments import as_positions
 from featstore.errors import UsageError
 from featstore.reading.assembly import as_values
-from featstore.reading.casts import DTypeLike
+from featstore.reading.requests import DTypeLike
 from featstore.sampler import follow_accelerate
 from featstore.store.options import ReadOptions, choose_fields
 from featstore.store.store import Store, samples_of

@@ -23,7 +23,7 @@ from featstore.loading.frame_order import (
 from featstore.loading.prefetch import Loaded
 from featstore.loading.progress import DEFAULT_WORLD_SIZE, OpenPass
 from featstore.loading.schedule import Sampler
-from featstore.reading.casts import DTypeLike
+from featstore.reading.requests import DTypeLike
 from featstore.store.batches import BatchReader
 from featstore.store.frames import StoreFrames
 from featstore.store.options import ReadOptions, Transform

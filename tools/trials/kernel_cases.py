@@ -11,7 +11,7 @@ import numpy as np
 
 from featstore.codecs.lilcom import local_arithmetic
 from featstore.format.layout import Arithmetic, Array
-from featstore.reading.read import fetch_slice
+from featstore.reading.read import KeyedFetch
 from featstore.storage.location import Location
 from trials.chunks import random_chunk, random_frame_shape
 from trials.rice_cases import packed_cases
@@ -24,7 +24,7 @@ def cases() -> Iterator[tuple[Arithmetic, bytes, Array]]:
     described = json.loads((VECTORS / "vectors.json").read_text())["readable"]
     for name in ("lilcom.lca", "arithmetic.lca"):
         for array in described[name]["arrays"]:
-            piece = fetch_slice(Location(VECTORS / name), array["key"], None, None, None)
+            piece = KeyedFetch(Location(VECTORS / name), array["key"])(None, None)
             values = np.frombuffer(bytes.fromhex(array["values"]), "<f4").reshape(array["shape"])
             frames, step = np.moveaxis(values, array["time_axis"], 0), piece.layout.chunk_frames
             for number, chunk in enumerate(piece.chunks):

@@ -27,5 +27,5 @@ def planning_in_python() -> Iterator[None]:
     def planned(fields: Sequence[Requests], threads: int) -> list[_Planned]:
         return list(map(_Planned, fields))
 
-    with patch("featstore.reading.routing.kernel_pipelines", planned):
+    with patch("featstore.reading.read.kernel_pipelines", planned):
         yield

@@ -1,5 +1,5 @@
 // One batch from its keys to its chunks: plan, fetch and check. assemble.h decodes them.
-// featstore/reading/routing.py says what each step does. A failure costs only its own item.
+// featstore/reading/fetching.py says what each step does. A failure costs only its own item.
 #pragma once
 
 #include <memory>
