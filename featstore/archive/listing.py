@@ -176,7 +176,7 @@ def entry_of(descriptor: Descriptor | SampleDescriptor, fields: Fields = ()) -> 
     if isinstance(descriptor, SampleDescriptor):
         return Entry(descriptor.id, descriptor.key, descriptor.frames(fields), descriptor.seal)
     locator = descriptor.locator
-    return Entry(descriptor.id, descriptor.place, locator.layout.frames, locator.checksum)
+    return Entry(descriptor.id, descriptor.unchecked_key, locator.layout.frames, locator.checksum)
 
 
 def check_is_archive(source: Source) -> None:

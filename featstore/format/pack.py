@@ -22,7 +22,7 @@ from featstore.format.fields import FieldKind, Fields, as_stored
 from featstore.format.layout import Array, FindCodec, Layout
 from featstore.format.record import (
     ATTRS_TAG,
-    damaged,
+    damaged_descriptor,
     error_bits,
     error_of,
     pack_label,
@@ -212,13 +212,13 @@ def parse_pack_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Pa
     locator = parse_pack_locator(payload, data[-LOCATOR_SIZE:])
     label_end = len(data) - LOCATOR_SIZE - locator.head_size
     if locator.descriptor_size != len(data):
-        raise damaged(offset)
+        raise damaged_descriptor(offset)
     label = parse_label(offset, data, label_end)
     head = parse_head(payload, data[label_end:-LOCATOR_SIZE], locator, find_codec)
     ids = parse_row_ids(label.tagged.get(_IDS_TAG, b""), len(head.sizes))
     size = len(data) + head.payload_size
     if label.lead != (PACK, size) or label.id != id_at(ids, 0).encode():
-        raise damaged(offset)
+        raise damaged_descriptor(offset)
     own = label.tagged.get(_ROW_ATTRS_TAG)
     row_attrs = parse_strings(own, count_of(ids)) if own else None
     attrs = label.tagged.get(ATTRS_TAG, b"")

@@ -379,14 +379,16 @@ class Descriptor(NamedTuple):
     @property
     def key(self) -> str:
         """The key that users get. It is empty for a sample's number or short text."""
-        return self.place if is_parsed_by_lhotse(self.locator.layout) else self.checked_key
+        return self.unchecked_key if is_parsed_by_lhotse(self.locator.layout) else self.checked_key
 
     @property
     def checked_key(self) -> str:
-        return self.row_key or (self.place and with_check(self.place, self.locator.check))
+        if self.row_key or not self.locator.sizes:
+            return self.row_key
+        return with_check(self.unchecked_key, self.locator.check)
 
     @property
-    def place(self) -> str:
+    def unchecked_key(self) -> str:
         """The record's key without its check."""
         return format_key(self.offset, self.locator.sizes) if self.locator.sizes else ""
 
@@ -431,7 +433,7 @@ def descriptor_size(offset: int, prefix: bytes, record_size: int) -> int:
     """Returns the size of a descriptor, according to the block's first PREFIX_SIZE bytes."""
     size = _LABEL.unpack_from(prefix, LEAD_SIZE)[0] if len(prefix) >= PREFIX_SIZE else 0
     if not PREFIX_SIZE < size <= min(record_size, MAX_DESCRIPTOR_BYTES):
-        raise damaged(offset)
+        raise damaged_descriptor(offset)
     return int(size)
 
 
@@ -444,7 +446,7 @@ def parse_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Descrip
         or len(data) != locator.descriptor_size
         or hash_id(label.id) != locator.id_hash
     ):
-        raise damaged(offset)
+        raise damaged_descriptor(offset)
     attrs = decode_attrs(label.tagged.get(ATTRS_TAG, b""))
     return Descriptor(decode_id(label.id), attrs, locator, offset + len(data))
 
@@ -455,11 +457,11 @@ def parse_label(offset: int, descriptor: bytes, end: int) -> Label:
     if end <= PREFIX_SIZE or crc32c_at(offset, descriptor[LEAD_SIZE:end]) != int.from_bytes(
         descriptor[end : end + 4], "little"
     ):
-        raise damaged(offset)
+        raise damaged_descriptor(offset)
     size, id_size = _LABEL.unpack_from(descriptor, LEAD_SIZE)
     id_end = PREFIX_SIZE + id_size
     if size != len(descriptor) or not PREFIX_SIZE < id_end <= end:
-        raise damaged(offset)
+        raise damaged_descriptor(offset)
     tagged = _parse_tagged(offset, descriptor[id_end:end])
     return Label(parse_lead(offset, descriptor), descriptor[PREFIX_SIZE:id_end], tagged)
 
@@ -481,15 +483,15 @@ def _parse_tagged(offset: int, data: bytes) -> dict[int, bytes]:
     tagged, at = {}, 0
     while at < len(data):
         if at + _TAGGED.size > len(data):
-            raise damaged(offset)
+            raise damaged_descriptor(offset)
         tag, size = _TAGGED.unpack_from(data, at)
         at += _TAGGED.size + size
         if at > len(data):
-            raise damaged(offset)
+            raise damaged_descriptor(offset)
         tagged[tag] = data[at - size : at]
     return tagged
 
 
-def damaged(offset: int) -> CorruptError:
+def damaged_descriptor(offset: int) -> CorruptError:
     """Returns the error for a damaged descriptor."""
     return CorruptError(f"the descriptor at byte {offset:,} is damaged.")

@@ -197,11 +197,11 @@ def chosen_ids(ids: RowIds, rows: Array) -> RowIds:
     if is_run(rows):
         return part_of(ids, int(rows[0]), int(rows[-1]) + 1)
     if isinstance(ids, range):
-        return spelled((ids.start + rows).tolist())
+        return decimal_strings((ids.start + rows).tolist())
     return chosen_strings(ids, rows)
 
 
-def spelled(numbers: Sequence[int]) -> Strings:
+def decimal_strings(numbers: Sequence[int]) -> Strings:
     """Returns the numbers as decimal strings."""
     return Strings.of(list(map(b"%d".__mod__, numbers)))
 

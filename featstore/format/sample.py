@@ -23,7 +23,7 @@ from featstore.format.record import (
     Descriptor,
     Locator,
     Payload,
-    damaged,
+    damaged_descriptor,
     format_key,
     locator_reach,
     pack_label,
@@ -214,9 +214,9 @@ def parse_sample_descriptor(offset: int, data: bytes) -> SampleDescriptor:
     try:
         slots = parse_sample_key(key).slots
     except CorruptError:
-        raise damaged(offset) from None
+        raise damaged_descriptor(offset) from None
     if label.lead != (SAMPLE, slots[-1].end - offset):
-        raise damaged(offset)
+        raise damaged_descriptor(offset)
     attrs, seal = decode_attrs(label.tagged.get(ATTRS_TAG, b"")), listed[:4]
     return SampleDescriptor(decode_id(label.id), attrs, int.from_bytes(seal, "little"), key, slots)
 

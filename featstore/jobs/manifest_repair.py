@@ -119,7 +119,7 @@ class KeyMender:
             raise ArrayGoneError(f"its array was replaced by one of the shape {layout.shape}")
         fields["storage_path"] = self._respelled(path, archive, location.path, self._manifest)
         if fields["storage_type"] == "lilcom_chunky" and lhotse_reads(layout):
-            fields["storage_key"] = record.place
+            fields["storage_key"] = record.unchecked_key
         else:
             fields["storage_type"], fields["storage_key"] = "featstore", record.checked_key
         return True

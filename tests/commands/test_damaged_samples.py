@@ -73,6 +73,7 @@ def assert_sample(got, expected):
         assert_same(got[name], value)
 
 
+@pytest.mark.usefixtures("no_wait_for_file_times")
 def test_verify_names_the_sample_and_field_of_any_flipped_byte_without_an_index(path):
     write(path, 1)
     owners, last = owners_of_bytes(path), places(path)["s0"].slots[-1].end

@@ -207,6 +207,7 @@ def test_gzipped_arks(tmp_path, form, kind):
 
 
 @pytest.mark.parametrize("form", ["binary", "text"])
+@pytest.mark.usefixtures("no_wait_for_file_times")
 def test_an_ark_cut_anywhere_gives_whole_arrays_and_an_error(tmp_path, form):
     expected, _ = kaldi_files(tmp_path, form)
     data = Path("a.ark").read_bytes()
