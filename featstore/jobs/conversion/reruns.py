@@ -6,7 +6,9 @@ two versions of a source. A store's settings record what is needed to tell these
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from featstore.store.members import Scope
 
 # Under this name, a store's settings hold the checksum of its first conversion's files.
 NAMED_FILES = "the files that were named"
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def terms_for_store(
@@ -34,6 +37,7 @@ def terms_for_store(
     A rerun keeps its terms. Other sources are added to the store, unless it has one of the ids in
     `groups`. Pass None for `groups` if they are to replace such ids.
     """
+    terms = _with_recorded_hdf5_layout(terms, settings.get("attrs", {}))
     recorded_sources = settings.get("sources", {})
     recorded_options = settings.get("attrs", {}).get("conversion")
     has_same_files = recorded_sources.get(NAMED_FILES) == terms.sources[NAMED_FILES]
@@ -90,6 +94,25 @@ def check_sources_after_job(
         )
         report.warnings.setdefault(FeatstoreWarning.__name__, message)
         warn(message, stacklevel=3)
+
+
+def _with_recorded_hdf5_layout(terms: Terms, recorded: Mapping[str, Any]) -> Terms:
+    """Release 2 read HDF5 attributes that are not UTF-8 as Latin-1. Such a store keeps them."""
+    before, now = ({"hdf5": attrs.get("hdf5")} for attrs in (recorded, terms.attrs))
+    if now["hdf5"] is None or changes_in(_as_latin1(before), _as_latin1(now)):
+        return terms
+    return terms._replace(attrs={**terms.attrs, **before})
+
+
+def _as_latin1(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_as_latin1(name): _as_latin1(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_latin1, value))
+    if isinstance(value, str) and _ESCAPED_BYTE.search(value):
+        with suppress(UnicodeEncodeError):
+            return value.encode(errors="surrogateescape").decode("latin-1")
+    return value
 
 
 def _name_of_addition(terms: Terms) -> str:

@@ -1,5 +1,7 @@
+import json
 import os
 import shlex
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -121,3 +123,22 @@ def test_a_virtual_dataset_is_found_where_hdf5_finds_it(place):
     os.rename("in", "moved")
     assert not featstore.convert("moved/all.h5", "store").failed
     assert_same(featstore.open("store")["v"], np.arange(1, 7))
+
+
+def test_a_job_of_release_2_resumes_though_it_took_attributes_for_latin_1(rng):
+    write_demos("demos.hdf5", rng)
+    with h5py.File("demos.hdf5", "a") as file:
+        file.attrs.update(who=np.bytes_(b"caf\xe9"), many=np.array([b"\xff", b"ok"]), nan=np.nan)
+    featstore.convert("demos.hdf5", "store", 0, samples="data/*")
+    path = Path("store/featstore.json")
+    settings = json.loads(path.read_text())
+
+    def resume_with(**recorded):
+        settings["attrs"]["hdf5"]["attrs"][""].update(recorded)
+        path.write_text(json.dumps(settings))
+        return featstore.convert("demos.hdf5", "store", 0, samples="data/*")
+
+    with pytest.raises(featstore.UsageError, match="other settings"):
+        resume_with(who="cafè", many=["ÿ", "ok"])
+    assert resume_with(who="café").skipped == 3
+    assert featstore.open("store").attrs["hdf5"]["attrs"][""]["who"] == "café"
