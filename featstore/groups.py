@@ -117,7 +117,7 @@ class Group:
     fields: Fields  # `PLAIN_FIELDS` for plain arrays
     columns: Mapping[str, Column]  # by the name of the field
     encoded_attrs: bytes | Strings = b""  # JSON, for all the items or for each
-    path: str = ""  # of the file that holds the items, without credentials
+    path: str = ""  # of the archive that holds the items, without credentials
     # From an item's id to where the item is, for messages. It must pickle.
     describe: Callable[[str], str] = quoted
     versions: tuple[FileVersion, ...] = ()  # The values are right only while these are unchanged.

@@ -39,7 +39,7 @@ from featstore.sources.files import close_all
 from featstore.sources.formats import scan_files
 from featstore.sources.lhotse.bare import find_chunks
 from featstore.sources.references import References
-from featstore.sources.values import Value, array_group
+from featstore.sources.values import Value, array_item, in_groups
 from featstore.storage.access import backend_of, matches, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
@@ -101,7 +101,7 @@ class Contents:
         if self._store is not None:
             found = scan(self._store.select([id]), fields=[field.name], with_attrs=False)
         elif self.kind == _BARE and self.files == 1:
-            found = [array_group("chunks", id, Value(KeyedFetch(self._location, id)))]
+            found = in_groups([array_item("chunks", id, Value(KeyedFetch(self._location, id)))])
         else:
             found = self._noting_failures(self._scan_files(id.__eq__))
         for group in found:
@@ -190,7 +190,7 @@ class Contents:
 
         Files need not agree on their fields, so a sample's array is listed as `ID/FIELD`.
         """
-        arrays = [field for field in group.fields if field.is_array]
+        arrays, path = [field for field in group.fields if field.is_array], str(file.location)
         for item, own_id in enumerate(texts_of(group.ids)):
             for field in arrays:
                 id, column = f"{own_id}/{field.name}" if field.name else own_id, group.column(field)
@@ -204,15 +204,11 @@ class Contents:
                     self.fail(id, error)
                     continue
                 if len(group) == 1 and id == own_id and layout == column.layout(item):
-                    yield group
+                    yield replace(group, path=path)
                     continue
                 value = Value(partial(column.fetch, item), layout, column.key(item))
-                single = array_group(id, group.path, value)
-                yield (
-                    replace(single, path=str(file.location))
-                    if isinstance(single, Group)
-                    else single
-                )
+                for single in in_groups([array_item(id, path, value)]):
+                    yield replace(single, path=path) if isinstance(single, Group) else single
 
 
 def _open_if_store(location: Location) -> Store | None:
@@ -247,7 +243,8 @@ def _scan_chunks(file: SourceFile) -> Scan:
         for offset, chunk in find_chunks(source):
             key = f"{offset},{len(chunk)}"
             value = Value(KeyedFetch(file.location, key), key=key)
-            yield array_group(key, str(file.location), value, versions=versions)
+            item = array_item(key, str(file.location), value)
+            yield from in_groups([item._replace(versions=versions)])
 
 
 def named_fields(fields: Fields, names: Sequence[str], location: Location) -> Fields:

@@ -2,14 +2,15 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from featstore.groups import Group, LeftOut, Scan
+from featstore.groups import LeftOut
 from featstore.sources.choices import Choices
 from featstore.sources.files import POINTER
 from featstore.sources.references import References
+from featstore.sources.values import FileScan
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 
@@ -83,7 +84,7 @@ class Context:
         return made
 
 
-ScanFile = Callable[[SourceFile, Context], Scan]
+ScanFile = Callable[[SourceFile, Context], FileScan]
 
 
 def array_files(context: Context) -> dict[str, Location]:
@@ -96,7 +97,7 @@ def array_files(context: Context) -> dict[str, Location]:
     }
 
 
-def explain_if_empty(scan: Iterable[Group | LeftOut], file: SourceFile, choices: Choices) -> Scan:
+def explain_if_empty(scan: FileScan, file: SourceFile, choices: Choices) -> FileScan:
     """Passes on the scan of a file that can hold many arrays, and says so if it yields nothing."""
     is_empty = True
     for found in scan:

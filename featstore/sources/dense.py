@@ -5,8 +5,9 @@ does the slicing that lets a large array be read in pieces.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -20,17 +21,18 @@ from featstore.format.fields import PLAIN, PLAIN_FIELDS
 from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import is_run
 from featstore.format.text import encode_attrs
-from featstore.groups import Column, LeftOut, Scan
+from featstore.groups import Column, LeftOut
 from featstore.runs import PAGE_BYTES, PAGE_IDS
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile, explain_if_empty
 from featstore.sources.values import (
     Attrs,
     FieldValue,
+    FileScan,
     Value,
-    array_group,
+    array_item,
     row_groups,
-    sample_group,
+    sample_item,
 )
 
 Box = tuple[slice, ...]  # a start and a stop for each axis
@@ -59,9 +61,14 @@ class Dense(NamedTuple):
     def box(self, box: Box) -> Array:
         return self.read(box[::-1]).T if self.is_transposed else self.read(box)
 
+    def window(self, corner: Sequence[int], shape: Sequence[int]) -> "Dense":
+        """Returns the part of this shape whose first value is at `corner`."""
+        read = partial(_read_shifted, self, corner)
+        return Dense(self.origin, tuple(shape), self.dtype, read, rest=self.rest)
+
     @property
     def block_rows(self) -> int:
-        """How many of its rows go into one group."""
+        """How many rows go into one group."""
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         return min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), PAGE_IDS)
 
@@ -70,46 +77,37 @@ class Dense(NamedTuple):
 NamedArrays = Iterable[tuple[str | None, Dense | LeftOut]]
 
 
-@dataclass(slots=True)
-class DensePart:
-    """A `Fetch` for one row of a dense array, for a range of its rows, or for all of it."""
+def dense_value(dense: Dense, time_axis: int | None) -> Value:
+    layout = _layout(dense.shape, dense.dtype, time_axis or 0)
+    return Value(partial(fetch_dense, dense, time_axis or 0), layout)
 
-    dense: Dense
-    rows: int | tuple[int, int] | None
-    time_axis: int
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        if self.rows is None:
-            return self.dense.shape
-        if isinstance(self.rows, tuple):
-            return self.rows[1] - self.rows[0], *self.dense.shape[1:]
-        return self.dense.shape[1:]
+def fetch_dense(dense: Dense, time_axis: int, start: int | None, stop: int | None) -> Slice:
+    layout = _layout(dense.shape, dense.dtype, time_axis)
+    if layout is None:
+        raise UsageError(f"{dense.origin}: shape {dense.shape} has no axis {time_axis}.")
+    start, stop = layout.clip(start, stop)
+    box = [slice(0, size) for size in dense.shape]
+    if box:
+        box[layout.time_axis] = slice(start, stop)
+    values = time_first(dense.box(tuple(box)), layout.time_axis)
+    return Slice(dense.origin, layout, start, stop, values=values)
 
-    @property
-    def layout(self) -> Layout | None:
-        """The part's layout, or None if it has no such time axis, which fetching reports."""
-        shape = self.shape
-        rank = max(len(shape), 1)
-        if not -rank <= self.time_axis < rank:
-            return None
-        return plain_layout(shape, self.dense.dtype, self.time_axis % rank)
 
-    def __call__(self, start: int | None, stop: int | None) -> Slice:
-        origin, layout = self.dense.origin, self.layout
-        if layout is None:
-            raise UsageError(f"{origin}: shape {self.shape} has no axis {self.time_axis}.")
-        start, stop = layout.clip(start, stop)
-        box = [slice(0, size) for size in layout.shape]
-        if box:
-            box[layout.time_axis] = slice(start, stop)
-        if isinstance(self.rows, tuple):
-            box[0] = slice(self.rows[0] + box[0].start, self.rows[0] + box[0].stop)
-        if isinstance(self.rows, int):
-            values = self.dense.box((slice(self.rows, self.rows + 1), *box))[0]
-        else:
-            values = self.dense.box(tuple(box))
-        return Slice(origin, layout, start, stop, values=time_first(values, layout.time_axis))
+@lru_cache(4096)  # Arrays that share a layout also share its pickle.
+def _layout(shape: tuple[int, ...], dtype: np.dtype[Any], time_axis: int) -> Layout | None:
+    """Returns None if there is no such time axis, which fetching the array reports."""
+    rank = max(len(shape), 1)
+    return plain_layout(shape, dtype, time_axis % rank) if -rank <= time_axis < rank else None
+
+
+def _read_shifted(dense: Dense, corner: Sequence[int], box: Box) -> Array:
+    pairs = zip(box, corner, strict=True)
+    return dense.box(tuple(slice(part.start + by, part.stop + by) for part, by in pairs))
+
+
+def _read_row(dense: Dense, number: int, box: Box) -> Array:
+    return dense.box((slice(number, number + 1), *box))[0, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,13 +123,15 @@ class RowColumn(Column):
 
     @property
     def common_layout(self) -> Layout | None:
-        return DensePart(self.dense, 0, self.time_axis).layout
+        return _layout(self.dense.shape[1:], self.dense.dtype, self.time_axis)
 
     def layout(self, item: int) -> Layout | None:
         return self.common_layout
 
     def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        return DensePart(self.dense, int(self.numbers[item]), self.time_axis)(start, stop)
+        dense, read = self.dense, partial(_read_row, self.dense, int(self.numbers[item]))
+        row = Dense(dense.origin, dense.shape[1:], dense.dtype, read)
+        return fetch_dense(row, self.time_axis, start, stop)
 
     def select(self, items: Array) -> Column:
         return replace(self, numbers=self.numbers[items])
@@ -195,17 +195,11 @@ def raw_floats(origin: str, advice: str = _RAW_FLOATS_ADVICE) -> LeftOut:
     return LeftOut(origin, RAW_FLOATS, advice=advice)
 
 
-def dense_value(dense: Dense, time_axis: int | None, rows: tuple[int, int] | None = None) -> Value:
-    """Returns the whole array, or a range of its rows, as one value."""
-    part = DensePart(dense, rows, time_axis or 0)
-    return Value(part, part.layout)
-
-
-def scan_dense(id: str, dense: Dense, choices: Choices, attrs: Attrs = None) -> Scan:
+def scan_dense(id: str, dense: Dense, choices: Choices, attrs: Attrs = None) -> FileScan:
     """Yields the array as one item or, with `--rows`, each of its rows."""
     dense = dense.transposed() if choices.transpose else dense
     if not (choices.rows and dense.shape):
-        yield array_group(id, dense.origin, dense_value(dense, choices.time_axis), attrs)
+        yield array_item(id, dense.origin, dense_value(dense, choices.time_axis), attrs)
     elif dense.shape[0]:
         yield from scan_rows(numbered_ids(id), dense, choices.time_axis, attrs)
     else:
@@ -218,7 +212,7 @@ def numbered_ids(id: str) -> Iterator[str]:
     return map(f"{id}/".__add__, map(str, count()))
 
 
-def scan_rows(ids: Iterator[str], dense: Dense, time_axis: int | None, attrs: Attrs) -> Scan:
+def scan_rows(ids: Iterator[str], dense: Dense, time_axis: int | None, attrs: Attrs) -> FileScan:
     """Yields each row of the array as an item, in blocks. All rows have the same attributes."""
     try:
         encoded_attrs = encode_attrs(attrs)
@@ -232,7 +226,7 @@ def scan_rows(ids: Iterator[str], dense: Dense, time_axis: int | None, attrs: At
         yield from row_groups(dense.origin, numbers, own_ids, PLAIN_FIELDS, columns, encoded_attrs)
 
 
-def scan_single_array(file: SourceFile, context: Context, found: Dense | LeftOut) -> Scan:
+def scan_single_array(file: SourceFile, context: Context, found: Dense | LeftOut) -> FileScan:
     """Scans a file that holds one array, which is named after the file."""
     if isinstance(found, LeftOut):
         yield found
@@ -249,7 +243,7 @@ def scan_named_arrays(
     arrays: NamedArrays,
     metadata: Mapping[str, Any] | None = None,
     id_rule: str | None = None,
-) -> Scan:
+) -> FileScan:
     """Scans a file that holds arrays by name: as separate items, or as one sample of them all.
 
     `metadata` holds the file's own numbers and text. `id_rule` is the default for `--id-from`.
@@ -270,7 +264,7 @@ def scan_named_arrays(
 
 def _scan_as_arrays(
     stem: str, id_rule: str, arrays: NamedArrays, attrs: Attrs, choices: Choices
-) -> Scan:
+) -> FileScan:
     for name, found in arrays:
         if isinstance(found, LeftOut):
             yield found
@@ -280,7 +274,7 @@ def _scan_as_arrays(
 
 def _scan_as_sample(
     id: str, origin: str, arrays: NamedArrays, metadata: Mapping[str, Any], choices: Choices
-) -> Scan:
+) -> FileScan:
     values: dict[str, FieldValue] = {}
     for name, found in arrays:
         if isinstance(found, LeftOut):
@@ -296,7 +290,7 @@ def _scan_as_sample(
     for name in sorted(metadata.keys() - attrs.keys()):
         value = metadata[name]
         values[name] = value if isinstance(value, str) else np.array(value)
-    yield sample_group(id, origin, values, attrs)
+    yield sample_item(id, origin, values, attrs)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -15,7 +15,7 @@ from featstore.errors import (
     raise_if_out_of_resources,
 )
 from featstore.format.blocks import BARE_MAGIC, resembles_header
-from featstore.groups import Group, LeftOut, Scan
+from featstore.groups import LeftOut, Scan
 from featstore.lazy import cached_property
 from featstore.sources import foreign, kaldi_ark, kaldi_scp, npy, pytorch, safetensors, tables
 from featstore.sources.choices import Choices
@@ -33,7 +33,12 @@ from featstore.sources.files import POINTER, open_bytes, pointer_cause, read_lin
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.lhotse.manifests import Manifest
 from featstore.sources.references import References
-from featstore.sources.values import join_neighbours, with_prefix, with_versions
+from featstore.sources.values import (
+    FileScan,
+    in_groups,
+    with_prefix,
+    with_versions,
+)
 from featstore.storage.access import with_block_cache
 from featstore.storage.changes import blaming_changes
 from featstore.storage.location import Location
@@ -102,7 +107,7 @@ def _is_text_of(kind: str) -> Callable[[FileStart], bool]:
     return lambda start: start.text_kind == kind
 
 
-def _scan_hdf5(file: SourceFile, context: Context) -> Scan:
+def _scan_hdf5(file: SourceFile, context: Context) -> FileScan:
     from featstore.sources.hdf5 import datasets, samples  # They import h5py, which is slow.
 
     scan = samples.scan_groups if context.choices.samples else datasets.scan_datasets
@@ -164,12 +169,16 @@ def scan_files(
         {} if store_attrs is None else store_attrs,
     )
     scanners = {row.kind: row.scan for row in FORMATS if row.scan} | dict(scanners or {})
+    return in_groups(_scan_each(context, scanners, is_prefixed))
+
+
+def _scan_each(context: Context, scanners: Mapping[str, ScanFile], is_prefixed: bool) -> FileScan:
     # Parquet files come last, when it is known which of them gave ids to a matrix.
-    for file in sorted(files, key=lambda file: file.kind == "parquet"):
+    for file in sorted(context.files, key=lambda file: file.kind == "parquet"):
         try:
             with blaming_changes([file.version] if file.version else []):
                 scan = _scan_file(file, context, scanners.get(file.kind))
-                yield from with_prefix(scan, f"{file.source}/") if is_prefixed else scan
+                yield from with_prefix(in_groups(scan), f"{file.source}/") if is_prefixed else scan
         except (UsageError, MissingExtraError):
             raise
         except FeatstoreError as error:
@@ -177,7 +186,7 @@ def scan_files(
             yield LeftOut(str(file.location), str(error), is_failure=True)
 
 
-def _scan_file(file: SourceFile, context: Context, scan: ScanFile | None) -> Scan:
+def _scan_file(file: SourceFile, context: Context, scan: ScanFile | None) -> FileScan:
     path = str(file.location)
     if file.refusal:
         yield file.refusal
@@ -194,8 +203,7 @@ def _scan_file(file: SourceFile, context: Context, scan: ScanFile | None) -> Sca
     elif scan and file.kind == "archive":
         yield from scan(file, context)  # An archive may grow, so its scan decides on versions.
     elif scan:
-        for found in with_versions(join_neighbours(scan(file, context)), file.version):
-            yield replace(found, path=path) if isinstance(found, Group) else found
+        yield from with_versions(scan(file, context), file.version)
     elif file.kind != PART:
         yield LeftOut(path, "a file of no kind that holds arrays")
 

@@ -17,7 +17,6 @@ import numpy as np
 from featstore.errors import CorruptError, WrongKindError, quoted, warn
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Array
-from featstore.groups import Scan
 from featstore.lazy import require
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Box, Dense, read_raw, scan_named_arrays, scan_single_array
@@ -29,6 +28,7 @@ from featstore.sources.files import (
     open_text,
     read_exactly,
 )
+from featstore.sources.values import FileScan
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source
@@ -62,11 +62,11 @@ class _Span(NamedTuple):
         return read_exactly(self.origin, self.location, self.offset + offset, size)
 
 
-def scan_ark(file: SourceFile, context: Context) -> Scan:
+def scan_ark(file: SourceFile, context: Context) -> FileScan:
     return scan_named_arrays(file, context, _warning_of_tables(file), id_rule="path")
 
 
-def scan_object(file: SourceFile, context: Context) -> Scan:
+def scan_object(file: SourceFile, context: Context) -> FileScan:
     """Scans a file that holds one object without a key, as Kaldi's `.mat` and `.vec` files do."""
     if context.takes(file):
         yield from scan_single_array(file, context, read_object(str(file.location), file.location))
@@ -137,7 +137,7 @@ def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
                 f"{dense.origin}: {first}:{last} is outside its shape {dense.shape}."
             )
         corner[axis], shape[axis] = first, min(last + 1, size) - first
-    return dense._replace(shape=tuple(shape), read=partial(_read_shifted, dense, corner))
+    return dense.window(corner, shape)
 
 
 def _read_key(location: Location, stream: Any) -> str:
@@ -262,11 +262,6 @@ def _read_compressed(shape: tuple[int, ...], span: _Span, box: Box) -> Array:
         file.flush()
         matrix = kaldi.FloatMatrix.read(file.name)
         return np.array(matrix.numpy()[box])
-
-
-def _read_shifted(dense: Dense, corner: list[int], box: Box) -> Array:
-    pairs = zip(box, corner, strict=True)
-    return dense.box(tuple(slice(part.start + by, part.stop + by) for part, by in pairs))
 
 
 # Kaldi's text form

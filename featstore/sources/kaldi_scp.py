@@ -21,7 +21,7 @@ from featstore.errors import (
     without_place,
 )
 from featstore.format.blocks import BARE_MAGIC, resembles_header
-from featstore.groups import LeftOut, Scan
+from featstore.groups import LeftOut
 from featstore.sources import foreign, kaldi_ark, npy
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile, explain_if_empty
@@ -29,7 +29,10 @@ from featstore.sources.dense import Dense, scan_dense
 from featstore.sources.files import borrow_plain, read_lines, refuse_pointer
 from featstore.sources.hdf5.signature import is_hdf5
 from featstore.sources.references import References, missing
-from featstore.sources.values import with_versions
+from featstore.sources.values import (
+    FileScan,
+    with_versions,
+)
 from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location, redact
@@ -67,12 +70,12 @@ _MAGICS = {BARE_MAGIC: "lilcom", npy.NPY_MAGIC: "npy", kaldi_ark.BINARY: "object
 _KEYED_OBJECT = re.compile(rb"\s*[^\s\0\[]+(?: \0B|[ \t]+\[)")
 
 
-def scan_scp(file: SourceFile, context: Context) -> Scan:
+def scan_scp(file: SourceFile, context: Context) -> FileScan:
     context.choices.allow_only("an scp file", "rows", "time_axis", "transpose")
     return explain_if_empty(_scan_lines(file.location, context), file, context.choices)
 
 
-def _scan_lines(location: Location, context: Context) -> Scan:
+def _scan_lines(location: Location, context: Context) -> FileScan:
     for line in read_scp(location):
         try:
             yield from scan_line(line, context.choices, context.references)
@@ -81,7 +84,7 @@ def _scan_lines(location: Location, context: Context) -> Scan:
             yield LeftOut(line.id, cause, is_failure=True)
 
 
-def scan_line(line: ScpLine, choices: Choices, references: References) -> Scan:
+def scan_line(line: ScpLine, choices: Choices, references: References) -> FileScan:
     """Yields the array that one line names, or its rows. Raises an error if it cannot be found."""
     target, ranges = kaldi_ark.split_ranges(line.target())
     version, inner = _find(target, references)
@@ -96,7 +99,7 @@ def _scan_target(
     inner: str | None,
     ranges: list[int | None],
     choices: Choices,
-) -> Scan:
+) -> FileScan:
     """`inner` is what follows the path and a colon: an offset, or the name of a dataset."""
     location = version.location
     if inner is None:
@@ -111,7 +114,7 @@ def _scan_target(
         yield from scan_dataset(line.id, line.origin, location, inner, choices)
         return
     if kind == "lilcom" and not ranges:
-        yield npy.llc_group(line.id, line.origin, location, choices)
+        yield npy.llc_item(line.id, line.origin, location, choices)
         return
     if kind == "ark":
         found = _only_entry(line, location)

@@ -15,7 +15,7 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, WrongKindError, quoted
 from featstore.format.layout import Array
-from featstore.groups import Group, LeftOut, Scan
+from featstore.groups import LeftOut
 from featstore.sources import foreign
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile
@@ -36,7 +36,7 @@ from featstore.sources.files import (
     refuse_pointer,
 )
 from featstore.sources.lhotse.bare import fetch_bare
-from featstore.sources.values import Value, array_group
+from featstore.sources.values import FileScan, Item, Value, array_item
 from featstore.storage.location import Location
 from featstore.storage.source import run_plan
 
@@ -50,11 +50,11 @@ _SKIP_THE_HEADER = (
 _ZIP_END, _ZIP_END_SIZE, _MAX_ZIP_COMMENT = b"PK\5\6", 22, 2**16
 
 
-def scan_npz(file: SourceFile, context: Context) -> Scan:
+def scan_npz(file: SourceFile, context: Context) -> FileScan:
     return scan_named_arrays(file, context, read_npz(file.location))
 
 
-def scan_llc(file: SourceFile, context: Context) -> Scan:
+def scan_llc(file: SourceFile, context: Context) -> FileScan:
     if not context.takes(file):
         return
     origin = str(file.location)
@@ -62,12 +62,12 @@ def scan_llc(file: SourceFile, context: Context) -> Scan:
         cause = f"{origin}: a bare archive has no ids. Convert the manifest that has its keys."
         yield LeftOut(origin, cause, is_failure=True)
     else:
-        yield llc_group(context.stem(file), origin, file.location, context.choices)
+        yield llc_item(context.stem(file), origin, file.location, context.choices)
 
 
-def llc_group(id: str, origin: str, location: Location, choices: Choices) -> Group | LeftOut:
+def llc_item(id: str, origin: str, location: Location, choices: Choices) -> Item:
     choices.warn_of_lilcom()
-    return array_group(id, origin, Value(partial(fetch_llc, location), time_axis=choices.time_axis))
+    return array_item(id, origin, Value(partial(fetch_llc, location), time_axis=choices.time_axis))
 
 
 def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:

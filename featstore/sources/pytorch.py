@@ -12,12 +12,13 @@ import numpy as np
 from featstore.errors import FeatstoreError, MissingExtraError, WrongKindError, quoted
 from featstore.format.dtypes import is_tensor, numpy_dtype, to_array
 from featstore.format.layout import Array
-from featstore.groups import LeftOut, Scan
+from featstore.groups import LeftOut
 from featstore.lazy import require
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Box, Dense, scan_named_arrays
 from featstore.sources.files import borrow_whole
 from featstore.sources.foreign import TORCH, cannot_read
+from featstore.sources.values import FileScan
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
@@ -26,7 +27,7 @@ _SAFE_SINCE = (2, 6)  # Before it, a file could run code in spite of `weights_on
 _MAX_DEPTH, _MAX_VALUES = 32, 10**7
 
 
-def scan(file: SourceFile, context: Context) -> Scan:
+def scan(file: SourceFile, context: Context) -> FileScan:
     if not context.trust_pt:
         yield LeftOut(str(file.location), cannot_read(file.location, TORCH), is_failure=True)
         return

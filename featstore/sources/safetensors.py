@@ -8,10 +8,11 @@ from typing import Any
 
 from featstore.errors import CorruptError, quoted
 from featstore.format.dtypes import dtype_named
-from featstore.groups import LeftOut, Scan
+from featstore.groups import LeftOut
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Dense, read_raw, scan_named_arrays
 from featstore.sources.files import borrow_plain, leftover, read_exactly
+from featstore.sources.values import FileScan
 from featstore.storage.location import Location
 
 MAX_HEADER_BYTES = 10**8
@@ -31,7 +32,7 @@ DTYPE_NAMES = {
 }
 
 
-def scan(file: SourceFile, context: Context) -> Scan:
+def scan(file: SourceFile, context: Context) -> FileScan:
     metadata, tensors = read_safetensors(file.location)
     return scan_named_arrays(file, context, tensors, metadata)
 

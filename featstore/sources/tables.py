@@ -39,7 +39,7 @@ from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_ROW_NUMBER
 from featstore.format.row_ids import Strings, is_run
 from featstore.format.text import encode_attrs
-from featstore.groups import Column, Group, LeftOut, Scan
+from featstore.groups import Column, Group, LeftOut
 from featstore.lazy import require
 from featstore.runs import PAGE_BYTES, bounded_runs
 from featstore.sources import npy
@@ -62,7 +62,11 @@ from featstore.sources.dense import Dense, RowColumn, scan_single_array
 from featstore.sources.files import borrow_whole
 from featstore.sources.foreign import cannot_read
 from featstore.sources.references import References
-from featstore.sources.values import row_groups, with_versions
+from featstore.sources.values import (
+    FileScan,
+    row_groups,
+    with_versions,
+)
 from featstore.storage.access import open_source
 from featstore.storage.changes import blaming_changes
 from featstore.storage.location import Location
@@ -76,7 +80,7 @@ _NULLS_NOTE = (
 _ROW_GROUPS_AT_ONCE = 256
 
 
-def scan_npy(file: SourceFile, context: Context) -> Scan:
+def scan_npy(file: SourceFile, context: Context) -> FileScan:
     """Scans a `.npy` file, which may belong to a parquet file."""
     pairing = context.shared(_Pairing)
     if not context.takes(file) or pairing.is_field(file):
@@ -93,7 +97,7 @@ def scan_npy(file: SourceFile, context: Context) -> Scan:
         yield from with_versions(rows, table.version)
 
 
-def scan_table(file: SourceFile, context: Context) -> Scan:
+def scan_table(file: SourceFile, context: Context) -> FileScan:
     """Scans a parquet or Arrow file. All `.npy` files must have been scanned before it."""
     location, choices, pairing = file.location, context.choices, context.shared(_Pairing)
     partners = pairing.fields.get(location.key, {})
@@ -298,7 +302,7 @@ def _has_arrays(table: SourceFile) -> bool:
 
 def _scan_samples(
     location: Location, stem: str, matrices: Mapping[str, Dense], choices: Choices
-) -> Scan:
+) -> FileScan:
     allowed = ["columns", "id_column"] + (["datasets", "transpose"] if matrices else [])
     choices.allow_only("a table", *allowed)
     # The scan has a file of its own, so that reading the groups does not move its position.
@@ -368,7 +372,7 @@ class _SampleTable:
         self._nullable = [name for name in self.columns if self.file.may_have_nulls(name)]
         self._reported: set[str] = set()  # the fields whose nulls have been reported
 
-    def scan(self, rows: range) -> Scan:
+    def scan(self, rows: range) -> FileScan:
         needed = list(dict.fromkeys([*self._nullable, *filter(None, [self.id_column])]))
         table = self.file.rows(needed, rows.start, rows.stop) if needed else None
         replaced, is_storable = self._nulls(table, len(rows))
@@ -424,7 +428,7 @@ class _SampleTable:
 # Tables that give ids and attributes to the rows of a matrix
 
 
-def _scan_embeddings(dense: Dense, location: Location, choices: Choices) -> Scan:
+def _scan_embeddings(dense: Dense, location: Location, choices: Choices) -> FileScan:
     columns = list(dict.fromkeys([choices.id_column, *choices.attr_columns]))
     dense = dense.transposed() if choices.transpose else dense
     with _open_parquet(location) as file:

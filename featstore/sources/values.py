@@ -1,10 +1,10 @@
 """Makes groups from the values that a source file holds.
 
-A format describes each value by a function that fetches it. It yields a group for each array or
-sample, which `join_neighbours` merges, or for each block of a table's rows.
+A format describes each value by a function that fetches it. It yields an `Item` for each array or
+sample, which `in_groups` joins with its neighbours, or a group for each block of a table's rows.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ import numpy as np
 
 from featstore.codecs.decoding import Slice
 from featstore.columns import plain_layout, slice_of_array
-from featstore.errors import FeatstoreError, UsageError, placed, quoted
+from featstore.errors import UsageError, placed
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, FieldKind, Fields, make_fields
 from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import RowIds, Strings, as_row_ids, chosen_strings, texts_of
@@ -70,28 +70,33 @@ class ValueColumn(Column):
         return Cutting(self.values[item].time_axis)
 
 
-def array_group(
-    id: str, origin: str, value: Value, attrs: Attrs = None, versions: tuple[FileVersion, ...] = ()
-) -> Group | LeftOut:
-    """Returns a group of one plain array, or a failure if its id or attributes are invalid."""
-    return _group_of_one(id, origin, PLAIN_FIELDS, {PLAIN.name: value}, attrs, versions)
+class Item(NamedTuple):
+    """One array or sample in a source file. `in_groups` checks its id and its attributes."""
+
+    id: str
+    origin: str
+    fields: Fields
+    values: Mapping[str, Value]  # by the name of the field
+    attrs: Attrs = None
+    versions: tuple[FileVersion, ...] = ()
 
 
-def sample_group(
-    id: str,
-    origin: str,
-    values: Mapping[str, FieldValue],
-    attrs: Attrs = None,
-    versions: tuple[FileVersion, ...] = (),
-) -> Group | LeftOut:
-    """Returns a group of one sample, or a failure if its id or attributes are invalid."""
+# What a format yields: a `Scan` whose single items have not been joined into groups yet.
+FileScan = Iterator[Item | Group | LeftOut]
+
+
+def array_item(id: str, origin: str, value: Value, attrs: Attrs = None) -> Item:
+    return Item(id, origin, PLAIN_FIELDS, {PLAIN.name: value}, attrs)
+
+
+def sample_item(id: str, origin: str, values: Mapping[str, FieldValue], attrs: Attrs) -> Item:
     try:
         fields = make_fields({name: kind_of_value(value) for name, value in values.items()})
     except UsageError as error:
         advice = "Leave it out, by choosing the others with --datasets."
         raise placed(error, origin, advice) from None
     unread = {name: _as_value(origin, value) for name, value in values.items()}
-    return _group_of_one(id, origin, fields, unread, attrs, versions)
+    return Item(id, origin, fields, unread, attrs)
 
 
 def kind_of_value(value: FieldValue) -> FieldKind:
@@ -144,31 +149,43 @@ def row_groups(
         yield group_of(positions)
 
 
-def join_neighbours(scan: Iterable[Group | LeftOut]) -> Scan:
-    """Merges neighbouring groups of one item that have the same fields, up to a bounded size.
+def in_groups(scan: Iterable[Item | Group | LeftOut]) -> Scan:
+    """Joins neighbouring items that have the same fields into groups of a bounded size.
 
-    If the scan raises an error, the items that came before the error are still yielded.
+    An item whose id or attributes are invalid is a failure.
     """
-    run = _Run()
-    try:
-        for found in scan:
-            if isinstance(found, LeftOut):
-                yield found
-            elif not _is_single(found):
-                yield from run.take()
-                yield found
-            else:
-                yield from run.add(found)
-    except FeatstoreError:
-        yield from run.take()
-        raise
-    yield from run.take()
-
-
-def with_versions(scan: Iterable[Group | LeftOut], *versions: FileVersion) -> Scan:
-    """Notes in each group that its values are right only while these files are unchanged."""
+    run: dict[bytes, tuple[Item, bytes]] = {}  # each item and its JSON, by encoded id
+    fields, total = PLAIN_FIELDS, 0
     for found in scan:
-        if isinstance(found, Group) and versions:
+        if not isinstance(found, Item):
+            if run and isinstance(found, Group):
+                yield _joined(run)
+                run, total = {}, 0
+            yield found
+            continue
+        try:
+            id, attrs = encode_id(found.id), encode_attrs(found.attrs or None)
+        except UsageError as error:
+            yield _invalid(found.id, found.origin, error)
+            continue
+        size = len(attrs)
+        for value in found.values.values():
+            size += value.layout.nbytes if value.layout else _GUESSED_BYTES
+        is_full = len(run) == _GROUP_ITEMS or total + size > PIECE_BYTES
+        if run and (is_full or id in run or found.fields != fields):
+            yield _joined(run)
+            run, total = {}, 0
+        run[id], fields, total = (found, attrs), found.fields, total + size
+    if run:
+        yield _joined(run)
+
+
+def with_versions(scan: FileScan, *versions: FileVersion) -> FileScan:
+    """Notes that the values of a scan are right only while these files are unchanged."""
+    for found in scan:
+        if versions and isinstance(found, Item):
+            found = found._replace(versions=found.versions + versions)
+        elif versions and isinstance(found, Group):
             found = replace(found, versions=found.versions + versions)
         yield found
 
@@ -188,21 +205,19 @@ def with_prefix(scan: Iterable[Group | LeftOut], prefix: str) -> Scan:
             yield valid.renamed(prefix.__add__)
 
 
-def _group_of_one(
-    id: str,
-    origin: str,
-    fields: Fields,
-    values: Mapping[str, Value],
-    attrs: Attrs,
-    versions: tuple[FileVersion, ...],
-) -> Group | LeftOut:
-    try:
-        encoded_id, encoded_attrs = encode_id(id), encode_attrs(attrs)
-    except UsageError as error:
-        return _invalid(id, origin, error)
-    ids = Strings(encoded_id, np.array((0, len(encoded_id)), np.int64))
-    columns = {name: ValueColumn([value]) for name, value in values.items()}
-    return Group(ids, fields, columns, encoded_attrs, "", _Origins({id: origin}), versions)
+def _joined(run: Mapping[bytes, tuple[Item, bytes]]) -> Group:
+    items, attrs = zip(*run.values(), strict=True)
+    versions = [item.versions for item in items]
+    distinct = dict.fromkeys(versions)
+    return Group(
+        Strings.of(list(run)),
+        items[0].fields,
+        {name: ValueColumn([item.values[name] for item in items]) for name in items[0].values},
+        attrs[0] if len(set(attrs)) == 1 else Strings.of(attrs),
+        describe={item.id: item.origin for item in items}.__getitem__,
+        versions=tuple(dict.fromkeys(chain(*distinct))),
+        item_versions=versions if len(distinct) > 1 else (),
+    )
 
 
 def _as_value(origin: str, value: FieldValue) -> Value:
@@ -226,16 +241,6 @@ def _id_error(id: str) -> UsageError | None:
     return None
 
 
-@dataclass(frozen=True, eq=False)
-class _Origins:
-    """A `Group.describe` for items that each have their own origin."""
-
-    by_id: Mapping[str, str]
-
-    def __call__(self, id: str) -> str:
-        return self.by_id.get(id) or quoted(id)
-
-
 @dataclass(eq=False)
 class _RowOrigins:
     """A `Group.describe` for rows. It makes no object for each row until it is called."""
@@ -245,71 +250,8 @@ class _RowOrigins:
     numbers: Array
 
     def __call__(self, id: str) -> str:
-        if id not in self._numbers_by_id:
-            return f"{self.table}: {quoted(id)}"
         return f"{self.table}, row {self._numbers_by_id[id]}"
 
     @cached_property
     def _numbers_by_id(self) -> dict[str, int]:
         return dict(zip(texts_of(self.ids), self.numbers.tolist(), strict=True))
-
-
-def _is_single(group: Group) -> bool:
-    """Returns whether it is a group of one, as `array_group` and `sample_group` make."""
-    return isinstance(group.describe, _Origins) and len(group.describe.by_id) == len(group) == 1
-
-
-class _Run:
-    """Groups of one item that are waiting to be merged."""
-
-    def __init__(self) -> None:
-        self._groups: list[Any] = []
-        self._origins: dict[str, str] = {}
-        self._bytes = 0
-
-    def add(self, group: Any) -> list[Group]:
-        """Adds a group. Returns the earlier ones, merged, if it cannot join them."""
-        ((id, origin),) = group.describe.by_id.items()
-        layouts = [column.layout(0) for column in group.columns.values()]
-        size = sum(_GUESSED_BYTES if layout is None else layout.nbytes for layout in layouts)
-        size += len(group.encoded_attrs)
-        finished = [] if self._has_room_for(group, id, size) else self.take()
-        self._groups.append(group)
-        self._origins[id] = origin
-        self._bytes += size
-        return finished
-
-    def take(self) -> list[Group]:
-        """Empties the run. Returns a list of the merged group, if there is one."""
-        groups, origins = self._groups, self._origins
-        self._groups, self._origins, self._bytes = [], {}, 0
-        if len(groups) < 2:
-            return groups
-        first, attrs = groups[0], [group.encoded_attrs for group in groups]
-        columns = {
-            name: replace(column, values=[group.columns[name].values[0] for group in groups])
-            for name, column in first.columns.items()
-        }
-        versions = [group.versions for group in groups]
-        distinct = dict.fromkeys(versions)
-        merged = replace(
-            first,
-            ids=Strings.of([group.ids.data for group in groups]),
-            columns=columns,
-            encoded_attrs=attrs[0] if len(set(attrs)) == 1 else Strings.of(attrs),
-            path=first.path if all(group.path == first.path for group in groups) else "",
-            describe=_Origins(origins),
-            versions=tuple(dict.fromkeys(chain(*distinct))),
-            item_versions=versions if len(distinct) > 1 else (),
-        )
-        return [merged]
-
-    def _has_room_for(self, group: Group, id: str, size: int) -> bool:
-        if not self._groups:
-            return True
-        return (
-            len(self._groups) < _GROUP_ITEMS
-            and self._bytes + size <= PIECE_BYTES
-            and id not in self._origins
-            and group.fields == self._groups[0].fields
-        )

@@ -25,7 +25,6 @@ from featstore.sources.discovery import (
 from featstore.sources.formats import scan_files
 from featstore.sources.references import References
 from featstore.sources.tables import column_names, needs_id_column
-from featstore.sources.values import join_neighbours
 from featstore.storage.access import backend_of, may_list, walk
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location, Options, PathLike
@@ -67,7 +66,7 @@ class Inputs:
                 name = quoted(field.name)
                 raise UnsupportedError(f"the field {name} is no array, so it makes no store.")
             return scan(self._store)
-        found = scan_files(
+        return scan_files(
             self.files,
             self.choices,
             self._references,
@@ -78,7 +77,6 @@ class Inputs:
             trust_pt=trust_pt,
             store_attrs=self._attrs_of_files,
         )
-        return join_neighbours(found)  # A folder may have a file for each array.
 
     # A scan finds the files that lists and links name, so ask for the next four after it.
 

@@ -22,13 +22,13 @@ from featstore.format.row_ids import as_row_ids
 from featstore.groups import PIECE_BYTES, Column, Cutting, Group, LeftOut, Scan
 from featstore.reading.read import KeyedFetch, fetch_together
 from featstore.sources.choices import Choices
-from featstore.sources.dense import DensePart
+from featstore.sources.dense import fetch_dense
 from featstore.sources.kaldi_scp import ScpLine, read_scp, scan_line
 from featstore.sources.lhotse.manifests import Stored
 from featstore.sources.lhotse.shar import MEMBER_TYPE, fetch_member
 from featstore.sources.npy import fetch_llc, read_matrix
 from featstore.sources.references import References, missing
-from featstore.sources.values import Fetch
+from featstore.sources.values import Fetch, Item
 from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, versions_now
 from featstore.storage.location import Location
@@ -72,10 +72,10 @@ class LhotseArrays:
         if kind == "kaldiio":
             scp = (self.files.archive(path),) if path.endswith(".scp") else ()
             line = self._scp_line(path, key) if scp else ScpLine(path, key, path)
-            group = next(scan_line(line, Choices(), self.files))
-            if isinstance(group, Group):
-                fetch = partial(_fetch_as_float32, group.column(PLAIN))
-                return ArrayFetcher(fetch, group.versions + scp)
+            item = next(scan_line(line, Choices(), self.files))
+            if isinstance(item, Item):
+                fetch = partial(_fetch_as_float32, item.values[PLAIN.name].fetch)
+                return ArrayFetcher(fetch, item.versions + scp)
         raise WrongKindError(f"featstore cannot read {quoted(key)} of storage type {quoted(kind)}.")
 
     def close(self) -> None:
@@ -237,12 +237,12 @@ def _fetch_npy(location: Location, start: int | None, stop: int | None) -> Slice
     dense = read_matrix(location)
     if dense.rest and dense.rest.is_failure:  # Lhotse too reads only the file's first array.
         warn(dense.rest.reason)
-    return DensePart(dense, None, 0)(start, stop)
+    return fetch_dense(dense, 0, start, stop)
 
 
-def _fetch_as_float32(column: Column, start: int | None, stop: int | None) -> Slice:
+def _fetch_as_float32(fetch: Fetch, start: int | None, stop: int | None) -> Slice:
     """Lhotse reads every Kaldi matrix as float32."""
-    piece = column.fetch(0, start, stop)
+    piece = fetch(start, stop)
     values: Any = piece.values
     layout = piece.layout._replace(dtype=FLOAT32)
     return piece._replace(layout=layout, values=values.astype(np.float32))

@@ -14,7 +14,7 @@ from featstore.codecs.decoding import Slice
 from featstore.columns import slice_of_array
 from featstore.errors import CorruptError, FeatstoreError, UsageError, quoted
 from featstore.format.layout import Array
-from featstore.groups import Group, LeftOut, Scan
+from featstore.groups import LeftOut
 from featstore.runs import PAGE_IDS
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile, explain_if_empty
@@ -38,7 +38,12 @@ from featstore.sources.hdf5.reader import (
 )
 from featstore.sources.hdf5.signature import end_of_hdf5
 from featstore.sources.references import References
-from featstore.sources.values import Value, array_group, with_versions
+from featstore.sources.values import (
+    FileScan,
+    Value,
+    array_item,
+    with_versions,
+)
 from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
@@ -227,13 +232,13 @@ def _matlab_kind(handle: Any) -> str | None:
 _HIDDEN_ATTR = "the value that its group or file has, since the dataset has one of its own"
 
 
-def scan_datasets(file: SourceFile, context: Context) -> Scan:
+def scan_datasets(file: SourceFile, context: Context) -> FileScan:
     scan = scan_hdf5(file.location, context.stem(file), context.choices)
     return explain_if_empty(scan, file, context.choices)
 
 
-def scan_hdf5(location: Location, stem: str, choices: Choices) -> Scan:
-    """Yields a file's datasets. A group's versions are those of the other files that it needs."""
+def scan_hdf5(location: Location, stem: str, choices: Choices) -> FileScan:
+    """Yields a file's datasets. An item's versions are those of the other files that it needs."""
     if choices.columns:
         raise UsageError("--columns is for tables. In HDF5, choose with --datasets.")
     inherited = {"stem": FILE_ATTRS, "group": GROUP_ATTRS}.get(choices.id_from or "")
@@ -248,7 +253,7 @@ def scan_hdf5(location: Location, stem: str, choices: Choices) -> Scan:
         yield from trailing_bytes(file)
 
 
-def scan_dataset(id: str, origin: str, location: Location, path: str, choices: Choices) -> Scan:
+def scan_dataset(id: str, origin: str, location: Location, path: str, choices: Choices) -> FileScan:
     """Scans one dataset, which the line of an `.scp` file at `origin` names."""
     with borrow_hdf5(location) as file:
         node = find_dataset(file, path)
@@ -257,10 +262,10 @@ def scan_dataset(id: str, origin: str, location: Location, path: str, choices: C
         return iter(list(DatasetScanner(file, choices, origin).scan(node, id)))
 
 
-def remembering_links(scan: Scan, references: References) -> Scan:
+def remembering_links(scan: FileScan, references: References) -> FileScan:
     """Adds the other files that datasets lie in to those that a rerun compares."""
     for found in scan:
-        if isinstance(found, Group):
+        if not isinstance(found, LeftOut):
             for version in found.versions:
                 references.remember(version.location.path, version)
         yield found
@@ -274,7 +279,7 @@ def trailing_bytes(file: Hdf5File) -> Iterator[LeftOut]:
 
 
 class DatasetScanner:
-    """Turns the datasets of one open file into groups."""
+    """Turns the datasets of one open file into items."""
 
     def __init__(self, file: Hdf5File, choices: Choices, listed_at: str | None = None) -> None:
         """`listed_at` is the line of an `.scp` file, if the dataset is reached through one."""
@@ -287,7 +292,7 @@ class DatasetScanner:
         """Returns whether the dataset holds the names or the ranges of another's parts."""
         return any(f"/{node.path}".endswith(f"/{name}") for name in self._tables)
 
-    def scan(self, node: Node, id: str) -> Scan:
+    def scan(self, node: Node, id: str) -> FileScan:
         if node.kind == RAW_FLOATS:
             yield raw_floats(node.origin)
         elif node.kind not in ("dense", "vlen", "lilcom"):
@@ -327,7 +332,7 @@ class DatasetScanner:
                     found[path] = self._versions[path]
         return list(found.values())
 
-    def _scan_arrays(self, node: Node, id: str) -> Scan:
+    def _scan_arrays(self, node: Node, id: str) -> FileScan:
         choices = self._choices
         attrs, left_out = self.attrs(node)
         yield from left_out
@@ -339,7 +344,7 @@ class DatasetScanner:
             raise UsageError("--names needs --rows, --lengths, --bounds or --ends.")
         else:
             value = self.whole(node, attrs)
-            yield array_group(id, self._listed_at or node.origin, value, attrs)
+            yield array_item(id, self._listed_at or node.origin, value, attrs)
 
     def attrs(self, node: Node) -> tuple[dict[str, Any], list[LeftOut]]:
         """Returns a dataset's attributes, with those of the group or file that gives its id."""
@@ -362,14 +367,14 @@ class DatasetScanner:
         dense = Dense(node.origin, node.shape, node.dtype, read)
         return dense.transposed() if self._choices.transpose else dense
 
-    def _elements(self, node: Node, id: str, attrs: dict[str, Any]) -> Scan:
+    def _elements(self, node: Node, id: str, attrs: dict[str, Any]) -> FileScan:
         ids = self._ids(node, id, node.size) if node.shape else iter([id])
         for index, name in zip(np.ndindex(node.shape), ids, strict=False):
             origin = f"{node.origin}, element {','.join(map(str, index))}"
             fetch = partial(_fetch_element, origin, self._location, node.path, index, node.dtype)
-            yield array_group(name, origin, Value(fetch), attrs)
+            yield array_item(name, origin, Value(fetch), attrs)
 
-    def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> Scan:
+    def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> FileScan:
         dense, choices = self._dense(node), self._choices
         if not choices.ranges:
             ids = self._ids(node, id, dense.shape[0])
@@ -380,8 +385,10 @@ class DatasetScanner:
         values = values.T if choices.transpose else values
         ranges = row_ranges(node.origin, values, dense.shape[0], choices)
         for (start, stop), name in zip(ranges, self._ids(node, id, len(ranges)), strict=False):
-            value = dense_value(dense, choices.time_axis, (int(start), int(stop)))
-            yield array_group(name, f"{node.origin}, row {start}", value, attrs)
+            corner = [int(start)] + [0] * (len(dense.shape) - 1)
+            part = dense.window(corner, (int(stop - start), *dense.shape[1:]))
+            value = dense_value(part, choices.time_axis)
+            yield array_item(name, f"{node.origin}, row {start}", value, attrs)
 
     def _ids(self, node: Node, id: str, total: int) -> Iterator[str]:
         """Yields an id for each of a dataset's parts: from `--names`, or else numbered."""

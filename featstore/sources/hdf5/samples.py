@@ -11,7 +11,7 @@ import numpy as np
 
 from featstore.errors import FeatstoreError, quoted
 from featstore.format.fields import IDS, LENGTHS_SUFFIX, FieldKind
-from featstore.groups import LeftOut, Scan
+from featstore.groups import LeftOut
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.hdf5.datasets import (
@@ -24,7 +24,12 @@ from featstore.sources.hdf5.datasets import (
     walk_all,
 )
 from featstore.sources.hdf5.reader import Hdf5File, hdf5_call
-from featstore.sources.values import FieldValue, kind_of_value, sample_group
+from featstore.sources.values import (
+    FieldValue,
+    FileScan,
+    kind_of_value,
+    sample_item,
+)
 from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
@@ -41,7 +46,7 @@ class _Hdf5Group(NamedTuple):
         return member.path[len(self.node.path) :].lstrip("/")
 
 
-def scan_groups(file: SourceFile, context: Context) -> Scan:
+def scan_groups(file: SourceFile, context: Context) -> FileScan:
     return context.shared(_GroupedFiles).scan(file.location, context.stem(file))
 
 
@@ -67,7 +72,7 @@ class _GroupedFiles:
         layout = {"samples": choices.samples, "attribute_fields": self._attribute_fields}
         context.store_attrs[LAYOUT_ATTR] = layout | self._kept  # The scans fill these two dicts.
 
-    def scan(self, location: Location, stem: str) -> Scan:
+    def scan(self, location: Location, stem: str) -> FileScan:
         choices, has_any = self._choices, False
         choices.allow_only("--samples", "samples", "datasets", "id_from", "transpose")
         with closing(_opened(location)) as file:
@@ -87,7 +92,7 @@ class _GroupedFiles:
 
     def _sample(
         self, file: Hdf5File, scanner: DatasetScanner, group: _Hdf5Group, stem: str
-    ) -> Scan:
+    ) -> FileScan:
         id = self._choices.id_of(stem, group.node.path, "path")
         values: dict[str, FieldValue] = {}
         versions: dict[FileVersion, None] = {}
@@ -128,7 +133,7 @@ class _GroupedFiles:
             return
         if inner:
             attrs[LAYOUT_ATTR] = inner
-        yield sample_group(id, group.node.origin, values, attrs, tuple(versions))
+        yield sample_item(id, group.node.origin, values, attrs)._replace(versions=tuple(versions))
 
     def _keep(self, file: Hdf5File, node: Node, stem: str) -> Iterator[LeftOut]:
         """Keeps something that lies outside the samples in the store's attributes, if small."""

@@ -12,7 +12,7 @@ from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, WrongKindError, quoted
 from featstore.groups import LeftOut
 from featstore.sources import npy
-from featstore.sources.dense import DensePart
+from featstore.sources.dense import fetch_dense
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
 from featstore.storage.access import exists, may_list, open_source, walk, with_block_cache
 from featstore.storage.location import Location
@@ -123,7 +123,7 @@ def fetch_member(tar: Location, key: str, start: int | None, stop: int | None) -
     span = range(int(match[1]), int(match[1]) + int(match[2]))
     if match[3] == "llc":
         return npy.fetch_llc(tar, start, stop, span)
-    return DensePart(npy.read_matrix(tar, span), None, 0)(start, stop)
+    return fetch_dense(npy.read_matrix(tar, span), 0, start, stop)
 
 
 def _pairs(file: Location) -> Iterator[tuple[tarfile.TarInfo, Any]]:
