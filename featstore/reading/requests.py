@@ -135,7 +135,7 @@ class Requests(NamedTuple):
     stops: Ends = None
     fingerprints: bytes | None = None
     lookup: Lookup | None = None
-    ids: Sequence[str] | None = None  # for messages, if there is no store to ask
+    describe: Callable[[int], str] | None = None  # an item's origin, if there is no store to ask
     field: Field = PLAIN  # For any other field, the keys are those of samples.
     rows: Rows | None = None  # for the items of a store that are packed. Their keys are empty.
 
@@ -148,8 +148,8 @@ class Requests(NamedTuple):
 
     def for_field(self, field: Field, starts: Ends = None, stops: Ends = None) -> "Requests":
         """Returns requests for a slice of one field of the same items."""
-        files, file_of, keys, _, _, fingerprints, store, ids, _, rows = self
-        return Requests(files, file_of, keys, starts, stops, fingerprints, store, ids, field, rows)
+        files, file_of, keys, _, _, fingerprints, store, name, _, rows = self
+        return Requests(files, file_of, keys, starts, stops, fingerprints, store, name, field, rows)
 
     def known_layouts(self, field: Field) -> tuple[Array, list[Layout], Array]:
         """Returns the items whose layouts the store's index holds, so that they need no read.
@@ -188,9 +188,10 @@ class Requests(NamedTuple):
 
     def origin(self, item: int) -> str:
         """Names the item's file and its id or key, for messages."""
-        store = self.lookup
-        if id := store.id_of(item) if store else self.ids and self.ids[item]:
-            noun = "sample" if store and store.fields != PLAIN_FIELDS else "array"
+        if self.describe:
+            return self.describe(item)
+        if store := self.lookup:
+            id, noun = store.id_of(item), "array" if store.fields == PLAIN_FIELDS else "sample"
             field = f", field {quoted(self.field.name)}" if self.field.name else ""
             return f"{self.location(item)}: {noun} {quoted(id)}{field}"
         return f"{self.location(item)}: key {quoted(self.keys[item], 80)}"

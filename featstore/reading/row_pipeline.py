@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from featstore.archive.fetch import RECOVER
 from featstore.codecs.rows import (
@@ -20,6 +21,7 @@ from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.format.pack import STRING_CODEC
+from featstore.format.row_ids import gathered
 from featstore.native import kernel
 from featstore.reading.fetching import Failures
 from featstore.reading.files import Kind, OpenFile
@@ -178,16 +180,14 @@ class RowPipeline:
         of_coding = [numbers.setdefault(Form.of(one), len(numbers)) for one in self._layouts]
         lengths = self._lengths
         if self._is_string:
-            strings, lengths = self._read_strings(), np.zeros_like(lengths)
+            strings, lengths = self.strings(), np.zeros_like(lengths)
             lengths[list(strings)] = list(map(len, strings.values()))
         form_of = np.array(of_coding)[self._coding_of]
         return Measures(lengths, list(numbers), form_of)
 
     def decode_joined(self, joined: Array, items: Sequence[int]) -> None:
         if self._is_string:
-            joined[:] = np.frombuffer(
-                b"".join(map(self._read_strings().__getitem__, items)), np.uint8
-            )
+            joined[:] = np.frombuffer(b"".join(map(self.strings().__getitem__, items)), np.uint8)
             return
         chosen = _as_indices(items)
         lengths = self._lengths[chosen]
@@ -210,7 +210,7 @@ class RowPipeline:
             self._decode_into(items, frames, numbers * batch.shape[1])
         if self._is_string:
             for item, out in apart.items():
-                out[:] = np.frombuffer(self._read_strings()[item], np.uint8)
+                out[:] = np.frombuffer(self.strings()[item], np.uint8)
             return
         for items, values in self._decoded(_as_indices(list(apart)), cast_to):
             for item, frames in zip(items.tolist(), values, strict=True):
@@ -220,7 +220,7 @@ class RowPipeline:
     def _decode_into(self, items: Array, frames: Array, firsts: Array) -> None:
         """Decodes each item's slice into `frames`, starting at its entry in `firsts`."""
         if not self._is_sliced:
-            self._decode(items, frames, firsts * math.prod(frames.shape[1:]))
+            self.decode_whole(items, frames, firsts * math.prod(frames.shape[1:]))
             return
         first_of = np.zeros_like(self._frames)
         first_of[items] = firsts
@@ -239,10 +239,10 @@ class RowPipeline:
                 values = np.empty(
                     (len(some), kind[0], *kind[1]), kind[2] if dtype is None else dtype
                 )
-                self._decode(some, values, np.arange(len(some)) * values[0].size)
+                self.decode_whole(some, values, np.arange(len(some)) * values[0].size)
                 yield some, values
 
-    def _decode(self, items: Array, out: Array, targets: Array) -> None:
+    def decode_whole(self, items: Array, out: Array, targets: Array) -> None:
         """Checks whole rows, and decodes each to its entry of `targets` in the flat `out`."""
         starts, sizes, _ = columns = [column[items] for column in self._slots]
         damaged, coding_of = self._check(items, columns), self._coding_of[items]
@@ -260,6 +260,15 @@ class RowPipeline:
         for failed in decode_rows(decoders, coding_of, buffer, starts, sizes, out, targets):
             self._fail(int(items[failed]), "is malformed")
 
+    def stored(self, items: Array) -> tuple[Array, Array]:
+        """Returns the checked bytes of these rows, undecoded and end to end, and their sizes."""
+        starts, sizes, _ = columns = [column[items] for column in self._slots]
+        self._check(items, columns)
+        buffer = self._fetch.buffer
+        if len(sizes) and sizes.min() == sizes.max():
+            return sliding_window_view(buffer, sizes[0])[starts].reshape(-1), sizes
+        return np.frombuffer(gathered(buffer.tobytes(), starts, sizes).data, np.uint8), sizes
+
     def _check(self, items: Array, columns: Sequence[Array]) -> list[int]:
         """Fails the items whose checksums are wrong, and returns their indices in `items`."""
         starts, sizes, offsets = columns
@@ -269,10 +278,10 @@ class RowPipeline:
             self._fail(int(items[at]), "is damaged" if is_whole else "is past the end of the file")
         return damaged
 
-    def _read_strings(self) -> dict[int, bytes]:
-        """Returns the text or bytes of each item. Those of a damaged item are empty."""
+    def strings(self, items: Array | None = None) -> dict[int, bytes]:
+        """Returns the text or bytes of these items, or of all. A damaged item's are empty."""
         if self._strings is None:
-            items = self._rows.order
+            items = self._rows.order if items is None else items
             starts, sizes, _ = columns = [column[items] for column in self._slots]
             sizes[self._check(items, columns)] = 0
             spans = map(slice, starts.tolist(), (starts + sizes).tolist())

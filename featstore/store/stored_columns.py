@@ -1,28 +1,22 @@
 """The columns of a scanned store: one for records and cells, and one for packed rows."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from featstore.archive.fetch import RECOVER
 from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.decoding import Slice
 from featstore.codecs.rows import (
     EncodedRows,
-    RowDecoder,
-    damaged_slots,
-    decode_rows,
-    decode_string,
     is_as_is,
 )
 from featstore.errors import (
-    CorruptError,
     FeatstoreError,
-    WrongKindError,
     quoted,
     raise_if_out_of_resources,
 )
@@ -31,17 +25,16 @@ from featstore.format.fields import PLAIN, Field
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_CELL_BYTES
 from featstore.format.pack import RowRun, format_row_key
-from featstore.format.row_ids import RowIds, Strings, chosen_ids, gathered, id_at
+from featstore.format.row_ids import RowIds, Strings, chosen_ids, id_at
 from featstore.groups import Column
 from featstore.reading.fetching import Failures, Fetching
-from featstore.reading.files import Kind, OpenFile
-from featstore.reading.read import fetch_each, without_errors
-from featstore.reading.requests import Requests, Rows
-from featstore.reading.row_pipeline import RowFetch
+from featstore.reading.read import fetch_each, read, without_errors
+from featstore.reading.requests import FieldRead, Requests, RowCoding, Rows
+from featstore.reading.row_pipeline import RowFetch, RowPipeline
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
-from featstore.storage.source import Source
 
+T = TypeVar("T")
 # Rows up to this size are read whole, once for all their fields: a read of each would cost more.
 _WHOLE_ROW_BYTES = 2**12
 
@@ -124,27 +117,12 @@ class RecordColumn(Column):
             [start] * count,
             [stop] * count,
             b"".join(record.fingerprint for record in records),
-            ids=[record.id for record in records],
+            describe=lambda item: self._origin(records[item]),
         )
-        fetched = fetch_each(requests, self.handles)
-        if self.field == PLAIN:
-            return fetched
-        # A read by key takes each field for a plain array, and names it as one.
-        return [
-            _with_origin(one, requests.origin(n), self._origin(records[n]))
-            for n, one in enumerate(fetched)
-        ]
+        return fetch_each(requests, self.handles)
 
     def _origin(self, value: StoredValue) -> str:
         return describe_value(str(self.location), self.field, value.id)
-
-
-def _with_origin(fetched: Slice | FeatstoreError, old: str, new: str) -> Slice | FeatstoreError:
-    if isinstance(fetched, Slice):
-        return fetched._replace(place=new)
-    if str(fetched).startswith(old):
-        fetched.args = (new + str(fetched).removeprefix(old),)
-    return fetched
 
 
 def _slice_of(
@@ -212,84 +190,59 @@ class PackedRows:
             self._last_selection = items, chosen
         return self._last_selection[1]
 
-    def seals(self) -> Array:
-        return np.array([pack.seal for pack in self.packs], np.int64)[self.pack_of]
-
-    def origin(self, row: int, field: Field) -> str:
+    def origin(self, field: Field, row: int) -> str:
         path = str(self.packs[self.pack_of[row]].location)
         return describe_value(path, field, id_at(self.ids, row))
 
-    def error(self, row: int, field: Field, cause: str) -> CorruptError:
-        offset = self.bounds[row, field.slot]
-        return CorruptError(
-            f"{self.origin(row, field)}: its row at byte {offset:,} {cause}. {RECOVER}"
-        )
+    def codings(self, field: Field) -> tuple[list[Coding], Array]:
+        """Returns a field's distinct codings, and the position of each row's among them."""
+        codings, of_pack = numbered(pack.codings[field.slot] for pack in self.packs)
+        return codings, of_pack[self.pack_of]
 
-    def fetch(self, field: Field) -> tuple[RowFetch, Failures]:
-        """Reads and checks one field of every row. Returns the bytes, and the rows that failed."""
-        if (known := self._whole_rows) and not damaged_slots(
-            known.buffer, *known.slots(field.slot), self.seals()
-        ):
-            return known, {}
-        files = {pack.location.key: pack.location for pack in self.packs}
-        numbers = {key: number for number, key in enumerate(files)}
-        file_of = np.array([numbers[pack.location.key] for pack in self.packs])[self.pack_of]
+    def read(self, field: Field, take: Callable[[RowPipeline, Array], T]) -> tuple[T, Failures]:
+        """Reads one field of every row. `take` makes the result from the rows that are intact."""
+        requests, rows = self._requests(field)
+        if self._whole_rows:
+            pipeline = RowPipeline(requests, rows, self._whole_rows, drives=False)
+            result = take(pipeline, np.arange(len(self)))
+            if not pipeline.take_failures():
+                return result, {}
+
+        def assemble(fetched: Fetching[RowPipeline], pipeline: RowPipeline, _: FieldRead) -> T:
+            result = take(pipeline, np.delete(np.arange(len(self)), list(fetched.errors)))
+            fetched.confirm(pipeline)
+            return result
+
         is_small = (self.bounds[:, -1] - self.bounds[:, 0]).mean() <= _WHOLE_ROW_BYTES
         slots = range(self.bounds.shape[1] - 1) if is_small else [field.slot]
-        requests = Requests(list(files.values()), file_of.tolist(), [""] * len(self))
-        make = partial(_FieldFetcher, self, field, slots, file_of)
-        fetching = Fetching(requests, self.handles, lambda found: [make(found)])
-        for error in fetching.errors.values():
+        fetch = RowFetch(rows, len(requests.files), slots)
+        pipelines = [RowPipeline(requests, rows, fetch, drives=True)]
+        (result,), failures = read(
+            requests, [FieldRead(field)], self.handles, assemble, route=lambda *_: pipelines
+        )
+        for error in failures.values():
             raise_if_out_of_resources(error)
-        if len(slots) > 1 and not fetching.errors:
-            self._whole_rows = fetching.fetchers[0].fetch
-        return fetching.fetchers[0].fetch, fetching.errors
+        if len(slots) > 1 and not failures:
+            self._whole_rows = fetch
+        return result, failures
+
+    def _requests(self, field: Field) -> tuple[Requests, Rows]:
+        by_pack = Requests.in_files([pack.location for pack in self.packs], [])
+        file_of = np.array(by_pack.file_of)[self.pack_of]
+        seals = np.array([pack.seal for pack in self.packs], np.int64)[self.pack_of]
+        codings, coding_of = self.codings(field)
+        # A pipeline looks only at the column of its own field.
+        columns = [([RowCoding(*one) for one in codings], coding_of)] * (field.slot + 1)
+        rows = Rows(np.lexsort((self.bounds[:, 0], file_of)), file_of, self.bounds, seals, columns)
+        keys, describe = [""] * len(self), partial(self.origin, field)
+        return Requests(by_pack.files, file_of.tolist(), keys, describe=describe, field=field), rows
 
 
-class _FieldFetcher:
-    """The `Fetcher` that reads some slots of packed rows, and checks those of one field."""
-
-    def __init__(
-        self,
-        rows: PackedRows,
-        field: Field,
-        slots: Collection[int],
-        file_of: Array,
-        requests: Requests,
-    ) -> None:
-        self._rows, self._field, self._file_of = rows, field, file_of
-        order = np.lexsort((rows.bounds[:, 0], file_of))
-        located = Rows(order, file_of, rows.bounds, rows.seals(), [])
-        self.fetch = RowFetch(located, len(requests.files), slots)
-        self._unchecked_files: list[int] = []
-
-    def begin(self, file: int, opened: OpenFile) -> None:
-        if opened.kind is not Kind.ARCHIVE:
-            raise WrongKindError(
-                f"{opened.source.location}: the archive was replaced by a {opened.kind.value}."
-            )
-        self._unchecked_files.append(file)
-        self.fetch.begin(file)
-
-    def read(self, file: int, source: Source, must_wait: bool) -> bool:
-        return self.fetch.read(file, source, must_wait)
-
-    def wanted(self, file: int) -> list[tuple[int, int]]:
-        return self.fetch.wanted(file)
-
-    def feed(self, file: int, answers: Sequence[bytes]) -> None:
-        self.fetch.feed(file, answers)
-
-    def take_failures(self) -> Failures:
-        items = np.flatnonzero(np.isin(self._file_of, self._unchecked_files))
-        self._unchecked_files = []
-        starts, sizes, offsets = (one[items] for one in self.fetch.slots(self._field.slot))
-        seals, failures = self._rows.seals()[items], Failures()
-        for at in damaged_slots(self.fetch.buffer, starts, sizes, offsets, seals):
-            is_whole = self.fetch.has_arrived(starts[at] + sizes[at] + CHECKSUM_SIZE)
-            cause = "is damaged" if is_whole else "is past the end of the file"
-            failures[int(items[at])] = self._rows.error(items[at], self._field, cause)
-        return failures
+def numbered(values: Iterable[T]) -> tuple[list[T], Array]:
+    """Returns the distinct values, and the position of each value among them."""
+    numbers: dict[T, int] = {}
+    positions = [numbers.setdefault(value, len(numbers)) for value in values]
+    return list(numbers), np.array(positions, np.int64)
 
 
 class RowColumn(Column):
@@ -330,7 +283,7 @@ class RowColumn(Column):
             layout = self._string_layout(len(value))
         else:
             value, layout = values[item, ...], self._layout
-        return _slice_of(self._rows.origin(item, self._field), layout, value, start, stop)
+        return _slice_of(self._rows.origin(self._field, item), layout, value, start, stop)
 
     def select(self, items: Array) -> "RowColumn":
         return RowColumn(self._rows.select(items), self._field)
@@ -341,14 +294,12 @@ class RowColumn(Column):
         return values
 
     def encoded_rows(self) -> EncodedRows | None:
-        codings, _ = self._codings()
+        codings, _ = self._rows.codings(self._field)
         if len(codings) != 1:
             return None
-        fetch, failures = self._rows.fetch(self._field)
+        stored, failures = self._rows.read(self._field, RowPipeline.stored)
         _raise_first(failures)
-        starts, sizes, _ = fetch.slots(self._field.slot)
-        data = gathered(fetch.buffer.tobytes(), starts, sizes).data
-        return EncodedRows(*codings[0], np.frombuffer(data, np.uint8), sizes)
+        return EncodedRows(*codings[0], *stored)
 
     def key(self, item: int) -> str | None:
         if not self._field.is_array:
@@ -364,7 +315,7 @@ class RowColumn(Column):
     def string_sizes(self) -> Array | None:
         if not self._field.is_string:
             return None
-        if all(is_as_is(coding.parameters) for coding in self._codings()[0]):
+        if all(is_as_is(coding.parameters) for coding in self._rows.codings(self._field)[0]):
             return self.stored_sizes() - CHECKSUM_SIZE
         strings = self.matrix()
         assert isinstance(strings, Strings)
@@ -374,57 +325,18 @@ class RowColumn(Column):
         assert self._layout
         return self._layout._replace(shape=(size,), chunk_frames=max(size, 1))
 
-    def _codings(self) -> tuple[list[Coding], Array]:
-        """Returns the distinct codings of the rows, and the position of each row's among them."""
-        numbers: dict[Coding, int] = {}
-        of_pack = [
-            numbers.setdefault(pack.codings[self._field.slot], len(numbers))
-            for pack in self._rows.packs
-        ]
-        return list(numbers), np.array(of_pack, np.int64)[self._rows.pack_of]
-
     def _decode(self) -> tuple[Array | Strings, Failures]:
         """Returns every value, and the rows that failed. The values of those mean nothing."""
-        fetch, failures = self._rows.fetch(self._field)
+        return self._rows.read(self._field, self._values)
+
+    def _values(self, pipeline: RowPipeline, intact: Array) -> Array | Strings:
         if self._field.is_string:
-            return self._decode_strings(fetch, failures), failures
-        return self._decode_arrays(fetch, failures), failures
-
-    def _decode_strings(self, fetch: RowFetch, failures: Failures) -> Strings:
-        starts, sizes, _ = fetch.slots(self._field.slot)
-        stored = gathered(fetch.buffer.tobytes(), starts, sizes)
-        codings, coding_of = self._codings()
-        if all(is_as_is(coding.parameters) for coding in codings):
-            return stored
-        strings = stored.each()
-        for row, number in enumerate(coding_of.tolist()):
-            try:
-                if row not in failures:
-                    strings[row] = decode_string(codings[number].parameters, strings[row])
-            except CorruptError:
-                failures[row] = self._rows.error(row, self._field, "is malformed")
-        return Strings.of(strings)
-
-    def _decode_arrays(self, fetch: RowFetch, failures: Failures) -> Array:
-        assert self._layout
-        values = np.empty((len(self), *self._layout.shape), self._layout.dtype)
-        codings, coding_of = self._codings()
-        decoders: list[RowDecoder] = []
-        decoder_of = np.zeros(len(codings), np.int64)
-        for number, coding in enumerate(codings):
-            try:
-                decoder_of[number] = len(decoders)
-                decoders.append(RowDecoder(*coding))
-            except CorruptError:
-                for row in np.flatnonzero(coding_of == number).tolist():
-                    error = self._rows.error(row, self._field, "is in a malformed pack")
-                    failures.setdefault(row, error)
-        rows = np.delete(np.arange(len(self)), list(failures))
-        starts, sizes, _ = (one[rows] for one in fetch.slots(self._field.slot))
-        offsets = rows * math.prod(self._layout.shape)
-        used = decoder_of[coding_of[rows]]
-        for at in decode_rows(decoders, used, fetch.buffer, starts, sizes, values, offsets):
-            failures[int(rows[at])] = self._rows.error(rows[at], self._field, "is malformed")
+            strings = pipeline.strings(intact)
+            return Strings.of(list(map(strings.get, range(len(self)), repeat(b""))))
+        layout = self._layout
+        assert layout
+        values = np.empty((len(self), *layout.shape), layout.dtype)
+        pipeline.decode_whole(intact, values, intact * math.prod(layout.shape))
         return values
 
 
