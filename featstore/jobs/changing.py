@@ -135,7 +135,7 @@ def index_anew(store: Location, accept_loss: bool) -> int:
             forget_shards(store)
         else:
             refuse_losses(losses)
-        count = replace_index(store, Scope(store).members(), keeps_rows=not accept_loss)
+        count = replace_index(store, keeps_rows=not accept_loss)
         clear_notes(store)
     return count
 

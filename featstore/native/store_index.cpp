@@ -52,6 +52,15 @@ void StoreIndex::Test(uint64_t offset, uint64_t size) {
   }
 }
 
+void StoreIndex::Read(uint64_t offset, uint64_t size, uint8_t* to) {
+  Test(offset, size);
+  if (copy_.empty()) {
+    ReadInto(offset, size, to);
+  } else {
+    std::copy_n(copy_.data() + offset, size, to);
+  }
+}
+
 void StoreIndex::Gather(const std::vector<std::pair<uint64_t, uint64_t>>& offsets_and_sizes,
                         uint8_t* to) {
   std::vector<uint8_t> window;
@@ -94,13 +103,11 @@ IndexRow StoreIndex::Cursor::Row(uint64_t position) {
   next_position_ = position + 1;
   const uint8_t* row =
       At(rows_, index_.shape_.rows + kRowSize * position, kRowSize, kRowSize * run_);
-  const IndexRow found = {Load<uint64_t>(row),
-                          {Load<uint64_t>(row + 8), Load<uint32_t>(row + 20)},
-                          Load<uint32_t>(row + 16),
-                          Load<uint32_t>(row + 24),
-                          Load<uint16_t>(row + 28)};
-  if (found.archive >= index_.shape_.archives) throw StaleIndex("it points outside itself.");
-  return found;
+  return {Load<uint64_t>(row),
+          {Load<uint64_t>(row + 8), Load<uint32_t>(row + 20)},
+          Load<uint32_t>(row + 16),
+          Load<uint32_t>(row + 24),
+          Load<uint16_t>(row + 28)};
 }
 
 std::string_view StoreIndex::Cursor::Text(const IndexRow& row, bool with_key) {

@@ -1,4 +1,4 @@
-// Looks things up in a store index (spec/format.md). featstore/store/index/tables.py does the same.
+// Looks things up in a store index (spec/format.md).
 //
 // It reads the file and does not map it: a mapped file that someone copies over kills its readers.
 #pragma once
@@ -19,7 +19,7 @@ struct StaleIndex : std::runtime_error {
 };
 
 struct IndexShape {
-  uint64_t arrays, archives;
+  uint64_t arrays;
   int bucket_bits, block_bits;
   uint64_t rows, order, buckets, table;  // where these sections start
 };
@@ -59,11 +59,16 @@ class StoreIndex {
     uint64_t next_position_ = 0, run_ = 0;  // how many positions have followed each other
   };
 
+  // Throws unless the range lies within the index, and its blocks match their checksums.
+  void Test(uint64_t offset, uint64_t size);
+
+  // Copies one range of the file to `to`.
+  void Read(uint64_t offset, uint64_t size, uint8_t* to);
+
   // Copies ranges of the file to `to`, end to end. Near ones that ascend are one read.
   void Gather(const std::vector<std::pair<uint64_t, uint64_t>>& offsets_and_sizes, uint8_t* to);
 
  private:
-  void Test(uint64_t offset, uint64_t size);
   void ReadInto(uint64_t offset, uint64_t size, uint8_t* to) const;
 
   const int fd_;

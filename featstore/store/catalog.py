@@ -16,9 +16,9 @@ from featstore.storage.changes import ChangedError
 from featstore.storage.location import CacheOptions, Location, through
 from featstore.storage.posix import path_of
 from featstore.storage.settings import read_settings
-from featstore.store.index.building import replace_index, write_index
+from featstore.store.index.building import write_index
 from featstore.store.index.format import MIXED_FEATURES, UNFINISHED_SHARDS, Member, StaleIndexError
-from featstore.store.index.reader import StoreIndex, open_index, try_index
+from featstore.store.index.reader import StoreIndex, try_index
 from featstore.store.losses import find_losses, refuse_losses, unclosed_warnings
 from featstore.store.members import (
     Scope,
@@ -193,11 +193,6 @@ def changed_error(root: Location) -> ChangedError:
     )
 
 
-def save_index(root: Location) -> int:
-    """Writes a folder's store index from its archives alone, and returns the number of arrays."""
-    return replace_index(root, Scope(root).members())
-
-
 def _load(
     scope: Scope, is_live: bool = False, check: Callable[[], None] | None = None
 ) -> StoreIndex:
@@ -242,8 +237,7 @@ def _build(scope: Scope, members: Sequence[Member]) -> StoreIndex:
     """Builds an index in an unnamed temporary file, since the store's folder may be read-only."""
     try:
         with tempfile.TemporaryFile() as file:
-            write_index(file, scope, members)
-            return open_index(os.dup(file.fileno()))
+            return write_index(file, scope, members)
     except OSError as error:
         raise storage_error(
             str(scope.root), "build its index in the temporary folder", error

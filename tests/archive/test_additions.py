@@ -15,8 +15,7 @@ from featstore.archive.listing import read_chain
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import LocalSource
-from featstore.store.catalog import save_index
-from featstore.store.index.building import update_index
+from featstore.store.index.building import replace_index, update_index
 from samples import flip, run_cli, write_archive
 
 sys.path.append(str(Path(__file__).parents[2] / "spec"))
@@ -95,7 +94,7 @@ def assert_holds(store, count):
     arrays = featstore.open(store)
     assert [(id, a.tolist()) for id, a in arrays.items()] == [(str(n), [n]) for n in range(count)]
     index = (store / "featstore.index").read_bytes()
-    save_index(Location(store))
+    replace_index(Location(store))
     assert (store / "featstore.index").read_bytes() == index
     assert run_cli("verify", store).stdout.count("\n") == 1
 
@@ -164,4 +163,4 @@ def test_an_updated_index_equals_a_new_one_after_any_changes(tmp_path, rng, monk
         elif index.exists():
             flip(index, rng.integers(index.stat().st_size))
         count, updated = update_index(Location(tmp_path)), index.read_bytes()
-        assert (save_index(Location(tmp_path)), index.read_bytes()) == (count, updated)
+        assert (replace_index(Location(tmp_path)), index.read_bytes()) == (count, updated)

@@ -14,7 +14,7 @@ from featstore.format.archive_index import Entries, Link, pack_index
 from featstore.format.sample import pack_cell
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.store.catalog import save_index
+from featstore.store.index.building import replace_index
 from samples import assert_same, flip, run_cli
 from trials.row_faults import packs_of
 
@@ -168,7 +168,7 @@ def test_rows_with_good_checksums_must_decode_and_be_text(path, rng):
 
 def test_a_lost_descriptor_costs_its_pack_and_a_store_index_names_every_row(path):
     write(path)
-    save_index(Location(path.parent))
+    replace_index(Location(path.parent))
     flip(path, packs_of(path)[1].offset + 30)
     assert verify(path) == (6, [("r6", None)])
     assert "the 5 rows after it" in run_cli("verify", path).stdout
@@ -178,7 +178,7 @@ def test_a_lost_descriptor_costs_its_pack_and_a_store_index_names_every_row(path
 
 def test_a_cut_pack_is_a_torn_tail_unless_the_store_index_lists_it(path):
     keys = write(path, VECTORS)
-    save_index(Location(path.parent))
+    replace_index(Location(path.parent))
     first = packs_of(path)[0]
     os.truncate(path, slot_at(path, 9) + 1)
     assert verify(path) == (6, [])

@@ -17,7 +17,7 @@ from featstore.format.fields import FieldKind, make_fields
 from featstore.format.sample import number_content, parse_sample_key
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.store.catalog import save_index
+from featstore.store.index.building import replace_index
 from samples import assert_same, fbank, flip, on_grid, run_cli, write_archive
 from trials.sample_faults import owners_of_bytes
 
@@ -175,7 +175,7 @@ def test_verify_names_each_archive_whose_fields_differ(tmp_path):
 def test_a_stores_index_shows_which_samples_were_cut_off_also_by_url(tmp_path, server):
     for name in "abc":
         write(tmp_path / name, prefix=name)
-    save_index(Location(tmp_path))
+    replace_index(Location(tmp_path))
     assert verify(tmp_path) == {"files": 3, "intact": 9, "damaged": [], "torn": [], "notes": []}
     os.truncate(tmp_path / "a.lca", places(tmp_path / "a.lca")["a1"].slots[-1].end - 1)
     os.unlink(tmp_path / "c.lca")

@@ -6,7 +6,7 @@ import pytest
 
 import featstore
 from featstore.storage.location import Location
-from featstore.store.catalog import save_index
+from featstore.store.index.building import replace_index
 from samples import (
     assert_same,
     damage,
@@ -71,7 +71,7 @@ def test_a_torn_tail_is_not_damage(path):
 
 def test_a_stores_index_shows_what_a_cut_or_missing_archive_held(tmp_path):
     write_store(tmp_path, each=3)
-    save_index(Location(tmp_path))
+    replace_index(Location(tmp_path))
     assert verify(tmp_path) == {"files": 3, "intact": 9, "damaged": [], "torn": [], "notes": []}
     os.truncate(tmp_path / "part-0000.lca", end_of(featstore.open(tmp_path).info("p0-1").key) - 1)
     os.unlink(tmp_path / "part-0002.lca")
@@ -80,7 +80,7 @@ def test_a_stores_index_shows_what_a_cut_or_missing_archive_held(tmp_path):
 
 def test_verify_reports_a_damaged_store_index_and_a_repeated_id(tmp_path):
     write_store(tmp_path)
-    save_index(Location(tmp_path))
+    replace_index(Location(tmp_path))
     flip(tmp_path / "featstore.index", 100)
     shutil.copy(tmp_path / "part-0000.lca", tmp_path / "copy.lca")
     causes = [finding["cause"] for finding in verify(tmp_path)["damaged"]]

@@ -13,7 +13,7 @@ import numpy as np
 import featstore
 from featstore.format import record as record_format
 from featstore.storage.location import Location
-from featstore.store.catalog import save_index
+from featstore.store.index.building import replace_index
 from samples import assert_same, end_of, fbank, on_grid, place_of, write_archive
 
 PRELUDE = """
@@ -112,7 +112,7 @@ def test_release_1_refuses_samples_but_reads_a_lilcom_field_by_key(release_1, se
         if folder.startswith("unclosed"):
             os.truncate(writer.path, end_of(key))
         if folder.endswith("-i"):
-            save_index(Location(release_1 / folder))
+            replace_index(Location(release_1 / folder))
     archives = [f"{folder}/0.lca" for folder in folders]
     before = [(release_1 / path).read_bytes() for path in archives]
     sources = [
@@ -156,7 +156,7 @@ def test_release_1_refuses_packs(release_1, server):
         if not is_closed:
             os.truncate(writer.path, end)
         if is_indexed:
-            save_index(Location(release_1 / folder))
+            replace_index(Location(release_1 / folder))
     archives = [f"{folder}/0.lca" for folder in folders]
     before = [(release_1 / path).read_bytes() for path in archives]
     sources = [*folders, *archives, *(f"{server.url}/{path}" for path in archives)]
@@ -171,7 +171,7 @@ def test_it_never_gives_a_removed_or_replaced_value_by_id(release_1, tmp_path):
     sources = []
     for name in ("removed", "replaced", "added to"):
         write_archive(archive := tmp_path / name / "0.lca", {"a": fbank(9), "b": fbank(8)})
-        save_index(Location(archive.parent))
+        replace_index(Location(archive.parent))
         if name == "replaced":
             featstore.extract({"a": 7}, fbank, archive.parent, 0, replace=True)
         else:

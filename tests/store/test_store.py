@@ -178,8 +178,10 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("featstore.store.index.format.BLOCK_BITS", 7)
     monkeypatch.setattr(index, "BLOCK_BITS", 7)
     monkeypatch.setattr("featstore.store.index.reader.BLOCK_BITS", 7)
+    monkeypatch.setattr("featstore.store.index.building.BLOCK_BITS", 7)
 
 
+@pytest.mark.filterwarnings("ignore:.*a lost archive would go unnoticed")
 def test_blocks_are_checked_on_first_use(folder, small_blocks, builds):
     arrays = indexed(folder, each=20)
     data = (folder / INDEX).read_bytes()

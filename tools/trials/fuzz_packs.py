@@ -21,7 +21,7 @@ from featstore.format.sample import pack_cell
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME
-from featstore.store.catalog import save_index
+from featstore.store.index.building import replace_index
 from featstore.store.index.format import HEADER_SIZE, pack_header, parse_header
 from trials.chunks import mutate
 from trials.fuzz_archive import attempt, forge_checked, forge_index
@@ -46,7 +46,7 @@ def fuzz_packs(seed: int, folder: Path) -> int:
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         keys = _write(rng, path)
-        save_index(Location(root))
+        replace_index(Location(root))
         with featstore.open(root) as store:
             values = {id: bits_of(store[id]) for id in store}
         data, listed = path.read_bytes(), index.read_bytes()

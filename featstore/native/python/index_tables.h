@@ -37,13 +37,15 @@ inline py::list IdsAt(StoreIndex& index, const std::vector<uint64_t>& positions)
   return ids;
 }
 
-inline py::tuple EntriesAt(StoreIndex& index, const std::vector<uint64_t>& positions) {
+inline py::tuple EntriesAt(StoreIndex& index, const std::vector<uint64_t>& positions,
+                           uint64_t archive_count) {
   StoreIndex::Cursor cursor(index);
   std::unordered_map<uint32_t, size_t> numbers;
   py::list archives, file_of(positions.size()), keys(positions.size());
   std::string fingerprints;
   for (size_t i = 0; i < positions.size(); ++i) {
     const IndexRow row = cursor.Row(positions[i]);
+    if (row.archive >= archive_count) throw StaleIndex("it points outside itself.");
     const auto [number, is_new] = numbers.emplace(row.archive, numbers.size());
     if (is_new) archives.append(row.archive);
     file_of[i] = number->second;
@@ -88,6 +90,20 @@ inline void FramesInSlot(StoreIndex& index, size_t slot, const py::object& frame
   }
 }
 
+inline void TestRange(StoreIndex& index, uint64_t offset, uint64_t size) {
+  const Unlocked unlocked;
+  index.Test(offset, size);
+}
+
+inline py::bytes ReadRange(StoreIndex& index, uint64_t offset, uint64_t size) {
+  TestRange(index, offset, size);  // before `size` bytes are allocated
+  PyObject* made = PyBytes_FromStringAndSize(nullptr, static_cast<py::ssize_t>(size));
+  if (made == nullptr) throw py::error_already_set();
+  auto data = py::reinterpret_steal<py::bytes>(made);
+  index.Read(offset, size, reinterpret_cast<uint8_t*>(PyBytes_AsString(made)));
+  return data;
+}
+
 inline void Gather(StoreIndex& index, const py::object& range_offsets,
                    const py::object& range_sizes, const py::object& joined) {
   const Numbers offsets(range_offsets), sizes(range_sizes);
@@ -106,16 +122,17 @@ inline void Gather(StoreIndex& index, const py::object& range_offsets,
 inline void BindStoreIndex(py::module_& module) {
   py::register_local_exception<StaleIndex>(module, "StaleIndex");
   py::class_<StoreIndex>(module, "IndexTables", py::module_local())
-      .def(py::init([](int fd, uint64_t arrays, uint64_t archives, int bucket_bits, int block_bits,
+      .def(py::init([](int fd, uint64_t arrays, int bucket_bits, int block_bits,
                        const std::array<uint64_t, 4>& at, std::string_view table) {
         return std::make_unique<StoreIndex>(
-            fd, IndexShape{arrays, archives, bucket_bits, block_bits, at[0], at[1], at[2], at[3]},
-            table);
+            fd, IndexShape{arrays, bucket_bits, block_bits, at[0], at[1], at[2], at[3]}, table);
       }))
       .def("find", FindIds)
       .def("ids", IdsAt)
       .def("frames_in_slot", FramesInSlot)
       .def("have_equal_frames", HaveEqualFrames)
+      .def("test", TestRange)
+      .def("read", ReadRange)
       .def("gather", Gather)
       .def("entries", EntriesAt);
 }

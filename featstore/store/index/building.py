@@ -1,11 +1,11 @@
 """Builds a store index from the archives' own indexes, with no Python object kept for each id."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby, pairwise
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -17,12 +17,13 @@ from featstore.format.archive_index import Entries, Entry
 from featstore.format.blocks import crc32c, hash_id, is_bare
 from featstore.format.fields import PLAIN_FIELDS, as_stored, difference
 from featstore.format.layout import Array
-from featstore.runs import PAGE_BYTES, PAGE_ROWS, run_all
+from featstore.runs import PAGE_BYTES, PAGE_IDS, PAGE_ROWS, run_all
 from featstore.storage.access import backend_of, open_source, whole_file
 from featstore.storage.location import Location
 from featstore.storage.posix import read_at
 from featstore.storage.settings import INDEX_NAME
 from featstore.store.index.format import (
+    BLOCK_BITS,
     HEADER_SIZE,
     MAX_ARRAYS,
     MIXED_FEATURES,
@@ -35,9 +36,14 @@ from featstore.store.index.format import (
     StaleIndexError,
     pack_header,
     pack_members,
-    parse_header,
 )
-from featstore.store.index.pack_building import IndexedRows, PackSection, read_packs, rows_in_index
+from featstore.store.index.pack_building import (
+    IndexedRows,
+    PackSection,
+    candidates,
+    read_packs,
+    rows_in_index,
+)
 from featstore.store.index.reader import PackedIndex, StoreIndex, open_index
 from featstore.store.members import Scope, mixture_warning, stored_index, unfinished_shards
 
@@ -57,59 +63,18 @@ class RecordRun:
         return len(self.rows)
 
 
-class EarlierIndex:
-    """The parts of a stored index that are still true, and save opening their archives."""
+class Earlier(NamedTuple):
+    """A stored index, from which the archives that have not changed are copied unopened."""
 
-    def __init__(self, scope: Scope, index: StoreIndex) -> None:
-        self._scope, self._index = scope, index
-        self.members = index.members
-        self._numbers = {member.name: number for number, member in enumerate(index.members)}
-
-    def number_of(self, archive: Member) -> int | None:
-        """Returns the archive's number in `members`, if it was closed then and is unchanged."""
-        number = self._numbers.get(archive.name)
-        if number is None or self.members[number].checksum is None:
-            return None
-        return number if self._scope.is_unchanged(self.members[number], archive) else None
-
-    def check(self) -> None:
-        self._index.check_file()
-        self._index.check_all()
-
-    def parts(self, start: int, stop: int) -> Iterator[RecordRun]:
-        """Yields the arrays at these positions. Damage raises `StaleIndexError`."""
-        self.check()
-        size = os.fstat(self._index.fd).st_size
-        at = parse_header(self._read(0, HEADER_SIZE), size).sections()
-        while start < stop:
-            count = min(stop - start, PAGE_ROWS)
-            data = self._read(at.rows + ROW.size * start, ROW.size * count)
-            rows = np.frombuffer(data, ROW_DTYPE)
-            sizes = rows["key_size"].astype(np.int64) + rows["id_size"]
-            ends = np.cumsum(sizes)
-            count = max(int(np.searchsorted(ends, PAGE_BYTES)), 1)
-            rows, first = rows[:count].copy(), int(rows["text"][0])
-            rows["text"] -= np.uint64(first)
-            if first + int(ends[count - 1]) > at.rows or not np.array_equal(
-                rows["text"], (ends - sizes)[:count]
-            ):
-                raise StaleIndexError("its text is not in the order of its rows.")
-            frames = np.frombuffer(self._read(at.lengths + 8 * start, 8 * count), "<u8")
-            yield RecordRun(self._read(first, int(ends[count - 1])), rows, frames)
-            start += count
-        self.check()
-
-    def _read(self, offset: int, size: int) -> bytes:
-        data = read_at(self._index.fd, offset, size)
-        if len(data) < size:
-            raise StaleIndexError("it was cut short.")
-        return data
+    stored: StoreIndex
+    # For each archive, its number in that index, or None unless it was closed and is unchanged.
+    numbers: list[int | None]
 
 
 class _Build(NamedTuple):
     scope: Scope
     archives: Sequence[Member]
-    earlier: EarlierIndex | None
+    earlier: Earlier | None
     flags: int
     keeps_rows: bool
 
@@ -118,107 +83,109 @@ def write_index(
     file: IO[bytes],
     scope: Scope,
     archives: Sequence[Member],
-    earlier: EarlierIndex | None = None,
+    earlier: Earlier | None = None,
     flags: int = 0,
     keeps_rows: bool = True,
-) -> int:
-    """Indexes the first `size` bytes of each archive, and returns the number of arrays.
+) -> StoreIndex:
+    """Indexes the first `size` bytes of each archive, and returns the open index.
 
-    `file` must be empty and readable. Archives that are unchanged since the `earlier` index are
-    copied from it without being opened. With `keeps_rows`, the rows of a pack whose descriptor is
+    `file` must be empty and readable. With `keeps_rows`, the rows of a pack whose descriptor is
     damaged are taken from the stored index.
     """
     build = _Build(scope, archives, earlier, flags, keeps_rows)
     pending: _LeftOut = {}
-    total = _write_checked(file, build, pending)
+    index = _write(file, build, pending)
     # All pending removals were applied, but only those whose ids are in other archives should be.
-    if pending:
-        index, replaced = open_index(os.dup(file.fileno())), {}
-        for name, entries in pending.items():
-            with closing(open_source(scope.locate(name))) as source:
-                taken = chosen_entries(source, entries, lambda ids: np.array(index.find(ids)) >= 0)
-                replaced[name] = list(taken)
-        if replaced != pending:
-            file.truncate(file.seek(0))
-            total = _write_checked(file, build, replaced)
-    return total
+    replaced: _LeftOut = {}
+    for name, entries in pending.items():
+        with closing(open_source(scope.locate(name))) as source:
+            taken = chosen_entries(source, entries, lambda ids: np.array(index.find(ids)) >= 0)
+            replaced[name] = list(taken)
+    if replaced == pending:
+        return index
+    file.truncate(file.seek(0))
+    return _write(file, build, replaced)
 
 
-def _write_checked(file: IO[bytes], build: _Build, left_out: _LeftOut) -> int:
-    with closing(PackSection()) as packs:
-        members: list[Member] = []
-        total = _write(file, build, _parts(build, members, left_out), members, packs)
-    if packs.rows:
-        index = PackedIndex(os.dup(file.fileno()))
-        for pair in index.repeats(packs.suspects):
-            entries = index.entries_at(pair)
-            names = [index.members[entries.archives[number]].name for number in entries.file_of]
-            raise _repeated(index.ids_at(pair)[0], *map(build.scope.locate, sorted(names)))
-    return total
-
-
-def _write(
-    file: IO[bytes],
-    build: _Build,
-    parts: Iterator[RecordRun | IndexedRows],
-    members: list[Member],
-    packs: PackSection,
-) -> int:
-    """Writes the index. Iterating over `parts` is what fills `members`."""
-    scope = build.scope
+def _write(file: IO[bytes], build: _Build, left_out: _LeftOut) -> StoreIndex:
+    members: list[Member] = []
     file.write(bytes(HEADER_SIZE))
     rows, lengths, contents, ids_checksum, total = [], [], 0, 0, 0
-    for found in parts:
-        if total + packs.rows + len(found) > MAX_ARRAYS:
-            raise UsageError(
-                f"{scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it."
-            )
-        if isinstance(found, IndexedRows):
-            hashes = packs.add(total + packs.rows, len(members), found)
-            checksums = found.checksums()
-        else:
-            found.rows["text"] += np.uint64(file.tell())
-            file.write(found.text)
-            rows.append(found.rows)
-            lengths.append(found.frames)
-            hashes, checksums = found.rows["id_hash"], found.rows["checksum"]
-            total += len(found)
-        contents = crc32c(checksums.tobytes(), contents)
-        ids_checksum = crc32c(hashes.tobytes(), ids_checksum)
+    with closing(PackSection()) as packs:
+        for found in _parts(build, members, left_out):
+            if total + packs.rows + len(found) > MAX_ARRAYS:
+                raise UsageError(
+                    f"{build.scope.root}: a store holds at most {MAX_ARRAYS:,} arrays. Split it."
+                )
+            if isinstance(found, IndexedRows):
+                hashes = packs.add(total + packs.rows, len(members), found)
+                checksums = found.checksums()
+            else:
+                found.rows["text"] += np.uint64(file.tell())
+                file.write(found.text)
+                rows.append(found.rows)
+                lengths.append(found.frames)
+                hashes, checksums = found.rows["id_hash"], found.rows["checksum"]
+                total += len(found)
+            contents = crc32c(checksums.tobytes(), contents)
+            ids_checksum = crc32c(hashes.tobytes(), ids_checksum)
 
-    packed_members = pack_members(members)
-    is_plain = not packs.rows and not any(as_stored(m.fields) or m.has_removals for m in members)
-    _refuse_other_fields(scope, members)
-    sizes = file.tell() - HEADER_SIZE, len(packed_members)
-    header = Header(contents, total, *sizes, 0, packs.size(), build.flags, is_plain)
-    at = header.sections()
-    file.write(bytes(at.rows - file.tell()))
-    hashes, filled = np.empty(total, np.uint64), 0
-    for part in _drain(rows):
+        _refuse_other_fields(build.scope, members)
+        packed_members = pack_members(members)
+        is_plain = not (packs.rows or any(as_stored(m.fields) or m.has_removals for m in members))
+        sizes = file.tell() - HEADER_SIZE, len(packed_members)
+        header = Header(contents, total, *sizes, 0, packs.size(), build.flags, is_plain)
+        record_suspects = _write_records(file, header, rows, lengths)
+        file.write(packed_members)
+        row_suspects = packs.write(file, ids_checksum)
+    _write_checksums(file, header)
+    index = open_index(os.dup(file.fileno()))
+    _refuse_repeats(build.scope, index, record_suspects, row_suspects)
+    return index
+
+
+def _write_records(
+    file: IO[bytes], header: Header, rows: list[Array], lengths: list[Array]
+) -> tuple[Array, Array]:
+    """Writes the records' tables. Returns the hashes that repeat, and those records' numbers."""
+    file.write(bytes(header.sections().rows - file.tell()))
+    hashes, filled = np.empty(header.arrays, np.uint64), 0
+    while rows:
+        part = rows.pop(0)  # Each part is freed after its use.
         hashes[filled : filled + len(part)] = part["id_hash"]
         filled += len(part)
         file.write(part.tobytes())
-    for part in _drain(lengths):
-        file.write(part.tobytes())
-
+    while lengths:
+        file.write(lengths.pop(0).tobytes())
     order = np.argsort(hashes).astype("<u4")
     hashes.sort()
-    file.flush()
-    _refuse_repeats(file.fileno(), at.rows, hashes, order, scope, members)
     file.write(order.data)
     _write_buckets(file, hashes, header.bucket_bits)
-    file.write(packed_members)
-    packs.write(file, ids_checksum)
-    file.flush()
+    firsts = np.flatnonzero(hashes[1:] == hashes[:-1])
+    slots: Array = np.sort(np.concatenate([firsts, firsts + 1]))
+    return hashes[slots], order[slots].astype(np.int64)
 
-    blocks = map(at.block, range((at.end - at.table) // 4))
-    sums = [crc32c(read_at(file.fileno(), b.start, b.stop - b.start)) for b in blocks]
+
+def _write_buckets(file: IO[bytes], hashes: Array, bits: int) -> None:
+    """Writes, for each value of a hash's top bits, where it starts among the sorted hashes."""
+    for start in range(0, 2**bits, PAGE_ROWS):
+        tops = np.arange(start, min(start + PAGE_ROWS, 2**bits), dtype=np.uint64)
+        firsts = tops << np.uint64(min(64 - bits, 63))
+        file.write(np.searchsorted(hashes, firsts).astype("<u4").data)
+    file.write(len(hashes).to_bytes(4, "little"))
+
+
+def _write_checksums(file: IO[bytes], header: Header) -> None:
+    """Writes the checksum of each block, and then the header."""
+    file.flush()
+    end = file.tell()
+    edges = [HEADER_SIZE, *range(2**BLOCK_BITS, end, 2**BLOCK_BITS), end]
+    sums = [crc32c(read_at(file.fileno(), start, stop - start)) for start, stop in pairwise(edges)]
     table = np.array(sums, "<u4").tobytes()
     file.write(table)
     file.seek(0)
     file.write(pack_header(header._replace(table_checksum=crc32c(table))))
     file.flush()
-    return total + packs.rows
 
 
 def update_index(root: Location) -> int:
@@ -226,30 +193,39 @@ def update_index(root: Location) -> int:
     scope = Scope(root)
     archives = scope.members()
     if index := stored_index(root):
-        earlier = EarlierIndex(scope, index)
+        closed = {m.name: n for n, m in enumerate(index.members) if m.checksum is not None}
+        numbers = [
+            number
+            if (number := closed.get(archive.name)) is not None
+            and scope.is_unchanged(index.members[number], archive)
+            else None
+            for archive in archives
+        ]
         with suppress(StaleIndexError):
-            if (
-                [member[:3] for member in index.members] == [a[:3] for a in archives]
-                and all(earlier.number_of(archive) is not None for archive in archives)
-                and index.flags == _flags(scope, archives)
-            ):
-                earlier.check()
+            index.check_all()
+            is_same = [m[:3] for m in index.members] == [archive[:3] for archive in archives]
+            if is_same and None not in numbers and index.flags == _flags(scope, archives):
+                index.check_file()
                 return index.count
             if not isinstance(index, PackedIndex):  # Its rows are quick to list again.
-                return replace_index(root, archives, earlier)
-    return replace_index(root, archives)
+                return _replace(scope, archives, Earlier(index, numbers))
+    return _replace(scope, archives)
 
 
-def replace_index(
-    root: Location,
-    archives: Sequence[Member],
-    earlier: EarlierIndex | None = None,
-    keeps_rows: bool = True,
+def replace_index(root: Location, keeps_rows: bool = True) -> int:
+    """Writes a folder's index from its archives alone, and returns the number of arrays.
+
+    That forgets losses, so commands use `commit_index`.
+    """
+    return _replace(Scope(root), Scope(root).members(), keeps_rows=keeps_rows)
+
+
+def _replace(
+    scope: Scope, archives: list[Member], earlier: Earlier | None = None, keeps_rows: bool = True
 ) -> int:
-    """Replaces the stored index atomically. That forgets losses, so commands use `commit_index`."""
-    with whole_file(root.join(INDEX_NAME)) as file:
-        flags = _flags(Scope(root), archives)
-        return write_index(file, Scope(root), archives, earlier, flags, keeps_rows)
+    with whole_file(scope.root.join(INDEX_NAME)) as file:
+        flags = _flags(scope, archives)
+        return write_index(file, scope, archives, earlier, flags, keeps_rows).count
 
 
 def _flags(scope: Scope, archives: Sequence[Member]) -> int:
@@ -272,20 +248,20 @@ def _parts(
     def kept_rows(name: str, entry: Entry) -> list[IndexedRows]:
         return rows_in_index(stored(), name, entry) if build.keeps_rows else []
 
-    known = [earlier.number_of(archive) if earlier else None for archive in archives]
+    known = earlier.numbers if earlier else [None] * len(archives)
+    before = earlier.stored.members if earlier else []
     listings = _listings(scope, [a for a, old in zip(archives, known, strict=True) if old is None])
-    starts = [0, *accumulate(member.arrays for member in earlier.members)] if earlier else []
+    starts = [0, *accumulate(member.arrays for member in before)]
     # Archives that were also neighbours in the earlier index are copied together.
     shifts = (None if old is None else new - old for new, old in enumerate(known))
     for shift, run in groupby(shifts):
         numbers = range(len(members), len(members) + len(list(run)))
         if earlier and shift is not None:
-            for part in earlier.parts(starts[numbers.start - shift], starts[numbers.stop - shift]):
+            start, stop = starts[numbers.start - shift], starts[numbers.stop - shift]
+            for part in _copied(earlier.stored, start, stop):
                 part.rows["archive"] = part.rows["archive"].astype(np.int64) + shift
                 yield part
-            members += (
-                earlier.members[n - shift]._replace(mtime_ns=archives[n].mtime_ns) for n in numbers
-            )
+            members += (before[n - shift]._replace(mtime_ns=archives[n].mtime_ns) for n in numbers)
             continue
         for number, listing in zip(numbers, listings, strict=False):
             count, location = 0, scope.locate(name := archives[number].name)
@@ -306,6 +282,25 @@ def _parts(
                     has_removals=listing.has_removals,
                 )
             )
+
+
+def _copied(index: StoreIndex, start: int, stop: int) -> Iterator[RecordRun]:
+    """Yields an index's records at these positions. Damage raises `StaleIndexError`."""
+    at = index.sections
+    while start < stop:
+        count = min(stop - start, PAGE_ROWS)
+        rows = np.frombuffer(index.read(at.rows + ROW.size * start, ROW.size * count), ROW_DTYPE)
+        sizes = rows["key_size"].astype(np.int64) + rows["id_size"]
+        ends = np.cumsum(sizes)
+        count = max(int(np.searchsorted(ends, PAGE_BYTES)), 1)
+        rows, first, size = rows[:count].copy(), int(rows["text"][0]), int(ends[count - 1])
+        rows["text"] -= np.uint64(first)
+        if first + size > at.rows or not np.array_equal(rows["text"], (ends - sizes)[:count]):
+            raise StaleIndexError("its text is not in the order of its rows.")
+        frames = np.frombuffer(index.read(at.lengths + 8 * start, 8 * count), "<u8")
+        yield RecordRun(index.read(first, size), rows, frames)
+        start += count
+    index.check_file()
 
 
 def _listed(
@@ -370,22 +365,6 @@ def _rows(block: Entries, archive: int) -> Array:
     return rows
 
 
-def _drain(parts: list[Array]) -> Iterator[Array]:
-    """Yields the parts while emptying the list, so that each is freed after its use."""
-    parts.reverse()
-    while parts:
-        yield parts.pop()
-
-
-def _write_buckets(file: IO[bytes], hashes: Array, bits: int) -> None:
-    """Writes, for each value of a hash's top bits, where it starts among the sorted hashes."""
-    for start in range(0, 2**bits, PAGE_ROWS):
-        tops = np.arange(start, min(start + PAGE_ROWS, 2**bits), dtype=np.uint64)
-        firsts = tops << np.uint64(min(64 - bits, 63))
-        file.write(np.searchsorted(hashes, firsts).astype("<u4").data)
-    file.write(len(hashes).to_bytes(4, "little"))
-
-
 def _refuse_other_fields(scope: Scope, members: Sequence[Member]) -> None:
     filled = [member for member in members if member.arrays]
     for member in filled:
@@ -401,17 +380,31 @@ def _refuse_other_fields(scope: Scope, members: Sequence[Member]) -> None:
 
 
 def _refuse_repeats(
-    fd: int, rows: int, hashes: Array, order: Array, scope: Scope, members: list[Member]
+    scope: Scope, index: StoreIndex, record_suspects: tuple[Array, Array], row_suspects: Array
 ) -> None:
-    seen: dict[bytes, tuple[int, int]] = {}
-    for slot in np.flatnonzero(hashes[1:] == hashes[:-1]):
-        for position in map(int, order[slot : slot + 2]):
-            row = ROW.unpack(read_at(fd, rows + ROW.size * position, ROW.size))
-            id = read_at(fd, row[0], row[5])
-            earlier, archive = seen.setdefault(id, (position, row[4]))
-            if earlier != position:
-                first, second = (scope.locate(members[n].name) for n in sorted((archive, row[4])))
-                raise _repeated(id.decode(errors="replace"), first, second)
+    hashes, positions = record_suspects
+    others: Iterable[tuple[int, int]] = ()
+    if isinstance(index, PackedIndex):
+        positions = index.packs.positions_of_records(positions)
+        others = chain(_equal_ids(index, row_suspects), index.repeats_across_kinds())
+    for pair in chain(_equal_ids(index, candidates(hashes, positions)), others):
+        entries = index.entries_at(pair)
+        numbers = sorted(entries.archives[number] for number in entries.file_of)
+        archives = (scope.locate(index.members[number].name) for number in numbers)
+        raise _repeated(index.ids_at(pair)[0], *archives)
+
+
+def _equal_ids(index: StoreIndex, suspects: Array) -> Iterator[tuple[int, int]]:
+    """Yields the pairs of positions that have one id, among `candidates` sorted by their hashes."""
+    hashes, positions = suspects >> np.uint64(32), suspects.astype(np.uint32).astype(np.int64)
+    start = 0
+    while start < len(suspects):
+        stop = int(hashes.searchsorted(hashes[start : start + PAGE_IDS][-1], "right"))
+        page, seen = positions[start:stop].tolist(), dict[str, int]()
+        for id, position in zip(index.ids_at(page), page, strict=True):
+            if seen.setdefault(id, position) != position:
+                yield seen[id], position
+        start = stop
 
 
 def _repeated(id: str, first: Location, second: Location) -> DuplicateIdError:

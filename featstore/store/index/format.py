@@ -41,20 +41,20 @@ TRACKS_LOSSES = 1  # Replaced archives get notes, so any other change to an arch
 UNFINISHED_SHARDS = 2
 MIXED_FEATURES = 4
 
-NUMBERED, VARIED = 0, 2**16  # in place of the size that all ids of a run have
+NUMBERED, VARIED = 0, 2**16  # special values of a run's `id_size`
 RUN_DTYPE = np.dtype(
     [
-        ("position", "<u4"),  # of its first row, in the store
+        ("position", "<u4"),  # the position of the run's first row in the store
         ("rows", "<u4"),
-        ("first", "<u4"),  # its first row's number in the pack
+        ("first", "<u4"),  # that row's number in its pack
         ("archive", "<u4"),
         ("seal", "<u4"),
         ("id_size", "<u4"),
         ("has_attrs", "<u4"),
         ("descriptor_size", "<u4"),
         ("payload", "<u8"),
-        ("bounds", "<u8"),  # the offset of its slots' bounds
-        ("ids", "<u8"),  # the offset of its ids, or the first number
+        ("bounds", "<u8"),  # the offset of the bounds of the run's slots
+        ("ids", "<u8"),  # the offset of the run's ids, or the number of its first row
     ]
 )
 COLUMN_DTYPE = np.dtype(
@@ -75,7 +75,7 @@ class Member(NamedTuple):
     name: str  # relative to the store
     size: int
     mtime_ns: int = 0
-    checksum: int | None = None  # of its last index block, if it was closed
+    checksum: int | None = None  # of the archive's last index block, if the archive was closed
     arrays: int = 0
     fields: Fields = PLAIN_FIELDS
     has_removals: bool = False
@@ -88,8 +88,8 @@ def spans_of(members: Sequence[Member]) -> dict[str, range]:
 
 
 class Header(NamedTuple):
-    contents: int  # a checksum of all records' checksums, in order
-    arrays: int  # those that are not packed
+    contents: int  # a checksum of every item's checksum, in the store's order
+    arrays: int  # the number of records, which leaves out packed rows
     text_size: int
     members_size: int
     table_checksum: int
@@ -125,11 +125,6 @@ class Sections(NamedTuple):
     table: int
     end: int
 
-    def block(self, number: int) -> slice:
-        return slice(
-            max(number << BLOCK_BITS, HEADER_SIZE), min((number + 1) << BLOCK_BITS, self.table)
-        )
-
 
 def pack_header(header: Header) -> bytes:
     version = _PLAIN_VERSION if header.is_plain else _VERSION
@@ -137,14 +132,10 @@ def pack_header(header: Header) -> bytes:
     return start + crc32c(start).to_bytes(4, "little")
 
 
-def lists_packs(header: bytes) -> bool:
-    return len(header) == HEADER_SIZE and _HEADER.unpack(header)[-3] > 0
-
-
 def parse_header(data: bytes, file_size: int) -> Header:
     if len(data) == HEADER_SIZE:
         magic, version, *fields, checksum = _HEADER.unpack(data)
-        header = Header(*fields)._replace(is_plain=version == _PLAIN_VERSION)
+        header = Header._make((*fields, version == _PLAIN_VERSION))
         if (magic, checksum) == (_MAGIC, crc32c(data[:-4])) and (
             version in (_PLAIN_VERSION, _VERSION)
             and header.arrays <= MAX_ARRAYS
@@ -198,8 +189,8 @@ class PackTrailer(NamedTuple):
     data_size: int
     runs: int
     columns: int
-    names: int  # the rows whose ids are text
-    slots: int  # in each row
+    names: int  # the number of rows whose ids are text
+    slots: int  # the number of slots in each row
     ids_checksum: int
 
     @property

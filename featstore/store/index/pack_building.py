@@ -33,6 +33,7 @@ from featstore.store.index.format import (
     NAME_DTYPE,
     NUMBERED,
     RUN_DTYPE,
+    TRAILER_SIZE,
     VARIED,
     PackTrailer,
     buckets_of,
@@ -41,7 +42,7 @@ from featstore.store.index.format import (
 )
 from featstore.store.index.reader import PackedIndex, StoreIndex
 
-_AT_ONCE, _BYTES_AT_ONCE = 256, 2**24  # descriptors that are fetched together
+_AT_ONCE, _BYTES_AT_ONCE = 256, 2**24  # limits on the descriptors that are fetched together
 _POSITION = np.uint64(2**32 - 1)
 
 
@@ -53,7 +54,7 @@ class IndexedRows:
     seal: int
     ids: RowIds
     columns: list[tuple[Layout, bytes]]  # each with its coding parameters
-    bounds: Array  # of the rows' slots, from the start of the payload
+    bounds: Array  # the offsets of the rows' slots within the payload
     has_attrs: bool
     is_listed: Array  # which of these rows the store has
 
@@ -88,9 +89,8 @@ class PackSection:
         self._data: IO[bytes] | None = None
         self._runs, self._columns_of, self._names = bytearray(), bytearray(), bytearray()
         self._columns: list[tuple[int, int, int, int]] = []
-        self._numbers: dict[bytes, int] = {}  # of the columns, by a hash of their bytes
+        self._numbers: dict[bytes, int] = {}  # each column's number, by a hash of its bytes
         self._slots = 0
-        self.suspects: Array = np.empty(0, np.uint64)
 
     def close(self) -> None:
         if self._data:
@@ -108,8 +108,7 @@ class PackSection:
             hashes = np.arange(ids.start, ids.stop, dtype="<u8")[listed.is_listed]
         else:
             hashes = ids.hashes()[listed.is_listed]
-            positions = np.arange(position, position + len(hashes), dtype=np.uint64)
-            self._names += (hashes & ~_POSITION | positions).tobytes()
+            self._names += candidates(hashes, np.arange(position, position + len(hashes))).tobytes()
         runs = []
         for rows in runs_in(listed.is_listed):
             bounds = self._put(all_bounds[rows.start * slots : rows.stop * slots + 1])
@@ -124,21 +123,20 @@ class PackSection:
         return hashes
 
     def size(self) -> int:
-        return (
-            sum(self._trailer(0).sizes()) + len(pack_trailer(self._trailer(0))) if self.rows else 0
-        )
+        return sum(self._trailer(0).sizes()) + TRAILER_SIZE if self.rows else 0
 
-    def write(self, file: IO[bytes], ids_checksum: int) -> None:
-        """Writes the section, and sets `suspects` to the names whose hashes are not unique."""
+    def write(self, file: IO[bytes], ids_checksum: int) -> Array:
+        """Writes the section, and returns the `candidates` of the rows that share a hash."""
+        suspects = [np.empty(0, np.uint64)]
         if self._data is None:
-            return
+            return suspects[0]
         trailer = self._trailer(ids_checksum)
         self._data.seek(0)
         shutil.copyfileobj(self._data, file)
         file.write(self._runs + self._columns_of + np.array(self._columns, COLUMN_DTYPE).tobytes())
         names = np.frombuffer(self._names, np.uint64)
         names.sort()
-        counts, suspects = np.zeros(2**trailer.bucket_bits + 1, "<u4"), [self.suspects]
+        counts = np.zeros(2**trailer.bucket_bits + 1, "<u4")
         for start in range(0, len(names), PAGE_ROWS):
             buckets = buckets_of(names[start : start + PAGE_ROWS], trailer.bucket_bits)
             found = np.bincount(buckets - buckets[0]).astype("<u4")
@@ -153,7 +151,7 @@ class PackSection:
             entries["tag"], entries["position"] = tags_of(part), part & _POSITION
             file.write(entries.tobytes())
         file.write(pack_trailer(trailer))
-        self.suspects = np.unique(np.concatenate(suspects))
+        return np.sort(np.concatenate(suspects))
 
     def _trailer(self, ids_checksum: int) -> PackTrailer:
         counts = len(self._runs) // RUN_DTYPE.itemsize, len(self._columns), len(self._names) // 8
@@ -182,6 +180,12 @@ class PackSection:
         offset = self._data.tell()
         self._data.write(data if isinstance(data, bytes) else data.data)
         return offset
+
+
+def candidates(hashes: Array, positions: Array) -> Array:
+    """Joins the upper half of each id's hash with its position, so that one sort groups them."""
+    joined: Array = hashes & ~_POSITION | positions.astype(np.uint64)
+    return joined
 
 
 def read_packs(

@@ -1,7 +1,7 @@
 """Looks up packed rows in a store index, without any Python code for each row."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ class PackBounds:
             found = self._gather(offsets, np.full(len(runs), 4 * each)).view("<u4")
             return found.reshape(-1, each).astype(np.int64)
         kept, is_loaded = self._kept
-        for run in np.unique(runs[~is_loaded[runs]]).tolist():
+        for run in set(runs[~is_loaded[runs]].tolist()):
             one = slice(run, run + 1)
             numbers = self._gather(self._offsets[one], 4 * self._counts[one]).view("<u4")
             kept[self._starts[run] : self._starts[run + 1]] = numbers
@@ -158,11 +158,8 @@ class PackTables:
         return ids, [(column.layout, column.parameters) for column in columns], flat
 
     def rows_at(self, positions: Array, found: Found, file_of: Array) -> Rows:
-        order = (
-            np.argsort(positions)
-            if (positions[1:] < positions[:-1]).any()
-            else np.arange(len(positions))
-        )
+        is_sorted = (positions[1:] >= positions[:-1]).all()
+        order = np.arange(len(positions)) if is_sorted else np.argsort(positions)
         runs = found.runs
         if len(found.records):
             order = order[found.is_row[order]]
@@ -239,13 +236,12 @@ class PackTables:
         positions[asked[is_same]] = likely[is_same]
         return positions
 
-    def overlap(self) -> tuple[int, int] | None:
-        """Returns the positions of two numbered rows with the same number, if there are any."""
+    def overlaps(self) -> Iterator[tuple[int, int]]:
+        """Yields the positions of two rows with the same number, wherever two runs overlap."""
         starts, runs = self._numbered
-        for at in np.flatnonzero(np.diff(starts) < self._counts[runs[:-1]])[:1]:
+        for at in np.flatnonzero(np.diff(starts) < self._counts[runs[:-1]]):
             first = self._firsts[runs[at]] + starts[at + 1] - starts[at]
-            return int(first), int(self._firsts[runs[at + 1]])
-        return None
+            yield int(first), int(self._firsts[runs[at + 1]])
 
     def named_beside_numbered(self) -> list[range]:
         """Returns the positions of the rows whose ids are text, if other rows are numbered."""

@@ -6,11 +6,9 @@ mapped, since a mapped file that is overwritten kills its readers.
 
 import hashlib
 import os
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,53 +32,42 @@ from featstore.store.index.format import (
     HEADER_SIZE,
     ROW,
     ROW_DTYPE,
-    Header,
     StaleIndexError,
-    lists_packs,
     parse_header,
     parse_members,
 )
 from featstore.store.index.pack_tables import PackTables, distinct, merged
 
-_U32 = struct.Struct("<I")
-
 T = TypeVar("T")
 Positions = Sequence[int] | Array
 
 
-class IndexBytes:
-    """Reads the index file, and checks each block before its first use."""
+class IndexFile:
+    """The open file of a store index, and its header."""
 
-    def __init__(self, fd: int, header: Header) -> None:
-        self._fd, self.at = fd, header.sections()
-        self.table = self._read(self.at.table, self.at.end)
-        if crc32c(self.table) != header.table_checksum:
-            raise StaleIndexError("its table of checksums is damaged.")
-        self._is_tested = bytearray(len(self.table) // 4)
+    def __init__(self, fd: int) -> None:
+        """Takes ownership of the file descriptor."""
+        self.fd, self._owner = fd, OwnedFile(fd)
+        self._version = self._version_now()
+        self.start = self.read(0, HEADER_SIZE)
+        self.header = parse_header(self.start, self._version[0])
 
     def read(self, offset: int, size: int) -> bytes:
-        self.test(offset, size)
-        return self._read(offset, offset + size)
-
-    def test(self, offset: int, size: int) -> None:
-        if offset < HEADER_SIZE or offset + size > self.at.table:
-            raise StaleIndexError("it points outside itself.")
-        for number in range(offset >> BLOCK_BITS, ((offset + size - 1) >> BLOCK_BITS) + 1):
-            if not self._is_tested[number]:
-                block = self.at.block(number)
-                (expected,) = _U32.unpack_from(self.table, 4 * number)
-                if crc32c(self._read(block.start, block.stop)) != expected:
-                    raise StaleIndexError(f"its block {number} is damaged.")
-                self._is_tested[number] = 1
-
-    def _read(self, start: int, stop: int) -> bytes:
         try:
-            data = read_at(self._fd, start, stop - start)
-            if len(data) < stop - start:
-                raise StaleIndexError("it was cut short.")
+            return read_at(self.fd, offset, size)
         except OSError:  # On NFS, a replaced file's descriptors go stale.
             raise StaleIndexError("it was replaced.") from None
-        return data
+
+    def check(self) -> None:
+        if self._version_now() != self._version:
+            raise StaleIndexError("it was changed in place.")
+
+    def _version_now(self) -> tuple[int, int]:
+        try:
+            status = os.fstat(self.fd)
+        except OSError:
+            raise StaleIndexError("it was replaced.") from None
+        return status.st_size, status.st_mtime_ns
 
 
 class IndexEntries(NamedTuple):
@@ -100,34 +87,24 @@ class StoreIndex:
     since a block is checked only the first time.
     """
 
-    def __init__(self, fd: int) -> None:
-        """Takes ownership of the file descriptor."""
-        self.fd, self._owner = fd, OwnedFile(fd)
-        self._version = self._file_version()
-        self.header = read_at(fd, 0, HEADER_SIZE)
-        header = parse_header(self.header, self._version[0])
-        self.flags = header.flags
-        self._data, at = IndexBytes(fd, header), header.sections()
-        self.contents, self.records = header.contents, header.arrays
-        self.members = parse_members(self._data.read(at.members, header.members_size))
-        self.fields = next(
-            (member.fields for member in self.members if member.arrays), PLAIN_FIELDS
-        )
-        sizes = self.records, len(self.members), header.bucket_bits, BLOCK_BITS
-        sections = at.rows, at.order, at.buckets, at.table
-        self._tables = _call(kernel.native.IndexTables, fd, *sizes, sections, self._data.table)
-        # This is not a bound method, which would form a reference cycle and keep the file open.
-        self.gather = partial(_gather, self._tables, at.table)
-        self.count = self.records + self._count_rows(header)
-        if sum(member.arrays for member in self.members) != self.count:
-            raise StaleIndexError("its list of archives is malformed.")
+    def __init__(self, file: IndexFile) -> None:
+        self._file, header = file, file.header
+        self.fd, self.header, self.check_file = file.fd, file.start, file.check
+        self.flags, self.contents, self.records = header.flags, header.contents, header.arrays
+        self.count = self.records
+        self.sections = at = header.sections()
+        checksums = file.read(at.table, at.end - at.table)
+        if crc32c(checksums) != header.table_checksum:
+            raise StaleIndexError("its table of checksums is damaged.")
+        sizes = self.records, header.bucket_bits, BLOCK_BITS
+        offsets = at.rows, at.order, at.buckets, at.table
+        self._tables = _call(kernel.native.IndexTables, self.fd, *sizes, offsets, checksums)
+        self.members = parse_members(self.read(at.members, header.members_size))
+        self.fields = next((one.fields for one in self.members if one.arrays), PLAIN_FIELDS)
 
-    def _count_rows(self, header: Header) -> int:
-        return 0
-
-    def check_file(self) -> None:
-        if self._file_version() != self._version:
-            raise StaleIndexError("it was changed in place.")
+    def read(self, offset: int, size: int) -> bytes:
+        """Returns a range of the file, after checking the blocks that it lies in."""
+        return _call(self._tables.read, offset, size)
 
     def find(self, ids: Iterable[object]) -> list[int]:
         """Returns each id's position, or -1."""
@@ -138,11 +115,11 @@ class StoreIndex:
         return _call(self._tables.ids, _listed(positions))
 
     def entries_at(self, positions: Positions) -> IndexEntries:
-        return IndexEntries(*_call(self._tables.entries, _listed(positions)))
+        return IndexEntries(*_call(self._tables.entries, _listed(positions), len(self.members)))
 
     def lengths(self) -> Array:
         """Returns the length of every item, as a read-only array."""
-        return np.frombuffer(self._data.read(self._data.at.lengths, 8 * self.records), "<i8")
+        return np.frombuffer(self.read(self.sections.lengths, 8 * self.records), "<i8")
 
     def frames_in_slot(self, slot: int) -> Array:
         """Returns the length of one field in every sample."""
@@ -157,10 +134,8 @@ class StoreIndex:
     def lengths_at(self, position: int) -> list[int]:
         """Returns the length of each of an item's array fields, in the order of their slots."""
         if self.fields == PLAIN_FIELDS:
-            return [
-                int.from_bytes(self._data.read(self._data.at.lengths + 8 * position, 8), "little")
-            ]
-        (key,) = _call(self._tables.entries, [position])[2]
+            return [int.from_bytes(self.read(self.sections.lengths + 8 * position, 8), "little")]
+        (key,) = _call(self._tables.entries, [position], len(self.members))[2]
         slots = parse_sample_key(key).slots
         return [slots[n].frames for n in sorted(f.slot for f in self.fields if f.is_array)]
 
@@ -169,19 +144,12 @@ class StoreIndex:
         hashes = np.empty(self.count, "<u8")
         for start in range(0, self.count, PAGE_ROWS):
             part = hashes[start : start + PAGE_ROWS]
-            rows = self._data.read(self._data.at.rows + ROW.size * start, ROW.size * len(part))
+            rows = self.read(self.sections.rows + ROW.size * start, ROW.size * len(part))
             part[:] = np.frombuffer(rows, ROW_DTYPE)["id_hash"]
         return crc32c((hashes if positions is None else hashes[positions]).tobytes())
 
     def check_all(self) -> None:
-        self._data.test(HEADER_SIZE, self._data.at.table - HEADER_SIZE)
-
-    def _file_version(self) -> tuple[int, int]:
-        try:
-            status = os.fstat(self.fd)
-        except OSError:  # On NFS, a replaced file's descriptors go stale.
-            raise StaleIndexError("it was replaced.") from None
-        return status.st_size, status.st_mtime_ns
+        _call(self._tables.test, HEADER_SIZE, self.sections.table - HEADER_SIZE)
 
 
 def _gather(tables: "kernel.native.IndexTables", limit: int, offsets: Array, sizes: Array) -> Array:
@@ -211,17 +179,21 @@ class PackedIndex(StoreIndex):
     The methods of the base class number only the records, while the overrides number all items.
     """
 
-    def _count_rows(self, header: Header) -> int:
-        start = header.sections().packs
+    def __init__(self, file: IndexFile) -> None:
+        super().__init__(file)
+        # This is not a bound method, which would form a reference cycle and keep the file open.
+        gather = partial(_gather, self._tables, self.sections.table)
+        section = self.sections.packs, file.header.packs_size
         sizes = np.array([min(member.size, 2**62) for member in self.members], np.int64)
-        self.packs = PackTables(self.gather, start, header.packs_size, header.arrays, sizes)
-        return self.packs.rows
+        self.packs = PackTables(gather, *section, self.records, sizes)
+        self.count += self.packs.rows
 
     def find(self, ids: Iterable[object]) -> list[int]:
         ids = list(ids)
         positions = self.packs.find(_as_strings(ids))
         if self.records:
-            positions = np.maximum(positions, self._find_records(ids))
+            numbers = np.array(super().find(ids), np.int64)
+            positions = np.maximum(positions, self.packs.positions_of_records(numbers))
         found: list[int] = positions.tolist()
         return found
 
@@ -266,40 +238,21 @@ class PackedIndex(StoreIndex):
         chosen = b"" if positions is None else positions.astype("<u4").tobytes()
         return crc32c(chosen, self.packs.ids_checksum)
 
-    def repeats(self, suspects: Array) -> Iterator[tuple[int, int]]:
-        """Yields pairs of positions that have the same id, of which at least one is a row.
+    def repeats_across_kinds(self) -> Iterator[tuple[int, int]]:
+        """Yields pairs of positions with the same id, among those that no hash is compared for.
 
-        `suspects` comes from the `PackSection` that built the index.
+        These are a record and a row, or a numbered row and any other row.
         """
-        if overlap := self.packs.overlap():
-            yield overlap
-        hashes, positions = suspects >> np.uint64(32), suspects.astype(np.uint32).astype(np.int64)
-        start = 0
-        while start < len(suspects):
-            stop = int(hashes.searchsorted(hashes[start : start + PAGE_IDS][-1], "right"))
-            seen: dict[str, int] = {}
-            for id, position in zip(
-                self.ids_at(positions[start:stop]), positions[start:stop].tolist(), strict=True
-            ):
-                if seen.setdefault(id, position) != position:
-                    yield seen[id], position
-            start = stop
-        records = (
-            np.arange(at, min(at + PAGE_IDS, self.records))
-            for at in range(0, self.records, PAGE_IDS)
-        )
-        for page, find in chain(
-            ((self.packs.positions_of_records(numbers), self.packs.find) for numbers in records),
-            (
-                (np.array(run), self.packs.find_numbered)
-                for run in self.packs.named_beside_numbered()
-            ),
-        ):
-            others = find(_as_strings(self.ids_at(page)))
-            yield from zip(page[others >= 0].tolist(), others[others >= 0].tolist(), strict=True)
+        yield from self.packs.overlaps()
+        for start in range(0, self.records, PAGE_IDS):
+            numbers = np.arange(start, min(start + PAGE_IDS, self.records))
+            yield from self._found_by(self.packs.find, self.packs.positions_of_records(numbers))
+        for run in self.packs.named_beside_numbered():
+            yield from self._found_by(self.packs.find_numbered, np.array(run))
 
-    def _find_records(self, ids: list[object]) -> Array:
-        return self.packs.positions_of_records(np.array(super().find(ids), np.int64))
+    def _found_by(self, find: Callable[[Strings], Array], page: Array) -> Iterator[tuple[int, int]]:
+        others = find(_as_strings(self.ids_at(page)))
+        return zip(page[others >= 0].tolist(), others[others >= 0].tolist(), strict=True)
 
 
 def _as_strings(ids: Iterable[object]) -> Strings:
@@ -311,10 +264,11 @@ def _as_strings(ids: Iterable[object]) -> Strings:
 
 def open_index(fd: int) -> StoreIndex:
     """Opens an index of either kind, and takes ownership of the file descriptor."""
-    has_packs = False
-    with suppress(OSError):  # The constructor reports the error, once it owns the descriptor.
-        has_packs = lists_packs(read_at(fd, 0, HEADER_SIZE))
-    return PackedIndex(fd) if has_packs else StoreIndex(fd)
+    file = IndexFile(fd)
+    index = PackedIndex(file) if file.header.packs_size else StoreIndex(file)
+    if sum(member.arrays for member in index.members) != index.count:
+        raise StaleIndexError("its list of archives is malformed.")
+    return index
 
 
 def try_index(path: str) -> StoreIndex | None:
