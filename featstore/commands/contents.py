@@ -93,7 +93,8 @@ class Contents:
         if self._store is None:
             return self._noting_failures(self._scan_files(takes))
         names = [field.name for field in fields or self.fields]
-        return self._noting_failures(scan(self._store, takes, names, with_attrs=False))
+        found = scan(self._store, takes, names, with_attrs=False, follows=not self._is_watched)
+        return self._noting_failures(found)
 
     def find(self, id: str, field: Field) -> Column:
         """Returns a column that holds one field of one item. In a bare archive, ids are keys."""

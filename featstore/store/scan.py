@@ -9,10 +9,10 @@ import json
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,10 +25,12 @@ from featstore.codecs.rows import is_as_is
 from featstore.errors import (
     CorruptError,
     FeatstoreError,
+    MissingFileError,
     UsageError,
     placed,
     quoted,
     raise_if_out_of_resources,
+    warn,
 )
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import hash_id
@@ -50,13 +52,13 @@ from featstore.reading.files import OpenFile
 from featstore.reading.read import run_plans
 from featstore.reading.requests import Requests
 from featstore.runs import PAGE_BYTES, PAGE_RECORDS, bounded_runs
-from featstore.storage.access import open_source
+from featstore.storage.access import backend_of, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location
 from featstore.storage.source import ByteRange, Plan, Source
+from featstore.store.catalog import Catalog
 from featstore.store.index.reader import PackedIndex, StoreIndex
-from featstore.store.samples import Part
 from featstore.store.store import Store, samples_of
 from featstore.store.stored_columns import (
     Coding,
@@ -67,6 +69,7 @@ from featstore.store.stored_columns import (
     StoredValue,
     describe_item,
     describe_value,
+    numbered,
 )
 from featstore.store.view import View
 
@@ -83,11 +86,13 @@ def scan(
     takes: Takes = None,
     fields: Sequence[str] | None = None,
     with_attrs: bool = True,
+    follows: bool = False,
 ) -> Scan:
     """Scans a store, a view, one field or a join, in its own order.
 
     `fields` names the fields to include, by default all. Without attributes, a scan of packed
-    rows reads nothing but the store's index.
+    rows reads nothing but the store's index. If an archive is compacted or replaced meanwhile,
+    its items fail, unless the scan `follows` them to where they are now.
     """
     shown = fields_of(store)
     names = [field.name for field in shown] if fields is None else fields
@@ -99,7 +104,8 @@ def scan(
         chosen = {name: part.fields[name] for name in names if name in part.fields}
         if chosen or with_attrs:
             request = _Request(shown, chosen, part.view.handles, with_attrs)
-            scans.append(_scan_part(part, request, takes))
+            found = _scan_view(part.view, request, takes, part.contents)
+            scans.append(_following(found, part.view, request, takes) if follows else found)
     return scans[0] if len(scans) == 1 else _side_by_side(scans)
 
 
@@ -156,10 +162,9 @@ class _Request:
         return Group(ids, self.fields, columns, attrs, path, describe)
 
 
-def _scan_part(part: Part, request: _Request, takes: Takes) -> Scan:
+def _scan_view(view: View, request: _Request, takes: Takes, contents: int | None = None) -> Scan:
     """Scans one store of a join, or the only one, by the positions in its index."""
-    view = part.view
-    contents = view.contents if part.contents is None else part.contents
+    contents = view.contents if contents is None else contents
     archive_fields = view.catalog.index().fields
 
     def ask(question: Callable[[Any], T]) -> T:
@@ -184,6 +189,42 @@ def _scan_part(part: Part, request: _Request, takes: Takes) -> Scan:
                 yield from _row_groups(rows, request, str(view.catalog.scope.root))
             else:
                 yield from _record_groups(records_at(positions[first:end]), archive_fields, request)
+
+
+def _following(scanned: Scan, view: View, request: _Request, takes: Takes) -> Scan:
+    """Passes on a scan. If an archive has been replaced, it scans the remaining ids anew."""
+    for found in scanned:
+        id = found.id(0) if isinstance(found, Group) else found.origin
+        if successor := _successor(view, id):
+            break
+        yield found
+    else:
+        return
+    root = view.catalog.scope.root
+    warn(f"{root}: archives were replaced meanwhile. The rest is read from the new ones.")
+    now = View(successor, view.handles)
+    for start in range(view.find([id])[0], len(view), _GROUP_ROWS):
+        ids = view.ids_at(range(start, min(start + _GROUP_ROWS, len(view))))
+        ids = list(filter(takes, ids))
+        positions = np.array(now.find(ids), np.int64)
+        for gone in compress(ids, positions < 0):
+            yield LeftOut(gone, f"{root}: the store no longer has it.", is_failure=True)
+        rest = now.select(positions[positions >= 0])
+        yield from _following(_scan_view(rest, request, None), rest, request, None)
+
+
+def _successor(view: View, id: str) -> Catalog | None:
+    """Returns the store as it is now, if an item's archive is gone or has been replaced."""
+    catalog = view.catalog
+    (archive,) = catalog.ask(lambda index: index.entries_at(index.find([id])).archives)
+    member = catalog.members()[archive]
+    with suppress(FeatstoreError):  # Reading the item will report the cause.
+        with suppress(MissingFileError):
+            if not backend_of(catalog.scope.root).is_local or not catalog.was_replaced(member):
+                return None
+        now = catalog.successor([member])
+        return now if now and now.index().fields == view.fields else None
+    return None
 
 
 def _scan_entries(
@@ -318,13 +359,12 @@ def _record_descriptor_size(record: _Record) -> int:
 
 
 def _sample_descriptor_size(record: _Record) -> int:
-    """Returns the size of the descriptor, the cells and the locators."""
+    """Returns the size of the descriptor, the cells and the locators, without parsing the key."""
     try:
-        offset, slots = parse_sample_key(record.key)
-    except CorruptError:  # Reading the sample will report it.
+        # Each is the second number in its section of the key, or the only one.
+        return sum(int(section.split(",", 2)[:2][-1]) for section in record.key.split(";"))
+    except ValueError:  # Reading the sample will report it.
         return PAGE_BYTES
-    payloads = sum(slot.end - slot.bounds[0] for slot in slots if not slot.is_cell)
-    return slots[-1].end - offset - payloads
 
 
 def _describe(
@@ -464,11 +504,8 @@ def _scan_pack(
 def _row_groups(rows: PackedRows, request: _Request, root: str) -> Scan:
     """Cuts rows into groups. `root` is the path of a group that spans several archives."""
     is_in_order = bool((np.diff(rows.pack_of) >= 0).all())
-    kinds: dict[object, int] = {}
-    kind_of_pack = [
-        kinds.setdefault(_kind_of(pack, request, is_in_order), len(kinds)) for pack in rows.packs
-    ]
-    for first, end in _stretches(np.diff(np.array(kind_of_pack)[rows.pack_of]), len(rows)):
+    _, kind_of_pack = numbered(_kind_of(pack, request, is_in_order) for pack in rows.packs)
+    for first, end in _stretches(np.diff(kind_of_pack[rows.pack_of]), len(rows)):
         alike = rows.select(np.arange(first, end))
         if not (request.with_attrs and any(pack.has_attrs for pack in alike.packs)):
             yield from _bounded_groups(alike, b"", request, root)
@@ -509,9 +546,9 @@ def _read_attrs(rows: PackedRows) -> tuple[_RowAttrs, dict[int, FeatstoreError]]
     errors = {}
     order = np.argsort(rows.pack_of, kind="stable")
     rows_of = np.split(order, np.flatnonzero(np.diff(rows.pack_of[order])) + 1)
-    numbered = ((number, pack) for number, pack in enumerate(rows.packs) if pack.has_attrs)
+    wanted = ((number, pack) for number, pack in enumerate(rows.packs) if pack.has_attrs)
     for page in bounded_runs(
-        numbered, lambda one: one[1].run.payload - one[1].run.offset, PAGE_RECORDS, PAGE_BYTES
+        wanted, lambda one: one[1].run.payload - one[1].run.offset, PAGE_RECORDS, PAGE_BYTES
     ):
         packs = [pack for _, pack in page]
         requests = Requests.in_files([pack.location for pack in packs], [""] * len(packs))

@@ -1,4 +1,4 @@
-"""Files that change while `export`, `verify`, `stats` or `recover` reads them."""
+"""Files that change while a command reads them."""
 
 import json
 import os
@@ -206,6 +206,50 @@ def test_rows_that_are_appended_meanwhile_are_no_damage(run, command, is_closed)
     report = json.loads(result.stdout)
     assert result.exit_code == 0
     assert [report[n] for n in ("written", "arrays", "intact", "saved") if n in report] == [6]
+
+
+@pytest.mark.parametrize("command", ["ls", "info"])
+@pytest.mark.parametrize("kind", ["arrays", "samples", "rows"])
+@pytest.mark.parametrize("change", ["compact", "replace"])
+def test_ls_and_info_read_on_in_an_archive_that_is_replaced(command, kind, change, monkeypatch):
+    def write(name, ids, label):
+        with featstore.Writer(name, "w") as writer:
+            if kind == "rows":
+                writer.write_many(ids, {"label": np.full(len(ids), label)})
+                return
+            for id in ids:
+                writer.write(id, {"label": label} if kind == "samples" else np.arange(label))
+
+    def change_once(*_):
+        if changes:
+            changes.pop()()
+
+    write("s/a", ["a0", "a1", "a2"], 1)
+    write("s/b", ["b0", "b1", "b2", "removed"], 1)
+    featstore.remove("s", ["removed"])
+    replace = partial(write, "s/b", ["b0", "b1", "b2"], 2)
+    changes = [partial(featstore.compact, "s") if change == "compact" else replace]
+    bar = contextmanager(lambda *_: (yield SimpleNamespace(update=change_once)))
+    monkeypatch.setattr(printing, "progress_bar", bar)
+    monkeypatch.setattr(printing, "is_stdout_closed", change_once)
+    result = run_cli(command, "s", "--json")
+    assert not changes and result.exit_code == 0
+    assert "archives were replaced" in result.stderr
+    later = run_cli(command, "s", "--json").stdout
+    if command == "ls":
+        assert result.stdout == later and len(later.splitlines()) == 6
+    else:
+        sizes = {"bytes": 0, "bits_per_value": 0}  # These are from when the store was opened.
+        assert json.loads(result.stdout) | sizes == json.loads(later) | sizes
+
+
+def test_ls_fails_the_items_of_an_archive_that_is_deleted(monkeypatch):
+    write_archive("s/0", {"first": [1]})
+    write_archive("s/a", OLD)
+    monkeypatch.setattr(printing, "is_stdout_closed", deleted)
+    result = run_cli("ls", "s")
+    assert result.exit_code == 1 and len(result.stdout.splitlines()) == 1
+    assert all(f"'{id}'" in result.stderr for id in OLD)
 
 
 def write_source(kind, arrays):
