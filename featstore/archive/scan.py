@@ -62,7 +62,6 @@ class Gap(NamedTuple):
     cause: str
     id: str | None = None  # of the record that it starts with, if that can be read
     is_torn: bool = False  # the start of a block whose write was cut off
-    field: str | None = None  # of a sample, if the damage is in one
 
 
 class Scanner:
@@ -143,8 +142,7 @@ class Scanner:
             if lead.kind == blocks.RECORD:
                 if self.fields:
                     raise CorruptError(f"the record at byte {at:,} is a plain array among samples.")
-                size = descriptor_size(at, self._read(at, PREFIX_SIZE), lead.size)
-                descriptor = parse_descriptor(at, self._read(at, size), find_codec)
+                descriptor = parse_descriptor(at, self._descriptor(at, lead.size), find_codec)
                 if self._deep:
                     self._check_chunks(descriptor.offset, descriptor.locator)
             elif lead.kind in blocks.INDEXES:
@@ -161,10 +159,9 @@ class Scanner:
         return Block(at, end, lead.kind, descriptor)
 
     def _examine_sample(self, at: int, lead: Lead) -> Block | Gap:
-        size = descriptor_size(at, self._read(at, PREFIX_SIZE), lead.size)
-        sample, end = parse_sample_descriptor(at, self._read(at, size)), at + lead.size
-        if not self._has_sought_fields and not self.fields:
-            self._has_sought_fields, self.fields = True, self._later_fields(end)
+        descriptor, end = self._descriptor(at, lead.size), at + lead.size
+        sample = parse_sample_descriptor(at, descriptor)
+        self._seek_fields(end)
         names = {field.slot: field.name for field in self.fields}
         if names and len(names) != len(sample.slots):
             return Gap(at, end, f"the sample at byte {at:,} has other fields.", sample.id)
@@ -175,21 +172,23 @@ class Scanner:
             except CorruptError as error:
                 name = names.get(slot.number)
                 cause = f"field {quoted(name) if name else slot.number}: {error}"
-                return Gap(at, self._next_lead(at + size, end), cause, sample.id, field=name)
+                return Gap(at, self._next_lead(at + len(descriptor), end), cause, sample.id)
         return Block(at, end, lead.kind, None, sample._replace(locators=locators))
 
     def _examine_pack(self, at: int, lead: Lead) -> Block | Gap:
-        size = descriptor_size(at, self._read(at, PREFIX_SIZE), lead.size)
-        pack, end = parse_pack_descriptor(at, self._read(at, size), find_codec), at + lead.size
-        if not self._has_sought_fields and not self.fields:
-            self._has_sought_fields, self.fields = True, self._later_fields(end)
+        pack = parse_pack_descriptor(at, self._descriptor(at, lead.size), find_codec)
+        self._seek_fields(end := at + lead.size)
+        return self._check_pack(pack, end)
+
+    def _check_pack(self, pack: PackDescriptor, end: int) -> Block | Gap:
+        at = pack.offset
         check_columns(pack, self.fields, find_codec)
         if self._deep and (
             damaged := damaged_rows(pack, self._read(pack.payload, end - pack.payload))
         ):
             cause = f"rows of the pack at byte {at:,} fail their checksums."
             return Gap(at, end, cause, id_at(pack.ids, damaged[0][0]))
-        return Block(at, end, lead.kind, None, None, pack)
+        return Block(at, end, blocks.PACK, None, None, pack)
 
     def _check_slot(self, slot: Slot, seal: int, expected: int) -> Locator | None:
         if slot.is_cell:
@@ -207,13 +206,19 @@ class Scanner:
         check_index(at, block)
         return fields_of_index(block)
 
-    def _later_fields(self, start: int) -> Fields:
-        """Finds the fields in a later index block, for an archive whose start is lost."""
+    def _descriptor(self, at: int, block_size: int) -> bytes:
+        return self._read(at, descriptor_size(at, self._read(at, PREFIX_SIZE), block_size))
+
+    def _seek_fields(self, start: int) -> None:
+        """Looks once for the fields in a later index block, in case the archive's start is lost."""
+        if self.fields or self._has_sought_fields:
+            return
+        self._has_sought_fields = True
         for at, lead in self._leads(start):
             with suppress(CorruptError):
                 if lead.kind in (blocks.FIELDS_INDEX, *blocks.REMOVALS):
-                    return self._fields_at(at, lead)
-        return ()
+                    self.fields = self._fields_at(at, lead)
+                    return
 
     def _leads(self, at: int) -> Iterator[tuple[int, Lead]]:
         """Yields the offset and lead of each block, without checking anything else."""

@@ -47,7 +47,7 @@ from featstore.format.pack import (
     parse_parameters,
     seal_of,
 )
-from featstore.format.record import PREFIX_SIZE, Locator, descriptor_size
+from featstore.format.record import Locator
 from featstore.format.row_ids import id_at
 from featstore.format.sample import (
     SampleDescriptor,
@@ -281,8 +281,7 @@ class StrictScanner(Scanner):
         return parse_index(self._read(index.offset, index.end - index.offset)).each()
 
     def pack_at(self, at: int) -> PackDescriptor:
-        size = descriptor_size(at, self._read(at, PREFIX_SIZE), self._end - at)
-        return parse_pack_descriptor(at, self._read(at, size), find_codec)
+        return parse_pack_descriptor(at, self._descriptor(at, self._end - at), find_codec)
 
     def cut_pack(self, tail: Gap) -> CheckedPack | None:
         """Returns the pack that a torn tail begins, if it fits the archive."""
@@ -336,10 +335,8 @@ class StrictScanner(Scanner):
             )
         return found
 
-    def _examine_pack(self, at: int, lead: Lead) -> Block | Gap:
-        pack, end = self.pack_at(at), at + lead.size
-        if not self._has_sought_fields and not self.fields:
-            self._has_sought_fields, self.fields = True, self._later_fields(end)
+    def _check_pack(self, pack: PackDescriptor, end: int) -> Block | Gap:
+        at = pack.offset
         if self.fields or self.holds == RECORD:
             check_columns(pack, self.fields, find_codec)
         self.checked = check_pack(pack, self._read(pack.payload, end - pack.payload), self.fields)
@@ -352,7 +349,7 @@ class StrictScanner(Scanner):
             self.holds = SAMPLE
         else:
             return Gap(at, end, f"the pack at byte {at:,} has other fields.", id_at(pack.ids, 0))
-        return Block(at, end, lead.kind, None, None, pack)
+        return Block(at, end, PACK, None, None, pack)
 
     def _is_plain(self, checked: CheckedPack) -> bool:
         """Tells whether a first pack has no field names, from its checksum, which covers them."""
@@ -398,5 +395,4 @@ class StrictScanner(Scanner):
         return fields
 
     def _descriptor_at(self, at: int, lead: Lead) -> SampleDescriptor:
-        size = descriptor_size(at, self._read(at, PREFIX_SIZE), lead.size)
-        return parse_sample_descriptor(at, self._read(at, size))
+        return parse_sample_descriptor(at, self._descriptor(at, lead.size))

@@ -6,7 +6,7 @@ import click
 
 from featstore.cli import options, printing
 from featstore.commands.export.exporting import TARGETS, ExportReport, SampleExportReport, export
-from featstore.commands.functions import RecoverReport, VerifyReport, index
+from featstore.commands.functions import RecoverReport, index
 from featstore.commands.recover import recover
 from featstore.commands.verification.verifying import verify
 from featstore.format.fields import listed
@@ -107,7 +107,7 @@ def verify_command(
             References(map_prefix, storage_options),
         )
     if as_json:
-        printing.print_json(asdict(VerifyReport.of(findings)))
+        printing.print_json(asdict(findings))
     else:
         printing.print_findings(findings, "damaged")
         verdict = f"{len(findings.damaged):,} problem(s)" if findings.damaged else "no damage found"

@@ -20,44 +20,16 @@ from featstore.store.catalog import Catalog
 from featstore.store.members import Scope
 
 
-@dataclass(frozen=True)
-class Damage:
-    path: str
-    offset: int | None  # in bytes
-    id: str | None  # None if no item is affected, or if its id is lost too
-    field: str | None
-    cause: str
-
-
-@dataclass
-class VerifyReport:
-    files: int
-    intact: int
-    damaged: list[Damage]
-    torn: list[Damage]  # the tails of writes that never returned, which are no damage
-    notes: list[str]
-
-    @classmethod
-    def of(cls, found: Findings) -> "VerifyReport":
-        return cls(
-            found.files,
-            found.intact,
-            _as_damage(found.damaged),
-            _as_damage(found.torn),
-            found.notes,
-        )
-
-
 @dataclass
 class RecoverReport:
     path: str
     saved: int
-    lost: list[Damage]
-    torn: list[Damage]
+    lost: list[Finding]
+    torn: list[Finding]
 
     @classmethod
     def of(cls, new: Location, found: Findings) -> "RecoverReport":
-        return cls(str(new), found.intact, _as_damage(found.damaged), _as_damage(found.torn))
+        return cls(str(new), found.intact, found.damaged, found.torn)
 
 
 @dataclass
@@ -77,13 +49,11 @@ def verify(
     *,
     map_prefix: Mapping[str, str] | None = None,
     storage_options: Options = None,
-) -> VerifyReport:
+) -> Findings:
     """Checks archives, stores, legacy files and manifests. Damage is reported, not raised."""
     each: Any = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
     locations = [Location(path, storage_options) for path in each]
-    return VerifyReport.of(
-        verifying.verify(locations, files=References(map_prefix, storage_options))
-    )
+    return verifying.verify(locations, files=References(map_prefix, storage_options))
 
 
 def recover(archive: PathLike, dest: PathLike, *, storage_options: Options = None) -> RecoverReport:
@@ -119,7 +89,3 @@ def index(
     count = index_anew(root, accept_loss)
     has_fields = count and Catalog(Scope(root)).index().fields != PLAIN_FIELDS
     return SampleIndexReport(str(root), count) if has_fields else IndexReport(str(root), count)
-
-
-def _as_damage(findings: list[Finding]) -> list[Damage]:
-    return [Damage(one.path, one.offset, one.id, one.field, one.cause) for one in findings]

@@ -1,8 +1,10 @@
 """What `verify` and `recover` find, and what they need to name the items that damage has hit."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from featstore.errors import CorruptError, without_place
 from featstore.format.archive_index import Entry
 from featstore.format.fields import PLAIN_FIELDS, Fields
 from featstore.format.layout import Array
-from featstore.format.pack import parse_run_key
+from featstore.format.pack import is_run_key, parse_run_key
 from featstore.format.record import FINGERPRINT
 from featstore.format.row_ids import id_at
 from featstore.lazy import cached_property
@@ -25,19 +27,19 @@ IdsOfRun = Callable[[Entry], Sequence[str]]  # It returns no ids if they are unk
 
 @dataclass(frozen=True)
 class Finding:
-    """One damaged item, or a damaged part of a file."""
+    """One damaged array, or a damaged part of a file."""
 
     path: str
     offset: int | None  # in bytes
     id: str | None  # None if no item is affected, or if its id is lost too
+    field: str | None = dataclasses.field(default=None, kw_only=True)  # of a sample
     cause: str
-    field: str | None = None  # if the damage is in one field of a sample
-    is_sample: bool = False
+    noun: ClassVar[str] = "array"
 
     def __str__(self) -> str:
         where = [self.path]
         if self.id is not None:
-            where.append(f"{'sample' if self.is_sample else 'array'} {self.id!r}")
+            where.append(f"{self.noun} {self.id!r}")
         if self.field is not None:
             where.append(f"field {self.field!r}")
         if self.offset is not None:
@@ -45,14 +47,26 @@ class Finding:
         return f"{', '.join(where)}: {without_place(self.cause, self.path)}"
 
 
+class SampleFinding(Finding):
+    noun = "sample"
+
+
+def finding_class(has_samples: bool) -> type[Finding]:
+    return SampleFinding if has_samples else Finding
+
+
 @dataclass
 class Findings:
+    """The report of `verify`. Its fields are what `--json` prints."""
+
     files: int = 0
     intact: int = 0  # arrays and samples
-    samples: int = 0  # how many of the intact items are samples
     damaged: list[Finding] = field(default_factory=list)
     torn: list[Finding] = field(default_factory=list)  # tails of writes that never returned
     notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.samples = 0  # how many of the intact items are samples
 
     @property
     def intact_phrase(self) -> str:
@@ -121,23 +135,18 @@ class Expected:
         index, runs = self._index, dict[Entry, int]()
         if not isinstance(index, PackedIndex):
             return runs
-        firsts: dict[int, int] = {}
-        counts: dict[int, int] = {}
+        spans: dict[int, tuple[int, int]] = {}  # the first position and the rows of each run
         with suppress(StaleIndexError):
             for page in self._pages():
                 found = index.packs.at(page)
-                numbers, examples, sizes = np.unique(
-                    found.runs[found.is_row], return_index=True, return_counts=True
-                )
-                starts = page[found.is_row][examples].tolist()
-                for number, start, size in zip(numbers.tolist(), starts, sizes, strict=True):
-                    firsts.setdefault(number, start)
-                    counts[number] = counts.get(number, 0) + int(size)
-            for number, first in firsts.items():
+                starts = (page - found.rows)[found.is_row].tolist()
+                ends = zip(starts, (found.rows[found.is_row] + 1).tolist(), strict=True)
+                spans.update(zip(found.runs[found.is_row].tolist(), ends, strict=True))
+            for number, (first, count) in spans.items():
                 (id,), rows = index.ids_at([first]), index.entries_at([first]).rows
                 assert rows
                 key = index.packs.run(number)[0].key
-                runs[Entry(id, key, counts[number], int(rows.seals[0]))] = first
+                runs[Entry(id, key, count, int(rows.seals[0]))] = first
         return runs
 
     def _pages(self) -> Iterator[Array]:
@@ -155,24 +164,25 @@ class RowNamer:
         """Yields a finding for each damaged field, or one for a row whose fields all are."""
         rows = np.flatnonzero(checked.faults.any(axis=1)).tolist()
         names = {field.slot: field.name for field in fields}
-        is_sample = bool(fields) or checked.faults.shape[1] > 1
+        finding = finding_class(bool(fields) or checked.faults.shape[1] > 1)
         for number, row in enumerate(rows):
             id, slots = id_at(checked.pack.ids, row), np.flatnonzero(checked.faults[row]).tolist()
             if self._names_left <= 0 and (others := len(rows) - number - 1):
                 cause = f"it is damaged, and so are {others:,} later rows of its pack."
-                at = checked.offset_of(row, slots[0])
-                yield Finding(self._path, at, id, cause, None, is_sample)
+                yield finding(self._path, checked.offset_of(row, slots[0]), id, cause)
                 return
             is_whole = len(slots) == checked.faults.shape[1] > 1
             for slot in slots[:1] if is_whole else slots:
                 self._names_left -= 1
                 at, field = checked.offset_of(row, slot), None if is_whole else names.get(slot)
-                yield Finding(self._path, at, id, checked.cause(row, slot), field, is_sample)
+                yield finding(self._path, at, id, checked.cause(row, slot), field=field)
 
     def lost(self, entry: Entry, at: int | None, cause: str, is_sample: bool) -> Iterator[Finding]:
-        """Returns the findings for a run of rows whose pack's descriptor is lost."""
-        ids = self._ids_of(entry) if self._names_left > 0 else ()
-        self._names_left -= len(ids)
-        if not ids and entry.frames > 1:
-            cause += f" The same goes for the {entry.frames - 1:,} rows after it."
-        return (Finding(self._path, at, id, cause, None, is_sample) for id in ids or [entry.id])
+        """Returns the findings for an entry whose block is lost: an item, or a run of rows."""
+        ids: Sequence[str] = ()
+        if is_run_key(entry.key):
+            ids = self._ids_of(entry) if self._names_left > 0 else ()
+            self._names_left -= len(ids)
+            if not ids and entry.frames > 1:
+                cause += f" The same goes for the {entry.frames - 1:,} rows after it."
+        return (finding_class(is_sample)(self._path, at, id, cause) for id in ids or [entry.id])

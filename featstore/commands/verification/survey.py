@@ -11,7 +11,13 @@ from featstore.archive.listing import check_is_archive, entry_of
 from featstore.archive.packs import entry_of_rows
 from featstore.archive.scan import Block, Gap
 from featstore.archive.strict_scan import CheckedPack, StrictScanner
-from featstore.commands.verification.findings import Expected, Finding, Findings, RowNamer
+from featstore.commands.verification.findings import (
+    Expected,
+    Finding,
+    Findings,
+    RowNamer,
+    finding_class,
+)
 from featstore.errors import CorruptError
 from featstore.format import blocks
 from featstore.format.archive_index import Entry
@@ -221,12 +227,10 @@ class Survey:
         """Returns the findings for an entry that lies beyond the end of the file."""
         size, noun = self._source.size, "sample" if self._scanner.has_samples else "array"
         cause = f"the file ends at byte {size:,}, but the store index lists this {noun}."
-        if is_run_key(entry.key):
-            return self._rows.lost(entry, at, cause, self._scanner.has_samples)
-        return iter([self._finding(at, entry.id, cause)])
+        return self._rows.lost(entry, at, cause, self._scanner.has_samples)
 
     def _finding(self, at: int, id: str | None, cause: str, field: str | None = None) -> Finding:
-        return Finding(self._name, at, id, cause, field, self._scanner.has_samples)
+        return finding_class(self._scanner.has_samples)(self._name, at, id, cause, field=field)
 
 
 def _offset_of(entry: Entry) -> int:

@@ -23,7 +23,6 @@ from featstore.errors import (
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import is_bare, resembles_header
 from featstore.format.fields import Fields, difference
-from featstore.format.pack import is_run_key
 from featstore.sources.files import close_all
 from featstore.sources.formats import source_kind
 from featstore.sources.hdf5.signature import is_hdf5
@@ -79,7 +78,7 @@ def _manifest_findings(location: Location, progress: Progress, files: References
     try:
         verify_manifest(location, findings, progress, files, watch)
     except ChangedError as error:
-        return Findings(files=1, damaged=[Finding(str(location), None, None, str(error))])
+        return Findings(files=1, damaged=[_unreadable(location, error)])
     except FeatstoreError as error:
         findings.damaged.append(_unreadable(location, error))
     return Findings(files=1, damaged=changed) if (changed := _changed(watch)) else findings
@@ -238,7 +237,4 @@ def _missing(path: str, expected: Expected) -> Iterator[Finding]:
     cause = "the store index lists it, and its archive is gone."
     rows = RowNamer(path, expected.ids_of)
     for entry in expected.entries():
-        if is_run_key(entry.key):
-            yield from rows.lost(entry, None, cause, expected.has_samples)
-        else:
-            yield Finding(path, None, entry.id, cause, is_sample=expected.has_samples)
+        yield from rows.lost(entry, None, cause, expected.has_samples)
