@@ -1,6 +1,7 @@
 """Columns whose values are in memory: a caller's values, or those that a source has read."""
 
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from featstore.codecs.arrays import time_first
 from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.decoding import Slice
-from featstore.errors import UsageError
 from featstore.format.dtypes import DType, native_order
 from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import Strings, chosen_strings, is_run
@@ -32,31 +32,39 @@ def slice_of_array(
     return Slice(origin, layout, start, stop, (), frames[start:stop])
 
 
-class ListColumn(Column):
+class MemoryColumn(Column):
+    """A column that has its values at hand."""
+
+    @abstractmethod
+    def value(self, item: int) -> Any:
+        """The value as an array, or as an iterator of its pieces, which only the encoder takes."""
+
+    def layout(self, item: int) -> Layout:
+        array = self.value(item)
+        return plain_layout(array.shape, array.dtype)
+
+    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
+        return slice_of_array("", self.value(item), start, stop)
+
+
+class ListColumn(MemoryColumn):
     """Values that may differ in shape and dtype. Text and bytes are given as bytes."""
 
-    def __init__(self, values: Sequence[Array | bytes]) -> None:
+    def __init__(self, values: Sequence[Array | bytes | Iterator[Any]]) -> None:
         self.values = values
 
     def __len__(self) -> int:
         return len(self.values)
 
-    def layout(self, item: int) -> Layout:
-        array = self._array(item)
-        return plain_layout(array.shape, array.dtype)
-
-    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        return slice_of_array("", self._array(item), start, stop)
+    def value(self, item: int) -> Array | Iterator[Any]:
+        value = self.values[item]
+        return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
 
     def select(self, items: Array) -> "ListColumn":
         return ListColumn([self.values[item] for item in items.tolist()])
 
-    def _array(self, item: int) -> Array:
-        value = self.values[item]
-        return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
 
-
-class MatrixColumn(Column):
+class MatrixColumn(MemoryColumn):
     """Values of one shape and dtype, as the rows of an array."""
 
     def __init__(self, rows: Array) -> None:
@@ -69,11 +77,8 @@ class MatrixColumn(Column):
     def common_layout(self) -> Layout:
         return plain_layout(self.rows.shape[1:], self.rows.dtype)
 
-    def layout(self, item: int) -> Layout:
-        return self.common_layout
-
-    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        return slice_of_array("", self.rows[item, ...], start, stop)
+    def value(self, item: int) -> Array:
+        return self.rows[item, ...]
 
     def select(self, items: Array) -> "MatrixColumn":
         is_view = is_run(items)
@@ -83,7 +88,7 @@ class MatrixColumn(Column):
         return self.rows
 
 
-class StringColumn(Column):
+class StringColumn(MemoryColumn):
     """Text or bytes, joined end to end."""
 
     def __init__(self, strings: Strings) -> None:
@@ -92,42 +97,15 @@ class StringColumn(Column):
     def __len__(self) -> int:
         return len(self.strings.bounds) - 1
 
-    def layout(self, item: int) -> Layout:
+    def value(self, item: int) -> Array:
         start, stop = self.strings.bounds[item : item + 2].tolist()
-        return plain_layout((stop - start,), np.dtype(np.uint8))
-
-    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        first, last = self.strings.bounds[item : item + 2].tolist()
-        values = np.frombuffer(self.strings.data, np.uint8)[first:last]
-        return slice_of_array("", values, start, stop)
+        return np.frombuffer(self.strings.data, np.uint8)[start:stop]
 
     def select(self, items: Array) -> "StringColumn":
         return StringColumn(chosen_strings(self.strings, items))
 
     def matrix(self) -> Strings:
         return self.strings
-
-
-class StreamColumn(Column):
-    """One array that arrives in pieces, and may be larger than memory. It can be read only once."""
-
-    def __init__(self, pieces: Iterable[Any]) -> None:
-        self._pieces = pieces
-
-    def __len__(self) -> int:
-        return 1
-
-    def layout(self, item: int) -> None:
-        return None
-
-    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        raise UsageError("an array that arrives in pieces cannot be sliced before it is stored.")
-
-    def select(self, items: Array) -> Column:
-        return self if len(items) else ListColumn([])
-
-    def pieces(self, item: int) -> Iterable[Any]:
-        return self._pieces
 
 
 def column_of(values: Array | Strings) -> Column:

@@ -1,12 +1,12 @@
 """The one form in which items travel: a group of items that have the same fields.
 
 A plain array is a sample with one unnamed field, and a single item is a group of one. A caller's
-values, a foreign file and a store all give groups, and the encoder and every command take them.
+values, a foreign file and a store all become groups, and the encoder and every command take them.
 Only a column knows where its values are, and whether they are stored as records or as packed rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -75,10 +75,6 @@ class Column(ABC):
     def cutting(self, item: int) -> Cutting:
         """Override this where a value is to get another time axis than its layout has."""
         return Cutting()
-
-    def pieces(self, item: int) -> Iterable[Any] | None:
-        """The parts of a value along its time axis, if it is a stream that cannot be fetched."""
-        return None
 
     # The rest let a consumer handle a table without any Python for each row. A consumer must give
     # the same result where they return None.
@@ -185,7 +181,7 @@ class LeftOut(NamedTuple):
     advice: str = ""  # how to store it after all
 
 
-# What reading anything from start to end gives.
+# What reading anything from start to end yields.
 Scan = Iterator[Group | LeftOut]
 
 PIECE_BYTES = 2**23  # A larger value is never decoded whole.
@@ -206,7 +202,12 @@ def fetch_pieces(column: Column, item: int, layout: Layout | None = None) -> Ite
     if layout.nbytes <= PIECE_BYTES:
         yield column.fetch(item)
         return
-    chunk_bytes = layout.nbytes // layout.frames * layout.chunk_frames
-    step = layout.chunk_frames * max(PIECE_BYTES // chunk_bytes, 1)
+    step = frames_per_piece(layout)
     for start in range(0, layout.frames, step):
         yield column.fetch(item, start, start + step)
+
+
+def frames_per_piece(layout: Layout) -> int:
+    """Returns the frames in as many whole chunks as decode to `PIECE_BYTES`, or else in one."""
+    chunk_bytes = layout.nbytes // layout.frames * layout.chunk_frames
+    return layout.chunk_frames * max(PIECE_BYTES // chunk_bytes, 1)

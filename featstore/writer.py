@@ -13,8 +13,6 @@ from featstore.archive.moves import ids_held_elsewhere, successors_of, was_compa
 from featstore.archive.store_attrs import StoreAttrs
 from featstore.codecs.blocks import Block
 from featstore.codecs.inputs import as_batch, stacking_advice
-from featstore.codecs.precision import PrecisionWarnings
-from featstore.columns import StreamColumn
 from featstore.encoding.encoder import Encoder
 from featstore.encoding.settings import FieldSettings, Settings
 from featstore.encoding.spool import Spool
@@ -25,6 +23,7 @@ from featstore.encoding.values import (
     group_of_pieces,
     group_of_rows,
     group_of_value,
+    has_pieces,
     is_sample,
 )
 from featstore.errors import (
@@ -91,7 +90,6 @@ class Writer:
             self._archive.close(is_clean=False)
             raise
         self._encoder = Encoder()
-        self._precision = PrecisionWarnings()
 
     @property
     def path(self) -> str:
@@ -185,13 +183,12 @@ class Writer:
                 check_lengths(rows, max(-((ids.start - ids.stop) // ids.step), 0))
             row_ids = as_row_ids(ids)
             settings = self._settings.changed(codec, tick_power, None, relative_error)
-        with self._archive.all_or_none(), Spool(self._archive.spool_folder) as spool:
+        with self._archive.all_or_none():
             with self._naming_rows():
                 group = group_of_rows(row_ids, rows, attrs)
-                if group is not None and not self._encoder.can_pack(group, settings):
-                    group = None
-            if group is not None:
-                return self._archive.append(self._packs(group, settings, spool), row_ids)
+                packs = None if group is None else self._encoder.packer.packs(group, settings)
+            if packs is not None:
+                return self._archive.append(self._reported(packs), row_ids)
             self._archive.check_new(row_ids)
             if settings.choice(PLAIN).is_default:
                 codec = "lossless"  # as the rows of a pack are
@@ -255,7 +252,7 @@ class Writer:
         except UsageError as error:
             raise self._refusal(error, id, value) from None
         self._archive.check_writable(id)
-        if StreamColumn in map(type, group.columns.values()):
+        if make_group is group_of_pieces or has_pieces(value):
             self._archive.check_file()  # before the pieces are used up
         with Spool(self._archive.spool_folder) as spool:
             try:
@@ -268,9 +265,10 @@ class Writer:
             key: str | dict[str, str] = self._archive.append([block])[0]
             return key
 
-    def _packs(self, group: Group, settings: Settings, spool: Spool) -> Iterator[Block]:
+    def _reported(self, packs: Iterator[Block]) -> Iterator[Block]:
+        """Passes on packs as they are encoded, with their errors and warnings."""
         with self._naming_rows():
-            for pack in self._encoder.encode(group, settings, spool):
+            for pack in packs:
                 self._warn_of_losses(pack, stacklevel=5)  # `Appender.append` is a level too.
                 yield pack
 
@@ -300,9 +298,8 @@ class Writer:
             )
 
     def _warn_of_losses(self, block: Block, stacklevel: int) -> None:
-        for field, loss in block.losses():
-            if message := self._precision.message(block.first_id, field.name, loss):
-                warn(f"{self.path}: {message}", PrecisionWarning, stacklevel)
+        for message in self._encoder.new_warnings(block):
+            warn(f"{self.path}: {message}", PrecisionWarning, stacklevel)
 
 
 def _archive_named(path: Location) -> Location:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from featstore.codecs.precision import (
     loss_of,
     safe_tick_power,
 )
-from featstore.errors import UnsupportedError, UsageError
+from featstore.errors import UnsupportedError, UsageError, storage_error
 from featstore.format import limits
 from featstore.format.blocks import crc32c
 from featstore.format.dtypes import FLOAT32, DType, code_of, is_float, is_ml_dtype, native_order
@@ -39,40 +39,70 @@ _IMAGE_VALUES = 2**12  # Video is read a few frames at a time, and one frame fil
 _ROUNDED_CHUNK_VALUES, _EXACT_CHUNK_VALUES = 15_360, 40_960  # the least in a chunk
 
 
-class StoredChunks:
-    """Chunks that are not in memory, with the size and checksum that each had when it was made."""
+class TemporaryChunks:
+    """Chunks in a file that has no name, with the size and checksum that each had when made."""
 
-    sizes: list[int]
-    checksums: list[int]
+    def __init__(self, folder: str | None) -> None:
+        import tempfile
+
+        self.sizes: list[int] = []
+        self.checksums: list[int] = []
+        self._offsets = [0]
+        self._folder = folder or tempfile.gettempdir()
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise storage_error(self._folder, "make a temporary file", error) from None
+
+    def close(self) -> None:
+        self._file.close()
 
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __getitem__(self, number: int) -> bytes:
-        raise NotImplementedError
-
     def __iter__(self) -> Iterator[bytes]:
         return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, number: int) -> bytes:
+        self._file.seek(self._offsets[number])
+        return self._file.read(self.sizes[number])
+
+    def append(self, chunk: bytes) -> None:
+        """Adds a chunk. All chunks must be added before any is read."""
+        left = memoryview(chunk)
+        try:
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            raise storage_error(self._folder, "write a temporary file", error) from None
+        self.sizes.append(len(chunk))
+        self.checksums.append(crc32c(chunk))
+        self._offsets.append(self._offsets[-1] + len(chunk))
 
 
 class Encoded(NamedTuple):
     """An array as a record: its layout and its chunks."""
 
     layout: Layout
-    chunks: Sequence[bytes] | StoredChunks
+    chunks: Sequence[bytes] | TemporaryChunks
     loss: Loss | None = None
 
-    @property
-    def is_in_memory(self) -> bool:
-        return not isinstance(self.chunks, StoredChunks)
+    @classmethod
+    def of(
+        cls, layout: Layout, chunks: Sequence[bytes] | TemporaryChunks, loss: Loss | None
+    ) -> "Encoded":
+        """Relabels a lossless record of one zstd chunk, so that older releases can read it."""
+        if layout.codec == LOSSLESS and not layout.has_table and chunks[0][0] == ZSTD_BYTE:
+            layout = layout._replace(codec=ZSTD_PLANES)
+        return cls(layout, chunks, loss if loss and layout.is_rounded else None)
 
     def sizes(self) -> list[int]:
-        if isinstance(self.chunks, StoredChunks):
+        if isinstance(self.chunks, TemporaryChunks):
             return self.chunks.sizes
         return list(map(len, self.chunks))
 
     def checksums(self) -> list[int]:
-        if isinstance(self.chunks, StoredChunks):
+        if isinstance(self.chunks, TemporaryChunks):
             return self.chunks.checksums
         return list(map(crc32c, self.chunks))
 
@@ -83,19 +113,13 @@ class Encoded(NamedTuple):
         return Slice(origin, self.layout, start, stop, chunks)
 
 
-class Plan(NamedTuple):
-    """How to encode one array."""
-
-    layouts: Sequence[Layout]  # to try in turn
-    loss: Loss | None = None  # under the first layout, which is the only one that can round
-
-    def loss_under(self, layout: Layout) -> Loss | None:
-        return self.loss if layout.is_rounded else None
+# The layouts to try in turn, and what rounding takes under the first, which alone can round.
+Plan = tuple[Sequence[Layout], Loss | None]
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The codec, precision and chunk size that were chosen for one field.
+    """The codec, precision, chunk size and time axis that were chosen for one field.
 
     With no `tick_power` and no `relative_error`, each array that is rounded gets a step of its own.
     """
@@ -104,6 +128,7 @@ class Choice:
     tick_power: int | None = None
     chunk_frames: int | None = None
     relative_error: float | None = None
+    time_axis: int | None = None  # With None, a value keeps the axis that it has.
     is_lenient: bool = False  # whether to store losslessly what the codec would refuse
     tests_step: bool = True  # whether to test that the given step or error suits each array
 
@@ -123,29 +148,9 @@ class Choice:
                 raise UsageError(
                     "relative_error chooses each frame's step, so leave out tick_power."
                 )
-
-    def changed(
-        self,
-        codec: str | None = None,
-        tick_power: int | None = None,
-        chunk_frames: int | None = None,
-        relative_error: float | None = None,
-    ) -> "Choice":
-        """Returns the choice for one call. An argument clears the settings that it rules out."""
-        if codec is None and tick_power is None and chunk_frames is None and relative_error is None:
-            return self
-        if relative_error is not None:
-            codec = "grid" if codec is None else codec
-        elif tick_power is None:
-            tick_power = self.tick_power
-            relative_error = None if codec in ("lilcom", "lossless") else self.relative_error
-        return replace(
-            self,
-            codec=self.codec if codec is None else codec,
-            tick_power=tick_power,
-            chunk_frames=self.chunk_frames if chunk_frames is None else chunk_frames,
-            relative_error=relative_error,
-        )
+        if self.time_axis is not None:
+            axis = as_integer("time_axis", self.time_axis, -limits.MAX_RANK, limits.MAX_RANK)
+            object.__setattr__(self, "time_axis", axis)
 
     @property
     def is_default(self) -> bool:
@@ -167,19 +172,19 @@ class Choice:
         """Looks at an array's values, to choose its step or to test the one that was given."""
         preferred, *exact = layouts
         if not preferred.is_rounded:
-            return Plan(layouts)
+            return layouts, None
         if self.tick_power is not None or self.relative_error:
-            return Plan(layouts, loss_of(blocks, preferred) if self.tests_step else None)
+            return layouts, loss_of(blocks, preferred) if self.tests_step else None
         power, loss = safe_tick_power(blocks), None
         if power is None and self.codec != "lilcom":
             if not exact:
                 raise _unportable(next(iter(blocks())).dtype)
-            return Plan(exact)
+            return exact, None
         if power is None:
             power, loss = finest_tick_power(blocks)
         if power != preferred.tick_power:
             layouts = [preferred._replace(tick_power=power), *exact]
-        return Plan(layouts, loss)
+        return layouts, loss
 
     def encode(self, array: Array, time_axis: int) -> Encoded:
         """Encodes the array under the first layout that can hold all its values."""
@@ -189,8 +194,8 @@ class Choice:
         frames = time_first(array, time_axis)
         layouts = self.layouts(array.shape, array.dtype, time_axis)
         check_layout(layouts[0])
-        plan = self.plan(layouts, lambda: blocks_of(frames))
-        for layout in plan.layouts:
+        planned, loss = self.plan(layouts, lambda: blocks_of(frames))
+        for layout in planned:
             if layout is not layouts[0]:
                 check_layout(layout)
             chunks = []
@@ -199,7 +204,7 @@ class Choice:
                     break
                 chunks.append(chunk)
             else:
-                return Encoded(simplest_layout(layout, chunks[0]), chunks, plan.loss_under(layout))
+                return Encoded.of(layout, chunks, loss)
         raise self.refusal(array, layout)
 
     def refusal(self, values: Array, layout: Layout) -> UsageError:
@@ -333,12 +338,6 @@ def _as_error(error: Any, codec: str) -> float:
     if codec in ("lilcom", "lossless"):
         raise UsageError(f"relative_error needs the grid codec, so leave out codec={codec!r}.")
     return float(error)
-
-
-def simplest_layout(layout: Layout, first_chunk: bytes) -> Layout:
-    """Relabels a lossless record of one zstd chunk, so that older releases can read it."""
-    is_plain = layout.codec == LOSSLESS and not layout.has_table and first_chunk[0] == ZSTD_BYTE
-    return layout._replace(codec=ZSTD_PLANES) if is_plain else layout
 
 
 def as_time_axis(time_axis: int, array: Array) -> int:

@@ -1,16 +1,15 @@
 """Encoded items, as the encoder hands them to an archive: one item, or a pack of rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from featstore.codecs.arrays import Encoded
-from featstore.codecs.precision import Loss
 from featstore.codecs.rows import EncodedRows
 from featstore.format.blocks import CHECKSUM_SIZE
-from featstore.format.fields import PLAIN_FIELDS, Field, Fields
+from featstore.format.fields import PLAIN_FIELDS, Fields
 from featstore.format.layout import Array
 from featstore.format.row_ids import RowIds, Strings, count_of, id_at, part_of, texts_of
 
@@ -47,12 +46,6 @@ class EncodedItem(NamedTuple):
     def records(self) -> list[Encoded]:
         return [slot for slot in self.slots if not isinstance(slot, bytes)]
 
-    def losses(self) -> Iterator[tuple[Field, Loss]]:
-        for field in self.fields:
-            slot = self.slots[field.slot]
-            if not isinstance(slot, bytes) and slot.loss:
-                yield field, slot.loss
-
     def value_count(self) -> int:
         return sum(math.prod(record.layout.shape) for record in self.records())
 
@@ -72,11 +65,6 @@ class EncodedPack(NamedTuple):
 
     def all_ids(self) -> list[str]:
         return texts_of(self.ids)
-
-    def losses(self) -> Iterator[tuple[Field, Loss]]:
-        for field in self.fields:
-            if loss := self.columns[field.slot].loss:
-                yield field, loss
 
     def value_count(self) -> int:
         shapes = (self.columns[field.slot].layout.shape for field in self.fields if field.is_array)

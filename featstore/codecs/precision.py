@@ -5,13 +5,12 @@ The kernel counts the values under each limit, so a median needs no sorting. Zer
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from featstore.codecs.lilcom import on_grid
-from featstore.errors import quoted
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_TICK_POWER
 from featstore.native import kernel
@@ -141,22 +140,6 @@ def loss_of(blocks: Blocks, layout: Layout) -> Loss | None:
         "have a safe step chosen, or use codec='lossless'."
     )
     return Loss(survey.frame_shape, description)
-
-
-class PrecisionWarnings:
-    """Makes one warning for each field and shape of frame. It is thread-safe."""
-
-    def __init__(self) -> None:
-        self._seen: set[Hashable] = set()
-
-    def message(self, id: str, field: str, loss: Loss) -> str | None:
-        if (field, loss.frame_shape) in self._seen:
-            return None
-        self._seen.add((field, loss.frame_shape))
-        place = f"array {quoted(id)}"
-        if field:
-            place += f": field {quoted(field)}"
-        return f"{place}: {loss.description}"
 
 
 def _relative_loss(blocks: Blocks, error: float) -> Loss | None:

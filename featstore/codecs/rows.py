@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class RowEncoder:
 
     def __init__(self, choice: Choice) -> None:
         # Rows are embeddings and labels more often than spectra, so by default they are exact.
-        self._choice = choice.changed(codec="lossless") if choice.is_default else choice
+        self._choice = replace(choice, codec="lossless") if choice.is_default else choice
         self._native: dict[Layout, kernel.native.RowEncoder] = {}
 
     def encode(self, rows: Array) -> EncodedRows:

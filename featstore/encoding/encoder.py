@@ -5,28 +5,29 @@ each field becomes a cell or a record. A record is copied if its chunks are alre
 for (recoding.py), and waits in a temporary file if it may be larger than memory (spool.py).
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from featstore import groups
-from featstore.codecs.arrays import Encoded, as_time_axis, cut
+from featstore.codecs.arrays import Choice, Encoded, as_time_axis, cut, time_first
 from featstore.codecs.blocks import STRING_CHUNK_BYTES, Block, EncodedItem, Rounding
 from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.decoding import Slice
 from featstore.codecs.inputs import in_field
+from featstore.columns import MemoryColumn
 from featstore.encoding import recoding
-from featstore.encoding.measuring import Comparison, largest_error
-from featstore.encoding.packing import Packer
+from featstore.encoding.measuring import largest_error, mismatch_error, record_errors
+from featstore.encoding.packing import LEAST_ROWS, Packer
 from featstore.encoding.settings import Settings
-from featstore.encoding.spool import Spool, spool_pieces
-from featstore.errors import FeatstoreError, UsageError
+from featstore.encoding.spool import Spool, in_chunks, spool_pieces
+from featstore.errors import FeatstoreError, UsageError, quoted
 from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import number_content, string_content
-from featstore.groups import Column, Group, fetch_pieces
+from featstore.groups import Column, Group, fetch_pieces, frames_per_piece
 from featstore.reading.read import decode_apart, decode_slice
 from featstore.runs import bounded_runs
 
@@ -50,24 +51,20 @@ class Encoder:
 
     def __init__(self, is_job: bool = False) -> None:
         self._is_job = is_job
-        self._packer = Packer(is_job)
+        self.packer = Packer(is_job)
+        self._warned: set[Hashable] = set()
         self._largest_error = 0.0  # Once it is half a step, no array needs measuring.
 
-    def can_pack(self, group: Group, settings: Settings) -> bool:
-        settings.check(group.fields)
-        return self._packer.rows_of(group, settings, 0) is not None
-
     def encode(
-        self, group: Group, settings: Settings, spool: Spool, least_rows: int = 0
+        self, group: Group, settings: Settings, spool: Spool, least_rows: int = LEAST_ROWS
     ) -> Iterator[Block]:
         """Yields the group's blocks in order. They are valid until `spool` is closed.
 
         Fewer than `least_rows` items do not become a new pack. In a conversion, every block is
         known to decode to the right values.
         """
-        settings.check(group.fields)
-        if (columns := self._packer.rows_of(group, settings, least_rows)) is not None:
-            yield from self._packer.packs(group, columns, settings)
+        if (packs := self.packer.packs(group, settings, least_rows)) is not None:
+            yield from packs
             return
         ids, attrs = texts_of(group.ids), group.encoded_attrs
         by_slot: list[list[_Slot]] = [[]] * len(group.fields)
@@ -75,13 +72,17 @@ class Encoder:
         # For a caller's values, other errors come from the caller's iterator and stay as they are.
         our_errors = FeatstoreError if settings.is_conversion else UsageError
         for field in group.fields:
+            column, choice = group.columns[field.name], settings.choice(field)
             try:
                 if not settings.is_conversion:
-                    by_slot[field.slot] = self._encode(group, field, settings, spool)
-                elif is_large and (slot := self._convert_large(group, field, settings, spool)):
-                    by_slot[field.slot] = [slot]
+                    assert isinstance(column, MemoryColumn)
+                    values = map(column.value, range(len(ids)))
+                    slots = [self._encode(field, value, choice, spool) for value in values]
+                elif is_large and (slot := _convert_large(group, field, choice, spool)):
+                    slots = [slot]
                 else:
-                    by_slot[field.slot] = _convert(group, ids, field, settings)
+                    slots = _convert(group, ids, field, choice)
+                by_slot[field.slot] = slots
             except our_errors as error:
                 raise in_field(error, field.name) from None
         for item, id in enumerate(ids):
@@ -94,72 +95,78 @@ class Encoder:
             own_attrs = attrs if isinstance(attrs, bytes) else attrs.part(item, item + 1).data
             yield EncodedItem(id, own_attrs, contents, group.fields, errors)
 
-    def _encode(self, group: Group, field: Field, settings: Settings, spool: Spool) -> list[_Slot]:
-        """Encodes one field of a caller's values."""
-        column, choice = group.column(field), settings.choice(field)
-        axis = settings.time_axis(field) or 0
-        slots = []
-        for item in range(len(column)):
-            if (pieces := column.pieces(item)) is not None:
-                record, error = spool_pieces(pieces, choice, axis, spool, measures=self._is_job)
-                slots.append(_Slot(record, error))
-                continue
-            values = _array_of(column.fetch(item))
-            if not field.is_array:
-                slots.append(_Slot(_encode_number_or_string(field, values)))
-                continue
-            record = choice.encode(values, as_time_axis(axis, values))
-            if self._is_job:
-                self._largest_error = largest_error(values, record, self._largest_error)
-            slots.append(_Slot(record, self._largest_error))
-        return slots
+    def new_warnings(self, block: Block) -> Iterator[str]:
+        """Yields what rounding took from a block, once for each field and shape of frame."""
+        slots = block.slots if isinstance(block, EncodedItem) else block.columns
+        for field in block.fields:
+            loss = getattr(slots[field.slot], "loss", None)  # A cell has none.
+            if loss and (field.name, loss.frame_shape) not in self._warned:
+                self._warned.add((field.name, loss.frame_shape))
+                in_sample = f"field {quoted(field.name)}: " if field.name else ""
+                yield f"array {quoted(block.first_id)}: {in_sample}{loss.description}"
 
-    def _convert_large(
-        self, group: Group, field: Field, settings: Settings, spool: Spool
-    ) -> _Slot | None:
-        """Converts one field of a large item in pieces. Returns None if it must be read whole."""
-        column, asked = group.column(field), settings.choice(field)
-        listed = column.layout(0)
-        if listed is None or listed.nbytes < groups.PIECE_BYTES // 32:  # It is not worth a file.
-            return None
-        first = column.fetch(0, 0, 0)
-        layout = first.layout  # A manifest may have listed a wrong shape.
-        is_copied = recoding.copies_chunks(asked, first)
-        own_axis = None, layout.time_axis, layout.time_axis - len(layout.shape)
-        if (
-            0 in layout.shape
-            or _wanted_axis(column, 0, settings.time_axis(field)) not in own_axis
-            or not (field.is_array or is_copied)
-        ):
-            return None
-
-        def arrays() -> Iterator[Array]:
-            return map(decode_slice, fetch_pieces(column, 0, layout))
-
-        if is_copied:
-            chunks = spool.new_file()
-            record = Encoded(layout, chunks)
-            for piece in fetch_pieces(column, 0, layout):
-                decode_slice(piece)  # A copy must be known to decode.
-                for chunk in piece.chunks:
-                    chunks.append(chunk)
-        else:
-            frames = column.cutting(0).lilcom_frames
-            choice = recoding.record_choice(asked, group.id(0), layout, arrays(), frames)
-            record, _ = spool_pieces(arrays(), choice, layout.time_axis, spool)
-        # A second reading shows damage to the temporary file, and a source that has changed.
-        origin, comparison = group.describe(group.id(0)), Comparison(record.layout)
-        for piece in fetch_pieces(column, 0, layout):
-            stored = record.slice(origin, piece.start, piece.stop)
-            if not (piece.chunks and stored.has_chunks_of(piece)):
-                comparison.add(decode_slice(stored), decode_slice(piece), piece.start)
-        return _Slot(record, *comparison.checked_errors(origin))
+    def _encode(self, field: Field, value: Any, choice: Choice, spool: Spool) -> _Slot:
+        """Encodes a caller's value, which is an array or an iterator of its pieces."""
+        if not field.is_array:
+            return _Slot(_encode_number_or_string(field, value))
+        axis = choice.time_axis or 0
+        if not isinstance(value, np.ndarray):
+            return _Slot(*spool_pieces(value, choice, axis, spool, measures=self._is_job))
+        record = choice.encode(value, axis and as_time_axis(axis, value))
+        if self._is_job:
+            self._largest_error = largest_error(value, record, self._largest_error)
+        return _Slot(record, self._largest_error)
 
 
-def _convert(group: Group, ids: list[str], field: Field, settings: Settings) -> list[_Slot]:
+def _convert_large(group: Group, field: Field, asked: Choice, spool: Spool) -> _Slot | None:
+    """Converts one field of a large item in pieces. Returns None if it must be read whole.
+
+    It reads the source once more at the end, to notice a change in that or in the temporary file.
+    """
+    column, origin = group.column(field), group.describe(group.id(0))
+    listed = column.layout(0)
+    if listed is None or listed.nbytes < groups.PIECE_BYTES // 32:  # It is not worth a file.
+        return None
+    first = column.fetch(0, 0, 0)
+    layout, axis = first.layout, first.layout.time_axis  # A manifest may list a wrong shape.
+    keeps_axis = _wanted_axis(column, 0, asked) in (None, axis, axis - len(layout.shape))
+    if 0 in layout.shape or not keeps_axis:
+        return None
+    if recoding.copies_chunks(asked, first):
+        return _Slot(_copy_large(column, layout, spool, origin))
+    if not field.is_array:
+        return None
+
+    def arrays() -> Iterator[Array]:
+        return map(decode_slice, fetch_pieces(column, 0, layout))
+
+    frames = column.cutting(0).lilcom_frames
+    choice = recoding.record_choice(asked, group.id(0), layout, arrays(), frames)
+    record, _ = spool_pieces(arrays(), choice, axis, spool)
+    cuts = record.layout if record.layout.relative_error else layout  # Its bound may be by chunk.
+    step = frames_per_piece(cuts)
+    stored = (record.slice(origin, at, at + step) for at in range(0, layout.frames, step))
+    got = (time_first(decode_slice(piece), axis) for piece in stored)
+    given = in_chunks((time_first(values, axis) for values in arrays()), step)
+    return _Slot(record, *record_errors(record.layout, zip(got, given, strict=True), origin))
+
+
+def _copy_large(column: Column, layout: Layout, spool: Spool, origin: str) -> Encoded:
+    chunks = spool.new_file()
+    for piece in fetch_pieces(column, 0, layout):
+        decode_slice(piece)  # A copy must be known to decode.
+        for chunk in piece.chunks:
+            chunks.append(chunk)
+    record = Encoded(layout, chunks)
+    for piece in fetch_pieces(column, 0, layout):
+        if not record.slice(origin, piece.start, piece.stop).has_chunks_of(piece):
+            raise mismatch_error(origin)
+    return record
+
+
+def _convert(group: Group, ids: list[str], field: Field, asked: Choice) -> list[_Slot]:
     """Converts one field of all the items. Many are decoded in one call, which is faster."""
-    column, asked = group.column(field), settings.choice(field)
-    axis = settings.time_axis(field)
+    column = group.column(field)
     fetched = []
     for piece in column.fetch_all():
         if isinstance(piece, FeatstoreError):
@@ -170,13 +177,13 @@ def _convert(group: Group, ids: list[str], field: Field, settings: Settings) -> 
         unverified = []
         for piece, values in zip(run, _arrays_of(run), strict=True):
             item = len(slots)
-            if not field.is_array and not recoding.copies_chunks(asked, piece):
-                slots.append(_Slot(_encode_number_or_string(field, values)))
-                continue
-            wanted = _wanted_axis(column, item, axis)
+            wanted = _wanted_axis(column, item, asked)
             time_axis = piece.layout.time_axis if wanted is None else as_time_axis(wanted, values)
             if time_axis == piece.layout.time_axis and recoding.copies_chunks(asked, piece):
                 slots.append(_Slot(Encoded(piece.layout, piece.chunks)))
+                continue
+            if not field.is_array:
+                slots.append(_Slot(_encode_number_or_string(field, values)))
                 continue
             frames = column.cutting(item).lilcom_frames
             choice = recoding.record_choice(asked, ids[item], piece.layout, [values], frames)
@@ -185,9 +192,10 @@ def _convert(group: Group, ids: list[str], field: Field, settings: Settings) -> 
             unverified.append((item, values, record.slice(group.describe(ids[item]))))
         decoded = _arrays_of([stored for _, _, stored in unverified])
         for (item, values, stored), got in zip(unverified, decoded, strict=True):
-            comparison = Comparison(stored.layout)
-            comparison.add(got, values)
-            slots[item] = _Slot(slots[item].content, *comparison.checked_errors(stored.place))
+            axis = stored.layout.time_axis
+            pair = time_first(got, axis), time_first(values, axis)
+            errors = record_errors(stored.layout, [pair], stored.place)
+            slots[item] = _Slot(slots[item].content, *errors)
     return slots
 
 
@@ -198,28 +206,23 @@ def _is_one_large_item(group: Group) -> bool:
     return sum(layout.nbytes for layout in layouts if layout) > 2 * groups.PIECE_BYTES
 
 
-def _wanted_axis(column: Column, item: int, given: int | None) -> int | None:
+def _wanted_axis(column: Column, item: int, asked: Choice) -> int | None:
     """Returns the time axis that the source or the user asks for, if either does."""
     own = column.cutting(item).time_axis
-    return given if own is None else own
+    return asked.time_axis if own is None else own
 
 
 def _arrays_of(slices: Sequence[Slice]) -> list[Array]:
     """Decodes whole values, with their axes as they were written and in native byte order."""
     coded = [piece for piece in slices if piece.values is None]
     decoded = iter(decode_apart(coded, pooled=True) if coded else ())
-    return [
-        next(decoded)
-        if piece.values is None
-        else _array_of(piece).astype(piece.layout.dtype, copy=False)
-        for piece in slices
-    ]
+    return [next(decoded) if piece.values is None else _array_of(piece) for piece in slices]
 
 
 def _array_of(piece: Slice) -> Array:
-    """Returns a whole value that has no chunks, without copying it."""
-    values, layout = piece.values, piece.layout
-    assert values is not None
+    """Returns a whole value that has no chunks. It is copied only to change its byte order."""
+    assert piece.values is not None
+    values, layout = piece.values.astype(piece.layout.dtype, copy=False), piece.layout
     if layout.time_axis:
         return np.moveaxis(values, 0, layout.time_axis)
     return values if layout.shape else values.reshape(())

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from featstore.codecs.arrays import Choice
 from featstore.codecs.blocks import EncodedPack, Rounding
 from featstore.codecs.inputs import naming_field
@@ -18,7 +20,7 @@ from featstore.codecs.rows import (
 )
 from featstore.columns import plain_layout
 from featstore.encoding import recoding
-from featstore.encoding.measuring import checked_row_errors
+from featstore.encoding.measuring import row_errors
 from featstore.encoding.settings import Settings
 from featstore.errors import UsageError, quoted
 from featstore.format.dtypes import DType, code_of, is_float, native_order
@@ -42,7 +44,7 @@ class Rows(NamedTuple):
 
     field: Field
     values: Array | Strings | EncodedRows
-    choice: Choice | None  # None for text, bytes, and encoded rows that are copied
+    choice: Choice | None = None  # None for text, bytes, and encoded rows that are copied
 
 
 def is_small(shape: tuple[int, ...], dtype: DType) -> bool:
@@ -62,19 +64,24 @@ class Packer:
         self._is_job = is_job
         self._encoders: dict[tuple[str, Choice], RowEncoder] = {}
 
-    def rows_of(self, group: Group, settings: Settings, least_rows: int) -> list[Rows] | None:
-        """Reads the group's columns, in the order of their slots. None if items need records.
+    def packs(
+        self, group: Group, settings: Settings, least_rows: int = 0
+    ) -> Iterator[EncodedPack] | None:
+        """Reads the group's columns, and returns its packs lazily. None if items need records.
 
         Fewer than `least_rows` are packed only if they are in a pack already.
         """
+        settings.check(group.fields)
         columns = []
         for field in group.fields:
             if (rows := self._rows(group, field, settings, least_rows)) is None:
                 return None
             columns.append(rows)
-        return sorted(columns, key=lambda rows: rows.field.slot)
+        return self._packs(group, sorted(columns, key=lambda rows: rows.field.slot), settings)
 
-    def packs(self, group: Group, columns: list[Rows], settings: Settings) -> Iterator[EncodedPack]:
+    def _packs(
+        self, group: Group, columns: list[Rows], settings: Settings
+    ) -> Iterator[EncodedPack]:
         attrs = group.encoded_attrs
         for start, stop in _spans(group, columns):
             ids = part_of(group.ids, start, stop)
@@ -83,7 +90,7 @@ class Packer:
                 with naming_field(rows.field.name):
                     coded, values = self._encode(rows, ids, start, stop)
                     if self._is_job and values is not None:
-                        largest, relative, row = checked_row_errors(coded, values)
+                        largest, relative, row = row_errors(coded, values)
                         measured = relative if settings.is_conversion else None
                         errors.append(Rounding(id_at(ids, row), largest, measured))
                 encoded.append(coded)
@@ -94,15 +101,15 @@ class Packer:
         self, group: Group, field: Field, layout: Layout, settings: Settings, is_packed: bool
     ) -> Choice | None:
         """Returns how to encode rows of numbers or arrays, or None if each needs a record."""
-        asked, axis = settings.choice(field), settings.time_axis(field)
+        asked = settings.choice(field)
         if settings.is_conversion:
-            axes = group.column(field).cutting(0).time_axis, axis, layout.time_axis
+            axes = group.column(field).cutting(0).time_axis, asked.time_axis, layout.time_axis
             if not set(axes) <= {None, 0, -max(len(layout.shape), 1)}:
                 return None
             if not (is_packed or is_small(layout.shape, layout.dtype)):
                 return None
             return recoding.row_choice(asked, layout, is_packed)
-        if axis:
+        if asked.time_axis:
             return None
         if self._is_job:
             return asked if _is_better_packed(layout, asked) else None
@@ -110,36 +117,30 @@ class Packer:
 
     def _rows(self, group: Group, field: Field, settings: Settings, least_rows: int) -> Rows | None:
         column = group.column(field)
-        if settings.is_conversion and (stored := column.encoded_rows()) is not None:
-            return self._stored_rows(group, field, stored, settings)
-        if len(group) < least_rows:
+        stored = column.encoded_rows()
+        if not stored and len(group) < least_rows:
             return None
-        layout = None if field.is_string else column.common_layout
-        if layout and not self.choice(group, field, layout, settings, is_packed=False):
-            return None  # before the values are read
-        if (values := column.matrix()) is None:
-            return None
+        layout = stored.layout if stored else None if field.is_string else column.common_layout
+        values = None if layout else column.matrix()  # Only reading tells the shape.
         if isinstance(values, Strings):
-            fits = values.sizes.max(initial=0) <= _STRING_BYTES
-            return Rows(field, values, None) if fits else None
-        layout = layout or plain_layout(values.shape[1:], values.dtype)
-        if (choice := self.choice(group, field, layout, settings, is_packed=False)) is None:
+            return Rows(field, values) if values.sizes.max(initial=0) <= _STRING_BYTES else None
+        if stored and field.is_string:
+            return Rows(field, stored)
+        if values is not None:
+            layout = plain_layout(values.shape[1:], values.dtype)
+        if layout is None:
             return None
-        if layout.relative_error and recoding.copies_rows(settings.choice(field), layout):
-            # They come from packs with different parameters, so their bytes cannot be copied.
-            return Rows(field, encode_again(values, layout), None)
-        return Rows(field, values, choice)
-
-    def _stored_rows(
-        self, group: Group, field: Field, stored: EncodedRows, settings: Settings
-    ) -> Rows | None:
-        if field.is_string:
-            return Rows(field, stored, None)
-        if (choice := self.choice(group, field, stored.layout, settings, is_packed=True)) is None:
+        if (choice := self.choice(group, field, layout, settings, bool(stored))) is None:
             return None
-        values = decode_column(stored)  # This also shows that a copy will decode.
-        if recoding.copies_rows(settings.choice(field), stored.layout):
-            return Rows(field, stored, None)
+        if values is None:  # Decoding also shows that a copy will decode.
+            values = decode_column(stored) if stored else column.matrix()
+        if not isinstance(values, np.ndarray):
+            return None
+        if (stored or layout.relative_error) and recoding.copies_rows(
+            settings.choice(field), layout
+        ):
+            # Rows from packs with different parameters cannot be copied, but keep their values.
+            return Rows(field, stored or encode_again(values, layout))
         return Rows(field, values, choice)
 
     def _encode(

@@ -1,19 +1,18 @@
 """The settings of a writer or a job: a codec, a precision and a time axis for each field."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from featstore.arguments import as_integer
 from featstore.codecs.arrays import Choice
 from featstore.codecs.inputs import naming_field
 from featstore.errors import UnsupportedError, UsageError, quoted
-from featstore.format.fields import PLAIN_FIELDS, Field, Fields, check_known
-from featstore.format.limits import MAX_RANK
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, check_known
 
 FieldSettings = Mapping[str, Mapping[str, Any]]
 
 _ROUNDING = ("codec", "tick_power", "relative_error")
+_STORAGE = (*_ROUNDING, "chunk_frames")
 _NAMES = (*_ROUNDING, "time_axis", "chunk_frames")
 _EXACT = {"codec": "lossless", "time_axis": 0}  # all that a number or a string may be given
 
@@ -40,36 +39,28 @@ class Settings:
     ) -> None:
         self.is_conversion = is_conversion
         self._plain = self._valid(
-            Choice(codec, tick_power, chunk_frames, relative_error, tests_step=tests_step)
+            Choice(
+                codec, tick_power, chunk_frames, relative_error, time_axis, tests_step=tests_step
+            )
         )
-        self._time_axis = time_axis
         if fields is not None and not isinstance(fields, Mapping):
             raise UnsupportedError(
                 "fields is a dict such as {'hidden': {'relative_error': 0.025}}, not "
                 f"{type(fields).__name__}."
             )
         self._given: dict[str, dict[str, Any]] = {}  # by field, as in `fields`
-        self._choices: dict[str, Choice] = {}  # by field, filled as they are needed
+        self._choices = {PLAIN.name: self._plain}
+        self._unnamed = self._plain if is_conversion else self._field_choice({})
         self._checked: Fields = ()
         for name, given in (fields or {}).items():
             with naming_field(name):
                 self._given[name] = _field_settings(given)
-                self._field_choice(name)  # which refuses bad values
+                self._choices[name] = self._field_choice(self._given[name])
 
     def choice(self, field: Field) -> Choice:
-        if not field.name:
-            return self._plain
         if not field.is_array:
             return _AS_IT_IS if self.is_conversion else _LOSSLESS
-        if field.name not in self._choices:
-            self._choices[field.name] = self._field_choice(field.name)
-        return self._choices[field.name]
-
-    def time_axis(self, field: Field) -> int | None:
-        """Returns None if none was given, in which case a value keeps the axis that it has."""
-        if not field.name:
-            return self._time_axis
-        return self._given.get(field.name, {}).get("time_axis")
+        return self._choices.get(field.name, self._unnamed)
 
     def changed(
         self,
@@ -79,14 +70,26 @@ class Settings:
         relative_error: float | None = None,
         time_axis: int | None = None,
     ) -> "Settings":
-        """Returns the settings for one call. An argument that is None changes nothing."""
-        plain = self._plain.changed(codec, tick_power, chunk_frames, relative_error)
-        if plain is self._plain and time_axis is None:
+        """Returns the settings for one call. An argument clears the settings that it rules out."""
+        given: list[object] = [codec, tick_power, chunk_frames, relative_error, time_axis]
+        if all(value is None for value in given):
             return self
-        other = copy.copy(self)
-        other._plain, other._choices, other._checked = self._valid(plain), {}, ()
-        other._time_axis = self._time_axis if time_axis is None else time_axis
-        return other
+        plain = self._plain
+        if relative_error is not None:
+            codec = "grid" if codec is None else codec
+        elif tick_power is None:
+            tick_power = plain.tick_power
+            relative_error = None if codec in ("lilcom", "lossless") else plain.relative_error
+        return Settings(
+            plain.codec if codec is None else codec,
+            tick_power,
+            plain.chunk_frames if chunk_frames is None else chunk_frames,
+            relative_error,
+            time_axis=plain.time_axis if time_axis is None else time_axis,
+            fields=self._given,
+            is_conversion=self.is_conversion,
+            tests_step=plain.tests_step,
+        )
 
     def check(self, fields: Fields, example: str = "name") -> None:
         """Refuses settings that do not suit these fields. Advice names the field `example`."""
@@ -113,10 +116,9 @@ class Settings:
         if plain.relative_error:
             given["relative_error"] = plain.relative_error
         elif plain.codec != "lossless":
-            given = _given_of(plain)
-            given.pop("chunk_frames", None)
-        if self._time_axis or (self.is_conversion and self._time_axis is not None):
-            given["time_axis"] = self._time_axis
+            given = _given_of(plain, _ROUNDING)
+        if plain.time_axis or (self.is_conversion and plain.time_axis is not None):
+            given["time_axis"] = plain.time_axis
         if not given:
             return
         setting = next(iter(given))
@@ -134,24 +136,19 @@ class Settings:
     def recorded(self) -> dict[str, Any]:
         """Returns the settings as a store records them. A rerun of the job must repeat them."""
         if self.is_conversion:
-            recorded = _given_of(self._plain)
-            fields = {
-                name: _given_of(self._field_choice(name)) | self._given_axis(name)
-                for name in self._given
-            }
+            recorded = _given_of(self._plain, _STORAGE)
+            fields = {name: _given_of(self._choices[name], _NAMES) for name in self._given}
         else:
-            recorded = _all_of(self._plain) | {"time_axis": self._time_axis or 0}
-            fields = {
-                name: _all_of(self._field_choice(name))
-                | {"chunk_frames": given.get("chunk_frames") and int(given["chunk_frames"])}
-                | {"time_axis": given.get("time_axis", 0)}
-                for name, given in self._given.items()
-            }
+            recorded = _all_of(self._plain)
+            fields = {name: _all_of(self._choices[name]) for name in self._given}
+            for name, given in self._given.items():
+                if "chunk_frames" not in given:  # An inherited value is not recorded.
+                    fields[name]["chunk_frames"] = None
         return recorded | {"fields": fields} if fields else recorded
 
     def store_attrs(self, inherited: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
         """Returns the attributes of a conversion's sources, updated to describe its result."""
-        attrs = _updated(inherited, self._plain)
+        attrs = _updated(inherited, self._plain, _STORAGE)
         recorded = attrs.get("fields", {})
         is_ours = isinstance(recorded, Mapping) and all(
             isinstance(settings, Mapping) for settings in recorded.values()
@@ -159,17 +156,13 @@ class Settings:
         if fields == PLAIN_FIELDS or not is_ours:  # A user may have an attribute of that name.
             return attrs
         updated = {
-            name: _updated(recorded.get(name, {}), self._field_choice(name))
-            | self._given_axis(name)
+            name: _updated(recorded.get(name, {}), self._choices.get(name, self._unnamed), _NAMES)
             for name in {**recorded, **self._given}
         }
         return attrs | {"fields": updated} if updated else attrs
 
-    def _field_choice(self, name: str) -> Choice:
+    def _field_choice(self, own: dict[str, Any]) -> Choice:
         """A field inherits `chunk_frames`, and in a conversion the codec if it names no other."""
-        own = {k: v for k, v in self._given.get(name, {}).items() if k != "time_axis"}
-        if self.is_conversion and name not in self._given:
-            return self._plain
         if own.keys() & _ROUNDING:
             codec = "auto"
         else:
@@ -182,11 +175,7 @@ class Settings:
             return choice
         if choice.codec == "lossless" and choice.tick_power is not None:
             raise UsageError("codec='lossless' rounds nothing, so leave out tick_power.")
-        return choice.changed(codec="grid") if choice.relative_error else choice
-
-    def _given_axis(self, name: str) -> dict[str, int]:
-        given = self._given.get(name, {})
-        return {"time_axis": given["time_axis"]} if "time_axis" in given else {}
+        return replace(choice, codec="grid") if choice.relative_error else choice
 
     def _check_for_arrays(self) -> None:
         if not self._given:
@@ -209,10 +198,7 @@ def _field_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         )
     if unknown := [name for name in given if name not in _NAMES]:
         raise UsageError(f"it has no setting {quoted(unknown[0])}, only {', '.join(_NAMES)}.")
-    settings = {name: value for name, value in given.items() if value is not None}
-    if "time_axis" in settings:
-        settings["time_axis"] = as_integer("time_axis", settings["time_axis"], -MAX_RANK, MAX_RANK)
-    return settings
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _all_of(choice: Choice) -> dict[str, Any]:
@@ -220,16 +206,16 @@ def _all_of(choice: Choice) -> dict[str, Any]:
     settings = {name: getattr(choice, name) for name in ("codec", "tick_power", "chunk_frames")}
     if choice.relative_error:
         settings |= {"codec": "grid", "relative_error": choice.relative_error}
-    return settings
+    return settings | {"time_axis": choice.time_axis or 0}
 
 
-def _given_of(choice: Choice) -> dict[str, Any]:
+def _given_of(choice: Choice, names: Iterable[str]) -> dict[str, Any]:
     """Returns a choice as `convert` records it, which is without the defaults."""
-    settings = {name: getattr(choice, name) for name in (*_ROUNDING, "chunk_frames")}
+    settings = {name: getattr(choice, name) for name in names}
     return {name: value for name, value in settings.items() if value not in (None, "auto")}
 
 
-def _updated(recorded: Mapping[str, Any], choice: Choice) -> dict[str, Any]:
+def _updated(recorded: Mapping[str, Any], choice: Choice, names: Iterable[str]) -> dict[str, Any]:
     """Returns recorded settings without what a conversion makes untrue, and with its own."""
     outdated = set()
     if choice.tick_power is not None or choice.codec in ("lilcom", "lossless"):
@@ -239,4 +225,4 @@ def _updated(recorded: Mapping[str, Any], choice: Choice) -> dict[str, Any]:
     if choice.codec != "auto":
         outdated.add("chunk_frames")
     kept = {name: value for name, value in recorded.items() if name not in outdated}
-    return kept | _given_of(choice)
+    return kept | _given_of(choice, names)

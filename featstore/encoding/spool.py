@@ -12,18 +12,16 @@ from featstore.codecs.arrays import (
     Choice,
     Encoded,
     Plan,
-    StoredChunks,
+    TemporaryChunks,
     as_time_axis,
     check_layout,
-    simplest_layout,
     time_first,
 )
 from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.inputs import as_array
 from featstore.codecs.precision import Blocks, blocks_of
 from featstore.encoding.measuring import largest_error
-from featstore.errors import UsageError, storage_error
-from featstore.format.blocks import crc32c
+from featstore.errors import UsageError
 from featstore.format.dtypes import native_order
 from featstore.format.layout import Array, Layout
 
@@ -35,7 +33,7 @@ class Spool:
         self._folder = folder
         self._files: list[TemporaryChunks] = []
 
-    def new_file(self) -> "TemporaryChunks":
+    def new_file(self) -> TemporaryChunks:
         self._files.append(TemporaryChunks(self._folder))
         return self._files[-1]
 
@@ -45,40 +43,6 @@ class Spool:
     def __exit__(self, *exception: object) -> None:
         for file in self._files:
             file.close()
-
-
-class TemporaryChunks(StoredChunks):
-    """Byte strings in a temporary file that has no name."""
-
-    def __init__(self, folder: str | None) -> None:
-        import tempfile
-
-        self.sizes, self.checksums = [], []
-        self._offsets = [0]
-        self._folder = folder or tempfile.gettempdir()
-        try:
-            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise storage_error(self._folder, "make a temporary file", error) from None
-
-    def close(self) -> None:
-        self._file.close()
-
-    def __getitem__(self, number: int) -> bytes:
-        self._file.seek(self._offsets[number])
-        return self._file.read(self.sizes[number])
-
-    def append(self, chunk: bytes) -> None:
-        """Adds a chunk. All chunks must be added before any is read."""
-        left = memoryview(chunk)
-        try:
-            while left:
-                left = left[self._file.write(left) :]
-        except OSError as error:
-            raise storage_error(self._folder, "write a temporary file", error) from None
-        self.sizes.append(len(chunk))
-        self.checksums.append(crc32c(chunk))
-        self._offsets.append(self._offsets[-1] + len(chunk))
 
 
 def spool_pieces(
@@ -92,7 +56,7 @@ def spool_pieces(
     if not joined.layouts:
         return choice.encode(np.empty(joined.shape, joined.dtype), joined.time_axis), 0.0
     if not choice.reads_twice(joined.layouts):
-        return _encode(joined, joined.frames, choice, Plan(joined.layouts), spool, measures)
+        return _encode(joined, joined.frames, choice, (joined.layouts, None), spool, measures)
     with closing(spool.new_file()) as raw:
         for frames in joined.frames():
             for block in blocks_of(frames):
@@ -105,10 +69,11 @@ def _encode(
     joined: "_Joined", blocks: Blocks, choice: Choice, plan: Plan, spool: Spool, measures: bool
 ) -> tuple[Encoded, float]:
     """Encodes the blocks under the first of the plan's layouts that can hold their values."""
-    for layout in plan.layouts:
+    layouts, loss = plan
+    for layout in layouts:
         check_layout(layout._replace(shape=joined.shape))
         chunks, error = spool.new_file(), 0.0
-        for values in _in_chunks(blocks(), layout.chunk_frames):
+        for values in in_chunks(blocks(), layout.chunk_frames):
             if (chunk := layout.codec.encode(values, layout)) is None:
                 chunks.close()
                 break
@@ -117,12 +82,11 @@ def _encode(
                 alone = Encoded(layout._replace(shape=values.shape, time_axis=0), [chunk])
                 error = largest_error(values, alone, error)
         else:
-            whole = simplest_layout(layout._replace(shape=joined.shape), chunks[0])
-            return Encoded(whole, chunks, plan.loss_under(layout)), error
+            return Encoded.of(layout._replace(shape=joined.shape), chunks, loss), error
     raise choice.refusal(values, layout)
 
 
-def _in_chunks(blocks: Iterable[Array], chunk_frames: int) -> Iterator[Array]:
+def in_chunks(blocks: Iterable[Array], chunk_frames: int) -> Iterator[Array]:
     """Regroups blocks of frames into the values of each chunk."""
     pending: list[Array] = []
     room = chunk_frames

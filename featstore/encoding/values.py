@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from featstore.codecs.inputs import as_array, in_field, naming_field
-from featstore.columns import ListColumn, StreamColumn, column_of
+from featstore.columns import ListColumn, column_of
 from featstore.errors import UnsupportedError, UsageError, placed
 from featstore.format.dtypes import code_of, is_tensor, native_order
 from featstore.format.fields import (
@@ -30,6 +30,11 @@ def is_sample(value: object) -> bool:
     return type(value) is not np.ndarray and isinstance(value, Mapping)
 
 
+def has_pieces(value: Any) -> bool:
+    """Returns whether the value is a sample with a field that is an iterator of pieces."""
+    return is_sample(value) and any(isinstance(part, Iterator) for part in value.values())
+
+
 def group_of_value(id: str, value: Any, attrs: bytes = b"") -> Group:
     """Returns the group of one array, or of one sample. A field may be an iterator of pieces."""
     if not is_sample(value):
@@ -47,7 +52,7 @@ def group_of_pieces(id: str, pieces: Iterable[Any], attrs: bytes = b"") -> Group
     """Returns the group of one array that arrives in pieces."""
     if is_sample(pieces):
         raise UsageError("these are a sample's fields. Use `write`, which takes iterators in it.")
-    return Group(_one_id(id), PLAIN_FIELDS, {PLAIN.name: StreamColumn(pieces)}, attrs)
+    return Group(_one_id(id), PLAIN_FIELDS, {PLAIN.name: ListColumn([iter(pieces)])}, attrs)
 
 
 def group_of_rows(ids: RowIds, batch: Any, attrs: Attrs = None) -> Group | None:
@@ -126,7 +131,7 @@ def _field_column(value: Any) -> tuple[FieldKind, Column]:
     if isinstance(value, bytes | bytearray):
         return FieldKind.BYTES, ListColumn([bytes(value)])
     if isinstance(value, Iterator):
-        return FieldKind.ARRAY, StreamColumn(value)
+        return FieldKind.ARRAY, ListColumn([value])
     if value is None or is_sample(value):
         advice = "Give each of its entries a field of its own." if value else "Give it a value."
         raise UnsupportedError(

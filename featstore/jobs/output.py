@@ -7,7 +7,6 @@ from functools import partial
 
 from featstore.archive.appender import Appender, Written
 from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
-from featstore.codecs.precision import PrecisionWarnings
 from featstore.encoding.encoder import Encoder
 from featstore.encoding.packing import LEAST_ROWS
 from featstore.encoding.settings import Settings
@@ -59,7 +58,6 @@ class JobWriter:
         self._source: Source | None = None  # the same file, for reading back
         self._continued = destination.continued if worker == 0 else None
         self._opened = 0
-        self._precision = PrecisionWarnings()
         self._needs_journal = False
         self._journal: Journal | None = None  # of the current archive
         self._attempt, self._admitted = Attempt(0, 0), 0
@@ -101,19 +99,26 @@ class JobWriter:
                 self._current_journal().note_end(self._attempt, self._admitted)
         self.report.no_output += not self._admitted
 
-    def add(self, group: Group, settings: Settings, on_failure: OnFailure | None = None) -> None:
+    def add(
+        self,
+        group: Group,
+        settings: Settings,
+        on_failure: OnFailure | None = None,
+        least_rows: int = LEAST_ROWS,
+    ) -> None:
         """Encodes and stores a group's items, and counts them in the report.
 
         An item that fails costs no other. Its id and error go to `on_failure`, or else into the
-        report. A conversion's blocks are read back before they count as stored.
+        report. A conversion's blocks are read back before they count as stored. Fewer than
+        `least_rows` items do not become a new pack.
         """
         fail = on_failure or self._report_failure
         with Spool(self.spool_folder) as spool:
 
             def encode(part: Group) -> list[Block] | FeatstoreError:
-                # `extract` has decided already that the rows which it gathered are worth a pack.
-                is_gathered = part is group and not settings.is_conversion
-                return self._encode(part, settings, spool, 0 if is_gathered else LEAST_ROWS)
+                return self._encode(
+                    part, settings, spool, least_rows if part is group else LEAST_ROWS
+                )
 
             for part, outcome in retry_in_parts(encode, group, catch=ITEM_ERRORS):
                 if isinstance(outcome, BaseException):
@@ -164,9 +169,8 @@ class JobWriter:
         except UsageError as error:
             return error
         for block in blocks:
-            for field, loss in block.losses():
-                if message := self._precision.message(block.first_id, field.name, loss):
-                    warn(message, PrecisionWarning)
+            for message in self.encoder.new_warnings(block):
+                warn(message, PrecisionWarning)
         if fields != group.fields:  # The store lists the same fields in another order.
             return [block._replace(fields=fields) for block in blocks]
         return blocks

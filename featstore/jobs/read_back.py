@@ -7,7 +7,7 @@ from featstore import groups
 from featstore.archive.appender import Written
 from featstore.archive.fetch import fetch_record
 from featstore.archive.packs import fetch_pack
-from featstore.codecs.arrays import Encoded
+from featstore.codecs.arrays import Encoded, TemporaryChunks
 from featstore.codecs.blocks import EncodedItem, EncodedPack
 from featstore.codecs.rows import join_slots
 from featstore.encoding.measuring import mismatch_error
@@ -34,7 +34,7 @@ def read_back(archive: Source, written: Sequence[Written]) -> None:
             continue
         assert isinstance(stored, Entry)
         for key, record in _check_cells(archive, origin, stored, block):
-            if record.is_in_memory:
+            if not isinstance(record.chunks, TemporaryChunks):
                 in_memory.append((origin, key, record))
             elif not _has_large_record(archive, key, record):
                 raise mismatch_error(origin)

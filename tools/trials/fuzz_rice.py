@@ -6,7 +6,7 @@ Every instruction set and spec/reader.py must all refuse a chunk, or give the sa
 import numpy as np
 from numpy.random import Generator
 
-from featstore.encoding.measuring import Comparison
+from featstore.encoding.measuring import record_errors
 from featstore.format.layout import Array, Layout
 from trials.chunks import mutate
 from trials.references import spec_reader
@@ -42,11 +42,8 @@ def encoded_by_all(layout: Layout, values: Array) -> bytes | None:
             chunks[name] = layout.codec.encode(values, layout)
     assert len(set(chunks.values())) == 1, {name: len(c or b"") for name, c in chunks.items()}
     if chunk := chunks["scalar"]:
-        comparison = Comparison(layout)
-        comparison.add(
-            decoded(Case(layout, chunk)), values.astype(float) if layout.is_rounded else values
-        )
-        assert comparison.holds
+        given = values.astype(float) if layout.is_rounded else values
+        record_errors(layout, [(decoded(Case(layout, chunk)), given)], "the chunk")
     return chunk
 
 

@@ -28,6 +28,7 @@ from featstore.jobs.extraction.results import (
     Several,
     classify,
     rows_of,
+    store_result,
     store_value,
 )
 from featstore.jobs.job import Job
@@ -124,7 +125,7 @@ class Extraction(Work):
     _postponed: list[tuple[str, Nothing]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._gathering = Gathering(self.settings, self._store_one)
+        self._gathering = Gathering(self.settings)
         self._seeds = ItemSeeds()
 
     def load(self) -> None:
@@ -162,7 +163,7 @@ class Extraction(Work):
             for id, result in results:
                 self._gathering.flush(output)  # The store keeps the order of the items.
                 with failing_alone(id, output):
-                    self._store_result(id, classify(result), output)
+                    self._store_classified(id, classify(result), output)
         if self._gathering.is_due:
             self._gathering.flush(output)
         if self._postponed:
@@ -181,7 +182,7 @@ class Extraction(Work):
             return []
         return list(zip(ids, rows_of(batch, len(task)), strict=True))
 
-    def _store_result(self, id: str, result: Any, output: JobWriter) -> None:
+    def _store_classified(self, id: str, result: Any, output: JobWriter) -> None:
         if isinstance(result, Nothing):
             self._postponed.append((id, result))
             return
@@ -193,7 +194,7 @@ class Extraction(Work):
         if isinstance(result, Several):
             self._store_several(id, result.outputs, output)
         else:
-            self._store_one(id, result, output)
+            store_result(id, result, self.settings, output)
 
     def _store_postponed(self, is_plain: bool | None, output: JobWriter) -> None:
         """Stores the postponed empty results: as arrays if others are, and else as no `Output`s."""
@@ -201,17 +202,11 @@ class Extraction(Work):
         for id, nothing in postponed:
             with failing_alone(id, output):
                 if is_plain:
-                    self._store_one(id, nothing.value, output)
+                    store_result(id, nothing.value, self.settings, output)
                 elif is_plain is None and not output.registry.is_alone:
                     output.report.no_output += 1  # A rerun will see what the other jobs gave.
                 else:
                     self._store_several(id, iter(()), output)
-
-    def _store_one(self, id: str, value: Any, output: JobWriter) -> None:
-        output.begin(id, is_plain=True)
-        if output.admit(id, is_output=False):
-            store_value(id, value, self.settings, output)
-        output.end()
 
     def _store_several(self, id: str, outputs: Iterator[Output], output: JobWriter) -> None:
         """Stores a source's outputs. A bad one fails alone, but leaves the source unfinished."""

@@ -1,7 +1,7 @@
 """The forms that a result of `extract`'s function may take, and how results are stored."""
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NoReturn
@@ -15,12 +15,13 @@ from featstore.encoding.settings import Settings
 from featstore.encoding.values import group_of_pieces, group_of_rows, group_of_value, is_sample
 from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
 from featstore.format.dtypes import is_tensor
-from featstore.format.fields import PLAIN, FieldKind, Fields
+from featstore.format.fields import Fields
 from featstore.format.layout import Array
 from featstore.format.row_ids import Strings, as_row_ids, joined
 from featstore.groups import Group
 from featstore.jobs.output import JobWriter
 from featstore.jobs.worker import failing_alone
+from featstore.runs import singles
 
 # A kill loses what is gathered, so results are written as soon as any of these is reached.
 _ENOUGH_ROWS, _ENOUGH_BYTES, _ENOUGH_SECONDS = 1024, 2**24, 10.0
@@ -79,12 +80,21 @@ def classify(result: Any) -> Several | Nothing | Any:
     return Nothing(iter(empty))
 
 
+def store_result(id: str, value: Any, settings: Settings, output: JobWriter) -> None:
+    """Stores a source's one value under the source's id, unless the store has it already."""
+    output.begin(id, is_plain=True)
+    if output.admit(id, is_output=False):
+        store_value(id, value, settings, output)
+    output.end()
+
+
 def store_value(
     id: str, value: Any, settings: Settings, output: JobWriter, attrs: bytes = b""
 ) -> None:
-    """Stores an array, an iterator of an array's pieces, or a sample. Raises if that fails."""
+    """Stores an array, an iterator of its pieces, a sample or a group. Raises if that fails."""
     make_group = group_of_pieces if isinstance(value, Iterator) else group_of_value
-    output.add(make_group(id, value, attrs), settings, on_failure=_raise)
+    group = value if isinstance(value, Group) else make_group(id, value, attrs)
+    output.add(group, settings, on_failure=_raise)
     if advice := stacking_advice(value):
         warn(f"array {quoted(id)}: {advice}", FeatstoreWarning)
 
@@ -148,13 +158,11 @@ def _flattened(values: Iterable[Any]) -> Iterator[Output]:
 
 
 class Gathering:
-    """The results that wait in one worker. `store_one` takes those that end up unpacked."""
+    """The small results that wait in one worker, to be packed together."""
 
-    def __init__(
-        self, settings: Settings, store_one: Callable[[str, Any, JobWriter], None]
-    ) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.ids: list[str] = []
-        self._settings, self._store_one = settings, store_one
+        self._settings = settings
         self._batches: list[list[Array | Strings]] = []  # each with a column for each field
         self._fields: Fields = ()
         self._form: Hashable = None  # the fields, shapes and dtypes of the latest rows
@@ -178,7 +186,7 @@ class Gathering:
                 return False
             columns: list[Any] = [group.column(field).matrix() for field in group.fields]
             form = group.fields, *map(_form_of, columns)
-            if form != self._form and not output.encoder.can_pack(group, self._settings):
+            if form != self._form and not output.encoder.packer.packs(group, self._settings):
                 return False
             output.agree_on_fields(ids[0], group.fields)
         except UsageError:
@@ -195,31 +203,17 @@ class Gathering:
     def flush(self, output: JobWriter) -> None:
         if not self.ids:
             return
-        ids, columns = self.ids, list(map(_joined, zip(*self._batches, strict=True)))
+        ids, by_field = self.ids, zip(self._fields, zip(*self._batches, strict=True), strict=True)
+        columns = {field.name: column_of(_joined(parts)) for field, parts in by_field}
         self.ids, self._batches, self._bytes = [], [], 0
+        group = Group(as_row_ids(ids), self._fields, columns)
         is_worth_a_pack = len(ids) >= LEAST_ROWS or self._form == self._packed_form
-        if not (is_worth_a_pack and output.admit_rows(ids)):
-            return self._store_singly(ids, columns, output)
-        self._packed_form = self._form
-        named = zip(self._fields, columns, strict=True)
-        by_name = {field.name: column_of(values) for field, values in named}
-        output.add(Group(as_row_ids(ids), self._fields, by_name), self._settings)
-
-    def _store_singly(
-        self, ids: list[str], columns: list[Array | Strings], output: JobWriter
-    ) -> None:
-        by_name: dict[str, Any] = {}
-        for field, column in zip(self._fields, columns, strict=True):
-            if not isinstance(column, Strings):
-                by_name[field.name] = column
-            elif field.kind is FieldKind.TEXT:
-                by_name[field.name] = [text.decode() for text in column.each()]
-            else:
-                by_name[field.name] = column.each()
-        for row, id in enumerate(ids):
-            sample = {name: column[row] for name, column in by_name.items()}
+        if is_worth_a_pack and output.admit_rows(ids):
+            self._packed_form = self._form
+            return output.add(group, self._settings, least_rows=0)
+        for id, item in zip(ids, singles(group), strict=True):
             with failing_alone(id, output):
-                self._store_one(id, sample.get(PLAIN.name, sample), output)
+                store_result(id, item, self._settings, output)
 
 
 def _as_columns(batch: Any) -> Any:
