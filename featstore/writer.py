@@ -12,20 +12,9 @@ from featstore.archive.appender import Appender
 from featstore.archive.moves import ids_held_elsewhere, successors_of, was_compacted
 from featstore.archive.store_attrs import StoreAttrs
 from featstore.codecs.blocks import Block
-from featstore.codecs.inputs import as_batch, stacking_advice
 from featstore.encoding.encoder import Encoder
 from featstore.encoding.settings import FieldSettings, Settings
 from featstore.encoding.spool import Spool
-from featstore.encoding.values import (
-    Attrs,
-    check_lengths,
-    each_row,
-    group_of_pieces,
-    group_of_rows,
-    group_of_value,
-    has_pieces,
-    is_sample,
-)
 from featstore.errors import (
     FeatstoreError,
     FeatstoreWarning,
@@ -39,6 +28,18 @@ from featstore.format.fields import PLAIN
 from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.format.text import encode_attrs
 from featstore.groups import Group
+from featstore.inputs import (
+    Attrs,
+    as_batch,
+    check_lengths,
+    each_row,
+    group_of_pieces,
+    group_of_rows,
+    group_of_value,
+    has_pieces,
+    is_sample,
+    stacking_advice,
+)
 from featstore.storage.access import exists, walk
 from featstore.storage.location import Location, Options, PathLike
 

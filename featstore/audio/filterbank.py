@@ -10,10 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from featstore.arguments import as_integer
 from featstore.audio.decoding import LOWEST_RATE, mono, resampled
-from featstore.codecs.inputs import as_array
 from featstore.errors import UnsupportedError, UsageError, quoted
 from featstore.format.dtypes import is_float
 from featstore.format.layout import Array
+from featstore.inputs import as_array
 from featstore.lazy import cached_property, require
 from featstore.storage.settings import changes_in
 

@@ -15,7 +15,6 @@ from featstore.codecs.arrays import Choice, Encoded, as_time_axis, cut, time_fir
 from featstore.codecs.blocks import STRING_CHUNK_BYTES, Block, EncodedItem, Rounding
 from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.decoding import Slice
-from featstore.codecs.inputs import in_field
 from featstore.columns import MemoryColumn
 from featstore.encoding import recoding
 from featstore.encoding.measuring import largest_error, mismatch_error, record_errors
@@ -28,6 +27,7 @@ from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import number_content, string_content
 from featstore.groups import Column, Group, fetch_pieces, frames_per_piece
+from featstore.inputs import in_field
 from featstore.reading.read import decode_apart, decode_slice
 from featstore.runs import bounded_runs
 

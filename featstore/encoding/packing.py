@@ -8,7 +8,6 @@ import numpy as np
 
 from featstore.codecs.arrays import Choice
 from featstore.codecs.blocks import EncodedPack, Rounding
-from featstore.codecs.inputs import naming_field
 from featstore.codecs.lilcom import LILCOM
 from featstore.codecs.rows import (
     EncodedRows,
@@ -29,6 +28,7 @@ from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_PACK_SLOTS, MAX_ROW_VALUES
 from featstore.format.row_ids import RowIds, Strings, id_at, part_of
 from featstore.groups import Group
+from featstore.inputs import naming_field
 
 LEAST_ROWS = 16  # Fewer rows do not repay a pack's parameters.
 # A longer array is most likely a signal, which a record predicts along time and lets one slice.

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from featstore.codecs.arrays import Choice
-from featstore.codecs.inputs import naming_field
 from featstore.errors import UnsupportedError, UsageError, quoted
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, check_known
+from featstore.inputs import naming_field
 
 FieldSettings = Mapping[str, Mapping[str, Any]]
 

@@ -18,12 +18,12 @@ from featstore.codecs.arrays import (
     time_first,
 )
 from featstore.codecs.chunks import ZSTD_PLANES
-from featstore.codecs.inputs import as_array
 from featstore.codecs.precision import Blocks, blocks_of
 from featstore.encoding.measuring import largest_error
 from featstore.errors import UsageError
 from featstore.format.dtypes import native_order
 from featstore.format.layout import Array, Layout
+from featstore.inputs import as_array
 
 
 class Spool:

@@ -16,13 +16,13 @@ from featstore.archive.listing import list_archive
 from featstore.archive.moves import id_of_copy
 from featstore.codecs.arrays import EXACT_ADVICE, LHOTSE_CHUNK_FRAMES, Encoded
 from featstore.codecs.blocks import EncodedItem
-from featstore.codecs.inputs import as_array
 from featstore.errors import CorruptError, DuplicateIdError, MissingFileError, UsageError
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import is_bare
 from featstore.format.pack import is_run_key
 from featstore.format.record import parse_key
 from featstore.format.text import encode_attrs
+from featstore.inputs import as_array
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.source import run_plan

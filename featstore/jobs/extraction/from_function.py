@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 from featstore.arguments import as_integer
-from featstore.codecs.inputs import as_batch
 from featstore.encoding.settings import FieldSettings, Settings
-from featstore.encoding.values import is_sample
 from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
 from featstore.format.text import encode_attrs, encode_id
+from featstore.inputs import as_batch, is_sample
 from featstore.jobs.claim import Shard
 from featstore.jobs.extraction.results import (
     Gathering,

@@ -8,17 +8,22 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from featstore.codecs.inputs import stacking_advice
 from featstore.columns import column_of
 from featstore.encoding.packing import LEAST_ROWS
 from featstore.encoding.settings import Settings
-from featstore.encoding.values import group_of_pieces, group_of_rows, group_of_value, is_sample
 from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
 from featstore.format.dtypes import is_tensor
 from featstore.format.fields import Fields
 from featstore.format.layout import Array
 from featstore.format.row_ids import Strings, as_row_ids, joined
 from featstore.groups import Group
+from featstore.inputs import (
+    group_of_pieces,
+    group_of_rows,
+    group_of_value,
+    is_sample,
+    stacking_advice,
+)
 from featstore.jobs.output import JobWriter
 from featstore.jobs.worker import failing_alone
 from featstore.runs import singles
