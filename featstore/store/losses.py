@@ -1,6 +1,7 @@
 """Finds losses: compares what a store's index and record of shards promise with what is there."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -59,6 +60,7 @@ from featstore.store.members import (
 
 _TRIES = 8
 _SHOWN_SHARDS = 8
+_LOCKING_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -124,18 +126,33 @@ def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:
     listed = {(one.name, one.size) for one in index.members} if index else set()
     for member in (one for one in unclosed if (one.name, one.size) not in listed):
         archive = scope.locate(member.name)
-        if backend_of(archive).is_local and is_locked(archive):
-            continue
-        with suppress(MissingFileError), closing(open_source(archive)) as source:
-            listing = _listing(source)  # Damage has had its own warning.
-            if is_bare(source.start) or listing.is_closed or listing.damage:
-                continue
-            if not _ends_in_torn_removal(source, listing):
+        with suppress(MissingFileError):
+            if _is_abandoned(archive):
                 yield (
                     f"{archive} was never closed, so arrays may be missing: its writer was killed, "
                     "or a copy was cut short. Finish the job or the copy. If the archive is "
                     "complete, run `featstore index` on its folder."
                 )
+
+
+def _is_abandoned(archive: Location) -> bool:
+    """Returns whether the archive is unclosed, and has no writer."""
+    is_local = backend_of(archive).is_local
+    if is_local and is_locked(archive):
+        return False
+    with closing(open_source(archive)) as source:
+        listing = _listing(source)  # Damage has had its own warning.
+        if is_bare(source.start) or listing.is_closed or listing.damage:
+            return False
+        if _ends_in_torn_removal(source, listing):
+            return False
+    if not is_local:
+        return True
+    if not source.size:  # A writer creates its file a moment before it locks it.
+        age = time.time() - statuses([archive])[0].mtime_ns / 1e9
+        time.sleep(max(_LOCKING_SECONDS - abs(age), 0))
+    # A writer may have started since the first test, and may even have finished.
+    return not is_locked(archive) and statuses([archive])[0].size == source.size
 
 
 def _ends_in_torn_removal(source: Source, listing: Listing) -> bool:
@@ -312,10 +329,10 @@ class _Comparison:
 
     def _revived_id(self, listed: Member, source: Source, listing: Listing) -> str | None:
         """Returns an id whose removed or overwritten array has come back, if there is one."""
-        span, time = self._spans[listed.name], self._now[listed.name].mtime_ns
+        span, mtime_ns = self._spans[listed.name], self._now[listed.name].mtime_ns
         # A file with other arrays may be an update, so only its time shows that it is older.
         is_older = (
-            backend_of(self._root).is_local and time < listed.mtime_ns and not listing.pending
+            backend_of(self._root).is_local and mtime_ns < listed.mtime_ns and not listing.pending
         )
         had_removals = listed.has_removals and (
             listed.checksum is not None or not listing.has_removals

@@ -7,12 +7,14 @@ import resource
 import shutil
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import featstore
+from featstore.store import losses
 from samples import flip, offset_of, run_cli, run_python
 
 IDS = [f"u{number}" for number in range(40)]
@@ -525,6 +527,49 @@ def test_a_reader_is_told_of_no_loss_while_the_store_is_changed():
         is_done.set()
         reader.join()
     assert errors == []
+
+
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_a_writer_that_starts_while_a_reader_looks_causes_no_warning(monkeypatch, has_finished):
+    write("s/a", "ab")
+    writers = [featstore.Writer("s/a", "a")]
+    writers[0].write("c", np.zeros(4))
+    is_locked = losses.is_locked
+
+    def change_writers(archive):
+        if len(writers) == 2:
+            if has_finished:
+                writers[1].close()
+            return is_locked(archive)
+        writers[0].close()
+        answer = is_locked(archive)
+        writers.append(featstore.Writer("s/a", "a"))
+        writers[1].write("d", np.zeros(4))
+        return answer
+
+    monkeypatch.setattr(losses, "is_locked", change_writers)
+    assert {"a", "b", "c"} <= set(featstore.open("s"))
+    writers[1].close()
+
+
+def test_an_archive_that_is_created_but_not_yet_locked_causes_no_warning(monkeypatch):
+    write("s/a", "ab")
+    Path("s/b.lca").touch()
+    monkeypatch.setattr(losses.time, "sleep", lambda _: write("s/b", "c", mode="a"))
+    assert {"a", "b"} <= set(featstore.open("s"))
+
+
+def test_a_job_takes_no_warning_from_another_thread():
+    write("cut/a", "ab")
+    os.truncate("cut/a.lca", os.path.getsize("cut/a.lca") - 1)
+
+    def compute(_):
+        with ThreadPoolExecutor(1) as other:
+            raised = other.submit(featstore.open, "cut").exception()
+        return np.array([isinstance(raised, featstore.FeatstoreWarning)], int)
+
+    assert featstore.extract({"a": 0}, compute, "s", 0).warnings == {}
+    assert held() == {"a": 1}
 
 
 def test_compact_takes_an_id_out_of_a_folder_only_when_told_to():
