@@ -14,7 +14,6 @@ from featstore.format.row_ids import (
     count_of,
     pack_strings,
     parse_strings,
-    string_hash,
     texts_of,
 )
 from featstore.runs import PAGE_IDS
@@ -22,7 +21,8 @@ from featstore.runs import PAGE_IDS
 _DECIMAL = re.compile(r"0|[1-9][0-9]{0,17}")
 _FEW = 16  # ids, for which NumPy costs more than it saves
 _BLOCK_IDS = 256  # that are compressed together
-_BLOCK_BITS = 24  # The low bits of an id's hash are replaced by the number of its block.
+_PRIME = 0x9E3779B99D  # An id's hash is its bytes, read as one number, modulo this 40-bit prime.
+_BLOCK_BITS = 24  # Below the hash, a uint64 has room for the number of the id's block.
 _BLOCK_MASK = 2**_BLOCK_BITS - 1
 _GROWTH = 8
 
@@ -56,7 +56,9 @@ class IdSet:
         if not self._blocks:
             return False
         encoded = _encoded(id)
-        return self._is_in_a_block(encoded, string_hash(encoded))
+        return self._is_in_a_block(
+            encoded, int.from_bytes(encoded, "little") % _PRIME << _BLOCK_BITS
+        )
 
     def add(self, id: str) -> bool:
         """Adds one id. Returns False if the set had it already."""
@@ -104,7 +106,7 @@ class IdSet:
         if not is_text.any():
             return
         blocks = (len(self._blocks) + np.arange(len(numbers)) // _BLOCK_IDS) & _BLOCK_MASK
-        tagged = ids.hashes() & ~np.uint64(_BLOCK_MASK) | blocks.astype(np.uint64)
+        tagged = _hashes_of(ids) | blocks.astype(np.uint64)
         self._hashes.add(tagged[is_text])
         for start in range(0, len(numbers), _BLOCK_IDS):
             block = ids.part(start, start + _BLOCK_IDS)
@@ -121,14 +123,14 @@ class IdSet:
         return is_repeat
 
     def _repeats_in(self, ids: Strings) -> Array:
-        numbers, hashes = ids.numbers(), ids.hashes()
+        numbers, hashes = ids.numbers(), _hashes_of(ids)
         is_repeat = np.zeros(len(numbers), bool)
         decimals = np.flatnonzero(numbers >= 0)
         is_repeat[decimals] = self._has_numbers(numbers[decimals])
 
         order = np.argsort(hashes)  # Sorted values are also quicker to search for.
         ascending, mask = hashes[order], np.uint64(_BLOCK_MASK)
-        suspects = order[self._hashes.has_between(ascending & ~mask, ascending | mask)]
+        suspects = order[self._hashes.has_between(ascending, ascending | mask)]
         for position, id in _ids_at(ids, suspects):
             is_repeat[position] |= self._is_in_a_block(id, int(hashes[position]))
 
@@ -147,7 +149,7 @@ class IdSet:
         return found
 
     def _is_in_a_block(self, id: bytes, id_hash: int) -> bool:
-        for tagged in self._hashes.between(id_hash & ~_BLOCK_MASK, id_hash | _BLOCK_MASK):
+        for tagged in self._hashes.between(id_hash, id_hash | _BLOCK_MASK):
             for block in self._blocks[tagged & _BLOCK_MASK :: _BLOCK_MASK + 1]:
                 if id in _unpacked(*block):
                     return True
@@ -194,12 +196,23 @@ def _encoded(id: str) -> bytes:
     return id.encode(errors="surrogatepass")
 
 
+def _hashes_of(ids: Strings) -> Array:
+    """Returns the hashes, shifted past the bits of the block. No valid id makes a sum overflow."""
+    sums = ids.weighted_sums(_place_values(int(ids.sizes.max())))
+    return sums % np.uint64(_PRIME) << np.uint64(_BLOCK_BITS)
+
+
+@lru_cache(16)
+def _place_values(count: int) -> Array:
+    return np.array([pow(256, place, _PRIME) for place in range(count)], np.uint64)
+
+
 def _ids_at(ids: Strings, positions: Array) -> Iterator[tuple[int, bytes]]:
     """Yields each of the positions once, in ascending order, with its id."""
     for position in np.unique(positions).tolist():
         yield position, ids.data[ids.bounds[position] : ids.bounds[position + 1]]
 
 
-@lru_cache(4)  # A resumed job asks in the order in which it wrote.
+@lru_cache(64)  # A resumed job asks in the order in which its workers wrote.
 def _unpacked(block: bytes, count: int) -> frozenset[bytes]:
     return frozenset(parse_strings(block, count).each())

@@ -3,11 +3,10 @@
 import random
 import tracemalloc
 
-import numpy as np
 import pytest
 
 from featstore import idset
-from featstore.format.row_ids import Strings, as_row_ids, string_hash, texts_of
+from featstore.format.row_ids import as_row_ids, texts_of
 from featstore.idset import IdSet
 
 
@@ -15,8 +14,7 @@ from featstore.idset import IdSet
 def test_any_mix_of_calls_agrees_with_a_set(monkeypatch, do_hashes_collide):
     monkeypatch.setattr(idset, "PAGE_IDS", 20)
     if do_hashes_collide:
-        monkeypatch.setattr(idset, "string_hash", lambda id: 0)
-        monkeypatch.setattr(Strings, "hashes", lambda ids: np.zeros(len(ids.sizes), np.uint64))
+        monkeypatch.setattr(idset, "_PRIME", 1)
     rng, ids, model = random.Random(0), IdSet(), set()
 
     def any_id():
@@ -38,9 +36,10 @@ def test_any_mix_of_calls_agrees_with_a_set(monkeypatch, do_hashes_collide):
     assert not any(other in ids for other in ("", "\ud800", 7, "x"))
 
 
-def test_one_string_hashes_as_it_does_among_many():
-    strings = [b"a", b"utt-0412", bytes(range(256)) * 4]
-    assert list(map(string_hash, strings)) == Strings.of(strings).hashes().tolist()
+def test_ids_of_any_length_are_found_singly_after_they_were_added_together():
+    texts, ids = ["a", "\U0010ffff" * 16_383, *(f"utt-{n}" for n in range(20))], IdSet()
+    ids.update(as_row_ids(texts))
+    assert all(id in ids for id in texts)
 
 
 def test_an_id_takes_a_few_bytes_and_a_range_none():

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,19 +58,23 @@ class Strings(NamedTuple):
 
         Unlike `hash_id`, this needs no Python call for each string.
         """
-        starts, sizes = self.bounds[:-1], self.sizes
-        if not len(sizes):
-            return np.empty(0, np.uint64)
-        powers = np.cumprod(np.full(sizes.max(), _BASE))
-        data = np.frombuffer(self.data, np.uint8)
-        if len(data) == len(powers) * len(sizes):
-            sums = data.reshape(len(sizes), -1) @ powers
-        else:
-            terms = powers[np.arange(len(data)) - np.repeat(starts, sizes)]
-            sums = np.add.reduceat(np.multiply(terms, data, out=terms), starts)
+        sizes = self.sizes
+        sums = self.weighted_sums(np.cumprod(np.full(sizes.max(initial=0), _BASE)))
         sums += sizes.astype(np.uint64)
         mixed: Array = (sums ^ (sums >> np.uint64(32))) * _MIXER
         return mixed
+
+    def weighted_sums(self, weights: Array) -> Array:
+        """Returns each string's sum of bytes times uint64 weights, as many as the longest has."""
+        starts, sizes = self.bounds[:-1], self.sizes
+        if not len(sizes):
+            return np.empty(0, np.uint64)
+        data = np.frombuffer(self.data, np.uint8)
+        if len(data) == len(weights) * len(sizes):
+            sums: Array = data.reshape(len(sizes), -1) @ weights
+            return sums
+        terms = weights[np.arange(len(data)) - np.repeat(starts, sizes)]
+        return np.add.reduceat(np.multiply(terms, data, out=terms), starts)
 
     def numbers(self) -> Array:
         """Returns the number that each string spells in plain decimal, or -1. None may be empty."""
@@ -87,15 +90,6 @@ class Strings(NamedTuple):
 
 
 RowIds = range | Strings
-_POWERS: list[int] = np.cumprod(np.full(256, _BASE)).tolist()
-
-
-def string_hash(id: bytes) -> int:
-    """Returns the same hash as `Strings.hashes` for one id, without NumPy's overhead."""
-    if len(id) > len(_POWERS):
-        return int(Strings.of([id]).hashes()[0])
-    total: int = (sum(map(mul, id, _POWERS)) + len(id)) % 2**64
-    return (total ^ total >> 32) * int(_MIXER) % 2**64
 
 
 def as_row_ids(ids: Iterable[Any]) -> RowIds:

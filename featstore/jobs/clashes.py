@@ -14,6 +14,18 @@ Entry = Group | tuple[str, str]  # many items, or one item's id and origin
 _SHOWN = 5  # ids in the message, and origins for each
 
 
+def may_clash(groups: Iterable[Group]) -> bool:
+    """Returns False if the ids' hashes show that all differ, which is quicker than an exact set."""
+    collected = bytearray()
+    for group in groups:
+        if isinstance(group.ids, range):  # These cost the exact set nothing.
+            return True
+        collected += group.ids.hashes().data
+    hashes = np.frombuffer(collected, np.uint64)
+    hashes.sort()
+    return bool((hashes[1:] == hashes[:-1]).any())
+
+
 def refuse_clashes(list_entries: Callable[[], Iterable[Entry]], advice: str) -> int:
     """Returns the number of ids, or raises `DuplicateIdError` if any occurs twice.
 

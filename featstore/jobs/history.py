@@ -7,11 +7,9 @@ compute more.
 
 import os
 import struct
-from collections.abc import Collection, Container
+from collections.abc import Container
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +18,16 @@ from featstore.errors import MissingFileError, storage_error
 from featstore.format.blocks import hash_id
 from featstore.format.fields import Fields
 from featstore.format.layout import Array
-from featstore.format.row_ids import RowIds, count_of, texts_of
-from featstore.runs import run_all
+from featstore.format.row_ids import RowIds, as_row_ids, count_of, texts_of
+from featstore.idset import IdSet
+from featstore.runs import PAGE_IDS, run_all
 from featstore.storage.access import backend_of, open_source, whole_file
 from featstore.storage.durability import make_folder
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_file, write_at
 from featstore.store.catalog import Catalog
+from featstore.store.index.format import spans_of
 from featstore.store.store import Store
 
 JOURNALED_SUFFIX = "-outputs.lca"
@@ -40,7 +40,7 @@ _GAVE_ID, _FINISHED = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
 # The source of an id whose journal was lost. The first source to give the id again gets it.
 UNKNOWN_SOURCE = 0
 _MAX_READS = 16
-_MAX_COPIED = 20_000
+_FEW_IDS = 20_000  # that a Python set may hold
 
 
 def hash_of(id: str) -> int:
@@ -133,49 +133,34 @@ class Journal:
             raise storage_error(str(self._location), "write to it", error) from None
 
 
-def _no_hashes() -> Array:
-    return np.empty(0, np.uint64)
-
-
-@dataclass
 class History:
     """The fields and ids that a store had when a run started, and the hash of each id's source."""
 
-    count: int = 0
-    fields: Fields | None = None  # None while the store is empty
-    has_outputs: bool = False
-    _stored: Container[str] = ()  # Without a journal, an id is the same as its source's id.
-    _outputs: Array = field(default_factory=_no_hashes)  # sorted
-    _sources: Array = field(default_factory=_no_hashes)  # of each of those
-    _finished: Array = field(default_factory=_no_hashes)  # sorted
-    _catalog: Catalog | None = None
-
-    @classmethod
-    def of(cls, catalog: Catalog) -> "History":
-        ids, members = Store(catalog, default_cache()).ids, catalog.members()
-        ends = accumulate(member.arrays for member in members)
-        journaled = [pair for pair in zip(members, ends, strict=True) if has_journal(pair[0].name)]
-        outputs = sum(member.arrays for member, _ in journaled)
-        fields = next((member.fields for member in members if member.arrays), None)
-        history = cls(len(ids), fields, outputs > 0, _StoredIds(ids) if outputs < len(ids) else ())
-        history._catalog = catalog
-        if journaled:
-            reads = [partial(read_journal, catalog.location(member)) for member, _ in journaled]
-            step = min(backend_of(catalog.scope.root).requests_at_once, _MAX_READS)
-            journals = [j for n in range(0, len(reads), step) for j in run_all(reads[n : n + step])]
-            held = [
-                np.fromiter(map(hash_of, ids[end - member.arrays : end]), np.uint64)
-                for member, end in journaled
-            ]
-            history._read_sources(held, journals)
-        return history
+    def __init__(self, catalog: Catalog | None = None) -> None:
+        self._catalog = catalog
+        members = catalog.members() if catalog else []
+        self.count = sum(member.arrays for member in members)
+        self.fields: Fields | None = next((one.fields for one in members if one.arrays), None)
+        outputs = sum(member.arrays for member in members if has_journal(member.name))
+        self.has_outputs = outputs > 0
+        # Without a journal, an id is the same as its source's id.
+        self._stored = _StoredIds(catalog) if catalog and outputs < self.count else ()
+        # Hashes of the journaled ids (sorted), of their sources, and of finished sources (sorted).
+        self._outputs = self._sources = self._finished = np.empty(0, np.uint64)
+        if catalog and any(has_journal(member.name) for member in members):
+            self._read_sources(*_read_journaled(catalog))
 
     def without_ids(self) -> "History":
         """Returns a copy that is small enough to send to another machine."""
-        return History(0, self.fields, self.has_outputs)
+        copy = History()
+        copy.fields, copy.has_outputs = self.fields, self.has_outputs
+        return copy
 
-    def is_finished(self, source_id: str, source: int) -> bool:
+    def is_finished(self, source_id: str) -> bool:
         """Returns whether the store has everything that this source gives."""
+        if not (self.has_outputs or len(self._finished)):
+            return source_id in self._stored
+        source = hash_of(source_id)
         if _position_in(self._finished, source) is not None:
             return True
         return source_id in self._stored and _position_in(self._outputs, source) is None
@@ -221,22 +206,44 @@ class History:
         return attempts
 
 
-class _StoredIds:
-    """A store's ids, which are copied to a set if they are few and often asked for.
+def _read_journaled(catalog: Catalog) -> tuple[list[Array], list[JournalEntries]]:
+    """Returns the hashes of the ids in each archive that has a journal, and those journals."""
+    ids, spans = Store(catalog, default_cache()).ids, spans_of(catalog.members())
+    members = [member for member in catalog.members() if has_journal(member.name)]
+    reads = [partial(read_journal, catalog.location(member)) for member in members]
+    step = min(backend_of(catalog.scope.root).requests_at_once, _MAX_READS)
+    journals = [one for n in range(0, len(reads), step) for one in run_all(reads[n : n + step])]
+    own = (spans[member.name] for member in members)
+    held = [np.fromiter(map(hash_of, ids[at.start : at.stop]), np.uint64) for at in own]
+    return held, journals
 
-    A rerun asks for nearly every id, and listing a store costs a tenth of looking up each id.
+
+class _StoredIds:
+    """A store's ids. A rerun asks for nearly all, so after some lookups they are copied to a set.
+
+    Many ids are copied only if the store has packs, whose index is slow for one id at a time.
     """
 
-    def __init__(self, ids: Collection[str]) -> None:
-        self._ids = ids
-        count = len(ids)
-        self._until_copy = count // 16 if count <= _MAX_COPIED else -1
+    def __init__(self, catalog: Catalog) -> None:
+        self._all = Store(catalog, default_cache()).ids
+        self._lookup: Container[object] = self._all
+        count = len(self._all)
+        is_worth_a_copy = count <= _FEW_IDS or catalog.index().records < count
+        self._until_copy = count // 64 if is_worth_a_copy else -1
 
     def __contains__(self, id: object) -> bool:
         if self._until_copy == 0:
-            self._ids = frozenset(self._ids)
+            self._lookup = self._copy()
         self._until_copy -= 1
-        return id in self._ids
+        return id in self._lookup
+
+    def _copy(self) -> Container[object]:
+        if len(self._all) <= _FEW_IDS:
+            return frozenset(self._all)
+        copy = IdSet()
+        for start in range(0, len(self._all), PAGE_IDS):
+            copy.update(as_row_ids(self._all[start : start + PAGE_IDS]))
+        return copy
 
 
 def _position_in(hashes: Array, value: int) -> int | None:

@@ -46,7 +46,7 @@ from featstore.jobs.claim import (
 )
 from featstore.jobs.cluster import run_on_ray
 from featstore.jobs.destination import Destination
-from featstore.jobs.history import History, has_journal
+from featstore.jobs.history import History, has_journal, hash_of
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES
 from featstore.jobs.pool import run_locally
 from featstore.jobs.report import Failure, GatheringReport, Report, log
@@ -197,7 +197,7 @@ class Job:
                 if self._drop_repeats() is None:
                     raise
             catalog = Catalog(Scope(self.store), is_live=True)
-        history = History.of(catalog)
+        history = History(catalog)
         history.fields = history.fields if self.fields is None else self.fields
         return history
 
@@ -248,16 +248,8 @@ class Job:
                 yield from self._missing_in_group(source, history, report)
                 continue
             try:
-                id_hash = hash_id(encode_id(id))
-                shard_id = work.shard_id(id, source) if self.shard.total > 1 else id
-                shard_hash = (
-                    id_hash if shard_id == id else hash_id(shard_id.encode(errors="replace"))
-                )
-                owner = shard_hash % self.shard.total
-                if self._shard_run:
-                    is_stored = partial(history.is_finished, id, id_hash)
-                    self._shard_run.note_item(owner, id_hash, is_stored)
-                if owner != self.shard.number:
+                encode_id(id)
+                if self._shard_run and not self._is_ours(id, work.shard_id(id, source), history):
                     report.other_shards += 1
                     continue
                 if not seen.add(id):
@@ -265,12 +257,19 @@ class Job:
             except FeatstoreError as error:
                 self._note(report, Report(failed=[Failure.of(id, error)]))
                 continue
-            if history.is_finished(id, id_hash):
+            if history.is_finished(id):
                 report.skipped += 1
                 if self.progress:
                     self.progress(report)
             else:
                 yield id, source
+
+    def _is_ours(self, id: str, shard_id: str, history: History) -> bool:
+        """Returns whether an item belongs to this shard, and counts it in the record of shards."""
+        assert self._shard_run
+        owner = hash_id(shard_id.encode(errors="replace")) % self.shard.total
+        self._shard_run.note_item(owner, hash_of(id), partial(history.is_finished, id))
+        return owner == self.shard.number
 
     def _missing_in_group(self, group: Group, history: History, report: Report) -> Iterator[Item]:
         """A job whose items are groups has refused repeated ids already, and has no shards."""

@@ -20,7 +20,7 @@ from featstore.errors import DuplicateIdError, FeatstoreWarning, UnsupportedErro
 from featstore.format.fields import PLAIN, PLAIN_FIELDS
 from featstore.groups import PIECE_BYTES, Group
 from featstore.jobs.claim import Terms
-from featstore.jobs.clashes import refuse_clashes
+from featstore.jobs.clashes import may_clash, refuse_clashes
 from featstore.jobs.conversion.inputs import Inputs, Merge
 from featstore.jobs.conversion.migration import Migration
 from featstore.jobs.conversion.plan import Plan, report_failure
@@ -199,7 +199,8 @@ def _task_share(group: Group) -> int:
 def _check_ids(plan: Plan, inputs: Inputs, dry_run_report: Report | None) -> None:
     """Refuses ids that occur twice. A dry run reports them instead."""
     try:
-        refuse_clashes(lambda: plan, "")
+        if may_clash(plan):
+            refuse_clashes(lambda: plan, "")
     except DuplicateIdError as error:
         message = f"{error}{inputs.advice_on_repeated_ids()}"
         if dry_run_report is None:

@@ -172,6 +172,17 @@ def test_an_output_cannot_take_the_id_of_a_packed_row():
     assert_holds_all_but(35, count=40)
 
 
+@pytest.mark.parametrize("spelling", ["{}", "row-{}"])
+def test_a_rerun_on_many_rows_computes_exactly_the_missing_ones(spelling):
+    def run(numbers):
+        items = ((spelling.format(n), n) for n in numbers)
+        return featstore.extract(items, np.array, "store", 0, batch_size=1000)
+
+    assert run(n for n in range(22_000) if n % 100).packed == 21_780
+    report = run(range(22_000))
+    assert (report.written, report.skipped) == (220, 21_780)
+
+
 def test_a_ray_task_gives_up_only_the_row_whose_id_another_task_took():
     report = featstore.extract(
         ITEMS[:40], TABLE.__getitem__, "drafts", codec="lossless", batch_size=10
