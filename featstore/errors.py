@@ -1,6 +1,7 @@
 """Errors and warnings. Each error derives from `FeatstoreError` and from the fitting builtin."""
 
 import errno
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,13 +86,26 @@ class ArithmeticWarning(FeatstoreWarning):
 _collected: ContextVar[list[Warning] | None] = ContextVar("warnings", default=None)
 
 
-def warn(message: str, category: type[Warning] = FeatstoreWarning, stacklevel: int = 1) -> None:
-    """As `warnings.warn`, unless the caller is inside `collecting_warnings`."""
+def warn(
+    message: str, category: type[Warning] = FeatstoreWarning, stacklevel: int | None = None
+) -> None:
+    """As `warnings.warn`, unless the caller is inside `collecting_warnings`.
+
+    By default the warning points at the nearest line that is not featstore's own.
+    """
     collected = _collected.get()
     if collected is None:
-        warnings.warn(message, category, stacklevel=stacklevel + 1)
+        warnings.warn(message, category, stacklevel=(stacklevel or _own_frames()) + 1)
     else:
         collected.append(category(message))
+
+
+def _own_frames() -> int:
+    """Counts featstore's frames at the top of the stack, from that of `warn` on."""
+    frame, count = sys._getframe(1), 1
+    while frame.f_back and frame.f_back.f_globals.get("__name__", "").split(".")[0] == "featstore":
+        frame, count = frame.f_back, count + 1
+    return count
 
 
 @contextmanager

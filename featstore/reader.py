@@ -132,8 +132,8 @@ def read_apart(
     items: Iterable[tuple[PathLike, str]],
     starts: EndsLike,
     stops: EndsLike,
-    handles: HandleCache | None,
-    storage_options: Options,
+    handles: HandleCache | None = None,
+    storage_options: Options = None,
 ) -> list[Array]:
     """As `read_batch`, but returns each array separately, in its own dtype."""
     requests, handles = _in_files(items, storage_options), handles or default_cache()

@@ -11,13 +11,22 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar, cast
 
 from numpy.typing import ArrayLike
 
 from featstore.arguments import as_integer
 from featstore.errors import UsageError
-from featstore.loading.progress import DEFAULT_WORLD_SIZE, OpenPass, Progress, Share
+from featstore.loading.batch_order import Mixture
+from featstore.loading.lengths import as_lengths
+from featstore.loading.progress import (
+    DEFAULT_WORLD_SIZE,
+    DefaultWorldSize,
+    OpenPass,
+    Progress,
+    Share,
+)
 from featstore.loading.schedule import NumberedBatches, Schedule, Scheduled
 
 T = TypeVar("T")
@@ -90,19 +99,22 @@ class BatchSampler(Scheduled):
                 "give the sampler rank= and world_size=. That is not enough for predict or "
                 "overfit_batches."
             )
+        lengths = as_lengths(lengths)
+        if max_frames is None and batch_size is None:
+            raise UsageError("give max_frames, batch_size or both.")
         self._schedule = FrameworkSchedule(
-            lengths,
-            max_frames,
-            seed,
-            rank,
-            world_size,
-            batch_size,
-            shuffle,
-            bucketing,
-            groups,
-            weights,
-            drop_last,
-            equal_ranks,
+            lengths=lengths,
+            max_frames=None if max_frames is None else as_integer("max_frames", max_frames, 1),
+            batch_size=None if batch_size is None else as_integer("batch_size", batch_size, 1),
+            seed=as_integer("seed", seed, -(2**64)),
+            world_size=as_integer("world_size", world_size, 1),
+            has_world_size=not isinstance(world_size, DefaultWorldSize),
+            rank=as_integer("rank", rank, 0, int(world_size) - 1),
+            shuffle=bool(shuffle),
+            bucketing=bool(shuffle and max_frames if bucketing is None else bucketing),
+            drop_last=bool(drop_last),
+            equal_ranks=bool(equal_ranks),
+            mixture=Mixture.of(groups, weights, len(lengths)),
         )
 
     @property
@@ -114,11 +126,11 @@ class BatchSampler(Scheduled):
         self._schedule.progress.epoch, self._schedule.progress.is_manual = epoch, True
 
     @property
-    def sampler(self) -> "_EpochSetter":
+    def sampler(self) -> SimpleNamespace:
         """Training frameworks look here for `set_epoch`, in a DataLoader's `batch_sampler`."""
         # Accelerate does so as it rebuilds the DataLoader, which is our only sign of that.
         self._schedule.meet_accelerate()
-        return _EpochSetter(self._schedule.follow_late)
+        return SimpleNamespace(set_epoch=self._schedule.follow_late)
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """Chooses the epoch, and how many of this rank's batches to skip: by default none.
@@ -147,8 +159,8 @@ class BatchSampler(Scheduled):
         return self._schedule.length(self._schedule.accelerates_share)
 
     def __iter__(self) -> Iterator[list[int]]:
-        share = self._schedule.share(self._schedule.accelerates_share)
-        return self._run(share, self._schedule.begin_pass(share))
+        given = self._schedule.accelerates_share
+        return self._run(self._schedule.share(given), self._schedule.begin_pass(given))
 
     def _run(self, share: Share, opened: OpenPass) -> Iterator[list[int]]:
         batches, epoch = self._schedule.start(share)
@@ -165,11 +177,6 @@ class BatchSampler(Scheduled):
             f"<BatchSampler of {len(self._schedule.lengths):,} arrays: {', '.join(limits)}, "
             f"seed={self.seed}, epoch {self.epoch}, rank {self.rank} of {self.world_size}>"
         )
-
-
-class _EpochSetter:
-    def __init__(self, set_epoch: Callable[[int], None]) -> None:
-        self.set_epoch = set_epoch
 
 
 class FrameworkProgress(Progress):
@@ -270,12 +277,10 @@ class FrameworkProgress(Progress):
 class FrameworkSchedule(Schedule):
     """A `Schedule` that follows a training framework."""
 
+    progress_type = FrameworkProgress
     progress: FrameworkProgress
     accelerates_share: Share | None = None  # once Accelerate has rebuilt a DataLoader around it
     _before_choice: FrameworkProgress | None = None
-
-    def new_progress(self) -> FrameworkProgress:
-        return FrameworkProgress(is_shuffled=self.shuffle)
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         if self.accelerates_share and self.accelerates_share.ranks == 1:

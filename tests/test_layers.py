@@ -25,7 +25,7 @@ FUNCTIONS = {
     "relocate", "remove", "verify",
 }  # fmt: skip
 # Of named tuples, `os` and `sys`: Python documents these, despite their names.
-DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_frames"}
+DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_frames", "_getframe"}
 # What a library offers in no other way.
 BORROWED = {
     ("featstore.sources.hdf5.reader", "_objects"),  # h5py's lock, which a fork must wait for

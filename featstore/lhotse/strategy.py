@@ -179,9 +179,13 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__(*args, **options)
-        self._cache = CacheOptions.of(cache, cache_bytes)
+        self._threads, self._cache = threads, CacheOptions.of(cache, cache_bytes)
         given = {"handles": handles, "storage_options": storage_options}
-        self._options = {"threads": threads} | {k: v for k, v in given.items() if v is not None}
+        self._given = {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return reader_options | self._given
 
     def __call__(self, cuts: Any, pad_direction: str | None = "right") -> tuple[Any, Any]:
         members = list(cuts)
@@ -225,20 +229,20 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
     def _read_into_batch(
         self, spans: list[Span], shape: tuple[int, int, int]
     ) -> tuple[Array, list[Array]]:
-        items, starts, stops = self._ranges(spans)
-        options: dict[str, Any] = reader_options | self._options
-        batch, counts = read_batch(items, starts, stops, LOG_EPSILON, dtype=np.float32, **options)
+        batch, counts = read_batch(
+            *self._ranges(spans),
+            LOG_EPSILON,
+            dtype=np.float32,
+            threads=self._threads,
+            **self._options,
+        )
         if batch.shape[2:] != shape[2:]:
             raise UsageError("the arrays' frames are not those of the manifest.")
         found = [row[:count] for row, count in zip(batch, counts.tolist(), strict=True)]
         return batch if batch.shape == shape else np.empty(shape, np.float32), found
 
     def _read_apart(self, spans: list[Span]) -> list[Array]:
-        items, starts, stops = self._ranges(spans)
-        options: dict[str, Any] = reader_options | self._options
-        found = read_apart(
-            items, starts, stops, options.get("handles"), options.get("storage_options")
-        )
+        found = read_apart(*self._ranges(spans), **self._options)
         if any(array.dtype.kind == "c" for array in found):
             raise UsageError("no batch holds complex arrays.")
         return found
@@ -247,7 +251,7 @@ class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]
         """Returns the items, their starts and their stops."""
         items, starts, stops, _, _ = zip(*spans, strict=True)
         if self._cache:
-            options: Any = (reader_options | self._options).get("storage_options")
+            options = self._options.get("storage_options")
             paths = {path for path, _ in items}
             files = {path: through(self._cache, Location(path, options)) for path in paths}
             items = tuple((files[path], key) for path, key in items)

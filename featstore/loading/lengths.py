@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from featstore.errors import UsageError
 from featstore.format.layout import Array
 
 BLOCK = 2**16
@@ -24,3 +26,20 @@ def repeated(length: int, count: int) -> Array:
 
 def blocks(values: Array) -> Iterator[Array]:
     return (values[start : start + BLOCK] for start in range(0, len(values), BLOCK))
+
+
+def as_lengths(lengths: ArrayLike) -> Array:
+    array = np.asarray(lengths)
+    is_list = array.ndim == 1 and (array.dtype.kind in "iu" or not array.size)
+    length = common_length(array) if is_list else None
+    if not is_list or (array.size and (array.min() if length is None else length) < 0):
+        raise UsageError("lengths is a list of whole numbers, such as `store.lengths`.")
+    if length is not None:
+        return repeated(length, len(array))
+    return array.astype(np.int64, copy=array.flags.writeable)
+
+
+def count_longer(lengths: Array, limit: int) -> int:
+    if (length := common_length(lengths)) is not None:
+        return len(lengths) if length > limit else 0
+    return int(np.count_nonzero(lengths > limit))

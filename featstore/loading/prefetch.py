@@ -3,8 +3,9 @@
 import logging
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -53,7 +54,6 @@ class BatchSource(Protocol):
     """Reads batches by position. This is all that loading knows of a store."""
 
     seed: int | None  # for crops and transforms, if it is not the sampler's
-    has_crops: bool
     has_transform: bool
 
     def __len__(self) -> int: ...
@@ -79,7 +79,7 @@ def batch_requests(
     """Yields the requests of the pass that has begun. It starts when the first is asked for."""
     contents, count = source.contents, len(source)
     seed = schedule.seed if source.seed is None else source.seed
-    repeats: _WeightedRepeats | _ObservedRepeats
+    keys_of: Callable[[int, Array], _RandomKeys]
     if isinstance(schedule, Schedule):
         if len(schedule.lengths) != count:
             raise UsageError(
@@ -87,11 +87,11 @@ def batch_requests(
                 f"{count:,}. Make it from this store's `lengths`."
             )
         batches, epoch = schedule.start(share, source.ids_checksum)
-        repeats = _WeightedRepeats(schedule.mixture.weights)
+        keys_of = partial(_weighted_keys, schedule.mixture.weights)
     else:
         batches, epoch = schedule.start(share)
         is_shared = schedule.has_replacement and process_group_size() > 1
-        repeats = _ObservedRepeats(count, has_crops=source.has_crops, may_come_elsewhere=is_shared)
+        keys_of = _ObservedRepeats(count, may_come_elsewhere=is_shared).keys
     for number, batch in batches:
         positions = np.asarray(batch)
         if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
@@ -100,7 +100,7 @@ def batch_requests(
         longest, choices = source.measure(wrapped)
         starts, entropy = None, 0
         if choices is not None or source.has_transform:
-            keys = repeats.keys(number, positions)
+            keys = keys_of(number, positions)
             if choices is not None:
                 bits = random_bits("crops", seed, epoch, keys.crops)
                 starts = (bits % np.maximum(choices, 1).astype(np.uint64)).astype(np.int64)
@@ -134,30 +134,23 @@ class _RandomKeys(NamedTuple):
     is_repeated_batch: bool
 
 
-class _WeightedRepeats:
+def _weighted_keys(weights: Array | None, number: int, positions: Array) -> _RandomKeys:
     """Makes the keys for a `BatchSampler`, which repeats arrays only by their weights.
 
     It remembers nothing, so the keys are the same after a resume.
     """
-
-    def __init__(self, weights: Array | None) -> None:
-        self._weights = weights
-
-    def keys(self, number: int, positions: Array) -> _RandomKeys:
-        if self._weights is None:
-            return _RandomKeys(positions, False)
-        is_one_array = (positions == positions[0]).all()
-        may_recur = bool(is_one_array and self._weights[positions[0]] > 1)
-        return _RandomKeys(_turns(number, positions), may_recur)
+    if weights is None:
+        return _RandomKeys(positions, False)
+    may_recur = (positions == positions[0]).all() and weights[positions[0]] > 1
+    return _RandomKeys(_turns(number, positions), bool(may_recur))
 
 
 class _ObservedRepeats:
     """Makes the keys for any other sampler. After one batch, it keeps a byte for each array."""
 
-    def __init__(self, count: int, *, has_crops: bool, may_come_elsewhere: bool) -> None:
+    def __init__(self, count: int, *, may_come_elsewhere: bool) -> None:
         """Arrays that `may_come_elsewhere`, on other ranks, all count as repeats."""
-        self._count, self._has_crops = count, has_crops
-        self._may_come_elsewhere = may_come_elsewhere
+        self._count, self._may_come_elsewhere = count, may_come_elsewhere
         self._seen: Array | None = None
         self._latest: Array | None = None
 
@@ -165,7 +158,7 @@ class _ObservedRepeats:
         positions = positions.astype(np.int64)
         is_repeat = self._came_earlier(positions) | self._may_come_elsewhere
         is_repeated_batch = bool(is_repeat.all())
-        if self._has_crops and len(set(positions.tolist())) < len(positions):
+        if len(set(positions.tolist())) < len(positions):
             firsts = np.unique(positions, return_index=True)[1]
             is_repeat[np.delete(np.arange(len(positions)), firsts)] = True
         if is_repeat.any():

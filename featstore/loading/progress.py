@@ -24,7 +24,6 @@ class Share(NamedTuple):
     is_equal: bool = True  # All ranks should get equally many batches.
     # For that, the last batches are cut smaller. Otherwise a short last round is left out.
     cuts_tail: bool = False
-    is_default: bool = False  # No one has said how many ranks there are.
 
     def numbers(self, first: int, count: int) -> range:
         """Returns this rank's numbers among the batches from `first` to `count`."""
@@ -131,8 +130,7 @@ class EpochCounter:
             warn(
                 f"each of the {ranks} ranks counts its own passes as epochs. If one rank makes an "
                 "extra pass, even of one batch, the ranks repeat and skip items from then on. Call "
-                "set_epoch(epoch) before each pass.",
-                stacklevel=4,
+                "set_epoch(epoch) before each pass."
             )
 
     @property

@@ -8,11 +8,9 @@ ranks, for a sampler that does not do so itself.
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike
+from typing import Any, ClassVar
 
 from featstore.arguments import as_integer
 from featstore.errors import UsageError, warn
@@ -20,9 +18,8 @@ from featstore.format.blocks import crc32c
 from featstore.format.layout import Array
 from featstore.lazy import cached_property
 from featstore.loading.batch_order import BatchOrder, Limits, Mixture, cut_list_for_ranks
-from featstore.loading.lengths import blocks, common_length, repeated
+from featstore.loading.lengths import blocks, common_length, count_longer, repeated
 from featstore.loading.progress import (
-    DefaultWorldSize,
     EpochCounter,
     OpenPass,
     Progress,
@@ -41,38 +38,25 @@ _LATER_SETTINGS = {"drop_last": False, "groups_checksum": None, "weights_checksu
 _counters: "weakref.WeakKeyDictionary[Any, EpochCounter]" = weakref.WeakKeyDictionary()
 
 
+@dataclass(eq=False, repr=False)
 class Schedule:
-    """The settings and the state of a `featstore.BatchSampler`, which documents them."""
+    """The checked settings and the state of a `featstore.BatchSampler`, which documents them."""
 
-    def __init__(
-        self,
-        lengths: ArrayLike,
-        max_frames: int | None,
-        seed: int,
-        rank: int,
-        world_size: int,
-        batch_size: int | None,
-        shuffle: bool,
-        bucketing: bool | None,
-        groups: ArrayLike | None,
-        weights: ArrayLike | None,
-        drop_last: bool,
-        equal_ranks: bool,
-    ) -> None:
-        self.lengths = _as_lengths(lengths)
-        if max_frames is None and batch_size is None:
-            raise UsageError("give max_frames, batch_size or both.")
-        self.max_frames = None if max_frames is None else as_integer("max_frames", max_frames, 1)
-        self.batch_size = None if batch_size is None else as_integer("batch_size", batch_size, 1)
-        self.seed = as_integer("seed", seed, -(2**64))
-        self.world_size = as_integer("world_size", world_size, 1)
-        self._has_world_size = not isinstance(world_size, DefaultWorldSize)
-        self.rank = as_integer("rank", rank, 0, self.world_size - 1)
-        self.shuffle = bool(shuffle)
-        is_default = self.shuffle and max_frames is not None
-        self.bucketing = is_default if bucketing is None else bool(bucketing)
-        self.drop_last, self.equal_ranks = bool(drop_last), bool(equal_ranks)
-        self.mixture = Mixture.of(groups, weights, len(self.lengths))
+    lengths: Array
+    max_frames: int | None
+    batch_size: int | None
+    seed: int
+    world_size: int
+    has_world_size: bool  # It was given, and is not just the default.
+    rank: int
+    shuffle: bool
+    bucketing: bool
+    drop_last: bool
+    equal_ranks: bool
+    mixture: Mixture
+    progress_type: ClassVar[type[Progress]] = Progress
+
+    def __post_init__(self) -> None:
         self.mixture.check_fills_a_batch(self.lengths, self._limits())
         self.restart()
         self._warn_of_odd_sizes()
@@ -82,14 +66,12 @@ class Schedule:
         if count:
             warn(
                 f"{count:,} arrays are in groups that are too small to fill a batch, so drop_last "
-                "leaves them out of every epoch. Turn drop_last off, or use smaller batches.",
-                stacklevel=4,
+                "leaves them out of every epoch. Turn drop_last off, or use smaller batches."
             )
-        if self.max_frames and (count := _count_longer(self.lengths, self.max_frames)):
+        if self.max_frames and (count := count_longer(self.lengths, self.max_frames)):
             warn(
                 f"{count:,} arrays are longer than max_frames={self.max_frames:,} (the longest has "
-                f"{self.lengths.max():,} frames). Each gets a batch of its own.",
-                stacklevel=4,
+                f"{self.lengths.max():,} frames). Each gets a batch of its own."
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,13 +87,10 @@ class Schedule:
 
     def restart(self) -> None:
         """Forgets all passes."""
-        self.progress = self.new_progress()
+        self.progress = self.progress_type(is_shuffled=self.shuffle)
         self.progress.ranks = self.world_size
         self._order: tuple[object, BatchOrder] | None = None
         self._has_warned_of_ranks = False
-
-    def new_progress(self) -> Progress:
-        return Progress(is_shuffled=self.shuffle)
 
     @property
     def epoch(self) -> int:
@@ -143,11 +122,10 @@ class Schedule:
                     f"the sampler has world_size={self.world_size}, and the framework runs "
                     f"{given.ranks} ranks. Make the sampler without rank= and world_size=."
                 )
-            is_default = self.world_size == 1 and not self._has_world_size
-            given = Share(self.rank, self.world_size, is_default=is_default)
+            given = Share(self.rank, self.world_size)
         is_equal = given.is_equal and self.equal_ranks
         cuts_tail = is_equal and not (self.shuffle or self.drop_last)
-        return Share(given.rank, given.ranks, is_equal, cuts_tail, given.is_default)
+        return Share(given.rank, given.ranks, is_equal, cuts_tail)
 
     def length(self, given: Share | None) -> int:
         """Returns the number of batches in the pass that is under way, or else in the next one."""
@@ -159,7 +137,7 @@ class Schedule:
 
     def begin_pass(self, given: Share | None) -> OpenPass:
         share = self.share(given)
-        if self.shuffle and share.is_default:
+        if self.shuffle and not (given or self.has_world_size or self.world_size > 1):
             refuse_in_process_group("the BatchSampler")
         progress = self.progress
         opened = progress.begin_pass()
@@ -230,7 +208,7 @@ class Schedule:
             )
         else:
             return
-        warn(message, stacklevel=4)
+        warn(message)
 
     def _limits(self) -> Limits:
         return Limits(self.max_frames, self.batch_size, self.drop_last)
@@ -307,7 +285,7 @@ class ForeignSchedule:
         is_uneven = self._is_unshuffled and given.is_equal and len(batches) % given.ranks
         if is_uneven and not self._has_warned_of_ranks:
             self._has_warned_of_ranks = True
-            warn(too_few_arrays_message(given.ranks), stacklevel=2)
+            warn(too_few_arrays_message(given.ranks))
         return islice(enumerate(batches), own.start, own.stop, own.step), epoch
 
     def note_delivery(self, epoch: int, number: int) -> None:
@@ -335,20 +313,3 @@ def schedule_of(sampler: Sampler, is_unshuffled: bool = False) -> Schedule | For
     if isinstance(sampler, Scheduled):
         return sampler._schedule
     return ForeignSchedule(sampler, is_unshuffled)
-
-
-def _as_lengths(lengths: ArrayLike) -> Array:
-    array = np.asarray(lengths)
-    is_list = array.ndim == 1 and (array.dtype.kind in "iu" or not array.size)
-    length = common_length(array) if is_list else None
-    if not is_list or (array.size and (array.min() if length is None else length) < 0):
-        raise UsageError("lengths is a list of whole numbers, such as `store.lengths`.")
-    if length is not None:
-        return repeated(length, len(array))
-    return array.astype(np.int64, copy=array.flags.writeable)
-
-
-def _count_longer(lengths: Array, limit: int) -> int:
-    if (length := common_length(lengths)) is not None:
-        return len(lengths) if length > limit else 0
-    return int(np.count_nonzero(lengths > limit))

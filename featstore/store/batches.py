@@ -83,10 +83,9 @@ class BatchReader:
         self._samples, self._options = samples, options
         self._fields, self._crops = choose_fields(samples.fields, options)
         self._leading = samples.leading(self._fields)
-        self.seed = options.seed
-        self.has_crops, self.has_transform = bool(self._crops), bool(options.transform)
+        self.seed, self.has_transform = options.seed, bool(options.transform)
         if advice := self._crops and self._crops.advice():
-            warn(advice, stacklevel=3)
+            warn(advice)
         if is_loader:
             undecided = [name for name, read in self._fields.items() if read.dtype is None]
             for name, dtype in samples.float_dtypes(undecided).items():

@@ -103,10 +103,6 @@ class Samples:
         }
         self.is_plain = PLAIN.name in self.fields
 
-    @classmethod
-    def of(cls, view: View) -> "Samples":
-        return cls([Part(view, {field.name: field for field in view.fields})])
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Samples, (self.parts,)
 

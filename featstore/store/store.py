@@ -38,8 +38,8 @@ from featstore.store.catalog import Catalog, open_catalog
 from featstore.store.frames import StoreFrames
 from featstore.store.members import find_scope
 from featstore.store.options import ReadOptions, Transform, check_plain, choose_fields
-from featstore.store.samples import ArrayInfo, Samples, as_dict
-from featstore.store.view import Selection, View
+from featstore.store.samples import ArrayInfo, Part, Samples, as_dict
+from featstore.store.view import View
 
 
 class Ids(Sequence[str]):
@@ -106,10 +106,9 @@ class Store(Mapping[str, Any]):
     small, and its copies in workers share one index.
     """
 
-    def __init__(
-        self, catalog: Catalog, handles: HandleCache, selection: Selection | None = None
-    ) -> None:
-        self._samples = Samples.of(View(catalog, handles, selection))
+    def __init__(self, catalog: Catalog, handles: HandleCache) -> None:
+        view = View(catalog, handles)
+        self._samples = Samples([Part(view, {field.name: field for field in view.fields})])
 
     @classmethod
     def _of(cls, samples: Samples) -> "Store":

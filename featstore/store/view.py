@@ -277,8 +277,7 @@ class StoreLookup:
             return None
         warn(
             f"{self._catalog.scope.root}: archives were replaced after the store was opened, and "
-            "reads now give their new arrays. Open the store again.",
-            stacklevel=2,
+            "reads now give their new arrays. Open the store again."
         )
         return renewed.for_field(requests.field, requests.starts, requests.stops)
 

@@ -42,22 +42,11 @@ def torch_schedule(sampler: Sampler) -> _Schedule:
     return cast(_Schedule, schedule_of(sampler, is_unshuffled))
 
 
-class _Receipt(NamedTuple):
-    """Tells the sampler that a batch has reached the loop, in a loader that Accelerate built.
-
-    That loader reads ahead, and none of our code stands between it and the loop. But it calls a
-    batch's `to` just before it yields the batch. So `to` hands in the batch's receipt.
-    """
-
-    address: int  # in `_receivers`
-    loaded: Loaded  # without the batch itself
-
-
 class _Foreign(NamedTuple):
     """A request from a framework's loader, which passes on whatever the dataset returns."""
 
     request: BatchRequest
-    address: int  # for the receipt
+    address: int  # of the sampler, in `_receivers`
 
 
 class _Positions(list[int]):
@@ -69,7 +58,7 @@ class _Positions(list[int]):
 
 
 @dataclass
-class _Totals:
+class Totals:
     """The state that a loader shares with the copies that frameworks make of it."""
 
     skipped: int = 0
@@ -87,8 +76,8 @@ class Requests(data.Sampler[Any]):
     _is_ours = False
     _is_overfitting = _is_predicting = False
 
-    def __init__(self, source: BatchSource, schedule: _Schedule) -> None:
-        self._source, self.schedule, self.totals = source, schedule, _Totals()
+    def __init__(self, source: BatchSource, schedule: _Schedule, totals: Totals) -> None:
+        self.source, self.schedule, self.totals = source, schedule, totals
 
     @property
     def progress(self) -> FrameworkProgress | None:
@@ -111,9 +100,10 @@ class Requests(data.Sampler[Any]):
     def for_overfitting(self) -> "Requests":
         """Returns a copy for Lightning's `overfit_batches`, with fixed batches and crops."""
         if isinstance(self.schedule, ForeignSchedule):
-            own = self._with_schedule(torch_schedule(list(self.schedule.sampler)))
+            schedule = torch_schedule(list(self.schedule.sampler))
         else:
-            own = self._with_schedule(self.schedule.variant(shuffle=False, bucketing=False))
+            schedule = self.schedule.variant(shuffle=False, bucketing=False)
+        own = Requests(self.source, schedule, self.totals)
         own._is_overfitting = True
         return own
 
@@ -124,15 +114,11 @@ class Requests(data.Sampler[Any]):
             if getattr(sampler, "drop_last", False):
                 sampler = copy.copy(sampler)
                 sampler.drop_last = False
-            own = self._with_schedule(torch_schedule(sampler))
+            schedule = torch_schedule(sampler)
         else:
-            own = self._with_schedule(self.schedule.variant(drop_last=False, equal_ranks=False))
+            schedule = self.schedule.variant(drop_last=False, equal_ranks=False)
+        own = Requests(self.source, schedule, self.totals)
         own._is_predicting = True
-        return own
-
-    def _with_schedule(self, schedule: _Schedule) -> "Requests":
-        own = Requests(self._source, schedule)
-        own.totals = self.totals
         return own
 
     def __len__(self) -> int:
@@ -142,11 +128,11 @@ class Requests(data.Sampler[Any]):
         self.totals.has_loaded = False
         if self._is_ours:
             self.totals.awaits_receipt = False
-            requests = batch_requests(self._source, self.schedule, self.share)
+            requests = batch_requests(self.source, self.schedule, self.share)
             return map(_Positions, requests) if self._is_predicting else requests
         _receivers[id(self)], self.totals.awaits_receipt = self, True
         self.schedule.begin_pass(self._accelerated or self.share)
-        requests = batch_requests(self._source, self.schedule, self._accelerated or self.share)
+        requests = batch_requests(self.source, self.schedule, self._accelerated or self.share)
         return (_Foreign(request, id(self)) for request in requests)
 
     @contextmanager
@@ -160,10 +146,6 @@ class Requests(data.Sampler[Any]):
     def deliver(self, loaded: Loaded) -> Any:
         self.totals.skipped += note_delivery(self.schedule, loaded)
         return loaded.batch
-
-    def receive(self, receipt: _Receipt) -> None:
-        self.totals.awaits_receipt = False
-        self.deliver(receipt.loaded)
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """For training frameworks, which call `loader.sampler.set_epoch`."""
@@ -182,7 +164,12 @@ class Requests(data.Sampler[Any]):
         # Only Lightning's Trainer makes the iterator first.
         progress = self.progress
         if self.is_waiting and progress and progress.first and before not in (None, now):
-            raise _other_ranks_error(before or 0, now)
+            raise UsageError(
+                f"the checkpoint is from the middle of an epoch on {before} ranks, and there are "
+                f"now {now}. Lightning would end the epoch at the wrong step. In the module's "
+                "on_load_checkpoint, call featstore.torch.move_to_ranks(checkpoint, "
+                "self.trainer.world_size)."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.schedule, ForeignSchedule):
@@ -191,17 +178,13 @@ class Requests(data.Sampler[Any]):
             warn(
                 "Accelerate's loader has not told of any batch, so this state may stand before "
                 "batches that were delivered. Leave device_placement on, and let a transform "
-                "return a Batch, a dict or a tuple. Or resume with `skip_first_batches`.",
-                stacklevel=2,
+                "return a Batch, a dict or a tuple. Or resume with `skip_first_batches`."
             )
         return {**self.schedule.state_dict(), "ranks": self.schedule.progress.ranks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if isinstance(self.schedule, ForeignSchedule) or not state:
-            warn(
-                "only a featstore.BatchSampler keeps a place, so the epoch starts anew.",
-                stacklevel=2,
-            )
+            warn("only a featstore.BatchSampler keeps a place, so the epoch starts anew.")
             return
         self.schedule.load_state_dict(state)
         self.schedule.progress.was_loaded_by_loader = True
@@ -253,14 +236,11 @@ class Batches(data.Dataset[Any]):
 
     requests: Requests  # absent in a worker that was spawned
 
-    def __init__(self, source: BatchSource, requests: Requests) -> None:
-        self._source, self.requests = source, requests
+    def __init__(self, requests: Requests) -> None:
+        self._source, self.requests = requests.source, requests
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "requests"}
-
-    def with_requests(self, requests: Requests) -> "Batches":
-        return Batches(self._source, requests)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -269,10 +249,7 @@ class Batches(data.Dataset[Any]):
         if isinstance(request, _Positions):
             return self[request.request]
         if isinstance(request, _Foreign):
-            loaded = self[request.request]
-            return _with_receipt(
-                loaded.batch, _Receipt(request.address, loaded._replace(batch=None))
-            )
+            return _with_receipt(self[request.request], request.address)
         loaded = self._source.load(request, prepare_worker())
         return loaded._replace(batch=as_tensors(loaded.batch))
 
@@ -283,8 +260,14 @@ class Batches(data.Dataset[Any]):
         self.requests.set_epoch(epoch)
 
 
-def _with_receipt(batch: Any, receipt: _Receipt) -> Any:
-    """Attaches the receipt, unless a transform has returned a type that cannot carry one."""
+def _with_receipt(loaded: Loaded, address: int) -> Any:
+    """Returns the batch with a receipt, unless a transform has made a type that cannot carry one.
+
+    A loader that Accelerate built reads ahead, and none of our code stands between it and the loop.
+    But it calls a batch's `to` just before it yields the batch. So `to` hands in the receipt, which
+    tells the sampler that the batch has reached the loop.
+    """
+    batch = loaded.batch
     if type(batch) not in _CARRIERS:
         return batch
     if type(batch) is Batch:
@@ -292,14 +275,15 @@ def _with_receipt(batch: Any, receipt: _Receipt) -> Any:
         vars(carrier).update(vars(batch))
     else:
         carrier = _CARRIERS[type(batch)](batch)
-    vars(carrier)["_receipt"] = receipt
+    vars(carrier)["_receipt"] = address, loaded._replace(batch=None)
     return carrier
 
 
 def _hand_in(carrier: Any) -> None:
-    receipt = vars(carrier).pop("_receipt", None)
-    if receipt and (receiver := _receivers.get(receipt.address)) is not None:
-        receiver.receive(receipt)
+    address, loaded = vars(carrier).pop("_receipt", (0, None))
+    if (receiver := _receivers.get(address)) is not None:
+        receiver.totals.awaits_receipt = False
+        receiver.deliver(loaded)
 
 
 def _moved(value: Any, device: Any, non_blocking: bool) -> Any:
@@ -356,12 +340,3 @@ def move_to_ranks(checkpoint: dict[str, Any], world_size: int) -> None:
             steps.update({name: max(value + change, 0) for name, value in steps.items()})
             loop["epoch_loop.batch_progress"]["is_last_batch"] |= not left
             state["ranks"] = world_size
-
-
-def _other_ranks_error(before: int, now: int) -> UsageError:
-    return UsageError(
-        f"the checkpoint is from the middle of an epoch on {before} ranks, and there are now "
-        f"{now}. Lightning would end the epoch at the wrong step. In the module's "
-        "on_load_checkpoint, call featstore.torch.move_to_ranks(checkpoint, "
-        "self.trainer.world_size)."
-    )

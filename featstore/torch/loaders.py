@@ -28,7 +28,7 @@ from featstore.store.batches import BatchReader
 from featstore.store.frames import StoreFrames
 from featstore.store.options import ReadOptions, Transform
 from featstore.store.store import Store, samples_of
-from featstore.torch.frameworks import AsBatchSampler, Batches, Requests, torch_schedule
+from featstore.torch.frameworks import AsBatchSampler, Batches, Requests, Totals, torch_schedule
 from featstore.torch.tensors import forget_ended_workers, prepare_worker, tensor_over
 
 _TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
@@ -49,7 +49,7 @@ class Loader(data.DataLoader[Any]):
             requests = requests.for_prediction()
         elif isinstance(given, data.SequentialSampler):
             requests = requests.for_overfitting()
-            dataset = dataset.with_requests(requests)  # It may be rebuilt again, for the ranks.
+            dataset = Batches(requests)  # It may be rebuilt again, for the ranks.
         if isinstance(given, data.DistributedSampler):
             requests = requests.of_rank(given.rank, given.num_replicas, not is_predicting)
         ours = AsBatchSampler(requests)
@@ -135,10 +135,9 @@ def loader(
             "resumed run would lose some batches and repeat others."
         )
     chosen = ReadOptions(crop, seed, pad_value, on_error, dtype, fields, ids, transform)
-    reader = BatchReader(samples_of(store), chosen)
-    requests = Requests(reader, torch_schedule(sampler))
+    requests = Requests(BatchReader(samples_of(store), chosen), torch_schedule(sampler), Totals())
     return Loader(
-        Batches(reader, requests),
+        Batches(requests),
         batch_sampler=AsBatchSampler(requests),
         num_workers=num_workers,
         collate_fn=_unchanged,

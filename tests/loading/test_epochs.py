@@ -281,3 +281,11 @@ def test_groups_that_drop_last_leaves_out_of_every_epoch_are_reported(limits):
     assert len(set(chain(*chain(*run(sampler, 10))))) == 36 - 12
     weighted = BatchSampler([10] * 36, groups=groups, weights=[2] * 36, drop_last=True, **limits)
     assert len(set(chain(*chain(*run(weighted, 10))))) == 36
+
+
+def test_a_samplers_warnings_point_at_the_users_line():
+    with pytest.warns(featstore.FeatstoreWarning) as caught:
+        sampler = featstore.BatchSampler([9] * 4, max_frames=8, rank=0, world_size=2)
+        assert len(list(sampler)) == len(list(sampler)) == 2
+        assert not list(featstore.BatchSampler([1], batch_size=2, drop_last=True))
+    assert [warning.filename for warning in caught] == [__file__] * 3
