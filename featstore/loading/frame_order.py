@@ -47,7 +47,7 @@ class Runs(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """Arrays are cut at their chunks, or where those are too few, into runs of about `frames`."""
+    """Arrays are cut at their chunks, or into runs of about `frames` if they have too few."""
 
     chunk_frames: int
     frames: int
@@ -74,7 +74,7 @@ def choose_cuts(
 ) -> Cuts:
     """Chooses the longest runs with which a batch draws on this many `arrays`, if it can.
 
-    The shares are those that a window and a batch have of all frames.
+    `window_share` and `batch_share` are the fractions of all frames in a window and in a batch.
     """
     cuts = Cuts(chunk_frames, chunk_frames)
     if window_share >= 1:

@@ -1,4 +1,4 @@
-"""Turns a sampler's batches into requests, and reads those ahead of the training loop."""
+"""Turns a sampler's batches into requests, and reads them ahead of the training loop."""
 
 import logging
 import weakref

@@ -86,7 +86,7 @@ def read(
             try:
                 results.append(assemble(fetched, fetched.fetchers[done], fields[done]))
             except ItemsFailed:
-                results.clear()  # The earlier fields still hold those items, or an older version.
+                results.clear()  # The earlier fields still hold the items, or an older version.
     except MemoryError:
         raise TooLargeError(
             f"{requests.origin(0)}: the result does not fit in memory. Read a slice or a smaller "
@@ -277,7 +277,7 @@ def _only(requests: Requests, is_kept: Array) -> Requests:
 
 
 def _row_keys(keys: list[Any]) -> Array | None:
-    """Returns a mask of the keys that are those of packed rows, or None if none is."""
+    """Returns which keys belong to packed rows, or None if there are none."""
     with suppress(TypeError):  # The pipeline refuses a key that is not text.
         if ",0" not in "".join(keys):
             return None

@@ -1,5 +1,6 @@
 """What a read asks for: where its items are stored, and which frames of which field it wants."""
 
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -150,6 +151,23 @@ class Requests(NamedTuple):
         """Returns requests for a slice of one field of the same items."""
         files, file_of, keys, _, _, fingerprints, store, name, _, rows = self
         return Requests(files, file_of, keys, starts, stops, fingerprints, store, name, field, rows)
+
+    def updated(self, is_found: Sequence[bool], found: "Requests") -> "Requests":
+        """Returns requests in which the items that `is_found` marks are the items of `found`.
+
+        If there are packed rows, either all the items are updated or none is.
+        """
+        if all(is_found):
+            return found
+        if found.rows or self.rows:
+            return self
+        numbers, locations, keys, fingerprints = itertools.count(), [], [], []
+        for item, is_new in enumerate(is_found):
+            source, number = (found, next(numbers)) if is_new else (self, item)
+            locations.append(source.location(number))
+            keys.append(source.keys[number])
+            fingerprints.append(FINGERPRINT.pack(*source.fingerprint(number) or ()))
+        return Requests.in_files(locations, keys, None, None, b"".join(fingerprints), self.lookup)
 
     def known_layouts(self, field: Field) -> tuple[Array, list[Layout], Array]:
         """Returns the items whose layouts the store's index holds, so that they need no read.

@@ -10,7 +10,7 @@ import numpy as np
 from featstore.errors import FeatstoreError, UnknownIdError, quoted, warn
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields
 from featstore.format.layout import Array
-from featstore.format.record import FINGERPRINT, Descriptor
+from featstore.format.record import Descriptor
 from featstore.lazy import cached_property
 from featstore.reading.files import DescribedSample, OpenFile
 from featstore.reading.read import run_plans, without_errors
@@ -136,7 +136,7 @@ class View:
         return self._ask(look_up)
 
     def lengths(self, field: Field = PLAIN) -> Array:
-        """Returns each item's frames in a field, read-only. What is no array counts as one."""
+        """Returns each item's frames in a field, read-only. A number or a string has one."""
         if field not in self._lengths:
             if field == PLAIN:
                 lengths = self._ask(lambda index: index.lengths())
@@ -295,18 +295,7 @@ class StoreLookup:
                 )
         entries = index.entries_at([position for position in positions if position >= 0])
         found = self.located(successor, index, entries)
-        if -1 not in positions:
-            return found
-        if found.rows or requests.rows:
-            return requests
-        found_items = iter(range(len(found.keys)))
-        locations, keys, fingerprints = [], [], []
-        for item, position in enumerate(positions):
-            source, number = (found, next(found_items)) if position >= 0 else (requests, item)
-            locations.append(source.location(number))
-            keys.append(source.keys[number])
-            fingerprints.append(FINGERPRINT.pack(*source.fingerprint(number) or ()))
-        return Requests.in_files(locations, keys, None, None, b"".join(fingerprints), self)
+        return requests.updated([position >= 0 for position in positions], found)
 
     def _member(self, item: int) -> Member:
         return self._index.members[self._entries.archives[self._entries.file_of[item]]]
