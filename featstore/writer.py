@@ -262,7 +262,7 @@ class Writer:
                 raise self._refusal(error, id, value) from None
             if make_group is group_of_value and (advice := stacking_advice(value)):
                 warn(f"{self.path}: array {quoted(id)}: {advice}", FeatstoreWarning, 3)
-            self._warn_of_losses(block, stacklevel=4)
+            self._warn_of_losses(block)
             key: str | dict[str, str] = self._archive.append([block])[0]
             return key
 
@@ -270,7 +270,7 @@ class Writer:
         """Passes on packs as they are encoded, with their errors and warnings."""
         with self._naming_rows():
             for pack in packs:
-                self._warn_of_losses(pack, stacklevel=5)  # `Appender.append` is a level too.
+                self._warn_of_losses(pack)
                 yield pack
 
     @contextmanager
@@ -298,9 +298,9 @@ class Writer:
                 3,
             )
 
-    def _warn_of_losses(self, block: Block, stacklevel: int) -> None:
+    def _warn_of_losses(self, block: Block) -> None:
         for message in self._encoder.new_warnings(block):
-            warn(f"{self.path}: {message}", PrecisionWarning, stacklevel)
+            warn(f"{self.path}: {message}", PrecisionWarning)
 
 
 def _archive_named(path: Location) -> Location:

@@ -72,8 +72,7 @@ def recover(archive: Location, new: Location, progress: Callable[[int], object] 
     if watch.has_grown:
         warn(
             f"{archive}: a writer has added to it meanwhile, and {new} lacks what was added. "
-            "Recover it again once the writer has ended.",
-            stacklevel=2,
+            "Recover it again once the writer has ended."
         )
     return findings
 

@@ -78,8 +78,7 @@ class Choices:
         if self.rows or self.ranges or self.transpose:
             warn(
                 "lilcom arrays are converted whole and as they are: --transpose, --rows and the "
-                "other options that cut arrays do not apply to them.",
-                stacklevel=1,
+                "other options that cut arrays do not apply to them."
             )
 
     @cached_property

@@ -168,7 +168,6 @@ class LockedFile:
                 f"{location}: this file system has no locks, so a second writer cannot be kept "
                 "out. Make sure that there is only one.",
                 FeatstoreWarning,
-                stacklevel=2,
             )
 
     def close(self) -> None:

@@ -270,14 +270,14 @@ def open_catalog(scope: Scope, cache: CacheOptions | None, allow_missing: bool) 
         )
     if is_stale and not allow_missing:
         for message in unclosed_warnings(scope, members):
-            warn(message, DoubtWarning, stacklevel=3)
+            warn(message, DoubtWarning)
     if flags & UNFINISHED_SHARDS and not allow_missing:
         refuse_losses(find_losses(scope))
     for message in filter(
         None, map(shadowing_warning, scope.folders if scope.files else [scope.root])
     ):
-        warn(message, DoubtWarning, stacklevel=3)
+        warn(message, DoubtWarning)
     may_be_mixed = is_stale or flags & MIXED_FEATURES
     if may_be_mixed and (mixture := mixture_warning(scope, (member.name for member in members))):
-        warn(mixture, DoubtWarning, stacklevel=3)
+        warn(mixture, DoubtWarning)
     return catalog

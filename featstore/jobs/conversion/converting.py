@@ -130,7 +130,7 @@ def convert(
             _check_ids(plan, inputs, report if dry_run else None)
         close_all()  # No source may be open when the workers fork.
         if mixture := merge.warning():
-            warn(mixture, stacklevel=2)
+            warn(mixture)
 
         if dry_run:
             plan.describe(report)

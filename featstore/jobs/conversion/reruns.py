@@ -93,7 +93,7 @@ def check_sources_after_job(
             "read. The store holds them as they were."
         )
         report.warnings.setdefault(FeatstoreWarning.__name__, message)
-        warn(message, stacklevel=3)
+        warn(message)
 
 
 def _with_recorded_hdf5_layout(terms: Terms, recorded: Mapping[str, Any]) -> Terms:

@@ -20,7 +20,7 @@ from featstore.audio.lists import RecordingList, beside
 from featstore.audio.recording import Utterance, fetch_ahead
 from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.encoding.settings import Settings
-from featstore.errors import FeatstoreError, FeatstoreWarning, collecting_warnings, warn
+from featstore.errors import FeatstoreError, collecting_warnings, warn
 from featstore.jobs.claim import Shard
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extraction.from_function import GIVE_UP_AFTER
@@ -268,7 +268,7 @@ class AudioJob:
                     f"To cut them, add --segments {segments}, or give the folder."
                 )
                 self._left_out.append(Failure(str(segments), cause))
-                warn(f"{segments}: {cause}", FeatstoreWarning, stacklevel=3)
+                warn(f"{segments}: {cause}")
 
 
 def _by_file(utterances: Iterable[Utterance]) -> Iterator[list[Utterance]]:

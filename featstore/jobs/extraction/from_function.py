@@ -16,7 +16,7 @@ import numpy as np
 
 from featstore.arguments import as_integer
 from featstore.encoding.settings import FieldSettings, Settings
-from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
+from featstore.errors import UsageError, quoted, warn
 from featstore.format.text import encode_attrs, encode_id
 from featstore.inputs import as_batch, is_sample
 from featstore.jobs.claim import Shard
@@ -301,5 +301,5 @@ def extract(
     met = report.written + report.skipped + report.no_output + report.other_shards
     if not (met or report.failed):
         message = f"{job.store}: there were no items to extract. An iterator can be used only once."
-        warn(message, FeatstoreWarning, stacklevel=2)
+        warn(message)
     return report
