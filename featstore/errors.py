@@ -167,6 +167,17 @@ def placed(error: FeatstoreError, place: str, advice: str = "") -> FeatstoreErro
     return copy
 
 
+@contextmanager
+def placing(place: str, advice: str = "") -> Iterator[None]:
+    """Adds the place to any error from parsing in the block, and the advice if it is damage."""
+    try:
+        yield
+    except StorageError:  # It names its file already.
+        raise
+    except FeatstoreError as error:
+        raise placed(error, place, advice if isinstance(error, CorruptError) else "") from None
+
+
 def without_place(message: str, place: object) -> str:
     """Removes the prefix that `placed` added, for a line that already names the origin."""
     return message.removeprefix(f"{place}: ")

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from featstore.codecs.chunks import ZSTD_PLANES, find_codec
 from featstore.codecs.decoding import Slice
-from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, quoted
+from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, placing, quoted
 from featstore.format.blocks import crc32c
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array, Layout
@@ -39,7 +39,7 @@ from featstore.storage.source import ByteRange, Plan
 _WHOLE_BYTES, _TABLE_BYTES = 2**14, 2**10
 
 RECOVER = "Restore the file from a copy, or run `featstore recover`."
-_VERIFY = "Check that the key belongs to this file, or run `featstore verify`."
+CHECK_KEY = "Check that the key belongs to this file, or run `featstore verify`."
 
 
 def fetch_record(
@@ -94,10 +94,8 @@ def fetch_record(
         if layout.chunk_count * ENTRY.size >= total:
             raise CorruptError(f"{origin}: the record is smaller than its table of chunks.")
         entries = yield from fetch(*entries_for(wanted))
-        try:
+        with placing(origin, RECOVER):
             edges, checksums = parse_entries(entries, wanted, layout, locator.digest, total)
-        except CorruptError as error:
-            raise placed(error, origin, RECOVER) from None
     data = yield from fetch(edges[0], edges[-1] - edges[0])
     chunks = [data[begin - edges[0] : end - edges[0]] for begin, end in pairwise(edges)]
     for number, chunk, at, checksum in zip(wanted, chunks, edges, checksums, strict=False):
@@ -123,10 +121,8 @@ def fetch_descriptor(
     if reach < size <= min(MAX_DESCRIPTOR_BYTES, bounds[0]):
         (data,) = yield [ByteRange(bounds[0] - size, size)]
     data = data[-size:]
-    try:
+    with placing(origin, "Run `featstore verify`."):
         return parse_descriptor(bounds[0] - len(data), data, find_codec)
-    except FeatstoreError as error:
-        raise placed(error, origin, "Run `featstore verify`.") from None
 
 
 def other_array_error(origin: str) -> CorruptError:
@@ -153,10 +149,8 @@ def check_bounds(origin: str, bounds: Sequence[int], file_size: int) -> None:
 def check_slot_locator(
     origin: str, slot: Slot, data: bytes, expected: RecordFingerprint
 ) -> Locator:
-    try:
+    with placing(origin, RECOVER):
         return parse_slot_locator(slot, data, mark(*expected), find_codec)
-    except FeatstoreError as error:
-        raise placed(error, origin, RECOVER if isinstance(error, CorruptError) else "") from None
 
 
 def _check_locator(
@@ -165,13 +159,13 @@ def _check_locator(
     try:
         locator = parse_locator(bounds[0], before, find_codec)
     except CorruptError as error:
-        raise CorruptError(f"{origin}: the key matches no record: {error} {_VERIFY}") from None
+        raise placed(error, f"{origin}: the key matches no record", CHECK_KEY) from None
     except FeatstoreError as error:
         raise placed(error, origin) from None
     if list(locator.sizes) != [end - begin for begin, end in pairwise(bounds)]:
         key = format_key(bounds[0], locator.sizes[:8])
         raise CorruptError(
-            f"{origin}: the key matches no record: the one at its offset has key {key}. {_VERIFY}"
+            f"{origin}: the key matches no record: the one at its offset has key {key}. {CHECK_KEY}"
         )
     if expected is not None and expected != locator.fingerprint:
         raise CorruptError(
@@ -195,8 +189,8 @@ def fetch_field(
         return (yield from fetch_record(origin, file_size, slot.bounds, *ends, expected, slot))
     check_bounds(origin, slot.bounds, file_size)
     (data,) = yield [ByteRange(slot.offset, slot.end - slot.offset)]
-    value = _cell(origin, slot, data, expected)
-    layout = _layout_of(value)
+    value = _checked_cell(origin, slot, data, expected)
+    layout = _layout_of_cell(value)
     start, stop = layout.clip(*ends)
     return Slice(origin, layout, start, stop, values=value.reshape(-1)[start:stop])
 
@@ -215,7 +209,7 @@ def fetch_field_descriptor(
     descriptor, head = yield [_descriptor_range(origin, parsed), ByteRange(slot.offset, size)]
     sample = _parse_descriptor(origin, key, parsed, descriptor, expected)
     if slot.is_cell:
-        layout = _layout_of(_cell(origin, slot, head, expected))
+        layout = _layout_of_cell(_checked_cell(origin, slot, head, expected))
         locator = Locator(layout, (), (), mark(*expected), 0, 0, 0)
     else:
         locator = check_slot_locator(origin, slot, head, expected)
@@ -241,11 +235,9 @@ def fetch_sample_descriptor(
 
 
 def _parse_key(origin: str, key: str, least_slots: int) -> SampleKey:
-    try:
+    with placing(origin, RECOVER):
         if len((parsed := parse_sample_key(key)).slots) < least_slots:
             raise CorruptError("its index entry has too few fields.")
-    except CorruptError as error:
-        raise placed(error, origin, RECOVER) from None
     return parsed
 
 
@@ -258,10 +250,8 @@ def _descriptor_range(origin: str, key: SampleKey) -> ByteRange:
 def _parse_descriptor(
     origin: str, key: str, parsed: SampleKey, descriptor: bytes, expected: RecordFingerprint
 ) -> SampleDescriptor:
-    try:
+    with placing(origin, "Run `featstore verify`."):
         sample = parse_sample_descriptor(parsed.offset, descriptor)
-    except CorruptError as error:
-        raise placed(error, origin, "Run `featstore verify`.") from None
     if (sample.key, sample.seal) != (key, expected.checksum):
         raise CorruptError(
             f"{origin}: another sample lies at byte {parsed.offset:,}, so the file was rewritten. "
@@ -270,12 +260,10 @@ def _parse_descriptor(
     return sample
 
 
-def _cell(origin: str, slot: Slot, data: bytes, expected: RecordFingerprint) -> Array:
-    try:
+def _checked_cell(origin: str, slot: Slot, data: bytes, expected: RecordFingerprint) -> Array:
+    with placing(origin, RECOVER):
         return parse_cell(slot.offset, data, expected.checksum)
-    except FeatstoreError as error:
-        raise placed(error, origin, RECOVER if isinstance(error, CorruptError) else "") from None
 
 
-def _layout_of(cell: Array) -> Layout:
+def _layout_of_cell(cell: Array) -> Layout:
     return Layout(cell.shape, cell.dtype, 0, MAX_CELL_BYTES, ZSTD_PLANES)

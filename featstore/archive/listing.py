@@ -14,7 +14,7 @@ from featstore.archive.packs import (
     read_listed,
 )
 from featstore.archive.scan import Gap, Scanner
-from featstore.errors import CorruptError, FeatstoreError, WrongKindError, placed
+from featstore.errors import CorruptError, WrongKindError, placing
 from featstore.format import archive_index as index
 from featstore.format import blocks
 from featstore.format.archive_index import Entries, Entry, Link
@@ -106,18 +106,22 @@ class Listing:
 
     name: str
     end: int  # where the next block goes: the file's end, less a torn tail
-    link: Link = field(default_factory=Link)  # the last index whose chain is intact
-    chain: list[bytes] = field(default_factory=list)  # its blocks, oldest first
+    chain: list[bytes] = field(default_factory=list)  # the intact index blocks, oldest first
     unindexed: list[Entry] = field(default_factory=list)
     damage: Gap | None = None  # the first damage that the scan found beyond the chain
     is_closed: bool = False
     fields: Fields = PLAIN_FIELDS
     has_removals: bool = False
     hidden: list[Entry] = field(default_factory=list)  # the entries that were removed
-    # removed only if another archive has their ids
+    # Entries with a pending removal, which applies only if another archive has their ids.
     pending: list[Entry] = field(default_factory=list)
-    # what remains of a block after removals
+    # The entries that remain of each block that a removal has touched, by the block's number.
     _shown: dict[int, Entries] = field(default_factory=dict)
+
+    @property
+    def link(self) -> Link:
+        """The link to the last block of the chain."""
+        return index.parse_trailer(self.chain[-1]) if self.chain else Link()
 
     def indexed(self) -> Iterator[Entries]:
         """Yields the entries of each block of the chain."""
@@ -152,10 +156,8 @@ class Listing:
         return self
 
     def _parsed(self, block: bytes) -> Entries:
-        try:
+        with placing(self.name, RECOVER):
             return index.parse_index(block)
-        except CorruptError as error:
-            raise placed(error, self.name, RECOVER) from None
 
     def blocks(self) -> Iterator[Entries]:
         """Yields all entries in blocks, in the order in which they were written."""
@@ -192,10 +194,8 @@ def check_is_archive(source: Source) -> None:
             "Use `featstore convert` for other formats, or `featstore recover` if its header is "
             "damaged."
         )
-    try:
+    with placing(name, RECOVER):
         blocks.check_header(source.start)
-    except FeatstoreError as error:
-        raise placed(error, name, RECOVER if isinstance(error, CorruptError) else "") from None
 
 
 def list_archive(source: Source, end: int | None = None, check_new: bool = False) -> Listing:
@@ -206,8 +206,7 @@ def list_archive(source: Source, end: int | None = None, check_new: bool = False
         return Listing(name, 0)
     check_is_archive(source)
     if chain := read_chain(source, end):
-        link, fields = index.parse_trailer(chain[-1]), _fields_of(name, chain[-1])
-        listing = Listing(name, end, link, chain, is_closed=True, fields=fields)
+        listing = Listing(name, end, chain, is_closed=True, fields=_fields_of(name, chain[-1]))
         return listing.apply_removals(source, chain)
     return _list_by_scan(source, Listing(name, end), check_new)
 
@@ -244,7 +243,6 @@ def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
     resume = Scanner(source, listing.end).end_of_last_index()
     listing.chain = read_chain(source, resume)
     if listing.chain:
-        listing.link = index.parse_trailer(listing.chain[-1])
         listing.fields = _fields_of(listing.name, listing.chain[-1])
     else:
         resume = blocks.HEADER_SIZE
@@ -296,7 +294,5 @@ def without_repeats(source: Source, entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _fields_of(name: str, block: bytes) -> Fields:
-    try:
+    with placing(name, RECOVER):
         return index.fields_of_index(block) or PLAIN_FIELDS
-    except FeatstoreError as error:
-        raise placed(error, name, RECOVER if isinstance(error, CorruptError) else "") from None

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstore.archive.fetch import RECOVER, check_bounds, other_array_error
+from featstore.archive.fetch import CHECK_KEY, RECOVER, check_bounds, other_array_error
 from featstore.codecs.blocks import EncodedPack
 from featstore.codecs.chunks import find_codec
 from featstore.codecs.decoding import Slice
 from featstore.codecs.rows import SLACK, RowDecoder, damaged_slots, decode_rows, decode_string
-from featstore.errors import CorruptError, FeatstoreError, placed
+from featstore.errors import CorruptError, FeatstoreError, placed, placing
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import CHECKSUM_SIZE, crc32c
 from featstore.format.fields import Fields, pack_fields
@@ -22,7 +22,6 @@ from featstore.format.pack import (
     LOCATOR_SIZE,
     STRING_CODEC,
     PackDescriptor,
-    PackHead,
     RowRun,
     is_run_key,
     make_head,
@@ -40,7 +39,8 @@ from featstore.runs import PAGE_IDS
 from featstore.storage.source import ByteRange, Plan, Source, run_plan
 
 _CACHED_HEADS = 64
-_heads: dict[tuple[int, bytes], tuple[bytes, bytes, Array]] = {}  # by a locator's offset and bytes
+# Each pack's layouts, parameters and bounds, by the offset and the bytes of its locator.
+_heads: dict[tuple[int, bytes], tuple[bytes, bytes, Array]] = {}
 
 
 def describe_pack(offset: int, pack: EncodedPack, fields: Fields) -> tuple[PackDescriptor, bytes]:
@@ -126,22 +126,16 @@ def ids_of(source: Source, entries: Iterable[Entry]) -> Iterator[str]:
         if not is_pack:
             yield from (entry.id for entry in part)
             continue
-        try:
+        with placing(str(source.location), RECOVER):
             yield from texts_of(read_listed(part, source.read).ids)
-        except CorruptError as error:
-            raise placed(error, str(source.location), RECOVER) from None
 
 
 def damaged_rows(pack: PackDescriptor, payload: bytes) -> list[tuple[int, int]]:
     """Returns the row and the column of each slot that fails its checksum."""
     starts = pack.head.bounds()[:-1]
-    sizes, seals = (
-        np.ascontiguousarray(pack.head.sizes).reshape(-1),
-        np.full(len(starts), pack.seal),
-    )
-    slots = damaged_slots(
-        np.frombuffer(payload, np.uint8), starts, sizes, starts + pack.payload, seals
-    )
+    sizes, seals = pack.head.sizes.flatten(), np.full(len(starts), pack.seal)
+    buffer = np.frombuffer(payload, np.uint8)
+    slots = damaged_slots(buffer, starts, sizes, starts + pack.payload, seals)
     return [divmod(slot, pack.head.sizes.shape[1]) for slot in slots]
 
 
@@ -160,17 +154,19 @@ def fetch_row(
         (data,) = yield [ByteRange(payload - LOCATOR_SIZE, LOCATOR_SIZE)]
         locator = parse_pack_locator(payload, data)
         if (known := _heads.get((payload, data))) is None:
-            (packed,) = yield [
-                ByteRange(payload - LOCATOR_SIZE - locator.head_size, locator.head_size)
-            ]
-            known = _remembered((payload, data), parse_head(payload, packed, locator, find_codec))
+            start = payload - LOCATOR_SIZE - locator.head_size
+            (packed,) = yield [ByteRange(start, locator.head_size)]
+            head = parse_head(payload, packed, locator, find_codec)
+            if len(_heads) >= _CACHED_HEADS:
+                _heads.clear()
+            known = head.layouts, head.parameters, head.bounds().astype(np.uint32)
+            _heads[payload, data] = known
         layouts, parameters, bounds = known
         columns = len(parse_layouts(layouts, find_codec))
         if column >= columns or (slot := row * columns + column) >= len(bounds) - 1:
             raise CorruptError(f"the pack at byte {payload:,} has no such row.")
     except CorruptError as error:
-        advice = "Check that the key belongs to this file, or run `featstore verify`."
-        raise CorruptError(f"{origin}: the key matches no row: {error} {advice}") from None
+        raise placed(error, f"{origin}: the key matches no row", CHECK_KEY) from None
     except FeatstoreError as error:
         raise placed(error, origin) from None
     if check not in (None, locator.seal):
@@ -178,19 +174,10 @@ def fetch_row(
     start, stop = (payload + int(bound) for bound in bounds[slot : slot + 2])
     check_bounds(origin, [start, stop], file_size)
     (data,) = yield [ByteRange(start, stop - start)]
-    try:
+    with placing(origin, RECOVER):
         layout, values = _decoded(data, start, locator.seal, layouts, parameters, column)
-    except CorruptError as error:
-        raise placed(error, origin, RECOVER) from None
     first, last = layout.clip(*ends)
     return Slice(origin, layout, first, last, values=np.atleast_1d(values)[first:last])
-
-
-def _remembered(key: tuple[int, bytes], head: PackHead) -> tuple[bytes, bytes, Array]:
-    if len(_heads) >= _CACHED_HEADS:
-        _heads.clear()
-    known = _heads[key] = head.layouts, head.parameters, head.bounds().astype(np.uint32)
-    return known
 
 
 @lru_cache(16)
