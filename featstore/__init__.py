@@ -1,6 +1,5 @@
 """Chunked, compressed storage for machine-learning features."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from featstore.errors import (
@@ -23,6 +22,7 @@ from featstore.errors import (
     VersionError,
     WrongKindError,
 )
+from featstore.lazy import load
 from featstore.loading.frame_batches import FrameBatches
 from featstore.loading.prefetch import Batches
 from featstore.reader import Reader, read_batch
@@ -115,7 +115,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'featstore' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"featstore.{_LAZY[name]}"), name)
+    return getattr(load(f"featstore.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -209,7 +209,7 @@ def _place_values(count: int) -> Array:
 
 def _ids_at(ids: Strings, positions: Array) -> Iterator[tuple[int, bytes]]:
     """Yields each of the positions once, in ascending order, with its id."""
-    for position in np.unique(positions).tolist():
+    for position in sorted(set(positions.tolist())):
         yield position, ids.data[ids.bounds[position] : ids.bounds[position + 1]]
 
 

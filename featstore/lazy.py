@@ -39,7 +39,7 @@ def load(module: str) -> Any:
         if process != os.getpid():
             raise UsageError(
                 f"cannot import {module}: this process was forked while another thread was "
-                f"importing {other}. Open stores and make readers before you start threads."
+                f"importing {other}. Import that module before you start threads."
             )
     token = object()
     try:

@@ -190,8 +190,8 @@ def _pad(fetched: Fetched, pipeline: Pipeline, read: FieldRead) -> tuple[Any, Ar
     if not items:
         return _empty_batch(pipeline.requests, fetched.handles, read), lengths
     if len(forms) > 1:
-        used = np.unique(np.asarray(measures.form_of)[list(items)])
-        forms = [forms[number] for number in used.tolist()]
+        used = set(np.asarray(measures.form_of)[list(items)].tolist())
+        forms = [forms[number] for number in sorted(used)]
         if len({form.frame_shape for form in forms}) > 1:
             fetched.reject(_misfits(pipeline.requests, measures, items, read.skips))
 

@@ -296,7 +296,7 @@ class Fetching(Generic[F]):
         if source is None or file in self._retried_files:
             return False
         if isinstance(error, StorageError):  # as on NFS
-            return not backend_of(source.location).retries
+            return backend_of(source.location).is_local
         if not isinstance(error, CorruptError) or source.version is None:
             return False
         if distrust(source):

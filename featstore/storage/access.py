@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import IO, Any, TypeVar, cast
+from typing import IO, TypeVar, cast
 
-from featstore.errors import FeatstoreError, storage_error
+from featstore.errors import storage_error
 from featstore.lazy import load
-from featstore.storage.backend import Backend, FileStatus, Suffixes, Wanted
+from featstore.storage.backend import Backend, FileStatus, Replies, Suffixes, Wanted
+from featstore.storage.caching import CachedSource, CachingBackend
 from featstore.storage.local import LocalBackend
 from featstore.storage.location import CachedLocation, Location
 from featstore.storage.source import BlockCache, Source
@@ -33,7 +34,7 @@ def with_block_cache(source: Source, block_size: int = 2**16) -> Source:
     return source if backend_of(source.location).is_local else BlockCache(source, block_size, 8)
 
 
-def read_each(wanted: Wanted) -> list[list[bytes] | FeatstoreError]:
+def read_each(wanted: Wanted) -> Replies:
     """Reads many ranges of files on any backends. See `Backend.read_each`."""
     return _call_in_batches(wanted, [backend_of(source.location).read_each for source, _ in wanted])
 
@@ -58,15 +59,14 @@ def _call_in_batches(
 
 def distrust(source: Source) -> bool:
     """Drops the cached bytes of a read that found damage. Returns whether a retry may help."""
-    if isinstance(source.location, CachedLocation):
-        cast("Any", source).distrust()
-    return isinstance(source.location, CachedLocation)
+    if isinstance(source, CachedSource):
+        source.distrust()
+    return isinstance(source, CachedSource)
 
 
 @cache
 def _caching(scheme: str | None) -> Backend:
-    origin = _LOCAL if scheme is None else _remote_backend(scheme)
-    return cast("Backend", load("featstore.storage.caching").CachingBackend(origin, read_each))
+    return cast("Backend", CachingBackend(_LOCAL if scheme is None else _remote_backend(scheme)))
 
 
 @cache

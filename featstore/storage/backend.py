@@ -9,6 +9,7 @@ from featstore.storage.location import Location
 from featstore.storage.source import ByteRange, Source
 
 Wanted = Sequence[tuple[Source, Sequence[ByteRange]]]
+Replies = list[list[bytes] | FeatstoreError]  # for each file, its ranges' bytes or its error
 Suffixes = str | tuple[str, ...]
 
 
@@ -17,7 +18,7 @@ class FileStatus(NamedTuple):
 
     size: int
     version_tag: str  # see `Source.version_tag`
-    mtime_ns: int  # On a server, a hash of the version instead. 0 if unknown.
+    mtime_ns: int  # A server's file has a hash of its version here, or 0 if it has no version.
 
 
 class Sink(Protocol):
@@ -44,13 +45,12 @@ class Backend(Protocol):
     can_list: bool  # whether it can list folders, and so expand glob patterns
     # Whether its files are on a disk or a mount of this machine. Then they have paths that `os` and
     # other libraries can use, can be locked, grow in place, and are cheap to look at. Other files
-    # are written elsewhere, and appear whole.
+    # are written elsewhere and appear whole, and their requests are retried before they fail.
     is_local: bool
-    is_shared: bool  # Whether other processes see what this one writes.
+    is_shared: bool  # whether other processes see the files that this process writes
     # Whether a source has an `fd`, and so takes a place in the handle cache. Otherwise a batch's
     # ranges are fetched together, by `read_each`.
     has_descriptors: bool
-    retries: bool  # Whether it raises `StorageError` only after several attempts.
     requests_at_once: int  # how many requests are worth making in parallel
     read_ahead: int  # the size of one request, for a file that is read in order
     search_bytes: int  # how much to read when searching for something that may be absent
@@ -65,7 +65,7 @@ class Backend(Protocol):
         The source's size and version are known after its first read.
         """
 
-    def read_each(self, wanted: Wanted) -> list[list[bytes] | FeatstoreError]:
+    def read_each(self, wanted: Wanted) -> Replies:
         """Reads many ranges of many files. A file that fails gets its error as its result."""
 
     def download(self, location: Location, file: IO[bytes], limit: int | None = None) -> bool:

@@ -2,18 +2,17 @@
 
 import os
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 from featstore.errors import CorruptError, FeatstoreError, detached
 from featstore.format.blocks import MAGIC
-from featstore.storage.backend import Backend, Wanted
+from featstore.storage.backend import Backend, Replies
 from featstore.storage.cache_folder import BLOCK, Fill, Mirror, folder_for, mirror_name, split
-from featstore.storage.location import CachedLocation
+from featstore.storage.location import CachedLocation, CacheOptions
 from featstore.storage.source import START_SIZE, UNKNOWN_SIZE, ByteRange, Source
 
-Replies = list[list[bytes] | FeatstoreError]
 # A key does not identify a version, so a read by key asks the origin again after this long.
 _TRUSTED_SECONDS = 5
 _MAX_KNOWN = 2**16
@@ -26,7 +25,8 @@ class _Version(NamedTuple):
     mirror: Mirror | None  # None if the file is not to be cached
 
 
-_known: dict[str, _Version] = {}  # by location, for reads by id, which check fingerprints
+# The latest version of each location. Reads by id trust it, since they check fingerprints.
+_known: dict[str, _Version] = {}
 
 
 class CachedSource:
@@ -43,12 +43,31 @@ class CachedSource:
         self.served: list[ByteRange] = []  # the latest ranges, which may prove to be damaged
         self.is_checked_by_caller, self.checked_at = bool(start), 0.0
         if start and (known := _known.get(location.key)):
-            self.adopt(known)
+            self._adopt(known)
 
-    def adopt(self, found: _Version) -> None:
+    def _adopt(self, found: _Version) -> None:
         self.size, self.version_tag, start, self.mirror = found
         self.start, self.version = self.start or start, (found.size, found.version_tag)
-        self.checked_at = time.monotonic()
+
+    def is_in_doubt(self) -> bool:
+        """Returns whether the origin must be asked for the file's version before the next read."""
+        if self.version is None or self.is_checked_by_caller:
+            return self.version is None
+        return self.backend.is_local or time.monotonic() > self.checked_at + _TRUSTED_SECONDS
+
+    def learn_version(self, origin: Source, start: bytes) -> None:
+        """Takes the version of an origin that was just read, and shares it with later sources."""
+        self.checked_at, mirror = time.monotonic(), None
+        if self.version is not None:  # A different version would have failed the read.
+            return
+        # Without a version, only a fingerprint could show that a file has changed.
+        if origin.version_tag or self.is_checked_by_caller:
+            path = os.path.join(folder_for(self.location.cache).path, mirror_name(self.location))
+            mirror = Mirror(path, origin.size, origin.version_tag)
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        _known[self.location.key] = found = _Version(origin.size, origin.version_tag, start, mirror)
+        self._adopt(found)
 
     def read(self, offset: int, size: int) -> bytes:
         (reply,) = self.backend.read_each([(self, [ByteRange(offset, size)])], checks_all=True)
@@ -69,11 +88,14 @@ class CachedSource:
         pass
 
 
+_Wanted = Sequence[tuple[CachedSource, Sequence[ByteRange]]]
+
+
 class _Miss(NamedTuple):
     """A range that is not wholly cached, with those of its blocks that are."""
 
-    number: int  # among the ranges of its file
-    first: int
+    number: int  # the range's position among the wanted ranges of its file
+    first: int  # the number of the first block
     blocks: list[bytes | None]
 
     @property
@@ -87,8 +109,8 @@ class CachingBackend:
 
     has_descriptors = False
 
-    def __init__(self, origin: Backend, read_each: Callable[[Wanted], Replies]) -> None:
-        self._origin, self._read_origins = origin, read_each
+    def __init__(self, origin: Backend) -> None:
+        self._origin = origin
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._origin, name)
@@ -101,23 +123,19 @@ class CachingBackend:
     def refer(self, location: CachedLocation, start: bytes = b"") -> CachedSource:
         return CachedSource(self, location, start)
 
-    def read_each(
-        self, wanted: Sequence[tuple[Any, Sequence[ByteRange]]], checks_all: bool = False
-    ) -> Replies:
-        """Reads many ranges.
-
-        An archive has checksums, so ours are tested only with `checks_all`.
-        """
-        errors = self._refresh_versions([source for source, _ in wanted])
+    def read_each(self, wanted: _Wanted, checks_all: bool = False) -> Replies:
+        """Reads many ranges. An archive has checksums, so the cache's own need `checks_all`."""
+        unsure = [source for source, _ in wanted if source.is_in_doubt()]
+        starts = self._read_origins([(source, [ByteRange(0, START_SIZE)]) for source in unsure])
+        errors = dict(zip(unsure, starts, strict=True))
         replies: Replies = []
         misses: dict[int, list[_Miss]] = {}
         for number, (source, parts) in enumerate(wanted):
-            if source in errors:
-                replies.append(errors[source])
+            if isinstance(error := errors.get(source), FeatstoreError):
+                replies.append(error)
                 continue
-            answers, missed = _look_up(
-                source, parts, checks_all or not source.start.startswith(MAGIC)
-            )
+            checks = checks_all or not source.start.startswith(MAGIC)
+            answers, missed = _look_up(source, parts, checks)
             replies.append(answers)
             if missed:
                 misses[number] = missed
@@ -125,104 +143,58 @@ class CachingBackend:
             self._fetch(wanted, misses, replies)
         return replies
 
-    def _refresh_versions(self, sources: list[CachedSource]) -> dict[CachedSource, FeatstoreError]:
-        now = time.monotonic()
-        is_local = self._origin.is_local
-        unsure = [
-            source
-            for source in sources
-            if source.version is None
-            or (
-                not source.is_checked_by_caller
-                and (is_local or now > source.checked_at + _TRUSTED_SECONDS)
-            )
-        ]
-        errors = {}
-        for source, (origin, reply) in zip(
-            unsure,
-            self._read_from_origins(unsure, [[ByteRange(0, START_SIZE)]] * len(unsure)),
-            strict=True,
-        ):
-            if isinstance(reply, FeatstoreError):
-                errors[source] = reply
-            elif source.version is not None:
-                source.checked_at = now
-            elif origin:
-                location, mirror = source.location, None
-                # Without a version, only a fingerprint could show that a file has changed.
-                if origin.version_tag or source.is_checked_by_caller:
-                    path = os.path.join(folder_for(location.cache).path, mirror_name(location))
-                    mirror = Mirror(path, origin.size, origin.version_tag)
-                if len(_known) >= _MAX_KNOWN:
-                    _known.clear()
-                _known[location.key] = _Version(origin.size, origin.version_tag, reply[0], mirror)
-                source.adopt(_Version(origin.size, origin.version_tag, reply[0], mirror))
-        return errors
-
-    def _fetch(
-        self,
-        wanted: Sequence[tuple[Any, Sequence[ByteRange]]],
-        misses: dict[int, list[_Miss]],
-        replies: Replies,
-    ) -> None:
-        sources: list[CachedSource] = [wanted[number][0] for number in misses]
-        spans = [[_span(miss.lacking) for miss in missed] for missed in misses.values()]
-        fills: dict[Any, list[Fill]] = {}
-        for number, source, (_, reply) in zip(
-            misses, sources, self._read_from_origins(sources, spans), strict=True
-        ):
-            answers = replies[number]
+    def _fetch(self, wanted: _Wanted, misses: dict[int, list[_Miss]], replies: Replies) -> None:
+        """Completes the replies with the blocks that the cache lacks, and adds those to it."""
+        spans = [(wanted[n][0], [_span(miss.lacking) for miss in misses[n]]) for n in misses]
+        fills: dict[CacheOptions, list[Fill]] = {}
+        for number, reply in zip(misses, self._read_origins(spans), strict=True):
+            (source, parts), answers = wanted[number], replies[number]
             if isinstance(answers, FeatstoreError) or isinstance(reply, FeatstoreError):
                 replies[number] = reply
                 continue
             for miss, data in zip(misses[number], reply, strict=True):
                 lacking, blocks = miss.lacking, list(miss.blocks)
-                blocks[lacking.start - miss.first : lacking.stop - miss.first] = split(
-                    data, len(lacking)
-                )
-                answers[miss.number] = _cut(blocks, miss.first, wanted[number][1][miss.number])
+                at = lacking.start - miss.first
+                blocks[at : at + len(lacking)] = split(data, len(lacking))
+                answers[miss.number] = _cut(blocks, miss.first, parts[miss.number])
                 if source.mirror and len(data) == source.mirror.span_of(lacking).size:
-                    fills.setdefault(source.location.cache, []).append(
-                        (source.mirror, lacking.start, data)
-                    )
+                    fill = source.mirror, lacking.start, data
+                    fills.setdefault(source.location.cache, []).append(fill)
         for options, own in fills.items():
             folder_for(options).fill(own)
 
-    def _read_from_origins(
-        self, sources: list[CachedSource], ranges: Sequence[Sequence[ByteRange]]
-    ) -> list[tuple[Source | None, list[bytes] | FeatstoreError]]:
-        """Reads from the origins. A file whose version has changed gets an error as its result."""
-        found: list[tuple[Source | None, list[bytes] | FeatstoreError]] = []
-        step = 1 if self._origin.is_local else len(sources)  # Each local file takes a descriptor.
-        for start in range(0, len(sources), max(step, 1)):
-            group = sources[start : start + step]
-            try:
-                with ExitStack() as stack:
-                    origins = [
-                        stack.enter_context(closing(self._origin.refer(s.location.origin)))
-                        for s in group
-                    ]
-                    replies = self._read_origins(list(zip(origins, ranges[start:], strict=False)))
-            except FeatstoreError as error:
-                found += [(None, detached(error))] * len(group)
+    def _read_origins(self, wanted: _Wanted) -> Replies:
+        """Reads from the origins. A file whose version has changed gets an error as its result.
+
+        For a source with no version yet, the only range must be the start of the file.
+        """
+        if self._origin.is_local and len(wanted) > 1:  # Each local file takes a descriptor.
+            return [self._read_origins([one])[0] for one in wanted]
+        try:
+            with ExitStack() as stack:
+                origins = [
+                    (stack.enter_context(closing(self._origin.refer(at.location.origin))), parts)
+                    for at, parts in wanted
+                ]
+                replies = self._origin.read_each(origins)
+        except FeatstoreError as error:
+            return [detached(error)] * len(wanted)
+        for number, ((source, _), (origin, _)) in enumerate(zip(wanted, origins, strict=True)):
+            if isinstance(reply := replies[number], FeatstoreError):
                 continue
-            for source, origin, reply in zip(group, origins, replies, strict=True):
-                if not isinstance(reply, FeatstoreError) and _has_changed(source, origin):
-                    _known.pop(source.location.key, None)
-                    reply = CorruptError(
-                        f"{source.location}: it was replaced during the read. Try again."
-                    )
-                found.append((origin, reply))
-        return found
+            if _has_changed(source, origin):
+                _known.pop(source.location.key, None)
+                message = f"{source.location}: it was replaced during the read. Try again."
+                replies[number] = CorruptError(message)
+            else:
+                source.learn_version(origin, reply[0])
+        return replies
 
 
 def _has_changed(source: CachedSource, origin: Source) -> bool:
-    if source.version is None:
-        return False
-    return origin.version_tag not in ("", source.version_tag) or origin.size not in (
-        UNKNOWN_SIZE,
-        source.size,
-    )
+    is_same = origin.version_tag in ("", source.version_tag)
+    is_same = is_same and origin.size in (UNKNOWN_SIZE, source.size)
+    return source.version is not None and not is_same
 
 
 def _look_up(
@@ -241,11 +213,8 @@ def _look_up(
             found: list[bytes | None] = [None] * len(blocks)
             if mirror and file:
                 with suppress(OSError):
-                    if (
-                        not checks
-                        and offset
-                        and (data := mirror.read_unchecked(file.fileno(), offset, size))
-                    ):
+                    is_trusted = offset and not checks
+                    if is_trusted and (data := mirror.read_unchecked(file.fileno(), offset, size)):
                         answers[number] = data
                         continue
                     found = mirror.read_blocks(file.fileno(), blocks)

@@ -16,7 +16,7 @@ from featstore.errors import (
     storage_error,
 )
 from featstore.storage import posix
-from featstore.storage.backend import FileStatus, Sink, Suffixes, Wanted
+from featstore.storage.backend import FileStatus, Replies, Sink, Suffixes, Wanted
 from featstore.storage.durability import LockedFile, make_folder, start_draft
 from featstore.storage.location import Location
 from featstore.storage.posix import sync_file, sync_folder
@@ -122,7 +122,6 @@ class LocalBackend:
     """The `Backend` for paths."""
 
     is_local = can_list = is_shared = has_descriptors = True
-    retries = False
     requests_at_once = 1
     read_ahead = 2**12  # The system reads ahead by itself.
     search_bytes = 2**26
@@ -133,8 +132,8 @@ class LocalBackend:
     def refer(self, location: Location, start: bytes = b"") -> Source:
         return LocalSource(location)
 
-    def read_each(self, wanted: Wanted) -> list[list[bytes] | FeatstoreError]:
-        replies: list[list[bytes] | FeatstoreError] = []
+    def read_each(self, wanted: Wanted) -> Replies:
+        replies: Replies = []
         for source, parts in wanted:
             try:
                 replies.append([source.read(*part) for part in parts])
@@ -197,9 +196,7 @@ class LocalBackend:
                 except MissingFileError:
                     if os.path.lexists(folder.join(name).path):
                         raise  # It is a broken link.
-                    # The file was just deleted, and its replacement may be missing: list the folder
-                    # again.
-                    break
+                    break  # The file was just deleted, so list again to find its replacement.
             else:
                 return found
 

@@ -10,6 +10,7 @@ import numpy as np
 from featstore.errors import UnsupportedError, UsageError, quoted, warn
 from featstore.format.fields import IDS, PLAIN
 from featstore.format.layout import Array
+from featstore.lazy import load
 from featstore.loading.prefetch import BatchRequest, Loaded
 from featstore.native.kernel import Memory
 from featstore.reading.assembly import MisfitError, Padded
@@ -84,6 +85,8 @@ class BatchReader:
         self._fields, self._crops = choose_fields(samples.fields, options)
         self._leading = samples.leading(self._fields)
         self.seed, self.has_transform = options.seed, bool(options.transform)
+        if options.transform:
+            load("numpy.random")  # NumPy would import it during the first read.
         if advice := self._crops and self._crops.advice():
             warn(advice)
         if is_loader:

@@ -2,8 +2,11 @@
 
 import json
 
+import ml_dtypes
+import numpy as np
 import pytest
 
+import featstore
 from samples import fbank, run_python, write_archive, write_hdf5
 
 # Each makes an object, and returns the function that uses it for the first time.
@@ -18,6 +21,33 @@ def batches():
     store = featstore.open(folder + "/a.lca")
     sampler = featstore.BatchSampler(store.lengths, batch_size=1)
     return lambda: next(store.batches(sampler))
+
+
+def transform():
+    store = featstore.open(folder + "/a.lca")
+    sampler = featstore.BatchSampler(store.lengths, batch_size=1)
+    batches = store.batches(sampler, transform=lambda batch, rng: rng.random())
+    return lambda: next(batches)
+
+
+def rows():
+    store = featstore.open(folder + "/rows")
+    return lambda: store.take(range(len(store))[::-1])
+
+
+def dtypes():
+    store = featstore.open(folder + "/dtypes.lca")
+    return lambda: store.read_batch(["a", "b"])
+
+
+def cached():
+    store = featstore.open(folder + "/a.lca", cache=folder + "/cache")
+    return lambda: store["a"]
+
+
+def bfloat16():
+    store = featstore.open(folder + "/bfloat16.lca")
+    return lambda: store["a"]
 
 
 def hdf5():
@@ -84,6 +114,11 @@ def run_first_use(tmp_path, server):
     (tmp_path / "key").write_text(write_archive(tmp_path / "a", {"a": fbank(9)})["a"])
     write_archive(tmp_path / "bucket" / "a", {"a": fbank(9)})
     write_hdf5(tmp_path / "a.h5", {"a": fbank(9)})
+    write_archive(tmp_path / "dtypes", {"a": np.ones(9, np.int8), "b": np.ones(9, np.int16)})
+    write_archive(tmp_path / "bfloat16", {"a": np.ones(9, ml_dtypes.bfloat16)})
+    with featstore.Writer(tmp_path / "rows" / "a") as writer:
+        writer.write_many(range(300), np.ones((300, 4), np.int16))
+    featstore.index(tmp_path / "rows")
 
     def run(name, code):
         result = run_python(FIRST_USES + code, tmp_path, server.url, name)
@@ -93,7 +128,9 @@ def run_first_use(tmp_path, server):
     return run
 
 
-@pytest.mark.parametrize("name", ["batches", "hdf5", "http", "s3", "memory"])
+@pytest.mark.parametrize(
+    "name", ["batches", "transform", "rows", "dtypes", "cached", "hdf5", "http", "s3", "memory"]
+)
 def test_a_first_use_imports_nothing_so_a_forked_child_can_do_the_same(run_first_use, name):
     code = """
 use = make()
@@ -107,14 +144,13 @@ assert set(sys.modules) == before, set(sys.modules) - before
 @pytest.mark.parametrize(
     ("name", "module"),
     [
+        ("bfloat16", "ml_dtypes._finfo"),
         ("hdf5", "h5py._hl.files"),
         ("http", "aiohttp.client"),
         ("memory", "fsspec.implementations.memory"),
     ],
 )
-def test_a_child_forked_while_a_reader_is_made_is_refused_and_does_not_hang(
-    run_first_use, name, module
-):
+def test_a_child_forked_during_an_import_is_refused_and_does_not_hang(run_first_use, name, module):
     code = f"paused_in = {module!r}; fork_during(lambda: make()())"
     assert run_first_use(name, code) == [[module], 3]
 

@@ -1,6 +1,5 @@
 """Request counts and faults, against a server of our own."""
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -14,7 +13,17 @@ import featstore
 from featstore import Reader, StorageError
 from featstore.storage.remote import client, transport
 from featstore.storage.remote import s3 as s3_transport
-from samples import assert_same, fbank, flip, on_grid, padded, run_cli, write_archive, write_store
+from samples import (
+    assert_same,
+    fbank,
+    flip,
+    on_grid,
+    padded,
+    run_cli,
+    run_python,
+    write_archive,
+    write_store,
+)
 from trials.servers import SECRET, s3_options
 
 
@@ -241,15 +250,18 @@ def test_signatures_and_credentials_reach_the_server_and_nothing_else(tmp_path, 
 
 
 def test_remote_reads_leave_no_reference_cycles(tmp_path, server):
-    arrays, store = indexed(tmp_path), featstore.open(server.url)
-    store.read_batch(arrays)
-    gc.collect()
-    gc.disable()
-    try:
-        store.read_batch(arrays, 1, 5)
-        assert gc.collect() == 0
-    finally:
-        gc.enable()
+    """In a process of its own, since the server and earlier tests' sockets make garbage too."""
+    code = """
+import gc, sys, featstore
+store, ids = featstore.open(sys.argv[1]), sys.argv[2:]
+store.read_batch(ids)
+gc.collect()
+gc.disable()
+print(len(store.read_batch(ids, 1, 5)[1]), gc.collect())
+"""
+    arrays = indexed(tmp_path)
+    ended = run_python(code, server.url, *arrays)
+    assert ended.stdout == f"{len(arrays)} 0\n", ended.stderr
 
 
 def test_an_upload_is_retried_and_its_archive_is_kept_if_it_still_fails(

@@ -22,7 +22,7 @@ from featstore.errors import (
 )
 from featstore.format.blocks import hash_id
 from featstore.lazy import load
-from featstore.storage.backend import Backend, FileStatus, Sink, Suffixes, Wanted
+from featstore.storage.backend import Backend, FileStatus, Replies, Sink, Suffixes, Wanted
 from featstore.storage.durability import Draft, temporary_draft
 from featstore.storage.location import Location
 from featstore.storage.posix import write_at
@@ -43,8 +43,9 @@ class Server:
     """The reading half of a `Backend`, which is the same for every kind of server."""
 
     can_list: bool
+    libraries: tuple[str, ...] = ()  # the modules that its requests import
     is_local = has_descriptors = False
-    is_shared = retries = True
+    is_shared = True
     requests_at_once = MAX_REQUESTS
     read_ahead = search_bytes = 2**22
 
@@ -57,7 +58,7 @@ class Server:
     # These two are static, so that servers of several kinds are asked in one round.
 
     @staticmethod
-    def read_each(wanted: Wanted) -> list[list[bytes] | FeatstoreError]:
+    def read_each(wanted: Wanted) -> Replies:
         return read_each(cast("Sequence[tuple[RemoteSource, Sequence[ByteRange]]]", wanted))
 
     @staticmethod
@@ -117,6 +118,7 @@ class WebServer(Server):
     """A web server, which can neither list folders nor be written to."""
 
     can_list = False
+    libraries = "aiohttp", "encodings.idna", "fsspec.implementations.http"
 
     def is_folder(self, location: Location) -> bool:
         return False
@@ -332,6 +334,8 @@ class Memory(Bucket):
 class S3Bucket(ObjectStore):
     """S3, where a URL may name a read-only version of an object."""
 
+    libraries = (*WebServer.libraries, "s3fs")
+
     def is_folder(self, location: Location) -> bool:
         is_plain = location.version_id is None and self.may_list(location)
         return is_plain and super().is_folder(location)
@@ -387,28 +391,19 @@ class S3Bucket(ObjectStore):
         self._remove(source)
 
 
-_BACKENDS: dict[str, Backend] = {
+_BACKENDS: dict[str, WebServer | ObjectStore] = {
     **dict.fromkeys(("http", "https"), WebServer()),
     **dict.fromkeys(("s3", "s3a"), S3Bucket()),
     **dict.fromkeys(("gs", "gcs", "abfs", "az"), Bucket()),
     "memory": Memory(),
 }
 
-_HTTP_LIBRARIES = ("aiohttp", "encodings.idna", "fsspec.implementations.http")
-_LIBRARIES = {
-    **dict.fromkeys(("http", "https"), _HTTP_LIBRARIES),
-    **dict.fromkeys(("s3", "s3a"), (*_HTTP_LIBRARIES, "s3fs")),
-}
-
 
 def backend_for(scheme: str) -> Backend:
     """Returns a scheme's backend, after importing the libraries that its requests will need."""
-    for module in _LIBRARIES.get(scheme, ()):
+    backend = _BACKENDS.get(scheme) or ObjectStore()
+    classes = (known_implementations.get(part, {}).get("class") for part in scheme.split("::"))
+    for module in backend.libraries or [name.rpartition(".")[0] for name in classes if name]:
         with suppress(ImportError):  # The first request says what to install.
             load(module)
-    if scheme not in _LIBRARIES:
-        for protocol in scheme.split("::"):
-            known = known_implementations.get(protocol, {}).get("class", "fsspec.")
-            with suppress(ImportError):
-                load(known.rpartition(".")[0])
-    return _BACKENDS.get(scheme) or ObjectStore()
+    return backend
