@@ -19,8 +19,8 @@ from featstore.format.row_ids import (
 from featstore.runs import PAGE_IDS
 
 _DECIMAL = re.compile(r"0|[1-9][0-9]{0,17}")
-_FEW = 16  # ids, for which NumPy costs more than it saves
-_BLOCK_IDS = 256  # that are compressed together
+_FEW = 16  # For this many ids or fewer, NumPy costs more than it saves.
+_BLOCK_IDS = 256  # This many ids are compressed together.
 _PRIME = 0x9E3779B99D  # An id's hash is its bytes, read as one number, modulo this 40-bit prime.
 _BLOCK_BITS = 24  # Below the hash, a uint64 has room for the number of the id's block.
 _BLOCK_MASK = 2**_BLOCK_BITS - 1
@@ -56,9 +56,8 @@ class IdSet:
         if not self._blocks:
             return False
         encoded = _encoded(id)
-        return self._is_in_a_block(
-            encoded, int.from_bytes(encoded, "little") % _PRIME << _BLOCK_BITS
-        )
+        id_hash = int.from_bytes(encoded, "little") % _PRIME
+        return self._is_in_a_block(encoded, id_hash << _BLOCK_BITS)
 
     def add(self, id: str) -> bool:
         """Adds one id. Returns False if the set had it already."""

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 
@@ -151,6 +151,11 @@ def check_hideable(archive: Location, takes: Takes, count: int) -> None:
             "out the rows that you need, which `featstore verify` lists, and then drop them all "
             "with `featstore index STORE --accept-loss`."
         )
+
+
+def among(ids: Container[str]) -> Takes:
+    """Returns a `takes` that chooses these ids."""
+    return lambda page: [id in ids for id in page]
 
 
 def hide(archive: Location, takes: Takes, kind: bytes = blocks.REMOVAL) -> int:

@@ -102,7 +102,7 @@ def ids_held_elsewhere(archive: Location, current: Location) -> Iterator[str]:
         with closing(open_source(own)) as source:
             taken_out.update(ids_of(source, list_archive(source).hidden))
     for own in filter(exists, names):
-        for id in _ids_in(own):
+        for id in ids_in(own):
             taken_out.discard(id)
             if own.key != current.key:
                 yield id
@@ -110,10 +110,11 @@ def ids_held_elsewhere(archive: Location, current: Location) -> Iterator[str]:
     if taken_out and is_local and (store := store_of(Path(os.path.realpath(archive.path)))):
         for name_in_store in walk(Location(store), ".lca"):
             with suppress(FeatstoreError):  # The store lacks the ids of such an archive too.
-                yield from filter(taken_out.__contains__, _ids_in(Location(store / name_in_store)))
+                yield from filter(taken_out.__contains__, ids_in(Location(store / name_in_store)))
 
 
-def _ids_in(archive: Location) -> Iterator[str]:
+def ids_in(archive: Location) -> Iterator[str]:
+    """Yields the ids of an archive's records and rows, except those that were removed."""
     with closing(open_source(archive)) as source:
         yield from ids_of(source, list_archive(source).entries())
 

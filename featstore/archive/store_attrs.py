@@ -43,7 +43,7 @@ _threads: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)  # by p
 
 
 class StoreAttrs:
-    """They are added to those that the store has."""
+    """A writer's `store_attrs`, which are added to the attributes that its store already has."""
 
     def __init__(self, archive: Location, attrs: Mapping[str, Any]) -> None:
         self._archive, self._root = archive, archive.parent
@@ -51,11 +51,11 @@ class StoreAttrs:
             self._attrs = decode_attrs(encode_attrs(attrs))
         except UsageError as error:
             raise placed(error, f"{archive}: store_attrs") from None
-        pack_settings(self._root, {"attrs": self._attrs})  # before anything is made
+        pack_settings(self._root, {"attrs": self._attrs})  # It refuses what cannot be stored.
         self._is_postponed = False
 
     def open_archive(self, mode: str) -> Appender:
-        """If either the archive or the attributes are refused, neither is changed."""
+        """Opens the archive and sets the attributes. If either is refused, neither changes."""
         check_writable(self._root)
         if not self._attrs:
             return Appender(self._archive, mode)
@@ -66,7 +66,7 @@ class StoreAttrs:
         with self._lock():
             merged = self._merged(mode == "w")
             archive = Appender(self._archive, mode)
-            # A remote archive that is being replaced stays, as described, until the close.
+            # A remote archive that is being replaced stays until the close, as do its attributes.
             self._is_postponed = not is_local and bool(self._changes(read_settings(self._root)))
             try:
                 if merged and not self._is_postponed:
@@ -77,7 +77,7 @@ class StoreAttrs:
         return archive
 
     def note_closed(self) -> None:
-        """After a clean close."""
+        """Writes attributes that had to wait until the archive was closed without an error."""
         if self._is_postponed:
             self._is_postponed = False
             with self._lock():
@@ -85,7 +85,7 @@ class StoreAttrs:
                     write_settings(self._root, merged)
 
     def _merged(self, is_replacing: bool) -> dict[str, Any] | None:
-        """The settings to write, or None if the store has them."""
+        """Returns the settings to write, or None if the store has the attributes already."""
         settings = read_settings(self._root)
         before = settings.get("attrs", {})
         if changes := self._changes(settings):
@@ -126,7 +126,7 @@ def _has_ended_empty(archive: Location) -> bool:
 
 @contextmanager
 def _lease(root: Location) -> Iterator[None]:
-    """A lock made of an object that only one writer can create."""
+    """Locks a remote store with an object that only one writer can create."""
     folder, token = root.join(".attrs-lock"), os.urandom(16)
     file = folder.join("holder")
     first_seen: dict[bytes, float] = {}

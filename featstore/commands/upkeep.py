@@ -8,15 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
 
-from featstore.archive.index_chain import check_changeable, hide
+from featstore.archive.index_chain import among, check_changeable, hide
 from featstore.archive.listing import list_archive
 from featstore.archive.moves import record_moves
-from featstore.archive.packs import by_pack, ids_of
 from featstore.archive.replacements import noting
 from featstore.errors import (
     BusyError,
@@ -69,6 +68,7 @@ from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog
 from featstore.store.index.format import Member
+from featstore.store.losses import readable_ids
 from featstore.store.members import SUFFIX, Scope
 from featstore.store.store import Store
 
@@ -104,7 +104,7 @@ def remove(
     if (ids is None) == (select is None):
         raise UsageError("say what to remove, with either --ids FILE or --select PATTERN.")
     wanted = list(dict.fromkeys(as_texts("ids", ids))) if ids is not None else []
-    root = existing_folder(store)
+    root = _existing_folder(store)
     if dry_run:
         check_store(root)
     with nullcontext() if dry_run else changing(root):
@@ -113,12 +113,8 @@ def remove(
         if select is not None:
             matches = re.compile(fnmatch.translate(select)).match
             wanted = list(filter(matches, Store(catalog, default_cache())))
-        holders, chosen = archives_holding(catalog, wanted), set(wanted)
+        holders, is_chosen = archives_holding(catalog, wanted), among(set(wanted))
         unknown = [wanted[number] for number in np.flatnonzero(holders < 0)]
-
-        def is_chosen(ids: list[str]) -> list[bool]:
-            return [id in chosen for id in ids]
-
         archives = archives_to_change(catalog, holders, is_chosen)
         if dry_run:
             found = [wanted[number] for number in np.flatnonzero(holders >= 0)]
@@ -127,13 +123,13 @@ def remove(
     return RemoveReport(str(root), removed, index.count - removed, unknown)
 
 
-def existing_folder(store: PathLike) -> Location:
+def _existing_folder(store: PathLike) -> Location:
     if not is_folder(root := Location(store)):
         raise MissingFileError(f"{root}: there is no such folder. A store is a folder of archives.")
     return root
 
 
-def drop_duplicates(root: Location, keep: str | None) -> int:
+def _drop_duplicates(root: Location, keep: str | None) -> int:
     """Hides all copies but one of each repeated id, and returns the number of such ids.
 
     `keep` chooses, by the store's order, among copies that differ or are in different folders. A
@@ -165,7 +161,7 @@ def drop_duplicates(root: Location, keep: str | None) -> int:
     for name in losers:
         check_changeable(root.join(name))
     for name, ids in losers.items():
-        hide(root.join(name), lambda page, ids=ids: [id in ids for id in page])  # type: ignore[misc]
+        hide(root.join(name), among(ids))
     return len(holders)
 
 
@@ -198,9 +194,7 @@ def _ids_in(archive: Location) -> Iterator[str]:
         if not is_bare(source.start):
             listing = list_archive(source)
             listing.hide(source, listing.pending)
-            for _, part in by_pack(listing.entries()):
-                with suppress(CorruptError):  # A damaged pack no longer tells its ids.
-                    yield from ids_of(source, part)
+            yield from chain.from_iterable(readable_ids(source, listing.entries()))
 
 
 def _comparable(value: Any) -> object:
@@ -236,12 +230,12 @@ def compact(store: PathLike, *, keep: str | None = None) -> CompactReport:
     """
     if keep not in (None, "first", "last"):
         raise UsageError(f"keep is 'first' or 'last', not {quoted(keep)}.")
-    root = existing_folder(store)
+    root = _existing_folder(store)
     report = CompactReport(str(root))
     mended: list[RelocateReport] = []
 
     def on_duplicates() -> None:
-        report.duplicates = drop_duplicates(root, keep)
+        report.duplicates = _drop_duplicates(root, keep)
 
     with changing(root, mended, on_duplicates=on_duplicates):
         members = Catalog(Scope(root)).members()

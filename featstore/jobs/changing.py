@@ -28,7 +28,7 @@ from featstore.errors import (
 from featstore.format import blocks
 from featstore.format.fields import difference
 from featstore.format.layout import Array
-from featstore.jobs.claim import lock_out_jobs, next_run
+from featstore.jobs.claim import UPKEEP, JobLock, next_run
 from featstore.jobs.destination import move_archive
 from featstore.jobs.history import JOURNALED_SUFFIX, has_journal
 from featstore.jobs.manifest_repair import RelocateReport, mend_inner_manifests
@@ -71,9 +71,8 @@ def changing(
     store, and adds their reports to `mended`. `on_duplicates` is called to fix ids that are stored
     twice. With `may_refill`, the caller checks for lost arrays itself.
     """
-    _check_is_local(store)
-    _check_is_one_store(store)
-    with closing(lock_out_jobs(store)):
+    _check_may_change(store)
+    with closing(JobLock(store, UPKEEP)):
         _check_has_no_loss(store, may_refill)
         try:
             _finish_pending_removals(store)
@@ -91,8 +90,7 @@ def changing(
 
 def check_store(store: Location) -> None:
     """Makes the checks of `changing`, for a dry run."""
-    _check_is_local(store)
-    _check_is_one_store(store)
+    _check_may_change(store)
     _check_has_no_loss(store, may_refill=False)
 
 
@@ -233,17 +231,14 @@ def swap(old: list[Location], takes: Takes, moves: Mapping[Location, Location]) 
         sync_folder(target.parent.path)
 
 
-def _check_is_local(store: Location) -> None:
+def _check_may_change(store: Location) -> None:
+    """Refuses a remote store, and one that contains a linked folder or another store."""
     check_writable(store)
     if not backend_of(store).is_local:
         raise UsageError(
             f"{store}: arrays can be removed or replaced only in a local folder. Change a local "
             "copy and upload that, or convert the store to a new one with --exclude."
         )
-
-
-def _check_is_one_store(store: Location) -> None:
-    """Refuses a store that contains a linked folder or another store, which are not ours."""
     folders = {str(at) for name in walk(store, SUFFIX) for at in PurePosixPath(name).parents[:-1]}
     for folder in map(store.join, sorted(folders)):
         if os.path.islink(folder.path):

@@ -5,7 +5,6 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import count
 from typing import Any, NamedTuple
 
 from featstore.archive.listing import list_archive, read_chain
@@ -27,6 +26,7 @@ from featstore.storage.settings import (
     store_lock,
     write_settings,
 )
+from featstore.store.index.format import Member
 from featstore.store.members import SHARDS_FOLDER, SUFFIX, stored_index
 
 LAST_RUN = "last_run"  # in the store's settings, once `compact` has deleted archives
@@ -64,7 +64,7 @@ class Shard(NamedTuple):
 
 
 _LOCK = re.compile(r"\.job-(\d+)of(\d+)\.lock")
-_UPKEEP = Shard(0, 0)
+UPKEEP = Shard(0, 0)  # Its lock conflicts with every job's, for a command that changes the store.
 _BUSY = (
     "another job is writing this store. Wait for it to end. Jobs can run side by side only if all "
     "have their own sources, or all have the same sources and their own --shard K/N."
@@ -78,16 +78,15 @@ class JobLock:
     """
 
     def __init__(self, store: Location, shard: Shard) -> None:
-        self._store = store
-        self.owner, self._file = _first_free(store) if shard.total == 1 else _exactly(store, shard)
-        try:
+        self._store, self.owner = store, shard
+        # Two jobs that start at once would otherwise see each other's brief tests of the locks.
+        with store_lock(store), ExitStack() as on_failure:
+            self._file = on_failure.enter_context(closing(self._take()))
             os.ftruncate(self._file.fd, 0)
             for other in self._others():
                 if other.total != shard.total:  # Their shards overlap.
                     _lock(store, other).close()
-        except BaseException:
-            self.close()
-            raise
+            on_failure.pop_all()
 
     def close(self) -> None:
         self._file.close()
@@ -112,34 +111,16 @@ class JobLock:
                     idle.append(other)
         return idle
 
+    def _take(self) -> LockedFile:
+        while self.owner.total == 1:
+            with suppress(BusyError):
+                return _lock(self._store, self.owner)
+            self.owner = Shard(self.owner.number + 1, 1)
+        return _lock(self._store, self.owner)
+
     def _others(self) -> list[Shard]:
         found = filter(None, map(_LOCK.fullmatch, os.listdir(self._store.path)))
         return [one for m in found if (one := Shard(int(m[1]), int(m[2]))) != self.owner]
-
-
-def lock_job(store: Location, shard: Shard) -> JobLock:
-    # Two jobs that start at once would otherwise see the locks that each takes briefly to test
-    # them.
-    with store_lock(store):
-        return JobLock(store, shard)
-
-
-def lock_out_jobs(store: Location) -> JobLock:
-    """Takes a lock that conflicts with every job, for a command that changes the store."""
-    return lock_job(store, _UPKEEP)
-
-
-def _first_free(store: Location) -> tuple[Shard, LockedFile]:
-    for number in count():
-        try:
-            return _exactly(store, Shard(number, 1))
-        except BusyError:
-            continue
-    raise AssertionError
-
-
-def _exactly(store: Location, shard: Shard) -> tuple[Shard, LockedFile]:
-    return shard, _lock(store, shard)
 
 
 def _lock(store: Location, shard: Shard) -> LockedFile:
@@ -174,17 +155,7 @@ class EarlierRuns:
         index = stored_index(store) if self._archives else None
         members = {member.name: member for member in (index.members if index else ())}
         for name in filter(self._has_ended, self._archives):
-            is_indexed = False
-            with suppress(KeyError, OSError):
-                listed, status = members[name[0]], os.stat(os.path.join(store.path, name[0]))
-                is_indexed = listed.size == status.st_size
-                if (
-                    is_indexed
-                    and listed.checksum is not None
-                    and listed.mtime_ns == status.st_mtime_ns
-                ):
-                    continue
-            _close_if_abandoned(store.join(name[0]), is_indexed)
+            _close_if_abandoned(store.join(name[0]), members.get(name[0]))
 
     def archive_to_continue(self) -> Location | None:
         """Returns a small archive to append to, once the shard has had many runs.
@@ -238,7 +209,15 @@ def _owner(name: re.Match[str]) -> Shard:
     return Shard(int(name[1] or 0), int(name[2] or 1))
 
 
-def _close_if_abandoned(archive: Location, is_indexed: bool) -> None:
+def _close_if_abandoned(archive: Location, listed: Member | None) -> None:
+    """Closes the archive of a run that has ended. `listed` is its entry in the store's index."""
+    is_indexed = False
+    if listed:
+        with suppress(OSError):
+            status = os.stat(archive.path)
+            is_indexed = listed.size == status.st_size
+            if is_indexed and listed.checksum is not None and listed.mtime_ns == status.st_mtime_ns:
+                return
     with closing(open_source(archive)) as source:
         is_closed = bool(read_chain(source, source.size))
         # Closing it would leave out each damaged pack, whose other rows the store index reads.
@@ -256,7 +235,7 @@ class Terms(NamedTuple):
     only_adds: bool = False  # It adds to another job's store, so only shared attributes must agree.
 
 
-# changes a job's terms to suit the store's settings
+# A function that changes a job's terms to suit the store's settings.
 AdaptTerms = Callable[[dict[str, Any], Terms], Terms]
 
 
@@ -280,7 +259,7 @@ def claim(
     with ExitStack() as stack:
         lock = None
         if backend_of(store).is_local:
-            lock = stack.enter_context(closing(lock_job(store, shard)))
+            lock = stack.enter_context(closing(JobLock(store, shard)))
         owner = lock.owner if lock else shard
         with store_lock(store):
             names = list(walk(store, SUFFIX))

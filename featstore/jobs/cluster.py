@@ -8,7 +8,7 @@ the store's ids, so the ids that a function chose are checked before that move.
 import os
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import count
@@ -39,7 +39,7 @@ def run_on_ray(
     destination: Destination,
     jobs: int,
     timeout: float | None,
-) -> Iterator[Report]:
+) -> Generator[Report, None, None]:
     """Yields each task's report once its archives are in the store."""
     ray = require("ray", "ray")
     drafts = destination.store.join(f".drafts-{destination.prefix}")

@@ -3,14 +3,13 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 
 from featstore.archive.appender import Appender
-from featstore.archive.index_chain import hide
-from featstore.archive.listing import list_archive
-from featstore.archive.packs import ids_of
+from featstore.archive.index_chain import among, hide
+from featstore.archive.moves import ids_in
 from featstore.errors import DuplicateIdError
 from featstore.idset import IdSet
 from featstore.jobs.history import (
@@ -23,7 +22,7 @@ from featstore.jobs.history import (
 )
 from featstore.jobs.registry import Registry, taken_error
 from featstore.jobs.report import Failure, Report
-from featstore.storage.access import backend_of, move_file, open_source, whole_file
+from featstore.storage.access import backend_of, move_file, whole_file
 from featstore.storage.location import Location
 
 
@@ -94,11 +93,6 @@ def close_abandoned(archive: Location) -> bool:
         return True
 
 
-def ids_in(archive: Location) -> Iterator[str]:
-    with closing(open_source(archive)) as source:
-        yield from ids_of(source, list_archive(source).entries())
-
-
 def check_drafts(
     archives: Iterable[Location], sources: Iterable[str], registry: Registry, report: Report
 ) -> None:
@@ -140,7 +134,7 @@ def drop_repeated_ids(own: Iterable[Location], others: Iterable[Location]) -> li
 
 def _drop(archive: Location, ids: Collection[str]) -> None:
     if (backend := backend_of(archive)).is_local:
-        hide(archive, lambda page: [id in ids for id in page])
+        hide(archive, among(ids))
         return
     with tempfile.NamedTemporaryFile() as copy, whole_file(archive) as file:
         backend.download(archive, copy)

@@ -40,7 +40,7 @@ _GAVE_ID, _FINISHED = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
 # The source of an id whose journal was lost. The first source to give the id again gets it.
 UNKNOWN_SOURCE = 0
 _MAX_READS = 16
-_FEW_IDS = 20_000  # that a Python set may hold
+_FEW_IDS = 20_000  # Up to this many are copied to a Python set.
 
 
 def hash_of(id: str) -> int:

@@ -131,19 +131,16 @@ class Job:
             least = history.count - report.written
             problems: list[Exception] = []
             missing = _until_error(self._missing(work, items, history, report), problems)
-            with closing(self._execute(work, missing, destination)) as parts:
+            execute = partial(run_on_ray, self.ray) if self.ray else run_locally
+            with closing(execute(work, missing, destination, self.jobs, self.timeout)) as parts:
                 for part in parts:
                     self._note(report, part)
             if not (problems or report.stopped_early):
                 self._note_finished(report, history)
             stored = self._index(report)
-        # With shards the count proves nothing: it may include a record that another shard then
-        # truncates.
-        if (
-            self.shard.total == 1
-            and stored is not None
-            and (lost := least + report.written - stored) > 0
-        ):
+        # With shards the count proves nothing, since another shard may truncate a counted record.
+        lost = 0 if stored is None else least + report.written - stored
+        if lost > 0 and self.shard.total == 1:
             raise StorageError(
                 f"{self.store}: {lost:,} arrays went missing during the job: another program moved "
                 "or deleted archives. Run the job again to write them anew."
@@ -164,10 +161,8 @@ class Job:
             only_adds = "conversion" in own.attrs or "codec" not in settings.get("attrs", {})
             settings = agreed_settings(self.store, settings, Terms(terms.attrs, {}, only_adds))
             # Keep what a killed run left only if it is known to come from the same sources.
-            if not own.sources or read_settings(staging) != {
-                "attrs": own.attrs,
-                "sources": own.sources,
-            }:
+            expected = {"attrs": own.attrs, "sources": own.sources}
+            if not own.sources or read_settings(staging) != expected:
                 remove_folder(staging)
             fields = self._history().fields
             staged = replace(self, store=staging, replace=False, adapt_terms=None, fields=fields)
@@ -205,8 +200,7 @@ class Job:
         """Indexes the store. Returns its number of arrays, or None if that is not yet certain."""
         with store_lock(self.store):
             if self.shard.total > 1 and (losses := refused_losses(self.store)):
-                # The losses may be other shards' to refill, and the last shard to run indexes the
-                # store.
+                # Other shards may refill the losses. The last one to run indexes the store.
                 report.warnings.setdefault(errors.FeatstoreWarning.__name__, losses[0].message)
                 return None
             try:
@@ -223,11 +217,6 @@ class Job:
     def _drop_repeats(self) -> list[Failure] | None:
         owner = self._lock.owner if self._lock else self.shard
         return EarlierRuns(self.store, owner, list(walk(self.store, SUFFIX))).drop_repeats()
-
-    def _execute(self, work: Work, items: Iterator[Item], destination: Destination) -> Any:
-        if self.ray:
-            return run_on_ray(self.ray, work, items, destination, self.jobs, self.timeout)
-        return run_locally(work, items, destination, self.jobs, self.timeout)
 
     def _missing(
         self, work: Work, items: Iterable[Item], history: History, report: Report

@@ -9,8 +9,9 @@ import multiprocessing
 import signal
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 
@@ -42,7 +43,7 @@ class _Retry(list[Item]):
 
 def run_locally(
     work: Work, items: Iterator[Item], destination: Destination, jobs: int, timeout: float | None
-) -> Iterator[Report]:
+) -> Generator[Report, None, None]:
     """Yields each task's report as it ends. If `jobs` is 0, the work runs in this process."""
     tasks = work.tasks(items)
     with closing(Registry(destination.history, destination.fields_file)) as registry:
@@ -90,10 +91,7 @@ def _no_collection() -> Iterator[None]:
 
 
 class _Worker:
-    """A worker process.
-
-    It has one task at a time, which bounds memory and tells which task crashed it.
-    """
+    """A worker process. Having one task at a time bounds memory, and shows which crashed it."""
 
     def __init__(
         self, work: Work, destination: Destination, registry: Registry, number: int
@@ -142,20 +140,18 @@ class _Worker:
         return f"its worker {how}. Running out of memory is a likely cause: try fewer jobs."
 
 
+@dataclass
 class _Pool:
-    def __init__(
-        self,
-        work: Work,
-        destination: Destination,
-        registry: Registry,
-        jobs: int,
-        timeout: float | None,
-    ) -> None:
-        self._work, self._destination, self._jobs, self._timeout = work, destination, jobs, timeout
-        self._registry = registry
-        self._workers: list[_Worker] = []
-        self._started = 0
-        self._waiting: deque[Task] = deque()
+    """The workers of one run, and the tasks that wait for them."""
+
+    _work: Work
+    _destination: Destination
+    _registry: Registry
+    _jobs: int
+    _timeout: float | None
+    _workers: list[_Worker] = field(default_factory=list)
+    _started: int = 0
+    _waiting: deque[Task] = field(default_factory=deque)
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Report]:
         is_exhausted = False
@@ -234,9 +230,8 @@ class _Pool:
             if is_dead:
                 yield self._recover_from_death(worker, worker.cause_of_death())
             elif time.monotonic() > worker.deadline:
-                yield self._recover_from_death(
-                    worker, f"it ran past the timeout of {self._timeout:g} s."
-                )
+                cause = f"it ran past the timeout of {self._timeout:g} s."
+                yield self._recover_from_death(worker, cause)
 
     def _recover_from_death(self, worker: _Worker, cause: str) -> Report:
         """Saves what a dead or killed worker wrote, and queues its unfinished items again."""

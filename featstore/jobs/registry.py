@@ -57,10 +57,7 @@ class Registry:
         self._log.close()
 
     def check_fields(self, id: str, fields: Fields) -> Fields:
-        """Checks an item's fields, and returns them in the store's order.
-
-        The first item sets them.
-        """
+        """Checks an item's fields, and returns them in the store's order. The first sets them."""
         if self._fields is None:
             self._fields = self._agree_on(fields)
         if fields != self._fields and (
@@ -110,10 +107,7 @@ class Registry:
             raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
 
     def take(self, id: str, attempt: Attempt) -> bool:
-        """Claims the id for the attempt's source.
-
-        Returns False if that source has stored it already.
-        """
+        """Claims the id for the attempt's source. Returns False if that has stored it already."""
         id_hash = hash_of(id)
         stored_by = self.history.source_of(id, id_hash, id_hash == attempt.source)
         if stored_by not in (None, UNKNOWN_SOURCE, attempt.source):
@@ -139,7 +133,7 @@ class Registry:
     def _use_table(self) -> None:
         """Moves the log into the table, under the lock.
 
-        If a worker dies in here, the next restarts.
+        If a worker dies meanwhile, the next one starts the move again.
         """
         log = self._log.fileno()
         if not self._uses_table and read_at(log, 0, 1) != _MOVED:

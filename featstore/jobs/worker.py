@@ -139,10 +139,7 @@ def serve(
 
 
 def _use_one_thread() -> None:
-    """Limits libraries to one thread.
-
-    Workers fill the cores, and an inherited OpenMP pool hangs.
-    """
+    """Limits libraries to one thread: workers fill the cores, and a forked OpenMP pool hangs."""
     from threadpoolctl import threadpool_limits
 
     os.environ.update({f"{name}_NUM_THREADS": "1" for name in _THREAD_VARIABLES})

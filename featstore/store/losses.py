@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -15,11 +15,11 @@ import numpy as np
 from featstore.archive.listing import (
     Listing,
     check_is_archive,
-    chosen_entries,
     list_archive,
     read_chain,
 )
 from featstore.archive.moves import is_in_record, was_compacted
+from featstore.archive.packs import by_pack, ids_of
 from featstore.archive.replacements import Event, Note, index_header, read_note
 from featstore.errors import (
     AccessError,
@@ -338,8 +338,10 @@ class _Comparison:
             listed.checksum is not None or not listing.has_removals
         )
         if is_older or had_removals:
-            for entry in self._entries(source, listing.entries(), lambda at: ~_in(span, at)):
-                return entry.id
+            self._index.check_all()
+            for ids in readable_ids(source, listing.entries()):
+                for at in np.flatnonzero(~_in(span, self._positions(ids))):
+                    return ids[int(at)]
         if not is_older:
             return None
         known = _checksums(self._index, span)
@@ -358,24 +360,18 @@ class _Comparison:
                 listing = _listing(source)
                 removed = [*listing.hidden, *listing.pending]
                 listing.hide(source, listing.pending)
+                self._index.check_all()
                 for entries, span in (
                     (listing.entries(), range(self._index.count)),
                     (removed, self._spans.get(name, range(self._index.count))),
                 ):
-
-                    def note_present(positions: Array, span: range = span) -> Array:
+                    for positions in map(self._positions, readable_ids(source, entries)):
                         is_present[positions[_in(span, positions)]] = True
-                        return np.zeros(len(positions), bool)
-
-                    list(self._entries(source, entries, note_present))
         return is_present
 
-    def _entries(
-        self, source: Source, entries: Iterable[Entry], takes: Callable[[Array], Array]
-    ) -> Iterator[Entry]:
-        """Yields the entries that `takes` chooses by their positions in the index, or -1."""
-        self._index.check_all()
-        return chosen_entries(source, entries, lambda ids: takes(np.array(self._index.find(ids))))
+    def _positions(self, ids: list[str]) -> Array:
+        """Returns each id's position in the index, or -1."""
+        return np.array(self._index.find(ids), np.int64)
 
     def _described(self, listed: Member, effect: str, missing: Array | None = None) -> Loss:
         """Describes a loss. A job can fix it only if the `missing` positions are known."""
@@ -396,6 +392,13 @@ class _Comparison:
         is_damage = is_refused or now is None or not is_closed(root.join(listed.name))
         loss = Loss(root, listed.name, cause, advice, is_refused, is_damage)
         return loss if missing is None else replace(loss, is_refillable=True, positions=missing)
+
+
+def readable_ids(source: Source, entries: Iterable[Entry]) -> Iterator[list[str]]:
+    """Yields the entries' ids in pages, and leaves out packs too damaged to tell theirs."""
+    for _, part in by_pack(entries):
+        with suppress(CorruptError):
+            yield list(ids_of(source, part))
 
 
 def _listing(source: Source) -> Listing:
