@@ -12,7 +12,7 @@ import numpy as np
 
 from featstore.cli import options, printing
 from featstore.commands.contents import Contents, read_frames
-from featstore.commands.info import FieldSummary, Summary, bits_per_value, summarise
+from featstore.commands.info import FieldSummary, Summary, bits_per_value, dtype_name, summarise
 from featstore.commands.plot import MAX_FRAMES, draw
 from featstore.commands.stats import Measurement, Moments, measure
 from featstore.errors import FeatstoreError, quoted
@@ -146,9 +146,7 @@ def _listing(contents: Contents, pattern: str | None, as_json: bool) -> Iterator
 
 def _array_line(group: Group, item: int, id: str, as_json: bool) -> str:
     column = group.column(PLAIN)
-    layout = layout_of(column, item)
-    parts: dict[str, object] = {"id": id, "shape": layout.shape, "dtype": layout.dtype.name}
-    parts |= {"key": column.key(item), "path": group.path}
+    parts = {"id": id, **_array_as_json(column, item), "path": group.path}
     if as_json:
         return json.dumps(parts)
     return "\t".join("-" if part is None else printing.plain(part) for part in parts.values())
@@ -163,16 +161,21 @@ def _sample_line(group: Group, item: int, id: str, as_json: bool) -> str:
     return "\t".join(map(printing.plain, (id, *parts, group.path)))
 
 
-def _value_as_json(field: Field, column: Column, item: int) -> dict[str, Any]:
+def _array_as_json(column: Column, item: int) -> dict[str, Any]:
     layout = layout_of(column, item)
+    return {"shape": layout.shape, "dtype": dtype_name(layout.dtype), "key": column.key(item)}
+
+
+def _value_as_json(field: Field, column: Column, item: int) -> dict[str, Any]:
     entry: dict[str, Any] = {"kind": field.kind.value}
     if field.is_array:
-        return entry | {"shape": layout.shape, "dtype": layout.dtype.name, "key": column.key(item)}
+        return entry | _array_as_json(column, item)
+    layout = layout_of(column, item)
     if not field.is_string:
         value = read_frames(column, item, None, None).item()
         # JSON has no NaN, inf or complex numbers.
         fits = not isinstance(value, complex) and math.isfinite(value)
-        return entry | {"dtype": layout.dtype.name, "value": value if fits else str(value)}
+        return entry | {"dtype": dtype_name(layout.dtype), "value": value if fits else str(value)}
     start = _start_of_string(field, column, item)
     return entry | {
         "bytes": layout.frames,
@@ -184,7 +187,7 @@ def _value_as_json(field: Field, column: Column, item: int) -> dict[str, Any]:
 def _value_as_text(field: Field, column: Column, item: int) -> str:
     if field.is_array:
         layout = layout_of(column, item)
-        return f"{layout.shape} {layout.dtype.name}"
+        return f"{layout.shape} {dtype_name(layout.dtype)}"
     if not field.is_string:
         return str(read_frames(column, item, None, None))
     if isinstance(start := _start_of_string(field, column, item), str):

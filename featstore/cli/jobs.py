@@ -1,7 +1,6 @@
 """The commands that fill a store: `extract` and `convert`."""
 
 import csv
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -11,7 +10,7 @@ from featstore.cli import options, printing
 from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.jobs.conversion.converting import convert
 from featstore.jobs.extraction.from_audio import WHISPER_TICK_POWER, AudioJob, Estimate
-from featstore.jobs.report import ConversionReport, Report
+from featstore.jobs.report import ConversionReport
 from featstore.sources.choices import ID_RULES, read_ids
 from featstore.storage.location import Location
 
@@ -129,17 +128,13 @@ def extract_command(
         return
     with printing.job_progress() as progress:
         report = job.run(output, progress=progress, **execution)
-    if as_json:
-        printing.print_json(asdict(report))
-    else:
+    if not as_json:
         printing.print_fields(printing.job_fields(report))
     printing.end_job(report, as_json)
 
 
 def _print_estimate(found: Estimate, as_json: bool) -> None:
-    if as_json:
-        printing.print_json(asdict(found))
-    else:
+    if not as_json:
         hours = f"{found.hours:,.2f}"
         fields = {
             "utterances": f"{found.total:,}",
@@ -147,7 +142,7 @@ def _print_estimate(found: Estimate, as_json: bool) -> None:
             "size": f"about {printing.size(found.stored_bytes)}",
         }
         printing.print_fields(fields)
-    printing.end_job(Report(failed=found.failed, left_out=found.left_out), as_json)
+    printing.end_job(found, as_json)
 
 
 def _parse_fields(
@@ -258,11 +253,9 @@ def convert_command(
         settings["ids"] = read_ids(Location(ids, settings["storage_options"]))
     with printing.job_progress() as progress:
         report = convert(sources, output, progress=progress, **settings)
-    if as_json:
-        printing.print_json(asdict(report))
-    elif settings["dry_run"]:
+    if not as_json and settings["dry_run"]:
         _print_plan(report)
-    else:
+    elif not as_json:
         _print_conversion(report, is_subset=bool(ids) or any(map(settings.get, _SUBSETS)))
     printing.end_job(report, as_json)
 

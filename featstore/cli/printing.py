@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
@@ -14,10 +15,6 @@ import click
 from featstore.errors import storage_error, without_place
 
 if TYPE_CHECKING:
-    from featstore.commands.export.exporting import ExportReport
-    from featstore.commands.upkeep import CompactReport
-    from featstore.commands.verification.findings import Findings
-    from featstore.jobs.manifest_repair import RelocateReport
     from featstore.jobs.report import Report
 
 _SHOWN = 20
@@ -40,7 +37,9 @@ def size(count: float) -> str:
     return re.sub("(?=[kMGTP]?B)", " ", tqdm.format_sizeof(count, "B"), count=1)
 
 
-def print_json(value: Any) -> None:
+def print_json(report: Any) -> None:
+    """Prints a dictionary or a dataclass."""
+    value = report if isinstance(report, dict) else asdict(report)
     click.echo(json.dumps(value, indent=2, default=str))
 
 
@@ -103,29 +102,16 @@ def job_fields(report: "Report") -> dict[str, str]:
     return fields
 
 
-def end_job(
-    report: "Report | ExportReport | CompactReport | RelocateReport", as_json: bool
-) -> None:
-    """Lists what was left out and what failed, and sets the exit status."""
-    from featstore.jobs.report import Report
-
-    if not as_json:
-        if isinstance(report, Report):
-            print_some("Left out", [f"{item.id}: {item.cause}" for item in report.left_out])
+def end_job(report: Any, as_json: bool) -> None:
+    """Prints a report as JSON, or else what was left out and what failed. Sets the exit status."""
+    if as_json:
+        print_json(report)
+    else:
+        for title, name in (("Left out", "left_out"), ("Entries dropped", "dropped")):
+            print_some(title, [f"{item.id}: {item.cause}" for item in getattr(report, name, ())])
         print_some("Failed", [f"{f.id}: {without_place(f.cause, f.id)}" for f in report.failed])
     if report.failed:
         click.get_current_context().exit(1)
-
-
-def print_findings(findings: "Findings", damaged: str) -> None:
-    """Prints a line for each finding. `damaged` is the word that starts those about damage."""
-    for title, lines in (
-        (damaged, findings.damaged),
-        ("torn", findings.torn),
-        ("note", findings.notes),
-    ):
-        for line in lines:
-            click.echo(plain(f"{title}: {line}"))
 
 
 class _Stdout:

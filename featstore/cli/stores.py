@@ -1,5 +1,6 @@
 """The commands that read all of a store: `export`, `verify`, `recover` and `index`."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 
 import click
@@ -57,9 +58,7 @@ def export_command(
     """
     with printing.progress_bar(" arrays") as bar:
         report = export(Location(store, storage_options), Location(output), to, bar.update, fields)
-    if as_json:
-        printing.print_json(asdict(report))
-    else:
+    if not as_json:
         _print_export(report, to)
     printing.end_job(report, as_json)
 
@@ -107,14 +106,20 @@ def verify_command(
             References(map_prefix, storage_options),
         )
     if as_json:
-        printing.print_json(asdict(findings))
+        printing.print_json(findings)
     else:
-        printing.print_findings(findings, "damaged")
+        _print_findings(damaged=findings.damaged, torn=findings.torn, note=findings.notes)
         verdict = f"{len(findings.damaged):,} problem(s)" if findings.damaged else "no damage found"
         click.echo(
             f"{findings.files:,} file(s) checked: {findings.intact_phrase} intact, {verdict}."
         )
     click.get_current_context().exit(1 if findings.damaged else 0)
+
+
+def _print_findings(**by_title: Iterable[object]) -> None:
+    for title, findings in by_title.items():
+        for finding in findings:
+            click.echo(printing.plain(f"{title}: {finding}"))
 
 
 @click.command("recover")
@@ -131,10 +136,9 @@ def recover_command(archive: str, output: str, storage_options: Options, as_json
     with printing.progress_bar("B") as bar:
         findings = recover(Location(archive, storage_options), new, bar.update)
     if as_json:
-        printing.print_json(asdict(RecoverReport.of(new, findings)))
+        printing.print_json(RecoverReport.of(new, findings))
         return
-    findings.notes.clear()
-    printing.print_findings(findings, "lost")
+    _print_findings(lost=findings.damaged, torn=findings.torn)
     click.echo(printing.plain(f"Saved {findings.intact_phrase} in {new}, under their old keys."))
     click.echo("Move it over the damaged archive: a store must not hold both.")
     if findings.damaged:

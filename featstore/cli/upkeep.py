@@ -3,8 +3,6 @@
 Each imports its work when it runs, so that none waits for the imports of the others.
 """
 
-from dataclasses import asdict
-
 import click
 
 from featstore.cli import options, printing
@@ -35,7 +33,7 @@ def remove_command(
     listed = None if ids is None else read_ids(Location(ids))
     report = remove(store, listed, select=select, dry_run=dry_run)
     if as_json:
-        printing.print_json(asdict(report))
+        printing.print_json(report)
         return
     if dry_run:
         for id in report.ids:
@@ -70,15 +68,12 @@ def compact_command(store: str, keep: str | None, as_json: bool) -> None:
     from featstore.commands.upkeep import compact
 
     report = compact(store, keep=keep)
-    if as_json:
-        printing.print_json(asdict(report))
-    else:
+    if not as_json:
         freed = printing.size(max(report.freed_bytes, 0))
         click.echo(f"Compacted {len(report.archives):,} archive(s), which freed {freed}.")
         if report.duplicates:
             click.echo(f"Kept one copy each of {report.duplicates:,} id(s) that had several.")
         printing.print_some("Manifests rewritten", report.manifests)
-        printing.print_some("Entries dropped", [f"{one.id}: {one.cause}" for one in report.dropped])
     printing.end_job(report, as_json)
 
 
@@ -98,9 +93,6 @@ def relocate_command(
     from featstore.commands.upkeep import relocate
 
     report = relocate(manifest, map_prefix, storage_options=storage_options)
-    if as_json:
-        printing.print_json(asdict(report))
-    else:
+    if not as_json:
         click.echo(printing.plain(f"Changed {report.changed:,} path(s) in {report.manifest}."))
-        printing.print_some("Entries dropped", [f"{one.id}: {one.cause}" for one in report.dropped])
     printing.end_job(report, as_json)

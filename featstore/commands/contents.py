@@ -4,7 +4,6 @@ import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,9 +23,9 @@ from featstore.errors import (
     warn,
 )
 from featstore.format.blocks import is_unstarted, resembles_header
-from featstore.format.fields import PLAIN_FIELDS, Field, Fields, check_known, listed
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, check_known, listed
 from featstore.format.layout import Array
-from featstore.format.row_ids import texts_of
+from featstore.format.row_ids import Strings, texts_of
 from featstore.groups import Column, Group, LeftOut, Scan, fetch_pieces
 from featstore.jobs.conversion.inputs import find_files
 from featstore.jobs.conversion.migration import Migration
@@ -39,7 +38,7 @@ from featstore.sources.files import close_all
 from featstore.sources.formats import scan_files
 from featstore.sources.lhotse.bare import find_chunks
 from featstore.sources.references import References
-from featstore.sources.values import Value, array_item, in_groups
+from featstore.sources.values import FileScan, Value, ValueColumn, array_item, in_groups
 from featstore.storage.access import backend_of, matches, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
@@ -98,13 +97,13 @@ class Contents:
 
     def find(self, id: str, field: Field) -> Column:
         """Returns a column that holds one field of one item. In a bare archive, ids are keys."""
+        if self.kind == _BARE and self.files == 1:
+            return ValueColumn([Value(KeyedFetch(self._location, id))])
         found: Iterable[Group | LeftOut]
-        if self._store is not None:
-            found = scan(self._store.select([id]), fields=[field.name], with_attrs=False)
-        elif self.kind == _BARE and self.files == 1:
-            found = in_groups([array_item("chunks", id, Value(KeyedFetch(self._location, id)))])
-        else:
+        if self._store is None:
             found = self._noting_failures(self._scan_files(id.__eq__))
+        else:
+            found = scan(self._store.select([id]), fields=[field.name], with_attrs=False)
         for group in found:
             if isinstance(group, LeftOut):
                 raise FeatstoreError(group.reason)
@@ -167,7 +166,7 @@ class Contents:
                 self.fail(group.origin, group.reason)
 
     def _scan_files(self, takes: Takes) -> Scan:
-        references = References(None, self._location.options)
+        references, choices = References(None, self._location.options), Choices()
         with closing(Migration([], self._location, references)) as migration:
             scanners: dict[str, ScanFile] = {
                 "archive": _scan_archive_file,
@@ -175,9 +174,9 @@ class Contents:
             }
             for file in self._files:
                 if _is_bare(file):
-                    found = _scan_chunks(file)
+                    found = in_groups(_scan_chunks(file))
                 else:
-                    found = scan_files([file], Choices(), references, scanners=scanners)
+                    found = scan_files([file], choices, references, scanners=scanners)
                 for group in found:
                     if isinstance(group, LeftOut):
                         yield group
@@ -191,25 +190,24 @@ class Contents:
 
         Files need not agree on their fields, so a sample's array is listed as `ID/FIELD`.
         """
-        arrays, path = [field for field in group.fields if field.is_array], str(file.location)
+        names = [field.name for field in group.fields if field.is_array]
         for item, own_id in enumerate(texts_of(group.ids)):
-            for field in arrays:
-                id, column = f"{own_id}/{field.name}" if field.name else own_id, group.column(field)
+            for name in names:
+                id, column = f"{own_id}/{name}" if name else own_id, group.columns[name]
                 if takes and not takes(id):
                     continue
                 if self._is_watched:
                     self.watch.add_versions(group.versions)
                 try:
-                    layout = column.fetch(item, 0, 0).layout
+                    # A list only claims a layout, while a .npy file's header has just been read.
+                    known = column.layout(item) if file.kind == "npy" else None
+                    layout = known or column.fetch(item, 0, 0).layout
                 except FeatstoreError as error:
                     self.fail(id, error)
                     continue
-                if len(group) == 1 and id == own_id and layout == column.layout(item):
-                    yield replace(group, path=path)
-                    continue
-                value = Value(partial(column.fetch, item), layout, column.key(item))
-                for single in in_groups([array_item(id, path, value)]):
-                    yield replace(single, path=path) if isinstance(single, Group) else single
+                ids = group.ids if len(group) == 1 and not name else Strings.of([id.encode()])
+                single = ValueColumn([Value(partial(column.fetch, item), layout, column.key(item))])
+                yield Group(ids, PLAIN_FIELDS, {PLAIN.name: single}, path=str(file.location))
 
 
 def _open_if_store(location: Location) -> Store | None:
@@ -237,15 +235,14 @@ def _scan_archive_file(file: SourceFile, context: Context) -> Scan:
     return scan_archive(file.version)
 
 
-def _scan_chunks(file: SourceFile) -> Scan:
+def _scan_chunks(file: SourceFile) -> FileScan:
     """A bare archive does not say where arrays end, so each chunk is an item, under its key."""
     with closing(open_source(file.location)) as source:
         versions = (FileVersion.of(source),)
         for offset, chunk in find_chunks(source):
             key = f"{offset},{len(chunk)}"
             value = Value(KeyedFetch(file.location, key), key=key)
-            item = array_item(key, str(file.location), value)
-            yield from in_groups([item._replace(versions=versions)])
+            yield array_item(key, str(file.location), value)._replace(versions=versions)
 
 
 def named_fields(fields: Fields, names: Sequence[str], location: Location) -> Fields:

@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 from featstore.commands.contents import Contents
 from featstore.errors import FeatstoreError
+from featstore.format.dtypes import DType
 from featstore.format.fields import Field
 from featstore.format.layout import Layout
 from featstore.groups import Column, layout_of
@@ -51,7 +53,7 @@ class FieldSummary:
         self._add_lengths(layout.frames, layout.frames)
         _count(self.codecs, _codec_of(layout, is_ours), count)
         if not field.is_string:
-            _count(self.dtypes, layout.dtype.name, count)
+            _count(self.dtypes, dtype_name(layout.dtype), count)
         if field.is_array:
             sizes = ("T" if axis == layout.time_axis else n for axis, n in enumerate(layout.shape))
             _count(self.shapes, str(tuple(sizes)).replace("'", ""), count)
@@ -86,6 +88,11 @@ def summarise(contents: Contents, progress: Callable[[int], object] = int) -> Su
 
 def bits_per_value(size: int, values: int) -> float | None:
     return 8 * size / values if values else None
+
+
+@cache
+def dtype_name(dtype: DType) -> str:
+    return dtype.name  # NumPy works it out in Python each time.
 
 
 def _codec_of(layout: Layout, is_ours: bool) -> str:

@@ -7,6 +7,7 @@ a read of one field can tell that it has found the sample that the index listed.
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -179,6 +180,7 @@ def is_sample_key(key: str) -> bool:
     return ";" in key
 
 
+@lru_cache(1)  # A scan asks for the slots of the key that it has just checked.
 def parse_sample_key(key: str) -> SampleKey:
     sections = key.split(";", MAX_FIELDS + 1)
     if not 2 <= len(sections) <= MAX_FIELDS + 1 or not all(map(_NUMBERS.fullmatch, sections)):
