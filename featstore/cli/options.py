@@ -68,14 +68,19 @@ archive_bytes = click.option(
 )
 
 
+def _parse_pairs(
+    ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise click.BadParameter(f"it takes {param.metavar}.")
+    return dict(pair.partition("=")[::2] for pair in pairs)
+
+
 def _parse_storage_options(
     ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, Any]:
     parsed = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise click.BadParameter("it takes NAME=VALUE.")
+    for name, text in _parse_pairs(ctx, param, pairs).items():
         try:
             parsed[name] = text if name in ("key", "secret", "token") else json.loads(text)
         except ValueError:
@@ -93,19 +98,11 @@ storage_options = click.option(
 )
 
 
-def _parse_prefixes(
-    ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
-) -> dict[str, str]:
-    if not all("=" in pair for pair in pairs):
-        raise click.BadParameter("it takes OLD=NEW.")
-    return dict(pair.partition("=")[::2] for pair in pairs)
-
-
 map_prefix = click.option(
     "--map-prefix",
     multiple=True,
     metavar="OLD=NEW",
-    callback=_parse_prefixes,
+    callback=_parse_pairs,
     help="Look under NEW for files that a manifest or scp names under OLD.",
 )
 ray = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")

@@ -3,9 +3,8 @@
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import h5py
 import lilcom
@@ -22,6 +21,7 @@ from featstore.store.store import open as open_store
 from featstore.writer import Writer
 
 T = TypeVar("T")
+Figures = dict[str, Any]  # of one step, as `--json` prints them
 UTTERANCES = 192
 BINS = 80
 BATCH_SIZE = 32
@@ -29,46 +29,6 @@ EPOCHS = 5
 RELATIVE_ERROR = 0.025
 _CONVERTED = 48
 _TEXTS, _WIDTH = 32, 576
-
-
-@dataclass
-class Written:
-    arrays: int
-    minutes: float  # of speech that this many frames would hold
-    float32_bytes: int
-    stored_bytes: int
-    values_per_second: float
-    example_key: str
-
-
-@dataclass
-class Epoch:
-    values_per_second: float
-    peak_memory_bytes: int
-
-
-@dataclass
-class Converted:
-    arrays: int
-    hdf5_bytes: int
-    stored_bytes: int
-    largest_error: float
-    stock_values_per_second: float  # of the lilcom package, reading the HDF5 file
-
-
-@dataclass
-class OnGrid:
-    bits_per_value: float
-    values_per_second: float  # of shuffled batches, in the fastest epoch
-
-
-@dataclass
-class States:
-    arrays: int
-    width: int
-    exact_bits_per_value: float
-    bits_per_value: float
-    largest_relative_error: float  # of a frame
 
 
 class Demo:
@@ -81,27 +41,34 @@ class Demo:
         self._values = sum(array.size for array in self._arrays.values())
         self._keys: dict[str, str] = {}
 
-    def write(self) -> Written:
+    def write(self) -> Figures:
         with Writer(os.path.join(self._folder, "feats", "train-0")) as writer:
             self._keys, seconds = _timed(
                 lambda: {id: writer.write(id, array) for id, array in self._arrays.items()}
             )
         self._reader = Reader(writer.path)
-        minutes, size = self._values / BINS / 100 / 60, os.path.getsize(writer.path)
-        example = self._keys["utt-0000"]
-        return Written(UTTERANCES, minutes, 4 * self._values, size, self._values / seconds, example)
+        return {
+            "arrays": UTTERANCES,
+            "minutes": self._values / BINS / 100 / 60,  # of speech with this many frames
+            "float32_bytes": 4 * self._values,
+            "stored_bytes": os.path.getsize(writer.path),
+            "values_per_second": self._values / seconds,
+            "example_key": self._keys["utt-0000"],
+        }
 
-    def epoch(self) -> Epoch:
-        return Epoch(self._speed(self._reader, self._keys), peak_memory())
+    def epoch(self) -> Figures:
+        speed = self._speed(self._reader, self._keys)
+        return {"values_per_second": speed, "peak_memory_bytes": peak_memory()}
 
-    def grid(self) -> OnGrid:
+    def grid(self) -> Figures:
         """Writes the same utterances with the grid codec, which must give the same values."""
         with Writer(os.path.join(self._folder, "grid"), codec="grid") as writer:
             keys = {id: writer.write(id, array) for id, array in self._arrays.items()}
         speed = max(self._speed(Reader(writer.path), keys) for _ in range(EPOCHS))
-        return OnGrid(8 * os.path.getsize(writer.path) / self._values, speed)
+        bits = 8 * os.path.getsize(writer.path) / self._values
+        return {"bits_per_value": bits, "values_per_second": speed}
 
-    def states(self) -> States:
+    def states(self) -> Figures:
         arrays = self._generate_states()
         with (
             Writer(os.path.join(self._folder, "exact")) as exact,
@@ -118,10 +85,15 @@ class Demo:
             _check(id, errors <= RELATIVE_ERROR, np.ones(len(array), bool))
             largest = max(largest, float(errors.max()))
         values = sum(array.size for array in arrays.values())
-        exact_bits, bits = (8 * os.path.getsize(w.path) / values for w in (exact, rounded))
-        return States(len(arrays), _WIDTH, exact_bits, bits, largest)
+        return {
+            "arrays": len(arrays),
+            "width": _WIDTH,
+            "exact_bits_per_value": 8 * os.path.getsize(exact.path) / values,
+            "bits_per_value": 8 * os.path.getsize(rounded.path) / values,
+            "largest_relative_error": largest,
+        }
 
-    def convert(self) -> Converted:
+    def convert(self) -> Figures:
         """Converts an HDF5 file such as Lhotse's `lilcom_hdf5` writes."""
         source, dest = (os.path.join(self._folder, name) for name in ("legacy.h5", "converted"))
         with h5py.File(source, "w") as file:
@@ -135,10 +107,13 @@ class Demo:
         store = open_store(dest)
         for id, array in old.items():
             _check(id, store[id], array)
-        speed = sum(array.size for array in old.values()) / seconds
-        return Converted(
-            report.written, report.source_bytes, report.stored_bytes, report.largest_error, speed
-        )
+        return {
+            "arrays": report.written,
+            "hdf5_bytes": report.source_bytes,
+            "stored_bytes": report.stored_bytes,
+            "largest_error": report.largest_error,
+            "stock_values_per_second": sum(array.size for array in old.values()) / seconds,
+        }
 
     def _speed(self, reader: Reader, keys: dict[str, str]) -> float:
         order, seconds = self._random.permutation(list(keys)).tolist(), 0.0

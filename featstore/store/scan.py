@@ -92,7 +92,7 @@ def scan(
 
     `fields` names the fields to include, by default all. Without attributes, a scan of packed
     rows reads nothing but the store's index. If an archive is compacted or replaced meanwhile,
-    its items fail, unless the scan `follows` them to where they are now.
+    its items fail, unless the scan `follows` them to where they are now. A join cannot follow.
     """
     shown = fields_of(store)
     names = [field.name for field in shown] if fields is None else fields
@@ -180,7 +180,7 @@ def _scan_view(view: View, request: _Request, takes: Takes, contents: int | None
         if view.selection:
             positions = view.selection.positions[positions].astype(np.int64)
         if takes:
-            ids = ask(partial(_ids_at, positions))
+            ids = view.ids_at(np.arange(start, start + len(positions)), contents)
             positions = positions[np.fromiter(map(takes, ids), bool, len(ids))]
         is_row = ask(partial(_which_are_rows, positions))
         for first, end in _stretches(np.diff(is_row), len(positions)):
@@ -252,10 +252,6 @@ def _scan_entries(
             yield from _record_groups(records, archive_fields, request)
 
 
-def _ids_at(positions: Array, index: StoreIndex) -> list[str]:
-    return index.ids_at(positions)
-
-
 def _which_are_rows(positions: Array, index: StoreIndex) -> Array:
     if isinstance(index, PackedIndex):
         return index.packs.at(positions).is_row
@@ -281,8 +277,7 @@ class _Record(NamedTuple):
 
 
 class _Described(NamedTuple):
-    id: str
-    location: Location
+    record: _Record
     encoded_attrs: bytes
     values: list[StoredValue]  # in the order of the request's fields
 
@@ -317,7 +312,7 @@ def _record_groups(records: Iterable[_Record], archive_fields: Fields, request: 
             size = sum(value.layout.nbytes for value in found.values) if found else 0
             if pending and (
                 found is None
-                or found.location is not pending[0].location
+                or record.location is not pending[0].record.location
                 or pending_bytes + size > PIECE_BYTES
             ):
                 yield _record_group(pending, request)
@@ -333,14 +328,14 @@ def _record_groups(records: Iterable[_Record], archive_fields: Fields, request: 
 
 
 def _record_group(items: list[_Described], request: _Request) -> Group:
-    location = items[0].location
+    location = items[0].record.location
     columns = {
         name: RecordColumn(location, request.handles, field, [item.values[n] for item in items])
         for n, (name, field) in enumerate(request.stored.items())
     }
     each = [item.encoded_attrs for item in items]
     attrs = each[0] if each.count(each[0]) == len(each) else Strings.of(each)
-    ids = Strings.of([item.id.encode() for item in items])
+    ids = Strings.of([item.record.id.encode() for item in items])
     return request.group(str(location), ids, columns, attrs)
 
 
@@ -385,8 +380,7 @@ def _describe(
         bounds = file.bounds(record.key)
         found = yield from fetch_descriptor(origin, file.source.size, bounds, record.fingerprint)
         attrs, values = found.attrs, [_stored_value(found, bounds[-1] - bounds[0])]
-    encoded_attrs = _encoded_attrs(attrs) if request.with_attrs else b""
-    return _Described(record.id, record.location, encoded_attrs, values)
+    return _Described(record, _encoded_attrs(attrs) if request.with_attrs else b"", values)
 
 
 def _describe_sample(

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from itertools import repeat
 
 from featstore.archive.watch import Watch
@@ -115,7 +115,7 @@ def export(
                 report.store_attrs = sorted(target.store_alterations)
                 attrs_checksum = _export_all(scan_store(), target, report, progress)
             # An archive that was rewritten with the same values, and more, looks appended to.
-            if watch.has_grown and _attrs_checksum(scan_store()) != attrs_checksum:
+            if watch.has_grown and reduce(_add_attrs, scan_store(), 0) != attrs_checksum:
                 raise ChangedError(
                     f"{source}: attributes changed while it was being read. Wait until nothing "
                     "writes to it, then try again."
@@ -208,15 +208,9 @@ def _count(alterations: set[str], report: ExportReport) -> None:
         setattr(report, name, getattr(report, name) + 1)
 
 
-def _attrs_checksum(found: Scan) -> int:
-    checksum = 0
-    for group in found:
-        if isinstance(group, Group):
-            checksum = _add_attrs(checksum, group)
-    return checksum
-
-
-def _add_attrs(checksum: int, group: Group) -> int:
+def _add_attrs(checksum: int, group: Group | LeftOut) -> int:
+    if isinstance(group, LeftOut):
+        return checksum
     attrs = group.encoded_attrs
     for own in repeat(attrs, len(group)) if isinstance(attrs, bytes) else [attrs.data]:
         checksum = crc32c(own, checksum)
