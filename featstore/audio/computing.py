@@ -14,7 +14,7 @@ import numpy as np
 from featstore.audio.decoding import Resampler, decode, mono, read_samples, resampled
 from featstore.audio.file import AudioFile
 from featstore.audio.filterbank import Filterbank
-from featstore.audio.recording import Downloaded, Recording, Side, Utterance
+from featstore.audio.recording import Downloaded, Side, Utterance
 from featstore.errors import CorruptError, FeatstoreError, UsageError
 from featstore.format.layout import Array
 from featstore.sources.files import refuse_pointer
@@ -91,26 +91,21 @@ class Computing:
 
     @contextmanager
     def _opened(self) -> Iterator[AudioFile]:
-        with opened(self._recording) as file:
-            yield file
+        """Opens the recording's file. On leaving, raises an error if the file has changed."""
+        location = self._recording.location
+        if location is None:
+            raise FeatstoreError(self._recording.refusal)
+        is_copy = not backend_of(location).is_local
+        source = Downloaded(location, self._recording.data) if is_copy else open_source(location)
+        with closing(source):
+            versions = [] if is_copy else [FileVersion.of(source)]
+            with blaming_changes(versions):
+                refuse_pointer(source)
+                file = AudioFile(source, _BUFFER_BYTES)
+                yield file
+            for version in versions:
+                version.check()
         self.left_out += [(file.name, f"{part}.") for part in file.left_out]
-
-
-@contextmanager
-def opened(recording: Recording) -> Iterator[AudioFile]:
-    """Opens a recording's file. On leaving, it raises an error if the file has changed."""
-    location = recording.location
-    if location is None:
-        raise FeatstoreError(recording.refusal)
-    is_copy = not backend_of(location).is_local
-    source = Downloaded(location, recording.data) if is_copy else open_source(location)
-    with closing(source):
-        versions = [] if is_copy else [FileVersion.of(source)]
-        with blaming_changes(versions):
-            refuse_pointer(source)
-            yield AudioFile(source, _BUFFER_BYTES)
-        for version in versions:
-            version.check()
 
 
 _IN_MEMORY = 2**25

@@ -95,14 +95,14 @@ def find_streams(file: AudioFile) -> list[Stream]:
 
 
 def resembles_audio(file: AudioFile) -> bool:
-    """Returns whether a file starts as audio does. It is for files whose names do not tell."""
+    """Returns whether a file whose name has no audio suffix starts as audio does."""
     head = file.read(0, MAGIC_SIZE)
     is_tagged = head.startswith(b"ID3") and file.after_tags(0) > 0
-    return bool(format_of(head)) or is_tagged or _starts_with_frames(file)
+    return bool(format_of(head)) or is_tagged or _run(file, 0)[0] == _CONVINCING
 
 
 def _is_placeholder(size: int) -> bool:
-    """Returns whether it is a size that FFmpeg, SoX or arecord declare when writing to a pipe."""
+    """Returns whether FFmpeg, SoX or arecord declare such a size when they write to a pipe."""
     near = (0x7F000000, 2**31, 2**32)
     return size == 0 or size >= 2**62 or any(abs(size - limit) <= 2**16 for limit in near)
 
@@ -373,10 +373,6 @@ def _find_frames(file: AudioFile, start: int) -> int | None:
     syncs = re.finditer(rb"\xff(?=[\xe0-\xff])", file.read(start, MAX_STRAY))
     offsets = (start + sync.start() for sync in syncs)
     return next((at for at in offsets if _run(file, at)[0] == _CONVINCING), None)
-
-
-def _starts_with_frames(file: AudioFile) -> bool:
-    return _run(file, 0)[0] == _CONVINCING
 
 
 def _run(file: AudioFile, at: int) -> tuple[int, int]:

@@ -121,10 +121,10 @@ class Corpus:
             segments = self._segments or beside(scp, "segments")
             return DataFolder(scp, segments, True, self._channel, self._files)
         if not names:
-            rest = (
-                f" It has {len(others):,} of other kinds, such as {others[0][0]}." if others else ""
-            )
-            raise MissingFileError(f"{folder}: there are no audio files in this folder.{rest}")
+            cause = f"{folder}: there are no audio files in this folder."
+            if others:
+                cause += f" It has {len(others):,} of other kinds, such as {others[0][0]}."
+            raise MissingFileError(cause)
         self.left_out += others
         return _Folder(folder, names, self._channel)
 

@@ -161,36 +161,21 @@ class KaldiFrames:
     def compute(self, blocks: Iterable[Array]) -> Iterator[Array]:
         """Yields features in pieces. They do not depend on how the samples are cut into blocks."""
         length, shift = len(self._window), int(FRAME_SHIFT * self.sample_rate)
-        lead = (length - shift) // 2  # Frames are centred, and the edges are mirrored.
-        pending, is_started, samples, done = np.empty(0, np.float32), False, 0, 0
-        for block in blocks:
-            pending, samples = np.concatenate([pending, block]), samples + len(block)
-            if not is_started and len(pending) >= length:
-                pending, is_started = np.pad(pending, (lead, 0), "symmetric"), True
-            # Whole blocks only, and a frame's worth of samples stays for the mirror at the end.
-            ready = max(len(pending) - length, 0) // shift // _BLOCK_FRAMES * _BLOCK_FRAMES
-            if ready:
-                yield self._frames(pending, ready, shift)
-                pending, done = pending[ready * shift :], done + ready
-        if rest := (samples + shift // 2) // shift - done:
-            pending = np.pad(pending, (0 if is_started else lead, length), "symmetric")
-            yield self._frames(pending, rest, shift)
+        edges = (length - shift) // 2, length  # Frames are centred.
+        return map(self._frames, _windows(blocks, length, shift, edges, "symmetric", shift // 2))
 
-    def _frames(self, samples: Array, count: int, shift: int) -> Array:
-        fft = require("scipy.fft", "audio")
+    def _frames(self, windows: Array) -> Array:
         length, size = len(self._window), 2 * (len(self._filters) - 1)
-        windows = sliding_window_view(samples, length)[::shift][:count]
         padded = np.zeros((_BLOCK_FRAMES, size), np.float32)
         parts = []
-        for start in range(0, count, _BLOCK_FRAMES):
+        for start in range(0, len(windows), _BLOCK_FRAMES):
             block = windows[start : start + _BLOCK_FRAMES]
             block = block - block.mean(axis=1, keepdims=True)
             shaped = padded[: len(block)]
             # The window is zero at the first sample, so that one needs no predecessor.
             shaped[:, 1:length] = block[:, 1:] - np.float32(_PREEMPHASIS) * block[:, :-1]
             shaped[:, :length] *= self._window
-            spectrum = fft.rfft(shaped, axis=1)
-            energies = (np.square(spectrum.real) + np.square(spectrum.imag)) @ self._filters
+            energies = _power(shaped) @ self._filters
             logs = np.log(np.maximum(energies, np.finfo(np.float32).eps))
             parts.append(logs @ self._cepstrum if self.kind == "mfcc" else logs)
         return np.concatenate(parts)
@@ -214,6 +199,33 @@ class KaldiFrames:
         basis = require("scipy.fft", "audio").dct(np.eye(self.bins), norm="ortho")
         lifter = 1 + _LIFTER / 2 * np.sin(np.pi * np.arange(self.coefficients) / _LIFTER)
         return np.asarray(basis[:, : self.coefficients] * lifter, np.float32)
+
+
+def _windows(
+    blocks: Iterable[Array], length: int, shift: int, edges: tuple[int, int], mode: Any, slack: int
+) -> Iterator[Array]:
+    """Yields a window for each shift, in multiples of `_BLOCK_FRAMES` until the last piece.
+
+    The samples are mirrored by `np.pad(samples, edges, mode)`. The last shift may be `slack`
+    samples short.
+    """
+    pending, is_started, left = np.empty(0, np.float32), False, 0
+    for block in blocks:
+        pending, left = np.concatenate([pending, block]), left + len(block)
+        if not is_started and len(pending) >= length:
+            pending, is_started = np.pad(pending, (edges[0], 0), mode), True
+        # A frame's worth of samples stays, for the mirror at the end.
+        if count := max(len(pending) - length, 0) // shift // _BLOCK_FRAMES * _BLOCK_FRAMES:
+            yield sliding_window_view(pending, length)[::shift][:count]
+            pending, left = pending[count * shift :], left - count * shift
+    if count := (left + slack) // shift:
+        pending = np.pad(pending, (0 if is_started else edges[0], edges[1]), mode)
+        yield sliding_window_view(pending, length)[::shift][:count]
+
+
+def _power(frames: Array) -> Array:
+    spectrum = require("scipy.fft", "audio").rfft(frames, axis=1)
+    return np.asarray(np.square(spectrum.real) + np.square(spectrum.imag))
 
 
 def _mel(hertz: Array) -> Array:
@@ -248,19 +260,17 @@ class WhisperFrames:
         """Yields features in pieces, after reading all samples to find the loudest bin."""
         with tempfile.SpooledTemporaryFile(_IN_MEMORY) as spool:
             loudest = np.float32(-np.inf)
-            for windows in _whisper_windows(blocks):
-                logs = self._logs(windows)
-                loudest = np.maximum(loudest, logs.max())
-                spool.write(logs.tobytes())
+            edges = (_WHISPER_LENGTH // 2,) * 2
+            for windows in _windows(blocks, _WHISPER_LENGTH, _WHISPER_SHIFT, edges, "reflect", 0):
+                for start in range(0, len(windows), _BLOCK_FRAMES):
+                    power = _power(windows[start : start + _BLOCK_FRAMES] * self._window)
+                    logs = np.log10(np.maximum(power @ self._filters, np.float32(1e-10)))
+                    loudest = np.maximum(loudest, logs.max())
+                    spool.write(logs.astype(np.float32).tobytes())
             spool.seek(0)
             while data := spool.read(_PIECE_FRAMES * self.bins * 4):
                 logs = np.frombuffer(data, np.float32).reshape(-1, self.bins)
                 yield (np.maximum(logs, loudest - np.float32(_WHISPER_RANGE)) + 4) / 4
-
-    def _logs(self, windows: Array) -> Array:
-        spectrum = require("scipy.fft", "audio").rfft(windows * self._window, axis=1)
-        energies = (np.square(spectrum.real) + np.square(spectrum.imag)) @ self._filters
-        return np.asarray(np.log10(np.maximum(energies, 1e-10)), np.float32)
 
     @cached_property
     def _window(self) -> Array:
@@ -279,19 +289,3 @@ class WhisperFrames:
             for corners in sliding_window_view(edges, 3)
         ]
         return np.stack(triangles, axis=1).astype(np.float32)
-
-
-def _whisper_windows(blocks: Iterable[Array]) -> Iterator[Array]:
-    """Yields windows centred on each shift, with mirrored edges, however the blocks are cut."""
-    lead, step = _WHISPER_LENGTH // 2, _BLOCK_FRAMES * _WHISPER_SHIFT
-    pending, is_started, left = np.empty(0, np.float32), False, 0
-    for block in blocks:
-        pending, left = np.concatenate([pending, block]), left + len(block)
-        if not is_started and len(pending) > lead:
-            pending, is_started = np.pad(pending, (lead, 0), "reflect"), True
-        while len(pending) >= step + _WHISPER_LENGTH:
-            yield sliding_window_view(pending, _WHISPER_LENGTH)[:step:_WHISPER_SHIFT]
-            pending, left = pending[step:], left - step
-    if count := left // _WHISPER_SHIFT:
-        pending = np.pad(pending, (0 if is_started else lead, lead), "reflect")
-        yield sliding_window_view(pending, _WHISPER_LENGTH)[::_WHISPER_SHIFT][:count]

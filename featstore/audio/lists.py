@@ -2,20 +2,23 @@
 
 import json
 import math
+import posixpath
+import re
+import shlex
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from featstore.audio.recording import Recording, Side, Utterance
 from featstore.errors import CorruptError, FeatstoreError, StorageError, WrongKindError, quoted
 from featstore.runs import PAGE_IDS
-from featstore.sources.kaldi_scp import ScpLine, decoded_file, read_scp
+from featstore.sources.kaldi_scp import ScpLine, read_scp
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
 from featstore.sources.references import References
-from featstore.storage.access import exists, open_source
+from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location
 
@@ -84,7 +87,7 @@ class RecordingList:
 
     def _of_scp(self) -> Iterator[Utterance]:
         for line in read_scp(self.location):
-            yield Utterance.whole(listed_recording(line, self._channel, self._files))
+            yield Utterance.whole(_listed_recording(line, self._channel, self._files))
 
     def _of_manifest(self) -> Iterator[Utterance]:
         manifest = Manifest(self.location)
@@ -151,10 +154,8 @@ class RecordingList:
                 cause = "it lacks that channel, or has its channels in several files"
             else:
                 source = sources[channels[channel or 0][2]]
-                path, inner = (
-                    str(source["source"]),
-                    None if channel is None else channels[channel][1],
-                )
+                path = str(source["source"])
+                inner = None if channel is None else channels[channel][1]
                 if source["type"] in ("file", "url"):
                     return Recording(id, origin, self._files.locate(path), inner)
                 if source["type"] == "command" and (pipe := decoded_file(path)):
@@ -164,18 +165,61 @@ class RecordingList:
         return Recording(id, origin, None, channel, f"{origin}: {cause}.")
 
 
-def listed_recording(line: ScpLine, channel: int | None, files: References) -> Recording:
+def _listed_recording(line: ScpLine, channel: int | None, files: References) -> Recording:
     """Returns the recording that a line of a `wav.scp` names."""
     try:
         pipe = decoded_file(line.text[:-1]) if line.text.endswith("|") else None
-        found = Recording(
-            line.id, line.origin, files.locate(pipe.path if pipe else line.target()), channel
-        )
+        location = files.locate(pipe.path if pipe else line.target())
     except FeatstoreError as error:
         return Recording(line.id, line.origin, None, channel, str(error))
     if pipe and pipe.channel is not None:
-        return found._replace(channel=pipe.channel, is_one_channel=True)
-    return found
+        return Recording(line.id, line.origin, location, pipe.channel, is_one_channel=True)
+    return Recording(line.id, line.origin, location, channel)
+
+
+_FLAC_FLAGS = {"--stdout": "-c", "--decode": "-d", "--silent": "-s", "--totally-silent": "-s"}
+_SPHERE_FLAG = re.compile(r"-p|-f ?(?P<format>wav|rif)|-c ?(?P<channel>[12])")
+
+
+class Decoded(NamedTuple):
+    path: str
+    channel: int | None  # from 0, where the command chooses one
+
+
+def decoded_file(command: str) -> Decoded | None:
+    """Returns the file that a `flac` or `sph2pipe` command would decode, or None for any other.
+
+    Kaldi's recipes put `flac -c -d -s FILE` and `sph2pipe -f wav [-p] [-c N] FILE` in a `wav.scp`
+    only to decode a file. We read that file ourselves, and run nothing.
+    """
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        program, *flags, path = lexer
+    except ValueError:
+        return None
+    if re.search(r"[$`\0]", command) or re.match(r"-|[();<>|&]*$", path):
+        return None
+    if posixpath.basename(program) == "flac" and _only_decodes(flags):
+        return Decoded(path, None)
+    if posixpath.basename(program) == "sph2pipe":
+        return _from_sphere(path, " ".join(flags))
+    return None
+
+
+def _only_decodes(flags: list[str]) -> bool:
+    short = [_FLAC_FLAGS.get(flag, flag) for flag in flags]
+    is_known = all(re.fullmatch("-[cds]+", flag) for flag in short)
+    return is_known and {"c", "d"} <= set("".join(short))
+
+
+def _from_sphere(path: str, flags: str) -> Decoded | None:
+    found = list(_SPHERE_FLAG.finditer(flags))
+    channels = [int(match["channel"]) - 1 for match in found if match["channel"]]
+    if " ".join(match[0] for match in found) != flags or len(channels) > 1:
+        return None
+    is_wav = any(match["format"] for match in found)
+    return Decoded(path, channels[0] if channels else None) if is_wav else None
 
 
 def _is_cut(entry: ManifestEntry) -> bool:
@@ -203,8 +247,7 @@ class _Table:
         self, location: Location, key: Callable[[ScpLine], str] = lambda line: line.id
     ) -> None:
         self.location = location
-        with closing(open_source(location)) as source:
-            version = FileVersion.of(source)
+        version = FileVersion.now(location)
         with blaming_changes([version]):
             self._lines = Grouped((key(line), line) for line in read_scp(location))
         version.check()
@@ -293,7 +336,7 @@ class DataFolder:
             if len(words := text.split()) != 2 or words[1].upper() not in _SIDES:
                 raise CorruptError(f"{origin}: a line has a recording, a file, and A, B, 1 or 2.")
             channel = Side(_SIDES[words[1].upper()])
-        return listed_recording(line, channel, self._files)
+        return _listed_recording(line, channel, self._files)
 
     def _labels_of(self, needed_at: ScpLine) -> Iterator[tuple[str, str]]:
         for field, table in self._labels.items():

@@ -60,7 +60,7 @@ class Utterance(NamedTuple):
         return not self.start and self.duration is None and self.speed == 1
 
     def at_speed(self, speed: float) -> "Utterance":
-        """Returns it at another speed, with the id and speaker that Kaldi's recipes would give."""
+        """Returns the utterance at another speed, with its id and speaker named as in Kaldi."""
         if speed == 1:
             return self
         prefix = f"sp{speed}-"
@@ -69,9 +69,8 @@ class Utterance(NamedTuple):
 
 
 DOWNLOADS_AT_ONCE = 32
-MAX_DOWNLOAD_BYTES = (
-    2**23
-)  # for each, so 256 MiB in all. A worker fetches a larger file itself, to disk.
+# For each download, so 256 MiB in all. A worker fetches a larger file itself, to disk.
+MAX_DOWNLOAD_BYTES = 2**23
 
 
 class Downloaded:

@@ -19,12 +19,14 @@ from featstore.format.layout import Array
 from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.row_ids import Strings
 from featstore.lazy import require
+from featstore.runs import bounded_runs
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
 _BUFFER_BYTES = 2**20
 _BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
+_ROW_GROUPS_AT_ONCE = 256
 
 
 class TableFile:
@@ -33,7 +35,8 @@ class TableFile:
     Reading on from the end of the last read is cheap. Any other read starts its row group again.
     """
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, prefixes: Sequence[str] = ("",)) -> None:
+        """In parquet, only columns with these `prefixes` count for `row_bytes` and `nullable`."""
         self._arrow, self._source = require("pyarrow", "parquet"), open_source(location)
         self.is_current = self._source.is_current
         self._map: mmap.mmap | None = None
@@ -42,25 +45,26 @@ class TableFile:
         self._batches: Iterator[tuple[int, Any]] | None = None
         self._first = 0
         self._batch: Any = ()
-        self._with_nulls: set[str] = set()  # the columns that may have nulls
+        self.nullable: set[str] = set()  # the columns that may have nulls
         self.latest_block: tuple[Any, Any] = None, None  # a cache for the user of this file
         try:
             with self._errors():
-                self.schema, sizes, self.row_bytes = self._survey()
+                if self._source.start.startswith(b"PAR1"):
+                    self.schema, sizes = self._survey_parquet(tuple(prefixes))
+                else:
+                    self.schema, sizes = self._survey_ipc()
         except BaseException:
             self.close()
             raise
-        self._starts = [0, *accumulate(sizes)]  # of each row group or record batch
+        # The first row of each row group or record batch, and then the number of rows.
+        self._starts = [0, *accumulate(rows for rows, _ in sizes)]
+        self.row_bytes = max((size // max(rows, 1) for rows, size in sizes), default=0)
         self.count = self._starts[-1]
 
     def close(self) -> None:
         self._batches, self._batch, self._map = None, (), None
         self.latest_block = None, None
         self._source.close()
-
-    def may_have_nulls(self, column: str) -> bool:
-        """Returns False only if the file's own counts show that the column has no null."""
-        return column in self._with_nulls
 
     def rows(self, columns: Sequence[str], start: int, stop: int) -> Any:
         """Returns a range of rows, which must not be empty, as an Arrow table."""
@@ -88,49 +92,38 @@ class TableFile:
                 self._release()
                 self._first, self._batch = next(self._batches)
 
-    def _survey(self) -> tuple[Any, list[int], int]:
-        """Returns the schema, the rows in each group, and about the most bytes in a row."""
-        if self._source.start.startswith(b"PAR1"):
-            stream, parquet = (
-                io.BufferedReader(Cursor(self._source)),
-                require("pyarrow.parquet", "parquet"),
-            )
-            self._parquet = parquet.ParquetFile(stream, pre_buffer=False, buffer_size=_BUFFER_BYTES)
-            groups = list(
-                map(self._parquet.metadata.row_group, range(self._parquet.num_row_groups))
-            )
-            sized = [
-                (
-                    g.num_rows,
-                    sum(
-                        4 * c.num_values + c.total_uncompressed_size
-                        for c in map(g.column, range(g.num_columns))
-                    )
-                    // 2,
-                )
-                for g in groups
-            ]
-            for group in groups:
-                for leaf in map(group.column, range(group.num_columns)):
-                    if leaf.statistics is None or leaf.statistics.null_count != 0:
-                        parts = leaf.path_in_schema.split(".")  # A name may hold dots too.
-                        self._with_nulls.update(accumulate(parts, "{}.{}".format))
-            schema = self._parquet.schema_arrow
-        else:
-            if self._source.fd >= 0:  # A record batch is then a view, however large it is.
-                self._map = mmap.mmap(self._source.fd, 0, access=mmap.ACCESS_READ)
-            schema, sized = self._ipc_reader().schema, []
-            for batch in self._record_batches(0):
-                sized.append((len(batch), batch.get_total_buffer_size()))
-                columns = zip(schema.names, batch.columns, strict=True)
-                self._with_nulls.update(name for name, array in columns if _has_nulls(array))
-                del batch, columns
-                self._release()
-        return (
-            schema,
-            [rows for rows, _ in sized],
-            max((size // max(rows, 1) for rows, size in sized), default=0),
+    def _survey_parquet(self, prefixes: tuple[str, ...]) -> tuple[Any, list[tuple[int, int]]]:
+        """Returns the schema, and the rows and the approximate bytes of each row group."""
+        parquet, stream = require("pyarrow.parquet", "parquet"), Cursor(self._source)
+        file = self._parquet = parquet.ParquetFile(
+            io.BufferedReader(stream), pre_buffer=False, buffer_size=_BUFFER_BYTES
         )
+        groups, sizes = list(map(file.metadata.row_group, range(file.num_row_groups))), []
+        # `file.schema` has these paths too, but would keep the metadata in a reference cycle.
+        paths = (g.column(n).path_in_schema for g in groups[:1] for n in range(g.num_columns))
+        leaves = [n for n, path in enumerate(paths) if path.startswith(prefixes)]
+        for group in groups:
+            size = 0
+            for leaf in map(group.column, leaves):
+                size += 4 * leaf.num_values + leaf.total_uncompressed_size
+                if leaf.statistics is None or leaf.statistics.null_count != 0:
+                    parts = leaf.path_in_schema.split(".")  # A name may hold dots too.
+                    self.nullable.update(accumulate(parts, "{}.{}".format))
+            sizes.append((group.num_rows, size // 2))
+        return file.schema_arrow, sizes
+
+    def _survey_ipc(self) -> tuple[Any, list[tuple[int, int]]]:
+        """Returns the schema, and the rows and the bytes of each record batch."""
+        if self._source.fd >= 0:  # A record batch is then a view, however large it is.
+            self._map = mmap.mmap(self._source.fd, 0, access=mmap.ACCESS_READ)
+        schema, sizes = self._ipc_reader().schema, []
+        for batch in self._record_batches(0):
+            sizes.append((len(batch), batch.get_total_buffer_size()))
+            columns = zip(schema.names, batch.columns, strict=True)
+            self.nullable.update(name for name, array in columns if _has_nulls(array))
+            del batch, columns
+            self._release()
+        return schema, sizes
 
     def _from_group(self, first: int, columns: list[str]) -> Iterator[tuple[int, Any]]:
         batches = (
@@ -146,10 +139,16 @@ class TableFile:
         raise CorruptError(f"{self._source.location}: it has fewer rows than it declares.")
 
     def _parquet_batches(self, first: int, columns: list[str]) -> Iterator[Any]:
-        size = block_rows(self.row_bytes)
-        # One group at a time: a reader that is given several keeps far more in memory.
-        for group in range(first, self._parquet.num_row_groups):
-            for batch in self._parquet.iter_batches(size, [group], columns, use_threads=False):
+        size, starts = block_rows(self.row_bytes), self._starts
+        # Only small groups are read together: a reader that is given several keeps all in memory.
+        runs = bounded_runs(
+            range(first, len(starts) - 1),
+            lambda group: starts[group + 1] - starts[group],
+            _ROW_GROUPS_AT_ONCE,
+            size,
+        )
+        for groups in runs:
+            for batch in self._parquet.iter_batches(size, groups, columns, use_threads=False):
                 yield batch.select(columns)
 
     def _record_batches(self, first: int) -> Iterator[Any]:
@@ -160,15 +159,12 @@ class TableFile:
 
     def _ipc_reader(self) -> Any:
         ipc = require("pyarrow.ipc", "parquet")
-        data = (
-            self._arrow.py_buffer(self._map)
-            if self._map
-            else io.BufferedReader(Cursor(self._source))
-        )
+        data = io.BufferedReader(Cursor(self._source))
+        if self._map:
+            data = self._arrow.py_buffer(self._map)
         is_file = self._source.start.startswith(b"ARROW1")
-        return (ipc.open_file if is_file else ipc.open_stream)(
-            data, options=ipc.IpcReadOptions(use_threads=False)
-        )
+        open_reader = ipc.open_file if is_file else ipc.open_stream
+        return open_reader(data, options=ipc.IpcReadOptions(use_threads=False))
 
     def _copied(self, batch: Any) -> Any:
         columns = [self._arrow.concat_arrays([column]) for column in batch.columns]

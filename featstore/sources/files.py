@@ -1,4 +1,4 @@
-"""Reads source files: through a cache of open ones, as text, and past the object that they hold.
+"""Reads source files, as bytes through a cache of open files or as text, and reports stray bytes.
 
 It also recognises Git LFS and git-annex pointers, which stand in for data that was not downloaded.
 """
@@ -6,12 +6,11 @@ It also recognises Git LFS and git-annex pointers, which stand in for data that 
 import gzip
 import io
 import re
-import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from featstore.errors import CorruptError, WrongKindError
 from featstore.groups import LeftOut
@@ -21,36 +20,13 @@ from featstore.storage.location import Location
 from featstore.storage.posix import share_of_open_files
 from featstore.storage.source import BlockCache, Cursor, Source
 
-if TYPE_CHECKING:
-    from featstore.sources.hdf5.reader import Hdf5File
-
 T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
 _plain = HandleCache(max_open=share_of_open_files(16), reopen_every=None)
-_hdf5 = HandleCache(max_open=2, reopen_every=None)
-# For each kind of file that is opened as a whole: zip files, tables and PyTorch files.
+# For each kind of file that is opened as a whole: HDF5, zip, tables and PyTorch.
 _whole: dict[object, HandleCache] = defaultdict(lambda: HandleCache(max_open=2, reopen_every=None))
 _remembered: dict[Hashable, Any] = {}
 _MAX_REMEMBERED = 10_000
-
-
-class ZipArchive:
-    """An open zip file. A deflated member can only be read forward, so the latest stays open."""
-
-    def __init__(self, location: Location) -> None:
-        source = self.source = open_source(location)
-        self.is_current, self.close = source.is_current, source.close
-        self.file = zipfile.ZipFile(io.BufferedReader(Cursor(source), 2**16))
-        self._member: IO[bytes] = io.BytesIO()
-        self._name: str | None = None
-
-    def read(self, name: str, offset: int, size: int) -> bytes:
-        if name != self._name or offset < self._member.tell():
-            self._name, self._member = name, self.file.open(name)
-        # zipfile checks a member's CRC only if we read through it rather than seek.
-        while (gap := offset - self._member.tell()) and self._member.read(min(gap, 2**22)):
-            pass
-        return self._member.read(size)
 
 
 def read_exactly(origin: str, location: Location, offset: int, size: int) -> bytes:
@@ -65,22 +41,8 @@ def read_exactly(origin: str, location: Location, offset: int, size: int) -> byt
     return data
 
 
-def read_from(origin: str, location: Location, base: int, offset: int, size: int) -> bytes:
-    return read_exactly(origin, location, base + offset, size)
-
-
 def borrow_plain(location: Location) -> Loan[Source]:
     return borrow_handle(_plain, location, lambda at: with_block_cache(open_source(at), 2**20))
-
-
-def borrow_hdf5(location: Location) -> "Loan[Hdf5File]":
-    from featstore.sources.hdf5.reader import Hdf5File
-
-    return borrow_handle(_hdf5, location, lambda at: Hdf5File(open_source(at), roomy=True))
-
-
-def borrow_zip(location: Location) -> Loan[ZipArchive]:
-    return borrow_whole(location, ZipArchive)
 
 
 def borrow_whole(location: Location, opener: Callable[[Location], H]) -> Loan[H]:
@@ -102,11 +64,11 @@ def ask_once(question: Callable[[Source], T], source: Source) -> T:
 def close_all() -> None:
     """Closes every source file that this process has kept open."""
     _remembered.clear()
-    for cache in (_plain, _hdf5, *_whole.values()):
+    for cache in (_plain, *_whole.values()):
         cache.close()
 
 
-POINTER = "pointer"  # their kind
+POINTER = "pointer"  # the kind of a Git LFS or git-annex pointer file
 _MAX_POINTER_BYTES = 1024  # by Git LFS's specification
 _POINTER_STARTS = (b"version ", b"/annex/objects/", b"\xef\xbb\xbfversion ")
 _LFS = re.compile(rb"version \S+\s+(?:ext-\S+ \S+\s+)*oid sha256:")

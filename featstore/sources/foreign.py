@@ -34,6 +34,10 @@ _MAGICS = {
     "a FITS file": rb"SIMPLE  = ",
     _PACKED: rb"BZh\d1AY&SY|\xfd7zXZ\x00|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18",
 }
+# The starts of the three of these formats that `convert` reads. Feather version 1 is not Arrow's.
+PYTORCH_START = rb"PK\x03\x04.{26}[^\0]*?data\.pkl|" + _MAGICS[TORCH]
+SAFETENSORS_START = _MAGICS[SAFETENSORS]
+ARROW_START = b"(?!FEA1)(?:%b)" % _MAGICS[ARROW]
 _GZIPPED = rb"\x93NUMPY|\x89HDF|PK\x03\x04|PAR1|\x00B"
 _NAMES = {
     TORCH: "pt pth ckpt",
@@ -87,20 +91,6 @@ def kind_by_content(source: Source) -> str | None:
     if kind == _TAR and _SHAR.fullmatch(source.location.basename):
         return _OF_SHAR
     return kind
-
-
-def is_pytorch(head: bytes) -> bool:
-    is_zipped = re.match(rb"PK\x03\x04.{26}[^\0]*?data\.pkl", head, re.DOTALL)
-    return bool(is_zipped or re.match(_MAGICS[TORCH], head, re.DOTALL))
-
-
-def is_safetensors(head: bytes) -> bool:
-    return bool(re.match(_MAGICS[SAFETENSORS], head, re.DOTALL))
-
-
-def is_arrow(head: bytes) -> bool:
-    """Returns whether it starts as Arrow's file or stream does. Feather version 1 is neither."""
-    return bool(re.match(_MAGICS[ARROW], head, re.DOTALL)) and not head.startswith(b"FEA1")
 
 
 def kind_of_zip(members: Iterable[str]) -> str | None:

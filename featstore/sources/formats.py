@@ -103,6 +103,10 @@ def starts_with(*magics: bytes) -> Callable[[FileStart], bool]:
     return lambda start: start.head.startswith(magics)
 
 
+def _matches(pattern: bytes) -> Callable[[FileStart], bool]:
+    return lambda start: bool(re.match(pattern, start.head, re.DOTALL))
+
+
 def _is_text_of(kind: str) -> Callable[[FileStart], bool]:
     return lambda start: start.text_kind == kind
 
@@ -116,19 +120,9 @@ def _scan_hdf5(file: SourceFile, context: Context) -> FileScan:
 
 # The first row that recognises a file decides, so those with weak signatures come last.
 FORMATS = [
-    Format("pt", (".pt", ".pth"), lambda start: foreign.is_pytorch(start.head), pytorch.scan),
-    Format(
-        "safetensors",
-        (".safetensors",),
-        lambda start: foreign.is_safetensors(start.head),
-        safetensors.scan,
-    ),
-    Format(
-        "arrow",
-        (".arrow", ".feather"),
-        lambda start: foreign.is_arrow(start.head),
-        tables.scan_table,
-    ),
+    Format("pt", (".pt", ".pth"), _matches(foreign.PYTORCH_START), pytorch.scan),
+    Format("safetensors", (".safetensors",), _matches(foreign.SAFETENSORS_START), safetensors.scan),
+    Format("arrow", (".arrow", ".feather"), _matches(foreign.ARROW_START), tables.scan_table),
     Format("archive", (".lca",), lambda start: resembles_header(start.source.start), None),
     Format("npy", (".npy",), starts_with(npy.NPY_MAGIC), tables.scan_npy),
     Format("npz", (".npz",), starts_with(b"PK\3\4", b"PK\5\6"), npy.scan_npz),

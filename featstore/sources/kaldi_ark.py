@@ -117,10 +117,9 @@ def read_object(origin: str, location: Location, offset: int | None = None) -> D
 
 def split_ranges(target: str) -> tuple[str, list[int | None]]:
     """Splits `[first:last]` or `[first:last,first:last]` off the end of an scp entry."""
-    match = _RANGES.fullmatch(target)
-    return (
-        (match[1], [int(n) if n else None for n in match.groups()[1:]]) if match else (target, [])
-    )
+    if match := _RANGES.fullmatch(target):
+        return match[1], [int(n) if n else None for n in match.groups()[1:]]
+    return target, []
 
 
 def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
@@ -180,17 +179,13 @@ def _read_object(origin: str, source: Source, stream: Any) -> Dense:
         name, rank = PLAIN_TYPES[token]
         sizes = np.frombuffer(more(5 + 5 * rank), SIZED_INT32, offset=5)
         shape, dtype = tuple(sizes["value"].tolist()), np.dtype(name)
-        size, read = (
-            math.prod(shape) * dtype.itemsize,
-            partial(_read_plain, len(head), shape, dtype),
-        )
+        size = math.prod(shape) * dtype.itemsize
+        read = partial(_read_plain, len(head), shape, dtype)
     elif head[:2] == BINARY and token in _COMPRESSED_BYTES:
         shape, dtype = struct.unpack("<ii", more(2 + len(token) + 16)[-8:]), FLOAT32
         per_column, per_value = _COMPRESSED_BYTES[token]
-        size, read = (
-            shape[1] * (per_column + per_value * shape[0]),
-            partial(_read_compressed, shape),
-        )
+        size = shape[1] * (per_column + per_value * shape[0])
+        read = partial(_read_compressed, shape)
     elif head[:3] == BINARY + b"\4":
         shape, dtype = struct.unpack("<i", more(7)[3:]), INT32
         size, read = 5 * shape[0], partial(_read_integers, len(head))
@@ -235,10 +230,6 @@ def _is_unpacked(stream: Any) -> bool:
     return not isinstance(getattr(stream, "raw", None), Cursor)
 
 
-def _parse_text(shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box) -> Array:
-    return _parse_numbers(span.origin, span.read(), shape, dtype)[box]
-
-
 def _read_plain(
     header: int, shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box
 ) -> Array:
@@ -267,9 +258,8 @@ def _read_compressed(shape: tuple[int, ...], span: _Span, box: Box) -> Array:
 # Kaldi's text form
 
 _INTEGERS = re.compile(rb"[-+\d\s]*")
-_MORE_THAN_FLOAT32 = re.compile(
-    rb"[1-9](?:\d{9}|(?=\d*\.)[\d.]{10})"
-)  # Nine digits tell any float32.
+# Nine digits identify any float32.
+_MORE_THAN_FLOAT32 = re.compile(rb"[1-9](?:\d{9}|(?=\d*\.)[\d.]{10})")
 # A line's key, the blanks before its bracket, what that holds, and what follows.
 _VECTOR = re.compile(rb"([^\s\[]*)([ \t]*)\[([^\]]*)\](.*)", re.DOTALL)
 _LONG = re.compile(rb"[1-9]\d{7}")
@@ -299,8 +289,8 @@ def _describe_text(
     return shape, dtype if _INTEGERS.fullmatch(b"".join(rows)) else FLOAT32
 
 
-def _parse_numbers(origin: str, text: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    rows = [row.split() for row in _rows(text)]
+def _parse_text(shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box) -> Array:
+    origin, rows = span.origin, [row.split() for row in _rows(span.read())]
     if any(len(row) != shape[-1] for row in rows):
         raise CorruptError(f"{origin}: its rows differ in length.")
     words = list(chain.from_iterable(rows))
@@ -319,7 +309,7 @@ def _parse_numbers(origin: str, text: bytes, shape: tuple[int, ...], dtype: np.d
             "exactly. To keep such values, write the ark in binary.",
             stacklevel=2,
         )
-    return values.reshape(shape)
+    return values.reshape(shape)[box]
 
 
 def _rows(text: bytes) -> list[bytes]:

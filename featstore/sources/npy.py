@@ -8,19 +8,17 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, WrongKindError, quoted
-from featstore.format.layout import Array
 from featstore.groups import LeftOut
 from featstore.sources import foreign
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import (
-    Box,
     Dense,
     may_be_raw_floats,
     raw_floats,
@@ -28,17 +26,17 @@ from featstore.sources.dense import (
     scan_named_arrays,
 )
 from featstore.sources.files import (
-    ZipArchive,
     borrow_plain,
-    borrow_zip,
+    borrow_whole,
     leftover,
-    read_from,
+    read_exactly,
     refuse_pointer,
 )
 from featstore.sources.lhotse.bare import fetch_bare
 from featstore.sources.values import FileScan, Item, Value, array_item
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
-from featstore.storage.source import run_plan
+from featstore.storage.source import Cursor, run_plan
 
 NPY_MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_100
@@ -48,6 +46,25 @@ _SKIP_THE_HEADER = (
     "ml_dtypes.float8_e5m2, and store that with featstore.Writer"
 )
 _ZIP_END, _ZIP_END_SIZE, _MAX_ZIP_COMMENT = b"PK\5\6", 22, 2**16
+
+
+class ZipArchive:
+    """An open zip file. A deflated member can only be read forward, so the latest stays open."""
+
+    def __init__(self, location: Location) -> None:
+        source = self.source = open_source(location)
+        self.is_current, self.close = source.is_current, source.close
+        self.file = zipfile.ZipFile(io.BufferedReader(Cursor(source), 2**16))
+        self._member: IO[bytes] = io.BytesIO()
+        self._name: str | None = None
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        if name != self._name or offset < self._member.tell():
+            self._name, self._member = name, self.file.open(name)
+        # zipfile checks a member's CRC only if we read through it rather than seek.
+        while (gap := offset - self._member.tell()) and self._member.read(min(gap, 2**22)):
+            pass
+        return self._member.read(size)
 
 
 def scan_npz(file: SourceFile, context: Context) -> FileScan:
@@ -72,13 +89,12 @@ def llc_item(id: str, origin: str, location: Location, choices: Choices) -> Item
 
 def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
     """Describes a `.npy` file. `span` is its range of bytes, if it lies inside a larger file."""
-    origin, base = (
-        (f"{location}, at byte {span.start:,}", span.start) if span else (str(location), 0)
-    )
+    base = span.start if span else 0
+    origin = f"{location}, at byte {base:,}" if span else str(location)
     with borrow_plain(location) as source:
         refuse_pointer(source)
         start, size = source.read(base, _MAX_HEADER), source.size if span is None else len(span)
-    found = _describe(origin, start[:size], size, partial(read_from, origin, location, base))
+    found = _describe(origin, start[:size], size, partial(_read_from, origin, location, base))
     if isinstance(found, LeftOut) and found.reason != _TEXT:
         raise WrongKindError(foreign.cannot_read(origin, found.reason, found.advice))
     return found
@@ -93,7 +109,7 @@ def read_matrix(location: Location, span: range | None = None) -> Dense:
 
 def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]:
     """Yields the arrays of a `.npz` file by name, and any bytes that lie outside its members."""
-    with _zip_errors(str(location)), borrow_zip(location) as archive:
+    with _zip_errors(str(location)), borrow_whole(location, ZipArchive) as archive:
         members, outside = archive.file.infolist(), list(_outside(archive))
     if kind := foreign.kind_of_zip(member.filename for member in members):
         raise WrongKindError(foreign.cannot_read(location, kind))
@@ -158,10 +174,9 @@ def _describe(
     if min(shape, default=0) < 0 or end > size:
         raise CorruptError(f"{origin}: the file ends inside its values of shape {shape}.")
     stored = shape[::-1] if is_fortran else shape
-    read_box: Callable[[Box], Array] = partial(read_raw, read, offset, stored, dtype)
-    return Dense(
-        origin, shape, dtype, read_box, is_fortran, leftover(origin, read, end, size, "array")
-    )
+    rest = leftover(origin, read, end, size, "array")
+    read_box = partial(read_raw, read, offset, stored, dtype)
+    return Dense(origin, shape, dtype, read_box, is_fortran, rest)
 
 
 def _outside(archive: ZipArchive) -> Iterator[LeftOut | None]:
@@ -176,8 +191,12 @@ def _outside(archive: ZipArchive) -> Iterator[LeftOut | None]:
         yield leftover(origin, source.read, end, source.size, "zip file")
 
 
+def _read_from(origin: str, location: Location, base: int, offset: int, size: int) -> bytes:
+    return read_exactly(origin, location, base + offset, size)
+
+
 def _read_member(origin: str, location: Location, name: str, offset: int, size: int) -> bytes:
-    with _zip_errors(origin), borrow_zip(location) as archive:
+    with _zip_errors(origin), borrow_whole(location, ZipArchive) as archive:
         data = archive.read(name, offset, size)
     if len(data) < size:
         raise CorruptError(f"{origin}: it is truncated.")

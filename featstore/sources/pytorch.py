@@ -28,11 +28,25 @@ _MAX_DEPTH, _MAX_VALUES = 32, 10**7
 
 
 def scan(file: SourceFile, context: Context) -> FileScan:
+    location = file.location
     if not context.trust_pt:
-        yield LeftOut(str(file.location), cannot_read(file.location, TORCH), is_failure=True)
-        return
-    metadata, tensors = read_pt(file.location)
-    yield from scan_named_arrays(file, context, tensors, metadata)
+        return iter([LeftOut(str(location), cannot_read(location, TORCH), is_failure=True)])
+    plain: dict[str, Any] = {}  # the file's numbers and text
+    found: list[tuple[str | None, Dense | LeftOut]] = []
+    with borrow_whole(location, _Loaded) as loaded:
+        for name, value in loaded.values.items():
+            origin = f"{location}: {quoted(name)}" if name else str(location)
+            if _is_plain(value):
+                plain[name] = value
+            elif not is_tensor(value):
+                found.append((name, LeftOut(origin, f"a value of the type {type(value).__name__}")))
+            elif (dtype := numpy_dtype(value.dtype)) is None or "strided" not in str(value.layout):
+                cause = f"{origin}: featstore cannot store {value.dtype} in {value.layout}."
+                found.append((name, LeftOut(origin, cause, is_failure=True)))
+            else:
+                read = partial(_read_box, location, name)
+                found.append((name, Dense(origin, tuple(value.shape), dtype, read)))
+    return scan_named_arrays(file, context, found, plain)
 
 
 class _Loaded:
@@ -65,26 +79,6 @@ class _Loaded:
                 f"{location}: torch cannot load it as tensors alone: {cause}. Load it yourself, "
                 "and store its arrays with featstore.Writer."
             ) from None
-
-
-def read_pt(location: Location) -> tuple[dict[str, Any], list[tuple[str | None, Dense | LeftOut]]]:
-    """Returns a file's numbers and text, and its tensors, by their paths in dicts and lists."""
-    plain: dict[str, Any] = {}
-    found: list[tuple[str | None, Dense | LeftOut]] = []
-    with borrow_whole(location, _Loaded) as file:
-        for name, value in file.values.items():
-            origin = f"{location}: {quoted(name)}" if name else str(location)
-            if _is_plain(value):
-                plain[name] = value
-            elif not is_tensor(value):
-                found.append((name, LeftOut(origin, f"a value of the type {type(value).__name__}")))
-            elif (dtype := numpy_dtype(value.dtype)) is None or "strided" not in str(value.layout):
-                cause = f"{origin}: featstore cannot store {value.dtype} in {value.layout}."
-                found.append((name, LeftOut(origin, cause, is_failure=True)))
-            else:
-                read = partial(_read_box, location, name)
-                found.append((name, Dense(origin, tuple(value.shape), dtype, read)))
-    return plain, found
 
 
 def _read_box(location: Location, name: str, box: Box) -> Array:

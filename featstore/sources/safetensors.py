@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from featstore.errors import CorruptError, quoted
 from featstore.format.dtypes import dtype_named
 from featstore.groups import LeftOut
 from featstore.sources.context import Context, SourceFile
-from featstore.sources.dense import Dense, read_raw, scan_named_arrays
+from featstore.sources.dense import Dense, NamedArrays, read_raw, scan_named_arrays
 from featstore.sources.files import borrow_plain, leftover, read_exactly
 from featstore.sources.values import FileScan
 from featstore.storage.location import Location
@@ -33,14 +32,7 @@ DTYPE_NAMES = {
 
 
 def scan(file: SourceFile, context: Context) -> FileScan:
-    metadata, tensors = read_safetensors(file.location)
-    return scan_named_arrays(file, context, tensors, metadata)
-
-
-def read_safetensors(
-    location: Location,
-) -> tuple[dict[str, Any], Iterator[tuple[str | None, Dense | LeftOut]]]:
-    """Returns a file's metadata, and its tensors by name in the file's order."""
+    location = file.location
     read = partial(read_exactly, str(location), location)
     try:
         if (size := int.from_bytes(read(0, 8), "little")) > MAX_HEADER_BYTES:
@@ -52,28 +44,22 @@ def read_safetensors(
             for name, one in header.items()
         )
         for start, stop, _, kind, shape in tensors:
-            if not isinstance(kind, str) or any(
-                type(n) is not int or n < 0 for n in (start, stop, *shape)
-            ):
+            has_sizes = all(type(n) is int and n >= 0 for n in (start, stop, *shape))
+            if not (has_sizes and isinstance(kind, str)):
                 raise ValueError("a size or a type is malformed")
     except CorruptError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CorruptError(f"{location}: its safetensors header is damaged: {error}.") from None
-    return metadata, _tensors(location, 8 + size, tensors)
+    return scan_named_arrays(file, context, _tensors(location, 8 + size, tensors), metadata)
 
 
-def _tensors(
-    location: Location, base: int, tensors: list[Any]
-) -> Iterator[tuple[str | None, Dense | LeftOut]]:
+def _tensors(location: Location, base: int, tensors: list[Any]) -> NamedArrays:
     with borrow_plain(location) as source:
         size, end = source.size, 0
     for start, stop, name, kind, shape in tensors:
-        origin, dtype, cause = (
-            f"{location}: tensor {quoted(name)}",
-            dtype_named(DTYPE_NAMES.get(kind, "")),
-            "",
-        )
+        origin, cause = f"{location}: tensor {quoted(name)}", ""
+        dtype = dtype_named(DTYPE_NAMES.get(kind, ""))
         if dtype is None:
             cause = f"featstore has no dtype for {quoted(kind)}"
         elif start != end or stop - start != math.prod(shape) * dtype.itemsize:
@@ -84,14 +70,11 @@ def _tensors(
         if cause or dtype is None:
             yield name, LeftOut(origin, f"{origin}: {cause}.", is_failure=True)
         else:
-            read = partial(
-                read_raw, partial(read_exactly, origin, location), base + start, shape, dtype
-            )
-            yield name, Dense(origin, shape, dtype, read)
+            read = partial(read_exactly, origin, location)
+            read_box = partial(read_raw, read, base + start, shape, dtype)
+            yield name, Dense(origin, shape, dtype, read_box)
     read_rest = partial(read_exactly, str(location), location)
-    if base + end < size and (
-        rest := leftover(str(location), read_rest, base + end, size, "tensors")
-    ):
+    if rest := leftover(str(location), read_rest, base + end, size, "tensors"):
         yield None, rest
 
 

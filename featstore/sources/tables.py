@@ -4,19 +4,19 @@ A table's rows become samples, and a matrix with the same number becomes one mor
 `--id-column` and one matrix for each table, the table only gives ids and attributes to its rows.
 """
 
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import chain, compress
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from featstore.codecs.decoding import Slice
-from featstore.columns import plain_layout, slice_of_array
+from featstore.columns import MatrixColumn, plain_layout, slice_of_array
 from featstore.errors import (
     CorruptError,
     FeatstoreError,
@@ -37,11 +37,11 @@ from featstore.format.fields import (
 )
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_ROW_NUMBER
-from featstore.format.row_ids import Strings, is_run
+from featstore.format.row_ids import Strings
 from featstore.format.text import encode_attrs
-from featstore.groups import Column, Group, LeftOut
+from featstore.groups import Column, LeftOut
 from featstore.lazy import require
-from featstore.runs import PAGE_BYTES, bounded_runs
+from featstore.runs import PAGE_BYTES
 from featstore.sources import npy
 from featstore.sources.arrow import (
     Cells,
@@ -67,17 +67,14 @@ from featstore.sources.values import (
     row_groups,
     with_versions,
 )
-from featstore.storage.access import open_source
 from featstore.storage.changes import blaming_changes
 from featstore.storage.location import Location
-from featstore.storage.source import Cursor
 
 NULLS_ATTR = "nulls"
 _NULLS_NOTE = (
     "nulls, which are stored as NaN, or as empty text or bytes. Each such sample names the column "
     f"in its attribute {NULLS_ATTR!r}."
 )
-_ROW_GROUPS_AT_ONCE = 256
 
 
 def scan_npy(file: SourceFile, context: Context) -> FileScan:
@@ -102,7 +99,9 @@ def scan_table(file: SourceFile, context: Context) -> FileScan:
     location, choices, pairing = file.location, context.choices, context.shared(_Pairing)
     partners = pairing.fields.get(location.key, {})
     is_alone = not context.shared(array_files) and not choices.rows
-    if partners or (is_alone and (file.kind == "arrow" or choices.columns or _has_arrays(file))):
+    if partners or (
+        is_alone and (file.kind == "arrow" or choices.columns or _has_arrays(location))
+    ):
         matrices = {name: npy.read_matrix(one.location) for name, one in partners.items()}
         if choices.transpose:
             matrices = {name: dense.transposed() for name, dense in matrices.items()}
@@ -125,8 +124,28 @@ def needs_id_column(files: Sequence[SourceFile], choices: Choices) -> bool:
 
 
 def column_names(location: Location) -> list[str]:
-    with _open_parquet(location) as file:
-        return list(file.schema_arrow.names)
+    with closing(TableFile(location, ())) as file:
+        return list(file.schema.names)
+
+
+def _array_columns(location: Location) -> list[str]:
+    with closing(TableFile(location, ())) as file:
+        return [column.name for column in file.schema if holds_numbers_in_lists(column.type)]
+
+
+def _has_arrays(location: Location) -> bool:
+    with suppress(MissingExtraError):  # Without pyarrow, the file is reported as not opened.
+        return bool(_array_columns(location))
+    return False
+
+
+def _check_columns(location: Location, known: list[str], wanted: Sequence[str]) -> None:
+    counts = Counter(known)
+    for name in wanted:
+        if not counts[name]:
+            raise UsageError(f"{location}: it has no column {quoted(name)}, only {listed(known)}.")
+        if counts[name] > 1:
+            raise CorruptError(f"{location}: it has the column {quoted(name)} twice.")
 
 
 class _Pairing:
@@ -137,11 +156,8 @@ class _Pairing:
         for file in context.files:
             if file.kind == "parquet":
                 self._tables.setdefault(_number_in(file.stem), []).append(file)
-        matrices = []
-        if self._tables:
-            matrices = [
-                file for file in context.files if file.kind == "npy" and context.takes(file)
-            ]
+        files = context.files if self._tables else ()
+        matrices = [file for file in files if file.kind == "npy" and context.takes(file)]
         self.has_matrices = bool(matrices)
         # For the key of each table, the matrices that become fields of its samples, by name.
         self.fields = self._as_fields(matrices, context.choices)
@@ -265,9 +281,7 @@ class _TableColumn(Column):
     def matrix(self) -> Array | Strings | None:
         cells, positions = self.block.cells(self.field), self.positions
         if not isinstance(cells, list):
-            return (
-                cells[positions[0] : positions[-1] + 1] if is_run(positions) else cells[positions]
-            )
+            return MatrixColumn(cells).select(positions).matrix()
         values = [cells[position] for position in positions.tolist()]
         for position, value in zip(positions.tolist(), values, strict=True):
             if value is None:
@@ -293,13 +307,6 @@ class _TableColumn(Column):
         return f"{self.block.location}, row {self.block.rows[position]}"
 
 
-def _has_arrays(table: SourceFile) -> bool:
-    # Without pyarrow, the file is reported as not opened.
-    with suppress(MissingExtraError), borrow_whole(table.location, TableFile) as file:
-        return any(map(holds_numbers_in_lists, file.schema.types))
-    return False
-
-
 def _scan_samples(
     location: Location, stem: str, matrices: Mapping[str, Dense], choices: Choices
 ) -> FileScan:
@@ -307,7 +314,9 @@ def _scan_samples(
     choices.allow_only("a table", *allowed)
     # The scan has a file of its own, so that reading the groups does not move its position.
     with closing(TableFile(location)) as file:
-        wanted = _wanted_columns(location, [*matrices, *file.schema.names], choices)
+        known, id_columns = [*matrices, *file.schema.names], _id_columns(choices)
+        wanted = choices.columns or [name for name in known if name not in id_columns]
+        _check_columns(location, known, [*wanted, *id_columns])
         matrices = {name: dense for name, dense in matrices.items() if name in wanted}
         row_bytes = file.row_bytes
         for dense in matrices.values():
@@ -315,24 +324,33 @@ def _scan_samples(
             row_bytes += plain_layout(dense.shape[1:], dense.dtype).nbytes
             if dense.rest:
                 yield dense.rest
-        columns = tuple(name for name in wanted if name not in matrices)
+        columns = tuple(name for name in dict.fromkeys(wanted) if name not in matrices)
         fields = _fields_of(location, file.schema, columns, matrices)
         if not file.count:
             yield LeftOut(str(location), "a table with no rows")
-        table = _SampleTable(file, location, stem, columns, matrices, fields, choices.id_column)
+        own_fields = tuple(field for field in fields if field.name not in matrices)
+        nullable = [name for name in columns if name in file.nullable]
+        needed = list(dict.fromkeys([*nullable, *id_columns]))  # The workers read the others.
+        with_nulls: set[str] = set()
         step = block_rows(row_bytes)
         for start in range(0, file.count, step):
-            yield from table.scan(range(start, min(start + step, file.count)))
+            rows = range(start, min(start + step, file.count))
+            table = file.rows(needed, rows.start, rows.stop) if needed else None
+            block = _Block(location, rows, columns, own_fields)
+            replaced, is_storable = _nulls(block, table, nullable)
+            for name in replaced:
+                if name not in with_nulls:
+                    with_nulls.add(name)
+                    yield LeftOut(f"{location}: column {quoted(name)}", _NULLS_NOTE)
+            if table is not None and choices.id_column:
+                ids = [id_text(value) or "" for value in column_values(table[choices.id_column])]
+            else:
+                ids = [f"{stem}/{row}" for row in rows]
+            yield from _block_groups(block, ids, fields, matrices, replaced, is_storable)
 
 
-def _wanted_columns(location: Location, known: list[str], choices: Choices) -> list[str]:
-    for name in (*choices.columns, *filter(None, [choices.id_column])):
-        if name not in known:
-            raise UsageError(f"{location}: it has no column {quoted(name)}, only {listed(known)}.")
-    wanted = choices.columns or [name for name in known if name != choices.id_column]
-    if repeated := [name for name, times in Counter(known).items() if times > 1 and name in wanted]:
-        raise CorruptError(f"{location}: it has the column {quoted(repeated[0])} twice.")
-    return list(dict.fromkeys(wanted))
+def _id_columns(choices: Choices) -> list[str]:
+    return [choices.id_column] if choices.id_column else []
 
 
 def _fields_of(
@@ -355,91 +373,63 @@ def _fields_of(
         raise placed(error, str(location), "Choose the columns with --columns.") from None
 
 
-@dataclass
-class _SampleTable:
-    """Makes groups of a table's rows. It reads only the ids and the columns that may have nulls."""
+def _nulls(block: _Block, table: Any, nullable: list[str]) -> tuple[dict[str, Array], Array]:
+    """Returns masks of the nulls that get a substitute, and of the rows that can be stored."""
+    replaced, is_storable = {}, np.ones(len(block.rows), bool)
+    if not nullable:
+        return {}, is_storable
+    table = flattened(table.select(nullable))
+    present = set(table.column_names)
+    for field in block.fields:
+        if field.name in present:
+            cells, is_replaced = as_cells(table[field.name], field.kind)
+            if is_replaced.any():
+                replaced[field.name] = is_replaced
+            if isinstance(cells, list):
+                is_storable &= [cell is not None for cell in cells]
+    return replaced, is_storable
 
-    file: TableFile
-    location: Location
-    stem: str
-    columns: tuple[str, ...]
-    matrices: Mapping[str, Dense]
-    fields: Fields
-    id_column: str | None
 
-    def __post_init__(self) -> None:
-        self._own_fields = tuple(f for f in self.fields if f.name not in self.matrices)
-        self._nullable = [name for name in self.columns if self.file.may_have_nulls(name)]
-        self._reported: set[str] = set()  # the fields whose nulls have been reported
-
-    def scan(self, rows: range) -> FileScan:
-        needed = list(dict.fromkeys([*self._nullable, *filter(None, [self.id_column])]))
-        table = self.file.rows(needed, rows.start, rows.stop) if needed else None
-        replaced, is_storable = self._nulls(table, len(rows))
-        for name in replaced:
-            if name not in self._reported:
-                self._reported.add(name)
-                yield LeftOut(f"{self.location}: column {quoted(name)}", _NULLS_NOTE)
-        if table is not None and self.id_column:
-            ids = [id_text(value) or "" for value in column_values(table[self.id_column])]
-        else:
-            ids = [f"{self.stem}/{row}" for row in rows]
-        has_id = np.fromiter(map(bool, ids), bool, len(ids))
-        for position in np.flatnonzero(~has_id).tolist():
-            origin = f"{self.location}, row {rows[position]}"
-            yield LeftOut(origin, f"{origin}: its id is null, empty or too long.", is_failure=True)
-        # The rows that will fail get a group of their own, so that the others can be packed.
-        for mask in (has_id & is_storable, has_id & ~is_storable):
-            if len(positions := np.flatnonzero(mask)):
-                yield from self._groups(rows, positions, ids, replaced)
-
-    def _nulls(self, table: Any, count: int) -> tuple[dict[str, Array], Array]:
-        """Returns masks of the nulls that get a substitute, and of the rows that can be stored."""
-        replaced, is_storable = {}, np.ones(count, bool)
-        if not self._nullable:
-            return {}, is_storable
-        table = flattened(table.select(self._nullable))
-        present = set(table.column_names)
-        for field in self._own_fields:
-            if field.name in present:
-                cells, is_replaced = as_cells(table[field.name], field.kind)
-                if is_replaced.any():
-                    replaced[field.name] = is_replaced
-                if isinstance(cells, list):
-                    is_storable &= [cell is not None for cell in cells]
-        return replaced, is_storable
-
-    def _groups(
-        self, rows: range, positions: Array, ids: list[str], replaced: Mapping[str, Array]
-    ) -> Iterator[Group | LeftOut]:
-        block = _Block(self.location, rows, self.columns, self._own_fields)
-        numbers = rows.start + positions
-        columns: dict[str, Column] = {n: RowColumn(d, numbers) for n, d in self.matrices.items()}
+def _block_groups(
+    block: _Block,
+    ids: list[str],
+    fields: Fields,
+    matrices: Mapping[str, Dense],
+    replaced: Mapping[str, Array],
+    is_storable: Array,
+) -> FileScan:
+    has_id = np.fromiter(map(bool, ids), bool, len(ids))
+    for position in np.flatnonzero(~has_id).tolist():
+        origin = f"{block.location}, row {block.rows[position]}"
+        yield LeftOut(origin, f"{origin}: its id is null, empty or too long.", is_failure=True)
+    # The rows that will fail get a group of their own, so that the others can be packed.
+    for mask in filter(np.any, (has_id & is_storable, has_id & ~is_storable)):
+        positions = np.flatnonzero(mask)
+        numbers = block.rows.start + positions
+        columns: dict[str, Column] = {n: RowColumn(d, numbers) for n, d in matrices.items()}
         columns |= {field.name: _TableColumn(block, field, positions) for field in block.fields}
         attrs: bytes | Strings = b""
         if replaced:
-            names = ([n for n, mask in replaced.items() if mask[at]] for at in positions.tolist())
+            names = ([n for n, nulls in replaced.items() if nulls[at]] for at in positions.tolist())
             attrs = Strings.of([encode_attrs({NULLS_ATTR: own} if own else None) for own in names])
-        if len(positions) < len(ids):
-            ids = [ids[position] for position in positions.tolist()]
-        return row_groups(str(self.location), numbers, ids, self.fields, columns, attrs)
+        own_ids = ids if mask.all() else list(compress(ids, mask))
+        yield from row_groups(str(block.location), numbers, own_ids, fields, columns, attrs)
 
 
 # Tables that give ids and attributes to the rows of a matrix
 
 
 def _scan_embeddings(dense: Dense, location: Location, choices: Choices) -> FileScan:
-    columns = list(dict.fromkeys([choices.id_column, *choices.attr_columns]))
+    columns = list(dict.fromkeys([*_id_columns(choices), *choices.attr_columns]))
     dense = dense.transposed() if choices.transpose else dense
-    with _open_parquet(location) as file:
-        if unknown := [name for name in columns if name not in file.schema_arrow.names]:
-            raise UsageError(
-                f"{location}: it has no column {quoted(unknown[0])}, only "
-                f"{', '.join(file.schema_arrow.names)}."
-            )
-        _check_row_count(dense, location, file.metadata.num_rows)
-        start = 0
-        for page in _pages(file, columns, dense.block_rows):
+    with closing(TableFile(location, columns)) as file:
+        _check_columns(location, file.schema.names, columns)
+        _check_row_count(dense, location, file.count)
+        start, step = 0, min(dense.block_rows, block_rows(file.row_bytes))
+        blocks = (
+            file.rows(columns, at, min(at + step, file.count)) for at in range(0, file.count, step)
+        )
+        for page in chain.from_iterable(map(_pages, blocks)):
             values = dict(zip(page.column_names, map(column_values, page.columns), strict=True))
             numbers = np.arange(start, start + len(page))
             ids = _plain_ids(values[choices.id_column])
@@ -496,8 +486,7 @@ def _row_by_row(
 def _unused_columns(location: Location, choices: Choices, gave_ids: bool) -> Iterator[LeftOut]:
     """Reports a parquet file's own arrays, which are not read and must not pass for metadata."""
     try:
-        with _open_parquet(location) as file:
-            lists = [f.name for f in file.schema_arrow if holds_numbers_in_lists(f.type)]
+        lists = _array_columns(location)
     except MissingExtraError as error:
         yield LeftOut(str(location), f"a parquet file, which was not opened: {error}")
         return
@@ -514,39 +503,10 @@ def _unused_columns(location: Location, choices: Choices, gave_ids: bool) -> Ite
         yield LeftOut(str(location), reason)
 
 
-def _pages(file: Any, columns: list[str | None], most_rows: int) -> Iterator[Any]:
-    """Yields Arrow tables that are small enough to turn into Python objects.
-
-    Row groups are read whole, because a reader that is asked for other pieces keeps far more in
-    memory. Small ones are read together, or their rows would make small packs.
-    """
-
-    def weight(number: int) -> int:
-        group = file.metadata.row_group(number)
-        return int(max(group.num_rows, group.total_byte_size * most_rows // (4 * PAGE_BYTES)))
-
-    numbers = range(file.num_row_groups)
-    for groups in bounded_runs(numbers, weight, _ROW_GROUPS_AT_ONCE, most_rows // 2):
-        yield from _cut(file.read_row_groups(groups, columns, use_threads=False), most_rows)
-
-
-def _cut(table: Any, most_rows: int) -> Iterator[Any]:
-    if len(table) > most_rows or (len(table) > 1 and table.nbytes > PAGE_BYTES):
-        yield from _cut(table.slice(0, len(table) // 2), most_rows)
-        yield from _cut(table.slice(len(table) // 2), most_rows)
-    elif len(table):
+def _pages(table: Any) -> Iterator[Any]:
+    """Cuts an Arrow table into parts that are small enough to turn into Python objects."""
+    if len(table) > 1 and table.nbytes > PAGE_BYTES:
+        yield from _pages(table.slice(0, len(table) // 2))
+        yield from _pages(table.slice(len(table) // 2))
+    else:
         yield table
-
-
-@contextmanager
-def _open_parquet(location: Location) -> Iterator[Any]:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
-    with closing(open_source(location)) as source:
-        try:
-            yield parquet.ParquetFile(io.BufferedReader(Cursor(source)), pre_buffer=False)
-        except FeatstoreError:
-            raise
-        except (arrow.ArrowException, OSError) as error:
-            raise CorruptError(f"{location}: the parquet file is damaged: {error}") from None
-        finally:
-            arrow.default_memory_pool().release_unused()

@@ -13,7 +13,7 @@ import soxr
 import featstore
 from encoded import encode, ffmpeg_samples
 from featstore.audio import computing
-from featstore.sources.kaldi_scp import decoded_file
+from featstore.audio.lists import decoded_file
 from samples import assert_same, on_grid, run_cli, voice, write_audio
 
 FBANK = featstore.Filterbank()

@@ -27,7 +27,7 @@ from featstore.sources.dense import (
     raw_floats,
     scan_rows,
 )
-from featstore.sources.files import borrow_hdf5, leftover
+from featstore.sources.files import borrow_whole, leftover
 from featstore.sources.hdf5.reader import (
     CHUNK_SIZE_KEY,
     TIME_AXIS_ATTR,
@@ -68,19 +68,14 @@ class Node(NamedTuple):
         return math.prod(self.shape)
 
 
-class Unread(NamedTuple):
-    """Something in the file that cannot be described, such as a broken link."""
-
-    path: str
-    note: LeftOut
+def open_for_scan(location: Location) -> Hdf5File:
+    return Hdf5File(open_source(location), roomy=True)
 
 
 def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
     """Yields the datasets, and notes of everything else that is not converted."""
-    for found in walk_all(file):
-        if isinstance(found, Unread):
-            yield found.note
-        elif found.kind != GROUP:
+    for _, found in walk_all(file):
+        if isinstance(found, LeftOut) or found.kind != GROUP:
             yield found
         else:
             with hdf5_call(found.origin):
@@ -89,12 +84,12 @@ def walk_datasets(file: Hdf5File) -> Iterator[Node | LeftOut]:
                 yield LeftOut(found.origin, GROUP_ATTRS if found.path else FILE_ATTRS)
 
 
-def walk_all(file: Hdf5File) -> Iterator[Node | Unread]:
-    """Yields every group and dataset by name. One with several links comes once for each path."""
+def walk_all(file: Hdf5File) -> Iterator[tuple[str, Node | LeftOut]]:
+    """Yields each path in the file, with its group or dataset, or why that cannot be read."""
     with hdf5_call(str(file.source.location)):
         root = file.open(b"/")
         pending = [("", root, iter(_names(root)))]
-    yield Node("", str(file.source.location), GROUP, (), np.dtype(object), root)
+    yield "", Node("", str(file.source.location), GROUP, (), np.dtype(object), root)
     while pending:
         prefix, group, names = pending[-1]
         if (name := next(names, None)) is None:
@@ -120,7 +115,7 @@ def walk_all(file: Hdf5File) -> Iterator[Node | Unread]:
         except CorruptError as error:
             found = LeftOut(origin, str(error), is_failure=True)
         if found:
-            yield found if isinstance(found, Node) else Unread(path, found)
+            yield path, found
 
 
 def find_dataset(file: Hdf5File, path: str) -> Node | None:
@@ -150,9 +145,8 @@ def read_attrs(origin: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]
                     value = [mend_vlen(part, element) for part in value.flat]
                 attrs[plain_value(name)] = plain_value(value)
                 if fields := getattr(getattr(value, "dtype", None), "names", None):
-                    reason = (
-                        f"the names {', '.join(fields)} of its values, which are kept as a list"
-                    )
+                    names = ", ".join(fields)
+                    reason = f"the names {names} of its values, which are kept as a list"
                     left_out.append(LeftOut(f"{origin}, attribute {quoted(name)}", reason))
             except FeatstoreError:
                 raise
@@ -233,16 +227,15 @@ _HIDDEN_ATTR = "the value that its group or file has, since the dataset has one 
 
 
 def scan_datasets(file: SourceFile, context: Context) -> FileScan:
-    scan = scan_hdf5(file.location, context.stem(file), context.choices)
+    scan = _scan_file(file.location, context.stem(file), context.choices)
     return explain_if_empty(scan, file, context.choices)
 
 
-def scan_hdf5(location: Location, stem: str, choices: Choices) -> FileScan:
-    """Yields a file's datasets. An item's versions are those of the other files that it needs."""
+def _scan_file(location: Location, stem: str, choices: Choices) -> FileScan:
     if choices.columns:
         raise UsageError("--columns is for tables. In HDF5, choose with --datasets.")
     inherited = {"stem": FILE_ATTRS, "group": GROUP_ATTRS}.get(choices.id_from or "")
-    with closing(Hdf5File(open_source(location), roomy=True)) as file:
+    with closing(open_for_scan(location)) as file:
         scanner = DatasetScanner(file, choices)
         for node in walk_datasets(file):
             if isinstance(node, LeftOut):
@@ -255,7 +248,7 @@ def scan_hdf5(location: Location, stem: str, choices: Choices) -> FileScan:
 
 def scan_dataset(id: str, origin: str, location: Location, path: str, choices: Choices) -> FileScan:
     """Scans one dataset, which the line of an `.scp` file at `origin` names."""
-    with borrow_hdf5(location) as file:
+    with borrow_whole(location, open_for_scan) as file:
         node = find_dataset(file, path)
         if node is None or node.kind not in ("dense", "lilcom"):
             raise UsageError(f"{location}: it has no numeric dataset {quoted(path)}.")
@@ -488,14 +481,14 @@ def row_ranges(origin: str, table: Array, total: int, choices: Choices) -> Array
 
 
 def _read_box(origin: str, location: Location, path: str, box: tuple[slice, ...]) -> Array:
-    with borrow_hdf5(location) as file:
+    with borrow_whole(location, open_for_scan) as file:
         return file.read(origin, path, box)
 
 
 def _fetch_lilcom(
     origin: str, location: Location, path: str, start: int | None, stop: int | None
 ) -> Slice:
-    with borrow_hdf5(location) as file:
+    with borrow_whole(location, open_for_scan) as file:
         return file.fetch(origin, path, start, stop)
 
 
@@ -508,7 +501,6 @@ def _fetch_element(
     start: int | None,
     stop: int | None,
 ) -> Slice:
-    with borrow_hdf5(location) as file:
-        return slice_of_array(
-            origin, mend_vlen(file.read(origin, path, index), element), start, stop
-        )
+    with borrow_whole(location, open_for_scan) as file:
+        values = mend_vlen(file.read(origin, path, index), element)
+    return slice_of_array(origin, values, start, stop)

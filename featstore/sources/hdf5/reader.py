@@ -208,7 +208,8 @@ class Hdf5File:
                 _check_parts(origin, self.source.location, key, dataset)
                 self._latest = key, dataset
             if self._latest[1].is_virtual:
-                return _read_virtual(self.source.location, key, index)
+                path = self.source.location.path
+                return _by_name(path, lambda file: np.asarray(file[key][index]))
             # An HDF5 array type adds axes that a selection cannot reach.
             rank = self._latest[1].ndim
             return np.asarray(np.asarray(self._latest[1][index[:rank]])[(..., *index[rank:])])
@@ -355,7 +356,11 @@ def _check_parts(origin: str, location: Location, key: str, dataset: Any) -> Non
         return
     if not backend_of(location).is_local:
         raise WrongKindError(f"{origin}: its values are in other files. Download it with those.")
-    _by_name(location.path, lambda file: _files_of(origin, file[key], _MAX_NESTING))
+    _parts_of(origin, location, key)
+
+
+def _parts_of(origin: str, location: Location, key: str) -> list[str]:
+    return _by_name(location.path, lambda file: _files_of(origin, file[key], _MAX_NESTING))
 
 
 def other_files(origin: str, location: Location, key: str, home: Any, handle: Any) -> list[str]:
@@ -367,14 +372,8 @@ def other_files(origin: str, location: Location, key: str, home: Any, handle: An
     if handle.get_offset() is None and backend_of(location).is_local:
         settings = handle.get_create_plist()
         if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
-            paths += _by_name(
-                location.path, lambda file: _files_of(origin, file[key], _MAX_NESTING)
-            )
+            paths += _parts_of(origin, location, key)
     return [path for path in paths if path != location.path]
-
-
-def _read_virtual(location: Location, key: str, index: tuple[Any, ...]) -> Array:
-    return _by_name(location.path, lambda file: np.asarray(file[key][index]))
 
 
 def _by_name(path: str, use: Callable[[Any], T]) -> T:

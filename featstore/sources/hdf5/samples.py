@@ -11,6 +11,7 @@ import numpy as np
 
 from featstore.errors import FeatstoreError, quoted
 from featstore.format.fields import IDS, LENGTHS_SUFFIX, FieldKind
+from featstore.format.layout import Array
 from featstore.groups import LeftOut
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile
@@ -18,6 +19,7 @@ from featstore.sources.hdf5.datasets import (
     GROUP,
     DatasetScanner,
     Node,
+    open_for_scan,
     plain_value,
     read_attrs,
     trailing_bytes,
@@ -30,7 +32,6 @@ from featstore.sources.values import (
     kind_of_value,
     sample_item,
 )
-from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 
@@ -63,7 +64,7 @@ class _GroupedFiles:
         common: set[tuple[str, FieldKind]] | None = None
         for location in (file.location for file in context.files if file.kind == "hdf5"):
             # Scanning the file will report what is wrong with it.
-            with suppress(FeatstoreError), closing(_opened(location)) as file:
+            with suppress(FeatstoreError), closing(open_for_scan(location)) as file:
                 for group in _grouped(file, choices):
                     if isinstance(group, _Hdf5Group):
                         own = {(n, kind_of_value(v)) for n, v in _attribute_values(group).items()}
@@ -75,7 +76,7 @@ class _GroupedFiles:
     def scan(self, location: Location, stem: str) -> FileScan:
         choices, has_any = self._choices, False
         choices.allow_only("--samples", "samples", "datasets", "id_from", "transpose")
-        with closing(_opened(location)) as file:
+        with closing(open_for_scan(location)) as file:
             scanner = DatasetScanner(file, choices)
             for found in _grouped(file, choices):
                 if isinstance(found, _Hdf5Group):
@@ -137,9 +138,8 @@ class _GroupedFiles:
 
     def _keep(self, file: Hdf5File, node: Node, stem: str) -> Iterator[LeftOut]:
         """Keeps something that lies outside the samples in the store's attributes, if small."""
-        path = (
-            f"{stem}/{node.path}".rstrip("/") if self._choices.id_from == "stem/path" else node.path
-        )
+        has_stem = self._choices.id_from == "stem/path"
+        path = f"{stem}/{node.path}".rstrip("/") if has_stem else node.path
         attrs, left_out = read_attrs(node.origin, node.handle)
         yield from left_out
         kept: dict[str, Any] = {"attrs": attrs} if attrs else {}
@@ -169,15 +169,12 @@ class _GroupedFiles:
                 )
 
 
-def _as_json(values: Any) -> dict[str, Any]:
+def _as_json(values: Array) -> dict[str, Any]:
     """Returns a dataset's values for JSON. Bytes that are not text are marked as Latin-1.
 
     That encoding maps each byte to one character, so `export` can restore them exactly.
     """
-    array = np.asarray(values)
-    texts = (
-        [one for one in array.flat if isinstance(one, bytes)] if array.dtype.kind in "SO" else []
-    )
+    texts = [one for one in values.flat if isinstance(one, bytes)]
     try:
         b" ".join(texts).decode()
     except UnicodeDecodeError:
@@ -185,29 +182,19 @@ def _as_json(values: Any) -> dict[str, Any]:
     return {"values": plain_value(values)}
 
 
-def _opened(location: Location) -> Hdf5File:
-    return Hdf5File(open_source(location), roomy=True)
-
-
 def _grouped(file: Hdf5File, choices: Choices) -> Iterator[_Hdf5Group | Node | LeftOut]:
     """Yields each matching group with all that is in it, and everything outside such groups."""
     patterns = [part for part in (choices.samples or "").split("/") if part]
     group: _Hdf5Group | None = None
-    for found in walk_all(file):
-        path = found.path
+    for path, found in walk_all(file):
         if group and (not group.node.path or path.startswith(f"{group.node.path}/")):
-            group.members.append(found if isinstance(found, Node) else found.note)
+            group.members.append(found)
             continue
         if group:
             yield group
         group, parts = None, path.split("/") if path else []
-        if not isinstance(found, Node):
-            yield found.note
-        elif (
-            found.kind == GROUP
-            and len(parts) == len(patterns)
-            and all(map(fnmatch.fnmatchcase, parts, patterns))
-        ):
+        is_match = len(parts) == len(patterns) and all(map(fnmatch.fnmatchcase, parts, patterns))
+        if is_match and isinstance(found, Node) and found.kind == GROUP:
             group = _Hdf5Group(found, [])
         else:
             yield found

@@ -11,7 +11,7 @@ import numpy as np
 from featstore.archive.fetch import check_bounds
 from featstore.codecs import lilcom
 from featstore.codecs.decoding import Slice
-from featstore.codecs.lilcom import LILCOM, MAX_HEADER_BYTES, ChunkHeader, read_header
+from featstore.codecs.lilcom import LILCOM, MAX_HEADER_BYTES, ChunkHeader, Outcome, read_header
 from featstore.errors import ArithmeticWarning, CorruptError, warn
 from featstore.format.blocks import BARE_MAGIC
 from featstore.format.dtypes import FLOAT32
@@ -188,31 +188,22 @@ def _evidence(chunk: Chunk) -> Arithmetic | None:
 
 def _has_doubt(chunks: Sequence[Chunk]) -> bool:
     runs = bounded_runs(chunks, lambda chunk: math.prod(chunk[1].shape), _RUN_CHUNKS, _RUN_VALUES)
-    return any(_is_in_doubt(chunk) for run in runs for chunk in _that_differ(run))
+    return any(map(_any_differs, runs))
 
 
-def _that_differ(chunks: Sequence[Chunk]) -> list[Chunk]:
-    """Returns the chunks that may be in doubt. It decodes all of them at once, which is quick."""
+def _any_differs(chunks: Sequence[Chunk]) -> bool:
+    """Returns whether the two arithmetics differ by more than half a step in an intact chunk."""
     *starts, end = accumulate((math.prod(header.shape) for _, header in chunks), initial=0)
     both = np.zeros((2, end), np.float32)
     spans = list(zip(chunks, map(slice, starts, [*starts[1:], end]), strict=True))
+    is_intact = np.ones(len(chunks), bool)
     for is_fused, out in zip((False, True), both, strict=True):
         tasks = [(chunk, 0, header.shape[0], is_fused, out[at]) for (chunk, header), at in spans]
-        kernel.native.decode(tasks)
+        is_intact &= np.array(kernel.native.decode(tasks)) != Outcome.MALFORMED
     with np.errstate(invalid="ignore", over="ignore"):
-        peaks = np.maximum.reduceat(np.abs(both[0] - both[1]), starts).tolist()
-    pairs = zip(chunks, peaks, strict=True)
-    return [chunk for chunk, peak in pairs if not peak <= 2.0 ** chunk[1].tick_power / 2]
-
-
-def _is_in_doubt(chunk: Chunk) -> bool:
-    """Returns whether the two arithmetics differ by more than half a step."""
-    half_step = 2.0 ** chunk[1].tick_power / 2
-    if (own := lilcom.decode_whole(*chunk, lilcom.local_arithmetic())) is None:
-        return False
-    other = lilcom.decode_whole(*chunk, _OTHER[lilcom.local_arithmetic()])
-    with np.errstate(invalid="ignore", over="ignore"):
-        return other is not None and _peak(own - other) > half_step
+        peaks = np.maximum.reduceat(np.abs(both[0] - both[1]), starts)
+        half_steps = [2.0**header.tick_power / 2 for _, header in chunks]
+        return bool((is_intact & ~(peaks <= half_steps)).any())
 
 
 def _peak(values: Array | None) -> float:

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
@@ -81,13 +81,18 @@ class SharCuts(Manifest):
             fields = [(at, stack.enter_context(closing(self._values(at)))) for at in self._others]
             for cut, size in super()._sized_entries():
                 for file, values in fields:
-                    id, add_to = next(values, (None, None))
-                    if id != cut.get("id") or add_to is None:
+                    id, field, value, key = next(values, (None, None, None, None))
+                    if id != cut.get("id") or field is None:
                         raise self._out_of_step(file, id, cut.get("id"))
-                    add_to(cut)
+                    if key:
+                        _point_at_member(value, cut, file, key)
+                    if value is not None and field == "features":
+                        cut[field] = value
+                    elif value is not None:
+                        cut["custom"] = (cut.get("custom") or {}) | {field: value}
                 yield cut, size
             for file, values in fields:
-                for id, _ in values:
+                for id, *_ in values:
                     raise self._out_of_step(file, id, None)
 
     def _out_of_step(self, file: Location, found: Any, wanted: Any) -> CorruptError:
@@ -98,23 +103,22 @@ class SharCuts(Manifest):
         )
 
     def _values(self, file: Location) -> Any:
-        """Yields each cut's id, and a function that adds the file's field to that cut."""
+        """Yields each cut's id, the file's field, its value and, for an array, the member's key."""
         name = shar_name(file)
         assert name
         if not name.is_tar:
             for line in Manifest(file).entries():
-                yield line.get("cut_id"), _field_setter(name.field, line.get(name.field))
+                yield line.get("cut_id"), name.field, line.get(name.field), None
             return
         for data, description in _pairs(file):
             id, _, suffix = data.name.rpartition(".")
             if suffix in ("llc", "npy"):
-                key = f"{data.offset_data},{data.size},{suffix}"
-                yield id, _array_setter(name.field, description, file, key)
+                yield id, name.field, description, f"{data.offset_data},{data.size},{suffix}"
                 continue
             if suffix != "nodata":
                 cause = "audio or other data that is no array, which the new cuts cannot load"
                 self.left_out[str(file)] = LeftOut(str(file), cause)
-            yield id, _field_setter(name.field, None)
+            yield id, name.field, None, None
 
 
 def fetch_member(tar: Location, key: str, start: int | None, stop: int | None) -> Slice:
@@ -145,34 +149,19 @@ def _pairs(file: Location) -> Iterator[tuple[tarfile.TarInfo, Any]]:
             ) from None
 
 
-def _field_setter(field: str, value: Any) -> Callable[[ManifestEntry], None]:
-    def add_to(cut: ManifestEntry) -> None:
-        if value is not None and field == "features":
-            cut[field] = value
-        elif value is not None:
-            cut["custom"] = (cut.get("custom") or {}) | {field: value}
-
-    return add_to
-
-
-def _array_setter(
-    field: str, found: Any, tar: Location, key: str
-) -> Callable[[ManifestEntry], None]:
-    def add_to(cut: ManifestEntry) -> None:
-        try:
-            array = found.get("array", found)
-            array.update(storage_type=MEMBER_TYPE, storage_path=tar.name, storage_key=key)
-            # For a part of a longer cut, Lhotse leaves the shape of the whole in the description.
-            if "frame_shift" in found:
-                shape = array.get("shape") or [array["num_frames"]]
-                frames = shape[found.get("temporal_dim", 0)]
-                if abs(frames - cut["duration"] / found["frame_shift"]) > 0.6:
-                    shape = list(fetch_member(tar, key, 0, 0).layout.shape)
-                    array |= {"shape": shape} if "shape" in array else {"num_frames": shape[0]}
-        except (AttributeError, KeyError, TypeError, IndexError, ZeroDivisionError):
-            raise CorruptError(
-                f"{tar}: the description of {quoted(cut.get('id'))} is not that of an array."
-            ) from None
-        _field_setter(field, found)(cut)
-
-    return add_to
+def _point_at_member(found: Any, cut: ManifestEntry, tar: Location, key: str) -> None:
+    """Fills in the storage fields of an array's description."""
+    try:
+        array = found.get("array", found)
+        array.update(storage_type=MEMBER_TYPE, storage_path=tar.name, storage_key=key)
+        # For a part of a longer cut, Lhotse leaves the shape of the whole in the description.
+        if "frame_shift" in found:
+            shape = array.get("shape") or [array["num_frames"]]
+            frames = shape[found.get("temporal_dim", 0)]
+            if abs(frames - cut["duration"] / found["frame_shift"]) > 0.6:
+                shape = list(fetch_member(tar, key, 0, 0).layout.shape)
+                array |= {"shape": shape} if "shape" in array else {"num_frames": shape[0]}
+    except (AttributeError, KeyError, TypeError, IndexError, ZeroDivisionError):
+        raise CorruptError(
+            f"{tar}: the description of {quoted(cut.get('id'))} is not that of an array."
+        ) from None

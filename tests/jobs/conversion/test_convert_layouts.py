@@ -240,16 +240,16 @@ def test_a_pickle_is_never_loaded():
     assert "never loaded" in convert("a.npz")["left_out"][0]["cause"] and not os.path.exists("ran")
 
 
-def test_parquet_gives_attributes_by_whole_row_groups_of_the_chosen_columns(tmp_path, monkeypatch):
+def test_parquet_gives_attributes_by_reading_only_the_chosen_columns_once(tmp_path, monkeypatch):
     case = LAYOUTS["embeddings_with_parquet"](tmp_path)
     np.save("dump/unpaired.npy", [1])
     assert "key, width, x" in run_cli("convert", "dump", "-o", "store").stderr
     os.remove("dump/unpaired.npy")
-    calls, read = [], pyarrow.parquet.ParquetFile.read_row_groups
+    calls, read = [], pyarrow.parquet.ParquetFile.iter_batches
     monkeypatch.setattr(
         pyarrow.parquet.ParquetFile,
-        "read_row_groups",
-        lambda *a, **k: calls.extend([a[2]] * len(a[1])) or read(*a, **k),
+        "iter_batches",
+        lambda *a, **k: calls.extend([a[3]] * len(a[2])) or read(*a, **k),
     )
     convert("dump", *case.options.split())
     assert calls == [["key", "width"]] * 7
