@@ -1,6 +1,7 @@
 """What kills, Ctrl-C and full disks leave of a command's output."""
 
 import errno
+import gc
 import os
 import resource
 import signal
@@ -173,12 +174,14 @@ def test_ctrl_c_at_any_call_of_an_hdf5_export_ends_it():
                 if len(calls) == at:
                     signal.raise_signal(signal.SIGINT)
 
+        gc.disable()  # A collection would add calls to some runs and not to others.
         sys.setprofile(profile)
         try:
             with noting_interrupts():
                 export.export(Location("s"), Location("out"), "hdf5")
         finally:
             sys.setprofile(None)
+            gc.enable()
         return calls
 
     run(0)
