@@ -51,8 +51,8 @@ from featstore.store.index.building import replace_index, update_index
 from featstore.store.index.format import spans_of
 from featstore.store.losses import Loss, find_losses, refuse_losses, unclosed_warnings
 from featstore.store.members import SUFFIX, Scope, forget_shards, stored_index
-from featstore.store.samples import ArrayInfo, SampleInfo
-from featstore.store.store import Store
+from featstore.store.samples import ArrayInfo
+from featstore.store.store import Store, samples_of
 
 STAGING = ".changing"
 
@@ -165,8 +165,8 @@ def change_of_storage(staging: Location, store: Location) -> str | None:
         if "tick_power" in new.attrs and new.attrs.items() <= old.attrs.items():
             return None  # The settings are the same, and may choose a step for each array.
         id = next(id for id in islice(new, PAGE_ROWS) if id in old)
-        before = _arrays_of(old.info(id))
-        for field, now in _arrays_of(new.info(id)).items():
+        before = samples_of(old).info(id).fields
+        for field, now in samples_of(new).info(id).fields.items():
             if field in before and (changes := _changes(before[field], now)):
                 what = f"{quoted(id)}, field {quoted(field)}," if field else quoted(id)
                 return (
@@ -174,10 +174,6 @@ def change_of_storage(staging: Location, store: Location) -> str | None:
                     f"{changes}. If you did not mean that, replace it again with the old settings."
                 )
     return None
-
-
-def _arrays_of(info: ArrayInfo | SampleInfo) -> Mapping[str, ArrayInfo]:
-    return info.fields if isinstance(info, SampleInfo) else {"": info}
 
 
 def _changes(before: ArrayInfo, now: ArrayInfo) -> str:
