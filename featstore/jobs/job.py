@@ -146,7 +146,7 @@ class Job:
                 "or deleted archives. Run the job again to write them anew."
             )
         for name, message in report.warnings.items():
-            warn(message, getattr(errors, name, errors.FeatstoreWarning), stacklevel=3)
+            warn(message, getattr(errors, name, errors.FeatstoreWarning))
         if problems:
             raise problems.pop()
 
@@ -176,7 +176,7 @@ class Job:
             remove_folder(staging)
         if change:
             report.warnings.setdefault(errors.FeatstoreWarning.__name__, change)
-            warn(change, errors.FeatstoreWarning, stacklevel=4)
+            warn(change)
 
     def _note_finished(self, report: Report, history: History) -> None:
         if self._shard_run:

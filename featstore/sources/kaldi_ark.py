@@ -306,8 +306,7 @@ def _parse_text(shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: 
     if dtype == FLOAT32 and (word := _first_rounded(np.array(words, "S"), exact, values)):
         warn(
             f"{origin}: Kaldi's text is read as float32, which cannot hold {word.decode()} "
-            "exactly. To keep such values, write the ark in binary.",
-            stacklevel=2,
+            "exactly. To keep such values, write the ark in binary."
         )
     return values.reshape(shape)[box]
 
@@ -361,7 +360,6 @@ def _type_of_vectors(source: Source) -> np.dtype[Any] | None:
         # The message names no file, so that it shows only once for a corpus of such files.
         warn(
             "some text vectors hold only whole numbers, but are spaced as Kaldi's float vectors "
-            "are, so they become float32. No value changes. For integers, drop the brackets.",
-            stacklevel=2,
+            "are, so they become float32. No value changes. For integers, drop the brackets."
         )
     return FLOAT32

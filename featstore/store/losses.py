@@ -24,7 +24,6 @@ from featstore.archive.replacements import Event, Note, index_header, read_note
 from featstore.errors import (
     AccessError,
     CorruptError,
-    FeatstoreWarning,
     MissingFileError,
     quoted,
     warn,
@@ -116,7 +115,7 @@ def refuse_losses(losses: Iterable[Loss]) -> None:
         more = f" `featstore verify` lists {len(refused) - 1:,} more." if refused[1:] else ""
         raise CorruptError(refused[0].message + more)
     for loss in losses:
-        warn(loss.message, FeatstoreWarning, stacklevel=2)
+        warn(loss.message)
 
 
 def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:

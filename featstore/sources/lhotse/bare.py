@@ -148,7 +148,6 @@ class Verdict:
                 "which wrote them. This machine's way is used: if the file comes from the other "
                 "kind of processor, convert it there.",
                 ArithmeticWarning,
-                stacklevel=2,
             )
         return self.arithmetic or lilcom.local_arithmetic()
 
