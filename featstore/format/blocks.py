@@ -90,7 +90,7 @@ class Lead(NamedTuple):
     """The first bytes of a block, which give its kind and its size."""
 
     kind: bytes
-    size: int  # of the whole block
+    size: int  # the size of the whole block
 
     @property
     def is_optional(self) -> bool:

@@ -64,7 +64,7 @@ class PackHead(NamedTuple):
 
     layouts: bytes  # for `parse_layouts`
     parameters: bytes  # for `parse_parameters`
-    sizes: Array  # of each slot's content: (rows, columns)
+    sizes: Array  # the size of each slot's content, in the shape (rows, columns)
 
     @property
     def payload_size(self) -> int:
@@ -88,7 +88,7 @@ class PackDescriptor(NamedTuple):
     row_attrs: Strings | None
     head: PackHead
     seal: int
-    offset: int  # of the block
+    offset: int  # where the block starts
     payload: int  # the offset of the first slot
 
     @property
@@ -104,7 +104,7 @@ class PackDescriptor(NamedTuple):
 class RowRun(NamedTuple):
     """Consecutive rows of a pack. An archive's index holds its `key` in place of a record's."""
 
-    offset: int  # of the block
+    offset: int  # where the block starts
     payload: int
     first: int = 0
 

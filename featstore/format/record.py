@@ -180,7 +180,7 @@ class Locator(NamedTuple):
     id_hash: int
     descriptor_size: int
     checksum: int  # covers the offset, the id's hash and every chunk's checksum
-    digest: int  # of the table of chunks
+    digest: int  # the checksum of the table of chunks
 
     @property
     def size(self) -> int:
@@ -373,7 +373,7 @@ class Descriptor(NamedTuple):
     id: str
     attrs: dict[str, Any]
     locator: Locator
-    offset: int  # of the first chunk
+    offset: int  # where the first chunk starts
     row_key: str = ""  # set for a packed row, whose locator is derived from its pack
 
     @property

@@ -101,7 +101,7 @@ class Slot(NamedTuple):
 class SampleKey(NamedTuple):
     """The offsets of a sample and its slots. An index holds this in place of a storage key."""
 
-    offset: int  # of the block
+    offset: int  # where the block starts
     slots: list[Slot]
 
 

@@ -24,8 +24,8 @@ class FileStatus(NamedTuple):
 class Sink(Protocol):
     """The destination of an archive's bytes. Only one thread may use it at a time."""
 
-    location: Location  # where what was written so far can be read
-    spool_folder: str | None  # for temporary files that will be written to it
+    location: Location  # where the bytes written so far can be read
+    spool_folder: str | None  # the folder for temporary files whose bytes will be appended
     has_moved: bool  # whether the file was renamed or deleted, as of the latest write
 
     def write(self, offset: int, parts: Iterable[bytes]) -> None:

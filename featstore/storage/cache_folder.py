@@ -35,7 +35,7 @@ _SIGNING = re.compile(
     r"(?i)x-(amz|goog)-[\w-]+|signature|awsaccesskeyid|googleaccessid|expires|policy|key-pair-id"
     r"|sig|s[eptvr]|spr|sk(oid|tid|[tesv])"
 )
-_TOKENS = ("token", "access_token")  # ignored too, but only if the path names the file
+_TOKENS = ("token", "access_token")  # These are ignored too, if the path names the file.
 _FILE_SUFFIXES = (".lca", ".h5", ".hdf5")
 
 
@@ -70,6 +70,7 @@ class Mirror:
         return None
 
     def is_in(self, fd: int) -> bool:
+        """Returns whether the open file is a mirror of this version."""
         return posix.read_at(fd, 0, _HEADER_BYTES) == self.header
 
     def read_unchecked(self, fd: int, offset: int, size: int) -> bytes | None:

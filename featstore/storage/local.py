@@ -23,7 +23,7 @@ from featstore.storage.posix import sync_file, sync_folder
 from featstore.storage.source import Cursor, LocalSource, Source
 
 _TAIL_BYTES = 64
-_PATIENCE = 0.05  # seconds, for a reader that is asking whether the archive has a writer
+_PATIENCE = 0.05  # seconds to wait for the lock, which `is_locked` holds for an instant
 
 
 class LocalSink:

@@ -30,11 +30,11 @@ class Source(Protocol):
     """An open file. Threads may share one."""
 
     location: Location
-    fd: int  # for the kernel, or -1 for a file that is not local
-    size: int  # when it was opened
+    fd: int  # the descriptor that the kernel reads, or -1 for a file that is not local
+    size: int  # the file's size when it was opened
     version: Hashable  # changes when the file does
-    version_tag: str  # likewise, but the same on every machine
-    start: bytes  # its first START_SIZE bytes
+    version_tag: str  # also changes with the file, but is the same on every machine
+    start: bytes  # the file's first START_SIZE bytes
 
     # No cursor: forked workers would share it and move each other's reads.
     def read(self, offset: int, size: int) -> bytes:

@@ -30,7 +30,7 @@ from featstore.store.members import (
 
 T = TypeVar("T")
 _TRIES = 8
-_MAX_PICKLED_BYTES = 480  # of the list of archives, since a store goes to every worker
+_MAX_PICKLED = 480  # bytes for the list of archives, since a store is sent to every worker
 
 
 class Catalog:
@@ -53,16 +53,15 @@ class Catalog:
         self._reset()
 
     def _reset(self) -> None:
-        self.known_headers: set[str] = set()
+        self.known_headers: set[str] = set()  # the remote archives whose header has been checked
         self._is_pinned = False
         self._locks: dict[int, threading.Lock] = {}  # by process, so that a fork gets its own
         self._locations: dict[str, Location] = {}
         self._successor: tuple[Catalog, dict[str, Member]] | None = None
         self._replaced: dict[str, tuple[Hashable, bool]] = {}
-        # An unpickled catalog finds its index from paths where it may be, or rebuilds it from the
-        # names and sizes of its archives.
-        self._hints: tuple[str, ...] = ()
-        self._sizes = b""
+        # An unpickled catalog opens the index that its original has open. If that is out of reach,
+        # it can rebuild the index from the names and sizes of the archives.
+        self._shared_path, self._sizes = "", b""
 
     def index(self) -> StoreIndex:
         """Returns the index, for the attributes that it read on opening. Use `ask` for lookups."""
@@ -74,7 +73,7 @@ class Catalog:
         With `contents`, it raises unless the index still has that checksum, and so the same
         positions.
         """
-        index = self._index or self._replace(None)
+        index = self.index()
         for is_last in (False, True):
             if contents is not None and contents != index.contents:
                 raise changed_error(self.scope.root)
@@ -100,7 +99,7 @@ class Catalog:
     def pinned(self) -> "Catalog":
         """Returns a copy that has no successors, so that reading a changed archive fails."""
         copy = Catalog.__new__(Catalog)
-        copy.__setstate__({"_index": self.index(), **self._identity(), "_is_pinned": True})
+        copy.__setstate__(self._state(_index=self.index(), _is_pinned=True))
         return copy
 
     def successor(self, suspects: Collection[Member]) -> "Catalog | None":
@@ -130,16 +129,16 @@ class Catalog:
         return known[1]
 
     def __getstate__(self) -> dict[str, Any]:
-        hints, sizes = self._hints, self._sizes
-        if self._index:
-            # Through this path a worker shares the same file, even if that no longer has a name.
-            hints = (path_of(self._index.fd, os.getpid()),)
-            sizes = zstd.compress(json.dumps([m[:2] for m in self._index.members]).encode())
-            sizes = sizes if len(sizes) <= _MAX_PICKLED_BYTES else b""
-        return self._identity() | {"_index": None, "_hints": hints, "_sizes": sizes}
+        if self._index is None:
+            return self._state(_shared_path=self._shared_path, _sizes=self._sizes)
+        sizes = zstd.compress(json.dumps([member[:2] for member in self._index.members]).encode())
+        # Through this path a worker shares the same file, even if that no longer has a name.
+        path = path_of(self._index.fd, os.getpid())
+        return self._state(_shared_path=path, _sizes=sizes if len(sizes) <= _MAX_PICKLED else b"")
 
-    def _identity(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("scope", "contents", "cache", "_is_pinned")}
+    def _state(self, **more: object) -> dict[str, Any]:
+        names = "scope", "contents", "cache", "_is_pinned"
+        return {name: vars(self)[name] for name in names} | {"_index": None} | more
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset()
@@ -163,16 +162,16 @@ class Catalog:
     def _rebuild(self, bad: StoreIndex) -> StoreIndex:
         is_copy = not backend_of(self.scope.root).is_local and not self.scope.files
         index = stored_index(self.scope.root, is_suspect=True) if is_copy else None
-        # The same sizes give the same positions, also if archives have grown.
-        return (
-            index if index and index.contents == bad.contents else _build(self.scope, bad.members)
-        )
+        if index and index.contents == bad.contents:
+            return index
+        # The same sizes give the same positions, even if archives have grown.
+        return _build(self.scope, bad.members)
 
     def _find_again(self) -> StoreIndex:
         """Finds or rebuilds the index that the catalog had when it was pickled."""
 
         def candidates() -> Iterator[StoreIndex | None]:
-            yield from map(try_index, self._hints)
+            yield try_index(self._shared_path)
             yield None if self.scope.files else stored_index(self.scope.root)
             if self._sizes and may_list(self.scope.root):
                 sizes = json.loads(zstd.decompress(self._sizes, 0, 2**32))
@@ -270,13 +269,12 @@ def open_catalog(scope: Scope, cache: CacheOptions | None, allow_missing: bool) 
         )
     if is_stale and not allow_missing:
         for message in unclosed_warnings(scope, members):
-            warn(message, DoubtWarning)
+            warn(message, DoubtWarning, stacklevel=3)
     if flags & UNFINISHED_SHARDS and not allow_missing:
         refuse_losses(find_losses(scope))
-    for message in filter(
-        None, map(shadowing_warning, scope.folders if scope.files else [scope.root])
-    ):
-        warn(message, DoubtWarning)
+    for folder in scope.folders if scope.files else [scope.root]:
+        if shadowing := shadowing_warning(folder):
+            warn(shadowing, DoubtWarning, stacklevel=3)
     may_be_mixed = is_stale or flags & MIXED_FEATURES
     if may_be_mixed and (mixture := mixture_warning(scope, (member.name for member in members))):
         warn(mixture, DoubtWarning)

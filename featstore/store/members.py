@@ -54,7 +54,7 @@ class Scope(NamedTuple):
 
     root: Location
     files: Mapping[str, Location] | None = None  # None for every archive under the root
-    folders: tuple[Location, ...] = ()  # those that were named, and gave some of the files
+    folders: tuple[Location, ...] = ()  # the folders that the user named, whose files are included
 
     def locate(self, name: str) -> Location:
         return self.files[name] if self.files else self.root.join(name)
@@ -145,7 +145,7 @@ def _expand(location: Location, folders: list[Location]) -> Iterator[Location]:
                 yield from _expand(match, folders)
     elif not backend_of(location).is_local or exists(location):
         yield location
-    elif exists(location.with_suffix(SUFFIX)):  # as a writer names it
+    elif exists(location.with_suffix(SUFFIX)):  # A writer adds the suffix to its path.
         yield location.with_suffix(SUFFIX)
     else:
         raise MissingFileError(f"{location}: there is no such store or archive. Check the path.")
@@ -192,7 +192,7 @@ class ShardRecord(NamedTuple):
         return root.join(f"{SHARDS_FOLDER}/{self.total}/{name}")
 
 
-FinishedShards = Callable[[], set[ShardRecord]]  # returns the result of `finished_shards`
+FinishedShards = Callable[[], set[ShardRecord]]  # calls `finished_shards`, only if that is needed
 
 
 class ShardRun:
@@ -208,12 +208,12 @@ class ShardRun:
             remove_folder(root.join(f"{SHARDS_FOLDER}/{other}"))
         self._earlier = {one for one in records if (one.total, one.event) == (total, "finished")}
         self._finished = {record.number for record in self._earlier}
-        self._lacking: set[int] = set()  # finished shards, of whose items the store lacks some
+        self._lacking: set[int] = set()  # the finished shards that have an item not in the store
         self._sum_of_hashes = 0
         self._write(number, "started")
 
     def note_item(self, number: int, id_hash: int, is_stored: Callable[[], bool]) -> None:
-        """Takes each of the job's items, with the number of the shard that it falls to."""
+        """Notes one of the job's items. `number` is the shard that the item belongs to."""
         self._sum_of_hashes += id_hash
         if number in self._finished and number not in self._lacking and not is_stored():
             self._lacking.add(number)
