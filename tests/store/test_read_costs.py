@@ -3,11 +3,18 @@
 import gc
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import featstore
+
+
+def count_descriptors():
+    """Leaves out sockets, since those of earlier tests close whenever they have been idle."""
+    paths = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+    return sum(path.exists() and not path.is_socket() for path in map(Path, paths))
 
 
 def store_of(folder, fields, frames, count):
@@ -73,9 +80,9 @@ def test_a_dropped_store_closes_its_files_without_the_collector(tmp_path, kind):
     gc.collect()
     gc.disable()
     try:
-        before = len(os.listdir("/proc/self/fd"))
+        before = count_descriptors()
         for _ in range(5):
             use()
-        assert len(os.listdir("/proc/self/fd")) == before
+        assert count_descriptors() == before
     finally:
         gc.enable()
