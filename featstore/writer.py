@@ -56,8 +56,8 @@ class Writer:
     "lossless" keeps every bit. `tick_power` fixes the step at `2**tick_power`. With
     `relative_error`, each frame gets a step of its own, and errs by at most that share of its norm.
 
-    A dict is written as a sample. Its fields are lossless, but for those that `fields` gives
-    settings of their own, as in `{"hidden": {"relative_error": 0.025}}`.
+    A dict is written as a sample. Its fields are lossless, unless `fields` has other settings
+    for them, as in `{"hidden": {"relative_error": 0.025}}`.
 
     `store_attrs` are added to the attributes of the store in the archive's folder. A value that
     contradicts those of the arrays already there is refused.
@@ -174,9 +174,9 @@ class Writer:
     ) -> Sequence[Any]:
         """Packs an array for each row of a matrix, or a sample for each row of a dict of columns.
 
-        A range gives the ids `str(n)` without storing them. `attrs` is one dict for all rows, or
-        one for each. Rows are exact unless a setting asks for rounding. Returns what `write` would
-        for each row. If one is refused, none is written.
+        A range stands for the ids `str(n)` without storing them. `attrs` is one dict for all rows,
+        or one for each. Rows are exact unless a setting asks for rounding. Returns what `write`
+        would for each row. If one is refused, none is written.
         """
         with self._naming_rows():
             rows = as_batch(rows)

@@ -17,6 +17,8 @@ STRING_CHUNK_BYTES = 2**22  # Long text or bytes are a record with chunks of thi
 
 # Upper bounds on the bytes that describe a pack, each of its columns, and each size in it.
 _PACK_OVERHEAD, _COLUMN_OVERHEAD, _SIZE_BYTES = 512, 160, 5
+_SLOT_OVERHEAD, _CHUNK_OVERHEAD = 256, 32  # the same for an item's slot, and for a chunk
+_LEAST_CUT_ROWS = 256  # A pack is not cut for an archive that has room for fewer.
 
 
 class Rounding(NamedTuple):
@@ -49,6 +51,27 @@ class EncodedItem(NamedTuple):
     def value_count(self) -> int:
         return sum(math.prod(record.layout.shape) for record in self.records())
 
+    def packed_rows(self) -> int:
+        return 0
+
+    def least_size(self) -> int:
+        """Returns the bytes of the id (in the block and in the index), attributes and values."""
+        size = 2 * len(self.id) + len(self.attrs)
+        for slot in self.slots:
+            size += len(slot) if isinstance(slot, bytes) else sum(slot.sizes())
+        return size
+
+    def most_size(self) -> int:
+        """Returns an upper bound on the bytes that the block takes in an archive."""
+        size = self.least_size()
+        for slot in self.slots:
+            chunks = 0 if isinstance(slot, bytes) else len(slot.chunks)
+            size += _SLOT_OVERHEAD + _CHUNK_OVERHEAD * chunks
+        return size
+
+    def cut(self, room: int) -> list["EncodedItem"]:
+        return [self]
+
 
 class EncodedPack(NamedTuple):
     """Small items of one shape, which will share a descriptor."""
@@ -70,12 +93,30 @@ class EncodedPack(NamedTuple):
         shapes = (self.columns[field.slot].layout.shape for field in self.fields if field.is_array)
         return count_of(self.ids) * sum(map(math.prod, shapes))
 
-    def part(self, start: int, stop: int) -> "EncodedPack":
+    def packed_rows(self) -> int:
+        return count_of(self.ids)
+
+    def least_size(self) -> int:
+        """Returns the bytes of the smallest part that is worth cutting off."""
+        return int(self._running_sizes()[:_LEAST_CUT_ROWS][-1])
+
+    def most_size(self) -> int:
+        return int(self._running_sizes()[-1])
+
+    def cut(self, room: int) -> list["EncodedPack"]:
+        """Returns the rows that fit in `room` bytes, at least one, and then the rest if any."""
+        sizes = self._running_sizes()
+        fitting = max(int(sizes.searchsorted(room, "right")), 1)
+        if fitting == len(sizes):
+            return [self]
+        return [self._part(0, fitting), self._part(fitting, len(sizes))]
+
+    def _part(self, start: int, stop: int) -> "EncodedPack":
         attrs = self.attrs if isinstance(self.attrs, bytes) else self.attrs.part(start, stop)
         columns = [column.part(start, stop) for column in self.columns]
         return self._replace(ids=part_of(self.ids, start, stop), attrs=attrs, columns=columns)
 
-    def running_sizes(self) -> Array:
+    def _running_sizes(self) -> Array:
         """Returns upper bounds on the bytes of a pack of the first row, of the first two, etc."""
         sizes = np.zeros(count_of(self.ids), np.int64)
         shared = _PACK_OVERHEAD

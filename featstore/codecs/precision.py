@@ -34,7 +34,7 @@ _WORTHWHILE_BITS = 15  # With more steps than this, rounding saves little over e
 
 # With a relative error, a column is lost if this share of at least so many values becomes zero.
 _LOST_SHARE, _LOST_VALUES = 0.75, 16
-_DEAD_UNIT = 2.0**-16  # Models have units that give only rounding noise.
+_DEAD_UNIT = 2.0**-16  # Models have units that produce only rounding noise.
 
 
 class Loss(NamedTuple):
@@ -81,7 +81,7 @@ def blocks_of(frames: Array) -> Iterator[Array]:
 
 
 def safe_tick_power(blocks: Blocks) -> int | None:
-    """The coarsest step, from 2**-5 down, that passes the three tests. None if there is none."""
+    """Returns the coarsest step, from 2**-5 down, that passes the three tests, if any does."""
     survey, exceptions = _first_survey(blocks, SPEECH_TICK_POWER)
     if not _holds(survey.largest, SPEECH_TICK_POWER):
         return None
@@ -100,7 +100,7 @@ def safe_tick_power(blocks: Blocks) -> int | None:
 
 
 def finest_tick_power(blocks: Blocks) -> tuple[int, Loss]:
-    """The step for an array that must be lilcom and has no safe step, and the warning.
+    """Returns the step for an array that must be lilcom and has no safe step, and the warning.
 
     It is the finest that holds the largest value. But one huge value may not blur all the others,
     so a step that is coarser than 2**-5 must pass the tests. Otherwise the array will be refused.
@@ -118,7 +118,7 @@ def finest_tick_power(blocks: Blocks) -> tuple[int, Loss]:
 
 
 def loss_of(blocks: Blocks, layout: Layout) -> Loss | None:
-    """What the step or the relative error that a user gave takes from an array, if it is much."""
+    """Returns what the user's step or relative error takes from an array, if it is much."""
     if layout.relative_error:
         return _relative_loss(blocks, layout.relative_error)
     power = layout.tick_power
@@ -171,7 +171,7 @@ def _first_survey(blocks: Blocks, tick_power: int) -> tuple[_Survey, _Exceptions
 
 
 def _drifts(blocks: Blocks) -> bool:
-    """Whether changes that look like float noise add up in some column, as a slow track's do."""
+    """Returns whether changes that look like float noise add up, as a slow track's do."""
     last, drift = None, 0.0
     for block in blocks():
         frames = _widened(block)
@@ -187,7 +187,7 @@ def _drifts(blocks: Blocks) -> bool:
 
 
 def _floor_of(blocks: Blocks) -> float:
-    """The value that stands for the logarithm of zero, or -inf if the array has none.
+    """Returns the value that stands for the logarithm of zero, or -inf if the array has none.
 
     It is the lowest value, if that is negative and would fill over half of a column. The empty
     bands of telephone speech lie there, and the odd frame that rises just above is no slow signal.

@@ -6,18 +6,18 @@ from contextlib import closing, nullcontext, suppress
 from functools import partial
 
 from featstore.archive.appender import Appender, Written
-from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
+from featstore.codecs.blocks import Block
 from featstore.encoding.encoder import Encoder
 from featstore.encoding.packing import LEAST_ROWS
+from featstore.encoding.read_back import read_back
 from featstore.encoding.settings import Settings
 from featstore.encoding.spool import Spool
 from featstore.errors import FeatstoreError, PrecisionWarning, StorageError, UsageError, warn
 from featstore.format.fields import Fields
-from featstore.format.row_ids import count_of, texts_of
+from featstore.format.row_ids import texts_of
 from featstore.groups import Group
 from featstore.jobs.destination import Destination
 from featstore.jobs.history import JOURNALED_SUFFIX, Attempt, Journal, hash_of
-from featstore.jobs.read_back import read_back
 from featstore.jobs.registry import Registry
 from featstore.jobs.report import Failure, Report
 from featstore.runs import retry_in_parts, singles
@@ -31,9 +31,7 @@ OnFailure = Callable[[str, BaseException], None]  # takes an item's id and its e
 ITEM_ERRORS = Exception, SystemExit  # These cost an item, and do not end the job.
 DEFAULT_ARCHIVE_BYTES = 2**30
 _ARCHIVE_ARRAYS = 100_000  # A writer keeps an index entry for each until it closes.
-_LEAST_CUT_ROWS = 256  # A pack is not cut for an archive that has room for fewer.
 _ENTRY_BYTES = 64  # roughly, for each entry in an index
-_OVERHEAD, _CHUNK_OVERHEAD = 256, 32  # upper bounds on the bytes that describe a slot, and a chunk
 
 
 class DestinationError(BaseException):
@@ -187,23 +185,14 @@ class JobWriter:
 
     def _take_fitting(self, blocks: deque[Block]) -> tuple[Appender, list[Block]]:
         """Chooses the archive for the first block, and takes as many as that has room for."""
-        first = blocks.popleft()
-        if isinstance(first, EncodedPack):
-            sizes = first.running_sizes()
-            archive = self._archive_for(int(sizes[:_LEAST_CUT_ROWS][-1]))
-            index = _ENTRY_BYTES * (archive.entry_count + 2)
-            room = self._destination.archive_bytes - archive.size - index
-            fitting = max(int(sizes.searchsorted(room, "right")), 1)
-            if fitting < len(sizes):
-                blocks.appendleft(first.part(fitting, len(sizes)))
-                first = first.part(0, fitting)
-            return archive, [first]
-        archive = self._archive_for(_content_size(first))
+        archive = self._archive_for(blocks[0].least_size())
+        first, *rest = blocks.popleft().cut(self._room(archive, 1))
+        blocks.extendleft(rest)
         run: list[Block] = [first]
-        size = _most_size(first) if blocks else 0
-        while blocks and isinstance(item := blocks[0], EncodedItem):
-            size += _most_size(item)
-            if not self._has_room(archive, size, len(run) + 1):
+        size = first.most_size() if blocks else 0
+        while blocks and not first.packed_rows():  # A pack is a write's worth by itself.
+            size += blocks[0].most_size()
+            if size > self._room(archive, len(run) + 1):
                 break
             run.append(blocks.popleft())
         return archive, run
@@ -222,7 +211,7 @@ class JobWriter:
             archive.append(blocks, check=check if verifies else None)
         self.report.stored_bytes += archive.size - before
         for block in blocks:
-            rows = count_of(block.ids) if isinstance(block, EncodedPack) else 0
+            rows = block.packed_rows()
             self.report.written += rows or 1
             self.report.packed += rows
             self.report.values += block.value_count()
@@ -249,11 +238,7 @@ class JobWriter:
                 with suppress(FeatstoreError):  # A new archive will do instead.
                     self._archive = Appender(location, "a")
             archive = self._archive
-            if (
-                archive is not None
-                and not archive.is_empty
-                and not self._has_room(archive, size, 1)
-            ):
+            if archive is not None and not archive.is_empty and size > self._room(archive, 1):
                 self._finish_archive()
             if self._archive is None:
                 name = f"{self._destination.prefix}-{self._worker:03d}-{self._opened:05d}"
@@ -264,10 +249,12 @@ class JobWriter:
                 self._opened += 1
             return self._archive
 
-    def _has_room(self, archive: Appender, size: int, records: int) -> bool:
-        count = archive.entry_count + records
-        projected = archive.size + size + _ENTRY_BYTES * (count + 1)  # with the index
-        return projected <= self._destination.archive_bytes and count <= _ARCHIVE_ARRAYS
+    def _room(self, archive: Appender, blocks: int) -> int:
+        """Returns the bytes that are left for so many more blocks, after those of the index."""
+        count = archive.entry_count + blocks
+        if count > _ARCHIVE_ARRAYS:
+            return -1
+        return self._destination.archive_bytes - archive.size - _ENTRY_BYTES * (count + 1)
 
     def _close_source(self) -> None:
         source, self._source = self._source, None
@@ -286,18 +273,6 @@ class JobWriter:
             if not backend_of(self._destination.store).is_local:
                 self.finished.append(self._archive.location)
             self._archive = None
-
-
-def _content_size(item: EncodedItem) -> int:
-    """Returns the bytes of an item's id (in the block and in the index), attributes and values."""
-    slots = (len(slot) if isinstance(slot, bytes) else sum(slot.sizes()) for slot in item.slots)
-    return 2 * len(item.id) + len(item.attrs) + sum(slots)
-
-
-def _most_size(item: EncodedItem) -> int:
-    """Returns an upper bound on the bytes that an item takes in an archive."""
-    chunks = sum(len(record.chunks) for record in item.records())
-    return _content_size(item) + _OVERHEAD * len(item.slots) + _CHUNK_OVERHEAD * chunks
 
 
 class _EndingTheJob:

@@ -69,6 +69,14 @@ class ValueColumn(Column):
     def cutting(self, item: int) -> Cutting:
         return Cutting(self.values[item].time_axis)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles each part of the values as one tuple, which is faster than named tuples."""
+        return _from_parts, (type(self), *zip(*self.values, strict=True))
+
+
+def _from_parts(kind: type[ValueColumn], *parts: tuple[Any, ...]) -> ValueColumn:
+    return kind(list(map(Value._make, zip(*parts, strict=True))))
+
 
 class Item(NamedTuple):
     """One array or sample in a source file. `in_groups` checks its id and its attributes."""
@@ -79,6 +87,7 @@ class Item(NamedTuple):
     values: Mapping[str, Value]  # by the name of the field
     attrs: Attrs = None
     versions: tuple[FileVersion, ...] = ()
+    least_bytes: int = 0  # that reading it takes, in case its layouts understate that
 
 
 # What a format yields: a `Scan` whose single items have not been joined into groups yet.
@@ -171,6 +180,7 @@ def in_groups(scan: Iterable[Item | Group | LeftOut]) -> Scan:
         size = len(attrs)
         for value in found.values.values():
             size += value.layout.nbytes if value.layout else _GUESSED_BYTES
+        size = max(size, found.least_bytes)
         is_full = len(run) == _GROUP_ITEMS or total + size > PIECE_BYTES
         if run and (is_full or id in run or found.fields != fields):
             yield _joined(run)

@@ -9,9 +9,10 @@ from featstore.codecs.arrays import Choice
 from featstore.codecs.blocks import EncodedItem, EncodedPack
 from featstore.columns import ListColumn, MatrixColumn, StringColumn
 from featstore.encoding.encoder import Encoder
+from featstore.encoding.measuring import record_errors
 from featstore.encoding.settings import Settings
 from featstore.encoding.spool import Spool
-from featstore.errors import DuplicateIdError
+from featstore.errors import CorruptError, DuplicateIdError
 from featstore.format.fields import PLAIN_FIELDS
 from featstore.format.row_ids import Strings, as_row_ids
 from featstore.groups import Group
@@ -67,6 +68,21 @@ def test_packs_and_records_hold_the_same_values(tmp_path, is_conversion):
         np.testing.assert_array_equal(stored, on_grid(ROWS, -4), strict=True)
         largest = max(error.largest for block in blocks for error in block.errors)
         assert largest == np.abs(stored - ROWS).max()
+
+
+@pytest.mark.parametrize("shape", [(250,), (25_050,), (25, 10), (2505, 10)])
+@pytest.mark.parametrize("wrong", [5.0, np.inf, np.nan])
+def test_one_value_beyond_the_relative_error_is_noticed(shape, wrong):
+    """A frame has a bound of its own, and so has each chunk of a 1-D array, even a short one."""
+    values = np.ones(shape, np.float32)
+    layout = Choice(relative_error=0.1, chunk_frames=100).encode(values, 0).layout
+    near = values * np.float32(1.0625)
+    assert record_errors(layout, [(near, values)], "x") == pytest.approx((0.0625, 0.0625))
+    changed = values.copy()
+    changed.flat[-1] = wrong
+    for pair in ((changed, values), (values, changed)):
+        with pytest.raises(CorruptError, match="does not read back the same"):
+            record_errors(layout, [pair], "x")
 
 
 def test_too_few_rows_become_records():

@@ -2,11 +2,10 @@
 
 import math
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,8 @@ from featstore.columns import plain_layout
 from featstore.errors import FeatstoreError, UnknownIdError, WrongKindError, quoted, warn
 from featstore.format.dtypes import FLOAT32
 from featstore.format.fields import PLAIN, PLAIN_FIELDS
-from featstore.format.layout import Array, Layout
-from featstore.format.row_ids import as_row_ids
-from featstore.groups import PIECE_BYTES, Column, Cutting, Group, LeftOut, Scan
+from featstore.format.layout import Layout
+from featstore.groups import PIECE_BYTES, Cutting, Group, LeftOut, Scan
 from featstore.reading.read import KeyedFetch, fetch_together
 from featstore.sources.choices import Choices
 from featstore.sources.dense import fetch_dense
@@ -28,7 +26,7 @@ from featstore.sources.lhotse.manifests import Stored
 from featstore.sources.lhotse.shar import MEMBER_TYPE, fetch_member
 from featstore.sources.npy import fetch_llc, read_matrix
 from featstore.sources.references import References, missing
-from featstore.sources.values import Fetch, Item
+from featstore.sources.values import Fetch, FileScan, Item, Value, ValueColumn, in_groups
 from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, versions_now
 from featstore.storage.location import Location
@@ -36,8 +34,6 @@ from featstore.storage.location import Location
 KEYED_TYPES = ("lilcom_chunky", "featstore", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5")
 FILE_TYPES = ("lilcom_files", "lilcom_url", "numpy_files")
 KNOWN_TYPES = (*KEYED_TYPES, *FILE_TYPES, "kaldiio", MEMBER_TYPE)
-
-_GUESSED_BYTES = PIECE_BYTES // 16  # for an array whose shape the manifest does not give
 
 
 class ArrayFetcher(NamedTuple):
@@ -110,6 +106,13 @@ class LhotseArrays:
 
 def scan_arrays(manifest: str, arrays: Mapping[str, Stored], finder: LhotseArrays) -> Scan:
     """Yields the arrays of a page of a manifest, which are given by their ids, in groups."""
+    for found in in_groups(_items(manifest, arrays, finder)):
+        if isinstance(found, Group) and isinstance(column := found.column(PLAIN), ValueColumn):
+            found = replace(found, columns={PLAIN.name: _ManifestColumn(column.values)})
+        yield found
+
+
+def _items(manifest: str, arrays: Mapping[str, Stored], finder: LhotseArrays) -> FileScan:
     fetchers = {}
     for id, stored in arrays.items():
         try:
@@ -117,63 +120,36 @@ def scan_arrays(manifest: str, arrays: Mapping[str, Stored], finder: LhotseArray
         except FeatstoreError as error:
             yield LeftOut(id, str(error), is_failure=True)
     url_versions = versions_now([one.unseen_url for one in fetchers.values() if one.unseen_url])
-    items = []
     for id, (fetch, versions, unseen_url) in fetchers.items():
+        stored = arrays[id]
         try:
             if unseen_url:
                 version = next(url_versions)
                 if isinstance(version, FeatstoreError):
                     raise version
                 versions = (version,)
-            items.append(_Item(id, arrays[id], fetch, versions, _layout(arrays[id], fetch)))
+            value = Value(fetch, _layout(stored, fetch), None, stored.time_axis or None)
         except FeatstoreError as error:
             yield LeftOut(id, str(error), is_failure=True)
-    for run in _runs(items):
-        yield _group(manifest, run)
+            continue
+        # The manifest's shape may be wrong, but a key tells how much will be read.
+        size = (fetch.stored_bytes or 0) if isinstance(fetch, KeyedFetch) else 0
+        origin = f"{manifest}: {quoted(stored.name)}"
+        yield Item(id, origin, PLAIN_FIELDS, {PLAIN.name: value}, None, versions, size)
 
 
-class _Item(NamedTuple):
-    id: str
-    stored: Stored
-    fetch: Fetch
-    versions: tuple[FileVersion, ...]
-    layout: Layout | None
-
-
-@dataclass(frozen=True)
-class _ManifestColumn(Column):
+class _ManifestColumn(ValueColumn):
     """The arrays that a manifest names. The layout of a small one is what the manifest claims."""
 
-    fetches: Sequence[Fetch]
-    layouts: Sequence[Layout | None]
-    time_axes: Sequence[int]
-
-    def __len__(self) -> int:
-        return len(self.fetches)
-
-    def layout(self, item: int) -> Layout | None:
-        return self.layouts[item]
-
-    def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        return self.fetches[item](start, stop)
-
     def fetch_all(self) -> list[Slice | FeatstoreError]:
-        keyed = [fetch for fetch in self.fetches if isinstance(fetch, KeyedFetch)]
+        keyed = [value.fetch for value in self.values if isinstance(value.fetch, KeyedFetch)]
         if len(keyed) == len(self):
             with suppress(FeatstoreError):  # Fetching them one by one finds the bad array.
                 return list(fetch_together(keyed))
         return super().fetch_all()
 
     def cutting(self, item: int) -> Cutting:
-        return Cutting(self.time_axes[item] or None, LHOTSE_CHUNK_FRAMES)
-
-    def select(self, items: Array) -> Column:
-        chosen = items.tolist()
-        return _ManifestColumn(
-            [self.fetches[item] for item in chosen],
-            [self.layouts[item] for item in chosen],
-            [self.time_axes[item] for item in chosen],
-        )
+        return Cutting(self.values[item].time_axis, LHOTSE_CHUNK_FRAMES)
 
 
 def _layout(stored: Stored, fetch: Fetch) -> Layout | None:
@@ -192,41 +168,6 @@ def _layout(stored: Stored, fetch: Fetch) -> Layout | None:
 @lru_cache(4096)  # Arrays that share a layout also share its pickle.
 def _claimed_layout(shape: tuple[int, ...]) -> Layout:
     return plain_layout(shape, FLOAT32)
-
-
-def _runs(items: list[_Item]) -> Iterator[list[_Item]]:
-    """Cuts the items into runs of at most `PIECE_BYTES`, or of one larger item."""
-    run: list[_Item] = []
-    total = 0
-    for item in items:
-        size = item.layout.nbytes if item.layout else _GUESSED_BYTES
-        if isinstance(item.fetch, KeyedFetch):  # The key also bounds a shape that is wrong.
-            size = max(size, item.fetch.stored_bytes or 0)
-        if run and total + size > PIECE_BYTES:
-            yield run
-            run, total = [], 0
-        run.append(item)
-        total += size
-    if run:
-        yield run
-
-
-def _group(manifest: str, items: list[_Item]) -> Group:
-    ids, stored, fetches, versions, layouts = zip(*items, strict=True)
-    column = _ManifestColumn(fetches, layouts, [one.time_axis for one in stored])
-    names = {id: one.name for id, one in zip(ids, stored, strict=True) if one.name != id}
-    return Group(
-        as_row_ids(ids),
-        PLAIN_FIELDS,
-        {PLAIN.name: column},
-        describe=partial(_describe, manifest, names),
-        versions=tuple(dict.fromkeys(chain.from_iterable(versions))),
-        item_versions=versions,
-    )
-
-
-def _describe(manifest: str, names: Mapping[str, str], id: str) -> str:
-    return f"{manifest}: {quoted(names.get(id, id))}"
 
 
 def _to_blob(text: str) -> bytes:

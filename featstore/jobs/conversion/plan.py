@@ -3,12 +3,13 @@
 import io
 import math
 import pickle
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
-from featstore.errors import FeatstoreError, UsageError, storage_error
+from featstore.codecs.arrays import TemporaryChunks
+from featstore.errors import FeatstoreError, UsageError
 from featstore.format import zstd
 from featstore.format.dtypes import is_float
 from featstore.format.fields import PLAIN_FIELDS, Fields, difference
@@ -17,7 +18,6 @@ from featstore.jobs.report import ConversionReport, Failure, Report, log
 from featstore.runs import PAGE_BYTES, PAGE_RECORDS
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
-from featstore.storage.posix import read_at
 from featstore.store.catalog import Catalog
 from featstore.store.members import Scope
 from featstore.store.view import View
@@ -40,23 +40,19 @@ class Plan:
         """Runs the scan. What it leaves out goes into the report."""
         self.item_count = 0
         self._first: Group | None = None
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._pages: list[tuple[int, int]] = []  # each page's number of groups and of bytes
+        self._pages = TemporaryChunks(None)
         try:
-            for count, pickles in _pickled_pages(self._checked_groups(scan, report)):
-                self._write_page(count, pickles)
+            for page in _pickled_pages(self._checked_groups(scan, report)):
+                self._pages.append(zstd.compress(page))
         except BaseException:
             self.close()
             raise
 
     def __iter__(self) -> Iterator[Group]:
-        offset = 0
-        for count, size in self._pages:
-            compressed = read_at(self._file.fileno(), offset, size)
-            unpickler = pickle.Unpickler(io.BytesIO(zstd.decompress(compressed, 0, 2**40)))
-            for _ in range(count):
-                yield unpickler.load()
-            offset += size
+        for page in self._pages:
+            unpickler = pickle.Unpickler(io.BytesIO(zstd.decompress(page, 0, 2**40)))
+            while (group := unpickler.load()) is not None:
+                yield group
 
     @property
     def fields(self) -> Fields:
@@ -103,7 +99,7 @@ class Plan:
                     report_failure(report, group.id(item), str(error))
 
     def close(self) -> None:
-        self._file.close()
+        self._pages.close()
 
     def _checked_groups(self, scan: Scan, report: Report) -> Iterator[Group]:
         for group in scan:
@@ -116,13 +112,6 @@ class Plan:
                 _check_same_fields(group, self.fields, _origin(self._first))
             self.item_count += len(group)
             yield group
-
-    def _write_page(self, count: int, pickles: bytes) -> None:
-        try:
-            self._pages.append((count, self._file.write(zstd.compress(pickles))))
-            self._file.flush()
-        except OSError as error:
-            raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
 
 
 def report_failure(report: Report, id: str, cause: str) -> None:
@@ -138,23 +127,23 @@ def _report_left_out(report: Report, left_out: LeftOut) -> None:
         report.left_out.append(Failure(origin, f"{reason}. {advice}." if advice else reason))
 
 
-def _pickled_pages(groups: Iterator[Group]) -> Iterator[tuple[int, bytes]]:
-    """Yields the number of groups in each page, and their pickles.
+def _pickled_pages(groups: Iterator[Group]) -> Iterator[bytes]:
+    """Yields pages that each hold the pickles of some groups, and then that of None.
 
     A page has one pickler, so an object that its groups share is stored once and stays shared.
     """
     for first in groups:
-        buffer, count = io.BytesIO(), 1
+        buffer = io.BytesIO()
         pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
         pickler.dump(first)
         # The first group does not count: it may carry something large that the others refer to.
         limit = buffer.tell() + PAGE_BYTES
-        for group in groups:
+        for group in islice(groups, PAGE_RECORDS - 1):
             pickler.dump(group)
-            count += 1
-            if count == PAGE_RECORDS or buffer.tell() >= limit:
+            if buffer.tell() >= limit:
                 break
-        yield count, buffer.getvalue()
+        pickler.dump(None)
+        yield buffer.getvalue()
 
 
 def _origin(group: Group) -> str:

@@ -11,7 +11,7 @@ import pytest
 import featstore
 from featstore.archive.appender import Appender
 from featstore.codecs.rows import RowEncoder
-from featstore.jobs.read_back import read_back
+from featstore.encoding.read_back import read_back
 from featstore.sources import dense
 from samples import assert_same, flip, on_grid, run_cli, run_python, write_hdf5
 

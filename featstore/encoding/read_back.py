@@ -24,30 +24,31 @@ from featstore.storage.source import Source, run_plan
 
 def read_back(archive: Source, written: Sequence[Written]) -> None:
     """Raises unless the archive holds each block as it was encoded."""
-    in_memory: list[tuple[str, str, Encoded]] = []  # These are fetched together.
+    in_memory: list[tuple[EncodedItem, str, Encoded]] = []  # These are fetched together.
     for block, stored in written:
-        origin = f"{archive.location}: {quoted(block.first_id)}"
         if isinstance(block, EncodedPack):
             assert isinstance(stored, PackDescriptor)
             if not _has_pack(archive, stored, block):
                 raise mismatch_error(str(archive.location))
             continue
         assert isinstance(stored, Entry)
-        for key, record in _check_cells(archive, origin, stored, block):
+        for key, record in _check_cells(archive, stored, block):
             if not isinstance(record.chunks, TemporaryChunks):
-                in_memory.append((origin, key, record))
+                in_memory.append((block, key, record))
             elif not _has_large_record(archive, key, record):
-                raise mismatch_error(origin)
+                raise _mismatch(archive, block)
     if in_memory:
         fetched = fetch_just_written(archive.location, [key for _, key, _ in in_memory])
-        for piece, (origin, _, record) in zip(fetched, in_memory, strict=True):
-            if not piece.has_chunks_of(record.slice(origin)):
-                raise mismatch_error(origin)
+        for piece, (item, _, record) in zip(fetched, in_memory, strict=True):
+            if not piece.has_chunks_of(record.slice("")):
+                raise _mismatch(archive, item)
 
 
-def _check_cells(
-    archive: Source, origin: str, entry: Entry, item: EncodedItem
-) -> list[tuple[str, Encoded]]:
+def _mismatch(archive: Source, item: EncodedItem) -> CorruptError:
+    return mismatch_error(f"{archive.location}: {quoted(item.id)}")
+
+
+def _check_cells(archive: Source, entry: Entry, item: EncodedItem) -> list[tuple[str, Encoded]]:
     """Checks an item's cells, and returns its records with their keys."""
     if item.fields == PLAIN_FIELDS:
         return [(entry.key, item.records()[0])]
@@ -58,7 +59,7 @@ def _check_cells(
             continue
         cell = pack_cell(slot.offset, content, entry.checksum)
         if archive.read(slot.offset, len(cell)) != cell:
-            raise mismatch_error(origin)
+            raise _mismatch(archive, item)
     return records
 
 
