@@ -1,6 +1,7 @@
 """Finds the files that a conversion's arguments name, and tells what each one is."""
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import takewhile
@@ -9,7 +10,7 @@ from pathlib import PurePosixPath
 from featstore.archive.replacements import is_note
 from featstore.errors import FeatstoreError, UsageError, WrongKindError, raise_if_out_of_resources
 from featstore.groups import LeftOut
-from featstore.sources import foreign
+from featstore.sources import foreign, huggingface
 from featstore.sources.context import (
     LISTS,
     ORIGINAL_KINDS,
@@ -34,6 +35,13 @@ _NO_FORMAT = (
     "Lhotse manifest or a store), or it is empty or damaged."
 )
 _TEXT_ADVICE = "If it is text, save it as UTF-8."
+# The files that decide what their folder holds, subfolders included. Each function is given such a
+# file. It returns the paths to convert, relative to that folder, or None if the file only shares
+# the name. A manifest that returns its own name is converted as if it had been named.
+_FOLDER_MANIFESTS: dict[str, Callable[[Location], Sequence[str] | None]] = {
+    "state.json": huggingface.dataset_files,
+    "dataset_dict.json": huggingface.dataset_dict_files,
+}
 
 
 def examine_sources(
@@ -60,8 +68,13 @@ def examine_sources(
 def examine_folder(folder: Location, names: Iterable[str]) -> Iterator[SourceFile]:
     """Yields the files that have these paths within a folder, in order."""
     names = sorted(name for name in set(names) - {INDEX_NAME, SETTINGS_NAME} if not is_note(name))
+    decided = _decided_by_manifests(folder, names)
+    names = sorted({*names, *decided})
     datasets, refused = foreign.foreign_folders(folder, names), set()
     for name in names:
+        if name in decided:
+            yield decided[name]
+            continue
         file = _examine(folder.join(name), name, is_named=False)
         if name in datasets and (file.is_newer_kind or not _is_certain(file.kind)):
             # A foreign dataset is one failed item, however many pieces it has.
@@ -100,6 +113,35 @@ def refuse_overlap(folder: Location, dest: Location | None) -> None:
     inner, outer = real_path(dest), real_path(folder)
     if f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/"):
         raise UsageError(f"{dest} is inside the source {folder}. Choose a destination outside it.")
+
+
+def _decided_by_manifests(root: Location, names: Sequence[str]) -> dict[str, SourceFile]:
+    """Returns the files of the folders that have a manifest, with those that it lists in vain."""
+    order = list(_FOLDER_MANIFESTS)
+    manifests = [name.rpartition("/") for name in names if name.rpartition("/")[2] in order]
+    files: dict[str, SourceFile] = {}
+    # The outermost manifest decides, and within one folder the first in the table.
+    for folder, slash, base in sorted(manifests, key=lambda m: (len(m[0]), order.index(m[2]))):
+        prefix = folder + slash
+        if (name := prefix + base) in files:
+            continue
+        manifest = root.join(name)
+        try:
+            if (listed := _FOLDER_MANIFESTS[base](manifest)) is None:
+                continue
+            for own in (prefix + path for path in listed):
+                files[own] = _examine(root.join(own), own, is_named=own == name)
+        except FeatstoreError as error:
+            raise_if_out_of_resources(error)
+            files[name] = unreadable_file(manifest, name, str(error))
+        for other in names[bisect_left(names, prefix) :]:
+            if not other.startswith(prefix):
+                break
+            if other not in files:
+                at = root.join(other)
+                refusal = LeftOut(str(at), f"its folder holds only what {base} lists")
+                files[other] = SourceFile(at, other, OTHER, 0, "", False, None, refusal)
+    return files
 
 
 def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:
