@@ -15,7 +15,6 @@ from featstore.lazy import cached_property
 from featstore.reading.files import DescribedSample, OpenFile
 from featstore.reading.read import run_plans, without_errors
 from featstore.reading.requests import Form, Requests
-from featstore.runs import PAGE_ROWS
 from featstore.storage.changes import ChangedError
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
@@ -26,6 +25,7 @@ from featstore.store.index.reader import IndexEntries, Positions, StoreIndex
 T = TypeVar("T")
 Described = tuple[Location, Descriptor]
 _ARRAYS_FOR_USUAL_FORM = 33
+_SHAPES_AT_ONCE = 2**14  # Larger pages are slower, since they outgrow the cache.
 _DESCRIPTORS_AT_ONCE = 256  # Each may have large attributes.
 
 
@@ -167,8 +167,8 @@ class View:
             padded = [shape + (-1,) * (shapes.shape[1] - len(shape)) for shape in distinct]
             shapes[positions] = np.array(padded, np.int64)[which]
 
-        for start in range(0, len(self), PAGE_ROWS):
-            page = np.arange(start, min(start + PAGE_ROWS, len(self)))
+        for start in range(0, len(self), _SHAPES_AT_ONCE):
+            page = np.arange(start, min(start + _SHAPES_AT_ONCE, len(self)))
             known, layouts, layout_of = self.by_position(page, contents).known_layouts(field)
             if len(known):
                 fill(page[known], [layout.shape for layout in layouts], layout_of)
