@@ -29,7 +29,11 @@ DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_fram
 # What a library offers in no other way.
 BORROWED = {
     ("featstore.sources.hdf5.reader", "_objects"),  # h5py's lock, which a fork must wait for
-    ("featstore.storage.remote.transport", "_strip_protocol"),  # in fsspec's documented interface
+    ("featstore.storage.remote.file_systems", "_strip_protocol"),  # fsspec documents it.
+    # botocore's connections and proxy. Without these names, botocore makes each request.
+    ("featstore.storage.remote.s3", "_endpoint"),
+    ("featstore.storage.remote.s3", "_get_session"),
+    ("featstore.storage.remote.s3", "_proxy_config"),
 }
 
 

@@ -12,7 +12,6 @@ import pytest
 import featstore
 from featstore import Reader, StorageError
 from featstore.storage.remote import client, transport
-from featstore.storage.remote import s3 as s3_transport
 from samples import (
     assert_same,
     fbank,
@@ -278,22 +277,3 @@ def test_an_upload_is_retried_and_its_archive_is_kept_if_it_still_fails(
     with pytest.raises(PermissionError, match="is kept as") as caught:
         write_archive("s3://bucket/a", {"a": [2]}, "w", **options)
     assert featstore.open(str(caught.value).rpartition("kept as ")[2][:-1])["a"].tolist() == [2]
-
-
-def test_an_s3_url_is_presigned_once_and_botocore_takes_what_it_is_refused(
-    tmp_path, server, monkeypatch
-):
-    key = write_archive(tmp_path / "bucket/a", {"a": fbank(4000)})["a"]
-    reader = Reader("s3://bucket/a.lca", storage_options=s3_options(server.url))
-
-    def are_presigned():
-        server.requests.clear()
-        assert_same(reader.read(key, 3000, 3100), on_grid(fbank(4000))[3000:3100])
-        return ["X-Amz-Signature" in request.query for request in server.requests]
-
-    assert are_presigned() == [False, True, True] and are_presigned() == [True, True]
-    assert len({request.query for request in server.requests}) == 1
-    server.fault = lambda number, path: 400 if number == 0 else None  # as for an expired token
-    assert are_presigned() == [True, False, True]
-    monkeypatch.setattr(s3_transport, "_MAX_REFUSALS", 1)  # as under a policy against such URLs
-    assert are_presigned() == [True, False, False]

@@ -331,6 +331,10 @@ class Memory(Bucket):
     is_shared = False
 
 
+class Hub(ObjectStore):
+    libraries = (*WebServer.libraries, "huggingface_hub.hf_file_system")
+
+
 class S3Bucket(ObjectStore):
     """S3, where a URL may name a read-only version of an object."""
 
@@ -395,6 +399,7 @@ _BACKENDS: dict[str, WebServer | ObjectStore] = {
     **dict.fromkeys(("http", "https"), WebServer()),
     **dict.fromkeys(("s3", "s3a"), S3Bucket()),
     **dict.fromkeys(("gs", "gcs", "abfs", "az"), Bucket()),
+    "hf": Hub(),
     "memory": Memory(),
 }
 

@@ -10,23 +10,25 @@ import time
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from importlib.util import find_spec
 from itertools import count
 from typing import Any, TypeVar
 
 from featstore.errors import CorruptError, FeatstoreError, StorageError, detached
 from featstore.storage import posix
 from featstore.storage.location import Location
+from featstore.storage.remote.file_systems import FileSystemTransport, HubTransport
+from featstore.storage.remote.http import HttpTransport
 from featstore.storage.remote.s3 import S3Transport
 from featstore.storage.remote.transport import (
     LAST_BYTE,
     MAX_REQUESTS,
-    HttpTransport,
-    OtherTransport,
     RangeIgnoredError,
     Reply,
     ThrottledError,
     TransientError,
     Transport,
+    Write,
 )
 from featstore.storage.source import START_SIZE, UNKNOWN_SIZE, ByteRange
 
@@ -72,20 +74,23 @@ class Client:
             if is_shared:
                 kind = HttpTransport if location.is_http else S3Transport
                 self._transports[key] = kind(location.options)
+            elif scheme == "hf" and find_spec("aiohttp"):
+                self._transports[key] = HubTransport(location)
             else:
-                self._transports[key] = OtherTransport(location)
+                self._transports[key] = FileSystemTransport(location)
         return self._transports[key]
 
     async def get(
         self,
         location: Location,
         part: ByteRange | None,
-        start: Callable[[], Callable[[bytes], object]],
+        start: Callable[[], Write],
+        is_checked: bool = False,
     ) -> Reply:
         """Fetches a range, with retries. `start` returns a function for each attempt's bytes."""
         for attempt in count(1):
             try:
-                return await self._attempt(location, part, start())
+                return await self._attempt(location, part, start(), is_checked)
             except TransientError as error:
                 kind, cause, asked = type(error), str(error), _seconds(error.retry_after)
             if kind is RangeIgnoredError and attempt >= _RANGE_ATTEMPTS:
@@ -120,7 +125,7 @@ class Client:
                 asyncio.run_coroutine_threadsafe(transport.close(), self._loop).result(1)
 
     async def _attempt(
-        self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
+        self, location: Location, part: ByteRange | None, write: Write, is_checked: bool
     ) -> Reply:
         size = min(part.size, MAX_BYTES_IN_FLIGHT) if part else 0
         async with self._requests:
@@ -128,7 +133,7 @@ class Client:
                 await self._room.wait_for(lambda: self._bytes + size <= MAX_BYTES_IN_FLIGHT)
                 self._bytes += size
             try:
-                return await self.transport(location).get(location, part, write)
+                return await self.transport(location).get(location, part, write, is_checked)
             finally:
                 self._bytes -= size
                 async with self._room:
@@ -190,8 +195,8 @@ class RemoteSource:
     fd = -1
 
     def __init__(self, location: Location, start: bytes = b"") -> None:
-        """Makes no request: the first reply tells the size and the version."""
-        self.location, self.start = location, start
+        """Makes no request. A caller that passes `start` checks fingerprints."""
+        self.location, self.start, self._is_checked = location, start, bool(start)
         self.size, self.version_tag = UNKNOWN_SIZE, ""
         self.version: Hashable = None
 
@@ -220,11 +225,11 @@ class RemoteSource:
     async def _request(self, part: ByteRange) -> tuple[bytes, Reply]:
         pieces: list[bytes] = []
 
-        def start() -> Callable[[bytes], object]:
+        def start() -> Write:
             pieces.clear()
             return pieces.append
 
-        reply = await client().get(self.location, part, start)
+        reply = await client().get(self.location, part, start, self._is_checked)
         return b"".join(pieces), reply
 
     def _note(self, reply: Reply) -> None:
@@ -238,11 +243,13 @@ class RemoteSource:
 
 def open_sources(locations: Iterable[Location]) -> list[RemoteSource]:
     """Opens remote files in parallel, with one request for each."""
-    sources = list(map(RemoteSource, locations))
-    starts = read_ranges([(source, ByteRange(0, START_SIZE)) for source in sources])
-    for source, start in zip(sources, starts, strict=True):
-        source.start = start
-    return sources
+
+    async def open_one(source: RemoteSource) -> RemoteSource:
+        client().transport(source.location).forget(source.location)
+        source.start = await source._fetch(ByteRange(0, START_SIZE))
+        return source
+
+    return client().run(_gather([open_one(RemoteSource(location)) for location in locations]))
 
 
 def read_ranges(wanted: Sequence[tuple[RemoteSource, ByteRange]]) -> list[bytes]:

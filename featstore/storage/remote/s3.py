@@ -6,9 +6,10 @@ listings go through s3fs on a second client, and have only its retries.
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
 
 from featstore.errors import AccessError, MissingFileError, StorageError, UsageError, quoted
 from featstore.lazy import require
@@ -19,102 +20,104 @@ from featstore.storage.remote.transport import (
     MissingOrDeniedError,
     Reply,
     TransientError,
+    Transport,
+    Write,
     s3_error_of,
-    session_options,
 )
 from featstore.storage.source import ByteRange
 
 Receive = Callable[[int, Any, AsyncIterator[bytes]], Awaitable[Reply]]
-Describe = Callable[[Location], dict[str, Any]]  # returns the arguments of `get_object`
 
-_REUSE_SECONDS = 120  # of a presigned URL. Credentials are renewed minutes before they expire.
-_VALID_SECONDS = 900
+# botocore renews credentials 10 minutes before they expire, and those of S3 Express 45 s before.
+_REUSE_SECONDS, _EXPRESS_REUSE_SECONDS = 120, 30
 _MAX_OBJECTS = 4096
-_MAX_REFUSALS = 2 * transport.MAX_REQUESTS  # in a row, which is more than one expiry can cause
-_PLAIN_ARGUMENTS = {"Bucket", "Key", "VersionId"}  # The others need headers too.
-
+_REFUSALS = (301, 302, 307, 400, 401, 403)
 _CLOSING_SECONDS = 120  # A session that was replaced may still have requests in flight.
 
+_is_preparing = ContextVar("is_preparing", default=False)
 
-class PresignedUrls:
-    """Reads objects through presigned URLs, once a request through botocore has worked.
 
-    botocore takes several times as long to build a request as HTTP takes to send it, which would be
-    most of a batch's time. A request that is refused here is left to botocore. Each event loop
-    needs its own instance.
+class _NotSentError(Exception):
+    """Takes a signed request out of botocore, just before it would be sent."""
+
+
+def _stop_if_preparing(request: Any, **_: Any) -> None:
+    if _is_preparing.get():
+        raise _NotSentError(request)
+
+
+class _Signed(NamedTuple):
+    since: float
+    until: float
+    get: Callable[..., Any]  # sends the request, given its headers
+    headers: dict[str, str]
+
+
+class _SignedRequests:
+    """Reuses botocore's signed request for an object, with any range, within one bucket.
+
+    botocore takes several times as long to build a request as to send it, which would be most of a
+    batch's time. It still chooses the host, the region and the signature, and its own connections
+    carry the request, so its proxy and certificates apply too.
     """
 
-    def __init__(self) -> None:
-        self._signers: dict[str, tuple[Any, Describe]] = {}  # by bucket
-        self._urls: dict[str, tuple[float, Any]] = {}
-        self._refusals: Counter[str] = Counter()
-        self._session: Any = None
+    def __init__(self, files: Any, client: Any) -> None:
+        self._files, self._client = files, client
+        self._signed: dict[str, _Signed] = {}  # by the object's URL
+        self._has_worked, self.is_usable = False, True
+        client.meta.events.register_last("before-send.s3.GetObject", _stop_if_preparing, __name__)
 
-    def allow(self, location: Location, client: Any, describe: Describe) -> None:
-        """Starts presigning for the bucket, unless the client has its own proxy or certificate."""
-        config, bucket = client.meta.config, _bucket_of(location)
-        is_plain = describe(location).keys() <= _PLAIN_ARGUMENTS and not (
-            config.proxies or config.client_cert
-        )
-        if is_plain and self._refusals[bucket] < _MAX_REFUSALS:
-            self._signers[bucket] = client, describe
-
-    def forget(self) -> None:
-        self._signers.clear()
-        self._urls.clear()
-
-    async def get(
-        self, location: Location, part: ByteRange | None, receive: Receive
-    ) -> Reply | None:
-        """Fetches a range, or returns None if botocore must do it."""
-        import aiohttp
-
-        if (bucket := _bucket_of(location)) not in self._signers:
-            return None
-        config = self._signers[bucket][0].meta.config
-        url = await self._url(location, bucket)
-        if self._session is None:
-            timeout = aiohttp.ClientTimeout(
-                sock_connect=config.connect_timeout, sock_read=config.read_timeout
-            )
-            self._session = aiohttp.ClientSession(
-                **dict[str, Any](session_options(), timeout=timeout)
-            )
-        headers = transport.request_headers(part)
+    async def get(self, location: Location, part: ByteRange, receive: Receive) -> Reply | None:
+        """Fetches a range, or returns None if botocore must try."""
+        signed = self._signed.get(location.path)
         try:
-            async with self._session.get(url, headers=headers, allow_redirects=False) as reply:
-                if reply.status not in (301, 302, 307, 400, 401, 403):
-                    self._refusals[bucket] = 0
-                    return await receive(reply.status, reply.headers, reply.content.iter_any())
-        except aiohttp.ClientSSLError:  # botocore may have been given other certificates.
-            pass
-        self._refusals[bucket] += 1
-        self._signers.pop(bucket, None)
-        self._urls.pop(location.path, None)
-        return None
+            if not (signed and signed.since <= time.time() < signed.until):
+                signed = await self._sign(location)
+            sent = await signed.get(headers=signed.headers | transport.request_headers(part))
+        except Exception:
+            if self._has_worked:  # Then the fault is not ours, and the caller may retry.
+                raise
+            return None
+        async with sent as reply:
+            if reply.status in _REFUSALS:
+                self._signed.pop(location.path, None)
+                return None
+            self._has_worked = True
+            return await receive(reply.status, reply.headers, reply.content.iter_any())
 
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-
-    async def _url(self, location: Location, bucket: str) -> Any:
+    async def _sign(self, location: Location) -> _Signed:
+        """Has botocore make a request with no range, so that its signature covers none."""
         from yarl import URL
 
-        signed_at, url = self._urls.get(location.path, (0, None))
-        if not 0 <= time.time() - signed_at < _REUSE_SECONDS:
-            client, describe = self._signers[bucket]
-            text = await client.generate_presigned_url(
-                "get_object", describe(location), _VALID_SECONDS
-            )
-            self._urls.pop(location.path, None)
-            self._urls[location.path] = time.time(), (url := URL(text, encoded=True))
-            if len(self._urls) > _MAX_OBJECTS:
-                del self._urls[next(iter(self._urls))]
-        return url
-
-
-def _bucket_of(location: Location) -> str:
-    return location.path.split("/", 3)[2]
+        now, before = time.time(), _is_preparing.set(True)
+        try:
+            await self._client.get_object(**_request_for(self._files, location))
+        except _NotSentError as stopped:
+            (request,) = stopped.args
+        finally:
+            _is_preparing.reset(before)
+        # These names are private. In a release that lacks them, botocore makes every request.
+        http = self._client._endpoint.http_session
+        proxy = http._proxy_config.proxy_url_for(request.url)
+        get = partial(
+            (await http._get_session(proxy)).get,
+            URL(request.url, encoded=True),
+            allow_redirects=False,
+            proxy=proxy,
+            proxy_headers=http._proxy_config.proxy_headers_for(request.url),
+        )
+        headers = {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in request.headers.items()
+            if not name.startswith("amz-sdk-")  # These number one call's attempts.
+        }
+        is_express = "x-amz-s3session-token" in request.headers
+        until = now + (_EXPRESS_REUSE_SECONDS if is_express else _REUSE_SECONDS)
+        self._signed.pop(location.path, None)
+        self._signed[location.path] = signed = _Signed(now, until, get, headers)
+        if len(self._signed) > _MAX_OBJECTS:
+            del self._signed[next(iter(self._signed))]
+        return signed
 
 
 class _Session:
@@ -134,6 +137,7 @@ class _Session:
         )
         self._lock = asyncio.Lock()
         self._client: Any = None
+        self.buckets: dict[str, _SignedRequests] = {}  # those that botocore has read from
 
     async def connect(self) -> Any:
         async with self._lock:
@@ -145,18 +149,17 @@ class _Session:
             await self._client.close()
 
 
-class S3Transport:
+class S3Transport(Transport):
     """A `Transport` for S3 that renews expired credentials."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._retired: set[_Session] = set()
-        self._presigned = PresignedUrls()
         self._is_unlistable: dict[str, bool] = {}  # by the folder's URL
         self._start()
 
     async def get(
-        self, location: Location, part: ByteRange | None, write: Callable[[bytes], object]
+        self, location: Location, part: ByteRange | None, write: Write, is_checked: bool
     ) -> Reply:
         import aiohttp
         from botocore import exceptions
@@ -204,15 +207,12 @@ class S3Transport:
         return await getattr(await self._calls.connect(), f"_{method}")(*arguments, **options)
 
     async def close(self) -> None:
-        await self._presigned.close()
         for one in (self._reads, self._calls, *self._retired):
             await one.close()
 
     def _start(self) -> None:
-        # Without this, botocore would presign in an older way, which most regions refuse.
-        config = {} if self._options.get("anon") else {"signature_version": "s3v4"}
-        config |= self._options.get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
-        self._reads, self._calls = _Session(self._options, **config), _Session(self._options)
+        self._reads = _Session(self._options, retries={"total_max_attempts": 1})
+        self._calls = _Session(self._options)
 
     def _renew(self, expired: _Session) -> None:
         """Starts new sessions, which read the environment and the credentials file again."""
@@ -220,7 +220,6 @@ class S3Transport:
             old = {self._reads, self._calls}
             self._retired |= old
             self._start()
-            self._presigned.forget()
             asyncio.get_running_loop().call_later(_CLOSING_SECONDS, self._close_soon, old)
 
     def _close_soon(self, sessions: set[_Session]) -> None:
@@ -228,11 +227,7 @@ class S3Transport:
         self._retired -= sessions
 
     async def _get(
-        self,
-        session: _Session,
-        location: Location,
-        part: ByteRange | None,
-        write: Callable[[bytes], object],
+        self, session: _Session, location: Location, part: ByteRange | None, write: Write
     ) -> Reply:
         async def receive(status: int, headers: Any, body: AsyncIterator[bytes]) -> Reply:
             _check_version(location, status, headers)
@@ -240,7 +235,11 @@ class S3Transport:
 
         from botocore.exceptions import ClientError
 
-        if quick := await self._presigned.get(location, part, receive):
+        bucket = location.path.split("/", 3)[2]
+        tried = session.buckets.get(bucket)
+        if not (part and tried and tried.is_usable):
+            tried = None
+        elif quick := await tried.get(location, part, receive):
             return quick
         files = await session.connect()
         request = _request_for(files, location)
@@ -258,8 +257,10 @@ class S3Transport:
         finally:
             if "Body" in reply:
                 reply["Body"].close()
-        if session is self._reads:
-            self._presigned.allow(location, client, lambda other: _request_for(files, other))
+        if tried:  # botocore succeeded where we failed, so it keeps this bucket.
+            tried.is_usable = False
+        elif bucket not in session.buckets:  # botocore now knows the bucket's region.
+            session.buckets[bucket] = _SignedRequests(files, client)
         return found
 
     async def _check_code(self, location: Location, code: str | None) -> None:
