@@ -16,7 +16,7 @@ from samples import fbank, run_python, write_audio, write_hdf5
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
-EXAMPLE = re.compile(r"(<!-- not run.*\n)?```(python|sh)\n((?s:.*?))```")
+EXAMPLE = re.compile(r"(<!-- not run.*\n *)?```(python|sh)\n((?s:.*?))```")
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -69,3 +69,14 @@ def test_the_reference_names_everything_public():
     text = (DOCS / "reference.md").read_text()
     names = [*set(featstore.__all__) - {"__version__"}, *(f"featstore {name}" for name in COMMANDS)]
     assert [name for name in names if f"`{name}" not in text] == []
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "kernel.md"])
+def test_the_files_that_the_architecture_names_exist(page):
+    root = Path(__file__).parents[1]
+    paths = [
+        path for top in ("featstore", "tests", "tools", "spec") for path in (root / top).rglob("*")
+    ]
+    existing = "\n".join([*map(str, paths), str(root / "setup.py"), ""])
+    named = re.findall(r"`([a-z_\d/]+\.(?:py|h|cpp))`", (root / "docs" / page).read_text())
+    assert named and [name for name in named if f"/{name}\n" not in existing] == []
