@@ -10,9 +10,10 @@ from featstore.errors import CorruptError, FeatstoreError, MissingFileError, Sto
 from featstore.format.blocks import HEADER_SIZE, pack_header
 from featstore.format.dtypes import DType
 from featstore.format.layout import Array
+from featstore.format.record import split_check
 from featstore.reading.files import Kind, OpenFile, kind_of
 from featstore.reading.requests import Measures, Requests
-from featstore.storage.access import backend_of, distrust, open_source, read_each
+from featstore.storage.access import backend_of, distrust, doubt_version, open_source, read_each
 from featstore.storage.handles import (
     HandleCache,
     borrow_handle,
@@ -335,10 +336,14 @@ class _RemoteFetch:
             self._begin(number, OpenFile(backend_of(location).refer(location, pack_header())))
 
     def _open_by_key(self, numbers: Sequence[int]) -> None:
-        unknown = {}
+        unknown, keys = {}, zip(self._requests.file_of, self._requests.keys, strict=True)
+        # A key without a check would not show that cached bytes are from an older version.
+        doubtful = {number for number, key in keys if split_check(key)[1] is None}
         for number in numbers:
             location = self._requests.files[number]
             if file := recall_handle(self._handles, location):
+                if number in doubtful:
+                    doubt_version(file.source)
                 self._begin(number, file)
             elif not holds_handle(self._handles, location):
                 unknown[number] = backend_of(location).refer(location)

@@ -23,7 +23,7 @@ from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
-_SAFE_SINCE = (2, 6)  # Before it, a file could run code in spite of `weights_only`.
+_SAFE_SINCE = (2, 10)  # Before it, a file could run code despite `weights_only`: CVE-2026-24747.
 _MAX_DEPTH, _MAX_VALUES = 32, 10**7
 
 
@@ -56,7 +56,7 @@ class _Loaded:
         torch = require("torch", "torch")
         if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _SAFE_SINCE:
             raise MissingExtraError(
-                f"{location}: reading PyTorch files needs torch 2.6 or newer, since "
+                f"{location}: reading PyTorch files needs torch 2.10 or newer, since "
                 f"{torch.__version__} can be made to run code in them. Upgrade torch."
             )
         source = open_source(location)

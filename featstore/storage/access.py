@@ -64,6 +64,12 @@ def distrust(source: Source) -> bool:
     return isinstance(source, CachedSource)
 
 
+def doubt_version(source: Source) -> None:
+    """Makes sure that the next read gives no cached bytes of a file that has been replaced."""
+    if isinstance(source, CachedSource):
+        source.doubt_version()
+
+
 @cache
 def _caching(scheme: str | None) -> Backend:
     return cast("Backend", CachingBackend(_LOCAL if scheme is None else _remote_backend(scheme)))

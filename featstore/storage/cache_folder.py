@@ -25,7 +25,8 @@ from featstore.storage.location import CachedLocation, CacheOptions, Location
 from featstore.storage.source import ByteRange
 
 BLOCK = 4096
-_HEADER_BYTES = 32
+_VERSION_BYTES, _COUNTER_BYTES = 32, 16
+_HEADER_BYTES = _VERSION_BYTES + _COUNTER_BYTES
 _ABSENT = bytes(4)
 _TOUCH_SECONDS = 60
 # The parameters of a signed URL change while the file stays the same. They are ignored only if the
@@ -48,13 +49,14 @@ def mirror_name(location: CachedLocation) -> str:
 class Mirror:
     """A sparse local copy of one version of one file.
 
-    It holds a header, a checksum for each block, and the blocks. A checksum is zero until its block
-    has been written, so a kill cannot leave a partial block that looks valid.
+    It holds a hash of the version, a count of the bytes that it takes on the disk, a checksum for
+    each block, and the blocks. A checksum is zero until its block has been written, so a kill
+    cannot leave a partial block that looks valid.
     """
 
     def __init__(self, path: str, size: int, version_tag: str) -> None:
         self.path, self._size = path, size
-        self.header = hashlib.sha256(ascii(("featstore", 1, size, version_tag)).encode()).digest()
+        self.header = hashlib.sha256(ascii(("featstore", 2, size, version_tag)).encode()).digest()
         self._data = -(-(_HEADER_BYTES + 4 * -(-size // BLOCK)) // BLOCK) * BLOCK
 
     def open(self, since: float) -> posix.OwnedFile | None:
@@ -71,7 +73,7 @@ class Mirror:
 
     def is_in(self, fd: int) -> bool:
         """Returns whether the open file is a mirror of this version."""
-        return posix.read_at(fd, 0, _HEADER_BYTES) == self.header
+        return posix.read_at(fd, 0, _VERSION_BYTES) == self.header
 
     def read_unchecked(self, fd: int, offset: int, size: int) -> bytes | None:
         """Reads bytes that have their own checksums. Returns None unless all are cached."""
@@ -94,11 +96,18 @@ class Mirror:
             for n, part in enumerate(parts)
         ]
 
-    def write_blocks(self, fd: int, first: int, data: bytes) -> None:
+    def write_blocks(self, fd: int, first: int, data: bytes) -> int:
+        """Writes blocks, and returns by how much the count of the mirror's bytes grew."""
         parts = split(data, -(-len(data) // BLOCK))
+        present = sum(map(bool, _checksums(fd, range(first, first + len(parts)))[3::4]))
+        before = _counted(fd)
         posix.write_at(fd, self._data + first * BLOCK, data)
         sums = b"".join(_checksum(part, first + n) for n, part in enumerate(parts))
         posix.write_at(fd, _HEADER_BYTES + 4 * first, sums)
+        # We count too, because some file systems, such as ZFS, report new blocks seconds late.
+        after = max(before + BLOCK * (len(parts) - present), os.fstat(fd).st_blocks * 512)
+        posix.write_at(fd, _VERSION_BYTES, _counter(after))
+        return after - before
 
     def drop(self, ranges: Iterable[ByteRange]) -> None:
         with suppress(OSError), posix.open_owned(self.path, os.O_RDWR | posix.NO_LINKS) as file:
@@ -180,7 +189,7 @@ class CacheFolder:
             return
         with self._pausing_on_errors(), closing(self._locked()) as lock:
             usage = lock.fd
-            counted = posix.read_at(usage, 0, 16)
+            counted = posix.read_at(usage, 0, _COUNTER_BYTES)
             used = int.from_bytes(counted[:8], "little")
             wanted = sum(len(data) + _OVERHEAD for _, _, data in fills)
             limit = self._limit(used)
@@ -206,7 +215,8 @@ class CacheFolder:
         store, now = os.path.basename(own.path).partition("-")[0], time.time()
         with os.scandir(self.path) as entries:
             files = [(entry.stat(), entry) for entry in entries if _MIRROR.fullmatch(entry.name)]
-        used = BLOCK + os.stat(self.path).st_size + sum(_on_disk(status) for status, _ in files)
+        sizes = {entry.name: _on_disk(entry.path, status) for status, entry in files}
+        used = BLOCK + os.stat(self.path).st_size + sum(sizes.values())
         # Evict other stores' files first, and the oldest of those first.
         files.sort(key=lambda pair: (pair[1].name.startswith(store), pair[0].st_mtime))
         for status, entry in files:
@@ -214,7 +224,7 @@ class CacheFolder:
             is_over = self._options.limit is not None and used > limit
             if is_over or (used + wanted > limit and status.st_mtime < idle_since):
                 os.unlink(entry.path)
-                used -= _on_disk(status)
+                used -= sizes[entry.name]
         return used
 
     def _locked(self) -> LockedFile:
@@ -251,19 +261,26 @@ def _write(mirror: Mirror, first: int, data: bytes) -> int:
     flags = os.O_RDWR | os.O_CREAT | posix.NO_LINKS
     with posix.OwnedFile(os.open(mirror.path, flags, 0o600)) as file:
         if mirror.is_in(file.fileno()):
-            before = _on_disk(os.fstat(file.fileno()))
-            mirror.write_blocks(file.fileno(), first, data)
-            return _on_disk(os.fstat(file.fileno())) - before
-        freed = _on_disk(os.fstat(file.fileno()))
+            return mirror.write_blocks(file.fileno(), first, data)
+        freed = _counted(file.fileno())
     os.unlink(mirror.path)  # A process that is reading the old version keeps its open file.
     with posix.OwnedFile(os.open(mirror.path, flags | os.O_EXCL, 0o600)) as file:
         posix.write_at(file.fileno(), 0, mirror.header)
-        mirror.write_blocks(file.fileno(), first, data)
-        return _on_disk(os.fstat(file.fileno())) - freed
+        return mirror.write_blocks(file.fileno(), first, data) - freed
 
 
-def _on_disk(status: os.stat_result) -> int:
+def _on_disk(path: str, status: os.stat_result) -> int:
+    """Returns the bytes that a mirror takes, by the larger of its own count and the system's."""
+    with suppress(OSError), posix.open_owned(path, os.O_RDONLY | posix.NO_WAIT) as file:
+        return max(_counted(file.fileno()), status.st_blocks * 512)
     return status.st_blocks * 512
+
+
+def _counted(fd: int) -> int:
+    """Returns a mirror's count of its bytes, or 0 if that is missing or damaged."""
+    counter = posix.read_at(fd, _VERSION_BYTES, _COUNTER_BYTES)
+    count = int.from_bytes(counter[:8], "little")
+    return count if counter == _counter(count) else 0
 
 
 def _counter(used: int) -> bytes:

@@ -1,5 +1,6 @@
 """The backend that reads through the disk cache, and fetches from the origin what that lacks."""
 
+import math
 import os
 import time
 from collections.abc import Hashable, Sequence
@@ -13,7 +14,7 @@ from featstore.storage.cache_folder import BLOCK, Fill, Mirror, folder_for, mirr
 from featstore.storage.location import CachedLocation, CacheOptions
 from featstore.storage.source import START_SIZE, UNKNOWN_SIZE, ByteRange, Source
 
-# A key does not identify a version, so a read by key asks the origin again after this long.
+# A key with a check gives its own array or an error, so its file's version is trusted this long.
 _TRUSTED_SECONDS = 5
 _MAX_KNOWN = 2**16
 
@@ -81,8 +82,13 @@ class CachedSource:
         if self.mirror:
             self.mirror.drop(self.served)
 
+    def doubt_version(self) -> None:
+        """Makes the next read ask the origin first, and fail if the file has changed."""
+        self.checked_at = -math.inf
+
     def is_current(self) -> bool:
-        return True
+        self.doubt_version()
+        return not isinstance(self.backend.read_each([(self, [])])[0], FeatstoreError)
 
     def close(self) -> None:
         pass

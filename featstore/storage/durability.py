@@ -182,6 +182,19 @@ class LockedFile:
         self._file.close()
 
 
+def join_own_lock(fd: int) -> bool:
+    """Points a descriptor at this process's locked descriptor of the same file, if it has one.
+
+    On SMB a lock is mandatory, and forbids reading through any other descriptor.
+    """
+    for file in list(_held):
+        with suppress(OSError):
+            if os.path.sameopenfile(file.fd, fd):
+                os.dup2(file.fd, fd, inheritable=False)
+                return True
+    return False
+
+
 def wait_for_lock(take: Callable[[], T], patience: float = math.inf) -> T:
     """Calls `take` until it no longer finds its lock held, and returns its result.
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from featstore.errors import WrongKindError, storage_error
 from featstore.storage import posix
+from featstore.storage.durability import join_own_lock
 from featstore.storage.location import Location
 
 START_SIZE = 16
@@ -74,8 +75,14 @@ class LocalSource:
         self.start = self.read(0, START_SIZE)
 
     def read(self, offset: int, size: int) -> bytes:
+        size = max(0, min(size, self.size - offset))
         try:
-            return posix.read_at(self.fd, offset, max(0, min(size, self.size - offset)))
+            try:
+                return posix.read_at(self.fd, offset, size)
+            except PermissionError:
+                if not join_own_lock(self.fd):
+                    raise
+                return posix.read_at(self.fd, offset, size)
         except OSError as error:
             raise storage_error(str(self.location), f"read at byte {offset:,}", error) from None
 

@@ -2,6 +2,8 @@ import errno
 import os
 import pickle
 import stat
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,11 +14,11 @@ import torch
 
 import featstore
 from featstore.lhotse import BatchedFeatures
-from featstore.storage import caching, posix
+from featstore.storage import posix
 from featstore.storage.cache_folder import mirror_name
 from featstore.storage.location import Location
 from recipes import cuts_with_features
-from samples import assert_same, fbank, flip, offset_of, on_grid, padded, write_archive
+from samples import assert_same, fbank, flip, offset_of, on_grid, padded, write_archive, write_hdf5
 from trials import cache_faults
 from trials.servers import SECRET, s3_options
 
@@ -88,7 +90,7 @@ def test_samples_and_rows(server, rng):
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
-def test_a_file_that_was_replaced_is_fetched_again(server, is_remote, monkeypatch):
+def test_a_file_that_was_replaced_is_fetched_again(server, is_remote):
     path = f"{server.url}/a.lca" if is_remote else "a.lca"
     key = write_archive("a", {"a": [1]})["a"].partition("@")[0]  # With its check, it would fail.
     reader, store = featstore.Reader(path, cache="cache"), featstore.open(path, cache="cache")
@@ -97,8 +99,48 @@ def test_a_file_that_was_replaced_is_fetched_again(server, is_remote, monkeypatc
     assert featstore.Reader(path, cache="cache").read(key) == [2]
     assert featstore.open(path, cache="cache")["a"] == [2]
     write_archive("a", {"a": [3]}, "w")
-    monkeypatch.setattr(caching, "_TRUSTED_SECONDS", 0 if is_remote else 999)
     assert reader.read(key) == [3]
+    assert reader.read(write_archive("a", {"a": [4]}, "w")["a"]) == [4]
+
+
+def test_so_is_an_hdf5_file(server):
+    reader = featstore.Reader(f"{server.url}/a.h5", cache="cache")
+    for value in range(3):
+        os.replace(write_hdf5(Path("new.h5"), {"a": [value]}), "a.h5")
+        assert reader.read("a") == [value]
+
+
+def test_keys_with_checks_are_served_without_a_request(server):
+    key = write_archive("a", {"a": [1]})["a"]
+    reader = featstore.Reader(f"{server.url}/a.lca", cache="cache")
+    reader.read(key)
+    server.requests.clear()
+    assert reader.read(key) == [1] and not server.requests
+
+
+def test_the_limit_holds_where_the_system_reports_new_blocks_late(server, monkeypatch):
+    """As ZFS does. Here it never reports them."""
+
+    def without_blocks(status):
+        values = {name: getattr(status, name) for name in dir(status) if name.startswith("st_")}
+        return SimpleNamespace(**values | {"st_blocks": 0})
+
+    @contextmanager
+    def scandir(path):
+        with real_scandir(path) as entries:
+            yield [
+                SimpleNamespace(name=e.name, path=e.path, stat=partial(without_blocks, e.stat()))
+                for e in entries
+            ]
+
+    fstat, real_scandir, limit = os.fstat, os.scandir, size_of("bucket/s") // 4
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", lambda fd: without_blocks(fstat(fd)))
+        patch.setattr(os, "scandir", scandir)
+        for seed in range(3):
+            url = f"{server.url}/bucket/s"
+            epoch(featstore.open(url, cache="cache", cache_bytes=limit), server, seed)
+    assert 0.8 * limit < cache_faults.bytes_on_disk(Path("cache")) <= 1.02 * limit
 
 
 def test_damage_at_the_origin_is_an_error_and_is_not_kept(server):

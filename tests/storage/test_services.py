@@ -3,6 +3,7 @@
 Every server here is a loopback mock, and every credential is made up.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -362,3 +363,35 @@ def test_other_file_systems_fetch_only_what_is_needed(serve, kind, tmp_path):
     os.truncate("s/a.lca", 5000)
     with pytest.raises(featstore.CorruptError, match="past the end"):
         store["u9"]
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fdinfo"), reason="the mock needs Linux")
+@pytest.mark.parametrize("jobs", [0, 2])
+def test_jobs_and_upkeep_where_locks_are_mandatory(tmp_path, monkeypatch, jobs):
+    """On SMB, a locked file can be read only through the descriptor that locked it."""
+
+    def mandatory(read):
+        def call(fd, *arguments):
+            if "FLOCK" not in Path(f"/proc/self/fdinfo/{fd}").read_text():
+                locks = Path("/proc/locks").read_text()
+                if re.search(rf"\d: FLOCK +ADVISORY +WRITE .*:{os.fstat(fd).st_ino} ", locks):
+                    refused.append(fd)
+                    raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            return read(fd, *arguments)
+
+        return call
+
+    refused, arrays = [], dict(list(ARRAYS.items())[:8])
+    monkeypatch.chdir(tmp_path)
+    for name in ("pread", "preadv"):
+        monkeypatch.setattr(os, name, mandatory(getattr(os, name)))
+    write_archive("old", {"u0": arrays["u0"]})
+    write_archive("old", {"u1": arrays["u1"]}, "a")
+    assert featstore.convert("old.lca", "copy", jobs=jobs).written == 2
+    assert featstore.extract(list(arrays.items())[:4], np.array, "s", jobs).written == 4
+    assert featstore.extract(arrays, np.array, "s", jobs).written == 4
+    featstore.remove("s", ["u2"])
+    featstore.compact("s")
+    del arrays["u2"]
+    assert_same(featstore.open("s").read_batch(arrays)[0], padded(list(arrays.values())))
+    assert refused

@@ -165,11 +165,13 @@ class HubTransport(FileSystemTransport):
     async def get(
         self, location: Location, part: ByteRange | None, write: Write, is_checked: bool
     ) -> Reply:
+        if not part:
+            return await super().get(location, part, write, is_checked)
         path = location.path
         link = self._links.get(path)
         # A file that is only read from its start, such as an index, gets no link to go stale.
         is_recent = link and time.monotonic() < link.made_at + _RECENT_SECONDS
-        if part and (is_checked or part.offset > 0 or is_recent):
+        if is_checked or part.offset > 0 or is_recent:
             for _ in range(2):
                 link = self._links.get(path) or await _share(
                     self._linking, path, partial(self._make_link, location)

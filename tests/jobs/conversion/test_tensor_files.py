@@ -102,8 +102,8 @@ def test_even_a_trusted_file_runs_no_code(monkeypatch):
     torch.save({"x": Planted()}, "t.pt")
     assert "tensors alone" in featstore.convert("t.pt", "store", trust_pt=True).failed[0].cause
     assert not os.path.exists("ran")
-    monkeypatch.setattr(torch, "__version__", "2.5.1")
-    with pytest.raises(featstore.MissingExtraError, match=r"2\.6"):
+    monkeypatch.setattr(torch, "__version__", "2.9.1")
+    with pytest.raises(featstore.MissingExtraError, match=r"2\.10"):
         featstore.convert("t.pt", "store", trust_pt=True)
 
 
