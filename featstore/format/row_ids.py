@@ -175,8 +175,8 @@ def from_planes(planes: bytes) -> Array:
 
 def gathered(data: bytes, starts: Array, sizes: Array) -> Strings:
     """Returns the pieces of `data` with these starts and sizes."""
-    spans = map(slice, starts.tolist(), (starts + sizes).tolist())
-    return Strings.sized(b"".join(map(data.__getitem__, spans)), sizes)
+    spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+    return Strings.sized(b"".join([data[start:stop] for start, stop in spans]), sizes)
 
 
 def chosen_strings(strings: Strings, rows: Array) -> Strings:
