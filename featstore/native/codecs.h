@@ -1,4 +1,4 @@
-// The table of codecs: featstore/codecs/table.py has the same rows.
+// The table of codecs: featstore/codecs/chunks.py has the same rows.
 #pragma once
 
 #include <stdexcept>

@@ -1,4 +1,4 @@
-// Chooses how a block predicts and codes its heads. featstore/codecs/rice/ makes the same choices,
+// Chooses how a block predicts and codes its heads. Every processor must make the same choices,
 // so every step is in integers, or in float64 in a fixed order.
 #pragma once
 
