@@ -117,9 +117,13 @@ class KernelPipeline:
         if item in self._adopted:
             return self._adopted[item]
         fields, start, stop, chunks = self._kernel.slice_of(item)
-        return Slice(
-            self.requests.origin(item), _as_layout(*fields[1:], *fields[0]), start, stop, chunks
-        )
+        layout = _as_layout(tuple(fields[0]), fields[1:])
+        return Slice(self.requests.origin(item), layout, start, stop, chunks)
+
+    def layout_of(self, item: int) -> Layout:
+        """Returns the layout of a record that the kernel has fetched, quicker than `slice_of`."""
+        fields = self._kernel.slice_of(item)[0]
+        return _as_layout(tuple(fields[0]), fields[1:])
 
     def measure(self) -> Measures:
         lengths, forms, form_of = self._kernel.measure()
@@ -209,16 +213,8 @@ def _pad_rows(
 
 
 @lru_cache(1024)
-def _as_layout(
-    dtype: int,
-    time_axis: int,
-    chunk_frames: int,
-    codec: int,
-    tick_power: int,
-    arithmetic: int,
-    error: int,
-    *shape: int,
-) -> Layout:
+def _as_layout(shape: tuple[int, ...], fields: tuple[int, ...]) -> Layout:
+    dtype, time_axis, chunk_frames, codec, tick_power, arithmetic, error = fields
     coding: Any = find_codec(codec), tick_power, Arithmetic(arithmetic), error_of(error)
     return Layout(shape, cast(DType, dtype_of(dtype)), time_axis, chunk_frames, *coding)
 

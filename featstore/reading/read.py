@@ -192,7 +192,7 @@ def read_layouts(
         known = dict(zip(items.tolist(), map(layouts.__getitem__, layout_of), strict=True))
         for item in range(len(no_frames)):
             if item not in known and item not in fetched.errors:
-                known[item] = pipeline.slice_of(item).layout
+                known[item] = pipeline.layout_of(item)
         results.append(list(map(known.get, range(len(no_frames)))))
     return results
 

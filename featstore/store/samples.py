@@ -14,7 +14,7 @@ from featstore.format.fields import LENGTHS_SUFFIX, PLAIN, Field, FieldKind
 from featstore.format.layout import Array, Layout
 from featstore.format.record import Descriptor
 from featstore.lazy import cached_property
-from featstore.reading.assembly import Padded, as_padded
+from featstore.reading.assembly import Padded, as_padded, as_values
 from featstore.reading.fetching import Failures
 from featstore.reading.read import Assemble, read, read_layouts
 from featstore.reading.requests import FieldRead, Requests
@@ -184,6 +184,14 @@ class Samples:
                     handles.end_batch()
         return found
 
+    def read_array(self, id: str, field: FieldRead) -> Any:
+        """Reads one plain array. `read` would take a tenth longer for a small one."""
+        view = self.first
+        try:
+            return read(view.by_id([id]), [field], view.handles, as_values)[0][0][0]
+        finally:
+            count_read(view.handles)
+
     def read_padded(
         self, locate: Locate, fields: Mapping[str, FieldRead], threads: int = 1
     ) -> tuple[dict[str, Padded], dict[int, str]]:
@@ -276,10 +284,12 @@ def _float_dtype(found: list[Layout | None]) -> DType | None:
 
     For any other field it returns None, and batches keep their arrays' common dtype.
     """
-    layouts = [layout for layout in found if layout and layout.shape and layout.nbytes]
-    shapes = Counter(layout.frame_shape for layout in layouts)
+    counts = {one: n for one, n in Counter(found).items() if one and one.shape and one.nbytes}
+    shapes = Counter[tuple[int, ...]]()
+    for layout, count in counts.items():
+        shapes[layout.frame_shape] += count
     usual = max(shapes, key=shapes.__getitem__, default=None)
-    layouts = [layout for layout in layouts if layout.frame_shape == usual]
+    layouts = [layout for layout in counts if layout.frame_shape == usual]
     dtypes = {layout.dtype for layout in layouts}
     if not dtypes <= {FLOAT32, FLOAT64}:
         return None

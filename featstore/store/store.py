@@ -11,7 +11,7 @@ import numpy as np
 
 from featstore.arguments import as_integer, as_positions
 from featstore.errors import AccessError, UnsupportedError, UsageError, quoted
-from featstore.format.fields import IDS, PLAIN, check_known, listed
+from featstore.format.fields import IDS, PLAIN, FieldKind, check_known, listed
 from featstore.format.layout import Array
 from featstore.lazy import cached_property
 from featstore.loading.frame_batches import FrameBatches
@@ -178,19 +178,18 @@ class Store(Mapping[str, Any]):
         default all.
         """
         samples = self._samples
-        chosen, is_default = samples.fields, dtype is None and fields is None
-        if not samples.is_plain:
-            _refuse_for_samples(start=start, stop=stop)
-            chosen = chosen if is_default else _choose(samples, dtype=dtype, fields=fields)
-        elif not (is_default and start is None and stop is None):
-            field = chosen[PLAIN.name].field
-            if not is_default or field.is_string:
-                check_plain(field, fields, None, None, dtype)
-            ends = [as_end("start", start)], [as_end("stop", stop)]
-            chosen = {PLAIN.name: FieldRead(field, *ends, as_dtype(dtype))}
-        found = samples.read(samples.by_id([id]), chosen, as_values, is_single=True)
+        is_default = dtype is None and fields is None
         if samples.is_plain:
-            return found[PLAIN.name][0][0]
+            read = samples.fields[PLAIN.name]
+            if not (is_default and start is None and stop is None):
+                if not is_default or read.kind is not FieldKind.ARRAY:
+                    check_plain(read.field, fields, None, None, dtype)
+                ends = [as_end("start", start)], [as_end("stop", stop)]
+                read = FieldRead(read.field, *ends, as_dtype(dtype))
+            return samples.read_array(id, read)
+        _refuse_for_samples(start=start, stop=stop)
+        chosen = samples.fields if is_default else _choose(samples, dtype=dtype, fields=fields)
+        found = samples.read(samples.by_id([id]), chosen, as_values, is_single=True)
         return {name: values[0] for name, (values, _) in found.items()}
 
     def read_batch(
