@@ -120,6 +120,18 @@ def test_a_bucket_is_listed_globbed_and_indexed(tmp_path, s3, bucket, files):
     assert files.exists(f"{bucket}/featstore.index")
 
 
+def test_a_real_server_accepts_a_reused_signature(s3, bucket, monkeypatch):
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    arrays = {str(n): on_grid(fbank(50, seed=n)) for n in range(4)}
+    keys = write_archive(f"{bucket}/é +%41", arrays, storage_options=s3)
+    reader = Reader(f"{bucket}/é +%41.lca", storage_options=s3)
+    reader.read(keys["0"])
+    monkeypatch.delattr(AIOHTTPSession, "send")  # botocore can no longer send anything itself.
+    for id, key in keys.items():
+        assert_same(reader.read(key), arrays[id])
+
+
 def test_wrong_credentials_are_forbidden(s3, bucket):
     if not shutil.which("weed"):
         pytest.skip("moto takes any credentials")

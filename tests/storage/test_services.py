@@ -24,7 +24,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import featstore
 from featstore import Reader
-from featstore.storage.remote import client
+from featstore.storage.remote import client, s3
 from samples import assert_same, fbank, on_grid, padded, write_archive
 
 ARRAYS = {f"u{n}": on_grid(fbank(100, seed=n)) for n in range(120)}
@@ -133,6 +133,20 @@ def test_one_signature_serves_every_range_of_an_object(serve):
     assert all(name in rest[-1].headers for name in signed)
 
 
+def test_an_old_signature_is_not_reused(serve, monkeypatch):
+    read_from_s3(server := serve(), count=1)
+    monkeypatch.setattr(s3, "time", SimpleNamespace(time=lambda: time.time() + 121))
+    asked, sign = [], s3._request_for
+    monkeypatch.setattr(s3, "_request_for", lambda *given: asked.append(1) or sign(*given))
+    read_from_s3(server)
+    assert len(asked) == 1
+
+
+def test_a_public_bucket(serve):
+    read_keys("s3://bucket", endpoint_url=(server := serve()).url, anon=True)
+    assert is_reused(last := server.requests[-1]) and "Authorization" not in last.headers
+
+
 @pytest.mark.parametrize("given", [None, "off", "another"])
 def test_s3_takes_the_proxy_that_botocore_takes(serve, monkeypatch, given):
     bucket, usual, another = serve(), serve(), serve()
@@ -170,7 +184,7 @@ def test_a_bucket_in_another_region_refuses_one_request(serve):
     assert is_reused(server.requests[-1])
 
 
-@pytest.mark.parametrize("reply", [None, refusal(403, "AccessDenied"), refusal(400, "Bad")])
+@pytest.mark.parametrize("reply", [None, *(refusal(status, "No") for status in (200, 403, 501))])
 def test_a_bucket_that_fails_a_reused_request_is_left_to_botocore(serve, reply):
     def answer(request):
         is_bad = is_reused(request) and request.path.startswith("/bucket/")

@@ -32,6 +32,7 @@ Receive = Callable[[int, Any, AsyncIterator[bytes]], Awaitable[Reply]]
 _REUSE_SECONDS, _EXPRESS_REUSE_SECONDS = 120, 30
 _MAX_OBJECTS = 4096
 _REFUSALS = (301, 302, 307, 400, 401, 403)
+_ORDINARY = (206, 404, 416, 429, 503)  # Until a reused request has worked, any other is in doubt.
 _CLOSING_SECONDS = 120  # A session that was replaced may still have requests in flight.
 
 _is_preparing = ContextVar("is_preparing", default=False)
@@ -79,10 +80,10 @@ class _SignedRequests:
                 raise
             return None
         async with sent as reply:
-            if reply.status in _REFUSALS:
+            if reply.status in _REFUSALS or not (self._has_worked or reply.status in _ORDINARY):
                 self._signed.pop(location.path, None)
                 return None
-            self._has_worked = True
+            self._has_worked |= reply.status == 206
             return await receive(reply.status, reply.headers, reply.content.iter_any())
 
     async def _sign(self, location: Location) -> _Signed:
