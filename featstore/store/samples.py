@@ -102,6 +102,7 @@ class Samples:
             for name, field in part.fields.items()
         }
         self.is_plain = PLAIN.name in self.fields
+        self._float_dtypes: dict[object, dict[str, DType | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Samples, (self.parts,)
@@ -242,12 +243,18 @@ class Samples:
         step. The index has no dtypes, so the choice comes from evenly spaced arrays.
         """
         arrays = [name for name in names if self.fields[name].field.is_array]
+        if (key := (self.contents, *arrays)) in self._float_dtypes:
+            return self._float_dtypes[key]
         most = _REMOTE_ITEMS
         if all(backend_of(part.view.catalog.scope.root).is_local for part in self.parts):
             most = max(_MOST_LOCAL_ITEMS // max(len(arrays), 1), _LEAST_LOCAL_ITEMS)
         count = min(len(self), most)
         positions = np.arange(count) * len(self) // max(count, 1)
-        return {name: _float_dtype(own) for name, own in self.layouts(positions, arrays).items()}
+        found = self.layouts(positions, arrays)
+        dtypes = {name: _float_dtype(own) for name, own in found.items()}
+        if all(map(all, found.values())):  # A loader is often made anew for each epoch.
+            self._float_dtypes[key] = dtypes
+        return dtypes
 
 
 def as_dict(batch: Mapping[str, Padded]) -> dict[str, Any]:
