@@ -179,6 +179,10 @@ class LeftOut(NamedTuple):
     reason: str
     is_failure: bool = False  # as opposed to being of a kind that a store does not hold
     advice: str = ""  # how to store it after all
+    # Whether it is undamaged but holds numbers, or may. That fails a conversion, since people
+    # delete the source afterwards, while a command that only looks at the file passes over it.
+    holds_numbers: bool = False
+    id: str | None = None  # that it would have had, by which a user can exclude it
 
 
 # What reading anything from start to end yields.

@@ -186,13 +186,19 @@ def read_raw(
     return values
 
 
+def parts_of(dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
+    """Returns the types of a compound's members, at any depth, or else only the type itself."""
+    names = dtype.base.names or ()
+    return [part for name in names for part in parts_of(dtype.base[name])] or [dtype.base]
+
+
 def may_be_raw_floats(dtype: np.dtype[Any]) -> bool:
     """Returns whether it may be bfloat16 or float8, of which NumPy and h5py save only the size."""
     return dtype.kind == "V" and not dtype.names and dtype.itemsize in (1, 2)
 
 
 def raw_floats(origin: str, advice: str = _RAW_FLOATS_ADVICE) -> LeftOut:
-    return LeftOut(origin, RAW_FLOATS, advice=advice)
+    return LeftOut(origin, RAW_FLOATS, advice=advice, holds_numbers=True)
 
 
 def scan_dense(id: str, dense: Dense, choices: Choices, attrs: Attrs = None) -> FileScan:
@@ -266,10 +272,11 @@ def _scan_as_arrays(
     stem: str, id_rule: str, arrays: NamedArrays, attrs: Attrs, choices: Choices
 ) -> FileScan:
     for name, found in arrays:
+        id = choices.id_of(stem, name or "", id_rule)
         if isinstance(found, LeftOut):
-            yield found
+            yield found._replace(id=id) if found.holds_numbers else found
         else:
-            yield from scan_dense(choices.id_of(stem, name or "", id_rule), found, choices, attrs)
+            yield from scan_dense(id, found, choices, attrs)
 
 
 def _scan_as_sample(
@@ -278,7 +285,7 @@ def _scan_as_sample(
     values: dict[str, FieldValue] = {}
     for name, found in arrays:
         if isinstance(found, LeftOut):
-            yield found
+            yield found._replace(id=id) if found.holds_numbers else found
             if found.is_failure:
                 return
         else:

@@ -14,7 +14,7 @@ from featstore.storage.source import Source
 
 _SAMPLE = 512
 TORCH, ZARR = "a PyTorch file", "a Zarr store"
-_PICKLE, SAFETENSORS = "a pickle, which is never loaded", "a safetensors file"
+PICKLE, SAFETENSORS = "a pickle, which is never loaded", "a safetensors file"
 ARROW, _TAR, _LANCE = "an Arrow file", "a tar file", "a Lance dataset"
 _PACKED = "a compressed file"
 MISNAMED = "damaged, or not what its name says"
@@ -23,7 +23,7 @@ _MAGICS = {
     TORCH: rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19",
     SAFETENSORS: rb'.{4}\x00{4}\{\s*["}]',
     _TAR: rb".{257}ustar[\x00 ]",
-    _PICKLE: rb"\x80[\x02\x03][]}(c)X]|\x80[\x04\x05]\x95.{4}\x00{4}",
+    PICKLE: rb"\x80[\x02\x03][]}(c)X]|\x80[\x04\x05]\x95.{4}\x00{4}",
     ARROW: rb"ARROW1|FEA1|\xff{4}.{2}\x00\x00[\x04-\x20]\x00\x00\x00",
     "a GGUF file": rb"GGUF[\x01-\x03]\x00",
     "a MATLAB file from before version 7.3": rb"MATLAB 5\.0 MAT",
@@ -43,7 +43,7 @@ _NAMES = {
     TORCH: "pt pth ckpt",
     SAFETENSORS: "safetensors",
     _TAR: "tar tgz",
-    _PICKLE: "pkl pickle joblib",
+    PICKLE: "pkl pickle joblib",
     ARROW: "arrow arrows feather",
     _LANCE: "lance",
     "a TFRecord file": "tfrecord tfrecords",
@@ -121,15 +121,13 @@ def foreign_folders(root: Location, names: Iterable[str]) -> dict[str, tuple[Loc
     return {name: found for name in listed if (found := dataset_of(name.rpartition("/")[0]))}
 
 
-def cannot_read(origin: object, kind: str, advice: str = "") -> str:
-    """Returns the message for a file of a kind that is not read."""
+def cannot_read(origin: object, kind: str, advice: str = "", is_member: bool = False) -> str:
+    """Returns the message for a file, or a member of one, of a kind that is not read."""
     advice = advice or {
         TORCH: "Loading it is unpickling, so add --trust-pt if you trust whoever made it",
         _OF_SHAR: "Give the folder that holds both",
         MISNAMED: "Check that the copy finished",
         **dict.fromkeys((_PACKED, _TAR, _ZIPPED), "Unpack it first"),
     }.get(kind, "Load its arrays yourself, and store them with featstore.Writer")
-    return (
-        f"{origin}: featstore cannot convert it: it is {kind}. {advice}; or leave it out of the "
-        "sources."
-    )
+    how = "with --datasets or --exclude" if is_member else "of the sources"
+    return f"{origin}: featstore cannot convert it: it is {kind}. {advice}; or leave it out {how}."

@@ -188,7 +188,8 @@ def _scan_file(file: SourceFile, context: Context, scan: ScanFile | None) -> Fil
     assert file.version
     if file.is_newer_kind and (others := context.shared(array_files)):
         if file.stem in others:
-            yield LeftOut(path, f"{others[file.stem]} has the same name")
+            reason = f"a second file with the name of {others[file.stem]}"
+            yield LeftOut(path, reason, advice="Convert it by itself", holds_numbers=True)
             return
         # The fingerprint of the files leaves it out, so a rerun must compare it separately.
         context.references.remember(file.location.path, file.version)

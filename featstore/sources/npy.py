@@ -21,6 +21,7 @@ from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import (
     Dense,
     may_be_raw_floats,
+    parts_of,
     raw_floats,
     read_raw,
     scan_named_arrays,
@@ -40,7 +41,6 @@ from featstore.storage.source import Cursor, run_plan
 
 NPY_MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_100
-_TEXT = "text"
 _SKIP_THE_HEADER = (
     "NumPy cannot load this header either, so give the bytes after it to np.frombuffer as "
     "ml_dtypes.float8_e5m2, and store that with featstore.Writer"
@@ -95,7 +95,7 @@ def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
         refuse_pointer(source)
         start, size = source.read(base, _MAX_HEADER), source.size if span is None else len(span)
     found = _describe(origin, start[:size], size, partial(_read_from, origin, location, base))
-    if isinstance(found, LeftOut) and found.reason != _TEXT:
+    if isinstance(found, LeftOut) and found.holds_numbers:
         raise WrongKindError(foreign.cannot_read(origin, found.reason, found.advice))
     return found
 
@@ -165,11 +165,13 @@ def _describe(
             return raw_floats(origin, _SKIP_THE_HEADER)
         raise WrongKindError(f"{origin}: it has no valid .npy header: {error}.") from None
     if dtype.hasobject:
-        return LeftOut(origin, "a pickle, which is never loaded")
+        return LeftOut(origin, foreign.PICKLE, holds_numbers=True)
     if may_be_raw_floats(dtype):
         return raw_floats(origin)
+    if all(part.kind in "SU" for part in parts_of(dtype)):
+        return LeftOut(origin, "text")
     if dtype.kind not in "biufc":
-        return LeftOut(origin, _TEXT if dtype.kind in "SU" else f"an array of {dtype}")
+        return LeftOut(origin, f"an array of {dtype}", holds_numbers=True)
     end = offset + math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or end > size:
         raise CorruptError(f"{origin}: the file ends inside its values of shape {shape}.")

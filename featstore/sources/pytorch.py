@@ -25,6 +25,7 @@ from featstore.storage.source import Cursor
 
 _SAFE_SINCE = (2, 10)  # Before it, a file could run code despite `weights_only`: CVE-2026-24747.
 _MAX_DEPTH, _MAX_VALUES = 32, 10**7
+_WITHOUT_NUMBERS = ("bytes", "bytearray", "dtype", "device", "layout", "qscheme")  # by type's name
 
 
 def scan(file: SourceFile, context: Context) -> FileScan:
@@ -39,13 +40,21 @@ def scan(file: SourceFile, context: Context) -> FileScan:
             if _is_plain(value):
                 plain[name] = value
             elif not is_tensor(value):
-                found.append((name, LeftOut(origin, f"a value of the type {type(value).__name__}")))
+                kind = type(value).__name__
+                reason, holds_numbers = f"a value of the type {kind}", kind not in _WITHOUT_NUMBERS
+                found.append((name, LeftOut(origin, reason, holds_numbers=holds_numbers)))
             elif (dtype := numpy_dtype(value.dtype)) is None or "strided" not in str(value.layout):
                 cause = f"{origin}: featstore cannot store {value.dtype} in {value.layout}."
                 found.append((name, LeftOut(origin, cause, is_failure=True)))
             else:
                 read = partial(_read_box, location, name)
                 found.append((name, Dense(origin, tuple(value.shape), dtype, read)))
+    # Without a tensor, there is no item of which they could be attributes.
+    if any(map(_has_number, plain.values())) and not any(
+        isinstance(one, Dense) for _, one in found
+    ):
+        reason = "a PyTorch file whose numbers are in no tensor"
+        found.append((None, LeftOut(str(location), reason, holds_numbers=True)))
     return scan_named_arrays(file, context, found, plain)
 
 
@@ -103,6 +112,11 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
             yield from _leaves(inner, (*path, str(key)))
     else:
         yield "/".join(path), value
+
+
+def _has_number(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, int | float) for item in items)
 
 
 def _is_plain(value: Any) -> bool:

@@ -204,7 +204,7 @@ def with_prefix(scan: Iterable[Group | LeftOut], prefix: str) -> Scan:
     """Puts a prefix before every id. An item whose id becomes invalid is a failure."""
     for found in scan:
         if isinstance(found, LeftOut):
-            yield found
+            yield found._replace(id=found.id and prefix + found.id)
             continue
         ids = texts_of(found.ids)
         errors = [_id_error(prefix + id) for id in ids]

@@ -127,9 +127,7 @@ def matlab(folder: Path) -> Case:
         file["cell"] = np.array([[file["#refs#/a"].ref]], h5py.ref_dtype)
     with open(folder / "m.mat", "r+b") as file:
         file.write(b"MATLAB 7.3 MAT-file")
-    return Case(
-        [folder / "m.mat"], "--transpose", {"#refs#/a": np.ones((2, 1)), "s/x": MATRIX}, True
-    )
+    return Case([folder / "m.mat"], "--transpose", {"cell/0": np.ones((2, 1)), "s/x": MATRIX}, True)
 
 
 def kaldi_case(kind: str, is_text: bool, use_scp: bool) -> Callable[[Path], Case]:
@@ -174,7 +172,7 @@ def numpy_folder(folder: Path) -> Case:
     (root := folder / "in" / "deep").mkdir(parents=True)
     np.save(root / "f.npy", np.asfortranarray(MATRIX))
     np.save(root / "one.npy", np.int8(3))
-    np.savez_compressed(root / "z.npz", x=LENGTHS, text=np.array(["no"]), pickle=np.array([{}]))
+    np.savez_compressed(root / "z.npz", x=LENGTHS, text=np.array(["no"]))
     np.save(root / "names.npy", np.array(["no"]))
     (root / "l.llc").write_bytes(chunk := lilcom.compress(MATRIX.copy()))
     (root / "README").write_text("Some words.\n")

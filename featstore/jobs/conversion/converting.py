@@ -118,7 +118,7 @@ def convert(
         merge = Merge(inputs.locations, inputs.files)
         selection.strip_ids(lambda: inputs.scan(migration, trust_pt))
         scan = merge.watch(selection.apply(inputs.scan(migration, trust_pt)))
-        plan = stack.enter_context(closing(Plan(scan, report)))
+        plan = stack.enter_context(closing(Plan(scan, report, bool(choices.samples))))
         report.total, report.source_bytes = plan.item_count, inputs.size
         if plan.item_count:
             settings.check(plan.fields, plan.example_field())

@@ -3,8 +3,10 @@
 import io
 import math
 import pickle
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -16,6 +18,7 @@ from featstore.format.fields import PLAIN_FIELDS, Fields, difference
 from featstore.groups import Group, LeftOut, Scan, layout_of
 from featstore.jobs.report import ConversionReport, Failure, Report, log
 from featstore.runs import PAGE_BYTES, PAGE_RECORDS
+from featstore.sources.foreign import cannot_read
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog
@@ -23,6 +26,7 @@ from featstore.store.members import Scope
 from featstore.store.view import View
 
 _DRY_RUN_ITEMS = 10_000  # A dry run describes this many items, and only counts the rest.
+_UNKNOWN_BYTES = 2**20  # of a value whose size shows only when it is read, as lilcom features do
 _SAME_FIELDS_ADVICE = (
     "Everything in a store has the same fields: convert them to separate stores, and use "
     "featstore.join to read those together. Or choose the fields, with --datasets or --columns."
@@ -36,8 +40,14 @@ class Plan:
     workers fork. The file has no name, so only our own pickles are ever loaded from it.
     """
 
-    def __init__(self, scan: Scan, report: Report) -> None:
-        """Runs the scan. What it leaves out goes into the report."""
+    def __init__(self, scan: Scan, report: Report, puts_largest_first: bool) -> None:
+        """Runs the scan. What it leaves out goes into the report.
+
+        A sample's length is that of its first array. Where the order of the fields means nothing,
+        `puts_largest_first` makes that the field with the most bytes in all the samples.
+        """
+        self._puts_largest_first = puts_largest_first
+        self._bytes_by_field: Counter[str] = Counter()
         self.item_count = 0
         self._first: Group | None = None
         self._pages = TemporaryChunks(None)
@@ -52,12 +62,14 @@ class Plan:
         for page in self._pages:
             unpickler = pickle.Unpickler(io.BytesIO(zstd.decompress(page, 0, 2**40)))
             while (group := unpickler.load()) is not None:
-                yield group
+                yield replace(group, fields=self.fields) if self._bytes_by_field else group
 
     @property
     def fields(self) -> Fields:
         """The fields that all the items have."""
-        return self._first.fields if self._first else PLAIN_FIELDS
+        fields = self._first.fields if self._first else PLAIN_FIELDS
+        largest = [name for name, _ in self._bytes_by_field.most_common(1)]
+        return tuple(sorted(fields, key=lambda field: field.name not in largest))
 
     def example_field(self) -> str:
         """Returns a field for advice on rounding to name: the largest that holds floats."""
@@ -108,8 +120,13 @@ class Plan:
                 continue
             if self._first is None:
                 self._first = group
-            elif group.fields != self.fields:
-                _check_same_fields(group, self.fields, _origin(self._first))
+            elif group.fields != self._first.fields:
+                _check_same_fields(group, self._first.fields, _origin(self._first))
+            for field in group.fields if self._puts_largest_first else ():
+                if field.is_array:
+                    layouts = map(group.column(field).layout, range(len(group)))
+                    sizes = (layout.nbytes if layout else _UNKNOWN_BYTES for layout in layouts)
+                    self._bytes_by_field[field.name] += sum(sizes)
             self.item_count += len(group)
             yield group
 
@@ -120,9 +137,11 @@ def report_failure(report: Report, id: str, cause: str) -> None:
 
 
 def _report_left_out(report: Report, left_out: LeftOut) -> None:
-    origin, reason, is_failure, advice = left_out
-    if is_failure:
+    origin, reason, advice = left_out.origin, left_out.reason, left_out.advice
+    if left_out.is_failure:
         report_failure(report, origin, reason)
+    elif left_out.holds_numbers:
+        report_failure(report, origin, cannot_read(origin, reason, advice, bool(left_out.id)))
     else:
         report.left_out.append(Failure(origin, f"{reason}. {advice}." if advice else reason))
 

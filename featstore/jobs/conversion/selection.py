@@ -76,7 +76,8 @@ class Selection:
         has_match = False
         for group in scan:
             if isinstance(group, LeftOut):
-                yield group
+                if group.id is None or self._takes(group.id):
+                    yield group
                 continue
             ids = texts_of(group.ids)
             for id in ids:

@@ -13,6 +13,7 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.columns import slice_of_array
 from featstore.errors import CorruptError, FeatstoreError, UsageError, quoted
+from featstore.format.fields import listed
 from featstore.format.layout import Array
 from featstore.groups import LeftOut
 from featstore.runs import PAGE_IDS
@@ -24,12 +25,15 @@ from featstore.sources.dense import (
     dense_value,
     may_be_raw_floats,
     numbered_ids,
+    parts_of,
     raw_floats,
     scan_rows,
 )
 from featstore.sources.files import borrow_whole, leftover
+from featstore.sources.foreign import kind_by_magic
 from featstore.sources.hdf5.reader import (
     CHUNK_SIZE_KEY,
+    MATLAB_CELLS,
     TIME_AXIS_ATTR,
     Hdf5File,
     hdf5_call,
@@ -37,6 +41,7 @@ from featstore.sources.hdf5.reader import (
     other_files,
 )
 from featstore.sources.hdf5.signature import end_of_hdf5
+from featstore.sources.npy import NPY_MAGIC
 from featstore.sources.references import References
 from featstore.sources.values import (
     FileScan,
@@ -51,6 +56,23 @@ from featstore.storage.location import Location
 FILE_ATTRS = "the file's own attributes, which --id-from stem keeps"
 GROUP = "group"  # the kind of a node that is no dataset
 GROUP_ATTRS = "a group's attributes, which --id-from group keeps"
+_NO_DATASPACE, _REFERENCES = "a dataset with no dataspace", "references to other parts of the file"
+_MATLAB_EMPTY, _MATLAB_TEXT = "an empty MATLAB array", "MATLAB text"
+_BYTES = "opaque bytes that are not lilcom"
+# Any other kind of node holds numbers, or may.
+_WITHOUT_NUMBERS = (
+    GROUP,
+    "text",
+    "a table of text",
+    _NO_DATASPACE,
+    _REFERENCES,
+    _MATLAB_EMPTY,
+    _MATLAB_TEXT,
+    _BYTES,
+)
+_KINDS_IN_WORDS = {"dense": "an array", "lilcom": "an array", "vlen": "arrays of varying length"}
+# What these groups hold is reached through the cell arrays and objects that refer to it.
+_MATLAB_INTERNALS = (MATLAB_CELLS, b"#subsystem#")
 
 
 class Node(NamedTuple):
@@ -66,6 +88,15 @@ class Node(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def left_out(self, id: str, why: str = "") -> LeftOut:
+        """Returns the report of a dataset that is not converted. `why` follows its kind."""
+        if self.kind == RAW_FLOATS:
+            return raw_floats(self.origin)._replace(id=id)
+        kind = _KINDS_IN_WORDS.get(self.kind, self.kind)
+        if self.kind in _WITHOUT_NUMBERS:
+            return LeftOut(self.origin, kind + why)
+        return LeftOut(self.origin, kind + why, holds_numbers=True, id=id)
 
 
 def open_for_scan(location: Location) -> Hdf5File:
@@ -88,7 +119,8 @@ def walk_all(file: Hdf5File) -> Iterator[tuple[str, Node | LeftOut]]:
     """Yields each path in the file, with its group or dataset, or why that cannot be read."""
     with hdf5_call(str(file.source.location)):
         root = file.open(b"/")
-        pending = [("", root, iter(_names(root)))]
+        own = [name for name in member_names(root) if name not in _MATLAB_INTERNALS]
+        pending = [("", root, iter(own))]
     yield "", Node("", str(file.source.location), GROUP, (), np.dtype(object), root)
     while pending:
         prefix, group, names = pending[-1]
@@ -103,15 +135,15 @@ def walk_all(file: Hdf5File) -> Iterator[tuple[str, Node | LeftOut]]:
                 handle = _follow(file, group, name)
                 if handle is None:
                     found = LeftOut(origin, "a broken link")
-                elif isinstance(handle, h5py.h5d.DatasetID) and path != CHUNK_SIZE_KEY:
-                    found = _describe(file, path, origin, handle)
-                elif isinstance(handle, h5py.h5g.GroupID):
+                elif isinstance(handle, h5py.h5g.GroupID) or file.is_cell(handle):
                     if any(handle == ancestor for _, ancestor, _ in pending):
                         found = LeftOut(origin, "a link to a group that holds it")
                     else:
-                        pending.append((path + "/", handle, iter(_names(handle))))
+                        pending.append((path + "/", handle, iter(member_names(handle))))
                         origin = f"{file.source.location}: group {quoted(path)}"
                         found = Node(path, origin, GROUP, (), np.dtype(object), handle)
+                elif isinstance(handle, h5py.h5d.DatasetID) and path != CHUNK_SIZE_KEY:
+                    found = _describe(file, path, origin, handle)
         except CorruptError as error:
             found = LeftOut(origin, str(error), is_failure=True)
         if found:
@@ -130,14 +162,18 @@ def _origin_of(file: Hdf5File, path: str) -> str:
     return f"{file.source.location}: dataset {quoted(path)}"
 
 
+def stored_attrs(handle: Any) -> Any:
+    is_dataset = isinstance(handle, h5py.h5d.DatasetID)
+    return (h5py.Dataset if is_dataset else h5py.Group)(handle).attrs
+
+
 def read_attrs(origin: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]:
     """Returns the attributes that JSON can keep, and a note for each of the others."""
     attrs, left_out = {}, []
     with hdf5_call(origin):
         if h5py.h5a.get_num_attrs(handle) == 0:
             return {}, []
-        is_dataset = isinstance(handle, h5py.h5d.DatasetID)
-        stored = (h5py.Dataset if is_dataset else h5py.Group)(handle).attrs
+        stored = stored_attrs(handle)
         for name in stored:
             try:
                 value, element = stored[name], h5py.check_vlen_dtype(stored.get_id(name).dtype)
@@ -152,7 +188,9 @@ def read_attrs(origin: str, handle: Any) -> tuple[dict[str, Any], list[LeftOut]]
                 raise
             except (TypeError, OSError):
                 reason = "an attribute of a type that JSON cannot keep"
-                left_out.append(LeftOut(f"{origin}, attribute {quoted(name)}", reason))
+                refers = stored.get_id(name).get_type().detect_class(h5py.h5t.REFERENCE)
+                place = f"{origin}, attribute {quoted(name)}"
+                left_out.append(LeftOut(place, reason, holds_numbers=not refers))
     return attrs, left_out
 
 
@@ -173,7 +211,9 @@ def plain_value(value: Any) -> Any:
     raise TypeError
 
 
-def _names(group: Any) -> list[bytes]:
+def member_names(group: Any) -> list[bytes]:
+    if isinstance(group, h5py.h5d.DatasetID):  # a MATLAB cell array
+        return [b"%d" % position for position in range(math.prod(group.shape))]
     names: list[bytes] = []
     group.links.iterate(names.append)
     return names
@@ -181,7 +221,9 @@ def _names(group: Any) -> list[bytes]:
 
 def _follow(file: Hdf5File, group: Any, name: bytes) -> Any:
     handle = file.open(name, group)
-    if handle is None and group.links.get_info(name).type == h5py.h5l.TYPE_HARD:
+    if handle is None and (
+        file.is_cell(group) or group.links.get_info(name).type == h5py.h5l.TYPE_HARD
+    ):
         raise KeyError("its group lists it, but it is not there")
     return handle
 
@@ -195,32 +237,75 @@ def _describe(file: Hdf5File, path: str, origin: str, handle: Any) -> Node:
     shape = (*(extent or ()), *dtype.shape)
     element = h5py.check_vlen_dtype(dtype)
     if extent is None:
-        kind = "a dataset with no dataspace"
+        kind = _NO_DATASPACE
     elif dtype.base.kind in "biufc":
         kind = _matlab_kind(handle) or "dense"
     elif file.is_lilcom(handle, stored):
         kind = "lilcom"
-    elif h5py.check_string_dtype(dtype):
-        kind = "text"
+    elif all(map(h5py.check_string_dtype, parts_of(dtype))):
+        kind = "text" if h5py.check_string_dtype(dtype) else "a table of text"
     elif isinstance(element, np.dtype) and element.kind in "biufc":
         kind, dtype = "vlen", element
     elif h5py.check_ref_dtype(dtype):
-        kind = "references, such as a MATLAB cell array"
+        kind = _REFERENCES
     elif may_be_raw_floats(dtype):
         kind = RAW_FLOATS
+    elif dtype.names:
+        kind = f"a compound type, with the members {listed(dtype.names)}"
+    elif dtype.kind == "V" and not shape:
+        data = stored.read(handle, None, ()).tobytes()
+        kind = "a .npy file" if data.startswith(NPY_MAGIC) else kind_by_magic(data) or _BYTES
     else:
-        kind = "a compound type" if dtype.names else "opaque bytes that are not lilcom"
+        kind = f"an array of {dtype}"
     return Node(path, origin, kind, shape, dtype.base, handle)
 
 
 def _matlab_kind(handle: Any) -> str | None:
-    """Returns why a MATLAB dataset is no array: text and empty arrays are stored as numbers."""
+    """Returns why a MATLAB dataset is no array: much else is also stored as numbers."""
     if not h5py.h5a.exists(handle, b"MATLAB_class"):
         return None
     attrs = h5py.Dataset(handle).attrs
     if attrs.get("MATLAB_empty"):
-        return "an empty MATLAB array"
-    return "MATLAB text" if plain_value(attrs["MATLAB_class"]) == "char" else None
+        return _MATLAB_EMPTY
+    if (name := plain_value(attrs["MATLAB_class"])) in ("char", "string"):
+        return _MATLAB_TEXT
+    return (
+        f"a MATLAB object of the class {quoted(name)}" if "MATLAB_object_decode" in attrs else None
+    )
+
+
+def unwritten_parts(node: Node) -> list[LeftOut]:
+    """Returns a note if any of a dataset was never written, as after an extraction that died.
+
+    That is no failure, because writers also skip the chunks of padding and of sparse data.
+    """
+    with hdf5_call(node.origin):
+        is_one_block = node.handle.get_offset() is not None and node.handle.get_storage_size()
+        if is_one_block or not node.size:
+            return []
+        settings = node.handle.get_create_plist()
+        if settings.get_layout() == h5py.h5d.CHUNKED:
+            sizes = zip(node.handle.shape, settings.get_chunk(), strict=True)
+            total = math.prod(-(-size // chunk) for size, chunk in sizes)
+            missing = total - node.handle.get_num_chunks()
+            part = f"{missing:,} of its {total:,} chunks" if missing > 0 else ""
+        elif settings.get_layout() == h5py.h5d.VIRTUAL:
+            part = "some of its values" if _has_gaps(node, settings) else ""
+        else:
+            part = "" if node.handle.get_storage_size() else "all of its values"
+    if not part:
+        return []
+    reason = f"{part}, which were never written, and are stored as HDF5's fill value"
+    return [LeftOut(node.origin, reason, advice="Check that the program that wrote it finished")]
+
+
+def _has_gaps(node: Node, settings: Any) -> bool:
+    """Returns whether the parts of a virtual dataset are too small to cover it."""
+    spaces = map(settings.get_virtual_vspace, range(settings.get_virtual_count()))
+    try:
+        return bool(sum(space.get_select_npoints() for space in spaces) < node.size)
+    except RuntimeError:  # A part of unlimited size has no count.
+        return False
 
 
 _HIDDEN_ATTR = "the value that its group or file has, since the dataset has one of its own"
@@ -286,11 +371,10 @@ class DatasetScanner:
         return any(f"/{node.path}".endswith(f"/{name}") for name in self._tables)
 
     def scan(self, node: Node, id: str) -> FileScan:
-        if node.kind == RAW_FLOATS:
-            yield raw_floats(node.origin)
-        elif node.kind not in ("dense", "vlen", "lilcom"):
-            yield LeftOut(node.origin, node.kind)
+        if node.kind not in ("dense", "vlen", "lilcom"):
+            yield node.left_out(id)
         else:
+            yield from unwritten_parts(node)
             is_empty = True
             for found in with_versions(self._scan_arrays(node, id), *self.other_files(node)):
                 is_empty = False
@@ -415,7 +499,8 @@ class DatasetScanner:
         folder = posixpath.dirname(node.path)
         with hdf5_call(node.origin):
             group = self._file.open(f"/{folder}".encode(errors="surrogateescape"))
-            paths = [posixpath.join(folder, n.decode(errors="surrogateescape")) for n in group]
+            names = [name.decode(errors="surrogateescape") for name in member_names(group)]
+        paths = (posixpath.join(folder, name) for name in names)
         others = (find_dataset(self._file, p) for p in paths if self._choices.takes(p))
         return any(
             other

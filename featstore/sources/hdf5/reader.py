@@ -41,6 +41,7 @@ from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source
 
 CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
+MATLAB_CELLS = b"#refs#"  # the group in which MATLAB keeps the members of all cell arrays
 TIME_AXIS_ATTR = "featstore_time_axis"  # which export writes, and convert honours
 
 _METADATA_BYTES, _ROOMY_METADATA_BYTES = 2**11, 2**18
@@ -152,15 +153,36 @@ class Hdf5File:
             self._root = self.file.id
             self.number = self._root.fileno  # which objects in other files do not share
             self.is_chunked: bool = self._root.links.exists(CHUNK_SIZE_KEY.encode())
+            self.has_cells: bool = self._root.links.exists(MATLAB_CELLS)
             self._links = [_link_access(source.location, locking) for locking in (False, True)]
 
     def open(self, name: bytes, parent: Any = None) -> Any:
-        """Returns a low-level object, following links, or None. Call it inside `hdf5_call`."""
+        """Returns a low-level object, following links, or None. Call it inside `hdf5_call`.
+
+        A MATLAB cell array acts as a group, whose members are named by their positions.
+        """
+        found = self._root if parent is None else parent  # `or` would call into HDF5.
+        if not self.has_cells or name == b"/":
+            return self._open_link(name, found)
+        for part in filter(None, name.split(b"/")):
+            if self.is_cell(found):
+                found = _member_of_cell(found, part)
+            elif isinstance(found, h5py.h5g.GroupID):
+                found = self._open_link(part, found)
+            else:
+                return None
+        return found
+
+    def is_cell(self, handle: Any) -> bool:
+        """Returns whether it is a MATLAB cell array, or a field of an array of structs."""
+        is_candidate = self.has_cells and isinstance(handle, h5py.h5d.DatasetID)
+        return is_candidate and handle.get_type() == h5py.h5t.STD_REF_OBJ
+
+    def _open_link(self, name: bytes, parent: Any) -> Any:
         if self._opens % _OPENS_PER_FIT == 0:
             _fit_metadata_cache(self.file, self._least_metadata, self.is_chunked)
         self._opens += 1
         try:
-            parent = self._root if parent is None else parent  # `or` would call into HDF5.
             return _unlocked_if_possible(
                 lambda lock: h5py.h5o.open(parent, name, self._links[lock])
             )
@@ -276,6 +298,14 @@ class Hdf5File:
                 dataset = h5py.h5d.open(self._root, name)
                 chunks = self._lilcom_chunks(dataset, self.type_of(dataset))
             yield from (chunks or [])[:1]
+
+
+def _member_of_cell(cell: Any, position: bytes) -> Any:
+    """Opens a member. HDF5 has MATLAB's axes reversed, so C order here is MATLAB's own order."""
+    if not position.isdigit() or int(position) >= math.prod(cell.shape):
+        return None
+    reference = h5py.Dataset(cell)[np.unravel_index(int(position), cell.shape)]
+    return h5py.h5r.dereference(reference, cell)
 
 
 def mend_vlen(values: Array, element: np.dtype[Any]) -> Array:

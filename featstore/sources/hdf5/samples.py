@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 
 from featstore.errors import FeatstoreError, quoted
@@ -19,10 +18,13 @@ from featstore.sources.hdf5.datasets import (
     GROUP,
     DatasetScanner,
     Node,
+    member_names,
     open_for_scan,
     plain_value,
     read_attrs,
+    stored_attrs,
     trailing_bytes,
+    unwritten_parts,
     walk_all,
 )
 from featstore.sources.hdf5.reader import Hdf5File, hdf5_call
@@ -108,6 +110,8 @@ class _GroupedFiles:
                 continue
             try:
                 own, more = read_attrs(member.origin, member.handle)
+                if member.kind in ("dense", "lilcom"):
+                    more += unwritten_parts(member)
                 if member.kind in ("dense", "text") and not member.shape:
                     values[name] = _as_value(file.read(member.origin, member.path, ())[()])
                 elif member.kind in ("dense", "lilcom"):
@@ -115,10 +119,10 @@ class _GroupedFiles:
                     values[name] = scanner.whole(member, own)
                     versions |= dict.fromkeys(scanner.other_files(member))
                 elif member.kind != GROUP:
-                    own, more = {}, [LeftOut(member.origin, f"{member.kind}, which no field holds")]
+                    own, more = {}, [member.left_out(id, ", which no field holds")]
             except FeatstoreError as error:
                 own, more = {}, [LeftOut(member.origin, str(error), is_failure=True)]
-            is_bare_group = member.kind == GROUP and not len(h5py.Group(member.handle))
+            is_bare_group = member.kind == GROUP and not member_names(member.handle)
             if own or is_bare_group:
                 inner[name] = own
             left_out += more
@@ -144,7 +148,7 @@ class _GroupedFiles:
         yield from left_out
         kept: dict[str, Any] = {"attrs": attrs} if attrs else {}
         if node.kind not in (GROUP, "dense", "text") or node.dtype.kind == "c":
-            yield LeftOut(node.origin, f"{node.kind}, outside the samples")
+            yield node.left_out(path, ", outside the samples")
             return
         if node.kind != GROUP and node.size <= _KEPT_VALUES:
             dtype = "text" if node.dtype.kind == "O" else node.dtype.str
@@ -162,10 +166,13 @@ class _GroupedFiles:
             if (known := self._kept[part].setdefault(path, value)) is value:
                 self._room -= size
             elif json.dumps(known) != json.dumps(value):
+                what = "a dataset that differs" if part == "datasets" else "attrs that differ"
                 yield LeftOut(
                     node.origin,
-                    f"{part} that differ from an earlier file's at {quoted(path)}",
+                    f"{what} from an earlier file's at {quoted(path)}",
                     advice="--id-from stem/path keeps both",
+                    holds_numbers=part == "datasets" and node.kind == "dense",
+                    id=path,
                 )
 
 
@@ -207,7 +214,7 @@ def _attribute_values(group: _Hdf5Group) -> dict[str, FieldValue]:
     taken = {IDS} | {group.name_of(one) for one in group.members if isinstance(one, Node)}
     values = {}
     with hdf5_call(group.node.origin):
-        stored = h5py.Group(group.node.handle).attrs
+        stored = stored_attrs(group.node.handle)
         for name in stored:
             if isinstance(name, str) and not {name, name.removesuffix(LENGTHS_SUFFIX)} & taken:
                 with suppress(TypeError, OSError):

@@ -180,14 +180,14 @@ def test_raw_bytes_are_not_taken_for_numbers(name):
 
 
 @pytest.mark.parametrize("source", ["a.npz", "a.h5"])
-def test_raw_bytes_beside_numbers_are_left_out_as_a_compound_is(source):
+def test_raw_bytes_beside_numbers_fail_as_a_compound_does(source):
     values = VALUES.astype(ml_dtypes.bfloat16)
     arrays = {"plain": VALUES, "raw": values, "compound": np.zeros(3, "f4,f4")}
     np.savez("a.npz", **arrays)
     write_hdf5("a.h5", arrays)
     report = featstore.convert(source, "new", 0)
-    assert (report.written, report.failed, len(report.left_out)) == (1, [], 2)
-    (cause,) = [item.cause for item in report.left_out if "'raw" in item.id]
+    assert (report.written, len(report.failed), report.left_out) == (1, 2, [])
+    (cause,) = [item.cause for item in report.failed if "'raw" in item.id]
     assert "array.view(ml_dtypes.bfloat16)" in cause
     with np.load(source) if source == "a.npz" else h5py.File(source) as file:
         assert np.array_equal(file["raw"][:].view(ml_dtypes.bfloat16), values)

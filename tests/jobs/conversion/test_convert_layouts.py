@@ -71,9 +71,9 @@ def test_links_attributes_and_what_is_left_out():
         layout = h5py.VirtualLayout((1,), np.int64)
         layout[:] = h5py.VirtualSource("other.h5", "x", (1,))
         file.create_virtual_dataset("virtual", layout)
-    left_out = {
-        item["id"].partition("dataset ")[2]: item["cause"] for item in convert("a.h5")["left_out"]
-    }
+    report = convert("a.h5", status=1)
+    assert [failure["id"] for failure in report["failed"]] == ["a.h5: dataset 'compound'"]
+    left_out = {item["id"].partition("dataset ")[2]: item["cause"] for item in report["left_out"]}
     seven = np.array([7])
     assert_holds(
         {
@@ -91,11 +91,10 @@ def test_links_attributes_and_what_is_left_out():
         == "{'name': 'n', 'rate': 8, 'v': [1.5, nan]}"
     )
     assert left_out["'broken'"] == left_out["'gone'"] == "a broken link"
-    assert {"'text'", "'compound'", "'null'", "'g/loop'", "'g/x', attribute 'ref'"} < set(left_out)
+    assert {"'text'", "'null'", "'g/loop'", "'g/x', attribute 'ref'"} < set(left_out)
     os.unlink("other.h5")
-    assert [failure["id"] for failure in convert("a.h5", dest="again", status=1)["failed"]] == [
-        "virtual"
-    ]
+    report = convert("a.h5", "--exclude", "compound", dest="again", status=1)
+    assert [failure["id"] for failure in report["failed"]] == ["virtual"]
 
 
 def test_plugin_filters_load_or_say_what_to_install():
@@ -237,7 +236,8 @@ def test_a_pickle_is_never_loaded():
             return os.mkdir, ("ran",)
 
     np.savez("a.npz", trap=np.array([Trap()]), x=MATRIX)
-    assert "never loaded" in convert("a.npz")["left_out"][0]["cause"] and not os.path.exists("ran")
+    assert "never loaded" in convert("a.npz", status=1)["failed"][0]["cause"]
+    assert not os.path.exists("ran")
 
 
 def test_parquet_gives_attributes_by_reading_only_the_chosen_columns_once(tmp_path, monkeypatch):

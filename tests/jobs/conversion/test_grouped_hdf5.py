@@ -82,7 +82,7 @@ def test_files_become_samples_and_files_again(rng):
         write_slide(f"slides/s{number}.h5", rng, 5 + number)
     assert run_cli("convert", "slides", "-o", "store", "--samples", "/").exit_code == 0
     store = featstore.open("store")
-    assert list(store.ids) == ["s0", "s1", "s2"] and store.fields == ("coords", "features", "stain")
+    assert list(store.ids) == ["s0", "s1", "s2"] and store.fields == ("features", "coords", "stain")
     featstore.export("store", "back", to="hdf5")
     for name in os.listdir("slides"):
         np.testing.assert_equal(everything(f"back/{name}"), everything(f"slides/{name}"))

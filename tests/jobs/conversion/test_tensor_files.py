@@ -112,4 +112,4 @@ def test_a_tensor_file_gives_way_to_a_numpy_file_of_its_name():
     torch.save(torch.ones(2), "in/a.pt")
     np.save("in/a.npy", [7])
     report = featstore.convert("in", "store", trust_pt=True)
-    assert [f.id for f in report.left_out] == ["in/a.pt"] and featstore.open("store")["a"] == [7]
+    assert [f.id for f in report.failed] == ["in/a.pt"] and featstore.open("store")["a"] == [7]
