@@ -53,7 +53,7 @@ class Client:
         self._loop = asyncio.new_event_loop()
         self._transports: dict[str, Transport] = {}
         self._requests = asyncio.Semaphore(MAX_REQUESTS)
-        self._room = asyncio.Condition()
+        self._has_room = asyncio.Event()
         self._bytes, self._quiet_until = 0, 0.0
         self._jitter = random.Random()  # not the module's, which the user may have seeded
         threading.Thread(target=self._loop.run_forever, name="featstore-io", daemon=True).start()
@@ -129,15 +129,15 @@ class Client:
     ) -> Reply:
         size = min(part.size, MAX_BYTES_IN_FLIGHT) if part else 0
         async with self._requests:
-            async with self._room:
-                await self._room.wait_for(lambda: self._bytes + size <= MAX_BYTES_IN_FLIGHT)
-                self._bytes += size
+            while self._bytes + size > MAX_BYTES_IN_FLIGHT:
+                self._has_room.clear()
+                await self._has_room.wait()
+            self._bytes += size
             try:
                 return await self.transport(location).get(location, part, write, is_checked)
             finally:
                 self._bytes -= size
-                async with self._room:
-                    self._room.notify_all()
+                self._has_room.set()
 
 
 def client() -> Client:

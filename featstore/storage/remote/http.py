@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 from urllib import request as urllib_request
 from urllib.parse import quote
@@ -15,6 +16,11 @@ from featstore.storage.source import ByteRange
 
 T = TypeVar("T")
 _URL_CHARACTERS = "%/:=&?~+!$,;'@()*[]"  # A signature must reach the server exactly as given.
+
+
+@lru_cache(4096)
+def _parsed(url: str) -> Any:
+    return require("yarl", "http").URL(quote(url, _URL_CHARACTERS), encoded=True)
 
 
 def _proxy_options() -> dict[str, Any]:
@@ -46,7 +52,7 @@ class HttpTransport(Transport):
     """
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._aiohttp, self._yarl = require("aiohttp", "http"), require("yarl", "http")
+        self._aiohttp = require("aiohttp", "http")
         from fsspec.config import apply_config, conf
         from fsspec.implementations.http import HTTPFileSystem
 
@@ -104,8 +110,7 @@ class HttpTransport(Transport):
         headers = {**options.pop("headers", {}), **headers}
         try:
             session = await asyncio.shield(self._session)
-            target = self._yarl.URL(quote(url, _URL_CHARACTERS), encoded=True)
-            async with session.request(method, target, headers=headers, **options) as reply:
+            async with session.request(method, _parsed(url), headers=headers, **options) as reply:
                 return await receive(reply)
         except StorageError:
             raise

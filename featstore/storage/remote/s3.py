@@ -105,7 +105,7 @@ class _SignedRequests:
             URL(request.url, encoded=True),
             allow_redirects=False,
             proxy=proxy,
-            proxy_headers=http._proxy_config.proxy_headers_for(request.url),
+            proxy_headers=http._proxy_config.proxy_headers_for(request.url) or None,
         )
         headers = {
             name: value.decode() if isinstance(value, bytes) else value
