@@ -111,10 +111,19 @@ replace = click.option(
 )
 
 
+def refuse_stream(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
+    """Refuses what other tools take for standard output, and Kaldi's `ark:FILE`."""
+    if path and re.fullmatch(r"-|(ark|scp)(,\w+)*:.*", path):
+        raise click.BadParameter(
+            f"it takes a plain path, and cannot be a stream. For that very name, write ./{path}"
+        )
+    return path
+
+
 def _check_store(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
     if path and path.lower().endswith(".lca") and not os.path.isdir(path):
         raise click.BadParameter("a job fills a folder of archives, not one. Leave out the .lca.")
-    return path
+    return refuse_stream(ctx, param, path)
 
 
 store = click.option(

@@ -31,6 +31,7 @@ _ALTERATIONS = {
     "--output",
     required=True,
     metavar="DEST",
+    callback=options.refuse_stream,
     help="A folder for npy, a file or a folder for ark, and otherwise a file.",
 )
 @click.option("--to", required=True, type=click.Choice(list(TARGETS)), help="The format.")
@@ -124,7 +125,14 @@ def _print_findings(**by_title: Iterable[object]) -> None:
 
 @click.command("recover")
 @click.argument("archive")
-@click.option("-o", "--output", required=True, metavar="NEW", help="The archive to create.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="NEW",
+    callback=options.refuse_stream,
+    help="The archive to create.",
+)
 @options.storage_options
 @options.as_json
 def recover_command(archive: str, output: str, storage_options: Options, as_json: bool) -> None:
