@@ -14,7 +14,7 @@ import numpy as np
 from featstore.audio.decoding import Resampler, decode, mono, read_samples, resampled
 from featstore.audio.file import AudioFile
 from featstore.audio.filterbank import Filterbank
-from featstore.audio.recording import Downloaded, Side, Utterance
+from featstore.audio.recording import Downloaded, Side, Unchosen, Utterance
 from featstore.errors import CorruptError, FeatstoreError, UsageError
 from featstore.format.layout import Array
 from featstore.sources.files import refuse_pointer
@@ -24,6 +24,9 @@ from featstore.storage.changes import FileVersion, blaming_changes
 _JOINED_PIECES = 8  # About two minutes. A longer recording is stored in pieces.
 _BUFFER_BYTES = 2**16
 _ROUNDED_TIME = 0.01  # Lists give times in hundredths of a second.
+_OTHER_CHANNELS = (
+    "its other channels. Choose one with --channel N, or mix them with --channel mean."
+)
 
 
 class Computing:
@@ -38,6 +41,7 @@ class Computing:
         """`folder` is for the temporary file of samples that do not fit in memory."""
         self.left_out: list[tuple[str, str]] = []  # what was not used, and why
         self._filterbank, self._recording = filterbank, utterances[0].recording
+        self._channels = [one.recording.channel for one in utterances]
         self._is_streamed = len(utterances) == 1 and utterances[0].is_whole
         self._excerpts = Excerpts([one for one in utterances if not one.refusal], folder)
         self._outcome: Exception | bool = False  # False until the recording has been decoded
@@ -106,6 +110,10 @@ class Computing:
             for version in versions:
                 version.check()
         self.left_out += [(file.name, f"{part}.") for part in file.left_out]
+        if any(isinstance(channel, Unchosen) for channel in self._channels) and (
+            self._recording.has_other_files or not set(range(file.channels)) <= set(self._channels)
+        ):
+            self.left_out.append((file.name, _OTHER_CHANNELS))
 
 
 _IN_MEMORY = 2**25

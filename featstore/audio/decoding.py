@@ -86,6 +86,7 @@ def decode(file: AudioFile, wanted: Wanted | None = None) -> Iterator[tuple[int,
                 raise CorruptError(
                     f"{file.name}: its sample rate, {rate} Hz, is too low for audio."
                 )
+            file.channels = max(file.channels, block.shape[1])
             yield rate, block
 
 

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from featstore.audio.containers import resembles_audio
 from featstore.audio.file import UNNAMED, USUAL, VIDEO, AudioFile, is_playlist, rank_of
-from featstore.audio.lists import DataFolder, RecordingList, beside
+from featstore.audio.lists import DataFolder, RecordingList
 from featstore.audio.recording import Recording, Utterance
 from featstore.errors import FeatstoreError, MissingFileError, UsageError, quoted, without_place
+from featstore.idset import IdSet
 from featstore.sources.context import LISTS, UNCLEAR
 from featstore.sources.formats import source_kind, unclear_cause
+from featstore.sources.kaldi_folder import beside
 from featstore.sources.references import References
-from featstore.storage.access import backend_of, is_folder, matches, open_source, walk
+from featstore.storage.access import backend_of, is_folder, matches, open_source, real_path, walk
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 from featstore.storage.source import Source
@@ -50,6 +52,7 @@ class Corpus:
         segments: Location | None = None,
     ) -> None:
         self.left_out: list[tuple[str, str]] = []  # each file or line, and why
+        self.folders_with_audio: list[DataFolder] = []  # Release 2 ignored their `wav.scp`.
         self._channel, self._files, self._segments = channel, files, segments
         self._parts = [self._part(match) for source in sources for match in matches(source)]
         folders = [part for part in self._parts if isinstance(part, DataFolder)]
@@ -111,15 +114,13 @@ class Corpus:
 
     def _folder(self, folder: Location) -> _Folder | DataFolder:
         names, others, everything = [], [], sorted(walk(folder))
+        if "wav.scp" in everything:
+            return self._data_folder(folder, everything)
         for name in everything:
             if rank_of(name) == UNNAMED and (cause := _why_not_audio(folder.join(name))):
                 others.append((str(folder.join(name)), cause))
             else:
                 names.append(name)
-        if "wav.scp" in everything and not names:
-            scp = folder.join("wav.scp")
-            segments = self._segments or beside(scp, "segments")
-            return DataFolder(scp, segments, True, self._channel, self._files)
         if not names:
             cause = f"{folder}: there are no audio files in this folder."
             if others:
@@ -127,6 +128,22 @@ class Corpus:
             raise MissingFileError(cause)
         self.left_out += others
         return _Folder(folder, names, self._channel)
+
+    def _data_folder(self, folder: Location, names: list[str]) -> DataFolder:
+        """Returns a folder that has a `wav.scp`, and notes any audio in it that is not listed."""
+        scp = folder.join("wav.scp")
+        segments = self._segments or beside(scp, "segments")
+        found = DataFolder(scp, segments, True, self._channel, self._files)
+        if audio := [name for name in names if rank_of(name) != UNNAMED]:
+            self.folders_with_audio.append(found)
+            listed = IdSet()
+            for recording in found.files():
+                if recording.location:
+                    listed.add(ascii(real_path(recording.location)))
+            for file in map(folder.join, audio):
+                if ascii(real_path(file)) not in listed:
+                    self.left_out.append((str(file), f"{scp} does not name it."))
+        return found
 
     def _find_outranked(self) -> set[str]:
         """Returns the origins of files such as `a.m4a` and `a.wav.bak` that lose to an `a.wav`."""
@@ -172,7 +189,7 @@ def _plain_id(found: Recording) -> str:
 
 def _why_not_audio(location: Location) -> str | None:
     if location.name.lower().endswith(".scp"):
-        return "a list is read only where the command names it, or a folder with no audio."
+        return "a list is read only if the command names it, or a wav.scp's own folder."
     if not backend_of(location).is_local:
         return "its name is not that of an audio file."
     try:

@@ -88,6 +88,7 @@ class AudioFile:
     def __init__(self, source: Source, buffer_size: int = 2**12) -> None:
         self.name, self.size = str(source.location), source.size
         self.left_out: list[str] = []  # any content that is neither decoded nor a tag
+        self.channels = 0  # the most that any decoded block has had
         self._file = io.BufferedReader(Cursor(source), buffer_size)
 
     def read(self, at: int, size: int) -> bytes:

@@ -1,64 +1,23 @@
 """The utterances of a `wav.scp`, of a Lhotse manifest, and of a Kaldi or ESPnet data folder."""
 
-import json
 import math
 import posixpath
 import re
 import shlex
-import sqlite3
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from featstore.audio.recording import Recording, Side, Utterance
-from featstore.errors import CorruptError, FeatstoreError, StorageError, WrongKindError, quoted
+from featstore.audio.recording import Recording, Side, Unchosen, Utterance
+from featstore.errors import CorruptError, FeatstoreError, WrongKindError, quoted
 from featstore.runs import PAGE_IDS
+from featstore.sources.kaldi_folder import Grouped, Labels, Table, beside, label_files
 from featstore.sources.kaldi_scp import ScpLine, read_scp
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
 from featstore.sources.references import References
-from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location
-
-
-class Grouped:
-    """JSON values grouped by key, on disk, because a corpus's lists may not fit in memory.
-
-    Keys and values keep the order in which they first came.
-    """
-
-    def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
-        self._database = sqlite3.connect("", check_same_thread=False)  # a temporary file
-        weakref.finalize(self, self._database.close)
-        rows = ((json.dumps(key), json.dumps(value)) for key, value in pairs)
-        with _temporary_space(), self._database:
-            self._database.execute("CREATE TABLE lines (key TEXT, value TEXT)")
-            self._database.executemany("INSERT INTO lines VALUES (?, ?)", rows)
-            self._database.execute("CREATE INDEX by_key ON lines (key)")
-
-    def __getitem__(self, key: str) -> list[Any]:
-        """Returns the values that have this key, which may be none."""
-        query = "SELECT value FROM lines WHERE key = ? ORDER BY rowid"
-        return [json.loads(value) for (value,) in self._database.execute(query, [json.dumps(key)])]
-
-    def __iter__(self) -> Iterator[str]:
-        query = "SELECT key FROM lines GROUP BY key ORDER BY min(rowid)"
-        with _temporary_space():
-            yield from (json.loads(key) for (key,) in self._database.execute(query))
-
-
-@contextmanager
-def _temporary_space() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise StorageError(
-            f"the lists could not be sorted in a temporary file: {error}. Set TMPDIR to a folder "
-            "with more room."
-        ) from None
-
 
 _CUT_KEYS = ("id", "type", "start", "duration", "channel", "recording")
 
@@ -73,6 +32,7 @@ class RecordingList:
         self.location, self.kind = version.location, kind
         self._version, self._channel, self._files = version, channel, files
         self._cuts: Grouped | None = None
+        self.has_supervisions = False  # known once the utterances have been read
 
     def utterances(self) -> Iterator[Utterance]:
         """Yields the utterances. Raises `ChangedError` if the list changes."""
@@ -111,6 +71,7 @@ class RecordingList:
     def _by_recording(self, cut: ManifestEntry) -> tuple[str, ManifestEntry]:
         if not _is_cut(cut):
             raise self._wrong_kind()
+        self.has_supervisions |= bool(cut.get("supervisions"))
         recording = cut.get("recording")
         key = recording.get("id") if isinstance(recording, dict) else None
         return str(cut["id"] if key is None else key), {name: cut.get(name) for name in _CUT_KEYS}
@@ -141,7 +102,8 @@ class RecordingList:
             return known.index(own[0])
         if self._channel is None:
             return None if sorted(own) == known else len(known)
-        return known.index(own[self._channel]) if self._channel < len(own) else len(known)
+        position = known.index(own[self._channel]) if self._channel < len(own) else len(known)
+        return Unchosen(position) if isinstance(self._channel, Unchosen) else position
 
     def _recording(self, entry: ManifestEntry, origin: str, channel: int | None) -> Recording:
         """Returns a manifest's recording. `channel` counts across all of its files."""
@@ -156,11 +118,14 @@ class RecordingList:
                 source = sources[channels[channel or 0][2]]
                 path = str(source["source"])
                 inner = None if channel is None else channels[channel][1]
-                if source["type"] in ("file", "url"):
-                    return Recording(id, origin, self._files.locate(path), inner)
-                if source["type"] == "command" and (pipe := decoded_file(path)):
-                    inner = inner if pipe.channel is None else pipe.channel
-                    return Recording(id, origin, self._files.locate(pipe.path), inner)
+                pipe = decoded_file(path) if source["type"] == "command" else None
+                if pipe and pipe.channel is not None:
+                    inner = pipe.channel
+                if isinstance(channel, Unchosen) and len(channels) > 1:
+                    inner = Unchosen(inner or 0)
+                if pipe or source["type"] in ("file", "url"):
+                    location = self._files.locate(pipe.path if pipe else path)
+                    return Recording(id, origin, location, inner, has_other_files=len(sources) > 1)
                 cause = f"its source is of type {source['type']!r}, and featstore runs no commands"
         return Recording(id, origin, None, channel, f"{origin}: {cause}.")
 
@@ -235,39 +200,7 @@ def _channels(recording: ManifestEntry) -> list[Any]:
     )
 
 
-_LABEL_FILES = {"text": "text", "speaker": "utt2spk"}
 _SIDES = {"A": 0, "1": 0, "B": 1, "2": 1}
-_MAX_REPORTED = 100  # the most unused lines of one file that are reported one by one
-
-
-class _Table:
-    """A file of an id and a value on each line, as it was at one moment."""
-
-    def __init__(
-        self, location: Location, key: Callable[[ScpLine], str] = lambda line: line.id
-    ) -> None:
-        self.location = location
-        version = FileVersion.now(location)
-        with blaming_changes([version]):
-            self._lines = Grouped((key(line), line) for line in read_scp(location))
-        version.check()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._lines)
-
-    def all(self, key: str) -> list[ScpLine]:
-        return [ScpLine(*line) for line in self._lines[key]]
-
-    def one(self, id: str, needed_at: str) -> ScpLine:
-        """Returns the one line with this id. `needed_at` is the line that needs it."""
-        lines = self.all(id)
-        if not lines:
-            raise CorruptError(f"{needed_at}: {quoted(id)} has no line in {self.location}.")
-        if other := next((line for line in lines if line.text != lines[0].text), None):
-            raise CorruptError(
-                f"{other.origin}: {quoted(id)} has another value at {lines[0].origin}. Keep one."
-            )
-        return lines[0]
 
 
 class DataFolder:
@@ -285,16 +218,21 @@ class DataFolder:
         files: References,
     ) -> None:
         self.location, self._channel, self._files = scp, channel, files
-        self._recordings = _Table(scp)
-        self._segments = _Table(segments, _recording_of) if segments else None
+        self._recordings = Table(scp)
+        self._segments = Table(segments, _recording_of) if segments else None
         sides = beside(scp, "reco2file_and_channel")
-        self._sides = _Table(sides) if sides else None
-        found = {field: beside(scp, name) for field, name in _LABEL_FILES.items() if has_labels}
-        self._labels = {field: _Table(file) for field, file in found.items() if file}
+        self._sides = Table(sides) if sides else None
+        self._labels = Labels(label_files(scp) if has_labels else [])
+
+    def files(self) -> Iterator[Recording]:
+        """Yields every recording in the `wav.scp`, even if no segment is cut from it."""
+        for id in self._recordings:
+            for line in self._recordings.all(id):
+                yield _listed_recording(line, None, self._files)
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return tuple(self._labels)
+        return self._labels.fields
 
     def utterances(self) -> Iterator[Utterance]:
         listing = self._segments or self._recordings
@@ -306,7 +244,7 @@ class DataFolder:
                         found = Utterance.whole(self._listed(line))
                     else:
                         found = _segment(line, recording, self._recordings.location)
-                    yield found._replace(labels=tuple(self._labels_of(line)))
+                    yield found._replace(labels=tuple(self._labels.of(line).items()))
                 except FeatstoreError as error:
                     yield Utterance.refused(line.id, line.origin, str(error))
 
@@ -314,11 +252,8 @@ class DataFolder:
         """Yields the origin of each line that is not used, and the reason."""
         listing = self._segments or self._recordings
         if self._segments:
-            yield from _unused(self._recordings, self._segments.all, "no segment is cut from")
-        if self._labels:
-            ids = Grouped((line.id, 0) for key in listing for line in listing.all(key))
-            for table in self._labels.values():
-                yield from _unused(table, ids.__getitem__, "there is no utterance")
+            yield from self._recordings.unused(self._segments.all, "no segment is cut from")
+        yield from self._labels.unused(line.id for key in listing for line in listing.all(key))
 
     def _recording(self, id: str) -> Recording:
         """Returns the recording with this id. Its origin is empty if the `wav.scp` lacks it."""
@@ -337,22 +272,6 @@ class DataFolder:
                 raise CorruptError(f"{origin}: a line has a recording, a file, and A, B, 1 or 2.")
             channel = Side(_SIDES[words[1].upper()])
         return _listed_recording(line, channel, self._files)
-
-    def _labels_of(self, needed_at: ScpLine) -> Iterator[tuple[str, str]]:
-        for field, table in self._labels.items():
-            origin, id, text = table.one(needed_at.id, needed_at.origin)
-            if not text and field == "speaker":
-                raise CorruptError(f"{origin}: there is no speaker after the id {quoted(id)}.")
-            yield field, text
-
-
-def beside(scp: Location, name: str) -> Location | None:
-    """Returns the file with this name in the folder of a `wav.scp`, if there is one."""
-    file = scp.parent.join(name)
-    with suppress(FeatstoreError):  # A server need not say what else it has.
-        if exists(file):
-            return file
-    return None
 
 
 def _recording_of(segment: ScpLine) -> str:
@@ -386,11 +305,3 @@ def _segment(line: ScpLine, recording: Recording, scp: Location) -> Utterance:
         elif channel:
             raise CorruptError(f"{line.origin}: {recording.origin} gives only channel 0.")
     return Utterance(line.id, line.origin, recording, start, None if end == -1 else end - start)
-
-
-def _unused(table: _Table, users: Callable[[str], object], cause: str) -> Iterator[tuple[str, str]]:
-    unused = (id for id in table if not users(id))
-    for id in islice(unused, _MAX_REPORTED):
-        yield table.all(id)[0].origin, f"{cause} {quoted(id)}."
-    if more := sum(1 for _ in unused):
-        yield str(table.location), f"{cause} {more:,} more of its ids."

@@ -20,6 +20,10 @@ class Side(int):
     """The channel of one side of a call, unless the file is mono and so holds only that side."""
 
 
+class Unchosen(int):
+    """A channel that is taken only because neither the user nor a list chose one."""
+
+
 class Recording(NamedTuple):
     """An audio file, and the channel to take from it."""
 
@@ -32,6 +36,7 @@ class Recording(NamedTuple):
     rank: int = USUAL  # of its file's name, where that gave the id
     is_optional: bool = False  # It is a video found in a folder, so it may lack audio.
     is_one_channel: bool = False  # Its list's command yields only `channel`.
+    has_other_files: bool = False  # with more of its channels
 
 
 class Utterance(NamedTuple):

@@ -25,7 +25,11 @@ _FIELD_SETTINGS: dict[str, Any] = {
 }
 
 
-def _parse_channel(ctx: click.Context, param: click.Parameter, text: str) -> int | str:
+def _parse_channel(
+    ctx: click.Context, param: click.Parameter, text: str | None
+) -> int | str | None:
+    if text is None:
+        return None
     if text != "mean" and not text.isdecimal():
         raise click.BadParameter("it is a number from 0, or mean.")
     return text if text == "mean" else int(text)
@@ -57,11 +61,9 @@ def _parse_speeds(ctx: click.Context, param: click.Parameter, text: str) -> tupl
 )
 @click.option(
     "--channel",
-    default="0",
-    show_default=True,
     metavar="N",
     callback=_parse_channel,
-    help="The channel to use, or mean.",
+    help="The channel to use, or mean.  [default: 0, and the others are listed as left out]",
 )
 @click.option("--segments", metavar="FILE", help="Kaldi's list of segments, for a wav.scp.")
 @click.option(
@@ -107,7 +109,7 @@ def extract_command(
     bins: int | None,
     coefficients: int,
     sample_rate: int,
-    channel: int | str,
+    channel: int | str | None,
     dry_run: bool,
     as_json: bool,
     **settings: Any,
@@ -120,9 +122,8 @@ def extract_command(
     if output is None and not dry_run:
         raise click.MissingParameter(param_hint="'-o' / '--output'", param_type="option")
     execution = {name: settings.pop(name) for name in _EXECUTION}
-    job = AudioJob(
-        sources, Filterbank(features, bins, sample_rate, coefficients, channel), **settings
-    )
+    filterbank = Filterbank(features, bins, sample_rate, coefficients, channel or 0)
+    job = AudioJob(sources, filterbank, is_channel_chosen=channel is not None, **settings)
     if output is None or dry_run:
         _print_estimate(job.estimate(), as_json)
         return

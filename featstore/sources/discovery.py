@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from featstore.archive.replacements import is_note
 from featstore.errors import FeatstoreError, UsageError, WrongKindError, raise_if_out_of_resources
 from featstore.groups import LeftOut
-from featstore.sources import foreign, huggingface
+from featstore.sources import foreign, huggingface, kaldi_folder
 from featstore.sources.context import (
     LISTS,
     ORIGINAL_KINDS,
@@ -22,7 +22,7 @@ from featstore.sources.context import (
 )
 from featstore.sources.files import POINTER, pointer_cause
 from featstore.sources.formats import FORMATS, guess_kind, source_kind, unclear_cause
-from featstore.sources.lhotse.shar import shar_name
+from featstore.sources.lhotse.shar import is_shar, shar_name
 from featstore.storage.access import backend_of, matches, open_source, real_path, with_block_cache
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
@@ -37,10 +37,12 @@ _NO_FORMAT = (
 _TEXT_ADVICE = "If it is text, save it as UTF-8."
 # The files that decide what their folder holds, subfolders included. Each function is given such a
 # file. It returns the paths to convert, relative to that folder, or None if the file only shares
-# the name. A manifest that returns its own name is converted as if it had been named.
+# the name. A manifest that returns its own name is converted as if it had been named, and the
+# other paths are read through it.
 _FOLDER_MANIFESTS: dict[str, Callable[[Location], Sequence[str] | None]] = {
     "state.json": huggingface.dataset_files,
     "dataset_dict.json": huggingface.dataset_dict_files,
+    kaldi_folder.FEATS: kaldi_folder.folder_files,
 }
 
 
@@ -83,6 +85,9 @@ def examine_folder(folder: Location, names: Iterable[str]) -> Iterator[SourceFil
                 continue
             refused.add(root.key)
             file = file._replace(refusal=_failure(root, foreign.cannot_read(root, kind)))
+        if file.kind == "ark" and kaldi_folder.is_bookkeeping(file.location):
+            refusal = LeftOut(str(file.location), "a Kaldi table; name it to convert it")
+            file = file._replace(kind=OTHER, refusal=refusal)
         if name.endswith(f"/{INDEX_NAME}"):  # It starts almost as an archive does.
             file = file._replace(refusal=LeftOut(str(file.location), "the index of a store"))
         yield file
@@ -125,12 +130,17 @@ def _decided_by_manifests(root: Location, names: Sequence[str]) -> dict[str, Sou
         prefix = folder + slash
         if (name := prefix + base) in files:
             continue
-        manifest = root.join(name)
+        manifest, reason = root.join(name), f"its folder holds only what {base} lists"
         try:
             if (listed := _FOLDER_MANIFESTS[base](manifest)) is None:
                 continue
             for own in (prefix + path for path in listed):
-                files[own] = _examine(root.join(own), own, is_named=own == name)
+                file = files[own] = _examine(root.join(own), own, is_named=own == name)
+                if base in listed and own != name:
+                    refusal = None if file.version else file.refusal
+                    files[own] = file._replace(kind=PART, refusal=refusal)
+            if base in listed:
+                reason = f"whatever in it {base} does not list"
         except FeatstoreError as error:
             raise_if_out_of_resources(error)
             files[name] = unreadable_file(manifest, name, str(error))
@@ -139,21 +149,24 @@ def _decided_by_manifests(root: Location, names: Sequence[str]) -> dict[str, Sou
                 break
             if other not in files:
                 at = root.join(other)
-                refusal = LeftOut(str(at), f"its folder holds only what {base} lists")
+                refusal = LeftOut(str(at), reason)
                 files[other] = SourceFile(at, other, OTHER, 0, "", False, None, refusal)
     return files
 
 
 def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:
     """Treats the cuts of a Shar shard as a named manifest, through which its tar files are read."""
-    names = [shar_name(file.location) for file in files]
-    shards = [
-        name and (f.location.parent.key, name.shard) for f, name in zip(files, names, strict=True)
-    ]
-    with_cuts = {at for at, name in zip(shards, names, strict=True) if name and name.is_cuts}
-    with_tars = {at for at, name in zip(shards, names, strict=True) if name and name.is_tar}
-    for file, name, shard in zip(files, names, shards, strict=True):
-        if not (name and shard in with_cuts and shard in with_tars and file.version):
+    shards: dict[tuple[object, str], list[Location]] = {}
+    cuts = {}
+    for at in (file.location for file in files):
+        if name := shar_name(at):
+            shards.setdefault((at.parent.key, name.shard), []).append(at)
+            if name.is_cuts:
+                cuts[at.parent.key, name.shard] = at
+    in_shar = {at.key for key in cuts if is_shar(cuts[key], shards[key]) for at in shards[key]}
+    for file in files:
+        name = shar_name(file.location)
+        if not (name and file.location.key in in_shar and file.version):
             yield file
         elif name.is_cuts:
             yield file._replace(is_named=True)

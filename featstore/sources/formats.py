@@ -17,7 +17,16 @@ from featstore.errors import (
 from featstore.format.blocks import BARE_MAGIC, resembles_header
 from featstore.groups import LeftOut, Scan
 from featstore.lazy import cached_property
-from featstore.sources import foreign, kaldi_ark, kaldi_scp, npy, pytorch, safetensors, tables
+from featstore.sources import (
+    foreign,
+    kaldi_ark,
+    kaldi_folder,
+    kaldi_scp,
+    npy,
+    pytorch,
+    safetensors,
+    tables,
+)
 from featstore.sources.choices import Choices
 from featstore.sources.context import (
     LISTS,
@@ -134,7 +143,7 @@ FORMATS = [
     Format("hdf5", (".h5", ".hdf5"), lambda start: is_hdf5(start.source), _scan_hdf5),
     Format("manifest", (), _is_text_of("manifest"), None, is_certain=False),
     Format("ark", (".ark",), _is_text_of("ark"), kaldi_ark.scan_ark, is_certain=False),
-    Format("scp", (), _is_text_of("scp"), kaldi_scp.scan_scp, is_certain=False),
+    Format("scp", (), _is_text_of("scp"), kaldi_folder.scan_list, is_certain=False),
 ]
 
 

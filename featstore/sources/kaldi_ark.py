@@ -6,23 +6,27 @@ import math
 import re
 import struct
 import tempfile
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from featstore.errors import CorruptError, WrongKindError, quoted, warn
+from featstore.errors import CorruptError, FeatstoreError, WrongKindError, quoted, warn
 from featstore.format.dtypes import FLOAT32
 from featstore.format.layout import Array
+from featstore.idset import IdSet
 from featstore.lazy import require
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Box, Dense, read_raw, scan_named_arrays, scan_single_array
 from featstore.sources.files import (
     ask_once,
     borrow_plain,
+    is_gzip,
     leftover,
     open_bytes,
     open_text,
@@ -38,6 +42,7 @@ INT32 = np.dtype("<i4")
 SIZED_INT32 = np.dtype([("size", "u1"), ("value", INT32)])  # Kaldi puts its size before each.
 PLAIN_TYPES = {b"FM ": ("<f4", 2), b"DM ": ("<f8", 2), b"FV ": ("<f4", 1), b"DV ": ("<f8", 1)}
 _COMPRESSED_BYTES = {b"CM ": (8, 1), b"CM2 ": (0, 2), b"CM3 ": (0, 1)}  # for a column, a value
+MAX_BLANKS = 8  # between a key and the offset of its object
 _MAX_KEY = 65_536
 _TABLE_SUFFIXES = (".txt", ".tsv", ".csv", ".dat")
 # What follows a vector's count of words if it had more: the size of a number, or a float vector.
@@ -113,6 +118,45 @@ def read_object(origin: str, location: Location, offset: int | None = None) -> D
 
         end, size = stream.tell(), stream.seek(0, io.SEEK_END)
         return dense._replace(rest=leftover(origin, read, end, size, "Kaldi object"))
+
+
+class ArkKeys:
+    """Where an ark's keys are, as far as the file can be read as an ark."""
+
+    def __init__(self, source: Source) -> None:
+        self.keys = IdSet()
+        self.end = 0  # of the last entry that could be read
+        self._ends, self._sizes = array("q"), array("i")  # of each key
+        with suppress(FeatstoreError), open_bytes(source) as stream:
+            if stream.peek(3).startswith(codecs.BOM_UTF8):
+                stream.read(3)
+            while (key := _read_key(source.location, stream)) and not key.startswith("["):
+                end = stream.tell() - (stream.peek(1)[:1] not in b"\r\n")
+                _read_object("", source, stream)
+                self.keys.add(key)
+                self._ends.append(end)
+                self._sizes.append(len(key.encode(errors="surrogateescape")))
+                self.end = stream.tell()
+
+    def key_before(self, source: Source, offset: int) -> str | None:
+        """Returns the key of the object at an offset, or None if no entry's object starts there."""
+        if not (count := bisect_right(self._ends, offset)):
+            return None
+        size, gap = self._sizes[count - 1], offset - self._ends[count - 1]
+        data = bytes_before(source, offset, size + gap) if gap <= MAX_BLANKS else b""
+        if not data or data[size:].strip():
+            return None
+        return data[:size].decode(errors="surrogateescape")
+
+
+def bytes_before(source: Source, offset: int, size: int) -> bytes:
+    """Returns up to `size` bytes that end at an offset in an ark, which may be gzipped."""
+    start = max(offset - size, 0)
+    if not is_gzip(source):
+        return source.read(start, offset - start)
+    with open_bytes(source) as stream:
+        stream.seek(start)
+        return bytes(stream.read(offset - start))
 
 
 def split_ranges(target: str) -> tuple[str, list[int | None]]:

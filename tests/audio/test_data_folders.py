@@ -148,6 +148,7 @@ def test_unused_lines_and_a_slightly_late_end_are_listed():
     write(segments="a-1 call 39 40.3\n", utt2spk="a-1 a\n", text="a-1 x\nb-1 y\n")
     _, left_out = extract()
     assert sorted(left_out) == [
+        "audio/call.flac",  # Its second channel
         "data/segments, line 1",
         "data/text, line 2",
         "data/wav.scp, line 2",
@@ -261,3 +262,68 @@ def test_stats_by_speaker():
     np.testing.assert_allclose(listed["variance"], whole["variance"])
     assert "\nb\t79\t" in run_cli("stats", "store", "--by", "speaker").stdout
     assert "'text', 'speaker'" in run_cli("stats", "store", "--by", "features").stderr
+
+
+def test_a_wav_scp_decides_what_its_folder_holds_even_with_audio_inside():
+    extract(to="outside")
+    os.rename("audio", "data/audio")
+    write(**{"wav.scp": f"call ./data/audio/call.flac\nphone {os.getcwd()}/data/audio/phone.wav"})
+    write_audio(Path("data/audio/spare.wav"), 1600)
+    assert extract() == [{}, {"data/audio/spare.wav": "data/wav.scp does not name it."}]
+    store, outside = featstore.open("store"), featstore.open("outside")
+    assert list(store) == list(outside) and store["a-2"]["text"] == "trois été"
+    assert_same(store["b-1"]["features"], outside["b-1"]["features"])
+
+
+@pytest.mark.parametrize("files", [FILES, ["wav.scp", "segments"]])
+def test_a_job_that_ignored_the_wav_scp_is_refused_and_can_be_finished_with_a_glob(files):
+    os.rename("audio", "data/audio")
+    write(**{"wav.scp": FILES["wav.scp"].replace("audio", "data/audio")})
+    for name in FILES.keys() - files:
+        os.remove(f"data/{name}")
+    extract("data/audio/phone.wav")  # what release 2 had stored when it was stopped
+    result = run_cli("extract", "data", "-o", "store")
+    assert result.exit_code == 2 and "started without data/wav.scp" in result.stderr
+    extract("data/audio/*")
+    assert sorted(featstore.open("store")) == ["call", "phone"]
+
+
+def test_a_folder_of_plain_arrays_with_audio_inside_resumes():
+    for name in ("segments", "text", "utt2spk"):
+        os.remove(f"data/{name}")
+    lines = [f"{id} {write_audio(Path(f'data/{id}.wav'), 1600)}\n" for id in "ab"]
+    for count in (1, 2):
+        write(**{"wav.scp": "".join(lines[:count])})
+        extract()
+        assert list(featstore.open("store")) == ["a", "b"][:count]
+
+
+@pytest.mark.parametrize("source", ["audio", "data/wav.scp", "data", "one", "two", "cut"])
+def test_a_channel_that_nobody_chose_to_drop_is_listed(source):
+    write(segments=FILES["segments"].replace("9.5 1", "9.5"))
+    recording = lhotse.Recording.from_file("audio/call.flac")
+    lhotse.RecordingSet([recording]).to_file("one.jsonl")
+    lhotse.CutSet([recording.to_cut()]).to_file("cut.jsonl")
+    paths = ["audio/phone.wav", str(write_audio(Path("right.wav"), 24_000, 8000))]
+    sides = [lhotse.AudioSource("file", [n], path) for n, path in enumerate(paths)]
+    lhotse.RecordingSet([lhotse.Recording("r", sides, 8000, 24_000, 3.0)]).to_file("two.jsonl")
+    source = source if os.path.exists(source) else f"{source}.jsonl"
+
+    def listed(*options, to):
+        return [
+            file for file, why in extract(source, *options, to=to)[1].items() if "channel" in why
+        ]
+
+    assert listed(to="default") == ["audio/phone.wav" if "two" in source else "audio/call.flac"]
+    assert listed("--channel", 0, to="chosen") == []
+    default, chosen = featstore.open("default"), featstore.open("chosen")
+    assert default.attrs == chosen.attrs and list(default) == list(chosen)
+
+
+def test_the_transcripts_of_cuts_are_listed_as_left_out():
+    cuts = [lhotse.Recording.from_file("audio/phone.wav", id).to_cut() for id in "ab"]
+    lhotse.CutSet(cuts).to_file("bare.jsonl")
+    assert extract("bare.jsonl", to="bare") == [{}, {}]
+    cuts[1].supervisions = [lhotse.SupervisionSegment("s", "b", 0, 1, text="hi", speaker="anna")]
+    lhotse.CutSet(cuts).to_file("cuts.jsonl")
+    assert "text and speakers" in extract("cuts.jsonl")[1]["cuts.jsonl"]

@@ -16,22 +16,28 @@ from featstore.audio.computing import Computing
 from featstore.audio.decoding import NoAudioError
 from featstore.audio.discovery import Corpus
 from featstore.audio.filterbank import Filterbank
-from featstore.audio.lists import RecordingList, beside
-from featstore.audio.recording import Utterance, fetch_ahead
+from featstore.audio.lists import RecordingList
+from featstore.audio.recording import Unchosen, Utterance, fetch_ahead
 from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.encoding.settings import Settings
-from featstore.errors import FeatstoreError, collecting_warnings, warn
+from featstore.errors import FeatstoreError, UsageError, collecting_warnings, quoted, warn
+from featstore.format.fields import PLAIN_FIELDS
+from featstore.idset import IdSet
 from featstore.jobs.claim import Shard
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extraction.from_function import GIVE_UP_AFTER
 from featstore.jobs.extraction.results import store_value
+from featstore.jobs.history import History
 from featstore.jobs.job import Job
 from featstore.jobs.output import JobWriter
 from featstore.jobs.report import Failure, Report, log
 from featstore.jobs.worker import Item, Task, Work, failing_alone
 from featstore.lazy import require
+from featstore.sources.kaldi_folder import beside
 from featstore.sources.references import References
 from featstore.storage.location import Location, Options
+from featstore.store.catalog import Catalog
+from featstore.store.members import Scope, is_store
 from featstore.writer import Writer
 
 One = TypeVar("One")
@@ -41,6 +47,10 @@ _ENCODED, _ENCODED_SECONDS = 40, 30.0
 
 WHISPER_TICK_POWER = -8  # Its logarithms are to base 10 and divided by 4, so 9 times smaller.
 _CLASH_ADVICE = "Rename the files, or give them ids in a wav.scp."
+_SUPERVISIONS = (
+    "its supervisions, such as text and speakers, so keep this file. To store them too, extract "
+    "the data folder that `lhotse kaldi export` makes."
+)
 
 
 @dataclass
@@ -201,6 +211,7 @@ class AudioJob:
         chunk_frames: int | None = None,
         map_prefix: Mapping[str, str] | None = None,
         storage_options: Options = None,
+        is_channel_chosen: bool = True,
     ) -> None:
         if codec == "auto" and relative_error is None:
             codec = "lilcom"  # It keeps all sound features, and stores record it under this name.
@@ -219,7 +230,7 @@ class AudioJob:
         self._work.load()
         self._corpus = Corpus(
             [Location(source, storage_options) for source in sources],
-            filterbank.chosen_channel,
+            filterbank.chosen_channel if is_channel_chosen else Unchosen(0),
             References(map_prefix, storage_options),
             None if segments is None else Location(segments, storage_options),
         )
@@ -236,8 +247,11 @@ class AudioJob:
 
     def run(self, dest: str, shard: str | None = None, **execution: Any) -> Report:
         """Runs the job. `execution` holds further arguments of `Job`."""
+        store = Location(dest, self._options)
+        if self._corpus.folders_with_audio and is_store(store):
+            self._refuse_store_of_files(store)
         job = Job(
-            Location(dest, self._options),
+            store,
             self._work.filterbank.attrs | self._work.settings.recorded(),
             shard=Shard.of(shard),
             give_up_after=GIVE_UP_AFTER,
@@ -257,11 +271,34 @@ class AudioJob:
         found.left_out += self._left_out
         return found
 
+    def _refuse_store_of_files(self, store: Location) -> None:
+        """Refuses a store that holds a data folder's audio by file, as release 2 extracted it."""
+        try:
+            history = History(Catalog(Scope(store), is_live=True))
+        except FeatstoreError:
+            return  # The job reports or repairs a store that does not open.
+        if history.fields != PLAIN_FIELDS:
+            return
+        same_ids = IdSet()  # They mean the same in both.
+        for utterance in () if self._corpus.labels else self:
+            same_ids.add(utterance.id)
+        for folder in self._corpus.folders_with_audio:
+            for file in filter(None, (recording.location for recording in folder.files())):
+                stem = os.path.splitext(file.basename)[0]
+                if stem not in same_ids and history.is_finished(stem):
+                    raise UsageError(
+                        f"{store}: it holds {file} as the plain array {quoted(stem)}, so it was "
+                        f"started without {folder.location}. To finish it, name the audio files "
+                        "with a glob. For what the wav.scp lists, choose another destination."
+                    )
+
     def _warn_of_lists(self) -> None:
         for listed in self._corpus.lists:
             is_scp = isinstance(listed, RecordingList) and listed.kind == "scp"
             if next(listed.utterances(), None) is None:
                 log.warning("Warning: %s names no recording.", listed.location)
+            elif isinstance(listed, RecordingList) and listed.has_supervisions:
+                self._left_out.append(Failure(str(listed.location), _SUPERVISIONS))
             elif is_scp and (segments := beside(listed.location, "segments")):
                 cause = (
                     f"it is not applied, so each recording of {listed.location} is stored whole. "

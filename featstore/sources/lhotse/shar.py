@@ -4,12 +4,12 @@ import io
 import json
 import re
 import tarfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 from featstore.codecs.decoding import Slice
-from featstore.errors import CorruptError, WrongKindError, quoted
+from featstore.errors import CorruptError, FeatstoreError, WrongKindError, quoted
 from featstore.groups import LeftOut
 from featstore.sources import npy
 from featstore.sources.dense import fetch_dense
@@ -19,14 +19,14 @@ from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
 MEMBER_TYPE = "tar_member"  # a storage type that lives only between reading and rewriting
-_NAME = re.compile(r"(?P<field>[^/]+)\.(?P<shard>\d{6})\.(?:(?P<tar>tar)|jsonl(?:\.gz)?)")
+_NAME = re.compile(r"(?P<field>[^/]+?)(?P<shard>\.\d{6}|)\.(?:(?P<tar>tar)|jsonl(?:\.gz)?)")
 _KEY = re.compile(r"(\d+),(\d+),(llc|npy)")
 _MAX_DESCRIPTION = 2**24
 
 
 class SharName(NamedTuple):
     field: str
-    shard: str
+    shard: str  # such as ".000000", or empty if it was written without shards
     is_tar: bool
 
     @property
@@ -39,6 +39,25 @@ def shar_name(location: Location) -> SharName | None:
     return match and SharName(match["field"], match["shard"], bool(match["tar"]))
 
 
+def is_shar(cuts: Location, others: Iterable[Location]) -> bool:
+    """Returns whether cuts and the other files of their shard are Shar.
+
+    Without a shard's number the names are ordinary ones, so a tar file must start with the first
+    cut too.
+    """
+    for other in others:
+        name = shar_name(other)
+        with suppress(FeatstoreError, StopIteration):
+            if name and name.is_tar and (name.shard or _starts_alike(cuts, other)):
+                return True
+    return False
+
+
+def _starts_alike(cuts: Location, tar: Location) -> bool:
+    member, _ = next(_pairs(tar))
+    return bool(member.name.rpartition(".")[0] == next(Manifest(cuts).entries()).get("id"))
+
+
 class SharFolders:
     """Opens manifests that may be Shar shards. It lists each folder only once."""
 
@@ -49,13 +68,14 @@ class SharFolders:
         """Returns an ordinary manifest, unless it is a shard of cuts with a tar file beside it."""
         name = shar_name(location)
         others = self._beside(location, name.shard) if name and name.is_cuts else []
-        has_tar = any(other.basename.endswith(".tar") for other in others)
-        return SharCuts(location, others) if has_tar else Manifest(location)
+        return SharCuts(location, others) if is_shar(location, others) else Manifest(location)
 
     def _beside(self, cuts: Location, shard: str) -> list[Location]:
         folder = cuts.parent
         if not may_list(folder):
-            return list(filter(exists, [folder.join(f"features.{shard}.tar")]))
+            with suppress(*() if shard else [FeatstoreError]):  # A server may refuse to say.
+                return list(filter(exists, [folder.join(f"features{shard}.tar")]))
+            return []
         if folder.key not in self._shards:
             shards = self._shards[folder.key] = {}
             for file in (folder.join(name) for name in sorted(walk(folder)) if "/" not in name):

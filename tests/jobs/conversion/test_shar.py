@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import tarfile
 
 import lhotse
 import numpy as np
@@ -84,3 +85,22 @@ def test_arrays_that_lhotse_named_by_uuid_are_found_by_cut_id(cuts):
     for cut in lhotse.load_manifest("cuts.jsonl"):
         assert cut.features.storage_key != cut.id
         assert_same(featstore.open("store")[cut.id], cut.load_features())
+
+
+@pytest.mark.parametrize("source", ["shar", "shar/cuts.jsonl.gz"])
+def test_shar_without_shards(cuts, source):
+    cuts.to_shar("shar", {"features": "lilcom", "codes": "numpy"}, shard_size=None)
+    report = featstore.convert(source, "store")
+    assert not report.failed and report.written == 7
+    new = lhotse.load_manifest(report.manifests[0])
+    for cut, moved in zip(lhotse.CutSet.from_shar(in_dir="shar"), new, strict=True):
+        assert_same(featstore.open("store")[cut.id], cut.load_features())
+        assert_same(moved.load_features(), cut.load_features())
+
+
+def test_ordinary_cuts_beside_some_tar_file_are_not_shar(cuts):
+    cuts.to_file("shar/cuts.jsonl.gz")
+    with tarfile.open("shar/features.tar", "w") as tar:
+        tar.add("old")
+    report = featstore.convert("shar/cuts.jsonl.gz", "store")
+    assert not report.failed and report.written == 7

@@ -53,14 +53,14 @@ def test_every_file_of_a_folder_is_used_left_out_or_failed(server):
     Path("in/pointer.m4a").write_text(pointer(server))
     Path("in/silent.mp4").write_bytes(silent_video())
     Path("in/notes.txt").write_text(f"see {server.url}/a.wav")
-    Path("in/wav.scp").write_text(f"a {server.url}/a.wav")
+    Path("in/old.scp").write_text(f"a {server.url}/a.wav")
     os.symlink("nowhere", "in/dangling.wav")
     os.mkfifo("in/fifo")
     failed, left_out = extract("in", status=1)
     assert sorted(featstore.open("store")) == ["good", "no-suffix", "stray"]
     assert sorted(failed) == ["cut", "dangling", "headerless", "pointer"]
     assert "Git LFS" in failed["pointer"] and server.requests == []
-    names = ["fifo", "notes.txt", "silent.mp4", "stray.wav", "wav.scp"]
+    names = ["fifo", "notes.txt", "old.scp", "silent.mp4", "stray.wav"]
     assert sorted(left_out) == [f"in/{name}" for name in names]
     printed = run_cli("extract", "in", "-o", "store").stdout
     assert "in/notes.txt: it is not an audio file" in printed
