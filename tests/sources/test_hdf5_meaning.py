@@ -100,6 +100,14 @@ def test_the_report_names_what_was_never_written(options):
         assert_same(featstore.open("store")["part"], np.r_[VALUES, np.full((21, 3), 7, "f4")])
 
 
+def test_a_damaged_list_of_chunks_costs_only_its_dataset():
+    write_hdf5("a.h5", {"a": VALUES, "b": VALUES}, chunks=(2, 3))
+    data = Path("a.h5").read_bytes()
+    Path("a.h5").write_bytes(data.replace(b"TREE\1", b"????\1", 1))
+    assert [failure.id for failure in convert("a.h5").failed] == ["a"]
+    assert list(featstore.open("store")) == ["b"]
+
+
 def write_matlab(variables):
     """Saves lists as cell arrays and dicts as structs, with the names that MATLAB would give."""
 

@@ -279,7 +279,8 @@ def unwritten_parts(node: Node) -> list[LeftOut]:
 
     That is no failure, because writers also skip the chunks of padding and of sparse data.
     """
-    with hdf5_call(node.origin):
+    part = ""
+    with suppress(CorruptError), hdf5_call(node.origin):  # Reading the dataset reports damage.
         is_one_block = node.handle.get_offset() is not None and node.handle.get_storage_size()
         if is_one_block or not node.size:
             return []
