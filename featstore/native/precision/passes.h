@@ -34,13 +34,15 @@ FEATSTORE_INLINE Energy EnergyOf(const T* values, size_t count) {
 
 template <typename T>
 FEATSTORE_INLINE bool IsSmallFrame(const T* values, size_t count, double limit) {
-  // In most frames of log-mel features, one value alone has enough energy.
+  // In most frames of log-mel features, one lane alone has enough energy.
   const auto enough = static_cast<T>(limit * limit * static_cast<double>(count));
   constexpr size_t kLanes = kVectorBytes / sizeof(T);
+  VectorOf<T> squares = {};
   for (size_t at = 0; at + kLanes <= count; at += kLanes) {
     const auto some = LoadVector<VectorOf<T>>(values + at);
-    if (SignBits(I32(some * some > enough)) != 0) return false;
+    squares += some * some;
   }
+  if (SignBits(I32(squares > enough)) != 0) return false;
   // Leaving out the zeros only raises the mean, so most frames pass without a count of them.
   const Energy with_zeros = {SumOfSquaresOf(values, count), static_cast<double>(count)};
   return with_zeros.IsUnder(limit) && EnergyOf(values, count).IsUnder(limit);
@@ -63,16 +65,18 @@ FEATSTORE_INLINE Bits CountValues(const T* values, size_t count, T negligible, T
   return largest;
 }
 
-template <typename T>
-FEATSTORE_INLINE void CountChanges(const T* values, const T* before, size_t count, T noise, T floor,
-                                   T limit, uint32_t* __restrict counted,
+// Few arrays have noise or a floor to leave out, and the loop is much faster without those tests.
+template <bool kHasExceptions, typename T>
+FEATSTORE_INLINE void CountChanges(const T* values, const T* before, size_t count,
+                                   const SurveyLimits& limits, uint32_t* __restrict counted,
                                    uint32_t* __restrict small) {
+  const T noise = limits.noise, floor = limits.floor, limit = limits.change;
   for (size_t i = 0; i < count; ++i) {
     const T change = std::abs(values[i] - before[i]);
-    const uint32_t counts = change > noise * std::abs(values[i]);
+    const uint32_t counts = change > (kHasExceptions ? noise * std::abs(values[i]) : 0);
+    const uint32_t is_above_floor = !kHasExceptions || std::min(values[i], before[i]) > floor;
     counted[i] += counts;
-    small[i] +=
-        counts & uint32_t{change < limit} & uint32_t{std::min(values[i], before[i]) > floor};
+    small[i] += counts & uint32_t{change < limit} & is_above_floor;
   }
 }
 
@@ -93,8 +97,13 @@ FEATSTORE_INLINE void SurveyRun(const T* values, const T* before, size_t count, 
   }
   const auto bits = CountValues<T>(values, count, limits.negligible, limits.value,
                                    survey->values.counted.data(), survey->values.small.data());
-  CountChanges<T>(values, before, count, limits.noise, limits.floor, limits.change,
-                  survey->changes.counted.data(), survey->changes.small.data());
+  uint32_t* const counted = survey->changes.counted.data();
+  uint32_t* const small = survey->changes.small.data();
+  if (limits.noise > 0 || std::isfinite(limits.floor)) {
+    CountChanges<true>(values, before, count, limits, counted, small);
+  } else {
+    CountChanges<false>(values, before, count, limits, counted, small);
+  }
   T largest = 0;
   std::memcpy(&largest, &bits, sizeof largest);
   survey->largest = std::isnan(largest) ? HUGE_VAL : std::max<double>(survey->largest, largest);
