@@ -18,6 +18,7 @@ from featstore.sources.values import FieldValue, FileScan, Item, sample_item
 from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location
+from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
 
 FEATS = "feats.scp"
 _LABEL_FIELDS = {"text": "text", "utt2spk": "speaker"}  # by the name of the file
@@ -26,8 +27,13 @@ _LENGTHS = re.compile(r"(utt|reco)2(num_frames|num_samples|dur)(\.\d+)?")
 _OTHER_TABLES = re.compile(r"(utt|spk|reco)2\w+|segments|text|cmvn.*")
 
 
-def folder_files(scp: Location) -> list[str]:
-    """Returns the names of the files that are converted in the folder of a `feats.scp`."""
+def folder_files(scp: Location) -> list[str] | None:
+    """Returns the names of the files that are converted in the folder of a `feats.scp`.
+
+    Returns None if the folder is a store, whose archives are what it holds.
+    """
+    if beside(scp, INDEX_NAME) or beside(scp, SETTINGS_NAME):
+        return None
     return [file.basename for file in (scp, *label_files(scp))]
 
 

@@ -92,6 +92,13 @@ def test_an_utterance_without_a_label_fails_and_a_rerun_notices_the_mended_file(
     assert featstore.open("store")["utt0"]["text"] == "new"
 
 
+def test_a_store_with_a_feats_scp_in_it_is_still_a_store():
+    places = write_ark("x.ark", FEATS)
+    featstore.convert("x.ark", "old", 0)
+    write_scp("old/feats.scp", {"utt0": places["utt0"]})
+    assert featstore.convert("old", "store", 0).written == 3
+
+
 def test_the_tables_of_a_folder_without_features_are_not_arrays():
     data_folder("data", tables=TABLES | {"wav.scp": "utt0 a.wav\n"})
     os.remove("data/feats.scp")
