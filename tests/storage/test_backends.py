@@ -3,10 +3,11 @@
 import io
 import os
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import count
 
 import fsspec
@@ -167,7 +168,12 @@ def test_a_forked_child_that_ends_leaves_its_parents_upload_whole(memory):
 
 
 def descriptors():
-    return len(os.listdir("/dev/fd"))
+    """Counts all but sockets, since those of earlier tests may close at any time."""
+    total = 0
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):  # that of the listing itself
+            total += not stat.S_ISSOCK(os.fstat(int(name)).st_mode)
+    return total
 
 
 def test_an_interrupt_at_any_bytecode_leaks_no_descriptor_and_is_never_swallowed(tmp_path):
