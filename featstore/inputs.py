@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from featstore.columns import ListColumn, column_of
-from featstore.errors import FeatstoreError, UnsupportedError, UsageError, placed, quoted
+from featstore.errors import FeatstoreError, UnsupportedError, UsageError, placed
 from featstore.format.dtypes import (
     ML_DTYPE_NAMES,
     code_of,
@@ -28,7 +28,9 @@ from featstore.format.fields import (
     PLAIN_FIELDS,
     FieldKind,
     Fields,
+    field_label,
     make_fields,
+    noun_of,
 )
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_RANK
@@ -48,9 +50,15 @@ def is_sample(value: object) -> bool:
     return type(value) is not np.ndarray and isinstance(value, Mapping)
 
 
-def has_pieces(value: Any) -> bool:
-    """Returns whether the value is a sample with a field that is an iterator of pieces."""
-    return is_sample(value) and any(isinstance(part, Iterator) for part in value.values())
+def noun_of_value(value: object) -> str:
+    """Returns what messages call a value, even one that is refused before it has fields."""
+    return noun_of(() if is_sample(value) else PLAIN_FIELDS)
+
+
+def iterators_in(value: Any) -> list[Iterator[Any]]:
+    """Returns the iterators of pieces that a value is, or has in its fields."""
+    parts = value.values() if is_sample(value) else [value]
+    return [part for part in parts if isinstance(part, Iterator)]
 
 
 def group_of_value(id: str, value: Any, attrs: bytes = b"") -> Group:
@@ -164,8 +172,8 @@ def as_batch(batch: Any) -> Any:
 
 def in_field(error: FeatstoreError, name: object) -> FeatstoreError:
     """Returns the error with the field's name in it. A plain array's field has none to add."""
-    origin = f"field {quoted(name)}"
-    return error if name == "" or origin in str(error) else placed(error, origin)
+    origin = field_label(name)
+    return error if origin in str(error) else placed(error, origin)
 
 
 @contextmanager

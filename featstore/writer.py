@@ -36,8 +36,8 @@ from featstore.inputs import (
     group_of_pieces,
     group_of_rows,
     group_of_value,
-    has_pieces,
-    is_sample,
+    iterators_in,
+    noun_of_value,
     stacking_advice,
 )
 from featstore.storage.access import exists, walk
@@ -253,7 +253,7 @@ class Writer:
         except UsageError as error:
             raise self._refusal(error, id, value) from None
         self._archive.check_writable(id)
-        if make_group is group_of_pieces or has_pieces(value):
+        if make_group is group_of_pieces or iterators_in(value):
             self._archive.check_file()  # before the pieces are used up
         with Spool(self._archive.spool_folder) as spool:
             try:
@@ -281,8 +281,7 @@ class Writer:
             raise placed(error, f"{self.path}: cannot write the rows") from None
 
     def _refusal(self, error: UsageError, id: object, value: Any) -> FeatstoreError:
-        noun = "sample" if is_sample(value) else "array"
-        return placed(error, f"{self.path}: cannot write {noun} {quoted(id)}")
+        return placed(error, f"{self.path}: cannot write {noun_of_value(value)} {quoted(id)}")
 
     def _close(self, is_clean: bool) -> None:
         was_noticed, was_open = self._archive.has_moved, not self._archive.is_closed

@@ -36,6 +36,31 @@ BORROWED = {
     ("featstore.storage.remote.s3", "_proxy_config"),
 }
 
+# These know how each kind of item is laid out in bytes.
+LAYOUT = ("featstore.format.", "featstore.archive.", "featstore.store.index.")
+# The encoder and the read engines, which may also tell a row from a record.
+ENGINES = ("featstore.encoding.", "featstore.reading.")
+# The others that tell a row from a record. Each asks the encoder whether a batch can be packed.
+ASK_ROW_OR_RECORD = {"writer", "jobs.extraction.results"}
+# The others that tell an array from a sample.
+ASK_ARRAY_OR_SAMPLE = {
+    # They wrap a caller's values and options.
+    "inputs", "jobs.extraction.results", "encoding.settings", "store.options", "store.joining",
+    # They are public functions, or unwrap the results of those.
+    "store.store", "store.samples", "store.batches", "store.frames", "commands.functions",
+    "commands.export.exporting", "jobs.conversion.converting", "jobs.conversion.plan",
+    "cli.inspection", "cli.stores",
+    # It recognises a store of plain arrays that release 2 extracted.
+    "jobs.extraction.from_audio",
+    # It tells the kernel which kind of key to parse.
+    "reading.kernel_pipeline",
+}  # fmt: skip
+ROW_NAMES = {
+    "is_row", "is_pack", "is_run_key", "parse_row_key", "by_pack", "has_packs", "packs",
+    "PackedIndex", "PackedRows", "PackDescriptor",
+}  # fmt: skip
+SAMPLE_NAMES = {"is_plain", "is_sample", "has_samples", "is_sample_key", "as_stored"}
+
 
 def parse(sources):
     """Each module's tree by its name, in which a package is `package.__init__`."""
@@ -129,6 +154,44 @@ def foreign_privates(modules):
     }
 
 
+def names_in(node):
+    return {getattr(one, "id", None) or getattr(one, "attr", None) for one in ast.walk(node)}
+
+
+def is_instance_test(node, pattern):
+    is_test = isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance"
+    return is_test and bool(re.search(pattern, ast.unparse(node.args[1])))
+
+
+def asks_row_or_record(node):
+    if isinstance(node, ast.Attribute):
+        return node.attr in ROW_NAMES or ast.unparse(node).endswith("entries.rows")
+    if isinstance(node, ast.Name):
+        return node.id in ROW_NAMES
+    return is_instance_test(node, "EncodedPack|EncodedItem|RowColumn|RecordColumn")
+
+
+def asks_array_or_sample(node):
+    if isinstance(node, ast.Compare):
+        return bool(names_in(node) & {"PLAIN", "PLAIN_FIELDS"})
+    if isinstance(
+        node, ast.If | ast.IfExp
+    ):  # A store of arrays has no fields, and `PLAIN` no name.
+        return bool(re.fullmatch(r"(not )?(\S*store\.fields|field\.name)", ast.unparse(node.test)))
+    if isinstance(node, ast.Name | ast.Attribute):
+        return (node.id if isinstance(node, ast.Name) else node.attr) in SAMPLE_NAMES
+    is_get = isinstance(node, ast.Call) and ".get(PLAIN" in ast.unparse(node)
+    return is_get or is_instance_test(node, r"\bSample[A-Z]")
+
+
+def askers(asks, modules, exempt):
+    return {
+        module.removeprefix("featstore.")
+        for module, tree in modules.items()
+        if not module.startswith(exempt) and any(map(asks, ast.walk(tree)))
+    }
+
+
 def test_the_diagram_names_everything_at_the_top_once(modules):
     assert sorted(LAYERS) == sorted({module.split(".")[1] for module in modules})
 
@@ -148,6 +211,36 @@ def test_no_modules_import_each_other_in_a_circle(modules):
 
 def test_no_private_member_is_used_outside_its_folder(modules):
     assert foreign_privates(modules) == BORROWED
+
+
+def test_only_the_layout_and_the_engines_tell_a_row_from_a_record(modules):
+    assert askers(asks_row_or_record, modules, LAYOUT + ENGINES) == ASK_ROW_OR_RECORD
+
+
+def test_only_the_layout_and_the_public_boundary_tell_an_array_from_a_sample(modules):
+    assert askers(asks_array_or_sample, modules, LAYOUT) == ASK_ARRAY_OR_SAMPLE
+
+
+@pytest.mark.parametrize(
+    ("asks", "code"),
+    [
+        (asks_row_or_record, "isinstance(index, PackedIndex)"),
+        (asks_row_or_record, "index.packs.at(page).is_row"),
+        (asks_row_or_record, "seals = entries.rows.seals"),
+        (asks_row_or_record, "is_run_key(entry.key)"),
+        (asks_row_or_record, "isinstance(block, EncodedPack)"),
+        (asks_array_or_sample, "group.fields != PLAIN_FIELDS"),
+        (asks_array_or_sample, "PLAIN.name in columns"),
+        (asks_array_or_sample, "columns.get(PLAIN.name)"),
+        (asks_array_or_sample, "samples.is_plain"),
+        (asks_array_or_sample, "'sample' if field.name else 'array'"),
+        (asks_array_or_sample, "if not store.fields: ..."),
+        (asks_array_or_sample, "isinstance(info, SampleInfo)"),
+    ],
+)
+def test_a_question_about_an_items_kind_is_noticed(asks, code):
+    modules = parse({"jobs.a": code, "archive.a": code, "jobs.b": "group.column(PLAIN)"})
+    assert askers(asks, modules, LAYOUT) == {"jobs.a"}
 
 
 @pytest.mark.parametrize(

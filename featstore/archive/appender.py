@@ -439,8 +439,8 @@ class Appender:
 
     def _key(self, key: str, layout: Layout, check: int) -> str:
         """Returns the key that the caller gets, which has a check unless Lhotse must parse it."""
-        is_plain = is_parsed_by_lhotse(layout) and not self.checks_every_key
-        return key if is_plain else with_check(key, check)
+        omits_check = is_parsed_by_lhotse(layout) and not self.checks_every_key
+        return key if omits_check else with_check(key, check)
 
     def _write_index(self) -> int | None:
         """Returns the checksum of the last block that it wrote, if it wrote any."""

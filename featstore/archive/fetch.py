@@ -1,17 +1,21 @@
 """Plans that fetch a record, or one field of a sample, and check it before it is decoded."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from featstore.codecs.chunks import ZSTD_PLANES, find_codec
 from featstore.codecs.decoding import Slice
-from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, placing, quoted
+from featstore.errors import CorruptError, FeatstoreError, UsageError, placed, placing
 from featstore.format.blocks import crc32c
-from featstore.format.fields import Field, Fields
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, field_label
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_CELL_BYTES, MAX_DESCRIPTOR_BYTES
 from featstore.format.record import (
     ENTRY,
+    FINGERPRINT,
     Descriptor,
     Locator,
     RecordFingerprint,
@@ -20,6 +24,7 @@ from featstore.format.record import (
     locator_reach,
     parse_descriptor,
     parse_entries,
+    parse_key,
     parse_locator,
 )
 from featstore.format.sample import (
@@ -32,7 +37,8 @@ from featstore.format.sample import (
     parse_sample_key,
     parse_slot_locator,
 )
-from featstore.storage.source import ByteRange, Plan
+from featstore.runs import PAGE_BYTES
+from featstore.storage.source import ByteRange, Plan, Source
 
 # For a slice of a record that has one part, the whole record is read if it is below the first size.
 # Otherwise the second size is read with the locator, which usually covers the table of chunks.
@@ -40,6 +46,23 @@ _WHOLE_BYTES, _TABLE_BYTES = 2**14, 2**10
 
 RECOVER = "Restore the file from a copy, or run `featstore recover`."
 CHECK_KEY = "Check that the key belongs to this file, or run `featstore verify`."
+
+
+class StoredValue(NamedTuple):
+    """A plain array or one field of a sample, as its descriptor gives it."""
+
+    id: str
+    layout: Layout
+    size: int  # in the archive
+    key: str = ""  # of a record
+    fingerprint: bytes = b""
+    cell: Array | None = None  # a number or a short text, which was read with the descriptor
+
+
+class DescribedItem(NamedTuple):
+    attrs: dict[str, Any]
+    records: Sequence[Descriptor | None]  # by slot. A cell has none.
+    values: Sequence[StoredValue] = ()  # of the fields that were asked for
 
 
 def fetch_record(
@@ -175,15 +198,26 @@ def _check_locator(
     return locator
 
 
+def bounds_of(source: Source, key: str) -> list[int]:
+    """Parses a record's key, and names the file in any error."""
+    try:
+        return parse_key(key)
+    except UsageError as error:
+        raise placed(error, str(source.location)) from None
+
+
 def fetch_field(
     origin: str,
-    file_size: int,
+    source: Source,
     key: str,
     field: Field,
     ends: tuple[int | None, int | None],
     expected: RecordFingerprint,
 ) -> Plan[Slice]:
-    """Fetches a slice of one field of a sample, without the bytes of the other fields."""
+    """Fetches a slice of one field of an item, without the bytes of the other fields."""
+    file_size = source.size
+    if field == PLAIN:
+        return (yield from fetch_record(origin, file_size, bounds_of(source, key), *ends, expected))
     slot = _parse_key(origin, key, field.slot + 1).slots[field.slot]
     if not slot.is_cell:
         return (yield from fetch_record(origin, file_size, slot.bounds, *ends, expected, slot))
@@ -196,15 +230,17 @@ def fetch_field(
 
 
 def fetch_field_descriptor(
-    origin: str, file_size: int, key: str, field: Field, expected: RecordFingerprint
+    origin: str, source: Source, key: str, field: Field, expected: RecordFingerprint | None
 ) -> Plan[Descriptor]:
-    """Describes one field of a sample.
+    """Describes one field of an item.
 
     A cell has no key, and is described as a lossless array with no parts.
     """
+    if field == PLAIN or expected is None:  # A caller's key is always that of one record.
+        return (yield from fetch_descriptor(origin, source.size, bounds_of(source, key), expected))
     parsed = _parse_key(origin, key, field.slot + 1)
     slot = parsed.slots[field.slot]
-    check_bounds(origin, slot.bounds, file_size)
+    check_bounds(origin, slot.bounds, source.size)
     size = (slot.end if slot.is_cell else slot.bounds[0]) - slot.offset
     descriptor, head = yield [_descriptor_range(origin, parsed), ByteRange(slot.offset, size)]
     sample = _parse_descriptor(origin, key, parsed, descriptor, expected)
@@ -216,22 +252,81 @@ def fetch_field_descriptor(
     return Descriptor(sample.id, sample.attrs, locator, slot.bounds[0])
 
 
-def fetch_sample_descriptor(
-    origin: str, file_size: int, key: str, fields: Fields, expected: RecordFingerprint
-) -> Plan[SampleDescriptor]:
-    """Fetches a sample's id and attributes, and the locator of each array field."""
+def fetch_description(
+    origin: str,
+    source: Source,
+    key: str,
+    fields: Fields,
+    expected: RecordFingerprint,
+    wanted: Collection[Field] = (),
+) -> Plan[DescribedItem]:
+    """Fetches an item's attributes and locators, and the cells among the `wanted` fields."""
+    if fields == PLAIN_FIELDS:
+        bounds = bounds_of(source, key)
+        found = yield from fetch_descriptor(origin, source.size, bounds, expected)
+        return DescribedItem(found.attrs, [found], [_stored_value(found, bounds[-1] - bounds[0])])
     parsed = _parse_key(origin, key, len(fields))
-    check_bounds(origin, parsed.slots[-1].bounds, file_size)
+    check_bounds(origin, parsed.slots[-1].bounds, source.size)
     slots = [slot for slot in parsed.slots if not slot.is_cell]
-    ranges = [ByteRange(slot.offset, slot.bounds[0] - slot.offset) for slot in slots]
-    descriptor, *heads = yield [_descriptor_range(origin, parsed), *ranges]
+    chosen = [parsed.slots[field.slot] for field in wanted]
+    descriptor, *heads = yield [
+        _descriptor_range(origin, parsed),
+        *(ByteRange(slot.offset, slot.bounds[0] - slot.offset) for slot in slots),
+        *(ByteRange(slot.offset, slot.end - slot.offset) for slot in chosen if slot.is_cell),
+    ]
     sample = _parse_descriptor(origin, key, parsed, descriptor, expected)
     names = {field.slot: field.name for field in fields}
-    locators: list[Locator | None] = [None] * len(parsed.slots)
-    for slot, head in zip(slots, heads, strict=True):
-        named = f"{origin}, field {quoted(names.get(slot.number))}"
-        locators[slot.number] = check_slot_locator(named, slot, head, expected)
-    return sample._replace(locators=locators)
+    records: list[Descriptor | None] = [None] * len(parsed.slots)
+    for slot, head in zip(slots, heads, strict=False):
+        named = origin + field_label(names.get(slot.number), ", ")
+        locator = check_slot_locator(named, slot, head, expected)
+        records[slot.number] = Descriptor(sample.id, sample.attrs, locator, slot.bounds[0])
+    cells, values = iter(heads[len(slots) :]), []
+    for field, slot in zip(wanted, chosen, strict=True):
+        size = slot.end - slot.offset
+        try:
+            if record := records[field.slot]:
+                value = _stored_value(record, size)
+            else:
+                cell = parse_cell(slot.offset, next(cells), sample.seal)
+                value = StoredValue(sample.id, _layout_of_cell(cell), size, cell=cell)
+            _check_kind(field, value)
+        except FeatstoreError as error:
+            advice = RECOVER if isinstance(error, CorruptError) else ""
+            raise placed(error, origin + field_label(field.name, ", "), advice) from None
+        values.append(value)
+    return DescribedItem(sample.attrs, records, values)
+
+
+def description_size(fields: Fields, key: str, previous_key: str) -> int:
+    """Returns an upper bound on the bytes that `fetch_description` keeps for an item.
+
+    `previous_key` is that of the item before it in the archive, or empty if that is unknown.
+    """
+    try:
+        if fields != PLAIN_FIELDS:
+            # The size of the descriptor, of a cell or of a locator is the second number in its
+            # section of the key, or the only one.
+            return sum(int(section.split(",", 2)[:2][-1]) for section in key.split(";"))
+        start, end = parse_key(key)[0], parse_key(previous_key)[-1] if previous_key else 0
+    except ValueError:  # Reading the item will report it.
+        return PAGE_BYTES
+    return start - end if end <= start else start  # It lies between the chunks of two records.
+
+
+def _stored_value(record: Descriptor, size: int) -> StoredValue:
+    fingerprint = FINGERPRINT.pack(*record.locator.fingerprint)
+    return StoredValue(record.id, record.locator.layout, size, record.key, fingerprint)
+
+
+def _check_kind(field: Field, value: StoredValue) -> None:
+    shape, dtype = value.layout.shape, value.layout.dtype
+    if field.is_string:
+        fits = len(shape) == 1 and dtype == np.uint8
+    else:
+        fits = bool(shape) == field.is_array
+    if not fits:
+        raise CorruptError(f"its value is not {field.kind.phrase}.")
 
 
 def _parse_key(origin: str, key: str, least_slots: int) -> SampleKey:

@@ -169,6 +169,10 @@ class Listing:
         blocks = (block for block in self.blocks() if block.has_packs)
         return (entry for block in blocks for entry in block.each() if is_run_key(entry.key))
 
+    def singles(self) -> dict[str, Entry]:
+        """Returns, by id, the entries that each list one record or sample."""
+        return {entry.id: entry for entry in self.entries() if not is_run_key(entry.key)}
+
     def entries(self) -> Iterator[Entry]:
         """Yields all entries. A run of packed rows has one, with the id of its first row."""
         return (entry for block in self.blocks() for entry in block.each())

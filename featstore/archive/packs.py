@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -128,6 +129,13 @@ def ids_of(source: Source, entries: Iterable[Entry]) -> Iterator[str]:
             continue
         with placing(str(source.location), RECOVER):
             yield from texts_of(read_listed(part, source.read).ids)
+
+
+def readable_ids(source: Source, entries: Iterable[Entry]) -> Iterator[list[str]]:
+    """Yields the entries' ids in pages, and leaves out packs too damaged to tell theirs."""
+    for _, part in by_pack(entries):
+        with suppress(CorruptError):
+            yield list(ids_of(source, part))
 
 
 def damaged_rows(pack: PackDescriptor, payload: bytes) -> list[tuple[int, int]]:

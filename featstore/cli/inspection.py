@@ -16,7 +16,7 @@ from featstore.commands.info import FieldSummary, Summary, bits_per_value, dtype
 from featstore.commands.plot import MAX_FRAMES, draw
 from featstore.commands.stats import Measurement, Moments, measure
 from featstore.errors import FeatstoreError, quoted
-from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind, field_label
 from featstore.format.limits import MAX_FIELD_NAME_BYTES
 from featstore.format.row_ids import texts_of
 from featstore.groups import Column, Group, layout_of
@@ -274,7 +274,7 @@ def _warn_of_misfits(field: str, found: Measurement) -> None:
             named += " and more; see --json"
         log.warning(
             "Warning: %sleft out %s array(s) without real frames of shape %s: %s",
-            _heading(field),
+            field_label(field, after=": "),
             f"{found.arrays_left_out:,}",
             found.result().mean.shape,
             named,
@@ -329,7 +329,7 @@ def _print_figures(field: str, found: Measurement, saved: Location | None) -> No
         counts.append(f"{moments.left_out:,} with NaN or inf left out")
     if found.arrays_left_out:
         counts.append(f"{found.arrays_left_out:,} other array(s) left out")
-    click.echo(_heading(field) + "; ".join(counts))
+    click.echo(field_label(field, after=": ") + "; ".join(counts))
     if saved:
         groups = f" for each of {len(found.groups):,} groups" if found.groups else ""
         click.echo(printing.plain(f"Saved {moments.mean.size:,} bins{groups} in {saved}."))
@@ -340,10 +340,6 @@ def _print_figures(field: str, found: Measurement, saved: Location | None) -> No
         pairs = zip(figures["mean"].flat, figures["variance"].flat, strict=True)
         for number, (mean, variance) in enumerate(pairs):
             click.echo(f"{start}{number}\t{mean:.6g}\t{variance:.6g}")
-
-
-def _heading(field: str) -> str:
-    return f"field {quoted(field)}: " if field else ""
 
 
 @click.command("plot")
@@ -382,5 +378,5 @@ def plot_command(
     with whole_file(picture) as file:
         frame_shift = shift if isinstance(shift, float) else None
         draw(column, id, chosen.name, start, stop, frame_shift, file, output[-3:])
-    origin = f", from the field {quoted(chosen.name)}" if chosen.name else ""
+    origin = field_label(chosen.name, ", from the ")
     click.echo(printing.plain(f"Wrote {picture}{origin}."))

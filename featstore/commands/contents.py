@@ -23,7 +23,17 @@ from featstore.errors import (
     warn,
 )
 from featstore.format.blocks import is_unstarted, resembles_header
-from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, check_known, listed
+from featstore.format.fields import (
+    PLAIN,
+    PLAIN_FIELDS,
+    Field,
+    Fields,
+    check_known,
+    check_named,
+    joined_name,
+    listed,
+    noun_of,
+)
 from featstore.format.layout import Array
 from featstore.format.row_ids import Strings, texts_of
 from featstore.groups import Column, Group, LeftOut, Scan, fetch_pieces
@@ -31,6 +41,7 @@ from featstore.jobs.conversion.inputs import find_files
 from featstore.jobs.conversion.migration import Migration
 from featstore.jobs.report import Failure, log
 from featstore.reading.read import KeyedFetch, decode_apart, decode_slice
+from featstore.reading.stored_groups import Takes
 from featstore.runs import retry_in_parts
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, ScanFile, SourceFile
@@ -43,7 +54,7 @@ from featstore.storage.access import backend_of, matches, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 from featstore.store.members import SUFFIX, find_scope, is_store
-from featstore.store.scan import Takes, fields_of, scan, scan_archive
+from featstore.store.scan import fields_of, scan, scan_archive
 from featstore.store.store import Store, view_of
 from featstore.store.store import open as open_store
 
@@ -84,7 +95,7 @@ class Contents:
     @property
     def noun(self) -> str:
         """What the items are called in messages."""
-        return "arrays" if self.fields == PLAIN_FIELDS else "samples"
+        return f"{noun_of(self.fields)}s"
 
     def groups(self, pattern: str | None = None, fields: Fields | None = None) -> Iterator[Group]:
         """Yields the items whose ids match a glob pattern, without their attributes."""
@@ -193,7 +204,7 @@ class Contents:
         names = [field.name for field in group.fields if field.is_array]
         for item, own_id in enumerate(texts_of(group.ids)):
             for name in names:
-                id, column = f"{own_id}/{name}" if name else own_id, group.columns[name]
+                id, column = joined_name(own_id, name), group.columns[name]
                 if takes and not takes(id):
                     continue
                 if self._is_watched:
@@ -247,12 +258,9 @@ def _scan_chunks(file: SourceFile) -> FileScan:
 
 def named_fields(fields: Fields, names: Sequence[str], location: Location) -> Fields:
     """Returns the fields that `--field` names, or all of them if it names none."""
-    if names and fields == PLAIN_FIELDS:
-        raise UsageError(
-            f"{location} holds plain arrays, so it has no field {quoted(names[0])}. "
-            "Leave out --field."
-        )
     by_name = {field.name: field for field in fields}
+    if names:
+        check_named(location, names[0], by_name, "Leave out --field.")
     check_known("--field", names, by_name)
     return tuple(by_name[name] for name in dict.fromkeys(names)) or fields
 

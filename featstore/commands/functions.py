@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from featstore.archive.findings import Finding, Findings
 from featstore.commands import recover as recovering
 from featstore.commands.export import exporting
 from featstore.commands.verification import verifying
-from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import MissingFileError
 from featstore.format.fields import PLAIN_FIELDS
 from featstore.jobs.changing import index_anew

@@ -9,6 +9,7 @@ import numpy as np
 from featstore.codecs.arrays import time_first
 from featstore.commands.contents import read_frames
 from featstore.errors import UsageError, quoted
+from featstore.format.fields import field_label
 from featstore.format.layout import Array
 from featstore.groups import Column, layout_of
 from featstore.lazy import require
@@ -40,7 +41,7 @@ def draw(
     if frame_shift is not None and not 10.0**-_EXTREME < frame_shift < 10.0**_EXTREME:
         frame_shift = None
     if first == last or 0 in layout.shape or not layout.shape:
-        owner = f"the field {quoted(field)} of " if field else ""
+        owner = field_label(field, "the ", " of ")
         raise UsageError(
             f"{owner}{quoted(id)} has shape {layout.shape}, and no frames to draw here."
         )
@@ -65,7 +66,7 @@ def draw(
     axes.set_xlabel("time (s)" if frame_shift else "frame")
     part = "" if last - first == layout.frames else f", frames {first:,} to {last:,}"
     # An id is never markup: dollar signs would otherwise start a formula.
-    name = quoted(id, 80) + (f", field {quoted(field, 40)}" if field else "")
+    name = quoted(id, 80) + field_label(field, ", ", limit=40)
     title = f"{name}: {layout.dtype} of shape {layout.shape}{part}"
     axes.set_title(title, parse_math=False, usetex=False)
     with warnings.catch_warnings():

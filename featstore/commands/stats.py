@@ -8,11 +8,12 @@ import numpy as np
 
 from featstore.codecs.arrays import time_first
 from featstore.commands.contents import Contents, Pieces, join_pieces, read_pieces
-from featstore.errors import FeatstoreError, UsageError, placed, quoted
+from featstore.errors import FeatstoreError, UsageError, quoted
 from featstore.format.fields import Field, Fields
 from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import RowIds, part_of, texts_of
 from featstore.groups import Column, Group, layout_of
+from featstore.inputs import in_field
 from featstore.jobs.interrupts import raise_if_interrupted
 
 Shape = tuple[int, ...]
@@ -216,8 +217,7 @@ def measure(
                     else:
                         measurement.result()
                 except FeatstoreError as error:
-                    named = placed(error, f"field {quoted(field.name)}") if field.name else error
-                    found[field.name] = named
+                    found[field.name] = in_field(error, field.name)
         errors = [one for one in found.values() if isinstance(one, FeatstoreError)]
         if len(errors) == len(found):
             raise errors[0]

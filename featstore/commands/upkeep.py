@@ -16,6 +16,7 @@ import numpy as np
 from featstore.archive.index_chain import among, check_changeable, hide
 from featstore.archive.listing import list_archive
 from featstore.archive.moves import record_moves
+from featstore.archive.packs import readable_ids
 from featstore.archive.replacements import noting
 from featstore.errors import (
     BusyError,
@@ -68,7 +69,6 @@ from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.settings import read_settings, store_lock, write_settings
 from featstore.store.catalog import Catalog
 from featstore.store.index.format import Member
-from featstore.store.losses import readable_ids
 from featstore.store.members import SUFFIX, Scope
 from featstore.store.store import Store
 

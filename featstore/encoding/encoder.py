@@ -22,7 +22,7 @@ from featstore.encoding.packing import LEAST_ROWS, Packer
 from featstore.encoding.settings import Settings
 from featstore.encoding.spool import Spool, in_chunks, spool_pieces
 from featstore.errors import FeatstoreError, UsageError, quoted
-from featstore.format.fields import Field
+from featstore.format.fields import Field, field_label
 from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import number_content, string_content
@@ -102,8 +102,8 @@ class Encoder:
             loss = getattr(slots[field.slot], "loss", None)  # A cell has none.
             if loss and (field.name, loss.frame_shape) not in self._warned:
                 self._warned.add((field.name, loss.frame_shape))
-                in_sample = f"field {quoted(field.name)}: " if field.name else ""
-                yield f"array {quoted(block.first_id)}: {in_sample}{loss.description}"
+                label = field_label(field.name, after=": ")
+                yield f"array {quoted(block.first_id)}: {label}{loss.description}"
 
     def _encode(self, field: Field, value: Any, choice: Choice, spool: Spool) -> _Slot:
         """Encodes a caller's value, which is an array or an iterator of its pieces."""

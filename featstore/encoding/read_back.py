@@ -13,11 +13,10 @@ from featstore.codecs.rows import join_slots
 from featstore.encoding.measuring import mismatch_error
 from featstore.errors import CorruptError, quoted
 from featstore.format.archive_index import Entry
-from featstore.format.fields import PLAIN_FIELDS
 from featstore.format.pack import PackDescriptor, RowRun
 from featstore.format.record import parse_key
 from featstore.format.row_ids import Strings
-from featstore.format.sample import pack_cell, parse_sample_key
+from featstore.format.sample import pack_cell, slots_of
 from featstore.reading.read import fetch_just_written
 from featstore.storage.source import Source, run_plan
 
@@ -50,10 +49,8 @@ def _mismatch(archive: Source, item: EncodedItem) -> CorruptError:
 
 def _check_cells(archive: Source, entry: Entry, item: EncodedItem) -> list[tuple[str, Encoded]]:
     """Checks an item's cells, and returns its records with their keys."""
-    if item.fields == PLAIN_FIELDS:
-        return [(entry.key, item.records()[0])]
     records = []
-    for slot, content in zip(parse_sample_key(entry.key).slots, item.slots, strict=True):
+    for slot, content in zip(slots_of(entry.key), item.slots, strict=True):
         if not isinstance(content, bytes):
             records.append((slot.key, content))
             continue

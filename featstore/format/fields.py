@@ -56,14 +56,39 @@ def as_stored(fields: Fields) -> Fields:
     return () if fields == PLAIN_FIELDS else fields
 
 
+def noun_of(fields: Fields) -> str:
+    """Returns what messages call an item with these fields."""
+    return "array" if fields == PLAIN_FIELDS else "sample"
+
+
+def field_label(name: object, before: str = "", after: str = "", limit: int = 200) -> str:
+    """Names a field in a message, between two separators. A plain array's field is not named."""
+    return "" if name == PLAIN.name else f"{before}field {quoted(name, limit)}{after}"
+
+
+def joined_name(name: str, field: str) -> str:
+    """Returns the name of one field of an item. A plain array has the item's own name."""
+    return f"{name}/{field}" if field else name
+
+
+def origin_of(path: object, fields: Fields, id: str, field: Field = PLAIN) -> str:
+    """Returns where an item is, or one field of it, for messages."""
+    return f"{path}: {noun_of(fields)} {quoted(id)}{field_label(field.name, ', ')}"
+
+
 def make_fields(kinds: Mapping[str, FieldKind]) -> Fields:
+    """Returns the fields with these names and kinds, after checking the names."""
+    check_names(kinds)
+    return with_slots(kinds)
+
+
+def with_slots(kinds: Mapping[str, FieldKind]) -> Fields:
     """Returns the fields with these names and kinds, in the order given.
 
     Their slots do not depend on that order, so they are the same in every archive of a store.
     """
     if not 1 <= len(kinds) <= MAX_FIELDS:
         raise UsageError(f"a sample has 1 to {MAX_FIELDS:,} fields, not {len(kinds):,}.")
-    check_names(kinds)
     in_slots = sorted(kinds, key=lambda name: (kinds[name] is FieldKind.ARRAY, name))
     slots = {name: slot for slot, name in enumerate(in_slots)}
     return tuple(Field(str(name), kind, slots[name]) for name, kind in kinds.items())
@@ -96,6 +121,13 @@ def check_known(option: str, names: Iterable[object], known: Collection[str]) ->
             raise UsageError(
                 f"{option} names the field {quoted(name)}, which is not among {listed(known)}."
             )
+
+
+def check_named(owner: object, name: str, known: Collection[str], advice: str = "") -> None:
+    """Raises `UsageError` if a field is asked of plain arrays."""
+    if PLAIN.name in known:
+        cause = f"{owner} holds plain arrays, so it has no field {quoted(name)}."
+        raise UsageError(f"{cause} {advice}".rstrip())
 
 
 def listed(names: Collection[str]) -> str:

@@ -21,7 +21,6 @@ from featstore.format.layout import Array, FindCodec, Layout
 from featstore.format.limits import MAX_CELL_BYTES, MAX_CHUNK_BYTES, MAX_FIELDS, MAX_VALUES
 from featstore.format.record import (
     ATTRS_TAG,
-    Descriptor,
     Locator,
     Payload,
     damaged_descriptor,
@@ -29,6 +28,7 @@ from featstore.format.record import (
     locator_reach,
     pack_label,
     pack_locator,
+    parse_key,
     parse_label,
     parse_locator,
 )
@@ -117,11 +117,6 @@ class SampleDescriptor(NamedTuple):
         """Returns the length of the first array field, or 1 if there is none."""
         return next((self.slots[field.slot].frames for field in fields if field.is_array), 1)
 
-    def record(self, slot: int) -> Descriptor | None:
-        """Describes a field as if it were a plain array, or returns None for a cell."""
-        locator = self.locators[slot]
-        return locator and Descriptor(self.id, self.attrs, locator, self.slots[slot].bounds[0])
-
 
 class PackedSample(NamedTuple):
     descriptor: bytes
@@ -180,7 +175,15 @@ def is_sample_key(key: str) -> bool:
     return ";" in key
 
 
-@lru_cache(1)  # A scan asks for the slots of the key that it has just checked.
+def slots_of(key: str) -> list[Slot]:
+    """Returns the slots of the item that an index lists under this key.
+
+    A record is one slot, which starts at its payload and whose `frames` the key does not tell.
+    """
+    return parse_sample_key(key).slots if is_sample_key(key) else [Slot(0, 0, parse_key(key), 0)]
+
+
+@lru_cache(1)  # A key is parsed again to check the descriptor that it leads to.
 def parse_sample_key(key: str) -> SampleKey:
     sections = key.split(";", MAX_FIELDS + 1)
     if not 2 <= len(sections) <= MAX_FIELDS + 1 or not all(map(_NUMBERS.fullmatch, sections)):

@@ -26,7 +26,7 @@ from featstore.errors import (
     quoted,
 )
 from featstore.format import blocks
-from featstore.format.fields import difference
+from featstore.format.fields import difference, field_label
 from featstore.format.layout import Array
 from featstore.jobs.claim import UPKEEP, JobLock, next_run
 from featstore.jobs.destination import move_archive
@@ -168,7 +168,7 @@ def change_of_storage(staging: Location, store: Location) -> str | None:
         before = samples_of(old).info(id).fields
         for field, now in samples_of(new).info(id).fields.items():
             if field in before and (changes := _changes(before[field], now)):
-                what = f"{quoted(id)}, field {quoted(field)}," if field else quoted(id)
+                what = quoted(id) + field_label(field, ", ", ",")
                 return (
                     f"{store}: the new value of {what} is stored in another way than the old: "
                     f"{changes}. If you did not mean that, replace it again with the old settings."

@@ -221,14 +221,14 @@ def _read_journaled(catalog: Catalog) -> tuple[list[Array], list[JournalEntries]
 class _StoredIds:
     """A store's ids. A rerun asks for nearly all, so after some lookups they are copied to a set.
 
-    Many ids are copied only if the store has packs, whose index is slow for one id at a time.
+    Many ids are copied only if the index is slow for one id at a time.
     """
 
     def __init__(self, catalog: Catalog) -> None:
         self._all = Store(catalog, default_cache()).ids
         self._lookup: Container[object] = self._all
         count = len(self._all)
-        is_worth_a_copy = count <= _FEW_IDS or catalog.index().records < count
+        is_worth_a_copy = count <= _FEW_IDS or not catalog.index().finds_one_id_quickly
         self._until_copy = count // 64 if is_worth_a_copy else -1
 
     def __contains__(self, id: object) -> bool:

@@ -60,10 +60,10 @@ class JobWriter:
         self._journal: Journal | None = None  # of the current archive
         self._attempt, self._admitted = Attempt(0, 0), 0
 
-    def begin(self, source_id: str, is_plain: bool) -> None:
-        """Notes that a source is started. A plain source has one value, under its own id."""
+    def begin(self, source_id: str, has_outputs: bool) -> None:
+        """Notes that a source is started. Without `Output`s, it has one value, under its own id."""
         self._attempt, self._admitted = Attempt.at(source_id), 0
-        self._needs_journal |= not is_plain
+        self._needs_journal |= has_outputs
 
     def admit(self, id: str, is_output: bool) -> bool:
         """Claims an id. Returns False if an earlier attempt at this source has stored it."""
@@ -81,7 +81,7 @@ class JobWriter:
         return is_new
 
     def admit_rows(self, ids: Sequence[str]) -> bool:
-        """Claims plain sources' ids. Returns False if each needs `admit`, as among `Output`s."""
+        """Claims sources' own ids. Returns False if each needs `admit`, as among `Output`s."""
         with _EndingTheJob():
             return not self._needs_journal and self.registry.log_own(map(hash_of, ids))
 

@@ -75,18 +75,17 @@ class Registry:
                 write_at(self._facts.fileno(), 0, b"\1")
             self._has_outputs = True
 
-    def has_only_plain_results(self) -> bool | None:
-        """Returns whether every result so far was one plain array, or None before the first."""
-        if self._has_outputs or self._fields not in (None, PLAIN_FIELDS):
-            return False
+    def fields_of_results(self) -> Fields | None:
+        """Returns the fields of the results so far: None before the first, () after an `Output`."""
         with self._locked():
-            facts = read_at(self._facts.fileno(), 0, 4)
-        if facts[:1] == b"\1":
-            self._has_outputs = True
-            return False
-        if self._fields is None and not facts[1:]:
-            return None
-        return self._fields == PLAIN_FIELDS or facts[1:] == pack_fields(PLAIN_FIELDS)
+            fd = self._facts.fileno()
+            facts = read_at(fd, 0, os.fstat(fd).st_size)
+        self._has_outputs |= facts[:1] == b"\1"
+        if self._has_outputs:
+            return ()
+        if self._fields or not facts[1:]:
+            return self._fields
+        return parse_fields(facts[1:]) or PLAIN_FIELDS
 
     def take_own(self, id: str, attempt: Attempt) -> bool:
         """Does what `take` does, more quickly, for a source that gives only its own id."""

@@ -19,7 +19,6 @@ from featstore.codecs.blocks import EncodedItem
 from featstore.errors import CorruptError, DuplicateIdError, MissingFileError, UsageError
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import is_bare
-from featstore.format.pack import is_run_key
 from featstore.format.record import parse_key
 from featstore.format.text import encode_attrs
 from featstore.inputs import as_array
@@ -179,8 +178,7 @@ class _EarlierRecords:
         with self._lock:
             if self._entries is None:
                 with closing(open_source(self._archive.location)) as source:
-                    entries = list_archive(source, self._end).entries()
-                    self._entries = {one.id: one for one in entries if not is_run_key(one.key)}
+                    self._entries = list_archive(source, self._end).singles()
             if entry := self._entries.get(id):
                 if id_of_copy(entry) not in self._archive:  # A killed writer may have made it.
                     with suppress(CorruptError):  # A damaged array has nothing to keep.

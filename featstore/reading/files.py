@@ -1,17 +1,17 @@
 """An open file of any kind that is read by key. The handle cache holds these."""
 
-from collections.abc import Sequence
 from enum import Enum
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from featstore.archive.fetch import (
     RECOVER,
-    fetch_descriptor,
+    DescribedItem,
+    bounds_of,
+    fetch_description,
     fetch_field,
     fetch_field_descriptor,
     fetch_record,
-    fetch_sample_descriptor,
     other_array_error,
 )
 from featstore.archive.listing import check_is_archive
@@ -27,9 +27,8 @@ from featstore.errors import (
     placed,
 )
 from featstore.format import blocks
-from featstore.format.fields import PLAIN
 from featstore.format.pack import format_row_key, parse_row_key
-from featstore.format.record import Descriptor, Locator, parse_key, split_check
+from featstore.format.record import Descriptor, Locator, split_check
 from featstore.lazy import load
 from featstore.reading.requests import Requests
 from featstore.sources.hdf5.signature import is_hdf5
@@ -41,8 +40,6 @@ from featstore.storage.source import Plan, Source
 if TYPE_CHECKING:
     from featstore.sources.hdf5.reader import Hdf5File
 
-# A sample's attributes, and the descriptor of each slot. A cell has none.
-DescribedSample = tuple[dict[str, Any], Sequence[Descriptor | None]]
 _HDF5_READER = "featstore.sources.hdf5.reader"
 
 
@@ -116,17 +113,16 @@ class OpenFile:
         elif self.kind == Kind.BARE:
             if check is not None:
                 raise other_array_error(origin)
-            piece = yield from fetch_bare(origin, self.source, self.bounds(key), start, stop)
+            bounds = bounds_of(self.source, key)
+            piece = yield from fetch_bare(origin, self.source, bounds, start, stop)
         elif row := parse_row_key(key):
             piece = yield from fetch_row(origin, self.source.size, row, (start, stop), check)
-        elif expected and (field := requests.field) != PLAIN:
-            piece = yield from fetch_field(
-                origin, self.source.size, key, field, (start, stop), expected
-            )
+        elif expected:
+            field = requests.field
+            piece = yield from fetch_field(origin, self.source, key, field, (start, stop), expected)
         else:
-            piece = yield from fetch_record(
-                origin, self.source.size, self.bounds(key), start, stop, expected, check=check
-            )
+            bounds, size = bounds_of(self.source, key), self.source.size
+            piece = yield from fetch_record(origin, size, bounds, start, stop, None, check=check)
         if not piece.layout.shape and (start or stop is not None):
             raise UsageError(f"{origin}: a 0-d array has no time axis to slice.")
         return piece
@@ -136,27 +132,16 @@ class OpenFile:
         origin, key, field = requests.origin(item), requests.keys[item], requests.field
         if requests.rows and not key:
             return (yield from _describe_row(requests, item))[field.slot]
-        expected, size = requests.fingerprint(item), self.source.size
-        if expected and field != PLAIN:
-            return (yield from fetch_field_descriptor(origin, size, key, field, expected))
-        return (yield from fetch_descriptor(origin, size, self.bounds(key), expected))
+        expected = requests.fingerprint(item)
+        return (yield from fetch_field_descriptor(origin, self.source, key, field, expected))
 
-    def describe_sample(self, requests: Requests, item: int) -> Plan[DescribedSample]:
+    def describe_item(self, requests: Requests, item: int) -> Plan[DescribedItem]:
         if not (key := requests.keys[item]) and requests.rows:
             records = yield from _describe_row(requests, item)
-            return records[0].attrs, records
-        expected, store = requests.fingerprint(item), requests.lookup
+            return DescribedItem(records[0].attrs, records)
+        origin, expected, store = requests.origin(item), requests.fingerprint(item), requests.lookup
         assert expected and store
-        sample = yield from fetch_sample_descriptor(
-            requests.origin(item), self.source.size, key, store.fields, expected
-        )
-        return sample.attrs, list(map(sample.record, range(len(store.fields))))
-
-    def bounds(self, key: str) -> list[int]:
-        try:
-            return parse_key(key)
-        except UsageError as error:
-            raise placed(error, str(self.source.location)) from None
+        return (yield from fetch_description(origin, self.source, key, store.fields, expected))
 
     def close(self) -> None:
         try:

@@ -22,7 +22,7 @@ from featstore.format.dtypes import (
     numpy_dtype,
     to_array,
 )
-from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, FieldKind, Fields
+from featstore.format.fields import PLAIN, Field, FieldKind, Fields, origin_of
 from featstore.format.layout import Array, Layout
 from featstore.format.pack import RowRun
 from featstore.format.record import FINGERPRINT, RecordFingerprint
@@ -209,9 +209,7 @@ class Requests(NamedTuple):
         if self.describe:
             return self.describe(item)
         if store := self.lookup:
-            id, noun = store.id_of(item), "array" if store.fields == PLAIN_FIELDS else "sample"
-            field = f", field {quoted(self.field.name)}" if self.field.name else ""
-            return f"{self.location(item)}: {noun} {quoted(id)}{field}"
+            return origin_of(self.location(item), store.fields, store.id_of(item), self.field)
         return f"{self.location(item)}: key {quoted(self.keys[item], 80)}"
 
 

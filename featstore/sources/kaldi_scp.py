@@ -180,8 +180,8 @@ def _check_key(line: ScpLine, ark: Location, offset: int, scp: Location | None) 
             f"{ark}: the array at byte {offset:,} is {quoted(key)}, not {quoted(line.id)}. "
             f"{_STALE_ADVICE}"
         )
-    is_plain = ranges or is_listed_here or _has_affixes(line.id, key) or _has_affixes(key, line.id)
-    if scp and not is_plain:
+    is_meant = ranges or is_listed_here or _has_affixes(line.id, key) or _has_affixes(key, line.id)
+    if scp and not is_meant:
         # The message names no id, so that it shows only once.
         warn(
             f"{scp} gives its arrays other ids than their arks do. If it does not rename them on "

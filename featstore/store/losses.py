@@ -19,7 +19,7 @@ from featstore.archive.listing import (
     read_chain,
 )
 from featstore.archive.moves import is_in_record, was_compacted
-from featstore.archive.packs import by_pack, ids_of
+from featstore.archive.packs import readable_ids
 from featstore.archive.replacements import Event, Note, index_header, read_note
 from featstore.errors import (
     AccessError,
@@ -28,12 +28,9 @@ from featstore.errors import (
     quoted,
     warn,
 )
-from featstore.format.archive_index import Entry
 from featstore.format.blocks import HEADER_SIZE, LEAD_SIZE, REMOVALS, is_bare, parse_lead
 from featstore.format.layout import Array
-from featstore.format.record import FINGERPRINT
 from featstore.lazy import cached_property
-from featstore.runs import PAGE_IDS
 from featstore.storage.access import backend_of, exists, may_list, open_source, statuses
 from featstore.storage.durability import is_locked
 from featstore.storage.location import Location
@@ -343,7 +340,7 @@ class _Comparison:
                     return ids[int(at)]
         if not is_older:
             return None
-        known = _checksums(self._index, span)
+        known = self._index.checksums(span)
         return next((entry.id for entry in listing.entries() if entry.checksum not in known), None)
 
     @cached_property
@@ -393,31 +390,12 @@ class _Comparison:
         return loss if missing is None else replace(loss, is_refillable=True, positions=missing)
 
 
-def readable_ids(source: Source, entries: Iterable[Entry]) -> Iterator[list[str]]:
-    """Yields the entries' ids in pages, and leaves out packs too damaged to tell theirs."""
-    for _, part in by_pack(entries):
-        with suppress(CorruptError):
-            yield list(ids_of(source, part))
-
-
 def _listing(source: Source) -> Listing:
     with suppress(CorruptError):  # Nothing can be read by id from such a file.
         listing = list_archive(source)
         deque(listing.blocks(), 0)  # Each block is parsed only when it is taken.
         return listing
     return Listing(str(source.location), 0)
-
-
-def _checksums(index: StoreIndex, span: range) -> set[int]:
-    """Returns the checksums of the entries at these positions. A pack's rows share one."""
-    found: set[int] = set()
-    for start in span[::PAGE_IDS]:
-        entries = index.entries_at(range(start, min(start + PAGE_IDS, span.stop)))
-        found.update(
-            checksum for _, checksum in FINGERPRINT.iter_unpack(entries.fingerprints or b"")
-        )
-        found.update(entries.rows.seals.tolist() if entries.rows else ())
-    return found
 
 
 def _in(span: range, positions: Array) -> Array:

@@ -11,7 +11,16 @@ import numpy as np
 
 from featstore.arguments import as_integer, as_positions
 from featstore.errors import AccessError, UnsupportedError, UsageError, quoted
-from featstore.format.fields import IDS, PLAIN, FieldKind, check_known, listed
+from featstore.format.fields import (
+    IDS,
+    PLAIN,
+    Field,
+    FieldKind,
+    check_known,
+    check_named,
+    field_label,
+    listed,
+)
 from featstore.format.layout import Array
 from featstore.lazy import cached_property
 from featstore.loading.frame_batches import FrameBatches
@@ -123,8 +132,7 @@ class Store(Mapping[str, Any]):
 
     def field(self, name: str) -> "Store":
         """Returns a view of one field of the samples, as a store of plain arrays."""
-        if self._samples.is_plain:
-            raise UsageError(f"{self!r} holds plain arrays, so it has no field {quoted(name)}.")
+        check_named(self, name, self._samples.fields)
         check_known("store.field", [name], self._samples.fields)
         return Store._of(self._samples.only(name))
 
@@ -348,13 +356,12 @@ class Store(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         parts = self._samples.parts
-        view, fields, join_contents = parts[0]
+        view, _, join_contents = parts[0]
         archives = sum(len(part.view.catalog.members()) for part in parts)
         kind = "view of " if view.selection else ""
         if join_contents is not None:
             kind = "joined "
-        if (field := fields.get(PLAIN.name, PLAIN)) != PLAIN:
-            kind = f"field {quoted(field.name)} of {kind}"
+        kind = field_label(viewed_field(self).name, after=" of ") + kind
         held = f"samples of {listed(self.fields)}" if self.fields else "arrays"
         return (
             f"<{kind}Store {str(view.catalog.scope.root)!r}: {len(self):,} {held}, "
@@ -370,6 +377,11 @@ def samples_of(store: Store) -> Samples:
 def view_of(store: Store) -> View:
     """Returns the positions behind a store. For a join, they are those of its first part."""
     return store._samples.first
+
+
+def viewed_field(store: Store) -> Field:
+    """Returns the field that a view from `store.field` shows, and `PLAIN` for any other store."""
+    return store._samples.parts[0].fields.get(PLAIN.name, PLAIN)
 
 
 def _choose(samples: Samples, **options: Any) -> dict[str, FieldRead]:

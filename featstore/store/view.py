@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from featstore.archive.fetch import DescribedItem
 from featstore.errors import FeatstoreError, UnknownIdError, quoted, warn
-from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields
+from featstore.format.fields import PLAIN, Field, Fields, noun_of
 from featstore.format.layout import Array
 from featstore.format.record import Descriptor
 from featstore.lazy import cached_property
-from featstore.reading.files import DescribedSample, OpenFile
+from featstore.reading.files import OpenFile
 from featstore.reading.read import run_plans, without_errors
 from featstore.reading.requests import Form, Requests
 from featstore.storage.changes import ChangedError
@@ -138,10 +139,8 @@ class View:
     def lengths(self, field: Field = PLAIN) -> Array:
         """Returns each item's frames in a field, read-only. A number or a string has one."""
         if field not in self._lengths:
-            if field == PLAIN:
-                lengths = self._ask(lambda index: index.lengths())
-            elif field.is_array:
-                lengths = self._ask(lambda index: index.frames_in_slot(field.slot))
+            if field.is_array:
+                lengths = self._ask(lambda index: index.lengths(field))
             else:
                 lengths = np.broadcast_to(np.int64(1), (self.catalog.index().count,))
             lengths = lengths[self.selection.positions] if self.selection else lengths
@@ -185,12 +184,8 @@ class View:
         requests = self.by_id(ids).for_field(field)
         return without_errors(run_plans(requests, self.handles, OpenFile.describe))
 
-    def describe_sample(self, id: str) -> tuple[Location, DescribedSample]:
-        if self.fields == PLAIN_FIELDS:  # A join shows plain arrays as a field.
-            ((location, record),) = self.describe([id])
-            return location, (record.attrs, [record])
-        found = run_plans(self.by_id([id]), self.handles, OpenFile.describe_sample)
-        return without_errors(found)[0]
+    def describe_item(self, id: str) -> tuple[Location, DescribedItem]:
+        return without_errors(run_plans(self.by_id([id]), self.handles, OpenFile.describe_item))[0]
 
     def usual_form(self, field: Field) -> Form | None:
         """Returns the commonest form among evenly spaced items, or None if none can be read."""
@@ -223,11 +218,10 @@ class View:
         return self.catalog.ask(question, self.selection.contents if self.selection else None)
 
     def _unknown(self, id: str) -> UnknownIdError:
-        noun = "array" if self.fields == PLAIN_FIELDS else "sample"
         return UnknownIdError(
             f"{self.catalog.scope.root}: the {'selection' if self.selection else 'store'} has no "
-            f"{noun} with the id {quoted(id)}. See `store.ids`, "
-            "or run `featstore ls`."
+            f"{noun_of(self.fields)} with the id {quoted(id)}. See `store.ids`, or run "
+            "`featstore ls`."
         )
 
 

@@ -230,7 +230,7 @@ def _wait_for_sender() -> None:
 
 def _reduce(blocks: _Blocks, tensor: torch.Tensor) -> Any:
     is_dense = tensor.device.type == "cpu" and tensor.layout == torch.strided
-    if is_dense and _is_plain(tensor):
+    if is_dense and _has_only_values(tensor):
         if tensor.untyped_storage().nbytes() <= _SMALL_BYTES and tensor.is_contiguous():
             return _from_array, (to_array(tensor),)
         if loan := blocks.lend(tensor):
@@ -238,14 +238,14 @@ def _reduce(blocks: _Blocks, tensor: torch.Tensor) -> Any:
     if not is_dense or _share(tensor):
         return reduce_tensor(tensor)  # type: ignore[no-untyped-call,unused-ignore]
     _log_fallback_once()
-    if _is_plain(tensor):
+    if _has_only_values(tensor):
         return _from_array, (to_array(tensor),)
     saved = io.BytesIO()
     torch.save(tensor, saved)
     return _load, (saved.getvalue(),)
 
 
-def _is_plain(tensor: Any) -> bool:
+def _has_only_values(tensor: Any) -> bool:
     """Whether its values are all there is to it."""
     is_special = tensor.is_nested or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
     return not (is_special or tensor.is_shared()) and numpy_dtype(tensor.dtype) is not None

@@ -15,7 +15,7 @@ import pytest
 import featstore
 from featstore.archive import watch
 from featstore.cli import printing
-from featstore.store import scan
+from featstore.store.index import scanning
 from samples import (
     assert_same,
     fbank,
@@ -43,7 +43,7 @@ COMMANDS = {
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(scan, "PAGE_RECORDS", 2)
+    monkeypatch.setattr(scanning, "PAGE_RECORDS", 2)
     monkeypatch.setattr(watch, "_WRITE_SECONDS", 0)
 
 
@@ -298,7 +298,7 @@ def test_files_of_one_array_each_are_checked_before_they_are_let_go(run, monkeyp
 
 @pytest.mark.parametrize("command", ["ls s", "ls s *[02468]", "export s -o out --to npy"])
 def test_large_attributes_are_not_in_memory_together(command, monkeypatch):
-    monkeypatch.setattr(scan, "PAGE_RECORDS", 1024)
+    monkeypatch.setattr(scanning, "PAGE_RECORDS", 1024)
     with featstore.Writer("s/a") as writer:
         for n in range(90):
             writer.write(f"u{n}", [n], attrs={"text": "x" * (2**19 if n >= 30 else 1)})

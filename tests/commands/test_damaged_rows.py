@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import featstore
+from featstore.archive import findings as naming
 from featstore.archive.listing import list_archive
-from featstore.commands.verification import findings as naming
 from featstore.format.archive_index import Entries, Link, pack_index
 from featstore.format.sample import pack_cell
 from featstore.storage.access import open_source

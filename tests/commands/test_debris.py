@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from featstore import ExistsError
-from featstore.commands import recover
+from featstore.archive import recovery
 from featstore.commands.contents import read_frames
 from featstore.commands.export import exporting as export
 from featstore.commands.export import hdf5 as export_formats
@@ -92,7 +92,7 @@ def dying_pieces(column):
 )
 def test_a_kill_leaves_nothing_that_outlasts_a_rerun(command, made, kind):
     def killed():
-        export.read_pieces, recover._copy = dying_pieces, die
+        export.read_pieces, recovery._copy = dying_pieces, die
         if "index" in command:
             indexing._write_buckets = die
         return run_cli(*command.split()).exit_code
@@ -156,7 +156,7 @@ def interrupt_in_a_finaliser():
     "command", ["export s -o out --to hdf5", "export s -o out --to npy", "recover s/a.lca -o out"]
 )
 def test_ctrl_c_that_python_ignores_still_ends_the_command(command, monkeypatch):
-    for module, name in ((export, "_count"), (recover, "_copy")):
+    for module, name in ((export, "_count"), (recovery, "_copy")):
         monkeypatch.setattr(module, name, lambda *_: interrupt_in_a_finaliser())
     result = run_cli(*command.split())
     assert (result.exit_code, files()) == (130, ["s/a.lca"]) and "Traceback" not in result.stderr

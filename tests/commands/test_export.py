@@ -10,7 +10,7 @@ import pytest
 import featstore
 from featstore import groups
 from featstore.commands import contents
-from featstore.store import scan
+from featstore.reading import stored_groups
 from samples import assert_same, damage, fbank, on_grid, run_cli, write_archive
 
 ODD_IDS = [
@@ -43,7 +43,7 @@ ODD_IDS = [
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for module in (groups, scan):
+    for module in (groups, stored_groups):
         monkeypatch.setattr(module, "PIECE_BYTES", 50_000)
 
 

@@ -12,7 +12,7 @@ import pytest
 import featstore
 from featstore import groups
 from featstore.commands.export import targets
-from featstore.store import scan
+from featstore.reading import stored_groups
 from samples import assert_same, fbank, flip, offset_of, run_cli
 
 SAMPLES = {
@@ -45,7 +45,7 @@ ODD = [
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for module in (groups, scan):
+    for module in (groups, stored_groups):
         monkeypatch.setattr(module, "PIECE_BYTES", 5000)
 
 

@@ -8,9 +8,9 @@ from matplotlib.image import imread
 
 import featstore
 from featstore import groups
+from featstore.reading import stored_groups
 from featstore.storage.location import Location
 from featstore.storage.settings import write_settings
-from featstore.store import scan
 from samples import assert_same, fbank, flip, offset_of, on_grid, run_cli
 
 NASTY = "\x1b[31m$\\frac$\n\t\u202e"
@@ -117,7 +117,7 @@ def test_ls_gives_shapes_and_the_start_of_values(source):
 
 
 def test_stats_measures_every_array_and_number(source, monkeypatch):
-    for module in (groups, scan):
+    for module in (groups, stored_groups):
         monkeypatch.setattr(module, "PIECE_BYTES", 10_000)
     fields = report("stats", source)["fields"]
     assert list(fields) == ["label", "mel", "codes", "score"]

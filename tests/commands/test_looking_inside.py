@@ -9,9 +9,9 @@ from matplotlib.image import imread
 
 import featstore
 from featstore import groups
+from featstore.reading import stored_groups
 from featstore.storage.location import Location
 from featstore.storage.settings import write_settings
-from featstore.store import scan
 from samples import (
     damage,
     fbank,
@@ -68,7 +68,7 @@ def test_info_ls_stats_and_plot_on_every_kind(source, monkeypatch):
         lines = [line.split("\t")[:3] for line in run_cli("ls", path, "spk1/*").stdout.splitlines()]
         assert lines == [["spk1/a", "(1100, 80)", "float32"], ["spk1/b", "(30, 80)", "float32"]]
 
-    for module in (groups, scan):
+    for module in (groups, stored_groups):
         monkeypatch.setattr(module, "PIECE_BYTES", 100_000)
     assert run_cli("stats", path, "-o", "cmvn.npz").exit_code == 0
     stats, frames = np.load("cmvn.npz"), np.concatenate(list(ARRAYS.values()), dtype="f8")

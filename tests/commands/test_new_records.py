@@ -10,7 +10,7 @@ import pytest
 import featstore
 from featstore import groups
 from featstore.format.dtypes import ML_DTYPE_NAMES
-from featstore.store import scan
+from featstore.reading import stored_groups
 from samples import assert_same, end_of, fbank, flip, offset_of, run_cli, write_archive
 
 
@@ -57,7 +57,7 @@ def test_stats_and_plot_see_the_numbers(name):
 @pytest.mark.parametrize("to", ["hdf5", "npy", "ark"])
 @pytest.mark.parametrize("name", ML_DTYPE_NAMES)
 def test_export_widens_every_value_exactly_and_says_so(name, to, monkeypatch):
-    for module in (groups, scan):
+    for module in (groups, stored_groups):
         monkeypatch.setattr(module, "PIECE_BYTES", 100)
     values = every_value(name)
     with featstore.Writer("a") as writer:

@@ -23,13 +23,12 @@ from featstore.commands.export.targets import (
     field_file_name,
     file_name,
     hashed,
-    joined_name,
     kaldi_key,
     widened,
 )
 from featstore.errors import UnsupportedError, UsageError, placed, quoted, storage_error
 from featstore.format.dtypes import DType
-from featstore.format.fields import FieldKind, Fields, listed
+from featstore.format.fields import FieldKind, Fields, joined_name, listed
 from featstore.format.layout import Array
 from featstore.jobs.interrupts import holding_interrupts
 from featstore.lazy import require

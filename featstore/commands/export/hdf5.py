@@ -21,10 +21,9 @@ from featstore.commands.export.targets import (
     dropped_attrs,
     field_file_name,
     hdf5_name,
-    joined_name,
 )
 from featstore.errors import CorruptError, UnsupportedError
-from featstore.format.fields import FieldKind
+from featstore.format.fields import FieldKind, joined_name
 from featstore.jobs.interrupts import holding_interrupts
 from featstore.sources.hdf5.reader import TIME_AXIS_ATTR
 from featstore.sources.hdf5.samples import LAYOUT_ATTR

@@ -141,17 +141,12 @@ def dropped_metadata(item: Item) -> Alterations:
 # Names for ids, in formats that cannot hold every id. No two ids get the same name.
 
 
-def joined_name(name: str, field: str) -> str:
-    """Returns the name of one field of an item. A plain array has the item's own name."""
-    return f"{name}/{field}" if field else name
-
-
 def hdf5_name(id: str, ids: Container[str]) -> str:
     """Returns an id's path in HDF5. A slash makes a group, unless that group is an id too."""
     parts = id.split("/")
     groups = accumulate(parts[:-1], lambda above, part: f"{above}/{part}")
-    is_plain = not _SPECIAL.search(id) and not {"", ".", ".."} & set(parts)
-    name = id if is_plain and not any(group in ids for group in groups) else _escaped(id)
+    is_valid_name = not _SPECIAL.search(id) and not {"", ".", ".."} & set(parts)
+    name = id if is_valid_name and not any(group in ids for group in groups) else _escaped(id)
     return name if len(name.encode()) <= MAX_HDF5_NAME else hashed(id)
 
 
@@ -159,13 +154,13 @@ def file_name(id: str, is_folder: bool = False) -> str:
     """Returns an id's relative path, without a suffix. A slash makes a folder."""
     parts = id.split("/")
     folders = parts if is_folder else parts[:-1]
-    is_plain = (
+    is_valid_name = (
         not _SPECIAL.search(id)
         and len(id.encode()) <= _MAX_PATH
         and all(0 < len(part.encode()) <= _MAX_PART and part[0] != "." for part in parts)
         and not any(part.lower().endswith((".npy", ".jsonl")) for part in folders)
     )
-    if is_plain:
+    if is_valid_name:
         return id
     return _one_part(id)
 
@@ -178,8 +173,8 @@ def field_file_name(name: str) -> str:
 
 
 def kaldi_key(id: str) -> str:
-    is_plain = not _SPECIAL.search(id) and id.isprintable() and " " not in id
-    return id if is_plain else quote(id, safe="/")
+    is_valid_name = not _SPECIAL.search(id) and id.isprintable() and " " not in id
+    return id if is_valid_name else quote(id, safe="/")
 
 
 def hashed(id: str) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import islice
 
+from featstore.archive.findings import Finding, Findings
 from featstore.archive.watch import Watch
 from featstore.codecs import lilcom
 from featstore.codecs.lilcom import read_header
 from featstore.columns import plain_layout
-from featstore.commands.verification.findings import Finding, Findings
 from featstore.errors import CorruptError, FeatstoreError, raise_if_out_of_resources
 from featstore.format.dtypes import FLOAT32
 from featstore.format.fields import PLAIN

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
+from featstore.archive.findings import Expected, Finding, Findings
 from featstore.archive.listing import chosen_entries, count_ids, list_archive
 from featstore.archive.packs import ids_of
+from featstore.archive.survey import Survey
 from featstore.archive.watch import Watch
-from featstore.commands.verification.findings import Expected, Finding, Findings, RowNamer
 from featstore.commands.verification.other_formats import verify_bare, verify_hdf5, verify_manifest
-from featstore.commands.verification.survey import Survey
 from featstore.errors import (
     CorruptError,
     FeatstoreError,
@@ -23,6 +23,7 @@ from featstore.errors import (
 from featstore.format.archive_index import Entry
 from featstore.format.blocks import is_bare, resembles_header
 from featstore.format.fields import Fields, difference
+from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.sources.files import close_all
 from featstore.sources.formats import source_kind
 from featstore.sources.hdf5.signature import is_hdf5
@@ -33,6 +34,7 @@ from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, read_settings
 from featstore.storage.source import Source
 from featstore.store.catalog import Catalog
+from featstore.store.index.expected import IndexedArchive
 from featstore.store.index.format import StaleIndexError, spans_of
 from featstore.store.index.reader import StoreIndex
 from featstore.store.losses import Loss, find_losses
@@ -109,7 +111,7 @@ def _file_findings(
             elif not resembles_header(source.start) and is_hdf5(source):
                 verify_hdf5(location, findings, watch)
             else:
-                for block in (survey := Survey(source, findings, expected)):
+                for block in (survey := Survey(source, findings, raise_if_interrupted, expected)):
                     progress(block.end - block.offset)
                 if survey.has_lost_names:
                     cause = "its fields' names are lost. `featstore recover` makes up new ones."
@@ -121,7 +123,7 @@ def _file_findings(
     except FeatstoreError as error:
         findings.damaged.append(_unreadable(location, error))
         if isinstance(error, MissingFileError):
-            findings.damaged += _missing(str(location), expected)
+            findings.damaged += expected.missing(str(location))
     if changed := _changed(watch, location):
         return Findings(files=1, damaged=changed)
     if watch.has_grown and settled is not None:
@@ -161,7 +163,8 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
     for name in sorted({*names, *spans}):
         archive = root.join(name)
         loss = losses.pop(archive.key, None)
-        expected = Expected(index, spans.get(name, range(0)), may_lack=loss is not None)
+        span, may_lack = spans.get(name, range(0)), loss is not None
+        expected = IndexedArchive(index, span, may_lack) if index else Expected()
         if name in names:
             found = _file_findings(
                 archive, progress, watch, expected, partial(fields.setdefault, name)
@@ -172,7 +175,7 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
                 found.damaged.append(_finding(loss))
             findings.add(found)
         elif loss:
-            findings.damaged += [_finding(loss), *_missing(str(archive), expected)]
+            findings.damaged += [_finding(loss), *expected.missing(str(archive))]
     findings.damaged += map(_finding, losses.values())
     findings.damaged += (misfits := list(_misfits(root, fields)))
     try:
@@ -230,11 +233,3 @@ def _sound_index(root: Location, findings: Findings) -> StoreIndex | None:
     )
     findings.damaged.append(Finding(str(location), None, None, cause))
     return None
-
-
-def _missing(path: str, expected: Expected) -> Iterator[Finding]:
-    """Yields a finding for each item of an archive that is gone."""
-    cause = "the store index lists it, and its archive is gone."
-    rows = RowNamer(path, expected.ids_of)
-    for entry in expected.entries():
-        yield from rows.lost(entry, None, cause, expected.has_samples)

@@ -7,7 +7,7 @@ from typing import Any
 
 from featstore.errors import FeatstoreError, UnsupportedError, UsageError, quoted
 from featstore.format.dtypes import is_float
-from featstore.format.fields import PLAIN, Field
+from featstore.format.fields import Field, field_label
 from featstore.groups import Group, Scan
 from featstore.jobs.claim import OF_STORAGE
 from featstore.jobs.conversion.migration import Migration
@@ -32,7 +32,7 @@ from featstore.storage.settings import SETTINGS_NAME, read_settings
 from featstore.store.losses import find_losses, refuse_losses
 from featstore.store.members import Scope, archives_in, describes_features, disagreement, is_store
 from featstore.store.scan import archives_of, scan, scan_archive
-from featstore.store.store import Store, samples_of, view_of
+from featstore.store.store import Store, view_of, viewed_field
 
 
 class Inputs:
@@ -61,8 +61,7 @@ class Inputs:
         """Returns a scan of all the items. Manifests are read through `migration`."""
         if self._store is not None:
             self.choices.allow_only("an open store")
-            field = samples_of(self._store).parts[0].fields.get(PLAIN.name)
-            if field and field.is_string:
+            if (field := viewed_field(self._store)).is_string:
                 name = quoted(field.name)
                 raise UnsupportedError(f"the field {name} is no array, so it makes no store.")
             return scan(self._store)
@@ -115,7 +114,7 @@ class Inputs:
         """Returns what decides the items besides the files, which a rerun must repeat."""
         if self._store is None:
             return self.choices.given()
-        field = samples_of(self._store).parts[0].fields.get(PLAIN.name, PLAIN)
+        field = viewed_field(self._store)
         return {
             "view": [view_of(self._store).ids_checksum, field.name or None, *self._store.fields]
         }
@@ -220,7 +219,7 @@ class Merge:
                 log.warning("The sources disagree on an attribute, which is not kept: %s.", text)
         for field, by_store in self._frame_shapes.items():
             fixed = {store: min(shapes) for store, shapes in by_store.items() if len(shapes) == 1}
-            name = "the shape of a frame" + (f" of the field {quoted(field)}" if field else "")
+            name = "the shape of a frame" + field_label(field, " of the ")
             if difference := disagreement(name, fixed):
                 causes.append(difference)
         if not causes:

@@ -18,7 +18,7 @@ from featstore.arguments import as_integer
 from featstore.encoding.settings import FieldSettings, Settings
 from featstore.errors import UsageError, quoted, warn
 from featstore.format.text import encode_attrs, encode_id
-from featstore.inputs import as_batch, is_sample
+from featstore.inputs import as_batch, iterators_in
 from featstore.jobs.claim import Shard
 from featstore.jobs.extraction.results import (
     Gathering,
@@ -26,6 +26,7 @@ from featstore.jobs.extraction.results import (
     Output,
     Several,
     classify,
+    is_nothing_an_array,
     rows_of,
     store_result,
     store_value,
@@ -166,9 +167,9 @@ class Extraction(Work):
         if self._gathering.is_due:
             self._gathering.flush(output)
         if self._postponed:
-            is_plain = output.registry.has_only_plain_results()
-            if is_plain is not None or not task or len(self._postponed) >= _MAX_POSTPONED:
-                self._store_postponed(is_plain, output)
+            as_arrays = is_nothing_an_array(output.registry.fields_of_results())
+            if as_arrays is not None or not task or len(self._postponed) >= _MAX_POSTPONED:
+                self._store_postponed(as_arrays, output)
 
     def _call(self, output: JobWriter, task: Sequence[Item]) -> list[tuple[str, Any]]:
         """Calls the function, and returns the results that were not gathered for a pack."""
@@ -186,30 +187,28 @@ class Extraction(Work):
             self._postponed.append((id, result))
             return
         if self._postponed:
-            is_plain = not (isinstance(result, Several) or is_sample(result))
-            self._store_postponed(
-                is_plain and output.registry.has_only_plain_results() is not False, output
-            )
+            so_far = output.registry.fields_of_results()
+            self._store_postponed(is_nothing_an_array(so_far, result), output)
         if isinstance(result, Several):
             self._store_several(id, result.outputs, output)
         else:
             store_result(id, result, self.settings, output)
 
-    def _store_postponed(self, is_plain: bool | None, output: JobWriter) -> None:
+    def _store_postponed(self, as_arrays: bool | None, output: JobWriter) -> None:
         """Stores the postponed empty results: as arrays if others are, and else as no `Output`s."""
         postponed, self._postponed = self._postponed, []
         for id, nothing in postponed:
             with failing_alone(id, output):
-                if is_plain:
+                if as_arrays:
                     store_result(id, nothing.value, self.settings, output)
-                elif is_plain is None and not output.registry.is_alone:
+                elif as_arrays is None and not output.registry.is_alone:
                     output.report.no_output += 1  # A rerun will see what the other jobs gave.
                 else:
                     self._store_several(id, iter(()), output)
 
     def _store_several(self, id: str, outputs: Iterator[Output], output: JobWriter) -> None:
         """Stores a source's outputs. A bad one fails alone, but leaves the source unfinished."""
-        output.begin(id, is_plain=False)
+        output.begin(id, has_outputs=True)
         cause, failures = "", 0
         for given in outputs:
             try:
@@ -231,9 +230,8 @@ class Extraction(Work):
 
 def _use_up(value: Any) -> None:
     """Exhausts a skipped value's iterators, since the next output may share their stream."""
-    for part in value.values() if is_sample(value) else [value]:
-        if isinstance(part, Iterator):
-            deque(part, 0)
+    for pieces in iterators_in(value):
+        deque(pieces, 0)
 
 
 def extract(

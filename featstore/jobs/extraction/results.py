@@ -13,7 +13,7 @@ from featstore.encoding.packing import LEAST_ROWS
 from featstore.encoding.settings import Settings
 from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
 from featstore.format.dtypes import is_tensor
-from featstore.format.fields import Fields
+from featstore.format.fields import PLAIN_FIELDS, Fields
 from featstore.format.layout import Array
 from featstore.format.row_ids import Strings, as_row_ids, joined
 from featstore.groups import Group
@@ -85,9 +85,19 @@ def classify(result: Any) -> Several | Nothing | Any:
     return Nothing(iter(empty))
 
 
+def is_nothing_an_array(so_far: Fields | None, *following: Any) -> bool | None:
+    """Returns whether `Nothing` is an empty array, or None if no other result has shown that yet.
+
+    `so_far` are the fields of the stored results. `following` are classified, but not yet stored.
+    """
+    if any(isinstance(result, Several) or is_sample(result) for result in following):
+        return False
+    return so_far in (None, PLAIN_FIELDS) if following or so_far is not None else None
+
+
 def store_result(id: str, value: Any, settings: Settings, output: JobWriter) -> None:
     """Stores a source's one value under the source's id, unless the store has it already."""
-    output.begin(id, is_plain=True)
+    output.begin(id, has_outputs=False)
     if output.admit(id, is_output=False):
         store_value(id, value, settings, output)
     output.end()

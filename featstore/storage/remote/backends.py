@@ -341,8 +341,8 @@ class S3Bucket(ObjectStore):
     libraries = (*WebServer.libraries, "s3fs")
 
     def is_folder(self, location: Location) -> bool:
-        is_plain = location.version_id is None and self.may_list(location)
-        return is_plain and super().is_folder(location)
+        is_listable = location.version_id is None and self.may_list(location)
+        return is_listable and super().is_folder(location)
 
     def may_list(self, folder: Location) -> bool:
         return bool(self._call(folder, "list it", "may_list", folder))

@@ -132,9 +132,11 @@ def _write(file: IO[bytes], build: _Build, left_out: _LeftOut) -> StoreIndex:
 
         _refuse_other_fields(build.scope, members)
         packed_members = pack_members(members)
-        is_plain = not (packs.rows or any(as_stored(m.fields) or m.has_removals for m in members))
+        is_version_1 = not (
+            packs.rows or any(as_stored(m.fields) or m.has_removals for m in members)
+        )
         sizes = file.tell() - HEADER_SIZE, len(packed_members)
-        header = Header(contents, total, *sizes, 0, packs.size(), build.flags, is_plain)
+        header = Header(contents, total, *sizes, 0, packs.size(), build.flags, is_version_1)
         record_suspects = _write_records(file, header, rows, lengths)
         file.write(packed_members)
         row_suspects = packs.write(file, ids_checksum)

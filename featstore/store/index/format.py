@@ -32,7 +32,7 @@ MAX_ARRAYS = 2**32 - 1
 
 _MAGIC = b"\x89FSX\r\n\x1a\n"
 # Version 2 keeps release 1 from reading the keys of samples as those of plain arrays.
-_PLAIN_VERSION, _VERSION = 1, 2
+_FIRST_VERSION, _VERSION = 1, 2
 _HEADER = struct.Struct("<8sIIQQQIQI4xI")
 HEADER_SIZE = _HEADER.size
 
@@ -95,7 +95,7 @@ class Header(NamedTuple):
     table_checksum: int
     packs_size: int = 0
     flags: int = 0
-    is_plain: bool = True  # No member has fields, packs or removals.
+    is_version_1: bool = True  # No member has fields, packs or removals.
 
     @property
     def bucket_bits(self) -> int:
@@ -127,7 +127,7 @@ class Sections(NamedTuple):
 
 
 def pack_header(header: Header) -> bytes:
-    version = _PLAIN_VERSION if header.is_plain else _VERSION
+    version = _FIRST_VERSION if header.is_version_1 else _VERSION
     start = _HEADER.pack(_MAGIC, version, *header[:-1], 0)[:-4]
     return start + crc32c(start).to_bytes(4, "little")
 
@@ -135,9 +135,9 @@ def pack_header(header: Header) -> bytes:
 def parse_header(data: bytes, file_size: int) -> Header:
     if len(data) == HEADER_SIZE:
         magic, version, *fields, checksum = _HEADER.unpack(data)
-        header = Header._make((*fields, version == _PLAIN_VERSION))
+        header = Header._make((*fields, version == _FIRST_VERSION))
         if (magic, checksum) == (_MAGIC, crc32c(data[:-4])) and (
-            version in (_PLAIN_VERSION, _VERSION)
+            version in (_FIRST_VERSION, _VERSION)
             and header.arrays <= MAX_ARRAYS
             and header.sections().end == file_size
         ):

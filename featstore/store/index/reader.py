@@ -15,7 +15,7 @@ import numpy as np
 
 from featstore.errors import MissingFileError
 from featstore.format.blocks import crc32c, hash_id
-from featstore.format.fields import PLAIN_FIELDS
+from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field
 from featstore.format.layout import Array
 from featstore.format.record import FINGERPRINT
 from featstore.format.row_ids import Strings
@@ -87,6 +87,8 @@ class StoreIndex:
     since a block is checked only the first time.
     """
 
+    finds_one_id_quickly = True
+
     def __init__(self, file: IndexFile) -> None:
         self._file, header = file, file.header
         self.fd, self.header, self.check_file = file.fd, file.start, file.check
@@ -117,14 +119,12 @@ class StoreIndex:
     def entries_at(self, positions: Positions) -> IndexEntries:
         return IndexEntries(*_call(self._tables.entries, _listed(positions), len(self.members)))
 
-    def lengths(self) -> Array:
-        """Returns the length of every item, as a read-only array."""
-        return np.frombuffer(self.read(self.sections.lengths, 8 * self.records), "<i8")
-
-    def frames_in_slot(self, slot: int) -> Array:
-        """Returns the length of one field in every sample."""
+    def lengths(self, field: Field) -> Array:
+        """Returns every item's length in an array field."""
+        if field == PLAIN:
+            return np.frombuffer(self.read(self.sections.lengths, 8 * self.records), "<i8")
         frames = np.empty(self.records, np.int64)
-        _call(self._tables.frames_in_slot, slot, frames)
+        _call(self._tables.frames_in_slot, field.slot, frames)
         return frames
 
     def have_equal_frames(self, slots: Sequence[int]) -> bool:
@@ -147,6 +147,17 @@ class StoreIndex:
             rows = self.read(self.sections.rows + ROW.size * start, ROW.size * len(part))
             part[:] = np.frombuffer(rows, ROW_DTYPE)["id_hash"]
         return crc32c((hashes if positions is None else hashes[positions]).tobytes())
+
+    def checksums(self, span: range) -> set[int]:
+        """Returns the checksums of the entries at these positions. A pack's rows share one."""
+        found: set[int] = set()
+        for start in span[::PAGE_IDS]:
+            entries = self.entries_at(range(start, min(start + PAGE_IDS, span.stop)))
+            found.update(
+                checksum for _, checksum in FINGERPRINT.iter_unpack(entries.fingerprints or b"")
+            )
+            found.update(entries.rows.seals.tolist() if entries.rows else ())
+        return found
 
     def check_all(self) -> None:
         _call(self._tables.test, HEADER_SIZE, self.sections.table - HEADER_SIZE)
@@ -178,6 +189,8 @@ class PackedIndex(StoreIndex):
 
     The methods of the base class number only the records, while the overrides number all items.
     """
+
+    finds_one_id_quickly = False
 
     def __init__(self, file: IndexFile) -> None:
         super().__init__(file)
@@ -219,11 +232,8 @@ class PackedIndex(StoreIndex):
         rows = self.packs.rows_at(wanted, found, file_of)
         return IndexEntries(used, file_of.tolist(), keys, fingerprints, rows)
 
-    def lengths(self) -> Array:
-        return self.packs.lengths(0, super().lengths())
-
-    def frames_in_slot(self, slot: int) -> Array:
-        return self.packs.lengths(slot, super().frames_in_slot(slot))
+    def lengths(self, field: Field) -> Array:
+        return self.packs.lengths(field.slot, super().lengths(field))
 
     def have_equal_frames(self, slots: Sequence[int]) -> bool:
         return self.packs.have_equal_frames(slots) and super().have_equal_frames(slots)

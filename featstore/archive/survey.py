@@ -2,22 +2,22 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 
-from featstore.archive.listing import check_is_archive, entry_of
-from featstore.archive.packs import entry_of_rows
-from featstore.archive.scan import Block, Gap
-from featstore.archive.strict_scan import CheckedPack, StrictScanner
-from featstore.commands.verification.findings import (
+from featstore.archive.findings import (
     Expected,
     Finding,
     Findings,
     RowNamer,
     finding_class,
 )
+from featstore.archive.listing import check_is_archive, entry_of
+from featstore.archive.packs import entry_of_rows
+from featstore.archive.scan import Block, Gap
+from featstore.archive.strict_scan import CheckedPack, StrictScanner
 from featstore.errors import CorruptError
 from featstore.format import blocks
 from featstore.format.archive_index import Entry
@@ -25,7 +25,6 @@ from featstore.format.fields import Fields
 from featstore.format.layout import Array
 from featstore.format.pack import is_run_key, parse_run_key
 from featstore.format.sample import is_sample_key, parse_sample_key
-from featstore.jobs.interrupts import raise_if_interrupted
 from featstore.storage.source import Source
 
 _Hits = dict[tuple[int, str], Entry]  # the entries that point into a gap, by offset and id
@@ -38,13 +37,14 @@ class Survey:
         self,
         source: Source,
         findings: Findings,
+        check_interrupt: Callable[[], None],
         expected: Expected | None = None,
         checks_entries: bool = True,
     ) -> None:
         self._source, self._name = source, str(source.location)
-        self._findings, self._checks_entries = findings, checks_entries
-        self._expected = expected or Expected()
-        self._rows = RowNamer(self._name, self._expected.ids_of)
+        self.findings, self._checks_entries = findings, checks_entries
+        self._check_interrupt, self._expected = check_interrupt, expected or Expected()
+        self._rows = RowNamer(self._name, self._expected)
         self._scanner = StrictScanner(source)
         self._gaps: list[Gap] = []
         # The offset and the hash of the index entry that each intact block should have.
@@ -70,11 +70,11 @@ class Survey:
         return bool(self._scanner.made_up)
 
     def __iter__(self) -> Iterator[Block]:
-        findings, header_error = self._findings, self._header_error()
+        findings, header_error = self.findings, self._header_error()
         mislisted: list[Finding] = []
         indexes, last = [], None
         for found in self._scanner:
-            raise_if_interrupted()
+            self._check_interrupt()
             if isinstance(found, Gap):
                 self._gaps.append(found)
                 self.cut = self._scanner.cut_pack(found) if found.is_torn else None
@@ -110,21 +110,21 @@ class Survey:
 
     def count_rows(self, checked: CheckedPack) -> None:
         count = int(checked.is_intact.sum())
-        self._findings.intact += count
+        self.findings.intact += count
         if self._scanner.has_samples:
-            self._findings.samples += count
+            self.findings.samples += count
 
     def _note_pack(self, checked: CheckedPack) -> None:
         pack = checked.pack
         self.count_rows(checked)
-        self._findings.damaged += self._rows.damaged(checked, self._scanner.fields)
+        self.findings.damaged += self._rows.damaged(checked, self._scanner.fields)
         self._offsets.append(pack.offset)
         self._hashes.append(hash(entry_of_rows(pack, range(pack.rows))))
         if checked.is_left_out.any():
             self._left_out[pack.offset] = checked.is_left_out
 
     def _header_error(self) -> CorruptError | None:
-        self._findings.files += 1
+        self.findings.files += 1
         try:
             if not blocks.is_unstarted(self._source.start):
                 check_is_archive(self._source)
@@ -165,7 +165,7 @@ class Survey:
         return False
 
     def _report_gaps(self, indexes: list[Block]) -> None:
-        size, findings = self._source.size, self._findings
+        size, findings = self._source.size, self.findings
         listed = self._indexed(indexes) if self._gaps else ()
         hits: dict[Gap | None, _Hits] = {}  # None stands for what lies beyond the end of the file.
         for entry in chain(listed, self._expected.entries(), self._scanner.damaged_samples):
@@ -225,7 +225,7 @@ class Survey:
 
     def _cut_off(self, at: int, entry: Entry) -> Iterator[Finding]:
         """Returns the findings for an entry that lies beyond the end of the file."""
-        size, noun = self._source.size, "sample" if self._scanner.has_samples else "array"
+        size, noun = self._source.size, finding_class(self._scanner.has_samples).noun
         cause = f"the file ends at byte {size:,}, but the store index lists this {noun}."
         return self._rows.lost(entry, at, cause, self._scanner.has_samples)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from featstore.codecs.chunks import ZSTD_PLANES
+from featstore.archive.fetch import StoredValue
 from featstore.codecs.decoding import Slice
 from featstore.codecs.rows import (
     EncodedRows,
@@ -17,13 +17,11 @@ from featstore.codecs.rows import (
 )
 from featstore.errors import (
     FeatstoreError,
-    quoted,
     raise_if_out_of_resources,
 )
 from featstore.format.blocks import CHECKSUM_SIZE
-from featstore.format.fields import PLAIN, Field
+from featstore.format.fields import Field, origin_of
 from featstore.format.layout import Array, Layout
-from featstore.format.limits import MAX_CELL_BYTES
 from featstore.format.pack import RowRun, format_row_key
 from featstore.format.row_ids import RowIds, Strings, chosen_ids, id_at
 from featstore.groups import Column
@@ -37,35 +35,6 @@ from featstore.storage.location import Location
 T = TypeVar("T")
 # Rows up to this size are read whole, once for all their fields: a read of each would cost more.
 _WHOLE_ROW_BYTES = 2**12
-
-
-def describe_item(path: str, noun: str, id: str) -> str:
-    """Returns where an array or a sample is, for messages."""
-    return f"{path}: {noun} {quoted(id)}"
-
-
-def describe_value(path: str, field: Field, id: str) -> str:
-    """Returns where one field of an item is, for messages."""
-    if field == PLAIN:
-        return describe_item(path, "array", id)
-    return f"{describe_item(path, 'sample', id)}, field {quoted(field.name)}"
-
-
-class StoredValue(NamedTuple):
-    """A plain array or one field of a sample, as its descriptor gives it."""
-
-    id: str
-    layout: Layout
-    size: int  # in the archive
-    key: str = ""  # of a record
-    fingerprint: bytes = b""
-    cell: Array | None = None  # a number or a short text, which was read with the descriptor
-
-    @classmethod
-    def of_cell(cls, id: str, cell: Array, size: int) -> "StoredValue":
-        return cls(
-            id, Layout(cell.shape, cell.dtype, 0, MAX_CELL_BYTES, ZSTD_PLANES), size, cell=cell
-        )
 
 
 @dataclass(frozen=True)
@@ -122,7 +91,7 @@ class RecordColumn(Column):
         return fetch_each(requests, self.handles)
 
     def _origin(self, value: StoredValue) -> str:
-        return describe_value(str(self.location), self.field, value.id)
+        return origin_of(self.location, (self.field,), value.id, self.field)
 
 
 def _slice_of(
@@ -191,8 +160,8 @@ class PackedRows:
         return self._last_selection[1]
 
     def origin(self, field: Field, row: int) -> str:
-        path = str(self.packs[self.pack_of[row]].location)
-        return describe_value(path, field, id_at(self.ids, row))
+        location = self.packs[self.pack_of[row]].location
+        return origin_of(location, (field,), id_at(self.ids, row), field)
 
     def codings(self, field: Field) -> tuple[list[Coding], Array]:
         """Returns a field's distinct codings, and the position of each row's among them."""

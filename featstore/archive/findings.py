@@ -1,28 +1,20 @@
 """What `verify` and `recover` find, and what they need to name the items that damage has hit."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
 from featstore.archive.strict_scan import CheckedPack
-from featstore.errors import CorruptError, without_place
+from featstore.errors import without_place
 from featstore.format.archive_index import Entry
-from featstore.format.fields import PLAIN_FIELDS, Fields
-from featstore.format.layout import Array
-from featstore.format.pack import is_run_key, parse_run_key
-from featstore.format.record import FINGERPRINT
+from featstore.format.fields import Fields
+from featstore.format.pack import is_run_key
 from featstore.format.row_ids import id_at
-from featstore.lazy import cached_property
-from featstore.runs import PAGE_ROWS
-from featstore.store.index.format import StaleIndexError
-from featstore.store.index.reader import PackedIndex, StoreIndex
 
 MAX_NAMED = 100_000  # damaged rows that are named one by one, in each file
-IdsOfRun = Callable[[Entry], Sequence[str]]  # It returns no ids if they are unknown.
 
 
 @dataclass(frozen=True)
@@ -85,80 +77,26 @@ class Findings:
 
 
 class Expected:
-    """What a store index lists for one of its archives. Without an index, it lists nothing."""
+    """What an archive should hold, by another record than its own. This base class has none."""
 
-    def __init__(
-        self, index: StoreIndex | None = None, positions: range = range(0), may_lack: bool = False
-    ) -> None:
-        """Unless the archive `may_lack` items, the index is only used to name damaged rows."""
-        self._index, self._positions, self.may_lack = index, positions, may_lack
-        self.has_samples = index is not None and index.fields != PLAIN_FIELDS
-
-    def entries(self) -> Iterator[Entry]:
-        """Yields the entries that the archive should have. A record's `frames` is always 0."""
-        index = self._index
-        if not (index and self.may_lack):
-            return
-        with suppress(StaleIndexError):  # A malformed index has nothing more to tell.
-            for page in self._pages():
-                if isinstance(index, PackedIndex):
-                    page = page[~index.packs.at(page).is_row]
-                ids, entries = index.ids_at(page), index.entries_at(page)
-                fingerprints = FINGERPRINT.iter_unpack(entries.fingerprints or b"")
-                for id, key, (_, checksum) in zip(ids, entries.keys, fingerprints, strict=True):
-                    yield Entry(id, key, 0, checksum)
-        yield from self._runs
-
-    def ids_of(self, run: Entry) -> Sequence[str]:
-        """Returns the ids of a run, which removals may have cut into several in the index."""
-        with suppress(CorruptError):
-            first = parse_run_key(run.key).first
-            positions = [
-                position
-                for part in self._runs_by_seal.get(run.checksum, ())
-                if first <= parse_run_key(part.key).first < first + run.frames
-                for position in range(self._runs[part], self._runs[part] + part.frames)
-            ]
-            return self._index.ids_at(positions) if self._index else ()
+    def entries(self) -> Iterable[Entry]:
+        """Returns the entries that the archive should have. A record's `frames` is always 0."""
         return ()
 
-    @cached_property
-    def _runs_by_seal(self) -> dict[int, list[Entry]]:
-        runs: dict[int, list[Entry]] = {}
-        for run in self._runs:
-            runs.setdefault(run.checksum, []).append(run)
-        return runs
+    def ids_of(self, run: Entry) -> Sequence[str]:
+        """Returns the ids of a run of rows, or none if they are unknown."""
+        return ()
 
-    @cached_property
-    def _runs(self) -> dict[Entry, int]:
-        """The archive's runs of rows, each with the position of its first row in the store."""
-        index, runs = self._index, dict[Entry, int]()
-        if not isinstance(index, PackedIndex):
-            return runs
-        spans: dict[int, tuple[int, int]] = {}  # the first position and the rows of each run
-        with suppress(StaleIndexError):
-            for page in self._pages():
-                found = index.packs.at(page)
-                starts = (page - found.rows)[found.is_row].tolist()
-                ends = zip(starts, (found.rows[found.is_row] + 1).tolist(), strict=True)
-                spans.update(zip(found.runs[found.is_row].tolist(), ends, strict=True))
-            for number, (first, count) in spans.items():
-                (id,), rows = index.ids_at([first]), index.entries_at([first]).rows
-                assert rows
-                key = index.packs.run(number)[0].key
-                runs[Entry(id, key, count, int(rows.seals[0]))] = first
-        return runs
-
-    def _pages(self) -> Iterator[Array]:
-        stop = self._positions.stop
-        return (np.arange(at, min(at + PAGE_ROWS, stop)) for at in self._positions[::PAGE_ROWS])
+    def missing(self, path: str) -> Iterable[Finding]:
+        """Returns a finding for each item, for an archive that is gone."""
+        return ()
 
 
 class RowNamer:
     """Makes findings for rows. After `MAX_NAMED` it names whole runs, to keep memory flat."""
 
-    def __init__(self, path: str, ids_of: IdsOfRun) -> None:
-        self._path, self._ids_of, self._names_left = path, ids_of, MAX_NAMED
+    def __init__(self, path: str, expected: Expected) -> None:
+        self._path, self._expected, self._names_left = path, expected, MAX_NAMED
 
     def damaged(self, checked: CheckedPack, fields: Fields) -> Iterator[Finding]:
         """Yields a finding for each damaged field, or one for a row whose fields all are."""
@@ -181,7 +119,7 @@ class RowNamer:
         """Returns the findings for an entry whose block is lost: an item, or a run of rows."""
         ids: Sequence[str] = ()
         if is_run_key(entry.key):
-            ids = self._ids_of(entry) if self._names_left > 0 else ()
+            ids = self._expected.ids_of(entry) if self._names_left > 0 else ()
             self._names_left -= len(ids)
             if not ids and entry.frames > 1:
                 cause += f" The same goes for the {entry.frames - 1:,} rows after it."

@@ -1,0 +1,327 @@
+"""Makes groups of the records and of the packed rows that an index lists, without their values."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featstore.archive.fetch import (
+    RECOVER,
+    StoredValue,
+    description_size,
+    fetch_description,
+)
+from featstore.archive.packs import by_pack, fetch_pack, read_listed
+from featstore.codecs.chunks import find_codec
+from featstore.codecs.rows import is_as_is
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    placed,
+    quoted,
+    raise_if_out_of_resources,
+)
+from featstore.format.archive_index import Entry
+from featstore.format.blocks import hash_id
+from featstore.format.fields import Field, Fields, origin_of
+from featstore.format.layout import Array
+from featstore.format.pack import (
+    PackDescriptor,
+    RowRun,
+    check_columns,
+    parse_layouts,
+    parse_parameters,
+)
+from featstore.format.record import RecordFingerprint
+from featstore.format.row_ids import Strings, id_at, texts_of
+from featstore.groups import PIECE_BYTES, Column, Group, LeftOut, Scan
+from featstore.reading.files import OpenFile
+from featstore.reading.read import run_plans
+from featstore.reading.requests import Requests
+from featstore.reading.stored_columns import (
+    Coding,
+    Pack,
+    PackedRows,
+    RecordColumn,
+    RowColumn,
+    numbered,
+)
+from featstore.runs import PAGE_BYTES, PAGE_RECORDS, bounded_runs
+from featstore.storage.handles import HandleCache
+from featstore.storage.location import Location
+from featstore.storage.source import Plan, Source
+
+Takes = Callable[[str], object] | None  # whether an id is wanted; None takes them all
+_RowAttrs = bytes | list[bytes]  # JSON, for all the rows or for each
+_TEXT_RATIO = 32  # the assumed ratio of compressed text, whose true size is not listed
+_COMPACT_JSON = json.JSONEncoder(separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class ScanRequest:
+    """What a scan asks of one store."""
+
+    fields: Fields  # as the groups show them
+    stored: Mapping[str, Field]  # as the archives have them, by the name that is shown
+    handles: HandleCache
+    with_attrs: bool
+    root: str = ""  # the path of a group that spans several archives
+
+    def group(
+        self, path: str, ids: range | Strings, columns: Mapping[str, Column], attrs: bytes | Strings
+    ) -> Group:
+        describe = partial(origin_of, path, self.fields)
+        return Group(ids, self.fields, columns, attrs, path, describe)
+
+
+def scan_entries(
+    source: Source,
+    entries: Iterable[Entry],
+    archive_fields: Fields,
+    request: ScanRequest,
+    takes: Takes,
+) -> Scan:
+    """Scans the items that an archive's own index lists."""
+    for is_pack, own in by_pack(entries):
+        if is_pack:
+            yield from _scan_pack(source, own, archive_fields, request, takes)
+        else:
+            records = (
+                ListedRecord(
+                    entry.id,
+                    source.location,
+                    entry.key,
+                    RecordFingerprint(hash_id(entry.id.encode()), entry.checksum),
+                    before.key if before else "",
+                )
+                for before, entry in pairwise(chain([None], own))
+                if entry and (takes is None or takes(entry.id))
+            )
+            yield from record_groups(records, archive_fields, request)
+
+
+def stretches(is_cut: Array, count: int) -> Iterable[tuple[int, int]]:
+    """Returns the ends of each stretch of `count` items. `is_cut[n]` cuts after item n."""
+    return pairwise([0, *(np.flatnonzero(is_cut) + 1).tolist(), count]) if count else ()
+
+
+# Records and samples
+
+
+class ListedRecord(NamedTuple):
+    """A record or a sample, as an index lists it."""
+
+    id: str
+    location: Location
+    key: str
+    fingerprint: RecordFingerprint
+    previous_key: str  # of the record before it in its archive, or empty if that is unknown
+
+
+class _Described(NamedTuple):
+    record: ListedRecord
+    encoded_attrs: bytes
+    values: Sequence[StoredValue]  # in the order of the request's fields
+
+
+def record_groups(
+    records: Iterable[ListedRecord], archive_fields: Fields, request: ScanRequest
+) -> Scan:
+    """Describes records, a page at a time. The request may want only some of `archive_fields`."""
+
+    def size_of(record: ListedRecord) -> int:
+        return description_size(archive_fields, record.key, record.previous_key)
+
+    for page in bounded_runs(records, size_of, PAGE_RECORDS, PAGE_BYTES):
+        requests = Requests.in_files([one.location for one in page], [one.key for one in page])
+        results = run_plans(
+            requests, request.handles, partial(_describe, page, archive_fields, request)
+        )
+        pending: list[_Described] = []
+        pending_bytes = 0
+        for record, result in zip(page, results, strict=True):
+            found = None if isinstance(result, FeatstoreError) else result[1]
+            size = sum(value.layout.nbytes for value in found.values) if found else 0
+            if pending and (
+                found is None
+                or record.location is not pending[0].record.location
+                or pending_bytes + size > PIECE_BYTES
+            ):
+                yield _record_group(pending, request)
+                pending, pending_bytes = [], 0
+            if found:
+                pending.append(found)
+                pending_bytes += size
+            elif isinstance(result, FeatstoreError):
+                raise_if_out_of_resources(result)
+                yield LeftOut(record.id, str(result), is_failure=True)
+        if pending:
+            yield _record_group(pending, request)
+
+
+def _record_group(items: list[_Described], request: ScanRequest) -> Group:
+    location = items[0].record.location
+    columns = {
+        name: RecordColumn(location, request.handles, field, [item.values[n] for item in items])
+        for n, (name, field) in enumerate(request.stored.items())
+    }
+    each = [item.encoded_attrs for item in items]
+    attrs = each[0] if each.count(each[0]) == len(each) else Strings.of(each)
+    ids = Strings.of([item.record.id.encode() for item in items])
+    return request.group(str(location), ids, columns, attrs)
+
+
+def compact_attrs(attrs: dict[str, Any]) -> bytes:
+    return _COMPACT_JSON.encode(attrs).encode() if attrs else b""
+
+
+def _describe(
+    page: list[ListedRecord],
+    fields: Fields,
+    request: ScanRequest,
+    file: OpenFile,
+    _: Requests,
+    item: int,
+) -> Plan[_Described]:
+    record = page[item]
+    origin, wanted = origin_of(record.location, fields, record.id), request.stored.values()
+    attrs, _records, values = yield from fetch_description(
+        origin, file.source, record.key, fields, record.fingerprint, wanted
+    )
+    return _Described(record, compact_attrs(attrs) if request.with_attrs else b"", values)
+
+
+# Packed rows
+
+
+def _scan_pack(
+    source: Source, runs: list[Entry], archive_fields: Fields, request: ScanRequest, takes: Takes
+) -> Scan:
+    """Scans the runs that an archive's index lists of one pack."""
+    try:
+        descriptor, is_listed = read_listed(runs, source.read)
+        check_columns(descriptor, archive_fields, find_codec)
+    except CorruptError as error:
+        for run in runs:
+            cause = f"{source.location}: {run.frames:,} rows from {quoted(run.id)} on: {error}"
+            yield LeftOut(run.id, f"{cause} {RECOVER}", is_failure=True)
+        return
+    head, count = descriptor.head, descriptor.rows
+    layouts, parameters = parse_layouts(head.layouts, find_codec), parse_parameters(head.parameters)
+    start = RowRun(descriptor.offset, descriptor.payload)
+    codings = tuple(map(Coding, layouts, parameters))
+    pack = Pack(source.location, start, descriptor.seal, codings, has_attrs=True)
+    offsets, slots = descriptor.payload + head.bounds(), len(codings)
+    bounds = np.column_stack([offsets[:-1].reshape(count, slots), offsets[slots::slots]])
+    rows = PackedRows(
+        descriptor.ids, [pack], np.zeros(count, np.int64), np.arange(count), bounds, request.handles
+    )
+    if takes:
+        is_listed &= np.fromiter(map(takes, texts_of(descriptor.ids)), bool, count)
+    numbers = np.flatnonzero(is_listed)
+    if len(numbers):
+        rows = rows.select(numbers)
+        yield from _bounded_groups(rows, _attrs_in_pack(descriptor, numbers), request)
+
+
+def row_groups(rows: PackedRows, request: ScanRequest) -> Scan:
+    """Cuts rows into groups of one layout."""
+    is_in_order = bool((np.diff(rows.pack_of) >= 0).all())
+    _, kind_of_pack = numbered(_kind_of(pack, request, is_in_order) for pack in rows.packs)
+    for first, end in stretches(np.diff(kind_of_pack[rows.pack_of]), len(rows)):
+        alike = rows.select(np.arange(first, end))
+        if not (request.with_attrs and any(pack.has_attrs for pack in alike.packs)):
+            yield from _bounded_groups(alike, b"", request)
+            continue
+        attrs, errors = _read_attrs(alike)
+        has_failed = np.isin(alike.pack_of, list(errors))
+        for start, stop in stretches(np.diff(has_failed), len(alike)):
+            items = np.arange(start, stop)
+            if not has_failed[start]:
+                own = attrs if isinstance(attrs, bytes) else attrs[start:stop]
+                yield from _bounded_groups(alike.select(items), own, request)
+                continue
+            for row in items.tolist():
+                id, number = id_at(alike.ids, row), int(alike.pack_of[row])
+                origin = origin_of(alike.packs[number].location, request.fields, id)
+                advice = RECOVER if isinstance(errors[number], CorruptError) else ""
+                yield LeftOut(id, str(placed(errors[number], origin, advice)), is_failure=True)
+
+
+def _kind_of(pack: Pack, request: ScanRequest, is_in_order: bool) -> object:
+    """Returns what neighbouring rows must have in common to be in one group."""
+    codings = [pack.codings[field.slot] for field in request.stored.values()]
+    if not is_in_order:
+        return tuple(coding.layout for coding in codings)
+    # Only the size of a pack bounds its attributes and its compressed text.
+    is_alone = (request.with_attrs and pack.has_attrs) or _has_compressed_text(pack, request)
+    return pack.location.key, *codings, pack.run.payload if is_alone else None
+
+
+def _has_compressed_text(pack: Pack, request: ScanRequest) -> bool:
+    strings = (field for field in request.stored.values() if field.is_string)
+    return not all(is_as_is(pack.codings[field.slot].parameters) for field in strings)
+
+
+def _read_attrs(rows: PackedRows) -> tuple[_RowAttrs, dict[int, FeatstoreError]]:
+    """Returns the rows' attributes, and the error of each pack that could not be read."""
+    found: dict[int, _RowAttrs] = {}
+    errors = {}
+    order = np.argsort(rows.pack_of, kind="stable")
+    rows_of = np.split(order, np.flatnonzero(np.diff(rows.pack_of[order])) + 1)
+    wanted = ((number, pack) for number, pack in enumerate(rows.packs) if pack.has_attrs)
+    for page in bounded_runs(
+        wanted, lambda one: one[1].run.payload - one[1].run.offset, PAGE_RECORDS, PAGE_BYTES
+    ):
+        packs = [pack for _, pack in page]
+        requests = Requests.in_files([pack.location for pack in packs], [""] * len(packs))
+        results = run_plans(requests, rows.handles, partial(_fetch_pack, packs))
+        for (number, _), result in zip(page, results, strict=True):
+            if isinstance(result, FeatstoreError):
+                raise_if_out_of_resources(result)
+                errors[number] = result
+            else:
+                found[number] = _attrs_in_pack(result[1], rows.numbers[rows_of[number]])
+    each = [found.get(number, b"") for number in range(len(rows.packs))]
+    if len(each) == 1 or (isinstance(each[0], bytes) and each.count(each[0]) == len(each)):
+        return each[0], errors
+    attrs = np.empty(len(rows), object)
+    for own_rows, own in zip(rows_of, each, strict=True):
+        attrs[own_rows] = np.array(own, object)
+    return attrs.tolist(), errors
+
+
+def _fetch_pack(packs: list[Pack], file: OpenFile, _: Requests, item: int) -> Plan[PackDescriptor]:
+    return fetch_pack(packs[item].run, packs[item].seal)
+
+
+def _attrs_in_pack(pack: PackDescriptor, numbers: Array) -> _RowAttrs:
+    if (attrs := pack.row_attrs) is None:
+        return pack.attrs
+    spans = map(slice, attrs.bounds[numbers].tolist(), attrs.bounds[numbers + 1].tolist())
+    return list(map(attrs.data.__getitem__, spans))
+
+
+def _bounded_groups(rows: PackedRows, attrs: _RowAttrs, request: ScanRequest) -> Scan:
+    """Yields rows of one layout, in groups of equal size that fit in `PIECE_BYTES`."""
+    first = rows.packs[0]
+    decoded = sum(first.codings[field.slot].layout.nbytes for field in request.stored.values())
+    sizes = np.maximum(rows.bounds[:, -1] - rows.bounds[:, 0], decoded)
+    if len(rows.packs) > 1 and any(_has_compressed_text(pack, request) for pack in rows.packs):
+        sizes *= _TEXT_RATIO
+    if not isinstance(attrs, bytes):
+        sizes += np.fromiter(map(len, attrs), np.int64, len(attrs))
+    total = int(sizes.sum())
+    group_of = (np.cumsum(sizes) - sizes) * math.ceil(total / PIECE_BYTES) // total
+    is_one_file = len({pack.location.key for pack in rows.packs}) == 1
+    path = str(first.location) if is_one_file else request.root
+    for start, stop in stretches(np.diff(group_of), len(rows)):
+        own = rows.select(np.arange(start, stop))
+        columns = {name: RowColumn(own, field) for name, field in request.stored.items()}
+        own_attrs = attrs if isinstance(attrs, bytes) else Strings.of(attrs[start:stop])
+        yield request.group(path, own.ids, columns, own_attrs)

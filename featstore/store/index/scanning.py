@@ -1,0 +1,90 @@
+"""Scans the items at some positions of a store index, a page at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from featstore.format.layout import Array
+from featstore.format.record import FINGERPRINT, RecordFingerprint
+from featstore.groups import Scan
+from featstore.reading.stored_columns import Coding, Pack, PackedRows
+from featstore.reading.stored_groups import (
+    ListedRecord,
+    ScanRequest,
+    record_groups,
+    row_groups,
+    stretches,
+)
+from featstore.runs import PAGE_RECORDS
+from featstore.storage.handles import HandleCache
+from featstore.storage.location import Location
+from featstore.store.index.format import Member
+from featstore.store.index.reader import PackedIndex, StoreIndex
+
+Locate = Callable[[Member], Location]
+
+
+def pages_of(positions: Array, index: StoreIndex) -> list[Array]:
+    """Cuts positions into pages for `scan_page`. A page has only rows, or only records."""
+    is_row, pages = np.zeros(len(positions), bool), list[Array]()
+    if isinstance(index, PackedIndex):
+        is_row = index.packs.at(positions).is_row
+    for first, end in stretches(np.diff(is_row), len(positions)):
+        step = end - first if is_row[first] else PAGE_RECORDS
+        pages += (positions[at : min(at + step, end)] for at in range(first, end, step))
+    return pages
+
+
+def scan_page(page: Array, locate: Locate, request: ScanRequest, index: StoreIndex) -> Scan:
+    """Looks up a page now, and returns a scan of it that no longer needs the index."""
+    if isinstance(index, PackedIndex) and index.packs.at(page[:1]).is_row[0]:
+        return row_groups(_look_up_rows(page, locate, request.handles, index), request)
+    return record_groups(_look_up_records(page, locate, index), index.fields, request)
+
+
+def _look_up_records(positions: Array, locate: Locate, index: StoreIndex) -> list[ListedRecord]:
+    entries, before = index.entries_at(positions), index.entries_at(np.maximum(positions - 1, 0))
+    files = [locate(index.members[number]) for number in entries.archives]
+    fingerprints = FINGERPRINT.iter_unpack(entries.fingerprints or b"")
+    records = []
+    for n, (id, fingerprint) in enumerate(zip(index.ids_at(positions), fingerprints, strict=True)):
+        file = entries.file_of[n]
+        is_neighbour = before.archives[before.file_of[n]] == entries.archives[file]
+        previous_key = before.keys[n] if is_neighbour else ""
+        records.append(
+            ListedRecord(
+                id, files[file], entries.keys[n], RecordFingerprint(*fingerprint), previous_key
+            )
+        )
+    return records
+
+
+def _look_up_rows(
+    positions: Array, locate: Locate, handles: HandleCache, index: PackedIndex
+) -> PackedRows:
+    found, entries = index.packs.at(positions), index.entries_at(positions)
+    located = entries.rows
+    assert located
+    runs, examples, run_of = np.unique(found.runs, return_index=True, return_inverse=True)
+    packs: list[Pack] = []
+    numbers: dict[tuple[int, int], int] = {}  # of the packs, by archive and offset
+    pack_of_run, first_rows = [], []
+    for number, row in zip(runs.tolist(), examples.tolist(), strict=True):
+        run, has_attrs = index.packs.run(number)
+        archive = entries.archives[entries.file_of[row]]
+        if (archive, run.payload) not in numbers:
+            numbers[archive, run.payload] = len(packs)
+            columns = (known[column_of[row]] for known, column_of in located.columns)
+            codings = tuple(Coding(column.layout, column.parameters) for column in columns)
+            location = locate(index.members[archive])
+            packs.append(Pack(location, run, int(located.seals[row]), codings, has_attrs))
+        pack_of_run.append(numbers[archive, run.payload])
+        first_rows.append(run.first)
+    return PackedRows(
+        index.packs.row_ids(found.runs, found.rows),
+        packs,
+        np.array(pack_of_run)[run_of],
+        np.array(first_rows)[run_of] + found.rows,
+        located.bounds,
+        handles,
+    )
