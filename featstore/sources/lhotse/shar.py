@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,14 @@ from featstore.groups import LeftOut
 from featstore.sources import npy
 from featstore.sources.dense import fetch_dense
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
-from featstore.storage.access import exists, may_list, open_source, walk, with_block_cache
+from featstore.storage.access import (
+    backend_of,
+    exists,
+    may_list,
+    open_source,
+    walk,
+    with_block_cache,
+)
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
@@ -67,21 +75,32 @@ class SharFolders:
     def manifest(self, location: Location) -> Manifest:
         """Returns an ordinary manifest, unless it is a shard of cuts with a tar file beside it."""
         name = shar_name(location)
-        others = self._beside(location, name.shard) if name and name.is_cuts else []
+        try:
+            others = self._beside(location, name.shard) if name and name.is_cuts else []
+        except FeatstoreError:
+            if name and name.shard:
+                raise
+            others = []  # An ordinary manifest's folder need not be open to us.
         return SharCuts(location, others) if is_shar(location, others) else Manifest(location)
 
     def _beside(self, cuts: Location, shard: str) -> list[Location]:
         folder = cuts.parent
         if not may_list(folder):
-            with suppress(*() if shard else [FeatstoreError]):  # A server may refuse to say.
-                return list(filter(exists, [folder.join(f"features{shard}.tar")]))
-            return []
+            return list(filter(exists, [folder.join(f"features{shard}.tar")]))
         if folder.key not in self._shards:
             shards = self._shards[folder.key] = {}
-            for file in (folder.join(name) for name in sorted(walk(folder)) if "/" not in name):
+            for file in map(folder.join, sorted(_own_files(folder))):
                 if (name := shar_name(file)) and not name.is_cuts:
                     shards.setdefault(name.shard, []).append(file)
         return self._shards[folder.key].get(shard, [])
+
+
+def _own_files(folder: Location) -> list[str]:
+    """Returns the names of the files in a folder, without entering local subfolders."""
+    if not backend_of(folder).is_local:
+        return [name for name in walk(folder) if "/" not in name]
+    _, _, names = next(os.walk(folder.path or "."), ("", [], []))
+    return [name for name in names if not name.startswith(".")]
 
 
 class SharCuts(Manifest):
