@@ -47,10 +47,7 @@ _ENCODED, _ENCODED_SECONDS = 40, 30.0
 
 WHISPER_TICK_POWER = -8  # Its logarithms are to base 10 and divided by 4, so 9 times smaller.
 _CLASH_ADVICE = "Rename the files, or give them ids in a wav.scp."
-_SUPERVISIONS = (
-    "its supervisions, such as text and speakers, so keep this file. To store them too, extract "
-    "the data folder that `lhotse kaldi export` makes."
-)
+_SUPERVISIONS = "its supervisions, such as text and speakers. Keep this file for them."
 
 
 @dataclass
