@@ -33,7 +33,7 @@ def test_every_tool_imports(file):
     except ModuleNotFoundError as error:
         if error.name.partition(".")[0] in ("featstore", "benchmarks", "trials"):
             raise
-        pytest.skip(f"it needs {error.name}, which only tools/bench installs")
+        pytest.skip(f"it needs {error.name}, which only its own tool installs")
 
 
 def test_the_changelog_has_every_line_that_excuses_a_test_of_a_release():

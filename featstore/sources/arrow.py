@@ -1,23 +1,15 @@
-"""Reads ranges of rows from parquet and Arrow files, and converts Arrow's values to ours."""
+"""Reads ranges of rows from parquet and Arrow files."""
 
 import io
-import json
 import mmap
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate, islice
 from operator import methodcaller
 from typing import Any
-from uuid import UUID
-
-import numpy as np
 
 from featstore.errors import CorruptError, FeatstoreError
-from featstore.format.fields import FieldKind
-from featstore.format.layout import Array
-from featstore.format.limits import MAX_ATTRS_BYTES
-from featstore.format.row_ids import Strings
 from featstore.lazy import require
 from featstore.runs import bounded_runs
 from featstore.storage.access import open_source
@@ -48,7 +40,7 @@ class TableFile:
         self.nullable: set[str] = set()  # the columns that may have nulls
         self.latest_block: tuple[Any, Any] = None, None  # a cache for the user of this file
         try:
-            with self._errors():
+            with self.errors():
                 if self._source.start.startswith(b"PAR1"):
                     self.schema, sizes = self._survey_parquet(tuple(prefixes))
                 else:
@@ -69,7 +61,7 @@ class TableFile:
     def rows(self, columns: Sequence[str], start: int, stop: int) -> Any:
         """Returns a range of rows, which must not be empty, as an Arrow table."""
         group, end = bisect_right(self._starts, start) - 1, self._first + len(self._batch)
-        with self._errors():
+        with self.errors():
             if (
                 self._batches is None
                 or self._columns != list(columns)
@@ -96,7 +88,10 @@ class TableFile:
         """Returns the schema, and the rows and the approximate bytes of each row group."""
         parquet, stream = require("pyarrow.parquet", "parquet"), Cursor(self._source)
         file = self._parquet = parquet.ParquetFile(
-            io.BufferedReader(stream), pre_buffer=False, buffer_size=_BUFFER_BYTES
+            io.BufferedReader(stream),
+            pre_buffer=False,
+            buffer_size=_BUFFER_BYTES,
+            page_checksum_verification=True,
         )
         groups, sizes = list(map(file.metadata.row_group, range(file.num_row_groups))), []
         # `file.schema` has these paths too, but would keep the metadata in a reference cycle.
@@ -177,14 +172,17 @@ class TableFile:
                 self._map.madvise(mmap.MADV_DONTNEED)
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def errors(self) -> Iterator[None]:
+        """Turns Arrow's errors into ours."""
         try:
             yield
         except (FeatstoreError, self._arrow.ArrowException, OSError) as error:
             self._batches = None
             if isinstance(error, FeatstoreError):
                 raise
-            raise CorruptError(f"{self._source.location}: the table is damaged: {error}") from None
+            is_unknown = isinstance(error, NotImplementedError)
+            cause = "pyarrow cannot read the table" if is_unknown else "the table is damaged"
+            raise CorruptError(f"{self._source.location}: {cause}: {error}") from None
 
 
 def _has_nulls(array: Any) -> bool:
@@ -204,162 +202,3 @@ def _has_nulls(array: Any) -> bool:
 def block_rows(row_bytes: int) -> int:
     """Returns how many rows of this size are read at once."""
     return min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _BATCH_ROWS)
-
-
-# A column's values: a matrix with a row for each, or a list with None for what no field can hold.
-Cells = Array | list[Any]
-
-
-def kind_of_column(kind: Any) -> FieldKind:
-    """Returns the kind of field for an Arrow type.
-
-    Anything but a number, an array of numbers or bytes becomes text, as JSON if it is nested.
-    """
-    types = require("pyarrow", "parquet").types
-    if getattr(kind, "extension_name", "") == "arrow.uuid":
-        return FieldKind.TEXT
-    kind = getattr(kind, "storage_type", kind)
-    kind = kind.value_type if types.is_dictionary(kind) else kind
-    if hasattr(kind, "value_field"):
-        is_numeric = kind_of_column(kind.value_type) in (FieldKind.NUMBER, FieldKind.ARRAY)
-        return FieldKind.ARRAY if is_numeric else FieldKind.TEXT
-    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        return FieldKind.NUMBER
-    return FieldKind.BYTES if "binary" in str(kind).partition("<")[0] else FieldKind.TEXT
-
-
-def flattened(table: Any) -> Any:
-    """Returns a table with a column for each part of a struct, named as in `audio.path`."""
-    types = require("pyarrow", "parquet").types
-    while any(types.is_struct(kind) and kind.num_fields for kind in table.schema.types):
-        table = table.flatten()
-    return table
-
-
-def as_cells(chunks: Any, kind: FieldKind) -> tuple[Cells, Array]:
-    """Returns a column's cells, with text as UTF-8, and a mask of the nulls that were replaced."""
-    array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-    array = array.dictionary_decode() if hasattr(array, "dictionary") else array
-    is_null = array.is_null().to_numpy(zero_copy_only=False)
-    if kind in (FieldKind.TEXT, FieldKind.BYTES):
-        values = column_values(array)
-        if kind is FieldKind.BYTES:
-            return [value or b"" for value in values], is_null
-        return [one.encode() if isinstance(one, str) else _as_utf8(one) for one in values], is_null
-    if require("pyarrow", "parquet").types.is_floating(array.type):
-        return array.to_numpy(zero_copy_only=False), is_null
-    if (whole := _stacked(array)) is not None:
-        return whole, is_null
-    each = (_stacked(array.slice(row, 1)) for row in range(len(array)))
-    return [None if one is None else one[0, ...] for one in each], np.zeros_like(is_null)
-
-
-def _stacked(array: Any) -> Array | None:
-    """Returns an Arrow array as one NumPy array, or None if it has nulls or is ragged."""
-    if array.null_count:
-        return None
-    if hasattr(array, "to_numpy_ndarray"):  # A tensor knows its shape and the order of its axes.
-        return None if array.storage.flatten().null_count else np.asarray(array.to_numpy_ndarray())
-    array = getattr(array, "storage", array)
-    if not hasattr(array.type, "value_field"):
-        return np.asarray(array.to_numpy(zero_copy_only=False))
-    lengths = require("pyarrow.compute", "parquet").list_value_length(array).to_numpy()
-    length = int(lengths[0]) if len(lengths) else getattr(array.type, "list_size", 0)
-    if (lengths != length).any() or (inner := _stacked(array.flatten())) is None:
-        return None
-    return inner.reshape(len(array), length, *inner.shape[1:])
-
-
-def _as_utf8(value: Any) -> bytes | None:
-    if isinstance(value, Exception):
-        return None
-    plain = "" if value is None else json_value(value)
-    return (plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)).encode()
-
-
-_SCALARS = {str, int, float, bool, type(None)}
-
-
-def column_values(column: Any) -> list[Any]:
-    """Returns a column's values for Python. One that Python cannot hold becomes its error."""
-    if "[ns" not in str(column.type):
-        try:
-            return list(column.to_pylist())
-        except (ValueError, OverflowError):
-            pass
-    values = []
-    for scalar in column:
-        try:
-            values.append(_value(scalar))
-        except (ValueError, OverflowError, NotImplementedError) as error:
-            values.append(error)
-    return values
-
-
-def json_value(value: Any) -> Any:
-    """Returns a value in JSON's types. Dates, times, decimals and bytes become text."""
-    if isinstance(value, dict):
-        return {str(name): json_value(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(json_value, value))
-    if isinstance(value, bytes):
-        return value.hex()
-    return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def id_text(value: Any) -> str | None:
-    """Returns a value as an id, or None. Bytes that are not printable text become hexadecimal."""
-    if isinstance(value, bytes):
-        text = value.decode(errors="surrogateescape")
-        return text if text.isprintable() else value.hex()
-    return str(value) if isinstance(value, str | int | UUID) else None
-
-
-def scalar_attrs(columns: Mapping[str, list[Any]]) -> bytes | Strings | None:
-    """Encodes each row's attributes as `encode_attrs` would, but a whole column at a time.
-
-    Returns None unless all the values are JSON's own scalars.
-    """
-    if not columns:
-        return b""
-    if any(set(map(type, values)) - _SCALARS for values in columns.values()):
-        return None
-    # JSON escapes a line end within text, so one call encodes a whole column.
-    cells = [json.dumps(one, separators=("\n", ":"))[1:-1].split("\n") for one in columns.values()]
-    form = "{" + ",".join(json.dumps(name).replace("%", "%%") + ":%s" for name in columns) + "}"
-    attrs = Strings.of(list(map(str.encode, map(form.__mod__, zip(*cells, strict=True)))))
-    return attrs if attrs.sizes.max() <= MAX_ATTRS_BYTES else None
-
-
-def holds_numbers_in_lists(kind: Any) -> bool:
-    """Returns whether a column of this type holds arrays, rather than metadata."""
-    types = require("pyarrow", "parquet").types
-    kind = getattr(kind, "storage_type", kind)  # as of a tensor
-    if types.is_struct(kind):
-        return any(holds_numbers_in_lists(field.type) for field in kind)
-    if not hasattr(kind, "value_field"):
-        return False
-    inner = kind.value_type
-    return types.is_integer(inner) or types.is_floating(inner) or holds_numbers_in_lists(inner)
-
-
-def _value(scalar: Any) -> Any:
-    """Converts one value. Arrow formats the times that are too fine or too late for Python."""
-    arrow, kind = require("pyarrow", "parquet"), scalar.type
-    if not scalar.is_valid:
-        return None
-    if arrow.types.is_struct(kind):
-        return {name: _value(scalar[name]) for name in scalar}
-    if arrow.types.is_map(kind):
-        return [(_value(pair[0]), _value(pair[1])) for pair in scalar.values]
-    if hasattr(kind, "value_field"):
-        return list(map(_value, scalar.values))
-    if not arrow.types.is_temporal(kind):
-        return scalar.as_py()
-    if not (getattr(kind, "unit", None) == "ns" and scalar.value % 1000):
-        try:
-            return scalar.as_py()
-        except (ValueError, OverflowError):
-            pass
-    text = scalar.cast(arrow.string()).as_py()
-    return f"{text} {kind.unit}" if arrow.types.is_duration(kind) else text

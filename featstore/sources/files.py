@@ -112,6 +112,22 @@ def open_bytes(source: Source) -> Iterator[Any]:
         ) from None
 
 
+def verify_gzip(source: Source) -> None:
+    """Raises an error if the file is damaged gzip, whose checksum comes only after its content."""
+    if is_gzip(source) and (cause := ask_once(_gzip_damage, source)):
+        raise CorruptError(cause)
+
+
+def _gzip_damage(source: Source) -> str | None:
+    try:
+        with open_bytes(source) as stream:
+            while stream.read(2**20):
+                pass
+    except CorruptError as error:
+        return str(error)
+    return None
+
+
 def is_gzip(source: Source) -> bool:
     return source.start.startswith(GZIP_MAGIC)
 

@@ -126,6 +126,7 @@ def cannot_read(origin: object, kind: str, advice: str = "", is_member: bool = F
     advice = advice or {
         TORCH: "Loading it is unpickling, so add --trust-pt if you trust whoever made it",
         _OF_SHAR: "Give the folder that holds both",
+        _LANCE: "Write its to_table() to a parquet file, and convert that",
         MISNAMED: "Check that the copy finished",
         **dict.fromkeys((_PACKED, _TAR, _ZIPPED), "Unpack it first"),
     }.get(kind, "Load its arrays yourself, and store them with featstore.Writer")

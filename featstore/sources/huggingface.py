@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from featstore.errors import CorruptError
+from featstore.errors import CorruptError, MissingFileError
 from featstore.sources.files import open_text
 from featstore.storage.access import exists
 from featstore.storage.location import Location
@@ -35,7 +35,12 @@ def _data_files(state: Location) -> list[str]:
     files = content.get("_data_files")
     if isinstance(files, list):
         files = [file.get("filename") if isinstance(file, dict) else None for file in files]
-    return _names(state, files)
+    names = _names(state, files)
+    if missing := [name for name in names if not exists(state.parent.join(name))]:
+        raise MissingFileError(
+            f"{state}: it lists {missing[0]!r}, which is missing. Check that the copy finished."
+        )
+    return names
 
 
 def _read(manifest: Location) -> dict[str, Any]:

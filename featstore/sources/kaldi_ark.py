@@ -31,6 +31,7 @@ from featstore.sources.files import (
     open_bytes,
     open_text,
     read_exactly,
+    verify_gzip,
 )
 from featstore.sources.values import FileScan
 from featstore.storage.access import open_source
@@ -93,6 +94,7 @@ def _warning_of_tables(file: SourceFile) -> Iterator[tuple[str, Dense]]:
 def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
     """Yields the key and the array of each entry in an ark."""
     with closing(open_source(location)) as source, open_bytes(source) as stream:
+        verify_gzip(source)
         start = stream.peek(4096)
         if b"\r" in start and b"\n" not in start and b"\0" not in start:
             # Its lines end in a bare carriage return, which a binary stream does not split at.
@@ -107,6 +109,7 @@ def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
 def read_object(origin: str, location: Location, offset: int | None = None) -> Dense:
     """Describes the object at an offset. Without one, it should be all that the file holds."""
     with borrow_plain(location) as source, open_bytes(source) as stream:
+        verify_gzip(source)
         stream.seek(offset or 0)
         dense = _read_object(origin, source, stream)
         if offset is not None:

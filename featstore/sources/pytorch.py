@@ -3,13 +3,16 @@
 import io
 import re
 import warnings
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from featstore.errors import FeatstoreError, MissingExtraError, WrongKindError, quoted
+from featstore.errors import CorruptError, FeatstoreError, MissingExtraError, WrongKindError, quoted
 from featstore.format.dtypes import is_tensor, numpy_dtype, to_array
 from featstore.format.layout import Array
 from featstore.groups import LeftOut
@@ -32,6 +35,7 @@ def scan(file: SourceFile, context: Context) -> FileScan:
     location = file.location
     if not context.trust_pt:
         return iter([LeftOut(str(location), cannot_read(location, TORCH), is_failure=True)])
+    _verify_checksums(location)
     plain: dict[str, Any] = {}  # the file's numbers and text
     found: list[tuple[str | None, Dense | LeftOut]] = []
     with borrow_whole(location, _Loaded) as loaded:
@@ -46,6 +50,9 @@ def scan(file: SourceFile, context: Context) -> FileScan:
             elif (dtype := numpy_dtype(value.dtype)) is None or "strided" not in str(value.layout):
                 cause = f"{origin}: featstore cannot store {value.dtype} in {value.layout}."
                 found.append((name, LeftOut(origin, cause, is_failure=True)))
+            elif value.is_meta:
+                cause = f"{origin}: it is a meta tensor, which has a shape but no values."
+                found.append((name, LeftOut(origin, cause, is_failure=True)))
             else:
                 read = partial(_read_box, location, name)
                 found.append((name, Dense(origin, tuple(value.shape), dtype, read)))
@@ -56,6 +63,22 @@ def scan(file: SourceFile, context: Context) -> FileScan:
         reason = "a PyTorch file whose numbers are in no tensor"
         found.append((None, LeftOut(str(location), reason, holds_numbers=True)))
     return scan_named_arrays(file, context, found, plain)
+
+
+def _verify_checksums(location: Location) -> None:
+    """Reads each member of a zip file to its end, since torch itself checks no CRC."""
+    with closing(open_source(location)) as source:
+        if not source.start.startswith(b"PK"):
+            return
+        try:
+            archive = zipfile.ZipFile(io.BufferedReader(Cursor(source), 2**16))
+            # The CRC is 0 after `torch.serialization.set_crc32_options(False)`.
+            for member in (member for member in archive.infolist() if member.CRC):
+                with archive.open(member) as stream:
+                    while stream.read(2**22):
+                        pass
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+            raise CorruptError(f"{location}: it is damaged or truncated: {error}.") from None
 
 
 class _Loaded:
@@ -107,6 +130,8 @@ def _flattened(loaded: Any) -> dict[str, Any]:
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     if len(path) > _MAX_DEPTH:
         raise ValueError
+    if is_tensor(value) and value.is_nested:  # It is a list of tensors that differ in shape.
+        value = value.unbind()
     if isinstance(value, Mapping | list | tuple) and not _is_plain(value):
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(inner, (*path, str(key)))

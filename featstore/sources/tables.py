@@ -40,20 +40,18 @@ from featstore.format.limits import MAX_ROW_NUMBER
 from featstore.format.row_ids import Strings
 from featstore.format.text import encode_attrs
 from featstore.groups import Column, LeftOut
-from featstore.lazy import require
 from featstore.runs import PAGE_BYTES
 from featstore.sources import npy
-from featstore.sources.arrow import (
+from featstore.sources.arrow import TableFile, block_rows
+from featstore.sources.arrow_types import (
     Cells,
-    TableFile,
-    as_cells,
-    block_rows,
+    Part,
+    check_plain,
     column_values,
-    flattened,
-    holds_numbers_in_lists,
+    holds_arrays,
     id_text,
     json_value,
-    kind_of_column,
+    parts_of,
     scalar_attrs,
 )
 from featstore.sources.choices import Choices
@@ -61,6 +59,7 @@ from featstore.sources.context import Context, SourceFile, array_files
 from featstore.sources.dense import Dense, RowColumn, scan_single_array
 from featstore.sources.files import borrow_whole
 from featstore.sources.foreign import cannot_read
+from featstore.sources.partitions import Datasets, Partition, rows_of, schema_of
 from featstore.sources.references import References
 from featstore.sources.values import (
     FileScan,
@@ -90,7 +89,8 @@ def scan_npy(file: SourceFile, context: Context) -> FileScan:
     assert table.version
     pairing.gave_ids.add(table.location.key)
     with blaming_changes([table.version]):
-        rows = _scan_embeddings(found, table.location, context.choices)
+        partition = context.shared(Datasets).partition(table)
+        rows = _scan_embeddings(found, table.location, partition, context.choices)
         yield from with_versions(rows, table.version)
 
 
@@ -99,7 +99,10 @@ def scan_table(file: SourceFile, context: Context) -> FileScan:
     location, choices, pairing = file.location, context.choices, context.shared(_Pairing)
     partners = pairing.fields.get(location.key, {})
     is_alone = not context.shared(array_files) and not choices.rows
-    if partners or (
+    datasets = context.shared(Datasets)
+    if not partners and location.key not in pairing.gave_ids and (why := datasets.refusal(file)):
+        yield why
+    elif partners or (
         is_alone and (file.kind == "arrow" or choices.columns or _has_arrays(location))
     ):
         matrices = {name: npy.read_matrix(one.location) for name, one in partners.items()}
@@ -107,7 +110,9 @@ def scan_table(file: SourceFile, context: Context) -> FileScan:
             matrices = {name: dense.transposed() for name, dense in matrices.items()}
         versions = [one.version for one in partners.values() if one.version]
         with blaming_changes(versions):
-            samples = _scan_samples(location, context.stem(file), matrices, choices)
+            samples = _scan_samples(
+                location, datasets.partition(file), context.stem(file), matrices, choices
+            )
             yield from with_versions(samples, *versions)
     elif file.kind == "parquet":
         yield from _unused_columns(location, choices, location.key in pairing.gave_ids)
@@ -130,7 +135,7 @@ def column_names(location: Location) -> list[str]:
 
 def _array_columns(location: Location) -> list[str]:
     with closing(TableFile(location, ())) as file:
-        return [column.name for column in file.schema if holds_numbers_in_lists(column.type)]
+        return [column.name for column in file.schema if holds_arrays(column)]
 
 
 def _has_arrays(location: Location) -> bool:
@@ -229,8 +234,8 @@ class _Block:
 
     location: Location
     rows: range
-    columns: tuple[str, ...]
-    fields: Fields  # that those columns give
+    partition: Partition
+    parts: tuple[Part, ...]
 
     def cells(self, field: Field) -> Cells:
         with borrow_whole(self.location, TableFile) as file:
@@ -247,8 +252,10 @@ class _Block:
         return cells
 
     def _read(self, file: TableFile) -> dict[str, Cells]:
-        table = flattened(file.rows(self.columns, self.rows.start, self.rows.stop))
-        return {field.name: as_cells(table[field.name], field.kind)[0] for field in self.fields}
+        columns = list(dict.fromkeys(part.column for part in self.parts))
+        table = rows_of(file, self.partition, columns, self.rows)
+        with file.errors():
+            return {part.name: part.cells(table)[0] for part in self.parts}
 
 
 @dataclass(frozen=True, eq=False)
@@ -300,7 +307,8 @@ class _TableColumn(Column):
     def _unstorable(self, position: int) -> CorruptError:
         return CorruptError(
             f"{self._origin(position)}: its column {quoted(self.field.name)} has a null, or lists "
-            "of unequal length. To keep the row, choose the other columns with --columns."
+            "of unequal length or of another shape than its type's. To keep the row, choose the "
+            "other columns with --columns."
         )
 
     def _origin(self, position: int) -> str:
@@ -308,13 +316,18 @@ class _TableColumn(Column):
 
 
 def _scan_samples(
-    location: Location, stem: str, matrices: Mapping[str, Dense], choices: Choices
+    location: Location,
+    partition: Partition,
+    stem: str,
+    matrices: Mapping[str, Dense],
+    choices: Choices,
 ) -> FileScan:
     allowed = ["columns", "id_column"] + (["datasets", "transpose"] if matrices else [])
     choices.allow_only("a table", *allowed)
     # The scan has a file of its own, so that reading the groups does not move its position.
     with closing(TableFile(location)) as file:
-        known, id_columns = [*matrices, *file.schema.names], _id_columns(choices)
+        schema = schema_of(file, partition)
+        known, id_columns = [*matrices, *schema.names], _id_columns(choices)
         wanted = choices.columns or [name for name in known if name not in id_columns]
         _check_columns(location, known, [*wanted, *id_columns])
         matrices = {name: dense for name, dense in matrices.items() if name in wanted}
@@ -324,20 +337,23 @@ def _scan_samples(
             row_bytes += plain_layout(dense.shape[1:], dense.dtype).nbytes
             if dense.rest:
                 yield dense.rest
-        columns = tuple(name for name in dict.fromkeys(wanted) if name not in matrices)
-        fields = _fields_of(location, file.schema, columns, matrices)
+        _check_plain_columns(location, schema, id_columns)
+        columns = [name for name in dict.fromkeys(wanted) if name not in matrices]
+        parts = tuple(p for name in columns for p in parts_of(str(location), schema.field(name)))
+        fields = _fields_of(location, parts, matrices)
         if not file.count:
             yield LeftOut(str(location), "a table with no rows")
-        own_fields = tuple(field for field in fields if field.name not in matrices)
-        nullable = [name for name in columns if name in file.nullable]
+        may_be_null = file.nullable | {name for name, _, value in partition if value is None}
+        nullable = [name for name in columns if name in may_be_null]
         needed = list(dict.fromkeys([*nullable, *id_columns]))  # The workers read the others.
         with_nulls: set[str] = set()
         step = block_rows(row_bytes)
         for start in range(0, file.count, step):
             rows = range(start, min(start + step, file.count))
-            table = file.rows(needed, rows.start, rows.stop) if needed else None
-            block = _Block(location, rows, columns, own_fields)
-            replaced, is_storable = _nulls(block, table, nullable)
+            table = rows_of(file, partition, needed, rows)
+            block = _Block(location, rows, partition, parts)
+            with file.errors():
+                replaced, is_storable = _nulls(block, table, nullable)
             for name in replaced:
                 if name not in with_nulls:
                     with_nulls.add(name)
@@ -353,15 +369,18 @@ def _id_columns(choices: Choices) -> list[str]:
     return [choices.id_column] if choices.id_column else []
 
 
-def _fields_of(
-    location: Location, schema: Any, columns: Sequence[str], matrices: Mapping[str, Dense]
-) -> Fields:
+def _check_plain_columns(location: Location, schema: Any, columns: Sequence[str]) -> None:
+    for field in schema:
+        if field.name in columns:
+            check_plain(f"{location}: column {quoted(field.name)}", field)
+
+
+def _fields_of(location: Location, parts: Sequence[Part], matrices: Mapping[str, Dense]) -> Fields:
     kinds = [
         (name, FieldKind.ARRAY if len(dense.shape) > 1 else FieldKind.NUMBER)
         for name, dense in matrices.items()
     ]
-    empty = flattened(require("pyarrow", "parquet").Table.from_batches([], schema).select(columns))
-    kinds += [(column.name, kind_of_column(column.type)) for column in empty.schema]
+    kinds += [(part.name, part.kind) for part in parts]
     if repeated := [name for name, times in Counter(n for n, _ in kinds).items() if times > 1]:
         raise UsageError(
             f"{location}: two of its columns give the field {quoted(repeated[0])}. Choose one "
@@ -376,15 +395,11 @@ def _fields_of(
 def _nulls(block: _Block, table: Any, nullable: list[str]) -> tuple[dict[str, Array], Array]:
     """Returns masks of the nulls that get a substitute, and of the rows that can be stored."""
     replaced, is_storable = {}, np.ones(len(block.rows), bool)
-    if not nullable:
-        return {}, is_storable
-    table = flattened(table.select(nullable))
-    present = set(table.column_names)
-    for field in block.fields:
-        if field.name in present:
-            cells, is_replaced = as_cells(table[field.name], field.kind)
+    for part in block.parts:
+        if part.column in nullable:
+            cells, is_replaced = part.cells(table)
             if is_replaced.any():
-                replaced[field.name] = is_replaced
+                replaced[part.name] = is_replaced
             if isinstance(cells, list):
                 is_storable &= [cell is not None for cell in cells]
     return replaced, is_storable
@@ -407,7 +422,9 @@ def _block_groups(
         positions = np.flatnonzero(mask)
         numbers = block.rows.start + positions
         columns: dict[str, Column] = {n: RowColumn(d, numbers) for n, d in matrices.items()}
-        columns |= {field.name: _TableColumn(block, field, positions) for field in block.fields}
+        columns |= {
+            f.name: _TableColumn(block, f, positions) for f in fields if f.name not in matrices
+        }
         attrs: bytes | Strings = b""
         if replaced:
             names = ([n for n, nulls in replaced.items() if nulls[at]] for at in positions.tolist())
@@ -419,15 +436,20 @@ def _block_groups(
 # Tables that give ids and attributes to the rows of a matrix
 
 
-def _scan_embeddings(dense: Dense, location: Location, choices: Choices) -> FileScan:
+def _scan_embeddings(
+    dense: Dense, location: Location, partition: Partition, choices: Choices
+) -> FileScan:
     columns = list(dict.fromkeys([*_id_columns(choices), *choices.attr_columns]))
     dense = dense.transposed() if choices.transpose else dense
     with closing(TableFile(location, columns)) as file:
-        _check_columns(location, file.schema.names, columns)
+        schema = schema_of(file, partition)
+        _check_columns(location, schema.names, columns)
+        _check_plain_columns(location, schema, columns)
         _check_row_count(dense, location, file.count)
         start, step = 0, min(dense.block_rows, block_rows(file.row_bytes))
         blocks = (
-            file.rows(columns, at, min(at + step, file.count)) for at in range(0, file.count, step)
+            rows_of(file, partition, columns, range(at, min(at + step, file.count)))
+            for at in range(0, file.count, step)
         )
         for page in chain.from_iterable(map(_pages, blocks)):
             values = dict(zip(page.column_names, map(column_values, page.columns), strict=True))
@@ -488,7 +510,8 @@ def _unused_columns(location: Location, choices: Choices, gave_ids: bool) -> Ite
     try:
         lists = _array_columns(location)
     except MissingExtraError as error:
-        yield LeftOut(str(location), f"a parquet file, which was not opened: {error}")
+        reason = "a parquet file, which was not opened"
+        yield LeftOut(str(location), reason, advice=str(error).rstrip("."), holds_numbers=True)
         return
     for name in lists:
         origin = f"{location}: column {quoted(name)}"
@@ -497,7 +520,8 @@ def _unused_columns(location: Location, choices: Choices, gave_ids: bool) -> Ite
             cause = cannot_read(origin, "a parquet list column beside other arrays", advice)
             yield LeftOut(origin, cause, is_failure=True)
         elif name not in choices.attr_columns:
-            yield LeftOut(origin, "a parquet list column, which --attr-column keeps")
+            advice = "Keep it with --attr-column, or choose the fields of samples with --columns"
+            yield LeftOut(origin, "a parquet list column", advice=advice, holds_numbers=True)
     if not gave_ids and not lists:
         reason = "a parquet file that gives no .npy file its ids; see --id-column"
         yield LeftOut(str(location), reason)

@@ -174,9 +174,9 @@ def test_parquet_files_and_list_columns_that_are_not_used_are_listed():
     pyarrow.parquet.write_table(TABLE, "in/meta_0.parquet")
     pyarrow.parquet.write_table(TABLE.select(["key"]), "in/meta_1.parquet")
     report = featstore.convert("in", "store", 0, id_column="key")
-    assert (report.written, report.failed) == (2, [])
-    names = [note.id for note in report.left_out]
-    assert names == ["in/meta_0.parquet: column 'vector'", "in/meta_1.parquet"]
+    assert report.written == 2
+    assert [failure.id for failure in report.failed] == ["in/meta_0.parquet: column 'vector'"]
+    assert [note.id for note in report.left_out] == ["in/meta_1.parquet"]
 
 
 def test_a_file_that_lacks_the_chosen_dataset_is_listed():
