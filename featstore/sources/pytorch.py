@@ -41,7 +41,7 @@ def scan(file: SourceFile, context: Context) -> FileScan:
     with borrow_whole(location, _Loaded) as loaded:
         for name, value in loaded.values.items():
             origin = f"{location}: {quoted(name)}" if name else str(location)
-            if _is_plain(value):
+            if _is_attribute(value):
                 plain[name] = value
             elif not is_tensor(value):
                 kind = type(value).__name__
@@ -132,7 +132,7 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         raise ValueError
     if is_tensor(value) and value.is_nested:  # It is a list of tensors that differ in shape.
         value = value.unbind()
-    if isinstance(value, Mapping | list | tuple) and not _is_plain(value):
+    if isinstance(value, Mapping | list | tuple) and not _is_attribute(value):
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(inner, (*path, str(key)))
     else:
@@ -144,6 +144,6 @@ def _has_number(value: Any) -> bool:
     return any(isinstance(item, int | float) for item in items)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_attribute(value: Any) -> bool:
     items = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(item, str | int | float | None) for item in items)
