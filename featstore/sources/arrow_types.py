@@ -8,7 +8,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -222,17 +221,27 @@ def _numbers_of(origin: str, field: Any) -> _Numbers | None:
             return _Numbers() if _is_numpy_number(kind) else None
         inner = _numbers_of(origin, kind.value_field)
         return inner and _Numbers(inner)
-    # Ray 2.49 to 2.54 pickled the metadata, which therefore fails here.
-    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        numbers = _EXTENSIONS[name](_extension_metadata(field))
+    if (numbers := _known_numbers(origin, field)) is None:
+        raise _refusal(origin, f"its type {quoted(name)} has no plain shape, or holds no numbers")
+    # pyarrow writes the inverse of the order that Arrow specifies, so the two must be the same.
+    if any(numbers.axes[axis] != at for at, axis in enumerate(numbers.axes)):
+        raise _refusal(origin, f"writers disagree on the permutation {list(numbers.axes)}")
+    return numbers
+
+
+def _known_numbers(origin: str, field: Any) -> _Numbers | None:
+    """Returns None if the metadata or the stored type is not as the extension type defines it."""
+    kind = _stored_type(field.type)
+    try:
+        numbers = _EXTENSIONS[_extension(field)](_extension_metadata(field))
         if numbers.dtype:
-            if kind.bit_width == (8 if numbers.dtype == "bool" else 16):
-                return numbers
-        elif _is_valid(numbers):
-            data = kind["data"].type if numbers.has_own_shapes else kind
-            if inner := _numbers_of(origin, data.value_field):
-                return numbers._replace(inner=inner)
-    raise _refusal(origin, f"its type {quoted(name)} has no plain shape, or holds no numbers")
+            return numbers if kind.bit_width == (8 if numbers.dtype == "bool" else 16) else None
+        items = (kind["data"].type if numbers.has_own_shapes else kind).value_field
+        is_valid = _is_valid(numbers)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return None  # Ray 2.49 to 2.54 pickled the metadata, for example.
+    inner = _numbers_of(origin, items)
+    return numbers._replace(inner=inner) if inner and is_valid else None
 
 
 def _is_valid(numbers: _Numbers) -> bool:

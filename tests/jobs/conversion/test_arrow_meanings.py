@@ -187,19 +187,19 @@ TYPES = {
         marked(
             pa.struct({"data": FLOATS, "shape": pa.list_(pa.int32(), 3)}),
             "arrow.variable_shape_tensor",
-            {"permutation": [2, 0, 1]},
+            {"permutation": [2, 1, 0]},
         ),
         SHAPED,
-        [one.transpose(2, 0, 1) for one in RAGGED],
+        [one.T for one in RAGGED],
     ),
     "permuted": (
         marked(
             pa.list_(pa.float32(), 24),
             "arrow.fixed_shape_tensor",
-            {"shape": [2, 3, 4], "permutation": [2, 0, 1]},
+            {"shape": [2, 3, 4], "permutation": [1, 0, 2]},
         ),
         FLAT,
-        CUBES.transpose(0, 3, 1, 2),
+        CUBES.transpose(0, 2, 1, 3),
     ),
     "mask": (
         marked(pa.list_(pa.bool_(), 24), "arrow.fixed_shape_tensor", {"shape": [2, 3, 4]}),
@@ -231,6 +231,13 @@ def test_a_column_has_the_type_and_shape_that_its_metadata_gives(name, suffix):
         assert_same(sample["x"], array)
 
 
+def test_a_tensor_is_not_flattened_into_an_attribute():
+    write(table_of(RAY, FLAT).append_column("key", [["a", "b"]]), "in/meta_0.parquet")
+    np.save("in/emb_0.npy", np.ones((2, 2)))
+    report = featstore.convert("in", "store", id_column="key", attr_columns="x")
+    assert "arrow_tensor_v2" in report.failed[0].cause and not report.written
+
+
 def test_a_tensor_in_a_struct_keeps_its_shape_and_a_row_of_another_size_fails():
     write(table_of(pa.field("s", pa.struct([RAY])), [{"x": FLAT[0]}, {"x": [1]}]), "t.parquet")
     assert [one.id for one in featstore.convert("t.parquet", "store").failed] == ["t/1"]
@@ -256,6 +263,12 @@ def test_numbers_that_no_field_can_hold_fail(field, value, cause):
     write(table_of(field, [value]).append_column("v", [[[1.0]]]), "t.arrow")
     assert cause in only_failure("t.arrow") and "column 'x'" in only_failure("t.arrow")
     assert len(converted("t.arrow", columns=["v"])) == 1
+
+
+def test_a_permutation_that_pyarrow_cannot_read_back_fails():
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(CUBES.transpose(0, 3, 1, 2))
+    write(pa.table({"x": tensors}), "t.parquet")
+    assert "disagree on the permutation" in only_failure("t.parquet")
 
 
 def test_unknown_text_and_run_lengths_keep_their_values():
