@@ -61,6 +61,7 @@ class ItemSeeds:
             self._numpy = _derive_bytes(repr(np.random.get_state(legacy=False)).encode())
         states = [generator.get_state().numpy().tobytes() for generator in _torch_generators()]
         self._torch = _derive_bytes(states[0] if states else self._numpy + self._python)
+        self._numpy_generator = np.random.MT19937(0)
         random.getrandbits(62)
         np.random.randint(2**62)
         if states:
@@ -70,6 +71,7 @@ class ItemSeeds:
         """Seeds the global generators for one call of the function, on one item or a batch."""
         name = repr(list(ids)).encode()
         random.seed(int.from_bytes(_derive_bytes(b"python" + self._python + name), "little"))
+        np.random.set_bit_generator(self._numpy_generator)
         np.random.seed(np.frombuffer(_derive_bytes(b"numpy" + self._numpy + name), "<u4"))
         for generator in _torch_generators():
             _seed_torch(generator, b"torch" + self._torch + name)
@@ -80,13 +82,14 @@ class ItemSeeds:
         if os.getpid() != self._caller:
             yield
             return
-        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+        # Copying NumPy's state would take longer than writing a small array.
+        python_state, numpy_generator = random.getstate(), np.random.get_bit_generator()
         torch_states = [(generator, generator.get_state()) for generator in _torch_generators()]
         try:
             yield
         finally:
             random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            np.random.set_bit_generator(numpy_generator)
             for generator, state in torch_states:
                 generator.set_state(state)
 
