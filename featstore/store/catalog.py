@@ -99,7 +99,9 @@ class Catalog:
     def pinned(self) -> "Catalog":
         """Returns a copy that has no successors, so that reading a changed archive fails."""
         copy = Catalog.__new__(Catalog)
-        copy.__setstate__(self._state(_index=self.index(), _is_pinned=True))
+        copy._reset()
+        copy.scope, copy.contents, copy.cache = self.scope, self.contents, self.cache
+        copy._index, copy._is_pinned = self.index(), True
         return copy
 
     def successor(self, suspects: Collection[Member]) -> "Catalog | None":
@@ -128,21 +130,20 @@ class Catalog:
                 self._replaced[member.name] = known
         return known[1]
 
-    def __getstate__(self) -> dict[str, Any]:
-        if self._index is None:
-            return self._state(_shared_path=self._shared_path, _sizes=self._sizes)
-        sizes = zstd.compress(json.dumps([member[:2] for member in self._index.members]).encode())
-        # Through this path a worker shares the same file, even if that no longer has a name.
-        path = path_of(self._index.fd, os.getpid())
-        return self._state(_shared_path=path, _sizes=sizes if len(sizes) <= _MAX_PICKLED else b"")
+    def __getstate__(self) -> tuple[Any, ...]:
+        path, sizes = self._shared_path, self._sizes
+        if self._index is not None:
+            # Through this path a worker shares the same file, even if that no longer has a name.
+            path = path_of(self._index.fd, os.getpid())
+            sizes = zstd.compress(json.dumps([one[:2] for one in self._index.members]).encode())
+            sizes = sizes if len(sizes) <= _MAX_PICKLED else b""
+        return self.scope, self.contents, self.cache, self._is_pinned, path, sizes
 
-    def _state(self, **more: object) -> dict[str, Any]:
-        names = "scope", "contents", "cache", "_is_pinned"
-        return {name: vars(self)[name] for name in names} | {"_index": None} | more
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._reset()
-        vars(self).update(state)
+        self.scope, self.contents, self.cache, self._is_pinned = state[:4]
+        self._shared_path, self._sizes = state[4:]
+        self._index = None
 
     def _is_current(self, member: Member) -> bool:
         try:
