@@ -244,7 +244,9 @@ def decode_column(coded: EncodedRows) -> Array:
     buffer[SLACK:-SLACK] = data
     sizes = np.ascontiguousarray(sizes, np.int64)
     starts = SLACK + np.cumsum(sizes) - sizes
-    values = np.empty(len(sizes), (layout.dtype, layout.shape))
+    values = np.empty((len(sizes), *layout.shape), layout.dtype)
+    if not values.size:
+        return values
     positions = np.arange(len(sizes), dtype=np.int64) * math.prod(layout.shape)
     decoders = [RowDecoder(layout, parameters)]
     if decode_rows(decoders, np.zeros_like(sizes), buffer, starts, sizes, values, positions):

@@ -21,7 +21,8 @@ def peaks_command(path):
     for group in contents.groups(fields=(field,)):
         for item, pieces in enumerate(read_pieces(group.column(field))):
             try:
-                click.echo(f"{group.id(item)} {max(values.max() for _, values in pieces)}")
+                peaks = [values.max() for _, values in pieces if values.size]
+                click.echo(f"{group.id(item)} {max(peaks, default=None)}")
             except FeatstoreError as error:
                 contents.fail(group.id(item), error)
     click.get_current_context().exit(1 if contents.failed else 0)

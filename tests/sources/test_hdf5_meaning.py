@@ -236,3 +236,11 @@ def test_a_job_that_began_with_the_files_order_of_fields_keeps_it(monkeypatch):
     store = featstore.open("store")
     assert store.fields == ("durations", "mel", "pitch") and store.lengths.tolist() == [5] * 4
     assert len(store["3"]["mel"]) == 150 and run_cli("verify", "store").exit_code == 0
+
+
+def test_a_time_axis_for_matrices_leaves_variable_length_elements_alone(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["matrix"] = np.ones((4, 9), "f4")
+        file.create_dataset("ragged", (1,), h5py.vlen_dtype("f4"))[0] = np.ones(3, "f4")
+    assert featstore.convert(tmp_path / "a.h5", tmp_path / "store", 0, time_axis=1).failed == []
+    assert featstore.open(tmp_path / "store").lengths.tolist() == [9, 3]

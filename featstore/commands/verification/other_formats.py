@@ -71,8 +71,8 @@ def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
                 raise_if_out_of_resources(error)
                 findings.damaged.append(Finding(str(location), None, id, str(error)))
     findings.notes.append(
-        f"{location}: every dataset was read, but HDF5 keeps no checksums unless its writer asked "
-        "for them, so changed values may have passed."
+        f"{location}: HDF5 keeps no checksums unless its writer asked for them, so changed values "
+        "may have passed."
     )
 
 

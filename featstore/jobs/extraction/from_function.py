@@ -71,7 +71,7 @@ class ItemSeeds:
         """Seeds the global generators for one call of the function, on one item or a batch."""
         name = repr(list(ids)).encode()
         random.seed(int.from_bytes(_derive_bytes(b"python" + self._python + name), "little"))
-        np.random.set_bit_generator(self._numpy_generator)
+        _use_in_numpy(self._numpy_generator)
         np.random.seed(np.frombuffer(_derive_bytes(b"numpy" + self._numpy + name), "<u4"))
         for generator in _torch_generators():
             _seed_torch(generator, b"torch" + self._torch + name)
@@ -83,15 +83,23 @@ class ItemSeeds:
             yield
             return
         # Copying NumPy's state would take longer than writing a small array.
-        python_state, numpy_generator = random.getstate(), np.random.get_bit_generator()
+        python_state, numpy_generator = random.getstate(), _use_in_numpy(self._numpy_generator)
         torch_states = [(generator, generator.get_state()) for generator in _torch_generators()]
         try:
             yield
         finally:
             random.setstate(python_state)
-            np.random.set_bit_generator(numpy_generator)
+            _use_in_numpy(numpy_generator)
             for generator, state in torch_states:
                 generator.set_state(state)
+
+
+def _use_in_numpy(generator: np.random.BitGenerator) -> np.random.BitGenerator:
+    """Puts a generator behind NumPy's global functions, and returns the one that was there."""
+    functions: Any = np.random  # Its type stubs leave these two out.
+    earlier: np.random.BitGenerator = functions.get_bit_generator()
+    functions.set_bit_generator(generator)
+    return earlier
 
 
 def _derive_bytes(data: bytes, size: int = 16) -> bytes:

@@ -450,7 +450,7 @@ class DatasetScanner:
         for index, name in zip(np.ndindex(node.shape), ids, strict=False):
             origin = f"{node.origin}, element {','.join(map(str, index))}"
             fetch = partial(_fetch_element, origin, self._location, node.path, index, node.dtype)
-            yield array_item(name, origin, Value(fetch), attrs)
+            yield array_item(name, origin, Value(fetch, time_axis=0), attrs)  # It has one axis.
 
     def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> FileScan:
         dense, choices = self._dense(node), self._choices

@@ -365,3 +365,12 @@ def test_rows_that_are_packed_again_keep_their_bits_and_their_size(rng, error):
     assert rows_in("new", IDS[:400]).tobytes() == rows_in("old", IDS[:400]).tobytes()
     assert featstore.open("new").info(IDS[20]).relative_error == pytest.approx(error)
     assert archive_bytes("new") < 1.2 * archive_bytes("old")
+
+
+def test_rows_with_no_values_are_converted_and_compacted(tmp_path):
+    with featstore.Writer(tmp_path / "old" / "a") as writer:
+        writer.write_many(range(3), np.zeros((3, 0)))
+    assert featstore.convert(tmp_path / "old", tmp_path / "new", 0).written == 3
+    featstore.remove(tmp_path / "new", ["1"])
+    assert featstore.compact(tmp_path / "new").failed == []
+    assert [row.shape for row in featstore.open(tmp_path / "new").values()] == [(0,), (0,)]
