@@ -305,14 +305,17 @@ class _TableColumn(Column):
         return slice_of_array(self._origin(position), array, start, stop)
 
     def _unstorable(self, position: int) -> CorruptError:
-        return CorruptError(
-            f"{self._origin(position)}: its column {quoted(self.field.name)} has a null, or lists "
-            "of unequal length or of another shape than its type's. To keep the row, choose the "
-            "other columns with --columns."
-        )
+        return CorruptError(_why_unstorable(self._origin(position), self.field.name))
 
     def _origin(self, position: int) -> str:
         return f"{self.block.location}, row {self.block.rows[position]}"
+
+
+def _why_unstorable(origin: str, column: str) -> str:
+    return (
+        f"{origin}: its column {quoted(column)} has a null, or lists of unequal length or of "
+        "another shape than its type's. To keep the row, choose the other columns with --columns."
+    )
 
 
 def _scan_samples(
@@ -353,7 +356,7 @@ def _scan_samples(
             table = rows_of(file, partition, needed, rows)
             block = _Block(location, rows, partition, parts)
             with file.errors():
-                replaced, is_storable = _nulls(block, table, nullable)
+                replaced, unstorable = _nulls(block, table, nullable)
             for name in replaced:
                 if name not in with_nulls:
                     with_nulls.add(name)
@@ -362,7 +365,7 @@ def _scan_samples(
                 ids = [id_text(value) or "" for value in column_values(table[choices.id_column])]
             else:
                 ids = [f"{stem}/{row}" for row in rows]
-            yield from _block_groups(block, ids, fields, matrices, replaced, is_storable)
+            yield from _block_groups(block, ids, fields, matrices, replaced, unstorable)
 
 
 def _id_columns(choices: Choices) -> list[str]:
@@ -392,17 +395,19 @@ def _fields_of(location: Location, parts: Sequence[Part], matrices: Mapping[str,
         raise placed(error, str(location), "Choose the columns with --columns.") from None
 
 
-def _nulls(block: _Block, table: Any, nullable: list[str]) -> tuple[dict[str, Array], Array]:
-    """Returns masks of the nulls that get a substitute, and of the rows that can be stored."""
-    replaced, is_storable = {}, np.ones(len(block.rows), bool)
+def _nulls(
+    block: _Block, table: Any, nullable: list[str]
+) -> tuple[dict[str, Array], dict[int, str]]:
+    """Returns masks of the nulls that get a substitute, and a column at fault in each bad row."""
+    replaced, unstorable = {}, {}
     for part in block.parts:
         if part.column in nullable:
             cells, is_replaced = part.cells(table)
             if is_replaced.any():
                 replaced[part.name] = is_replaced
             if isinstance(cells, list):
-                is_storable &= [cell is not None for cell in cells]
-    return replaced, is_storable
+                unstorable |= {at: part.name for at, cell in enumerate(cells) if cell is None}
+    return replaced, unstorable
 
 
 def _block_groups(
@@ -411,14 +416,18 @@ def _block_groups(
     fields: Fields,
     matrices: Mapping[str, Dense],
     replaced: Mapping[str, Array],
-    is_storable: Array,
+    unstorable: Mapping[int, str],
 ) -> FileScan:
-    has_id = np.fromiter(map(bool, ids), bool, len(ids))
-    for position in np.flatnonzero(~has_id).tolist():
+    mask = np.fromiter(map(bool, ids), bool, len(ids))
+    mask[list(unstorable)] = False
+    for position in np.flatnonzero(~mask).tolist():
         origin = f"{block.location}, row {block.rows[position]}"
-        yield LeftOut(origin, f"{origin}: its id is null, empty or too long.", is_failure=True)
-    # The rows that will fail get a group of their own, so that the others can be packed.
-    for mask in filter(np.any, (has_id & is_storable, has_id & ~is_storable)):
+        if ids[position]:
+            cause = _why_unstorable(origin, unstorable[position])
+        else:
+            cause = f"{origin}: its id is null, empty or too long."
+        yield LeftOut(ids[position] or origin, cause, is_failure=True, id=ids[position] or None)
+    if mask.any():
         positions = np.flatnonzero(mask)
         numbers = block.rows.start + positions
         columns: dict[str, Column] = {n: RowColumn(d, numbers) for n, d in matrices.items()}

@@ -77,13 +77,13 @@ def test_an_invalid_id_fails_alone_and_a_repeated_one_names_both_rows():
 def test_rows_with_a_null_that_no_field_holds_are_kept_apart(write):
     columns = {"v": [[1.0], None, [3.0]], "text": ["a", "b", None], "n": [1, 2, 3]}
     write(pa.table(columns), "table")
-    (good, bad), (note,) = scanned("table")
+    (good,), (note, bad) = scanned("table")
     assert "'text'" in note.origin and not note.is_failure
-    assert (ids_of(good), ids_of(bad)) == (["table/0", "table/2"], ["table/1"])
+    assert (ids_of(good), bad.id, bad.is_failure) == (["table/0", "table/2"], "table/1", True)
     assert good.columns["v"].matrix().tolist() == [[1.0], [3.0]]
     assert good.columns["text"].matrix().each() == [b"a", b""]
     assert [good.attrs(0), good.attrs(1)] == [{}, {"nulls": ["text"]}]
-    assert "row 1: its column 'v' has a null" in str(bad.columns["v"].fetch_all()[0])
+    assert "row 1: its column 'v' has a null" in bad.reason
 
 
 def test_compressed_feather_keeps_one_batch_in_memory_however_many_it_has():

@@ -168,3 +168,12 @@ def test_two_columns_that_give_one_field_are_named():
     result = run_cli("convert", "t.parquet", "-o", "store")
     assert result.exit_code and "two of its columns give the field 'a.b'" in result.stderr
     assert not featstore.convert("t.parquet", "store", columns=["a", "v"]).failed
+
+
+def test_a_dry_run_names_the_rows_that_will_fail(tmp_path):
+    source = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"x": [[1.0, 2.0]] * 3, "n": [1, None, 3]}), source)
+    planned = featstore.convert(source, None, 0, dry_run=True)
+    done = featstore.convert(source, tmp_path / "all", 0)
+    assert planned.failed == done.failed and [failure.id for failure in done.failed] == ["a/1"]
+    assert featstore.convert(source, tmp_path / "some", 0, exclude=["a/1"]).failed == []
