@@ -399,7 +399,8 @@ def _nulls(
     block: _Block, table: Any, nullable: list[str]
 ) -> tuple[dict[str, Array], dict[int, str]]:
     """Returns masks of the nulls that get a substitute, and a column at fault in each bad row."""
-    replaced, unstorable = {}, {}
+    replaced: dict[str, Array] = {}
+    unstorable: dict[int, str] = {}
     for part in block.parts:
         if part.column in nullable:
             cells, is_replaced = part.cells(table)

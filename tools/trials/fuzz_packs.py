@@ -22,7 +22,7 @@ from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME
 from featstore.store.index.building import replace_index
-from featstore.store.index.format import HEADER_SIZE, pack_header, parse_header
+from featstore.store.index.format import BLOCK_BITS, HEADER_SIZE, pack_header, parse_header
 from trials.chunks import mutate
 from trials.fuzz_archive import attempt, forge_checked, forge_index
 from trials.fuzz_samples import bits_of
@@ -145,7 +145,8 @@ def _forge_store_index(rng: Generator, data: bytes) -> bytes:
     at = header.sections()
     start = at.packs if rng.random() < 0.5 else max(at.packs, at.table - 400)
     body = data[:start] + mutate(rng, data[start : at.table], keep_size=True)
-    sums = [crc32c(body[at.block(n)]) for n in range((at.end - at.table) // 4)]
+    size = 2**BLOCK_BITS
+    sums = [crc32c(body[max(n, HEADER_SIZE) : n + size]) for n in range(0, at.table, size)]
     table = np.array(sums, "<u4").tobytes()
     return pack_header(header._replace(table_checksum=crc32c(table))) + body[HEADER_SIZE:] + table
 

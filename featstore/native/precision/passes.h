@@ -114,7 +114,7 @@ FEATSTORE_INLINE void SurveyRun(const T* values, const T* before, size_t count, 
 template <typename T>
 FEATSTORE_INLINE void SurveyRelativeFrame(const T* values, Survey* survey) {
   const Energy energy = EnergyOf(values, survey->width);
-  if (!(energy.squares > 0 && std::isfinite(energy.squares))) return;
+  if (energy.squares == 0 || !std::isfinite(energy.squares)) return;
   const double scale = std::sqrt(energy.squares / energy.nonzero);
   CountValues<T>(values, survey->width, survey->limits.negligible * std::min(scale, 1.0),
                  survey->limits.value * scale, survey->values.counted.data(),
