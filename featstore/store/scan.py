@@ -136,7 +136,10 @@ def _following(scanned: Scan, view: View, request: ScanRequest, takes: Takes) ->
 def _successor(view: View, id: str) -> Catalog | None:
     """Returns the store as it is now, if an item's archive is gone or has been replaced."""
     catalog = view.catalog
-    (archive,) = catalog.ask(lambda index: index.entries_at(index.find([id])).archives)
+    (position,) = positions = catalog.ask(lambda index: index.find([id]))
+    if position < 0:  # The index is damaged, as the scan itself reports.
+        return None
+    (archive,) = catalog.ask(lambda index: index.entries_at(positions).archives)
     member = catalog.members()[archive]
     with suppress(FeatstoreError):  # Reading the item will report the cause.
         with suppress(MissingFileError):
