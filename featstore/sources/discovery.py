@@ -124,6 +124,10 @@ def _decided_by_manifests(root: Location, names: Sequence[str]) -> dict[str, Sou
     """Returns the files of the folders that have a manifest, with those that it lists in vain."""
     order = list(_FOLDER_MANIFESTS)
     manifests = [name.rpartition("/") for name in names if name.rpartition("/")[2] in order]
+    data_folders = tuple(m[0] + m[1] for m in manifests if m[2] == kaldi_folder.FEATS)
+    if any(name.endswith(".ark") and not name.startswith(data_folders) for name in names):
+        # This is a recipe's root. Its lists would name the arrays of its arks a second time.
+        manifests = [m for m in manifests if m[2] != kaldi_folder.FEATS]
     files: dict[str, SourceFile] = {}
     # The outermost manifest decides, and within one folder the first in the table.
     for folder, slash, base in sorted(manifests, key=lambda m: (len(m[0]), order.index(m[2]))):

@@ -69,6 +69,7 @@ def read_scp(location: Location) -> Iterator[ScpLine]:
 
 _MAGICS = {BARE_MAGIC: "lilcom", npy.NPY_MAGIC: "npy", kaldi_ark.BINARY: "object"}
 _SEPARATOR = re.compile(r"[\W_]")
+_KEY_BYTE = re.compile(rb"[0-9a-zE-Z_.-]")  # Floats from 8 to 2,048 end with the bytes A to D.
 _STALE_ADVICE = (
     "The list is probably older than the ark: make it again, or convert the ark itself. To give "
     "the arrays other ids, use --rename."
@@ -156,9 +157,9 @@ def _check_key(line: ScpLine, ark: Location, offset: int, scp: Location | None) 
     id = line.id.encode(errors="surrogatepass")
     with borrow_plain(ark) as source:
         before = kaldi_ark.bytes_before(source, offset, len(id) + kaldi_ark.MAX_BLANKS)
-        # Nothing marks where a key starts, so this short cut must not take the key 11 for 1.
+        # Nothing marks where a key starts, so this short cut must not take the key 11-a for 1-a.
         tail = before.rstrip(b" \t")[-len(id) - 1 :]
-        if not offset or (tail.endswith(id) and (tail == id or not tail.isdigit())):
+        if not offset or (tail.endswith(id) and (tail == id or not _KEY_BYTE.match(tail))):
             return
         found = ask_once(kaldi_ark.ArkKeys, source)
         key = found.key_before(source, offset)

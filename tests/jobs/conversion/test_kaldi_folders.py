@@ -154,3 +154,30 @@ def test_a_stream_is_refused_as_an_output(command, output):
     result = run_cli(*command.split(), "s.lca", "-o", output)
     assert result.exit_code == 2 and "cannot be a stream" in result.stderr
     assert os.listdir() == ["s.lca"]
+
+
+def numbered_ark(path, numbers):
+    """Writes a matrix of one number for each key, and returns the lines of its list."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    arrays = {key: np.full((1, 3), number, np.float32) for key, number in numbers.items()}
+    return [f"{key} {place}\n" for key, place in write_ark(str(path), arrays).items()]
+
+
+def test_a_recipes_root_gives_each_array_once(tmp_path):
+    lines = numbered_ark(tmp_path / "recipe/mfcc/raw.1.ark", {"a": 1, "b": 2})
+    (tmp_path / "recipe/data/train").mkdir(parents=True)
+    (tmp_path / "recipe/data/train/feats.scp").write_text("".join(lines))
+    assert featstore.convert(tmp_path / "recipe", tmp_path / "store").failed == []
+    assert {id: a[0, 0] for id, a in featstore.open(tmp_path / "store").items()} == {
+        "a": 1,
+        "b": 2,
+    }
+
+
+@pytest.mark.parametrize("prefix", ["1", "s", "X", "_"])
+def test_a_stale_line_does_not_take_a_key_that_ends_with_its_id(tmp_path, prefix):
+    lines = numbered_ark(tmp_path / "a.ark", {f"{prefix}1-a": 11, "1-a": 1})
+    numbered_ark(tmp_path / "a.ark", {"1-a": 1, f"{prefix}1-a": 11})
+    (tmp_path / "a.scp").write_text(lines[1])
+    (failure,) = featstore.convert(tmp_path / "a.scp", tmp_path / "store").failed
+    assert "older than the ark" in failure.cause
