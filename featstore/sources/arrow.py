@@ -12,6 +12,7 @@ from typing import Any
 from featstore.errors import CorruptError, FeatstoreError
 from featstore.lazy import require
 from featstore.runs import bounded_runs
+from featstore.sources.files import leftover
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
@@ -111,21 +112,31 @@ class TableFile:
         """Returns the schema, and the rows and the bytes of each record batch."""
         if self._source.fd >= 0:  # A record batch is then a view, however large it is.
             self._map = mmap.mmap(self._source.fd, 0, access=mmap.ACCESS_READ)
-        schema, sizes = self._ipc_reader().schema, []
-        for batch in self._record_batches(0):
+        data = self._ipc_bytes()
+        reader = self._ipc_reader(data)
+        schema, sizes = reader.schema, []
+        for batch in _record_batches(reader, 0):
             sizes.append((len(batch), batch.get_total_buffer_size()))
             columns = zip(schema.names, batch.columns, strict=True)
             self.nullable.update(name for name, array in columns if _has_nulls(array))
             del batch, columns
             self._release()
+        if not hasattr(reader, "get_batch"):  # A stream's reader stops at the end of the first.
+            source = self._source
+            rest = leftover(str(source.location), source.read, data.tell(), source.size, "table")
+            if rest and rest.is_failure:
+                raise CorruptError(
+                    f"{source.location}: there is more after its Arrow stream. If several were "
+                    "saved into this file, give each a file of its own."
+                )
         return schema, sizes
 
     def _from_group(self, first: int, columns: list[str]) -> Iterator[tuple[int, Any]]:
-        batches = (
-            self._parquet_batches(first, columns)
-            if self._parquet
-            else map(methodcaller("select", columns), self._record_batches(first))
-        )
+        if self._parquet:
+            batches = self._parquet_batches(first, columns)
+        else:
+            whole = _record_batches(self._ipc_reader(self._ipc_bytes()), first)
+            batches = map(methodcaller("select", columns), whole)
         at = self._starts[first]
         for batch in batches:
             yield at, batch
@@ -146,17 +157,13 @@ class TableFile:
             for batch in self._parquet.iter_batches(size, groups, columns, use_threads=False):
                 yield batch.select(columns)
 
-    def _record_batches(self, first: int) -> Iterator[Any]:
-        reader = self._ipc_reader()
-        if hasattr(reader, "get_batch"):
-            return map(reader.get_batch, range(first, reader.num_record_batches))
-        return islice(reader, first, None)
-
-    def _ipc_reader(self) -> Any:
-        ipc = require("pyarrow.ipc", "parquet")
-        data = io.BufferedReader(Cursor(self._source))
+    def _ipc_bytes(self) -> Any:
         if self._map:
-            data = self._arrow.py_buffer(self._map)
+            return self._arrow.BufferReader(self._arrow.py_buffer(self._map))
+        return io.BufferedReader(Cursor(self._source))
+
+    def _ipc_reader(self, data: Any) -> Any:
+        ipc = require("pyarrow.ipc", "parquet")
         is_file = self._source.start.startswith(b"ARROW1")
         open_reader = ipc.open_file if is_file else ipc.open_stream
         return open_reader(data, options=ipc.IpcReadOptions(use_threads=False))
@@ -183,6 +190,12 @@ class TableFile:
             is_unknown = isinstance(error, NotImplementedError)
             cause = "pyarrow cannot read the table" if is_unknown else "the table is damaged"
             raise CorruptError(f"{self._source.location}: {cause}: {error}") from None
+
+
+def _record_batches(reader: Any, first: int) -> Iterator[Any]:
+    if hasattr(reader, "get_batch"):
+        return map(reader.get_batch, range(first, reader.num_record_batches))
+    return islice(reader, first, None)
 
 
 def _has_nulls(array: Any) -> bool:

@@ -26,6 +26,8 @@ class Datasets:
     def __init__(self, context: Context) -> None:
         logs = ((file.source, _LOG.match(file.name)) for file in context.files)
         self._logged = {(source, log[1]) for source, log in logs if log}
+        infos = (file.location for file in context.files)
+        self._caches = {at.parent.key for at in infos if at.basename == "dataset_info.json"}
         tables = [file for file in context.files if file.kind in ("parquet", "arrow")]
         tables = [file for file in tables if not self.refusal(file)]
         # The folder that was named is no partition, unless several were, as by `table/label=*`.
@@ -47,6 +49,10 @@ class Datasets:
         if any(file.source == at and file.name.startswith(root) for at, root in self._logged):
             kind = "part of a Delta Lake, Hudi or Iceberg table, and may hold deleted rows"
             cause = cannot_read(origin, kind, "Export the table to plain parquet")
+            return LeftOut(origin, cause, is_failure=True)
+        if file.location.basename.startswith("cache-") and file.location.parent.key in self._caches:
+            kind = "the cached result of a Hugging Face `map` or `filter`, which repeats rows"
+            cause = cannot_read(origin, kind, "Write the dataset that you want with save_to_disk")
             return LeftOut(origin, cause, is_failure=True)
         return None
 

@@ -114,6 +114,12 @@ def scan_table(file: SourceFile, context: Context) -> FileScan:
                 location, datasets.partition(file), context.stem(file), matrices, choices
             )
             yield from with_versions(samples, *versions)
+    elif is_alone and (name := _column_without_arrays(location, context)):
+        cause = (
+            f"{location}: its column {quoted(name)} has no arrays, unlike that of the other "
+            "tables. If its lists are all empty or null, write it with the schema of the others."
+        )
+        yield LeftOut(str(location), cause, is_failure=True)
     elif file.kind == "parquet":
         yield from _unused_columns(location, choices, location.key in pairing.gave_ids)
     else:
@@ -142,6 +148,20 @@ def _has_arrays(location: Location) -> bool:
     with suppress(MissingExtraError):  # Without pyarrow, the file is reported as not opened.
         return bool(_array_columns(location))
     return False
+
+
+def _column_without_arrays(location: Location, context: Context) -> str | None:
+    """For a table that has no arrays, returns a column in which the other tables do."""
+    names = context.shared(_all_array_columns)
+    return next((name for name in column_names(location) if name in names), None) if names else None
+
+
+def _all_array_columns(context: Context) -> set[str]:
+    names: set[str] = set()
+    for file in context.files:
+        with suppress(FeatstoreError):  # The file's own scan reports it.
+            names.update(_array_columns(file.location) if file.kind == "parquet" else ())
+    return names
 
 
 def _check_columns(location: Location, known: list[str], wanted: Sequence[str]) -> None:
@@ -346,6 +366,8 @@ def _scan_samples(
         fields = _fields_of(location, parts, matrices)
         if not file.count:
             yield LeftOut(str(location), "a table with no rows")
+        if not choices.columns:
+            yield from _pandas_ranges(location, file.schema)
         may_be_null = file.nullable | {name for name, _, value in partition if value is None}
         nullable = [name for name in columns if name in may_be_null]
         needed = list(dict.fromkeys([*nullable, *id_columns]))  # The workers read the others.
@@ -366,6 +388,18 @@ def _scan_samples(
             else:
                 ids = [f"{stem}/{row}" for row in rows]
             yield from _block_groups(block, ids, fields, matrices, replaced, unstorable)
+
+
+def _pandas_ranges(location: Location, schema: Any) -> Iterator[LeftOut]:
+    """Reports a named index of evenly spaced numbers, for which pandas writes no column."""
+    with suppress(ValueError, LookupError, TypeError):  # Other programs leave odd notes.
+        for index in schema.pandas_metadata["index_columns"]:
+            name = isinstance(index, dict) and index["name"]
+            if name and (index["start"], index["step"]) != (0, 1):  # The ids keep row numbers.
+                origin = f"{location}: index {quoted(name)}"
+                advice = "Save it with reset_index(), or leave it out with --columns"
+                cause = cannot_read(origin, "a pandas range, not a column", advice)
+                yield LeftOut(origin, cause, is_failure=True)
 
 
 def _id_columns(choices: Choices) -> list[str]:

@@ -354,3 +354,38 @@ def test_a_sources_own_checksums_are_verified(save, rng):
     Path("a").write_bytes(data)
     report = featstore.convert(source, "store", trust_pt=True)
     assert report.failed and not report.written
+
+
+# Rows and columns that a table's own reader would not miss
+
+
+def test_cached_results_of_a_hugging_face_dataset_do_not_double_it():
+    write(numbered(1, 2), "in/x-train.arrow")
+    write(numbered(1, 2), "in/cache-1a2b3c4d5e6f7a8b.arrow")
+    Path("in/dataset_info.json").write_text("{}")
+    assert "save_to_disk" in only_failure("in")
+    assert len(featstore.open("refused")) == 2
+
+
+@pytest.mark.parametrize("value", [[], None])
+def test_a_shard_whose_lists_have_no_type_is_a_failure(value):
+    write(numbered(1, 2), "in/a.parquet")
+    write(pa.table({"v": [value], "n": [3]}), "in/b.parquet")
+    assert "b.parquet: its column 'v' has no arrays" in only_failure("in")
+
+
+def test_a_second_stream_in_a_file_is_a_failure():
+    write(numbered(1), "one.arrow")
+    stream = Path("one.arrow").read_bytes()
+    Path("two.arrow").write_bytes(2 * stream)
+    assert "more after its Arrow stream" in only_failure("two.arrow")
+    Path("padded.arrow").write_bytes(stream + bytes(8))
+    assert [sample["n"] for sample in converted("padded.arrow")] == [1]
+
+
+def test_a_pandas_index_that_has_no_column_is_a_failure():
+    index = {"kind": "range", "name": "item", "start": 100, "stop": 102, "step": 1}
+    notes = {"pandas": json.dumps({"index_columns": [index]})}
+    write(numbered(1, 2).replace_schema_metadata(notes), "in.parquet")
+    assert "reset_index()" in only_failure("in.parquet")
+    assert len(converted("in.parquet", columns=["v", "n"])) == 2
