@@ -74,6 +74,12 @@ def test_a_short_run_of_the_archive_fuzzer_finds_nothing(tmp_path):
     assert sum(fuzz_packs(seed, tmp_path) for seed in range(8)) == 64
 
 
+@pytest.mark.usefixtures("no_wait_for_file_times")
+@pytest.mark.parametrize("seed", [1019, 1038], ids=["index lacks its own id", "newer codec"])
+def test_earlier_findings_of_the_pack_fuzzer_stay_fixed(tmp_path, seed):
+    assert fuzz_packs(seed, tmp_path) == 8
+
+
 def test_killed_upkeep_leaves_old_or_new_values(tmp_path):
     tally = upkeep_kills.kills(tmp_path, 15)
     assert tally["right"] > 30 and set(tally) <= {"right", "error"}

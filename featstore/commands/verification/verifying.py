@@ -152,7 +152,11 @@ def _discount_removed(source: Source, findings: Findings) -> None:
 def _verify_store(root: Location, findings: Findings, progress: Progress, watch: Watch) -> None:
     index, index_file = _sound_index(root, findings), root.join(INDEX_NAME)
     before = len(findings.damaged)
-    all_losses = [one for one in find_losses(Scope(root)) if one.place.key != index_file.key]
+    try:
+        all_losses = [one for one in find_losses(Scope(root)) if one.place.key != index_file.key]
+    except VersionError as error:  # The other archives can still be checked.
+        findings.damaged.append(_unreadable(root, error))
+        all_losses = []
     findings.notes += [loss.message for loss in all_losses if not loss.is_damage]
     losses = {loss.place.key: loss for loss in all_losses if loss.is_damage}
     names = set(archives_in(root))
