@@ -75,7 +75,7 @@ def test_a_short_run_of_the_archive_fuzzer_finds_nothing(tmp_path):
 
 
 @pytest.mark.usefixtures("no_wait_for_file_times")
-@pytest.mark.parametrize("seed", [1019, 1038], ids=["index lacks its own id", "newer codec"])
+@pytest.mark.parametrize("seed", [1019, 1038, 1227], ids=["id not found", "new codec", "bad id"])
 def test_earlier_findings_of_the_pack_fuzzer_stay_fixed(tmp_path, seed):
     assert fuzz_packs(seed, tmp_path) == 8
 

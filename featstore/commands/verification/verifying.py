@@ -154,7 +154,7 @@ def _verify_store(root: Location, findings: Findings, progress: Progress, watch:
     before = len(findings.damaged)
     try:
         all_losses = [one for one in find_losses(Scope(root)) if one.place.key != index_file.key]
-    except VersionError as error:  # The other archives can still be checked.
+    except (CorruptError, VersionError) as error:  # The archives can still be checked.
         findings.damaged.append(_unreadable(root, error))
         all_losses = []
     findings.notes += [loss.message for loss in all_losses if not loss.is_damage]
