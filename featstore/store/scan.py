@@ -30,6 +30,7 @@ from featstore.storage.changes import FileVersion
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog
+from featstore.store.index.reader import StoreIndex
 from featstore.store.index.scanning import pages_of, scan_page
 from featstore.store.store import Store, samples_of
 from featstore.store.view import View
@@ -136,10 +137,9 @@ def _following(scanned: Scan, view: View, request: ScanRequest, takes: Takes) ->
 def _successor(view: View, id: str) -> Catalog | None:
     """Returns the store as it is now, if an item's archive is gone or has been replaced."""
     catalog = view.catalog
-    (position,) = positions = catalog.ask(lambda index: index.find([id]))
-    if position < 0:  # The index is damaged, as the scan itself reports.
+    archive = catalog.ask(partial(_archive_of, id))
+    if archive is None:  # The index is damaged, as the scan itself reports.
         return None
-    (archive,) = catalog.ask(lambda index: index.entries_at(positions).archives)
     member = catalog.members()[archive]
     with suppress(FeatstoreError):  # Reading the item will report the cause.
         with suppress(MissingFileError):
@@ -148,6 +148,11 @@ def _successor(view: View, id: str) -> Catalog | None:
         now = catalog.successor([member])
         return now if now and now.index().fields == view.fields else None
     return None
+
+
+def _archive_of(id: str, index: StoreIndex) -> int | None:
+    positions = index.find([id])
+    return None if positions[0] < 0 else int(index.entries_at(positions).archives[0])
 
 
 # Joins
