@@ -123,11 +123,9 @@ def refuse_overlap(folder: Location, dest: Location | None) -> None:
 def _decided_by_manifests(root: Location, names: Sequence[str]) -> dict[str, SourceFile]:
     """Returns the files of the folders that have a manifest, with those that it lists in vain."""
     order = list(_FOLDER_MANIFESTS)
+    if _is_recipe_root(names):  # Its lists would name the arrays of its arks a second time.
+        order.remove(kaldi_folder.FEATS)
     manifests = [name.rpartition("/") for name in names if name.rpartition("/")[2] in order]
-    data_folders = tuple(m[0] + m[1] for m in manifests if m[2] == kaldi_folder.FEATS)
-    if any(name.endswith(".ark") and not name.startswith(data_folders) for name in names):
-        # This is a recipe's root. Its lists would name the arrays of its arks a second time.
-        manifests = [m for m in manifests if m[2] != kaldi_folder.FEATS]
     files: dict[str, SourceFile] = {}
     # The outermost manifest decides, and within one folder the first in the table.
     for folder, slash, base in sorted(manifests, key=lambda m: (len(m[0]), order.index(m[2]))):
@@ -156,6 +154,13 @@ def _decided_by_manifests(root: Location, names: Sequence[str]) -> dict[str, Sou
                 refusal = LeftOut(str(at), reason)
                 files[other] = SourceFile(at, other, OTHER, 0, "", False, None, refusal)
     return files
+
+
+def _is_recipe_root(names: Sequence[str]) -> bool:
+    """Returns whether there is an ark outside every folder that has a `feats.scp`."""
+    paths = (name.rpartition("/") for name in names)
+    folders = tuple(folder + slash for folder, slash, base in paths if base == kaldi_folder.FEATS)
+    return any(name.endswith(".ark") and not name.startswith(folders) for name in names)
 
 
 def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:

@@ -152,8 +152,10 @@ def _has_arrays(location: Location) -> bool:
 
 def _column_without_arrays(location: Location, context: Context) -> str | None:
     """For a table that has no arrays, returns a column in which the other tables do."""
-    names = context.shared(_all_array_columns)
-    return next((name for name in column_names(location) if name in names), None) if names else None
+    with_arrays = context.shared(_all_array_columns)
+    if not with_arrays:  # Then the file need not be opened, which would take pyarrow.
+        return None
+    return next((name for name in column_names(location) if name in with_arrays), None)
 
 
 def _all_array_columns(context: Context) -> set[str]:
