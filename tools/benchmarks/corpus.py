@@ -65,7 +65,7 @@ def shuffled_batches(count: int, size: int, least: int = 12) -> list[list[int]]:
 
 
 def zstd_planes_size(arrays: Sequence[Array]) -> int:
-    """Chunks of byte planes at zstd's level 3, as release 1 cut them, with no overhead counted."""
+    """Chunks of byte planes at zstd's level 3, with no overhead counted."""
     compressor, size = zstandard.ZstdCompressor(level=3), 0
     for array in arrays:
         frames = 500 if array.ndim > 1 else 65_536

@@ -1,16 +1,11 @@
 """The headline reads: hidden states against a memory map, speech, and exact bfloat16."""
 
 import os
-import subprocess
-import sys
 import tempfile
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import click
@@ -29,38 +24,14 @@ ERROR, TOKENS = 0.025, 8192
 PARTS = "states", "speech", "exact"
 Row = tuple[str, str]
 
-# Times a pass for each line of input. It runs in a folder that holds some release of the package.
-PASSES = f"""
-import sys, time, zlib, featstore
-store = featstore.open(sys.argv[1])
-sampler = list(featstore.BatchSampler(store.lengths, max_frames={TOKENS}))
-for _ in sys.stdin:
-    start = time.process_time()
-    for batch in store.batches(sampler, dtype="bfloat16"):
-        pass
-    print(time.process_time() - start, zlib.crc32(batch.features.tobytes()), flush=True)
-"""
-
 
 @click.command()
 @audio_argument
 @features_argument
 @click.option("--only", multiple=True, type=click.Choice(PARTS), default=PARTS)
 @click.option("--gigabytes", default=1.0, show_default=True, help="Of each model's bfloat16.")
-@click.option(
-    "--release-2",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A checkout of release 2, with its kernel built.",
-)
 @click.option("--rounds", default=5, show_default=True)
-def main(
-    audio: Path,
-    features: Path,
-    only: Sequence[str],
-    gigabytes: float,
-    release_2: Path | None,
-    rounds: int,
-) -> None:
+def main(audio: Path, features: Path, only: Sequence[str], gigabytes: float, rounds: int) -> None:
     """Reading against a memory map, Lhotse, ZipNN and OpenZL.
 
     FEATURES is a folder with llm.safetensors. The temporary folder must be on a disk.
@@ -79,7 +50,7 @@ def main(
     if "states" in only:
         print_columns(
             f"Hidden states at `relative_error={ERROR}`",
-            lambda arrays, folder: state_rows(arrays, folder, gigabytes, release_2, rounds),
+            lambda arrays, folder: state_rows(arrays, folder, gigabytes, rounds),
         )
     if "exact" in only:
         print_columns("Exact bfloat16", lambda arrays, folder: exact_rows(arrays, folder, rounds))
@@ -128,7 +99,7 @@ def evict(path: Path) -> None:
 
 
 def state_rows(
-    originals: list[Array], folder: Path, gigabytes: float, release_2: Path | None, rounds: int
+    originals: list[Array], folder: Path, gigabytes: float, rounds: int
 ) -> Iterator[Row]:
     arrays = originals * round(gigabytes * 1e9 / sum(array.nbytes for array in originals))
     path, values = folder / "ours.lca", sum(array.size for array in arrays)
@@ -173,32 +144,6 @@ def state_rows(
         yield f"{title}: speed ÷ the map's, and ÷ its two threads'", times(*ratios)
         each = ", ".join(f"{1e9 * time / values:.2f}" for time in seconds.values())
         yield f"{title}, in ns a value: ours; `threads=1`; the map; its two threads", each
-    if release_2:
-        checksum = zlib.crc32(wanted["ours"].tobytes())
-        with pinned():
-            now, then = processor_times(path, release_2, checksum, rounds)
-        yield "Processor time on one core, speed ÷ release 2's", times(then / now)
-        with pinned(2):
-            now, then = processor_times(path, release_2, checksum, rounds)
-        yield "The same on two cores", times(then / now)
-
-
-def processor_times(path: Path, release_2: Path, checksum: int, rounds: int) -> list[float]:
-    """The seconds of a pass in this release and in release 2, which take turns."""
-    with ExitStack() as stack:
-        seconds: dict[subprocess.Popen[str], list[float]] = {}
-        for package in (Path(featstore.__file__).parents[1], release_2):
-            command, pipe = [sys.executable, "-c", PASSES, str(path)], subprocess.PIPE
-            child = subprocess.Popen(command, 1, stdin=pipe, stdout=pipe, cwd=package, text=True)
-            seconds[stack.enter_context(child)] = []
-        for _ in range(rounds + 1):
-            for child, own in seconds.items():
-                assert child.stdin and child.stdout
-                child.stdin.write("\n")
-                time, found = child.stdout.readline().split()
-                assert int(found) == checksum
-                own.append(float(time))
-    return [median(own[1:]) for own in seconds.values()]
 
 
 def exact_rows(originals: list[Array], folder: Path, rounds: int) -> Iterator[Row]:
