@@ -57,11 +57,12 @@ def _local_path(text: str) -> str:
 class Location:
     """A local path or a URL. Its `path` may hold secrets, so messages use `str(location)`.
 
-    Creating one does almost no I/O. `is_remote` and `is_http` are for this package: other code asks
-    the location's backend.
+    Creating one does almost no I/O. A file that `is_local` is on a disk or a mount of this machine.
+    It has a path that other libraries can use, can be locked, grows in place, and is cheap to look
+    at. Any other is written elsewhere and appears whole, and its requests are retried.
     """
 
-    __slots__ = ("is_http", "is_remote", "key", "name", "options", "path")
+    __slots__ = ("is_http", "is_local", "is_remote", "key", "name", "options", "path")
 
     def __init__(self, path: PathLike, options: Options = None) -> None:
         try:
@@ -73,6 +74,7 @@ class Location:
         if not text or "\0" in text:
             raise UsageError(f"{text!r} is not a path.")
         self.is_remote = is_url(text)
+        self.is_local = not self.is_remote
         self.is_http = self.is_remote and bool(_HTTP.match(text))
         self.options = dict(options) if options and self.is_remote else {}
         if self.is_remote:
