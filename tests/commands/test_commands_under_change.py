@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import featstore
+from featstore import progress_bars
 from featstore.archive import watch
 from featstore.cli import printing
 from featstore.store.index import scanning
@@ -47,6 +48,12 @@ def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.setattr(watch, "_WRITE_SECONDS", 0)
 
 
+def on_progress(monkeypatch, update):
+    bar = contextmanager(lambda **_: (yield SimpleNamespace(update=update)))
+    monkeypatch.setattr(progress_bars, "_is_interactive", lambda: True)
+    monkeypatch.setattr(progress_bars, "_bar_class", lambda: bar)
+
+
 @pytest.fixture
 def run(monkeypatch):
     """Runs a command, and makes the change once the command has done `after` things."""
@@ -57,8 +64,7 @@ def run(monkeypatch):
         def update(_):
             steps.append(change() if len(steps) + 1 == after else None)
 
-        bar = contextmanager(lambda *_: (yield SimpleNamespace(update=update)))
-        monkeypatch.setattr(printing, "progress_bar", bar)
+        on_progress(monkeypatch, update)
         result = run_cli(*COMMANDS[command].format(source).split(), "--json")
         assert len(steps) >= after
         return result
@@ -230,8 +236,7 @@ def test_ls_and_info_read_on_in_an_archive_that_is_replaced(command, kind, chang
     featstore.remove("s", ["removed"])
     replace = partial(write, "s/b", ["b0", "b1", "b2"], 2)
     changes = [partial(featstore.compact, "s") if change == "compact" else replace]
-    bar = contextmanager(lambda *_: (yield SimpleNamespace(update=change_once)))
-    monkeypatch.setattr(printing, "progress_bar", bar)
+    on_progress(monkeypatch, change_once)
     monkeypatch.setattr(printing, "is_stdout_closed", change_once)
     result = run_cli(command, "s", "--json")
     assert not changes and result.exit_code == 0
