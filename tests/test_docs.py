@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -58,11 +59,20 @@ def test_examples_run(page, tmp_path, monkeypatch, server, lhotse_state):
         if language == "python" and not is_left_out:
             exec(code, names)
         elif not is_left_out:
-            if not shutil.which("bash"):
-                pytest.skip("the rest of this page needs bash")
-            result = subprocess.run(["bash", "-ec", code], capture_output=True, text=True)
-            told = result.stderr.replace("Warning: keys into", "")  # `compact` always says that.
-            assert result.returncode == 0 and "Warning" not in told, result.stderr
+            for command in commands_of(code):
+                result = subprocess.run(command, capture_output=True, encoding="utf-8")
+                told = result.stderr.replace("Warning: keys into", "")  # `compact` always says so.
+                assert result.returncode == 0 and "Warning" not in told, result.stderr
+
+
+def commands_of(script):
+    """Without bash, as on Windows, each line must be a plain call of featstore."""
+    if shutil.which("bash"):
+        return [["bash", "-ec", script]]
+    lines = [shlex.split(line, comments=True) for line in script.splitlines()]
+    if re.search("[|&>$]", script) or any(words[:1] != ["featstore"] for words in lines):
+        pytest.skip("the rest of this page needs a POSIX shell")
+    return [[sys.executable, "-m", *words] for words in lines]
 
 
 @pytest.mark.parametrize("page", [*PAGES, *DOCS.parent.glob("spec/**/*.md")], ids=lambda p: p.name)

@@ -55,7 +55,7 @@ def publish(request, tmp_path, tmp_path_factory):
     if request.param == "s3":
         options, url, files = map(request.getfixturevalue, ("s3", "bucket", "files"))
         yield lambda: (files.put(f"{tmp_path}/", url, recursive=True) and url, options)
-    elif shutil.which("nginx"):
+    elif os.getenv("FEATSTORE_TEST_NGINX") or shutil.which("nginx"):
         with servers.nginx(tmp_path, tmp_path_factory.mktemp("nginx")) as url:
             yield lambda: (url, {})
     else:

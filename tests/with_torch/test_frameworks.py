@@ -15,7 +15,7 @@ import pytest
 import featstore
 from trials.processes import KILLED
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback device")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and uses Linux's `lo`")
 IDS = [f"u{n}" for n in range(90)]
 LENGTHS = np.random.default_rng(81).integers(8, 60, len(IDS))
 HERE = Path(__file__).parent

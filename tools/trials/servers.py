@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -128,6 +129,9 @@ class FaultyServer:
 @contextmanager
 def nginx(root: Path, folder: Path) -> Iterator[str]:
     """Serves `root` with gzip on, as many sites do. Gives the URL."""
+    if url := os.environ.get("FEATSTORE_TEST_NGINX"):  # tools/windows runs one outside Wine.
+        yield f"{url}/{root.relative_to(tempfile.gettempdir()).as_posix()}"
+        return
     (port,) = _free_ports(1)
     temporary = "".join(
         f"{name}_temp_path {folder};"
@@ -210,8 +214,13 @@ def _wait(attempt: Callable[[], object]) -> None:
     attempt()
 
 
-if __name__ == "__main__":  # Prints an S3 server's endpoint, and serves until it is terminated.
+if __name__ == "__main__":
+    # Runs an S3 server, and nginx for the folder that it is given, until it is terminated.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    with s3_server(Path(sys.argv[1])) as served:
-        print(served["endpoint_url"], flush=True)
+    top = Path(sys.argv[1])
+    with (
+        s3_server(Path(tempfile.mkdtemp(dir=top))) as served,
+        nginx(top, Path(tempfile.mkdtemp(dir=top))) as address,
+    ):
+        print(served["endpoint_url"], address, flush=True)
         signal.pause()
