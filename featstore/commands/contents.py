@@ -4,14 +4,15 @@ import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from featstore.archive.watch import Watch
 from featstore.errors import (
+    CorruptError,
     FeatstoreError,
     MissingFileError,
     UnknownIdError,
@@ -23,6 +24,7 @@ from featstore.errors import (
     warn,
 )
 from featstore.format.blocks import is_unstarted, resembles_header
+from featstore.format.dtypes import DType
 from featstore.format.fields import (
     PLAIN,
     PLAIN_FIELDS,
@@ -301,28 +303,36 @@ def read_frames(column: Column, item: int, start: int | None, stop: int | None) 
 
 
 def read_pieces(column: Column) -> Iterator[Pieces]:
-    """Yields each value of a group's column, decoded, as its pieces.
+    """Yields each value of a group's column as its pieces, which are decoded when iterated.
 
     Only an item that is alone in its group can be large, so any others are read together. A value
     that cannot be read raises its error when its pieces are iterated.
     """
-    values = None
-    if len(column) > 1:
+
+    @cache
+    def together() -> list[Array] | None:
         with suppress(FeatstoreError):  # Reading each by itself tells which are intact.
-            values = _read_together(column)
-    if values is None:
-        yield from (_pieces(column, item) for item in range(len(column)))
-    else:
-        yield from ([(_WHOLE, value)] for value in values)
+            return _read_together(column) if len(column) > 1 else None
+        return None
+
+    def pieces(item: int) -> Pieces:
+        if values := together():
+            yield _WHOLE, values[item]
+            return
+        for ends in piece_ends(layout_of(column, item)):
+            decoded = column.decoded(*ends) if len(column) == 1 else None
+            yield slice(*ends), decoded[0] if decoded else read_frames(column, item, *ends)
+
+    return map(pieces, range(len(column)))
 
 
-def _read_together(column: Column) -> Iterable[Array] | None:
+def _read_together(column: Column) -> list[Array] | None:
     if (matrix := column.matrix()) is None:
         return column.decoded()
     if isinstance(matrix, Strings):
         data = np.frombuffer(matrix.data, np.uint8)
-        return (data[start:stop] for start, stop in pairwise(matrix.bounds.tolist()))
-    return (matrix[row, ...] for row in range(len(matrix)))
+        return [data[start:stop] for start, stop in pairwise(matrix.bounds.tolist())]
+    return [matrix[row, ...] for row in range(len(matrix))]
 
 
 def layouts_of(column: Column) -> list[Layout | FeatstoreError]:
@@ -343,10 +353,45 @@ def layouts_of(column: Column) -> list[Layout | FeatstoreError]:
     return layouts
 
 
-def _pieces(column: Column, item: int) -> Pieces:
-    for ends in piece_ends(layout_of(column, item)):
-        decoded = column.decoded(*ends) if len(column) == 1 else None
-        yield slice(*ends), decoded[0] if decoded else read_frames(column, item, *ends)
+class FieldValue(NamedTuple):
+    """One field of an item. A number is a 0-d array, and text or bytes are a run of uint8."""
+
+    field: Field
+    shape: tuple[int, ...]
+    dtype: DType
+    time_axis: int
+    pieces: Pieces  # They can be iterated only once.
+    column: Column
+    item: int  # its position in the column
+
+    def whole(self) -> Array:
+        return join_pieces(self.pieces, self.time_axis)
+
+    def holding(self, array: Array) -> "FieldValue":
+        """Returns the same field with another value."""
+        return self._replace(shape=array.shape, dtype=array.dtype, pieces=[(_WHOLE, array)])
+
+    def text(self) -> str:
+        try:
+            return self.whole().tobytes().decode()
+        except UnicodeDecodeError:
+            raise CorruptError(f"field {quoted(self.field.name)}: its text is not UTF-8.") from None
+
+
+def read_items(group: Group) -> Iterator[tuple[str, list[FieldValue | FeatstoreError]]]:
+    """Yields each item's id, and for each field its value, still unread, or why it has none."""
+
+    def values(field: Field) -> Iterator[FieldValue | FeatstoreError]:
+        column = group.column(field)
+        each = zip(layouts_of(column), read_pieces(column), strict=True)
+        for item, (layout, pieces) in enumerate(each):
+            if isinstance(layout, FeatstoreError):
+                yield layout
+            else:
+                yield FieldValue(field, *layout[:3], pieces, column, item)
+
+    items = map(list, zip(*map(values, group.fields), strict=True))
+    return zip(texts_of(group.ids), items, strict=True)
 
 
 def join_pieces(pieces: Pieces, time_axis: int) -> Array:

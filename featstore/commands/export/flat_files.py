@@ -1,197 +1,205 @@
-"""Exports to `.npy` files, or to a Kaldi ark with its scp."""
+"""Exports to `.npy` files, or to a Kaldi ark with its scp, and turns ids into file names."""
 
+import hashlib
 import os
+import re
+import shutil
 import tempfile
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
+from urllib.parse import quote
 
 import numpy as np
 
 from featstore import system
-from featstore.commands.export.targets import (
-    Alterations,
-    Item,
-    Outputs,
-    Target,
-    Value,
-    as_bytes,
-    as_numpy_value,
-    dropped_attrs,
-    dropped_metadata,
-    field_file_name,
-    file_name,
-    hashed,
-    kaldi_key,
-    widened,
-    write_in_c_order,
-)
+from featstore.commands.contents import FieldValue
+from featstore.commands.export.targets import Export, Item, as_bytes, write_in_c_order
 from featstore.errors import UnsupportedError, UsageError, quoted, storage_error
 from featstore.format.dtypes import DType
-from featstore.format.fields import FieldKind, Fields, joined_name, listed
+from featstore.format.fields import FieldKind, joined_name, listed
 from featstore.format.layout import Array
+from featstore.groups import PIECE_BYTES
 from featstore.inputs import in_field
 from featstore.jobs.interrupts import holding_interrupts
 from featstore.runs import PAGE_BYTES
 from featstore.sources import kaldi_ark as kaldi
 from featstore.storage.durability import Draft, make_folder
 from featstore.storage.location import Location
-from featstore.store.store import Store
+from featstore.store.scan import fields_of
+
+_MAX_PART = 200  # bytes; file systems allow 255
+_MAX_PATH = 1000
+SPECIAL = re.compile(r"[%\\\0-\x1f\x7f]")  # An id with one of these is always escaped.
 
 
 class OutputFolder:
     """A folder of files that each appear whole. All are removed unless the export is published."""
 
-    def __init__(self, dest: Location, suffix: str, outputs: Outputs) -> None:
-        self._folder, self._suffix, self._outputs = dest.path, suffix, outputs
-        self._is_new = not os.path.isdir(dest.path)
-        make_folder(dest.path)
+    def __init__(self, export: Export, suffix: str) -> None:
+        self._folder, self._suffix, self._export = export.dest.path, suffix, export
+        self._is_new = not os.path.isdir(self._folder)
+        make_folder(self._folder)
         # The names of the files that were written. There may be millions.
-        self._written = outputs.enter_context(tempfile.SpooledTemporaryFile(PAGE_BYTES))  # noqa: SIM115
-        outputs.callback(self._remove_all)
+        self._written = export.enter_context(tempfile.SpooledTemporaryFile(PAGE_BYTES))  # noqa: SIM115
+        export.callback(self._remove_all)
 
     def free_name(self, id: str, first_field: str = "") -> str:
         """Returns a name for an item's file, or for its folder if its fields have files."""
         name = file_name(id, is_folder=bool(first_field))
         # The file system may ignore case or accents.
-        is_taken = os.path.lexists(self._path(joined_name(name, first_field).encode()))
+        is_taken = os.path.lexists(self._path(joined_name(name, first_field)))
         return hashed(id) if is_taken else name
 
-    def draft(self) -> Draft:
-        return Draft(self._folder)
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        """Opens a file, which gets its name only if the block ends without an error."""
+        with Draft(self._folder) as draft:
+            yield draft.file
+            path = self._path(name)
+            with holding_interrupts():
+                if "/" in name:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                draft.publish(path, replace=False)
+                try:
+                    self._written.write(name.encode() + b"\n")
+                except OSError as error:
+                    self.remove(name)
+                    raise storage_error(path, "note it in a temporary file", error) from None
 
-    def publish(self, draft: Draft, name: str) -> None:
-        path = self._path(name.encode())
-        with holding_interrupts():
-            if "/" in name:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-            draft.publish(path, replace=False)
-            try:
-                self._written.write(name.encode() + b"\n")
-            except OSError as error:
-                self.remove(name.encode())
-                raise storage_error(path, "note it in a temporary file", error) from None
-
-    def remove(self, name: bytes) -> None:
+    def remove(self, name: str) -> None:
         """Removes a file, and the folders that this leaves empty."""
         with suppress(OSError):
             system.unlink(self._path(name))
             while name := os.path.dirname(name):
-                os.rmdir(os.path.join(self._folder, os.fsdecode(name)))
+                os.rmdir(self._path(name).removesuffix(self._suffix))
 
-    def _path(self, name: bytes) -> str:
+    def _path(self, name: str) -> str:
         """The name is UTF-8, even if the locale has no letters for it."""
-        return system.absolute(os.path.join(self._folder, os.fsdecode(name) + self._suffix))
+        name = os.fsdecode(name.encode())
+        return system.absolute(os.path.join(self._folder, name + self._suffix))
 
     def _remove_all(self) -> None:
-        if self._outputs.is_published:
+        if self._export.is_published:
             return
         self._written.seek(0)
         for line in self._written:
-            self.remove(line.rstrip(b"\n"))
+            self.remove(line.decode().rstrip("\n"))
         if self._is_new:
             with suppress(OSError):
                 os.rmdir(self._folder)
 
 
-class NpyTarget(Target):
+def write_npy(export: Export) -> None:
     """Writes `ID.npy` for a plain array, and `ID/FIELD.npy` for each field of a sample."""
+    export.drop_store_attrs(export.store.attrs)
+    folder, parts = OutputFolder(export, ".npy"), export.rename_fields(field_file_name)
 
-    def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
-        self.store_alterations = dropped_attrs(store.attrs)
-        self._folder = OutputFolder(dest, ".npy", outputs)
-
-    def add(self, item: Item) -> tuple[str, Alterations]:
-        parts = [field_file_name(value.field.name) for value in item.values]
-        name = self._folder.free_name(item.id, parts[0])
-        altered, written = dropped_metadata(item), []
-        try:
+    def add(item: Item) -> str:
+        name = folder.free_name(item.id, parts[0])
+        with ExitStack() as undo:
             for value, part in zip(item.values, parts, strict=True):
-                value, retyped = as_numpy_value(value, np.dtype(str))
-                self._write(joined_name(name, part), value)
-                written.append(joined_name(name, part))
-                altered |= retyped
-        except Exception:
-            for path in written:
-                self._folder.remove(path.encode())
-            raise
-        return name, altered
+                value = item.for_numpy(value, np.dtype(str))
+                header = {"descr": value.dtype.str, "fortran_order": False, "shape": value.shape}
+                with folder.open(joined_name(name, part)) as file:
+                    np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call,unused-ignore]
+                    write_in_c_order(file, value)
+                undo.callback(folder.remove, joined_name(name, part))
+            undo.pop_all()
+        return name
 
-    def field_name(self, name: str) -> str:
-        return field_file_name(name)
-
-    def _write(self, name: str, value: Value) -> None:
-        header = {"descr": value.dtype.str, "fortran_order": False, "shape": value.shape}
-        with self._folder.draft() as draft:
-            np.lib.format.write_array_header_1_0(draft.file, header)  # type: ignore[no-untyped-call,unused-ignore]
-            write_in_c_order(draft.file, value)
-            self._folder.publish(draft, name)
+    export.write_all(add)
 
 
-class ArkTarget(Target):
+def write_ark(export: Export) -> None:
     """Writes the one field of each item to a binary Kaldi ark, and its offset to an scp."""
+    _start_ark(export)
+    dest = export.dest
+    if "\n" in dest.name or dest.name != dest.name.strip(" |\t"):
+        raise UsageError(f"{dest.name!r} cannot be named in an scp file.")
+    path = os.fsencode(system.with_slashes(dest.name))
+    ark, scp = export.open(dest), export.open(scp_beside(dest))
 
-    def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
-        if "\n" in dest.name or dest.name != dest.name.strip(" |\t"):
-            raise UsageError(f"{dest.name!r} cannot be named in an scp file.")
-        self.store_alterations = dropped_attrs(store.attrs)
-        self._path = os.fsencode(system.with_slashes(dest.name))
-        self._ark, self._scp = outputs.open(dest), outputs.open(scp_beside(dest))
-
-    def add(self, item: Item) -> tuple[str, Alterations]:
-        start = self._ark.tell()
+    def add(item: Item) -> str:
+        start = ark.tell()
         try:
-            key, altered = write_ark_entry(self._ark, item)
+            key = _write_ark_entry(ark, item)
         except Exception:
-            self._ark.truncate(self._ark.seek(start))
+            ark.truncate(ark.seek(start))
             raise
-        name = key.encode()
-        self._scp.write(b"%s %s:%d\n" % (name, self._path, start + len(name) + 1))
-        return key, altered
+        scp.write(b"%s %s:%d\n" % (key.encode(), path, start + len(key.encode()) + 1))
+        return key
+
+    export.write_all(add)
 
 
-def write_ark_entry(file: IO[bytes], item: Item) -> tuple[str, Alterations]:
-    """Writes an item's key and its one value, and returns the key."""
-    (value,) = item.values
-    value, altered = widened(value)
-    if value.field.kind is FieldKind.NUMBER:  # Kaldi keeps a label as a vector of one.
-        value = value.holding(value.whole().reshape(1))
-    key = kaldi_key(item.id)
-    try:
-        header, dtype = _kaldi_header(value)
-        file.write(key.encode() + b" " + header)
-        write_in_c_order(file, value, partial(_kaldi_values, dtype))
-    except UnsupportedError as error:
-        raise in_field(error, value.field.name) from None
-    if dtype != value.dtype:
-        altered.add("other_dtype")
-    return key, altered | dropped_metadata(item)
+class ReaderLeft(Exception):
+    """The stream's reader has closed it, as one does that needs only the first items."""
 
 
-def _kaldi_values(dtype: DType, values: Array) -> bytes | Array:
-    if dtype == kaldi.INT32:
-        return _kaldi_integers(values)
-    return as_bytes(values.astype(dtype, copy=False))
+def stream_ark(export: Export, stream: IO[bytes]) -> None:
+    """Sends each item once it is whole, since a stream cannot take back one that fails."""
+    _start_ark(export)
+    if stream.isatty():
+        raise UsageError("an ark is binary. Send it to a pipe or a file, not to a terminal.")
+    entry = export.enter_context(tempfile.SpooledTemporaryFile(2 * PIECE_BYTES))  # noqa: SIM115
+
+    def add(item: Item) -> str:
+        entry.truncate(entry.seek(0))
+        key = _write_ark_entry(entry, item)
+        entry.seek(0)
+        try:
+            shutil.copyfileobj(entry, stream, PIECE_BYTES)
+            stream.flush()
+        except OSError as error:
+            raise (ReaderLeft() if system.is_broken_pipe(error) else error) from None
+        return key
+
+    export.write_all(add)
 
 
 def scp_beside(ark: Location) -> Location:
     return ark.parent.join(ark.basename.removesuffix(".ark") + ".scp")
 
 
-def check_fits_ark(chosen: Fields, fields: Fields) -> None:
-    choices = [field.name for field in fields if not field.is_string]
-    advice = f"Choose one of {listed(choices)} with --field, or export" if choices else "Export"
-    if len(chosen) > 1:
-        several = listed([field.name for field in chosen])
+def _start_ark(export: Export) -> None:
+    """Refuses fields that an ark cannot hold, and reports that it drops the store's attributes."""
+    export.drop_store_attrs(export.store.attrs)
+    first, *others = export.fields
+    if others:
+        several = listed([field.name for field in export.fields])
         cause = f"an ark holds one array for each id, not the fields {several}"
-    elif (one := chosen[0]).is_string:
-        cause = f"an ark holds numbers, and the field {quoted(one.name)} is {one.kind.phrase}"
+    elif first.is_string:
+        cause = f"an ark holds numbers, and the field {quoted(first.name)} is {first.kind.phrase}"
     else:
         return
-    raise UsageError(f"{cause}. {advice} to hdf5 or npy.")
+    choices = [field.name for field in fields_of(export.store) if not field.is_string]
+    advice = f"Choose one of {listed(choices)} with --field (fields= in Python), or export"
+    raise UsageError(f"{cause}. {advice if choices else 'Export'} to hdf5 or npy.")
 
 
-def _kaldi_header(value: Value) -> tuple[bytes, DType]:
+def _write_ark_entry(file: IO[bytes], item: Item) -> str:
+    """Writes an item's key and its one value, and returns the key."""
+    value = item.widened(item.values[0])
+    if value.field.kind is FieldKind.NUMBER:  # Kaldi keeps a label as a vector of one.
+        value = value.holding(value.whole().reshape(1))
+    is_valid_key = not SPECIAL.search(item.id) and item.id.isprintable() and " " not in item.id
+    key = item.id if is_valid_key else quote(item.id, safe="/")
+    try:
+        header, dtype = _kaldi_header(value)
+        file.write(key.encode() + b" " + header)
+        if dtype == kaldi.INT32:
+            write_in_c_order(file, value, _kaldi_integers)
+        else:
+            write_in_c_order(file, value, lambda part: as_bytes(part.astype(dtype, copy=False)))
+    except UnsupportedError as error:
+        raise in_field(error, value.field.name) from None
+    if dtype != value.dtype:
+        item.altered.add("other_dtype")
+    return key
+
+
+def _kaldi_header(value: FieldValue) -> tuple[bytes, DType]:
     rank, sizes = len(value.shape), _kaldi_integers(np.array(value.shape, np.int64))
     if value.dtype.kind in "biu" and rank == 1:
         return kaldi.BINARY + sizes, kaldi.INT32
@@ -213,3 +221,42 @@ def _kaldi_integers(values: Array) -> bytes:
     if (entries["value"] != values).any():
         raise UnsupportedError("a value does not fit Kaldi's 32-bit integers.")
     return entries.tobytes()
+
+
+# Names for ids, in formats that cannot hold every id. No two ids get the same name.
+
+
+def file_name(id: str, is_folder: bool = False) -> str:
+    """Returns an id's relative path, without a suffix. A slash makes a folder."""
+    parts = id.split("/")
+    folders = parts if is_folder else parts[:-1]
+    is_valid_name = (
+        not SPECIAL.search(id)
+        and len(id.encode()) <= _MAX_PATH
+        and all(0 < len(part.encode()) <= _MAX_PART and part[0] != "." for part in parts)
+        and all(map(is_file_name, parts))
+        and not any(part.lower().endswith((".npy", ".jsonl")) for part in folders)
+    )
+    return id if is_valid_name else _one_part(id)
+
+
+def field_file_name(name: str) -> str:
+    """Returns the name of a field's dataset or file. A slash in it makes no group or folder."""
+    return name and (_one_part(name) if "/" in name else file_name(name))
+
+
+def hashed(id: str) -> str:
+    """Returns a short name with `%%` in it, which escaping never produces."""
+    return f"{escaped(id)[:100]}%%{hashlib.sha256(id.encode()).hexdigest()[:32]}"
+
+
+def _one_part(id: str) -> str:
+    return name if len(name := escaped(id)) <= _MAX_PART else hashed(id)
+
+
+def escaped(id: str) -> str:
+    """Percent-encodes an id. The result always has a `%`, which no plain name has."""
+    name = quote(id, safe="")
+    if not is_file_name(name):  # Windows reserves `CON.x`, and drops a dot at the end.
+        name = name.replace(".", "%2E")
+    return name if "%" in name and name[0] != "." else f"%{ord(id[0]):02X}{name[1:]}"

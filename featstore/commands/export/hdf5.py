@@ -2,171 +2,120 @@
 
 import json
 from collections.abc import Container, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
+from itertools import accumulate
 from typing import Any
 from urllib.parse import quote
 
 import h5py
 import numpy as np
 
-from featstore.commands.export.flat_files import OutputFolder
-from featstore.commands.export.targets import (
-    MAX_HDF5_NAME,
-    Alterations,
-    Item,
-    Outputs,
-    Target,
-    Value,
-    as_numpy_value,
-    dropped_attrs,
+from featstore.commands.contents import FieldValue
+from featstore.commands.export.flat_files import (
+    SPECIAL,
+    OutputFolder,
+    escaped,
     field_file_name,
-    hdf5_name,
+    hashed,
 )
+from featstore.commands.export.targets import Export, Item
 from featstore.errors import CorruptError, UnsupportedError
 from featstore.format.fields import FieldKind, joined_name
 from featstore.jobs.interrupts import holding_interrupts
 from featstore.sources.hdf5.reader import TIME_AXIS_ATTR
 from featstore.sources.hdf5.samples import LAYOUT_ATTR
-from featstore.storage.location import Location
-from featstore.store.store import Store
 
-ID_ATTR = "featstore_id"
-_SUFFIXES = (".h5", ".hdf5", ".hdf")
+_MAX_NAME = 60_000  # bytes; near 64 KiB, HDF5 crashes
 _MAX_RANK = 32
 _DTYPES = {bool: ("?",), int: ("i8", "u8"), float: ("f8",)}
+_LAYOUT_PARTS = {"samples": str, "attribute_fields": list, "attrs": dict, "datasets": dict}
 
 
-def _has_source_layout(store: Store) -> bool:
-    """Returns whether the store holds samples that `convert --samples` made from HDF5."""
-    layout = store.attrs.get(LAYOUT_ATTR)
-    kinds = {"samples": str, "attribute_fields": list, "attrs": dict, "datasets": dict}
-    return (
-        bool(store.fields)
+def write_hdf5(export: Export) -> None:
+    """Writes the dataset `ID` for a plain array, and `ID/FIELD` for each field of a sample.
+
+    Samples that `convert --samples` made from HDF5 get the layout that they had there. One that
+    was a file is a file again, unless the destination is named as a single HDF5 file.
+    """
+    attrs, layout = export.store.attrs, export.store.attrs.get(LAYOUT_ATTR)
+    if not (
+        export.store.fields
         and isinstance(layout, dict)
-        and all(isinstance(layout.get(name), kind) for name, kind in kinds.items())
-    )
+        and all(isinstance(layout.get(name), kind) for name, kind in _LAYOUT_PARTS.items())
+    ):
+        return _write_file(export, attrs, None)
+    attrs = {name: one for name, one in attrs.items() if name not in (LAYOUT_ATTR, "conversion")}
+    if layout["samples"] != "/" or export.dest.name.endswith((".h5", ".hdf5", ".hdf")):
+        return _write_file(export, attrs, layout)
+    export.drop_store_attrs(attrs)
+    folder = OutputFolder(export, ".h5")
 
-
-def hdf5_target(dest: Location, store: Store, outputs: Outputs) -> Target:
-    """Chooses the layout. A sample that was a file is one again, unless `dest` names a file."""
-    if not _has_source_layout(store):
-        return _File(dest, store, outputs, store.attrs)
-    if store.attrs[LAYOUT_ATTR]["samples"] == "/" and not dest.name.endswith(_SUFFIXES):
-        return _FolderInSourceLayout(dest, store, outputs)
-    return _FileInSourceLayout(dest, store, outputs, _own_attrs(store))
-
-
-class _File(Target):
-    """Writes the dataset `ID` for a plain array, and `ID/FIELD` for each field of a sample."""
-
-    def __init__(
-        self, dest: Location, store: Store, outputs: Outputs, attrs: dict[str, Any]
-    ) -> None:
-        self._store = store
-        attrs, self.store_alterations = _hdf5_attrs(attrs)
-        with holding_interrupts():
-            self._file = h5py.File(outputs.open(dest), "w", libver="v108")
-            self._closing = outputs.enter_context(ExitStack())
-            self._closing.callback(self._close)
-            self._file.attrs.update(attrs)
-
-    def add(self, item: Item) -> tuple[str, Alterations]:
-        name = hdf5_name(item.id, self._store)
-        ours = _id_attrs(item, name)
-        attrs, altered = _hdf5_attrs(item.attrs, {*ours, TIME_AXIS_ATTR})
-        with self._removing_on_failure(name):
-            for value in item.values:
-                field, part = value.field, field_file_name(value.field.name)
-                labels = {"featstore_field": field.name} if part != field.name else {}
-                if field.is_string:
-                    labels["featstore_kind"] = field.kind.value
-                value, retyped = as_numpy_value(value, h5py.string_dtype())
-                _write_dataset(self._file, joined_name(name, part), value, labels)
-                altered |= retyped
-            if attrs or ours:
-                with holding_interrupts():
-                    self._file[name].attrs.update(attrs | _hdf5_attrs(ours)[0])
-        return name, altered
-
-    def field_name(self, name: str) -> str:
-        return field_file_name(name)
-
-    def finish(self) -> None:
-        self._closing.close()
-
-    @contextmanager
-    def _removing_on_failure(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            with holding_interrupts():
-                if name in self._file:
-                    del self._file[name]
-            raise
-
-    def _close(self) -> None:
-        try:
-            with holding_interrupts():
-                self._file.close()
-        except SystemError as error:  # On Python 3.14, h5py wraps a write that failed.
-            raise error.__cause__ or error from None
-
-
-class _FileInSourceLayout(_File):
-    """Writes a group for each sample, with the datasets and attributes that the source had."""
-
-    def __init__(
-        self, dest: Location, store: Store, outputs: Outputs, attrs: dict[str, Any]
-    ) -> None:
-        super().__init__(dest, store, outputs, attrs)
-        self._layout = store.attrs[LAYOUT_ATTR]
-
-    def add(self, item: Item) -> tuple[str, Alterations]:
-        name = hdf5_name(item.id, self._store)
-        with self._removing_on_failure(name):
-            with holding_interrupts():
-                group = self._file.create_group(name)
-                group.attrs.update(_id_attrs(item, name))
-            return name, _fill_group(group, item, self._layout["attribute_fields"])
-
-    def field_name(self, name: str) -> str:
+    def add(item: Item) -> str:
+        name = folder.free_name(item.id)
+        with folder.open(name) as draft, h5py.File(draft, "w", libver="v108") as file:
+            _write_as_source(file, item, layout["attribute_fields"])
         return name
 
-    def finish(self) -> None:
+    export.write_all(add, keeps_metadata=True)
+
+
+def _write_file(export: Export, attrs: dict[str, Any], layout: dict[str, Any] | None) -> None:
+    altered = set[str]()
+    attrs = _hdf5_attrs(attrs, altered)
+    export.report.store_attrs = sorted(altered)
+    parts = [] if layout else export.rename_fields(field_file_name)
+
+    def add(item: Item) -> str:
+        name = _path_of(item.id, export.store)
+        id_attrs = {} if name == item.id else {"featstore_id": item.id}
         try:
+            if layout:
+                with holding_interrupts():
+                    group = file.create_group(name)
+                    group.attrs.update(_hdf5_attrs(id_attrs, set()))
+                _write_as_source(group, item, layout["attribute_fields"])
+            else:
+                _write_item(file, name, parts, item, id_attrs)
+        except Exception:
             with holding_interrupts():
-                for path, kept in self._layout["datasets"].items():
-                    self._file[path] = _restored_dataset(kept)
-                _restore_attrs(self._file, self._layout["attrs"])
-        except (TypeError, ValueError, KeyError, AttributeError) as error:
-            raise CorruptError(
-                f"the store's attribute {LAYOUT_ATTR!r} is malformed: {error}"
-            ) from None
-        super().finish()
+                if name in file:
+                    del file[name]
+            raise
+        return name
+
+    with ExitStack() as stack:
+        with holding_interrupts():
+            file = h5py.File(export.open(export.dest), "w", libver="v108")
+            stack.callback(_close, file)
+            file.attrs.update(attrs)
+        export.write_all(add, keeps_metadata=True)
+        if layout:
+            _restore_rest(file, layout)
 
 
-class _FolderInSourceLayout(Target):
-    """Writes a file for each sample, as in the source."""
-
-    def __init__(self, dest: Location, store: Store, outputs: Outputs) -> None:
-        self.store_alterations = dropped_attrs(_own_attrs(store))
-        self._folder = OutputFolder(dest, ".h5", outputs)
-        self._attribute_fields = store.attrs[LAYOUT_ATTR]["attribute_fields"]
-
-    def add(self, item: Item) -> tuple[str, Alterations]:
-        name = self._folder.free_name(item.id)
-        with self._folder.draft() as draft:
-            with h5py.File(draft.file, "w", libver="v108") as file:
-                altered = _fill_group(file, item, self._attribute_fields)
-            self._folder.publish(draft, name)
-        return name, altered
+def _close(file: Any) -> None:
+    try:
+        with holding_interrupts():
+            file.close()
+    except SystemError as error:  # On Python 3.14, h5py wraps a write that failed.
+        raise error.__cause__ or error from None
 
 
-def _id_attrs(item: Item, name: str) -> dict[str, str]:
-    return {} if name == item.id else {ID_ATTR: item.id}
+def _write_item(file: Any, name: str, parts: list[str], item: Item, ours: dict[str, str]) -> None:
+    """Writes an item in our layout. `parts` names its fields, and `ours` adds attributes."""
+    attrs = _hdf5_attrs(item.attrs, item.altered, {*ours, TIME_AXIS_ATTR})
+    for value, part in zip(item.values, parts, strict=True):
+        labels = {"featstore_field": value.field.name} if part != value.field.name else {}
+        if value.field.is_string:
+            labels["featstore_kind"] = value.field.kind.value
+        value = item.for_numpy(value, h5py.string_dtype())
+        _write_dataset(file, joined_name(name, part), value, labels)
+    if attrs or ours:
+        with holding_interrupts():
+            file[name].attrs.update(attrs | _hdf5_attrs(ours, set()))
 
 
-def _write_dataset(group: Any, name: str, value: Value, labels: dict[str, Any]) -> None:
+def _write_dataset(group: Any, name: str, value: FieldValue, labels: dict[str, Any]) -> None:
     if value.time_axis:
         labels = labels | {TIME_AXIS_ATTR: value.time_axis}
     dataset = None
@@ -180,27 +129,30 @@ def _write_dataset(group: Any, name: str, value: Value, labels: dict[str, Any]) 
             dataset[(*[slice(None)] * value.time_axis, frames)] = values
     with holding_interrupts():  # h5py would swallow a Ctrl-C that came while the dataset closes.
         if labels and dataset is not None:
-            dataset.attrs.update(_hdf5_attrs(labels)[0])
+            dataset.attrs.update(_hdf5_attrs(labels, set()))
         del dataset
 
 
-def _own_attrs(store: Store) -> dict[str, Any]:
-    return {n: value for n, value in store.attrs.items() if n not in (LAYOUT_ATTR, "conversion")}
+def _path_of(id: str, ids: Container[str]) -> str:
+    """Returns an id's path in HDF5. A slash makes a group, unless that group is an id too."""
+    parts = id.split("/")
+    groups = accumulate(parts[:-1], lambda above, part: f"{above}/{part}")
+    is_valid_name = not SPECIAL.search(id) and not {"", ".", ".."} & set(parts)
+    name = id if is_valid_name and not any(group in ids for group in groups) else escaped(id)
+    return name if len(name.encode()) <= _MAX_NAME else hashed(id)
 
 
-def _fill_group(group: Any, item: Item, attribute_fields: list[str]) -> Alterations:
+def _write_as_source(group: Any, item: Item, attribute_fields: list[str]) -> None:
     """Writes a sample as its source had it. The `attribute_fields` were attributes there."""
     inner = item.attrs.get(LAYOUT_ATTR)  # the attributes of the group's members, by their paths
     is_ours = isinstance(inner, dict) and all(isinstance(one, dict) for one in inner.values())
-    attrs, altered = _hdf5_attrs(
-        {n: v for n, v in item.attrs.items() if not (is_ours and n == LAYOUT_ATTR)}
-    )
+    own = {name: one for name, one in item.attrs.items() if not (is_ours and name == LAYOUT_ATTR)}
+    attrs = _hdf5_attrs(own, item.altered)
     names = [value.field.name for value in item.values]
     for name, value in zip(names, item.values, strict=True):
-        value, retyped = as_numpy_value(value, h5py.string_dtype())
-        altered |= retyped
+        value = item.for_numpy(value, h5py.string_dtype())
         if name not in attribute_fields:
-            safe = hdf5_name(name, names)  # The source's own % needs no escaping.
+            safe = _path_of(name, names)  # The source's own % needs no escaping.
             _write_dataset(group, name if safe == name.replace("%", "%25") else safe, value, {})
         elif value.field.kind is FieldKind.BYTES:
             attrs[name] = np.bytes_(value.whole().tobytes())
@@ -212,14 +164,24 @@ def _fill_group(group: Any, item: Item, attribute_fields: list[str]) -> Alterati
             _restore_attrs(group, inner if is_ours and inner else {})
     except (TypeError, ValueError) as error:
         raise UnsupportedError(f"HDF5 cannot hold its attributes: {error}") from None
-    return altered
+
+
+def _restore_rest(file: Any, layout: dict[str, Any]) -> None:
+    """Writes the small datasets and the attributes that the source had outside its samples."""
+    try:
+        with holding_interrupts():
+            for path, kept in layout["datasets"].items():
+                file[path] = _restored_dataset(kept)
+            _restore_attrs(file, layout["attrs"])
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise CorruptError(f"the store's attribute {LAYOUT_ATTR!r} is malformed: {error}") from None
 
 
 def _restore_attrs(group: Any, by_path: Mapping[str, Any]) -> None:
     for path, attrs in by_path.items():
         path = path.strip("/") or "."
         member = group[path] if path in group else group.create_group(path)
-        member.attrs.update(_hdf5_attrs(attrs)[0])
+        member.attrs.update(_hdf5_attrs(attrs, set()))
 
 
 def _restored_dataset(kept: Mapping[str, Any]) -> Any:
@@ -233,25 +195,24 @@ def _restored_dataset(kept: Mapping[str, Any]) -> Any:
 
 
 def _hdf5_attrs(
-    attrs: Mapping[str, Any], reserved: Container[str] = ()
-) -> tuple[dict[str, Any], Alterations]:
+    attrs: Mapping[str, Any], altered: set[str], reserved: Container[str] = ()
+) -> dict[str, Any]:
     """Returns attributes as HDF5 can hold them exactly, under names that are not `reserved`."""
     kept: dict[str, Any] = {}
-    altered = set()
     for name, value in attrs.items():
         if not name or not _is_text(name) or name in reserved:
             altered.add("renamed_attrs")
-            escaped = quote(name, errors="surrogatepass")
-            name = "%" + name if escaped == name else escaped
+            encoded = quote(name, errors="surrogatepass")
+            name = "%" + name if encoded == name else encoded
             while name in attrs or name in kept:
                 name = "%" + name
-        if len(name.encode()) > MAX_HDF5_NAME:
+        if len(name.encode()) > _MAX_NAME:
             raise UnsupportedError("an attribute's name is too long for HDF5.")
         kept[name] = _as_hdf5_type(value)
         if kept[name] is None:
             altered.add("json_attrs")
             kept[name] = json.dumps(value)
-    return kept, altered
+    return kept
 
 
 def _as_hdf5_type(value: Any) -> Any:
@@ -279,13 +240,11 @@ def _as_hdf5_type(value: Any) -> Any:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if not isinstance(value, list):
-        yield value
-    elif list in map(type, value):
-        for item in value:
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, list):
             yield from _leaves(item)
-    else:
-        yield from value
+        else:
+            yield item
 
 
 def _is_text(text: str) -> bool:

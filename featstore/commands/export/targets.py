@@ -1,66 +1,64 @@
-"""What every format of `export` shares: the items that it is given, its files, and names."""
+"""What every format of `export` shares: the loop over the items, the files, and the report."""
 
-import hashlib
 import json
 import math
 import os
-import re
 import time
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import accumulate
+from dataclasses import dataclass, field
+from itertools import repeat
 from typing import IO, Any, NamedTuple
-from urllib.parse import quote
 
 import numpy as np
 
-from featstore.commands.contents import Pieces, join_pieces
-from featstore.commands.export.write_behind import WriteBehind
-from featstore.errors import CorruptError, quoted
+from featstore.commands.contents import FieldValue, read_items
+from featstore.errors import FeatstoreError, raise_if_out_of_resources
+from featstore.format.blocks import crc32c
 from featstore.format.dtypes import FLOAT32, DType, is_ml_dtype
-from featstore.format.fields import Field, FieldKind
+from featstore.format.fields import Field, FieldKind, Fields
 from featstore.format.layout import Array
-from featstore.groups import Column, Group
-from featstore.jobs.interrupts import holding_interrupts
+from featstore.format.row_ids import Strings, texts_of
+from featstore.groups import Group, LeftOut, Scan
+from featstore.jobs.interrupts import holding_interrupts, raise_if_interrupted
+from featstore.jobs.report import Failure
+from featstore.progress_bars import Advance
+from featstore.reading.read import without_errors
 from featstore.storage.durability import Draft, start_draft
 from featstore.storage.location import Location
-from featstore.system import is_file_name, start_writeback, sync_file, sync_folder, unlink
+from featstore.store.scan import scan
+from featstore.store.store import Store
+from featstore.system import start_writeback, sync_file, sync_folder, unlink
 
 _WRITEBACK_SECONDS = 0.1  # Asking more often would write many half-filled pages twice.
 MAX_STRING_BYTES = 2**23
-MAX_HDF5_NAME = 60_000  # bytes; near 64 KiB, HDF5 crashes
-_MAX_PART = 200  # bytes; file systems allow 255
-_MAX_PATH = 1000
-_SPECIAL = re.compile(r"[%\\\0-\x1f\x7f]")
-
-# The ways in which a format has altered an item. Each is the name of a count in `ExportReport`.
-Alterations = set[str]
 
 
-class Value(NamedTuple):
-    """One field of an item. A number is a 0-d array, and text or bytes are a run of uint8."""
+@dataclass
+class ExportReport:
+    path: str
+    written: int = 0
+    failed: list[Failure] = field(default_factory=list)
+    # How many items the format has altered in each way:
+    other_time_axis: int = 0  # It cannot record their time axis.
+    other_dtype: int = 0  # It holds their values in the nearest type that it has.
+    dropped_attrs: int = 0  # It has no place for their attributes.
+    json_attrs: int = 0  # It has no type for an attribute, and so holds JSON text.
+    renamed_attrs: int = 0  # It holds an attribute under another name.
+    # Which of the last three happened to the store's own attributes, such as its settings.
+    store_attrs: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)  # ids that the format cannot hold
+    renamed_list: str | None = None  # the file that lists them
+    need_featstore: int = 0  # cuts that Lhotse loads only after `import featstore.lhotse`
 
-    field: Field
-    shape: tuple[int, ...]
-    dtype: DType
-    time_axis: int
-    pieces: Pieces  # They can be iterated only once.
-    stored: tuple[Column, int]  # its column and its position there
 
-    def whole(self) -> Array:
-        return join_pieces(self.pieces, self.time_axis)
-
-    def holding(self, array: Array) -> "Value":
-        """Returns the same field with another value."""
-        return Value(self.field, array.shape, array.dtype, 0, [(slice(None), array)], self.stored)
-
-    def text(self) -> str:
-        try:
-            return self.whole().tobytes().decode()
-        except UnicodeDecodeError:
-            raise CorruptError(f"field {quoted(self.field.name)}: its text is not UTF-8.") from None
+@dataclass
+class SampleExportReport(ExportReport):
+    fields: list[str] = field(default_factory=list)
+    left_out_fields: list[str] = field(default_factory=list)
+    renamed_fields: dict[str, str] = field(default_factory=dict)
+    text_as_bytes: int = 0  # samples with text that has a NUL or is very long, kept as its UTF-8
 
 
 class Item(NamedTuple):
@@ -68,52 +66,154 @@ class Item(NamedTuple):
 
     id: str
     attrs: dict[str, Any]
-    values: list[Value]
+    values: list[FieldValue]
+    altered: set[str]  # the names of the report's counts that it will add to, once it is written
+
+    def widened(self, value: FieldValue) -> FieldValue:
+        """Casts bfloat16 and float8, which most formats hold as raw bytes, exactly to float32."""
+        if not is_ml_dtype(value.dtype):
+            return value
+        self.altered.add("other_dtype")
+        pieces = ((frames, values.astype(FLOAT32)) for frames, values in value.pieces)
+        return value._replace(dtype=FLOAT32, pieces=pieces)
+
+    def for_numpy(self, value: FieldValue, text_dtype: DType) -> FieldValue:
+        """Returns a value as HDF5 and NumPy hold it: widened, and with text as one string."""
+        if value.field.kind is not FieldKind.TEXT:
+            return self.widened(value)
+        # A string must be whole in memory, and neither format keeps every NUL in one.
+        if value.shape[0] <= MAX_STRING_BYTES:
+            value = value.holding(data := value.whole())
+            if data.all():
+                return value.holding(np.array(value.text(), text_dtype))
+        self.altered.add("text_as_bytes")
+        return value
 
 
-class Target(ABC):
-    """A format that is being written. It is made from a destination, a store and `Outputs`."""
+class Table(NamedTuple):
+    """Packed rows, for a format that can take them with little or no Python for each."""
 
-    store_alterations: Alterations  # of the store's own attributes
-    reads_arrays = True  # If false, the values of array fields have no pieces.
-
-    @abstractmethod
-    def add(self, item: Item) -> tuple[str, Alterations]:
-        """Writes an item and returns its name. A failure leaves no part of the item behind."""
-
-    def plan(self, groups: Iterable[Group]) -> None:  # noqa: B027
-        """Looks at the items before any is added, in a format that must know all their sizes."""
-
-    def add_table(self, group: Group) -> Counter[str] | None:
-        """Writes a whole group, and counts its alterations. Returns None if it wrote nothing.
-
-        A format overrides this if it can take a table without any Python for each row.
-        """
-        return None
-
-    def field_name(self, name: str) -> str:
-        """Returns the name under which a field is written."""
-        return name
-
-    def finish(self) -> None:  # noqa: B027
-        """Writes whatever has been held back."""
+    ids: list[str]
+    columns: dict[Field, Array | Strings]
+    altered: set[str]  # as for an item, but of every row
 
 
-class Outputs(ExitStack):
-    """The files of an export. They get their names together, and only if `publish` is reached."""
+# Writes an item, and returns the name that it got. A failure must leave no part of it behind.
+AddItem = Callable[[Item], str]
+# Writes a table. If it returns False or raises, it wrote nothing, and gets the rows as items.
+AddTable = Callable[[Table], bool]
 
-    def __init__(self) -> None:
+
+class Export(ExitStack):
+    """An export that is under way. A format is a function that opens files and calls `write_all`.
+
+    The files get their names together, and only if `publish` is reached.
+    """
+
+    def __init__(self, store: Store, fields: Fields, dest: Location, progress: Advance) -> None:
         super().__init__()
+        self.store, self.fields, self.dest, self._progress = store, fields, dest, progress
+        self.report = ExportReport(str(dest))
+        self.renamed_fields: dict[str, str] = {}
+        if store.fields:
+            names = [one.name for one in fields]
+            self.report = SampleExportReport(
+                str(dest),
+                fields=names,
+                left_out_fields=[name for name in store.fields if name not in names],
+                renamed_fields=self.renamed_fields,
+            )
+        self.attrs_checksum = 0  # of the items so far
+        self.is_published = False
         self._drafts: list[tuple[Draft, str]] = []
         self._next_writeback = 0.0
-        self.is_published = False
+
+    def scan(self, with_attrs: bool = True) -> Scan:
+        return scan(self.store, fields=[one.name for one in self.fields], with_attrs=with_attrs)
 
     def open(self, location: Location) -> IO[bytes]:
         draft = self.enter_context(start_draft(os.path.dirname(location.path)))
         self._drafts.append((draft, location.path))
         return draft.file
 
-    def start_writeback(self) -> None:
+    def rename_fields(self, new_name: Callable[[str], str]) -> list[str]:
+        """Returns the name under which each field is written, and reports those that differ."""
+        names = {one.name: new_name(one.name) for one in self.fields}
+        self.renamed_fields |= {name: new for name, new in names.items() if new != name}
+        return list(names.values())
+
+    def drop_store_attrs(self, attrs: dict[str, Any]) -> None:
+        self.report.store_attrs = ["dropped_attrs"] if attrs else []
+
+    def store_attrs_as_texts(self) -> dict[str, str]:
+        """Returns the store's attributes as text, which is JSON for all but printable strings."""
+        texts = {
+            name: value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+            for name, value in self.store.attrs.items()
+        }
+        self.report.store_attrs = [] if texts == self.store.attrs else ["json_attrs"]
+        return texts
+
+    def write_all(
+        self, add: AddItem, add_table: AddTable | None = None, keeps_metadata: bool = False
+    ) -> None:
+        """Writes every item. `keeps_metadata` says that the format has attributes and time axes."""
+        altered = Counter[str]()
+        try:
+            for group in self.scan():
+                self.attrs_checksum = add_to_checksum(self.attrs_checksum, group)
+                if isinstance(group, LeftOut):
+                    self.report.failed.append(Failure(group.origin, group.reason))
+                    self._progress(1)
+                elif not (add_table and self._write_table(group, add_table, altered)):
+                    self._write_items(group, add, keeps_metadata, altered)
+                self._start_writeback()
+                raise_if_interrupted()
+        finally:  # A stream's reader may leave early.
+            vars(self.report).update(altered)
+
+    def _write_table(self, group: Group, add: AddTable, altered: Counter[str]) -> bool:
+        columns = {}
+        try:
+            for one in group.fields:
+                if (matrix := group.column(one).matrix()) is None:
+                    return False
+                columns[one] = matrix
+            if not add(table := Table(texts_of(group.ids), columns, set())):
+                return False
+        except (FeatstoreError, UnicodeDecodeError):  # Adding each row tells which are at fault.
+            return False
+        attrs = group.encoded_attrs
+        sizes = attrs.sizes if isinstance(attrs, Strings) else np.full(len(group), len(attrs))
+        altered["dropped_attrs"] += int(np.count_nonzero(sizes))
+        altered.update(dict.fromkeys(table.altered, len(group)))
+        self.report.written += len(group)
+        self._progress(len(group))
+        return True
+
+    def _write_items(
+        self, group: Group, add: AddItem, keeps_metadata: bool, altered: Counter[str]
+    ) -> None:
+        for position, (id, values) in enumerate(read_items(group)):
+            raise_if_interrupted()
+            try:
+                item = Item(id, group.attrs(position), without_errors(values), set())
+                name = add(item)
+            except FeatstoreError as error:
+                raise_if_out_of_resources(error)
+                self.report.failed.append(Failure.of(id, error))
+            else:
+                self.report.written += 1
+                for alteration in item.altered:
+                    altered[alteration] += 1
+                if not keeps_metadata:
+                    altered["dropped_attrs"] += bool(item.attrs)
+                    altered["other_time_axis"] += any(value.time_axis for value in item.values)
+                if name != id:
+                    self.report.renamed[id] = name
+            self._progress(1)
+
+    def _start_writeback(self) -> None:
         """Lets the disk work while the next items are read, so that `publish` hardly waits."""
         if time.monotonic() >= self._next_writeback:
             self._next_writeback = time.monotonic() + _WRITEBACK_SECONDS
@@ -134,43 +234,14 @@ class Outputs(ExitStack):
             self.is_published = True
 
 
-def widened(value: Value) -> tuple[Value, Alterations]:
-    """Casts bfloat16 and float8, which most formats would hold as raw bytes, exactly to float32."""
-    if not is_ml_dtype(value.dtype):
-        return value, set()
-    pieces = ((frames, values.astype(FLOAT32)) for frames, values in value.pieces)
-    return value._replace(dtype=FLOAT32, pieces=pieces), {"other_dtype"}
-
-
-def as_numpy_value(value: Value, text_dtype: DType) -> tuple[Value, Alterations]:
-    """Returns a value as HDF5 and NumPy hold it: widened, and with text as one string."""
-    if value.field.kind is not FieldKind.TEXT:
-        return widened(value)
-    # A string must be whole in memory, and neither format keeps every NUL in one.
-    if value.shape[0] > MAX_STRING_BYTES:
-        return value, {"text_as_bytes"}
-    value = value.holding(data := value.whole())
-    if not data.all():
-        return value, {"text_as_bytes"}
-    return value.holding(np.array(value.text(), text_dtype)), set()
-
-
-def dropped_attrs(attrs: dict[str, Any]) -> Alterations:
-    return {"dropped_attrs"} if attrs else set()
-
-
-def dropped_metadata(item: Item) -> Alterations:
-    """Returns what an item loses in a format that has neither attributes nor a time axis."""
-    has_time_axis = any(value.time_axis for value in item.values)
-    return dropped_attrs(item.attrs) | ({"other_time_axis"} if has_time_axis else set())
-
-
-def attrs_as_texts(attrs: dict[str, Any]) -> tuple[dict[str, str], Alterations]:
-    """Returns attributes as text, which is JSON for all but printable strings."""
-    texts = {
-        n: v if isinstance(v, str) and v.isprintable() else json.dumps(v) for n, v in attrs.items()
-    }
-    return texts, set() if texts == attrs else {"json_attrs"}
+def add_to_checksum(checksum: int, group: Group | LeftOut) -> int:
+    """Adds a group's attributes to a checksum."""
+    if isinstance(group, LeftOut):
+        return checksum
+    attrs = group.encoded_attrs
+    for own in repeat(attrs, len(group)) if isinstance(attrs, bytes) else [attrs.data]:
+        checksum = crc32c(own, checksum)
+    return checksum
 
 
 def as_bytes(values: Array) -> Array:
@@ -179,7 +250,7 @@ def as_bytes(values: Array) -> Array:
 
 
 def write_in_c_order(
-    file: IO[bytes] | WriteBehind, value: Value, encode: Callable[[Array], Any] = as_bytes
+    file: Any, value: FieldValue, encode: Callable[[Array], Any] = as_bytes
 ) -> None:
     """Writes a value. If time is not its first axis, each piece goes to many offsets."""
     start = file.tell() if value.time_axis else 0
@@ -194,60 +265,3 @@ def write_in_c_order(
         for row in range(rows):
             file.seek(start + (row * frames + part.start) * frame)
             file.write(data[row * run : (row + 1) * run])
-
-
-# Names for ids, in formats that cannot hold every id. No two ids get the same name.
-
-
-def hdf5_name(id: str, ids: Container[str]) -> str:
-    """Returns an id's path in HDF5. A slash makes a group, unless that group is an id too."""
-    parts = id.split("/")
-    groups = accumulate(parts[:-1], lambda above, part: f"{above}/{part}")
-    is_valid_name = not _SPECIAL.search(id) and not {"", ".", ".."} & set(parts)
-    name = id if is_valid_name and not any(group in ids for group in groups) else _escaped(id)
-    return name if len(name.encode()) <= MAX_HDF5_NAME else hashed(id)
-
-
-def file_name(id: str, is_folder: bool = False) -> str:
-    """Returns an id's relative path, without a suffix. A slash makes a folder."""
-    parts = id.split("/")
-    folders = parts if is_folder else parts[:-1]
-    is_valid_name = (
-        not _SPECIAL.search(id)
-        and len(id.encode()) <= _MAX_PATH
-        and all(0 < len(part.encode()) <= _MAX_PART and part[0] != "." for part in parts)
-        and all(map(is_file_name, parts))
-        and not any(part.lower().endswith((".npy", ".jsonl")) for part in folders)
-    )
-    if is_valid_name:
-        return id
-    return _one_part(id)
-
-
-def field_file_name(name: str) -> str:
-    """Returns the name of a field's dataset or file. A slash in it makes no group or folder."""
-    if not name:
-        return name
-    return _one_part(name) if "/" in name else file_name(name)
-
-
-def kaldi_key(id: str) -> str:
-    is_valid_name = not _SPECIAL.search(id) and id.isprintable() and " " not in id
-    return id if is_valid_name else quote(id, safe="/")
-
-
-def hashed(id: str) -> str:
-    """Returns a short name with `%%` in it, which escaping never produces."""
-    return f"{_escaped(id)[:100]}%%{hashlib.sha256(id.encode()).hexdigest()[:32]}"
-
-
-def _one_part(id: str) -> str:
-    return name if len(name := _escaped(id)) <= _MAX_PART else hashed(id)
-
-
-def _escaped(id: str) -> str:
-    """Percent-encodes an id. The result always has a `%`, which no plain name has."""
-    name = quote(id, safe="")
-    if not is_file_name(name):  # Windows reserves `CON.x`, and drops a dot at the end.
-        name = name.replace(".", "%2E")
-    return name if "%" in name and name[0] != "." else f"%{ord(id[0]):02X}{name[1:]}"
