@@ -37,7 +37,8 @@ from featstore.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from featstore.audio.filterbank import Filterbank
-    from featstore.commands.functions import export, index, recover, stats, verify
+    from featstore.commands.export.exporting import export
+    from featstore.commands.functions import index, recover, stats, verify
     from featstore.commands.stats import Stats
     from featstore.commands.upkeep import compact, relocate, remove
     from featstore.feature_cache.cache import FeatureCache
@@ -60,7 +61,7 @@ _LAZY = {
     "Writer": "writer",
     "convert": "jobs.conversion.converting",
     "extract": "jobs.extraction.from_function",
-    "export": "commands.functions",
+    "export": "commands.export.exporting",
     "index": "commands.functions",
     "recover": "commands.functions",
     "stats": "commands.functions",

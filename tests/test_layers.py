@@ -48,7 +48,7 @@ ASK_ARRAY_OR_SAMPLE = {
     "inputs", "jobs.extraction.results", "encoding.settings", "store.options", "store.joining",
     # They are public functions, or unwrap the results of those.
     "store.store", "store.samples", "store.batches", "store.frames", "commands.functions",
-    "commands.export.exporting",
+    "commands.export.targets",
     "cli.inspection", "cli.stores", "feature_cache.cache", "store.sequence",
 }  # fmt: skip
 ROW_NAMES = {

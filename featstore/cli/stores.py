@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from featstore.cli import options, printing
-from featstore.commands.export.exporting import TARGETS, ExportReport, SampleExportReport, export
+from featstore.commands.export.exporting import FORMATS, export
+from featstore.commands.export.targets import ExportReport, SampleExportReport
 from featstore.commands.functions import RecoverReport, index
 from featstore.commands.recover import recover
 from featstore.commands.verification.verifying import verify
@@ -42,7 +43,7 @@ def _check_output(ctx: click.Context, param: click.Parameter, path: str) -> str 
     callback=_check_output,
     help="A folder for npy; a file, a folder or - (standard output) for ark; otherwise a file.",
 )
-@click.option("--to", required=True, type=click.Choice(list(TARGETS)), help="The format.")
+@click.option("--to", required=True, type=click.Choice(list(FORMATS)), help="The format.")
 @click.option(
     "--field",
     "fields",
@@ -67,7 +68,7 @@ def _check_output(ctx: click.Context, param: click.Parameter, path: str) -> str 
 def export_command(
     store: str,
     output: str,
-    to: str,
+    to: Any,
     storage_options: Options,
     as_json: bool,
     **settings: Any,
@@ -78,11 +79,9 @@ def export_command(
     points into the store. An id or a field's name that the format cannot hold is percent-encoded,
     and listed in a renamed.jsonl file.
     """
-    source, stream = Location(store, storage_options), sys.stdout.buffer if output == "-" else None
-    dest = Location("standard output" if stream else output)
+    stream = sys.stdout.buffer if output == "-" else None
     try:
-        with printing.progress_bar(" arrays") as bar:
-            report = export(source, dest, to, bar, stream=stream, **settings)
+        report = export(store, stream or output, to, storage_options=storage_options, **settings)
     finally:
         sys.stdout.flush()  # This drops what a reader that left early did not take.
     with redirect_stdout(sys.stderr) if stream else nullcontext():

@@ -1,4 +1,4 @@
-"""The public `verify`, `recover`, `export`, `stats` and `index`."""
+"""The public `verify`, `recover`, `stats` and `index`."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -8,21 +8,18 @@ from typing import Any
 from featstore.archive.findings import Finding, Findings
 from featstore.commands import recover as recovering
 from featstore.commands.contents import Contents
-from featstore.commands.export import exporting
 from featstore.commands.stats import Stats, measure, misfits_warning
 from featstore.commands.verification import verifying
 from featstore.errors import MissingFileError, warn
 from featstore.format.fields import PLAIN_FIELDS
 from featstore.jobs.changing import index_anew
 from featstore.progress_bars import progress_bar
-from featstore.sources.choices import as_texts
 from featstore.sources.references import References
 from featstore.storage.access import check_writable, is_folder
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.catalog import Catalog
 from featstore.store.members import Scope
 from featstore.store.store import Store
-from featstore.types import ExportFormat
 
 
 @dataclass
@@ -75,28 +72,6 @@ def recover(
     with progress_bar("B", is_shown=progress) as bar:
         found = recovering.recover(Location(archive, storage_options), new, bar.update)
     return RecoverReport.of(new, found)
-
-
-def export(
-    store: Store | PathLike,
-    dest: PathLike,
-    to: ExportFormat,
-    *,
-    fields: Iterable[str] = (),
-    frame_shift: float | None = None,
-    sample_rate: int | None = None,
-    progress: bool | None = None,
-    storage_options: Options = None,
-) -> exporting.ExportReport:
-    """Writes a store or a view as "hdf5", "npy", "ark", "safetensors", "parquet" or "lhotse".
-
-    It replaces no file. "lhotse" is a cut manifest that points into the store, and needs
-    `frame_shift`, in seconds, unless the store records it.
-    """
-    source = store if isinstance(store, Store) else Location(store, storage_options)
-    names = as_texts("fields", fields)
-    with progress_bar(" items", is_shown=progress) as bar:
-        return exporting.export(source, Location(dest), to, bar, names, frame_shift, sample_rate)
 
 
 def stats(

@@ -14,7 +14,7 @@ import pytest
 
 from featstore import ExistsError, system
 from featstore.archive import recovery
-from featstore.commands.contents import read_frames
+from featstore.commands import contents
 from featstore.commands.export import exporting as export
 from featstore.commands.export import hdf5 as export_formats
 from featstore.jobs.interrupts import noting_interrupts
@@ -59,7 +59,7 @@ def files():
 
 def dying_pieces(column):
     def pieces():
-        yield slice(0, 100), read_frames(column, 0, 0, 100)
+        yield slice(0, 100), contents.read_frames(column, 0, 0, 100)
         die()
 
     yield pieces()
@@ -77,7 +77,7 @@ def dying_pieces(column):
 )
 def test_a_kill_leaves_nothing_that_outlasts_a_rerun(command, made, kind):
     def killed():
-        export.read_pieces, recovery._copy = dying_pieces, die
+        contents.read_pieces, recovery._copy = dying_pieces, die
         if "index" in command:
             indexing._write_buckets = die
         run_cli(*command.split())
@@ -142,7 +142,7 @@ def interrupt_in_a_finaliser():
     "command", ["export s -o out --to hdf5", "export s -o out --to npy", "recover s/a.lca -o out"]
 )
 def test_ctrl_c_that_python_ignores_still_ends_the_command(command, monkeypatch):
-    for module, name in ((export.Outputs, "start_writeback"), (recovery, "_copy")):
+    for module, name in ((export.Export, "_start_writeback"), (recovery, "_copy")):
         monkeypatch.setattr(module, name, lambda *_: interrupt_in_a_finaliser())
     result = run_cli(*command.split())
     assert (result.exit_code, files()) == (130, ["s/a.lca"]) and "Traceback" not in result.stderr
@@ -164,7 +164,7 @@ def test_ctrl_c_at_any_call_of_an_hdf5_export_ends_it():
         sys.setprofile(profile)
         try:
             with noting_interrupts():
-                export.export(Location("s"), Location("out"), "hdf5")
+                export.export("s", "out", "hdf5")
         finally:
             sys.setprofile(None)
             gc.enable()

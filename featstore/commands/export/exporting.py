@@ -119,7 +119,7 @@ def export(
 
 
 def _free_paths(dest: Location, to: str) -> tuple[Location, Location]:
-    """Returns where the export and its list of renamed ids go, after checking that both are free."""
+    """Returns where the export and its list of renamed ids go, if both paths are free."""
     if not dest.is_local:
         raise UsageError(f"{dest}: export writes local files only.")
     if to == "ark" and not dest.name.endswith(".ark"):

@@ -234,7 +234,7 @@ def file_name(id: str, is_folder: bool = False) -> str:
         not SPECIAL.search(id)
         and len(id.encode()) <= _MAX_PATH
         and all(0 < len(part.encode()) <= _MAX_PART and part[0] != "." for part in parts)
-        and all(map(is_file_name, parts))
+        and all(map(system.is_file_name, parts))
         and not any(part.lower().endswith((".npy", ".jsonl")) for part in folders)
     )
     return id if is_valid_name else _one_part(id)
@@ -257,6 +257,6 @@ def _one_part(id: str) -> str:
 def escaped(id: str) -> str:
     """Percent-encodes an id. The result always has a `%`, which no plain name has."""
     name = quote(id, safe="")
-    if not is_file_name(name):  # Windows reserves `CON.x`, and drops a dot at the end.
+    if not system.is_file_name(name):  # Windows reserves `CON.x`, and drops a dot at the end.
         name = name.replace(".", "%2E")
     return name if "%" in name and name[0] != "." else f"%{ord(id[0]):02X}{name[1:]}"

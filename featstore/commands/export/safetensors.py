@@ -102,9 +102,9 @@ def _name_of(id: str, field: Field) -> str:
 def _plan(export: Export) -> _Forms:
     """Returns the tensors that can be written. The widest dtypes come first, to align them all."""
     forms: _Forms = {}
-    for group in export.scan(with_attrs=False):
+    for group in (one for one in export.scan(with_attrs=False) if isinstance(one, Group)):
         raise_if_interrupted()
-        for field in group.fields if isinstance(group, Group) else ():
+        for field in group.fields:
             for id, layout in zip(
                 texts_of(group.ids), layouts_of(group.column(field)), strict=True
             ):
