@@ -1,7 +1,7 @@
 """Caches three layers of a language model with its top logits, and trains a draft head on them.
 
 Run it as `python cache_hidden_states.py TEXTS STORE [MODEL]`, where the file TEXTS has a text on
-each line. A second run finds the cache filled, and only trains.
+each line. A second run computes only the lines that have changed, and then trains.
 """
 
 import sys
@@ -91,9 +91,13 @@ def main(texts: str, folder: str, name: str = "HuggingFaceTB/SmolLM2-135M") -> N
         jobs=0,
         batch_size=8,
         fields=SETTINGS,
-        attrs={"model": name},  # A run with another model is then refused.
+        attrs={"model": name, "top": TOP, "most_tokens": MOST_TOKENS},  # A rerun must match these.
+        sync=True,  # Computes the lines that were edited again.
+        prune=True,  # Removes the lines that were deleted.
     )
     print(report)
+    if report.failed:
+        sys.exit("Some texts could not be encoded.")
     train(featstore.open(folder), model)
 
 

@@ -1,7 +1,7 @@
 """Caches activations for SAELens, and feeds them to its trainer, shuffled across the whole cache.
 
 source = CacheActivationsRunner(config).activations_store
-cache(source, 100_000, "activations", relative_error=0.025)
+cache(source, config.model_name, 100_000, "activations", relative_error=0.025)
 batches = provider(featstore.open("activations"), trainer_config.train_batch_size_samples)
 SAETrainer(trainer_config, sae, batches).fit()
 """
@@ -14,7 +14,7 @@ import featstore
 import featstore.torch
 
 
-def cache(source, sequences, folder, **settings):
+def cache(source, model_name, sequences, folder, **settings):
     """Stores the activations of an `ActivationsStore`'s first sequences. A rerun resumes."""
 
     def run_model(rows):
@@ -22,8 +22,18 @@ def cache(source, sequences, folder, **settings):
 
     rows = (row for _ in count() for row in source.get_batch_tokens())
     items = zip(map(str, range(sequences)), rows, strict=False)
+    attrs = {  # A rerun with other values is refused.
+        "model": model_name,
+        "hook": source.hook_name,
+        "head": source.hook_head_index,
+        "positions": list(source.seqpos_slice),
+    }
     size = source.store_batch_size_prompts
-    return featstore.extract(items, run_model, folder, jobs=0, batch_size=size, **settings)
+    report = featstore.extract(
+        items, run_model, folder, jobs=0, batch_size=size, attrs=attrs, **settings
+    )
+    if report.failed:
+        raise RuntimeError(f"{len(report.failed)} sequences failed: {report.failed[0].cause}")
 
 
 def provider(store, batch_size, step=0, **options):

@@ -84,7 +84,7 @@ def main() -> None:
         ("small", {"relative_error": 0.025}),
     ):
         source.reset_input_dataset()
-        assert not saelens_provider.cache(source, SEQUENCES, folder, **settings).failed
+        saelens_provider.cache(source, GPT2, SEQUENCES, folder, **settings)
         found = torch.from_numpy(featstore.open(folder).column())
         check_vectors(found, wanted, settings.get("relative_error", 0))
 

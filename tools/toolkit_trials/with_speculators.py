@@ -6,6 +6,7 @@ hands `get_generated` a file as vLLM does.
 
 import argparse
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import datasets
 import torch
 from hs_connectors import FileTransfer, FP8Transfer, HiddenStatesBackend
 from hs_connectors.fp8_utils import SCALES_KEY, quantize_tensor_to_fp8
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from speculators.models.eagle3 import Eagle3DraftModel
 from speculators.models.eagle3.data import shift_batch
 from speculators.train.cli import build_draft_model
@@ -22,6 +23,7 @@ from speculators.train.config import TrainConfig
 from speculators.train.dataloader import create_train_val_loaders
 from speculators_backend import FeatstoreTransfer
 
+import featstore
 from toolkit_trials.comparing import (
     WORKERS,
     Epoch,
@@ -86,15 +88,45 @@ def open_epochs(make_transfer: Any) -> Epoch:
     return loader_of(make_transfer()).__iter__
 
 
-def check_batches(transfer: Any, relative_error: float, workers: int = 0) -> int:
-    """Compares an epoch with that of the safetensors files, and returns its number of tokens."""
+def check_batches(transfer: Any, errors: tuple[float, float], workers: int = 0) -> int:
+    """Compares an epoch with that of the safetensors files, and returns its number of tokens.
+
+    `errors` holds the relative errors allowed in the lower layers and in the last layer.
+    """
     usual, tokens = loader_of(FileTransfer(Path("data/hidden_states"))), 0
     for wanted, found in zip(usual, loader_of(transfer, workers=workers), strict=True):
-        for name in ("hidden_states", "verifier_last_hidden_states"):
-            check_vectors(*(one[name].view(-1, WIDTH) for one in (found, wanted)), relative_error)
+        for name, error in zip(
+            ("hidden_states", "verifier_last_hidden_states"), errors, strict=True
+        ):
+            check_vectors(*(one[name].view(-1, WIDTH) for one in (found, wanted)), error)
         check_close(found["input_ids"], wanted["input_ids"])
         tokens += int((found["document_ids"] >= 0).sum())
     return tokens
+
+
+def check_changed_sources(args: argparse.Namespace) -> None:
+    """Checks that the cache follows a rewritten file and new tokens, and refuses other layers."""
+    os.mkdir("changing")
+    file = shutil.copy("data/hidden_states/hs_0.safetensors", "changing")
+    transfer = FeatstoreTransfer(Path("changing"), args, None)
+    sample = transfer.get_cached(0)
+    sample["hidden_states"] *= 2
+    save_file(sample, file)
+    check_close(transfer.get_cached(0)["hidden_states"], load_file(file)["hidden_states"])
+
+    datasets.load_from_disk("data").select([1]).save_to_disk("prepared-again")
+    prepared_again = argparse.Namespace(**vars(args) | {"data_path": "prepared-again"})
+    transfer = FeatstoreTransfer(Path("changing"), prepared_again, None)
+    transfer.get_cached(0)  # The file has the old tokens, so it must not be cached as new.
+    os.unlink(file)
+    assert transfer.get_cached(0) is None
+
+    other_layers = argparse.Namespace(**vars(args) | {"target_layer_ids": [1, 2, 3]})
+    try:
+        FeatstoreTransfer(Path("changing"), other_layers, None)
+    except featstore.UsageError:
+        return
+    raise AssertionError("the cache was opened with other layers")
 
 
 def train_one_step(args: argparse.Namespace, transfer: Any) -> None:
@@ -114,17 +146,18 @@ def main() -> None:
     args = argparse.Namespace(**TrainConfig.resolve(flags.split()).flatten())
     backend = HiddenStatesBackend.registry[args.hidden_states_backend]
     make_ours = partial(backend.from_train_args, args, args.data_path)
-    tokens = check_batches(make_ours(), 0.025, WORKERS)  # The workers fill the cache.
+    tokens = check_batches(make_ours(), (0.025, 0.002), WORKERS)  # The workers fill the cache.
 
     os.symlink("data/hidden_states", "exact")
-    make_exact = partial(FeatstoreTransfer, Path("exact"), None)
-    check_batches(make_exact(), 0)
+    make_exact = partial(FeatstoreTransfer, Path("exact"), args, None)
+    check_batches(make_exact(), (0, 0))
     os.unlink("exact")  # From here on, a miss would be an error.
-    check_batches(make_exact(), 0)
+    check_batches(make_exact(), (0, 0))
+    check_changed_sources(args)
 
-    online, file = FeatstoreTransfer(Path("online"), None), "data/hidden_states/hs_3.safetensors"
+    online = FeatstoreTransfer(Path("online"), args, None)
     assert online.get_cached(3) is None
-    generated = online.get_generated({"hidden_states_path": file})
+    generated = online.get_generated({"hidden_states_path": "data/hidden_states/hs_3.safetensors"})
     check_close(online.get_cached(3)["hidden_states"], generated["hidden_states"])
     check_close(make_exact().get_cached(3)["hidden_states"], generated["hidden_states"])
 
@@ -134,7 +167,7 @@ def main() -> None:
         "safetensors, bfloat16": ("files", partial(FileTransfer, Path("files"))),
         "safetensors, float8": ("fp8", partial(FP8Transfer, Path("fp8"))),
         "featstore, exact": ("exact-cache", make_exact),
-        "featstore, 2.5% error": ("data/hidden_states-cache", make_ours),
+        "featstore, rounded": ("data/hidden_states-cache", make_ours),
     }
     formats = {
         name: Format(folder, partial(open_epochs, make))
