@@ -29,8 +29,7 @@ from featstore.reader import Reader, read_batch
 from featstore.sampler import BatchSampler
 from featstore.storage.handles import HandleCache
 from featstore.store.batches import Batch
-from featstore.store.concatenation import concat
-from featstore.store.joining import join
+from featstore.store.combining import concat, join
 from featstore.store.samples import ArrayInfo, SampleInfo
 from featstore.store.store import Store, open
 from featstore.version import VERSION as __version__

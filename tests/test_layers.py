@@ -45,11 +45,11 @@ ASK_ROW_OR_RECORD = {"writer", "jobs.extraction.results"}
 # The others that tell an array from a sample.
 ASK_ARRAY_OR_SAMPLE = {
     # They wrap a caller's values and options.
-    "inputs", "jobs.extraction.results", "encoding.settings", "store.options", "store.joining",
+    "inputs", "jobs.extraction.results", "encoding.settings", "store.options", "store.combining",
     # They are public functions, or unwrap the results of those.
     "store.store", "store.samples", "store.batches", "store.frames", "commands.functions",
     "commands.export.targets",
-    "cli.inspection", "cli.stores", "feature_cache.cache", "store.sequence",
+    "cli.inspection", "cli.stores", "feature_cache.cache", "store.tables",
 }  # fmt: skip
 ROW_NAMES = {
     "is_row", "is_pack", "is_run_key", "parse_row_key", "by_pack", "has_packs", "packs",

@@ -113,7 +113,7 @@ class Contents:
         if self._store is None:
             return self._noting_failures(self._scan_files(takes))
         names = [field.name for field in fields or self.fields]
-        found = scan(self._store, takes, names, with_attrs=False, follows=not self._is_watched)
+        found = scan(self._store, takes, names, with_attrs=False)
         return self._noting_failures(found)
 
     def find(self, id: str, field: Field) -> Column:

@@ -19,6 +19,7 @@ from featstore.storage.access import check_writable, is_folder
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.catalog import Catalog
 from featstore.store.members import Scope
+from featstore.store.scan import in_stored_order
 from featstore.store.store import Store
 
 
@@ -91,7 +92,9 @@ def stats(
     leaves out each array's first frames, and frames with NaN or inf are always left out. With
     `vectors`, each array is one frame, as the rows of a table are anyway.
     """
-    source = store if isinstance(store, Store) else Location(store, storage_options)
+    source = (
+        in_stored_order(store) if isinstance(store, Store) else Location(store, storage_options)
+    )
     contents = Contents(source, is_watched=True)
     chosen = contents.one_field(field)
     with progress_bar(f" {contents.noun}", contents.count, progress) as bar:

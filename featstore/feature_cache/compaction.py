@@ -44,7 +44,7 @@ def compact_cache(root: Location) -> list[str]:
         catalog = Catalog(Scope(root))
         if strays := [member.name for member in catalog.members() if member.name not in own]:
             raise UsageError(f"{root.join(strays[0])} is no archive of the cache. Move it out.")
-        store, spans = Store(catalog.pinned(), default_cache()), spans_of(catalog.members())
+        store, spans = Store(catalog, default_cache()), spans_of(catalog.members())
         wasteful = [member for member in catalog.members() if _has_waste(root, member)]
         folder.drop_tables()
         remove_file(root.join(INDEX_NAME))

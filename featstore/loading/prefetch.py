@@ -40,7 +40,6 @@ class BatchRequest(NamedTuple):
     positions: Array
     starts: Array | None  # of the crops, or -1 for an item that has no possible crop
     longest: int  # in frames, after cropping
-    contents: int  # of the source in which the positions count
     entropy: int = 0  # seeds the transform's generator
     number: int = 0  # among the epoch's batches
     epoch: int = 0
@@ -75,10 +74,6 @@ class BatchSource(Protocol):
     def ids_checksum(self) -> int:
         """A checksum of the ids, in their order."""
 
-    @property
-    def contents(self) -> int:
-        """A checksum that changes when a position comes to mean another item."""
-
     def measure(self, positions: Array) -> tuple[int, Array | None]:
         """Returns the batch's length in frames, and how many starts each item's crop can have."""
 
@@ -93,7 +88,7 @@ def batch_requests(
     source: BatchSource, schedule: Schedule | ForeignSchedule, share: Share | None = None
 ) -> Iterator[BatchRequest]:
     """Yields the requests of the pass that has begun. It starts when the first is asked for."""
-    contents, count = source.contents, len(source)
+    count = len(source)
     seed = schedule.seed if source.seed is None else source.seed
     keys_of: Callable[[int, Array], _RandomKeys]
     if isinstance(schedule, Schedule):
@@ -124,7 +119,7 @@ def batch_requests(
             if source.has_transform:
                 named = np.append(wrapped, number) if keys.is_repeated_batch else wrapped
                 entropy = entropy_of(seed, epoch, named)
-        yield BatchRequest(wrapped, starts, longest, contents, entropy, number, epoch)
+        yield BatchRequest(wrapped, starts, longest, entropy, number, epoch)
 
 
 def note_delivery(schedule: Schedule | ForeignSchedule, loaded: Loaded) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 import numpy as np
 
 from featstore.errors import UnsupportedError, UsageError, quoted, warn
-from featstore.format.dtypes import to_tensor
+from featstore.format.dtypes import FLOAT64, to_tensor
 from featstore.format.fields import IDS, PLAIN
 from featstore.format.layout import Array
 from featstore.loading.lengths import common_length
@@ -19,6 +19,7 @@ from featstore.reading.assembly import MisfitError, Padded, as_padded, mask_of, 
 from featstore.reading.requests import FieldRead
 from featstore.store.options import Crops, ReadOptions, choose_fields
 from featstore.store.samples import Samples
+from featstore.store.survey import float64_fields
 from featstore.types import Padding
 
 A = TypeVar("A")
@@ -122,8 +123,8 @@ class BatchReader:
             warn(advice)
         if is_loader:
             undecided = [name for name, read in self._fields.items() if read.dtype is None]
-            for name, dtype in samples.float_dtypes(undecided).items():
-                self._fields[name] = self._fields[name]._replace(float_dtype=dtype)
+            for name in float64_fields(samples, undecided):
+                self._fields[name] = self._fields[name]._replace(float_dtype=FLOAT64)
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -131,10 +132,6 @@ class BatchReader:
     @property
     def ids_checksum(self) -> int:
         return self._samples.first.ids_checksum
-
-    @property
-    def contents(self) -> int:
-        return self._samples.contents
 
     def measure(self, positions: Array) -> tuple[int, Array | None]:
         lengths_of, crops = self._samples.lengths_of, self._crops
@@ -173,21 +170,20 @@ class BatchReader:
             positions, starts = positions[~is_misaligned], starts[~is_misaligned]
         is_complete = False
         while not is_complete:  # If joined stores lose different items, the rest is read again.
-            locate = samples.by_position(positions, request.contents, starts is not None)
+            locate = samples.by_position(positions, starts is not None)
             fields = self._field_reads(starts, request.longest, memory)
-            found = samples.read(locate, fields, as_padded, threads)
-            errors = {n: error for _, own in reversed(found.values()) for n, error in own.items()}
-            is_complete = all(len(own) == len(errors) for _, own in found.values())
+            padded, failures = samples.read(locate, fields, as_padded, threads)
+            errors = {item: error for own in reversed(failures) for item, error in own.items()}
+            is_complete = all(len(own) == len(errors) for own in failures)
             if lost := sorted(errors):
                 causes = (str(errors[item]) for item in lost)
                 skipped.update(zip(samples.first.ids_at(positions[lost]), causes, strict=True))
                 positions = np.delete(positions, lost)
                 starts = None if starts is None else np.delete(starts, lost)
-        padded = {name: values for name, (values, _) in found.items()}
 
         batch: Any
         if samples.is_plain:
-            batch = self._as_batch(padded[PLAIN.name], positions, starts, skipped, request.contents)
+            batch = self._as_batch(padded[PLAIN.name], positions, starts, skipped)
         elif self._options.ids:
             batch = {IDS: samples.first.ids_at(positions), **as_dict(padded, fields)}
         else:
@@ -226,20 +222,15 @@ class BatchReader:
         return causes
 
     def _as_batch(
-        self,
-        padded: Padded,
-        positions: Array,
-        starts: Array | None,
-        skipped: dict[str, str],
-        contents: int,
+        self, padded: Padded, positions: Array, starts: Array | None, skipped: dict[str, str]
     ) -> Batch[Any]:
         starts = np.zeros(len(positions), np.int64) if starts is None else starts
         batch = Batch([], padded.values, padded.lengths, starts, skipped, self._options.padding)
         if self._options.ids and len(positions) <= _FEW_IDS:
-            batch.ids = self._samples.first.ids_at(positions, contents)
+            batch.ids = self._samples.first.ids_at(positions)
         elif self._options.ids:
             del batch.ids
-            vars(batch)["_make_ids"] = partial(self._samples.first.ids_at, positions, contents)
+            vars(batch)["_make_ids"] = partial(self._samples.first.ids_at, positions)
         return batch
 
 

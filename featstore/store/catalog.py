@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
@@ -18,10 +18,10 @@ from featstore.errors import (
     warn,
 )
 from featstore.format import zstd
-from featstore.format.fields import PLAIN
+from featstore.format.fields import PLAIN, Fields
 from featstore.lazy import load
 from featstore.reading.requests import Lookup, Requests
-from featstore.storage.access import backend_of, may_list, open_source, statuses
+from featstore.storage.access import may_list, open_source, statuses
 from featstore.storage.changes import ChangedError
 from featstore.storage.location import CacheOptions, Location, through
 from featstore.storage.settings import read_settings
@@ -40,10 +40,15 @@ from featstore.system import HAS_PROC, path_of
 T = TypeVar("T")
 _TRIES = 8
 _MAX_PICKLED = 480  # bytes for the list of archives, since a store is sent to every worker
+_State = tuple[Scope, CacheOptions | None, int, Fields, str, bytes]
 
 
 class Catalog:
-    """A snapshot of a store's ids. Threads may share one, and it pickles to a few paths."""
+    """A snapshot of a store, in which every item keeps its position.
+
+    Its index may be opened again or rebuilt, but is accepted only if it lists the same items.
+    Threads may share one, and it pickles to a few paths.
+    """
 
     def __init__(
         self,
@@ -56,42 +61,44 @@ class Catalog:
 
         If the stored index is out of date, `check` is called before a new one is built.
         """
-        self.scope, self.cache = scope, cache
-        self._index: StoreIndex | None = _load(scope, is_live, check)
-        self.contents = self._index.contents
-        self._reset()
+        index = _load(scope, is_live, check)
+        self.__setstate__((scope, cache, index.contents, index.fields, "", b""))
+        self._index: StoreIndex | None = index
 
-    def _reset(self) -> None:
+    def __getstate__(self) -> _State:
+        path, sizes = self._shared_path, self._sizes
+        if self._index is not None:
+            # Through this path a worker shares the same file, even if that no longer has a name.
+            path = path_of(self._index.fd, os.getpid())
+            sizes = zstd.compress(json.dumps([one[:2] for one in self._index.members]).encode())
+            sizes = sizes if len(sizes) <= _MAX_PICKLED or not HAS_PROC else b""
+        return self.scope, self.cache, self.contents, self.fields, path, sizes
+
+    def __setstate__(self, state: _State) -> None:
+        # A copy opens the index that its original has open. If that is out of reach, it can
+        # rebuild the index from the names and sizes of the archives.
+        self.scope, self.cache, self.contents, self.fields, self._shared_path, self._sizes = state
+        self._index = None
         self.known_headers: set[str] = set()  # the remote archives whose header has been checked
-        self._is_pinned = False
         self._locks: dict[int, threading.Lock] = {}  # by process, so that a fork gets its own
         self._locations: dict[str, Location] = {}
         self._successor: tuple[Catalog, dict[str, Member]] | None = None
-        self._replaced: dict[str, tuple[Hashable, bool]] = {}
-        # An unpickled catalog opens the index that its original has open. If that is out of reach,
-        # it can rebuild the index from the names and sizes of the archives.
-        self._shared_path, self._sizes = "", b""
 
     def index(self) -> StoreIndex:
         """Returns the index, for the attributes that it read on opening. Use `ask` for lookups."""
         return self._index or self._replace(None)
 
-    def ask(self, question: Callable[[StoreIndex], T], contents: int | None = None) -> T:
-        """Runs a lookup, and repeats it on a rebuilt index if this one proves to be damaged.
-
-        With `contents`, it raises unless the index still has that checksum, and so the same
-        positions.
-        """
-        index, is_rebuilt = self._index or self._replace(None), False
-        while True:
-            if contents is not None and contents != index.contents:
-                raise changed_error(self.scope.root)
-            try:
-                return question(index)
-            except StaleIndexError as error:
-                if is_rebuilt:
-                    raise CorruptError(f"{self.scope.root}: the index: {error}") from None
-            index, is_rebuilt = self._replace(index), True
+    def ask(self, question: Callable[[StoreIndex], T]) -> T:
+        """Runs a lookup, and repeats it on a rebuilt index if this one proves to be damaged."""
+        index = self._index or self._replace(None)
+        try:
+            return question(index)
+        except StaleIndexError:
+            pass
+        try:
+            return question(self._replace(index))
+        except StaleIndexError as error:
+            raise CorruptError(f"{self.scope.root}: the index: {error}") from None
 
     def members(self) -> list[Member]:
         return self.index().members
@@ -111,21 +118,12 @@ class Catalog:
         rows = rows and index.rows_of(*rows)
         return Requests(files, file_of, keys, None, None, fingerprints, lookup, None, PLAIN, rows)
 
-    def pinned(self) -> "Catalog":
-        """Returns a copy that has no successors, so that reading a changed archive fails."""
-        copy = Catalog.__new__(Catalog)
-        copy._reset()
-        copy.scope, copy.contents, copy.cache = self.scope, self.contents, self.cache
-        copy._index, copy._is_pinned = self.index(), True
-        return copy
-
     def successor(self, suspects: Collection[Member]) -> "Catalog | None":
         """Returns a catalog of the archives as they are now, if one of these has changed.
 
         It looks only at these, since listing the whole store for each damaged array would be slow.
         """
-        is_local = backend_of(self.scope.root).is_local
-        if self._is_pinned or not is_local or all(map(self._is_current, suspects)):
+        if not self.scope.root.is_local or all(map(self._is_current, suspects)):
             return None
         if self._successor:
             catalog, members = self._successor
@@ -138,27 +136,8 @@ class Catalog:
     def was_replaced(self, member: Member) -> bool:
         """Returns whether the file is an intact archive that does not continue the listed one."""
         with closing(open_source(self.scope.locate(member.name))) as source:
-            known = self._replaced.get(member.name)
-            if known is None or known[0] != source.version:
-                is_other = member.checksum is not None and not has_listed_end(source, member)
-                known = source.version, is_other and bool(read_chain(source, source.size))
-                self._replaced[member.name] = known
-        return known[1]
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        path, sizes = self._shared_path, self._sizes
-        if self._index is not None:
-            # Through this path a worker shares the same file, even if that no longer has a name.
-            path = path_of(self._index.fd, os.getpid())
-            sizes = zstd.compress(json.dumps([one[:2] for one in self._index.members]).encode())
-            sizes = sizes if len(sizes) <= _MAX_PICKLED or not HAS_PROC else b""
-        return self.scope, self.contents, self.cache, self._is_pinned, path, sizes
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._reset()
-        self.scope, self.contents, self.cache, self._is_pinned = state[:4]
-        self._shared_path, self._sizes = state[4:]
-        self._index = None
+            is_other = member.checksum is not None and not has_listed_end(source, member)
+            return is_other and bool(read_chain(source, source.size))
 
     def _is_current(self, member: Member) -> bool:
         try:
@@ -168,59 +147,53 @@ class Catalog:
         return self.scope.is_unchanged(member, Member(member.name, status.size, status.mtime_ns))
 
     def _replace(self, bad: StoreIndex | None) -> StoreIndex:
+        """Replaces a damaged index, or opens that of an unpickled catalog."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if self._index is bad:
-                self._index = self._rebuild(bad) if bad else self._find_again()
-                self.contents = self._index.contents
-            assert self._index is not None
-            return self._index
+            if self._index is not None and self._index is not bad:  # Another thread was first.
+                return self._index
+            for index in filter(None, self._candidates(bad)):
+                if (index.contents, index.fields) == (self.contents, self.fields):
+                    self._index = index
+                    return index
+        raise ChangedError(
+            f"{self.scope.root}: the store has changed since it was opened, so it no longer has "
+            "the same arrays in the same places. Open it again."
+        )
 
-    def _rebuild(self, bad: StoreIndex) -> StoreIndex:
-        is_copy = not backend_of(self.scope.root).is_local and not self.scope.files
-        index = stored_index(self.scope.root, is_suspect=True) if is_copy else None
-        if index and index.contents == bad.contents:
-            return index
-        # The same sizes give the same positions, even if archives have grown.
-        return _build(self.scope, bad.members)
-
-    def _find_again(self) -> StoreIndex:
-        """Finds or rebuilds the index that the catalog had when it was pickled."""
-
-        def candidates() -> Iterator[StoreIndex | None]:
+    def _candidates(self, bad: StoreIndex | None) -> Iterator[StoreIndex | None]:
+        """Yields indexes that may list this snapshot, with the cheapest first."""
+        scope, members = self.scope, bad.members if bad else None
+        if not bad:
             yield try_index(self._shared_path)
-            yield None if self.scope.files else stored_index(self.scope.root)
-            if self._sizes and may_list(self.scope.root):
+            if self._sizes and may_list(scope.root):
                 sizes = json.loads(zstd.decompress(self._sizes, 0, 2**32))
-                with suppress(MissingFileError, KeyError):
-                    yield _build(self.scope, [Member(*fields) for fields in sizes])
-            yield _load(self.scope)
-
-        for index in filter(None, candidates()):
-            if index.contents == self.contents:
-                return index
-        raise changed_error(self.scope.root)
-
-
-def changed_error(root: Location) -> ChangedError:
-    return ChangedError(
-        f"{root}: the store has changed since it was opened, so it no longer has the same arrays "
-        "in the same places. Open it again."
-    )
+                members = [Member(*row) for row in sizes]
+        if not (scope.files or (bad and scope.root.is_local)):
+            yield stored_index(scope.root, is_suspect=bool(bad))
+        if members is not None:  # The same sizes give the same items, even if archives have grown.
+            with suppress(MissingFileError, KeyError):
+                yield _build(scope, members)
+        if not bad:
+            yield _load(scope)
 
 
 def _load(
     scope: Scope, is_live: bool = False, check: Callable[[], None] | None = None
 ) -> StoreIndex:
-    is_remote_store = not backend_of(scope.root).is_local
-    index = None if is_remote_store and scope.files else stored_index(scope.root)
-    if index and is_remote_store and not is_live:
+    is_remote = not scope.root.is_local
+    index = None if is_remote and scope.files else stored_index(scope.root)
+    if index and is_remote and not is_live:
         return index
     now = scope.members()
-    if index and _is_fresh(scope, index.members, now):
+    if (
+        index
+        and len(index.members) == len(now)
+        and all(map(scope.is_unchanged, index.members, now))
+    ):
         return index
     if check:
         check()
-    if is_remote_store or scope.files:
+    if is_remote or scope.files:
         return _build(scope, now)
     for _ in range(_TRIES):
         with suppress(MissingFileError):  # `compact` has deleted one meanwhile.
@@ -240,12 +213,6 @@ def _steady_members(scope: Scope, before: list[Member]) -> list[Member]:
             break
         before, now = now, after
     return now
-
-
-def _is_fresh(scope: Scope, listed: Sequence[Member], now: Sequence[Member]) -> bool:
-    return len(listed) == len(now) and all(
-        scope.is_unchanged(*pair) for pair in zip(listed, now, strict=True)
-    )
 
 
 def _build(scope: Scope, members: Sequence[Member]) -> StoreIndex:

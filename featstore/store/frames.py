@@ -8,16 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from featstore.errors import UsageError, quoted
-from featstore.format.dtypes import DType, common_dtype
+from featstore.format.dtypes import DType
 from featstore.format.fields import PLAIN, FieldKind
-from featstore.format.layout import Array, Layout
+from featstore.format.layout import Array
 from featstore.lazy import cached_property
 from featstore.loading.frame_order import Columns, Runs
 from featstore.loading.lengths import BLOCK, blocks, common_length
-from featstore.reading.assembly import as_forms, as_joined
+from featstore.reading.assembly import as_joined
 from featstore.reading.requests import DTypeLike, Ends, FieldRead, Form
 from featstore.store.options import ReadOptions, choose_fields
 from featstore.store.samples import Samples
+from featstore.store.survey import survey
 
 T = TypeVar("T")
 _SURVEYED_ITEMS = 32
@@ -26,7 +27,7 @@ _SURVEYED_ITEMS = 32
 class _Survey(NamedTuple):
     """What some items from all over the store tell about its fields."""
 
-    fields: dict[str, FieldRead]  # with their usual forms and float dtypes
+    fields: dict[str, FieldRead]  # with their usual forms
     forms: dict[str, Form]
     chunk_frames: int  # of the widest field
 
@@ -35,7 +36,7 @@ class StoreFrames:
     """The `Frames` of a store. Threads may share one, and it pickles small."""
 
     def __init__(self, samples: Samples, fields: Iterable[str] | None, dtype: DTypeLike) -> None:
-        self._samples, self._contents = samples, samples.contents
+        self._samples = samples
         self._fields = _choose(samples, ReadOptions(dtype=dtype, fields=fields))
         self._arrays = {name: read for name, read in self._fields.items() if read.field.is_array}
         self._leading = samples.leading(self._fields)
@@ -73,10 +74,10 @@ class StoreFrames:
         if ends := _ends(runs, self.lengths):
             for name in self._arrays:
                 fields[name] = fields[name]._replace(starts=ends[0], stops=ends[1])
-        locate = self._samples.by_position(runs.positions, self._contents, is_cropped=True)
+        locate = self._samples.by_position(runs.positions, is_cropped=True)
         return {
             name: values if name in self._arrays else values.repeat(runs.lengths)
-            for name, (values, _) in self._samples.read(locate, fields, as_joined).items()
+            for name, values in self._samples.read(locate, fields, as_joined)[0].items()
         }
 
     @property
@@ -89,39 +90,16 @@ class StoreFrames:
     @cached_property
     def _survey(self) -> _Survey:
         """Only a store that has some frames can be surveyed."""
-        samples, positions = self._samples, _spread(self.lengths)
-        seen, chunk_frames = {}, {}
-        for name, layouts in self._layouts(positions).items():
-            seen[name] = list(map(Form.of, layouts))
-            chunk_frames[name] = _commonest(layout.chunk_frames for layout in layouts)
-        if numbers := {name: read for name, read in self._fields.items() if name not in seen}:
-            found = samples.read(samples.by_position(positions, self._contents), numbers, as_forms)
-            seen |= {name: forms for name, (forms, _) in found.items()}
-
-        fields, forms, floats = {}, {}, samples.float_dtypes(self._arrays)
-        for name, read in self._fields.items():
-            dtypes = [form.dtype for form in seen[name]]
-            if (float_dtype := floats.get(name)) is not None:
-                dtypes.append(float_dtype)
-            shape = _commonest(form.frame_shape for form in seen[name])
-            forms[name] = Form(common_dtype(dtypes), shape)
-            fields[name] = read._replace(usual_form=forms[name], float_dtype=float_dtype)
-        widest = max(chunk_frames, key=lambda name: _frame_bytes(forms[name]), default="")
-        return _Survey(fields, forms, max(chunk_frames.get(widest, 1), 1))
-
-    def _layouts(self, positions: Array) -> dict[str, list[Layout]]:
-        def described(name: str, position: int) -> Layout:
-            """Returns the layout of a 0-d array, or raises the error of a damaged one."""
-            view, field = self._samples.source_of(name)
-            return view.describe(view.ids_at([position]), field)[0][1].locator.layout
-
-        return {
-            name: [
-                layout or described(name, position)
-                for layout, position in zip(layouts, positions.tolist(), strict=True)
-            ]
-            for name, layouts in self._samples.layouts(positions, self._arrays).items()
+        found, forms = survey(self._samples, self._fields, _spread(self.lengths)), {}
+        for name, own in found.items():
+            forms[name] = Form(own.dtype, _commonest(form.frame_shape for form in own.forms))
+        fields = {
+            name: read._replace(usual_form=forms[name]) for name, read in self._fields.items()
         }
+        if not self._arrays:
+            return _Survey(fields, forms, 1)
+        widest = found[max(self._arrays, key=lambda name: _frame_bytes(forms[name]))]
+        return _Survey(fields, forms, _commonest(one.chunk_frames for one in widest.layouts))
 
     def _check_lengths(self, name: str) -> None:
         if name == self._leading:

@@ -23,16 +23,6 @@ from featstore.reading.requests import FieldRead, as_dtype
 # and convolutions lose a few at the ends.
 _SLACK = 3
 _MAX_STEP = 100  # frames of the coarsest field, between two moments at which all frames start
-_FOR_PLAIN_ARRAYS = {
-    "fields": "left out",
-    "crop": "a number of frames",
-    "pad_value": "a number",
-    "dtype": "a bool, integer, float or complex type",
-    "padding": "'right', 'left' or 'none'",
-    "pad_to_multiple": "a number of frames",
-    "masks": "True or False",
-    "rates": "left out",
-}
 
 
 @dataclass
@@ -166,7 +156,7 @@ def choose_fields(
     skips = options.on_error == "skip"
     if PLAIN.name in available:
         field = available[PLAIN.name].field
-        check_plain(field, options)
+        check_plain(field, **vars(options))
         read = FieldRead(field, dtype=options.dtype, pad_value=options.pad_value, skips=skips)
         read = read.padded_as(options.padding, options.pad_to_multiple, options.masks)
         return {PLAIN.name: read}, Crops({PLAIN.name: options.crop}) if options.crop else None
@@ -220,14 +210,15 @@ def _add_padding(
             )
 
 
-def check_plain(field: Field, options: ReadOptions) -> None:
+def check_plain(field: Field, fields: object, **options: Any) -> None:
     """For a field that is read as plain arrays, refuses the options that only samples take."""
-    for option, advice in _FOR_PLAIN_ARRAYS.items():
-        given = getattr(options, option)
-        if given is not None and (option == "fields" or isinstance(given, Mapping)):
+    if fields is not None:
+        raise UnsupportedError("fields is for samples, but the store holds plain arrays.")
+    for option, given in options.items():
+        if hasattr(given, "keys"):
             raise UnsupportedError(
-                f"{option} names fields ({listed(given)}), but the store holds plain arrays. "
-                f"For those, {option} is {advice}."
+                f"{option} names fields ({listed(given)}), but the store holds plain arrays. For "
+                f"those, {option} takes no dict."
             )
     if field.is_string:
         raise UsageError(

@@ -7,25 +7,20 @@ take about `PIECE_BYTES` at most, unless it has only one item.
 
 from collections import ChainMap
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain, compress
+from itertools import chain
 
 import numpy as np
 
 from featstore.archive.listing import list_archive
-from featstore.errors import (
-    FeatstoreError,
-    MissingFileError,
-    warn,
-)
 from featstore.format.fields import Fields, with_slots
 from featstore.format.limits import MAX_PACK_SLOTS
 from featstore.format.row_ids import Strings
 from featstore.groups import Group, LeftOut, Scan
 from featstore.reading.stored_groups import ScanRequest, Takes, compact_attrs, scan_entries
-from featstore.storage.access import backend_of, open_source
+from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
@@ -33,7 +28,6 @@ from featstore.storage.settings import CACHE, read_settings
 from featstore.store.catalog import Catalog
 from featstore.store.chain import Chain, renamed
 from featstore.store.index.format import spans_of
-from featstore.store.index.reader import StoreIndex
 from featstore.store.index.scanning import pages_of, scan_page
 from featstore.store.members import Scope
 from featstore.store.samples import Part
@@ -48,13 +42,12 @@ def scan(
     takes: Takes = None,
     fields: Sequence[str] | None = None,
     with_attrs: bool = True,
-    follows: bool = False,
 ) -> Scan:
     """Scans a store, a view, one field or a join, in its own order.
 
     `fields` names the fields to include, by default all. Without attributes, a scan of packed
     rows reads nothing but the store's index. If an archive is compacted or replaced meanwhile,
-    its items fail, unless the scan `follows` them to where they are now. A join cannot follow.
+    its items fail.
     """
     shown = fields_of(store, fields)
 
@@ -64,8 +57,7 @@ def scan(
         chosen = {one.name: part.fields[one.name] for one in shown if one.name in part.fields}
         root = str(part.view.catalog.scope.root)
         request = ScanRequest(shown, chosen, part.view.handles, with_attrs, root)
-        found = _scan_view(part.view, request, takes, part.contents)
-        return _following(found, part.view, request, takes) if follows else found
+        return _scan_view(part.view, request, takes)
 
     names = {field.name for field in shown}
     parts = [part for part in samples_of(store).parts if with_attrs or names & part.fields.keys()]
@@ -94,9 +86,7 @@ def scan_archive(
             yield from _scan_winners(location, takes, {} if caches is None else caches)
             return
         fields = listing.fields
-        request = ScanRequest(
-            fields, {field.name: field for field in fields}, default_cache(), True
-        )
+        request = ScanRequest(fields, {one.name: one for one in fields}, default_cache(), True)
         # An archive that its writer has open may grow. Its records are checked by fingerprint.
         versions = (version,) if listing.is_closed else ()
         for found in scan_entries(source, listing.entries(), fields, request, takes):
@@ -126,63 +116,22 @@ def archives_of(store: Store) -> list[Location]:
     return list({location.key: location for location in found}.values())
 
 
-def _scan_view(view: View, request: ScanRequest, takes: Takes, contents: int | None = None) -> Scan:
+def in_stored_order(store: Store) -> Store:
+    """Returns the same items in the order in which they are stored, which is quickest to scan."""
+    selection = samples_of(store).first.selection
+    return store if selection is None else store.select(np.argsort(selection))
+
+
+def _scan_view(view: View, request: ScanRequest, takes: Takes) -> Scan:
     """Scans one store of a join, or the only one, by the positions in its index."""
-    contents = view.contents if contents is None else contents
-    catalog = view.catalog
-    step = min(_GROUP_ROWS, MAX_PACK_SLOTS // len(catalog.index().fields))
+    catalog, step = view.catalog, min(_GROUP_ROWS, MAX_PACK_SLOTS // len(view.fields))
     for start in range(0, len(view), step):
-        positions = np.arange(start, min(start + step, len(view)))
-        if view.selection:
-            positions = view.selection.positions[positions].astype(np.int64)
+        own = np.arange(start, min(start + step, len(view)))
         if takes:
-            ids = view.ids_at(np.arange(start, start + len(positions)), contents)
-            positions = positions[np.fromiter(map(takes, ids), bool, len(ids))]
-        for page in catalog.ask(partial(pages_of, positions), contents):
-            yield from catalog.ask(partial(scan_page, page, catalog.location, request), contents)
-
-
-def _following(scanned: Scan, view: View, request: ScanRequest, takes: Takes) -> Scan:
-    """Passes on a scan. If an archive has been replaced, it scans the remaining ids anew."""
-    for found in scanned:
-        id = found.id(0) if isinstance(found, Group) else found.origin
-        if successor := _successor(view, id):
-            break
-        yield found
-    else:
-        return
-    root = view.catalog.scope.root
-    warn(f"{root}: archives were replaced meanwhile. The rest is read from the new ones.")
-    now = View(successor, view.handles)
-    for start in range(view.find([id])[0], len(view), _GROUP_ROWS):
-        ids = view.ids_at(range(start, min(start + _GROUP_ROWS, len(view))))
-        ids = list(filter(takes, ids))
-        positions = np.array(now.find(ids), np.int64)
-        for gone in compress(ids, positions < 0):
-            yield LeftOut(gone, f"{root}: the store no longer has it.", is_failure=True)
-        rest = now.select(positions[positions >= 0])
-        yield from _following(_scan_view(rest, request, None), rest, request, None)
-
-
-def _successor(view: View, id: str) -> Catalog | None:
-    """Returns the store as it is now, if an item's archive is gone or has been replaced."""
-    catalog = view.catalog
-    archive = catalog.ask(partial(_archive_of, id))
-    if archive is None:  # The index is damaged, as the scan itself reports.
-        return None
-    member = catalog.members()[archive]
-    with suppress(FeatstoreError):  # Reading the item will report the cause.
-        with suppress(MissingFileError):
-            if not backend_of(catalog.scope.root).is_local or not catalog.was_replaced(member):
-                return None
-        now = catalog.successor([member])
-        return now if now and now.index().fields == view.fields else None
-    return None
-
-
-def _archive_of(id: str, index: StoreIndex) -> int | None:
-    positions = index.find([id])
-    return None if positions[0] < 0 else int(index.entries_at(positions).archives[0])
+            own = own[np.fromiter(map(takes, view.ids_at(own)), bool, len(own))]
+        positions = np.asarray(view.in_catalog(own), np.int64)
+        for page in catalog.ask(partial(pages_of, positions)):
+            yield from catalog.ask(partial(scan_page, page, catalog.location, request))
 
 
 # Joins

@@ -12,15 +12,7 @@ from numpy.typing import ArrayLike
 
 from featstore.arguments import as_integer, as_position, as_positions
 from featstore.errors import AccessError, UnsupportedError, UsageError, quoted
-from featstore.format.fields import (
-    IDS,
-    PLAIN,
-    Field,
-    check_known,
-    check_named,
-    field_label,
-    listed,
-)
+from featstore.format.fields import IDS, PLAIN, Field, check_known, check_named, field_label, listed
 from featstore.format.layout import Array
 from featstore.lazy import cached_property
 from featstore.loading.frame_batches import FrameBatches
@@ -36,14 +28,7 @@ from featstore.loading.progress import DEFAULT_WORLD_SIZE
 from featstore.loading.schedule import Sampler, schedule_of
 from featstore.reader import EndsLike
 from featstore.reading.assembly import as_padded
-from featstore.reading.requests import (
-    DTypeLike,
-    FieldRead,
-    as_dtype,
-    as_end,
-    as_list,
-    plain_read,
-)
+from featstore.reading.requests import DTypeLike, FieldRead, as_dtype, as_end, as_list, plain_read
 from featstore.runs import PAGE_IDS
 from featstore.storage.handles import HandleCache, default_cache, discard_handle
 from featstore.storage.location import CacheOptions, Options, PathLike
@@ -55,8 +40,7 @@ from featstore.store.members import find_scope
 from featstore.store.options import ReadOptions, check_plain, choose_fields
 from featstore.store.samplers import sampler_among
 from featstore.store.samples import ArrayInfo, Part, SampleInfo, Samples
-from featstore.store.sequence import StoreSequence
-from featstore.store.tables import arrow_reader, read_column
+from featstore.store.tables import StoreSequence, arrow_reader, read_column
 from featstore.store.view import View
 from featstore.types import ByField, OnError, Padding, Value
 
@@ -145,7 +129,7 @@ class Store(Mapping[str, Value]):
     """
 
     def __init__(self, catalog: Catalog, handles: HandleCache) -> None:
-        view = View(catalog, handles)
+        view = View(catalog, handles, catalog.fields)
         self._samples = Samples([Part(view, {field.name: field for field in view.fields})])
 
     @classmethod
@@ -221,8 +205,7 @@ class Store(Mapping[str, Value]):
             chosen = chosen if is_default else _choose(samples, dtype=dtype, fields=fields)
         elif not (is_default and start is None and stop is None):
             field = chosen[PLAIN.name].field
-            if fields is not None or isinstance(dtype, Mapping) or field.is_string:
-                check_plain(field, ReadOptions(dtype=dtype, fields=fields))
+            check_plain(field, fields, dtype=dtype)
             ends = [as_end("start", start)], [as_end("stop", stop)]
             chosen = {PLAIN.name: FieldRead(field, *ends, as_dtype(dtype))}
         value: Value = samples.read_item(id, chosen)
@@ -244,21 +227,21 @@ class Store(Mapping[str, Value]):
         masks: ByField[bool] = False,
     ) -> "BatchRead":
         """As `Reader.read_batch`, by id. For samples, it returns a dict, as `batches` yields."""
-        options, samples = ReadOptions.among(locals() | {"ids": True}), self._samples
         ids, threads = as_list("ids", ids), as_integer("threads", threads, 1)
-        chosen = choose_fields(samples.fields, options)[0]
-        if samples.is_plain:
-            read = plain_read(
-                chosen[PLAIN.name].field, len(ids), starts, stops, dtype, pad_value, out
-            )
-            chosen[PLAIN.name] = read = read.padded_as(padding, pad_to_multiple, masks)
-        else:
+        samples = self._samples
+        options = {"pad_value": pad_value, "dtype": dtype, "masks": masks}
+        options |= {"padding": padding, "pad_to_multiple": pad_to_multiple}
+        if not samples.is_plain:
+            chosen = _choose(samples, fields=fields, **options)
             _refuse_for_samples(starts=starts, stops=stops, out=out)
-        found = samples.read(samples.by_id(ids), chosen, as_padded, threads)
-        padded = {name: values for name, (values, _) in found.items()}
-        if samples.is_plain:
-            return cast("BatchRead", padded[PLAIN.name].as_tuple(read))
-        return cast("BatchRead", {IDS: ids, **as_dict(padded, chosen)})
+            padded = samples.read(samples.by_id(ids), chosen, as_padded, threads)[0]
+            return cast("BatchRead", {IDS: ids, **as_dict(padded, chosen)})
+        field = samples.fields[PLAIN.name].field
+        check_plain(field, fields, **options)
+        read = plain_read(field, len(ids), starts, stops, dtype, pad_value, out)
+        read = read.padded_as(padding, pad_to_multiple, masks)
+        padded = samples.read(samples.by_id(ids), {PLAIN.name: read}, as_padded, threads)[0]
+        return cast("BatchRead", padded[PLAIN.name].as_tuple(read))
 
     def batches(
         self,
@@ -332,7 +315,7 @@ class Store(Mapping[str, Value]):
         reader = BatchReader(self._samples, ReadOptions.among(locals()), is_loader=False)
         chosen = as_positions(positions, len(self))
         if crop is None:  # Nothing is random, so this needs no epoch.
-            request = BatchRequest(chosen, None, reader.measure(chosen)[0], reader.contents)
+            request = BatchRequest(chosen, None, reader.measure(chosen)[0])
         else:
             (request,) = batch_requests(reader, schedule_of([chosen]))
         loaded = reader.load(request, None)
@@ -474,11 +457,10 @@ class Store(Mapping[str, Value]):
         return {"_samples": self._samples}
 
     def __repr__(self) -> str:
-        parts = self._samples.parts
-        view, _, join_contents = parts[0]
+        view = self._samples.first
         archives = sum(len(one.catalog.members()) for one in self._samples.sources)
-        kind = "view of " if view.selection else ""
-        if join_contents is not None:
+        kind = "" if view.selection is None else "view of "
+        if len(self._samples.parts) > 1:
             kind = "joined "
         if len(view.sources) > 1:
             kind = "concatenated "

@@ -1,4 +1,4 @@
-"""A store as a table: one field of every item, and a stream of Arrow batches."""
+"""Reads a whole store by position: as a sequence of values, one column, or Arrow batches."""
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,17 +7,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from featstore.arguments import as_position, as_positions
 from featstore.errors import FeatstoreError, UnsupportedError, quoted
 from featstore.format.dtypes import FLOAT32, DType, common_dtype, is_ml_dtype
-from featstore.format.fields import FieldKind, field_label
+from featstore.format.fields import PLAIN, FieldKind, field_label
 from featstore.format.layout import Array
 from featstore.lazy import require
-from featstore.reading.assembly import as_forms, as_stacked
+from featstore.reading.assembly import as_stacked, as_values
 from featstore.reading.casts import promote
 from featstore.reading.read import Assemble
-from featstore.reading.requests import FieldRead, Form
-from featstore.runs import PAGE_BYTES, PAGE_ROWS
+from featstore.reading.requests import FieldRead
+from featstore.runs import PAGE_BYTES, PAGE_RECORDS, PAGE_ROWS
 from featstore.store.samples import Samples
+from featstore.store.survey import survey
 
 T = TypeVar("T")
 _SURVEYED_ITEMS = 256
@@ -32,7 +34,7 @@ def read_pages(
 
     An item's error is raised only once all the items before it have been yielded.
     """
-    contents, count, start, size = samples.contents, len(samples), 0, 1
+    count, start, size = len(samples), 0, 1
     arrays = [name for name, read in fields.items() if read.field.is_array]
     lengths = samples.lengths_of
     sized = [name for name, read in fields.items() if read.field.kind is not FieldKind.NUMBER]
@@ -44,9 +46,8 @@ def read_pages(
             sizes = sum(lengths(name)[start : page.stop] * n for name, n in frame_bytes.items())
             sizes = np.maximum(sizes, samples.stored_sizes(page, sized))
             page = page[: max(int(np.searchsorted(np.cumsum(sizes), PAGE_BYTES)), 1)]
-        locate = samples.by_position(page, contents)
         try:
-            found = {name: own for name, (own, _) in samples.read(locate, fields, assemble).items()}
+            found = samples.read(samples.by_position(page), fields, assemble)[0]
         except FeatstoreError:
             if len(page) == 1:
                 raise
@@ -68,6 +69,48 @@ def _size(values: Any) -> int:
     if isinstance(values[0], str | bytes):
         return sum(map(len, values))
     return sum(getattr(value, "nbytes", 8) for value in values)
+
+
+class StoreSequence(Sequence[Any]):
+    """Arrays, or dicts of the chosen fields. It pickles small, and threads may share one."""
+
+    def __init__(self, samples: Samples, fields: Mapping[str, FieldRead]) -> None:
+        self._samples, self._fields, self._count = samples, fields, len(samples)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return self.__getitems__(range(self._count)[position])
+        return self._read([as_position(position, self._count)], is_single=True)[0]
+
+    def __getitems__(self, positions: Sequence[int] | Array) -> list[Any]:
+        """Reads several values at once. Loaders look for a method of this name."""
+        return self._read(as_positions(positions, self._count).tolist(), is_single=False)
+
+    _getitems = __getitems__  # Grain's name for it
+
+    def __iter__(self) -> Iterator[Any]:
+        # A value that the caller keeps must not keep its whole page in memory.
+        fields = {name: read._replace(is_pooled=False) for name, read in self._fields.items()}
+        for _, columns in read_pages(self._samples, fields, as_values, PAGE_RECORDS):
+            yield from _as_items(columns)
+
+    def __repr__(self) -> str:
+        """Grain compares this when it resumes, so it is the same in every process."""
+        checksum = self._samples.first.ids_checksum
+        return f"<Sequence of {self._count:,} items {list(self._fields)}, ids {checksum:08x}>"
+
+    def _read(self, positions: list[int], is_single: bool) -> list[Any]:
+        locate = self._samples.by_position(positions)
+        return _as_items(self._samples.read(locate, self._fields, as_values, 1, is_single)[0])
+
+
+def _as_items(columns: dict[str, list[Any]]) -> list[Any]:
+    if PLAIN.name in columns:
+        return columns[PLAIN.name]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def read_column(samples: Samples, name: str) -> Values:
@@ -95,9 +138,6 @@ def _with_more(column: Array, filled: int, values: Values) -> Array | None:
     return column if promote(values, column[filled : filled + len(values)]) else None
 
 
-# Arrow
-
-
 def id_column_of(fields: Sequence[str]) -> str:
     return "featstore_id" if "id" in fields else "id"
 
@@ -122,12 +162,18 @@ def arrow_column(values: Values) -> Any:
 def arrow_reader(samples: Samples, fields: Mapping[str, FieldRead]) -> Any:
     """Returns a `RecordBatchReader`. Items from all over the store decide the columns' types."""
     arrow = require("pyarrow", "parquet")
-    forms = _usual_forms(samples, fields)
+    count = min(len(samples), _SURVEYED_ITEMS)
+    surveys = survey(samples, fields, np.linspace(0, len(samples) - 1, count).astype(np.int64))
     types = {id_column_of(list(fields)): arrow.large_string()}
+    forms = {}  # the dtype and the rank of each field of arrays or numbers
     for name, read in fields.items():
         example: Values = [""] if read.kind is FieldKind.TEXT else [b""]
-        if name in forms:
-            example = np.empty((0,) * (forms[name][1] + 1), forms[name][0])
+        if found := surveys.get(name):
+            if found.dtype.kind == "c":
+                label = field_label(name, after=": ")
+                raise UnsupportedError(f"{label}Arrow has no complex numbers. Choose other fields.")
+            rank = max((len(layout.shape) for layout in found.layouts), default=0)
+            forms[name], example = (found.dtype, rank), np.empty((0,) * (rank + 1), found.dtype)
         types[name or "array"] = arrow_column(example).type
     schema = arrow.schema(types)
 
@@ -139,34 +185,6 @@ def arrow_reader(samples: Samples, fields: Mapping[str, FieldRead]) -> Any:
             yield arrow.record_batch(list(map(arrow_column, [ids, *found.values()])), schema=schema)
 
     return arrow.RecordBatchReader.from_batches(schema, batches())
-
-
-def _usual_forms(samples: Samples, fields: Mapping[str, FieldRead]) -> dict[str, tuple[DType, int]]:
-    """Returns the dtype and the rank of each field of arrays or numbers."""
-    count = min(len(samples), _SURVEYED_ITEMS)
-    positions = np.linspace(0, len(samples) - 1, count).astype(np.int64)
-    arrays = [name for name, read in fields.items() if read.field.is_array]
-    layouts, floats = samples.layouts(positions, arrays), samples.float_dtypes(arrays)
-    forms = {}
-    for name, read in fields.items():
-        if read.field.is_string:
-            continue
-        if name in layouts and all(layouts[name]):
-            seen = [Form.of(layout) for layout in layouts[name] if layout]
-        else:  # Only reading a number or a 0-d array tells its type.
-            locate = samples.by_position(positions, samples.contents)
-            seen = samples.read(locate, {name: read}, as_forms)[name][0] if count else []
-        dtypes = [form.dtype for form in seen if form.has_values]
-        if (float_dtype := floats.get(name)) is not None:
-            dtypes.append(float_dtype)
-        dtype = common_dtype(dtypes or [form.dtype for form in seen] or [FLOAT32])
-        if dtype.kind == "c":
-            raise UnsupportedError(
-                f"{field_label(name, after=': ')}Arrow has no complex numbers. Choose other fields."
-            )
-        ranks = [0 if form.is_scalar else 1 + len(form.frame_shape) for form in seen]
-        forms[name] = dtype, max(ranks, default=0)
-    return forms
 
 
 def _in_form(values: Values, form: tuple[DType, int], name: str, ids: list[str]) -> Values:

@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -21,79 +22,41 @@ from featstore.runs import PAGE_RECORDS
 from featstore.storage.changes import ChangedError
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
-from featstore.store.catalog import Catalog, changed_error
+from featstore.store.catalog import Catalog
 from featstore.store.index.format import Member
 from featstore.store.index.reader import Positions, StoreIndex
 
-T = TypeVar("T")
-Described = tuple[Location, Descriptor]
 _ARRAYS_FOR_USUAL_FORM = 33
-_SHAPES_AT_ONCE = 2**14  # Larger pages are slower, since they outgrow the cache.
+_SHAPES_AT_ONCE = 2**14  # Larger pages are slower, since they outgrow the processor's cache.
 
 
-class Selection:
-    """Some of a store's positions, in an order of their own."""
-
-    def __init__(self, positions: Array, contents: int) -> None:
-        """A repeated position counts once. `contents` identifies the index that they refer to."""
-        firsts = np.sort(np.unique(positions, return_index=True)[1])
-        self.positions = positions[firsts].astype(np.uint32)
-        self.contents = contents
-
-    @cached_property
-    def _sorted(self) -> tuple[memoryview, memoryview]:
-        order = np.argsort(self.positions).astype(np.uint32)
-        return self.positions[order].data, order.data
-
-    def ranks(self, positions: Sequence[int]) -> list[int]:
-        """Returns where each of the store's positions comes in the selection, or -1."""
-        ascending, order = self._sorted
-        ranks = []
-        for position in positions:
-            at = bisect_left(ascending, position)
-            ranks.append(order[at] if at < len(order) and ascending[at] == position else -1)
-        return ranks
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"positions": self.positions, "contents": self.contents}
-
-
+@dataclass(eq=False)
 class View:
     """Turns ids and positions into requests, and describes items. `Samples` reads their values.
 
     Positions count within the view. Threads may share one.
     """
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        handles: HandleCache,
-        selection: Selection | None = None,
-        fields: Fields = (),
-    ) -> None:
-        """`fields` spares a copy of a view from asking the index for them."""
-        self.catalog, self.handles, self.selection = catalog, handles, selection
-        self.fields = fields or catalog.index().fields
-        self._contents = selection.contents if selection else None
+    catalog: Catalog
+    handles: HandleCache
+    fields: Fields
+    selection: Array | None = None  # the catalog's position of each item, unless it has them all
+    is_pinned: bool = False  # whether a read fails, rather than follow an item to a new archive
+
+    def __post_init__(self) -> None:
         self._lengths: dict[Field, Array] = {}
         self._usual_forms: dict[Field, Form | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return View, (self.catalog, self.handles, self.selection, self.fields)
+        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
 
     def __len__(self) -> int:
-        return len(self.selection.positions) if self.selection else self.catalog.index().count
+        return self.catalog.index().count if self.selection is None else len(self.selection)
 
     @cached_property
     def ids_checksum(self) -> int:
         """A checksum of the ids, in their order."""
-        positions = self.selection.positions if self.selection else None
-        return self._ask(lambda index: index.ids_checksum(positions))
-
-    @property
-    def contents(self) -> int:
-        """A checksum that is equal for stores in which the same items have the same positions."""
-        return self._ask(lambda index: index.contents)
+        return self.catalog.ask(lambda index: index.ids_checksum(self.selection))
 
     @property
     def sources(self) -> Sequence["View"]:
@@ -101,107 +64,95 @@ class View:
         return [self]
 
     def pinned(self) -> "View":
-        """Returns a copy that fails rather than follow its items to new archives."""
-        return View(self.catalog.pinned(), self.handles, self.selection, self.fields)
+        return replace(self, is_pinned=True)
 
     def select(self, positions: Array) -> "View":
-        chosen = self.selection.positions[positions] if self.selection else positions
-        return View(self.catalog, self.handles, Selection(chosen, self.contents), self.fields)
+        """A repeated position counts once."""
+        firsts = np.sort(np.unique(positions, return_index=True)[1])
+        return replace(self, selection=np.asarray(self.in_catalog(positions[firsts]), np.uint32))
+
+    def in_catalog(self, positions: Positions) -> Positions:
+        if self.selection is None:
+            return positions
+        return self.selection[np.asarray(positions, np.int64)]
 
     def find(self, ids: Sequence[object]) -> list[int]:
         """Returns each id's position, or -1."""
-        found = self.catalog.ask(lambda index: index.find(ids), self._contents)
-        return self.selection.ranks(found) if self.selection else found
+        return self._in_view(self.catalog.ask(lambda index: index.find(ids)))
 
     def positions_of(self, ids: Sequence[str]) -> list[int]:
         if -1 in (positions := self.find(ids)):
             raise self._unknown(ids[positions.index(-1)])
         return positions
 
-    def ids_at(self, positions: Positions, contents: int | None = None) -> list[str]:
-        if contents is not None and contents != self.contents:
-            raise changed_error(self.catalog.scope.root)
-        return self._ask(lambda index: index.ids_at(self._in_index(positions)))
+    def ids_at(self, positions: Positions) -> list[str]:
+        return self.catalog.ask(lambda index: index.ids_at(self.in_catalog(positions)))
 
     def by_id(self, ids: Sequence[str]) -> Requests:
         def look_up(index: StoreIndex) -> Requests:
             found, entries = index.tables.entries_of(ids, len(index.members))
-            if -1 in (ranks := self.selection.ranks(found) if self.selection else found):
-                raise self._unknown(ids[ranks.index(-1)])
-            return self.catalog.requests(index, entries, StoreLookup(self, index, found, False))
+            if -1 in (own := found if self.selection is None else self._in_view(found)):
+                raise self._unknown(ids[own.index(-1)])
+            return self.catalog.requests(index, entries, StoreLookup(self, found, False))
 
-        return self.catalog.ask(look_up, self._contents)
+        return self.catalog.ask(look_up)
 
-    def by_position(
-        self, positions: Positions, contents: int | None, is_cropped: bool = False
-    ) -> Requests:
-        """`contents` is the store's checksum from when the positions and any crops were chosen."""
+    def by_position(self, positions: Positions, is_cropped: bool = False) -> Requests:
+        """With `is_cropped`, an item is not followed to a replacement of another length."""
+        found = self.in_catalog(positions)
 
         def look_up(index: StoreIndex) -> Requests:
-            if contents not in (None, index.contents):
-                raise changed_error(self.catalog.scope.root)
-            found = self._in_index(positions)
             entries = index.tables.entries_at(found, len(index.members))
-            return self.catalog.requests(
-                index, entries, StoreLookup(self, index, found, is_cropped)
-            )
+            return self.catalog.requests(index, entries, StoreLookup(self, found, is_cropped))
 
-        return self._ask(look_up)
+        return self.catalog.ask(look_up)
 
     def lengths(self, field: Field = PLAIN) -> Array:
         """Returns each item's frames in a field, read-only. A number or a string has one."""
+        if not field.is_array:
+            return np.broadcast_to(np.int64(1), (len(self),))
         if field not in self._lengths:
-            if field.is_array:
-                lengths = self._ask(lambda index: index.lengths(field))
-            else:
-                lengths = np.broadcast_to(np.int64(1), (self.catalog.index().count,))
-            lengths = lengths[self.selection.positions] if self.selection else lengths
-            lengths.flags.writeable = False
-            self._lengths[field] = lengths
+            self._lengths[field] = self._selected(self._all_lengths(field))
         return self._lengths[field]
 
     def stored_sizes(self, positions: Positions, fields: Iterable[Field]) -> Array:
         """Returns the bytes that these fields of each item take in its archive."""
         slots = [field.slot for field in fields]
-        return self._ask(lambda index: index.stored_sizes(self._in_index(positions), slots))
+        return self.catalog.ask(lambda index: index.stored_sizes(self.in_catalog(positions), slots))
 
     def have_equal_lengths(self, fields: Sequence[Field]) -> bool:
         """Whether these array fields are equally long in every sample, selected or not."""
         slots = [field.slot for field in fields]
-        return len(slots) < 2 or self._ask(lambda index: index.have_equal_frames(slots))
+        return len(slots) < 2 or self.catalog.ask(lambda index: index.have_equal_frames(slots))
 
     def shapes(self, field: Field) -> Array:
         """Returns each item's shape as a row, with -1 for the axes that only others have."""
-        shapes, contents = np.empty((len(self), 0), np.int64), self.contents
-        if not field.is_array:
-            return shapes
+        shapes = np.empty((len(self), 0), np.int64)
 
-        def fill(positions: Array, distinct: list[tuple[int, ...]], which: Array | slice) -> None:
+        def fill(positions: Array, layouts: list[Layout], which: Array | slice) -> None:
             nonlocal shapes
-            if (more := max(map(len, distinct)) - shapes.shape[1]) > 0:
-                shapes = np.pad(shapes, ((0, 0), (0, more)), constant_values=-1)
+            distinct = [layout.shape for layout in layouts]
+            shapes = with_rank(shapes, max(map(len, distinct)))
             padded = [shape + (-1,) * (shapes.shape[1] - len(shape)) for shape in distinct]
             shapes[positions] = np.array(padded, np.int64)[which]
 
-        def describe(position: int) -> Layout:
-            """Returns the layout of a 0-d array, or raises the error of a damaged one."""
-            return self.describe(self.ids_at([position], contents), field)[0][1].locator.layout
-
-        for start in range(0, len(self), _SHAPES_AT_ONCE):
+        for start in range(0, len(self) if field.is_array else 0, _SHAPES_AT_ONCE):
             page = np.arange(start, min(start + _SHAPES_AT_ONCE, len(self)))
-            known, layouts, layout_of = self.by_position(page, contents).known_layouts(field)
+            known, layouts, layout_of = self.by_position(page).known_layouts(field)
             if len(known):
-                fill(page[known], [layout.shape for layout in layouts], layout_of)
+                fill(page[known], layouts, layout_of)
             page = np.delete(page, known)
             for first in range(0, len(page), PAGE_RECORDS):
-                some = page[first : first + PAGE_RECORDS]
-                (found,) = read_layouts(self.by_position(some, contents), [field], self.handles)
-                each = [one or describe(at) for at, one in zip(some.tolist(), found, strict=True)]
-                fill(some, [layout.shape for layout in each], slice(None))
+                some = page[first : first + PAGE_RECORDS].tolist()
+                (found,) = read_layouts(self.by_position(some), [field], self.handles)
+                each = [one or self.layout(at, field) for at, one in zip(some, found, strict=True)]
+                fill(np.array(some), each, slice(None))
         shapes.flags.writeable = False
         return shapes
 
-    def describe(self, ids: Sequence[str], field: Field = PLAIN) -> list[Described]:
+    def describe(
+        self, ids: Sequence[str], field: Field = PLAIN
+    ) -> list[tuple[Location, Descriptor]]:
         """Returns each item's archive, and the descriptor of one of its fields."""
         requests = self.by_id(ids).for_field(field)
         return without_errors(run_plans(requests, self.handles, OpenFile.describe))
@@ -209,60 +160,75 @@ class View:
     def describe_item(self, id: str) -> tuple[Location, DescribedItem]:
         return without_errors(run_plans(self.by_id([id]), self.handles, OpenFile.describe_item))[0]
 
+    def layout(self, position: int, field: Field) -> Layout:
+        """Slower than `read_layouts`, but it takes 0-d arrays, and raises if an item is damaged."""
+        return self.describe(self.ids_at([position]), field)[0][1].locator.layout
+
     def usual_form(self, field: Field) -> Form | None:
         """Returns the commonest form among evenly spaced items, or None if none can be read."""
         if self._usual_forms.get(field) is None:
-            positions = range(0, len(self), max(len(self) // _ARRAYS_FOR_USUAL_FORM, 1))
             forms = Counter[Form]()
-            for id in self.ids_at(positions):  # One at a time: each may have large attributes.
+            for position in range(0, len(self), max(len(self) // _ARRAYS_FOR_USUAL_FORM, 1)):
                 with suppress(FeatstoreError):
-                    forms[Form.of(self.describe([id], field)[0][1].locator.layout)] += 1
+                    forms[Form.of(self.layout(position, field))] += 1
             self._usual_forms[field] = max(
-                forms, key=lambda f: (f.has_values, forms[f]), default=None
+                forms, key=lambda form: (form.has_values, forms[form]), default=None
             )
         return self._usual_forms[field]
 
-    def _in_index(self, positions: Positions) -> Positions:
-        if self.selection:
-            return self.selection.positions[np.asarray(positions, np.int64)]
-        return positions
+    def _all_lengths(self, field: Field) -> Array:
+        return self.catalog.ask(lambda index: index.lengths(field))
 
-    def _ask(self, question: Callable[[StoreIndex], T]) -> T:
-        return self.catalog.ask(question, self._contents)
+    def _selected(self, values: Array) -> Array:
+        """Takes a value for each of the catalog's items, and returns the view's, read-only."""
+        values = values if self.selection is None else values[self.selection]
+        values.flags.writeable = False
+        return values
+
+    def _in_view(self, positions: list[int]) -> list[int]:
+        """The inverse of `in_catalog`. It returns -1 for an item that is not selected."""
+        if self.selection is None:
+            return positions
+        ascending, order = self._sorted_selection
+        found = []
+        for position in positions:
+            at = bisect_left(ascending, position)
+            found.append(order[at] if at < len(order) and ascending[at] == position else -1)
+        return found
+
+    @cached_property
+    def _sorted_selection(self) -> tuple[memoryview, memoryview]:
+        assert self.selection is not None
+        order = np.argsort(self.selection).astype(np.uint32)
+        return self.selection[order].data, order.data
 
     def _unknown(self, id: str) -> UnknownIdError:
+        owner = "store" if self.selection is None else "selection"
         return UnknownIdError(
-            f"{self.catalog.scope.root}: the {'selection' if self.selection else 'store'} has no "
-            f"{noun_of(self.fields)} with the id {quoted(id)}. See `store.ids`, or run "
-            "`featstore ls`."
+            f"{self.catalog.scope.root}: the {owner} has no {noun_of(self.fields)} with the id "
+            f"{quoted(id)}. See `store.ids`, or run `featstore ls`."
         )
+
+
+def with_rank(shapes: Array, rank: int) -> Array:
+    """Pads rows of shapes with -1, so that they have at least `rank` axes."""
+    more = rank - shapes.shape[1]
+    return np.pad(shapes, ((0, 0), (0, more)), constant_values=-1) if more > 0 else shapes
 
 
 class StoreLookup:
     """The `Lookup` of one read: it remembers where the items were, and can look them up again."""
 
-    _ids: list[str] | None = None
+    def __init__(self, view: View, positions: Positions, is_cropped: bool) -> None:
+        """The positions are those in the view's catalog."""
+        self._view, self._positions, self._is_cropped = view, positions, is_cropped
+        self.fields, self.known_headers = view.fields, view.catalog.known_headers
 
-    def __init__(
-        self, view: View, index: StoreIndex, positions: Positions, is_cropped: bool
-    ) -> None:
-        if index.fields != view.fields and set(index.fields) != set(view.fields):
-            raise changed_error(view.catalog.scope.root)
-        self._view, self._index = view, index
-        self._positions, self._is_cropped = positions, is_cropped
-
-    @property
-    def fields(self) -> Fields:
-        return self._view.fields
-
-    @property
-    def known_headers(self) -> set[str]:
-        return self._view.catalog.known_headers
+    @cached_property
+    def _ids(self) -> list[str]:
+        return self._view.catalog.ask(lambda index: index.ids_at(self._positions))
 
     def id_of(self, item: int) -> str:
-        if self._ids is None:
-            ask, contents = self._view.catalog.ask, self._index.contents
-            self._ids = ask(lambda index: index.ids_at(self._positions), contents)
         return self._ids[item]
 
     def usual_form(self, field: Field) -> Form | None:
@@ -273,12 +239,12 @@ class StoreLookup:
 
     def renewed(self, requests: Requests, failed: Iterable[int]) -> Requests | None:
         failed, successor = list(failed), None
-        with suppress(FeatstoreError):
-            successor = self._view.catalog.successor({self._member(item) for item in failed})
-        if successor is None or set(successor.index().fields) != set(self.fields):
+        if not self._view.is_pinned:
+            with suppress(FeatstoreError):
+                successor = self._view.catalog.successor({self._member(item) for item in failed})
+        if successor is None or set(successor.fields) != set(self.fields):
             return None
-        ids = list(map(self.id_of, range(len(requests.keys))))
-        renewed = successor.ask(lambda index: self._look_up_again(requests, ids, successor, index))
+        renewed = successor.ask(lambda index: self._look_up_again(requests, successor, index))
         if all(renewed.identity(item) == requests.identity(item) for item in failed):
             return None
         warn(
@@ -287,14 +253,11 @@ class StoreLookup:
         )
         return renewed.for_field(requests.field, requests.starts, requests.stops)
 
-    def _look_up_again(
-        self, requests: Requests, ids: list[str], successor: Catalog, index: StoreIndex
-    ) -> Requests:
+    def _look_up_again(self, requests: Requests, successor: Catalog, index: StoreIndex) -> Requests:
         """An id that is gone keeps its old entry, and therefore its error."""
-        positions = index.find(ids)
+        positions = index.find(self._ids)
         for item, position in enumerate(positions if self._is_cropped else ()):
-            before = self._index.lengths_at(int(self._positions[item]))
-            if position >= 0 and index.lengths_at(position) != before:
+            if position >= 0 and index.lengths_at(position) != self._lengths(item):
                 raise ChangedError(
                     f"{requests.origin(item)}: it was replaced by one of another length, so its "
                     "crop no longer fits. Open the store again."
@@ -303,8 +266,8 @@ class StoreLookup:
         found = successor.requests(index, entries, self)
         return requests.updated([position >= 0 for position in positions], found)
 
-    def _member(self, item: int) -> Member:
-        def look_up(index: StoreIndex) -> Member:
-            return index.members[index.entries_at([self._positions[item]]).archives[0]]
+    def _lengths(self, item: int) -> list[int]:
+        return self._view.catalog.ask(lambda index: index.lengths_at(int(self._positions[item])))
 
-        return self._view.catalog.ask(look_up, self._index.contents)
+    def _member(self, item: int) -> Member:
+        return self._view.catalog.ask(lambda index: index.member_at(int(self._positions[item])))

@@ -10,8 +10,8 @@ from featstore.errors import UsageError
 from featstore.reading.requests import DTypeLike
 from featstore.sampler import follow_accelerate
 from featstore.store.options import ReadOptions, choose_fields
-from featstore.store.sequence import StoreSequence
 from featstore.store.store import Store, samples_of
+from featstore.store.tables import StoreSequence
 from featstore.torch.tensors import as_tensors, prepare_worker
 
 

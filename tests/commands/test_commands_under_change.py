@@ -218,7 +218,7 @@ def test_rows_that_are_appended_meanwhile_are_no_damage(run, command, is_closed)
 @pytest.mark.parametrize("command", ["ls", "info"])
 @pytest.mark.parametrize("kind", ["arrays", "samples", "rows"])
 @pytest.mark.parametrize("change", ["compact", "replace"])
-def test_ls_and_info_read_on_in_an_archive_that_is_replaced(command, kind, change, monkeypatch):
+def test_ls_and_info_never_mix_in_an_archive_that_is_replaced(command, kind, change, monkeypatch):
     def write(name, ids, label):
         with featstore.Writer(name, "w") as writer:
             if kind == "rows":
@@ -234,19 +234,20 @@ def test_ls_and_info_read_on_in_an_archive_that_is_replaced(command, kind, chang
     write("s/a", ["a0", "a1", "a2"], 1)
     write("s/b", ["b0", "b1", "b2", "removed"], 1)
     featstore.remove("s", ["removed"])
+    before = run_cli(command, "s", "--json").stdout
     replace = partial(write, "s/b", ["b0", "b1", "b2"], 2)
     changes = [partial(featstore.compact, "s") if change == "compact" else replace]
     on_progress(monkeypatch, change_once)
     monkeypatch.setattr(printing, "is_stdout_closed", change_once)
     result = run_cli(command, "s", "--json")
-    assert not changes and result.exit_code == 0
-    assert "archives were replaced" in result.stderr
-    later = run_cli(command, "s", "--json").stdout
-    if command == "ls":
-        assert result.stdout == later and len(later.splitlines()) == 6
+    assert not changes
+    if (command, kind) == ("info", "rows"):  # The store's index has all that it shows.
+        assert (result.exit_code, result.stdout) == (0, before)
     else:
-        sizes = {"bytes": 0, "bits_per_value": 0}  # These are from when the store was opened.
-        assert json.loads(result.stdout) | sizes == json.loads(later) | sizes
+        assert result.exit_code == 1 and all(f"'b{n}'" in result.stderr for n in range(3))
+    if command == "ls":
+        assert result.stdout.splitlines() == before.splitlines()[:3]
+    assert run_cli(command, "s").exit_code == 0
 
 
 def test_ls_fails_the_items_of_an_archive_that_is_deleted(monkeypatch):

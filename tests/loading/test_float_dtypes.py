@@ -42,35 +42,52 @@ def test_loaders_give_float64_and_every_value(path, as_samples, exact):
         assert np.array_equal(np.sort(np.vstack(batches), None), np.sort(np.vstack(stored), None))
 
 
-@pytest.mark.parametrize("as_samples", [False, True])
-def test_a_rare_exact_array_in_a_large_store_comes_as_float32(path, as_samples):
-    odd = tiny()
-    odd[3], odd[4, 0] = -1e30, np.nan
-    store = store_of(path, 4100, {1: odd}, as_samples)
-    for batches in epochs(store):
-        assert {batch.dtype.name for batch in batches} == {"float32"}
-        assert np.isin(odd[5:].astype("f4"), np.vstack(batches)).all()
+def with_nan():
+    array = fbank(12, 8, 0).astype("f8")
+    array[4, 0] = np.nan
+    return array
 
 
-@pytest.mark.parametrize(
-    "odd",
-    [
-        1.7e9 + tiny() * 1e9,
-        np.r_[tiny(), np.full((1, 8), 1e300)],
-        np.c_[43200 + np.arange(12) * 0.001, fbank(12, 7, 0)],
-    ],
-    ids=["times since 1970", "overflow", "seconds of the day"],
-)
-def test_a_rare_array_that_float32_would_ruin_is_named(path, odd):
-    store = store_of(path, 4100, {1: odd, 3: tiny(), 5: tiny()})
-    for batches in (store.batches([[0, 1]]), store.frame_batches(50)):
-        with pytest.raises(featstore.UsageError, match="'1' has float64 values that would change"):
-            list(batches)
-    (batch,) = store.batches([[1]], dtype="float64")
-    assert np.array_equal(batch.features[0], odd)
+RARE = {
+    "tiny": tiny(),
+    "large": tiny() * 1e18,
+    "nan": with_nan(),
+    "silence": np.full((12, 8), -np.inf),
+    "times since 1970": 1.7e9 + tiny() * 1e9,
+    "overflow": np.r_[tiny(), np.full((1, 8), 1e300)],
+    "seconds of the day": np.c_[43200 + np.arange(12) * 0.001, fbank(12, 7, 0)],
+}
 
 
-def test_large_values_whose_changes_survive_are_cast(path):
-    odd = tiny() * 1e18
-    (batch,) = store_of(path, 4100, {1: odd}).batches([[1]])
-    assert batch.features.dtype == "f4" and np.array_equal(batch.features[0], odd.astype("f4"))
+@pytest.fixture(scope="module", params=[False, True], ids=["arrays", "samples"])
+def large(request, tmp_path_factory):
+    odd = dict(enumerate(RARE.values(), 5000))
+    return store_of(tmp_path_factory.mktemp("large") / "a.lca", 5000 + len(odd), odd, request.param)
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_one_exact_array_in_a_large_store_makes_every_batch_float64(large, name):
+    store = large.select([0, 5000 + list(RARE).index(name), *range(1, 5000)])
+    arrays = store.field("x") if store.fields else store
+    first, second = arrays.batches([[0], [1]])
+    assert first.features.dtype == second.features.dtype == "f8"
+    assert np.array_equal(second.features[0], RARE[name], equal_nan=True)
+    frames = np.vstack([one["x"] if store.fields else one for one in store.frame_batches(9999)])
+    assert frames.dtype == "f8" and np.isin(RARE[name][5:], frames).all()
+    assert arrays.to_arrow().schema.types[1].value_type.value_type == "double"
+
+
+def test_a_large_store_of_rounded_arrays_gives_float32(large):
+    arrays = (large.field("x") if large.fields else large).select(slice(5000))
+    assert {batch.features.dtype.name for batch in arrays.batches(batch_size=500)} == {"float32"}
+    assert {batch.dtype.name for batch in arrays.frame_batches(9999)} == {"float32"}
+
+
+def test_an_exact_array_that_the_survey_misses_is_never_narrowed(large, monkeypatch):
+    monkeypatch.setattr("featstore.store.survey._outliers", lambda *_: np.arange(1))
+    store = large.select([0, 5000, *range(1, 5000)])
+    arrays = store.field("x") if store.fields else store
+    (batch,) = arrays.batches([[0, 1]])
+    assert batch.features.dtype == "f8" and np.array_equal(batch.features[1], tiny())
+    with pytest.raises(featstore.UsageError, match="'5000'.* float64 values that would change"):
+        list(arrays.frame_batches(9999))

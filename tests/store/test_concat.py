@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal, assert_equal
 
 import featstore
 from featstore import CorruptError, DuplicateIdError, FeatstoreWarning, UsageError
+from featstore.store import scan
 from samples import damage
 
 ORDER = [7, 25, 3, 18, 29, 11, 0, 20]
@@ -85,6 +86,14 @@ def test_commands_take_it(pair, tmp_path):
     assert_array_equal(np.load(tmp_path / "npy/id25.npy"), sample(25)["x"])
     with pytest.raises(UsageError):
         featstore.convert(pair[0], tmp_path / "b" / "inside")
+
+
+def test_stats_scans_each_store_of_a_shuffled_concat_once(pair, monkeypatch):
+    scanned, scan_view = [], scan._scan_view
+    monkeypatch.setattr(scan, "_scan_view", lambda *args: scanned.append(args) or scan_view(*args))
+    got = featstore.stats(pair[0].field("x").select(ORDER))
+    assert len(scanned) == 3
+    assert_array_equal(got.mean, featstore.stats(pair[1].select(ORDER), "x").mean)
 
 
 def test_a_damaged_item_is_named_or_skipped(pair):

@@ -211,6 +211,15 @@ def test_damage_to_the_index_after_open_changes_nothing(folder, damage):
     assert_holds(store, arrays)
 
 
+def test_an_index_is_not_rebuilt_from_archives_that_have_changed(folder, small_blocks):
+    indexed(folder, each=20)
+    flip(folder / INDEX, (folder / INDEX).read_bytes().index(b"p1-10"))
+    store = featstore.open(folder)
+    write_archive(folder / "part-0000", {"other": fbank(5000)}, "w")
+    with pytest.raises(featstore.CorruptError, match="has changed since it was opened"):
+        store["p1-10"]
+
+
 def test_an_id_in_two_archives_names_both(folder):
     write_store(folder)
     write_archive(folder / "sub" / "extra", {"p1-3": [1]})

@@ -25,7 +25,7 @@ def matrix(count=COUNT, width=64, seed=0):
 
 def offsets(store, position):
     view = view_of(store)
-    return view.by_position([position], view.contents).rows.bounds[0].tolist()
+    return view.by_position([position]).rows.bounds[0].tolist()
 
 
 IDS = {

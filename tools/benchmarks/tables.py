@@ -187,7 +187,7 @@ class Embeddings:
 def coded_bytes(store: featstore.Store) -> int:
     view, total = view_of(store), 0
     for start in range(0, len(store), BLOCK):
-        rows = view.by_position(np.arange(start, min(start + BLOCK, len(store))), None).rows
+        rows = view.by_position(np.arange(start, min(start + BLOCK, len(store)))).rows
         assert rows
         total += int((np.diff(rows.bounds, axis=1) - 4).sum())
     return total

@@ -19,11 +19,9 @@ from featstore.groups import Group, LeftOut, Scan, layout_of
 from featstore.jobs.report import ConversionReport, Failure, Report, log
 from featstore.runs import PAGE_BYTES, PAGE_RECORDS
 from featstore.sources.foreign import cannot_read
-from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog
 from featstore.store.members import Scope
-from featstore.store.view import View
 
 _DRY_RUN_ITEMS = 10_000  # A dry run describes this many items, and only counts the rest.
 # A pickler keeps all its objects alive, so a large page costs much in garbage collection.
@@ -93,9 +91,9 @@ class Plan:
             return
         stored_fields = self.fields
         with suppress(FeatstoreError):  # The job reports or repairs a store that does not open.
-            view = View(Catalog(Scope(dest), is_live=True), default_cache())
-            if len(view):
-                stored_fields = view.fields
+            catalog = Catalog(Scope(dest), is_live=True)
+            if catalog.index().count:
+                stored_fields = catalog.fields
         _check_same_fields(self._first, stored_fields, str(dest))
 
     def describe(self, report: ConversionReport) -> None:

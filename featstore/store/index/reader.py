@@ -29,6 +29,7 @@ from featstore.store.index.format import (
     HEADER_SIZE,
     ROW,
     ROW_DTYPE,
+    Member,
     parse_header,
     parse_members,
 )
@@ -91,6 +92,9 @@ class StoreIndex:
     def entries_at(self, positions: Positions) -> IndexEntries:
         *entries, rows = self.tables.entries_at(positions, len(self.members))
         return IndexEntries._make((*entries, rows and self.rows_of(*rows)))
+
+    def member_at(self, position: int) -> Member:
+        return self.members[self.entries_at([position]).archives[0]]
 
     def rows_of(self, table: Array, numbers: list[int]) -> Rows:
         """Completes what `tables` gives for packed rows."""
