@@ -3,6 +3,7 @@
 import copy
 import heapq
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from featstore.errors import UsageError
-from featstore.format.blocks import crc32c
+from featstore.errors import UsageError, warn
 from featstore.format.layout import Array
 from featstore.lazy import cached_property
-from featstore.loading.lengths import common_length
+from featstore.loading.lengths import blocks, common_length
 from featstore.loading.shuffling import SortedPositions, random_bits
 from featstore.runs import PAGE_IDS
 
@@ -32,20 +32,57 @@ _WEIGHTS_ADVICE = (
 Order = Array | SortedPositions | range
 
 
-class Limits(NamedTuple):
-    """What a batch may hold."""
+@dataclass(eq=False, repr=False)
+class Batching:
+    """The settings of a `BatchSampler` that decide an epoch's batches, besides the seed."""
 
+    lengths: Array
     max_frames: int | None
     batch_size: int | None
+    shuffle: bool
+    bucketing: bool
     drop_last: bool
-    padded: bool = True  # whether `max_frames` counts each array as long as the batch's longest
+    padded: bool  # whether `max_frames` counts each array as long as the batch's longest
+    groups: Array | None  # int64, numbered from 0 in the order of their first arrays
+    weights: Array | None  # float64
 
-    def common_size(self, length: int | None, count: int) -> int | None:
-        """Returns the size of every full batch, if it is fixed. `length` is that of all arrays."""
-        most = self.batch_size or count + 1
-        if self.max_frames is None:
-            return most
-        return None if length is None else min(most, max(self.max_frames // max(length, 1), 1))
+    def check_sizes(self) -> None:
+        """Refuses weights that give less than a batch, and warns of arrays that fit no batch."""
+        lengths, most_frames = self.lengths, self.max_frames or np.inf
+        if self.weights is not None:
+            arrays = self.weights.sum() * _ROUNDING
+            frames = self.weights @ np.maximum(lengths, 1) * _ROUNDING
+            if arrays < min(self.batch_size or np.inf, len(lengths)) and frames < most_frames:
+                raise UsageError(
+                    f"the weights add up to {arrays:.3g}, so an epoch of these {len(lengths):,} "
+                    f"arrays would be less than one batch. {_WEIGHTS_ADVICE}"
+                )
+        if self.drop_last and (count := self._count_in_small_groups()):
+            warn(
+                f"{count:,} arrays are in groups that are too small to fill a batch, so drop_last "
+                "leaves them out of every epoch. Turn drop_last off, or use smaller batches."
+            )
+        longest = self.max_frames and (common_length(lengths) or lengths.max(initial=0))
+        if longest and longest > most_frames:
+            count = sum(int(np.count_nonzero(block > most_frames)) for block in blocks(lengths))
+            warn(
+                f"{count:,} arrays are longer than max_frames={most_frames:,} (the longest has "
+                f"{longest:,} frames). Each gets a batch of its own."
+            )
+
+    def _count_in_small_groups(self) -> int:
+        lengths, groups = self.lengths, self.groups
+        if groups is None or not len(lengths):
+            return 0
+        times = np.ones(len(lengths)) if self.weights is None else np.ceil(self.weights)
+        sizes = np.bincount(groups, times)
+        is_small = sizes < (self.batch_size or np.inf)
+        if self.max_frames:
+            longest = np.ones(len(sizes), np.int64)
+            np.maximum.at(longest, groups, lengths * (times > 0))
+            real = np.bincount(groups, times * np.maximum(lengths, 1))
+            is_small &= (sizes * longest if self.padded else real) + longest <= self.max_frames
+        return int(np.count_nonzero(is_small[groups] & (times > 0)))
 
 
 class Cuts(NamedTuple):
@@ -56,7 +93,7 @@ class Cuts(NamedTuple):
     stops: Array
 
 
-def cut(order: Array, lengths: Array, edges: Array, limits: Limits, lookahead: int = 0) -> Cuts:
+def cut(order: Array, lengths: Array, edges: Array, limits: Batching, lookahead: int = 0) -> Cuts:
     """Cuts an order into batches that are as full as their limits and groups allow.
 
     `edges` are the bounds of the groups. With a `lookahead`, a batch without padding also takes
@@ -105,7 +142,7 @@ def _bring_forward(order: Array, lengths: Array, gap: int) -> int:
     return length
 
 
-def fit(cuts: Cuts, lengths: Array, edges: Array, limits: Limits, count: int) -> Cuts:
+def fit(cuts: Cuts, lengths: Array, edges: Array, limits: Batching, count: int) -> Cuts:
     """Cuts the same arrays into `count` batches, within the same limits.
 
     Sorting neighbours saves padding, and so batches. The wholly sorted order has the fewest, so it
@@ -163,53 +200,6 @@ def _split(cuts: Cuts, count: int) -> Cuts:
     return Cuts(cuts.order, starts[in_order], (starts - negative_sizes)[in_order])
 
 
-class Mixture(NamedTuple):
-    """A sampler's `groups` and `weights`: what may share a batch, and how often each comes."""
-
-    groups: Array | None = None  # int64, numbered from 0 in the order of their first arrays
-    weights: Array | None = None  # float64
-
-    @classmethod
-    def of(cls, groups: ArrayLike | None, weights: ArrayLike | None, count: int) -> "Mixture":
-        return cls(
-            None if groups is None else _as_groups(groups, count),
-            None if weights is None else _as_weights(weights, count),
-        )
-
-    def checksums(self) -> dict[str, int | None]:
-        return {
-            f"{name}_checksum": None if values is None else crc32c(values.tobytes())
-            for name, values in self._asdict().items()
-        }
-
-    def check_fills_a_batch(self, lengths: Array, limits: Limits) -> None:
-        """Refuses weights that shrink an epoch to less than one batch, as probabilities do."""
-        if self.weights is None:
-            return
-        arrays = self.weights.sum() * _ROUNDING
-        frames = self.weights @ np.maximum(lengths, 1) * _ROUNDING
-        is_short = arrays < (limits.batch_size or np.inf) and frames < (limits.max_frames or np.inf)
-        if is_short and arrays < len(lengths):
-            raise UsageError(
-                f"the weights add up to {arrays:.3g}, so an epoch of these {len(lengths):,} arrays "
-                f"would be less than one batch. {_WEIGHTS_ADVICE}"
-            )
-
-    def count_in_small_groups(self, lengths: Array, limits: Limits) -> int:
-        """Counts the arrays whose group can never fill a batch."""
-        if self.groups is None or not len(lengths):
-            return 0
-        times = np.ones(len(lengths)) if self.weights is None else self.weights
-        sizes = np.bincount(self.groups, np.ceil(times))
-        is_small = sizes < (limits.batch_size or np.inf)
-        if limits.max_frames:
-            longest = np.ones(len(sizes), np.int64)
-            np.maximum.at(longest, self.groups, lengths * (times > 0))
-            real = np.bincount(self.groups, np.ceil(times) * np.maximum(lengths, 1))
-            is_small &= (sizes * longest if limits.padded else real) + longest <= limits.max_frames
-        return int(np.count_nonzero(is_small[self.groups] & (times > 0)))
-
-
 def draw(weights: Array, seed: int, epoch: int) -> Array:
     """Returns an epoch's positions, ascending. A weight is rounded up or down to a count.
 
@@ -245,7 +235,7 @@ def by_group(
     return order, edges
 
 
-def _as_groups(given: ArrayLike, count: int) -> Array:
+def as_groups(given: ArrayLike, count: int) -> Array:
     try:
         labels = np.asarray(given)
     except ValueError:
@@ -264,7 +254,7 @@ def _as_groups(given: ArrayLike, count: int) -> Array:
     return groups.astype("<i8", copy=False)
 
 
-def _as_weights(given: ArrayLike, count: int) -> Array:
+def as_weights(given: ArrayLike, count: int) -> Array:
     try:
         weights = np.array(given, "<f8")
     except (TypeError, ValueError):
@@ -294,40 +284,34 @@ def _check_count(name: str, values: Array, count: int) -> None:
 class BatchOrder:
     """One epoch's batches, for all ranks. If they have one size, counting them shuffles nothing."""
 
+    _starts: Array | range
+    _stops: Array | range
     tail_cuts: tuple[int, ...] = ()  # where `evened_out` has cut, as indices into the arrays' order
 
-    def __init__(
-        self,
-        lengths: Array,
-        limits: Limits,
-        mixture: Mixture,
-        seeds: tuple[int, int],
-        *,
-        shuffle: bool,
-        bucketing: bool,
-        count: int | None = None,
-    ) -> None:
-        """`seeds` are the seed and the epoch. `count` is how many batches there should be."""
-        self._seeds, self._shuffle, self._bucketing = seeds, shuffle, bucketing
-        groups = mixture.groups
-        self._drawn = None if mixture.weights is None else draw(mixture.weights, *seeds)
+    def __init__(self, limits: Batching, seed: int, epoch: int, count: int | None) -> None:
+        """`count` is how many batches there should be."""
+        self._seed, self._epoch = seed, epoch
+        self._shuffle, self._bucketing = limits.shuffle, limits.bucketing
+        lengths, groups = limits.lengths, limits.groups
+        self._drawn = None if limits.weights is None else draw(limits.weights, seed, epoch)
         if self._drawn is not None:
             lengths, groups = lengths[self._drawn], None if groups is None else groups[self._drawn]
         self._lengths, self._length = lengths, common_length(lengths)
-        size = limits.common_size(self._length, len(lengths))
         # The last batch of a sorted order would drop the longest arrays from every epoch.
-        rotates = limits.drop_last and shuffle and bucketing and self._length is None
-        self._starts: Array | range
-        self._stops: Array | range
-        if size and groups is None and not rotates:
+        rotates = limits.drop_last and limits.shuffle and limits.bucketing and self._length is None
+        has_one_size = limits.max_frames is None or self._length is not None
+        if has_one_size and groups is None and not rotates:
+            size = limits.batch_size or len(lengths) + 1
+            if limits.max_frames:
+                size = min(size, max(limits.max_frames // (self._length or 1), 1))
             stop = len(lengths) - (len(lengths) % size if limits.drop_last else 0)
             self._starts, self._stops = range(0, stop, size), range(size, stop + size, size)
             if count in (None, len(self)):
                 return
-        fills = shuffle and limits.max_frames and not limits.padded
-        for epoch, lookahead in _attempts(seeds[1]) if fills else [(seeds[1], 0)]:
-            arrays = _part(self._arrays_in(epoch), 0, len(lengths))
-            order, edges = by_group(arrays, groups, rotates, seeds[0], epoch)
+        fills = limits.shuffle and limits.max_frames and not limits.padded
+        for tried, lookahead in _attempts(epoch) if fills else [(epoch, 0)]:
+            arrays = _part(self._arrays_in(tried), 0, len(lengths))
+            order, edges = by_group(arrays, groups, rotates, seed, tried)
             cuts = cut(order, lengths, edges, limits, lookahead)
             is_last = lookahead == _FAR_LOOKAHEAD and self._drawn is not None
             if count is None or len(cuts.starts) <= count or is_last:
@@ -369,32 +353,29 @@ class BatchOrder:
 
     @cached_property
     def _batches(self) -> Order:
-        return self._shuffled("batches", len(self), self._seeds[1])
+        return self._shuffled("batches", len(self), self._epoch)
 
     @cached_property
     def _arrays(self) -> Order:
-        return self._arrays_in(self._seeds[1])
+        return self._arrays_in(self._epoch)
 
     def _arrays_in(self, epoch: int) -> Order:
-        seeds = self._seeds[0], epoch
         count = len(self._lengths)
         if not self._bucketing or (self._length is not None and not self._shuffle):
             return self._shuffled("arrays", count, epoch)
         if not self._shuffle:
             return np.argsort(self._lengths, kind="stable")
         if self._length is None:
-            keys = _jittered(*seeds, np.maximum(self._lengths, 1), np.arange(count))
+            keys = _jittered(self._seed, epoch, np.maximum(self._lengths, 1), np.arange(count))
             return np.argsort(keys, kind="stable")
         length = max(self._length, 1)
-        keys_of = partial(_jittered, *seeds, length)
+        keys_of = partial(_jittered, self._seed, epoch, length)
         return SortedPositions(count, keys_of, length, length * (1 + _JITTER))
 
     def _shuffled(self, purpose: str, count: int, epoch: int) -> Order:
         if not self._shuffle:
             return range(count)
-        return SortedPositions(
-            count, partial(random_bits, purpose, self._seeds[0], epoch), 0, 2.0**64
-        )
+        return SortedPositions(count, partial(random_bits, purpose, self._seed, epoch), 0, 2.0**64)
 
 
 def _attempts(epoch: int) -> Iterator[tuple[int, int]]:

@@ -12,21 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from featstore.arguments import as_integer
 from featstore.errors import UsageError, warn
 from featstore.format.layout import Array
 from featstore.lazy import cached_property
+from featstore.loading.following import FollowedProgress
 from featstore.loading.frame_order import Columns, FrameOptions, FramePlan, Frames, Runs
 from featstore.loading.lengths import checksum_of
 from featstore.loading.prefetch import LARGE_BYTES, THREAD_NAME, Pass, Passes, T_co, reading_threads
-from featstore.loading.progress import (
-    DefaultWorldSize,
-    OpenPass,
-    Progress,
-    Share,
-    refuse_in_process_group,
-)
-from featstore.loading.transforms import Transform, as_transform, transformed
+from featstore.loading.progress import NO_FULL_BATCH, OpenPass, Share, refuse_in_process_group
+from featstore.loading.transforms import transformed
 from featstore.native import kernel
 
 _BATCHES_AHEAD = 2
@@ -36,20 +30,19 @@ _READS_AHEAD = 4  # The one thread that shuffles could not keep up with more.
 class FrameEpochs:
     """Plans each pass of frame batches, for `FrameBatches` and for the torch loader."""
 
-    def __init__(self, frames: Frames, options: FrameOptions, transform: Transform | None) -> None:
-        self.frames, self.options, self._transform = frames, options, as_transform(transform)
-        self.progress = Progress(options.epoch, options.start_batch)  # in this rank's batches
+    def __init__(self, frames: Frames, options: FrameOptions, progress: FollowedProgress) -> None:
+        self.frames, self.options = frames, options
+        self.progress = progress  # It counts only this rank's batches.
         self.count = len(FramePlan(frames, replace(options, start_batch=0)))
         if options.drop_last and not self.count:
-            warn("the epoch is empty: no batch is full, and drop_last is on. Use smaller batches.")
+            warn(NO_FULL_BATCH)
 
     def __len__(self) -> int:
         first = self.progress.first if self.progress.upcoming_epoch is None else 0
         return max(self.count - first, 0)
 
     def set_epoch(self, epoch: int, start_batch: int | None) -> None:
-        skipped = None if start_batch is None else as_integer("start_batch", start_batch, 0)
-        self.progress.choose(as_integer("epoch", epoch, 0), skipped)
+        self.progress.set_epoch(epoch, start_batch)
 
     def state_dict(self) -> dict[str, Any]:
         place = self.progress.state(1)
@@ -69,12 +62,14 @@ class FrameEpochs:
         self.progress.load({"epoch": epoch, "batch": batch, "world_size": 1})
 
     def begin_pass(self, maker: str) -> OpenPass:
-        if isinstance(self.options.world_size, DefaultWorldSize):
+        if not self.options.has_world_size:
             refuse_in_process_group(maker)
         opened = self.progress.begin_pass()
-        if self.progress.first >= self.count:
-            self.progress.note_empty_pass()
+        self.progress.is_empty |= self.is_at_end()
         return opened
+
+    def is_at_end(self) -> bool:
+        return self.progress.first >= self.count
 
     def plan(self) -> FramePlan:
         """Plans the pass that has begun."""
@@ -92,9 +87,9 @@ class FrameEpochs:
 
         def make(number: int) -> Any:
             batch = next((step for step in steps if step is not None or is_left.is_set()), None)
-            if batch is None or self._transform is None:
+            if batch is None or self.options.transform is None:
                 return batch
-            return transformed(self._transform, batch, plan.entropy(number))
+            return transformed(self.options.transform, batch, plan.entropy(number))
 
         pool = ThreadPoolExecutor(1, THREAD_NAME)
         ahead: deque[Future[Any]] = deque()
@@ -145,13 +140,8 @@ class FrameBatches(Passes[T_co]):
     Its threads stop when the loop ends or is left. One thread at a time may take batches from it.
     """
 
-    def __init__(
-        self,
-        frames: Frames,
-        options: FrameOptions,
-        transform: Transform | None = None,
-    ) -> None:
-        self._epochs = FrameEpochs(frames, options, transform)
+    def __init__(self, frames: Frames, options: FrameOptions, progress: FollowedProgress) -> None:
+        self._epochs = FrameEpochs(frames, options, progress)
         super().__init__(self._epochs)
 
     def __len__(self) -> int:

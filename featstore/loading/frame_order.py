@@ -19,8 +19,8 @@ from featstore.format.layout import Array
 from featstore.format.limits import MAX_VALUES
 from featstore.lazy import cached_property
 from featstore.loading.lengths import BLOCK, blocks, common_length, repeated, total_of
-from featstore.loading.progress import DefaultWorldSize
 from featstore.loading.shuffling import random_bits, shuffled
+from featstore.loading.transforms import Transform, as_transform
 
 DEFAULT_BUFFER_BYTES = 2**29
 _READ_BYTES, _READ_RUNS = 2**23, 2**13  # at most, so that a read's values stay in the cache
@@ -247,15 +247,16 @@ class FrameOptions:
     buffer_bytes: int = DEFAULT_BUFFER_BYTES
     skip: int = 0
     drop_last: bool = False
+    transform: Transform | None = None
+    has_world_size: bool = True  # It was given, and is not just the default.
 
     def __post_init__(self) -> None:
         """Checks the options, which come from a user."""
         least = {"batch_size": 1, "seed": -(2**64), "world_size": 1, "buffer_bytes": 1}
         for name, value in vars(self).items():
-            if name == "drop_last":
-                vars(self)[name] = bool(value)
-            elif not isinstance(value, DefaultWorldSize):
+            if name not in ("drop_last", "transform", "has_world_size"):
                 vars(self)[name] = as_integer(name, value, least.get(name, 0))
+        as_transform(self.transform)
         as_integer("rank", self.rank, 0, self.world_size - 1)
 
 

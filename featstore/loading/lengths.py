@@ -34,10 +34,11 @@ def total_of(lengths: Array) -> int:
     return int(lengths.sum()) if length is None else length * len(lengths)
 
 
-def checksum_of(lengths: Array) -> int:
+def checksum_of(values: Array) -> int:
+    """Returns the CRC32C of 64-bit numbers, in little-endian order."""
     checksum = 0
-    for block in blocks(lengths):
-        checksum = crc32c(block.astype("<i8").tobytes(), checksum)
+    for block in blocks(values):
+        checksum = crc32c(block.astype(f"<{values.dtype.kind}8").tobytes(), checksum)
     return checksum
 
 
@@ -50,9 +51,3 @@ def as_lengths(lengths: ArrayLike) -> Array:
     if length is not None:
         return repeated(length, len(array))
     return array.astype(np.int64, copy=array.flags.writeable)
-
-
-def count_longer(lengths: Array, limit: int) -> int:
-    if (length := common_length(lengths)) is not None:
-        return len(lengths) if length > limit else 0
-    return int(np.count_nonzero(lengths > limit))

@@ -17,7 +17,7 @@ from featstore.cores import core_share, process_group_size
 from featstore.errors import UsageError
 from featstore.format.layout import Array
 from featstore.loading.progress import OpenPass, Share
-from featstore.loading.schedule import ForeignSchedule, Sampler, Schedule, schedule_of
+from featstore.loading.schedule import ForeignSchedule, Schedule
 from featstore.loading.shuffling import entropy_of, random_bits
 from featstore.native.kernel import POOLED_BYTES, Memory, new_batch
 
@@ -98,10 +98,10 @@ def batch_requests(
                 f"{count:,}. Make it from this store's `lengths`."
             )
         batches, epoch = schedule.start(share, source.ids_checksum)
-        keys_of = partial(_weighted_keys, schedule.mixture.weights)
+        keys_of = partial(_weighted_keys, schedule.weights)
     else:
         batches, epoch = schedule.start(share)
-        is_shared = schedule.has_replacement and process_group_size() > 1
+        is_shared = any(schedule.attributes("replacement")) and process_group_size() > 1
         keys_of = _ObservedRepeats(count, may_come_elsewhere=is_shared).keys
     for number, batch in batches:
         positions = np.asarray(batch)
@@ -120,13 +120,6 @@ def batch_requests(
                 named = np.append(wrapped, number) if keys.is_repeated_batch else wrapped
                 entropy = entropy_of(seed, epoch, named)
         yield BatchRequest(wrapped, starts, longest, entropy, number, epoch)
-
-
-def note_delivery(schedule: Schedule | ForeignSchedule, loaded: Loaded) -> int:
-    """Moves the sampler's state past a batch. Logs the items that it lacks, and counts them."""
-    schedule.note_delivery(loaded.epoch, loaded.number)
-    log_skipped(loaded.skipped)
-    return len(loaded.skipped)
 
 
 def log_skipped(skipped: dict[str, str]) -> None:
@@ -258,13 +251,10 @@ class Batches(Passes[T_co]):
     Its threads stop when the loop ends or is left. One thread at a time may take batches from it.
     """
 
-    def __init__(
-        self, source: BatchSource, sampler: Sampler, threads: int | None, prefetch_bytes: int
-    ) -> None:
-        self._sampler, self._schedule = sampler, schedule_of(sampler)
-        super().__init__(self._schedule)
-        # A pass refers only to the prefetcher, so dropping this object ends one that `next` began.
-        self._prefetcher = Prefetcher(source, threads, prefetch_bytes)
+    def __init__(self, prefetcher: "Prefetcher", schedule: Schedule | ForeignSchedule) -> None:
+        super().__init__(schedule)
+        # A pass refers only to these two, so dropping this object ends one that `next` began.
+        self._prefetcher, self._schedule = prefetcher, schedule
 
     @property
     def skipped(self) -> int:
@@ -275,7 +265,7 @@ class Batches(Passes[T_co]):
         return self._schedule.length(None)
 
     def __repr__(self) -> str:
-        return f"<Batches of {self._sampler!r:.200}>"
+        return f"<Batches of {self._schedule!r:.200}>"
 
     def _new_pass(self) -> Pass:
         return self._prefetcher.batches(self._schedule, self._schedule.begin_pass(None))
@@ -308,14 +298,16 @@ class Prefetcher:
 
     def batches(self, schedule: Schedule | ForeignSchedule, opened: OpenPass) -> Pass:
         """Yields the batches of the pass that has begun, transformed."""
-
-        def deliver(loaded: Loaded) -> Any:
-            self.skipped += note_delivery(schedule, loaded)
-            return loaded.batch
-
         requests = batch_requests(self.source, schedule)
         with closing(self.read_ahead(requests, transforms=True)) as futures:
-            yield from map(deliver, map(Future.result, futures))
+            yield from map(partial(self.deliver, schedule), map(Future.result, futures))
+
+    def deliver(self, schedule: Schedule | ForeignSchedule, loaded: Loaded) -> Any:
+        """Returns the batch for the loop, and moves the sampler's state past it."""
+        schedule.progress.advance(loaded.epoch, loaded.number)
+        log_skipped(loaded.skipped)
+        self.skipped += len(loaded.skipped)
+        return loaded.batch
 
     def read_now(self, request: BatchRequest, memory: Memory | None) -> Loaded:
         """Reads a batch on this thread. The kernel's threads help with a large one."""

@@ -1,15 +1,19 @@
-"""The sampler of `store.batches` and of the torch loader, if the caller gives only its options."""
+"""Turns the options of `store.batches`, `store.frame_batches` and the torch loaders into epochs."""
 
 import weakref
 from collections.abc import Mapping
+from dataclasses import fields
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 from featstore.errors import UnsupportedError, UsageError
-from featstore.loading.progress import Progress
-from featstore.loading.schedule import Sampler, Schedule, schedule_of
-from featstore.sampler import BatchSampler
+from featstore.loading.following import FollowedProgress
+from featstore.loading.frame_order import FrameOptions
+from featstore.loading.progress import Omitted
+from featstore.loading.schedule import ForeignSchedule, Schedule
+from featstore.sampler import BatchSampler, schedule_of
 from featstore.store.batches import BatchReader
+from featstore.store.frames import StoreFrames
 from featstore.store.samples import Samples
 
 _OPTIONS = (
@@ -17,16 +21,15 @@ _OPTIONS = (
     "world_size", "equal_ranks",
 )  # fmt: skip
 
-# For each open store, the progress of the latest sampler that was made for each call.
-_progress: "weakref.WeakKeyDictionary[object, dict[object, Progress]]" = weakref.WeakKeyDictionary()
+# For each open store, the progress of the latest loader that each call has made.
+_latest: "weakref.WeakKeyDictionary[object, dict[object, FollowedProgress]]"
+_latest = weakref.WeakKeyDictionary()
 
 
-def sampler_among(arguments: Mapping[str, Any], samples: Samples, reader: BatchReader) -> Sampler:
-    """Returns the sampler in a public function's `locals()`, or makes one from the options there.
-
-    A loop may call `store.batches(batch_size=8)` anew for each epoch. So unless a call gives a
-    seed, its sampler starts with the epoch after that of the same call before it.
-    """
+def schedule_among(
+    arguments: Mapping[str, Any], samples: Samples, reader: BatchReader, is_unshuffled: bool = False
+) -> Schedule | ForeignSchedule:
+    """Returns the schedule of the sampler in a public function's `locals()`, or of the options."""
     options = {name: arguments[name] for name in _OPTIONS if arguments[name] is not None}
     if (given := arguments["sampler"]) is not None:
         if not hasattr(given, "__iter__") and not hasattr(given, "__getitem__"):
@@ -38,21 +41,40 @@ def sampler_among(arguments: Mapping[str, Any], samples: Samples, reader: BatchR
                 f"the loader takes no {min(options)} beside a sampler, since the sampler chooses "
                 "the batches. Give it to the sampler, or leave the sampler out."
             )
-        return cast(Sampler, given)
+        return schedule_of(given, is_unshuffled)
     if not options.keys() & {"batch_size", "max_frames"}:
         raise UsageError("give batch_size, max_frames or a sampler.")
-    sampler = BatchSampler(
-        reader.lengths, seed=reader.seed or 0, padded=reader.is_padded, **options
-    )
-    if reader.seed is None and sampler.shuffle:
-        call = len(samples), *samples.fields, *map(_gist, arguments.values())
-        known = _progress.setdefault(samples.first.catalog, {})
-        progress = cast(Schedule, schedule_of(sampler)).progress
-        if earlier := known.get(call):
-            progress.move(earlier.epoch + earlier.has_delivered, 0)
-            progress.has_advanced = progress.epoch > 0
-        known[call] = progress
-    return sampler
+    options |= {"seed": reader.seed or 0, "padded": reader.is_padded}
+    schedule = schedule_of(BatchSampler(reader.lengths, **options))
+    if isinstance(schedule, Schedule) and schedule.shuffle and reader.seed is None:
+        _continue_earlier_call(schedule.progress, arguments, samples)
+    return schedule
+
+
+def frames_among(
+    arguments: Mapping[str, Any], samples: Samples
+) -> tuple[StoreFrames, FrameOptions, FollowedProgress]:
+    """Returns what frame batches are made of, given a public function's `locals()`."""
+    given = {one.name: arguments[one.name] for one in fields(FrameOptions) if one.name in arguments}
+    options = FrameOptions(**given, has_world_size=not isinstance(given["world_size"], Omitted))
+    frames = StoreFrames(samples, arguments["fields"], arguments["dtype"])
+    progress = FollowedProgress()
+    progress.move(options.epoch, options.start_batch)
+    progress.is_chosen = bool(options.epoch or options.start_batch)
+    if all(isinstance(given[name], Omitted) for name in ("seed", "epoch", "start_batch")):
+        _continue_earlier_call(progress, arguments, samples)
+    return frames, options, progress
+
+
+def _continue_earlier_call(
+    progress: FollowedProgress, arguments: Mapping[str, Any], samples: Samples
+) -> None:
+    """Starts with the epoch after that of the same call before, since loops make loaders anew."""
+    call = len(samples), *samples.fields, *map(_gist, arguments.values())
+    latest = _latest.setdefault(samples.first.catalog, {})
+    if earlier := latest.get(call):
+        progress.continue_from(earlier)
+    latest[call] = progress
 
 
 def _gist(argument: object) -> object:

@@ -16,16 +16,17 @@ from featstore.format.fields import IDS, PLAIN, Field, check_known, check_named,
 from featstore.format.layout import Array
 from featstore.lazy import cached_property
 from featstore.loading.frame_batches import FrameBatches
-from featstore.loading.frame_order import DEFAULT_BUFFER_BYTES, FrameOptions
+from featstore.loading.frame_order import DEFAULT_BUFFER_BYTES
 from featstore.loading.prefetch import (
     DEFAULT_PREFETCH_BYTES,
     Batches,
     BatchRequest,
+    Prefetcher,
     batch_requests,
     log_skipped,
 )
-from featstore.loading.progress import DEFAULT_WORLD_SIZE
-from featstore.loading.schedule import Sampler, schedule_of
+from featstore.loading.progress import OMITTED_0, OMITTED_1
+from featstore.loading.schedule import ForeignSchedule, Sampler
 from featstore.reader import EndsLike
 from featstore.reading.assembly import as_padded
 from featstore.reading.requests import DTypeLike, FieldRead, as_dtype, as_end, as_list, plain_read
@@ -35,10 +36,9 @@ from featstore.storage.location import CacheOptions, Options, PathLike
 from featstore.storage.settings import read_settings
 from featstore.store.batches import BatchReader, StoreBatch, as_dict
 from featstore.store.catalog import Catalog, open_catalog
-from featstore.store.frames import StoreFrames
 from featstore.store.members import find_scope
 from featstore.store.options import ReadOptions, check_plain, choose_fields
-from featstore.store.samplers import sampler_among
+from featstore.store.samplers import frames_among, schedule_among
 from featstore.store.samples import ArrayInfo, Part, SampleInfo, Samples
 from featstore.store.tables import StoreSequence, arrow_reader, read_column
 from featstore.store.view import View
@@ -292,8 +292,8 @@ class Store(Mapping[str, Value]):
         unless `rates` gives each field's frames a second.
         """
         reader = BatchReader(self._samples, ReadOptions.among(locals()))
-        sampler = sampler_among(locals(), self._samples, reader)
-        return Batches(reader, sampler, threads, prefetch_bytes)
+        schedule = schedule_among(locals(), self._samples, reader)
+        return Batches(Prefetcher(reader, threads, prefetch_bytes), schedule)
 
     def take(
         self,
@@ -317,7 +317,7 @@ class Store(Mapping[str, Value]):
         if crop is None:  # Nothing is random, so this needs no epoch.
             request = BatchRequest(chosen, None, reader.measure(chosen)[0])
         else:
-            (request,) = batch_requests(reader, schedule_of([chosen]))
+            (request,) = batch_requests(reader, ForeignSchedule([chosen]))
         loaded = reader.load(request, None)
         log_skipped(loaded.skipped)
         return cast(StoreBatch[Array], loaded.batch)
@@ -326,11 +326,11 @@ class Store(Mapping[str, Value]):
         self,
         batch_size: int,
         *,
-        seed: int = 0,
-        epoch: int = 0,
+        seed: int = OMITTED_0,
+        epoch: int = OMITTED_0,
         rank: int = 0,
-        world_size: int = DEFAULT_WORLD_SIZE,
-        start_batch: int = 0,
+        world_size: int = OMITTED_1,
+        start_batch: int = OMITTED_0,
         buffer_bytes: int = DEFAULT_BUFFER_BYTES,
         fields: Iterable[str] | None = None,
         dtype: DTypeLike = None,
@@ -343,7 +343,8 @@ class Store(Mapping[str, Value]):
         Runs of frames are read in a random order into a buffer of `buffer_bytes`, and drawn from
         there. The last batch may be short, unless `drop_last` leaves it out. Ranks get equally many
         frames, so up to `world_size - 1` are left out. `start_batch` skips that many of this rank's
-        batches. Each pass starts the next epoch, until `set_epoch` is called.
+        batches. Each pass starts the next epoch, until `set_epoch` is called. So does the same call
+        again, unless you give a `seed`, an `epoch` or a `start_batch`.
 
         `skip` leaves out that many frames at the start of each array. `transform(batch, rng)` runs
         on the thread that makes the batches, and the loop gets its result.
@@ -351,11 +352,7 @@ class Store(Mapping[str, Value]):
         A batch of samples is a dict of the `fields`, by default all arrays and numbers. A sample's
         arrays must be equally long, and its numbers are repeated for each frame.
         """
-        options = FrameOptions(
-            batch_size, seed, epoch, rank, world_size, start_batch, buffer_bytes, skip, drop_last
-        )
-        frames = StoreFrames(self._samples, fields, dtype)
-        return FrameBatches(frames, options, transform)
+        return FrameBatches(*frames_among(locals(), self._samples))
 
     def info(self, id: str) -> "Info":
         """Returns an `ArrayInfo`, or for a sample a `SampleInfo`."""

@@ -1,8 +1,8 @@
 """The sampler and the dataset inside our loader, and how they follow training frameworks.
 
 Accelerate and Lightning take a DataLoader apart, and build their own from its sampler and its
-dataset. So our loader keeps all its logic in those two. `featstore/sampler.py` interprets the epoch
-numbers that frameworks name.
+dataset. So our loader keeps all its logic in those two. loading/following.py interprets the epoch
+numbers that frameworks give.
 """
 
 import copy
@@ -10,38 +10,33 @@ import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
 
 from featstore.errors import UsageError, warn
+from featstore.loading.following import share_under_accelerate
 from featstore.loading.prefetch import (
     BatchRequest,
     Loaded,
     Prefetcher,
     batch_requests,
-    note_delivery,
 )
 from featstore.loading.progress import Share
-from featstore.loading.schedule import ForeignSchedule, Sampler, schedule_of
-from featstore.sampler import FrameworkProgress, FrameworkSchedule, share_under_accelerate
+from featstore.loading.schedule import ForeignSchedule, Schedule
 from featstore.store.batches import Batch
 from featstore.torch.tensors import as_tensors, prepare_worker
 
-_Schedule = FrameworkSchedule | ForeignSchedule
 _receivers: "weakref.WeakValueDictionary[int, Requests]" = weakref.WeakValueDictionary()
 
 
-def torch_schedule(sampler: Sampler) -> _Schedule:
-    """As `schedule_of`, but it recognises torch's unshuffled samplers."""
+def is_unshuffled(sampler: object) -> bool:
+    """Whether another program's sampler is known to give every item, in a fixed order."""
     if isinstance(sampler, data.BatchSampler) and not sampler.drop_last:
-        is_unshuffled = isinstance(sampler.sampler, data.SequentialSampler | range)
-    else:
-        is_unshuffled = isinstance(sampler, list | tuple)
-    return cast(_Schedule, schedule_of(sampler, is_unshuffled))
+        return isinstance(sampler.sampler, data.SequentialSampler | range)
+    return isinstance(sampler, list | tuple)
 
 
 class _Foreign(NamedTuple):
@@ -59,67 +54,57 @@ class _Positions(list[int]):
         self.request = request
 
 
-@dataclass
-class Totals:
-    """The state that a loader shares with the copies that frameworks make of it."""
-
-    skipped: int = 0
-    loaded_ranks: int | None = None  # of a state that stood in mid-epoch
-    awaits_receipt: bool = False  # A framework's loader has begun a pass, and none has come.
-    has_loaded: bool = False  # A state has been loaded, and no pass has started from it.
-
-
 class Requests(data.Sampler[Any]):
     """Our loader's sampler. It runs in the training process, so all workers follow `set_epoch`."""
 
     share: Share | None = None  # if Lightning made this copy
     is_waiting = False  # Our loader has made an iterator, and no batch has been asked for.
-    _accelerated: Share | None = None
+    _accelerated: Share | None = None  # if Accelerate has built a loader around this
     _our_workers: int | None = None  # while our own loader makes its iterator
     _is_overfitting = _is_predicting = False
+    _awaits_receipt = False  # Accelerate's loader has begun a pass, and delivered nothing yet.
+    _has_loaded = False  # A state has been loaded, and no pass has started from it.
+    _loaded_ranks: int | None = None  # of that state
 
-    def __init__(self, prefetcher: Prefetcher, schedule: _Schedule, totals: Totals) -> None:
-        self.prefetcher, self.schedule, self.totals = prefetcher, schedule, totals
-
-    @property
-    def progress(self) -> FrameworkProgress | None:
-        """That of the sampler, if it is a `BatchSampler`."""
-        return self.schedule.progress if isinstance(self.schedule, FrameworkSchedule) else None
+    def __init__(self, prefetcher: Prefetcher, schedule: Schedule | ForeignSchedule) -> None:
+        self.prefetcher, self.schedule = prefetcher, schedule
 
     def meet_accelerate(self) -> None:
         if share := share_under_accelerate(self.schedule.world_size):
-            if self._accelerated is None and isinstance(self.schedule, FrameworkSchedule):
-                self.schedule.forget_passes()
-            self._accelerated = share
-            self._note_ranks(share)
+            if self._accelerated is None and isinstance(self.schedule, Schedule):
+                self.schedule.progress.forget_passes()
+            self._accelerated = self._with_ranks_noted(share)
 
     def of_rank(self, rank: int, ranks: int, is_equal: bool) -> "Requests":
         own = copy.copy(self)
-        own.share = Share(rank, ranks, is_equal)
-        self._note_ranks(own.share)
+        own.share = self._with_ranks_noted(Share(rank, ranks, is_equal))
         return own
+
+    def _with_ranks_noted(self, share: Share) -> Share:
+        """Lets a `start_batch` count the batches of one rank, even before the first pass."""
+        self.schedule.progress.ranks = max(share.ranks, self.schedule.world_size)
+        return share
 
     def for_overfitting(self) -> "Requests":
         """Returns a copy for Lightning's `overfit_batches`, with fixed batches and crops."""
-        if isinstance(self.schedule, ForeignSchedule):
-            schedule = torch_schedule(list(self.schedule.sampler))
+        if isinstance(self.schedule, Schedule):
+            own = Requests(self.prefetcher, self.schedule.variant(shuffle=False, bucketing=False))
         else:
-            schedule = self.schedule.variant(shuffle=False, bucketing=False)
-        own = Requests(self.prefetcher, schedule, self.totals)
+            own = Requests(self.prefetcher, ForeignSchedule(list(self.schedule.sampler), True))
         own._is_overfitting = True
         return own
 
     def for_prediction(self) -> "Requests":
         """Returns a copy for Lightning's `predict`, which leaves out no item."""
-        if isinstance(self.schedule, ForeignSchedule):
+        own = Requests(self.prefetcher, self.schedule)
+        if isinstance(self.schedule, Schedule):
+            own.schedule = self.schedule.variant(drop_last=False, equal_ranks=False)
+        else:
             sampler = self.schedule.sampler
             if getattr(sampler, "drop_last", False):
                 sampler = copy.copy(sampler)
                 sampler.drop_last = False
-            schedule = torch_schedule(sampler)
-        else:
-            schedule = self.schedule.variant(drop_last=False, equal_ranks=False)
-        own = Requests(self.prefetcher, schedule, self.totals)
+            own.schedule = ForeignSchedule(sampler)
         own._is_predicting = True
         return own
 
@@ -127,25 +112,18 @@ class Requests(data.Sampler[Any]):
         return self.schedule.length(self._accelerated or self.share)
 
     def __iter__(self) -> Iterator[Any]:
-        self.totals.has_loaded = False
-        if self._our_workers is not None:
-            self.totals.awaits_receipt = False
-            requests = batch_requests(self.prefetcher.source, self.schedule, self.share)
-            if self._is_predicting:
-                return map(_Positions, requests)
-            # Another program's sampler may keep its own place, so it must not run ahead.
-            schedule = self.schedule
-            if self._our_workers or (
-                isinstance(schedule, ForeignSchedule) and not isinstance(schedule.sampler, list)
-            ):
-                return requests
-            return self._read_ahead(requests)
-        _receivers[id(self)], self.totals.awaits_receipt = self, True
-        self.schedule.begin_pass(self._accelerated or self.share)
-        requests = batch_requests(
-            self.prefetcher.source, self.schedule, self._accelerated or self.share
-        )
-        return (_Foreign(request, id(self)) for request in requests)
+        source, schedule = self.prefetcher.source, self.schedule
+        self._has_loaded, self._awaits_receipt = False, self._our_workers is None
+        if self._our_workers is None:  # A framework's own loader is asking.
+            _receivers[id(self)], share = self, self._accelerated or self.share
+            schedule.begin_pass(share)
+            return (_Foreign(one, id(self)) for one in batch_requests(source, schedule, share))
+        requests = batch_requests(source, schedule, self.share)
+        if self._is_predicting:
+            return map(_Positions, requests)
+        # Another program's sampler may keep its own position, so it must not run ahead.
+        may_run_ahead = isinstance(schedule, Schedule) or isinstance(schedule.sampler, list)
+        return self._read_ahead(requests) if may_run_ahead and not self._our_workers else requests
 
     def _read_ahead(self, requests: Iterator[BatchRequest]) -> Iterator[Any]:
         """Without workers, threads take over the reading as soon as a batch is worth them."""
@@ -164,26 +142,22 @@ class Requests(data.Sampler[Any]):
             self._our_workers = None
 
     def deliver(self, loaded: Loaded) -> Any:
-        self.totals.skipped += note_delivery(self.schedule, loaded)
-        return loaded.batch
+        self._awaits_receipt = False
+        return self.prefetcher.deliver(self.schedule, loaded)
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """For training frameworks, which call `loader.sampler.set_epoch`."""
-        if start_batch is not None:
-            return self.schedule.set_epoch(epoch, start_batch)
-        if self._is_overfitting:
+        if self._is_overfitting and start_batch is None:
             return
-        if self._accelerated and self.totals.has_loaded:
+        if start_batch is not None or isinstance(self.schedule, ForeignSchedule):
+            return self.schedule.set_epoch(epoch, start_batch)
+        if self._accelerated and self._has_loaded:
             self._drop_accelerates_state()
-        if isinstance(self.schedule, ForeignSchedule):
-            self.schedule.set_epoch(epoch)
-        else:
-            self.schedule.follow(epoch, self._accelerated or self.share)
-        before, self.totals.loaded_ranks = self.totals.loaded_ranks, None
+        self.schedule.follow(epoch, self._accelerated or self.share)
+        before, self._loaded_ranks = self._loaded_ranks, None
         now = self.share.ranks if self.share else self.schedule.world_size
         # Only Lightning's Trainer makes the iterator first.
-        progress = self.progress
-        if self.is_waiting and progress and progress.first and before not in (None, now):
+        if self.is_waiting and self.schedule.progress.first and before not in (None, now):
             raise UsageError(
                 f"the checkpoint is from the middle of an epoch on {before} ranks, and there are "
                 f"now {now}. Lightning would end the epoch at the wrong step. In the module's "
@@ -194,7 +168,7 @@ class Requests(data.Sampler[Any]):
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.schedule, ForeignSchedule):
             return {}
-        if self.totals.awaits_receipt:
+        if self._awaits_receipt:
             warn(
                 "Accelerate's loader has not told of any batch, so this state may stand before "
                 "batches that were delivered. Leave device_placement on, and let a transform "
@@ -207,8 +181,7 @@ class Requests(data.Sampler[Any]):
             warn("only a featstore.BatchSampler keeps a place, so the epoch starts anew.")
             return
         self.schedule.load_state_dict(state)
-        self.schedule.progress.was_loaded_by_loader = True
-        self.totals.loaded_ranks, self.totals.has_loaded = state.get("ranks"), True
+        self._loaded_ranks, self._has_loaded = state.get("ranks"), True
 
     def _drop_accelerates_state(self) -> None:
         """Stops `use_stateful_dataloader` from skipping the delivered batches a second time."""
@@ -219,11 +192,6 @@ class Requests(data.Sampler[Any]):
         if is_stateful and getattr(prepared.dataset, "requests", None) is self:
             prepared.load_state_dict({})  # This drops an iterator that was made in advance.
             prepared.base_dataloader.next_iter_state = None
-
-    def _note_ranks(self, share: Share) -> None:
-        """Lets a `start_batch` count the batches of one rank, even before the first pass."""
-        if progress := self.progress:
-            progress.ranks = max(share.ranks, self.schedule.world_size)
 
 
 class AsBatchSampler:
@@ -306,7 +274,6 @@ def _with_receipt(loaded: Loaded, address: int) -> Any:
 def _hand_in(carrier: Any) -> None:
     address, loaded = vars(carrier).pop("_receipt", (0, None))
     if (receiver := _receivers.get(address)) is not None:
-        receiver.totals.awaits_receipt = False
         receiver.deliver(loaded)
 
 

@@ -13,25 +13,24 @@ from torch.utils import data
 
 from featstore.errors import UsageError
 from featstore.format.dtypes import to_array, to_tensor
+from featstore.loading.following import is_counting_passes
 from featstore.loading.frame_batches import FrameEpochs, read_all, reads_of
 from featstore.loading.frame_order import (
     DEFAULT_BUFFER_BYTES,
     Columns,
-    FrameOptions,
     FramePlan,
     Frames,
     Runs,
 )
 from featstore.loading.prefetch import Loaded, Prefetcher, T_co
-from featstore.loading.progress import DEFAULT_WORLD_SIZE, OpenPass
-from featstore.loading.schedule import Sampler
+from featstore.loading.progress import OMITTED_0, OMITTED_1, OpenPass
+from featstore.loading.schedule import Sampler, Schedule
 from featstore.reading.requests import DTypeLike
 from featstore.store.batches import BatchReader, StoreBatch
-from featstore.store.frames import StoreFrames
 from featstore.store.options import ReadOptions
-from featstore.store.samplers import sampler_among
+from featstore.store.samplers import frames_among, schedule_among
 from featstore.store.store import Store, samples_of
-from featstore.torch.frameworks import AsBatchSampler, Batches, Requests, Totals, torch_schedule
+from featstore.torch.frameworks import AsBatchSampler, Batches, Requests, is_unshuffled
 from featstore.torch.tensors import as_tensors, forget_ended_workers, prepare_worker
 from featstore.types import ByField, OnError, Padding
 
@@ -97,16 +96,16 @@ class Loader(data.DataLoader[T_co]):
 
     @property
     def skipped(self) -> int:
-        return self.sampler.totals.skipped
+        return self.sampler.prefetcher.skipped
 
     @skipped.setter
     def skipped(self, count: int) -> None:
-        self.sampler.totals.skipped = count
+        self.sampler.prefetcher.skipped = count
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """As `BatchSampler.set_epoch`."""
         self.sampler.schedule.set_epoch(epoch, start_batch)
-        if self.sampler.progress:
+        if isinstance(self.sampler.schedule, Schedule):
             self.sampler.set_epoch(epoch)  # Hugging Face's Trainer calls this method.
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,8 +127,7 @@ class Loader(data.DataLoader[T_co]):
     def _start(self, opened: OpenPass) -> Iterator[Iterator[Loaded]]:
         """Starts the workers at the first `next`, since Lightning names the epoch after `iter`."""
         # torch draws the workers' seed here. An unbroken run made no such draw in mid-epoch.
-        progress = self.sampler.progress
-        is_resumed = progress is not None and progress.pass_first > 0
+        is_resumed = self.sampler.schedule.progress.pass_first > 0
         with (
             self.sampler.for_our_loader(self.num_workers),
             torch.random.fork_rng([], enabled=is_resumed),
@@ -185,8 +183,8 @@ def loader(
             "resumed run would lose some batches and repeat others."
         )
     reader = BatchReader(samples_of(store), ReadOptions.among(locals()))
-    sampler = sampler_among(locals(), samples_of(store), reader)
-    requests = Requests(Prefetcher(reader), torch_schedule(sampler), Totals())
+    schedule = schedule_among(locals(), samples_of(store), reader, is_unshuffled(sampler))
+    requests = Requests(Prefetcher(reader), schedule)
     return Loader(
         Batches(requests),
         batch_sampler=AsBatchSampler(requests),
@@ -215,6 +213,8 @@ class _FrameReads(data.Sampler[Runs]):
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """For training frameworks, which call `loader.sampler.set_epoch`."""
         progress = self.epochs.progress
+        if is_counting_passes():
+            return progress.follow(epoch, self.epochs.is_at_end)
         is_waiting = progress.is_open and not progress.has_delivered
         if is_waiting and progress.first and not (progress.is_from_state or start_batch):
             raise UsageError(
@@ -294,11 +294,11 @@ def frame_loader(
     batch_size: int,
     num_workers: int = 0,
     *,
-    seed: int = 0,
-    epoch: int = 0,
+    seed: int = OMITTED_0,
+    epoch: int = OMITTED_0,
     rank: int = 0,
-    world_size: int = DEFAULT_WORLD_SIZE,
-    start_batch: int = 0,
+    world_size: int = OMITTED_1,
+    start_batch: int = OMITTED_0,
     buffer_bytes: int = DEFAULT_BUFFER_BYTES,
     fields: Iterable[str] | None = None,
     dtype: DTypeLike = None,
@@ -316,14 +316,11 @@ def frame_loader(
     """
     if taken := (_TAKEN_OPTIONS | {"sampler", "in_order"}) & options.keys():
         raise UsageError(f"the frame loader takes no {min(taken)}: it makes the batches itself.")
-    chosen = FrameOptions(
-        batch_size, seed, epoch, rank, world_size, start_batch, buffer_bytes, skip, drop_last
-    )
-    frames = StoreFrames(samples_of(store), fields, dtype)
+    epochs = FrameEpochs(*frames_among(locals(), samples_of(store)))
     made: FrameLoader[F] = FrameLoader(
-        _FrameRuns(frames),
+        _FrameRuns(epochs.frames),
         batch_size=None,
-        sampler=_FrameReads(FrameEpochs(frames, chosen, transform)),
+        sampler=_FrameReads(epochs),
         num_workers=num_workers,
         collate_fn=_unchanged,
         **options,

@@ -41,9 +41,9 @@ def make(request, store):
         if "loader" in request.param:
             from featstore.torch import frame_loader, loader
         if request.param == "frame_batches":
-            return (store.frame_batches(300, **options),) * 2
+            return (store.frame_batches(300, seed=0, **options),) * 2
         if request.param == "frame_loader":
-            return (frame_loader(store, 300, **options),) * 2
+            return (frame_loader(store, 300, seed=0, **options),) * 2
         sampler = new_sampler(**options) if sampler is None else sampler
         if request.param == "sampler":
             return sampler, sampler
@@ -123,6 +123,24 @@ def test_frame_batches_count_on_from_the_place_that_they_were_given(store):
     pair = [store.frame_batches(300, epoch=2, start_batch=len(epochs[0])) for _ in range(2)]
     resumed = list(zip(*pair, strict=False))
     assert not resumed and list(map(taken, pair)) == [epochs[1]] * 2
+
+
+@pytest.mark.parametrize("kind", ["batches", "frame_batches", "loader", "frame_loader"])
+def test_the_same_call_again_starts_the_next_epoch_unless_it_has_a_seed(store, kind):
+    import featstore.torch
+
+    def make(**options):
+        options |= {"batch_size": 301} if "frame" in kind else {"transform": first_values}
+        call = getattr(featstore.torch if "loader" in kind else featstore.Store, kind)
+        return call(store, **{"batch_size": 7} | options)
+
+    seeded = make(seed=0)
+    epochs = [taken(seeded) for _ in range(3)]
+    assert len(make()) == len(epochs[0])  # Without a pass, it uses up no epoch.
+    assert [taken(make()), taken(make(), 1), taken(make())] == [epochs[0], epochs[1][:1], epochs[2]]
+    assert taken(make(seed=0)) == epochs[0]
+    if "frame" in kind:
+        assert taken(make(epoch=0)) == taken(make(epoch=0)) == epochs[0]
 
 
 def test_unshuffled_batches_keep_their_crops_and_never_warn(store):

@@ -214,6 +214,23 @@ def test_accelerate_evaluates_every_item_in_equally_many_steps(train, tmp_path, 
     assert ids == IDS + IDS[:8] * own_loader
 
 
+@pytest.mark.parametrize("framework", ["accelerate", "fabric"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_loader_that_is_prepared_anew_or_left_goes_on_to_the_next_epoch(
+    train, tmp_path, framework, ranks
+):
+    for rank, log in enumerate(train(f"remade_by_{framework}", tmp_path, ranks=ranks)):
+        sampler = featstore.BatchSampler(LENGTHS, batch_size=5)
+        first, second, third = (
+            [[IDS[n] for n in batch] for batch in sampler][rank::ranks] for _ in range(3)
+        )
+        assert log[:6] == [first, second, third, first, second[:3], third]
+        if framework == "accelerate":  # A resume, and the program's own choice, keep their epoch.
+            assert log[6:] == [first[2:], first]
+        else:
+            assert len(set(map(str, log[6:]))) == 3
+
+
 def test_a_shuffled_loader_in_a_process_group_needs_a_world_size(train, tmp_path):
     first, second = train("without_ranks", tmp_path)
     *refusals, unshuffled = first

@@ -5,6 +5,7 @@ import logging
 import os
 import warnings
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import accelerate
@@ -293,6 +294,48 @@ def fabric(run):
             train_step(model, optimizer, batch, fabric.backward)
             if run.steps == run.save_at:
                 fabric.save(run.checkpoint, state)
+
+
+def remade(run, prepare):
+    """Notes the passes of loaders that a framework gets anew for each, and of one that is left."""
+    store = featstore.open(run.store)
+
+    def make(**options):
+        return featstore.torch.loader(store, batch_size=5, **options)
+
+    def ids(loader, count=None):
+        return [batch["ids"] for batch in islice(loader, count)]
+
+    if not run.rank:
+        ids(make(world_size=1), 1)
+    for _ in range(EPOCHS):
+        run.note(ids(prepare(make())))
+    kept = make(seed=0)
+    run.note(ids(prepare(kept)))
+    prepared = prepare(kept)
+    run.note(ids(prepared, 3))
+    run.note(ids(prepared))
+    return store, make, ids
+
+
+def remade_by_accelerate(run):
+    accelerator = accelerate.Accelerator(cpu=True)
+    _, make, ids = remade(run, accelerator.prepare)
+    run.note(ids(accelerator.skip_first_batches(accelerator.prepare(make()), 2)))
+    told = accelerator.prepare(make())
+    told.set_epoch(0)
+    run.note(ids(told))
+
+
+def remade_by_fabric(run):
+    strategy = "ddp" if run.ranks > 1 else "auto"
+    fabric = lightning.Fabric(accelerator="cpu", devices=run.ranks, strategy=strategy)
+    fabric.launch()
+    store, _, _ = remade(run, fabric.setup_dataloaders)
+    for _ in range(EPOCHS):
+        frames = featstore.torch.frame_loader(store, 9, rank=run.rank, world_size=run.ranks)
+        prepared = fabric.setup_dataloaders(frames, use_distributed_sampler=False)
+        run.note(next(iter(prepared))["x"].tolist())
 
 
 def passes(run, first):
