@@ -37,9 +37,9 @@ from featstore.version import VERSION as __version__
 if TYPE_CHECKING:
     from featstore.audio.filterbank import Filterbank
     from featstore.commands.export.exporting import export
-    from featstore.commands.functions import index, recover, stats, verify
-    from featstore.commands.stats import Stats
-    from featstore.commands.upkeep import compact, relocate, remove
+    from featstore.commands.functions import recover, verify
+    from featstore.commands.stats import Stats, stats
+    from featstore.commands.upkeep import compact, index, relocate, remove
     from featstore.feature_cache.cache import FeatureCache
     from featstore.jobs.conversion.converting import convert
     from featstore.jobs.extraction.from_function import extract
@@ -61,9 +61,9 @@ _LAZY = {
     "convert": "jobs.conversion.converting",
     "extract": "jobs.extraction.from_function",
     "export": "commands.export.exporting",
-    "index": "commands.functions",
+    "index": "commands.upkeep",
     "recover": "commands.functions",
-    "stats": "commands.functions",
+    "stats": "commands.stats",
     "unpad": "unpadding",
     "verify": "commands.functions",
     "compact": "commands.upkeep",

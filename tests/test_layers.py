@@ -47,7 +47,7 @@ ASK_ARRAY_OR_SAMPLE = {
     # They wrap a caller's values and options.
     "inputs", "jobs.extraction.results", "encoding.settings", "store.options", "store.combining",
     # They are public functions, or unwrap the results of those.
-    "store.store", "store.samples", "store.batches", "store.frames", "commands.functions",
+    "store.store", "store.samples", "store.batches", "store.frames", "commands.upkeep",
     "commands.export.targets",
     "cli.inspection", "cli.stores", "feature_cache.cache", "store.tables",
 }  # fmt: skip

@@ -5,12 +5,13 @@ import logging
 import sqlite3
 import sys
 import warnings
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
 from featstore import system
-from featstore.cli.printing import plain, safe_stdout
+from featstore.cli.printing import SafeStdout, plain
 from featstore.errors import (
     DuplicateIdError,
     FeatstoreError,
@@ -31,7 +32,7 @@ COMMANDS = {
     "export": "featstore.cli.stores",
     "verify": "featstore.cli.stores",
     "recover": "featstore.cli.stores",
-    "index": "featstore.cli.stores",
+    "index": "featstore.cli.upkeep",
     "remove": "featstore.cli.upkeep",
     "compact": "featstore.cli.upkeep",
     "relocate": "featstore.cli.upkeep",
@@ -67,8 +68,9 @@ class _Commands(click.Group):
         """Runs a subcommand. An expected error ends in one line, never in a traceback."""
         log, handler = logging.getLogger("featstore"), _LogHandler()
         log.addHandler(handler)
+        stdout: Any = SafeStdout(sys.stdout)
         try:
-            with noting_interrupts(), safe_stdout(), warnings.catch_warnings():
+            with noting_interrupts(), redirect_stdout(stdout), warnings.catch_warnings():
                 warnings.simplefilter("default", FeatstoreWarning)
                 warnings.showwarning = lambda message, *_, **__: _tell(f"Warning: {message}")
                 return super().invoke(ctx)
@@ -100,7 +102,9 @@ def _tell(message: str) -> None:
     sys.stderr.flush()
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(VERSION, message=f"featstore %(version)s ({kernel.describe()})")
 def main() -> None:
     """Chunked, compressed storage for machine-learning features.

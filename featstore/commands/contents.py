@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -75,8 +75,9 @@ class Contents:
         self.watch, self._is_watched = Watch(), is_watched
         self.failed: list[Failure] = []
         self.attrs: dict[str, Any] = {}
-        self.fields = PLAIN_FIELDS
-        self._location = location = root_of(source)
+        self.fields, self.noun = PLAIN_FIELDS, "arrays"  # what messages call the items
+        self.count: int | None = None  # of the items, if that is known without a scan
+        self.location = location = root_of(source)
         self._files = list[SourceFile]()
         if is_watched and not isinstance(source, Store):
             watch_archives(location, self.watch)
@@ -94,18 +95,9 @@ class Contents:
         self.kind = "archive" if is_archive and not is_store(location) else "store"
         self.files, self.size = len(members), sum(member.size for member in members)
         self.attrs, self.fields = self._store.attrs, fields_of(self._store)
+        self.noun, self.count = f"{noun_of(self.fields)}s", len(self._store)
         if is_watched:
             watch_opened(self._store, self.watch)
-
-    @property
-    def count(self) -> int | None:
-        """The number of items, if that is known without a scan."""
-        return None if self._store is None else len(self._store)
-
-    @property
-    def noun(self) -> str:
-        """What the items are called in messages."""
-        return f"{noun_of(self.fields)}s"
 
     def groups(self, pattern: str | None = None, fields: Fields | None = None) -> Iterator[Group]:
         """Yields the items whose ids match a glob pattern, without their attributes."""
@@ -119,7 +111,7 @@ class Contents:
     def find(self, id: str, field: Field) -> Column:
         """Returns a column that holds one field of one item. In a bare archive, ids are keys."""
         if self.kind == _BARE and self.files == 1:
-            return ValueColumn([Value(KeyedFetch(self._location, id))])
+            return ValueColumn([Value(KeyedFetch(self.location, id))])
         found: Iterable[Group | LeftOut]
         if self._store is None:
             found = self._noting_failures(self._scan_files(id.__eq__))
@@ -129,7 +121,7 @@ class Contents:
             if isinstance(group, LeftOut):
                 raise FeatstoreError(group.reason)
             return group.column(field)
-        raise UnknownIdError(f"{self._location}: it has no array {quoted(id)}. See `featstore ls`.")
+        raise UnknownIdError(f"{self.location}: it has no array {quoted(id)}. See `featstore ls`.")
 
     def fail(self, id: str, cause: str | FeatstoreError) -> None:
         if isinstance(cause, FeatstoreError):
@@ -137,12 +129,16 @@ class Contents:
         log.warning("%s: %s", quoted(id), cause)
         self.failed.append(Failure(id, str(cause)))
 
-    def fail_column(self, group: Group, field: Field, error: FeatstoreError) -> None:
-        """Notes each item that is at fault, after a read of a whole column has raised `error`."""
-        fetched = enumerate(group.column(field).fetch_all())
-        causes = [(item, cause) for item, cause in fetched if isinstance(cause, FeatstoreError)]
-        for item, cause in causes or [(0, error)]:
-            self.fail(group.id(item), cause)
+    @contextmanager
+    def blaming_items(self, group: Group, field: Field) -> Iterator[None]:
+        """If reading a column fails in the block, notes each item that is at fault, and goes on."""
+        try:
+            yield
+        except FeatstoreError as error:
+            fetched = enumerate(group.column(field).fetch_all())
+            causes = [(item, cause) for item, cause in fetched if isinstance(cause, FeatstoreError)]
+            for item, cause in causes or [(0, error)]:
+                self.fail(group.id(item), cause)
 
     @property
     def timed_field(self) -> Field | None:
@@ -150,8 +146,8 @@ class Contents:
         return next((field for field in self.fields if field.is_array), None)
 
     def numeric_fields(self, name: str | None) -> Fields:
-        """Returns the field that `--field` names, or else all arrays and numbers."""
-        chosen = named_fields(self.fields, [] if name is None else [name], self._location)
+        """Returns the field with this name, or else all arrays and numbers."""
+        chosen = named_fields(self.fields, [] if name is None else [name], self.location)
         if numeric := tuple(field for field in chosen if not field.is_string):
             return numeric
         if others := [field.name for field in self.fields if not field.is_string]:
@@ -160,24 +156,11 @@ class Contents:
                 f"number: {listed(others)}."
             )
         names = listed([field.name or field.kind.value for field in self.fields])
-        raise UsageError(
-            f"{self._location}: its fields are text or bytes only: {names}. See `featstore ls`."
-        )
+        raise UsageError(f"{self.location}: its fields are text or bytes only: {names}.")
 
     def one_field(self, name: str | None) -> Field:
-        """Returns the field that `--field` names, or the first array, or else the first number."""
+        """Returns the field with this name, or the first array, or else the first number."""
         return min(self.numeric_fields(name), key=lambda field: not field.is_array)
-
-    def label_field(self, name: str) -> Field:
-        """Returns the field that `--by` names."""
-        labels = {field.name: field for field in self.fields if not field.is_array}
-        if name not in labels:
-            has = f"Those are {listed(list(labels))}." if labels else "It has none."
-            raise UsageError(
-                f"{self._location}: --by takes a field of text or numbers, not {quoted(name)}. "
-                + has
-            )
-        return labels[name]
 
     def _noting_failures(self, found: Scan) -> Iterator[Group]:
         for group in found:
@@ -187,8 +170,8 @@ class Contents:
                 self.fail(group.origin, group.reason)
 
     def _scan_files(self, takes: Takes) -> Scan:
-        references, choices = References(None, self._location.options), Choices()
-        with closing(Migration([], self._location, references)) as migration:
+        references, choices = References(None, self.location.options), Choices()
+        with closing(Migration([], self.location, references)) as migration:
             scanners: dict[str, ScanFile] = {
                 "archive": _scan_archive_file,
                 "manifest": lambda file, _: migration.scan(file.location),
@@ -272,11 +255,11 @@ def _scan_chunks(file: SourceFile) -> FileScan:
 
 
 def named_fields(fields: Fields, names: Sequence[str], location: Location) -> Fields:
-    """Returns the fields that `--field` names, or all of them if it names none."""
+    """Returns the fields with these names, or all of them if there are no names."""
     by_name = {field.name: field for field in fields}
     if names:
-        check_named(location, names[0], by_name, "Leave out --field.")
-    check_known("--field", names, by_name)
+        check_named(location, names[0], by_name)
+    check_known("your choice", names, by_name)
     return tuple(by_name[name] for name in dict.fromkeys(names)) or fields
 
 

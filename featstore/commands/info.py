@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
 from featstore.codecs.chunks import VECTORS
 from featstore.commands.contents import Contents
-from featstore.errors import FeatstoreError
 from featstore.format.dtypes import DType
 from featstore.format.fields import Field
 from featstore.format.layout import Layout
 from featstore.groups import Column, layout_of
+from featstore.progress_bars import progress_bar
 
 _MAX_KINDS = 20
 
@@ -65,26 +64,18 @@ class FieldSummary:
         self.longest = max(self.longest or 0, longest)
 
 
-@dataclass
-class Summary:
-    items: int
-    frames: int  # of the first array field
-    fields: dict[str, FieldSummary]
-
-
-def summarise(contents: Contents, progress: Callable[[int], object] = int) -> Summary:
+def summarise(contents: Contents) -> tuple[int, dict[str, FieldSummary]]:
+    """Returns the number of items, and a summary of each field."""
     fields = {one.name: FieldSummary(one.kind.value) for one in contents.fields}
     items, is_ours = 0, contents.kind in ("store", "archive")
-    for group in contents.groups():
-        for one in contents.fields:
-            try:
-                fields[one.name].add(one, group.column(one), is_ours)
-            except FeatstoreError as error:
-                contents.fail_column(group, one, error)
-        items += len(group)
-        progress(len(group))
-    timed = contents.timed_field
-    return Summary(items, fields[timed.name].frames if timed else 0, fields)
+    with progress_bar(f" {contents.noun}", contents.count) as bar:
+        for group in contents.groups():
+            for one in contents.fields:
+                with contents.blaming_items(group, one):
+                    fields[one.name].add(one, group.column(one), is_ours)
+            items += len(group)
+            bar.update(len(group))
+    return items, fields
 
 
 def bits_per_value(size: int, values: int) -> float | None:

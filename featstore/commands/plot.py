@@ -7,11 +7,11 @@ from typing import IO
 import numpy as np
 
 from featstore.codecs.arrays import time_first
-from featstore.commands.contents import read_frames
+from featstore.commands.contents import Contents, read_frames
 from featstore.errors import UsageError, quoted
-from featstore.format.fields import field_label
+from featstore.format.fields import Field, field_label
 from featstore.format.layout import Array
-from featstore.groups import Column, layout_of
+from featstore.groups import layout_of
 from featstore.lazy import require
 
 MAX_FRAMES = 5000
@@ -19,29 +19,30 @@ _MAX_VALUES = 2**25  # with no `stop`; drawing makes several copies of them
 _EXTREME = 100  # Beyond this power of ten, either way, matplotlib's arithmetic breaks down.
 
 
-def draw(
-    column: Column,
-    id: str,
-    field: str,
-    start: int | None,
-    stop: int | None,
-    frame_shift: float | None,
+def plot(
+    contents: Contents,
+    field: Field,
     file: IO[bytes],
     format: str,
+    id: str,
+    start: int | None,
+    stop: int | None,
 ) -> None:
-    """Draws a column's only value. With no `stop`, it draws at most `MAX_FRAMES`.
+    """Draws one field of an item. With no `stop`, it draws at most `MAX_FRAMES`.
 
-    Time runs across, in seconds if `frame_shift` is known.
+    Time runs across, in seconds if the store has a `frame_shift` for this field.
     """
+    column = contents.find(id, field)
     figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 3.6), layout="constrained")
     layout = layout_of(column, 0)
     first, last = layout.clip(start, stop)
     most = min(MAX_FRAMES, max(_MAX_VALUES // max(math.prod(layout.frame_shape), 1), 1))
     last = min(last, first + most) if stop is None else last
-    if frame_shift is not None and not 10.0**-_EXTREME < frame_shift < 10.0**_EXTREME:
+    frame_shift = contents.attrs.get("frame_shift") if field == contents.timed_field else None
+    if not (isinstance(frame_shift, float) and 10.0**-_EXTREME < frame_shift < 10.0**_EXTREME):
         frame_shift = None
     if first == last or 0 in layout.shape or not layout.shape:
-        owner = field_label(field, "the ", " of ")
+        owner = field_label(field.name, "the ", " of ")
         raise UsageError(
             f"{owner}{quoted(id)} has shape {layout.shape}, and no frames to draw here."
         )
@@ -66,7 +67,7 @@ def draw(
     axes.set_xlabel("time (s)" if frame_shift else "frame")
     part = "" if last - first == layout.frames else f", frames {first:,} to {last:,}"
     # An id is never markup: dollar signs would otherwise start a formula.
-    name = quoted(id, 80) + field_label(field, ", ", limit=40)
+    name = quoted(id, 80) + field_label(field.name, ", ", limit=40)
     title = f"{name}: {layout.dtype} of shape {layout.shape}{part}"
     axes.set_title(title, parse_math=False, usetex=False)
     with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""The commands that change a store or its manifests: `remove`, `compact` and `relocate`."""
+"""What changes a store or its manifests: `index`, `remove`, `compact` and `relocate`."""
 
 import fnmatch
 import re
@@ -28,6 +28,7 @@ from featstore.errors import (
 )
 from featstore.feature_cache.compaction import compact_cache
 from featstore.format.blocks import is_bare
+from featstore.format.fields import PLAIN_FIELDS
 from featstore.idset import IdSet
 from featstore.jobs.changing import (
     STAGING,
@@ -36,6 +37,7 @@ from featstore.jobs.changing import (
     changing,
     check_store,
     commit_index,
+    index_anew,
     swap,
 )
 from featstore.jobs.claim import LAST_RUN, next_run
@@ -57,6 +59,7 @@ from featstore.sources.lhotse.manifests import ARCHIVE_TYPES, ManifestEntry, Sto
 from featstore.sources.references import References
 from featstore.storage.access import (
     backend_of,
+    check_writable,
     exists,
     is_folder,
     open_source,
@@ -78,6 +81,32 @@ from featstore.types import Keep
 _OPEN_ARCHIVES = 8
 
 _ENDING = re.compile(r"(\.c\d+(_\d+)?)?(-outputs)?\.lca$", re.IGNORECASE)
+
+
+@dataclass
+class IndexReport:
+    store: str
+    arrays: int
+
+
+@dataclass
+class SampleIndexReport:
+    store: str
+    samples: int
+
+
+def index(
+    store: PathLike, *, accept_loss: bool = False, storage_options: Options = None
+) -> IndexReport | SampleIndexReport:
+    """Writes the store index, so that the store opens at once.
+
+    A store that has lost arrays is refused, unless `accept_loss` says to go on without them.
+    """
+    check_writable(root := Location(store, storage_options))
+    _check_is_folder(root)
+    count = index_anew(root, accept_loss)
+    has_fields = count and Catalog(Scope(root)).index().fields != PLAIN_FIELDS
+    return SampleIndexReport(str(root), count) if has_fields else IndexReport(str(root), count)
 
 
 @dataclass
@@ -105,9 +134,9 @@ def remove(
     """
     check_text("select", select)
     if (ids is None) == (select is None):
-        raise UsageError("say what to remove, with either --ids FILE or --select PATTERN.")
+        raise UsageError("say what to remove, with either `ids` or a pattern for `select`.")
     wanted = list(dict.fromkeys(as_texts("ids", ids))) if ids is not None else []
-    root = _existing_folder(store)
+    _check_is_folder(root := Location(store))
     if dry_run:
         check_store(root)
     with nullcontext() if dry_run else changing(root):
@@ -126,10 +155,9 @@ def remove(
     return RemoveReport(str(root), removed, index.count - removed, unknown)
 
 
-def _existing_folder(store: PathLike) -> Location:
-    if not is_folder(root := Location(store)):
+def _check_is_folder(root: Location) -> None:
+    if not is_folder(root):
         raise MissingFileError(f"{root}: there is no such folder. A store is a folder of archives.")
-    return root
 
 
 def _drop_duplicates(root: Location, keep: str | None) -> int:
@@ -237,7 +265,7 @@ def compact(
     if keep not in (None, "first", "last"):
         raise UsageError(f"keep is 'first' or 'last', not {quoted(keep)}.")
     check_progress(progress)
-    root = _existing_folder(store)
+    _check_is_folder(root := Location(store))
     report = CompactReport(str(root))
     if CACHE in read_settings(root):
         size = sum(member.size for member in Scope(root).members())

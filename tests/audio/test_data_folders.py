@@ -246,6 +246,11 @@ def test_a_dry_run_gives_the_hours_and_about_the_size(source, seconds):
     assert guess["stored_bytes"] == pytest.approx(real["stored_bytes"], rel=0.1)
 
 
+def test_a_dry_run_does_not_pass_for_a_preview_of_pruning():
+    result = run_cli("extract", "data", "-o", "store", "--prune", "--dry-run")
+    assert result.exit_code == 2 and "what --prune would remove" in result.stderr
+
+
 def test_stats_by_speaker():
     extract()
     store = featstore.open("store")

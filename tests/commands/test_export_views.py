@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load, load_file
 
 import featstore
+from featstore.commands.export import safetensors
 from samples import flip
 
 COLUMNS = {
@@ -125,3 +126,29 @@ def test_a_view_of_an_archive_that_was_written_again_gives_no_new_values(store):
     store.close()
     report = featstore.export(store, "out", "npy")
     assert report.written == 0 and len(report.failed) == 5
+
+
+def test_every_tensor_of_a_table_has_its_own_values(store):
+    assert featstore.export(store, "out", "safetensors").text_as_bytes == 5
+    tensors = load_file("out")
+    assert len(tensors) == 20
+    for name, column in COLUMNS.items():
+        for id, value in zip("abcde", column, strict=True):
+            wanted = np.frombuffer(value.encode(), "u1") if name == "text" else value
+            assert_array_equal(tensors[f"{id}/{name}"], np.asarray(wanted), strict=True)
+
+
+def test_too_many_tensors_are_refused_before_any_is_looked_at(store, monkeypatch):
+    monkeypatch.setattr(safetensors, "MAX_HEADER_BYTES", 900)
+    monkeypatch.delattr(safetensors, "layouts_of")
+    with pytest.raises(featstore.UsageError, match="about a million tensors"):
+        featstore.export(store, "out", "safetensors")
+
+
+def test_tensors_that_would_share_a_name_are_refused(tmp_path):
+    with featstore.Writer(tmp_path / "a") as writer:
+        for id in ("a", "a/b"):
+            writer.write(id, {"c": 1, "b/c": 2})
+    with pytest.raises(featstore.UsageError, match="two tensors would be named 'a/b/c'"):
+        featstore.export(tmp_path / "a.lca", tmp_path / "out", "safetensors")
+    assert not (tmp_path / "out").exists()

@@ -122,3 +122,12 @@ def test_misfits_are_a_warning_and_damage_is_an_error(tmp_path, rng):
     flip(tmp_path / "a.lca", int(store.info("1").key.split(",")[0]) + 20)
     with pytest.raises(featstore.FeatstoreError, match="1 arrays failed"):
         featstore.stats(featstore.open(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"field": "y"}, {"by": "x"}, {"skip": 1, "vectors": True}, {"skip": 9}]
+)
+def test_the_functions_errors_name_no_flag_or_command(tmp_path, arguments):
+    with pytest.raises(featstore.FeatstoreError) as caught:
+        featstore.stats(store_of(tmp_path, [{"x": np.ones((3, 2)), "n": 1}]), **arguments)
+    assert " --" not in str(caught.value) and "featstore ls" not in str(caught.value)

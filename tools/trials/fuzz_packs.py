@@ -206,4 +206,4 @@ def _exercise(
 def _inspect(root: Location) -> None:
     contents = Contents(root)
     summarise(contents)
-    measure(contents, contents.numeric_fields(None), None, False)
+    measure(contents, contents.numeric_fields(None))

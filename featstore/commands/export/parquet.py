@@ -25,6 +25,7 @@ class _Rows:
 
     def __init__(self, export: Export) -> None:
         self._arrow = require("pyarrow", "parquet")
+        self._parquet = require("pyarrow.parquet", "parquet")
         self._export, self._file = export, export.open(export.dest)
         self._names = [id_column_of(export.store.fields)]
         self._names += [field.name or "array" for field in export.fields]
@@ -74,11 +75,8 @@ class _Rows:
         if self._writer is None:
             empty = self._arrow.schema({self._names[0]: "string"})
             schema = self._tables[0].schema if self._tables else empty
-            self._writer = require("pyarrow.parquet", "parquet").ParquetWriter(
-                self._file,
-                schema.with_metadata(self._export.store_attrs_as_texts()),
-                compression="zstd",
-            )
+            schema = schema.with_metadata(self._export.store_attrs_as_texts())
+            self._writer = self._parquet.ParquetWriter(self._file, schema, compression="zstd")
             self._export.callback(self._writer.close)
         if self._tables:
             self._writer.write_table(self._arrow.concat_tables(self._tables))
