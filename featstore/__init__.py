@@ -37,9 +37,10 @@ from featstore.version import VERSION as __version__
 if TYPE_CHECKING:
     from featstore.audio.filterbank import Filterbank
     from featstore.commands.export.exporting import export
-    from featstore.commands.functions import recover, verify
+    from featstore.commands.recover import recover
     from featstore.commands.stats import Stats, stats
     from featstore.commands.upkeep import compact, index, relocate, remove
+    from featstore.commands.verify import verify
     from featstore.feature_cache.cache import FeatureCache
     from featstore.jobs.conversion.converting import convert
     from featstore.jobs.extraction.from_function import extract
@@ -62,10 +63,10 @@ _LAZY = {
     "extract": "jobs.extraction.from_function",
     "export": "commands.export.exporting",
     "index": "commands.upkeep",
-    "recover": "commands.functions",
+    "recover": "commands.recover",
     "stats": "commands.stats",
     "unpad": "unpadding",
-    "verify": "commands.functions",
+    "verify": "commands.verify",
     "compact": "commands.upkeep",
     "relocate": "commands.upkeep",
     "remove": "commands.upkeep",

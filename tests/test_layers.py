@@ -52,7 +52,7 @@ ASK_ARRAY_OR_SAMPLE = {
     "cli.inspection", "cli.stores", "feature_cache.cache", "store.tables",
 }  # fmt: skip
 ROW_NAMES = {
-    "is_row", "is_pack", "is_run_key", "parse_row_key", "by_pack", "has_packs", "packs",
+    "is_row", "is_pack", "parse_row_key", "by_pack", "has_packs", "packs",
     "PackedIndex", "PackedRows", "PackDescriptor",
 }  # fmt: skip
 SAMPLE_NAMES = {"is_plain", "is_sample", "has_samples", "is_sample_key", "as_stored"}
@@ -223,7 +223,7 @@ def test_only_the_layout_and_the_public_boundary_tell_an_array_from_a_sample(mod
         (asks_row_or_record, "isinstance(index, PackedIndex)"),
         (asks_row_or_record, "index.packs.at(page).is_row"),
         (asks_row_or_record, "seals = entries.rows.seals"),
-        (asks_row_or_record, "is_run_key(entry.key)"),
+        (asks_row_or_record, "entry.is_pack"),
         (asks_row_or_record, "isinstance(block, EncodedPack)"),
         (asks_array_or_sample, "group.fields != PLAIN_FIELDS"),
         (asks_array_or_sample, "PLAIN.name in columns"),

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from featstore.archive.index_chain import IndexChain, removal_blocks
+from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
 from featstore.archive.moves import was_compacted
 from featstore.archive.packs import by_pack, describe_pack, entry_of_rows, read_listed
@@ -25,12 +25,12 @@ from featstore.errors import (
     WrongKindError,
     quoted,
 )
-from featstore.format.archive_index import Entries, Entry, Link, pack_index, parse_trailer
+from featstore.format.archive_index import Entry, pack_names, parse_trailer
 from featstore.format.blocks import HEADER_SIZE, REMOVAL, pack_header
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Fields, as_stored, difference, pack_fields
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
-from featstore.format.pack import PackDescriptor, format_row_key, is_run_key
+from featstore.format.pack import PackDescriptor, format_row_key
 from featstore.format.record import is_parsed_by_lhotse, with_check
 from featstore.format.row_ids import RowIds, Strings, count_of, id_at, texts_of
 from featstore.idset import IdSet
@@ -300,14 +300,10 @@ class Appender:
 
     def _hide(self, entry: Entry) -> None:
         self._sink.sync()  # Records must be on disk before an index lists them.
-        link, new = self._indexed.last_link, list(self._new.values())
-        for block in self._indexed.blocks_to_add(self.size, new, self.fields):
-            self._put([block], len(block))
-            link = parse_trailer(block)
-        for block in removal_blocks(self.size, link, [entry], self.fields, REMOVAL):
-            self._put([block], len(block))
-        self._flush()
-        self._indexed.note_removal(new, entry, parse_trailer(block))
+        new = list(self._new.values())
+        removal = self._indexed.removal(self.size, new, [entry], self.fields, REMOVAL)
+        self._write(removal)
+        self._indexed.note_removal(new, entry, parse_trailer(removal))
         self._new, self.has_removals = {}, True
 
     def _noting_replacement(
@@ -334,11 +330,7 @@ class Appender:
                     "fields: write it to another, and use featstore.join to read them together."
                 )
             return
-        # Samples do not store the names, and a killed writer adds no index to repeat them. So they
-        # are written twice, in case one copy is damaged.
-        for _ in range(2):
-            block = pack_index(self.size, Link(), Entries.of([]), fields)
-            self._put([block], len(block))
+        self._write(pack_names(self.size, fields))
         self.fields = fields
 
     def _all_ids(self) -> IdSet:
@@ -350,7 +342,7 @@ class Appender:
             entries = chain(self._indexed.entries(), self._new.values())
         else:
             entries = islice(reversed(self._new.values()), len(self._new) - self._known_entries)
-        if ids := [entry.id.encode() for entry in entries if not is_run_key(entry.key)]:
+        if ids := [entry.id.encode() for entry in entries if not entry.is_pack]:
             self._row_ids.update(Strings.of(ids))
         self._known_entries = len(self._new)
         return self._row_ids
@@ -373,6 +365,10 @@ class Appender:
         if self.size - self._written_size > _JOINED_BYTES:
             self._flush()
 
+    def _write(self, data: bytes) -> None:
+        self._put([data], len(data))
+        self._flush()
+
     def _flush(self) -> None:
         if self._unwritten:
             self._sink.write(self._written_size, [b"".join(self._unwritten)])
@@ -384,7 +380,8 @@ class Appender:
                 listing = list_archive(source, check_new=True)
             except WrongKindError as error:
                 raise WrongKindError(f"{error} Nothing can be appended to it.") from None
-            for _, runs in by_pack(listing.runs()):
+            entries = (one for part in listing.blocks() if part.has_packs for one in part.each())
+            for _, runs in by_pack(entry for entry in entries if entry.is_pack):
                 with suppress(CorruptError):  # The store lacks these rows too.
                     self._remember_rows(read_listed(runs, source.read).ids, len(runs))
             return listing
@@ -435,20 +432,17 @@ class Appender:
 
     def _write_index(self) -> int | None:
         """Returns the checksum of the last block that it wrote, if it wrote any."""
-        start, checksum = self.size, None
+        start = self.size
         try:
             self._sink.write(start, [])  # A failed write may have left bytes behind.
-            if self._new:
-                # Readers trust an index, so the records that it lists must reach the disk first.
-                self._sink.sync()
-            for block in self._indexed.blocks_to_add(start, self._new.values(), self.fields):
-                self._put([block], len(block))
-                checksum = parse_trailer(block).checksum
-            self._flush()
+            if not self._new:
+                return None
+            self._sink.sync()  # Readers trust an index, so its records must reach the disk first.
+            self._write(blocks := self._indexed.extension(start, self._new.values(), self.fields))
+            return parse_trailer(blocks).checksum
         except BaseException:
             self._roll_back(start)
             raise
-        return checksum
 
     def _roll_back(self, size: int) -> None:
         self.size = self._written_size = size

@@ -7,8 +7,8 @@ from typing import Any
 
 from featstore.archive.appender import Appender
 from featstore.archive.fetch import fetch_description
-from featstore.archive.listing import Listing, check_is_archive, entry_of
-from featstore.archive.scan import Block, Gap, Scanner
+from featstore.archive.listing import Listing, check_is_archive
+from featstore.archive.scan import Block, Gap, Scanner, entry_of
 from featstore.codecs.blocks import EncodedItem
 from featstore.errors import CorruptError, warn
 from featstore.format.archive_index import (
@@ -16,7 +16,7 @@ from featstore.format.archive_index import (
     Entries,
     Entry,
     Link,
-    pack_index,
+    pack_chain,
     parse_trailer,
 )
 from featstore.format.blocks import CACHE_INDEX, hash_id, is_unstarted
@@ -83,9 +83,7 @@ class CacheAppender(Appender):
         self.fields = as_stored(fields)
         if self.is_empty:
             self.link = Link()
-            self._put_index([])  # These two mark the archive as a cache's, and name its fields.
-            self._put_index([])
-            self._flush()
+            self._put_indexes([[], []])  # They mark the archive as a cache's, and name its fields.
 
     def add(self, item: EncodedItem) -> tuple[int, Entry]:
         """Appends an item, and returns its offset and its entry."""
@@ -109,18 +107,17 @@ class CacheAppender(Appender):
                 elif block.kind == CACHE_INDEX:
                     self.link = parse_trailer(source.read(block.end - TRAILER_SIZE, TRAILER_SIZE))
                     listing.unindexed.clear()
-                elif item := block.descriptor or block.sample:
-                    listing.unindexed.append(entry_of(item, as_stored(self._cache_fields)))
+                elif block.single:
+                    listing.unindexed.append(entry_of(block.single, as_stored(self._cache_fields)))
             return listing
 
     def _write_index(self) -> None:
         """Unlike a store's writer, it does not sync first: a lost entry is only a miss."""
         if self._new:
-            self._put_index(list(self._new.values()))
-            self._flush()
+            self._put_indexes([list(self._new.values())])
             self._new = {}
 
-    def _put_index(self, entries: list[Entry]) -> None:
-        block = pack_index(self.size, self.link, Entries.of(entries), self.fields, CACHE_INDEX)
-        self._put([block], len(block))
-        self.link = parse_trailer(block)
+    def _put_indexes(self, groups: list[list[Entry]]) -> None:
+        chain = pack_chain(self.size, self.link, map(Entries.of, groups), self.fields, CACHE_INDEX)
+        self._write(chain)
+        self.link = parse_trailer(chain)

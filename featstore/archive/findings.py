@@ -8,10 +8,9 @@ from typing import ClassVar
 import numpy as np
 
 from featstore.archive.strict_scan import CheckedPack
-from featstore.errors import without_place
+from featstore.errors import raise_if_out_of_resources, without_place
 from featstore.format.archive_index import Entry
 from featstore.format.fields import Fields
-from featstore.format.pack import is_run_key
 from featstore.format.row_ids import id_at
 
 MAX_NAMED = 100_000  # damaged rows that are named one by one, in each file
@@ -27,6 +26,13 @@ class Finding:
     field: str | None = dataclasses.field(default=None, kw_only=True)  # of a sample
     cause: str
     noun: ClassVar[str] = "array"
+
+    @classmethod
+    def of(cls, path: object, cause: str | Exception, id: str | None = None) -> "Finding":
+        """Returns a finding without an offset. An error that is the system's fault is raised."""
+        if isinstance(cause, Exception):
+            raise_if_out_of_resources(cause)
+        return cls(str(path), None, id, str(cause))
 
     def __str__(self) -> str:
         where = [self.path]
@@ -56,9 +62,7 @@ class Findings:
     damaged: list[Finding] = field(default_factory=list)
     torn: list[Finding] = field(default_factory=list)  # tails of writes that never returned
     notes: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.samples = 0  # how many of the intact items are samples
+    samples = 0  # how many of the intact items are samples. It is not a field.
 
     @property
     def intact_phrase(self) -> str:
@@ -66,6 +70,11 @@ class Findings:
         if 0 < self.samples < self.intact:
             return f"{arrays} and {samples}"
         return samples if self.samples else arrays
+
+    def discount(self, items: int) -> None:
+        """Stops counting items that are intact, but that no id leads to."""
+        self.intact = max(self.intact - items, 0)
+        self.samples = min(self.samples, self.intact)
 
     def add(self, other: "Findings") -> None:
         self.files += other.files
@@ -102,7 +111,7 @@ class RowNamer:
         """Yields a finding for each damaged field, or one for a row whose fields all are."""
         rows = np.flatnonzero(checked.faults.any(axis=1)).tolist()
         names = {field.slot: field.name for field in fields}
-        finding = finding_class(bool(fields) or checked.faults.shape[1] > 1)
+        finding = finding_class(bool(fields))
         for number, row in enumerate(rows):
             id, slots = id_at(checked.pack.ids, row), np.flatnonzero(checked.faults[row]).tolist()
             if self._names_left <= 0 and (others := len(rows) - number - 1):
@@ -118,7 +127,7 @@ class RowNamer:
     def lost(self, entry: Entry, at: int | None, cause: str, is_sample: bool) -> Iterator[Finding]:
         """Returns the findings for an entry whose block is lost: an item, or a run of rows."""
         ids: Sequence[str] = ()
-        if is_run_key(entry.key):
+        if entry.is_pack:
             ids = self._expected.ids_of(entry) if self._names_left > 0 else ()
             self._names_left -= len(ids)
             if not ids and entry.frames > 1:

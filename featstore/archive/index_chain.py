@@ -11,17 +11,9 @@ import numpy as np
 from featstore import system
 from featstore.archive.listing import Listing, Takes, chosen_entries, count_ids, list_archive
 from featstore.errors import CorruptError, UsageError, storage_error
-from featstore.format import blocks
-from featstore.format.archive_index import (
-    Entries,
-    Entry,
-    Link,
-    in_blocks,
-    kind_of_index,
-    pack_index,
-    parse_trailer,
-)
-from featstore.format.blocks import REMOVALS
+from featstore.format import archive_index as index
+from featstore.format.archive_index import Entries, Entry, Link
+from featstore.format.blocks import REMOVAL, REMOVALS
 from featstore.format.fields import Fields
 from featstore.storage.access import backend_of, open_source
 from featstore.storage.location import Location
@@ -38,10 +30,10 @@ class IndexChain:
         if listing.is_cache:
             raise UsageError(f"{listing.name}: it belongs to a cache. Use `FeatureCache.put`.")
         self._blocks = list(listing.indexed())
-        self._links = [Link(), *map(parse_trailer, listing.chain)]
+        self._links = [Link(), *map(index.parse_trailer, listing.chain)]
         self._count = sum(len(block.frames) for block in self._blocks)
         # A removal block must stay in the chain, and so must all blocks before it.
-        kinds = enumerate(map(kind_of_index, listing.chain), 1)
+        kinds = enumerate(map(index.kind_of_index, listing.chain), 1)
         self._fixed = max((number for number, kind in kinds if kind in REMOVALS), default=0)
         if not (self._count or self._fixed):
             # A block that only names the fields need not be part of any chain.
@@ -61,27 +53,25 @@ class IndexChain:
             self._answers[id] = self._search(id.encode(errors="surrogatepass"))
         return isinstance(id, str) and self._answers[id]
 
-    @property
-    def last_link(self) -> Link:
-        return self._links[-1]
-
     def entries(self) -> Iterator[Entry]:
         return (entry for block in self._blocks for entry in block.each())
 
-    def blocks_to_add(
-        self, offset: int, entries: Collection[Entry], fields: Fields
-    ) -> Iterator[bytes]:
-        """Yields the index blocks that add `entries`, to be written from `offset` on."""
+    def extension(self, offset: int, entries: Collection[Entry], fields: Fields) -> bytes:
+        """Returns the index blocks that add `entries`, to be written at `offset`."""
         kept = self._blocks_to_keep(len(entries))
-        link = self._links[kept]
         earlier = (entry for block in self._blocks[kept:] for entry in block.each())
-        for group in in_blocks(chain(earlier, entries)):
-            block = pack_index(offset, link, group, fields)
-            yield block
-            link, offset = parse_trailer(block), offset + len(block)
+        groups = index.in_blocks(chain(earlier, entries))
+        return index.pack_chain(offset, self._links[kept], groups, fields)
+
+    def removal(
+        self, offset: int, new: list[Entry], removed: list[Entry], fields: Fields, kind: bytes
+    ) -> bytes:
+        """Returns the index blocks that add the `new` entries, and then remove others."""
+        added = self.extension(offset, new, fields)
+        return index.add_removal(added, offset, self._links[-1], removed, fields, kind)
 
     def note_removal(self, entries: Sequence[Entry], removed: Entry, link: Link) -> None:
-        """Notes that `blocks_to_add` were written for `entries`, then a removal up to `link`."""
+        """Notes that a `removal` was written, whose last block has this link."""
         if self._ids is None:
             self._ids = {entry.id for entry in self.entries()}
         self._ids.update(entry.id for entry in entries)
@@ -92,10 +82,7 @@ class IndexChain:
         self._fixed = len(self._blocks)
 
     def _blocks_to_keep(self, count: int) -> int:
-        """Returns how many blocks stay in the chain.
-
-        The rest are merged with the `count` new entries.
-        """
+        """Returns how many blocks stay in the chain. The rest merge with `count` new entries."""
         kept = len(self._blocks)
         while count:
             first, total = kept, count
@@ -161,7 +148,7 @@ def among(ids: Container[str]) -> Takes:
     return lambda page: [id in ids for id in page]
 
 
-def hide(archive: Location, takes: Takes, kind: bytes = blocks.REMOVAL) -> int:
+def hide(archive: Location, takes: Takes, kind: bytes = REMOVAL) -> int:
     """Appends a removal of the ids that `takes` chooses, in one write, and returns their number."""
     with (
         closing(backend_of(archive).open_sink(archive, "a")) as sink,
@@ -170,23 +157,11 @@ def hide(archive: Location, takes: Takes, kind: bytes = blocks.REMOVAL) -> int:
         listing = list_archive(source)
         if not (chosen := list(chosen_entries(source, listing.entries(), takes))):
             return 0
-        parts = list(
-            IndexChain(listing).blocks_to_add(listing.end, listing.unindexed, listing.fields)
+        removal = IndexChain(listing).removal(
+            listing.end, listing.unindexed, chosen, listing.fields, kind
         )
-        link = parse_trailer(parts[-1]) if parts else listing.link
-        offset = listing.end + sum(map(len, parts))
-        parts += removal_blocks(offset, link, chosen, listing.fields, kind)
         # Readers trust an index block, so its records must reach the disk before it does.
         sink.sync()
-        sink.write(listing.end, [b"".join(parts)])
+        sink.write(listing.end, [removal])
         sink.sync()
         return count_ids(chosen)
-
-
-def removal_blocks(
-    offset: int, link: Link, entries: Sequence[Entry], fields: Fields, kind: bytes
-) -> Iterator[bytes]:
-    """Yields each removal block twice, so that damage to one does not bring an array back."""
-    for group in list(in_blocks(entries)) * 2:
-        yield (block := pack_index(offset, link, group, fields, kind))
-        link, offset = parse_trailer(block), offset + len(block)

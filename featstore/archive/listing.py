@@ -7,13 +7,8 @@ from itertools import compress
 
 import numpy as np
 
-from featstore.archive.packs import (
-    by_pack,
-    entries_of_kept,
-    entry_of_rows,
-    read_listed,
-)
-from featstore.archive.scan import Gap, Scanner
+from featstore.archive.packs import by_pack, entries_of_kept, read_listed, rows_of
+from featstore.archive.scan import Gap, Scanner, entry_of
 from featstore.errors import CorruptError, WrongKindError, placing
 from featstore.format import archive_index as index
 from featstore.format import blocks
@@ -21,16 +16,13 @@ from featstore.format.archive_index import Entries, Entry, Link
 from featstore.format.fields import PLAIN_FIELDS, Fields, as_stored
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_INDEX_BYTES
-from featstore.format.pack import is_run_key, parse_run_key
-from featstore.format.record import Descriptor
 from featstore.format.row_ids import texts_of
-from featstore.format.sample import SampleDescriptor
 from featstore.idset import IdSet
 from featstore.storage.source import Source
 
 Takes = Callable[[list[str]], Sequence[bool] | Array]  # returns a mask of the ids to choose
 
-RECOVER = "Run `featstore recover` to save its records."
+_RECOVER = "Run `featstore recover` to save its records."
 
 
 class Removals:
@@ -40,46 +32,33 @@ class Removals:
     """
 
     def __init__(self, entries: Iterable[Entry]) -> None:
+        self.checksums: set[int] = set()
         self._keys: set[str] = set()
-        self._rows: dict[int, set[range]] = {}  # by the pack's offset
-        checksums = []
+        self._rows: dict[int, list[range]] = {}  # by the pack's offset
         for entry in entries:
-            checksums.append(entry.checksum)
-            if is_run_key(entry.key):
-                run = parse_run_key(entry.key)
-                rows = range(run.first, run.first + entry.frames)
-                self._rows.setdefault(run.offset, set()).add(rows)
+            self.checksums.add(entry.checksum)
+            if entry.is_pack:
+                self._rows.setdefault(entry.offset, []).append(rows_of(entry))
             else:
                 self._keys.add(entry.key)
-        self._checksums = frozenset(checksums)
-
-    def may_touch(self, block: Entries) -> bool:
-        """Returns False if none of the block's entries is removed, without parsing them."""
-        return not self._checksums.isdisjoint(block.checksums.tolist())
 
     def split(self, source: Source, entries: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
         """Returns the entries that remain and those that are removed. A run of rows may be cut."""
-        others: list[Entry] = []
-        among: list[Entry] = []
+        kept: list[Entry] = []
+        removed: list[Entry] = []
         for is_pack, part in by_pack(entries):
-            if not is_pack:
-                for entry in part:
-                    (among if entry.key in self._keys else others).append(entry)
-                continue
-            try:
-                spans = self._rows.get(parse_run_key(part[0].key).offset)
-                listed = read_listed(part, source.read) if spans else None
-            except CorruptError:  # None of its rows can be read by id.
-                listed = None
-            if not (listed and spans):
-                others += part
-                continue
-            is_among = np.zeros(listed.pack.rows, bool)
-            for span in spans:
-                is_among[span.start : span.stop] = True
-            others += entries_of_kept(listed.pack, listed.is_listed & ~is_among)
-            among += entries_of_kept(listed.pack, listed.is_listed & is_among)
-        return others, among
+            if is_pack and (spans := self._rows.get(part[0].offset)):
+                with suppress(CorruptError):  # None of its rows can then be read by id.
+                    pack, is_listed = read_listed(part, source.read)
+                    is_removed = np.zeros(pack.rows, bool)
+                    for span in spans:
+                        is_removed[span.start : span.stop] = True
+                    kept += entries_of_kept(pack, is_listed & ~is_removed)
+                    removed += entries_of_kept(pack, is_listed & is_removed)
+                    continue
+            for entry in part:
+                (removed if entry.key in self._keys else kept).append(entry)
+        return kept, removed
 
 
 def chosen_entries(source: Source, entries: Iterable[Entry], takes: Takes) -> Iterator[Entry]:
@@ -97,7 +76,27 @@ def chosen_entries(source: Source, entries: Iterable[Entry], takes: Takes) -> It
 
 def count_ids(entries: Iterable[Entry]) -> int:
     """Returns the number of records and rows that the entries stand for."""
-    return sum(entry.frames if is_run_key(entry.key) else 1 for entry in entries)
+    return sum(entry.frames if entry.is_pack else 1 for entry in entries)
+
+
+def without_repeats(source: Source, entries: list[Entry]) -> list[Entry]:
+    """Leaves out each record or row whose id comes again later.
+
+    A resumed writer writes damaged items again, and rows perhaps in other packs or as records.
+    """
+    if not any(entry.is_pack for entry in entries):
+        latest = {entry.id: entry for entry in entries}
+        return [entry for entry in entries if latest[entry.id] is entry]
+    later, kept = IdSet(), list[Entry]()
+    for is_pack, part in by_pack(reversed(entries)):
+        if not is_pack:
+            kept += [entry for entry in part if later.add(entry.id)]
+            continue
+        listed = read_listed(part, source.read)
+        is_kept = listed.is_listed & ~later.repeats(listed.pack.ids)
+        kept += reversed(list(entries_of_kept(listed.pack, is_kept)))
+        later.update(listed.ids)
+    return kept[::-1]
 
 
 @dataclass
@@ -132,59 +131,33 @@ class Listing:
             else:
                 yield self._shown.get(number) or self._parsed(block)
 
+    def blocks(self) -> Iterator[Entries]:
+        """Yields all entries in blocks, in the order in which they were written."""
+        yield from self.indexed()
+        yield from index.in_blocks(self.unindexed)
+
+    def entries(self) -> Iterator[Entry]:
+        """Yields all entries. A run of packed rows has one, with the id of its first row."""
+        return (entry for block in self.blocks() for entry in block.each())
+
+    def singles(self) -> dict[str, Entry]:
+        """Returns, by id, the entries that each list one record or sample."""
+        return {entry.id: entry for entry in self.entries() if not entry.is_pack}
+
     def hide(self, source: Source, entries: Iterable[Entry]) -> None:
         """Moves these entries to `hidden`."""
         removals = Removals(entries)
         for number, block in enumerate(self.indexed()):
-            if removals.may_touch(block):
+            if not removals.checksums.isdisjoint(block.checksums.tolist()):
                 kept, gone = removals.split(source, block.each())
                 self._shown[number] = Entries.of(kept)
                 self.hidden += gone
         self.unindexed, gone = removals.split(source, self.unindexed)
         self.hidden += gone
 
-    def apply_removals(self, source: Source, found: Iterable[bytes]) -> "Listing":
-        """Applies the removal blocks among these index blocks, and returns the listing."""
-        listed: dict[bytes, set[Entry]] = {kind: set() for kind in blocks.REMOVALS}
-        for block in found:
-            self.is_cache |= index.kind_of_index(block) == blocks.CACHE_INDEX
-            if (kind := index.kind_of_index(block)) in listed:
-                self.has_removals = True
-                listed[kind].update(self._parsed(block).each())
-        if final := listed[blocks.REMOVAL]:
-            self.hide(source, final)
-        if pending := listed[blocks.PENDING_REMOVAL] - final:
-            self.pending = Removals(pending).split(source, self.entries())[1]
-        return self
-
     def _parsed(self, block: bytes) -> Entries:
-        with placing(self.name, RECOVER):
+        with placing(self.name, _RECOVER):
             return index.parse_index(block)
-
-    def blocks(self) -> Iterator[Entries]:
-        """Yields all entries in blocks, in the order in which they were written."""
-        yield from self.indexed()
-        yield from index.in_blocks(self.unindexed)
-
-    def runs(self) -> Iterator[Entry]:
-        """Yields the entries for packed rows."""
-        blocks = (block for block in self.blocks() if block.has_packs)
-        return (entry for block in blocks for entry in block.each() if is_run_key(entry.key))
-
-    def singles(self) -> dict[str, Entry]:
-        """Returns, by id, the entries that each list one record or sample."""
-        return {entry.id: entry for entry in self.entries() if not is_run_key(entry.key)}
-
-    def entries(self) -> Iterator[Entry]:
-        """Yields all entries. A run of packed rows has one, with the id of its first row."""
-        return (entry for block in self.blocks() for entry in block.each())
-
-
-def entry_of(descriptor: Descriptor | SampleDescriptor, fields: Fields = ()) -> Entry:
-    if isinstance(descriptor, SampleDescriptor):
-        return Entry(descriptor.id, descriptor.key, descriptor.frames(fields), descriptor.seal)
-    locator = descriptor.locator
-    return Entry(descriptor.id, descriptor.unchecked_key, locator.layout.frames, locator.checksum)
 
 
 def check_is_archive(source: Source) -> None:
@@ -200,21 +173,31 @@ def check_is_archive(source: Source) -> None:
             "Use `featstore convert` for other formats, or `featstore recover` if its header is "
             "damaged."
         )
-    with placing(name, RECOVER):
+    with placing(name, _RECOVER):
         blocks.check_header(source.start)
 
 
 def list_archive(source: Source, end: int | None = None, check_new: bool = False) -> Listing:
     """Lists the first `end` bytes. With `check_new`, unindexed records' chunks are checked."""
     name = str(source.location)
-    end = source.size if end is None else min(end, source.size)
     if blocks.is_unstarted(source.start):
         return Listing(name, 0)
     check_is_archive(source)
-    if chain := read_chain(source, end):
-        listing = Listing(name, end, chain, is_closed=True, fields=_fields_of(name, chain[-1]))
-        return listing.apply_removals(source, chain)
-    return _list_by_scan(source, Listing(name, end), check_new)
+    indexed_end = end = source.size if end is None else min(end, source.size)
+    chain = read_chain(source, end)
+    listing = Listing(name, end, chain, is_closed=bool(chain))
+    if not listing.is_closed:
+        leads = Scanner(source, end).leads(blocks.HEADER_SIZE)
+        indexed_end = max((at + n for at, (kind, n) in leads if kind in blocks.INDEXES), default=0)
+        listing.chain = read_chain(source, indexed_end)
+    found = list(listing.chain)
+    if found:
+        with placing(name, _RECOVER):
+            listing.fields = index.fields_of_index(found[-1]) or PLAIN_FIELDS
+    if not listing.is_closed:
+        found += _scan(source, listing, indexed_end if found else blocks.HEADER_SIZE, check_new)
+    _apply_removals(source, listing, found)
+    return listing
 
 
 def read_chain(source: Source, end: int) -> list[bytes]:
@@ -245,62 +228,37 @@ def read_chain(source: Source, end: int) -> list[bytes]:
     return chain[::-1]
 
 
-def _list_by_scan(source: Source, listing: Listing, check_new: bool) -> Listing:
-    resume = Scanner(source, listing.end).end_of_last_index()
-    listing.chain = read_chain(source, resume)
-    if listing.chain:
-        listing.fields = _fields_of(listing.name, listing.chain[-1])
-    else:
-        resume = blocks.HEADER_SIZE
-    entries: dict[str | int, Entry] = {}  # by id, and packs by offset
-    removals = list(listing.chain)
-    packed_ids, has_packs, has_repeats = IdSet(), False, False
-    scanner = Scanner(source, listing.end, check_new, resume, as_stored(listing.fields))
-    for item in scanner:
-        if isinstance(item, Gap):
-            if item.is_torn:
-                listing.end = item.offset
+def _scan(source: Source, listing: Listing, start: int, deep: bool) -> list[bytes]:
+    """Adds what lies beyond the chain to the listing, and returns the removal blocks there."""
+    scanner = Scanner(source, listing.end, deep, start, as_stored(listing.fields))
+    entries, removals = [], []
+    for found in scanner:
+        if isinstance(found, Gap):
+            if found.is_torn:
+                listing.end = found.offset
             else:
-                listing.damage = listing.damage or item
-        elif item.kind == blocks.CACHE_INDEX:
+                listing.damage = listing.damage or found
+        elif found.kind == blocks.SAMPLE and not scanner.fields:
+            raise CorruptError(f"{listing.name}: the names of its fields are lost. {_RECOVER}")
+        elif found.item:
+            entries.append(entry_of(found.item, scanner.fields))
+        elif found.kind in blocks.REMOVALS:
+            removals.append(scanner.read(found.offset, found.end - found.offset))
+        elif found.kind == blocks.CACHE_INDEX:
             listing.is_cache = True
-        elif item.kind in blocks.REMOVALS:
-            removals.append(source.read(item.offset, item.end - item.offset))
-        elif item.pack:
-            entries[item.offset] = entry_of_rows(item.pack, range(item.pack.rows))
-            has_repeats = has_repeats or bool(packed_ids.repeats(item.pack.ids).any())
-            packed_ids.update(item.pack.ids)
-            has_packs = True
-        elif found := item.descriptor or item.sample:
-            # An id is written again only when its first record was damaged.
-            entries.pop(found.id, None)
-            entries[found.id] = entry_of(found, scanner.fields)
-            if item.sample and not scanner.fields:
-                raise CorruptError(f"{listing.name}: the names of its fields are lost. {RECOVER}")
-    listing.unindexed, listing.fields = list(entries.values()), scanner.fields or PLAIN_FIELDS
-    if has_repeats or (has_packs and any(id in packed_ids for id in entries)):
-        listing.unindexed = without_repeats(source, listing.unindexed)
-    return listing.apply_removals(source, removals)
+    listing.unindexed = without_repeats(source, entries)
+    listing.fields = scanner.fields or PLAIN_FIELDS
+    return removals
 
 
-def without_repeats(source: Source, entries: Iterable[Entry]) -> list[Entry]:
-    """Leaves out each row or record whose id comes again later.
-
-    A resumed writer writes a damaged pack's rows again, in packs of any size or as records.
-    """
-    later = IdSet()
-    kept: list[Entry] = []
-    for entry in reversed(list(entries)):
-        if is_run_key(entry.key):
-            listed = read_listed([entry], source.read)
-            runs = entries_of_kept(listed.pack, listed.is_listed & ~later.repeats(listed.pack.ids))
-            kept += reversed(list(runs))
-            later.update(listed.ids)
-        elif later.add(entry.id):
-            kept.append(entry)
-    return kept[::-1]
-
-
-def _fields_of(name: str, block: bytes) -> Fields:
-    with placing(name, RECOVER):
-        return index.fields_of_index(block) or PLAIN_FIELDS
+def _apply_removals(source: Source, listing: Listing, indexes: list[bytes]) -> None:
+    listed: dict[bytes, set[Entry]] = {kind: set() for kind in blocks.REMOVALS}
+    for block in indexes:
+        listing.is_cache |= (kind := index.kind_of_index(block)) == blocks.CACHE_INDEX
+        if kind in listed:
+            listing.has_removals = True
+            listed[kind].update(listing._parsed(block).each())
+    if final := listed[blocks.REMOVAL]:
+        listing.hide(source, final)
+    if pending := listed[blocks.PENDING_REMOVAL] - final:
+        _, listing.pending = Removals(pending).split(source, listing.entries())

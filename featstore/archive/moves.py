@@ -30,7 +30,7 @@ from featstore.errors import (
 )
 from featstore.format.archive_index import Entry
 from featstore.format.fields import PLAIN, as_stored
-from featstore.format.pack import format_row_key, is_run_key, parse_layouts, parse_run_key
+from featstore.format.pack import format_row_key, parse_layouts, parse_run_key
 from featstore.format.record import parse_key, with_check
 from featstore.format.row_ids import texts_of
 from featstore.format.sample import check_of_fields, is_sample_key, parse_sample_key
@@ -205,7 +205,7 @@ def _lines_of_archive(archive: Location) -> Iterator[Any]:
         yield {"fields": [field.name if field.is_array else None for field in in_slots]}
         copies = {one.id for one in chain(listing.entries(), listing.hidden) if "@" in one.id}
         for entry in chain(listing.entries(), listing.hidden):
-            if not is_run_key(entry.key):
+            if not entry.is_pack:
                 id = id_of_copy(entry) if id_of_copy(entry) in copies else entry.id
                 yield [id, entry.key, entry.checksum, _shapes(source, entry.key)]
             elif (run := parse_run_key(entry.key)).offset not in packs:

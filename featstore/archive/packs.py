@@ -23,10 +23,10 @@ from featstore.format.pack import (
     LOCATOR_SIZE,
     STRING_CODEC,
     PackDescriptor,
+    PackHead,
     RowRun,
-    is_run_key,
-    make_head,
     pack_descriptor,
+    pack_layout,
     parse_head,
     parse_layouts,
     parse_pack_descriptor,
@@ -47,7 +47,8 @@ _heads: dict[tuple[int, bytes], tuple[bytes, bytes, Array]] = {}
 def describe_pack(offset: int, pack: EncodedPack, fields: Fields) -> tuple[PackDescriptor, bytes]:
     """Returns the descriptor of a pack that starts at `offset`, parsed and as bytes."""
     layouts, parameters, contents, sizes, _ = zip(*pack.columns, strict=True)
-    head = make_head(layouts, parameters, np.stack(sizes, axis=1))
+    shared = b"".join(len(own).to_bytes(4, "little") + own for own in parameters)
+    head = PackHead(b"".join(map(pack_layout, layouts)), shared, np.stack(sizes, axis=1))
     checksum = crc32c(pack_fields(fields))
     for content in contents:
         checksum = kernel.native.crc32c(content, checksum)
@@ -61,6 +62,11 @@ def describe_pack(offset: int, pack: EncodedPack, fields: Fields) -> tuple[PackD
 def entry_of_rows(pack: PackDescriptor, rows: range) -> Entry:
     key = RowRun(pack.offset, pack.payload, rows.start).key
     return Entry(id_at(pack.ids, rows.start), key, len(rows), pack.seal)
+
+
+def rows_of(run: Entry) -> range:
+    first = parse_run_key(run.key).first
+    return range(first, first + run.frames)
 
 
 def runs_in(mask: Array) -> list[range]:
@@ -104,7 +110,7 @@ def by_pack(entries: Iterable[Entry]) -> Iterator[tuple[bool, list[Entry]]]:
     """
 
     def pack_of(entry: Entry) -> tuple[str, int] | None:
-        return (entry.key.rpartition(",")[0], entry.checksum) if is_run_key(entry.key) else None
+        return (entry.key.rpartition(",")[0], entry.checksum) if entry.is_pack else None
 
     for pack, neighbours in groupby(entries, pack_of):
         while page := list(islice(neighbours, None if pack else PAGE_IDS)):
@@ -115,11 +121,10 @@ def read_listed(runs: Sequence[Entry], read: Callable[[int, int], bytes]) -> Lis
     """Reads the descriptor of one pack, given the entries of its runs."""
     pack = run_plan(fetch_pack(parse_run_key(runs[0].key), runs[0].checksum), read)
     is_listed = np.zeros(pack.rows, bool)
-    for entry in runs:
-        first = parse_run_key(entry.key).first
-        if not 0 < entry.frames <= pack.rows - first:
+    for rows in map(rows_of, runs):
+        if not rows or rows.stop > pack.rows:
             raise CorruptError(f"the pack at byte {pack.offset:,} lacks rows that an index lists.")
-        is_listed[first : first + entry.frames] = True
+        is_listed[rows.start : rows.stop] = True
     return ListedPack(pack, is_listed)
 
 
@@ -140,13 +145,12 @@ def readable_ids(source: Source, entries: Iterable[Entry]) -> Iterator[list[str]
             yield list(ids_of(source, part))
 
 
-def damaged_rows(pack: PackDescriptor, payload: bytes) -> list[tuple[int, int]]:
-    """Returns the row and the column of each slot that fails its checksum."""
-    starts = pack.head.bounds()[:-1]
-    sizes, seals = pack.head.sizes.flatten(), np.full(len(starts), pack.seal)
-    buffer = np.frombuffer(payload, np.uint8)
-    slots = damaged_slots(buffer, starts, sizes, starts + pack.payload, seals)
-    return [divmod(slot, pack.head.sizes.shape[1]) for slot in slots]
+def damaged_rows(pack: PackDescriptor, payload: Array, seal: int) -> Array:
+    """Returns a mask of the slots that fail their checksums, in the shape (rows, columns)."""
+    starts, sizes = pack.head.bounds()[:-1], pack.head.sizes.flatten()
+    is_damaged, seals = np.zeros(len(starts), bool), np.full(len(starts), seal)
+    is_damaged[damaged_slots(payload, starts, sizes, starts + pack.payload, seals)] = True
+    return is_damaged.reshape(pack.head.sizes.shape)
 
 
 def fetch_row(

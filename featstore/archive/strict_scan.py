@@ -2,397 +2,237 @@
 
 import codecs
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 
-from featstore.archive.fetch import fetch_record
-from featstore.archive.listing import entry_of
-from featstore.archive.scan import Block, Gap, Scanner
+from featstore.archive.fetch import fetch_record, fits_kind, layout_of_cell
+from featstore.archive.packs import damaged_rows
+from featstore.archive.scan import Gap, Item, Scanner
+from featstore.codecs import rows as row_codecs
 from featstore.codecs.blocks import STRING_CHUNK_BYTES
 from featstore.codecs.chunks import find_codec
 from featstore.codecs.decoding import try_decoding
-from featstore.codecs.rows import (
-    SLACK,
-    RowDecoder,
-    damaged_slots,
-    decode_rows,
-    decode_string,
-    is_as_is,
-)
 from featstore.errors import CorruptError, VersionError
-from featstore.format.archive_index import Entry, parse_index
-from featstore.format.blocks import (
-    CHECKSUM_SIZE,
-    HEADER_SIZE,
-    LEAD_SIZE,
-    PACK,
-    RECORD,
-    SAMPLE,
-    Lead,
-    crc32c,
-    hash_id,
-    parse_lead,
-)
+from featstore.format import blocks
 from featstore.format.fields import Field, FieldKind, Fields, difference, make_fields, pack_fields
 from featstore.format.layout import Array, Layout
-from featstore.format.pack import (
-    STRING_CODEC,
-    PackDescriptor,
-    check_columns,
-    parse_layouts,
-    parse_pack_descriptor,
-    parse_parameters,
-    seal_of,
-)
-from featstore.format.record import Locator
-from featstore.format.row_ids import id_at
-from featstore.format.sample import (
-    SampleDescriptor,
-    SampleKey,
-    Slot,
-    mark,
-    pack_cell,
-    parse_cell,
-    parse_sample_descriptor,
-)
+from featstore.format.pack import PackDescriptor, kind_of_column, seal_of
+from featstore.format.sample import SampleDescriptor, Slot, pack_cell
 from featstore.storage.source import Source, run_plan
 
-Read = Callable[[int, int], bytes]
-Kinds = set[FieldKind]
-
 # `recover` cannot take a row out of a pack, so it marks the row by XORing its checksums with this.
-LEFT_OUT = int.from_bytes(b"lost", "little")
-SOUND, DAMAGED, MALFORMED, GARBLED, MISSING = range(5)
+_LEFT_OUT = int.from_bytes(b"lost", "little")
+_SOUND, _DAMAGED, _MALFORMED, _NOT_TEXT, _MISSING = range(5)
 _CAUSES = "", "is damaged", "does not decode", "is not valid UTF-8", "is past the end of the file"
-_STEP_VALUES = 2**18
-
+_STEP_VALUES = 2**18  # Rows are decoded this many values at a time.
 _MAX_MISSING_BYTES = 2**28  # of a pack that was cut short. No writer makes one this large.
 
 
-def kinds_of_cell(read: Read, slot: Slot, seal: int) -> Kinds:
-    """Returns the kinds of field that a cell's bytes could be."""
-    value = parse_cell(slot.offset, read(slot.offset, slot.end - slot.offset), seal)
-    return _kinds_of_string([value.tobytes()]) if value.ndim else {FieldKind.NUMBER}
+class CheckedPack:
+    """A pack, and the result of checking and decoding each of its slots."""
 
+    def __init__(self, pack: PackDescriptor, data: bytes, fields: Fields) -> None:
+        """`data` is as much of the payload as the file has."""
+        self.pack, self._sizes, bounds = pack, pack.head.sizes, pack.head.bounds()
+        self._buffer = np.zeros(bounds[-1] + 2 * row_codecs.SLACK, np.uint8)
+        self.payload = self._buffer[row_codecs.SLACK : -row_codecs.SLACK]
+        self.payload[: len(data)] = np.frombuffer(data, np.uint8)
+        self._starts = bounds[:-1].reshape(self._sizes.shape)
+        self.faults = np.where(damaged_rows(pack, self.payload, pack.seal), _DAMAGED, _SOUND)
+        self.is_left_out = np.asarray(self.faults.all(axis=1))  # by an earlier `recover`
+        if self.is_left_out.any():
+            self.is_left_out &= ~damaged_rows(pack, self.payload, pack.seal ^ _LEFT_OUT).any(axis=1)
+        self.faults[bounds[1:].reshape(self._sizes.shape) > len(data)] = _MISSING
+        texts = {field.slot for field in fields if field.kind is FieldKind.TEXT}
+        for slot, (layout, parameters) in enumerate(pack.head.columns(find_codec)):
+            rows = np.flatnonzero(self.faults[:, slot] == _SOUND)
+            if kind_of_column(layout) is FieldKind.TEXT:
+                self._check_strings(rows, slot, parameters, slot in texts)
+            else:
+                self._check_numbers(rows, slot, row_codecs.RowDecoder(layout, parameters))
+        self.faults[self.is_left_out] = _SOUND
+        self.is_intact: Array = ~(self.faults.any(axis=1) | self.is_left_out)
 
-def kinds_of_record(read: Read, slot: Slot, layout: Layout, named: FieldKind | None) -> Kinds:
-    """Returns the kinds of field that a record could be. Only possible text is decoded.
-
-    If the field's kind is not `named`, the size of the record's chunks tells whether it may be
-    text.
-    """
-    kinds = {FieldKind.ARRAY} if layout.shape else set()
-    if len(layout.shape) != 1 or layout.dtype != np.uint8:
-        return kinds
-    if named is FieldKind.TEXT or (named is None and layout.chunk_frames == STRING_CHUNK_BYTES):
-        return kinds | _kinds_of_string(_decoded(read, slot, layout))
-    return kinds | {FieldKind.BYTES} if named else kinds
-
-
-def made_up_fields(possible: Sequence[Kinds]) -> Fields:
-    """Invents fields for slots of these possible kinds, or returns () if none fit."""
-    kinds, is_array = {}, False
-    for slot, options in enumerate(possible):
-        is_array = is_array or options == {FieldKind.ARRAY}  # Arrays come after all the rest.
-        order = [FieldKind.NUMBER, FieldKind.TEXT, FieldKind.BYTES]
-        fitting = [kind for kind in ([FieldKind.ARRAY] if is_array else order) if kind in options]
-        if not fitting:
-            return ()
-        kinds[f"field_{slot:0{len(str(len(possible) - 1))}}"] = fitting[0]
-    return make_fields(kinds) if kinds else ()
-
-
-def _kinds_of_string(pieces: Iterable[bytes]) -> Kinds:
-    try:
-        for _ in codecs.iterdecode(pieces, "utf-8"):
-            pass
-    except UnicodeDecodeError:
-        return {FieldKind.BYTES}
-    return {FieldKind.BYTES, FieldKind.TEXT}
-
-
-def _decoded(read: Read, slot: Slot, layout: Layout) -> Iterator[bytes]:
-    step = layout.chunk_frames * -(-STRING_CHUNK_BYTES // layout.chunk_frames)
-    for start in range(0, layout.frames, step):
-        try:
-            plan = fetch_record("", slot.end, slot.bounds, start, start + step, None)
-            values = try_decoding(run_plan(plan, read))
-        except CorruptError:
-            values = None
-        if values is None:
-            raise CorruptError(f"its value at byte {slot.offset:,} does not decode.")
-        yield values.tobytes()
-
-
-class CheckedPack(NamedTuple):
-    """A pack with the result of checking and decoding each of its slots."""
-
-    pack: PackDescriptor
-    payload: Array  # zeros where the file has ended
-    starts: Array  # of the slots, in the payload: (rows, columns)
-    faults: Array  # of each slot. A row that was left out has none.
-    is_left_out: Array  # for each row
-    kinds: list[Kinds]  # the kinds of field that each column could be
-
-    @property
-    def is_intact(self) -> Array:
-        intact: Array = ~(self.faults.any(axis=1) | self.is_left_out)
-        return intact
-
-    def content(self, slot: int) -> bytes:
-        return _joined(self.payload, self.starts[:, slot], self.pack.head.sizes[:, slot])
+    def content(self, rows: Array, slot: int) -> bytes:
+        """Returns the bytes of one slot in these rows, end to end."""
+        starts, sizes = self._starts[rows, slot], self._sizes[rows, slot]
+        edges = np.stack([starts, starts + sizes], axis=1).ravel()
+        is_content = np.tile([False, True], len(starts)).repeat(np.diff(edges, prepend=0))
+        return bytes(self.payload[: len(is_content)][is_content].data)
 
     def offset_of(self, row: int, slot: int) -> int:
-        return self.pack.payload + int(self.starts[row, slot])
+        return self.pack.payload + int(self._starts[row, slot])
 
     def cause(self, row: int, slot: int) -> str:
         return f"its row at byte {self.offset_of(row, slot):,} {_CAUSES[self.faults[row, slot]]}."
 
     def leave_out_faulty(self) -> None:
         """Marks the faulty rows in `payload`, so that they are neither read nor reported."""
-        rows, seal = self.faults.any(axis=1), self.pack.seal ^ LEFT_OUT
-        starts, sizes = self.starts[rows].ravel(), self.pack.head.sizes[rows].ravel()
-        payload = self.payload.data
+        rows = self.faults.any(axis=1)
+        starts, sizes = self._starts[rows].ravel(), self._sizes[rows].ravel()
         for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-            slot = pack_cell(self.pack.payload + start, bytes(size), seal)
-            payload[start : start + len(slot)] = slot
+            slot = pack_cell(self.pack.payload + start, bytes(size), self.pack.seal ^ _LEFT_OUT)
+            self.payload.data[start : start + len(slot)] = slot
 
+    def _check_numbers(self, rows: Array, slot: int, decoder: row_codecs.RowDecoder) -> None:
+        count = math.prod(decoder.layout.shape)
+        step = max(min(_STEP_VALUES // max(count, 1), len(rows)), 1)
+        out = np.empty(step * count, decoder.layout.dtype)
+        for first in range(0, len(rows), step):
+            own = rows[first : first + step]
+            starts, sizes = self._starts[own, slot] + row_codecs.SLACK, self._sizes[own, slot]
+            columns = np.zeros_like(own), self._buffer, starts, sizes
+            failed = row_codecs.decode_rows([decoder], *columns, out, np.arange(len(own)) * count)
+            self.faults[own[failed], slot] = _MALFORMED
 
-def check_pack(pack: PackDescriptor, data: bytes, fields: Fields) -> CheckedPack:
-    """Checks and decodes all rows of a pack. `data` is as much of its payload as the file has."""
-    sizes, bounds = np.ascontiguousarray(pack.head.sizes), pack.head.bounds()
-    buffer = np.zeros(bounds[-1] + 2 * SLACK, np.uint8)
-    buffer[SLACK : SLACK + len(data)] = np.frombuffer(data, np.uint8)
-    payload, starts = buffer[SLACK:-SLACK], bounds[:-1].reshape(sizes.shape)
-
-    def failing(rows: Array | slice, seal: int) -> Array:
-        own, found = starts[rows].ravel(), np.zeros(starts[rows].shape, np.uint8)
-        seals = np.full(len(own), seal)
-        slots = damaged_slots(payload, own, sizes[rows].ravel(), own + pack.payload, seals)
-        found.flat[slots] = DAMAGED
-        return found
-
-    faults = failing(slice(None), pack.seal)
-    is_left_out = np.asarray(faults.all(axis=1))
-    is_left_out[is_left_out] = ~failing(is_left_out, pack.seal ^ LEFT_OUT).any(axis=1)
-    faults[starts + sizes + CHECKSUM_SIZE > len(data)] = MISSING
-    texts = {field.slot for field in fields if field.kind is FieldKind.TEXT}
-    kinds: list[Kinds] = []
-    columns = parse_layouts(pack.head.layouts, find_codec), parse_parameters(pack.head.parameters)
-    for slot, (layout, parameters) in enumerate(zip(*columns, strict=True)):
-        rows = np.flatnonzero(faults[:, slot] == SOUND)
-        spans = starts[rows, slot] + SLACK, sizes[rows, slot]
-        if layout.codec.number != STRING_CODEC:
-            faults[rows[list(_malformed(layout, parameters, buffer, *spans))], slot] = MALFORMED
-            kinds.append({FieldKind.ARRAY if layout.shape else FieldKind.NUMBER})
-            continue
-        found = _string_faults(parameters, buffer, *spans, slot in texts or not fields)
-        kinds.append({FieldKind.BYTES} if GARBLED in found else {FieldKind.BYTES, FieldKind.TEXT})
-        faults[rows, slot] = found if fields else np.where(found == GARBLED, SOUND, found)
-    faults[is_left_out] = SOUND
-    return CheckedPack(pack, payload, starts, faults, is_left_out, kinds)
-
-
-def _malformed(
-    layout: Layout, parameters: bytes, buffer: Array, starts: Array, sizes: Array
-) -> Iterator[int]:
-    try:
-        decoder = RowDecoder(layout, parameters)
-    except CorruptError:
-        yield from range(len(starts))
-        return
-    count = math.prod(layout.shape)
-    step = max(min(_STEP_VALUES // max(count, 1), len(starts)), 1)
-    out, places = np.empty(step * count, layout.dtype), np.arange(step) * count
-    for first in range(0, len(starts), step):
-        own = starts[first : first + step]
-        columns = np.zeros_like(own), buffer, own, sizes[first : first + step]
-        for row in decode_rows([decoder], *columns, out, places[: len(own)]):
-            yield first + row
-
-
-def _string_faults(
-    parameters: bytes, buffer: Array, starts: Array, sizes: Array, may_be_text: bool
-) -> Array:
-    faults = np.zeros(len(starts), np.uint8)
-    if is_as_is(parameters) and (not may_be_text or _are_all_text(buffer, starts, sizes)):
-        return faults
-    for row, (start, size) in enumerate(zip(starts.tolist(), sizes.tolist(), strict=True)):
-        try:
-            value = decode_string(parameters, buffer[start : start + size].tobytes())
-        except CorruptError:
-            faults[row] = MALFORMED
-        else:
-            faults[row] = GARBLED if may_be_text and not _is_text(value) else SOUND
-    return faults
-
-
-def _are_all_text(buffer: Array, starts: Array, sizes: Array) -> bool:
-    """Strings are all UTF-8 if their concatenation is, and none starts inside a character."""
-    is_cut = (buffer[starts[sizes > 0]] >> 6 == 0b10).any()
-    return not is_cut and _is_text(_joined(buffer, starts, sizes))
-
-
-def _joined(buffer: Array, starts: Array, sizes: Array) -> bytes:
-    edges = np.stack([starts, starts + sizes], axis=1).ravel()
-    is_content = np.tile([False, True], len(starts)).repeat(np.diff(edges, prepend=0))
-    return bytes(buffer[: len(is_content)][is_content].data)
-
-
-def _is_text(value: bytes) -> bool:
-    try:
-        value.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+    def _check_strings(self, rows: Array, slot: int, parameters: bytes, is_text: bool) -> None:
+        starts, sizes = self._starts[rows, slot], self._sizes[rows, slot]
+        if row_codecs.is_as_is(parameters):
+            if not is_text:
+                return
+            # Strings are all UTF-8 if their concatenation is, and none starts inside a character.
+            with suppress(UnicodeDecodeError):
+                self.content(rows, slot).decode()
+                if not (self.payload[starts[sizes > 0]] >> 6 == 0b10).any():
+                    return
+        for row, start, size in zip(rows.tolist(), starts.tolist(), sizes.tolist(), strict=True):
+            try:
+                value = row_codecs.decode_string(parameters, self.payload[start:][:size].tobytes())
+                if is_text:
+                    value.decode()
+            except CorruptError:
+                self.faults[row, slot] = _MALFORMED
+            except UnicodeDecodeError:
+                self.faults[row, slot] = _NOT_TEXT
 
 
 class StrictScanner(Scanner):
-    """A deep scan that also tests what no checksum shows: that blocks fit the archive's fields.
+    """A deep scan that also tests what no checksum shows: that values fit the archive's fields.
 
-    It tests each slot while the scan has its bytes in memory, so a remote file is fetched only
-    once.
+    It tests each value while the scan has its bytes in memory, so a remote file is fetched once.
+    A pack counts as intact if its descriptor is, and `checked` then tells which of its rows are.
     """
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source, deep=True)
-        self.holds: bytes | None = None  # RECORD or SAMPLE, once an intact one is found
-        self.damaged_samples: list[Entry] = []  # those whose descriptors are intact
-        self.checked: CheckedPack | None = None  # the last pack. Its rows may be damaged.
+    checked: CheckedPack
+
+    def __init__(self, source: Source, fields: Fields = ()) -> None:
+        super().__init__(source, deep=True, fields=fields)
+        self.has_items = False
+        self.has_lost_names = False  # If so, `fields` are invented.
         self._by_slot: dict[int, Field] = {}
-        # If the field names are lost: the kinds that each slot could be in all samples so far, and
-        # in the current one.
-        self._possible: list[Kinds] = []
-        self._kinds: list[Kinds] = []
+        self._not_text: set[int] = set()  # slots of text in which some value is not UTF-8
 
-    @property
-    def made_up(self) -> Fields:
-        """Invented fields that fit the intact samples, if no block names the real ones."""
-        return () if self.fields else made_up_fields(self._possible)
-
-    @property
-    def has_samples(self) -> bool:
-        return bool(self.fields or self.damaged_samples) or self.holds == SAMPLE
-
-    def entries_of(self, index: Block) -> Iterator[Entry]:
-        return parse_index(self._read(index.offset, index.end - index.offset)).each()
-
-    def pack_at(self, at: int) -> PackDescriptor:
-        return parse_pack_descriptor(at, self._descriptor(at, self._end - at), find_codec)
+    def field_at(self, slot: Slot) -> Field | None:
+        self._by_slot = self._by_slot or {field.slot: field for field in self.fields}
+        return self._by_slot.get(slot.number)
 
     def cut_pack(self, tail: Gap) -> CheckedPack | None:
         """Returns the pack that a torn tail begins, if it fits the archive."""
-        lead = parse_lead(tail.offset, self._read(tail.offset, LEAD_SIZE))
-        if lead and lead.kind == PACK and tail.offset + lead.size - tail.end <= _MAX_MISSING_BYTES:
+        lead = blocks.parse_lead(tail.offset, self.read(tail.offset, blocks.LEAD_SIZE))
+        if lead and tail.offset + lead.size - tail.end <= _MAX_MISSING_BYTES:
             with suppress(CorruptError, VersionError):
-                if isinstance(self._examine_pack(tail.offset, lead), Block):
+                if isinstance(pack := self.describe(tail.offset, lead), PackDescriptor):
+                    self._check_item(tail.offset, pack)
                     return self.checked
         return None
 
-    def field_at(self, slot: Slot) -> Field | None:
-        if self.fields and not self._by_slot:
-            self._by_slot = {field.slot: field for field in self.fields}
-        return self._by_slot.get(slot.number)
-
-    def faults(self, entry: Entry, key: SampleKey) -> Iterator[tuple[Slot | None, str]]:
-        """Yields each damaged slot of a sample with the cause, and None for its descriptor."""
+    def check_slot(self, slot: Slot, id_hash: int, seal: int) -> None:
+        layout, pieces = self._value_in(slot, id_hash, seal)
+        if (field := self.field_at(slot)) is None:
+            return
+        # A number is always a cell, and an array never is.
+        if not fits_kind(field, layout) or not (field.is_string or field.is_array != slot.is_cell):
+            raise CorruptError(f"its value at byte {slot.offset:,} is not {field.kind.phrase}.")
         try:
-            if (lead := parse_lead(key.offset, self._read(key.offset, LEAD_SIZE))) is None:
-                raise CorruptError(f"no intact block starts at byte {key.offset:,}.")
-            self._descriptor_at(key.offset, lead)
-        except CorruptError as error:
-            yield None, str(error)
-        for slot in key.slots:
-            try:
-                self._check_slot(
-                    slot, entry.checksum, mark(hash_id(entry.id.encode()), entry.checksum)
-                )
-            except CorruptError as error:
-                yield slot, str(error)
+            if field.kind is FieldKind.TEXT:
+                deque(codecs.iterdecode(pieces, "utf-8"), 0)
+        except UnicodeDecodeError:
+            self._not_text.add(slot.number)
+            raise CorruptError(f"its value at byte {slot.offset:,} is not valid UTF-8.") from None
 
-    def _examine(self, at: int, lead: Lead, is_inside_damage: bool) -> Block | Gap:
-        found = super()._examine(at, lead, is_inside_damage)
-        if isinstance(found, Block) and found.kind in (RECORD, SAMPLE):
-            self.holds = self.holds or found.kind
-            if found.kind != self.holds and (own := found.descriptor or found.sample):
-                cause = f"the block at byte {at:,} mixes plain arrays and samples in one archive."
-                return Gap(at, found.end, cause, own.id)
-        return found
+    def _value_in(self, slot: Slot, id_hash: int, seal: int) -> tuple[Layout, Iterable[bytes]]:
+        """Checks a slot, and returns its layout and its bytes, which are decoded only if taken."""
+        if slot.is_cell:
+            value = self._checked_cell(slot, seal)
+            return layout_of_cell(value), [value.tobytes()]
+        layout = self._checked_locator(slot, id_hash, seal).layout
+        return layout, self._decoded(slot, layout)
 
-    def _examine_sample(self, at: int, lead: Lead) -> Block | Gap:
-        self._kinds = []
-        found = super()._examine_sample(at, lead)
-        if isinstance(found, Gap):
-            self.damaged_samples.append(entry_of(self._descriptor_at(at, lead)))
-        elif found.sample and not (
-            self.fields or self.holds == RECORD or self._narrow(self._kinds)
-        ):
-            return Gap(
-                at, found.end, f"the sample at byte {at:,} has other fields.", found.sample.id
-            )
-        return found
+    def _decoded(self, slot: Slot, layout: Layout) -> Iterator[bytes]:
+        step = layout.chunk_frames * -(-STRING_CHUNK_BYTES // layout.chunk_frames)
+        for start in range(0, layout.frames, step):
+            values = None
+            with suppress(CorruptError):
+                plan = fetch_record("", slot.end, slot.bounds, start, start + step, None)
+                values = try_decoding(run_plan(plan, self.read))
+            if values is None:
+                raise CorruptError(f"its value at byte {slot.offset:,} does not decode.")
+            yield values.tobytes()
 
-    def _check_pack(self, pack: PackDescriptor, end: int) -> Block | Gap:
-        at = pack.offset
-        if self.fields or self.holds == RECORD:
-            check_columns(pack, self.fields, find_codec)
-        self.checked = check_pack(pack, self._read(pack.payload, end - pack.payload), self.fields)
-        kinds = self.checked.kinds
-        if self.fields:
-            self.holds = SAMPLE
-        elif self.holds == RECORD or (self.holds is None and self._is_plain(self.checked)):
-            self.holds = RECORD
-        elif self._narrow(kinds):
-            self.holds = SAMPLE
-        else:
-            return Gap(at, end, f"the pack at byte {at:,} has other fields.", id_at(pack.ids, 0))
-        return Block(at, end, PACK, None, None, pack)
+    def _check_item(self, at: int, item: Item) -> None:
+        super()._check_item(at, item)
+        if isinstance(item, SampleDescriptor) and not self.fields:
+            raise CorruptError(f"the block at byte {at:,} is a sample among plain arrays.")
+        self.has_items = True
 
-    def _is_plain(self, checked: CheckedPack) -> bool:
-        """Tells whether a first pack has no field names, from its checksum, which covers them."""
-        pack, kinds = checked.pack, checked.kinds
-        if len(kinds) > 1 or FieldKind.BYTES in kinds[0]:
-            return False
-        if pack.offset == HEADER_SIZE or not checked.is_intact.all():
-            return True
-        descriptor = self._read(pack.offset, pack.payload - pack.offset)
-        checksum = crc32c(checked.content(0), crc32c(pack_fields(())))
-        return seal_of(pack.offset, descriptor, checksum) == pack.seal
+    def _check_rows(self, pack: PackDescriptor) -> None:
+        data = self.read(pack.payload, pack.head.payload_size)
+        self.checked = CheckedPack(pack, data, self.fields)
+        self._not_text.update(np.flatnonzero((self.checked.faults == _NOT_TEXT).any(0)).tolist())
 
-    def _narrow(self, kinds: list[Kinds]) -> bool:
-        """Narrows the possible kinds by these slots. Returns False if no fields fit them all."""
-        before = self._possible or kinds
-        possible = list(map(set.intersection, before, kinds))
-        if len(before) != len(kinds) or not (
-            possible == self._possible or made_up_fields(possible)
-        ):
-            return False
-        self._possible = possible
-        return True
-
-    def _check_slot(self, slot: Slot, seal: int, expected: int) -> Locator | None:
-        named = field.kind if (field := self.field_at(slot)) else None
-        if locator := None if slot.is_cell else super()._check_slot(slot, seal, expected):
-            kinds = kinds_of_record(self._read, slot, locator.layout, named)
-        else:
-            kinds = kinds_of_cell(self._read, slot, seal)
-        if named is None:
-            self._kinds.append(kinds)
-        elif named not in kinds:
-            is_garbled = named is FieldKind.TEXT and FieldKind.BYTES in kinds
-            wanted = "valid UTF-8" if is_garbled else named.phrase
-            raise CorruptError(f"its value at byte {slot.offset:,} is not {wanted}.")
-        return locator
-
-    def _fields_at(self, at: int, lead: Lead) -> Fields:
-        fields = super()._fields_at(at, lead)
-        is_settled = self.fields or self.holds
+    def _fields_of_index(self, at: int, lead: blocks.Lead) -> Fields:
+        fields = super()._fields_of_index(at, lead)
+        is_settled = self.fields or self.has_items
         if is_settled and (problem := difference(fields, self.fields, "the archive")):
             raise CorruptError(f"the archive index at byte {at:,} {problem}.")
         return fields
 
-    def _descriptor_at(self, at: int, lead: Lead) -> SampleDescriptor:
-        return parse_sample_descriptor(at, self._descriptor(at, lead.size))
+    def _find_fields(self, at: int, item: SampleDescriptor | PackDescriptor) -> None:
+        """If no block names the fields, invents some that fit the first intact item."""
+        super()._find_fields(at, item)
+        if self.fields or self.has_items or not (kinds := self._kinds_in(item)):
+            return
+        # Strings are text unless any of them is not UTF-8, which only a trial scan can tell.
+        trial = StrictScanner(self._source, _invented_fields(kinds))
+        deque(trial if FieldKind.TEXT in kinds else (), 0)
+        for slot in trial._not_text:
+            kinds[slot] = FieldKind.BYTES
+        self.fields, self.has_lost_names = _invented_fields(kinds), True
+
+    def _kinds_in(self, item: SampleDescriptor | PackDescriptor) -> list[FieldKind]:
+        """Returns the kind that each slot seems to have, or none for a pack of plain arrays."""
+        if isinstance(item, PackDescriptor):
+            kinds = [kind_of_column(layout) for layout, _ in item.head.columns(find_codec)]
+            may_be_plain = len(kinds) == 1 and kinds != [FieldKind.TEXT]
+            return [] if may_be_plain and self._is_plain(item) else kinds
+        kinds = []
+        for slot in item.slots:
+            layout, _ = self._value_in(slot, blocks.hash_id(item.id.encode()), item.seal)
+            if slot.is_cell:
+                kinds.append(FieldKind.TEXT if layout.shape else FieldKind.NUMBER)
+            elif layout.chunk_frames == STRING_CHUNK_BYTES and layout.dtype == np.uint8:
+                kinds.append(FieldKind.TEXT if len(layout.shape) == 1 else FieldKind.ARRAY)
+            else:
+                kinds.append(FieldKind.ARRAY)
+        return kinds
+
+    def _is_plain(self, pack: PackDescriptor) -> bool:
+        """Tells whether a pack was written without field names, since its seal covers them."""
+        if pack.offset == blocks.HEADER_SIZE:
+            return True
+        self._check_rows(pack)
+        content = self.checked.content(np.arange(pack.rows), 0)
+        descriptor = self.read(pack.offset, pack.payload - pack.offset)
+        seal = seal_of(pack.offset, descriptor, blocks.crc32c(pack_fields(()) + content))
+        return seal == pack.seal or not self.checked.is_intact.all()
+
+
+def _invented_fields(kinds: list[FieldKind]) -> Fields:
+    """Returns a field for each slot. Arrays come after all other kinds, as slots require."""
+    arrays = kinds.index(FieldKind.ARRAY) if FieldKind.ARRAY in kinds else len(kinds)
+    kinds = kinds[:arrays] + [FieldKind.ARRAY] * (len(kinds) - arrays)
+    digits = len(str(len(kinds) - 1))
+    return make_fields({f"field_{slot:0{digits}}": kind for slot, kind in enumerate(kinds)})

@@ -61,10 +61,7 @@ class Watch:
         self.has_grown = False  # whether a check found an archive appended to
 
     def add(self, locations: Iterable[Location]) -> None:
-        """Starts watching files.
-
-        One that cannot be opened is skipped, since reading it will fail.
-        """
+        """Starts watching files. One that cannot be opened is skipped, since a read will fail."""
         new = [location for location in locations if location.key not in self._seen]
         for version in versions_now([at for at in new if not backend_of(at).is_local]):
             if isinstance(version, FileVersion):
@@ -73,8 +70,19 @@ class Watch:
             with suppress(FeatstoreError), closing(open_source(location)) as source:
                 self.add_open(source)
 
-    def add_open(self, source: Source) -> None:
-        self._seen[source.location.key] = _look_at(source)
+    def add_open(self, source: Source) -> int | None:
+        """Starts watching an open file. For a local archive, returns how much of it is settled.
+
+        That is the part that no writer will change: everything except a torn tail.
+        """
+        version, records = FileVersion.of(source), None
+        is_archive = resembles_header(source.start) or is_unstarted(source.start)
+        if is_archive and source.location.is_local:
+            with suppress(FeatstoreError):
+                records = _Records.of(listing := list_archive(source))
+                records = None if records.is_empty and listing.damage else records
+        self._seen[source.location.key] = _Seen(version, records)
+        return records.end if records else None
 
     def add_versions(self, versions: Iterable[FileVersion]) -> None:
         """Starts watching the files of the array that is read next.
@@ -97,11 +105,6 @@ class Watch:
             if seen is None or seen.records is None:
                 self._seen[location.key] = _Seen(version)
                 self._short_lived.append(location.key)
-
-    def settled_size(self, location: Location) -> int | None:
-        """Returns how much of an archive no writer will change: everything except a torn tail."""
-        seen = self._seen.get(location.key)
-        return seen.records.end if seen and seen.records else None
 
     def changes(self, only: Location | None = None) -> Iterator[tuple[Location, FeatstoreError]]:
         """Yields each changed file once. An archive that only grew is watched at its new size."""
@@ -145,15 +148,3 @@ class Watch:
             except FeatstoreError:
                 break
         return seen.records.is_empty  # A job deletes an archive that it has put nothing in.
-
-
-def _look_at(source: Source) -> _Seen:
-    version = FileVersion.of(source)
-    is_archive = resembles_header(source.start) or is_unstarted(source.start)
-    if is_archive and backend_of(source.location).is_local:
-        with suppress(FeatstoreError):
-            listing = list_archive(source)
-            records = _Records.of(listing)
-            if not (records.is_empty and listing.damage):
-                return _Seen(version, records)
-    return _Seen(version)

@@ -12,11 +12,10 @@ from featstore.cli.options import with_value
 from featstore.cli.printing import end_job, fail_if, print_report, some
 from featstore.commands.export.exporting import FORMATS, export
 from featstore.commands.export.targets import ExportReport, SampleExportReport
-from featstore.commands.functions import RecoverReport, verify
 from featstore.commands.recover import recover
+from featstore.commands.verify import verify
 from featstore.format.fields import listed
-from featstore.progress_bars import progress_bar
-from featstore.storage.location import Location, Options
+from featstore.storage.location import Options
 
 _ALTERATIONS = {
     "text_as_bytes": "text that {to} cannot hold as such, kept as its UTF-8 bytes",
@@ -120,12 +119,10 @@ def recover_command(archive: str, output: str, storage_options: Options, as_json
 
     ARCHIVE is left as it is. The exit status is 0 once NEW is written, whatever was lost.
     """
-    new = Location(output, storage_options).with_suffix(".lca")
-    with progress_bar("B") as bar:
-        found = recover(Location(archive, storage_options), new, bar.update)
-    lines = _titled(lost=found.damaged, torn=found.torn)
-    lines.append(f"Saved {found.intact_phrase} in {new}, under their old keys.")
+    report = recover(archive, output, storage_options=storage_options)
+    lines = _titled(lost=report.lost, torn=report.torn)
+    lines.append(f"Saved {report.saved_phrase} in {report.path}, under their old keys.")
     lines.append("Move it over the damaged archive: a store must not hold both.")
-    if found.damaged:
+    if report.lost:
         lines.append("Then run its job again, or `featstore index STORE --accept-loss`.")
-    print_report(RecoverReport.of(new, found), as_json, lines)
+    print_report(report, as_json, lines)

@@ -24,8 +24,7 @@ from featstore.archive.cache_archive import (
     parse_entry_attrs,
 )
 from featstore.archive.index_chain import check_changeable
-from featstore.archive.listing import entry_of
-from featstore.archive.scan import Block, Scanner
+from featstore.archive.scan import Block, Scanner, entry_of
 from featstore.codecs.blocks import EncodedItem
 from featstore.errors import (
     BusyError,
@@ -183,7 +182,7 @@ class Folder:
             return location, place.key
         with closing(open_source(location)) as source:
             block = next(iter(Scanner(source, start=int(place.key[1:]))), None)
-        if not (isinstance(block, Block) and (item := block.descriptor or block.sample)):
+        if not (isinstance(block, Block) and (item := block.single)):
             raise CorruptError(f"{location}: the entry at byte {place.key[1:]} is damaged.")
         return location, entry_of(item).key
 
@@ -403,7 +402,7 @@ def _is_ours_alone(archive: Location) -> bool:
 
 def _enter(table: Table, archive: str, block: Block) -> None:
     """Puts a block's entry in the table, unless a later one is there."""
-    item = block.descriptor or block.sample
+    item = block.single
     if item and (attrs := parse_entry_attrs(item.attrs)):
         key = key_of(item.id.encode())
         place, known = _place_of(archive, block.offset, entry_of(item), *attrs), table.get(key)

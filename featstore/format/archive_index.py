@@ -50,6 +50,17 @@ class Entry(NamedTuple):
     frames: int
     checksum: int  # the locator's checksum, or the seal of a sample or a pack
 
+    @property
+    def is_pack(self) -> bool:
+        """Whether it lists rows. Its `id` is then the first row's, and `frames` counts them."""
+        return self.key.startswith("#")
+
+    @property
+    def offset(self) -> int:
+        """The offset of a record's payload or of another block, or -1 for a malformed key."""
+        number = self.key.removeprefix("#").partition(",")[0]
+        return int(number) if len(number) <= 15 and number.isdecimal() else -1
+
 
 class Entries(NamedTuple):
     """Many entries, held as columns so that they need no Python object each."""
@@ -78,7 +89,7 @@ class Entries(NamedTuple):
 
     @property
     def has_packs(self) -> bool:
-        """Whether any entry is a run of rows. The `frames` of such an entry count its rows."""
+        """Whether any entry is a run of rows."""
         if b"#" not in self.text:
             return False
         keys = (self.starts() + self.id_sizes)[self.key_sizes > 0]
@@ -127,6 +138,38 @@ def pack_index(
     head = lead + _HEAD.pack(*previous, len(entries.frames))
     block = head + body + offset.to_bytes(8, "little")
     return block + crc32c_at(offset, block[LEAD_SIZE:]).to_bytes(4, "little")
+
+
+def pack_chain(
+    offset: int, link: Link, groups: Iterable[Entries], fields: Fields, kind: bytes | None = None
+) -> bytes:
+    """Returns an index block for each group. The first is at `offset`, and follows `link`."""
+    chain = bytearray()
+    for entries in groups:
+        chain += (block := pack_index(offset + len(chain), link, entries, fields, kind))
+        link = parse_trailer(block)
+    return bytes(chain)
+
+
+def pack_names(offset: int, fields: Fields, kind: bytes | None = None) -> bytes:
+    """Returns the two blocks that name the fields before an archive's first sample.
+
+    Samples do not store the names, and a killed writer adds no index to repeat them. So they are
+    written twice, in case one copy is damaged.
+    """
+    first = pack_index(offset, Link(), Entries.of([]), fields, kind)
+    return first + pack_index(offset + len(first), Link(), Entries.of([]), fields, kind)
+
+
+def add_removal(
+    chain: bytes, offset: int, link: Link, entries: Iterable[Entry], fields: Fields, kind: bytes
+) -> bytes:
+    """Returns `chain`, which is for `offset` and follows `link`, and then a removal of `entries`.
+
+    The removal is written twice, so that damage to one copy does not bring an array back.
+    """
+    link, groups = parse_trailer(chain) if chain else link, list(in_blocks(entries))
+    return chain + pack_chain(offset + len(chain), link, groups * 2, fields, kind)
 
 
 def parse_trailer(data: bytes) -> Link:

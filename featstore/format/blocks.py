@@ -105,6 +105,11 @@ def pack_lead(offset: int, kind: bytes, size: int) -> bytes:
     return lead + crc32c_at(offset, lead).to_bytes(CHECKSUM_SIZE, "little")
 
 
+def pack_padding(offset: int, size: int) -> bytes:
+    """Returns the lead of `size` bytes of padding."""
+    return pack_lead(offset, PADDING, size)
+
+
 def parse_lead(offset: int, data: bytes) -> Lead | None:
     """Returns the lead at the start of `data`, or None unless it is intact and for `offset`."""
     if len(data) < LEAD_SIZE or not LEAD_PATTERN.match(data):

@@ -8,7 +8,8 @@ slot, and a locator, which finds the head. The payload has one slot for each row
 import math
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from featstore.errors import CorruptError, VersionError
 from featstore.format import limits, zstd
 from featstore.format.blocks import CHECKSUM_SIZE, PACK, crc32c, crc32c_at
 from featstore.format.dtypes import code_of, dtype_of
-from featstore.format.fields import FieldKind, Fields, as_stored
+from featstore.format.fields import PLAIN_FIELDS, FieldKind, Fields, as_stored
 from featstore.format.layout import Array, FindCodec, Layout
 from featstore.format.record import (
     ATTRS_TAG,
@@ -69,6 +70,10 @@ class PackHead(NamedTuple):
     def payload_size(self) -> int:
         return int(self.sizes.sum()) + CHECKSUM_SIZE * self.sizes.size
 
+    def columns(self, find_codec: FindCodec) -> list[tuple[Layout, bytes]]:
+        layouts = parse_layouts(self.layouts, find_codec)
+        return list(zip(layouts, parse_parameters(self.parameters), strict=True))
+
     def bounds(self) -> Array:
         """Returns the offset of each slot in the payload, followed by the end of the last."""
         return Strings.sized(b"", self.sizes.reshape(-1) + CHECKSUM_SIZE).bounds
@@ -91,6 +96,11 @@ class PackDescriptor(NamedTuple):
     payload: int  # the offset of the first slot
 
     @property
+    def id(self) -> str:
+        """The id of the first row."""
+        return id_at(self.ids, 0)
+
+    @property
     def rows(self) -> int:
         return len(self.head.sizes)
 
@@ -110,10 +120,6 @@ class RowRun(NamedTuple):
     @property
     def key(self) -> str:
         return f"#{self.offset},{self.payload},{self.first}"
-
-
-def is_run_key(key: str) -> bool:
-    return key.startswith("#")
 
 
 def parse_run_key(key: str) -> RowRun:
@@ -138,11 +144,6 @@ def parse_row_key(key: str) -> tuple[int, int, int] | None:
     if not (match := isinstance(key, str) and _ROW_KEY.fullmatch(split_check(key)[0])):
         return None
     return int(match[1]), int(match[2]) - 1, int(match[3]) - 1
-
-
-def make_head(layouts: Sequence[Layout], parameters: Sequence[bytes], sizes: Array) -> PackHead:
-    shared = b"".join(len(own).to_bytes(4, "little") + own for own in parameters)
-    return PackHead(b"".join(map(pack_layout, layouts)), shared, sizes)
 
 
 def pack_descriptor(
@@ -232,17 +233,19 @@ def parse_pack_descriptor(offset: int, data: bytes, find_codec: FindCodec) -> Pa
     return PackDescriptor(ids, attrs, row_attrs, head, locator.seal, offset, payload)
 
 
-def check_columns(pack: PackDescriptor, fields: Fields, find_codec: FindCodec) -> None:
-    """Raises `CorruptError` unless the pack's columns match its archive's fields.
+def kind_of_column(layout: Layout) -> FieldKind:
+    """Returns the kind of field that a column holds, taking bytes for text."""
+    if layout.codec.number == STRING_CODEC:
+        return FieldKind.TEXT
+    return FieldKind.ARRAY if layout.shape else FieldKind.NUMBER
 
-    In an archive of plain arrays, the pack must have one column of arrays.
-    """
-    layouts, fields = parse_layouts(pack.head.layouts, find_codec), as_stored(fields)
-    found = [(layout.codec.number == STRING_CODEC, not layout.shape) for layout in layouts]
-    in_slots = sorted(fields, key=lambda field: field.slot)
-    named = [(field.is_string, field.kind is FieldKind.NUMBER) for field in in_slots]
-    matches = found == named if fields else len(found) == 1 and not found[0][0]
-    if not matches:
+
+def check_columns(pack: PackDescriptor, fields: Fields, find_codec: FindCodec) -> None:
+    """Raises `CorruptError` unless the pack's columns match its archive's fields."""
+    kinds = dict(enumerate(map(kind_of_column, parse_layouts(pack.head.layouts, find_codec))))
+    named = {f.slot: FieldKind.TEXT if f.is_string else f.kind for f in fields or PLAIN_FIELDS}
+    is_plain_number = not as_stored(fields) and kinds == {0: FieldKind.NUMBER}
+    if kinds != named and not is_plain_number:
         raise CorruptError(f"the pack at byte {pack.offset:,} has other fields than its archive.")
 
 
@@ -251,26 +254,20 @@ def parse_layouts(data: bytes, find_codec: FindCodec) -> tuple[Layout, ...]:
     """Returns the layout of each column. A row is one chunk, with time on axis 0."""
     layouts: list[Layout] = []
     at = 0
-    try:
-        while at < len(data) and len(layouts) < limits.MAX_FIELDS:
+    with suppress(struct.error):
+        while len(layouts) < limits.MAX_FIELDS:
             number, code, tick_power, rank, error = _LAYOUT.unpack_from(data, at)
             shape = struct.unpack_from(f"<{rank}I", data, at + _LAYOUT.size)
-            at += _LAYOUT.size + 4 * rank
             codec, dtype = find_codec(number), dtype_of(code)
             if number not in _ROW_CODECS or codec is None or dtype is None:
-                raise VersionError(
-                    f"a pack has codec {number} and dtype {code}: upgrade featstore."
-                )
+                raise VersionError(f"a pack has codec {number}, dtype {code}: upgrade featstore.")
             layout = Layout(shape, dtype, 0, max(shape[:1] or (1,)) or 1, codec, tick_power)
-            layouts.append(layout._replace(relative_error=error_of(error) if error else 0.0))
+            layouts.append(layout._replace(relative_error=error_of(error)))
             if not _is_valid(layouts[-1]):
-                at = -1
                 break
-    except struct.error:
-        at = -1
-    if at != len(data) or not layouts:
-        raise CorruptError("the columns of a pack are malformed.")
-    return tuple(layouts)
+            if (at := at + _LAYOUT.size + 4 * rank) == len(data):
+                return tuple(layouts)
+    raise CorruptError("the columns of a pack are malformed.")
 
 
 def parse_parameters(data: bytes) -> list[bytes]:

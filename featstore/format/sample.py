@@ -6,7 +6,6 @@ a read of one field can tell that it has found the sample that the index listed.
 """
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,7 +15,6 @@ import numpy as np
 from featstore.errors import CorruptError, VersionError, quoted
 from featstore.format.blocks import CHECKSUM_SIZE, SAMPLE, crc32c_at, hash_id
 from featstore.format.dtypes import code_of, dtype_of, native_order
-from featstore.format.fields import Fields
 from featstore.format.layout import Array, FindCodec
 from featstore.format.limits import MAX_CELL_BYTES, MAX_CHUNK_BYTES, MAX_FIELDS, MAX_VALUES
 from featstore.format.record import (
@@ -87,6 +85,11 @@ class Slot(NamedTuple):
         return self.offset == self.bounds[0]
 
     @property
+    def head_size(self) -> int:
+        """The size of a cell, or else of the locator."""
+        return self.bounds[0] - self.offset or self.bounds[1] - self.offset
+
+    @property
     def end(self) -> int:
         return self.bounds[-1]
 
@@ -109,11 +112,6 @@ class SampleDescriptor(NamedTuple):
     seal: int
     key: str  # the text of a `SampleKey`
     slots: list[Slot]
-    locators: Sequence[Locator | None] = ()  # by slot, once they are read. A cell has none.
-
-    def frames(self, fields: Fields) -> int:
-        """Returns the length of the first array field, or 1 if there is none."""
-        return next((self.slots[field.slot].frames for field in fields if field.is_array), 1)
 
 
 def mark(id_hash: int, seal: int) -> int:
@@ -169,10 +167,7 @@ def parse_sample_key(key: str) -> SampleKey:
 
 
 def parse_sample_descriptor(offset: int, data: bytes) -> SampleDescriptor:
-    """Parses `data`, which must be exactly the descriptor of the sample at `offset`.
-
-    The locators are in the slots, so the result has none yet.
-    """
+    """Parses `data`, which must be exactly the descriptor of the sample at `offset`."""
     label = parse_label(offset, data, len(data))
     listed = label.tagged.get(_SLOTS_TAG, b"")
     key = f"{offset},{len(data)};{listed[4:].decode('latin-1')}"

@@ -8,10 +8,7 @@ import pytest
 import featstore
 from featstore import CorruptError, FeatstoreError, Reader
 from featstore.codecs.arrays import Choice, Encoded
-from featstore.commands.recover import recover
-from featstore.commands.verification.verifying import verify
 from featstore.format import record as record_format
-from featstore.storage.location import Location
 from samples import assert_same, end_of, fbank, flip, offset_of, padded, write_archive
 from trials.fuzz_rice import spec_reader
 
@@ -76,14 +73,14 @@ def test_a_payload_in_parts_reads_verifies_and_recovers(tmp_path, monkeypatch, o
             assert_same(store.read(id, *ends), whole[slice(*ends)])
     assert_same(store.read_batch(["a", "b"], [3, 200])[0], padded([whole[3:], whole[200:]]))
     assert spec_reader.read_id(path.read_bytes(), "b")["values"] == whole.tobytes().hex()
-    findings = verify([Location(path)])
+    findings = featstore.verify(path)
     assert (findings.intact, findings.damaged) == (2, [])
 
     flip(path, end_of(keys[0]) - 1)
     assert_same(Reader(path).read(keys[0], 0, 200), whole[:200])
     with pytest.raises(CorruptError, match="chunk 26"):
         Reader(path).read(keys[0], 200)
-    assert recover(Location(path), Location(new)).intact == 1
+    assert featstore.recover(path, new).saved == 1
     assert_same(Reader(new).read(keys[1]), whole)
     assert list(featstore.open(new)) == ["b"]
 
@@ -106,7 +103,7 @@ def test_no_flipped_byte_gives_a_wrong_value(path, monkeypatch, options, part_by
                 noticed.add(at)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", featstore.FeatstoreWarning)
-            assert verify([Location(path)]).damaged
+            assert featstore.verify(path).damaged
         flip(path, at, mask)
     assert noticed >= set(range(offset_of(key), end_of(key)))
 

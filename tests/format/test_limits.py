@@ -136,7 +136,7 @@ def test_a_scan_reads_in_proportion_to_the_file(path, monkeypatch, filling):
             marker * (size // 12) if filling == "markers" else np.random.default_rng(0).bytes(size)
         )
     path.write_bytes((pack_header() + body).ljust(size, b"\0"))
-    sizes, read = [], Scanner._read
-    monkeypatch.setattr(Scanner, "_read", lambda s, at, n: sizes.append(n) or read(s, at, n))
+    sizes, read = [], Scanner.read
+    monkeypatch.setattr(Scanner, "read", lambda s, at, n: sizes.append(n) or read(s, at, n))
     found = list(Scanner(LocalSource(Location(path)), deep=True))
     assert found[-1].end >= size and sum(sizes) < 8 * size

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from featstore.archive.scan import Block, Scanner
+from featstore.format.blocks import PACK
 from featstore.format.row_ids import texts_of
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
@@ -42,10 +43,9 @@ def kills(backend: Ours, folder: Path, count: int) -> Tally:
     tally["lost"] = tally.pop("error", 0)
     if backend.is_ours:
         found = list(Scanner(open_source(Location(path)), deep=True))
-        owns = (item.descriptor or item.sample for item in found if isinstance(item, Block))
-        ids = [own.id for own in owns if own]
-        packs = (item.pack for item in found if isinstance(item, Block) and item.pack)
-        ids += (id for pack in packs for id in texts_of(pack.ids))
+        blocks = [block for block in found if isinstance(block, Block) and block.item]
+        ids = [block.item.id for block in blocks if block.kind != PACK]
+        ids += (id for block in blocks if block.kind == PACK for id in texts_of(block.item.ids))
         tally["twice"] = len(ids) - len(set(ids))
         tally["damaged"] = sum(not isinstance(item, Block) for item in found)
     return tally

@@ -84,7 +84,7 @@ def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
     block = blocks[-1] if rng.random() < 0.2 else blocks[rng.integers(len(blocks))]
     if block.kind == INDEX:
         return forge_index(rng, data, block)
-    end, locator = block.descriptor.offset, block.descriptor.locator
+    end, locator = block.item.offset, block.item.locator
     if rng.random() < 0.3:
         return forge_checked(rng, data, block.offset, block.offset + 16, end - locator.size - 4)
     return forge_record(rng, data, end, locator)

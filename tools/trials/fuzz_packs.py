@@ -101,7 +101,7 @@ def _write(rng: Generator, path: Path) -> dict[str, str]:
 def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
     if rng.random() < 0.15:
         return forge_index(rng, data, blocks[-1])
-    packs = [block.pack for block in blocks if block.pack]
+    packs = [block.item for block in blocks if isinstance(block.item, PackDescriptor)]
     pack = packs[rng.integers(len(packs))]
     locator = pack.payload - LOCATOR_SIZE
     head = locator - parse_pack_locator(pack.payload, data[locator : pack.payload]).head_size

@@ -13,8 +13,10 @@ from numpy.random import Generator
 
 import featstore
 from featstore.archive.scan import Block, Scanner
+from featstore.codecs.chunks import find_codec
 from featstore.format import record
 from featstore.format.archive_index import Entries, Link, fields_of_index, pack_index, parse_index
+from featstore.format.sample import SampleDescriptor
 from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from trials.chunks import mutate, random_frame_shape, random_values
@@ -87,13 +89,14 @@ def _forge(rng: Generator, data: bytes, blocks: list[Block]) -> bytes:
     if rng.random() < 0.15:
         return _forge_entry(rng, data, blocks[-1])
     block = blocks[rng.integers(len(blocks))]
-    if (sample := block.sample) is None:
+    if not isinstance(sample := block.item, SampleDescriptor):
         return forge_index(rng, data, block)
     if rng.random() < 0.2:
         label_end = sample.slots[0].offset - 4
         return forge_checked(rng, data, block.offset, block.offset + 16, label_end)
     slot = sample.slots[rng.integers(len(sample.slots))]
-    if locator := sample.locators[slot.number]:
+    if not slot.is_cell:
+        locator = record.parse_locator(slot.bounds[0], data[: slot.bounds[0]], find_codec)
         return forge_record(rng, data, slot.bounds[0], locator)
     return forge_checked(rng, data, slot.offset, slot.offset, slot.end - 4, sample.seal)
 

@@ -23,7 +23,8 @@ _NAMES = "label", "text", "x"  # by slot
 
 def packs_of(path: Path) -> list[PackDescriptor]:
     with closing(open_source(Location(path))) as source:
-        return [block.pack for block in Scanner(source) if isinstance(block, Block) and block.pack]
+        items = (block.item for block in Scanner(source) if isinstance(block, Block))
+        return [item for item in items if isinstance(item, PackDescriptor)]
 
 
 class OurRows(Ours):

@@ -1,14 +1,11 @@
 """Verifies bare archives, HDF5 files and Lhotse manifests, by decoding every array in them."""
 
 import hashlib
-from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import islice
 
 from featstore.archive.findings import Finding, Findings
 from featstore.archive.watch import Watch
 from featstore.codecs import lilcom
-from featstore.codecs.lilcom import read_header
 from featstore.columns import plain_layout
 from featstore.errors import CorruptError, FeatstoreError, raise_if_out_of_resources
 from featstore.format.dtypes import FLOAT32
@@ -19,7 +16,9 @@ from featstore.groups import PIECE_BYTES, Column, LeftOut, fetch_pieces
 from featstore.jobs.conversion.inputs import find_files
 from featstore.jobs.conversion.lhotse_arrays import KNOWN_TYPES, LhotseArrays
 from featstore.jobs.interrupts import raise_if_interrupted
+from featstore.progress_bars import Advance
 from featstore.reading.read import decode_slice
+from featstore.runs import bounded_runs
 from featstore.sources.formats import scan_files
 from featstore.sources.lhotse.bare import find_chunks, verdict_on
 from featstore.sources.lhotse.manifests import Manifest, Stored, name_of, stored_arrays
@@ -29,23 +28,29 @@ from featstore.storage.changes import ChangedError
 from featstore.storage.location import Location
 from featstore.storage.source import Source
 
-_SAMPLE_BYTES = 2**25
+_PROBES = 1000, 2**25  # the chunks and bytes that tell which processor wrote a bare archive
 _MAX_REMEMBERED = 65_536  # arrays of a manifest
 
 
-def verify_bare(source: Source, findings: Findings, progress: Callable[[int], object]) -> None:
+def verify_bare(source: Source, findings: Findings, advance: Advance) -> None:
     """Decodes every chunk of a bare archive, which is all that can be checked of one."""
     name, intact = str(source.location), 0
-    findings.files += 1
-    sample = list(_first_chunks(source))
-    arithmetic = verdict_on(source.location.path, source.version).settle(name, sample, tuple)
-    for offset, size, is_sound in _checked_chunks(source, arithmetic):
+    probes = next(bounded_runs((chunk for _, chunk in find_chunks(source)), len, *_PROBES))
+    arithmetic = verdict_on(source.location.path, source.version).settle(name, probes, tuple)
+    failed = b""
+    for offset, chunk in find_chunks(source):
         raise_if_interrupted()
-        progress(size)
-        intact += is_sound
-        if not is_sound:
-            cause = f"the {size:,} bytes here are not one whole lilcom chunk of sane values."
+        advance(len(chunk))
+        # Chunks are found by their first bytes, which may also occur inside one. So a chunk that
+        # does not decode is tried again, joined to the next.
+        if failed and _is_sound(failed + chunk, arithmetic):
+            findings.damaged.pop()
+        elif not _is_sound(chunk, arithmetic):
+            cause = f"the {len(chunk):,} bytes here are not one whole lilcom chunk of sane values."
             findings.damaged.append(Finding(name, offset, None, cause))
+            failed = chunk
+            continue
+        intact, failed = intact + 1, b""
     findings.notes.append(
         f"{name}: a bare archive has no ids and no checksums. {intact:,} chunks decode, but most "
         "changed bits still decode, to wrong values, and missing arrays leave no trace. Verify its "
@@ -54,11 +59,10 @@ def verify_bare(source: Source, findings: Findings, progress: Callable[[int], ob
 
 
 def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
-    findings.files += 1
     for group in scan_files(find_files([location], None)):
         if isinstance(group, LeftOut):
             if group.is_failure:
-                findings.damaged.append(Finding(str(location), None, None, group.reason))
+                findings.damaged.append(Finding.of(location, group.reason))
             continue
         watch.add_versions(group.versions)  # The values may lie in other files.
         column = group.column(PLAIN)
@@ -68,8 +72,7 @@ def verify_hdf5(location: Location, findings: Findings, watch: Watch) -> None:
                 _read_whole(column, item, column.layout(item))
                 findings.intact += 1
             except FeatstoreError as error:
-                raise_if_out_of_resources(error)
-                findings.damaged.append(Finding(str(location), None, id, str(error)))
+                findings.damaged.append(Finding.of(location, error, id))
     findings.notes.append(
         f"{location}: HDF5 keeps no checksums unless its writer asked for them, so changed values "
         "may have passed."
@@ -89,39 +92,9 @@ def _read_whole(column: Column, item: int, claimed: Layout | None) -> tuple[tupl
     return piece.layout.shape, size
 
 
-def _first_chunks(source: Source) -> Iterator[bytes]:
-    """Yields enough chunks to tell which processor's arithmetic wrote the archive."""
-    size = 0
-    for _, chunk in islice(find_chunks(source), 1000):
-        yield chunk
-        if (size := size + len(chunk)) > _SAMPLE_BYTES:
-            return
-
-
-def _checked_chunks(source: Source, arithmetic: Arithmetic) -> Iterator[tuple[int, int, bool]]:
-    """Yields each chunk's offset and size, and whether it decodes.
-
-    Chunks are found by their first bytes, which may also occur inside one. So a chunk that does
-    not decode is tried again, joined to the next.
-    """
-    undecoded: tuple[int, bytes] | None = None
-    for offset, chunk in find_chunks(source):
-        if undecoded and _is_sound(undecoded[1] + chunk, arithmetic):
-            yield undecoded[0], len(undecoded[1]) + len(chunk), True
-            undecoded = None
-            continue
-        if undecoded:
-            yield undecoded[0], len(undecoded[1]), False
-        undecoded = None if _is_sound(chunk, arithmetic) else (offset, chunk)
-        if not undecoded:
-            yield offset, len(chunk), True
-    if undecoded:
-        yield undecoded[0], len(undecoded[1]), False
-
-
 def _is_sound(chunk: bytes, arithmetic: Arithmetic) -> bool:
     try:
-        header = read_header(chunk)
+        header = lilcom.read_header(chunk)
         values = lilcom.decode_whole(chunk, header, arithmetic)
     except (CorruptError, MemoryError):
         return False
@@ -131,12 +104,11 @@ def _is_sound(chunk: bytes, arithmetic: Arithmetic) -> bool:
 def verify_manifest(
     location: Location,
     findings: Findings,
-    progress: Callable[[int], object],
+    advance: Advance,
     files: References,
     watch: Watch,
 ) -> None:
     """Reads every array that a Lhotse manifest names, and compares its shape with the claim."""
-    findings.files += 1
     kinds: set[str] = set()
     with closing(LhotseArrays(files)) as arrays:
 
@@ -153,7 +125,7 @@ def verify_manifest(
             except (FeatstoreError, MemoryError) as error:
                 raise_if_out_of_resources(error)
                 return str(error) or "it does not fit in memory."
-            progress(size)
+            advance(size)
             findings.intact += 1
             return found
 
@@ -170,8 +142,12 @@ def verify_manifest(
                     if len(known) == _MAX_REMEMBERED:
                         known.clear()
                     known[hashed] = read(stored)
-                if cause := _fault(stored, known[hashed]):
-                    findings.damaged.append(Finding(str(location), None, name_of(entry), cause))
+                if not isinstance(found := known[hashed], str):
+                    if stored.comparable(found) == stored.shape:
+                        continue
+                    claim = f"the manifest gives {stored.name!r} the shape {stored.shape}"
+                    found = f"{claim}, but it has {found}."
+                findings.damaged.append(Finding.of(location, found, name_of(entry)))
     if unknown := kinds.difference(KNOWN_TYPES):
         findings.notes.append(f"{location}: arrays of {', '.join(sorted(unknown))} were not read.")
     if kinds - {"featstore"}:
@@ -179,11 +155,3 @@ def verify_manifest(
             f"{location}: only arrays in featstore's archives have checksums. Any others were "
             "decoded and their shapes compared, which most changed bits would pass."
         )
-
-
-def _fault(stored: Stored, found: tuple[int, ...] | str) -> str | None:
-    if isinstance(found, str):
-        return found
-    if stored.comparable(found) != stored.shape:
-        return f"the manifest gives {stored.name!r} the shape {stored.shape}, but it has {found}."
-    return None

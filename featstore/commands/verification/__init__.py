@@ -1,1 +1,0 @@
-"""Finding damage, for `verify` and `recover`."""
