@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from featstore.codecs.arrays import unportable
 from featstore.columns import FieldValue, column_of
 from featstore.errors import FeatstoreError, UnsupportedError, UsageError, placed
 from featstore.format.dtypes import (
@@ -48,7 +49,7 @@ _EXACT_INTEGERS = 2**53  # A float64 holds every integer up to this.
 
 
 def is_sample(value: object) -> bool:
-    return type(value) is not np.ndarray and isinstance(value, Mapping)
+    return type(value) is dict or (type(value) is not np.ndarray and isinstance(value, Mapping))
 
 
 def noun_of_value(value: object) -> str:
@@ -64,7 +65,7 @@ def iterators_in(value: Any) -> list[Iterator[Any]]:
 
 def split_value(value: Any) -> tuple[Fields, list[FieldValue]]:
     """Returns the fields of one array or sample, and the value of each."""
-    if not is_sample(value):
+    if type(value) is np.ndarray or not is_sample(value):
         return PLAIN_FIELDS, [as_array(value)]
     kinds, values = [], []
     for name, given in value.items():
@@ -206,11 +207,8 @@ def naming_field(name: object) -> Iterator[None]:
 
 
 def _check_length(column: Any, count: int) -> None:
-    if (
-        isinstance(column, str | bytes)
-        or not hasattr(column, "__len__")
-        or getattr(column, "shape", 1) == ()
-    ):
+    is_single = isinstance(column, str | bytes) or getattr(column, "shape", 1) == ()
+    if is_single or not hasattr(column, "__len__"):
         raise UnsupportedError(f"it needs a row for each id, and is one {type(column).__name__}.")
     if len(column) != count:
         raise UsageError(
@@ -242,11 +240,11 @@ def _field_value(value: Any) -> tuple[FieldKind, FieldValue]:
                 f"it is {type(value).__name__ if value is not None else None}, and a field is an "
                 f"array, a tensor, a number, text or bytes. {advice}"
             )
-    array = as_array(value)
+    array = as_array(np.asarray(value) if type(value) in (int, float) else value)
     if array.ndim:
         return FieldKind.ARRAY, array
-    if not code_of(native_order(array.dtype)):
-        raise UnsupportedError(f"{array.dtype} differs between machines. Convert it to 64 bits.")
+    if not (code_of(array.dtype) or code_of(native_order(array.dtype))):
+        raise unportable(array.dtype)
     return FieldKind.NUMBER, array
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import TracebackType
 from typing import Any, NoReturn, overload
 
 import numpy as np
@@ -20,7 +19,6 @@ from featstore.encoding.settings import Settings
 from featstore.encoding.spool import Spool
 from featstore.errors import (
     FeatstoreError,
-    FeatstoreWarning,
     PrecisionWarning,
     UsageError,
     placed,
@@ -47,6 +45,7 @@ from featstore.storage.location import Location, Options, PathLike
 from featstore.types import Codec, FieldSettings, Mode
 
 _AT_HAND = np.ndarray, bytes  # Any other value of a field is an iterator of pieces.
+_NO_CHANGES = (None,) * 5
 
 
 class Writer:
@@ -87,17 +86,15 @@ class Writer:
         storage_options: Options = None,
         threads: int | None = None,
     ) -> None:
-        self._encoder = Encoder(
-            threads=None if threads is None else as_integer("threads", threads, 1)
-        )
+        threads = None if threads is None else as_integer("threads", threads, 1)
+        self._encoder = Encoder(threads=threads)
         self._settings = Settings(codec, tick_power, chunk_frames, relative_error, fields=fields)
         location = _archive_named(Location(path, storage_options))
         named, successors = location, successors_of(location)
         if mode == "a" and successors and not exists(location):
             location = successors.pop()
-        self._store_attrs = attrs = (
-            None if store_attrs is None else StoreAttrs(location, store_attrs)
-        )
+        attrs = None if store_attrs is None else StoreAttrs(location, store_attrs)
+        self._store_attrs = attrs
         self._archive = attrs.open_archive(mode) if attrs else Appender(location, mode)
         try:
             self._inherit_moved_ids(named, successors, mode)
@@ -229,12 +226,7 @@ class Writer:
     def __enter__(self) -> "Writer":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._close(is_clean=kind is None)
 
     def __reduce__(self) -> NoReturn:
@@ -264,9 +256,11 @@ class Writer:
 
         It encodes outside the archive's lock, so that threads encode side by side.
         """
-        archive = self._archive
+        archive, settings, spool = self._archive, self._settings, None
         try:
-            settings, encoded_attrs = self._settings.changed(*changes), encode_attrs(attrs)
+            if changes != _NO_CHANGES:
+                settings = settings.changed(*changes)
+            encoded_attrs = b"" if attrs is None else encode_attrs(attrs)
             fields, values = split(value)
             encode_id(id)
         except UsageError as error:
@@ -275,21 +269,27 @@ class Writer:
         for one in values:
             if not isinstance(one, _AT_HAND):
                 archive.check_file()  # before the pieces are used up
-        with Spool(archive.spool_folder) as spool:
+                spool = Spool(archive.spool_folder)
+        try:
             try:
                 item = self._encoder.encode_item(id, encoded_attrs, fields, values, settings, spool)
             except UsageError as error:
                 raise self._refusal(error, id, value) from None
-            if split is split_value and (advice := stacking_advice(value)):
-                warn(f"{self.path}: array {quoted(id)}: {advice}", FeatstoreWarning, 3)
-            self._warn_of_losses(item)
+            if isinstance(value, tuple) and not spool and (advice := stacking_advice(value)):
+                warn(f"{self.path}: array {quoted(id)}: {advice}")
+            for message in self._encoder.new_warnings(item):
+                warn(f"{self.path}: {message}", PrecisionWarning)
             return archive.append([item])[0]
+        finally:
+            if spool:
+                spool.close()
 
     def _reported(self, packs: Iterator[Block]) -> Iterator[Block]:
         """Passes on packs as they are encoded, with their errors and warnings."""
         with self._naming_rows():
             for pack in packs:
-                self._warn_of_losses(pack)
+                for message in self._encoder.new_warnings(pack):
+                    warn(f"{self.path}: {message}", PrecisionWarning)
                 yield pack
 
     @contextmanager
@@ -311,14 +311,8 @@ class Writer:
         if self._archive.has_moved and not was_noticed:
             warn(
                 f"{self.path}: the file was moved or renamed before its writer closed. It is "
-                "complete, and its keys can be read only under its new name.",
-                FeatstoreWarning,
-                3,
+                "complete, and its keys can be read only under its new name."
             )
-
-    def _warn_of_losses(self, block: Block) -> None:
-        for message in self._encoder.new_warnings(block):
-            warn(f"{self.path}: {message}", PrecisionWarning)
 
 
 def _archive_named(path: Location) -> Location:

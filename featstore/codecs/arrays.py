@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import repeat
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,15 +106,6 @@ class Encoded(NamedTuple):
     chunks: Sequence[bytes] | TemporaryChunks
     loss: Loss | None = None
 
-    @classmethod
-    def of(
-        cls, layout: Layout, chunks: Sequence[bytes] | TemporaryChunks, loss: Loss | None
-    ) -> "Encoded":
-        """Relabels a lossless record of one zstd chunk, so that older releases can read it."""
-        if len(chunks) == 1 and layout.codec == LOSSLESS and chunks[0][0] == ZSTD_BYTE:
-            layout = layout._replace(codec=ZSTD_PLANES)
-        return cls(layout, chunks, loss if loss and layout.is_rounded else None)
-
     def sizes(self) -> list[int]:
         if isinstance(self.chunks, TemporaryChunks):
             return self.chunks.sizes
@@ -126,12 +115,12 @@ class Encoded(NamedTuple):
         layout, chunks, _ = self
         crc = kernel.native.crc32c
         if isinstance(chunks, TemporaryChunks):
-            return describe_payload(layout, chunks.sizes, chunks.checksums, chunks, crc)
-        if len(chunks) > 1 and layout.has_table:
-            return describe_payload(
-                layout, self.sizes(), [*map(crc, chunks, repeat(0))], chunks, crc
-            )
-        return chunks, chunks, *pack_layout(layout, layout.chunk_frames, 0)
+            checksums = chunks.checksums
+        elif len(chunks) > 1 and layout.has_table:
+            checksums = [*map(crc, chunks, repeat(0))]
+        else:
+            return chunks, chunks, *pack_layout(layout, layout.chunk_frames, 0)
+        return describe_payload(layout, self.sizes(), checksums, chunks, crc)
 
     def slice(self, origin: str, start: int | None = None, stop: int | None = None) -> Slice:
         """Returns what fetching these frames of the stored record should return."""
@@ -142,12 +131,16 @@ class Encoded(NamedTuple):
         return Slice(origin, self.layout, start, stop, chunks)
 
 
-# The layouts to try in turn, and what rounding takes under the first, which alone can round.
-Plan = tuple[Sequence[Layout], Loss | None]
+def as_record(
+    layout: Layout, chunks: Sequence[bytes] | TemporaryChunks, loss: Loss | None
+) -> Encoded:
+    """Relabels a lossless record of one zstd chunk, so that older releases can read it."""
+    if layout.codec is LOSSLESS and len(chunks) == 1 and chunks[0][0] == ZSTD_BYTE:
+        layout = layout._replace(codec=ZSTD_PLANES)
+    return Encoded(layout, chunks, loss if loss and layout.is_rounded else None)
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """The codec, precision, chunk size and time axis that were chosen for one field.
 
     With no `tick_power` and no `relative_error`, each array that is rounded gets a step of its own.
@@ -161,44 +154,51 @@ class Choice:
     is_lenient: bool = False  # whether to store losslessly what the codec would refuse
     tests_step: bool = True  # whether to test that the given step or error suits each array
 
-    def __post_init__(self) -> None:
-        if self.codec not in CODEC_NAMES:
-            raise UsageError(f"codec is one of {CODEC_NAMES}, not {self.codec!r}.")
-        if self.tick_power is not None:
-            most = limits.MAX_TICK_POWER
-            power = as_integer("tick_power", self.tick_power, -most, most)
-            object.__setattr__(self, "tick_power", power)
-        if self.chunk_frames is not None:
-            frames = as_integer("chunk_frames", self.chunk_frames, 1, 2**32 - 1)
-            object.__setattr__(self, "chunk_frames", frames)
-        if self.relative_error is not None:
-            object.__setattr__(self, "relative_error", _as_error(self.relative_error, self.codec))
-            if self.tick_power is not None:
-                raise UsageError(
-                    "relative_error chooses each frame's step, so leave out tick_power."
-                )
-        if self.time_axis is not None:
-            axis = as_integer("time_axis", self.time_axis, -limits.MAX_RANK, limits.MAX_RANK)
-            object.__setattr__(self, "time_axis", axis)
-
     @property
     def is_default(self) -> bool:
         return self.codec == "auto" and self.tick_power is None and self.relative_error is None
 
-    def layouts(self, shape: tuple[int, ...], dtype: DType, time_axis: int) -> Sequence[Layout]:
-        """Returns the layouts that such an array may get, with the preferred one first.
+    @property
+    def uses_grid(self) -> bool:
+        return self.codec == "grid" or self.relative_error is not None
 
-        If the step is still to be chosen, a layout has the coarsest step that may be chosen.
+    @property
+    def _is_strict(self) -> bool:
+        """Whether an array is refused if the codec does not take its dtype or shape."""
+        return self.codec in ("lilcom", "grid") and not (self.relative_error or self.is_lenient)
+
+    @property
+    def _must_round(self) -> bool:
+        """Whether an array is refused if the codec cannot hold its values."""
+        return self._is_strict and (self.codec == "lilcom" or self.tick_power is not None)
+
+    @lru_cache(1024)  # noqa: B019
+    def layouts(self, shape: tuple[int, ...], given: DType, time_axis: int) -> Sequence[Layout]:
+        """Returns the layouts to try in turn for such an array. Only the first may round.
+
+        If the step is still to be chosen, that layout has the coarsest step that may be chosen.
+        They are cached, since for a tiny array this would take as long as encoding it.
         """
-        return _layouts(self, shape, dtype, time_axis)
+        dtype, layouts = native_order(given), []
+        if codec := self._rounding_codec(shape, dtype, time_axis):
+            layouts.append(self._layout(shape, FLOAT32, time_axis, codec))
+        elif self._is_strict:
+            ranks = " of rank 1 to 15 with at least one value" if self.codec == "lilcom" else ""
+            raise UsageError(
+                f"{self.codec} keeps floats{ranks}, not {given} of shape {shape}. {EXACT_ADVICE}"
+            )
+        if not self._must_round and code_of(dtype):
+            exact = self._layout(shape, dtype, time_axis, LOSSLESS)
+            fits = LOSSLESS.holds(exact) and has_room_for_shape(exact)
+            layouts.append(exact if fits else exact._replace(codec=ZSTD_PLANES))
+        if not layouts:
+            raise unportable(dtype)
+        return tuple(layouts)
 
-    def reads_twice(self, layouts: Sequence[Layout]) -> bool:
-        """Returns whether planning and encoding may take more than one pass over the values."""
-        is_surveyed = self.tests_step or self.tick_power is None
-        return len(layouts) > 1 or (layouts[0].is_rounded and is_surveyed)
-
-    def plan(self, layouts: Sequence[Layout], blocks: Blocks) -> Plan:
-        """Looks at an array's values, to choose its step or to test the one that was given."""
+    def plan(
+        self, layouts: Sequence[Layout], blocks: Blocks
+    ) -> tuple[Sequence[Layout], Loss | None]:
+        """Chooses an array's step, or tests the one that was given, and returns what it loses."""
         preferred, exact = layouts[0], layouts[1:]
         if not preferred.is_rounded:
             return layouts, None
@@ -207,7 +207,7 @@ class Choice:
         power, loss = safe_tick_power(blocks), None
         if power is None and self.codec != "lilcom":
             if not exact:
-                raise _unportable(next(iter(blocks())).dtype)
+                raise unportable(next(iter(blocks())).dtype)
             return exact, None
         if power is None:
             power, loss = finest_tick_power(blocks)
@@ -220,53 +220,39 @@ class Choice:
         is_frameless = not (array.ndim and array.size) and is_float(array.dtype)
         if is_frameless and self.uses_grid and not self.is_lenient:
             return EXACT.encode(self._as_on_grid(array), time_axis)
-        frames = time_first(array, time_axis)
-        layouts = self.layouts(array.shape, array.dtype, time_axis)
-        check_layout(layouts[0])
-        blocks = partial(blocks_of, frames)
+        frames = array if array.ndim and not time_axis else time_first(array, time_axis)
+        layouts, loss = self.layouts(array.shape, array.dtype, time_axis), None
+        check_layout(first := layouts[0])
         if frames.size > _THREAD_VALUES and (self.tick_power is not None or self.relative_error):
             # The plan only tests the step, so no thread need wait for it.
-            first, plan = layouts[0], partial(self.plan, layouts, blocks)
+            plan = partial(self.plan, layouts, partial(blocks_of, frames))
             if done := encode_chunks(cut(frames, first), first, threads, plan):
                 (_, loss), *encoded = done
-                return Encoded.of(first, encoded, loss)
-        planned, loss = self.plan(layouts, blocks)
-        for layout in planned:
-            if layout is not layouts[0]:
+                return as_record(first, encoded, loss)
+        if first.codec is not LOSSLESS:
+            layouts, loss = self.plan(layouts, partial(blocks_of, frames))
+        for layout in layouts:
+            if layout is not first:
                 check_layout(layout)
-            if chunks := encode_chunks(cut(frames, layout), layout, threads):
-                return Encoded.of(layout, chunks, loss)
+            if len(frames) <= layout.chunk_frames:
+                if chunk := layout.codec.encode(frames, layout):
+                    return as_record(layout, [chunk], loss)
+            elif chunks := encode_chunks(cut(frames, layout), layout, threads):
+                return as_record(layout, chunks, loss)
         raise self.refusal(array, layout)
 
     def refusal(self, values: Array, layout: Layout) -> UsageError:
         """Returns the error for values that the last layout in the plan could not hold."""
-        if not self.must_round:  # Only a dtype that cannot be lossless runs out of layouts.
-            return _unportable(values.dtype)
-        name = self.codec
-        if np.isfinite(values).all():
-            cause = (
-                f"it holds {float(np.abs(values).max()):g}, and at tick_power={layout.tick_power} "
-                f"{name} keeps only values below {2.0 ** (23 + layout.tick_power):g}"
-            )
-        else:
-            cause = (
-                f"it holds {'NaN' if np.isnan(values).any() else 'inf'}, which {name} cannot keep"
-            )
-        return UsageError(f"{cause}. {EXACT_ADVICE}")
-
-    @property
-    def uses_grid(self) -> bool:
-        return self.codec == "grid" or self.relative_error is not None
-
-    @property
-    def is_strict(self) -> bool:
-        """Whether an array is refused if the codec does not take its dtype or shape."""
-        return self.codec in ("lilcom", "grid") and not (self.relative_error or self.is_lenient)
-
-    @property
-    def must_round(self) -> bool:
-        """Whether an array is refused if the codec cannot hold its values."""
-        return self.is_strict and (self.codec == "lilcom" or self.tick_power is not None)
+        if not self._must_round:  # Only a dtype that cannot be lossless runs out of layouts.
+            return unportable(values.dtype)
+        if not np.isfinite(values).all():
+            held = "NaN" if np.isnan(values).any() else "inf"
+            return UsageError(f"it holds {held}, which {self.codec} cannot keep. {EXACT_ADVICE}")
+        return UsageError(
+            f"it holds {float(np.abs(values).max()):g}, and at tick_power={layout.tick_power} "
+            f"{self.codec} keeps only values below {2.0 ** (23 + layout.tick_power):g}. "
+            f"{EXACT_ADVICE}"
+        )
 
     def _as_on_grid(self, array: Array) -> Array:
         """Rounds a 0-d or empty array as the grid codec would, though that codec cannot hold it."""
@@ -281,82 +267,52 @@ class Choice:
             return array.astype(FLOAT32)
         return np.asarray(on_grid(array, self.tick_power) + np.float32(0))  # Zero has no sign.
 
+    def _rounding_codec(self, shape: tuple[int, ...], dtype: DType, time_axis: int) -> Codec | None:
+        """Returns the codec that may round such an array, or None if it must be exact."""
+        if self.codec == "lossless" or not shape or 0 in shape or not is_float(dtype):
+            return None
+        if self.relative_error:
+            return VECTORS if has_vectors(shape, time_axis) else RELATIVE
+        if self.uses_grid:
+            return GRID
+        if self.is_default:  # Only feature matrices are rounded.
+            is_wide = len(shape) == 2 and shape[1 - time_axis] >= _LEAST_ROUNDED_WIDTH
+            return LILCOM if is_wide and dtype.type in (np.float32, np.float64) else None
+        is_rounded = self.codec == "lilcom" or not is_ml_dtype(dtype)
+        return LILCOM if is_rounded and len(shape) <= limits.MAX_LILCOM_RANK else None
+
+    def _layout(self, shape: tuple[int, ...], dtype: DType, time_axis: int, codec: Codec) -> Layout:
+        frames = self.chunk_frames or _chunk_frames(shape, dtype, time_axis, codec)
+        layout = Layout(shape, dtype, time_axis, frames, codec)
+        if codec in (RELATIVE, VECTORS):
+            return layout._replace(relative_error=error_of(error_bits(self.relative_error or 0)))
+        power = SPEECH_TICK_POWER if self.tick_power is None else self.tick_power
+        return layout._replace(tick_power=power) if codec.has_step else layout
+
 
 EXACT = Choice("lossless")
 
 
-@lru_cache(1024)  # For a tiny array, working these out would take as long as encoding it.
-def _layouts(
-    choice: Choice, shape: tuple[int, ...], given: DType, time_axis: int
-) -> tuple[Layout, ...]:
-    dtype, layouts = native_order(given), []
-    codec = _rounding_codec(choice, shape, dtype, time_axis)
-    if codec and (not choice.is_default or _is_feature_matrix(shape, dtype, time_axis)):
-        layouts.append(_layout(choice, shape, FLOAT32, time_axis, codec))
-    if choice.is_strict and not layouts:
-        ranks = " of rank 1 to 15 with at least one value" if choice.codec == "lilcom" else ""
-        raise UsageError(
-            f"{choice.codec} keeps floats{ranks}, not {given} of shape {shape}. {EXACT_ADVICE}"
-        )
-    if not choice.must_round and code_of(dtype):
-        exact = _layout(choice, shape, dtype, time_axis, LOSSLESS)
-        fits = LOSSLESS.holds(exact) and has_room_for_shape(exact)
-        layouts.append(exact if fits else exact._replace(codec=ZSTD_PLANES))
-    if not layouts:
-        raise _unportable(dtype)
-    return tuple(layouts)
+def unportable(dtype: DType) -> UnsupportedError:
+    return UnsupportedError(f"{dtype} differs between machines. Convert it to 64 bits.")
 
 
-def _rounding_codec(
-    choice: Choice, shape: tuple[int, ...], dtype: DType, time_axis: int
-) -> Codec | None:
-    """Returns the codec that may round such an array, or None if it must be exact."""
-    if choice.codec == "lossless" or not shape or 0 in shape or not is_float(dtype):
-        return None
-    if choice.relative_error:
-        return VECTORS if has_vectors(shape, time_axis) else RELATIVE
-    if choice.uses_grid:
-        return GRID
-    is_rounded = choice.codec == "lilcom" or not is_ml_dtype(dtype)
-    return LILCOM if is_rounded and len(shape) <= limits.MAX_LILCOM_RANK else None
-
-
-def _is_feature_matrix(shape: tuple[int, ...], dtype: DType, time_axis: int) -> bool:
-    """Returns whether an array is of the one kind that is rounded by default."""
-    is_wide = len(shape) == 2 and shape[1 - time_axis] >= _LEAST_ROUNDED_WIDTH
-    return is_wide and dtype.type in (np.float32, np.float64)
-
-
-def _layout(
-    choice: Choice, shape: tuple[int, ...], dtype: DType, time_axis: int, codec: Codec
-) -> Layout:
-    width = max(math.prod(shape[:time_axis] + shape[time_axis + 1 :]), 1)
-    has_bytes = dtype.itemsize == 1 and dtype.kind in "iu"
-    if choice.chunk_frames or len(shape) <= 1:
-        frames = choice.chunk_frames or _VECTOR_CHUNK_FRAMES
-    elif codec == LILCOM:
-        frames = min(LHOTSE_CHUNK_FRAMES, max(_TARGET_CHUNK_BYTES // (4 * width), 1))
-    elif codec == VECTORS:
+def _chunk_frames(shape: tuple[int, ...], dtype: DType, time_axis: int, codec: Codec) -> int:
+    if len(shape) <= 1:
+        return _VECTOR_CHUNK_FRAMES
+    frame_shape = shape[:time_axis] + shape[time_axis + 1 :]
+    width = max(math.prod(frame_shape), 1)
+    if codec == LILCOM:
+        return min(LHOTSE_CHUNK_FRAMES, max(_TARGET_CHUNK_BYTES // (4 * width), 1))
+    if codec == VECTORS:
         # Each layer is coded like a matrix of its own, so it needs as many frames as one. Frames
         # with more axes than layers and width are images, which are read a few at a time.
-        axes = sum(size > 1 for axis, size in enumerate(shape) if axis != time_axis)
-        most = _LAYERED_CHUNK_BYTES if axes <= 2 else _TARGET_CHUNK_BYTES
-        frames = max(min(_frames_by_size(shape[-1], 4, False), most // (4 * width)), 1)
-    elif has_bytes and len(shape) > 2 and width >= _IMAGE_VALUES:
-        frames = max(_EXACT_CHUNK_VALUES // width, 1)
-    else:
-        frames = _frames_by_size(width, dtype.itemsize, codec == LOSSLESS)
-    layout = Layout(shape, dtype, time_axis, frames, codec)
-    if codec in (RELATIVE, VECTORS):
-        return layout._replace(relative_error=error_of(error_bits(choice.relative_error or 0)))
-    if codec.has_step:
-        power = SPEECH_TICK_POWER if choice.tick_power is None else choice.tick_power
-        return layout._replace(tick_power=power)
-    return layout
-
-
-def _unportable(dtype: DType) -> UnsupportedError:
-    return UnsupportedError(f"{dtype} differs between machines. Convert it to 64 bits.")
+        is_image = sum(size > 1 for size in frame_shape) > 2
+        most = _TARGET_CHUNK_BYTES if is_image else _LAYERED_CHUNK_BYTES
+        return max(min(_frames_by_size(shape[-1], 4, False), most // (4 * width)), 1)
+    if dtype.itemsize == 1 and dtype.kind in "iu" and len(shape) > 2 and width >= _IMAGE_VALUES:
+        return max(_EXACT_CHUNK_VALUES // width, 1)
+    return _frames_by_size(width, dtype.itemsize, codec == LOSSLESS)
 
 
 def _frames_by_size(width: int, value_size: int, is_exact: bool) -> int:
@@ -372,16 +328,6 @@ def _frames_by_size(width: int, value_size: int, is_exact: bool) -> int:
         1,
     )
     return frames - frames % 16 or frames  # The runs of a block are then equally long.
-
-
-def _as_error(error: Any, codec: str) -> float:
-    if isinstance(error, bool) or not isinstance(error, Real):
-        raise UnsupportedError(f"relative_error is a number such as 0.025, not {error!r}.")
-    if not 2.0**-100 < float(error) < 1 - 2**-24:
-        raise UsageError(f"relative_error must be above 0 and below 1, not {error}.")
-    if codec in ("lilcom", "lossless"):
-        raise UsageError(f"relative_error needs the grid codec, so leave out codec={codec!r}.")
-    return float(error)
 
 
 def as_time_axis(time_axis: int, array: Array) -> int:
@@ -408,9 +354,8 @@ def time_first(array: Array, time_axis: int) -> Array:
 def cut(frames: Array, layout: Layout) -> list[Array]:
     """Returns the frames of each chunk. An empty array has one chunk."""
     size = layout.chunk_frames
-    if len(frames) <= size or not frames.size:
-        return [frames]
-    return [frames[start : start + size] for start in range(0, len(frames), size)]
+    starts = range(0, len(frames), size)
+    return [frames[start : start + size] for start in starts] if frames.size else [frames]
 
 
 def encode_chunks(
@@ -421,8 +366,6 @@ def encode_chunks(
     Without `threads`, it uses this process's share of the cores. The `others` are called on the
     same threads, and their results come before the chunks.
     """
-    if len(parts) == 1 and not others:
-        return [chunk] if (chunk := layout.codec.encode(parts[0], layout)) else None
     calls = list(others)
     calls += [partial(layout.codec.encode, values, layout) for values in parts]
     useful = min(max(len(parts) * parts[0].size // _THREAD_VALUES, 1), len(calls))

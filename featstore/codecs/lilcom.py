@@ -9,7 +9,7 @@ import numpy as np
 from featstore.errors import CorruptError
 from featstore.format import limits
 from featstore.format.blocks import BARE_MAGIC
-from featstore.format.dtypes import FLOAT32, code_of
+from featstore.format.dtypes import FLOAT32, FLOAT64, code_of
 from featstore.format.layout import Arithmetic, Array, Codec, Layout
 from featstore.lazy import load
 from featstore.native import kernel
@@ -47,6 +47,11 @@ class Outcome(IntEnum):
     DECODED = 0
     MALFORMED = 1
     DIVERGED = 2  # The values grew past anything that lilcom stores.
+
+
+def widened(values: Array) -> Array:
+    """Returns floats as contiguous float32, or as float64 if they are wider."""
+    return as_float32(values, 0) if values.itemsize <= 4 else for_kernel(values, FLOAT64)
 
 
 def as_float32(values: Array, tick_power: int) -> Array:

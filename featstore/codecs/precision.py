@@ -6,13 +6,12 @@ The kernel counts the values under each limit, so a median needs no sorting. Zer
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from featstore.codecs.chunks import VECTORS
-from featstore.codecs.lilcom import on_grid
+from featstore.codecs.lilcom import on_grid, widened
 from featstore.format.dtypes import FLOAT32, FLOAT64, code_of
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_TICK_POWER
@@ -33,12 +32,12 @@ _NOISE = {4: 2.0**-20, 8: 2.0**-49}  # by the size of a float: the last few bits
 _DRIFT = 4  # Such changes are no noise if they add up to this many times that.
 _FLOOR_REPEATS = 16  # A floor has more values than this.
 
-_RANGE_BITS = 23  # lilcom and the grid codec hold values below 2**23 steps.
+_MOST_STEPS = 2**23 - 0.5  # lilcom and the grid codec hold only values below this.
 _WORTHWHILE_BITS = 15  # With more steps than this, rounding saves little over exact values.
 
 # With a relative error, a column is lost if this share of at least so many values becomes zero.
 _LOST_SHARE, _LOST_VALUES = 0.75, 16
-_DEAD_UNIT = 2.0**-16  # Models have units that produce only rounding noise.
+_DEAD = 2.0**-16  # Models have units that produce only rounding noise.
 _MOST_LAYERS = 128  # that a model has
 
 _SURVEYED_AS = {1: FLOAT32, 2: None, 4: FLOAT32}  # by size. The kernel widens 16-bit floats itself.
@@ -49,16 +48,6 @@ class Loss(NamedTuple):
 
     frame_shape: tuple[int, ...]
     description: str
-
-
-class _Exceptions(NamedTuple):
-    """The small changes from frame to frame that carry no signal."""
-
-    floor: float = -math.inf  # those to or from this value
-    has_noise: bool = False  # those in the last few bits of a value
-
-
-_NO_EXCEPTIONS = _Exceptions()
 
 
 class _Survey(NamedTuple):
@@ -91,13 +80,13 @@ def blocks_of(frames: Array) -> list[Array]:
 def safe_tick_power(blocks: Blocks) -> int | None:
     """Returns the coarsest step, from 2**-5 down, that passes the three tests, if any does."""
     survey, exceptions = _first_survey(blocks, SPEECH_TICK_POWER)
-    if not _holds(survey.largest, SPEECH_TICK_POWER):
+    if not survey.largest < _MOST_STEPS * 2.0**SPEECH_TICK_POWER:
         return None
     if survey.passes:
         return SPEECH_TICK_POWER
 
     def passes(power: int) -> bool:
-        return _survey_step(blocks, power, exceptions).passes
+        return _survey(blocks, 2.0**power, *exceptions).passes
 
     finest = max(math.frexp(survey.largest)[1] - _WORTHWHILE_BITS, -MAX_TICK_POWER)
     finer = range(SPEECH_TICK_POWER - 1, finest - 1, -1)
@@ -113,9 +102,8 @@ def finest_tick_power(blocks: Blocks) -> tuple[int, Loss]:
     It is the finest that holds the largest value. But one huge value may not blur all the others,
     so a step that is coarser than 2**-5 must pass the tests. Otherwise the array will be refused.
     """
-    survey = _survey_step(blocks, SPEECH_TICK_POWER)
-    powers = range(-MAX_TICK_POWER, MAX_TICK_POWER + 1)
-    power = next((power for power in powers if _holds(survey.largest, power)), SPEECH_TICK_POWER)
+    survey, powers = _survey(blocks, 1), range(-MAX_TICK_POWER, MAX_TICK_POWER + 1)
+    power = next((n for n in powers if survey.largest < _MOST_STEPS * 2.0**n), SPEECH_TICK_POWER)
     if power > SPEECH_TICK_POWER and not _first_survey(blocks, power)[0].passes:
         power = SPEECH_TICK_POWER
     description = (
@@ -150,20 +138,20 @@ def loss_of(blocks: Blocks, layout: Layout) -> Loss | None:
     return Loss(survey.frame_shape, description)
 
 
-def _vectors_of(blocks: Blocks) -> Iterator[Array]:
-    for block in blocks():
-        yield from blocks_of(block.reshape(-1, block.shape[-1]))
-
-
 def _relative_loss(blocks: Blocks, layout: Layout) -> Loss | None:
-    span = layout.shape[-1] if layout.codec == VECTORS else 0
-    # Each layer has columns of its own. But a short time axis may count layers and not tokens, and
-    # one token's small values say nothing about a column.
+    def as_vectors() -> Iterator[Array]:
+        for block in blocks():
+            yield from blocks_of(block.reshape(-1, span))
+
+    # One token's small values say nothing about a column, and its layers may lie along any axis.
+    span, surveyed = layout.shape[-1] if layout.codec == VECTORS else 0, blocks
+    if span and math.prod(layout.shape[:-1]) == max(layout.shape[:-1]) <= _MOST_LAYERS:
+        return None
+    # Each layer has columns of its own, but a short time axis may count layers and not tokens.
     if span and layout.frames < max(_MOST_LAYERS, math.prod(layout.frame_shape) // span):
-        blocks = partial(_vectors_of, blocks)
+        surveyed = as_vectors
     # Rounding errors are uniform, so half of a step is this share of a vector's root mean square.
-    half_step = layout.relative_error * math.sqrt(3)
-    survey = _survey(blocks, (0, half_step, 0), is_relative=True, span=span)
+    survey = _survey(surveyed, layout.relative_error * math.sqrt(3), span=span)
     if survey.small_column is None:
         return None
     description = (
@@ -173,13 +161,13 @@ def _relative_loss(blocks: Blocks, layout: Layout) -> Loss | None:
     return Loss(survey.frame_shape, description)
 
 
-def _first_survey(blocks: Blocks, tick_power: int) -> tuple[_Survey, _Exceptions]:
-    """Also returns the array's exceptions, which are looked for only where they can matter."""
-    survey, exceptions = _survey_step(blocks, tick_power), _NO_EXCEPTIONS
-    if survey.slow_column is not None and _holds(survey.largest, MAX_TICK_POWER):
-        exceptions = _Exceptions(_floor_of(blocks), not _drifts(blocks))
-        if exceptions != _NO_EXCEPTIONS:
-            survey = _survey_step(blocks, tick_power, exceptions)
+def _first_survey(blocks: Blocks, tick_power: int) -> tuple[_Survey, tuple[float, bool]]:
+    """Also returns the `floor` and `has_noise`, which are looked for only where they can matter."""
+    survey, exceptions = _survey(blocks, 2.0**tick_power), (-math.inf, False)
+    if survey.slow_column is not None and survey.largest < _MOST_STEPS * 2.0**MAX_TICK_POWER:
+        exceptions = _floor_of(blocks), not _drifts(blocks)
+        if exceptions != (-math.inf, False):
+            survey = _survey(blocks, 2.0**tick_power, *exceptions)
     return survey, exceptions
 
 
@@ -187,7 +175,7 @@ def _drifts(blocks: Blocks) -> bool:
     """Returns whether changes that look like float noise add up, as a slow track's do."""
     last, drift = None, 0.0
     for block in blocks():
-        frames = _widened(block)
+        frames = widened(block)
         changes = np.diff(frames, axis=0, prepend=frames[:1] if last is None else last)
         noise, last = _NOISE[frames.itemsize] * np.abs(frames), frames[-1:].copy()
         is_noise = (np.abs(changes) <= noise) & (changes != 0)
@@ -212,42 +200,30 @@ def _floor_of(blocks: Blocks) -> float:
     return lowest if lowest < 0 and repeats > max(frames // 2, _FLOOR_REPEATS) else -math.inf
 
 
-def _survey_step(
-    blocks: Blocks, tick_power: int, exceptions: _Exceptions = _NO_EXCEPTIONS
-) -> _Survey:
-    step = 2.0**tick_power
-    limits = _FRAME_STEPS * step, _VALUE_STEPS * step, _CHANGE_STEPS * step
-    return _survey(blocks, limits, exceptions)
-
-
 def _survey(
     blocks: Blocks,
-    limits: tuple[float, float, float],
-    exceptions: _Exceptions = _NO_EXCEPTIONS,
-    is_relative: bool = False,
-    span: int = 0,
+    step: float,
+    floor: float = -math.inf,
+    has_noise: bool = False,
+    span: int | None = None,
 ) -> _Survey:
-    """`limits` are those of the three tests.
+    """Tests a step. Changes to or from the `floor`, and noise in the last bits, are not slow.
 
-    Relative ones follow the root mean square of each `span` values, or else of each frame.
+    With a `span`, it only looks for columns that are mostly under `step` times the root mean square
+    of each `span` values, or for 0, of each frame.
     """
     survey = None
     for block in blocks():
         values = for_kernel(block, _SURVEYED_AS.get(block.itemsize, FLOAT64))
         if survey is None:
-            noise = _NOISE[max(values.itemsize, 4)] if exceptions.has_noise else 0
-            width, negligible = values.size // len(values), _DEAD_UNIT if is_relative else 0
-            span = (span or width) if is_relative else 0
-            survey = kernel.native.Survey(width, *limits, noise, exceptions.floor, negligible, span)
+            width = values.size // len(values)
+            if span is None:
+                noise = _NOISE[max(values.itemsize, 4)] if has_noise else 0
+                limits = _FRAME_STEPS * step, _VALUE_STEPS * step, _CHANGE_STEPS * step
+                survey = kernel.native.Survey(width, *limits, noise, floor, 0, 0)
+            else:
+                survey = kernel.native.Survey(width, 0, step, 0, 0, floor, _DEAD, span or width)
         survey.add(values, code_of(values.dtype))
     assert survey is not None
-    share, least = (_LOST_SHARE, _LOST_VALUES) if is_relative else (0.5, 1)
+    share, least = (0.5, 1) if span is None else (_LOST_SHARE, _LOST_VALUES)
     return _Survey(values.shape[1:], *survey.result(share, least))
-
-
-def _widened(block: Array) -> Array:
-    return np.ascontiguousarray(block, np.float64 if block.itemsize > 4 else np.float32)
-
-
-def _holds(largest: float, tick_power: int) -> bool:
-    return bool(largest < (2**_RANGE_BITS - 0.5) * 2.0**tick_power)

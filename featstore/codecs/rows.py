@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -55,7 +54,7 @@ class RowEncoder:
 
     def __init__(self, choice: Choice) -> None:
         # Rows are embeddings and labels more often than spectra, so by default they are exact.
-        self._choice = replace(choice, codec="lossless") if choice.is_default else choice
+        self._choice = choice._replace(codec="lossless") if choice.is_default else choice
         self._native: dict[Layout, kernel.native.RowEncoder] = {}
 
     def encode(self, rows: Array) -> EncodedRows:
@@ -102,8 +101,8 @@ class RowEncoder:
         if not rows.size:
             sizes = np.zeros(len(rows), np.int64)
             return EncodedRows(layout, b"", np.empty(0, np.uint8), sizes), -1
-        error = max(error_with_margin(layout), 0.0)
         if layout not in self._native:
+            error = max(error_with_margin(layout), 0.0)
             tick_power = layout.tick_power if layout.codec.has_step else None
             self._native[layout] = kernel.native.RowEncoder(*_row_type(layout), tick_power, error)
         return _encode_with(self._native[layout], rows, layout)

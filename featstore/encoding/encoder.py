@@ -33,6 +33,7 @@ from featstore.inputs import in_field
 from featstore.reading.read import decode_apart, decode_slice, without_errors
 from featstore.runs import bounded_runs
 
+_NUMBER = FieldKind.NUMBER  # Looking up a member of an Enum is slow before Python 3.12.
 _CELL_BYTES = 512  # Longer text and bytes may save more in zstd than a locator costs.
 
 
@@ -81,9 +82,9 @@ class Encoder:
         fields: Fields,
         values: Sequence[FieldValue | _Converted],
         settings: Settings,
-        spool: Spool,
+        spool: Spool | None,
     ) -> EncodedItem:
-        """Encodes one item, given the value of each field, as a block of its own."""
+        """Encodes one item as a block of its own. Only a value in pieces needs the `spool`."""
         slots: list[bytes | Encoded] = [b""] * len(fields)
         errors = []
         for field, choice, value in zip(fields, settings.check(fields), values, strict=True):
@@ -94,18 +95,16 @@ class Encoder:
                 elif not field.is_array:
                     content = _encode_number_or_string(field, value)
                 elif isinstance(value, np.ndarray):
-                    content = choice.encode(
-                        value, axis and as_time_axis(axis, value), self._threads
-                    )
+                    axis = axis and as_time_axis(axis, value)
+                    content = choice.encode(value, axis, self._threads)
                     if self._is_job:
                         largest = largest_error(value, content, self._largest_error)
                         self._largest_error = largest
                 else:
+                    assert spool
                     options = self._is_job, self._threads
                     content, largest = spool_pieces(value, choice, axis, spool, *options)
-            except (
-                UsageError
-            ) as error:  # Others come from the caller's iterator, and stay as they are.
+            except UsageError as error:  # Others come from the caller's iterator.
                 raise in_field(error, field.name) from None
             slots[field.slot] = content
             if largest:
@@ -248,7 +247,7 @@ def _array_of(piece: Slice) -> Array:
 
 
 def _encode_number_or_string(field: Field, value: Any) -> bytes | Encoded:
-    return number_content(value) if field.kind is FieldKind.NUMBER else encode_string(value)
+    return number_content(value) if field.kind is _NUMBER else encode_string(value)
 
 
 def encode_string(value: bytes | Array) -> bytes | Encoded:

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from featstore.codecs.arrays import Encoded, time_first
 from featstore.codecs.chunks import bounded_parts
-from featstore.codecs.lilcom import on_grid
+from featstore.codecs.lilcom import on_grid, widened
 from featstore.codecs.precision import blocks_of
 from featstore.codecs.rows import EncodedRows, decode_column
 from featstore.errors import CorruptError
@@ -100,7 +99,7 @@ class _Errors(NamedTuple):
 
 def _errors(layout: Layout, got: Array, frames: Array) -> _Errors | None:
     """Compares two matrices. Returns None if a frame is neither exact nor rounded as promised."""
-    frames = _widened(frames)
+    frames = widened(frames) if frames.itemsize < 8 else frames
     with np.errstate(all="ignore"):
         errors = got - frames
         lost, energy = _sums_of_squares(errors, frames, layout.relative_error or 1.0)
@@ -133,17 +132,6 @@ def _has_same_bits(got: Array, values: Array) -> bool:
         return got.tobytes() == values.tobytes()
     bits = np.dtype(f"u{got.itemsize}")  # Copying a large array would take longer than comparing.
     return np.array_equal(got.view(bits), values.view(bits))
-
-
-def _widened(rows: Array) -> Array:
-    if rows.dtype == np.float16:  # NumPy's own cast takes twice as long.
-        return _every_float16().take(rows.view(np.uint16), mode="clip")
-    return rows.astype(np.float32, copy=False) if rows.itemsize <= 4 else rows
-
-
-@cache
-def _every_float16() -> Array:
-    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def _squares(frames: Array) -> Array:

@@ -23,7 +23,7 @@ from featstore.encoding import recoding
 from featstore.encoding.measuring import row_errors
 from featstore.encoding.settings import Settings
 from featstore.errors import UsageError, quoted
-from featstore.format.dtypes import DType, code_of, is_float, native_order
+from featstore.format.dtypes import code_of, is_float
 from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_PACK_SLOTS, MAX_ROW_VALUES
@@ -48,10 +48,10 @@ class Rows(NamedTuple):
     choice: Choice | None = None  # None for text, bytes, and encoded rows that are copied
 
 
-def is_small(shape: tuple[int, ...], dtype: DType) -> bool:
-    """Returns whether a job should store arrays of this shape and dtype as rows."""
-    most = _VECTOR_VALUES if len(shape) == 1 and is_float(dtype) else _SMALL_VALUES
-    return 0 < math.prod(shape) <= most and bool(code_of(native_order(dtype)))
+def _is_small(layout: Layout) -> bool:
+    """Returns whether a job should store such arrays as rows."""
+    most = _VECTOR_VALUES if len(layout.shape) == 1 and is_float(layout.dtype) else _SMALL_VALUES
+    return 0 < math.prod(layout.shape) <= most and bool(code_of(layout.dtype))
 
 
 class Packer:
@@ -102,26 +102,21 @@ class Packer:
         self, group: Group, field: Field, layout: Layout, settings: Settings, is_packed: bool
     ) -> Choice | None:
         """Returns how to encode rows of numbers or arrays, or None if each needs a record."""
-        choice = self._choice(group, field, layout, settings, is_packed)
-        if choice and choice.relative_error and is_float(layout.dtype):
-            # A packed row has a step for each frame, and none for each vector.
-            return None if has_vectors(layout.shape, 0) else choice
-        return choice
-
-    def _choice(
-        self, group: Group, field: Field, layout: Layout, settings: Settings, is_packed: bool
-    ) -> Choice | None:
         asked = settings.choice(field)
         axes = group.column(field).cutting(0).time_axis, asked.time_axis, layout.time_axis
         if not set(axes) <= {None, 0, -max(len(layout.shape), 1)}:
             return None
         if not self._is_job:
-            return asked if math.prod(n or 1 for n in layout.shape) <= MAX_ROW_VALUES else None
-        if asked.chunk_frames or not (is_packed or is_small(layout.shape, layout.dtype)):
-            return None
-        if settings.is_conversion:
-            return recoding.row_choice(asked, layout, is_packed)
-        return asked if _rounds_as_records_do(layout, asked) else None
+            choice = asked if math.prod(n or 1 for n in layout.shape) <= MAX_ROW_VALUES else None
+        elif asked.chunk_frames or not (is_packed or _is_small(layout)):
+            choice = None
+        elif settings.is_conversion:
+            choice = recoding.row_choice(asked, layout, is_packed)
+        else:
+            choice = asked if _rounds_as_records_do(layout, asked) else None
+        # A packed row has a step for each frame, and none for each vector.
+        bounds_vectors = choice and choice.relative_error and has_vectors(layout.shape, 0)
+        return None if bounds_vectors and is_float(layout.dtype) else choice
 
     def _rows(self, group: Group, field: Field, settings: Settings, least_rows: int) -> Rows | None:
         column = group.column(field)
@@ -144,9 +139,8 @@ class Packer:
             values = decode_column(stored) if stored else column.matrix()
         if not isinstance(values, np.ndarray):
             return None
-        if (stored or layout.relative_error) and recoding.copies_rows(
-            settings.choice(field), layout
-        ):
+        was_rows = stored or layout.relative_error
+        if was_rows and recoding.copies_rows(settings.choice(field), layout):
             # Rows from packs with different parameters cannot be copied, but keep their values.
             return Rows(field, stored or encode_again(values, layout))
         return Rows(field, values, choice)

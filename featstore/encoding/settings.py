@@ -1,22 +1,26 @@
 """The settings of a writer or a job: a codec, a precision and a time axis for each field."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from numbers import Real
 from operator import is_
 from typing import Any
 
-from featstore.codecs.arrays import EXACT, Choice
+from featstore.arguments import as_integer
+from featstore.codecs.arrays import CODEC_NAMES, EXACT, Choice
 from featstore.errors import UnsupportedError, UsageError, quoted
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field, Fields, check_known
+from featstore.format.limits import MAX_RANK, MAX_TICK_POWER
 from featstore.inputs import naming_field
 
 _ROUNDING = ("codec", "tick_power", "relative_error")
 _STORAGE = (*_ROUNDING, "chunk_frames")
 _NAMES = (*_ROUNDING, "time_axis", "chunk_frames")
-_EXACT_SETTINGS = {
-    "codec": "lossless",
-    "time_axis": 0,
-}  # all that a number or a string may be given
+_EXACT_SETTINGS = {"codec": "lossless", "time_axis": 0}  # all that a number or text may be given
+_RANGES = {
+    "tick_power": (-MAX_TICK_POWER, MAX_TICK_POWER),
+    "chunk_frames": (1, 2**32 - 1),
+    "time_axis": (-MAX_RANK, MAX_RANK),
+}
 
 
 class Settings:
@@ -40,11 +44,8 @@ class Settings:
         tests_step: bool = True,
     ) -> None:
         self.is_conversion = is_conversion
-        self._plain = self._valid(
-            Choice(
-                codec, tick_power, chunk_frames, relative_error, time_axis, tests_step=tests_step
-            )
-        )
+        plain = Choice(codec, tick_power, chunk_frames, relative_error, time_axis)
+        self._plain = _valid(plain._replace(tests_step=tests_step), is_conversion)
         if fields is not None and not isinstance(fields, Mapping):
             raise UnsupportedError(
                 "fields is a dict such as {'hidden': {'relative_error': 0.025}}, not "
@@ -62,7 +63,7 @@ class Settings:
 
     def choice(self, field: Field) -> Choice:
         if not field.is_array:
-            return _AS_IT_IS if self.is_conversion else EXACT
+            return Choice() if self.is_conversion else EXACT
         return self._choices.get(field.name, self._unnamed)
 
     def changed(
@@ -107,9 +108,12 @@ class Settings:
         checked, choices = self._checked
         if fields == checked:
             return choices
-        if fields == PLAIN_FIELDS:
-            self._check_for_arrays()
-        else:
+        if fields == PLAIN_FIELDS and self._given:
+            problem = "this is a plain array. Give a dict of fields, or leave out fields=."
+            if self.is_conversion:
+                problem = "the sources hold plain arrays. Give its settings to the whole job."
+            raise UsageError(f"fields= names the field {quoted(min(self._given))}, but {problem}")
+        if fields != PLAIN_FIELDS:
             self.check_for_samples(example)
             check_known("fields=", self._given, [field.name for field in fields])
             for field in fields:
@@ -133,19 +137,13 @@ class Settings:
             given = _given_of(plain, _ROUNDING)
         if plain.time_axis or (self.is_conversion and plain.time_axis is not None):
             given["time_axis"] = plain.time_axis
-        if not given:
-            return
-        setting = next(iter(given))
-        if not self.is_conversion:
+        if given:
+            option = ",".join(f"{name}={value}" for name, value in given.items())
+            flag = f", or --field {example}:{option}" if self.is_conversion else ""
             raise UsageError(
-                f"{setting} would apply to every field of a sample. Give it only to those that "
-                f"need it, as in fields={ {example: given} }."
+                f"{next(iter(given))} would apply to every field of a sample. Give it only to "
+                f"those that need it, as in fields={ {example: given} }{flag}."
             )
-        option = ",".join(f"{name}={value}" for name, value in given.items())
-        raise UsageError(
-            f"the sources hold samples, and {setting} would apply to every field. Give it only to "
-            f"those that need it, as in fields={ {example: given} }, or --field {example}:{option}."
-        )
 
     def recorded(self) -> dict[str, Any]:
         """Returns the settings as a store records them. A rerun of the job must repeat them."""
@@ -177,32 +175,38 @@ class Settings:
 
     def _field_choice(self, own: dict[str, Any]) -> Choice:
         """A field inherits `chunk_frames`, and in a conversion the codec if it names no other."""
-        if own.keys() & _ROUNDING:
-            codec = "auto"
-        else:
-            codec = self._plain.codec if self.is_conversion else "lossless"
-        inherited: dict[str, Any] = {"codec": codec, "chunk_frames": self._plain.chunk_frames}
-        return self._valid(Choice(**inherited | own, tests_step=self._plain.tests_step))
-
-    def _valid(self, choice: Choice) -> Choice:
-        if not self.is_conversion:
-            return choice
-        if choice.codec == "lossless" and choice.tick_power is not None:
-            raise UsageError("codec='lossless' rounds nothing, so leave out tick_power.")
-        return replace(choice, codec="grid") if choice.relative_error else choice
-
-    def _check_for_arrays(self) -> None:
-        if not self._given:
-            return
-        if self.is_conversion:
-            problem = "the sources hold plain arrays. Give its settings to the whole job."
-        else:
-            problem = "this is a plain array. Give a dict of fields, or leave out fields=."
-        name = quoted(next(iter(self._given)))
-        raise UsageError(f"fields= names the field {name}, but {problem}")
+        codec = self._plain.codec if self.is_conversion else "lossless"
+        inherited = Choice(
+            "auto" if own.keys() & _ROUNDING else codec,
+            chunk_frames=self._plain.chunk_frames,
+            tests_step=self._plain.tests_step,
+        )
+        return _valid(inherited._replace(**own), self.is_conversion)
 
 
-_AS_IT_IS = Choice()
+def _valid(choice: Choice, is_conversion: bool) -> Choice:
+    """Checks a user's settings, and returns them with Python's own numbers."""
+    codec, error = choice.codec, choice.relative_error
+    if codec not in CODEC_NAMES:
+        raise UsageError(f"codec is one of {CODEC_NAMES}, not {codec!r}.")
+    changes: dict[str, Any] = {
+        name: as_integer(name, value, *bounds)
+        for name, bounds in _RANGES.items()
+        if (value := getattr(choice, name)) is not None
+    }
+    if error is not None:
+        if isinstance(error, bool) or not isinstance(error, Real):
+            raise UnsupportedError(f"relative_error is a number such as 0.025, not {error!r}.")
+        if not 2.0**-100 < float(error) < 1 - 2**-24:
+            raise UsageError(f"relative_error must be above 0 and below 1, not {error}.")
+        if codec in ("lilcom", "lossless"):
+            raise UsageError(f"relative_error needs the grid codec, so leave out codec={codec!r}.")
+        if choice.tick_power is not None:
+            raise UsageError("relative_error chooses each frame's step, so leave out tick_power.")
+        changes |= {"relative_error": float(error), "codec": "grid" if is_conversion else codec}
+    if is_conversion and codec == "lossless" and choice.tick_power is not None:
+        raise UsageError("codec='lossless' rounds nothing, so leave out tick_power.")
+    return choice._replace(**changes)
 
 
 def _field_settings(given: Mapping[str, Any]) -> dict[str, Any]:

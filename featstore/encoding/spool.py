@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import count
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ from featstore.codecs.arrays import (
     Choice,
     Encoded,
     TemporaryChunks,
+    as_record,
     as_time_axis,
     check_layout,
     encode_chunks,
     time_first,
 )
-from featstore.codecs.chunks import ZSTD_PLANES
 from featstore.codecs.precision import Blocks, blocks_of
+from featstore.columns import plain_layout
 from featstore.encoding.measuring import largest_error
 from featstore.errors import UsageError
 from featstore.format.dtypes import native_order
@@ -43,6 +44,9 @@ class Spool:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for file in self._files:
             file.close()
 
@@ -59,19 +63,22 @@ def spool_pieces(
 
     With `measures`, the second result is the largest error that rounding made.
     """
-    joined = _Joined(pieces, time_axis, choice)
+    joined = _Joined()
+    rest = joined.frames(pieces, time_axis, choice)
+    frames = chain(iter([*islice(rest, 1)]), rest)  # The first values decide the layouts.
     if not joined.layouts:
         return choice.encode(np.empty(joined.shape, joined.dtype), joined.time_axis), 0.0
+    layouts, loss = joined.layouts, None
+    is_surveyed = layouts[0].is_rounded and (choice.tests_step or choice.tick_power is None)
     with ExitStack() as stack:
-        blocks: Blocks = joined.frames
-        layouts, loss = joined.layouts, None
-        if choice.reads_twice(layouts):
+        blocks: Blocks = frames.__iter__
+        if is_surveyed or len(layouts) > 1:  # The values may be needed more than once.
             raw = stack.enter_context(closing(spool.new_file()))
-            for frames in joined.frames():
-                for block in blocks_of(frames):
-                    raw.append(block.astype(joined.dtype, copy=False).tobytes())
+            for block in chain.from_iterable(map(blocks_of, frames)):
+                raw.append(block.astype(joined.dtype, copy=False).tobytes())
             blocks = partial(joined.read_back, raw)
-            layouts, loss = choice.plan(layouts, blocks)
+            whole = [layout._replace(shape=joined.shape) for layout in layouts]
+            layouts, loss = choice.plan(whole, blocks)
         for layout in layouts:
             check_layout(layout._replace(shape=joined.shape))
             chunks, error = spool.new_file(), 0.0
@@ -85,7 +92,7 @@ def spool_pieces(
                         alone = Encoded(layout._replace(shape=values.shape, time_axis=0), [chunk])
                         error = largest_error(values, alone, error)
             else:
-                return Encoded.of(layout._replace(shape=joined.shape), chunks, loss), error
+                return as_record(layout._replace(shape=joined.shape), chunks, loss), error
     raise choice.refusal(np.concatenate(run), layout)
 
 
@@ -96,10 +103,8 @@ def _runs_of_chunks(
     parts = in_chunks(blocks, layout.chunk_frames)
     if threads == 1:
         return ([values] for values in parts)
-    # The caller may reuse its buffer for the next piece.
-    return bounded_runs(
-        map(np.copy, parts), lambda values: values.nbytes, PAGE_RECORDS, PIECE_BYTES
-    )
+    copies = map(np.copy, parts)  # The caller may reuse its buffer for the next piece.
+    return bounded_runs(copies, lambda values: values.nbytes, PAGE_RECORDS, PIECE_BYTES)
 
 
 def in_chunks(blocks: Iterable[Array], chunk_frames: int) -> Iterator[Array]:
@@ -118,57 +123,38 @@ def in_chunks(blocks: Iterable[Array], chunk_frames: int) -> Iterator[Array]:
 
 
 class _Joined:
-    """Checks that pieces fit together, and tracks the shape of those read so far.
+    """The shape of the pieces that have been read so far, and the layouts to try for them."""
 
-    It starts by reading up to the first piece that has values, which decides the `layouts` to try.
-    """
+    layouts: Sequence[Layout] = ()
 
-    def __init__(self, pieces: Iterable[Any], time_axis: int, choice: Choice) -> None:
-        self._pieces = map(self._as_piece, count(), pieces)
-        if (piece := next(self._pieces, None)) is None:
-            raise UsageError("there are no pieces, so its shape is unknown.")
-        self.time_axis = as_time_axis(time_axis, piece)
-        self.dtype, self.shape = native_order(piece.dtype), piece.shape
-        self._frame_shape = time_first(piece, self.time_axis).shape[1:]
-        self._taken = 1
-        self.layouts: Sequence[Layout] = []
-        while piece is not None and not piece.size:
-            check_layout(Layout(self.shape, self.dtype, self.time_axis, 1, ZSTD_PLANES))
-            piece = self._next()
-        self._first = piece
-        if piece is not None:
-            self.layouts = choice.layouts(piece.shape, piece.dtype, self.time_axis)
-
-    def frames(self) -> Iterator[Array]:
-        """Yields the pieces with time first, once. Limits are checked before each is encoded."""
-        piece, self._first = self._first, None
-        while piece is not None:
-            check_layout(self.layouts[0]._replace(shape=self.shape))
+    def frames(self, pieces: Iterable[Any], time_axis: int, choice: Choice) -> Iterator[Array]:
+        """Yields the pieces that have values, with time first, after checking that each fits."""
+        frame_shape, count = None, 0
+        for number, piece in enumerate(map(as_array, pieces)):
+            if not piece.ndim:
+                raise UsageError(f"piece {number} is 0-d, so it has no time axis.")
+            if frame_shape is None:
+                axis = self.time_axis = as_time_axis(time_axis, piece)
+                frame_shape = piece.shape[:axis] + piece.shape[axis + 1 :]
+                self.dtype = native_order(piece.dtype)
+            frames = time_first(piece, axis) if piece.ndim == len(frame_shape) + 1 else piece
+            if (native_order(piece.dtype), frames.shape[1:]) != (self.dtype, frame_shape):
+                raise UsageError(
+                    f"piece {number} is {piece.dtype} of shape {piece.shape}, but the first has "
+                    f"{self.dtype} frames of shape {frame_shape}. Pieces may differ only along the "
+                    "time axis."
+                )
+            count += len(frames)
+            self.shape = (*frame_shape[:axis], count, *frame_shape[axis:])
+            if piece.size and not self.layouts:
+                self.layouts = choice.layouts(piece.shape, piece.dtype, axis)
+            layout = self.layouts[0] if self.layouts else plain_layout(self.shape, self.dtype, axis)
+            check_layout(layout._replace(shape=self.shape))
             if piece.size:
-                yield time_first(piece, self.time_axis)
-            piece = self._next()
+                yield frames
+        if frame_shape is None:
+            raise UsageError("there are no pieces, so its shape is unknown.")
 
     def read_back(self, raw: TemporaryChunks) -> Iterator[Array]:
-        for block in raw:
-            yield np.frombuffer(block, self.dtype).reshape(-1, *self._frame_shape)
-
-    @staticmethod
-    def _as_piece(number: int, given: Any) -> Array:
-        if (piece := as_array(given)).ndim == 0:
-            raise UsageError(f"piece {number} is 0-d, so it has no time axis.")
-        return piece
-
-    def _next(self) -> Array | None:
-        if (piece := next(self._pieces, None)) is None:
-            return None
-        axis, dtype = self.time_axis, native_order(piece.dtype)
-        frames = time_first(piece, axis) if piece.ndim == len(self.shape) else piece
-        if (dtype, frames.shape[1:]) != (self.dtype, self._frame_shape):
-            raise UsageError(
-                f"piece {self._taken} is {dtype} of shape {piece.shape}, but the first has "
-                f"{self.dtype} frames of shape {self._frame_shape}. Pieces may differ only along "
-                "the time axis."
-            )
-        self._taken += 1
-        self.shape = (*self.shape[:axis], self.shape[axis] + len(frames), *self.shape[axis + 1 :])
-        return piece
+        frame_shape = self.layouts[0].frame_shape
+        return (np.frombuffer(block, self.dtype).reshape(-1, *frame_shape) for block in raw)

@@ -213,3 +213,15 @@ def test_a_column_that_is_lost_in_one_layer_of_a_long_text_gives_a_warning(tmp_p
     given[:, 5, 3] *= 1e-3
     with pytest.warns(featstore.PrecisionWarning, match=r"column \(5, 3\) is so small"):
         written(tmp_path / "2.lca", given)
+
+
+@pytest.mark.parametrize("shape", [(1, 25, 64), (25, 1, 64), (1, 1, 25, 64)], ids=str)
+def test_the_layers_of_one_token_give_no_warning(tmp_path, rng, shape):
+    given = rng.normal(size=shape)
+    given[..., 0] = 20_000  # as in a language model's first token
+    written(tmp_path / "0.lca", given)  # The suite turns a warning into an error.
+    with (
+        featstore.Writer(tmp_path / "1.lca", relative_error=0.025) as writer,
+        pytest.warns(featstore.PrecisionWarning, match="is so small"),
+    ):
+        writer.write_pieces("many tokens", [given] * 30)
