@@ -11,36 +11,40 @@ of 8 bytes each (spec/cache.md):
 """
 
 import dataclasses
+import enum
 import math
 import os
 import re
 import stat
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from argparse import Namespace
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from functools import lru_cache
 from hashlib import blake2b, sha256
-from itertools import islice
+from mmap import mmap
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from featstore import system
-from featstore.errors import UnsupportedError, storage_error
+from featstore.errors import StorageError, UnsupportedError, storage_error, warn
 from featstore.format.dtypes import is_tensor, to_array
 from featstore.runs import PAGE_BYTES, PAGE_IDS
+from featstore.storage.access import walk
+from featstore.storage.location import Location
 
 _DIGEST = 8
 _MOST_FILES = 8  # More files than this share one digest.
 _LONGEST_PATH = 4096
-_MOST_SHARED, _GLIMPSE = 2, 64
+_MOST_SHARED, _SLOW_REPEATS = 2, 100
+_VALUE_MODULES = ("datetime", "decimal", "fractions", "uuid")  # `str` tells their values apart.
 _OPAQUE = "?"
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://\S*")
 _SECOND = 10**9
 _NUMBERS = frozenset((int, float, bool, complex, type(None)))
 UNKNOWN = bytes(_DIGEST)  # a recorded version, or a stamp, that matches nothing
-# By a large part's `id`: the part, a glimpse of it, and its digest.
-Shared = dict[int, tuple[object, str, str | None]]
 
 
 class _File(NamedTuple):
@@ -57,6 +61,52 @@ class _File(NamedTuple):
         return abs(time.time_ns() - latest) > tick
 
 
+class SharedParts:
+    """Hashes a large part once for the sources that hold it, as `(matrix, row)` do.
+
+    Whatever makes the sources may refill a buffer between them, and only a whole hash shows that.
+    So the digest of a part that can change serves `lifetime` sources, or all if that is None.
+    """
+
+    def __init__(self, lifetime: int | None = None) -> None:
+        self.sources = 0  # so far
+        self._lifetime, self._repeats = lifetime, 0
+        # By `id`, with the most recently used last: the part, its digest, and when that expires.
+        self._known: dict[int, tuple[object, str | None, float]] = {}
+
+    def digest(self, part: Any, is_strict: bool) -> str | None:
+        """Returns None for a small part, and for one that names files."""
+        if isinstance(part, np.ndarray) or is_tensor(part):
+            if math.prod(part.shape) < PAGE_BYTES:
+                return None
+        elif not isinstance(part, bytes | list | tuple | dict) or len(part) < PAGE_IDS:
+            return None
+        _, digest, end = self._known.pop(id(part), (None, None, 0))
+        if self.sources > end:
+            before, own = digest, Version(part, True, is_strict)
+            digest, end = None if own.has_files else f"#{own.stamp.hex()}", math.inf
+            if self._lifetime and not _is_read_only(part):
+                end = math.ceil(self.sources / self._lifetime) * self._lifetime
+            if digest and digest == before:
+                self._repeats += 1
+                if self._repeats == _SLOW_REPEATS:
+                    warn(
+                        "the sources share a large value, which is hashed again and again because "
+                        "an iterator could refill it. Pass the items as a list, or give version=."
+                    )
+        if len(self._known) == _MOST_SHARED:
+            del self._known[next(iter(self._known))]
+        self._known[id(part)] = part, digest, end
+        return digest
+
+
+def _is_read_only(part: Any) -> bool:
+    """Returns whether a part is bytes, or an array that neither it nor its base lets us write."""
+    if isinstance(part, np.ndarray) and not (part.flags.writeable or part.dtype.hasobject):
+        return part.base is None or _is_read_only(part.base)
+    return isinstance(part, bytes) or (isinstance(part, mmap) and memoryview(part).readonly)
+
+
 class Version:
     """A value and the files that it names, as they are now. Making one reads no file.
 
@@ -64,27 +114,34 @@ class Version:
     `is_strict`. Otherwise only a `Path` names a file, and such a value raises `UnsupportedError`.
     """
 
-    __slots__ = ("_files", "_is_source", "_is_strict", "_parts", "_places", "stamp")
+    __slots__ = ("_files", "_is_source", "_is_strict", "_listing", "_parts", "_places", "stamp")
 
     def __init__(
         self,
         value: object,
         is_source: bool = False,
         is_strict: bool = False,
-        shared: Shared | None = None,
+        shared: SharedParts | None = None,
     ) -> None:
-        """`shared` is a dict in which a series of sources keeps the hashes of large parts."""
         self._is_source, self._is_strict = is_source, is_strict or not is_source
         self._parts: list[str] = []  # the value as text
         self._files: list[_File] = []
         self._places: list[int] = []  # the parts that are the paths of those files
+        self._listing = ""  # the names of those files, if the value is their folder
+        if shared:
+            shared.sources += 1
         try:
             self._add(value, shared)
         except RecursionError:
             self._parts, self._files, self._places = [], [], []
             self._add_opaque("a container that holds itself")
         text = "".join(self._parts)
-        self.stamp = _digest(f"{text}{[file[1:] for file in self._files]}" if self._files else text)
+        if text == _OPAQUE and isinstance(value, os.PathLike) and os.path.isdir(value):
+            self._add_folder(os.fsdecode(value))
+            text = "".join(self._parts)
+        if self._files:
+            text += f"{self._listing}{[file[1:] for file in self._files]}"
+        self.stamp = _digest(text)
 
     @property
     def has_files(self) -> bool:
@@ -103,8 +160,8 @@ class Version:
         for place in self._places:
             rest[place] = "@"
         contents = list(map(_content_of, self._files))
-        if len(contents) > _MOST_FILES:
-            contents = [_digest(repr(contents))]
+        if len(contents) > _MOST_FILES or self._listing:
+            contents = [_digest(f"{self._listing}{contents}")]
         stamp = self.stamp if is_settled else UNKNOWN
         return b"".join([stamp, self._name(), _digest("".join(rest)), *contents])
 
@@ -132,13 +189,13 @@ class Version:
     def _name(self) -> bytes:
         return _digest("".join(self._parts))
 
-    def _add(self, value: Any, shared: Shared | None = None) -> None:
+    def _add(self, value: Any, shared: SharedParts | None = None) -> None:
         parts = self._parts
         if isinstance(value, str):
             self._add_text(value, self._is_source and _may_be_path(value))
         elif type(value) in _NUMBERS:
             parts.append(f"{value!r},")
-        elif shared is not None and parts and (digest := self._shared_digest(value, shared)):
+        elif shared and parts and (digest := shared.digest(value, self._is_strict)):
             parts.append(digest)
         elif isinstance(value, np.ndarray | np.generic):
             self._add_array(np.asarray(value))
@@ -165,13 +222,20 @@ class Version:
             self._add_tensor(value)
         elif isinstance(value, int | float):  # as the members of an `IntEnum` are
             self._add(value + 0)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            names = (field.name for field in dataclasses.fields(value) if field.compare)
+        elif hasattr(type(value), "getpalette"):  # an image of PIL
+            self._add((value.mode.encode(), value.size, value.getpalette(), value.tobytes()))
+        elif isinstance(value, enum.Enum):
+            self._add(value.value)
+        elif type(value).__module__ in _VALUE_MODULES:
+            self._add_text(f"{type(value).__name__} {value}", is_path=False)
+        elif (names := _field_names(value)) is not None:
             self._add({name: getattr(value, name, None) for name in names}, shared)
         else:
             self._add_opaque(f"a value of the type {type(value).__name__}")
 
-    def _add_each(self, opening: str, values: Sequence[Any], shared: Shared | None = None) -> None:
+    def _add_each(
+        self, opening: str, values: Sequence[Any], shared: SharedParts | None = None
+    ) -> None:
         self._parts.append(opening)
         if len(values) > 8 and _NUMBERS.issuperset(map(type, values)):  # the same, but faster
             self._parts.append(",".join(map(repr, values)) + ",")
@@ -180,22 +244,18 @@ class Version:
                 self._add(value, shared)
         self._parts.append("]")
 
-    def _shared_digest(self, part: Any, shared: Shared) -> str | None:
-        """Hashes a large part once for all the sources that hold it, as `(matrix, row)` do.
+    def _add_folder(self, folder: str) -> None:
+        """Adds the files of a folder whose `Path` is the whole source.
 
-        Returns None for a small part, and for one that names files.
+        Within a source, a folder is most often the root of a whole corpus, and text such as "/" is
+        most often just text. So those are not followed.
         """
-        if (glimpse := _glimpse_of(part)) is None:
-            return None
-        known = shared.get(id(part))
-        if known is None or known[1] != glimpse:
-            if len(shared) >= _MOST_SHARED:
-                del shared[next(iter(shared))]
-            own = Version(part, self._is_source, self._is_strict)
-            known = part, glimpse, None if own.has_files else f"#{own.stamp.hex()}"
-        shared.pop(id(part), None)
-        shared[id(part)] = known  # The least recently used comes first.
-        return known[2]
+        with suppress(StorageError):
+            names = sorted(walk(Location(folder)))
+            found = (_look_at(os.path.join(folder, name)) for name in names)
+            if files := [file for file in found if file and file.size >= 0]:
+                self._parts, self._files, self._places, self._listing = [], files, [0], repr(names)
+                self._add_text(folder, is_path=False)
 
     def _add_text(self, text: str, is_path: bool) -> None:
         if is_path and not self._is_strict and _URL.fullmatch(text):
@@ -236,18 +296,16 @@ class Version:
         self._parts.append(_OPAQUE)
 
 
-def _glimpse_of(part: Any) -> str | None:
-    """Returns a little of a large value, which tells if it was filled again, or else None."""
-    if isinstance(part, np.ndarray) or (is_tensor(part) and not (part.is_sparse or part.is_meta)):
-        if (size := math.prod(part.shape)) < PAGE_BYTES:
-            return None
-        places = np.unravel_index(np.arange(_GLIMPSE) * (size - 1) // (_GLIMPSE - 1), part.shape)
-        return repr(part[places].tolist())
-    if not isinstance(part, bytes | list | tuple | dict) or len(part) < PAGE_IDS:
-        return None
-    some = list(islice(part.values(), _GLIMPSE)) if isinstance(part, dict) else part
-    some = some[:: len(some) // _GLIMPSE]
-    return f"{len(part)}{[one if isinstance(one, str | int | float) else id(one) for one in some]}"
+def _field_names(value: Any) -> Iterable[str] | None:
+    """Returns the fields that an instance is compared by, or None if its class declares none."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind) if field.compare]
+    if hasattr(kind, "__attrs_attrs__"):
+        return [field.name for field in kind.__attrs_attrs__ if field.eq]
+    if hasattr(kind, "__pydantic_fields_set__"):
+        return dict(value)
+    return vars(value) if isinstance(value, SimpleNamespace | Namespace) else None
 
 
 def _digest(text: str) -> bytes:

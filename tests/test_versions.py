@@ -1,9 +1,13 @@
 """What counts as a change of a source."""
 
 import dataclasses
+import datetime
+import decimal
 import enum
 import itertools
 import os
+import shutil
+import types
 from pathlib import Path
 
 import ml_dtypes
@@ -11,7 +15,7 @@ import numpy as np
 import pytest
 
 from featstore import UnsupportedError, versions
-from featstore.versions import Version
+from featstore.versions import SharedParts, Version
 
 
 def is_change(before, now):
@@ -29,6 +33,12 @@ def test_different_values_have_different_versions():
         *(np.zeros((0, 3)), np.array([{"a": 1}]), np.array([{"a": 2}]), np.longdouble(3)),
         *(np.zeros(2, [(name, "i4")]) for name in "ab"),
         *(np.datetime64(day) for day in ("2020-01-01", "2020-01-02")),
+        *(datetime.date(2020, 1, day) for day in (1, 2)),
+        *(
+            decimal.Decimal("1.5"),
+            decimal.Decimal("2.5"),
+            *enum.Enum("Split", {"a": "x", "b": "y"}),
+        ),
         *(list(range(5000)), [*range(2500), 0, *range(2501, 5000)]),
     ]
     for one, other in itertools.combinations(values, 2):
@@ -65,6 +75,47 @@ def test_a_dataclass_counts_by_the_fields_that_it_compares(tmp_path):
     assert is_change(recorded, Picture(path, "a cat"))
 
 
+@pytest.mark.parametrize("library", ["types", "attrs", "pydantic"])
+def test_other_classes_that_declare_their_fields_count_by_those(library):
+    module, kind = pytest.importorskip(library), types.SimpleNamespace
+    if library == "attrs":
+        kind = module.make_class("Picture", ["caption"])
+    elif library == "pydantic":
+        kind = module.create_model("Picture", caption=(str, ...))
+    assert not is_change(kind(caption="a cat"), kind(caption="a cat"))
+    assert is_change(kind(caption="a cat"), kind(caption="a dog"))
+
+
+def test_an_image_is_its_pixels():
+    image = pytest.importorskip("PIL.Image")
+    red, blue = (image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
+    assert not is_change({"image": red}, {"image": red.copy()})
+    assert is_change({"image": red}, {"image": blue}) and is_change(red, red.resize((2, 8)))
+    assert is_change(red.quantize(), blue.quantize())  # Only their palettes differ.
+
+
+def test_a_folder_that_is_a_whole_source_is_its_files(tmp_path):
+    (tmp_path / "a" / "inner").mkdir(parents=True)
+    for name in ("0.png", "inner/1.png"):
+        (tmp_path / "a" / name).write_text(name)
+    recorded = Version(tmp_path / "a", True).record()
+    assert not Version((tmp_path / "a", "0.png"), True).has_files
+    assert not Version(str(tmp_path / "a"), True).has_files
+    changes = [
+        lambda folder: (folder / "inner/1.png").write_text("edited"),
+        lambda folder: (folder / "2.png").write_text("added"),
+        lambda folder: (folder / "0.png").rename(folder / "00.png"),
+        lambda folder: (folder / "0.png").unlink(),
+    ]
+    for number, change in enumerate(changes):
+        copy = shutil.copytree(tmp_path / "a", tmp_path / str(number))
+        assert not is_change(recorded, copy)
+        change(copy)
+        assert is_change(recorded, copy)
+    shutil.rmtree(tmp_path / "a")
+    assert not is_change(recorded, tmp_path / "a")
+
+
 def test_a_version_never_changes_between_releases():
     value = ("a cat", 1, 0.5, None, b"x", {"k": np.arange(3, dtype="<i4")})
     assert Version(value).record().hex() == "7d9591582c394d6b"
@@ -83,17 +134,24 @@ def test_what_cannot_be_hashed_is_refused_or_else_ignored(tmp_path):
     assert is_change("http://127.0.0.1 is down", "http://127.0.0.1 is up")
 
 
-@pytest.mark.parametrize("make", [np.zeros, bytes, lambda n: ["a"] * n])
-def test_a_large_part_that_sources_share_is_hashed_once(monkeypatch, make):
-    part, shared = make(2**20 if make is np.zeros else 5000), {}
+def read_only(size):
+    return np.frombuffer(bytes(size), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("make", "lifetime"),
+    [(np.zeros, None), (np.zeros, 2), (lambda n: ["a"] * n, 2), (bytes, 1), (read_only, 1)],
+)
+def test_a_large_part_that_sources_share_is_hashed_once(monkeypatch, make, lifetime):
+    part, shared = make(2**20 if make in (np.zeros, read_only) else 5000), SharedParts(lifetime)
     first = Version((part, 0), True, shared=shared)
-    assert first.stamp == Version((make(len(part)), 0), True, shared={}).stamp
+    assert first.stamp == Version((make(len(part)), 0), True, shared=SharedParts()).stamp
     with monkeypatch.context() as patch:
         patch.setattr(versions, "sha256", None)
         patch.setattr(os, "access", None)
         assert Version((part, 1), True, shared=shared).stamp != first.stamp
-    if not isinstance(part, bytes):  # A buffer that is filled again is hashed again.
-        part[:] = [1] * len(part)
+    if lifetime == 2:  # The next batch hashes it again, and so sees any change.
+        part[7] = 1
         assert Version((part, 0), True, shared=shared).stamp != first.stamp
 
 

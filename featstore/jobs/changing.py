@@ -18,30 +18,16 @@ import numpy as np
 from featstore.archive.index_chain import among, check_hideable, hide
 from featstore.archive.listing import Takes, list_archive
 from featstore.archive.replacements import clear_notes, write_note
-from featstore.errors import (
-    CorruptError,
-    DuplicateIdError,
-    FeatstoreError,
-    UsageError,
-    quoted,
-)
+from featstore.errors import CorruptError, DuplicateIdError, FeatstoreError, UsageError, quoted
 from featstore.format import blocks
 from featstore.format.fields import difference, field_label
 from featstore.format.layout import Array
 from featstore.jobs.claim import UPKEEP, JobLock, next_run
-from featstore.jobs.destination import move_archive
-from featstore.jobs.history import JOURNALED_SUFFIX, has_journal
+from featstore.jobs.history import JOURNALED_SUFFIX, has_journal, move_archive
 from featstore.jobs.manifest_repair import RelocateReport, mend_inner_manifests
 from featstore.jobs.report import log
 from featstore.runs import PAGE_ROWS
-from featstore.storage.access import (
-    backend_of,
-    check_writable,
-    exists,
-    open_source,
-    remove_file,
-    walk,
-)
+from featstore.storage.access import check_writable, exists, open_source, remove_file, walk
 from featstore.storage.durability import wait_for_lock
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
@@ -249,7 +235,7 @@ def swap(old: list[Location], takes: Takes, moves: Mapping[Location, Location]) 
 
 
 def check_is_local(store: Location) -> None:
-    if not backend_of(store).is_local:
+    if not store.is_local:
         raise UsageError(
             f"{store}: arrays can be removed or replaced only in a local folder. Change a local "
             "copy and upload that, or convert the store to a new one with --exclude."

@@ -2,20 +2,26 @@
 
 import os
 import re
+import shutil
 import stat
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
+from featstore.archive.index_chain import among, hide
 from featstore.archive.listing import list_archive, read_chain
+from featstore.archive.moves import ids_in
 from featstore.codecs.precision import SPEECH_TICK_POWER
-from featstore.errors import BusyError, UsageError
+from featstore.errors import BusyError, DuplicateIdError, UsageError
 from featstore.format.blocks import is_bare
-from featstore.format.text import decode_attrs, encode_attrs
-from featstore.jobs.destination import close_abandoned, drop_repeated_ids
-from featstore.jobs.history import has_journal
+from featstore.idset import IdSet
+from featstore.jobs.history import History, has_journal, hash_of
+from featstore.jobs.output import close_abandoned
+from featstore.jobs.registry import taken_error
 from featstore.jobs.report import Failure
-from featstore.storage.access import backend_of, check_writable, open_source, remove_folder, walk
+from featstore.jobs.worker import Item
+from featstore.storage import access
 from featstore.storage.durability import LockedFile, wait_for_lock
 from featstore.storage.location import Location
 from featstore.storage.settings import (
@@ -54,14 +60,17 @@ class Shard(NamedTuple):
     def of(cls, shard: "tuple[int, int] | str | None") -> "Shard":
         """Parses K/N. K may count from 0 or from 1, since N/N is the same shard as 0/N."""
         try:
-            number, total = map(
-                int, shard.split("/") if isinstance(shard, str) else shard or (0, 1)
-            )
+            parts = shard.split("/") if isinstance(shard, str) else shard or (0, 1)
+            number, total = map(int, parts)
         except (TypeError, ValueError):
             number = total = -1
         if not 0 <= number <= total or total < 1:
             raise UsageError(f"a shard is K/N with K from 0 to N, such as 3/16, not {shard!r}.")
         return cls(number % total, total)
+
+    def excludes(self, other: "Shard") -> bool:
+        """Returns whether this shard's lock shows that no job runs on the other."""
+        return other == self or other.total != self.total
 
 
 _LOCK = re.compile(r"\.job-(\d+)of(\d+)\.lock")
@@ -85,16 +94,16 @@ class JobLock:
             self._file = on_failure.enter_context(closing(self._take()))
             os.ftruncate(self._file.fd, 0)
             for other in self._others():
-                if other.total != shard.total:  # Their shards overlap.
+                if self.owner.excludes(other):
                     _lock(store, other).close()
             on_failure.pop_all()
 
     def close(self) -> None:
         self._file.close()
 
-    def announce(self, first_id: int) -> None:
+    def announce(self, first_id: str) -> None:
         """Refuses the job as a duplicate if another running job began with the same id."""
-        first = b"%016x" % first_id
+        first = b"%016x" % hash_of(ascii(first_id))
         with store_lock(self._store):
             for other in self._others() if self.owner.total == 1 else ():
                 with open(self._store.join(_name(other)).path, "rb") as file:
@@ -133,41 +142,123 @@ def _name(shard: Shard) -> str:
     return f".job-{shard.number}of{shard.total}.lock"
 
 
-class EarlierRuns:
-    """The files that earlier runs left in a store, as seen by a job that holds its shard's lock."""
+class Terms(NamedTuple):
+    """What a job records in a store, and must find unchanged there."""
 
-    def __init__(self, store: Location, shard: Shard, archives: list[str]) -> None:
-        self._store, self._shard = store, shard
-        self._archives = list(filter(None, map(_ARCHIVE.fullmatch, archives)))
+    attrs: Mapping[str, Any]
+    sources: Mapping[str, str] = {}  # a conversion's checksums of its files, by name
+    only_adds: bool = False  # It adds to another job's store, so only shared attributes must agree.
 
-    def next_prefix(self) -> str:
-        """Returns the start of the names of this run's archives."""
-        tag = f"{self._shard.number}of{self._shard.total}-" if self._shard != Shard() else ""
-        return f"part-{tag}{next_run(self._store, [name[0] for name in self._archives]):03d}"
 
-    def tidy(self) -> None:
-        """Closes the archives, and removes the drafts, of runs that were killed."""
-        store = self._store
-        if not backend_of(store).is_local:  # Only a lock shows that a run has ended.
-            return
-        for name in filter(None, map(_DRAFTS.fullmatch, os.listdir(store.path))):
-            if self._has_ended(name):
-                remove_folder(store.join(name[0]))
-        index = stored_index(store) if self._archives else None
+# A function that changes a job's terms to suit the store's settings.
+AdaptTerms = Callable[[dict[str, Any], Terms], Terms]
+
+
+class Claim:
+    """A job's hold on a store: its lock, its recorded terms, and the names of its archives."""
+
+    def __init__(self, store: Location, shard: Shard, terms: Terms, adapt: AdaptTerms) -> None:
+        access.check_writable(store)
+        # Refuse settings that cannot be stored before creating any file.
+        pack_settings(store, {"attrs": terms.attrs, "sources": terms.sources})
+        self._lock = JobLock(store, shard) if store.is_local else None
+        self.store, self.owner = store, self._lock.owner if self._lock else shard
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            with store_lock(store):
+                names = list(access.walk(store, SUFFIX))
+                self._record(names, terms, adapt)
+                archives = list(filter(None, map(_ARCHIVE.fullmatch, names)))
+                for other in self._lock.idle_others() if self._lock else ():
+                    self._tidy(other, archives)
+            self.continued = None  # an earlier run's archive, which this one should add to
+            if self._lock:  # Only a lock shows that a run has ended.
+                self._tidy(self.owner, archives)
+                self.continued = self._archive_to_continue(archives)
+            tag = "" if self.owner == Shard() else f"{self.owner.number}of{self.owner.total}-"
+            self.prefix = f"part-{tag}{next_run(store, names):03d}"
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def announcing(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Passes the items on, unless the first shows that this job is running already."""
+        rest = iter(items)
+        if first := next(rest, None):
+            if self._lock:
+                self._lock.announce(first[0])
+            yield first
+            yield from rest
+
+    def history(self) -> History:
+        try:
+            return History.of(self.store)
+        except DuplicateIdError:  # A shard may have been killed before it dropped its repeated ids.
+            with store_lock(self.store):
+                if self.drop_repeats() is None:
+                    raise
+            return History.of(self.store)
+
+    def drop_repeats(self) -> list[Failure] | None:
+        """Drops the ids that another job also wrote. Returns None if no other job can have."""
+        names = access.walk(self.store, SUFFIX)
+        parts = archives = list(filter(None, map(_ARCHIVE.fullmatch, names)))
+        if not any(_owner(name).total == 1 and _owner(name).number for name in archives):
+            # No jobs with different sources have run side by side, and shards share only `Output`s.
+            parts = [name for name in archives if _owner(name).total > 1]
+            if not any(has_journal(name[0]) for name in parts):
+                return None
+        own = {name[0] for name in parts if self.owner.excludes(_owner(name))}
+        seen, failed = IdSet(), []
+        for archive in map(self.store.join, {name[0] for name in archives} - own):
+            for id in ids_in(archive):
+                seen.add(id)
+        for archive in map(self.store.join, sorted(own)):
+            dropped = drop_ids(archive, lambda id: not seen.add(id))
+            failed += [Failure.of(id, taken_error(id)) for id in dropped]
+        return failed
+
+    def _record(self, names: list[str], terms: Terms, adapt: AdaptTerms) -> None:
+        store, earlier = self.store, read_settings(self.store)
+        was_made_by_a_job = bool(earlier.keys() - {LAST_RUN})  # `compact` notes that in any store.
+        if was_made_by_a_job and (names or self.owner != Shard()):
+            wanted = agreed_settings(store, earlier, adapt(earlier, terms))
+        elif any(_has_ids(store.join(name)) for name in names):
+            raise UsageError(
+                f"{store}: it holds archives that no such job wrote. Add --replace to write to it "
+                "all the same, or choose another destination; `featstore.open` takes a list of "
+                "stores."
+            )
+        else:
+            wanted = earlier | {"attrs": terms.attrs, "sources": dict(terms.sources)}
+            if store.is_local:  # Otherwise another shard may just have started.
+                access.remove_folder(store.join(SHARDS_FOLDER))
+        if wanted != earlier:
+            write_settings(store, wanted)
+
+    def _tidy(self, idle: Shard, archives: list[re.Match[str]]) -> None:
+        """Closes the archives, and removes the drafts, of the killed runs of an idle shard."""
+        for name in filter(None, map(_DRAFTS.fullmatch, os.listdir(self.store.path))):
+            if idle.excludes(_owner(name)):
+                access.remove_folder(self.store.join(name[0]))
+        index = stored_index(self.store) if archives else None
         members = {member.name: member for member in (index.members if index else ())}
-        for name in filter(self._has_ended, self._archives):
-            _close_if_abandoned(store.join(name[0]), members.get(name[0]))
+        for name in archives:
+            if idle.excludes(_owner(name)):
+                _close_if_abandoned(self.store.join(name[0]), members.get(name[0]))
 
-    def archive_to_continue(self) -> Location | None:
+    def _archive_to_continue(self, archives: list[re.Match[str]]) -> Location | None:
         """Returns a small archive to append to, once the shard has had many runs.
 
         Otherwise each small run would leave a file that slows all later runs and readers. It is the
         last archive, so the store's order is the same as with a new one.
         """
-        own = [name for name in self._archives if _owner(name) == self._shard]
-        if not backend_of(self._store).is_local or len({name[3] for name in own}) < _SEPARATE_RUNS:
+        own = [name for name in archives if _owner(name) == self.owner]
+        if len({name[3] for name in own}) < _SEPARATE_RUNS:
             return None
-        archive = self._store.join(max(name[0] for name in own))
+        archive = self.store.join(max(name[0] for name in own))
         with suppress(OSError):
             status = os.lstat(archive.path)
             # A link may share its bytes with a snapshot or a cache, and a read-only file is meant
@@ -179,22 +270,21 @@ class EarlierRuns:
                 return archive
         return None
 
-    def drop_repeats(self) -> list[Failure] | None:
-        """Drops the ids that another job also wrote. Returns None if no other job can have."""
-        parts = self._archives
-        if not any(_owner(name).total == 1 and _owner(name).number for name in parts):
-            # No jobs with different sources have run side by side, and shards share only `Output`s.
-            parts = [name for name in parts if _owner(name).total > 1]
-            if not any(has_journal(name[0]) for name in parts):
-                return None
-        own = {name[0] for name in parts if self._has_ended(name)}
-        others = (name[0] for name in self._archives if name[0] not in own)
-        return drop_repeated_ids(map(self._store.join, sorted(own)), map(self._store.join, others))
 
-    def _has_ended(self, name: re.Match[str]) -> bool:
-        """Returns whether this shard's lock excludes the job that made the file."""
-        owner = _owner(name)
-        return owner == self._shard or owner.total != self._shard.total
+def drop_ids(archive: Location, is_dropped: Callable[[str], bool]) -> list[str]:
+    """Removes some ids from a job's archive, which may be remote, and returns them."""
+    ids = list(filter(is_dropped, ids_in(archive)))
+    if ids and archive.is_local:
+        hide(archive, among(set(ids)))
+    elif ids:
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "copy")
+            with open(path, "w+b") as copy, access.whole_file(archive) as file:
+                access.backend_of(archive).download(archive, copy)
+                hide(Location(path), among(set(ids)))
+                copy.seek(0)
+                shutil.copyfileobj(copy, file)
+    return ids
 
 
 def next_run(store: Location, archives: list[str]) -> int:
@@ -219,62 +309,13 @@ def _close_if_abandoned(archive: Location, listed: Member | None) -> None:
             is_indexed = listed.size == status.st_size
             if is_indexed and listed.checksum is not None and listed.mtime_ns == status.st_mtime_ns:
                 return
-    with closing(open_source(archive)) as source:
+    with closing(access.open_source(archive)) as source:
         is_closed = bool(read_chain(source, source.size))
         # Closing it would leave out each damaged pack, whose other rows the store index reads.
         if is_indexed and not is_closed and list_archive(source).damage:
             return
     if not is_closed:
         wait_for_lock(lambda: close_abandoned(archive), _ORPHAN_SECONDS)
-
-
-class Terms(NamedTuple):
-    """What a job records in a store, and must find unchanged there."""
-
-    attrs: Mapping[str, Any]
-    sources: Mapping[str, str]  # fingerprints by name
-    only_adds: bool = False  # It adds to another job's store, so only shared attributes must agree.
-
-
-# A function that changes a job's terms to suit the store's settings.
-AdaptTerms = Callable[[dict[str, Any], Terms], Terms]
-
-
-class Claim(NamedTuple):
-    """What a job gets by claiming a store."""
-
-    prefix: str  # for this run's archives
-    continued: Location | None  # an earlier run's archive, which this one should add to
-    lock: JobLock | None  # A remote store has none.
-
-
-@contextmanager
-def claim(
-    store: Location, shard: Shard, terms: Terms, adapt_terms: AdaptTerms | None = None
-) -> Iterator[Claim]:
-    """Locks the store for the block, records the job's terms, and tidies after killed runs."""
-    check_writable(store)
-    terms = terms._replace(attrs=decode_attrs(encode_attrs(terms.attrs)))
-    # Refuse settings that cannot be stored before creating any file.
-    pack_settings(store, {"attrs": terms.attrs, "sources": terms.sources})
-    with ExitStack() as stack:
-        lock = None
-        if backend_of(store).is_local:
-            lock = stack.enter_context(closing(JobLock(store, shard)))
-        owner = lock.owner if lock else shard
-        with store_lock(store):
-            names = list(walk(store, SUFFIX))
-            _record(store, names, owner, terms, adapt_terms)
-            for other in lock.idle_others() if lock else ():
-                EarlierRuns(store, other, names).tidy()
-        earlier = EarlierRuns(store, owner, names)
-        earlier.tidy()
-        yield Claim(earlier.next_prefix(), earlier.archive_to_continue(), lock)
-
-
-def fields_file(store: Location) -> Location:
-    """Returns the file in which shards agree on the fields, before any has written an archive."""
-    return store.join(SHARDS_FOLDER).join("fields.json")
 
 
 def agreed_settings(store: Location, earlier: dict[str, Any], terms: Terms) -> dict[str, Any]:
@@ -315,28 +356,6 @@ def _without_old_default_step(recorded: Any, now: Any) -> Any:
     return updated
 
 
-def _record(
-    store: Location, names: list[str], owner: Shard, terms: Terms, adapt_terms: AdaptTerms | None
-) -> None:
-    earlier = read_settings(store)
-    was_made_by_a_job = bool(earlier.keys() - {LAST_RUN})  # `compact` notes that in any store.
-    if was_made_by_a_job and (names or owner != Shard()):
-        wanted = agreed_settings(
-            store, earlier, adapt_terms(earlier, terms) if adapt_terms else terms
-        )
-    elif any(_has_ids(store.join(name)) for name in names):
-        raise UsageError(
-            f"{store}: it holds archives that no such job wrote. Add --replace to write to it all "
-            "the same, or choose another destination; `featstore.open` takes a list of stores."
-        )
-    else:
-        wanted = earlier | {"attrs": terms.attrs, "sources": dict(terms.sources)}
-        if backend_of(store).is_local:  # Otherwise another shard may just have started.
-            remove_folder(store.join(SHARDS_FOLDER))
-    if wanted != earlier:
-        write_settings(store, wanted)
-
-
 def _has_ids(archive: Location) -> bool:
-    with closing(open_source(archive)) as source:
+    with closing(access.open_source(archive)) as source:
         return not is_bare(source.start)

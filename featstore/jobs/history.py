@@ -8,25 +8,28 @@ compute more.
 import os
 import re
 import struct
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
 
-from featstore.errors import MissingFileError, storage_error
+from featstore.errors import MissingFileError
 from featstore.format.blocks import hash_id
 from featstore.format.fields import Fields
 from featstore.format.layout import Array
 from featstore.format.row_ids import RowIds, count_of, texts_of
+from featstore.lazy import cached_property
 from featstore.runs import PAGE_IDS, run_all
-from featstore.storage.access import backend_of, open_source, whole_file
+from featstore.storage.access import backend_of, move_file, open_source, whole_file
 from featstore.storage.durability import make_folder
 from featstore.storage.handles import default_cache
 from featstore.storage.location import Location
 from featstore.store.catalog import Catalog
-from featstore.store.index.format import spans_of
+from featstore.store.index.format import Member, spans_of
+from featstore.store.members import Scope
 from featstore.store.store import Store
 from featstore.system import sync_file, unlink, write_at
 
@@ -77,37 +80,44 @@ def journal_of(archive: Location) -> Location:
     return archive.parent.join(_FOLDER).join(archive.basename.removesuffix(JOURNALED_SUFFIX))
 
 
+def read_whole(file: Location, multiple_of: int = 1) -> bytes:
+    """Returns a file's bytes, without the end of a record that was cut short."""
+    with closing(open_source(file)) as source:
+        return source.read(0, source.size - source.size % multiple_of)
+
+
 def read_journal(archive: Location) -> JournalEntries:
     data = b""
-    with suppress(MissingFileError), closing(open_source(journal_of(archive))) as source:
-        data = source.read(0, source.size)
-    rows = np.frombuffer(data, _ENTRY_DTYPE, len(data) // _ENTRY.size)
+    with suppress(MissingFileError):
+        if has_journal(archive.basename):
+            data = read_whole(journal_of(archive), _ENTRY.size)
+    rows = np.frombuffer(data, _ENTRY_DTYPE)
     kinds = rows["source"] ^ rows["attempt"] ^ rows["value"] ^ rows["check"]
     return JournalEntries(rows[kinds == np.uint64(_GAVE_ID)], rows[kinds == np.uint64(_FINISHED)])
 
 
 def copy_journal(archive: Location, target: Location) -> None:
     """Copies the journal of an archive that is about to move, replacing any stale one."""
-    with (
-        closing(open_source(journal_of(archive))) as source,
-        whole_file(journal_of(target)) as file,
-    ):
-        file.write(source.read(0, source.size))
+    data = read_whole(journal_of(archive))
+    with whole_file(journal_of(target)) as file:
+        file.write(data)
+
+
+def move_archive(archive: Location, target: Location) -> None:
+    if has_journal(archive.basename):
+        copy_journal(archive, target)
+    move_file(archive, target)
 
 
 class Journal:
     """Writes an archive's journal. Nothing is buffered, so a kill loses no entry."""
 
     def __init__(self, archive: Location) -> None:
-        self._location, self._size = journal_of(archive), 0
-        try:
-            make_folder(self._location.parent.path)
-            # Unlink a deleted archive's journal, since a snapshot may share its bytes.
-            with suppress(FileNotFoundError):
-                unlink(self._location.path)
-            self._file = open(self._location.path, "xb", buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise storage_error(str(self._location), "open it for writing", error) from None
+        location, self._size = journal_of(archive), 0
+        make_folder(location.parent.path)
+        with suppress(FileNotFoundError):  # A snapshot may share a stale journal's bytes.
+            unlink(location.path)
+        self._file = open(location.path, "xb", buffering=0)  # noqa: SIM115
 
     def note_id(self, attempt: Attempt, id: str) -> None:
         """Records that the attempt gave this id. Call it before writing the array."""
@@ -118,20 +128,14 @@ class Journal:
         self._append(attempt, ids, _FINISHED)
 
     def sync(self) -> None:
-        try:
-            sync_file(self._file.fileno())
-        except OSError as error:
-            raise storage_error(str(self._location), "sync it", error) from None
+        sync_file(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
 
     def _append(self, attempt: Attempt, value: int, kind: int) -> None:
         entry = _ENTRY.pack(*attempt, value, attempt.source ^ attempt.tag ^ value ^ kind)
-        try:
-            self._size = write_at(self._file.fileno(), self._size, entry)
-        except OSError as error:
-            raise storage_error(str(self._location), "write to it", error) from None
+        self._size = write_at(self._file.fileno(), self._size, entry)
 
 
 class History:
@@ -142,18 +146,30 @@ class History:
         members = catalog.members() if catalog else []
         self.count = sum(member.arrays for member in members)
         self.fields: Fields | None = next((one.fields for one in members if one.arrays), None)
-        outputs = sum(member.arrays for member in members if has_journal(member.name))
-        self.has_outputs = outputs > 0
-        # Without a journal, an id is the same as its source's id.
-        self._stored = _StoredIds(catalog) if catalog and outputs < self.count else ()
-        # Hashes of the journaled ids (sorted), of their sources, and of finished sources (sorted).
-        self._outputs = self._sources = self._finished = np.empty(0, np.uint64)
-        self._givers = self._sources  # the same, sorted
-        # The journaled ids that their sources did not give when they were last computed.
+        journaled = [member for member in members if has_journal(member.name)]
+        self.has_journals = bool(journaled)
+        self.has_outputs = any(member.arrays for member in journaled)
+        # These hold hashes. Without a journal, an id is the same as its source's id.
+        self._outputs: Array = np.empty(0, np.uint64)  # the journaled ids, sorted
+        self._sources = self._outputs  # the source of each
+        self._givers = self._outputs  # the same, sorted
+        self._finished = self._outputs  # the finished sources that have a journal, sorted
+        # For each journaled id, whether its source did not give it when it was last computed.
         self._is_dropped = np.empty(0, bool)
-        self.has_journals = any(has_journal(member.name) for member in members)
-        if catalog and self.has_journals:
-            self._read_sources(*_read_journaled(catalog))
+        self._ids: Sequence[str] = []
+        if catalog and self.count:
+            self._ids = Store(catalog, default_cache()).ids
+        if catalog and journaled:
+            self._read_journals(catalog, journaled)
+
+    @classmethod
+    def of(cls, store: Location) -> "History":
+        return cls(Catalog(Scope(store), is_live=True))
+
+    @cached_property
+    def _stored(self) -> Container[str]:
+        """A rerun asks for nearly all the ids, and a set answers sooner than the index."""
+        return frozenset(self._ids) if self.count <= _FEW_IDS else self._ids
 
     def without_ids(self) -> "History":
         """Returns a copy that is small enough to send to another machine."""
@@ -163,12 +179,12 @@ class History:
 
     def is_finished(self, source_id: str) -> bool:
         """Returns whether the store has everything that this source gives."""
-        if not (self.has_outputs or len(self._finished)):
+        if not self.has_journals:
             return source_id in self._stored
         source = hash_of(source_id)
         if _position_in(self._finished, source) is not None:
             return True
-        return source_id in self._stored and _position_in(self._outputs, source) is None
+        return self._has_own(source_id) and _position_in(self._outputs, source) is None
 
     def has_some_of(self, source: int) -> bool:
         """Returns whether the store has an `Output` of the source with this hash."""
@@ -187,13 +203,12 @@ class History:
             at = self._outputs.searchsorted(hashes[is_output])
             is_kept = _are_in(given, self._sources[at]) & ~self._is_dropped[at]
             is_given[is_output] = is_kept | (self._sources[at] == UNKNOWN_SOURCE)
-            yield from (ids[number] for number in np.flatnonzero(~is_given))
+            yield from compress(ids, ~is_given)
 
-    def _pages(self) -> Iterator[tuple[list[str], Array]]:
+    def _pages(self) -> Iterator[tuple[Sequence[str], Array]]:
         """Yields the store's ids and their hashes."""
-        ids = Store(self._catalog, default_cache()).ids if self._catalog else list[str]()
-        for start in range(0, len(ids), PAGE_IDS):
-            page = ids[start : start + PAGE_IDS]
+        for start in range(0, self.count, PAGE_IDS):
+            page = self._ids[start : start + PAGE_IDS]
             yield page, np.fromiter(map(hash_of, page), np.uint64, len(page))
 
     def lacks(self, ids: RowIds) -> Array:
@@ -207,77 +222,48 @@ class History:
 
         `is_own` says that the id is also that of the unfinished source which is giving it now.
         """
-        if (at := _position_in(self._outputs, id_hash)) is not None:
+        if self.has_outputs and (at := _position_in(self._outputs, id_hash)) is not None:
             return int(self._sources[at])
-        return id_hash if not is_own and id in self._stored else None
+        return id_hash if not is_own and self._has_own(id) else None
 
-    def _read_sources(
-        self, held: list[Array], journals: list[JournalEntries], runs: list[int]
-    ) -> None:
-        """Learns each id's source, given the hashes of the ids and the run of each archive."""
-        self._outputs = np.sort(np.concatenate(held))
-        self._sources = np.full(len(self._outputs), UNKNOWN_SOURCE, np.uint64)
-        present = [j.gave[_are_in(self._outputs, j.gave["value"])] for j in journals]
+    def _has_own(self, id: str) -> bool:
+        """Returns whether the store has the id, unless all its ids are journaled."""
+        return len(self._outputs) < self.count and id in self._stored
+
+    def _read_journals(self, catalog: Catalog, members: list[Member]) -> None:
+        reads = [partial(read_journal, catalog.location(member)) for member in members]
+        step = min(backend_of(catalog.scope.root).requests_at_once, _MAX_READS)
+        journals = [one for n in range(0, len(reads), step) for one in run_all(reads[n : n + step])]
+        spans = map(spans_of(catalog.members()).__getitem__, (member.name for member in members))
+        held = [np.fromiter(map(hash_of, self._ids[at.start : at.stop]), np.uint64) for at in spans]
+        self._outputs = outputs = np.sort(np.concatenate(held))
+
         # An archive's own journal takes precedence. The others tell which source later claimed an
         # id whose journal was lost.
-        own = (
-            gave[np.isin(gave["value"], hashes)] for gave, hashes in zip(present, held, strict=True)
-        )
-        for entries in (present, own):
-            for gave in entries:
-                self._sources[self._outputs.searchsorted(gave["value"])] = gave["source"]
-        kept = np.concatenate([self._attempts_kept(gave) for gave in present])
-        kept.sort()
-        ends = np.concatenate([journal.finished for journal in journals])
+        present = [one.gave[_are_in(outputs, one.gave["value"])] for one in journals]
+        own = (one[np.isin(one["value"], ids)] for one, ids in zip(present, held, strict=True))
+        self._sources = np.full(len(outputs), UNKNOWN_SOURCE, np.uint64)
+        for entries in chain(present, own):
+            self._sources[outputs.searchsorted(entries["value"])] = entries["source"]
+        self._givers = np.unique(self._sources)
+
+        # An attempt is whole if the store has every id that it gave, from the same source.
+        gave, ends = np.concatenate(present), np.concatenate([one.finished for one in journals])
+        is_kept = self._sources[outputs.searchsorted(gave["value"])] == gave["source"]
+        kept = np.sort(gave["attempt"][is_kept])
         counts = kept.searchsorted(ends["attempt"], "right") - kept.searchsorted(ends["attempt"])
         is_whole = counts.astype(np.uint64) == ends["value"]
         self._finished = np.unique(ends["source"][is_whole])
-        self._givers = np.unique(self._sources)
 
-        gave, run_of_end = np.concatenate(present), np.repeat(runs, [len(j[1]) for j in journals])
+        runs = [int(run[1]) if (run := _RUN.match(one.name)) else 0 for one in members]
         run_of_gave = np.repeat(runs, list(map(len, present)))
-        last_given = _greatest(self._outputs, gave["value"], run_of_gave)
+        run_of_end = np.repeat(runs, [len(one.finished) for one in journals])
+        last_given = _greatest(outputs, gave["value"], run_of_gave)
         last_whole = _greatest(self._givers, ends["source"][is_whole], run_of_end[is_whole])
         self._is_dropped = last_given < last_whole[self._givers.searchsorted(self._sources)]
 
-    def _attempts_kept(self, gave: Array) -> Array:
-        """Returns the attempt of each entry whose id the store still has from the same source."""
-        is_kept = self._sources[self._outputs.searchsorted(gave["value"])] == gave["source"]
-        attempts: Array = gave["attempt"][is_kept]
-        return attempts
-
-
-def _read_journaled(catalog: Catalog) -> tuple[list[Array], list[JournalEntries], list[int]]:
-    """Returns the hashes of the ids, the journal and the run of each archive that has a journal."""
-    ids, spans = Store(catalog, default_cache()).ids, spans_of(catalog.members())
-    members = [member for member in catalog.members() if has_journal(member.name)]
-    reads = [partial(read_journal, catalog.location(member)) for member in members]
-    step = min(backend_of(catalog.scope.root).requests_at_once, _MAX_READS)
-    journals = [one for n in range(0, len(reads), step) for one in run_all(reads[n : n + step])]
-    own = (spans[member.name] for member in members)
-    held = [np.fromiter(map(hash_of, ids[at.start : at.stop]), np.uint64) for at in own]
-    runs = (_RUN.match(member.name) for member in members)
-    return held, journals, [int(run[1]) if run else 0 for run in runs]
-
-
-class _StoredIds:
-    """A store's ids. A rerun asks for nearly all, so a few are soon copied to a set."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._all = Store(catalog, default_cache()).ids
-        self._lookup: Container[object] = self._all
-        self._until_copy = len(self._all) // 64 if len(self._all) <= _FEW_IDS else -1
-
-    def __contains__(self, id: object) -> bool:
-        if self._until_copy == 0:
-            self._lookup = frozenset(self._all)
-        self._until_copy -= 1
-        return id in self._lookup
-
 
 def _position_in(hashes: Array, value: int) -> int | None:
-    if not len(hashes):
-        return None
     at = int(hashes.searchsorted(np.uint64(value)))
     return at if at < len(hashes) and int(hashes[at]) == value else None
 

@@ -4,32 +4,25 @@ They share it through unnamed temporary files, under a lock that ends with its h
 waits for the parent, and none keeps anything in memory for each id.
 
 Sources that give only their own ids cannot clash, so those ids are only appended to a log. The
-first time that the hash table of ids is needed, the log is moved into it.
+first `Output` needs a hash table of the ids, and moves the log into it.
 """
 
 import os
 import struct
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
 
+from featstore import system
 from featstore.errors import DuplicateIdError, ExistsError, UsageError, quoted, storage_error
 from featstore.format.fields import PLAIN_FIELDS, Fields, difference, pack_fields, parse_fields
-from featstore.jobs.history import UNKNOWN_SOURCE, Attempt, History, hash_of
+from featstore.jobs.history import UNKNOWN_SOURCE, Attempt, History, hash_of, read_whole
 from featstore.runs import PAGE_BYTES
-from featstore.storage.access import exists, open_source, whole_file
+from featstore.storage.access import exists, whole_file
 from featstore.storage.location import Location
-from featstore.system import (
-    OwnedFile,
-    append,
-    hand_over,
-    lock_process,
-    read_at,
-    unlock_process,
-    write_at,
-)
+from featstore.system import read_at, write_at
 
 _ENTRY = struct.Struct("<QII")  # an id's hash, and the low bits of its source and of the attempt
 _WRITTEN = 2  # in place of an attempt's bits, which are odd
@@ -37,7 +30,6 @@ _LOW_BITS = 2**32 - 1
 _BUCKET_BYTES = 2**10
 _HASH = struct.Struct("<Q")
 _MOVING, _MOVED = b"\1", b"\2"  # the log's first byte, once the table is in use
-_FILES = "_ids", "_facts", "_log"
 
 
 class Registry:
@@ -45,31 +37,28 @@ class Registry:
 
     def __init__(self, history: History, fields_file: Location | None = None) -> None:
         """`fields_file` is where jobs that run side by side agree on the fields."""
-        self.history = history
-        self.is_alone = fields_file is None
-        self._fields_file = fields_file
-        self._fields, self._has_outputs = history.fields, history.has_outputs
-        self._fields_owner = "the store"
+        self.history, self.fields_file = history, fields_file
+        self._fields, self._fields_owner = history.fields, "the store"
         self._uses_table = False
         try:
-            self._ids = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            # A byte that tells whether any result was an `Output`, and then the fields.
-            self._facts = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            self._log.write(bytes(_HASH.size))
+            self._files: list[Any] = [tempfile.TemporaryFile(buffering=0) for _ in range(3)]  # noqa: SIM115
+            self._table, self._log, self._agreed = (file.fileno() for file in self._files)
+            system.append(self._log, bytes(_HASH.size))
         except OSError as error:
-            raise storage_error(tempfile.gettempdir(), "make a temporary file", error) from None
+            raise _temporary_error(error) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {name: hand_over(vars(self)[name].fileno()) for name in _FILES}
+        return vars(self) | {"_files": [system.hand_over(file.fileno()) for file in self._files]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state | {name: OwnedFile(state[name]()) for name in _FILES})
+        vars(self).update(
+            state, _files=[system.OwnedFile(receive()) for receive in state["_files"]]
+        )
+        self._table, self._log, self._agreed = (file.fileno() for file in self._files)
 
     def close(self) -> None:
-        self._ids.close()
-        self._facts.close()
-        self._log.close()
+        for file in self._files:
+            file.close()
 
     def check_fields(self, id: str, fields: Fields) -> Fields:
         """Checks an item's fields, and returns them in the store's order. The first sets them."""
@@ -84,23 +73,12 @@ class Registry:
             )
         return self._fields
 
-    def note_outputs(self) -> None:
-        if not self._has_outputs:
-            with self._locked():
-                write_at(self._facts.fileno(), 0, b"\1")
-            self._has_outputs = True
-
     def fields_of_results(self) -> Fields | None:
         """Returns the fields of the results so far: None before the first, () after an `Output`."""
         with self._locked():
-            fd = self._facts.fileno()
-            facts = read_at(fd, 0, os.fstat(fd).st_size)
-        self._has_outputs |= facts[:1] == b"\1"
-        if self._has_outputs:
-            return ()
-        if self._fields or not facts[1:]:
-            return self._fields
-        return parse_fields(facts[1:]) or PLAIN_FIELDS
+            if self.history.has_outputs or read_at(self._log, 0, 1) in (_MOVING, _MOVED):
+                return ()
+            return self._fields or self._agreed_fields()
 
     def take_own(self, id: str, attempt: Attempt) -> bool:
         """Does what `take` does, more quickly, for a source that gives only its own id."""
@@ -110,14 +88,13 @@ class Registry:
         """Logs the ids of sources that give only their own. Returns False if each needs `take`."""
         if self._uses_table or self.history.has_outputs:
             return False
-        packed = b"".join(map(_HASH.pack, id_hashes))
         try:
             # The state is read after the write, so either the worker that moves the log finds these
             # ids in it, or this worker learns of the move.
-            append(self._log.fileno(), packed)
-            return read_at(self._log.fileno(), 0, 1) not in (_MOVING, _MOVED)
+            system.append(self._log, b"".join(map(_HASH.pack, id_hashes)))
+            return read_at(self._log, 0, 1) not in (_MOVING, _MOVED)
         except OSError as error:
-            raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
+            raise _temporary_error(error) from None
 
     def take(self, id: str, attempt: Attempt) -> bool:
         """Claims the id for the attempt's source. Returns False if that has stored it already."""
@@ -133,7 +110,7 @@ class Registry:
                 raise taken_error(id)
             if entry and entry[2] == tag:
                 raise DuplicateIdError(f"it gives the id {quoted(id)} twice.")
-            write_at(self._ids.fileno(), offset, _ENTRY.pack(id_hash, source, tag))
+            write_at(self._table, offset, _ENTRY.pack(id_hash, source, tag))
         return stored_by is None and not (entry and entry[2] == _WRITTEN)
 
     def note_written(self, id_hash: int, source: int) -> None:
@@ -141,14 +118,14 @@ class Registry:
         with self._locked():
             self._use_table()
             entry = _ENTRY.pack(id_hash, source & _LOW_BITS, _WRITTEN)
-            write_at(self._ids.fileno(), self._find(id_hash)[0], entry)
+            write_at(self._table, self._find(id_hash)[0], entry)
 
     def _use_table(self) -> None:
         """Moves the log into the table, under the lock.
 
         If a worker dies meanwhile, the next one starts the move again.
         """
-        log = self._log.fileno()
+        log = self._log
         if not self._uses_table and read_at(log, 0, 1) != _MOVED:
             write_at(log, 0, _MOVING)
             for start in range(_HASH.size, os.fstat(log).st_size, PAGE_BYTES):
@@ -156,7 +133,7 @@ class Registry:
                     offset, entry = self._find(id_hash)
                     if not entry:
                         packed = _ENTRY.pack(id_hash, id_hash & _LOW_BITS, 0)
-                        write_at(self._ids.fileno(), offset, packed)
+                        write_at(self._table, offset, packed)
             write_at(log, 0, _MOVED)
         self._uses_table = True
 
@@ -168,7 +145,7 @@ class Registry:
         wanted = id_hash.to_bytes(8, "little")
         for bits in count(2, 2):
             start = ((2**bits - 4) // 3 + (id_hash >> (64 - bits))) * _BUCKET_BYTES
-            bucket = read_at(self._ids.fileno(), start, _BUCKET_BYTES)
+            bucket = read_at(self._table, start, _BUCKET_BYTES)
             if (at := bucket.find(wanted)) % _ENTRY.size == 0:
                 return start + at, _ENTRY.unpack_from(bucket, at)
             used = -(-len(bucket.rstrip(b"\0")) // _ENTRY.size) * _ENTRY.size
@@ -178,29 +155,36 @@ class Registry:
 
     def _agree_on(self, fields: Fields) -> Fields:
         packed = pack_fields(fields)
-        if file := self._fields_file:
+        if file := self.fields_file:
             if not exists(file):
                 with suppress(ExistsError), whole_file(file, replace=False) as new:
                     new.write(packed)
-            with closing(open_source(file)) as source:
-                packed = source.read(0, source.size)
+            packed = read_whole(file)
             self._fields_owner = f"the store (by {file})"
         with self._locked():
-            fd = self._facts.fileno()
-            if not (agreed := read_at(fd, 1, os.fstat(fd).st_size)):
-                write_at(fd, 1, agreed := packed)
-        return parse_fields(agreed) or PLAIN_FIELDS
+            if agreed := self._agreed_fields():
+                return agreed
+            write_at(self._agreed, 0, packed)
+        return parse_fields(packed) or PLAIN_FIELDS
+
+    def _agreed_fields(self) -> Fields | None:
+        packed = read_at(self._agreed, 0, os.fstat(self._agreed).st_size)
+        return (parse_fields(packed) or PLAIN_FIELDS) if packed else None
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         try:
-            lock_process(self._ids.fileno())
+            system.lock_process(self._table)
             try:
                 yield
             finally:
-                unlock_process(self._ids.fileno())
+                system.unlock_process(self._table)
         except OSError as error:
-            raise storage_error(tempfile.gettempdir(), "use a temporary file", error) from None
+            raise _temporary_error(error) from None
+
+
+def _temporary_error(error: OSError) -> OSError:
+    return storage_error(tempfile.gettempdir(), "use a temporary file", error)
 
 
 def taken_error(id: str) -> DuplicateIdError:

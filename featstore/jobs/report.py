@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from traceback import format_exception, walk_tb
 from typing import Any
 
-from featstore.errors import FeatstoreError, UnsupportedError
+from featstore.errors import FeatstoreError, FeatstoreWarning, UnsupportedError, warn
 from featstore.progress_bars import progress_bar
 from featstore.storage.location import redact
 
@@ -76,6 +76,7 @@ class Report(_Tally):
     def __post_init__(self) -> None:
         # On their way from a worker to the job's log: the hash of a source's id, and its version.
         self._versions: list[tuple[int, bytes]] = []
+        self._has_held_results = False  # whether a worker has had good results that had to wait
 
     def note_error(self, id: str | None, largest: float, relative: float | None) -> None:
         self.largest_error = max(self.largest_error, largest)
@@ -90,6 +91,7 @@ class Report(_Tally):
         self.failed += other.failed
         self.left_out += other.left_out
         self._versions += other._versions
+        self._has_held_results |= other._has_held_results
         self.values += other.values
         self.stored_bytes += other.stored_bytes
         self.note_error(other.worst_id, other.largest_error, other.largest_relative_error)
@@ -107,6 +109,16 @@ class Report(_Tally):
             f"<{type(self).__name__}: {self.written:,} written, {self.skipped:,} skipped, "
             f"{len(self.failed):,} failed{others}>"
         )
+
+
+def report_warning(report: Report, message: str) -> None:
+    report.warnings.setdefault(FeatstoreWarning.__name__, message)
+    warn(message)
+
+
+def report_failure(report: Report, id: str, cause: str) -> None:
+    log.warning("%s", cause)
+    report.failed.append(Failure(id, cause))
 
 
 # A job's `progress`: whether to show a bar, or a function that is called with the report so far.
@@ -134,10 +146,6 @@ def job_progress(progress: JobProgress) -> Iterator[Callable[[Report], object]]:
             )
 
         yield update
-
-
-class GatheringReport(Report):
-    """The report of a task whose worker holds good results that it has not yet written."""
 
 
 @dataclass(repr=False)

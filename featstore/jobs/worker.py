@@ -5,26 +5,25 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from featstore.errors import FeatstoreError, StorageError, UsageError, collecting_warnings
 from featstore.format.row_ids import texts_of
 from featstore.groups import Group
-from featstore.jobs.destination import Destination
 from featstore.jobs.history import hash_of
-from featstore.jobs.output import ITEM_ERRORS, DestinationError, JobWriter
-from featstore.jobs.registry import Registry
-from featstore.jobs.report import Failure, GatheringReport, Report
+from featstore.jobs.output import DestinationError, JobWriter
+from featstore.jobs.report import Failure, Report
 from featstore.system import die_with
 from featstore.versions import Version
 
-Item = tuple[str, Any]
+Item = tuple[str, Any]  # an id and its source, or a conversion's `Group` under its first id
 Task = list[Item]
 
 _THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
+_HELD_BYTES = 2**25  # of the pickled sources of held results, which the parent keeps meanwhile
 
 
 class Unread(NamedTuple):
@@ -37,17 +36,12 @@ class Unread(NamedTuple):
 class Work:
     """What a job does with its items. Workers inherit it, or get a pickled copy if spawned."""
 
-    uses_thread_pools = True  # of BLAS or OpenMP, which take a while to find and to limit
+    copies_groups = False  # Whether the items are groups, which need no versions and no BLAS.
     chooses_ids = False  # Whether ids and fields are known only once an item has run.
-    task_size = 1  # the items that are taken at once for a task, if that is known
-    has_versions = False  # Whether a rerun compares the sources with those that were stored.
 
     def version_of(self, source: Any) -> Version:
         """Runs in the workers' parent."""
-        return Version(source, is_source=True)
-
-    def load(self) -> None:
-        """Runs once on each machine before its workers fork, or else in each spawned worker."""
+        raise NotImplementedError
 
     def shard_id(self, id: str, source: Any) -> str:
         """Returns the text that decides an item's shard. Items with the same text share one."""
@@ -55,31 +49,24 @@ class Work:
 
     def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
         """Groups items for the workers. Runs in their parent."""
-        return ([item] for item in items)
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """Runs once on each machine before its workers fork, or else in each spawned worker."""
 
     def start(self) -> None:
         """Runs once in each worker."""
 
     def run(self, task: Task, output: JobWriter) -> None:
-        """Writes each item, or notes its failure in the output's report."""
+        """Writes each item, holds its result, or notes its failure in the output's report."""
         raise NotImplementedError
 
-    @property
-    def postponed(self) -> list[str]:
-        """The ids of items that this worker holds back until others' results are known.
-
-        If there are any, the worker gets a last, empty task after all other workers' tasks have
-        ended.
-        """
-        return []
-
-    @property
-    def gathered(self) -> Sequence[str]:
-        """The ids of results that wait to be written with later ones, oldest first."""
+    def held(self) -> Sequence[str]:
+        """Returns the ids of the results that wait to be written, oldest first."""
         return ()
 
-    def flush(self, output: JobWriter) -> None:
-        """Writes all gathered results."""
+    def flush(self, output: JobWriter, is_last: bool) -> None:
+        """Writes the held results. Some may wait for the last flush, which follows all tasks."""
 
 
 class Message(NamedTuple):
@@ -87,32 +74,23 @@ class Message(NamedTuple):
 
     report: Report | None = None  # of the task that has just ended
     is_ready: bool = True  # for another task
-    error: FeatstoreError | None = None  # which ends the job
-    postponed: Sequence[str] = ()
-    gathered: int = 0  # results that wait in the worker
+    held: int = 0  # the number of results that wait in the worker
     latest: Sequence[str] = ()  # the ids of the newest of those, including all from this task
 
 
-@contextmanager
-def failing_alone(id: str, output: JobWriter) -> Iterator[None]:
-    """Reports an error in the `with` block as the failure of one item, so that the job goes on."""
-    try:
-        yield
-    except ITEM_ERRORS as error:
-        output.report.failed.append(Failure.of(id, error))
-
-
 def run_task(work: Work, task: Task, output: JobWriter, flush: bool = False) -> Report:
-    """Runs a task. Our warnings go into its report, since a worker's would not reach the caller."""
+    """Runs a task, or the last flush if the task is empty, and returns its report.
+
+    Our warnings go into the report, since a worker's would not reach the caller.
+    """
     with collecting_warnings() as caught:
         work.run([_with_files_hashed(item, output.report) for item in task], output)
-        if flush:
-            work.flush(output)
+        if flush or not task:
+            work.flush(output, is_last=not task)
+    report, output.report = output.report, Report()
     for warning in caught:
-        output.report.warnings.setdefault(type(warning).__name__, str(warning))
-    report = output.take_report()
-    if work.gathered:
-        report.__class__ = GatheringReport
+        report.warnings.setdefault(type(warning).__name__, str(warning))
+    report._has_held_results = bool(work.held())
     return report
 
 
@@ -126,16 +104,12 @@ def _with_files_hashed(item: Item, report: Report) -> Item:
 
 
 def serve(
-    pipe: Connection,
-    inherited: Work | None,
-    destination: Destination,
-    registry: Registry,
-    number: int,
-    parent: int,
+    pipe: Connection, inherited: Work | None, make_output: Callable[[], JobWriter], parent: int
 ) -> None:
     """The main function of a worker process, which runs tasks until it is sent None.
 
-    A spawned worker has inherited no work, and first asks for it by sending None.
+    It sends `Message`s, or an error that ends the job. A spawned worker has inherited no work, and
+    first asks for it by sending None.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -144,36 +118,35 @@ def serve(
     gc.enable()
     try:
         work = inherited or _load_work(pipe)
-        if work.uses_thread_pools:
+        if not work.copies_groups:  # Thread pools take a while to find.
             _use_one_thread()
         work.start()
     except Exception as error:
-        cause = Failure.of("", error).cause
-        pipe.send(Message(error=FeatstoreError(f"a worker's set-up failed: {cause}")))
+        pipe.send(FeatstoreError(f"a worker's set-up failed: {Failure.of('', error).cause}"))
         return
-    output = JobWriter(destination, registry, number)
+    output, held_bytes = make_output(), 0
     pipe.send(Message())
     try:
-        while (order := pipe.recv()) is not None:
+        while order := pickle.loads(pickled := pipe.recv_bytes()):
             task, flush = order
-            report = run_task(work, task, output, flush)
-            waiting = work.postponed, len(work.gathered), work.gathered[-len(task) :]
-            pipe.send(Message(report, not output.finished, None, *waiting))
-            if output.finished:  # An upload does not count toward the next item's timeout.
+            report = run_task(work, task, output, flush or held_bytes > _HELD_BYTES)
+            held = work.held()
+            held_bytes = held_bytes + len(pickled) if len(held) > len(task) else 0
+            pipe.send(Message(report, not output.unpublished, len(held), held[-len(task) :]))
+            if output.unpublished:  # An upload does not count toward the next item's timeout.
                 output.publish()
-                pipe.send(Message(postponed=work.postponed))
-        if work.postponed or work.gathered:
-            pipe.send(Message(run_task(work, [], output, flush=True), is_ready=False))
+                pipe.send(Message())
+        if work.held():
+            pipe.send(Message(run_task(work, [], output), is_ready=False))
         output.close()
     except DestinationError as error:
-        pipe.send(Message(error=error.args[0]))
+        pipe.send(error.args[0])
 
 
 def _load_work(pipe: Connection) -> Work:
     pipe.send(None)
-    pickled = pipe.recv_bytes()
     try:
-        work: Work = pickle.loads(pickled)
+        work: Work = pipe.recv()
     except Exception as error:
         raise unpicklable(error) from None
     work.load()
@@ -207,30 +180,3 @@ def size_of(item: Item) -> int:
 def ids_of_items(items: Iterable[Item]) -> Iterator[str]:
     for id, source in items:
         yield from texts_of(source.ids) if isinstance(source, Group) else [id]
-
-
-def without_sources(items: Iterable[Item]) -> list[Item]:
-    """Returns items that take little memory, and are still enough for `ids_of_items`."""
-    return [(id, source if isinstance(source, Group) else None) for id, source in items]
-
-
-def unfinished(items: Iterable[Item], finished: Container[str]) -> Task:
-    rest: Task = []
-    for id, source in items:
-        if isinstance(source, Group):
-            if group := source.select([own not in finished for own in texts_of(source.ids)]):
-                rest.append((group.id(0), group))
-        elif id not in finished:
-            rest.append((id, source))
-    return rest
-
-
-def is_single(task: Task) -> bool:
-    return sum(map(size_of, task)) == 1
-
-
-def split(task: Task) -> list[Task]:
-    """Returns smaller tasks, so that a bad item takes fewer others with it."""
-    if len(task) == 1 and not is_single(task):
-        return [[(half.id(0), half)] for half in task[0][1].halves()]
-    return [[item] for item in task]

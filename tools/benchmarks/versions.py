@@ -14,7 +14,7 @@ import numpy as np
 
 import featstore
 from benchmarks.measure import alternate, pinned, print_machine, print_table
-from featstore.jobs.extraction.from_function import Extraction
+from featstore.jobs.sources import Sources
 
 VECTORS = np.random.default_rng(0).normal(size=(256, 64)).astype(np.float32)
 
@@ -37,11 +37,16 @@ def main(rounds: int) -> None:
         print_table(("Sources", "Run", "µs for each item", "Without versions"), rows)
 
 
+def without_versions(sources: Sources, id: str, source: Any) -> tuple[str, Any] | None:
+    return None if sources.history.is_finished(id) else (id, source)
+
+
 def runs(
     folder: str, items: dict[str, Any], fn: Callable[[Any], Any], size: int | None, rounds: int
 ) -> Iterator[tuple[str, ...]]:
     def run(name: str, _: object) -> featstore.Report:
-        with mock.patch.object(Extraction, "has_versions", name == "with"):
+        method = Sources.to_compute if name == "with" else without_versions
+        with mock.patch.object(Sources, "to_compute", method):
             return featstore.extract(items, fn, Path(folder, name), 0, batch_size=size)
 
     def empty(name: str) -> None:

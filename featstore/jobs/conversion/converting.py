@@ -156,10 +156,10 @@ def convert(
             if plan.is_ordered:
                 # Several workers would each write their own archives, and so mix the rows.
                 jobs = min(as_integer("jobs", jobs, 0), 1)
-            job = Job(store, attrs, terms.sources, jobs, archive_bytes, ray=ray, progress=progress)
-            job.replace = replace
+            job = Job(store, terms, _Conversion(settings), report, jobs, archive_bytes, ray=ray)
+            job.progress, job.replace = progress, replace
             job.adapt_terms = partial(terms_for_store, store, None if replace else plan)
-            job.run(_Conversion(settings), ((group.id(0), group) for group in plan), report)
+            job.run((group.id(0), group) for group in plan)
             migration.write_manifests(report)
             check_sources_after_job(store, terms, inputs.versions, plan, report)
             check_hdf5_layout_was_kept(store, terms, report)
@@ -175,7 +175,7 @@ class _Conversion(Work):
     """The work of a conversion. Each item of its job is a whole group, under the first id."""
 
     settings: Settings
-    uses_thread_pools = False
+    copies_groups = True
 
     def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
         return bounded_runs(items, lambda item: _task_share(item[1]), TASK_ITEMS, PIECE_BYTES)

@@ -25,22 +25,20 @@ from featstore.codecs.precision import SPEECH_TICK_POWER
 from featstore.encoding.settings import Settings
 from featstore.errors import FeatstoreError, UsageError, collecting_warnings, quoted, warn
 from featstore.idset import IdSet
-from featstore.jobs.claim import Shard
+from featstore.jobs.claim import Shard, Terms
 from featstore.jobs.clashes import refuse_clashes
 from featstore.jobs.extraction.from_function import GIVE_UP_AFTER
 from featstore.jobs.extraction.results import store_value
 from featstore.jobs.history import History
 from featstore.jobs.job import Job
-from featstore.jobs.output import JobWriter
+from featstore.jobs.output import ITEM_ERRORS, JobWriter
 from featstore.jobs.report import Failure, Report, log
-from featstore.jobs.worker import Item, Task, Unread, Work, failing_alone
+from featstore.jobs.worker import Item, Task, Unread, Work
 from featstore.lazy import require
 from featstore.sources.kaldi_folder import beside
 from featstore.sources.references import References
-from featstore.storage.access import backend_of
 from featstore.storage.location import Location, Options
-from featstore.store.catalog import Catalog
-from featstore.store.members import Scope, is_store
+from featstore.store.members import is_store
 from featstore.versions import Version
 from featstore.writer import Writer
 
@@ -152,16 +150,13 @@ def _encode(
 
 
 def _note_failure(found: Estimate, utterance: Utterance, error: FeatstoreError) -> None:
-    is_excused = isinstance(error, NoAudioError) and utterance.recording.is_optional
-    listed = found.left_out if is_excused else found.failed
+    listed = found.left_out if _is_excused(utterance, error) else found.failed
     if all(known.id != utterance.id for known in listed):
         listed.append(Failure.of(utterance.id, error))
 
 
 class AudioExtraction(Work):
     """Computes and stores features. A task is the utterances of one file."""
-
-    has_versions = True
 
     def __init__(self, filterbank: Filterbank, settings: Settings) -> None:
         self.filterbank, self.settings = filterbank, settings
@@ -176,7 +171,7 @@ class AudioExtraction(Work):
     def version_of(self, source: Utterance) -> Version:
         """Text is given as bytes, unless it may name a file."""
         recording, audio = source.recording, list[Any]()
-        if recording.location and backend_of(recording.location).is_local:
+        if recording.location and recording.location.is_local:
             audio = [Path(recording.location.path)]
         elif recording.command:
             audio = _words_of(recording.command)
@@ -198,20 +193,22 @@ class AudioExtraction(Work):
         utterances: list[Utterance] = [utterance for _, utterance in task]
         with closing(Computing(self.filterbank, utterances, output.spool_folder)) as computing:
             for utterance in utterances:
-                with failing_alone(utterance.id, output):
-                    self._store(utterance, computing, output)
+                try:
+                    value: Any = computing.features(utterance)
+                    if utterance.labels:
+                        value = {"features": value, **dict(utterance.labels)}
+                    store_value(utterance.id, value, self.settings, output)
+                except ITEM_ERRORS as error:
+                    if _is_excused(utterance, error):
+                        computing.left_out.append((utterance.origin, "it has no audio track."))
+                    else:
+                        output.fail([utterance.id], error)
         output.report.left_out += [Failure(*part) for part in computing.left_out]
 
-    def _store(self, utterance: Utterance, computing: Computing, output: JobWriter) -> None:
-        try:
-            value: Any = computing.features(utterance)
-            if utterance.labels:
-                value = {"features": value, **dict(utterance.labels)}
-            store_value(utterance.id, value, self.settings, output)
-        except NoAudioError:
-            if not utterance.recording.is_optional:
-                raise
-            computing.left_out.append((utterance.origin, "it has no audio track."))
+
+def _is_excused(utterance: Utterance, error: BaseException) -> bool:
+    """Returns whether the error only means that a video in a folder has no sound."""
+    return isinstance(error, NoAudioError) and utterance.recording.is_optional
 
 
 class AudioJob:
@@ -272,17 +269,13 @@ class AudioJob:
         store = Location(dest, self._options)
         if self._corpus.folders_with_audio and is_store(store):
             self._refuse_store_of_files(store)
-        job = Job(
-            store,
-            self._work.filterbank.attrs | self._work.settings.recorded(),
-            shard=Shard.of(shard),
-            give_up_after=GIVE_UP_AFTER,
-            **execution,
-        )
+        work, share = self._work, Shard.of(shard)
+        terms = Terms(work.filterbank.attrs | work.settings.recorded())
+        report = Report(total=self._total // share.total, left_out=list(self._left_out))
+        job = Job(store, terms, work, report, shard=share, give_up_after=GIVE_UP_AFTER, **execution)
         if job.prune and (unlisted := next((one for one in self if one.refusal), None)):
             raise UsageError(f"--prune needs to see all the sources. {unlisted.refusal}")
-        report = Report(total=self._total // job.shard.total, left_out=list(self._left_out))
-        job.run(self._work, ((utterance.id, utterance) for utterance in self), report)
+        job.run((utterance.id, utterance) for utterance in self)
         known = report.left_out[: len(self._left_out)]
         silent = report.left_out[len(self._left_out) :]
         if not (report.written or report.skipped or report.failed) and len(silent) == self._total:
@@ -298,7 +291,7 @@ class AudioJob:
     def _refuse_store_of_files(self, store: Location) -> None:
         """Refuses a store that holds a data folder's audio by file, as release 2 extracted it."""
         try:
-            history = History(Catalog(Scope(store), is_live=True))
+            history = History.of(store)
         except FeatstoreError:
             return  # The job reports or repairs a store that does not open.
         if {field.name for field in history.fields or ()} & set(self._corpus.labels):

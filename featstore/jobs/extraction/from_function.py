@@ -4,10 +4,9 @@ import hashlib
 import os
 import random
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from ctypes import c_uint32
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,30 +15,19 @@ import numpy as np
 
 from featstore.arguments import as_integer
 from featstore.encoding.settings import Settings
-from featstore.errors import UsageError, quoted, warn
-from featstore.format.text import encode_attrs, encode_id
-from featstore.inputs import as_batch, iterators_in
-from featstore.jobs.claim import Shard
-from featstore.jobs.extraction.results import (
-    Gathering,
-    Nothing,
-    Output,
-    Several,
-    classify,
-    is_nothing_an_array,
-    rows_of,
-    store_result,
-    store_value,
-)
+from featstore.errors import UsageError, warn
+from featstore.inputs import as_batch
+from featstore.jobs.claim import Shard, Terms
+from featstore.jobs.extraction.results import Results, rows_of
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, ITEM_ERRORS, JobWriter
-from featstore.jobs.report import Failure, JobProgress, Report
-from featstore.jobs.worker import Item, Task, Work, failing_alone
+from featstore.jobs.report import JobProgress, Report
+from featstore.jobs.worker import Item, Task, Work
 from featstore.native import kernel
 from featstore.runs import retry_in_parts, singles
 from featstore.storage.location import Location, Options, PathLike
 from featstore.types import Codec, FieldSettings
-from featstore.versions import Shared, Version
+from featstore.versions import SharedParts, Version
 
 # Where the 624 words of the Mersenne Twister lie in the state of torch's CPU generator, after its
 # seed and two counters. NumPy's state starts with them, and they are followed by its position.
@@ -49,7 +37,6 @@ _TORCH_BYTES = slice(24, 24 + 8 * _TWISTER_WORDS)
 _NUMPY: Any = np.random  # Its type stubs leave out the functions that swap its generator.
 
 GIVE_UP_AFTER = 50
-_MAX_POSTPONED = 256  # The parent keeps their sources meanwhile.
 
 
 class ItemSeeds:
@@ -75,9 +62,9 @@ class ItemSeeds:
         if states:
             sys.modules["torch"].randint(2**62, (), device="cpu")
 
-    def seed(self, ids: Sequence[str]) -> None:
+    def seed(self, ids: list[str]) -> None:
         """Seeds the global generators for one call of the function, on one item or a batch."""
-        name = repr(list(ids)).encode()
+        name = repr(ids).encode()
         random.seed(int.from_bytes(_derive_bytes(b"python" + self._python + name), "little"))
         # `np.random.seed` would take as long as writing a small array.
         state = _memory_of(self._twister)
@@ -146,131 +133,63 @@ class Extraction(Work):
 
     fn: Callable[..., Any]
     settings: Settings
-    batch_size: int | None = None
-    model: Callable[[], Any] | None = None
-    setup: Callable[[], Any] | None = None
-    version: Callable[[Any], object] | None = None
-    chooses_ids = has_versions = True
-    _shared: Shared = field(default_factory=dict)
-    _model: list[Any] = field(default_factory=list)
-    _arguments: list[Any] = field(default_factory=list)
-    _postponed: list[tuple[str, Nothing]] = field(default_factory=list)
+    batch_size: int | None
+    model: Callable[[], Any] | None
+    setup: Callable[[], Any] | None
+    version: Callable[[Any], object] | None
+    shared: SharedParts
+    chooses_ids = True
 
     def __post_init__(self) -> None:
-        self._gathering = Gathering(self.settings)
-        self._seeds = ItemSeeds()
-        self.task_size = self.batch_size or 1
+        self._results, self._seeds = Results(self.settings), ItemSeeds()
+        self._model: list[Any] = []
+        self._arguments: list[Any] = []
+
+    def version_of(self, source: Any) -> Version:
+        value = source if self.version is None else self.version(source)
+        return Version(value, True, is_strict=self.version is not None, shared=self.shared)
+
+    def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
+        while task := list(islice(items, self.batch_size or 1)):
+            yield task
 
     def load(self) -> None:
         if self.model and not self._model:
             self._model = [self.model()]
 
-    def version_of(self, source: Any) -> Version:
-        if self.version is None:
-            return Version(source, is_source=True, shared=self._shared)
-        return Version(self.version(source), is_source=True, is_strict=True, shared=self._shared)
-
-    def tasks(self, items: Iterator[Item]) -> Iterator[Task]:
-        return iter(lambda: list(islice(items, self.task_size)), [])
-
     def start(self) -> None:
         if not self._arguments:  # With `jobs=0`, a run that replaces values starts twice.
             self._arguments = [*self._model, self.setup()] if self.setup else self._model
 
-    @property
-    def postponed(self) -> list[str]:
-        return [id for id, _ in self._postponed]
-
-    @property
-    def gathered(self) -> Sequence[str]:
-        return self._gathering.ids
-
-    def flush(self, output: JobWriter) -> None:
-        self._gathering.flush(output)
-
     def run(self, task: Task, output: JobWriter) -> None:
         self._seeds.keeping_callers_states(self._run, task, output)
+
+    def held(self) -> Sequence[str]:
+        return self._results.held()
+
+    def flush(self, output: JobWriter, is_last: bool) -> None:
+        self._results.write_gathered(output)
+        self._results.write_what_is_due(output, is_last)
 
     def _run(self, task: Task, output: JobWriter) -> None:
         call = partial(self._call, output)
         for items, results in retry_in_parts(call, task, singles, ITEM_ERRORS):
             if isinstance(results, BaseException):
-                output.report.failed.append(Failure.of(items[0][0], results))
-                continue
-            for id, result in results:
-                self._gathering.flush(output)  # The store keeps the order of the items.
-                try:
-                    self._store_classified(id, classify(result), output)
-                except ITEM_ERRORS as error:
-                    output.report.failed.append(Failure.of(id, error))
-        if self._gathering.is_due:
-            self._gathering.flush(output)
-        if self._postponed:
-            as_arrays = is_nothing_an_array(output.registry.fields_of_results())
-            if as_arrays is not None or not task or len(self._postponed) >= _MAX_POSTPONED:
-                self._store_postponed(as_arrays, output)
+                output.fail([items[0][0]], results)
+            else:
+                for id, result in results:
+                    self._results.store(id, result, output)
+        self._results.write_what_is_due(output)
 
-    def _call(self, output: JobWriter, task: Sequence[Item]) -> list[tuple[str, Any]]:
+    def _call(self, output: JobWriter, task: Task) -> list[tuple[str, Any]]:
         """Calls the function, and returns the results that were not gathered for a pack."""
-        self._seeds.seed([id for id, _ in task])
+        self._seeds.seed(ids := [id for id, _ in task])
         if self.batch_size is None:
-            return [(id, self.fn(source, *self._arguments)) for id, source in task]
-        ids, sources = map(list, zip(*task, strict=True))
-        batch = as_batch(self.fn(sources, *self._arguments))
-        if not self._postponed and self._gathering.take(ids, batch, output):
+            return [(ids[0], self.fn(task[0][1], *self._arguments))]
+        batch = as_batch(self.fn([source for _, source in task], *self._arguments))
+        if self._results.gather(ids, batch, output):
             return []
         return list(zip(ids, rows_of(batch, len(task)), strict=True))
-
-    def _store_classified(self, id: str, result: Any, output: JobWriter) -> None:
-        if isinstance(result, Nothing):
-            self._postponed.append((id, result))
-            return
-        if self._postponed:
-            so_far = output.registry.fields_of_results()
-            self._store_postponed(is_nothing_an_array(so_far, result), output)
-        if isinstance(result, Several):
-            self._store_several(id, result.outputs, output)
-        else:
-            store_result(id, result, self.settings, output)
-
-    def _store_postponed(self, as_arrays: bool | None, output: JobWriter) -> None:
-        """Stores the postponed empty results: as arrays if others are, and else as no `Output`s."""
-        postponed, self._postponed = self._postponed, []
-        for id, nothing in postponed:
-            with failing_alone(id, output):
-                if as_arrays:
-                    store_result(id, nothing.value, self.settings, output)
-                elif as_arrays is None and not output.registry.is_alone:
-                    output.report.no_output += 1  # A rerun will see what the other jobs gave.
-                else:
-                    self._store_several(id, iter(()), output)
-
-    def _store_several(self, id: str, outputs: Iterator[Output], output: JobWriter) -> None:
-        """Stores a source's outputs. A bad one fails alone, but leaves the source unfinished."""
-        output.begin(id, has_outputs=True)
-        cause, failures = "", 0
-        for given in outputs:
-            try:
-                encode_id(given.id)
-                if output.admit(given.id, is_output=True):
-                    attrs = encode_attrs(given.attrs)
-                    store_value(given.id, given.value, self.settings, output, attrs)
-                else:
-                    _use_up(given.value)
-            except Exception as error:
-                cause = cause or f"output {quoted(given.id)}: {Failure.of(id, error).cause}"
-                failures += 1
-        if failures > 1:
-            cause += f" {failures - 1:,} more of its outputs failed."
-        if failures:
-            raise UsageError(cause)
-        output.end()
-
-
-def _use_up(value: Any) -> None:
-    """Exhausts a skipped value's iterators, since the next output may share their stream."""
-    for pieces in iterators_in(value):
-        deque(pieces, 0)
 
 
 def extract(
@@ -327,16 +246,22 @@ def extract(
     )
     if fields:
         settings.check_for_samples()
-    work = Extraction(fn, settings, size, model, setup, version)
+    # An iterator may refill a buffer between two sources, but a list or a dict holds them already.
+    shared = SharedParts(None if type(items) in (list, tuple, dict) else size or 1)
+    work = Extraction(fn, settings, size, model, setup, version, shared)
     if clash := set(attrs or ()) & set(settings.recorded()):
         raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")
+    store, share = Location(dest, storage_options), Shard.of(shard)
+    report = Report(total=len(items) // share.total if isinstance(items, Sized) else None)
     job = Job(
-        Location(dest, storage_options),
-        {**(attrs or {}), **settings.recorded()},
+        store,
+        Terms({**(attrs or {}), **settings.recorded()}),
+        work,
+        report,
         jobs=jobs,
         archive_bytes=archive_bytes,
         timeout=timeout,
-        shard=Shard.of(shard),
+        shard=share,
         give_up_after=give_up_after,
         ray=ray,
         progress=progress,
@@ -344,10 +269,8 @@ def extract(
         sync=sync,
         prune=prune,
     )
-    report = Report(total=len(items) // job.shard.total if isinstance(items, Sized) else None)
-    job.run(work, items.items() if isinstance(items, Mapping) else items, report)
+    job.run(items.items() if isinstance(items, Mapping) else items)
     met = report.written + report.skipped + report.no_output + report.other_shards
     if not (met or report.failed):
-        message = f"{job.store}: there were no items to extract. An iterator can be used only once."
-        warn(message)
+        warn(f"{store}: there were no items to extract. An iterator can be used only once.")
     return report

@@ -1,33 +1,30 @@
 """The forms that a result of `extract`'s function may take, and how results are stored."""
 
 import time
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from featstore.columns import FieldValue, column_of
+from featstore import inputs
+from featstore.columns import column_of
 from featstore.encoding.packing import LEAST_ROWS
 from featstore.encoding.settings import Settings
-from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
+from featstore.errors import UsageError, quoted, warn
 from featstore.format.dtypes import is_tensor
-from featstore.format.fields import PLAIN_FIELDS, Fields
+from featstore.format.fields import PLAIN_FIELDS
 from featstore.format.layout import Array
 from featstore.format.row_ids import Strings, as_row_ids, joined
-from featstore.format.text import encode_id
+from featstore.format.text import encode_attrs, encode_id
 from featstore.groups import Group
-from featstore.inputs import (
-    group_of_rows,
-    is_sample,
-    split_pieces,
-    split_value,
-    stacking_advice,
-)
-from featstore.jobs.output import JobWriter
-from featstore.jobs.worker import failing_alone
+from featstore.jobs.output import ITEM_ERRORS, JobWriter
+from featstore.jobs.report import Failure
+from featstore.runs import singles
 
+_MAX_POSTPONED = 256  # The parent keeps their sources meanwhile.
 # A kill loses what is gathered, so results are written as soon as any of these is reached.
 _ENOUGH_ROWS, _ENOUGH_BYTES, _ENOUGH_SECONDS = 1024, 2**24, 10.0
 _ROW_TYPES = np.ndarray, np.generic, int, float, complex, str, bytes
@@ -45,83 +42,177 @@ class Output:
     attrs: Mapping[str, Any] | None = None
 
 
-@dataclass(frozen=True)
-class Several:
-    """A result that consists of `Output`s."""
+class Results:
+    """Stores one worker's results in their order. Two kinds are held back for a while.
 
-    outputs: Iterator[Output]
-
-
-@dataclass(frozen=True)
-class Nothing:
-    """An empty result. It means no `Output`s, unless the other results are plain arrays."""
-
-    value: Any
-
-
-class _Row(NamedTuple):
-    """A gathered result that is stored by itself after all."""
-
-    fields: Fields
-    values: list[FieldValue]
-
-
-def classify(result: Any) -> Several | Nothing | Any:
-    """Returns `Several`, `Nothing`, or else the source's one value.
-
-    An iterator must be started to tell which it is, so an equal one is returned in its place.
+    Small results of one shape are gathered, to be packed together. An empty result means no
+    `Output`s unless the other results are plain arrays, so it is postponed until that is known.
     """
-    if _has_outputs(result):
-        return Several(_flattened([result]))
-    if _is_empty(result):
-        return Nothing(result)
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._postponed: dict[str, Any] = {}
+        self._gathered: list[str] = []
+        self._batches: list[list[Array | Strings]] = []  # each with a column for each field
+        self._form: tuple[Any, ...] = ()  # the fields, shapes and dtypes of the latest rows
+        self._packed_form: tuple[Any, ...] = ()
+        self._bytes, self._since = 0, 0.0
+
+    def held(self) -> list[str]:
+        return self._gathered or list(self._postponed)
+
+    def store(self, id: str, result: Any, output: JobWriter) -> None:
+        """Stores what the function gave for one source, or reports its failure."""
+        self.write_gathered(output)
+        try:
+            first, result = _peek(result)
+            if _is_empty(first):
+                self._postponed[id] = result
+                return
+            has_outputs = _has_outputs(first)
+            if self._postponed:
+                is_array = not (has_outputs or inputs.is_sample(result))
+                so_far = output.registry.fields_of_results()
+                self._store_postponed(is_array and so_far in (None, PLAIN_FIELDS), output)
+            if has_outputs:
+                given = result if isinstance(result, Iterator) else [result]
+                self._store_outputs(id, _flattened(given), output)
+            else:
+                self._store_own(id, result, output)
+        except ITEM_ERRORS as error:
+            output.fail([id], error)
+
+    def gather(self, ids: list[str], batch: Any, output: JobWriter) -> bool:
+        """Returns False if the batch cannot be packed. Storing its rows singly names any fault."""
+        if self._postponed or (values := _as_columns(batch)) is None:
+            return False
+        try:
+            if (group := inputs.group_of_rows(range(len(ids)), values)) is None:
+                return False
+            columns: list[Any] = [group.column(field).matrix() for field in group.fields]
+            form = group.fields, *map(_form_of, columns)
+            if form != self._form and not output.encoder.packer.packs(group, self._settings):
+                return False
+            output.agree_on_fields(ids[0], group.fields)
+        except UsageError:
+            return False
+        if form != self._form:
+            self.write_gathered(output)
+        if not self._gathered:
+            self._form, self._since = form, time.monotonic()
+        self._gathered += ids
+        # The function may reuse a column's memory in its next call.
+        self._batches.append([one if isinstance(one, Strings) else one.copy() for one in columns])
+        self._bytes += sum(len(c.data) if isinstance(c, Strings) else c.nbytes for c in columns)
+        return True
+
+    def write_what_is_due(self, output: JobWriter, is_last: bool = False) -> None:
+        if self._gathered and (
+            len(self._gathered) >= _ENOUGH_ROWS
+            or self._bytes >= _ENOUGH_BYTES
+            or time.monotonic() - self._since >= _ENOUGH_SECONDS
+        ):
+            self.write_gathered(output)
+        if not self._postponed:
+            return
+        if (so_far := output.registry.fields_of_results()) is not None:
+            self._store_postponed(so_far == PLAIN_FIELDS, output)
+        elif is_last or len(self._postponed) >= _MAX_POSTPONED:
+            if output.registry.fields_file:  # A rerun will see what the other jobs gave.
+                output.report.no_output += len(self._postponed)
+                self._postponed = {}
+            self._store_postponed(False, output)
+
+    def write_gathered(self, output: JobWriter) -> None:
+        if not self._gathered:
+            return
+        ids, fields = self._gathered, self._form[0]
+        by_field = zip(fields, zip(*self._batches, strict=True), strict=True)
+        columns = {field.name: column_of(_joined(parts)) for field, parts in by_field}
+        self._gathered, self._batches, self._bytes = [], [], 0
+        group = Group(as_row_ids(ids), fields, columns)
+        if not output.admit_own(ids):
+            for id, row in zip(ids, singles(group), strict=True):
+                self.store(id, row, output)
+        elif len(ids) >= LEAST_ROWS or self._form == self._packed_form:
+            self._packed_form = self._form
+            output.add(group, self._settings, least_rows=0)
+        else:
+            output.add(group, self._settings)
+
+    def _store_postponed(self, as_arrays: bool, output: JobWriter) -> None:
+        postponed, self._postponed = self._postponed, {}
+        for id, value in postponed.items():
+            try:
+                if as_arrays:
+                    self._store_own(id, value, output)
+                else:
+                    self._store_outputs(id, (), output)
+            except ITEM_ERRORS as error:
+                output.fail([id], error)
+
+    def _store_own(self, id: str, value: Any, output: JobWriter) -> None:
+        """Stores a source's one value under the source's id, unless the store has it already."""
+        if output.admit_own([id]):
+            return store_value(id, value, self._settings, output)
+        output.begin(id, has_outputs=False)
+        if output.admit(id, is_output=False):
+            store_value(id, value, self._settings, output)
+        output.end()
+
+    def _store_outputs(self, id: str, outputs: Iterable[Output], output: JobWriter) -> None:
+        """Stores a source's outputs. A bad one fails alone, but leaves the source unfinished."""
+        output.begin(id, has_outputs=True)
+        cause, failures = "", 0
+        for given in outputs:
+            try:
+                encode_id(given.id)
+                if output.admit(given.id, is_output=True):
+                    attrs = encode_attrs(given.attrs)
+                    store_value(given.id, given.value, self._settings, output, attrs)
+                else:  # The next output may share the stream of this one's pieces.
+                    deque(chain.from_iterable(inputs.iterators_in(given.value)), 0)
+            except Exception as error:
+                cause = cause or f"output {quoted(given.id)}: {Failure.of(id, error).cause}"
+                failures += 1
+        if failures > 1:
+            cause += f" {failures - 1:,} more of its outputs failed."
+        if failures:
+            raise UsageError(cause)
+        output.end()
+
+
+def store_value(
+    id: str, value: Any, settings: Settings, output: JobWriter, attrs: bytes = b""
+) -> None:
+    """Stores an array, an iterator of its pieces, a sample or a gathered row, under a valid id."""
+    if isinstance(value, Group):
+        return output.add(value, settings)
+    split = inputs.split_pieces if isinstance(value, Iterator) else inputs.split_value
+    fields, values = split(value)
+    output.add_item(id, attrs, fields, values, settings)
+    if advice := inputs.stacking_advice(value):
+        warn(f"array {quoted(id)}: {advice}")
+
+
+def _peek(result: Any) -> tuple[Any, Any]:
+    """Returns a result twice. For an iterator, returns its first value that is not empty instead.
+
+    That starts the iterator, so an equal one is returned in its place.
+    """
     if not isinstance(result, Iterator):
-        return result
+        return result, result
     empty: list[Any] = []
     for first in result:
-        if _has_outputs(first):
-            return Several(_flattened(chain([first], result)))
         if isinstance(first, Mapping):
             raise UsageError(
                 "fn yielded a dict. Return one dict for a source, or give each an id of its own "
                 "with featstore.Output(id, sample)."
             )
         if not _is_empty(first):
-            return chain(empty, [first], result)
+            return first, chain(empty, [first], result)
         empty = [first]
-    return Nothing(iter(empty))
-
-
-def is_nothing_an_array(so_far: Fields | None, *following: Any) -> bool | None:
-    """Returns whether `Nothing` is an empty array, or None if no other result has shown that yet.
-
-    `so_far` are the fields of the stored results. `following` are classified, but not yet stored.
-    """
-    if any(isinstance(result, Several) or is_sample(result) for result in following):
-        return False
-    return so_far in (None, PLAIN_FIELDS) if following or so_far is not None else None
-
-
-def store_result(id: str, value: Any, settings: Settings, output: JobWriter) -> None:
-    """Stores a source's one value under the source's id, unless the store has it already."""
-    output.begin(id, has_outputs=False)
-    if output.admit(id, is_output=False):
-        store_value(id, value, settings, output)
-    output.end()
-
-
-def store_value(
-    id: str, value: Any, settings: Settings, output: JobWriter, attrs: bytes = b""
-) -> None:
-    """Stores an array, an iterator of its pieces, a sample or a row. Raises if that fails."""
-    encode_id(id)
-    if isinstance(value, _Row):
-        fields, values = value
-    else:
-        fields, values = split_pieces(value) if isinstance(value, Iterator) else split_value(value)
-    output.add_item(id, attrs, fields, values, settings)
-    if advice := stacking_advice(value):
-        warn(f"array {quoted(id)}: {advice}", FeatstoreWarning)
+    return [], iter(empty)
 
 
 def rows_of(batch: Any, count: int) -> list[Any]:
@@ -178,69 +269,9 @@ def _flattened(values: Iterable[Any]) -> Iterator[Output]:
             )
 
 
-class Gathering:
-    """The small results that wait in one worker, to be packed together."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.ids: list[str] = []
-        self._settings = settings
-        self._batches: list[list[Array | Strings]] = []  # each with a column for each field
-        self._fields: Fields = ()
-        self._form: Hashable = None  # the fields, shapes and dtypes of the latest rows
-        self._packed_form: Hashable = None
-        self._bytes, self._since = 0, 0.0
-
-    @property
-    def is_due(self) -> bool:
-        return bool(self.ids) and (
-            len(self.ids) >= _ENOUGH_ROWS
-            or self._bytes >= _ENOUGH_BYTES
-            or time.monotonic() - self._since >= _ENOUGH_SECONDS
-        )
-
-    def take(self, ids: list[str], batch: Any, output: JobWriter) -> bool:
-        """Returns False if the batch cannot be packed. Storing its rows singly names any fault."""
-        if (values := _as_columns(batch)) is None:
-            return False
-        try:
-            if (group := group_of_rows(range(len(ids)), values)) is None:
-                return False
-            columns: list[Any] = [group.column(field).matrix() for field in group.fields]
-            form = group.fields, *map(_form_of, columns)
-            if form != self._form and not output.encoder.packer.packs(group, self._settings):
-                return False
-            output.agree_on_fields(ids[0], group.fields)
-        except UsageError:
-            return False
-        if form != self._form:
-            self.flush(output)
-        if not self.ids:
-            self._form, self._fields, self._since = form, group.fields, time.monotonic()
-        self.ids += ids
-        self._batches.append(list(map(_copied, columns)))
-        self._bytes += sum(map(_size_of, columns))
-        return True
-
-    def flush(self, output: JobWriter) -> None:
-        if not self.ids:
-            return
-        ids, by_field = self.ids, zip(self._fields, zip(*self._batches, strict=True), strict=True)
-        columns = {field.name: column_of(_joined(parts)) for field, parts in by_field}
-        self.ids, self._batches, self._bytes = [], [], 0
-        group = Group(as_row_ids(ids), self._fields, columns)
-        is_worth_a_pack = len(ids) >= LEAST_ROWS or self._form == self._packed_form
-        if is_worth_a_pack and output.admit_rows(ids):
-            self._packed_form = self._form
-            return output.add(group, self._settings, least_rows=0)
-        for number, id in enumerate(ids):
-            item = _Row(self._fields, [column.value(number) for column in columns.values()])
-            with failing_alone(id, output):
-                store_result(id, item, self._settings, output)
-
-
 def _as_columns(batch: Any) -> Any:
     """Returns a matrix or a dict of columns, or None if the rows might change by sharing one."""
-    if isinstance(batch, list | tuple) and batch and all(map(is_sample, batch)):
+    if isinstance(batch, list | tuple) and batch and all(map(inputs.is_sample, batch)):
         if len(set(map(tuple, batch))) > 1:
             return None
         batch = {name: [sample[name] for sample in batch] for name in batch[0]}
@@ -257,16 +288,7 @@ def _is_column(given: Any) -> bool:
     return is_tensor(given)
 
 
-def _copied(column: Array | Strings) -> Array | Strings:
-    """Copies a column, since the function may reuse its memory in the next call."""
-    return column if isinstance(column, Strings) else column.copy()
-
-
-def _size_of(column: Array | Strings) -> int:
-    return len(column.data) if isinstance(column, Strings) else column.nbytes
-
-
-def _form_of(column: Array | Strings) -> Hashable:
+def _form_of(column: Array | Strings) -> object:
     return None if isinstance(column, Strings) else (column.shape[1:], column.dtype)
 
 

@@ -134,6 +134,33 @@ def test_other_sources_and_ids_without_a_version_count_as_unchanged():
     assert counts(run({"a": object(), "b": "http://127.0.0.1/2", "c": "any"})) == (0, 3, [])
 
 
+@pytest.mark.parametrize("jobs", [0, 2])
+def test_one_value_in_a_large_buffer_that_is_refilled_is_a_change(jobs):
+    def items(*values):
+        buffer = np.zeros(2**20, np.uint8)
+        view = buffer[:]
+        view.flags.writeable = False
+        for id, value in zip("abc", values, strict=True):
+            buffer[7] = value
+            yield id, (view, 7)
+
+    def pick(source):
+        return encode(str(source[0][source[1]]))
+
+    run(items(1, 2, 3), pick, jobs)
+    assert texts() == {"a": "1", "b": "2", "c": "3"}
+    assert counts(run(items(1, 9, 3), pick, jobs)) == (0, 2, ["b"])
+
+
+def test_a_shared_matrix_is_hashed_once_for_a_list_and_warns_for_an_iterator(monkeypatch):
+    matrix, hashed, real = np.zeros(2**20, np.uint8), [], versions.sha256
+    items = [(str(n), (matrix, n)) for n in range(101)]
+    monkeypatch.setattr(versions, "sha256", lambda data: hashed.append(1) or real(data))
+    assert run(items, lambda _: encode("x")).written == 101 and len(hashed) == 1
+    with pytest.warns(featstore.FeatstoreWarning, match="as a list"):
+        assert run(iter(items)).skipped == 101
+
+
 def test_a_failed_item_keeps_its_old_value_and_version():
     run({"a": "one", "b": "one", "c": "bad"})
     assert counts(run({"a": "bad", "b": "two", "c": "one"}, sync=True)) == (2, 0, ["a"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import featstore
-from featstore.jobs.destination import check_drafts
+from featstore.jobs.cluster import check_drafts
 from featstore.jobs.history import Attempt, History
 from featstore.jobs.registry import Registry
 from featstore.storage.location import Location
