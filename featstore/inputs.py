@@ -303,7 +303,8 @@ def _row_attrs(attrs: Attrs, count: int) -> bytes | Strings:
 
 
 def _as_rows(column: Any) -> Any:
-    if isinstance(column, tuple) and column and all(_has_rows(one, len(column)) for one in column):
+    is_of_arrays = isinstance(column, tuple) and all(map(_is_array, column))
+    if is_of_arrays and {tuple(one.shape[:1]) for one in column} == {(len(column),)}:
         raise UsageError(
             f"it is a tuple of {len(column)} arrays that each have {len(column)} rows, so it may "
             "hold a model's layers rather than one array for each item. Stack layers on axis 1, "
@@ -312,10 +313,6 @@ def _as_rows(column: Any) -> Any:
     if _is_array(column) or not (hasattr(column, "__array__") or _is_sparse(column)):
         return column
     return _converted(column)
-
-
-def _has_rows(value: Any, count: int) -> bool:
-    return _is_array(value) and tuple(value.shape[:1]) == (count,)
 
 
 def _converted(value: Any) -> Array:

@@ -45,11 +45,8 @@ class EncodedItem(NamedTuple):
     def all_ids(self) -> list[str]:
         return [self.id]
 
-    def records(self) -> list[Encoded]:
-        return [slot for slot in self.slots if not isinstance(slot, bytes)]
-
     def value_count(self) -> int:
-        return sum(math.prod(record.layout.shape) for record in self.records())
+        return sum(math.prod(one.layout.shape) for one in self.slots if not isinstance(one, bytes))
 
     def packed_rows(self) -> int:
         return 0

@@ -5,7 +5,7 @@ import numpy as np
 from featstore.codecs.lilcom import LILCOM, as_float32
 from featstore.format import limits, zstd
 from featstore.format.dtypes import FLOAT32, code_of
-from featstore.format.layout import Array, Codec, Layout
+from featstore.format.layout import Array, Codec, FindCodec, Layout
 from featstore.native import kernel
 from featstore.native.kernel import for_kernel
 
@@ -138,10 +138,5 @@ LOSSLESS = Codec(5, "lossless", False, _has_frames, _encode_exact, parameters=2)
 # 6 is the number in a pack's locator.
 VECTORS = Codec(7, "grid", False, _has_float_vectors, _encode_relative, parameters=3)
 
-_BY_NUMBER = {
-    codec.number: codec for codec in (LILCOM, ZSTD_PLANES, GRID, RELATIVE, LOSSLESS, VECTORS)
-}
-
-
-def find_codec(number: int) -> Codec | None:
-    return _BY_NUMBER.get(number)
+_CODECS = LILCOM, ZSTD_PLANES, GRID, RELATIVE, LOSSLESS, VECTORS
+find_codec: FindCodec = {codec.number: codec for codec in _CODECS}.get

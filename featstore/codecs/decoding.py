@@ -80,28 +80,24 @@ def decoding_error(piece: Slice) -> CorruptError:
 
 
 def _cause(chunk: bytes, layout: Layout, frames: int) -> str:
+    name, shape = layout.codec.name, (frames, *layout.frame_shape)
     try:
         if layout.codec == LILCOM or (layout.codec == GRID and chunk[0] == LILCOM_BYTE):
-            return _lilcom_cause(chunk, layout, frames)
-        if chunk[0] == ZSTD_BYTE:
+            name, header = "lilcom", read_header(chunk)
+            if (header.shape, header.tick_power) != (shape, layout.tick_power):
+                return (
+                    f"it has shape {header.shape} and tick_power {header.tick_power}, not {shape} "
+                    f"and {layout.tick_power}."
+                )
+            values = decode_whole(chunk, header, layout.arithmetic)
+            if values is not None and has_diverged(values, header.tick_power):
+                return (
+                    "its values grow without bound, so it is damaged, or was written on another "
+                    "kind of processor than the rest of its file."
+                )
+        elif chunk[0] == ZSTD_BYTE:
             size = layout.nbytes // layout.frames * frames
             zstd.decompress(chunk, size, size)
     except CorruptError as error:
         return str(error)
-    return f"its {len(chunk):,} bytes are a malformed {layout.codec.name} chunk."
-
-
-def _lilcom_cause(chunk: bytes, layout: Layout, frames: int) -> str:
-    header, shape = read_header(chunk), (frames, *layout.frame_shape)
-    if (header.shape, header.tick_power) != (shape, layout.tick_power):
-        return (
-            f"it has shape {header.shape} and tick_power {header.tick_power}, not {shape} and "
-            f"{layout.tick_power}."
-        )
-    values = decode_whole(chunk, header, layout.arithmetic)
-    if values is None or not has_diverged(values, header.tick_power):
-        return f"its {len(chunk):,} bytes are a malformed lilcom chunk."
-    return (
-        "its values grow without bound, so it is damaged, or was written on another kind of "
-        "processor than the rest of its file."
-    )
+    return f"its {len(chunk):,} bytes are a malformed {name} chunk."

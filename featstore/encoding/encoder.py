@@ -133,7 +133,7 @@ def _values_of(
         return map(column.value, range(len(ids)))
     choice = settings.choice(field)
     try:
-        if _is_one_large_item(group) and (large := _convert_large(group, field, choice, spool)):
+        if len(group) == 1 and (large := _convert_large(group, field, choice, spool)):
             return [large]
         return _convert(group, ids, field, choice)
     except FeatstoreError as error:
@@ -145,10 +145,11 @@ def _convert_large(group: Group, field: Field, asked: Choice, spool: Spool) -> _
 
     It reads the source once more at the end, to notice a change in that or in the temporary file.
     """
-    column, origin = group.column(field), group.describe(group.id(0))
-    listed = column.layout(0)
-    if listed is None or listed.nbytes < groups.PIECE_BYTES // 32:  # It is not worth a file.
+    sizes = {name: one.nbytes for name, own in group.columns.items() if (one := own.layout(0))}
+    is_worth_a_file = sizes.get(field.name, -1) >= groups.PIECE_BYTES // 32
+    if sum(sizes.values()) <= 2 * groups.PIECE_BYTES or not is_worth_a_file:
         return None
+    column, origin = group.column(field), group.describe(group.id(0))
     first = column.fetch(0, 0, 0)
     layout, axis = first.layout, first.layout.time_axis  # A manifest may list a wrong shape.
     own_axis, frames = column.cutting(0)
@@ -218,13 +219,6 @@ def _convert(group: Group, ids: list[str], field: Field, asked: Choice) -> list[
     return slots
 
 
-def _is_one_large_item(group: Group) -> bool:
-    if len(group) != 1:
-        return False
-    layouts = (column.layout(0) for column in group.columns.values())
-    return sum(layout.nbytes for layout in layouts if layout) > 2 * groups.PIECE_BYTES
-
-
 def _wanted_axis(own: int | None, asked: Choice) -> int | None:
     """Returns the time axis that the source or the user asks for, if either does."""
     return asked.time_axis if own is None else own
@@ -233,17 +227,16 @@ def _wanted_axis(own: int | None, asked: Choice) -> int | None:
 def _arrays_of(slices: Sequence[Slice]) -> list[Array]:
     """Decodes whole values, with their axes as they were written and in native byte order."""
     coded = [piece for piece in slices if piece.values is None]
-    decoded = iter(decode_apart(coded, pooled=True) if coded else ())
-    return [next(decoded) if piece.values is None else _array_of(piece) for piece in slices]
-
-
-def _array_of(piece: Slice) -> Array:
-    """Returns a whole value that has no chunks. It is copied only to change its byte order."""
-    assert piece.values is not None
-    values, layout = piece.values.astype(piece.layout.dtype, copy=False), piece.layout
-    if layout.time_axis:
-        return np.moveaxis(values, 0, layout.time_axis)
-    return values if layout.shape else values.reshape(())
+    decoded, arrays = iter(decode_apart(coded, pooled=True) if coded else ()), []
+    for _, layout, _, _, _, values in slices:
+        if values is None:
+            values = next(decoded)
+        elif layout.time_axis:
+            values = np.moveaxis(values, 0, layout.time_axis)
+        elif not layout.shape:
+            values = values.reshape(())
+        arrays.append(values.astype(layout.dtype, copy=False))
+    return arrays
 
 
 def _encode_number_or_string(field: Field, value: Any) -> bytes | Encoded:

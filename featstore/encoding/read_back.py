@@ -8,7 +8,7 @@ from featstore.archive.appender import Written
 from featstore.archive.fetch import fetch_record
 from featstore.archive.packs import fetch_pack
 from featstore.codecs.arrays import Encoded, TemporaryChunks
-from featstore.codecs.blocks import EncodedItem, EncodedPack
+from featstore.codecs.blocks import Block, EncodedPack
 from featstore.codecs.rows import join_slots
 from featstore.encoding.measuring import mismatch_error
 from featstore.errors import CorruptError, quoted
@@ -23,42 +23,34 @@ from featstore.storage.source import Source, run_plan
 
 def read_back(archive: Source, written: Sequence[Written]) -> None:
     """Raises unless the archive holds each block as it was encoded."""
-    in_memory: list[tuple[EncodedItem, str, Encoded]] = []  # These are fetched together.
+    in_memory: list[tuple[str, Encoded, Block]] = []  # These records are fetched together.
     for block, stored in written:
         if isinstance(block, EncodedPack):
             assert isinstance(stored, PackDescriptor)
             if not _has_pack(archive, stored, block):
-                raise mismatch_error(str(archive.location))
+                raise _mismatch(archive, block)
             continue
         assert isinstance(stored, Entry)
-        for key, record in _check_cells(archive, stored, block):
-            if not isinstance(record.chunks, TemporaryChunks):
-                in_memory.append((block, key, record))
-            elif not _has_large_record(archive, key, record):
+        keys = keys_of_slots(stored.key)
+        for slot, (key, content) in enumerate(zip(keys, block.slots, strict=True)):
+            if isinstance(content, bytes):
+                offset = slots_of(stored.key)[slot].offset
+                cell = pack_cell(offset, content, stored.checksum)
+                if archive.read(offset, len(cell)) != cell:
+                    raise _mismatch(archive, block)
+            elif not isinstance(content.chunks, TemporaryChunks):
+                in_memory.append((key, content, block))
+            elif not _has_large_record(archive, key, content):
                 raise _mismatch(archive, block)
     if in_memory:
-        fetched = fetch_just_written(archive.location, [key for _, key, _ in in_memory])
-        for piece, (item, _, record) in zip(fetched, in_memory, strict=True):
+        fetched = fetch_just_written(archive.location, [key for key, _, _ in in_memory])
+        for piece, (_, record, block) in zip(fetched, in_memory, strict=True):
             if not piece.has_chunks_of(record.slice("")):
-                raise _mismatch(archive, item)
+                raise _mismatch(archive, block)
 
 
-def _mismatch(archive: Source, item: EncodedItem) -> CorruptError:
-    return mismatch_error(f"{archive.location}: {quoted(item.id)}")
-
-
-def _check_cells(archive: Source, entry: Entry, item: EncodedItem) -> list[tuple[str, Encoded]]:
-    """Checks an item's cells, and returns its records with their keys."""
-    records = []
-    for number, (key, content) in enumerate(zip(keys_of_slots(entry.key), item.slots, strict=True)):
-        if not isinstance(content, bytes):
-            records.append((key, content))
-            continue
-        offset = slots_of(entry.key)[number].offset
-        cell = pack_cell(offset, content, entry.checksum)
-        if archive.read(offset, len(cell)) != cell:
-            raise _mismatch(archive, item)
-    return records
+def _mismatch(archive: Source, block: Block) -> CorruptError:
+    return mismatch_error(f"{archive.location}: {quoted(block.first_id)}")
 
 
 def _has_large_record(archive: Source, key: str, record: Encoded) -> bool:

@@ -45,9 +45,7 @@ class FrameEpochs:
         self.progress.set_epoch(epoch, start_batch)
 
     def state_dict(self) -> dict[str, Any]:
-        place = self.progress.state(1)
-        epoch, batch = place["epoch"], place["batch"]
-        return {"seed": self.options.seed, "epoch": epoch, "batch": batch, **self._settings}
+        return {"seed": self.options.seed} | self.progress.state(1) | self._settings
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not {"seed", "epoch", "batch", *self._settings} <= state.keys():
@@ -140,9 +138,10 @@ class FrameBatches(Passes[T_co]):
     Its threads stop when the loop ends or is left. One thread at a time may take batches from it.
     """
 
+    _epochs: FrameEpochs
+
     def __init__(self, frames: Frames, options: FrameOptions, progress: FollowedProgress) -> None:
-        self._epochs = FrameEpochs(frames, options, progress)
-        super().__init__(self._epochs)
+        super().__init__(FrameEpochs(frames, options, progress))
 
     def __len__(self) -> int:
         return len(self._epochs)
@@ -224,7 +223,8 @@ class _Buffer:
             if self._waiting:
                 return
             for name, values in read.items():
-                _put(self._column(name, values), self._queue[self._filled : stop], values)
+                column, slots = self._column(name, values), self._queue[self._filled : stop]
+                kernel.native.put_frames(column, slots, values.astype(column.dtype, copy=False))
             self._filled = stop
             yield None
 
@@ -237,10 +237,11 @@ class _Buffer:
         return slots
 
     def take(self, slots: Array) -> Any:
-        batch = {
-            name: _taken(column, slots).astype(self._frames.dtypes[name], copy=False)
-            for name, column in self._columns.items()
-        }
+        batch = {}
+        for name, column in self._columns.items():
+            taken = kernel.new_batch((len(slots), *column.shape[1:]), column.dtype)
+            kernel.native.take_frames(column, slots, taken)
+            batch[name] = taken.astype(self._frames.dtypes[name], copy=False)
         return self._frames.as_batch(batch)
 
     def release(self, slots: Array) -> None:
@@ -250,21 +251,10 @@ class _Buffer:
     def _column(self, name: str, values: Array) -> Array:
         """Returns a field's buffer. It has the reads' narrower dtype, until a read has another."""
         if name not in self._columns:
-            self._columns[name] = kernel.new_batch(
-                (self._capacity, *values.shape[1:]), values.dtype
-            )
+            shape = self._capacity, *values.shape[1:]
+            self._columns[name] = kernel.new_batch(shape, values.dtype)
         elif values.dtype != self._columns[name].dtype:
             with np.errstate(invalid="ignore"):  # Free slots hold anything.
                 wider = self._columns[name].astype(self._frames.dtypes[name], copy=False)
             self._columns[name] = wider
         return self._columns[name]
-
-
-def _put(column: Array, slots: Array, values: Array) -> None:
-    kernel.native.put_frames(column, slots, values.astype(column.dtype, copy=False))
-
-
-def _taken(column: Array, slots: Array) -> Array:
-    batch = kernel.new_batch((len(slots), *column.shape[1:]), column.dtype)
-    kernel.native.take_frames(column, slots, batch)
-    return batch

@@ -18,7 +18,7 @@ from featstore.format.dtypes import DType
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_VALUES
 from featstore.lazy import cached_property
-from featstore.loading.lengths import BLOCK, blocks, common_length, repeated, total_of
+from featstore.loading.lengths import BLOCK, blocks, common_length, repeated
 from featstore.loading.shuffling import random_bits, shuffled
 from featstore.loading.transforms import Transform, as_transform
 
@@ -156,9 +156,9 @@ class RunOrder:
         return Runs(positions, starts, self._cuts.start(lengths, counts, numbers + 1) - starts)
 
     def _first_runs(self, indices: Array) -> Array:
-        return (
-            indices * self._most_parts // _PARTS if self._firsts is None else self._firsts[indices]
-        )
+        if self._firsts is None:
+            return indices * self._most_parts // _PARTS
+        return self._firsts.take(indices)
 
     def _count_runs(self) -> Array:
         firsts = np.zeros(len(self._lengths) + 1, np.int64)
@@ -208,26 +208,18 @@ def _after(runs: Runs, frames: int) -> Runs:
 class Frames(Protocol):
     """Reads runs of frames by position. This is all that an epoch of frames knows of a store."""
 
+    is_local: bool
+
     @property
     def lengths(self) -> Array: ...
-
     @property
-    def frame_bytes(self) -> int:
-        """The size of one frame of all the fields, as they are stored."""
-
+    def frame_bytes(self) -> int: ...  # of one frame of all the fields, as they are stored
     @property
     def chunk_frames(self) -> int: ...
-
     @property
-    def dtypes(self) -> Mapping[str, DType]:
-        """The dtypes of the batches."""
-
+    def dtypes(self) -> Mapping[str, DType]: ...  # of the batches
     @property
-    def ids_checksum(self) -> int:
-        """A checksum of the ids, in their order."""
-
-    @property
-    def is_local(self) -> bool: ...
+    def ids_checksum(self) -> int: ...
 
     def as_batch(self, columns: Columns) -> Any:
         """Returns the columns in the form that the loop gets."""
@@ -274,10 +266,11 @@ class FramePlan:
         # Up to `reads`, a plan knows only the frames that are not skipped.
         self._lengths, skip = frames.lengths, min(options.skip, MAX_VALUES)
         if (length := common_length(self._lengths)) is not None:
+            self._total = max(length - skip, 0) * len(self._lengths)
             self._lengths = repeated(max(length - skip, 0), len(self._lengths))
-        elif skip:
-            self._lengths = np.maximum(self._lengths - skip, 0)
-        self._total = total_of(self._lengths)
+        else:
+            self._lengths = np.maximum(self._lengths - skip, 0) if skip else self._lengths
+            self._total = int(self._lengths.sum())
         if skip and not self._total and frames.lengths.any():
             raise UsageError(f"skip={options.skip:,} leaves no frames, since no array has more.")
         self._own = self._total // options.world_size
@@ -318,7 +311,7 @@ class FramePlan:
     def deal(self, window: Window, slots: Array) -> Iterator[Array]:
         """Yields the buffer slots of each batch. `slots` has one for each frame, in reading order.
 
-        Each array's frames are shuffled, and then all are dealt in turn like cards, so that every
+        Each array's frames are shuffled, and then all go to the batches round-robin, so that every
         batch gets its share of every array.
         """
         positions, _, lengths = window.runs

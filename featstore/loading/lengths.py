@@ -29,11 +29,6 @@ def blocks(values: Array) -> Iterator[Array]:
     return (values[start : start + BLOCK] for start in range(0, len(values), BLOCK))
 
 
-def total_of(lengths: Array) -> int:
-    length = common_length(lengths)
-    return int(lengths.sum()) if length is None else length * len(lengths)
-
-
 def checksum_of(values: Array) -> int:
     """Returns the CRC32C of 64-bit numbers, in little-endian order."""
     checksum = 0

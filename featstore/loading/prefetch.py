@@ -87,39 +87,63 @@ class BatchSource(Protocol):
 def batch_requests(
     source: BatchSource, schedule: Schedule | ForeignSchedule, share: Share | None = None
 ) -> Iterator[BatchRequest]:
-    """Yields the requests of the pass that has begun. It starts when the first is asked for."""
-    count = len(source)
+    """Yields the requests of the pass that has begun. It starts when the first is asked for.
+
+    A crop's random start depends on the seed, the epoch and a key, which is normally the array's
+    position. An array that may come again within a pass has its turn in the epoch as its key.
+    """
+    count, weights, is_shared = len(source), None, False
     seed = schedule.seed if source.seed is None else source.seed
-    keys_of: Callable[[int, Array], _RandomKeys]
     if isinstance(schedule, Schedule):
         if len(schedule.lengths) != count:
             raise UsageError(
                 f"the sampler is for {len(schedule.lengths):,} arrays, and the store has "
                 f"{count:,}. Make it from this store's `lengths`."
             )
-        batches, epoch = schedule.start(share, source.ids_checksum)
-        keys_of = partial(_weighted_keys, schedule.weights)
+        (batches, epoch), weights = schedule.start(share, source.ids_checksum), schedule.weights
     else:
         batches, epoch = schedule.start(share)
+        # Any of its arrays may also come on another rank.
         is_shared = any(schedule.attributes("replacement")) and process_group_size() > 1
-        keys_of = _ObservedRepeats(count, may_come_elsewhere=is_shared).keys
+    seen: Array | None = None  # the arrays that another program's sampler has given so far
     for number, batch in batches:
-        positions = np.asarray(batch)
-        if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
+        given = np.asarray(batch)
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
             raise UsageError("a sampler yields lists of positions in the store.")
-        wrapped = as_positions(positions, count)
-        longest, choices = source.measure(wrapped)
-        starts, entropy = None, 0
-        if choices is not None or source.has_transform:
-            keys = keys_of(number, positions)
-            if choices is not None:
-                bits = random_bits("crops", seed, epoch, keys.crops)
-                starts = (bits % np.maximum(choices, 1).astype(np.uint64)).astype(np.int64)
-                starts[choices == 0] = -1
-            if source.has_transform:
-                named = np.append(wrapped, number) if keys.is_repeated_batch else wrapped
-                entropy = entropy_of(seed, epoch, named)
-        yield BatchRequest(wrapped, starts, longest, entropy, number, epoch)
+        positions = as_positions(given, count)
+        longest, choices = source.measure(positions)
+        if choices is None and not source.has_transform:
+            yield BatchRequest(positions, None, longest, 0, number, epoch)
+            continue
+        keys, is_repeated, starts, entropy = given.astype(np.int64), False, None, 0
+        if weights is not None:  # This remembers nothing, so the keys are the same after a resume.
+            is_repeated = (keys == keys[0]).all() and weights[keys[0]] > 1
+            keys = (number << 32) + np.arange(len(keys))
+        elif isinstance(schedule, ForeignSchedule):
+            came = np.full(len(keys), is_shared) if seen is None else seen[keys] | is_shared
+            is_repeated, keys = bool(came.all()), _keys_of_repeats(number, keys, came)
+        if choices is not None:
+            bits = random_bits("crops", seed, epoch, keys)
+            starts = (bits % np.maximum(choices, 1).astype(np.uint64)).astype(np.int64)
+            starts[choices == 0] = -1
+        if source.has_transform:
+            named = np.append(positions, number) if is_repeated else positions
+            entropy = entropy_of(seed, epoch, named)
+        yield BatchRequest(positions, starts, longest, entropy, number, epoch)
+        if isinstance(schedule, ForeignSchedule):
+            seen = np.zeros(count, bool) if seen is None else seen
+            seen[positions] = True
+
+
+def _keys_of_repeats(number: int, positions: Array, is_repeat: Array) -> Array:
+    """Gives new keys to the arrays that came in an earlier batch, or earlier in this one."""
+    if len(set(positions.tolist())) < len(positions):
+        firsts = np.unique(positions, return_index=True)[1]
+        is_repeat[np.delete(np.arange(len(positions)), firsts)] = True
+    if not is_repeat.any():
+        return positions
+    turns = _ABOVE_POSITIONS + (number << 32) + np.arange(len(positions))
+    return np.where(is_repeat, turns, positions)
 
 
 def log_skipped(skipped: dict[str, str]) -> None:
@@ -127,66 +151,8 @@ def log_skipped(skipped: dict[str, str]) -> None:
         logging.getLogger("featstore").warning("Skipped: %s", cause)
 
 
-class _RandomKeys(NamedTuple):
-    """What a batch's random numbers depend on, besides the seed and the epoch.
-
-    A crop's key is normally its array's position, and a transform's is the batch's positions. An
-    array or a batch that comes again within a pass also uses its turn in the epoch.
-    """
-
-    crops: Array
-    is_repeated_batch: bool
-
-
-def _weighted_keys(weights: Array | None, number: int, positions: Array) -> _RandomKeys:
-    """Makes the keys for a `BatchSampler`, which repeats arrays only by their weights.
-
-    It remembers nothing, so the keys are the same after a resume.
-    """
-    if weights is None:
-        return _RandomKeys(positions, False)
-    may_recur = (positions == positions[0]).all() and weights[positions[0]] > 1
-    return _RandomKeys(_turns(number, positions), bool(may_recur))
-
-
-class _ObservedRepeats:
-    """Makes the keys for any other sampler. After one batch, it keeps a byte for each array."""
-
-    def __init__(self, count: int, *, may_come_elsewhere: bool) -> None:
-        """Arrays that `may_come_elsewhere`, on other ranks, all count as repeats."""
-        self._count, self._may_come_elsewhere = count, may_come_elsewhere
-        self._seen: Array | None = None
-        self._latest: Array | None = None
-
-    def keys(self, number: int, positions: Array) -> _RandomKeys:
-        positions = positions.astype(np.int64)
-        is_repeat = self._came_earlier(positions) | self._may_come_elsewhere
-        is_repeated_batch = bool(is_repeat.all())
-        if len(set(positions.tolist())) < len(positions):
-            firsts = np.unique(positions, return_index=True)[1]
-            is_repeat[np.delete(np.arange(len(positions)), firsts)] = True
-        if is_repeat.any():
-            turns = _ABOVE_POSITIONS + _turns(number, positions)
-            positions = np.where(is_repeat, turns, positions)
-        return _RandomKeys(positions, is_repeated_batch)
-
-    def _came_earlier(self, positions: Array) -> Array:
-        latest, self._latest = self._latest, positions
-        if latest is None:
-            return np.zeros(len(positions), bool)
-        if self._seen is None:
-            self._seen = np.zeros(self._count, bool)
-        self._seen[latest] = True
-        came: Array = self._seen[positions]
-        return came
-
-
-def _turns(number: int, positions: Array) -> Array:
-    return (number << 32) + np.arange(len(positions))
-
-
 class Epochs(Protocol):
-    """What keeps the epoch of some passes, and the place in it."""
+    """A schedule, or the epochs of frame batches."""
 
     def set_epoch(self, epoch: int, start_batch: int | None) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
@@ -197,25 +163,25 @@ class Passes(Generic[T_co]):
     """An iterable whose passes run on threads. `next` also works on it, and begins a pass."""
 
     def __init__(self, epochs: Epochs) -> None:
-        self._place = epochs
+        self._epochs = epochs
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._current: Pass | None = None
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """Chooses the epoch of the next pass, and how many of its batches to skip.
 
-        Without `start_batch`, naming the epoch of a state that was just loaded keeps its place.
+        Without `start_batch`, naming the epoch of a state that was just loaded keeps its position.
         """
-        self._place.set_epoch(epoch, start_batch)
+        self._epochs.set_epoch(epoch, start_batch)
         self._current = None
 
     def state_dict(self) -> dict[str, Any]:
         """Returns how far the loop has come, as plain JSON values that suit every rank."""
-        return self._place.state_dict()
+        return self._epochs.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass resume from a state."""
-        self._place.load_state_dict(state)
+        self._epochs.load_state_dict(state)
         self._current = None
 
     def __iter__(self) -> Iterator[T_co]:
@@ -251,10 +217,12 @@ class Batches(Passes[T_co]):
     Its threads stop when the loop ends or is left. One thread at a time may take batches from it.
     """
 
+    _epochs: Schedule | ForeignSchedule
+
     def __init__(self, prefetcher: "Prefetcher", schedule: Schedule | ForeignSchedule) -> None:
         super().__init__(schedule)
-        # A pass refers only to these two, so dropping this object ends one that `next` began.
-        self._prefetcher, self._schedule = prefetcher, schedule
+        # A pass does not refer to this object, so dropping it ends a pass that `next` began.
+        self._prefetcher = prefetcher
 
     @property
     def skipped(self) -> int:
@@ -262,13 +230,13 @@ class Batches(Passes[T_co]):
         return self._prefetcher.skipped
 
     def __len__(self) -> int:
-        return self._schedule.length(None)
+        return self._epochs.length(None)
 
     def __repr__(self) -> str:
-        return f"<Batches of {self._schedule!r:.200}>"
+        return f"<Batches of {self._epochs!r:.200}>"
 
     def _new_pass(self) -> Pass:
-        return self._prefetcher.batches(self._schedule, self._schedule.begin_pass(None))
+        return self._prefetcher.batches(self._epochs, self._epochs.begin_pass(None))
 
 
 def reading_cores() -> int:

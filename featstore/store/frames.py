@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,11 @@ from featstore.lazy import cached_property
 from featstore.loading.frame_order import Columns, Runs
 from featstore.loading.lengths import BLOCK, blocks, common_length
 from featstore.reading.assembly import as_joined
-from featstore.reading.requests import DTypeLike, Ends, FieldRead, Form
+from featstore.reading.requests import DTypeLike, FieldRead, Form
 from featstore.store.options import ReadOptions, choose_fields
 from featstore.store.samples import Samples
 from featstore.store.survey import survey
 
-T = TypeVar("T")
 _SURVEYED_ITEMS = 32
 
 
@@ -36,7 +35,7 @@ class StoreFrames:
     """The `Frames` of a store. Threads may share one, and it pickles small."""
 
     def __init__(self, samples: Samples, fields: Iterable[str] | None, dtype: DTypeLike) -> None:
-        self._samples = samples
+        self._samples, self.is_local = samples, samples.is_local
         self._fields = _choose(samples, ReadOptions(dtype=dtype, fields=fields))
         self._arrays = {name: read for name, read in self._fields.items() if read.field.is_array}
         self._leading = samples.leading(self._fields)
@@ -44,7 +43,8 @@ class StoreFrames:
             own = {name: field for name, field in part.fields.items() if name in self._arrays}
             are_equal = part.view.have_equal_lengths(list(own.values()))
             for name in list(own)[:1] if are_equal else own:
-                self._check_lengths(name)
+                if name != self._leading:
+                    self._check_lengths(name)
 
     @property
     def lengths(self) -> Array:
@@ -71,18 +71,17 @@ class StoreFrames:
 
     def read(self, runs: Runs) -> Columns:
         fields = dict(self._survey.fields)
-        if ends := _ends(runs, self.lengths):
+        is_whole = runs.lengths == self.lengths[runs.positions]
+        if not is_whole.all():  # A whole array may be 0-d, so it gets no stop.
+            starts = runs.starts.tolist()
+            stops = np.where(is_whole, np.array(None), runs.starts + runs.lengths).tolist()
             for name in self._arrays:
-                fields[name] = fields[name]._replace(starts=ends[0], stops=ends[1])
+                fields[name] = fields[name]._replace(starts=starts, stops=stops)
         locate = self._samples.by_position(runs.positions, is_cropped=True)
         return {
             name: values if name in self._arrays else values.repeat(runs.lengths)
             for name, values in self._samples.read(locate, fields, as_joined)[0].items()
         }
-
-    @property
-    def is_local(self) -> bool:
-        return self._samples.is_local
 
     def as_batch(self, columns: Columns) -> Any:
         return columns[PLAIN.name] if self._samples.is_plain else columns
@@ -102,8 +101,6 @@ class StoreFrames:
         return _Survey(fields, forms, _commonest(one.chunk_frames for one in widest.layouts))
 
     def _check_lengths(self, name: str) -> None:
-        if name == self._leading:
-            return
         view, wanted, lengths = self._samples.first, self.lengths, self._samples.lengths_of(name)
         if (length := common_length(wanted)) is not None and length == common_length(lengths):
             return
@@ -132,14 +129,6 @@ def _choose(samples: Samples, options: ReadOptions) -> dict[str, FieldRead]:
     return usable
 
 
-def _ends(runs: Runs, lengths: Array) -> tuple[Ends, Ends] | None:
-    """Returns the runs' starts and stops, or None for whole arrays, which may be 0-d."""
-    stops = runs.starts + runs.lengths
-    if (is_whole := runs.lengths == lengths[runs.positions]).all():
-        return None
-    return runs.starts.tolist(), np.where(is_whole, np.array(None), stops).tolist()
-
-
 def _spread(lengths: Array) -> Array:
     """Cuts the store into equal parts, and returns the first item with frames in each."""
     size = -(-len(lengths) // _SURVEYED_ITEMS)
@@ -156,5 +145,5 @@ def _frame_bytes(form: Form) -> int:
     return math.prod(form.frame_shape) * form.dtype.itemsize
 
 
-def _commonest(values: Iterable[T]) -> T:
+def _commonest(values: Iterable[Any]) -> Any:
     return Counter(values).most_common(1)[0][0]

@@ -317,7 +317,7 @@ class Store(Mapping[str, Value]):
         if crop is None:  # Nothing is random, so this needs no epoch.
             request = BatchRequest(chosen, None, reader.measure(chosen)[0])
         else:
-            (request,) = batch_requests(reader, ForeignSchedule([chosen]))
+            request = next(batch_requests(reader, ForeignSchedule([chosen])))
         loaded = reader.load(request, None)
         log_skipped(loaded.skipped)
         return cast(StoreBatch[Array], loaded.batch)

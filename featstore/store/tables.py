@@ -83,11 +83,11 @@ class StoreSequence(Sequence[Any]):
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
             return self.__getitems__(range(self._count)[position])
-        return self._read([as_position(position, self._count)], is_single=True)[0]
+        return self.read([as_position(position, self._count)], is_single=True)[0]
 
     def __getitems__(self, positions: Sequence[int] | Array) -> list[Any]:
         """Reads several values at once. Loaders look for a method of this name."""
-        return self._read(as_positions(positions, self._count).tolist(), is_single=False)
+        return self.read(as_positions(positions, self._count).tolist(), is_single=False)
 
     _getitems = __getitems__  # Grain's name for it
 
@@ -102,7 +102,8 @@ class StoreSequence(Sequence[Any]):
         checksum = self._samples.first.ids_checksum
         return f"<Sequence of {self._count:,} items {list(self._fields)}, ids {checksum:08x}>"
 
-    def _read(self, positions: list[int], is_single: bool) -> list[Any]:
+    def read(self, positions: list[int], is_single: bool) -> list[Any]:
+        """Returns the values at positions that have been checked."""
         locate = self._samples.by_position(positions)
         return _as_items(self._samples.read(locate, self._fields, as_values, 1, is_single)[0])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from featstore.arguments import as_integer, as_positions
+from featstore.arguments import as_integer, as_position, as_positions
 from featstore.errors import UsageError
 from featstore.reading.requests import DTypeLike
 from featstore.sampler import follow_accelerate
@@ -39,15 +39,11 @@ class Dataset(data.Dataset[dict[str, Any]]):
         return len(self.store)
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        prepare_worker()
         position = as_integer("a position", position, -(2**64))
-        value, view = self._values[position], samples_of(self.store).first
-        return _as_item(value, *view.ids_at([position % len(self._values)]))
+        return self._items([as_position(position, len(self._values))], is_single=True)[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
-        prepare_worker()
-        chosen = as_positions(positions, len(self._values))
-        return list(map(_as_item, self._values.__getitems__(chosen), self.store.ids[chosen]))
+        return self._items(as_positions(positions, len(self._values)).tolist(), is_single=False)
 
     def set_epoch(self, epoch: int) -> None:
         """For Accelerate, which calls this where it cannot reach the sampler."""
@@ -56,6 +52,11 @@ class Dataset(data.Dataset[dict[str, Any]]):
     def __repr__(self) -> str:
         return f"<Dataset of {self.store!r}>"
 
-
-def _as_item(value: Any, id: str) -> dict[str, Any]:
-    return {"id": id, **as_tensors(value if isinstance(value, dict) else {"features": value})}
+    def _items(self, positions: list[int], is_single: bool) -> list[dict[str, Any]]:
+        prepare_worker()
+        values = self._values.read(positions, is_single)
+        ids = samples_of(self.store).first.ids_at(positions)
+        return [
+            {"id": id, **as_tensors(value if isinstance(value, dict) else {"features": value})}
+            for id, value in zip(ids, values, strict=True)
+        ]

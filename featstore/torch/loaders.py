@@ -62,7 +62,7 @@ if TYPE_CHECKING:
 else:
     B = F = TypeVar("B")
 
-_TAKEN_OPTIONS = {"batch_sampler", "batch_size", "collate_fn", "drop_last", "shuffle"}
+_TAKEN_OPTIONS = {"batch_sampler", "collate_fn", "sampler", "shuffle"}
 
 
 class Loader(data.DataLoader[T_co]):
@@ -172,7 +172,7 @@ def loader(
     `transform` gets NumPy arrays, as it does there, and those that it returns become tensors.
     `pin_memory` and `options`, such as `persistent_workers`, go to the DataLoader.
     """
-    if taken := (_TAKEN_OPTIONS | {"sampler"}) & options.keys():
+    if taken := _TAKEN_OPTIONS & options.keys():
         raise UsageError(
             f"the loader takes no {min(taken)}: its sampler chooses the batches, and it pads them "
             "itself. For a DataLoader of your own, use featstore.torch.Dataset."
@@ -314,7 +314,7 @@ def frame_loader(
     process, and those that it returns become tensors. `options`, such as `persistent_workers`, go
     to the DataLoader.
     """
-    if taken := (_TAKEN_OPTIONS | {"sampler", "in_order"}) & options.keys():
+    if taken := (_TAKEN_OPTIONS | {"in_order"}) & options.keys():
         raise UsageError(f"the frame loader takes no {min(taken)}: it makes the batches itself.")
     epochs = FrameEpochs(*frames_among(locals(), samples_of(store)))
     made: FrameLoader[F] = FrameLoader(

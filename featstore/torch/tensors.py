@@ -80,9 +80,8 @@ class _Block:
 
     @property
     def is_free(self) -> bool:
-        return not (self.given and self.given() is not None) and (
-            _returns(self.memory)[0] == self.loans
-        )
+        is_viewed = self.given is not None and self.given() is not None
+        return not is_viewed and _returns(self.memory)[0] == self.loans
 
 
 class _Blocks:
