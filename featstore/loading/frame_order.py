@@ -156,9 +156,8 @@ class RunOrder:
         return Runs(positions, starts, self._cuts.start(lengths, counts, numbers + 1) - starts)
 
     def _first_runs(self, indices: Array) -> Array:
-        if self._firsts is None:
-            return indices * self._most_parts // _PARTS
-        return self._firsts.take(indices)
+        firsts = self._firsts
+        return indices * self._most_parts // _PARTS if firsts is None else firsts[indices]
 
     def _count_runs(self) -> Array:
         firsts = np.zeros(len(self._lengths) + 1, np.int64)
