@@ -26,6 +26,10 @@ from featstore.storage.source import Source
 
 _JOINED_PIECES = 8  # About two minutes. A longer recording is stored in pieces.
 _BUFFER_BYTES = 2**16
+_IN_MEMORY = 2**25  # bytes of a download, or of one channel's samples. More go to a temporary file.
+_BLOCK = 2**18  # samples
+_END = sys.maxsize // 8  # a position beyond any recording
+_STOP = attrgetter("stop")
 _ROUNDED_TIME = 0.01  # Lists give times in hundredths of a second.
 _OTHER_CHANNELS = (
     "its other channels. Choose one with --channel N, or mix them with --channel mean."
@@ -35,6 +39,9 @@ _OTHER_CHANNELS = (
 class Computing:
     """Computes features for the utterances of one audio file.
 
+    A whole recording is streamed. For segments, the samples that they need are first kept at the
+    file's own rate, so that each utterance is resampled once, and on its own.
+
     The first utterance's recording holds the file's data, if that was downloaded ahead.
     """
 
@@ -43,22 +50,25 @@ class Computing:
     ) -> None:
         """`folder` is for the temporary file of samples that do not fit in memory."""
         self.left_out: list[tuple[str, str]] = []  # what was not used, and why
-        self._filterbank, self._recording = filterbank, utterances[0].recording
-        self._channels = [one.recording.channel for one in utterances]
-        self._is_streamed = len(utterances) == 1 and utterances[0].is_whole
-        self._excerpts = Excerpts([one for one in utterances if not one.refusal], folder)
-        self._outcome: Exception | bool = False  # False until the recording has been decoded
-        self._folder = folder
+        self._filterbank, self._utterances, self._folder = filterbank, utterances, folder
+        self._recording = utterances[0].recording
         self._stderr = ""  # a sentence for error messages, if a command gave the audio
+        self._error: Exception | None = None  # of decoding, which fails every utterance
+        # These are set when the first block has shown the file's rate.
+        self._rate = 0
+        self._spans: list[range] = []  # the samples that any utterance needs
+        self._tracks: dict[tuple[int | None, bool], _Track] = {}
 
     def close(self) -> None:
-        self._excerpts.close()
+        for track in self._tracks.values():
+            track.file.close()
 
     def features(self, utterance: Utterance) -> Array | Iterator[Array]:
         """Returns an utterance's features: as one array or, if it is long, in pieces."""
         if utterance.refusal:
             raise FeatstoreError(utterance.refusal)
-        pieces = self._streamed(utterance) if self._is_streamed else self._excerpted(utterance)
+        is_streamed = len(self._utterances) == 1 and utterance.is_whole
+        pieces = self._streamed(utterance) if is_streamed else self._excerpted(utterance)
         start = list(islice(pieces, _JOINED_PIECES))
         if not start:
             raise CorruptError(
@@ -69,16 +79,36 @@ class Computing:
 
     def seconds(self, utterance: Utterance) -> float:
         """Returns the length of the whole recording, which it decodes on the first call."""
-        if self._outcome is False:
+        if not (self._rate or self._error):
             try:
                 with self._opened() as file:
-                    self._excerpts.fill(file)
-                self._outcome = True
+                    self._fill_tracks(file)
             except Exception as error:
-                self._outcome = error
-        if isinstance(self._outcome, Exception):
-            raise self._outcome.with_traceback(None)
-        return self._excerpts.seconds(utterance)
+                self._error = error
+        if failure := self._error or self._tracks[_channel_of(utterance)].error:
+            raise failure.with_traceback(None)
+        return self._tracks[_channel_of(utterance)].length / self._rate
+
+    def _fill_tracks(self, file: AudioFile) -> None:
+        for rate, block in decode(file, self._wanted):
+            self._start(rate)
+            for track in self._tracks.values():
+                track.feed(file.name, rate, block)
+        self._start(1)  # There may have been no block.
+        for track in self._tracks.values():
+            track.keep(track.resampler.finish())
+
+    def _start(self, rate: int) -> None:
+        if not self._rate:
+            utterances = [one for one in self._utterances if not one.refusal]
+            self._rate, self._spans = rate, _merged(_span(one, rate) for one in utterances)
+            for key in set(map(_channel_of, utterances)):
+                self._tracks[key] = _Track(key[0], rate, self._spans, self._folder)
+
+    def _wanted(self, rate: int, at: int) -> range:
+        self._start(rate)
+        number = bisect_right(self._spans, at, key=_STOP)
+        return self._spans[number] if number < len(self._spans) else range(_END, _END)
 
     def _streamed(self, utterance: Utterance) -> Iterator[Array]:
         with self._opened() as file:
@@ -86,11 +116,17 @@ class Computing:
             yield from self._frames(utterance, read_samples(file, rate, channel))
 
     def _excerpted(self, utterance: Utterance) -> Iterator[Array]:
-        missing = utterance.start + (utterance.duration or 0) - self.seconds(utterance)
-        samples = self._excerpts.samples(utterance, self._filterbank.sample_rate)
-        yield from self._frames(utterance, samples)
-        remark = utterance.origin, f"its last {missing:.2f} s, which lie past its recording's end."
-        if missing > _ROUNDED_TIME and remark not in self.left_out[-1:]:
+        end, seconds = utterance.start + (utterance.duration or 0), self.seconds(utterance)
+        track, span = self._tracks[_channel_of(utterance)], _span(utterance, self._rate)
+        if (span.start and span.start >= track.length) or end > seconds + utterance.overshoot:
+            raise UsageError(
+                f"{utterance.origin}: it reaches {end:,.2f} s, past the end of "
+                f"{self._recording.location or self._recording.origin}, at {seconds:,.2f} s."
+            )
+        blocks = ((self._rate * utterance.speed, block) for block in track.read(span))
+        yield from self._frames(utterance, resampled(blocks, self._filterbank.sample_rate))
+        remark = utterance.origin, f"its last {end - seconds:.2f} s, past its recording's end."
+        if end - seconds > _ROUNDED_TIME and remark not in self.left_out[-1:]:
             self.left_out.append(remark)
 
     def _frames(self, utterance: Utterance, samples: Iterator[Array]) -> Iterator[Array]:
@@ -117,8 +153,9 @@ class Computing:
             for version in versions:
                 version.check()
         self.left_out += [(file.name, f"{part}.") for part in file.left_out]
-        if any(isinstance(channel, Unchosen) for channel in self._channels) and (
-            self._recording.has_other_files or not set(range(file.channels)) <= set(self._channels)
+        channels = [one.recording.channel for one in self._utterances]
+        if any(isinstance(channel, Unchosen) for channel in channels) and (
+            self._recording.has_other_files or not set(range(file.channels)) <= set(channels)
         ):
             self.left_out.append((file.name, _OTHER_CHANNELS))
 
@@ -126,7 +163,7 @@ class Computing:
         recording, location = self._recording, self._recording.location
         if recording.refusal:
             raise FeatstoreError(recording.refusal)
-        if location and backend_of(location).is_local:
+        if location and location.is_local:
             return stack.enter_context(closing(open_source(location)))
         copy = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=self._folder))  # noqa: SIM115
         if location is None:
@@ -138,75 +175,6 @@ class Computing:
         return LocalCopy(location or Location(recording.origin), copy)
 
 
-_IN_MEMORY = 2**25
-_BLOCK = 2**18
-_END = sys.maxsize // 8
-_STOP = attrgetter("stop")
-
-
-class Excerpts:
-    """The samples that a recording's utterances need, kept on disk if there are many.
-
-    They stay at the file's own rate, so that each utterance is resampled once, and on its own.
-    """
-
-    def __init__(self, utterances: Sequence[Utterance], folder: str | None = None) -> None:
-        self._utterances, self._folder = utterances, folder
-        self._tracks: dict[tuple[int | None, bool], _Track] = {}
-        self._spans: list[range] = []
-        self._rate = 0
-
-    def fill(self, file: AudioFile) -> None:
-        for rate, block in decode(file, self._wanted):
-            self._start(rate)
-            for track in self._tracks.values():
-                track.feed(file.name, rate, block)
-        self._start(1)  # There may have been no block.
-        for track in self._tracks.values():
-            track.finish()
-
-    def close(self) -> None:
-        for track in self._tracks.values():
-            track.close()
-
-    def seconds(self, utterance: Utterance) -> float:
-        """Returns the length of the recording that the utterance comes from."""
-        return self._track(utterance).length / self._rate
-
-    def samples(self, utterance: Utterance, rate: int) -> Iterator[Array]:
-        track, span = self._track(utterance), _span(utterance, self._rate)
-        end, seconds = utterance.start + (utterance.duration or 0), self.seconds(utterance)
-        if (span.start and span.start >= track.length) or end > seconds + utterance.overshoot:
-            raise UsageError(
-                f"{utterance.origin}: it reaches {end:,.2f} s, past the end of "
-                f"{utterance.recording.location or utterance.recording.origin}, which lasts "
-                f"{seconds:,.2f} s."
-            )
-        return resampled(((self._rate * utterance.speed, b) for b in track.read(span)), rate)
-
-    def _track(self, utterance: Utterance) -> "_Track":
-        track = self._tracks[_channel_of(utterance)]
-        if track.error:
-            raise track.error
-        return track
-
-    def _start(self, rate: int) -> None:
-        if self._rate:
-            return
-        self._rate = rate
-        self._spans = _merged(_span(one, rate) for one in self._utterances)
-        by_channel: dict[tuple[int | None, bool], list[range]] = {}
-        for one in self._utterances:
-            by_channel.setdefault(_channel_of(one), []).append(_span(one, rate))
-        for key, spans in by_channel.items():
-            self._tracks[key] = _Track(key[0], rate, _merged(spans), self._folder)
-
-    def _wanted(self, rate: int, at: int) -> range:
-        self._start(rate)
-        number = bisect_right(self._spans, at, key=_STOP)
-        return self._spans[number] if number < len(self._spans) else range(_END, _END)
-
-
 class _Track:
     """The needed spans of one channel, stored one after another."""
 
@@ -215,9 +183,9 @@ class _Track:
     ) -> None:
         self.length = 0  # of the whole channel so far
         self.error: FeatstoreError | None = None  # It fails only this channel's utterances.
-        self._channel, self._spans, self._resampler = channel, spans, Resampler(rate)
+        self._channel, self._spans, self.resampler = channel, spans, Resampler(rate)
         self._offsets = [0, *accumulate(map(len, spans))]
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
+        self.file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
 
     def feed(self, name: str, rate: int, block: Array) -> None:
         try:
@@ -225,33 +193,27 @@ class _Track:
         except FeatstoreError as error:
             self.error = error
         else:
-            self._keep(self._resampler.feed(rate, samples))
-
-    def finish(self) -> None:
-        self._keep(self._resampler.finish())
-
-    def close(self) -> None:
-        self._file.close()
+            self.keep(self.resampler.feed(rate, samples))
 
     def read(self, span: range) -> Iterator[Array]:
         stop = min(span.stop, self.length)
         number = bisect_right(self._spans, span.start, key=_STOP)
         for at in range(span.start, stop, _BLOCK):
-            self._file.seek(4 * (self._offsets[number] + at - self._spans[number].start))
-            yield np.frombuffer(self._file.read(4 * min(_BLOCK, stop - at)), np.float32)
+            self.file.seek(4 * (self._offsets[number] + at - self._spans[number].start))
+            yield np.frombuffer(self.file.read(4 * min(_BLOCK, stop - at)), np.float32)
 
-    def _keep(self, blocks: Iterable[Array]) -> None:
+    def keep(self, blocks: Iterable[Array]) -> None:
         for samples in blocks:
             first, self.length = self.length, self.length + len(samples)
             for number in range(bisect_right(self._spans, first, key=_STOP), len(self._spans)):
                 if (span := self._spans[number]).start >= self.length:
                     break
-                self._file.write(samples[max(span.start - first, 0) : span.stop - first].data)
+                self.file.write(samples[max(span.start - first, 0) : span.stop - first].data)
 
 
 def _channel_of(utterance: Utterance) -> tuple[int | None, bool]:
     channel = utterance.recording.channel
-    return channel, isinstance(channel, Side)
+    return channel, isinstance(channel, Side)  # `Side(1) == 1`, but they differ in a mono file.
 
 
 def _span(utterance: Utterance, rate: int) -> range:

@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from featstore.audio.file import MAGIC_SIZE, MAX_STRAY, AudioFile, Stream, format_of
+from featstore.storage.source import Source
 
 _NAME = re.compile(rb"[ -~\xa9]{4}")
 _METADATA = re.compile(rb"LIST|id3 |ID3 |cue |bext|iXML|axml|_PMX|JUNK|smpl|ANNO|MARK")
@@ -29,7 +30,10 @@ class _Chunks(NamedTuple):
     size_bytes: int
     order: str
     alignment: int
-    counts_header: bool = False
+    first: int  # the offset of the first chunk
+    samples: bytes = b"data"  # the name of the chunk that holds the samples
+    preamble: int = 0  # the bytes in that chunk before the samples
+    counts_header: bool = False  # whether a chunk's size includes its name and size
 
     @property
     def header(self) -> int:
@@ -43,8 +47,9 @@ class _Chunks(NamedTuple):
     def padded(self, at: int, size: int) -> int:
         return at + size + -size % self.alignment
 
-    def find(self, file: AudioFile, at: int, name: bytes) -> tuple[int, int]:
+    def find(self, file: AudioFile, start: int, name: bytes) -> tuple[int, int]:
         """Returns the offset and the size of the content of the first chunk with this name."""
+        at = start + self.first
         while (found := file.read(at, 4)) != name:
             if len(found) == 4 and not _NAME.match(found):
                 raise file.damaged(at, "no chunk starts there")
@@ -64,11 +69,16 @@ class _Chunks(NamedTuple):
             at = self.padded(at + self.header, size)
         return at
 
+    def end(self, file: AudioFile, start: int) -> int | None:
+        at, size = self.find(file, start, self.samples)
+        return _end(file, at + self.preamble, max(size - self.preamble, 0), self)
 
-_RIFF = _Chunks(4, 4, "little", 2)
-_IFF = _Chunks(4, 4, "big", 2)
-_W64 = _Chunks(16, 8, "little", 8, counts_header=True)
-_CAF = _Chunks(4, 8, "big", 1)
+
+_RIFF = _Chunks(4, 4, "little", 2, first=12)
+_RIFX = _Chunks(4, 4, "big", 2, first=12)
+_AIFF = _Chunks(4, 4, "big", 2, first=12, samples=b"SSND", preamble=8)
+_W64 = _Chunks(16, 8, "little", 8, first=40, counts_header=True)
+_CAF = _Chunks(4, 8, "big", 1, first=8, preamble=4)
 
 
 def find_streams(file: AudioFile) -> list[Stream]:
@@ -94,8 +104,9 @@ def find_streams(file: AudioFile) -> list[Stream]:
     return [Stream(format, [range(start, file.size)], is_open_ended=end is None)]
 
 
-def resembles_audio(file: AudioFile) -> bool:
+def resembles_audio(source: Source) -> bool:
     """Returns whether a file whose name has no audio suffix starts as audio does."""
+    file = AudioFile(source)
     head = file.read(0, MAGIC_SIZE)
     is_tagged = head.startswith(b"ID3") and file.after_tags(0) > 0
     return bool(format_of(head)) or is_tagged or _run(file, 0)[0] == _CONVINCING
@@ -125,35 +136,19 @@ def _end(file: AudioFile, at: int, size: int, chunks: _Chunks | None = None) -> 
 
 
 def _wav(file: AudioFile, start: int) -> int | None:
-    magic = file.read(start, 4)
-    chunks = _IFF if magic == b"RIFX" else _RIFF
-    at, size = chunks.find(file, start + 12, b"data")
-    if magic in (b"RF64", b"BW64"):
-        size = file.number(chunks.find(file, start + 12, b"ds64")[0] + 8, 8)
-    return _end(file, at, size, chunks)
-
-
-def _w64(file: AudioFile, start: int) -> int | None:
-    return _end(file, *_W64.find(file, start + 40, b"data"), _W64)
+    if (magic := file.read(start, 4)) in (b"RF64", b"BW64"):
+        at, _ = _RIFF.find(file, start, b"data")
+        return _end(file, at, file.number(_RIFF.find(file, start, b"ds64")[0] + 8, 8), _RIFF)
+    return (_RIFX if magic == b"RIFX" else _RIFF).end(file, start)
 
 
 def _repaired_w64(file: AudioFile, start: int) -> Stream:
     """Returns a W64 stream with real sizes in its header. Neither decoder takes placeholders."""
-    at, _ = _W64.find(file, start + 40, b"data")
+    at, _ = _W64.find(file, start, b"data")
     header = bytearray(file.read(start, at - start))
     header[16:24] = (file.size - start).to_bytes(8, "little")
     header[-8:] = (file.size - at + _W64.header).to_bytes(8, "little")
     return Stream("w64", [range(at, file.size)], header=bytes(header))
-
-
-def _aiff(file: AudioFile, start: int) -> int | None:
-    at, size = _IFF.find(file, start + 12, b"SSND")
-    return _end(file, at + 8, max(size - 8, 0), _IFF)
-
-
-def _caf(file: AudioFile, start: int) -> int | None:
-    at, size = _CAF.find(file, start + 8, b"data")
-    return _end(file, at + 4, max(size - 4, 0), _CAF)
 
 
 def _au(file: AudioFile, start: int) -> int | None:
@@ -278,9 +273,9 @@ def _flac_stream(file: AudioFile, at: int, end: int) -> Stream:
 
 _ENDS: dict[str | None, Callable[[AudioFile, int], int | None]] = {
     "wav": _wav,
-    "w64": _w64,
-    "aiff": _aiff,
-    "caf": _caf,
+    "w64": _W64.end,
+    "aiff": _AIFF.end,
+    "caf": _CAF.end,
     "au": _au,
     "nistsphere": _sphere,
     "mov": _mp4,
@@ -355,13 +350,6 @@ class _Frame(NamedTuple):
     settings: tuple[int, ...]  # which stay the same throughout a stream
 
 
-class _Declared(NamedTuple):
-    """The counts that a Xing or VBRI header declares for the rest of its file."""
-
-    frames: int
-    size: int
-
-
 def _find_frames(file: AudioFile, start: int) -> int | None:
     """Returns the offset of the first MPEG frame near `start`, or None.
 
@@ -416,7 +404,7 @@ def _mpeg_streams(file: AudioFile, at: int) -> list[Stream]:
 
 def _end_of_part(file: AudioFile, start: int, first: _Frame) -> int:
     """Returns the end of the frames that come before a tag or the start of another file."""
-    declared = _declared(file.read(start, _HEAD))
+    frames, size = _declared(file.read(start, _HEAD)) or (0, 0)
     at, count = start + first.size, 0
     while frame := _frame(head := file.read(at, _HEAD)):
         if frame.settings != first.settings or _declared(head):
@@ -424,21 +412,22 @@ def _end_of_part(file: AudioFile, start: int, first: _Frame) -> int:
         at, count = at + frame.size, count + 1
     file.require(at)
     # Some encoders count the frame that holds the count, and then the size tells.
-    if declared and count + (at - start >= declared.size) < declared.frames:
-        cause = f"it declares {declared.frames:,} frames, and they end after {count:,}"
+    if count + (at - start >= size) < frames:
+        cause = f"it declares {frames:,} frames, and they end after {count:,}"
         raise file.truncated(cause) if at == file.size else file.damaged(at, cause)
     return at
 
 
-def _declared(head: bytes) -> _Declared | None:
+def _declared(head: bytes) -> tuple[int, int] | None:
+    """Returns the frames and bytes that a Xing or VBRI header declares for the rest of its file."""
     if head[36:40] == b"VBRI":
-        return _Declared(int.from_bytes(head[50:54], "big"), int.from_bytes(head[46:50], "big"))
+        return (int.from_bytes(head[50:54], "big"), int.from_bytes(head[46:50], "big"))
     is_mpeg1, is_mono = head[1] & 0x18 == 0x18, head[3] >> 6 == 3
     at = ((21, 13), (36, 21))[is_mpeg1][is_mono]
     if head[at : at + 4] not in (b"Xing", b"Info"):
         return None
     flags, frames, size = (int.from_bytes(head[at + n : at + n + 4], "big") for n in (4, 8, 12))
-    return _Declared(frames if flags & 1 else 0, size if flags & 2 else 0)
+    return (frames if flags & 1 else 0, size if flags & 2 else 0)
 
 
 def _frame(head: bytes) -> _Frame | None:

@@ -1,14 +1,13 @@
 """Finds the utterances that the arguments of `featstore extract` name."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 from featstore.audio.containers import resembles_audio
-from featstore.audio.file import UNNAMED, USUAL, VIDEO, AudioFile, is_playlist, rank_of
-from featstore.audio.lists import DataFolder, RecordingList
-from featstore.audio.nemo import NemoManifest, is_nemo_manifest
+from featstore.audio.file import UNNAMED, USUAL, VIDEO, is_playlist, rank_of
+from featstore.audio.lists import DataFolder, NemoManifest, RecordingList, is_nemo_manifest
 from featstore.audio.recording import Recording, Utterance
 from featstore.errors import FeatstoreError, MissingFileError, UsageError, quoted, without_place
 from featstore.idset import IdSet
@@ -16,24 +15,22 @@ from featstore.sources.context import LISTS, UNCLEAR
 from featstore.sources.formats import source_kind, unclear_cause
 from featstore.sources.kaldi_folder import beside
 from featstore.sources.references import References
-from featstore.storage.access import backend_of, is_folder, matches, open_source, real_path, walk
+from featstore.storage.access import is_folder, matches, open_source, real_path, walk
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
-from featstore.storage.source import Source
 
 _LIST_SUFFIXES = (".scp", ".json", ".jsonl", ".yaml", ".yml", ".gz")
 
 
-class _Folder(NamedTuple):
-    location: Location
-    names: list[str]  # of its audio files
-    channel: int | None
+class _Files(NamedTuple):
+    """The audio files in a folder, or one file that was named."""
 
-    def recordings(self) -> Iterator[Recording]:
-        for name in self.names:
-            rank = rank_of(name)
-            found = _file(self.location.join(name), self.channel, rank)
-            yield found._replace(is_optional=True) if rank >= VIDEO else found
+    location: Location
+    recordings: Callable[[], Iterable[Recording]]
+    labels: tuple[str, ...] = ()
+
+    def utterances(self) -> Iterator[Utterance]:
+        return map(Utterance.whole, self.recordings())
 
 
 _List = RecordingList | DataFolder | NemoManifest
@@ -55,6 +52,7 @@ class Corpus:
         self.left_out: list[tuple[str, str]] = []  # each file or line, and why
         self.folders_with_audio: list[DataFolder] = []  # Release 2 ignored their `wav.scp`.
         self._channel, self._files, self._segments = channel, files, segments
+        self._unusual: list[Recording] = []  # the files that a usual one with their id outranks
         self._parts = [self._part(match) for source in sources for match in matches(source)]
         folders = [part for part in self._parts if isinstance(part, DataFolder)]
         if segments and (len(self._parts), len(folders)) != (1, 1):
@@ -73,15 +71,10 @@ class Corpus:
         return (found for found in self._all() if found.origin not in self._outranked)
 
     def _all(self) -> Iterator[Utterance]:
-        for part in self._parts:
-            if isinstance(part, _List):
-                yield from part.utterances()
-            else:
-                found = [part] if isinstance(part, Recording) else part.recordings()
-                yield from map(Utterance.whole, found)
+        return (found for part in self._parts for found in part.utterances())
 
     def _common_labels(self) -> tuple[str, ...]:
-        given = {p.labels if isinstance(p, _List) else (): p.location for p in self._parts}
+        given = {part.labels: part.location for part in self._parts}
         if len(given) > 1:
             shown = (
                 f"{at} gives {' and '.join(labels) or 'neither'}" for labels, at in given.items()
@@ -92,19 +85,22 @@ class Corpus:
             )
         return next(iter(given), ())
 
-    def _part(self, location: Location) -> Recording | _List | _Folder:
+    def _part(self, location: Location) -> _List | _Files:
         """Returns what one argument names. A URL is judged by its name, which saves a request."""
-        rank, may_look = rank_of(location.name), backend_of(location).is_local
-        if rank != UNNAMED and (not may_look or not is_folder(location)):
-            return _file(location, self._channel, rank)
-        if is_folder(location):
+        rank = rank_of(location.name)
+        if (rank == UNNAMED or location.is_local) and is_folder(location):
             return self._folder(location)
-        named = _file(location, self._channel, USUAL)
-        if not may_look and not location.name.lower().endswith(_LIST_SUFFIXES):
+        file = _file(location, self._channel, USUAL if rank == UNNAMED else rank)
+        named = _Files(location, lambda: [file])
+        if file.rank != USUAL:
+            self._unusual.append(file)
+        if rank != UNNAMED or not (
+            location.is_local or location.name.lower().endswith(_LIST_SUFFIXES)
+        ):
             return named
         with closing(open_source(location)) as source:
             version = FileVersion.of(source)
-            if is_playlist(source.start) or (may_look and _is_audio(source)):
+            if is_playlist(source.start) or (location.is_local and resembles_audio(source)):
                 return named
             kind = source_kind(source)
         if kind == "scp" and self._segments:
@@ -114,10 +110,11 @@ class Corpus:
         if kind in LISTS:
             return RecordingList(version, kind, self._channel, self._files)
         if kind == UNCLEAR:
-            return named._replace(location=None, refusal=unclear_cause(location))
+            refused = file._replace(location=None, refusal=unclear_cause(location))
+            return _Files(location, lambda: [refused])
         return named
 
-    def _folder(self, folder: Location) -> _Folder | DataFolder:
+    def _folder(self, folder: Location) -> _Files | DataFolder:
         names, others, everything = [], [], sorted(walk(folder))
         if "wav.scp" in everything:
             return self._data_folder(folder, everything)
@@ -132,7 +129,13 @@ class Corpus:
                 cause += f" It has {len(others):,} of other kinds, such as {others[0][0]}."
             raise MissingFileError(cause)
         self.left_out += others
-        return _Folder(folder, names, self._channel)
+
+        def recording(name: str) -> Recording:
+            found = _file(folder.join(name), self._channel, rank_of(name))
+            return found._replace(is_optional=True) if found.rank >= VIDEO else found
+
+        self._unusual += [recording(name) for name in names if rank_of(name) != USUAL]
+        return _Files(folder, lambda: map(recording, names))
 
     def _data_folder(self, folder: Location, names: list[str]) -> DataFolder:
         """Returns a folder that has a `wav.scp`, and notes any audio in it that is not listed."""
@@ -152,14 +155,7 @@ class Corpus:
 
     def _find_outranked(self) -> set[str]:
         """Returns the origins of files such as `a.m4a` and `a.wav.bak` that lose to an `a.wav`."""
-        unusual = [
-            found
-            for part in self._parts
-            if isinstance(part, Recording | _Folder)
-            for found in ([part] if isinstance(part, Recording) else _unusual(part))
-            if found.rank != USUAL
-        ]
-        wanted = {_plain_id(found) for found in unusual}
+        wanted = {_plain_id(found) for found in self._unusual}
         best: dict[str, tuple[int, str]] = {}
         for utterance in self._all() if wanted else ():
             found = utterance.recording._replace(id=utterance.id, origin=utterance.origin)
@@ -167,7 +163,7 @@ class Corpus:
             if id in wanted and (id not in best or found.rank < best[id][0]):
                 best[id] = found.rank, found.origin
         outranked = set()
-        for found in unusual:
+        for found in self._unusual:
             rank, origin = best[id := _plain_id(found)]
             # Two files of one rank are a repeated id, unless neither has an audio suffix.
             if origin != found.origin and (rank < found.rank or rank == UNNAMED):
@@ -181,11 +177,6 @@ def _file(location: Location, channel: int | None, rank: int) -> Recording:
     return Recording(id, str(location), location, channel, rank=rank)
 
 
-def _unusual(folder: _Folder) -> Iterator[Recording]:
-    names = [name for name in folder.names if rank_of(name) != USUAL]
-    return folder._replace(names=names).recordings()
-
-
 def _plain_id(found: Recording) -> str:
     """Returns the id without any audio suffix, so that `a.wav.bak` competes with `a.wav`."""
     is_copy = found.rank == UNNAMED and rank_of(found.id) != UNNAMED
@@ -195,14 +186,10 @@ def _plain_id(found: Recording) -> str:
 def _why_not_audio(location: Location) -> str | None:
     if location.name.lower().endswith(".scp"):
         return "a list is read only if the command names it, or a wav.scp's own folder."
-    if not backend_of(location).is_local:
+    if not location.is_local:
         return "its name is not that of an audio file."
     try:
         with closing(open_source(location)) as source:
-            return None if _is_audio(source) else "it is not an audio file."
+            return None if resembles_audio(source) else "it is not an audio file."
     except FeatstoreError as error:
         return without_place(str(error), location)
-
-
-def _is_audio(source: Source) -> bool:
-    return resembles_audio(AudioFile(source))

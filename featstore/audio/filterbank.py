@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
@@ -19,7 +18,17 @@ from featstore.storage.settings import changes_in
 from featstore.types import Features
 
 KINDS = get_args(Features)
-_BLOCK = 2**18
+_BLOCK = 2**18  # samples
+_BLOCK_FRAMES = 128  # A block's intermediate arrays stay in the processor's cache.
+_FRAME_LENGTH, _FRAME_SHIFT = 0.025, 0.01  # seconds
+_LOUDEST_FLOAT = 100  # Clipped or amplified audio passes 1, but only integers' scales pass this.
+# Kaldi's features, as Lhotse's `Fbank` and `Mfcc` define them
+_PREEMPHASIS, _LIFTER = 0.97, 22
+_LOW_HZ, _BELOW_NYQUIST_HZ = 20.0, 400.0
+# Whisper's features
+_WHISPER_RANGE = 8.0  # powers of ten that are kept below an utterance's loudest bin
+_MEL_AT_1000_HZ, _MELS_PER_LOG = 15, 27 / np.log(6.4)  # Slaney's scale is linear below 1 kHz.
+_PIECE_FRAMES, _IN_MEMORY = 1536, 2**24
 
 
 class Filterbank:
@@ -44,15 +53,10 @@ class Filterbank:
         self.channel = "mean" if channel == "mean" else as_integer("channel", channel, 0)
         if features == "mfcc" and not 1 <= self.coefficients <= self.bins:
             raise UsageError(f"{self.bins} bins give 1 to {self.bins} MFCC coefficients.")
-        if features == "whisper" and (
-            self.bins not in (80, 128) or self.sample_rate != _WHISPER_RATE
-        ):
+        if features == "whisper" and (self.bins not in (80, 128) or self.sample_rate != 16_000):
             raise UsageError("Whisper's features have 80 or 128 bins, from audio at 16,000 Hz.")
-        self._frames = (
-            WhisperFrames(self.bins)
-            if features == "whisper"
-            else KaldiFrames(features, self.bins, self.coefficients, self.sample_rate)
-        )
+        self._length = int(_FRAME_LENGTH * self.sample_rate)
+        self._shift = int(_FRAME_SHIFT * self.sample_rate)
 
     @classmethod
     def from_attrs(cls, attrs: Mapping[str, Any]) -> "Filterbank":
@@ -74,7 +78,15 @@ class Filterbank:
     @property
     def attrs(self) -> dict[str, Any]:
         """The settings. Pass them to `extract` or a `Writer`, so that `from_attrs` works later."""
-        return self._frames.settings() | {"channel": self.channel}
+        attrs: dict[str, Any] = {"features": self.features, "bins": self.bins}
+        if self.features == "mfcc":
+            attrs |= {"coefficients": self.coefficients, "lifter": _LIFTER}
+        attrs["sample_rate"] = self.sample_rate
+        attrs |= {"frame_length": _FRAME_LENGTH, "frame_shift": _FRAME_SHIFT, "window": "hann"}
+        if self.features != "whisper":
+            attrs |= {"window": "povey", "preemphasis": _PREEMPHASIS, "low_hz": _LOW_HZ}
+            attrs["high_hz"] = self.sample_rate / 2 - _BELOW_NYQUIST_HZ
+        return attrs | {"channel": self.channel}
 
     @property
     def chosen_channel(self) -> int | None:
@@ -101,7 +113,10 @@ class Filterbank:
 
     def pieces(self, blocks: Iterable[Array]) -> Iterator[Array]:
         """Yields the frames in bounded memory, from blocks of mono float32 at `sample_rate`."""
-        return self._frames.compute(blocks)
+        if self.features == "whisper":
+            return self._whisper_pieces(blocks)
+        edges = (self._length - self._shift) // 2, self._length  # Frames are centred.
+        return map(self._kaldi_frames, self._windows(blocks, edges, "symmetric", self._shift // 2))
 
     def __repr__(self) -> str:
         cepstral = f", coefficients={self.coefficients}" if self.features == "mfcc" else ""
@@ -110,63 +125,30 @@ class Filterbank:
             f"{cepstral}, channel={self.channel!r})"
         )
 
+    def _windows(
+        self, blocks: Iterable[Array], edges: tuple[int, int], mode: Any, slack: int
+    ) -> Iterator[Array]:
+        """Yields a window for each shift, in multiples of `_BLOCK_FRAMES` until the last piece.
 
-def _as_block(samples: Any) -> Array:
-    """Returns the samples as a float32 matrix of samples by channels."""
-    values = as_array(samples)
-    if values.ndim not in (1, 2):
-        raise UsageError(f"samples have one axis, or two with channels, not shape {values.shape}.")
-    if values.dtype.kind == "i" and values.itemsize in (2, 4):
-        values = values.astype(np.float32) / 2 ** (8 * values.itemsize - 1)
-    elif not is_float(values.dtype):
-        raise UnsupportedError(f"samples are floats, int16 or int32, not {values.dtype}.")
-    values = values.astype(np.float32, copy=False)
-    if values.ndim == 1 or not values.size:
-        return values.reshape(-1, 1)
-    return values.T if len(values) < values.shape[1] else values
+        The samples are mirrored by `np.pad(samples, edges, mode)`. The last shift may be `slack`
+        samples short. The windows do not depend on how the samples are cut into blocks.
+        """
+        length, shift = self._length, self._shift
+        pending, is_started, left = np.empty(0, np.float32), False, 0
+        for block in blocks:
+            pending, left = np.concatenate([pending, block]), left + len(block)
+            if not is_started and len(pending) >= length:
+                pending, is_started = np.pad(pending, (edges[0], 0), mode), True
+            # A frame's worth of samples stays, for the mirror at the end.
+            if count := max(len(pending) - length, 0) // shift // _BLOCK_FRAMES * _BLOCK_FRAMES:
+                yield sliding_window_view(pending, length)[::shift][:count]
+                pending, left = pending[count * shift :], left - count * shift
+        if count := (left + slack) // shift:
+            pending = np.pad(pending, (0 if is_started else edges[0], edges[1]), mode)
+            yield sliding_window_view(pending, length)[::shift][:count]
 
-
-FRAME_LENGTH = 0.025
-FRAME_SHIFT = 0.01
-_PREEMPHASIS = 0.97
-_LOW_HZ = 20.0
-_BELOW_NYQUIST_HZ = 400.0
-_LIFTER = 22
-_BLOCK_FRAMES = 128  # A block's intermediate arrays stay in the processor's cache.
-
-
-@dataclass(frozen=True)
-class KaldiFrames:
-    """Log-mel and MFCC features as Lhotse's `Fbank` and `Mfcc` define them."""
-
-    kind: str  # "fbank" or "mfcc"
-    bins: int  # mel filters
-    coefficients: int  # of an MFCC frame
-    sample_rate: int
-
-    def settings(self) -> dict[str, Any]:
-        cepstral = {"coefficients": self.coefficients, "lifter": _LIFTER}
-        return {
-            "features": self.kind,
-            "bins": self.bins,
-            **(cepstral if self.kind == "mfcc" else {}),
-            "sample_rate": self.sample_rate,
-            "frame_length": FRAME_LENGTH,
-            "frame_shift": FRAME_SHIFT,
-            "window": "povey",
-            "preemphasis": _PREEMPHASIS,
-            "low_hz": _LOW_HZ,
-            "high_hz": self.sample_rate / 2 - _BELOW_NYQUIST_HZ,
-        }
-
-    def compute(self, blocks: Iterable[Array]) -> Iterator[Array]:
-        """Yields features in pieces. They do not depend on how the samples are cut into blocks."""
-        length, shift = len(self._window), int(FRAME_SHIFT * self.sample_rate)
-        edges = (length - shift) // 2, length  # Frames are centred.
-        return map(self._frames, _windows(blocks, length, shift, edges, "symmetric", shift // 2))
-
-    def _frames(self, windows: Array) -> Array:
-        length, size = len(self._window), 2 * (len(self._filters) - 1)
+    def _kaldi_frames(self, windows: Array) -> Array:
+        length, size = self._length, 2 * (len(self._filters) - 1)
         padded = np.zeros((_BLOCK_FRAMES, size), np.float32)
         parts = []
         for start in range(0, len(windows), _BLOCK_FRAMES):
@@ -178,17 +160,36 @@ class KaldiFrames:
             shaped[:, :length] *= self._window
             energies = _power(shaped) @ self._filters
             logs = np.log(np.maximum(energies, np.finfo(np.float32).eps))
-            parts.append(logs @ self._cepstrum if self.kind == "mfcc" else logs)
+            parts.append(logs @ self._cepstrum if self.features == "mfcc" else logs)
         return np.concatenate(parts)
+
+    def _whisper_pieces(self, blocks: Iterable[Array]) -> Iterator[Array]:
+        """Yields features in pieces, after reading all samples to find the loudest bin."""
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY) as spool:
+            loudest = np.float32(-np.inf)
+            for windows in self._windows(blocks, (self._length // 2,) * 2, "reflect", 0):
+                for start in range(0, len(windows), _BLOCK_FRAMES):
+                    power = _power(windows[start : start + _BLOCK_FRAMES] * self._window)
+                    logs = np.log10(np.maximum(power @ self._filters, np.float32(1e-10)))
+                    loudest = np.maximum(loudest, logs.max())
+                    spool.write(logs.astype(np.float32).tobytes())
+            spool.seek(0)
+            while data := spool.read(_PIECE_FRAMES * self.bins * 4):
+                logs = np.frombuffer(data, np.float32).reshape(-1, self.bins)
+                yield (np.maximum(logs, loudest - np.float32(_WHISPER_RANGE)) + 4) / 4
 
     @cached_property
     def _window(self) -> Array:
-        return (np.hanning(int(FRAME_LENGTH * self.sample_rate)) ** 0.85).astype(np.float32)
+        if self.features == "whisper":
+            return np.hanning(self._length + 1)[:-1].astype(np.float32)
+        return (np.hanning(self._length) ** 0.85).astype(np.float32)
 
     @cached_property
     def _filters(self) -> Array:
-        """Triangular filters that are evenly spaced in mel, as FFT bins by mel bins."""
-        size = 1 << (len(self._window) - 1).bit_length()
+        """Triangular filters, as FFT bins by mel bins."""
+        if self.features == "whisper":
+            return _slaney_filters(self.bins, self._length, self.sample_rate)
+        size = 1 << (self._length - 1).bit_length()
         low, high = _mel(np.array([_LOW_HZ, self.sample_rate / 2 - _BELOW_NYQUIST_HZ]))
         centres, spacing = np.linspace(low, high, self.bins + 2, retstep=True)
         distance = _mel(np.fft.rfftfreq(size, 1 / self.sample_rate))[:, None] - centres[1:-1]
@@ -202,26 +203,24 @@ class KaldiFrames:
         return np.asarray(basis[:, : self.coefficients] * lifter, np.float32)
 
 
-def _windows(
-    blocks: Iterable[Array], length: int, shift: int, edges: tuple[int, int], mode: Any, slack: int
-) -> Iterator[Array]:
-    """Yields a window for each shift, in multiples of `_BLOCK_FRAMES` until the last piece.
-
-    The samples are mirrored by `np.pad(samples, edges, mode)`. The last shift may be `slack`
-    samples short.
-    """
-    pending, is_started, left = np.empty(0, np.float32), False, 0
-    for block in blocks:
-        pending, left = np.concatenate([pending, block]), left + len(block)
-        if not is_started and len(pending) >= length:
-            pending, is_started = np.pad(pending, (edges[0], 0), mode), True
-        # A frame's worth of samples stays, for the mirror at the end.
-        if count := max(len(pending) - length, 0) // shift // _BLOCK_FRAMES * _BLOCK_FRAMES:
-            yield sliding_window_view(pending, length)[::shift][:count]
-            pending, left = pending[count * shift :], left - count * shift
-    if count := (left + slack) // shift:
-        pending = np.pad(pending, (0 if is_started else edges[0], edges[1]), mode)
-        yield sliding_window_view(pending, length)[::shift][:count]
+def _as_block(samples: Any) -> Array:
+    """Returns the samples as a float32 matrix of samples by channels."""
+    values = as_array(samples)
+    if values.ndim not in (1, 2):
+        raise UsageError(f"samples have one axis, or two with channels, not shape {values.shape}.")
+    if values.dtype.kind == "i" and values.itemsize in (2, 4):
+        values = values.astype(np.float32) / 2 ** (8 * values.itemsize - 1)
+    elif not is_float(values.dtype):
+        raise UnsupportedError(f"samples are floats, int16 or int32, not {values.dtype}.")
+    values = values.astype(np.float32, copy=False)
+    if _LOUDEST_FLOAT < (peak := max(values.max(initial=0), -values.min(initial=0))) < np.inf:
+        raise UsageError(
+            f"float samples go from -1 to 1, and these reach {peak:,.0f}. If they are in Kaldi's "
+            "16-bit scale, divide them by 32768."
+        )
+    if values.ndim == 1 or not values.size:
+        return values.reshape(-1, 1)
+    return values.T if len(values) < values.shape[1] else values
 
 
 def _power(frames: Array) -> Array:
@@ -233,60 +232,15 @@ def _mel(hertz: Array) -> Array:
     return np.asarray(1127 * np.log1p(hertz / 700))
 
 
-_WHISPER_RATE = 16_000
-_WHISPER_LENGTH, _WHISPER_SHIFT = 400, 160
-_WHISPER_RANGE = 8.0  # Powers of ten that are kept below an utterance's loudest bin.
-_PIECE_FRAMES = 1536
-_IN_MEMORY = 2**24
-_MEL_AT_1000_HZ, _MELS_PER_LOG = 15, 27 / np.log(6.4)  # Slaney's scale is linear below 1 kHz.
-
-
-@dataclass(frozen=True)
-class WhisperFrames:
-    """Whisper's log-mel features."""
-
-    bins: int
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "features": "whisper",
-            "bins": self.bins,
-            "sample_rate": _WHISPER_RATE,
-            "frame_length": _WHISPER_LENGTH / _WHISPER_RATE,
-            "frame_shift": _WHISPER_SHIFT / _WHISPER_RATE,
-            "window": "hann",
-        }
-
-    def compute(self, blocks: Iterable[Array]) -> Iterator[Array]:
-        """Yields features in pieces, after reading all samples to find the loudest bin."""
-        with tempfile.SpooledTemporaryFile(_IN_MEMORY) as spool:
-            loudest = np.float32(-np.inf)
-            edges = (_WHISPER_LENGTH // 2,) * 2
-            for windows in _windows(blocks, _WHISPER_LENGTH, _WHISPER_SHIFT, edges, "reflect", 0):
-                for start in range(0, len(windows), _BLOCK_FRAMES):
-                    power = _power(windows[start : start + _BLOCK_FRAMES] * self._window)
-                    logs = np.log10(np.maximum(power @ self._filters, np.float32(1e-10)))
-                    loudest = np.maximum(loudest, logs.max())
-                    spool.write(logs.astype(np.float32).tobytes())
-            spool.seek(0)
-            while data := spool.read(_PIECE_FRAMES * self.bins * 4):
-                logs = np.frombuffer(data, np.float32).reshape(-1, self.bins)
-                yield (np.maximum(logs, loudest - np.float32(_WHISPER_RANGE)) + 4) / 4
-
-    @cached_property
-    def _window(self) -> Array:
-        return np.hanning(_WHISPER_LENGTH + 1)[:-1].astype(np.float32)
-
-    @cached_property
-    def _filters(self) -> Array:
-        """Triangular filters of equal area, as FFT bins by mel bins."""
-        top = _MEL_AT_1000_HZ + np.log(_WHISPER_RATE / 2000) * _MELS_PER_LOG
-        mels = np.linspace(0, top, self.bins + 2)
-        above = 1000 * np.exp((mels - _MEL_AT_1000_HZ) / _MELS_PER_LOG)
-        edges = np.where(mels < _MEL_AT_1000_HZ, 1000 * mels / _MEL_AT_1000_HZ, above)
-        hertz = np.fft.rfftfreq(_WHISPER_LENGTH, 1 / _WHISPER_RATE)
-        triangles = [
-            np.interp(hertz, corners, [0, 2 / (corners[2] - corners[0]), 0])
-            for corners in sliding_window_view(edges, 3)
-        ]
-        return np.stack(triangles, axis=1).astype(np.float32)
+def _slaney_filters(bins: int, length: int, rate: int) -> Array:
+    """Returns filters of equal area, as Whisper has them."""
+    top = _MEL_AT_1000_HZ + np.log(rate / 2000) * _MELS_PER_LOG
+    mels = np.linspace(0, top, bins + 2)
+    above = 1000 * np.exp((mels - _MEL_AT_1000_HZ) / _MELS_PER_LOG)
+    edges = np.where(mels < _MEL_AT_1000_HZ, 1000 * mels / _MEL_AT_1000_HZ, above)
+    hertz = np.fft.rfftfreq(length, 1 / rate)
+    triangles = [
+        np.interp(hertz, corners, [0, 2 / (corners[2] - corners[0]), 0])
+        for corners in sliding_window_view(edges, 3)
+    ]
+    return np.stack(triangles, axis=1).astype(np.float32)

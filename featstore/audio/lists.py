@@ -1,6 +1,7 @@
-"""The utterances of a `wav.scp`, of a Lhotse manifest, and of a Kaldi or ESPnet data folder."""
+"""The utterances that lists name: a `wav.scp`, a data folder, or a Lhotse or NeMo manifest."""
 
 import math
+import os
 import posixpath
 import re
 import shlex
@@ -11,13 +12,15 @@ from typing import Any, NamedTuple
 
 from featstore.audio.recording import Recording, Side, Unchosen, Utterance
 from featstore.errors import CorruptError, FeatstoreError, WrongKindError, quoted
+from featstore.format.fields import listed
 from featstore.runs import PAGE_IDS
 from featstore.sources.kaldi_folder import Grouped, Labels, Table, beside, label_files
 from featstore.sources.kaldi_scp import ScpLine, read_scp
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
 from featstore.sources.references import References
+from featstore.storage.access import exists
 from featstore.storage.changes import FileVersion, blaming_changes
-from featstore.storage.location import Location
+from featstore.storage.location import Location, is_relative
 
 _CUT_KEYS = ("id", "type", "start", "duration", "channel", "recording")
 
@@ -152,7 +155,7 @@ def _listed_recording(line: ScpLine, channel: int | None, files: References) -> 
 
 
 _FLAC_FLAGS = {"--stdout": "-c", "--decode": "-d", "--silent": "-s", "--totally-silent": "-s"}
-_SPHERE_FLAG = re.compile(r"-p|-f ?(?P<format>wav|rif)|-c ?(?P<channel>[12])")
+_SPHERE_FLAGS = re.compile(r"(-p |-f ?(?P<wav>wav|rif) |-c ?(?P<channel>[12]) )*")
 
 
 class Decoded(NamedTuple):
@@ -174,26 +177,13 @@ def decoded_file(command: str) -> Decoded | None:
         return None
     if re.search(r"[$`\0]", command) or re.match(r"-|[();<>|&]*$", path):
         return None
-    if posixpath.basename(program) == "flac" and _only_decodes(flags):
+    program, text = posixpath.basename(program), "".join(f"{_FLAC_FLAGS.get(f, f)} " for f in flags)
+    if program == "flac" and re.fullmatch("(-[cds]+ )+", text) and {"c", "d"} <= set(text):
         return Decoded(path, None)
-    if posixpath.basename(program) == "sph2pipe":
-        return _from_sphere(path, " ".join(flags))
+    match = _SPHERE_FLAGS.fullmatch(text)
+    if program == "sph2pipe" and match and match["wav"] and text.count("-c") <= 1:
+        return Decoded(path, int(match["channel"]) - 1 if match["channel"] else None)
     return None
-
-
-def _only_decodes(flags: list[str]) -> bool:
-    short = [_FLAC_FLAGS.get(flag, flag) for flag in flags]
-    is_known = all(re.fullmatch("-[cds]+", flag) for flag in short)
-    return is_known and {"c", "d"} <= set("".join(short))
-
-
-def _from_sphere(path: str, flags: str) -> Decoded | None:
-    found = list(_SPHERE_FLAG.finditer(flags))
-    channels = [int(match["channel"]) - 1 for match in found if match["channel"]]
-    if " ".join(match[0] for match in found) != flags or len(channels) > 1:
-        return None
-    is_wav = any(match["format"] for match in found)
-    return Decoded(path, channels[0] if channels else None) if is_wav else None
 
 
 def _is_cut(entry: ManifestEntry) -> bool:
@@ -314,3 +304,99 @@ def _segment(line: ScpLine, recording: Recording, scp: Location) -> Utterance:
         elif channel:
             raise CorruptError(f"{line.origin}: {recording.origin} gives only channel 0.")
     return Utterance(line.id, line.origin, recording, start, None if end == -1 else end - start)
+
+
+# Each value that we use, and the keys that may hold it. As in NeMo, the first one present counts.
+_NEMO_KEYS = {
+    "path": ("audio_filename", "audio_filepath"),
+    "text": ("text", "normalized_text"),
+    **{name: (name,) for name in ("id", "offset", "duration", "speaker")},
+}
+_LABELS = ("text", "speaker")
+_MAX_UNUSED_KEYS = 100
+_MAX_SECONDS = 1e12
+
+
+def is_nemo_manifest(location: Location) -> bool:
+    first = next(Manifest(location).entries(), {})
+    return any(key in first for key in _NEMO_KEYS["path"])
+
+
+class NemoManifest:
+    """A JSON object with an `audio_filepath` on each line. The utterances come file by file."""
+
+    def __init__(self, version: FileVersion, channel: int | None, files: References) -> None:
+        self.location, self._channel, self._files = version.location, channel, files
+        self._present: set[str] = set()  # the values that any line has
+        self._unused_keys: set[str] = set()
+        with blaming_changes([version]):
+            self._lines = Grouped(self._read())
+        version.check()
+        self.labels = tuple(name for name in _LABELS if name in self._present)
+
+    def utterances(self) -> Iterator[Utterance]:
+        for path in self._lines:
+            for origin, line in self._lines[path]:
+                id = origin  # if the line is too malformed to have one
+                try:
+                    found = self._utterance(origin, line)
+                    id = found.id
+                    yield found._replace(labels=tuple((n, _text(line, n)) for n in self.labels))
+                except FeatstoreError as error:
+                    yield Utterance.refused(id, origin, f"{origin}: {error}")
+
+    def unused_lines(self) -> Iterator[tuple[str, str]]:
+        """Yields the manifest's name and what is left out of it, if anything is."""
+        if keys := sorted(self._unused_keys):
+            yield str(self.location), f"its keys {listed(keys)}. Keep this file for them."
+
+    def _read(self) -> Iterator[tuple[str, Any]]:
+        """Yields each line's path, with the line's origin and the values that we use."""
+        for origin, entry in Manifest(self.location).entries_with_origins():
+            given = [key for key, value in entry.items() if value is not None]
+            line = {}
+            for name, keys in _NEMO_KEYS.items():
+                if key := next((key for key in keys if key in given), None):
+                    line[name] = entry[key]
+                    given.remove(key)
+            self._present.update(line)
+            if len(self._unused_keys) < _MAX_UNUSED_KEYS:
+                self._unused_keys.update(map(str, given))
+            yield str(line.get("path")), (origin, line)
+
+    def _utterance(self, origin: str, line: ManifestEntry) -> Utterance:
+        if not isinstance(path := line.get("path"), str):
+            raise CorruptError("its audio_filepath is missing, or is not one path.")
+        location = self._locate(path)
+        id = os.path.splitext(location.basename)[0]
+        recording = Recording(id, origin, location, self._channel)
+        start, duration = _seconds(line, "offset"), _seconds(line, "duration")
+        if "id" in line:
+            id = _text(line, "id")
+        elif "offset" in line:
+            end = f"{1000 * (start + duration):08.0f}" if duration else "end"
+            id += f"-{1000 * start:08.0f}-{end}"
+        return Utterance(id, origin, recording, start, duration or None)
+
+    def _locate(self, path: str) -> Location:
+        """As in NeMo, a relative path starts from the manifest's folder if the file is there."""
+        if is_relative(path) and self._files.mapped(path) == path:
+            near = self.location.parent.join(path)
+            if not near.is_local or exists(near):
+                return near
+        return self._files.locate(path)
+
+
+def _seconds(line: ManifestEntry, name: str) -> float:
+    value = line.get(name, 0)
+    if type(value) not in (int, float) or not 0 <= value < _MAX_SECONDS:
+        raise CorruptError(f"its {name} is {quoted(value)}, not a number of seconds from 0.")
+    return float(value)
+
+
+def _text(line: ManifestEntry, name: str) -> str:
+    if name not in line:
+        raise CorruptError(f"it has no {name}, although other lines do.")
+    if type(line[name]) not in (str, int):
+        raise CorruptError(f"its {name} is {quoted(line[name])}, not text or a whole number.")
+    return str(line[name])

@@ -121,7 +121,7 @@ def fetch_ahead(recordings: Iterator[Recording]) -> Iterator[Recording]:
     pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE, "featstore-download")
     try:
         for recording in recordings:
-            is_slow = recording.location and not backend_of(recording.location).is_local
+            is_slow = recording.location and not recording.location.is_local
             ahead.append(pool.submit(_fetch, recording) if is_slow else recording)
             while ahead and (len(ahead) >= DOWNLOADS_AT_ONCE or isinstance(ahead[0], Recording)):
                 yield _take(ahead)

@@ -104,7 +104,7 @@ def _job_fields(report: Report) -> dict[str, str]:
     """Returns the lines that `extract` and `convert` both print."""
     bits = f", {8 * report.stored_bytes / report.values:.2f} bits a value" if report.values else ""
     fields = {
-        "written": f"{report.written:,} in {size(report.stored_bytes)}{bits}",
+        "written": f"{report.written:,} item(s), {size(report.stored_bytes)}{bits}",
         "already there": f"{report.skipped:,}",
         "failed": f"{len(report.failed):,}",
     }
@@ -282,7 +282,8 @@ def _result(report: ConversionReport, is_subset: bool) -> Iterator[str]:
         fields["saved"] = f"{size(saved)}, {saved / report.source_bytes:.0%}"
     fields["largest error"] = f"{report.largest_error:g}"
     if report.worst_id is not None:
-        fields["in relative terms"] = f"{report.largest_relative_error:.2%} of {report.worst_id!r}"
+        worst = f"{report.largest_relative_error:.2%}, in {report.worst_id!r}"
+        fields["largest relative error"] = worst
     if report.manifests:
         fields["manifests"] = ", ".join(report.manifests)
         fields["need featstore"] = f"{report.need_featstore:,} arrays"

@@ -44,6 +44,8 @@ def remove_command(ids: str | None, dry_run: bool, as_json: bool, **arguments: A
     if dry_run and not as_json:
         summary = f"Would remove {len(report.ids):,} of {report.remaining:,}. Nothing was changed."
         click.echo(summary, err=True)
+    if arguments["select"] is not None and not (report.removed or report.ids):
+        warn(f"no id matches {quoted(arguments['select'])}. A pattern must match the whole id.")
     if padded := next((quoted(id) for id in report.unknown if id != id.strip()), None):
         warn(f"each line is one whole id, so the blanks around {padded} count.")
 

@@ -62,6 +62,7 @@ def test_too_few_samples_give_no_frames():
         (lambda: Filterbank()(np.zeros((2, 3, 400))), "one axis"),
         (lambda: Filterbank()(np.zeros(400, np.uint8)), "uint8"),
         (lambda: Filterbank()(np.full(400, np.nan)), "NaN"),
+        (lambda: Filterbank()(voice(400) * 32768), "divide them by 32768"),
     ],
 )
 def test_refusals_name_the_cause(call, cause):
