@@ -1,13 +1,11 @@
-"""The casts that the kernel leaves to NumPy, and the checks that they change no value."""
+"""The casts that the kernel leaves to NumPy, also of pad values. None changes a value unasked."""
+
+from typing import Any
 
 import numpy as np
 
 from featstore.errors import UsageError
-from featstore.format.dtypes import (
-    FLOAT32,
-    FLOAT64,
-    DType,
-)
+from featstore.format.dtypes import FLOAT32, FLOAT64, DType, is_ml_dtype, is_tensor
 from featstore.format.layout import Array
 
 
@@ -72,6 +70,29 @@ def is_narrowed_well(values: Array, out: Array) -> bool:
     is_change = changes > 0
     is_lost = is_change & (changes < 4 * np.maximum(errors[:-1], errors[1:]))
     return not (2 * is_lost.sum(0) > is_change.sum(0)).any()
+
+
+def as_padding(pad_value: Any, dtype: DType) -> Array | None:
+    """Returns the pad value in a dtype, or None. A float is rounded, and any other is exact."""
+    if type(pad_value) in (int, float) and pad_value == 0 and str(pad_value) != "-0.0":
+        return np.zeros((), dtype)  # The checks below cost as much as a small field does.
+    try:
+        value = pad_value.tolist() if is_tensor(pad_value) else pad_value
+        with np.errstate(over="ignore", invalid="raise"):
+            padding = np.array(value, np.float64 if is_ml_dtype(dtype) else dtype)
+        if padding.ndim or value is None:
+            return None
+        if not is_ml_dtype(dtype):
+            return padding if dtype.kind in "fc" or padding == value else None
+    except (TypeError, ValueError, ArithmeticError):
+        return None
+    with np.errstate(all="ignore"):
+        small = np.array(float(padding), dtype)
+        if np.isnan(padding) or not np.isnan(small):
+            return small
+    # Most float8 types give NaN past their range. float8_e8m0fnu does for zero too, which gets its
+    # nearest value, 2**-127.
+    return np.zeros((), dtype) if padding == 0 else None
 
 
 def _first_changed(values: Array, out: Array) -> int | float | None:

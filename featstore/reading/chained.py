@@ -3,16 +3,16 @@
 The stores may hold a field in different slots, so each gets a pipeline of its own.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from featstore.format.dtypes import DType
-from featstore.format.fields import Field, Fields
+from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
-from featstore.reading.fetching import Failures, ItemsFailed
-from featstore.reading.kernel_pipeline import Items, Pipeline
+from featstore.reading.fetching import Failures
+from featstore.reading.kernel_pipeline import Items, ItemsFailed, Pipeline
 from featstore.reading.requests import Ends, FieldRead, Form, Measures, Requests
 from featstore.runs import stretches
 from featstore.storage.handles import HandleCache
@@ -27,58 +27,45 @@ class Link(NamedTuple):
     handles: HandleCache
 
 
-class Links:
-    """The `Lookup` of such a read. Each store's own lookup follows the items that have moved."""
-
-    fields: Fields = ()
+class ChainedRequests(Requests):
+    """The items of such a read. Each store's own lookup follows the items that have moved."""
 
     def __init__(self, links: Sequence[Link], usual_form: Callable[[Field], Form | None]) -> None:
-        self.each, self._usual_form = links, usual_form
-        self.known_headers: set[str] = set()
-        count = sum(len(link.items) for link in links)
-        self.link_of, self.number_in_link = np.empty((2, count), np.int64)
+        super().__init__((), (), [""] * sum(len(link.items) for link in links))
+        self.links, self._usual_form = links, usual_form
+        self.link_of, self.number_in_link = np.empty((2, len(self.keys)), np.int64)
         for number, link in enumerate(links):
             self.link_of[link.items] = number
             self.number_in_link[link.items] = np.arange(len(link.items))
 
-    def as_requests(self) -> Requests:
-        return Requests((), (), [""] * len(self.link_of), lookup=self, describe=self._origin)
-
     def locate(self, item: int) -> tuple[int, int]:
         return int(self.link_of[item]), int(self.number_in_link[item])
 
-    def id_of(self, item: int) -> str:
-        raise NotImplementedError("`_origin` names the items.")
-
-    def renewed(self, requests: Requests, failed: Iterable[int]) -> None:
-        return None
-
     def was_replaced(self, item: int) -> bool:
         link, own = self.locate(item)
-        lookup = self.each[link].requests.lookup
-        return bool(lookup and lookup.was_replaced(own))
+        return self.links[link].requests.was_replaced(own)
 
     def usual_form(self, field: Field) -> Form | None:
         return self._usual_form(field)
 
-    def _origin(self, field: Field, item: int) -> str:
+    def origin(self, item: int, field: Field | None = None) -> str:
         link, own = self.locate(item)
-        _, requests, fields, _ = self.each[link]
-        return requests.for_field(fields.get(field.name, field)).origin(own)
+        _, requests, fields, _ = self.links[link]
+        return requests.origin(own, field and fields.get(field.name, field))
 
 
-class ChainedPipeline(Pipeline):
-    """Several pipelines behind the methods that assembly calls."""
+class ChainedPipeline:
+    """Several pipelines, behind those methods of a `Pipeline` that assembly calls."""
+
+    number = 0
 
     def __init__(
-        self, requests: Requests, fields: Sequence[FieldRead], handles: HandleCache, threads: int
+        self, requests: ChainedRequests, fields: Sequence[FieldRead], threads: int
     ) -> None:
-        assert isinstance(requests.lookup, Links)
-        self.requests, self.handles, self._fields, self.number = requests, handles, fields, 0
-        self._links = requests.lookup
+        self.requests = requests
         self._pipelines = [
             Pipeline(link.requests, [_for_link(one, link) for one in fields], link.handles, threads)
-            for link in self._links.each
+            for link in requests.links
         ]
         self._gather_errors()
 
@@ -96,16 +83,10 @@ class ChainedPipeline(Pipeline):
 
     def reject(self, failures: Failures) -> NoReturn:
         for item, error in failures.items():
-            link, own = self._links.locate(item)
+            link, own = self.requests.locate(item)
             self._pipelines[link].errors[own] = error
-        super().reject(failures)
-
-    def raise_first(self, items: Iterable[int] | None = None) -> None:
-        try:
-            super().raise_first(items)
-        except BaseException:
-            self._pipelines.clear()  # They hold the error too, whose frames hold this object.
-            raise
+        self._gather_errors()
+        raise ItemsFailed
 
     def measure(self) -> Measures:
         lengths, form_of = np.empty((2, len(self.requests.keys)), np.int64)
@@ -114,6 +95,7 @@ class ChainedPipeline(Pipeline):
             lengths[places], forms, own = pipeline.measure()
             merged = [numbers.setdefault(form, len(numbers)) for form in forms]
             form_of[places] = np.array([*merged, -1])[own]
+        self._lengths = lengths
         return Measures(lengths, list(numbers), form_of)
 
     def values(
@@ -129,8 +111,8 @@ class ChainedPipeline(Pipeline):
         return [found[place] for place in range(len(found))]
 
     def decode_joined(self, joined: Array, items: Items | None = None) -> None:
-        """Decodes each run of items from one store with one call."""
-        links, lengths = self._links, self.measure().lengths
+        """Decodes each run of items from one store with one call. `measure` must come first."""
+        links, lengths = self.requests, self._lengths
         chosen = np.arange(len(lengths)) if items is None else np.asarray(items, np.int64)
         link_of, own = links.link_of[chosen], links.number_in_link[chosen]
         starts = np.append(0, lengths[chosen].cumsum()).tolist()
@@ -145,13 +127,13 @@ class ChainedPipeline(Pipeline):
             pipeline.decode_padded(batch, own_rows, padding, pads_left)
 
     def layout_of(self, item: int) -> Layout | None:
-        link, own = self._links.locate(item)
+        link, own = self.requests.locate(item)
         self._pipelines[link].number = self.number
         return self._pipelines[link].layout_of(own)
 
     def _parts(self, items: Items | None) -> Iterator[tuple[Pipeline, Array, Array]]:
         """Groups items by store. Yields the pipeline, their indices, and their numbers in it."""
-        links = self._links
+        links = self.requests
         chosen = np.arange(len(links.link_of)) if items is None else np.asarray(items, np.int64)
         link_of = np.where(chosen < 0, -1, links.link_of[chosen])
         for number, pipeline in enumerate(self._pipelines):
@@ -162,9 +144,12 @@ class ChainedPipeline(Pipeline):
     def _gather_errors(self) -> None:
         self.errors = {
             int(link.items[own]): error
-            for link, pipeline in zip(self._links.each, self._pipelines, strict=True)
+            for link, pipeline in zip(self.requests.links, self._pipelines, strict=True)
             for own, error in pipeline.errors.items()
         }
+
+
+Fetched = Pipeline | ChainedPipeline
 
 
 def _for_link(read: FieldRead, link: Link) -> FieldRead:

@@ -18,14 +18,7 @@ from featstore.archive.listing import check_is_archive
 from featstore.archive.moves import compacted_error, was_compacted
 from featstore.archive.packs import fetch_pack, fetch_row
 from featstore.codecs.decoding import Slice
-from featstore.errors import (
-    CorruptError,
-    FeatstoreError,
-    MissingFileError,
-    UsageError,
-    WrongKindError,
-    placed,
-)
+from featstore.errors import CorruptError, MissingFileError, UsageError, WrongKindError, placing
 from featstore.format import blocks
 from featstore.format.pack import format_row_key, parse_row_key
 from featstore.format.record import Descriptor, Locator, split_check
@@ -72,7 +65,7 @@ def kind_of(source: Source) -> Kind:
 
 
 class OpenFile:
-    """Its `fetch` and `describe` methods return plans: generators that yield the ranges to read."""
+    """An archive, a bare archive or an HDF5 file. Its methods return plans, which do no I/O."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -107,7 +100,7 @@ class OpenFile:
         origin, key = requests.origin(item), requests.keys[item]
         start, stop = requests.ends(item)
         expected, check = requests.fingerprint(item), split_check(key)[1]
-        if expected and not self.is_archive:
+        if (expected or requests.rows) and not self.is_archive:
             raise WrongKindError(f"{origin}: the archive was replaced by a {self.kind.value}.")
         if self._hdf5:
             piece = self._hdf5.fetch(origin, key, start, stop)
@@ -157,12 +150,9 @@ def _describe_row(requests: Requests, item: int) -> Plan[list[Descriptor]]:
     rows, store = requests.rows, requests.lookup
     assert rows and store
     (row, has_attrs), seal, attrs = rows.place_of(item), int(rows.seals[item]), {}
-    try:
-        if has_attrs:
+    if has_attrs:
+        with placing(requests.origin(item), RECOVER):
             attrs = (yield from fetch_pack(row, seal)).attrs_of(row.first)
-    except FeatstoreError as error:
-        advice = RECOVER if isinstance(error, CorruptError) else ""
-        raise placed(error, requests.origin(item), advice) from None
     records = []
     codings = rows.codings_of(item)
     for slot, (start, stop) in enumerate(pairwise(rows.bounds[item].tolist())):

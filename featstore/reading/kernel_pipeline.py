@@ -3,30 +3,24 @@
 import os
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from featstore.archive.fetch import RECOVER
 from featstore.codecs.chunks import find_codec
 from featstore.codecs.decoding import Slice, decoding_error, hand_to_kernel
-from featstore.errors import (
-    CorruptError,
-    FeatstoreError,
-    UsageError,
-    WrongKindError,
-    detached,
-    storage_error,
-)
+from featstore.errors import CorruptError, FeatstoreError, UsageError, detached, storage_error
 from featstore.format import zstd
 from featstore.format.dtypes import DType, code_of, dtype_of
 from featstore.format.layout import Arithmetic, Array, Layout
+from featstore.format.pack import parse_row_key
 from featstore.format.record import error_of
 from featstore.native import kernel
-from featstore.reading.fetching import Fetching, Plans
+from featstore.reading.fetching import Failures, Fetching
 from featstore.reading.files import Kind, OpenFile
 from featstore.reading.requests import FieldRead, Form, Measures, Requests
 from featstore.sources.lhotse.bare import arithmetic_of
 from featstore.storage.handles import HandleCache
-from featstore.storage.source import Plan, Source, run_plan
+from featstore.storage.source import ByteRange, Plan, Source, run_plan
 
 Items = Sequence[int] | Array
 _ROW_FAULTS = {
@@ -36,63 +30,64 @@ _ROW_FAULTS = {
 }
 
 
+class ItemsFailed(Exception):
+    """Items failed after they were fetched, so whatever was made of the fetch is void.
+
+    They have since been fetched again, or are in `Pipeline.errors`. `read` catches this.
+    """
+
+
 class Pipeline(Fetching):
     """Fetches some fields of records and packed rows. It then decodes one field at a time."""
 
     number = 0  # of the field that is being decoded
+    plans_in_python = False  # also for archives, since the kernel cannot parse the key of a row
 
     def __init__(
         self, requests: Requests, fields: Sequence[FieldRead], handles: HandleCache, threads: int
     ) -> None:
-        self._fields, self._threads = fields, threads
-        Fetching.__init__(self, requests, handles)
+        self.handles, self._fields, self._options = handles, fields, (fields, threads)
+        if requests.fingerprints is None and not requests.rows and _has_row_key(requests.keys):
+            self.plans_in_python = True
+        self.start(requests)
+        if self.failures:
+            self.settle()
 
     # Fetching
 
-    def plan(self) -> None:
-        items = self.requests
+    def start(self, requests: Requests) -> None:
         self._kernel = kernel.native.Fetch(
-            items.file_of, items.keys, items.fingerprints, items.rows, self._fields, self._threads
+            requests.file_of, requests.keys, requests.fingerprints, requests.rows, *self._options
         )
         self._adopted: dict[int, list[Slice]] = {}  # what Python has fetched, by item and field
-
-    def begin(self, file: int, opened: OpenFile) -> None:
-        if opened.is_archive:
-            self._kernel.begin(file, opened.source.size, False)
-        elif self.requests.rows:
-            raise WrongKindError(
-                f"{opened.source.location}: the archive was replaced by a {opened.kind.value}."
-            )
-        elif opened.kind is Kind.BARE:
-            self._kernel.begin(file, opened.source.size, True)
-        else:
-            for item in self.items_in(file):
-                try:
-                    self._adopt(item, run_plan(self._plan_fields(opened, item), opened.source.read))
-                except FeatstoreError as error:
-                    self.failures[item] = detached(error)
+        Fetching.start(self, requests)
 
     def read(self, file: int, opened: OpenFile, begins: bool, must_wait: bool) -> bool:
         source = opened.source
-        if opened.is_archive:
-            return self._kernel.read(
-                file, source.fd, must_wait, source.size if begins else None, False
-            )
-        if begins:
-            self.begin(file, opened)
-        if opened.kind is Kind.BARE:
-            if self._kernel.read(file, source.fd, must_wait, None, True):
-                return True
+        size = source.size if begins else None
+        if opened.is_archive and not self.plans_in_python:
+            return self._kernel.read(file, source.fd, must_wait, size, False)
+        if not self._is_for_kernel(opened):
+            return super().read(file, opened, begins, must_wait)
+        if not (is_waiting := self._kernel.read(file, source.fd, must_wait, size, True)):
             self._choose_arithmetic(file, source)
-        return False
+        return is_waiting
 
-    def wanted(self, file: int) -> Sequence[tuple[int, int]]:
-        return self._kernel.wanted(file)
+    def plan_file(self, file: int, opened: OpenFile) -> Plan[None]:
+        if not self._is_for_kernel(opened):
+            return (yield from super().plan_file(file, opened))
+        self._kernel.begin(file, opened.source.size, not opened.is_archive)
+        while ranges := self._kernel.wanted(file):
+            self._kernel.feed(file, (yield list(map(ByteRange._make, ranges))))
+        if not opened.is_archive:
+            self._choose_arithmetic(file, opened.source)
 
-    def feed(self, file: int, answers: Sequence[bytes]) -> None:
-        self._kernel.feed(file, answers)
-        if self.opened[file].kind is Kind.BARE and not self.wanted(file):
-            self._choose_arithmetic(file, self.opened[file].source)
+    def plan_item(self, opened: OpenFile, item: int) -> Plan[None]:
+        slices = []
+        for number, field in enumerate(self._fields):
+            slices.append((yield from opened.fetch(self.requests.for_field(*field[:3]), item)))
+            hand_to_kernel(self._kernel, number, item, slices[number])
+        self._adopted[item] = slices
 
     def collect_failures(self) -> None:
         """An item that has failed in several fields gets the error of the first."""
@@ -102,10 +97,17 @@ class Pipeline(Fetching):
 
     # Decoding
 
-    @property
-    def of_field(self) -> Requests:
-        """The requests for this field, which name it in messages."""
-        return self._requests_for(self.number)
+    def confirm(self) -> None:
+        """Raises `ItemsFailed` if damage has been found. Call it after decoding into a batch."""
+        self.collect_failures()
+        if self.failures:
+            self.settle()
+            raise ItemsFailed
+
+    def reject(self, failures: Failures) -> NoReturn:
+        """Fails items that are intact, but cannot be part of the result."""
+        self.errors |= failures
+        raise ItemsFailed
 
     def measure(self) -> Measures:
         lengths, forms, form_of = self._kernel.measure(self.number)
@@ -124,7 +126,10 @@ class Pipeline(Fetching):
         values = self._kernel.values(
             self.number, items, code, as_bytes, is_pooled, dtype_of, zstd.decompress_many
         )
-        return self.fail() if values is None else values
+        if values is None:
+            self.confirm()
+            raise ItemsFailed
+        return values
 
     def decode_joined(self, joined: Array, items: Items | None = None) -> None:
         """Decodes the items end to end. `joined` has their dtype, or one that `can_cast` allows."""
@@ -138,17 +143,12 @@ class Pipeline(Fetching):
             self.number, batch, rows, fill, pads_left, code, zstd.decompress_many
         )
 
-    def check(self) -> None:
-        """Verifies the checksums of records' chunks, which decoding would otherwise do."""
-        self._kernel.check(self.number)
-
-    def slice_of(self, item: int, origin: str) -> Slice:
-        """Returns the chunks of a record, undecoded."""
-        if item in self._adopted:
-            return self._adopted[item][self.number]
-        fields, start, stop, chunks = self._kernel.slice_of(self.number, item)
-        layout = _as_layout(tuple(fields[0]), fields[1:])
-        return Slice(origin, layout, start, stop, chunks)
+    def checked_slices(self) -> list[Slice | FeatstoreError]:
+        """Returns each record's chunks, verified but not decoded, or its error."""
+        if items := range(len(self.requests.keys)):
+            self._kernel.check(self.number)
+        self.confirm()
+        return [self.errors.get(item) or self._slice_of(item) for item in items]
 
     def stored_rows(self) -> bytes:
         """Returns the checked bytes of packed rows, undecoded and end to end."""
@@ -158,20 +158,16 @@ class Pipeline(Fetching):
         fields = self._kernel.layout_of(self.number, item)
         return fields and _as_layout(tuple(fields[0]), fields[1:])
 
-    def _requests_for(self, number: int) -> Requests:
-        return self.requests.for_field(*self._fields[number][:3])
+    def _slice_of(self, item: int) -> Slice:
+        if item in self._adopted:
+            return self._adopted[item][self.number]
+        fields, start, stop, chunks = self._kernel.slice_of(self.number, item)
+        origin = self.requests.origin(item, self._fields[self.number].field)
+        return Slice(origin, _as_layout(tuple(fields[0]), fields[1:]), start, stop, chunks)
 
-    def _plan_fields(self, opened: OpenFile, item: int) -> Plan[list[Slice]]:
-        slices = []
-        for number in range(len(self._fields)):
-            piece = yield from opened.fetch(self._requests_for(number), item)
-            slices.append(piece)
-        return slices
-
-    def _adopt(self, item: int, slices: list[Slice]) -> None:
-        self._adopted[item] = slices
-        for number, piece in enumerate(slices):
-            hand_to_kernel(self._kernel, number, item, piece)
+    def _is_for_kernel(self, opened: OpenFile) -> bool:
+        is_bare = opened.kind is Kind.BARE and not self.requests.rows
+        return (opened.is_archive or is_bare) and not self.plans_in_python
 
     def _choose_arithmetic(self, file: int, source: Source) -> None:
         """A bare archive does not record which floating-point arithmetic encoded it."""
@@ -181,8 +177,8 @@ class Pipeline(Fetching):
     def _explain(
         self, number: int, item: int, error_number: int, evidence: str | list[tuple[int, bytes]]
     ) -> FeatstoreError:
-        """Words a failure. For a record, it checks the bytes that the kernel read again."""
-        requests = self._requests_for(number)
+        """Makes a failure's error. For a record, it checks the bytes that the kernel read again."""
+        requests = self.requests.for_field(*self._fields[number][:3])
         if error_number:
             cause = OSError(error_number, os.strerror(error_number))
             return storage_error(requests.origin(item), "read it", cause)
@@ -202,26 +198,13 @@ class Pipeline(Fetching):
             return detached(error)
 
 
-class PlannedPipeline(Plans[list[Slice]], Pipeline):
-    """Fetches with Python's planners, since the kernel cannot parse the key of a packed row."""
-
-    def __init__(
-        self, requests: Requests, fields: Sequence[FieldRead], handles: HandleCache, threads: int
-    ) -> None:
-        Pipeline.__init__(self, requests, fields, handles, threads)
-
-    def plan_item(self, opened: OpenFile, item: int) -> Plan[list[Slice]]:
-        return self._plan_fields(opened, item)
-
-    def plan(self) -> None:
-        Plans.plan(self)
-        Pipeline.plan(self)
-
-    def collect_failures(self) -> None:
-        """Every fetch ends with this call, so it also adopts the slices that have arrived."""
-        while self.results:
-            self._adopt(*self.results.popitem())
-        Pipeline.collect_failures(self)
+def _has_row_key(keys: list[Any]) -> bool:
+    try:
+        if ",0" not in "".join(keys):
+            return False
+    except TypeError:
+        pass  # The planners refuse a key that is not text.
+    return any(parse_row_key(key) is not None for key in keys)
 
 
 def _row_error(requests: Requests, item: int, fault: str) -> FeatstoreError:

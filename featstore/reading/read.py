@@ -11,17 +11,20 @@ from featstore.format import zstd
 from featstore.format.dtypes import dtype_of
 from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
-from featstore.format.pack import parse_row_key
 from featstore.format.record import split_check
-from featstore.reading.chained import ChainedPipeline, Links
-from featstore.reading.fetching import Failures, ItemsFailed, Planner, Plans
-from featstore.reading.kernel_pipeline import Pipeline, PlannedPipeline
+from featstore.reading.chained import ChainedPipeline, ChainedRequests, Fetched
+from featstore.reading.fetching import Failures, Fetching
+from featstore.reading.files import OpenFile
+from featstore.reading.kernel_pipeline import ItemsFailed, Pipeline
 from featstore.reading.requests import FieldRead, Requests
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location
+from featstore.storage.source import Plan
+from featstore.storage.source import without_errors as without_errors
 
 T = TypeVar("T")
-Assemble = Callable[[Pipeline, FieldRead], T]  # makes one field's result. See assembly.py.
+Assemble = Callable[[Fetched, FieldRead], T]  # makes one field's result. See assembly.py.
+Planner = Callable[[OpenFile, Requests, int], Plan[T]]  # makes the plan for one item
 
 
 def read(
@@ -35,14 +38,12 @@ def read(
 
     It also returns the errors of the items that were left out of all the results.
     """
-    engine = Pipeline
-    if requests.fingerprints is None and requests.rows is None:
-        if isinstance(requests.lookup, Links):
-            engine = ChainedPipeline
-        elif _has_row_key(requests.keys):
-            engine = PlannedPipeline
     try:
-        fetched = engine(requests, fields, handles, threads)
+        fetched: Fetched
+        if isinstance(requests, ChainedRequests):
+            fetched = ChainedPipeline(requests, fields, threads)
+        else:
+            fetched = Pipeline(requests, fields, handles, threads)
         while True:
             results: list[T] = []
             try:
@@ -59,15 +60,6 @@ def read(
         ) from None
 
 
-def _has_row_key(keys: list[Any]) -> bool:
-    try:
-        if ",0" not in "".join(keys):
-            return False
-    except TypeError:
-        pass  # The pipeline refuses a key that is not text.
-    return any(parse_row_key(key) is not None for key in keys)
-
-
 # Chunks that are checked but not decoded, for jobs that copy them
 
 
@@ -77,12 +69,9 @@ def fetch_each(requests: Requests, handles: HandleCache) -> list[Slice | Featsto
     return read(requests, [field], handles, _as_slices)[0][0]
 
 
-def _as_slices(fetched: Pipeline, _: FieldRead) -> list[Slice | FeatstoreError]:
-    if items := range(len(fetched.requests.keys)):
-        fetched.check()
-    fetched.confirm()
-    origin = fetched.of_field.origin
-    return [fetched.errors.get(item) or fetched.slice_of(item, origin(item)) for item in items]
+def _as_slices(fetched: Fetched, _: FieldRead) -> list[Slice | FeatstoreError]:
+    assert isinstance(fetched, Pipeline)
+    return fetched.checked_slices()
 
 
 def fetch_slices(requests: Requests) -> list[Slice]:
@@ -155,7 +144,7 @@ def read_layouts(
         layouts: list[Layout | None] = [coding.layout for coding in rows.codings]
         return [[layouts[n] for n in rows.coding_of[:, one.slot].tolist()] for one in fields]
 
-    def as_layouts(fetched: Pipeline, _: FieldRead) -> list[Layout | None]:
+    def as_layouts(fetched: Fetched, _: FieldRead) -> list[Layout | None]:
         return [None if item in fetched.errors else fetched.layout_of(item) for item in items]
 
     no_frames = [0] * len(items)
@@ -167,16 +156,17 @@ def run_plans(
     requests: Requests, handles: HandleCache, planner: Planner[T]
 ) -> list[tuple[Location, T] | FeatstoreError]:
     """Returns each item's archive and the result of its plan, or its error."""
-    fetched = Plans(requests, handles, planner)
+    fetched = _Plans(requests, handles, planner)
     found, locate = fetched.results, fetched.requests.location
     return [fetched.errors.get(n) or (locate(n), found[n]) for n in range(len(requests.keys))]
 
 
-def without_errors(found: list[T | FeatstoreError]) -> list[T]:
-    """Returns the list if it holds no error. Otherwise empties it, and raises the first."""
-    results: list[Any] = found
-    for number in range(len(found)):
-        if isinstance(found[number], FeatstoreError):
-            results[:] = [found[number]]  # An error that its own frames can reach forms a cycle.
-            raise results.pop()
-    return results
+class _Plans(Fetching):
+    def __init__(self, requests: Requests, handles: HandleCache, planner: Planner[Any]) -> None:
+        self.handles, self._planner = handles, planner
+        self.results: dict[int, Any] = {}
+        self.start(requests)
+        self.settle()
+
+    def plan_item(self, opened: OpenFile, item: int) -> Plan[None]:
+        self.results[item] = yield from self._planner(opened, self.requests, item)

@@ -1,20 +1,15 @@
 """The columns of a scanned store: one for records and cells, and one for packed rows."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from featstore.codecs.decoding import Slice
-from featstore.codecs.rows import (
-    EncodedRows,
-    is_as_is,
-)
-from featstore.errors import (
-    FeatstoreError,
-    raise_if_out_of_resources,
-)
+from featstore.codecs.rows import EncodedRows, is_as_is
+from featstore.errors import FeatstoreError, raise_if_out_of_resources
 from featstore.format.blocks import CHECKSUM_SIZE
 from featstore.format.fields import Field, origin_of
 from featstore.format.layout import Array, Layout
@@ -24,8 +19,9 @@ from featstore.format.row_ids import RowIds, Strings, chosen_ids, id_at
 from featstore.groups import Column
 from featstore.native import kernel
 from featstore.reading.assembly import as_values
-from featstore.reading.fetching import Failures
-from featstore.reading.kernel_pipeline import Pipeline
+from featstore.reading.chained import Fetched
+from featstore.reading.fetching import Failures, raise_first
+from featstore.reading.kernel_pipeline import ItemsFailed, Pipeline
 from featstore.reading.read import fetch_each, read, without_errors
 from featstore.reading.requests import FieldRead, Requests, RowCoding, Rows
 from featstore.storage.handles import HandleCache
@@ -111,9 +107,9 @@ class RecordColumn(Column):
         return requests.for_field(self.field, [start] * count, [stop] * count)
 
 
-def _as_one(fetched: Pipeline, read: FieldRead) -> list[Array]:
+def _as_one(fetched: Fetched, read: FieldRead) -> list[Array]:
     """Decodes one record into pooled memory, as `as_values` does only for several."""
-    fetched.raise_first()
+    raise_first(fetched.errors)
     (frames,), (form,), _ = fetched.measure()
     if form.time_axis or form.is_scalar:
         return as_values(fetched, read)
@@ -176,6 +172,10 @@ class PackedRows:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    @property
+    def sizes(self) -> Array:
+        return np.subtract(self.bounds[:, -1], self.bounds[:, 0])
+
     def select(self, items: Array) -> "PackedRows":
         """Returns the rows at these ascending positions.
 
@@ -200,37 +200,28 @@ class PackedRows:
         location = self.packs[self.pack_of[row]].location
         return origin_of(location, (field,), id_at(self.ids, row), field)
 
-    def codings(self, field: Field) -> tuple[list[Coding], Array]:
-        """Returns a field's distinct codings, and the position of each row's among them."""
-        codings, of_pack = numbered(pack.codings[field.slot] for pack in self.packs)
-        return codings, of_pack[self.pack_of]
+    def codings(self, field: Field) -> list[Coding]:
+        """Returns a field's codings, without repeats."""
+        return list(dict.fromkeys(pack.codings[field.slot] for pack in self.packs))
 
     def read(self, field: Field, take: Callable[[Pipeline, Array], T]) -> tuple[T, Failures]:
         """Reads one field of every row. `take` makes the result from the rows that are intact."""
-        if whole := self._whole_rows:
-            whole.number = field.slot
-            result = take(whole, np.arange(len(self)))
-            whole.collect_failures()
-            if not whole.failures:
-                return result, {}
-            self._whole_rows = None
-
-        is_small = (self.bounds[:, -1] - self.bounds[:, 0]).mean() <= _WHOLE_ROW_BYTES
-        slots = range(self.bounds.shape[1] - 1) if is_small else range(field.slot, field.slot + 1)
-
-        def assemble(fetched: Pipeline, _: FieldRead) -> Any:
-            if slots[fetched.number] != field.slot:
-                return None
-            result = take(fetched, np.delete(np.arange(len(self)), list(fetched.errors)))
-            fetched.confirm()
-            self._whole_rows = fetched if len(slots) > 1 and not fetched.errors else None
-            return result
-
-        reads = [FieldRead(field._replace(slot=number)) for number in range(len(slots))]
-        results, failures = read(self._requests(slots), reads, self.handles, assemble)
-        for error in failures.values():
+        slots = range(self.bounds.shape[1] - 1)
+        if not self._whole_rows and self.sizes.mean() > _WHOLE_ROW_BYTES:
+            slots = slots[field.slot : field.slot + 1]
+        reads = (FieldRead(field._replace(slot=number)) for number in range(len(slots)))
+        fetched = self._whole_rows or Pipeline(self._requests(slots), [*reads], self.handles, 1)
+        fetched.number, self._whole_rows = slots.index(field.slot), None
+        while True:
+            with suppress(ItemsFailed):  # Decode again, without the rows that failed.
+                result = take(fetched, np.delete(np.arange(len(self)), list(fetched.errors)))
+                fetched.confirm()
+                break
+        for error in fetched.errors.values():
             raise_if_out_of_resources(error)
-        return results[slots.index(field.slot)], failures
+        if len(slots) > 1 and not fetched.errors:
+            self._whole_rows = fetched
+        return result, fetched.errors
 
     def _requests(self, slots: range) -> Requests:
         """Returns requests for rows that have only these slots."""
@@ -280,9 +271,11 @@ class RowColumn(Column):
         return self._string_layout(stop - start - CHECKSUM_SIZE)
 
     def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
-        values, failures = self._decoded = self._decoded or self._decode()
-        if error := failures.get(item):
-            raise type(error)(*error.args)
+        values, failures = self._decoded = self._decoded or self._rows.read(
+            self._field, self._values
+        )
+        if item in failures:
+            raise_first(failures, [item])
         assert self._layout
         if isinstance(values, Strings):
             first, end = values.bounds[item : item + 2].tolist()
@@ -296,18 +289,18 @@ class RowColumn(Column):
         return RowColumn(self._rows.select(items), self._field)
 
     def matrix(self) -> Array | Strings:
-        values, failures = self._decoded or self._decode()
-        _raise_first(failures)
+        values, failures = self._decoded or self._rows.read(self._field, self._values)
+        raise_first(failures)
         return values
 
     def encoded_rows(self) -> EncodedRows | None:
-        codings, _ = self._rows.codings(self._field)
+        codings = self._rows.codings(self._field)
         if len(codings) != 1:
             return None
         stored, failures = self._rows.read(
             self._field, lambda fetched, _: b"" if fetched.errors else fetched.stored_rows()
         )
-        _raise_first(failures)
+        raise_first(failures)
         sizes = self.stored_sizes() - CHECKSUM_SIZE
         return EncodedRows(*codings[0], np.frombuffer(stored, np.uint8), sizes)
 
@@ -328,7 +321,7 @@ class RowColumn(Column):
     def string_sizes(self) -> Array | None:
         if not self._field.is_string:
             return None
-        if all(is_as_is(coding.parameters) for coding in self._rows.codings(self._field)[0]):
+        if all(is_as_is(coding.parameters) for coding in self._rows.codings(self._field)):
             return self.stored_sizes() - CHECKSUM_SIZE
         strings = self.matrix()
         assert isinstance(strings, Strings)
@@ -338,11 +331,8 @@ class RowColumn(Column):
         assert self._layout
         return self._layout._replace(shape=(size,), chunk_frames=max(size, 1))
 
-    def _decode(self) -> tuple[Array | Strings, Failures]:
-        """Returns every value, and the rows that failed. The values of those mean nothing."""
-        return self._rows.read(self._field, self._values)
-
     def _values(self, fetched: Pipeline, intact: Array) -> Array | Strings:
+        """Returns every value. Those of rows that are not intact mean nothing."""
         layout = self._layout
         assert layout
         if self._field.is_string:
@@ -354,9 +344,3 @@ class RowColumn(Column):
         rows[intact] = intact
         fetched.decode_padded(values, rows, np.zeros((), layout.dtype), pads_left=False)
         return values
-
-
-def _raise_first(failures: Failures) -> None:
-    if failures:
-        error = failures[min(failures)]
-        raise type(error)(*error.args)

@@ -5,17 +5,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from featstore.archive.fetch import (
-    RECOVER,
-    fetch_description,
-    fits_kind,
-    layout_of_cell,
-)
+from featstore.archive.fetch import RECOVER, fetch_description, fits_kind, layout_of_cell
 from featstore.archive.packs import by_pack, fetch_pack, read_listed
 from featstore.codecs.chunks import find_codec
 from featstore.codecs.rows import is_as_is
@@ -42,9 +36,10 @@ from featstore.format.pack import (
 from featstore.format.record import FINGERPRINT
 from featstore.format.row_ids import Strings, id_at, texts_of
 from featstore.groups import PIECE_BYTES, Column, Group, LeftOut, Scan
+from featstore.reading.assembly import reject_wrong_kind
+from featstore.reading.chained import Fetched
 from featstore.reading.fetching import Failures
 from featstore.reading.files import OpenFile
-from featstore.reading.kernel_pipeline import Pipeline
 from featstore.reading.read import read, run_plans
 from featstore.reading.requests import FieldRead, Requests
 from featstore.reading.stored_columns import (
@@ -95,21 +90,15 @@ def scan_entries(
     for is_pack, own in by_pack(entries):
         if is_pack:
             yield from _scan_pack(source, own, archive_fields, request, takes)
-        else:
-            records = (
-                (
-                    source.location,
-                    Listed(
-                        entry.id,
-                        entry.key,
-                        FINGERPRINT.pack(hash_id(entry.id.encode()), entry.checksum),
-                        before.key if before else "",
-                    ),
-                )
-                for before, entry in pairwise(chain([None], own))
-                if entry and (takes is None or takes(entry.id))
-            )
-            yield from record_groups(records, archive_fields, request)
+            continue
+        records, previous_key = [], ""
+        for entry in own:
+            if takes is None or takes(entry.id):
+                fingerprint = FINGERPRINT.pack(hash_id(entry.id.encode()), entry.checksum)
+                listed = Listed(entry.id, entry.key, fingerprint, previous_key)
+                records.append((source.location, listed))
+            previous_key = entry.key
+        yield from record_groups(records, archive_fields, request)
 
 
 # Records and samples
@@ -122,6 +111,7 @@ def record_groups(
     records: Iterable[tuple[Location, Listed]], archive_fields: Fields, request: ScanRequest
 ) -> Scan:
     """Describes records, a page at a time. The request may want only some of `archive_fields`."""
+    stored = request.stored.items()
     for page in bounded_runs(records, _description_size, PAGE_RECORDS, PAGE_BYTES):
         locations, items = zip(*page, strict=True)
         columns, errors = _describe(locations, items, request)
@@ -133,7 +123,7 @@ def record_groups(
                 if n not in errors and (not columns or item.may_have_attrs(columns[0][0][n]))
             ]
             requests = listed_requests([locations[n] for n in wanted], [items[n] for n in wanted])
-            planner = partial(_fetch_attrs, [page[n] for n in wanted], archive_fields)
+            planner = partial(_fetch_attrs, [items[n] for n in wanted], archive_fields)
             for n, found in zip(wanted, run_plans(requests, request.handles, planner), strict=True):
                 if isinstance(found, FeatstoreError):
                     errors[n] = found
@@ -146,12 +136,8 @@ def record_groups(
                 continue
             location, listed, each = locations[own.start], items[own], attrs[own]
             named = {
-                name: RecordColumn(
-                    location, request.handles, field, listed, layouts[own], cells[own]
-                )
-                for (name, field), (layouts, cells) in zip(
-                    request.stored.items(), columns, strict=True
-                )
+                name: RecordColumn(location, request.handles, field, listed, found[own], cells[own])
+                for (name, field), (found, cells) in zip(stored, columns, strict=True)
             }
             ids = Strings.of([item.id.encode() for item in listed])
             shared = each.count(each[0]) == len(each)
@@ -181,66 +167,44 @@ def _runs(
 
 
 def _describe(
-    locations: Sequence[Location],
-    items: Sequence[Listed],
-    request: ScanRequest,
-    is_whole: bool = False,
+    locations: Sequence[Location], items: Sequence[Listed], request: ScanRequest
 ) -> tuple[list[_Described], Failures]:
-    """Reads each field's layouts and cells, and no frame of any record unless `is_whole`."""
-    reads = [
-        FieldRead(
-            field, None, [None if is_whole or item.is_cell(field.slot) else 0 for item in items]
-        )
-        for field in request.stored.values()
-    ]
-    if not reads:
-        return [], {}
-    columns, errors = read(
-        listed_requests(locations, items), reads, request.handles, partial(_as_described, items)
-    )
-    # A 0-d array refuses even an empty slice, and is quickly read whole.
-    if not is_whole and (again := [n for n, one in errors.items() if isinstance(one, UsageError)]):
-        found, failed = _describe(
-            [locations[n] for n in again], [items[n] for n in again], request, True
-        )
-        errors = {n: error for n, error in errors.items() if not isinstance(error, UsageError)}
-        errors |= {again[n]: error for n, error in failed.items()}
-        for (layouts, cells), own in zip(columns, found, strict=True):
-            for n, layout, cell in zip(again, *own, strict=True):
-                layouts[n], cells[n] = layout, cell
-    return columns, errors
+    """Reads each field's layouts and cells, and no frame of any record."""
+    requests, scalars = listed_requests(locations, items), set[int]()
+    while request.stored:
+        reads = []
+        for field in request.stored.values():
+            is_whole = (n in scalars or item.is_cell(field.slot) for n, item in enumerate(items))
+            reads.append(FieldRead(field, None, [None if whole else 0 for whole in is_whole]))
+        columns, errors = read(requests, reads, request.handles, partial(_as_described, items))
+        # A 0-d array refuses even an empty slice, so it is tried again whole.
+        refused = {n for n, error in errors.items() if isinstance(error, UsageError)}
+        if refused <= scalars:
+            return columns, errors
+        scalars |= refused
+    return [], {}
 
 
-def _as_described(items: Sequence[Listed], fetched: Pipeline, read: FieldRead) -> _Described:
+def _as_described(items: Sequence[Listed], fetched: Fetched, read: FieldRead) -> _Described:
     field, layouts = read.field, list[Any]([None] * len(items))
     cells: list[Array | None] = [None] * len(items)
     intact = [n for n in range(len(items)) if n not in fetched.errors]
     if not field.is_array and (own := [n for n in intact if items[n].is_cell(field.slot)]):
         for n, cell in zip(own, fetched.values(own, None, False, False), strict=True):
             layouts[n], cells[n] = layout_of_cell(cell), cell
-        fetched.confirm()
-    misfits: Failures = {}
     for n in intact:
-        layout = layouts[n] = layouts[n] or fetched.layout_of(n)
-        if not (layout and fits_kind(field, layout)):
-            cause = f"its value is not {field.kind.phrase}. {RECOVER}"
-            misfits[n] = CorruptError(f"{fetched.of_field.origin(n)}: {cause}")
-    if misfits:
-        fetched.reject(misfits)
+        layouts[n] = layouts[n] or fetched.layout_of(n)
+    if wrong := [n for n in intact if not (layouts[n] and fits_kind(field, layouts[n]))]:
+        reject_wrong_kind(fetched, read, wrong)
     return layouts, cells
 
 
 def _fetch_attrs(
-    records: list[tuple[Location, Listed]],
-    fields: Fields,
-    file: OpenFile,
-    requests: Requests,
-    n: int,
+    items: list[Listed], fields: Fields, file: OpenFile, requests: Requests, n: int
 ) -> Plan[bytes]:
-    (location, item), expected = records[n], requests.fingerprint(n)
+    origin, expected = origin_of(requests.location(n), fields, items[n].id), requests.fingerprint(n)
     assert expected
-    origin = origin_of(location, fields, item.id)
-    attrs, _ = yield from fetch_description(origin, file.source, item.key, fields, expected)
+    attrs, _ = yield from fetch_description(origin, file.source, items[n].key, fields, expected)
     return compact_attrs(attrs)
 
 
@@ -363,7 +327,7 @@ def _bounded_groups(rows: PackedRows, attrs: _RowAttrs, request: ScanRequest) ->
     """Yields rows of one layout, in groups of equal size that fit in `PIECE_BYTES`."""
     first = rows.packs[0]
     decoded = sum(first.codings[field.slot].layout.nbytes for field in request.stored.values())
-    sizes = np.maximum(rows.bounds[:, -1] - rows.bounds[:, 0], decoded)
+    sizes = np.maximum(rows.sizes, decoded)
     if len(rows.packs) > 1 and any(_has_compressed_text(pack, request) for pack in rows.packs):
         sizes *= _TEXT_RATIO
     if not isinstance(attrs, bytes):

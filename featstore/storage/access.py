@@ -1,83 +1,61 @@
 """Operations on files and folders, wherever they are. Only this module chooses a backend."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import IO, TypeVar, cast
+from typing import IO, TYPE_CHECKING, cast
 
+from featstore import system
 from featstore.errors import storage_error
 from featstore.lazy import load
-from featstore.storage.backend import Backend, FileStatus, Replies, Suffixes, Wanted
-from featstore.storage.caching import CachedSource, CachingBackend
-from featstore.storage.local import LocalBackend
+from featstore.storage.caching import CachedSource
+from featstore.storage.local import FileStatus, LocalBackend, Suffixes, local_status
 from featstore.storage.location import CachedLocation, Location
 from featstore.storage.source import BlockCache, Source
+from featstore.storage.source import read_each as read_each
 
-A = TypeVar("A")
-R = TypeVar("R")
-_LOCAL: Backend = LocalBackend()
+if TYPE_CHECKING:
+    from featstore.storage.remote.backends import Server
+
+_LOCAL = LocalBackend()
 
 
-def backend_of(location: Location) -> Backend:
-    """Returns the backend that handles a location, without any I/O."""
-    if isinstance(location, CachedLocation):
-        return _caching(location.scheme if location.is_remote else None)
-    return _remote_backend(location.scheme) if location.is_remote else _LOCAL
+def backend_of(location: Location) -> "LocalBackend | Server":
+    """Returns the backend that handles a location, without any I/O. It ignores a disk cache."""
+    return _LOCAL if location.is_local else _server(location.scheme)
+
+
+@cache
+def _server(scheme: str) -> "Server":
+    return cast("Server", load("featstore.storage.remote.backends").backend_for(scheme))
 
 
 def open_source(location: Location) -> Source:
-    return backend_of(location).open(location)
+    if not isinstance(location, CachedLocation):
+        return backend_of(location).open(location)
+    source = refer_to(location)
+    source.read(0, 0)
+    return source
+
+
+def refer_to(location: Location, start: bytes = b"") -> Source:
+    """Returns a source that may delay its first request, and trusts `start` meanwhile."""
+    refer = backend_of(location).refer
+    if isinstance(location, CachedLocation):
+        return CachedSource(location, start, refer)
+    return refer(location, start)
 
 
 def with_block_cache(source: Source, block_size: int = 2**16) -> Source:
     """Prepares a source for many small reads. A local file needs no cache."""
-    return source if backend_of(source.location).is_local else BlockCache(source, block_size, 8)
-
-
-def read_each(wanted: Wanted) -> Replies:
-    """Reads many ranges of files on any backends. See `Backend.read_each`."""
-    return _call_in_batches(wanted, [backend_of(source.location).read_each for source, _ in wanted])
+    return source if source.location.is_local else BlockCache(source, block_size)
 
 
 def statuses(locations: Sequence[Location]) -> list[FileStatus]:
-    """Returns the status of files on any backends. See `Backend.statuses`."""
-    return _call_in_batches(locations, [backend_of(location).statuses for location in locations])
-
-
-def _call_in_batches(
-    items: Sequence[A], calls: Sequence[Callable[[Sequence[A]], list[R]]]
-) -> list[R]:
-    """Calls each distinct function once with all its items, and returns the results in order."""
-    groups: dict[Callable[[Sequence[A]], list[R]], list[int]] = {}
-    for number, call in enumerate(calls):
-        groups.setdefault(call, []).append(number)
-    results: dict[int, R] = {}
-    for call, numbers in groups.items():
-        results.update(zip(numbers, call([items[number] for number in numbers]), strict=True))
-    return [results[number] for number in range(len(items))]
-
-
-def distrust(source: Source) -> bool:
-    """Drops the cached bytes of a read that found damage. Returns whether a retry may help."""
-    if isinstance(source, CachedSource):
-        source.distrust()
-    return isinstance(source, CachedSource)
-
-
-def doubt_version(source: Source) -> None:
-    """Makes sure that the next read gives no cached bytes of a file that has been replaced."""
-    if isinstance(source, CachedSource):
-        source.doubt_version()
-
-
-@cache
-def _caching(scheme: str | None) -> Backend:
-    return cast("Backend", CachingBackend(_LOCAL if scheme is None else _remote_backend(scheme)))
-
-
-@cache
-def _remote_backend(scheme: str) -> Backend:
-    return cast("Backend", load("featstore.storage.remote.backends").backend_for(scheme))
+    """Returns each file's status, or raises the first failure. Servers are asked in parallel."""
+    remote = [location for location in locations if not location.is_local]
+    found = iter(_server(remote[0].scheme).statuses(remote) if remote else ())
+    return [local_status(at) if at.is_local else next(found) for at in locations]
 
 
 def walk(folder: Location, suffixes: Suffixes = "") -> Iterator[str]:
@@ -94,12 +72,14 @@ def is_folder(location: Location) -> bool:
 
 
 def may_list(folder: Location) -> bool:
+    """Returns whether the backend can list folders, and this user may list this one."""
     return backend_of(folder).may_list(folder)
 
 
 def real_path(location: Location) -> str:
     """Returns a path that is the same for every link to the file. It may hold secrets."""
-    return backend_of(location).real_path(location)
+    path = location.path
+    return system.with_slashes(system.real_path(path)) if location.is_local else path
 
 
 def matches(pattern: Location) -> list[Location]:
@@ -109,7 +89,9 @@ def matches(pattern: Location) -> list[Location]:
 
 
 def check_writable(location: Location) -> None:
-    backend_of(location).check_writable(location)
+    """Raises, without any I/O, for a kind of location that can never be written."""
+    if not location.is_local:
+        _server(location.scheme).check_writable(location)
 
 
 def whole_file(location: Location, replace: bool = True) -> AbstractContextManager[IO[bytes]]:
@@ -126,6 +108,7 @@ def move_file(source: Location, target: Location) -> None:
 
 
 def remove_file(file: Location) -> None:
+    """Deletes a file, if there is one."""
     backend_of(file).remove_file(file)
 
 

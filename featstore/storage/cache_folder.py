@@ -13,8 +13,9 @@ import stat
 import struct
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import lru_cache
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from featstore import system
@@ -27,7 +28,6 @@ from featstore.storage.source import ByteRange
 BLOCK = 4096
 _VERSION_BYTES, _COUNTER_BYTES = 32, 16
 _HEADER_BYTES = _VERSION_BYTES + _COUNTER_BYTES
-_ABSENT = bytes(4)
 _TOUCH_SECONDS = 60
 # The parameters of a signed URL change while the file stays the same. They are ignored only if the
 # URL has a signature, since otherwise they may select the file.
@@ -46,6 +46,20 @@ def mirror_name(location: CachedLocation) -> str:
     return f"{_hash_of(location.store, [])[:16]}-{_hash_of(file, _naming_parameters(file))[:32]}"
 
 
+class Miss(NamedTuple):
+    """A range that is not wholly cached, as three runs of whole blocks."""
+
+    number: int  # the range's position among those that were asked for
+    head: bytes
+    lacking: ByteRange
+    tail: bytes
+
+
+def cut(blocks: bytes, part: ByteRange) -> bytes:
+    """Returns a range, given the blocks that it touches."""
+    return blocks[part.offset % BLOCK :][: part.size]
+
+
 class Mirror:
     """A sparse local copy of one version of one file.
 
@@ -56,14 +70,62 @@ class Mirror:
 
     def __init__(self, path: str, size: int, version_tag: str) -> None:
         self.path, self._size = path, size
-        self.header = hashlib.sha256(ascii(("featstore", 2, size, version_tag)).encode()).digest()
+        self._header = hashlib.sha256(ascii(("featstore", 2, size, version_tag)).encode()).digest()
         self._data = -(-(_HEADER_BYTES + 4 * -(-size // BLOCK)) // BLOCK) * BLOCK
 
-    def open(self, since: float) -> system.OwnedFile | None:
+    def read(
+        self, parts: Sequence[ByteRange], checks: bool, since: float
+    ) -> tuple[list[bytes], list[Miss]]:
+        """Returns the bytes of each range, which are empty for a miss, and the misses.
+
+        Without `checks`, it verifies only a range that includes the file's header.
+        """
+        answers, misses = [b""] * len(parts), []
+        with self._open(since) or nullcontext() as file:
+            for number, part in enumerate(parts):
+                blocks = self._blocks_of(part)
+                found: list[Any] = [None] * len(blocks)
+                if file and blocks:
+                    with suppress(OSError):
+                        if part.offset and not checks and (data := self._peek(file.fileno(), part)):
+                            answers[number] = data
+                            continue
+                        found = self._read_blocks(file.fileno(), blocks)
+                if None not in found:
+                    answers[number] = cut(b"".join(found), part)
+                    continue
+                first, stop = found.index(None), len(found) - found[::-1].index(None)
+                lacking = ByteRange(blocks[first] * BLOCK, (stop - first) * BLOCK)
+                misses.append(
+                    Miss(number, b"".join(found[:first]), lacking, b"".join(found[stop:]))
+                )
+        return answers, misses
+
+    def write(self, offset: int, data: bytes) -> int:
+        """Writes blocks, and returns by how many bytes the folder grew."""
+        flags = os.O_RDWR | os.O_CREAT | system.NO_LINKS
+        with system.OwnedFile(system.open_descriptor(self.path, flags, 0o600)) as file:
+            if self._is_in(file.fileno()):
+                return self._write_blocks(file.fileno(), offset, data)
+            freed = _read_count(file.fileno(), _VERSION_BYTES) or 0
+        system.unlink(self.path)  # A process that is reading the old version keeps its open file.
+        with system.OwnedFile(system.open_descriptor(self.path, flags | os.O_EXCL, 0o600)) as file:
+            system.make_sparse(file.fileno())
+            system.write_at(file.fileno(), 0, self._header)
+            return self._write_blocks(file.fileno(), offset, data) - freed
+
+    def drop(self, ranges: Iterable[ByteRange]) -> None:
+        with suppress(OSError), system.open_owned(self.path, os.O_RDWR | system.NO_LINKS) as file:
+            for blocks in map(self._blocks_of, ranges):
+                if any(sums := _checksums(file.fileno(), blocks)):
+                    at = _HEADER_BYTES + 4 * blocks.start
+                    system.write_at(file.fileno(), at, bytes(len(sums)))
+
+    def _open(self, since: float) -> system.OwnedFile | None:
         """Opens the mirror and marks it as in use, if it exists and has this version."""
         with suppress(OSError):
             file = system.open_owned(self.path, os.O_RDONLY | system.NO_LINKS | system.NO_WAIT)
-            if self.is_in(file.fileno()):
+            if self._is_in(file.fileno()):
                 with suppress(OSError):  # The disk may be read-only.
                     if os.fstat(file.fileno()).st_mtime < max(since, time.time() - _TOUCH_SECONDS):
                         os.utime(self.path, (time.time(), time.time()))
@@ -71,62 +133,44 @@ class Mirror:
             file.close()
         return None
 
-    def is_in(self, fd: int) -> bool:
-        """Returns whether the open file is a mirror of this version."""
-        return system.read_at(fd, 0, _VERSION_BYTES) == self.header
+    def _is_in(self, fd: int) -> bool:
+        return system.read_at(fd, 0, _VERSION_BYTES) == self._header
 
-    def read_unchecked(self, fd: int, offset: int, size: int) -> bytes | None:
-        """Reads bytes that have their own checksums. Returns None unless all are cached."""
-        first, count = offset // BLOCK, (offset + size - 1) // BLOCK - offset // BLOCK + 1
-        sums = system.read_at(fd, _HEADER_BYTES + 4 * first, 4 * count)
-        if len(sums) < 4 * count or 0 in sums[3::4]:
+    def _blocks_of(self, part: ByteRange) -> range:
+        stop = min(part.offset + part.size, self._size)
+        return range(part.offset // BLOCK, -(-stop // BLOCK) if stop > part.offset else 0)
+
+    def _peek(self, fd: int, part: ByteRange) -> bytes | None:
+        """Reads a range without verifying it. Returns None unless all of it is cached."""
+        blocks, size = self._blocks_of(part), min(part.size, self._size - part.offset)
+        sums = _checksums(fd, blocks)
+        if len(sums) < 4 * len(blocks) or 0 in sums[3::4]:
             return None
-        data = system.read_at(fd, self._data + offset, size)
+        data = system.read_at(fd, self._data + part.offset, size)
         return data if len(data) == size else None
 
-    def read_blocks(self, fd: int | None, blocks: range) -> list[bytes | None]:
-        """Reads and checks blocks. Returns None for each that is absent or damaged."""
-        sums = b"" if fd is None else _checksums(fd, blocks)
-        if fd is None or not any(sums):
+    def _read_blocks(self, fd: int, blocks: range) -> list[bytes | None]:
+        """Reads and verifies blocks. Returns None for each that is absent or damaged."""
+        if not any(sums := _checksums(fd, blocks)):
             return [None] * len(blocks)
-        span = self.span_of(blocks)
-        parts = split(system.read_at(fd, self._data + span.offset, span.size), len(blocks))
+        data = system.read_at(fd, self._data + blocks.start * BLOCK, len(blocks) * BLOCK)
+        parts = (data[n * BLOCK : (n + 1) * BLOCK] for n in range(len(blocks)))
         return [
-            part if sums[4 * n : 4 * n + 4] == _checksum(part, blocks.start + n) else None
+            part if sums[4 * n : 4 * n + 4] == _checksum(part, blocks[n]) else None
             for n, part in enumerate(parts)
         ]
 
-    def write_blocks(self, fd: int, first: int, data: bytes) -> int:
-        """Writes blocks, and returns by how much the count of the mirror's bytes grew."""
-        parts = split(data, -(-len(data) // BLOCK))
-        present = sum(map(bool, _checksums(fd, range(first, first + len(parts)))[3::4]))
-        before = _counted(fd)
-        system.write_at(fd, self._data + first * BLOCK, data)
-        sums = b"".join(_checksum(part, first + n) for n, part in enumerate(parts))
-        system.write_at(fd, _HEADER_BYTES + 4 * first, sums)
+    def _write_blocks(self, fd: int, offset: int, data: bytes) -> int:
+        blocks = self._blocks_of(ByteRange(offset, len(data)))
+        present = sum(map(bool, _checksums(fd, blocks)[3::4]))
+        before = _read_count(fd, _VERSION_BYTES) or 0
+        system.write_at(fd, self._data + offset, data)
+        sums = (_checksum(data[n * BLOCK : (n + 1) * BLOCK], at) for n, at in enumerate(blocks))
+        system.write_at(fd, _HEADER_BYTES + 4 * blocks.start, b"".join(sums))
         # We count too, because some file systems, such as ZFS, report new blocks seconds late.
-        after = max(before + BLOCK * (len(parts) - present), system.bytes_on_disk(fd))
-        system.write_at(fd, _VERSION_BYTES, _counter(after))
+        after = max(before + BLOCK * (len(blocks) - present), system.bytes_on_disk(fd))
+        _write_count(fd, _VERSION_BYTES, after)
         return after - before
-
-    def drop(self, ranges: Iterable[ByteRange]) -> None:
-        with suppress(OSError), system.open_owned(self.path, os.O_RDWR | system.NO_LINKS) as file:
-            for blocks in map(self.blocks_of, ranges):
-                if any(_checksums(file.fileno(), blocks)):
-                    system.write_at(
-                        file.fileno(), _HEADER_BYTES + 4 * blocks.start, _ABSENT * len(blocks)
-                    )
-
-    def blocks_of(self, part: ByteRange) -> range:
-        return range(part.offset // BLOCK, -(-min(part.offset + part.size, self._size) // BLOCK))
-
-    def span_of(self, blocks: range) -> ByteRange:
-        start = blocks.start * BLOCK
-        return ByteRange(start, min(blocks.stop * BLOCK, self._size) - start)
-
-
-def split(data: bytes, count: int) -> list[bytes]:
-    return [data[at : at + BLOCK] for at in range(0, count * BLOCK, BLOCK)]
 
 
 def _checksums(fd: int, blocks: range) -> bytes:
@@ -151,7 +195,7 @@ def _naming_parameters(file: Location) -> list[tuple[str, str]]:
 def _hash_of(location: Location, query: list[tuple[str, str]]) -> str:
     options = location.options
     endpoint = options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url")
-    place = location.name if location.is_remote else location.path
+    place = location.path if location.is_local else location.name
     return hashlib.sha256(ascii((place, query, endpoint)).encode()).hexdigest()
 
 
@@ -163,7 +207,7 @@ _OWN_IDLE_SECONDS = 7 * 86_400
 _LOCK_SECONDS = 1.0
 _FREE_SHARE = 0.1  # the share of the disk that a cache with no limit leaves free
 
-Fill = tuple[Mirror, int, bytes]  # a mirror, the number of a block, and data from there on
+Fill = tuple[Mirror, int, bytes]  # a mirror, the offset of a block, and data from there on
 
 
 class CacheFolder:
@@ -188,21 +232,20 @@ class CacheFolder:
         if not (fills and self.is_usable) or time.monotonic() < self._paused_until:
             return
         with self._pausing_on_errors(), closing(self._locked()) as lock:
-            usage = lock.fd
-            counted = system.read_at(usage, 0, _COUNTER_BYTES)
-            used = int.from_bytes(counted[:8], "little")
+            counted = _read_count(lock.fd, 0)
+            used = counted or 0
             wanted = sum(len(data) + _OVERHEAD for _, _, data in fills)
             limit = self._limit(used)
-            if not self._has_measured or counted != _counter(used) or used + wanted > limit:
+            if not self._has_measured or counted is None or used + wanted > limit:
                 used, self._has_measured = self._make_room(fills[0][0], limit, wanted), True
             # The bytes are counted before they are written, in case this process is killed.
-            system.write_at(usage, 0, _counter(min(used + wanted, max(limit, used))))
-            for mirror, first, data in fills:
+            _write_count(lock.fd, 0, min(used + wanted, max(limit, used)))
+            for mirror, offset, data in fills:
                 if used + len(data) + len(data) // 512 + _OVERHEAD > limit:
                     self._paused_until = time.monotonic() + _PAUSE_SECONDS
                 else:
-                    used += _write(mirror, first, data)
-            system.write_at(usage, 0, _counter(max(used, 0)))
+                    used += mirror.write(offset, data)
+            _write_count(lock.fd, 0, max(used, 0))
 
     def _limit(self, used: int) -> int:
         if self._options.limit is not None:
@@ -241,14 +284,10 @@ class CacheFolder:
             yield
         except OSError as error:
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
-            if self._has_warned:
-                return
-            self._has_warned = True
-            logging.getLogger("featstore").warning(
-                "Cannot add to the cache in %s: %s. Reads go on without it.",
-                self.path,
-                error.strerror,
-            )
+            if not self._has_warned:
+                self._has_warned = True
+                message = "Cannot add to the cache in %s: %s. Reads go on without it."
+                logging.getLogger("featstore").warning(message, self.path, error.strerror)
 
 
 @lru_cache(64)
@@ -256,34 +295,20 @@ def folder_for(options: CacheOptions) -> CacheFolder:
     return CacheFolder(options)
 
 
-def _write(mirror: Mirror, first: int, data: bytes) -> int:
-    """Writes blocks to a mirror, and returns by how many bytes the folder grew."""
-    flags = os.O_RDWR | os.O_CREAT | system.NO_LINKS
-    with system.OwnedFile(system.open_descriptor(mirror.path, flags, 0o600)) as file:
-        if mirror.is_in(file.fileno()):
-            return mirror.write_blocks(file.fileno(), first, data)
-        freed = _counted(file.fileno())
-    system.unlink(mirror.path)  # A process that is reading the old version keeps its open file.
-    with system.OwnedFile(system.open_descriptor(mirror.path, flags | os.O_EXCL, 0o600)) as file:
-        system.make_sparse(file.fileno())
-        system.write_at(file.fileno(), 0, mirror.header)
-        return mirror.write_blocks(file.fileno(), first, data) - freed
-
-
 def _on_disk(path: str, status: os.stat_result) -> int:
     """Returns the bytes that a mirror takes, by the larger of its own count and the system's."""
     with suppress(OSError), system.open_owned(path, os.O_RDONLY | system.NO_WAIT) as file:
-        return max(_counted(file.fileno()), system.bytes_on_disk(file.fileno()))
+        return max(_read_count(fd := file.fileno(), _VERSION_BYTES) or 0, system.bytes_on_disk(fd))
     return status.st_size
 
 
-def _counted(fd: int) -> int:
-    """Returns a mirror's count of its bytes, or 0 if that is missing or damaged."""
-    counter = system.read_at(fd, _VERSION_BYTES, _COUNTER_BYTES)
-    count = int.from_bytes(counter[:8], "little")
-    return count if counter == _counter(count) else 0
+def _read_count(fd: int, offset: int) -> int | None:
+    """Returns a count of bytes, or None if it is missing or damaged."""
+    data = system.read_at(fd, offset, _COUNTER_BYTES)
+    is_intact = len(data) == _COUNTER_BYTES and data[:8] == data[8:]
+    return int.from_bytes(data[:8], "little") if is_intact else None
 
 
-def _counter(used: int) -> bytes:
-    """Encodes the count of bytes twice, so that damage can be detected."""
-    return used.to_bytes(8, "little") * 2
+def _write_count(fd: int, offset: int, count: int) -> None:
+    """Writes the count twice, so that damage can be detected."""
+    system.write_at(fd, offset, count.to_bytes(8, "little") * 2)

@@ -14,7 +14,7 @@ from featstore.errors import (
     StorageError,
     WrongKindError,
 )
-from featstore.storage.access import backend_of, open_source, statuses
+from featstore.storage.access import open_source, statuses
 from featstore.storage.location import Location
 from featstore.storage.source import LocalSource, Source
 
@@ -73,13 +73,12 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def of_status(cls, location: Location, status: os.stat_result) -> "FileVersion":
-        return cls(
-            location, status.st_size, str(status.st_mtime_ns), _Inode.of(location.path, status)
-        )
+        inode = _Inode.of(location.path, status)
+        return cls(location, status.st_size, str(status.st_mtime_ns), inode)
 
     @classmethod
     def now(cls, location: Location) -> "FileVersion":
-        if backend_of(location).is_local:
+        if location.is_local:
             with suppress(OSError):  # Opening the file below reports the cause.
                 return cls.of_status(location, os.stat(location.path))
         with closing(open_source(location)) as source:
@@ -124,7 +123,7 @@ def versions_now(locations: Sequence[Location]) -> Iterator[FileVersion | Featst
     for start in range(0, len(locations), _REQUESTS_AT_ONCE):
         page = locations[start : start + _REQUESTS_AT_ONCE]
         known: dict[str, FileVersion | FeatstoreError] = {}
-        if slow := [at for at in page if not backend_of(at).is_local]:
+        if slow := [at for at in page if not at.is_local]:
             try:
                 for at, status in zip(slow, statuses(slow), strict=True):
                     known[at.key] = FileVersion(at, status.size, status.version_tag)

@@ -3,20 +3,12 @@
 import glob
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import IO
+from typing import IO, NamedTuple
 
 from featstore import system
-from featstore.errors import (
-    BusyError,
-    ExistsError,
-    FeatstoreError,
-    MissingFileError,
-    detached,
-    storage_error,
-)
-from featstore.storage.backend import FileStatus, Replies, Sink, Suffixes, Wanted
+from featstore.errors import BusyError, ExistsError, MissingFileError, storage_error
 from featstore.storage.durability import LockedFile, make_folder, start_draft
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor, LocalSource, Source
@@ -26,6 +18,16 @@ _TAIL_BYTES = 64
 _WRITE_BACK_BYTES = 2**23  # The disk gets this much at a time, while more is encoded.
 _PATIENCE = 0.05  # seconds to wait for the lock, which `is_locked` holds for an instant
 
+Suffixes = str | tuple[str, ...]
+
+
+class FileStatus(NamedTuple):
+    """What a listing of a folder tells about a file."""
+
+    size: int
+    version_tag: str  # see `Source.version_tag`
+    mtime_ns: int  # A server's file has a hash of its version here, or 0 if it has no version.
+
 
 class LocalSink:
     """A local archive under its writer's lock. Nothing is buffered, so a kill loses no byte.
@@ -34,8 +36,8 @@ class LocalSink:
     """
 
     def __init__(self, location: Location, exclusive: bool) -> None:
-        self.location = location
-        self.spool_folder: str | None = os.path.dirname(location.path)
+        self.location = location  # where the bytes written so far can be read
+        self.spool_folder = os.path.dirname(location.path)  # for bytes that wait to be appended
         taken = ExistsError(
             f"{location}: the file exists. Use mode='a' to add to it, or mode='w' to replace it."
         )
@@ -55,12 +57,13 @@ class LocalSink:
         except OSError as error:
             raise storage_error(str(location), "open it for writing", error) from None
         self._has_failed = False
-        self.has_moved = False
+        self.has_moved = False  # whether the file was renamed or deleted, as of the latest write
         if exclusive and self._size:  # Another writer used the file before we locked it.
             self.close()
             raise taken
 
     def write(self, offset: int, parts: Iterable[bytes]) -> None:
+        """Writes `parts` at `offset`, and drops whatever the file held from there on."""
         fd = self._file.fd
         try:
             status = os.fstat(fd)
@@ -90,8 +93,7 @@ class LocalSink:
         except OSError as error:
             raise storage_error(str(self.location), "sync it", error) from None
 
-    def commit(self) -> None:
-        self.sync()
+    commit = sync  # The file already has its final name.
 
     def close(self) -> None:
         self._file.close()
@@ -124,29 +126,22 @@ class LocalSink:
 
 
 class LocalBackend:
-    """The `Backend` for paths."""
+    """The operations on paths. `Server` in remote/backends.py has the same ones for URLs."""
 
-    is_local = can_list = is_shared = has_descriptors = True
-    requests_at_once = 1
-    read_ahead = 2**12  # The system reads ahead by itself.
-    search_bytes = 2**26
-
-    def open(self, location: Location) -> Source:
-        return LocalSource(location)
+    is_local = True
+    can_list = True  # whether it can list folders, and so expand glob patterns
+    is_shared = True  # whether other processes see the files that this process writes
+    requests_at_once = 1  # how many requests are worth making in parallel
+    read_ahead = 2**12  # the size of one request, for a file that is read in order
+    search_bytes = 2**26  # how much to read when searching for something that may be absent
 
     def refer(self, location: Location, start: bytes = b"") -> Source:
         return LocalSource(location)
 
-    def read_each(self, wanted: Wanted) -> Replies:
-        replies: Replies = []
-        for source, parts in wanted:
-            try:
-                replies.append([source.read(*part) for part in parts])
-            except FeatstoreError as error:
-                replies.append(detached(error))
-        return replies
+    open = refer
 
     def download(self, location: Location, file: IO[bytes], limit: int | None = None) -> bool:
+        """Copies a whole file. Returns False if it has over `limit` bytes."""
         with closing(LocalSource(location)) as source:
             if limit is not None and source.size > limit:
                 return False
@@ -154,9 +149,6 @@ class LocalBackend:
             shutil.copyfileobj(Cursor(source), file)
         file.flush()
         return True
-
-    def statuses(self, locations: Sequence[Location]) -> list[FileStatus]:
-        return list(map(_status, locations))
 
     def exists(self, location: Location) -> bool:
         return os.path.lexists(location.path)
@@ -166,9 +158,6 @@ class LocalBackend:
 
     def may_list(self, folder: Location) -> bool:
         return True
-
-    def real_path(self, location: Location) -> str:
-        return system.with_slashes(system.real_path(location.path))
 
     def walk(self, folder: Location, suffixes: Suffixes = "") -> Iterator[str]:
         """Follows links, but enters each folder only once."""
@@ -193,11 +182,12 @@ class LocalBackend:
                     yield prefix + entry.name
 
     def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
+        """Returns the same files as `walk`, each with its status."""
         while True:
             found = {}
             for name in sorted(self.walk(folder, suffixes)):
                 try:
-                    found[name] = _status(folder.join(name))
+                    found[name] = local_status(folder.join(name))
                 except MissingFileError:
                     if os.path.lexists(folder.join(name).path):
                         raise  # It is a broken link.
@@ -209,10 +199,7 @@ class LocalBackend:
         found = [] if self.exists(pattern) else glob.glob(pattern.name, recursive=True)
         return [Location(pattern.in_own_style(path)) for path in sorted(found)]
 
-    def check_writable(self, location: Location) -> None:
-        """Does nothing, since only an attempt to write can tell."""
-
-    def open_sink(self, location: Location, mode: str) -> Sink:
+    def open_sink(self, location: Location, mode: str) -> LocalSink:
         return LocalSink(location, mode == "x")
 
     @contextmanager
@@ -243,7 +230,7 @@ class LocalBackend:
         system.remove_tree(folder.path)
 
 
-def _status(location: Location) -> FileStatus:
+def local_status(location: Location) -> FileStatus:
     try:
         status = os.stat(location.path)
     except OSError as error:

@@ -62,7 +62,7 @@ class Location:
     at. Any other is written elsewhere and appears whole, and its requests are retried.
     """
 
-    __slots__ = ("is_http", "is_local", "is_remote", "key", "name", "options", "path")
+    __slots__ = ("is_direct", "is_http", "is_local", "key", "name", "options", "path")
 
     def __init__(self, path: PathLike, options: Options = None) -> None:
         try:
@@ -73,11 +73,11 @@ class Location:
             ) from None
         if not text or "\0" in text:
             raise UsageError(f"{text!r} is not a path.")
-        self.is_remote = is_url(text)
-        self.is_local = not self.is_remote
-        self.is_http = self.is_remote and bool(_HTTP.match(text))
-        self.options = dict(options) if options and self.is_remote else {}
-        if self.is_remote:
+        self.is_local = not is_url(text)
+        self.is_direct = self.is_local  # whether the kernel reads it, with no cache in between
+        self.is_http = not self.is_local and bool(_HTTP.match(text))
+        self.options = dict(options) if options and not self.is_local else {}
+        if not self.is_local:
             self.path = text
             self.name = redact(text).partition("?")[0] if self.is_http else redact(text)
         else:
@@ -96,7 +96,7 @@ class Location:
     @property
     def given(self) -> str:
         """The text that opens the file again under the same name. It may hold secrets."""
-        return self.path if self.is_remote else self.name
+        return self.name if self.is_local else self.path
 
     @property
     def scheme(self) -> str:
@@ -116,14 +116,14 @@ class Location:
 
     @property
     def basename(self) -> str:
-        if not self.is_remote:
+        if self.is_local:
             return os.path.basename(os.path.abspath(self.path))
         name = redact(self._stem()).rstrip("/").rpartition("/")[2]
         return unquote(name) if self.is_http else name
 
     @property
     def parent(self) -> "Location":
-        if self.is_remote:
+        if not self.is_local:
             folder = self._stem().rstrip("/").rpartition("/")[0]
             # A version identifies one object, so the parent must not keep it.
             is_versioned = self.version_id is not None
@@ -131,7 +131,7 @@ class Location:
         return self._local(os.path.dirname(self.name) or ".", os.path.dirname(self.path))
 
     def join(self, relative: str) -> "Location":
-        if not self.is_remote:
+        if self.is_local:
             name = self.in_own_style(os.path.join(self.name, relative))
             return self._local(name, os.path.join(self.path, relative))
         if self.is_http:
@@ -144,9 +144,9 @@ class Location:
 
     def with_suffix(self, suffix: str) -> "Location":
         """Adds the suffix where the name lacks it."""
-        if (self._stem() if self.is_remote else self.name).endswith(suffix):
+        if (self.name if self.is_local else self._stem()).endswith(suffix):
             return self
-        if self.is_remote:
+        if not self.is_local:
             return self._with_stem(self._stem().rstrip("/") + suffix)
         name, path = self.name.rstrip(system.SEPARATORS), self.path.rstrip(system.SEPARATORS)
         return self._local(name + suffix, path + suffix)
@@ -182,7 +182,7 @@ class CacheOptions(NamedTuple):
             if cache_bytes is not None:
                 raise UsageError("cache_bytes goes with cache=, the folder to keep the cache in.")
             return None
-        if (folder := Location(cache)).is_remote:
+        if not (folder := Location(cache)).is_local:
             raise UsageError(f"{folder}: a cache is a folder on this machine.")
         limit = None if cache_bytes is None else as_integer("cache_bytes", cache_bytes, 0)
         return cls(os.path.normpath(folder.path), limit, time.time())
@@ -197,7 +197,7 @@ class CachedLocation(Location):
         """The files of one `store` do not evict each other."""
         for name in Location.__slots__:
             setattr(self, name, getattr(origin, name))
-        self.key = f"{origin.key}\0{cache}"
+        self.key, self.is_direct = f"{origin.key}\0{cache}", False
         self.origin, self.cache, self.store = origin, cache, store
 
 

@@ -18,7 +18,7 @@ from featstore.errors import (
 )
 from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.text import decode_attrs, encode_attrs
-from featstore.storage.access import backend_of, open_source, real_path, whole_file
+from featstore.storage.access import open_source, real_path, whole_file
 from featstore.storage.durability import LockedFile, make_folder, wait_for_lock
 from featstore.storage.location import Location
 
@@ -98,7 +98,7 @@ def store_lock(store: Location) -> Iterator[None]:
     A thread that holds the lock may take it again.
     """
     holder = os.getpid(), threading.get_ident(), real_path(store)
-    if holder in _holders or not backend_of(store).is_local:
+    if holder in _holders or not store.is_local:
         yield
         return
     with closing(wait_for_lock(lambda: lock_in(store, ".store.lock", ""))):

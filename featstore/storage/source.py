@@ -1,4 +1,4 @@
-"""`Source`, the interface for reading bytes from a file, with its local version and adapters."""
+"""Open files, and the ways to read them: a range at a time, by a plan, or many side by side."""
 
 import io
 import os
@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from featstore import system
-from featstore.errors import WrongKindError, storage_error
+from featstore.errors import CorruptError, FeatstoreError, WrongKindError, detached, storage_error
 from featstore.native import kernel
 from featstore.storage.durability import join_own_lock
 from featstore.storage.location import Location
@@ -23,16 +23,11 @@ class ByteRange(NamedTuple):
     size: int
 
 
-# A read that does no I/O itself: it yields the ranges that it needs next, and is sent their bytes.
-# The same code can then read local files one at a time, and remote files in parallel.
-Plan = Generator[Sequence[ByteRange], Sequence[bytes], T]
-
-
 class Source(Protocol):
     """An open file. Threads may share one."""
 
     location: Location
-    fd: int  # the descriptor that the kernel reads, or -1 for a file that is not local
+    fd: int = -1  # the descriptor that the kernel reads, if the file is local
     size: int  # the file's size when it was opened
     version: Hashable  # changes when the file does
     version_tag: str  # also changes with the file, but is the same on every machine
@@ -44,12 +39,18 @@ class Source(Protocol):
 
     def is_current(self) -> bool:
         """Returns False if the file at this location is known to have changed."""
+        return True
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return None
 
 
-def file_version(status: os.stat_result) -> Hashable:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+# A read that does no I/O itself: it yields the ranges that it needs next, and is sent their bytes.
+# The same code can then read local files one at a time, and remote files in parallel.
+Plan = Generator[Sequence[ByteRange], Sequence[bytes], T]
+Wanted = tuple[Source, Sequence[ByteRange]]
+FilePlan = Generator[Wanted, Sequence[bytes], T]  # a plan that also says which file to read
+Replies = list[list[bytes] | FeatstoreError]  # for each file, its ranges' bytes or its error
 
 
 class LocalSource:
@@ -75,7 +76,7 @@ class LocalSource:
             self.close()
             raise WrongKindError(f"{location}: this is not a plain file.")
         self.size = status.st_size
-        self.version = file_version(status)
+        self.version: Hashable = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
         self.version_tag = str(status.st_mtime_ns)
         self.start = self.read(0, START_SIZE)
 
@@ -96,16 +97,41 @@ class LocalSource:
         self._file.close()
 
 
-class BlockCache:
+class LazySource(Source):
+    """A `Source` that keeps nothing open, and learns its size and version from its first read."""
+
+    def __init__(self, location: Location, start: bytes = b"") -> None:
+        """A caller that passes `start` checks fingerprints, and so needs no version."""
+        self.location, self.start, self.is_checked = location, start, bool(start)
+        self.size, self.version_tag = UNKNOWN_SIZE, ""
+        self.version: Hashable = None
+
+    @staticmethod
+    def read_each(wanted: Sequence[Any]) -> Replies:
+        """Reads many ranges of many sources of this class, in one round of requests."""
+        raise NotImplementedError
+
+    def read(self, offset: int, size: int) -> bytes:
+        return without_errors(self.read_each([(self, [ByteRange(offset, size)])]))[0][0]
+
+    def note_version(self, size: int, version_tag: str) -> None:
+        """Records what a reply says about the file, and raises if an earlier reply disagrees."""
+        is_other_size = size != self.size and UNKNOWN_SIZE not in (size, self.size)
+        if is_other_size or (version_tag and self.version_tag not in ("", version_tag)):
+            raise CorruptError(f"{self.location}: it was replaced during the read. Try again.")
+        self.version_tag = self.version_tag or version_tag
+        if size != UNKNOWN_SIZE and self.version is None:
+            self.size, self.version = size, (size, self.version_tag)
+
+
+class BlockCache(Source):
     """A `Source` that keeps the latest blocks, for libraries that make many small reads."""
 
-    fd = -1
-
-    def __init__(self, source: Source, block_size: int, blocks: int) -> None:
+    def __init__(self, source: Source, block_size: int) -> None:
         self.location, self.size, self.start = source.location, source.size, source.start
         self.version, self.version_tag = source.version, source.version_tag
         self._source, self._block_size = source, block_size
-        self._block = lru_cache(blocks)(lambda n: source.read(n * block_size, block_size))
+        self._block = lru_cache(8)(lambda n: source.read(n * block_size, block_size))
 
     def read(self, offset: int, size: int) -> bytes:
         if size >= self._block_size:
@@ -130,6 +156,54 @@ def run_plan(plan: Plan[T], read: Callable[[int, int], bytes]) -> T:
     except StopIteration as done:
         result: T = done.value
         return result
+
+
+def run_together(plans: Sequence[FilePlan[T]]) -> list[T | FeatstoreError]:
+    """Runs the plans in rounds, so that they share round trips. Returns each result or error."""
+    results: dict[int, T | FeatstoreError] = {}
+    replies: dict[int, Any] = dict.fromkeys(range(len(plans)))
+    while replies:
+        wanted = {}
+        for number, reply in replies.items():
+            try:
+                if isinstance(reply, FeatstoreError):
+                    results[number] = reply
+                else:
+                    wanted[number] = plans[number].send(reply)
+            except StopIteration as done:
+                results[number] = done.value
+            except FeatstoreError as error:
+                results[number] = detached(error)
+        replies = dict(zip(wanted, read_each([*wanted.values()]), strict=True))
+    return [results[number] for number in range(len(plans))]
+
+
+def read_each(wanted: Sequence[Wanted]) -> Replies:
+    """Reads many ranges of many files. A file that fails gets its error as its result."""
+    replies: Replies = [[] for _ in wanted]
+    lazy: dict[type[LazySource], list[int]] = {}
+    for number, (source, parts) in enumerate(wanted):
+        try:
+            if isinstance(source, LazySource):
+                lazy.setdefault(type(source), []).append(number)
+            else:
+                replies[number] = [source.read(*part) for part in parts]
+        except FeatstoreError as error:
+            replies[number] = detached(error)
+    for kind, own in lazy.items():
+        for number, reply in zip(own, kind.read_each([wanted[n] for n in own]), strict=True):
+            replies[number] = reply
+    return replies
+
+
+def without_errors(found: list[T | FeatstoreError]) -> list[T]:
+    """Returns the list if it holds no error. Otherwise empties it, and raises the first."""
+    results: list[Any] = found
+    for number in range(len(found)):
+        if isinstance(found[number], FeatstoreError):
+            results[:] = [found[number]]  # An error that its own frames can reach forms a cycle.
+            raise results.pop()
+    return results
 
 
 class Cursor(io.RawIOBase):

@@ -11,7 +11,7 @@ from featstore.format.fields import PLAIN, Field, Fields
 from featstore.format.layout import Array
 from featstore.format.record import Descriptor
 from featstore.lazy import cached_property
-from featstore.reading.chained import Link, Links
+from featstore.reading.chained import ChainedRequests, Link
 from featstore.reading.requests import Requests
 from featstore.runs import stretches
 from featstore.storage.location import Location
@@ -66,7 +66,7 @@ class Chain(View):
             Link(items, view.by_position(own, is_cropped), fields, view.handles)
             for (view, fields), items, own in self._by_part(positions)
         ]
-        return Links(links, self.usual_form).as_requests()
+        return ChainedRequests(links, self.usual_form)
 
     def stored_sizes(self, positions: Positions, fields: Iterable[Field]) -> Array:
         sizes, names = np.zeros(len(positions), np.int64), [field.name for field in fields]

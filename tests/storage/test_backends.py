@@ -17,9 +17,9 @@ import pytest
 import featstore
 from featstore import ExistsError, MissingFileError, UsageError, WrongKindError, system
 from featstore.storage import access, source
-from featstore.storage.access import backend_of, open_source, read_each, statuses
+from featstore.storage.access import backend_of, open_source, statuses
 from featstore.storage.location import Location
-from featstore.storage.source import ByteRange
+from featstore.storage.source import ByteRange, read_each
 from trials.processes import KILLED
 
 DATA = bytes(range(200))
@@ -60,15 +60,15 @@ def check_reading(file):
     backend, missing = backend_of(file), file.parent.join("missing")
     with closing(backend.open(file)) as opened:
         assert (opened.size, opened.start, opened.read(190, 50)) == (200, DATA[:16], DATA[190:])
-        assert (opened.fd >= 0) == backend.has_descriptors
-        assert backend.statuses([file])[0][:2] == (200, opened.version_tag)
+        assert (opened.fd >= 0) == file.is_direct
+        assert statuses([file])[0][:2] == (200, opened.version_tag)
     with closing(backend.refer(file)) as referred:
         parts = [ByteRange(100, 3), ByteRange(5, 2)]
-        assert backend.read_each([(referred, parts)]) == [[DATA[100:103], DATA[5:7]]]
+        assert read_each([(referred, parts)]) == [[DATA[100:103], DATA[5:7]]]
     assert content(file) == DATA and not backend.download(file, io.BytesIO(), limit=199)
     assert backend.exists(file) and not backend.exists(missing) and not backend.is_folder(file)
-    assert os.path.exists(file.path) == backend.is_local
-    for call in (backend.open, lambda at: backend.statuses([file, at])):
+    assert os.path.exists(file.path) == file.is_local
+    for call in (backend.open, lambda at: statuses([file, at])):
         with pytest.raises(MissingFileError, match="missing"):
             call(missing)
 
@@ -119,7 +119,7 @@ def test_a_sink_shows_its_bytes_before_the_commit_only_if_it_can_append(folder):
     with closing(backend.open_sink(file, "x")) as sink:
         sink.write(0, [b"abc", b"def"])
         sink.write(4, [b"!"])
-        assert backend.exists(file) == backend.is_local
+        assert backend.exists(file) == file.is_local
         sink.commit()
     assert content(file) == b"abcd!"
     with pytest.raises(ExistsError):

@@ -11,7 +11,7 @@ from samples import run_python
 
 PACKAGE = Path(featstore.__file__).parent
 NATIVE = Path(__file__).parents[2] / "featstore" / "native"
-WHERE = {"is_remote", "is_http", "is_url", "LocalBackend"}
+WHERE = {"is_http", "is_url", "LocalBackend"}
 SYSTEM_MODULES = {"fcntl", "resource", "pwd", "grp", "termios", "posix", "msvcrt", "winreg", "nt"}
 SYSTEM_NAMES = {
     *("fork", "register_at_fork", "uname", "prctl", "statvfs", "fstatvfs", "getuid", "killpg"),
@@ -122,7 +122,7 @@ assert not {{"asyncio", "fsspec", "featstore.storage.remote"}} & set(sys.modules
 @pytest.mark.parametrize(
     ("check", "text"),
     [
-        (asks_where, "source.location.is_remote"),
+        (asks_where, "source.location.is_http"),
         (asks_where, "getattr(location, 'is_http')"),
         (asks_where, "def f():\n    from featstore.storage import remote"),
         (asks_where, "import featstore.storage.remote.client"),

@@ -12,7 +12,7 @@ import featstore
 import featstore.lhotse
 import featstore.torch
 from featstore import Reader, Writer
-from featstore.storage.remote.backends import ObjectStore
+from featstore.storage.remote.backends import Server
 from recipes import cuts_with_features
 from samples import (
     assert_same,
@@ -171,7 +171,7 @@ def test_of_two_writers_the_second_to_close_is_refused_by_the_server(s3, bucket,
     for number, writer in enumerate(writers):
         writer.write(str(number), [number])
     writers[0].close()
-    monkeypatch.setattr(ObjectStore, "exists", lambda *_: False)  # as in a close race
+    monkeypatch.setattr(Server, "exists", lambda *_: False)  # as in a close race
     with pytest.raises(FileExistsError):
         writers[1].close()
     assert list(featstore.open(f"{bucket}/a.lca", storage_options=s3)) == ["0"]

@@ -8,8 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from featstore.reading.kernel_pipeline import Pipeline, PlannedPipeline
+from featstore.reading.kernel_pipeline import Pipeline
 from featstore.reading.requests import Requests
+
+
+class PlannedPipeline(Pipeline):
+    plans_in_python = True
 
 
 @contextmanager

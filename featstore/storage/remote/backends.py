@@ -1,4 +1,4 @@
-"""The backends for URLs: web servers, which can only be read, and object stores."""
+"""The backend for URLs: web servers, which can only be read, and object stores."""
 
 import os
 import tempfile
@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import IO, Any, NoReturn, cast
+from typing import IO, Any
 
 from fsspec.core import strip_protocol
 from fsspec.registry import known_implementations
@@ -22,10 +22,10 @@ from featstore.errors import (
 )
 from featstore.format.blocks import hash_id
 from featstore.lazy import load
-from featstore.storage.backend import Backend, FileStatus, Replies, Sink, Suffixes, Wanted
 from featstore.storage.durability import Draft, temporary_draft
+from featstore.storage.local import FileStatus, Suffixes
 from featstore.storage.location import Location
-from featstore.storage.remote.client import RemoteSource, client, open_sources, read_each
+from featstore.storage.remote.client import RemoteSource, client, open_sources
 from featstore.storage.remote.transport import (
     MAX_REQUESTS,
     NotImplementedByServerError,
@@ -33,21 +33,38 @@ from featstore.storage.remote.transport import (
     describe_error,
     version_in,
 )
-from featstore.storage.source import ByteRange, Source
+from featstore.storage.source import UNKNOWN_SIZE, Source
 from featstore.system import unlink, write_at
 
 _DOWNLOADS = 4
+_HTTP_MODULES = "aiohttp", "encodings.idna", "fsspec.implementations.http"
+_MODULES = {  # that the requests of each scheme import. fsspec's registry names those of others.
+    **dict.fromkeys(("http", "https"), _HTTP_MODULES),
+    **dict.fromkeys(("s3", "s3a"), (*_HTTP_MODULES, "s3fs")),
+    "hf": (*_HTTP_MODULES, "huggingface_hub.hf_file_system"),
+}
+_WITH_ATOMIC_UPLOADS = "s3", "s3a", "gs", "gcs", "abfs", "az", "memory"
+
+
+def backend_for(scheme: str) -> "Server":
+    """Returns a scheme's backend, after importing the libraries that its requests will need."""
+    classes = (known_implementations.get(part, {}).get("class") for part in scheme.split("::"))
+    for module in _MODULES.get(scheme) or [name.rpartition(".")[0] for name in classes if name]:
+        with suppress(ImportError):  # The first request says what to install.
+            load(module)
+    return S3Bucket(scheme) if scheme in ("s3", "s3a") else Server(scheme)
 
 
 class Server:
-    """The reading half of a `Backend`, which is the same for every kind of server."""
+    """The operations of `LocalBackend`, for a web server or any fsspec file system."""
 
-    can_list: bool
-    libraries: tuple[str, ...] = ()  # the modules that its requests import
-    is_local = has_descriptors = False
-    is_shared = True
+    is_local = False
     requests_at_once = MAX_REQUESTS
     read_ahead = search_bytes = 2**22
+
+    def __init__(self, scheme: str) -> None:
+        self.can_list = scheme not in ("http", "https")
+        self.is_shared = scheme != "memory"
 
     def open(self, location: Location) -> Source:
         return open_sources([location])[0]
@@ -55,15 +72,9 @@ class Server:
     def refer(self, location: Location, start: bytes = b"") -> Source:
         return RemoteSource(location, start)
 
-    # These two are static, so that servers of several kinds are asked in one round.
-
-    @staticmethod
-    def read_each(wanted: Wanted) -> Replies:
-        return read_each(cast("Sequence[tuple[RemoteSource, Sequence[ByteRange]]]", wanted))
-
-    @staticmethod
-    def statuses(locations: Sequence[Location]) -> list[FileStatus]:
-        return [status_of(source.size, source.version_tag) for source in open_sources(locations)]
+    def statuses(self, locations: Sequence[Location]) -> list[FileStatus]:
+        """Returns the status of files on any servers."""
+        return [_status(source.size, source.version_tag) for source in open_sources(locations)]
 
     def download(self, location: Location, file: IO[bytes], limit: int | None = None) -> bool:
         """Downloads with one plain request, which any server answers."""
@@ -83,7 +94,7 @@ class Server:
             except TooLongError:
                 return False
             file.flush()
-            if reply.size is not None or self._size_of(location) in (None, file.tell()):
+            if reply.size != UNKNOWN_SIZE or self._size_of(location) in (UNKNOWN_SIZE, file.tell()):
                 return True
         raise StorageError(
             f"{location}: the download was cut short {_DOWNLOADS} times, last after "
@@ -93,11 +104,11 @@ class Server:
     def may_list(self, folder: Location) -> bool:
         return self.can_list
 
-    def _size_of(self, location: Location) -> int | None:
+    def _size_of(self, location: Location) -> int:
         """Asks for a range, whose reply tells the size even if a download did not declare one."""
         with suppress(StorageError):
             return self.open(location).size
-        return None
+        return UNKNOWN_SIZE
 
     def exists(self, location: Location) -> bool:
         try:
@@ -106,59 +117,183 @@ class Server:
             return False
         return True
 
-    def real_path(self, location: Location) -> str:
-        return location.path
+    def is_folder(self, location: Location) -> bool:
+        is_listable = location.version_id is None and self.may_list(location)
+        return is_listable and bool(self._call(location, "list it", "isdir", location.inner))
+
+    def walk(self, folder: Location, suffixes: Suffixes = "") -> Iterator[str]:
+        yield from self.list_files(folder, suffixes)
+
+    def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
+        if not self.can_list:
+            raise MissingFileError(f"{folder}: a web server cannot list folders.")
+        return {
+            name: _status(details["size"], version_in(details))
+            for name, details in self._find(folder).items()
+            if name.lower().endswith(suffixes) and "/." not in f"/{name}"
+        }
+
+    def glob(self, pattern: Location) -> list[Location]:
+        if not self.can_list or pattern.version_id is not None:
+            return []
+        head, _, tail = pattern.path.partition(_inner(pattern).lstrip("/"))
+        found = self._call(pattern, "list it", "glob", pattern.inner)
+        return [Location(head + path.lstrip("/") + tail, pattern.options) for path in sorted(found)]
+
+    def check_writable(self, location: Location) -> None:
+        if location.is_http:
+            raise UsageError(f"{location}: HTTP is read-only. Write to a folder or a bucket.")
+        if location.version_id is not None:
+            raise UsageError(f"{location}: a version is read-only. Leave out versionId to write.")
+
+    def open_sink(self, location: Location, mode: str) -> "UploadSink":
+        self.check_writable(location)
+        exclusive = mode != "w"
+        if exclusive and self.exists(location):
+            cause = (
+                "mode 'a' would have to rewrite it" if mode == "a" else "only mode 'w' replaces it"
+            )
+            raise ExistsError(f"{location}: the object exists, and {cause}. Add another archive.")
+        return UploadSink(location, partial(self._upload, target=location, exclusive=exclusive))
+
+    @contextmanager
+    def whole_file(self, location: Location, replace: bool) -> Iterator[IO[bytes]]:
+        self.check_writable(location)
+        with temporary_draft() as spool:
+            yield spool.file
+            spool.file.flush()
+            self._upload(spool.path, location, exclusive=not replace)
+
+    def move(self, source: Location, target: Location) -> None:
+        self.check_writable(target)
+        if source.is_local:
+            self._upload(source.path, target, exclusive=True)
+            unlink(source.path)
+        else:
+            self._rename(source, target)
+
+    def remove_file(self, file: Location) -> None:
+        self.check_writable(file)
+        with suppress(MissingFileError):
+            self._remove(file)
+
+    def remove_folder(self, folder: Location) -> None:
+        self.check_writable(folder)
+        for name in self._find(folder):
+            self._remove(folder.join(name))
+
+    def _find(self, folder: Location) -> dict[str, dict[str, Any]]:
+        """Returns fsspec's details of every file under a folder, by relative name."""
+        with suppress(MissingFileError):
+            found = self._call(folder, "list it", "find", folder.inner.rstrip("/"), detail=True)
+            prefix = _inner(folder).strip("/") + "/"
+            named = {path.lstrip("/"): details for path, details in found.items()}
+            return {
+                path[len(prefix) :]: details
+                for path, details in named.items()
+                if path.startswith(prefix) and not path.endswith("/")
+            }
+        return {}
+
+    def _upload(self, path: str, target: Location, exclusive: bool) -> None:
+        if exclusive and self.exists(target):
+            raise ExistsError(f"{target}: another writer has made this file meanwhile.")
+        self._put(path, target, exclusive)
+
+    def _put(self, path: str, target: Location, exclusive: bool) -> None:
+        """Uploads under a temporary name if a failure could otherwise leave half a file."""
+        if target.scheme in _WITH_ATOMIC_UPLOADS:
+            self._call(target, "upload it", "put_file", path, target.path)
+            return
+        draft = target.parent.join(f".{os.urandom(8).hex()}.draft")
+        try:
+            self._call(target, "upload it", "makedirs", target.parent.path, exist_ok=True)
+            self._call(target, "upload it", "put_file", path, draft.path)
+            self._rename(draft, target)
+        except BaseException:
+            with suppress(FeatstoreError):
+                self._remove(draft)
+            raise
+
+    def _rename(self, source: Location, target: Location) -> None:
+        self._call(target, "move a file to it", "mv", source.path, target.path)
+
+    def _remove(self, location: Location) -> None:
+        self._call(location, "delete it", "rm_file", location.path)
+
+    def _call(self, at: Location, action: str, method: str, *arguments: Any, **options: Any) -> Any:
+        async def call() -> Any:
+            return await client().transport(at).call(method, *arguments, **options)
+
+        try:
+            return client().run(call())
+        except Exception as error:
+            raise describe_error(at, action, error) from None
 
 
-def status_of(size: int, version: str) -> FileStatus:
+def _inner(location: Location) -> str:
+    """Returns the path as its file system spells it."""
+    return str(strip_protocol(location.inner))
+
+
+def _status(size: int, version: str) -> FileStatus:
     return FileStatus(size, version, hash_id(version.encode()) >> 1 if version else 0)
 
 
-class WebServer(Server):
-    """A web server, which can neither list folders nor be written to."""
+class S3Bucket(Server):
+    """S3, which has conditional writes, and a separate permission for listing."""
 
-    can_list = False
-    libraries = "aiohttp", "encodings.idna", "fsspec.implementations.http"
+    def may_list(self, folder: Location) -> bool:
+        return bool(self._call(folder, "list it", "may_list", folder))
 
-    def is_folder(self, location: Location) -> bool:
+    def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
+        try:
+            return super().list_files(folder, suffixes)
+        except AccessError:
+            if self.may_list(folder):
+                raise
+        raise AccessError(
+            f"{folder}: cannot list it without the permission s3:ListBucket. A store that has a "
+            "featstore.index can be read without that, but a job cannot fill one."
+        )
+
+    def _put(self, path: str, target: Location, exclusive: bool) -> None:
+        if exclusive:
+            try:
+                # S3 itself then refuses to replace an object, also one that came after we looked.
+                self._call(target, "upload it", "put_file", path, target.path, mode="create")
+                return
+            # The earlier test for the object must then suffice.
+            except NotImplementedByServerError:
+                pass
+            except ExistsError:  # An attempt whose answer was lost may have stored it.
+                if self._is_copy(target, path):
+                    return
+                raise
+        super()._put(path, target, exclusive)
+
+    def _is_copy(self, target: Location, path: str) -> bool:
+        with suppress(FeatstoreError), open(path, "rb") as file:
+            source, step = self.open(target), self.read_ahead
+            return source.size == os.path.getsize(path) and all(
+                source.read(at, step) == file.read(step) for at in range(0, source.size, step)
+            )
         return False
 
-    def walk(self, folder: Location, suffixes: Suffixes = "") -> NoReturn:
-        raise MissingFileError(f"{folder}: a web server cannot list folders.")
-
-    list_files = walk
-
-    def glob(self, pattern: Location) -> list[Location]:
-        return []
-
-    def check_writable(self, location: Location) -> NoReturn:
-        raise UsageError(f"{location}: HTTP is read-only. Write to a folder or a bucket.")
-
-    def open_sink(self, location: Location, mode: str) -> NoReturn:
-        self.check_writable(location)
-
-    def whole_file(self, location: Location, replace: bool) -> NoReturn:
-        self.check_writable(location)
-
-    def move(self, source: Location, target: Location) -> NoReturn:
-        self.check_writable(target)
-
-    def remove_file(self, file: Location) -> NoReturn:
-        self.check_writable(file)
-
-    def remove_folder(self, folder: Location) -> NoReturn:
-        self.check_writable(folder)
+    def _rename(self, source: Location, target: Location) -> None:
+        self._call(target, "move a file to it", "cp_file", source.path, target.path)
+        self._remove(source)
 
 
 class UploadSink:
     """An archive that grows in a temporary draft, and is uploaded when it is committed."""
 
     has_moved = False
+    spool_folder: str | None = None
 
     def __init__(self, target: Location, upload: Callable[[str], None]) -> None:
         """`upload` is called with the draft's path."""
         self._target, self._upload = target, upload
-        self.spool_folder: str | None = None
         try:
             self._draft = temporary_draft()
         except OSError as error:
@@ -208,207 +343,3 @@ def _discard(draft: Draft, owner: int) -> None:
     with suppress(OSError):
         draft.file.truncate(0)  # Otherwise a forked child would keep the space in use.
     draft.close()
-
-
-class ObjectStore(Server):
-    """The backend for any fsspec file system. Those with stronger guarantees have subclasses."""
-
-    can_list = True
-
-    def is_folder(self, location: Location) -> bool:
-        return bool(self._call(location, "list it", "isdir", location.inner))
-
-    def walk(self, folder: Location, suffixes: Suffixes = "") -> Iterator[str]:
-        yield from self.list_files(folder, suffixes)
-
-    def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
-        return {
-            name: status_of(details["size"], version_in(details))
-            for name, details in self._find(folder).items()
-            if name.lower().endswith(suffixes) and "/." not in f"/{name}"
-        }
-
-    def glob(self, pattern: Location) -> list[Location]:
-        head, _, tail = pattern.path.partition(_inner(pattern).lstrip("/"))
-        found = self._call(pattern, "list it", "glob", pattern.inner)
-        return [Location(head + path.lstrip("/") + tail, pattern.options) for path in sorted(found)]
-
-    def check_writable(self, location: Location) -> None:
-        """Does nothing, since only an attempt to write can tell."""
-
-    def open_sink(self, location: Location, mode: str) -> Sink:
-        self.check_writable(location)
-        exclusive = mode != "w"
-        if exclusive and self.exists(location):
-            cause = (
-                "mode 'a' would have to rewrite it" if mode == "a" else "only mode 'w' replaces it"
-            )
-            raise ExistsError(f"{location}: the object exists, and {cause}. Add another archive.")
-        return UploadSink(location, partial(self._upload, target=location, exclusive=exclusive))
-
-    @contextmanager
-    def whole_file(self, location: Location, replace: bool) -> Iterator[IO[bytes]]:
-        with temporary_draft() as spool:
-            yield spool.file
-            spool.file.flush()
-            self._upload(spool.path, location, exclusive=not replace)
-
-    def move(self, source: Location, target: Location) -> None:
-        if source.is_remote:
-            self._rename(source, target)
-        else:
-            self._upload(source.path, target, exclusive=True)
-            unlink(source.path)
-
-    def remove_file(self, file: Location) -> None:
-        with suppress(MissingFileError):
-            self._remove(file)
-
-    def remove_folder(self, folder: Location) -> None:
-        for name in self._find(folder):
-            self._remove(folder.join(name))
-
-    def _find(self, folder: Location) -> dict[str, dict[str, Any]]:
-        """Returns fsspec's details of every file under a folder, by relative name."""
-        with suppress(MissingFileError):
-            found = self._call(folder, "list it", "find", folder.inner.rstrip("/"), detail=True)
-            prefix = _inner(folder).strip("/") + "/"
-            named = {path.lstrip("/"): details for path, details in found.items()}
-            return {
-                path[len(prefix) :]: details
-                for path, details in named.items()
-                if path.startswith(prefix) and not path.endswith("/")
-            }
-        return {}
-
-    def _upload(self, path: str, target: Location, exclusive: bool) -> None:
-        self.check_writable(target)
-        if exclusive and self.exists(target):
-            raise ExistsError(f"{target}: another writer has made this file meanwhile.")
-        self._put(path, target, exclusive)
-
-    def _put(self, path: str, target: Location, exclusive: bool) -> None:
-        """Uploads under a temporary name and renames, so that a failure changes nothing."""
-        draft = target.parent.join(f".{os.urandom(8).hex()}.draft")
-        try:
-            self._call(target, "upload it", "makedirs", target.parent.path, exist_ok=True)
-            self._call(target, "upload it", "put_file", path, draft.path)
-            self._rename(draft, target)
-        except BaseException:
-            with suppress(FeatstoreError):
-                self._remove(draft)
-            raise
-
-    def _rename(self, source: Location, target: Location) -> None:
-        self._call(target, "move a file to it", "mv", source.path, target.path)
-
-    def _remove(self, location: Location) -> None:
-        self._call(location, "delete it", "rm_file", location.path)
-
-    def _call(self, at: Location, action: str, method: str, *arguments: Any, **options: Any) -> Any:
-        async def call() -> Any:
-            return await client().transport(at).call(method, *arguments, **options)
-
-        try:
-            return client().run(call())
-        except Exception as error:
-            raise describe_error(at, action, error) from None
-
-
-def _inner(location: Location) -> str:
-    """Returns the path as its file system spells it."""
-    return str(strip_protocol(location.inner))
-
-
-class Bucket(ObjectStore):
-    """An object store whose uploads are atomic, and so need no temporary name."""
-
-    def _put(self, path: str, target: Location, exclusive: bool) -> None:
-        self._call(target, "upload it", "put_file", path, target.path)
-
-
-class Memory(Bucket):
-    is_shared = False
-
-
-class Hub(ObjectStore):
-    libraries = (*WebServer.libraries, "huggingface_hub.hf_file_system")
-
-
-class S3Bucket(ObjectStore):
-    """S3, where a URL may name a read-only version of an object."""
-
-    libraries = (*WebServer.libraries, "s3fs")
-
-    def is_folder(self, location: Location) -> bool:
-        is_listable = location.version_id is None and self.may_list(location)
-        return is_listable and super().is_folder(location)
-
-    def may_list(self, folder: Location) -> bool:
-        return bool(self._call(folder, "list it", "may_list", folder))
-
-    def list_files(self, folder: Location, suffixes: Suffixes = "") -> dict[str, FileStatus]:
-        try:
-            return super().list_files(folder, suffixes)
-        except AccessError:
-            if self.may_list(folder):
-                raise
-        raise AccessError(
-            f"{folder}: cannot list it without the permission s3:ListBucket. A store that has a "
-            "featstore.index can be read without that, but a job cannot fill one."
-        )
-
-    def glob(self, pattern: Location) -> list[Location]:
-        return super().glob(pattern) if pattern.version_id is None else []
-
-    def check_writable(self, location: Location) -> None:
-        if location.version_id is not None:
-            raise UsageError(
-                f"{location}: a version is read-only. Write to a URL without versionId."
-            )
-
-    def _put(self, path: str, target: Location, exclusive: bool) -> None:
-        if exclusive:
-            try:
-                # S3 itself then refuses to replace an object, also one that came after we looked.
-                self._call(target, "upload it", "put_file", path, target.path, mode="create")
-                return
-            # The earlier test for the object must then suffice.
-            except NotImplementedByServerError:
-                pass
-            except ExistsError:  # An attempt whose answer was lost may have stored it.
-                if self._is_copy(target, path):
-                    return
-                raise
-        self._call(target, "upload it", "put_file", path, target.path)
-
-    def _is_copy(self, target: Location, path: str) -> bool:
-        with suppress(FeatstoreError), open(path, "rb") as file:
-            source, step = self.open(target), self.read_ahead
-            return source.size == os.path.getsize(path) and all(
-                source.read(at, step) == file.read(step) for at in range(0, source.size, step)
-            )
-        return False
-
-    def _rename(self, source: Location, target: Location) -> None:
-        self._call(target, "move a file to it", "cp_file", source.path, target.path)
-        self._remove(source)
-
-
-_BACKENDS: dict[str, WebServer | ObjectStore] = {
-    **dict.fromkeys(("http", "https"), WebServer()),
-    **dict.fromkeys(("s3", "s3a"), S3Bucket()),
-    **dict.fromkeys(("gs", "gcs", "abfs", "az"), Bucket()),
-    "hf": Hub(),
-    "memory": Memory(),
-}
-
-
-def backend_for(scheme: str) -> Backend:
-    """Returns a scheme's backend, after importing the libraries that its requests will need."""
-    backend = _BACKENDS.get(scheme) or ObjectStore()
-    classes = (known_implementations.get(part, {}).get("class") for part in scheme.split("::"))
-    for module in backend.libraries or [name.rpartition(".")[0] for name in classes if name]:
-        with suppress(ImportError):  # The first request says what to install.
-            load(module)
-    return backend

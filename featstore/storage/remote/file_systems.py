@@ -16,9 +16,9 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from featstore.errors import MissingExtraError, StorageError, UsageError
 from featstore.storage.location import Location, redact
-from featstore.storage.remote.http import HttpTransport
 from featstore.storage.remote.transport import (
     MAX_REQUESTS,
+    HttpTransport,
     Reply,
     TooLongError,
     TransientError,
@@ -29,7 +29,7 @@ from featstore.storage.remote.transport import (
     status_error,
     version_in,
 )
-from featstore.storage.source import ByteRange
+from featstore.storage.source import UNKNOWN_SIZE, ByteRange
 
 T = TypeVar("T")
 _PIECE_BYTES = 2**23  # of one call to a file system
@@ -84,7 +84,7 @@ class FileSystemTransport(Transport):
                     data = await self._run(self._read, path, part.offset, part.offset + part.size)
                     if len(data) == part.size:
                         write(data)
-                        return Reply(None, "")
+                        return Reply(UNKNOWN_SIZE, "")
             details = await _share(self._describing, path, partial(self.call, "info", path))
             if details["type"] == "directory":
                 raise FileNotFoundError
@@ -221,15 +221,14 @@ class HubTransport(FileSystemTransport):
         return link
 
     async def _redirect_of(self, location: Location, link: _Link) -> str | None:
-        async def receive(reply: Any) -> Any:
-            return reply.status, reply.headers
-
-        ask = partial(self._http.request, location, receive=receive, allow_redirects=False)
         # The signature may cover the range of a GET, so that is only for a mirror that lacks HEAD.
-        status, headers = await ask("HEAD", link.url, link.headers)
-        if status in (405, 501):
-            one_byte = request_headers(ByteRange(0, 1))
-            status, headers = await ask("GET", link.url, link.headers | one_byte)
+        for method, more in (("HEAD", {}), ("GET", request_headers(ByteRange(0, 1)))):
+            async with self._http.request(
+                location, method, link.url, link.headers | more, allow_redirects=False
+            ) as reply:
+                status, headers = reply.status, reply.headers
+            if status not in (405, 501):
+                break
         if status >= 400:
             raise status_error(location, status, headers)
         is_redirect = status >= 300 and "location" in headers

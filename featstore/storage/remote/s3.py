@@ -15,18 +15,8 @@ from featstore.errors import AccessError, MissingFileError, StorageError, UsageE
 from featstore.lazy import require
 from featstore.storage.location import Location
 from featstore.storage.remote import transport
-from featstore.storage.remote.transport import (
-    ExpiredError,
-    MissingOrDeniedError,
-    Reply,
-    TransientError,
-    Transport,
-    Write,
-    s3_error_of,
-)
+from featstore.storage.remote.transport import ExpiredError, Reply, TransientError, Transport, Write
 from featstore.storage.source import ByteRange
-
-Receive = Callable[[int, Any, AsyncIterator[bytes]], Awaitable[Reply]]
 
 # botocore renews credentials 10 minutes before they expire, and those of S3 Express 45 s before.
 _REUSE_SECONDS, _EXPRESS_REUSE_SECONDS = 120, 30
@@ -36,6 +26,10 @@ _ORDINARY = (206, 404, 416, 429, 503)  # Until a reused request has worked, any 
 _CLOSING_SECONDS = 120  # A session that was replaced may still have requests in flight.
 
 _is_preparing = ContextVar("is_preparing", default=False)
+
+
+class MissingOrDeniedError(MissingFileError, AccessError):
+    """A file is missing or forbidden. A bucket that may not be listed does not say which."""
 
 
 class _NotSentError(Exception):
@@ -68,7 +62,7 @@ class _SignedRequests:
         self._has_worked, self.is_usable = False, True
         client.meta.events.register_last("before-send.s3.GetObject", _stop_if_preparing, __name__)
 
-    async def get(self, location: Location, part: ByteRange, receive: Receive) -> Reply | None:
+    async def get(self, location: Location, part: ByteRange, write: Write) -> Reply | None:
         """Fetches a range, or returns None if botocore must try."""
         signed = self._signed.get(location.path)
         try:
@@ -84,7 +78,8 @@ class _SignedRequests:
                 self._signed.pop(location.path, None)
                 return None
             self._has_worked |= reply.status == 206
-            return await receive(reply.status, reply.headers, reply.content.iter_any())
+            body = reply.content.iter_any()
+            return await _receive(location, part, reply.status, reply.headers, body, write)
 
     async def _sign(self, location: Location) -> _Signed:
         """Has botocore make a request with no range, so that its signature covers none."""
@@ -180,10 +175,7 @@ class S3Transport(Transport):
                 "or anon=True for a public bucket."
             ) from None
         except (exceptions.ParamValidationError, TypeError, ValueError) as error:
-            cause = type(error).__name__
-            raise UsageError(
-                f"{location}: the URL or storage_options are invalid ({cause})."
-            ) from None
+            raise transport.invalid_error(location, error) from None
         except (
             exceptions.ConnectionError,
             exceptions.HTTPClientError,
@@ -202,7 +194,7 @@ class S3Transport(Transport):
         try:
             return await getattr(await self._calls.connect(), f"_{method}")(*arguments, **options)
         except OSError as error:
-            if s3_error_of(error)[0] not in transport.EXPIRED_CODES:
+            if transport.s3_error_of(error)[0] not in transport.EXPIRED_CODES:
                 raise
         self._renew(reads)
         return await getattr(await self._calls.connect(), f"_{method}")(*arguments, **options)
@@ -230,17 +222,13 @@ class S3Transport(Transport):
     async def _get(
         self, session: _Session, location: Location, part: ByteRange | None, write: Write
     ) -> Reply:
-        async def receive(status: int, headers: Any, body: AsyncIterator[bytes]) -> Reply:
-            _check_version(location, status, headers)
-            return await transport.receive(location, part, status, headers, body, write)
-
         from botocore.exceptions import ClientError
 
         bucket = location.path.split("/", 3)[2]
         tried = session.buckets.get(bucket)
         if not (part and tried and tried.is_usable):
             tried = None
-        elif quick := await tried.get(location, part, receive):
+        elif quick := await tried.get(location, part, write):
             return quick
         files = await session.connect()
         request = _request_for(files, location)
@@ -251,10 +239,10 @@ class S3Transport(Transport):
             )
         except ClientError as error:
             reply = error.response
-        details = reply["ResponseMetadata"]
+        status, headers = map(reply["ResponseMetadata"].get, ("HTTPStatusCode", "HTTPHeaders"))
         try:
             await self._check_code(location, reply.get("Error", {}).get("Code"))
-            found = await receive(details["HTTPStatusCode"], details["HTTPHeaders"], _body(reply))
+            found = await _receive(location, part, status, headers, _body(reply), write)
         finally:
             if "Body" in reply:
                 reply["Body"].close()
@@ -268,7 +256,7 @@ class S3Transport(Transport):
         if code == "RequestTimeout":
             raise TransientError(code)
         if code in transport.EXPIRED_CODES:
-            raise ExpiredError(f"{location}: {transport.expired_cause(code)}.")
+            raise transport.expired_error(location, code)
         if code == "AccessDenied" and not await self._may_list(location.parent):
             raise MissingOrDeniedError(
                 f"{location}: the server answered 403 Forbidden. Without s3:ListBucket, it also "
@@ -302,14 +290,17 @@ def _request_for(files: Any, location: Location) -> dict[str, Any]:
     return request | ({"VersionId": version} if version else {})
 
 
-def _check_version(location: Location, status: int, headers: Any) -> None:
-    """Raises if the server ignored the request for a version, and sent the latest."""
+def _receive(
+    location: Location, part: ByteRange | None, status: int, headers: Any, *body_and_write: Any
+) -> Awaitable[Reply]:
+    """As `transport.receive`, but also raises if the server ignored the request for a version."""
     given = headers.get("x-amz-version-id") or "null"  # S3's name for an object without one
     if status in (200, 206) and location.version_id not in (None, given):
         raise MissingFileError(
             f"{location}: the server sent another version ({quoted(given)}). Check the versionId, "
             "and that the bucket keeps versions."
         )
+    return transport.receive(location, part, status, headers, *body_and_write)
 
 
 async def _body(reply: Any) -> AsyncIterator[bytes]:
