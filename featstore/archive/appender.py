@@ -110,6 +110,7 @@ class Appender:
         self.location = location
         self.is_closed = False
         self._pid = os.getpid()
+        self._replaces: bool
         self._lock = threading.RLock()
         if backend_of(location).is_local and not exists(location):
             self._replaces = was_compacted(location)  # Otherwise it would pass for the deleted one.

@@ -19,7 +19,7 @@ from featstore.format.dtypes import FLOAT32, FLOAT64, DType, common_dtype, is_te
 from featstore.format.fields import LENGTHS_SUFFIX, FieldKind
 from featstore.format.layout import Array
 from featstore.native import kernel
-from featstore.reading.casts import as_padding, cast, is_narrowed_well, promote, refusal
+from featstore.reading.casts import as_padding, cast, promote, refusal
 from featstore.reading.chained import Fetched
 from featstore.reading.fetching import Failures, raise_first
 from featstore.reading.requests import FieldRead, Form, Measures
@@ -211,7 +211,8 @@ def _misfits(fetched: Fetched, read: FieldRead, found: Measures, items: Sequence
     return {
         item: MisfitError(
             f"{example} has frames of shape {kept}, but {origin(item)} has {shape}. The arrays of "
-            "a batch may differ only in length: read these separately."
+            "a batch may differ only on their time axis. If time is not axis 0, write them with "
+            "time_axis=. To batch by shape, pass groups=store.shapes."
         )
         for item, shape in shapes.items()
         if shape != kept
@@ -383,9 +384,7 @@ def as_joined(fetched: Fetched, read: FieldRead) -> Array:
         fetched.decode_joined(values, items)
         fetched.confirm()
         out = np.empty(values.shape, target)
-        # Whether narrowing ruins an array is judged for each array by itself.
-        is_narrowed = dtype is None and out.itemsize < values.itemsize
-        if is_narrowed or _cast_frames(values, out, read):
+        if _cast_frames(values, out, read):  # Find the item, to name it.
             ends = np.cumsum(lengths[items]).tolist()
             for item, start, stop in zip(items.tolist(), [0, *ends], ends, strict=False):
                 if cause := _cast_frames(values[start:stop], out[start:stop], read):
@@ -403,8 +402,6 @@ def _cast_frames(values: Array, out: Array, read: FieldRead) -> str | None:
     """Casts the values into `out`, or returns why that is refused."""
     if (cause := cast(values, out)) or read.dtype is not None or values.dtype == out.dtype:
         return cause
-    if read.float_dtype is not None and is_narrowed_well(values, out):
-        return None
     back = np.empty_like(values)
     is_real = out.dtype.kind == "c" and values.dtype.kind != "c"
     is_back = not cast(out.real if is_real else out, back)

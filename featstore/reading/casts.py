@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from featstore.errors import UsageError
-from featstore.format.dtypes import FLOAT32, FLOAT64, DType, is_ml_dtype, is_tensor
+from featstore.format.dtypes import DType, is_ml_dtype, is_tensor
 from featstore.format.layout import Array
 
 
@@ -46,30 +46,11 @@ def promote(values: Array, out: Array) -> bool:
         return True
     with np.errstate(invalid="ignore", over="ignore"):  # a signalling NaN
         out[...] = values
-    if out.itemsize < values.itemsize:
-        return is_narrowed_well(values, out)
     if values.dtype.kind not in "iu" or values.itemsize < 8 or out.dtype.kind in "iu":
         return True
     if out.real.max() >= 2.0 ** (64 - (values.dtype.kind == "i")):
         return False
     return np.array_equal(out.real.astype(values.dtype), values)
-
-
-def is_narrowed_well(values: Array, out: Array) -> bool:
-    """Whether a loader may return these float64 frames as `out`, beside rounded arrays.
-
-    It may unless a value overflows, or a column loses its changes from frame to frame, as a column
-    of times does. That is so if most of its changes are under four times their rounding error.
-    """
-    if (values.dtype, out.dtype) != (FLOAT64, FLOAT32):
-        return False
-    with np.errstate(invalid="ignore", over="ignore"):
-        errors, changes = np.abs(out - values), np.abs(np.diff(values, axis=0))
-    if np.isinf(errors).any():
-        return False
-    is_change = changes > 0
-    is_lost = is_change & (changes < 4 * np.maximum(errors[:-1], errors[1:]))
-    return not (2 * is_lost.sum(0) > is_change.sum(0)).any()
 
 
 def as_padding(pad_value: Any, dtype: DType) -> Array | None:

@@ -128,7 +128,7 @@ class LocalSink:
 class LocalBackend:
     """The operations on paths. `Server` in remote/backends.py has the same ones for URLs."""
 
-    is_local = True
+    is_local: bool = True
     can_list = True  # whether it can list folders, and so expand glob patterns
     is_shared = True  # whether other processes see the files that this process writes
     requests_at_once = 1  # how many requests are worth making in parallel

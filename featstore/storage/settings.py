@@ -80,15 +80,21 @@ def write_settings(root: Location, settings: dict[str, Any]) -> None:
 
 def changes_in(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Describes the differences, or returns "". A missing attribute counts as None."""
-    changed = [
-        f"{name} was {quoted(before.get(name))} and is now {quoted(now.get(name))}"
-        for name in {**before, **now}
-        if before.get(name) != now.get(name)
-        and encode_attrs({"": before.get(name)}) != encode_attrs({"": now.get(name)})
-    ]
+    changed = list(_differences(before, now))
     if len(changed) > 3:
         changed[3:] = [f"and {len(changed) - 3} more"]
     return "; ".join(changed)
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    for name in {**before, **now}:
+        old, new = before.get(name), now.get(name)
+        if old == new or encode_attrs({"": old}) == encode_attrs({"": new}):
+            continue
+        inner = []
+        if isinstance(old, dict) and isinstance(new, dict):
+            inner = [f"{name}.{difference}" for difference in _differences(old, new)]
+        yield from inner or [f"{name} was {quoted(old)} and is now {quoted(new)}"]
 
 
 @contextmanager

@@ -86,3 +86,9 @@ def test_a_dead_writers_remote_lock_expires(tmp_path, monkeypatch):
     fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/.attrs-lock/holder", b"dead")
     write(f"memory://{tmp_path.name}", "a", {"layer": 1})
     assert featstore.open(f"memory://{tmp_path.name}").attrs == {"layer": 1}
+
+
+def test_a_refusal_names_only_the_nested_attribute_that_differs(tmp_path):
+    featstore.Writer(tmp_path / "a", store_attrs={"model": {"name": "m", "layer": 1}}).close()
+    with pytest.raises(featstore.UsageError, match=r"model\.layer was 1 and is now 2"):
+        featstore.Writer(tmp_path / "b", store_attrs={"model": {"name": "m", "layer": 2}})

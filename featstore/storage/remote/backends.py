@@ -58,13 +58,13 @@ def backend_for(scheme: str) -> "Server":
 class Server:
     """The operations of `LocalBackend`, for a web server or any fsspec file system."""
 
-    is_local = False
+    is_local: bool = False
     requests_at_once = MAX_REQUESTS
     read_ahead = search_bytes = 2**22
 
     def __init__(self, scheme: str) -> None:
-        self.can_list = scheme not in ("http", "https")
-        self.is_shared = scheme != "memory"
+        self.can_list: bool = scheme not in ("http", "https")
+        self.is_shared: bool = scheme != "memory"
 
     def open(self, location: Location) -> Source:
         return open_sources([location])[0]
