@@ -2,11 +2,11 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,7 +51,7 @@ from featstore.sources.formats import scan_files
 from featstore.sources.lhotse.bare import find_chunks
 from featstore.sources.references import References
 from featstore.sources.values import FileScan, Value, ValueColumn, array_item, in_groups
-from featstore.storage.access import backend_of, matches, open_source
+from featstore.storage.access import matches, open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 from featstore.store.members import SUFFIX, find_scope, is_store
@@ -64,48 +64,70 @@ _BARE = "bare archive"
 _WHOLE = slice(None)
 
 
+def _open_if_store(location: Location) -> Store | None:
+    """Returns None for a file of another format, or a folder of such files."""
+    found = matches(location)
+    if not (is_store(location) or (found != [location] and found[0].basename.endswith(SUFFIX))):
+        with closing(open_source(location)) as source:
+            is_archive = resembles_header(source.start) or is_unstarted(source.start)
+        return open_store(location.given, storage_options=location.options) if is_archive else None
+    store = None
+    with suppress(MissingFileError, WrongKindError), collecting_warnings() as caught:
+        store = open_store(location.given, storage_options=location.options)
+    for warning in caught:
+        if _BARE not in str(warning):
+            warn(str(warning), type(warning))
+    return store if store is not None and (len(store) or store.attrs) else None
+
+
 class Contents:
     """The items of a store, an archive, or any files that `convert` reads.
 
     An item that cannot be read is logged and noted in `failed`, and the others are still read.
     """
 
-    def __init__(self, source: Location | Store, is_watched: bool = False) -> None:
+    def __init__(
+        self,
+        source: Location | Store,
+        is_watched: bool = False,
+        open: Callable[[Location], Store | None] = _open_if_store,
+    ) -> None:
         """With `is_watched`, `watch` gets every file that the items come from."""
         self.watch, self._is_watched = Watch(), is_watched
         self.failed: list[Failure] = []
-        self.attrs: dict[str, Any] = {}
-        self.fields, self.noun = PLAIN_FIELDS, "arrays"  # what messages call the items
-        self.count: int | None = None  # of the items, if that is known without a scan
-        self.location = location = root_of(source)
-        self._files = list[SourceFile]()
-        if is_watched and not isinstance(source, Store):
-            watch_archives(location, self.watch)
-        self._store = source if isinstance(source, Store) else _open_if_store(location)
-        if self._store is None:
-            self._files = find_files([location], None)
+        self.location = view_of(source).catalog.scope.root if isinstance(source, Store) else source
+        if is_watched and isinstance(source, Location) and source.is_local:
+            # Watch a store before it is opened, so that a replacement meanwhile is noticed.
+            with suppress(FeatstoreError):  # Opening the store will name the cause.
+                scope = find_scope(source.given, None)
+                self.watch.add(scope.locate(member.name) for member in scope.members())
+        self.store = store = source if isinstance(source, Store) else open(source)
+        self.attrs = {} if store is None else store.attrs
+        self.fields = PLAIN_FIELDS if store is None else fields_of(store)
+        self.count = None if store is None else len(store)  # Other files need a scan to tell.
+        self.noun = f"{noun_of(self.fields)}s"  # what messages call the items
+        if store is None:
+            self._files = find_files([self.location], None)
+            sizes = [file.size for file in self._files]
             kinds = {_BARE if _is_bare(file) else file.kind for file in self._files}
             self.kind = ", ".join(sorted(kinds - {"other"})) or "folder"
-            self.files, self.size = len(self._files), sum(file.size for file in self._files)
-            return
-        members = [
-            one for view in samples_of(self._store).sources for one in view.catalog.members()
-        ]
-        is_archive = location.basename.endswith(SUFFIX) and len(members) == 1
-        self.kind = "archive" if is_archive and not is_store(location) else "store"
-        self.files, self.size = len(members), sum(member.size for member in members)
-        self.attrs, self.fields = self._store.attrs, fields_of(self._store)
-        self.noun, self.count = f"{noun_of(self.fields)}s", len(self._store)
-        if is_watched:
-            watch_opened(self._store, self.watch)
+        else:
+            views = samples_of(store).sources
+            sizes = [member.size for view in views for member in view.catalog.members()]
+            is_archive = self.location.basename.endswith(SUFFIX) and len(sizes) == 1
+            self.kind = "archive" if is_archive and not is_store(self.location) else "store"
+            if is_watched:  # Archives and records may have been added while it was being opened.
+                self.watch.check()
+                self.watch.add(archives_of(store))
+        self.files, self.size = len(sizes), sum(sizes)
 
     def groups(self, pattern: str | None = None, fields: Fields | None = None) -> Iterator[Group]:
         """Yields the items whose ids match a glob pattern, without their attributes."""
         takes = None if pattern is None else re.compile(fnmatch.translate(pattern)).match
-        if self._store is None:
+        if self.store is None:
             return self._noting_failures(self._scan_files(takes))
         names = [field.name for field in fields or self.fields]
-        found = scan(self._store, takes, names, with_attrs=False)
+        found = scan(self.store, takes, names, with_attrs=False)
         return self._noting_failures(found)
 
     def find(self, id: str, field: Field) -> Column:
@@ -113,10 +135,10 @@ class Contents:
         if self.kind == _BARE and self.files == 1:
             return ValueColumn([Value(KeyedFetch(self.location, id))])
         found: Iterable[Group | LeftOut]
-        if self._store is None:
+        if self.store is None:
             found = self._noting_failures(self._scan_files(id.__eq__))
         else:
-            found = scan(self._store.select([id]), fields=[field.name], with_attrs=False)
+            found = scan(self.store.select([id]), fields=[field.name], with_attrs=False)
         for group in found:
             if isinstance(group, LeftOut):
                 raise FeatstoreError(group.reason)
@@ -145,9 +167,17 @@ class Contents:
         """The first array field. A store's `lengths` and `frame_shift` are about its frames."""
         return next((field for field in self.fields if field.is_array), None)
 
+    def named_fields(self, names: Sequence[str]) -> Fields:
+        """Returns the fields with these names, or all of them if there are no names."""
+        by_name = {field.name: field for field in self.fields}
+        if names:
+            check_named(self.location, names[0], by_name)
+        check_known("your choice", names, by_name)
+        return tuple(by_name[name] for name in dict.fromkeys(names)) or self.fields
+
     def numeric_fields(self, name: str | None) -> Fields:
         """Returns the field with this name, or else all arrays and numbers."""
-        chosen = named_fields(self.fields, [] if name is None else [name], self.location)
+        chosen = self.named_fields([] if name is None else [name])
         if numeric := tuple(field for field in chosen if not field.is_string):
             return numeric
         if others := [field.name for field in self.fields if not field.is_string]:
@@ -214,27 +244,6 @@ class Contents:
                 yield Group(ids, PLAIN_FIELDS, {PLAIN.name: single}, path=str(file.location))
 
 
-def root_of(source: Location | Store) -> Location:
-    """Returns where a command's input is, for messages."""
-    return view_of(source).catalog.scope.root if isinstance(source, Store) else source
-
-
-def _open_if_store(location: Location) -> Store | None:
-    """Returns None for a file of another format, or a folder of such files."""
-    found = matches(location)
-    if not (is_store(location) or (found != [location] and found[0].basename.endswith(SUFFIX))):
-        with closing(open_source(location)) as source:
-            is_archive = resembles_header(source.start) or is_unstarted(source.start)
-        return open_store(location.given, storage_options=location.options) if is_archive else None
-    store = None
-    with suppress(MissingFileError, WrongKindError), collecting_warnings() as caught:
-        store = open_store(location.given, storage_options=location.options)
-    for warning in caught:
-        if _BARE not in str(warning):
-            warn(str(warning), type(warning))
-    return store if store is not None and (len(store) or store.attrs) else None
-
-
 def _is_bare(file: SourceFile) -> bool:
     return file.kind == "lilcom" and not file.name.endswith(".llc")
 
@@ -252,29 +261,6 @@ def _scan_chunks(file: SourceFile) -> FileScan:
             key = f"{offset},{len(chunk)}"
             value = Value(KeyedFetch(file.location, key), key=key)
             yield array_item(key, str(file.location), value)._replace(versions=versions)
-
-
-def named_fields(fields: Fields, names: Sequence[str], location: Location) -> Fields:
-    """Returns the fields with these names, or all of them if there are no names."""
-    by_name = {field.name: field for field in fields}
-    if names:
-        check_named(location, names[0], by_name)
-    check_known("your choice", names, by_name)
-    return tuple(by_name[name] for name in dict.fromkeys(names)) or fields
-
-
-def watch_archives(location: Location, watch: Watch) -> None:
-    """Watches a local store before it is opened, so that a replacement meanwhile is noticed."""
-    if backend_of(location).is_local:
-        with suppress(FeatstoreError):  # Opening the store will name the cause.
-            scope = find_scope(location.given, None)
-            watch.add(scope.locate(member.name) for member in scope.members())
-
-
-def watch_opened(store: Store, watch: Watch) -> None:
-    """Watches the archives, and the records, that were added while the store was being opened."""
-    watch.check()
-    watch.add(archives_of(store))
 
 
 def read_frames(column: Column, item: int, start: int | None, stop: int | None) -> Array:

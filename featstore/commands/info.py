@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 from featstore.codecs.chunks import VECTORS
 from featstore.commands.contents import Contents
@@ -33,35 +33,29 @@ class FieldSummary:
 
     def add(self, field: Field, column: Column, is_ours: bool) -> None:
         """Counts a column's values. `is_ours` says that they are in a featstore archive."""
-        if layout := column.common_layout:
-            self._add_values(field, layout, len(column), is_ours)
+        if layout := column.common_layout or (len(column) == 1 and layout_of(column, 0)):
+            counts = {layout: len(column)}
         elif (sizes := column.string_sizes()) is not None:
-            self.frames += int(sizes.sum())
-            self.values += int(sizes.sum())
-            self._add_lengths(int(sizes.min()), int(sizes.max()))
-            _count(self.codecs, _codec_of(layout_of(column, 0), is_ours), len(column))
+            first, lengths = layout_of(column, 0), Counter(sizes.tolist())
+            counts = {first._replace(shape=(size,)): count for size, count in lengths.items()}
         else:
-            for layout, count in Counter(layout_of(column, n) for n in range(len(column))).items():
-                self._add_values(field, layout, count, is_ours)
+            counts = Counter(layout_of(column, item) for item in range(len(column)))
+        for layout, count in counts.items():
+            frames = layout.frames
+            self.frames += frames * count
+            self.values += math.prod(layout.shape) * count
+            self.shortest = frames if self.shortest is None else min(self.shortest, frames)
+            self.longest = max(self.longest or 0, frames)
+            _count(self.codecs, _codec_of(layout, is_ours), count)
+            if not field.is_string:
+                _count(self.dtypes, dtype_name(layout.dtype), count)
+            if field.is_array:
+                shape, frame_shape = _shape_names(layout.shape, layout.time_axis)
+                _count(self.shapes, shape, count)
+                _count(self.frame_shapes, frame_shape, count)
         if (sizes := column.stored_sizes()) is not None:
             self.bytes += int(sizes.sum())
         self.bits_per_value = bits_per_value(self.bytes, self.values)
-
-    def _add_values(self, field: Field, layout: Layout, count: int, is_ours: bool) -> None:
-        self.frames += layout.frames * count
-        self.values += math.prod(layout.shape) * count
-        self._add_lengths(layout.frames, layout.frames)
-        _count(self.codecs, _codec_of(layout, is_ours), count)
-        if not field.is_string:
-            _count(self.dtypes, dtype_name(layout.dtype), count)
-        if field.is_array:
-            sizes = ("T" if axis == layout.time_axis else n for axis, n in enumerate(layout.shape))
-            _count(self.shapes, str(tuple(sizes)).replace("'", ""), count)
-            _count(self.frame_shapes, str(layout.frame_shape), count)
-
-    def _add_lengths(self, shortest: int, longest: int) -> None:
-        self.shortest = shortest if self.shortest is None else min(self.shortest, shortest)
-        self.longest = max(self.longest or 0, longest)
 
 
 def summarise(contents: Contents) -> tuple[int, dict[str, FieldSummary]]:
@@ -85,6 +79,13 @@ def bits_per_value(size: int, values: int) -> float | None:
 @cache
 def dtype_name(dtype: DType) -> str:
     return dtype.name  # NumPy works it out in Python each time.
+
+
+@lru_cache(4096)
+def _shape_names(shape: tuple[int, ...], time_axis: int) -> tuple[str, str]:
+    """Returns a shape with T for its time axis, and the shape of a frame."""
+    sizes = tuple("T" if axis == time_axis else size for axis, size in enumerate(shape))
+    return str(sizes).replace("'", ""), str(tuple(size for size in sizes if size != "T"))
 
 
 def _codec_of(layout: Layout, is_ours: bool) -> str:

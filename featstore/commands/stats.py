@@ -240,13 +240,11 @@ def stats(
     leaves out each array's first frames, and frames with NaN or inf are always left out. With
     `vectors`, each array is one frame, as the rows of a table are anyway.
     """
-    source = (
-        in_stored_order(store) if isinstance(store, Store) else Location(store, storage_options)
-    )
+    store = in_stored_order(store) if isinstance(store, Store) else store
+    source = store if isinstance(store, Store) else Location(store, storage_options)
     contents = Contents(source, is_watched=True)
-    (found,) = measure(
-        contents, (contents.one_field(field),), None, by, skip, vectors, progress
-    ).values()
+    chosen = contents.one_field(field)
+    found = measure(contents, (chosen,), None, by, skip, vectors, progress)[chosen.name]
     assert isinstance(found, Stats)  # The error of the only field is raised.
     return found
 

@@ -58,7 +58,6 @@ from featstore.sources.files import close_all
 from featstore.sources.lhotse.manifests import ARCHIVE_TYPES, ManifestEntry, Stored, stored_arrays
 from featstore.sources.references import References
 from featstore.storage.access import (
-    backend_of,
     check_writable,
     exists,
     is_folder,
@@ -452,7 +451,7 @@ class _Mover:
 
     def _find(self, path: str) -> str | None:
         """Returns the local file that a manifest's path means, or None for a URL."""
-        if not backend_of(self._plain.locate(path)).is_local:
+        if not self._plain.locate(path).is_local:
             return None
         return str(next(files_meant_by(path, self._manifest), path))
 

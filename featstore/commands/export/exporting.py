@@ -7,8 +7,7 @@ from contextlib import suppress
 from functools import partial, reduce
 from typing import IO, cast
 
-from featstore.archive.watch import Watch
-from featstore.commands.contents import named_fields, root_of, watch_archives, watch_opened
+from featstore.commands.contents import Contents
 from featstore.commands.export.flat_files import (
     ReaderLeft,
     scp_beside,
@@ -37,7 +36,6 @@ from featstore.storage.durability import sweep
 from featstore.storage.location import Location, Options, PathLike
 from featstore.store.losses import find_losses, refuse_losses
 from featstore.store.members import find_scope
-from featstore.store.scan import fields_of
 from featstore.store.store import Store
 from featstore.store.store import open as open_store
 from featstore.types import ExportFormat
@@ -90,14 +88,15 @@ def export(
         path, listing = Location("standard output"), None
     else:
         raise UsageError("only an ark can be a stream. For a file named -, write ./-")
-    source, watch = store if isinstance(store, Store) else Location(store, storage_options), Watch()
-    root, (store, losses) = root_of(source), _open_what_is_left(source, watch)
-    watch_opened(store, watch)
-    chosen = named_fields(fields_of(store), names, root)
+    source = store if isinstance(store, Store) else Location(store, storage_options)
+    losses: list[str] = []
+    contents = Contents(source, is_watched=True, open=partial(_open_what_is_left, losses))
+    root, watch = contents.location, contents.watch
+    assert contents.store is not None
     try:
         with (
-            progress_bar(" items", len(store), progress) as bar,
-            Export(store, chosen, path, bar.update) as run,
+            progress_bar(" items", contents.count, progress) as bar,
+            Export(contents.store, contents.named_fields(names), path, bar.update) as run,
             suppress(ReaderLeft),
         ):
             run.report.failed += [Failure(str(root), cause) for cause in losses]
@@ -133,14 +132,11 @@ def _free_paths(dest: Location, to: str) -> tuple[Location, Location]:
     return dest, listing
 
 
-def _open_what_is_left(location: Location | Store, watch: Watch) -> tuple[Store, list[str]]:
-    """Returns a store, and a message for each loss and for any damage that `open` warns of."""
-    if isinstance(location, Store):
-        return location, []
-    watch_archives(location, watch)
+def _open_what_is_left(losses: list[str], location: Location) -> Store:
+    """Opens a store, and lists each loss and any damage that `open` warns of."""
     found = find_losses(find_scope(location.given, location.options))
     refuse_losses(loss for loss in found if not loss.is_damage)  # This only warns of them.
-    losses = [loss.message for loss in found if loss.is_damage]
+    losses += [loss.message for loss in found if loss.is_damage]
     with collecting_warnings() as caught:
         store = open_store(
             location.given, storage_options=location.options, allow_missing=bool(found)
@@ -150,7 +146,7 @@ def _open_what_is_left(location: Location | Store, watch: Watch) -> tuple[Store,
             losses.append(str(warning))
         else:
             warn(str(warning), type(warning))
-    return store, losses
+    return store
 
 
 def _list_renamed(run: Export, listing: Location) -> None:
