@@ -91,7 +91,9 @@ class FollowedProgress(Progress):
         if not (self._is_counted and self.is_shuffled) or self.is_chosen or may_be_late:
             self._unused = 0
         if not self.is_chosen:
-            self._shift = max(self._shift, self._unused - number)
+            if number + self._shift < self._unused:  # The loader is new, or its loop was left.
+                self._shift = self._unused - number
+                self.warn_of_drift(self.ranks)
             self.move(number + self._shift)
         elif number > self.epoch:
             self.move(number)

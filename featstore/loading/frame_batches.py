@@ -72,7 +72,8 @@ class FrameEpochs:
     def plan(self) -> FramePlan:
         """Plans the pass that has begun."""
         progress = self.progress
-        progress.warn_of_drift(self.options.world_size)
+        if progress.has_advanced and not progress.is_manual:
+            progress.warn_of_drift(self.options.world_size)
         options = replace(self.options, epoch=progress.epoch, start_batch=progress.pass_first)
         return FramePlan(self.frames, options)
 

@@ -315,15 +315,15 @@ class FramePlan:
         """
         positions, _, lengths = window.runs
         owners = np.cumsum(np.diff(positions, prepend=positions[0]) > 0)
-        deck = slots.take(self._shuffled_within(owners.repeat(lengths), f"window {window.first}"))
+        mixed = slots.take(self._shuffled_within(owners.repeat(lengths), f"window {window.first}"))
         full, rest = divmod(window.frames, self.batch_size)
         for_short = np.arange(rest) * window.frames // max(rest, 1)
-        short, deck = deck[for_short], np.delete(deck, for_short) if rest else deck
+        short, mixed = mixed[for_short], np.delete(mixed, for_short) if rest else mixed
         # One order serves all full batches, each rotated by an amount of its own.
         order = np.argsort(self._bits(f"order {window.first}", self.batch_size))
         bits = self._bits(f"hands {window.first}", full)
-        for hand in np.argsort(bits).tolist():
-            yield np.roll(deck[hand::full], int(bits[hand]) % self.batch_size).take(order)
+        for batch in np.argsort(bits).tolist():
+            yield np.roll(mixed[batch::full], int(bits[batch]) % self.batch_size).take(order)
         if rest:
             yield short[order[order < rest]]
 

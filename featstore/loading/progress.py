@@ -86,7 +86,7 @@ class Progress:
         self.was_loaded = False  # A state was loaded, and since then no epoch was set or started.
         self.is_from_state = False  # `first` comes from a state, and counts that state's batches.
         self.has_delivered = self._is_finished = False
-        self.is_empty = False  # A pass resumed at the end, which uses up the epoch even if unasked.
+        self.is_empty = False  # A pass resumed at the end. That uses up the epoch, even in `zip`.
 
     def set_epoch(self, epoch: int, start_batch: int | None = None) -> None:
         """Chooses the epoch. Choosing the one that was just loaded keeps the loaded position."""
@@ -147,10 +147,11 @@ class Progress:
         is_other_store = ids_checksum is not None and self.ids_checksum not in (None, ids_checksum)
         if is_other_store and first and numbers:
             raise UsageError(
-                "the sampler's place is from a store with other ids, or with the same in another "
+                "the sampler's state is from a store with other ids, or with the same in another "
                 "order, so it would repeat and skip arrays. Use set_epoch to start an epoch."
             )
-        self.warn_of_drift(share.ranks)
+        if self.has_advanced and not self.is_manual:
+            self.warn_of_drift(share.ranks)
         self.due, self._end, self.ranks = first, numbers.stop, share.ranks
         self.ids_checksum, self.was_loaded, self.is_chosen = ids_checksum, False, False
         if not numbers:
@@ -166,7 +167,8 @@ class Progress:
                 self.first, self._is_finished = 0, True
 
     def warn_of_drift(self, ranks: int) -> None:
-        if ranks > 1 and self.has_advanced and not self.is_manual:
+        """Warns, when an epoch has started without `set_epoch`, that ranks may disagree on it."""
+        if ranks > 1:
             self._warn_once(
                 f"each of the {ranks} ranks counts its own passes as epochs. If one rank makes an "
                 "extra pass, even of one batch, the ranks repeat and skip items from then on. Call "

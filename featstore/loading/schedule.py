@@ -240,7 +240,7 @@ class ForeignSchedule:
             raise UsageError("this sampler cannot skip batches. Use featstore.BatchSampler.")
 
     def state_dict(self) -> dict[str, Any]:
-        raise UsageError("only a featstore.BatchSampler keeps its place in an epoch.")
+        raise UsageError("only a featstore.BatchSampler keeps its position in an epoch.")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.state_dict()

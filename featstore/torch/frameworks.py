@@ -170,15 +170,15 @@ class Requests(data.Sampler[Any]):
             return {}
         if self._awaits_receipt:
             warn(
-                "Accelerate's loader has not told of any batch, so this state may stand before "
-                "batches that were delivered. Leave device_placement on, and let a transform "
-                "return a Batch, a dict or a tuple. Or resume with `skip_first_batches`."
+                "Accelerate's loader has not reported any batch, so a resume from this state may "
+                "repeat batches. Leave device_placement on, and let a transform return a Batch, a "
+                "dict or a tuple. Or resume with `skip_first_batches`."
             )
         return {**self.schedule.state_dict(), "ranks": self.schedule.progress.ranks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if isinstance(self.schedule, ForeignSchedule) or not state:
-            warn("only a featstore.BatchSampler keeps a place, so the epoch starts anew.")
+            warn("only a featstore.BatchSampler keeps its position, so the epoch starts anew.")
             return
         self.schedule.load_state_dict(state)
         self._loaded_ranks, self._has_loaded = state.get("ranks"), True
@@ -248,7 +248,7 @@ class Batches(data.Dataset[Any]):
     __getitems__ = __getitem__  # A request is a whole batch.
 
     def set_epoch(self, epoch: int) -> None:
-        """Accelerate turns to this where it has wrapped the sampler too deeply to find it."""
+        """Accelerate calls this if it has wrapped the sampler too deeply to find it."""
         self.requests.set_epoch(epoch)
 
 
@@ -256,7 +256,7 @@ def _with_receipt(loaded: Loaded, address: int) -> Any:
     """Returns the batch with a receipt, unless a transform has made a type that cannot carry one.
 
     A loader that Accelerate built reads ahead, and none of our code stands between it and the loop.
-    But it calls a batch's `to` just before it yields the batch. So `to` hands in the receipt, which
+    But it calls a batch's `to` just before it yields the batch. So `to` returns the receipt, which
     tells the sampler that the batch has reached the loop.
     """
     batch = loaded.batch
@@ -271,7 +271,7 @@ def _with_receipt(loaded: Loaded, address: int) -> Any:
     return carrier
 
 
-def _hand_in(carrier: Any) -> None:
+def _return_receipt(carrier: Any) -> None:
     address, loaded = vars(carrier).pop("_receipt", (0, None))
     if (receiver := _receivers.get(address)) is not None:
         receiver.deliver(loaded)
@@ -285,13 +285,13 @@ def _moved(value: Any, device: Any, non_blocking: bool) -> Any:
 
 class _Batch(Batch[torch.Tensor]):
     def to(self, *args: Any, **options: Any) -> Batch[torch.Tensor]:
-        _hand_in(self)
+        _return_receipt(self)
         return super().to(*args, **options)
 
 
 class _Dict(dict[str, Any]):
     def to(self, device: Any, non_blocking: bool = False) -> Any:
-        _hand_in(self)
+        _return_receipt(self)
         return _moved(dict(self), device, non_blocking)
 
 
@@ -303,7 +303,7 @@ class _Tuple(tuple[Any, ...]):
         return pinned
 
     def to(self, device: Any, non_blocking: bool = False) -> Any:
-        _hand_in(self)
+        _return_receipt(self)
         return _moved(tuple(self), device, non_blocking)
 
 

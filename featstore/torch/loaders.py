@@ -179,8 +179,8 @@ def loader(
         )
     if not options.get("in_order", True):
         raise UsageError(
-            "the loader takes no in_order=False: its state is a place in the sampler's order, so a "
-            "resumed run would lose some batches and repeat others."
+            "the loader takes no in_order=False: its state is a position in the sampler's order, "
+            "so a resumed run would lose some batches and repeat others."
         )
     reader = BatchReader(samples_of(store), ReadOptions.among(locals()))
     schedule = schedule_among(locals(), samples_of(store), reader, is_unshuffled(sampler))

@@ -224,9 +224,11 @@ def test_a_loader_that_is_prepared_anew_or_left_goes_on_to_the_next_epoch(
         first, second, third = (
             [[IDS[n] for n in batch] for batch in sampler][rank::ranks] for _ in range(3)
         )
-        assert log[:6] == [first, second, third, first, second[:3], third]
+        passes, warned = zip(*log[:6], strict=True)
+        assert passes == (first, second, third, first, second[:3], third)
+        assert warned == ((False, True, True, False, True, False) if ranks > 1 else (False,) * 6)
         if framework == "accelerate":  # A resume, and the program's own choice, keep their epoch.
-            assert log[6:] == [first[2:], first]
+            assert log[6:] == [[first[2:], False], [first, False]]
         else:
             assert len(set(map(str, log[6:]))) == 3
 

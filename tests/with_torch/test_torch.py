@@ -1,4 +1,5 @@
 import gc
+import inspect
 import subprocess
 import sys
 import weakref
@@ -176,3 +177,16 @@ def test_crops_change_with_the_epoch_under_torchs_own_samplers(tmp_path, kind):
         loader.sampler.set_epoch(epoch)
         starts.append(next(iter(loader)).starts.tolist())
     assert starts[-3] == starts[-1] != starts[-2] and starts[:2] == starts[-3:-1]
+
+
+@pytest.mark.parametrize(
+    ("method", "function"), [("batches", "loader"), ("frame_batches", "frame_loader")]
+)
+def test_a_loader_takes_the_options_of_the_stores_method(method, function):
+    def defaults(call, own):
+        parameters = inspect.signature(call).parameters.values()
+        return {one.name: one.default for one in parameters if one.name not in own}
+
+    ours = defaults(getattr(featstore.Store, method), ("self", "threads", "prefetch_bytes"))
+    torchs = "store", "num_workers", "pin_memory", "options"
+    assert defaults(getattr(featstore.torch, function), torchs) == ours

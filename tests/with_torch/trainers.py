@@ -304,7 +304,10 @@ def remade(run, prepare):
         return featstore.torch.loader(store, batch_size=5, **options)
 
     def ids(loader, count=None):
-        return [batch["ids"] for batch in islice(loader, count)]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", featstore.FeatstoreWarning)
+            batches = [batch["ids"] for batch in islice(loader, count)]
+        return [batches, any("Call set_epoch" in str(one.message) for one in caught)]
 
     if not run.rank:
         ids(make(world_size=1), 1)
