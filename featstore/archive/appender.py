@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from featstore.archive.index_chain import IndexChain
 from featstore.archive.listing import Listing, list_archive
 from featstore.archive.moves import was_compacted
+from featstore.archive.old_keys import OldKeys
 from featstore.archive.packs import by_pack, describe_pack, entry_of_rows, read_listed
 from featstore.archive.replacements import Note, noting
 from featstore.codecs.blocks import Block, EncodedItem, EncodedPack
@@ -26,7 +27,7 @@ from featstore.errors import (
     quoted,
 )
 from featstore.format.archive_index import Entry, pack_names, parse_trailer
-from featstore.format.blocks import HEADER_SIZE, REMOVAL, pack_header
+from featstore.format.blocks import HEADER_SIZE, REMOVAL, pack_header, pack_padding
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Fields, as_stored, difference, pack_fields
 from featstore.format.layout import Layout
 from featstore.format.limits import MAX_DESCRIPTOR_BYTES
@@ -112,7 +113,7 @@ class Appender:
         self._pid = os.getpid()
         self._replaces: bool
         self._lock = threading.RLock()
-        if backend_of(location).is_local and not exists(location):
+        if location.is_local and not exists(location):
             self._replaces = was_compacted(location)  # Otherwise it would pass for the deleted one.
         else:
             self._replaces = mode == "w"
@@ -127,6 +128,7 @@ class Appender:
         self.checks_every_key = False  # Otherwise, a key that Lhotse could parse has no check.
         self.reserved_ids: set[str] = set()  # ids that upkeep has moved to other archives
         try:
+            self._old_keys = OldKeys(location) if self._replaces else None
             listing = self._resume() if mode == "a" else Listing(str(location), 0)
             self._indexed = IndexChain(listing)
             self._new = {entry.id: entry for entry in listing.unindexed}
@@ -135,7 +137,7 @@ class Appender:
             if self.fields and not (len(self) or listing.damage or listing.has_removals):
                 # The last writer was killed during its first sample, so the fields are still open.
                 self.fields, listing.end = (), HEADER_SIZE
-            with self._noting_replacement(backend_of(location).is_local):
+            with self._noting_replacement(location.is_local):
                 self._sink.write(listing.end, [] if listing.end else [pack_header()])
             self.size = self._written_size = listing.end or HEADER_SIZE
         except BaseException:
@@ -256,7 +258,7 @@ class Appender:
                 return
             self.is_closed = True
             with closing(self._sink):
-                if is_clean or backend_of(self.location).is_local:
+                if is_clean or self.location.is_local:
                     checksum = self._write_index()
                     with self._noting_replacement(True, Note(self.size, checksum)):
                         self._sink.commit()
@@ -403,8 +405,12 @@ class Appender:
         descriptor, size, key, checksum = kernel.native.pack_record(
             self.size, item.id.encode(), item.attrs, payload
         )
+        entry = Entry(item.id, key, payload[2], checksum)
+        given = self._key(key, record.layout, checksum)
+        if self._old_keys and self._pad_past(self._old_keys, entry, [given]):
+            return self._put_array(item)
         self._put(chain([descriptor], payload[0]), size)
-        return Entry(item.id, key, payload[2], checksum), self._key(key, record.layout, checksum)
+        return entry, given
 
     def _put_sample(self, item: EncodedItem) -> tuple[Entry, Key]:
         """Returns the sample's entry in the index, and the key of each array field."""
@@ -417,14 +423,23 @@ class Appender:
                 f"{self.location}: sample {quoted(item.id)} has too many chunks. "
                 "Raise chunk_frames."
             )
-        self._put(chain(*pieces), size)
         keys: dict[str, str] = {}
         frames = 1
         for field in self.fields:
             if not isinstance(record := item.slots[field.slot], bytes) and field.is_array:
                 frames = frames if keys else record.layout.frames
                 keys[field.name] = self._key(slot_keys[field.slot], record.layout, check)
-        return Entry(item.id, key, frames, seal), keys
+        entry = Entry(item.id, key, frames, seal)
+        if self._old_keys and self._pad_past(self._old_keys, entry, keys.values()):
+            return self._put_sample(item)
+        self._put(chain(*pieces), size)
+        return entry, keys
+
+    def _pad_past(self, old_keys: OldKeys, entry: Entry, keys: Iterable[str]) -> bool:
+        """Writes padding if an item must not start here, and returns whether it did."""
+        if size := old_keys.padding_before(entry, keys):
+            self._put([pack_padding(self.size, size).ljust(size, b"\0")], size)
+        return size > 0
 
     def _key(self, key: str, layout: Layout, check: int) -> str:
         """Returns the key that the caller gets, which has a check unless Lhotse must parse it."""

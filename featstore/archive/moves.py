@@ -80,6 +80,15 @@ def is_in_record(archive: Location) -> bool:
     return False
 
 
+def recorded_entries(archive: Location) -> Iterator[Entry]:
+    """Yields the records and samples of compacted archives of this name, without their frames."""
+    if was_compacted(archive):
+        with _lines_of_record(archive) as lines:
+            for id, key, checksum, _ in (line for line in lines if isinstance(line, list)):
+                if isinstance(key, str):
+                    yield Entry(id, key, 0, checksum)
+
+
 def successors_of(archive: Location) -> list[Location]:
     """Returns the archives that now hold what was written under this name, oldest first."""
     # Some were compacted in turn, and a compaction that was killed may never have moved one in.
