@@ -7,7 +7,8 @@ sees only the bytes that we hand it.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import IO, Any, NoReturn
 
 import numpy as np
@@ -217,9 +218,7 @@ def _decode_with_ffmpeg(file: AudioFile, stream: Stream) -> Iterator[tuple[int, 
             **lenient,
         ) as container:
             frames = _ffmpeg_frames(file, stream, _track(file, stream, container))
-            for (rate, _, _), alike in groupby(frames, _settings):
-                for block in _as_floats(av, alike):
-                    yield rate, block
+            yield from _as_floats(av, frames)
     except av.FFmpegError as error:
         raise CorruptError(
             f"{file.name}: the audio is truncated or damaged, or uses a feature that FFmpeg "
@@ -275,21 +274,17 @@ def _ffmpeg_frames(file: AudioFile, stream: Stream, track: Any) -> Iterator[Any]
             raise file.truncated(f"it declares {declared:,.2f} s, and has {seconds:,.2f}")
 
 
-def _settings(frame: Any) -> tuple[int, str, str]:
-    return frame.sample_rate, frame.format.name, frame.layout.name
-
-
-def _as_floats(av: Any, frames: Iterator[Any]) -> Iterator[Array]:
-    """Converts frames to float32, keeping their rate and channels."""
-    converter = av.AudioResampler("flt", frame_size=_BLOCK_SAMPLES)
-    for frame in frames:
-        frame.pts = None
-        yield from map(_as_array, converter.resample(frame))
-    yield from map(_as_array, converter.resample(None))
-
-
-def _as_array(frame: Any) -> Array:
-    return np.asarray(frame.to_ndarray()).reshape(frame.samples, -1)
+def _as_floats(av: Any, frames: Iterator[Any]) -> Iterator[tuple[int, Array]]:
+    """Converts frames to blocks of float32, keeping their rate and channels, which may change."""
+    for (rate, *_), alike in groupby(
+        frames, attrgetter("sample_rate", "format.name", "layout.name")
+    ):
+        converter = av.AudioResampler("flt", frame_size=_BLOCK_SAMPLES)
+        for frame in chain(alike, [None]):  # None flushes the converter.
+            if frame is not None:
+                frame.pts = None
+            for block in converter.resample(frame):
+                yield rate, np.asarray(block.to_ndarray()).reshape(block.samples, -1)
 
 
 def _refuse_to_open(*_: object) -> NoReturn:

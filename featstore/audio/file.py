@@ -86,7 +86,7 @@ class AudioFile:
     """An open audio file. It has one position, so only one reader may use it at a time."""
 
     def __init__(self, source: Source, buffer_size: int = 2**12) -> None:
-        self.name, self.size = str(source.location), source.size
+        self.location, self.name, self.size = source.location, str(source.location), source.size
         self.left_out: list[str] = []  # any content that is neither decoded nor a tag
         self.channels = 0  # the most that any decoded block has had
         self._file = io.BufferedReader(Cursor(source), buffer_size)
@@ -104,7 +104,7 @@ class AudioFile:
         if list(stream.spans) == [range(self.size)]:
             self._file.seek(0)
             return self._file
-        return io.BufferedReader(_Spliced(self, stream))
+        return io.BufferedReader(Cursor(_Spliced(self, stream)))
 
     def require(self, end: int) -> None:
         """Raises an error if the file ends before this offset."""
@@ -166,30 +166,19 @@ class AudioFile:
         )
 
 
-class _Spliced(io.RawIOBase):
-    """A stream's header and spans as one file."""
+class _Spliced(Source):
+    """A stream's header and spans as one file. A read stops at the end of each of those parts."""
 
     def __init__(self, file: AudioFile, stream: Stream) -> None:
-        self._file, self._position = file, 0
+        self._file = file
         self._parts: list[bytes | range] = [stream.header, *stream.spans]
         self._starts = [0, *accumulate(map(len, self._parts))]
+        self.location, self.size = file.location, self._starts[-1]
+        self.version, self.version_tag, self.start = None, "", b""
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._starts[-1])[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        number = bisect_right(self._starts, self._position) - 1
-        if number >= len(self._parts):
-            return 0
-        part = self._parts[number][self._position - self._starts[number] :][: len(buffer)]
-        data = part if isinstance(part, bytes) else self._file.read(part.start, len(part))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def read(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset < self.size:
+            return b""
+        number = bisect_right(self._starts, offset) - 1
+        part = self._parts[number][offset - self._starts[number] :][:size]
+        return part if isinstance(part, bytes) else self._file.read(part.start, len(part))
