@@ -163,7 +163,7 @@ class RowCoding:
 class Fetch:
     """Plans, checks and decodes one read (python/fetch.h). It is not thread-safe.
 
-    Fields, files and items are known by their numbers. reading/kernel_pipeline.py wraps it.
+    Fields, files and items are known by their numbers. reading/pipeline.py wraps it.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ from featstore.format.dtypes import DType
 from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
 from featstore.reading.fetching import Failures
-from featstore.reading.kernel_pipeline import Items, ItemsFailed, Pipeline
+from featstore.reading.pipeline import Items, ItemsFailed, Pipeline
 from featstore.reading.requests import Ends, FieldRead, Form, Measures, Requests
 from featstore.runs import stretches
 from featstore.storage.handles import HandleCache

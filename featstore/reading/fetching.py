@@ -1,16 +1,31 @@
 """Fetches the bytes of a read from its files. This is the one place where a fetch is retried."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
+from featstore.archive.fetch import RECOVER
 from featstore.archive.listing import check_is_archive
-from featstore.errors import CorruptError, FeatstoreError, MissingFileError, StorageError, detached
+from featstore.codecs.decoding import decoding_error, hand_to_kernel
+from featstore.errors import (
+    CorruptError,
+    FeatstoreError,
+    MissingFileError,
+    StorageError,
+    UsageError,
+    detached,
+    storage_error,
+)
 from featstore.format.blocks import HEADER_SIZE, pack_header
+from featstore.format.pack import parse_row_key
 from featstore.format.record import split_check
+from featstore.native import kernel
 from featstore.reading.files import Kind, OpenFile, kind_of
-from featstore.reading.requests import Requests
+from featstore.reading.requests import FieldRead, Requests
+from featstore.sources.lhotse.bare import arithmetic_of
 from featstore.storage.access import open_source, refer_to
 from featstore.storage.caching import CachedSource
 from featstore.storage.handles import (
@@ -23,9 +38,17 @@ from featstore.storage.handles import (
 )
 from featstore.storage.source import START_SIZE, ByteRange, FilePlan, Plan, run_plan, run_together
 
+T = TypeVar("T")
 Failures = dict[int, FeatstoreError]  # by item
+Planner = Callable[[OpenFile, Requests, int], Plan[T]]  # makes the plan for one item
+
 _MAX_RENEWALS = 16  # `compact` may delete the next archive while a batch is looked up again.
 _NEAR_HEADER = 2**12  # A record that starts within this comes in one request with the header.
+_ROW_FAULTS = {
+    "damaged": "is damaged",
+    "cut": "is past the end of the file",
+    "malformed": "is malformed",
+}
 
 
 def raise_first(errors: Failures, items: Iterable[int] | None = None) -> None:
@@ -43,7 +66,7 @@ def _copy_of(error: FeatstoreError) -> FeatstoreError:
 
 
 class Fetching:
-    """One fetch of some requests. A subclass has a plan for each item, and keeps its result.
+    """One fetch of some fields of the requested items, which is made when the object is.
 
     Files and items are numbered as in the requests. All fields come from one version of each file,
     and an item that fails in any has failed in all. It then has an entry in `errors`.
@@ -53,52 +76,36 @@ class Fetching:
     that none comes from the older version.
     """
 
-    handles: HandleCache
+    failures: Failures  # new ones, which may yet be retried
+    errors: Failures
     # Most fetches never change these.
+    plans_in_python = False  # The kernel otherwise plans the reads of archives.
     _renewals = 0
     _retried_files: frozenset[int] = frozenset()
     _items_by_file: list[list[int]] | None = None
 
-    def plan_item(self, opened: OpenFile, item: int) -> Plan[None]:
-        raise NotImplementedError
-
-    def read(self, file: int, opened: OpenFile, begins: bool, must_wait: bool) -> bool:
-        """Reads a file's items one by one. An override returns True to be called again.
-
-        It `begins` anew unless the last call had the same version of the file.
-        """
-        for item in self._items_in(file):
-            self.failures.pop(item, None)
-            try:
-                run_plan(self.plan_item(opened, item), opened.source.read)
-            except FeatstoreError as error:
-                self.failures[item] = detached(error)
-        return False
-
-    def plan_file(self, file: int, opened: OpenFile) -> Plan[None]:
-        """Reads a remote file's items side by side."""
-        plans = {item: self.plan_item(opened, item) for item in self._items_in(file)}
-        answers: dict[int, Any] = dict.fromkeys(plans)
-        while answers:
-            wanted = {}
-            for item, own in answers.items():
-                try:
-                    wanted[item] = _advance(plans[item], own)
-                except FeatstoreError as error:
-                    self.failures[item] = detached(error)
-            rest = iter((yield [part for ranges in wanted.values() for part in ranges]))
-            answers = {item: [*islice(rest, len(own))] for item, own in wanted.items() if own}
+    def __init__(
+        self,
+        requests: Requests,
+        fields: Sequence[FieldRead],
+        handles: HandleCache,
+        threads: int = 1,
+        planner: Planner[Any] | None = None,
+    ) -> None:
+        """A `planner` fetches something else for each item, such as its descriptor."""
+        self._fields, self._handles = fields, handles
+        self._threads, self._planner = threads, planner
+        if planner or (requests.fingerprints is None and _has_row_key(requests.keys)):
+            self.plans_in_python = True  # The kernel cannot parse the key of a packed row.
+        self._start(requests)
+        if self.failures:
+            self.settle()
 
     def collect_failures(self) -> None:
-        """Adds any failures that a subclass has kept elsewhere to `failures`."""
-
-    def start(self, requests: Requests) -> None:
-        """Fetches the requests, and forgets any earlier ones. Call `settle` if any have failed."""
-        self.requests = requests
-        self.failures: Failures = {}  # new ones, which may yet be retried
-        self.errors: Failures = {}
-        self.opened: dict[int, OpenFile] = {}  # by file
-        self._fetch(range(len(requests.files)))
+        """An item that has failed in several fields gets the error of the first."""
+        for number, item, error_number, evidence in self._kernel.take_failures():
+            if item not in self.failures:
+                self.failures[item] = self._explain(number, item, error_number, evidence)
 
     def settle(self) -> None:
         """Records the failures as errors, and retries until no new ones appear."""
@@ -108,13 +115,23 @@ class Fetching:
             self._refetch_stale_files(failures)
             self._follow_moved_items()
 
-    def _fetch(self, numbers: Iterable[int]) -> None:
+    def _start(self, items: Requests) -> None:
+        self.requests, self.failures, self.errors = items, {}, {}
+        self.results: dict[int, Any] = {}  # of Python's plans: the planner's, or each field's slice
+        self._opened: dict[int, OpenFile] = {}  # by file
+        rows = None if self._planner else items.rows
+        self._kernel = kernel.native.Fetch(
+            items.file_of, items.keys, items.fingerprints, rows, self._fields, self._threads
+        )
+        self._fetch(range(len(items.files)))
+
+    def _fetch(self, files: Iterable[int]) -> None:
         """The first turn asks the disk for locators, the second for chunks, and the third waits."""
-        files = self.requests.files
+        locations = self.requests.files
         waiting: list[int] = []
         remote: list[int] = []
-        for file in numbers:
-            if not files[file].is_direct:
+        for file in files:
+            if not locations[file].is_direct:
                 remote.append(file)
             elif self._read(file, False):
                 waiting.append(file)
@@ -126,18 +143,54 @@ class Fetching:
         self.collect_failures()
 
     def _read(self, file: int, must_wait: bool) -> bool:
+        """Reads from a file in the handle cache. Returns True if it must be called again."""
         try:
-            loan = borrow_handle(self.handles, self.requests.files[file], OpenFile.open)
+            loan = borrow_handle(self._handles, self.requests.files[file], OpenFile.open)
             try:
-                opened, before = loan.handle, self.opened.get(file)
-                self.opened[file] = opened
-                begins = before is None or before.source.version != opened.source.version
-                return self.read(file, opened, begins, must_wait)
+                opened, before = loan.handle, self._opened.get(file)
+                self._opened[file], source = opened, opened.source
+                # Given a size, the kernel forgets what it has of the file, and starts over.
+                size = None if before and before.source.version == source.version else source.size
+                if opened.is_archive and not self.plans_in_python:
+                    return self._kernel.read(file, source.fd, must_wait, size, False)
+                if not self._is_for_kernel(opened):
+                    self._run_items(file, opened)
+                elif self._kernel.read(file, source.fd, must_wait, size, True):
+                    return True
+                else:
+                    self._choose_arithmetic(file, opened)
             finally:
                 loan.end()
         except FeatstoreError as error:
             self.failures |= dict.fromkeys(self._items_in(file), detached(error))
-            return False
+        return False
+
+    def _is_for_kernel(self, opened: OpenFile) -> bool:
+        is_bare = opened.kind is Kind.BARE and not self.requests.rows
+        return (opened.is_archive or is_bare) and not self.plans_in_python
+
+    def _choose_arithmetic(self, file: int, opened: OpenFile) -> None:
+        """A bare archive does not record which floating-point arithmetic encoded it."""
+        chunks = partial(self._kernel.unstable_chunks, file)
+        self._kernel.set_arithmetic(file, arithmetic_of(opened.source, chunks))
+
+    def _run_items(self, file: int, opened: OpenFile) -> None:
+        for item in self._items_in(file):
+            self.failures.pop(item, None)
+            try:
+                run_plan(self._plan_item(opened, item), opened.source.read)
+            except FeatstoreError as error:
+                self.failures[item] = detached(error)
+
+    def _plan_item(self, opened: OpenFile, item: int) -> Plan[None]:
+        if self._planner:
+            self.results[item] = yield from self._planner(opened, self.requests, item)
+            return
+        slices = []
+        for number, field in enumerate(self._fields):
+            slices.append((yield from opened.fetch(self.requests.for_field(*field[:3]), item)))
+            hand_to_kernel(self._kernel, number, item, slices[number])
+        self.results[item] = slices
 
     def _items_in(self, file: int) -> list[int]:
         if self._items_by_file is None:
@@ -155,7 +208,7 @@ class Fetching:
         for file, result in zip(files, run_together(plans), strict=True):
             if isinstance(result, FeatstoreError):
                 self.failures |= dict.fromkeys(self._items_in(file), result)
-            elif file not in self.opened:
+            elif file not in self._opened:
                 hdf5_files.append(file)
         return hdf5_files
 
@@ -167,7 +220,7 @@ class Fetching:
             opened = yield from self._open_by_key(file)
         if opened is None:
             return
-        self.opened[file], source, plan = opened, opened.source, self.plan_file(file, opened)
+        self._opened[file], source, plan = opened, opened.source, self._plan_file(file, opened)
         ranges = _advance(plan, None)
         if ranges and lookup and location.key not in lookup.known_headers:
             first = min(ranges).offset
@@ -180,24 +233,68 @@ class Fetching:
         while ranges:
             ranges = _advance(plan, (yield source, ranges))
 
+    def _plan_file(self, file: int, opened: OpenFile) -> Plan[None]:
+        """Reads a file's items side by side."""
+        if self._is_for_kernel(opened):
+            self._kernel.begin(file, opened.source.size, not opened.is_archive)
+            while ranges := self._kernel.wanted(file):
+                self._kernel.feed(file, (yield list(map(ByteRange._make, ranges))))
+            if not opened.is_archive:
+                self._choose_arithmetic(file, opened)
+            return
+        plans = {item: self._plan_item(opened, item) for item in self._items_in(file)}
+        answers: dict[int, Any] = dict.fromkeys(plans)
+        while answers:
+            wanted = {}
+            for item, own in answers.items():
+                try:
+                    wanted[item] = _advance(plans[item], own)
+                except FeatstoreError as error:
+                    self.failures[item] = detached(error)
+            rest = iter((yield [part for parts in wanted.values() for part in parts]))
+            answers = {item: [*islice(rest, len(own))] for item, own in wanted.items() if own}
+
     def _open_by_key(self, file: int) -> FilePlan[OpenFile | None]:
         """Returns None for an HDF5 file, which takes a place in the handle cache."""
         location, keys = self.requests.files[file], self.requests.keys
-        opened: OpenFile | None = recall_handle(self.handles, location)
+        opened: OpenFile | None = recall_handle(self._handles, location)
         if opened and isinstance(opened.source, CachedSource):
             # A key without a check would not show that cached bytes are from an older version.
             if any(split_check(keys[item])[1] is None for item in self._items_in(file)):
                 opened.source.doubt_version()
-        elif not (opened or holds_handle(self.handles, location)):
+        elif not (opened or holds_handle(self._handles, location)):
             source = refer_to(location)
             (source.start,) = yield source, [ByteRange(0, START_SIZE)]
             if kind_of(source) is Kind.HDF5:
-                borrow_handle(self.handles, location, lambda _: OpenFile(source)).end()
+                borrow_handle(self._handles, location, lambda _: OpenFile(source)).end()
             else:
-                remember_handle(self.handles, location, opened := OpenFile(source))
+                remember_handle(self._handles, location, opened := OpenFile(source))
         return opened
 
-    # Retrying
+    # Failures
+
+    def _explain(
+        self, number: int, item: int, error_number: int, evidence: str | list[tuple[int, bytes]]
+    ) -> FeatstoreError:
+        """Makes a failure's error. For a record, it checks the bytes that the kernel read again."""
+        requests = self.requests.for_field(*self._fields[number][:3])
+        if error_number:
+            cause = OSError(error_number, os.strerror(error_number))
+            return storage_error(requests.origin(item), "read it", cause)
+        if isinstance(evidence, str):
+            return _row_error(requests, item, evidence)
+
+        def recall(offset: int, size: int) -> bytes:
+            covering = (data[offset - at :][:size] for at, data in evidence if at <= offset)
+            return max(covering, key=len, default=b"")
+
+        try:
+            if item in self.results:
+                return decoding_error(self.results[item][number])
+            opened = self._opened[requests.file_of[item]]
+            return decoding_error(run_plan(opened.fetch(requests, item), recall))
+        except FeatstoreError as error:
+            return detached(error)
 
     def _refetch_stale_files(self, failures: Failures) -> None:
         file_of = self.requests.file_of
@@ -206,14 +303,14 @@ class Fetching:
             self._retried_files |= stale
             self.errors = {n: error for n, error in self.errors.items() if file_of[n] not in stale}
             for file in stale:
-                del self.opened[file]
-                discard_handle(self.handles, self.requests.files[file])
+                del self._opened[file]
+                discard_handle(self._handles, self.requests.files[file])
             self._fetch(stale)
 
     def _is_stale(self, file: int, error: FeatstoreError) -> bool:
-        if file not in self.opened or file in self._retried_files:
+        if file not in self._opened or file in self._retried_files:
             return False
-        source = self.opened[file].source
+        source = self._opened[file].source
         if isinstance(error, StorageError):  # as on NFS
             return source.location.is_local
         if not isinstance(error, CorruptError) or source.version is None:
@@ -233,7 +330,24 @@ class Fetching:
             if lost and (renewed := store.renewed(self.requests, lost)):
                 self._renewals += 1
                 self._retried_files, self._items_by_file = frozenset(), None
-                self.start(renewed)
+                self._start(renewed)
+
+
+def _has_row_key(keys: list[Any]) -> bool:
+    try:
+        if ",0" not in "".join(keys):
+            return False
+    except TypeError:
+        pass  # The planners refuse a key that is not text.
+    return any(parse_row_key(key) is not None for key in keys)
+
+
+def _row_error(requests: Requests, item: int, fault: str) -> FeatstoreError:
+    assert requests.rows
+    origin, offset = requests.origin(item), requests.rows.bounds[item, requests.field.slot]
+    if fault == "scalar":
+        return UsageError(f"{origin}: a 0-d array has no time axis to slice.")
+    return CorruptError(f"{origin}: its row at byte {offset:,} {_ROW_FAULTS[fault]}. {RECOVER}")
 
 
 def _advance(plan: Plan[None], answers: Any) -> Sequence[ByteRange]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from featstore.codecs.decoding import Slice, decoding_error, fetch_of
 from featstore.errors import FeatstoreError, TooLargeError
@@ -13,18 +13,15 @@ from featstore.format.fields import Field
 from featstore.format.layout import Array, Layout
 from featstore.format.record import split_check
 from featstore.reading.chained import ChainedPipeline, ChainedRequests, Fetched
-from featstore.reading.fetching import Failures, Fetching
-from featstore.reading.files import OpenFile
-from featstore.reading.kernel_pipeline import ItemsFailed, Pipeline
+from featstore.reading.fetching import Failures, Fetching, Planner
+from featstore.reading.pipeline import ItemsFailed, Pipeline
 from featstore.reading.requests import FieldRead, Requests
 from featstore.storage.handles import HandleCache, default_cache
 from featstore.storage.location import Location
-from featstore.storage.source import Plan
 from featstore.storage.source import without_errors as without_errors
 
 T = TypeVar("T")
 Assemble = Callable[[Fetched, FieldRead], T]  # makes one field's result. See assembly.py.
-Planner = Callable[[OpenFile, Requests, int], Plan[T]]  # makes the plan for one item
 
 
 def read(
@@ -156,17 +153,6 @@ def run_plans(
     requests: Requests, handles: HandleCache, planner: Planner[T]
 ) -> list[tuple[Location, T] | FeatstoreError]:
     """Returns each item's archive and the result of its plan, or its error."""
-    fetched = _Plans(requests, handles, planner)
+    fetched = Fetching(requests, [], handles, planner=planner)
     found, locate = fetched.results, fetched.requests.location
     return [fetched.errors.get(n) or (locate(n), found[n]) for n in range(len(requests.keys))]
-
-
-class _Plans(Fetching):
-    def __init__(self, requests: Requests, handles: HandleCache, planner: Planner[Any]) -> None:
-        self.handles, self._planner = handles, planner
-        self.results: dict[int, Any] = {}
-        self.start(requests)
-        self.settle()
-
-    def plan_item(self, opened: OpenFile, item: int) -> Plan[None]:
-        self.results[item] = yield from self._planner(opened, self.requests, item)

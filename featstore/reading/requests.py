@@ -14,15 +14,8 @@ from featstore.arguments import as_integer
 from featstore.codecs.decoding import kernel_layout
 from featstore.codecs.rows import RowDecoder, decode_string, is_as_is
 from featstore.errors import CorruptError, UnsupportedError, UsageError, quoted
-from featstore.format.dtypes import (
-    ML_DTYPE_NAMES,
-    DType,
-    code_of,
-    dtype_named,
-    dtype_of,
-    is_torch_dtype,
-    numpy_dtype,
-)
+from featstore.format import dtypes
+from featstore.format.dtypes import DType, code_of, dtype_of
 from featstore.format.fields import PLAIN, Field, FieldKind, Fields, origin_of
 from featstore.format.layout import Array, Layout
 from featstore.format.limits import MAX_VALUES
@@ -106,11 +99,15 @@ class FieldRead(NamedTuple):
         return -(-longest // self.multiple) * self.multiple
 
 
+@dataclass(frozen=True)
 class RowCoding:
     """How the rows of one field are coded, in one pack or in many."""
 
-    def __init__(self, layout: Layout, parameters: bytes) -> None:
-        self.layout, self.parameters = layout, parameters
+    layout: Layout
+    parameters: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowCoding, (self.layout, self.parameters)
 
     @cached_property
     def native(self) -> kernel.native.RowCoding:
@@ -141,12 +138,6 @@ class Rows(NamedTuple):
     codings: Sequence[RowCoding]
     # From a run's number to its place, and whether its pack has attributes.
     run_of: Callable[[int], tuple[RowRun, bool]] | None = None
-
-    @classmethod
-    def of(cls, seals: Array, bounds: Array, coding_of: Array, codings: list[RowCoding]) -> "Rows":
-        unknown = np.zeros((len(seals), 2), np.int64)
-        table = np.column_stack([seals, unknown, bounds, coding_of])
-        return cls(np.ascontiguousarray(table, np.int64), codings)
 
     @property
     def seals(self) -> Array:
@@ -289,9 +280,9 @@ class Requests:
 def as_dtype(given: DTypeLike) -> DType | None:
     if given is None:
         return None
-    if is_torch_dtype(given):
-        dtype = numpy_dtype(given)
-    elif not isinstance(given, str) or (dtype := dtype_named(given)) is None:
+    if dtypes.is_torch_dtype(given):
+        dtype = dtypes.numpy_dtype(given)
+    elif not isinstance(given, str) or (dtype := dtypes.dtype_named(given)) is None:
         try:
             dtype = np.dtype(given)
         except (TypeError, ValueError, SyntaxError):
@@ -299,7 +290,8 @@ def as_dtype(given: DTypeLike) -> DType | None:
     if dtype is None or not code_of(dtype):
         raise UnsupportedError(
             f"dtype is a bool, integer, float or complex type in this machine's byte order, such "
-            f"as 'float32' or 'int64', or one of {', '.join(ML_DTYPE_NAMES)}; not {given!r:.80}."
+            f"as 'float32' or 'int64', or one of {', '.join(dtypes.ML_DTYPE_NAMES)}; "
+            f"not {given!r:.80}."
         )
     return dtype_of(code_of(dtype))  # not an alias, such as ulonglong, which torch may not know
 

@@ -21,7 +21,7 @@ from featstore.native import kernel
 from featstore.reading.assembly import as_values
 from featstore.reading.chained import Fetched
 from featstore.reading.fetching import Failures, raise_first
-from featstore.reading.kernel_pipeline import ItemsFailed, Pipeline
+from featstore.reading.pipeline import ItemsFailed, Pipeline
 from featstore.reading.read import fetch_each, read, without_errors
 from featstore.reading.requests import FieldRead, Requests, RowCoding, Rows
 from featstore.storage.handles import HandleCache
@@ -135,18 +135,11 @@ def _slice_of(
     return Slice(origin, layout, start, stop, values=frames[start:stop])
 
 
-class Coding(NamedTuple):
-    """How one column of a pack is coded."""
-
-    layout: Layout
-    parameters: bytes
-
-
 class Pack(NamedTuple):
     location: Location
     run: RowRun  # where its descriptor and its rows start
     seal: int
-    codings: tuple[Coding, ...]  # by slot
+    codings: tuple[RowCoding, ...]  # by slot
     has_attrs: bool
 
 
@@ -200,7 +193,7 @@ class PackedRows:
         location = self.packs[self.pack_of[row]].location
         return origin_of(location, (field,), id_at(self.ids, row), field)
 
-    def codings(self, field: Field) -> list[Coding]:
+    def codings(self, field: Field) -> list[RowCoding]:
         """Returns a field's codings, without repeats."""
         return list(dict.fromkeys(pack.codings[field.slot] for pack in self.packs))
 
@@ -210,7 +203,7 @@ class PackedRows:
         if not self._whole_rows and self.sizes.mean() > _WHOLE_ROW_BYTES:
             slots = slots[field.slot : field.slot + 1]
         reads = (FieldRead(field._replace(slot=number)) for number in range(len(slots)))
-        fetched = self._whole_rows or Pipeline(self._requests(slots), [*reads], self.handles, 1)
+        fetched = self._whole_rows or Pipeline(self._requests(slots), [*reads], self.handles)
         fetched.number, self._whole_rows = slots.index(field.slot), None
         while True:
             with suppress(ItemsFailed):  # Decode again, without the rows that failed.
@@ -231,7 +224,9 @@ class PackedRows:
         codings, numbers = numbered(pack.codings[slot] for pack in self.packs for slot in slots)
         bounds = self.bounds[:, slots.start : slots.stop + 1]
         coding_of = numbers.reshape(len(self.packs), -1)[self.pack_of]
-        rows = Rows.of(seals, bounds, coding_of, [RowCoding(*one) for one in codings])
+        no_runs = np.zeros((len(self), 2), np.int64)
+        table = np.column_stack([seals, no_runs, bounds, coding_of])
+        rows = Rows(np.ascontiguousarray(table, np.int64), codings)
         describe = replace(self).origin  # A copy, so that there is no cycle.
         return Requests(by_pack.files, file_of, [""] * len(self), describe=describe, rows=rows)
 
@@ -301,8 +296,8 @@ class RowColumn(Column):
             self._field, lambda fetched, _: b"" if fetched.errors else fetched.stored_rows()
         )
         raise_first(failures)
-        sizes = self.stored_sizes() - CHECKSUM_SIZE
-        return EncodedRows(*codings[0], np.frombuffer(stored, np.uint8), sizes)
+        contents, sizes = np.frombuffer(stored, np.uint8), self.stored_sizes() - CHECKSUM_SIZE
+        return EncodedRows(codings[0].layout, codings[0].parameters, contents, sizes)
 
     def key(self, item: int) -> str | None:
         if not self._field.is_array:

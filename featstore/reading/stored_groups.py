@@ -41,9 +41,8 @@ from featstore.reading.chained import Fetched
 from featstore.reading.fetching import Failures
 from featstore.reading.files import OpenFile
 from featstore.reading.read import read, run_plans
-from featstore.reading.requests import FieldRead, Requests
+from featstore.reading.requests import FieldRead, Requests, RowCoding
 from featstore.reading.stored_columns import (
-    Coding,
     Pack,
     PackedRows,
     RecordColumn,
@@ -230,7 +229,7 @@ def _scan_pack(
     head, count = descriptor.head, descriptor.rows
     layouts, parameters = parse_layouts(head.layouts, find_codec), parse_parameters(head.parameters)
     start = RowRun(descriptor.offset, descriptor.payload)
-    codings = tuple(map(Coding, layouts, parameters))
+    codings = tuple(map(RowCoding, layouts, parameters))
     pack = Pack(source.location, start, descriptor.seal, codings, has_attrs=True)
     offsets, slots = descriptor.payload + head.bounds(), len(codings)
     bounds = np.column_stack([offsets[:-1].reshape(count, slots), offsets[slots::slots]])

@@ -14,7 +14,7 @@ import featstore
 from featstore import CorruptError, Reader, UsageError
 from featstore.format import zstd
 from featstore.format.blocks import crc32c, pack_header
-from featstore.reading import kernel_pipeline
+from featstore.reading import fetching
 from featstore.reading.files import OpenFile
 from featstore.store import members
 from samples import (
@@ -91,7 +91,7 @@ def test_reads_by_id_and_by_position_never_leave_the_kernel(mixed, server, monke
     store, arrays = mixed
     store = featstore.open(f"{server.url}/a.lca") if is_remote else store
     monkeypatch.setattr(OpenFile, "fetch", None)
-    monkeypatch.setattr(kernel_pipeline, "decoding_error", None)
+    monkeypatch.setattr(fetching, "decoding_error", None)
     monkeypatch.setattr(zstd, "decompress", None)
     assert_same(store.read_batch(arrays, 7, -9)[0], padded([a[7:-9] for a in arrays.values()]))
     assert_same(store["u9"], arrays["u9"])

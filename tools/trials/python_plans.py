@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from featstore.reading.kernel_pipeline import Pipeline
+from featstore.reading.pipeline import Pipeline
 from featstore.reading.requests import Requests
 
 

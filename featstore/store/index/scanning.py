@@ -8,7 +8,7 @@ from featstore.format.layout import Array
 from featstore.format.listed import Listed
 from featstore.format.record import FINGERPRINT
 from featstore.groups import Scan
-from featstore.reading.stored_columns import Coding, Pack, PackedRows
+from featstore.reading.stored_columns import Pack, PackedRows
 from featstore.reading.stored_groups import (
     ScanRequest,
     record_groups,
@@ -71,7 +71,7 @@ def _look_up_rows(
         archive = entries.archives[entries.file_of[row]]
         if (archive, run.payload) not in numbers:
             numbers[archive, run.payload] = len(packs)
-            codings = tuple(Coding(one.layout, one.parameters) for one in located.codings_of(row))
+            codings = tuple(located.codings_of(row))
             location = locate(index.members[archive])
             packs.append(Pack(location, run, int(located.seals[row]), codings, has_attrs))
         pack_of_run.append(numbers[archive, run.payload])

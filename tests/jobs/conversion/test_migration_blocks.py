@@ -59,9 +59,9 @@ def assert_migrated(numbers):
 
 def test_a_block_takes_one_write_and_one_batch_from_each_side(cuts, monkeypatch):
     writes, batches = [], []
-    write_at, start = system.write_at, Fetching.start
+    write_at, start = system.write_at, Fetching._start
     monkeypatch.setattr(system, "write_at", lambda *given: writes.append(1) or write_at(*given))
-    monkeypatch.setattr(Fetching, "start", lambda f, r: batches.append(len(r.keys)) or start(f, r))
+    monkeypatch.setattr(Fetching, "_start", lambda f, r: batches.append(len(r.keys)) or start(f, r))
     report = migrate(cuts)
     # Each block is read from its source and then read back. At the end, its keys are looked up.
     assert batches == [256, 256, 256, 256, 188, 188, 256, 256, 188] and len(writes) < 10
