@@ -44,7 +44,6 @@ from featstore.store.index.building import replace_index, update_index
 from featstore.store.index.format import spans_of
 from featstore.store.losses import Loss, find_losses, refuse_losses, unclosed_warnings
 from featstore.store.members import SUFFIX, Scope, forget_shards, stored_index
-from featstore.store.samples import ArrayInfo
 from featstore.store.store import Store, samples_of
 from featstore.system import sync_folder
 
@@ -170,22 +169,16 @@ def change_of_storage(staging: Location, store: Location) -> str | None:
         id = next(id for id in islice(new, PAGE_ROWS) if id in old)
         before = samples_of(old).info(id).fields
         for field, now in samples_of(new).info(id).fields.items():
-            if field in before and (changes := _changes(before[field], now)):
+            rounding = [] if now.codec == "lossless" else ["tick_power", "relative_error"]
+            names, pair = [*rounding, "time_axis"], (before.get(field, now), now)
+            settings = ({name: getattr(info, name) for name in names} for info in pair)
+            if changes := changes_in(*settings):
                 what = quoted(id) + field_label(field, ", ", ",")
                 return (
                     f"{store}: the new value of {what} is stored in another way than the old: "
                     f"{changes}. If you did not mean that, replace it again with the old settings."
                 )
     return None
-
-
-def _changes(before: ArrayInfo, now: ArrayInfo) -> str:
-    rounding = [] if now.codec == "lossless" else ["tick_power", "relative_error"]
-    names = [*rounding, "time_axis"]
-    return changes_in(
-        {name: getattr(before, name) for name in names},
-        {name: getattr(now, name) for name in names},
-    )
 
 
 def replace_from(staging: Location, store: Location, moving: AbstractContextManager[None]) -> int:

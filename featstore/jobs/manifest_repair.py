@@ -38,7 +38,7 @@ from featstore.sources.lhotse.manifests import (
     name_of,
     stored_arrays,
 )
-from featstore.storage.access import backend_of, open_source, walk
+from featstore.storage.access import open_source, walk
 from featstore.storage.changes import FileVersion, blaming_changes
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME, SETTINGS_NAME
@@ -59,9 +59,9 @@ def files_meant_by(path: str, manifest: Location) -> Iterator[Path]:
     Lhotse resolves a relative path from the working directory. That may have been another folder
     when the manifest was written, most likely one above the manifest.
     """
-    if not backend_of(location := Location(path or ".")).is_local:
+    if not (location := Location(path or ".")).is_local:
         return
-    starts = Path(manifest.path).parents if backend_of(manifest).is_local else ()
+    starts = Path(manifest.path).parents if manifest.is_local else ()
     for start in (Path(), *starts):
         file = Path(system.real_path(start / location.name))
         if os.path.exists(file) or was_compacted(Location(file)):
@@ -129,9 +129,14 @@ class KeyMender:
         """Returns the archive and its store, if any of the archive's keys is out of date."""
         for archive in files_meant_by(path, self._manifest):
             if self._store is None or archive.is_relative_to(self._store):
-                if was_compacted(location := Location(archive)) or _has_removals(location):
-                    return archive, self._store or _store_of(archive)
-                return None
+                if not (was_compacted(location := Location(archive)) or _has_removals(location)):
+                    return None
+                if store := self._store or store_of(archive):
+                    return archive, store
+                raise UsageError(
+                    f"{archive}: no folder above it has a {INDEX_NAME}, so its store is unknown. "
+                    "Run `featstore index` on the store."
+                )
         return None
 
     def _owner(self, archive: Path, key: str) -> tuple[str, str, str]:
@@ -165,15 +170,6 @@ def _has_removals(file: Location) -> bool:
         return False
     with closing(open_source(file)) as source:
         return resembles_header(source.start) and list_archive(source).has_removals
-
-
-def _store_of(archive: Path) -> Path:
-    if store := store_of(archive):
-        return store
-    raise UsageError(
-        f"{archive}: no folder above it has a {INDEX_NAME}, so its store is unknown. Run "
-        "`featstore index` on the store."
-    )
 
 
 def _respelled(path: str, archive: Path, new: str, manifest: Location) -> str:
@@ -254,17 +250,11 @@ def mend_inner_manifests(store: Location) -> list[RelocateReport]:
         except FeatstoreError as error:
             problem, report = str(error), RelocateReport(str(manifest))
         if problem:
-            log.warning(
-                "Warning: %s may still name old arrays: %s Mend it with `featstore relocate`.",
-                manifest,
-                problem,
-            )
-        if report.dropped:
-            log.warning(
-                "Dropped %s entries from %s, since their arrays were removed or changed shape.",
-                f"{len(report.dropped):,}",
-                manifest,
-            )
+            advice = "Mend it with `featstore relocate`."
+            log.warning("Warning: %s may still name old arrays: %s %s", manifest, problem, advice)
+        if count := len(report.dropped):
+            cause = "their arrays were removed or changed shape"
+            log.warning("Dropped %s entries from %s, since %s.", f"{count:,}", manifest, cause)
         if report.changed or report.dropped:
             reports.append(report)
     return reports
@@ -299,8 +289,8 @@ def _check_is_inside(manifest: Location, store: Location) -> None:
 
 
 def _manifests_in(store: Location) -> Iterator[Location]:
-    files = (store.join(name) for name in walk(store) if not name.endswith((SUFFIX, SETTINGS_NAME)))
-    return filter(_may_be_manifest, files)
+    names = (name for name in walk(store) if not name.endswith((SUFFIX, SETTINGS_NAME)))
+    return filter(_may_be_manifest, map(store.join, names))
 
 
 def _may_be_manifest(file: Location) -> bool:

@@ -21,15 +21,10 @@ from featstore.format.fields import PLAIN
 from featstore.groups import PIECE_BYTES, Group
 from featstore.jobs.claim import Terms
 from featstore.jobs.clashes import may_clash, refuse_clashes
-from featstore.jobs.conversion.inputs import Inputs, Merge
+from featstore.jobs.conversion import reruns
+from featstore.jobs.conversion.inputs import Inputs, Merge, Selection
 from featstore.jobs.conversion.migration import Migration
-from featstore.jobs.conversion.plan import Plan, report_failure
-from featstore.jobs.conversion.reruns import (
-    check_hdf5_layout_was_kept,
-    check_sources_after_job,
-    terms_for_store,
-)
-from featstore.jobs.conversion.selection import Selection
+from featstore.jobs.conversion.plan import Plan
 from featstore.jobs.job import Job
 from featstore.jobs.output import DEFAULT_ARCHIVE_BYTES, JobWriter
 from featstore.jobs.report import (
@@ -39,6 +34,7 @@ from featstore.jobs.report import (
     Report,
     check_job_progress,
     log,
+    report_failure,
 )
 from featstore.jobs.worker import Item, Task, Work
 from featstore.runs import bounded_runs
@@ -158,11 +154,11 @@ def convert(
                 jobs = min(as_integer("jobs", jobs, 0), 1)
             job = Job(store, terms, _Conversion(settings), report, jobs, archive_bytes, ray=ray)
             job.progress, job.replace = progress, replace
-            job.adapt_terms = partial(terms_for_store, store, None if replace else plan)
+            job.adapt_terms = partial(reruns.terms_for_store, store, None if replace else plan)
             job.run((group.id(0), group) for group in plan)
             migration.write_manifests(report)
-            check_sources_after_job(store, terms, inputs.versions, plan, report)
-            check_hdf5_layout_was_kept(store, terms, report)
+            reruns.check_sources_after_job(store, terms, inputs.versions, plan, report)
+            reruns.check_hdf5_layout_was_kept(store, terms, report)
             if _grid_would_pack(plan, settings, report):
                 report.suggestions.append(_PACKING_ADVICE)
         if mixture:
@@ -224,22 +220,15 @@ def _check_ids(plan: Plan, inputs: Inputs, dry_run_report: Report | None) -> Non
 
 def _explain_empty_plan(inputs: Inputs, selection: Selection, report: Report) -> None:
     """Says why there is nothing to convert. That is a failure unless the sources are just empty."""
-    locations = inputs.locations
-    names = ", ".join(map(str, locations[:3])) + (", ..." if len(locations) > 3 else "")
-    if selection.ids == {}:
-        log.warning("The list of ids is empty, so there is no array to convert.")
-    elif inputs.choices.datasets:
-        report_failure(report, names, f"{names}: no array matches --datasets. See `featstore ls`.")
-    elif (inputs.files and not report.left_out) or all(
-        is_store(location) and read_settings(location) for location in locations
-    ):
-        log.warning("The sources hold no array to convert.")
-    elif inputs.files:
-        cause = f"{names}: there is no array to convert. See what was left out."
-        report_failure(report, names, cause)
+    is_just_empty = (inputs.files and not report.left_out) or all(
+        is_store(location) and read_settings(location) for location in inputs.locations
+    )
+    if selection.ids == {} or (is_just_empty and not inputs.choices.datasets):
+        log.warning("There is no array to convert: each source, or the list of ids, is empty.")
     else:
-        cause = f"{names}: there is no array to convert. There are no files, but for hidden ones."
-        report_failure(report, names, cause)
+        names = ", ".join(map(str, inputs.locations[:3]))
+        cause = "--datasets matches" if inputs.choices.datasets else "there is"
+        report_failure(report, names, f"{names}: {cause} no array to convert. See `featstore ls`.")
 
 
 def _grid_would_pack(plan: Plan, settings: Settings, report: Report) -> bool:

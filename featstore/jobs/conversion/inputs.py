@@ -1,20 +1,24 @@
-"""The sources of a conversion: their files, one scan of their items, and how they differ."""
+"""The sources of a conversion: their files, a scan of their items, and which of those it takes."""
 
+import fnmatch
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from featstore import system
 from featstore.errors import FeatstoreError, UnsupportedError, UsageError, quoted
+from featstore.format.blocks import hash_id
 from featstore.format.dtypes import is_float
 from featstore.format.fields import Field, field_label
-from featstore.groups import Group, Scan
+from featstore.format.row_ids import texts_of
+from featstore.format.text import encode_id
+from featstore.groups import Group, LeftOut, Scan
 from featstore.jobs.claim import OF_STORAGE
 from featstore.jobs.conversion.migration import Migration
 from featstore.jobs.conversion.reruns import NAMED_FILES
 from featstore.jobs.report import log
-from featstore.sources.choices import Choices
+from featstore.sources.choices import Choices, ListedId, as_texts, check_text
 from featstore.sources.context import OTHER, Context, SourceFile
 from featstore.sources.discovery import (
     examine_folder,
@@ -26,7 +30,7 @@ from featstore.sources.discovery import (
 from featstore.sources.formats import scan_files
 from featstore.sources.references import References
 from featstore.sources.tables import column_names, needs_id_column
-from featstore.storage.access import backend_of, may_list, walk
+from featstore.storage.access import may_list, walk
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location, Options, PathLike
 from featstore.storage.settings import SETTINGS_NAME, read_settings
@@ -178,7 +182,7 @@ class Merge:
             str(file.location.parent): file.location.parent
             for file in files
             if file.name.endswith(f"/{SETTINGS_NAME}")
-            or (file.kind == "archive" and backend_of(file.location).is_local)
+            or (file.kind == "archive" and file.location.is_local)
         }
         for name, root in roots.items():
             try:
@@ -213,11 +217,13 @@ class Merge:
 
     def warning(self) -> str | None:
         """Returns a warning if the stores hold different features. Other differences are logged."""
-        differences = self._differences_in_attrs()
-        causes = [text for name, text in differences.items() if describes_features(name)]
-        if not causes:
-            for text in differences.values():
-                log.warning("The sources disagree on an attribute, which is not kept: %s.", text)
+        stores, causes = self._attrs_by_store, []
+        for name in sorted({name for attrs in stores.values() for name in attrs} - OF_STORAGE):
+            values = {store: attrs[name] for store, attrs in stores.items() if name in attrs}
+            if (difference := disagreement(name, values)) and describes_features(name):
+                causes.append(difference)
+            elif difference:
+                log.warning("This attribute is not kept, since the sources differ: %s.", difference)
         for field, by_store in self._frame_shapes.items():
             fixed = {store: min(shapes) for store, shapes in by_store.items() if len(shapes) == 1}
             name = "the shape of a frame" + field_label(field, " of the ")
@@ -243,13 +249,100 @@ class Merge:
                 if len(shapes) < 2:
                     shapes.add(layout.frame_shape)
 
-    def _differences_in_attrs(self) -> dict[str, str]:
-        by_store, differences = self._attrs_by_store, {}
-        for name in dict.fromkeys(name for attrs in by_store.values() for name in attrs):
-            values = {store: attrs[name] for store, attrs in by_store.items() if name in attrs}
-            if name not in OF_STORAGE and (difference := disagreement(name, values)):
-                differences[name] = difference
-        return differences
+
+class Selection:
+    """The options `ids`, `select`, `exclude` and `rename`, which all name the sources' own ids."""
+
+    def __init__(
+        self,
+        ids: Iterable[str] | None,
+        select: str | None,
+        exclude: Iterable[str],
+        rename: Mapping[str, str] | None,
+    ) -> None:
+        check_text("select", select)
+        if not isinstance(rename, Mapping | None):
+            raise UnsupportedError("rename is a dict from old ids to new ones, or a file of both.")
+        self.ids = None if ids is None else dict.fromkeys(as_texts("ids", ids))
+        self._select, self._exclude = select, as_texts("exclude", exclude)
+        self._rename = dict(rename or {})
+        as_texts("rename", [*self._rename, *self._rename.values()])
+        for new_id in self._rename.values():
+            encode_id(new_id)
+
+    def __bool__(self) -> bool:
+        """Whether any of the options was given."""
+        return bool(self.ids is not None or self._select or self._exclude or self._rename)
+
+    @property
+    def renames(self) -> bool:
+        return bool(self._rename)
+
+    def recorded(self) -> dict[str, Any]:
+        """Returns the options that were given, which a rerun must repeat."""
+        given = {
+            "ids": self.ids and _checksum(self.ids),
+            "select": self._select,
+            "exclude": self._exclude or None,
+            "rename": _checksum(self._rename.items()) if self._rename else None,
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
+    def strip_ids(self, scan_sources: Callable[[], Scan]) -> None:
+        """Strips the blanks around ids that were read from a file, unless a source has that id.
+
+        The sources are scanned only if there are such blanks.
+        """
+        ids = self.ids or {}
+        stripped: dict[str, str] = {
+            id: id.strip() for id in ids if isinstance(id, ListedId) and id.strip() != id
+        }
+        if not stripped:
+            return
+        for group in scan_sources():
+            if isinstance(group, Group):
+                for id in texts_of(group.ids):
+                    stripped.pop(id, None)
+        self.ids = dict.fromkeys(stripped.get(id, id) for id in ids)
+
+    def apply(self, scan: Scan) -> Scan:
+        """Yields the selected items, and then a failure for each id that no source has."""
+        if not self:
+            yield from scan
+            return
+        missing_ids = dict.fromkeys([*(self.ids or ()), *self._rename])
+        has_match = False
+        for group in scan:
+            if isinstance(group, LeftOut):
+                if group.id is None or self._takes(group.id):
+                    yield group
+                continue
+            ids = texts_of(group.ids)
+            for id in ids:
+                missing_ids.pop(id, None)
+            if selected := group.select(list(map(self._takes, ids))):
+                has_match = True
+                yield selected.renamed(self._new_id) if self._rename else selected
+        if self._select and not has_match:
+            cause = f"the sources have no array whose id matches {self._select!r}."
+            yield LeftOut(self._select, cause, is_failure=True)
+        for id in missing_ids:
+            yield LeftOut(id, f"the sources have no array with the id {id!r}.", is_failure=True)
+
+    def _takes(self, id: str) -> bool:
+        return (
+            (self.ids is None or id in self.ids)
+            and (not self._select or fnmatch.fnmatchcase(id, self._select))
+            and not any(fnmatch.fnmatchcase(id, pattern) for pattern in self._exclude)
+        )
+
+    def _new_id(self, id: str) -> str:
+        return self._rename.get(id, id)
+
+
+def _checksum(values: Iterable[object]) -> str:
+    """Returns a checksum that ignores order. Stores record it, so it must never change."""
+    return f"{sum(hash_id(ascii(value).encode()) for value in values) % 2**64:016x}"
 
 
 def find_files(sources: Iterable[Location], dest: Location | None) -> list[SourceFile]:

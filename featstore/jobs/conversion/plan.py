@@ -16,12 +16,11 @@ from featstore.format import zstd
 from featstore.format.dtypes import is_float
 from featstore.format.fields import PLAIN_FIELDS, Fields, describe_fields, difference
 from featstore.groups import Group, LeftOut, Scan, layout_of
-from featstore.jobs.report import ConversionReport, Failure, Report, log
+from featstore.jobs.history import History
+from featstore.jobs.report import ConversionReport, Failure, Report, report_failure
 from featstore.runs import PAGE_BYTES, PAGE_RECORDS
 from featstore.sources.foreign import cannot_read
 from featstore.storage.location import Location
-from featstore.store.catalog import Catalog
-from featstore.store.members import Scope
 
 _DRY_RUN_ITEMS = 10_000  # A dry run describes this many items, and only counts the rest.
 # A pickler keeps all its objects alive, so a large page costs much in garbage collection.
@@ -87,14 +86,11 @@ class Plan:
 
         The job would refuse them too, for coming from other sources, but could not name the field.
         """
-        if self._first is None:
-            return
-        stored_fields = self.fields
+        stored_fields = None
         with suppress(FeatstoreError):  # The job reports or repairs a store that does not open.
-            catalog = Catalog(Scope(dest), is_live=True)
-            if catalog.index().count:
-                stored_fields = catalog.fields
-        _check_same_fields(self._first, stored_fields, str(dest))
+            stored_fields = History.of(dest).fields
+        if self._first and stored_fields:
+            _check_same_fields(self._first, stored_fields, str(dest))
 
     def describe(self, report: ConversionReport) -> None:
         """Fills in the report of a dry run."""
@@ -121,7 +117,9 @@ class Plan:
             if self._first is None:
                 self._first = group
             elif group.fields != self._first.fields:
-                _check_same_fields(group, self._first.fields, _origin(self._first))
+                _check_same_fields(
+                    group, self._first.fields, self._first.describe(self._first.id(0))
+                )
             for field in group.fields if self._puts_largest_first else ():
                 if field.is_array:
                     layouts = map(group.column(field).layout, range(len(group)))
@@ -130,11 +128,6 @@ class Plan:
             self.item_count += len(group)
             self.is_ordered |= group.is_ordered
             yield group
-
-
-def report_failure(report: Report, id: str, cause: str) -> None:
-    log.warning("%s", cause)
-    report.failed.append(Failure(id, cause))
 
 
 def _report_left_out(report: Report, left_out: LeftOut) -> None:
@@ -166,14 +159,9 @@ def _pickled_pages(groups: Iterator[Group]) -> Iterator[bytes]:
         yield buffer.getvalue()
 
 
-def _origin(group: Group) -> str:
-    """Returns where the group's first item is, for messages."""
-    return group.describe(group.id(0))
-
-
 def _check_same_fields(group: Group, fields: Fields, owner: str) -> None:
     if problem := difference(group.fields, fields, owner):
-        raise UsageError(f"{_origin(group)} {problem}. {_SAME_FIELDS_ADVICE}")
+        raise UsageError(f"{group.describe(group.id(0))} {problem}. {_SAME_FIELDS_ADVICE}")
 
 
 def _describe_item(group: Group, item: int, report: ConversionReport) -> None:

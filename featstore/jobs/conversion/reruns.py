@@ -11,19 +11,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
-from featstore.errors import FeatstoreWarning, UsageError, quoted, warn
+from featstore.errors import UsageError, quoted
 from featstore.format.row_ids import texts_of
 from featstore.groups import Group
 from featstore.jobs.claim import Terms
-from featstore.jobs.conversion.plan import report_failure
-from featstore.jobs.report import Failure, Report
+from featstore.jobs.history import History
+from featstore.jobs.report import Failure, Report, report_failure, report_warning
 from featstore.storage.changes import ChangedError, FileVersion, changes, versions_now
 from featstore.storage.location import Location
 from featstore.storage.settings import changes_in, read_settings, store_lock, write_settings
-from featstore.store.catalog import Catalog
-from featstore.store.members import Scope
 
 # Under this name, a store's settings hold the checksum of its first conversion's files.
 NAMED_FILES = "the files that were named"
@@ -89,12 +85,8 @@ def check_sources_after_job(
             _forbid_resuming(dest, terms)  # A rerun would not see this change for itself.
             break
     if changed and not failed_ids:
-        message = (
-            f"{changed[0].location} was changed or deleted during the job, after its arrays were "
-            "read. The store holds them as they were."
-        )
-        report.warnings.setdefault(FeatstoreWarning.__name__, message)
-        warn(message)
+        event = "was changed or deleted during the job, after its arrays were read"
+        report_warning(report, f"{changed[0].location} {event}. The store holds them as they were.")
 
 
 def check_hdf5_layout_was_kept(dest: Location, terms: Terms, report: Report) -> None:
@@ -143,13 +135,10 @@ def _name_of_addition(terms: Terms) -> str:
 
 
 def _first_stored_id(dest: Location, groups: Iterable[Group]) -> str | None:
-    index = Catalog(Scope(dest), is_live=True).index()
-    if not index.count:
-        return None
-    for group in groups:
-        stored = np.flatnonzero(np.array(index.find(texts_of(group.ids))) >= 0)
-        if len(stored):
-            return group.id(int(stored[0]))
+    history = History.of(dest)
+    for group in groups if history.count else ():
+        if stored := group.select(~history.lacks(group.ids)):
+            return stored.id(0)
     return None
 
 

@@ -1,5 +1,6 @@
 """The work behind `featstore extract`: features from audio files, and a dry run's estimate."""
 
+import heapq
 import os
 import random
 import shlex
@@ -8,9 +9,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise, tee
+from itertools import groupby, pairwise, takewhile, tee
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -65,53 +66,39 @@ class Estimate:
     left_out: list[Failure] = field(default_factory=list)
 
 
-class _Reservoir(Generic[One]):
-    """A uniform random sample of a stream, which is the same in every run."""
+def _estimate(job: Iterable[Utterance], filterbank: Filterbank, choice: dict[str, Any]) -> Estimate:
+    """Estimates a job from some of its files. It lists the utterances twice."""
+    found, seconds, unmeasured = Estimate(), 0.0, 0
 
-    def __init__(self, size: int) -> None:
-        self.count, self._size, self._random = 0, size, random.Random(0)
-        self._kept: list[One] = []
+    def without_lengths() -> Iterator[list[Utterance]]:
+        nonlocal seconds, unmeasured
+        for utterances in (list(group) for _, group in groupby(job, _file_of)):
+            found.total += len(utterances)
+            if refusal := utterances[0].recording.refusal:
+                found.failed += [Failure(one.id, refusal) for one in utterances]
+                continue
+            seconds += sum((one.duration or 0) / one.speed for one in utterances)
+            if open_ended := [one for one in utterances if one.duration is None]:
+                unmeasured += 1
+                yield open_ended
 
-    def add(self, one: One) -> None:
-        self.count += 1
-        if self.count <= self._size:
-            self._kept.append(one)
-        elif (position := self._random.randrange(self.count)) < self._size:
-            self._kept[position] = one
-
-    def until_timeout(self) -> Iterator[One]:
-        """Yields the sample in random order, until the time for measuring is used up."""
-        end = time.monotonic() + _MEASURING_SECONDS
-        for one in self._random.sample(self._kept, len(self._kept)):
-            yield one
-            if time.monotonic() > end:
-                return
-
-
-def estimate(
-    files: Iterable[list[Utterance]], filterbank: Filterbank, choice: dict[str, Any]
-) -> Estimate:
-    """Estimates a job from some of its files. `files` yields each file's utterances."""
-    found, seconds = Estimate(), 0.0
-    unmeasured = _Reservoir[list[Utterance]](_MEASURED_FILES)
-    examples = _Reservoir[Utterance](_ENCODED)
-    for utterances in files:
-        found.total += len(utterances)
-        if refusal := utterances[0].recording.refusal:
-            found.failed += [Failure(one.id, refusal) for one in utterances]
-            continue
-        for one in utterances:
-            examples.add(one)
-            seconds += (one.duration or 0) / one.speed
-        if open_ended := [one for one in utterances if one.duration is None]:
-            unmeasured.add(open_ended)
-    lengths = [_seconds(group, filterbank, found) for group in unmeasured.until_timeout()]
-    seconds += sum(lengths) * unmeasured.count / max(len(lengths), 1)
-    found.hours, found.hours_are_estimated = seconds / 3600, len(lengths) < unmeasured.count
-    frames, values, size = _encode(examples.until_timeout(), filterbank, choice, found)
+    sampled = _sample(without_lengths(), _MEASURED_FILES)
+    lengths = [_seconds(group, filterbank, found) for group in sampled]
+    seconds += sum(lengths) * unmeasured / max(len(lengths), 1)
+    found.hours, found.hours_are_estimated = seconds / 3600, len(lengths) < unmeasured
+    usable = (one for one in job if not one.recording.refusal)
+    frames, values, size = _encode(_sample(usable, _ENCODED), filterbank, choice, found)
     scale = seconds / filterbank.attrs["frame_shift"] / max(frames, 1)
     found.values, found.stored_bytes = round(values * scale), round(size * scale)
     return found
+
+
+def _sample(stream: Iterable[One], size: int) -> Iterator[One]:
+    """Yields a random sample, the same in every run, until the time for measuring is used up."""
+    draw = random.Random(0).random
+    sample = heapq.nsmallest(size, stream, key=lambda _: draw())
+    end = time.monotonic() + _MEASURING_SECONDS
+    return takewhile(lambda _: time.monotonic() < end, sample)
 
 
 def _seconds(utterances: list[Utterance], filterbank: Filterbank, found: Estimate) -> float:
@@ -284,7 +271,7 @@ class AudioJob:
         return report
 
     def estimate(self) -> Estimate:
-        found = estimate(_by_file(self), self._work.filterbank, self._choice)
+        found = _estimate(self, self._work.filterbank, self._choice)
         found.left_out += self._left_out
         return found
 
@@ -323,10 +310,6 @@ class AudioJob:
                 )
                 self._left_out.append(Failure(str(segments), cause))
                 warn(f"{segments}: {cause}")
-
-
-def _by_file(utterances: Iterable[Utterance]) -> Iterator[list[Utterance]]:
-    return (list(group) for _, group in groupby(utterances, _file_of))
 
 
 def _file_of(utterance: Utterance) -> object:

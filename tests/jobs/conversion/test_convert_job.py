@@ -195,6 +195,21 @@ def test_stores_merge_and_keep_their_attributes():
     assert (info.time_axis, info.attrs) == (1, {"k": 1})
 
 
+@pytest.mark.parametrize(
+    ("attrs", "widths", "cause"),
+    [
+        ({"sample_rate": 8000}, (8, 8), "sample_rate is 16000 in a and 8000 in b"),
+        ({}, (8, 4), r"the shape of a frame is \(8,\) in a and \(4,\) in b"),
+    ],
+)
+def test_merging_stores_of_different_features_warns(attrs, widths, cause):
+    for name, own, width in zip("ab", ({"sample_rate": 16000}, attrs), widths, strict=True):
+        with featstore.Writer(f"{name}/0", store_attrs=own) as writer:
+            writer.write(name, np.ones((5, width)))
+    with pytest.warns(featstore.FeatstoreWarning, match=cause):
+        assert featstore.convert(["a", "b"], "merged", 0).written == 2
+
+
 def test_a_damaged_array_or_an_unknown_id_is_a_failed_item():
     arrays = write_store("old")
     damage(featstore.open("old"), "p1-1")
