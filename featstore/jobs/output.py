@@ -125,8 +125,8 @@ class JobWriter:
     """One worker's output. It starts a new archive whenever the current one is full.
 
     Work whose ids are not known ahead claims each id before it adds the item: with `admit_own`,
-    or else with `admit` between a source's `begin` and `end`. From the first source that needs
-    it, archives have journals.
+    or else with `admit` between a source's `begin` and `end`. From the first `begin` on, the
+    archives have journals.
     """
 
     def __init__(self, destination: Destination, registry: Registry, worker: int) -> None:
@@ -150,28 +150,24 @@ class JobWriter:
         with self._writing:
             return not self._needs_journal and self.registry.log_own(map(hash_of, ids))
 
-    def begin(self, source_id: str, has_outputs: bool) -> None:
-        """Notes that a source is started. Without `Output`s, it has one value, under its own id."""
-        self._attempt, self._admitted = Attempt.at(source_id), 0
-        self._needs_journal |= has_outputs
+    def begin(self, source_id: str) -> None:
+        """Notes that a source with `Output`s is started."""
+        self._attempt, self._admitted, self._needs_journal = Attempt.at(source_id), 0, True
 
-    def admit(self, id: str, is_output: bool) -> bool:
+    def admit(self, id: str) -> bool:
         """Claims an id. Returns False if an earlier attempt at this source has stored it."""
         with self._writing:
-            take = self.registry.take if is_output else self.registry.take_own
-            is_new = take(id, self._attempt)
+            is_new = self.registry.take(id, self._attempt)
             self._admitted += 1
             if not is_new:
-                self._needs_journal = True
                 self._current_journal().note_id(self._attempt, id)
                 self.report.skipped += 1
         return is_new
 
     def end(self) -> None:
         """Notes that the source is finished."""
-        if self._needs_journal:
-            with self._writing:
-                self._current_journal().note_end(self._attempt, self._admitted)
+        with self._writing:
+            self._current_journal().note_end(self._attempt, self._admitted)
         self.report.no_output += not self._admitted
 
     def agree_on_fields(self, id: str, fields: Fields) -> Fields:

@@ -80,10 +80,6 @@ class Registry:
                 return ()
             return self._fields or self._agreed_fields()
 
-    def take_own(self, id: str, attempt: Attempt) -> bool:
-        """Does what `take` does, more quickly, for a source that gives only its own id."""
-        return self.log_own([attempt.source]) or self.take(id, attempt)
-
     def log_own(self, id_hashes: Iterable[int]) -> bool:
         """Logs the ids of sources that give only their own. Returns False if each needs `take`."""
         if self._uses_table or self.history.has_outputs:

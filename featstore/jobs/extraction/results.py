@@ -152,22 +152,20 @@ class Results:
                 output.fail([id], error)
 
     def _store_own(self, id: str, value: Any, output: JobWriter) -> None:
-        """Stores a source's one value under the source's id, unless the store has it already."""
+        """Stores a source's one value. Where others give `Output`s, it counts as one too."""
         if output.admit_own([id]):
-            return store_value(id, value, self._settings, output)
-        output.begin(id, has_outputs=False)
-        if output.admit(id, is_output=False):
             store_value(id, value, self._settings, output)
-        output.end()
+        else:
+            self._store_outputs(id, [Output(id, value)], output)
 
     def _store_outputs(self, id: str, outputs: Iterable[Output], output: JobWriter) -> None:
         """Stores a source's outputs. A bad one fails alone, but leaves the source unfinished."""
-        output.begin(id, has_outputs=True)
+        output.begin(id)
         cause, failures = "", 0
         for given in outputs:
             try:
                 encode_id(given.id)
-                if output.admit(given.id, is_output=True):
+                if output.admit(given.id):
                     attrs = encode_attrs(given.attrs)
                     store_value(given.id, given.value, self._settings, output, attrs)
                 else:  # The next output may share the stream of this one's pieces.

@@ -290,18 +290,22 @@ def test_the_registry_remembers_ids_whose_buckets_overflow():
                 ids.take(str(n), Attempt.at("b"))
 
 
+def take_own(ids, id):
+    return ids.log_own([Attempt.at(id).source]) or ids.take(id, Attempt.at(id))
+
+
 def test_plain_ids_that_another_worker_logged_are_refused_to_outputs(monkeypatch):
     monkeypatch.setattr(registry, "PAGE_BYTES", 64)
     ids = [str(n) for n in range(100)]
     with closing(registry.Registry(History())) as shared:
         earlier = object.__new__(registry.Registry)  # A worker that has not yet seen an output.
         vars(earlier).update(vars(shared))
-        worker = child(lambda own: [own.take_own(id, Attempt.at(id)) for id in ids[::2]], shared)
-        assert all(shared.take_own(id, Attempt.at(id)) for id in ids[1::2])
+        worker = child(lambda own: [take_own(own, id) for id in ids[::2]], shared)
+        assert all(take_own(shared, id) for id in ids[1::2])
         worker.join()
         assert shared.take("late", Attempt.at("other"))
         for id in ids:
             with pytest.raises(featstore.DuplicateIdError, match="another source"):
                 shared.take(id, Attempt.at("other"))
         with pytest.raises(featstore.DuplicateIdError, match="another source"):
-            earlier.take_own("late", Attempt.at("late"))
+            take_own(earlier, "late")
