@@ -3,7 +3,7 @@
 import io
 import mmap
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate, islice
 from operator import methodcaller
@@ -21,6 +21,8 @@ from featstore.storage.source import Cursor
 _BUFFER_BYTES = 2**20
 _BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
 _ROW_GROUPS_AT_ONCE = 256
+
+Partition = Mapping[str, Any]  # an Arrow scalar for each column that a file's folders give it
 
 
 class TableFile:
@@ -50,8 +52,8 @@ class TableFile:
         except BaseException:
             self.close()
             raise
-        # The first row of each row group or record batch, and then the number of rows.
-        self._starts = [0, *accumulate(rows for rows, _ in sizes)]
+        self._sizes = [rows for rows, _ in sizes]  # of each row group or record batch
+        self._starts = [0, *accumulate(self._sizes)]
         self.row_bytes = max((size // max(rows, 1) for rows, size in sizes), default=0)
         self.count = self._starts[-1]
 
@@ -60,17 +62,26 @@ class TableFile:
         self.latest_block = None, None
         self._source.close()
 
-    def rows(self, columns: Sequence[str], start: int, stop: int) -> Any:
+    def fields(self, partition: Partition) -> list[Any]:
+        """Returns the file's Arrow fields, and those of the partition that it does not hold."""
+        added = (name for name in partition if name not in self.schema.names)
+        return [*self.schema, *(self._arrow.field(name, partition[name].type) for name in added)]
+
+    def table(self, columns: Sequence[str], rows: range, partition: Partition) -> Any:
         """Returns a range of rows, which must not be empty, as an Arrow table."""
+        added = {name for name in partition if name in columns and name not in self.schema.names}
+        own = [name for name in columns if name not in added]
+        arrays = {name: self._arrow.repeat(partition[name], len(rows)) for name in added}
+        if own:
+            arrays.update(zip(own, self._read(own, rows.start, rows.stop).columns, strict=True))
+        return self._arrow.table(arrays)
+
+    def _read(self, columns: list[str], start: int, stop: int) -> Any:
         group, end = bisect_right(self._starts, start) - 1, self._first + len(self._batch)
         with self.errors():
-            if (
-                self._batches is None
-                or self._columns != list(columns)
-                or start < self._first
-                or end < self._starts[group]
-            ):
-                self._columns, self._batches = list(columns), self._from_group(group, list(columns))
+            is_near = self._first <= start and end >= self._starts[group]
+            if self._batches is None or self._columns != columns or not is_near:
+                self._columns, self._batches = columns, self._from_group(group, columns)
                 self._first, self._batch = next(self._batches)
             self._release()
             parts: list[Any] = []
@@ -146,15 +157,10 @@ class TableFile:
         raise CorruptError(f"{self._source.location}: it has fewer rows than it declares.")
 
     def _parquet_batches(self, first: int, columns: list[str]) -> Iterator[Any]:
-        size, starts = block_rows(self.row_bytes), self._starts
+        size = block_rows(self.row_bytes)
         # Only small groups are read together: a reader that is given several keeps all in memory.
-        runs = bounded_runs(
-            range(first, len(starts) - 1),
-            lambda group: starts[group + 1] - starts[group],
-            _ROW_GROUPS_AT_ONCE,
-            size,
-        )
-        for groups in runs:
+        numbers = range(first, len(self._sizes))
+        for groups in bounded_runs(numbers, self._sizes.__getitem__, _ROW_GROUPS_AT_ONCE, size):
             for batch in self._parquet.iter_batches(size, groups, columns, use_threads=False):
                 yield batch.select(columns)
 

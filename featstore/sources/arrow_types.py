@@ -8,17 +8,19 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
 
-from featstore.errors import WrongKindError, quoted
+from featstore.errors import UsageError, WrongKindError, quoted
 from featstore.format.dtypes import dtype_named
 from featstore.format.fields import FieldKind
 from featstore.format.layout import Array
 from featstore.format.limits import MAX_ATTRS_BYTES
 from featstore.format.row_ids import Strings
+from featstore.format.text import encode_attrs
 from featstore.lazy import require
 
 # A column's values: a matrix with a row for each, or a list with None for what no field can hold.
@@ -35,30 +37,23 @@ class _Numbers(NamedTuple):
     dtype: str = ""  # if the stored type stands for another
 
 
-def _tensor(metadata: Any) -> _Numbers:
-    return _Numbers(shape=tuple(metadata["shape"]), axes=tuple(metadata.get("permutation") or ()))
+def _tensor(metadata: Any, has_own_shapes: bool = False) -> _Numbers:
+    shape = None if has_own_shapes else tuple(metadata["shape"])
+    return _Numbers(None, shape, has_own_shapes, tuple(metadata.get("permutation") or ()))
 
 
-def _variable_tensor(metadata: Any) -> _Numbers:
-    return _Numbers(has_own_shapes=True, axes=tuple(metadata.get("permutation") or ()))
-
-
+_HUGGING_FACE = [f"datasets.features.features.Array{rank}DExtensionType" for rank in range(2, 6)]
 # The extension types of numbers that we know. Each function is given the type's metadata.
 _EXTENSIONS: dict[str, Callable[[Any], _Numbers]] = {
     "arrow.bool8": lambda _: _Numbers(dtype="bool"),
     "arrow.fixed_shape_tensor": _tensor,
-    "arrow.variable_shape_tensor": _variable_tensor,
+    "arrow.variable_shape_tensor": lambda metadata: _tensor(metadata, has_own_shapes=True),
     "lance.arrow.fixed_shape_image_tensor": _tensor,
     "lance.bfloat16": lambda _: _Numbers(dtype="bfloat16"),
     "ray.data.arrow_tensor": lambda shape: _Numbers(shape=tuple(shape)),
     "ray.data.arrow_tensor_v2": lambda shape: _Numbers(shape=tuple(shape)),
     "ray.data.arrow_variable_shaped_tensor": lambda _: _Numbers(has_own_shapes=True),
-    **{
-        f"datasets.features.features.Array{rank}DExtensionType": (
-            lambda pair: _Numbers(shape=tuple(pair[0]))
-        )
-        for rank in range(2, 6)
-    },
+    **dict.fromkeys(_HUGGING_FACE, lambda pair: _Numbers(shape=tuple(pair[0]))),
 }
 _UUID = "arrow.uuid"
 _PICKLES = ("ray.data.arrow_pickled_object", "arrow.py_extension_type")
@@ -80,7 +75,7 @@ class Part(NamedTuple):
         array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
         for position in self.path:
             array = _stored(array).flatten()[position]
-        array = array if _extension_name(array.type) == _UUID else _stored(array)
+        array = array if getattr(array.type, "extension_name", "") == _UUID else _stored(array)
         is_null = array.is_null().to_numpy(zero_copy_only=False)
         if self.numbers is None:
             values = column_values(array)
@@ -96,31 +91,29 @@ class Part(NamedTuple):
         return _with_common_width(rows), np.zeros_like(is_null)
 
 
-def parts_of(origin: str, field: Any) -> list[Part]:
-    """Returns the fields that a column becomes. Raises an error if it would lose its meaning.
+def parts_of(origin: str, field: Any) -> Iterator[Part]:
+    """Yields the fields that a column becomes. Raises an error if it would lose its meaning.
 
     Anything but a number, an array of numbers or bytes becomes text, as JSON if it is nested.
     """
 
     def walk(own: Any, name: str, path: tuple[int, ...]) -> Iterator[Part]:
-        kind, at = _stored_type(own.type), f"{origin}: column {quoted(name)}"
+        stored, at = _stored_type(own.type), f"{origin}: column {quoted(name)}"
         if numbers := _numbers_of(at, own):
-            is_array = numbers.inner is not None
-            part_kind = FieldKind.ARRAY if is_array else FieldKind.NUMBER
-            yield Part(name, part_kind, field.name, path, numbers)
-        elif _types().is_struct(kind) and kind.num_fields:
-            for position, child in enumerate(kind):
+            kind = FieldKind.ARRAY if numbers.inner else FieldKind.NUMBER
+            yield Part(name, kind, field.name, path, numbers)
+        elif _types().is_struct(stored) and stored.num_fields:
+            for position, child in enumerate(stored):
                 yield from walk(child, f"{name}.{child.name}", (*path, position))
         elif holds_arrays(own):
-            raise _refusal(at, f"its arrays lie inside {kind}, which no field can hold")
+            raise _refusal(at, f"its arrays lie inside {stored}, which no field can hold")
         else:
             check_plain(at, own)
-            is_bytes = "binary" in str(kind).partition("<")[0] and _extension(own) != _UUID
-            yield Part(
-                name, FieldKind.BYTES if is_bytes else FieldKind.TEXT, field.name, path, None
-            )
+            is_bytes = "binary" in str(stored).partition("<")[0] and _extension(own) != _UUID
+            kind = FieldKind.BYTES if is_bytes else FieldKind.TEXT
+            yield Part(name, kind, field.name, path, None)
 
-    return list(walk(field, field.name, ()))
+    return walk(field, field.name, ())
 
 
 def check_plain(origin: str, field: Any) -> None:
@@ -191,19 +184,15 @@ def _is_numpy_number(kind: Any) -> bool:
     return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
 
 
-def _extension_name(kind: Any) -> str:
-    return str(getattr(kind, "extension_name", ""))
-
-
 def _extension(field: Any) -> str:
     noted = (field.metadata or {}).get(b"ARROW:extension:name", b"")
-    return _extension_name(field.type) or str(noted.decode(errors="replace"))
+    return str(getattr(field.type, "extension_name", "") or noted.decode(errors="replace"))
 
 
 def _extension_metadata(field: Any) -> Any:
     if hasattr(field.type, "__arrow_ext_serialize__"):
         text = field.type.__arrow_ext_serialize__()
-    elif _extension_name(field.type):  # Some of Arrow's own show their parameters only as text.
+    elif hasattr(field.type, "extension_name"):  # Some of Arrow's own show them only as text.
         pairs = re.findall(r", (shape|permutation)=(\[[\d,]*\])", str(field.type))
         return {name: json.loads(value) for name, value in pairs}
     else:
@@ -221,34 +210,22 @@ def _numbers_of(origin: str, field: Any) -> _Numbers | None:
             return _Numbers() if _is_numpy_number(kind) else None
         inner = _numbers_of(origin, kind.value_field)
         return inner and _Numbers(inner)
-    if (numbers := _known_numbers(origin, field)) is None:
+    try:
+        numbers = _EXTENSIONS[name](_extension_metadata(field))
+        if numbers.dtype and kind.bit_width == (8 if numbers.dtype == "bool" else 16):
+            return numbers
+        items = (kind["data"].type if numbers.has_own_shapes else kind).value_field
+        first, *sizes = numbers.shape or (None,)
+        is_valid = all(type(size) is int and size >= 0 for size in [first or 0, *sizes])
+        is_valid &= sorted(numbers.axes) == list(range(len(numbers.axes)))
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        is_valid = False  # Ray 2.49 to 2.54 pickled the metadata, for example.
+    if not is_valid or (inner := _numbers_of(origin, items)) is None:
         raise _refusal(origin, f"its type {quoted(name)} has no plain shape, or holds no numbers")
     # pyarrow writes the inverse of the order that Arrow specifies, so the two must be the same.
     if any(numbers.axes[axis] != at for at, axis in enumerate(numbers.axes)):
         raise _refusal(origin, f"writers disagree on the permutation {list(numbers.axes)}")
-    return numbers
-
-
-def _known_numbers(origin: str, field: Any) -> _Numbers | None:
-    """Returns None if the metadata or the stored type is not as the extension type defines it."""
-    kind = _stored_type(field.type)
-    try:
-        numbers = _EXTENSIONS[_extension(field)](_extension_metadata(field))
-        if numbers.dtype:
-            return numbers if kind.bit_width == (8 if numbers.dtype == "bool" else 16) else None
-        items = (kind["data"].type if numbers.has_own_shapes else kind).value_field
-        is_valid = _is_valid(numbers)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        return None  # Ray 2.49 to 2.54 pickled the metadata, for example.
-    inner = _numbers_of(origin, items)
-    return numbers._replace(inner=inner) if inner and is_valid else None
-
-
-def _is_valid(numbers: _Numbers) -> bool:
-    sizes = numbers.shape or (None,)
-    sizes = sizes[1:] if sizes[0] is None else sizes
-    is_order = sorted(numbers.axes) == list(range(len(numbers.axes)))
-    return is_order and all(type(size) is int and size >= 0 for size in sizes)
+    return numbers._replace(inner=inner)
 
 
 def _stacked(array: Any, numbers: _Numbers) -> Array | None:
@@ -292,17 +269,15 @@ def _with_common_width(rows: list[Any]) -> list[Any]:
 def _as_utf8(value: Any) -> bytes | None:
     if isinstance(value, Exception):
         return None
-    plain = "" if value is None else json_value(value)
+    plain = "" if value is None else _json_value(value)
     return (plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)).encode()
 
 
 def column_values(column: Any) -> list[Any]:
     """Returns a column's values for Python. One that Python cannot hold becomes its error."""
     if "[ns" not in str(column.type):
-        try:
+        with suppress(ValueError, OverflowError):
             return list(column.to_pylist())
-        except (ValueError, OverflowError):
-            pass
     values = []
     for scalar in column:
         try:
@@ -312,39 +287,46 @@ def column_values(column: Any) -> list[Any]:
     return values
 
 
-def json_value(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     """Returns a value in JSON's types. Dates, times, decimals and bytes become text."""
     if isinstance(value, dict):
-        return {str(name): json_value(item) for name, item in value.items()}
+        return {str(name): _json_value(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(json_value, value))
+        return list(map(_json_value, value))
     if isinstance(value, bytes):
         return value.hex()
+    if isinstance(value, Exception):
+        raise UsageError(f"a value cannot be read: {value}.")
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def id_text(value: Any) -> str | None:
-    """Returns a value as an id, or None. Bytes that are not printable text become hexadecimal."""
+def id_text(value: Any) -> str:
+    """Returns a value as an id, or "". Bytes that are not printable text become hexadecimal."""
     if isinstance(value, bytes):
         text = value.decode(errors="surrogateescape")
         return text if text.isprintable() else value.hex()
-    return str(value) if isinstance(value, str | int | UUID) else None
+    return str(value) if isinstance(value, str | int | UUID) else ""
 
 
-def scalar_attrs(columns: Mapping[str, list[Any]]) -> bytes | Strings | None:
-    """Encodes each row's attributes as `encode_attrs` would, but a whole column at a time.
-
-    Returns None unless all the values are JSON's own scalars.
-    """
+def row_attrs(columns: Mapping[str, list[Any]]) -> tuple[bytes | Strings, dict[int, str]]:
+    """Returns each row's encoded attributes, and why any row has none, by its position."""
     if not columns:
-        return b""
-    if any(set(map(type, values)) - _SCALARS for values in columns.values()):
-        return None
-    # JSON escapes a line end within text, so one call encodes a whole column.
-    cells = [json.dumps(one, separators=("\n", ":"))[1:-1].split("\n") for one in columns.values()]
-    form = "{" + ",".join(json.dumps(name).replace("%", "%%") + ":%s" for name in columns) + "}"
-    attrs = Strings.of(list(map(str.encode, map(form.__mod__, zip(*cells, strict=True)))))
-    return attrs if attrs.sizes.max() <= MAX_ATTRS_BYTES else None
+        return b"", {}
+    if all(set(map(type, values)) <= _SCALARS for values in columns.values()):
+        # JSON escapes a line end within text, so one call encodes a whole column.
+        cells = [json.dumps(v, separators=("\n", ":"))[1:-1].split("\n") for v in columns.values()]
+        form = "{" + ",".join(json.dumps(name).replace("%", "%%") + ":%s" for name in columns) + "}"
+        attrs = Strings.of(list(map(str.encode, map(form.__mod__, zip(*cells, strict=True)))))
+        if attrs.sizes.max() <= MAX_ATTRS_BYTES:
+            return attrs, {}
+    encoded, causes = [], {}
+    for position, row in enumerate(zip(*columns.values(), strict=True)):
+        try:
+            encoded.append(encode_attrs(_json_value(dict(zip(columns, row, strict=True)))))
+        except UsageError as error:
+            encoded.append(b"")
+            causes[position] = str(error)
+    return Strings.of(encoded), causes
 
 
 def _value(scalar: Any) -> Any:
@@ -361,9 +343,7 @@ def _value(scalar: Any) -> Any:
     if not arrow.types.is_temporal(kind):
         return scalar.as_py()
     if not (getattr(kind, "unit", None) == "ns" and scalar.value % 1000):
-        try:
+        with suppress(ValueError, OverflowError):
             return scalar.as_py()
-        except (ValueError, OverflowError):
-            pass
     text = scalar.cast(arrow.string()).as_py()
     return f"{text} {kind.unit}" if arrow.types.is_duration(kind) else text

@@ -10,7 +10,6 @@ from typing import Any, get_args
 from featstore.arguments import as_integer
 from featstore.errors import UnsupportedError, UsageError, quoted, warn
 from featstore.format.limits import MAX_RANK
-from featstore.lazy import cached_property
 from featstore.sources.files import open_text, read_lines
 from featstore.storage.location import Location
 from featstore.types import IdRule
@@ -71,7 +70,7 @@ class Choices:
 
     def allow_only(self, source: str, *names: str) -> None:
         """Refuses any option but the named ones, so that none is silently ignored."""
-        for name in self._given_names.difference(names):
+        for name in self.given().keys() - names:
             raise UsageError(f"--{name.replace('_', '-')} does not apply to {source}.")
 
     def warn_of_lilcom(self) -> None:
@@ -82,14 +81,10 @@ class Choices:
                 "other options that cut arrays do not apply to them."
             )
 
-    @cached_property
-    def _given_names(self) -> frozenset[str]:
-        return frozenset(self.given())
-
     def given(self) -> dict[str, Any]:
         """Returns the options that differ from their defaults."""
         return {
-            f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
+            name: value for name, value in vars(self).items() if value != getattr(Choices, name)
         }
 
     def takes(self, path: str) -> bool:
@@ -149,9 +144,7 @@ def read_renames(location: Location) -> dict[str, str]:
     """Reads a file with an old and a new id on each line, separated by a tab or else a blank."""
     renames: dict[str, str] = {}
     for origin, line in read_lines(location):
-        words = (
-            [word.strip() for word in line.split("\t") if word] if "\t" in line else line.split()
-        )
+        words = [word.strip() for word in line.split("\t" if "\t" in line else None) if word]
         if len(words) != 2:
             raise UsageError(
                 f"{origin}: a line has an old id and a new one. If they hold blanks, put a tab "

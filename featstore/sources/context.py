@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from featstore.groups import LeftOut
+from featstore.lazy import cached_property
 from featstore.sources.choices import Choices
 from featstore.sources.files import POINTER
 from featstore.sources.references import References
@@ -21,11 +22,10 @@ LISTS = ("scp", "manifest")  # the kinds of file that name other files
 # must find the same files again, so this list never changes.
 ORIGINAL_KINDS = ("archive", "hdf5", "npy", "npz", "lilcom", "ark", "kaldi object", "parquet")
 # The kinds of file that no format reads.
-OTHER = "other"
-UNREADABLE = "unreadable"
+OTHER, UNREADABLE = "other", "unreadable"
 UNCLEAR = "text"  # It has URLs and starts as a list does, but is not clearly one.
 PART = "part"  # It is read through another file, as a Shar tar file is through its cuts.
-_NO_FORMAT_KINDS = (OTHER, UNREADABLE, UNCLEAR, PART, POINTER)
+_OLDER_KINDS = {*ORIGINAL_KINDS, *LISTS, OTHER, UNREADABLE, UNCLEAR, PART, POINTER}
 
 
 class SourceFile(NamedTuple):
@@ -34,12 +34,11 @@ class SourceFile(NamedTuple):
     location: Location
     name: str  # its path within that folder, or its base name
     kind: str  # of a row in the table of formats, or one of the kinds above
-    size: int
-    version_tag: str  # It changes when the file does.
-    is_named: bool  # rather than found in a folder
+    is_named: bool = False  # rather than found in a folder
+    size: int = 0
+    version_tag: str = ""  # It changes when the file does. For an unreadable file, it is the error.
     version: FileVersion | None = None  # None if it could not be opened
     refusal: LeftOut | None = None  # why it is not read
-    read_error: str | None = None  # why it could not be examined
     source: str = ""  # a name for the argument that led to it, which tells it from the others
 
     @property
@@ -54,7 +53,7 @@ class SourceFile(NamedTuple):
     @property
     def is_newer_kind(self) -> bool:
         """Whether the file was found in a folder, and has a format that release 1 passed over."""
-        return not (self.is_named or self.kind in (*ORIGINAL_KINDS, *LISTS, *_NO_FORMAT_KINDS))
+        return not (self.is_named or self.kind in _OLDER_KINDS)
 
 
 @dataclass
@@ -83,31 +82,23 @@ class Context:
         made: T = self._shared[make]
         return made
 
+    @cached_property
+    def array_files(self) -> dict[str, Location]:
+        """The files that take precedence over tables and over newer kinds of file, by stem."""
+        older = (file for file in self.files if file.kind in _OLDER_KINDS and not file.is_clutter)
+        return {file.stem: file.location for file in older if file.kind != "parquet"}
+
+    def explain_if_empty(self, scan: FileScan, file: SourceFile) -> FileScan:
+        """Passes on the scan of a file that can hold many arrays, and says so if it has none."""
+        if first := next(scan, None):
+            yield first
+            yield from scan
+        elif self.choices.datasets:
+            yield LeftOut(str(file.location), "a file in which nothing matches --datasets")
+        elif file.kind in ("scp", "ark"):
+            logging.getLogger("featstore").warning("%s is empty: it lists no array.", file.location)
+        else:
+            yield LeftOut(str(file.location), "a file with no array in it")
+
 
 ScanFile = Callable[[SourceFile, Context], FileScan]
-
-
-def array_files(context: Context) -> dict[str, Location]:
-    """Returns, by stem, the files that take precedence over tables and over newer kinds of file."""
-    return {
-        file.stem: file.location
-        for file in context.files
-        if file.kind in (*ORIGINAL_KINDS, *LISTS, *_NO_FORMAT_KINDS)
-        and not (file.is_clutter or file.kind == "parquet")
-    }
-
-
-def explain_if_empty(scan: FileScan, file: SourceFile, choices: Choices) -> FileScan:
-    """Passes on the scan of a file that can hold many arrays, and says so if it yields nothing."""
-    is_empty = True
-    for found in scan:
-        is_empty = False
-        yield found
-    if not is_empty:
-        return
-    if choices.datasets:
-        yield LeftOut(str(file.location), "a file in which nothing matches --datasets")
-    elif file.kind in ("scp", "ark"):
-        logging.getLogger("featstore").warning("%s is empty: it lists no array.", file.location)
-    else:
-        yield LeftOut(str(file.location), "a file with no array in it")

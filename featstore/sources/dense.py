@@ -24,27 +24,13 @@ from featstore.format.text import encode_attrs
 from featstore.groups import Column, LeftOut
 from featstore.runs import PAGE_BYTES, PAGE_IDS
 from featstore.sources.choices import Choices
-from featstore.sources.context import Context, SourceFile, explain_if_empty
-from featstore.sources.files import read_exactly
-from featstore.sources.values import (
-    Attrs,
-    FieldValue,
-    FileScan,
-    Value,
-    array_item,
-    row_groups,
-    sample_item,
-)
+from featstore.sources.context import Context, SourceFile
+from featstore.sources.files import failure, read_exactly
+from featstore.sources.values import Attrs, FileScan, Value, array_item, row_groups, sample_item
 from featstore.storage.location import Location
 
 Box = tuple[slice, ...]  # a start and a stop for each axis
 _BLOCK_BYTES = 2**24  # of the rows in one group
-
-RAW_FLOATS = "raw bytes that do not name their type, as bfloat16 and float8 are saved"
-_RAW_FLOATS_ADVICE = (
-    "View the bytes as their dtype, as in array.view(ml_dtypes.bfloat16), and store that with "
-    "featstore.Writer"
-)
 
 
 class Dense(NamedTuple):
@@ -95,8 +81,8 @@ class Dense(NamedTuple):
         return min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), PAGE_IDS)
 
 
-# The arrays of a file by name. Bytes that lie outside all of them have no name.
-NamedArrays = Iterable[tuple[str | None, Dense | LeftOut]]
+# The arrays of a file by name. The name is "" for a lone array, and for bytes outside all arrays.
+NamedArrays = Iterable[tuple[str, Dense | LeftOut]]
 
 
 def dense_value(dense: Dense, time_axis: int | None, key: str | None = None) -> Value:
@@ -201,21 +187,6 @@ def read_raw(
     return values
 
 
-def parts_of(dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
-    """Returns the types of a compound's members, at any depth, or else only the type itself."""
-    names = dtype.base.names or ()
-    return [part for name in names for part in parts_of(dtype.base[name])] or [dtype.base]
-
-
-def may_be_raw_floats(dtype: np.dtype[Any]) -> bool:
-    """Returns whether it may be bfloat16 or float8, of which NumPy and h5py save only the size."""
-    return dtype.kind == "V" and not dtype.names and dtype.itemsize in (1, 2)
-
-
-def raw_floats(origin: str, advice: str = _RAW_FLOATS_ADVICE) -> LeftOut:
-    return LeftOut(origin, RAW_FLOATS, advice=advice, holds_numbers=True)
-
-
 def scan_dense(id: str, dense: Dense, choices: Choices, attrs: Attrs = None) -> FileScan:
     """Yields the array as one item or, with `--rows`, each of its rows."""
     dense = dense.transposed() if choices.transpose else dense
@@ -238,7 +209,7 @@ def scan_rows(ids: Iterator[str], dense: Dense, time_axis: int | None, attrs: At
     try:
         encoded_attrs = encode_attrs(attrs)
     except UsageError as error:
-        yield LeftOut(dense.origin, f"{dense.origin}: {error}", is_failure=True)
+        yield failure(dense.origin, error)
         return
     for start in range(0, dense.shape[0], dense.block_rows):
         numbers = np.arange(start, min(start + dense.block_rows, dense.shape[0]))
@@ -247,47 +218,31 @@ def scan_rows(ids: Iterator[str], dense: Dense, time_axis: int | None, attrs: At
         yield from row_groups(dense.origin, numbers, own_ids, PLAIN_FIELDS, columns, encoded_attrs)
 
 
-def scan_single_array(file: SourceFile, context: Context, found: Dense | LeftOut) -> FileScan:
-    """Scans a file that holds one array, which is named after the file."""
-    if isinstance(found, LeftOut):
-        yield found
-        return
-    context.choices.allow_only(
-        "NumPy and Kaldi files", "datasets", "id_from", "rows", "time_axis", "transpose"
-    )
-    yield from scan_dense(context.stem(file), found, context.choices)
-
-
 def scan_named_arrays(
-    file: SourceFile,
-    context: Context,
-    arrays: NamedArrays,
-    metadata: Mapping[str, Any] | None = None,
-    id_rule: str | None = None,
+    file: SourceFile, context: Context, arrays: NamedArrays, metadata: Attrs = None
 ) -> FileScan:
     """Scans a file that holds arrays by name: as separate items, or as one sample of them all.
 
-    `metadata` holds the file's own numbers and text. `id_rule` is the default for `--id-from`.
+    `metadata` holds the file's own numbers and text.
     """
     choices, stem = context.choices, context.stem(file)
-    allowed = ["datasets", "id_from", "rows", "time_axis", "transpose"]
-    if choices.samples == "/":
-        allowed.append("samples")
-    choices.allow_only("NumPy, Kaldi, safetensors and PyTorch files", *allowed)
     chosen = ((name, found) for name, found in arrays if not name or choices.takes(name))
-    if choices.samples:
+    if choices.samples == "/":
+        choices.allow_only("--samples", "samples", "datasets", "id_from", "time_axis", "transpose")
         scan = _scan_as_sample(stem, str(file.location), chosen, metadata or {}, choices)
     else:
-        id_rule = id_rule or ("path" if file.is_named else "stem/path")
+        kinds = "NumPy, Kaldi, safetensors and PyTorch files"
+        choices.allow_only(kinds, "datasets", "id_from", "rows", "time_axis", "transpose")
+        id_rule = "path" if file.is_named or file.kind == "ark" else "stem/path"
         scan = _scan_as_arrays(stem, id_rule, chosen, metadata, choices)
-    return explain_if_empty(scan, file, choices)
+    return context.explain_if_empty(scan, file)
 
 
 def _scan_as_arrays(
     stem: str, id_rule: str, arrays: NamedArrays, attrs: Attrs, choices: Choices
 ) -> FileScan:
     for name, found in arrays:
-        id = choices.id_of(stem, name or "", id_rule)
+        id = choices.id_of(stem, name, id_rule)
         if isinstance(found, LeftOut):
             yield found._replace(id=id) if found.holds_numbers else found
         else:
@@ -297,7 +252,7 @@ def _scan_as_arrays(
 def _scan_as_sample(
     id: str, origin: str, arrays: NamedArrays, metadata: Mapping[str, Any], choices: Choices
 ) -> FileScan:
-    values: dict[str, FieldValue] = {}
+    values: dict[str, Any] = {}
     for name, found in arrays:
         if isinstance(found, LeftOut):
             yield found._replace(id=id) if found.holds_numbers else found
@@ -306,6 +261,8 @@ def _scan_as_sample(
         else:
             dense = found.transposed() if choices.transpose else found
             values[name or "value"] = dense_value(dense, 0) if dense.shape else dense.box(())
+            if dense.rest:
+                yield dense.rest
     if not values:
         return
     attrs = {name: one for name, one in metadata.items() if name in values or not _is_scalar(one)}

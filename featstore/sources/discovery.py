@@ -3,45 +3,37 @@
 import hashlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import takewhile
 from pathlib import PurePosixPath
 
 from featstore.archive.replacements import is_note
 from featstore.errors import FeatstoreError, UsageError, WrongKindError, raise_if_out_of_resources
 from featstore.groups import LeftOut
-from featstore.sources import foreign, huggingface, kaldi_folder
-from featstore.sources.context import (
-    LISTS,
-    ORIGINAL_KINDS,
-    OTHER,
-    PART,
-    UNCLEAR,
-    UNREADABLE,
-    SourceFile,
-)
-from featstore.sources.files import POINTER, pointer_cause
+from featstore.sources import context, foreign, kaldi_folder, table_folders
+from featstore.sources.context import LISTS, ORIGINAL_KINDS, OTHER, PART, UNCLEAR, SourceFile
+from featstore.sources.files import POINTER, failure, pointer_cause
 from featstore.sources.formats import FORMATS, guess_kind, source_kind, unclear_cause
-from featstore.sources.lhotse.shar import is_shar, shar_name
-from featstore.storage.access import backend_of, matches, open_source, real_path, with_block_cache
+from featstore.sources.lhotse.shar import SharCuts, SharFolders, shar_name
+from featstore.storage.access import matches, open_source, real_path, with_block_cache
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 from featstore.storage.settings import CACHE_TABLE, INDEX_NAME, SETTINGS_NAME
 from featstore.storage.source import Source
 
-# Stores keep a checksum of this text (see `fingerprint`), so it must never change.
+# Stores keep a checksum of these two texts (see `fingerprint`), so they must never change.
 _NO_FORMAT = (
     "this is none of the formats that featstore converts (HDF5, Kaldi ark or scp, npy, npz, llc, a "
     "Lhotse manifest or a store), or it is empty or damaged."
 )
-_TEXT_ADVICE = "If it is text, save it as UTF-8."
+_NO_ARCHIVE = "it is empty, or its header is damaged. Run `featstore recover`."
 # The files that decide what their folder holds, subfolders included. Each function is given such a
 # file. It returns the paths to convert, relative to that folder, or None if the file only shares
 # the name. A manifest that returns its own name is converted as if it had been named, and the
 # other paths are read through it.
 _FOLDER_MANIFESTS: dict[str, Callable[[Location], Sequence[str] | None]] = {
-    "state.json": huggingface.dataset_files,
-    "dataset_dict.json": huggingface.dataset_dict_files,
+    "state.json": table_folders.dataset_files,
+    "dataset_dict.json": table_folders.dataset_dict_files,
     kaldi_folder.FEATS: kaldi_folder.folder_files,
 }
 
@@ -55,7 +47,7 @@ def examine_sources(
     folder may be a store, whose index tells what it should hold.
     """
     found = [match for source in sources for match in matches(source)]
-    paths = [PurePosixPath(real_path(at) if backend_of(at).is_local else str(at)) for at in found]
+    paths = [PurePosixPath(real_path(at) if at.is_local else str(at)) for at in found]
     levels = zip(*(path.parent.parts for path in paths), strict=False)
     shared_levels = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     files: list[SourceFile] = []
@@ -85,7 +77,7 @@ def examine_folder(folder: Location, names: Iterable[str]) -> Iterator[SourceFil
             if file.is_clutter and root.key in refused:
                 continue
             refused.add(root.key)
-            file = file._replace(refusal=_failure(root, foreign.cannot_read(root, kind)))
+            file = file._replace(refusal=foreign.refused(root, kind))
         if file.kind == "ark" and kaldi_folder.is_bookkeeping(file.location):
             refusal = LeftOut(str(file.location), "a Kaldi table; name it to convert it")
             file = file._replace(kind=OTHER, refusal=refusal)
@@ -95,8 +87,8 @@ def examine_folder(folder: Location, names: Iterable[str]) -> Iterator[SourceFil
 
 
 def unreadable_file(location: Location, name: str, cause: str) -> SourceFile:
-    refusal = _failure(location, cause)
-    return SourceFile(location, name, UNREADABLE, 0, "", False, None, refusal, read_error=cause)
+    refusal = LeftOut(str(location), cause, is_failure=True)
+    return SourceFile(location, name, context.UNREADABLE, version_tag=cause, refusal=refusal)
 
 
 def fingerprint(files: Sequence[SourceFile]) -> str:
@@ -109,7 +101,7 @@ def fingerprint(files: Sequence[SourceFile]) -> str:
     used = [file for file in files if not file.is_clutter]
     original = [file for file in used if not file.is_newer_kind]  # `References` has the others.
     for file in original or used:  # in order, which decides the suffixes of repeated names
-        checksum.update(ascii((file.name, file.size, file.read_error or file.version_tag)).encode())
+        checksum.update(ascii((file.name, file.size, file.version_tag)).encode())
     return checksum.hexdigest()[:32]
 
 
@@ -152,8 +144,7 @@ def _decided_by_manifests(root: Location, names: Sequence[str]) -> dict[str, Sou
                 break
             if other not in files:
                 at = root.join(other)
-                refusal = LeftOut(str(at), reason)
-                files[other] = SourceFile(at, other, OTHER, 0, "", False, None, refusal)
+                files[other] = SourceFile(at, other, OTHER, refusal=LeftOut(str(at), reason))
     return files
 
 
@@ -166,22 +157,19 @@ def _is_recipe_root(names: Sequence[str]) -> bool:
 
 def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:
     """Treats the cuts of a Shar shard as a named manifest, through which its tar files are read."""
-    shards: dict[tuple[object, str], list[Location]] = {}
-    cuts = {}
+    folders, cuts, parts = SharFolders(), set(), set()
     for at in (file.location for file in files):
-        if name := shar_name(at):
-            shards.setdefault((at.parent.key, name.shard), []).append(at)
-            if name.is_cuts:
-                cuts[at.parent.key, name.shard] = at
-    in_shar = {at.key for key in cuts if is_shar(cuts[key], shards[key]) for at in shards[key]}
+        with suppress(FeatstoreError):  # Scanning the file reports it.
+            name = shar_name(at)
+            if name and name.is_cuts and isinstance(shard := folders.manifest(at), SharCuts):
+                cuts.add(at.key)
+                parts.update(other.key for other in shard.others)
     for file in files:
-        name = shar_name(file.location)
-        if not (name and file.location.key in in_shar and file.version):
-            yield file
-        elif name.is_cuts:
-            yield file._replace(is_named=True)
-        else:
-            yield file._replace(kind=PART, refusal=None, size=0)  # It is counted when it is read.
+        if file.version and file.location.key in cuts:
+            file = file._replace(is_named=True)
+        elif file.version and file.location.key in parts:
+            file = file._replace(kind=PART, refusal=None, size=0)  # It is counted when it is read.
+        yield file
 
 
 def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
@@ -189,47 +177,44 @@ def _examine(location: Location, name: str, is_named: bool) -> SourceFile:
         with closing(open_source(location)) as opened:
             version, source = FileVersion.of(opened), with_block_cache(opened)
             kind = source_kind(source) if is_named else guess_kind(source)
-            cause = _why_not_read(source, kind, is_named)
+            cause = None if _is_certain(kind) else _why_not_read(source, kind, is_named)
     except FeatstoreError as error:
         raise_if_out_of_resources(error)
         if is_named:
             raise
         return unreadable_file(location, name, str(error))
-    failure = _failure(location, cause) if cause else None
-    if kind == OTHER and is_named and not failure:
-        raise WrongKindError(
-            f"{location}: this is none of the formats that featstore converts "
-            f"({', '.join(sorted(row.kind for row in FORMATS))}), or it is empty or damaged. "
-            f"{_TEXT_ADVICE}"
+    refusal = LeftOut(str(location), cause, is_failure=True) if cause else None
+    if kind == OTHER and is_named and not cause:
+        raise WrongKindError(f"{location}: {_no_format()}")
+    if kind == OTHER and (promised := _kind_by_name(name)) in ORIGINAL_KINDS:
+        recorded, advice = (
+            [_NO_ARCHIVE] * 2 if promised == "archive" else [_NO_FORMAT, _no_format()]
         )
-    if kind == OTHER and _kind_by_name(name) in ORIGINAL_KINDS:
-        cause = f"{location}: {_NO_FORMAT}"
-        if _kind_by_name(name) == "archive":
-            cause = f"{location}: it is empty, or its header is damaged. Run `featstore recover`."
-        file = unreadable_file(location, name, cause)
-        if not failure and _kind_by_name(name) == "ark":
-            failure = _failure(location, f"{cause} {_TEXT_ADVICE}")
-        return file._replace(refusal=failure or file.refusal)
-    return SourceFile(
-        location, name, kind, source.size, source.version_tag, is_named, version, failure
-    )
+        file = unreadable_file(location, name, f"{location}: {recorded}")
+        return file._replace(refusal=refusal or failure(location, advice))
+    size, tag = source.size, source.version_tag
+    return SourceFile(location, name, kind, is_named, size, tag, version, refusal)
 
 
 def _why_not_read(source: Source, kind: str, is_named: bool) -> str | None:
     """Returns why a file that holds data, or stands for data, yields no arrays."""
     location = source.location
-    if _is_certain(kind):
-        return None
     if kind == POINTER:
         return pointer_cause(source)
     if kind == UNCLEAR:
         return unclear_cause(location)
     found, promised = foreign.kind_by_content(source), _kind_by_name(location.basename)
-    if kind == OTHER and promised in ORIGINAL_KINDS:
-        return found and foreign.cannot_read(location, found)
-    if kind == OTHER or (kind in LISTS and not is_named):
+    if (kind == OTHER and promised not in ORIGINAL_KINDS) or (kind in LISTS and not is_named):
         found = found or foreign.kind_by_name(location.basename) or (promised and foreign.MISNAMED)
     return found and foreign.cannot_read(location, found)
+
+
+def _no_format() -> str:
+    kinds = ", ".join(sorted(row.kind for row in FORMATS))
+    return (
+        f"this is none of the formats that featstore converts ({kinds}), or it is empty or "
+        "damaged. If it is text, save it as UTF-8."
+    )
 
 
 def _is_certain(kind: str) -> bool:
@@ -238,7 +223,3 @@ def _is_certain(kind: str) -> bool:
 
 def _kind_by_name(name: str) -> str | None:
     return next((row.kind for row in FORMATS if name.lower().endswith(row.suffixes)), None)
-
-
-def _failure(location: Location, cause: str) -> LeftOut:
-    return LeftOut(str(location), cause, is_failure=True)

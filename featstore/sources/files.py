@@ -27,16 +27,28 @@ _plain = HandleCache(max_open=share_of_open_files(16), reopen_every=None)
 _whole: dict[object, HandleCache] = defaultdict(lambda: HandleCache(max_open=2, reopen_every=None))
 _remembered: dict[Hashable, Any] = {}
 _MAX_REMEMBERED = 10_000
+_MAX_PADDING = 2**20
+_BLANKS = " \t\r\n\f\v\ufeff\xa0\x1a"  # Joined files leave a byte-order mark at a line's start.
+
+POINTER = "pointer"  # the kind of a Git LFS or git-annex pointer file
+_MAX_POINTER_BYTES = 1024  # by Git LFS's specification
+_POINTER_STARTS = (b"version ", b"/annex/objects/", b"\xef\xbb\xbfversion ")
+_LFS = re.compile(rb"version \S+\s+(?:ext-\S+ \S+\s+)*oid sha256:")
 
 
-def read_exactly(origin: str, location: Location, offset: int, size: int) -> bytes:
+def failure(origin: object, cause: object, id: str | None = None) -> LeftOut:
+    """Returns a failed item. It is reported under its id if it has one, or else its origin."""
+    return LeftOut(id or str(origin), f"{origin}: {cause}", is_failure=True, id=id or None)
+
+
+def read_exactly(origin: str, location: Location, offset: int, size: int, base: int = 0) -> bytes:
     """Reads bytes through the cache of open files. Raises an error if the file ends too soon."""
     with borrow_plain(location) as source:
-        data = source.read(offset, size)
+        data = source.read(base + offset, size)
     if len(data) < size:
         raise CorruptError(
-            f"{origin}: it needs {size:,} bytes at byte {offset:,}, but the file ends after "
-            f"{len(data):,} of them. Check that the copy finished."
+            f"{origin}: it needs {size:,} bytes at byte {base + offset:,}, but the file ends "
+            f"after {len(data):,} of them. Check that the copy finished."
         )
     return data
 
@@ -68,12 +80,6 @@ def close_all() -> None:
         cache.close()
 
 
-POINTER = "pointer"  # the kind of a Git LFS or git-annex pointer file
-_MAX_POINTER_BYTES = 1024  # by Git LFS's specification
-_POINTER_STARTS = (b"version ", b"/annex/objects/", b"\xef\xbb\xbfversion ")
-_LFS = re.compile(rb"version \S+\s+(?:ext-\S+ \S+\s+)*oid sha256:")
-
-
 def pointer_cause(source: Source) -> str | None:
     """Returns an error message if the file is a Git LFS or git-annex pointer, and else None."""
     if source.size > _MAX_POINTER_BYTES or not source.start.startswith(_POINTER_STARTS):
@@ -93,10 +99,6 @@ def pointer_cause(source: Source) -> str | None:
 def refuse_pointer(source: Source) -> None:
     if cause := pointer_cause(source):
         raise WrongKindError(cause)
-
-
-GZIP_MAGIC = b"\x1f\x8b"
-_BLANKS = " \t\r\n\f\v\ufeff\xa0\x1a"  # Joined files leave a byte-order mark at a line's start.
 
 
 @contextmanager
@@ -129,7 +131,7 @@ def _gzip_damage(source: Source) -> str | None:
 
 
 def is_gzip(source: Source) -> bool:
-    return source.start.startswith(GZIP_MAGIC)
+    return source.start.startswith(b"\x1f\x8b")
 
 
 @contextmanager
@@ -155,9 +157,6 @@ def read_lines(location: Location) -> Iterator[tuple[str, str]]:
                 yield f"{name}, line {number}", line
 
 
-_MAX_PADDING = 2**20
-
-
 def leftover(
     origin: str, read: Callable[[int, int], bytes], start: int, stop: int, what: str
 ) -> LeftOut | None:
@@ -170,8 +169,5 @@ def leftover(
     span = f"{stop - start:,} bytes at byte {start:,}"
     if stop - start <= _MAX_PADDING and not read(start, stop - start).strip(b"\0 \t\r\n\x1a"):
         return LeftOut(origin, f"{span}, which are blank and no part of its {what}")
-    cause = (
-        f"{origin}: {span} are no part of its {what}, and were not converted. If several were "
-        "saved into this file, give each a file of its own."
-    )
-    return LeftOut(origin, cause, is_failure=True)
+    advice = "If several were saved into this file, give each a file of its own."
+    return failure(origin, f"{span} are no part of its {what}, and were not converted. {advice}")

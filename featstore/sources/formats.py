@@ -1,7 +1,7 @@
 """The table of source formats: how to recognise each by its content, and how to scan it."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -16,38 +16,15 @@ from featstore.errors import (
 )
 from featstore.format.blocks import BARE_MAGIC, resembles_header
 from featstore.groups import LeftOut, Scan
-from featstore.lazy import cached_property
-from featstore.sources import (
-    foreign,
-    kaldi_ark,
-    kaldi_folder,
-    kaldi_scp,
-    npy,
-    pytorch,
-    safetensors,
-    tables,
-)
+from featstore.sources import foreign, kaldi_ark, kaldi_folder, npy, pytorch, safetensors, tables
 from featstore.sources.choices import Choices
-from featstore.sources.context import (
-    LISTS,
-    OTHER,
-    PART,
-    UNCLEAR,
-    Context,
-    ScanFile,
-    SourceFile,
-    array_files,
-)
+from featstore.sources.context import LISTS, OTHER, PART, UNCLEAR, Context, ScanFile, SourceFile
 from featstore.sources.files import POINTER, open_bytes, pointer_cause, read_lines
 from featstore.sources.hdf5.signature import is_hdf5
+from featstore.sources.kaldi_scp import read_scp
 from featstore.sources.lhotse.manifests import Manifest
 from featstore.sources.references import References
-from featstore.sources.values import (
-    FileScan,
-    in_groups,
-    with_prefix,
-    with_versions,
-)
+from featstore.sources.values import FileScan, in_groups, with_prefix, with_versions
 from featstore.storage.access import with_block_cache
 from featstore.storage.changes import blaming_changes
 from featstore.storage.location import Location
@@ -74,77 +51,39 @@ _SCP_TARGET = re.compile(
 _NOT_AN_ID = re.compile(r"\W+|[#;<\[].*|.*[:=]|\d+[.)]")
 
 
-class FileStart:
-    """The start of a file, from which its format is recognised."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = with_block_cache(source)
-        self.head = self.source.read(0, _HEAD_BYTES)
-
-    @cached_property
-    def text_kind(self) -> str | None:
-        """Which of the formats that begin with text it resembles, after undoing any gzip."""
-        sample = b"\0"
-        with suppress(CorruptError), open_bytes(self.source) as stream:
-            sample = stream.read1(_TEXT_BYTES)
-        # Malformed text can pass for another format, so a telling name leads to a better error.
-        suffix = _suffix(self.source.location)
-        if suffix in _LIST_SUFFIXES and b" " + kaldi_ark.BINARY not in sample:
-            return _LIST_SUFFIXES[suffix]
-        # The sample may end inside a character, or go on with an ark's binary values.
-        text = re.sub("\r\n?", "\n", sample.decode("utf-8-sig", "replace")).lstrip()
-        for kind, pattern in _TEXT_PATTERNS.items():
-            if re.match(pattern, text, re.MULTILINE):
-                return kind
-        return "ark" if suffix == ".ark" and "\0" not in text else None
-
-
 class Format(NamedTuple):
     """A row of `FORMATS`."""
 
     kind: str  # as `featstore info` shows it
     suffixes: tuple[str, ...]  # A file with such a name and other content is reported as damaged.
-    recognises: Callable[[FileStart], bool]
+    magic: bytes | None  # a pattern for the file's start, or None if `guess_kind` has a test
     scan: ScanFile | None  # None if it takes a higher layer, so that the caller must supply it
     is_certain: bool = True  # False if other files can begin in the same way by chance
-
-
-def starts_with(*magics: bytes) -> Callable[[FileStart], bool]:
-    return lambda start: start.head.startswith(magics)
-
-
-def _matches(pattern: bytes) -> Callable[[FileStart], bool]:
-    return lambda start: bool(re.match(pattern, start.head, re.DOTALL))
-
-
-def _is_text_of(kind: str) -> Callable[[FileStart], bool]:
-    return lambda start: start.text_kind == kind
 
 
 def _scan_hdf5(file: SourceFile, context: Context) -> FileScan:
     from featstore.sources.hdf5 import datasets, samples  # They import h5py, which is slow.
 
-    scan = samples.scan_groups if context.choices.samples else datasets.scan_datasets
-    return datasets.remembering_links(scan(file, context), context.references)
+    if context.choices.samples:
+        return context.shared(samples.GroupedFiles).scan(file.location, context.stem(file))
+    return context.explain_if_empty(datasets.scan_datasets(file, context), file)
 
 
-# The first row that recognises a file decides, so those with weak signatures come last.
+# The first row whose pattern matches decides, so those with weak patterns come last.
 FORMATS = [
-    Format("pt", (".pt", ".pth"), _matches(foreign.PYTORCH_START), pytorch.scan),
-    Format("safetensors", (".safetensors",), _matches(foreign.SAFETENSORS_START), safetensors.scan),
-    Format("arrow", (".arrow", ".feather"), _matches(foreign.ARROW_START), tables.scan_table),
-    Format("archive", (".lca",), lambda start: resembles_header(start.source.start), None),
-    Format("npy", (".npy",), starts_with(npy.NPY_MAGIC), tables.scan_npy),
-    Format("npz", (".npz",), starts_with(b"PK\3\4", b"PK\5\6"), npy.scan_npz),
-    Format("parquet", (".parquet",), starts_with(b"PAR1"), tables.scan_table),
-    Format("lilcom", (".llc",), starts_with(BARE_MAGIC), npy.scan_llc, is_certain=False),
-    Format(
-        "kaldi object", (), starts_with(kaldi_ark.BINARY), kaldi_ark.scan_object, is_certain=False
-    ),
-    Format("hdf5", (".h5", ".hdf5"), lambda start: is_hdf5(start.source), _scan_hdf5),
-    Format("manifest", (), _is_text_of("manifest"), None, is_certain=False),
-    Format("ark", (".ark",), _is_text_of("ark"), kaldi_ark.scan_ark, is_certain=False),
-    Format("scp", (), _is_text_of("scp"), kaldi_folder.scan_list, is_certain=False),
+    Format("pt", (".pt", ".pth"), foreign.PYTORCH_START, pytorch.scan),
+    Format("safetensors", (".safetensors",), foreign.SAFETENSORS_START, safetensors.scan),
+    Format("arrow", (".arrow", ".feather"), foreign.ARROW_START, tables.scan_table),
+    Format("npy", (".npy",), npy.NPY_MAGIC, tables.scan_npy),
+    Format("npz", (".npz",), b"PK\3\4|PK\5\6", npy.scan_npz),
+    Format("parquet", (".parquet",), b"PAR1", tables.scan_table),
+    Format("lilcom", (".llc",), BARE_MAGIC, npy.scan_llc, is_certain=False),
+    Format("kaldi object", (), kaldi_ark.BINARY, kaldi_ark.scan_object, is_certain=False),
+    Format("archive", (".lca",), None, None),
+    Format("hdf5", (".h5", ".hdf5"), None, _scan_hdf5),
+    Format("manifest", (), None, None, is_certain=False),
+    Format("ark", (".ark",), None, kaldi_ark.scan_ark, is_certain=False),
+    Format("scp", (), None, kaldi_folder.scan_list, is_certain=False),
 ]
 
 
@@ -164,14 +103,10 @@ def scan_files(
     the rest of it is one failure, and the scan goes on with the next file.
     """
     choices = choices or Choices()
-    is_prefixed = choices.id_from == "source/path"
-    context = Context(
-        files,
-        replace(choices, id_from=None) if is_prefixed else choices,
-        references or References(),
-        trust_pt,
-        {} if store_attrs is None else store_attrs,
-    )
+    if is_prefixed := choices.id_from == "source/path":
+        choices = replace(choices, id_from=None)
+    attrs = {} if store_attrs is None else store_attrs
+    context = Context(files, choices, references or References(), trust_pt, attrs)
     scanners = {row.kind: row.scan for row in FORMATS if row.scan} | dict(scanners or {})
     return in_groups(_scan_each(context, scanners, is_prefixed), _LOCAL_ITEMS)
 
@@ -182,7 +117,7 @@ def _scan_each(context: Context, scanners: Mapping[str, ScanFile], is_prefixed: 
         try:
             with blaming_changes([file.version] if file.version else []):
                 scan = _scan_file(file, context, scanners.get(file.kind))
-                yield from with_prefix(in_groups(scan), f"{file.source}/") if is_prefixed else scan
+                yield from with_prefix(scan, f"{file.source}/") if is_prefixed else scan
         except (UsageError, MissingExtraError):
             raise
         except FeatstoreError as error:
@@ -196,7 +131,7 @@ def _scan_file(file: SourceFile, context: Context, scan: ScanFile | None) -> Fil
         yield file.refusal
         return
     assert file.version
-    if file.is_newer_kind and (others := context.shared(array_files)):
+    if file.is_newer_kind and (others := context.array_files):
         if file.stem in others:
             reason = f"a second file with the name of {others[file.stem]}"
             yield LeftOut(path, reason, advice="Convert it by itself", holds_numbers=True)
@@ -214,11 +149,33 @@ def _scan_file(file: SourceFile, context: Context, scan: ScanFile | None) -> Fil
 
 
 def guess_kind(source: Source) -> str:
-    """Returns the kind of the first format that recognises the file, `POINTER` or `OTHER`."""
-    start = FileStart(source)
-    if pointer_cause(start.source):
+    """Returns the kind of the format that the file starts like, or else `POINTER` or `OTHER`."""
+    source = with_block_cache(source)
+    if pointer_cause(source):
         return POINTER
-    return next((row.kind for row in FORMATS if row.recognises(start)), OTHER)
+    if resembles_header(source.start):
+        return "archive"
+    head = source.read(0, _HEAD_BYTES)
+    for row in FORMATS:
+        if row.magic and re.match(row.magic, head, re.DOTALL):
+            return row.kind
+    return "hdf5" if is_hdf5(source) else _kind_of_text(source)
+
+
+def _kind_of_text(source: Source) -> str:
+    sample = b"\0"
+    with suppress(CorruptError), open_bytes(source) as stream:
+        sample = stream.read1(_TEXT_BYTES)
+    # Malformed text can pass for another format, so a telling name leads to a better error.
+    suffix = _suffix(source.location)
+    if suffix in _LIST_SUFFIXES and b" " + kaldi_ark.BINARY not in sample:
+        return _LIST_SUFFIXES[suffix]
+    # The sample may end inside a character, or go on with an ark's binary values.
+    text = re.sub("\r\n?", "\n", sample.decode("utf-8-sig", "replace")).lstrip()
+    for kind, pattern in _TEXT_PATTERNS.items():
+        if re.match(pattern, text, re.MULTILINE):
+            return kind
+    return "ark" if suffix == ".ark" and "\0" not in text else OTHER
 
 
 def source_kind(source: Source) -> str:
@@ -249,9 +206,9 @@ def _is_all_list(location: Location, kind: str) -> bool:
         with suppress(CorruptError):
             return sum(1 for _ in Manifest(location).entries()) > 0
         return False
+    lines = read_scp(location)
     return all(
-        _SCP_TARGET.fullmatch(line.text) and not _NOT_AN_ID.fullmatch(line.id)
-        for line in kaldi_scp.read_scp(location)
+        _SCP_TARGET.fullmatch(text) and not _NOT_AN_ID.fullmatch(id) for _, id, text in lines
     )
 
 

@@ -8,31 +8,23 @@ import struct
 import tempfile
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from featstore.errors import CorruptError, FeatstoreError, WrongKindError, quoted, warn
-from featstore.format.dtypes import FLOAT32
+from featstore.errors import CorruptError, WrongKindError, quoted, warn
+from featstore.format.dtypes import FLOAT32, DType
 from featstore.format.layout import Array
 from featstore.idset import IdSet
 from featstore.lazy import require
+from featstore.sources import files
 from featstore.sources.context import Context, SourceFile
-from featstore.sources.dense import Box, Dense, read_raw, scan_named_arrays, scan_single_array
-from featstore.sources.files import (
-    ask_once,
-    borrow_plain,
-    is_gzip,
-    leftover,
-    open_bytes,
-    open_text,
-    read_exactly,
-    verify_gzip,
-)
+from featstore.sources.dense import Box, Dense, read_raw, scan_named_arrays
+from featstore.sources.files import ask_once, borrow_plain, leftover, open_bytes, verify_gzip
 from featstore.sources.values import FileScan
 from featstore.storage.access import open_source
 from featstore.storage.durability import Draft
@@ -44,39 +36,25 @@ INT32 = np.dtype("<i4")
 SIZED_INT32 = np.dtype([("size", "u1"), ("value", INT32)])  # Kaldi puts its size before each.
 PLAIN_TYPES = {b"FM ": ("<f4", 2), b"DM ": ("<f8", 2), b"FV ": ("<f4", 1), b"DV ": ("<f8", 1)}
 _COMPRESSED_BYTES = {b"CM ": (8, 1), b"CM2 ": (0, 2), b"CM3 ": (0, 1)}  # for a column, a value
-MAX_BLANKS = 8  # between a key and the offset of its object
 _MAX_KEY = 65_536
 _TABLE_SUFFIXES = (".txt", ".tsv", ".csv", ".dat")
 # What follows a vector's count of words if it had more: the size of a number, or a float vector.
 _MORE_WORDS = (b"\4", b"\x08", b"FV ")
-_RANGES = re.compile(r"(.*)\[(?:(\d+):(\d+)|:?)(?:,(?:(\d+):(\d+)|:?))?\]", re.DOTALL)
-_ROW_SLACK = 3  # Kaldi lets a row range end this far past the matrix, for rounded segment times.
+# A key and the blanks after it, up to and with the first byte of its object.
+_KEY_BEFORE_OBJECT = re.compile(rb"\s*(\S+)(?:\s+.|\s)", re.DOTALL)
 
-
-class _Span(NamedTuple):
-    """The bytes of one object. They are kept in memory if the file is gzip, which cannot seek."""
-
-    origin: str
-    location: Location
-    offset: int
-    size: int
-    data: bytes | None
-
-    def read(self, offset: int = 0, size: int | None = None) -> bytes:
-        size = self.size - offset if size is None else size
-        if self.data is not None:
-            return self.data[offset : offset + size]
-        return read_exactly(self.origin, self.location, self.offset + offset, size)
+_Read = Callable[[int, int], bytes]  # from an offset within one object, and a size
 
 
 def scan_ark(file: SourceFile, context: Context) -> FileScan:
-    return scan_named_arrays(file, context, _warning_of_tables(file), id_rule="path")
+    return scan_named_arrays(file, context, _warning_of_tables(file))
 
 
 def scan_object(file: SourceFile, context: Context) -> FileScan:
     """Scans a file that holds one object without a key, as Kaldi's `.mat` and `.vec` files do."""
     if context.takes(file):
-        yield from scan_single_array(file, context, read_object(str(file.location), file.location))
+        dense = read_object(str(file.location), file.location)
+        yield from scan_named_arrays(file, context, [("", dense)])
 
 
 def _warning_of_tables(file: SourceFile) -> Iterator[tuple[str, Dense]]:
@@ -99,7 +77,7 @@ def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
         start = stream.peek(4096)
         if b"\r" in start and b"\n" not in start and b"\0" not in start:
             # Its lines end in a bare carriage return, which a binary stream does not split at.
-            with open_text(location) as text:
+            with files.open_text(location) as text:
                 stream = io.BufferedReader(io.BytesIO(text.read().encode()))
         elif start.startswith(codecs.BOM_UTF8):
             stream.read(3)
@@ -107,84 +85,66 @@ def read_ark(location: Location) -> Iterator[tuple[str, Dense]]:
             yield key, _read_object(f"{location}: key {quoted(key)}", source, stream)
 
 
-def read_object(origin: str, location: Location, offset: int | None = None) -> Dense:
-    """Describes the object at an offset. Without one, it should be all that the file holds."""
+def read_object(origin: str, location: Location) -> Dense:
+    """Describes the object that should be all that a file holds."""
     with borrow_plain(location) as source, open_bytes(source) as stream:
         verify_gzip(source)
-        stream.seek(offset or 0)
         dense = _read_object(origin, source, stream)
-        if offset is not None:
-            return dense
-
-        def read(start: int, size: int) -> bytes:
-            stream.seek(start)
-            return bytes(stream.read(size))
-
         end, size = stream.tell(), stream.seek(0, io.SEEK_END)
-        return dense._replace(rest=leftover(origin, read, end, size, "Kaldi object"))
+        rest = leftover(origin, partial(_read_at, stream), end, size, "Kaldi object")
+        return dense._replace(rest=rest)
 
 
-class ArkKeys:
-    """Where an ark's keys are, as far as the file can be read as an ark."""
+class Ark:
+    """Finds the objects and the keys at the offsets that an scp file gives for one ark.
+
+    Nothing marks where a key starts: the bytes of `A1` may be that key, or the key `1` after a
+    float that ends in the byte `A`. So a key is certain only if we know where the entry before it
+    ends. If the scp does not follow the ark's order, all the ark's headers are read to find that.
+    """
 
     def __init__(self, source: Source) -> None:
-        self.keys = IdSet()
-        self.end = 0  # of the last entry that could be read
-        self._ends, self._sizes = array("q"), array("i")  # of each key
-        with suppress(FeatstoreError), open_bytes(source) as stream:
-            if stream.peek(3).startswith(codecs.BOM_UTF8):
-                stream.read(3)
+        verify_gzip(source)
+        self.keys = IdSet()  # filled when a line's key is first in doubt
+        self._starts = array("q")  # of each entry, and then the end of the last that was readable
+        self._latest_end = 0
+
+    def read(self, origin: str, source: Source, offset: int, id: str) -> tuple[Dense, str | None]:
+        """Returns the object at an offset, and its key, or None if no entry's object starts there.
+
+        Where the file has no keys, the key is taken to be `id`.
+        """
+        expected = id.encode(errors="surrogatepass") + b" "
+        start = offset - len(expected)
+        with open_bytes(source) as stream:
+            before = _read_at(stream, max(start - 1, 0), min(offset, len(expected) + 1))
+            dense = _read_object(origin, source, stream)
+            is_entry = start in (0, self._latest_end) or before[:1].isspace()
+            self._latest_end = stream.tell()
+            if not offset or (is_entry and before.endswith(expected)):
+                return dense, id
+            if not self._starts:
+                self._read_keys(source, stream)
+            if offset >= self._starts[-1]:
+                return dense, id
+            start = self._starts[max(bisect_right(self._starts, offset) - 1, 0)]
+            before = _read_at(stream, start, min(max(offset + 1 - start, 0), 2 * _MAX_KEY))
+        match = _KEY_BEFORE_OBJECT.fullmatch(before)
+        return dense, match and match[1].decode(errors="surrogateescape")
+
+    def _read_keys(self, source: Source, stream: Any) -> None:
+        has_mark = _read_at(stream, 0, 3) == codecs.BOM_UTF8
+        self._starts.append(stream.seek(3 if has_mark else 0))
+        with suppress(CorruptError, WrongKindError):
             while (key := _read_key(source.location, stream)) and not key.startswith("["):
-                end = stream.tell() - (stream.peek(1)[:1] not in b"\r\n")
                 _read_object("", source, stream)
                 self.keys.add(key)
-                self._ends.append(end)
-                self._sizes.append(len(key.encode(errors="surrogateescape")))
-                self.end = stream.tell()
-
-    def key_before(self, source: Source, offset: int) -> str | None:
-        """Returns the key of the object at an offset, or None if no entry's object starts there."""
-        if not (count := bisect_right(self._ends, offset)):
-            return None
-        size, gap = self._sizes[count - 1], offset - self._ends[count - 1]
-        data = bytes_before(source, offset, size + gap) if gap <= MAX_BLANKS else b""
-        if not data or data[size:].strip():
-            return None
-        return data[:size].decode(errors="surrogateescape")
+                self._starts.append(stream.tell())
 
 
-def bytes_before(source: Source, offset: int, size: int) -> bytes:
-    """Returns up to `size` bytes that end at an offset in an ark, which may be gzipped."""
-    start = max(offset - size, 0)
-    if not is_gzip(source):
-        return source.read(start, offset - start)
-    with open_bytes(source) as stream:
-        stream.seek(start)
-        return bytes(stream.read(offset - start))
-
-
-def split_ranges(target: str) -> tuple[str, list[int | None]]:
-    """Splits `[first:last]` or `[first:last,first:last]` off the end of an scp entry."""
-    if match := _RANGES.fullmatch(target):
-        return match[1], [int(n) if n else None for n in match.groups()[1:]]
-    return target, []
-
-
-def restrict(dense: Dense, ranges: list[int | None]) -> Dense:
-    """Returns the part of an array that Kaldi's ranges select. They include their ends."""
-    if not ranges:
-        return dense
-    corner, shape = [0] * len(dense.shape), list(dense.shape)
-    for axis, (first, last) in enumerate((ranges[:2], ranges[2:])):
-        if first is None or last is None:
-            continue
-        size = shape[axis] if axis < len(shape) else 0
-        if not first <= last < size + (_ROW_SLACK if axis == 0 else 0) or first >= size:
-            raise CorruptError(
-                f"{dense.origin}: {first}:{last} is outside its shape {dense.shape}."
-            )
-        corner[axis], shape[axis] = first, min(last + 1, size) - first
-    return dense.window(corner, shape)
+def _read_at(stream: Any, offset: int, size: int) -> bytes:
+    stream.seek(offset)
+    return bytes(stream.read(size))
 
 
 def _read_key(location: Location, stream: Any) -> str:
@@ -200,77 +160,69 @@ def _read_key(location: Location, stream: Any) -> str:
         if len(key) > _MAX_KEY or byte == b"\0":
             raise CorruptError(f"{location}: there is no key at byte {stream.tell() - len(key):,}.")
     if key:
-        raise CorruptError(
-            f"{location}: it ends inside the key {quoted(key.decode(errors='surrogateescape'))}."
-        )
+        word = quoted(key.decode(errors="surrogateescape"))
+        raise CorruptError(f"{location}: it ends inside the key {word}.")
     return ""
 
 
 def _read_object(origin: str, source: Source, stream: Any) -> Dense:
     """Describes the object at the stream's position, and moves the stream past it."""
-    start, first = stream.tell(), stream.read(1)
-    if first != BINARY[:1]:
-        text = first if first == b"\n" else first + stream.readline()
-        return _read_text(origin, source, stream, start, text)
-    head = first + stream.read(4)
+    if (head := stream.read(1)) != BINARY[:1]:
+        return _read_text(origin, source, stream, head)
 
     def more(size: int) -> bytes:
-        nonlocal head
-        head += stream.read(max(size - len(head), 0))
-        if len(head) < size:
+        if len(data := stream.read(size)) < size:
             raise CorruptError(f"{origin}: the file ends inside its header.")
-        return bytes(head)
+        return bytes(data)
 
-    token = more(6)[2:6] if more(5)[2:5] in (b"CM2", b"CM3") else head[2:5]
-    sizes: Any = ()
-    if head[:2] == BINARY and token in PLAIN_TYPES:
+    head += more(4)
+    if head.endswith((b"CM2", b"CM3")):
+        head += more(1)
+    token = head.removeprefix(BINARY)
+    if token in PLAIN_TYPES:
         name, rank = PLAIN_TYPES[token]
-        sizes = np.frombuffer(more(5 + 5 * rank), SIZED_INT32, offset=5)
-        shape, dtype = tuple(sizes["value"].tolist()), np.dtype(name)
-        size = math.prod(shape) * dtype.itemsize
-        read = partial(_read_plain, len(head), shape, dtype)
-    elif head[:2] == BINARY and token in _COMPRESSED_BYTES:
-        shape, dtype = struct.unpack("<ii", more(2 + len(token) + 16)[-8:]), FLOAT32
+        words = struct.unpack("<" + "bi" * rank, more(5 * rank))
+        shape = words[1::2] if set(words[::2]) == {4} else (-1,)
+        dtype = np.dtype(name)
+        size, decode = math.prod(shape) * dtype.itemsize, partial(_read_plain, dtype)
+    elif token in _COMPRESSED_BYTES:
+        head += more(16)
+        shape, dtype = struct.unpack("<ii", head[-8:]), FLOAT32
         per_column, per_value = _COMPRESSED_BYTES[token]
         size = shape[1] * (per_column + per_value * shape[0])
-        read = partial(_read_compressed, shape)
-    elif head[:3] == BINARY + b"\4":
-        shape, dtype = struct.unpack("<i", more(7)[3:]), INT32
-        size, read = 5 * shape[0], partial(_read_integers, len(head))
+        decode = partial(_read_compressed, head, size)
+    elif token.startswith(b"\4"):
+        shape, dtype = struct.unpack("<i", token[1:] + more(2)), INT32
+        size, decode = 5 * shape[0], partial(_read_integers, origin)
     else:
         raise CorruptError(f"{origin}: {head[:5]!r} starts no Kaldi matrix, vector or alignment.")
-    if min(shape) < 0 or any(entry["size"] != 4 for entry in sizes):
+    if min(shape) < 0:
         raise CorruptError(f"{origin}: its header is damaged.")
 
-    data = None
-    if _is_unpacked(stream):
-        data = head + b"".join(
-            stream.read(min(size - at, 2**24)) for at in range(0, min(size, 2**32), 2**24)
-        )
+    start, data = stream.tell(), b""
+    if _is_unpacked(stream):  # In pieces, since a damaged header may claim any size.
+        pieces = range(0, min(size, 2**32), 2**24)
+        data = b"".join(stream.read(min(size - at, 2**24)) for at in pieces)
     else:
-        stream.seek(size, 1)
-    if (source.size - start if data is None else len(data)) < len(head) + size:
+        stream.seek(min(size, source.size - start), io.SEEK_CUR)
+    if stream.tell() < start + size:
         raise CorruptError(f"{origin}: the file ends inside its values of shape {shape}.")
     # Posteriors, pairs and nested vectors start as an alignment does, but are longer.
     if dtype == INT32 and stream.peek(3).startswith(_MORE_WORDS):
         raise _not_flat(origin)
-    span = _Span(origin, source.location, start, len(head) + size, data)
-    return Dense(origin, shape, dtype, partial(read, span))
+    read = _reader(origin, source, stream, start, data)
+    return Dense(origin, shape, dtype, partial(decode, shape, read))
 
 
-def _read_text(origin: str, source: Source, stream: Any, start: int, line: bytes) -> Dense:
-    lines = [line]
-    if not line:
-        raise CorruptError(f"{origin}: the file ends before its values.")
-    if line.lstrip().startswith(b"["):
-        while b"]" not in lines[-1]:
-            lines.append(stream.readline())
-            if not lines[-1] or b"[" in lines[-1]:
-                raise CorruptError(f"{origin}: its '[' is never closed.")
-    text = b"".join(lines)
-    shape, dtype = _describe_text(origin, source, text, is_matrix=len(lines) > 1)
-    span = _Span(origin, source.location, start, len(text), text if _is_unpacked(stream) else None)
-    return Dense(origin, shape, dtype, partial(_parse_text, shape, dtype, span))
+def _reader(origin: str, source: Source, stream: Any, start: int, data: bytes) -> _Read:
+    """Returns a function that reads an object. That of a gzip file holds its `data` in memory."""
+    if _is_unpacked(stream):
+        return partial(_part_of, data)
+    return partial(files.read_exactly, origin, source.location, base=start)
+
+
+def _part_of(data: bytes, offset: int, size: int) -> bytes:
+    return data[offset : offset + size]
 
 
 def _is_unpacked(stream: Any) -> bool:
@@ -278,26 +230,26 @@ def _is_unpacked(stream: Any) -> bool:
     return not isinstance(getattr(stream, "raw", None), Cursor)
 
 
-def _read_plain(
-    header: int, shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box
-) -> Array:
-    return read_raw(span.read, header, shape, dtype, box)
+def _read_plain(dtype: DType, shape: tuple[int, ...], read: _Read, box: Box) -> Array:
+    return read_raw(read, 0, shape, dtype, box)
 
 
-def _read_integers(header: int, span: _Span, box: Box) -> Array:
-    entries = read_raw(span.read, header, ((span.size - header) // 5,), SIZED_INT32, box)
+def _read_integers(origin: str, shape: tuple[int, ...], read: _Read, box: Box) -> Array:
+    entries = read_raw(read, 0, shape, SIZED_INT32, box)
     if (entries["size"] != 4).any():
-        raise CorruptError(f"{span.origin}: it is not a vector of 32-bit integers.")
+        raise CorruptError(f"{origin}: it is not a vector of 32-bit integers.")
     return np.array(entries["value"])
 
 
-def _read_compressed(shape: tuple[int, ...], span: _Span, box: Box) -> Array:
+def _read_compressed(
+    head: bytes, size: int, shape: tuple[int, ...], read: _Read, box: Box
+) -> Array:
     if 0 in shape:
         return np.empty(shape, np.float32)[box]
     kaldi = require("kaldi_native_io", "kaldi")
     # Kaldi runs a file name that looks like a pipe, so it only ever gets a name of ours.
     with Draft(tempfile.gettempdir(), 0o600) as draft:
-        draft.file.write(span.read())
+        draft.file.write(head + read(0, size))
         draft.file.flush()
         matrix = kaldi.FloatMatrix.read(draft.path)
         return np.array(matrix.numpy()[box])
@@ -320,25 +272,35 @@ def _not_flat(origin: str) -> WrongKindError:
     )
 
 
-def _describe_text(
-    origin: str, source: Source, text: bytes, is_matrix: bool
-) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """Returns the shape and dtype of one object in text, which does not state its type."""
+def _read_text(origin: str, source: Source, stream: Any, first: bytes) -> Dense:
+    """Describes an object in text, which does not state its type. `first` is its first byte."""
+    if not first:
+        raise CorruptError(f"{origin}: the file ends before its values.")
+    lines = [first if first == b"\n" else first + stream.readline()]
+    while lines[0].lstrip().startswith(b"[") and b"]" not in lines[-1]:
+        lines.append(stream.readline())
+        if not lines[-1] or b"[" in lines[-1]:
+            raise CorruptError(f"{origin}: its '[' is never closed.")
+    text = b"".join(lines)
     if b";" in text or text.count(b"[") > 1:
         raise _not_flat(origin)
-    rows = _rows(text)
-    if is_matrix:
-        return (len(rows), len(rows[0].split()) if rows else 0), FLOAT32
-    shape = (len(b"".join(rows).split()),)
-    if b"[" not in text:
-        return shape, INT32 if _INTEGERS.fullmatch(text) else FLOAT32
-    if (dtype := ask_once(_type_of_vectors, source)) is None:
-        raise _not_flat(origin)
-    return shape, dtype if _INTEGERS.fullmatch(b"".join(rows)) else FLOAT32
+    rows, dtype = _rows(text), FLOAT32
+    if len(lines) > 1:
+        shape: tuple[int, ...] = len(rows), len(rows[0].split()) if rows else 0
+    else:
+        shape = (len(b"".join(rows).split()),)
+        if (of_integers := ask_once(_type_of_vectors, source) if b"[" in text else INT32) is None:
+            raise _not_flat(origin)
+        dtype = of_integers if _INTEGERS.fullmatch(b"".join(rows)) else FLOAT32
+    read = _reader(origin, source, stream, stream.tell() - len(text), text)
+    parse = partial(_parse_text, origin, shape, dtype, partial(read, 0, len(text)))
+    return Dense(origin, shape, dtype, parse)
 
 
-def _parse_text(shape: tuple[int, ...], dtype: np.dtype[Any], span: _Span, box: Box) -> Array:
-    origin, rows = span.origin, [row.split() for row in _rows(span.read())]
+def _parse_text(
+    origin: str, shape: tuple[int, ...], dtype: DType, read: Callable[[], bytes], box: Box
+) -> Array:
+    rows = [row.split() for row in _rows(read())]
     if any(len(row) != shape[-1] for row in rows):
         raise CorruptError(f"{origin}: its rows differ in length.")
     words = list(chain.from_iterable(rows))
@@ -380,7 +342,7 @@ def _first_rounded(words: Array, exact: Array, values: Array) -> bytes | None:
     return next(filter(_MORE_THAN_FLOAT32.search, doubtful), None)
 
 
-def _type_of_vectors(source: Source) -> np.dtype[Any] | None:
+def _type_of_vectors(source: Source) -> DType | None:
     """Returns one dtype for all the `[ 1 2 ]` in a file, or None if they are posteriors.
 
     Kaldi prints a whole float as it does an integer, but with at most seven digits, and it puts one

@@ -46,11 +46,10 @@ def is_bookkeeping(file: Location) -> bool:
 
 def scan_list(file: SourceFile, context: Context) -> FileScan:
     """Scans an scp file. If it came with its folder's labels, each array becomes a sample."""
-    parts = context.shared(_parts)
-    found = (file.location.parent.join(name) for name in _LABEL_FIELDS)
-    files = [at for at in found if at.key in parts and file.location.basename == FEATS]
+    parts = context.shared(_parts) if file.location.basename == FEATS else set()
+    files = [at for at in map(file.location.parent.join, _LABEL_FIELDS) if at.key in parts]
     if not files:
-        yield from scan_scp(file, context)
+        yield from context.explain_if_empty(scan_scp(file, context), file)
         return
     context.choices.allow_only("a Kaldi data folder", "time_axis", "transpose")
     labels = Labels(files)
@@ -60,7 +59,7 @@ def scan_list(file: SourceFile, context: Context) -> FileScan:
         sample = sample_item(item.id, item.origin, values, item.attrs)
         return sample._replace(versions=item.versions)
 
-    yield from scan_scp(file, context, as_sample)
+    yield from context.explain_if_empty(scan_scp(file, context, as_sample), file)
     for origin, reason in labels.unused(line.id for line in read_scp(file.location)):
         yield LeftOut(origin, reason)
 
@@ -75,9 +74,8 @@ def label_files(scp: Location) -> list[Location]:
 
 def beside(scp: Location, name: str) -> Location | None:
     """Returns the file with this name in the folder of an scp file, if there is one."""
-    file = scp.parent.join(name)
     with suppress(FeatstoreError):  # A server need not say what else it has.
-        if exists(file):
+        if exists(file := scp.parent.join(name)):
             return file
     return None
 

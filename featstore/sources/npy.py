@@ -15,24 +15,11 @@ import numpy as np
 from featstore.codecs.decoding import Slice
 from featstore.errors import CorruptError, WrongKindError, quoted
 from featstore.groups import LeftOut
-from featstore.sources import foreign
+from featstore.sources import files, foreign
 from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile
-from featstore.sources.dense import (
-    Dense,
-    may_be_raw_floats,
-    parts_of,
-    raw_floats,
-    read_raw,
-    scan_named_arrays,
-)
-from featstore.sources.files import (
-    borrow_plain,
-    borrow_whole,
-    leftover,
-    read_exactly,
-    refuse_pointer,
-)
+from featstore.sources.dense import Dense, NamedArrays, read_raw, scan_named_arrays
+from featstore.sources.files import borrow_plain, borrow_whole, leftover, read_exactly
 from featstore.sources.lhotse.bare import fetch_bare
 from featstore.sources.values import FileScan, Item, Value, array_item
 from featstore.storage.access import open_source
@@ -76,8 +63,8 @@ def scan_llc(file: SourceFile, context: Context) -> FileScan:
         return
     origin = str(file.location)
     if file.name.endswith(".lca"):
-        cause = f"{origin}: a bare archive has no ids. Convert the manifest that has its keys."
-        yield LeftOut(origin, cause, is_failure=True)
+        cause = "a bare archive has no ids. Convert the manifest that has its keys."
+        yield files.failure(origin, cause)
     else:
         yield llc_item(context.stem(file), origin, file.location, context.choices)
 
@@ -92,9 +79,10 @@ def read_npy(location: Location, span: range | None = None) -> Dense | LeftOut:
     base = span.start if span else 0
     origin = f"{location}, at byte {base:,}" if span else str(location)
     with borrow_plain(location) as source:
-        refuse_pointer(source)
+        files.refuse_pointer(source)
         start, size = source.read(base, _MAX_HEADER), source.size if span is None else len(span)
-    found = _describe(origin, start[:size], size, partial(_read_from, origin, location, base))
+    read = partial(read_exactly, origin, location, base=base)
+    found = _describe(origin, start[:size], size, read)
     if isinstance(found, LeftOut) and found.holds_numbers:
         raise WrongKindError(foreign.cannot_read(origin, found.reason, found.advice))
     return found
@@ -107,13 +95,13 @@ def read_matrix(location: Location, span: range | None = None) -> Dense:
     return found
 
 
-def read_npz(location: Location) -> Iterator[tuple[str | None, Dense | LeftOut]]:
+def read_npz(location: Location) -> NamedArrays:
     """Yields the arrays of a `.npz` file by name, and any bytes that lie outside its members."""
-    with _zip_errors(str(location)), borrow_whole(location, ZipArchive) as archive:
+    with zip_errors(str(location)), borrow_whole(location, ZipArchive) as archive:
         members, outside = archive.file.infolist(), list(_outside(archive))
     if kind := foreign.kind_of_zip(member.filename for member in members):
         raise WrongKindError(foreign.cannot_read(location, kind))
-    yield from ((None, rest) for rest in outside if rest)
+    yield from (("", rest) for rest in outside if rest)
     for member in (member for member in members if not member.is_dir()):
         origin = f"{location}: member {quoted(member.filename)}"
         read = partial(_read_member, origin, location, member.filename)
@@ -135,7 +123,7 @@ def fetch_llc(
     location: Location, start: int | None, stop: int | None, span: range | None = None
 ) -> Slice:
     with borrow_plain(location) as source:
-        refuse_pointer(source)
+        files.refuse_pointer(source)
         ends = [0, source.size] if span is None else [span.start, span.stop]
         plan = fetch_bare(str(location), source, ends, start, stop)
         return run_plan(plan, source.read)
@@ -162,13 +150,13 @@ def _describe(
     except Exception as error:  # NumPy lets its parser's errors through.
         # NumPy saves float8_e5m2 like this, but cannot load it.
         if b"'descr': '<f1'" in start[:offset]:
-            return raw_floats(origin, _SKIP_THE_HEADER)
+            return LeftOut(origin, foreign.RAW_FLOATS, advice=_SKIP_THE_HEADER, holds_numbers=True)
         raise WrongKindError(f"{origin}: it has no valid .npy header: {error}.") from None
     if dtype.hasobject:
         return LeftOut(origin, foreign.PICKLE, holds_numbers=True)
-    if may_be_raw_floats(dtype):
-        return raw_floats(origin)
-    if all(part.kind in "SU" for part in parts_of(dtype)):
+    if foreign.may_be_raw_floats(dtype):
+        return LeftOut(origin, foreign.RAW_FLOATS, holds_numbers=True)
+    if all(part.kind in "SU" for part in foreign.parts_of(dtype)):
         return LeftOut(origin, "text")
     if dtype.kind not in "biufc":
         return LeftOut(origin, f"an array of {dtype}", holds_numbers=True)
@@ -193,12 +181,8 @@ def _outside(archive: ZipArchive) -> Iterator[LeftOut | None]:
         yield leftover(origin, source.read, end, source.size, "zip file")
 
 
-def _read_from(origin: str, location: Location, base: int, offset: int, size: int) -> bytes:
-    return read_exactly(origin, location, base + offset, size)
-
-
 def _read_member(origin: str, location: Location, name: str, offset: int, size: int) -> bytes:
-    with _zip_errors(origin), borrow_whole(location, ZipArchive) as archive:
+    with zip_errors(origin), borrow_whole(location, ZipArchive) as archive:
         data = archive.read(name, offset, size)
     if len(data) < size:
         raise CorruptError(f"{origin}: it is truncated.")
@@ -206,7 +190,7 @@ def _read_member(origin: str, location: Location, name: str, offset: int, size: 
 
 
 @contextmanager
-def _zip_errors(origin: str) -> Iterator[None]:
+def zip_errors(origin: str) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:

@@ -3,26 +3,25 @@
 import io
 import re
 import warnings
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from featstore.errors import CorruptError, FeatstoreError, MissingExtraError, WrongKindError, quoted
+from featstore.errors import FeatstoreError, MissingExtraError, WrongKindError, quoted
 from featstore.format.dtypes import is_tensor, numpy_dtype, to_array
 from featstore.format.layout import Array
 from featstore.groups import LeftOut
 from featstore.lazy import require
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Box, Dense, scan_named_arrays
-from featstore.sources.files import borrow_whole
-from featstore.sources.foreign import TORCH, cannot_read
+from featstore.sources.files import borrow_whole, failure
+from featstore.sources.foreign import TORCH, refused
+from featstore.sources.npy import ZipArchive, zip_errors
 from featstore.sources.values import FileScan
-from featstore.storage.access import backend_of, open_source
+from featstore.storage.access import open_source
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
@@ -34,51 +33,34 @@ _WITHOUT_NUMBERS = ("bytes", "bytearray", "dtype", "device", "layout", "qscheme"
 def scan(file: SourceFile, context: Context) -> FileScan:
     location = file.location
     if not context.trust_pt:
-        return iter([LeftOut(str(location), cannot_read(location, TORCH), is_failure=True)])
-    _verify_checksums(location)
-    plain: dict[str, Any] = {}  # the file's numbers and text
-    found: list[tuple[str | None, Dense | LeftOut]] = []
+        return iter([refused(location, TORCH)])
     with borrow_whole(location, _Loaded) as loaded:
-        for name, value in loaded.values.items():
-            origin = f"{location}: {quoted(name)}" if name else str(location)
-            if _is_attribute(value):
-                plain[name] = value
-            elif not is_tensor(value):
-                kind = type(value).__name__
-                reason, holds_numbers = f"a value of the type {kind}", kind not in _WITHOUT_NUMBERS
-                found.append((name, LeftOut(origin, reason, holds_numbers=holds_numbers)))
-            elif (dtype := numpy_dtype(value.dtype)) is None or "strided" not in str(value.layout):
-                cause = f"{origin}: featstore cannot store {value.dtype} in {value.layout}."
-                found.append((name, LeftOut(origin, cause, is_failure=True)))
-            elif value.is_meta:
-                cause = f"{origin}: it is a meta tensor, which has a shape but no values."
-                found.append((name, LeftOut(origin, cause, is_failure=True)))
-            else:
-                read = partial(_read_box, location, name)
-                found.append((name, Dense(origin, tuple(value.shape), dtype, read)))
-    # Without a tensor, there is no item of which they could be attributes.
-    if any(map(_has_number, plain.values())) and not any(
-        isinstance(one, Dense) for _, one in found
-    ):
+        values, is_zip = loaded.values, loaded.is_zip
+    if is_zip:  # torch itself checks no CRC, and writes 0 after `set_crc32_options(False)`.
+        with zip_errors(str(location)), borrow_whole(location, ZipArchive) as archive:
+            for member in (member for member in archive.file.infolist() if member.CRC):
+                archive.read(member.filename, member.file_size, 0)
+    attrs = {name: value for name, value in values.items() if _is_attribute(value)}
+    found = [(n, _describe(location, n, value)) for n, value in values.items() if n not in attrs]
+    # Without a tensor, there is no item of which the numbers could be attributes.
+    has_numbers = any(isinstance(one, int | float) for v in attrs.values() for one in _items(v))
+    if has_numbers and not any(isinstance(one, Dense) for _, one in found):
         reason = "a PyTorch file whose numbers are in no tensor"
-        found.append((None, LeftOut(str(location), reason, holds_numbers=True)))
-    return scan_named_arrays(file, context, found, plain)
+        found.append(("", LeftOut(str(location), reason, holds_numbers=True)))
+    return scan_named_arrays(file, context, found, attrs)
 
 
-def _verify_checksums(location: Location) -> None:
-    """Reads each member of a zip file to its end, since torch itself checks no CRC."""
-    with closing(open_source(location)) as source:
-        if not source.start.startswith(b"PK"):
-            return
-        try:
-            archive = zipfile.ZipFile(io.BufferedReader(Cursor(source), 2**16))
-            # The CRC is 0 after `torch.serialization.set_crc32_options(False)`.
-            for member in (member for member in archive.infolist() if member.CRC):
-                with archive.open(member) as stream:
-                    while stream.read(2**22):
-                        pass
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-            raise CorruptError(f"{location}: it is damaged or truncated: {error}.") from None
+def _describe(location: Location, name: str, value: Any) -> Dense | LeftOut:
+    origin = f"{location}: {quoted(name)}" if name else str(location)
+    if not is_tensor(value):
+        kind = type(value).__name__
+        holds_numbers = kind not in _WITHOUT_NUMBERS
+        return LeftOut(origin, f"a value of the type {kind}", holds_numbers=holds_numbers)
+    if (dtype := numpy_dtype(value.dtype)) is None or "strided" not in str(value.layout):
+        return failure(origin, f"featstore cannot store {value.dtype} in {value.layout}.")
+    if value.is_meta:
+        return failure(origin, "it is a meta tensor, which has a shape but no values.")
+    return Dense(origin, tuple(value.shape), dtype, partial(_read_box, location, name))
 
 
 class _Loaded:
@@ -93,13 +75,17 @@ class _Loaded:
             )
         source = open_source(location)
         self.is_current, self.close = source.is_current, source.close
-        is_mapped = backend_of(location).is_local and source.start.startswith(b"PK")
+        self.is_zip = source.start.startswith(b"PK")
+        is_mapped = self.is_zip and location.is_local
         file = location.path if is_mapped else io.BufferedReader(Cursor(source))
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=is_mapped)
-            self.values = _flattened(loaded)
+            leaves = list(islice(_leaves(loaded, ()), _MAX_VALUES))
+            self.values = dict(leaves)
+            if len(leaves) == _MAX_VALUES or len(self.values) < len(leaves):
+                raise ValueError("too many values, or two with one name")
         except Exception as error:
             source.close()
             if isinstance(error, FeatstoreError):
@@ -118,15 +104,6 @@ def _read_box(location: Location, name: str, box: Box) -> Array:
         return np.array(to_array(file.values[name])[box])
 
 
-def _flattened(loaded: Any) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for count, (name, value) in enumerate(_leaves(loaded, ())):
-        if name in values or count > _MAX_VALUES:
-            raise ValueError
-        values[name] = value
-    return values
-
-
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     if len(path) > _MAX_DEPTH:
         raise ValueError
@@ -139,11 +116,9 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         yield "/".join(path), value
 
 
-def _has_number(value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, int | float) for item in items)
+def _items(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _is_attribute(value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(item, str | int | float | None) for item in items)
+    return all(isinstance(item, str | int | float | None) for item in _items(value))

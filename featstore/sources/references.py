@@ -11,7 +11,7 @@ from featstore.archive.moves import compacted_error, was_compacted
 from featstore.errors import CorruptError, MissingFileError, UnsupportedError
 from featstore.format.blocks import hash_id
 from featstore.sources.files import pointer_cause
-from featstore.storage.access import backend_of, open_source
+from featstore.storage.access import open_source
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location, Options, is_relative
 
@@ -28,9 +28,12 @@ class References:
         self._version_tags: dict[str, str] = {}  # of each file that holds many arrays
         self._singles = self._checksum = 0  # the count and checksum of those that hold one
         self.size = 0  # of those files
-        self._prefixes = sorted(_as_paths(prefixes or {}), key=lambda pair: -len(pair[0]))
-        self._options = options
-        self.locate = lru_cache(4096)(self._locate)
+        try:
+            paths = [tuple(map(os.fsdecode, pair)) for pair in (prefixes or {}).items()]
+        except (TypeError, AttributeError):
+            raise UnsupportedError("map_prefix is a dict from old folders to new ones.") from None
+        self._prefixes = sorted(paths, key=lambda pair: -len(pair[0]))
+        self.locate = lru_cache(4096)(lambda path: Location(self.mapped(path), options))
         self._found: dict[str, FileVersion] = {}
         self._look = lru_cache(4096)(self._first_look)
 
@@ -46,23 +49,21 @@ class References:
         The files that hold one array share an entry. Their count is part of its name, so that a
         rerun may find more of them.
         """
-        singles = {
-            f"one of {self._singles} files that are listed": f"{self._checksum % 2**64:016x}"
-        }
-        return self._version_tags | (singles if self._singles else {})
+        name = f"one of {self._singles} files that are listed"
+        singles = {name: f"{self._checksum % 2**64:016x}"} if self._singles else {}
+        return self._version_tags | singles
 
     def note(self, location: Location) -> FileVersion | None:
         """Records a file that holds one array. Returns its version, or None if it is remote.
 
         Raises `OSError` if it is local and missing.
         """
-        if not backend_of(location).is_local:
+        if not location.is_local:
             return None
         status = os.stat(location.path)
         self.size, self._singles = self.size + status.st_size, self._singles + 1
-        self._checksum += hash_id(
-            ascii((location.basename, status.st_size, status.st_mtime_ns)).encode()
-        )
+        stamp = location.basename, status.st_size, status.st_mtime_ns
+        self._checksum += hash_id(ascii(stamp).encode())
         return FileVersion.of_status(location, status)
 
     def mapped(self, path: str) -> str:
@@ -75,12 +76,15 @@ class References:
                 return system.with_slashes(new).rstrip("/") + slashed[len(stem) :]
         return path
 
-    def _locate(self, path: str) -> Location:
-        return Location(self.mapped(path), self._options)
-
     def archive(self, path: str) -> FileVersion:
         """Records a file that holds many arrays, and returns its version. The file must exist."""
         return self._found.get(path) or self._look(path)
+
+    def linked(self, path: str) -> FileVersion:
+        """Like `archive`, for a path that HDF5 follows by itself, so that no prefix is mapped."""
+        version = self._found.get(path) or FileVersion.now(Location(path))
+        self.remember(version.location.path, version)
+        return version
 
     def remember(self, path: str, version: FileVersion) -> None:
         """Adds a file to those that a rerun compares."""
@@ -111,10 +115,3 @@ def missing(location: Location) -> MissingFileError:
         f"{location}: there is no such file. If the features have moved, or the path is relative "
         f"to another folder, add --map-prefix {location.parent}=NEW_FOLDER."
     )
-
-
-def _as_paths(prefixes: Mapping[str, str]) -> list[tuple[str, str]]:
-    try:
-        return [(os.fsdecode(old), os.fsdecode(new)) for old, new in prefixes.items()]
-    except (TypeError, AttributeError):
-        raise UnsupportedError("map_prefix is a dict from old folders to new ones.") from None

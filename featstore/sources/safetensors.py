@@ -7,12 +7,10 @@ from typing import Any
 
 from featstore.errors import CorruptError, quoted
 from featstore.format.dtypes import dtype_named
-from featstore.groups import LeftOut
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Dense, NamedArrays, scan_named_arrays
-from featstore.sources.files import borrow_plain, leftover, read_exactly
+from featstore.sources.files import failure, leftover, read_exactly
 from featstore.sources.values import FileScan
-from featstore.storage.location import Location
 
 MAX_HEADER_BYTES = 10**8
 METADATA = "__metadata__"
@@ -51,29 +49,25 @@ def scan(file: SourceFile, context: Context) -> FileScan:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CorruptError(f"{location}: its safetensors header is damaged: {error}.") from None
-    return scan_named_arrays(file, context, _tensors(location, 8 + size, tensors), metadata)
+    return scan_named_arrays(file, context, _tensors(file, 8 + size, tensors), metadata)
 
 
-def _tensors(location: Location, base: int, tensors: list[Any]) -> NamedArrays:
-    with borrow_plain(location) as source:
-        size, end = source.size, 0
+def _tensors(file: SourceFile, base: int, tensors: list[Any]) -> NamedArrays:
+    location, end = file.location, 0
     for start, stop, name, kind, shape in tensors:
-        origin, cause = f"{location}: tensor {quoted(name)}", ""
-        dtype = dtype_named(DTYPE_NAMES.get(kind, ""))
-        if dtype is None:
-            cause = f"featstore has no dtype for {quoted(kind)}"
+        origin = f"{location}: tensor {quoted(name)}"
+        if (dtype := dtype_named(DTYPE_NAMES.get(kind, ""))) is None:
+            yield name, failure(origin, f"featstore has no dtype for {quoted(kind)}.")
         elif start != end or stop - start != math.prod(shape) * dtype.itemsize:
-            cause = "the header is damaged, since its bytes do not fit its shape or its neighbours"
-        elif base + stop > size:
-            cause = "the file ends inside it. Check that the copy finished"
-        end = stop
-        if cause or dtype is None:
-            yield name, LeftOut(origin, f"{origin}: {cause}.", is_failure=True)
+            yield name, failure(origin, "the header is damaged: its offsets do not fit its shape.")
+        elif base + stop > file.size:
+            yield name, failure(origin, "the file ends inside it. Check that the copy finished.")
         else:
             yield name, Dense(origin, shape, dtype, location, base + start)
-    read_rest = partial(read_exactly, str(location), location)
-    if rest := leftover(str(location), read_rest, base + end, size, "tensors"):
-        yield None, rest
+        end = stop
+    read = partial(read_exactly, str(location), location)
+    if rest := leftover(str(location), read, base + end, file.size, "tensors"):
+        yield "", rest
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,36 +4,35 @@ A format describes each value by a function that fetches it. It yields an `Item`
 sample, which `in_groups` joins with its neighbours, or a group for each block of a table's rows.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from featstore.codecs.decoding import Slice
 from featstore.columns import plain_layout, slice_of_array
-from featstore.errors import UsageError, placed
+from featstore.errors import FeatstoreError, UsageError, placed
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, FieldKind, Fields, make_fields
 from featstore.format.layout import Array, Layout
 from featstore.format.row_ids import RowIds, Strings, as_row_ids, chosen_strings, texts_of
 from featstore.format.text import encode_attrs, encode_id
 from featstore.groups import PIECE_BYTES, Column, Cutting, Group, LeftOut, Scan
 from featstore.lazy import cached_property
-from featstore.storage.access import backend_of
+from featstore.runs import PAGE_BYTES
+from featstore.sources.files import failure
 from featstore.storage.changes import FileVersion
 
 Attrs = Mapping[str, Any] | None
+# Returns the frames from a start to a stop, or all of them for two Nones. It must pickle.
+Fetch = Callable[[int | None, int | None], Slice]
 
 _GROUP_ITEMS = 256
 _GUESSED_BYTES = PIECE_BYTES // 16  # for a value whose size shows only when it is read
-
-
-class Fetch(Protocol):
-    def __call__(self, start: int | None, stop: int | None, /) -> Slice:
-        """Returns these frames, or all of them for two Nones. It is pickled for a worker."""
+_ATTRS_WEIGHT = PIECE_BYTES // PAGE_BYTES  # Attributes are copied many times on their way.
 
 
 class Value(NamedTuple):
@@ -127,32 +126,35 @@ def row_groups(
     fields: Fields,
     columns: Mapping[str, Column],
     attrs: bytes | Strings = b"",
+    skipped: Container[int] = (),
 ) -> Scan:
     """Yields a block of a table's rows, as one group unless some ids are invalid or repeated.
 
-    `origin` names the table, and `numbers` are the rows' numbers in it. A repeated id starts a new
-    group, so that `Group.describe` can name both of its rows.
+    `origin` names the table, `numbers` are the rows' numbers in it, and `skipped` has the positions
+    of rows that have failed already. A repeated id starts a new group, so that `Group.describe` can
+    name both of its rows.
     """
     with suppress(UsageError):
         valid = as_row_ids(ids)
-        if isinstance(ids, range) or len(set(ids)) == len(ids):
+        if not skipped and (isinstance(ids, range) or len(set(ids)) == len(ids)):
             yield Group(valid, fields, columns, attrs, describe=_RowOrigins(origin, valid, numbers))
             return
 
     def group_of(positions: Mapping[str, int]) -> Group:
         items, own_ids = np.array(list(positions.values())), as_row_ids(positions)
-        return Group(
-            own_ids,
-            fields,
-            {name: column.select(items) for name, column in columns.items()},
-            attrs if isinstance(attrs, bytes) else chosen_strings(attrs, items),
-            describe=_RowOrigins(origin, own_ids, numbers[items]),
-        )
+        own_columns = {name: column.select(items) for name, column in columns.items()}
+        own_attrs = attrs if isinstance(attrs, bytes) else chosen_strings(attrs, items)
+        describe = _RowOrigins(origin, own_ids, numbers[items])
+        return Group(own_ids, fields, own_columns, own_attrs, describe=describe)
 
     positions: dict[str, int] = {}
     for position, id in enumerate(map(str, ids)):
-        if error := _id_error(id):
-            yield _invalid(id, f"{origin}, row {numbers[position]}", error)
+        if position in skipped:
+            continue
+        try:
+            encode_id(id)
+        except UsageError as error:
+            yield failure(f"{origin}, row {numbers[position]}", error, id)
             continue
         if id in positions:
             yield group_of(positions)
@@ -180,15 +182,15 @@ def in_groups(scan: Iterable[Item | Group | LeftOut], local_items: int = _GROUP_
         try:
             id, attrs = encode_id(found.id), encode_attrs(found.attrs or None)
         except UsageError as error:
-            yield _invalid(found.id, found.origin, error)
+            yield failure(found.origin, error, found.id)
             continue
-        size = len(attrs)
+        size = _ATTRS_WEIGHT * len(attrs)
         for value in found.values.values():
             size += value.layout.nbytes if value.layout else _GUESSED_BYTES
         size = max(size, found.least_bytes)
         is_full = len(run) == _GROUP_ITEMS or total + size > PIECE_BYTES
         if len(run) == local_items:
-            is_full |= all(backend_of(version.location).is_local for version in found.versions)
+            is_full |= all(version.location.is_local for version in found.versions)
         if run and (is_full or id in run or found.fields != fields):
             yield _joined(run)
             run, total = {}, 0
@@ -207,19 +209,16 @@ def with_versions(scan: FileScan, *versions: FileVersion) -> FileScan:
         yield found
 
 
-def with_prefix(scan: Iterable[Group | LeftOut], prefix: str) -> Scan:
-    """Puts a prefix before every id. An item whose id becomes invalid is a failure."""
+def with_prefix(scan: FileScan, prefix: str) -> FileScan:
+    """Puts a prefix before every id."""
     for found in scan:
-        if isinstance(found, LeftOut):
-            yield found._replace(id=found.id and prefix + found.id)
+        if not isinstance(found, Group):
+            yield found._replace(id=prefix + found.id) if found.id else found
             continue
-        ids = texts_of(found.ids)
-        errors = [_id_error(prefix + id) for id in ids]
-        for id, error in zip(ids, errors, strict=True):
-            if error:
-                yield _invalid(prefix + id, found.describe(id), error)
-        if valid := found.select([error is None for error in errors]):
-            yield valid.renamed(prefix.__add__)
+        try:
+            yield found.renamed(prefix.__add__)
+        except UsageError as error:  # This fails the file, where a `UsageError` would end the job.
+            raise FeatstoreError(f"{prefix}: {error}") from None
 
 
 def _joined(run: Mapping[bytes, tuple[Item, bytes]]) -> Group:
@@ -244,18 +243,6 @@ def _as_value(origin: str, value: FieldValue) -> Value:
         value = value.encode()
     array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
     return Value(partial(slice_of_array, origin, array), plain_layout(array.shape, array.dtype))
-
-
-def _invalid(id: str, origin: str, error: UsageError) -> LeftOut:
-    return LeftOut(id or origin, f"{origin}: {error}", is_failure=True)
-
-
-def _id_error(id: str) -> UsageError | None:
-    try:
-        encode_id(id)
-    except UsageError as error:
-        return error
-    return None
 
 
 @dataclass(eq=False)

@@ -5,7 +5,6 @@ It also finds what a file keeps in other files: links, virtual datasets and exte
 
 import atexit
 import concurrent.futures.thread  # noqa: F401
-import io
 import math
 import os
 import re
@@ -13,30 +12,20 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any, TypeVar
 
 import h5py
 import numpy as np
 
-from featstore import system
+from featstore import errors, system
 from featstore.codecs.decoding import Slice
 from featstore.columns import plain_layout, slice_of_array
-from featstore.errors import (
-    CorruptError,
-    FeatstoreError,
-    MissingExtraError,
-    MissingFileError,
-    UnknownIdError,
-    WrongKindError,
-    placed,
-    quoted,
-)
+from featstore.errors import CorruptError, FeatstoreError, MissingExtraError, WrongKindError, quoted
 from featstore.format.blocks import BARE_MAGIC
 from featstore.format.layout import Array
 from featstore.lazy import cached_property, require
 from featstore.sources.lhotse.bare import chunked_layout, verdict_on
-from featstore.storage.access import backend_of, with_block_cache
+from featstore.storage.access import with_block_cache
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor, Source
 
@@ -44,10 +33,12 @@ CHUNK_SIZE_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
 MATLAB_CELLS = b"#refs#"  # the group in which MATLAB keeps the members of all cell arrays
 TIME_AXIS_ATTR = "featstore_time_axis"  # which export writes, and convert honours
 
+T = TypeVar("T")
 _METADATA_BYTES, _ROOMY_METADATA_BYTES = 2**11, 2**18
 _ROOMY_CHUNK_BYTES = 2**25  # A conversion reads rows from HDF5 chunks that hold many.
 _OPENS_PER_FIT = 256  # A large entry may have left the cache, and its room would fill.
-_MAX_SEARCHED_DATASETS = 20_000
+_MAX_SEARCHED_DATASETS, _MAX_NESTING = 20_000, 16
+_FLOAT8_E4M3_FIELDS = 7, 3, 4, 0, 3  # the sign's bit; start and size of exponent and mantissa
 _ABSENT = re.compile("doesn't exist|not found|can't open file|unable to open external|many links")
 
 # h5py runs one call at a time anyway. A fork waits for ours to end, or the child would hang.
@@ -99,10 +90,6 @@ def _fit_metadata_cache(file: Any, least: int, is_chunked: bool) -> None:
     config.flash_incr_mode, config.flash_threshold = 1, 1.0  # but grows for what would not fit.
     config.flash_multiple = 1.5 if is_chunked else 1.02  # lilcom chunks pass through it too.
     file.id.set_mdc_config(config)
-
-
-# the sign's bit; the first bit and size of exponent and mantissa
-_FLOAT8_E4M3_FIELDS = 7, 3, 4, 0, 3
 
 
 class ValueType:
@@ -203,16 +190,6 @@ class Hdf5File:
         kind: ValueType = self._latest_type[1]
         return kind
 
-    def offset_of(self, dataset: Any, kind: ValueType, size: int) -> int | None:
-        """Returns where a dataset's `size` bytes are, if they can be read without HDF5.
-
-        Call it inside `hdf5_call`.
-        """
-        offset: int | None = dataset.get_offset() if kind.is_raw else None
-        if offset is None or not 0 < size == dataset.get_storage_size():
-            return None
-        return offset if dataset.fileno == self.number else None
-
     def is_lilcom(self, dataset: Any, kind: ValueType) -> bool:
         """Returns whether a dataset holds lilcom chunks. Audio bytes have the same HDF5 types."""
         if kind.hdf5_class == h5py.h5t.OPAQUE and dataset.shape == ():
@@ -240,8 +217,7 @@ class Hdf5File:
         with hdf5_call(origin):
             if self._latest[0] != key:
                 dataset = h5py.Dataset(self._open_dataset(origin, key), readonly=True)
-                _load_filters(origin, dataset.id.get_create_plist())
-                _check_parts(origin, self.source.location, key, dataset)
+                self.other_files(origin, key, dataset.id)
                 self._latest = key, dataset
             if self._latest[1].is_virtual:
                 path = self.source.location.path
@@ -249,6 +225,19 @@ class Hdf5File:
             # An HDF5 array type adds axes that a selection cannot reach.
             rank = self._latest[1].ndim
             return np.asarray(np.asarray(self._latest[1][index[:rank]])[(..., *index[rank:])])
+
+    def other_files(self, origin: str, key: str, dataset: Any) -> list[str]:
+        """Returns the other files that a dataset's values come from. Call it inside `hdf5_call`.
+
+        Raises an error if one is missing, for which HDF5 would silently return fill values.
+        """
+        location = self.source.location
+        paths = [] if dataset.fileno == self.number else [os.fsdecode(h5py.h5f.get_name(dataset))]
+        if not _is_self_contained(origin, dataset):
+            if not location.is_local:
+                raise WrongKindError(f"{origin}: its values are in other files. Download them all.")
+            paths += _by_name(location.path, lambda file: _files_of(origin, file[key]))
+        return [path for path in paths if path != location.path]
 
     def close(self) -> None:
         with _lock:
@@ -261,7 +250,9 @@ class Hdf5File:
         if isinstance(key, str) and key and "\0" not in key:
             found = self.open(key.encode(errors="surrogateescape"))
         if not isinstance(found, h5py.h5d.DatasetID):
-            raise UnknownIdError(f"{origin}: the file has no such dataset. See `featstore ls`.")
+            raise errors.UnknownIdError(
+                f"{origin}: the file has no such dataset. See `featstore ls`."
+            )
         return found
 
     def _lilcom_chunks(self, dataset: Any, kind: ValueType) -> list[bytes] | None:
@@ -271,13 +262,7 @@ class Hdf5File:
         return [item.tobytes() for item in values] if values.ndim else [values.tobytes()]
 
     def _fetch_plain(
-        self,
-        origin: str,
-        key: str,
-        dataset: Any,
-        kind: ValueType,
-        start: int | None,
-        stop: int | None,
+        self, origin: str, key: str, dataset: Any, kind: ValueType, *frames: int | None
     ) -> Slice:
         shape, dtype = dataset.shape, kind.dtype
         if shape is None or dtype.kind not in "biufc":
@@ -286,7 +271,7 @@ class Hdf5File:
                 "`featstore convert --dry-run` to see what can be taken from this file."
             )
         layout = plain_layout(shape, dtype)
-        start, stop = layout.clip(start, stop)
+        start, stop = layout.clip(*frames)
         # With an offset, the values need no filter and no other file.
         if dataset.get_offset() is None and not _is_self_contained(origin, dataset):
             values = self.read(origin, key, (slice(start, stop),) if shape else ())
@@ -322,29 +307,12 @@ def _member_of_cell(cell: Any, position: bytes) -> Any:
     return h5py.h5r.dereference(reference, cell)
 
 
-def mend_vlen(values: Array, element: np.dtype[Any]) -> Array:
-    """Fixes a variable-length element of the other byte order, which h5py labels as native."""
-    return values.view(element) if not element.isnative and _mislabels_vlen() else values
-
-
-@cache
-def _mislabels_vlen() -> bool:
-    foreign = np.dtype(np.int32).newbyteorder()
-    with _lock, h5py.File(io.BytesIO(), "w") as file:
-        dataset = file.create_dataset("probe", (1,), h5py.vlen_dtype(foreign))
-        dataset[0] = np.ones(1, foreign)
-        return bool(dataset[0][0] != 1)
-
-
 def _is_self_contained(origin: str, dataset: Any) -> bool:
-    """Returns whether a low-level dataset's values are in its own file. Loads its filters too."""
+    """Returns whether a low-level dataset's values are in its own file.
+
+    It also loads any plugin that they need, for which HDF5 would report only a missing folder.
+    """
     settings = dataset.get_create_plist()
-    _load_filters(origin, settings)
-    return settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count()
-
-
-def _load_filters(origin: str, settings: Any) -> None:
-    """Loads any plugin that a dataset needs. HDF5 would report only a folder it cannot open."""
     for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
         if h5py.h5z.filter_avail(code):
             continue
@@ -352,13 +320,10 @@ def _load_filters(origin: str, settings: Any) -> None:
         try:
             require("hdf5plugin", "hdf5-plugins")
         except MissingExtraError as error:
-            raise placed(error, needs) from None
+            raise errors.placed(error, needs) from None
         if not h5py.h5z.filter_avail(code):
             raise WrongKindError(f"{needs}, which hdf5plugin lacks. Set HDF5_PLUGIN_PATH.")
-
-
-T = TypeVar("T")
-_MAX_NESTING = 16
+    return settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count()
 
 
 def _unlocked_if_possible(use: Callable[[bool], T]) -> T:
@@ -386,38 +351,9 @@ def _link_access(location: Location, locking: bool) -> Any:
     access = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
     access.set_elink_fapl(by_name)
     access.set_elink_acc_flags(h5py.h5f.ACC_RDONLY)
-    if backend_of(location).is_local:
+    if location.is_local:
         access.set_elink_prefix(os.fsencode(location.parent.path))
     return access
-
-
-def _check_parts(origin: str, location: Location, key: str, dataset: Any) -> None:
-    """Refuses a dataset whose values are in other files, unless all those files are there.
-
-    HDF5 would silently return fill values for whatever it cannot find.
-    """
-    if not (dataset.is_virtual or dataset.external):
-        return
-    if not backend_of(location).is_local:
-        raise WrongKindError(f"{origin}: its values are in other files. Download it with those.")
-    _parts_of(origin, location, key)
-
-
-def _parts_of(origin: str, location: Location, key: str) -> list[str]:
-    return _by_name(location.path, lambda file: _files_of(origin, file[key], _MAX_NESTING))
-
-
-def other_files(origin: str, location: Location, key: str, home: Any, handle: Any) -> list[str]:
-    """Returns the paths of the other files that a low-level dataset's values come from.
-
-    `home` is the `fileno` of the file at `location`.
-    """
-    paths = [] if handle.fileno == home else [os.fsdecode(h5py.h5f.get_name(handle))]
-    if handle.get_offset() is None and backend_of(location).is_local:
-        settings = handle.get_create_plist()
-        if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
-            paths += _parts_of(origin, location, key)
-    return [path for path in paths if path != location.path]
 
 
 def _by_name(path: str, use: Callable[[Any], T]) -> T:
@@ -428,7 +364,7 @@ def _by_name(path: str, use: Callable[[Any], T]) -> T:
     return _unlocked_if_possible(attempt)
 
 
-def _files_of(origin: str, dataset: Any, levels: int) -> list[str]:
+def _files_of(origin: str, dataset: Any, levels: int = _MAX_NESTING) -> list[str]:
     """Checks that a dataset's raw files and virtual parts exist, and returns their paths."""
     paths = [dataset.file.filename]
     if not levels:
@@ -460,15 +396,12 @@ def _find_part(owner: str, name: str) -> str:
 
 def _files_of_part(origin: str, owner: str, part: Any, levels: int) -> list[str]:
     path = owner if part.file_name == "." else _find_part(owner, part.file_name)
-    missing = MissingFileError(
-        f"{origin}: its part {quoted(part.dset_name)} in {quoted(part.file_name)} is missing."
-    )
+    where = f"{quoted(part.dset_name)} in {quoted(part.file_name)}"
 
     def check(file: Any) -> list[str]:
-        if not isinstance(dataset := file.get(part.dset_name), h5py.Dataset):
-            raise missing
-        return _files_of(origin, dataset, levels)
+        dataset = file.get(part.dset_name)
+        return _files_of(origin, dataset, levels) if isinstance(dataset, h5py.Dataset) else []
 
-    if not os.path.exists(path):
-        raise missing
-    return _by_name(path, check)
+    if not (os.path.exists(path) and (paths := _by_name(path, check))):
+        raise errors.MissingFileError(f"{origin}: its part {where} is missing.")
+    return paths

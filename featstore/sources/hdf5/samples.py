@@ -12,28 +12,12 @@ from featstore.errors import FeatstoreError, quoted
 from featstore.format.fields import IDS, LENGTHS_SUFFIX, FieldKind
 from featstore.format.layout import Array
 from featstore.groups import LeftOut
-from featstore.sources.choices import Choices
-from featstore.sources.context import Context, SourceFile
-from featstore.sources.hdf5.datasets import (
-    GROUP,
-    DatasetScanner,
-    Node,
-    member_names,
-    open_for_scan,
-    plain_value,
-    read_attrs,
-    stored_attrs,
-    trailing_bytes,
-    unwritten_parts,
-    walk_all,
-)
-from featstore.sources.hdf5.reader import Hdf5File, hdf5_call
-from featstore.sources.values import (
-    FieldValue,
-    FileScan,
-    kind_of_value,
-    sample_item,
-)
+from featstore.sources.context import Context
+from featstore.sources.files import failure
+from featstore.sources.hdf5.datasets import DatasetScanner
+from featstore.sources.hdf5.nodes import DENSE, GROUP, LILCOM, TEXT, Node, Tree, plain_value
+from featstore.sources.hdf5.reader import hdf5_call
+from featstore.sources.values import FieldValue, FileScan, kind_of_value, sample_item
 from featstore.storage.changes import FileVersion
 from featstore.storage.location import Location
 
@@ -41,7 +25,7 @@ LAYOUT_ATTR = "hdf5"  # of a store, and of a sample whose datasets have attribut
 _KEPT_VALUES, _KEPT_BYTES = 2**18, 2**23  # of one dataset outside the samples, and of all
 
 
-class _Hdf5Group(NamedTuple):
+class _Group(NamedTuple):
     node: Node
     members: list[Node | LeftOut]
 
@@ -49,11 +33,7 @@ class _Hdf5Group(NamedTuple):
         return member.path[len(self.node.path) :].lstrip("/")
 
 
-def scan_groups(file: SourceFile, context: Context) -> FileScan:
-    return context.shared(_GroupedFiles).scan(file.location, context.stem(file))
-
-
-class _GroupedFiles:
+class GroupedFiles:
     """Scans HDF5 files as samples.
 
     It first looks at all of them, because an attribute becomes a field only if every group has it.
@@ -61,14 +41,14 @@ class _GroupedFiles:
 
     def __init__(self, context: Context) -> None:
         choices = self._choices = context.choices
-        self._room = _KEPT_BYTES
+        self._references, self._room = context.references, _KEPT_BYTES
         self._kept: dict[str, dict[str, Any]] = {"attrs": {}, "datasets": {}}
         common: set[tuple[str, FieldKind]] | None = None
         for location in (file.location for file in context.files if file.kind == "hdf5"):
             # Scanning the file will report what is wrong with it.
-            with suppress(FeatstoreError), closing(open_for_scan(location)) as file:
-                for group in _grouped(file, choices):
-                    if isinstance(group, _Hdf5Group):
+            with suppress(FeatstoreError), closing(Tree(location)) as file:
+                for group in _grouped(file, choices.samples):
+                    if isinstance(group, _Group):
                         own = {(n, kind_of_value(v)) for n, v in _attribute_values(group).items()}
                         common = own if common is None else common & own
         self._attribute_fields = sorted(name for name, _ in common or ())
@@ -78,29 +58,26 @@ class _GroupedFiles:
     def scan(self, location: Location, stem: str) -> FileScan:
         choices, has_any = self._choices, False
         choices.allow_only("--samples", "samples", "datasets", "id_from", "transpose")
-        with closing(open_for_scan(location)) as file:
-            scanner = DatasetScanner(file, choices)
-            for found in _grouped(file, choices):
-                if isinstance(found, _Hdf5Group):
+        with closing(Tree(location)) as file:
+            scanner = DatasetScanner(file, choices, self._references)
+            for found in _grouped(file, choices.samples):
+                if isinstance(found, _Group):
                     has_any = True
                     yield from self._sample(file, scanner, found, stem)
                 elif isinstance(found, LeftOut):
                     yield found
                 else:
                     yield from self._keep(file, found, stem)
-            yield from trailing_bytes(file)
+            yield from file.trailing_bytes()
         if not has_any:
-            cause = f"{location}: no group matches --samples {choices.samples}. See --dry-run."
-            yield LeftOut(str(location), cause, is_failure=True)
+            yield failure(location, f"no group matches --samples {choices.samples}. See --dry-run.")
 
-    def _sample(
-        self, file: Hdf5File, scanner: DatasetScanner, group: _Hdf5Group, stem: str
-    ) -> FileScan:
+    def _sample(self, file: Tree, scanner: DatasetScanner, group: _Group, stem: str) -> FileScan:
         id = self._choices.id_of(stem, group.node.path, "path")
         values: dict[str, FieldValue] = {}
         versions: dict[FileVersion, None] = {}
         inner: dict[str, Any] = {}
-        attrs, left_out = read_attrs(group.node.origin, group.node.handle)
+        attrs, left_out = group.node.attrs()
         for member in group.members:
             if isinstance(member, LeftOut):
                 left_out.append(member)
@@ -109,21 +86,19 @@ class _GroupedFiles:
             if member.kind != GROUP and not self._choices.takes(name):
                 continue
             try:
-                own, more = read_attrs(member.origin, member.handle)
-                if member.kind in ("dense", "lilcom"):
-                    more += unwritten_parts(member)
-                if member.kind in ("dense", "text") and not member.shape:
+                own, more = member.attrs()
+                if member.kind in (DENSE, LILCOM):
+                    more += member.unwritten_parts()
+                if member.kind in (DENSE, TEXT) and not member.shape:
                     values[name] = _as_value(file.read(member.origin, member.path, ())[()])
-                elif member.kind in ("dense", "lilcom"):
-                    own = scanner.attrs(member)[0]
+                elif member.kind in (DENSE, LILCOM):
                     values[name] = scanner.whole(member, own)
                     versions |= dict.fromkeys(scanner.other_files(member))
                 elif member.kind != GROUP:
                     own, more = {}, [member.left_out(id, ", which no field holds")]
             except FeatstoreError as error:
                 own, more = {}, [LeftOut(member.origin, str(error), is_failure=True)]
-            is_bare_group = member.kind == GROUP and not member_names(member.handle)
-            if own or is_bare_group:
+            if own or (member.kind == GROUP and not member.member_paths()):
                 inner[name] = own
             left_out += more
         yield from left_out
@@ -140,14 +115,14 @@ class _GroupedFiles:
             attrs[LAYOUT_ATTR] = inner
         yield sample_item(id, group.node.origin, values, attrs)._replace(versions=tuple(versions))
 
-    def _keep(self, file: Hdf5File, node: Node, stem: str) -> Iterator[LeftOut]:
+    def _keep(self, file: Tree, node: Node, stem: str) -> Iterator[LeftOut]:
         """Keeps something that lies outside the samples in the store's attributes, if small."""
         has_stem = self._choices.id_from == "stem/path"
         path = f"{stem}/{node.path}".rstrip("/") if has_stem else node.path
-        attrs, left_out = read_attrs(node.origin, node.handle)
+        attrs, left_out = node.attrs()
         yield from left_out
         kept: dict[str, Any] = {"attrs": attrs} if attrs else {}
-        if node.kind not in (GROUP, "dense", "text") or node.dtype.kind == "c":
+        if node.kind not in (GROUP, DENSE, TEXT) or node.dtype.kind == "c":
             yield node.left_out(path, ", outside the samples")
             return
         if node.kind != GROUP and node.size <= _KEPT_VALUES:
@@ -156,24 +131,18 @@ class _GroupedFiles:
             kept["datasets"] = {"dtype": dtype, "shape": list(node.shape), **values}
         size = len(json.dumps(kept))
         if size > self._room or (node.kind != GROUP and "datasets" not in kept):
-            cause = (
-                f"{node.origin}: it lies outside the samples, and is too large to keep in the "
-                f"store's attributes. Convert it alone, with --datasets {node.path}."
-            )
-            yield LeftOut(node.origin, cause, is_failure=True)
+            cause = "it lies outside the samples, and is too large for the store's attributes"
+            yield failure(node.origin, f"{cause}. Convert it alone, with --datasets {node.path}.")
             return
         for part, value in kept.items():
             if (known := self._kept[part].setdefault(path, value)) is value:
                 self._room -= size
             elif json.dumps(known) != json.dumps(value):
                 what = "a dataset that differs" if part == "datasets" else "attrs that differ"
-                yield LeftOut(
-                    node.origin,
-                    f"{what} from an earlier file's at {quoted(path)}",
-                    advice="--id-from stem/path keeps both",
-                    holds_numbers=part == "datasets" and node.kind == "dense",
-                    id=path,
-                )
+                reason = f"{what} from an earlier file's at {quoted(path)}"
+                advice = "--id-from stem/path keeps both"
+                is_array = part == "datasets" and node.kind == DENSE
+                yield LeftOut(node.origin, reason, advice=advice, holds_numbers=is_array, id=path)
 
 
 def _as_json(values: Array) -> dict[str, Any]:
@@ -189,11 +158,11 @@ def _as_json(values: Array) -> dict[str, Any]:
     return {"values": plain_value(values)}
 
 
-def _grouped(file: Hdf5File, choices: Choices) -> Iterator[_Hdf5Group | Node | LeftOut]:
+def _grouped(file: Tree, pattern: str | None) -> Iterator[_Group | Node | LeftOut]:
     """Yields each matching group with all that is in it, and everything outside such groups."""
-    patterns = [part for part in (choices.samples or "").split("/") if part]
-    group: _Hdf5Group | None = None
-    for path, found in walk_all(file):
+    patterns = [part for part in (pattern or "").split("/") if part]
+    group: _Group | None = None
+    for path, found in file.walk():
         if group and (not group.node.path or path.startswith(f"{group.node.path}/")):
             group.members.append(found)
             continue
@@ -202,19 +171,19 @@ def _grouped(file: Hdf5File, choices: Choices) -> Iterator[_Hdf5Group | Node | L
         group, parts = None, path.split("/") if path else []
         is_match = len(parts) == len(patterns) and all(map(fnmatch.fnmatchcase, parts, patterns))
         if is_match and isinstance(found, Node) and found.kind == GROUP:
-            group = _Hdf5Group(found, [])
+            group = _Group(found, [])
         else:
             yield found
     if group:
         yield group
 
 
-def _attribute_values(group: _Hdf5Group) -> dict[str, FieldValue]:
+def _attribute_values(group: _Group) -> dict[str, FieldValue]:
     """Returns the attributes of a group that could become fields."""
     taken = {IDS} | {group.name_of(one) for one in group.members if isinstance(one, Node)}
     values = {}
     with hdf5_call(group.node.origin):
-        stored = stored_attrs(group.node.handle)
+        stored = group.node.stored_attrs()
         for name in stored:
             if isinstance(name, str) and not {name, name.removesuffix(LENGTHS_SUFFIX)} & taken:
                 with suppress(TypeError, OSError):

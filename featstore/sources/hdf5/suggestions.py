@@ -10,8 +10,8 @@ from typing import Any
 from featstore import system
 from featstore.errors import FeatstoreError, UsageError
 from featstore.sources.choices import Choices
-from featstore.sources.hdf5.datasets import Node, open_for_scan, row_ranges, walk_datasets
-from featstore.sources.hdf5.reader import Hdf5File
+from featstore.sources.hdf5.datasets import row_ranges
+from featstore.sources.hdf5.nodes import DENSE, GROUP, TEXT, Node, Tree
 from featstore.storage.location import Location
 
 _MAX_DATASETS, _FEW, _MAX_TABLE = 200, 12, 10**8
@@ -22,16 +22,15 @@ _PARTS = {"indptr", "jc", "categories"}
 def suggest_options(files: Sequence[Location]) -> list[str]:
     """Returns options that suit the first two files, each with a colon and what they mean."""
     found: list[str] = []
-    with suppress(FeatstoreError), closing(open_for_scan(files[0])) as file:
+    with suppress(FeatstoreError), closing(Tree(files[0])) as file:
         if file.source.start.startswith(b"MATLAB"):
             return ["--transpose: MATLAB's axes are stored reversed, and this puts them back"]
         if pattern := suggest_samples(files):
             what = "file" if pattern == "/" else "group"
-            found.append(
-                f"{_options(samples=pattern)}: a sample for each {what}, with all its fields"
-            )
+            options = _options(samples=pattern)
+            found.append(f"{options}: a sample for each {what}, with all its fields")
         nodes = _datasets(file)
-        if dense := [node for node in nodes if node.kind == "dense"]:
+        if dense := [node for node in nodes if node.kind == DENSE]:
             largest = max(dense, key=lambda node: node.size)
             leaf = posixpath.basename(largest.path)
             if sum(node.path.endswith(f"/{leaf}") for node in dense) > 1:
@@ -61,21 +60,22 @@ def suggest_samples(files: Sequence[Location]) -> str | None:
     return "/" if is_alike or {"features", "coords"} <= set(paths) else None  # CLAM's
 
 
-def _datasets(file: Hdf5File) -> list[Node]:
+def _datasets(file: Tree) -> list[Node]:
     """Returns the first datasets, or none if they do not each stand for an array."""
-    nodes = [node for node in islice(walk_datasets(file), _MAX_DATASETS) if isinstance(node, Node)]
+    found = (node for _, node in file.walk() if isinstance(node, Node) and node.kind != GROUP)
+    nodes = list(islice(found, _MAX_DATASETS))
     return [] if any(posixpath.basename(node.path) in _PARTS for node in nodes) else nodes
 
 
 def _paths(location: Location) -> list[str]:
-    with suppress(FeatstoreError), closing(open_for_scan(location)) as file:
+    with suppress(FeatstoreError), closing(Tree(location)) as file:
         return [node.path for node in _datasets(file)]
     return []
 
 
-def _for_one_matrix(file: Hdf5File, nodes: list[Node], matrix: Node) -> Iterator[str]:
+def _for_one_matrix(file: Tree, nodes: list[Node], matrix: Node) -> Iterator[str]:
     def names(count: int) -> str | None:
-        fitting = [node.path for node in nodes if node.kind == "text" and node.shape == (count,)]
+        fitting = [node.path for node in nodes if node.kind == TEXT and node.shape == (count,)]
         return fitting[0] if len(fitting) == 1 else None
 
     rows = matrix.shape[0]
@@ -85,7 +85,7 @@ def _for_one_matrix(file: Hdf5File, nodes: list[Node], matrix: Node) -> Iterator
     if len(nodes) - len(others) > 1:
         return  # Cutting the matrix alone would lose what the others say about its rows.
     for table in others:
-        if table.kind == "dense" and table.dtype.kind in "iu" and 1 < table.size <= _MAX_TABLE:
+        if table.kind == DENSE and table.dtype.kind in "iu" and 1 < table.size <= _MAX_TABLE:
             values = file.read(table.origin, table.path, ())
             splits: list[dict[str, Any]] = [{"lengths": table.path}]
             if values.ndim == 2:

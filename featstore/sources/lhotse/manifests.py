@@ -18,7 +18,7 @@ from featstore.format.layout import Arithmetic, Layout
 from featstore.format.record import split_check
 from featstore.lazy import require
 from featstore.sources.files import is_gzip, open_text, read_lines
-from featstore.storage.access import backend_of, open_source, whole_file
+from featstore.storage.access import open_source, whole_file
 from featstore.storage.location import Location
 
 T = TypeVar("T")
@@ -100,11 +100,10 @@ class Manifest:
         A file that is replaced keeps its mode, and a link keeps pointing at its file. If `pieces`
         raises, nothing changes.
         """
-        is_local = backend_of(target).is_local
-        if is_local and os.path.islink(target.path):
+        if target.is_local and os.path.islink(target.path):
             target = Location(system.real_path(target.path))
         with whole_file(target) as file:
-            if is_local and os.path.exists(target.path):
+            if target.is_local and os.path.exists(target.path):
                 system.copy_mode(target.path, file.fileno())
             packed: Any = (
                 gzip.GzipFile("", "wb", 6, file, 0) if self._is_gzip else nullcontext(file)
@@ -259,7 +258,7 @@ ARCHIVE_TYPES = ("lilcom_chunky", "featstore")
 
 def storage_of(file: Location, key: str, layout: Layout) -> tuple[str, str, str]:
     """Returns the storage type, path and key by which a manifest names an array in an archive."""
-    if lhotse_reads(layout) and backend_of(file).is_local:
+    if lhotse_reads(layout) and file.is_local:
         return "lilcom_chunky", system.with_slashes(file.name), split_check(key)[0]
     return "featstore", system.with_slashes(file.name), key
 

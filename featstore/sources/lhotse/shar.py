@@ -14,14 +14,7 @@ from featstore.errors import CorruptError, FeatstoreError, WrongKindError, quote
 from featstore.groups import LeftOut
 from featstore.sources import npy
 from featstore.sources.lhotse.manifests import Manifest, ManifestEntry
-from featstore.storage.access import (
-    backend_of,
-    exists,
-    may_list,
-    open_source,
-    walk,
-    with_block_cache,
-)
+from featstore.storage.access import exists, may_list, open_source, walk, with_block_cache
 from featstore.storage.location import Location
 from featstore.storage.source import Cursor
 
@@ -46,7 +39,7 @@ def shar_name(location: Location) -> SharName | None:
     return match and SharName(match["field"], match["shard"], bool(match["tar"]))
 
 
-def is_shar(cuts: Location, others: Iterable[Location]) -> bool:
+def _is_shar(cuts: Location, others: Iterable[Location]) -> bool:
     """Returns whether cuts and the other files of their shard are Shar.
 
     Without a shard's number the names are ordinary ones, so a tar file must start with the first
@@ -80,7 +73,7 @@ class SharFolders:
             if name and name.shard:
                 raise
             others = []  # An ordinary manifest's folder need not be open to us.
-        return SharCuts(location, others) if is_shar(location, others) else Manifest(location)
+        return SharCuts(location, others) if _is_shar(location, others) else Manifest(location)
 
     def _beside(self, cuts: Location, shard: str) -> list[Location]:
         folder = cuts.parent
@@ -96,7 +89,7 @@ class SharFolders:
 
 def _own_files(folder: Location) -> list[str]:
     """Returns the names of the files in a folder, without entering local subfolders."""
-    if not backend_of(folder).is_local:
+    if not folder.is_local:
         return [name for name in walk(folder) if "/" not in name]
     _, _, names = next(os.walk(folder.path or "."), ("", [], []))
     return [name for name in names if not name.startswith(".")]
@@ -107,7 +100,7 @@ class SharCuts(Manifest):
 
     def __init__(self, location: Location, others: list[Location]) -> None:
         super().__init__(location)
-        self._others = others
+        self.others = others
         self.left_out: dict[str, LeftOut] = {}  # by file, once the entries have been read
 
     @property
@@ -116,7 +109,7 @@ class SharCuts(Manifest):
 
     def _read(self) -> Iterator[tuple[str, ManifestEntry, int]]:
         with ExitStack() as stack:
-            fields = [(at, stack.enter_context(closing(self._values(at)))) for at in self._others]
+            fields = [(at, stack.enter_context(closing(self._values(at)))) for at in self.others]
             for origin, cut, size in super()._read():
                 for file, values in fields:
                     id, field, value, key = next(values, (None, None, None, None))
