@@ -26,12 +26,11 @@ from featstore.feature_cache.terms import Terms
 from featstore.format.dtypes import native_order
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, FieldKind, Fields
 from featstore.format.text import decode_attrs, encode_attrs, encode_id
-from featstore.inputs import split_pieces, split_value
+from featstore.inputs import split_pieces, split_value, stacking_advice
 from featstore.lazy import load
 from featstore.reading.assembly import as_number, as_values
 from featstore.reading.read import decode_slice, read
 from featstore.reading.requests import FieldRead, Requests
-from featstore.storage.access import backend_of
 from featstore.storage.handles import count_read, default_cache, discard_handle
 from featstore.storage.location import Location, PathLike
 from featstore.store.catalog import Catalog
@@ -61,7 +60,7 @@ class FeatureCache:
         store_attrs: Mapping[str, Any] | None = None,
     ) -> None:
         root = Location(path)
-        if not backend_of(root).is_local:
+        if not root.is_local:
             raise UsageError(f"{root}: a cache is a folder on a disk or a mount, not a URL.")
         settings = Settings(
             codec, tick_power, chunk_frames, relative_error, time_axis=time_axis, fields=fields
@@ -222,6 +221,8 @@ class FeatureCache:
     def _encode(self, id: str, value: Any, spool: Spool) -> tuple[EncodedItem, list[Any]]:
         """Returns the item, and the value of each of its fields."""
         try:
+            if stacking_advice(value):  # It would be stacked, and could then be unpacked unnoticed.
+                raise UsageError("it is a tuple of arrays. Give a dict of them, or stack them.")
             fields, values = (split_pieces if isinstance(value, Iterator) else split_value)(value)
             item = self._encoder.encode_item(id, b"", fields, values, self._settings, spool)
         except UsageError as error:

@@ -37,7 +37,7 @@ def compact_cache(root: Location) -> list[str]:
     Each archive is replaced in one step, and the tables are dropped first, so a kill loses nothing.
     Meanwhile, this machine's users of the cache wait.
     """
-    with closing(Folder(Terms.of_folder(root))) as folder, folder.lock:
+    with closing(Folder(Terms.of_folder(root))) as folder, folder.locked():
         own = folder.archives()
         for archive in filter(is_locked, map(root.join, own)):
             raise BusyError(f"{archive}: {_BUSY}")

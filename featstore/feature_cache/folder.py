@@ -50,6 +50,8 @@ _LISTING_SECONDS = 0.1  # A new table waits this long, by when every reader has 
 _LONGEST_KEY = 256  # For a longer one, a table has the offset of the entry's block.
 _TRIES = 8
 _PLACE = struct.Struct("<Q4sB")  # the generation, the checksum, and the size of the version
+# How far a table has followed an archive: the offset of the last index block, and the end. The
+# table of the archive's own machine goes on beyond that.
 _PROGRESS = struct.Struct("<QQ")
 
 
@@ -79,60 +81,17 @@ def _place_of(archive: str, offset: int, entry: Entry, generation: int, version:
     return Place(generation, archive, key, entry.checksum.to_bytes(4, "little"), version)
 
 
-class _Progress(NamedTuple):
-    """How far a table has followed an archive. Its own machine's table goes on beyond that."""
-
-    index_offset: int = 0  # of the last index block
-    end: int = 0
-
-
 def _progress_key(archive: str) -> bytes:
     return key_of(b"\xff" + os.fsencode(archive))  # No id has this byte.
 
 
-def _progress_in(table: Table, archive: str) -> _Progress | None:
+def _progress_in(table: Table, archive: str) -> tuple[int, ...] | None:
     data = table.get(_progress_key(archive))
-    return None if data is None else _Progress(*_PROGRESS.unpack(data))
+    return None if data is None else _PROGRESS.unpack(data)
 
 
 def _machine_of(name: str) -> str:
     return name.partition("-")[0]
-
-
-class _Lock:
-    """Keeps a machine's other writers out. A thread may take it again. Its file stays open."""
-
-    def __init__(self, root: Location, name: str) -> None:
-        self._root, self._name = root, name
-        self.threads = threading.RLock()
-        self.file: LockedFile | None = None
-        self._held: list[LockedFile] = []  # once for each time that it was taken
-
-    def __enter__(self) -> None:
-        self.threads.acquire()
-        try:
-            if self._held:
-                self._held.append(self._held[0])
-            elif self.file:
-                self._held.append(self.file)
-                system.lock(self.file.fd, wait=True)
-            else:
-                self.file = wait_for_lock(lambda: lock_in(self._root, self._name, ""))
-                self._held.append(self.file)
-        except BaseException as error:
-            self.__exit__()
-            if isinstance(error, OSError):
-                raise storage_error(str(self._root), "lock the cache", error) from None
-            raise
-
-    def __exit__(self, *exception: object) -> None:
-        try:
-            if self._held and (file := self._held.pop()) and not self._held:
-                system.unlock(file.fd)
-        except OSError:
-            self.file = None  # Closing it ends any lock.
-        finally:
-            self.threads.release()
 
 
 class Folder:
@@ -149,11 +108,40 @@ class Folder:
         self._names: list[str] | None = None  # in the folder, when `_tables` were opened
         self._listed_until = 0.0
         self._locations: dict[str, Location] = {}
-        self.lock = _Lock(self.root, f".{self._machine}.lock")
+        self._thread_lock = threading.RLock()
+        self._lock_file: LockedFile | None = None  # It stays open, since opening it is slow.
+        self._has_lock = False
         self._own_table: Table | None = None
         self._names_with_own: list[str] | None = None  # `_names`, when that was last seen
         self._appender: CacheAppender | None = None
-        self._archive = ""  # its name
+        self._archive = ""  # the name of the appender's file
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps this machine's other writers out. A thread may nest calls."""
+        with self._thread_lock:
+            if self._has_lock:
+                yield
+                return
+            file = self._lock_file
+            try:
+                self._has_lock = True
+                try:
+                    if file:
+                        system.lock(file.fd, wait=True)
+                    else:
+                        name = f".{self._machine}.lock"
+                        file = self._lock_file = wait_for_lock(lambda: lock_in(self.root, name, ""))
+                except OSError as error:
+                    raise storage_error(str(self.root), "lock the cache", error) from None
+                yield
+            finally:
+                self._has_lock = False
+                try:
+                    if file:
+                        system.unlock(file.fd)
+                except OSError:
+                    self._lock_file = None  # Closing it ends any lock.
 
     def find(self, key: bytes, tries: int = _TRIES) -> Place | None:
         """Returns the place of the winning entry for an id's key."""
@@ -193,29 +181,29 @@ class Folder:
 
         In that case, it returns that entry's place.
         """
-        with self.lock:
+        with self.locked():
             latest = self.find(key)
             if latest and is_as_good(latest):
                 return latest
             generation = next_generation(latest.generation if latest else 0)
             for _ in range(_TRIES):
-                with suppress(BadTableError, BusyError):  # Another program has changed a file.
+                with self._retrying(BusyError):  # Another program has changed a file.
                     self._append(key, item, generation, version)
                     return None
         raise self._unsteady()
 
     def restamp(self, key: bytes, place: Place, version: bytes) -> None:
         """Notes the new times of an entry's files, so that they need not be read again."""
-        with suppress(FeatstoreError), self.lock:
+        with suppress(FeatstoreError), self.locked():
             if self.find(key) == place:
                 self._table_to_write().put(key, place._replace(version=version).pack())
 
     def close(self) -> None:
         """Closes every file. It never waits for another process, so a finaliser may call it."""
-        with self.lock.threads:
+        with self._thread_lock:
             appender, self._appender = self._appender, None
             self._tables, self._names, self._listed_until = [], None, 0.0
-            self._own_table = self.lock.file = None
+            self._own_table = self._lock_file = None
             if appender is not None:
                 with suppress(StorageError):  # The entries can be found without its last index.
                     appender.close()
@@ -246,7 +234,7 @@ class Folder:
         """Opens the tables as they are now, after adding any archive that none of them covers."""
         for _ in range(_TRIES):
             until, names = time.monotonic() + _LISTING_SECONDS, self._list_names()
-            with suppress(BadTableError, MissingFileError):  # A table has just been dropped.
+            with self._retrying(MissingFileError):  # A table has just been dropped.
                 if names != self._names:
                     self.terms.read()
                     tables = self._open_tables(names)
@@ -268,46 +256,42 @@ class Folder:
 
     def _uncovered(self, names: list[str], tables: list[Table]) -> list[str]:
         def covers(table: Table, archive: str) -> bool:
-            with self._dropping_if_bad(table):
-                progress = _progress_in(table, archive)
+            progress = _progress_in(table, archive)
             if progress is None or _machine_of(table.location.basename) == _machine_of(archive):
                 return progress is not None
-            return progress.end == statuses([self.root.join(archive)])[0].size
+            return progress[1] == statuses([self.root.join(archive)])[0].size
 
         archives = (name for name in names if name.endswith(SUFFIX))
         return [name for name in archives if not any(covers(table, name) for table in tables)]
 
     def _cover(self) -> None:
-        with self.lock:
+        with self.locked():
             names = self._list_names()  # Another process may have done the work meanwhile.
             for archive in self._uncovered(names, self._open_tables(names)):
                 self._follow(self._table_to_write(), archive)
 
-    def _follow(self, table: Table, archive: str) -> _Progress:
-        """Adds the entries of an archive that the table may lack."""
-        fields, has_same_fields = self.terms.fields, True
-        with self._dropping_if_bad(table):
-            index_offset = (_progress_in(table, archive) or _Progress()).index_offset
-            with closing(open_source(self.root.join(archive))) as source:
-                blocks, index_offset = blocks_from(source, index_offset, fields), 0
-                for block in (block for block in blocks if isinstance(block, Block)):
-                    if block.kind == CACHE_INDEX:
-                        own = fields_of_index(source.read(block.offset, block.end - block.offset))
-                        has_same_fields = not difference(own, fields, "")
-                        index_offset = block.offset
-                    elif has_same_fields:
-                        _enter(table, archive, block)
-                progress = _Progress(index_offset, source.size)
-            table.put(_progress_key(archive), _PROGRESS.pack(*progress))
-        return progress
+    def _follow(self, table: Table, archive: str) -> int:
+        """Adds the entries that the table may lack, and returns the offset of the last index."""
+        fields, has_same_fields, index_offset = self.terms.fields, True, 0
+        start, _ = _progress_in(table, archive) or (0, 0)
+        with closing(open_source(self.root.join(archive))) as source:
+            for block in blocks_from(source, start, fields):
+                if isinstance(block, Block) and block.kind == CACHE_INDEX:
+                    own = fields_of_index(source.read(block.offset, block.end - block.offset))
+                    has_same_fields, index_offset = not difference(own, fields, ""), block.offset
+                elif isinstance(block, Block) and has_same_fields:
+                    _enter(table, archive, block)
+            table.put(_progress_key(archive), _PROGRESS.pack(index_offset, source.size))
+        return index_offset
 
     @contextmanager
-    def _dropping_if_bad(self, table: Table) -> Iterator[None]:
+    def _retrying(self, passing: type[FeatstoreError]) -> Iterator[None]:
+        """Suppresses this kind of error, and drops a damaged table, for the caller to try again."""
         try:
-            yield
-        except BadTableError:
-            self._drop(table.location)
-            raise
+            with suppress(passing):
+                yield
+        except BadTableError as error:
+            self._drop(error.table)
 
     def _drop(self, table: Location, must: bool = False) -> None:
         """Empties a table before deleting it, which tells the processes that have it open."""
@@ -339,7 +323,7 @@ class Folder:
             self._names_with_own = self._names
             return self._own_table
         self._abandon_archive()  # Resuming it will enter it in the new table.
-        self.lock.file = None  # The whole folder may have been deleted, and made again.
+        self._lock_file = None  # The whole folder may have been deleted, and made again.
         if own:
             self._own_table = Table(self.root.join(own[0]), is_writable=True)
         else:
@@ -367,10 +351,8 @@ class Folder:
             table.put(key, _place_of(archive, offset, entry, generation, version).pack())
             if appender.link is not link:
                 table.put(_progress_key(archive), _PROGRESS.pack(appender.link.offset, offset))
-        except BaseException as error:
+        except BaseException:
             self._abandon_archive()  # Resuming it will bring the archive and the table in step.
-            if isinstance(error, BadTableError):
-                self._drop(table.location)
             raise
 
     def _take_archive(self, table: Table) -> CacheAppender:
@@ -381,7 +363,7 @@ class Folder:
                 table.put(_progress_key(archive), _PROGRESS.pack(0, 0))
                 return CacheAppender(location, self.terms.fields)
             if not is_locked(location) and _is_ours_alone(location):
-                index_offset = self._follow(table, archive).index_offset
+                index_offset = self._follow(table, archive)
                 with suppress(BusyError, CorruptError):
                     return CacheAppender(location, self.terms.fields, index_offset)
         raise AssertionError

@@ -33,6 +33,8 @@ key_of = kernel.native.cache_key
 class BadTableError(CorruptError):
     """A table is damaged, or has been dropped. Its entries can be found again in the archives."""
 
+    table: Location
+
 
 class Table:
     """Maps the keys that `key_of` returns to short values.
@@ -65,8 +67,8 @@ class Table:
 
     def put(self, key: bytes, value: bytes) -> None:
         """The caller holds the lock that keeps other writers out."""
-        found = kernel.native.find_in_cache_table(self._fd, key, self._depth) or self._retry(key)
-        depth, before, start, end = found
+        found = kernel.native.find_in_cache_table(self._fd, key, self._depth)
+        depth, before, start, end = found or self._retry(key)
         self._depth, page = depth, (2**32 | int.from_bytes(key[:4], "big")) >> (32 - depth)
         body = before[:start] + before[end:] + key + len(value).to_bytes(2, "little") + value
         while len(body) > _ROOM or body.startswith(_FROZEN):
@@ -84,7 +86,9 @@ class Table:
             time.sleep(pause)
             if found := kernel.native.find_in_cache_table(self._fd, key, self._depth):
                 return found
-        raise BadTableError(f"{self.location}: the table is damaged, or has been dropped.")
+        error = BadTableError(f"{self.location}: the table is damaged, or has been dropped.")
+        error.table = self.location
+        raise error
 
     def _write(self, page: int, body: bytes) -> None:
         try:

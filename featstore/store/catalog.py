@@ -220,7 +220,7 @@ def _build(scope: Scope, members: Sequence[Member]) -> StoreIndex:
     try:
         with tempfile.TemporaryFile() as file:
             building = load("featstore.store.index.building")  # Most stores come with an index.
-            index: StoreIndex = building.write_index(file, scope, members)
+            index: StoreIndex = building.Builder(scope, members).write(file)
             return index
     except OSError as error:
         raise storage_error(
@@ -252,12 +252,12 @@ def open_catalog(scope: Scope, cache: CacheOptions | None, allow_missing: bool) 
             f"{scope.root}: there are no archives (*.lca) here. Check the path, or make a "
             "store with `featstore extract` or `featstore convert`."
         )
-    if is_stale and not allow_missing:
-        for message in unclosed_warnings(scope, members):
+    if not allow_missing:
+        for message in unclosed_warnings(scope, members) if is_stale else ():
             warn(message, DoubtWarning, stacklevel=3)
-    if flags & UNFINISHED_SHARDS and not allow_missing:
-        refuse_losses(find_losses(scope))
-    for folder in scope.folders if scope.files else [scope.root]:
+        if flags & UNFINISHED_SHARDS:
+            refuse_losses(find_losses(scope))
+    for folder in scope.named_folders:
         if shadowing := shadowing_warning(folder):
             warn(shadowing, DoubtWarning, stacklevel=3)
     may_be_mixed = is_stale or flags & MIXED_FEATURES

@@ -12,12 +12,7 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from featstore.archive.listing import (
-    Listing,
-    check_is_archive,
-    list_archive,
-    read_chain,
-)
+from featstore.archive.listing import Listing, check_is_archive, list_archive, read_chain
 from featstore.archive.moves import is_in_record, was_compacted
 from featstore.archive.packs import readable_ids
 from featstore.archive.replacements import Event, Note, index_header, read_note
@@ -32,7 +27,7 @@ from featstore.errors import (
 from featstore.format.blocks import HEADER_SIZE, LEAD_SIZE, REMOVALS, is_bare, parse_lead
 from featstore.format.layout import Array
 from featstore.lazy import cached_property
-from featstore.storage.access import backend_of, exists, may_list, open_source, statuses
+from featstore.storage.access import exists, may_list, open_source, statuses
 from featstore.storage.durability import is_locked
 from featstore.storage.location import Location
 from featstore.storage.settings import INDEX_NAME
@@ -90,8 +85,8 @@ def find_losses(scope: Scope, is_thorough: bool = False) -> list[Loss]:
     through the stored index.
     """
     roots: list[Location] = []
-    for folder in scope.folders if scope.files else [scope.root]:
-        roots += [*(stores_inside(folder) if backend_of(folder).is_local else []), folder]
+    for folder in scope.named_folders:
+        roots += [*(stores_inside(folder) if folder.is_local else []), folder]
     records = cache(lambda: finished_shards(roots))
     found: dict[str, Loss] = {}
     for root in roots:
@@ -128,7 +123,7 @@ def unclosed_warnings(scope: Scope, members: Iterable[Member]) -> Iterator[str]:
 
 def _is_abandoned(archive: Location) -> bool:
     """Returns whether the archive is unclosed, and has no writer."""
-    is_local = backend_of(archive).is_local
+    is_local = archive.is_local
     if is_local and is_locked(archive):
         return False
     with closing(open_source(archive)) as source:
@@ -232,14 +227,8 @@ class _Comparison:
         self._now = {member.name: member for member in now}
         self._listed = {member.name: member for member in index.members}
         self._spans = spans_of(index.members)
-        self._unchanged = {
-            member.name
-            for member in now
-            if (listed := self._listed.get(member.name))
-            and listed.checksum is not None
-            and Scope(root).is_unchanged(listed, member)
-            and (not is_thorough or is_closed(root.join(member.name)))
-        }
+        unchanged = Scope(root).closed_and_unchanged(index.members, now)
+        self._unchanged = {n for n in unchanged if not is_thorough or is_closed(root.join(n))}
 
     def losses(self) -> Iterator[Loss]:
         for listed in filter(self._is_suspect, self._index.members):
@@ -274,7 +263,7 @@ class _Comparison:
 
     def _is_in_linked_store(self, name: str) -> bool:
         """Changes to a linked store leave no note here, so only its own index can judge it."""
-        if not backend_of(self._root).is_local:
+        if not self._root.is_local:
             return False
         folders = (self._root.join(str(at)) for at in reversed(PurePosixPath(name).parents[:-1]))
         linked = dropwhile(lambda folder: not os.path.islink(folder.path), folders)
@@ -322,9 +311,7 @@ class _Comparison:
         """Returns an id whose removed or overwritten array has come back, if there is one."""
         span, mtime_ns = self._spans[listed.name], self._now[listed.name].mtime_ns
         # A file with other arrays may be an update, so only its time shows that it is older.
-        is_older = (
-            backend_of(self._root).is_local and mtime_ns < listed.mtime_ns and not listing.pending
-        )
+        is_older = self._root.is_local and mtime_ns < listed.mtime_ns and not listing.pending
         had_removals = listed.has_removals and (
             listed.checksum is not None or not listing.has_removals
         )
@@ -335,7 +322,7 @@ class _Comparison:
                     return ids[int(at)]
         if not is_older:
             return None
-        known = self._index.checksums(span)
+        known = {entry.checksum for entry in self._index.listed(span)}
         return next((entry.id for entry in listing.entries() if entry.checksum not in known), None)
 
     @cached_property

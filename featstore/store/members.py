@@ -7,13 +7,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from featstore.archive.listing import check_is_archive
-from featstore.errors import (
-    AccessError,
-    FeatstoreError,
-    MissingFileError,
-    UsageError,
-    quoted,
-)
+from featstore.errors import AccessError, FeatstoreError, MissingFileError, UsageError, quoted
 from featstore.format.archive_index import TRAILER_SIZE, parse_trailer
 from featstore.format.blocks import is_unstarted
 from featstore.storage.access import (
@@ -56,6 +50,10 @@ class Scope(NamedTuple):
     files: Mapping[str, Location] | None = None  # None for every archive under the root
     folders: tuple[Location, ...] = ()  # the folders that the user named, whose files are included
 
+    @property
+    def named_folders(self) -> tuple[Location, ...]:
+        return self.folders if self.files else (self.root,)
+
     def locate(self, name: str) -> Location:
         return self.files[name] if self.files else self.root.join(name)
 
@@ -85,6 +83,12 @@ class Scope(NamedTuple):
                 return has_listed_end(source, listed)
         except FeatstoreError:
             return False
+
+    def closed_and_unchanged(self, listed: list[Member], now: list[Member]) -> dict[str, Member]:
+        """Returns, by name, the listed archives that were closed and have not changed since."""
+        closed = {member.name: member for member in listed if member.checksum is not None}
+        pairs = ((closed[member.name], member) for member in now if member.name in closed)
+        return {old.name: old for old, new in pairs if self.is_unchanged(old, new)}
 
 
 def has_listed_end(archive: Source, listed: Member) -> bool:
@@ -117,9 +121,9 @@ def _scope_of(files: list[Location]) -> Scope:
             if not is_unstarted(file.start):
                 check_is_archive(file)
         return Scope(files[0].parent, {files[0].basename: files[0]})
-    if len({backend_of(file).is_local for file in files}) > 1:
+    if len({file.is_local for file in files}) > 1:
         raise UsageError("a store's archives must be all local or all remote.")
-    if not backend_of(files[0]).is_local:  # Each URL may have a signature of its own.
+    if not files[0].is_local:  # Each URL may have a signature of its own.
         return Scope(files[0].parent, {file.name.replace("://", "/"): file for file in files})
     paths = {os.path.abspath(file.path): file for file in files}
     try:
@@ -149,7 +153,7 @@ def _expand(location: Location, folders: list[Location]) -> Iterator[Location]:
         for match in found:
             if match.basename.endswith(SUFFIX) or is_folder(match):
                 yield from _expand(match, folders)
-    elif not backend_of(location).is_local or exists(location):
+    elif not location.is_local or exists(location):
         yield location
     elif exists(location.with_suffix(SUFFIX)):  # A writer adds the suffix to its path.
         yield location.with_suffix(SUFFIX)
@@ -180,7 +184,7 @@ def is_store(location: Location) -> bool:
 
 def stored_index(root: Location, is_suspect: bool = False) -> StoreIndex | None:
     """Opens a store's index, if it is valid. `is_suspect` downloads a remote one again."""
-    if backend_of(root).is_local:
+    if root.is_local:
         return try_index(root.join(INDEX_NAME).path)
     return open_remote_index(root.join(INDEX_NAME), is_suspect)
 
@@ -303,7 +307,7 @@ def shadowing_warning(folder: Location) -> str | None:
     """Returns a warning if a local folder's name also stands for an archive beside it."""
     archive = folder.path + SUFFIX
     # Every `open` asks this, and `access` is the quickest way to learn that there is no such file.
-    if not (backend_of(folder).is_local and os.access(archive, os.F_OK)) or os.path.isdir(archive):
+    if not (folder.is_local and os.access(archive, os.F_OK)) or os.path.isdir(archive):
         return None
     with suppress(FeatstoreError, OSError):  # as after `featstore convert NAME.lca -o NAME`
         is_newer = os.path.getmtime(folder.join(SETTINGS_NAME).path) >= os.path.getmtime(archive)
@@ -332,7 +336,7 @@ def disagreement(name: str, values: dict[str, Any]) -> str | None:
 def mixture_warning(scope: Scope, archives: Iterable[str]) -> str | None:
     """Returns a warning if the scope combines stores that hold different features."""
     folders = {str(folder): folder for folder in scope.folders}
-    if scope.files is None or backend_of(scope.root).is_local:
+    if scope.files is None or scope.root.is_local:
         one_in_each = {name.rpartition("/")[0]: name for name in archives}
         folders |= {str(at.parent): at.parent for at in map(scope.locate, one_in_each.values())}
     attrs = {}

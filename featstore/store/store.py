@@ -382,7 +382,10 @@ class Store(Mapping[str, Value]):
             )
         first = list(islice(rest := iter(chosen), 1))
         if first and not isinstance(first[0], str | bytes):
-            return as_positions([*first, *rest] if rest is chosen else chosen, len(self))
+            positions = as_positions([*first, *rest] if rest is chosen else chosen, len(self))
+            if len(positions) == len(self) > 2 and positions.max() <= 1:
+                raise UsageError("a mask holds True and False, not 0 and 1. Give `mask == 1`.")
+            return positions
         ids = chain(first, rest)
         pages = iter(lambda: self._samples.first.positions_of(list(islice(ids, PAGE_IDS))), [])
         return np.fromiter(chain.from_iterable(pages), np.int64)
@@ -462,7 +465,8 @@ class Store(Mapping[str, Value]):
         if len(view.sources) > 1:
             kind = "concatenated "
         kind = field_label(viewed_field(self).name, after=" of ") + kind
-        held = f"samples of {listed(self.fields)}" if self.fields else "arrays"
+        held = ("sample" if self.fields else "array") + ("" if len(self) == 1 else "s")
+        held += f" of {listed(self.fields)}" if self.fields else ""
         return (
             f"<{kind}Store {str(view.catalog.scope.root)!r}: {len(self):,} {held}, "
             f"{archives:,} {'archive' if archives == 1 else 'archives'}>"

@@ -294,6 +294,7 @@ def test_bad_ids_values_and_folders_are_refused(folder, tmp_path):
         (lambda: cache.get("b", lambda: None), "cannot store 'b'"),
         (lambda: cache.get("b", lambda: {"y": 1}), "field 'y', which the cache lacks"),
         (lambda: FeatureCache(folder).put("b", row(0)), "has no fields"),
+        (lambda: cache.get("b", lambda: (MATRIX, MATRIX)), "a tuple of arrays"),
         (lambda: FeatureCache("s3://bucket/cache"), "not a URL"),
     ]:
         with pytest.raises(featstore.UsageError, match=message):

@@ -79,7 +79,7 @@ def test_positions_count_within_a_view(store):
     assert view.ids == IDS[-2:] and view.column("text") == COLUMNS["text"][-2:]
 
 
-@pytest.mark.parametrize("chosen", [[COUNT], [True, False], [0.5], 3])
+@pytest.mark.parametrize("chosen", [[COUNT], [True, False], [0.5], 3, np.arange(COUNT) % 2])
 def test_select_refuses_what_names_no_items(store, chosen):
     with pytest.raises((IndexError, UsageError)):
         store.select(chosen)

@@ -16,19 +16,19 @@ import numpy as np
 from featstore.errors import StaleIndexError
 from featstore.format.blocks import crc32c
 from featstore.format.fields import PLAIN_FIELDS, Fields, pack_fields, parse_fields
-from featstore.format.layout import Array
 
 BLOCK_BITS = 16
-ROW = struct.Struct("<QQIIIH2x")  # text offset, id hash, key size, checksum, archive, id size
-ROW_DTYPE = [
-    ("text", "<u8"),
-    ("id_hash", "<u8"),
-    ("key_size", "<u4"),
-    ("checksum", "<u4"),
-    ("archive", "<u4"),
-    ("id_size", "<u2"),
-    ("unused", "<u2"),
-]
+ROW_DTYPE = np.dtype(
+    [
+        ("text", "<u8"),  # the offset of the record's id, which its key follows
+        ("id_hash", "<u8"),
+        ("key_size", "<u4"),
+        ("checksum", "<u4"),
+        ("archive", "<u4"),
+        ("id_size", "<u2"),
+        ("unused", "<u2"),
+    ]
+)
 MAX_ARRAYS = 2**32 - 1
 
 _MAGIC = b"\x89FSX\r\n\x1a\n"
@@ -62,8 +62,7 @@ COLUMN_DTYPE = np.dtype(
     [("offset", "<u8"), ("layout_size", "<u4"), ("parameters_size", "<u4"), ("frames", "<u4")]
 )
 NAME_DTYPE = np.dtype([("tag", "u1"), ("position", "<u4")])
-_TRAILER = struct.Struct("<QQQQII")
-TRAILER_SIZE = _TRAILER.size
+PACK_TRAILER = struct.Struct("<QQQQII")
 
 
 class Member(NamedTuple):
@@ -100,7 +99,7 @@ class Header(NamedTuple):
 
     def sections(self) -> "Sections":
         rows = HEADER_SIZE + self.text_size + -self.text_size % 8
-        lengths = rows + ROW.size * self.arrays
+        lengths = rows + ROW_DTYPE.itemsize * self.arrays
         order = lengths + 8 * self.arrays
         buckets = order + 4 * self.arrays
         members = buckets + 4 * (2**self.bucket_bits + 1)
@@ -206,19 +205,3 @@ class PackTrailer(NamedTuple):
             4 * (2**self.bucket_bits + 1),
             NAME_DTYPE.itemsize * self.names,
         ]
-
-
-def pack_trailer(trailer: PackTrailer) -> bytes:
-    return _TRAILER.pack(*trailer)
-
-
-def parse_trailer(data: bytes) -> PackTrailer:
-    return PackTrailer(*_TRAILER.unpack(data))
-
-
-def buckets_of(hashes: Array, bits: int) -> Array:
-    return (hashes >> np.uint64(32) >> np.uint64(32 - bits)).astype(np.int64)
-
-
-def tags_of(hashes: Array) -> Array:
-    return (hashes >> np.uint64(32)).astype(np.uint8)

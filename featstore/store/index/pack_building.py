@@ -32,15 +32,13 @@ from featstore.store.index.format import (
     COLUMN_DTYPE,
     NAME_DTYPE,
     NUMBERED,
+    PACK_TRAILER,
     RUN_DTYPE,
-    TRAILER_SIZE,
     VARIED,
     PackTrailer,
-    buckets_of,
-    pack_trailer,
-    tags_of,
+    spans_of,
 )
-from featstore.store.index.reader import PackedIndex, StoreIndex
+from featstore.store.index.reader import StoreIndex
 
 _AT_ONCE, _BYTES_AT_ONCE = 256, 2**24  # limits on the descriptors that are fetched together
 _POSITION = np.uint64(2**32 - 1)
@@ -108,7 +106,9 @@ class PackSection:
             hashes = np.arange(ids.start, ids.stop, dtype="<u8")[listed.is_listed]
         else:
             hashes = ids.hashes()[listed.is_listed]
-            self._names += candidates(hashes, np.arange(position, position + len(hashes))).tobytes()
+            # The upper half of an id's hash is joined to its position, so that one sort does both.
+            positions = np.arange(position, position + len(hashes), dtype=np.uint64)
+            self._names += (hashes & ~_POSITION | positions).tobytes()
         runs = []
         for rows in runs_in(listed.is_listed):
             bounds = self._put(all_bounds[rows.start * slots : rows.stop * slots + 1])
@@ -123,13 +123,13 @@ class PackSection:
         return hashes
 
     def size(self) -> int:
-        return sum(self._trailer(0).sizes()) + TRAILER_SIZE if self.rows else 0
+        return sum(self._trailer(0).sizes()) + PACK_TRAILER.size if self.rows else 0
 
     def write(self, file: IO[bytes], ids_checksum: int) -> Array:
-        """Writes the section, and returns the `candidates` of the rows that share a hash."""
+        """Writes the section, and returns the positions of the rows that share a hash."""
         suspects = [np.empty(0, np.uint64)]
         if self._data is None:
-            return suspects[0]
+            return np.empty(0, np.int64)
         trailer = self._trailer(ids_checksum)
         self._data.seek(0)
         shutil.copyfileobj(self._data, file)
@@ -138,7 +138,8 @@ class PackSection:
         names.sort()
         counts = np.zeros(2**trailer.bucket_bits + 1, "<u4")
         for start in range(0, len(names), PAGE_ROWS):
-            buckets = buckets_of(names[start : start + PAGE_ROWS], trailer.bucket_bits)
+            tops = (names[start : start + PAGE_ROWS] >> np.uint64(32)).astype(np.int64)
+            buckets = tops >> (32 - trailer.bucket_bits)
             found = np.bincount(buckets - buckets[0]).astype("<u4")
             counts[buckets[0] + 1 : buckets[-1] + 2] += found
             part = names[start : start + PAGE_ROWS + 1]
@@ -148,10 +149,13 @@ class PackSection:
         for start in range(0, len(names), PAGE_ROWS):
             part = names[start : start + PAGE_ROWS]
             entries = np.empty(len(part), NAME_DTYPE)
-            entries["tag"], entries["position"] = tags_of(part), part & _POSITION
+            entries["tag"], entries["position"] = (
+                (part >> np.uint64(32)).astype("u1"),
+                part & _POSITION,
+            )
             file.write(entries.tobytes())
-        file.write(pack_trailer(trailer))
-        return np.sort(np.concatenate(suspects))
+        file.write(PACK_TRAILER.pack(*trailer))
+        return (np.concatenate(suspects) & _POSITION).astype(np.int64)
 
     def _trailer(self, ids_checksum: int) -> PackTrailer:
         counts = len(self._runs) // RUN_DTYPE.itemsize, len(self._columns), len(self._names) // 8
@@ -182,12 +186,6 @@ class PackSection:
         return offset
 
 
-def candidates(hashes: Array, positions: Array) -> Array:
-    """Joins the upper half of each id's hash with its position, so that one sort groups them."""
-    joined: Array = hashes & ~_POSITION | positions.astype(np.uint64)
-    return joined
-
-
 def read_packs(
     source: Source, packs: Sequence[list[Entry]], fields: Fields
 ) -> Iterator[ListedPack | CorruptError]:
@@ -211,23 +209,16 @@ def read_packs(
 
 def rows_in_index(index: StoreIndex | None, archive: str, entry: Entry) -> list[IndexedRows]:
     """Returns an entry's rows from an index that was built before their pack was damaged."""
-    numbers = [
-        n for n, member in enumerate(index.members if index else ()) if member.name == archive
-    ]
-    if not (isinstance(index, PackedIndex) and numbers):
+    if not (index and index.packs):
         return []
+    kept = []
     with suppress(CorruptError):
-        run = parse_run_key(entry.key)
-        found = []
-        for number in index.packs.runs_of_pack(numbers[0], run.payload, entry.checksum):
-            own, has_attrs = index.packs.run(number)
-            if run.first <= own.first < run.first + entry.frames:
-                ids, columns, bounds = index.packs.contents_of(number)
-                everything = np.ones(count_of(ids), bool)
-                found.append(
-                    IndexedRows(own, entry.checksum, ids, columns, bounds, has_attrs, everything)
-                )
-        return found
+        for number in index.packs.runs_of(entry, spans_of(index.members).get(archive, range(0))):
+            run, has_attrs = index.packs.run(number)
+            ids, columns, bounds = index.packs.contents_of(number)
+            every = np.ones(count_of(ids), bool)
+            kept.append(IndexedRows(run, entry.checksum, ids, columns, bounds, has_attrs, every))
+        return kept
     return []
 
 

@@ -1,5 +1,6 @@
-"""The section of a store index that lists packed rows. It is checked here, and then the kernel
-looks rows up in it (native/pack_index.h).
+"""Checks and reads the section of a store index that lists packed rows.
+
+The kernel looks rows up in it: see native/pack_index.h.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,19 +11,21 @@ import numpy as np
 
 from featstore.codecs.chunks import find_codec
 from featstore.errors import StaleIndexError
+from featstore.format.archive_index import Entry
 from featstore.format.layout import Array, Layout
-from featstore.format.pack import RowRun, parse_layouts
+from featstore.format.pack import RowRun, parse_layouts, parse_run_key
 from featstore.format.row_ids import RowIds, Strings
-from featstore.lazy import cached_property
 from featstore.native import kernel
 from featstore.reading.requests import RowCoding, Rows
 from featstore.store.index.format import (
     COLUMN_DTYPE,
     MAX_ARRAYS,
     NUMBERED,
+    PACK_TRAILER,
     RUN_DTYPE,
-    TRAILER_SIZE,
-    parse_trailer,
+    Header,
+    Member,
+    PackTrailer,
 )
 
 # Reading a scattered row's bounds takes a system call, just as reading its values does. So a
@@ -45,22 +48,12 @@ class PackTables:
     """The section of a store index that lists packed rows. Threads may share one."""
 
     def __init__(
-        self,
-        tables: kernel.native.IndexTables,
-        start: int,
-        size: int,
-        records: int,
-        archives: Array,
-        slots: int,
+        self, tables: kernel.native.IndexTables, header: Header, members: list[Member], slots: int
     ) -> None:
-        """`archives` has the size of each archive, in bytes."""
+        start, end = header.sections().packs, header.packs_size - PACK_TRAILER.size
         self._tables, self._start = tables, start
-        trailer = parse_trailer(self._read(size - TRAILER_SIZE, TRAILER_SIZE))
-        if (
-            sum(sizes := trailer.sizes()) + TRAILER_SIZE != size
-            or not trailer.runs
-            or trailer.slots != slots
-        ):
+        trailer = PackTrailer(*PACK_TRAILER.unpack(self._read(end, PACK_TRAILER.size)))
+        if sum(sizes := trailer.sizes()) != end or not trailer.runs or trailer.slots != slots:
             raise _malformed()
         _, *at, buckets, names, _ = accumulate(sizes, initial=0)
         runs, numbers, columns = map(self._read, at, sizes[1:])
@@ -73,12 +66,13 @@ class PackTables:
         self._records_before = self._firsts - self._rows_before[:-1]
         self.rows, self.ids_checksum = int(self._rows_before[-1]), trailer.ids_checksum
         if (
-            (np.diff(self._records_before, prepend=0, append=records) < 0).any()
-            or self._runs["archive"].max() >= len(archives)
+            (np.diff(self._records_before, prepend=0, append=header.arrays) < 0).any()
+            or self._runs["archive"].max() >= len(members)
             or self._column_of.max() >= trailer.columns
         ):
             raise _malformed()
         # The bytes that each run may span, to check sizes against before allocating them.
+        archives = np.array([min(member.size, 2**62) for member in members], np.int64)
         payloads = self._runs["payload"]
         room = np.maximum(archives[self._runs["archive"]] - np.maximum(payloads, 0), 0)
         room[payloads < 0] = 0
@@ -106,17 +100,29 @@ class PackTables:
         payload, size, first, has_attrs = (int(self._runs[name][number]) for name in names)
         return RowRun(payload - size, payload, first), bool(has_attrs)
 
-    def runs_of_pack(self, archive: int, payload: int, seal: int) -> list[int]:
-        runs = self._runs
-        is_own = (
-            (runs["archive"] == archive) & (runs["payload"] == payload) & (runs["seal"] == seal)
-        )
-        numbers: list[int] = np.flatnonzero(is_own).tolist()
-        return numbers
+    def positions_of(self, run: int) -> Array:
+        return np.arange(self._firsts[run], self._firsts[run] + self._counts[run])
+
+    def entry(self, run: int) -> Entry:
+        (id,) = self._tables.ids([int(self._firsts[run])])
+        return Entry(id, self.run(run)[0].key, int(self._counts[run]), int(self._runs["seal"][run]))
+
+    def runs_in(self, span: range) -> range:
+        """Returns the runs of the archive that has these positions."""
+        return range(*self._firsts.searchsorted([span.start, span.stop]).tolist())
+
+    def runs_of(self, entry: Entry, span: range) -> list[int]:
+        """Returns the runs into which removals have cut an entry of the archive at `span`."""
+        run, own = parse_run_key(entry.key), self.runs_in(span)
+        payloads = self._runs["payload"][own.start : own.stop]  # ascending within an archive
+        runs = own.start + np.arange(*payloads.searchsorted([run.payload, run.payload + 1]))
+        rows = self._runs["first"][runs] - run.first
+        is_own = (self._runs["seal"][runs] == entry.checksum) & (rows >= 0) & (rows < entry.frames)
+        return [*runs[is_own].tolist()]
 
     def contents_of(self, run: int) -> tuple[RowIds, list[tuple[Layout, bytes]], Array]:
         """Returns a run's ids, each column's layout and parameters, and its slots' bounds."""
-        positions = self._firsts[run] + np.arange(self._counts[run])
+        positions = self.positions_of(run)
         found = self._tables.entries_at(positions, MAX_ARRAYS)[-1]
         assert found
         rows = Rows(found[0], list(map(self.coding, found[1])))
@@ -133,18 +139,18 @@ class PackTables:
         sizes = np.empty(len(positions), np.int64)
         return Strings.sized(self._tables.joined_ids(positions, sizes), sizes)
 
-    def overlaps(self) -> Iterator[tuple[int, int]]:
-        """Yields the positions of two rows with the same number, wherever two runs overlap."""
-        starts, runs = self._numbered
-        for at in np.flatnonzero(np.diff(starts) < self._counts[runs[:-1]]):
-            first = self._firsts[runs[at]] + starts[at + 1] - starts[at]
-            yield int(first), int(self._firsts[runs[at + 1]])
+    def overlaps(self) -> Array:
+        """Returns the positions of two rows with the same number, wherever two runs overlap."""
+        runs = np.flatnonzero(self._runs["id_size"] == NUMBERED)
+        runs = runs[np.argsort(self._runs["ids"][runs], kind="stable")]
+        gaps = np.diff(self._runs["ids"][runs])
+        at = np.flatnonzero(gaps < self._counts[runs[:-1]])
+        return np.concatenate([self._firsts[runs[at]] + gaps[at], self._firsts[runs[at + 1]]])
 
-    def named_beside_numbered(self) -> list[range]:
-        """Returns the positions of the rows whose ids are text, if other rows are numbered."""
-        is_named = (self._runs["id_size"] != NUMBERED) & bool(len(self._numbered[1]))
-        firsts = self._firsts[is_named]
-        return list(map(range, firsts.tolist(), (firsts + self._counts[is_named]).tolist()))
+    def named_beside_numbered(self) -> Iterator[Array]:
+        """Yields the positions of each run whose ids are text, if other runs are numbered."""
+        is_named = self._runs["id_size"] != NUMBERED
+        return map(self.positions_of, () if is_named.all() else np.flatnonzero(is_named).tolist())
 
     def lengths(self, slot: int, of_records: Array) -> Array:
         """Returns one slot's length in every item. If all are equal, the array takes no memory."""
@@ -160,13 +166,6 @@ class PackTables:
     def have_equal_frames(self, slots: Sequence[int]) -> bool:
         frames = self._columns["frames"][self._column_of[list(slots)]]
         return bool((frames == frames[0]).all())
-
-    @cached_property
-    def _numbered(self) -> tuple[Array, Array]:
-        """The first number of each numbered run in ascending order, and the runs in that order."""
-        runs = np.flatnonzero(self._runs["id_size"] == NUMBERED)
-        runs = runs[np.argsort(self._runs["ids"][runs], kind="stable")]
-        return self._runs["ids"][runs], runs
 
     def coding(self, number: int) -> RowCoding:
         if (column := self._cache.get(number)) is None:

@@ -8,11 +8,13 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from featstore.errors import MissingFileError, StaleIndexError
+from featstore.format.archive_index import Entry
 from featstore.format.blocks import crc32c
 from featstore.format.fields import PLAIN, PLAIN_FIELDS, Field
 from featstore.format.layout import Array
@@ -27,7 +29,6 @@ from featstore.storage.location import Location
 from featstore.store.index.format import (
     BLOCK_BITS,
     HEADER_SIZE,
-    ROW,
     ROW_DTYPE,
     Member,
     parse_header,
@@ -37,22 +38,6 @@ from featstore.store.index.pack_tables import PackTables
 from featstore.system import OwnedFile, open_descriptor, read_at
 
 Positions = Sequence[int] | Array
-
-
-class IndexFile:
-    """The open file of a store index, and its header."""
-
-    def __init__(self, fd: int) -> None:
-        """Takes ownership of the file descriptor."""
-        self.fd, self._owner = fd, OwnedFile(fd)
-        self.start = self.read(0, HEADER_SIZE)
-        self.header = parse_header(self.start, os.fstat(fd).st_size)
-
-    def read(self, offset: int, size: int) -> bytes:
-        try:
-            return read_at(self.fd, offset, size)
-        except OSError:  # On NFS, a replaced file's descriptors go stale.
-            raise StaleIndexError("it was replaced.") from None
 
 
 class IndexEntries(NamedTuple):
@@ -66,28 +51,38 @@ class IndexEntries(NamedTuple):
 
 
 class StoreIndex:
-    """An open store index that lists only records. Threads may share one.
+    """An open store index. Threads may share one.
 
     Every method raises `StaleIndexError` if it meets damage, or if the file has changed.
     """
 
-    def __init__(self, file: IndexFile) -> None:
-        self._file, header = file, file.header
-        self.fd, self.header = file.fd, file.start
-        self.flags, self.contents, self.records = header.flags, header.contents, header.arrays
-        self.count = self.records
-        self.sections = at = header.sections()
-        checksums = file.read(at.table, at.end - at.table)
+    def __init__(self, fd: int) -> None:
+        """Takes ownership of the file descriptor."""
+        self.fd, self._owner = fd, OwnedFile(fd)
+        try:
+            self.header = read_at(fd, 0, HEADER_SIZE)
+            header = parse_header(self.header, os.fstat(fd).st_size)
+            self.sections = at = header.sections()
+            checksums = read_at(fd, at.table, at.end - at.table)
+        except OSError:  # On NFS, a replaced file's descriptors go stale.
+            raise StaleIndexError("it was replaced.") from None
         if crc32c(checksums) != header.table_checksum:
             raise StaleIndexError("its table of checksums is damaged.")
+        self.flags, self.contents, self.records = header.flags, header.contents, header.arrays
         sizes = self.records, header.bucket_bits, BLOCK_BITS
         offsets = at.rows, at.order, at.buckets, at.table
-        self.tables = tables = kernel.native.IndexTables(self.fd, *sizes, offsets, checksums)
+        self.tables = tables = kernel.native.IndexTables(fd, *sizes, offsets, checksums)
         self.read = tables.read  # a range of the file, whose blocks it checks
         self.find = tables.find  # each id's position, or -1
         self.ids_at, self.stored_sizes = tables.ids, tables.stored_sizes
         self.members = parse_members(self.read(at.members, header.members_size))
         self.fields = next((one.fields for one in self.members if one.arrays), PLAIN_FIELDS)
+        self.packs = None
+        if header.packs_size:
+            self.packs = PackTables(tables, header, self.members, len(self.fields))
+        self.count = self.records + (self.packs.rows if self.packs else 0)
+        if sum(member.arrays for member in self.members) != self.count:
+            raise StaleIndexError("its list of archives is malformed.")
 
     def entries_at(self, positions: Positions) -> IndexEntries:
         *entries, rows = self.tables.entries_at(positions, len(self.members))
@@ -98,18 +93,36 @@ class StoreIndex:
 
     def rows_of(self, table: Array, numbers: list[int]) -> Rows:
         """Completes what `tables` gives for packed rows."""
-        raise NotImplementedError
+        assert self.packs
+        return Rows(table, list(map(self.packs.coding, numbers)), self.packs.run)
+
+    def is_row(self, positions: Array) -> Array:
+        return self.packs.at(positions).is_row if self.packs else np.zeros(len(positions), bool)
+
+    def listed(self, span: range) -> Iterator[Entry]:
+        """Yields an archive's entries as its own index has them, but a record's frames are 0."""
+        for start in span[::PAGE_IDS]:
+            page = np.arange(start, min(start + PAGE_IDS, span.stop))
+            page = page[~self.is_row(page)]
+            found = self.entries_at(page)
+            checksums = (one for _, one in FINGERPRINT.iter_unpack(found.fingerprints or b""))
+            yield from map(Entry, self.ids_at(page), found.keys, repeat(0), checksums)
+        if self.packs:
+            yield from map(self.packs.entry, self.packs.runs_in(span))
 
     def lengths(self, field: Field) -> Array:
         """Returns every item's length in an array field."""
         if field == PLAIN:
-            return np.frombuffer(self.read(self.sections.lengths, 8 * self.records), "<i8")
-        frames = np.empty(self.records, np.int64)
-        self.tables.frames_in_slot(field.slot, frames)
-        return frames
+            frames = np.frombuffer(self.read(self.sections.lengths, 8 * self.records), "<i8")
+        else:
+            frames = np.empty(self.records, np.int64)
+            self.tables.frames_in_slot(field.slot, frames)
+        return self.packs.lengths(field.slot, frames) if self.packs else frames
 
     def have_equal_frames(self, slots: Sequence[int]) -> bool:
         """Returns whether these fields are equally long in every sample."""
+        if self.packs and not self.packs.have_equal_frames(slots):
+            return False
         return self.tables.have_equal_frames(slots, self.records)
 
     def lengths_at(self, position: int) -> list[int]:
@@ -120,97 +133,34 @@ class StoreIndex:
             return [entries.rows.codings_of(0)[slot].layout.frames for slot in slots]
         if self.fields != PLAIN_FIELDS:
             return [parse_sample_key(entries.keys[0]).slots[slot].frames for slot in slots]
-        at = self.sections.lengths + 8 * self._record_at(position)
-        return [int.from_bytes(self.read(at, 8), "little")]
-
-    def _record_at(self, position: int) -> int:
-        return position
+        record = int(self.packs.at(np.array([position])).records[0]) if self.packs else position
+        return [int.from_bytes(self.read(self.sections.lengths + 8 * record, 8), "little")]
 
     def ids_checksum(self, positions: Array | None) -> int:
         """Returns a checksum of the ids and their order, whichever archives hold them."""
+        if self.packs:
+            chosen = b"" if positions is None else positions.astype("<u4").tobytes()
+            return crc32c(chosen, self.packs.ids_checksum)
         hashes = np.empty(self.count, "<u8")
         for start in range(0, self.count, PAGE_ROWS):
             part = hashes[start : start + PAGE_ROWS]
-            rows = self.read(self.sections.rows + ROW.size * start, ROW.size * len(part))
-            part[:] = np.frombuffer(rows, ROW_DTYPE)["id_hash"]
+            part[:] = self.record_rows(start, len(part))["id_hash"]
         return crc32c((hashes if positions is None else hashes[positions]).tobytes())
 
-    def checksums(self, span: range) -> set[int]:
-        """Returns the checksums of the entries at these positions. A pack's rows share one."""
-        found: set[int] = set()
-        for start in span[::PAGE_IDS]:
-            entries = self.entries_at(range(start, min(start + PAGE_IDS, span.stop)))
-            found.update(
-                checksum for _, checksum in FINGERPRINT.iter_unpack(entries.fingerprints or b"")
-            )
-            found.update(entries.rows.seals.tolist() if entries.rows else ())
-        return found
+    def record_rows(self, start: int, count: int) -> Array:
+        size = ROW_DTYPE.itemsize
+        return np.frombuffer(self.read(self.sections.rows + size * start, size * count), ROW_DTYPE)
 
     def check_all(self) -> None:
         self.tables.test(HEADER_SIZE, self.sections.table - HEADER_SIZE)
         self.read(HEADER_SIZE, 0)  # This checks that the file is unchanged.
 
 
-class PackedIndex(StoreIndex):
-    """An open store index that lists packed rows, and perhaps records among them."""
-
-    def __init__(self, file: IndexFile) -> None:
-        super().__init__(file)
-        section = self.sections.packs, file.header.packs_size
-        sizes = np.array([min(member.size, 2**62) for member in self.members], np.int64)
-        self.packs = PackTables(self.tables, *section, self.records, sizes, len(self.fields))
-        self.count += self.packs.rows
-
-    def rows_of(self, table: Array, numbers: list[int]) -> Rows:
-        packs, codings = self.packs, []
-        for number in numbers:
-            codings.append(packs.coding(number))
-        return Rows(table, codings, packs.run)
-
-    def _record_at(self, position: int) -> int:
-        return int(self.packs.at(np.array([position])).records[0])
-
-    def lengths(self, field: Field) -> Array:
-        return self.packs.lengths(field.slot, super().lengths(field))
-
-    def have_equal_frames(self, slots: Sequence[int]) -> bool:
-        return self.packs.have_equal_frames(slots) and super().have_equal_frames(slots)
-
-    def ids_checksum(self, positions: Array | None) -> int:
-        chosen = b"" if positions is None else positions.astype("<u4").tobytes()
-        return crc32c(chosen, self.packs.ids_checksum)
-
-    def repeats_across_kinds(self) -> Iterator[tuple[int, int]]:
-        """Yields pairs of positions with the same id, among those that no hash is compared for.
-
-        These are a record and a row, or a numbered row and any other row.
-        """
-        yield from self.packs.overlaps()
-        for start in range(0, self.records, PAGE_IDS):
-            numbers = np.arange(start, min(start + PAGE_IDS, self.records))
-            yield from self._among_rows(self.packs.positions_of_records(numbers), with_named=True)
-        for run in self.packs.named_beside_numbered():
-            yield from self._among_rows(np.array(run), with_named=False)
-
-    def _among_rows(self, page: Array, *, with_named: bool) -> Iterator[tuple[int, int]]:
-        others = self.tables.find_rows(self.ids_at(page), with_named)
-        return (pair for pair in zip(page.tolist(), others, strict=True) if pair[1] >= 0)
-
-
-def open_index(fd: int) -> StoreIndex:
-    """Opens an index of either kind, and takes ownership of the file descriptor."""
-    file = IndexFile(fd)
-    index = PackedIndex(file) if file.header.packs_size else StoreIndex(file)
-    if sum(member.arrays for member in index.members) != index.count:
-        raise StaleIndexError("its list of archives is malformed.")
-    return index
-
-
 def try_index(path: str) -> StoreIndex | None:
     """Opens the index at this path, or returns None if it is missing or damaged."""
     with suppress(OSError, StaleIndexError):
         if os.path.isfile(path):
-            return open_index(open_descriptor(path, os.O_RDONLY))
+            return StoreIndex(open_descriptor(path, os.O_RDONLY))
     return None
 
 
@@ -238,7 +188,7 @@ def open_remote_index(location: Location, is_suspect: bool = False) -> StoreInde
         draft = temporary_draft()
     with draft, suppress(StaleIndexError):
         backend_of(location).download(location, draft.file)
-        index = open_index(os.dup(draft.file.fileno()))
+        index = StoreIndex(os.dup(draft.file.fileno()))
         index.check_all()
         with suppress(OSError):
             draft.publish(path)

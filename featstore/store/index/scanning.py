@@ -9,25 +9,19 @@ from featstore.format.listed import Listed
 from featstore.format.record import FINGERPRINT
 from featstore.groups import Scan
 from featstore.reading.stored_columns import Pack, PackedRows
-from featstore.reading.stored_groups import (
-    ScanRequest,
-    record_groups,
-    row_groups,
-)
+from featstore.reading.stored_groups import ScanRequest, record_groups, row_groups
 from featstore.runs import PAGE_RECORDS, stretches
 from featstore.storage.handles import HandleCache
 from featstore.storage.location import Location
 from featstore.store.index.format import Member
-from featstore.store.index.reader import PackedIndex, StoreIndex
+from featstore.store.index.reader import StoreIndex
 
 Locate = Callable[[Member], Location]
 
 
 def pages_of(positions: Array, index: StoreIndex) -> list[Array]:
     """Cuts positions into pages for `scan_page`. A page has only rows, or only records."""
-    is_row, pages = np.zeros(len(positions), bool), list[Array]()
-    if isinstance(index, PackedIndex):
-        is_row = index.packs.at(positions).is_row
+    is_row, pages = index.is_row(positions), list[Array]()
     for first, end in stretches(np.diff(is_row), len(positions)):
         step = end - first if is_row[first] else PAGE_RECORDS
         pages += (positions[at : min(at + step, end)] for at in range(first, end, step))
@@ -36,7 +30,7 @@ def pages_of(positions: Array, index: StoreIndex) -> list[Array]:
 
 def scan_page(page: Array, locate: Locate, request: ScanRequest, index: StoreIndex) -> Scan:
     """Looks up a page now, and returns a scan of it that no longer needs the index."""
-    if isinstance(index, PackedIndex) and index.packs.at(page[:1]).is_row[0]:
+    if index.is_row(page[:1])[0]:
         return row_groups(_look_up_rows(page, locate, request.handles, index), request)
     return record_groups(_look_up_records(page, locate, index), index.fields, request)
 
@@ -57,11 +51,11 @@ def _look_up_records(
 
 
 def _look_up_rows(
-    positions: Array, locate: Locate, handles: HandleCache, index: PackedIndex
+    positions: Array, locate: Locate, handles: HandleCache, index: StoreIndex
 ) -> PackedRows:
-    found, entries = index.packs.at(positions), index.entries_at(positions)
-    located = entries.rows
-    assert located
+    entries = index.entries_at(positions)
+    assert index.packs and entries.rows
+    found, located = index.packs.at(positions), entries.rows
     runs, examples, run_of = np.unique(found.runs, return_index=True, return_inverse=True)
     packs: list[Pack] = []
     numbers: dict[tuple[int, int], int] = {}  # of the packs, by archive and offset
