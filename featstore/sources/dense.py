@@ -34,7 +34,7 @@ _BLOCK_BYTES = 2**24  # of the rows in one group
 
 
 class Dense(NamedTuple):
-    """An n-dimensional array in a file. It is pickled for a worker, and is its own `Fetch`."""
+    """An n-dimensional array in a file. It is pickled for a worker."""
 
     origin: str
     shape: tuple[int, ...]
@@ -45,7 +45,7 @@ class Dense(NamedTuple):
     rest: LeftOut | None = None  # what else is in a file that should hold only this array
     time_axis: int = 0
 
-    def __call__(self, start: int | None, stop: int | None) -> Slice:
+    def fetch(self, start: int | None, stop: int | None) -> Slice:
         layout = _layout(self.shape, self.dtype, self.time_axis)
         if layout is None:
             raise UsageError(f"{self.origin}: shape {self.shape} has no axis {self.time_axis}.")
@@ -88,7 +88,7 @@ NamedArrays = Iterable[tuple[str, Dense | LeftOut]]
 def dense_value(dense: Dense, time_axis: int | None, key: str | None = None) -> Value:
     if time_axis:
         dense = dense._replace(time_axis=time_axis)
-    return Value(dense, _layout(dense.shape, dense.dtype, dense.time_axis), key)
+    return Value(dense.fetch, _layout(dense.shape, dense.dtype, dense.time_axis), key)
 
 
 @lru_cache(4096)  # Arrays that share a layout also share its pickle.
@@ -128,7 +128,7 @@ class RowColumn(Column):
     def fetch(self, item: int, start: int | None = None, stop: int | None = None) -> Slice:
         dense, read = self.dense, partial(_read_row, self.dense, int(self.numbers[item]))
         row = Dense(dense.origin, dense.shape[1:], dense.dtype, read, time_axis=self.time_axis)
-        return row(start, stop)
+        return row.fetch(start, stop)
 
     def select(self, items: Array) -> Column:
         return replace(self, numbers=self.numbers[items])

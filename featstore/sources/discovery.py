@@ -157,7 +157,7 @@ def _is_recipe_root(names: Sequence[str]) -> bool:
 
 def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:
     """Treats the cuts of a Shar shard as a named manifest, through which its tar files are read."""
-    folders, cuts, parts = SharFolders(), set(), set()
+    folders, cuts, parts = SharFolders(), set[str](), set[str]()
     for at in (file.location for file in files):
         with suppress(FeatstoreError):  # Scanning the file reports it.
             name = shar_name(at)

@@ -306,12 +306,14 @@ def test_a_slice_never_joins_an_old_descriptor_to_new_chunks(path, tmp_path, ser
 def test_a_file_that_is_rewritten_after_its_locator_was_read_is_read_again(path, monkeypatch):
     old, new = (np.full((1500, 8), value, np.float32) for value in (2, 3))
     key, read = write_archive(path, {"a": old})["a"], LocalSource.read
+    other = path.with_stem("new")
+    assert write_archive(other, {"a": new})["a"] == key
     os.utime(path, (1, 1))
 
     def rewriting(self, offset, size):
         if offset > offset_of(key):
             monkeypatch.undo()
-            assert write_archive(path, {"a": new}, "w")["a"] == key
+            path.write_bytes(other.read_bytes())
         return read(self, offset, size)
 
     # The kernel's reads cannot be interrupted from here, and both planners share one retry.

@@ -251,11 +251,11 @@ def test_ls_and_info_never_mix_in_an_archive_that_is_replaced(command, kind, cha
 
 
 def test_ls_fails_the_items_of_an_archive_that_is_deleted(monkeypatch):
-    write_archive("s/0", {"first": [1]})
+    write_archive("s/0", {"first": [1], "second": [2]})  # one page
     write_archive("s/a", OLD)
     monkeypatch.setattr(printing, "is_stdout_closed", deleted)
     result = run_cli("ls", "s")
-    assert result.exit_code == 1 and len(result.stdout.splitlines()) == 1
+    assert result.exit_code == 1 and len(result.stdout.splitlines()) == 2
     assert all(f"'{id}'" in result.stderr for id in OLD)
 
 

@@ -11,7 +11,7 @@ import pytest
 import featstore
 from featstore.sources.dense import Dense, scan_named_arrays
 from featstore.sources.files import read_exactly
-from featstore.sources.formats import FORMATS, Format, starts_with
+from featstore.sources.formats import FORMATS, Format
 from samples import assert_same, run_cli
 
 ARRAYS = {"a": np.arange(60, dtype="f4").reshape(20, 3), "b": np.ones((2, 3), "f4")}
@@ -37,7 +37,7 @@ def read_toy(location):
 
 
 # Step 2: its row in the table.
-TOY = Format("toy", (".toy",), starts_with(b"TOY1"), scan_toy)
+TOY = Format("toy", (".toy",), b"TOY1", scan_toy)
 
 
 @pytest.fixture(autouse=True)

@@ -177,7 +177,7 @@ def _fetch_npy(location: Location, start: int | None, stop: int | None) -> Slice
     dense = read_matrix(location)
     if dense.rest and dense.rest.is_failure:  # Lhotse too reads only the file's first array.
         warn(dense.rest.reason)
-    return dense(start, stop)
+    return dense.fetch(start, stop)
 
 
 def _fetch_as_float32(fetch: Fetch, start: int | None, stop: int | None) -> Slice:

@@ -18,8 +18,8 @@ from featstore.sources.choices import Choices
 from featstore.sources.context import Context, SourceFile
 from featstore.sources.dense import Dense, dense_value, numbered_ids, scan_rows
 from featstore.sources.files import borrow_whole
-from featstore.sources.hdf5.nodes import DENSE, GROUP, LILCOM, TEXT, VLEN, Node, Tree
-from featstore.sources.hdf5.reader import TIME_AXIS_ATTR, Hdf5File, hdf5_call
+from featstore.sources.hdf5.nodes import DENSE, GROUP, LILCOM, TEXT, VLEN, Node, Tree, mend_vlen
+from featstore.sources.hdf5.reader import TIME_AXIS_ATTR, hdf5_call
 from featstore.sources.references import References
 from featstore.sources.values import FileScan, Value, array_item, with_versions
 from featstore.storage.changes import FileVersion
@@ -95,7 +95,7 @@ class DatasetScanner:
         time_axis = self._choices.time_axis
         if node.kind == LILCOM:
             self._choices.warn_of_lilcom()
-            return Value(self._reader(node, Hdf5File.fetch), None, node.path, time_axis)
+            return Value(self._reader(node, _fetch_lilcom), None, node.path, time_axis)
         if isinstance(attrs.get(TIME_AXIS_ATTR), int) and not self._choices.transpose:
             recorded = attrs.pop(TIME_AXIS_ATTR)
             time_axis = recorded if time_axis is None else time_axis
@@ -123,13 +123,13 @@ class DatasetScanner:
                 more.append(LeftOut(f"{node.origin}, attribute {quoted(name)}", _HIDDEN_ATTR))
         return inherited | attrs, left_out + more
 
-    def _reader(self, node: Node, method: Any, *arguments: Any) -> "partial[Any]":
-        """Returns a function that calls `method(file, origin, path, ...)` in a worker."""
-        return partial(_call, self._location, method, node.origin, node.path, *arguments)
+    def _reader(self, node: Node, read: Any, *arguments: Any) -> "partial[Any]":
+        """Returns a function that calls `read(location, origin, path, ...)` in a worker."""
+        return partial(read, self._location, node.origin, node.path, *arguments)
 
     def _dense(self, node: Node) -> Dense:
         # Opening a small dataset again would take longer than the rest, so it is read by offset.
-        read = self._reader(node, Hdf5File.read) if node.offset is None else self._location
+        read = self._reader(node, _read_box) if node.offset is None else self._location
         dense = Dense(node.origin, node.shape, node.dtype, read, node.offset or 0)
         return dense.transposed() if self._choices.transpose else dense
 
@@ -137,7 +137,7 @@ class DatasetScanner:
         ids = self._ids(node, id, node.size) if node.shape else iter([id])
         for index, name in zip(np.ndindex(node.shape), ids, strict=False):
             origin = f"{node.origin}, element {','.join(map(str, index))}"
-            fetch = self._reader(node._replace(origin=origin), _fetch_element, index)
+            fetch = self._reader(node._replace(origin=origin), _fetch_element, index, node.dtype)
             yield array_item(name, origin, Value(fetch, time_axis=0), attrs)  # It has one axis.
 
     def _parts(self, node: Node, id: str, attrs: dict[str, Any]) -> FileScan:
@@ -231,10 +231,18 @@ def row_ranges(origin: str, table: Array, total: int, choices: Choices) -> Array
     return np.stack([starts, stops], axis=1)
 
 
-def _call(location: Location, method: Any, *arguments: Any) -> Any:
+def _read_box(location: Location, origin: str, path: str, box: Any) -> Array:
     with borrow_whole(location, Tree) as file:
-        return method(file, *arguments)
+        return file.read(origin, path, box)
 
 
-def _fetch_element(file: Tree, origin: str, path: str, index: Any, *frames: Any) -> Slice:
-    return slice_of_array(origin, file.read(origin, path, index), *frames)
+def _fetch_lilcom(location: Location, origin: str, path: str, *frames: Any) -> Slice:
+    with borrow_whole(location, Tree) as file:
+        return file.fetch(origin, path, *frames)
+
+
+def _fetch_element(
+    location: Location, origin: str, path: str, index: Any, dtype: np.dtype[Any], *frames: Any
+) -> Slice:
+    values = mend_vlen(_read_box(location, origin, path, index), dtype)
+    return slice_of_array(origin, values, *frames)

@@ -1,9 +1,11 @@
 """Walks any HDF5 file, and tells what each of its groups and datasets holds."""
 
+import io
 import math
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import h5py
@@ -11,6 +13,7 @@ import numpy as np
 
 from featstore.errors import CorruptError, FeatstoreError, quoted
 from featstore.format.fields import listed
+from featstore.format.layout import Array
 from featstore.groups import LeftOut
 from featstore.sources import foreign
 from featstore.sources.files import leftover
@@ -74,8 +77,10 @@ class Node(NamedTuple):
                 try:
                     value = stored[name]
                     dtype = getattr(value, "dtype", None)
-                    if dtype is not None and _is_swapped_vlen(stored.get_id(name).dtype):
-                        raise TypeError
+                    if dtype == "O":
+                        item = h5py.check_vlen_dtype(stored.get_id(name).dtype)
+                        if isinstance(item, np.dtype):
+                            value = [mend_vlen(part, item) for part in value.flat]
                     attrs[plain_value(name)] = plain_value(value)
                     if dtype is not None and dtype.names:
                         names = ", ".join(dtype.names)
@@ -195,8 +200,6 @@ class Tree(Hdf5File):
             kind = LILCOM
         elif all(map(h5py.check_string_dtype, foreign.parts_of(dtype))):
             kind = TEXT if h5py.check_string_dtype(dtype) else _OTHER_TEXT
-        elif _is_swapped_vlen(dtype):
-            kind = "big-endian arrays of varying length, which h5py misreads"
         elif isinstance(item := h5py.check_vlen_dtype(dtype), np.dtype) and item.kind in "biufc":
             kind, dtype = VLEN, item
         elif h5py.check_ref_dtype(dtype):
@@ -239,9 +242,18 @@ def _member_names(group: Any) -> list[bytes]:
     return names
 
 
-def _is_swapped_vlen(dtype: np.dtype[Any]) -> bool:
-    """Returns whether it has elements of the other byte order, which h5py labels as native."""
-    return isinstance(item := h5py.check_vlen_dtype(dtype), np.dtype) and not item.isnative
+def mend_vlen(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Fixes a variable-length element of the other byte order, which h5py labels as native."""
+    return values.view(dtype) if not dtype.isnative and _mislabels_vlen() else values
+
+
+@cache
+def _mislabels_vlen() -> bool:
+    swapped = np.dtype(np.int32).newbyteorder()
+    with hdf5_call("a test of h5py"), h5py.File(io.BytesIO(), "w") as file:
+        dataset = file.create_dataset("probe", (1,), h5py.vlen_dtype(swapped))
+        dataset[0] = np.ones(1, swapped)
+        return bool(dataset[0][0] != 1)
 
 
 def _kind_of_numbers(handle: Any) -> str:

@@ -158,7 +158,7 @@ def fetch_member(tar: Location, key: str, start: int | None, stop: int | None) -
     span = range(int(match[1]), int(match[1]) + int(match[2]))
     if match[3] == "llc":
         return npy.fetch_llc(tar, start, stop, span)
-    return npy.read_matrix(tar, span)(start, stop)
+    return npy.read_matrix(tar, span).fetch(start, stop)
 
 
 def _pairs(file: Location) -> Iterator[tuple[tarfile.TarInfo, Any]]:

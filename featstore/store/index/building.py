@@ -141,7 +141,8 @@ class Builder:
 
     def _write(self, file: IO[bytes], flags: int) -> StoreIndex:
         members: list[Member] = []
-        file.truncate(file.seek(0))
+        if file.tell():
+            file.truncate(file.seek(0))
         file.write(bytes(HEADER_SIZE))
         rows, lengths, contents, ids_checksum, total = [], [], 0, 0, 0
         with closing(PackSection()) as packs:

@@ -137,7 +137,7 @@ def test_the_report_names_the_array_with_the_largest_relative_error(rng, rows):
     relative = np.linalg.norm(featstore.open("store")["m/17"] - matrix[17]) / np.linalg.norm(
         matrix[17]
     )
-    assert f"{relative:.2%} of 'm/17'" in result.stdout
+    assert f"{relative:.2%}, in 'm/17'" in result.stdout
 
 
 def test_a_job_gives_the_same_advice_on_a_writers_store_after_compact():
