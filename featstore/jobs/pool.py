@@ -121,21 +121,20 @@ class _Pool:
         self._jobs, self._timeout = jobs, timeout
         self._workers: list[_Worker] = []
         self._numbers = count()
-        self._waiting: deque[tuple[Task, bytes]] = deque()  # each with its pickle
-        self._retries: deque[Task] = deque()
+        self._waiting: deque[tuple[Task, bytes]] = deque()  # each with its pickle, or b""
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Report]:
         is_exhausted = False
-        while not is_exhausted or self._workers or self._waiting or self._retries:
+        while not is_exhausted or self._workers or self._waiting:
             for worker in self._workers:
+                while worker.is_ready and self._waiting and not self._waiting[0][1]:
+                    yield from self._queue(self._waiting.popleft()[0], is_retry=True)
                 if worker.is_ready:
-                    self._assign(worker, may_stop=is_exhausted and not self._retries)
+                    self._assign(worker, may_stop=is_exhausted)
             # Tasks are fetched ahead, while the workers are busy.
             seconds = _POLL_SECONDS
-            if len(self._waiting) < self._jobs and (self._retries or not is_exhausted):
-                if self._retries:
-                    yield from self._queue(self._retries.popleft(), is_retry=True)
-                elif task := next(tasks, None):
+            if len(self._waiting) < self._jobs and not is_exhausted:
+                if task := next(tasks, None):
                     yield from self._queue(task, is_retry=False)
                 else:
                     is_exhausted = True
@@ -163,8 +162,9 @@ class _Pool:
 
         A retry's results are not held, so that another crash cannot lose them.
         """
+        add = self._waiting.appendleft if is_retry else self._waiting.append
         try:
-            self._waiting.append((task, _pickled((task, is_retry))))
+            add((task, _pickled((task, is_retry))))
         except Exception as error:
             cause = f"it cannot be sent to a worker: {Failure.of('', error).cause}"
             yield self._fail_or_split(task, cause, is_certain=_is_single(task))
@@ -229,7 +229,7 @@ class _Pool:
         rest = _unfinished(worker.task, finished)
         yield self._fail_or_split(rest, cause, is_certain=_is_single(worker.task))
         lost = self._work.tasks(iter(_unfinished(worker.held, finished)))
-        self._retries.extendleft(reversed(list(lost)))
+        self._waiting.extendleft((task, b"") for task in reversed(list(lost)))
 
     def _fail_or_split(self, task: Task, cause: str, is_certain: bool) -> Report:
         """Fails the task's item if it must be the cause, or else retries the task in parts."""
@@ -237,7 +237,7 @@ class _Pool:
             return Report(failed=[Failure(task[0][0], cause)])
         if len(task) == 1 and not _is_single(task):
             task = [(half.id(0), half) for half in task[0][1].halves()]
-        self._retries.extendleft([item] for item in reversed(task))
+        self._waiting.extendleft(([item], b"") for item in reversed(task))
         return Report()
 
 

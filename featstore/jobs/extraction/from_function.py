@@ -247,7 +247,8 @@ def extract(
     if fields:
         settings.check_for_samples()
     # An iterator may refill a buffer between two sources, but a list or a dict holds them already.
-    shared = SharedParts(None if type(items) in (list, tuple, dict) else size or 1)
+    is_complete = type(items) in (list, tuple, dict, type({}.items()))
+    shared = SharedParts(None if is_complete else size or 1)
     work = Extraction(fn, settings, size, model, setup, version, shared)
     if clash := set(attrs or ()) & set(settings.recorded()):
         raise UsageError(f"{clash.pop()!r} is an argument of extract, so it cannot be in attrs.")

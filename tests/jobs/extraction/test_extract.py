@@ -113,6 +113,18 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_its_item_named(dest, batch_
     assert_holds(dest, without(*causes))
 
 
+def test_one_worker_keeps_the_order_of_the_items_after_a_crash(dest, tmp_path):
+    def crashing_once(batch):
+        if 5 in batch and not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
+            time.sleep(0.2)  # The next task is waiting by now.
+            os._exit(1)
+        return np.array(batch)[:, None]
+
+    assert not extract(ITEMS[:12], crashing_once, dest, 1, batch_size=2).failed
+    assert list(featstore.open(dest)) == [id for id, _ in ITEMS[:12]]
+
+
 def test_a_batched_fn_finds_the_item_at_fault(dest):
     def compute(batch):
         assert 11 not in batch and len(batch) <= 8

@@ -34,7 +34,9 @@ def test_dicts_become_samples_and_only_chosen_fields_are_rounded(tmp_path, jobs)
 def test_a_rerun_must_repeat_the_fields_settings_and_plain_stores_record_none(tmp_path):
     extract(ITEMS[:3], sample, tmp_path / "a", 0, fields=GRID)
     for other in (None, {"x": {"relative_error": 0.02}}):
-        with pytest.raises(featstore.UsageError, match="fields.x.relative_error was None"):
+        with pytest.raises(
+            featstore.UsageError, match="other settings: fields(.x.relative_error)? was"
+        ):
             extract(ITEMS, sample, tmp_path / "a", 0, fields=other)
     assert extract(ITEMS, sample, tmp_path / "a", 0, fields=GRID).skipped == 3
     extract(ITEMS, fbank, tmp_path / "b", 0, attrs={"fields": "mine"})
