@@ -247,6 +247,7 @@ class FrameOptions:
         for name, value in vars(self).items():
             if name not in ("drop_last", "transform", "has_world_size"):
                 vars(self)[name] = as_integer(name, value, least.get(name, 0))
+        vars(self)["drop_last"] = bool(self.drop_last)
         as_transform(self.transform)
         as_integer("rank", self.rank, 0, self.world_size - 1)
 

@@ -37,6 +37,7 @@ SIZED_INT32 = np.dtype([("size", "u1"), ("value", INT32)])  # Kaldi puts its siz
 PLAIN_TYPES = {b"FM ": ("<f4", 2), b"DM ": ("<f8", 2), b"FV ": ("<f4", 1), b"DV ": ("<f8", 1)}
 _COMPRESSED_BYTES = {b"CM ": (8, 1), b"CM2 ": (0, 2), b"CM3 ": (0, 1)}  # for a column, a value
 _MAX_KEY = 65_536
+_ENDS_NO_KEY = re.compile(rb"[\0- \xc0-\xff]")  # blanks, controls, and UTF-8's leading bytes
 _TABLE_SUFFIXES = (".txt", ".tsv", ".csv", ".dat")
 # What follows a vector's count of words if it had more: the size of a number, or a float vector.
 _MORE_WORDS = (b"\4", b"\x08", b"FV ")
@@ -100,7 +101,7 @@ class Ark:
 
     Nothing marks where a key starts: the bytes of `A1` may be that key, or the key `1` after a
     float that ends in the byte `A`. So a key is certain only if we know where the entry before it
-    ends. If the scp does not follow the ark's order, all the ark's headers are read to find that.
+    ends. Where the scp skips an entry, all the ark's headers may have to be read to find that.
     """
 
     def __init__(self, source: Source) -> None:
@@ -119,7 +120,7 @@ class Ark:
         with open_bytes(source) as stream:
             before = _read_at(stream, max(start - 1, 0), min(offset, len(expected) + 1))
             dense = _read_object(origin, source, stream)
-            is_entry = start in (0, self._latest_end) or before[:1].isspace()
+            is_entry = start in (0, self._latest_end) or _ENDS_NO_KEY.match(before)
             self._latest_end = stream.tell()
             if not offset or (is_entry and before.endswith(expected)):
                 return dense, id

@@ -52,14 +52,13 @@ class _Entry:
 class Loan(Generic[H]):
     """A handle that is in use until `end`, the end of a `with` block, or the loan's collection."""
 
-    __slots__ = ("__weakref__", "_cache", "_entry", "_reference", "_since", "_thread", "handle")
+    __slots__ = ("__weakref__", "_cache", "_entry", "_since", "_thread", "handle")
     handle: H
 
     def __init__(self, cache: "HandleCache", entry: _Entry) -> None:
         self._cache, self._entry = cache, entry
         self._thread, self._since = get_ident(), monotonic()
-        self._reference = ref(self, entry.forget)
-        entry.loans.add(self._reference)
+        entry.loans.add(ref(self, entry.forget))
 
     def __enter__(self) -> H:
         return self.handle
@@ -69,7 +68,7 @@ class Loan(Generic[H]):
 
     def end(self) -> None:
         cache, entry = self._cache, self._entry
-        entry.forget(self._reference)
+        entry.forget(ref(self))
         if cache._entries.get(entry.key) is not entry:
             cache._settle(entry)
 
@@ -186,7 +185,7 @@ class HandleCache:
             if (handle := entry.unclosed.pop(entry.key, None)) is not None:
                 handle.close()
         finally:
-            entry.forget(closing._reference)
+            entry.forget(ref(closing))
             if not entry.loans:
                 self._places.discard(entry)
 

@@ -215,7 +215,7 @@ def check_plain(field: Field, fields: object, **options: Any) -> None:
     if fields is not None:
         raise UnsupportedError("fields is for samples, but the store holds plain arrays.")
     for option, given in options.items():
-        if hasattr(given, "keys"):
+        if hasattr(given, "keys") and not callable(given):
             raise UnsupportedError(
                 f"{option} names fields ({listed(given)}), but the store holds plain arrays. For "
                 f"those, {option} takes no dict."

@@ -145,6 +145,12 @@ def test_too_many_tensors_are_refused_before_any_is_looked_at(store, monkeypatch
         featstore.export(store, "out", "safetensors")
 
 
+def test_a_path_with_a_write_method_is_no_stream(store, tmpdir):
+    featstore.export(store, tmpdir / "out.h5", "hdf5")
+    with h5py.File(tmpdir / "out.h5") as file:
+        assert sorted(file) == sorted(store)
+
+
 def test_tensors_that_would_share_a_name_are_refused(tmp_path):
     with featstore.Writer(tmp_path / "a") as writer:
         for id in ("a", "a/b"):

@@ -159,6 +159,16 @@ def test_drop_last_leaves_out_other_frames_in_each_epoch(store):
         assert not list(store.frame_batches(10**6, drop_last=True))
 
 
+def test_drop_last_may_be_none_and_a_transform_may_have_keys(store):
+    def count(batch, rng):
+        return len(batch.ids)
+
+    count.keys = ("features",)  # as MONAI's transforms have
+    assert next(store.batches(batch_size=2, transform=count)) == 2
+    states = [store.frame_batches(9, seed=0, drop_last=one).state_dict() for one in (None, False)]
+    assert states[0] == states[1]
+
+
 def with_a_draw(frames, rng):
     return np.append(frames[:, 1], rng.integers(2**60))
 

@@ -274,7 +274,7 @@ def test_out_must_have_the_dtype_that_is_asked_for(store_of):
 def test_what_is_no_dtype_is_refused_at_once(store_of, dtype):
     store = store_of(np.ones(2))
     for read in (lambda: store.read("0", dtype=dtype), lambda: store.batches([[0]], dtype=dtype)):
-        with pytest.raises(featstore.UnsupportedError, match="dtype is a bool, integer"):
+        with pytest.raises(featstore.UnsupportedError, match="dtype (is a bool|takes no dict)"):
             read()
 
 

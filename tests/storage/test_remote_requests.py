@@ -270,10 +270,10 @@ def test_an_upload_is_retried_and_its_archive_is_kept_if_it_still_fails(
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     options = {"storage_options": s3_options(server.url)}
-    # The first request asks whether the folder has an index that lists the old archive.
-    server.fault = lambda number, path: 500 if number == 1 else None
+    # Two requests ask for the keys of an old archive, and for an index that lists it.
+    server.fault = lambda number, path: 500 if number == 2 else None
     write_archive("s3://bucket/a", {"a": [1]}, "w", **options)
-    assert [one.path for one in server.requests][1:] == ["/bucket/a.lca"] * 2
+    assert [one.path for one in server.requests][2:] == ["/bucket/a.lca"] * 2
     assert not list(tmp_path.glob("*.lca"))
     server.fault = lambda number, path: 403
     with pytest.raises(PermissionError, match="is kept as") as caught:

@@ -85,5 +85,7 @@ def _flip_bits(cache: Path, random: np.random.Generator) -> None:
         with suppress(OSError, ValueError, IndexError), open(path, "r+b", buffering=0) as file:
             start = int(random.integers(min(path.stat().st_size, random.choice([600, 2**40]))))
             at = file.seek(start, getattr(os, "SEEK_DATA", os.SEEK_SET))
+            if not hasattr(os, "SEEK_DATA"):  # On Windows, any zero may be in a hole.
+                at += len(rest := file.read()) - len(rest.lstrip(b"\0"))
             byte = system.read_at(file.fileno(), at, 1)[0] ^ 1 << int(random.integers(8))
             system.write_at(file.fileno(), at, bytes([byte]))

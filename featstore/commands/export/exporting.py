@@ -81,7 +81,7 @@ def export(
         write = partial(write_cuts, frame_shift=frame_shift, sample_rate=sample_rate)
     elif frame_shift or sample_rate:
         raise UsageError("a frame shift and a sample rate are only for a Lhotse manifest.")
-    if not hasattr(dest, "write"):
+    if isinstance(dest, os.PathLike) or not hasattr(dest, "write"):
         path, listing = _free_paths(Location(dest), to)
     elif to == "ark":
         write = partial(stream_ark, stream=cast(IO[bytes], dest))
