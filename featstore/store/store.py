@@ -465,8 +465,7 @@ class Store(Mapping[str, Value]):
         if len(view.sources) > 1:
             kind = "concatenated "
         kind = field_label(viewed_field(self).name, after=" of ") + kind
-        held = ("sample" if self.fields else "array") + ("" if len(self) == 1 else "s")
-        held += f" of {listed(self.fields)}" if self.fields else ""
+        held = f"samples of {listed(self.fields)}" if self.fields else "arrays"
         return (
             f"<{kind}Store {str(view.catalog.scope.root)!r}: {len(self):,} {held}, "
             f"{archives:,} {'archive' if archives == 1 else 'archives'}>"

@@ -209,7 +209,7 @@ def test_objects_have_a_useful_repr(writer):
     for thing, expected in (
         (writer, "a.lca': 1 arrays"),
         (featstore.Reader(writer.path), "a.lca"),
-        (store, "1 array, 1 archive"),
+        (store, "1 arrays, 1 archive"),
         (store.ids, "'a'"),
         (store.info("a"), "shape=(9, 80)"),
         (sampler, "max_frames=99"),
