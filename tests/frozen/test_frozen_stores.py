@@ -182,7 +182,8 @@ def assert_resumed(path, written, finished):
     }
     assert_holds(path, expected)
     for id, value in written.items():
-        assert_allclose(store[id], value, rtol=0, atol=2**-6, strict=True)
+        assert (store[id].shape, store[id].dtype) == (value.shape, value.dtype)
+        assert_allclose(store[id], value, rtol=0, atol=2**-6)
 
 
 def resume(job, store, **options):
