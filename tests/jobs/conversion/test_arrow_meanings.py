@@ -265,7 +265,6 @@ def test_numbers_that_no_field_can_hold_fail(field, value, cause):
     assert len(converted("t.arrow", columns=["v"])) == 1
 
 
-@pytest.mark.skipif(pa.__version__.startswith("15."), reason="it writes no permutation")
 def test_a_permutation_that_pyarrow_cannot_read_back_fails():
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(CUBES.transpose(0, 3, 1, 2))
     write(pa.table({"x": tensors}), "t.parquet")
