@@ -10,10 +10,10 @@ namespace {
 
 std::atomic<const KernelSet*> chosen{nullptr};
 
-// AVX-512 is chosen where it was measured to be faster.
+// AVX-512 is chosen where it was measured to be faster: on Zen 4 and Zen 5.
 bool PrefersAvx512() {
 #if defined(__x86_64__)
-  return ThisProcessor().is_zen5_or_later;
+  return ThisProcessor().is_amd;
 #else
   return false;
 #endif

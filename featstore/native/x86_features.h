@@ -12,7 +12,7 @@ namespace featstore {
 struct X86Features {
   bool has_avx2 = false;    // and all else that avx2/kernels.cpp is compiled for
   bool has_avx512 = false;  // the same for avx512/kernels.cpp
-  bool is_zen5_or_later = false;
+  bool is_amd = false;
 };
 
 inline X86Features DetectX86Features() {
@@ -31,7 +31,7 @@ inline X86Features DetectX86Features() {
   }
 
   // The system must also save the wide registers when it switches threads.
-  constexpr unsigned kAvxState = 0x06, kAvx512State = 0xE0, kVp2Intersect = 1U << 8;
+  constexpr unsigned kAvxState = 0x06, kAvx512State = 0xE0;
   uint32_t saved = 0;
   asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
 
@@ -40,8 +40,7 @@ inline X86Features DetectX86Features() {
   found.has_avx512 = found.has_avx2 && has(saved, kAvx512State) &&
                      has(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
                      has(extended.c, bit_AVX512VBMI | bit_AVX512VBMI2);
-  // Zen 5 is AMD's first processor with VP2INTERSECT.
-  found.is_zen5_or_later = vendor.b == signature_AMD_ebx && has(extended.d, kVp2Intersect);
+  found.is_amd = vendor.b == signature_AMD_ebx;
   return found;
 }
 
