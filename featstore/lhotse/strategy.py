@@ -1,6 +1,7 @@
 """An input strategy that reads a batch of cuts with one call, and mixes them as Lhotse would."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from lhotse.cut import MixedCut, PaddingCut
 from lhotse.dataset import PrecomputedFeatures
+from lhotse.features.base import get_extractor_type
 from lhotse.utils import EPSILON, LOG_EPSILON, compute_num_frames, fastcopy
 
 from featstore.errors import UsageError
@@ -54,6 +56,7 @@ class Track(NamedTuple):
 class Mix(NamedTuple):
     tracks: list[Track]
     reference: Span  # whose energy the ratios refer to
+    energy_of: Callable[[Array], float]  # Lhotse's own: a sum in version 1, and a mean in version 2
 
     def spans(self) -> list[Span]:
         return [self.reference, *(t.part for t in self.tracks if isinstance(t.part, Span))]
@@ -112,7 +115,8 @@ def mix_of(cut: Any) -> Mix | None:
             offset = compute_num_frames(track.offset, shift, track.cut.sampling_rate)
             tracks.append(Track(part, offset, track.snr))
     own = span_of(reference.cut)
-    return Mix(tracks, own) if own and len(tracks) > 1 else None
+    energy_of = get_extractor_type(reference.cut.features_type).compute_energy
+    return Mix(tracks, own, energy_of) if own and len(tracks) > 1 else None
 
 
 def fill(row: Array, span: Span, values: Array) -> None:
@@ -128,22 +132,23 @@ def fill(row: Array, span: Span, values: Array) -> None:
 
 
 def mix_into(row: Array, mix: Mix, arrays: dict[Span, Array]) -> None:
-    """Adds the tracks' energies into a row, with one `exp` for each track and one `log`."""
+    """Adds the tracks' energies into a row, with one `log` for all of them."""
     frames = max(track.offset + track.part.frames for track in mix.tracks)
     if abs(frames - len(row)) > 1:
         raise LeftToLhotseError
-    energies = {span: _energies(span, arrays[span], row.shape[1]) for span in set(mix.spans())}
+    logs = {span: _whole(span, arrays[span], row.shape[1]) for span in set(mix.spans())}
     is_scaled = any(track.snr is not None for track in mix.tracks)
-    reference = float(energies[mix.reference].sum()) if is_scaled else 0.0
+    reference = mix.energy_of(logs[mix.reference]) if is_scaled else 0.0
     total = row[:frames]
     total[...] = 0
     for number, (part, offset, snr) in enumerate(mix.tracks):
         if isinstance(part, Span):
-            own = energies[part]
+            values = logs[part]
         else:
-            own = np.broadcast_to(np.exp(np.float32(part.value)), (part.frames, row.shape[1]))
-        if snr is not None and reference > 0 and (energy := float(own.sum())) > 0:
-            own = own * (reference * 10 ** (-snr / 10) / energy)
+            values = np.broadcast_to(np.float32(part.value), (part.frames, row.shape[1]))
+        own = np.exp(values)
+        if snr is not None and reference > 0 and (energy := mix.energy_of(values)) > 0:
+            own *= reference * 10 ** (-snr / 10) / energy
         target = total[offset : offset + part.frames]
         target += own[: len(target)]
         if number == 1:  # Lhotse has this floor after each track, and later ones only add.
@@ -152,13 +157,14 @@ def mix_into(row: Array, mix: Mix, arrays: dict[Span, Array]) -> None:
     row[frames:] = total[-1]
 
 
-def _energies(span: Span, values: Array, bins: int) -> Array:
+def _whole(span: Span, values: Array, bins: int) -> Array:
+    """Returns the span's values with as many frames as the manifest promises."""
     if values.dtype != np.float32:  # Lhotse would mix in that dtype.
         raise LeftToLhotseError
     if values.shape != (span.frames, bins):
         fill(whole := np.empty((span.frames, bins), np.float32), span, values)
-        values = whole
-    return np.asarray(np.exp(values))
+        return whole
+    return values
 
 
 class BatchedFeatures(PrecomputedFeatures):  # type: ignore[misc]

@@ -124,6 +124,14 @@ def test_mixed_joined_and_left_padded_cuts_take_one_read(cuts, rng, monkeypatch,
         assert_equal_to_lhotse(batch, monkeypatch, 1e-4, pad_direction=direction)
 
 
+@pytest.mark.parametrize("reduce", [np.sum, np.mean], ids=["Lhotse 1", "Lhotse 2"])
+def test_noise_is_scaled_by_lhotses_own_measure_of_energy(cuts, monkeypatch, reduce):
+    measure = staticmethod(lambda features: float(reduce(np.exp(features))))
+    monkeypatch.setattr(lhotse.Fbank, "compute_energy", measure)
+    mixed = cuts[0].mix(cuts[1].truncate(duration=cuts[0].duration / 4), snr=10)
+    assert_equal_to_lhotse([mixed], monkeypatch, 1e-4)
+
+
 def test_other_backends_and_kinds_of_feature_go_by_lhotses_path(tmp_path, cuts):
     fastcopy = lhotse.utils.fastcopy
     linear = [fastcopy(c, features=fastcopy(c.features, type="kaldi-spectrogram")) for c in cuts]
