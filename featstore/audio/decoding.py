@@ -231,7 +231,9 @@ def _track(file: AudioFile, stream: Stream, container: Any) -> Any:
     tracks = container.streams.audio
     if not tracks:
         raise NoAudioError(f"{file.name}: it has no audio track.")
-    track = max(tracks, key=lambda t: (t.disposition.value & 1, getattr(t, "channels", 0)))
+    track = max(
+        tracks, key=lambda t: (t.disposition.value & 1, getattr(t.codec_context, "channels", 0))
+    )
     if track.codec_context is None:
         raise WrongKindError(
             f"{file.name}: its codec, {_codec_name(file, stream)}, is one that neither libsndfile "
@@ -266,7 +268,7 @@ def _ffmpeg_frames(file: AudioFile, stream: Stream, track: Any) -> Iterator[Any]
         raise file.truncated("it ends inside a frame")
     if stream.format == "mov":  # Its timeline may have gaps, which hold no samples.
         seconds = float(((end or 0) - (track.start_time or 0)) * track.time_base)
-    if stream.least_samples > round(seconds * track.sample_rate):
+    if stream.least_samples > round(seconds * track.codec_context.sample_rate):
         raise file.truncated(f"it has fewer than the {stream.least_samples:,} samples declared")
     if track.duration and (slack := _SLACK_SECONDS.get(stream.format or "")):
         declared = float(track.duration * track.time_base)
