@@ -163,11 +163,11 @@ def _with_shar(files: list[SourceFile]) -> Iterator[SourceFile]:
             name = shar_name(at)
             if name and name.is_cuts and isinstance(shard := folders.manifest(at), SharCuts):
                 cuts.add(at.key)
-                parts.update(other.key for other in shard.others)
+                parts.update(shard.part_paths())
     for file in files:
         if file.version and file.location.key in cuts:
             file = file._replace(is_named=True)
-        elif file.version and file.location.key in parts:
+        elif file.version and file.location.path in parts:
             file = file._replace(kind=PART, refusal=None, size=0)  # It is counted when it is read.
         yield file
 

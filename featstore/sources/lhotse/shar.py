@@ -22,6 +22,7 @@ MEMBER_TYPE = "tar_member"  # a storage type that lives only between reading and
 _NAME = re.compile(r"(?P<field>[^/]+?)(?P<shard>\.\d{6}|)\.(?:(?P<tar>tar)|jsonl(?:\.gz)?)")
 _KEY = re.compile(r"(\d+),(\d+),(llc|npy)")
 _MAX_DESCRIPTION = 2**24
+_INDEX_SUFFIXES = (".idx", ".gzidx")  # Lhotse 2 writes these beside a shard's files, for seeking.
 
 
 class SharName(NamedTuple):
@@ -106,6 +107,12 @@ class SharCuts(Manifest):
     @property
     def has_lines(self) -> bool:
         return False
+
+    def part_paths(self) -> list[str]:
+        """Returns the paths of the shard's other files, and of the indexes that it may have."""
+        others = [other.path for other in self.others]
+        indexed = [self.location.path, *others]
+        return others + [path + suffix for path in indexed for suffix in _INDEX_SUFFIXES]
 
     def _read(self) -> Iterator[tuple[str, ManifestEntry, int]]:
         with ExitStack() as stack:

@@ -51,6 +51,15 @@ def test_a_folder_gives_what_lhotse_reads_by_cut_id_and_new_cuts(cuts, codec):
     assert featstore.convert("shar", "store").skipped == 7
 
 
+def test_the_indexes_of_a_shard_are_not_reported_as_left_out(cuts):
+    cuts.to_shar("shar", {"features": "numpy"})
+    for name in ("cuts.000000.jsonl.gz.idx", "cuts.000000.jsonl.gz.gzidx", "unrelated.idx"):
+        np.arange(5).tofile(f"shar/{name}")
+    report = featstore.convert("shar", "store")
+    assert not report.failed and all(cut.id in featstore.open("store") for cut in cuts)
+    assert [os.path.basename(f.id) for f in report.left_out] == ["unrelated.idx"]
+
+
 def test_features_that_were_added_to_the_shards_later(cuts):
     cuts.drop_features().to_shar("shar", {"codes": "numpy"})
     with ArrayTarWriter("shar/features.%06d.tar", compression="numpy") as writer:
