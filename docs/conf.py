@@ -13,6 +13,8 @@ release = VERSION
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/api.rst", "spec/**.md"]
+# Sphinx walks every other folder too, and follows links. Wine's prefix has one to the whole disk.
+exclude_patterns = ["build", ".*"]
 
 myst_heading_anchors = 4
 default_role = "code"  # Docstrings mark code as Markdown does.
