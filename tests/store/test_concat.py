@@ -55,10 +55,15 @@ def test_it_reads_as_one_store_does(pair):
         assert_equal(got["id25"], sample(25))
         assert_equal(got.sequence()[1], expected.sequence()[1])
         assert_equal(got.column("label"), expected.column("label"))
-        assert got.to_arrow().read_all() == expected.to_arrow().read_all()
         assert got.info("id25").attrs == {"n": 25}
         assert got.info("id25").fields["x"].shape == got.field("x").info("id25").shape == (5, 3)
         assert_array_equal(got.field("x").read("id25", 1, 3), sample(25)["x"][1:3])
+
+
+def test_it_gives_the_same_arrow_table_as_one_store(pair):
+    pytest.importorskip("pyarrow")  # The emulated Arm has none.
+    for got, expected in views(pair):
+        assert got.to_arrow().read_all() == expected.to_arrow().read_all()
 
 
 @pytest.mark.parametrize(
