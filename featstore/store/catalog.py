@@ -165,11 +165,11 @@ class Catalog:
         scope, members = self.scope, bad.members if bad else None
         if not bad:
             yield try_index(self._shared_path)
-            if self._sizes and may_list(scope.root):
-                sizes = json.loads(zstd.decompress(self._sizes, 0, 2**32))
-                members = [Member(*row) for row in sizes]
         if not (scope.files or (bad and scope.root.is_local)):
             yield stored_index(scope.root, is_suspect=bool(bad))
+        if not bad and self._sizes and may_list(scope.root):  # On S3, asking takes a request.
+            sizes = json.loads(zstd.decompress(self._sizes, 0, 2**32))
+            members = [Member(*row) for row in sizes]
         if members is not None:  # The same sizes give the same items, even if archives have grown.
             with suppress(MissingFileError, KeyError):
                 yield _build(scope, members)

@@ -60,7 +60,8 @@ def test_an_array_that_reads_back_wrong_is_reported_and_not_kept(tmp_path, monke
     monkeypatch.setattr(
         system, "write_at", lambda fd, at, data: write_at(fd, at, data.replace(mark, mark[::-1]))
     )
-    result = run_cli("convert", source, "-o", tmp_path / "store")
+    # A spawned worker would not have the patch.
+    result = run_cli("convert", source, "-o", tmp_path / "store", "--jobs", "0")
     assert result.exit_code == 1 and "b: " in result.stdout
     assert set(featstore.open(tmp_path / "store")) == set(expected) - {"b"}
 
