@@ -13,7 +13,8 @@ release = VERSION
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/api.rst", "spec/**.md"]
-# Sphinx walks every other folder too, and follows links. Wine's prefix has one to the whole disk.
+# Sphinx searches every folder that is not excluded, and follows symbolic links. The Wine prefix
+# in build/ has a link to the root of the file system.
 exclude_patterns = ["build", ".*"]
 
 myst_heading_anchors = 4

@@ -56,7 +56,8 @@ class Track(NamedTuple):
 class Mix(NamedTuple):
     tracks: list[Track]
     reference: Span  # whose energy the ratios refer to
-    energy_of: Callable[[Array], float]  # Lhotse's own: a sum in version 1, and a mean in version 2
+    # The extractor's `compute_energy`. Lhotse 1 sums a track's energy, and Lhotse 2 averages it.
+    energy_of: Callable[[Array], float]
 
     def spans(self) -> list[Span]:
         return [self.reference, *(t.part for t in self.tracks if isinstance(t.part, Span))]

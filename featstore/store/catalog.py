@@ -167,7 +167,8 @@ class Catalog:
             yield try_index(self._shared_path)
         if not (scope.files or (bad and scope.root.is_local)):
             yield stored_index(scope.root, is_suspect=bool(bad))
-        if not bad and self._sizes and may_list(scope.root):  # On S3, asking takes a request.
+        # `may_list` costs a request on S3, so it comes after the stored index.
+        if not bad and self._sizes and may_list(scope.root):
             sizes = json.loads(zstd.decompress(self._sizes, 0, 2**32))
             members = [Member(*row) for row in sizes]
         if members is not None:  # The same sizes give the same items, even if archives have grown.

@@ -61,7 +61,7 @@ def test_it_reads_as_one_store_does(pair):
 
 
 def test_it_gives_the_same_arrow_table_as_one_store(pair):
-    pytest.importorskip("pyarrow")  # The emulated Arm has none.
+    pytest.importorskip("pyarrow")  # `tools/arm-python` does not install it.
     for got, expected in views(pair):
         assert got.to_arrow().read_all() == expected.to_arrow().read_all()
 
